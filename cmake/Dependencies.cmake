@@ -1,0 +1,32 @@
+# Finds what the build needs. Nothing is downloaded.
+
+function(towline_require found what package)
+  if(NOT ${found})
+    message(FATAL_ERROR "Towline needs ${what}. On Debian or Ubuntu: apt-get install ${package}")
+  endif()
+endfunction()
+
+find_package(Threads REQUIRED)
+find_package(Boost 1.81 CONFIG QUIET)
+towline_require(Boost_FOUND "Boost 1.81 or later" "libboost-dev (Debian 12: libboost1.81-dev)")
+find_package(OpenSSL QUIET COMPONENTS Crypto)
+towline_require(OpenSSL_FOUND OpenSSL libssl-dev)
+find_package(nlohmann_json 3.10 QUIET)
+towline_require(nlohmann_json_FOUND nlohmann-json nlohmann-json3-dev)
+find_package(CLI11 2.1 QUIET)
+towline_require(CLI11_FOUND CLI11 libcli11-dev)
+# Only the header: the library is loaded at run time, where there is one.
+find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h)
+towline_require(IBVERBS_INCLUDE_DIR "rdma-core's headers" libibverbs-dev)
+
+if(TOWLINE_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  set(TOWLINE_TORCH ON)
+endif()
+if(TOWLINE_TORCH)
+  find_package(LibTorch 2.11 REQUIRED)
+endif()
+if(TOWLINE_TESTS)
+  find_package(GTest CONFIG QUIET)
+  towline_require(GTest_FOUND "GoogleTest, unless TOWLINE_TESTS is off" "libgtest-dev libgmock-dev")
+endif()

@@ -1,0 +1,35 @@
+# Settings and helpers that every target shares.
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+add_compile_options(-Wall -Wextra)
+if(TOWLINE_SANITIZE)
+  add_compile_options(-fsanitize=${TOWLINE_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${TOWLINE_SANITIZE})
+endif()
+
+# Headers sit beside their sources, and are included as <towline/layer/...> through these links.
+set(TOWLINE_INCLUDE_DIR ${PROJECT_BINARY_DIR}/include)
+file(MAKE_DIRECTORY ${TOWLINE_INCLUDE_DIR}/towline)
+foreach(layer common storage transport engine)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${layer} ${TOWLINE_INCLUDE_DIR}/towline/${layer} SYMBOLIC)
+endforeach()
+
+# towline_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]) makes towline::NAME.
+function(towline_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  add_library(towline_${name} STATIC ${arg_SOURCES})
+  add_library(towline::${name} ALIAS towline_${name})
+  target_compile_features(towline_${name} PUBLIC cxx_std_20)
+  target_include_directories(towline_${name} PUBLIC ${TOWLINE_INCLUDE_DIR})
+  target_link_libraries(towline_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()

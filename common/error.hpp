@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include <towline/common/text.hpp>
+
+namespace towline {
+
+/// Kinds of failure. The values cross the wire: append only.
+enum class Code : uint8_t {
+  kOk,
+  kInvalidArgument,
+  kNotFound,
+  kMismatch,
+  kAccess,
+  kConnection,
+  kTimeout,
+  kCancelled,
+  kRevoked,
+  kFormat,
+  kResource,
+  kInternal,
+};
+
+/// The base of everything that Towline throws.
+class Error : public std::runtime_error {
+ public:
+  Error(Code code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  Code code() const { return code_; }
+
+ private:
+  Code code_;
+};
+
+template <Code kCode>
+class ErrorOf : public Error {
+ public:
+  /// The message is `text(parts...)`.
+  template <class... Parts>
+  explicit ErrorOf(std::string_view first, const Parts&... rest)
+      : Error(kCode, text(first, rest...)) {}
+};
+
+/// The call cannot be right, whatever the peer or the file holds.
+using InvalidArgumentError = ErrorOf<Code::kInvalidArgument>;
+/// No such file, grant, tensor, name or version.
+using NotFoundError = ErrorOf<Code::kNotFound>;
+/// Two sides disagree on a dtype, a shape or the wire version.
+using MismatchError = ErrorOf<Code::kMismatch>;
+/// The token is wrong, or the grant or file does not allow this.
+using AccessError = ErrorOf<Code::kAccess>;
+/// The peer cannot be reached, went away or fell silent.
+using ConnectionError = ErrorOf<Code::kConnection>;
+/// The caller's own time limit passed.
+using TimeoutError = ErrorOf<Code::kTimeout>;
+/// The caller cancelled the work, or closed what it ran on.
+using CancelledError = ErrorOf<Code::kCancelled>;
+/// The owner withdrew the grant during the transfer.
+using RevokedError = ErrorOf<Code::kRevoked>;
+/// A file or message is damaged.
+using FormatError = ErrorOf<Code::kFormat>;
+/// Memory, disk, a port or a device is missing or used up.
+using ResourceError = ErrorOf<Code::kResource>;
+
+/// An outcome as a value, for the data path and for crossing threads.
+class [[nodiscard]] Status {
+ public:
+  Status() = default;
+  Status(Code code, std::string message) : code_(code), message_(std::move(message)) {}
+
+  /// The exception that is being handled.
+  static Status current();
+
+  bool ok() const { return code_ == Code::kOk; }
+  Code code() const { return code_; }
+  const std::string& message() const { return message_; }
+
+  /// The same failure, its message led by `context`.
+  Status within(std::string_view context) const;
+
+  /// Throws the error type that belongs to the code, unless ok.
+  void check() const;
+
+ private:
+  Code code_ = Code::kOk;
+  std::string message_;
+};
+
+/// Runs `body`, and returns what it threw as a value.
+template <class Body>
+Status attempt(Body&& body) {
+  try {
+    body();
+    return {};
+  } catch (const std::exception&) {
+    return Status::current();
+  }
+}
+
+/// Throws the error that fits `errno`: "<action>: <reason>".
+[[noreturn]] void throw_errno(int number, std::string_view action);
+
+}  // namespace towline

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+
+#include <towline/common/units.hpp>
+
+namespace towline {
+
+/// While it lives, this thread's waits call `check` ten times a second, and end with whatever it
+/// throws. This is how an interpreter delivers Ctrl-C.
+class InterruptScope {
+ public:
+  using Check = void (*)();
+
+  explicit InterruptScope(Check check);
+  InterruptScope(const InterruptScope&) = delete;
+  InterruptScope& operator=(const InterruptScope&) = delete;
+  ~InterruptScope();
+
+ private:
+  Check outer_;
+};
+
+/// Waits for `ready`, subject to the thread's InterruptScope. False when `timeout` passes first.
+bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
+                        std::optional<Duration> timeout, const std::function<bool()>& ready);
+
+}  // namespace towline
