@@ -1,0 +1,30 @@
+towline_library(storage
+  SOURCES
+    layout/dtype.cpp
+    layout/layout.cpp
+    layout/packing.cpp
+    layout/plan.cpp
+    layout/planner.cpp
+    layout/safetensors_header.cpp
+    layout/safetensors_load.cpp
+    layout/safetensors_save.cpp
+    layout/tensor_set.cpp
+    layout/view.cpp
+    memory/allocation.cpp
+    memory/memory.cpp
+    memory/region.cpp
+    memory/registration_cache.cpp
+  PUBLIC towline::common
+  PRIVATE nlohmann_json::nlohmann_json)
+
+if(TOWLINE_TORCH)
+  towline_library(tensor
+    SOURCES
+      tensor/arena.cpp
+      tensor/borrow.cpp
+      tensor/host_storage.cpp
+      tensor/residency.cpp
+      tensor/tensors.cpp
+    PUBLIC towline::storage LibTorch::cpu)
+  target_precompile_headers(towline_tensor PRIVATE <ATen/core/Tensor.h>)
+endif()

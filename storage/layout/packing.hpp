@@ -1,0 +1,21 @@
+#pragma once
+
+#include <towline/storage/layout/layout.hpp>
+
+namespace towline {
+
+/// Each tensor, or group of aliases, of a packed layout starts on a multiple of this many bytes.
+/// Matrix kernels choose their code by alignment up to this size.
+inline constexpr uint64_t kAlignment = 256;
+
+/// The same tensors, laid out for one allocation: a section for each dtype, with the sections and
+/// the tensors in each in their given order.
+///
+/// Dense tensors keep their strides, and gapped ones are compacted. Tensors that share bytes go on
+/// sharing them, in the section of the first; views that only interleave are stored apart.
+Layout pack_layout(const Layout& layout);
+
+/// Lays out tensors that share nothing, whatever offsets their views state.
+Layout pack_separately(std::vector<Layout::Entry> entries);
+
+}  // namespace towline

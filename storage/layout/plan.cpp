@@ -1,0 +1,122 @@
+#include <algorithm>
+#include <cstring>
+
+#include <towline/storage/layout/plan.hpp>
+
+namespace towline {
+namespace {
+
+/// One dimension of a copy, with its strides in bytes.
+struct Axis {
+  uint64_t size;
+  uint64_t source;
+  uint64_t destination;
+};
+
+/// The dimensions in the destination's order, innermost first, with those fused that step as one on
+/// both sides. The first is the bytes of one piece.
+std::vector<Axis> fused_axes(const View& source, const View& destination) {
+  const uint64_t element = destination.dtype.size();
+  std::vector<Axis> axes{{element, 1, 1}};
+  for (const size_t dim : destination.memory_order()) {
+    const Axis axis{static_cast<uint64_t>(destination.shape[dim]), source.strides[dim] * element,
+                    destination.strides[dim] * element};
+    Axis& inner = axes.back();
+    if (axis.source == inner.size * inner.source &&
+        axis.destination == inner.size * inner.destination) {
+      inner.size *= axis.size;
+    } else {
+      axes.push_back(axis);
+    }
+  }
+  return axes;
+}
+
+void add_repeated(Plan& plan, Run run, std::span<const Axis> outer) {
+  if (outer.empty()) {
+    plan.add(run);
+    return;
+  }
+  for (uint64_t step = 0; step < outer.back().size; ++step) {
+    add_repeated(plan, run, outer.first(outer.size() - 1));
+    run.source += outer.back().source;
+    run.destination += outer.back().destination;
+  }
+}
+
+}  // namespace
+
+void Plan::add(const Run& run, Region padding) {
+  if (run.size == 0 || run.count == 0) return;
+  nbytes_ += run.size * run.count;
+  if (!runs_.empty() && runs_.back().count == 1 && run.count == 1) {
+    Run& last = runs_.back();
+    const uint64_t end = last.destination + last.size;
+    const uint64_t gap = end == padding.start ? padding.size : 0;
+    if (run.destination == end + gap && run.source == last.source + last.size + gap) {
+      last.size += gap + run.size;
+      nbytes_ += gap;
+      return;
+    }
+  }
+  runs_.push_back(run);
+}
+
+void Plan::add(const View& source, const View& destination, Region padding) {
+  if (destination.numel() == 0) return;
+  Run run{source.offset, destination.offset, destination.region().size};
+  if (source.is_contiguous() && destination.is_contiguous()) {
+    add(run, padding);
+    return;
+  }
+  const std::vector<Axis> axes = fused_axes(source, destination);
+  run.size = axes[0].size;
+  if (axes.size() == 1) {
+    add(run, padding);
+    return;
+  }
+  run.count = axes[1].size;
+  run.source_stride = axes[1].source;
+  run.destination_stride = axes[1].destination;
+  add_repeated(*this, run, std::span(axes).subspan(2));
+}
+
+void copy_pieces(Plan::Cursor& cursor, const Memory& source, const Memory& destination,
+                 uint64_t limit) {
+  Memory::Locator reader(source);
+  Memory::Locator writer(destination);
+  while (!cursor.done() && limit > 0) {
+    const Piece piece = cursor.piece();
+    const std::span from = reader.at(piece.source);
+    const std::span to = writer.at(piece.destination);
+    const uint64_t size = std::min({piece.size, from.size(), to.size(), limit});
+    std::memmove(to.data(), from.data(), size);
+    cursor.advance(size);
+    limit -= size;
+  }
+}
+
+bool share_bytes(const View& first, const View& second) {
+  if (first.numel() == 0 || second.numel() == 0) return false;
+  if (!first.region().overlaps(second.region())) return false;
+  if (first.may_overlap_itself() || second.may_overlap_itself()) return true;
+  Plan first_plan;
+  Plan second_plan;
+  first_plan.add(first, first);
+  second_plan.add(second, second);
+  Plan::Cursor left(first_plan);
+  Plan::Cursor right(second_plan);
+  while (!left.done() && !right.done()) {
+    const Region a{left.piece().source, left.piece().size};
+    const Region b{right.piece().source, right.piece().size};
+    if (a.overlaps(b)) return true;
+    if (a.start < b.start) {
+      left.advance(a.size);
+    } else {
+      right.advance(b.size);
+    }
+  }
+  return false;
+}
+
+}  // namespace towline

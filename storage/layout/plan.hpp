@@ -1,0 +1,86 @@
+#pragma once
+
+#include <vector>
+
+#include <towline/storage/layout/view.hpp>
+#include <towline/storage/memory/memory.hpp>
+
+namespace towline {
+
+/// `count` pieces of `size` bytes, evenly spaced on each side.
+struct Run {
+  uint64_t source = 0;
+  uint64_t destination = 0;
+  uint64_t size = 0;
+  uint64_t count = 1;
+  uint64_t source_stride = 0;
+  uint64_t destination_stride = 0;
+
+  bool operator==(const Run&) const = default;
+};
+
+/// Bytes that are contiguous on both sides.
+struct Piece {
+  uint64_t source = 0;
+  uint64_t destination = 0;
+  uint64_t size = 0;
+};
+
+/// Which bytes go where, as offsets into two Memories.
+class Plan {
+ public:
+  /// Adds a run, and joins it to the last one where they are adjacent on both sides.
+  /// They may also be joined across `padding`: destination bytes that are free to overwrite.
+  void add(const Run& run, Region padding = {});
+
+  /// Adds the runs that copy `source` to `destination`, which has the same shape and dtype, in the
+  /// destination's order. A dimension that is expanded in the destination is copied once.
+  void add(const View& source, const View& destination, Region padding = {});
+
+  const std::vector<Run>& runs() const { return runs_; }
+  uint64_t nbytes() const { return nbytes_; }
+
+  /// Walks a plan's pieces in order. The plan must outlive it.
+  class Cursor {
+   public:
+    explicit Cursor(const Plan& plan) : next_(plan.runs_.begin()), end_(plan.runs_.end()) {}
+
+    bool done() const { return next_ == end_; }
+
+    /// What is left of the current piece.
+    Piece piece() const {
+      return {next_->source + index_ * next_->source_stride + used_,
+              next_->destination + index_ * next_->destination_stride + used_, next_->size - used_};
+    }
+
+    /// Passes `size` bytes, at most `piece().size`.
+    void advance(uint64_t size) {
+      used_ += size;
+      if (used_ < next_->size) return;
+      used_ = 0;
+      if (++index_ < next_->count) return;
+      index_ = 0;
+      ++next_;
+    }
+
+   private:
+    std::vector<Run>::const_iterator next_;
+    std::vector<Run>::const_iterator end_;
+    uint64_t index_ = 0;
+    uint64_t used_ = 0;
+  };
+
+ private:
+  std::vector<Run> runs_;
+  uint64_t nbytes_ = 0;
+};
+
+/// Copies from `cursor` on, on this thread, until it is done or `limit` bytes have moved.
+void copy_pieces(Plan::Cursor& cursor, const Memory& source, const Memory& destination,
+                 uint64_t limit = UINT64_MAX);
+
+/// Whether two views have a byte in common. Exact, but that a view which may overlap itself is
+/// taken to fill its region.
+bool share_bytes(const View& first, const View& second);
+
+}  // namespace towline

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include <towline/storage/layout/layout.hpp>
+#include <towline/storage/layout/plan.hpp>
+
+namespace towline {
+
+/// A box of a larger tensor: `view` holds the elements from `origin` on.
+struct Shard {
+  View view;
+  Dims origin;
+};
+
+/// Fills `destination` from the parts of `sources` that meet it.
+/// Throws MismatchError unless they cover each of its elements exactly once.
+Plan plan_shards(std::span<const Shard> sources, const Shard& destination);
+
+/// Which layout lists the tensors to copy. The other may hold more.
+enum class Wanted : uint8_t { kDestination, kSource };
+
+/// Indices along one dimension of every tensor: row `source[i]` goes to row `destination[i]`.
+/// A side without a list takes part with all of its rows, in order.
+struct Rows {
+  std::optional<Dims> source = {};
+  std::optional<Dims> destination = {};
+  int64_t dim = 0;  ///< Negative values count from the last dimension.
+};
+
+/// Copies tensors to those of the same name. A lone tensor with an empty name matches any other
+/// lone tensor. Strides may differ; dtypes and shapes may not.
+///
+/// Bytes that several destination tensors share are filled once, through the first of the largest
+/// of them that the source has. So the source needs only one name of a tied weight.
+///
+/// Throws NotFoundError or MismatchError, naming the tensor and the field.
+Plan plan_copy(const Layout& source, const Layout& destination,
+               Wanted wanted = Wanted::kDestination, const Rows& rows = {});
+
+}  // namespace towline

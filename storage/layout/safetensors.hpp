@@ -1,0 +1,23 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include <towline/storage/layout/tensor_set.hpp>
+
+namespace towline {
+
+/// Reads a safetensors file, a shard index, or a folder that holds either, into one allocation.
+/// Throws NotFoundError or FormatError, naming the file and the cause.
+TensorSet load_safetensors(const std::filesystem::path& path);
+
+/// Writes one file when `path` ends in ".safetensors". Any other path is a folder, which gets
+/// "model.safetensors", or shards of at most `max_shard_size` bytes and their index; a checkpoint
+/// of those names that is already there is replaced. No file appears until all are written.
+///
+/// Every name is written in full, so that any reader finds it. Names that are one tensor are noted
+/// in the metadata, and `load_safetensors` ties them again.
+void save_safetensors(const TensorSet& tensors, const std::filesystem::path& path,
+                      std::optional<uint64_t> max_shard_size = std::nullopt);
+
+}  // namespace towline

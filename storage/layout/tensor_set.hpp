@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+
+#include <towline/storage/layout/layout.hpp>
+#include <towline/storage/memory/memory.hpp>
+
+namespace towline {
+
+/// Named tensors as the layers below LibTorch see them: a layout, and the memory that its offsets
+/// point into. Copies share both, and keep the memory alive.
+class TensorSet {
+ public:
+  /// No tensors.
+  TensorSet();
+  /// Throws InvalidArgumentError when the layout reaches past the memory.
+  TensorSet(std::shared_ptr<const Layout> layout, Memory memory);
+
+  /// Zeroed tensors in one new allocation.
+  static TensorSet allocate(std::shared_ptr<const Layout> layout);
+  static TensorSet allocate(Layout layout);
+
+  const Layout& layout() const { return *layout_; }
+  const std::shared_ptr<const Layout>& shared_layout() const { return layout_; }
+  const Memory& memory() const { return memory_; }
+
+  /// The bytes of a tensor's region. Throws unless the tensor exists and lies in one span.
+  std::span<std::byte> bytes(std::string_view name) const;
+
+  /// A copy in one new allocation, laid out by `pack_layout`.
+  TensorSet packed() const;
+
+ private:
+  std::shared_ptr<const Layout> layout_;
+  Memory memory_;
+};
+
+}  // namespace towline

@@ -1,0 +1,32 @@
+#include <algorithm>
+
+#include <towline/storage/memory/memory.hpp>
+
+namespace towline {
+
+Memory::Memory(const std::shared_ptr<Allocation>& allocation)
+    : Memory(std::vector<Span>{{allocation->data(), allocation->size(), allocation}}) {}
+
+Memory::Memory(std::vector<Span> spans, std::shared_ptr<const void> guard) {
+  std::erase_if(spans, [](const Span& span) { return span.size == 0; });
+  std::vector<uint64_t> starts{0};
+  starts.reserve(spans.size() + 1);
+  for (const Span& span : spans) starts.push_back(starts.back() + span.size);
+  state_ = std::make_shared<State>(State{std::move(spans), std::move(starts), std::move(guard)});
+}
+
+std::span<const Span> Memory::spans() const {
+  if (!state_) return {};
+  return state_->spans;
+}
+
+void Memory::Locator::seek(uint64_t offset) {
+  const std::vector<uint64_t>& starts = memory_->state_->starts;
+  if (offset == starts[index_ + 1]) {
+    ++index_;
+  } else {
+    index_ = std::ranges::upper_bound(starts, offset) - starts.begin() - 1;
+  }
+}
+
+}  // namespace towline

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <towline/storage/memory/allocation.hpp>
+
+namespace towline {
+
+/// Bytes in one place, and the allocation that keeps them there.
+struct Span {
+  std::byte* data = nullptr;
+  uint64_t size = 0;
+  std::shared_ptr<Allocation> owner;
+
+  Region region() const { return {reinterpret_cast<uintptr_t>(data), size}; }
+};
+
+/// Spans laid end to end, so that an offset from 0 to `size()` names a byte. Plans and peers speak
+/// in these offsets, never in addresses. Copies share the spans and keep them alive.
+class Memory {
+ public:
+  /// No bytes.
+  Memory() = default;
+  /// One whole allocation.
+  explicit Memory(const std::shared_ptr<Allocation>& allocation);
+  /// `guard` is held for as long as the spans are.
+  explicit Memory(std::vector<Span> spans, std::shared_ptr<const void> guard = nullptr);
+
+  uint64_t size() const { return state_ ? state_->starts.back() : 0; }
+  std::span<const Span> spans() const;
+
+  /// Turns offsets into pointers: in constant time while they advance, else by bisection.
+  /// One thread at a time. The Memory must outlive it.
+  class Locator {
+   public:
+    explicit Locator(const Memory& memory) : memory_(&memory) {}
+
+    /// The bytes from `offset`, which is below `size()`, to the end of its span.
+    std::span<std::byte> at(uint64_t offset) {
+      const State& state = *memory_->state_;
+      if (offset < state.starts[index_] || offset >= state.starts[index_ + 1]) seek(offset);
+      return {state.spans[index_].data + (offset - state.starts[index_]),
+              state.starts[index_ + 1] - offset};
+    }
+
+    /// The span that `at` found last.
+    size_t index() const { return index_; }
+
+   private:
+    void seek(uint64_t offset);
+
+    const Memory* memory_;
+    size_t index_ = 0;
+  };
+
+ private:
+  struct State {
+    std::vector<Span> spans;
+    std::vector<uint64_t> starts;  ///< Of each span, then the total size.
+    std::shared_ptr<const void> guard;
+  };
+
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace towline

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <vector>
+
+namespace towline {
+
+/// A range of bytes: of the address space, or of a layout.
+struct Region {
+  uint64_t start = 0;
+  uint64_t size = 0;
+
+  uint64_t end() const { return start + size; }
+  bool contains(const Region& other) const { return start <= other.start && other.end() <= end(); }
+  bool overlaps(const Region& other) const { return start < other.end() && other.start < end(); }
+  auto operator<=>(const Region&) const = default;
+};
+
+/// The union of `regions` as the fewest regions, in order. Empty ones are dropped.
+/// With a `page` above one, regions also merge when the pages that they lie on touch.
+std::vector<Region> merge_regions(std::vector<Region> regions, uint64_t page = 1);
+
+}  // namespace towline

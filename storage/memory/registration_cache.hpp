@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <towline/storage/memory/memory.hpp>
+
+namespace towline {
+
+/// What a registration lets a device do with memory.
+enum class Access : uint8_t { kLocalRead, kLocalWrite, kRemoteRead, kRemoteWrite };
+
+/// A region that a device knows. Dropping the last `handle` deregisters it.
+struct Registration {
+  Region region;
+  std::shared_ptr<void> handle;
+};
+
+/// Registrations that cover some spans, and stay valid while this and the spans' owners live.
+class RegisteredMemory {
+ public:
+  RegisteredMemory() = default;
+  explicit RegisteredMemory(std::vector<Registration> ordered) : parts_(std::move(ordered)) {}
+
+  /// The registration that holds `address`, or null.
+  const Registration* find(uint64_t address) const;
+  std::span<const Registration> parts() const { return parts_; }
+
+ private:
+  std::vector<Registration> parts_;
+};
+
+/// Registers each byte once for each kind of access. Any thread may use it.
+///
+/// A registration pins pages, not addresses. So each one leaves the cache as soon as any allocation
+/// that it was made for dies, before those addresses can name other pages.
+class RegistrationCache {
+ public:
+  /// Registers one region with a device and returns its handle, or throws.
+  using Registrar = std::function<std::shared_ptr<void>(Region, Access)>;
+
+  /// No region above `max_region` bytes is passed to `registrar`.
+  RegistrationCache(Registrar registrar, uint64_t max_region);
+
+  /// Covers `spans`: takes their union, and registers the parts of it that are not cached.
+  RegisteredMemory acquire(std::span<const Span> spans, Access access);
+
+ private:
+  struct State;
+  class Entry;
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace towline

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <towline/storage/layout/tensor_set.hpp>
+#include <towline/storage/tensor/tensors.hpp>
+
+namespace towline {
+
+/// CPU tensors as the transport takes them, where they lie. Until the result and its copies are
+/// gone, their memory stays allocated and their storages cannot be resized.
+/// Throws InvalidArgumentError, naming the tensor, for one that is not plain strided memory.
+TensorSet borrow(const NamedTensors& tensors);
+
+/// One tensor, with an empty name.
+TensorSet borrow(const at::Tensor& tensor);
+
+/// The layout that `borrow` would give. It takes tensors on `meta` too.
+Layout describe(const NamedTensors& tensors);
+
+}  // namespace towline

@@ -1,0 +1,103 @@
+#include <c10/core/CPUAllocator.h>
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+#include <towline/common/error.hpp>
+#include <towline/common/units.hpp>
+#include <towline/storage/tensor/host_storage.hpp>
+
+namespace towline {
+namespace {
+
+using Owner = std::shared_ptr<Allocation>;
+
+/// Guards changes to storages, which PyTorch itself does not lock.
+struct Registry {
+  std::mutex mutex;
+  std::unordered_map<const c10::StorageImpl*, size_t> resize_locks;
+
+  /// Never destroyed: transfers may end while the process exits.
+  static Registry& get() {
+    static auto* const kRegistry = new Registry;
+    return *kRegistry;
+  }
+};
+
+void drop_owner(void* context) { delete static_cast<Owner*>(context); }
+
+c10::DataPtr pointer_through(Owner owner, void* data) {
+  return {data, new Owner(std::move(owner)), drop_owner, c10::DeviceType::CPU};
+}
+
+c10::Storage storage_over(Owner owner, std::span<std::byte> bytes) {
+  return {c10::Storage::use_byte_size_t{}, bytes.size(),
+          pointer_through(std::move(owner), bytes.data())};
+}
+
+}  // namespace
+
+std::shared_ptr<Allocation> owner_of(const c10::Storage& storage) {
+  const std::scoped_lock lock(Registry::get().mutex);
+  const c10::DataPtr& pointer = storage.mutable_data_ptr();
+  if (const Owner* owner = pointer.cast_context<Owner>(drop_owner)) return *owner;
+  void* data = pointer.get();
+  if (pointer.get_deleter() != c10::GetDefaultCPUAllocator()->raw_deleter()) {
+    return std::make_shared<Allocation>(data, storage.nbytes(),
+                                        std::make_shared<c10::Storage>(storage));
+  }
+  const auto original = std::make_shared<c10::DataPtr>();
+  auto owner = std::make_shared<Allocation>(data, storage.nbytes(), original);
+  *original = storage.set_data_ptr(pointer_through(owner, data));
+  return owner;
+}
+
+void ResizeLock::add(const c10::Storage& storage) {
+  c10::StorageImpl* impl = storage.unsafeGetStorageImpl();
+  Registry& registry = Registry::get();
+  const std::scoped_lock lock(registry.mutex);
+  if (!impl->resizable() && !registry.resize_locks.contains(impl)) return;
+  storages_.push_back(storage.getWeakStorageImpl());
+  ++registry.resize_locks[impl];
+  impl->set_resizable(false);
+}
+
+ResizeLock::~ResizeLock() {
+  Registry& registry = Registry::get();
+  const std::scoped_lock lock(registry.mutex);
+  for (const auto& weak : storages_) {
+    // A weak reference keeps the object in place. Taking a strong one could need Python's lock.
+    c10::StorageImpl* impl = weak._unsafe_get_target();
+    if (--registry.resize_locks[impl] > 0) continue;
+    registry.resize_locks.erase(impl);
+    if (impl->allocator() != nullptr) impl->set_resizable(true);
+  }
+}
+
+StorageMaker::StorageMaker(TensorSet tensors) : tensors_(std::move(tensors)) {
+  if (tensors_.memory().spans().size() > 1) {
+    throw InvalidArgumentError("the tensors are not in one allocation (pack them first)");
+  }
+}
+
+Placement StorageMaker::place(const View& view) {
+  if (view.numel() == 0) return {storage_over(nullptr, {}), view.shape, view.strides};
+  constexpr uint64_t kWidestElement = 16;
+  const auto& extents = tensors_.layout().extents();
+  const Region extent =
+      std::ranges::upper_bound(extents, view.offset, {}, [](const Layout::Extent& candidate) {
+        return candidate.region.end();
+      })->region;
+  const Span& span = tensors_.memory().spans().front();
+  if ((span.region().start | view.offset) % view.dtype.size() != 0) {
+    throw InvalidArgumentError("a tensor is not aligned for its dtype (pack the tensors first)");
+  }
+  const uint64_t start = align_down(extent.start, kWidestElement);
+  c10::Storage& storage = by_start_[extent.start];
+  if (!storage) storage = storage_over(span.owner, {span.data + start, extent.end() - start});
+  return {storage, view.shape, view.strides,
+          static_cast<int64_t>((view.offset - start) / view.dtype.size())};
+}
+
+}  // namespace towline

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include <map>
+
+#include <towline/storage/layout/tensor_set.hpp>
+
+// The bridge between PyTorch's storages and Allocations.
+
+namespace towline {
+
+/// The Allocation behind a CPU storage.
+///
+/// Memory from PyTorch's own allocator changes hands: from then on the storage holds it through the
+/// Allocation. So it outlives any transfer whatever becomes of the storage, its registrations stay
+/// cached until it is really freed, and no transport thread ever drops a Python object. Other
+/// memory (NumPy's, shared, pinned) has owners that expect to find their own pointer in the
+/// storage; it is held through the storage, by an Allocation that lasts only as long as its users.
+std::shared_ptr<Allocation> owner_of(const c10::Storage& storage);
+
+/// While it lives, the storages that were added cannot be resized. It does not keep them alive.
+class ResizeLock {
+ public:
+  ResizeLock() = default;
+  ResizeLock(const ResizeLock&) = delete;
+  ResizeLock& operator=(const ResizeLock&) = delete;
+  ~ResizeLock();
+
+  void add(const c10::Storage& storage);
+
+ private:
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
+};
+
+/// A view as PyTorch holds it.
+struct Placement {
+  c10::Storage storage;
+  Dims shape;
+  Dims strides;
+  int64_t storage_offset = 0;
+};
+
+/// Makes storages over tensors that lie in one allocation. Each extent gets its own, so aliases
+/// share a storage and saving one tensor writes that tensor alone.
+class StorageMaker {
+ public:
+  explicit StorageMaker(TensorSet tensors);
+
+  /// `view` is one of the layout's.
+  Placement place(const View& view);
+
+ private:
+  TensorSet tensors_;
+  std::map<uint64_t, c10::Storage> by_start_;
+};
+
+}  // namespace towline

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+
+#include <towline/storage/tensor/host_storage.hpp>
+#include <towline/storage/tensor/tensors.hpp>
+
+namespace towline {
+
+/// Swaps live tensors between memory and placeholders. They stay the same objects, so modules,
+/// optimisers and ties are undisturbed. One thread at a time, and none may be using the tensors.
+///
+/// A placeholder has its tensor's shape, dtype and device, and throws when its values are read or
+/// written. A tensor whose data the program has replaced since the last swap is left alone.
+class Residency {
+ public:
+  /// Changes nothing yet. `absence` is what a placeholder's error says.
+  Residency(NamedTensors tensors, std::string absence);
+
+  /// Points each tensor at its namesake in `slot`, which is one allocation.
+  /// All or nothing: after a missing name or another dtype or shape, all are as they were.
+  void attach(const TensorSet& slot);
+
+  /// Makes placeholders of the tensors. Views of the slot that were taken from them become
+  /// placeholders too, so nothing reads the slot once it holds something else.
+  void evict();
+
+  /// Moves the tensors to the `meta` device.
+  void forget();
+
+  /// The name of a tensor that has been changed in place since `attach`, if any.
+  std::optional<std::string> edited() const;
+
+ private:
+  struct Member {
+    std::string name;
+    at::Tensor tensor;
+    /// The storage that the last swap gave it.
+    c10::Storage given = {};
+    uint32_t version = 0;
+
+    bool replaced() const {
+      return given && tensor.storage().unsafeGetStorageImpl() != given.unsafeGetStorageImpl();
+    }
+  };
+
+  void give_empty_storages(c10::DeviceType device);
+
+  std::vector<Member> members_;
+  std::string absence_;
+  bool attached_ = false;
+};
+
+}  // namespace towline
