@@ -1,0 +1,39 @@
+towline_library(transport
+  SOURCES
+    address.cpp
+    agent.cpp
+    copier.cpp
+    event.cpp
+    grant.cpp
+    loop.cpp
+    options.cpp
+    peer.cpp
+    runtime.cpp
+    control/channel.cpp
+    control/connection.cpp
+    control/dialer.cpp
+    control/exposure.cpp
+    control/handshake.cpp
+    control/listener.cpp
+    control/mailbox.cpp
+    control/operation.cpp
+    control/server.cpp
+    control/session.cpp
+    control/token.cpp
+    tcp/backend.cpp
+    tcp/backlog.cpp
+    tcp/io_list.cpp
+    tcp/requester.cpp
+    tcp/responder.cpp
+    verbs/backend.cpp
+    verbs/bounce_ring.cpp
+    verbs/device.cpp
+    verbs/gid.cpp
+    verbs/library.cpp
+    verbs/locked_memory.cpp
+    verbs/queue_pair.cpp
+    verbs/remote_keys.cpp
+    verbs/send_queue.cpp
+  PUBLIC towline::storage
+  PRIVATE Boost::headers OpenSSL::Crypto ${CMAKE_DL_LIBS})
+target_include_directories(towline_transport SYSTEM PRIVATE ${IBVERBS_INCLUDE_DIR})

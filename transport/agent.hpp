@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include <towline/transport/grant.hpp>
+#include <towline/transport/options.hpp>
+#include <towline/transport/peer.hpp>
+#include <towline/transport/service.hpp>
+#include <towline/transport/stats.hpp>
+
+namespace towline {
+
+/// A process's end of the transport. Copies are the same agent, and any thread may use one.
+/// It closes when `close` is called, or when it and all its grants, peers and transfers are gone.
+class Agent {
+ public:
+  /// Listens unless `options.listen` is empty. Throws when the chosen backend cannot work.
+  explicit Agent(AgentOptions options = {});
+
+  /// What peers pass to `connect`. Empty when the agent does not listen.
+  const std::string& address() const;
+
+  /// Lets peers read `tensors`, and write them if `writable`. The grant holds their memory.
+  /// Bytes in the gaps of a strided tensor are part of the grant.
+  [[nodiscard]] Grant expose(std::string name, TensorSet tensors, bool writable = false) const;
+
+  /// Blocks until the peer has proved the token and a backend has been agreed.
+  Peer connect(std::string_view address) const;
+
+  /// The oldest notice that a peer's transfer left. Throws TimeoutError when none comes in time.
+  std::string next_notice(std::optional<Duration> timeout = std::nullopt) const;
+
+  /// Answers peers' calls to `name`. If the services hold handles, call `close` when done.
+  void serve(std::string name, ServiceFactory factory) const;
+
+  AgentStats stats() const;
+
+  /// Fails the transfers under way, revokes every grant, disconnects and joins the threads.
+  void close() const;
+
+ private:
+  class State;
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace towline

@@ -1,0 +1,156 @@
+#include <sys/socket.h>
+
+#include <utility>
+
+#include <towline/common/codec.hpp>
+#include <towline/transport/control/channel.hpp>
+
+namespace towline {
+namespace {
+
+struct FrameHeader {
+  MessageKind kind;
+  uint32_t size;
+  uint64_t id;
+};
+
+// Silence is counted in ticks, not time, so a process that was itself paused blames no one.
+constexpr int kTicksOfPatience = 5;
+constexpr size_t kReadSize = 64 * kKiB;
+
+std::string frame(const Message& message) {
+  const FrameHeader header{message.kind, static_cast<uint32_t>(message.body.size()), message.id};
+  return Encoder().put(header).take() + message.body;
+}
+
+Status lost(std::string_view how) { return {Code::kConnection, text("the peer ", how)}; }
+
+}  // namespace
+
+class Channel::State : public std::enable_shared_from_this<State> {
+ public:
+  State(Loop& loop, Descriptor socket, Duration patience)
+      : socket_(loop, std::move(socket)), timer_(loop), patience_(patience) {}
+
+  void start(Handlers handlers) {
+    handlers_ = std::move(handlers);
+    tick();
+    receive();
+  }
+
+  void send(const Message& message) {
+    if (!socket_.is_open()) return;
+    outgoing_ += frame(message);
+    flush();
+  }
+
+  void close(const Status& why, const std::string& farewell) {
+    if (!socket_.is_open()) return;
+    if (!farewell.empty()) send({MessageKind::kGoodbye, 0, farewell});
+    socket_.close();
+    timer_.cancel();
+    const Handlers handlers = std::exchange(handlers_, {});
+    if (handlers.on_close) handlers.on_close(why);
+  }
+
+ private:
+  void tick() {
+    if (!socket_.is_open()) return;
+    if (++silent_ticks_ > kTicksOfPatience) {
+      const std::string silence = text("was silent for ", format_duration(patience_));
+      close(lost(text(silence, " (frozen, or cut off)")), text("this side ", silence));
+      return;
+    }
+    if (silent_ticks_ > 1) send({MessageKind::kPing});
+    timer_.start(patience_ / kTicksOfPatience, [self = shared_from_this()] { self->tick(); });
+  }
+
+  /// A send error is left for `receive` to find, after any goodbye that explains it.
+  void flush() {
+    while (sent_ < outgoing_.size()) {
+      const ssize_t put = ::send(socket_.descriptor(), outgoing_.data() + sent_,
+                                 outgoing_.size() - sent_, MSG_NOSIGNAL);
+      if (put < 0 && errno == EAGAIN) {
+        socket_.when_writable([self = shared_from_this()] {
+          self->silent_ticks_ = 0;  // The peer is reading, and our pings are stuck behind this.
+          self->flush();
+        });
+        return;
+      }
+      if (put < 0) break;
+      sent_ += put;
+    }
+    outgoing_ = {};
+    sent_ = 0;
+  }
+
+  void receive() {
+    std::array<char, kReadSize> chunk;
+    const ssize_t got = ::recv(socket_.descriptor(), chunk.data(), chunk.size(), 0);
+    if (got == 0 || (got < 0 && errno != EAGAIN)) {
+      const bool hung_up = got == 0 || errno == ECONNRESET;
+      close(lost(hung_up ? "closed the connection (did it exit?)"
+                         : text("is unreachable: ", errno_text(errno))),
+            {});
+      return;
+    }
+    if (got > 0) {
+      silent_ticks_ = 0;
+      incoming_.append(chunk.data(), got);
+      if (const Status status = attempt([&] { deliver(); }); !status.ok()) {
+        close(lost(text("broke the protocol: ", status.message())), status.message());
+      }
+    }
+    socket_.when_readable([self = shared_from_this()] { self->receive(); });
+  }
+
+  void deliver() {
+    std::string_view rest = incoming_;
+    while (socket_.is_open() && rest.size() >= sizeof(FrameHeader)) {
+      const auto header = Decoder(rest).get<FrameHeader>();
+      Message::check_size(header.size).check();
+      if (rest.size() < sizeof header + header.size) break;
+      dispatch({header.kind, header.id, std::string(rest.substr(sizeof header, header.size))});
+      rest.remove_prefix(sizeof header + header.size);
+    }
+    if (rest.size() != incoming_.size()) incoming_ = std::string(rest);
+  }
+
+  void dispatch(Message message) {
+    if (message.kind == MessageKind::kPing) {
+      send({MessageKind::kPong});
+    } else if (message.kind == MessageKind::kGoodbye) {
+      close(lost(text("hung up: ", printable(message.body))), {});
+    } else if (message.kind != MessageKind::kPong) {
+      handlers_.on_message(std::move(message));
+    }
+  }
+
+  Watch socket_;
+  Timer timer_;
+  Duration patience_;
+  Handlers handlers_;
+  int silent_ticks_ = 0;
+  std::string incoming_;
+  std::string outgoing_;
+  size_t sent_ = 0;
+};
+
+Channel::Channel(Loop& loop, Descriptor socket, Duration patience)
+    : loop_(loop), state_(std::make_shared<State>(loop, std::move(socket), patience)) {}
+
+void Channel::start(Handlers handlers) {
+  loop_.post([state = state_, handlers = std::move(handlers)] { state->start(handlers); });
+}
+
+void Channel::send(Message message) {
+  loop_.post([state = state_, message = std::move(message)] { state->send(message); });
+}
+
+void Channel::close(std::string farewell) {
+  loop_.post([state = state_, farewell = std::move(farewell)] {
+    state->close({Code::kCancelled, farewell}, farewell);
+  });
+}
+
+}  // namespace towline

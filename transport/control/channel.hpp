@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include <towline/transport/control/message.hpp>
+#include <towline/transport/loop.hpp>
+
+namespace towline {
+
+/// Framed messages on an authenticated socket, in order, with heartbeats. Its state belongs to the
+/// loop's thread, where the handlers run; any thread may call it.
+class Channel {
+ public:
+  struct Handlers {
+    /// An exception closes the channel.
+    std::function<void(Message)> on_message;
+    /// Runs once, after which both handlers are dropped.
+    std::function<void(Status)> on_close;
+  };
+
+  /// The channel closes when the peer has been silent for `patience`.
+  Channel(Loop& loop, Descriptor socket, Duration patience);
+
+  void start(Handlers handlers);
+
+  /// Dropped once the channel has closed.
+  void send(Message message);
+
+  /// Tells the peer `farewell`, if that can be done without waiting, and hangs up.
+  void close(std::string farewell);
+
+ private:
+  class State;
+
+  Loop& loop_;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace towline

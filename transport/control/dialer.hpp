@@ -1,0 +1,21 @@
+#pragma once
+
+#include <towline/common/descriptor.hpp>
+#include <towline/transport/address.hpp>
+#include <towline/transport/control/handshake.hpp>
+#include <towline/transport/options.hpp>
+
+namespace towline {
+
+/// A socket whose two ends have proved the token.
+struct Authenticated {
+  Descriptor socket;
+  SessionId session = SessionId::kNone;
+  /// The far end, in numbers: a host name may stand for several machines.
+  Address remote;
+};
+
+/// Connects, and starts a session or joins one. Blocks for at most `options.connect_timeout`.
+Authenticated dial(const Address& address, SessionId join, const AgentOptions& options);
+
+}  // namespace towline

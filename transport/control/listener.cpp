@@ -1,0 +1,201 @@
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/host_name.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/read.hpp>
+#include <boost/asio/write.hpp>
+#include <fcntl.h>
+
+#include <set>
+#include <utility>
+
+#include <towline/common/random.hpp>
+#include <towline/transport/control/listener.hpp>
+
+namespace towline {
+namespace {
+
+namespace asio = boost::asio;
+using asio::ip::tcp;
+using boost::system::error_code;
+
+/// The listener's side of one handshake.
+class Caller : public std::enable_shared_from_this<Caller> {
+ public:
+  /// Runs once; with no socket when the handshake failed.
+  using Done = std::function<void(const std::shared_ptr<Caller>&, Authenticated, bool joins)>;
+
+  Caller(Loop& loop, tcp::socket socket, const AgentOptions& options, Done done)
+      : socket_(std::move(socket)), timer_(loop), options_(options), done_(std::move(done)) {}
+
+  void start() {
+    timer_.start(options_.connect_timeout, [self = shared_from_this()] { self->drop(); });
+    receive(handshake_.dialer, &Caller::greet);
+  }
+
+  void drop() {
+    error_code ignored;
+    socket_.close(ignored);
+    finish({});
+  }
+
+ private:
+  auto then(void (Caller::*step)()) {
+    return [self = shared_from_this(), step](error_code error, size_t /*bytes*/) {
+      ((*self).*(error || !self->socket_.is_open() ? &Caller::drop : step))();
+    };
+  }
+
+  template <class Message>
+  void receive(Message& message, void (Caller::*step)()) {
+    asio::async_read(socket_, asio::buffer(&message, sizeof message), then(step));
+  }
+
+  template <class Message>
+  void send(const Message& message, void (Caller::*step)()) {
+    asio::async_write(socket_, asio::buffer(&message, sizeof message), then(step));
+  }
+
+  void greet() {
+    if (!handshake_.dialer.is_towline()) {
+      drop();
+      return;
+    }
+    handshake_.listener = Greeting::fresh();
+    const bool same_version = handshake_.dialer.version == kWireVersion;
+    send(handshake_.listener, same_version ? &Caller::await_proof : &Caller::drop);
+  }
+
+  void await_proof() { receive(proof_, &Caller::judge); }
+
+  void judge() {
+    if (!handshake_.verify(Handshake::Side::kDialer, proof_, options_.token)) {
+      send(verdict_, &Caller::drop);
+      return;
+    }
+    const SessionId session = joins() ? proof_.session : SessionId{random_value<uint64_t>() | 1U};
+    verdict_ = handshake_.prove(Handshake::Side::kListener, session, options_.token);
+    send(verdict_, &Caller::admit);
+  }
+
+  void admit() {
+    error_code error;
+    const tcp::endpoint remote = socket_.remote_endpoint(error);
+    finish({Descriptor(socket_.release(error)),
+            verdict_.session,
+            {remote.address().to_string(), remote.port()}});
+  }
+
+  void finish(Authenticated result) {
+    timer_.cancel();
+    if (done_) std::exchange(done_, nullptr)(shared_from_this(), std::move(result), joins());
+  }
+
+  bool joins() const { return proof_.session != SessionId::kNone; }
+
+  tcp::socket socket_;
+  Timer timer_;
+  const AgentOptions& options_;
+  Done done_;
+  Handshake handshake_{};
+  Proof proof_{};
+  Proof verdict_{};
+};
+
+}  // namespace
+
+class Listener::Acceptor : public std::enable_shared_from_this<Acceptor> {
+ public:
+  Acceptor(Loop& loop, const AgentOptions& options, Handler handler)
+      : loop_(loop),
+        options_(options),
+        handler_(std::move(handler)),
+        acceptor_(loop.context()),
+        pause_(loop) {
+    const Address wanted = Address::parse(options.listen, 0);
+    try {
+      bind(wanted);
+    } catch (const boost::system::system_error& error) {
+      throw ResourceError("cannot listen on ", wanted.str(), ": ", error.code().message());
+    }
+    const tcp::endpoint bound = acceptor_.local_endpoint();
+    if (!options.advertise.empty()) {
+      address_ = Address::parse(options.advertise, bound.port());
+    } else if (bound.address().is_unspecified()) {
+      address_ = {asio::ip::host_name(), bound.port()};
+    } else {
+      address_ = {bound.address().to_string(), bound.port()};
+    }
+  }
+
+  const Address& address() const { return address_; }
+
+  void accept() {
+    if (!acceptor_.is_open()) return;
+    acceptor_.async_accept([self = shared_from_this()](error_code error, tcp::socket socket) {
+      if (!self->acceptor_.is_open()) return;
+      if (error) {
+        // Most likely out of descriptors, which trying again at once would only spin on.
+        self->pause_.start(std::chrono::milliseconds(100), [self] { self->accept(); });
+        return;
+      }
+      self->accept();
+      self->screen(std::move(socket));
+    });
+  }
+
+  void close() {
+    error_code ignored;
+    // A forked child would otherwise keep the port listening.
+    ::shutdown(acceptor_.native_handle(), SHUT_RDWR);
+    acceptor_.close(ignored);
+    pause_.cancel();
+    for (const auto& caller : std::exchange(callers_, {})) caller->drop();
+  }
+
+ private:
+  void bind(const Address& wanted) {
+    const auto found =
+        tcp::resolver(loop_.context()).resolve(wanted.host, std::to_string(wanted.port), {});
+    const tcp::endpoint endpoint = *found.begin();
+    acceptor_.open(endpoint.protocol());
+    ::fcntl(acceptor_.native_handle(), F_SETFD, FD_CLOEXEC);
+    acceptor_.set_option(tcp::acceptor::reuse_address(true));
+    acceptor_.bind(endpoint);
+    acceptor_.listen();
+  }
+
+  void screen(tcp::socket socket) {
+    error_code ignored;
+    ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
+    socket.set_option(tcp::no_delay(true), ignored);
+    const auto caller = std::make_shared<Caller>(
+        loop_, std::move(socket), options_,
+        [self = shared_from_this()](const auto& finished, Authenticated result, bool joins) {
+          self->callers_.erase(finished);
+          if (result.socket) self->handler_(std::move(result), joins);
+        });
+    callers_.insert(caller);
+    caller->start();
+  }
+
+  Loop& loop_;
+  const AgentOptions& options_;
+  Handler handler_;
+  tcp::acceptor acceptor_;
+  Timer pause_;
+  Address address_;
+  std::set<std::shared_ptr<Caller>> callers_;
+};
+
+Listener::Listener(Loop& loop, const AgentOptions& options, Handler handler)
+    : acceptor_(std::make_shared<Acceptor>(loop, options, std::move(handler))) {
+  loop.post([acceptor = acceptor_] { acceptor->accept(); });
+}
+
+Listener::~Listener() = default;
+
+const Address& Listener::address() const { return acceptor_->address(); }
+
+void Listener::close() { acceptor_->close(); }
+
+}  // namespace towline

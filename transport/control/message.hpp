@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include <towline/common/error.hpp>
+#include <towline/common/units.hpp>
+
+namespace towline {
+
+/// What a control message says. The values cross the wire: append only.
+enum class MessageKind : uint32_t {
+  // Either way.
+  kPing,  ///< Asks for a kPong.
+  kPong,
+  kGoodbye,  ///< Body: why the sender is hanging up.
+
+  // Requests from the initiator. Each gets a kReply or a kRefusal with its id.
+  kLink,    ///< Body: backend name, offer. Reply: the inlet's answer.
+  kOpen,    ///< Body: a grant's name. Reply: grant id, writable, layout, keys.
+  kNotice,  ///< Body: the notice.
+  kCall,    ///< Body: service name, request. Reply: the service's answer.
+  kReply,
+  kRefusal,  ///< Body: a Code, then the message.
+
+  // Ending a lease. The id is the grant's.
+  kRecall,   ///< From the owner: the grant is being revoked.
+  kRelease,  ///< From the initiator: nothing is in flight for it, and nothing more will be.
+};
+
+struct Message {
+  /// Enough for the layout of a million tensors.
+  static constexpr uint64_t kMaxBody = 256 * kMiB;
+
+  MessageKind kind = MessageKind::kPing;
+  uint64_t id = 0;
+  std::string body = {};
+
+  static Status check_size(uint64_t size) {
+    if (size <= kMaxBody) return {};
+    return {Code::kResource, text("a control message of ", format_bytes(size),
+                                  " is above the limit of ", format_bytes(kMaxBody))};
+  }
+
+  static Message refusal(uint64_t id, const Status& why) {
+    return {MessageKind::kRefusal, id, static_cast<char>(why.code()) + why.message()};
+  }
+
+  /// The error in a kRefusal.
+  Status refused_because() const {
+    if (body.empty() || body[0] == 0) return {Code::kFormat, "the peer refused without a reason"};
+    return {static_cast<Code>(body[0]), printable(body.substr(1))};
+  }
+};
+
+}  // namespace towline

@@ -1,0 +1,127 @@
+#include <utility>
+
+#include <towline/transport/control/server.hpp>
+#include <towline/transport/control/session.hpp>
+#include <towline/transport/event.hpp>
+
+namespace towline {
+
+Server::Server(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {
+  if (runtime_->options().listen.empty()) return;
+  listener_.emplace(runtime_->control(), runtime_->options(),
+                    [this](Authenticated caller, bool joins) { admit(std::move(caller), joins); });
+  address_ = listener_->address().str();
+}
+
+void Server::admit(Authenticated caller, bool joins) {
+  if (!joins) {
+    const auto session = std::make_shared<Session>(*this, caller.session, std::move(caller.socket));
+    sessions_.emplace(caller.session, session);
+    session->start();
+  } else if (const auto found = sessions_.find(caller.session); found != sessions_.end()) {
+    found->second->adopt(std::move(caller.socket));
+  }
+}
+
+void Server::forget(SessionId session) { sessions_.erase(session); }
+
+std::shared_ptr<Exposure> Server::expose(std::string name, TensorSet tensors, bool writable) {
+  runtime_->check_process();
+  if (address_.empty()) {
+    throw InvalidArgumentError("cannot expose ", quote(name), ": the agent does not listen");
+  }
+  const std::scoped_lock lock(mutex_);
+  if (closed_) throw CancelledError("the agent is closed");
+  if (grants_.contains(name)) {
+    throw InvalidArgumentError(quote(name), " is already exposed (revoke it first)");
+  }
+  auto exposure =
+      std::make_shared<Exposure>(GrantId{++last_grant_}, name, std::move(tensors), writable);
+  grants_.emplace(std::move(name), exposure);
+  return exposure;
+}
+
+std::shared_ptr<Exposure> Server::find_grant(std::string_view name) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = grants_.find(name);
+  if (found == grants_.end()) throw NotFoundError("it exposes nothing named ", quote(name));
+  return found->second;
+}
+
+void Server::with_borrowers(const std::shared_ptr<Exposure>& exposure,
+                            std::function<void(Session&)> action) {
+  runtime_->control().post([this, exposure, action = std::move(action)] {
+    for (const SessionId borrower : exposure->borrowers()) {
+      if (const auto found = sessions_.find(borrower); found != sessions_.end()) {
+        action(*std::shared_ptr(found->second));
+      }
+    }
+  });
+}
+
+void Server::revoke(const std::shared_ptr<Exposure>& exposure) {
+  if (runtime_->control().inherited()) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto found = grants_.find(exposure->name());
+    if (found != grants_.end() && found->second == exposure) grants_.erase(found);
+  }
+  exposure->withdraw();
+  if (exposure->borrowers().empty()) return;
+
+  with_borrowers(exposure, [id = exposure->id()](Session& session) { session.recall(id); });
+  const Duration patience = runtime_->options().revoke_timeout;
+  if (exposure->await_return(patience)) return;
+
+  const std::string reason = text("the grant ", quote(exposure->name()), " was revoked, and this ",
+                                  "side did not let go within ", format_duration(patience));
+  with_borrowers(exposure, [reason](Session& session) { session.close(reason); });
+  exposure->await_return(std::nullopt);
+}
+
+void Server::add_service(std::string name, ServiceFactory factory) {
+  const std::scoped_lock lock(mutex_);
+  if (services_.contains(name)) {
+    throw InvalidArgumentError("the service ", quote(name), " is already being served");
+  }
+  services_.emplace(std::move(name), std::move(factory));
+}
+
+std::unique_ptr<Service> Server::make_service(std::string_view name) {
+  std::unique_lock lock(mutex_);
+  const auto found = services_.find(name);
+  if (found == services_.end()) throw NotFoundError("it is an agent, but serves no ", quote(name));
+  const ServiceFactory factory = found->second;
+  lock.unlock();
+  return factory();
+}
+
+void Server::check_open() {
+  const std::scoped_lock lock(mutex_);
+  if (closed_) throw CancelledError("the agent is closed");
+}
+
+void Server::close() {
+  {
+    const std::scoped_lock lock(mutex_);
+    closed_ = true;
+  }
+  const Event closed;
+  runtime_->control().post([this, closed] {
+    if (listener_) listener_->close();
+    for (const auto& [id, session] : std::exchange(sessions_, {})) session->close("it is closing");
+    closed.set();
+  });
+  static_cast<void>(closed.outcome());
+  mailbox_.close();
+}
+
+void Server::revoke_all() {
+  std::unique_lock lock(mutex_);
+  const auto grants = std::exchange(grants_, {});
+  const auto services = std::exchange(services_, {});
+  lock.unlock();
+  for (const auto& [name, exposure] : grants) exposure->withdraw();
+}
+
+}  // namespace towline

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+
+#include <towline/transport/control/exposure.hpp>
+#include <towline/transport/control/listener.hpp>
+#include <towline/transport/control/mailbox.hpp>
+#include <towline/transport/runtime.hpp>
+#include <towline/transport/service.hpp>
+
+namespace towline {
+
+class Session;
+
+/// The side of an agent that peers reach: its grants, notices and services. Any thread may call it;
+/// the listener and the sessions belong to the control thread. It outlives the runtime's threads.
+class Server {
+ public:
+  explicit Server(std::shared_ptr<Runtime> runtime);
+
+  const std::string& address() const { return address_; }
+  Runtime& runtime() { return *runtime_; }
+  Mailbox& mailbox() { return mailbox_; }
+
+  std::shared_ptr<Exposure> expose(std::string name, TensorSet tensors, bool writable);
+  /// Throws NotFoundError.
+  std::shared_ptr<Exposure> find_grant(std::string_view name);
+  /// Recalls every lease, and fences the peers that do not answer in time.
+  void revoke(const std::shared_ptr<Exposure>& exposure);
+
+  void add_service(std::string name, ServiceFactory factory);
+  /// Throws NotFoundError.
+  std::unique_ptr<Service> make_service(std::string_view name);
+
+  /// On the control thread, when a session has closed.
+  void forget(SessionId session);
+
+  /// Throws once closed.
+  void check_open();
+  /// Stops listening and ends every session.
+  void close();
+  /// After the runtime has stopped.
+  void revoke_all();
+
+ private:
+  void admit(Authenticated caller, bool joins);
+  void with_borrowers(const std::shared_ptr<Exposure>& exposure,
+                      std::function<void(Session&)> action);
+
+  std::shared_ptr<Runtime> runtime_;
+  Mailbox mailbox_;
+  std::map<SessionId, std::shared_ptr<Session>> sessions_;
+
+  std::mutex mutex_;
+  bool closed_ = false;
+  uint64_t last_grant_ = 0;
+  std::map<std::string, std::shared_ptr<Exposure>, std::less<>> grants_;
+  std::map<std::string, ServiceFactory, std::less<>> services_;
+
+  std::string address_;
+  std::optional<Listener> listener_;
+};
+
+}  // namespace towline

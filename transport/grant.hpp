@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+namespace towline {
+
+class Exposure;
+class Server;
+
+/// Memory that an agent lets its peers reach by name. Destroying the handle revokes it.
+class Grant {
+ public:
+  Grant(Grant&&) = default;
+  Grant& operator=(Grant&& other) noexcept;
+  ~Grant();
+
+  const std::string& name() const;
+
+  /// Once this returns, no peer writes to the memory, a read that overlapped the call has failed or
+  /// holds the old bytes whole, and the name is free. A peer that does not let go within
+  /// `revoke_timeout` is disconnected. Any thread may call it, any number of times.
+  void revoke() const;
+
+  /// Makes the grant outlast this handle: until `revoke`, or until the agent closes.
+  void keep() { kept_ = true; }
+
+ private:
+  friend class Agent;
+  Grant(std::shared_ptr<Server> server, std::shared_ptr<Exposure> exposure);
+
+  std::shared_ptr<Server> server_;
+  std::shared_ptr<Exposure> exposure_;
+  bool kept_ = false;
+};
+
+}  // namespace towline

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include <towline/common/descriptor.hpp>
+#include <towline/common/units.hpp>
+
+namespace boost::asio {
+class io_context;
+}
+
+namespace towline {
+
+using Task = std::function<void()>;
+
+/// An Asio event loop and its threads. State that belongs to a one-thread loop needs no lock, which
+/// is why sockets and queue pairs each belong to one.
+class Loop {
+ public:
+  explicit Loop(const std::string& name, int threads = 1);
+  ~Loop();
+
+  /// From any thread. False, and the task is dropped, once the loop has stopped.
+  bool post(Task task);
+
+  /// A `post` whose tasks run in order, one at a time.
+  std::function<bool(Task)> make_strand();
+
+  /// Runs until nothing is posted or awaited, then joins. Not from one of the loop's threads.
+  void stop();
+
+  /// Whether this process is a forked child, which has the loop's descriptors but not its threads.
+  bool inherited() const;
+
+  boost::asio::io_context& context();
+
+ private:
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+/// A one-shot timer. It belongs to its loop's thread.
+class Timer {
+ public:
+  explicit Timer(Loop& loop);
+  ~Timer();
+
+  /// Replaces any earlier task. One that was already due may still run.
+  void start(Duration delay, Task task);
+  void cancel();
+
+ private:
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+/// A non-blocking descriptor, and waits for its readiness. It belongs to its loop's thread.
+class Watch {
+ public:
+  Watch(Loop& loop, Descriptor descriptor);
+  ~Watch();
+
+  int descriptor() const;
+  bool is_open() const;
+
+  /// Each runs `task` once, unless `close` comes first. A second call while one is pending is
+  /// ignored.
+  void when_readable(Task task);
+  void when_writable(Task task);
+
+  /// A socket is shut down first, so that its peer sees the end even if a forked child shares it.
+  void close();
+
+ private:
+  struct State;
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace towline

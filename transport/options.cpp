@@ -1,0 +1,87 @@
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include <towline/common/error.hpp>
+#include <towline/transport/options.hpp>
+
+namespace towline {
+namespace {
+
+using O = AgentOptions;
+
+constexpr auto kOptions = std::to_array<Option>({
+    {"listen", &O::listen, "", "HOST:PORT to accept peers on; port 0 picks a free one"},
+    {"advertise", &O::advertise, "TOWLINE_ADVERTISE", "HOST or HOST:PORT that peers should dial"},
+    {"backend", &O::backend, "TOWLINE_BACKEND", "auto, verbs or tcp"},
+    {"token", &O::token, "TOWLINE_TOKEN", "the secret that peers share; else a per-user file"},
+    {"connect_timeout", &O::connect_timeout, "TOWLINE_CONNECT_TIMEOUT",
+     "seconds to reach a peer and prove the token"},
+    {"peer_timeout", &O::peer_timeout, "TOWLINE_PEER_TIMEOUT",
+     "seconds of silence after which a peer counts as dead"},
+    {"revoke_timeout", &O::revoke_timeout, "TOWLINE_REVOKE_TIMEOUT",
+     "seconds that a peer has to let go of a revoked grant before it is cut off"},
+    {"streams", &O::streams, "TOWLINE_STREAMS", "tcp: sockets to each peer; 0 goes by the cores"},
+    {"device", &O::device, "TOWLINE_DEVICE", "verbs: NAME or NAME:PORT; else the first active"},
+    {"gid_index", &O::gid_index, "TOWLINE_GID_INDEX", "verbs: the GID; -1 picks a routable one"},
+    {"max_region_size", &O::max_region_size, "TOWLINE_MAX_REGION_SIZE",
+     "verbs: the largest registration; 0 is the device's limit"},
+    {"max_message_size", &O::max_message_size, "TOWLINE_MAX_MESSAGE_SIZE",
+     "verbs: the largest work request; 0 is 1 MiB or the port's limit"},
+});
+
+template <class Number>
+Number parse_number(std::string_view spelled) {
+  const std::string_view digits = trim(spelled);
+  Number number{};
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  if (error != std::errc{} || end != digits.data() + digits.size()) {
+    throw InvalidArgumentError(quote(spelled), " is not a ",
+                               std::is_integral_v<Number> ? "whole number" : "number of seconds");
+  }
+  return number;
+}
+
+void assign(std::string& field, std::string_view value) { field = value; }
+void assign(int& field, std::string_view value) { field = parse_number<int>(value); }
+void assign(uint64_t& field, std::string_view value) { field = parse_bytes(value); }
+void assign(Duration& field, std::string_view value) {
+  field = from_seconds(parse_number<double>(value));
+}
+
+void assign(AgentOptions& options, const Option& option, std::string_view value,
+            std::string_view origin) {
+  attempt([&] { std::visit([&](auto field) { assign(options.*field, value); }, option.field); })
+      .within(origin)
+      .check();
+}
+
+}  // namespace
+
+std::span<const Option> option_table() { return kOptions; }
+
+void set_option(AgentOptions& options, std::string_view name, std::string_view value) {
+  const auto* option = std::ranges::find(kOptions, name, &Option::name);
+  if (option == kOptions.end()) throw InvalidArgumentError("there is no option ", quote(name));
+  assign(options, *option, value, name);
+}
+
+AgentOptions complete_options(AgentOptions options) {
+  const AgentOptions defaults;
+  for (const Option& option : kOptions) {
+    const std::string value = environment(std::string(option.variable));
+    const bool is_default =
+        std::visit([&](auto field) { return options.*field == defaults.*field; }, option.field);
+    if (is_default && !value.empty()) assign(options, option, value, option.variable);
+  }
+  constexpr int kMaxStreams = 64;
+  if (options.streams < 0 || options.streams > kMaxStreams) {
+    throw InvalidArgumentError("streams must be 0 to ", kMaxStreams, ", not ", options.streams);
+  }
+  if (std::min(options.connect_timeout, options.peer_timeout) < std::chrono::milliseconds(10)) {
+    throw InvalidArgumentError("connect_timeout and peer_timeout must be at least 0.01 seconds");
+  }
+  return options;
+}
+
+}  // namespace towline

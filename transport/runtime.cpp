@@ -1,0 +1,74 @@
+#include <algorithm>
+#include <array>
+
+#include <towline/transport/control/token.hpp>
+#include <towline/transport/runtime.hpp>
+#include <towline/transport/tcp/backend.hpp>
+#include <towline/transport/verbs/backend.hpp>
+
+namespace towline {
+namespace {
+
+struct BackendRow {
+  std::string_view name;
+  BackendFactory make;
+};
+
+/// In the order that `auto` tries them.
+constexpr auto kBackends = std::to_array<BackendRow>({
+    {"verbs", verbs::make_backend},
+    {"tcp", tcp::make_backend},
+});
+
+// A worker can be held up by a revoke or a large registration, so there are several.
+constexpr int kWorkers = 4;
+
+}  // namespace
+
+Runtime::Runtime(AgentOptions options)
+    : options_(complete_options(std::move(options))),
+      control_("towline-control"),
+      workers_("towline-worker", kWorkers) {
+  std::string known = "auto";
+  for (const BackendRow& row : kBackends) {
+    if (options_.backend == "auto" || options_.backend == row.name) names_.emplace_back(row.name);
+    known += text(", ", row.name);
+  }
+  if (names_.empty()) {
+    throw InvalidArgumentError("there is no backend ", quote(options_.backend), " (", known, ")");
+  }
+  options_.token = resolve_token(options_.token);
+  if (options_.backend == "auto") return;
+  if (const Status status = attempt([&] { backend(options_.backend); }); !status.ok()) {
+    throw ResourceError("the backend ", options_.backend, " cannot work: ", status.message());
+  }
+}
+
+Backend& Runtime::backend(std::string_view name) {
+  if (std::ranges::find(names_, name) == names_.end()) {
+    throw MismatchError("its backend is ", options_.backend, ", not ", printable(name));
+  }
+  const std::scoped_lock lock(mutex_);
+  auto found = backends_.find(name);
+  if (found == backends_.end()) {
+    const BackendFactory make = std::ranges::find(kBackends, name, &BackendRow::name)->make;
+    found = backends_.emplace(name, make(options_, counters_)).first;
+  }
+  return *found->second;
+}
+
+void Runtime::check_process() const {
+  if (control_.inherited()) {
+    throw InvalidArgumentError(
+        "this agent belongs to the parent process (make one after the fork)");
+  }
+}
+
+void Runtime::stop() {
+  // Backends end their batches into the other two loops, and workers answer through control.
+  for (const auto& [name, backend] : backends_) backend->stop();
+  workers_.stop();
+  control_.stop();
+}
+
+}  // namespace towline

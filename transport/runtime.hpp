@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include <towline/transport/backend.hpp>
+#include <towline/transport/loop.hpp>
+
+namespace towline {
+
+/// What the parts of one agent share. Any thread may use it.
+class Runtime {
+ public:
+  /// Throws when `options` are invalid, or name a backend that cannot work.
+  explicit Runtime(AgentOptions options);
+
+  /// Complete, and with the token.
+  const AgentOptions& options() const { return options_; }
+  Counters& counters() { return counters_; }
+  /// Owns the control sockets and the timers. Nothing on it may block or run long.
+  Loop& control() { return control_; }
+  /// For what may: registering, planning and services.
+  Loop& workers() { return workers_; }
+
+  /// The backends that the options allow, best first.
+  const std::vector<std::string>& backend_names() const { return names_; }
+  /// Starts the backend on first use. Throws the reason when it is not allowed or cannot work.
+  Backend& backend(std::string_view name);
+
+  /// Throws in a forked child.
+  void check_process() const;
+
+  /// Joins every thread. Every connection and session has been closed.
+  void stop();
+
+ private:
+  AgentOptions options_;
+  Counters counters_;
+  std::vector<std::string> names_;
+  Loop control_;
+  Loop workers_;
+  std::mutex mutex_;
+  std::map<std::string, std::unique_ptr<Backend>, std::less<>> backends_;
+};
+
+}  // namespace towline

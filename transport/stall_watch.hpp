@@ -1,0 +1,46 @@
+#pragma once
+
+#include <utility>
+
+#include <towline/common/error.hpp>
+#include <towline/transport/loop.hpp>
+
+namespace towline {
+
+/// Notices a data path that has work and makes no progress, which heartbeats on the control channel
+/// cannot. It costs nothing while the path is idle. It belongs to its loop's thread.
+class StallWatch {
+ public:
+  StallWatch(Loop& loop, Duration patience) : timer_(loop), patience_(patience) {}
+
+  /// Call whenever the path has work. `path` owns this watch, and has `bool busy()` and
+  /// `void fail(const Status&)`.
+  template <class Path>
+  void watch(const std::shared_ptr<Path>& path) {
+    if (std::exchange(armed_, true)) return;
+    timer_.start(patience_ / kTicks, [this, path] {
+      armed_ = false;
+      if (!path->busy()) return;
+      if (++idle_ticks_ <= kTicks) {
+        watch(path);
+      } else {
+        path->fail({Code::kConnection, text("the peer was silent for ", format_duration(patience_),
+                                            " on the data path (frozen, or cut off)")});
+      }
+    });
+  }
+
+  void progress() { idle_ticks_ = 0; }
+  void cancel() { timer_.cancel(); }
+
+ private:
+  // Counting ticks, a process that was itself paused blames no one.
+  static constexpr int kTicks = 4;
+
+  Timer timer_;
+  Duration patience_;
+  bool armed_ = false;
+  int idle_ticks_ = 0;
+};
+
+}  // namespace towline

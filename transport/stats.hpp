@@ -1,0 +1,39 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace towline {
+
+/// Counts since an agent started. Bytes and transfers are those that it began itself.
+template <class Count>
+struct BasicStats {
+  Count transfers_done{};
+  Count transfers_failed{};
+  Count bytes_read{};
+  Count bytes_written{};
+  /// Memory regions registered with a device.
+  Count registrations{};
+  Count work_requests{};
+  /// Calls that posted a chain of work requests.
+  Count doorbells{};
+  Count completions{};
+
+  /// Calls `visit(name, field of each...)` for every field.
+  template <class Visit, class... Stats>
+  static void for_each(Visit visit, Stats&... stats) {
+    visit("transfers_done", stats.transfers_done...);
+    visit("transfers_failed", stats.transfers_failed...);
+    visit("bytes_read", stats.bytes_read...);
+    visit("bytes_written", stats.bytes_written...);
+    visit("registrations", stats.registrations...);
+    visit("work_requests", stats.work_requests...);
+    visit("doorbells", stats.doorbells...);
+    visit("completions", stats.completions...);
+  }
+};
+
+using AgentStats = BasicStats<uint64_t>;
+using Counters = BasicStats<std::atomic<uint64_t>>;
+
+}  // namespace towline

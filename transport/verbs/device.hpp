@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+
+#include <towline/storage/memory/registration_cache.hpp>
+#include <towline/transport/options.hpp>
+#include <towline/transport/stats.hpp>
+#include <towline/transport/verbs/gid.hpp>
+#include <towline/transport/verbs/library.hpp>
+
+namespace towline::verbs {
+
+/// One active port of one NIC, and the memory registered with it. Any thread may use it.
+class Device {
+ public:
+  /// Opens the port that `options` name, or the first that is active.
+  Device(const AgentOptions& options, Counters& counters);
+
+  ibv_context* context() const { return domain_->context; }
+  ibv_pd* domain() const { return domain_.get(); }
+  uint8_t port_number() const { return port_number_; }
+  const ibv_device_attr& limits() const { return limits_; }
+  const ibv_port_attr& port() const { return port_; }
+  const Gid& gid() const { return gid_; }
+  /// The most bytes in one work request.
+  uint64_t max_message() const { return max_message_; }
+  RegistrationCache& registrations() { return *registrations_; }
+
+  /// "mlx5_0 port 1, GID 3 (RoCE v2, 10.0.0.1)".
+  std::string describe() const;
+
+  /// Throws the reason, from an `errno` value, why `action` failed on this device.
+  [[noreturn]] void fail(std::string_view action, int reason) const;
+
+ private:
+  void open(std::string_view wanted);
+  bool try_device(ibv_device* device, int wanted_port);
+  std::vector<Gid> read_gids() const;
+  std::shared_ptr<void> register_region(Region region, Access access) const;
+
+  std::string name_;
+  /// Keeps its context open. Registrations share it, since they can outlive the device.
+  std::shared_ptr<ibv_pd> domain_;
+  uint8_t port_number_ = 0;
+  ibv_device_attr limits_{};
+  ibv_port_attr port_{};
+  Gid gid_;
+  uint64_t max_message_ = 0;
+  std::unique_ptr<RegistrationCache> registrations_;
+};
+
+/// The memory region behind one of a Device's registrations.
+inline const ibv_mr& memory_region(const Registration& registration) {
+  return *static_cast<const ibv_mr*>(registration.handle.get());
+}
+
+}  // namespace towline::verbs
