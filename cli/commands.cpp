@@ -1,0 +1,129 @@
+#include "commands.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include <csignal>
+#include <filesystem>
+#include <iomanip>
+#include <iostream>
+
+#include <towline/engine/pool/node.hpp>
+#include <towline/engine/pool/pool.hpp>
+#include <towline/storage/layout/safetensors.hpp>
+#include <towline/transport/address.hpp>
+
+namespace towline::cli {
+namespace {
+
+using Json = nlohmann::json;
+
+Json to_json(const VersionInfo& info) {
+  return {{"name", info.name},
+          {"version", info.version},
+          {"tensors", info.tensors},
+          {"nbytes", info.nbytes}};
+}
+
+void print_json(const Json& value) {
+  std::cout << value.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n';
+}
+
+void print_json(const std::vector<VersionInfo>& infos) {
+  Json list = Json::array();
+  for (const VersionInfo& info : infos) list.push_back(to_json(info));
+  print_json(list);
+}
+
+std::string summary(const VersionInfo& info) {
+  return text(quote(info.name), " version ", info.version, " (", info.tensors,
+              info.tensors == 1 ? " tensor, " : " tensors, ", format_bytes(info.nbytes), ")");
+}
+
+void report(const Arguments& arguments, std::string_view verb, const VersionInfo& info,
+            const std::string& backend) {
+  if (arguments.json) {
+    Json fields = to_json(info);
+    fields["backend"] = backend;
+    print_json(fields);
+  } else {
+    std::cout << verb << ' ' << summary(info) << " over " << backend << '\n';
+  }
+}
+
+/// A shell leaves "~" alone after "NAME=".
+std::filesystem::path expand_home(const std::string& path) {
+  return path.starts_with("~/") ? environment("HOME") + path.substr(1) : path;
+}
+
+}  // namespace
+
+void serve(const Arguments& arguments) {
+  // Loading comes before listening, so that no client finds the node without its names.
+  std::vector<std::pair<std::string, TensorSet>> loaded;
+  for (const std::string& checkpoint : arguments.checkpoints) {
+    const size_t equals = checkpoint.find('=');
+    if (equals == std::string::npos || equals == 0 || equals + 1 == checkpoint.size()) {
+      throw InvalidArgumentError(quote(checkpoint), " is not NAME=PATH");
+    }
+    loaded.emplace_back(checkpoint.substr(0, equals),
+                        load_safetensors(expand_home(checkpoint.substr(equals + 1))));
+  }
+  sigset_t stops;
+  sigemptyset(&stops);
+  for (const int stop : {SIGINT, SIGTERM}) sigaddset(&stops, stop);
+  ::pthread_sigmask(SIG_BLOCK, &stops, nullptr);
+
+  AgentOptions options = arguments.agent;
+  options.listen = Address::parse(options.listen, kDefaultPoolPort).str();
+  PoolNode node(options, arguments.capacity);
+  for (auto& [name, tensors] : loaded) node.adopt(name, std::move(tensors));
+  std::cout << "listening on " << node.address() << '\n' << std::flush;
+  int received = 0;
+  ::sigwait(&stops, &received);
+}
+
+void push(const Arguments& arguments) {
+  const Pool pool(arguments.pool, arguments.agent);
+  const std::string backend = pool.peer().backend();
+  report(arguments, "pushed", pool.publish(arguments.name, load_safetensors(arguments.path)),
+         backend);
+}
+
+void pull(const Arguments& arguments) {
+  const Pool pool(arguments.pool, arguments.agent);
+  const std::string backend = pool.peer().backend();
+  const auto weights = pool.open(arguments.name, arguments.version);
+  save_safetensors(weights->pull(), arguments.path, arguments.max_shard_size);
+  report(arguments, "pulled", weights->info(), backend);
+}
+
+void list(const Arguments& arguments) {
+  const std::vector<VersionInfo> infos = Pool(arguments.pool, arguments.agent).list();
+  if (arguments.json) {
+    print_json(infos);
+    return;
+  }
+  size_t width = 4;
+  for (const VersionInfo& info : infos) width = std::max(width, printable(info.name).size());
+  const auto row = [&](std::string_view name, auto version, auto tensors, std::string_view size) {
+    std::cout << std::left << std::setw(static_cast<int>(width)) << name << std::right
+              << std::setw(9) << version << std::setw(9) << tensors << std::setw(12) << size
+              << '\n';
+  };
+  row("NAME", "VERSION", "TENSORS", "SIZE");
+  for (const VersionInfo& info : infos) {
+    row(printable(info.name), info.version, info.tensors, format_bytes(info.nbytes));
+  }
+}
+
+void remove(const Arguments& arguments) {
+  const std::vector<VersionInfo> infos =
+      Pool(arguments.pool, arguments.agent).remove(arguments.name, arguments.version);
+  if (arguments.json) {
+    print_json(infos);
+    return;
+  }
+  for (const VersionInfo& info : infos) std::cout << "removed " << summary(info) << '\n';
+}
+
+}  // namespace towline::cli

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <towline/transport/options.hpp>
+
+namespace towline::cli {
+
+/// Everything that the command line can say. Each command reads its own part.
+struct Arguments {
+  AgentOptions agent;
+  std::string pool;
+  std::string name;
+  std::string path;
+  std::vector<std::string> checkpoints;
+  std::optional<uint64_t> version;
+  std::optional<uint64_t> capacity;
+  std::optional<uint64_t> max_shard_size;
+  bool json = false;
+};
+
+void serve(const Arguments& arguments);
+void push(const Arguments& arguments);
+void pull(const Arguments& arguments);
+void list(const Arguments& arguments);
+void remove(const Arguments& arguments);
+
+}  // namespace towline::cli

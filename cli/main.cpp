@@ -1,0 +1,122 @@
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <iostream>
+
+#include <towline/common/error.hpp>
+#include <towline/common/log.hpp>
+#include <towline/engine/pool/version_info.hpp>
+
+#include "commands.hpp"
+
+namespace towline::cli {
+namespace {
+
+constexpr int kUsageError = 2;
+
+class CommandLine {
+ public:
+  CommandLine() {
+    arguments_.pool = arguments_.agent.listen = text("127.0.0.1:", kDefaultPoolPort);
+    app_.set_version_flag("--version", "towline " TOWLINE_VERSION);
+    app_.require_subcommand(1);
+    app_.footer("Peers share a secret: TOWLINE_TOKEN, or a per-user file made on first use.");
+
+    CLI::App* command = add("serve", "Hold checkpoints in memory for pool clients", serve);
+    command->add_option("checkpoints", arguments_.checkpoints, "Checkpoints to start with")
+        ->type_name("NAME=PATH");
+    add_size(*command, "--capacity", arguments_.capacity,
+             "The most to hold; by default 80% of memory");
+    add_agent_options(*command, true);
+
+    command = add_client("push", "Publish a checkpoint as a name's newest version", push);
+    add_name(*command);
+    command->add_option("path", arguments_.path, "A safetensors file, index or folder")->required();
+
+    command = add_client("pull", "Save a version as safetensors", pull);
+    add_name(*command);
+    command->add_option("-o,--output", arguments_.path, "A folder, or a .safetensors file")
+        ->required();
+    add_version(*command, "The version; by default the newest");
+    add_size(*command, "--max-shard-size", arguments_.max_shard_size, "Write shards of this size");
+
+    add_client("ls", "List the pool's names and versions", list);
+
+    command = add_client("rm", "Remove a name, or one version of it", remove);
+    add_name(*command);
+    add_version(*command, "The version; by default all");
+  }
+
+  int run(int count, char** words) {
+    try {
+      app_.parse(count, words);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : kUsageError;
+    }
+    if (!std::cout.flush()) throw ResourceError("cannot write to standard output");
+    return 0;
+  }
+
+ private:
+  CLI::App* add(const char* name, const char* help, void (*command)(const Arguments&)) {
+    return app_.add_subcommand(name, help)->callback([this, command] { command(arguments_); });
+  }
+
+  CLI::App* add_client(const char* name, const char* help, void (*command)(const Arguments&)) {
+    CLI::App* client = add(name, help, command);
+    client->add_option("--pool", arguments_.pool, "The node's HOST:PORT")
+        ->envname("TOWLINE_POOL")
+        ->capture_default_str();
+    client->add_flag("--json", arguments_.json, "Print JSON");
+    add_agent_options(*client, false);
+    return client;
+  }
+
+  void add_name(CLI::App& command) {
+    command.add_option("name", arguments_.name, "The name in the pool")->required();
+  }
+
+  void add_version(CLI::App& command, const char* help) {
+    command
+        .add_option_function<int64_t>(
+            "--version", [this](int64_t number) { arguments_.version = number; }, help)
+        ->check(CLI::Range(int64_t{1}, INT64_MAX).description(""));
+  }
+
+  static void add_size(CLI::App& command, const char* flag, std::optional<uint64_t>& size,
+                       const char* help) {
+    command
+        .add_option_function<std::string>(
+            flag, [&size](const std::string& value) { size = parse_bytes(value); }, help)
+        ->type_name("SIZE");
+  }
+
+  void add_agent_options(CLI::App& command, bool listens) {
+    for (const Option& option : option_table()) {
+      // A token on the command line would show in every user's process list.
+      if (option.name == "token") continue;
+      if (!listens && (option.name == "listen" || option.name == "advertise")) continue;
+      std::string flag = text("--", option.name);
+      std::ranges::replace(flag, '_', '-');
+      const auto set = [this, name = option.name](const std::string& value) {
+        set_option(arguments_.agent, name, value);
+      };
+      command.add_option_function<std::string>(flag, set, std::string(option.help))
+          ->group("Transport")
+          ->type_name("VALUE");
+    }
+  }
+
+  CLI::App app_{"Moves model weights between processes and machines.", "towline"};
+  Arguments arguments_;
+};
+
+}  // namespace
+}  // namespace towline::cli
+
+int main(int count, char** words) try {
+  return towline::cli::CommandLine().run(count, words);
+} catch (const std::exception& error) {
+  towline::warn(error.what());
+  return 1;
+}

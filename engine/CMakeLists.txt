@@ -1,0 +1,14 @@
+towline_library(pool
+  SOURCES pool/directory.cpp pool/node.cpp pool/pool.cpp
+  PUBLIC towline::transport)
+
+towline_library(offload
+  SOURCES offload/blocks.cpp offload/slot_ring.cpp
+  PUBLIC towline::transport)
+
+if(TOWLINE_TORCH)
+  towline_library(engine
+    SOURCES model_state.cpp offload/streamer.cpp
+    PUBLIC towline::offload towline::pool towline::tensor)
+  target_precompile_headers(towline_engine REUSE_FROM towline_tensor)
+endif()

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/nn/modules/container/modulelist.h>
+
+#include <towline/engine/offload/blocks.hpp>
+#include <towline/engine/offload/streamer.hpp>
+
+// torch::nn::Module in the engine's terms. Inline, so that only programs that use modules pay for
+// their headers.
+
+namespace towline {
+
+inline ModelState state_of(const torch::nn::Module& module) {
+  return {module.named_parameters().pairs(), module.named_buffers().pairs()};
+}
+
+/// A Streamer for `module`, which finds the repeated blocks unless `options` lists them.
+inline Streamer offload(const torch::nn::Module& module, OffloadOptions options = {}) {
+  if (options.blocks.empty()) {
+    std::vector<ModuleInfo> modules;
+    for (const auto& item : module.named_modules("", false)) {
+      const torch::nn::Module& child = *item.value();
+      if (child.as<torch::nn::ModuleList>() == nullptr && !child.parameters().empty()) {
+        modules.push_back({item.key(), child.name()});
+      }
+    }
+    options.blocks = find_blocks(modules);
+  }
+  return {state_of(module), std::move(options)};
+}
+
+}  // namespace towline

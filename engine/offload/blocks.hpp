@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace towline {
+
+/// A submodule that has parameters and is called as a whole.
+struct ModuleInfo {
+  /// Its dotted path, as "transformer.h.3".
+  std::string path;
+  /// Anything that is equal for modules of one class.
+  std::string type;
+};
+
+/// A model's repeated blocks, in the order given: the outermost numbered submodules that have a
+/// numbered sibling of the same type.
+std::vector<std::string> find_blocks(std::span<const ModuleInfo> modules);
+
+/// Tells which block a tensor is in, by its name.
+class BlockIndex {
+ public:
+  /// Throws InvalidArgumentError when a block is listed twice, or lies inside another.
+  explicit BlockIndex(const std::vector<std::string>& blocks);
+
+  /// The block's position in the list, if a block holds `name`.
+  std::optional<size_t> block_of(std::string_view name) const;
+
+ private:
+  std::map<std::string, size_t, std::less<>> positions_;
+};
+
+}  // namespace towline

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <towline/storage/layout/packing.hpp>
+#include <towline/storage/layout/tensor_set.hpp>
+#include <towline/transport/copier.hpp>
+#include <towline/transport/transfer.hpp>
+
+namespace towline {
+
+/// Named tensors that do not change, and can be read at any time. Any thread may use one.
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  virtual const Layout& layout() const = 0;
+
+  /// For messages: "version 3 of 'gpt2' at node0:7700".
+  virtual std::string describe() const = 0;
+
+  /// Fills each tensor of `into` from its namesake, once `after` has ended.
+  virtual Transfer read(TensorSet into, std::optional<Event> after) const = 0;
+
+  /// A copy of the `wanted` tensors, or of all, packed in one new allocation.
+  TensorSet pull(const Layout& wanted) const {
+    TensorSet copy = TensorSet::allocate(pack_layout(wanted));
+    read(copy, std::nullopt).finish();
+    return copy;
+  }
+  TensorSet pull() const { return pull(layout()); }
+};
+
+/// Tensors in this process's memory.
+class HostSource final : public Source {
+ public:
+  explicit HostSource(TensorSet tensors) : tensors_(std::move(tensors)) {}
+
+  const Layout& layout() const override { return tensors_.layout(); }
+  std::string describe() const override { return "host memory"; }
+  Transfer read(TensorSet into, std::optional<Event> after) const override {
+    return copier_.copy(tensors_, into, after);
+  }
+
+ private:
+  TensorSet tensors_;
+  Copier copier_;
+};
+
+}  // namespace towline
