@@ -1,0 +1,12 @@
+# pybind11 is the copy among PyTorch's headers, so that the two cannot disagree.
+Python_add_library(_core MODULE WITH_SOABI
+  bindings/module.cpp bindings/pool.cpp bindings/tensors.cpp bindings/transport.cpp)
+target_link_libraries(_core PRIVATE towline::engine LibTorch::python)
+# The loader would refuse an extension built for another PyTorch with a mangled name and no advice.
+file(CONFIGURE OUTPUT towline/_build.py CONTENT
+     "VERSION = \"${PROJECT_VERSION}\"\nTORCH_VERSION = \"${LibTorch_VERSION}\"\n")
+set_target_properties(_core PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/towline)
+
+install(TARGETS _core DESTINATION towline)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/towline/_build.py DESTINATION towline)

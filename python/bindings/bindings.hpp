@@ -1,0 +1,51 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include <towline/common/units.hpp>
+#include <towline/common/wait.hpp>
+
+namespace towline::python {
+
+namespace py = pybind11;
+
+/// For a call that may wait: other Python threads run meanwhile, and Ctrl-C ends the wait.
+class Blocking {
+ private:
+  static void check_signals() {
+    const py::gil_scoped_acquire held;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  }
+
+  py::gil_scoped_release released_;
+  InterruptScope interruptible_{check_signals};
+};
+
+using Blocks = py::call_guard<Blocking>;
+
+/// For the blocking part of a call that also needs the GIL.
+template <class Body>
+auto blocking(Body body) {
+  const Blocking scope;
+  return body();
+}
+
+/// For a class whose destructor may wait for a thread that needs the GIL to free a tensor.
+using Handle = py::release_gil_before_calling_cpp_dtor;
+
+inline std::optional<Duration> to_duration(std::optional<double> seconds) {
+  if (!seconds) return std::nullopt;
+  return from_seconds(*seconds);
+}
+
+/// Text that may hold a user's bytes.
+py::str to_str(std::string_view raw);
+
+void bind_transport(py::module_& module);
+void bind_pool(py::module_& module);
+void bind_tensors(py::module_& module);
+
+}  // namespace towline::python

@@ -1,0 +1,32 @@
+#include <towline/common/error.hpp>
+
+#include "bindings.hpp"
+
+namespace towline::python {
+
+py::str to_str(std::string_view raw) {
+  return py::reinterpret_steal<py::str>(
+      PyUnicode_DecodeUTF8(raw.data(), std::ssize(raw), "backslashreplace"));
+}
+
+namespace {
+
+void translate(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const Error& error) {
+    const py::object type =
+        py::module_::import("towline._errors").attr("for_code")(static_cast<int>(error.code()));
+    py::set_error(type, to_str(error.what()));
+  }
+}
+
+}  // namespace
+}  // namespace towline::python
+
+PYBIND11_MODULE(_core, module) {
+  pybind11::register_local_exception_translator(towline::python::translate);
+  towline::python::bind_transport(module);
+  towline::python::bind_pool(module);
+  towline::python::bind_tensors(module);
+}

@@ -1,0 +1,120 @@
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <towline/engine/offload/streamer.hpp>
+#include <towline/storage/tensor/arena.hpp>
+#include <towline/storage/tensor/borrow.hpp>
+
+#include "bindings.hpp"
+
+namespace towline::python {
+namespace {
+
+std::string to_name(py::handle key) {
+  Py_ssize_t size = 0;
+  const char* name =
+      PyUnicode_Check(key.ptr()) ? PyUnicode_AsUTF8AndSize(key.ptr(), &size) : nullptr;
+  if (name != nullptr) return {name, static_cast<size_t>(size)};
+  PyErr_Clear();
+  throw InvalidArgumentError("a tensor's name must be text, not ", std::string(py::repr(key)));
+}
+
+NamedTensors to_tensors(const py::dict& mapping) {
+  NamedTensors tensors;
+  tensors.reserve(mapping.size());
+  for (const auto& [key, value] : mapping) {
+    std::string name = to_name(key);
+    if (!THPVariable_Check(value.ptr())) {
+      throw InvalidArgumentError(quote(name), " is a ", Py_TYPE(value.ptr())->tp_name,
+                                 ", not a tensor");
+    }
+    tensors.emplace_back(std::move(name), THPVariable_Unpack(value.ptr()));
+  }
+  return tensors;
+}
+
+/// Converts with the GIL held, and calls `function` without it.
+template <class Function>
+auto on_tensors(Function function) {
+  return [function](const py::dict& mapping) {
+    const NamedTensors tensors = to_tensors(mapping);
+    return blocking([&] { return function(tensors); });
+  };
+}
+
+Arena empty_arena(const std::vector<std::tuple<py::object, py::object, Dims>>& triples) {
+  std::vector<Arena::Spec> specs;
+  for (const auto& [name, dtype, shape] : triples) {
+    if (!THPDtype_Check(dtype.ptr())) throw InvalidArgumentError("a dtype must be a torch.dtype");
+    specs.push_back({to_name(name), reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type, shape});
+  }
+  return Arena::empty(specs);
+}
+
+void bind_arena(py::module_& module) {
+  module.def("borrow", [](const py::dict& mapping) { return borrow(to_tensors(mapping)); });
+  module.def("borrow_values",
+             [](const py::dict& mapping) { return borrow(resolved(to_tensors(mapping))); });
+  py::class_<Arena>(module, "Arena")
+      .def(py::init<TensorSet>())
+      .def_static("pack", on_tensors(Arena::pack))
+      .def_static("adopt", on_tensors(Arena::adopt))
+      .def_static("empty", empty_arena)
+      .def("tensor_set", [](const Arena& arena) { return TensorSet(arena); })
+      .def("tensors",
+           [](const Arena& arena) {
+             py::dict tensors;
+             for (const auto& [name, tensor] : arena.tensors()) tensors[to_str(name)] = tensor;
+             return tensors;
+           })
+      .def_property_readonly("nbytes", &Arena::nbytes)
+      .def_property_readonly("regions", [](const Arena& arena) {
+        py::list regions;
+        for (const Region& region : arena.regions()) {
+          regions.append(py::make_tuple(region.start, region.size));
+        }
+        return regions;
+      });
+}
+
+py::dict to_dict(const Streamer::Stats& stats) {
+  using py::arg;
+  return py::dict(arg("blocks") = stats.blocks, arg("slots") = stats.slots,
+                  arg("slot_bytes") = stats.slot_bytes,
+                  arg("resident_bytes") = stats.resident_bytes, arg("fetches") = stats.fetches,
+                  arg("bytes_fetched") = stats.bytes_fetched,
+                  arg("transfer_seconds") = to_seconds(stats.transfer_time),
+                  arg("stall_seconds") = to_seconds(stats.stall_time));
+}
+
+void bind_model(py::module_& module) {
+  py::class_<ModelState>(module, "ModelState")
+      .def(py::init([](const py::dict& parameters, const py::dict& buffers, std::string prefix) {
+        return ModelState{to_tensors(parameters), to_tensors(buffers), std::move(prefix)};
+      }));
+  module.def("load_into", load_into, Blocks());
+  py::class_<Streamer>(module, "Streamer", Handle())
+      .def(py::init([](const ModelState& model, std::shared_ptr<Source> source, size_t prefetch,
+                       std::vector<std::string> blocks) {
+        return blocking(
+            [&] { return Streamer(model, {std::move(source), prefetch, std::move(blocks)}); });
+      }))
+      .def("enter", &Streamer::enter, Blocks())
+      .def("leave", &Streamer::leave, Blocks())
+      .def("stats",
+           [](const Streamer& streamer) {
+             return to_dict(blocking([&] { return streamer.stats(); }));
+           })
+      .def("detach", [](Streamer& streamer, bool restore) {
+        return to_str(blocking([&] { return streamer.detach(restore).message(); }));
+      });
+}
+
+}  // namespace
+
+void bind_tensors(py::module_& module) {
+  bind_arena(module);
+  bind_model(module);
+}
+
+}  // namespace towline::python

@@ -1,0 +1,104 @@
+#include <towline/storage/layout/safetensors.hpp>
+#include <towline/transport/agent.hpp>
+
+#include "bindings.hpp"
+
+namespace towline::python {
+namespace {
+
+void bind_storage(py::module_& module) {
+  const py::class_<TensorSet> opaque(module, "TensorSet");
+  module.def("load", [](const std::string& path) { return load_safetensors(path); }, Blocks());
+  module.def(
+      "save",
+      [](const TensorSet& tensors, const std::string& path, std::optional<uint64_t> shard_size) {
+        save_safetensors(tensors, path, shard_size);
+      },
+      Blocks());
+  module.def("parse_bytes", parse_bytes);
+  module.def("merge_regions", [](const std::vector<std::pair<uint64_t, uint64_t>>& pairs) {
+    std::vector<Region> regions;
+    regions.reserve(pairs.size());
+    for (const auto& [start, size] : pairs) regions.push_back({start, size});
+    py::list merged;
+    for (const Region& region : merge_regions(std::move(regions))) {
+      merged.append(py::make_tuple(region.start, region.size));
+    }
+    return merged;
+  });
+}
+
+void bind_events(py::module_& module) {
+  py::class_<Event>(module, "Event", Handle(), "One-shot readiness, which a transfer can wait for.")
+      .def(py::init())
+      .def(
+          "set", [](const Event& event) { event.set(); }, Blocks(), "Marks the event as ready.")
+      .def("done", &Event::done, "Whether it has ended, well or not.")
+      .def(
+          "wait",
+          [](const Event& event, std::optional<double> timeout) {
+            event.wait(to_duration(timeout));
+          },
+          py::arg("timeout") = py::none(), Blocks(),
+          "Returns once it has ended well, or raises its error. A timeout only stops the waiting.");
+  py::class_<Transfer, Event>(module, "Transfer", Handle(),
+                              "A copy under way. If dropped, it runs on and holds its tensors.")
+      .def("cancel", &Transfer::cancel, Blocks(),
+           "Stops the transfer, and returns once its tensors are safe to reuse.");
+}
+
+Transfer start(const Peer& peer, bool write, std::string grant, const TensorSet& tensors,
+               std::optional<Dims> remote_rows, std::optional<Dims> local_rows, int64_t dim,
+               std::optional<std::string> notice, std::optional<Event> after,
+               std::optional<double> timeout) {
+  TransferOptions options{std::move(remote_rows), std::move(local_rows), dim,
+                          std::move(notice),      std::move(after),      to_duration(timeout)};
+  return (peer.*(write ? &Peer::write : &Peer::read))(std::move(grant), tensors,
+                                                      std::move(options));
+}
+
+Agent make_agent(const std::map<std::string, std::string>& settings) {
+  AgentOptions options;
+  for (const auto& [name, value] : settings) set_option(options, name, value);
+  return blocking([&] { return Agent(std::move(options)); });
+}
+
+}  // namespace
+
+void bind_transport(py::module_& module) {
+  bind_storage(module);
+  bind_events(module);
+  py::class_<Grant>(module, "Grant", Handle()).def("revoke", &Grant::revoke, Blocks());
+  py::class_<Peer>(module, "Peer", Handle())
+      .def_property_readonly("address", &Peer::address)
+      .def_property_readonly("backend", &Peer::backend)
+      .def_property_readonly("route", [](const Peer& peer) { return to_str(peer.route()); })
+      .def("start", start, Blocks())
+      .def("close", &Peer::close, Blocks());
+  py::class_<Agent>(module, "Agent", Handle())
+      .def(py::init(&make_agent))
+      .def_property_readonly("address", &Agent::address)
+      .def(
+          "expose",
+          [](const Agent& agent, std::string name, const TensorSet& tensors, bool writable) {
+            Grant grant = agent.expose(std::move(name), tensors, writable);
+            grant.keep();
+            return grant;
+          },
+          Blocks())
+      .def("connect", &Agent::connect, Blocks())
+      .def("next_notice",
+           [](const Agent& agent, std::optional<double> timeout) {
+             return py::bytes(blocking([&] { return agent.next_notice(to_duration(timeout)); }));
+           })
+      .def("stats",
+           [](const Agent& agent) {
+             py::dict counts;
+             const AgentStats stats = agent.stats();
+             AgentStats::for_each([&](const char* name, uint64_t n) { counts[name] = n; }, stats);
+             return counts;
+           })
+      .def("close", &Agent::close, Blocks());
+}
+
+}  // namespace towline::python

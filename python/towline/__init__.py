@@ -1,0 +1,53 @@
+"""Moves named tensors between processes and machines, and tells compute when they are ready."""
+
+from . import _torch_check  # noqa: F401 - first: it loads the libraries that the extension needs
+from ._arena import Arena, load, merge_regions, save
+from ._build import VERSION as __version__
+from ._core import Event, Transfer
+from ._errors import (
+    AccessError,
+    CancelledError,
+    ConnectionError,
+    Error,
+    FormatError,
+    InvalidArgumentError,
+    MismatchError,
+    NotFoundError,
+    ResourceError,
+    RevokedError,
+    TimeoutError,
+)
+from ._model import meta_parameters
+from ._offload import Streamer, offload
+from ._pool import Pool, VersionInfo, Weights
+from ._transport import Agent, Grant, Peer
+
+__all__ = [
+    "AccessError",
+    "Agent",
+    "Arena",
+    "CancelledError",
+    "ConnectionError",
+    "Error",
+    "Event",
+    "FormatError",
+    "Grant",
+    "InvalidArgumentError",
+    "MismatchError",
+    "NotFoundError",
+    "Peer",
+    "Pool",
+    "ResourceError",
+    "RevokedError",
+    "Streamer",
+    "TimeoutError",
+    "Transfer",
+    "VersionInfo",
+    "Weights",
+    "__version__",
+    "load",
+    "merge_regions",
+    "meta_parameters",
+    "offload",
+    "save",
+]

@@ -1,0 +1,116 @@
+"""Tensors packed in one allocation, and safetensors files."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+
+from . import _arguments, _core
+from ._errors import InvalidArgumentError, NotFoundError
+
+Tensors = torch.Tensor | Mapping[str, torch.Tensor]
+
+
+class Arena(Mapping[str, torch.Tensor]):
+    """Named tensors in one allocation, grouped by dtype. Each tensor keeps the memory alive."""
+
+    def __init__(self, core: _core.Arena) -> None:
+        if not isinstance(core, _core.Arena):
+            raise InvalidArgumentError("make an arena with Arena.pack, .adopt or .empty")
+        self._core = core
+        self._tensors = core.tensors()
+
+    @classmethod
+    def pack(cls, tensors: Tensors) -> "Arena":
+        """A copy of `tensors`. Dense ones keep their strides, and aliases stay aliases."""
+        return cls(_core.Arena.pack(as_dict(tensors)))
+
+    @classmethod
+    def adopt(cls, model: torch.nn.Module | Tensors) -> "Arena":
+        """Moves a module's parameters and buffers into an arena. They stay the same objects."""
+        if isinstance(model, torch.nn.Module):
+            model = {
+                **dict(model.named_parameters(remove_duplicate=False)),
+                **dict(model.named_buffers(remove_duplicate=False)),
+            }
+        return cls(_core.Arena.adopt(as_dict(model)))
+
+    @classmethod
+    def empty(cls, specs: Mapping[str, tuple[torch.dtype, Sequence[int]]]) -> "Arena":
+        """Zeroed tensors, from a `(dtype, shape)` for each name."""
+        triples = []
+        for name, spec in specs.items():
+            match spec:
+                case (torch.dtype() as dtype, Sequence() as shape):
+                    sizes = [_arguments.whole_number(n, f"a size of {name!r}") for n in shape]
+                    triples.append((name, dtype, sizes))
+                case _:
+                    raise InvalidArgumentError(f"{name!r} needs a (dtype, shape), not {spec!r}")
+        return cls(_core.Arena.empty(triples))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the allocation, padding included."""
+        return self._core.nbytes
+
+    @property
+    def regions(self) -> list[tuple[int, int]]:
+        """The `(address, size)` ranges to register: one, or none if there are no bytes."""
+        return self._core.regions
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._tensors:
+            raise NotFoundError(f"the arena has no tensor {name!r}")
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"<towline.Arena of {len(self)} tensors, {self.nbytes} bytes>"
+
+
+def as_dict(tensors: Tensors) -> dict[str, torch.Tensor]:
+    if isinstance(tensors, torch.Tensor):
+        return {"": tensors}
+    if not isinstance(tensors, Mapping):
+        hint = " (pass its state_dict())" if isinstance(tensors, torch.nn.Module) else ""
+        raise InvalidArgumentError(
+            f"expected a tensor or a mapping of names to tensors, not {type(tensors).__name__}{hint}"
+        )
+    return tensors if type(tensors) is dict else dict(tensors)
+
+
+def borrow(tensors: Tensors) -> _core.TensorSet:
+    """The tensors' own memory."""
+    if isinstance(tensors, Arena):
+        return tensors._core.tensor_set()
+    return _core.borrow(as_dict(tensors))
+
+
+def borrow_values(tensors: Tensors) -> _core.TensorSet:
+    """For copying from: a lazy conjugate or negation is worked out, where `borrow` refuses it."""
+    return borrow(tensors) if isinstance(tensors, Arena) else _core.borrow_values(as_dict(tensors))
+
+
+def load(path: _arguments.Path) -> Arena:
+    """Reads a safetensors file, a shard index, or a folder that holds either."""
+    return Arena(_core.Arena(_core.load(_arguments.path(path))))
+
+
+def save(
+    tensors: Tensors, path: _arguments.Path, *, max_shard_size: int | str | None = None
+) -> None:
+    """Writes a `.safetensors` file; or, for any other path, a folder that may hold shards."""
+    limit = None if max_shard_size is None else _arguments.size(max_shard_size, "max_shard_size")
+    _core.save(borrow_values(tensors), _arguments.path(path), limit)
+
+
+def merge_regions(regions: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The union of `(address, size)` ranges, as the fewest ranges, in order."""
+    number = _arguments.whole_number
+    return _core.merge_regions(
+        [(number(at, "an address"), number(n, "a size")) for at, n in regions]
+    )

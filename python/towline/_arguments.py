@@ -1,0 +1,49 @@
+"""Checks on plain arguments, so that a wrong one is named before it reaches the extension."""
+
+import operator
+import os
+from typing import Any, SupportsIndex
+
+from . import _core
+from ._errors import InvalidArgumentError
+
+Path = str | os.PathLike[str]
+
+
+def whole_number(value: SupportsIndex, what: str, least: int = 0) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidArgumentError(f"{what} must be a whole number, not {value!r}") from None
+    if not least <= number < 2**63:
+        raise InvalidArgumentError(f"{what} must be from {least} to 2**63 - 1, not {number}")
+    return number
+
+
+def size(value: int | str, what: str) -> int:
+    return _core.parse_bytes(value) if isinstance(value, str) else whole_number(value, what)
+
+
+def text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidArgumentError(f"{what} must be a str, not {value!r}")
+    return value
+
+
+def path(value: Path) -> bytes:
+    if not isinstance(value, str | bytes | os.PathLike) or b"\0" in os.fsencode(value):
+        raise InvalidArgumentError(f"{value!r} is not a path")
+    return os.fsencode(os.path.expanduser(value))
+
+
+def rows(value: Any, what: str) -> list[int] | None:
+    """Takes a sequence of indices, or a tensor or array of them."""
+    if value is None:
+        return None
+    try:
+        listed = value.tolist() if hasattr(value, "tolist") else list(value)
+        if bool not in map(type, listed[:1]):  # A mask would pass for rows 0 and 1.
+            return list(map(operator.index, listed))
+    except TypeError:
+        pass
+    raise InvalidArgumentError(f"{what} must be a flat sequence of row numbers")

@@ -1,0 +1,4 @@
+# CMake writes the module.
+
+VERSION: str
+TORCH_VERSION: str
