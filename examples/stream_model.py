@@ -1,0 +1,144 @@
+"""Generates text with a language model that streams block by block from a pool node.
+
+A `towline serve` process holds the checkpoint. A second process runs the model with two blocks in
+memory, and its logits are compared with those of the whole model, run here.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import re
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+
+import towline
+
+MODEL = "openai-community/gpt2"
+MIB = 2**20
+# What the streaming process may take beyond its slots and the weights outside its blocks.
+ALLOWANCE = 64 * MIB
+
+
+def download() -> str:
+    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
+    try:
+        folder: str = huggingface_hub.snapshot_download(MODEL, allow_patterns=files)
+    except Exception as error:  # The hub's client raises many kinds, its HTTP library's too.
+        sys.exit(
+            f"Cannot download {MODEL}: there seems to be no network ({type(error).__name__}).\n"
+            "Pass a folder that holds its config, tokenizer and safetensors: ./dev demo FOLDER"
+        )
+    return folder
+
+
+@contextlib.contextmanager
+def pool_node(folder: str) -> Iterator[str]:
+    """Runs `towline serve`, and gives its address."""
+    towline_command = Path(sysconfig.get_path("scripts"), "towline")
+    command = [str(towline_command), "serve", f"model={folder}", "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as node:
+        try:
+            assert node.stdout is not None
+            ready = node.stdout.readline()
+            if not ready:
+                sys.exit(1)  # The node has said why.
+            yield ready.split()[-1]
+        finally:
+            node.terminate()
+
+
+def memory(field: str) -> int:
+    """A size from this process's status file, in bytes."""
+    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def generate(model: Any, prompt: list[int], tokens: int) -> tuple[list[int], torch.Tensor]:
+    """Greedy tokens, and the logits at each step."""
+    ids = torch.tensor([prompt])
+    result = model.eval().generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=tokens,
+        do_sample=False,
+        pad_token_id=0,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return result.sequences[0].tolist(), torch.cat(result.logits)
+
+
+def run_streamed(folder: str, address: str, prompt: list[int], tokens: int) -> dict[str, Any]:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with towline.meta_parameters():
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
+    before = memory("VmRSS")
+
+    pool = towline.Pool(address)
+    streamer = towline.offload(model, source=pool["model"])
+    ids, logits = generate(model, prompt, tokens)
+
+    return {
+        "growth": memory("VmHWM") - before,
+        "ids": ids,
+        "logits": logits.float().numpy(),
+        "backend": pool.backend,
+        **pool.agent.stats(),
+        **streamer.stats(),
+    }
+
+
+def report(run: dict[str, Any], whole_bytes: int) -> None:
+    weights = run["resident_bytes"] + run["slots"] * run["slot_bytes"]
+    rate = run["bytes_fetched"] / run["transfer_seconds"] / 1e9
+    print(f"backend             {run['backend']}")
+    print(f"fetched             {run['bytes_fetched'] / 1e9:.2f} GB at {rate:.2f} GB/s")
+    print(f"registrations       {run['registrations']}")
+    print(f"stalled             {run['stall_seconds']:.2f} s over {run['fetches']} blocks")
+    print(
+        f"peak weight memory  {weights / MIB:.0f} MiB of the model's {whole_bytes / MIB:.0f}: "
+        f"{run['slots']} slots of {run['slot_bytes'] / MIB:.0f}, "
+        f"and {run['resident_bytes'] / MIB:.0f} outside the blocks"
+    )
+    print(
+        f"process grew by     {run['growth'] / MIB:.0f} MiB "
+        f"(the bound is {(weights + ALLOWANCE) / MIB:.0f})"
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", help=f"a Hugging Face folder; by default {MODEL}")
+    parser.add_argument("--prompt", default="The fastest way to move a model is")
+    parser.add_argument("--tokens", type=int, default=20)
+    arguments = parser.parse_args()
+    folder = arguments.folder or download()
+    transformers.logging.disable_progress_bar()
+
+    with pool_node(folder) as address:
+        print(f"A pool node at {address} holds {arguments.folder or MODEL}.")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        prompt = tokenizer.encode(arguments.prompt)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as second:
+            run = second.submit(run_streamed, folder, address, prompt, arguments.tokens).result()
+    print(f"A second process streamed it, and wrote:\n\n{tokenizer.decode(run['ids'])}\n")
+
+    resident = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    _, logits = generate(resident, prompt, arguments.tokens)
+    equal = logits.float().numpy().tobytes() == run["logits"].tobytes()
+    print(f"logits              {'equal' if equal else 'DIFFERENT FROM'} the resident model's")
+    report(run, sum(parameter.nbytes for parameter in resident.parameters()))
+    return 0 if equal else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

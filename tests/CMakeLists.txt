@@ -1,0 +1,55 @@
+include(GoogleTest)
+
+add_library(test_support STATIC support/child.cpp support/data_hold.cpp support/patterns.cpp)
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC towline::transport)
+
+add_executable(remote_agent support/remote_agent.cpp)
+target_link_libraries(remote_agent PRIVATE test_support)
+
+function(towline_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE test_support GTest::gmock_main ${arg_LINK})
+  # The code under test is optimised. Optimising the tests too would double the build.
+  target_compile_options(${name} PRIVATE -O0)
+  target_precompile_headers(${name} PRIVATE <gmock/gmock.h>)
+  add_dependencies(${name} remote_agent)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                       PROPERTIES TIMEOUT 120)
+endfunction()
+
+function(towline_guest_test name)
+  add_test(NAME softroce.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/in-guest ${ARGN})
+  set_tests_properties(softroce.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1500)
+endfunction()
+
+towline_test(core_test
+  SOURCES
+    common/units_test.cpp
+    engine/blocks_test.cpp
+    engine/pool_test.cpp
+    engine/slot_ring_test.cpp
+    storage/layout_test.cpp
+    storage/planner_test.cpp
+    storage/registration_cache_test.cpp
+    transport/control_test.cpp
+    transport/promises_test.cpp
+    transport/tcp_test.cpp
+    transport/transfers_test.cpp
+    transport/verbs_test.cpp
+  LINK towline::offload towline::pool)
+
+# ThreadSanitizer is too slow for an emulated guest.
+if(NOT TOWLINE_SANITIZE MATCHES thread)
+  towline_guest_test(suite $<TARGET_FILE:core_test> --gtest_filter=*/verbs:VerbsOnly.*)
+endif()
+
+if(TOWLINE_TORCH)
+  towline_test(tensor_test
+    SOURCES storage/residency_test.cpp storage/slicing_test.cpp
+    LINK towline::tensor)
+  add_test(NAME example.stream_module COMMAND stream_module tcp)
+  set_tests_properties(example.stream_module PROPERTIES ENVIRONMENT TOWLINE_TOKEN=test TIMEOUT 120)
+  towline_guest_test(stream_module $<TARGET_FILE:stream_module> verbs)
+endif()

@@ -1,0 +1,109 @@
+#include <atomic>
+
+#include <towline/engine/pool/node.hpp>
+#include <towline/engine/pool/pool.hpp>
+#include <towline/engine/pool/protocol.hpp>
+
+#include "support/backend_test.hpp"
+
+namespace towline::test {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+
+class Pools : public BackendTest {
+ protected:
+  static TensorSet model(uint64_t seed) { return scattered({100'000, 0, 7, 300'000}, seed); }
+};
+
+TEST_P(Pools, VersionsAreCopiesThatCountFromOne) {
+  const PoolNode node(options());
+  const Pool pool(node.address(), options());
+  const TensorSet tensors = model(1);
+  const VersionInfo first = pool.publish("policy", tensors);
+  fill(tensors, 2);
+  const VersionInfo second = pool.publish("policy", tensors);
+  EXPECT_EQ(first, (VersionInfo{"policy", 1, 4, 400'352}));
+  EXPECT_THAT(pool.list(), ElementsAre(first, second));
+  EXPECT_TRUE(holds(pool.open("policy")->pull(), 2));
+  EXPECT_TRUE(holds(pool.open("policy", 1)->pull(), 1));
+  EXPECT_ERROR(pool.open("polcy"), NotFoundError, "no 'polcy' (it has 'policy')");
+  EXPECT_ERROR(pool.open("policy", 3), NotFoundError, "the newest is 2");
+
+  EXPECT_THAT(pool.remove("policy"), ElementsAre(first, second));
+  EXPECT_EQ(pool.publish("policy", tensors).version, 3) << "a number is never used twice";
+}
+
+TEST_P(Pools, AVersionIsWholeOrAbsent) {
+  const PoolNode node(options());
+  const Pool reader(node.address(), options());
+  reader.publish("policy", model(1));
+  std::atomic<bool> finished = false;
+  const std::jthread publisher([&] {
+    const Pool pool(node.address(), options());
+    for (uint64_t seed = 2; seed <= 20; ++seed) pool.publish("policy", model(seed));
+    finished = true;
+  });
+  do {
+    const auto weights = reader.open("policy");
+    EXPECT_TRUE(holds(weights->pull(), weights->info().version));
+  } while (!finished);
+}
+
+TEST_P(Pools, APublisherThatGoesLeavesNothing) {
+  const PoolNode node(options(), 500'000);
+  const Pool pool(node.address(), options());
+  const Peer publisher = Agent(options()).connect(node.address());
+  publisher.call(pool_protocol::kService, pool_protocol::request(pool_protocol::Verb::kBegin)
+                                              .put_string("half")
+                                              .put_string(model(1).layout().serialize())
+                                              .take());
+  EXPECT_THAT(pool.list(), IsEmpty());
+  EXPECT_ERROR(pool.publish("next", model(1)), ResourceError, "the pool is full: 'next' needs");
+  publisher.close();
+  EXPECT_TRUE(eventually([&] { return attempt([&] { pool.publish("next", model(1)); }).ok(); }));
+}
+
+TEST_P(Pools, APinnedVersionOutlivesItsRemoval) {
+  const PoolNode node(options(), 500'000);
+  const Pool pool(node.address(), options());
+  pool.publish("policy", model(1));
+  auto weights = pool.open("policy");
+  pool.remove("policy", 1);
+  EXPECT_THAT(pool.list(), IsEmpty());
+  EXPECT_TRUE(holds(weights->pull(), 1));
+  EXPECT_ERROR(pool.publish("policy", model(2)), ResourceError, "full");
+  weights = nullptr;
+  EXPECT_EQ(pool.publish("policy", model(2)).version, 2);
+}
+
+TEST_P(Pools, AClientReconnectsButNeverMistakesAnotherNodesVersion) {
+  auto node = std::make_unique<PoolNode>(options());
+  AgentOptions same_port = options();
+  same_port.listen = node->address();
+  node->adopt("policy", packed({1000}, 1));
+  const Pool pool(node->address(), options());
+  const auto weights = pool.open("policy");
+  pool.peer().close();
+  EXPECT_TRUE(holds(weights->pull(), 1));
+
+  const Peer old = pool.peer();
+  node = nullptr;
+  ASSERT_TRUE(eventually([&] { return !old.connected(); }));
+  EXPECT_ERROR(weights->pull(), ConnectionError, "cannot connect to " + same_port.listen);
+  node = std::make_unique<PoolNode>(same_port);
+  node->adopt("policy", packed({1000}, 2));
+  EXPECT_ERROR(weights->pull(), NotFoundError, "the node restarted");
+  EXPECT_TRUE(holds(pool.open("policy")->pull(), 2));
+}
+
+TEST_P(Pools, APlainAgentIsNotAPool) {
+  const Agent agent(options());
+  EXPECT_ERROR(Pool(agent.address(), options()).list(), NotFoundError, "serves no 'pool'");
+}
+
+ON_EVERY_BACKEND(Pools);
+
+}  // namespace
+}  // namespace towline::test

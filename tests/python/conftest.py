@@ -1,0 +1,94 @@
+import os
+import signal
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import towline
+
+COMMAND = Path(sysconfig.get_path("scripts"), "towline")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow tests")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: runs only with --full")
+    for name in [name for name in os.environ if name.startswith("TOWLINE_")]:
+        if not name.startswith("TOWLINE_TEST_"):
+            del os.environ[name]
+    os.environ["TOWLINE_TOKEN"] = "test"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("--full"):
+        pytest.skip("runs with --full")
+
+
+class Node:
+    """A `towline serve` process."""
+
+    def __init__(self, *arguments, listen="127.0.0.1:0"):
+        command = [COMMAND, "serve", *arguments, "--listen", listen]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        ready = self.process.stdout.readline()
+        assert ready.startswith("listening on ")
+        self.address = ready.split()[-1]
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
+
+
+@pytest.fixture
+def start_node():
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Node(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for node in started:
+        node.kill()
+
+
+@pytest.fixture
+def node(start_node):
+    return start_node()
+
+
+@pytest.fixture
+def pool(node):
+    with towline.Pool(node.address) as client:
+        yield client
+
+
+@pytest.fixture
+def command():
+    def run(*arguments, **environment):
+        return subprocess.run(
+            [COMMAND, *map(str, arguments)],
+            env={**os.environ, **environment},
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+
+    return run
+
+
+@pytest.fixture
+def root():
+    return Path(__file__).parents[2]

@@ -1,0 +1,179 @@
+"""The transport from Python. Its promises are tested in tests/transport."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+
+import numpy as np
+import pytest
+import torch
+from tensors import assert_same, awkward
+
+import towline
+
+
+@pytest.fixture
+def owner():
+    with towline.Agent() as agent:
+        yield agent
+
+
+@pytest.fixture
+def peer(owner):
+    with towline.Agent(listen=None) as agent:
+        yield agent.connect(owner.address)
+
+
+def run_script(text, **environment):
+    command = [sys.executable, "-c", "import torch, towline\n" + textwrap.dedent(text)]
+    environment = {**os.environ, **environment}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+
+def test_one_tensor_with_a_gate_and_a_notice(owner, peer):
+    theirs, mine = torch.zeros(4, 8), torch.empty(4, 8)
+    owner.expose("w", theirs, writable=True)
+    ready = towline.Event()
+    transfer = peer.write("w", mine, notice=b"step 7", after=ready)
+    assert isinstance(transfer, towline.Event)
+    assert not transfer.done()
+    mine.fill_(7)
+    ready.set()
+    assert owner.next_notice(timeout=30) == b"step 7"
+    assert torch.equal(theirs, mine)
+    with pytest.raises(towline.InvalidArgumentError, match="ends by itself"):
+        transfer.set()
+
+
+def test_any_strides_on_either_side(owner, peer):
+    source = towline.Arena.pack(awkward())
+    owner.expose("w", dict(source))
+    into = {name: torch.zeros(tensor.shape, dtype=tensor.dtype) for name, tensor in source.items()}
+    frame = torch.zeros(6, 20)
+    into["plain"] = frame[:, 2:18:2]
+    peer.read("w", into=into).wait()
+    assert_same(into, source)
+    assert frame.count_nonzero() == source["plain"].count_nonzero()
+
+
+@pytest.mark.parametrize("rows", [list, torch.tensor, np.array])
+def test_pages_of_every_layer(owner, peer, rows):
+    theirs = {f"layer{i}": torch.randn(2, 50, 16) for i in range(3)}
+    cache = {name: torch.zeros(2, 20, 16) for name in theirs}
+    owner.expose("kv", theirs)
+    peer.read("kv", into=cache, remote_rows=rows([40, 3]), local_rows=rows([1, 19]), dim=1).wait()
+    for name, layer in theirs.items():
+        expected = torch.zeros(2, 20, 16).index_copy_(1, torch.tensor([1, 19]), layer[:, [40, 3]])
+        assert torch.equal(cache[name], expected)
+
+
+@pytest.mark.parametrize("rows", [[0.5], torch.tensor([True, False]), [[0]], 3])
+def test_rows_are_row_numbers(peer, rows):
+    with pytest.raises(towline.InvalidArgumentError, match="remote_rows must be a flat sequence"):
+        peer.read("kv", into=torch.zeros(2), remote_rows=rows)
+
+
+def test_exposed_storage_cannot_be_freed_until_it_is_revoked(owner, peer):
+    tensor = torch.ones(1000)
+    into = torch.zeros(1000)
+    with owner.expose("a", tensor), owner.expose("b", tensor[:10]):
+        peer.read("a", into=into).wait()
+        with pytest.raises(RuntimeError, match="not resizable"):
+            tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(0)
+    into.untyped_storage().resize_(0)
+    with pytest.raises(towline.NotFoundError, match="nothing named 'a'"):
+        peer.read("a", into=torch.zeros(1000)).wait()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.ones,
+        lambda n: torch.from_numpy(np.ones(n, "f")),
+        lambda n: torch.ones(n).share_memory_(),
+    ],
+)
+def test_a_grant_outlives_its_handle_and_its_tensor(owner, peer, make):
+    owner.expose("w", make(1_000_000))
+    gc.collect()
+    into = make(1_000_000).zero_()
+    shared = into.is_shared()
+    peer.read("w", into=into).wait()
+    assert into.sum() == 1_000_000
+    assert into.is_shared() == shared
+
+
+def test_errors_are_also_the_built_in_kinds(owner, peer):
+    with pytest.raises(TimeoutError):
+        owner.next_notice(timeout=0)
+    with pytest.raises(KeyError, match=r"^cannot read 'w' from 127"):
+        peer.read("w", into=torch.zeros(1)).wait()
+    transfer = peer.read("w", into=torch.zeros(1), after=towline.Event())
+    transfer.cancel()
+    with pytest.raises(towline.CancelledError):
+        transfer.wait()
+    with pytest.raises(towline.AccessError, match="refused the token"):
+        towline.Agent(token="wrong").connect(owner.address)
+    with pytest.raises(towline.InvalidArgumentError, match="no option 'stream'"):
+        towline.Agent(stream=2)
+
+
+def test_a_wait_lets_other_threads_run_and_ends_on_ctrl_c():
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        towline.Event().wait(timeout=60)
+
+
+def test_the_token_file_is_made_private_and_shared(tmp_path, monkeypatch):
+    monkeypatch.delenv("TOWLINE_TOKEN")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    with towline.Agent() as first:
+        path = tmp_path / "towline" / "token"
+        assert path.stat().st_mode & 0o777 == 0o600
+        assert towline.Agent().connect(first.address).backend
+        assert towline.Agent(token=path.read_text()).connect(first.address).backend
+    path.chmod(0o644)
+    with pytest.raises(towline.AccessError, match="chmod 600"):
+        towline.Agent()
+
+
+def test_a_program_can_exit_with_transfers_under_way():
+    result = run_script("""
+        import numpy
+        agent = towline.Agent()
+        agent.expose("w", torch.ones(20_000_000))
+        peer = agent.connect(agent.address)
+        for _ in range(10):
+            peer.read("w", into=torch.from_numpy(numpy.empty(20_000_000, "f")))
+        peer.read("w", into=torch.empty(1), after=towline.Event())
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_forked_child_cannot_use_or_harm_its_parents_agent():
+    result = run_script("""
+        import os, sys
+        agent = towline.Agent()
+        grant = agent.expose("w", torch.ones(4))
+        peer = agent.connect(agent.address)
+        into = torch.zeros(4)
+        if (child := os.fork()) == 0:
+            try:
+                peer.read("w", into=into)
+            except towline.Error as error:
+                print(error)
+            grant.revoke()
+            sys.exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        peer.read("w", into=into).wait()
+        print(into.sum().item())
+    """)
+    assert result.stdout.splitlines() == [
+        "this agent belongs to the parent process (make one after the fork)",
+        "4.0",
+    ]

@@ -1,0 +1,172 @@
+// What the verbs backend adds: GIDs, registrations, device limits and counts.
+
+#include <arpa/inet.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <filesystem>
+
+#include <towline/transport/verbs/gid.hpp>
+
+#include "support/backend_test.hpp"
+#include "support/data_hold.hpp"
+
+namespace towline::test {
+namespace {
+
+using verbs::Gid;
+
+Gid gid(int index, Gid::Type type, const char* address) {
+  Gid made{index, type};
+  ::inet_pton(AF_INET6, address, made.address.data());
+  return made;
+}
+
+TEST(GidChoice, PrefersWhatARouterCanCarry) {
+  using enum Gid::Type;
+  std::vector table{gid(0, kRoceV1, "fe80::1"),
+                    gid(1, kRoceV2, "fe80::1"),
+                    gid(2, kRoceV2, "::ffff:169.254.0.9"),
+                    gid(4, kRoceV1, "::ffff:10.0.0.1"),
+                    gid(5, kRoceV2, "fd00::1"),
+                    gid(9, kRoceV2, "::ffff:10.0.0.1")};
+  EXPECT_EQ(choose_gid(table, -1).describe(), "GID 9 (RoCE v2, 10.0.0.1)");
+  EXPECT_EQ(choose_gid(table, 4).index, 4);
+  EXPECT_ERROR(choose_gid(table, 3), ResourceError, "no GID 3; it has GID 0 (RoCE v1, fe80::1)");
+  table.pop_back();
+  EXPECT_EQ(choose_gid(table, -1).describe(), "GID 5 (RoCE v2, fd00::1)");
+  EXPECT_EQ(choose_gid(std::vector{gid(0, kInfiniBand, "fe80::1")}, -1).index, 0);
+  EXPECT_ERROR(verbs::choose_gid({}, -1), ResourceError, "no GID");
+}
+
+TEST(VerbsMissing, AskingForItIsAnErrorWithTheReason) {
+  if (std::filesystem::exists("/dev/infiniband")) GTEST_SKIP() << "this machine has RDMA";
+  EXPECT_ERROR(Agent(options_for("verbs")), ResourceError, "the backend verbs cannot work: ");
+}
+
+class VerbsOnly : public ::testing::Test {
+ protected:
+  void SetUp() override { REQUIRE_BACKEND("verbs"); }
+
+  AgentOptions options_ = options_for("verbs");
+};
+
+TEST_F(VerbsOnly, AnArenaIsRegisteredOnceOnEachSide) {
+  const std::vector<int64_t> sizes(148, 10'000);
+  const Agent owner(options_);
+  const Agent reader(options_);
+  const Grant grant = owner.expose("w", packed(sizes, 1));
+  const TensorSet local = packed(sizes);
+  for (int repeat = 0; repeat < 3; ++repeat)
+    reader.connect(owner.address()).read("w", local).wait();
+  EXPECT_TRUE(holds(local, 1));
+  EXPECT_EQ(owner.stats().registrations, 1);
+  EXPECT_EQ(reader.stats().registrations, 1);
+  EXPECT_EQ(reader.stats().work_requests, 3 * 2) << "1.4 MiB, in requests of 1 MiB";
+}
+
+TEST_F(VerbsOnly, SmallTensorsShareAFewRegistrations) {
+  const std::vector<int64_t> sizes(2000, 2000);
+  const Agent owner(options_);
+  const Agent reader(options_);
+  const Grant grant = owner.expose("w", packed(sizes, 1));
+  const TensorSet local = scattered(sizes);
+  reader.connect(owner.address()).read("w", local).wait();
+  EXPECT_TRUE(holds(local, 1));
+  EXPECT_EQ(reader.stats().registrations, 1) << "the bounce ring";
+}
+
+TEST_F(VerbsOnly, PagesGoOutInChains) {
+  const Agent owner(options_);
+  const Agent reader(options_);
+  const Grant grant = owner.expose("kv", shaped({2048, 1024}, 1));
+  Dims rows;
+  for (int64_t row = 0; row < 2048; row += 2) rows.push_back(row);
+  reader.connect(owner.address()).read("kv", shaped({1024, 1024}), {.remote_rows = rows}).wait();
+  const AgentStats stats = reader.stats();
+  EXPECT_EQ(stats.work_requests, 1024);
+  EXPECT_EQ(stats.doorbells, 1024 / 64);
+  EXPECT_EQ(stats.completions, 1024 / 64);
+}
+
+TEST_F(VerbsOnly, SplitsAtEachLimit) {
+  options_.max_region_size = kMiB;
+  options_.max_message_size = 64 * kKiB;
+  const Agent owner(options_);
+  options_.max_region_size = kMiB - 1000;
+  const Agent initiator(options_);
+  const TensorSet remote = shaped({3 * kMiB + 1}, 1);
+  const TensorSet local = shaped({3 * kMiB + 1});
+  const Grant grant = owner.expose("w", remote, true);
+  const Peer peer = initiator.connect(owner.address());
+  peer.read("w", local).wait();
+  EXPECT_TRUE(holds(local, 1));
+  EXPECT_EQ(owner.stats().registrations, 4);
+  EXPECT_EQ(initiator.stats().registrations, 4);
+  EXPECT_EQ(initiator.stats().work_requests, 3 * 17 + 1);
+  fill(local, 2);
+  peer.write("w", local).wait();
+  EXPECT_TRUE(holds(remote, 2));
+}
+
+TEST_F(VerbsOnly, OtherPagesAtTheSameAddressAreRegisteredAnew) {
+  const Agent owner(options_);
+  const Peer peer = Agent(options_).connect(owner.address());
+  const TensorSet source = shaped({kMiB}, 1);
+  const Grant grant = owner.expose("w", source);
+  const auto place = Allocation::create(kMiB);
+  for (int round = 0; round < 2; ++round) {
+    ASSERT_EQ(::mmap(place->data(), kMiB, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
+              place->data());
+    const TensorSet local(source.shared_layout(),
+                          Memory(std::make_shared<Allocation>(place->data(), kMiB, nullptr)));
+    peer.read("w", local).wait();
+    EXPECT_TRUE(holds(local, 1));
+  }
+}
+
+TEST_F(VerbsOnly, TheDeviceAndGidAreShownAndCanBeChosen) {
+  const Agent owner(options_);
+  EXPECT_EQ(Agent(options_).connect(owner.address()).route(),
+            "verbs, rxe0 port 1, GID 1 (RoCE v2, 10.0.0.1)");
+  options_.device = "rxe1:1";
+  const Grant grant = owner.expose("w", shaped({1000}, 1));
+  const Peer peer = Agent(options_).connect(owner.address());
+  EXPECT_THAT(peer.route(), ::testing::HasSubstr("rxe1 port 1, GID 1 (RoCE v2, 10.0.1.1)"));
+  const TensorSet local = shaped({1000});
+  peer.read("w", local).wait();
+  EXPECT_TRUE(holds(local, 1));
+  options_.gid_index = 7;
+  EXPECT_ERROR(Agent{options_}, ResourceError, "rxe1: the port has no GID 7");
+  options_.device = "mlx5_9";
+  EXPECT_ERROR(Agent{options_}, ResourceError, "(the devices are rxe0, rxe1)");
+}
+
+TEST_F(VerbsOnly, AutoGoesOnOverTcpWhenTheFabricDoesNotCarryRdma) {
+  AgentOptions options = options_for("auto");
+  options.connect_timeout = 3s;
+  const Agent owner(options);
+  DataHold fabric("verbs", owner.address());
+  fabric.hold();
+  const Peer peer = Agent(options).connect(owner.address());
+  EXPECT_EQ(peer.backend(), "tcp");
+  EXPECT_THAT(peer.route(), ::testing::HasSubstr("no verbs: no RDMA answer within 3 s"));
+}
+
+TEST_F(VerbsOnly, APlainUserIsToldOfTheLockedMemoryLimit) {
+  const auto as_plain_user = [&] {
+    const Agent owner(options_);
+    const Peer peer = Agent(options_).connect(owner.address());
+    const rlimit limit{8 * kMiB, 8 * kMiB};
+    if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || ::setuid(65'534) != 0) std::abort();
+    const Grant grant = owner.expose("w", shaped({16 * kMiB}));
+    std::cerr << peer.read("w", shaped({16 * kMiB})).outcome().message();
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(as_plain_user(), ::testing::ExitedWithCode(0),
+              "cannot register 16.0 MiB on rxe0: the locked-memory limit is 8.0 MiB");
+}
+
+}  // namespace
+}  // namespace towline::test
