@@ -29,6 +29,7 @@ ALLOWANCE = 64 * MIB
 
 
 def download() -> str:
+    print(f"Fetching {MODEL}, unless it is in the Hugging Face cache.", flush=True)
     files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
     try:
         folder: str = huggingface_hub.snapshot_download(MODEL, allow_patterns=files)

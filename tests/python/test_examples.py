@@ -1,0 +1,59 @@
+"""The demo, the README and the benchmark, run as a user would."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+
+def run_demo(root, *arguments, **environment):
+    command = [sys.executable, root / "examples/stream_model.py", "--tokens", "8", *arguments]
+    return subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True)
+
+
+def test_gpt2_streams_bit_for_bit_within_its_memory_bound(root):
+    result = run_demo(root)
+    if "there seems to be no network" in result.stderr:
+        pytest.skip("cannot download GPT-2")
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"logits +equal the resident model's", result.stdout)
+    assert "2 slots of 27, and 150 outside the blocks" in result.stdout
+    [growth] = re.findall(r"process grew by +(\d+) MiB", result.stdout)
+    assert 2 * 27 + 150 <= int(growth) <= 2 * 27 + 150 + 64
+
+
+def test_without_a_network_the_demo_says_so(root, tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        hub = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        result = run_demo(root, HF_ENDPOINT=hub, HF_HOME=str(tmp_path))
+    assert result.returncode == 1
+    assert "no network" in result.stderr
+    assert "./dev demo FOLDER" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_the_readmes_five_lines(root, start_node, tmp_path, monkeypatch):
+    config = transformers.GPT2Config(n_layer=3, n_embd=16, n_head=2)
+    resident = transformers.GPT2LMHeadModel(config).eval()
+    resident.save_pretrained(tmp_path / "gpt2")
+    monkeypatch.chdir(tmp_path)
+    node = start_node("gpt2=gpt2/")
+    code = re.findall(r"```python\n(.*?)```", (root / "README.md").read_text(), re.DOTALL)[0]
+    names = {}
+    exec(code.replace("127.0.0.1:7700", node.address), names)
+    assert torch.equal(names["logits"], resident(torch.tensor([[15496, 995]])).logits)
+
+
+def test_the_benchmark_runs_every_contender(root, tmp_path):
+    command = [sys.executable, root / "bench/run.py", "--limits", root / "build/dev/bin/limits"]
+    subprocess.run([*command, "ping", "--samples", "1", "--json", tmp_path / "out"], check=True)
+    rows = json.loads((tmp_path / "out").read_text())["ping"]
+    assert list(rows) == ["towline", "gloo", "bare sockets", "process_vm_readv", "memcpy"]
+    assert all(row["median"] > 0 for row in rows.values())
