@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import huggingface_hub.errors
 import torch
 import transformers
 
@@ -33,9 +33,9 @@ def download() -> str:
     files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
     try:
         folder: str = huggingface_hub.snapshot_download(MODEL, allow_patterns=files)
-    except Exception as error:  # The hub's client raises many kinds, its HTTP library's too.
+    except huggingface_hub.errors.LocalEntryNotFoundError:
         sys.exit(
-            f"Cannot download {MODEL}: there seems to be no network ({type(error).__name__}).\n"
+            f"Cannot download {MODEL}: there seems to be no network.\n"
             "Pass a folder that holds its config, tokenizer and safetensors: ./dev demo FOLDER"
         )
     return folder

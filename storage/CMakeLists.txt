@@ -25,6 +25,7 @@ if(TOWLINE_TORCH)
       tensor/host_storage.cpp
       tensor/residency.cpp
       tensor/tensors.cpp
-    PUBLIC towline::storage LibTorch::cpu)
+    PUBLIC towline::storage LibTorch::cpu
+    PRIVATE ${CMAKE_DL_LIBS})
   target_precompile_headers(towline_tensor PRIVATE <ATen/core/Tensor.h>)
 endif()

@@ -38,6 +38,8 @@ struct Lease {
 struct Loan {
   Memory memory;
   bool writable = false;
+  /// From `Backend::export_memory`.
+  std::any hold;
 };
 
 /// A batch of strided runs between local memory and one grant.
@@ -96,7 +98,7 @@ struct LinkSetup {
   std::function<void(Status)> on_failure;
 };
 
-/// The owner's end of one peer's link. It belongs to the control thread.
+/// The owner's end of one peer's link. Once made, it belongs to the control thread.
 ///
 /// Destroying it fences the peer: from then on memory is only touched under a Loan still held.
 class Inlet {
@@ -127,9 +129,10 @@ class Backend {
 
   /// Blocks until the link has been shown to work, or throws the reason.
   virtual std::shared_ptr<Link> connect(const LinkSetup& setup) = 0;
+  /// May block, to find a route.
   virtual std::unique_ptr<Inlet> accept(const InletSetup& setup) = 0;
   /// May block, to register.
-  virtual Export export_memory(const Loan& loan) = 0;
+  virtual Export export_memory(const Memory& memory, bool writable) = 0;
 
   /// Joins the backend's threads. Every link has been closed and every inlet destroyed.
   virtual void stop() = 0;

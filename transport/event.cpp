@@ -1,11 +1,13 @@
 #include <vector>
 
+#include <towline/common/process.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/transport/event.hpp>
 
 namespace towline {
 
 struct Event::State {
+  ProcessMark process;
   std::mutex mutex;
   std::condition_variable ended;
   std::optional<Clock::time_point> ended_at;
@@ -33,7 +35,13 @@ void Event::set(Status outcome) const {
 
 bool Event::done() const { return ended_at().has_value(); }
 
+Status Event::check_process() const {
+  if (settable_ || !state_->process.inherited() || done()) return {};
+  return {Code::kInvalidArgument, "this transfer belongs to the parent process"};
+}
+
 void Event::wait(std::optional<Duration> timeout) const {
+  check_process().check();
   std::unique_lock lock(state_->mutex);
   if (!wait_interruptibly(state_->ended, lock, timeout,
                           [&] { return state_->ended_at.has_value(); })) {
@@ -45,6 +53,7 @@ void Event::wait(std::optional<Duration> timeout) const {
 }
 
 Status Event::outcome() const {
+  if (Status refusal = check_process(); !refusal.ok()) return refusal;
   std::unique_lock lock(state_->mutex);
   state_->ended.wait(lock, [&] { return state_->ended_at.has_value(); });
   return state_->outcome;

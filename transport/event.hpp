@@ -41,6 +41,9 @@ class Event {
  private:
   struct State;
 
+  /// A transfer that a forked child inherits will never end there.
+  Status check_process() const;
+
   std::shared_ptr<State> state_;
   bool settable_ = true;
 };

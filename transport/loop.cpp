@@ -8,7 +8,6 @@
 #include <pthread.h>
 #include <sys/socket.h>
 
-#include <atomic>
 #include <csignal>
 #include <shared_mutex>
 #include <thread>
@@ -17,6 +16,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/common/log.hpp>
+#include <towline/common/process.hpp>
 #include <towline/transport/loop.hpp>
 
 namespace towline {
@@ -24,13 +24,6 @@ namespace {
 
 namespace asio = boost::asio;
 using boost::system::error_code;
-
-/// How many forks lie between the first process and this one. Cheaper to ask than `getpid`.
-unsigned fork_depth() {
-  static std::atomic<unsigned> depth = 0;
-  [[maybe_unused]] static const int kHooked = ::pthread_atfork(nullptr, nullptr, [] { ++depth; });
-  return depth;
-}
 
 /// Threads that start while it lives leave the host program's signals to the host program.
 class SignalBlock {
@@ -54,7 +47,7 @@ class SignalBlock {
 struct Loop::State {
   asio::io_context context;
   asio::executor_work_guard<asio::io_context::executor_type> work = asio::make_work_guard(context);
-  unsigned depth = fork_depth();
+  ProcessMark process;
   std::vector<std::thread> threads;
   std::shared_mutex mutex;
   bool stopped = false;
@@ -71,7 +64,7 @@ struct Loop::State {
 
   template <class Executor>
   bool post(Executor& executor, Task task) {
-    if (depth != fork_depth()) return false;
+    if (process.inherited()) return false;
     const std::shared_lock lock(mutex);
     if (!stopped) asio::post(executor, std::move(task));
     return !stopped;
@@ -123,7 +116,7 @@ void Loop::stop() {
   state_->run();
 }
 
-bool Loop::inherited() const { return state_->depth != fork_depth(); }
+bool Loop::inherited() const { return state_->process.inherited(); }
 
 asio::io_context& Loop::context() { return state_->context; }
 

@@ -49,6 +49,7 @@ Backend& Runtime::backend(std::string_view name) {
     throw MismatchError("its backend is ", options_.backend, ", not ", printable(name));
   }
   const std::scoped_lock lock(mutex_);
+  if (stopping_) throw CancelledError("the agent is closed");
   auto found = backends_.find(name);
   if (found == backends_.end()) {
     const BackendFactory make = std::ranges::find(kBackends, name, &BackendRow::name)->make;
@@ -66,7 +67,13 @@ void Runtime::check_process() const {
 
 void Runtime::stop() {
   // Backends end their batches into the other two loops, and workers answer through control.
-  for (const auto& [name, backend] : backends_) backend->stop();
+  std::vector<Backend*> started;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [name, backend] : backends_) started.push_back(backend.get());
+    stopping_ = true;
+  }
+  for (Backend* backend : started) backend->stop();
   workers_.stop();
   control_.stop();
 }

@@ -40,6 +40,7 @@ class Runtime {
   Loop control_;
   Loop workers_;
   std::mutex mutex_;
+  bool stopping_ = false;
   std::map<std::string, std::unique_ptr<Backend>, std::less<>> backends_;
 };
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <mutex>
 #include <thread>
+#include <unordered_set>
 #include <utility>
 
 #include <towline/common/log.hpp>
@@ -73,6 +74,28 @@ NamedTensors in_source_order(NamedTensors tensors, const Layout& source) {
   return tensors;
 }
 
+/// Checkpoints do carry extra tensors. But one that differs from a model's only in its numbers
+/// belongs to a block that the model lacks, and most likely to another model.
+void warn_of_missing_blocks(const Source& source, const NamedTensors& tensors) {
+  const auto without_numbers = [](std::string name) {
+    std::erase_if(name, [](char c) { return c >= '0' && c <= '9'; });
+    return name;
+  };
+  std::unordered_set<std::string> names;
+  std::unordered_set<std::string> kinds;
+  for (const auto& [name, tensor] : tensors) {
+    names.insert(name);
+    kinds.insert(without_numbers(name));
+  }
+  for (const Layout::Entry& entry : source.layout().entries()) {
+    if (!names.contains(entry.name) && kinds.contains(without_numbers(entry.name))) {
+      warn(text(source.describe(), " has ", quote(entry.name),
+                ", which the model has no place for"));
+      return;
+    }
+  }
+}
+
 }  // namespace
 
 class Streamer::State {
@@ -85,6 +108,7 @@ class Streamer::State {
     const Layout resident_layout = pack_layout(describe(resident));
     if (source_) {
       check_can_fill(*source_, resident_layout);
+      warn_of_missing_blocks(*source_, tensors);
     } else {
       keep_in_host_memory(tensors, parts);
     }
@@ -103,12 +127,13 @@ class Streamer::State {
   const std::vector<std::string>& names() const { return names_; }
 
   void enter(size_t block) {
-    const std::scoped_lock lock(mutex_);
+    const Turn turn(*this);
     if (!ring_) throw InvalidArgumentError("the streamer has been detached");
     if (block >= blocks_.size()) {
       throw InvalidArgumentError("there is no block ", block, " among ", blocks_.size());
     }
-    leave_abandoned_block();
+    leave_abandoned_block().check();
+    refusal(blocks_[block].find_edit()).check();
     const Event computed;
     try {
       blocks_[block].attach(ring_->acquire(block, computed));
@@ -127,11 +152,7 @@ class Streamer::State {
     if (!running_ || running_->block != block || running_->thread != std::this_thread::get_id()) {
       return;
     }
-    if (const auto edited = finish_block()) {
-      throw InvalidArgumentError(
-          "the offloaded parameter ", quote(*edited), " was changed in ",
-          "place, and the change cannot be kept (detach the streamer first)");
-    }
+    finish_block().check();
   }
 
   Stats stats() const {
@@ -142,17 +163,19 @@ class Streamer::State {
   }
 
   Status detach(bool restore) {
-    const std::scoped_lock lock(mutex_);
+    const Turn turn(*this);
     if (!ring_) return {};
-    leave_abandoned_block();
-    Status outcome;
+    Status outcome = leave_abandoned_block();
+    for (Residency& block : blocks_) {
+      if (const auto edited = block.find_edit()) outcome = refusal(edited);
+    }
     std::vector<TensorSet> values;
     try {
       for (const auto& layout : layouts_) {
         if (own_copy_ || restore) values.push_back(own_copy_ ? *own_copy_ : source_->pull(*layout));
       }
     } catch (const Error&) {
-      outcome = Status::current();
+      outcome = Status::current().within("the offloaded blocks are left on the meta device");
       values.clear();
     }
     for (size_t block = 0; block < blocks_.size(); ++block) {
@@ -172,6 +195,28 @@ class Streamer::State {
     std::thread::id thread;
     Event computed;
   };
+
+  /// The lock, for a call that waits. A wait runs the program's signal handlers, which may call in.
+  class Turn {
+   public:
+    explicit Turn(State& state) : lock_(state.mutex_), taken_(state.turn_taken_) {
+      if (std::exchange(taken_, true)) {
+        throw InvalidArgumentError("this thread is already waiting in the streamer");
+      }
+    }
+    ~Turn() { taken_ = false; }
+
+   private:
+    std::scoped_lock<std::recursive_mutex> lock_;
+    bool& taken_;
+  };
+
+  static Status refusal(const std::optional<std::string>& edited) {
+    if (!edited) return {};
+    return {Code::kInvalidArgument,
+            text("the offloaded parameter ", quote(*edited), " was changed in place, ",
+                 "and the change cannot be kept (detach the streamer first)")};
+  }
 
   void keep_in_host_memory(const NamedTensors& tensors, const Partition& parts) {
     for (const auto& [name, tensor] : tensors) {
@@ -197,27 +242,27 @@ class Streamer::State {
                               "values only during its forward (detach the streamer first)"));
   }
 
-  /// Returns the name of a parameter that was changed, if any.
-  std::optional<std::string> finish_block() {
+  Status finish_block() {
     const Running running = std::exchange(running_, std::nullopt).value();
-    std::optional<std::string> edited = blocks_[running.block].edited();
+    const std::optional<std::string> edited = blocks_[running.block].find_edit();
     blocks_[running.block].evict();
     if (edited) ring_->discard(running.block);
     running.computed.set();
-    return edited;
+    return refusal(edited);
   }
 
-  void leave_abandoned_block() {
-    if (!running_) return;
+  Status leave_abandoned_block() {
+    if (!running_) return {};
     if (running_->thread != std::this_thread::get_id()) {
       throw InvalidArgumentError("another thread is running the block ",
                                  quote(names_[running_->block]), "; passes cannot overlap");
     }
-    finish_block();
+    return finish_block();
   }
 
   const std::vector<std::string> names_;
-  mutable std::mutex mutex_;
+  mutable std::recursive_mutex mutex_;
+  bool turn_taken_ = false;
   std::shared_ptr<const Source> source_;
   /// The only copy of the blocks' values, when no source was given.
   std::optional<TensorSet> own_copy_;
@@ -236,7 +281,7 @@ Streamer::Streamer(Streamer&&) noexcept = default;
 Streamer::~Streamer() {
   if (!state_) return;
   const Status status = attempt([&] { state_->detach(false).check(); });
-  if (!status.ok()) warn(status.within("cannot detach a streamer").message());
+  if (!status.ok()) warn(status.within("on dropping a streamer").message());
 }
 
 const std::vector<std::string>& Streamer::blocks() const { return state_->names(); }

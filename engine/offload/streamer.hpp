@@ -43,7 +43,7 @@ class Streamer {
   void enter(size_t block);
 
   /// Takes the values away, and frees the slot for the next fetch. Does nothing unless this thread
-  /// is in `block`. Throws if a parameter was changed in place, since that change cannot be kept.
+  /// is in `block`. Throws if `Residency::find_edit` finds a change, since that cannot be kept.
   void leave(size_t block);
 
   /// `body()`, between `enter` and `leave`.
@@ -51,9 +51,14 @@ class Streamer {
   auto run(size_t block, Body&& body) {
     enter(block);
     try {
-      auto result = body();
-      leave(block);
-      return result;
+      if constexpr (std::is_void_v<decltype(body())>) {
+        body();
+        leave(block);
+      } else {
+        auto result = body();
+        leave(block);
+        return result;
+      }
     } catch (...) {
       leave(block);
       throw;
@@ -63,7 +68,8 @@ class Streamer {
   Stats stats() const;
 
   /// Ends the streaming, for good. With `restore`, or with no source, the blocks get their values
-  /// back; otherwise they go to `meta`. They also do when the source fails: then this returns why.
+  /// back; otherwise they go to `meta`. It returns what went amiss without stopping it: a source
+  /// that failed, which also leaves the blocks on `meta`, or a change that could not be kept.
   Status detach(bool restore = true);
 
  private:

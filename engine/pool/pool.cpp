@@ -35,7 +35,7 @@ AgentOptions without_listener(AgentOptions options) {
   return options;
 }
 
-class PinnedWeights final : public Weights {
+class PinnedWeights final : public Weights, public std::enable_shared_from_this<PinnedWeights> {
  public:
   PinnedWeights(Pool pool, const std::string& name, uint64_t version)
       : pool_(std::move(pool)), node_(pool_.peer()), address_(node_.address()) {
@@ -57,8 +57,9 @@ class PinnedWeights final : public Weights {
   }
 
   Transfer read(TensorSet into, std::optional<Event> after) const override {
-    return node().read(pool_protocol::grant_name(info_.name, id_), std::move(into),
-                       {.after = std::move(after)});
+    const Transfer read = node().read(pool_protocol::grant_name(info_.name, id_), std::move(into),
+                                      {.after = std::move(after)});
+    return {read, [read, pin = shared_from_this()] { read.cancel(); }};
   }
 
  private:

@@ -6,8 +6,8 @@
 
 namespace towline {
 
-/// One version in a pool. While this lives and its client stays connected, the node keeps the
-/// version, even if it is removed.
+/// One version in a pool. While this or one of its transfers lives, and its client stays connected,
+/// the node keeps the version, even if it is removed.
 class Weights : public Source {
  public:
   virtual const VersionInfo& info() const = 0;

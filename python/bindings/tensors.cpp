@@ -55,6 +55,10 @@ void bind_arena(py::module_& module) {
   module.def("borrow", [](const py::dict& mapping) { return borrow(to_tensors(mapping)); });
   module.def("borrow_values",
              [](const py::dict& mapping) { return borrow(resolved(to_tensors(mapping))); });
+  module.def("int64_bytes", [](const at::Tensor& tensor) {
+    return py::bytes(reinterpret_cast<const char*>(tensor.const_data_ptr<int64_t>()),
+                     tensor.nbytes());
+  });
   py::class_<Arena>(module, "Arena")
       .def(py::init<TensorSet>())
       .def_static("pack", on_tensors(Arena::pack))

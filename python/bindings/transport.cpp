@@ -47,12 +47,20 @@ void bind_events(py::module_& module) {
            "Stops the transfer, and returns once its tensors are safe to reuse.");
 }
 
+std::optional<Dims> to_rows(std::optional<std::string_view> packed) {
+  if (!packed) return std::nullopt;
+  Dims rows(packed->size() / sizeof(int64_t));
+  packed->copy(reinterpret_cast<char*>(rows.data()), rows.size() * sizeof(int64_t));
+  return rows;
+}
+
 Transfer start(const Peer& peer, bool write, std::string grant, const TensorSet& tensors,
-               std::optional<Dims> remote_rows, std::optional<Dims> local_rows, int64_t dim,
+               std::optional<std::string_view> remote_rows,
+               std::optional<std::string_view> local_rows, int64_t dim,
                std::optional<std::string> notice, std::optional<Event> after,
                std::optional<double> timeout) {
-  TransferOptions options{std::move(remote_rows), std::move(local_rows), dim,
-                          std::move(notice),      std::move(after),      to_duration(timeout)};
+  TransferOptions options{to_rows(remote_rows), to_rows(local_rows), dim,
+                          std::move(notice),    std::move(after),    to_duration(timeout)};
   return (peer.*(write ? &Peer::write : &Peer::read))(std::move(grant), tensors,
                                                       std::move(options));
 }

@@ -37,6 +37,8 @@ class Arena(Mapping[str, torch.Tensor]):
     @classmethod
     def empty(cls, specs: Mapping[str, tuple[torch.dtype, Sequence[int]]]) -> "Arena":
         """Zeroed tensors, from a `(dtype, shape)` for each name."""
+        if not isinstance(specs, Mapping):
+            raise InvalidArgumentError("expected a mapping of names to (dtype, shape)")
         triples = []
         for name, spec in specs.items():
             match spec:
@@ -60,7 +62,8 @@ class Arena(Mapping[str, torch.Tensor]):
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._tensors:
             raise NotFoundError(f"the arena has no tensor {name!r}")
-        return self._tensors[name]
+        # A view of its own, so that reshaping it in place cannot set it at odds with the layout.
+        return self._tensors[name].detach()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)

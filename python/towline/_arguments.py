@@ -1,8 +1,11 @@
 """Checks on plain arguments, so that a wrong one is named before it reaches the extension."""
 
+import array
 import operator
 import os
 from typing import Any, SupportsIndex
+
+import torch
 
 from . import _core
 from ._errors import InvalidArgumentError
@@ -27,6 +30,16 @@ def size(value: int | str, what: str) -> int:
 def text(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise InvalidArgumentError(f"{what} must be a str, not {value!r}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InvalidArgumentError(f"{what} must be valid Unicode, not {value!r}") from None
+    return value
+
+
+def seconds(value: float | None) -> float | None:
+    if not isinstance(value, int | float | None):
+        raise InvalidArgumentError(f"a timeout is a number of seconds, not {value!r}")
     return value
 
 
@@ -36,14 +49,16 @@ def path(value: Path) -> bytes:
     return os.fsencode(os.path.expanduser(value))
 
 
-def rows(value: Any, what: str) -> list[int] | None:
-    """Takes a sequence of indices, or a tensor or array of them."""
+def rows(value: Any, what: str) -> bytes | None:
+    """A sequence of indices, or a tensor or array of them, as packed 64-bit numbers."""
     if value is None:
         return None
+    if isinstance(value, torch.Tensor) and value.dtype == torch.int64 and value.dim() == 1:
+        return _core.int64_bytes(value.cpu().contiguous())
     try:
         listed = value.tolist() if hasattr(value, "tolist") else list(value)
         if bool not in map(type, listed[:1]):  # A mask would pass for rows 0 and 1.
-            return list(map(operator.index, listed))
-    except TypeError:
+            return array.array("q", listed).tobytes()
+    except (TypeError, OverflowError):
         pass
     raise InvalidArgumentError(f"{what} must be a flat sequence of row numbers")

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _core
 from ._arena import Tensors, as_dict
@@ -53,12 +54,14 @@ def meta_parameters() -> Iterator[None]:
     their values. It affects every thread.
     """
 
+    moved = WeakIdKeyDictionary()  # Tying registers one parameter twice.
+
     def to_meta(_module: torch.nn.Module, _name: str, parameter: torch.Tensor) -> torch.Tensor:
-        if parameter.is_meta:  # Tying registers one parameter twice.
-            return parameter
-        moved = torch.nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-        vars(moved).update(vars(parameter))
-        return moved
+        if not parameter.is_meta and parameter not in moved:
+            on_meta = torch.nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            vars(on_meta).update(vars(parameter))
+            moved[parameter] = on_meta
+        return moved.get(parameter, parameter)
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield

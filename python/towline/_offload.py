@@ -17,10 +17,15 @@ class Streamer:
     """Streams a model's blocks for as long as its hooks are on the model. See `offload`."""
 
     def __init__(
-        self, core: _core.Streamer, blocks: Mapping[str, torch.nn.Module], source: object
+        self,
+        core: _core.Streamer,
+        blocks: Mapping[str, torch.nn.Module],
+        source: object,
+        had_values: bool,
     ) -> None:
         self._core = core
         self._source = source
+        self._had_values = had_values
         self._hooks: list[RemovableHandle] = []
         self.blocks = list(blocks)
         for index, block in enumerate(blocks.values()):
@@ -31,6 +36,7 @@ class Streamer:
             self._core.enter(index)
 
         def leave(*_: object) -> None:
+            torch.clear_autocast_cache()  # It would keep a cast copy of every block.
             self._core.leave(index)
 
         # Around the block's other hooks, which may use its weights.
@@ -52,14 +58,14 @@ class Streamer:
             self._hooks.pop().remove()
         self._source = None
         if failure:
-            message = f"the offloaded blocks are left on the meta device: {failure}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warnings.warn(failure, RuntimeWarning, stacklevel=2)
 
     def __enter__(self) -> "Streamer":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.detach()
+        # A model that came on meta may not fit in memory, so it goes back there.
+        self.detach(restore=self._had_values)
 
 
 def offload(
@@ -80,13 +86,14 @@ def offload(
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
     chosen = _name_blocks(model, find_blocks(model) if blocks is None else blocks)
+    had_values = not any(parameter.is_meta for parameter in model.parameters())
     core = _core.Streamer(
         state_of(model),
         _as_source(source),
         _arguments.whole_number(prefetch, "prefetch"),
         [path for path, _ in chosen],
     )
-    return Streamer(core, dict(chosen), source)
+    return Streamer(core, dict(chosen), source, had_values)
 
 
 def _as_source(source: Weights | Tensors | None) -> _core.Source | None:
@@ -110,6 +117,8 @@ def _name_blocks(
         if blocks not in modules:
             raise InvalidArgumentError(f"the model has no submodule {blocks!r}")
         blocks = modules[blocks].children()
+    if not isinstance(blocks, Iterable):
+        raise InvalidArgumentError(f"`blocks` lists submodules or their paths; it is {blocks!r}")
     chosen = []
     for block in blocks:
         path = block if isinstance(block, str) else paths.get(block)

@@ -139,10 +139,10 @@ class Peer(Closing):
             tensors,
             _arguments.rows(remote_rows, "remote_rows"),
             _arguments.rows(local_rows, "local_rows"),
-            dim,
+            _arguments.whole_number(dim, "dim", least=-64),
             notice,
             after,
-            timeout,
+            _arguments.seconds(timeout),
         )
 
     def close(self) -> None:
@@ -189,7 +189,7 @@ class Agent(Closing):
 
     def next_notice(self, timeout: float | None = None) -> bytes:
         """The oldest notice that a peer's transfer left. Raises TimeoutError if none comes."""
-        return self._core.next_notice(timeout)
+        return self._core.next_notice(_arguments.seconds(timeout))
 
     def stats(self) -> dict[str, int]:
         """Counts since the agent started."""

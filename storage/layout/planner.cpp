@@ -66,12 +66,23 @@ void check_rows(const Dims& rows, int64_t size, std::string_view side) {
 }
 
 void check_distinct(const Dims& rows) {
-  // Row numbers are not yet known to be in range, so they cannot index a bitmap.
-  Dims sorted = rows;
-  std::ranges::sort(sorted);
-  if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end()) {
-    throw InvalidArgumentError("row ", *twice, " of the destination is listed twice");
+  const auto refuse = [](int64_t row) {
+    throw InvalidArgumentError("row ", row, " of the destination is listed twice");
+  };
+  // Sorting costs as much as the rest of planning, so it is kept for rows too sparse for a bitmap.
+  std::vector<bool> seen(64 * rows.size());
+  Dims beyond;
+  for (const int64_t row : rows) {
+    if (row < 0 || row >= std::ssize(seen)) {
+      beyond.push_back(row);
+    } else if (seen[row]) {
+      refuse(row);
+    } else {
+      seen[row] = true;
+    }
   }
+  std::ranges::sort(beyond);
+  if (const auto twice = std::ranges::adjacent_find(beyond); twice != beyond.end()) refuse(*twice);
 }
 
 /// Plans one `plan_copy`.

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <towline/common/error.hpp>
 #include <towline/storage/memory/memory.hpp>
 
 namespace towline {
@@ -11,7 +12,12 @@ Memory::Memory(std::vector<Span> spans, std::shared_ptr<const void> guard) {
   std::erase_if(spans, [](const Span& span) { return span.size == 0; });
   std::vector<uint64_t> starts{0};
   starts.reserve(spans.size() + 1);
-  for (const Span& span : spans) starts.push_back(starts.back() + span.size);
+  for (const Span& span : spans) {
+    if (!span.owner || !span.owner->region().contains(span.region())) {
+      throw InvalidArgumentError("a span must lie inside the allocation that owns it");
+    }
+    starts.push_back(starts.back() + span.size);
+  }
   state_ = std::make_shared<State>(State{std::move(spans), std::move(starts), std::move(guard)});
 }
 

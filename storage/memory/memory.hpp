@@ -25,7 +25,7 @@ class Memory {
   Memory() = default;
   /// One whole allocation.
   explicit Memory(const std::shared_ptr<Allocation>& allocation);
-  /// `guard` is held for as long as the spans are.
+  /// `guard` is held for as long as the spans are. Throws for a span outside its owner.
   explicit Memory(std::vector<Span> spans, std::shared_ptr<const void> guard = nullptr);
 
   uint64_t size() const { return state_ ? state_->starts.back() : 0; }

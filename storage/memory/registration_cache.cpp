@@ -1,10 +1,10 @@
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <map>
 #include <mutex>
+#include <optional>
 
+#include <towline/common/process.hpp>
 #include <towline/storage/memory/registration_cache.hpp>
 
 namespace towline {
@@ -15,11 +15,17 @@ struct RegistrationCache::State {
 
   Registrar registrar;
   uint64_t max_region = 0;
-  pid_t process = ::getpid();
+  ProcessMark process;
+  /// Held by the one thread that may add entries. Registering can take seconds, in which hits and
+  /// evictions, which only need `mutex`, must go on.
+  std::mutex registering;
   std::mutex mutex;
   std::array<Table, 4> tables;
 
   Table& table(Access access) { return tables.at(static_cast<size_t>(access)); }
+
+  /// The first entry that ends after `address`.
+  std::optional<Registration> next(Access access, uint64_t address);
 };
 
 class RegistrationCache::Entry final : public Allocation::Dependent {
@@ -32,7 +38,7 @@ class RegistrationCache::Entry final : public Allocation::Dependent {
   void owner_died() noexcept override {
     const auto cache = cache_.lock();
     // A forked child shares the parent's device: it must not deregister the parent's memory.
-    if (!cache || cache->process != ::getpid()) return;
+    if (!cache || cache->process.inherited()) return;
     const std::scoped_lock lock(cache->mutex);
     State::Table& table = cache->table(access_);
     const auto found = table.find(registration_.region.end());
@@ -44,6 +50,13 @@ class RegistrationCache::Entry final : public Allocation::Dependent {
   Access access_;
   Registration registration_;
 };
+
+std::optional<Registration> RegistrationCache::State::next(Access access, uint64_t address) {
+  const std::scoped_lock lock(mutex);
+  const auto found = table(access).upper_bound(address);
+  if (found == table(access).end()) return std::nullopt;
+  return found->second->registration();
+}
 
 const Registration* RegisteredMemory::find(uint64_t address) const {
   const auto found = std::ranges::upper_bound(
@@ -69,25 +82,28 @@ RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access 
   std::ranges::sort(ordered, {}, start_of);
 
   std::vector<Registration> parts;
-  const std::scoped_lock lock(state_->mutex);
-  State::Table& table = state_->table(access);
+  std::unique_lock registering(state_->registering, std::defer_lock);
   // Every page of a merged region holds bytes of one of its owners, so it stays mapped with them.
   for (const Region& wanted : merge_regions(std::move(regions), page_size())) {
     const std::span owners(std::ranges::lower_bound(ordered, wanted.start, {}, start_of),
                            std::ranges::lower_bound(ordered, wanted.end(), {}, start_of));
-    for (uint64_t at = wanted.start; at < wanted.end(); at = parts.back().region.end()) {
-      auto next = table.upper_bound(at);
-      const uint64_t cached_from =
-          next == table.end() ? wanted.end() : next->second->registration().region.start;
-      if (cached_from > at) {
-        const Region gap{at, std::min({wanted.end() - at, cached_from - at, state_->max_region})};
+    for (uint64_t at = wanted.start; at < wanted.end();) {
+      std::optional<Registration> next = state_->next(access, at);
+      if (next && next->region.start <= at) {
+        at = next->region.end();
+        if (parts.empty() || parts.back().region.end() < at) parts.push_back(std::move(*next));
+      } else if (!registering.owns_lock()) {
+        registering.lock();  // Then look again: whoever held it may have filled the gap.
+      } else {
+        const uint64_t end = std::min(wanted.end(), next ? next->region.start : UINT64_MAX);
+        next.reset();
+        const Region gap{at, std::min(end - at, state_->max_region)};
         auto entry = std::make_shared<Entry>(state_, access,
                                              Registration{gap, state_->registrar(gap, access)});
         for (const Span* span : owners) span->owner->add_dependent(entry);
-        next = table.emplace(gap.end(), std::move(entry)).first;
+        const std::scoped_lock lock(state_->mutex);
+        state_->table(access).emplace(gap.end(), std::move(entry));
       }
-      const Registration& found = next->second->registration();
-      if (parts.empty() || parts.back().region != found.region) parts.push_back(found);
     }
   }
   return RegisteredMemory(std::move(parts));

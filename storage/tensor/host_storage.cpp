@@ -1,4 +1,6 @@
+#include <ATen/MapAllocator.h>
 #include <c10/core/CPUAllocator.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <mutex>
@@ -17,6 +19,7 @@ using Owner = std::shared_ptr<Allocation>;
 struct Registry {
   std::mutex mutex;
   std::unordered_map<const c10::StorageImpl*, size_t> resize_locks;
+  std::unordered_map<c10::DeleterFnPtr, bool> is_libshm;
 
   /// Never destroyed: transfers may end while the process exits.
   static Registry& get() {
@@ -24,6 +27,22 @@ struct Registry {
     return *kRegistry;
   }
 };
+
+bool is_shared_or_pinned(const c10::Storage& storage, const c10::DataPtr& pointer) {
+  const c10::Allocator* ordinary = c10::GetDefaultCPUAllocator();
+  if (pointer.get_deleter() == ordinary->raw_deleter()) return false;
+  if (storage.allocator() != nullptr && storage.allocator() != ordinary) return true;
+  if (at::MapAllocator::fromDataPtr(pointer) != nullptr ||
+      at::RefcountedMapAllocator::fromDataPtr(pointer) != nullptr) {
+    return true;
+  }
+  // The "file_system" sharing strategy lives in a library that only Python loads.
+  const auto [known, added] = Registry::get().is_libshm.emplace(pointer.get_deleter(), false);
+  if (Dl_info home{}; added && ::dladdr(reinterpret_cast<void*>(known->first), &home) != 0) {
+    known->second = std::string_view(home.dli_fname).ends_with("libshm.so");
+  }
+  return known->second;
+}
 
 void drop_owner(void* context) { delete static_cast<Owner*>(context); }
 
@@ -43,7 +62,7 @@ std::shared_ptr<Allocation> owner_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.mutable_data_ptr();
   if (const Owner* owner = pointer.cast_context<Owner>(drop_owner)) return *owner;
   void* data = pointer.get();
-  if (pointer.get_deleter() != c10::GetDefaultCPUAllocator()->raw_deleter()) {
+  if (is_shared_or_pinned(storage, pointer)) {
     return std::make_shared<Allocation>(data, storage.nbytes(),
                                         std::make_shared<c10::Storage>(storage));
   }
@@ -69,8 +88,9 @@ ResizeLock::~ResizeLock() {
   for (const auto& weak : storages_) {
     // A weak reference keeps the object in place. Taking a strong one could need Python's lock.
     c10::StorageImpl* impl = weak._unsafe_get_target();
-    if (--registry.resize_locks[impl] > 0) continue;
-    registry.resize_locks.erase(impl);
+    const auto found = registry.resize_locks.find(impl);
+    if (--found->second > 0) continue;
+    registry.resize_locks.erase(found);
     if (impl->allocator() != nullptr) impl->set_resizable(true);
   }
 }

@@ -12,14 +12,17 @@ namespace towline {
 
 /// The Allocation behind a CPU storage.
 ///
-/// Memory from PyTorch's own allocator changes hands: from then on the storage holds it through the
-/// Allocation. So it outlives any transfer whatever becomes of the storage, its registrations stay
-/// cached until it is really freed, and no transport thread ever drops a Python object. Other
-/// memory (NumPy's, shared, pinned) has owners that expect to find their own pointer in the
-/// storage; it is held through the storage, by an Allocation that lasts only as long as its users.
+/// The memory changes hands: from then on the storage holds it through the Allocation. So it
+/// outlives any transfer whatever becomes of the storage, and its registrations stay cached until
+/// it is really freed. Shared and pinned memory are the exceptions, since PyTorch must find its own
+/// pointer in their storages. They are held through the storage, by an Allocation that lasts as
+/// long as its users.
 std::shared_ptr<Allocation> owner_of(const c10::Storage& storage);
 
 /// While it lives, the storages that were added cannot be resized. It does not keep them alive.
+///
+/// It borrows the flag that `Tensor.numpy()` also clears, since `resize_(0)` heeds nothing else. So
+/// a NumPy view that is first taken under the lock does not guard its storage afterwards.
 class ResizeLock {
  public:
   ResizeLock() = default;

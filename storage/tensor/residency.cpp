@@ -8,32 +8,6 @@
 namespace towline {
 namespace {
 
-/// All that a swap changes in a tensor.
-struct Binding {
-  Placement placement;
-  bool conj = false;
-  bool neg = false;
-
-  static Binding of(const at::Tensor& tensor) {
-    return {
-        {tensor.storage(), tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset()},
-        tensor.is_conj(),
-        tensor.is_neg()};
-  }
-
-  // `set_data` would do, but that it refuses to cross between meta and a real device.
-  void apply(const at::Tensor& tensor) const {
-    c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-    const c10::Device device = placement.storage.device();
-    if (impl.device() != device) impl._change_backend_component_keys(device);
-    impl.set_storage_keep_dtype(placement.storage);
-    impl.set_sizes_and_strides(placement.shape, placement.strides, placement.storage_offset);
-    impl._set_conj(conj);
-    impl._set_neg(neg);
-  }
-};
-
-/// Inference tensors keep no count, but cannot be changed outside inference mode.
 uint32_t version_of(const at::Tensor& tensor) {
   const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
   return counter.enabled() ? counter.current_version() : 0;
@@ -54,6 +28,30 @@ const View& find_match(const Layout& layout, const std::string& name, const at::
 
 }  // namespace
 
+Residency::Binding Residency::Binding::of(const at::Tensor& tensor) {
+  return {{tensor.storage(), tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset()},
+          tensor.dtype(),
+          tensor.is_conj(),
+          tensor.is_neg()};
+}
+
+bool Residency::Binding::describes(const at::Tensor& tensor) const {
+  return tensor.sizes().equals(placement.shape) && tensor.strides().equals(placement.strides) &&
+         tensor.storage_offset() == placement.storage_offset && tensor.dtype() == dtype &&
+         tensor.is_conj() == conj && tensor.is_neg() == neg;
+}
+
+// `set_data` would do, but that it refuses to cross between meta and a real device.
+void Residency::Binding::apply(const at::Tensor& tensor) const {
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const c10::Device device = placement.storage.device();
+  if (impl.device() != device) impl._change_backend_component_keys(device);
+  impl.set_storage_and_dtype(placement.storage, dtype);
+  impl.set_sizes_and_strides(placement.shape, placement.strides, placement.storage_offset);
+  impl._set_conj(conj);
+  impl._set_neg(neg);
+}
+
 Residency::Residency(NamedTensors tensors, std::string absence) : absence_(std::move(absence)) {
   std::unordered_set<const c10::TensorImpl*> seen;
   for (auto& [name, tensor] : tensors) {
@@ -70,7 +68,8 @@ void Residency::attach(const TensorSet& slot) {
   try {
     for (Member& member : members_) {
       if (member.replaced()) continue;
-      const Binding next{maker.place(find_match(slot.layout(), member.name, member.tensor))};
+      const Binding next{maker.place(find_match(slot.layout(), member.name, member.tensor)),
+                         member.tensor.dtype()};
       undo.emplace_back(&member, Binding::of(member.tensor));
       next.apply(member.tensor);
     }
@@ -79,7 +78,7 @@ void Residency::attach(const TensorSet& slot) {
     throw;
   }
   for (const auto& [member, before] : undo) {
-    member->given = member->tensor.storage();
+    member->given = Binding::of(member->tensor);
     member->version = version_of(member->tensor);
   }
   attached_ = true;
@@ -97,8 +96,9 @@ void Residency::give_empty_storages(c10::DeviceType device) {
       old = storage;
       fresh = {c10::Storage::use_byte_size_t{}, storage.nbytes(), c10::DataPtr(nullptr, device)};
     }
-    storage = member.given = fresh;
+    storage = fresh;
     binding.apply(member.tensor);
+    member.given = Binding::of(member.tensor);
   }
 }
 
@@ -106,8 +106,7 @@ void Residency::evict() {
   // Storages that the program made are not ours to disable: it may hold other views of them.
   if (!std::exchange(attached_, false)) give_empty_storages(c10::DeviceType::CPU);
   for (const Member& member : members_) {
-    member.given.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-        absence_);
+    member.given_storage()->release_data_and_set_meta_custom_data_ptr_error_msg_(absence_);
   }
 }
 
@@ -116,13 +115,17 @@ void Residency::forget() {
   give_empty_storages(c10::DeviceType::Meta);
 }
 
-std::optional<std::string> Residency::edited() const {
+std::optional<std::string> Residency::find_edit() {
+  std::optional<std::string> edited;
   for (const Member& member : members_) {
-    if (attached_ && !member.replaced() && version_of(member.tensor) != member.version) {
-      return member.name;
+    if (member.given_storage() == nullptr || member.replaced()) continue;
+    if (!member.given.describes(member.tensor)) {
+      member.given.apply(member.tensor);
+      edited = member.name;
     }
+    if (attached_ && version_of(member.tensor) != member.version) edited = member.name;
   }
-  return std::nullopt;
+  return edited;
 }
 
 }  // namespace towline

@@ -28,19 +28,37 @@ class Residency {
   /// Moves the tensors to the `meta` device.
   void forget();
 
-  /// The name of a tensor that has been changed in place since `attach`, if any.
-  std::optional<std::string> edited() const;
+  /// The name of a tensor that has been changed in place since the last swap, if any. A change of
+  /// shape, strides or dtype is undone. A change of values is seen through PyTorch's version count,
+  /// which misses writes through `.data` and to tensors made under inference mode.
+  std::optional<std::string> find_edit();
 
  private:
+  /// All that a swap changes in a tensor.
+  struct Binding {
+    Placement placement;
+    caffe2::TypeMeta dtype;
+    bool conj = false;
+    bool neg = false;
+
+    static Binding of(const at::Tensor& tensor);
+    bool describes(const at::Tensor& tensor) const;
+    void apply(const at::Tensor& tensor) const;
+  };
+
   struct Member {
     std::string name;
     at::Tensor tensor;
-    /// The storage that the last swap gave it.
-    c10::Storage given = {};
+    /// What the last swap gave it. Until the first, it has no storage.
+    Binding given = {};
     uint32_t version = 0;
 
+    c10::StorageImpl* given_storage() const {
+      return given.placement.storage.unsafeGetStorageImpl();
+    }
     bool replaced() const {
-      return given && tensor.storage().unsafeGetStorageImpl() != given.unsafeGetStorageImpl();
+      return given_storage() != nullptr &&
+             tensor.storage().unsafeGetStorageImpl() != given_storage();
     }
   };
 

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <utility>
 
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
@@ -74,7 +75,15 @@ TEST_P(Pools, APinnedVersionOutlivesItsRemoval) {
   EXPECT_THAT(pool.list(), IsEmpty());
   EXPECT_TRUE(holds(weights->pull(), 1));
   EXPECT_ERROR(pool.publish("policy", model(2)), ResourceError, "full");
-  weights = nullptr;
+  {
+    const Event gate;
+    const TensorSet local = model(0);
+    const Transfer read = std::exchange(weights, nullptr)->read(local, gate);
+    EXPECT_THAT(pool.list(), IsEmpty());
+    gate.set();
+    read.wait();
+    EXPECT_TRUE(holds(local, 1));
+  }
   EXPECT_EQ(pool.publish("policy", model(2)).version, 2);
 }
 

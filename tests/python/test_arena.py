@@ -111,6 +111,12 @@ def test_a_tensor_outlives_its_arena_and_is_saved_alone():
     assert small.tolist() == [0, 1, 2, 3]
 
 
+def test_reshaping_a_tensor_in_place_does_not_change_the_arena():
+    arena = Arena.pack({"w": torch.zeros(2, 3)})
+    arena["w"].t_()
+    assert arena["w"].shape == (2, 3)
+
+
 def test_nothing_at_all():
     assert (Arena.pack({}).nbytes, Arena.pack({}).regions) == (0, [])
     assert Arena.empty({"w": (torch.int8, (0, 5))})["w"].shape == (0, 5)

@@ -14,12 +14,14 @@ import transformers
 
 def run_demo(root, *arguments, **environment):
     command = [sys.executable, root / "examples/stream_model.py", "--tokens", "8", *arguments]
-    return subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True)
+    return subprocess.run(
+        command, env={**os.environ, **environment}, capture_output=True, text=True
+    )
 
 
 def test_gpt2_streams_bit_for_bit_within_its_memory_bound(root):
     result = run_demo(root)
-    if "there seems to be no network" in result.stderr:
+    if "there seems to be no network" in result.stderr and "TOWLINE_TEST_STRICT" not in os.environ:
         pytest.skip("cannot download GPT-2")
     assert result.returncode == 0, result.stderr
     assert re.search(r"logits +equal the resident model's", result.stdout)

@@ -20,9 +20,13 @@ def test_pip_install_builds_against_the_environments_pytorch(root, tmp_path):
     subprocess.run([tmp_path / "bin/pip", "install", "--quiet", root], check=True)
 
     script = "import torch, towline as t; print(t.__file__, t.Arena.pack(torch.ones(3)).nbytes)"
-    output = subprocess.check_output([tmp_path / "bin/python", "-c", script], cwd=tmp_path, text=True)
+    output = subprocess.check_output(
+        [tmp_path / "bin/python", "-c", script], cwd=tmp_path, text=True
+    )
     assert output.split() == [str(packages / "towline/__init__.py"), "12"]
-    assert subprocess.check_output([tmp_path / "bin/towline", "--version"]).startswith(b"towline 0.")
+    assert subprocess.check_output([tmp_path / "bin/towline", "--version"]).startswith(
+        b"towline 0."
+    )
 
 
 def test_plain_cmake_builds_the_example(root, tmp_path):

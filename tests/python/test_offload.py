@@ -1,5 +1,7 @@
 import copy
 import io
+import os
+import signal
 import threading
 
 import pytest
@@ -7,6 +9,8 @@ import torch
 import transformers
 from tensors import assert_same
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import towline
 
@@ -253,3 +257,73 @@ def test_choosing_blocks(resident, model):
         towline.offload(nn.Linear(2, 2))
     with pytest.raises(towline.InvalidArgumentError, match="needs a source"):
         towline.offload(Stack().to("meta"))
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda weight: weight[:2]])
+def test_a_reshaped_placeholder_is_refused_and_loses_nothing(resident, model, view):
+    streamer = towline.offload(model)
+    weight = model.blocks[1][0].weight
+    weight.data = view(weight.data)
+    with pytest.raises(towline.Error, match=r"'blocks\.1\.0\.weight' was changed"):
+        model(X)
+    assert torch.equal(model(X), resident(X))
+    weight.data = view(weight.data)
+    with pytest.warns(RuntimeWarning, match="was changed"):
+        streamer.detach()
+    assert_same(model.state_dict(), resident.state_dict())
+
+
+def test_a_signal_handler_may_call_the_streamer(node, streamer, resident, model):
+    seen = []
+
+    def handler(*_):
+        try:
+            seen.append(streamer.stats()["blocks"])
+            streamer.detach()
+        except towline.Error as error:
+            seen.append(str(error))
+        node.thaw()
+
+    node.freeze()
+    before = signal.signal(signal.SIGUSR1, handler)
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    assert torch.equal(model(X), resident(X))
+    signal.signal(signal.SIGUSR1, before)
+    assert seen == [4, "this thread is already waiting in the streamer"]
+
+
+def test_autocast_keeps_no_copy_of_the_blocks(streamer, resident, model):
+    class Casts(TorchDispatchMode):
+        made = ()
+
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **(keywords or {}))
+            if function is torch.ops.aten._to_copy.default and result.shape == (64, 8):
+                self.made += (StorageWeakRef(result.untyped_storage()),)
+            return result
+
+    with torch.no_grad(), torch.autocast("cpu"):
+        with Casts() as casts:
+            output = model(X)
+        assert [cast.expired() for cast in casts.made] == [True]
+        assert torch.equal(output, resident(X))
+
+
+def test_a_model_that_came_on_meta_goes_back_there_with_its_ties(resident):
+    with towline.meta_parameters():
+        model = Stack().eval()
+        model.blocks[0][2].bias = model.blocks[1][2].bias = nn.Parameter(torch.zeros(8))
+    resident.blocks[1][2].bias = resident.blocks[0][2].bias
+    state = resident.state_dict()
+    del state["blocks.1.2.bias"]
+    with towline.offload(model, source=state):
+        assert torch.equal(model(X), resident(X))
+    assert model.blocks[0][0].weight.is_meta
+
+
+def test_a_source_with_more_blocks_gets_a_warning(resident, model, capfd):
+    towline.offload(model, source=resident.state_dict() | {"extra": X}).detach()
+    assert capfd.readouterr().err == ""
+    del model.blocks[3]
+    towline.offload(model, source=resident.state_dict())
+    assert "'blocks.3.0.weight', which the model has no place for" in capfd.readouterr().err

@@ -10,6 +10,7 @@ import threading
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from tensors import assert_same, awkward
 
@@ -71,7 +72,7 @@ def test_pages_of_every_layer(owner, peer, rows):
         assert torch.equal(cache[name], expected)
 
 
-@pytest.mark.parametrize("rows", [[0.5], torch.tensor([True, False]), [[0]], 3])
+@pytest.mark.parametrize("rows", [[0.5], torch.tensor([True, False]), [[0]], 3, [2**70]])
 def test_rows_are_row_numbers(peer, rows):
     with pytest.raises(towline.InvalidArgumentError, match="remote_rows must be a flat sequence"):
         peer.read("kv", into=torch.zeros(2), remote_rows=rows)
@@ -106,6 +107,31 @@ def test_a_grant_outlives_its_handle_and_its_tensor(owner, peer, make):
     peer.read("w", into=into).wait()
     assert into.sum() == 1_000_000
     assert into.is_shared() == shared
+
+
+@pytest.mark.parametrize("origin", ["torch", "numpy", "safetensors"])
+def test_a_grant_keeps_its_memory_when_the_storage_moves(owner, peer, tmp_path, origin):
+    tensor = torch.ones(10_000_000)
+    if origin == "numpy":
+        tensor = torch.from_numpy(tensor.numpy().copy())
+    elif origin == "safetensors":
+        towline.save({"w": tensor}, tmp_path)
+        tensor = safetensors.torch.load_file(tmp_path / "model.safetensors")["w"]
+    owner.expose("w", tensor)
+    tensor.share_memory_()
+    gc.collect()
+    into = torch.zeros(10_000_000)
+    peer.read("w", into=into).wait()
+    assert into.sum() == 10_000_000
+
+
+def test_a_numpy_view_goes_on_forbidding_a_resize(owner):
+    tensor = torch.ones(1000)
+    view = tensor.numpy()
+    owner.expose("w", tensor).revoke()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    assert view.sum() == 1000
 
 
 def test_errors_are_also_the_built_in_kinds(owner, peer):
@@ -162,7 +188,13 @@ def test_a_forked_child_cannot_use_or_harm_its_parents_agent():
         grant = agent.expose("w", torch.ones(4))
         peer = agent.connect(agent.address)
         into = torch.zeros(4)
+        pending = peer.read("w", into=torch.zeros(4), after=towline.Event())
         if (child := os.fork()) == 0:
+            try:
+                pending.wait()
+            except towline.Error as error:
+                print(error)
+            pending.cancel()
             try:
                 peer.read("w", into=into)
             except towline.Error as error:
@@ -174,6 +206,7 @@ def test_a_forked_child_cannot_use_or_harm_its_parents_agent():
         print(into.sum().item())
     """)
     assert result.stdout.splitlines() == [
+        "this transfer belongs to the parent process",
         "this agent belongs to the parent process (make one after the fork)",
         "4.0",
     ]

@@ -77,6 +77,7 @@ TEST(Planner, RefusesBadRows) {
                "row 8 is outside the 8 rows at the source");
   EXPECT_ERROR(plan({Dims{0}, Dims{-1}}), MismatchError, "row -1 is outside");
   EXPECT_ERROR(plan({Dims{0, 1}, Dims{3, 3}}), InvalidArgumentError, "row 3 of the destination");
+  EXPECT_ERROR(plan({Dims{0, 1}, Dims{999, 999}}), InvalidArgumentError, "listed twice");
   EXPECT_ERROR(plan({Dims{0, 1}, Dims{3}}), MismatchError, "2 rows at the source cannot fill 1");
   EXPECT_ERROR(plan({Dims{0}, Dims{0}, 2}), MismatchError, "no dim 2");
   EXPECT_ERROR(plan({Dims{0}, Dims{0}, 1}), MismatchError, "its shape is");

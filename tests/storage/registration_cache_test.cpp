@@ -1,4 +1,5 @@
 #include <bitset>
+#include <latch>
 #include <random>
 
 #include <towline/storage/memory/registration_cache.hpp>
@@ -118,6 +119,29 @@ TEST_F(CacheTest, NeighboursShareARegistrationThatDiesWithEither) {
   EXPECT_EQ(live_, 0);
   acquire({second});
   EXPECT_EQ(made_.back(), (Region{5064, 5000}));
+}
+
+TEST(Cache, ASlowRegistrationHoldsUpNeitherHitsNorFrees) {
+  std::latch started(1);
+  std::latch released(1);
+  RegistrationCache cache(
+      [&](Region region, Access /*access*/) {
+        if (region.size == kMiB) {
+          started.count_down();
+          released.wait();
+        }
+        return std::make_shared<int>();
+      },
+      UINT64_MAX);
+  Memory small(Allocation::create(100));
+  cache.acquire(small.spans(), Access::kLocalWrite);
+  const std::jthread slow(
+      [&] { cache.acquire(Memory(Allocation::create(kMiB)).spans(), Access::kLocalWrite); });
+  started.wait();
+  const std::weak_ptr handle = cache.acquire(small.spans(), Access::kLocalWrite).parts()[0].handle;
+  small = {};
+  EXPECT_TRUE(handle.expired());
+  released.count_down();
 }
 
 TEST_F(CacheTest, AFailureLeavesItUsable) {

@@ -68,9 +68,9 @@ TEST_F(ResidencyTest, CrossesToMetaAndBack) {
 
 TEST_F(ResidencyTest, NoticesAnEdit) {
   residency_.attach(slot_);
-  EXPECT_EQ(residency_.edited(), std::nullopt);
+  EXPECT_EQ(residency_.find_edit(), std::nullopt);
   bias_.add_(1);
-  EXPECT_EQ(residency_.edited(), "bias");
+  EXPECT_EQ(residency_.find_edit(), "bias");
 }
 
 TEST(Borrow, ARegistrationLastsAsLongAsTheTensorsMemory) {

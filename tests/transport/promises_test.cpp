@@ -166,6 +166,8 @@ TEST_P(Promises, AWriteThatIsHeldUpCannotLandAfterRevoke) {
   fill(pair.remote, 9);
   pair.data.release();
   EXPECT_FALSE(write.outcome().ok());
+  EXPECT_ERROR(pair.peer.read("w", pair.local).wait(), ConnectionError,
+               "did not let go within 2 s");
   linger();
   EXPECT_TRUE(holds(pair.remote, 9));
 }

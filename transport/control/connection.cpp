@@ -33,7 +33,14 @@ std::shared_ptr<Link> Connection::try_backend(const std::string& name) {
           [&](const std::string& offer) {
             return ask(MessageKind::kLink, Encoder().put_string(name).put_string(offer).take());
           },
-      .open_stream = [&] { return towline::dial(remote_, session_, runtime_->options()).socket; },
+      .open_stream =
+          [&] {
+            Descriptor stream;
+            attempt([&] {
+              stream = towline::dial(remote_, session_, runtime_->options()).socket;
+            }).check();
+            return stream;
+          },
       .on_failure =
           [weak = weak_from_this()](const Status& why) {
             if (const auto self = weak.lock()) self->close(why);

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include <towline/transport/control/exposure.hpp>
 
 namespace towline {
@@ -5,33 +7,31 @@ namespace towline {
 Exposure::Exposure(GrantId id, std::string name, TensorSet tensors, bool writable)
     : id_(id), name_(std::move(name)), writable_(writable), tensors_(std::move(tensors)) {}
 
-std::shared_ptr<Exposure::Lent> Exposure::lend(SessionId session) {
-  auto loan = std::make_unique<Lent>();
+std::optional<TensorSet> Exposure::tensors() const {
+  const std::scoped_lock lock(mutex_);
+  return tensors_;
+}
+
+std::shared_ptr<const Loan> Exposure::lend(SessionId session, std::any hold) {
+  auto loan = std::make_unique<Loan>(Memory(), writable_, std::move(hold));
   {
     const std::scoped_lock lock(mutex_);
     if (!tensors_) return nullptr;
-    *loan = {{tensors_->memory(), writable_}, tensors_->shared_layout(), {}};
+    loan->memory = tensors_->memory();
     borrowers_.insert(session);
   }
-  return {loan.release(), [self = shared_from_this(), session](Lent* returned) {
+  return {loan.release(), [self = shared_from_this(), session](Loan* returned) {
             // First, so that the memory is free again by the time that `revoke` returns.
-            std::default_delete<Lent>()(returned);
+            std::default_delete<Loan>()(returned);
             const std::scoped_lock lock(self->mutex_);
             self->borrowers_.erase(self->borrowers_.find(session));
             self->returned_.notify_all();
           }};
 }
 
-void Exposure::withdraw() {
-  // Freeing tensors runs their owner's code, so it happens outside the lock.
-  std::optional<TensorSet> tensors;
+std::optional<TensorSet> Exposure::withdraw() {
   const std::scoped_lock lock(mutex_);
-  tensors.swap(tensors_);
-}
-
-bool Exposure::withdrawn() const {
-  const std::scoped_lock lock(mutex_);
-  return !tensors_;
+  return std::exchange(tensors_, std::nullopt);
 }
 
 std::set<SessionId> Exposure::borrowers() const {

@@ -14,23 +14,21 @@ namespace towline {
 /// Any thread may use it.
 class Exposure : public std::enable_shared_from_this<Exposure> {
  public:
-  /// A Loan with the rest of what a session needs.
-  struct Lent : Loan {
-    std::shared_ptr<const Layout> layout;
-    Export exported;
-  };
-
   Exposure(GrantId id, std::string name, TensorSet tensors, bool writable);
 
   GrantId id() const { return id_; }
   const std::string& name() const { return name_; }
+  bool writable() const { return writable_; }
 
-  /// Null once withdrawn. The session is a borrower until the loan is destroyed.
-  std::shared_ptr<Lent> lend(SessionId session);
+  /// Empty once withdrawn.
+  std::optional<TensorSet> tensors() const;
 
-  /// Makes no more loans, and lets go of the tensors.
-  void withdraw();
-  bool withdrawn() const;
+  /// Null once withdrawn. The session is a borrower until the loan, which keeps `hold`, is
+  /// destroyed.
+  std::shared_ptr<const Loan> lend(SessionId session, std::any hold);
+
+  /// Makes no more loans, and gives up the tensors.
+  std::optional<TensorSet> withdraw();
 
   std::set<SessionId> borrowers() const;
   /// False when `timeout` passes with a loan still out.

@@ -66,7 +66,8 @@ void Server::revoke(const std::shared_ptr<Exposure>& exposure) {
     const auto found = grants_.find(exposure->name());
     if (found != grants_.end() && found->second == exposure) grants_.erase(found);
   }
-  exposure->withdraw();
+  // Held to the end, so that freeing and deregistering happen here and not on the control thread.
+  const std::optional<TensorSet> tensors = exposure->withdraw();
   if (exposure->borrowers().empty()) return;
 
   with_borrowers(exposure, [id = exposure->id()](Session& session) { session.recall(id); });

@@ -97,45 +97,65 @@ void Session::reply(uint64_t id, const Status& status, std::string body) {
                              : Message::refusal(id, outcome));
 }
 
+void Session::answer_later(uint64_t id, std::function<Finish()> work) {
+  Runtime& runtime = server_.runtime();
+  runtime.workers().post([&runtime, self = shared_from_this(), id, work = std::move(work)] {
+    Finish finish;
+    const Status prepared = attempt([&] { finish = work(); });
+    runtime.control().post([self, id, prepared, finish = std::move(finish)] {
+      if (self->closed_) return;
+      std::string body;
+      const Status status = prepared.ok() ? attempt([&] { body = finish(); }) : prepared;
+      self->reply(id, status, std::move(body));
+    });
+  });
+}
+
 void Session::link(const Message& request) {
   Decoder in(request.body);
-  Backend& backend = server_.runtime().backend(in.get_string());
+  const std::string name(in.get_string());
   const auto on_failure = [&control = server_.runtime().control(),
                            weak = weak_from_this()](const Status& why) {
     control.post([weak, why] {
       if (const auto self = weak.lock()) self->close(why.message());
     });
   };
-  inlet_ =
-      backend.accept({std::string(in.get_string()),
-                      [loans = loans_](GrantId grant) { return loans->find(grant); }, on_failure});
-  backend_ = &backend;
-  reply(request.id, {}, inlet_->answer());
+  const InletSetup setup{std::string(in.get_string()),
+                         [loans = loans_](GrantId grant) { return loans->find(grant); },
+                         on_failure};
+  answer_later(request.id, [this, name, setup]() -> Finish {
+    Backend* backend = &server_.runtime().backend(name);
+    const auto inlet = std::make_shared<std::unique_ptr<Inlet>>(backend->accept(setup));
+    return [this, backend, inlet] {
+      backend_ = backend;
+      inlet_ = std::move(*inlet);
+      return inlet_->answer();
+    };
+  });
 }
 
 void Session::open(const Message& request) {
   if (backend_ == nullptr) throw FormatError("a grant was opened before a backend was agreed");
   const std::shared_ptr<Exposure> exposure = server_.find_grant(request.body);
-  const Status revoked(Code::kNotFound, text("it has just revoked ", quote(request.body)));
-  const std::shared_ptr<Exposure::Lent> loan = exposure->lend(id_);
-  if (!loan) revoked.check();
-
-  Runtime& runtime = server_.runtime();
-  runtime.workers().post(
-      [=, &runtime, self = shared_from_this(), backend = backend_, id = request.id] {
-        Encoder out;
-        const Status status = attempt([&] {
-          loan->exported = backend->export_memory(*loan);
-          out.put(exposure->id()).put(static_cast<uint8_t>(loan->writable));
-          out.put_string(loan->layout->serialize()).put_string(loan->exported.keys);
-        });
-        // On the control thread, the lease is either refused here or recalled after this reply.
-        runtime.control().post([=, body = out.take()] {
-          const Status outcome = exposure->withdrawn() ? revoked : status;
-          if (outcome.ok() && !self->closed_) self->loans_->set(exposure->id(), loan);
-          self->reply(id, outcome, body);
-        });
-      });
+  const auto revoked = [exposure] {
+    return NotFoundError("it has just revoked ", quote(exposure->name()));
+  };
+  answer_later(request.id, [this, exposure, revoked, backend = backend_]() -> Finish {
+    const std::optional<TensorSet> tensors = exposure->tensors();
+    if (!tensors) throw revoked();
+    Export exported = backend->export_memory(tensors->memory(), exposure->writable());
+    Encoder out;
+    out.put(exposure->id()).put(static_cast<uint8_t>(exposure->writable()));
+    out.put_string(tensors->layout().serialize()).put_string(exported.keys);
+    // Lent only now, so that a lease is either refused here or recalled after this reply.
+    return [this, exposure, revoked, hold = std::move(exported.hold), body = out.take()] {
+      Message::check_size(body.size()).check();
+      auto loan = exposure->lend(id_, hold);
+      if (!loan) throw revoked();
+      loans_->set(exposure->id(), std::move(loan));
+      return body;
+    };
+  });
 }
 
 void Session::call(Message request) {

@@ -25,7 +25,12 @@ class Session : public std::enable_shared_from_this<Session> {
   /// Only touched through `in_order_`.
   using Services = std::map<std::string, std::unique_ptr<Service>, std::less<>>;
 
+  /// The last step of a request, on the control thread. It returns the reply.
+  using Finish = std::function<std::string()>;
+
   void handle(Message message);
+  /// Runs `work`, which may block, on a worker.
+  void answer_later(uint64_t id, std::function<Finish()> work);
   void link(const Message& request);
   void open(const Message& request);
   void call(Message request);

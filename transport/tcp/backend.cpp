@@ -120,7 +120,7 @@ class TcpBackend final : public Backend {
   }
 
   /// No keys: the owner checks each slice against the peer's loans.
-  Export export_memory(const Loan& /*loan*/) override { return {}; }
+  Export export_memory(const Memory& /*memory*/, bool /*writable*/) override { return {}; }
 
   void stop() override { lanes_.stop(); }
 

@@ -8,6 +8,7 @@ namespace {
 // Enough to cover a round trip at 100 Gb/s, and little enough that the streams end together.
 constexpr uint64_t kWindowBytes = 4 * kMiB;
 constexpr size_t kWindowSlices = 256;
+constexpr auto kGrace = std::chrono::milliseconds(100);
 
 }  // namespace
 
@@ -16,6 +17,7 @@ Requester::Requester(Loop& lane, Descriptor socket, std::shared_ptr<Backlog> bac
     : lane_(lane),
       socket_(lane, std::move(socket)),
       stalls_(lane, patience),
+      grace_(lane),
       backlog_(std::move(backlog)),
       on_failure_(std::move(on_failure)) {}
 
@@ -43,7 +45,9 @@ void Requester::pump() {
   Status status = receive_answers();
   if (status.ok()) status = send_requests();
   if (!status.ok()) {
-    fail(status);
+    // An owner that hangs up says why on the control channel, and that is the better message.
+    socket_.close();
+    grace_.start(kGrace, [self = shared_from_this(), status] { self->fail(status); });
     return;
   }
   if (slices_.empty()) return;
@@ -98,6 +102,7 @@ void Requester::fail(const Status& why) {
 void Requester::shut() {
   socket_.close();
   stalls_.cancel();
+  grace_.cancel();
   for (const Slice& slice : std::exchange(slices_, {})) {
     if (slice.job) backlog_->give_back(slice.job, false);
   }

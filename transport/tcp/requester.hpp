@@ -32,6 +32,7 @@ class Requester : public std::enable_shared_from_this<Requester> {
   Loop& lane_;
   Watch socket_;
   StallWatch stalls_;
+  Timer grace_;
   std::shared_ptr<Backlog> backlog_;
   std::function<void(Status)> on_failure_;
 

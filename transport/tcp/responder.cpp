@@ -44,7 +44,6 @@ void Responder::pump() {
     }
     if (status.ok()) status = next_step();
     if (!status.ok()) {
-      // The socket stays open until the session closes it, so the reason reaches the peer first.
       setup_.on_failure(status);
       return;
     }

@@ -1,3 +1,4 @@
+#include <towline/common/log.hpp>
 #include <towline/transport/verbs/backend.hpp>
 #include <towline/transport/verbs/locked_memory.hpp>
 #include <towline/transport/verbs/remote_keys.hpp>
@@ -67,10 +68,10 @@ class VerbsBackend final : public Backend {
     return std::make_unique<VerbsInlet>(device_, setup.offer, options_.peer_timeout);
   }
 
-  Export export_memory(const Loan& loan) override {
+  Export export_memory(const Memory& memory, bool writable) override {
     RegisteredMemory registered = device_->registrations().acquire(
-        loan.memory.spans(), loan.writable ? Access::kRemoteWrite : Access::kRemoteRead);
-    std::string keys = RemoteKeys::serialize(loan.memory, registered);
+        memory.spans(), writable ? Access::kRemoteWrite : Access::kRemoteRead);
+    std::string keys = RemoteKeys::serialize(memory, registered);
     return {std::move(keys), std::move(registered)};
   }
 
@@ -91,6 +92,12 @@ std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& cou
   const auto limit = locked_memory_limit();
   if (options.backend == "auto" && limit && *limit < kGiB) {
     throw ResourceError(describe_locked_memory_limit(*limit));
+  }
+  const auto fork_status = Library::get().is_fork_initialized;
+  if (fork_status != nullptr && fork_status() == IBV_FORK_DISABLED) {
+    warn(
+        "on this kernel a fork can make RDMA use stale pages (set RDMAV_FORK_SAFE=1, or use Linux "
+        "5.12 or later)");
   }
   return std::make_unique<VerbsBackend>(std::move(device), options, counters);
 }

@@ -36,6 +36,8 @@ Library load() {
   bind(library.modify_qp, "ibv_modify_qp");
   bind(library.destroy_qp, "ibv_destroy_qp");
   bind(library.wc_status_str, "ibv_wc_status_str");
+  library.is_fork_initialized = reinterpret_cast<decltype(library.is_fork_initialized)>(
+      ::dlsym(module, "ibv_is_fork_initialized"));
   return library;
 }
 

@@ -70,7 +70,7 @@ void SendQueue::close(Status why) {
 }
 
 void SendQueue::settle(Job& job) {
-  if (job.chains_out_ == 0 && (!job.failure_.ok() || job.all_posted())) job.end(job.failure_);
+  if (job.chains_out_ == 0 && job.all_posted()) job.end(job.failure_);
 }
 
 void SendQueue::pump() {
@@ -113,15 +113,14 @@ Status SendQueue::post_chains() {
          requests_out_ + longest <= pair_->depth()) {
     Chain chain{unposted_.front()};
     Job& job = *chain.job;
-    if (job.failure_.ok()) {
-      // Registering the ring can fail. That ends this job, but its chain so far is still posted.
-      job.failure_ = attempt([&] {
-        while (chain.requests < longest && chain.bytes < kChainBytes && !job.all_posted()) {
-          if (!(job.cursor_.done() ? add_flush(chain) : add_piece(chain))) break;
-        }
-      });
-    }
-    const bool finished = !job.failure_.ok() || job.all_posted();
+    // Registering the ring can fail. Without it no write can be flushed, so that ends the link.
+    Status status = attempt([&] {
+      while (chain.requests < longest && chain.bytes < kChainBytes && !job.all_posted()) {
+        if (!(job.has_pieces() ? add_piece(chain) : add_flush(chain))) break;
+      }
+    });
+    if (!status.ok()) return status;
+    const bool finished = job.all_posted();
     if (finished) unposted_.pop_front();
     if (chain.requests == 0) {
       if (!finished) break;  // The ring is full until a chain completes.
@@ -138,7 +137,8 @@ Status SendQueue::post_chains() {
     counters_.work_requests += chain.requests;
     ++counters_.doorbells;
     posted_.push_back(std::move(chain));
-    if (Status status = pair_->post(requests_.data()); !status.ok()) return status;
+    status = pair_->post(requests_.data());
+    if (!status.ok()) return status;
   }
   return {};
 }
@@ -174,7 +174,7 @@ bool SendQueue::add_piece(Chain& chain) {
 }
 
 // A write's completion says that the peer's NIC has the bytes, not that they have crossed its bus.
-// A read cannot pass them there, so once one returns, a notice sent by TCP cannot either.
+// A read cannot pass them there, so once one returns, no notice or release sent by TCP can either.
 bool SendQueue::add_flush(Chain& chain) {
   const auto [bytes, key] = bounce(1);
   if (bytes.empty()) return false;

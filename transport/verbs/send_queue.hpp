@@ -25,7 +25,8 @@ class Job {
  private:
   friend class SendQueue;
 
-  bool all_posted() const { return cursor_.done() && !unflushed_; }
+  bool has_pieces() const { return failure_.ok() && !cursor_.done(); }
+  bool all_posted() const { return !has_pieces() && !unflushed_; }
 
   Batch batch_;
   Plan::Cursor cursor_{batch_.plan};
