@@ -79,9 +79,12 @@ class Gloo:
     @staticmethod
     def join(rendezvous: str, rank: int) -> Any:
         """The group itself, which spares each call the checks of `dist.send` and `dist.recv`."""
-        store = dist.FileStore(rendezvous, 2)
         dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(hours=1)
+            "gloo",
+            init_method=f"file://{rendezvous}",
+            rank=rank,
+            world_size=2,
+            timeout=timedelta(hours=1),
         )
         return dist.group.WORLD
 

@@ -153,7 +153,8 @@ def bare_limits(program: Path, work: Workload) -> Iterator[dict[tuple[str, str],
         with subprocess.Popen([program, pieces.name], stdin=pipe, stdout=pipe, text=True) as limits:
 
             def sample(method: str, lanes: int) -> Sample:
-                assert limits.stdin is not None and limits.stdout is not None  # noqa: PT018
+                assert limits.stdin is not None
+                assert limits.stdout is not None
                 print(method, lanes, work.repeats, file=limits.stdin, flush=True)
                 return Sample(*map(float, limits.stdout.readline().split()))
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -88,7 +89,7 @@ def many() -> Workload:
     return Workload({name: (size(1, 64) * KIB // 4,) for name in names})
 
 
-WORKLOADS = {
+WORKLOADS: dict[str, Callable[[], Workload]] = {
     "bulk": lambda: Workload({"w": (512 * MIB // 4,)}),
     "model": lambda: Workload(gpt2_shapes()),
     "cold": lambda: Workload(gpt2_shapes(), cold=True),

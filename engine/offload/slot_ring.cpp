@@ -59,7 +59,7 @@ TensorSet SlotRing::acquire(size_t block, const Event& computed) {
   }
   fetch_window(block, slots_.size());
   Slot& slot = *find(block);
-  Fetch& wanted = slot.fetch.value();
+  Fetch& wanted = *slot.fetch;  // NOLINT(bugprone-unchecked-optional-access): `find` checked.
   if (!wanted.arrival.done()) {
     wanted.arrival.wait();
     stats_.stall_time += Clock::now() - start;

@@ -243,7 +243,9 @@ class Streamer::State {
   }
 
   Status finish_block() {
-    const Running running = std::exchange(running_, std::nullopt).value();
+    if (!running_) return {};
+    const Running running = *running_;
+    running_.reset();
     const std::optional<std::string> edited = blocks_[running.block].find_edit();
     blocks_[running.block].evict();
     if (edited) ring_->discard(running.block);
@@ -252,8 +254,7 @@ class Streamer::State {
   }
 
   Status leave_abandoned_block() {
-    if (!running_) return {};
-    if (running_->thread != std::this_thread::get_id()) {
+    if (running_ && running_->thread != std::this_thread::get_id()) {
       throw InvalidArgumentError("another thread is running the block ",
                                  quote(names_[running_->block]), "; passes cannot overlap");
     }

@@ -81,7 +81,7 @@ def as_dict(tensors: Tensors) -> dict[str, torch.Tensor]:
     if not isinstance(tensors, Mapping):
         hint = " (pass its state_dict())" if isinstance(tensors, torch.nn.Module) else ""
         raise InvalidArgumentError(
-            f"expected a tensor or a mapping of names to tensors, not {type(tensors).__name__}{hint}"
+            f"expected a tensor or a mapping of named tensors, not {type(tensors).__name__}{hint}"
         )
     return tensors if type(tensors) is dict else dict(tensors)
 

@@ -1,7 +1,8 @@
 """torch.nn.Module in the engine's terms."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -50,13 +51,14 @@ def is_callable(module: torch.nn.Module) -> bool:
 def meta_parameters() -> Iterator[None]:
     """Modules built inside get their parameters on `meta`, and their buffers as usual.
 
-    Unlike under `torch.device("meta")`, buffers that no checkpoint holds, such as rotary tables, get
-    their values. It affects every thread.
+    Unlike under `torch.device("meta")`, buffers that no checkpoint holds, such as rotary tables,
+    get their values. It affects every thread.
     """
 
-    moved = WeakIdKeyDictionary()  # Tying registers one parameter twice.
+    # By identity, and weakly: tying registers one parameter twice.
+    moved: MutableMapping[torch.Tensor, torch.Tensor] = WeakIdKeyDictionary()
 
-    def to_meta(_module: torch.nn.Module, _name: str, parameter: torch.Tensor) -> torch.Tensor:
+    def to_meta(_module: torch.nn.Module, _name: str, parameter: torch.Tensor) -> Any:
         if not parameter.is_meta and parameter not in moved:
             on_meta = torch.nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
             vars(on_meta).update(vars(parameter))

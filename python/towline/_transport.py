@@ -180,7 +180,7 @@ class Agent(Closing):
         return self._core.address
 
     def expose(self, name: str, tensors: Tensors, writable: bool = False) -> Grant:
-        """Lets peers read `tensors`, and write them if `writable`. They cannot be resized meanwhile."""
+        """Lets peers read `tensors`, and write them if `writable`. Resizing them is refused."""
         _arguments.text(name, "a grant's name")
         return Grant(self, name, self._core.expose(name, borrow(tensors), writable))
 

@@ -81,6 +81,11 @@ void Plan::add(const View& source, const View& destination, Region padding) {
   add_repeated(*this, run, std::span(axes).subspan(2));
 }
 
+void Plan::reserve(size_t more) {
+  const size_t needed = runs_.size() + more;
+  if (needed > runs_.capacity()) runs_.reserve(std::max(needed, 2 * runs_.capacity()));
+}
+
 void copy_pieces(Plan::Cursor& cursor, const Memory& source, const Memory& destination,
                  uint64_t limit) {
   Memory::Locator reader(source);

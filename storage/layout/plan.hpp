@@ -37,6 +37,9 @@ class Plan {
   /// destination's order. A dimension that is expanded in the destination is copied once.
   void add(const View& source, const View& destination, Region padding = {});
 
+  /// Makes room for `more` runs. Growing by steps costs more than planning scattered rows does.
+  void reserve(size_t more);
+
   const std::vector<Run>& runs() const { return runs_; }
   uint64_t nbytes() const { return nbytes_; }
 

@@ -29,7 +29,7 @@ def test_versions(pool):
     assert pool["policy"].version == 2
     assert "policy" in pool
     assert "value" not in pool
-    with pytest.raises(towline.NotFoundError, match="no 'value' .it has 'policy'"):
+    with pytest.raises(towline.NotFoundError, match=r"no 'value' \(it has 'policy'\)"):
         pool["value"]
 
 

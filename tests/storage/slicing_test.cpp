@@ -137,6 +137,7 @@ TEST_F(Slicing, Shards) {
     }
     const TensorSet from = borrow(held);
     std::vector<Shard> shards;
+    shards.reserve(parts.size());
     for (size_t i = 0; i < parts.size(); ++i) {
       shards.push_back({from.layout().entries()[i].view, parts[i].first});
     }

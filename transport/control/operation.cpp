@@ -44,7 +44,8 @@ void Operation::launch(Link& link, std::shared_ptr<const Lease> lease, Task land
   const Status planned = attempt([&] { batch.plan = plan(local.layout(), *batch.lease); });
   local = {};
   const uint64_t bytes = batch.plan.nbytes();
-  batch.on_end = [self = shared_from_this(), bytes, landed = std::move(landed)](Status status) {
+  batch.on_end = [self = shared_from_this(), bytes,
+                  landed = std::move(landed)](const Status& status) {
     Counters& counters = self->runtime_->counters();
     const bool read = self->direction_ == Direction::kRead;
     if (status.ok()) (read ? counters.bytes_read : counters.bytes_written) += bytes;

@@ -70,7 +70,7 @@ class TcpLink final : public Link {
   }
 
   void close(Status why) override {
-    backlog_->close(std::move(why));
+    backlog_->close(why);
     for (const auto& stream : streams_) stream->close();
   }
 

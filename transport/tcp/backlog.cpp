@@ -87,7 +87,7 @@ void Backlog::fail(const std::shared_ptr<Job>& job, Status why) {
   settle(std::move(lock), *job);
 }
 
-void Backlog::close(Status why) {
+void Backlog::close(const Status& why) {
   std::unique_lock lock(mutex_);
   if (closed_.ok()) closed_ = why;
   const auto jobs = std::exchange(uncut_, {});

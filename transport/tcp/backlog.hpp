@@ -55,7 +55,7 @@ class Backlog {
   void fail(const std::shared_ptr<Job>& job, Status why);
 
   /// Fails every job, present and future.
-  void close(Status why);
+  void close(const Status& why);
 
  private:
   void settle(std::unique_lock<std::mutex> lock, Job& job);
