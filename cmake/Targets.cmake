@@ -15,6 +15,10 @@ add_compile_options(-Wall -Wextra)
 if(TOWLINE_SANITIZE)
   add_compile_options(-fsanitize=${TOWLINE_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${TOWLINE_SANITIZE})
+  # GCC warns at each of Asio's fences, which ThreadSanitizer does not model.
+  if(TOWLINE_SANITIZE MATCHES thread)
+    add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  endif()
 endif()
 
 # Headers sit beside their sources, and are included as <towline/layer/...> through these links.

@@ -1,7 +1,7 @@
 // The other process of a test: an agent that takes commands on standard input.
 //
 //   expose NAME SIZE SEED         a writable tensor "t0"
-//   holds NAME SEED               "yes" or "no"
+//   holds NAME SEED               waits for a notice, then "yes" or "no"
 //   flood ADDRESS NAME SIZE SEED  writes once, and then again and again until a write fails
 //   outcome                       waits for the flood to end, and gives its error
 
@@ -36,8 +36,10 @@ class Puppet {
       agent_.expose(name, tensors_[name] = shaped({size}, seed), true).keep();
       return "ok";
     }
-    if (verb == "holds" && line >> name >> seed)
+    if (verb == "holds" && line >> name >> seed) {
+      agent_.next_notice();
       return holds(tensors_.at(name), seed) ? "yes" : "no";
+    }
     if (verb == "flood" && line >> address >> name >> size >> seed) {
       const auto write = [peer = agent_.connect(address), name, from = shaped({size}, seed)] {
         return peer.write(name, from).outcome();

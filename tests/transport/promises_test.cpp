@@ -59,6 +59,9 @@ TEST_P(Promises, AWriteToAFrozenPeerIsPendingOrWhole) {
   EXPECT_TRUE(GetParam() == "verbs" || !write.done());
   owner.thaw();
   write.wait();
+  // On its own, so that waiting for it cannot hide a false success. It shows ThreadSanitizer an
+  // ordering that otherwise runs only through this process.
+  peer.write("w", {}, {.notice = ""}).wait();
   EXPECT_EQ(owner.ask("holds w 2"), "yes");
 }
 
