@@ -65,8 +65,9 @@ void serve(const Arguments& arguments) {
     if (equals == std::string::npos || equals == 0 || equals + 1 == checkpoint.size()) {
       throw InvalidArgumentError(quote(checkpoint), " is not NAME=PATH");
     }
-    loaded.emplace_back(checkpoint.substr(0, equals),
-                        load_safetensors(expand_home(checkpoint.substr(equals + 1))));
+    loaded.emplace_back(
+        checkpoint.substr(0, equals),
+        load_safetensors(expand_home(checkpoint.substr(equals + 1)), Sharing::kShared));
   }
   sigset_t stops;
   sigemptyset(&stops);

@@ -15,9 +15,17 @@ find_package(nlohmann_json 3.10 QUIET)
 towline_require(nlohmann_json_FOUND nlohmann-json nlohmann-json3-dev)
 find_package(CLI11 2.1 QUIET)
 towline_require(CLI11_FOUND CLI11 libcli11-dev)
-# Only the header: the library is loaded at run time, where there is one.
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+towline_require(XXHASH_INCLUDE_DIR xxHash libxxhash-dev)
+find_path(HWLOC_INCLUDE_DIR hwloc.h)
+towline_require(HWLOC_INCLUDE_DIR hwloc libhwloc-dev)
+find_library(HWLOC_LIBRARY hwloc)
+towline_require(HWLOC_LIBRARY hwloc libhwloc-dev)
+# Only the headers: these libraries are loaded at run time, where there are any.
 find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h)
 towline_require(IBVERBS_INCLUDE_DIR "rdma-core's headers" libibverbs-dev)
+find_path(UCX_INCLUDE_DIR ucp/api/ucp.h)
+towline_require(UCX_INCLUDE_DIR "UCX's headers" libucx-dev)
 
 if(TOWLINE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <cstdint>
 #include <utility>
 
 namespace towline {
@@ -27,5 +29,11 @@ class Descriptor {
  private:
   int number_ = -1;
 };
+
+/// How many descriptors this process may have open.
+inline uint64_t descriptor_limit() {
+  rlimit limit{};
+  return ::getrlimit(RLIMIT_NOFILE, &limit) == 0 ? limit.rlim_cur : 1024;
+}
 
 }  // namespace towline

@@ -17,6 +17,11 @@ Status Status::current() {
   }
 }
 
+Status Status::parse(std::string_view bytes) {
+  if (bytes.empty() || bytes[0] == 0) return {Code::kFormat, "the peer failed without a reason"};
+  return {static_cast<Code>(bytes[0]), printable(bytes.substr(1))};
+}
+
 Status Status::within(std::string_view context) const {
   return ok() ? *this : Status(code_, text(context, ": ", message_));
 }
@@ -45,6 +50,10 @@ void Status::check() const {
       throw FormatError(message_);
     case Code::kResource:
       throw ResourceError(message_);
+    case Code::kChecksum:
+      throw ChecksumError(message_);
+    case Code::kRank:
+      throw RankError(message_);
     case Code::kInternal:
       break;
   }

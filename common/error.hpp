@@ -23,6 +23,8 @@ enum class Code : uint8_t {
   kFormat,
   kResource,
   kInternal,
+  kChecksum,
+  kRank,
 };
 
 /// The base of everything that Towline throws.
@@ -64,6 +66,10 @@ using RevokedError = ErrorOf<Code::kRevoked>;
 using FormatError = ErrorOf<Code::kFormat>;
 /// Memory, disk, a port or a device is missing or used up.
 using ResourceError = ErrorOf<Code::kResource>;
+/// The bytes that landed are not the source's.
+using ChecksumError = ErrorOf<Code::kChecksum>;
+/// Another rank of the group threw.
+using RankError = ErrorOf<Code::kRank>;
 
 /// An outcome as a value, for the data path and for crossing threads.
 class [[nodiscard]] Status {
@@ -73,6 +79,10 @@ class [[nodiscard]] Status {
 
   /// The exception that is being handled.
   static Status current();
+
+  /// For the wire: the code, then the message. What `parse` gives is never ok, and is printable.
+  std::string serialize() const { return static_cast<char>(code_) + message_; }
+  static Status parse(std::string_view bytes);
 
   bool ok() const { return code_ == Code::kOk; }
   Code code() const { return code_; }

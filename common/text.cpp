@@ -1,3 +1,4 @@
+#include <cerrno>
 #include <cstdlib>
 #include <system_error>
 
@@ -28,7 +29,18 @@ std::string_view trim(std::string_view raw) {
   return raw.substr(first, raw.find_last_not_of(kSpace) - first + 1);
 }
 
-std::string errno_text(int number) { return std::generic_category().message(number); }
+std::vector<std::string> split_list(std::string_view list) {
+  std::vector<std::string> items;
+  std::istringstream in{std::string(list)};
+  for (std::string item; std::getline(in, item, ',');) {
+    if (!trim(item).empty()) items.emplace_back(trim(item));
+  }
+  return items;
+}
+
+std::string errno_text(int number) {
+  return std::generic_category().message(number) + (number == EMFILE ? " (raise `ulimit -n`)" : "");
+}
 
 std::string environment(const std::string& name) {
   const char* value = std::getenv(name.c_str());

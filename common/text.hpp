@@ -3,6 +3,7 @@
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace towline {
 
@@ -22,6 +23,9 @@ std::string quote(std::string_view raw);
 
 /// `raw` without the white space around it.
 std::string_view trim(std::string_view raw);
+
+/// The items of a list such as "a, b", trimmed, and without the empty ones.
+std::vector<std::string> split_list(std::string_view list);
 
 /// What an `errno` value means.
 std::string errno_text(int number);

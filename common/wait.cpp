@@ -1,3 +1,4 @@
+#include <thread>
 #include <utility>
 
 #include <towline/common/wait.hpp>
@@ -27,6 +28,11 @@ bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::
       lock.lock();
     }
   }
+}
+
+void pause_interruptibly(Duration length) {
+  std::this_thread::sleep_for(length);
+  if (interrupt_check != nullptr) interrupt_check();
 }
 
 }  // namespace towline

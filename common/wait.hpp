@@ -28,4 +28,7 @@ class InterruptScope {
 bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
                         std::optional<Duration> timeout, const std::function<bool()>& ready);
 
+/// Sleeps for a moment, and then heeds the thread's InterruptScope.
+void pause_interruptibly(Duration length);
+
 }  // namespace towline

@@ -8,7 +8,7 @@ towline_library(offload
 
 if(TOWLINE_TORCH)
   towline_library(engine
-    SOURCES model_state.cpp offload/streamer.cpp
+    SOURCES launch.cpp model_state.cpp offload/streamer.cpp
     PUBLIC towline::offload towline::pool towline::tensor)
   target_precompile_headers(towline_engine REUSE_FROM towline_tensor)
 endif()

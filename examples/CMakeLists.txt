@@ -1,4 +1,6 @@
 if(TOWLINE_TORCH)
-  add_executable(stream_module stream_module.cpp)
-  target_link_libraries(stream_module PRIVATE towline::engine)
+  foreach(example ranks stream_module)
+    add_executable(${example} ${example}.cpp)
+    target_link_libraries(${example} PRIVATE towline::engine)
+  endforeach()
 endif()

@@ -89,7 +89,8 @@ def run_streamed(folder: str, address: str, prompt: list[int], tokens: int) -> d
     ids, logits = generate(model, prompt, tokens)
 
     return {
-        "growth": memory("VmHWM") - before,
+        # The node's pages count as resident here too, once they are mapped, but are no copy.
+        "growth": memory("VmHWM") - memory("RssShmem") - before,
         "ids": ids,
         "logits": logits.float().numpy(),
         "backend": pool.backend,

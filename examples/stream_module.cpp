@@ -1,7 +1,7 @@
 // Streams a LibTorch module block by block from a pool node in another process, and checks that its
 // output equals the resident module's bit for bit.
 //
-//   stream_module [auto|verbs|tcp]
+//   stream_module [BACKEND]
 
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/randn.h>

@@ -11,11 +11,13 @@ towline_library(storage
     layout/tensor_set.cpp
     layout/view.cpp
     memory/allocation.cpp
+    memory/checksum.cpp
     memory/memory.cpp
     memory/region.cpp
     memory/registration_cache.cpp
   PUBLIC towline::common
   PRIVATE nlohmann_json::nlohmann_json)
+target_include_directories(towline_storage SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 
 if(TOWLINE_TORCH)
   towline_library(tensor

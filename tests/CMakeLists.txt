@@ -1,11 +1,14 @@
 include(GoogleTest)
 
-add_library(test_support STATIC support/child.cpp support/data_hold.cpp support/patterns.cpp)
+add_library(test_support STATIC
+  support/child.cpp support/data_hold.cpp support/machine.cpp support/patterns.cpp support/relay.cpp)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC towline::transport)
 
-add_executable(remote_agent support/remote_agent.cpp)
-target_link_libraries(remote_agent PRIVATE test_support)
+foreach(program no_ptrace remote_agent)
+  add_executable(${program} support/${program}.cpp)
+  target_link_libraries(${program} PRIVATE test_support)
+endforeach()
 
 function(towline_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK")
@@ -14,15 +17,18 @@ function(towline_test name)
   # The code under test is optimised. Optimising the tests too would double the build.
   target_compile_options(${name} PRIVATE -O0)
   target_precompile_headers(${name} PRIVATE <gmock/gmock.h>)
-  add_dependencies(${name} remote_agent)
+  add_dependencies(${name} no_ptrace remote_agent)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES TIMEOUT 120)
 endfunction()
 
 function(towline_guest_test name)
-  add_test(NAME softroce.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/in-guest ${ARGN})
+  add_test(NAME softroce.${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/in-guest ${ARGN})
   set_tests_properties(softroce.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1500)
 endfunction()
+
+add_subdirectory(fuzz)
+add_subdirectory(soak)
 
 towline_test(core_test
   SOURCES
@@ -32,17 +38,34 @@ towline_test(core_test
     engine/slot_ring_test.cpp
     storage/layout_test.cpp
     storage/planner_test.cpp
+    storage/properties_test.cpp
     storage/registration_cache_test.cpp
+    support/heap_calls.cpp
+    transport/backlog_test.cpp
     transport/control_test.cpp
+    transport/endurance_test.cpp
+    transport/features_test.cpp
+    transport/group_test.cpp
+    transport/limits_test.cpp
     transport/promises_test.cpp
+    transport/rails_test.cpp
+    transport/shm_test.cpp
     transport/tcp_test.cpp
+    transport/topology_test.cpp
     transport/transfers_test.cpp
+    transport/ucx_test.cpp
     transport/verbs_test.cpp
   LINK towline::offload towline::pool)
+target_compile_definitions(core_test
+  PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/topologies")
+
+add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest_filter=*/shm)
+set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600)
 
 # ThreadSanitizer is too slow for an emulated guest.
 if(NOT TOWLINE_SANITIZE MATCHES thread)
-  towline_guest_test(suite $<TARGET_FILE:core_test> --gtest_filter=*/verbs:VerbsOnly.*)
+  towline_guest_test(verbs $<TARGET_FILE:core_test> --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*)
+  towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=*/ucx:UcxAnywhere.*)
 endif()
 
 if(TOWLINE_TORCH)

@@ -2,13 +2,21 @@ towline_library(transport
   SOURCES
     address.cpp
     agent.cpp
+    backend.cpp
+    backlog.cpp
     copier.cpp
     event.cpp
     grant.cpp
+    group.cpp
+    locked_memory.cpp
     loop.cpp
     options.cpp
     peer.cpp
+    prepared.cpp
+    remote_keys.cpp
     runtime.cpp
+    topology.cpp
+    control/audit.cpp
     control/channel.cpp
     control/connection.cpp
     control/dialer.cpp
@@ -17,23 +25,45 @@ towline_library(transport
     control/listener.cpp
     control/mailbox.cpp
     control/operation.cpp
+    control/order.cpp
+    control/route.cpp
     control/server.cpp
     control/session.cpp
     control/token.cpp
+    group/all_reduce.cpp
+    group/arithmetic.cpp
+    group/inbox.cpp
+    group/meeting.cpp
+    group/mesh.cpp
+    group/step.cpp
+    shm/backend.cpp
+    shm/grant_view.cpp
+    shm/local_socket.cpp
+    shm/neighbour.cpp
+    streams/ends.cpp
+    streams/io_list.cpp
+    streams/request.cpp
+    streams/requester.cpp
+    streams/responder.cpp
     tcp/backend.cpp
-    tcp/backlog.cpp
-    tcp/io_list.cpp
-    tcp/requester.cpp
-    tcp/responder.cpp
+    ucx/backend.cpp
+    ucx/context.cpp
+    ucx/endpoint.cpp
+    ucx/library.cpp
+    ucx/link.cpp
+    ucx/worker.cpp
     verbs/backend.cpp
     verbs/bounce_ring.cpp
     verbs/device.cpp
+    verbs/fabric.cpp
     verbs/gid.cpp
     verbs/library.cpp
-    verbs/locked_memory.cpp
+    verbs/ports.cpp
     verbs/queue_pair.cpp
-    verbs/remote_keys.cpp
+    verbs/rail_end.cpp
+    verbs/rail_link.cpp
     verbs/send_queue.cpp
   PUBLIC towline::storage
-  PRIVATE Boost::headers OpenSSL::Crypto ${CMAKE_DL_LIBS})
-target_include_directories(towline_transport SYSTEM PRIVATE ${IBVERBS_INCLUDE_DIR})
+  PRIVATE Boost::headers OpenSSL::Crypto ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS})
+target_include_directories(towline_transport SYSTEM PRIVATE
+  ${HWLOC_INCLUDE_DIR} ${IBVERBS_INCLUDE_DIR} ${UCX_INCLUDE_DIR})

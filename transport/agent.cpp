@@ -28,7 +28,7 @@ class Agent::State {
         std::erase_if(connections_, [](const auto& weak) { return weak.expired(); });
         connections_.push_back(connection);
       }
-      connection->establish_link();
+      connection->route().establish();
     } catch (...) {
       connection->close({Code::kCancelled, "the connection was abandoned"});
       throw;

@@ -1,38 +1,18 @@
 #pragma once
 
-#include <any>
 #include <functional>
-#include <memory>
 #include <string>
-#include <utility>
 
 #include <towline/common/descriptor.hpp>
-#include <towline/common/error.hpp>
-#include <towline/storage/layout/layout.hpp>
-#include <towline/storage/layout/plan.hpp>
+#include <towline/transport/backlog.hpp>
 #include <towline/transport/options.hpp>
 #include <towline/transport/stats.hpp>
 
-// What a backend implements. It follows RDMA: memory is exported as keys, batches are one-sided,
-// and destroying the owner's end is the fence. Names, planning, deadlines and notices are the
-// control layer's work.
+// What a backend implements. It follows RDMA: memory is exported as keys, slices are one-sided,
+// and destroying the owner's end is the fence. Names, planning, scheduling, deadlines, checksums
+// and notices are the control layer's work.
 
 namespace towline {
-
-/// One exposure of memory. An agent never uses an id twice, so it is also the generation.
-enum class GrantId : uint64_t {};
-
-enum class Direction : uint8_t { kRead, kWrite };
-
-/// The initiator's right to a peer's grant. Dropping the last reference tells the owner that this
-/// side has nothing in flight, so hold one for as long as any request is unanswered.
-struct Lease {
-  GrantId grant{};
-  bool writable = false;
-  Layout layout;
-  /// From `Link::import_keys`.
-  std::any keys;
-};
 
 /// The owner's side of a Lease. Revoking waits until every reference has been dropped.
 struct Loan {
@@ -42,84 +22,95 @@ struct Loan {
   std::any hold;
 };
 
-/// A batch of strided runs between local memory and one grant.
-struct Batch {
-  Direction direction = Direction::kRead;
-  Memory local;
-  std::shared_ptr<const Lease> lease;
-  Plan plan;  ///< Never empty.
-  std::function<void(Status)> on_end;
-
-  uint64_t local_offset(const Piece& piece) const {
-    return direction == Direction::kRead ? piece.destination : piece.source;
-  }
-  uint64_t remote_offset(const Piece& piece) const {
-    return direction == Direction::kRead ? piece.source : piece.destination;
-  }
-
-  /// Call once, with no lock held: when every byte has landed, or after a failure when local memory
-  /// is touched no more.
-  void end(Status status) {
-    local = {};
-    lease = nullptr;
-    std::exchange(on_end, nullptr)(std::move(status));
-  }
-};
-
-/// The initiator's data path to one peer. Any thread may use it.
+/// The initiator's data path to one peer: carriers that take slices from the peer's backlog.
+/// Any thread may use it.
 class Link {
  public:
-  /// Ends a batch early with the given error, sparing the link's other batches.
-  using Cancel = std::function<void(Status)>;
-
   virtual ~Link() = default;
 
   /// The path, for people: "2 streams", "mlx5_0 port 1, GID 3".
   virtual std::string describe() const = 0;
 
-  /// Reads the keys of a grant that has `size` bytes.
-  virtual std::any import_keys(std::string_view keys, uint64_t size) const = 0;
+  /// Reads the keys of a grant that has `size` bytes. On the control thread.
+  virtual std::any import_keys(std::string_view keys, uint64_t size) = 0;
 
-  /// Starts `batch`, behind those already submitted. Failures arrive through `Batch::end`.
-  virtual Cancel submit(Batch batch) = 0;
+  /// Fills in the batch's `hold` and `near`. May block, to register.
+  virtual void prepare(Batch& /*batch*/) {}
 
-  /// Ends every batch, present and future, with `why`, and frees the link's resources.
-  virtual void close(Status why) = 0;
+  /// The backlog has work. `lone` is what `Backlog::add` returned.
+  virtual void wake(bool lone) = 0;
+  /// Another link has taken over: takes no more slices until it is woken.
+  virtual void rest() {}
+
+  /// `job` has failed. Drops its slices now, if that can be done without waiting for them.
+  virtual void abandon(const std::shared_ptr<Job>& /*job*/) {}
+
+  /// The backlog has been closed. Drops every slice, and frees the link's resources.
+  virtual void close() = 0;
 };
 
-/// What the control channel lends to `Backend::connect`.
+/// What the control layer lends to `Backend::connect`. Call these with no lock held.
 struct LinkSetup {
-  /// Hands an offer to the peer's `Backend::accept`, and returns the inlet's answer.
-  std::function<std::string(std::string offer)> exchange;
+  using OnAnswer = std::function<void(Status, std::string answer)>;
+
+  /// A link has at most this many inlets at the owner, each in a slot of its own.
+  static constexpr uint32_t kSlots = 64;
+
+  /// The owner's address, for messages.
+  std::string peer;
+  std::shared_ptr<Backlog> backlog;
+  /// Hands an offer to the peer's `Backend::accept`, and the inlet's answer to a callback that must
+  /// not block. The inlet replaces any other in that slot.
+  std::function<void(uint32_t slot, std::string_view offer, OnAnswer)> offer;
+  /// Has the inlet in a slot destroyed. The callback gets an error only if the connection closed.
+  std::function<void(uint32_t slot, OnAnswer)> fence;
   /// Dials an authenticated socket, which the peer hands to `Inlet::adopt`.
   std::function<Descriptor()> open_stream;
-  /// For when the link breaks later on. Call it with no lock held, before any lease is dropped.
-  /// It calls `Link::close`.
+  /// The link has no carrier left, for this reason, but may mend; or, with no error, has mended.
+  std::function<void(Status)> on_reach;
+  /// The link is broken for good. Call it before any slice is dropped. It calls `Link::close`.
   std::function<void(Status)> on_failure;
-};
 
-/// The owner's end of one peer's link. Once made, it belongs to the control thread.
-///
-/// Destroying it fences the peer: from then on memory is only touched under a Loan still held.
-class Inlet {
- public:
-  virtual ~Inlet() = default;
-  virtual std::string answer() const = 0;
-  virtual void adopt(Descriptor /*stream*/) {}
-};
-
-/// What the control channel lends to `Backend::accept`. Any thread may call these.
-struct InletSetup {
-  std::string offer;
-  /// Null unless the peer holds that grant.
-  std::function<std::shared_ptr<const Loan>(GrantId)> find_loan;
-  std::function<void(Status)> on_failure;
+  /// Makes an offer for the first slot, and waits for the answer.
+  std::string exchange(std::string_view first_offer) const;
 };
 
 /// Memory made reachable: the keys for peers, and what keeps them valid.
 struct Export {
   std::string keys;
   std::any hold;
+};
+
+/// The owner's end of a link, or of one of its rails. Once made, it belongs to the control thread.
+///
+/// Destroying it fences the peer: from then on memory is only written under a Loan still held, and
+/// only such a read succeeds.
+class Inlet {
+ public:
+  virtual ~Inlet() = default;
+  virtual std::string answer() const = 0;
+  /// May take a socket that joined the session.
+  virtual void adopt(Descriptor& /*stream*/) {}
+  /// `lent` is about to go to the peer. Sends ahead whatever its keys cannot hold.
+  virtual void announce(Export& /*lent*/) {}
+};
+
+/// The grants that one peer holds. Any thread may use it.
+class Loans {
+ public:
+  virtual ~Loans() = default;
+  /// Null unless the peer holds that grant.
+  virtual std::shared_ptr<const Loan> find(GrantId grant) = 0;
+  virtual std::vector<std::shared_ptr<const Loan>> all() = 0;
+};
+
+/// What the control layer lends to `Backend::accept`. Any thread may use it.
+struct InletSetup {
+  uint32_t slot = 0;
+  std::string offer;
+  std::shared_ptr<Loans> loans;
+  /// Ends the session.
+  std::function<void(Status)> on_failure;
 };
 
 /// One way to move bytes. Any thread may use it.

@@ -8,7 +8,7 @@ namespace towline {
 namespace {
 
 /// Whoever claims it first, the copying thread or a canceller, ends it.
-struct Copy {
+struct Copy final : Transfer::Work {
   Memory from;
   Memory into;
   Plan plan;
@@ -16,7 +16,14 @@ struct Copy {
   std::atomic<bool> claimed = false;
   std::atomic<bool> cancelled = false;
 
+  Copy(const TensorSet& source, const TensorSet& destination)
+      : from(source.memory()),
+        into(destination.memory()),
+        plan(plan_copy(source.layout(), destination.layout())) {}
+
   static Status cancellation() { return {Code::kCancelled, "the copy was cancelled"}; }
+
+  void request_stop() override { abandon(cancellation()); }
 
   void end(Status status) {
     from = into = {};
@@ -47,8 +54,7 @@ Copier::~Copier() {
 
 Transfer Copier::copy(const TensorSet& from, const TensorSet& into,
                       const std::optional<Event>& after) const {
-  const auto copy = std::make_shared<Copy>(from.memory(), into.memory(),
-                                           plan_copy(from.layout(), into.layout()), Event{});
+  const auto copy = std::make_shared<Copy>(from, into);
   auto start = [copy, weak = std::weak_ptr(loop_)](const Status& gate) {
     const auto loop = weak.lock();
     const Task task = [copy, gate] { gate.ok() ? copy->run() : copy->abandon(gate); };
@@ -61,7 +67,7 @@ Transfer Copier::copy(const TensorSet& from, const TensorSet& into,
   } else {
     start({});
   }
-  return {copy->ended, [copy] { copy->abandon(Copy::cancellation()); }};
+  return {copy->ended, copy, copy};
 }
 
 }  // namespace towline

@@ -1,6 +1,7 @@
 #include <vector>
 
 #include <towline/common/process.hpp>
+#include <towline/common/recycler.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/transport/event.hpp>
 
@@ -15,7 +16,7 @@ struct Event::State {
   std::vector<std::function<void(const Status&)>> callbacks;
 };
 
-Event::Event() : state_(std::make_shared<State>()) {}
+Event::Event() : state_(make_recycled<State>()) {}
 
 void Event::set(Status outcome) const {
   if (!settable_) throw InvalidArgumentError("a transfer cannot be set: it ends by itself");

@@ -1,3 +1,4 @@
+#include <boost/asio/bind_allocator.hpp>
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/posix/stream_descriptor.hpp>
@@ -17,6 +18,7 @@
 #include <towline/common/error.hpp>
 #include <towline/common/log.hpp>
 #include <towline/common/process.hpp>
+#include <towline/common/recycler.hpp>
 #include <towline/transport/loop.hpp>
 
 namespace towline {
@@ -24,6 +26,13 @@ namespace {
 
 namespace asio = boost::asio;
 using boost::system::error_code;
+using Executor = asio::io_context::executor_type;
+
+template <class Handler>
+auto recycled(Handler handler) {
+  return asio::bind_allocator(std::pmr::polymorphic_allocator<std::byte>(recycler()),
+                              std::move(handler));
+}
 
 /// Threads that start while it lives leave the host program's signals to the host program.
 class SignalBlock {
@@ -66,7 +75,7 @@ struct Loop::State {
   bool post(Executor& executor, Task task) {
     if (process.inherited()) return false;
     const std::shared_lock lock(mutex);
-    if (!stopped) asio::post(executor, std::move(task));
+    if (!stopped) asio::post(executor, recycled(std::move(task)));
     return !stopped;
   }
 };
@@ -121,24 +130,26 @@ bool Loop::inherited() const { return state_->process.inherited(); }
 asio::io_context& Loop::context() { return state_->context; }
 
 struct Timer::State {
-  asio::steady_timer timer;
+  asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Executor> timer;
+
+  explicit State(Loop& loop) : timer(loop.context()) {}
 };
 
-Timer::Timer(Loop& loop) : state_(std::make_unique<State>(asio::steady_timer(loop.context()))) {}
+Timer::Timer(Loop& loop) : state_(make_recycled<State>(loop)) {}
 
 Timer::~Timer() = default;
 
 void Timer::start(Duration delay, Task task) {
   state_->timer.expires_after(delay);
-  state_->timer.async_wait([task = std::move(task)](error_code error) {
+  state_->timer.async_wait(recycled([task = std::move(task)](error_code error) {
     if (!error) task();
-  });
+  }));
 }
 
 void Timer::cancel() { state_->timer.cancel(); }
 
 struct Watch::State : std::enable_shared_from_this<State> {
-  using Stream = asio::posix::stream_descriptor;
+  using Stream = asio::posix::basic_stream_descriptor<Executor>;
 
   Stream stream;
   bool reading = false;
@@ -148,10 +159,11 @@ struct Watch::State : std::enable_shared_from_this<State> {
 
   void await(Stream::wait_type kind, bool State::* pending, Task task) {
     if (!stream.is_open() || std::exchange(this->*pending, true)) return;
-    stream.async_wait(kind, [self = shared_from_this(), pending, task = std::move(task)](auto) {
-      (*self).*pending = false;
-      if (self->stream.is_open()) task();
-    });
+    stream.async_wait(
+        kind, recycled([self = shared_from_this(), pending, task = std::move(task)](error_code) {
+          (*self).*pending = false;
+          if (self->stream.is_open()) task();
+        }));
   }
 };
 

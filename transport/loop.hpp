@@ -1,5 +1,7 @@
 #pragma once
 
+#include <boost/function.hpp>
+
 #include <functional>
 #include <memory>
 #include <string>
@@ -13,7 +15,8 @@ class io_context;
 
 namespace towline {
 
-using Task = std::function<void()>;
+/// Unlike the standard's, it holds a shared pointer and one word more without calling the heap.
+using Task = boost::function<void()>;
 
 /// An Asio event loop and its threads. State that belongs to a one-thread loop needs no lock, which
 /// is why sockets and queue pairs each belong to one.
@@ -46,6 +49,8 @@ class Loop {
 class Timer {
  public:
   explicit Timer(Loop& loop);
+  Timer(const Timer&) = delete;
+  Timer& operator=(const Timer&) = delete;
   ~Timer();
 
   /// Replaces any earlier task. One that was already due may still run.
@@ -55,7 +60,7 @@ class Timer {
  private:
   struct State;
 
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 /// A non-blocking descriptor, and waits for its readiness. It belongs to its loop's thread.

@@ -13,7 +13,7 @@ using O = AgentOptions;
 constexpr auto kOptions = std::to_array<Option>({
     {"listen", &O::listen, "", "HOST:PORT to accept peers on; port 0 picks a free one"},
     {"advertise", &O::advertise, "TOWLINE_ADVERTISE", "HOST or HOST:PORT that peers should dial"},
-    {"backend", &O::backend, "TOWLINE_BACKEND", "auto, verbs or tcp"},
+    {"backend", &O::backend, "TOWLINE_BACKEND", "auto, shm, verbs, tcp or ucx"},
     {"token", &O::token, "TOWLINE_TOKEN", "the secret that peers share; else a per-user file"},
     {"connect_timeout", &O::connect_timeout, "TOWLINE_CONNECT_TIMEOUT",
      "seconds to reach a peer and prove the token"},
@@ -21,13 +21,18 @@ constexpr auto kOptions = std::to_array<Option>({
      "seconds of silence after which a peer counts as dead"},
     {"revoke_timeout", &O::revoke_timeout, "TOWLINE_REVOKE_TIMEOUT",
      "seconds that a peer has to let go of a revoked grant before it is cut off"},
-    {"streams", &O::streams, "TOWLINE_STREAMS", "tcp: sockets to each peer; 0 goes by the cores"},
-    {"device", &O::device, "TOWLINE_DEVICE", "verbs: NAME or NAME:PORT; else the first active"},
+    {"rail_timeout", &O::rail_timeout, "TOWLINE_RAIL_TIMEOUT",
+     "verbs: seconds without an acknowledgement after which a rail counts as dead"},
+    {"max_peers", &O::max_peers, "TOWLINE_MAX_PEERS", "how many peers may be connected at once"},
+    {"streams", &O::streams, "TOWLINE_STREAMS",
+     "shm, tcp: threads for bulk transfers, each with a socket to each peer; 0 goes by the cores"},
+    {"device", &O::device, "TOWLINE_DEVICE",
+     "verbs, ucx: NAME or NAME:PORT, or several with commas; else all for verbs, loopback for ucx"},
     {"gid_index", &O::gid_index, "TOWLINE_GID_INDEX", "verbs: the GID; -1 picks a routable one"},
     {"max_region_size", &O::max_region_size, "TOWLINE_MAX_REGION_SIZE",
-     "verbs: the largest registration; 0 is the device's limit"},
+     "verbs, ucx: the largest registration; 0 is the device's limit"},
     {"max_message_size", &O::max_message_size, "TOWLINE_MAX_MESSAGE_SIZE",
-     "verbs: the largest work request; 0 is 1 MiB or the port's limit"},
+     "verbs, ucx: the largest request; 0 is 1 MiB or the port's limit"},
 });
 
 template <class Number>
@@ -74,12 +79,16 @@ AgentOptions complete_options(AgentOptions options) {
         std::visit([&](auto field) { return options.*field == defaults.*field; }, option.field);
     if (is_default && !value.empty()) assign(options, option, value, option.variable);
   }
-  constexpr int kMaxStreams = 64;
-  if (options.streams < 0 || options.streams > kMaxStreams) {
-    throw InvalidArgumentError("streams must be 0 to ", kMaxStreams, ", not ", options.streams);
+  if (options.streams < 0 || options.streams > O::kMaxStreams) {
+    throw InvalidArgumentError("streams must be 0 to ", O::kMaxStreams, ", not ", options.streams);
   }
-  if (std::min(options.connect_timeout, options.peer_timeout) < std::chrono::milliseconds(10)) {
-    throw InvalidArgumentError("connect_timeout and peer_timeout must be at least 0.01 seconds");
+  if (options.max_peers < 1) {
+    throw InvalidArgumentError("max_peers must be at least 1, not ", options.max_peers);
+  }
+  if (std::min({options.connect_timeout, options.peer_timeout, options.rail_timeout}) <
+      std::chrono::milliseconds(10)) {
+    throw InvalidArgumentError(
+        "connect_timeout, peer_timeout and rail_timeout must be at least 0.01 seconds");
   }
   return options;
 }

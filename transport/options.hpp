@@ -11,6 +11,8 @@ namespace towline {
 
 /// An agent's settings. `option_table` describes each.
 struct AgentOptions {
+  static constexpr int kMaxStreams = 64;
+
   std::string listen = "127.0.0.1:0";
   std::string advertise = {};
   std::string backend = "auto";
@@ -18,6 +20,8 @@ struct AgentOptions {
   Duration connect_timeout = std::chrono::seconds(10);
   Duration peer_timeout = std::chrono::seconds(10);
   Duration revoke_timeout = std::chrono::seconds(2);
+  Duration rail_timeout = std::chrono::seconds(2);
+  int max_peers = 4096;
   int streams = 0;
   std::string device = {};
   int gid_index = -1;

@@ -6,11 +6,12 @@ namespace towline {
 namespace {
 
 Transfer start(const std::shared_ptr<const void>& agent, Connection& connection,
-               Operation::Request request) {
-  const std::shared_ptr<Operation> operation = connection.start(std::move(request));
-  return {operation->ended(), [agent, weak = std::weak_ptr(operation)] {
-            if (const auto live = weak.lock()) live->abort({Code::kCancelled, "it was cancelled"});
-          }};
+               Direction direction, std::string grant, TensorSet local, TransferOptions options) {
+  PrepareOptions what{std::move(options.remote_rows), std::move(options.local_rows), options.dim,
+                      options.urgent, options.checksum};
+  return connection.start(
+      make_recycled<Order>(direction, std::move(grant), std::move(local), std::move(what)),
+      {std::move(options.notice), std::move(options.after), options.timeout}, agent);
 }
 
 std::string encode_call(std::string_view service, std::string_view request) {
@@ -25,18 +26,30 @@ Peer::Peer(std::shared_ptr<const void> agent, const std::shared_ptr<Connection>&
       connection_(connection.get(), [connection](Connection*) { connection->close_when_idle(); }) {}
 
 const std::string& Peer::address() const { return connection_->address(); }
-const std::string& Peer::backend() const { return connection_->backend(); }
-const std::string& Peer::route() const { return connection_->route(); }
+std::string Peer::backend() const { return connection_->route().backend(); }
+std::string Peer::route() const { return connection_->route().describe(); }
 bool Peer::connected() const { return connection_->is_open(); }
 
 Transfer Peer::read(std::string grant, TensorSet into, TransferOptions options) const {
-  return start(agent_, *connection_,
-               {Direction::kRead, std::move(grant), std::move(into), std::move(options)});
+  return start(agent_, *connection_, Direction::kRead, std::move(grant), std::move(into),
+               std::move(options));
 }
 
 Transfer Peer::write(std::string grant, TensorSet from, TransferOptions options) const {
-  return start(agent_, *connection_,
-               {Direction::kWrite, std::move(grant), std::move(from), std::move(options)});
+  return start(agent_, *connection_, Direction::kWrite, std::move(grant), std::move(from),
+               std::move(options));
+}
+
+Prepared Peer::prepare_read(std::string grant, TensorSet into, PrepareOptions options) const {
+  return {agent_, connection_,
+          std::make_shared<Order>(Direction::kRead, std::move(grant), std::move(into),
+                                  std::move(options))};
+}
+
+Prepared Peer::prepare_write(std::string grant, TensorSet from, PrepareOptions options) const {
+  return {agent_, connection_,
+          std::make_shared<Order>(Direction::kWrite, std::move(grant), std::move(from),
+                                  std::move(options))};
 }
 
 std::string Peer::call(std::string_view service, std::string_view request) const {

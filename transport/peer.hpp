@@ -4,21 +4,19 @@
 #include <string>
 
 #include <towline/storage/layout/tensor_set.hpp>
-#include <towline/transport/transfer.hpp>
+#include <towline/transport/prepared.hpp>
 
 namespace towline {
-
-class Connection;
 
 /// A connection to another agent. Any thread may use it. It closes once the last copy is gone and
 /// its transfers have ended. After the peer is lost, everything fails with the reason.
 class Peer {
  public:
   const std::string& address() const;
-  /// "verbs" or "tcp".
-  const std::string& backend() const;
-  /// The device or sockets in use, and why any better backend was passed over.
-  const std::string& route() const;
+  /// "shm", "verbs", "tcp" or "ucx": the one in use now.
+  std::string backend() const;
+  /// The devices or sockets in use now, and why any better backend was passed over or is down.
+  std::string route() const;
   bool connected() const;
 
   /// Fills each tensor of `into` from the tensor of the same name in the peer's grant.
@@ -28,6 +26,11 @@ class Peer {
 
   /// Copies each tensor of `from` to the tensor of the same name in the peer's writable grant.
   Transfer write(std::string grant, TensorSet from, TransferOptions options = {}) const;
+
+  /// Plans a `read` or `write` to be run many times. Waits for the peer, and throws what the
+  /// transfer would fail with before any byte moved.
+  Prepared prepare_read(std::string grant, TensorSet into, PrepareOptions options = {}) const;
+  Prepared prepare_write(std::string grant, TensorSet from, PrepareOptions options = {}) const;
 
   /// Asks the peer's Service of that name, and waits for its answer.
   std::string call(std::string_view service, std::string_view request) const;

@@ -3,7 +3,9 @@
 
 #include <towline/transport/control/token.hpp>
 #include <towline/transport/runtime.hpp>
+#include <towline/transport/shm/backend.hpp>
 #include <towline/transport/tcp/backend.hpp>
+#include <towline/transport/ucx/backend.hpp>
 #include <towline/transport/verbs/backend.hpp>
 
 namespace towline {
@@ -12,12 +14,16 @@ namespace {
 struct BackendRow {
   std::string_view name;
   BackendFactory make;
+  /// False for one that cannot keep every promise.
+  bool automatic = true;
 };
 
 /// In the order that `auto` tries them.
 constexpr auto kBackends = std::to_array<BackendRow>({
+    {"shm", shm::make_backend},
     {"verbs", verbs::make_backend},
     {"tcp", tcp::make_backend},
+    {"ucx", ucx::make_backend, false},
 });
 
 // A worker can be held up by a revoke or a large registration, so there are several.
@@ -31,7 +37,9 @@ Runtime::Runtime(AgentOptions options)
       workers_("towline-worker", kWorkers) {
   std::string known = "auto";
   for (const BackendRow& row : kBackends) {
-    if (options_.backend == "auto" || options_.backend == row.name) names_.emplace_back(row.name);
+    if (options_.backend == "auto" ? row.automatic : options_.backend == row.name) {
+      names_.emplace_back(row.name);
+    }
     known += text(", ", row.name);
   }
   if (names_.empty()) {
@@ -46,7 +54,7 @@ Runtime::Runtime(AgentOptions options)
 
 Backend& Runtime::backend(std::string_view name) {
   if (std::ranges::find(names_, name) == names_.end()) {
-    throw MismatchError("its backend is ", options_.backend, ", not ", printable(name));
+    throw MismatchError("the peer's backend is ", options_.backend, ", not ", printable(name));
   }
   const std::scoped_lock lock(mutex_);
   if (stopping_) throw CancelledError("the agent is closed");

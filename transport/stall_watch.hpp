@@ -19,6 +19,7 @@ class StallWatch {
   void watch(const std::shared_ptr<Path>& path) {
     if (std::exchange(armed_, true)) return;
     timer_.start(patience_ / kTicks, [this, path] {
+      if (reporting_) return;
       armed_ = false;
       if (!path->busy()) return;
       if (++idle_ticks_ <= kTicks) {
@@ -28,6 +29,13 @@ class StallWatch {
                                             " on the data path (frozen, or cut off)")});
       }
     });
+  }
+
+  /// Stops watching, and runs `report` a moment later. An owner that hangs up says why on the
+  /// control channel, which is a better message than the data path's own, if it is given time.
+  void after_grace(Task report) {
+    armed_ = reporting_ = true;
+    timer_.start(std::chrono::milliseconds(100), std::move(report));
   }
 
   void progress() { idle_ticks_ = 0; }
@@ -40,6 +48,7 @@ class StallWatch {
   Timer timer_;
   Duration patience_;
   bool armed_ = false;
+  bool reporting_ = false;
   int idle_ticks_ = 0;
 };
 

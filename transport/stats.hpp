@@ -18,6 +18,9 @@ struct BasicStats {
   /// Calls that posted a chain of work requests.
   Count doorbells{};
   Count completions{};
+  /// Times that a rail to some peer died, and that one came back.
+  Count rails_lost{};
+  Count rails_rejoined{};
 
   /// Calls `visit(name, field of each...)` for every field.
   template <class Visit, class... Stats>
@@ -30,6 +33,8 @@ struct BasicStats {
     visit("work_requests", stats.work_requests...);
     visit("doorbells", stats.doorbells...);
     visit("completions", stats.completions...);
+    visit("rails_lost", stats.rails_lost...);
+    visit("rails_rejoined", stats.rails_rejoined...);
   }
 };
 

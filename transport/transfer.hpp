@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 
 #include <towline/storage/layout/view.hpp>
@@ -20,6 +21,11 @@ struct TransferOptions {
   std::optional<Event> after = {};
   /// The deadline, counted from the call. A dead or frozen peer is an error without it too.
   std::optional<Duration> timeout = {};
+  /// Whether it passes the transfers that are not. By default, those of up to 4 MiB are.
+  std::optional<bool> urgent = {};
+  /// Compares checksums of both sides once the data has landed, and before the notice is sent.
+  /// A difference, from the path or from a source that changed meanwhile, is a ChecksumError.
+  bool checksum = false;
 };
 
 /// A copy under way, and the event of its end.
@@ -28,16 +34,31 @@ struct TransferOptions {
 /// after a failure the destination is undefined. Dropping the handle lets the transfer run on.
 class Transfer : public Event {
  public:
-  /// `request_stop` must make `ended` end soon, from any thread.
-  Transfer(const Event& ended, std::function<void()> request_stop)
-      : Event(ended.read_only()), request_stop_(std::move(request_stop)) {}
+  /// What carries a transfer out.
+  class Work {
+   public:
+    virtual ~Work() = default;
+    /// Makes the transfer end soon. From any thread.
+    virtual void request_stop() = 0;
+  };
+
+  /// The handle holds `keeper`.
+  Transfer(const Event& ended, std::weak_ptr<Work> work, std::shared_ptr<const void> keeper = {})
+      : Event(ended.read_only()), keeper_(std::move(keeper)), work_(std::move(work)) {}
+
+  /// The same transfer, by a handle that also holds `keeper`.
+  Transfer holding(std::shared_ptr<const void> keeper) const {
+    return {*this, work_,
+            std::make_shared<std::array<std::shared_ptr<const void>, 2>>(
+                std::array{keeper_, std::move(keeper)})};
+  }
 
   void set(Status) const = delete;
 
   /// Stops the transfer unless it has ended, and returns once its local memory is safe to reuse.
   void cancel() const {
     if (done()) return;
-    request_stop_();
+    if (const auto work = work_.lock()) work->request_stop();
     static_cast<void>(outcome());
   }
 
@@ -52,7 +73,8 @@ class Transfer : public Event {
   }
 
  private:
-  std::function<void()> request_stop_;
+  std::shared_ptr<const void> keeper_;
+  std::weak_ptr<Work> work_;
 };
 
 }  // namespace towline

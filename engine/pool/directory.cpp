@@ -6,6 +6,8 @@ namespace towline {
 namespace {
 
 constexpr size_t kMaxName = 1024;
+// Below this, mapping costs a reader more than copying.
+constexpr uint64_t kLeastShared = kMiB;
 
 /// The same bytes under an owner of their own. The writable registration dies with that owner, so a
 /// committed version is neither writable through an old key nor pinned twice.
@@ -52,7 +54,8 @@ std::shared_ptr<Directory::Content> Directory::reserve(std::string name, const L
 std::shared_ptr<Directory::Content> Directory::draft(std::string name, const Layout& layout) {
   Layout packed = pack_layout(layout);
   auto content = reserve(std::move(name), packed);
-  content->tensors = TensorSet::allocate(std::move(packed));
+  const Sharing sharing = packed.nbytes() < kLeastShared ? Sharing::kPrivate : Sharing::kShared;
+  content->tensors = TensorSet::allocate(std::move(packed), sharing);
   content->grant = agent_.expose(pool_protocol::grant_name(content->info.name, content->id),
                                  under_new_owner(content->tensors), true);
   return content;

@@ -59,7 +59,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   Transfer read(TensorSet into, std::optional<Event> after) const override {
     const Transfer read = node().read(pool_protocol::grant_name(info_.name, id_), std::move(into),
                                       {.after = std::move(after)});
-    return {read, [read, pin = shared_from_this()] { read.cancel(); }};
+    return read.holding(shared_from_this());
   }
 
  private:

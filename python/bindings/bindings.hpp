@@ -3,10 +3,13 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <map>
 #include <optional>
 
 #include <towline/common/units.hpp>
 #include <towline/common/wait.hpp>
+#include <towline/storage/memory/allocation.hpp>
+#include <towline/transport/options.hpp>
 
 namespace towline::python {
 
@@ -41,9 +44,16 @@ inline std::optional<Duration> to_duration(std::optional<double> seconds) {
   return from_seconds(*seconds);
 }
 
+inline Sharing to_sharing(bool shared) { return shared ? Sharing::kShared : Sharing::kPrivate; }
+
 /// Text that may hold a user's bytes.
 py::str to_str(std::string_view raw);
 
+/// An agent's options by name, as text.
+using Settings = std::map<std::string, std::string>;
+AgentOptions to_agent_options(const Settings& settings);
+
+void bind_group(py::module_& module);
 void bind_transport(py::module_& module);
 void bind_pool(py::module_& module);
 void bind_tensors(py::module_& module);

@@ -36,19 +36,20 @@ NamedTensors to_tensors(const py::dict& mapping) {
 /// Converts with the GIL held, and calls `function` without it.
 template <class Function>
 auto on_tensors(Function function) {
-  return [function](const py::dict& mapping) {
+  return [function](const py::dict& mapping, bool shared) {
     const NamedTensors tensors = to_tensors(mapping);
-    return blocking([&] { return function(tensors); });
+    return blocking([&] { return function(tensors, to_sharing(shared)); });
   };
 }
 
-Arena empty_arena(const std::vector<std::tuple<py::object, py::object, Dims>>& triples) {
+Arena empty_arena(const std::vector<std::tuple<py::object, py::object, Dims>>& triples,
+                  bool shared) {
   std::vector<Arena::Spec> specs;
   for (const auto& [name, dtype, shape] : triples) {
     if (!THPDtype_Check(dtype.ptr())) throw InvalidArgumentError("a dtype must be a torch.dtype");
     specs.push_back({to_name(name), reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type, shape});
   }
-  return Arena::empty(specs);
+  return Arena::empty(specs, to_sharing(shared));
 }
 
 void bind_arena(py::module_& module) {

@@ -8,7 +8,12 @@ namespace {
 
 void bind_storage(py::module_& module) {
   const py::class_<TensorSet> opaque(module, "TensorSet");
-  module.def("load", [](const std::string& path) { return load_safetensors(path); }, Blocks());
+  module.def(
+      "load",
+      [](const std::string& path, bool shared) {
+        return load_safetensors(path, to_sharing(shared));
+      },
+      Blocks());
   module.def(
       "save",
       [](const TensorSet& tensors, const std::string& path, std::optional<uint64_t> shard_size) {
@@ -55,33 +60,66 @@ std::optional<Dims> to_rows(std::optional<std::string_view> packed) {
 }
 
 Transfer start(const Peer& peer, bool write, std::string grant, const TensorSet& tensors,
-               std::optional<std::string_view> remote_rows,
-               std::optional<std::string_view> local_rows, int64_t dim,
-               std::optional<std::string> notice, std::optional<Event> after,
+               PrepareOptions what, std::optional<std::string> notice, std::optional<Event> after,
                std::optional<double> timeout) {
-  TransferOptions options{to_rows(remote_rows), to_rows(local_rows), dim,
-                          std::move(notice),    std::move(after),    to_duration(timeout)};
+  TransferOptions options{std::move(what.remote_rows),
+                          std::move(what.local_rows),
+                          what.dim,
+                          std::move(notice),
+                          std::move(after),
+                          to_duration(timeout),
+                          what.urgent,
+                          what.checksum};
   return (peer.*(write ? &Peer::write : &Peer::read))(std::move(grant), tensors,
                                                       std::move(options));
 }
 
-Agent make_agent(const std::map<std::string, std::string>& settings) {
-  AgentOptions options;
-  for (const auto& [name, value] : settings) set_option(options, name, value);
-  return blocking([&] { return Agent(std::move(options)); });
+Prepared prepare(const Peer& peer, bool write, std::string grant, const TensorSet& tensors,
+                 PrepareOptions what) {
+  return (peer.*(write ? &Peer::prepare_write : &Peer::prepare_read))(std::move(grant), tensors,
+                                                                      std::move(what));
+}
+
+void bind_prepared(py::module_& module) {
+  py::class_<PrepareOptions>(module, "PrepareOptions")
+      .def(py::init([](std::optional<std::string_view> remote_rows,
+                       std::optional<std::string_view> local_rows, int64_t dim,
+                       std::optional<bool> urgent, bool checksum) {
+        return PrepareOptions{to_rows(remote_rows), to_rows(local_rows), dim, urgent, checksum};
+      }));
+  py::class_<Prepared>(module, "Prepared", Handle())
+      .def(
+          "run",
+          [](const Prepared& prepared, std::optional<std::string> notice,
+             std::optional<Event> after, std::optional<double> timeout) {
+            return prepared.run({std::move(notice), std::move(after), to_duration(timeout)});
+          },
+          Blocks());
+}
+
+Agent make_agent(const Settings& settings) {
+  return blocking([&] { return Agent(to_agent_options(settings)); });
 }
 
 }  // namespace
 
+AgentOptions to_agent_options(const Settings& settings) {
+  AgentOptions options;
+  for (const auto& [name, value] : settings) set_option(options, name, value);
+  return options;
+}
+
 void bind_transport(py::module_& module) {
   bind_storage(module);
   bind_events(module);
+  bind_prepared(module);
   py::class_<Grant>(module, "Grant", Handle()).def("revoke", &Grant::revoke, Blocks());
   py::class_<Peer>(module, "Peer", Handle())
       .def_property_readonly("address", &Peer::address)
       .def_property_readonly("backend", &Peer::backend)
       .def_property_readonly("route", [](const Peer& peer) { return to_str(peer.route()); })
       .def("start", start, Blocks())
+      .def("prepare", prepare, Blocks())
       .def("close", &Peer::close, Blocks());
   py::class_<Agent>(module, "Agent", Handle())
       .def(py::init(&make_agent))

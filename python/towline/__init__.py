@@ -7,36 +7,43 @@ from ._core import Event, Transfer
 from ._errors import (
     AccessError,
     CancelledError,
+    ChecksumError,
     ConnectionError,
     Error,
     FormatError,
     InvalidArgumentError,
     MismatchError,
     NotFoundError,
+    RankError,
     ResourceError,
     RevokedError,
     TimeoutError,
 )
+from ._group import Group
 from ._model import meta_parameters
 from ._offload import Streamer, offload
 from ._pool import Pool, VersionInfo, Weights
-from ._transport import Agent, Grant, Peer
+from ._transport import Agent, Grant, Peer, Prepared
 
 __all__ = [
     "AccessError",
     "Agent",
     "Arena",
     "CancelledError",
+    "ChecksumError",
     "ConnectionError",
     "Error",
     "Event",
     "FormatError",
     "Grant",
+    "Group",
     "InvalidArgumentError",
     "MismatchError",
     "NotFoundError",
     "Peer",
     "Pool",
+    "Prepared",
+    "RankError",
     "ResourceError",
     "RevokedError",
     "Streamer",

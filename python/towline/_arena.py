@@ -11,7 +11,11 @@ Tensors = torch.Tensor | Mapping[str, torch.Tensor]
 
 
 class Arena(Mapping[str, torch.Tensor]):
-    """Named tensors in one allocation, grouped by dtype. Each tensor keeps the memory alive."""
+    """Named tensors in one allocation, grouped by dtype. Each tensor keeps the memory alive.
+
+    Peers on this host read a `shared` arena through a read-only mapping, which is the fastest way
+    and needs no ptrace. A forked child shares it too, and gets no copy.
+    """
 
     def __init__(self, core: _core.Arena) -> None:
         if not isinstance(core, _core.Arena):
@@ -20,22 +24,24 @@ class Arena(Mapping[str, torch.Tensor]):
         self._tensors = core.tensors()
 
     @classmethod
-    def pack(cls, tensors: Tensors) -> "Arena":
+    def pack(cls, tensors: Tensors, *, shared: bool = False) -> "Arena":
         """A copy of `tensors`. Dense ones keep their strides, and aliases stay aliases."""
-        return cls(_core.Arena.pack(as_dict(tensors)))
+        return cls(_core.Arena.pack(as_dict(tensors), bool(shared)))
 
     @classmethod
-    def adopt(cls, model: torch.nn.Module | Tensors) -> "Arena":
+    def adopt(cls, model: torch.nn.Module | Tensors, *, shared: bool = False) -> "Arena":
         """Moves a module's parameters and buffers into an arena. They stay the same objects."""
         if isinstance(model, torch.nn.Module):
             model = {
                 **dict(model.named_parameters(remove_duplicate=False)),
                 **dict(model.named_buffers(remove_duplicate=False)),
             }
-        return cls(_core.Arena.adopt(as_dict(model)))
+        return cls(_core.Arena.adopt(as_dict(model), bool(shared)))
 
     @classmethod
-    def empty(cls, specs: Mapping[str, tuple[torch.dtype, Sequence[int]]]) -> "Arena":
+    def empty(
+        cls, specs: Mapping[str, tuple[torch.dtype, Sequence[int]]], *, shared: bool = False
+    ) -> "Arena":
         """Zeroed tensors, from a `(dtype, shape)` for each name."""
         if not isinstance(specs, Mapping):
             raise InvalidArgumentError("expected a mapping of names to (dtype, shape)")
@@ -47,7 +53,7 @@ class Arena(Mapping[str, torch.Tensor]):
                     triples.append((name, dtype, sizes))
                 case _:
                     raise InvalidArgumentError(f"{name!r} needs a (dtype, shape), not {spec!r}")
-        return cls(_core.Arena.empty(triples))
+        return cls(_core.Arena.empty(triples, bool(shared)))
 
     @property
     def nbytes(self) -> int:
@@ -98,9 +104,9 @@ def borrow_values(tensors: Tensors) -> _core.TensorSet:
     return borrow(tensors) if isinstance(tensors, Arena) else _core.borrow_values(as_dict(tensors))
 
 
-def load(path: _arguments.Path) -> Arena:
+def load(path: _arguments.Path, *, shared: bool = False) -> Arena:
     """Reads a safetensors file, a shard index, or a folder that holds either."""
-    return Arena(_core.Arena(_core.load(_arguments.path(path))))
+    return Arena(_core.Arena(_core.load(_arguments.path(path), bool(shared))))
 
 
 def save(

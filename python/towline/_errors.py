@@ -49,6 +49,14 @@ class ResourceError(Error):
     """Memory, disk, a port or a device is missing or used up."""
 
 
+class ChecksumError(Error):
+    """The bytes that landed are not the source's."""
+
+
+class RankError(Error):
+    """Another rank of the group raised an exception."""
+
+
 # In the order of `Code` in common/error.hpp.
 _BY_CODE = (
     Error,
@@ -62,6 +70,9 @@ _BY_CODE = (
     RevokedError,
     FormatError,
     ResourceError,
+    Error,
+    ChecksumError,
+    RankError,
 )
 
 for _type in _BY_CODE:

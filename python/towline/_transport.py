@@ -2,7 +2,7 @@
 
 import atexit
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -15,14 +15,24 @@ Rows = Sequence[int] | torch.Tensor
 Setting = str | int | float | None
 _Self = TypeVar("_Self", bound="Closing")
 
-_open_agents: "weakref.WeakSet[_core.Agent]" = weakref.WeakSet()
+_to_close: "weakref.WeakSet[_core.Agent | _core.Group]" = weakref.WeakSet()
+
+
+def close_at_exit(core: _core.Agent | _core.Group) -> None:
+    """Transport threads may need the interpreter to free a tensor, so they must end before it."""
+    _to_close.add(core)
 
 
 @atexit.register
-def _close_agents() -> None:
-    # Transport threads may need the interpreter to free a tensor, so they must end before it does.
-    for agent in list(_open_agents):
-        agent.close()
+def _close_all() -> None:
+    for core in list(_to_close):
+        core.close()
+
+
+def settings(options: Mapping[str, Setting]) -> dict[str, str]:
+    if options.get("token") is not None:
+        _arguments.text(options["token"], "the token")
+    return {name: str(value) for name, value in options.items() if value is not None}
 
 
 class Closing:
@@ -57,6 +67,50 @@ class Grant:
         self.revoke()
 
 
+def _what(
+    remote_rows: Rows | None, local_rows: Rows | None, dim: int, urgent: bool | None, checksum: bool
+) -> _core.PrepareOptions:
+    return _core.PrepareOptions(
+        _arguments.rows(remote_rows, "remote_rows"),
+        _arguments.rows(local_rows, "local_rows"),
+        _arguments.whole_number(dim, "dim", least=-64),
+        None if urgent is None else bool(urgent),
+        bool(checksum),
+    )
+
+
+def _when(
+    notice: bytes | None, after: _core.Event | None, timeout: float | None
+) -> tuple[bytes | None, _core.Event | None, float | None]:
+    if not isinstance(notice, bytes | bytearray | None):
+        raise InvalidArgumentError(f"a notice is bytes, not {type(notice).__name__}")
+    if not isinstance(after, _core.Event | None):
+        raise InvalidArgumentError(f"`after` is a towline.Event, not {type(after).__name__}")
+    return notice, after, _arguments.seconds(timeout)
+
+
+def _name(name: str) -> str:
+    return _arguments.text(name, "a grant's name")
+
+
+class Prepared:
+    """A transfer that has been planned once, to be run many times. It holds its tensors."""
+
+    def __init__(self, peer: "Peer", core: _core.Prepared) -> None:
+        self._peer = peer
+        self._core = core
+
+    def run(
+        self,
+        *,
+        notice: bytes | None = None,
+        after: _core.Event | None = None,
+        timeout: float | None = None,
+    ) -> _core.Transfer:
+        """Starts one run. See `Peer.read`."""
+        return self._core.run(*_when(notice, after, timeout))
+
+
 class Peer(Closing):
     """A connection to another agent."""
 
@@ -70,12 +124,12 @@ class Peer(Closing):
 
     @property
     def backend(self) -> str:
-        """`verbs` or `tcp`."""
+        """The one in use now: `shm`, `verbs`, `tcp` or `ucx`."""
         return self._core.backend
 
     @property
     def route(self) -> str:
-        """The device or sockets in use, and why any better backend was passed over."""
+        """The devices or sockets in use now, and why any better backend is not."""
         return self._core.route
 
     def read(
@@ -89,15 +143,21 @@ class Peer(Closing):
         notice: bytes | None = None,
         after: _core.Event | None = None,
         timeout: float | None = None,
+        urgent: bool | None = None,
+        checksum: bool = False,
     ) -> _core.Transfer:
         """Starts filling each tensor of `into` from its namesake in the peer's grant `name`.
 
         With rows, only `remote_rows[i]` moves, to `local_rows[i]`, counted along `dim`. Nothing
         moves before `after` has ended. The peer gets `notice` once the data has landed. `timeout`
         is the deadline in seconds. What the peer refuses is raised by the transfer's `wait`.
+
+        An `urgent` transfer passes the others; by default, those of up to 4 MiB are. With
+        `checksum`, both sides' bytes are compared at the end, and a difference is a ChecksumError.
         """
-        return self._start(
-            False, name, borrow(into), remote_rows, local_rows, dim, notice, after, timeout
+        what = _what(remote_rows, local_rows, dim, urgent, checksum)
+        return self._core.start(
+            False, _name(name), borrow(into), what, *_when(notice, after, timeout)
         )
 
     def write(
@@ -111,39 +171,44 @@ class Peer(Closing):
         notice: bytes | None = None,
         after: _core.Event | None = None,
         timeout: float | None = None,
+        urgent: bool | None = None,
+        checksum: bool = False,
     ) -> _core.Transfer:
         """Starts copying each tensor to its namesake in a writable grant. See `read`."""
         # Behind a gate the values may not be there yet, so they cannot be worked out now.
         source = borrow_values(tensors) if after is None else borrow(tensors)
-        return self._start(True, name, source, remote_rows, local_rows, dim, notice, after, timeout)
+        what = _what(remote_rows, local_rows, dim, urgent, checksum)
+        return self._core.start(True, _name(name), source, what, *_when(notice, after, timeout))
 
-    def _start(
+    def prepare_read(
         self,
-        write: bool,
         name: str,
-        tensors: _core.TensorSet,
-        remote_rows: Rows | None,
-        local_rows: Rows | None,
-        dim: int,
-        notice: bytes | None,
-        after: _core.Event | None,
-        timeout: float | None,
-    ) -> _core.Transfer:
-        if not isinstance(notice, bytes | bytearray | None):
-            raise InvalidArgumentError(f"a notice is bytes, not {type(notice).__name__}")
-        if not isinstance(after, _core.Event | None):
-            raise InvalidArgumentError(f"`after` is a towline.Event, not {type(after).__name__}")
-        return self._core.start(
-            write,
-            _arguments.text(name, "a grant's name"),
-            tensors,
-            _arguments.rows(remote_rows, "remote_rows"),
-            _arguments.rows(local_rows, "local_rows"),
-            _arguments.whole_number(dim, "dim", least=-64),
-            notice,
-            after,
-            _arguments.seconds(timeout),
-        )
+        into: Tensors,
+        *,
+        remote_rows: Rows | None = None,
+        local_rows: Rows | None = None,
+        dim: int = 0,
+        urgent: bool | None = None,
+        checksum: bool = False,
+    ) -> Prepared:
+        """Plans a `read`. It waits for the peer, and raises what that refuses."""
+        what = _what(remote_rows, local_rows, dim, urgent, checksum)
+        return Prepared(self, self._core.prepare(False, _name(name), borrow(into), what))
+
+    def prepare_write(
+        self,
+        name: str,
+        tensors: Tensors,
+        *,
+        remote_rows: Rows | None = None,
+        local_rows: Rows | None = None,
+        dim: int = 0,
+        urgent: bool | None = None,
+        checksum: bool = False,
+    ) -> Prepared:
+        """Plans a `write`. Each run sends what the tensors hold at the time."""
+        what = _what(remote_rows, local_rows, dim, urgent, checksum)
+        return Prepared(self, self._core.prepare(True, _name(name), borrow(tensors), what))
 
     def close(self) -> None:
         """Fails the transfers under way and disconnects."""
@@ -169,10 +234,8 @@ class Agent(Closing):
         **options: Setting,
     ) -> None:
         options.update(listen=listen or "", backend=backend, advertise=advertise, token=token)
-        if token is not None:
-            _arguments.text(token, "the token")
-        self._core = _core.Agent({k: str(v) for k, v in options.items() if v is not None})
-        _open_agents.add(self._core)
+        self._core = _core.Agent(settings(options))
+        close_at_exit(self._core)
 
     @property
     def address(self) -> str:
@@ -181,8 +244,7 @@ class Agent(Closing):
 
     def expose(self, name: str, tensors: Tensors, writable: bool = False) -> Grant:
         """Lets peers read `tensors`, and write them if `writable`. Resizing them is refused."""
-        _arguments.text(name, "a grant's name")
-        return Grant(self, name, self._core.expose(name, borrow(tensors), writable))
+        return Grant(self, name, self._core.expose(_name(name), borrow(tensors), writable))
 
     def connect(self, address: str) -> Peer:
         return Peer(self, self._core.connect(_arguments.text(address, "an address")))

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include <towline/common/error.hpp>
 #include <towline/storage/layout/plan.hpp>
 
 namespace towline {
@@ -59,6 +60,7 @@ void Plan::add(const Run& run, Region padding) {
       return;
     }
   }
+  if (runs_.size() == runs_.capacity()) reserve(1);
   runs_.push_back(run);
 }
 
@@ -78,12 +80,20 @@ void Plan::add(const View& source, const View& destination, Region padding) {
   run.count = axes[1].size;
   run.source_stride = axes[1].source;
   run.destination_stride = axes[1].destination;
+  uint64_t repeats = 1;
+  for (const Axis& axis : std::span(axes).subspan(2)) repeats *= axis.size;
+  reserve(repeats);
   add_repeated(*this, run, std::span(axes).subspan(2));
 }
 
-void Plan::reserve(size_t more) {
-  const size_t needed = runs_.size() + more;
-  if (needed > runs_.capacity()) runs_.reserve(std::max(needed, 2 * runs_.capacity()));
+void Plan::reserve(uint64_t count, uint64_t each) {
+  if (each != 0 && count > (kMaxRuns - runs_.size()) / each) {
+    throw ResourceError("the copy has more than ", kMaxRuns,
+                        " scattered pieces (split it, or make the tensors contiguous)");
+  }
+  const size_t needed = runs_.size() + count * each;
+  if (needed <= runs_.capacity()) return;
+  runs_.reserve(std::clamp<size_t>(2 * runs_.capacity(), needed, kMaxRuns));
 }
 
 void copy_pieces(Plan::Cursor& cursor, const Memory& source, const Memory& destination,

@@ -29,6 +29,9 @@ struct Piece {
 /// Which bytes go where, as offsets into two Memories.
 class Plan {
  public:
+  /// The most runs in one plan, which take 768 MiB. Adding more throws ResourceError.
+  static constexpr uint64_t kMaxRuns = uint64_t{1} << 24U;
+
   /// Adds a run, and joins it to the last one where they are adjacent on both sides.
   /// They may also be joined across `padding`: destination bytes that are free to overwrite.
   void add(const Run& run, Region padding = {});
@@ -37,8 +40,9 @@ class Plan {
   /// destination's order. A dimension that is expanded in the destination is copied once.
   void add(const View& source, const View& destination, Region padding = {});
 
-  /// Makes room for `more` runs. Growing by steps costs more than planning scattered rows does.
-  void reserve(size_t more);
+  /// Makes room for `count` times `each` more runs, or refuses them before any is made. Growing by
+  /// steps costs more than planning scattered rows does.
+  void reserve(uint64_t count, uint64_t each = 1);
 
   const std::vector<Run>& runs() const { return runs_; }
   uint64_t nbytes() const { return nbytes_; }
@@ -46,6 +50,7 @@ class Plan {
   /// Walks a plan's pieces in order. The plan must outlive it.
   class Cursor {
    public:
+    Cursor() = default;
     explicit Cursor(const Plan& plan) : next_(plan.runs_.begin()), end_(plan.runs_.end()) {}
 
     bool done() const { return next_ == end_; }

@@ -237,7 +237,7 @@ class Planner {
     destination.shape[dim] = 1;
     Plan first_row;
     first_row.add(source, destination);
-    plan_.reserve(count * first_row.runs().size());
+    plan_.reserve(count, first_row.runs().size());
     const uint64_t source_step = source.strides[dim] * source.dtype.size();
     const uint64_t destination_step = destination.strides[dim] * destination.dtype.size();
     for (int64_t i = 0; i < count; ++i) {

@@ -148,7 +148,7 @@ bool same_contents(const Stored& first, const Stored& second) {
 
 }  // namespace
 
-TensorSet load_safetensors(const fs::path& path) {
+TensorSet load_safetensors(const fs::path& path, Sharing sharing) {
   std::error_code ignored;
   const fs::path file = fs::is_directory(path, ignored) ? find_checkpoint(path) : path;
   const std::vector<Stored> stored =
@@ -173,7 +173,7 @@ TensorSet load_safetensors(const fs::path& path) {
     earlier.emplace(tensor.entry->name, entries.size());
     entries.push_back(std::move(entry));
   }
-  TensorSet tensors = TensorSet::allocate(pack_layout(Layout(std::move(entries))));
+  TensorSet tensors = TensorSet::allocate(pack_layout(Layout(std::move(entries))), sharing);
   for (const Stored* tensor : to_read) {
     tensor->file->read(tensor->entry->view.offset, tensors.bytes(tensor->entry->name));
   }

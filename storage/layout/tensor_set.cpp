@@ -18,13 +18,13 @@ TensorSet::TensorSet(std::shared_ptr<const Layout> layout, Memory memory)
   }
 }
 
-TensorSet TensorSet::allocate(std::shared_ptr<const Layout> layout) {
-  Memory memory(Allocation::create(layout->nbytes()));
+TensorSet TensorSet::allocate(std::shared_ptr<const Layout> layout, Sharing sharing) {
+  Memory memory(Allocation::create(layout->nbytes(), sharing));
   return {std::move(layout), std::move(memory)};
 }
 
-TensorSet TensorSet::allocate(Layout layout) {
-  return allocate(std::make_shared<const Layout>(std::move(layout)));
+TensorSet TensorSet::allocate(Layout layout, Sharing sharing) {
+  return allocate(std::make_shared<const Layout>(std::move(layout)), sharing);
 }
 
 std::span<std::byte> TensorSet::bytes(std::string_view name) const {
@@ -39,12 +39,16 @@ std::span<std::byte> TensorSet::bytes(std::string_view name) const {
   return found.first(region.size);
 }
 
-TensorSet TensorSet::packed() const {
-  TensorSet copy = allocate(pack_layout(*layout_));
-  const Plan plan = plan_copy(*layout_, copy.layout());
-  Plan::Cursor cursor(plan);
-  copy_pieces(cursor, memory_, copy.memory_);
+TensorSet TensorSet::packed(Sharing sharing) const {
+  TensorSet copy = allocate(pack_layout(*layout_), sharing);
+  copy_to(copy);
   return copy;
+}
+
+void TensorSet::copy_to(const TensorSet& into) const {
+  const Plan plan = plan_copy(*layout_, into.layout());
+  Plan::Cursor cursor(plan);
+  copy_pieces(cursor, memory_, into.memory_);
 }
 
 }  // namespace towline

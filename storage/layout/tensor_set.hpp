@@ -17,8 +17,9 @@ class TensorSet {
   TensorSet(std::shared_ptr<const Layout> layout, Memory memory);
 
   /// Zeroed tensors in one new allocation.
-  static TensorSet allocate(std::shared_ptr<const Layout> layout);
-  static TensorSet allocate(Layout layout);
+  static TensorSet allocate(std::shared_ptr<const Layout> layout,
+                            Sharing sharing = Sharing::kPrivate);
+  static TensorSet allocate(Layout layout, Sharing sharing = Sharing::kPrivate);
 
   const Layout& layout() const { return *layout_; }
   const std::shared_ptr<const Layout>& shared_layout() const { return layout_; }
@@ -27,8 +28,11 @@ class TensorSet {
   /// The bytes of a tensor's region. Throws unless the tensor exists and lies in one span.
   std::span<std::byte> bytes(std::string_view name) const;
 
+  /// Fills each tensor of `into` from its namesake here, on this thread. Throws for a mismatch.
+  void copy_to(const TensorSet& into) const;
+
   /// A copy in one new allocation, laid out by `pack_layout`.
-  TensorSet packed() const;
+  TensorSet packed(Sharing sharing = Sharing::kPrivate) const;
 
  private:
   std::shared_ptr<const Layout> layout_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <span>
 #include <vector>
@@ -30,6 +31,10 @@ class Memory {
 
   uint64_t size() const { return state_ ? state_->starts.back() : 0; }
   std::span<const Span> spans() const;
+  /// Whether `offsets`, which may be any numbers at all, name bytes of this memory.
+  bool holds(Region offsets) const {
+    return offsets.start <= size() && offsets.size <= size() - offsets.start;
+  }
 
   /// Turns offsets into pointers: in constant time while they advance, else by bisection.
   /// One thread at a time. The Memory must outlive it.
@@ -43,6 +48,17 @@ class Memory {
       if (offset < state.starts[index_] || offset >= state.starts[index_ + 1]) seek(offset);
       return {state.spans[index_].data + (offset - state.starts[index_]),
               state.starts[index_ + 1] - offset};
+    }
+
+    /// Calls `visit` on each stretch of `offsets` that is contiguous in memory.
+    template <class Visit>
+    void each_part(Region offsets, Visit visit) {
+      for (uint64_t next = offsets.start; next < offsets.end();) {
+        const std::span rest = at(next);
+        const std::span part = rest.first(std::min(rest.size(), offsets.end() - next));
+        visit(part);
+        next += part.size();
+      }
     }
 
     /// The span that `at` found last.

@@ -17,15 +17,17 @@ NamedTensors resolved(NamedTensors tensors) {
   return tensors;
 }
 
-Arena Arena::pack(const NamedTensors& tensors) { return Arena(borrow(resolved(tensors)).packed()); }
+Arena Arena::pack(const NamedTensors& tensors, Sharing sharing) {
+  return Arena(borrow(resolved(tensors)).packed(sharing));
+}
 
-Arena Arena::adopt(const NamedTensors& tensors) {
-  Arena arena = pack(tensors);
+Arena Arena::adopt(const NamedTensors& tensors, Sharing sharing) {
+  Arena arena = pack(tensors, sharing);
   Residency(tensors, "").attach(arena);
   return arena;
 }
 
-Arena Arena::empty(const std::vector<Spec>& specs) {
+Arena Arena::empty(const std::vector<Spec>& specs, Sharing sharing) {
   std::vector<Layout::Entry> entries;
   for (const Spec& spec : specs) {
     attempt(
@@ -33,7 +35,7 @@ Arena Arena::empty(const std::vector<Spec>& specs) {
         .within(text("tensor ", quote(spec.name)))
         .check();
   }
-  return Arena(TensorSet::allocate(pack_separately(std::move(entries))));
+  return Arena(TensorSet::allocate(pack_separately(std::move(entries)), sharing));
 }
 
 Arena::Arena(TensorSet tensors) : set_(std::move(tensors)) {

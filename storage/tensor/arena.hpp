@@ -16,11 +16,11 @@ class Arena {
   };
 
   /// A copy of `tensors`.
-  static Arena pack(const NamedTensors& tensors);
+  static Arena pack(const NamedTensors& tensors, Sharing sharing = Sharing::kPrivate);
   /// Packs `tensors`, then points each of them into the arena, so that they keep their identity.
-  static Arena adopt(const NamedTensors& tensors);
+  static Arena adopt(const NamedTensors& tensors, Sharing sharing = Sharing::kPrivate);
   /// Zeroed row-major tensors. Memory is only taken as it is written.
-  static Arena empty(const std::vector<Spec>& specs);
+  static Arena empty(const std::vector<Spec>& specs, Sharing sharing = Sharing::kPrivate);
 
   /// Views of tensors that are already in one allocation, as a pull or a load gives them.
   explicit Arena(TensorSet tensors);

@@ -21,7 +21,7 @@ def pytest_configure(config):
         if not name.startswith("TOWLINE_TEST_"):
             del os.environ[name]
     os.environ["TOWLINE_TOKEN"] = "test"
-    os.environ["TOWLINE_BACKEND"] = os.environ.get("TOWLINE_TEST_BACKEND", "tcp")
+    os.environ["TOWLINE_BACKEND"] = os.environ.get("TOWLINE_TEST_BACKEND", "auto")
 
 
 def pytest_runtest_setup(item):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,15 +18,20 @@ from tensors import assert_same, awkward
 import towline
 
 
+@pytest.fixture(params=["shm", "tcp", "ucx"])
+def backend(request):
+    return request.param
+
+
 @pytest.fixture
-def owner():
-    with towline.Agent() as agent:
+def owner(backend):
+    with towline.Agent(backend=backend) as agent:
         yield agent
 
 
 @pytest.fixture
-def peer(owner):
-    with towline.Agent(listen=None) as agent:
+def peer(owner, backend):
+    with towline.Agent(listen=None, backend=backend) as agent:
         yield agent.connect(owner.address)
 
 
@@ -48,6 +54,39 @@ def test_one_tensor_with_a_gate_and_a_notice(owner, peer):
     assert torch.equal(theirs, mine)
     with pytest.raises(towline.InvalidArgumentError, match="ends by itself"):
         transfer.set()
+
+
+def test_a_prepared_transfer_runs_again_and_again(owner, peer):
+    theirs, mine = torch.zeros(6, 4), torch.zeros(3, 4)
+    owner.expose("kv", theirs, writable=True)
+    read = peer.prepare_read("kv", mine, remote_rows=[5, 0, 2], checksum=True)
+    write = peer.prepare_write("kv", mine, remote_rows=[1, 3, 4], urgent=False)
+    for step in range(3):
+        theirs.normal_()
+        write.run(after=read.run(timeout=30), notice=b"%d" % step).wait()
+        assert owner.next_notice(timeout=30) == b"%d" % step
+        assert torch.equal(theirs[[1, 3, 4]], theirs[[5, 0, 2]])
+    with pytest.raises(RuntimeError, match="not resizable"):
+        mine.resize_(100)
+    with pytest.raises(towline.MismatchError, match="shape"):
+        peer.prepare_read("kv", mine)
+
+
+def test_a_shared_arena_is_mapped_by_a_peer_on_this_host():
+    def mappings():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return sorted(line.split()[1] for line in lines if "memfd:towline" in line)
+
+    gc.collect()
+    before = mappings()
+    source = towline.Arena.pack(awkward(), shared=True)
+    into = towline.Arena.empty({name: (each.dtype, each.shape) for name, each in source.items()})
+    with towline.Agent() as agent, agent.expose("w", dict(source)):
+        peer = agent.connect(agent.address)
+        peer.read("w", into, checksum=True).wait()
+        assert peer.backend == "shm"
+        assert mappings() == sorted([*before, "r--s", "rw-s"])
+    assert_same(into, source)
 
 
 def test_any_strides_on_either_side(owner, peer):

@@ -3,22 +3,22 @@
 #include <towline/transport/agent.hpp>
 
 #include "support/expect.hpp"
+#include "support/machine.hpp"
 #include "support/patterns.hpp"
 
 namespace towline::test {
 
-inline bool in_guest() { return !environment("TOWLINE_TEST_IN_GUEST").empty(); }
-
 inline AgentOptions options_for(std::string backend) {
   AgentOptions options{.backend = std::move(backend), .token = "test"};
-  options.connect_timeout = options.peer_timeout = 60s;
+  options.connect_timeout = options.peer_timeout = options.rail_timeout = 60s;
+  if (options.backend == "ucx" && in_guest()) options.device = "rxe0";
   return options;
 }
 
 /// Skips a test whose backend is not at hand. The `verbs` tests reshape the network, so they run
 /// only in the guest.
 #define REQUIRE_BACKEND(name) \
-  if (std::string_view(name) == "verbs" && !in_guest()) GTEST_SKIP() << "runs in softroce.suite"
+  if (std::string_view(name) == "verbs" && !in_guest()) GTEST_SKIP() << "runs in softroce.verbs"
 
 /// A test that every backend must pass.
 class BackendTest : public ::testing::TestWithParam<std::string> {
@@ -26,6 +26,9 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
   void SetUp() override { REQUIRE_BACKEND(GetParam()); }
 
   static AgentOptions options() { return options_for(GetParam()); }
+
+  /// Whether a device moves the bytes, with no help from the owner's process.
+  static bool uses_nic() { return in_guest() && (GetParam() == "verbs" || GetParam() == "ucx"); }
 
   /// For a test that waits for a peer to be given up on.
   static AgentOptions impatient() {
@@ -38,8 +41,12 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
   static constexpr int64_t kLarge = 12 * kMiB + 13;
 };
 
-#define ON_EVERY_BACKEND(Suite)                                        \
-  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("tcp", "verbs"), \
-                           [](const auto& instance) { return instance.param; })
+inline std::string name_of_backend(const ::testing::TestParamInfo<std::string>& instance) {
+  return instance.param;
+}
+
+#define ON_EVERY_BACKEND(Suite)                                                      \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("shm", "tcp", "ucx", "verbs"), \
+                           name_of_backend)
 
 }  // namespace towline::test

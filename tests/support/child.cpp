@@ -1,19 +1,21 @@
 #include "support/child.hpp"
 
 #include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <array>
 #include <csignal>
 #include <filesystem>
+#include <iostream>
 #include <vector>
 
 #include <towline/common/error.hpp>
 
 namespace towline::test {
 
-Child::Child(const AgentOptions& options) {
+Child::Child(const AgentOptions& options, const std::string& program) {
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     throw_errno(errno, "socketpair");
@@ -22,9 +24,12 @@ Child::Child(const AgentOptions& options) {
   Descriptor theirs(ends[1]);
 
   std::vector<std::string> words{
-      std::filesystem::read_symlink("/proc/self/exe").replace_filename("remote_agent"),
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename(program),
       "backend=" + options.backend,
       "token=" + options.token,
+      "device=" + options.device,
+      text("rail_timeout=", to_seconds(options.rail_timeout)),
+      text("revoke_timeout=", to_seconds(options.revoke_timeout)),
       "listen=" + options.listen,
       text("peer_timeout=", to_seconds(options.peer_timeout)),
       text("connect_timeout=", to_seconds(options.connect_timeout))};
@@ -32,13 +37,12 @@ Child::Child(const AgentOptions& options) {
   for (size_t i = 0; i < words.size(); ++i) arguments[i] = words[i].data();
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);
-  for (const int standard : {0, 1}) {
-    ::posix_spawn_file_actions_adddup2(&actions, theirs.get(), standard);
-  }
+  // It answers there too, since UCX logs to standard output.
+  ::posix_spawn_file_actions_adddup2(&actions, theirs.get(), STDIN_FILENO);
   const int reason =
       ::posix_spawn(&process_, arguments[0], &actions, nullptr, arguments.data(), environ);
   ::posix_spawn_file_actions_destroy(&actions);
-  if (reason != 0) throw_errno(reason, "cannot start remote_agent");
+  if (reason != 0) throw_errno(reason, "cannot start " + program);
   theirs = {};
   address_ = read_line();
 }
@@ -53,10 +57,12 @@ std::string Child::ask(const std::string& command) {
 
 std::string Child::read_line() {
   std::string line;
+  const timeval patience{600, 0};
+  ::setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
   for (char c = 0; ::read(socket_.get(), &c, 1) == 1; line += c) {
     if (c == '\n') return line;
   }
-  throw ConnectionError("remote_agent ended");
+  throw ConnectionError("the child process ended, or hangs");
 }
 
 void Child::freeze() const {
@@ -64,13 +70,34 @@ void Child::freeze() const {
   ::waitpid(process_, nullptr, WUNTRACED);
 }
 
-void Child::thaw() const { ::kill(process_, SIGCONT); }
+void Child::thaw() const {
+  if (process_ != 0) ::kill(process_, SIGCONT);
+}
 
 void Child::kill() {
   if (process_ == 0) return;
   ::kill(process_, SIGKILL);
   ::waitpid(process_, nullptr, 0);
   process_ = 0;
+}
+
+void answer_parent(const std::string& address,
+                   const std::function<std::string(std::istream&)>& obey) {
+  std::string answer = address + '\n';
+  for (std::string line; ::send(STDIN_FILENO, answer.data(), answer.size(), MSG_NOSIGNAL) > 0 &&
+                         std::getline(std::cin, line);) {
+    std::istringstream command(line);
+    answer = obey(command) + '\n';
+  }
+}
+
+AgentOptions child_options(std::span<char*> words) {
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  AgentOptions options;
+  for (const std::string_view word : words.subspan(1)) {
+    set_option(options, word.substr(0, word.find('=')), word.substr(word.find('=') + 1));
+  }
+  return options;
 }
 
 }  // namespace towline::test

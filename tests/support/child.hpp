@@ -2,6 +2,8 @@
 
 #include <sys/types.h>
 
+#include <functional>
+#include <istream>
 #include <string>
 
 #include <towline/common/descriptor.hpp>
@@ -13,7 +15,7 @@ namespace towline::test {
 /// it can be told.
 class Child {
  public:
-  explicit Child(const AgentOptions& options);
+  explicit Child(const AgentOptions& options, const std::string& program = "remote_agent");
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
   ~Child();
@@ -34,5 +36,12 @@ class Child {
   Descriptor socket_;
   std::string address_;
 };
+
+/// In the child: says `address`, and then answers each line until the parent has gone.
+void answer_parent(const std::string& address,
+                   const std::function<std::string(std::istream&)>& obey);
+
+/// In the child: the options that it was given. It will not outlive its parent.
+AgentOptions child_options(std::span<char*> words);
 
 }  // namespace towline::test

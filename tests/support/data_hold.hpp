@@ -1,43 +1,34 @@
 #pragma once
 
-#include <atomic>
+#include <optional>
 #include <string>
-#include <thread>
 
-#include <towline/common/descriptor.hpp>
+#include "support/relay.hpp"
 
 namespace towline::test {
 
-/// A blocking socket to a port on loopback.
-Descriptor connect_loopback(const std::string& address);
-
-/// A socket that listens on loopback, and its address.
-std::pair<Descriptor, std::string> listen_loopback();
-
-/// Holds up the data between one peer and an owner, while their control channel goes on.
-/// For `tcp` it is a relay. For `verbs`, the guest's router drops packets, which the NIC resends.
+/// Holds up the data between one peer and an owner in this process, while their control channel
+/// goes on. Streams go through a relay. Otherwise packets are dropped, and sent again later: by the
+/// guest's router for RDMA, and by a filter on the sockets that UCX made.
 class DataHold {
  public:
-  DataHold(std::string backend, std::string owner);
+  DataHold(const std::string& backend, const std::string& owner);
   DataHold(const DataHold&) = delete;
   DataHold& operator=(const DataHold&) = delete;
   ~DataHold();
 
   /// Where the one peer should connect.
-  const std::string& address() const { return address_; }
+  const std::string& address() const { return relay_ ? relay_->address() : owner_; }
 
-  void hold();
-  void release();
+  void hold() { set(true); }
+  void release() { set(false); }
 
  private:
-  void relay(const Descriptor& listener, const std::string& owner);
   void set(bool held);
 
-  std::string backend_;
-  std::string address_;
-  std::atomic<bool> held_ = false;
-  std::atomic<bool> stopped_ = false;
-  std::thread thread_;
+  std::string owner_;
+  std::optional<Relay> relay_;
+  bool held_ = false;
 };
 
 }  // namespace towline::test

@@ -1,19 +1,24 @@
 // The other process of a test: an agent that takes commands on standard input.
 //
 //   expose NAME SIZE SEED         a writable tensor "t0"
+//   share NAME SIZE SEED          the same, in shared memory
+//   revoke NAME
 //   holds NAME SEED               waits for a notice, then "yes" or "no"
 //   flood ADDRESS NAME SIZE SEED  writes once, and then again and again until a write fails
-//   outcome                       waits for the flood to end, and gives its error
+//   drain ADDRESS NAME SIZE SEED  the same with reads, which fail if they bring other bytes
+//   outcome                       waits for the flood or drain to end, and gives its error
+//   become USER                   takes another user's id
+//   limit-descriptors COUNT
 
-#include <sys/prctl.h>
+#include <sys/resource.h>
 
-#include <csignal>
 #include <future>
 #include <iostream>
 #include <map>
 
 #include <towline/transport/agent.hpp>
 
+#include "support/child.hpp"
 #include "support/patterns.hpp"
 
 namespace towline::test {
@@ -32,31 +37,45 @@ class Puppet {
     int64_t size = 0;
     uint64_t seed = 0;
     line >> verb;
-    if (verb == "expose" && line >> name >> size >> seed) {
-      agent_.expose(name, tensors_[name] = shaped({size}, seed), true).keep();
+    if ((verb == "expose" || verb == "share") && line >> name >> size >> seed) {
+      tensors_[name] =
+          shaped({size}, seed).packed(verb == "share" ? Sharing::kShared : Sharing::kPrivate);
+      grants_.emplace(name, agent_.expose(name, tensors_[name], true));
       return "ok";
     }
+    if (verb == "revoke" && line >> name) return grants_.erase(name) == 1 ? "ok" : "no such grant";
     if (verb == "holds" && line >> name >> seed) {
       agent_.next_notice();
       return holds(tensors_.at(name), seed) ? "yes" : "no";
     }
-    if (verb == "flood" && line >> address >> name >> size >> seed) {
-      const auto write = [peer = agent_.connect(address), name, from = shaped({size}, seed)] {
-        return peer.write(name, from).outcome();
-      };
-      write().check();
-      flood_ = std::async(std::launch::async, [write] {
-        Status status;
-        while (status.ok()) status = write();
-        return status.message();
+    if ((verb == "flood" || verb == "drain") && line >> address >> name >> size >> seed) {
+      repeat([peer = agent_.connect(address), verb, name, seed, local = shaped({size}, seed)] {
+        if (verb == "flood") return peer.write(name, local).outcome();
+        const Status read = peer.read(name, local).outcome();
+        return !read.ok() || holds(local, seed) ? read : Status(Code::kInternal, "wrong bytes");
       });
       return "ok";
+    }
+    if (uid_t user = 0; verb == "become" && line >> user) return ::setuid(user) == 0 ? "ok" : "no";
+    if (rlim_t count = 0; verb == "limit-descriptors" && line >> count) {
+      const rlimit limit{count, count};
+      return ::setrlimit(RLIMIT_NOFILE, &limit) == 0 ? "ok" : "no";
     }
     return verb == "outcome" ? flood_.get() : "no such command";
   }
 
  private:
+  void repeat(const std::function<Status()>& transfer) {
+    transfer().check();
+    flood_ = std::async(std::launch::async, [transfer] {
+      Status status;
+      while (status.ok()) status = transfer();
+      return status.message();
+    });
+  }
+
   Agent agent_;
+  std::map<std::string, Grant> grants_;
   std::map<std::string, TensorSet> tensors_;
   std::future<std::string> flood_;
 };
@@ -65,17 +84,9 @@ class Puppet {
 }  // namespace towline::test
 
 int main(int count, char** words) try {
-  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  towline::AgentOptions options;
-  for (const std::string_view word : std::span(words + 1, count - 1)) {
-    set_option(options, word.substr(0, word.find('=')), word.substr(word.find('=') + 1));
-  }
-  towline::test::Puppet puppet(options);
-  std::cout << puppet.address() << '\n';
-  for (std::string line; std::getline(std::cin, line);) {
-    std::istringstream command(line);
-    std::cout << puppet.obey(command) << '\n';
-  }
+  using namespace towline::test;
+  Puppet puppet(child_options({words, static_cast<size_t>(count)}));
+  answer_parent(puppet.address(), [&](std::istream& line) { return puppet.obey(line); });
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "remote_agent: " << error.what() << '\n';

@@ -5,7 +5,7 @@
 #include <towline/transport/control/handshake.hpp>
 
 #include "support/backend_test.hpp"
-#include "support/data_hold.hpp"
+#include "support/relay.hpp"
 
 namespace towline::test {
 namespace {
@@ -60,7 +60,7 @@ TEST(Options, AreCheckedByName) {
   EXPECT_ERROR(set_option(options, "stream", "2"), InvalidArgumentError, "no option 'stream'");
   EXPECT_ERROR(set_option(options, "streams", "two"), InvalidArgumentError,
                "streams: 'two' is not");
-  EXPECT_ERROR(Agent({.backend = "rdma"}), InvalidArgumentError, "(auto, verbs, tcp)");
+  EXPECT_ERROR(Agent({.backend = "rdma"}), InvalidArgumentError, "(auto, shm, verbs, tcp, ucx)");
 }
 
 TEST(Handshake, ListensOnLoopbackAndNamesAPortInUse) {

@@ -1,7 +1,6 @@
 // The transport's promises, under faults, on every backend.
 
 #include <algorithm>
-#include <filesystem>
 
 #include "support/backend_test.hpp"
 #include "support/child.hpp"
@@ -21,7 +20,8 @@ struct HeldPair {
       : remote(shaped({size}, 1)),
         local(shaped({size})),
         owner(options),
-        initiator(options),
+        // A direct copy has no moment at which it could be held up.
+        initiator(without_ptrace([&] { return Agent(options); })),
         grant(owner.expose("w", remote, true)),
         data(options.backend, owner.address()),
         peer(initiator.connect(data.address())) {
@@ -40,10 +40,6 @@ struct HeldPair {
 /// Time for bytes to land, if any were still able to.
 void linger() { std::this_thread::sleep_for(in_guest() ? 2s : 200ms); }
 
-size_t open_descriptors() {
-  return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/fd"));
-}
-
 // Done means landed.
 
 TEST_P(Promises, AWriteToAFrozenPeerIsPendingOrWhole) {
@@ -56,7 +52,7 @@ TEST_P(Promises, AWriteToAFrozenPeerIsPendingOrWhole) {
   const Transfer write = peer.write("w", shaped({kLarge}, 2));
   linger();
   // A NIC lands the bytes without its process. A socket's buffer is not landing.
-  EXPECT_TRUE(GetParam() == "verbs" || !write.done());
+  EXPECT_TRUE(uses_nic() || !write.done());
   owner.thaw();
   write.wait();
   // On its own, so that waiting for it cannot hide a false success. It shows ThreadSanitizer an
@@ -195,6 +191,24 @@ TEST_P(Promises, AReadThatOverlapsRevokeFailsOrHoldsTheOldBytes) {
   }
 }
 
+TEST_P(Promises, AReadThroughALapsedLeaseNeverBringsTheNextContents) {
+  AgentOptions hasty = options();
+  hasty.revoke_timeout = 50ms;
+  const Agent owner(hasty);
+  Child reader(options());
+  for (int round = 1; round <= (in_guest() ? 2 : 10); ++round) {
+    const TensorSet memory = shaped({kLarge}, round).packed(static_cast<Sharing>(round % 2));
+    const Grant grant = owner.expose("w", memory);
+    ASSERT_EQ(reader.ask(text("drain ", owner.address(), " w ", kLarge, " ", round)), "ok");
+    std::this_thread::sleep_for(round * 500us);
+    reader.freeze();
+    grant.revoke();
+    fill(memory, 99);
+    reader.thaw();
+    EXPECT_THAT(reader.ask("outcome"), HasSubstr("cannot read 'w' from " + owner.address()));
+  }
+}
+
 TEST_P(Promises, HandlesCanBeDroppedInAnyOrder) {
   const Agent owner(options());
   const Grant grant = owner.expose("w", shaped({kMiB}, 1));
@@ -243,10 +257,41 @@ TEST_P(Promises, AKilledPeerIsNamedAndItsSuccessorWorks) {
     }
     if (life == 1) {
       linger();
-      descriptors = open_descriptors();
+      descriptors = open_descriptors().size();
     }
   }
-  EXPECT_TRUE(eventually([&] { return open_descriptors() == descriptors; }));
+  EXPECT_TRUE(eventually([&] { return open_descriptors().size() == descriptors; }));
+}
+
+TEST_P(Promises, AnOwnerOutlivesAWriterThatIsKilledOrFrozen) {
+  const Agent owner(impatient());
+  const TensorSet memory = shaped({kLarge});
+  const Grant grant = owner.expose("w", memory, true);
+  const Peer bystander = Agent(options()).connect(owner.address());
+  bystander.write("w", shaped({kLarge}, 1)).wait();
+  const size_t descriptors = open_descriptors().size();
+  for (const bool frozen : {false, true}) {
+    Child writer(options());
+    ASSERT_EQ(writer.ask(text("flood ", owner.address(), " w ", kLarge, " 2")), "ok");
+    frozen ? writer.freeze() : writer.kill();
+    EXPECT_TRUE(eventually([&] { return open_descriptors().size() == descriptors + 1; }));
+    bystander.write("w", shaped({kLarge}, 3)).wait();
+    writer.thaw();
+    linger();
+    EXPECT_TRUE(holds(memory, 3));
+  }
+}
+
+TEST_P(Promises, AnOwnerThatFreezesInMidTransferIsNamed) {
+  Child owner(options());
+  ASSERT_EQ(owner.ask(text("expose w ", kLarge, " 1")), "ok");
+  const Peer peer = Agent(impatient()).connect(owner.address());
+  const Prepared write = peer.prepare_write("w", shaped({kLarge}, 1));
+  const Transfer first = write.run({.notice = ""});
+  owner.freeze();
+  EXPECT_ERROR(write.run({.notice = ""}).wait(60s), ConnectionError,
+               owner.address() + ": the peer was silent for");
+  EXPECT_TRUE(eventually([&] { return first.done(); }));
 }
 
 TEST_P(Promises, AFrozenPeerIsNamed) {
@@ -298,9 +343,16 @@ TEST_P(Promises, AWrongTokenIsRefused) {
 
 TEST_P(Promises, AutoTakesWhatThePeerInsistsOnAndSaysSo) {
   const Agent owner(options());
-  const Peer peer = Agent(options_for("auto")).connect(owner.address());
+  const Agent automatic(options_for("auto"));
+  if (GetParam() == "ucx") {
+    EXPECT_ERROR(automatic.connect(owner.address()), MismatchError, "backend is ucx, not tcp");
+    EXPECT_ERROR(owner.connect(automatic.address()), MismatchError, "backend is auto, not ucx");
+    return;
+  }
+  const Peer peer = automatic.connect(owner.address());
   EXPECT_EQ(peer.backend(), GetParam());
-  EXPECT_THAT(peer.route(), HasSubstr(GetParam() == "tcp" ? "no verbs: " : "verbs, rxe0 port 1"));
+  EXPECT_THAT(peer.route(), ::testing::StartsWith(GetParam() + ", "));
+  EXPECT_EQ(peer.route().find("(no shm: ") == std::string::npos, GetParam() == "shm");
 }
 
 ON_EVERY_BACKEND(Promises);

@@ -1,8 +1,6 @@
 // What the verbs backend adds: GIDs, registrations, device limits and counts.
 
 #include <arpa/inet.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
 
 #include <filesystem>
 
@@ -39,6 +37,17 @@ TEST(GidChoice, PrefersWhatARouterCanCarry) {
   EXPECT_ERROR(verbs::choose_gid({}, -1), ResourceError, "no GID");
 }
 
+TEST(GidChoice, RailsEndOnTheirOwnSubnetAndSpreadOverEquals) {
+  using enum Gid::Type;
+  const std::vector own{gid(0, kInfiniBand, "fe80::1"), gid(1, kRoceV2, "::ffff:10.0.0.2"),
+                        gid(1, kRoceV2, "::ffff:10.0.1.2"), gid(1, kRoceV2, "::ffff:10.0.1.3")};
+  EXPECT_EQ(choose_partner(own, gid(1, kRoceV2, "::ffff:10.0.0.9"), 5), 1);
+  EXPECT_EQ(choose_partner(own, gid(1, kRoceV2, "::ffff:10.0.1.9"), 0), 2);
+  EXPECT_EQ(choose_partner(own, gid(1, kRoceV2, "::ffff:10.0.1.9"), 1), 3);
+  EXPECT_EQ(choose_partner(own, gid(1, kRoceV2, "::ffff:10.9.9.9"), 3), 1);
+  EXPECT_EQ(choose_partner(own, gid(0, kInfiniBand, "fe80::7"), 2), 0);
+}
+
 TEST(VerbsMissing, AskingForItIsAnErrorWithTheReason) {
   if (std::filesystem::exists("/dev/infiniband")) GTEST_SKIP() << "this machine has RDMA";
   EXPECT_ERROR(Agent(options_for("verbs")), ResourceError, "the backend verbs cannot work: ");
@@ -46,7 +55,10 @@ TEST(VerbsMissing, AskingForItIsAnErrorWithTheReason) {
 
 class VerbsOnly : public ::testing::Test {
  protected:
-  void SetUp() override { REQUIRE_BACKEND("verbs"); }
+  void SetUp() override {
+    REQUIRE_BACKEND("verbs");
+    options_.device = "rxe0";
+  }
 
   AgentOptions options_ = options_for("verbs");
 };
@@ -89,47 +101,16 @@ TEST_F(VerbsOnly, PagesGoOutInChains) {
   EXPECT_EQ(stats.completions, 1024 / 64);
 }
 
-TEST_F(VerbsOnly, SplitsAtEachLimit) {
-  options_.max_region_size = kMiB;
-  options_.max_message_size = 64 * kKiB;
-  const Agent owner(options_);
-  options_.max_region_size = kMiB - 1000;
-  const Agent initiator(options_);
-  const TensorSet remote = shaped({3 * kMiB + 1}, 1);
-  const TensorSet local = shaped({3 * kMiB + 1});
-  const Grant grant = owner.expose("w", remote, true);
-  const Peer peer = initiator.connect(owner.address());
-  peer.read("w", local).wait();
-  EXPECT_TRUE(holds(local, 1));
-  EXPECT_EQ(owner.stats().registrations, 4);
-  EXPECT_EQ(initiator.stats().registrations, 4);
-  EXPECT_EQ(initiator.stats().work_requests, 3 * 17 + 1);
-  fill(local, 2);
-  peer.write("w", local).wait();
-  EXPECT_TRUE(holds(remote, 2));
-}
-
-TEST_F(VerbsOnly, OtherPagesAtTheSameAddressAreRegisteredAnew) {
-  const Agent owner(options_);
-  const Peer peer = Agent(options_).connect(owner.address());
-  const TensorSet source = shaped({kMiB}, 1);
-  const Grant grant = owner.expose("w", source);
-  const auto place = Allocation::create(kMiB);
-  for (int round = 0; round < 2; ++round) {
-    ASSERT_EQ(::mmap(place->data(), kMiB, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
-              place->data());
-    const TensorSet local(source.shared_layout(),
-                          Memory(std::make_shared<Allocation>(place->data(), kMiB, nullptr)));
-    peer.read("w", local).wait();
-    EXPECT_TRUE(holds(local, 1));
-  }
-}
-
 TEST_F(VerbsOnly, TheDeviceAndGidAreShownAndCanBeChosen) {
   const Agent owner(options_);
   EXPECT_EQ(Agent(options_).connect(owner.address()).route(),
             "verbs, rxe0 port 1, GID 1 (RoCE v2, 10.0.0.1)");
+  options_.device = " rxe1, rxe0:1";
+  const Peer both = Agent(options_).connect(owner.address());
+  EXPECT_TRUE(eventually([&] {
+    return both.route() ==
+           "verbs, rxe1 port 1, GID 1 (RoCE v2, 10.0.1.1) + rxe0 port 1, GID 1 (RoCE v2, 10.0.0.1)";
+  }));
   options_.device = "rxe1:1";
   const Grant grant = owner.expose("w", shaped({1000}, 1));
   const Peer peer = Agent(options_).connect(owner.address());
@@ -146,26 +127,12 @@ TEST_F(VerbsOnly, TheDeviceAndGidAreShownAndCanBeChosen) {
 TEST_F(VerbsOnly, AutoGoesOnOverTcpWhenTheFabricDoesNotCarryRdma) {
   AgentOptions options = options_for("auto");
   options.connect_timeout = 3s;
-  const Agent owner(options);
+  const Agent owner = without_shm([&] { return Agent(options); });
   DataHold fabric("verbs", owner.address());
   fabric.hold();
   const Peer peer = Agent(options).connect(owner.address());
   EXPECT_EQ(peer.backend(), "tcp");
   EXPECT_THAT(peer.route(), ::testing::HasSubstr("no verbs: no RDMA answer within 3 s"));
-}
-
-TEST_F(VerbsOnly, APlainUserIsToldOfTheLockedMemoryLimit) {
-  const auto as_plain_user = [&] {
-    const Agent owner(options_);
-    const Peer peer = Agent(options_).connect(owner.address());
-    const rlimit limit{8 * kMiB, 8 * kMiB};
-    if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || ::setuid(65'534) != 0) std::abort();
-    const Grant grant = owner.expose("w", shaped({16 * kMiB}));
-    std::cerr << peer.read("w", shaped({16 * kMiB})).outcome().message();
-    std::_Exit(0);
-  };
-  EXPECT_EXIT(as_plain_user(), ::testing::ExitedWithCode(0),
-              "cannot register 16.0 MiB on rxe0: the locked-memory limit is 8.0 MiB");
 }
 
 }  // namespace

@@ -18,11 +18,6 @@ struct FrameHeader {
 constexpr int kTicksOfPatience = 5;
 constexpr size_t kReadSize = 64 * kKiB;
 
-std::string frame(const Message& message) {
-  const FrameHeader header{message.kind, static_cast<uint32_t>(message.body.size()), message.id};
-  return Encoder().put(header).take() + message.body;
-}
-
 Status lost(std::string_view how) { return {Code::kConnection, text("the peer ", how)}; }
 
 }  // namespace
@@ -40,7 +35,13 @@ class Channel::State : public std::enable_shared_from_this<State> {
 
   void send(const Message& message) {
     if (!socket_.is_open()) return;
-    outgoing_ += frame(message);
+    if (outgoing_.size() - sent_ > Message::kMaxQueued) {
+      close(lost(text("left over ", format_bytes(Message::kMaxQueued), " of messages unread")), {});
+      return;
+    }
+    if (sent_ > outgoing_.size() / 2) outgoing_.erase(0, std::exchange(sent_, 0));
+    const FrameHeader header{message.kind, static_cast<uint32_t>(message.body.size()), message.id};
+    outgoing_.append(Encoder().put(header).take()).append(message.body);
     flush();
   }
 
@@ -62,6 +63,7 @@ class Channel::State : public std::enable_shared_from_this<State> {
       return;
     }
     if (silent_ticks_ > 1) send({MessageKind::kPing});
+    if (!socket_.is_open()) return;
     timer_.start(patience_ / kTicksOfPatience, [self = shared_from_this()] { self->tick(); });
   }
 
@@ -80,7 +82,7 @@ class Channel::State : public std::enable_shared_from_this<State> {
       if (put < 0) break;
       sent_ += put;
     }
-    outgoing_ = {};
+    std::string().swap(outgoing_);
     sent_ = 0;
   }
 

@@ -1,7 +1,6 @@
 #include <utility>
 
 #include <towline/common/codec.hpp>
-#include <towline/common/log.hpp>
 #include <towline/transport/control/connection.hpp>
 #include <towline/transport/control/mailbox.hpp>
 
@@ -25,60 +24,11 @@ Connection::Connection(std::shared_ptr<Runtime> runtime, std::string address, Au
       remote_(std::move(dialed.remote)),
       session_(dialed.session),
       channel_(runtime_->control(), std::move(dialed.socket), runtime_->options().peer_timeout),
+      route_(*this, *runtime_),
       in_order_(runtime_->workers().make_strand()) {}
 
-std::shared_ptr<Link> Connection::try_backend(const std::string& name) {
-  return runtime_->backend(name).connect({
-      .exchange =
-          [&](const std::string& offer) {
-            return ask(MessageKind::kLink, Encoder().put_string(name).put_string(offer).take());
-          },
-      .open_stream =
-          [&] {
-            Descriptor stream;
-            attempt([&] {
-              stream = towline::dial(remote_, session_, runtime_->options()).socket;
-            }).check();
-            return stream;
-          },
-      .on_failure =
-          [weak = weak_from_this()](const Status& why) {
-            if (const auto self = weak.lock()) self->close(why);
-          },
-  });
-}
-
-void Connection::establish_link() {
-  std::string passed_over;
-  bool surprising = false;
-  Status failure;
-  for (const std::string& name : runtime_->backend_names()) {
-    std::shared_ptr<Link> link;
-    try {
-      link = try_backend(name);
-    } catch (const Error&) {
-      failure = Status::current();
-      passed_over += text(passed_over.empty() ? "" : "; ", "no ", name, ": ", failure.message());
-      // Neither side having the hardware, or the peer's choice of backend, needs no warning.
-      surprising |= failure.code() != Code::kNotFound && failure.code() != Code::kMismatch;
-      continue;
-    }
-    backend_ = name;
-    route_ = text(name, ", ", link->describe());
-    if (!passed_over.empty()) route_ += text(" (", passed_over, ")");
-    if (surprising) warn(text("reaching ", address_, " over ", route_));
-
-    std::unique_lock lock(mutex_);
-    link_ = link;
-    failure = closed_;
-    lock.unlock();
-    if (failure.ok()) return;
-    link->close(failure);
-    passed_over = failure.message();
-    break;
-  }
-  const Code code = failure.code() == Code::kNotFound ? Code::kResource : failure.code();
-  Status(code, passed_over).within(text("cannot connect to ", address_)).check();
+Descriptor Connection::open_stream() const {
+  return towline::dial(remote_, session_, runtime_->options()).socket;
 }
 
 bool Connection::is_open() const {
@@ -128,68 +78,68 @@ void Connection::handle(Message message) {
   if (message.kind == MessageKind::kReply) {
     awaited.mapped()({}, std::move(message.body));
   } else {
-    awaited.mapped()(message.refused_because(), {});
+    awaited.mapped()(Status::parse(message.body), {});
   }
 }
 
-std::shared_ptr<Operation> Connection::start(Operation::Request request) {
+Transfer Connection::start(std::shared_ptr<Order> order, RunOptions options,
+                           std::shared_ptr<const void> keeper, Operation::Goal goal) {
   runtime_->check_process();
-  if (request.options.notice && request.options.notice->size() > Mailbox::kMaxNotice) {
+  if (options.notice && options.notice->size() > Mailbox::kMaxNotice) {
     throw InvalidArgumentError("a notice holds at most ", format_bytes(Mailbox::kMaxNotice),
-                               ", not ", request.options.notice->size(), " bytes");
+                               ", not ", options.notice->size(), " bytes");
   }
-  const std::optional<Event> after = std::exchange(request.options.after, std::nullopt);
-  auto operation = std::make_shared<Operation>(runtime_, address_, std::move(request));
+  const std::optional<Event> after = std::exchange(options.after, std::nullopt);
+  const auto operation =
+      make_recycled<Operation>(shared_from_this(), std::move(order), std::move(options), goal);
   std::unique_lock lock(mutex_);
-  const Status closed = closed_;
-  if (closed.ok()) operations_.emplace(operation, GrantId{});
+  Status refused = closed_;
+  if (operations_.size() >= kMaxOperations) {
+    refused = {Code::kResource, text(kMaxOperations, " transfers to it are under way already")};
+  }
+  if (refused.ok()) operations_.emplace(operation, GrantId{});
   lock.unlock();
-  if (!closed.ok()) {
-    operation->end(closed);
-    return operation;
-  }
 
-  const auto self = weak_from_this();
-  const std::weak_ptr<Operation> weak = operation;
-  operation->ended().on_end([self, weak](const Status& /*outcome*/) {
-    if (const auto live = self.lock()) live->retire(weak.lock());
-  });
-  operation->arm_deadline();
-  if (!after || (after->done() && after->outcome().ok())) {
-    resolve(operation);
-    return operation;
+  if (!refused.ok()) {
+    operation->abort(refused);
+  } else {
+    operation->arm_deadline();
+    const bool open = !after || (after->done() && after->outcome().ok());
+    open ? resolve(operation) : resolve_after(*after, operation);
   }
+  return {operation->ended(), operation, std::move(keeper)};
+}
+
+void Connection::resolve_after(const Event& gate, const OperationPtr& operation) {
   // Through a worker: the gate may open on a thread that must not plan or register.
-  after->on_end([self, weak](const Status& gate) {
+  gate.on_end([self = weak_from_this(), weak = std::weak_ptr(operation)](const Status& outcome) {
     const auto connection = self.lock();
     const auto gated = weak.lock();
     if (!connection || !gated) return;
     connection->in_order_([=] {
-      gate.ok() ? connection->resolve(gated) : gated->abort(gate.within("its `after` failed"));
+      outcome.ok() ? connection->resolve(gated)
+                   : gated->abort(outcome.within("its `after` failed"));
     });
   });
-  return operation;
 }
 
 void Connection::resolve(const OperationPtr& operation) {
-  const std::string& name = operation->grant();
   std::unique_lock lock(mutex_);
   const auto live = operations_.find(operation);
   if (live == operations_.end()) return;
-  if (const auto held = leases_.find(name); held != leases_.end()) {
+  if (const auto held = leases_.find(operation->grant()); held != leases_.end()) {
     std::shared_ptr<const Lease> lease = held->second;
-    const std::shared_ptr<Link> link = link_;
     live->second = lease->grant;
     lock.unlock();
-    operation->launch(*link, std::move(lease),
-                      [self = shared_from_this(), operation] { self->landed(operation); });
+    operation->launch(std::move(lease));
     return;
   }
+  const std::string name(operation->grant());
   std::vector<OperationPtr>& waiting = opening_[name];
   waiting.push_back(operation);
   if (waiting.size() > 1) return;
   lock.unlock();
-  request(MessageKind::kOpen, name,
+  request(MessageKind::kOpen, Encoder().put_string(route_.chosen_backend()).put_string(name).take(),
           [self = shared_from_this(), name](Status status, const std::string& body) {
             self->opened(name, std::move(status), body);
           });
@@ -208,7 +158,7 @@ std::shared_ptr<const Lease> Connection::parse_lease(std::string_view body) {
   lease->grant = in.get<GrantId>();
   lease->writable = in.get<uint8_t>() != 0;
   lease->layout = Layout::parse(in.get_string());
-  lease->keys = link_->import_keys(in.get_string(), lease->layout.nbytes());
+  lease->keys = route_.link().import_keys(in.get_string(), lease->layout.nbytes());
   return lease;
 }
 
@@ -232,22 +182,6 @@ void Connection::opened(const std::string& name, Status status, std::string_view
   }
 }
 
-void Connection::landed(const OperationPtr& operation) {
-  const std::optional<std::string>& notice = operation->options().notice;
-  if (!notice) {
-    operation->end({});
-    return;
-  }
-  {
-    // The owner may well revoke on seeing the notice, and that must not fail the transfer.
-    const std::scoped_lock lock(mutex_);
-    if (const auto live = operations_.find(operation); live != operations_.end()) live->second = {};
-  }
-  request(
-      MessageKind::kNotice, *notice,
-      [operation](const Status& status, const std::string& /*body*/) { operation->end(status); });
-}
-
 void Connection::recall(GrantId grant) {
   std::shared_ptr<const Lease> lease;
   std::vector<OperationPtr> affected;
@@ -261,9 +195,7 @@ void Connection::recall(GrantId grant) {
       if (used == grant) affected.push_back(operation);
     }
   }
-  for (const OperationPtr& operation : affected) {
-    operation->abort({Code::kRevoked, "the grant was revoked during the transfer"});
-  }
+  for (const OperationPtr& operation : affected) operation->recall();
 }
 
 void Connection::retire(const OperationPtr& operation) {
@@ -288,15 +220,15 @@ void Connection::close(const Status& why) {
   std::unique_lock lock(mutex_);
   if (!closed_.ok()) return;
   closed_ = why;
-  const auto link = link_;
-  const auto operations = std::exchange(operations_, {});
+  const auto operations = std::move(operations_);
+  operations_.clear();
   const auto awaited = std::exchange(awaited_, {});
   const auto leases = std::exchange(leases_, {});
   const auto opening = std::exchange(opening_, {});
   lock.unlock();
 
   channel_.close(why.message());
-  if (link) link->close(why);
+  route_.close(why);
   for (const auto& [operation, grant] : operations) operation->abort(why);
   for (const auto& [id, on_reply] : awaited) on_reply(why, {});
 }

@@ -5,7 +5,7 @@
 #include <boost/asio/write.hpp>
 #include <fcntl.h>
 
-#include <set>
+#include <map>
 #include <utility>
 
 #include <towline/common/random.hpp>
@@ -18,11 +18,14 @@ namespace asio = boost::asio;
 using asio::ip::tcp;
 using boost::system::error_code;
 
+/// Sockets in mid-handshake.
+constexpr uint64_t kMaxCallers = 1024;
+
 /// The listener's side of one handshake.
 class Caller : public std::enable_shared_from_this<Caller> {
  public:
   /// Runs once; with no socket when the handshake failed.
-  using Done = std::function<void(const std::shared_ptr<Caller>&, Authenticated, bool joins)>;
+  using Done = std::function<void(Authenticated, bool joins)>;
 
   Caller(Loop& loop, tcp::socket socket, const AgentOptions& options, Done done)
       : socket_(std::move(socket)), timer_(loop), options_(options), done_(std::move(done)) {}
@@ -87,7 +90,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
 
   void finish(Authenticated result) {
     timer_.cancel();
-    if (done_) std::exchange(done_, nullptr)(shared_from_this(), std::move(result), joins());
+    if (done_) std::exchange(done_, nullptr)(std::move(result), joins());
   }
 
   bool joins() const { return proof_.session != SessionId::kNone; }
@@ -149,7 +152,7 @@ class Listener::Acceptor : public std::enable_shared_from_this<Acceptor> {
     ::shutdown(acceptor_.native_handle(), SHUT_RDWR);
     acceptor_.close(ignored);
     pause_.cancel();
-    for (const auto& caller : std::exchange(callers_, {})) caller->drop();
+    for (const auto& [turn, caller] : std::exchange(callers_, {})) caller->drop();
   }
 
  private:
@@ -168,13 +171,18 @@ class Listener::Acceptor : public std::enable_shared_from_this<Acceptor> {
     error_code ignored;
     ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
     socket.set_option(tcp::no_delay(true), ignored);
+    // Strangers must not use up the descriptors. One with the token is done in two round trips, so
+    // the oldest is the likeliest to be a stranger.
+    if (callers_.size() >= std::min(kMaxCallers, descriptor_limit() / 4)) {
+      std::shared_ptr(callers_.begin()->second)->drop();
+    }
     const auto caller = std::make_shared<Caller>(
         loop_, std::move(socket), options_,
-        [self = shared_from_this()](const auto& finished, Authenticated result, bool joins) {
-          self->callers_.erase(finished);
+        [self = shared_from_this(), turn = ++last_turn_](Authenticated result, bool joins) {
+          self->callers_.erase(turn);
           if (result.socket) self->handler_(std::move(result), joins);
         });
-    callers_.insert(caller);
+    callers_.emplace(last_turn_, caller);
     caller->start();
   }
 
@@ -184,7 +192,8 @@ class Listener::Acceptor : public std::enable_shared_from_this<Acceptor> {
   tcp::acceptor acceptor_;
   Timer pause_;
   Address address_;
-  std::set<std::shared_ptr<Caller>> callers_;
+  uint64_t last_turn_ = 0;
+  std::map<uint64_t, std::shared_ptr<Caller>> callers_;
 };
 
 Listener::Listener(Loop& loop, const AgentOptions& options, Handler handler)

@@ -16,8 +16,10 @@ enum class MessageKind : uint32_t {
   kGoodbye,  ///< Body: why the sender is hanging up.
 
   // Requests from the initiator. Each gets a kReply or a kRefusal with its id.
-  kLink,    ///< Body: backend name, offer. Reply: the inlet's answer.
-  kOpen,    ///< Body: a grant's name. Reply: grant id, writable, layout, keys.
+  kLink,    ///< Body: backend name, slot, offer. Reply: the inlet's answer.
+  kFence,   ///< Body: backend name, slot. Reply: nothing, once that inlet has been destroyed.
+  kOpen,    ///< Body: backend name, a grant's name. Reply: grant id, writable, layout, keys.
+  kAudit,   ///< Body: see audit.hpp.
   kNotice,  ///< Body: the notice.
   kCall,    ///< Body: service name, request. Reply: the service's answer.
   kReply,
@@ -31,6 +33,8 @@ enum class MessageKind : uint32_t {
 struct Message {
   /// Enough for the layout of a million tensors.
   static constexpr uint64_t kMaxBody = 256 * kMiB;
+  /// How much may wait to be sent to one peer, and how much of one peer's may wait for an answer.
+  static constexpr uint64_t kMaxQueued = 2 * kMaxBody;
 
   MessageKind kind = MessageKind::kPing;
   uint64_t id = 0;
@@ -40,16 +44,6 @@ struct Message {
     if (size <= kMaxBody) return {};
     return {Code::kResource, text("a control message of ", format_bytes(size),
                                   " is above the limit of ", format_bytes(kMaxBody))};
-  }
-
-  static Message refusal(uint64_t id, const Status& why) {
-    return {MessageKind::kRefusal, id, static_cast<char>(why.code()) + why.message()};
-  }
-
-  /// The error in a kRefusal.
-  Status refused_because() const {
-    if (body.empty() || body[0] == 0) return {Code::kFormat, "the peer refused without a reason"};
-    return {static_cast<Code>(body[0]), printable(body.substr(1))};
   }
 };
 

@@ -1,111 +1,156 @@
 #include <utility>
 
-#include <towline/storage/layout/planner.hpp>
-#include <towline/transport/control/operation.hpp>
+#include <towline/transport/control/audit.hpp>
+#include <towline/transport/control/connection.hpp>
 
 namespace towline {
 
-Operation::Operation(std::shared_ptr<Runtime> runtime, std::string peer, Request request)
-    : runtime_(std::move(runtime)),
-      peer_(std::move(peer)),
-      direction_(request.direction),
-      grant_(std::move(request.grant)),
-      options_(std::move(request.options)),
-      local_(std::move(request.local)) {}
+Operation::Operation(std::shared_ptr<Connection> connection, std::shared_ptr<Order> order,
+                     RunOptions options, Goal goal)
+    : connection_(std::move(connection)),
+      direction_(order->direction()),
+      grant_(order->grant(), recycler()),
+      options_(std::move(options)),
+      goal_(goal),
+      order_(std::move(order)) {}
 
 void Operation::arm_deadline() {
   if (!options_.timeout) return;
-  runtime_->control().post([self = shared_from_this(), limit = *options_.timeout] {
+  connection_->runtime().control().post([self = shared_from_this()] {
     if (const std::scoped_lock lock(self->mutex_); self->stage_ == Stage::kEnded) return;
-    self->deadline_.emplace(self->runtime_->control()).start(limit, [self, limit] {
+    const Duration limit = self->options_.timeout.value_or(Duration{});
+    self->deadline_.emplace(self->connection_->runtime().control()).start(limit, [self, limit] {
       self->abort({Code::kTimeout, text("it did not finish within ", format_duration(limit))});
     });
   });
 }
 
-Plan Operation::plan(const Layout& local, const Lease& lease) {
-  Rows rows{std::move(options_.remote_rows), std::move(options_.local_rows), options_.dim};
-  if (direction_ == Direction::kRead) {
-    return plan_copy(lease.layout, local, Wanted::kDestination, rows);
-  }
-  if (!lease.writable) throw AccessError("the grant is read-only (expose it as writable)");
-  std::swap(rows.source, rows.destination);
-  return plan_copy(local, lease.layout, Wanted::kSource, rows);
-}
-
-void Operation::launch(Link& link, std::shared_ptr<const Lease> lease, Task landed) {
+void Operation::launch(std::shared_ptr<const Lease> lease) {
   std::unique_lock lock(mutex_);
   if (stage_ != Stage::kWaiting) return;
-  stage_ = Stage::kMoving;
-  TensorSet local = std::exchange(local_, {});
+  stage_ = Stage::kBusy;
   lock.unlock();
 
-  Batch batch{direction_, local.memory(), std::move(lease), {}, {}};
-  const Status planned = attempt([&] { batch.plan = plan(local.layout(), *batch.lease); });
-  local = {};
-  const uint64_t bytes = batch.plan.nbytes();
-  batch.on_end = [self = shared_from_this(), bytes,
-                  landed = std::move(landed)](const Status& status) {
-    Counters& counters = self->runtime_->counters();
-    const bool read = self->direction_ == Direction::kRead;
-    if (status.ok()) (read ? counters.bytes_read : counters.bytes_written) += bytes;
-    self->moved(status, landed);
-  };
-  if (!planned.ok() || bytes == 0) {
-    batch.end(planned);
+  Route& route = connection_->route();
+  const Status planned = attempt([&] { batch_ = order_->batch_for(*lease, route.link()); });
+  lease_ = std::move(lease);
+  if (!planned.ok() || goal_ == Goal::kPlanOnly || batch_->plan.nbytes() == 0) {
+    moved(planned);
     return;
   }
-
-  const Link::Cancel cancel = link.submit(std::move(batch));
+  const auto self = shared_from_this();
+  route.submit(self, order_->is_urgent(batch_->plan.nbytes()));
   lock.lock();
-  if (stage_ != Stage::kMoving) return;
-  cancel_ = cancel;
+  if (stage_ != Stage::kBusy || has_moved_) return;
+  stage_ = Stage::kQueued;
   const Status aborted = aborted_;
   lock.unlock();
-  if (!aborted.ok()) cancel(aborted);
+  if (!aborted.ok()) route.stop(self, aborted);
 }
 
-void Operation::moved(const Status& status, const Task& landed) {
+void Operation::moved(const Status& status) {
+  lease_ = nullptr;
   std::unique_lock lock(mutex_);
-  const Link::Cancel spent = std::exchange(cancel_, nullptr);
-  if (!status.ok() || (options_.notice && !aborted_.ok())) {
+  stage_ = Stage::kBusy;
+  has_moved_ = true;
+  if (!status.ok() || goal_ == Goal::kPlanOnly) {
     finish(std::move(lock), aborted_.ok() ? status : Status(aborted_));
     return;
   }
-  stage_ = Stage::kWaiting;
   lock.unlock();
-  landed();
-}
-
-void Operation::abort(Status why) {
-  std::unique_lock lock(mutex_);
-  if (stage_ != Stage::kMoving) {
-    finish(std::move(lock), why);
-  } else if (aborted_.ok()) {
-    aborted_ = why;
-    const Link::Cancel cancel = cancel_;
-    lock.unlock();
-    if (cancel) cancel(std::move(why));
+  Runtime& runtime = connection_->runtime();
+  const uint64_t bytes = batch_->plan.nbytes();
+  (batch_->reads() ? runtime.counters().bytes_read : runtime.counters().bytes_written) += bytes;
+  if (bytes == 0 || !order_->wants_checksum()) {
+    if (leave_memory(options_.notice.has_value())) notify();
+  } else if (!runtime.workers().post([self = shared_from_this()] { self->audit(); })) {
+    finish(std::unique_lock(mutex_), {Code::kCancelled, "the agent was closed"});
   }
 }
 
-void Operation::end(const Status& status) { finish(std::unique_lock(mutex_), status); }
+void Operation::audit() {
+  const auto self = shared_from_this();
+  Walker walker(*batch_, Plan::Cursor(batch_->plan), batch_->plan.nbytes());
+  std::string part = next_audit(walker, batch_->grant);
+  const auto is_aborted = [&] {
+    const std::scoped_lock lock(mutex_);
+    return !aborted_.ok();
+  };
+  for (; !walker.done() && !is_aborted(); part = next_audit(walker, batch_->grant)) {
+    connection_->request(MessageKind::kAudit, std::move(part), [self](const Status& verdict, auto) {
+      if (!verdict.ok()) self->abort(verdict);
+    });
+  }
+  if (!leave_memory(true)) return;
+  // Verdicts come in order, so the last one's means that all were good, or that this has ended.
+  connection_->request(MessageKind::kAudit, std::move(part), [self](const Status& verdict, auto) {
+    verdict.ok() ? self->notify() : self->abort(verdict);
+  });
+}
+
+bool Operation::leave_memory(bool more_to_do) {
+  batch_ = nullptr;
+  order_ = nullptr;
+  std::unique_lock lock(mutex_);
+  if (more_to_do && aborted_.ok()) {
+    stage_ = Stage::kWaiting;
+    return true;
+  }
+  finish(std::move(lock), more_to_do ? Status(aborted_) : Status());
+  return false;
+}
+
+void Operation::notify() {
+  std::unique_lock lock(mutex_);
+  if (stage_ == Stage::kEnded || !options_.notice) {
+    finish(std::move(lock), {});
+    return;
+  }
+  // The owner may well revoke on seeing the notice, and that must not fail the transfer.
+  notifying_ = true;
+  lock.unlock();
+  connection_->request(MessageKind::kNotice, *options_.notice,
+                       [self = shared_from_this()](const Status& status, auto) {
+                         self->finish(std::unique_lock(self->mutex_), status);
+                       });
+}
+
+void Operation::abort(const Status& why) {
+  std::unique_lock lock(mutex_);
+  if (stage_ == Stage::kWaiting) {
+    finish(std::move(lock), why);
+  } else if (stage_ != Stage::kEnded && aborted_.ok()) {
+    aborted_ = why;
+    const bool queued = stage_ == Stage::kQueued;
+    lock.unlock();
+    if (queued) connection_->route().stop(shared_from_this(), why);
+  }
+}
+
+void Operation::recall() {
+  if (const std::scoped_lock lock(mutex_); notifying_) return;
+  abort({Code::kRevoked, "the grant was revoked during the transfer"});
+}
+
+void Operation::request_stop() { abort({Code::kCancelled, "it was cancelled"}); }
 
 void Operation::finish(std::unique_lock<std::mutex> lock, const Status& status) {
   if (std::exchange(stage_, Stage::kEnded) == Stage::kEnded) return;
-  TensorSet local = std::exchange(local_, {});
   lock.unlock();
-  local = {};  // Before the event, so that whoever waits may free or resize the tensors.
+  // Before the event, so that whoever waits may free or resize the tensors.
+  batch_ = nullptr;
+  order_ = nullptr;
 
-  if (options_.timeout) {
-    runtime_->control().post([self = shared_from_this()] { self->deadline_.reset(); });
-  }
-  Counters& counters = runtime_->counters();
-  ++(status.ok() ? counters.transfers_done : counters.transfers_failed);
+  const auto self = shared_from_this();
+  Runtime& runtime = connection_->runtime();
+  if (options_.timeout) runtime.control().post([self] { self->deadline_.reset(); });
+  Counters& counters = runtime.counters();
+  if (goal_ == Goal::kMove) ++(status.ok() ? counters.transfers_done : counters.transfers_failed);
   const bool read = direction_ == Direction::kRead;
   ended_.set(status.ok() ? status
                          : status.within(text("cannot ", read ? "read " : "write ", quote(grant_),
-                                              read ? " from " : " to ", peer_)));
+                                              read ? " from " : " to ", connection_->address())));
+  connection_->retire(self);
 }
 
 }  // namespace towline

@@ -2,64 +2,73 @@
 
 #include <mutex>
 
-#include <towline/storage/layout/tensor_set.hpp>
-#include <towline/transport/runtime.hpp>
-#include <towline/transport/transfer.hpp>
+#include <towline/transport/control/order.hpp>
+#include <towline/transport/loop.hpp>
 
 namespace towline {
 
+class Connection;
+
 /// The state behind one Transfer. Any thread may use it.
 ///
-/// While a link has its batch, only the link can say when memory is quiet, so an abort is passed
-/// on. At any other time (gated, looking up the grant, sending the notice) an abort ends it at
-/// once.
-class Operation : public std::enable_shared_from_this<Operation> {
+/// While its memory is being moved or summed, only whoever does that can say when it is quiet, so
+/// an abort is passed on. At any other time (gated, looking up the grant, awaiting the owner's
+/// word) an abort ends it at once.
+class Operation final : public Job,
+                        public Transfer::Work,
+                        public std::enable_shared_from_this<Operation> {
  public:
-  struct Request {
-    Direction direction;
-    std::string grant;
-    TensorSet local;
-    TransferOptions options;
-  };
+  enum class Goal : uint8_t { kMove, kPlanOnly };
 
-  Operation(std::shared_ptr<Runtime> runtime, std::string peer, Request request);
+  /// `options.after` is the connection's business.
+  Operation(std::shared_ptr<Connection> connection, std::shared_ptr<Order> order,
+            RunOptions options, Goal goal);
 
-  const std::string& grant() const { return grant_; }
-  const TransferOptions& options() const { return options_; }
+  std::string_view grant() const { return grant_; }
   const Event& ended() const { return ended_; }
 
-  /// Starts the clock, if the request has a timeout.
+  /// Starts the clock, if it has a timeout.
   void arm_deadline();
 
-  /// Plans and submits. If every byte lands, calls `landed`, which must lead to `end`.
-  void launch(Link& link, std::shared_ptr<const Lease> lease, Task landed);
+  /// Plans, and joins the backlog.
+  void launch(std::shared_ptr<const Lease> lease);
 
   /// Ends with `why` as soon as memory is quiet, unless the work is complete first.
-  void abort(Status why);
-
-  /// Ends now. No link may have the batch.
-  void end(const Status& status);
+  void abort(const Status& why);
+  /// Its grant is being revoked. Aborts, unless only the notice is left.
+  void recall();
+  void request_stop() override;
 
  private:
-  enum class Stage : uint8_t { kWaiting, kMoving, kEnded };
+  enum class Stage : uint8_t {
+    kWaiting,
+    kBusy,    ///< Being planned or summed.
+    kQueued,  ///< In the backlog.
+    kEnded,
+  };
 
-  Plan plan(const Layout& local, const Lease& lease);
-  void moved(const Status& status, const Task& landed);
+  void moved(const Status& status) override;
+  void audit();
+  /// Lets go of local memory. False if it has been aborted, and so has now ended.
+  bool leave_memory(bool more_to_do);
+  void notify();
   void finish(std::unique_lock<std::mutex> lock, const Status& status);
 
-  const std::shared_ptr<Runtime> runtime_;
-  const std::string peer_;
+  const std::shared_ptr<Connection> connection_;
   const Direction direction_;
-  const std::string grant_;
-  TransferOptions options_;
+  const std::pmr::string grant_;
+  const RunOptions options_;
+  const Goal goal_;
   const Event ended_;
   std::optional<Timer> deadline_;  ///< Belongs to the control thread.
 
   std::mutex mutex_;
   Stage stage_ = Stage::kWaiting;
-  TensorSet local_;
+  /// Only touched by whoever has made it busy or ended, as is the batch.
+  std::shared_ptr<Order> order_;
+  bool has_moved_ = false;
+  bool notifying_ = false;
   Status aborted_;
-  Link::Cancel cancel_;
 };
 
 }  // namespace towline

@@ -18,6 +18,9 @@ void Server::admit(Authenticated caller, bool joins) {
     const auto session = std::make_shared<Session>(*this, caller.session, std::move(caller.socket));
     sessions_.emplace(caller.session, session);
     session->start();
+    if (const int most = runtime_->options().max_peers; std::ssize(sessions_) > most) {
+      session->close(text("it has ", most, " peers already (raise its max_peers)"));
+    }
   } else if (const auto found = sessions_.find(caller.session); found != sessions_.end()) {
     found->second->adopt(std::move(caller.socket));
   }

@@ -32,6 +32,8 @@ class Server {
   /// Throws NotFoundError.
   std::unique_ptr<Service> make_service(std::string_view name);
 
+  /// On the control thread: starts a session on the socket, or hands it to the one that it `joins`.
+  void admit(Authenticated caller, bool joins);
   /// On the control thread, when a session has closed.
   void forget(SessionId session);
 
@@ -43,7 +45,6 @@ class Server {
   void revoke_all();
 
  private:
-  void admit(Authenticated caller, bool joins);
   void with_borrowers(const std::shared_ptr<Exposure>& exposure,
                       std::function<void(Session&)> action);
 

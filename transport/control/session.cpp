@@ -1,17 +1,26 @@
 #include <utility>
 
 #include <towline/common/codec.hpp>
+#include <towline/transport/control/audit.hpp>
 #include <towline/transport/control/session.hpp>
 
 namespace towline {
 
-/// The grants that the peer holds. Backend threads look them up, hence the lock.
-class Session::Loans {
+/// Backend threads look loans up, hence the lock.
+class Session::LoanTable final : public Loans {
  public:
-  std::shared_ptr<const Loan> find(GrantId grant) {
+  std::shared_ptr<const Loan> find(GrantId grant) override {
     const std::scoped_lock lock(mutex_);
     const auto found = loans_.find(grant);
     return found == loans_.end() ? nullptr : found->second;
+  }
+
+  std::vector<std::shared_ptr<const Loan>> all() override {
+    std::vector<std::shared_ptr<const Loan>> listed;
+    const std::scoped_lock lock(mutex_);
+    listed.reserve(loans_.size());
+    for (const auto& [grant, loan] : loans_) listed.push_back(loan);
+    return listed;
   }
 
   /// Lends a grant, or takes it back when `loan` is null.
@@ -37,8 +46,9 @@ Session::Session(Server& server, SessionId id, Descriptor socket)
       id_(id),
       channel_(server.runtime().control(), std::move(socket),
                server.runtime().options().peer_timeout),
-      loans_(std::make_shared<Loans>()),
-      in_order_(server.runtime().workers().make_strand()) {}
+      loans_(std::make_shared<LoanTable>()),
+      requests_(server.runtime().workers().make_strand()),
+      calls_(server.runtime().workers().make_strand()) {}
 
 void Session::start() {
   const auto self = shared_from_this();
@@ -47,7 +57,9 @@ void Session::start() {
 }
 
 void Session::adopt(Descriptor stream) {
-  if (inlet_) inlet_->adopt(std::move(stream));
+  for (const auto& [slot, inlet] : inlets_) {
+    if (stream) inlet->adopt(stream);
+  }
 }
 
 void Session::recall(GrantId grant) {
@@ -55,11 +67,11 @@ void Session::recall(GrantId grant) {
 }
 
 void Session::close(const std::string& reason) {
-  if (std::exchange(closed_, true)) return;
+  if (closed_.exchange(true)) return;
   channel_.close(reason);
-  inlet_.reset();  // The fence comes before the loans go back.
+  inlets_.clear();  // The fence comes before the loans go back.
   loans_->clear();
-  in_order_([self = shared_from_this()] { self->services_.clear(); });
+  calls_([self = shared_from_this()] { self->services_.clear(); });
   server_.forget(id_);
 }
 
@@ -70,6 +82,12 @@ void Session::handle(Message message) {
     switch (message.kind) {
       case MessageKind::kLink:
         link(message);
+        break;
+      case MessageKind::kFence:
+        fence(message);
+        break;
+      case MessageKind::kAudit:
+        audit(message);
         break;
       case MessageKind::kOpen:
         open(message);
@@ -94,12 +112,25 @@ void Session::handle(Message message) {
 void Session::reply(uint64_t id, const Status& status, std::string body) {
   const Status outcome = status.ok() ? Message::check_size(body.size()) : status;
   channel_.send(outcome.ok() ? Message{MessageKind::kReply, id, std::move(body)}
-                             : Message::refusal(id, outcome));
+                             : Message{MessageKind::kRefusal, id, outcome.serialize()});
 }
 
-void Session::answer_later(uint64_t id, std::function<Finish()> work) {
+std::shared_ptr<void> Session::admit(const Message& request) {
+  constexpr uint64_t kOverhead = 512;
+  const uint64_t cost = kOverhead + request.body.size();
+  if (unanswered_bytes_ + cost > Message::kMaxQueued) {
+    throw ResourceError("over ", format_bytes(Message::kMaxQueued),
+                        " of this side's requests await an answer");
+  }
+  unanswered_bytes_ += cost;
+  return {nullptr, [self = shared_from_this(), cost](void*) { self->unanswered_bytes_ -= cost; }};
+}
+
+void Session::answer_later(const Message& request, std::function<Finish()> work) {
   Runtime& runtime = server_.runtime();
-  runtime.workers().post([&runtime, self = shared_from_this(), id, work = std::move(work)] {
+  requests_([&runtime, self = shared_from_this(), id = request.id, admitted = admit(request),
+             work = std::move(work)] {
+    if (self->closed_) return;
     Finish finish;
     const Status prepared = attempt([&] { finish = work(); });
     runtime.control().post([self, id, prepared, finish = std::move(finish)] {
@@ -114,52 +145,75 @@ void Session::answer_later(uint64_t id, std::function<Finish()> work) {
 void Session::link(const Message& request) {
   Decoder in(request.body);
   const std::string name(in.get_string());
+  const auto slot = in.get<uint32_t>();
+  if (slot >= LinkSetup::kSlots) throw FormatError("a link has ", LinkSetup::kSlots, " slots");
   const auto on_failure = [&control = server_.runtime().control(),
                            weak = weak_from_this()](const Status& why) {
     control.post([weak, why] {
       if (const auto self = weak.lock()) self->close(why.message());
     });
   };
-  const InletSetup setup{std::string(in.get_string()),
-                         [loans = loans_](GrantId grant) { return loans->find(grant); },
-                         on_failure};
-  answer_later(request.id, [this, name, setup]() -> Finish {
-    Backend* backend = &server_.runtime().backend(name);
-    const auto inlet = std::make_shared<std::unique_ptr<Inlet>>(backend->accept(setup));
-    return [this, backend, inlet] {
-      backend_ = backend;
-      inlet_ = std::move(*inlet);
-      return inlet_->answer();
+  const InletSetup setup{slot, std::string(in.get_string()), loans_, on_failure};
+  answer_later(request, [this, name, setup]() -> Finish {
+    const auto made =
+        std::make_shared<std::unique_ptr<Inlet>>(server_.runtime().backend(name).accept(setup));
+    return [this, key = std::pair(name, setup.slot), made] {
+      return (inlets_[key] = std::move(*made))->answer();
     };
   });
 }
 
+void Session::fence(const Message& request) {
+  Decoder in(request.body);
+  const std::string name(in.get_string());
+  inlets_.erase({name, in.get<uint32_t>()});
+  reply(request.id, {});
+}
+
 void Session::open(const Message& request) {
-  if (backend_ == nullptr) throw FormatError("a grant was opened before a backend was agreed");
-  const std::shared_ptr<Exposure> exposure = server_.find_grant(request.body);
+  Decoder in(request.body);
+  const std::string backend(in.get_string());
+  const std::shared_ptr<Exposure> exposure = server_.find_grant(in.get_string());
   const auto revoked = [exposure] {
     return NotFoundError("it has just revoked ", quote(exposure->name()));
   };
-  answer_later(request.id, [this, exposure, revoked, backend = backend_]() -> Finish {
+  answer_later(request, [this, exposure, revoked, backend]() -> Finish {
     const std::optional<TensorSet> tensors = exposure->tensors();
     if (!tensors) throw revoked();
-    Export exported = backend->export_memory(tensors->memory(), exposure->writable());
-    Encoder out;
-    out.put(exposure->id()).put(static_cast<uint8_t>(exposure->writable()));
-    out.put_string(tensors->layout().serialize()).put_string(exported.keys);
+    Export exported =
+        server_.runtime().backend(backend).export_memory(tensors->memory(), exposure->writable());
+    Encoder head;
+    head.put(exposure->id()).put(static_cast<uint8_t>(exposure->writable()));
+    head.put_string(tensors->layout().serialize());
     // Lent only now, so that a lease is either refused here or recalled after this reply.
-    return [this, exposure, revoked, hold = std::move(exported.hold), body = out.take()] {
-      Message::check_size(body.size()).check();
-      auto loan = exposure->lend(id_, hold);
+    return [this, exposure, revoked, backend, lent = std::move(exported),
+            body = head.take()]() mutable {
+      constexpr uint64_t kSlack = kKiB;  // For the keys' length, and what an inlet adds to them.
+      Message::check_size(body.size() + lent.keys.size() + kSlack).check();
+      auto loan = exposure->lend(id_, lent.hold);
       if (!loan) throw revoked();
       loans_->set(exposure->id(), std::move(loan));
-      return body;
+      if (const auto first = inlets_.find({backend, 0}); first != inlets_.end()) {
+        first->second->announce(lent);
+      }
+      return std::move(body) + Encoder().put_string(lent.keys).take();
     };
+  });
+}
+
+void Session::audit(const Message& request) {
+  answer_later(request, [this, body = request.body]() -> Finish {
+    Decoder in(body);
+    const std::shared_ptr<const Loan> loan = loans_->find(in.get<GrantId>());
+    if (!loan) throw RevokedError("the grant was revoked before its checksum was taken");
+    check_audit(in, loan->memory);
+    return [] { return std::string(); };
   });
 }
 
 void Session::call(Message request) {
-  in_order_([self = shared_from_this(), request = std::move(request)] {
+  std::shared_ptr<void> admitted = admit(request);
+  calls_([self = shared_from_this(), request = std::move(request), admitted] {
     std::string answer;
     const Status status = attempt([&] {
       Decoder in(request.body);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 
 #include <towline/transport/control/channel.hpp>
@@ -21,29 +22,37 @@ class Session : public std::enable_shared_from_this<Session> {
   void close(const std::string& reason);
 
  private:
-  class Loans;
-  /// Only touched through `in_order_`.
+  class LoanTable;
+  /// Only touched through `calls_`.
   using Services = std::map<std::string, std::unique_ptr<Service>, std::less<>>;
 
   /// The last step of a request, on the control thread. It returns the reply.
   using Finish = std::function<std::string()>;
 
   void handle(Message message);
+  /// Counts a request against the peer's allowance while the result lives, or throws.
+  std::shared_ptr<void> admit(const Message& request);
   /// Runs `work`, which may block, on a worker.
-  void answer_later(uint64_t id, std::function<Finish()> work);
+  void answer_later(const Message& request, std::function<Finish()> work);
   void link(const Message& request);
+  void fence(const Message& request);
   void open(const Message& request);
+  void audit(const Message& request);
   void call(Message request);
   void reply(uint64_t id, const Status& status, std::string body = {});
 
   Server& server_;
   SessionId id_;
   Channel channel_;
-  bool closed_ = false;
-  Backend* backend_ = nullptr;
-  std::unique_ptr<Inlet> inlet_;
-  std::shared_ptr<Loans> loans_;
-  std::function<bool(Task)> in_order_;
+  std::atomic<bool> closed_ = false;
+  /// By backend and slot.
+  std::map<std::pair<std::string, uint32_t>, std::unique_ptr<Inlet>> inlets_;
+  std::shared_ptr<LoanTable> loans_;
+  /// Requests run in order, and calls in an order of their own. So one peer never has more than
+  /// two of the workers.
+  std::function<bool(Task)> requests_;
+  std::function<bool(Task)> calls_;
+  std::atomic<uint64_t> unanswered_bytes_ = 0;
   Services services_;
 };
 

@@ -1,93 +1,55 @@
+#include <towline/common/codec.hpp>
 #include <towline/common/log.hpp>
+#include <towline/transport/locked_memory.hpp>
 #include <towline/transport/verbs/backend.hpp>
-#include <towline/transport/verbs/locked_memory.hpp>
-#include <towline/transport/verbs/remote_keys.hpp>
-#include <towline/transport/verbs/send_queue.hpp>
+#include <towline/transport/verbs/ports.hpp>
+#include <towline/transport/verbs/rail_link.hpp>
 
 namespace towline::verbs {
 namespace {
 
-class VerbsLink final : public Link {
- public:
-  VerbsLink(std::shared_ptr<Device> device, std::shared_ptr<SendQueue> queue)
-      : device_(std::move(device)), queue_(std::move(queue)) {}
-
-  std::string describe() const override { return device_->describe(); }
-
-  std::any import_keys(std::string_view keys, uint64_t size) const override {
-    return RemoteKeys(keys, size);
-  }
-
-  Cancel submit(Batch batch) override {
-    const auto job = std::make_shared<Job>(std::move(batch));
-    // On the caller's thread, since the loop's must keep every link's queue fed.
-    if (Status status = attempt([&] { job->register_local(*device_); }); status.ok()) {
-      queue_->submit(job);
-    } else {
-      job->end(std::move(status));
-    }
-    return [queue = queue_, job](Status why) { queue->cancel(job, std::move(why)); };
-  }
-
-  void close(Status why) override { queue_->close(std::move(why)); }
-
- private:
-  std::shared_ptr<Device> device_;
-  std::shared_ptr<SendQueue> queue_;
-};
-
-/// A queue pair that only the peer posts to. The NIC serves it, and no thread here takes part.
-class VerbsInlet final : public Inlet {
- public:
-  VerbsInlet(std::shared_ptr<Device> device, std::string_view offer, Duration patience)
-      : pair_(std::move(device), QueuePair::Role::kTarget) {
-    pair_.connect(offer, patience);
-  }
-
-  std::string answer() const override { return pair_.endpoint(); }
-
- private:
-  QueuePair pair_;
-};
-
 class VerbsBackend final : public Backend {
  public:
-  VerbsBackend(std::shared_ptr<Device> device, const AgentOptions& options, Counters& counters)
-      : device_(std::move(device)), options_(options), counters_(counters) {}
+  VerbsBackend(std::vector<std::shared_ptr<Device>> devices, const AgentOptions& options,
+               Counters& counters)
+      : fabric_(std::move(devices), options, counters) {}
 
   std::shared_ptr<Link> connect(const LinkSetup& setup) override {
-    auto pair = std::make_unique<QueuePair>(device_, QueuePair::Role::kInitiator);
-    pair->connect(setup.exchange(pair->endpoint()), options_.peer_timeout);
-    pair->probe(options_.connect_timeout);
-    auto queue = std::make_shared<SendQueue>(loop_, std::move(pair), counters_,
-                                             options_.peer_timeout, setup.on_failure);
-    return std::make_shared<VerbsLink>(device_, std::move(queue));
+    auto link = std::make_shared<RailLink>(fabric_, setup);
+    link->connect();
+    return link;
   }
 
   std::unique_ptr<Inlet> accept(const InletSetup& setup) override {
-    return std::make_unique<VerbsInlet>(device_, setup.offer, options_.peer_timeout);
+    return accept_rail(fabric_.devices, setup, fabric_.rail_patience());
   }
 
+  /// On every port, so that a peer can move to any rail without asking.
   Export export_memory(const Memory& memory, bool writable) override {
-    RegisteredMemory registered = device_->registrations().acquire(
-        memory.spans(), writable ? Access::kRemoteWrite : Access::kRemoteRead);
-    std::string keys = RemoteKeys::serialize(memory, registered);
-    return {std::move(keys), std::move(registered)};
+    Encoder keys;
+    std::vector<RegisteredMemory> held;
+    for (const auto& device : fabric_.devices) {
+      held.push_back(device->registrations().acquire(
+          memory.spans(), writable ? Access::kRemoteWrite : Access::kRemoteRead));
+      keys.put_string(RemoteKeys::serialize(
+          memory, held.back(), [](const Registration& part) { return memory_region(part).rkey; }));
+    }
+    return {keys.take(), std::move(held)};
   }
 
-  void stop() override { loop_.stop(); }
+  void stop() override {
+    fabric_.mender.stop();
+    fabric_.loop.stop();
+  }
 
  private:
-  std::shared_ptr<Device> device_;
-  const AgentOptions& options_;
-  Counters& counters_;
-  Loop loop_{"towline-verbs"};
+  Fabric fabric_;
 };
 
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& counters) {
-  auto device = std::make_shared<Device>(options, counters);
+  auto devices = open_ports(options, counters);
   // Under a small limit a link would connect, and then fail on the first real tensor.
   const auto limit = locked_memory_limit();
   if (options.backend == "auto" && limit && *limit < kGiB) {
@@ -99,7 +61,7 @@ std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& cou
         "on this kernel a fork can make RDMA use stale pages (set RDMAV_FORK_SAFE=1, or use Linux "
         "5.12 or later)");
   }
-  return std::make_unique<VerbsBackend>(std::move(device), options, counters);
+  return std::make_unique<VerbsBackend>(std::move(devices), options, counters);
 }
 
 }  // namespace towline::verbs

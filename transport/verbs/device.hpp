@@ -13,9 +13,12 @@ namespace towline::verbs {
 /// One active port of one NIC, and the memory registered with it. Any thread may use it.
 class Device {
  public:
-  /// Opens the port that `options` name, or the first that is active.
-  Device(const AgentOptions& options, Counters& counters);
+  Device(std::shared_ptr<ibv_context> context, uint8_t port_number, const AgentOptions& options,
+         Counters& counters);
 
+  const std::string& name() const { return name_; }
+  /// Asks the device, since links come and go.
+  bool is_active() const;
   ibv_context* context() const { return domain_->context; }
   ibv_pd* domain() const { return domain_.get(); }
   uint8_t port_number() const { return port_number_; }
@@ -33,8 +36,6 @@ class Device {
   [[noreturn]] void fail(std::string_view action, int reason) const;
 
  private:
-  void open(std::string_view wanted);
-  bool try_device(ibv_device* device, int wanted_port);
   std::vector<Gid> read_gids() const;
   std::shared_ptr<void> register_region(Region region, Access access) const;
 
@@ -48,6 +49,8 @@ class Device {
   uint64_t max_message_ = 0;
   std::unique_ptr<RegistrationCache> registrations_;
 };
+
+bool is_port_active(ibv_context* context, uint8_t port_number);
 
 /// The memory region behind one of a Device's registrations.
 inline const ibv_mr& memory_region(const Registration& registration) {

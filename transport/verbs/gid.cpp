@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <vector>
 
 #include <towline/common/error.hpp>
 #include <towline/transport/verbs/gid.hpp>
@@ -47,6 +48,23 @@ Gid choose_gid(std::span<const Gid> table, int wanted) {
     listed += text(listed.empty() ? "" : ", ", gid.describe());
   }
   throw ResourceError("the port has no GID ", wanted, "; it has ", listed);
+}
+
+size_t choose_partner(std::span<const Gid> own, const Gid& caller, size_t rail) {
+  // A GID does not tell its mask, so a subnet is taken to be the usual /24 or /64.
+  const size_t prefix = is_ipv4(caller) ? 15 : 8;
+  const auto fit = [&](const Gid& gid) {
+    if ((gid.type == Gid::Type::kInfiniBand) != (caller.type == Gid::Type::kInfiniBand)) return 0;
+    return std::equal(gid.address.begin(), gid.address.begin() + prefix, caller.address.begin())
+               ? 2
+               : 1;
+  };
+  const int best = fit(std::ranges::max(own, {}, fit));
+  std::vector<size_t> equals;
+  for (size_t index = 0; index < own.size(); ++index) {
+    if (fit(own[index]) == best) equals.push_back(index);
+  }
+  return equals[rail % equals.size()];
 }
 
 }  // namespace towline::verbs

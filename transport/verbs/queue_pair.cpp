@@ -1,5 +1,4 @@
 #include <fcntl.h>
-#include <poll.h>
 
 #include <algorithm>
 #include <cmath>
@@ -71,6 +70,7 @@ QueuePair::QueuePair(std::shared_ptr<Device> device, Role role)
     initial.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   }
   modify(initial, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "set up a queue pair");
+  if (role == Role::kInitiator) rearm().check();
 }
 
 void QueuePair::modify(ibv_qp_attr& attributes, int mask, std::string_view action) {
@@ -131,30 +131,13 @@ void QueuePair::connect(std::string_view remote_endpoint, Duration patience) {
          "connect a queue pair");
 }
 
-void QueuePair::probe(Duration limit) {
-  ibv_send_wr empty_read{};  // With no bytes, it needs no key.
-  empty_read.opcode = IBV_WR_RDMA_READ;
-  empty_read.send_flags = IBV_SEND_SIGNALED;
-  post(&empty_read).check();
-  const auto deadline = Clock::now() + limit;
-  for (std::vector<uint64_t> completed; Clock::now() < deadline;) {
-    rearm().check();
-    poll(completed).check();
-    if (!completed.empty()) return;
-    pollfd signal{channel_->fd, POLLIN, 0};
-    ::poll(&signal, 1, 100);
-  }
-  throw ConnectionError("no RDMA answer within ", format_duration(limit), " on ",
-                        device_->describe());
-}
-
 Status QueuePair::post(ibv_send_wr* chain) {
   ibv_send_wr* refused = nullptr;
   const int reason = ibv_post_send(pair_.get(), chain, &refused);
   return reason == 0 ? Status{} : failure("post a work request", reason);
 }
 
-Status QueuePair::poll(std::vector<uint64_t>& completed) {
+Status QueuePair::poll(size_t& completed) {
   std::array<ibv_wc, 32> found;
   while (true) {
     const int count = ibv_poll_cq(completions_.get(), found.size(), found.data());
@@ -162,12 +145,12 @@ Status QueuePair::poll(std::vector<uint64_t>& completed) {
     for (const ibv_wc& completion : std::span(found.data(), count)) {
       if (completion.status != IBV_WC_SUCCESS) {
         const bool unanswered = completion.status == IBV_WC_RETRY_EXC_ERR;
-        return {Code::kConnection,
+        return {completion.status == IBV_WC_REM_ACCESS_ERR ? Code::kAccess : Code::kConnection,
                 text("RDMA failed on ", device_->describe(), ": ",
                      Library::get().wc_status_str(completion.status),
                      unanswered ? " (the peer is gone, or the fabric does not reach it)" : "")};
       }
-      completed.push_back(completion.wr_id);
+      ++completed;
     }
     if (count < std::ssize(found)) return {};
   }

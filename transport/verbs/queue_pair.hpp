@@ -25,17 +25,16 @@ class QueuePair {
   std::string endpoint() const;
   /// A request fails after about `patience` without an acknowledgement, or sooner.
   void connect(std::string_view remote_endpoint, Duration patience);
-  /// Throws unless an empty read gets to the other side and back within `limit`.
-  void probe(Duration limit);
 
   /// After a failure, some of the chain may be posted: the pair is then good only for destroying.
   Status post(ibv_send_wr* chain);
-  /// Appends the ids of the signalled requests that have completed.
-  Status poll(std::vector<uint64_t>& completed);
+  /// Counts the signalled requests that have completed. The error is a ConnectionError, or an
+  /// AccessError when the other side refused a request.
+  Status poll(size_t& completed);
 
   /// A descriptor that turns readable on the first completion after `rearm`.
   Descriptor completion_signal() const;
-  /// Poll afterwards, for the completions that came before it.
+  /// Poll afterwards, for the completions that came before it. A new pair is armed.
   Status rearm();
 
  private:

@@ -3,59 +3,68 @@
 #include <deque>
 
 #include <towline/transport/backend.hpp>
+#include <towline/transport/remote_keys.hpp>
 #include <towline/transport/stall_watch.hpp>
 #include <towline/transport/verbs/bounce_ring.hpp>
 #include <towline/transport/verbs/queue_pair.hpp>
-#include <towline/transport/verbs/remote_keys.hpp>
 
 namespace towline::verbs {
 
-/// A batch that is being cut into work requests. Once submitted, it belongs to the loop's thread.
-class Job {
- public:
-  explicit Job(Batch batch) : batch_(std::move(batch)) {}
+/// A lease's keys: those of each of the owner's devices.
+using GrantKeys = std::vector<RemoteKeys>;
 
-  /// Registers the allocations that are too large to bounce. They are registered whole, so that any
-  /// later view of them is found in the cache.
-  void register_local(Device& device);
+/// A batch's hold: its registrations on each rail. Those of a far rail are made when it is first
+/// used, by the loop's thread.
+using LocalKeys = std::shared_ptr<std::vector<std::optional<RegisteredMemory>>>;
 
-  /// Does nothing the second time.
-  void end(Status status);
-
- private:
-  friend class SendQueue;
-
-  bool has_pieces() const { return failure_.ok() && !cursor_.done(); }
-  bool all_posted() const { return !has_pieces() && !unflushed_; }
-
-  Batch batch_;
-  Plan::Cursor cursor_{batch_.plan};
-  Memory::Locator local_{batch_.local};
-  RegisteredMemory registered_;
-  /// The last place written, until it has been read back.
-  std::optional<RemoteKeys::Window> unflushed_;
-  size_t chains_out_ = 0;
-  Status failure_;
-  bool ended_ = false;
-};
-
-/// Feeds one queue pair with jobs, in order. Work requests go out in chains: one doorbell for each,
-/// and one completion, on its last request. Its state belongs to the loop's thread; any thread may
-/// call it.
+/// Feeds one queue pair with slices. Work requests go out in chains: one doorbell for each, and one
+/// completion, on its last request. It belongs to the loop's thread.
 class SendQueue : public std::enable_shared_from_this<SendQueue> {
  public:
-  SendQueue(Loop& loop, std::unique_ptr<QueuePair> pair, Counters& counters, Duration patience,
-            std::function<void(Status)> on_failure);
+  /// What it carries slices for.
+  class Owner {
+   public:
+    virtual ~Owner() = default;
+    virtual Backlog& backlog() = 0;
+    /// It takes slices only while its rail is among these.
+    virtual Rails alive() const = 0;
+    virtual void probe_returned(size_t rail) = 0;
+    /// Must lead to `shut`.
+    virtual void queue_failed(size_t rail, const Status& why) = 0;
+  };
 
-  void submit(const std::shared_ptr<Job>& job);
-  /// Posts no more of `job`, which ends once the chains already posted are complete.
-  void cancel(const std::shared_ptr<Job>& job, Status why);
-  void close(Status why);
+  struct Setup {
+    size_t rail;
+    size_t remote_device;
+    bool express;
+    Duration patience;
+  };
+
+  /// `owner` lives until it has called `shut`.
+  SendQueue(Loop& loop, std::unique_ptr<QueuePair> pair, BouncePool& pool, Owner& owner,
+            Counters& counters, Setup setup);
+
+  /// Sends an empty read, to learn whether the path works.
+  void probe();
+  void pump();
+  /// Destroys the queue pair, after which local memory is quiet, and gives up the unfinished
+  /// slices.
+  void shut(std::vector<Slice>& unfinished);
 
  private:
   friend StallWatch;
 
-  static constexpr size_t kChainRequests = 64;
+  static constexpr size_t kChainPieces = 64;
+
+  /// The newest slice, while some of it is still to be posted.
+  struct Posting {
+    Walker walker;
+    bool reads;
+    const RegisteredMemory* local;
+    const RemoteKeys* remote;
+    /// The last place written, until it has been read back.
+    std::optional<RemoteKeys::Window> unflushed = {};
+  };
 
   /// Bytes in the bounce ring, and where a read's must go on to.
   struct Bounced {
@@ -64,41 +73,43 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   };
 
   struct Chain {
-    std::shared_ptr<Job> job;
+    enum class Ends : uint8_t { kNothing, kSlice, kProbe };
+
+    Ends ends = Ends::kNothing;
     size_t requests = 0;
-    uint64_t bytes = 0;
-    std::vector<Bounced> bounced = {};
+    size_t bounced = 0;
+    Clock::time_point posted_at = {};
   };
 
   bool busy() const { return !posted_.empty(); }
-  void pump();
   Status reap();
+  void retire(const Chain& chain);
   Status post_chains();
-  bool add_piece(Chain& chain);
-  bool add_flush(Chain& chain);
+  bool take_slice();
+  bool add_piece(Posting& posting, Chain& chain);
+  bool add_flush(Posting& posting, Chain& chain);
   void add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local, RemoteKeys::Window remote);
-  BounceRing::Space bounce(uint64_t size);
-  static void settle(Job& job);
+  Status post(Chain chain);
   void fail(const Status& why);
-  void shut(const Status& why);
 
-  Loop& loop_;
+  Owner& owner_;
   Counters& counters_;
-  std::function<void(Status)> on_failure_;
-  /// Before the pair, so that the pair is destroyed first.
-  std::optional<BounceRing> ring_;
+  const Setup setup_;
+  BounceRing ring_;
   std::unique_ptr<QueuePair> pair_;
   Watch signal_;
   StallWatch stalls_;
-  Status closed_;
 
-  std::deque<std::shared_ptr<Job>> unposted_;
-  std::deque<Chain> posted_;
+  std::pmr::deque<Slice> slices_{recycler()};
+  std::optional<Posting> posting_;
+  std::pmr::deque<Chain> posted_{recycler()};
+  std::pmr::deque<Bounced> bounced_{recycler()};
   size_t requests_out_ = 0;
+  size_t bulk_out_ = 0;
   uint64_t bytes_out_ = 0;
-  std::vector<uint64_t> completed_;
-  std::array<ibv_send_wr, kChainRequests> requests_{};
-  std::array<ibv_sge, kChainRequests> segments_{};
+  uint64_t window_;
+  std::array<ibv_send_wr, kChainPieces + 1> requests_{};
+  std::array<ibv_sge, kChainPieces + 1> segments_{};
 };
 
 }  // namespace towline::verbs

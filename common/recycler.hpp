@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+#include <memory_resource>
+#include <utility>
+
+namespace towline {
+
+/// Memory for the small objects of the data path. It keeps freed blocks for reuse, so work that
+/// repeats stops calling the heap. Any thread may use it.
+std::pmr::memory_resource* recycler();
+
+template <class T, class... Arguments>
+std::shared_ptr<T> make_recycled(Arguments&&... arguments) {
+  return std::allocate_shared<T>(std::pmr::polymorphic_allocator<T>(recycler()),
+                                 std::forward<Arguments>(arguments)...);
+}
+
+}  // namespace towline

@@ -1,0 +1,87 @@
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include <charconv>
+
+#include <towline/engine/launch.hpp>
+
+namespace towline {
+namespace {
+
+template <class Call>
+auto on_store(Call call) {
+  try {
+    return call();
+  } catch (const c10::Error& error) {
+    throw ConnectionError("the ranks' store failed: ", error.what_without_backtrace());
+  }
+}
+
+class StoreRendezvous final : public Rendezvous {
+ public:
+  StoreRendezvous(c10d::Store& store, int rank) : store_(store) {
+    // torchrun's store outlives the workers that it restarts.
+    prefix_ = text("towline/", environment("TORCHELASTIC_RESTART_COUNT"), '/');
+    prefix_ += text(on_store([&] { return store_.add(text(prefix_, "joins/", rank), 1); }), '/');
+  }
+
+  void set(const std::string& key, const std::string& value) override {
+    on_store([&] { store_.set(prefix_ + key, value); });
+  }
+
+  std::optional<std::string> find(const std::string& key) override {
+    return on_store([&]() -> std::optional<std::string> {
+      if (!store_.check({prefix_ + key})) return std::nullopt;
+      return store_.get_to_str(prefix_ + key);
+    });
+  }
+
+ private:
+  c10d::Store& store_;
+  std::string prefix_;
+};
+
+std::string launcher_variable(const std::string& name) {
+  std::string value = environment(name);
+  if (value.empty())
+    throw InvalidArgumentError(name, " is not set (start the ranks with torchrun)");
+  return value;
+}
+
+template <class Number>
+Number launcher_number(const std::string& name) {
+  const std::string value = launcher_variable(name);
+  Number number = 0;
+  const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), number);
+  if (error != std::errc{} || end != value.data() + value.size()) {
+    throw InvalidArgumentError(name, " is ", quote(value), ", which is not a number in range");
+  }
+  return number;
+}
+
+}  // namespace
+
+Group join_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                 GroupOptions options) {
+  StoreRendezvous rendezvous(*store, rank);
+  return {rendezvous, rank, size, std::move(options)};
+}
+
+Group join_launched_group(GroupOptions options) {
+  const int rank = launcher_number<int>("RANK");
+  const int size = launcher_number<int>("WORLD_SIZE");
+  c10d::TCPStoreOptions where;
+  where.port = launcher_number<uint16_t>("MASTER_PORT");
+  where.isServer = rank == 0 && environment("TORCHELASTIC_USE_AGENT_STORE") != "True";
+  where.multiTenant = true;
+  where.waitWorkers = false;
+  where.timeout = std::chrono::ceil<std::chrono::milliseconds>(options.timeout);
+  // Kept for good: were rank 0 to serve a new store for a second group, a quicker rank could still
+  // reach the old one.
+  static const auto* const kStore = on_store([&] {
+    return new c10::intrusive_ptr<c10d::Store>(
+        c10::make_intrusive<c10d::TCPStore>(launcher_variable("MASTER_ADDR"), where));
+  });
+  return join_group(*kStore, rank, size, std::move(options));
+}
+
+}  // namespace towline

@@ -1,0 +1,64 @@
+#include <torch/csrc/utils/pybind.h>
+
+#include <towline/engine/launch.hpp>
+
+#include "bindings.hpp"
+
+namespace towline::python {
+namespace {
+
+GroupOptions to_options(const Settings& settings, double timeout) {
+  return {to_agent_options(settings), from_seconds(timeout)};
+}
+
+Status to_outcome(const std::optional<std::string>& failure) {
+  return failure ? Status(Code::kRank, *failure) : Status();
+}
+
+}  // namespace
+
+void bind_group(py::module_& module) {
+  py::class_<Group>(module, "Group", Handle())
+      .def_static(
+          "join",
+          [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+             const Settings& settings, double timeout) {
+            return join_group(store, rank, size, to_options(settings, timeout));
+          },
+          Blocks())
+      .def_static(
+          "join_launched",
+          [](const Settings& settings, double timeout) {
+            return join_launched_group(to_options(settings, timeout));
+          },
+          Blocks())
+      .def_property_readonly("rank", &Group::rank)
+      .def_property_readonly("size", &Group::size)
+      .def("route", [](const Group& group, int rank) { return to_str(group.route(rank)); })
+      .def("subgroup", &Group::subgroup)
+      .def("barrier", &Group::barrier, Blocks())
+      .def("broadcast", &Group::broadcast, Blocks())
+      .def("gather", &Group::gather, Blocks())
+      .def("all_gather", &Group::all_gather, Blocks())
+      .def(
+          "all_reduce",
+          [](const Group& group, const TensorSet& tensors, uint8_t reduction) {
+            group.all_reduce(tensors, static_cast<Reduction>(reduction));
+          },
+          Blocks())
+      .def("exchange", &Group::exchange, Blocks())
+      .def(
+          "refuse",
+          [](const Group& group, const std::string& why) { group.refuse(to_outcome(why)); },
+          Blocks())
+      .def("enter_round", &Group::enter_round)
+      .def(
+          "leave_round",
+          [](const Group& group, const std::optional<std::string>& failure) {
+            group.leave_round(to_outcome(failure));
+          },
+          Blocks())
+      .def("close", &Group::close, Blocks());
+}
+
+}  // namespace towline::python

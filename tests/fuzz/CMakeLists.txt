@@ -1,0 +1,18 @@
+# Under the `fuzz` preset these are libFuzzer programs. Elsewhere each is a quick test.
+add_library(fuzz_libfuzzer OBJECT libfuzzer.cpp)
+add_library(fuzz_replay OBJECT replay.cpp)
+target_link_libraries(fuzz_libfuzzer PRIVATE test_support)
+target_link_libraries(fuzz_replay PRIVATE test_support)
+
+foreach(target layout safetensors wire)
+  add_executable(fuzz_${target} ${target}.cpp)
+  target_link_libraries(fuzz_${target} PRIVATE test_support)
+  if(TOWLINE_SANITIZE MATCHES fuzzer)
+    target_link_libraries(fuzz_${target} PRIVATE fuzz_libfuzzer -fsanitize=fuzzer)
+  else()
+    target_link_libraries(fuzz_${target} PRIVATE fuzz_replay)
+    add_test(NAME fuzz.${target} COMMAND fuzz_${target})
+    set_tests_properties(fuzz.${target} PROPERTIES TIMEOUT 300)
+  endif()
+endforeach()
+target_include_directories(fuzz_wire SYSTEM PRIVATE ${UCX_INCLUDE_DIR})

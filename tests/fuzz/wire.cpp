@@ -1,0 +1,264 @@
+// What a token holder can send to a live owner, and the parsers of what an owner sends back.
+// The first byte says which.
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+
+#include <towline/transport/control/audit.hpp>
+#include <towline/transport/control/message.hpp>
+#include <towline/transport/control/server.hpp>
+#include <towline/transport/group/inbox.hpp>
+#include <towline/transport/shm/grant_view.hpp>
+#include <towline/transport/streams/ends.hpp>
+#include <towline/transport/ucx/grant_keys.hpp>
+
+#include "fuzz/target.hpp"
+#include "support/patterns.hpp"
+
+namespace towline::fuzz {
+namespace {
+
+enum Mode : char { kFrames, kMessages, kSlices, kFetches, kKeys, kModes };
+
+constexpr GrantId kReadOnly{1};
+constexpr GrantId kWritable{2};
+constexpr uint64_t kLastId = 0xfeedfeedfeed;
+
+struct FrameHeader {
+  MessageKind kind;
+  uint32_t size;
+  uint64_t id;
+};
+
+std::string frame(MessageKind kind, std::string_view body, uint64_t id = 1) {
+  return Encoder()
+      .put(FrameHeader{kind, static_cast<uint32_t>(body.size()), id})
+      .take()
+      .append(body);
+}
+
+std::string link_request() {
+  return Encoder().put_string("tcp").put(uint32_t{0}).put_string("").take();
+}
+
+std::string open_request(std::string_view name) {
+  return Encoder().put_string("tcp").put_string(name).take();
+}
+
+/// Our end of a socket, whose other end the product has.
+class Line {
+ public:
+  Line() {
+    std::array<int, 2> ends{};
+    require(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0, "a socket can be made");
+    ours_ = Descriptor(ends[0]);
+    theirs_ = Descriptor(ends[1]);
+  }
+
+  Descriptor take_theirs() { return std::move(theirs_); }
+
+  void say(std::string_view bytes) const {
+    ::send(ours_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  }
+
+  /// Waits until the owner has dealt with every request so far.
+  void catch_up() const {
+    say(frame(MessageKind::kAudit, "", kLastId));
+    for (FrameHeader header{}; header.id != kLastId;) {
+      if (::recv(ours_.get(), &header, sizeof header, MSG_WAITALL) != sizeof header) return;
+      std::string body(header.size, '\0');
+      if (!body.empty()) ::recv(ours_.get(), body.data(), body.size(), MSG_WAITALL);
+    }
+  }
+
+  /// Waits until the owner has hung up too.
+  void hang_up() const {
+    ::shutdown(ours_.get(), SHUT_WR);
+    for (std::array<char, 4096> sink; ::read(ours_.get(), sink.data(), sink.size()) > 0;) {
+    }
+  }
+
+ private:
+  Descriptor ours_;
+  Descriptor theirs_;
+};
+
+class Echo final : public Service {
+  std::string answer(std::string_view request) override {
+    return Letter::parse(request).serialize();
+  }
+};
+
+/// Stands in for another process, and checks what it is asked to fetch.
+class Fetcher final : public streams::Shortcut {
+  Outcome read(const Slice& /*slice*/) override { return Outcome::kUnable; }
+  bool is_fetched_from() const override { return true; }
+  void stop_fetches() override {}
+  void sever() override {}
+
+  Outcome fetch(std::span<const iovec> into, std::span<const Region> sources) override {
+    uint64_t left = 0;
+    for (const iovec& part : into) {
+      std::memset(part.iov_base, 1, part.iov_len);
+      left += part.iov_len;
+    }
+    for (const Region& source : sources) {
+      require(source.size <= left, "a fetch fits its destination");
+      left -= source.size;
+    }
+    require(left == 0, "a fetch fills its destination");
+    return Outcome::kCopied;
+  }
+};
+
+/// Its tensors are on the heap, where a sanitizer sees a byte out of bounds.
+struct Owner final : Loans {
+  Owner() {
+    server.expose("ro", read_only, false);
+    server.expose("rw", writable, true);
+    server.add_service("echo", [] { return std::make_unique<Echo>(); });
+  }
+
+  std::shared_ptr<const Loan> find(GrantId grant) override {
+    const bool writes = grant == kWritable;
+    return std::make_shared<Loan>((writes ? writable : read_only).memory(), writes, std::any());
+  }
+  std::vector<std::shared_ptr<const Loan>> all() override { return {}; }
+
+  void admit(Line& line, SessionId session, bool joins) {
+    const auto socket = std::make_shared<Descriptor>(line.take_theirs());
+    runtime->control().post([=, this] { server.admit({std::move(*socket), session, {}}, joins); });
+  }
+
+  void serve(Mode mode, std::string_view input) {
+    const SessionId session{++sessions};
+    Line control;
+    admit(control, session, false);
+    control.say(frame(MessageKind::kLink, link_request()) +
+                frame(MessageKind::kOpen, open_request("ro")) +
+                frame(MessageKind::kOpen, open_request("rw")));
+    control.catch_up();
+    if (mode == kFrames) {
+      control.say(input);
+    } else if (mode == kMessages) {
+      accepts([&] {
+        for (Decoder in(input); !in.empty();) {
+          const auto kind = static_cast<MessageKind>(in.get<uint8_t>());
+          const auto id = in.get<uint8_t>();
+          control.say(frame(kind, in.get_string(), id));
+        }
+      });
+      control.catch_up();
+    } else {
+      Line stream;
+      admit(stream, session, true);
+      stream.say(input);
+      stream.hang_up();
+    }
+    control.hang_up();
+    while (accepts([&] { server.mailbox().take(Duration{}); })) {
+    }
+  }
+
+  void serve_fetches(std::string_view input) {
+    Line stream;
+    const auto slot = std::make_shared<std::weak_ptr<streams::Responder>>();
+    const auto responder = std::make_shared<streams::Responder>(
+        runtime->control(), stream.take_theirs(),
+        InletSetup{0,
+                   "",
+                   {std::shared_ptr<void>(), this},
+                   [slot](const Status&) { slot->lock()->close(); }},
+        std::make_shared<Fetcher>());
+    *slot = responder;
+    responder->start();
+    stream.say(input);
+    stream.hang_up();
+  }
+
+  const TensorSet read_only = test::scattered({100, 0, 28}, 1);
+  const TensorSet writable = test::scattered({60, 68});
+  const std::shared_ptr<Runtime> runtime =
+      std::make_shared<Runtime>(AgentOptions{.backend = "tcp", .token = "fuzz", .streams = 1});
+  Server server{runtime};
+  uint64_t sessions = 0;
+};
+
+void parse_keys(std::string_view input) {
+  constexpr uint64_t kSize = 128;
+  const auto walk = [](const RemoteKeys& keys) {
+    for (uint64_t at = 0; at < kSize; ++at) require(keys.at(at).size > 0, "a window has bytes");
+  };
+  accepts([&] { walk(RemoteKeys(input, kSize)); });
+  accepts([&] { walk(ucx::GrantKeys(Decoder(input), kSize).windows); });
+  accepts([&] {
+    const shm::GrantView view(input, kSize, Descriptor());
+    for (uint64_t at = 0; at < kSize; ++at) require(view.at(at).mapped == nullptr, "no file came");
+  });
+  accepts([&] { Address::parse(input).str(); });
+  require(!Status::parse(input).ok(), "a refusal is an error");
+}
+
+}  // namespace
+
+void exercise(std::string_view input) {
+  static auto* const kOwner = new Owner;
+  if (input.empty()) return;
+  const auto mode = static_cast<Mode>(static_cast<unsigned char>(input[0]) % kModes);
+  input.remove_prefix(1);
+  if (mode == kKeys) {
+    parse_keys(input);
+  } else if (mode == kFetches) {
+    kOwner->serve_fetches(input);
+  } else {
+    kOwner->serve(mode, input);
+  }
+  require(test::holds(kOwner->read_only, 1), "a read-only grant keeps its bytes");
+}
+
+std::vector<std::string> seeds() {
+  using enum MessageKind;
+  const std::string call = Encoder()
+                               .put_string("echo")
+                               .put_string(Letter{Letter::Kind::kDone, "1/", "x"}.serialize())
+                               .take();
+  const std::string audit = Encoder().put(kReadOnly).put(uint64_t{7}).put(Region{90, 20}).take();
+  const std::vector<std::pair<MessageKind, std::string>> messages{{kPing, ""},
+                                                                  {kOpen, open_request("rw")},
+                                                                  {kAudit, audit},
+                                                                  {kNotice, "step 7"},
+                                                                  {kCall, call},
+                                                                  {kRelease, ""},
+                                                                  {kFence, link_request()},
+                                                                  {kLink, link_request()},
+                                                                  {kGoodbye, "bye"}};
+  std::string frames{kFrames};
+  Encoder listed;
+  listed.put(kMessages);
+  for (const auto& [kind, body] : messages) {
+    frames += frame(kind, body);
+    listed.put(static_cast<uint8_t>(kind)).put(uint8_t{2}).put_string(body);
+  }
+
+  using streams::SliceHeader;
+  using streams::Verb;
+  Encoder slices;
+  slices.put(kSlices).put(SliceHeader{kReadOnly, Verb::kRead, 0, 1, {90, 20}}).put(Region{0, 128});
+  slices.put(SliceHeader{kWritable, Verb::kWrite, 0, 0, {56, 8}}).put(uint64_t{1});
+  Encoder fetches;
+  fetches.put(kFetches).put(SliceHeader{kWritable, Verb::kFetch, 2, 1, {50, 20}}).put(Region{0, 4});
+  fetches.put(Region{4096, 14}).put(Region{8192, 10});
+  const std::string window = Encoder().put(RemoteKeys::Window{4096, 128, 1}).take();
+  const std::string file = Encoder().put(Region{4000, 300}).take();
+  return {frames,
+          listed.take(),
+          slices.take(),
+          fetches.take(),
+          char{kKeys} + window,
+          Encoder().put(kKeys).put_string(window).put_string(file).put_string("").take(),
+          char{kKeys} + std::string("[fe80::1%eth0]:7700")};
+}
+
+}  // namespace towline::fuzz

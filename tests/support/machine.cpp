@@ -1,0 +1,75 @@
+#include "support/machine.hpp"
+
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <array>
+#include <filesystem>
+#include <fstream>
+
+#include <towline/common/error.hpp>
+
+namespace towline::test {
+namespace {
+
+void change_router(const std::string& command) {
+  if (!in_guest() || std::system(command.c_str()) != 0) {
+    throw ResourceError("cannot change the guest's router: ", command);
+  }
+}
+
+void deny(uint32_t system_call) {
+  auto rules = std::to_array<sock_filter>({
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, system_call, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  });
+  const sock_fprog program{rules.size(), rules.data()};
+  if (::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
+      ::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) {
+    throw_errno(errno, "cannot install a seccomp filter");
+  }
+}
+
+}  // namespace
+
+bool in_guest() { return !environment("TOWLINE_TEST_IN_GUEST").empty(); }
+
+int repeats(int full) {
+  const bool slow = TOWLINE_SANITIZED || in_guest();
+  return slow && environment("TOWLINE_TEST_EVERY_REPEAT").empty() ? full / 50 : full;
+}
+
+std::vector<int> open_descriptors() {
+  std::vector<int> numbers;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    numbers.push_back(std::stoi(entry.path().filename()));
+  }
+  return numbers;
+}
+
+uint64_t process_status(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(field + ':')) return std::stoull(line.substr(field.size() + 1));
+  }
+  throw NotFoundError("/proc/self/status has no ", field);
+}
+
+void plug_rail(int rail, bool plugged) {
+  change_router(text("/sbin/ip -n fabric link set port", rail, plugged ? " up" : " down"));
+}
+
+void shape_rail(int rail, const std::string& settings) {
+  change_router(text("/sbin/tc -n fabric qdisc ", settings.empty() ? "del" : "add", " dev port",
+                     rail, " root", settings.empty() ? "" : " netem ", settings));
+}
+
+void deny_ptrace() { deny(SYS_process_vm_readv); }
+
+void deny_local_sockets() { deny(SYS_socketpair); }
+
+}  // namespace towline::test

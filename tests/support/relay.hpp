@@ -1,0 +1,61 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <mutex>
+#include <span>
+#include <string>
+#include <thread>
+
+#include <towline/common/descriptor.hpp>
+
+namespace towline::test {
+
+/// A blocking socket to a port on loopback.
+Descriptor connect_loopback(const std::string& address);
+
+/// A socket that listens on loopback, and its address.
+std::pair<Descriptor, std::string> listen_loopback();
+
+/// Stands between one peer and an owner in this process, and meddles with the data streams of `tcp`
+/// or `shm`. The control channel goes through unharmed.
+class Relay {
+ public:
+  explicit Relay(std::string owner);
+  Relay(const Relay&) = delete;
+  Relay& operator=(const Relay&) = delete;
+  ~Relay();
+
+  /// Where the one peer should connect.
+  const std::string& address() const { return address_; }
+
+  /// While held, what has been read waits here, as it might in a network. The express stream is
+  /// spared if `bulk_only`.
+  void hold(bool bulk_only = false) { held_from_ = bulk_only ? 2 : 1; }
+  void release() { held_from_ = kNone; }
+
+  /// Flips a bit in the middle of the next large chunk.
+  void flip_a_bit() { flip_ = true; }
+
+ private:
+  static constexpr int kNone = 1000;
+
+  void accept(const Descriptor& listener);
+  /// Socket 0 is the control channel, and 1 the express stream.
+  void join(Descriptor near, Descriptor far, int number);
+  void forward(int from, int to, int number);
+  bool forward_control(int to, std::span<char> chunk);
+
+  std::string owner_;
+  std::string address_;
+  std::atomic<int> held_from_ = kNone;
+  std::atomic<bool> flip_ = false;
+  std::atomic<bool> stopped_ = false;
+  std::mutex control_mutex_;
+  std::mutex mutex_;
+  std::list<Descriptor> sockets_;
+  std::list<std::jthread> forwarders_;
+  std::thread acceptor_;
+};
+
+}  // namespace towline::test

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <fcntl.h>
+#include <sys/socket.h>
+
+#include <towline/common/codec.hpp>
+#include <towline/transport/control/dialer.hpp>
+#include <towline/transport/control/message.hpp>
+#include <towline/transport/streams/wire.hpp>
+
+#include "support/backend_test.hpp"
+
+namespace towline::test {
+
+/// A token holder that speaks the protocol by hand, and so can break its rules.
+class RoguePeer {
+ public:
+  explicit RoguePeer(const Agent& owner) {
+    const Address address = Address::parse(owner.address());
+    Authenticated control = dial(address, SessionId::kNone, options_for("tcp"));
+    control_ = blocking(std::move(control.socket));
+    ask(MessageKind::kLink, Encoder().put_string("tcp").put(uint32_t{0}).put_string("").take());
+    stream_ = blocking(dial(address, control.session, options_for("tcp")).socket);
+  }
+
+  GrantId open(const std::string& name) {
+    return Decoder(ask(MessageKind::kOpen, Encoder().put_string("tcp").put_string(name).take()))
+        .get<GrantId>();
+  }
+
+  /// The answer to a slice; shorter than `expected` if the owner hangs up.
+  std::string slice(const streams::SliceHeader& header, const std::string& data, size_t expected) {
+    put(stream_, Encoder().put(header).take() + data);
+    return get(stream_, expected);
+  }
+
+  /// Each is false once the owner has hung up.
+  bool say_header(MessageKind kind, uint32_t size) {
+    return put(control_, Encoder().put(kind).put(size).put(uint64_t{1}).take());
+  }
+  bool say(MessageKind kind, const std::string& body) {
+    return say_header(kind, body.size()) && put(control_, body);
+  }
+
+  /// The body of the next control message.
+  std::string hear() {
+    const std::string header = get(control_, 16);
+    return get(control_, Decoder(std::string_view(header).substr(4)).get<uint32_t>());
+  }
+
+ private:
+  static Descriptor blocking(Descriptor socket) {
+    ::fcntl(socket.get(), F_SETFL, 0);
+    return socket;
+  }
+
+  static bool put(const Descriptor& socket, const std::string& bytes) {
+    return ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) == std::ssize(bytes);
+  }
+
+  static std::string get(const Descriptor& socket, size_t size) {
+    std::string bytes(size, '\0');
+    if (size > 0) {
+      bytes.resize(std::max<ssize_t>(::recv(socket.get(), bytes.data(), size, MSG_WAITALL), 0));
+    }
+    return bytes;
+  }
+
+  std::string ask(MessageKind kind, const std::string& body) {
+    say(kind, body);
+    return hear();
+  }
+
+  Descriptor control_;
+  Descriptor stream_;
+};
+
+}  // namespace towline::test

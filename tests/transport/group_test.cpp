@@ -1,0 +1,204 @@
+// Groups on every backend, with a thread for each rank. Ranks in processes of their own, which can
+// be killed and frozen, are in tests/python.
+
+#include <algorithm>
+#include <numeric>
+
+#include <towline/transport/group.hpp>
+
+#include "support/backend_test.hpp"
+
+namespace towline::test {
+namespace {
+
+class Board final : public Rendezvous {
+ public:
+  void set(const std::string& key, const std::string& value) override {
+    const std::scoped_lock lock(mutex_);
+    values_[key] = value;
+  }
+
+  std::optional<std::string> find(const std::string& key) override {
+    const std::scoped_lock lock(mutex_);
+    return values_.contains(key) ? std::optional(values_[key]) : std::nullopt;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::string> values_;
+};
+
+void on_threads(int count, const std::function<void(int)>& body) {
+  std::vector<std::jthread> threads;
+  threads.reserve(count);
+  for (int index = 0; index < count; ++index) {
+    threads.emplace_back([&, index] { EXPECT_EQ(attempt([&] { body(index); }).message(), ""); });
+  }
+}
+
+std::span<int32_t> numbers(const TensorSet& tensors) {
+  const std::span bytes = tensors.bytes("t0");
+  return {reinterpret_cast<int32_t*>(bytes.data()), bytes.size() / sizeof(int32_t)};
+}
+
+class Groups : public BackendTest {
+ protected:
+  static void on_ranks(int size, const std::function<void(const Group&)>& body,
+                       Duration timeout = 100s) {
+    Board board;
+    on_threads(size, [&](int rank) { body(Group(board, rank, size, {options(), timeout})); });
+  }
+};
+
+TEST_P(Groups, EveryCollectiveFromEveryRoot) {
+  const auto sizes_of = [](int rank) { return std::vector<int64_t>{rank * 100'003L, 7 - rank}; };
+  for (const int size : {1, 3}) {
+    std::atomic<int> arrived = 0;
+    on_ranks(size, [&](const Group& group) {
+      const int rank = group.rank();
+      std::this_thread::sleep_for(rank * 20ms);
+      ++arrived;
+      group.barrier();
+      EXPECT_EQ(arrived, size);
+
+      const TensorSet mine = scattered(sizes_of(rank), rank + 1);
+      const auto expect_all = [&](const std::vector<TensorSet>& parts) {
+        ASSERT_EQ(parts.size(), size);
+        for (int from = 0; from < size; ++from) {
+          EXPECT_EQ(parts[from].bytes("t0").size(), sizes_of(from)[0]);
+          EXPECT_TRUE(holds(parts[from], from + 1));
+        }
+      };
+      expect_all(group.all_gather(mine));
+      for (int root = 0; root < size; ++root) {
+        const TensorSet shared = packed({200'000, 0, 3}, rank == root ? 10 + root : 0);
+        group.broadcast(shared, root);
+        EXPECT_TRUE(holds(shared, 10 + root));
+
+        std::vector<TensorSet> places;
+        while (std::ssize(places) < size) places.push_back(packed(sizes_of(places.size())));
+        EXPECT_EQ(group.gather(mine, root, places).size(), rank == root ? size : 0);
+        if (rank == root) expect_all(places);
+      }
+
+      const TensorSet from_left = shaped({5000});
+      group.exchange({{(rank + 1) % size, shaped({5000}, rank + 1)}},
+                     {{(rank + size - 1) % size, from_left}});
+      EXPECT_TRUE(holds(from_left, (rank + size - 1) % size + 1));
+    });
+  }
+}
+
+TEST_P(Groups, AllReduceOfSizesThatDoNotDivide) {
+  on_ranks(3, [](const Group& group) {
+    for (const int count : {0, 2, 100'001}) {
+      for (const auto& [reduction, factor, start] : {std::tuple(Reduction::kSum, 3, -3),
+                                                     {Reduction::kMin, 1, -2},
+                                                     {Reduction::kMax, 1, 0}}) {
+        const TensorSet values = shaped({count}, 0, "int32");
+        std::iota(numbers(values).begin(), numbers(values).end(), -group.rank());
+        group.all_reduce(values, reduction);
+        for (int i = 0; i < count; ++i) ASSERT_EQ(numbers(values)[i], start + factor * i);
+      }
+    }
+  });
+}
+
+TEST_P(Groups, ASubgroupWithoutRankZeroInAnOrderOfItsOwn) {
+  on_ranks(3, [](const Group& group) {
+    const std::optional<Group> pair = group.subgroup({2, 1});
+    ASSERT_EQ(pair.has_value(), group.rank() != 0);
+    if (pair) {
+      EXPECT_EQ(pair->rank(), 2 - group.rank());
+      const TensorSet shared = shaped({1000}, group.rank());
+      pair->broadcast(shared, 0);
+      EXPECT_TRUE(holds(shared, 2));
+    }
+    group.barrier();
+    EXPECT_ERROR(group.subgroup({1, 1}), InvalidArgumentError, "listed twice");
+    EXPECT_ERROR(group.subgroup({3}), InvalidArgumentError, "has no rank 3");
+  });
+}
+
+TEST_P(Groups, OneRankOfThreeThrowsAndTheNextRoundIsUnaffected) {
+  on_ranks(3, [](const Group& group) {
+    const std::optional<Group> pair = group.subgroup({1, 2});
+    for (int throw_at = 0; throw_at < 3; ++throw_at) {
+      const auto maybe_throw = [&](int point) {
+        if (group.rank() == 1 && point == throw_at) throw std::range_error("out of luck");
+      };
+      const auto round = [&] {
+        maybe_throw(0);
+        group.all_gather(shaped({100}));
+        maybe_throw(1);
+        if (pair) pair->barrier();
+        maybe_throw(2);
+      };
+      if (group.rank() == 1) {
+        EXPECT_THROW(group.run(round), std::range_error);
+      } else {
+        EXPECT_ERROR(group.run(round), RankError, "rank 1 failed: out of luck");
+      }
+      group.run([&] {
+        if (pair) pair->barrier();
+        EXPECT_TRUE(holds(group.all_gather(shaped({100}, group.rank() + 1))[2], 3));
+      });
+    }
+  });
+}
+
+TEST_P(Groups, RanksThatDisagreeAllFailAndGoOn) {
+  on_ranks(3, [](const Group& group) {
+    const bool odd = group.rank() == 2;
+    const TensorSet data = shaped({8}, 1);
+    EXPECT_ERROR(group.broadcast(data, odd ? 1 : 0), MismatchError,
+                 "rank 0 called broadcast from 0, but rank 2 called broadcast from 1");
+    EXPECT_ERROR(group.broadcast(odd ? shaped({2, 4}) : data, 0), MismatchError,
+                 "its shape is [8]");
+    EXPECT_ERROR(group.all_reduce(odd ? shaped({8}, 0, "int8") : data), MismatchError,
+                 "on uint8 [8], but rank 2 called all_reduce (sum) on int8 [8]");
+    EXPECT_ERROR(odd ? group.exchange({}, {{0, data}}) : group.exchange({}, {}), MismatchError,
+                 "from rank 0: it sends nothing, and this rank receives 1 tensors");
+    EXPECT_ERROR(group.broadcast(data, odd ? 7 : 0), Error, "a group of 3 has no rank 7");
+    EXPECT_ERROR(group.run([&] { odd ? group.barrier() : void(); }), MismatchError, "round's end");
+    EXPECT_TRUE(holds(data, 1));
+    group.barrier();
+  });
+}
+
+TEST_P(Groups, ARankThatLeavesIsNamedAndTheRestCanGoOn) {
+  on_ranks(3, [](const Group& group) {
+    group.barrier();
+    if (group.rank() == 0) return;
+    EXPECT_ERROR(group.all_gather(shaped({8})), ConnectionError, "rank 0 has gone");
+    if (const auto rest = group.subgroup({1, 2})) rest->barrier();
+  });
+}
+
+ON_EVERY_BACKEND(Groups);
+
+TEST(GroupWaits, ARankThatDoesNotComeIsNamedAndCanCatchUp) {
+  Board board;
+  const Event gave_up;
+  on_threads(2, [&](int rank) {
+    const Group group(board, rank, 2, {options_for("auto"), rank == 0 ? 3s : 100s});
+    if (rank == 1) gave_up.wait();
+    EXPECT_ERROR(group.barrier(), TimeoutError, "rank 1 is alive, but did not come within 3 s");
+    gave_up.set();
+    group.barrier();
+  });
+}
+
+TEST(GroupWaits, ARankThatCannotJoinIsNamed) {
+  Board empty;
+  EXPECT_ERROR(Group(empty, 0, 2, {options_for("auto"), 50ms}), TimeoutError,
+               "rank 1 did not join");
+  Board board;
+  on_threads(2, [&](int rank) {
+    EXPECT_ERROR(Group(board, rank, 2, {options_for(rank == 0 ? "tcp" : "pigeon")}), Error,
+                 rank == 0 ? "rank 1 cannot start its agent: there is no backend" : "'pigeon'");
+  });
+}
+
+}  // namespace
+}  // namespace towline::test

@@ -1,0 +1,133 @@
+#include <algorithm>
+#include <utility>
+
+#include <towline/transport/backlog.hpp>
+
+namespace towline {
+namespace {
+
+// After this many urgent slices in a row bulk gets one, so that it is slowed and never stopped.
+constexpr size_t kLongestStreak = 16;
+// How far past other rails' jobs a carrier looks for one of its own.
+constexpr ptrdiff_t kLookAhead = 16;
+// A path can pass a probe and still carry no data, as with a wrong MTU. That must not loop.
+constexpr int kMostSetbacks = 16;
+
+}  // namespace
+
+bool Backlog::add(const std::shared_ptr<Job>& job, bool urgent) {
+  const Plan& plan = job->batch().plan;
+  std::unique_lock lock(mutex_);
+  job->urgent_ = urgent;
+  job->unlanded_ = plan.nbytes();
+  const bool lone = urgent && ++urgent_jobs_ == 1 && plan.nbytes() <= kSliceBytes;
+  if (closed_.ok()) {
+    (urgent ? urgent_ : bulk_).push_back({job, Plan::Cursor(plan), plan.nbytes(), urgent});
+  } else {
+    settle(std::move(lock), *job, closed_);
+  }
+  return lone;
+}
+
+Backlog::Queue::iterator Backlog::find(Queue& queue, const Appetite& appetite) {
+  // Failed jobs are dropped here, so that failing one does not search the queue.
+  for (auto rest = queue.begin(); rest != queue.end() && rest - queue.begin() < kLookAhead;) {
+    if (!rest->job->failure_.ok()) {
+      rest = queue.erase(rest);
+      continue;
+    }
+    const Rails near = rest->job->batch().near & appetite.alive;
+    if (near == 0 || (near & appetite.rail) != 0) return rest;
+    ++rest;
+  }
+  return queue.end();
+}
+
+Slice Backlog::cut(Queue& queue, const Queue::iterator& rest, size_t max_pieces) {
+  Slice slice = *rest;
+  const uint64_t most = std::min(rest->bytes, kSliceBytes);
+  slice.bytes = 0;
+  for (size_t pieces = 0; slice.bytes < most && pieces < max_pieces; ++pieces) {
+    const uint64_t size = std::min(rest->start.piece().size, most - slice.bytes);
+    rest->start.advance(size);
+    slice.bytes += size;
+  }
+  ++slice.job->slices_out_;
+  rest->bytes -= slice.bytes;
+  if (rest->bytes == 0) queue.erase(rest);
+  return slice;
+}
+
+std::optional<Slice> Backlog::take(const Appetite& appetite) {
+  const std::scoped_lock lock(mutex_);
+  const auto urgent = find(urgent_, appetite);
+  const bool urgent_waits = urgent != urgent_.end();
+  if (!appetite.express && (!urgent_waits || urgent_streak_ >= kLongestStreak)) {
+    if (const auto bulk = find(bulk_, appetite); bulk != bulk_.end()) {
+      urgent_streak_ = 0;
+      return cut(bulk_, bulk, appetite.max_pieces);
+    }
+  }
+  if (!urgent_waits || appetite.carries_bulk) return std::nullopt;
+  ++urgent_streak_;
+  return cut(urgent_, urgent, appetite.max_pieces);
+}
+
+void Backlog::land(Slice slice) {
+  const std::shared_ptr<Job> job = std::move(slice.job);
+  std::unique_lock lock(mutex_);
+  --job->slices_out_;
+  job->unlanded_ -= slice.bytes;
+  settle(std::move(lock), *job);
+}
+
+void Backlog::put_back(Slice slice, const Status& why) {
+  const std::shared_ptr<Job> job = slice.job;
+  std::unique_lock lock(mutex_);
+  --job->slices_out_;
+  if (!closed_.ok() || ++slice.setbacks > kMostSetbacks) {
+    settle(std::move(lock), *job, closed_.ok() ? why : closed_);
+    return;
+  }
+  if (job->failure_.ok()) (slice.urgent ? urgent_ : bulk_).push_front(std::move(slice));
+  settle(std::move(lock), *job);
+}
+
+void Backlog::drop(Slice slice, const Status& why) {
+  const std::shared_ptr<Job> job = std::move(slice.job);
+  std::unique_lock lock(mutex_);
+  --job->slices_out_;
+  settle(std::move(lock), *job, closed_.ok() ? why : closed_);
+}
+
+void Backlog::fail(const std::shared_ptr<Job>& job, const Status& why) {
+  settle(std::unique_lock(mutex_), *job, why);
+}
+
+void Backlog::close(const Status& why) {
+  std::vector<std::shared_ptr<Job>> jobs;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (closed_.ok()) closed_ = why;
+    for (Queue* queue : {&urgent_, &bulk_}) {
+      for (Slice& rest : *queue) {
+        Job& job = *jobs.emplace_back(std::move(rest.job));
+        if (job.failure_.ok()) job.failure_ = why;
+      }
+      queue->clear();
+    }
+  }
+  for (const auto& job : jobs) fail(job, why);
+}
+
+void Backlog::settle(std::unique_lock<std::mutex> lock, Job& job, const Status& failure) {
+  if (job.ended_) return;
+  if (job.failure_.ok()) job.failure_ = failure;
+  if (job.slices_out_ > 0 || (job.failure_.ok() && job.unlanded_ > 0)) return;
+  job.ended_ = true;
+  if (job.urgent_) --urgent_jobs_;
+  lock.unlock();
+  job.moved(job.failure_);
+}
+
+}  // namespace towline

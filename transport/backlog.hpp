@@ -1,0 +1,70 @@
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <optional>
+
+#include <towline/common/recycler.hpp>
+#include <towline/common/units.hpp>
+#include <towline/transport/job.hpp>
+
+namespace towline {
+
+/// What one carrier (a stream, a queue pair, an endpoint) may be given next.
+struct Appetite {
+  /// Takes only urgent slices, so that none ever waits behind bulk in its queue.
+  bool express = false;
+  /// Has bulk in flight, and so takes no urgent slice.
+  bool carries_bulk = false;
+  size_t max_pieces = 1024;
+  /// Its rail, and those that are alive. A job stays on its near rails while any of them is.
+  Rails rail = kAllRails;
+  Rails alive = kAllRails;
+};
+
+/// The jobs for one peer. Each carrier takes the next slice when it has room for one, so those that
+/// drain faster carry more, and what one gives up goes to the others. Urgent jobs pass bulk ones;
+/// each kind is otherwise in order. Any thread may use it.
+///
+/// Every slice that was taken comes back through `land`, `put_back` or `drop`. Those calls can end
+/// a job, and run its owner's code, so make them with no lock held.
+class Backlog {
+ public:
+  static constexpr uint64_t kSliceBytes = kMiB;
+
+  /// `job` has a batch that is not empty. True when it is a small urgent job with no other beside
+  /// it, for which waking one express carrier is enough.
+  bool add(const std::shared_ptr<Job>& job, bool urgent);
+
+  std::optional<Slice> take(const Appetite& appetite);
+
+  /// Its bytes are in the destination.
+  void land(Slice slice);
+  /// Its path failed with `why` and has been fenced. Wake the other carriers afterwards.
+  void put_back(Slice slice, const Status& why);
+  /// It touches local memory no more, and its job has failed: with `why`, unless for another cause.
+  void drop(Slice slice, const Status& why = {Code::kConnection, "the link closed"});
+
+  /// Cuts no more slices from `job`. It ends with `why` when those that are out have come back.
+  void fail(const std::shared_ptr<Job>& job, const Status& why);
+
+  /// Fails every job, present and future.
+  void close(const Status& why);
+
+ private:
+  /// What is still to be taken of each job, as one long slice.
+  using Queue = std::pmr::deque<Slice>;
+
+  static Queue::iterator find(Queue& queue, const Appetite& appetite);
+  static Slice cut(Queue& queue, const Queue::iterator& rest, size_t max_pieces);
+  void settle(std::unique_lock<std::mutex> lock, Job& job, const Status& failure = {});
+
+  std::mutex mutex_;
+  Queue urgent_{recycler()};
+  Queue bulk_{recycler()};
+  size_t urgent_jobs_ = 0;
+  size_t urgent_streak_ = 0;
+  Status closed_;
+};
+
+}  // namespace towline

@@ -1,0 +1,31 @@
+#include <towline/transport/control/order.hpp>
+
+namespace towline {
+
+Order::Order(Direction direction, std::string grant, TensorSet local, PrepareOptions options)
+    : direction_(direction),
+      grant_(std::move(grant)),
+      local_(std::move(local)),
+      urgent_(options.urgent),
+      checksum_(options.checksum),
+      rows_{std::move(options.remote_rows), std::move(options.local_rows), options.dim} {
+  if (direction_ == Direction::kWrite) std::swap(rows_.source, rows_.destination);
+}
+
+Plan Order::plan(const Lease& lease) const {
+  if (direction_ == Direction::kRead) {
+    return plan_copy(lease.layout, local_.layout(), Wanted::kDestination, rows_);
+  }
+  if (!lease.writable) throw AccessError("the grant is read-only (expose it as writable)");
+  return plan_copy(local_.layout(), lease.layout, Wanted::kSource, rows_);
+}
+
+std::shared_ptr<const Batch> Order::batch_for(const Lease& lease, Link& link) {
+  const std::scoped_lock lock(mutex_);
+  if (batch_ && batch_->grant == lease.grant) return batch_;
+  const auto batch = make_recycled<Batch>(direction_, lease.grant, local_.memory(), plan(lease));
+  if (batch->plan.nbytes() > 0) link.prepare(*batch);
+  return batch_ = batch;
+}
+
+}  // namespace towline

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <mutex>
+
+#include <towline/storage/layout/planner.hpp>
+#include <towline/storage/layout/tensor_set.hpp>
+#include <towline/transport/backend.hpp>
+#include <towline/transport/prepared.hpp>
+
+namespace towline {
+
+/// What a transfer is to move, and the batch last planned for that. A prepared transfer's runs
+/// share one. Any thread may use it.
+class Order {
+ public:
+  Order(Direction direction, std::string grant, TensorSet local, PrepareOptions options);
+
+  Direction direction() const { return direction_; }
+  const std::string& grant() const { return grant_; }
+  bool wants_checksum() const { return checksum_; }
+  bool is_urgent(uint64_t bytes) const { return urgent_.value_or(bytes <= 4 * kMiB); }
+
+  /// Plans and registers, unless that has been done for the same exposure. Throws for a mismatch.
+  std::shared_ptr<const Batch> batch_for(const Lease& lease, Link& link);
+
+ private:
+  Plan plan(const Lease& lease) const;
+
+  const Direction direction_;
+  const std::string grant_;
+  const TensorSet local_;
+  const std::optional<bool> urgent_;
+  const bool checksum_;
+  Rows rows_;
+
+  std::mutex mutex_;
+  std::shared_ptr<const Batch> batch_;
+};
+
+}  // namespace towline

@@ -1,0 +1,162 @@
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include <towline/storage/layout/packing.hpp>
+#include <towline/transport/group/all_reduce.hpp>
+
+namespace towline {
+namespace {
+
+using Offers = std::vector<const TensorSet*>;
+
+void check_rank(int rank, int size) {
+  if (rank < 0 || rank >= size) {
+    throw InvalidArgumentError("a group of ", size, " has no rank ", rank);
+  }
+}
+
+std::vector<int> all_ranks(int rank, int size) {
+  check_rank(rank, size);
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+std::optional<TensorSet> nothing(int /*from*/, const Layout* /*offered*/) { return std::nullopt; }
+
+/// Receives from every rank into `into`, which gets new arenas if it is empty.
+Step::Receive from_all(std::vector<TensorSet>& into, int size) {
+  const bool given = !into.empty();
+  if (given && std::ssize(into) != size) {
+    throw InvalidArgumentError("`into` has ", into.size(), " entries for ", size, " ranks");
+  }
+  into.resize(size);
+  return [&into, given](int from, const Layout* offered) {
+    if (!given && offered != nullptr) into[from] = TensorSet::allocate(pack_layout(*offered));
+    return into[from];
+  };
+}
+
+}  // namespace
+
+Group::Group(Rendezvous& rendezvous, int rank, int size, GroupOptions options)
+    : members_(all_ranks(rank, size)), rank_(rank) {
+  mesh_ = std::make_shared<Mesh>(rendezvous, rank, size, std::move(options));
+}
+
+Group::Group(std::shared_ptr<Mesh> mesh, std::vector<int> members)
+    : mesh_(std::move(mesh)),
+      members_(std::move(members)),
+      rank_(static_cast<int>(std::ranges::find(members_, mesh_->rank()) - members_.begin())) {}
+
+std::string Group::route(int rank) const {
+  check_rank(rank, size());
+  return rank == rank_ ? "this process" : mesh_->peer(members_[rank]).route();
+}
+
+std::optional<Group> Group::subgroup(const std::vector<int>& ranks) const {
+  std::vector<int> members;
+  std::set<int> seen;
+  for (const int rank : ranks) {
+    check_rank(rank, size());
+    if (!seen.insert(rank).second) throw InvalidArgumentError("rank ", rank, " is listed twice");
+    members.push_back(members_[rank]);
+  }
+  if (!seen.contains(rank_)) return std::nullopt;
+  return Group(mesh_, std::move(members));
+}
+
+void Group::barrier() const {
+  Step::take(*mesh_, members_, [&](Step& step) { step.trade("barrier", Offers(size()), nothing); });
+}
+
+void Group::broadcast(const TensorSet& tensors, int root) const {
+  Step::take(*mesh_, members_, [&](Step& step) {
+    check_rank(root, size());
+    Offers send(size(), rank_ == root ? &tensors : nullptr);
+    send[rank_] = nullptr;
+    step.trade(text("broadcast from ", root), send, [&](int from, const Layout* /*offered*/) {
+      return from == root && rank_ != root ? std::optional(tensors) : std::nullopt;
+    });
+  });
+}
+
+std::vector<TensorSet> Group::gather(const TensorSet& mine, int root,
+                                     std::vector<TensorSet> into) const {
+  Step::take(*mesh_, members_, [&](Step& step) {
+    check_rank(root, size());
+    Offers send(size());
+    send[root] = &mine;
+    if (rank_ != root) into.clear();
+    step.trade(text("gather to ", root), send, rank_ == root ? from_all(into, size()) : nothing);
+  });
+  return into;
+}
+
+std::vector<TensorSet> Group::all_gather(const TensorSet& mine, std::vector<TensorSet> into) const {
+  Step::take(*mesh_, members_, [&](Step& step) {
+    step.trade("all_gather", Offers(size(), &mine), from_all(into, size()));
+  });
+  return into;
+}
+
+void Group::all_reduce(const TensorSet& tensors, Reduction reduction) const {
+  Step::take(*mesh_, members_,
+             [&](Step& step) { towline::all_reduce(step, rank_, size(), tensors, reduction); });
+}
+
+void Group::exchange(const std::map<int, TensorSet>& send,
+                     const std::map<int, TensorSet>& receive) const {
+  Step::take(*mesh_, members_, [&](Step& step) {
+    Offers offers(size());
+    for (const auto& [from, tensors] : receive) check_rank(from, size());
+    for (const auto& [to, tensors] : send) {
+      check_rank(to, size());
+      offers[to] = &tensors;
+    }
+    step.trade("exchange", offers, [&](int from, const Layout* /*offered*/) {
+      return receive.contains(from) ? std::optional(receive.at(from)) : std::nullopt;
+    });
+  });
+}
+
+void Group::refuse(const Status& why) const {
+  mesh_->report(members_, mesh_->next_step(members_), why, Code::kRank);
+}
+
+void Group::run(const std::function<void()>& body) const {
+  enter_round();
+  try {
+    body();
+  } catch (const std::exception&) {
+    leave_round(Status::current());
+    throw;
+  } catch (...) {
+    leave_round({Code::kRank, "it threw what is not a std::exception"});
+    throw;
+  }
+  leave_round({});
+}
+
+void Group::enter_round() const { mesh_->enter_round(members_); }
+
+void Group::leave_round(const Status& outcome) const {
+  mesh_->check_in_round(members_);
+  if (!outcome.ok()) {
+    mesh_->report(members_, mesh_->leave_round(), outcome, Code::kRank);
+    return;
+  }
+  try {
+    Step::take(*mesh_, members_,
+               [&](Step& step) { step.trade("the round's end", Offers(size()), nothing); });
+  } catch (const std::exception&) {
+    leave_round(Status::current());
+    throw;
+  }
+  mesh_->leave_round();
+}
+
+void Group::close() const { mesh_->close(); }
+
+}  // namespace towline

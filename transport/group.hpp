@@ -1,0 +1,103 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <towline/common/error.hpp>
+#include <towline/storage/layout/tensor_set.hpp>
+#include <towline/transport/options.hpp>
+
+namespace towline {
+
+class Mesh;
+
+/// A key-value store that all ranks can reach, such as c10d's. Each group needs keys of its own.
+class Rendezvous {
+ public:
+  virtual ~Rendezvous() = default;
+  virtual void set(const std::string& key, const std::string& value) = 0;
+  /// Does not wait for the key.
+  virtual std::optional<std::string> find(const std::string& key) = 0;
+};
+
+struct GroupOptions {
+  /// Left at its default, `listen` is loopback if all ranks share a host. Otherwise it is the
+  /// interface that leads to MASTER_ADDR, or failing that every interface.
+  AgentOptions agent = {};
+  /// How long to wait for a rank that is alive and does not come. A dead or frozen one is an error
+  /// after the agent's `peer_timeout`.
+  Duration timeout = std::chrono::minutes(10);
+};
+
+enum class Reduction : uint8_t { kSum, kMin, kMax };
+
+/// Ranks that call the same collectives in the same order.
+///
+/// A collective returns once it is complete on every rank. If it fails on one, or they did not make
+/// the same call, it throws on all, and they can go on to the next. Its destinations are then
+/// undefined. Errors name ranks by their numbers in the whole group.
+///
+/// Copies are the same group. One thread at a time may use a group and its subgroups.
+class Group {
+ public:
+  /// Blocks until all `size` ranks have met and connected.
+  Group(Rendezvous& rendezvous, int rank, int size, GroupOptions options = {});
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(members_.size()); }
+  /// `Peer::route` to another rank.
+  std::string route(int rank) const;
+
+  /// These ranks, numbered in this order; or nothing, on a rank that is not among them.
+  /// It involves no other rank, and uses the same connections.
+  std::optional<Group> subgroup(const std::vector<int>& ranks) const;
+
+  void barrier() const;
+
+  /// Fills every other rank's `tensors` from the root's.
+  void broadcast(const TensorSet& tensors, int root) const;
+
+  /// On the root, each rank's tensors, whatever their shapes; elsewhere nothing. They are received
+  /// into `into` if the root gives a set for each rank, else into new arenas.
+  std::vector<TensorSet> gather(const TensorSet& mine, int root,
+                                std::vector<TensorSet> into = {}) const;
+  /// `gather`, to every rank.
+  std::vector<TensorSet> all_gather(const TensorSet& mine, std::vector<TensorSet> into = {}) const;
+
+  /// In place. Every rank gets the same bits, since the ranks' values are combined in their order.
+  /// Half-precision types are summed in float32, and rounded once.
+  void all_reduce(const TensorSet& tensors, Reduction reduction = Reduction::kSum) const;
+
+  /// Each rank names its neighbours: what it sends to them, and where it receives from them.
+  /// Every rank calls it, even one with no neighbour.
+  void exchange(const std::map<int, TensorSet>& send,
+                const std::map<int, TensorSet>& receive) const;
+
+  /// Stands in for the next collective on a rank that cannot make it, which then fails on the rest.
+  void refuse(const Status& why) const;
+
+  /// A round: if `body` throws on one rank, the others throw RankError, from whichever collective
+  /// they are in or from the round's end. All are in step again afterwards. Inside, use only this
+  /// group and its subgroups.
+  void run(const std::function<void()>& body) const;
+  /// The two halves of `run`. `leave_round` throws only if `outcome` is good and the round was not.
+  void enter_round() const;
+  void leave_round(const Status& outcome) const;
+
+  /// Disconnects the whole group, as dropping its last handle does. To the others, this rank has
+  /// gone.
+  void close() const;
+
+ private:
+  Group(std::shared_ptr<Mesh> mesh, std::vector<int> members);
+
+  std::shared_ptr<Mesh> mesh_;
+  /// Their numbers in the whole group.
+  std::vector<int> members_;
+  int rank_;
+};
+
+}  // namespace towline

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <towline/transport/group.hpp>
+
+namespace towline {
+
+/// What ranks learn about each other through a Rendezvous, before they can talk.
+class Meeting {
+ public:
+  Meeting(Rendezvous& rendezvous, int rank, int size, Duration limit);
+
+  /// Where this rank should listen for the others, wherever they turn out to be.
+  std::string choose_listen();
+
+  /// Publishes this rank's address, or why it has none, and returns every rank's.
+  std::vector<std::string> swap_addresses(const std::string& address, const Status& failure);
+
+  /// Polls, subject to Ctrl-C. Throws TimeoutError, naming `rank`, when the time to meet is up.
+  void await(int rank, const std::function<bool()>& ready) const;
+
+ private:
+  std::vector<std::string> swap(const std::string& topic, const std::string& mine);
+
+  Rendezvous& rendezvous_;
+  int rank_;
+  int size_;
+  Duration limit_;
+  Clock::time_point start_ = Clock::now();
+};
+
+}  // namespace towline

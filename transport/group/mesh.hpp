@@ -1,0 +1,71 @@
+#pragma once
+
+#include <towline/transport/agent.hpp>
+#include <towline/transport/group.hpp>
+#include <towline/transport/group/inbox.hpp>
+#include <towline/transport/group/meeting.hpp>
+
+namespace towline {
+
+/// The state behind a group and its subgroups: a connection to every rank, and the names of the
+/// steps. Ranks are those of the whole group. One thread at a time, but for `close`.
+class Mesh {
+ public:
+  Mesh(Rendezvous& rendezvous, int rank, int size, GroupOptions options);
+  Mesh(const Mesh&) = delete;
+  Mesh& operator=(const Mesh&) = delete;
+  ~Mesh() { close(); }
+
+  int rank() const { return rank_; }
+  const Agent& agent() const { return agent_; }
+  /// Not this rank's own.
+  const Peer& peer(int rank) const { return peers_.at(rank); }
+
+  /// Names the next step of these ranks, as each of them will. Steps are counted within their
+  /// round, so however many each rank took in one, all are in step after it.
+  std::string next_step(const std::vector<int>& members);
+  void enter_round(const std::vector<int>& members);
+  /// Returns the round's name.
+  std::string leave_round();
+  /// Throws unless the innermost round is of these ranks.
+  void check_in_round(const std::vector<int>& members) const;
+
+  void post(int rank, const Letter& letter) const;
+  /// That letter's body from each of the other `members`, by rank. Throws what `Inbox` fails with.
+  std::map<int, std::string> collect(const std::vector<int>& members, Letter::Kind kind,
+                                     const std::string& step);
+  /// Throws what another rank has reported about the step, if anything.
+  void check_failure(const std::string& step);
+  /// Throws `failure`, whose message says which rank it is about.
+  void raise(const Status& failure);
+  /// Tells the other `members` that the step has failed here. Unless `failure` came from `raise`,
+  /// it is put down to this rank, under `code`.
+  void report(const std::vector<int>& members, const std::string& step, const Status& failure,
+              Code code);
+
+  void close();
+
+ private:
+  struct Round {
+    std::string name;
+    std::vector<int> members;  ///< Sorted.
+    std::map<uint64_t, uint64_t> steps_taken = {};
+  };
+
+  Mesh(Meeting meeting, int rank, int size, GroupOptions options);
+  /// Also fills in the addresses.
+  Agent start_agent(Meeting& meeting, AgentOptions options);
+
+  const int rank_;
+  const Duration timeout_;
+  const std::shared_ptr<Inbox> inbox_;
+  std::vector<std::string> addresses_;
+  Agent agent_;
+  std::map<int, Peer> peers_;
+  /// The first stands for no round at all.
+  std::vector<Round> rounds_;
+  Status raised_;
+  std::once_flag closed_;
+};
+
+}  // namespace towline

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <any>
+#include <memory>
+
+#include <towline/common/error.hpp>
+#include <towline/storage/layout/layout.hpp>
+#include <towline/storage/layout/plan.hpp>
+
+// The work that the control layer hands to a backend.
+
+namespace towline {
+
+/// One exposure of memory. An agent never uses an id twice, so it is also the generation.
+enum class GrantId : uint64_t {};
+
+enum class Direction : uint8_t { kRead, kWrite };
+
+/// The initiator's right to a peer's grant. Dropping the last reference tells the owner that this
+/// side has nothing in flight, so hold one for as long as any request is unanswered.
+struct Lease {
+  GrantId grant{};
+  bool writable = false;
+  Layout layout;
+  /// From `Link::import_keys`.
+  std::any keys;
+};
+
+/// A set of a link's rails, a bit for each.
+using Rails = uint64_t;
+inline constexpr Rails kAllRails = ~Rails{0};
+
+/// Strided runs between local memory and one grant. Constant once a link has prepared it, and a
+/// prepared transfer runs the same one many times.
+struct Batch {
+  Direction direction = Direction::kRead;
+  GrantId grant{};
+  Memory local;
+  Plan plan;
+  /// From `Link::prepare`: local registrations, and the rails nearest to the memory.
+  std::any hold = {};
+  Rails near = kAllRails;
+
+  bool reads() const { return direction == Direction::kRead; }
+};
+
+/// One run of a batch. A Backlog cuts it into slices.
+class Job {
+ public:
+  virtual ~Job() = default;
+
+  /// Both hold for as long as a slice is out.
+  const Batch& batch() const { return *batch_; }
+  const std::shared_ptr<const Lease>& lease() const { return lease_; }
+
+ protected:
+  /// Called once, with no lock held: when every byte has landed, or after a failure when local
+  /// memory is touched no more.
+  virtual void moved(const Status& status) = 0;
+
+  std::shared_ptr<const Batch> batch_;
+  std::shared_ptr<const Lease> lease_;
+
+ private:
+  friend class Backlog;
+
+  // The backlog's lock guards these.
+  uint64_t unlanded_ = 0;
+  size_t slices_out_ = 0;
+  Status failure_;
+  bool urgent_ = false;
+  bool ended_ = false;
+};
+
+/// A stretch of a job's plan. Moving it twice does no harm, once the first path has been fenced.
+struct Slice {
+  std::shared_ptr<Job> job;
+  Plan::Cursor start;
+  uint64_t bytes = 0;
+  bool urgent = false;
+  /// How many paths have given it up.
+  int setbacks = 0;
+};
+
+/// Walks bytes of a batch in steps that are contiguous in local memory and in the grant.
+/// The batch must outlive it.
+class Walker {
+ public:
+  struct Step {
+    std::span<std::byte> local;
+    uint64_t remote;  ///< An offset into the grant.
+  };
+
+  Walker(const Batch& batch, Plan::Cursor start, uint64_t bytes)
+      : batch_(&batch), cursor_(start), locator_(batch.local), left_(bytes) {}
+  explicit Walker(const Slice& slice) : Walker(slice.job->batch(), slice.start, slice.bytes) {}
+
+  bool done() const { return left_ == 0; }
+
+  Step step() {
+    const Piece piece = cursor_.piece();
+    const bool reads = batch_->reads();
+    const std::span bytes = locator_.at(reads ? piece.destination : piece.source);
+    return {bytes.first(std::min({piece.size, bytes.size(), left_})),
+            reads ? piece.source : piece.destination};
+  }
+
+  /// The span that holds the last step.
+  const Span& span() const { return batch_->local.spans()[locator_.index()]; }
+
+  /// Passes at most the size of the last step.
+  void advance(uint64_t size) {
+    cursor_.advance(size);
+    left_ -= size;
+  }
+
+ private:
+  const Batch* batch_;
+  Plan::Cursor cursor_;
+  Memory::Locator locator_;
+  uint64_t left_;
+};
+
+}  // namespace towline

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+
+#include <towline/transport/transfer.hpp>
+
+namespace towline {
+
+class Connection;
+class Order;
+
+/// The TransferOptions that every run of a prepared transfer shares.
+struct PrepareOptions {
+  std::optional<Dims> remote_rows = {};
+  std::optional<Dims> local_rows = {};
+  int64_t dim = 0;
+  std::optional<bool> urgent = {};
+  bool checksum = false;
+};
+
+/// The TransferOptions that each run has of its own.
+struct RunOptions {
+  std::optional<std::string> notice = {};
+  std::optional<Event> after = {};
+  std::optional<Duration> timeout = {};
+};
+
+/// A transfer that has been planned and registered, to be run any number of times. It holds its
+/// local tensors and its connection, and does not hold up a revoke. Any thread may use it.
+class Prepared {
+ public:
+  /// Starts one run. If the grant's name has been exposed anew, it is planned again first.
+  /// A repeat does not call the heap, but for a notice, a checksum or a gate that is still shut.
+  Transfer run(RunOptions options = {}) const;
+
+ private:
+  friend class Peer;
+  Prepared(std::shared_ptr<const void> agent, std::shared_ptr<Connection> connection,
+           std::shared_ptr<Order> order);
+
+  std::shared_ptr<const void> agent_;
+  std::shared_ptr<Connection> connection_;
+  std::shared_ptr<Order> order_;
+};
+
+}  // namespace towline

@@ -1,0 +1,41 @@
+#include <algorithm>
+
+#include <towline/common/codec.hpp>
+#include <towline/transport/remote_keys.hpp>
+
+namespace towline {
+
+std::string RemoteKeys::serialize(const Memory& memory, const RegisteredMemory& registered,
+                                  const std::function<uint64_t(const Registration&)>& key_of) {
+  Encoder out;
+  for (const Span& span : memory.spans()) {
+    for (uint64_t at = span.region().start; at < span.region().end();) {
+      const Registration& part = *registered.find(at);
+      const uint64_t end = std::min(part.region.end(), span.region().end());
+      out.put(Window{at, end - at, key_of(part)});
+      at = end;
+    }
+  }
+  return out.take();
+}
+
+RemoteKeys::RemoteKeys(std::string_view serialized, uint64_t size) {
+  uint64_t end = 0;
+  for (Decoder in(serialized); !in.empty();) {
+    const auto window = in.get<Window>();
+    if (end + window.size <= end) throw FormatError("the grant's keys are damaged");
+    end += window.size;
+    windows_.push_back(window);
+    ends_.push_back(end);
+  }
+  if (end < size) throw FormatError("the grant's keys do not cover its layout");
+}
+
+RemoteKeys::Window RemoteKeys::at(uint64_t offset) const {
+  const size_t index = std::ranges::upper_bound(ends_, offset) - ends_.begin();
+  const Window& window = windows_[index];
+  const uint64_t left = ends_[index] - offset;
+  return {window.address + (window.size - left), left, window.key};
+}
+
+}  // namespace towline

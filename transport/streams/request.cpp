@@ -1,0 +1,37 @@
+#include <towline/transport/streams/request.hpp>
+
+namespace towline::streams {
+namespace {
+
+// Below this the stream's two copies cost less than a fetch's three system calls.
+constexpr uint64_t kLeastFetched = 32 * kKiB;
+
+static_assert(Appetite{}.max_pieces <= SliceHeader::kMaxRegions);
+
+}  // namespace
+
+Request::Request(Slice taken, bool may_fetch) : slice(std::move(taken)), lease(slice.job->lease()) {
+  for (Walker walker(slice); !walker.done();) {
+    const auto [local, remote] = walker.step();
+    append_region(regions, {remote, local.size()});
+    append_region(sources, {reinterpret_cast<uintptr_t>(local.data()), local.size()});
+    walker.advance(local.size());
+  }
+  header = {lease->grant, slice.job->batch().reads() ? Verb::kRead : Verb::kWrite, 0,
+            static_cast<uint32_t>(regions.size() - 1), regions.front()};
+  outgoing.append(&header, sizeof header);
+  outgoing.append(regions.data() + 1, header.more * sizeof(Region));
+  if (header.verb == Verb::kWrite) {
+    incoming.append(&answer, sizeof answer);
+    if (may_fetch && slice.bytes >= kLeastFetched && sources.size() <= SliceHeader::kMaxRegions) {
+      header.verb = Verb::kFetch;
+      header.sources = static_cast<uint16_t>(sources.size());
+      outgoing.append(sources.data(), sources.size() * sizeof(Region));
+      return;
+    }
+  }
+  IoList& data = header.verb == Verb::kRead ? incoming : outgoing;
+  for (const Region& local : sources) data.append(local.pointer(), local.size);
+}
+
+}  // namespace towline::streams

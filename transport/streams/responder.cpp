@@ -1,0 +1,126 @@
+#include <algorithm>
+
+#include <towline/transport/streams/responder.hpp>
+
+namespace towline::streams {
+namespace {
+
+// Steps before the lane's other streams get their turn.
+constexpr int kStepsPerTurn = 12;
+
+Status refusal(std::string_view what) { return {Code::kAccess, text("this side asked ", what)}; }
+
+}  // namespace
+
+Responder::Responder(Loop& lane, Descriptor socket, InletSetup setup,
+                     std::shared_ptr<Shortcut> shortcut)
+    : lane_(lane),
+      socket_(lane, std::move(socket)),
+      setup_(std::move(setup)),
+      shortcut_(std::move(shortcut)) {
+  io_.append(&header_, sizeof header_);
+}
+
+void Responder::start() {
+  lane_.post([self = shared_from_this()] { self->pump(); });
+}
+
+void Responder::close() {
+  lane_.post([self = shared_from_this()] { self->shut(); });
+}
+
+void Responder::shut() {
+  socket_.close();
+  io_.clear();
+  loan_ = nullptr;
+}
+
+void Responder::pump() {
+  if (!socket_.is_open()) return;
+  for (int steps = 0; steps < kStepsPerTurn; ++steps) {
+    const bool sends =
+        step_ == Step::kAcknowledge || (step_ == Step::kData && header_.verb == Verb::kRead);
+    Status status = sends ? io_.send(socket_.descriptor()) : io_.receive(socket_.descriptor());
+    if (status.ok() && !io_.done()) {
+      const Task again = [self = shared_from_this()] { self->pump(); };
+      sends ? socket_.when_writable(again) : socket_.when_readable(again);
+      return;
+    }
+    if (status.ok()) status = next_step();
+    if (!status.ok()) {
+      setup_.on_failure(status);
+      return;
+    }
+  }
+  start();
+}
+
+Status Responder::next_step() {
+  io_.clear();
+  loan_ = nullptr;
+  if (step_ == Step::kHeader) return expect_regions();
+  if (step_ == Step::kRegions) {
+    step_ = Step::kData;
+    const Status listed = list_data();
+    return listed.ok() && header_.verb == Verb::kFetch ? fetch() : listed;
+  }
+  if (step_ == Step::kData && header_.verb == Verb::kWrite) {
+    acknowledge(Acknowledgement::kDone);
+  } else {
+    io_.append(&header_, sizeof header_);
+    step_ = Step::kHeader;
+  }
+  return {};
+}
+
+Status Responder::expect_regions() {
+  const bool fetches = header_.verb == Verb::kFetch;
+  if (header_.verb > (shortcut_ ? Verb::kFetch : Verb::kWrite) ||
+      header_.more >= SliceHeader::kMaxRegions ||
+      header_.sources > (fetches ? SliceHeader::kMaxRegions : 0)) {
+    return refusal("in a way that the protocol does not allow");
+  }
+  regions_.resize(1 + header_.more + header_.sources);
+  regions_[0] = header_.first;
+  io_.append(regions_.data() + 1, (regions_.size() - 1) * sizeof(Region));
+  step_ = Step::kRegions;
+  return {};
+}
+
+Status Responder::fetch() {
+  const std::span sources = std::span(regions_).last(header_.sources);
+  uint64_t total = 0;
+  for (const Region& source : sources) total += std::min(source.size, SliceHeader::kMaxBytes + 1);
+  if (total != io_.size()) return refusal("for a fetch whose two sides differ in size");
+  const Shortcut::Outcome outcome = shortcut_->fetch(io_.parts(), sources);
+  if (outcome == Shortcut::Outcome::kSevered) return {Code::kConnection, "this side hung up"};
+  acknowledge(outcome == Shortcut::Outcome::kCopied ? Acknowledgement::kDone
+                                                    : Acknowledgement::kUnable);
+  return {};
+}
+
+void Responder::acknowledge(Acknowledgement answer) {
+  io_.clear();
+  loan_ = nullptr;
+  answer_ = answer;
+  io_.append(&answer_, sizeof answer_);
+  step_ = Step::kAcknowledge;
+}
+
+Status Responder::list_data() {
+  loan_ = setup_.loans->find(header_.grant);
+  if (!loan_) return refusal("for a grant that it does not hold");
+  if (header_.verb != Verb::kRead && !loan_->writable) {
+    return refusal("to write to a read-only grant");
+  }
+  Memory::Locator locator(loan_->memory);
+  for (const Region& region : std::span(regions_).first(header_.more + 1)) {
+    if (!loan_->memory.holds(region)) return refusal("for bytes outside the grant");
+    if (io_.size() + region.size > SliceHeader::kMaxBytes) return refusal("for too large a slice");
+    locator.each_part(region,
+                      [&](std::span<std::byte> part) { io_.append(part.data(), part.size()); });
+  }
+  return {};
+}
+
+}  // namespace towline::streams

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <towline/transport/loop.hpp>
+#include <towline/transport/streams/io_list.hpp>
+#include <towline/transport/streams/shortcut.hpp>
+#include <towline/transport/streams/wire.hpp>
+
+namespace towline::streams {
+
+/// The owner's end of one stream: it plays the NIC, and checks each slice against the peer's loans.
+/// Its state belongs to its lane's thread; any thread may call it.
+class Responder : public std::enable_shared_from_this<Responder> {
+ public:
+  /// `shortcut` is null between hosts.
+  Responder(Loop& lane, Descriptor socket, InletSetup setup, std::shared_ptr<Shortcut> shortcut);
+
+  void start();
+  void close();
+
+ private:
+  enum class Step : uint8_t { kHeader, kRegions, kData, kAcknowledge };
+
+  void pump();
+  /// Sets up the step that follows a finished one.
+  Status next_step();
+  Status expect_regions();
+  Status list_data();
+  Status fetch();
+  void acknowledge(Acknowledgement answer);
+  void shut();
+
+  Loop& lane_;
+  Watch socket_;
+  InletSetup setup_;
+  std::shared_ptr<Shortcut> shortcut_;
+
+  Step step_ = Step::kHeader;
+  IoList io_;
+  SliceHeader header_{};
+  /// Those of the grant, then a fetch's sources.
+  std::vector<Region> regions_;
+  Acknowledgement answer_ = Acknowledgement::kDone;
+  /// Held for as long as `io_` points into its memory.
+  std::shared_ptr<const Loan> loan_;
+};
+
+}  // namespace towline::streams

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <towline/transport/backend.hpp>
+
+// A stream carries slices, and their answers in the same order.
+//
+//   read:   SliceHeader, regions             ->   the regions' bytes
+//   write:  SliceHeader, regions, bytes      ->   kDone, once they are in place
+//   fetch:  SliceHeader, regions, sources    ->   kDone, or kUnable
+//
+// A fetch is a write between processes on one host. Its sources are addresses in the initiator,
+// which the owner copies from.
+//
+// There is no refusal. A lease cannot lapse while a slice is unanswered, so a slice outside a live
+// grant means a broken peer, and the owner hangs up on it.
+
+namespace towline::streams {
+
+enum class Verb : uint16_t { kRead, kWrite, kFetch };
+
+enum class Acknowledgement : uint8_t { kDone = 1, kUnable = 2 };
+
+struct SliceHeader {
+  static constexpr uint32_t kMaxRegions = 4096;
+  static constexpr uint64_t kMaxBytes = 64 * kMiB;
+
+  GrantId grant;
+  Verb verb;
+  uint16_t sources;  ///< For a fetch, how many Regions of addresses follow those of the grant.
+  uint32_t more;     ///< How many Regions of the grant follow the first.
+  Region first;      ///< Offsets into the grant.
+};
+
+}  // namespace towline::streams

@@ -1,0 +1,69 @@
+#include <towline/transport/ucx/backend.hpp>
+#include <towline/transport/ucx/link.hpp>
+
+namespace towline::ucx {
+namespace {
+
+/// A worker that only the peer makes endpoints to. It has to make progress even where a NIC serves
+/// the requests, to set those up.
+class UcxInlet final : public Inlet {
+ public:
+  UcxInlet(Loop& loop, const Context& context, const Export& sample, std::shared_ptr<Loans> loans)
+      : loop_(loop), worker_(std::make_shared<Worker>(loop, context)), loans_(std::move(loans)) {
+    answer_ = Encoder().put_string(worker_->address()).put_string(sample.keys).take();
+    loop.post([worker = worker_] { worker->run([] { return false; }); });
+  }
+  UcxInlet(const UcxInlet&) = delete;
+  UcxInlet& operator=(const UcxInlet&) = delete;
+
+  /// UCX knows nothing of loans, so they are all held until it has stopped.
+  ~UcxInlet() override {
+    loop_.post([worker = std::move(worker_), held = loans_->all()] { worker->destroy(); });
+  }
+
+  std::string answer() const override { return answer_; }
+
+ private:
+  Loop& loop_;
+  std::shared_ptr<Worker> worker_;
+  std::shared_ptr<Loans> loans_;
+  std::string answer_;
+};
+
+class UcxBackend final : public Backend {
+ public:
+  UcxBackend(const AgentOptions& options, Counters& counters)
+      : options_(options), counters_(counters), context_(options, counters) {}
+
+  std::shared_ptr<Link> connect(const LinkSetup& setup) override {
+    auto link = std::make_shared<UcxLink>(loop_, context_, options_, counters_, setup);
+    link->connect();
+    return link;
+  }
+
+  std::unique_ptr<Inlet> accept(const InletSetup& setup) override {
+    return std::make_unique<UcxInlet>(loop_, context_, export_memory(sample_, false), setup.loans);
+  }
+
+  Export export_memory(const Memory& memory, bool writable) override {
+    return GrantKeys::export_memory(context_, memory, writable);
+  }
+
+  void stop() override { loop_.stop(); }
+
+ private:
+  const AgentOptions& options_;
+  Counters& counters_;
+  Context context_;
+  /// For peers to probe.
+  const Memory sample_{Allocation::create(1)};
+  Loop loop_{"towline-ucx"};
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& counters) {
+  return std::make_unique<UcxBackend>(options, counters);
+}
+
+}  // namespace towline::ucx

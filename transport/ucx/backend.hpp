@@ -1,0 +1,10 @@
+#pragma once
+
+#include <towline/transport/backend.hpp>
+
+namespace towline::ucx {
+
+/// UCP puts and gets, on the devices that were asked for and no others.
+std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& counters);
+
+}  // namespace towline::ucx

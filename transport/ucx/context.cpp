@@ -1,0 +1,98 @@
+#include <unistd.h>
+
+#include <towline/transport/locked_memory.hpp>
+#include <towline/transport/ucx/context.hpp>
+
+namespace towline::ucx {
+namespace {
+
+struct Choice {
+  std::string devices;
+  std::string transports;
+};
+
+/// Left to itself, UCX would listen on every interface.
+Choice choose_devices(const AgentOptions& options) {
+  std::string wanted = options.device.empty() ? environment("UCX_NET_DEVICES") : options.device;
+  if (split_list(wanted).empty()) wanted = "lo";
+  Choice choice{{}, environment("UCX_TLS")};
+  bool rdma = false;
+  bool sockets = false;
+  for (std::string name : split_list(wanted)) {
+    if (::access(("/sys/class/infiniband/" + name).c_str(), F_OK) == 0) name += ":1";
+    const bool has_port = name.find(':') != std::string::npos;
+    rdma |= has_port || name == "all";
+    sockets |= !has_port;
+    choice.devices += text(choice.devices.empty() ? "" : ",", name);
+  }
+  if (choice.transports.empty()) choice.transports = !rdma ? "tcp" : sockets ? "rc,tcp" : "rc";
+  return choice;
+}
+
+uint64_t or_else(uint64_t setting, uint64_t otherwise) {
+  return setting == 0 ? otherwise : setting;
+}
+
+}  // namespace
+
+Context::Context(const AgentOptions& options, Counters& counters)
+    : counters_(counters),
+      max_message_(or_else(options.max_message_size, Backlog::kSliceBytes)),
+      registrations_([this](Region region, Access access) { return map(region, access); },
+                     or_else(options.max_region_size, UINT64_MAX)) {
+  const Library& ucp = Library::get();
+  const auto [devices, transports] = choose_devices(options);
+  description_ =
+      printable(text("UCX ", ucp.get_version_string(), ", ", transports, " on ", devices));
+
+  ucp_config_t* read = nullptr;
+  to_status(ucp.config_read(nullptr, nullptr, &read), "read its settings").check();
+  const Handle<ucp_config_t> config(read);
+  const auto set = [&](const char* name, const std::string& value) {
+    to_status(ucp.config_modify(config.get(), name, value.c_str()), text("set ", name)).check();
+  };
+  set("NET_DEVICES", devices);
+  set("TLS", transports);
+  set("SOCKADDR_TLS_PRIORITY", "tcp");  // Never used, and the default opens the RDMA CM device.
+
+  ucp_params_t wanted{};
+  wanted.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+  wanted.features = UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP;
+  wanted.mt_workers_shared = 1;
+  ucp_context_h made = nullptr;
+  to_status(ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, &wanted, config.get(), &made),
+            printable(text("start ", transports, " on ", devices)))
+      .check();
+  handle_ = Handle<ucp_context>(made);
+}
+
+std::shared_ptr<void> Context::map(Region region, Access access) const {
+  const Library& ucp = Library::get();
+  ucp_mem_map_params_t wanted{};
+  wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                      UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
+  wanted.address = region.pointer();
+  wanted.length = region.size;
+  wanted.memory_type = UCS_MEMORY_TYPE_HOST;
+  auto made = std::make_unique<Mapping>();
+  const Status mapped = to_status(ucp.mem_map(handle_.get(), &wanted, &made->memory),
+                                  text("register ", format_bytes(region.size)));
+  if (const auto limit = mapped.ok() ? std::nullopt : locked_memory_limit()) {
+    throw ResourceError(mapped.message(), "; ", describe_locked_memory_limit(*limit));
+  }
+  mapped.check();
+  ++counters_.registrations;
+  const std::shared_ptr<Mapping> mapping(made.release(), [context = handle_](Mapping* spent) {
+    Library::get().mem_unmap(context.get(), std::unique_ptr<Mapping>(spent)->memory);
+  });
+  if (access == Access::kRemoteRead || access == Access::kRemoteWrite) {
+    void* packed = nullptr;
+    size_t size = 0;
+    to_status(ucp.rkey_pack(handle_.get(), mapping->memory, &packed, &size), "pack a key").check();
+    const std::shared_ptr<void> buffer(packed, ucp.rkey_buffer_release);
+    mapping->packed_key.assign(static_cast<const char*>(packed), size);
+  }
+  return mapping;
+}
+
+}  // namespace towline::ucx

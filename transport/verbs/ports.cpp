@@ -1,0 +1,81 @@
+#include <algorithm>
+
+#include <towline/transport/backend.hpp>
+#include <towline/transport/verbs/ports.hpp>
+
+namespace towline::verbs {
+namespace {
+
+using Ports = std::vector<std::shared_ptr<Device>>;
+
+/// The device's active ports; only the one `wanted`, unless that is 0.
+Ports open_device(ibv_device* device, int wanted, const AgentOptions& options, Counters& counters) {
+  // iWARP and EFA devices have no queue pairs of the kind that this backend connects.
+  if (device->transport_type != IBV_TRANSPORT_IB) return {};
+  const Library& ibv = Library::get();
+  const std::shared_ptr<ibv_context> context = Handle<ibv_context>(ibv.open_device(device));
+  ibv_device_attr limits{};
+  if (const int reason = context ? ibv.query_device(context.get(), &limits) : errno) {
+    throw ResourceError("cannot open ", device->name, ": ", errno_text(reason));
+  }
+  Ports ports;
+  for (int number = 1; number <= limits.phys_port_cnt; ++number) {
+    if ((wanted == 0 || wanted == number) && is_port_active(context.get(), number)) {
+      ports.push_back(std::make_shared<Device>(context, number, options, counters));
+    }
+  }
+  return ports;
+}
+
+std::pair<std::string, int> parse_port(const std::string& spelled) {
+  const size_t colon = spelled.find(':');
+  int port = 0;
+  if (colon != std::string::npos &&
+      (!(std::istringstream(spelled.substr(colon + 1)) >> port) || port < 1)) {
+    throw InvalidArgumentError("the device ", quote(spelled), " is not NAME or NAME:PORT");
+  }
+  return {spelled.substr(0, colon), port};
+}
+
+}  // namespace
+
+Ports open_ports(const AgentOptions& options, Counters& counters) {
+  int count = 0;
+  const Handle<ibv_device*> list(Library::get().get_device_list(&count));
+  if (!list || count == 0) throw NotFoundError("there is no RDMA device");
+  // By name, so that like machines pair like ports.
+  std::vector<ibv_device*> devices(list.get(), list.get() + count);
+  const auto name_of = [](const ibv_device* device) { return std::string_view(device->name); };
+  std::ranges::sort(devices, {}, name_of);
+  const auto none = [&](std::string_view which) {
+    std::string names;
+    for (const ibv_device* device : devices) names += text(names.empty() ? "" : ", ", device->name);
+    return ResourceError("no active InfiniBand or RoCE port", which, " (the devices are ", names,
+                         ")");
+  };
+
+  Ports ports;
+  for (const std::string& wanted : split_list(options.device)) {
+    const auto [name, port] = parse_port(wanted);
+    const auto found = std::ranges::find(devices, name, name_of);
+    const Ports opened =
+        found == devices.end() ? Ports() : open_device(*found, port, options, counters);
+    if (opened.empty()) throw none(text(" is named ", quote(wanted)));
+    ports.insert(ports.end(), opened.begin(), opened.end());
+  }
+  if (ports.empty()) {
+    Status first_failure;
+    for (ibv_device* device : devices) {
+      const Status status = attempt([&] {
+        std::ranges::move(open_device(device, 0, options, counters), std::back_inserter(ports));
+      });
+      if (first_failure.ok()) first_failure = status;
+    }
+    if (ports.empty()) first_failure.check();
+    if (ports.empty()) throw none("");
+  }
+  ports.resize(std::min<size_t>(ports.size(), LinkSetup::kSlots));
+  return ports;
+}
+
+}  // namespace towline::verbs
