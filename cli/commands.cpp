@@ -1,6 +1,7 @@
 #include "commands.hpp"
 
 #include <nlohmann/json.hpp>
+#include <sys/resource.h>
 
 #include <csignal>
 #include <filesystem>
@@ -58,6 +59,11 @@ std::filesystem::path expand_home(const std::string& path) {
 }  // namespace
 
 void serve(const Arguments& arguments) {
+  // Each peer takes several descriptors, and the usual soft limit is only there for `select`.
+  if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    ::setrlimit(RLIMIT_NOFILE, &files);
+  }
   // Loading comes before listening, so that no client finds the node without its names.
   std::vector<std::pair<std::string, TensorSet>> loaded;
   for (const std::string& checkpoint : arguments.checkpoints) {

@@ -18,11 +18,7 @@ auto on_store(Call call) {
 
 class StoreRendezvous final : public Rendezvous {
  public:
-  StoreRendezvous(c10d::Store& store, int rank) : store_(store) {
-    // torchrun's store outlives the workers that it restarts.
-    prefix_ = text("towline/", environment("TORCHELASTIC_RESTART_COUNT"), '/');
-    prefix_ += text(on_store([&] { return store_.add(text(prefix_, "joins/", rank), 1); }), '/');
-  }
+  explicit StoreRendezvous(c10d::Store& store) : store_(store) {}
 
   void set(const std::string& key, const std::string& value) override {
     on_store([&] { store_.set(prefix_ + key, value); });
@@ -37,7 +33,7 @@ class StoreRendezvous final : public Rendezvous {
 
  private:
   c10d::Store& store_;
-  std::string prefix_;
+  const std::string prefix_ = "towline/";
 };
 
 std::string launcher_variable(const std::string& name) {
@@ -62,7 +58,7 @@ Number launcher_number(const std::string& name) {
 
 Group join_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                  GroupOptions options) {
-  StoreRendezvous rendezvous(*store, rank);
+  StoreRendezvous rendezvous(*store);
   return {rendezvous, rank, size, std::move(options)};
 }
 

@@ -24,7 +24,8 @@ endfunction()
 
 function(towline_guest_test name)
   add_test(NAME softroce.${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/in-guest ${ARGN})
-  set_tests_properties(softroce.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1500)
+  set_tests_properties(softroce.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1500 COST 300
+                       RESOURCE_LOCK guest)
 endfunction()
 
 add_subdirectory(fuzz)
@@ -62,11 +63,9 @@ target_compile_definitions(core_test
 add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest_filter=*/shm)
 set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600)
 
-# ThreadSanitizer is too slow for an emulated guest.
-if(NOT TOWLINE_SANITIZE MATCHES thread)
-  towline_guest_test(verbs $<TARGET_FILE:core_test> --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*)
-  towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=*/ucx:UcxAnywhere.*)
-endif()
+towline_guest_test(verbs $<TARGET_FILE:core_test> --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*)
+towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=*/ucx:UcxAnywhere.*)
+set_tests_properties(softroce.ucx PROPERTIES LABELS slow-when-sanitized)
 
 if(TOWLINE_TORCH)
   towline_test(tensor_test

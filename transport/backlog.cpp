@@ -8,8 +8,6 @@ namespace {
 
 // After this many urgent slices in a row bulk gets one, so that it is slowed and never stopped.
 constexpr size_t kLongestStreak = 16;
-// How far past other rails' jobs a carrier looks for one of its own.
-constexpr ptrdiff_t kLookAhead = 16;
 // A path can pass a probe and still carry no data, as with a wrong MTU. That must not loop.
 constexpr int kMostSetbacks = 16;
 
@@ -18,59 +16,62 @@ constexpr int kMostSetbacks = 16;
 bool Backlog::add(const std::shared_ptr<Job>& job, bool urgent) {
   const Plan& plan = job->batch().plan;
   std::unique_lock lock(mutex_);
+  job->turn_ = ++jobs_added_;
   job->urgent_ = urgent;
   job->unlanded_ = plan.nbytes();
   const bool lone = urgent && ++urgent_jobs_ == 1 && plan.nbytes() <= kSliceBytes;
   if (closed_.ok()) {
-    (urgent ? urgent_ : bulk_).push_back({job, Plan::Cursor(plan), plan.nbytes(), urgent});
+    queue_for(*job).push_back({job, Plan::Cursor(plan), plan.nbytes(), urgent});
   } else {
     settle(std::move(lock), *job, closed_);
   }
   return lone;
 }
 
-Backlog::Queue::iterator Backlog::find(Queue& queue, const Appetite& appetite) {
-  // Failed jobs are dropped here, so that failing one does not search the queue.
-  for (auto rest = queue.begin(); rest != queue.end() && rest - queue.begin() < kLookAhead;) {
-    if (!rest->job->failure_.ok()) {
-      rest = queue.erase(rest);
-      continue;
-    }
-    const Rails near = rest->job->batch().near & appetite.alive;
-    if (near == 0 || (near & appetite.rail) != 0) return rest;
-    ++rest;
-  }
-  return queue.end();
+Backlog::Queue& Backlog::queue_for(const Job& job) {
+  return (job.urgent_ ? urgent_ : bulk_).try_emplace(job.batch().near, recycler()).first->second;
 }
 
-Slice Backlog::cut(Queue& queue, const Queue::iterator& rest, size_t max_pieces) {
-  Slice slice = *rest;
-  const uint64_t most = std::min(rest->bytes, kSliceBytes);
+Backlog::Queue* Backlog::find(Queues& queues, const Appetite& appetite) {
+  Queue* oldest = nullptr;
+  for (auto& [near, queue] : queues) {
+    // Failed jobs are dropped here, so that failing one does not search the queue.
+    while (!queue.empty() && !queue.front().job->failure_.ok()) queue.pop_front();
+    const Rails usable = near & appetite.alive;
+    if (queue.empty() || (usable != 0 && (usable & appetite.rail) == 0)) continue;
+    if (oldest == nullptr || queue.front().job->turn_ < oldest->front().job->turn_) oldest = &queue;
+  }
+  return oldest;
+}
+
+Slice Backlog::cut(Queue& queue, size_t max_pieces) {
+  Slice& rest = queue.front();
+  Slice slice = rest;
+  const uint64_t most = std::min(rest.bytes, kSliceBytes);
   slice.bytes = 0;
   for (size_t pieces = 0; slice.bytes < most && pieces < max_pieces; ++pieces) {
-    const uint64_t size = std::min(rest->start.piece().size, most - slice.bytes);
-    rest->start.advance(size);
+    const uint64_t size = std::min(rest.start.piece().size, most - slice.bytes);
+    rest.start.advance(size);
     slice.bytes += size;
   }
   ++slice.job->slices_out_;
-  rest->bytes -= slice.bytes;
-  if (rest->bytes == 0) queue.erase(rest);
+  rest.bytes -= slice.bytes;
+  if (rest.bytes == 0) queue.pop_front();
   return slice;
 }
 
 std::optional<Slice> Backlog::take(const Appetite& appetite) {
   const std::scoped_lock lock(mutex_);
-  const auto urgent = find(urgent_, appetite);
-  const bool urgent_waits = urgent != urgent_.end();
-  if (!appetite.express && (!urgent_waits || urgent_streak_ >= kLongestStreak)) {
-    if (const auto bulk = find(bulk_, appetite); bulk != bulk_.end()) {
+  Queue* urgent = find(urgent_, appetite);
+  if (!appetite.express && (urgent == nullptr || urgent_streak_ >= kLongestStreak)) {
+    if (Queue* bulk = find(bulk_, appetite)) {
       urgent_streak_ = 0;
-      return cut(bulk_, bulk, appetite.max_pieces);
+      return cut(*bulk, appetite.max_pieces);
     }
   }
-  if (!urgent_waits || appetite.carries_bulk) return std::nullopt;
+  if (urgent == nullptr || appetite.carries_bulk) return std::nullopt;
   ++urgent_streak_;
-  return cut(urgent_, urgent, appetite.max_pieces);
+  return cut(*urgent, appetite.max_pieces);
 }
 
 void Backlog::land(Slice slice) {
@@ -89,7 +90,7 @@ void Backlog::put_back(Slice slice, const Status& why) {
     settle(std::move(lock), *job, closed_.ok() ? why : closed_);
     return;
   }
-  if (job->failure_.ok()) (slice.urgent ? urgent_ : bulk_).push_front(std::move(slice));
+  if (job->failure_.ok()) queue_for(*job).push_front(std::move(slice));
   settle(std::move(lock), *job);
 }
 
@@ -109,12 +110,10 @@ void Backlog::close(const Status& why) {
   {
     const std::scoped_lock lock(mutex_);
     if (closed_.ok()) closed_ = why;
-    for (Queue* queue : {&urgent_, &bulk_}) {
-      for (Slice& rest : *queue) {
-        Job& job = *jobs.emplace_back(std::move(rest.job));
-        if (job.failure_.ok()) job.failure_ = why;
+    for (Queues* queues : {&urgent_, &bulk_}) {
+      for (auto& [near, queue] : std::exchange(*queues, {})) {
+        for (Slice& rest : queue) jobs.push_back(std::move(rest.job));
       }
-      queue->clear();
     }
   }
   for (const auto& job : jobs) fail(job, why);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <mutex>
 #include <optional>
 
@@ -55,13 +56,20 @@ class Backlog {
   /// What is still to be taken of each job, as one long slice.
   using Queue = std::pmr::deque<Slice>;
 
-  static Queue::iterator find(Queue& queue, const Appetite& appetite);
-  static Slice cut(Queue& queue, const Queue::iterator& rest, size_t max_pieces);
+  /// A queue for each set of near rails, so that no carrier has to look past jobs that are not for
+  /// it.
+  using Queues = std::map<Rails, Queue>;
+
+  Queue& queue_for(const Job& job);
+  /// The one whose first job is the oldest that the carrier may take. Null if there is none.
+  static Queue* find(Queues& queues, const Appetite& appetite);
+  static Slice cut(Queue& queue, size_t max_pieces);
   void settle(std::unique_lock<std::mutex> lock, Job& job, const Status& failure = {});
 
   std::mutex mutex_;
-  Queue urgent_{recycler()};
-  Queue bulk_{recycler()};
+  Queues urgent_;
+  Queues bulk_;
+  uint64_t jobs_added_ = 0;
   size_t urgent_jobs_ = 0;
   size_t urgent_streak_ = 0;
   Status closed_;

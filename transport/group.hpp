@@ -14,7 +14,8 @@ namespace towline {
 
 class Mesh;
 
-/// A key-value store that all ranks can reach, such as c10d's. Each group needs keys of its own.
+/// A key-value store that all ranks can reach, such as c10d's. Groups can form on it one after
+/// another.
 class Rendezvous {
  public:
   virtual ~Rendezvous() = default;
@@ -38,7 +39,8 @@ enum class Reduction : uint8_t { kSum, kMin, kMax };
 ///
 /// A collective returns once it is complete on every rank. If it fails on one, or they did not make
 /// the same call, it throws on all, and they can go on to the next. Its destinations are then
-/// undefined. Errors name ranks by their numbers in the whole group.
+/// undefined. (A rank that dies at the very end of one may fail it on some ranks and the next on
+/// the rest.) Errors name ranks by their numbers in the whole group.
 ///
 /// Copies are the same group. One thread at a time may use a group and its subgroups.
 class Group {

@@ -65,6 +65,7 @@ class Job {
   friend class Backlog;
 
   // The backlog's lock guards these.
+  uint64_t turn_ = 0;
   uint64_t unlanded_ = 0;
   size_t slices_out_ = 0;
   Status failure_;

@@ -27,7 +27,7 @@ constexpr auto kOptions = std::to_array<Option>({
     {"streams", &O::streams, "TOWLINE_STREAMS",
      "shm, tcp: threads for bulk transfers, each with a socket to each peer; 0 goes by the cores"},
     {"device", &O::device, "TOWLINE_DEVICE",
-     "verbs, ucx: NAME or NAME:PORT, or several with commas; else all for verbs, loopback for ucx"},
+     "verbs, ucx: NAME or NAME:PORT, or several with commas; else all for verbs, none for ucx"},
     {"gid_index", &O::gid_index, "TOWLINE_GID_INDEX", "verbs: the GID; -1 picks a routable one"},
     {"max_region_size", &O::max_region_size, "TOWLINE_MAX_REGION_SIZE",
      "verbs, ucx: the largest registration; 0 is the device's limit"},

@@ -22,6 +22,10 @@ class Runtime {
   /// For what may: registering, planning and services.
   Loop& workers() { return workers_; }
 
+  /// For what waits on a peer's workers, and so must not hold ours. It starts on first use.
+  /// The task is dropped if the agent is closing.
+  void dial_in_background(Task task);
+
   /// The backends that the options allow, best first.
   const std::vector<std::string>& backend_names() const { return names_; }
   /// Starts the backend on first use. Throws the reason when it is not allowed or cannot work.
@@ -41,6 +45,7 @@ class Runtime {
   Loop workers_;
   std::mutex mutex_;
   bool stopping_ = false;
+  std::optional<Loop> dialers_;
   std::map<std::string, std::unique_ptr<Backend>, std::less<>> backends_;
 };
 

@@ -20,6 +20,8 @@ struct TransferOptions {
   /// Nothing moves before this has ended. If it fails, so does the transfer.
   std::optional<Event> after = {};
   /// The deadline, counted from the call. A dead or frozen peer is an error without it too.
+  /// As after a cancel, what only a stalled peer or path could finish is waited for until that
+  /// error.
   std::optional<Duration> timeout = {};
   /// Whether it passes the transfers that are not. By default, those of up to 4 MiB are.
   std::optional<bool> urgent = {};

@@ -50,7 +50,7 @@ std::shared_ptr<Allocation> create_shared(uint64_t size) {
   const auto mapping = own_mapping(
       ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0), size, size);
   ::madvise(mapping.get(), size, MADV_HUGEPAGE);
-  // From here on ours is the only writable mapping that there can be, and none can hit a SIGBUS.
+  // From here on ours is the only writable mapping that there can be, and the size is fixed.
   if (::fcntl(file.get(), F_ADD_SEALS,
               F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL) != 0) {
     throw_errno(errno, "cannot seal a memory file (it takes Linux 5.1)");
@@ -64,10 +64,10 @@ std::shared_ptr<Allocation> create_shared(uint64_t size) {
 
 std::shared_ptr<Allocation> Allocation::create(uint64_t size, Sharing sharing) {
   if (size == 0) return std::make_shared<Allocation>(nullptr, 0, nullptr);
-  std::shared_ptr<Allocation> made;
-  Status unshared;
-  if (sharing == Sharing::kShared) unshared = attempt([&] { made = create_shared(size); });
-  if (!made) made = create_private(size);
+  // First in any case, since the system refuses no size of a memory file, however large.
+  std::shared_ptr<Allocation> made = create_private(size);
+  if (sharing == Sharing::kPrivate) return made;
+  const Status unshared = attempt([&] { made = create_shared(size); });
   if (static std::atomic_flag warned; !unshared.ok() && !warned.test_and_set()) {
     warn(unshared.within("peers on this host will copy some memory that they could map").message());
   }

@@ -29,6 +29,12 @@ def pytest_runtest_setup(item):
         pytest.skip("runs with --full")
 
 
+@pytest.fixture
+def over_tcp(monkeypatch):
+    """For a test in which a frozen owner must hold up reads. On `shm` they need no owner."""
+    monkeypatch.setenv("TOWLINE_BACKEND", "tcp")
+
+
 class Node:
     """A `towline serve` process."""
 

@@ -231,6 +231,7 @@ def test_a_killed_node_leaves_the_model_detachable(
     assert torch.equal(pool.pull("stack", into=model)(X), resident(X))
 
 
+@pytest.mark.usefixtures("over_tcp")
 def test_a_frozen_node_is_an_error_and_streaming_resumes_after_it(node, resident, model):
     pool = towline.Pool(node.address, peer_timeout=1, connect_timeout=1)
     pool.publish("stack", resident.state_dict())
@@ -273,6 +274,7 @@ def test_a_reshaped_placeholder_is_refused_and_loses_nothing(resident, model, vi
     assert_same(model.state_dict(), resident.state_dict())
 
 
+@pytest.mark.usefixtures("over_tcp")
 def test_a_signal_handler_may_call_the_streamer(node, streamer, resident, model):
     seen = []
 

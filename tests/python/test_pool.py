@@ -17,7 +17,7 @@ def test_every_dtype_and_view_comes_back(pool):
     assert list(arena) == list(tensors)
     assert arena["tied"].data_ptr() == arena["plain"].data_ptr()
     assert arena["channels_last"].stride() == tensors["channels_last"].stride()
-    assert pool.backend == os.environ["TOWLINE_BACKEND"]
+    assert pool.backend == os.environ.get("TOWLINE_TEST_BACKEND", "shm")
 
 
 def test_versions(pool):

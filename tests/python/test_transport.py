@@ -66,10 +66,10 @@ def test_a_prepared_transfer_runs_again_and_again(owner, peer):
         write.run(after=read.run(timeout=30), notice=b"%d" % step).wait()
         assert owner.next_notice(timeout=30) == b"%d" % step
         assert torch.equal(theirs[[1, 3, 4]], theirs[[5, 0, 2]])
-    with pytest.raises(RuntimeError, match="not resizable"):
-        mine.resize_(100)
     with pytest.raises(towline.MismatchError, match="shape"):
         peer.prepare_read("kv", mine)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        mine.untyped_storage().resize_(0)
 
 
 def test_a_shared_arena_is_mapped_by_a_peer_on_this_host():

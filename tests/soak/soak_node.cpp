@@ -1,6 +1,6 @@
 // One process of the soak. It aborts as soon as it sees a promise broken.
 //
-//   start SEED ADDRESS...   reads from and writes to those peers, at random, on two threads
+//   start SEED ADDRESS...   reads from and writes to those peers, at random, on four threads
 //   stop                    ends that, and disconnects
 //   visit                   one read and one write with each peer, which must work
 //   cut                     shuts one of its sockets down
@@ -254,7 +254,7 @@ class Node {
   TensorSet readable_;
   std::optional<Grant> readable_grant_;
   std::mutex mutex_;
-  std::array<std::optional<Transfer>, 2> under_way_;
+  std::array<std::optional<Transfer>, 4> under_way_;
   std::vector<std::jthread> threads_;
 };
 
@@ -263,6 +263,7 @@ class Node {
 
 int main(int count, char** words) try {
   using namespace towline::test;
+  ::mallopt(M_MMAP_THRESHOLD, 128 * 1024);  // So that freed tensors leave the process.
   Node node(child_options({words, static_cast<size_t>(count)}));
   answer_parent(node.address(), [&](std::istream& line) { return node.obey(line); });
   return 0;

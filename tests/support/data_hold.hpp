@@ -3,6 +3,8 @@
 #include <optional>
 #include <string>
 
+#include <towline/transport/options.hpp>
+
 #include "support/relay.hpp"
 
 namespace towline::test {
@@ -16,6 +18,12 @@ class DataHold {
   DataHold(const DataHold&) = delete;
   DataHold& operator=(const DataHold&) = delete;
   ~DataHold();
+
+  /// What both agents need. UCX's shared memory cannot be held up, so it gets a device.
+  static AgentOptions holdable(AgentOptions options) {
+    if (options.backend == "ucx" && options.device.empty()) options.device = "lo";
+    return options;
+  }
 
   /// Where the one peer should connect.
   const std::string& address() const { return relay_ ? relay_->address() : owner_; }

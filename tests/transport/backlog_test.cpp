@@ -90,6 +90,7 @@ TEST_F(Backlogs, AFailedJobEndsOnceWhenItsSlicesAreBack) {
 
 TEST_F(Backlogs, AJobStaysOnItsNearRailsWhileOneIsAlive) {
   const auto left = add(9, false, 0b01);
+  for (int more = 0; more < 100; ++more) add(1, false, 0b01);
   const auto right = add(9, false, 0b10);
   EXPECT_EQ(take({.rail = 0b010, .alive = 0b111}).job, right);
   EXPECT_EQ(take({.rail = 0b100, .alive = 0b111}).job, nullptr);

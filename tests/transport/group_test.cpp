@@ -159,6 +159,14 @@ TEST_P(Groups, RanksThatDisagreeAllFailAndGoOn) {
                  "on uint8 [8], but rank 2 called all_reduce (sum) on int8 [8]");
     EXPECT_ERROR(odd ? group.exchange({}, {{0, data}}) : group.exchange({}, {}), MismatchError,
                  "from rank 0: it sends nothing, and this rank receives 1 tensors");
+    const auto viewed = [&](const std::string& name, Dims strides) {
+      const View view{{}, {8}, std::move(strides)};
+      return TensorSet(std::make_shared<Layout>(std::vector<Layout::Entry>{{name, view}}),
+                       data.memory());
+    };
+    EXPECT_ERROR(group.broadcast(odd ? viewed("other", {1}) : data, 0), MismatchError,
+                 "it sends no tensor 'other'");
+    EXPECT_ERROR(group.all_reduce(odd ? viewed("t0", {0}) : data), MismatchError, "tensor 't0'");
     EXPECT_ERROR(group.broadcast(data, odd ? 7 : 0), Error, "a group of 3 has no rank 7");
     EXPECT_ERROR(group.run([&] { odd ? group.barrier() : void(); }), MismatchError, "round's end");
     EXPECT_TRUE(holds(data, 1));
@@ -190,14 +198,17 @@ TEST(GroupWaits, ARankThatDoesNotComeIsNamedAndCanCatchUp) {
 }
 
 TEST(GroupWaits, ARankThatCannotJoinIsNamed) {
-  Board empty;
-  EXPECT_ERROR(Group(empty, 0, 2, {options_for("auto"), 50ms}), TimeoutError,
-               "rank 1 did not join");
   Board board;
+  EXPECT_ERROR(Group(board, 1, 2, {options_for("auto"), 50ms}), TimeoutError,
+               "rank 0 did not join");
+  EXPECT_ERROR(Group(board, 0, 2, {options_for("auto"), 50ms}), TimeoutError,
+               "rank 1 did not join");
   on_threads(2, [&](int rank) {
     EXPECT_ERROR(Group(board, rank, 2, {options_for(rank == 0 ? "tcp" : "pigeon")}), Error,
                  rank == 0 ? "rank 1 cannot start its agent: there is no backend" : "'pigeon'");
   });
+  // What those attempts left in the store misleads no one.
+  on_threads(2, [&](int rank) { Group(board, rank, 2, {options_for("auto")}).barrier(); });
 }
 
 }  // namespace

@@ -95,6 +95,20 @@ TEST_F(Limits, APeerTooManyIsToldSo) {
   EXPECT_TRUE(eventually([&] { return attempt([&] { dialer.connect(owner.address()); }).ok(); }));
 }
 
+TEST_F(Limits, APeerThatThereAreNoDescriptorsForIsToldSo) {
+  for (const std::string backend : {"shm", "tcp"}) {
+    Child owner(options_for(backend));
+    ASSERT_EQ(owner.ask("limit-descriptors 128"), "ok");
+    const Agent dialer(options_for(backend));
+    std::vector<Peer> peers;
+    const auto crowd = [&] {
+      while (peers.size() < 128) peers.push_back(dialer.connect(owner.address()));
+    };
+    EXPECT_ERROR(crowd(), ConnectionError, "raise its `ulimit -n`");
+    EXPECT_GT(peers.size(), 5);
+  }
+}
+
 TEST_F(Limits, ATransferTooManyIsRefusedAtOnce) {
   if (TOWLINE_SANITIZED) GTEST_SKIP() << "a million transfers take too much memory here";
   const Peer peer = Agent(options_for("tcp")).connect(owner_.address());

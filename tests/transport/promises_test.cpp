@@ -19,9 +19,9 @@ struct HeldPair {
   HeldPair(const AgentOptions& options, int64_t size)
       : remote(shaped({size}, 1)),
         local(shaped({size})),
-        owner(options),
+        owner(DataHold::holdable(options)),
         // A direct copy has no moment at which it could be held up.
-        initiator(without_ptrace([&] { return Agent(options); })),
+        initiator(without_ptrace([&] { return Agent(DataHold::holdable(options)); })),
         grant(owner.expose("w", remote, true)),
         data(options.backend, owner.address()),
         peer(initiator.connect(data.address())) {

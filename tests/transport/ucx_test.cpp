@@ -11,29 +11,40 @@
 namespace towline::test {
 namespace {
 
-TEST(UcxAnywhere, OpensNoDeviceThatWasNotAskedFor) {
-  const Agent owner({.backend = "ucx", .token = "test"});
-  const Peer peer = Agent({.backend = "ucx", .token = "test"}).connect(owner.address());
-  EXPECT_THAT(peer.route(), ::testing::ContainsRegex("^ucx, UCX 1\\..*, tcp on lo$"));
+/// How many sockets listen, all of which must be on loopback; and no RDMA device may be open.
+int count_listeners() {
   int listeners = 0;
   for (const int number : open_descriptors()) {
     std::error_code gone;
     const std::string target = std::filesystem::read_symlink(text("/proc/self/fd/", number), gone);
     EXPECT_THAT(target, ::testing::Not(::testing::HasSubstr("infiniband")));
-    sockaddr_in6 bound{};
+    sockaddr_in bound{};
     socklen_t size = sizeof bound;
     if (::getsockname(number, reinterpret_cast<sockaddr*>(&bound), &size) != 0) continue;
-    if (bound.sin6_family == AF_INET6) {
-      EXPECT_TRUE(IN6_IS_ADDR_LOOPBACK(&bound.sin6_addr));
-    } else if (bound.sin6_family == AF_INET) {
-      EXPECT_EQ(ntohl(reinterpret_cast<sockaddr_in*>(&bound)->sin_addr.s_addr), INADDR_LOOPBACK);
-      int listens = 0;
-      size = sizeof listens;
-      ::getsockopt(number, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size);
-      listeners += listens;
-    }
+    EXPECT_NE(bound.sin_family, AF_INET6);
+    if (bound.sin_family != AF_INET) continue;
+    EXPECT_EQ(ntohl(bound.sin_addr.s_addr), INADDR_LOOPBACK);
+    int listens = 0;
+    size = sizeof listens;
+    ::getsockopt(number, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size);
+    listeners += listens;
   }
-  EXPECT_EQ(listeners, 4) << "two agents, and a worker on each side";
+  return listeners;
+}
+
+TEST(UcxAnywhere, OpensNoDeviceThatWasNotAskedFor) {
+  for (const std::string device : {"", "lo"}) {
+    const AgentOptions options{.backend = "ucx", .token = "test", .device = device};
+    const Agent owner(options);
+    const Grant grant = owner.expose("w", shaped({3 * kMiB}, 1));
+    const Peer peer = Agent(options).connect(owner.address());
+    const TensorSet local = shaped({3 * kMiB});
+    peer.read("w", local).wait();
+    EXPECT_TRUE(holds(local, 1));
+    EXPECT_THAT(peer.route(),
+                ::testing::EndsWith(device.empty() ? "sysv on this host" : "tcp on lo"));
+    EXPECT_EQ(count_listeners(), device.empty() ? 2 : 4) << "the agents' own, and their workers'";
+  }
 }
 
 TEST(UcxAnywhere, LeavesTheSignalHandlersAlone) {

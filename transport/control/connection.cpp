@@ -139,9 +139,13 @@ void Connection::resolve(const OperationPtr& operation) {
   waiting.push_back(operation);
   if (waiting.size() > 1) return;
   lock.unlock();
+  open(name, 1);
+}
+
+void Connection::open(const std::string& name, size_t askers) {
   request(MessageKind::kOpen, Encoder().put_string(route_.chosen_backend()).put_string(name).take(),
-          [self = shared_from_this(), name](Status status, const std::string& body) {
-            self->opened(name, std::move(status), body);
+          [self = shared_from_this(), name, askers](Status status, const std::string& body) {
+            self->opened(name, askers, std::move(status), body);
           });
 }
 
@@ -162,33 +166,39 @@ std::shared_ptr<const Lease> Connection::parse_lease(std::string_view body) {
   return lease;
 }
 
-void Connection::opened(const std::string& name, Status status, std::string_view body) {
+void Connection::opened(const std::string& name, size_t askers, Status status,
+                        std::string_view body) {
   std::shared_ptr<const Lease> lease;
   if (status.ok()) status = attempt([&] { lease = parse_lease(body); });
   std::unique_lock lock(mutex_);
-  auto waiting = opening_.extract(name);
-  if (!waiting) return;
-  if (lease) leases_.emplace(name, lease);
+  auto entry = opening_.extract(name);
+  if (!entry) return;
+  std::vector<OperationPtr> answered = std::move(entry.mapped());
+  // A refusal does not answer those that began after the question: the grant may be newer than it.
+  const size_t later = status.ok() ? 0 : answered.size() - askers;
+  if (later > 0)
+    opening_[name].assign(answered.begin() + std::ssize(answered) - later, answered.end());
+  if (status.ok()) leases_.emplace(name, lease);
   lock.unlock();
 
-  // A refusal only answers the first. The grant may have been exposed before the others began.
-  std::span<const OperationPtr> rest = waiting.mapped();
-  if (!status.ok()) {
-    rest.front()->abort(status);
-    rest = rest.subspan(1);
-  }
-  for (const OperationPtr& operation : rest) {
-    in_order_([self = shared_from_this(), operation] { self->resolve(operation); });
+  if (later > 0) open(name, later);
+  for (const OperationPtr& operation : std::span(answered).first(answered.size() - later)) {
+    if (status.ok()) {
+      in_order_([self = shared_from_this(), operation] { self->resolve(operation); });
+    } else {
+      operation->abort(status);
+    }
   }
 }
 
 void Connection::recall(GrantId grant) {
-  std::shared_ptr<const Lease> lease;
+  // Dropped outside the lock, since that sends the release.
+  std::vector<std::shared_ptr<const Lease>> recalled;
   std::vector<OperationPtr> affected;
   {
     const std::scoped_lock lock(mutex_);
     std::erase_if(leases_, [&](const auto& held) {
-      if (held.second->grant == grant) lease = held.second;
+      if (held.second->grant == grant) recalled.push_back(held.second);
       return held.second->grant == grant;
     });
     for (const auto& [operation, used] : operations_) {

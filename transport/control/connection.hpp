@@ -52,7 +52,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void handle(Message message);
   void resolve_after(const Event& gate, const OperationPtr& operation);
   void resolve(const OperationPtr& operation);
-  void opened(const std::string& name, Status status, std::string_view body);
+  /// Asks on behalf of the first `askers` that wait.
+  void open(const std::string& name, size_t askers);
+  void opened(const std::string& name, size_t askers, Status status, std::string_view body);
   std::shared_ptr<const Lease> parse_lease(std::string_view body);
   void recall(GrantId grant);
 
@@ -72,7 +74,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   /// Each live operation, and the grant that it was given a lease on, if any.
   std::pmr::unordered_map<OperationPtr, GrantId> operations_{recycler()};
   std::map<std::string, std::shared_ptr<const Lease>, std::less<>> leases_;
-  /// Operations that wait for a lease. The first is the one that asked for it.
+  /// Operations that wait for a lease, which has been asked for.
   std::map<std::string, std::vector<OperationPtr>> opening_;
 };
 

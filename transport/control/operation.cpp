@@ -63,23 +63,30 @@ void Operation::moved(const Status& status) {
   (batch_->reads() ? runtime.counters().bytes_read : runtime.counters().bytes_written) += bytes;
   if (bytes == 0 || !order_->wants_checksum()) {
     if (leave_memory(options_.notice.has_value())) notify();
-  } else if (!runtime.workers().post([self = shared_from_this()] { self->audit(); })) {
+  } else {
+    audit_later({*batch_, Plan::Cursor(batch_->plan), bytes});
+  }
+}
+
+void Operation::audit_later(const Walker& rest) {
+  if (!connection_->runtime().workers().post(
+          [self = shared_from_this(), rest] { self->audit(rest); })) {
     finish(std::unique_lock(mutex_), {Code::kCancelled, "the agent was closed"});
   }
 }
 
-void Operation::audit() {
+void Operation::audit(Walker rest) {
   const auto self = shared_from_this();
-  Walker walker(*batch_, Plan::Cursor(batch_->plan), batch_->plan.nbytes());
-  std::string part = next_audit(walker, batch_->grant);
-  const auto is_aborted = [&] {
-    const std::scoped_lock lock(mutex_);
-    return !aborted_.ok();
-  };
-  for (; !walker.done() && !is_aborted(); part = next_audit(walker, batch_->grant)) {
+  std::string part = next_audit(rest, batch_->grant);
+  std::unique_lock lock(mutex_);
+  const bool goes_on = !rest.done() && aborted_.ok();
+  lock.unlock();
+  if (goes_on) {
     connection_->request(MessageKind::kAudit, std::move(part), [self](const Status& verdict, auto) {
       if (!verdict.ok()) self->abort(verdict);
     });
+    audit_later(rest);
+    return;
   }
   if (!leave_memory(true)) return;
   // Verdicts come in order, so the last one's means that all were good, or that this has ended.
@@ -132,7 +139,9 @@ void Operation::recall() {
   abort({Code::kRevoked, "the grant was revoked during the transfer"});
 }
 
-void Operation::request_stop() { abort({Code::kCancelled, "it was cancelled"}); }
+void Operation::request_stop() {
+  if (!connection_->runtime().control().inherited()) abort({Code::kCancelled, "it was cancelled"});
+}
 
 void Operation::finish(std::unique_lock<std::mutex> lock, const Status& status) {
   if (std::exchange(stage_, Stage::kEnded) == Stage::kEnded) return;

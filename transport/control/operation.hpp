@@ -48,7 +48,9 @@ class Operation final : public Job,
   };
 
   void moved(const Status& status) override;
-  void audit();
+  /// Sums one part on a worker, which others may then have.
+  void audit_later(const Walker& rest);
+  void audit(Walker rest);
   /// Lets go of local memory. False if it has been aborted, and so has now ended.
   bool leave_memory(bool more_to_do);
   void notify();

@@ -114,7 +114,7 @@ void Route::reach_changed(const Status& lost) {
   use_spare();
   if (on_spare_ || runtime_.options().backend != "auto" || std::exchange(spare_tried_, true))
     return;
-  runtime_.workers().post([this, connection] {
+  runtime_.dial_in_background([this, connection] {
     const Status linked = attempt([&] { connect(spare_, std::string(kSpare)); });
     runtime_.control().post([this, connection, linked] {
       spare_tried_ = false;

@@ -15,11 +15,16 @@ Server::Server(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) 
 
 void Server::admit(Authenticated caller, bool joins) {
   if (!joins) {
+    // A new descriptor gets the lowest free number, so this one's says how many are in use.
+    constexpr uint64_t kHeadroom = 24;
+    const bool cramped = caller.socket.get() + kHeadroom > descriptor_limit();
     const auto session = std::make_shared<Session>(*this, caller.session, std::move(caller.socket));
     sessions_.emplace(caller.session, session);
     session->start();
     if (const int most = runtime_->options().max_peers; std::ssize(sessions_) > most) {
       session->close(text("it has ", most, " peers already (raise its max_peers)"));
+    } else if (cramped) {
+      session->close("it has too many open files for another peer (raise its `ulimit -n`)");
     }
   } else if (const auto found = sessions_.find(caller.session); found != sessions_.end()) {
     found->second->adopt(std::move(caller.socket));

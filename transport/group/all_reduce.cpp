@@ -1,4 +1,5 @@
 #include <towline/storage/layout/packing.hpp>
+#include <towline/storage/layout/planner.hpp>
 #include <towline/storage/memory/checksum.hpp>
 #include <towline/transport/group/all_reduce.hpp>
 #include <towline/transport/group/arithmetic.hpp>
@@ -16,6 +17,7 @@ TensorSet flatten(const TensorSet& tensors) {
     entries.push_back({name, View::contiguous(view.dtype, view.shape)});
   }
   TensorSet flat = TensorSet::allocate(pack_separately(std::move(entries)));
+  plan_copy(flat.layout(), tensors.layout());  // Refuses now what it would at the end.
   tensors.copy_to(flat);
   return flat;
 }

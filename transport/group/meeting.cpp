@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include <towline/common/descriptor.hpp>
+#include <towline/common/random.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/transport/address.hpp>
 #include <towline/transport/group/meeting.hpp>
@@ -62,18 +63,40 @@ void Meeting::await(int rank, const std::function<bool()>& ready) const {
   }
 }
 
+void Meeting::learn_name() {
+  name_ = text(random_value<uint64_t>());
+  if (rank_ == 0) return;
+  rendezvous_.set(text("knock/", rank_), name_);
+  std::optional<std::string> told;
+  await(0, [&] { return (told = rendezvous_.find("welcome/" + name_)).has_value(); });
+  name_ = told.value_or("");
+}
+
+void Meeting::welcome(int rank) {
+  const std::optional<std::string> knock = rendezvous_.find(text("knock/", rank));
+  if (knock) rendezvous_.set("welcome/" + *knock, name_);
+}
+
 std::vector<std::string> Meeting::swap(const std::string& topic, const std::string& mine) {
-  rendezvous_.set(text(topic, '/', rank_), mine);
+  const auto key = [&](int rank) { return text(name_, '/', topic, '/', rank); };
+  rendezvous_.set(key(rank_), mine);
   std::vector<std::string> all;
   for (int rank = 0; rank < size_; ++rank) {
     std::optional<std::string> value;
-    await(rank, [&] { return (value = rendezvous_.find(text(topic, '/', rank))).has_value(); });
+    await(rank, [&] {
+      value = rendezvous_.find(key(rank));
+      const bool hosting = rank_ == 0 && !all_here_;
+      for (int late = rank; hosting && !value && late < size_; ++late) welcome(late);
+      return value.has_value();
+    });
     all.push_back(value.value_or(""));
   }
+  all_here_ = true;
   return all;
 }
 
 std::string Meeting::choose_listen() {
+  learn_name();
   const std::string here = host_identity();
   if (std::ranges::count(swap("host", here), here) == size_) return AgentOptions().listen;
   const std::string routed = address_towards(environment("MASTER_ADDR"));

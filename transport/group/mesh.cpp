@@ -79,6 +79,9 @@ Agent Mesh::start_agent(Meeting& meeting, AgentOptions options) {
   if (options.listen == AgentOptions().listen || options.listen.empty()) options.listen = listen;
   std::optional<Agent> agent;
   const Status started = attempt([&] {
+    options = complete_options(std::move(options));
+    // Every collective ends with a revoke, which must not cut off a rank that merely paused.
+    options.revoke_timeout = std::max(options.revoke_timeout, options.peer_timeout);
     agent.emplace(std::move(options)).serve(std::string(kService), [inbox = inbox_] {
       return std::make_unique<LetterBox>(inbox);
     });

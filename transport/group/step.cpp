@@ -4,6 +4,27 @@
 #include <towline/transport/group/step.hpp>
 
 namespace towline {
+namespace {
+
+/// Stricter than a read, which takes any part of a grant. It leaves dtypes and shapes to the read.
+void check_match(const Layout* offered, const Layout* wanted) {
+  const auto count = [](const Layout* layout) {
+    return layout == nullptr ? "nothing" : text(layout->entries().size(), " tensors");
+  };
+  if (count(offered) != count(wanted)) {
+    throw MismatchError("it sends ", count(offered), ", and this rank receives ", count(wanted));
+  }
+  if (offered == nullptr || wanted == nullptr) return;
+  const bool lone = offered->entries().size() == 1 &&
+                    (offered->find("") != nullptr || wanted->find("") != nullptr);
+  for (const Layout::Entry& entry : wanted->entries()) {
+    if (!lone && offered->find(entry.name) == nullptr) {
+      throw MismatchError("it sends no tensor ", quote(entry.name));
+    }
+  }
+}
+
+}  // namespace
 
 void Step::take(Mesh& mesh, const std::vector<int>& members,
                 const std::function<void(Step&)>& body) {
@@ -49,8 +70,8 @@ std::vector<Step::Offer> Step::swap_offers(const std::string& part, const std::s
   return offers;
 }
 
-void Step::read_all(const std::vector<Offer>& offers, const TensorSet* from_self,
-                    const Receive& receive) {
+void Step::read_all(const std::string& part, const std::vector<Offer>& offers,
+                    const TensorSet* from_self, const Receive& receive) {
   const int size = static_cast<int>(members_.size());
   const auto self = static_cast<int>(std::ranges::find(members_, mesh_.rank()) - members_.begin());
   std::vector<std::pair<int, Transfer>> reads;
@@ -64,13 +85,7 @@ void Step::read_all(const std::vector<Offer>& offers, const TensorSet* from_self
       if (!offers[from].grant.empty())
         offered = &parsed.emplace(Layout::parse(offers[from].layout));
       const std::optional<TensorSet> into = receive(from, offered);
-      const auto count = [](const Layout* layout) {
-        return layout == nullptr ? "nothing" : text(layout->entries().size(), " tensors");
-      };
-      const std::string expected = count(into ? &into->layout() : nullptr);
-      if (count(offered) != expected) {
-        throw MismatchError("it sends ", count(offered), ", and this rank receives ", expected);
-      }
+      check_match(offered, into ? &into->layout() : nullptr);
       if (!into) continue;
       if (from == self) {
         from_self->copy_to(*into);
@@ -82,9 +97,13 @@ void Step::read_all(const std::vector<Offer>& offers, const TensorSet* from_self
       from = source;
       read.wait();
     }
-  } catch (const Error&) {
+  } catch (const Error& error) {
     for (const auto& [source, read] : reads) read.cancel();
-    mesh_.check_failure(name_);
+    mesh_.check_failure(part);
+    // An offer is only withdrawn by a rank that has failed, whose letter may still be on its way.
+    if (error.code() == Code::kRevoked || error.code() == Code::kNotFound) {
+      mesh_.collect({members_[from]}, Letter::Kind::kDone, part);
+    }
     Status::current().within(text("from rank ", members_[from])).check();
   } catch (...) {
     for (const auto& [source, read] : reads) read.cancel();
@@ -96,7 +115,7 @@ void Step::trade(const std::string& call, const std::vector<const TensorSet*>& s
                  const Receive& receive) {
   const std::string part = text(name_, ++trades_, '/');
   const size_t self = std::ranges::find(members_, mesh_.rank()) - members_.begin();
-  read_all(swap_offers(part, call, send), send[self], receive);
+  read_all(part, swap_offers(part, call, send), send[self], receive);
   for (const int member : members_) {
     if (member != mesh_.rank()) mesh_.post(member, {Letter::Kind::kDone, part});
   }

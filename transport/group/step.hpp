@@ -33,8 +33,8 @@ class Step {
 
   std::vector<Offer> swap_offers(const std::string& part, const std::string& call,
                                  const std::vector<const TensorSet*>& send);
-  void read_all(const std::vector<Offer>& offers, const TensorSet* from_self,
-                const Receive& receive);
+  void read_all(const std::string& part, const std::vector<Offer>& offers,
+                const TensorSet* from_self, const Receive& receive);
 
   Mesh& mesh_;
   const std::vector<int>& members_;

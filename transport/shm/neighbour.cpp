@@ -114,7 +114,7 @@ Neighbour::Outcome Neighbour::fetch(std::span<const iovec> into, std::span<const
 
 Neighbour::Outcome Neighbour::conclude(Gather& gather) {
   gather.flush();
-  if (gather.failed()) return Outcome::kUnable;
+  if (gather.failed()) return readable_ ? Outcome::kUnable : Outcome::kDenied;
   return is_severed() ? Outcome::kSevered : Outcome::kCopied;
 }
 

@@ -89,7 +89,9 @@ Status Requester::send_requests() {
     }
     bytes_in_flight_ += slice->bytes;
     bulk_in_flight_ += slice->urgent ? 0 : 1;
-    requests_.emplace_back(std::move(*slice), shortcut != nullptr && shortcut->is_fetched_from());
+    const bool may_fetch =
+        shortcut != nullptr && shortcut->is_fetched_from() && slice->setbacks == 0;
+    requests_.emplace_back(std::move(*slice), may_fetch);
     if (outcome == Outcome::kSevered) {
       return {Code::kConnection, "the peer closed the connection (did it exit?)"};
     }
@@ -112,13 +114,13 @@ Status Requester::receive_answers() {
     if (unable && request.header.verb != Verb::kFetch) {
       return {Code::kConnection, "the peer broke the protocol: a write's answer is damaged"};
     }
+    if (request.answer == Acknowledgement::kDenied) setup_.shortcut->stop_fetches();
     Slice slice = std::move(request.slice);
     requests_.pop_front();
     received += slice.bytes;
     bytes_in_flight_ -= slice.bytes;
     bulk_in_flight_ -= slice.urgent ? 0 : 1;
     if (unable) {
-      setup_.shortcut->stop_fetches();
       setup_.backlog->put_back(std::move(slice), {Code::kAccess, "the peer cannot fetch it"});
     } else if (slice.job) {
       setup_.backlog->land(std::move(slice));

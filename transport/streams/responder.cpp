@@ -92,10 +92,11 @@ Status Responder::fetch() {
   uint64_t total = 0;
   for (const Region& source : sources) total += std::min(source.size, SliceHeader::kMaxBytes + 1);
   if (total != io_.size()) return refusal("for a fetch whose two sides differ in size");
+  using enum Shortcut::Outcome;
   const Shortcut::Outcome outcome = shortcut_->fetch(io_.parts(), sources);
-  if (outcome == Shortcut::Outcome::kSevered) return {Code::kConnection, "this side hung up"};
-  acknowledge(outcome == Shortcut::Outcome::kCopied ? Acknowledgement::kDone
-                                                    : Acknowledgement::kUnable);
+  if (outcome == kSevered) return {Code::kConnection, "this side hung up"};
+  const auto failure = outcome == kDenied ? Acknowledgement::kDenied : Acknowledgement::kUnable;
+  acknowledge(outcome == kCopied ? Acknowledgement::kDone : failure);
   return {};
 }
 

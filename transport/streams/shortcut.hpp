@@ -13,6 +13,7 @@ class Shortcut {
   enum class Outcome : uint8_t {
     kCopied,
     kUnable,   ///< The stream must carry these bytes.
+    kDenied,   ///< And all later ones that are not mapped.
     kSevered,  ///< The other side may have reused its memory, so what was copied is void.
   };
 

@@ -6,7 +6,7 @@
 //
 //   read:   SliceHeader, regions             ->   the regions' bytes
 //   write:  SliceHeader, regions, bytes      ->   kDone, once they are in place
-//   fetch:  SliceHeader, regions, sources    ->   kDone, or kUnable
+//   fetch:  SliceHeader, regions, sources    ->   an Acknowledgement
 //
 // A fetch is a write between processes on one host. Its sources are addresses in the initiator,
 // which the owner copies from.
@@ -18,7 +18,11 @@ namespace towline::streams {
 
 enum class Verb : uint16_t { kRead, kWrite, kFetch };
 
-enum class Acknowledgement : uint8_t { kDone = 1, kUnable = 2 };
+enum class Acknowledgement : uint8_t {
+  kDone = 1,
+  kUnable,  ///< Send this slice again, as a write.
+  kDenied,  ///< And all later ones too.
+};
 
 struct SliceHeader {
   static constexpr uint32_t kMaxRegions = 4096;

@@ -11,10 +11,11 @@ struct Choice {
   std::string transports;
 };
 
-/// Left to itself, UCX would listen on every interface.
+/// Left to itself, UCX would listen on every interface. With no device named it gets none, and
+/// reaches only this host, through shared memory.
 Choice choose_devices(const AgentOptions& options) {
-  std::string wanted = options.device.empty() ? environment("UCX_NET_DEVICES") : options.device;
-  if (split_list(wanted).empty()) wanted = "lo";
+  const std::string wanted =
+      options.device.empty() ? environment("UCX_NET_DEVICES") : options.device;
   Choice choice{{}, environment("UCX_TLS")};
   bool rdma = false;
   bool sockets = false;
@@ -25,7 +26,9 @@ Choice choose_devices(const AgentOptions& options) {
     sockets |= !has_port;
     choice.devices += text(choice.devices.empty() ? "" : ",", name);
   }
-  if (choice.transports.empty()) choice.transports = !rdma ? "tcp" : sockets ? "rc,tcp" : "rc";
+  if (choice.transports.empty()) {
+    choice.transports = rdma ? (sockets ? "rc,tcp" : "rc") : (sockets ? "tcp" : "sysv");
+  }
   return choice;
 }
 
@@ -42,8 +45,9 @@ Context::Context(const AgentOptions& options, Counters& counters)
                      or_else(options.max_region_size, UINT64_MAX)) {
   const Library& ucp = Library::get();
   const auto [devices, transports] = choose_devices(options);
-  description_ =
-      printable(text("UCX ", ucp.get_version_string(), ", ", transports, " on ", devices));
+  const std::string path =
+      printable(text(transports, " on ", devices.empty() ? "this host" : devices));
+  description_ = text("UCX ", ucp.get_version_string(), ", ", path);
 
   ucp_config_t* read = nullptr;
   to_status(ucp.config_read(nullptr, nullptr, &read), "read its settings").check();
@@ -53,6 +57,8 @@ Context::Context(const AgentOptions& options, Counters& counters)
   };
   set("NET_DEVICES", devices);
   set("TLS", transports);
+  // Otherwise an endpoint that reports failures cannot use shared memory.
+  if (transports == "sysv") set("MM_ERROR_HANDLING", "y");
   set("SOCKADDR_TLS_PRIORITY", "tcp");  // Never used, and the default opens the RDMA CM device.
 
   ucp_params_t wanted{};
@@ -61,7 +67,7 @@ Context::Context(const AgentOptions& options, Counters& counters)
   wanted.mt_workers_shared = 1;
   ucp_context_h made = nullptr;
   to_status(ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, &wanted, config.get(), &made),
-            printable(text("start ", transports, " on ", devices)))
+            "start " + path)
       .check();
   handle_ = Handle<ucp_context>(made);
 }

@@ -28,7 +28,7 @@ class Context {
   RegistrationCache& registrations() { return registrations_; }
   /// The most bytes in one put or get.
   uint64_t max_message() const { return max_message_; }
-  /// "UCX 1.13.1, tcp on lo".
+  /// "UCX 1.13.1, rc on mlx5_0:1".
   const std::string& describe() const { return description_; }
 
  private:

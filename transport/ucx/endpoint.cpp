@@ -142,6 +142,10 @@ void Endpoint::close(std::vector<Slice>& unfinished) {
     unpacked_.clear();
     probe_key_ = {};
   };
+  const auto drained = [&] { return std::ranges::none_of(requests_, is_pending); };
+  // Over TCP, UCX aborts an owner that answers a request after its sender has hung up.
+  worker_.progress_until(drained, kClosePatience);
+  if (drained()) requests_.clear();
   // Keys die before their endpoint, but for those that requests still point to.
   if (requests_.empty()) destroy_keys();
   ucp_request_param_t how{};
@@ -149,8 +153,7 @@ void Endpoint::close(std::vector<Slice>& unfinished) {
   how.flags = UCP_EP_CLOSE_FLAG_FORCE;
   ucs_status_ptr_t closing = Library::get().ep_close_nbx(std::exchange(endpoint_, nullptr), &how);
   if (UCS_PTR_IS_PTR(closing)) requests_.emplace_back(closing);
-  worker_.progress_until([&] { return std::ranges::none_of(requests_, is_pending); },
-                         kClosePatience);
+  worker_.progress_until(drained, kClosePatience);
   requests_.clear();
   destroy_keys();
   for (Flight& flight : flights_) {

@@ -37,6 +37,8 @@ void UcxLink::connect() {
     }
   });
   if (!status.ok()) shut();
+  if (options_.device.empty())
+    status.within("with no `device`, ucx reaches only this host").check();
   status.check();
   loop_.post([self = shared_from_this()] { self->worker_->run([self] { return self->step(); }); });
 }

@@ -29,10 +29,16 @@ class VerbsBackend final : public Backend {
     Encoder keys;
     std::vector<RegisteredMemory> held;
     for (const auto& device : fabric_.devices) {
-      held.push_back(device->registrations().acquire(
-          memory.spans(), writable ? Access::kRemoteWrite : Access::kRemoteRead));
-      keys.put_string(RemoteKeys::serialize(
-          memory, held.back(), [](const Registration& part) { return memory_region(part).rkey; }));
+      std::string windows;
+      const Status status = attempt([&] {
+        held.push_back(device->registrations().acquire(
+            memory.spans(), writable ? Access::kRemoteWrite : Access::kRemoteRead));
+        windows = RemoteKeys::serialize(
+            memory, held.back(), [](const Registration& part) { return memory_region(part).rkey; });
+      });
+      // A NIC that has broken down must not keep the grant from the others, or from tcp.
+      if (!status.ok() && device->is_active()) status.check();
+      keys.put_string(windows);
     }
     return {keys.take(), std::move(held)};
   }

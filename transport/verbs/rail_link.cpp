@@ -55,7 +55,11 @@ std::string RailLink::describe() const {
 
 std::any RailLink::import_keys(std::string_view keys, uint64_t size) {
   GrantKeys imported;
-  for (Decoder in(keys); !in.empty();) imported.emplace_back(in.get_string(), size);
+  for (Decoder in(keys); !in.empty();) {
+    std::optional<RemoteKeys>& of_port = imported.emplace_back();
+    if (const std::string_view windows = in.get_string(); !windows.empty())
+      of_port.emplace(windows, size);
+  }
   return imported;
 }
 
@@ -65,7 +69,10 @@ void RailLink::prepare(Batch& batch) {
   // On the caller's thread, since the loop's must keep every link's queues fed.
   for (size_t index = 0; index < rails_.size(); ++index) {
     if ((batch.near & alive_ & (Rails{1} << index)) == 0) continue;
-    (*keys)[index] = register_local(batch, fabric_.devices[index]->registrations());
+    Device& device = *fabric_.devices[index];
+    const Status status =
+        attempt([&] { (*keys)[index] = register_local(batch, device.registrations()); });
+    if (!status.ok() && device.is_active()) status.check();
   }
   batch.hold = keys;
 }
@@ -136,7 +143,6 @@ void RailLink::probe_returned(size_t index) {
   Rail& rail = rails_[index];
   if (--rail.probes_out > 0) return;
   alive_ |= Rails{1} << index;
-  rail.pause = {};
   if (std::exchange(rail.has_worked, true)) {
     ++fabric_.counters.rails_rejoined;
     warn(text("the rail to ", setup_.peer, " on ", fabric_.devices[index]->describe(), " is back"));
@@ -153,7 +159,14 @@ void RailLink::queue_failed(size_t index, const Status& why) {
     give_up(index, why);
     return;
   }
-  shut(rails_[index]);
+  Rail& dead = rails_[index];
+  // One that keeps passing its probe and then carrying nothing, as with a wrong MTU, stalls slices
+  // each time that it rejoins.
+  const bool carried = std::ranges::any_of(dead.queues, &SendQueue::has_carried);
+  dead.penalty =
+      carried ? Duration{} : std::min(4 * dead.penalty + kFirstPause, kLongestHopelessPause);
+  dead.pause = {};
+  shut(dead);
   // A refusal or a want of memory would be the same on every rail.
   if (why.code() != Code::kConnection) {
     setup_.on_failure(
@@ -186,7 +199,7 @@ void RailLink::give_up(size_t index, const Status& why) {
   conclude(index, why);
   rail.pause = std::clamp(2 * rail.pause, kFirstPause,
                           rail.has_worked ? kLongestPause : kLongestHopelessPause);
-  rail.retry.start(rail.pause, [self = shared_from_this(), index] {
+  rail.retry.start(std::max(rail.pause, rail.penalty), [self = shared_from_this(), index] {
     if (!self->closed_) self->dial(index);
   });
 }

@@ -42,7 +42,9 @@ class RailLink final : public Link,
     std::vector<Slice> stranded;
     bool tried = false;
     bool has_worked = false;
+    /// The wait before the next try is the longer of these.
     Duration pause{};
+    Duration penalty{};
     Timer retry;
   };
 

@@ -14,6 +14,7 @@ namespace {
 constexpr uint64_t kLeastWindow = 2 * Backlog::kSliceBytes;
 constexpr uint64_t kMostWindow = 8 * Backlog::kSliceBytes;
 constexpr auto kLongestDrain = std::chrono::milliseconds(2);
+constexpr uint64_t kLargestMtu = 4 * kKiB;
 
 ibv_sge segment(const std::byte* data, uint64_t size, uint32_t key) {
   return {reinterpret_cast<uintptr_t>(data), static_cast<uint32_t>(size), key};
@@ -85,13 +86,14 @@ void SendQueue::retire(const Chain& chain) {
   slices_.pop_front();
   bytes_out_ -= slice.bytes;
   bulk_out_ -= slice.urgent ? 0 : 1;
+  has_carried_ |= slice.bytes > kLargestMtu;
   const bool quick = Clock::now() - chain.posted_at < kLongestDrain;
   window_ =
       std::clamp(quick ? window_ + slice.bytes : window_ - slice.bytes, kLeastWindow, kMostWindow);
   owner_.backlog().land(std::move(slice));
 }
 
-bool SendQueue::take_slice() {
+Status SendQueue::take_slice() {
   const Rails rail = Rails{1} << setup_.rail;
   while (!posting_ && bytes_out_ < window_ && (owner_.alive() & rail) != 0) {
     std::optional<Slice> slice =
@@ -103,27 +105,34 @@ bool SendQueue::take_slice() {
       const RegisteredMemory& registered =
           local ? *local : local.emplace(register_local(batch, pair_->device().registrations()));
       const auto& remote = std::any_cast<const GrantKeys&>(slice->job->lease()->keys);
-      if (setup_.remote_device >= remote.size()) throw FormatError("the grant lacks a rail's keys");
-      posting_.emplace(Walker(*slice), batch.reads(), &registered, &remote[setup_.remote_device]);
+      const auto* keys =
+          setup_.remote_device < remote.size() ? &remote[setup_.remote_device] : nullptr;
+      if (keys == nullptr || !*keys) throw ConnectionError("the peer's port has broken down");
+      posting_.emplace(Walker(*slice), batch.reads(), &registered, &**keys);
     });
-    if (!usable.ok()) {
+    const bool rail_is_at_fault =
+        !usable.ok() && (usable.code() == Code::kConnection || !pair_->device().is_active());
+    if (!usable.ok() && !rail_is_at_fault) {
       owner_.backlog().drop(std::move(*slice), usable);
       continue;
     }
     bytes_out_ += slice->bytes;
     bulk_out_ += slice->urgent ? 0 : 1;
     slices_.push_back(std::move(*slice));
+    if (rail_is_at_fault) return {Code::kConnection, usable.message()};
   }
-  return posting_.has_value();
+  return {};
 }
 
 Status SendQueue::post_chains() {
   const size_t longest = std::min(kChainPieces + 1, pair_->depth());
-  while (requests_out_ + longest <= pair_->depth() && take_slice() && posting_) {
+  while (requests_out_ + longest <= pair_->depth()) {
+    Status status = take_slice();
+    if (!posting_) return status;
     Posting& posting = *posting_;
     Chain chain;
     // Growing the ring can fail. Without it no write can be flushed, so that ends the link.
-    Status status = attempt([&] {
+    status = attempt([&] {
       while (!posting.walker.done()) {
         if (chain.requests + 1 == longest || !add_piece(posting, chain)) return;
       }

@@ -10,8 +10,8 @@
 
 namespace towline::verbs {
 
-/// A lease's keys: those of each of the owner's devices.
-using GrantKeys = std::vector<RemoteKeys>;
+/// A lease's keys: those of each of the owner's devices, but for any that has broken down.
+using GrantKeys = std::vector<std::optional<RemoteKeys>>;
 
 /// A batch's hold: its registrations on each rail. Those of a far rail are made when it is first
 /// used, by the loop's thread.
@@ -47,6 +47,8 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   /// Sends an empty read, to learn whether the path works.
   void probe();
   void pump();
+  /// Whether it has landed more than one packet at a time, which a probe does not show.
+  bool has_carried() const { return has_carried_; }
   /// Destroys the queue pair, after which local memory is quiet, and gives up the unfinished
   /// slices.
   void shut(std::vector<Slice>& unfinished);
@@ -85,7 +87,8 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   Status reap();
   void retire(const Chain& chain);
   Status post_chains();
-  bool take_slice();
+  /// Starts a Posting, if there is room and work.
+  Status take_slice();
   bool add_piece(Posting& posting, Chain& chain);
   bool add_flush(Posting& posting, Chain& chain);
   void add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local, RemoteKeys::Window remote);
@@ -108,6 +111,7 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   size_t bulk_out_ = 0;
   uint64_t bytes_out_ = 0;
   uint64_t window_;
+  bool has_carried_ = false;
   std::array<ibv_send_wr, kChainPieces + 1> requests_{};
   std::array<ibv_sge, kChainPieces + 1> segments_{};
 };
