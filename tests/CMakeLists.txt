@@ -4,6 +4,11 @@ add_library(test_support STATIC
   support/child.cpp support/data_hold.cpp support/machine.cpp support/patterns.cpp support/relay.cpp)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC towline::transport)
+add_library(tsan_support OBJECT support/tsan.cpp)
+if(TOWLINE_SANITIZE MATCHES thread)
+  target_link_libraries(test_support
+    INTERFACE $<TARGET_OBJECTS:tsan_support> -Wl,--wrap=sendmsg,--wrap=recvmsg,--wrap=recv)
+endif()
 
 foreach(program no_ptrace remote_agent)
   add_executable(${program} support/${program}.cpp)
@@ -65,7 +70,11 @@ set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600)
 
 towline_guest_test(verbs $<TARGET_FILE:core_test> --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*)
 towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=*/ucx:UcxAnywhere.*)
-set_tests_properties(softroce.ucx PROPERTIES LABELS slow-when-sanitized)
+set_tests_properties(softroce.verbs softroce.ucx PROPERTIES LABELS slow-when-sanitized)
+if(TOWLINE_SANITIZE)
+  towline_guest_test(brief $<TARGET_FILE:core_test>
+    --gtest_filter=Transfers.Between*/verbs:Transfers.Thousands*/verbs:Promises.AKilled*/verbs:Promises.Closing*/verbs:RailsOnly.WithNoneLeftAuto*)
+endif()
 
 if(TOWLINE_TORCH)
   towline_test(tensor_test
@@ -74,4 +83,6 @@ if(TOWLINE_TORCH)
   add_test(NAME example.stream_module COMMAND stream_module tcp)
   set_tests_properties(example.stream_module PROPERTIES ENVIRONMENT TOWLINE_TOKEN=test TIMEOUT 120)
   towline_guest_test(stream_module $<TARGET_FILE:stream_module> verbs)
+  set_tests_properties(softroce.stream_module PROPERTIES
+    PASS_REGULAR_EXPRESSION "pass 3: output equal, 6 registrations" FAIL_REGULAR_EXPRESSION DIFFERENT)
 endif()

@@ -1,5 +1,6 @@
 // Odd memory, odd addresses and long use, on every backend.
 
+#include <malloc.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -108,32 +109,36 @@ TEST_P(Endurance, ManyCyclesLeakNothing) {
   };
   cycle(200);
   const size_t descriptors = open_descriptors().size();
-  const uint64_t memory = process_status("RssAnon");
+  const uint64_t heap = ::mallinfo2().uordblks;
+  const uint64_t mapped = process_status("VmData");
   const uint64_t pinned = process_status("VmPin");
   cycle(repeats(100'000));
   EXPECT_EQ(open_descriptors().size(), descriptors);
   EXPECT_TRUE(eventually([&] { return process_status("VmPin") <= pinned + 64; }));
   // A sanitizer keeps freed memory aside, and finds leaks by itself.
-  EXPECT_TRUE(TOWLINE_SANITIZED || process_status("RssAnon") < memory + 1024);
+  if (TOWLINE_SANITIZED) return;
+  EXPECT_LT(::mallinfo2().uordblks, heap + 128 * kKiB);
+  EXPECT_LT(process_status("VmData"), mapped + 2048);
 }
 
 TEST_P(Endurance, APlainUserNeedsNoLockedMemoryOrIsToldTheLimit) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto as_plain_user = [&] {
-    const Agent owner(options());
-    const Peer peer = Agent(options()).connect(owner.address());
     const rlimit limit{8 * kMiB, 8 * kMiB};
     if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 && errno != EPERM) std::abort();
     if (::getuid() == 0 && ::setuid(65'534) != 0) std::abort();
-    const Grant grant = owner.expose("w", shaped({16 * kMiB}, 1));
     const TensorSet local = shaped({16 * kMiB});
-    const Status outcome = peer.read("w", local).outcome();
+    const Status outcome = attempt([&] {
+      const Agent owner(options());
+      const Grant grant = owner.expose("w", shaped({16 * kMiB}, 1));
+      Agent(options()).connect(owner.address()).read("w", local).wait();
+    });
     std::cerr << (holds(local, 1) ? "it landed" : outcome.message());
     std::_Exit(0);
   };
-  EXPECT_EXIT(
-      as_plain_user(), ::testing::ExitedWithCode(0),
-      uses_nic() ? "cannot register 16.0 MiB.* the locked-memory limit is 8.0 MiB" : "it landed");
+  EXPECT_EXIT(as_plain_user(), ::testing::ExitedWithCode(0),
+              uses_nic() ? "cannot register [0-9.]+ MiB.* the locked-memory limit is 8.0 MiB"
+                         : "it landed");
 }
 
 // Wrong path.

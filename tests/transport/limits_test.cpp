@@ -143,6 +143,12 @@ TEST_F(Limits, APeerThatDoesNotReadItsDataStallsNoOne) {
   expect_others_are_served();
 }
 
+#ifdef __SANITIZE_THREAD__
+constexpr bool kGigabytesAreTooSlow = true;
+#else
+constexpr bool kGigabytesAreTooSlow = false;
+#endif
+
 class Echo final : public Service {
  public:
   explicit Echo(Event go) : go_(std::move(go)) {}
@@ -157,6 +163,7 @@ class Echo final : public Service {
 };
 
 TEST_F(Limits, APeerThatDoesNotReadItsAnswersIsCutOff) {
+  if (kGigabytesAreTooSlow) GTEST_SKIP() << "too slow under ThreadSanitizer";
   const Event go;
   go.set();
   owner_.serve("echo", [go] { return std::make_unique<Echo>(go); });
@@ -171,6 +178,7 @@ TEST_F(Limits, APeerThatDoesNotReadItsAnswersIsCutOff) {
 }
 
 TEST_F(Limits, RequestsThatPileUpAreRefusedAndStallNoOne) {
+  if (kGigabytesAreTooSlow) GTEST_SKIP() << "too slow under ThreadSanitizer";
   const Event go;
   owner_.serve("echo", [go] { return std::make_unique<Echo>(go); });
   RoguePeer rogue(owner_);

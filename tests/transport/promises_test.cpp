@@ -252,6 +252,7 @@ TEST_P(Promises, AKilledPeerIsNamedAndItsSuccessorWorks) {
       while (reads.size() < 1000) reads.push_back(peer.read("w", local));
       owner.kill();
       EXPECT_ERROR(reads.back().wait(60s), ConnectionError, "from " + owner.address());
+      EXPECT_TRUE(eventually([&] { return std::ranges::all_of(reads, &Transfer::done); }));
       EXPECT_FALSE(peer.connected());
       EXPECT_ERROR(peer.read("w", local).wait(0s), ConnectionError, owner.address());
     }
@@ -266,7 +267,7 @@ TEST_P(Promises, AKilledPeerIsNamedAndItsSuccessorWorks) {
 TEST_P(Promises, AnOwnerOutlivesAWriterThatIsKilledOrFrozen) {
   const Agent owner(impatient());
   const TensorSet memory = shaped({kLarge});
-  const Grant grant = owner.expose("w", memory, true);
+  Grant grant = owner.expose("w", memory, true);
   const Peer bystander = Agent(options()).connect(owner.address());
   bystander.write("w", shaped({kLarge}, 1)).wait();
   const size_t descriptors = open_descriptors().size();
@@ -275,6 +276,8 @@ TEST_P(Promises, AnOwnerOutlivesAWriterThatIsKilledOrFrozen) {
     ASSERT_EQ(writer.ask(text("flood ", owner.address(), " w ", kLarge, " 2")), "ok");
     frozen ? writer.freeze() : writer.kill();
     EXPECT_TRUE(eventually([&] { return open_descriptors().size() == descriptors + 1; }));
+    grant.revoke();  // Until then, the write that failed has the right to land.
+    grant = owner.expose("w", memory, true);
     bystander.write("w", shaped({kLarge}, 3)).wait();
     writer.thaw();
     linger();

@@ -6,9 +6,12 @@
 namespace towline::ucx {
 namespace {
 
+constexpr uint64_t kLeastLocked = 32 * kMiB;
+
 struct Choice {
   std::string devices;
   std::string transports;
+  bool rdma = false;
 };
 
 /// Left to itself, UCX would listen on every interface. With no device named it gets none, and
@@ -17,7 +20,7 @@ Choice choose_devices(const AgentOptions& options) {
   const std::string wanted =
       options.device.empty() ? environment("UCX_NET_DEVICES") : options.device;
   Choice choice{{}, environment("UCX_TLS")};
-  bool rdma = false;
+  bool& rdma = choice.rdma;
   bool sockets = false;
   for (std::string name : split_list(wanted)) {
     if (::access(("/sys/class/infiniband/" + name).c_str(), F_OK) == 0) name += ":1";
@@ -44,10 +47,17 @@ Context::Context(const AgentOptions& options, Counters& counters)
       registrations_([this](Region region, Access access) { return map(region, access); },
                      or_else(options.max_region_size, UINT64_MAX)) {
   const Library& ucp = Library::get();
-  const auto [devices, transports] = choose_devices(options);
+  const auto [devices, transports, rdma] = choose_devices(options);
   const std::string path =
       printable(text(transports, " on ", devices.empty() ? "this host" : devices));
   description_ = text("UCX ", ucp.get_version_string(), ", ", path);
+
+  // Short of its buffers, UCX fails in ways that name no cause.
+  if (const auto limit = rdma ? locked_memory_limit() : std::nullopt;
+      limit && *limit < kLeastLocked) {
+    throw ResourceError("cannot register ", format_bytes(kLeastLocked),
+                        " for UCX's own buffers: ", describe_locked_memory_limit(*limit));
+  }
 
   ucp_config_t* read = nullptr;
   to_status(ucp.config_read(nullptr, nullptr, &read), "read its settings").check();
@@ -59,6 +69,10 @@ Context::Context(const AgentOptions& options, Counters& counters)
   set("TLS", transports);
   // Otherwise an endpoint that reports failures cannot use shared memory.
   if (transports == "sysv") set("MM_ERROR_HANDLING", "y");
+  // Puts and gets need few buffers, and by default each peer's worker would pin 70 MiB of them.
+  for (const char* name : {"IB_RX_QUEUE_LEN", "IB_RX_BUFS_GROW", "IB_TX_BUFS_GROW"}) {
+    if (rdma && environment(text("UCX_", name)).empty()) set(name, "256");
+  }
   set("SOCKADDR_TLS_PRIORITY", "tcp");  // Never used, and the default opens the RDMA CM device.
 
   ucp_params_t wanted{};
