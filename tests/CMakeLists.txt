@@ -7,7 +7,7 @@ target_link_libraries(test_support PUBLIC towline::transport)
 add_library(tsan_support OBJECT support/tsan.cpp)
 if(TOWLINE_SANITIZE MATCHES thread)
   target_link_libraries(test_support
-    INTERFACE $<TARGET_OBJECTS:tsan_support> -Wl,--wrap=sendmsg,--wrap=recvmsg,--wrap=recv)
+    INTERFACE $<TARGET_OBJECTS:tsan_support> -Wl,--wrap=sendmsg,--wrap=recvmsg,--wrap=send,--wrap=recv)
 endif()
 
 foreach(program no_ptrace remote_agent)
@@ -29,8 +29,7 @@ endfunction()
 
 function(towline_guest_test name)
   add_test(NAME softroce.${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/in-guest ${ARGN})
-  set_tests_properties(softroce.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1500 COST 300
-                       RESOURCE_LOCK guest)
+  set_tests_properties(softroce.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1500 COST 300)
 endfunction()
 
 add_subdirectory(fuzz)
@@ -66,7 +65,7 @@ target_compile_definitions(core_test
   PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/topologies")
 
 add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest_filter=*/shm)
-set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600)
+set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600 LABELS slow-when-sanitized)
 
 towline_guest_test(verbs $<TARGET_FILE:core_test> --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*)
 towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=*/ucx:UcxAnywhere.*)

@@ -1,5 +1,5 @@
 import torch
-import torch.distributed
+from torch._C._distributed_c10d import Store
 
 class TensorSet: ...
 
@@ -90,7 +90,7 @@ class Agent:
 class Group:
     @staticmethod
     def join(
-        store: torch.distributed.Store,
+        store: Store,
         rank: int,
         size: int,
         settings: dict[str, str],

@@ -34,7 +34,8 @@ struct Holdings {
 
 class Soak {
  public:
-  Soak(const std::string& backend, uint64_t seed) : random_(seed), pace_(in_guest() ? 8 : 1) {
+  Soak(const std::string& backend, uint64_t seed)
+      : random_(seed), pace_(in_guest() || TOWLINE_SANITIZED ? 6 : 1) {
     options_ = {.backend = backend, .token = "soak"};
     options_.connect_timeout = options_.peer_timeout = pace_ * 1s;
     options_.revoke_timeout = options_.rail_timeout = pace_ * 250ms;

@@ -41,7 +41,7 @@ void require(bool holds, std::string_view claim) {
 /// An urgent size, or a bulk one of several slices.
 std::vector<int64_t> sizes(bool large) {
   if (!large) return {300};
-  return {300, in_guest() ? int64_t{kMiB} + 1 : 5 * int64_t{kMiB}, 70'000};
+  return {300, in_guest() || TOWLINE_SANITIZED ? int64_t{kMiB} + 1 : 5 * int64_t{kMiB}, 70'000};
 }
 
 /// Memory that its transfer or grant has given up. It is spoiled, and must stay as it then was.

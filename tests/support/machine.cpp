@@ -1,7 +1,11 @@
 #include "support/machine.hpp"
 
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <net/if.h>
+#include <sched.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
@@ -9,16 +13,11 @@
 #include <filesystem>
 #include <fstream>
 
+#include <towline/common/descriptor.hpp>
 #include <towline/common/error.hpp>
 
 namespace towline::test {
 namespace {
-
-void change_router(const std::string& command) {
-  if (!in_guest() || std::system(command.c_str()) != 0) {
-    throw ResourceError("cannot change the guest's router: ", command);
-  }
-}
 
 void deny(uint32_t system_call) {
   auto rules = std::to_array<sock_filter>({
@@ -59,13 +58,28 @@ uint64_t process_status(const std::string& field) {
   throw NotFoundError("/proc/self/status has no ", field);
 }
 
+// Without starting a program, which in the guest can take longer than the transfer to be cut.
 void plug_rail(int rail, bool plugged) {
-  change_router(text("/sbin/ip -n fabric link set port", rail, plugged ? " up" : " down"));
+  const auto in_router = [&] {
+    const Descriptor router(::open("/run/netns/fabric", O_RDONLY | O_CLOEXEC));
+    if (!in_guest() || ::setns(router.get(), CLONE_NEWNET) != 0) return false;
+    const Descriptor socket(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    ifreq port{};
+    text("port", rail).copy(port.ifr_name, sizeof port.ifr_name - 1);
+    if (::ioctl(socket.get(), SIOCGIFFLAGS, &port) != 0) return false;
+    port.ifr_flags = plugged ? port.ifr_flags | IFF_UP : port.ifr_flags & ~IFF_UP;
+    return ::ioctl(socket.get(), SIOCSIFFLAGS, &port) == 0;
+  };
+  if (!std::async(std::launch::async, in_router).get()) {
+    throw ResourceError("cannot reach port ", rail, " of the guest's router");
+  }
 }
 
 void shape_rail(int rail, const std::string& settings) {
-  change_router(text("/sbin/tc -n fabric qdisc ", settings.empty() ? "del" : "add", " dev port",
-                     rail, " root", settings.empty() ? "" : " netem ", settings));
+  const std::string command =
+      text("/sbin/tc -n fabric qdisc ", settings.empty() ? "del" : "add", " dev port", rail,
+           " root", settings.empty() ? "" : " netem ", settings);
+  if (!in_guest() || std::system(command.c_str()) != 0) throw ResourceError("cannot run ", command);
 }
 
 void deny_ptrace() { deny(SYS_process_vm_readv); }

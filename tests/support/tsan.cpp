@@ -11,11 +11,12 @@ extern "C" {
 
 ssize_t __real_sendmsg(int socket, const msghdr* message, int flags);
 ssize_t __real_recvmsg(int socket, msghdr* message, int flags);
+ssize_t __real_send(int socket, const void* data, size_t size, int flags);
 ssize_t __real_recv(int socket, void* data, size_t size, int flags);
 
 // A receive comes after its send. The sanitizer misses that for a socket that came in a parcel, and
 // for an answer that went by way of another process. It also notes a send's reads only once the
-// call has returned, by when the receiver may have moved on. These two calls never block here.
+// call has returned, by when the receiver may have moved on. Only the first two calls never block.
 static std::mutex sockets;
 
 ssize_t __wrap_sendmsg(int socket, const msghdr* message, int flags) {
@@ -26,6 +27,13 @@ ssize_t __wrap_sendmsg(int socket, const msghdr* message, int flags) {
 ssize_t __wrap_recvmsg(int socket, msghdr* message, int flags) {
   const std::scoped_lock lock(sockets);
   return __real_recvmsg(socket, message, flags);
+}
+
+ssize_t __wrap_send(int socket, const void* data, size_t size, int flags) {
+  {
+    const std::scoped_lock lock(sockets);
+  }
+  return __real_send(socket, data, size, flags);
 }
 
 ssize_t __wrap_recv(int socket, void* data, size_t size, int flags) {
