@@ -4,8 +4,11 @@ add_library(test_support STATIC
   support/child.cpp support/data_hold.cpp support/machine.cpp support/patterns.cpp support/relay.cpp)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC towline::transport)
+add_library(asan_support OBJECT support/asan.cpp)
 add_library(tsan_support OBJECT support/tsan.cpp)
-if(TOWLINE_SANITIZE MATCHES thread)
+if(TOWLINE_SANITIZE MATCHES address)
+  target_link_libraries(test_support INTERFACE $<TARGET_OBJECTS:asan_support>)
+elseif(TOWLINE_SANITIZE MATCHES thread)
   target_link_libraries(test_support
     INTERFACE $<TARGET_OBJECTS:tsan_support> -Wl,--wrap=sendmsg,--wrap=recvmsg,--wrap=send,--wrap=recv)
 endif()

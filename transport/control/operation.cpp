@@ -82,7 +82,7 @@ void Operation::audit(Walker rest) {
   const bool goes_on = !rest.done() && aborted_.ok();
   lock.unlock();
   if (goes_on) {
-    connection_->request(MessageKind::kAudit, std::move(part), [self](const Status& verdict, auto) {
+    connection_->request(MessageKind::kAudit, std::move(part), [self](const Status& verdict, const std::string& /*body*/) {
       if (!verdict.ok()) self->abort(verdict);
     });
     audit_later(rest);
@@ -90,7 +90,7 @@ void Operation::audit(Walker rest) {
   }
   if (!leave_memory(true)) return;
   // Verdicts come in order, so the last one's means that all were good, or that this has ended.
-  connection_->request(MessageKind::kAudit, std::move(part), [self](const Status& verdict, auto) {
+  connection_->request(MessageKind::kAudit, std::move(part), [self](const Status& verdict, const std::string& /*body*/) {
     verdict.ok() ? self->notify() : self->abort(verdict);
   });
 }
@@ -117,7 +117,7 @@ void Operation::notify() {
   notifying_ = true;
   lock.unlock();
   connection_->request(MessageKind::kNotice, *options_.notice,
-                       [self = shared_from_this()](const Status& status, auto) {
+                       [self = shared_from_this()](const Status& status, const std::string& /*body*/) {
                          self->finish(std::unique_lock(self->mutex_), status);
                        });
 }

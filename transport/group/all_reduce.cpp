@@ -69,6 +69,7 @@ void all_reduce(Step& step, int rank, int size, const TensorSet& tensors, Reduct
   for (const auto& entry : flat.layout().entries()) bytes += entry.view.region().size;
   const bool whole = bytes <= kLargestWhole;
   std::vector<TensorSet> shares;
+  shares.reserve(size);
   for (int index = 0; index < (whole ? 1 : size); ++index) {
     shares.push_back(share(flat, index, whole ? 1 : size));
   }
