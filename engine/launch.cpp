@@ -57,12 +57,12 @@ Number launcher_number(const std::string& name) {
 }  // namespace
 
 Group join_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                 GroupOptions options) {
+                 const GroupOptions& options) {
   StoreRendezvous rendezvous(*store);
-  return {rendezvous, rank, size, std::move(options)};
+  return {rendezvous, rank, size, options};
 }
 
-Group join_launched_group(GroupOptions options) {
+Group join_launched_group(const GroupOptions& options) {
   const int rank = launcher_number<int>("RANK");
   const int size = launcher_number<int>("WORLD_SIZE");
   c10d::TCPStoreOptions where;
@@ -77,7 +77,7 @@ Group join_launched_group(GroupOptions options) {
     return new c10::intrusive_ptr<c10d::Store>(
         c10::make_intrusive<c10d::TCPStore>(launcher_variable("MASTER_ADDR"), where));
   });
-  return join_group(*kStore, rank, size, std::move(options));
+  return join_group(*kStore, rank, size, options);
 }
 
 }  // namespace towline

@@ -40,9 +40,9 @@ Step::Receive from_all(std::vector<TensorSet>& into, int size) {
 
 }  // namespace
 
-Group::Group(Rendezvous& rendezvous, int rank, int size, GroupOptions options)
+Group::Group(Rendezvous& rendezvous, int rank, int size, const GroupOptions& options)
     : members_(all_ranks(rank, size)), rank_(rank) {
-  mesh_ = std::make_shared<Mesh>(rendezvous, rank, size, std::move(options));
+  mesh_ = std::make_shared<Mesh>(rendezvous, rank, size, options);
 }
 
 Group::Group(std::shared_ptr<Mesh> mesh, std::vector<int> members)

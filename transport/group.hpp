@@ -46,7 +46,7 @@ enum class Reduction : uint8_t { kSum, kMin, kMax };
 class Group {
  public:
   /// Blocks until all `size` ranks have met and connected.
-  Group(Rendezvous& rendezvous, int rank, int size, GroupOptions options = {});
+  Group(Rendezvous& rendezvous, int rank, int size, const GroupOptions& options = {});
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(members_.size()); }

@@ -6,7 +6,8 @@ namespace towline {
 namespace {
 
 Transfer start(const std::shared_ptr<const void>& agent, Connection& connection,
-               Direction direction, std::string grant, TensorSet local, TransferOptions options) {
+               Direction direction, std::string&& grant, TensorSet&& local,
+               TransferOptions options) {
   PrepareOptions what{std::move(options.remote_rows), std::move(options.local_rows), options.dim,
                       options.urgent, options.checksum};
   return connection.start(

@@ -6,11 +6,11 @@ namespace towline {
 Prepared::Prepared(std::shared_ptr<const void> agent, std::shared_ptr<Connection> connection,
                    std::shared_ptr<Order> order)
     : agent_(std::move(agent)), connection_(std::move(connection)), order_(std::move(order)) {
-  connection_->start(order_, {}, agent_, Operation::Goal::kPlanOnly).finish();
+  connection_->start(std::shared_ptr(order_), {}, agent_, Operation::Goal::kPlanOnly).finish();
 }
 
 Transfer Prepared::run(RunOptions options) const {
-  return connection_->start(order_, std::move(options), agent_);
+  return connection_->start(std::shared_ptr(order_), std::move(options), agent_);
 }
 
 }  // namespace towline

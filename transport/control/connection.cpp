@@ -82,7 +82,7 @@ void Connection::handle(Message message) {
   }
 }
 
-Transfer Connection::start(std::shared_ptr<Order> order, RunOptions options,
+Transfer Connection::start(std::shared_ptr<Order>&& order, RunOptions options,
                            std::shared_ptr<const void> keeper, Operation::Goal goal) {
   runtime_->check_process();
   if (options.notice && options.notice->size() > Mailbox::kMaxNotice) {

@@ -33,7 +33,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool is_open() const;
 
   /// The transfer's handle holds `keeper`.
-  Transfer start(std::shared_ptr<Order> order, RunOptions options,
+  Transfer start(std::shared_ptr<Order>&& order, RunOptions options,
                  std::shared_ptr<const void> keeper, Operation::Goal goal = Operation::Goal::kMove);
   /// For an operation that has ended.
   void retire(const OperationPtr& operation);

@@ -82,17 +82,19 @@ void Operation::audit(Walker rest) {
   const bool goes_on = !rest.done() && aborted_.ok();
   lock.unlock();
   if (goes_on) {
-    connection_->request(MessageKind::kAudit, std::move(part), [self](const Status& verdict, const std::string& /*body*/) {
-      if (!verdict.ok()) self->abort(verdict);
-    });
+    connection_->request(MessageKind::kAudit, std::move(part),
+                         [self](const Status& verdict, const std::string& /*body*/) {
+                           if (!verdict.ok()) self->abort(verdict);
+                         });
     audit_later(rest);
     return;
   }
   if (!leave_memory(true)) return;
   // Verdicts come in order, so the last one's means that all were good, or that this has ended.
-  connection_->request(MessageKind::kAudit, std::move(part), [self](const Status& verdict, const std::string& /*body*/) {
-    verdict.ok() ? self->notify() : self->abort(verdict);
-  });
+  connection_->request(MessageKind::kAudit, std::move(part),
+                       [self](const Status& verdict, const std::string& /*body*/) {
+                         verdict.ok() ? self->notify() : self->abort(verdict);
+                       });
 }
 
 bool Operation::leave_memory(bool more_to_do) {
@@ -116,10 +118,11 @@ void Operation::notify() {
   // The owner may well revoke on seeing the notice, and that must not fail the transfer.
   notifying_ = true;
   lock.unlock();
-  connection_->request(MessageKind::kNotice, *options_.notice,
-                       [self = shared_from_this()](const Status& status, const std::string& /*body*/) {
-                         self->finish(std::unique_lock(self->mutex_), status);
-                       });
+  connection_->request(
+      MessageKind::kNotice, *options_.notice,
+      [self = shared_from_this()](const Status& status, const std::string& /*body*/) {
+        self->finish(std::unique_lock(self->mutex_), status);
+      });
 }
 
 void Operation::abort(const Status& why) {

@@ -77,7 +77,7 @@ void Meeting::welcome(int rank) {
   if (knock) rendezvous_.set("welcome/" + *knock, name_);
 }
 
-std::vector<std::string> Meeting::swap(const std::string& topic, const std::string& mine) {
+std::vector<std::string> Meeting::share(const std::string& topic, const std::string& mine) {
   const auto key = [&](int rank) { return text(name_, '/', topic, '/', rank); };
   rendezvous_.set(key(rank_), mine);
   std::vector<std::string> all;
@@ -98,16 +98,16 @@ std::vector<std::string> Meeting::swap(const std::string& topic, const std::stri
 std::string Meeting::choose_listen() {
   learn_name();
   const std::string here = host_identity();
-  if (std::ranges::count(swap("host", here), here) == size_) return AgentOptions().listen;
+  if (std::ranges::count(share("host", here), here) == size_) return AgentOptions().listen;
   const std::string routed = address_towards(environment("MASTER_ADDR"));
   return Address{routed.empty() ? "0.0.0.0" : routed, 0}.str();
 }
 
-std::vector<std::string> Meeting::swap_addresses(const std::string& address,
-                                                 const Status& failure) {
+std::vector<std::string> Meeting::share_addresses(const std::string& address,
+                                                  const Status& failure) {
   constexpr char kFailed = '!';
   const std::vector<std::string> all =
-      swap("address", failure.ok() ? address : kFailed + failure.message());
+      share("address", failure.ok() ? address : kFailed + failure.message());
   failure.check();
   for (int rank = 0; rank < size_; ++rank) {
     if (all[rank].starts_with(kFailed)) {

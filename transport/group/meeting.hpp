@@ -17,7 +17,7 @@ class Meeting {
   std::string choose_listen();
 
   /// Publishes this rank's address, or why it has none, and returns every rank's.
-  std::vector<std::string> swap_addresses(const std::string& address, const Status& failure);
+  std::vector<std::string> share_addresses(const std::string& address, const Status& failure);
 
   /// Polls, subject to Ctrl-C. Throws TimeoutError, naming `rank`, when the time to meet is up.
   void await(int rank, const std::function<bool()>& ready) const;
@@ -25,7 +25,7 @@ class Meeting {
  private:
   void learn_name();
   void welcome(int rank);
-  std::vector<std::string> swap(const std::string& topic, const std::string& mine);
+  std::vector<std::string> share(const std::string& topic, const std::string& mine);
 
   Rendezvous& rendezvous_;
   int rank_;

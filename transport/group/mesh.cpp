@@ -44,7 +44,7 @@ std::vector<int> sorted(std::vector<int> ranks) {
 
 }  // namespace
 
-Mesh::Mesh(Rendezvous& rendezvous, int rank, int size, GroupOptions options)
+Mesh::Mesh(Rendezvous& rendezvous, int rank, int size, const GroupOptions& options)
     : Mesh(Meeting(rendezvous, rank, size, options.timeout), rank, size, options) {}
 
 Mesh::Mesh(Meeting meeting, int rank, int size, GroupOptions options)
@@ -86,8 +86,8 @@ Agent Mesh::start_agent(Meeting& meeting, AgentOptions options) {
       return std::make_unique<LetterBox>(inbox);
     });
   });
-  addresses_ = meeting.swap_addresses(agent ? agent->address() : "", started);
-  return agent.value();  // NOLINT(bugprone-unchecked-optional-access): else the swap has thrown.
+  addresses_ = meeting.share_addresses(agent ? agent->address() : "", started);
+  return agent.value();  // NOLINT(bugprone-unchecked-optional-access): else sharing has thrown.
 }
 
 std::string Mesh::next_step(const std::vector<int>& members) {

@@ -11,7 +11,7 @@ namespace towline {
 /// steps. Ranks are those of the whole group. One thread at a time, but for `close`.
 class Mesh {
  public:
-  Mesh(Rendezvous& rendezvous, int rank, int size, GroupOptions options);
+  Mesh(Rendezvous& rendezvous, int rank, int size, const GroupOptions& options);
   Mesh(const Mesh&) = delete;
   Mesh& operator=(const Mesh&) = delete;
   ~Mesh() { close(); }
