@@ -13,6 +13,7 @@ import towline
 MIB = 1 << 20
 WEIGHTS = 512 * MIB
 PAGE = 4096
+GAP = 0.003  # Seconds between the reads under a pull.
 
 
 def own(backend: str, parent: Connection) -> None:
@@ -29,7 +30,7 @@ def seconds(start: Callable[[], towline.Transfer]) -> float:
     return time.perf_counter() - began
 
 
-def measure(peer: towline.Peer) -> dict[str, float]:
+def measure(peer: towline.Peer) -> dict[str, list[float]]:
     weights = torch.zeros(WEIGHTS, dtype=torch.uint8)
     cache = torch.zeros(4096, PAGE, dtype=torch.uint8)
     rows = torch.randperm(4096)[:16]
@@ -41,28 +42,27 @@ def measure(peer: towline.Peer) -> dict[str, float]:
     def unprepared() -> towline.Transfer:
         return peer.read("kv", cache, remote_rows=rows, local_rows=rows)
 
-    def repeated(start: Callable[[], towline.Transfer]) -> float:
-        return statistics.mean(seconds(start) for _ in range(200))
-
-    def under_a_pull(read: towline.Prepared) -> float:
+    def under_a_pull(read: towline.Prepared) -> list[float]:
         pulling = pull.run()
-        time.sleep(0.005)
-        taken = seconds(read.run)
-        pulling.wait()
+        taken = []
+        time.sleep(GAP)
+        while not pulling.done():
+            taken.append(seconds(read.run))
+            time.sleep(GAP)
         return taken
 
-    cases: dict[str, Callable[[], float]] = {
-        "pull": lambda: seconds(pull.run),
-        "pull, with checksums": lambda: seconds(checked_pull.run),
-        "KV read": lambda: repeated(unprepared),
-        "KV read, prepared": lambda: repeated(urgent.run),
+    cases: dict[str, Callable[[], list[float]]] = {
+        "pull": lambda: [seconds(pull.run)],
+        "pull, with checksums": lambda: [seconds(checked_pull.run)],
+        "KV read": lambda: [seconds(unprepared) for _ in range(200)],
+        "KV read, prepared": lambda: [seconds(urgent.run) for _ in range(200)],
         "KV read under a pull": lambda: under_a_pull(urgent),
         "KV read under a pull, not urgent": lambda: under_a_pull(in_turn),
     }
     rounds = [{name: case() for name, case in cases.items()} for _ in range(22)][1:]
     if not (weights.all() and cache[rows].all()):
         raise SystemExit("wrong bytes")
-    return {name: statistics.median(each[name] for each in rounds) for name in cases}
+    return {name: [sample for each in rounds for sample in each[name]] for name in cases}
 
 
 def main() -> None:
@@ -74,8 +74,9 @@ def main() -> None:
         with towline.Agent(listen=None, backend=backend) as agent:
             peer = agent.connect(ours.recv())
             print(peer.route)
-            for name, median in measure(peer).items():
-                print(f"  {name:34}{median * 1e3:9.3f} ms")
+            for name, samples in measure(peer).items():
+                deciles = [1e3 * cut for cut in statistics.quantiles(samples, n=10)]
+                print(f"  {name:34}{deciles[4]:9.3f} ms, 90% within {deciles[8]:9.3f}")
         ours.send("done")
         owner.join()
 
