@@ -32,7 +32,8 @@ endfunction()
 
 function(towline_guest_test name)
   add_test(NAME softroce.${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/in-guest ${ARGN})
-  set_tests_properties(softroce.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1500 COST 300)
+  set_tests_properties(softroce.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1500 COST 300
+                       RESOURCE_LOCK guest)
 endfunction()
 
 add_subdirectory(fuzz)
