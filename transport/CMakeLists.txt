@@ -67,3 +67,7 @@ towline_library(transport
   PRIVATE Boost::headers OpenSSL::Crypto ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(towline_transport SYSTEM PRIVATE
   ${HWLOC_INCLUDE_DIR} ${IBVERBS_INCLUDE_DIR} ${UCX_INCLUDE_DIR})
+if(CMAKE_UNITY_BUILD)
+  # GCC takes the sources that a unity file includes for headers.
+  target_compile_options(towline_transport PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endif()

@@ -12,7 +12,7 @@ namespace towline {
 namespace {
 
 namespace asio = boost::asio;
-using asio::ip::tcp;
+using Tcp = asio::ip::tcp;
 using boost::system::error_code;
 
 /// Blocking socket calls under one deadline, on the caller's thread.
@@ -23,16 +23,16 @@ class Dialer {
   Address connect(const Address& address) {
     error_code error;
     const auto endpoints =
-        tcp::resolver(context_).resolve(address.host, std::to_string(address.port), error);
+        Tcp::resolver(context_).resolve(address.host, std::to_string(address.port), error);
     if (error) throw ConnectionError("the host is unknown: ", error.message());
     error = await([&](auto done) { asio::async_connect(socket_, endpoints, done); });
     if (error == asio::error::connection_refused) {
       throw ConnectionError("connection refused (is anything listening there?)");
     }
-    const tcp::endpoint remote = error ? tcp::endpoint{} : socket_.remote_endpoint(error);
+    const Tcp::endpoint remote = error ? Tcp::endpoint{} : socket_.remote_endpoint(error);
     if (error) throw ConnectionError(error.message());
     ::fcntl(socket_.native_handle(), F_SETFD, FD_CLOEXEC);
-    socket_.set_option(tcp::no_delay(true), error);
+    socket_.set_option(Tcp::no_delay(true), error);
     return {remote.address().to_string(), remote.port()};
   }
 
@@ -69,7 +69,7 @@ class Dialer {
   Duration limit_;
   Clock::time_point deadline_;
   asio::io_context context_{1};
-  tcp::socket socket_{context_};
+  Tcp::socket socket_{context_};
 };
 
 }  // namespace

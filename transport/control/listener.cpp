@@ -15,7 +15,7 @@ namespace towline {
 namespace {
 
 namespace asio = boost::asio;
-using asio::ip::tcp;
+using Tcp = asio::ip::tcp;
 using boost::system::error_code;
 
 /// Sockets in mid-handshake.
@@ -27,7 +27,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
   /// Runs once; with no socket when the handshake failed.
   using Done = std::function<void(Authenticated, bool joins)>;
 
-  Caller(Loop& loop, tcp::socket socket, const AgentOptions& options, Done done)
+  Caller(Loop& loop, Tcp::socket socket, const AgentOptions& options, Done done)
       : socket_(std::move(socket)), timer_(loop), options_(options), done_(std::move(done)) {}
 
   void start() {
@@ -82,7 +82,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
 
   void admit() {
     error_code error;
-    const tcp::endpoint remote = socket_.remote_endpoint(error);
+    const Tcp::endpoint remote = socket_.remote_endpoint(error);
     finish({Descriptor(socket_.release(error)),
             verdict_.session,
             {remote.address().to_string(), remote.port()}});
@@ -95,7 +95,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
 
   bool joins() const { return proof_.session != SessionId::kNone; }
 
-  tcp::socket socket_;
+  Tcp::socket socket_;
   Timer timer_;
   const AgentOptions& options_;
   Done done_;
@@ -120,7 +120,7 @@ class Listener::Acceptor : public std::enable_shared_from_this<Acceptor> {
     } catch (const boost::system::system_error& error) {
       throw ResourceError("cannot listen on ", wanted.str(), ": ", error.code().message());
     }
-    const tcp::endpoint bound = acceptor_.local_endpoint();
+    const Tcp::endpoint bound = acceptor_.local_endpoint();
     if (!options.advertise.empty()) {
       address_ = Address::parse(options.advertise, bound.port());
     } else if (bound.address().is_unspecified()) {
@@ -134,7 +134,7 @@ class Listener::Acceptor : public std::enable_shared_from_this<Acceptor> {
 
   void accept() {
     if (!acceptor_.is_open()) return;
-    acceptor_.async_accept([self = shared_from_this()](error_code error, tcp::socket socket) {
+    acceptor_.async_accept([self = shared_from_this()](error_code error, Tcp::socket socket) {
       if (!self->acceptor_.is_open()) return;
       if (error) {
         // Most likely out of descriptors, which trying again at once would only spin on.
@@ -158,19 +158,19 @@ class Listener::Acceptor : public std::enable_shared_from_this<Acceptor> {
  private:
   void bind(const Address& wanted) {
     const auto found =
-        tcp::resolver(loop_.context()).resolve(wanted.host, std::to_string(wanted.port), {});
-    const tcp::endpoint endpoint = *found.begin();
+        Tcp::resolver(loop_.context()).resolve(wanted.host, std::to_string(wanted.port), {});
+    const Tcp::endpoint endpoint = *found.begin();
     acceptor_.open(endpoint.protocol());
     ::fcntl(acceptor_.native_handle(), F_SETFD, FD_CLOEXEC);
-    acceptor_.set_option(tcp::acceptor::reuse_address(true));
+    acceptor_.set_option(Tcp::acceptor::reuse_address(true));
     acceptor_.bind(endpoint);
     acceptor_.listen();
   }
 
-  void screen(tcp::socket socket) {
+  void screen(Tcp::socket socket) {
     error_code ignored;
     ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
-    socket.set_option(tcp::no_delay(true), ignored);
+    socket.set_option(Tcp::no_delay(true), ignored);
     // Strangers must not use up the descriptors. One with the token is done in two round trips, so
     // the oldest is the likeliest to be a stranger.
     if (callers_.size() >= std::min(kMaxCallers, descriptor_limit() / 4)) {
@@ -189,7 +189,7 @@ class Listener::Acceptor : public std::enable_shared_from_this<Acceptor> {
   Loop& loop_;
   const AgentOptions& options_;
   Handler handler_;
-  tcp::acceptor acceptor_;
+  Tcp::acceptor acceptor_;
   Timer pause_;
   Address address_;
   uint64_t last_turn_ = 0;
