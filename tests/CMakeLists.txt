@@ -76,7 +76,7 @@ towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=*/ucx:UcxAnywhere
 set_tests_properties(softroce.verbs softroce.ucx PROPERTIES LABELS slow-when-sanitized)
 if(TOWLINE_SANITIZE)
   towline_guest_test(brief $<TARGET_FILE:core_test>
-    --gtest_filter=Transfers.Between*/verbs:Transfers.Thousands*/verbs:Promises.AKilled*/verbs:Promises.Closing*/verbs:RailsOnly.WithNoneLeftAuto*)
+    --gtest_filter=Transfers.Between*/verbs:Transfers.Thousands*/verbs:Promises.AfterACancel*/verbs:Promises.AfterRevoke*/verbs:Promises.AKilled*/verbs:Promises.Closing*/verbs:RailsOnly.WithNoneLeftAuto*)
 endif()
 
 if(TOWLINE_TORCH)

@@ -23,6 +23,27 @@ struct Appetite {
   Rails alive = kAllRails;
 };
 
+/// What one carrier has in flight.
+class Load {
+ public:
+  void add(const Slice& slice) {
+    bytes_ += slice.bytes;
+    bulk_ += slice.urgent ? 0 : 1;
+  }
+
+  void remove(const Slice& slice) {
+    bytes_ -= slice.bytes;
+    bulk_ -= slice.urgent ? 0 : 1;
+  }
+
+  uint64_t bytes() const { return bytes_; }
+  bool has_bulk() const { return bulk_ > 0; }
+
+ private:
+  uint64_t bytes_ = 0;
+  size_t bulk_ = 0;
+};
+
 /// The jobs for one peer. Each carrier takes the next slice when it has room for one, so those that
 /// drain faster carry more, and what one gives up goes to the others. Urgent jobs pass bulk ones;
 /// each kind is otherwise in order. Any thread may use it.

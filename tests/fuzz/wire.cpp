@@ -1,5 +1,5 @@
-// What a token holder can send to a live owner, and the parsers of what an owner sends back.
-// The first byte says which.
+// What a stranger or a token holder can send to a live owner, and the parsers of what an owner
+// sends back. The first byte says which.
 
 #include <sys/socket.h>
 
@@ -16,21 +16,16 @@
 
 #include "fuzz/target.hpp"
 #include "support/patterns.hpp"
+#include "support/relay.hpp"
 
 namespace towline::fuzz {
 namespace {
 
-enum Mode : char { kFrames, kMessages, kSlices, kFetches, kKeys, kModes };
+enum Mode : char { kFrames, kMessages, kSlices, kFetches, kKeys, kStranger, kModes };
 
 constexpr GrantId kReadOnly{1};
 constexpr GrantId kWritable{2};
 constexpr uint64_t kLastId = 0xfeedfeedfeed;
-
-struct FrameHeader {
-  MessageKind kind;
-  uint32_t size;
-  uint64_t id;
-};
 
 std::string frame(MessageKind kind, std::string_view body, uint64_t id = 1) {
   return Encoder()
@@ -186,6 +181,16 @@ struct Owner final : Loans {
   uint64_t sessions = 0;
 };
 
+void greet_without_the_token(const std::string& address, std::string_view input) {
+  const Descriptor socket = test::connect_loopback(address);
+  ::send(socket.get(), input.data(), input.size(), MSG_NOSIGNAL);
+  ::shutdown(socket.get(), SHUT_WR);
+  std::array<char, sizeof(Greeting) + sizeof(Proof) + 1> heard{};
+  ::recv(socket.get(), heard.data(), heard.size(), MSG_WAITALL);
+  require(std::ranges::all_of(std::span(heard).subspan(sizeof(Greeting)), std::logical_not{}),
+          "a stranger hears a greeting, and at most a blank refusal");
+}
+
 void parse_keys(std::string_view input) {
   constexpr uint64_t kSize = 128;
   const auto walk = [](const RemoteKeys& keys) {
@@ -210,6 +215,8 @@ void exercise(std::string_view input) {
   input.remove_prefix(1);
   if (mode == kKeys) {
     parse_keys(input);
+  } else if (mode == kStranger) {
+    greet_without_the_token(kOwner->server.address(), input);
   } else if (mode == kFetches) {
     kOwner->serve_fetches(input);
   } else {
@@ -256,6 +263,7 @@ std::vector<std::string> seeds() {
           listed.take(),
           slices.take(),
           fetches.take(),
+          char{kStranger} + Encoder().put(Greeting::fresh()).put(Proof{}).take() + frames,
           char{kKeys} + window,
           Encoder().put(kKeys).put_string(window).put_string(file).put_string("").take(),
           char{kKeys} + std::string("[fe80::1%eth0]:7700")};

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
-#include <random>
 #include <set>
 
 #include <towline/storage/layout/packing.hpp>
@@ -12,12 +11,13 @@
 #include <towline/storage/layout/tensor_set.hpp>
 #include <towline/storage/memory/registration_cache.hpp>
 
+#include "support/dice.hpp"
 #include "support/expect.hpp"
 
 namespace towline::test {
 namespace {
 
-class Properties : public ::testing::Test {
+class Properties : public ::testing::Test, protected Dice {
  protected:
   void for_many_seeds(const std::function<void()>& check) {
     const int first = GTEST_FLAG_GET(random_seed);
@@ -26,15 +26,6 @@ class Properties : public ::testing::Test {
       random_.seed(seed);
       check();
     }
-  }
-
-  int64_t below(int64_t bound) { return static_cast<int64_t>(random_() % bound); }
-
-  Dims shuffled(int64_t count) {
-    Dims order(count);
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::shuffle(order, random_);
-    return order;
   }
 
   DType any_dtype() { return DType::named(std::array{"uint8", "float16", "float64"}.at(below(3))); }
@@ -87,8 +78,6 @@ class Properties : public ::testing::Test {
     for (const uint64_t offset : offsets_of(view)) values.push_back(bytes_of(tensors)[offset]);
     return values;
   }
-
-  std::mt19937_64 random_;
 };
 
 TEST_F(Properties, MergedRegionsAreTheUnionAndTouchNoCommonPage) {

@@ -3,29 +3,18 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/tensor.h>
 
-#include <numeric>
-#include <random>
-
 #include <towline/storage/layout/planner.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 
+#include "support/dice.hpp"
 #include "support/expect.hpp"
 
 namespace towline::test {
 namespace {
 
-class Slicing : public ::testing::Test {
+class Slicing : public ::testing::Test, protected Dice {
  protected:
   static constexpr int kRounds = 1500;
-
-  int64_t below(int64_t bound) { return static_cast<int64_t>(random_() % bound); }
-
-  Dims shuffled(int64_t count) {
-    Dims order(count);
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::shuffle(order, random_);
-    return order;
-  }
 
   Dims random_shape(int64_t least_rank) {
     Dims shape(least_rank + below(5 - least_rank));
@@ -86,7 +75,6 @@ class Slicing : public ::testing::Test {
   }
 
  private:
-  std::mt19937 random_{3};
   int64_t next_ = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include <towline/transport/verbs/backoff.hpp>
 #include <towline/transport/verbs/gid.hpp>
 
 #include "support/backend_test.hpp"
@@ -46,6 +47,23 @@ TEST(GidChoice, RailsEndOnTheirOwnSubnetAndSpreadOverEquals) {
   EXPECT_EQ(choose_partner(own, gid(1, kRoceV2, "::ffff:10.0.1.9"), 1), 3);
   EXPECT_EQ(choose_partner(own, gid(1, kRoceV2, "::ffff:10.9.9.9"), 3), 1);
   EXPECT_EQ(choose_partner(own, gid(0, kInfiniBand, "fe80::7"), 2), 0);
+}
+
+TEST(RailBackoff, OnlyARailThatKeepsDyingYoungIsKeptOut) {
+  verbs::Backoff backoff(4s);
+  const auto pause_after = [&](Duration life, bool carried) {
+    backoff.came_up({});
+    backoff.died(Clock::time_point{} + life, carried);
+    return backoff.next();
+  };
+  for (const Duration expected : {250ms, 1250ms, 5250ms, 21'250ms, 60'000ms}) {
+    EXPECT_EQ(pause_after(1s, false), expected);
+  }
+  for (int outage = 0; outage < 5; ++outage) EXPECT_EQ(pause_after(5s, false), 250ms);
+  for (int outage = 0; outage < 5; ++outage) EXPECT_EQ(pause_after(1s, true), 250ms);
+  for (const Duration expected : {500ms, 1000ms, 2000ms, 4000ms, 4000ms}) {
+    EXPECT_EQ(backoff.next(), expected);
+  }
 }
 
 TEST(VerbsMissing, AskingForItIsAnErrorWithTheReason) {

@@ -8,12 +8,6 @@
 namespace towline {
 namespace {
 
-struct FrameHeader {
-  MessageKind kind;
-  uint32_t size;
-  uint64_t id;
-};
-
 // Silence is counted in ticks, not time, so a process that was itself paused blames no one.
 constexpr int kTicksOfPatience = 5;
 constexpr size_t kReadSize = 64 * kKiB;

@@ -30,6 +30,13 @@ enum class MessageKind : uint32_t {
   kRelease,  ///< From the initiator: nothing is in flight for it, and nothing more will be.
 };
 
+/// What goes before a body of `size` bytes.
+struct FrameHeader {
+  MessageKind kind;
+  uint32_t size;
+  uint64_t id;
+};
+
 struct Message {
   /// Enough for the layout of a million tensors.
   static constexpr uint64_t kMaxBody = 256 * kMiB;

@@ -112,12 +112,12 @@ void Route::reach_changed(const Status& lost) {
     if (!on_spare_ && !lost_.ok()) connection->close(lost);
   });
   use_spare();
-  if (on_spare_ || runtime_.options().backend != "auto" || std::exchange(spare_tried_, true))
+  if (on_spare_ || runtime_.options().backend != "auto" || std::exchange(dialing_spare_, true))
     return;
   runtime_.dial_in_background([this, connection] {
     const Status linked = attempt([&] { connect(spare_, std::string(kSpare)); });
     runtime_.control().post([this, connection, linked] {
-      spare_tried_ = false;
+      dialing_spare_ = false;
       if (linked.ok()) use_spare();
     });
   });

@@ -54,7 +54,7 @@ class Route {
   std::atomic<bool> on_spare_ = false;
   // These belong to the control thread.
   Timer patience_;
-  bool spare_tried_ = false;
+  bool dialing_spare_ = false;
 
   mutable std::mutex mutex_;
   Status closed_;

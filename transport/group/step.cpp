@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include <towline/common/codec.hpp>
 #include <towline/transport/group/step.hpp>
 
@@ -73,21 +71,21 @@ std::vector<Step::Offer> Step::swap_offers(const std::string& part, const std::s
 void Step::read_all(const std::string& part, const std::vector<Offer>& offers,
                     const TensorSet* from_self, const Receive& receive) {
   const int size = static_cast<int>(members_.size());
-  const auto self = static_cast<int>(std::ranges::find(members_, mesh_.rank()) - members_.begin());
   std::vector<std::pair<int, Transfer>> reads;
-  int from = self;
+  int from = self_;
   try {
     // Each rank starts at its neighbour, and copies its own part while the others' are under way.
     for (int turn = 1; turn <= size; ++turn) {
-      from = (self + turn) % size;
+      from = (self_ + turn) % size;
       std::optional<Layout> parsed;
-      const Layout* offered = from == self && from_self != nullptr ? &from_self->layout() : nullptr;
+      const Layout* offered =
+          from == self_ && from_self != nullptr ? &from_self->layout() : nullptr;
       if (!offers[from].grant.empty())
         offered = &parsed.emplace(Layout::parse(offers[from].layout));
       const std::optional<TensorSet> into = receive(from, offered);
       check_match(offered, into ? &into->layout() : nullptr);
       if (!into) continue;
-      if (from == self) {
+      if (from == self_) {
         from_self->copy_to(*into);
       } else {
         reads.emplace_back(from, mesh_.peer(members_[from]).read(offers[from].grant, *into));
@@ -102,7 +100,7 @@ void Step::read_all(const std::string& part, const std::vector<Offer>& offers,
     mesh_.check_failure(part);
     // An offer is only withdrawn by a rank that has failed, whose letter may still be on its way.
     if (error.code() == Code::kRevoked || error.code() == Code::kNotFound) {
-      mesh_.collect({members_[from]}, Letter::Kind::kDone, part);
+      mesh_.collect({members_[from]}, Letter::Kind::kFailure, part);
     }
     Status::current().within(text("from rank ", members_[from])).check();
   } catch (...) {
@@ -114,8 +112,7 @@ void Step::read_all(const std::string& part, const std::vector<Offer>& offers,
 void Step::trade(const std::string& call, const std::vector<const TensorSet*>& send,
                  const Receive& receive) {
   const std::string part = text(name_, ++trades_, '/');
-  const size_t self = std::ranges::find(members_, mesh_.rank()) - members_.begin();
-  read_all(part, swap_offers(part, call, send), send[self], receive);
+  read_all(part, swap_offers(part, call, send), send[self_], receive);
   for (const int member : members_) {
     if (member != mesh_.rank()) mesh_.post(member, {Letter::Kind::kDone, part});
   }

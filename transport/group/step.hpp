@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include <towline/transport/group/mesh.hpp>
 
 namespace towline {
@@ -29,7 +31,10 @@ class Step {
   };
 
   Step(Mesh& mesh, const std::vector<int>& members)
-      : mesh_(mesh), members_(members), name_(mesh.next_step(members)) {}
+      : mesh_(mesh),
+        members_(members),
+        self_(static_cast<int>(std::ranges::find(members, mesh.rank()) - members.begin())),
+        name_(mesh.next_step(members)) {}
 
   std::vector<Offer> swap_offers(const std::string& part, const std::string& call,
                                  const std::vector<const TensorSet*>& send);
@@ -38,6 +43,8 @@ class Step {
 
   Mesh& mesh_;
   const std::vector<int>& members_;
+  /// This rank's place among the members.
+  const int self_;
   const std::string name_;
   int trades_ = 0;
   /// Revoked only after a failure has been reported, so that readers learn the cause first.

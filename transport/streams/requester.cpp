@@ -23,13 +23,7 @@ void Requester::wake() {
   schedule();
 }
 
-void Requester::schedule() {
-  if (scheduled_.exchange(true)) return;
-  lane_.post([self = shared_from_this()] {
-    self->scheduled_ = false;
-    self->pump();
-  });
-}
+void Requester::schedule() { wakeup_.request<&Requester::pump>(lane_, *this); }
 
 void Requester::abandon(const std::shared_ptr<Job>& job) {
   lane_.post([self = shared_from_this(), job] {
@@ -75,9 +69,8 @@ Status Requester::send_requests() {
       if (outgoing.size() < before) stalls_.progress();
       if (!status.ok() || !outgoing.done()) return status;
     }
-    if (resting_ || bytes_in_flight_ >= kWindowBytes || requests_.size() >= kWindowSlices)
-      return {};
-    std::optional<Slice> slice = setup_.backlog->take({express_, bulk_in_flight_ > 0});
+    if (resting_ || load_.bytes() >= kWindowBytes || requests_.size() >= kWindowSlices) return {};
+    std::optional<Slice> slice = setup_.backlog->take({express_, load_.has_bulk()});
     if (!slice) return {};
 
     const bool direct = shortcut != nullptr && slice->job->batch().reads();
@@ -87,8 +80,7 @@ Status Requester::send_requests() {
       setup_.backlog->land(std::move(*slice));
       continue;
     }
-    bytes_in_flight_ += slice->bytes;
-    bulk_in_flight_ += slice->urgent ? 0 : 1;
+    load_.add(*slice);
     const bool may_fetch =
         shortcut != nullptr && shortcut->is_fetched_from() && slice->setbacks == 0;
     requests_.emplace_back(std::move(*slice), may_fetch);
@@ -118,8 +110,7 @@ Status Requester::receive_answers() {
     Slice slice = std::move(request.slice);
     requests_.pop_front();
     received += slice.bytes;
-    bytes_in_flight_ -= slice.bytes;
-    bulk_in_flight_ -= slice.urgent ? 0 : 1;
+    load_.remove(slice);
     if (unable) {
       setup_.backlog->put_back(std::move(slice), {Code::kAccess, "the peer cannot fetch it"});
     } else if (slice.job) {

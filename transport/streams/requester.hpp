@@ -5,6 +5,7 @@
 #include <towline/transport/stall_watch.hpp>
 #include <towline/transport/streams/request.hpp>
 #include <towline/transport/streams/shortcut.hpp>
+#include <towline/transport/wakeup.hpp>
 
 namespace towline::streams {
 
@@ -46,13 +47,12 @@ class Requester : public std::enable_shared_from_this<Requester> {
   StallWatch stalls_;
   const bool express_;
   const Setup setup_;
-  std::atomic<bool> scheduled_ = false;
+  Wakeup wakeup_;
   std::atomic<bool> resting_ = false;
 
   /// Unanswered, oldest first. Only the last can be partly sent.
   std::pmr::deque<Request> requests_{recycler()};
-  uint64_t bytes_in_flight_ = 0;
-  size_t bulk_in_flight_ = 0;
+  Load load_;
 };
 
 }  // namespace towline::streams

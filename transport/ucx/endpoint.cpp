@@ -101,13 +101,12 @@ void Endpoint::post(Flight& flight, Counters& counters) {
 
 bool Endpoint::feed(Backlog& backlog, Counters& counters) {
   bool fed = false;
-  while (failure_.ok() && bytes_out_ < kWindowBytes && requests_.size() < kWindowRequests &&
+  while (failure_.ok() && load_.bytes() < kWindowBytes && requests_.size() < kWindowRequests &&
          flights_.size() < kWindowRequests) {
-    std::optional<Slice> slice = backlog.take({express_, bulk_out_ > 0, kSlicePieces});
+    std::optional<Slice> slice = backlog.take({express_, load_.has_bulk(), kSlicePieces});
     if (!slice) break;
     fed = true;
-    bytes_out_ += slice->bytes;
-    bulk_out_ += slice->urgent ? 0 : 1;
+    load_.add(*slice);
     const Status posted =
         attempt([&] { post(flights_.emplace_back(std::move(*slice)), counters); });
     if (failure_.ok()) failure_ = posted;
@@ -128,8 +127,7 @@ bool Endpoint::reap(Backlog& backlog) {
       Slice slice = std::move(flights_.front().slice);
       flights_.pop_front();
       if (!slice.job) continue;
-      bytes_out_ -= slice.bytes;
-      bulk_out_ -= slice.urgent ? 0 : 1;
+      load_.remove(slice);
       backlog.land(std::move(slice));
     }
     reaped = true;

@@ -60,8 +60,7 @@ class Endpoint {
   std::pmr::deque<Flight> flights_{recycler()};
   /// Of all the flights, oldest first.
   std::pmr::deque<Request> requests_{recycler()};
-  uint64_t bytes_out_ = 0;
-  size_t bulk_out_ = 0;
+  Load load_;
 };
 
 }  // namespace towline::ucx

@@ -51,13 +51,7 @@ void UcxLink::prepare(Batch& batch) {
   batch.hold = register_local(batch, context_.registrations());
 }
 
-void UcxLink::wake(bool /*lone*/) {
-  if (scheduled_.exchange(true)) return;
-  loop_.post([self = shared_from_this()] {
-    self->scheduled_ = false;
-    self->worker_->pump();
-  });
-}
+void UcxLink::wake(bool /*lone*/) { wakeup_.request<&UcxLink::pump>(loop_, *this); }
 
 bool UcxLink::busy() const { return std::ranges::any_of(endpoints_, &Endpoint::busy); }
 

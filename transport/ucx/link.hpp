@@ -1,9 +1,8 @@
 #pragma once
 
-#include <atomic>
-
 #include <towline/transport/stall_watch.hpp>
 #include <towline/transport/ucx/endpoint.hpp>
+#include <towline/transport/wakeup.hpp>
 
 namespace towline::ucx {
 
@@ -27,6 +26,7 @@ class UcxLink final : public Link, public std::enable_shared_from_this<UcxLink> 
   friend StallWatch;
 
   bool busy() const;
+  void pump() { worker_->pump(); }
   bool step();
   void fail(const Status& why);
   void shut();
@@ -36,7 +36,7 @@ class UcxLink final : public Link, public std::enable_shared_from_this<UcxLink> 
   const AgentOptions& options_;
   Counters& counters_;
   const LinkSetup setup_;
-  std::atomic<bool> scheduled_ = false;
+  Wakeup wakeup_;
 
   std::shared_ptr<Worker> worker_;
   std::deque<Endpoint> endpoints_;

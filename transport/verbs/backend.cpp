@@ -37,7 +37,7 @@ class VerbsBackend final : public Backend {
             memory, held.back(), [](const Registration& part) { return memory_region(part).rkey; });
       });
       // A NIC that has broken down must not keep the grant from the others, or from tcp.
-      if (!status.ok() && device->is_active()) status.check();
+      if (status.code() != Code::kConnection) status.check();
       keys.put_string(windows);
     }
     return {keys.take(), std::move(held)};

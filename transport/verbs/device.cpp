@@ -78,6 +78,10 @@ std::shared_ptr<void> Device::register_region(Region region, Access access) cons
                                              access_flags(access) | IBV_ACCESS_RELAXED_ORDERING);
   if (registered == nullptr) {
     const int reason = errno;
+    // A port with its cable out can still register, and a want of memory is no rail's fault.
+    if (reason != ENOMEM && reason != EPERM && !is_active()) {
+      throw ConnectionError(name_, " has broken down: ", errno_text(reason));
+    }
     fail(text("register ", format_bytes(region.size)), reason);
   }
   return std::shared_ptr<ibv_mr>(registered, [kept = domain_](ibv_mr* mr) { Release()(mr); });

@@ -10,17 +10,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kFirstPause = 250ms;
-constexpr Duration kLongestPause = 4s;
-// For a port that has never reached this peer, and most likely is on another network.
-constexpr Duration kLongestHopelessPause = 60s;
 // How long `connect` waits for the other rails, once one works.
 constexpr Duration kStragglers = 250ms;
 
 }  // namespace
 
 RailLink::RailLink(Fabric& fabric, LinkSetup setup) : fabric_(fabric), setup_(std::move(setup)) {
-  while (rails_.size() < fabric.devices.size()) rails_.emplace_back(fabric.loop);
+  while (rails_.size() < fabric.devices.size()) {
+    rails_.emplace_back(fabric.loop, 4 * fabric.rail_patience());
+  }
 }
 
 void RailLink::connect() {
@@ -72,18 +70,12 @@ void RailLink::prepare(Batch& batch) {
     Device& device = *fabric_.devices[index];
     const Status status =
         attempt([&] { (*keys)[index] = register_local(batch, device.registrations()); });
-    if (!status.ok() && device.is_active()) status.check();
+    if (status.code() != Code::kConnection) status.check();
   }
   batch.hold = keys;
 }
 
-void RailLink::wake(bool /*lone*/) {
-  if (scheduled_.exchange(true)) return;
-  fabric_.loop.post([self = shared_from_this()] {
-    self->scheduled_ = false;
-    self->pump();
-  });
-}
+void RailLink::wake(bool /*lone*/) { wakeup_.request<&RailLink::pump>(fabric_.loop, *this); }
 
 void RailLink::pump() {
   ++turn_;
@@ -143,10 +135,11 @@ void RailLink::probe_returned(size_t index) {
   Rail& rail = rails_[index];
   if (--rail.probes_out > 0) return;
   alive_ |= Rails{1} << index;
-  if (std::exchange(rail.has_worked, true)) {
+  if (rail.backoff.has_worked()) {
     ++fabric_.counters.rails_rejoined;
     warn(text("the rail to ", setup_.peer, " on ", fabric_.devices[index]->describe(), " is back"));
   }
+  rail.backoff.came_up(Clock::now());
   conclude(index, {});
   if (std::exchange(out_of_reach_, false)) setup_.on_reach({});
   wake(false);
@@ -160,12 +153,7 @@ void RailLink::queue_failed(size_t index, const Status& why) {
     return;
   }
   Rail& dead = rails_[index];
-  // One that keeps passing its probe and then carrying nothing, as with a wrong MTU, stalls slices
-  // each time that it rejoins.
-  const bool carried = std::ranges::any_of(dead.queues, &SendQueue::has_carried);
-  dead.penalty =
-      carried ? Duration{} : std::min(4 * dead.penalty + kFirstPause, kLongestHopelessPause);
-  dead.pause = {};
+  dead.backoff.died(Clock::now(), std::ranges::any_of(dead.queues, &SendQueue::has_carried));
   shut(dead);
   // A refusal or a want of memory would be the same on every rail.
   if (why.code() != Code::kConnection) {
@@ -197,9 +185,7 @@ void RailLink::give_up(size_t index, const Status& why) {
   Rail& rail = rails_[index];
   shut(rail);
   conclude(index, why);
-  rail.pause = std::clamp(2 * rail.pause, kFirstPause,
-                          rail.has_worked ? kLongestPause : kLongestHopelessPause);
-  rail.retry.start(std::max(rail.pause, rail.penalty), [self = shared_from_this(), index] {
+  rail.retry.start(rail.backoff.next(), [self = shared_from_this(), index] {
     if (!self->closed_) self->dial(index);
   });
 }

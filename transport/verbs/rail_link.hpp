@@ -4,8 +4,10 @@
 #include <mutex>
 
 #include <towline/transport/event.hpp>
+#include <towline/transport/verbs/backoff.hpp>
 #include <towline/transport/verbs/fabric.hpp>
 #include <towline/transport/verbs/send_queue.hpp>
+#include <towline/transport/wakeup.hpp>
 
 namespace towline::verbs {
 
@@ -33,7 +35,7 @@ class RailLink final : public Link,
 
  private:
   struct Rail {
-    explicit Rail(Loop& loop) : retry(loop) {}
+    Rail(Loop& loop, Duration probation) : backoff(probation), retry(loop) {}
 
     /// The express one first. Null while the rail is down.
     std::array<std::shared_ptr<SendQueue>, 2> queues;
@@ -41,10 +43,7 @@ class RailLink final : public Link,
     /// Unfinished when it died, and waiting for the fence.
     std::vector<Slice> stranded;
     bool tried = false;
-    bool has_worked = false;
-    /// The wait before the next try is the longer of these.
-    Duration pause{};
-    Duration penalty{};
+    Backoff backoff;
     Timer retry;
   };
 
@@ -68,7 +67,7 @@ class RailLink final : public Link,
   /// Ends when a rail first works, or all have failed; and when all have been tried.
   const Event usable_;
   const Event all_tried_;
-  std::atomic<bool> scheduled_ = false;
+  Wakeup wakeup_;
 
   std::deque<Rail> rails_;
   std::atomic<Rails> alive_ = 0;

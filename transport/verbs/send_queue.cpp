@@ -84,8 +84,7 @@ void SendQueue::retire(const Chain& chain) {
   if (chain.ends != Chain::Ends::kSlice) return;
   Slice slice = std::move(slices_.front());
   slices_.pop_front();
-  bytes_out_ -= slice.bytes;
-  bulk_out_ -= slice.urgent ? 0 : 1;
+  load_.remove(slice);
   has_carried_ |= slice.bytes > kLargestMtu;
   const bool quick = Clock::now() - chain.posted_at < kLongestDrain;
   window_ =
@@ -95,11 +94,11 @@ void SendQueue::retire(const Chain& chain) {
 
 Status SendQueue::take_slice() {
   const Rails rail = Rails{1} << setup_.rail;
-  while (!posting_ && bytes_out_ < window_ && (owner_.alive() & rail) != 0) {
-    std::optional<Slice> slice =
-        owner_.backlog().take({setup_.express, bulk_out_ > 0, kChainPieces, rail, owner_.alive()});
+  while (!posting_ && load_.bytes() < window_ && (owner_.alive() & rail) != 0) {
+    std::optional<Slice> slice = owner_.backlog().take(
+        {setup_.express, load_.has_bulk(), kChainPieces, rail, owner_.alive()});
     if (!slice) break;
-    const Status usable = attempt([&] {
+    Status usable = attempt([&] {
       const Batch& batch = slice->job->batch();
       auto& local = std::any_cast<const LocalKeys&>(batch.hold)->at(setup_.rail);
       const RegisteredMemory& registered =
@@ -110,16 +109,14 @@ Status SendQueue::take_slice() {
       if (keys == nullptr || !*keys) throw ConnectionError("the peer's port has broken down");
       posting_.emplace(Walker(*slice), batch.reads(), &registered, &**keys);
     });
-    const bool rail_is_at_fault =
-        !usable.ok() && (usable.code() == Code::kConnection || !pair_->device().is_active());
+    const bool rail_is_at_fault = usable.code() == Code::kConnection;
     if (!usable.ok() && !rail_is_at_fault) {
       owner_.backlog().drop(std::move(*slice), usable);
       continue;
     }
-    bytes_out_ += slice->bytes;
-    bulk_out_ += slice->urgent ? 0 : 1;
+    load_.add(*slice);
     slices_.push_back(std::move(*slice));
-    if (rail_is_at_fault) return {Code::kConnection, usable.message()};
+    if (rail_is_at_fault) return usable;
   }
   return {};
 }

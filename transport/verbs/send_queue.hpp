@@ -108,8 +108,7 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   std::pmr::deque<Chain> posted_{recycler()};
   std::pmr::deque<Bounced> bounced_{recycler()};
   size_t requests_out_ = 0;
-  size_t bulk_out_ = 0;
-  uint64_t bytes_out_ = 0;
+  Load load_;
   uint64_t window_;
   bool has_carried_ = false;
   std::array<ibv_send_wr, kChainPieces + 1> requests_{};
