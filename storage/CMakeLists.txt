@@ -28,6 +28,6 @@ if(TOWLINE_TORCH)
       tensor/residency.cpp
       tensor/tensors.cpp
     PUBLIC towline::storage LibTorch::cpu
-    PRIVATE ${CMAKE_DL_LIBS})
+    PRIVATE Boost::headers ${CMAKE_DL_LIBS})
   target_precompile_headers(towline_tensor PRIVATE <ATen/core/Tensor.h>)
 endif()

@@ -56,6 +56,7 @@ towline_test(core_test
     transport/features_test.cpp
     transport/group_test.cpp
     transport/limits_test.cpp
+    transport/loop_test.cpp
     transport/promises_test.cpp
     transport/rails_test.cpp
     transport/shm_test.cpp

@@ -40,8 +40,10 @@ towline_library(transport
     shm/grant_view.cpp
     shm/local_socket.cpp
     shm/neighbour.cpp
+    streams/conduit.cpp
     streams/ends.cpp
     streams/io_list.cpp
+    streams/lanes.cpp
     streams/request.cpp
     streams/requester.cpp
     streams/responder.cpp

@@ -5,6 +5,7 @@
 
 #include <towline/common/descriptor.hpp>
 #include <towline/transport/backlog.hpp>
+#include <towline/transport/event.hpp>
 #include <towline/transport/options.hpp>
 #include <towline/transport/stats.hpp>
 
@@ -37,8 +38,10 @@ class Link {
   /// Fills in the batch's `hold` and `near`. May block, to register.
   virtual void prepare(Batch& /*batch*/) {}
 
-  /// The backlog has work. `lone` is what `Backlog::add` returned.
-  virtual void wake(bool lone) = 0;
+  /// The backlog has work. A tiny job may be started, and even ended, before this returns.
+  virtual void wake(Demand demand) = 0;
+  /// A thread is about to wait for a tiny job, and may be kept for a moment to see to it.
+  virtual void attend(const Event& /*ended*/) {}
   /// Another link has taken over: takes no more slices until it is woken.
   virtual void rest() {}
 

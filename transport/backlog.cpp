@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include <towline/transport/backlog.hpp>
@@ -10,22 +11,28 @@ namespace {
 constexpr size_t kLongestStreak = 16;
 // A path can pass a probe and still carry no data, as with a wrong MTU. That must not loop.
 constexpr int kMostSetbacks = 16;
+// Larger slices shrink towards the end of a job, so that its carriers finish together.
+constexpr uint64_t kSharesLeft = 8;
+constexpr uint64_t kTinyBytes = 64 * kKiB;
 
 }  // namespace
 
-bool Backlog::add(const std::shared_ptr<Job>& job, bool urgent) {
+Demand Backlog::add(const std::shared_ptr<Job>& job, bool urgent) {
   const Plan& plan = job->batch().plan;
   std::unique_lock lock(mutex_);
   job->turn_ = ++jobs_added_;
   job->urgent_ = urgent;
   job->unlanded_ = plan.nbytes();
-  const bool lone = urgent && ++urgent_jobs_ == 1 && plan.nbytes() <= kSliceBytes;
+  Demand demand = Demand::kAll;
+  if (urgent && ++urgent_jobs_ == 1 && plan.nbytes() <= kSliceBytes) {
+    demand = plan.nbytes() <= kTinyBytes ? Demand::kTiny : Demand::kExpress;
+  }
   if (closed_.ok()) {
     queue_for(*job).push_back({job, Plan::Cursor(plan), plan.nbytes(), urgent});
   } else {
     settle(std::move(lock), *job, closed_);
   }
-  return lone;
+  return demand;
 }
 
 Backlog::Queue& Backlog::queue_for(const Job& job) {
@@ -44,12 +51,14 @@ Backlog::Queue* Backlog::find(Queues& queues, const Appetite& appetite) {
   return oldest;
 }
 
-Slice Backlog::cut(Queue& queue, size_t max_pieces) {
+Slice Backlog::cut(Queue& queue, const Appetite& appetite) {
   Slice& rest = queue.front();
   Slice slice = rest;
-  const uint64_t most = std::min(rest.bytes, kSliceBytes);
+  const uint64_t share = rest.urgent ? 0 : std::bit_floor(rest.bytes / kSharesLeft);
+  const uint64_t most =
+      std::min(rest.bytes, std::max(kSliceBytes, std::min(share, appetite.max_bytes)));
   slice.bytes = 0;
-  for (size_t pieces = 0; slice.bytes < most && pieces < max_pieces; ++pieces) {
+  for (size_t pieces = 0; slice.bytes < most && pieces < appetite.max_pieces; ++pieces) {
     const uint64_t size = std::min(rest.start.piece().size, most - slice.bytes);
     rest.start.advance(size);
     slice.bytes += size;
@@ -66,12 +75,12 @@ std::optional<Slice> Backlog::take(const Appetite& appetite) {
   if (!appetite.express && (urgent == nullptr || urgent_streak_ >= kLongestStreak)) {
     if (Queue* bulk = find(bulk_, appetite)) {
       urgent_streak_ = 0;
-      return cut(*bulk, appetite.max_pieces);
+      return cut(*bulk, appetite);
     }
   }
   if (urgent == nullptr || appetite.carries_bulk) return std::nullopt;
   ++urgent_streak_;
-  return cut(*urgent, appetite.max_pieces);
+  return cut(*urgent, appetite);
 }
 
 void Backlog::land(Slice slice) {
@@ -103,6 +112,11 @@ void Backlog::drop(Slice slice, const Status& why) {
 
 void Backlog::fail(const std::shared_ptr<Job>& job, const Status& why) {
   settle(std::unique_lock(mutex_), *job, why);
+}
+
+bool Backlog::has_failed(const Job& job) {
+  const std::scoped_lock lock(mutex_);
+  return !job.failure_.ok();
 }
 
 void Backlog::close(const Status& why) {

@@ -21,6 +21,15 @@ struct Appetite {
   /// Its rail, and those that are alive. A job stays on its near rails while any of them is.
   Rails rail = kAllRails;
   Rails alive = kAllRails;
+  /// Above `Backlog::kSliceBytes`, it lets slices of a long bulk job grow to this.
+  uint64_t max_bytes = 0;
+};
+
+/// Who should be woken for a new job.
+enum class Demand : uint8_t {
+  kTiny,  ///< The only urgent job, and so small that starting it costs less than waking a thread.
+  kExpress,  ///< The only urgent job, and one slice: one express carrier is enough.
+  kAll,
 };
 
 /// What one carrier has in flight.
@@ -54,9 +63,8 @@ class Backlog {
  public:
   static constexpr uint64_t kSliceBytes = kMiB;
 
-  /// `job` has a batch that is not empty. True when it is a small urgent job with no other beside
-  /// it, for which waking one express carrier is enough.
-  bool add(const std::shared_ptr<Job>& job, bool urgent);
+  /// `job` has a batch that is not empty.
+  Demand add(const std::shared_ptr<Job>& job, bool urgent);
 
   std::optional<Slice> take(const Appetite& appetite);
 
@@ -69,6 +77,8 @@ class Backlog {
 
   /// Cuts no more slices from `job`. It ends with `why` when those that are out have come back.
   void fail(const std::shared_ptr<Job>& job, const Status& why);
+
+  bool has_failed(const Job& job);
 
   /// Fails every job, present and future.
   void close(const Status& why);
@@ -84,7 +94,7 @@ class Backlog {
   Queue& queue_for(const Job& job);
   /// The one whose first job is the oldest that the carrier may take. Null if there is none.
   static Queue* find(Queues& queues, const Appetite& appetite);
-  static Slice cut(Queue& queue, size_t max_pieces);
+  static Slice cut(Queue& queue, const Appetite& appetite);
   void settle(std::unique_lock<std::mutex> lock, Job& job, const Status& failure = {});
 
   std::mutex mutex_;

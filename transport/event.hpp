@@ -32,7 +32,8 @@ class Event {
   std::optional<Clock::time_point> ended_at() const;
 
   /// Calls `callback` on the thread that ends the event, or at once if it has ended.
-  /// That may be a transport thread: the callback must not block, throw or own a Towline handle.
+  /// That may be a transport thread, or any that is starting or awaiting a transfer: the callback
+  /// must not block, throw, own a Towline handle, or take a lock that is held around such calls.
   void on_end(std::function<void(const Status&)> callback) const;
 
   /// The same event, for those who may wait for it but not set it.

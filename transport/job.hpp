@@ -92,24 +92,36 @@ class Walker {
     uint64_t remote;  ///< An offset into the grant.
   };
 
+  struct Offsets {
+    uint64_t local;
+    uint64_t remote;
+    uint64_t size;
+  };
+
   Walker(const Batch& batch, Plan::Cursor start, uint64_t bytes)
       : batch_(&batch), cursor_(start), locator_(batch.local), left_(bytes) {}
   explicit Walker(const Slice& slice) : Walker(slice.job->batch(), slice.start, slice.bytes) {}
 
   bool done() const { return left_ == 0; }
 
-  Step step() {
+  /// What is left of the plan's piece, which may cross spans.
+  Offsets offsets() const {
     const Piece piece = cursor_.piece();
-    const bool reads = batch_->reads();
-    const std::span bytes = locator_.at(reads ? piece.destination : piece.source);
-    return {bytes.first(std::min({piece.size, bytes.size(), left_})),
-            reads ? piece.source : piece.destination};
+    const uint64_t size = std::min(piece.size, left_);
+    return batch_->reads() ? Offsets{piece.destination, piece.source, size}
+                           : Offsets{piece.source, piece.destination, size};
+  }
+
+  Step step() {
+    const auto [local, remote, size] = offsets();
+    const std::span bytes = locator_.at(local);
+    return {bytes.first(std::min(size, bytes.size())), remote};
   }
 
   /// The span that holds the last step.
   const Span& span() const { return batch_->local.spans()[locator_.index()]; }
 
-  /// Passes at most the size of the last step.
+  /// Passes at most the size of the last step, or of the offsets.
   void advance(uint64_t size) {
     cursor_.advance(size);
     left_ -= size;

@@ -10,6 +10,7 @@
 #include <sys/socket.h>
 
 #include <csignal>
+#include <mutex>
 #include <shared_mutex>
 #include <thread>
 #include <utility>
@@ -28,11 +29,59 @@ namespace asio = boost::asio;
 using boost::system::error_code;
 using Executor = asio::io_context::executor_type;
 
-template <class Handler>
-auto recycled(Handler handler) {
-  return asio::bind_allocator(std::pmr::polymorphic_allocator<std::byte>(recycler()),
-                              std::move(handler));
+// Polling for longer than this would cost more than the wake-up that it saves.
+constexpr auto kLinger = std::chrono::microseconds(100);
+
+void report(const Status& outcome) {
+  if (!outcome.ok()) warn(outcome.within("a transport task failed").message());
 }
+
+/// Lets one thread at a time run a one-thread loop's tasks.
+class Turn {
+ public:
+  explicit Turn(bool exclusive) : exclusive_(exclusive) {}
+
+  /// `handler`, as Asio should be given it.
+  template <class Handler>
+  auto bind(Handler handler) {
+    return asio::bind_allocator(std::pmr::polymorphic_allocator<std::byte>(recycler()),
+                                [this, handler = std::move(handler)](auto... results) {
+                                  std::unique_lock lock(mutex_, std::defer_lock);
+                                  if (exclusive_) lock.lock();
+                                  const Inside inside;
+                                  handler(results...);
+                                });
+  }
+
+  bool try_run(const Task& task) {
+    if (Inside::depth > 0 || !exclusive_) return false;
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock || !lendable_) return false;
+    const Inside inside;
+    report(attempt(task));
+    return true;
+  }
+
+  /// What a borrower starts needs the loop's own thread to finish it.
+  void stop_lending() {
+    const std::scoped_lock lock(mutex_);
+    lendable_ = false;
+  }
+
+ private:
+  struct Inside {
+    static inline thread_local int depth = 0;
+
+    Inside() { ++depth; }
+    Inside(const Inside&) = delete;
+    Inside& operator=(const Inside&) = delete;
+    ~Inside() { --depth; }
+  };
+
+  const bool exclusive_;
+  std::mutex mutex_;
+  bool lendable_ = true;
+};
 
 /// Threads that start while it lives leave the host program's signals to the host program.
 class SignalBlock {
@@ -54,6 +103,7 @@ class SignalBlock {
 }  // namespace
 
 struct Loop::State {
+  Turn turn;
   asio::io_context context;
   asio::executor_work_guard<asio::io_context::executor_type> work = asio::make_work_guard(context);
   ProcessMark process;
@@ -61,13 +111,27 @@ struct Loop::State {
   std::shared_mutex mutex;
   bool stopped = false;
 
-  explicit State(int count) : context(count) {}
+  // These belong to the loop's own thread.
+  Clock::time_point last_expected;
+  bool lingers = false;
+
+  explicit State(int count) : turn(count == 1), context(count) {}
+
+  bool step() {
+    if (!lingers) return context.run_one() > 0;
+    context.poll_one();
+    lingers = lingers && Clock::now() < last_expected + kLinger;
+    return true;
+  }
 
   void run() {
     while (true) {
-      const Status status = attempt([&] { context.run(); });
+      const Status status = attempt([&] {
+        while (step()) {
+        }
+      });
       if (status.ok()) return;
-      warn(status.within("a transport task failed").message());
+      report(status);
     }
   }
 
@@ -75,7 +139,7 @@ struct Loop::State {
   bool post(Executor& executor, Task task) {
     if (process.inherited()) return false;
     const std::shared_lock lock(mutex);
-    if (!stopped) asio::post(executor, recycled(std::move(task)));
+    if (!stopped) asio::post(executor, turn.bind(std::move(task)));
     return !stopped;
   }
 };
@@ -106,6 +170,13 @@ Loop::~Loop() {
 
 bool Loop::post(Task task) { return state_->post(state_->context, std::move(task)); }
 
+bool Loop::try_run(const Task& task) { return !inherited() && state_->turn.try_run(task); }
+
+void Loop::expect_more() {
+  const auto now = Clock::now();
+  state_->lingers = now < std::exchange(state_->last_expected, now) + 2 * kLinger;
+}
+
 std::function<bool(Task)> Loop::make_strand() {
   return [state = state_.get(), strand = asio::make_strand(state_->context)](Task task) {
     return state->post(strand, std::move(task));
@@ -114,6 +185,7 @@ std::function<bool(Task)> Loop::make_strand() {
 
 void Loop::stop() {
   if (!state_->work.owns_work()) return;
+  state_->turn.stop_lending();
   state_->work.reset();
   for (std::thread& thread : state_->threads) thread.join();
   {
@@ -131,8 +203,9 @@ asio::io_context& Loop::context() { return state_->context; }
 
 struct Timer::State {
   asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Executor> timer;
+  Turn& turn;
 
-  explicit State(Loop& loop) : timer(loop.context()) {}
+  explicit State(Loop& loop) : timer(loop.context()), turn(loop.state_->turn) {}
 };
 
 Timer::Timer(Loop& loop) : state_(make_recycled<State>(loop)) {}
@@ -141,7 +214,7 @@ Timer::~Timer() = default;
 
 void Timer::start(Duration delay, Task task) {
   state_->timer.expires_after(delay);
-  state_->timer.async_wait(recycled([task = std::move(task)](error_code error) {
+  state_->timer.async_wait(state_->turn.bind([task = std::move(task)](error_code error) {
     if (!error) task();
   }));
 }
@@ -152,15 +225,16 @@ struct Watch::State : std::enable_shared_from_this<State> {
   using Stream = asio::posix::basic_stream_descriptor<Executor>;
 
   Stream stream;
+  Turn& turn;
   bool reading = false;
   bool writing = false;
 
-  explicit State(Loop& loop) : stream(loop.context()) {}
+  explicit State(Loop& loop) : stream(loop.context()), turn(loop.state_->turn) {}
 
   void await(Stream::wait_type kind, bool State::* pending, Task task) {
     if (!stream.is_open() || std::exchange(this->*pending, true)) return;
     stream.async_wait(
-        kind, recycled([self = shared_from_this(), pending, task = std::move(task)](error_code) {
+        kind, turn.bind([self = shared_from_this(), pending, task = std::move(task)](error_code) {
           (*self).*pending = false;
           if (self->stream.is_open()) task();
         }));

@@ -18,8 +18,8 @@ namespace towline {
 /// Unlike the standard's, it holds a shared pointer and one word more without calling the heap.
 using Task = boost::function<void()>;
 
-/// An Asio event loop and its threads. State that belongs to a one-thread loop needs no lock, which
-/// is why sockets and queue pairs each belong to one.
+/// An Asio event loop and its threads. State that belongs to a one-thread loop is only touched by
+/// its tasks, and needs no lock, which is why sockets and queue pairs each belong to one.
 class Loop {
  public:
   explicit Loop(const std::string& name, int threads = 1);
@@ -27,6 +27,15 @@ class Loop {
 
   /// From any thread. False, and the task is dropped, once the loop has stopped.
   bool post(Task task);
+
+  /// Runs `task` on this thread in place of a one-thread loop's own, which spares waking that.
+  /// False, and the task is not run, while the loop is in a task or this thread is in any loop's;
+  /// and once it is being stopped.
+  bool try_run(const Task& task);
+
+  /// From a task on the loop's own thread: its like often comes again at once. While that is so,
+  /// the thread polls for a moment before it sleeps.
+  void expect_more();
 
   /// A `post` whose tasks run in order, one at a time.
   std::function<bool(Task)> make_strand();
@@ -40,12 +49,14 @@ class Loop {
   boost::asio::io_context& context();
 
  private:
+  friend class Timer;
+  friend class Watch;
   struct State;
 
   std::unique_ptr<State> state_;
 };
 
-/// A one-shot timer. It belongs to its loop's thread.
+/// A one-shot timer. It belongs to its loop.
 class Timer {
  public:
   explicit Timer(Loop& loop);
@@ -63,7 +74,7 @@ class Timer {
   std::shared_ptr<State> state_;
 };
 
-/// A non-blocking descriptor, and waits for its readiness. It belongs to its loop's thread.
+/// A non-blocking descriptor, and waits for its readiness. It belongs to its loop.
 class Watch {
  public:
   Watch(Loop& loop, Descriptor descriptor);

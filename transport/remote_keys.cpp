@@ -31,11 +31,9 @@ RemoteKeys::RemoteKeys(std::string_view serialized, uint64_t size) {
   if (end < size) throw FormatError("the grant's keys do not cover its layout");
 }
 
-RemoteKeys::Window RemoteKeys::at(uint64_t offset) const {
+RemoteKeys::Placed RemoteKeys::around(uint64_t offset) const {
   const size_t index = std::ranges::upper_bound(ends_, offset) - ends_.begin();
-  const Window& window = windows_[index];
-  const uint64_t left = ends_[index] - offset;
-  return {window.address + (window.size - left), left, window.key};
+  return {ends_[index] - windows_[index].size, windows_[index]};
 }
 
 }  // namespace towline

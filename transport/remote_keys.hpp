@@ -25,8 +25,21 @@ class RemoteKeys {
   /// Throws FormatError unless the windows cover `size` bytes.
   RemoteKeys(std::string_view serialized, uint64_t size);
 
-  /// From `offset`, which is below that size, to the end of its window.
-  Window at(uint64_t offset) const;
+  /// A window, and the offset that it starts at.
+  struct Placed {
+    uint64_t start = 0;
+    Window window = {};
+
+    bool holds(uint64_t offset) const { return offset - start < window.size; }
+    /// From `offset`, which it holds, to its end.
+    Window from(uint64_t offset) const {
+      return {window.address + (offset - start), window.size - (offset - start), window.key};
+    }
+  };
+
+  /// The window that holds `offset`, which is below that size.
+  Placed around(uint64_t offset) const;
+  Window at(uint64_t offset) const { return around(offset).from(offset); }
 
   const std::vector<Window>& windows() const { return windows_; }
 

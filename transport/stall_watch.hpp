@@ -8,7 +8,7 @@
 namespace towline {
 
 /// Notices a data path that has work and makes no progress, which heartbeats on the control channel
-/// cannot. It costs nothing while the path is idle. It belongs to its loop's thread.
+/// cannot. It costs nothing while the path is idle. It belongs to its loop.
 class StallWatch {
  public:
   StallWatch(Loop& loop, Duration patience) : timer_(loop), patience_(patience) {}

@@ -42,6 +42,8 @@ class Transfer : public Event {
     virtual ~Work() = default;
     /// Makes the transfer end soon. From any thread.
     virtual void request_stop() = 0;
+    /// The calling thread is about to sleep until the end, and may be of more use for a moment.
+    virtual void attend() {}
   };
 
   /// The handle holds `keeper`.
@@ -56,6 +58,12 @@ class Transfer : public Event {
   }
 
   void set(Status) const = delete;
+
+  /// As `Event::wait`. For a small transfer it first polls, for a tenth of a millisecond at most.
+  void wait(std::optional<Duration> timeout = std::nullopt) const {
+    if (const auto work = work_.lock()) work->attend();
+    Event::wait(timeout);
+  }
 
   /// Stops the transfer unless it has ended, and returns once its local memory is safe to reuse.
   void cancel() const {

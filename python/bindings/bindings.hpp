@@ -8,7 +8,7 @@
 
 #include <towline/common/units.hpp>
 #include <towline/common/wait.hpp>
-#include <towline/storage/memory/allocation.hpp>
+#include <towline/storage/layout/tensor_set.hpp>
 #include <towline/transport/options.hpp>
 
 namespace towline::python {
@@ -48,6 +48,10 @@ inline Sharing to_sharing(bool shared) { return shared ? Sharing::kShared : Shar
 
 /// Text that may hold a user's bytes.
 py::str to_str(std::string_view raw);
+
+/// Borrows a dict of tensors, or takes a TensorSet as it is. With `values_only`, a lazy conjugate
+/// or negation is worked out instead of being refused.
+TensorSet to_tensor_set(py::handle tensors, bool values_only);
 
 /// An agent's options by name, as text.
 using Settings = std::map<std::string, std::string>;

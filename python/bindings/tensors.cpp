@@ -10,7 +10,8 @@
 namespace towline::python {
 namespace {
 
-std::string to_name(py::handle key) {
+/// Lasts as long as `key`.
+std::string_view to_name(py::handle key) {
   Py_ssize_t size = 0;
   const char* name =
       PyUnicode_Check(key.ptr()) ? PyUnicode_AsUTF8AndSize(key.ptr(), &size) : nullptr;
@@ -19,17 +20,25 @@ std::string to_name(py::handle key) {
   throw InvalidArgumentError("a tensor's name must be text, not ", std::string(py::repr(key)));
 }
 
-NamedTensors to_tensors(const py::dict& mapping) {
-  NamedTensors tensors;
+/// They last while the mapping is not changed.
+std::vector<TensorRef> refer_to(const py::dict& mapping) {
+  std::vector<TensorRef> tensors;
   tensors.reserve(mapping.size());
   for (const auto& [key, value] : mapping) {
-    std::string name = to_name(key);
-    if (!THPVariable_Check(value.ptr())) {
+    const std::string_view name = to_name(key);
+    if (!PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass))) {
       throw InvalidArgumentError(quote(name), " is a ", Py_TYPE(value.ptr())->tp_name,
                                  ", not a tensor");
     }
-    tensors.emplace_back(std::move(name), THPVariable_Unpack(value.ptr()));
+    tensors.push_back({name, &THPVariable_Unpack(value.ptr())});
   }
+  return tensors;
+}
+
+NamedTensors to_tensors(const py::dict& mapping) {
+  NamedTensors tensors;
+  tensors.reserve(mapping.size());
+  for (const auto& [name, tensor] : refer_to(mapping)) tensors.emplace_back(name, *tensor);
   return tensors;
 }
 
@@ -47,15 +56,15 @@ Arena empty_arena(const std::vector<std::tuple<py::object, py::object, Dims>>& t
   std::vector<Arena::Spec> specs;
   for (const auto& [name, dtype, shape] : triples) {
     if (!THPDtype_Check(dtype.ptr())) throw InvalidArgumentError("a dtype must be a torch.dtype");
-    specs.push_back({to_name(name), reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type, shape});
+    specs.push_back(
+        {std::string(to_name(name)), reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type, shape});
   }
   return Arena::empty(specs, to_sharing(shared));
 }
 
 void bind_arena(py::module_& module) {
-  module.def("borrow", [](const py::dict& mapping) { return borrow(to_tensors(mapping)); });
-  module.def("borrow_values",
-             [](const py::dict& mapping) { return borrow(resolved(to_tensors(mapping))); });
+  module.def("borrow", [](py::handle tensors) { return to_tensor_set(tensors, false); });
+  module.def("borrow_values", [](py::handle tensors) { return to_tensor_set(tensors, true); });
   module.def("int64_bytes", [](const at::Tensor& tensor) {
     return py::bytes(reinterpret_cast<const char*>(tensor.const_data_ptr<int64_t>()),
                      tensor.nbytes());
@@ -116,6 +125,19 @@ void bind_model(py::module_& module) {
 }
 
 }  // namespace
+
+TensorSet to_tensor_set(py::handle tensors, bool values_only) {
+  if (!PyDict_Check(tensors.ptr())) return tensors.cast<TensorSet>();
+  const auto mapping = py::reinterpret_borrow<py::dict>(tensors);
+  const std::vector<TensorRef> references = refer_to(mapping);
+  const auto is_lazy = [](const TensorRef& each) {
+    return each.tensor->is_conj() || each.tensor->is_neg();
+  };
+  if (values_only && std::ranges::any_of(references, is_lazy)) {
+    return borrow(resolved(to_tensors(mapping)));
+  }
+  return borrow(references);
+}
 
 void bind_tensors(py::module_& module) {
   bind_arena(module);

@@ -34,6 +34,8 @@ void bind_storage(py::module_& module) {
 }
 
 void bind_events(py::module_& module) {
+  constexpr const char* kWaitHelp =
+      "Returns once it has ended well, or raises its error. A timeout only stops the waiting.";
   py::class_<Event>(module, "Event", Handle(), "One-shot readiness, which a transfer can wait for.")
       .def(py::init())
       .def(
@@ -44,10 +46,15 @@ void bind_events(py::module_& module) {
           [](const Event& event, std::optional<double> timeout) {
             event.wait(to_duration(timeout));
           },
-          py::arg("timeout") = py::none(), Blocks(),
-          "Returns once it has ended well, or raises its error. A timeout only stops the waiting.");
+          py::arg("timeout") = py::none(), Blocks(), kWaitHelp);
   py::class_<Transfer, Event>(module, "Transfer", Handle(),
                               "A copy under way. If dropped, it runs on and holds its tensors.")
+      .def(
+          "wait",
+          [](const Transfer& transfer, std::optional<double> timeout) {
+            transfer.wait(to_duration(timeout));
+          },
+          py::arg("timeout") = py::none(), Blocks(), kWaitHelp)
       .def("cancel", &Transfer::cancel, Blocks(),
            "Stops the transfer, and returns once its tensors are safe to reuse.");
 }
@@ -59,9 +66,13 @@ std::optional<Dims> to_rows(std::optional<std::string_view> packed) {
   return rows;
 }
 
-Transfer start(const Peer& peer, bool write, std::string grant, const TensorSet& tensors,
-               PrepareOptions what, std::optional<std::string> notice, std::optional<Event> after,
-               std::optional<double> timeout) {
+// It borrows the tensors too, since a second call would cost a small transfer a fifth of its time.
+Transfer start(const Peer& peer, bool write, std::string grant, py::handle tensors,
+               std::optional<PrepareOptions> chosen, std::optional<std::string> notice,
+               std::optional<Event> after, std::optional<double> timeout) {
+  // Behind a gate the values may not be there yet, so they cannot be worked out now.
+  TensorSet local = to_tensor_set(tensors, write && !after);
+  PrepareOptions what = std::move(chosen).value_or(PrepareOptions{});
   TransferOptions options{std::move(what.remote_rows),
                           std::move(what.local_rows),
                           what.dim,
@@ -70,14 +81,15 @@ Transfer start(const Peer& peer, bool write, std::string grant, const TensorSet&
                           to_duration(timeout),
                           what.urgent,
                           what.checksum};
-  return (peer.*(write ? &Peer::write : &Peer::read))(std::move(grant), tensors,
+  const Blocking scope;
+  return (peer.*(write ? &Peer::write : &Peer::read))(std::move(grant), std::move(local),
                                                       std::move(options));
 }
 
 Prepared prepare(const Peer& peer, bool write, std::string grant, const TensorSet& tensors,
-                 PrepareOptions what) {
-  return (peer.*(write ? &Peer::prepare_write : &Peer::prepare_read))(std::move(grant), tensors,
-                                                                      std::move(what));
+                 std::optional<PrepareOptions> what) {
+  return (peer.*(write ? &Peer::prepare_write : &Peer::prepare_read))(
+      std::move(grant), tensors, std::move(what).value_or(PrepareOptions{}));
 }
 
 void bind_prepared(py::module_& module) {
@@ -118,7 +130,7 @@ void bind_transport(py::module_& module) {
       .def_property_readonly("address", &Peer::address)
       .def_property_readonly("backend", &Peer::backend)
       .def_property_readonly("route", [](const Peer& peer) { return to_str(peer.route()); })
-      .def("start", start, Blocks())
+      .def("start", start)
       .def("prepare", prepare, Blocks())
       .def("close", &Peer::close, Blocks());
   py::class_<Agent>(module, "Agent", Handle())

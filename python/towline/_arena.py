@@ -92,16 +92,20 @@ def as_dict(tensors: Tensors) -> dict[str, torch.Tensor]:
     return tensors if type(tensors) is dict else dict(tensors)
 
 
+def borrowable(tensors: Tensors) -> _core.TensorSet | dict[str, torch.Tensor]:
+    if type(tensors) is dict:
+        return tensors
+    return tensors._core.tensor_set() if isinstance(tensors, Arena) else as_dict(tensors)
+
+
 def borrow(tensors: Tensors) -> _core.TensorSet:
     """The tensors' own memory."""
-    if isinstance(tensors, Arena):
-        return tensors._core.tensor_set()
-    return _core.borrow(as_dict(tensors))
+    return _core.borrow(borrowable(tensors))
 
 
 def borrow_values(tensors: Tensors) -> _core.TensorSet:
     """For copying from: a lazy conjugate or negation is worked out, where `borrow` refuses it."""
-    return borrow(tensors) if isinstance(tensors, Arena) else _core.borrow_values(as_dict(tensors))
+    return _core.borrow_values(borrowable(tensors))
 
 
 def load(path: _arguments.Path, *, shared: bool = False) -> Arena:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from . import _arguments, _core
-from ._arena import Tensors, borrow, borrow_values
+from ._arena import Tensors, borrow, borrowable
 from ._errors import InvalidArgumentError
 
 Rows = Sequence[int] | torch.Tensor
@@ -69,7 +69,10 @@ class Grant:
 
 def _what(
     remote_rows: Rows | None, local_rows: Rows | None, dim: int, urgent: bool | None, checksum: bool
-) -> _core.PrepareOptions:
+) -> _core.PrepareOptions | None:
+    whole = remote_rows is None and local_rows is None and type(dim) is int and not dim
+    if whole and urgent is None and not checksum:
+        return None
     return _core.PrepareOptions(
         _arguments.rows(remote_rows, "remote_rows"),
         _arguments.rows(local_rows, "local_rows"),
@@ -82,6 +85,8 @@ def _what(
 def _when(
     notice: bytes | None, after: _core.Event | None, timeout: float | None
 ) -> tuple[bytes | None, _core.Event | None, float | None]:
+    if notice is None and after is None and timeout is None:
+        return None, None, None
     if not isinstance(notice, bytes | bytearray | None):
         raise InvalidArgumentError(f"a notice is bytes, not {type(notice).__name__}")
     if not isinstance(after, _core.Event | None):
@@ -90,7 +95,7 @@ def _when(
 
 
 def _name(name: str) -> str:
-    return _arguments.text(name, "a grant's name")
+    return name if type(name) is str and name.isascii() else _arguments.text(name, "a grant's name")
 
 
 class Prepared:
@@ -157,7 +162,7 @@ class Peer(Closing):
         """
         what = _what(remote_rows, local_rows, dim, urgent, checksum)
         return self._core.start(
-            False, _name(name), borrow(into), what, *_when(notice, after, timeout)
+            False, _name(name), borrowable(into), what, *_when(notice, after, timeout)
         )
 
     def write(
@@ -175,10 +180,10 @@ class Peer(Closing):
         checksum: bool = False,
     ) -> _core.Transfer:
         """Starts copying each tensor to its namesake in a writable grant. See `read`."""
-        # Behind a gate the values may not be there yet, so they cannot be worked out now.
-        source = borrow_values(tensors) if after is None else borrow(tensors)
         what = _what(remote_rows, local_rows, dim, urgent, checksum)
-        return self._core.start(True, _name(name), source, what, *_when(notice, after, timeout))
+        return self._core.start(
+            True, _name(name), borrowable(tensors), what, *_when(notice, after, timeout)
+        )
 
     def prepare_read(
         self,

@@ -69,7 +69,8 @@ void Layout::find_extents() {
   }
 }
 
-const Layout::Entry* Layout::find(std::string_view name) const {
+const Layout::Entry* Layout::find(std::string_view name, size_t likely) const {
+  if (likely < entries_.size() && entries_[likely].name == name) return &entries_[likely];
   const size_t found = buckets_[bucket_of(name)];
   return found == 0 ? nullptr : &entries_[found - 1];
 }

@@ -46,8 +46,8 @@ class Layout {
   /// Up to the end of the last extent.
   uint64_t nbytes() const { return extents_.empty() ? 0 : extents_.back().region.end(); }
 
-  /// Null when there is no such tensor.
-  const Entry* find(std::string_view name) const;
+  /// Null when there is no such tensor. It looks at the entry `likely` first.
+  const Entry* find(std::string_view name, size_t likely = SIZE_MAX) const;
 
  private:
   void index_names();

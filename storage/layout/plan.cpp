@@ -86,6 +86,38 @@ void Plan::add(const View& source, const View& destination, Region padding) {
   add_repeated(*this, run, std::span(axes).subspan(2));
 }
 
+void Plan::add_rows(const Plan& row, uint64_t count, RowSteps source, RowSteps destination) {
+  reserve(count, row.runs_.size());
+  const bool one_piece = row.runs_.size() == 1 && row.runs_[0].count == 1;
+  for (uint64_t index = 0; index < (one_piece ? std::min<uint64_t>(count, 1) : count); ++index) {
+    for (Run run : row.runs_) {
+      run.source += source.at(index);
+      run.destination += destination.at(index);
+      add(run);
+    }
+  }
+  if (!one_piece || count <= 1) return;
+
+  // The rest are pages, which come by the million. This does what `add` would, in half the steps.
+  const Run page = row.runs_[0];
+  const size_t before = runs_.size();
+  runs_.resize(before + count - 1, page);
+  Run* last = &runs_[before - 1];
+  for (uint64_t index = 1; index < count; ++index) {
+    const uint64_t from = page.source + source.at(index);
+    const uint64_t to = page.destination + destination.at(index);
+    if (from == last->source + last->size && to == last->destination + last->size) {
+      last->size += page.size;
+    } else {
+      ++last;
+      last->source = from;
+      last->destination = to;
+    }
+  }
+  runs_.resize(last - runs_.data() + 1);
+  nbytes_ += (count - 1) * page.size;
+}
+
 void Plan::reserve(uint64_t count, uint64_t each) {
   if (each != 0 && count > (kMaxRuns - runs_.size()) / each) {
     throw ResourceError("the copy has more than ", kMaxRuns,

@@ -40,6 +40,19 @@ class Plan {
   /// destination's order. A dimension that is expanded in the destination is copied once.
   void add(const View& source, const View& destination, Region padding = {});
 
+  /// Where one side's rows lie, counted from row 0.
+  struct RowSteps {
+    const int64_t* listed;  ///< Null for 0, 1, 2 and so on.
+    uint64_t stride;
+
+    uint64_t at(uint64_t index) const {
+      return (listed == nullptr ? index : listed[index]) * stride;
+    }
+  };
+
+  /// Adds `count` copies of the plan for row 0, each moved to its row on both sides.
+  void add_rows(const Plan& row, uint64_t count, RowSteps source, RowSteps destination);
+
   /// Makes room for `count` times `each` more runs, or refuses them before any is made. Growing by
   /// steps costs more than planning scattered rows does.
   void reserve(uint64_t count, uint64_t each = 1);

@@ -59,7 +59,7 @@ struct Box {
 
 void check_rows(const Dims& rows, int64_t size, std::string_view side) {
   for (const int64_t row : rows) {
-    if (row < 0 || row >= size) {
+    if (static_cast<uint64_t>(row) >= static_cast<uint64_t>(size)) {
       throw MismatchError("row ", row, " is outside the ", size, " rows at the ", side);
     }
   }
@@ -70,16 +70,17 @@ void check_distinct(const Dims& rows) {
     throw InvalidArgumentError("row ", row, " of the destination is listed twice");
   };
   // Sorting costs as much as the rest of planning, so it is kept for rows too sparse for a bitmap.
-  std::vector<bool> seen(64 * rows.size());
+  std::vector<uint64_t> seen(rows.size());
+  const uint64_t bits = 64 * seen.size();
   Dims beyond;
-  for (const int64_t row : rows) {
-    if (row < 0 || row >= std::ssize(seen)) {
-      beyond.push_back(row);
-    } else if (seen[row]) {
-      refuse(row);
-    } else {
-      seen[row] = true;
+  for (const uint64_t row : rows) {
+    if (row >= bits) {
+      beyond.push_back(static_cast<int64_t>(row));
+      continue;
     }
+    const uint64_t bit = uint64_t{1} << (row % 64);
+    if ((seen[row / 64] & bit) != 0) refuse(static_cast<int64_t>(row));
+    seen[row / 64] |= bit;
   }
   std::ranges::sort(beyond);
   if (const auto twice = std::ranges::adjacent_find(beyond); twice != beyond.end()) refuse(*twice);
@@ -121,10 +122,14 @@ class Planner {
       matches_ = {from.data()};
       return;
     }
-    for (const Entry& wanted : to) matches_.push_back(source_.find(wanted.name));
-    if (wanted_ == Wanted::kDestination) return;
-    for (const Entry& offered : from) {
-      if (destination_.find(offered.name) == nullptr) missing(offered, destination_, "destination");
+    matches_.reserve(to.size());
+    for (size_t index = 0; index < to.size(); ++index) {
+      matches_.push_back(source_.find(to[index].name, index));
+    }
+    for (size_t index = 0; wanted_ != Wanted::kDestination && index < from.size(); ++index) {
+      if (destination_.find(from[index].name, index) == nullptr) {
+        missing(from[index], destination_, "destination");
+      }
     }
   }
 
@@ -237,16 +242,12 @@ class Planner {
     destination.shape[dim] = 1;
     Plan first_row;
     first_row.add(source, destination);
-    plan_.reserve(count, first_row.runs().size());
-    const uint64_t source_step = source.strides[dim] * source.dtype.size();
-    const uint64_t destination_step = destination.strides[dim] * destination.dtype.size();
-    for (int64_t i = 0; i < count; ++i) {
-      for (Run run : first_row.runs()) {
-        run.source += (rows_.source ? (*rows_.source)[i] : i) * source_step;
-        run.destination += (rows_.destination ? (*rows_.destination)[i] : i) * destination_step;
-        plan_.add(run);
-      }
-    }
+    const auto steps = [&](const std::optional<Dims>& listed, const View& view) {
+      return Plan::RowSteps{listed ? listed->data() : nullptr,
+                            view.strides[dim] * view.dtype.size()};
+    };
+    plan_.add_rows(first_row, count, steps(rows_.source, source),
+                   steps(rows_.destination, destination));
   }
 
   const Layout& source_;

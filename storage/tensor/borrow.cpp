@@ -1,15 +1,16 @@
 #include <algorithm>
-#include <numeric>
+#include <array>
 #include <unordered_map>
 
 #include <towline/common/error.hpp>
+#include <towline/common/recycler.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/host_storage.hpp>
 
 namespace towline {
 namespace {
 
-View view_of(const at::Tensor& tensor, bool meta_allowed) {
+void check_movable(const at::Tensor& tensor, bool meta_allowed) {
   if (!tensor.defined()) throw InvalidArgumentError("it is undefined");
   if (tensor.key_set().has(c10::DispatchKey::Python)) {
     throw InvalidArgumentError("it is a wrapper subclass, such as DTensor (pass its local tensor)");
@@ -27,13 +28,18 @@ View view_of(const at::Tensor& tensor, bool meta_allowed) {
     throw InvalidArgumentError("it is a lazy conjugate or negation (call resolve_conj() and ",
                                "resolve_neg())");
   }
+}
+
+View view_of(const at::Tensor& tensor) {
   View view{to_dtype(tensor.scalar_type()), tensor.sizes().vec(), tensor.strides().vec()};
-  view.offset = tensor.storage_offset() * view.dtype.size();
   view.validate();
-  if (view.numel() != 0 && view.region().end() > tensor.storage().nbytes()) {
-    throw InvalidArgumentError("its storage has been freed or shrunk");
-  }
   return view;
+}
+
+bool describes(const Layout::Entry& entry, const TensorRef& given) {
+  const at::Tensor& tensor = *given.tensor;
+  return entry.name == given.name && entry.view.dtype == to_dtype(tensor.scalar_type()) &&
+         tensor.sizes().equals(entry.view.shape) && tensor.strides().equals(entry.view.strides);
 }
 
 /// Lays tensors end to end in their given order, with those that overlap in memory overlapping.
@@ -45,19 +51,24 @@ class Arranger {
     size_t tensor;
   };
 
-  /// `base_of` gives the address of a tensor's storage.
+  /// `base_of` gives the address of a tensor's storage. `likely` has as many entries as there are
+  /// tensors, and spares describing them for as long as it is right.
   template <class BaseOf>
-  Arranger(const NamedTensors& tensors, bool meta_allowed, BaseOf base_of) {
-    entries_.reserve(tensors.size());
-    for (const auto& [name, tensor] : tensors) {
+  Arranger(std::span<const TensorRef> tensors, bool meta_allowed, const Layout* likely,
+           BaseOf base_of)
+      : likely_(likely), offsets_(tensors.size()) {
+    found_.reserve(tensors.size());
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      const auto [name, tensor] = tensors[index];
       try {
-        View view = view_of(tensor, meta_allowed);
-        if (view.numel() != 0) {
-          found_.push_back({{base_of(tensor, entries_.size()) + view.offset, view.region().size},
-                            entries_.size()});
+        check_movable(*tensor, meta_allowed);
+        const View& view = note(tensors[index], index);
+        const Region bytes{tensor->storage_offset() * view.dtype.size(), view.region().size};
+        if (bytes.size == 0) continue;
+        if (!Region{0, tensor->storage().nbytes()}.contains(bytes)) {
+          throw InvalidArgumentError("its storage has been freed or shrunk");
         }
-        view.offset = 0;
-        entries_.push_back({name, std::move(view)});
+        found_.push_back({{base_of(*tensor, index) + bytes.start, bytes.size}, index});
       } catch (const c10::Error& error) {
         refuse(name, error.what_without_backtrace());
       } catch (const Error& error) {
@@ -67,18 +78,46 @@ class Arranger {
     arrange();
   }
 
-  Layout take_layout() { return Layout(std::move(entries_)); }
+  bool is_as_likely() const {
+    const auto offset_of = [](const Layout::Entry& entry) { return entry.view.offset; };
+    return likely_ != nullptr && std::ranges::equal(likely_->entries(), offsets_, {}, offset_of);
+  }
+
+  Layout take_layout() {
+    doubt(offsets_.size());
+    for (size_t index = 0; index < offsets_.size(); ++index) {
+      entries_[index].view.offset = offsets_[index];
+    }
+    return Layout(std::move(entries_));
+  }
+
   const std::vector<Stretch>& stretches() const { return stretches_; }
 
  private:
-  [[noreturn]] static void refuse(const std::string& name, std::string_view cause) {
+  [[noreturn]] static void refuse(std::string_view name, std::string_view cause) {
     throw InvalidArgumentError(name.empty() ? "the tensor" : "tensor " + quote(name), ": ", cause);
+  }
+
+  const View& note(const TensorRef& given, size_t index) {
+    if (likely_ != nullptr && describes(likely_->entries()[index], given)) {
+      return likely_->entries()[index].view;
+    }
+    doubt(index);
+    return entries_.emplace_back(std::string(given.name), view_of(*given.tensor)).view;
+  }
+
+  /// Goes on with entries of its own, after the first `right` likely ones.
+  void doubt(size_t right) {
+    entries_.reserve(offsets_.size());
+    if (const Layout* likely = std::exchange(likely_, nullptr)) {
+      std::ranges::copy(std::span(likely->entries()).first(right), std::back_inserter(entries_));
+    }
   }
 
   void arrange() {
     std::ranges::sort(found_, {}, &Stretch::addresses);
     // Runs of overlapping tensors, each under the position of the first that was given.
-    std::vector<std::span<const Stretch>> clusters(entries_.size());
+    std::vector<std::span<const Stretch>> clusters(offsets_.size());
     for (auto first = found_.begin(); first != found_.end();) {
       uint64_t end = first->addresses.end();
       auto last = first + 1;
@@ -89,13 +128,14 @@ class Arranger {
       clusters[std::ranges::min(cluster, {}, &Stretch::tensor).tensor] = cluster;
       first = last;
     }
+    stretches_.reserve(found_.size());
     uint64_t offset = 0;
     for (const auto cluster : clusters) {
       if (cluster.empty()) continue;
       const uint64_t start = cluster.front().addresses.start;
       uint64_t end = start;
       for (const auto& [addresses, tensor] : cluster) {
-        entries_[tensor].view.offset = offset + (addresses.start - start);
+        offsets_[tensor] = offset + (addresses.start - start);
         if (addresses.end() <= end) continue;
         stretches_.push_back({{end, addresses.end() - end}, tensor});
         end = addresses.end();
@@ -104,7 +144,9 @@ class Arranger {
     }
   }
 
+  const Layout* likely_;
   std::vector<Layout::Entry> entries_;
+  std::vector<uint64_t> offsets_;
   std::vector<Stretch> found_;
   std::vector<Stretch> stretches_;
 };
@@ -113,27 +155,47 @@ uint64_t address_of(const at::Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.storage().data());
 }
 
+/// The layout that this thread last borrowed with so many tensors, or null. Programs move the same
+/// sets again and again.
+std::shared_ptr<const Layout>& recent_layout(size_t count) {
+  thread_local std::array<std::shared_ptr<const Layout>, 7> recent;
+  auto& slot = recent[count % recent.size()];
+  if (slot && slot->entries().size() != count) slot = nullptr;
+  return slot;
+}
+
+std::vector<TensorRef> refer_to(const NamedTensors& tensors) {
+  std::vector<TensorRef> references;
+  references.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) references.push_back({name, &tensor});
+  return references;
+}
+
 }  // namespace
 
-TensorSet borrow(const NamedTensors& tensors) {
-  const auto lock = std::make_shared<ResizeLock>();
+TensorSet borrow(std::span<const TensorRef> tensors) {
+  const auto lock = make_recycled<ResizeLock>();
   std::vector<std::shared_ptr<Allocation>> owners(tensors.size());
-  Arranger arranger(tensors, false, [&](const at::Tensor& tensor, size_t index) {
-    owners[index] = owner_of(tensor.storage());
-    lock->add(tensor.storage());
+  std::shared_ptr<const Layout> layout = recent_layout(tensors.size());
+  Arranger arranger(tensors, false, layout.get(), [&](const at::Tensor& tensor, size_t index) {
+    owners[index] = lock->add(tensor.storage());
     return address_of(tensor);
   });
+  if (!arranger.is_as_likely()) {
+    recent_layout(tensors.size()) = layout = std::make_shared<Layout>(arranger.take_layout());
+  }
   std::vector<Span> spans;
   spans.reserve(arranger.stretches().size());
   for (const auto& [addresses, tensor] : arranger.stretches()) {
-    const Allocation& owner = *owners[tensor];
-    spans.push_back({owner.data() + (addresses.start - owner.region().start), addresses.size,
-                     std::move(owners[tensor])});
+    spans.push_back(
+        {static_cast<std::byte*>(addresses.pointer()), addresses.size, std::move(owners[tensor])});
   }
-  return {std::make_shared<const Layout>(arranger.take_layout()), Memory(std::move(spans), lock)};
+  return {std::move(layout), Memory(std::move(spans), lock)};
 }
 
-TensorSet borrow(const at::Tensor& tensor) { return borrow(NamedTensors{{"", tensor}}); }
+TensorSet borrow(const NamedTensors& tensors) { return borrow(refer_to(tensors)); }
+
+TensorSet borrow(const at::Tensor& tensor) { return borrow(std::array{TensorRef{"", &tensor}}); }
 
 Layout describe(const NamedTensors& tensors) {
   // Storages on meta get made-up addresses, above any real one.
@@ -145,7 +207,7 @@ Layout describe(const NamedTensors& tensors) {
     if (added) next += tensor.storage().nbytes();
     return base->second;
   };
-  return Arranger(tensors, true, base_of).take_layout();
+  return Arranger(refer_to(tensors), true, nullptr, base_of).take_layout();
 }
 
 }  // namespace towline

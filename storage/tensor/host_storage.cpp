@@ -1,4 +1,5 @@
 #include <ATen/MapAllocator.h>
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>
 
@@ -18,7 +19,7 @@ using Owner = std::shared_ptr<Allocation>;
 /// Guards changes to storages, which PyTorch itself does not lock.
 struct Registry {
   std::mutex mutex;
-  std::unordered_map<const c10::StorageImpl*, size_t> resize_locks;
+  boost::unordered_flat_map<const c10::StorageImpl*, size_t> resize_locks;
   std::unordered_map<c10::DeleterFnPtr, bool> is_libshm;
 
   /// Never destroyed: transfers may end while the process exits.
@@ -55,10 +56,8 @@ c10::Storage storage_over(Owner owner, std::span<std::byte> bytes) {
           pointer_through(std::move(owner), bytes.data())};
 }
 
-}  // namespace
-
-std::shared_ptr<Allocation> owner_of(const c10::Storage& storage) {
-  const std::scoped_lock lock(Registry::get().mutex);
+/// Under the registry's lock.
+Owner owner_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.mutable_data_ptr();
   if (const Owner* owner = pointer.cast_context<Owner>(drop_owner)) return *owner;
   void* data = pointer.get();
@@ -72,21 +71,26 @@ std::shared_ptr<Allocation> owner_of(const c10::Storage& storage) {
   return owner;
 }
 
-void ResizeLock::add(const c10::Storage& storage) {
+}  // namespace
+
+std::shared_ptr<Allocation> ResizeLock::add(const c10::Storage& storage) {
   c10::StorageImpl* impl = storage.unsafeGetStorageImpl();
   Registry& registry = Registry::get();
   const std::scoped_lock lock(registry.mutex);
-  if (!impl->resizable() && !registry.resize_locks.contains(impl)) return;
-  storages_.push_back(storage.getWeakStorageImpl());
-  ++registry.resize_locks[impl];
-  impl->set_resizable(false);
+  if (impl->resizable() || registry.resize_locks.contains(impl)) {
+    storages_.push_back(storage.getWeakStorageImpl());
+    ++registry.resize_locks[impl];
+    impl->set_resizable(false);
+  }
+  return owner_of(storage);
 }
 
 ResizeLock::~ResizeLock() {
   Registry& registry = Registry::get();
   const std::scoped_lock lock(registry.mutex);
-  for (const auto& weak : storages_) {
+  for (auto& held : storages_) {
     // A weak reference keeps the object in place. Taking a strong one could need Python's lock.
+    const auto weak = std::move(held);
     c10::StorageImpl* impl = weak._unsafe_get_target();
     const auto found = registry.resize_locks.find(impl);
     if (--found->second > 0) continue;

@@ -10,15 +10,6 @@
 
 namespace towline {
 
-/// The Allocation behind a CPU storage.
-///
-/// The memory changes hands: from then on the storage holds it through the Allocation. So it
-/// outlives any transfer whatever becomes of the storage, and its registrations stay cached until
-/// it is really freed. Shared and pinned memory are the exceptions, since PyTorch must find its own
-/// pointer in their storages. They are held through the storage, by an Allocation that lasts as
-/// long as its users.
-std::shared_ptr<Allocation> owner_of(const c10::Storage& storage);
-
 /// While it lives, the storages that were added cannot be resized. It does not keep them alive.
 ///
 /// It borrows the flag that `Tensor.numpy()` also clears, since `resize_(0)` heeds nothing else. So
@@ -30,7 +21,14 @@ class ResizeLock {
   ResizeLock& operator=(const ResizeLock&) = delete;
   ~ResizeLock();
 
-  void add(const c10::Storage& storage);
+  /// Returns the Allocation behind a CPU storage.
+  ///
+  /// The memory changes hands: from then on the storage holds it through the Allocation. So it
+  /// outlives any transfer whatever becomes of the storage, and its registrations stay cached until
+  /// it is really freed. Shared and pinned memory are the exceptions, since PyTorch must find its
+  /// own pointer in their storages. They are held through the storage, by an Allocation that lasts
+  /// as long as its users.
+  std::shared_ptr<Allocation> add(const c10::Storage& storage);
 
  private:
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;

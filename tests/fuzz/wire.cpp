@@ -161,7 +161,7 @@ struct Owner final : Loans {
     Line stream;
     const auto slot = std::make_shared<std::weak_ptr<streams::Responder>>();
     const auto responder = std::make_shared<streams::Responder>(
-        runtime->control(), stream.take_theirs(),
+        lane, stream.take_theirs(),
         InletSetup{0,
                    "",
                    {std::shared_ptr<void>(), this},
@@ -178,6 +178,7 @@ struct Owner final : Loans {
   const std::shared_ptr<Runtime> runtime =
       std::make_shared<Runtime>(AgentOptions{.backend = "tcp", .token = "fuzz", .streams = 1});
   Server server{runtime};
+  streams::Lane lane{"fetches", false};
   uint64_t sessions = 0;
 };
 
@@ -254,6 +255,8 @@ std::vector<std::string> seeds() {
   Encoder slices;
   slices.put(kSlices).put(SliceHeader{kReadOnly, Verb::kRead, 0, 1, {90, 20}}).put(Region{0, 128});
   slices.put(SliceHeader{kWritable, Verb::kWrite, 0, 0, {56, 8}}).put(uint64_t{1});
+  slices.put(SliceHeader{kReadOnly, Verb::kBorrow, 0, 0, {0, 128}});
+  slices.put(SliceHeader{kReadOnly, Verb::kVouch, 0, 0, {}});
   Encoder fetches;
   fetches.put(kFetches).put(SliceHeader{kWritable, Verb::kFetch, 2, 1, {50, 20}}).put(Region{0, 4});
   fetches.put(Region{4096, 14}).put(Region{8192, 10});

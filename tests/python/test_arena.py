@@ -167,3 +167,21 @@ def test_merge_regions():
     assert towline.merge_regions([(100, 10), (110, 20), (125, 10)]) == [(100, 35)]
     with pytest.raises(towline.Error, match="a size must be from 0"):
         towline.merge_regions([(100, -1)])
+
+
+def test_a_set_that_is_nearly_the_last_one_is_described_anew():
+    base = torch.arange(32.0)
+    square = base[16:].view(4, 4)
+    usual = {"a": base[:16], "b": square}
+    for changed in [
+        {"a": base[:16], "c": square},
+        {"a": base[:16], "b": square.t()},
+        {"a": base[:16], "b": square[:3]},
+        {"a": base[:16], "b": square.view(torch.int32)},
+        {"a": base[16:], "b": square},
+        {"a": base[8:24], "b": square},
+    ]:
+        for tensors in (usual, changed):
+            packed = towline.Arena.pack(tensors)
+            assert list(packed) == list(tensors)
+            assert_same(packed, tensors)

@@ -83,15 +83,18 @@ void Relay::join(Descriptor near, Descriptor far, int number) {
   const int first = sockets_.emplace_back(std::move(near)).get();
   const int second = sockets_.emplace_back(std::move(far)).get();
   for (const int socket : {first, second}) ::fcntl(socket, F_SETFL, 0);
-  forwarders_.emplace_back(&Relay::forward, this, first, second, number);
-  forwarders_.emplace_back(&Relay::forward, this, second, first, number);
+  forwarders_.emplace_back(&Relay::forward, this, first, second, number, false);
+  forwarders_.emplace_back(&Relay::forward, this, second, first, number, true);
 }
 
-void Relay::forward(int from, int to, int number) {
+void Relay::forward(int from, int to, int number, bool answers) {
   std::array<char, 65'536> buffer{};
   for (ssize_t got = 0; (got = ::read(from, buffer.data(), buffer.size())) > 0;) {
     const std::span chunk = std::span(buffer).first(got);
-    while (number >= held_from_) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    while (number >= held_from_ || (answers && number < answers_held_below_)) {
+      if (number > 0) holds_data_ = true;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
     if (number > 0 && got > 4096 && flip_.exchange(false)) chunk[got / 2] ^= 4;
     if (!(number == 0 ? forward_control(to, chunk) : send_all(to, chunk))) break;
   }

@@ -18,7 +18,7 @@ Descriptor connect_loopback(const std::string& address);
 std::pair<Descriptor, std::string> listen_loopback();
 
 /// Stands between one peer and an owner in this process, and meddles with the data streams of `tcp`
-/// or `shm`. The control channel goes through unharmed.
+/// or `shm`. The control channel is never altered.
 class Relay {
  public:
   explicit Relay(std::string owner);
@@ -32,7 +32,13 @@ class Relay {
   /// While held, what has been read waits here, as it might in a network. The express stream is
   /// spared if `bulk_only`.
   void hold(bool bulk_only = false) { held_from_ = bulk_only ? 2 : 1; }
-  void release() { held_from_ = kNone; }
+  /// Holds only what the owner sends, on the control channel too; or there alone.
+  void hold_answers(bool control_only = false) { answers_held_below_ = control_only ? 1 : kNone; }
+  bool holds_data() const { return holds_data_; }
+  void release() {
+    held_from_ = kNone;
+    answers_held_below_ = 0;
+  }
 
   /// Flips a bit in the middle of the next large chunk.
   void flip_a_bit() { flip_ = true; }
@@ -43,12 +49,14 @@ class Relay {
   void accept(const Descriptor& listener);
   /// Socket 0 is the control channel, and 1 the express stream.
   void join(Descriptor near, Descriptor far, int number);
-  void forward(int from, int to, int number);
+  void forward(int from, int to, int number, bool answers);
   bool forward_control(int to, std::span<char> chunk);
 
   std::string owner_;
   std::string address_;
   std::atomic<int> held_from_ = kNone;
+  std::atomic<int> answers_held_below_ = 0;
+  std::atomic<bool> holds_data_ = false;
   std::atomic<bool> flip_ = false;
   std::atomic<bool> stopped_ = false;
   std::mutex control_mutex_;

@@ -34,6 +34,20 @@ class Backlogs : public ::testing::Test {
   Backlog backlog_;
 };
 
+TEST_F(Backlogs, LargerSlicesShrinkTowardsTheEndOfAJob) {
+  const auto job = add(41, false);
+  std::vector<uint64_t> sizes;
+  while (job->endings.empty()) {
+    Slice slice = take({.max_bytes = 4 * kMiB});
+    sizes.push_back(slice.bytes / kMiB);
+    backlog_.land(std::move(slice));
+  }
+  std::vector<uint64_t> expected(3, 4);
+  expected.insert(expected.end(), 7, 2);
+  expected.insert(expected.end(), 15, 1);
+  EXPECT_EQ(sizes, expected);
+}
+
 TEST_F(Backlogs, UrgentSlicesPassBulkAndNeverQueueBehindIt) {
   const auto bulk = add(100, false);
   EXPECT_EQ(take({.express = true}).job, nullptr);

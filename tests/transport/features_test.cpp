@@ -171,6 +171,28 @@ TEST_P(Relayed, AChecksumCatchesAFlippedBit) {
   EXPECT_ERROR(peer_.write("w", local_, {.checksum = true}).wait(), ChecksumError, "differ");
 }
 
+// On tcp the sockets hold the owner's very pages, and the reader hears of neither recall nor fence.
+TEST_P(Relayed, SplicedPagesThatWereReusedDoNotPassForTheOldOnes) {
+  AgentOptions hasty = options();
+  hasty.revoke_timeout = 50ms;
+  const Agent owner(hasty);
+  const TensorSet memory = shaped({80 * kKiB}, 1);
+  const Grant grant = owner.expose("w", memory);
+  Relay relay(owner.address());
+  const Peer peer = without_ptrace([&] { return Agent(options()).connect(relay.address()); });
+  const TensorSet local = shaped({80 * kKiB});
+  const Prepared prepared = peer.prepare_read("w", local, {.urgent = false});
+
+  relay.hold_answers();
+  const Transfer read = prepared.run();
+  EXPECT_TRUE(eventually([&] { return relay.holds_data(); }));
+  grant.revoke();
+  fill(memory, 2);
+  relay.hold_answers(true);
+  const Status outcome = read.outcome();
+  EXPECT_TRUE(outcome.ok() ? holds(local, 1) : outcome.code() == Code::kConnection);
+}
+
 TEST_P(Relayed, AnUrgentReadWaitsForNoBulkSliceAtAll) {
   relay_.hold(true);
   const Transfer pull = peer_.read("w", shaped({kLarge}));

@@ -24,7 +24,7 @@ struct HeldPair {
         initiator(without_ptrace([&] { return Agent(DataHold::holdable(options)); })),
         grant(owner.expose("w", remote, true)),
         data(options.backend, owner.address()),
-        peer(initiator.connect(data.address())) {
+        peer(without_ptrace([&] { return initiator.connect(data.address()); })) {
     peer.read("w", local, {.remote_rows = Dims{0}, .local_rows = Dims{0}}).wait();
   }
 

@@ -56,6 +56,15 @@ TEST_F(TcpOwner, RefusesAChecksumOfBytesPastTheEnd) {
   EXPECT_THAT(rogue_.hear(), ::testing::HasSubstr("outside the grant"));
 }
 
+TEST_F(TcpOwner, VouchesOnlyForAGrantThatIsStillLent) {
+  const GrantId id = rogue_.open("w");
+  EXPECT_EQ(rogue_.slice({id, kVouch, 0, 0, {}}, "", 1), "\1");
+  rogue_.say(MessageKind::kRelease, "");
+  rogue_.say(MessageKind::kNotice, "");
+  rogue_.hear();
+  expect_refused({id, kVouch, 0, 0, {}}, "does not hold");
+}
+
 TEST_F(TcpOwner, FencesAPeerThatIgnoresARecall) {
   const GrantId id = rogue_.open("w");
   grant_.revoke();

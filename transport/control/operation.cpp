@@ -39,7 +39,7 @@ void Operation::launch(std::shared_ptr<const Lease> lease) {
     return;
   }
   const auto self = shared_from_this();
-  route.submit(self, order_->is_urgent(batch_->plan.nbytes()));
+  tiny_ = route.submit(self, order_->is_urgent(batch_->plan.nbytes())) == Demand::kTiny;
   lock.lock();
   if (stage_ != Stage::kBusy || has_moved_) return;
   stage_ = Stage::kQueued;
@@ -144,6 +144,10 @@ void Operation::recall() {
 
 void Operation::request_stop() {
   if (!connection_->runtime().control().inherited()) abort({Code::kCancelled, "it was cancelled"});
+}
+
+void Operation::attend() {
+  if (tiny_ && !connection_->runtime().control().inherited()) connection_->route().attend(ended_);
 }
 
 void Operation::finish(std::unique_lock<std::mutex> lock, const Status& status) {

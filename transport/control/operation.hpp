@@ -38,6 +38,7 @@ class Operation final : public Job,
   /// Its grant is being revoked. Aborts, unless only the notice is left.
   void recall();
   void request_stop() override;
+  void attend() override;
 
  private:
   enum class Stage : uint8_t {
@@ -63,6 +64,8 @@ class Operation final : public Job,
   const Goal goal_;
   const Event ended_;
   std::optional<Timer> deadline_;  ///< Belongs to the control thread.
+
+  std::atomic<bool> tiny_ = false;
 
   std::mutex mutex_;
   Stage stage_ = Stage::kWaiting;

@@ -81,7 +81,7 @@ void Route::establish() {
       .check();
 }
 
-std::string Route::backend() const { return on_spare_ ? spare_.backend : chosen_.backend; }
+std::string Route::backend() const { return in_use().backend; }
 
 std::string Route::describe() const {
   const bool on_spare = on_spare_;
@@ -102,7 +102,7 @@ void Route::reach_changed(const Status& lost) {
   if (lost.ok()) {
     if (!on_spare_.exchange(false)) return;
     spare_.link->rest();
-    if (chosen) chosen->wake(false);
+    if (chosen) chosen->wake(Demand::kAll);
     warn(text("reaching ", connection_.address(), " again over ", describe()));
     return;
   }
@@ -130,13 +130,14 @@ void Route::use_spare() {
   }
   patience_.cancel();
   on_spare_ = true;
-  spare_.link->wake(false);
+  spare_.link->wake(Demand::kAll);
   warn(text("reaching ", connection_.address(), " over ", describe()));
 }
 
-void Route::submit(const std::shared_ptr<Job>& job, bool urgent) {
-  const bool lone = backlog_->add(job, urgent);
-  (on_spare_ ? spare_ : chosen_).link->wake(lone);
+Demand Route::submit(const std::shared_ptr<Job>& job, bool urgent) {
+  const Demand demand = backlog_->add(job, urgent);
+  in_use().link->wake(demand);
+  return demand;
 }
 
 void Route::stop(const std::shared_ptr<Job>& job, const Status& why) {

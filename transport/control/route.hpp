@@ -29,7 +29,9 @@ class Route {
   std::string backend() const;
   std::string describe() const;
 
-  void submit(const std::shared_ptr<Job>& job, bool urgent);
+  Demand submit(const std::shared_ptr<Job>& job, bool urgent);
+  /// As `Link::attend`.
+  void attend(const Event& ended) const { in_use().link->attend(ended); }
   /// Ends a job early with `why`, sparing the others.
   void stop(const std::shared_ptr<Job>& job, const Status& why);
   /// Ends every job, present and future.
@@ -41,6 +43,7 @@ class Route {
     std::shared_ptr<Link> link;
   };
 
+  const Path& in_use() const { return on_spare_ ? spare_ : chosen_; }
   /// Links `backend`, and keeps it in `path`. Throws the reason why not.
   void connect(Path& path, const std::string& backend);
   LinkSetup setup_for(const std::string& backend);

@@ -60,7 +60,7 @@ class ShmInlet final : public streams::StreamInlet {
 class ShmBackend final : public Backend {
  public:
   explicit ShmBackend(const AgentOptions& options)
-      : patience_(options.peer_timeout), lanes_("towline-shm", options) {}
+      : patience_(options.peer_timeout), lanes_("towline-shm", options, Lanes::Sends::kCopied) {}
 
   std::shared_ptr<Link> connect(const LinkSetup& setup) override {
     const Offer offer{random_value<SocketName>(), lanes_.streams(), Neighbour::sample_address()};

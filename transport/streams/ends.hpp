@@ -1,8 +1,5 @@
 #pragma once
 
-#include <atomic>
-#include <deque>
-
 #include <towline/transport/streams/requester.hpp>
 #include <towline/transport/streams/responder.hpp>
 
@@ -11,24 +8,6 @@
 
 namespace towline::streams {
 
-/// The threads that all of a backend's streams share. A stream stays on one.
-class Lanes {
- public:
-  Lanes(const std::string& name, const AgentOptions& options);
-
-  /// How many streams a link has.
-  size_t streams() const { return loops_.size(); }
-  /// Where a peer's bulk streams start, so that peers spread over the lanes.
-  size_t take_turn() { return turn_++; }
-  Loop& at(size_t turn, size_t stream);
-
-  void stop();
-
- private:
-  std::deque<Loop> loops_;
-  std::atomic<size_t> turn_ = 0;
-};
-
 class StreamLink : public Link {
  public:
   StreamLink(Lanes& lanes, std::vector<Descriptor> sockets, const Requester::Setup& setup);
@@ -36,7 +15,8 @@ class StreamLink : public Link {
   std::string describe() const override;
   /// None are needed: the owner checks each slice against the peer's loans.
   std::any import_keys(std::string_view /*keys*/, uint64_t /*size*/) override { return {}; }
-  void wake(bool lone) override;
+  void wake(Demand demand) override;
+  void attend(const Event& ended) override { streams_.front()->attend(ended); }
   void rest() override;
   void abandon(const std::shared_ptr<Job>& job) override;
   void close() override;

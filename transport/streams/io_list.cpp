@@ -10,6 +10,8 @@ namespace {
 
 // The kernel copies the whole list in on each call, however little of it then moves.
 constexpr size_t kPartsPerCall = 256;
+// Parts that are smaller than this on average cost less to copy than to pin.
+constexpr size_t kLeastSpliced = 2048;
 
 }  // namespace
 
@@ -48,8 +50,14 @@ Status IoList::pump(Call call) {
   return {};
 }
 
-Status IoList::send(int socket) {
-  return pump([&](msghdr* message) { return ::sendmsg(socket, message, MSG_NOSIGNAL); });
+Status IoList::send(int socket, Conduit* conduit) {
+  if (size_ < parts().size() * kLeastSpliced) conduit = nullptr;
+  return pump([&](msghdr* message) {
+    const ssize_t spliced =
+        conduit == nullptr ? 0
+                           : conduit->send(socket, {message->msg_iov, message->msg_iovlen}, size_);
+    return spliced != 0 ? spliced : ::sendmsg(socket, message, MSG_NOSIGNAL);
+  });
 }
 
 Status IoList::receive(int socket) {

@@ -8,6 +8,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/common/recycler.hpp>
+#include <towline/transport/streams/conduit.hpp>
 
 namespace towline::streams {
 
@@ -23,7 +24,7 @@ class IoList {
   std::span<const iovec> parts() const { return std::span(parts_).subspan(next_); }
 
   /// Each moves bytes until the list is done or the socket would block.
-  Status send(int socket);
+  Status send(int socket, Conduit* conduit = nullptr);
   Status receive(int socket);
 
   /// Swaps what is left for a buffer of the list's own, so that the memory can be let go while the

@@ -10,7 +10,8 @@ static_assert(Appetite{}.max_pieces <= SliceHeader::kMaxRegions);
 
 }  // namespace
 
-Request::Request(Slice taken, bool may_fetch) : slice(std::move(taken)), lease(slice.job->lease()) {
+Request::Request(Slice taken, bool may_fetch, bool may_borrow)
+    : slice(std::move(taken)), lease(slice.job->lease()) {
   for (Walker walker(slice); !walker.done();) {
     const auto [local, remote] = walker.step();
     append_region(regions, {remote, local.size()});
@@ -32,6 +33,16 @@ Request::Request(Slice taken, bool may_fetch) : slice(std::move(taken)), lease(s
   }
   IoList& data = header.verb == Verb::kRead ? incoming : outgoing;
   for (const Region& local : sources) data.append(local.pointer(), local.size);
+  // Vouching takes a round trip more, which an urgent slice cannot spare.
+  if (header.verb == Verb::kRead && may_borrow && !slice.urgent) header.verb = Verb::kBorrow;
+}
+
+Request::Request(Slice borrowed)
+    : slice(std::move(borrowed)),
+      lease(slice.job->lease()),
+      header{lease->grant, Verb::kVouch, 0, 0, {}} {
+  outgoing.append(&header, sizeof header);
+  incoming.append(&answer, sizeof answer);
 }
 
 }  // namespace towline::streams

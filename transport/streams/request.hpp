@@ -7,8 +7,10 @@ namespace towline::streams {
 
 /// One slice as it goes over a stream. Its lists point into it, so it cannot move.
 struct Request {
-  /// A write that is large enough to gain by it becomes a fetch, if `may_fetch`.
-  Request(Slice taken, bool may_fetch);
+  /// Where it gains by it, a write becomes a fetch and a read a borrow, if they may.
+  Request(Slice taken, bool may_fetch, bool may_borrow);
+  /// Asks the owner to vouch for a slice that was borrowed, and has arrived.
+  explicit Request(Slice borrowed);
   Request(const Request&) = delete;
   Request& operator=(const Request&) = delete;
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include <towline/transport/streams/requester.hpp>
@@ -8,19 +9,44 @@ namespace {
 // Enough to cover a round trip at 100 Gb/s, and little enough that the streams end together.
 constexpr uint64_t kWindowBytes = 4 * kMiB;
 constexpr size_t kWindowSlices = 256;
+// Large slices take fewer requests. They also keep two copying threads from contending for the lock
+// of one page table, which covers 2 MiB.
+constexpr uint64_t kLargestSlice = 4 * kMiB;
+// A few times what sleeping and being woken would cost.
+constexpr auto kLongestPoll = std::chrono::microseconds(100);
+constexpr int kWaitsAfterVainPoll = 16;
 
 }  // namespace
 
-Requester::Requester(Loop& lane, Descriptor socket, bool express, Setup setup)
+Requester::Requester(Loop& lane, Descriptor socket, std::shared_ptr<Requester> express, Setup setup)
     : lane_(lane),
       socket_(lane, std::move(socket)),
       stalls_(lane, setup.patience),
-      express_(express),
+      express_(std::move(express)),
       setup_(std::move(setup)) {}
 
 void Requester::wake() {
   resting_ = false;
   schedule();
+}
+
+void Requester::wake_here() {
+  resting_ = false;
+  if (!lane_.try_run([this] { pump(); })) schedule();
+}
+
+void Requester::attend(const Event& ended) {
+  if (waits_to_skip_ > 0) {
+    --waits_to_skip_;
+    return;
+  }
+  for (const auto limit = Clock::now() + kLongestPoll; !ended.done();) {
+    if (Clock::now() > limit) {
+      waits_to_skip_ = kWaitsAfterVainPoll;
+      return;
+    }
+    lane_.try_run([this] { pump(); });
+  }
 }
 
 void Requester::schedule() { wakeup_.request<&Requester::pump>(lane_, *this); }
@@ -53,24 +79,30 @@ void Requester::pump() {
   }
   if (requests_.empty()) return;
   const Task again = [self = shared_from_this()] { self->pump(); };
-  if (!requests_.back().outgoing.done()) socket_.when_writable(again);
-  if (requests_.front().outgoing.done()) socket_.when_readable(again);
+  if (sent_ < requests_.size()) socket_.when_writable(again);
+  if (sent_ > 0) socket_.when_readable(again);
   stalls_.watch(shared_from_this());
+}
+
+bool Requester::has_room() const {
+  // However large a slice is, the next is asked for while it is still on its way.
+  return requests_.size() < 2 || (load_.bytes() < kWindowBytes && requests_.size() < kWindowSlices);
 }
 
 Status Requester::send_requests() {
   using Outcome = Shortcut::Outcome;
   Shortcut* shortcut = setup_.shortcut.get();
   for (uint64_t copied = 0; copied < Backlog::kSliceBytes;) {
-    if (!requests_.empty() && !requests_.back().outgoing.done()) {
-      IoList& outgoing = requests_.back().outgoing;
+    for (; sent_ < requests_.size(); ++sent_) {
+      IoList& outgoing = requests_[sent_].outgoing;
       const size_t before = outgoing.size();
       Status status = outgoing.send(socket_.descriptor());
       if (outgoing.size() < before) stalls_.progress();
       if (!status.ok() || !outgoing.done()) return status;
     }
-    if (resting_ || load_.bytes() >= kWindowBytes || requests_.size() >= kWindowSlices) return {};
-    std::optional<Slice> slice = setup_.backlog->take({express_, load_.has_bulk()});
+    if (resting_ || !has_room()) return {};
+    std::optional<Slice> slice = setup_.backlog->take(
+        {.express = !express_, .carries_bulk = load_.has_bulk(), .max_bytes = kLargestSlice});
     if (!slice) return {};
 
     const bool direct = shortcut != nullptr && slice->job->batch().reads();
@@ -83,7 +115,7 @@ Status Requester::send_requests() {
     load_.add(*slice);
     const bool may_fetch =
         shortcut != nullptr && shortcut->is_fetched_from() && slice->setbacks == 0;
-    requests_.emplace_back(std::move(*slice), may_fetch);
+    requests_.emplace_back(std::move(*slice), may_fetch, shortcut == nullptr);
     if (outcome == Outcome::kSevered) {
       return {Code::kConnection, "the peer closed the connection (did it exit?)"};
     }
@@ -95,29 +127,61 @@ Status Requester::send_requests() {
 Status Requester::receive_answers() {
   // Half a window at most, so that new requests go out before the owner runs dry.
   uint64_t received = 0;
-  while (!requests_.empty() && requests_.front().outgoing.done() && received < kWindowBytes / 2) {
+  while (sent_ > 0 && received < kWindowBytes / 2) {
     Request& request = requests_.front();
     const size_t before = request.incoming.size();
     Status status = request.incoming.receive(socket_.descriptor());
     if (request.incoming.size() < before) stalls_.progress();
     if (!status.ok() || !request.incoming.done()) return status;
 
-    const bool unable = request.answer != Acknowledgement::kDone;
-    if (unable && request.header.verb != Verb::kFetch) {
-      return {Code::kConnection, "the peer broke the protocol: a write's answer is damaged"};
+    if (request.answer != Acknowledgement::kDone && request.header.verb != Verb::kFetch) {
+      return {Code::kConnection, "the peer broke the protocol: an answer is damaged"};
     }
-    if (request.answer == Acknowledgement::kDenied) setup_.shortcut->stop_fetches();
-    Slice slice = std::move(request.slice);
-    requests_.pop_front();
-    received += slice.bytes;
-    load_.remove(slice);
-    if (unable) {
-      setup_.backlog->put_back(std::move(slice), {Code::kAccess, "the peer cannot fetch it"});
-    } else if (slice.job) {
-      setup_.backlog->land(std::move(slice));
-    }
+    if (request.header.verb != Verb::kVouch) received += request.slice.bytes;
+    conclude_oldest();
   }
   return {};
+}
+
+void Requester::conclude_oldest() {
+  const Verb verb = requests_.front().header.verb;
+  const Acknowledgement answer = requests_.front().answer;
+  Slice slice = std::move(requests_.front().slice);
+  requests_.pop_front();
+  --sent_;
+  if (verb != Verb::kVouch) load_.remove(slice);
+  if (!slice.job) return;
+  if (answer == Acknowledgement::kDenied) setup_.shortcut->stop_fetches();
+  if (answer != Acknowledgement::kDone) {
+    setup_.backlog->put_back(std::move(slice), {Code::kAccess, "the peer cannot fetch it"});
+  } else if (verb == Verb::kBorrow && !is_borrowing_for(*slice.job)) {
+    express_->ask_to_vouch(std::move(slice));
+  } else {
+    setup_.backlog->land(std::move(slice));
+  }
+}
+
+// The job cannot end before that later slice is vouched for, which covers all that came before it.
+bool Requester::is_borrowing_for(const Job& job) const {
+  return std::ranges::any_of(requests_, [&](const Request& request) {
+    return request.slice.job.get() == &job && request.header.verb == Verb::kBorrow;
+  });
+}
+
+void Requester::ask_to_vouch(Slice borrowed) {
+  const auto held = make_recycled<std::pair<std::shared_ptr<Requester>, Slice>>(
+      shared_from_this(), std::move(borrowed));
+  const bool posted = lane_.post([held] {
+    auto& [self, slice] = *held;
+    // An `abandon` that ran before this did not find it.
+    if (self->shut_ || self->setup_.backlog->has_failed(*slice.job)) {
+      self->setup_.backlog->drop(std::move(slice));
+    } else {
+      self->requests_.emplace_back(std::move(slice));
+      self->pump();
+    }
+  });
+  if (!posted) setup_.backlog->drop(std::move(held->second));
 }
 
 void Requester::fail(const Status& why) {
@@ -130,6 +194,8 @@ void Requester::shut() {
   if (setup_.shortcut) setup_.shortcut->sever();
   socket_.close();
   stalls_.cancel();
+  shut_ = true;
+  sent_ = 0;
   while (!requests_.empty()) {
     Slice slice = std::move(requests_.front().slice);
     requests_.pop_front();

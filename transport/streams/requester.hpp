@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include <towline/transport/event.hpp>
 #include <towline/transport/stall_watch.hpp>
 #include <towline/transport/streams/request.hpp>
 #include <towline/transport/streams/shortcut.hpp>
@@ -9,8 +10,7 @@
 
 namespace towline::streams {
 
-/// The initiator's end of one stream. Its state belongs to its lane's thread; any thread may call
-/// it.
+/// The initiator's end of one stream. Its state belongs to its lane; any thread may call it.
 class Requester : public std::enable_shared_from_this<Requester> {
  public:
   struct Setup {
@@ -22,9 +22,14 @@ class Requester : public std::enable_shared_from_this<Requester> {
     std::function<void(Status)> on_failure;
   };
 
-  Requester(Loop& lane, Descriptor socket, bool express, Setup setup);
+  /// `express` is the link's express stream, or null if this is that one.
+  Requester(Loop& lane, Descriptor socket, std::shared_ptr<Requester> express, Setup setup);
 
   void wake();
+  /// Does so on this thread, if the lane is free.
+  void wake_here();
+  /// Polls for answers on this thread, until `ended` has or a moment has passed.
+  void attend(const Event& ended);
   void rest() { resting_ = true; }
   /// Lets go of a failed job's memory at once: its slices run to their end on spare buffers.
   /// Those that the owner is to fetch can only be waited for.
@@ -37,22 +42,31 @@ class Requester : public std::enable_shared_from_this<Requester> {
   bool busy() const { return !requests_.empty(); }
   void schedule();
   void pump();
+  bool has_room() const;
   Status send_requests();
   Status receive_answers();
+  void conclude_oldest();
+  bool is_borrowing_for(const Job& job) const;
+  /// On the express stream, where it waits behind no later job's bytes.
+  void ask_to_vouch(Slice borrowed);
   void fail(const Status& why);
   void shut();
 
   Loop& lane_;
   Watch socket_;
   StallWatch stalls_;
-  const bool express_;
+  const std::shared_ptr<Requester> express_;
   const Setup setup_;
   Wakeup wakeup_;
   std::atomic<bool> resting_ = false;
+  /// How many waits are to sleep at once, since polling did not pay the last time.
+  std::atomic<int> waits_to_skip_ = 0;
 
-  /// Unanswered, oldest first. Only the last can be partly sent.
+  /// Unanswered, oldest first, and how many of them have been sent whole.
   std::pmr::deque<Request> requests_{recycler()};
+  size_t sent_ = 0;
   Load load_;
+  bool shut_ = false;
 };
 
 }  // namespace towline::streams

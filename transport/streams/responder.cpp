@@ -1,3 +1,5 @@
+#include <sys/socket.h>
+
 #include <algorithm>
 
 #include <towline/transport/streams/responder.hpp>
@@ -12,24 +14,28 @@ Status refusal(std::string_view what) { return {Code::kAccess, text("this side a
 
 }  // namespace
 
-Responder::Responder(Loop& lane, Descriptor socket, InletSetup setup,
+Responder::Responder(Lane& lane, Descriptor socket, InletSetup setup,
                      std::shared_ptr<Shortcut> shortcut)
     : lane_(lane),
-      socket_(lane, std::move(socket)),
+      socket_(lane.loop, std::move(socket)),
       setup_(std::move(setup)),
       shortcut_(std::move(shortcut)) {
   io_.append(&header_, sizeof header_);
 }
 
 void Responder::start() {
-  lane_.post([self = shared_from_this()] { self->pump(); });
+  lane_.loop.post([self = shared_from_this()] { self->pump(); });
 }
 
 void Responder::close() {
-  lane_.post([self = shared_from_this()] { self->shut(); });
+  lane_.loop.post([self = shared_from_this()] { self->shut(); });
 }
 
 void Responder::shut() {
+  // Otherwise the kernel would go on sending spliced pages, whatever they hold by then.
+  if (const linger abortive{1, 0}; has_spliced_ && socket_.is_open()) {
+    ::setsockopt(socket_.descriptor(), SOL_SOCKET, SO_LINGER, &abortive, sizeof abortive);
+  }
   socket_.close();
   io_.clear();
   loan_ = nullptr;
@@ -38,9 +44,11 @@ void Responder::shut() {
 void Responder::pump() {
   if (!socket_.is_open()) return;
   for (int steps = 0; steps < kStepsPerTurn; ++steps) {
-    const bool sends =
-        step_ == Step::kAcknowledge || (step_ == Step::kData && header_.verb == Verb::kRead);
-    Status status = sends ? io_.send(socket_.descriptor()) : io_.receive(socket_.descriptor());
+    const bool sends = step_ == Step::kAcknowledge || (step_ == Step::kData && reads());
+    Conduit* conduit = header_.verb == Verb::kBorrow && lane_.conduit ? &*lane_.conduit : nullptr;
+    has_spliced_ |= conduit != nullptr;
+    Status status =
+        sends ? io_.send(socket_.descriptor(), conduit) : io_.receive(socket_.descriptor());
     if (status.ok() && !io_.done()) {
       const Task again = [self = shared_from_this()] { self->pump(); };
       sends ? socket_.when_writable(again) : socket_.when_readable(again);
@@ -64,18 +72,19 @@ Status Responder::next_step() {
     const Status listed = list_data();
     return listed.ok() && header_.verb == Verb::kFetch ? fetch() : listed;
   }
-  if (step_ == Step::kData && header_.verb == Verb::kWrite) {
+  if (step_ == Step::kData && !reads()) {
     acknowledge(Acknowledgement::kDone);
   } else {
     io_.append(&header_, sizeof header_);
     step_ = Step::kHeader;
+    if (lane_.express) lane_.loop.expect_more();
   }
   return {};
 }
 
 Status Responder::expect_regions() {
   const bool fetches = header_.verb == Verb::kFetch;
-  if (header_.verb > (shortcut_ ? Verb::kFetch : Verb::kWrite) ||
+  if (header_.verb > Verb::kVouch || (fetches && !shortcut_) ||
       header_.more >= SliceHeader::kMaxRegions ||
       header_.sources > (fetches ? SliceHeader::kMaxRegions : 0)) {
     return refusal("in a way that the protocol does not allow");
@@ -111,9 +120,10 @@ void Responder::acknowledge(Acknowledgement answer) {
 Status Responder::list_data() {
   loan_ = setup_.loans->find(header_.grant);
   if (!loan_) return refusal("for a grant that it does not hold");
-  if (header_.verb != Verb::kRead && !loan_->writable) {
+  if (writes() && !loan_->writable) {
     return refusal("to write to a read-only grant");
   }
+  if (header_.verb == Verb::kVouch) return {};
   Memory::Locator locator(loan_->memory);
   for (const Region& region : std::span(regions_).first(header_.more + 1)) {
     if (!loan_->memory.holds(region)) return refusal("for bytes outside the grant");

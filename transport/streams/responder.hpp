@@ -1,7 +1,7 @@
 #pragma once
 
-#include <towline/transport/loop.hpp>
 #include <towline/transport/streams/io_list.hpp>
+#include <towline/transport/streams/lanes.hpp>
 #include <towline/transport/streams/shortcut.hpp>
 #include <towline/transport/streams/wire.hpp>
 
@@ -12,7 +12,7 @@ namespace towline::streams {
 class Responder : public std::enable_shared_from_this<Responder> {
  public:
   /// `shortcut` is null between hosts.
-  Responder(Loop& lane, Descriptor socket, InletSetup setup, std::shared_ptr<Shortcut> shortcut);
+  Responder(Lane& lane, Descriptor socket, InletSetup setup, std::shared_ptr<Shortcut> shortcut);
 
   void start();
   void close();
@@ -21,6 +21,8 @@ class Responder : public std::enable_shared_from_this<Responder> {
   enum class Step : uint8_t { kHeader, kRegions, kData, kAcknowledge };
 
   void pump();
+  bool reads() const { return header_.verb == Verb::kRead || header_.verb == Verb::kBorrow; }
+  bool writes() const { return header_.verb == Verb::kWrite || header_.verb == Verb::kFetch; }
   /// Sets up the step that follows a finished one.
   Status next_step();
   Status expect_regions();
@@ -29,12 +31,13 @@ class Responder : public std::enable_shared_from_this<Responder> {
   void acknowledge(Acknowledgement answer);
   void shut();
 
-  Loop& lane_;
+  Lane& lane_;
   Watch socket_;
   InletSetup setup_;
   std::shared_ptr<Shortcut> shortcut_;
 
   Step step_ = Step::kHeader;
+  bool has_spliced_ = false;
   IoList io_;
   SliceHeader header_{};
   /// Those of the grant, then a fetch's sources.

@@ -7,6 +7,11 @@
 //   read:   SliceHeader, regions             ->   the regions' bytes
 //   write:  SliceHeader, regions, bytes      ->   kDone, once they are in place
 //   fetch:  SliceHeader, regions, sources    ->   an Acknowledgement
+//   borrow: as a read
+//   vouch:  SliceHeader                      ->   kDone
+//
+// The owner may answer a borrow by splicing its pages into the socket, and cannot take them back.
+// So the bytes count only once it has vouched, after they arrived, that the grant is still lent.
 //
 // A fetch is a write between processes on one host. Its sources are addresses in the initiator,
 // which the owner copies from.
@@ -16,7 +21,7 @@
 
 namespace towline::streams {
 
-enum class Verb : uint16_t { kRead, kWrite, kFetch };
+enum class Verb : uint16_t { kRead, kWrite, kFetch, kBorrow, kVouch };
 
 enum class Acknowledgement : uint8_t {
   kDone = 1,

@@ -15,7 +15,8 @@ class TcpInlet final : public streams::StreamInlet {
 class TcpBackend final : public Backend {
  public:
   explicit TcpBackend(const AgentOptions& options)
-      : patience_(options.peer_timeout), lanes_("towline-tcp", options) {}
+      : patience_(options.peer_timeout),
+        lanes_("towline-tcp", options, streams::Lanes::Sends::kSpliced) {}
 
   std::shared_ptr<Link> connect(const LinkSetup& setup) override {
     setup.exchange({});

@@ -51,7 +51,7 @@ void UcxLink::prepare(Batch& batch) {
   batch.hold = register_local(batch, context_.registrations());
 }
 
-void UcxLink::wake(bool /*lone*/) { wakeup_.request<&UcxLink::pump>(loop_, *this); }
+void UcxLink::wake(Demand /*demand*/) { wakeup_.request<&UcxLink::pump>(loop_, *this); }
 
 bool UcxLink::busy() const { return std::ranges::any_of(endpoints_, &Endpoint::busy); }
 

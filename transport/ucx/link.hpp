@@ -19,7 +19,7 @@ class UcxLink final : public Link, public std::enable_shared_from_this<UcxLink> 
   std::string describe() const override { return context_.describe(); }
   std::any import_keys(std::string_view keys, uint64_t size) override;
   void prepare(Batch& batch) override;
-  void wake(bool lone) override;
+  void wake(Demand demand) override;
   void close() override;
 
  private:

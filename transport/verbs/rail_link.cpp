@@ -75,7 +75,7 @@ void RailLink::prepare(Batch& batch) {
   batch.hold = keys;
 }
 
-void RailLink::wake(bool /*lone*/) { wakeup_.request<&RailLink::pump>(fabric_.loop, *this); }
+void RailLink::wake(Demand /*demand*/) { wakeup_.request<&RailLink::pump>(fabric_.loop, *this); }
 
 void RailLink::pump() {
   ++turn_;
@@ -142,7 +142,7 @@ void RailLink::probe_returned(size_t index) {
   rail.backoff.came_up(Clock::now());
   conclude(index, {});
   if (std::exchange(out_of_reach_, false)) setup_.on_reach({});
-  wake(false);
+  wake(Demand::kAll);
 }
 
 void RailLink::queue_failed(size_t index, const Status& why) {

@@ -30,7 +30,7 @@ class RailLink final : public Link,
   std::string describe() const override;
   std::any import_keys(std::string_view keys, uint64_t size) override;
   void prepare(Batch& batch) override;
-  void wake(bool lone) override;
+  void wake(Demand demand) override;
   void close() override;
 
  private:

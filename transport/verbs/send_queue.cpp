@@ -31,7 +31,8 @@ SendQueue::SendQueue(Loop& loop, std::unique_ptr<QueuePair> pair, BouncePool& po
       pair_(std::move(pair)),
       signal_(loop, pair_->completion_signal()),
       stalls_(loop, setup.patience),
-      window_(kLeastWindow) {}
+      window_(kLeastWindow),
+      max_message_(pair_->device().max_message()) {}
 
 void SendQueue::probe() {
   if (!pair_) return;
@@ -146,29 +147,46 @@ Status SendQueue::post_chains() {
   return {};
 }
 
-bool SendQueue::add_piece(Posting& posting, Chain& chain) {
-  const auto [local, offset] = posting.walker.step();
-  const RemoteKeys::Window remote = posting.remote->at(offset);
-  const uint64_t size = std::min({local.size(), remote.size, pair_->device().max_message()});
-
-  ibv_sge from{};
-  if (is_bounced(posting.walker.span())) {
-    const auto [bytes, key] = ring_.take(size);
-    if (bytes.empty()) return false;
-    if (!posting.reads) std::memcpy(bytes.data(), local.data(), bytes.size());
-    bounced_.push_back({bytes, posting.reads ? local.data() : nullptr});
-    ++chain.bounced;
-    from = segment(bytes.data(), bytes.size(), key);
-  } else {
-    const auto address = reinterpret_cast<uintptr_t>(local.data());
-    const Registration& part = *posting.local->find(address);
-    from = segment(local.data(), std::min(size, part.region.end() - address),
-                   memory_region(part).lkey);
-  }
-  add_request(chain, posting.reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, from, remote);
-  posting.walker.advance(from.length);
-  if (!posting.reads) posting.unflushed = remote;
+bool SendQueue::locate(Posting& posting) {
+  const auto address = reinterpret_cast<uintptr_t>(posting.walker.step().local.data());
+  const Span& span = posting.walker.span();
+  if (is_bounced(span)) return false;
+  const Registration& part = *posting.local->find(address);
+  const uint64_t start = std::max(span.region().start, part.region.start);
+  const uint64_t end = std::min(span.region().end(), part.region.end());
+  posting.here = {posting.walker.offsets().local - (address - start),
+                  {start, end - start, memory_region(part).lkey}};
   return true;
+}
+
+inline bool SendQueue::add_piece(Posting& posting, Chain& chain) {
+  const auto [local, remote, most] = posting.walker.offsets();
+  if (!posting.there.holds(remote)) posting.there = posting.remote->around(remote);
+  RemoteKeys::Window there = posting.there.from(remote);
+  there.size = std::min(there.size, max_message_);
+  if (!posting.here.holds(local) && !locate(posting)) return add_bounced(posting, chain, there);
+  const RemoteKeys::Window here = posting.here.from(local);
+  const auto size = static_cast<uint32_t>(std::min(most, std::min(here.size, there.size)));
+  add_data(posting, chain, {here.address, size, static_cast<uint32_t>(here.key)}, there);
+  return true;
+}
+
+bool SendQueue::add_bounced(Posting& posting, Chain& chain, RemoteKeys::Window remote) {
+  const std::span local = posting.walker.step().local;
+  const auto [bytes, key] = ring_.take(std::min(local.size(), remote.size));
+  if (bytes.empty()) return false;
+  if (!posting.reads) std::memcpy(bytes.data(), local.data(), bytes.size());
+  bounced_.push_back({bytes, posting.reads ? local.data() : nullptr});
+  ++chain.bounced;
+  add_data(posting, chain, segment(bytes.data(), bytes.size(), key), remote);
+  return true;
+}
+
+inline void SendQueue::add_data(Posting& posting, Chain& chain, ibv_sge local,
+                                RemoteKeys::Window remote) {
+  add_request(chain, posting.reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, local, remote);
+  posting.walker.advance(local.length);
+  if (!posting.reads) posting.unflushed = remote;
 }
 
 // A write's completion says that the peer's NIC has the bytes, not that they have crossed its bus.
@@ -184,8 +202,8 @@ bool SendQueue::add_flush(Posting& posting, Chain& chain) {
   return true;
 }
 
-void SendQueue::add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local,
-                            RemoteKeys::Window remote) {
+inline void SendQueue::add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local,
+                                   RemoteKeys::Window remote) {
   const size_t index = chain.requests++;
   segments_[index] = local;
   ibv_send_wr& request = requests_[index];

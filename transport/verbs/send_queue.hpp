@@ -64,6 +64,9 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
     bool reads;
     const RegisteredMemory* local;
     const RemoteKeys* remote;
+    /// Where the last piece lay on each side, and most likely the next does.
+    RemoteKeys::Placed here = {};
+    RemoteKeys::Placed there = {};
     /// The last place written, until it has been read back.
     std::optional<RemoteKeys::Window> unflushed = {};
   };
@@ -89,8 +92,13 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   Status post_chains();
   /// Starts a Posting, if there is room and work.
   Status take_slice();
+  /// Each is false when the bounce ring is full.
   bool add_piece(Posting& posting, Chain& chain);
+  bool add_bounced(Posting& posting, Chain& chain, RemoteKeys::Window remote);
   bool add_flush(Posting& posting, Chain& chain);
+  /// Finds the registration that holds the next piece. False for one that must be bounced.
+  static bool locate(Posting& posting);
+  void add_data(Posting& posting, Chain& chain, ibv_sge local, RemoteKeys::Window remote);
   void add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local, RemoteKeys::Window remote);
   Status post(Chain chain);
   void fail(const Status& why);
@@ -110,6 +118,7 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   size_t requests_out_ = 0;
   Load load_;
   uint64_t window_;
+  const uint64_t max_message_;
   bool has_carried_ = false;
   std::array<ibv_send_wr, kChainPieces + 1> requests_{};
   std::array<ibv_sge, kChainPieces + 1> segments_{};
