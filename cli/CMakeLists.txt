@@ -1,4 +1,4 @@
-add_executable(towline main.cpp commands.cpp)
+add_executable(towline main.cpp bench.cpp commands.cpp)
 target_link_libraries(towline PRIVATE towline::pool CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(towline PRIVATE TOWLINE_VERSION="${PROJECT_VERSION}")
 

@@ -1,9 +1,7 @@
 #include "commands.hpp"
 
-#include <nlohmann/json.hpp>
 #include <sys/resource.h>
 
-#include <csignal>
 #include <filesystem>
 #include <iomanip>
 #include <iostream>
@@ -11,12 +9,12 @@
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
 #include <towline/storage/layout/safetensors.hpp>
-#include <towline/transport/address.hpp>
+
+#include "json.hpp"
+#include "serving.hpp"
 
 namespace towline::cli {
 namespace {
-
-using Json = nlohmann::json;
 
 Json to_json(const VersionInfo& info) {
   return {{"name", info.name},
@@ -25,11 +23,7 @@ Json to_json(const VersionInfo& info) {
           {"nbytes", info.nbytes}};
 }
 
-void print_json(const Json& value) {
-  std::cout << value.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n';
-}
-
-void print_json(const std::vector<VersionInfo>& infos) {
+void print_json_list(const std::vector<VersionInfo>& infos) {
   Json list = Json::array();
   for (const VersionInfo& info : infos) list.push_back(to_json(info));
   print_json(list);
@@ -75,18 +69,10 @@ void serve(const Arguments& arguments) {
         checkpoint.substr(0, equals),
         load_safetensors(expand_home(checkpoint.substr(equals + 1)), Sharing::kShared));
   }
-  sigset_t stops;
-  sigemptyset(&stops);
-  for (const int stop : {SIGINT, SIGTERM}) sigaddset(&stops, stop);
-  ::pthread_sigmask(SIG_BLOCK, &stops, nullptr);
-
-  AgentOptions options = arguments.agent;
-  options.listen = Address::parse(options.listen, kDefaultPoolPort).str();
-  PoolNode node(options, arguments.capacity);
+  const Serving serving(arguments.agent);
+  PoolNode node(serving.options(), arguments.capacity);
   for (auto& [name, tensors] : loaded) node.adopt(name, std::move(tensors));
-  std::cout << "listening on " << node.address() << '\n' << std::flush;
-  int received = 0;
-  ::sigwait(&stops, &received);
+  serving.until_stopped(node.address());
 }
 
 void push(const Arguments& arguments) {
@@ -107,7 +93,7 @@ void pull(const Arguments& arguments) {
 void list(const Arguments& arguments) {
   const std::vector<VersionInfo> infos = Pool(arguments.pool, arguments.agent).list();
   if (arguments.json) {
-    print_json(infos);
+    print_json_list(infos);
     return;
   }
   size_t width = 4;
@@ -127,7 +113,7 @@ void remove(const Arguments& arguments) {
   const std::vector<VersionInfo> infos =
       Pool(arguments.pool, arguments.agent).remove(arguments.name, arguments.version);
   if (arguments.json) {
-    print_json(infos);
+    print_json_list(infos);
     return;
   }
   for (const VersionInfo& info : infos) std::cout << "removed " << summary(info) << '\n';

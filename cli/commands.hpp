@@ -18,6 +18,8 @@ struct Arguments {
   std::optional<uint64_t> version;
   std::optional<uint64_t> capacity;
   std::optional<uint64_t> max_shard_size;
+  std::optional<std::string> peer;
+  std::optional<uint64_t> size;
   bool json = false;
 };
 
@@ -26,5 +28,6 @@ void push(const Arguments& arguments);
 void pull(const Arguments& arguments);
 void list(const Arguments& arguments);
 void remove(const Arguments& arguments);
+void bench(const Arguments& arguments);
 
 }  // namespace towline::cli

@@ -45,6 +45,16 @@ class CommandLine {
     command = add_client("rm", "Remove a name, or one version of it", remove);
     add_name(*command);
     add_version(*command, "The version; by default all");
+
+    command = add("bench", "Measure the path between two hosts: listen on one, dial from the other",
+                  bench);
+    CLI::Option* peer = command->add_option("address", arguments_.peer,
+                                            "The HOST:PORT to dial; with none, it listens");
+    add_size(*command, "--size", arguments_.size, "What the listener offers; by default 256 MiB");
+    command->add_flag("--json", arguments_.json, "Print JSON")->needs(peer);
+    add_agent_options(*command, true);
+    for (const char* flag : {"--size", "--listen", "--advertise"})
+      peer->excludes(command->get_option(flag));
   }
 
   int run(int count, char** words) {

@@ -36,10 +36,10 @@ def over_tcp(monkeypatch):
 
 
 class Node:
-    """A `towline serve` process."""
+    """A `towline` process that listens."""
 
-    def __init__(self, *arguments, listen="127.0.0.1:0"):
-        command = [COMMAND, "serve", *arguments, "--listen", listen]
+    def __init__(self, *arguments, listen="127.0.0.1:0", verb="serve"):
+        command = [COMMAND, verb, *arguments, "--listen", listen]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         ready = self.process.stdout.readline()
         assert ready.startswith("listening on ")

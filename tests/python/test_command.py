@@ -6,6 +6,8 @@ import safetensors.torch as reference
 import torch
 from tensors import assert_same
 
+import towline
+
 
 @pytest.fixture
 def checkpoint(tmp_path):
@@ -71,3 +73,27 @@ def test_each_failure_is_one_line_with_its_cause(start_node, command, checkpoint
 def test_usage(command):
     assert command().returncode == command("pull", "m").returncode == 2
     assert "--backend" in command("pull", "--help").stdout
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_bench_measures_the_path_to_a_listener(start_node, command, backend):
+    listener = start_node("--size", "8MiB", verb="bench")
+    report = json.loads(command("bench", listener.address, "--backend", backend, "--json").stdout)
+    assert report["backend"] == backend
+    sizes = {name: result["bytes"] for name, result in report["results"].items()}
+    assert sizes == {"read": 8 << 20, "write": 8 << 20, "pages": 2 << 20, "ping": 4096}
+    assert all(0 < r["least"] <= r["seconds"] <= r["most"] for r in report["results"].values())
+    assert f"over {backend}, " in command("bench", listener.address, "--backend", backend).stdout
+
+
+def test_bench_says_what_is_wrong(node, command):
+    assert "but not a `towline bench`" in command("bench", node.address).stderr
+    assert "at least 1 MiB" in command("bench", "--size", "5").stderr
+    assert "excludes" in command("bench", node.address, "--size", "8MiB").stderr
+
+    with towline.Agent() as impostor:
+        impostor.expose("towline.bench.rows", torch.tensor([256], dtype=torch.uint64))
+        impostor.expose("towline.bench.source", torch.zeros(256, 512, dtype=torch.uint64))
+        result = command("bench", impostor.address)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "wrong bytes" in result.stderr
