@@ -1,107 +1,69 @@
-"""The libraries under test, each called from Python as its users would call it."""
+"""The libraries under test, and the settings that each is tried with."""
 
-import os
-import threading
 from collections.abc import Callable
-from datetime import timedelta
-from typing import Any, Protocol
+from functools import partial
+from typing import Protocol
 
-import torch
-import torch.distributed as dist
+from peers import Gloo, Mooncake, Nixl
 from workloads import Tensors, Workload
 
 import towline
 
 
 class Contender(Protocol):
-    def serve(self, work: Workload, tensors: Tensors, rendezvous: str) -> str:
+    """One library, called from Python as its users would call it."""
+
+    def serve(self, work: Workload, tensors: Tensors, rendezvous: str) -> object:
         """In the owner: offers `tensors` from now on, and returns what `connect` needs."""
 
-    def connect(self, work: Workload, address: str) -> Callable[[Tensors], None]:
+    def connect(self, work: Workload, address: object, into: Tensors) -> Callable[[], None]:
         """In the reader: returns the function that builds one request and waits for it."""
 
 
 class Towline:
     """Default settings, and every promise in force."""
 
-    def serve(self, work: Workload, tensors: Tensors, rendezvous: str) -> str:
-        self.agent = towline.Agent(backend="tcp")
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+
+    def serve(self, work: Workload, tensors: Tensors, rendezvous: str) -> object:
+        self.agent = towline.Agent(backend=self.backend)
         self.agent.expose("w", tensors)
         return self.agent.address
 
-    def connect(self, work: Workload, address: str) -> Callable[[Tensors], None]:
-        peer = towline.Agent(backend="tcp").connect(address)
+    def connect(self, work: Workload, address: object, into: Tensors) -> Callable[[], None]:
+        peer = towline.Agent(backend=self.backend).connect(str(address))
         remote, local = work.remote_rows, work.local_rows
-        return lambda into: peer.read("w", into, remote_rows=remote, local_rows=local).wait()
+        return lambda: peer.read("w", into, remote_rows=remote, local_rows=local).wait()
 
 
-class Gloo:
-    """A request, then a send and a receive for each tensor; pages go through a staging tensor.
+Variants = dict[str, Callable[[], Contender]]
 
-    With `overlap`, all sends and receives are posted before any is awaited. Staging is reused.
-    """
+GLOO: Variants = {"in turn": partial(Gloo, False), "overlapped": partial(Gloo, True)}
 
-    def __init__(self, overlap: bool) -> None:
-        self.overlap = overlap
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-
-    def serve(self, work: Workload, tensors: Tensors, rendezvous: str) -> str:
-        def answer() -> None:
-            group = self.join(rendezvous, 0)
-            request, staging = self.scratch(work)
-            while True:
-                group.recv([request], 1, 0).wait()
-                if work.remote_rows is None:
-                    self.each(group.send, tensors, 1)
-                else:
-                    group.recv([rows := torch.empty_like(work.remote_rows)], 1, 0).wait()
-                    torch.index_select(tensors["cache"], 0, rows, out=staging)
-                    group.send([staging], 1, 0).wait()
-
-        threading.Thread(target=answer, daemon=True).start()
-        return rendezvous
-
-    def connect(self, work: Workload, address: str) -> Callable[[Tensors], None]:
-        group = self.join(address, 1)
-        request, staging = self.scratch(work)
-
-        def read(into: Tensors) -> None:
-            group.send([request], 0, 0).wait()
-            if work.local_rows is None:
-                self.each(group.recv, into, 0)
-            else:
-                group.send([work.remote_rows], 0, 0).wait()
-                group.recv([staging], 0, 0).wait()
-                into["cache"].index_copy_(0, work.local_rows, staging)
-
-        return read
-
-    @staticmethod
-    def join(rendezvous: str, rank: int) -> Any:
-        """The group itself, which spares each call the checks of `dist.send` and `dist.recv`."""
-        dist.init_process_group(
-            "gloo",
-            init_method=f"file://{rendezvous}",
-            rank=rank,
-            world_size=2,
-            timeout=timedelta(hours=1),
-        )
-        return dist.group.WORLD
-
-    @staticmethod
-    def scratch(work: Workload) -> tuple[torch.Tensor, torch.Tensor]:
-        if work.remote_rows is None:
-            return torch.zeros(1), torch.empty(0)
-        return torch.zeros(1), torch.zeros(len(work.remote_rows), work.shapes["cache"][1])
-
-    def each(self, post: Callable[..., Any], tensors: Tensors, peer: int) -> None:
-        posted = (post([tensor], peer, 0) for tensor in tensors.values())
-        for pending in list(posted) if self.overlap else posted:
-            pending.wait()
-
-
-# A library's figure is that of its fastest variant.
-CONTENDERS: dict[str, dict[str, Callable[[], Contender]]] = {
-    "towline": {"tcp": Towline},
-    "gloo": {"in turn": lambda: Gloo(False), "overlapped": lambda: Gloo(True)},
+# By path and name. Each takes part with its fastest variant.
+CONTENDERS: dict[str, dict[str, Variants]] = {
+    "tcp": {
+        "Towline": {"tcp": partial(Towline, "tcp")},
+        "NIXL": {
+            "8k segments": partial(Nixl, UCX_TLS="tcp"),
+            "256k segments": partial(
+                Nixl, UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256k", UCX_TCP_RX_SEG_SIZE="256k"
+            ),
+        },
+        "Mooncake": {"pooled": Mooncake},
+        "Gloo": GLOO,
+    },
+    "host": {
+        "Towline": {"shm": partial(Towline, "shm")},
+        "Towline, shared": {"shm": partial(Towline, "shm")},
+        "NIXL": {
+            "default": Nixl,
+            "64k segments": partial(Nixl, UCX_MM_ERROR_HANDLING="y", UCX_MM_SEG_SIZE="64k"),
+        },
+        "Gloo": GLOO,
+    },
 }
+
+# Its owner's tensors are in a shared arena. Every other's are on the heap.
+SHARED = "Towline, shared"

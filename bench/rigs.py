@@ -4,6 +4,9 @@ import array
 import contextlib
 import functools
 import multiprocessing
+import os
+import re
+import signal
 import subprocess
 import tempfile
 import time
@@ -12,17 +15,30 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from contenders import CONTENDERS
-from workloads import WORKLOADS, Workload
+from contenders import CONTENDERS, SHARED
+from workloads import Workload
+
+import towline
 
 IDLE_SECONDS = 3
-# Bare methods, and the threads or streams that each is tried with.
+PATIENCE_SECONDS = 120
+# By path: the bare limits, and the methods that each is tried with.
 LIMITS = {
-    "bare sockets": [("writev", 1), ("writev", 2), ("vmsplice", 1), ("vmsplice", 2)],
-    "process_vm_readv": [("process_vm_readv", 1), ("process_vm_readv", 2)],
-    "memcpy": [("memcpy", 1), ("memcpy", 2)],
+    "tcp": {"bare sockets": ["writev", "vmsplice"]},
+    "host": {"process_vm_readv": ["process_vm_readv"], "memcpy": ["memcpy"]},
 }
+
+
+class ContenderError(Exception):
+    """It could not start, failed, hung or moved wrong bytes."""
+
+
+class Entry(NamedTuple):
+    """A key into CONTENDERS."""
+
+    path: str
+    name: str
+    variant: str
 
 
 class Sample(NamedTuple):
@@ -37,115 +53,159 @@ Sampler = Callable[[], Sample]
 class Side:
     """One process's part: the owner's or the reader's. Its methods are called through a pipe."""
 
-    def __init__(self, library: str, variant: str, workload: str) -> None:
-        self.contender = CONTENDERS[library][variant]()
-        self.work = WORKLOADS[workload]()
-
-    def prepare(self, owner: bool) -> None:
+    def prepare(self, entry: Entry, make_work: Callable[[], Workload], owner: bool) -> None:
+        self.contender = CONTENDERS[entry.path][entry.name][entry.variant]()
+        self.work = make_work()
         self.tensors = self.work.contents() if owner else self.work.buffers()
-        self.expected = {} if owner else self.work.expected()
+        if owner and entry.name == SHARED:
+            self.tensors = towline.Arena.pack(self.tensors, shared=True)
 
-    def serve(self, rendezvous: str) -> tuple[str, float]:
+    def serve(self, rendezvous: str) -> tuple[object, float]:
         start = time.perf_counter()
-        return self.contender.serve(
-            self.work, self.tensors, rendezvous
-        ), time.perf_counter() - start
+        address = self.contender.serve(self.work, self.tensors, rendezvous)
+        return address, time.perf_counter() - start
 
-    def connect(self, address: str) -> float:
+    def connect(self, address: object) -> float:
         start = time.perf_counter()
-        self.read_once = self.contender.connect(self.work, address)
+        self.read_once = self.contender.connect(self.work, address, self.tensors)
         return time.perf_counter() - start
 
     def read(self) -> float:
         start = time.perf_counter()
         for _ in range(self.work.repeats):
-            self.read_once(self.tensors)
+            self.read_once()
         return time.perf_counter() - start
 
     def check_and_zero(self) -> None:
-        for name, tensor in self.tensors.items():
-            if not torch.equal(tensor.view(torch.int32), self.expected[name].view(torch.int32)):
-                raise AssertionError(f"wrong bytes in {name}")
-            tensor.zero_()
+        """Reads that were timed together hide each other's faults, so as many again go singly."""
+        self.work.check_and_zero(self.tensors)
+        for _ in range(self.work.repeats - 1):
+            self.read_once()
+            self.work.check_and_zero(self.tensors)
 
     def cpu(self) -> float:
         return time.process_time()
 
+    def memory(self, reset_peak: bool) -> int:
+        """The most that has been resident, in bytes."""
+        if reset_peak:
+            Path("/proc/self/clear_refs").write_text("5")
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-def obey(pipe: Connection, *identity: str) -> None:
-    side = Side(*identity)
+
+def obey(pipe: Connection) -> None:
+    os.dup2(2, 1)  # Whatever a library prints stays out of the table.
+    side = Side()
     while True:
         method, arguments = pipe.recv()
-        pipe.send(getattr(side, method)(*arguments))
+        try:
+            pipe.send(getattr(side, method)(*arguments))
+        except Exception as error:
+            pipe.send(ContenderError(f"{type(error).__name__}: {error}"))
 
 
-@contextlib.contextmanager
-def start_side(*identity: str) -> Iterator[Callable[..., Any]]:
-    # A fork server has PyTorch imported, but has never used it or any contender.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rigs"])
-    ours, theirs = context.Pipe()
-    process = context.Process(target=obey, args=(theirs, *identity), daemon=True)
-    process.start()
-    theirs.close()
+class Remote(contextlib.AbstractContextManager["Remote"]):
+    """A Side in a process of its own."""
 
-    def call(method: str, *arguments: object) -> Any:
-        ours.send((method, arguments))
-        return ours.recv()
+    def __init__(self) -> None:
+        # A fork server has PyTorch imported, but has never used it or any contender.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["rigs"])
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=obey, args=(theirs,), daemon=True)
+        self.process.start()
+        theirs.close()
 
-    try:
-        yield call
-    finally:
-        process.kill()
-        process.join()
+    def start(self, method: str, *arguments: object) -> None:
+        self.pipe.send((method, arguments))
+
+    def result(self) -> Any:
+        try:
+            if not self.pipe.poll(PATIENCE_SECONDS):
+                raise ContenderError(f"it gave no answer within {PATIENCE_SECONDS} s")
+            answer = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            raise ContenderError("its process died") from None
+        if isinstance(answer, ContenderError):
+            raise answer
+        return answer
+
+    def __call__(self, method: str, *arguments: object) -> Any:
+        self.start(method, *arguments)
+        return self.result()
+
+    def signal(self, number: int) -> None:
+        if self.process.pid is not None and self.process.is_alive():
+            os.kill(self.process.pid, number)
+
+    def __exit__(self, *exception: object) -> None:
+        self.process.kill()
+        self.process.join()
 
 
 class Pair(contextlib.ExitStack):
-    """An owner and a reader that use one contender."""
+    """An owner and a reader that use one contender.
 
-    def __init__(self, library: str, variant: str, workload: str) -> None:
+    Between samples both are stopped, since some libraries spin while they are idle.
+    """
+
+    def __init__(self, entry: Entry, make_work: Callable[[], Workload]) -> None:
         super().__init__()
-        self.repeats = WORKLOADS[workload]().repeats
-        self.folder = self.enter_context(tempfile.TemporaryDirectory())
-        # Ended in reverse, so Gloo's owner never sees its reader go.
-        self.reader = self.enter_context(start_side(library, variant, workload))
-        self.owner = self.enter_context(start_side(library, variant, workload))
-        self.owner("prepare", True)
-        self.reader("prepare", False)
+        self.repeats = make_work().repeats
         self.connected = False
+        with contextlib.ExitStack() as stack:
+            self.folder = stack.enter_context(tempfile.TemporaryDirectory())
+            # Ended in reverse, so Gloo's owner never sees its reader go.
+            self.reader = stack.enter_context(Remote())
+            self.owner = stack.enter_context(Remote())
+            self.owner.start("prepare", entry, make_work, True)
+            self.reader("prepare", entry, make_work, False)
+            self.owner.result()
+            self.push(stack.pop_all())
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        for side in (self.owner, self.reader):
+            side.signal(signal.SIGCONT)
+        try:
+            time.sleep(0.05)  # Lets the threads that have just woken go back to sleep.
+            yield
+        finally:
+            for side in (self.owner, self.reader):
+                side.signal(signal.SIGSTOP)
 
     def cpu(self) -> float:
         return float(self.owner("cpu") + self.reader("cpu"))
 
     def sample(self) -> Sample:
         """The first also counts setting up and connecting."""
-        time.sleep(0.05)  # Lets the threads that zeroed the buffers go to sleep.
-        cpu, seconds = self.cpu(), 0.0
-        if not self.connected:
-            address, seconds = self.owner("serve", f"{self.folder}/rendezvous")
-            seconds += self.reader("connect", address)
-            self.connected = True
-        seconds += self.reader("read")
-        cpu = self.cpu() - cpu
-        self.reader("check_and_zero")
+        with self.running():
+            cpu, seconds = self.cpu(), 0.0
+            if not self.connected:
+                address, seconds = self.owner("serve", f"{self.folder}/rendezvous")
+                seconds += self.reader("connect", address)
+                self.connected = True
+            seconds += self.reader("read")
+            cpu = self.cpu() - cpu
+            self.reader("check_and_zero")
         return Sample(seconds / self.repeats, cpu / self.repeats)
 
     def idle_share(self) -> float:
         """The share of one core that both processes take, connected and with nothing to do."""
-        time.sleep(0.5)
-        before = self.cpu()
-        time.sleep(IDLE_SECONDS)
-        return (self.cpu() - before) / IDLE_SECONDS
+        with self.running():
+            before = self.cpu()
+            time.sleep(IDLE_SECONDS)
+            return (self.cpu() - before) / IDLE_SECONDS
 
 
-def cold_sample(library: str, variant: str, workload: str) -> Sample:
-    with Pair(library, variant, workload) as pair:
+def cold_sample(entry: Entry, make_work: Callable[[], Workload]) -> Sample:
+    with Pair(entry, make_work) as pair:
         return pair.sample()
 
 
 @contextlib.contextmanager
-def bare_limits(program: Path, work: Workload) -> Iterator[dict[tuple[str, str], Sampler]]:
-    """A sampler for each bare method, by kind and variant."""
+def bare_limits(program: Path, path: str, work: Workload) -> Iterator[dict[Entry, Sampler]]:
+    """A sampler for each bare method, on one thread or stream and on two."""
     with tempfile.NamedTemporaryFile() as pieces:
         pieces.write(array.array("Q", (n for piece in work.pieces() for n in piece)))
         pieces.flush()
@@ -158,9 +218,10 @@ def bare_limits(program: Path, work: Workload) -> Iterator[dict[tuple[str, str],
                 print(method, lanes, work.repeats, file=limits.stdin, flush=True)
                 return Sample(*map(float, limits.stdout.readline().split()))
 
+            sample("memcpy", 1)  # It has to fill its memory before anything else is timed.
             yield {
-                (kind, f"{method} x{lanes}"): functools.partial(sample, method, lanes)
-                for kind, variants in LIMITS.items()
-                for method, lanes in variants
-                if lanes == 1 or work.repeats == 1
+                Entry(path, name, f"{method} x{lanes}"): functools.partial(sample, method, lanes)
+                for name, methods in LIMITS[path].items()
+                for method in methods
+                for lanes in ([1, 2] if work.repeats == 1 else [1])
             }

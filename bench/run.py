@@ -1,93 +1,138 @@
-"""Measures Towline beside Gloo and the bare limits, over loopback, interleaved in one run."""
+"""Measures Towline beside NIXL, Mooncake, Gloo and the bare limits, interleaved in one run."""
 
 import argparse
 import contextlib
 import functools
 import json
-import os
-import secrets
 import statistics
+import sys
 from pathlib import Path
-from typing import Any
 
+import report
+import setting
 from contenders import CONTENDERS
-from rigs import Pair, Sample, Sampler, bare_limits, cold_sample
+from report import Figure, Heat
+from rigs import ContenderError, Entry, Pair, Sample, Sampler, bare_limits, cold_sample
 from workloads import WORKLOADS
 
-Row = dict[str, Any]
+# Samples of each variant, the first to warm up, before the fastest is chosen.
+TRIALS = 4
 
 
-def summarise(variant: str, samples: list[Sample], nbytes: int) -> Row:
+def fastest_variant(
+    heat: Heat, name: str, stack: contextlib.ExitStack
+) -> tuple[Entry, Sampler, Pair | None]:
+    """Tries a contender's variants one at a time, since together they would not fit in memory."""
+    path, make_work = heat.path, WORKLOADS[heat.workload]
+    tried: list[tuple[float, Entry, Sampler, Pair | None]] = []
+    failure = ContenderError()
+    for variant in CONTENDERS[path][name]:
+        entry, pair = Entry(path, name, variant), None
+        try:
+            take: Sampler = functools.partial(cold_sample, entry, make_work)
+            if not make_work().cold:
+                pair = stack.enter_context(Pair(entry, make_work))
+                take = pair.sample
+            trials = TRIALS if len(CONTENDERS[path][name]) > 1 else 1
+            tried.append((min(take().seconds for _ in range(trials)), entry, take, pair))
+        except ContenderError as error:
+            failure = error
+            heat.missing[f"{name} ({variant})"] = str(error)
+            if pair:
+                pair.close()
+    if not tried:
+        raise failure
+    best, *others = sorted(tried, key=lambda trial: trial[0])
+    for *_, pair in others:
+        if pair:
+            pair.close()
+    return best[1:]
+
+
+def summarise(variant: str, samples: list[Sample], nbytes: int) -> Figure:
     seconds = [sample.seconds for sample in samples]
-    return {
-        "variant": variant,
-        "median": statistics.median(seconds),
-        "least": min(seconds),
-        "most": max(seconds),
-        "cpu_seconds_per_gb": statistics.median(s.cpu_seconds for s in samples) / nbytes * 1e9,
-    }
+    cpu = statistics.median(sample.cpu_seconds for sample in samples)
+    return Figure(
+        variant, statistics.median(seconds), min(seconds), max(seconds), cpu / nbytes * 1e9
+    )
 
 
-def measure(workload: str, limits: Path, count: int) -> dict[str, Row]:
-    """Each contender's fastest variant."""
+def measure(path: str, workload: str, limits: Path, count: int, absent: dict[str, str]) -> Heat:
     work = WORKLOADS[workload]()
-    names = [(library, variant) for library, variants in CONTENDERS.items() for variant in variants]
+    heat = Heat(path, workload, {}, {n: why for n, why in absent.items() if n in CONTENDERS[path]})
+
+    def withdraw(name: str, error: ContenderError) -> None:
+        if name.startswith("Towline"):
+            raise error
+        heat.missing[name] = str(error)
+
     with contextlib.ExitStack() as stack:
-        samplers: dict[tuple[str, str], Sampler] = {}
-        pairs = {}
-        for name in names:
-            if work.cold:
-                samplers[name] = functools.partial(cold_sample, *name, workload)
-            else:
-                pairs[name] = stack.enter_context(Pair(*name, workload))
-                samplers[name] = pairs[name].sample
-        samplers |= stack.enter_context(bare_limits(limits, work))
+        samplers, pairs = {}, {}
+        for name in [name for name in CONTENDERS[path] if name not in absent]:
+            try:
+                entry, take, pairs[name] = fastest_variant(heat, name, stack)
+                samplers[entry] = take
+            except ContenderError as error:
+                withdraw(name, error)
+        samplers |= stack.enter_context(bare_limits(limits, path, work))
 
-        # The first round warms up. Each round takes one sample of everything.
-        rounds = [{name: take() for name, take in samplers.items()} for _ in range(count + 1)][1:]
+        samples: dict[Entry, list[Sample]] = {entry: [] for entry in samplers}
+        for _ in range(count):
+            for entry in list(samples):
+                try:
+                    samples[entry].append(samplers[entry]())
+                except ContenderError as error:
+                    withdraw(entry.name, error)
+                    del samples[entry]
+
         nbytes = sum(size for _, _, size in work.pieces())
-        best: dict[str, Row] = {}
-        for name in samplers:
-            row = summarise(name[1], [taken[name] for taken in rounds], nbytes)
-            if workload == "ping" and name in pairs:
-                row["idle_share"] = pairs[name].idle_share()
-            best[name[0]] = min(row, best.get(name[0], row), key=lambda r: r["median"])
-    return best
+        for entry, taken in samples.items():
+            figure = summarise(entry.variant, taken, nbytes)
+            if workload == "ping" and (pair := pairs.get(entry.name)):
+                figure.idle_share = pair.idle_share()
+            if figure.median <= heat.figures.get(entry.name, figure).median:
+                heat.figures[entry.name] = figure
+    return heat
 
 
-def print_rows(workload: str, rows: dict[str, Row]) -> None:
-    ours = rows["towline"]["median"]
-    scale, unit = (1e6, "us") if workload == "ping" else (1e3, "ms")
-    for name, row in rows.items():
-        spread = f"({row['least'] * scale:.1f}-{row['most'] * scale:.1f})"
-        idle = f"; idle {row['idle_share']:.2%} of a core" if "idle_share" in row else ""
-        print(
-            f"{workload:9} {name:17} {row['median'] * scale:7.1f} {unit} {spread:17}"
-            f"{row['median'] / ours:7.2f} {row['cpu_seconds_per_gb']:9.2f}  {row['variant']}{idle}",
-            flush=True,
-        )
-
-
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--path", choices=list(CONTENDERS), help="only loopback TCP, or one host")
     parser.add_argument("--samples", type=int, default=7, help="for each contender (default 7)")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    parser.add_argument("--limits", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--no-peers", action="store_true", help="only Towline and the limits")
+    parser.add_argument("--output", type=Path, help="the folder for results (default build/bench)")
+    parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()!r} ({', '.join(WORKLOADS)})")
     if arguments.samples < 1:
         parser.error("--samples must be at least 1")
-    os.environ["TOWLINE_TOKEN"] = secrets.token_hex()
+    return arguments
 
-    print(f"{'workload':9} {'contender':17} {'median':>10} {'(range)':17}x ours  CPU s/GB  variant")
-    results = {}
-    for workload in arguments.workloads or WORKLOADS:
-        results[workload] = measure(workload, arguments.limits, arguments.samples)
-        print_rows(workload, results[workload])
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.no_peers:
+        absent = dict.fromkeys([*setting.PACKAGES, "Gloo"], "left out by --no-peers")
+    else:
+        absent = setting.prepare(arguments.build / "peers")
+    output = arguments.output or arguments.build / "bench"
+    output.mkdir(parents=True, exist_ok=True)
+
+    heats = []
+    for path in [arguments.path] if arguments.path else CONTENDERS:
+        for workload in arguments.workloads or WORKLOADS:
+            if path == "tcp" or workload != "cold":
+                limits = arguments.build / "dev/bin/limits"
+                heats.append(measure(path, workload, limits, arguments.samples, absent))
+                print(report.progress(heats[-1]), file=sys.stderr, flush=True)
+
+    machine = setting.describe()
+    (output / "results.json").write_text(json.dumps(report.to_json(machine, heats), indent=2))
+    (output / "results.md").write_text(table := report.table(machine, heats))
+    report.plot(heats, output / "results.svg")
+    print(table, f"Wrote results.json, results.md and results.svg in {output}", sep="\n")
 
 
 if __name__ == "__main__":

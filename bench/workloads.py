@@ -1,15 +1,19 @@
-"""What is moved. Both processes build the same workload from its name."""
+"""What is moved. Both processes build the same workload from one function."""
 
 import itertools
+import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 
 KIB = 2**10
 MIB = 2**20
-Tensors = dict[str, torch.Tensor]
+STEPS = np.arange(64 * KIB, dtype=np.int32)
+Tensors = Mapping[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -24,34 +28,47 @@ class Workload:
     # Reads in one sample, for work that is too short to time alone.
     repeats: int = 1
 
-    def contents(self) -> Tensors:
-        """The owner's tensors. No value is zero, and none occurs twice."""
-        tensors, start = {}, 1
+    def starts(self) -> Iterator[tuple[str, int, int]]:
+        """Each tensor's name, first value and number of values. None is zero or occurs twice."""
+        start = 1
         for name, shape in self.shapes.items():
-            end = start + torch.Size(shape).numel()
-            tensors[name] = (
-                torch.arange(start, end, dtype=torch.int32).view(shape).view(torch.float32)
-            )
-            start = end
-        return tensors
+            yield name, start, (count := math.prod(shape))
+            start += count
+
+    def contents(self) -> Tensors:
+        """The owner's tensors."""
+        return {
+            name: torch.arange(start, start + count, dtype=torch.int32)
+            .view(self.shapes[name])
+            .view(torch.float32)
+            for name, start, count in self.starts()
+        }
 
     def buffers(self) -> Tensors:
         return {name: torch.zeros(shape) for name, shape in self.shapes.items()}
 
-    def expected(self) -> Tensors:
-        """What the reader's buffers must hold afterwards."""
-        contents = self.contents()
-        if self.remote_rows is None or self.local_rows is None:
-            return contents
-        return {
-            name: torch.zeros_like(cache).index_copy_(0, self.local_rows, cache[self.remote_rows])
-            for name, cache in contents.items()
-        }
+    def check_and_zero(self, buffers: Tensors) -> None:
+        """Raises unless a read has filled `buffers` and touched nothing else."""
+        for name, start, count in self.starts():
+            values = buffers[name].numpy().view(np.int32)
+            if self.remote_rows is None or self.local_rows is None:
+                values = values.reshape(-1)
+                for at in range(0, count, len(STEPS)):
+                    part = values[at : at + len(STEPS)]
+                    part -= STEPS[: len(part)]
+                    part -= start + at
+            else:
+                width = values.shape[1]
+                firsts = start + width * self.remote_rows.int().numpy()
+                values[self.local_rows.numpy()] -= firsts[:, None] + STEPS[:width]
+            # Taking away the right values is also what zeroes them.
+            if values.any():
+                raise AssertionError(f"wrong bytes in {name}")
 
     def pieces(self) -> list[tuple[int, int, int]]:
         """(source offset, target offset, size) in bytes, with the tensors end to end."""
         if self.remote_rows is None or self.local_rows is None:
-            sizes = [4 * torch.Size(shape).numel() for shape in self.shapes.values()]
+            sizes = [4 * math.prod(shape) for shape in self.shapes.values()]
             starts = itertools.accumulate(sizes, initial=0)
             return [(start, start, size) for start, size in zip(starts, sizes, strict=False)]
         [(_, width)] = self.shapes.values()
@@ -74,27 +91,31 @@ def gpt2_shapes() -> dict[str, tuple[int, ...]]:
     return shapes | {f"{norm}.{part}": (width,) for norm in norms for part in ("weight", "bias")}
 
 
-def pages(size: int) -> Workload:
-    """128 MiB of a 512 MiB cache, scattered on both sides."""
+def pages(size: int, wanted: int) -> Workload:
+    """Some pages of a 512 MiB cache, scattered on both sides."""
     count = 512 * MIB // size
     generator = torch.Generator().manual_seed(size)
-    remote, local = (torch.randperm(count, generator=generator)[: count // 4] for _ in range(2))
+    remote, local = (torch.randperm(count, generator=generator)[:wanted] for _ in range(2))
     return Workload({"cache": (count, size // 4)}, remote, local)
 
 
-def many() -> Workload:
-    """40,000 named tensors of 1 to 64 KiB."""
+def many(count: int, largest: int) -> Workload:
+    """Named tensors of 1 to 64 sixty-fourths of `largest` bytes."""
     size = random.Random(0).randint
-    names = (f"layers.{i // 800}.experts.{i % 800}.weight" for i in range(40_000))
-    return Workload({name: (size(1, 64) * KIB // 4,) for name in names})
+    names = (f"layers.{i // 800}.experts.{i % 800}.weight" for i in range(count))
+    return Workload({name: (size(1, 64) * largest // 256,) for name in names})
+
+
+def single(size: int, repeats: int = 1) -> Workload:
+    return Workload({"w": (size // 4,)}, repeats=repeats)
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    "bulk": lambda: Workload({"w": (512 * MIB // 4,)}),
-    "model": lambda: Workload(gpt2_shapes()),
-    "cold": lambda: Workload(gpt2_shapes(), cold=True),
-    "pages16k": lambda: pages(16 * KIB),
-    "pages4k": lambda: pages(4 * KIB),
-    "many": many,
-    "ping": lambda: Workload({"w": (KIB,)}, repeats=2000),
+    "bulk": partial(single, 512 * MIB),
+    "model": partial(Workload, gpt2_shapes()),
+    "cold": partial(Workload, gpt2_shapes(), cold=True),
+    "pages16k": partial(pages, 16 * KIB, 8192),
+    "pages4k": partial(pages, 4 * KIB, 32_768),
+    "many": partial(many, 40_000, 64 * KIB),
+    "ping": partial(single, 4 * KIB, repeats=2000),
 }

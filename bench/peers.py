@@ -1,0 +1,177 @@
+"""Other libraries, tuned. Each imports its package only in the processes that measure it."""
+
+import importlib
+import os
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from workloads import Tensors, Workload
+
+
+def regions(tensors: Tensors) -> Any:
+    """A row of address, size and device for each tensor."""
+    return np.array([(t.data_ptr(), t.nbytes, 0) for t in tensors.values()], dtype=np.uint64)
+
+
+def blocks(work: Workload, tensors: Tensors) -> Any:
+    """The same for each thing that a request can name: a tensor, or a page of the cache."""
+    if work.remote_rows is None:
+        return regions(tensors)
+    cache = tensors["cache"]
+    table = np.zeros((len(cache), 3), dtype=np.uint64)
+    table[:, 1] = cache[0].nbytes
+    table[:, 0] = cache.data_ptr() + np.arange(len(cache), dtype=np.uint64) * table[:, 1]
+    return table
+
+
+def picks(work: Workload) -> tuple[Any, Any]:
+    """Which of the remote blocks go to which of the local ones."""
+    if work.remote_rows is None or work.local_rows is None:
+        return (np.arange(len(work.shapes), dtype=np.int32),) * 2
+    return work.remote_rows.int().numpy(), work.local_rows.int().numpy()
+
+
+class Nixl:
+    """Descriptor lists are prepared on connecting, and a request names rows of them.
+
+    The reader polls, and has no progress thread. `settings` are UCX's.
+    """
+
+    def __init__(self, **settings: str) -> None:
+        os.environ.update(settings, UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR")
+        self.nixl = importlib.import_module("nixl")
+
+    def start(self, name: str, tensors: Tensors) -> None:
+        config = self.nixl.nixl_agent_config(enable_prog_thread=name == "owner")
+        self.agent = self.nixl.nixl_agent(name, config)
+        self.agent.register_memory(regions(tensors), "DRAM")
+
+    def serve(self, work: Workload, tensors: Tensors, rendezvous: str) -> object:
+        self.start("owner", tensors)
+        return self.agent.get_agent_metadata(), blocks(work, tensors)
+
+    def connect(self, work: Workload, address: Any, into: Tensors) -> Callable[[], None]:
+        self.start("reader", into)
+        agent, (metadata, remote_blocks) = self.agent, address
+        agent.add_remote_agent(metadata)
+        local = agent.prep_xfer_dlist("", blocks(work, into), "DRAM")
+        remote = agent.prep_xfer_dlist("owner", remote_blocks, "DRAM")
+        remote_picks, local_picks = picks(work)
+
+        def read() -> None:
+            request = agent.make_prepped_xfer("READ", local, local_picks, remote, remote_picks)
+            state = agent.transfer(request)
+            while state == "PROC":
+                state = agent.check_xfer_state(request)
+            if state != "DONE":
+                raise RuntimeError("NIXL's read failed")
+            request.release()
+
+        return read
+
+
+class Mooncake:
+    """One batch over pooled connections, with the lists of addresses made on connecting."""
+
+    def __init__(self) -> None:
+        os.environ.update(
+            MC_FORCE_TCP="1",
+            MC_TCP_ENABLE_CONNECTION_POOL="1",
+            MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER="65535",
+            MC_TCP_SLICE_SIZE="1048576",
+            MC_LOG_LEVEL="ERROR",
+            GLOG_minloglevel="3",
+        )
+        self.module = importlib.import_module("mooncake.engine")
+
+    @staticmethod
+    def must(code: int) -> None:
+        if code != 0:
+            raise RuntimeError(f"Mooncake returned {code}")
+
+    def start(self, tensors: Tensors) -> None:
+        self.engine = self.module.TransferEngine()
+        self.must(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
+        self.must(self.engine.batch_register_memory(*regions(tensors)[:, :2].T.tolist()))
+
+    def serve(self, work: Workload, tensors: Tensors, rendezvous: str) -> object:
+        self.start(tensors)
+        return f"127.0.0.1:{self.engine.get_rpc_port()}", blocks(work, tensors)
+
+    def connect(self, work: Workload, address: Any, into: Tensors) -> Callable[[], None]:
+        self.start(into)
+        owner, remote_blocks = address
+        remote_picks, local_picks = picks(work)
+        local, sizes, _ = blocks(work, into)[local_picks].T.tolist()
+        remote = remote_blocks[remote_picks, 0].tolist()
+        return lambda: self.must(self.engine.batch_transfer_sync_read(owner, local, remote, sizes))
+
+
+class Gloo:
+    """A request, then a send and a receive for each tensor; pages go through a staging tensor.
+
+    With `overlap`, all sends and receives are posted before any is awaited. Staging is reused.
+    """
+
+    def __init__(self, overlap: bool) -> None:
+        self.overlap = overlap
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+    def serve(self, work: Workload, tensors: Tensors, rendezvous: str) -> object:
+        def answer() -> None:
+            group = self.join(rendezvous, 0)
+            request, staging = self.scratch(work)
+            while True:
+                group.recv([request], 1, 0).wait()
+                if work.remote_rows is None:
+                    self.each(group.send, tensors, 1)
+                else:
+                    group.recv([rows := torch.empty_like(work.remote_rows)], 1, 0).wait()
+                    torch.index_select(tensors["cache"], 0, rows, out=staging)
+                    group.send([staging], 1, 0).wait()
+
+        threading.Thread(target=answer, daemon=True).start()
+        return rendezvous
+
+    def connect(self, work: Workload, address: Any, into: Tensors) -> Callable[[], None]:
+        group = self.join(address, 1)
+        request, staging = self.scratch(work)
+
+        def read() -> None:
+            group.send([request], 0, 0).wait()
+            if work.local_rows is None:
+                self.each(group.recv, into, 0)
+            else:
+                group.send([work.remote_rows], 0, 0).wait()
+                group.recv([staging], 0, 0).wait()
+                into["cache"].index_copy_(0, work.local_rows, staging)
+
+        return read
+
+    @staticmethod
+    def join(rendezvous: str, rank: int) -> Any:
+        """The group itself, which spares each call the checks of `dist.send` and `dist.recv`."""
+        dist.init_process_group(
+            "gloo",
+            init_method=f"file://{rendezvous}",
+            rank=rank,
+            world_size=2,
+            timeout=timedelta(hours=1),
+        )
+        return dist.group.WORLD
+
+    @staticmethod
+    def scratch(work: Workload) -> tuple[torch.Tensor, torch.Tensor]:
+        if work.remote_rows is None:
+            return torch.zeros(1), torch.empty(0)
+        return torch.zeros(1), torch.zeros(len(work.remote_rows), work.shapes["cache"][1])
+
+    def each(self, post: Callable[..., Any], tensors: Tensors, peer: int) -> None:
+        posted = (post([tensor], peer, 0) for tensor in tensors.values())
+        for pending in list(posted) if self.overlap else posted:
+            pending.wait()
