@@ -46,11 +46,13 @@ def main() -> None:
         os.execv(sys.executable, [sys.executable, *sys.argv])
 
     model, many = WORKLOADS["model"](), WORKLOADS["many"]()
-    for name, work, arrange in [
-        ("many, unpacked (target: 8 on each side)", many, dict),
-        ("a packed model (target: 1 on each side)", model, towline.Arena.pack),
+    for name, work, packed in [
+        ("many, unpacked (target: 8 on each side)", many, False),
+        ("a packed model (target: 1 on each side)", model, True),
     ]:
-        source, into = arrange(work.buffers()), arrange(work.buffers())
+        source, into = (
+            towline.Arena.pack(work.buffers()) if packed else work.buffers() for _ in range(2)
+        )
         for backend in ("verbs", "ucx"):
             counts = [each["registrations"] for each in transfer(backend, work, source, into)]
             print(

@@ -120,8 +120,14 @@ def table(machine: dict[str, str], heats: list[Heat]) -> str:
         if idle:
             shares = "; ".join(f"{name} {share:.2%}" for name, share in idle.items())
             lines.append(f"- Share of a core when idle, on `{heat.path}`: {shares}.")
-    gaps = (f"- {name} is missing: {why}" for h in heats for name, why in h.missing.items())
-    return "\n".join([*lines, *dict.fromkeys(gaps), ""])
+    gaps: dict[tuple[str, str], list[str]] = {}
+    for heat in heats:
+        for gap in heat.missing.items():
+            gaps.setdefault(gap, []).append(f"`{heat.workload}` on `{heat.path}`")
+    lines += [
+        f"- {name} is missing from {', '.join(at)}: {why}" for (name, why), at in gaps.items()
+    ]
+    return "\n".join([*lines, ""])
 
 
 def plot(heats: list[Heat], file: Path) -> None:

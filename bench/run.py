@@ -37,7 +37,8 @@ def fastest_variant(
             tried.append((min(take().seconds for _ in range(trials)), entry, take, pair))
         except ContenderError as error:
             failure = error
-            heat.missing[f"{name} ({variant})"] = str(error)
+            if len(CONTENDERS[path][name]) > 1:
+                heat.missing[f"{name} ({variant})"] = str(error)
             if pair:
                 pair.close()
     if not tried:
