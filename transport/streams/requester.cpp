@@ -168,7 +168,7 @@ bool Requester::is_borrowing_for(const Job& job) const {
   });
 }
 
-void Requester::ask_to_vouch(Slice borrowed) {
+void Requester::ask_to_vouch(Slice&& borrowed) {
   const auto held = make_recycled<std::pair<std::shared_ptr<Requester>, Slice>>(
       shared_from_this(), std::move(borrowed));
   const bool posted = lane_.post([held] {

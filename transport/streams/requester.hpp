@@ -48,7 +48,7 @@ class Requester : public std::enable_shared_from_this<Requester> {
   void conclude_oldest();
   bool is_borrowing_for(const Job& job) const;
   /// On the express stream, where it waits behind no later job's bytes.
-  void ask_to_vouch(Slice borrowed);
+  void ask_to_vouch(Slice&& borrowed);
   void fail(const Status& why);
   void shut();
 
