@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstring>
+#include <memory>
 
 namespace {
 
@@ -19,8 +20,13 @@ std::atomic<uint64_t> calls = 0;
 
 }  // namespace
 
-uint64_t towline::test::heap_calls() {
+uint64_t towline::test::heap_calls_during(const std::function<void()>& body) {
+  // Only meanwhile, since finding a caller's library takes far longer than the call.
+  calls = 0;
   counting = true;
+  const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> stop(
+      &counting, [](std::atomic<bool>* flag) { *flag = false; });
+  body();
   return calls;
 }
 

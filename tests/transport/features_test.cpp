@@ -75,9 +75,9 @@ TEST_P(Features, ARepeatDoesNotCallTheHeap) {
       peer.prepare_write("a-grant-with-a-long-name", local, {.urgent = false}),
       peer.prepare_read("a-grant-with-a-long-name", local, {rows, rows})};
   const auto heap_calls_in_a_round = [&] {
-    const uint64_t before = heap_calls();
-    for (const Prepared& transfer : prepared) transfer.run({.timeout = 60s}).wait();
-    return heap_calls() - before;
+    return heap_calls_during([&] {
+      for (const Prepared& transfer : prepared) transfer.run({.timeout = 60s}).wait();
+    });
   };
   EXPECT_GT(heap_calls_in_a_round(), 0) << "the first round shows that calls are counted";
   // Pools grow to the most that was ever in flight, which depends on timing.
