@@ -53,9 +53,18 @@ def test_the_readmes_five_lines(root, start_node, tmp_path, monkeypatch):
     assert torch.equal(names["logits"], resident(torch.tensor([[15496, 995]])).logits)
 
 
-def test_the_benchmark_runs_every_contender(root, tmp_path):
-    command = [sys.executable, root / "bench/run.py", "--limits", root / "build/dev/bin/limits"]
-    subprocess.run([*command, "ping", "--samples", "1", "--json", tmp_path / "out"], check=True)
-    rows = json.loads((tmp_path / "out").read_text())["ping"]
-    assert list(rows) == ["towline", "gloo", "bare sockets", "process_vm_readv", "memcpy"]
-    assert all(row["median"] > 0 for row in rows.values())
+def test_the_benchmark_runs_and_says_which_peers_are_missing(root, tmp_path):
+    (tmp_path / "dev").symlink_to(root / "build/dev")
+    for peer in ("NIXL", "Mooncake"):  # Empty, so that neither is downloaded.
+        (tmp_path / "peers" / peer).mkdir(parents=True)
+    command = [sys.executable, root / "bench/run.py", "--build", tmp_path]
+    subprocess.run([*command, "ping", "--path", "tcp", "--samples", "1"], check=True)
+
+    [heat] = json.loads((tmp_path / "bench/results.json").read_text())["heats"]
+    assert list(heat["figures"]) == ["Towline", "Gloo", "bare sockets"]
+    assert all(figure["median"] > 0 for figure in heat["figures"].values())
+    assert heat["verdicts"]["Towline"]["met"] is None
+    table = (tmp_path / "bench/results.md").read_text()
+    for peer in ("NIXL", "Mooncake"):
+        assert re.search(f"{peer} is missing from .*(No module named|network namespace)", table)
+    assert "Loopback TCP" in (tmp_path / "bench/results.svg").read_text()
