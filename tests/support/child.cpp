@@ -59,10 +59,15 @@ std::string Child::read_line() {
   std::string line;
   const timeval patience{600, 0};
   ::setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
-  for (char c = 0; ::read(socket_.get(), &c, 1) == 1; line += c) {
+  while (true) {
+    char c = 0;
+    // With a timeout set, the kernel does not restart a read that a signal woke.
+    const ssize_t got = ::read(socket_.get(), &c, 1);
+    if (got == 0) throw ConnectionError("the child process ended");
+    if (got < 0 && errno != EINTR) throw_errno(errno, "the child process gave no answer");
     if (c == '\n') return line;
+    if (got == 1) line += c;
   }
-  throw ConnectionError("the child process ended, or hangs");
 }
 
 void Child::freeze() const {
