@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+ISOLATED = "TOWLINE_BENCH_ISOLATED"
 PACKAGES = {"NIXL": ["nixl", "nixl-cu13"], "Mooncake": ["mooncake-transfer-engine-non-cuda"]}
 
 
@@ -35,7 +36,8 @@ def install_peers(folder: Path) -> dict[str, str]:
 
 
 def is_isolated() -> bool:
-    return [name for _, name in socket.if_nameindex()] == ["lo"]
+    # On some kernels every new namespace also has tunnel devices, which are down.
+    return ISOLATED in os.environ or [name for _, name in socket.if_nameindex()] == ["lo"]
 
 
 def isolate() -> str:
@@ -50,6 +52,7 @@ def isolate() -> str:
         return str(error)
     if trial.returncode != 0:
         return last_line(trial.stderr)
+    os.environ[ISOLATED] = "1"
     os.execvp(command[0], [*command, "sh", sys.executable, *sys.argv])
 
 
