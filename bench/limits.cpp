@@ -206,7 +206,6 @@ int run(const char* path) {
     if (method == kMethodNames.end() || lanes < 1 || lanes > kMaxLanes) return 2;
     const Request request{static_cast<Method>(method - kMethodNames.begin()),
                           static_cast<uint8_t>(lanes)};
-    target.zero();
     const double cpu_before = cpu();
     const double start = seconds_on(CLOCK_MONOTONIC);
     in_parallel(lanes, [&](size_t lane) {
@@ -222,6 +221,7 @@ int run(const char* path) {
       std::cerr << "limits: " << name << " moved wrong bytes\n";
       return 1;
     }
+    target.zero();  // Now, as the contenders do, so that it is no warmer for the next sample.
     std::cout << seconds / repeats << ' ' << cpu_seconds / repeats << '\n';
   }
   return 0;

@@ -25,6 +25,7 @@ if(TOWLINE_TORCH)
       tensor/arena.cpp
       tensor/borrow.cpp
       tensor/host_storage.cpp
+      tensor/recent_layout.cpp
       tensor/residency.cpp
       tensor/tensors.cpp
     PUBLIC towline::storage LibTorch::cpu

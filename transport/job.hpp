@@ -5,7 +5,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/layout.hpp>
-#include <towline/storage/layout/plan.hpp>
+#include <towline/storage/layout/recent_plan.hpp>
 
 // The work that the control layer hands to a backend.
 
@@ -24,6 +24,8 @@ struct Lease {
   Layout layout;
   /// From `Link::import_keys`.
   std::any keys;
+  /// Between this layout and a local one.
+  mutable RecentPlan recent_plan;
 };
 
 /// A set of a link's rails, a bit for each.

@@ -66,7 +66,7 @@ std::optional<Dims> to_rows(std::optional<std::string_view> packed) {
   return rows;
 }
 
-// It borrows the tensors too, since a second call would cost a small transfer a fifth of its time.
+// It borrows the tensors too, which spares a small transfer a second call from Python.
 Transfer start(const Peer& peer, bool write, std::string grant, py::handle tensors,
                std::optional<PrepareOptions> chosen, std::optional<std::string> notice,
                std::optional<Event> after, std::optional<double> timeout) {

@@ -12,7 +12,8 @@ namespace towline {
 /// What a registration lets a device do with memory.
 enum class Access : uint8_t { kLocalRead, kLocalWrite, kRemoteRead, kRemoteWrite };
 
-/// A region that a device knows. Dropping the last `handle` deregisters it.
+/// A region that a device knows, perhaps as part of a larger one. Dropping the last `handle`
+/// deregisters it.
 struct Registration {
   Region region;
   std::shared_ptr<void> handle;
@@ -44,7 +45,8 @@ class RegistrationCache {
   /// No region above `max_region` bytes is passed to `registrar`.
   RegistrationCache(Registrar registrar, uint64_t max_region);
 
-  /// Covers `spans`: takes their union, and registers the parts of it that are not cached.
+  /// Covers `spans`: takes their union, and registers the parts of it that are not cached. One
+  /// registration reaches across holes of up to 2 MiB, while those are at most a sixteenth of it.
   RegisteredMemory acquire(std::span<const Span> spans, Access access);
 
  private:

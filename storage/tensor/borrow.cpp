@@ -3,9 +3,11 @@
 #include <unordered_map>
 
 #include <towline/common/error.hpp>
+#include <towline/common/prefetch.hpp>
 #include <towline/common/recycler.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/host_storage.hpp>
+#include <towline/storage/tensor/recent_layout.hpp>
 
 namespace towline {
 namespace {
@@ -30,16 +32,22 @@ void check_movable(const at::Tensor& tensor, bool meta_allowed) {
   }
 }
 
-View view_of(const at::Tensor& tensor) {
-  View view{to_dtype(tensor.scalar_type()), tensor.sizes().vec(), tensor.strides().vec()};
+/// Reuses the memory that `view` has.
+void set_view(View& view, const at::Tensor& tensor) {
+  view.dtype = to_dtype(tensor.scalar_type());
+  view.shape.assign(tensor.sizes().begin(), tensor.sizes().end());
+  view.strides.assign(tensor.strides().begin(), tensor.strides().end());
   view.validate();
-  return view;
 }
 
-bool describes(const Layout::Entry& entry, const TensorRef& given) {
-  const at::Tensor& tensor = *given.tensor;
-  return entry.name == given.name && entry.view.dtype == to_dtype(tensor.scalar_type()) &&
-         tensor.sizes().equals(entry.view.shape) && tensor.strides().equals(entry.view.strides);
+/// Each tensor's objects lie beside its data, so each is a miss in the caches and the TLB. Asking
+/// for those further on lets the misses overlap.
+[[gnu::always_inline]] inline void prefetch_ahead(std::span<const TensorRef> rest) {
+  const auto impl_at = [&](size_t index) { return rest[index].tensor->unsafeGetTensorImpl(); };
+  if (rest.size() > 2 * kPrefetchLead) prefetch(impl_at(2 * kPrefetchLead));
+  if (rest.size() > kPrefetchLead) {
+    prefetch(impl_at(kPrefetchLead)->unsafe_storage().unsafeGetStorageImpl());
+  }
 }
 
 /// Lays tensors end to end in their given order, with those that overlap in memory overlapping.
@@ -51,18 +59,19 @@ class Arranger {
     size_t tensor;
   };
 
-  /// `base_of` gives the address of a tensor's storage. `likely` has as many entries as there are
-  /// tensors, and spares describing them for as long as it is right.
-  template <class BaseOf>
-  Arranger(std::span<const TensorRef> tensors, bool meta_allowed, const Layout* likely,
-           BaseOf base_of)
-      : likely_(likely), offsets_(tensors.size()) {
+  /// `on_view` sees each tensor's name and view. `base_of` gives the address of its storage.
+  template <class OnView, class BaseOf>
+  Arranger(std::span<const TensorRef> tensors, bool meta_allowed, OnView on_view, BaseOf base_of)
+      : tensors_(tensors), offsets_(tensors.size()) {
     found_.reserve(tensors.size());
+    View view;
     for (size_t index = 0; index < tensors.size(); ++index) {
+      prefetch_ahead(tensors.subspan(index));
       const auto [name, tensor] = tensors[index];
       try {
         check_movable(*tensor, meta_allowed);
-        const View& view = note(tensors[index], index);
+        set_view(view, *tensor);
+        on_view(name, view);
         const Region bytes{tensor->storage_offset() * view.dtype.size(), view.region().size};
         if (bytes.size == 0) continue;
         if (!Region{0, tensor->storage().nbytes()}.contains(bytes)) {
@@ -78,17 +87,16 @@ class Arranger {
     arrange();
   }
 
-  bool is_as_likely() const {
-    const auto offset_of = [](const Layout::Entry& entry) { return entry.view.offset; };
-    return likely_ != nullptr && std::ranges::equal(likely_->entries(), offsets_, {}, offset_of);
-  }
+  std::span<const uint64_t> offsets() const { return offsets_; }
 
-  Layout take_layout() {
-    doubt(offsets_.size());
-    for (size_t index = 0; index < offsets_.size(); ++index) {
-      entries_[index].view.offset = offsets_[index];
+  Layout layout() const {
+    std::vector<Layout::Entry> entries(tensors_.size());
+    for (size_t index = 0; index < entries.size(); ++index) {
+      entries[index].name = tensors_[index].name;
+      set_view(entries[index].view, *tensors_[index].tensor);
+      entries[index].view.offset = offsets_[index];
     }
-    return Layout(std::move(entries_));
+    return Layout(std::move(entries));
   }
 
   const std::vector<Stretch>& stretches() const { return stretches_; }
@@ -98,24 +106,9 @@ class Arranger {
     throw InvalidArgumentError(name.empty() ? "the tensor" : "tensor " + quote(name), ": ", cause);
   }
 
-  const View& note(const TensorRef& given, size_t index) {
-    if (likely_ != nullptr && describes(likely_->entries()[index], given)) {
-      return likely_->entries()[index].view;
-    }
-    doubt(index);
-    return entries_.emplace_back(std::string(given.name), view_of(*given.tensor)).view;
-  }
-
-  /// Goes on with entries of its own, after the first `right` likely ones.
-  void doubt(size_t right) {
-    entries_.reserve(offsets_.size());
-    if (const Layout* likely = std::exchange(likely_, nullptr)) {
-      std::ranges::copy(std::span(likely->entries()).first(right), std::back_inserter(entries_));
-    }
-  }
-
   void arrange() {
-    std::ranges::sort(found_, {}, &Stretch::addresses);
+    // A heap hands out long ascending runs, which a merge sort profits from and a quicksort does not.
+    std::ranges::stable_sort(found_, {}, &Stretch::addresses);
     // Runs of overlapping tensors, each under the position of the first that was given.
     std::vector<std::span<const Stretch>> clusters(offsets_.size());
     for (auto first = found_.begin(); first != found_.end();) {
@@ -144,8 +137,7 @@ class Arranger {
     }
   }
 
-  const Layout* likely_;
-  std::vector<Layout::Entry> entries_;
+  std::span<const TensorRef> tensors_;
   std::vector<uint64_t> offsets_;
   std::vector<Stretch> found_;
   std::vector<Stretch> stretches_;
@@ -153,15 +145,6 @@ class Arranger {
 
 uint64_t address_of(const at::Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.storage().data());
-}
-
-/// The layout that this thread last borrowed with so many tensors, or null. Programs move the same
-/// sets again and again.
-std::shared_ptr<const Layout>& recent_layout(size_t count) {
-  thread_local std::array<std::shared_ptr<const Layout>, 7> recent;
-  auto& slot = recent[count % recent.size()];
-  if (slot && slot->entries().size() != count) slot = nullptr;
-  return slot;
 }
 
 std::vector<TensorRef> refer_to(const NamedTensors& tensors) {
@@ -176,21 +159,22 @@ std::vector<TensorRef> refer_to(const NamedTensors& tensors) {
 TensorSet borrow(std::span<const TensorRef> tensors) {
   const auto lock = make_recycled<ResizeLock>();
   std::vector<std::shared_ptr<Allocation>> owners(tensors.size());
-  std::shared_ptr<const Layout> layout = recent_layout(tensors.size());
-  Arranger arranger(tensors, false, layout.get(), [&](const at::Tensor& tensor, size_t index) {
-    owners[index] = lock->add(tensor.storage());
-    return address_of(tensor);
-  });
-  if (!arranger.is_as_likely()) {
-    recent_layout(tensors.size()) = layout = std::make_shared<Layout>(arranger.take_layout());
-  }
+  RecentLayout& recent = RecentLayout::for_count(tensors.size());
+  RecentLayout::Comparison comparison(recent);
+  const Arranger arranger(
+      tensors, false, [&](std::string_view name, const View& view) { comparison.next(name, view); },
+      [&](const at::Tensor& tensor, size_t index) {
+        owners[index] = lock->add(tensor.storage());
+        return address_of(tensor);
+      });
+  if (!comparison.is_equal_at(arranger.offsets())) recent = RecentLayout(arranger.layout());
   std::vector<Span> spans;
   spans.reserve(arranger.stretches().size());
   for (const auto& [addresses, tensor] : arranger.stretches()) {
     spans.push_back(
         {static_cast<std::byte*>(addresses.pointer()), addresses.size, std::move(owners[tensor])});
   }
-  return {std::move(layout), Memory(std::move(spans), lock)};
+  return {recent.layout(), Memory(std::move(spans), lock)};
 }
 
 TensorSet borrow(const NamedTensors& tensors) { return borrow(refer_to(tensors)); }
@@ -207,7 +191,7 @@ Layout describe(const NamedTensors& tensors) {
     if (added) next += tensor.storage().nbytes();
     return base->second;
   };
-  return Arranger(refer_to(tensors), true, nullptr, base_of).take_layout();
+  return Arranger(refer_to(tensors), true, [](auto&&...) {}, base_of).layout();
 }
 
 }  // namespace towline

@@ -8,6 +8,8 @@
 #include <unordered_map>
 
 #include <towline/common/error.hpp>
+#include <towline/common/prefetch.hpp>
+#include <towline/common/recycler.hpp>
 #include <towline/common/units.hpp>
 #include <towline/storage/tensor/host_storage.hpp>
 
@@ -45,10 +47,17 @@ bool is_shared_or_pinned(const c10::Storage& storage, const c10::DataPtr& pointe
   return known->second;
 }
 
-void drop_owner(void* context) { delete static_cast<Owner*>(context); }
+// Owners are recycled so that they lie together. The heap would put each in the slack beside some
+// tensor, and a borrow would then miss the TLB twice more for each.
+using OwnerAllocator = std::pmr::polymorphic_allocator<>;
+
+void drop_owner(void* context) {
+  OwnerAllocator(recycler()).delete_object(static_cast<Owner*>(context));
+}
 
 c10::DataPtr pointer_through(Owner owner, void* data) {
-  return {data, new Owner(std::move(owner)), drop_owner, c10::DeviceType::CPU};
+  return {data, OwnerAllocator(recycler()).new_object<Owner>(std::move(owner)), drop_owner,
+ c10::DeviceType::CPU};
 }
 
 c10::Storage storage_over(Owner owner, std::span<std::byte> bytes) {
@@ -66,7 +75,7 @@ Owner owner_of(const c10::Storage& storage) {
                                         std::make_shared<c10::Storage>(storage));
   }
   const auto original = std::make_shared<c10::DataPtr>();
-  auto owner = std::make_shared<Allocation>(data, storage.nbytes(), original);
+  auto owner = make_recycled<Allocation>(data, storage.nbytes(), original);
   *original = storage.set_data_ptr(pointer_through(owner, data));
   return owner;
 }
@@ -88,9 +97,12 @@ std::shared_ptr<Allocation> ResizeLock::add(const c10::Storage& storage) {
 ResizeLock::~ResizeLock() {
   Registry& registry = Registry::get();
   const std::scoped_lock lock(registry.mutex);
-  for (auto& held : storages_) {
+  for (size_t index = 0; index < storages_.size(); ++index) {
+    if (const size_t ahead = index + kPrefetchLead; ahead < storages_.size()) {
+      prefetch(storages_[ahead]._unsafe_get_target());
+    }
     // A weak reference keeps the object in place. Taking a strong one could need Python's lock.
-    const auto weak = std::move(held);
+    const auto weak = std::move(storages_[index]);
     c10::StorageImpl* impl = weak._unsafe_get_target();
     const auto found = registry.resize_locks.find(impl);
     if (--found->second > 0) continue;

@@ -1,3 +1,5 @@
+#include <sys/mman.h>
+
 #include <bitset>
 #include <latch>
 #include <random>
@@ -65,9 +67,9 @@ class CacheTest : public ::testing::Test {
   std::shared_ptr<Allocation> arena_ = Allocation::create(8 * kMiB);
   Regions made_;  ///< As offsets into `arena_`.
   int live_ = 0;
-  bool full_ = false;
+  uint64_t room_ = UINT64_MAX;  ///< For each registration.
   RegistrationCache cache_{[this](Region region, Access /*access*/) {
-                             if (full_) throw ResourceError("the device is full");
+                             if (region.size > room_) throw ResourceError("the device is full");
                              made_.push_back({region.start - arena_->region().start, region.size});
                              ++live_;
                              return std::shared_ptr<void>(this, [this](void*) { --live_; });
@@ -121,6 +123,33 @@ TEST_F(CacheTest, NeighboursShareARegistrationThatDiesWithEither) {
   EXPECT_EQ(made_.back(), (Region{5064, 5000}));
 }
 
+TEST_F(CacheTest, OneRegistrationReachesAcrossASmallHoleButDoesNotServeIt) {
+  Span first = owned(0, 256 * kKiB);
+  const Span second = owned(272 * kKiB, 256 * kKiB);
+  const Span far = owned(640 * kKiB, 256 * kKiB);
+  const Span within = owned(260 * kKiB, 4 * kKiB);
+  EXPECT_EQ(acquire({first, second, far}).find(within.region().start), nullptr);
+  acquire({second, far});
+  acquire({within});
+  EXPECT_EQ(made_, (Regions{{0, 528 * kKiB}, {640 * kKiB, 256 * kKiB}, {260 * kKiB, 4 * kKiB}}));
+
+  first = {};
+  EXPECT_EQ(live_, 2) << "a dead owner's pages must not stay pinned";
+}
+
+TEST_F(CacheTest, AHoleThatIsUnmappedOrRefusedIsLeftOut) {
+  const Regions apart{{0, 256 * kKiB}, {272 * kKiB, 256 * kKiB}};
+  const auto made_for_both = [&] {
+    acquire({owned(apart[0].start, apart[0].size), owned(apart[1].start, apart[1].size)});
+    return std::exchange(made_, {});
+  };
+  room_ = 256 * kKiB;
+  EXPECT_EQ(made_for_both(), apart);
+  room_ = UINT64_MAX;
+  ASSERT_EQ(::munmap(arena_->data() + 260 * kKiB, 4 * kKiB), 0);
+  EXPECT_EQ(made_for_both(), apart);
+}
+
 TEST(Cache, ASlowRegistrationHoldsUpNeitherHitsNorFrees) {
   std::latch started(1);
   std::latch released(1);
@@ -145,9 +174,9 @@ TEST(Cache, ASlowRegistrationHoldsUpNeitherHitsNorFrees) {
 }
 
 TEST_F(CacheTest, AFailureLeavesItUsable) {
-  full_ = true;
+  room_ = 0;
   EXPECT_ERROR(acquire({view(0, 1000)}), ResourceError, "full");
-  full_ = false;
+  room_ = 1000;
   EXPECT_EQ(acquire({view(0, 1000)}).parts().size(), 1);
 }
 

@@ -13,11 +13,17 @@ Order::Order(Direction direction, std::string grant, TensorSet local, PrepareOpt
 }
 
 Plan Order::plan(const Lease& lease) const {
-  if (direction_ == Direction::kRead) {
-    return plan_copy(lease.layout, local_.layout(), Wanted::kDestination, rows_);
+  const bool reads = direction_ == Direction::kRead;
+  if (!reads && !lease.writable) {
+    throw AccessError("the grant is read-only (expose it as writable)");
   }
-  if (!lease.writable) throw AccessError("the grant is read-only (expose it as writable)");
-  return plan_copy(local_.layout(), lease.layout, Wanted::kSource, rows_);
+  const Wanted wanted = reads ? Wanted::kDestination : Wanted::kSource;
+  const auto make = [&] {
+    return reads ? plan_copy(lease.layout, local_.layout(), wanted, rows_)
+                 : plan_copy(local_.layout(), lease.layout, wanted, rows_);
+  };
+  if (rows_.source || rows_.destination) return make();
+  return lease.recent_plan.get(local_.shared_layout(), wanted, make);
 }
 
 std::shared_ptr<const Batch> Order::batch_for(const Lease& lease, Link& link) {
