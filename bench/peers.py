@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from workloads import Tensors, Workload
 
+import towline
+
 
 def regions(tensors: Tensors) -> Any:
     """A row of address, size and device for each tensor."""
@@ -97,7 +99,10 @@ class Mooncake:
     def start(self, tensors: Tensors) -> None:
         self.engine = self.module.TransferEngine()
         self.must(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
-        self.must(self.engine.batch_register_memory(*regions(tensors)[:, :2].T.tolist()))
+        # Neighbours go in as one region: with 40,000 apart, it gives no answer in two minutes.
+        padded = [(start, size + 4096) for start, size, _ in regions(tensors).tolist()]
+        starts, sizes = zip(*towline.merge_regions(padded), strict=True)
+        self.must(self.engine.batch_register_memory(starts, sizes))
 
     def serve(self, work: Workload, tensors: Tensors, rendezvous: str) -> object:
         self.start(tensors)

@@ -204,10 +204,13 @@ def cold_sample(entry: Entry, make_work: Callable[[], Workload]) -> Sample:
 
 
 @contextlib.contextmanager
-def bare_limits(program: Path, path: str, work: Workload) -> Iterator[dict[Entry, Sampler]]:
+def bare_limits(
+    program: Path, path: str, work: Workload, skew: int
+) -> Iterator[dict[Entry, Sampler]]:
     """A sampler for each bare method, on one thread or stream and on two."""
     with tempfile.NamedTemporaryFile() as pieces:
-        pieces.write(array.array("Q", (n for piece in work.pieces() for n in piece)))
+        for source, target, size in work.pieces():
+            pieces.write(array.array("Q", (source + skew, target + skew, size)))
         pieces.flush()
         pipe = subprocess.PIPE
         with subprocess.Popen([program, pieces.name], stdin=pipe, stdout=pipe, text=True) as limits:

@@ -20,9 +20,9 @@ TRIALS = 4
 
 
 def fastest_variant(
-    heat: Heat, name: str, stack: contextlib.ExitStack
+    heat: Heat, name: str, cold: bool, stack: contextlib.ExitStack
 ) -> tuple[Entry, Sampler, Pair | None]:
-    """Tries a contender's variants one at a time, since together they would not fit in memory."""
+    """Tries each of a contender's variants, and ends the processes of all but the fastest."""
     path, make_work = heat.path, WORKLOADS[heat.workload]
     tried: list[tuple[float, Entry, Sampler, Pair | None]] = []
     failure = ContenderError()
@@ -30,7 +30,7 @@ def fastest_variant(
         entry, pair = Entry(path, name, variant), None
         try:
             take: Sampler = functools.partial(cold_sample, entry, make_work)
-            if not make_work().cold:
+            if not cold:
                 pair = stack.enter_context(Pair(entry, make_work))
                 take = pair.sample
             trials = TRIALS if len(CONTENDERS[path][name]) > 1 else 1
@@ -58,7 +58,9 @@ def summarise(variant: str, samples: list[Sample], nbytes: int) -> Figure:
     )
 
 
-def measure(path: str, workload: str, limits: Path, count: int, absent: dict[str, str]) -> Heat:
+def measure(
+    path: str, workload: str, arguments: argparse.Namespace, absent: dict[str, str]
+) -> Heat:
     work = WORKLOADS[workload]()
     heat = Heat(path, workload, {}, {n: why for n, why in absent.items() if n in CONTENDERS[path]})
 
@@ -71,14 +73,15 @@ def measure(path: str, workload: str, limits: Path, count: int, absent: dict[str
         samplers, pairs = {}, {}
         for name in [name for name in CONTENDERS[path] if name not in absent]:
             try:
-                entry, take, pairs[name] = fastest_variant(heat, name, stack)
+                entry, take, pairs[name] = fastest_variant(heat, name, work.cold, stack)
                 samplers[entry] = take
             except ContenderError as error:
                 withdraw(name, error)
-        samplers |= stack.enter_context(bare_limits(limits, path, work))
+        limits = arguments.build / "dev/bin/limits"
+        samplers |= stack.enter_context(bare_limits(limits, path, work, arguments.skew))
 
         samples: dict[Entry, list[Sample]] = {entry: [] for entry in samplers}
-        for _ in range(count):
+        for _ in range(arguments.samples):
             for entry in list(samples):
                 try:
                     samples[entry].append(samplers[entry]())
@@ -102,6 +105,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--path", choices=list(CONTENDERS), help="only loopback TCP, or one host")
     parser.add_argument("--samples", type=int, default=7, help="for each contender (default 7)")
     parser.add_argument("--no-peers", action="store_true", help="only Towline and the limits")
+    parser.add_argument(
+        "--skew", type=int, default=0, help="shift the limits' memory by these bytes"
+    )
     parser.add_argument("--output", type=Path, help="the folder for results (default build/bench)")
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -109,6 +115,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"there is no workload {unknown.pop()!r} ({', '.join(WORKLOADS)})")
     if arguments.samples < 1:
         parser.error("--samples must be at least 1")
+    if arguments.skew < 0:
+        parser.error("--skew cannot be negative")
     return arguments
 
 
@@ -125,8 +133,7 @@ def main() -> None:
     for path in [arguments.path] if arguments.path else CONTENDERS:
         for workload in arguments.workloads or WORKLOADS:
             if path == "tcp" or workload != "cold":
-                limits = arguments.build / "dev/bin/limits"
-                heats.append(measure(path, workload, limits, arguments.samples, absent))
+                heats.append(measure(path, workload, arguments, absent))
                 print(report.progress(heats[-1]), file=sys.stderr, flush=True)
 
     machine = setting.describe()

@@ -73,9 +73,11 @@ add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest
 set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600 LABELS slow-when-sanitized)
 
 towline_guest_test(verbs $<TARGET_FILE:core_test> --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*)
-towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=*/ucx:UcxAnywhere.*)
-set_tests_properties(softroce.verbs softroce.ucx PROPERTIES LABELS slow-when-sanitized)
-if(TOWLINE_SANITIZE)
+set_tests_properties(softroce.verbs PROPERTIES LABELS slow-when-sanitized)
+if(NOT TOWLINE_SANITIZE)
+  # Only UCX's own code differs from that on the host, and it is not built with a sanitizer.
+  towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=*/ucx:UcxAnywhere.*)
+else()
   towline_guest_test(brief $<TARGET_FILE:core_test>
     --gtest_filter=Transfers.Between*/verbs:Transfers.Thousands*/verbs:Promises.AfterACancel*/verbs:Promises.AfterRevoke*/verbs:Promises.AKilled*/verbs:Promises.Closing*/verbs:RailsOnly.WithNoneLeftAuto*)
 endif()

@@ -130,10 +130,8 @@ TensorSet to_tensor_set(py::handle tensors, bool values_only) {
   if (!PyDict_Check(tensors.ptr())) return tensors.cast<TensorSet>();
   const auto mapping = py::reinterpret_borrow<py::dict>(tensors);
   const std::vector<TensorRef> references = refer_to(mapping);
-  const auto is_lazy = [](const TensorRef& each) {
-    return each.tensor->is_conj() || each.tensor->is_neg();
-  };
-  if (values_only && std::ranges::any_of(references, is_lazy)) {
+  const auto tensor_of = [](const TensorRef& each) -> const at::Tensor& { return *each.tensor; };
+  if (values_only && std::ranges::any_of(references, is_lazy, tensor_of)) {
     return borrow(resolved(to_tensors(mapping)));
   }
   return borrow(references);

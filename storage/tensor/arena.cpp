@@ -10,9 +10,7 @@ namespace towline {
 
 NamedTensors resolved(NamedTensors tensors) {
   for (auto& [name, tensor] : tensors) {
-    if (tensor.defined() && (tensor.is_conj() || tensor.is_neg())) {
-      tensor = tensor.detach().resolve_conj().resolve_neg();
-    }
+    if (is_lazy(tensor)) tensor = tensor.detach().resolve_conj().resolve_neg();
   }
   return tensors;
 }

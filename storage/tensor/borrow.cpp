@@ -26,7 +26,7 @@ void check_movable(const at::Tensor& tensor, bool meta_allowed) {
   if (!tensor.is_cpu() && !tensor.is_meta()) {
     throw InvalidArgumentError("it is on ", tensor.device().str(), "; only CPU tensors can move");
   }
-  if (tensor.is_conj() || tensor.is_neg()) {
+  if (is_lazy(tensor)) {
     throw InvalidArgumentError("it is a lazy conjugate or negation (call resolve_conj() and ",
                                "resolve_neg())");
   }
@@ -107,7 +107,8 @@ class Arranger {
   }
 
   void arrange() {
-    // A heap hands out long ascending runs, which a merge sort profits from and a quicksort does not.
+    // A heap hands out long ascending runs, which a merge sort profits from and a quicksort does
+    // not.
     std::ranges::stable_sort(found_, {}, &Stretch::addresses);
     // Runs of overlapping tensors, each under the position of the first that was given.
     std::vector<std::span<const Stretch>> clusters(offsets_.size());

@@ -57,7 +57,7 @@ void drop_owner(void* context) {
 
 c10::DataPtr pointer_through(Owner owner, void* data) {
   return {data, OwnerAllocator(recycler()).new_object<Owner>(std::move(owner)), drop_owner,
- c10::DeviceType::CPU};
+          c10::DeviceType::CPU};
 }
 
 c10::Storage storage_over(Owner owner, std::span<std::byte> bytes) {

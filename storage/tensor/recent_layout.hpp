@@ -10,7 +10,8 @@ namespace towline {
 /// are far quicker to compare than its own names and shapes, which lie wherever the heap had room.
 class RecentLayout {
  public:
-  /// This thread's last one with about so many tensors. Programs move the same sets again and again.
+  /// This thread's last one with about so many tensors. Programs move the same sets again and
+  /// again.
   static RecentLayout& for_count(size_t tensors);
 
   RecentLayout() : RecentLayout(Layout()) {}

@@ -13,6 +13,9 @@ namespace towline {
 /// Tensors by name, in an order that matters.
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
+/// Whether it is a conjugate or a negation that has not been applied to its bytes.
+inline bool is_lazy(const at::Tensor& tensor) { return tensor.is_conj() || tensor.is_neg(); }
+
 /// Throws InvalidArgumentError for a quantised type, whose scales are not among its bytes.
 DType to_dtype(c10::ScalarType type);
 

@@ -72,6 +72,42 @@ def test_a_prepared_transfer_runs_again_and_again(owner, peer):
         mine.untyped_storage().resize_(0)
 
 
+def test_a_set_that_differs_from_the_last_in_any_way_is_planned_anew(owner, peer):
+    theirs = {f"t{i:03}": torch.randn(4, 4) for i in range(100)}
+    grant = owner.expose("w", theirs, writable=True)
+
+    def blank(names=theirs, **instead):
+        return {name: torch.zeros(4, 4) for name in names} | instead
+
+    def assert_reads(mine):
+        peer.read("w", mine).wait()
+        assert all(torch.equal(mine[name], theirs[name]) for name in mine)
+
+    base = torch.zeros(4, 8)
+    for changed in [
+        blank(reversed(theirs)),
+        blank(t099=torch.zeros(4, 4).t()),
+        blank(t098=base[:, :4], t099=base[:, 4:]),
+        blank(t098=base[:, 4:], t099=base[:, :4]),
+    ]:
+        assert_reads(blank())
+        assert_reads(blank())
+        assert_reads(changed)
+        base.zero_()
+    for wrong, field in [(torch.zeros(4, 4).int(), "dtype"), (torch.zeros(2, 8), "shape")]:
+        assert_reads(blank())
+        with pytest.raises(towline.MismatchError, match=field):
+            peer.read("w", blank(t099=wrong)).wait()
+
+    grant.revoke()
+    theirs = dict(reversed(theirs.items()))
+    owner.expose("w", {"first": torch.zeros(3)} | theirs, writable=True)
+    assert_reads(blank())
+    mine = {name: tensor.normal_() for name, tensor in blank().items()}
+    peer.write("w", mine).wait()
+    assert all(torch.equal(mine[name], theirs[name]) for name in mine)
+
+
 def test_a_shared_arena_is_mapped_by_a_peer_on_this_host():
     def mappings():
         lines = Path("/proc/self/maps").read_text().splitlines()

@@ -84,11 +84,11 @@ void Route::establish() {
 std::string Route::backend() const { return in_use().backend; }
 
 std::string Route::describe() const {
-  const bool on_spare = on_spare_;
-  const Path& path = on_spare ? spare_ : chosen_;
+  const Path& path = in_use();
   const std::string described = text(path.backend, ", ", path.link->describe());
   const std::scoped_lock lock(mutex_);
-  if (on_spare) return text(described, " (", chosen_.backend, " is down: ", lost_.message(), ")");
+  if (&path == &spare_)
+    return text(described, " (", chosen_.backend, " is down: ", lost_.message(), ")");
   return passed_over_.empty() ? described : text(described, " (", passed_over_, ")");
 }
 
