@@ -13,6 +13,7 @@ inline constexpr size_t kPrefetchLead = 8;
 template <class Object>
 [[gnu::always_inline]] inline void prefetch(const Object* object) {
   constexpr size_t kLine = 64;
+  if (object == nullptr) return;
   for (size_t at = 0; at < sizeof(Object) + kLine - alignof(Object); at += kLine) {
     __builtin_prefetch(reinterpret_cast<const char*>(object) + at);
   }

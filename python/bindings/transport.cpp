@@ -33,6 +33,13 @@ void bind_storage(py::module_& module) {
   });
 }
 
+/// What has ended needs no handing over of the GIL, which a small transfer would notice.
+template <class Awaited>
+void wait_for(const Awaited& awaited, std::optional<double> timeout) {
+  const std::optional<Duration> limit = to_duration(timeout);
+  awaited.done() ? awaited.outcome().check() : blocking([&] { awaited.wait(limit); });
+}
+
 void bind_events(py::module_& module) {
   constexpr const char* kWaitHelp =
       "Returns once it has ended well, or raises its error. A timeout only stops the waiting.";
@@ -41,20 +48,10 @@ void bind_events(py::module_& module) {
       .def(
           "set", [](const Event& event) { event.set(); }, Blocks(), "Marks the event as ready.")
       .def("done", &Event::done, "Whether it has ended, well or not.")
-      .def(
-          "wait",
-          [](const Event& event, std::optional<double> timeout) {
-            event.wait(to_duration(timeout));
-          },
-          py::arg("timeout") = py::none(), Blocks(), kWaitHelp);
+      .def("wait", wait_for<Event>, py::arg("timeout") = py::none(), kWaitHelp);
   py::class_<Transfer, Event>(module, "Transfer", Handle(),
                               "A copy under way. If dropped, it runs on and holds its tensors.")
-      .def(
-          "wait",
-          [](const Transfer& transfer, std::optional<double> timeout) {
-            transfer.wait(to_duration(timeout));
-          },
-          py::arg("timeout") = py::none(), Blocks(), kWaitHelp)
+      .def("wait", wait_for<Transfer>, py::arg("timeout") = py::none(), kWaitHelp)
       .def("cancel", &Transfer::cancel, Blocks(),
            "Stops the transfer, and returns once its tensors are safe to reuse.");
 }

@@ -13,7 +13,9 @@
 namespace towline {
 namespace {
 
-// A heap has holes where other things were freed. One registration may reach across them.
+// Tensors on a heap have holes between them, which hold other things or nothing. Reaching across a
+// hole pins it, and ties the lives of both sides, so that is only done to save many registrations.
+constexpr size_t kFewRegistrations = 8;
 constexpr uint64_t kWidestHole = 2 * kMiB;
 constexpr uint64_t kBytesForEachInHoles = 16;
 
@@ -105,7 +107,9 @@ struct RegistrationCache::State : std::enable_shared_from_this<State> {
 
   Found look_up(std::span<const Region> stretches, Access access);
   /// Covers `regions` with one registration.
-  void add(std::span<const Region> regions, Access access, const Owners& owners);
+  std::shared_ptr<Entry> add(std::span<const Region> regions, Access access, const Owners& owners);
+  /// Covers `regions` with as few as their holes allow; or else with none, and returns false.
+  bool add_across_holes(std::span<const Region> regions, Access access, const Owners& owners);
 };
 
 class RegistrationCache::Entry final : public Allocation::Dependent {
@@ -119,7 +123,9 @@ class RegistrationCache::Entry final : public Allocation::Dependent {
 
   const std::shared_ptr<void>& handle() const { return handle_; }
 
-  void owner_died() noexcept override {
+  void owner_died() noexcept override { evict(); }
+
+  void evict() noexcept {
     const auto cache = cache_.lock();
     // A forked child shares the parent's device: it must not deregister the parent's memory.
     if (!cache || cache->process.inherited()) return;
@@ -160,13 +166,30 @@ auto RegistrationCache::State::look_up(std::span<const Region> stretches, Access
   return found;
 }
 
-void RegistrationCache::State::add(std::span<const Region> regions, Access access,
-                                   const Owners& owners) {
-  const auto entry =
+auto RegistrationCache::State::add(std::span<const Region> regions, Access access,
+                                   const Owners& owners) -> std::shared_ptr<Entry> {
+  auto entry =
       std::make_shared<Entry>(weak_from_this(), access, regions, registrar(hull(regions), access));
   for (const Span* span : owners.around(hull(regions))) span->owner->add_dependent(entry);
   const std::scoped_lock lock(mutex);
   for (const Region& region : regions) table(access).emplace(region.end(), Row{region, entry});
+  return entry;
+}
+
+bool RegistrationCache::State::add_across_holes(std::span<const Region> regions, Access access,
+                                                const Owners& owners) {
+  std::vector<std::shared_ptr<Entry>> added;
+  const Status status = attempt([&] {
+    while (!regions.empty()) {
+      const std::span near = first_neighbours(regions, max_region);
+      regions = regions.subspan(near.size());
+      added.push_back(add(near, access, owners));
+    }
+  });
+  if (status.ok()) return true;
+  // A hole may be a guard page, or be what took the process over its locked-memory limit.
+  for (const auto& entry : added) entry->evict();
+  return false;
 }
 
 const Registration* RegisteredMemory::find(uint64_t address) const {
@@ -192,13 +215,9 @@ RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access 
       registering.lock();  // Then look again: whoever held it may have filled the gaps.
       continue;
     }
-    for (std::span<const Region> rest = missing; !rest.empty();) {
-      const std::span near = first_neighbours(rest, state_->max_region);
-      rest = rest.subspan(near.size());
-      // A hole may be a guard page, or be what takes the process over its locked-memory limit.
-      if (near.size() > 1 && attempt([&] { state_->add(near, access, owners); }).ok()) continue;
-      for (const Region& region : near) state_->add({&region, 1}, access, owners);
-    }
+    const bool bridges = access != Access::kRemoteWrite && missing.size() > kFewRegistrations;
+    if (bridges && state_->add_across_holes(missing, access, owners)) continue;
+    for (const Region& region : missing) state_->add({&region, 1}, access, owners);
   }
 }
 

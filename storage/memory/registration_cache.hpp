@@ -33,7 +33,7 @@ class RegisteredMemory {
   std::vector<Registration> parts_;
 };
 
-/// Registers each byte once for each kind of access. Any thread may use it.
+/// Keeps registrations for reuse, apart for each kind of access. Any thread may use it.
 ///
 /// A registration pins pages, not addresses. So each one leaves the cache as soon as any allocation
 /// that it was made for dies, before those addresses can name other pages.
@@ -45,8 +45,10 @@ class RegistrationCache {
   /// No region above `max_region` bytes is passed to `registrar`.
   RegistrationCache(Registrar registrar, uint64_t max_region);
 
-  /// Covers `spans`: takes their union, and registers the parts of it that are not cached. One
-  /// registration reaches across holes of up to 2 MiB, while those are at most a sixteenth of it.
+  /// Covers `spans`: takes their union, and registers the parts of it that are not cached.
+  ///
+  /// Where that would take more than eight, a registration reaches across holes of up to 2 MiB
+  /// while those are at most a sixteenth of it. One that lets peers write never does.
   RegisteredMemory acquire(std::span<const Span> spans, Access access);
 
  private:

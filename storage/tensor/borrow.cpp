@@ -109,7 +109,7 @@ class Arranger {
   void arrange() {
     // A heap hands out long ascending runs, which a merge sort profits from and a quicksort does
     // not.
-    std::ranges::stable_sort(found_, {}, &Stretch::addresses);
+    if (found_.size() > 1) std::ranges::stable_sort(found_, {}, &Stretch::addresses);
     // Runs of overlapping tensors, each under the position of the first that was given.
     std::vector<std::span<const Stretch>> clusters(offsets_.size());
     for (auto first = found_.begin(); first != found_.end();) {

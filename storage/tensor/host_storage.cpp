@@ -2,6 +2,7 @@
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <mutex>
@@ -23,6 +24,13 @@ struct Registry {
   std::mutex mutex;
   boost::unordered_flat_map<const c10::StorageImpl*, size_t> resize_locks;
   std::unordered_map<c10::DeleterFnPtr, bool> is_libshm;
+
+  Registry() {
+    // A fork takes the newer lock first, and this one is held around calls to the recycler.
+    recycler();
+    const auto unlock = [] { get().mutex.unlock(); };
+    ::pthread_atfork([] { get().mutex.lock(); }, unlock, unlock);
+  }
 
   /// Never destroyed: transfers may end while the process exits.
   static Registry& get() {

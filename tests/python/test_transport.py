@@ -256,6 +256,30 @@ def test_a_program_can_exit_with_transfers_under_way():
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_a_child_forked_while_another_thread_borrows_tensors_can_borrow_its_own():
+    result = run_script("""
+        import os, signal
+        tensors = {str(i): torch.zeros(1) for i in range(5000)}
+        into = {name: torch.zeros(1) for name in tensors}
+        agent = towline.Agent()
+        agent.expose("w", tensors)
+        peer = agent.connect(agent.address)
+        peer.read("w", into).wait()
+        for _ in range(50):
+            gate = towline.Event()
+            transfers = [peer.read("w", into, after=gate) for _ in range(8)]
+            gate.set()
+            transfers[0].wait()
+            if (child := os.fork()) == 0:
+                signal.alarm(20)
+                towline.Arena.pack({"w": torch.zeros(1)})
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        print("done")
+    """)
+    assert result.stdout == "done\n", result.stderr
+
+
 def test_a_forked_child_cannot_use_or_harm_its_parents_agent():
     result = run_script("""
         import os, sys

@@ -50,6 +50,8 @@ TEST(Allocation, IsZeroedAndStartsOnAHugePage) {
 class CacheTest : public ::testing::Test {
  protected:
   static constexpr uint64_t kLimit = kMiB;
+  static constexpr uint64_t kStep = 160 * kKiB;
+  static constexpr uint64_t kHole = 8 * kKiB;
 
   /// Part of `arena_`, under an owner of its own.
   Span owned(uint64_t offset, uint64_t size) const {
@@ -60,6 +62,12 @@ class CacheTest : public ::testing::Test {
     return {arena_->data() + offset, size, arena_};
   }
 
+  std::vector<Span> with_holes(uint64_t count, uint64_t hole = kHole) const {
+    std::vector<Span> spans;
+    while (spans.size() < count) spans.push_back(owned(spans.size() * kStep, kStep - hole));
+    return spans;
+  }
+
   RegisteredMemory acquire(const std::vector<Span>& spans, Access access = Access::kLocalWrite) {
     return cache_.acquire(spans, access);
   }
@@ -67,12 +75,16 @@ class CacheTest : public ::testing::Test {
   std::shared_ptr<Allocation> arena_ = Allocation::create(8 * kMiB);
   Regions made_;  ///< As offsets into `arena_`.
   int live_ = 0;
-  uint64_t room_ = UINT64_MAX;  ///< For each registration.
+  uint64_t room_ = UINT64_MAX;
   RegistrationCache cache_{[this](Region region, Access /*access*/) {
                              if (region.size > room_) throw ResourceError("the device is full");
                              made_.push_back({region.start - arena_->region().start, region.size});
                              ++live_;
-                             return std::shared_ptr<void>(this, [this](void*) { --live_; });
+                             room_ -= region.size;
+                             return std::shared_ptr<void>(this, [this, region](void*) {
+                               --live_;
+                               room_ += region.size;
+                             });
                            },
                            kLimit};
 };
@@ -123,31 +135,38 @@ TEST_F(CacheTest, NeighboursShareARegistrationThatDiesWithEither) {
   EXPECT_EQ(made_.back(), (Region{5064, 5000}));
 }
 
-TEST_F(CacheTest, OneRegistrationReachesAcrossASmallHoleButDoesNotServeIt) {
-  Span first = owned(0, 256 * kKiB);
-  const Span second = owned(272 * kKiB, 256 * kKiB);
-  const Span far = owned(640 * kKiB, 256 * kKiB);
-  const Span within = owned(260 * kKiB, 4 * kKiB);
-  EXPECT_EQ(acquire({first, second, far}).find(within.region().start), nullptr);
-  acquire({second, far});
+TEST_F(CacheTest, ManyRegistrationsBecomeFewAcrossHolesThatTheyDoNotServe) {
+  std::vector<Span> spans = with_holes(12);
+  const Span within = owned(kStep - 6 * kKiB, 4 * kKiB);
+  EXPECT_EQ(acquire(spans).find(within.region().start), nullptr);
+  acquire(spans);
   acquire({within});
-  EXPECT_EQ(made_, (Regions{{0, 528 * kKiB}, {640 * kKiB, 256 * kKiB}, {260 * kKiB, 4 * kKiB}}));
+  const uint64_t six = 6 * kStep - kHole;
+  EXPECT_EQ(made_, (Regions{{0, six}, {6 * kStep, six}, {kStep - 6 * kKiB, 4 * kKiB}}));
 
-  first = {};
+  spans.front() = {};
   EXPECT_EQ(live_, 2) << "a dead owner's pages must not stay pinned";
 }
 
-TEST_F(CacheTest, AHoleThatIsUnmappedOrRefusedIsLeftOut) {
-  const Regions apart{{0, 256 * kKiB}, {272 * kKiB, 256 * kKiB}};
-  const auto made_for_both = [&] {
-    acquire({owned(apart[0].start, apart[0].size), owned(apart[1].start, apart[1].size)});
-    return std::exchange(made_, {});
+TEST_F(CacheTest, NoHoleIsBridgedForFewOrWhenWideOrUnmappedOrForPeersToWrite) {
+  const auto registrations = [&](const std::vector<Span>& spans, Access access) {
+    made_.clear();
+    acquire(spans, access);
+    return made_.size();
   };
-  room_ = 256 * kKiB;
-  EXPECT_EQ(made_for_both(), apart);
-  room_ = UINT64_MAX;
-  ASSERT_EQ(::munmap(arena_->data() + 260 * kKiB, 4 * kKiB), 0);
-  EXPECT_EQ(made_for_both(), apart);
+  EXPECT_EQ(registrations(with_holes(8), Access::kRemoteRead), 8);
+  EXPECT_EQ(registrations(with_holes(9), Access::kRemoteWrite), 9);
+  EXPECT_EQ(registrations(with_holes(9, kStep / 4), Access::kRemoteRead), 9);
+  EXPECT_EQ(registrations(with_holes(12), Access::kRemoteRead), 2);
+  ASSERT_EQ(::munmap(arena_->data() + kStep - 4 * kKiB, 4 * kKiB), 0);
+  EXPECT_EQ(registrations(with_holes(12), Access::kRemoteRead), 3);
+}
+
+TEST_F(CacheTest, HolesNeverCrowdOutWhatWouldFit) {
+  room_ = 12 * (kStep - kHole);
+  const std::vector<Span> spans = with_holes(12);
+  EXPECT_EQ(acquire(spans).parts().size(), 12);
+  EXPECT_EQ(live_, 12);
 }
 
 TEST(Cache, ASlowRegistrationHoldsUpNeitherHitsNorFrees) {

@@ -20,6 +20,8 @@ class RoguePeer {
     Authenticated control = dial(address, SessionId::kNone, options_for("tcp"));
     control_ = blocking(std::move(control.socket));
     ask(MessageKind::kLink, Encoder().put_string("tcp").put(uint32_t{0}).put_string("").take());
+    // The first stream is the express one, which never splices.
+    express_ = dial(address, control.session, options_for("tcp")).socket;
     stream_ = blocking(dial(address, control.session, options_for("tcp")).socket);
   }
 
@@ -32,6 +34,14 @@ class RoguePeer {
   std::string slice(const streams::SliceHeader& header, const std::string& data, size_t expected) {
     put(stream_, Encoder().put(header).take() + data);
     return get(stream_, expected);
+  }
+
+  /// Reads the stream to its end, and says whether that was a reset.
+  bool stream_was_reset() {
+    std::string bytes(kMiB, '\0');
+    ssize_t got = 1;
+    while (got > 0) got = ::recv(stream_.get(), bytes.data(), bytes.size(), 0);
+    return got < 0 && errno == ECONNRESET;
   }
 
   /// Each is false once the owner has hung up.
@@ -72,6 +82,7 @@ class RoguePeer {
   }
 
   Descriptor control_;
+  Descriptor express_;
   Descriptor stream_;
 };
 

@@ -71,5 +71,17 @@ TEST_F(TcpOwner, FencesAPeerThatIgnoresARecall) {
   EXPECT_EQ(rogue_.slice({id, kRead, 0, 0, {0, 8}}, "", 8), "");
 }
 
+TEST_F(TcpOwner, AFenceDropsTheSplicedPagesThatAreQueuedThoughAChildSharesTheSocket) {
+  const Grant large = owner_.expose("large", shaped({32 * kMiB}, 2));
+  ASSERT_EQ(rogue_.slice({rogue_.open("large"), kBorrow, 0, 0, {0, 32 * kMiB}}, "", 1).size(), 1);
+  constexpr int kFirstCopy = 256;
+  std::array<Descriptor, kFirstCopy> as_after_a_fork;
+  for (int number = 0; number < kFirstCopy; ++number) {
+    as_after_a_fork.at(number) = Descriptor(::fcntl(number, F_DUPFD_CLOEXEC, kFirstCopy));
+  }
+  large.revoke();
+  EXPECT_TRUE(rogue_.stream_was_reset());
+}
+
 }  // namespace
 }  // namespace towline::test

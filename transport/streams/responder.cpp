@@ -32,9 +32,10 @@ void Responder::close() {
 }
 
 void Responder::shut() {
-  // Otherwise the kernel would go on sending spliced pages, whatever they hold by then.
-  if (const linger abortive{1, 0}; has_spliced_ && socket_.is_open()) {
-    ::setsockopt(socket_.descriptor(), SOL_SOCKET, SO_LINGER, &abortive, sizeof abortive);
+  // Otherwise the kernel would go on sending spliced pages, whatever they hold by then. Unlike an
+  // abortive close, dissolving the connection works while a forked child shares the socket.
+  if (const sockaddr nowhere{AF_UNSPEC, {}}; has_spliced_ && socket_.is_open()) {
+    static_cast<void>(::connect(socket_.descriptor(), &nowhere, sizeof nowhere));
   }
   socket_.close();
   io_.clear();

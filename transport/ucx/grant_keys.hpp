@@ -6,7 +6,7 @@
 
 namespace towline::ucx {
 
-/// A grant's windows, then the packed key of each registration. A window's key is an index into
+/// A grant's windows, then the packed key of each registered part. A window's key is an index into
 /// those.
 struct GrantKeys {
   static Export export_memory(Context& context, const Memory& memory, bool writable) {
