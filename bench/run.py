@@ -137,6 +137,8 @@ def main() -> None:
                 print(report.progress(heats[-1]), file=sys.stderr, flush=True)
 
     machine = setting.describe()
+    if arguments.skew:
+        machine["the limits' memory skewed by"] = f"{arguments.skew} B"
     (output / "results.json").write_text(json.dumps(report.to_json(machine, heats), indent=2))
     (output / "results.md").write_text(table := report.table(machine, heats))
     report.plot(heats, output / "results.svg")
