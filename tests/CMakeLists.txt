@@ -78,6 +78,7 @@ if(NOT TOWLINE_SANITIZE)
   # Only UCX's own code differs from that on the host, and it is not built with a sanitizer.
   towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=*/ucx:UcxAnywhere.*)
 else()
+  set_tests_properties(softroce.verbs PROPERTIES TIMEOUT 3100 ENVIRONMENT SOFTROCE_TIMEOUT=3000)
   towline_guest_test(brief $<TARGET_FILE:core_test>
     --gtest_filter=Transfers.Between*/verbs:Transfers.Thousands*/verbs:Promises.AfterACancel*/verbs:Promises.AfterRevoke*/verbs:Promises.AKilled*/verbs:Promises.Closing*/verbs:RailsOnly.WithNoneLeftAuto*)
 endif()

@@ -63,14 +63,13 @@ void drop_owner(void* context) {
   OwnerAllocator(recycler()).delete_object(static_cast<Owner*>(context));
 }
 
-c10::DataPtr pointer_through(Owner owner, void* data) {
-  return {data, OwnerAllocator(recycler()).new_object<Owner>(std::move(owner)), drop_owner,
+c10::DataPtr pointer_through(const Owner& owner, void* data) {
+  return {data, OwnerAllocator(recycler()).new_object<Owner>(owner), drop_owner,
           c10::DeviceType::CPU};
 }
 
-c10::Storage storage_over(Owner owner, std::span<std::byte> bytes) {
-  return {c10::Storage::use_byte_size_t{}, bytes.size(),
-          pointer_through(std::move(owner), bytes.data())};
+c10::Storage storage_over(const Owner& owner, std::span<std::byte> bytes) {
+  return {c10::Storage::use_byte_size_t{}, bytes.size(), pointer_through(owner, bytes.data())};
 }
 
 /// Under the registry's lock.

@@ -12,6 +12,15 @@ constexpr int kStepsPerTurn = 12;
 
 Status refusal(std::string_view what) { return {Code::kAccess, text("this side asked ", what)}; }
 
+/// Otherwise the kernel would go on sending spliced pages, whatever they hold by then.
+void drop_unsent(int socket) {
+  // Unlike an abortive close, dissolving the connection works while a forked child shares it.
+  if (const sockaddr nowhere{AF_UNSPEC, {}}; ::connect(socket, &nowhere, sizeof nowhere) == 0)
+    return;
+  const linger abortive{1, 0};
+  ::setsockopt(socket, SOL_SOCKET, SO_LINGER, &abortive, sizeof abortive);
+}
+
 }  // namespace
 
 Responder::Responder(Lane& lane, Descriptor socket, InletSetup setup,
@@ -32,11 +41,7 @@ void Responder::close() {
 }
 
 void Responder::shut() {
-  // Otherwise the kernel would go on sending spliced pages, whatever they hold by then. Unlike an
-  // abortive close, dissolving the connection works while a forked child shares the socket.
-  if (const sockaddr nowhere{AF_UNSPEC, {}}; has_spliced_ && socket_.is_open()) {
-    static_cast<void>(::connect(socket_.descriptor(), &nowhere, sizeof nowhere));
-  }
+  if (has_spliced_ && socket_.is_open()) drop_unsent(socket_.descriptor());
   socket_.close();
   io_.clear();
   loan_ = nullptr;
