@@ -5,6 +5,7 @@ string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(towline VERSION ${version} LANGUAGES CXX)
 
 option(TOWLINE_TORCH "Build the layers that need LibTorch" ON)
+set(TOWLINE_CUDA AUTO CACHE STRING "Build the GPU paths: ON, OFF, or AUTO for if there is a toolkit")
 option(TOWLINE_PYTHON "Build the Python extension" OFF)
 option(TOWLINE_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 set(TOWLINE_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")

@@ -13,6 +13,10 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 add_compile_options(-Wall -Wextra)
+if(CMAKE_UNITY_BUILD)
+  # GCC takes the sources that a unity file includes for headers.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endif()
 if(TOWLINE_SANITIZE)
   add_compile_options(-fsanitize=${TOWLINE_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${TOWLINE_SANITIZE})

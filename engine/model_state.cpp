@@ -1,6 +1,7 @@
 #include <towline/engine/model_state.hpp>
 #include <towline/storage/layout/planner.hpp>
 #include <towline/storage/tensor/borrow.hpp>
+#include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/residency.hpp>
 
 namespace towline {
@@ -28,14 +29,17 @@ void check_can_fill(const Source& source, const Layout& wanted) {
       .check();
 }
 
-void load_into(const Source& source, const ModelState& model) {
+void load_into(const Source& source, const ModelState& model, std::optional<Location> location) {
   const NamedTensors tensors = model.named_as_in(source.layout());
   check_can_fill(source, describe(tensors));
   NamedTensors in_place;
   NamedTensors on_meta;
   for (const auto& named : tensors) (named.second.is_meta() ? on_meta : in_place).push_back(named);
 
-  if (!on_meta.empty()) Residency(on_meta, "").attach(source.pull(describe(on_meta)));
+  if (!on_meta.empty()) {
+    const Location where = location ? *location : Location::on(device_of(in_place));
+    Residency(on_meta, "").attach(source.pull(describe(on_meta), where));
+  }
   if (in_place.empty()) return;
   for (const auto& [name, tensor] : in_place) {
     // So that autograd refuses a backward pass through values that have changed.

@@ -12,6 +12,8 @@ struct ModelState {
   NamedTensors buffers = {};
   /// A first path component that a checkpoint may lack or add, such as "transformer".
   std::string prefix = {};
+  /// The other buffers, which no source fills, but which go to a device with the rest.
+  NamedTensors unsaved = {};
 
   /// Parameters, then buffers.
   NamedTensors all() const;
@@ -22,8 +24,10 @@ struct ModelState {
 /// Throws, naming the source, the tensor and the field, unless `source` can fill `wanted`.
 void check_can_fill(const Source& source, const Layout& wanted);
 
-/// Fills a model's tensors in place. Those on `meta` are given memory.
+/// Fills a model's tensors in place. Those on `meta` are given memory: at `location`, or else where
+/// the others are.
 /// A mismatch changes nothing; a transfer that fails leaves the values undefined.
-void load_into(const Source& source, const ModelState& model);
+void load_into(const Source& source, const ModelState& model,
+               std::optional<Location> location = {});
 
 }  // namespace towline

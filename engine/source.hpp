@@ -21,15 +21,15 @@ class Source {
   virtual Transfer read(TensorSet into, std::optional<Event> after) const = 0;
 
   /// A copy of the `wanted` tensors, or of all, packed in one new allocation.
-  TensorSet pull(const Layout& wanted) const {
-    TensorSet copy = TensorSet::allocate(pack_layout(wanted));
+  TensorSet pull(const Layout& wanted, Location location = {}) const {
+    TensorSet copy = TensorSet::allocate(pack_layout(wanted), location);
     read(copy, std::nullopt).finish();
     return copy;
   }
-  TensorSet pull() const { return pull(layout()); }
+  TensorSet pull(Location location = {}) const { return pull(layout(), location); }
 };
 
-/// Tensors in this process's memory.
+/// Tensors in this process's memory, or its devices'.
 class HostSource final : public Source {
  public:
   explicit HostSource(TensorSet tensors) : tensors_(std::move(tensors)) {}

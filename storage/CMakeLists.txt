@@ -1,5 +1,8 @@
 towline_library(storage
   SOURCES
+    layout/chunk.cpp
+    layout/copy.cpp
+    layout/copy_queue.cpp
     layout/dtype.cpp
     layout/layout.cpp
     layout/packing.cpp
@@ -13,20 +16,23 @@ towline_library(storage
     memory/allocation.cpp
     memory/checksum.cpp
     memory/memory.cpp
+    memory/pinned_ring.cpp
     memory/region.cpp
     memory/registration_cache.cpp
   PUBLIC towline::common
   PRIVATE nlohmann_json::nlohmann_json)
 target_include_directories(towline_storage SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+add_subdirectory(cuda)
 
 if(TOWLINE_TORCH)
   towline_library(tensor
     SOURCES
       tensor/arena.cpp
       tensor/borrow.cpp
-      tensor/host_storage.cpp
+      tensor/devices.cpp
       tensor/recent_layout.cpp
       tensor/residency.cpp
+      tensor/storages.cpp
       tensor/tensors.cpp
     PUBLIC towline::storage LibTorch::cpu
     PRIVATE Boost::headers ${CMAKE_DL_LIBS})

@@ -1,9 +1,13 @@
 include(GoogleTest)
 
+add_subdirectory(simulated)
+
 add_library(test_support STATIC
-  support/child.cpp support/data_hold.cpp support/machine.cpp support/patterns.cpp support/relay.cpp)
+  support/child.cpp support/data_hold.cpp support/devices.cpp support/machine.cpp
+  support/patterns.cpp support/relay.cpp)
 target_include_directories(test_support PUBLIC .)
-target_link_libraries(test_support PUBLIC towline::transport)
+target_link_libraries(test_support PUBLIC towline::transport host_device ${CMAKE_DL_LIBS})
+add_dependencies(test_support stand_ins)
 add_library(asan_support OBJECT support/asan.cpp)
 add_library(tsan_support OBJECT support/tsan.cpp)
 if(TOWLINE_SANITIZE MATCHES address)
@@ -43,8 +47,11 @@ towline_test(core_test
   SOURCES
     common/units_test.cpp
     engine/blocks_test.cpp
+    engine/device_slots_test.cpp
     engine/pool_test.cpp
     engine/slot_ring_test.cpp
+    storage/cuda_test.cpp
+    storage/device_copy_test.cpp
     storage/layout_test.cpp
     storage/planner_test.cpp
     storage/properties_test.cpp
@@ -57,9 +64,12 @@ towline_test(core_test
     transport/group_test.cpp
     transport/limits_test.cpp
     transport/loop_test.cpp
+    transport/nccl_test.cpp
+    transport/ordering_test.cpp
     transport/promises_test.cpp
     transport/rails_test.cpp
     transport/shm_test.cpp
+    transport/staging_test.cpp
     transport/tcp_test.cpp
     transport/topology_test.cpp
     transport/transfers_test.cpp
@@ -67,12 +77,14 @@ towline_test(core_test
     transport/verbs_test.cpp
   LINK towline::offload towline::pool)
 target_compile_definitions(core_test
-  PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/topologies")
+  PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/topologies"
+          TOWLINE_CUDA_STUB="$<$<BOOL:${TOWLINE_HAS_CUDA}>:${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so>")
 
 add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest_filter=*/shm)
 set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600 LABELS slow-when-sanitized)
 
-towline_guest_test(verbs $<TARGET_FILE:core_test> --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*)
+towline_guest_test(verbs $<TARGET_FILE:core_test> 
+  --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*:GpuDirect.*:*/verbs_gpudirect:*/verbs_simulated)
 set_tests_properties(softroce.verbs PROPERTIES LABELS slow-when-sanitized)
 if(NOT TOWLINE_SANITIZE)
   # Only UCX's own code differs from that on the host, and it is not built with a sanitizer.
@@ -80,13 +92,14 @@ if(NOT TOWLINE_SANITIZE)
 else()
   set_tests_properties(softroce.verbs PROPERTIES TIMEOUT 3100 ENVIRONMENT SOFTROCE_TIMEOUT=3000)
   towline_guest_test(brief $<TARGET_FILE:core_test>
-    --gtest_filter=Transfers.Between*/verbs:Transfers.Thousands*/verbs:Promises.AfterACancel*/verbs:Promises.AfterRevoke*/verbs:Promises.AKilled*/verbs:Promises.Closing*/verbs:RailsOnly.WithNoneLeftAuto*)
+    --gtest_filter=Transfers.Between*/verbs:Transfers.Thousands*/verbs:Promises.AfterACancel*/verbs:Promises.AfterRevoke*/verbs:Promises.AKilled*/verbs:Promises.Closing*/verbs:RailsOnly.WithNoneLeftAuto*:GpuDirect.Each*)
 endif()
 
 if(TOWLINE_TORCH)
   towline_test(tensor_test
-    SOURCES storage/residency_test.cpp storage/slicing_test.cpp
-    LINK towline::tensor)
+    SOURCES engine/device_tensors_test.cpp storage/residency_test.cpp storage/slicing_test.cpp
+    LINK towline::engine)
+  add_dependencies(tensor_test torch_streams)
   add_test(NAME example.stream_module COMMAND stream_module tcp)
   set_tests_properties(example.stream_module PROPERTIES ENVIRONMENT TOWLINE_TOKEN=test TIMEOUT 120)
   towline_guest_test(stream_module $<TARGET_FILE:stream_module> verbs)

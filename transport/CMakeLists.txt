@@ -5,6 +5,8 @@ towline_library(transport
     backend.cpp
     backlog.cpp
     copier.cpp
+    device_loop.cpp
+    device_sample.cpp
     event.cpp
     grant.cpp
     group.cpp
@@ -22,6 +24,7 @@ towline_library(transport
     control/dialer.cpp
     control/exposure.cpp
     control/handshake.cpp
+    control/lease.cpp
     control/listener.cpp
     control/mailbox.cpp
     control/operation.cpp
@@ -35,11 +38,17 @@ towline_library(transport
     group/inbox.cpp
     group/meeting.cpp
     group/mesh.cpp
+    group/on_nccl.cpp
     group/step.cpp
     shm/backend.cpp
     shm/grant_view.cpp
     shm/local_socket.cpp
     shm/neighbour.cpp
+    staging/pipeline.cpp
+    staging/shared_buffers.cpp
+    staging/slots.cpp
+    staging/stage_request.cpp
+    staging/staging.cpp
     streams/conduit.cpp
     streams/ends.cpp
     streams/io_list.cpp
@@ -69,7 +78,10 @@ towline_library(transport
   PRIVATE Boost::headers OpenSSL::Crypto ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(towline_transport SYSTEM PRIVATE
   ${HWLOC_INCLUDE_DIR} ${IBVERBS_INCLUDE_DIR} ${UCX_INCLUDE_DIR})
-if(CMAKE_UNITY_BUILD)
-  # GCC takes the sources that a unity file includes for headers.
-  target_compile_options(towline_transport PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+if(TOWLINE_HAS_NCCL)
+  target_sources(towline_transport PRIVATE nccl/communicator.cpp nccl/library.cpp)
+  target_include_directories(towline_transport SYSTEM PRIVATE
+    ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
+else()
+  target_sources(towline_transport PRIVATE nccl/absent.cpp)
 endif()

@@ -128,6 +128,16 @@ class Backend {
   /// May block, to register.
   virtual Export export_memory(const Memory& memory, bool writable) = 0;
 
+  /// Probes whether the backend can move a device's memory where it lies, and says by what means;
+  /// or throws the reason why not. Only memory that has passed is given to the calls above. May
+  /// block.
+  virtual std::string reach(Device& /*device*/) {
+    throw NotFoundError("it moves only host memory");
+  }
+
+  /// Whether every peer is on this host, and so could map a device's memory.
+  virtual bool stays_on_one_host() const { return false; }
+
   /// Joins the backend's threads. Every link has been closed and every inlet destroyed.
   virtual void stop() = 0;
 };

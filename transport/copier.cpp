@@ -1,8 +1,9 @@
 #include <atomic>
 
+#include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/planner.hpp>
 #include <towline/transport/copier.hpp>
-#include <towline/transport/loop.hpp>
+#include <towline/transport/device_loop.hpp>
 
 namespace towline {
 namespace {
@@ -12,6 +13,7 @@ struct Copy final : Transfer::Work {
   Memory from;
   Memory into;
   Plan plan;
+  bool by_device;
   Event ended;
   std::atomic<bool> claimed = false;
   std::atomic<bool> cancelled = false;
@@ -19,7 +21,8 @@ struct Copy final : Transfer::Work {
   Copy(const TensorSet& source, const TensorSet& destination)
       : from(source.memory()),
         into(destination.memory()),
-        plan(plan_copy(source.layout(), destination.layout())) {}
+        plan(plan_copy(source.layout(), destination.layout())),
+        by_device(CopyQueue::is_direct(from, into)) {}
 
   static Status cancellation() { return {Code::kCancelled, "the copy was cancelled"}; }
 
@@ -35,17 +38,24 @@ struct Copy final : Transfer::Work {
     if (!claimed.exchange(true)) end(std::move(why));
   }
 
-  void run() {
+  void run(DeviceLoop& loop, const Marks& after) {
     if (claimed.exchange(true)) return;
-    Plan::Cursor cursor(plan);
-    while (!cursor.done() && !cancelled) copy_pieces(cursor, from, into, 16 * kMiB);
-    end(cursor.done() ? Status{} : cancellation());
+    if (!by_device) {
+      end(attempt([&] {
+        if (!copy_now(plan, from, into, cancelled)) cancellation().check();
+      }));
+      return;
+    }
+    const auto queued = loop.copy(plan, from, into, after,
+                                  [event = ended](const Status& outcome) { event.set(outcome); });
+    from = into = {};
+    if (queued) ended.set_queued(*queued);
   }
 };
 
 }  // namespace
 
-Copier::Copier() : loop_(std::make_shared<Loop>("towline-copy")) {}
+Copier::Copier() : loop_(std::make_shared<DeviceLoop>("towline-copy")) {}
 
 Copier::~Copier() {
   // Here, because a gate's callback could otherwise drop the last reference on the loop's thread.
@@ -55,15 +65,18 @@ Copier::~Copier() {
 Transfer Copier::copy(const TensorSet& from, const TensorSet& into,
                       const std::optional<Event>& after) const {
   const auto copy = std::make_shared<Copy>(from, into);
-  auto start = [copy, weak = std::weak_ptr(loop_)](const Status& gate) {
+  const auto start = [copy, weak = std::weak_ptr(loop_)](const Status& opened,
+                                                         const Marks& marks = {}) {
     const auto loop = weak.lock();
-    const Task task = [copy, gate] { gate.ok() ? copy->run() : copy->abandon(gate); };
+    const Task task = [copy, opened, marks, on = loop.get()] {
+      opened.ok() ? copy->run(*on, marks) : copy->abandon(opened);
+    };
     if (!loop || !loop->post(task)) {
       copy->abandon({Code::kCancelled, "the copier has gone, or belongs to the parent process"});
     }
   };
-  if (after) {
-    after->on_end(std::move(start));
+  if (const auto gate = gate_for(from.memory(), gate_for(into.memory(), after))) {
+    copy->by_device ? gate->on_queued(start) : gate->on_end(start);
   } else {
     start({});
   }

@@ -7,9 +7,9 @@
 
 namespace towline {
 
-class Loop;
+class DeviceLoop;
 
-/// Transfers within this process, on a thread of its own. Any thread may use it.
+/// Transfers within this process, on a thread and on streams of its own. Any thread may use it.
 /// Destroying it finishes the copies that have started; those still gated fail when their gate
 /// opens.
 class Copier {
@@ -19,13 +19,15 @@ class Copier {
   Copier& operator=(const Copier&) = delete;
   ~Copier();
 
-  /// Fills each tensor of `into` from its namesake in `from`, once `after` has ended.
-  /// Throws for an unknown name or a mismatch.
+  /// Fills each tensor of `into` from its namesake in `from`, once `after` has ended and this
+  /// thread's current streams have done the work that they have now. Where one device can make the
+  /// copy, all of that waiting is the device's, and so is that of a stream which waits for the
+  /// copy. Throws for an unknown name or a mismatch.
   Transfer copy(const TensorSet& from, const TensorSet& into,
                 const std::optional<Event>& after = std::nullopt) const;
 
  private:
-  std::shared_ptr<Loop> loop_;
+  std::shared_ptr<DeviceLoop> loop_;
 };
 
 }  // namespace towline

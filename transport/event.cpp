@@ -1,8 +1,11 @@
+#include <utility>
 #include <vector>
 
 #include <towline/common/process.hpp>
 #include <towline/common/recycler.hpp>
 #include <towline/common/wait.hpp>
+#include <towline/storage/layout/copy_queue.hpp>
+#include <towline/transport/device_loop.hpp>
 #include <towline/transport/event.hpp>
 
 namespace towline {
@@ -14,24 +17,62 @@ struct Event::State {
   std::optional<Clock::time_point> ended_at;
   Status outcome;  ///< Constant once `ended_at` is set.
   std::vector<std::function<void(const Status&)>> callbacks;
+  std::optional<Marks> marks;  ///< Constant once set.
+  std::vector<std::function<void(const Status&, const Marks&)>> early_callbacks;
 };
 
 Event::Event() : state_(make_recycled<State>()) {}
 
+Event Event::record(Stream& stream) {
+  const Event event;
+  event.set_at({stream.mark()});
+  return event.read_only();
+}
+
 void Event::set(Status outcome) const {
-  if (!settable_) throw InvalidArgumentError("a transfer cannot be set: it ends by itself");
+  if (!settable_) throw InvalidArgumentError("this event cannot be set: it ends by itself");
   // A waiter may destroy this handle as soon as it wakes.
   const std::shared_ptr<State> state = state_;
-  std::vector<std::function<void(const Status&)>> callbacks;
+  decltype(State::callbacks) callbacks;
+  decltype(State::early_callbacks) early_callbacks;
   {
     const std::scoped_lock lock(state->mutex);
     if (state->ended_at) return;
     state->ended_at = Clock::now();
     state->outcome = std::move(outcome);
     callbacks.swap(state->callbacks);
+    early_callbacks.swap(state->early_callbacks);
   }
   state->ended.notify_all();
+  for (const auto& callback : early_callbacks) callback(state->outcome, {});
   for (const auto& callback : callbacks) callback(state->outcome);
+}
+
+void Event::set_queued(Marks marks) const {
+  if (!settable_) throw InvalidArgumentError("this event cannot be set: it ends by itself");
+  const std::shared_ptr<State> state = state_;
+  std::unique_lock lock(state->mutex);
+  if (state->ended_at || state->marks) return;
+  const Marks& kept = state->marks.emplace(std::move(marks));
+  const auto callbacks = std::exchange(state->early_callbacks, {});
+  lock.unlock();
+  state->ended.notify_all();
+  for (const auto& callback : callbacks) callback({}, kept);
+}
+
+void Event::set_at(Marks marks) const {
+  if (marks.empty()) {
+    set();
+    return;
+  }
+  const Event self = *this;
+  self.set_queued(marks);
+  // Never destroyed: an event can be pending while the process exits.
+  static auto* const kWatcher = new DeviceLoop("towline-events");
+  const bool posted = kWatcher->post([self, marks = std::move(marks)] {
+    kWatcher->when_reached(marks, [self](const Status& outcome) { self.set(outcome); });
+  });
+  if (!posted) self.set({Code::kInvalidArgument, "a forked child cannot use its parent's GPUs"});
 }
 
 bool Event::done() const { return ended_at().has_value(); }
@@ -41,16 +82,27 @@ Status Event::check_process() const {
   return {Code::kInvalidArgument, "this transfer belongs to the parent process"};
 }
 
-void Event::wait(std::optional<Duration> timeout) const {
+void Event::await(std::optional<Duration> timeout, bool or_queued) const {
   check_process().check();
   std::unique_lock lock(state_->mutex);
   if (!wait_interruptibly(state_->ended, lock, timeout,
-                          [&] { return state_->ended_at.has_value(); })) {
+                          [&] { return state_->ended_at || (or_queued && state_->marks); })) {
     throw TimeoutError("still pending after a wait of ",
                        format_duration(timeout.value_or(Duration{})));
   }
-  lock.unlock();
+}
+
+void Event::wait(std::optional<Duration> timeout) const {
+  await(timeout, false);
   state_->outcome.check();
+}
+
+void Event::wait_on(Stream& stream, std::optional<Duration> timeout) const {
+  await(timeout, true);
+  on_queued([&](const Status& outcome, const Marks& marks) {
+    outcome.check();  // By now it is called at once, and so may throw.
+    for (const auto& mark : marks) stream.wait(*mark);
+  });
 }
 
 Status Event::outcome() const {
@@ -76,10 +128,34 @@ void Event::on_end(std::function<void(const Status&)> callback) const {
   callback(state_->outcome);
 }
 
+void Event::on_queued(std::function<void(const Status&, const Marks&)> callback) const {
+  std::unique_lock lock(state_->mutex);
+  if (state_->ended_at) {
+    lock.unlock();
+    callback(state_->outcome, {});
+  } else if (const std::optional<Marks>& marks = state_->marks) {
+    lock.unlock();
+    callback({}, *marks);
+  } else {
+    state_->early_callbacks.push_back(std::move(callback));
+  }
+}
+
 Event Event::read_only() const {
   Event view = *this;
   view.settable_ = false;
   return view;
+}
+
+std::optional<Event> gate_for(const Memory& memory, std::optional<Event> after) {
+  if (!memory.on_device()) return after;
+  const Event gate;
+  const auto join = [gate, own = mark_current_streams(memory)](const Status& outcome, Marks marks) {
+    marks.insert(marks.end(), own.begin(), own.end());
+    outcome.ok() ? gate.set_at(std::move(marks)) : gate.set(outcome);
+  };
+  after ? after->on_queued(join) : join({}, {});
+  return gate;
 }
 
 }  // namespace towline

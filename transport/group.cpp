@@ -4,6 +4,7 @@
 
 #include <towline/storage/layout/packing.hpp>
 #include <towline/transport/group/all_reduce.hpp>
+#include <towline/transport/group/on_nccl.hpp>
 
 namespace towline {
 namespace {
@@ -25,15 +26,17 @@ std::vector<int> all_ranks(int rank, int size) {
 
 std::optional<TensorSet> nothing(int /*from*/, const Layout* /*offered*/) { return std::nullopt; }
 
-/// Receives from every rank into `into`, which gets new arenas if it is empty.
-Step::Receive from_all(std::vector<TensorSet>& into, int size) {
+/// Receives from every rank into `into`, which if it is empty gets new arenas where `mine` is.
+Step::Receive from_all(std::vector<TensorSet>& into, int size, const TensorSet& mine) {
   const bool given = !into.empty();
   if (given && std::ssize(into) != size) {
     throw InvalidArgumentError("`into` has ", into.size(), " entries for ", size, " ranks");
   }
   into.resize(size);
-  return [&into, given](int from, const Layout* offered) {
-    if (!given && offered != nullptr) into[from] = TensorSet::allocate(pack_layout(*offered));
+  return [&into, given, where = Location::scratch(mine.memory().sole_device())](
+             int from, const Layout* offered) {
+    if (!given && offered != nullptr)
+      into[from] = TensorSet::allocate(pack_layout(*offered), where);
     return into[from];
   };
 }
@@ -43,6 +46,8 @@ Step::Receive from_all(std::vector<TensorSet>& into, int size) {
 Group::Group(Rendezvous& rendezvous, int rank, int size, const GroupOptions& options)
     : members_(all_ranks(rank, size)), rank_(rank) {
   mesh_ = std::make_shared<Mesh>(rendezvous, rank, size, options);
+  if (options.nccl == nullptr) return;
+  Step::take(*mesh_, members_, [&](Step& step) { start_nccl(step, *mesh_, size, *options.nccl); });
 }
 
 Group::Group(std::shared_ptr<Mesh> mesh, std::vector<int> members)
@@ -52,7 +57,9 @@ Group::Group(std::shared_ptr<Mesh> mesh, std::vector<int> members)
 
 std::string Group::route(int rank) const {
   check_rank(rank, size());
-  return rank == rank_ ? "this process" : mesh_->peer(members_[rank]).route();
+  const std::string nccl = mesh_->nccl_route();
+  return text(rank == rank_ ? "this process" : mesh_->peer(members_[rank]).route(),
+              nccl.empty() ? "" : "; ", nccl);
 }
 
 std::optional<Group> Group::subgroup(const std::vector<int>& ranks) const {
@@ -68,7 +75,7 @@ std::optional<Group> Group::subgroup(const std::vector<int>& ranks) const {
 }
 
 void Group::barrier() const {
-  Step::take(*mesh_, members_, [&](Step& step) { step.trade("barrier", Offers(size()), nothing); });
+  Step::take(*mesh_, members_, [&](Step& step) { step.meet("barrier"); });
 }
 
 void Group::broadcast(const TensorSet& tensors, int root) const {
@@ -89,14 +96,15 @@ std::vector<TensorSet> Group::gather(const TensorSet& mine, int root,
     Offers send(size());
     send[root] = &mine;
     if (rank_ != root) into.clear();
-    step.trade(text("gather to ", root), send, rank_ == root ? from_all(into, size()) : nothing);
+    step.trade(text("gather to ", root), send,
+               rank_ == root ? from_all(into, size(), mine) : nothing);
   });
   return into;
 }
 
 std::vector<TensorSet> Group::all_gather(const TensorSet& mine, std::vector<TensorSet> into) const {
   Step::take(*mesh_, members_, [&](Step& step) {
-    step.trade("all_gather", Offers(size(), &mine), from_all(into, size()));
+    step.trade("all_gather", Offers(size(), &mine), from_all(into, size(), mine));
   });
   return into;
 }
@@ -148,8 +156,7 @@ void Group::leave_round(const Status& outcome) const {
     return;
   }
   try {
-    Step::take(*mesh_, members_,
-               [&](Step& step) { step.trade("the round's end", Offers(size()), nothing); });
+    Step::take(*mesh_, members_, [&](Step& step) { step.meet("the round's end"); });
   } catch (const std::exception&) {
     leave_round(Status::current());
     throw;

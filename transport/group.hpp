@@ -31,6 +31,9 @@ struct GroupOptions {
   /// How long to wait for a rank that is alive and does not come. A dead or frozen one is an error
   /// after the agent's `peer_timeout`.
   Duration timeout = std::chrono::minutes(10);
+  /// This rank's GPU, if collectives whose tensors are all on the ranks' GPUs are to go by NCCL.
+  /// All ranks give one, or none. After a failure in NCCL, they go on over the transport.
+  Device* nccl = nullptr;
 };
 
 enum class Reduction : uint8_t { kSum, kMin, kMax };
@@ -50,7 +53,7 @@ class Group {
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(members_.size()); }
-  /// `Peer::route` to another rank.
+  /// `Peer::route` to another rank, and what has become of NCCL.
   std::string route(int rank) const;
 
   /// These ranks, numbered in this order; or nothing, on a rank that is not among them.
@@ -63,14 +66,15 @@ class Group {
   void broadcast(const TensorSet& tensors, int root) const;
 
   /// On the root, each rank's tensors, whatever their shapes; elsewhere nothing. They are received
-  /// into `into` if the root gives a set for each rank, else into new arenas.
+  /// into `into` if the root gives a set for each rank, else into new arenas where `mine` is.
   std::vector<TensorSet> gather(const TensorSet& mine, int root,
                                 std::vector<TensorSet> into = {}) const;
   /// `gather`, to every rank.
   std::vector<TensorSet> all_gather(const TensorSet& mine, std::vector<TensorSet> into = {}) const;
 
   /// In place. Every rank gets the same bits, since the ranks' values are combined in their order.
-  /// Half-precision types are summed in float32, and rounded once.
+  /// Half-precision types are summed in float32, and rounded once. On NCCL the order and the
+  /// rounding are NCCL's.
   void all_reduce(const TensorSet& tensors, Reduction reduction = Reduction::kSum) const;
 
   /// Each rank names its neighbours: what it sends to them, and where it receives from them.

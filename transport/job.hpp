@@ -2,6 +2,7 @@
 
 #include <any>
 #include <memory>
+#include <optional>
 
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/layout.hpp>
@@ -16,14 +17,25 @@ enum class GrantId : uint64_t {};
 
 enum class Direction : uint8_t { kRead, kWrite };
 
+class SharedBuffers;
+
+/// What the owner says of a grant that lies on a device, in whole or in part.
+struct DeviceGrant {
+  /// Why the link cannot reach it. Empty if it can.
+  std::string obstacle;
+  /// Null unless this side may be able to map it.
+  std::shared_ptr<SharedBuffers> buffers;
+};
+
 /// The initiator's right to a peer's grant. Dropping the last reference tells the owner that this
 /// side has nothing in flight, so hold one for as long as any request is unanswered.
 struct Lease {
   GrantId grant{};
   bool writable = false;
   Layout layout;
-  /// From `Link::import_keys`.
+  /// From `Link::import_keys`, if the link can reach the grant.
   std::any keys;
+  std::optional<DeviceGrant> on_device;
   /// Between this layout and a local one.
   mutable RecentPlan recent_plan;
 };
@@ -31,6 +43,25 @@ struct Lease {
 /// A set of a link's rails, a bit for each.
 using Rails = uint64_t;
 inline constexpr Rails kAllRails = ~Rails{0};
+
+/// How a batch gets to or from the memory of devices.
+struct Passage {
+  /// Which sides go through their pinned ring.
+  bool staged_here = false;
+  bool staged_there = false;
+  /// Whether the link itself touches a device's memory, as only a NIC can.
+  bool needs_nic = false;
+  /// The device that has the grant mapped, and reads it with no help from the link.
+  Device* mapped_on = nullptr;
+
+  bool is_staged() const { return staged_here || staged_there; }
+};
+
+/// What a carrier that is no NIC drops a slice with, if its batch needs one.
+inline const Status& no_nic() {
+  static const Status kStatus{Code::kConnection, "no NIC is left to reach the GPU's memory"};
+  return kStatus;
+}
 
 /// Strided runs between local memory and one grant. Constant once a link has prepared it, and a
 /// prepared transfer runs the same one many times.
@@ -42,8 +73,11 @@ struct Batch {
   /// From `Link::prepare`: local registrations, and the rails nearest to the memory.
   std::any hold = {};
   Rails near = kAllRails;
+  /// Empty when both sides are host memory.
+  std::optional<Passage> passage = {};
 
   bool reads() const { return direction == Direction::kRead; }
+  bool needs_nic() const { return passage && passage->needs_nic; }
 };
 
 /// One run of a batch. A Backlog cuts it into slices.

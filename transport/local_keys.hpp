@@ -7,7 +7,9 @@
 namespace towline {
 
 /// Whether copying a span through registered memory costs less than registering its allocation.
-inline bool is_bounced(const Span& span) { return span.owner->size() <= 64 * kKiB; }
+inline bool is_bounced(const Span& span) {
+  return span.owner->size() <= 64 * kKiB && span.owner->device() == nullptr;
+}
 
 /// Registers the batch's allocations that are too large to bounce. They are registered whole, so
 /// that any later view of them is found in the cache.

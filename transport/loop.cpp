@@ -183,6 +183,10 @@ std::function<bool(Task)> Loop::make_strand() {
   };
 }
 
+std::shared_ptr<void> Loop::keep_running() {
+  return std::make_shared<asio::executor_work_guard<Executor>>(state_->context.get_executor());
+}
+
 void Loop::stop() {
   if (!state_->work.owns_work()) return;
   state_->turn.stop_lending();

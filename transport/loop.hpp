@@ -40,6 +40,9 @@ class Loop {
   /// A `post` whose tasks run in order, one at a time.
   std::function<bool(Task)> make_strand();
 
+  /// From a task: `stop` waits until a task has dropped the result.
+  std::shared_ptr<void> keep_running();
+
   /// Runs until nothing is posted or awaited, then joins. Not from one of the loop's threads.
   void stop();
 

@@ -27,6 +27,7 @@ struct AgentOptions {
   int gid_index = -1;
   uint64_t max_region_size = 0;
   uint64_t max_message_size = 0;
+  std::string gpu_path = "auto";
 };
 
 /// One setting, for the interfaces that take settings by name.

@@ -16,6 +16,7 @@ class Peer {
   /// "shm", "verbs", "tcp" or "ucx": the one in use now.
   std::string backend() const;
   /// The devices or sockets in use now, and why any better backend was passed over or is down.
+  /// Then, if any transfer has involved a GPU, how the last to be planned reaches it.
   std::string route() const;
   bool connected() const;
 

@@ -66,6 +66,27 @@ Backend& Runtime::backend(std::string_view name) {
   return *found->second;
 }
 
+std::string Runtime::reach(std::string_view backend_name, const Memory& memory) {
+  if (options_.gpu_path == "staged") throw NotFoundError("gpu_path is staged");
+  Backend& prober = backend(backend_name);
+  const std::scoped_lock lock(probing_);
+  std::string means;
+  for (Device* device : memory.devices()) {
+    const auto [entry, added] = probed_.try_emplace({&prober, device});
+    std::pair<Status, std::string>& found = entry->second;
+    if (added) found.first = attempt([&] { found.second = prober.reach(*device); });
+    found.first.within(text(backend_name, " cannot reach ", device->name())).check();
+    means = found.second;
+  }
+  return means;
+}
+
+DeviceLoop& Runtime::devices() {
+  const std::scoped_lock lock(mutex_);
+  if (stopping_) throw CancelledError("the agent is closed");
+  return devices_ ? *devices_ : devices_.emplace("towline-device");
+}
+
 void Runtime::dial_in_background(Task task) {
   const std::scoped_lock lock(mutex_);
   if (stopping_) return;
@@ -90,6 +111,7 @@ void Runtime::stop() {
   if (dialers_) dialers_->stop();
   for (Backend* backend : started) backend->stop();
   workers_.stop();
+  if (devices_) devices_->stop();
   control_.stop();
 }
 

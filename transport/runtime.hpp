@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include <towline/transport/backend.hpp>
-#include <towline/transport/loop.hpp>
+#include <towline/transport/device_loop.hpp>
 
 namespace towline {
 
@@ -26,10 +26,17 @@ class Runtime {
   /// The task is dropped if the agent is closing.
   void dial_in_background(Task task);
 
+  /// Copies to and from devices. It starts on first use, and throws if the agent is closing.
+  DeviceLoop& devices();
+
   /// The backends that the options allow, best first.
   const std::vector<std::string>& backend_names() const { return names_; }
   /// Starts the backend on first use. Throws the reason when it is not allowed or cannot work.
   Backend& backend(std::string_view name);
+
+  /// `Backend::reach` for each device that holds `memory`, if the options allow it. Each is probed
+  /// once.
+  std::string reach(std::string_view backend, const Memory& memory);
 
   /// Throws in a forked child.
   void check_process() const;
@@ -46,7 +53,10 @@ class Runtime {
   std::mutex mutex_;
   bool stopping_ = false;
   std::optional<Loop> dialers_;
+  std::optional<DeviceLoop> devices_;
   std::map<std::string, std::unique_ptr<Backend>, std::less<>> backends_;
+  std::mutex probing_;
+  std::map<std::pair<Backend*, Device*>, std::pair<Status, std::string>> probed_;
 };
 
 }  // namespace towline

@@ -12,6 +12,11 @@ struct BasicStats {
   Count transfers_failed{};
   Count bytes_read{};
   Count bytes_written{};
+  /// Of those, the bytes from or to a GPU: through a pinned ring on either side, by a NIC alone, or
+  /// through a mapping of the peer's memory.
+  Count bytes_staged{};
+  Count bytes_gpudirect{};
+  Count bytes_ipc{};
   /// Memory regions registered with a device.
   Count registrations{};
   Count work_requests{};
@@ -29,6 +34,9 @@ struct BasicStats {
     visit("transfers_failed", stats.transfers_failed...);
     visit("bytes_read", stats.bytes_read...);
     visit("bytes_written", stats.bytes_written...);
+    visit("bytes_staged", stats.bytes_staged...);
+    visit("bytes_gpudirect", stats.bytes_gpudirect...);
+    visit("bytes_ipc", stats.bytes_ipc...);
     visit("registrations", stats.registrations...);
     visit("work_requests", stats.work_requests...);
     visit("doorbells", stats.doorbells...);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <towline/storage/memory/device.hpp>
 #include <towline/transport/topology.hpp>
 
 namespace towline {
@@ -98,6 +99,8 @@ Rails Topology::nearest(std::span<const std::string> nics, std::span<const Place
 std::vector<Topology::Place> Topology::locate(const Memory& memory) const {
   constexpr uint64_t kSamples = 4;
   std::vector<Place> places;
+  for (const Device* device : memory.devices()) places.emplace_back(PciDevice{device->bus_id()});
+  if (!places.empty()) return places;
   const Bitmap nodes(hwloc_bitmap_alloc());
   Memory::Locator locator(memory);
   for (uint64_t sample = 0; nodes && memory.size() > 0 && sample < kSamples; ++sample) {

@@ -44,7 +44,8 @@ class Topology {
   /// For each place, the `nics` that are nearest to it. All of them when there is no place.
   Rails nearest(std::span<const std::string> nics, std::span<const Place> places) const;
 
-  /// The nodes that a sample of the memory's pages are on. Pages never touched are on none.
+  /// The devices that hold the memory; or else the nodes that a sample of its pages are on. Pages
+  /// never touched are on none.
   std::vector<Place> locate(const Memory& memory) const;
 
  private:

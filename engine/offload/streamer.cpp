@@ -7,6 +7,7 @@
 #include <towline/common/log.hpp>
 #include <towline/engine/offload/blocks.hpp>
 #include <towline/engine/offload/streamer.hpp>
+#include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/residency.hpp>
 
@@ -65,6 +66,14 @@ NamedTensors select(const NamedTensors& tensors, const Selection& selection) {
   return selected;
 }
 
+/// Where the parameters' values are, if they have any.
+Device* home_of(const ModelState& model, Device* otherwise) {
+  for (const auto& [name, tensor] : model.parameters) {
+    if (!tensor.is_meta()) return to_device(tensor.device());
+  }
+  return otherwise;
+}
+
 /// Packed in the source's order, a block is as few runs as the source allows.
 NamedTensors in_source_order(NamedTensors tensors, const Layout& source) {
   std::ranges::stable_sort(tensors, {}, [&](const auto& named) {
@@ -101,7 +110,10 @@ void warn_of_missing_blocks(const Source& source, const NamedTensors& tensors) {
 class Streamer::State {
  public:
   State(const ModelState& model, OffloadOptions options)
-      : names_(std::move(options.blocks)), source_(std::move(options.source)) {
+      : names_(std::move(options.blocks)),
+        source_(std::move(options.source)),
+        device_(options.device ? to_device(*options.device) : device_of(model.parameters)),
+        home_(home_of(model, device_)) {
     const Partition parts = partition(model, names_);
     const NamedTensors tensors = source_ ? model.named_as_in(source_->layout()) : model.all();
     const NamedTensors resident = select(tensors, parts.resident);
@@ -116,12 +128,24 @@ class Streamer::State {
       add_block(names_[block], select(tensors, parts.blocks[block]));
     }
     const std::optional<TensorSet> pulled =
-        own_copy_ ? std::nullopt : std::optional(source_->pull(resident_layout));
-    ring_ = std::make_unique<SlotRing>(source_, layouts_, options.prefetch);
+        own_copy_ ? std::nullopt
+                  : std::optional(source_->pull(resident_layout, Location::on(device_)));
+    NamedTensors strays = model.unsaved;
+    if (!pulled) strays.insert(strays.end(), resident.begin(), resident.end());
+    std::erase_if(strays, [&](const auto& named) {
+      return !options.device || named.second.device() == to_torch(device_);
+    });
+    const Arena moved = Arena::pack(strays, Location::on(device_));
+    ring_ = std::make_unique<SlotRing>(source_, layouts_, options.prefetch, device_);
     stats_ = {{}, names_.size(), ring_->slots(), ring_->slot_bytes(), resident_layout.nbytes()};
 
     if (pulled) Residency(resident, "").attach(*pulled);
-    for (Residency& block : blocks_) block.evict();
+    Residency(strays, "").attach(moved);
+    for (Residency& block : blocks_) block.evict(to_torch(device_));
+    if (home_ != device_) {
+      away_ = resident;
+      away_.insert(away_.end(), model.unsaved.begin(), model.unsaved.end());
+    }
   }
 
   const std::vector<std::string>& names() const { return names_; }
@@ -134,17 +158,16 @@ class Streamer::State {
     }
     leave_abandoned_block().check();
     refusal(blocks_[block].find_edit()).check();
-    const Event computed;
     try {
-      blocks_[block].attach(ring_->acquire(block, computed));
+      blocks_[block].attach(ring_->acquire(block));
     } catch (const Error&) {
-      computed.set();
+      ring_->release();
       Status::current().within(text("cannot load the block ", quote(names_[block]))).check();
     } catch (...) {
-      computed.set();
+      ring_->release();
       throw;
     }
-    running_ = {block, std::this_thread::get_id(), computed};
+    running_ = {block, std::this_thread::get_id()};
   }
 
   void leave(size_t block) {
@@ -169,19 +192,28 @@ class Streamer::State {
     for (Residency& block : blocks_) {
       if (const auto edited = block.find_edit()) outcome = refusal(edited);
     }
+    static_cast<SlotRing::Stats&>(stats_) = ring_->stats();
     std::vector<TensorSet> values;
     try {
       for (const auto& layout : layouts_) {
-        if (own_copy_ || restore) values.push_back(own_copy_ ? *own_copy_ : source_->pull(*layout));
+        if (own_copy_ && home_ == nullptr) {
+          values.push_back(*own_copy_);
+        } else if (own_copy_ || restore) {
+          values.push_back(source_->pull(*layout, Location::on(home_)));
+        }
       }
     } catch (const Error&) {
-      outcome = Status::current().within("the offloaded blocks are left on the meta device");
+      outcome = Status::current().within(text("the offloaded blocks are left ",
+                                              own_copy_ ? "in host memory" : "on the meta device"));
       values.clear();
+      if (own_copy_) values.assign(blocks_.size(), *own_copy_);
     }
+    const Status returned = attempt([&] { Arena::adopt(away_, Location::on(home_)); });
+    if (!returned.ok()) outcome = returned.within("the resident tensors are left where they ran");
     for (size_t block = 0; block < blocks_.size(); ++block) {
       values.empty() ? blocks_[block].forget() : blocks_[block].attach(values[block]);
     }
-    static_cast<SlotRing::Stats&>(stats_) = ring_->stats();
+    away_.clear();
     ring_ = nullptr;
     source_ = nullptr;
     own_copy_.reset();
@@ -193,7 +225,6 @@ class Streamer::State {
   struct Running {
     size_t block;
     std::thread::id thread;
-    Event computed;
   };
 
   /// The lock, for a call that waits. A wait runs the program's signal handlers, which may call in.
@@ -229,8 +260,9 @@ class Streamer::State {
     for (const Selection& block : parts.blocks) {
       streamed.insert(streamed.end(), block.begin(), block.end());
     }
-    source_ =
-        std::make_shared<HostSource>(own_copy_.emplace(borrow(select(tensors, streamed)).packed()));
+    const Location where = device_ != nullptr ? Location::pinned(*device_) : Location();
+    own_copy_ = borrow(select(tensors, streamed)).packed(where);
+    source_ = std::make_shared<HostSource>(*own_copy_);
   }
 
   void add_block(const std::string& name, NamedTensors tensors) {
@@ -249,7 +281,7 @@ class Streamer::State {
     const std::optional<std::string> edited = blocks_[running.block].find_edit();
     blocks_[running.block].evict();
     if (edited) ring_->discard(running.block);
-    running.computed.set();
+    ring_->release();
     return refusal(edited);
   }
 
@@ -265,6 +297,11 @@ class Streamer::State {
   mutable std::recursive_mutex mutex_;
   bool turn_taken_ = false;
   std::shared_ptr<const Source> source_;
+  /// Where the model runs, and where its values were and go back to. Null for the host.
+  Device* const device_;
+  Device* const home_;
+  /// The resident tensors, if those two differ.
+  NamedTensors away_;
   /// The only copy of the blocks' values, when no source was given.
   std::optional<TensorSet> own_copy_;
   std::vector<std::shared_ptr<const Layout>> layouts_;

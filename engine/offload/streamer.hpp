@@ -12,6 +12,9 @@ struct OffloadOptions {
   size_t prefetch = 1;
   /// The paths of the modules to stream, in the order that they run.
   std::vector<std::string> blocks = {};
+  /// Where the model is to run; by default, where its parameters are. The tensors that stay
+  /// resident move there, and back on `detach`.
+  std::optional<c10::Device> device = {};
 };
 
 /// Runs a model with only `prefetch + 1` of its blocks in memory. Any thread may call it, but one
@@ -38,8 +41,9 @@ class Streamer {
 
   const std::vector<std::string>& blocks() const;
 
-  /// Waits for a block and gives its parameters their values. After an error it can be called
-  /// again. A block that this thread entered and never left is left first.
+  /// Waits for a block and gives its parameters their values. On a GPU it is the current stream
+  /// that waits, and the block must run there. After an error it can be called again. A block that
+  /// this thread entered and never left is left first.
   void enter(size_t block);
 
   /// Takes the values away, and frees the slot for the next fetch. Does nothing unless this thread

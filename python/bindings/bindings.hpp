@@ -44,8 +44,6 @@ inline std::optional<Duration> to_duration(std::optional<double> seconds) {
   return from_seconds(*seconds);
 }
 
-inline Sharing to_sharing(bool shared) { return shared ? Sharing::kShared : Sharing::kPrivate; }
-
 /// Text that may hold a user's bytes.
 py::str to_str(std::string_view raw);
 
@@ -57,6 +55,7 @@ TensorSet to_tensor_set(py::handle tensors, bool values_only);
 using Settings = std::map<std::string, std::string>;
 AgentOptions to_agent_options(const Settings& settings);
 
+void bind_devices(py::module_& module);
 void bind_group(py::module_& module);
 void bind_transport(py::module_& module);
 void bind_pool(py::module_& module);

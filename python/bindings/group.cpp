@@ -1,14 +1,15 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <towline/engine/launch.hpp>
+#include <towline/storage/tensor/devices.hpp>
 
 #include "bindings.hpp"
 
 namespace towline::python {
 namespace {
 
-GroupOptions to_options(const Settings& settings, double timeout) {
-  return {to_agent_options(settings), from_seconds(timeout)};
+GroupOptions to_options(const Settings& settings, double timeout, std::optional<c10::Device> nccl) {
+  return {to_agent_options(settings), from_seconds(timeout), nccl ? to_device(*nccl) : nullptr};
 }
 
 Status to_outcome(const std::optional<std::string>& failure) {
@@ -22,14 +23,14 @@ void bind_group(py::module_& module) {
       .def_static(
           "join",
           [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-             const Settings& settings, double timeout) {
-            return join_group(store, rank, size, to_options(settings, timeout));
+             const Settings& settings, double timeout, std::optional<c10::Device> nccl) {
+            return join_group(store, rank, size, to_options(settings, timeout, nccl));
           },
           Blocks())
       .def_static(
           "join_launched",
-          [](const Settings& settings, double timeout) {
-            return join_launched_group(to_options(settings, timeout));
+          [](const Settings& settings, double timeout, std::optional<c10::Device> nccl) {
+            return join_launched_group(to_options(settings, timeout, nccl));
           },
           Blocks())
       .def_property_readonly("rank", &Group::rank)

@@ -17,7 +17,7 @@ void bind_pool(py::module_& module) {
       .def(py::init([](const TensorSet& tensors) -> std::shared_ptr<Source> {
         return std::make_shared<HostSource>(tensors);
       }))
-      .def("pull", py::overload_cast<>(&Source::pull, py::const_), Blocks());
+      .def("pull", py::overload_cast<Location>(&Source::pull, py::const_), Blocks());
   py::class_<Weights, Source, std::shared_ptr<Weights>>(module, "Weights", Handle())
       .def_property_readonly("info", [](const Weights& weights) { return weights.info(); });
 

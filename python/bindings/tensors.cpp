@@ -45,21 +45,21 @@ NamedTensors to_tensors(const py::dict& mapping) {
 /// Converts with the GIL held, and calls `function` without it.
 template <class Function>
 auto on_tensors(Function function) {
-  return [function](const py::dict& mapping, bool shared) {
+  return [function](const py::dict& mapping, std::optional<Location> location) {
     const NamedTensors tensors = to_tensors(mapping);
-    return blocking([&] { return function(tensors, to_sharing(shared)); });
+    return blocking([&] { return function(tensors, location); });
   };
 }
 
 Arena empty_arena(const std::vector<std::tuple<py::object, py::object, Dims>>& triples,
-                  bool shared) {
+                  const Location& location) {
   std::vector<Arena::Spec> specs;
   for (const auto& [name, dtype, shape] : triples) {
     if (!THPDtype_Check(dtype.ptr())) throw InvalidArgumentError("a dtype must be a torch.dtype");
     specs.push_back(
         {std::string(to_name(name)), reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type, shape});
   }
-  return Arena::empty(specs, to_sharing(shared));
+  return blocking([&] { return Arena::empty(specs, location); });
 }
 
 void bind_arena(py::module_& module) {
@@ -103,15 +103,18 @@ py::dict to_dict(const Streamer::Stats& stats) {
 
 void bind_model(py::module_& module) {
   py::class_<ModelState>(module, "ModelState")
-      .def(py::init([](const py::dict& parameters, const py::dict& buffers, std::string prefix) {
-        return ModelState{to_tensors(parameters), to_tensors(buffers), std::move(prefix)};
+      .def(py::init([](const py::dict& parameters, const py::dict& buffers, std::string prefix,
+                       const py::dict& unsaved) {
+        return ModelState{to_tensors(parameters), to_tensors(buffers), std::move(prefix),
+                          to_tensors(unsaved)};
       }));
   module.def("load_into", load_into, Blocks());
   py::class_<Streamer>(module, "Streamer", Handle())
       .def(py::init([](const ModelState& model, std::shared_ptr<Source> source, size_t prefetch,
-                       std::vector<std::string> blocks) {
-        return blocking(
-            [&] { return Streamer(model, {std::move(source), prefetch, std::move(blocks)}); });
+                       std::vector<std::string> blocks, std::optional<c10::Device> device) {
+        return blocking([&] {
+          return Streamer(model, {std::move(source), prefetch, std::move(blocks), device});
+        });
       }))
       .def("enter", &Streamer::enter, Blocks())
       .def("leave", &Streamer::leave, Blocks())

@@ -10,8 +10,8 @@ void bind_storage(py::module_& module) {
   const py::class_<TensorSet> opaque(module, "TensorSet");
   module.def(
       "load",
-      [](const std::string& path, bool shared) {
-        return load_safetensors(path, to_sharing(shared));
+      [](const std::string& path, const Location& location) {
+        return load_safetensors(path, location);
       },
       Blocks());
   module.def(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 
 from . import _arguments, _core
+from ._arguments import Device
 from ._errors import InvalidArgumentError, NotFoundError
 
 Tensors = torch.Tensor | Mapping[str, torch.Tensor]
@@ -15,6 +16,9 @@ class Arena(Mapping[str, torch.Tensor]):
 
     Peers on this host read a `shared` arena through a read-only mapping, which is the fastest way
     and needs no ptrace. A forked child shares it too, and gets no copy.
+
+    A `pinned` arena is host memory that GPUs copy at full speed. With `device`, it is on that GPU.
+    Both take their exact size, outside PyTorch's allocators, and freeing one waits for the GPU.
     """
 
     def __init__(self, core: _core.Arena) -> None:
@@ -24,23 +28,47 @@ class Arena(Mapping[str, torch.Tensor]):
         self._tensors = core.tensors()
 
     @classmethod
-    def pack(cls, tensors: Tensors, *, shared: bool = False) -> "Arena":
-        """A copy of `tensors`. Dense ones keep their strides, and aliases stay aliases."""
-        return cls(_core.Arena.pack(as_dict(tensors), bool(shared)))
+    def pack(
+        cls,
+        tensors: Tensors,
+        *,
+        device: Device | None = None,
+        pinned: bool = False,
+        shared: bool = False,
+    ) -> "Arena":
+        """A copy of `tensors`, by default on their device.
+
+        Dense ones keep their strides, and aliases stay aliases.
+        """
+        where = _arguments.location_if_given(device, pinned, shared)
+        return cls(_core.Arena.pack(as_dict(tensors), where))
 
     @classmethod
-    def adopt(cls, model: torch.nn.Module | Tensors, *, shared: bool = False) -> "Arena":
+    def adopt(
+        cls,
+        model: torch.nn.Module | Tensors,
+        *,
+        device: Device | None = None,
+        pinned: bool = False,
+        shared: bool = False,
+    ) -> "Arena":
         """Moves a module's parameters and buffers into an arena. They stay the same objects."""
         if isinstance(model, torch.nn.Module):
             model = {
                 **dict(model.named_parameters(remove_duplicate=False)),
                 **dict(model.named_buffers(remove_duplicate=False)),
             }
-        return cls(_core.Arena.adopt(as_dict(model), bool(shared)))
+        where = _arguments.location_if_given(device, pinned, shared)
+        return cls(_core.Arena.adopt(as_dict(model), where))
 
     @classmethod
     def empty(
-        cls, specs: Mapping[str, tuple[torch.dtype, Sequence[int]]], *, shared: bool = False
+        cls,
+        specs: Mapping[str, tuple[torch.dtype, Sequence[int]]],
+        *,
+        device: Device | None = None,
+        pinned: bool = False,
+        shared: bool = False,
     ) -> "Arena":
         """Zeroed tensors, from a `(dtype, shape)` for each name."""
         if not isinstance(specs, Mapping):
@@ -53,7 +81,7 @@ class Arena(Mapping[str, torch.Tensor]):
                     triples.append((name, dtype, sizes))
                 case _:
                     raise InvalidArgumentError(f"{name!r} needs a (dtype, shape), not {spec!r}")
-        return cls(_core.Arena.empty(triples, bool(shared)))
+        return cls(_core.Arena.empty(triples, _arguments.location(device, pinned, shared)))
 
     @property
     def nbytes(self) -> int:
@@ -108,9 +136,16 @@ def borrow_values(tensors: Tensors) -> _core.TensorSet:
     return _core.borrow_values(borrowable(tensors))
 
 
-def load(path: _arguments.Path, *, shared: bool = False) -> Arena:
+def load(
+    path: _arguments.Path,
+    *,
+    device: Device | None = None,
+    pinned: bool = False,
+    shared: bool = False,
+) -> Arena:
     """Reads a safetensors file, a shard index, or a folder that holds either."""
-    return Arena(_core.Arena(_core.load(_arguments.path(path), bool(shared))))
+    where = _arguments.location(device, pinned, shared)
+    return Arena(_core.Arena(_core.load(_arguments.path(path), where)))
 
 
 def save(

@@ -8,9 +8,10 @@ from typing import Any, SupportsIndex
 import torch
 
 from . import _core
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, ResourceError
 
 Path = str | os.PathLike[str]
+Device = torch.device | str | int
 
 
 def whole_number(value: SupportsIndex, what: str, least: int = 0) -> int:
@@ -62,3 +63,32 @@ def rows(value: Any, what: str) -> bytes | None:
     except (TypeError, OverflowError):
         pass
     raise InvalidArgumentError(f"{what} must be a flat sequence of row numbers")
+
+
+def device(value: Device) -> torch.device:
+    """The CPU, or a GPU by its number."""
+    try:
+        chosen = torch.device("cuda", value) if type(value) is int else torch.device(value)
+    except (RuntimeError, TypeError):
+        raise InvalidArgumentError(f"{value!r} is not a device") from None
+    if chosen.type == "cpu":
+        return chosen
+    if chosen.type != "cuda":
+        raise InvalidArgumentError(f"the device must be the CPU or CUDA's, not {chosen}")
+    if not torch.cuda.is_available():
+        raise ResourceError(f"cannot use {chosen}: PyTorch finds no GPU")
+    current = torch.cuda.current_device()  # In any case, since it starts PyTorch's CUDA state.
+    return torch.device("cuda", current if chosen.index is None else chosen.index)
+
+
+def location(where: Device | None, pinned: bool = False, shared: bool = False) -> _core.Location:
+    chosen = device("cpu" if where is None else where)
+    if chosen.type != "cpu" and (pinned or shared):
+        raise InvalidArgumentError(f"only host memory can be pinned or shared, not {chosen}'s")
+    return _core.Location(device("cuda") if pinned else chosen, bool(pinned), bool(shared))
+
+
+def location_if_given(
+    where: Device | None, pinned: bool = False, shared: bool = False
+) -> _core.Location | None:
+    return location(where, pinned, shared) if where is not None or pinned or shared else None

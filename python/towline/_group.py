@@ -34,6 +34,7 @@ class Group(Closing):
         process_group: "dist.ProcessGroup | None" = None,
         *,
         timeout: float = 600.0,
+        nccl: bool = False,
         **options: Setting,
     ) -> "Group":
         """The ranks of `process_group`, each of which must call this. They only meet through it.
@@ -41,17 +42,21 @@ class Group(Closing):
         `None` is the default group; or, if there is none, the processes that `torchrun` started.
         `timeout` is how long to wait for a rank that is alive and does not come. `options` are
         those of `Agent`.
+
+        With `nccl` on every rank, collectives whose tensors are all on the ranks' current GPUs go by
+        NCCL. Without it, those take the transport as any others do.
         """
         _arguments.seconds(timeout)
+        how = settings(options), timeout, _arguments.device("cuda") if nccl else None
         if process_group is None and not dist.is_initialized():
-            return cls(_core.Group.join_launched(settings(options), timeout))
+            return cls(_core.Group.join_launched(*how))
         ranks = dist.group.WORLD if process_group is None else process_group
         if not isinstance(ranks, dist.ProcessGroup):
             raise InvalidArgumentError(
                 f"expected a process group that this rank is in, not {process_group!r}"
             )
         store = ranks.get_group_store()
-        return cls(_core.Group.join(store, ranks.rank(), ranks.size(), settings(options), timeout))
+        return cls(_core.Group.join(store, ranks.rank(), ranks.size(), *how))
 
     @property
     def rank(self) -> int:

@@ -15,8 +15,9 @@ from ._errors import InvalidArgumentError
 def state_of(model: torch.nn.Module | Tensors) -> _core.ModelState:
     """The live tensors that a checkpoint should fill."""
     if not isinstance(model, torch.nn.Module):
-        return _core.ModelState(as_dict(model), {}, "")
+        return _core.ModelState(as_dict(model), {}, "", {})
     buffers = {}
+    unsaved = {}
     for name, buffer in model.named_buffers(remove_duplicate=False):
         owner, _, leaf = name.rpartition(".")
         if leaf not in model.get_submodule(owner)._non_persistent_buffers_set:
@@ -26,9 +27,12 @@ def state_of(model: torch.nn.Module | Tensors) -> _core.ModelState:
                 f"the buffer {name!r} is on the meta device, and no checkpoint holds it "
                 "(build the model under towline.meta_parameters())"
             )
+        else:
+            unsaved[name] = buffer
     parameters: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
     # transformers' name for the part of a path that its checkpoints may lack.
-    return _core.ModelState(parameters, buffers, getattr(model, "base_model_prefix", "") or "")
+    prefix = getattr(model, "base_model_prefix", "") or ""
+    return _core.ModelState(parameters, buffers, prefix, unsaved)
 
 
 def find_blocks(model: torch.nn.Module) -> list[str]:

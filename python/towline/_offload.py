@@ -74,6 +74,7 @@ def offload(
     prefetch: int = 1,
     *,
     blocks: Iterable[str | torch.nn.Module] | None = None,
+    device: _arguments.Device | None = None,
 ) -> Streamer:
     """Makes `model` run with only `prefetch + 1` of its blocks in memory.
 
@@ -82,6 +83,9 @@ def offload(
 
     `blocks` are the submodules to stream, or their paths, in the order that they run. By default
     they are the model's repeated blocks. If this raises, the model is unchanged.
+
+    The model runs on `device`, by default where its parameters are. The tensors that are not streamed
+    move there, and back on `detach`.
     """
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
@@ -92,6 +96,7 @@ def offload(
         _as_source(source),
         _arguments.whole_number(prefetch, "prefetch"),
         [path for path, _ in chosen],
+        None if device is None else _arguments.device(device),
     )
     return Streamer(core, dict(chosen), source, had_values)
 

@@ -7,6 +7,7 @@ import torch
 
 from . import _arguments, _core
 from ._arena import Arena, Tensors, borrow_values
+from ._arguments import Device
 from ._errors import InvalidArgumentError
 from ._model import state_of
 from ._transport import Agent, Closing, Setting
@@ -67,7 +68,7 @@ class Pool(Closing):
 
     @property
     def backend(self) -> str:
-        """What moves the bytes: `verbs` or `tcp`."""
+        """What moves the bytes: `shm`, `verbs`, `tcp` or `ucx`."""
         return self._core.peer().backend
 
     def publish(self, name: str, tensors: Tensors) -> int:
@@ -85,21 +86,45 @@ class Pool(Closing):
         return any(info.name == name for info in self.list())
 
     @overload
-    def pull(self, name: str, version: int | None = None, *, into: None = None) -> Arena: ...
-    @overload
-    def pull(self, name: str, version: int | None = None, *, into: _Into) -> _Into: ...
     def pull(
-        self, name: str, version: int | None = None, *, into: _Into | None = None
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        into: None = None,
+        device: Device | None = None,
+        pinned: bool = False,
+    ) -> Arena: ...
+    @overload
+    def pull(
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        into: _Into,
+        device: Device | None = None,
+        pinned: bool = False,
+    ) -> _Into: ...
+    def pull(
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        into: _Into | None = None,
+        device: Device | None = None,
+        pinned: bool = False,
     ) -> Arena | _Into:
         """Reads a version into a new arena, or in place into a module or a mapping.
 
-        Tensors on `meta` are given memory. A mismatch changes nothing; a transfer that fails leaves
-        the values of `into` undefined.
+        `device` and `pinned` place new memory: the arena, or that which tensors on `meta` are given.
+        By default those go where the others are. A mismatch changes nothing; a transfer that fails
+        leaves the values of `into` undefined.
         """
+        where = _arguments.location_if_given(device, pinned)
         weights = self.open(name, version)._core
         if into is None:
-            return Arena(_core.Arena(weights.pull()))
-        _core.load_into(weights, state_of(into))
+            return Arena(_core.Arena(weights.pull(where or _arguments.location(None))))
+        _core.load_into(weights, state_of(into), where)
         return into
 
     def list(self) -> builtins.list[VersionInfo]:

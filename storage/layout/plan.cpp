@@ -128,6 +128,19 @@ void Plan::reserve(uint64_t count, uint64_t each) {
   runs_.reserve(std::clamp<size_t>(2 * runs_.capacity(), needed, kMaxRuns));
 }
 
+Run Plan::Cursor::take(uint64_t limit) {
+  const Piece first = piece();
+  Run run{first.source, first.destination, std::min(first.size, limit)};
+  if (run.size == next_->size) {
+    run.count = std::min(next_->count - index_, limit / run.size);
+    run.source_stride = next_->source_stride;
+    run.destination_stride = next_->destination_stride;
+    index_ += run.count - 1;
+  }
+  advance(run.size);
+  return run;
+}
+
 void copy_pieces(Plan::Cursor& cursor, const Memory& source, const Memory& destination,
                  uint64_t limit) {
   Memory::Locator reader(source);

@@ -4,20 +4,9 @@
 
 #include <towline/storage/layout/view.hpp>
 #include <towline/storage/memory/memory.hpp>
+#include <towline/storage/memory/run.hpp>
 
 namespace towline {
-
-/// `count` pieces of `size` bytes, evenly spaced on each side.
-struct Run {
-  uint64_t source = 0;
-  uint64_t destination = 0;
-  uint64_t size = 0;
-  uint64_t count = 1;
-  uint64_t source_stride = 0;
-  uint64_t destination_stride = 0;
-
-  bool operator==(const Run&) const = default;
-};
 
 /// Bytes that are contiguous on both sides.
 struct Piece {
@@ -84,6 +73,9 @@ class Plan {
       ++next_;
     }
 
+    /// Passes as much of the current run as fits in `limit` bytes and is a run itself.
+    Run take(uint64_t limit);
+
    private:
     std::vector<Run>::const_iterator next_;
     std::vector<Run>::const_iterator end_;
@@ -96,7 +88,7 @@ class Plan {
   uint64_t nbytes_ = 0;
 };
 
-/// Copies from `cursor` on, on this thread, until it is done or `limit` bytes have moved.
+/// Copies host memory from `cursor` on, until it is done or `limit` bytes have moved.
 void copy_pieces(Plan::Cursor& cursor, const Memory& source, const Memory& destination,
                  uint64_t limit = UINT64_MAX);
 

@@ -9,7 +9,7 @@ namespace towline {
 
 /// Reads a safetensors file, a shard index, or a folder that holds either, into one allocation.
 /// Throws NotFoundError or FormatError, naming the file and the cause.
-TensorSet load_safetensors(const std::filesystem::path& path, Sharing sharing = Sharing::kPrivate);
+TensorSet load_safetensors(const std::filesystem::path& path, Location location = {});
 
 /// Writes one file when `path` ends in ".safetensors". Any other path is a folder, which gets
 /// "model.safetensors", or shards of at most `max_shard_size` bytes and their index; a checkpoint

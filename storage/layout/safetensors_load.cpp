@@ -4,9 +4,12 @@
 #include <towline/common/codec.hpp>
 #include <towline/common/file.hpp>
 #include <towline/common/units.hpp>
+#include <towline/storage/layout/copy.hpp>
+#include <towline/storage/layout/copy_queue.hpp>
 #include <towline/storage/layout/packing.hpp>
 #include <towline/storage/layout/safetensors.hpp>
 #include <towline/storage/layout/safetensors_header.hpp>
+#include <towline/storage/memory/pinned_ring.hpp>
 
 namespace towline {
 namespace {
@@ -146,9 +149,24 @@ bool same_contents(const Stored& first, const Stored& second) {
   return true;
 }
 
+void read_onto_device(const std::vector<const Stored*>& stored, const TensorSet& into) {
+  await(mark_current_streams(into.memory()));
+  const Memory ring = borrow_ring(*into.memory().sole_device());
+  for (const Stored* tensor : stored) {
+    const Region region = into.layout().find(tensor->entry->name)->view.region();
+    for (uint64_t at = 0; at < region.size; at += ring.size()) {
+      const uint64_t size = std::min(ring.size(), region.size - at);
+      tensor->file->read(tensor->entry->view.offset + at, {ring.spans()[0].data, size});
+      Plan part;
+      part.add({0, region.start + at, size});
+      copy_now(part, ring, into.memory());
+    }
+  }
+}
+
 }  // namespace
 
-TensorSet load_safetensors(const fs::path& path, Sharing sharing) {
+TensorSet load_safetensors(const fs::path& path, Location location) {
   std::error_code ignored;
   const fs::path file = fs::is_directory(path, ignored) ? find_checkpoint(path) : path;
   const std::vector<Stored> stored =
@@ -173,7 +191,11 @@ TensorSet load_safetensors(const fs::path& path, Sharing sharing) {
     earlier.emplace(tensor.entry->name, entries.size());
     entries.push_back(std::move(entry));
   }
-  TensorSet tensors = TensorSet::allocate(pack_layout(Layout(std::move(entries))), sharing);
+  TensorSet tensors = TensorSet::allocate(pack_layout(Layout(std::move(entries))), location);
+  if (tensors.memory().on_device()) {
+    read_onto_device(to_read, tensors);
+    return tensors;
+  }
   for (const Stored* tensor : to_read) {
     tensor->file->read(tensor->entry->view.offset, tensors.bytes(tensor->entry->name));
   }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <iomanip>
 #include <list>
 #include <set>
@@ -6,7 +7,8 @@
 
 #include <towline/common/codec.hpp>
 #include <towline/common/file.hpp>
-#include <towline/storage/layout/plan.hpp>
+#include <towline/storage/layout/copy.hpp>
+#include <towline/storage/layout/copy_queue.hpp>
 #include <towline/storage/layout/safetensors.hpp>
 #include <towline/storage/layout/safetensors_header.hpp>
 
@@ -52,21 +54,15 @@ std::map<std::string, std::string> find_ties(const Layout& layout) {
 
 void write_tensor(OutputFile& file, const Memory& memory, const View& view) {
   if (view.is_contiguous()) {
-    Memory::Locator locator(memory);
-    for (uint64_t at = view.offset; at < view.region().end();) {
-      const std::span bytes = locator.at(at);
-      const uint64_t size = std::min(bytes.size(), view.region().end() - at);
-      file.write(bytes.first(size));
-      at += size;
-    }
+    read_on_host(memory, std::array{view.region()},
+                 [&](std::span<const std::byte> bytes) { file.write(bytes); });
     return;
   }
   const View row_major = View::contiguous(view.dtype, view.shape);
   const Memory scratch(Allocation::create(row_major.region().size));
   Plan plan;
   plan.add(view, row_major);
-  Plan::Cursor cursor(plan);
-  copy_pieces(cursor, memory, scratch);
+  copy_now(plan, memory, scratch);
   write_tensor(file, scratch, row_major);
 }
 
@@ -119,6 +115,7 @@ void save_safetensors(const TensorSet& tensors, const fs::path& path,
   if (path.empty()) throw InvalidArgumentError("cannot save to an empty path");
   const std::vector<Part> parts = split(tensors.layout(), max_shard_size.value_or(UINT64_MAX));
   const auto ties = find_ties(tensors.layout());
+  await(mark_current_streams(tensors.memory()));
   if (path.extension() == ".safetensors") {
     if (max_shard_size) {
       throw InvalidArgumentError("shards need a folder, and ", quote(path.native()), " is a file");

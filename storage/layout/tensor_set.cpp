@@ -1,4 +1,6 @@
 #include <towline/common/error.hpp>
+#include <towline/storage/layout/copy.hpp>
+#include <towline/storage/layout/copy_queue.hpp>
 #include <towline/storage/layout/packing.hpp>
 #include <towline/storage/layout/planner.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
@@ -18,13 +20,13 @@ TensorSet::TensorSet(std::shared_ptr<const Layout> layout, Memory memory)
   }
 }
 
-TensorSet TensorSet::allocate(std::shared_ptr<const Layout> layout, Sharing sharing) {
-  Memory memory(Allocation::create(layout->nbytes(), sharing));
+TensorSet TensorSet::allocate(std::shared_ptr<const Layout> layout, Location location) {
+  Memory memory(Allocation::create(layout->nbytes(), location));
   return {std::move(layout), std::move(memory)};
 }
 
-TensorSet TensorSet::allocate(Layout layout, Sharing sharing) {
-  return allocate(std::make_shared<const Layout>(std::move(layout)), sharing);
+TensorSet TensorSet::allocate(Layout layout, Location location) {
+  return allocate(std::make_shared<const Layout>(std::move(layout)), location);
 }
 
 std::span<std::byte> TensorSet::bytes(std::string_view name) const {
@@ -32,23 +34,27 @@ std::span<std::byte> TensorSet::bytes(std::string_view name) const {
   if (entry == nullptr) throw NotFoundError("there is no tensor ", quote(name));
   const Region region = entry->view.region();
   if (region.size == 0) return {};
-  const std::span found = Memory::Locator(memory_).at(region.start);
+  Memory::Locator locator(memory_);
+  const std::span found = locator.at(region.start);
+  if (const Device* device = memory_.spans()[locator.index()].owner->device()) {
+    throw InvalidArgumentError("tensor ", quote(name), " is on ", device->name());
+  }
   if (found.size() < region.size) {
     throw InvalidArgumentError("tensor ", quote(name), " lies in several spans");
   }
   return found.first(region.size);
 }
 
-TensorSet TensorSet::packed(Sharing sharing) const {
-  TensorSet copy = allocate(pack_layout(*layout_), sharing);
+TensorSet TensorSet::packed(Location location) const {
+  TensorSet copy = allocate(pack_layout(*layout_), location);
   copy_to(copy);
   return copy;
 }
 
 void TensorSet::copy_to(const TensorSet& into) const {
   const Plan plan = plan_copy(*layout_, into.layout());
-  Plan::Cursor cursor(plan);
-  copy_pieces(cursor, memory_, into.memory_);
+  await(mark_current_streams(memory_, mark_current_streams(into.memory_)));
+  copy_now(plan, memory_, into.memory_);
 }
 
 }  // namespace towline

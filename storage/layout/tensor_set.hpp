@@ -17,22 +17,22 @@ class TensorSet {
   TensorSet(std::shared_ptr<const Layout> layout, Memory memory);
 
   /// Zeroed tensors in one new allocation.
-  static TensorSet allocate(std::shared_ptr<const Layout> layout,
-                            Sharing sharing = Sharing::kPrivate);
-  static TensorSet allocate(Layout layout, Sharing sharing = Sharing::kPrivate);
+  static TensorSet allocate(std::shared_ptr<const Layout> layout, Location location = {});
+  static TensorSet allocate(Layout layout, Location location = {});
 
   const Layout& layout() const { return *layout_; }
   const std::shared_ptr<const Layout>& shared_layout() const { return layout_; }
   const Memory& memory() const { return memory_; }
 
-  /// The bytes of a tensor's region. Throws unless the tensor exists and lies in one span.
+  /// A tensor's region. Throws unless it exists, and lies in one span of the host.
   std::span<std::byte> bytes(std::string_view name) const;
 
-  /// Fills each tensor of `into` from its namesake here, on this thread. Throws for a mismatch.
+  /// Fills each tensor of `into` from its namesake here, after the work on this thread's current
+  /// streams, and waits for that. Throws for a mismatch.
   void copy_to(const TensorSet& into) const;
 
   /// A copy in one new allocation, laid out by `pack_layout`.
-  TensorSet packed(Sharing sharing = Sharing::kPrivate) const;
+  TensorSet packed(Location location = {}) const;
 
  private:
   std::shared_ptr<const Layout> layout_;

@@ -8,6 +8,7 @@
 #include <towline/common/log.hpp>
 #include <towline/common/units.hpp>
 #include <towline/storage/memory/allocation.hpp>
+#include <towline/storage/memory/device.hpp>
 
 namespace towline {
 namespace {
@@ -60,10 +61,7 @@ std::shared_ptr<Allocation> create_shared(uint64_t size) {
   return std::make_shared<Allocation>(mapping.get(), size, std::move(counted), std::move(file));
 }
 
-}  // namespace
-
-std::shared_ptr<Allocation> Allocation::create(uint64_t size, Sharing sharing) {
-  if (size == 0) return std::make_shared<Allocation>(nullptr, 0, nullptr);
+std::shared_ptr<Allocation> create_on_host(uint64_t size, Sharing sharing) {
   // First in any case, since the system refuses no size of a memory file, however large.
   std::shared_ptr<Allocation> made = create_private(size);
   if (sharing == Sharing::kPrivate) return made;
@@ -72,6 +70,32 @@ std::shared_ptr<Allocation> Allocation::create(uint64_t size, Sharing sharing) {
     warn(unshared.within("peers on this host will copy some memory that they could map").message());
   }
   return made;
+}
+
+}  // namespace
+
+std::shared_ptr<Allocation> Allocation::create(uint64_t size, Location location) {
+  using enum Location::Kind;
+  if (size == 0) {
+    if (location.kind == kHost || location.kind == kPinned) {
+      return std::make_shared<Allocation>(nullptr, 0, nullptr);
+    }
+    return std::make_shared<Allocation>(*location.device, Region{}, nullptr);
+  }
+  if (location.kind == kDevice) return location.device->allocate(size);
+  if (location.kind == kScratch) return location.device->current_stream()->allocate(size);
+  std::shared_ptr<Allocation> made = create_on_host(size, location.sharing);
+  if (location.kind == kPinned) {
+    // A pair drops its second first, so the pages are unpinned before they are unmapped.
+    made->keeper_ = std::make_shared<std::pair<std::shared_ptr<const void>, std::shared_ptr<void>>>(
+        made->keeper_, location.device->pin(whole_pages(made->region())));
+  }
+  return made;
+}
+
+Allocation::Allocation(Device& device, Region region, std::shared_ptr<const void> keeper)
+    : Allocation(region.pointer(), region.size, std::move(keeper)) {
+  device_ = &device;
 }
 
 Allocation::Allocation(void* data, uint64_t size, std::shared_ptr<const void> keeper,
@@ -94,5 +118,10 @@ void Allocation::add_dependent(std::weak_ptr<Dependent> dependent) {
 }
 
 uint64_t page_size() { return ::sysconf(_SC_PAGESIZE); }
+
+Region whole_pages(Region region) {
+  const uint64_t start = align_down(region.start, page_size());
+  return {start, align_up(region.end(), page_size()) - start};
+}
 
 }  // namespace towline

@@ -10,11 +10,41 @@
 
 namespace towline {
 
+class Device;
+
 /// Whether other processes on this host can be given a read-only mapping of new memory. Shared
 /// memory takes a descriptor, seldom gets huge pages, and is not copied by a fork.
 enum class Sharing : uint8_t { kPrivate, kShared };
 
-/// The owner of a piece of host memory. While it lives, its addresses name the same pages.
+/// Where new memory goes.
+struct Location {
+  enum class Kind : uint8_t { kHost, kPinned, kDevice, kScratch };
+
+  /// Ordinary host memory.
+  Location(Sharing how = Sharing::kPrivate) : sharing(how) {}  // NOLINT(*-explicit-constructor)
+  /// Host memory that devices copy to and from at the speed of their bus.
+  static Location pinned(Device& device, Sharing how = Sharing::kPrivate) {
+    return {Kind::kPinned, &device, how};
+  }
+  /// A device's own memory; or for null, the host's.
+  static Location on(Device* device) {
+    return {device != nullptr ? Kind::kDevice : Kind::kHost, device};
+  }
+  /// The same, but from `Stream::allocate` on this thread's current stream.
+  static Location scratch(Device* device) {
+    return {device != nullptr ? Kind::kScratch : Kind::kHost, device};
+  }
+
+  Kind kind = Kind::kHost;
+  Device* device = nullptr;
+  Sharing sharing;
+
+ private:
+  Location(Kind where, Device* whose, Sharing how = Sharing::kPrivate)
+      : kind(where), device(whose), sharing(how) {}
+};
+
+/// The owner of a piece of memory. While it lives, its addresses name the same pages.
 /// Any thread may use it.
 class Allocation {
  public:
@@ -26,17 +56,20 @@ class Allocation {
     virtual void owner_died() noexcept = 0;
   };
 
-  /// Zeroed and page-aligned; on transparent huge pages where the system gives them.
-  /// Memory that cannot be shared is private, with a warning the first time.
-  static std::shared_ptr<Allocation> create(uint64_t size, Sharing sharing = Sharing::kPrivate);
+  /// Zeroed. Host memory is page-aligned, and on transparent huge pages where the system gives
+  /// them. Memory that cannot be shared is private, with a warning the first time.
+  static std::shared_ptr<Allocation> create(uint64_t size, Location location = {});
 
   /// Describes memory that `keeper` keeps in place.
   Allocation(void* data, uint64_t size, std::shared_ptr<const void> keeper, Descriptor file = {});
+  Allocation(Device& device, Region region, std::shared_ptr<const void> keeper);
   ~Allocation();
 
   std::byte* data() const { return data_; }
   uint64_t size() const { return size_; }
   Region region() const { return {reinterpret_cast<uintptr_t>(data_), size_}; }
+  /// Null for host memory. Otherwise only that device can touch the bytes.
+  Device* device() const { return device_; }
   /// For shared memory, the sealed file that it is the whole of.
   const Descriptor& file() const { return file_; }
 
@@ -45,6 +78,7 @@ class Allocation {
  private:
   std::byte* data_;
   uint64_t size_;
+  Device* device_ = nullptr;
   std::shared_ptr<const void> keeper_;
   Descriptor file_;
   std::mutex mutex_;
@@ -52,5 +86,7 @@ class Allocation {
 };
 
 uint64_t page_size();
+/// The pages that a region of the address space lies on.
+Region whole_pages(Region region);
 
 }  // namespace towline

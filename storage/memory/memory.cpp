@@ -9,7 +9,14 @@ Memory::Memory(const std::shared_ptr<Allocation>& allocation)
     : Memory(std::vector<Span>{{allocation->data(), allocation->size(), allocation}}) {}
 
 Memory::Memory(std::vector<Span> spans, std::shared_ptr<const void> guard) {
-  std::erase_if(spans, [](const Span& span) { return span.size == 0; });
+  std::vector<Device*> devices;
+  bool on_host = false;
+  std::erase_if(spans, [&](const Span& span) {
+    Device* device = span.owner ? span.owner->device() : nullptr;
+    on_host |= device == nullptr && span.size > 0;
+    if (device != nullptr && std::ranges::count(devices, device) == 0) devices.push_back(device);
+    return span.size == 0;
+  });
   std::vector<uint64_t> starts{0};
   starts.reserve(spans.size() + 1);
   for (const Span& span : spans) {
@@ -18,7 +25,8 @@ Memory::Memory(std::vector<Span> spans, std::shared_ptr<const void> guard) {
     }
     starts.push_back(starts.back() + span.size);
   }
-  state_ = std::make_shared<State>(State{std::move(spans), std::move(starts), std::move(guard)});
+  state_ = std::make_shared<State>(
+      State{std::move(spans), std::move(starts), std::move(guard), std::move(devices), on_host});
 }
 
 std::span<const Span> Memory::spans() const {

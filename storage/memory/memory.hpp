@@ -31,6 +31,15 @@ class Memory {
 
   uint64_t size() const { return state_ ? state_->starts.back() : 0; }
   std::span<const Span> spans() const;
+  /// Those that hold any of it. For no bytes, those that would have.
+  std::span<Device* const> devices() const {
+    return state_ ? state_->devices : std::span<Device* const>();
+  }
+  bool on_device() const { return !devices().empty(); }
+  /// The device that holds all of it, or null.
+  Device* sole_device() const {
+    return devices().size() == 1 && !state_->on_host ? devices().front() : nullptr;
+  }
   /// Whether `offsets`, which may be any numbers at all, name bytes of this memory.
   bool holds(Region offsets) const {
     return offsets.start <= size() && offsets.size <= size() - offsets.start;
@@ -76,6 +85,8 @@ class Memory {
     std::vector<Span> spans;
     std::vector<uint64_t> starts;  ///< Of each span, then the total size.
     std::shared_ptr<const void> guard;
+    std::vector<Device*> devices;
+    bool on_host;
   };
 
   std::shared_ptr<const State> state_;

@@ -1,7 +1,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <mutex>
 
@@ -20,8 +19,8 @@ constexpr uint64_t kWidestHole = 2 * kMiB;
 constexpr uint64_t kBytesForEachInHoles = 16;
 
 bool is_mapped(Region region) {
-  const uint64_t start = align_down(region.start, page_size());
-  return ::msync(Region{start, 0}.pointer(), region.end() - start, MS_ASYNC) == 0;
+  const Region pages = whole_pages(region);
+  return ::msync(pages.pointer(), pages.size, MS_ASYNC) == 0;
 }
 
 Region hull(std::span<const Region> ordered) {
@@ -45,15 +44,24 @@ std::span<const Region> first_neighbours(std::span<const Region> ordered, uint64
   return ordered.first(count);
 }
 
-/// The allocations behind some spans, by where those lie.
+/// Registrations that can stand in for each other: those for one kind of access, in host memory or
+/// in one allocation of a device.
+struct Kind {
+  Access access;
+  const Allocation* on_device = nullptr;
+
+  auto operator<=>(const Kind&) const = default;
+};
+
+/// The allocations behind some spans of one kind, by where those lie.
 class Owners {
  public:
-  explicit Owners(std::span<const Span> spans) {
+  Owners(std::vector<const Span*> spans, Kind kind) : ordered_(std::move(spans)) {
+    const bool whole = kind.on_device != nullptr && kind.access != Access::kRemoteWrite;
     std::vector<Region> regions;
-    for (const Span& span : spans) {
-      if (span.size == 0) continue;
-      regions.push_back(span.region());
-      ordered_.push_back(&span);
+    regions.reserve(ordered_.size());
+    for (const Span* span : ordered_) {
+      regions.push_back(whole ? span->owner->region() : span->region());
     }
     std::ranges::sort(ordered_, {}, start_of);
     stretches_ = merge_regions(std::move(regions), page_size());
@@ -76,6 +84,18 @@ class Owners {
   std::vector<const Span*> ordered_;
   std::vector<Region> stretches_;
 };
+
+/// Two allocations may describe the same memory of a device.
+void make_disjoint(std::vector<Registration>& parts) {
+  std::ranges::sort(parts, {}, &Registration::region);
+  uint64_t covered = 0;
+  for (Registration& part : parts) {
+    const uint64_t start = std::max(covered, part.region.start);
+    covered = std::max(covered, part.region.end());
+    part.region = {start, covered - start};
+  }
+  std::erase_if(parts, [](const Registration& part) { return part.region.size == 0; });
+}
 
 }  // namespace
 
@@ -101,23 +121,22 @@ struct RegistrationCache::State : std::enable_shared_from_this<State> {
   /// evictions, which only need `mutex`, must go on.
   std::mutex registering;
   std::mutex mutex;
-  std::array<Table, 4> tables;
+  std::map<Kind, Table> tables;
 
-  Table& table(Access access) { return tables.at(static_cast<size_t>(access)); }
-
-  Found look_up(std::span<const Region> stretches, Access access);
+  std::vector<Registration> cover(const Owners& owners, Kind kind);
+  Found look_up(std::span<const Region> stretches, Kind kind);
   /// Covers `regions` with one registration.
-  std::shared_ptr<Entry> add(std::span<const Region> regions, Access access, const Owners& owners);
+  std::shared_ptr<Entry> add(std::span<const Region> regions, Kind kind, const Owners& owners);
   /// Covers `regions` with as few as their holes allow; or else with none, and returns false.
-  bool add_across_holes(std::span<const Region> regions, Access access, const Owners& owners);
+  bool add_across_holes(std::span<const Region> regions, Kind kind, const Owners& owners);
 };
 
 class RegistrationCache::Entry final : public Allocation::Dependent {
  public:
-  Entry(std::weak_ptr<State> cache, Access access, std::span<const Region> regions,
+  Entry(std::weak_ptr<State> cache, Kind kind, std::span<const Region> regions,
         std::shared_ptr<void> handle)
       : cache_(std::move(cache)),
-        access_(access),
+        kind_(kind),
         regions_(regions.begin(), regions.end()),
         handle_(std::move(handle)) {}
 
@@ -130,27 +149,31 @@ class RegistrationCache::Entry final : public Allocation::Dependent {
     // A forked child shares the parent's device: it must not deregister the parent's memory.
     if (!cache || cache->process.inherited()) return;
     const std::scoped_lock lock(cache->mutex);
-    State::Table& table = cache->table(access_);
+    State::Table& table = cache->tables[kind_];
     for (const Region& region : regions_) {
       const auto found = table.find(region.end());
       if (found != table.end() && found->second.entry.get() == this) table.erase(found);
     }
+    if (table.empty()) cache->tables.erase(kind_);
   }
 
  private:
   std::weak_ptr<State> cache_;
-  Access access_;
+  Kind kind_;
   std::vector<Region> regions_;
   std::shared_ptr<void> handle_;
 };
 
-auto RegistrationCache::State::look_up(std::span<const Region> stretches, Access access) -> Found {
+auto RegistrationCache::State::look_up(std::span<const Region> stretches, Kind kind) -> Found {
   Found found;
   const std::scoped_lock lock(mutex);
+  static const Table kNone;
+  const auto of_kind = tables.find(kind);
+  const Table& table = of_kind == tables.end() ? kNone : of_kind->second;
   for (const Region& wanted : stretches) {
     for (uint64_t at = wanted.start; at < wanted.end();) {
-      const auto next = table(access).upper_bound(at);
-      const uint64_t cached = next == table(access).end() ? UINT64_MAX : next->second.region.start;
+      const auto next = table.upper_bound(at);
+      const uint64_t cached = next == table.end() ? UINT64_MAX : next->second.region.start;
       if (cached > at) {
         const uint64_t size = std::min(std::min(wanted.end(), cached) - at, max_region);
         at = found.missing.emplace_back(Region{at, size}).end();
@@ -166,30 +189,47 @@ auto RegistrationCache::State::look_up(std::span<const Region> stretches, Access
   return found;
 }
 
-auto RegistrationCache::State::add(std::span<const Region> regions, Access access,
-                                   const Owners& owners) -> std::shared_ptr<Entry> {
-  auto entry =
-      std::make_shared<Entry>(weak_from_this(), access, regions, registrar(hull(regions), access));
+auto RegistrationCache::State::add(std::span<const Region> regions, Kind kind, const Owners& owners)
+    -> std::shared_ptr<Entry> {
+  Device* device = kind.on_device != nullptr ? kind.on_device->device() : nullptr;
+  auto entry = std::make_shared<Entry>(weak_from_this(), kind, regions,
+                                       registrar(hull(regions), kind.access, device));
   for (const Span* span : owners.around(hull(regions))) span->owner->add_dependent(entry);
   const std::scoped_lock lock(mutex);
-  for (const Region& region : regions) table(access).emplace(region.end(), Row{region, entry});
+  for (const Region& region : regions) tables[kind].emplace(region.end(), Row{region, entry});
   return entry;
 }
 
-bool RegistrationCache::State::add_across_holes(std::span<const Region> regions, Access access,
+bool RegistrationCache::State::add_across_holes(std::span<const Region> regions, Kind kind,
                                                 const Owners& owners) {
   std::vector<std::shared_ptr<Entry>> added;
   const Status status = attempt([&] {
     while (!regions.empty()) {
       const std::span near = first_neighbours(regions, max_region);
       regions = regions.subspan(near.size());
-      added.push_back(add(near, access, owners));
+      added.push_back(add(near, kind, owners));
     }
   });
   if (status.ok()) return true;
   // A hole may be a guard page, or be what took the process over its locked-memory limit.
   for (const auto& entry : added) entry->evict();
   return false;
+}
+
+std::vector<Registration> RegistrationCache::State::cover(const Owners& owners, Kind kind) {
+  std::unique_lock adding(registering, std::defer_lock);
+  while (true) {
+    auto [parts, missing] = look_up(owners.stretches(), kind);
+    if (missing.empty()) return std::move(parts);
+    parts.clear();
+    if (!adding.owns_lock()) {
+      adding.lock();  // Then look again: whoever held it may have filled the gaps.
+      continue;
+    }
+    const bool bridges = kind.access != Access::kRemoteWrite && missing.size() > kFewRegistrations;
+    if (bridges && add_across_holes(missing, kind, owners)) continue;
+    for (const Region& region : missing) add({&region, 1}, kind, owners);
+  }
 }
 
 const Registration* RegisteredMemory::find(uint64_t address) const {
@@ -205,20 +245,19 @@ RegistrationCache::RegistrationCache(Registrar registrar, uint64_t max_region)
 }
 
 RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access access) {
-  const Owners owners(spans);
-  std::unique_lock registering(state_->registering, std::defer_lock);
-  while (true) {
-    auto [parts, missing] = state_->look_up(owners.stretches(), access);
-    if (missing.empty()) return RegisteredMemory(std::move(parts));
-    parts.clear();
-    if (!registering.owns_lock()) {
-      registering.lock();  // Then look again: whoever held it may have filled the gaps.
-      continue;
-    }
-    const bool bridges = access != Access::kRemoteWrite && missing.size() > kFewRegistrations;
-    if (bridges && state_->add_across_holes(missing, access, owners)) continue;
-    for (const Region& region : missing) state_->add({&region, 1}, access, owners);
+  std::map<Kind, std::vector<const Span*>> by_kind;
+  for (const Span& span : spans) {
+    if (span.size == 0) continue;
+    by_kind[{access, span.owner->device() != nullptr ? span.owner.get() : nullptr}].push_back(
+        &span);
   }
+  std::vector<Registration> parts;
+  for (auto& [kind, some] : by_kind) {
+    std::ranges::move(state_->cover(Owners(std::move(some), kind), kind),
+                      std::back_inserter(parts));
+  }
+  if (by_kind.size() > 1) make_disjoint(parts);
+  return RegisteredMemory(std::move(parts));
 }
 
 }  // namespace towline

@@ -9,10 +9,10 @@
 
 namespace towline {
 
-/// What a registration lets a device do with memory.
+/// What a registration lets a NIC do with memory.
 enum class Access : uint8_t { kLocalRead, kLocalWrite, kRemoteRead, kRemoteWrite };
 
-/// A region that a device knows, perhaps as part of a larger one. Dropping the last `handle`
+/// A region that a NIC knows, perhaps as part of a larger one. Dropping the last `handle`
 /// deregisters it.
 struct Registration {
   Region region;
@@ -36,11 +36,13 @@ class RegisteredMemory {
 /// Keeps registrations for reuse, apart for each kind of access. Any thread may use it.
 ///
 /// A registration pins pages, not addresses. So each one leaves the cache as soon as any allocation
-/// that it was made for dies, before those addresses can name other pages.
+/// that it was made for dies, before those addresses can name other pages. A device's allocation
+/// can outlive its memory, so those are cached apart, each under its own identity.
 class RegistrationCache {
  public:
-  /// Registers one region with a device and returns its handle, or throws.
-  using Registrar = std::function<std::shared_ptr<void>(Region, Access)>;
+  /// Registers one region with a NIC and returns its handle, or throws. It is told which device
+  /// holds the region, if any.
+  using Registrar = std::function<std::shared_ptr<void>(Region, Access, Device*)>;
 
   /// No region above `max_region` bytes is passed to `registrar`.
   RegistrationCache(Registrar registrar, uint64_t max_region);
@@ -49,6 +51,8 @@ class RegistrationCache {
   ///
   /// Where that would take more than eight, a registration reaches across holes of up to 2 MiB
   /// while those are at most a sixteenth of it. One that lets peers write never does.
+  /// In a device's memory a registration stays within one allocation, and but for peers' writes it
+  /// takes all of that.
   RegisteredMemory acquire(std::span<const Span> spans, Access access);
 
  private:

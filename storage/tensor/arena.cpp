@@ -15,17 +15,18 @@ NamedTensors resolved(NamedTensors tensors) {
   return tensors;
 }
 
-Arena Arena::pack(const NamedTensors& tensors, Sharing sharing) {
-  return Arena(borrow(resolved(tensors)).packed(sharing));
+Arena Arena::pack(const NamedTensors& tensors, std::optional<Location> location) {
+  const TensorSet borrowed = borrow(resolved(tensors));
+  return Arena(borrowed.packed(location ? *location : Location::on(device_of(tensors))));
 }
 
-Arena Arena::adopt(const NamedTensors& tensors, Sharing sharing) {
-  Arena arena = pack(tensors, sharing);
+Arena Arena::adopt(const NamedTensors& tensors, std::optional<Location> location) {
+  Arena arena = pack(tensors, location);
   Residency(tensors, "").attach(arena);
   return arena;
 }
 
-Arena Arena::empty(const std::vector<Spec>& specs, Sharing sharing) {
+Arena Arena::empty(const std::vector<Spec>& specs, Location location) {
   std::vector<Layout::Entry> entries;
   for (const Spec& spec : specs) {
     attempt(
@@ -33,17 +34,18 @@ Arena Arena::empty(const std::vector<Spec>& specs, Sharing sharing) {
         .within(text("tensor ", quote(spec.name)))
         .check();
   }
-  return Arena(TensorSet::allocate(pack_separately(std::move(entries)), sharing));
+  return Arena(TensorSet::allocate(pack_separately(std::move(entries)), location));
 }
 
 Arena::Arena(TensorSet tensors) : set_(std::move(tensors)) {
   // Ordinary tensors even under inference mode, since an arena usually outlives that scope.
   const c10::InferenceMode ordinary(false);
+  const auto key = set_.memory().on_device() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   StorageMaker maker(set_);
   for (const auto& [name, view] : set_.layout().entries()) {
     Placement placement = maker.place(view);
     at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-        std::move(placement.storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+        std::move(placement.storage), c10::DispatchKeySet(key),
         c10::scalarTypeToTypeMeta(to_scalar_type(view.dtype)));
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(placement.shape, placement.strides,
                                                         placement.storage_offset);

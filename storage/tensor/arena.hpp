@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include <towline/storage/layout/tensor_set.hpp>
-#include <towline/storage/tensor/tensors.hpp>
+#include <towline/storage/tensor/devices.hpp>
 
 namespace towline {
 
@@ -15,12 +17,12 @@ class Arena {
     Dims shape;
   };
 
-  /// A copy of `tensors`.
-  static Arena pack(const NamedTensors& tensors, Sharing sharing = Sharing::kPrivate);
+  /// A copy of `tensors`: by default, on the device that they are on.
+  static Arena pack(const NamedTensors& tensors, std::optional<Location> location = {});
   /// Packs `tensors`, then points each of them into the arena, so that they keep their identity.
-  static Arena adopt(const NamedTensors& tensors, Sharing sharing = Sharing::kPrivate);
-  /// Zeroed row-major tensors. Memory is only taken as it is written.
-  static Arena empty(const std::vector<Spec>& specs, Sharing sharing = Sharing::kPrivate);
+  static Arena adopt(const NamedTensors& tensors, std::optional<Location> location = {});
+  /// Zeroed row-major tensors. Ordinary host memory is only taken as it is written.
+  static Arena empty(const std::vector<Spec>& specs, Location location = {});
 
   /// Views of tensors that are already in one allocation, as a pull or a load gives them.
   explicit Arena(TensorSet tensors);

@@ -6,8 +6,9 @@
 #include <towline/common/prefetch.hpp>
 #include <towline/common/recycler.hpp>
 #include <towline/storage/tensor/borrow.hpp>
-#include <towline/storage/tensor/host_storage.hpp>
+#include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/recent_layout.hpp>
+#include <towline/storage/tensor/storages.hpp>
 
 namespace towline {
 namespace {
@@ -23,8 +24,9 @@ void check_movable(const at::Tensor& tensor, bool meta_allowed) {
   if (tensor.is_meta() && !meta_allowed) {
     throw InvalidArgumentError("it is on the meta device, and so has no values");
   }
-  if (!tensor.is_cpu() && !tensor.is_meta()) {
-    throw InvalidArgumentError("it is on ", tensor.device().str(), "; only CPU tensors can move");
+  if (!tensor.is_cpu() && !tensor.is_cuda() && !tensor.is_meta()) {
+    throw InvalidArgumentError("it is on ", tensor.device().str(),
+                               "; only CPU and CUDA tensors can move");
   }
   if (is_lazy(tensor)) {
     throw InvalidArgumentError("it is a lazy conjugate or negation (call resolve_conj() and ",
@@ -174,6 +176,10 @@ TensorSet borrow(std::span<const TensorRef> tensors) {
   for (const auto& [addresses, tensor] : arranger.stretches()) {
     spans.push_back(
         {static_cast<std::byte*>(addresses.pointer()), addresses.size, std::move(owners[tensor])});
+  }
+  if (spans.empty() && !tensors.empty()) {  // Empty tensors are on a device too.
+    const Location where = Location::on(to_device(tensors[0].tensor->device()));
+    spans.push_back({nullptr, 0, Allocation::create(0, where)});
   }
   return {recent.layout(), Memory(std::move(spans), lock)};
 }

@@ -5,10 +5,10 @@
 
 namespace towline {
 
-/// CPU tensors as the transport takes them, where they lie. Until the result and its copies are
-/// gone, their memory stays allocated and their storages cannot be resized.
-/// Each thread keeps the layouts of up to seven sets, so that borrowing a like one is quick.
-/// Throws InvalidArgumentError, naming the tensor, for one that is not plain strided memory.
+/// CPU and CUDA tensors as the transport takes them, where they lie. Until the result and its
+/// copies are gone, their memory stays allocated and their storages cannot be resized. Each thread
+/// keeps the layouts of up to seven sets, so that borrowing a like one is quick. Throws
+/// InvalidArgumentError, naming the tensor, for one that is not plain strided memory.
 TensorSet borrow(const NamedTensors& tensors);
 
 /// A name and a tensor that need only outlive the call.

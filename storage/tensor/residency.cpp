@@ -84,7 +84,7 @@ void Residency::attach(const TensorSet& slot) {
   attached_ = true;
 }
 
-void Residency::give_empty_storages(c10::DeviceType device) {
+void Residency::give_empty_storages(c10::Device device) {
   // The old storages are kept as keys, so that aliases find the same new one.
   std::unordered_map<const c10::StorageImpl*, std::pair<c10::Storage, c10::Storage>> made;
   for (Member& member : members_) {
@@ -102,9 +102,9 @@ void Residency::give_empty_storages(c10::DeviceType device) {
   }
 }
 
-void Residency::evict() {
+void Residency::evict(c10::Device device) {
   // Storages that the program made are not ours to disable: it may hold other views of them.
-  if (!std::exchange(attached_, false)) give_empty_storages(c10::DeviceType::CPU);
+  if (!std::exchange(attached_, false)) give_empty_storages(device);
   for (const Member& member : members_) {
     member.given_storage()->release_data_and_set_meta_custom_data_ptr_error_msg_(absence_);
   }

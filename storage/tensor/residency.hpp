@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include <towline/storage/tensor/host_storage.hpp>
+#include <towline/storage/tensor/storages.hpp>
 #include <towline/storage/tensor/tensors.hpp>
 
 namespace towline {
@@ -22,8 +22,9 @@ class Residency {
   void attach(const TensorSet& slot);
 
   /// Makes placeholders of the tensors. Views of the slot that were taken from them become
-  /// placeholders too, so nothing reads the slot once it holds something else.
-  void evict();
+  /// placeholders too, so nothing reads the slot once it holds something else. Tensors that
+  /// are not in a slot become placeholders on `device`.
+  void evict(c10::Device device = c10::kCPU);
 
   /// Moves the tensors to the `meta` device.
   void forget();
@@ -62,7 +63,7 @@ class Residency {
     }
   };
 
-  void give_empty_storages(c10::DeviceType device);
+  void give_empty_storages(c10::Device device);
 
   std::vector<Member> members_;
   std::string absence_;

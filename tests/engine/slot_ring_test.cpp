@@ -52,13 +52,12 @@ class SlotRingTest : public ::testing::Test {
 
   /// The block must be in its slot from the start of compute to its end.
   static void run(SlotRing& ring, size_t block, Duration compute = {}) {
-    const Event computed;
-    const TensorSet slot = ring.acquire(block, computed);
+    const TensorSet slot = ring.acquire(block);
     EXPECT_EQ(slot.layout().entries()[0].name, text('t', block));
     EXPECT_TRUE(holds(slot, 1)) << "block " << block << " had not arrived";
     std::this_thread::sleep_for(compute);
     EXPECT_TRUE(holds(slot, 1)) << "block " << block << " was overwritten during compute";
-    computed.set();
+    ring.release();
   }
 
   std::shared_ptr<FaultySource> source_ =
@@ -107,7 +106,7 @@ TEST_F(SlotRingTest, BlocksMayBeSkippedRepeatedOrReordered) {
 TEST_F(SlotRingTest, RecoversWhenTheSourceDoes) {
   source_->failing = true;
   SlotRing ring = make_ring(1);
-  EXPECT_ERROR(ring.acquire(0, Event()), ConnectionError, "the source is down");
+  EXPECT_ERROR(ring.acquire(0), ConnectionError, "the source is down");
   std::this_thread::sleep_for(100ms);
   source_->failing = false;
   for (size_t block = 0; block < 5; ++block) run(ring, block);

@@ -11,20 +11,23 @@
 #include <towline/transport/control/server.hpp>
 #include <towline/transport/group/inbox.hpp>
 #include <towline/transport/shm/grant_view.hpp>
+#include <towline/transport/staging/shared_buffers.hpp>
 #include <towline/transport/streams/ends.hpp>
 #include <towline/transport/ucx/grant_keys.hpp>
 
 #include "fuzz/target.hpp"
+#include "simulated/host_device.hpp"
 #include "support/patterns.hpp"
 #include "support/relay.hpp"
 
 namespace towline::fuzz {
 namespace {
 
-enum Mode : char { kFrames, kMessages, kSlices, kFetches, kKeys, kStranger, kModes };
+enum Mode : char { kFrames, kMessages, kSlices, kFetches, kKeys, kStranger, kStaged, kModes };
 
 constexpr GrantId kReadOnly{1};
 constexpr GrantId kWritable{2};
+constexpr GrantId kOnDevice{3};
 constexpr uint64_t kLastId = 0xfeedfeedfeed;
 
 std::string frame(MessageKind kind, std::string_view body, uint64_t id = 1) {
@@ -41,6 +44,8 @@ std::string link_request() {
 std::string open_request(std::string_view name) {
   return Encoder().put_string("tcp").put_string(name).take();
 }
+
+std::string ring_request() { return Encoder().put_string("tcp").put(kOnDevice).take(); }
 
 /// Our end of a socket, whose other end the product has.
 class Line {
@@ -113,6 +118,8 @@ struct Owner final : Loans {
   Owner() {
     server.expose("ro", read_only, false);
     server.expose("rw", writable, true);
+    device.delay = Duration{};
+    server.expose("gpu", on_device, false);
     server.add_service("echo", [] { return std::make_unique<Echo>(); });
   }
 
@@ -135,9 +142,16 @@ struct Owner final : Loans {
                 frame(MessageKind::kOpen, open_request("ro")) +
                 frame(MessageKind::kOpen, open_request("rw")));
     control.catch_up();
+    if (mode == kStaged) {
+      for (const std::string& step : {frame(MessageKind::kOpen, open_request("gpu")),
+                                      frame(MessageKind::kRing, ring_request())}) {
+        control.say(step);
+        control.catch_up();
+      }
+    }
     if (mode == kFrames) {
       control.say(input);
-    } else if (mode == kMessages) {
+    } else if (mode == kMessages || mode == kStaged) {
       accepts([&] {
         for (Decoder in(input); !in.empty();) {
           const auto kind = static_cast<MessageKind>(in.get<uint8_t>());
@@ -175,6 +189,8 @@ struct Owner final : Loans {
 
   const TensorSet read_only = test::scattered({100, 0, 28}, 1);
   const TensorSet writable = test::scattered({60, 68});
+  test::HostDevice& device = test::HostDevice::get();
+  const TensorSet on_device = read_only.packed(Location::on(&device));
   const std::shared_ptr<Runtime> runtime =
       std::make_shared<Runtime>(AgentOptions{.backend = "tcp", .token = "fuzz", .streams = 1});
   Server server{runtime};
@@ -203,6 +219,7 @@ void parse_keys(std::string_view input) {
     const shm::GrantView view(input, kSize, Descriptor());
     for (uint64_t at = 0; at < kSize; ++at) require(view.at(at).mapped == nullptr, "no file came");
   });
+  accepts([&] { SharedBuffers(input, kSize).unmap(); });
   accepts([&] { Address::parse(input).str(); });
   require(!Status::parse(input).ok(), "a refusal is an error");
 }
@@ -224,6 +241,8 @@ void exercise(std::string_view input) {
     kOwner->serve(mode, input);
   }
   require(test::holds(kOwner->read_only, 1), "a read-only grant keeps its bytes");
+  if (mode != kStaged) return;
+  require(test::holds(kOwner->on_device, 1), "and one on a device, which has touched nothing else");
 }
 
 std::vector<std::string> seeds() {
@@ -250,6 +269,13 @@ std::vector<std::string> seeds() {
     listed.put(static_cast<uint8_t>(kind)).put(uint8_t{2}).put_string(body);
   }
 
+  const std::string chunk =
+      Encoder().put(kOnDevice).put(Direction::kRead).put(Run{4, 64, 10, 3, 30, 10}).take();
+  Encoder staged;
+  staged.put(kStaged).put(static_cast<uint8_t>(kStage)).put(uint8_t{2}).put_string(chunk);
+  staged.put(static_cast<uint8_t>(kRing)).put(uint8_t{3}).put_string(ring_request());
+  const std::string buffer = Encoder().put_string("handle").put(uint64_t{300}).take();
+
   using streams::SliceHeader;
   using streams::Verb;
   Encoder slices;
@@ -264,6 +290,8 @@ std::vector<std::string> seeds() {
   const std::string file = Encoder().put(Region{4000, 300}).take();
   return {frames,
           listed.take(),
+          staged.take(),
+          Encoder().put(kKeys).put_string(buffer).put(uint64_t{0}).put(Region{8, 128}).take(),
           slices.take(),
           fetches.take(),
           char{kStranger} + Encoder().put(Greeting::fresh()).put(Proof{}).take() + frames,

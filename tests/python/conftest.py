@@ -8,7 +8,7 @@ import pytest
 
 import towline
 
-COMMAND = Path(sysconfig.get_path("scripts"), "towline")
+COMMAND = os.environ.get("TOWLINE_TEST_COMMAND", Path(sysconfig.get_path("scripts"), "towline"))
 
 
 def pytest_addoption(parser):

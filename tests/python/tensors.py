@@ -28,11 +28,16 @@ def assert_same(actual, expected):
     assert set(actual) == set(expected)
     for name, tensor in expected.items():
         assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape), name
-        assert torch.equal(bits(actual[name]), bits(tensor)), name
+        assert torch.equal(bits(actual[name]).cpu(), bits(tensor).cpu()), name
 
 
-def awkward():
+def awkward(device="cpu"):
     """One of each kind of view that packing must get right."""
+    with torch.device(device):
+        return _awkward()
+
+
+def _awkward():
     base = torch.randn(6, 8)
     wide = torch.randn(5, 40)
     return {

@@ -142,12 +142,6 @@ def test_what_cannot_be_packed_is_named(make, cause):
         Arena.pack({"w": make()})
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_tensor_is_refused_by_name():
-    with pytest.raises(towline.InvalidArgumentError, match=r"'w'.*cuda:0"):
-        Arena.pack({"w": torch.ones(3, device="cuda")})
-
-
 @pytest.mark.parametrize(
     ("spec", "cause"),
     [

@@ -35,6 +35,14 @@ def test_plain_cmake_builds_the_example(root, tmp_path):
     assert b"pass 3: output equal" in subprocess.check_output([tmp_path / "bin/stream_module"])
 
 
+def test_a_build_without_cuda_runs_the_rest(root, tmp_path):
+    options = ["-DTOWLINE_CUDA=OFF", "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
+    subprocess.run(["cmake", "--preset", "core", "-B", tmp_path, *options], cwd=root, check=True)
+    subprocess.run(["cmake", "--build", tmp_path, "--target", "core_test", "-j2"], check=True)
+    chosen = r"CudaStub|Gates|Ordering|Transfers\..*/tcp"
+    subprocess.run(["ctest", "--test-dir", tmp_path, "--no-tests=error", "-R", chosen], check=True)
+
+
 def test_the_pool_and_the_streamer_on_rdma(root):
     tests = [
         "tests/python/test_pool.py::test_every_dtype_and_view_comes_back",

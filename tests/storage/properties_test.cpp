@@ -114,7 +114,7 @@ TEST_F(Properties, RegistrationsCoverWhatIsAskedAndNeverOutliveTheirPages) {
     std::array<int, kSlots> lives{};
     // A handle remembers which life of each slot it was made in.
     RegistrationCache cache(
-        [&](Region region, Access /*access*/) {
+        [&](Region region, Access /*access*/, Device* /*device*/) {
           EXPECT_LE(region.size, limit);
           return std::make_shared<std::array<int, kSlots>>(lives);
         },

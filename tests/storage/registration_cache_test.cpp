@@ -76,7 +76,7 @@ class CacheTest : public ::testing::Test {
   Regions made_;  ///< As offsets into `arena_`.
   int live_ = 0;
   uint64_t room_ = UINT64_MAX;
-  RegistrationCache cache_{[this](Region region, Access /*access*/) {
+  RegistrationCache cache_{[this](Region region, Access /*access*/, Device* /*device*/) {
                              if (region.size > room_) throw ResourceError("the device is full");
                              made_.push_back({region.start - arena_->region().start, region.size});
                              ++live_;
@@ -173,7 +173,7 @@ TEST(Cache, ASlowRegistrationHoldsUpNeitherHitsNorFrees) {
   std::latch started(1);
   std::latch released(1);
   RegistrationCache cache(
-      [&](Region region, Access /*access*/) {
+      [&](Region region, Access /*access*/, Device* /*device*/) {
         if (region.size == kMiB) {
           started.count_down();
           released.wait();

@@ -77,7 +77,7 @@ TEST(Borrow, ARegistrationLastsAsLongAsTheTensorsMemory) {
   int made = 0;
   int live = 0;
   RegistrationCache cache(
-      [&](Region /*region*/, Access /*access*/) {
+      [&](Region /*region*/, Access /*access*/, Device* /*device*/) {
         ++made, ++live;
         return std::shared_ptr<void>(&live, [&](void*) { --live; });
       },

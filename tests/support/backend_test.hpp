@@ -2,6 +2,7 @@
 
 #include <towline/transport/agent.hpp>
 
+#include "support/device_test.hpp"
 #include "support/expect.hpp"
 #include "support/machine.hpp"
 #include "support/patterns.hpp"
@@ -20,15 +21,21 @@ inline AgentOptions options_for(std::string backend) {
 #define REQUIRE_BACKEND(name) \
   if (std::string_view(name) == "verbs" && !in_guest()) GTEST_SKIP() << "runs in softroce.verbs"
 
-/// A test that every backend must pass.
+/// A test that every backend must pass. The parameter is a backend, and perhaps an underscore and
+/// the memory that its tensors are made in.
 class BackendTest : public ::testing::TestWithParam<std::string> {
  protected:
-  void SetUp() override { REQUIRE_BACKEND(GetParam()); }
+  void SetUp() override {
+    REQUIRE_BACKEND(backend());
+    REQUIRE_MEMORY(GetParam().substr(std::min(GetParam().size(), backend().size() + 1)));
+  }
+  void TearDown() override { use_memory("").check(); }
 
-  static AgentOptions options() { return options_for(GetParam()); }
+  static std::string backend() { return GetParam().substr(0, GetParam().find('_')); }
+  static AgentOptions options() { return options_for(backend()); }
 
   /// Whether a device moves the bytes, with no help from the owner's process.
-  static bool uses_nic() { return in_guest() && (GetParam() == "verbs" || GetParam() == "ucx"); }
+  static bool uses_nic() { return in_guest() && (backend() == "verbs" || backend() == "ucx"); }
 
   /// For a test that waits for a peer to be given up on.
   static AgentOptions impatient() {
@@ -48,5 +55,10 @@ inline std::string name_of_backend(const ::testing::TestParamInfo<std::string>& 
 #define ON_EVERY_BACKEND(Suite)                                                      \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("shm", "tcp", "ucx", "verbs"), \
                            name_of_backend)
+
+/// Adds these to the instances on a real GPU, which skip where there is none.
+#define ON_DEVICES(Suite, ...) \
+  INSTANTIATE_TEST_SUITE_P(    \
+      OnDevice, Suite, ::testing::Values("shm_cuda", "tcp_cuda", __VA_ARGS__), name_of_backend)
 
 }  // namespace towline::test

@@ -13,6 +13,8 @@
 
 #include <towline/common/error.hpp>
 
+#include "support/devices.hpp"
+
 namespace towline::test {
 
 Child::Child(const AgentOptions& options, const std::string& program) {
@@ -25,6 +27,8 @@ Child::Child(const AgentOptions& options, const std::string& program) {
 
   std::vector<std::string> words{
       std::filesystem::read_symlink("/proc/self/exe").replace_filename(program),
+      test_memory(),
+      "gpu_path=" + options.gpu_path,
       "backend=" + options.backend,
       "token=" + options.token,
       "device=" + options.device,
@@ -99,7 +103,8 @@ void answer_parent(const std::string& address,
 AgentOptions child_options(std::span<char*> words) {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   AgentOptions options;
-  for (const std::string_view word : words.subspan(1)) {
+  use_memory(words[1]).check();
+  for (const std::string_view word : words.subspan(2)) {
     set_option(options, word.substr(0, word.find('=')), word.substr(word.find('=') + 1));
   }
   return options;

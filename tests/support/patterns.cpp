@@ -6,6 +6,8 @@
 #include <towline/common/text.hpp>
 #include <towline/storage/layout/packing.hpp>
 
+#include "support/devices.hpp"
+
 namespace towline::test {
 namespace {
 
@@ -45,6 +47,11 @@ TensorSet filled(TensorSet tensors, uint64_t seed) {
 TensorSet scattered(const std::vector<int64_t>& sizes, uint64_t seed) {
   std::vector<Span> spans;
   for (const int64_t size : sizes) {
+    if (test_device() != nullptr) {
+      const auto made = Allocation::create(size, test_location());
+      spans.push_back({made->data(), made->size(), made});
+      continue;
+    }
     const auto heap = std::make_shared<std::vector<std::byte>>(size);
     spans.push_back(
         {heap->data(), heap->size(), std::make_shared<Allocation>(heap->data(), size, heap)});
@@ -53,15 +60,26 @@ TensorSet scattered(const std::vector<int64_t>& sizes, uint64_t seed) {
 }
 
 TensorSet packed(const std::vector<int64_t>& sizes, uint64_t seed) {
-  return filled(TensorSet::allocate(pack_layout(end_to_end(sizes))), seed);
+  return filled(TensorSet::allocate(pack_layout(end_to_end(sizes)), test_location()), seed);
 }
 
 TensorSet shaped(Dims shape, uint64_t seed, std::string_view dtype) {
   Layout layout({{"t0", View::contiguous(DType::named(dtype), std::move(shape))}});
-  return filled(TensorSet::allocate(std::move(layout)), seed);
+  return filled(TensorSet::allocate(std::move(layout), test_location()), seed);
+}
+
+TensorSet on_host(const TensorSet& tensors) {
+  if (!tensors.memory().on_device()) return tensors;
+  TensorSet twin = TensorSet::allocate(tensors.shared_layout());
+  tensors.copy_to(twin);
+  return twin;
 }
 
 void fill(const TensorSet& tensors, uint64_t seed) {
+  if (tensors.memory().on_device()) {
+    filled(TensorSet::allocate(tensors.shared_layout()), seed).copy_to(tensors);
+    return;
+  }
   each_word(tensors, seed, [](std::byte* at, uint64_t word, size_t size) {
     std::memcpy(at, &word, size);
     return true;
@@ -69,7 +87,7 @@ void fill(const TensorSet& tensors, uint64_t seed) {
 }
 
 bool holds(const TensorSet& tensors, uint64_t seed) {
-  return each_word(tensors, seed, [](const std::byte* at, uint64_t word, size_t size) {
+  return each_word(on_host(tensors), seed, [](const std::byte* at, uint64_t word, size_t size) {
     return std::memcmp(at, &word, size) == 0;
   });
 }

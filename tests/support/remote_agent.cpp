@@ -19,6 +19,7 @@
 #include <towline/transport/agent.hpp>
 
 #include "support/child.hpp"
+#include "support/devices.hpp"
 #include "support/patterns.hpp"
 
 namespace towline::test {
@@ -39,7 +40,7 @@ class Puppet {
     line >> verb;
     if ((verb == "expose" || verb == "share") && line >> name >> size >> seed) {
       tensors_[name] =
-          shaped({size}, seed).packed(verb == "share" ? Sharing::kShared : Sharing::kPrivate);
+          shaped({size}, seed).packed(verb == "share" ? Sharing::kShared : test_location());
       grants_.emplace(name, agent_.expose(name, tensors_[name], true));
       return "ok";
     }

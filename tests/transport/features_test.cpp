@@ -64,6 +64,7 @@ TEST_P(Features, APreparedTransferFollowsItsGrantsName) {
 
 TEST_P(Features, ARepeatDoesNotCallTheHeap) {
   if (TOWLINE_SANITIZED) GTEST_SKIP() << "a sanitizer has a heap of its own";
+  if (test_device() != nullptr) GTEST_SKIP() << "that is promised of host memory only";
   Child owner(options());
   ASSERT_EQ(owner.ask("expose a-grant-with-a-long-name 3000000 1"), "ok");
   const Peer peer = Agent(options()).connect(owner.address());
@@ -106,6 +107,7 @@ TEST_P(Features, ChecksumsPassWhatLandedWell) {
 }
 
 TEST_P(Features, ChecksumsCatchMemoryThatDoesNotKeepItsBytes) {
+  if (test_device() != nullptr) GTEST_SKIP() << "a device's pages cannot be remapped here";
   // The second half is the same pages as the first.
   const TensorSet faulty = shaped({2 * 256 * kKiB});
   const Descriptor file(::memfd_create("half", MFD_CLOEXEC));
@@ -145,6 +147,7 @@ TEST_P(Features, ASmallReadPassesASaturatingPull) {
 }
 
 ON_EVERY_BACKEND(Features);
+ON_DEVICES(Features, "tcp_simulated");
 
 /// The backends whose bytes a relay can see.
 class Relayed : public BackendTest {

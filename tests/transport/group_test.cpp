@@ -1,45 +1,13 @@
 // Groups on every backend, with a thread for each rank. Ranks in processes of their own, which can
 // be killed and frozen, are in tests/python.
 
-#include <algorithm>
-#include <numeric>
-
 #include <towline/transport/group.hpp>
 
 #include "support/backend_test.hpp"
+#include "support/ranks.hpp"
 
 namespace towline::test {
 namespace {
-
-class Board final : public Rendezvous {
- public:
-  void set(const std::string& key, const std::string& value) override {
-    const std::scoped_lock lock(mutex_);
-    values_[key] = value;
-  }
-
-  std::optional<std::string> find(const std::string& key) override {
-    const std::scoped_lock lock(mutex_);
-    return values_.contains(key) ? std::optional(values_[key]) : std::nullopt;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::string, std::string> values_;
-};
-
-void on_threads(int count, const std::function<void(int)>& body) {
-  std::vector<std::jthread> threads;
-  threads.reserve(count);
-  for (int index = 0; index < count; ++index) {
-    threads.emplace_back([&, index] { EXPECT_EQ(attempt([&] { body(index); }).message(), ""); });
-  }
-}
-
-std::span<int32_t> numbers(const TensorSet& tensors) {
-  const std::span bytes = tensors.bytes("t0");
-  return {reinterpret_cast<int32_t*>(bytes.data()), bytes.size() / sizeof(int32_t)};
-}
 
 class Groups : public BackendTest {
  protected:
@@ -65,7 +33,8 @@ TEST_P(Groups, EveryCollectiveFromEveryRoot) {
       const auto expect_all = [&](const std::vector<TensorSet>& parts) {
         ASSERT_EQ(parts.size(), size);
         for (int from = 0; from < size; ++from) {
-          EXPECT_EQ(parts[from].bytes("t0").size(), sizes_of(from)[0]);
+          EXPECT_EQ(parts[from].layout().find("t0")->view.numel(), sizes_of(from)[0]);
+          EXPECT_EQ(parts[from].memory().sole_device(), test_device());
           EXPECT_TRUE(holds(parts[from], from + 1));
         }
       };
@@ -95,10 +64,10 @@ TEST_P(Groups, AllReduceOfSizesThatDoNotDivide) {
       for (const auto& [reduction, factor, start] : {std::tuple(Reduction::kSum, 3, -3),
                                                      {Reduction::kMin, 1, -2},
                                                      {Reduction::kMax, 1, 0}}) {
-        const TensorSet values = shaped({count}, 0, "int32");
-        std::iota(numbers(values).begin(), numbers(values).end(), -group.rank());
+        const TensorSet values = counting(count, -group.rank(), test_location());
         group.all_reduce(values, reduction);
-        for (int i = 0; i < count; ++i) ASSERT_EQ(numbers(values)[i], start + factor * i);
+        const TensorSet result = on_host(values);
+        for (int i = 0; i < count; ++i) ASSERT_EQ(numbers(result)[i], start + factor * i);
       }
     }
   });
@@ -184,6 +153,7 @@ TEST_P(Groups, ARankThatLeavesIsNamedAndTheRestCanGoOn) {
 }
 
 ON_EVERY_BACKEND(Groups);
+ON_DEVICES(Groups, "shm_simulated", "shm_standin");
 
 TEST(GroupWaits, ARankThatDoesNotComeIsNamedAndCanCatchUp) {
   Board board;

@@ -197,7 +197,9 @@ TEST_P(Promises, AReadThroughALapsedLeaseNeverBringsTheNextContents) {
   const Agent owner(hasty);
   Child reader(options());
   for (int round = 1; round <= (in_guest() ? 2 : 10); ++round) {
-    const TensorSet memory = shaped({kLarge}, round).packed(static_cast<Sharing>(round % 2));
+    const TensorSet memory =
+        shaped({kLarge}, round)
+            .packed(test_device() != nullptr ? test_location() : static_cast<Sharing>(round % 2));
     const Grant grant = owner.expose("w", memory);
     ASSERT_EQ(reader.ask(text("drain ", owner.address(), " w ", kLarge, " ", round)), "ok");
     std::this_thread::sleep_for(round * 500us);
@@ -347,18 +349,19 @@ TEST_P(Promises, AWrongTokenIsRefused) {
 TEST_P(Promises, AutoTakesWhatThePeerInsistsOnAndSaysSo) {
   const Agent owner(options());
   const Agent automatic(options_for("auto"));
-  if (GetParam() == "ucx") {
+  if (backend() == "ucx") {
     EXPECT_ERROR(automatic.connect(owner.address()), MismatchError, "backend is ucx, not tcp");
     EXPECT_ERROR(owner.connect(automatic.address()), MismatchError, "backend is auto, not ucx");
     return;
   }
   const Peer peer = automatic.connect(owner.address());
-  EXPECT_EQ(peer.backend(), GetParam());
-  EXPECT_THAT(peer.route(), ::testing::StartsWith(GetParam() + ", "));
-  EXPECT_EQ(peer.route().find("(no shm: ") == std::string::npos, GetParam() == "shm");
+  EXPECT_EQ(peer.backend(), backend());
+  EXPECT_THAT(peer.route(), ::testing::StartsWith(backend() + ", "));
+  EXPECT_EQ(peer.route().find("(no shm: ") == std::string::npos, backend() == "shm");
 }
 
 ON_EVERY_BACKEND(Promises);
+ON_DEVICES(Promises, "shm_simulated", "tcp_simulated");
 
 }  // namespace
 }  // namespace towline::test

@@ -155,6 +155,19 @@ TEST_F(RailsOnly, WithNoneLeftAutoGoesOnOverTcpUntilOneIsBack) {
   EXPECT_EQ(pair.initiator.stats().work_requests, requests + 1);
 }
 
+TEST_F(RailsOnly, WithNoneLeftAGpusMemoryGoesOnThroughThePinnedRings) {
+  options_.backend = "auto";
+  use_memory("gpudirect").check();
+  const TwoRails pair(options_);
+  use_memory("").check();
+  const Transfer write = pair.start(true, 2);
+  for (const int rail : {0, 1}) plug_rail(rail, false);
+  EXPECT_EQ(write.outcome().message(), "");
+  EXPECT_TRUE(holds(pair.remote, 2));
+  EXPECT_THAT(pair.peer.route(), HasSubstr("a pinned ring (the NICs are down) there"));
+  EXPECT_EQ(pair.initiator.stats().bytes_staged, TwoRails::kSize);
+}
+
 TEST_F(RailsOnly, WithNoneLeftVerbsWaitsAWhileForOneAndThenFails) {
   options_.peer_timeout = 12s;
   const TwoRails pair(options_);

@@ -13,7 +13,7 @@ class Transfers : public BackendTest {
  protected:
   void SetUp() override {
     BackendTest::SetUp();
-    if (IsSkipped()) return;
+    if (IsSkipped() || HasFailure()) return;
     owner_ = std::make_unique<Agent>(options());
     reader_ = std::make_unique<Agent>(options());
     peer_ = std::make_unique<Peer>(reader_->connect(owner_->address()));
@@ -39,7 +39,7 @@ TEST_P(Transfers, BetweenArenasAndScatteredTensorsBothWays) {
       EXPECT_TRUE(holds(remote, seed));
     }
   }
-  EXPECT_EQ(peer_->backend(), GetParam());
+  EXPECT_EQ(peer_->backend(), backend());
   EXPECT_EQ(reader_->stats().transfers_done, 8);
 }
 
@@ -75,8 +75,9 @@ TEST_P(Transfers, ScatteredRowsLandExactly) {
   const Dims mine = pick();
   const auto expected_after = [&](const TensorSet& from, const Dims& from_rows, const TensorSet& to,
                                   const Dims& to_rows) {
-    const std::span source = from.bytes("t0");
-    std::vector<std::byte> expected(to.bytes("t0").begin(), to.bytes("t0").end());
+    const std::array both{on_host(from), on_host(to)};
+    const std::span source = both[0].bytes("t0");
+    std::vector<std::byte> expected(both[1].bytes("t0").begin(), both[1].bytes("t0").end());
     for (size_t i = 0; i < to_rows.size(); ++i) {
       std::copy_n(&source[from_rows[i] * kRow], kRow, &expected[to_rows[i] * kRow]);
     }
@@ -85,12 +86,12 @@ TEST_P(Transfers, ScatteredRowsLandExactly) {
 
   auto expected = expected_after(remote, theirs, local, mine);
   peer_->read("kv", local, {.remote_rows = theirs, .local_rows = mine}).wait();
-  EXPECT_TRUE(std::ranges::equal(local.bytes("t0"), expected));
+  EXPECT_TRUE(std::ranges::equal(on_host(local).bytes("t0"), expected));
 
   fill(local, 2);
   expected = expected_after(local, mine, remote, theirs);
   peer_->write("kv", local, {.remote_rows = theirs, .local_rows = mine}).wait();
-  EXPECT_TRUE(std::ranges::equal(remote.bytes("t0"), expected));
+  EXPECT_TRUE(std::ranges::equal(on_host(remote).bytes("t0"), expected));
 }
 
 TEST_P(Transfers, ManyAtOnceFromManyThreads) {
@@ -185,6 +186,8 @@ TEST_P(Transfers, ADroppedTransferRunsOnAndHoldsItsMemory) {
 }
 
 ON_EVERY_BACKEND(Transfers);
+ON_DEVICES(Transfers, "shm_simulated", "tcp_simulated", "ucx_simulated", "verbs_simulated",
+           "verbs_gpudirect", "tcp_standin");
 
 }  // namespace
 }  // namespace towline::test

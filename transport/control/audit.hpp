@@ -10,7 +10,7 @@
 namespace towline {
 
 /// Sums the next part of a batch, and returns the request for it.
-std::string next_audit(Walker& walker, GrantId grant);
+std::string next_audit(Walker& walker, const Batch& batch);
 
 /// At the owner, with the grant's id already read. Throws ChecksumError when the sums differ.
 void check_audit(Decoder request, const Memory& granted);

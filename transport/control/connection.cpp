@@ -2,6 +2,7 @@
 
 #include <towline/common/codec.hpp>
 #include <towline/transport/control/connection.hpp>
+#include <towline/transport/control/lease.hpp>
 #include <towline/transport/control/mailbox.hpp>
 
 namespace towline {
@@ -25,6 +26,7 @@ Connection::Connection(std::shared_ptr<Runtime> runtime, std::string address, Au
       session_(dialed.session),
       channel_(runtime_->control(), std::move(dialed.socket), runtime_->options().peer_timeout),
       route_(*this, *runtime_),
+      staging_(*this),
       in_order_(runtime_->workers().make_strand()) {}
 
 Descriptor Connection::open_stream() const {
@@ -35,6 +37,11 @@ bool Connection::is_open() const {
   if (runtime_->control().inherited()) return false;
   const std::scoped_lock lock(mutex_);
   return closed_.ok();
+}
+
+Status Connection::closure() const {
+  const std::scoped_lock lock(mutex_);
+  return closed_;
 }
 
 void Connection::request(MessageKind kind, std::string body, OnReply on_reply) {
@@ -89,7 +96,8 @@ Transfer Connection::start(std::shared_ptr<Order>&& order, RunOptions options,
     throw InvalidArgumentError("a notice holds at most ", format_bytes(Mailbox::kMaxNotice),
                                ", not ", options.notice->size(), " bytes");
   }
-  const std::optional<Event> after = std::exchange(options.after, std::nullopt);
+  std::optional<Event> after = std::exchange(options.after, std::nullopt);
+  if (goal == Operation::Goal::kMove) after = gate_for(order->memory(), std::move(after));
   const auto operation =
       make_recycled<Operation>(shared_from_this(), std::move(order), std::move(options), goal);
   std::unique_lock lock(mutex_);
@@ -149,27 +157,15 @@ void Connection::open(const std::string& name, size_t askers) {
           });
 }
 
-std::shared_ptr<const Lease> Connection::parse_lease(std::string_view body) {
-  Decoder in(body);
-  // From here on the owner has made a loan, so even a lease that fails to parse is released.
-  const std::shared_ptr<Lease> lease(new Lease, [weak = weak_from_this()](Lease* spent) {
-    const std::unique_ptr<Lease> owned(spent);
-    // After a failure requests may still be in flight: the owner must fence, not take our word.
-    if (const auto self = weak.lock(); self && self->is_open()) {
-      self->channel_.send({MessageKind::kRelease, static_cast<uint64_t>(owned->grant)});
-    }
-  });
-  lease->grant = in.get<GrantId>();
-  lease->writable = in.get<uint8_t>() != 0;
-  lease->layout = Layout::parse(in.get_string());
-  lease->keys = route_.link().import_keys(in.get_string(), lease->layout.nbytes());
-  return lease;
+void Connection::release(GrantId grant) {
+  // After a failure requests may still be in flight: the owner must fence, not take our word.
+  if (is_open()) channel_.send({MessageKind::kRelease, static_cast<uint64_t>(grant)});
 }
 
 void Connection::opened(const std::string& name, size_t askers, Status status,
                         std::string_view body) {
   std::shared_ptr<const Lease> lease;
-  if (status.ok()) status = attempt([&] { lease = parse_lease(body); });
+  if (status.ok()) status = attempt([&] { lease = parse_lease(*this, body); });
   std::unique_lock lock(mutex_);
   auto entry = opening_.extract(name);
   if (!entry) return;
@@ -239,6 +235,7 @@ void Connection::close(const Status& why) {
 
   channel_.close(why.message());
   route_.close(why);
+  staging_.close();
   for (const auto& [operation, grant] : operations) operation->abort(why);
   for (const auto& [id, on_reply] : awaited) on_reply(why, {});
 }

@@ -7,6 +7,7 @@
 #include <towline/transport/control/dialer.hpp>
 #include <towline/transport/control/operation.hpp>
 #include <towline/transport/control/route.hpp>
+#include <towline/transport/staging/staging.hpp>
 
 namespace towline {
 
@@ -30,7 +31,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Runtime& runtime() const { return *runtime_; }
   /// Establish it before any `start`.
   Route& route() { return route_; }
+  Staging& staging() { return staging_; }
   bool is_open() const;
+  /// Why it has closed, if it has.
+  Status closure() const;
 
   /// The transfer's handle holds `keeper`.
   Transfer start(std::shared_ptr<Order>&& order, RunOptions options,
@@ -42,6 +46,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void request(MessageKind kind, std::string body, OnReply on_reply);
   /// A `request` that waits, and throws the refusal.
   std::string ask(MessageKind kind, std::string body);
+  /// Tells the owner that a lease has ended, unless the connection has failed.
+  void release(GrantId grant);
   /// Blocks, to dial a socket that joins this session.
   Descriptor open_stream() const;
 
@@ -55,7 +61,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
   /// Asks on behalf of the first `askers` that wait.
   void open(const std::string& name, size_t askers);
   void opened(const std::string& name, size_t askers, Status status, std::string_view body);
-  std::shared_ptr<const Lease> parse_lease(std::string_view body);
   void recall(GrantId grant);
 
   const std::shared_ptr<Runtime> runtime_;
@@ -64,6 +69,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   const SessionId session_;
   Channel channel_;
   Route route_;
+  Staging staging_;
   const std::function<bool(Task)> in_order_;
 
   mutable std::mutex mutex_;

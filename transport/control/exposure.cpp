@@ -4,8 +4,13 @@
 
 namespace towline {
 
-Exposure::Exposure(GrantId id, std::string name, TensorSet tensors, bool writable)
-    : id_(id), name_(std::move(name)), writable_(writable), tensors_(std::move(tensors)) {}
+Exposure::Exposure(GrantId id, std::string name, TensorSet tensors, bool writable,
+                   std::optional<Event> ready)
+    : id_(id),
+      name_(std::move(name)),
+      writable_(writable),
+      ready_(std::move(ready)),
+      tensors_(std::move(tensors)) {}
 
 std::optional<TensorSet> Exposure::tensors() const {
   const std::scoped_lock lock(mutex_);

@@ -14,11 +14,14 @@ namespace towline {
 /// Any thread may use it.
 class Exposure : public std::enable_shared_from_this<Exposure> {
  public:
-  Exposure(GrantId id, std::string name, TensorSet tensors, bool writable);
+  Exposure(GrantId id, std::string name, TensorSet tensors, bool writable,
+           std::optional<Event> ready = {});
 
   GrantId id() const { return id_; }
   const std::string& name() const { return name_; }
   bool writable() const { return writable_; }
+  /// The end of the work that was writing the tensors on a device when they were exposed.
+  const std::optional<Event>& ready() const { return ready_; }
 
   /// Empty once withdrawn.
   std::optional<TensorSet> tensors() const;
@@ -38,6 +41,7 @@ class Exposure : public std::enable_shared_from_this<Exposure> {
   const GrantId id_;
   const std::string name_;
   const bool writable_;
+  const std::optional<Event> ready_;
   mutable std::mutex mutex_;
   std::condition_variable returned_;
   std::optional<TensorSet> tensors_;

@@ -18,7 +18,7 @@ enum class MessageKind : uint32_t {
   // Requests from the initiator. Each gets a kReply or a kRefusal with its id.
   kLink,    ///< Body: backend name, slot, offer. Reply: the inlet's answer.
   kFence,   ///< Body: backend name, slot. Reply: nothing, once that inlet has been destroyed.
-  kOpen,    ///< Body: backend name, a grant's name. Reply: grant id, writable, layout, keys.
+  kOpen,    ///< Body: backend name, a grant's name. Reply: see lease.hpp.
   kAudit,   ///< Body: see audit.hpp.
   kNotice,  ///< Body: the notice.
   kCall,    ///< Body: service name, request. Reply: the service's answer.
@@ -28,6 +28,10 @@ enum class MessageKind : uint32_t {
   // Ending a lease. The id is the grant's.
   kRecall,   ///< From the owner: the grant is being revoked.
   kRelease,  ///< From the initiator: nothing is in flight for it, and nothing more will be.
+
+  // Requests about a grant that lies on a device.
+  kRing,   ///< Body: backend name, grant id. Reply: as to kOpen, for the session's pinned ring.
+  kStage,  ///< Body: a StageRequest. Reply: nothing, once that copy is complete.
 };
 
 /// What goes before a body of `size` bytes.

@@ -2,6 +2,7 @@
 
 #include <towline/transport/control/audit.hpp>
 #include <towline/transport/control/connection.hpp>
+#include <towline/transport/staging/pipeline.hpp>
 
 namespace towline {
 
@@ -31,21 +32,34 @@ void Operation::launch(std::shared_ptr<const Lease> lease) {
   stage_ = Stage::kBusy;
   lock.unlock();
 
-  Route& route = connection_->route();
-  const Status planned = attempt([&] { batch_ = order_->batch_for(*lease, route.link()); });
+  const Status planned = attempt([&] { batch_ = order_->batch_for(*lease, *connection_); });
   lease_ = std::move(lease);
   if (!planned.ok() || goal_ == Goal::kPlanOnly || batch_->plan.nbytes() == 0) {
     moved(planned);
     return;
   }
   const auto self = shared_from_this();
-  tiny_ = route.submit(self, order_->is_urgent(batch_->plan.nbytes())) == Demand::kTiny;
+  const bool urgent = order_->is_urgent(batch_->plan.nbytes());
+  if (batch_->passage) {
+    pipeline_ = Pipeline::start(connection_, batch_, std::exchange(lease_, nullptr), urgent,
+                                [self](const Status& status) { self->moved(status); });
+  } else {
+    tiny_ = connection_->route().submit(self, urgent) == Demand::kTiny;
+  }
   lock.lock();
   if (stage_ != Stage::kBusy || has_moved_) return;
   stage_ = Stage::kQueued;
   const Status aborted = aborted_;
   lock.unlock();
-  if (!aborted.ok()) route.stop(self, aborted);
+  if (!aborted.ok()) stop_moving(aborted);
+}
+
+void Operation::stop_moving(const Status& why) {
+  if (!pipeline_) {
+    connection_->route().stop(shared_from_this(), why);
+  } else if (const auto running = pipeline_->lock()) {
+    running->stop(why);
+  }
 }
 
 void Operation::moved(const Status& status) {
@@ -77,8 +91,13 @@ void Operation::audit_later(const Walker& rest) {
 
 void Operation::audit(Walker rest) {
   const auto self = shared_from_this();
-  std::string part = next_audit(rest, batch_->grant);
+  std::string part;
+  const Status summed = attempt([&] { part = next_audit(rest, *batch_); });
   std::unique_lock lock(mutex_);
+  if (!summed.ok()) {
+    finish(std::move(lock), summed);
+    return;
+  }
   const bool goes_on = !rest.done() && aborted_.ok();
   lock.unlock();
   if (goes_on) {
@@ -133,7 +152,7 @@ void Operation::abort(const Status& why) {
     aborted_ = why;
     const bool queued = stage_ == Stage::kQueued;
     lock.unlock();
-    if (queued) connection_->route().stop(shared_from_this(), why);
+    if (queued) stop_moving(why);
   }
 }
 

@@ -8,6 +8,7 @@
 namespace towline {
 
 class Connection;
+class Pipeline;
 
 /// The state behind one Transfer. Any thread may use it.
 ///
@@ -30,7 +31,7 @@ class Operation final : public Job,
   /// Starts the clock, if it has a timeout.
   void arm_deadline();
 
-  /// Plans, and joins the backlog.
+  /// Plans, and joins the backlog; or for a device's memory, starts a pipeline that does.
   void launch(std::shared_ptr<const Lease> lease);
 
   /// Ends with `why` as soon as memory is quiet, unless the work is complete first.
@@ -44,11 +45,12 @@ class Operation final : public Job,
   enum class Stage : uint8_t {
     kWaiting,
     kBusy,    ///< Being planned or summed.
-    kQueued,  ///< In the backlog.
+    kQueued,  ///< In the backlog, or in a pipeline.
     kEnded,
   };
 
   void moved(const Status& status) override;
+  void stop_moving(const Status& why);
   /// Sums one part on a worker, which others may then have.
   void audit_later(const Walker& rest);
   void audit(Walker rest);
@@ -71,6 +73,8 @@ class Operation final : public Job,
   Stage stage_ = Stage::kWaiting;
   /// Only touched by whoever has made it busy or ended, as is the batch.
   std::shared_ptr<Order> order_;
+  /// Set before it is queued.
+  std::optional<std::weak_ptr<Pipeline>> pipeline_;
   bool has_moved_ = false;
   bool notifying_ = false;
   Status aborted_;

@@ -1,4 +1,4 @@
-#include <towline/transport/control/order.hpp>
+#include <towline/transport/control/connection.hpp>
 
 namespace towline {
 
@@ -26,11 +26,16 @@ Plan Order::plan(const Lease& lease) const {
   return lease.recent_plan.get(local_.shared_layout(), wanted, make);
 }
 
-std::shared_ptr<const Batch> Order::batch_for(const Lease& lease, Link& link) {
+std::shared_ptr<const Batch> Order::batch_for(const Lease& lease, Connection& connection) {
   const std::scoped_lock lock(mutex_);
   if (batch_ && batch_->grant == lease.grant) return batch_;
   const auto batch = make_recycled<Batch>(direction_, lease.grant, local_.memory(), plan(lease));
-  if (batch->plan.nbytes() > 0) link.prepare(*batch);
+  if (batch->plan.nbytes() == 0) return batch_ = batch;
+  if (batch->local.on_device() || lease.on_device) {
+    connection.staging().choose_passage(*batch, lease);
+  } else {
+    connection.route().link().prepare(*batch);
+  }
   return batch_ = batch;
 }
 

@@ -17,11 +17,12 @@ class Order {
 
   Direction direction() const { return direction_; }
   const std::string& grant() const { return grant_; }
+  const Memory& memory() const { return local_.memory(); }
   bool wants_checksum() const { return checksum_; }
   bool is_urgent(uint64_t bytes) const { return urgent_.value_or(bytes <= 4 * kMiB); }
 
   /// Plans and registers, unless that has been done for the same exposure. Throws for a mismatch.
-  std::shared_ptr<const Batch> batch_for(const Lease& lease, Link& link);
+  std::shared_ptr<const Batch> batch_for(const Lease& lease, Connection& connection);
 
  private:
   Plan plan(const Lease& lease) const;

@@ -34,6 +34,8 @@ class Route {
   void attend(const Event& ended) const { in_use().link->attend(ended); }
   /// Ends a job early with `why`, sparing the others.
   void stop(const std::shared_ptr<Job>& job, const Status& why);
+  /// The same, but its slices that are out are left to land.
+  void drain(const std::shared_ptr<Job>& job, const Status& why) { backlog_->fail(job, why); }
   /// Ends every job, present and future.
   void close(const Status& why);
 

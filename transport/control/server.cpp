@@ -38,15 +38,23 @@ std::shared_ptr<Exposure> Server::expose(std::string name, TensorSet tensors, bo
   if (address_.empty()) {
     throw InvalidArgumentError("cannot expose ", quote(name), ": the agent does not listen");
   }
+  std::optional<Event> ready = gate_for(tensors.memory());
   const std::scoped_lock lock(mutex_);
   if (closed_) throw CancelledError("the agent is closed");
   if (grants_.contains(name)) {
     throw InvalidArgumentError(quote(name), " is already exposed (revoke it first)");
   }
-  auto exposure =
-      std::make_shared<Exposure>(GrantId{++last_grant_}, name, std::move(tensors), writable);
+  auto exposure = std::make_shared<Exposure>(GrantId{++last_grant_}, name, std::move(tensors),
+                                             writable, std::move(ready));
   grants_.emplace(std::move(name), exposure);
   return exposure;
+}
+
+std::shared_ptr<Exposure> Server::expose_unnamed(const Memory& memory) {
+  const View bytes = View::contiguous({}, {static_cast<int64_t>(memory.size())});
+  TensorSet whole(std::make_shared<Layout>(std::vector<Layout::Entry>{{"", bytes}}), memory);
+  const std::scoped_lock lock(mutex_);
+  return std::make_shared<Exposure>(GrantId{++last_grant_}, "", std::move(whole), true);
 }
 
 std::shared_ptr<Exposure> Server::find_grant(std::string_view name) {

@@ -20,9 +20,12 @@ class Server {
 
   const std::string& address() const { return address_; }
   Runtime& runtime() { return *runtime_; }
+  std::weak_ptr<Runtime> weak_runtime() const { return runtime_; }
   Mailbox& mailbox() { return mailbox_; }
 
   std::shared_ptr<Exposure> expose(std::string name, TensorSet tensors, bool writable);
+  /// A writable grant that no name leads to, for one session to lend.
+  std::shared_ptr<Exposure> expose_unnamed(const Memory& memory);
   /// Throws NotFoundError.
   std::shared_ptr<Exposure> find_grant(std::string_view name);
   /// Recalls every lease, and fences the peers that do not answer in time.

@@ -1,8 +1,11 @@
 #include <utility>
 
 #include <towline/common/codec.hpp>
+#include <towline/storage/memory/pinned_ring.hpp>
 #include <towline/transport/control/audit.hpp>
+#include <towline/transport/control/lease.hpp>
 #include <towline/transport/control/session.hpp>
+#include <towline/transport/staging/stage_request.hpp>
 
 namespace towline {
 
@@ -71,6 +74,7 @@ void Session::close(const std::string& reason) {
   channel_.close(reason);
   inlets_.clear();  // The fence comes before the loans go back.
   loans_->clear();
+  deferred_.clear();
   calls_([self = shared_from_this()] { self->services_.clear(); });
   server_.forget(id_);
 }
@@ -91,6 +95,12 @@ void Session::handle(Message message) {
         break;
       case MessageKind::kOpen:
         open(message);
+        break;
+      case MessageKind::kRing:
+        open_ring(message);
+        break;
+      case MessageKind::kStage:
+        stage(message);
         break;
       case MessageKind::kNotice:
         server_.mailbox().put(std::move(message.body));
@@ -127,9 +137,26 @@ std::shared_ptr<void> Session::admit(const Message& request) {
 }
 
 void Session::answer_later(const Message& request, std::function<Finish()> work) {
+  requests_(answering(request, std::move(work)));
+}
+
+void Session::answer_after(const Event& ready, const Message& request,
+                           std::function<Finish()> work) {
+  deferred_.emplace(++last_deferred_, answering(request, std::move(work)));
+  const Task resume = [weak = weak_from_this(), number = last_deferred_] {
+    const auto self = weak.lock();
+    if (!self) return;
+    if (const auto found = self->deferred_.extract(number)) self->requests_(found.mapped());
+  };
+  ready.on_end([weak = server_.weak_runtime(), resume](const Status& /*outcome*/) {
+    if (const auto runtime = weak.lock()) runtime->control().post(resume);
+  });
+}
+
+Task Session::answering(const Message& request, std::function<Finish()> work) {
   Runtime& runtime = server_.runtime();
-  requests_([&runtime, self = shared_from_this(), id = request.id, admitted = admit(request),
-             work = std::move(work)] {
+  return [&runtime, self = shared_from_this(), id = request.id, admitted = admit(request),
+          work = std::move(work)] {
     if (self->closed_) return;
     Finish finish;
     const Status prepared = attempt([&] { finish = work(); });
@@ -139,7 +166,7 @@ void Session::answer_later(const Message& request, std::function<Finish()> work)
       const Status status = prepared.ok() ? attempt([&] { body = finish(); }) : prepared;
       self->reply(id, status, std::move(body));
     });
-  });
+  };
 }
 
 void Session::link(const Message& request) {
@@ -174,31 +201,67 @@ void Session::open(const Message& request) {
   Decoder in(request.body);
   const std::string backend(in.get_string());
   const std::shared_ptr<Exposure> exposure = server_.find_grant(in.get_string());
+  const auto work = [this, exposure, backend] { return offer(exposure, backend); };
+  const std::optional<Event>& ready = exposure->ready();
+  ready && !ready->done() ? answer_after(*ready, request, work) : answer_later(request, work);
+}
+
+Session::Finish Session::offer(const std::shared_ptr<Exposure>& exposure,
+                               const std::string& backend) {
   const auto revoked = [exposure] {
     return NotFoundError("it has just revoked ", quote(exposure->name()));
   };
-  answer_later(request, [this, exposure, revoked, backend]() -> Finish {
-    const std::optional<TensorSet> tensors = exposure->tensors();
-    if (!tensors) throw revoked();
-    Export exported =
-        server_.runtime().backend(backend).export_memory(tensors->memory(), exposure->writable());
-    Encoder head;
-    head.put(exposure->id()).put(static_cast<uint8_t>(exposure->writable()));
-    head.put_string(tensors->layout().serialize());
-    // Lent only now, so that a lease is either refused here or recalled after this reply.
-    return [this, exposure, revoked, backend, lent = std::move(exported),
-            body = head.take()]() mutable {
-      constexpr uint64_t kSlack = kKiB;  // For the keys' length, and what an inlet adds to them.
-      Message::check_size(body.size() + lent.keys.size() + kSlack).check();
-      auto loan = exposure->lend(id_, lent.hold);
-      if (!loan) throw revoked();
-      loans_->set(exposure->id(), std::move(loan));
-      if (const auto first = inlets_.find({backend, 0}); first != inlets_.end()) {
-        first->second->announce(lent);
-      }
-      return std::move(body) + Encoder().put_string(lent.keys).take();
+  if (const std::optional<Event>& ready = exposure->ready()) ready->outcome().check();
+  const std::optional<TensorSet> tensors = exposure->tensors();
+  if (!tensors) throw revoked();
+  LeaseOffer made(server_.runtime(), backend, exposure->id(), *tensors, exposure->writable());
+  // Lent only now, so that a lease is either refused here or recalled after this reply.
+  return [this, exposure, revoked, backend, made = std::move(made)]() mutable {
+    Message::check_size(made.size()).check();
+    auto loan = exposure->lend(id_, made.exported ? made.exported->hold : std::any());
+    if (!loan) throw revoked();
+    loans_->set(exposure->id(), std::move(loan));
+    const auto first = inlets_.find({backend, 0});
+    if (made.exported && first != inlets_.end()) first->second->announce(*made.exported);
+    return std::move(made).serialize();
+  };
+}
+
+void Session::open_ring(const Message& request) {
+  Decoder in(request.body);
+  const std::string backend(in.get_string());
+  const std::shared_ptr<const Loan> loan = loans_->find(in.get<GrantId>());
+  if (!loan || !loan->memory.on_device()) throw NotFoundError("no such grant is on a GPU");
+  answer_later(request, [this, backend, device = loan->memory.devices().front()]() -> Finish {
+    const std::shared_ptr<Exposure> ring = server_.expose_unnamed(borrow_ring(*device));
+    return [this, id = ring->id(), lend = offer(ring, backend)] {
+      if (loans_->find(ring_)) throw AccessError("this side has a ring already");
+      ring_ = id;
+      return lend();
     };
   });
+}
+
+void Session::stage(const Message& request) {
+  std::shared_ptr<void> admitted = admit(request);
+  const auto asked = std::make_shared<const StageRequest>(StageRequest::parse(request.body));
+  std::shared_ptr<const Loan> grant = loans_->find(asked->grant);
+  if (!grant) throw RevokedError("the grant was revoked during the transfer");
+  if (asked->plan.nbytes() == 0) {
+    reply(request.id, {});
+    return;
+  }
+  std::shared_ptr<const Loan> ring = loans_->find(ring_);
+  asked->check(*grant, ring.get());
+  DeviceLoop& devices = server_.runtime().devices();
+  devices.post(
+      [&devices, self = shared_from_this(), id = request.id, admitted, asked, grant, ring] {
+        const bool reads = asked->direction == Direction::kRead;
+        // The loans stay out until the device has finished, so a revoke waits for that.
+        devices.copy(
+            asked->plan, (reads ? grant : ring)->memory, (reads ? ring : grant)->memory, {},
+            [self, id, admitted, grant, ring](const Status& outcome) { self->reply(id, outcome); });
+      });
 }
 
 void Session::audit(const Message& request) {

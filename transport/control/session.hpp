@@ -34,9 +34,16 @@ class Session : public std::enable_shared_from_this<Session> {
   std::shared_ptr<void> admit(const Message& request);
   /// Runs `work`, which may block, on a worker.
   void answer_later(const Message& request, std::function<Finish()> work);
+  /// The same, once `ready` has ended. No thread waits for that.
+  void answer_after(const Event& ready, const Message& request, std::function<Finish()> work);
+  Task answering(const Message& request, std::function<Finish()> work);
   void link(const Message& request);
   void fence(const Message& request);
   void open(const Message& request);
+  /// On a worker: makes the grant reachable. What it returns lends it.
+  Finish offer(const std::shared_ptr<Exposure>& exposure, const std::string& backend);
+  void open_ring(const Message& request);
+  void stage(const Message& request);
   void audit(const Message& request);
   void call(Message request);
   void reply(uint64_t id, const Status& status, std::string body = {});
@@ -48,6 +55,11 @@ class Session : public std::enable_shared_from_this<Session> {
   /// By backend and slot.
   std::map<std::pair<std::string, uint32_t>, std::unique_ptr<Inlet>> inlets_;
   std::shared_ptr<LoanTable> loans_;
+  /// The pinned ring that the peer has on loan, if any.
+  GrantId ring_{};
+  /// Requests that wait for an event, by a number of their own.
+  std::map<uint64_t, Task> deferred_;
+  uint64_t last_deferred_ = 0;
   /// Requests run in order, and calls in an order of their own. So one peer never has more than
   /// two of the workers.
   std::function<bool(Task)> requests_;

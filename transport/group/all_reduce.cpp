@@ -3,6 +3,7 @@
 #include <towline/storage/memory/checksum.hpp>
 #include <towline/transport/group/all_reduce.hpp>
 #include <towline/transport/group/arithmetic.hpp>
+#include <towline/transport/group/on_nccl.hpp>
 
 namespace towline {
 namespace {
@@ -10,13 +11,13 @@ namespace {
 constexpr uint64_t kLargestWhole = 64 * kKiB;
 
 /// A row-major copy in which no tensor shares bytes with another.
-TensorSet flatten(const TensorSet& tensors) {
+TensorSet flatten(const TensorSet& tensors, Location location) {
   std::vector<Layout::Entry> entries;
   for (const auto& [name, view] : tensors.layout().entries()) {
     check_reducible(view.dtype);
     entries.push_back({name, View::contiguous(view.dtype, view.shape)});
   }
-  TensorSet flat = TensorSet::allocate(pack_separately(std::move(entries)));
+  TensorSet flat = TensorSet::allocate(pack_separately(std::move(entries)), location);
   plan_copy(flat.layout(), tensors.layout());  // Refuses now what it would at the end.
   tensors.copy_to(flat);
   return flat;
@@ -63,8 +64,15 @@ std::string describe(const Layout& layout, Reduction reduction) {
 }  // namespace
 
 void all_reduce(Step& step, int rank, int size, const TensorSet& tensors, Reduction reduction) {
-  const TensorSet flat = flatten(tensors);
+  const bool asks_nccl = step.could_reduce_on_nccl();
+  Device* device = asks_nccl ? tensors.memory().sole_device() : nullptr;
+  TensorSet flat = flatten(tensors, Location::scratch(device));
   const std::string call = describe(flat.layout(), reduction);
+  if (asks_nccl && all_reduce_on_nccl(step, call, flat, reduction)) {
+    flat.copy_to(tensors);
+    return;
+  }
+  if (device != nullptr) flat = flatten(flat, {});
   uint64_t bytes = 0;
   for (const auto& entry : flat.layout().entries()) bytes += entry.view.region().size;
   const bool whole = bytes <= kLargestWhole;

@@ -62,6 +62,23 @@ Status Inbox::failure_of(const std::string& step) {
   return find_failure(step);
 }
 
+Status Inbox::find_trouble(std::span<const int> ranks, const std::string& step) const {
+  if (closed_) return {Code::kCancelled, "the group was closed"};
+  if (Status reported = find_failure(step); !reported.ok()) return reported;
+  for (const int rank : ranks) {
+    if (senders_[rank].state == Sender::State::kLeft) {
+      return {Code::kConnection,
+              text("rank ", rank, " has gone (it exited, froze or was cut off)")};
+    }
+  }
+  return {};
+}
+
+Status Inbox::trouble(std::span<const int> ranks, const std::string& step) {
+  const std::scoped_lock lock(mutex_);
+  return find_trouble(ranks, step);
+}
+
 Status Inbox::collect(std::span<const int> ranks, Letter::Kind kind, const std::string& step,
                       Duration limit, std::vector<std::string>& bodies) {
   const auto is_wanted = [&](const Letter& letter) {
@@ -74,13 +91,7 @@ Status Inbox::collect(std::span<const int> ranks, Letter::Kind kind, const std::
                   [&](int rank) { return std::ranges::any_of(senders_[rank].letters, is_wanted); });
     // A step that every rank has finished stands, whatever happened afterwards.
     if (missing.empty() && kind == Letter::Kind::kDone) return true;
-    outcome = closed_ ? Status(Code::kCancelled, "the group was closed") : find_failure(step);
-    for (const int rank : missing) {
-      if (outcome.ok() && senders_[rank].state == Sender::State::kLeft) {
-        outcome = {Code::kConnection,
-                   text("rank ", rank, " has gone (it exited, froze or was cut off)")};
-      }
-    }
+    outcome = find_trouble(missing, step);
     return missing.empty() || !outcome.ok();
   };
   std::unique_lock lock(mutex_);

@@ -22,6 +22,7 @@ struct Letter {
     kDone,     ///< The sender has read all that it wanted.
     kFailure,  ///< Body: a Code, then the message.
     kFlush,    ///< Only its answer matters.
+    kReady,    ///< Body: 1 if the sender can move its part on NCCL, else 0.
   };
 
   Kind kind;
@@ -53,6 +54,8 @@ class Inbox {
 
   /// What another rank has reported about the step or a round around it.
   Status failure_of(const std::string& step);
+  /// What would fail a wait for `ranks` in that step, now.
+  Status trouble(std::span<const int> ranks, const std::string& step);
 
  private:
   struct Sender {
@@ -63,6 +66,7 @@ class Inbox {
   };
 
   Status find_failure(const std::string& step) const;
+  Status find_trouble(std::span<const int> ranks, const std::string& step) const;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -134,6 +134,10 @@ std::map<int, std::string> Mesh::collect(const std::vector<int>& members, Letter
 
 void Mesh::check_failure(const std::string& step) { raise(inbox_->failure_of(step)); }
 
+void Mesh::check_trouble(const std::vector<int>& members, const std::string& step) {
+  raise(inbox_->trouble(members, step));
+}
+
 void Mesh::raise(const Status& failure) {
   if (!failure.ok()) raised_ = failure;
   failure.check();
@@ -149,6 +153,22 @@ void Mesh::report(const std::vector<int>& members, const std::string& step, cons
   }
 }
 
+std::shared_ptr<nccl::Communicator> Mesh::nccl() const {
+  const std::scoped_lock lock(mutex_);
+  return nccl_;
+}
+
+std::string Mesh::nccl_route() const {
+  const std::scoped_lock lock(mutex_);
+  return nccl_route_;
+}
+
+void Mesh::set_nccl(std::shared_ptr<nccl::Communicator> communicator, std::string route) {
+  const std::scoped_lock lock(mutex_);
+  nccl_.swap(communicator);
+  nccl_route_ = std::move(route);
+}
+
 void Mesh::close() {
   std::call_once(closed_, [&] {
     const Letter flush{Letter::Kind::kFlush};
@@ -158,6 +178,7 @@ void Mesh::close() {
       static_cast<void>(attempt([&, &to = connection] { to.call(kService, flush.serialize()); }));
     }
     inbox_->close();
+    if (started_nccl()) set_nccl(nullptr, "no NCCL (the group was closed)");
     agent_.close();
   });
 }

@@ -4,6 +4,7 @@
 #include <towline/transport/group.hpp>
 #include <towline/transport/group/inbox.hpp>
 #include <towline/transport/group/meeting.hpp>
+#include <towline/transport/nccl/communicator.hpp>
 
 namespace towline {
 
@@ -18,6 +19,8 @@ class Mesh {
 
   int rank() const { return rank_; }
   const Agent& agent() const { return agent_; }
+  int size() const { return static_cast<int>(addresses_.size()); }
+  Duration timeout() const { return timeout_; }
   /// Not this rank's own.
   const Peer& peer(int rank) const { return peers_.at(rank); }
 
@@ -36,12 +39,22 @@ class Mesh {
                                      const std::string& step);
   /// Throws what another rank has reported about the step, if anything.
   void check_failure(const std::string& step);
+  /// The same, and also if one of the `members` has gone.
+  void check_trouble(const std::vector<int>& members, const std::string& step);
   /// Throws `failure`, whose message says which rank it is about.
   void raise(const Status& failure);
   /// Tells the other `members` that the step has failed here. Unless `failure` came from `raise`,
   /// it is put down to this rank, under `code`.
   void report(const std::vector<int>& members, const std::string& step, const Status& failure,
               Code code);
+
+  /// Whether the ranks ask each other, in each trade, if it can go by NCCL.
+  bool started_nccl() const { return !nccl_route().empty(); }
+  /// Null once it has been dropped.
+  std::shared_ptr<nccl::Communicator> nccl() const;
+  /// What became of it, for people.
+  std::string nccl_route() const;
+  void set_nccl(std::shared_ptr<nccl::Communicator> communicator, std::string route);
 
   void close();
 
@@ -66,6 +79,9 @@ class Mesh {
   std::vector<Round> rounds_;
   Status raised_;
   std::once_flag closed_;
+  mutable std::mutex mutex_;
+  std::shared_ptr<nccl::Communicator> nccl_;
+  std::string nccl_route_;
 };
 
 }  // namespace towline

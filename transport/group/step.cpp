@@ -1,5 +1,7 @@
 #include <towline/common/codec.hpp>
-#include <towline/transport/group/step.hpp>
+#include <towline/common/log.hpp>
+#include <towline/storage/layout/planner.hpp>
+#include <towline/transport/group/on_nccl.hpp>
 
 namespace towline {
 namespace {
@@ -33,27 +35,32 @@ void Step::take(Mesh& mesh, const std::vector<int>& members,
     const Status failure = Status::current();
     const bool own = failure.code() == Code::kMismatch || failure.code() == Code::kConnection;
     mesh.report(members, step.name_, failure, own ? failure.code() : Code::kRank);
+    if (step.used_nccl_) {
+      mesh.set_nccl(nullptr, text("no NCCL (aborted after: ", failure.message(), ")"));
+      warn(text("rank ", mesh.rank(), " goes on with ", mesh.nccl_route()));
+    }
     throw;
   }
 }
 
-std::vector<Step::Offer> Step::swap_offers(const std::string& part, const std::string& call,
+std::vector<Step::Offer> Step::swap_offers(const std::string& call,
                                            const std::vector<const TensorSet*>& send) {
+  part_ = text(name_, ++trades_, '/');
   std::map<const TensorSet*, Offer> made{{nullptr, {call, "", ""}}};
   std::vector<Offer> offers(members_.size(), {call, "", ""});
   for (size_t to = 0; to < members_.size(); ++to) {
     if (members_[to] == mesh_.rank()) continue;
     if (!made.contains(send[to])) {
-      grants_.push_back(mesh_.agent().expose(text(part, to), *send[to]));
+      grants_.push_back(mesh_.agent().expose(text(part_, to), *send[to]));
       made[send[to]] = {call, grants_.back().name(), send[to]->layout().serialize()};
     }
     const Offer& offer = made[send[to]];
     std::string body =
         Encoder().put_string(call).put_string(offer.grant).put_string(offer.layout).take();
-    mesh_.post(members_[to], {Letter::Kind::kOffer, part, std::move(body)});
+    mesh_.post(members_[to], {Letter::Kind::kOffer, part_, std::move(body)});
   }
 
-  const auto bodies = mesh_.collect(members_, Letter::Kind::kOffer, part);
+  const auto bodies = mesh_.collect(members_, Letter::Kind::kOffer, part_);
   for (size_t from = 0; from < members_.size(); ++from) {
     if (members_[from] != mesh_.rank()) {
       Decoder in(bodies.at(members_[from]));
@@ -68,56 +75,112 @@ std::vector<Step::Offer> Step::swap_offers(const std::string& part, const std::s
   return offers;
 }
 
-void Step::read_all(const std::string& part, const std::vector<Offer>& offers,
-                    const TensorSet* from_self, const Receive& receive) {
-  const int size = static_cast<int>(members_.size());
-  std::vector<std::pair<int, Transfer>> reads;
-  int from = self_;
+void Step::concerning(int from, const std::function<void()>& body) {
   try {
-    // Each rank starts at its neighbour, and copies its own part while the others' are under way.
-    for (int turn = 1; turn <= size; ++turn) {
-      from = (self_ + turn) % size;
-      std::optional<Layout> parsed;
-      const Layout* offered =
-          from == self_ && from_self != nullptr ? &from_self->layout() : nullptr;
-      if (!offers[from].grant.empty())
-        offered = &parsed.emplace(Layout::parse(offers[from].layout));
-      const std::optional<TensorSet> into = receive(from, offered);
-      check_match(offered, into ? &into->layout() : nullptr);
-      if (!into) continue;
-      if (from == self_) {
-        from_self->copy_to(*into);
-      } else {
-        reads.emplace_back(from, mesh_.peer(members_[from]).read(offers[from].grant, *into));
-      }
-    }
-    for (const auto& [source, read] : reads) {
-      from = source;
-      read.wait();
-    }
+    body();
   } catch (const Error& error) {
-    for (const auto& [source, read] : reads) read.cancel();
-    mesh_.check_failure(part);
+    mesh_.check_failure(part_);
     // An offer is only withdrawn by a rank that has failed, whose letter may still be on its way.
     if (error.code() == Code::kRevoked || error.code() == Code::kNotFound) {
-      mesh_.collect({members_[from]}, Letter::Kind::kFailure, part);
+      mesh_.collect({members_[from]}, Letter::Kind::kFailure, part_);
     }
     Status::current().within(text("from rank ", members_[from])).check();
+  }
+}
+
+void Step::read_all(std::span<const Arrival> arrivals, const std::function<void()>& meanwhile) {
+  std::vector<Transfer> reads;
+  try {
+    for (const Arrival& each : arrivals) {
+      reads.push_back(mesh_.peer(members_[each.from]).read(each.grant, each.into));
+    }
+    meanwhile();
+    for (size_t index = 0; index < reads.size(); ++index) {
+      concerning(arrivals[index].from, [&] { reads[index].wait(); });
+    }
   } catch (...) {
-    for (const auto& [source, read] : reads) read.cancel();
+    for (const Transfer& read : reads) read.cancel();
     throw;
   }
 }
 
+void Step::receive_all(const std::vector<Offer>& offers, const std::vector<const TensorSet*>& send,
+                       const Receive& receive) {
+  const int size = static_cast<int>(members_.size());
+  const bool asks_nccl = mesh_.started_nccl();
+  std::vector<Arrival> arrivals;
+  // Each rank starts at its neighbour, and copies its own part while the others' are under way.
+  for (int from = (self_ + 1) % size; from != self_; from = (from + 1) % size) {
+    concerning(from, [&] {
+      std::optional<Layout> offered;
+      if (!offers[from].grant.empty()) offered = Layout::parse(offers[from].layout);
+      const std::optional<TensorSet> into = receive(from, offered ? &*offered : nullptr);
+      check_match(offered ? &*offered : nullptr, into ? &into->layout() : nullptr);
+      if (!into || !offered) return;
+      if (asks_nccl) plan_copy(*offered, into->layout());  // Now, a mismatch costs no communicator.
+      arrivals.push_back({from, offers[from].grant, std::move(*offered), *into});
+    });
+  }
+  const auto copy_own = [&] {
+    concerning(self_, [&] {
+      const Layout* offered = send[self_] != nullptr ? &send[self_]->layout() : nullptr;
+      const std::optional<TensorSet> into = receive(self_, offered);
+      check_match(offered, into ? &into->layout() : nullptr);
+      if (into) send[self_]->copy_to(*into);
+    });
+  };
+  if (!asks_nccl) {
+    read_all(arrivals, copy_own);
+    return;
+  }
+  copy_own();
+  if (!trade_on_nccl(*this, send, arrivals)) read_all(arrivals, [] {});
+}
+
+std::map<int, std::string> Step::swap_letters(Letter::Kind kind, const std::string& body) {
+  for (const int member : members_) {
+    if (member != mesh_.rank()) mesh_.post(member, {kind, part_, body});
+  }
+  return mesh_.collect(members_, kind, part_);
+}
+
+void Step::finish_part() {
+  swap_letters(Letter::Kind::kDone, "");
+  grants_.clear();
+}
+
 void Step::trade(const std::string& call, const std::vector<const TensorSet*>& send,
                  const Receive& receive) {
-  const std::string part = text(name_, ++trades_, '/');
-  read_all(part, swap_offers(part, call, send), send[self_], receive);
-  for (const int member : members_) {
-    if (member != mesh_.rank()) mesh_.post(member, {Letter::Kind::kDone, part});
+  receive_all(swap_offers(call, send), send, receive);
+  finish_part();
+}
+
+void Step::meet(const std::string& call) {
+  swap_offers(call, std::vector<const TensorSet*>(members_.size()));
+  finish_part();
+}
+
+std::shared_ptr<nccl::Communicator> Step::agree_on_nccl(const Fits& fits) {
+  std::shared_ptr<nccl::Communicator> communicator = mesh_.nccl();
+  if (communicator && !fits(communicator->device())) communicator = nullptr;
+  for (const auto& [rank, said] : swap_letters(Letter::Kind::kReady, communicator ? "1" : "0")) {
+    if (said != "1") communicator = nullptr;
   }
-  mesh_.collect(members_, Letter::Kind::kDone, part);
-  grants_.clear();
+  used_nccl_ |= communicator != nullptr;
+  return communicator;
+}
+
+std::shared_ptr<nccl::Communicator> Step::agree_on_nccl(const std::string& call, const Fits& fits) {
+  swap_offers(call, std::vector<const TensorSet*>(members_.size()));
+  return agree_on_nccl(fits);
+}
+
+nccl::Communicator::Watch Step::watch() {
+  return [this, start = Clock::now()] {
+    mesh_.check_trouble(members_, name_);
+    if (Clock::now() - start < mesh_.timeout()) return;
+    throw TimeoutError("NCCL did not finish within ", format_duration(mesh_.timeout()));
+  };
 }
 
 }  // namespace towline

@@ -14,6 +14,17 @@ class Step {
   /// Where to put what a rank offers, which may be null; or nothing, to leave it.
   using Receive = std::function<std::optional<TensorSet>(int from, const Layout* offered)>;
 
+  /// What another rank offers, and where it is to go.
+  struct Arrival {
+    int from;
+    std::string grant;
+    Layout offered;
+    TensorSet into;
+  };
+
+  /// Whether this rank's part could be moved by NCCL on that GPU.
+  using Fits = std::function<bool(Device&)>;
+
   /// Runs `body` as the members' next step. Whatever it throws is also reported to the others.
   static void take(Mesh& mesh, const std::vector<int>& members,
                    const std::function<void(Step&)>& body);
@@ -22,6 +33,24 @@ class Step {
   /// is offered, or null. A body may trade more than once.
   void trade(const std::string& call, const std::vector<const TensorSet*>& send,
              const Receive& receive);
+  /// A trade of nothing.
+  void meet(const std::string& call);
+
+  const std::vector<int>& members() const { return members_; }
+  /// This rank's place among them.
+  int self() const { return self_; }
+  bool could_reduce_on_nccl() const {
+    return mesh_.started_nccl() && std::ssize(members_) == mesh_.size();
+  }
+
+  /// In a trade, a further round of letters. Null unless every rank `fits` and has a communicator.
+  /// If the step then fails, the communicator is aborted, since it may hold half a message.
+  std::shared_ptr<nccl::Communicator> agree_on_nccl(const Fits& fits);
+  /// The same in place of a trade. Unless it is null, end with `finish_part`.
+  std::shared_ptr<nccl::Communicator> agree_on_nccl(const std::string& call, const Fits& fits);
+  void finish_part();
+  /// Throws once the step has failed elsewhere, a rank has gone, or the group's timeout has passed.
+  nccl::Communicator::Watch watch();
 
  private:
   struct Offer {
@@ -36,17 +65,24 @@ class Step {
         self_(static_cast<int>(std::ranges::find(members, mesh.rank()) - members.begin())),
         name_(mesh.next_step(members)) {}
 
-  std::vector<Offer> swap_offers(const std::string& part, const std::string& call,
+  /// Starts the next part.
+  std::vector<Offer> swap_offers(const std::string& call,
                                  const std::vector<const TensorSet*>& send);
-  void read_all(const std::string& part, const std::vector<Offer>& offers,
-                const TensorSet* from_self, const Receive& receive);
+  void receive_all(const std::vector<Offer>& offers, const std::vector<const TensorSet*>& send,
+                   const Receive& receive);
+  void read_all(std::span<const Arrival> arrivals, const std::function<void()>& meanwhile);
+  /// Runs `body`, and puts what it throws down to the right rank.
+  void concerning(int from, const std::function<void()>& body);
+  std::map<int, std::string> swap_letters(Letter::Kind kind, const std::string& body);
 
   Mesh& mesh_;
   const std::vector<int>& members_;
-  /// This rank's place among the members.
   const int self_;
   const std::string name_;
   int trades_ = 0;
+  /// The name of the trade under way.
+  std::string part_;
+  bool used_nccl_ = false;
   /// Revoked only after a failure has been reported, so that readers learn the cause first.
   std::vector<Grant> grants_;
 };

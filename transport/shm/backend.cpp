@@ -106,6 +106,8 @@ class ShmBackend final : public Backend {
     return export_grant(memory);
   }
 
+  bool stays_on_one_host() const override { return true; }
+
   void stop() override { lanes_.stop(); }
 
  private:

@@ -104,6 +104,10 @@ Status Requester::send_requests() {
     std::optional<Slice> slice = setup_.backlog->take(
         {.express = !express_, .carries_bulk = load_.has_bulk(), .max_bytes = kLargestSlice});
     if (!slice) return {};
+    if (slice->job->batch().needs_nic()) {
+      setup_.backlog->drop(std::move(*slice), no_nic());
+      continue;
+    }
 
     const bool direct = shortcut != nullptr && slice->job->batch().reads();
     const Outcome outcome = direct ? shortcut->read(*slice) : Outcome::kUnable;

@@ -130,6 +130,7 @@ Status Responder::list_data() {
     return refusal("to write to a read-only grant");
   }
   if (header_.verb == Verb::kVouch) return {};
+  if (loan_->memory.on_device()) return refusal("for a GPU's memory, which no stream can reach");
   Memory::Locator locator(loan_->memory);
   for (const Region& region : std::span(regions_).first(header_.more + 1)) {
     if (!loan_->memory.holds(region)) return refusal("for bytes outside the grant");

@@ -49,7 +49,19 @@ class UcxBackend final : public Backend {
     return GrantKeys::export_memory(context_, memory, writable);
   }
 
-  void stop() override { loop_.stop(); }
+  std::string reach(Device& gpu) override {
+    std::string means = context_.reach(gpu);
+    // With a GPU's copies pending, arming a worker crashes a thread that has no CUDA context.
+    loop_.post([this, &gpu] {
+      if (!entered_) entered_ = gpu.enter();
+    });
+    return means;
+  }
+
+  void stop() override {
+    loop_.post([this] { entered_ = nullptr; });
+    loop_.stop();
+  }
 
  private:
   const AgentOptions& options_;
@@ -57,6 +69,8 @@ class UcxBackend final : public Backend {
   Context context_;
   /// For peers to probe.
   const Memory sample_{Allocation::create(1)};
+  /// Belongs to the loop's thread.
+  std::shared_ptr<void> entered_;
   Loop loop_{"towline-ucx"};
 };
 

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <towline/transport/device_sample.hpp>
 #include <towline/transport/locked_memory.hpp>
 #include <towline/transport/ucx/context.hpp>
 
@@ -14,6 +15,17 @@ struct Choice {
   bool rdma = false;
 };
 
+bool exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
+
+/// Earlier releases put and get a GPU's memory only under one context, or take it for the host's.
+bool handles_gpus() {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned patch = 0;
+  Library::get().get_version(&major, &minor, &patch);
+  return std::pair(major, minor) >= std::pair(1U, 19U);
+}
+
 /// Left to itself, UCX would listen on every interface. With no device named it gets none, and
 /// reaches only this host, through shared memory.
 Choice choose_devices(const AgentOptions& options) {
@@ -23,7 +35,7 @@ Choice choose_devices(const AgentOptions& options) {
   bool& rdma = choice.rdma;
   bool sockets = false;
   for (std::string name : split_list(wanted)) {
-    if (::access(("/sys/class/infiniband/" + name).c_str(), F_OK) == 0) name += ":1";
+    if (exists("/sys/class/infiniband/" + name)) name += ":1";
     const bool has_port = name.find(':') != std::string::npos;
     rdma |= has_port || name == "all";
     sockets |= !has_port;
@@ -31,6 +43,10 @@ Choice choose_devices(const AgentOptions& options) {
   }
   if (choice.transports.empty()) {
     choice.transports = rdma ? (sockets ? "rc,tcp" : "rc") : (sockets ? "tcp" : "sysv");
+    // It is only through this transport that UCX knows a GPU's memory.
+    if (rdma && options.gpu_path != "staged" && exists("/dev/nvidiactl") && handles_gpus()) {
+      choice.transports += ",cuda_copy";
+    }
   }
   return choice;
 }
@@ -44,10 +60,12 @@ uint64_t or_else(uint64_t setting, uint64_t otherwise) {
 Context::Context(const AgentOptions& options, Counters& counters)
     : counters_(counters),
       max_message_(or_else(options.max_message_size, Backlog::kSliceBytes)),
-      registrations_([this](Region region, Access access) { return map(region, access); },
-                     or_else(options.max_region_size, UINT64_MAX)) {
+      registrations_(
+          [this](Region region, Access access, Device* gpu) { return map(region, access, gpu); },
+          or_else(options.max_region_size, UINT64_MAX)) {
   const Library& ucp = Library::get();
   const auto [devices, transports, rdma] = choose_devices(options);
+  rdma_ = rdma;
   const std::string path =
       printable(text(transports, " on ", devices.empty() ? "this host" : devices));
   description_ = text("UCX ", ucp.get_version_string(), ", ", path);
@@ -86,14 +104,33 @@ Context::Context(const AgentOptions& options, Counters& counters)
   handle_ = Handle<ucp_context>(made);
 }
 
-std::shared_ptr<void> Context::map(Region region, Access access) const {
+std::string Context::reach(Device& gpu) const {
+  if (!rdma_) throw NotFoundError("it has no RDMA device");
+  if (!handles_gpus()) throw ResourceError("that takes UCX 1.19 or later");
+  ucp_context_attr_t found{};
+  found.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+  to_status(Library::get().context_query(handle_.get(), &found), "list its memory types").check();
+  if ((found.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) == 0) {
+    throw ResourceError("this UCX has no CUDA support, or UCX_TLS leaves out cuda_copy");
+  }
+  // Without either, UCX would still map the memory, and then copy it through small buffers.
+  const bool dma_buf = static_cast<bool>(gpu.offer_to_nic(sample_of(gpu)));
+  if (!dma_buf && !exists("/sys/module/nvidia_peermem")) {
+    throw ResourceError("there is no dma-buf, and nvidia-peermem is not loaded");
+  }
+  map(sample_of(gpu), Access::kRemoteWrite, &gpu);
+  return dma_buf ? "dma-buf" : "peer memory";
+}
+
+std::shared_ptr<void> Context::map(Region region, Access access, Device* gpu) const {
+  const std::shared_ptr<void> entered = gpu != nullptr ? gpu->enter() : nullptr;
   const Library& ucp = Library::get();
   ucp_mem_map_params_t wanted{};
   wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
   wanted.address = region.pointer();
   wanted.length = region.size;
-  wanted.memory_type = UCS_MEMORY_TYPE_HOST;
+  wanted.memory_type = gpu != nullptr ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
   auto made = std::make_unique<Mapping>();
   const Status mapped = to_status(ucp.mem_map(handle_.get(), &wanted, &made->memory),
                                   text("register ", format_bytes(region.size)));

@@ -31,11 +31,15 @@ class Context {
   /// "UCX 1.13.1, rc on mlx5_0:1".
   const std::string& describe() const { return description_; }
 
+  /// See `Backend::reach`.
+  std::string reach(Device& gpu) const;
+
  private:
-  std::shared_ptr<void> map(Region region, Access access) const;
+  std::shared_ptr<void> map(Region region, Access access, Device* gpu) const;
 
   Counters& counters_;
   std::string description_;
+  bool rdma_ = false;
   /// Registrations and workers share it, since they can outlive this.
   std::shared_ptr<ucp_context> handle_;
   uint64_t max_message_;

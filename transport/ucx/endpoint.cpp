@@ -86,6 +86,10 @@ void Endpoint::post(Flight& flight, Counters& counters) {
       size = std::min(size, part.region.end() - address);
       how.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH;
       how.memh = mapping_of(part).memory;
+      if (walker.span().owner->device() != nullptr) {
+        how.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+        how.memory_type = UCS_MEMORY_TYPE_CUDA;
+      }
     }
     ucp_rkey_h remote_key = key(unpacked, keys, remote.key);
     await(flight,

@@ -35,6 +35,8 @@ Library load() {
   const SharedLibrary module("libucp.so.0", "UCX 1.13");
   Library library{};
   module.bind(library.get_version_string, "ucp_get_version_string");
+  module.bind(library.get_version, "ucp_get_version");
+  module.bind(library.context_query, "ucp_context_query");
   module.bind(library.status_string, "ucs_status_string");
   module.bind(library.config_read, "ucp_config_read");
   module.bind(library.config_modify, "ucp_config_modify");

@@ -14,6 +14,8 @@ struct Library {
   static const Library& get();
 
   decltype(&ucp_get_version_string) get_version_string;
+  decltype(&ucp_get_version) get_version;
+  decltype(&ucp_context_query) context_query;
   decltype(&ucs_status_string) status_string;
   decltype(&ucp_config_read) config_read;
   decltype(&ucp_config_modify) config_modify;

@@ -43,6 +43,12 @@ class VerbsBackend final : public Backend {
     return {keys.take(), std::move(held)};
   }
 
+  std::string reach(towline::Device& gpu) override {
+    std::string means;
+    for (const auto& device : fabric_.devices) means = device->reach(gpu);
+    return means;
+  }
+
   void stop() override {
     fabric_.mender.stop();
     fabric_.loop.stop();

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include <towline/common/error.hpp>
+#include <towline/transport/device_sample.hpp>
 #include <towline/transport/locked_memory.hpp>
 #include <towline/transport/verbs/device.hpp>
 
@@ -41,8 +42,10 @@ Device::Device(std::shared_ptr<ibv_context> context, uint8_t port_number,
   // A larger request gains no speed, and a cancel has to wait for it.
   max_message_ = capped(std::min<uint64_t>(port_.max_msg_sz, kMiB), options.max_message_size);
   registrations_ = std::make_unique<RegistrationCache>(
-      [this, &counters](Region region, Access access) {
-        auto handle = register_region(region, access);
+      [this, &counters](Region region, Access access, towline::Device* gpu) {
+        auto handle = gpu != nullptr ? register_dma_buf(*gpu, region, access) : nullptr;
+        // A GPU's address leads the kernel to the peer memory module, if that is loaded.
+        if (!handle) handle = register_region(region, access);
         ++counters.registrations;
         return handle;
       },
@@ -84,7 +87,31 @@ std::shared_ptr<void> Device::register_region(Region region, Access access) cons
     }
     fail(text("register ", format_bytes(region.size)), reason);
   }
+  return own(registered);
+}
+
+std::shared_ptr<void> Device::register_dma_buf(towline::Device& gpu, Region region,
+                                               Access access) const {
+  const Region pages = whole_pages(region);
+  const Descriptor file = gpu.offer_to_nic(pages);
+  if (!file || Library::get().reg_dmabuf_mr == nullptr) return nullptr;
+  ibv_mr* registered = Library::get().reg_dmabuf_mr(
+      domain(), region.start - pages.start, region.size, region.start, file.get(),
+      static_cast<int>(access_flags(access) | IBV_ACCESS_RELAXED_ORDERING));
+  return registered != nullptr ? own(registered) : nullptr;
+}
+
+std::shared_ptr<void> Device::own(ibv_mr* registered) const {
   return std::shared_ptr<ibv_mr>(registered, [kept = domain_](ibv_mr* mr) { Release()(mr); });
+}
+
+std::string Device::reach(towline::Device& gpu) const {
+  const Region sample = sample_of(gpu);
+  if (register_dma_buf(gpu, sample, Access::kRemoteWrite)) return "dma-buf";
+  attempt([&] { register_region(sample, Access::kRemoteWrite); })
+      .within("there is no dma-buf, nor peer memory (is nvidia-peermem loaded?)")
+      .check();
+  return "peer memory";
 }
 
 std::string Device::describe() const {

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include <towline/storage/memory/device.hpp>
 #include <towline/storage/memory/registration_cache.hpp>
 #include <towline/transport/options.hpp>
 #include <towline/transport/stats.hpp>
@@ -29,6 +30,9 @@ class Device {
   uint64_t max_message() const { return max_message_; }
   RegistrationCache& registrations() { return *registrations_; }
 
+  /// Registers a sample of the GPU's memory, and says how: "dma-buf" or "peer memory". Or throws.
+  std::string reach(towline::Device& gpu) const;
+
   /// "mlx5_0 port 1, GID 3 (RoCE v2, 10.0.0.1)".
   std::string describe() const;
 
@@ -38,6 +42,9 @@ class Device {
  private:
   std::vector<Gid> read_gids() const;
   std::shared_ptr<void> register_region(Region region, Access access) const;
+  /// Null where the GPU, the kernel or the NIC has no dma-buf.
+  std::shared_ptr<void> register_dma_buf(towline::Device& gpu, Region region, Access access) const;
+  std::shared_ptr<void> own(ibv_mr* registered) const;
 
   std::string name_;
   /// Keeps its context open. Registrations share it, since they can outlive the device.

@@ -11,9 +11,7 @@ Fabric::Fabric(std::vector<std::shared_ptr<Device>> ports, const AgentOptions& s
     bounce_pools.emplace_back(*device);
   }
   if (devices.size() < 2) return;
-  const Status status = attempt([&] {
-    if (Topology machine; machine.node_count() > 1) topology_ = std::move(machine);
-  });
+  const Status status = attempt([&] { topology_.emplace(); });
   if (!status.ok()) warn(status.within("all rails will count as equally near").message());
 }
 
@@ -28,7 +26,8 @@ std::string Fabric::describe(Rails rails) const {
 }
 
 Rails Fabric::nearest(const Memory& memory) const {
-  return topology_ ? topology_->nearest(names_, topology_->locate(memory)) : kAllRails;
+  if (!topology_ || (topology_->node_count() == 1 && !memory.on_device())) return kAllRails;
+  return topology_->nearest(names_, topology_->locate(memory));
 }
 
 }  // namespace towline::verbs

@@ -31,7 +31,7 @@ struct Fabric {
 
  private:
   std::vector<std::string> names_;
-  /// Empty where every rail is as near as any other.
+  /// Empty where there is one rail, or the machine cannot be read.
   std::optional<Topology> topology_;
 };
 

@@ -28,6 +28,7 @@ Library load() {
   module.bind(library.modify_qp, "ibv_modify_qp");
   module.bind(library.destroy_qp, "ibv_destroy_qp");
   module.bind(library.wc_status_str, "ibv_wc_status_str");
+  module.bind_if_present(library.reg_dmabuf_mr, "ibv_reg_dmabuf_mr");
   module.bind_if_present(library.is_fork_initialized, "ibv_is_fork_initialized");
   return library;
 }

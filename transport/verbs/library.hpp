@@ -33,7 +33,8 @@ struct Library {
   decltype(&ibv_modify_qp) modify_qp;
   decltype(&ibv_destroy_qp) destroy_qp;
   decltype(&ibv_wc_status_str) wc_status_str;
-  /// Null in a library that is too old to have it.
+  /// Null in a library that is too old to have them.
+  decltype(&ibv_reg_dmabuf_mr) reg_dmabuf_mr;
   decltype(&ibv_is_fork_initialized) is_fork_initialized;
 };
 

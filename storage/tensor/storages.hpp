@@ -21,13 +21,14 @@ class ResizeLock {
   ResizeLock& operator=(const ResizeLock&) = delete;
   ~ResizeLock();
 
-  /// Returns the Allocation behind a CPU storage.
+  /// Returns the Allocation behind a storage.
   ///
   /// The memory changes hands: from then on the storage holds it through the Allocation. So it
   /// outlives any transfer whatever becomes of the storage, and its registrations stay cached until
   /// it is really freed. Shared and pinned memory are the exceptions, since PyTorch must find its
   /// own pointer in their storages. They are held through the storage, by an Allocation that lasts
-  /// as long as its users.
+  /// as long as its users. A GPU's memory is held through the storage too, since `record_stream`
+  /// ignores a pointer that is not its allocator's own; see `cuda::adopt`.
   std::shared_ptr<Allocation> add(const c10::Storage& storage);
 
  private:

@@ -12,7 +12,9 @@
 #include <towline/common/prefetch.hpp>
 #include <towline/common/recycler.hpp>
 #include <towline/common/units.hpp>
-#include <towline/storage/tensor/host_storage.hpp>
+#include <towline/storage/cuda/cuda.hpp>
+#include <towline/storage/tensor/devices.hpp>
+#include <towline/storage/tensor/storages.hpp>
 
 namespace towline {
 namespace {
@@ -63,13 +65,13 @@ void drop_owner(void* context) {
   OwnerAllocator(recycler()).delete_object(static_cast<Owner*>(context));
 }
 
-c10::DataPtr pointer_through(const Owner& owner, void* data) {
-  return {data, OwnerAllocator(recycler()).new_object<Owner>(owner), drop_owner,
-          c10::DeviceType::CPU};
+c10::DataPtr pointer_through(const Owner& owner, void* data, const Device* device = nullptr) {
+  return {data, OwnerAllocator(recycler()).new_object<Owner>(owner), drop_owner, to_torch(device)};
 }
 
-c10::Storage storage_over(const Owner& owner, std::span<std::byte> bytes) {
-  return {c10::Storage::use_byte_size_t{}, bytes.size(), pointer_through(owner, bytes.data())};
+c10::Storage storage_over(const Owner& owner, std::span<std::byte> bytes, const Device* device) {
+  return {c10::Storage::use_byte_size_t{}, bytes.size(),
+          pointer_through(owner, bytes.data(), device)};
 }
 
 /// Under the registry's lock.
@@ -77,6 +79,10 @@ Owner owner_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.mutable_data_ptr();
   if (const Owner* owner = pointer.cast_context<Owner>(drop_owner)) return *owner;
   void* data = pointer.get();
+  if (const Device* device = to_device(pointer.device())) {
+    return cuda::adopt(device->ordinal(), {reinterpret_cast<uintptr_t>(data), storage.nbytes()},
+                       std::make_shared<c10::Storage>(storage));
+  }
   if (is_shared_or_pinned(storage, pointer)) {
     return std::make_shared<Allocation>(data, storage.nbytes(),
                                         std::make_shared<c10::Storage>(storage));
@@ -125,7 +131,8 @@ StorageMaker::StorageMaker(TensorSet tensors) : tensors_(std::move(tensors)) {
 }
 
 Placement StorageMaker::place(const View& view) {
-  if (view.numel() == 0) return {storage_over(nullptr, {}), view.shape, view.strides};
+  const Device* device = tensors_.memory().sole_device();
+  if (view.numel() == 0) return {storage_over(nullptr, {}, device), view.shape, view.strides};
   constexpr uint64_t kWidestElement = 16;
   const auto& extents = tensors_.layout().extents();
   const Region extent =
@@ -138,7 +145,8 @@ Placement StorageMaker::place(const View& view) {
   }
   const uint64_t start = align_down(extent.start, kWidestElement);
   c10::Storage& storage = by_start_[extent.start];
-  if (!storage) storage = storage_over(span.owner, {span.data + start, extent.end() - start});
+  if (!storage)
+    storage = storage_over(span.owner, {span.data + start, extent.end() - start}, device);
   return {storage, view.shape, view.strides,
           static_cast<int64_t>((view.offset - start) / view.dtype.size())};
 }

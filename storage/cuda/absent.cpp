@@ -1,0 +1,27 @@
+// Stands for this folder in a build without CUDA.
+
+#include <towline/common/error.hpp>
+#include <towline/storage/cuda/cuda.hpp>
+
+namespace towline::cuda {
+namespace {
+
+[[noreturn]] void refuse(int ordinal) {
+  throw ResourceError("cannot use cuda:", ordinal,
+                      ": Towline was built without CUDA (build it where nvcc is on PATH)");
+}
+
+}  // namespace
+
+Device& device(int ordinal) { refuse(ordinal); }
+
+std::shared_ptr<Stream> stream(int ordinal, void* /*handle*/) { refuse(ordinal); }
+
+void find_current_streams_with(void* (* /*current*/)(int)) {}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+std::shared_ptr<Allocation> adopt(int ordinal, Region /*region*/, std::shared_ptr<const void>) {
+  refuse(ordinal);
+}
+
+}  // namespace towline::cuda

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include <towline/storage/cuda/driver.hpp>
+#include <towline/storage/memory/device.hpp>
+
+namespace towline::cuda {
+
+/// An Allocation for each `cudaMalloc` buffer that others' tensors have been seen in. No one says
+/// when such a buffer is freed, so each is known by its id, which the driver never uses twice; and
+/// those that have gone are dropped whenever a new one turns up. Any thread may use it.
+class Buffers {
+ public:
+  Buffers(Device& device, const Context& context) : device_(device), context_(context) {}
+
+  /// See `cuda::adopt`.
+  std::shared_ptr<Allocation> adopt(Region region, std::shared_ptr<const void> keeper);
+
+ private:
+  std::shared_ptr<Allocation> find_or_add(uint64_t id, Region buffer);
+
+  Device& device_;
+  const Context& context_;
+  std::mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Allocation>> by_id_;
+};
+
+}  // namespace towline::cuda

@@ -1,0 +1,36 @@
+#include <map>
+
+#include <towline/storage/cuda/cuda.hpp>
+#include <towline/storage/cuda/gpu.hpp>
+#include <towline/storage/cuda/gpu_stream.hpp>
+
+namespace towline::cuda {
+namespace {
+
+Gpu& gpu_at(int ordinal) {
+  // Never destroyed: memory may be freed while the process exits.
+  static auto* const kGpus = new std::map<int, Gpu>;
+  static std::mutex mutex;
+  try {
+    const std::scoped_lock lock(mutex);
+    return kGpus->try_emplace(ordinal, ordinal).first->second;
+  } catch (const Error& error) {
+    throw ResourceError("cannot use cuda:", ordinal, ": ", error.what());
+  }
+}
+
+}  // namespace
+
+Device& device(int ordinal) { return gpu_at(ordinal); }
+
+std::shared_ptr<Stream> stream(int ordinal, void* handle) {
+  return std::make_shared<GpuStream>(gpu_at(ordinal), static_cast<CUstream>(handle));
+}
+
+void find_current_streams_with(void* (*current)(int)) { Gpu::stream_finder = current; }
+
+std::shared_ptr<Allocation> adopt(int ordinal, Region region, std::shared_ptr<const void> keeper) {
+  return gpu_at(ordinal).buffers().adopt(region, std::move(keeper));
+}
+
+}  // namespace towline::cuda

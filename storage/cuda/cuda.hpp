@@ -1,0 +1,26 @@
+#pragma once
+
+#include <towline/storage/memory/device.hpp>
+
+// CUDA's GPUs as Devices. The driver is loaded on first use. Any thread may call these.
+
+namespace towline::cuda {
+
+/// Uses the GPU's primary context, as PyTorch does. Throws ResourceError, saying why, when the
+/// machine has no such GPU or no driver, or this build has no CUDA.
+Device& device(int ordinal);
+
+/// A `cudaStream_t` of the caller's, which must outlast what is queued on it through the result.
+std::shared_ptr<Stream> stream(int ordinal, void* handle);
+
+/// Says how to find a thread's current stream. Until then it is the legacy default stream.
+void find_current_streams_with(void* (*current)(int ordinal));
+
+/// Describes GPU memory that `keeper` keeps in place.
+///
+/// Where that is part of a `cudaMalloc` buffer, the result is the whole buffer, and the same for as
+/// long as the buffer's id is. So registrations outlast the tensors that an allocator cuts from it.
+/// Memory that can be remapped behind its address, such as expandable segments, is described anew.
+std::shared_ptr<Allocation> adopt(int ordinal, Region region, std::shared_ptr<const void> keeper);
+
+}  // namespace towline::cuda

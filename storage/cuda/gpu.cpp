@@ -1,0 +1,114 @@
+#include <fcntl.h>
+
+#include <algorithm>
+
+#include <towline/common/codec.hpp>
+#include <towline/common/units.hpp>
+#include <towline/storage/cuda/gpu.hpp>
+#include <towline/storage/cuda/gpu_stream.hpp>
+
+namespace towline::cuda {
+
+Gpu::Gpu(int ordinal)
+    : context_(ordinal),
+      buffers_(*this, context_),
+      launcher_(*this, context_),
+      must_flush_(context_.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
+                      CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER &&
+                  (context_.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
+                   CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) != 0) {}
+
+std::string Gpu::bus_id() const {
+  std::array<char, 32> id{};
+  context_.call("ask for its address", &Driver::device_get_pci_bus_id, id.data(),
+                static_cast<int>(id.size()), context_.device());
+  return id.data();
+}
+
+std::shared_ptr<Allocation> Gpu::allocate(uint64_t size) {
+  CUdeviceptr address = 0;
+  // Whole pages, since a dma-buf takes nothing less.
+  context_.call(text("allocate ", format_bytes(size)), &Driver::mem_alloc, &address,
+                std::max(size, align_up(size, page_size())));
+  auto made = std::make_shared<Allocation>(*this, Region{address, size},
+                                           context_.releasing(&Driver::mem_free, address));
+  const std::shared_ptr<Stream> stream = make_stream();
+  context_.call("clear memory", &Driver::memset_async, address, uint8_t{0}, size,
+                static_cast<CUstream>(stream->handle()));
+  stream->mark()->wait();
+  return made;
+}
+
+std::shared_ptr<void> Gpu::pin(Region region) {
+  context_.call(text("pin ", format_bytes(region.size)), &Driver::mem_host_register,
+                region.pointer(), region.size,
+                unsigned{CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP});
+  auto pinned = context_.releasing(&Driver::mem_host_unregister, region.pointer());
+  if (!reaches(region)) throw ResourceError(name(), " sees pinned memory at other addresses");
+  return pinned;
+}
+
+bool Gpu::reaches(Region region) {
+  return std::ranges::all_of(std::array{region.start, region.end() - 1}, [&](uint64_t address) {
+    const auto [type, seen_at] = context_.ask_about(
+        address, std::array{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_POINTER});
+    return type == CU_MEMORYTYPE_HOST && seen_at == address;
+  });
+}
+
+std::shared_ptr<Stream> Gpu::make_stream() {
+  // The driver clamps it to the most urgent that there is.
+  constexpr int kFirst = -100;
+  CUstream made = nullptr;
+  context_.call("make a stream", &Driver::stream_create, &made, unsigned{CU_STREAM_NON_BLOCKING},
+                kFirst);
+  return std::make_shared<GpuStream>(*this, made,
+                                     context_.releasing(&Driver::stream_destroy, made));
+}
+
+std::shared_ptr<Stream> Gpu::current_stream() {
+  const auto find = stream_finder.load();
+  return std::make_shared<GpuStream>(
+      *this, find != nullptr ? static_cast<CUstream>(find(ordinal())) : nullptr);
+}
+
+std::string Gpu::share(const Allocation& allocation) {
+  CUipcMemHandle handle{};
+  context_.call("share memory", &Driver::ipc_get_mem_handle, &handle, allocation.region().start);
+  return Encoder().put(handle).take();
+}
+
+std::shared_ptr<Allocation> Gpu::open(std::string_view handle, uint64_t size) {
+  CUdeviceptr address = 0;
+  context_.call("map a peer's memory", &Driver::ipc_open_mem_handle, &address,
+                Decoder(handle).get<CUipcMemHandle>(),
+                unsigned{CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS});
+  return std::make_shared<Allocation>(*this, Region{address, size},
+                                      context_.releasing(&Driver::ipc_close_mem_handle, address));
+}
+
+Descriptor Gpu::offer_to_nic(Region region) {
+  const Context::Scope scope(context_);
+  // Otherwise a cudaMemcpy can return before its bytes are where a NIC would read them. Memory from
+  // cuMemCreate refuses the attribute, and can still be registered.
+  const unsigned always = 1;
+  Driver::get().pointer_set_attribute(&always, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, region.start);
+  int file = -1;
+  if (context_.attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 ||
+      Driver::get().mem_get_handle_for_address_range(&file, region.start, region.size,
+                                                     CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
+                                                     0) != CUDA_SUCCESS) {
+    return {};
+  }
+  ::fcntl(file, F_SETFD, FD_CLOEXEC);
+  return Descriptor(file);
+}
+
+void Gpu::flush_nic_writes() {
+  if (!must_flush_) return;
+  context_.call("flush a NIC's writes", &Driver::flush_rdma_writes,
+                CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
+}
+
+}  // namespace towline::cuda

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <atomic>
+
+#include <towline/storage/cuda/buffers.hpp>
+#include <towline/storage/cuda/launcher.hpp>
+
+namespace towline::cuda {
+
+class Gpu final : public Device {
+ public:
+  static inline std::atomic<void* (*)(int)> stream_finder = nullptr;
+
+  explicit Gpu(int ordinal);
+
+  const Context& context() const { return context_; }
+  Buffers& buffers() { return buffers_; }
+  Launcher& launcher() { return launcher_; }
+
+  std::string name() const override { return text("cuda:", ordinal()); }
+  int ordinal() const override { return context_.ordinal(); }
+  std::string bus_id() const override;
+
+  std::shared_ptr<Allocation> allocate(uint64_t size) override;
+  std::shared_ptr<void> pin(Region region) override;
+  bool reaches(Region region) override;
+
+  std::shared_ptr<Stream> make_stream() override;
+  std::shared_ptr<Stream> current_stream() override;
+  std::shared_ptr<void> enter() override { return std::make_shared<Context::Scope>(context_); }
+
+  std::string share(const Allocation& allocation) override;
+  std::shared_ptr<Allocation> open(std::string_view handle, uint64_t size) override;
+
+  Descriptor offer_to_nic(Region region) override;
+  void flush_nic_writes() override;
+
+ private:
+  const Context context_;
+  Buffers buffers_;
+  Launcher launcher_;
+  const bool must_flush_;
+};
+
+}  // namespace towline::cuda

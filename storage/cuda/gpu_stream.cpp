@@ -1,0 +1,102 @@
+#include <towline/common/units.hpp>
+#include <towline/storage/cuda/gpu_stream.hpp>
+
+namespace towline::cuda {
+namespace {
+
+// A copy engine takes no cores from compute, but a call for each piece. From this size on, the
+// copy outlasts the call; and so few calls cost less than a launch and its table.
+constexpr uint64_t kLeastForEngine = kMiB;
+constexpr size_t kFewRuns = 4;
+
+class GpuMark final : public Mark {
+ public:
+  GpuMark(const Context& context, CUstream stream) : context_(context), stream_(stream) {
+    context.call("make an event", &Driver::event_create, &event_,
+                 unsigned{CU_EVENT_DISABLE_TIMING});
+    owned_ = context.releasing(&Driver::event_destroy, event_);
+    context.call("record an event", &Driver::event_record, event_, stream);
+  }
+
+  CUevent event() const { return event_; }
+
+  bool reached() const override {
+    const Context::Scope scope(context_);
+    const CUresult result = Driver::get().event_query(event_);
+    if (result == CUDA_ERROR_NOT_READY) return false;
+    context_.check(result, "finish the work");
+    return true;
+  }
+
+  void wait() const override {
+    context_.call("finish the work", &Driver::event_synchronize, event_);
+  }
+
+  // Each context has a default stream of its own, and all are null.
+  const void* order() const override {
+    return stream_ != nullptr ? static_cast<const void*>(stream_) : &context_;
+  }
+
+ private:
+  const Context& context_;
+  CUstream stream_;
+  CUevent event_ = nullptr;
+  std::shared_ptr<void> owned_;
+};
+
+}  // namespace
+
+void GpuStream::refuse_capture() const {
+  if (owned_.use_count() > 0) return;  // No one else has the handle.
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  gpu_.context().call("use the stream", &Driver::stream_is_capturing, handle_, &status);
+  if (status != CU_STREAM_CAPTURE_STATUS_NONE) {
+    throw InvalidArgumentError("the stream is capturing a CUDA graph, and a transfer cannot be ",
+                               "part of one");
+  }
+}
+
+void GpuStream::copy(std::span<const Run> runs) {
+  std::vector<Run> scattered;
+  for (const Run& run : runs) {
+    if (run.count == 1 && (run.size >= kLeastForEngine || runs.size() <= kFewRuns)) {
+      gpu_.context().call("copy", &Driver::memcpy_async, run.destination, run.source, run.size,
+                          handle_);
+    } else {
+      scattered.push_back(run);
+    }
+  }
+  gpu_.launcher().copy(scattered, *this);
+}
+
+std::shared_ptr<const Mark> GpuStream::mark() {
+  refuse_capture();
+  return std::make_shared<GpuMark>(gpu_.context(), handle_);
+}
+
+void GpuStream::wait(const Mark& mark) {
+  refuse_capture();
+  if (const auto* ours = dynamic_cast<const GpuMark*>(&mark)) {
+    gpu_.context().call("wait for an event", &Driver::stream_wait_event, handle_, ours->event(),
+                        0U);
+  } else {
+    mark.wait();
+  }
+}
+
+std::shared_ptr<Allocation> GpuStream::allocate(uint64_t size) {
+  refuse_capture();
+  const Context& context = gpu_.context();
+  if (context.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) == 0)
+    return gpu_.allocate(size);
+  CUdeviceptr address = 0;
+  context.call(text("allocate ", format_bytes(size)), &Driver::mem_alloc_async, &address, size,
+               handle_);
+  // In this order, so that the stream outlasts the free.
+  const auto keeper = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
+      owned_, context.releasing(&Driver::mem_free_async, address, handle_));
+  context.call("clear memory", &Driver::memset_async, address, uint8_t{0}, size, handle_);
+  return std::make_shared<Allocation>(gpu_, Region{address, size}, keeper);
+}
+
+}  // namespace towline::cuda

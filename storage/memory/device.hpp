@@ -1,0 +1,91 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <towline/storage/memory/allocation.hpp>
+#include <towline/storage/memory/run.hpp>
+
+// All that staging, gating and scheduling know of a GPU. Any thread may make any of these calls.
+// They throw ResourceError when the device refuses, or has failed.
+
+namespace towline {
+
+/// The work that a stream had been given at some moment. Unlike a CUDA event, it is recorded as it
+/// is made and never again, so a wait for it cannot come too early or bind to later work.
+class Mark {
+ public:
+  virtual ~Mark() = default;
+
+  virtual bool reached() const = 0;
+  /// Blocks until it has been reached.
+  virtual void wait() const = 0;
+  /// The same for the marks of one stream, which are reached in the order that they were made.
+  virtual const void* order() const = 0;
+};
+
+using Marks = std::vector<std::shared_ptr<const Mark>>;
+
+inline void await(const Marks& marks) {
+  for (const auto& mark : marks) mark->wait();
+}
+
+/// A queue of work that a device does in order. No call waits for that work.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  virtual Device& device() const = 0;
+  /// A `cudaStream_t`, on a CUDA device.
+  virtual void* handle() const = 0;
+
+  /// Copies between addresses that the device reaches, in no order. Keep the memory until a later
+  /// mark has been reached.
+  virtual void copy(std::span<const Run> runs) = 0;
+  virtual std::shared_ptr<const Mark> mark() = 0;
+  /// Later work waits for the mark.
+  virtual void wait(const Mark& mark) = 0;
+
+  /// Memory that is zeroed and freed in this stream's order, so that neither waits for the device.
+  virtual std::shared_ptr<Allocation> allocate(uint64_t size) = 0;
+};
+
+/// A processor with memory of its own, which the host cannot touch. It lasts as long as the
+/// process.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  /// "cuda:0".
+  virtual std::string name() const = 0;
+  virtual int ordinal() const = 0;
+  /// "0000:84:00.0".
+  virtual std::string bus_id() const = 0;
+
+  /// Zeroed. Freeing it may wait for all of the device's work.
+  virtual std::shared_ptr<Allocation> allocate(uint64_t size) = 0;
+  /// Lets devices reach whole pages of host memory while the result lives.
+  virtual std::shared_ptr<void> pin(Region region) = 0;
+  /// Whether this host memory is pinned, by anyone.
+  virtual bool reaches(Region region) = 0;
+
+  /// One that waits for no other, and goes before compute.
+  virtual std::shared_ptr<Stream> make_stream() = 0;
+  /// The one that this thread's own work goes to.
+  virtual std::shared_ptr<Stream> current_stream() = 0;
+  /// Makes this the thread's device, for other libraries, while the result lives on that thread.
+  virtual std::shared_ptr<void> enter() = 0;
+
+  /// What another process on this host passes to `open`.
+  virtual std::string share(const Allocation& allocation) = 0;
+  virtual std::shared_ptr<Allocation> open(std::string_view handle, uint64_t size) = 0;
+
+  /// Readies whole pages for a NIC. Returns a dma-buf of them, where the device can make one.
+  virtual Descriptor offer_to_nic(Region region) = 0;
+  /// Makes what a NIC has written visible to the work that is queued next.
+  virtual void flush_nic_writes() = 0;
+};
+
+}  // namespace towline

@@ -1,0 +1,45 @@
+#include <map>
+#include <mutex>
+
+#include <towline/common/process.hpp>
+#include <towline/storage/memory/pinned_ring.hpp>
+
+namespace towline {
+namespace {
+
+class IdleRings {
+ public:
+  /// Never destroyed: transfers may end while the process exits.
+  static IdleRings& get() {
+    static auto* const kRings = new IdleRings;
+    return *kRings;
+  }
+
+  std::shared_ptr<Allocation> take(Device& device) {
+    const std::scoped_lock lock(mutex_);
+    auto found = rings_.extract(&device);
+    return found ? std::move(found.mapped()) : nullptr;
+  }
+
+  void put(Device& device, std::shared_ptr<Allocation> ring) {
+    const std::scoped_lock lock(mutex_);
+    rings_.emplace(&device, std::move(ring));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::multimap<Device*, std::shared_ptr<Allocation>> rings_;
+};
+
+}  // namespace
+
+Memory borrow_ring(Device& device) {
+  std::shared_ptr<Allocation> ring = IdleRings::get().take(device);
+  if (!ring) ring = Allocation::create(kRingBytes, Location::pinned(device));
+  const auto give_back = [&device, ring, process = ProcessMark()](Allocation* /*same*/) {
+    if (!process.inherited()) IdleRings::get().put(device, ring);
+  };
+  return Memory(std::shared_ptr<Allocation>(ring.get(), give_back));
+}
+
+}  // namespace towline

@@ -1,0 +1,57 @@
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <towline/common/error.hpp>
+#include <towline/storage/cuda/cuda.hpp>
+#include <towline/storage/tensor/devices.hpp>
+
+namespace towline {
+namespace {
+
+// By way of the guard, so that this links to no CUDA library of PyTorch's.
+const c10::impl::DeviceGuardImplInterface& cuda_guard() {
+  if (!c10::impl::hasDeviceGuardImpl(c10::kCUDA)) throw ResourceError("this PyTorch has no CUDA");
+  return *c10::impl::getDeviceGuardImpl(c10::kCUDA);
+}
+
+void* current_cuda_stream(int ordinal) {
+  const auto& guard = cuda_guard();
+  return guard.getStreamNativeHandle(
+      guard.getStream({c10::kCUDA, static_cast<c10::DeviceIndex>(ordinal)}));
+}
+
+}  // namespace
+
+Device* to_device(c10::Device device) {
+  if (device.is_cpu()) return nullptr;
+  if (!device.is_cuda()) {
+    throw InvalidArgumentError("the device ", device.str(), " is neither the CPU nor CUDA's");
+  }
+  cuda::find_current_streams_with(current_cuda_stream);
+  return &cuda::device((device.has_index() ? device : cuda_guard().getDevice()).index());
+}
+
+c10::Device to_torch(const Device* device) {
+  if (device == nullptr) return c10::kCPU;
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(device->ordinal())};
+}
+
+std::shared_ptr<Stream> to_stream(c10::Stream stream) {
+  const Device* device = to_device(stream.device());
+  if (device == nullptr) throw InvalidArgumentError("expected a CUDA stream, not the CPU's");
+  return cuda::stream(device->ordinal(), cuda_guard().getStreamNativeHandle(stream));
+}
+
+Device* device_of(const NamedTensors& tensors) {
+  const NamedTensors::value_type* first = nullptr;
+  for (const auto& named : tensors) {
+    if (!named.second.defined() || named.second.is_meta()) continue;
+    if (first == nullptr) first = &named;
+    if (named.second.device() == first->second.device()) continue;
+    throw InvalidArgumentError("tensor ", quote(first->first), " is on ",
+                               first->second.device().str(), " and ", quote(named.first), " on ",
+                               named.second.device().str(), " (say which `device` is wanted)");
+  }
+  return first != nullptr ? to_device(first->second.device()) : nullptr;
+}
+
+}  // namespace towline

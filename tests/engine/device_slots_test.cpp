@@ -1,0 +1,120 @@
+// The slot ring's two gates, where compute and copies are both queued on a device.
+
+#include <towline/engine/offload/slot_ring.hpp>
+#include <towline/engine/pool/node.hpp>
+#include <towline/engine/pool/pool.hpp>
+
+#include "support/backend_test.hpp"
+
+namespace towline::test {
+namespace {
+
+/// Five unequal blocks. Compute is a copy of the slot, which is checked when all of it is done.
+class Streamed {
+ protected:
+  static TensorSet weights(Location location) {
+    return on_host(packed({5000, 2'000'000, 8, 40'000, 1'500'000}, 1)).packed(location);
+  }
+
+  static SlotRing ring_on(const std::shared_ptr<const Source>& source, size_t prefetch = 1) {
+    std::vector<std::shared_ptr<const Layout>> blocks;
+    for (const Layout::Entry& entry : source->layout().entries()) {
+      blocks.push_back(std::make_shared<Layout>(pack_separately({entry})));
+    }
+    return {source, std::move(blocks), prefetch, test_device()};
+  }
+
+  /// `before` queues whatever is to make compute slow.
+  void run(SlotRing& ring, size_t block, const std::function<void()>& before = [] {}) {
+    const TensorSet slot = ring.acquire(block);
+    before();
+    queue_copy(*test_device()->current_stream(), slot, seen_.emplace_back(pinned_like(slot)));
+    ring.release();
+  }
+
+  void expect_every_block_was_whole() {
+    test_device()->current_stream()->mark()->wait();
+    for (size_t step = 0; step < seen_.size(); ++step) EXPECT_TRUE(holds(seen_[step], 1)) << step;
+    seen_.clear();
+  }
+
+  std::vector<TensorSet> seen_;
+};
+
+class DeviceSlots : public DeviceTest, public Streamed {};
+
+TEST_P(DeviceSlots, FromPinnedPageableAndRemoteMemoryInAnyOrder) {
+  const PoolNode node(options_for("tcp"));
+  const Pool pool(node.address(), options_for("tcp"));
+  pool.publish("w", weights(test_location()));
+  const std::array<std::shared_ptr<const Source>, 3> sources{
+      std::make_shared<HostSource>(weights(Location::pinned(*test_device()))),
+      std::make_shared<HostSource>(weights({})), pool.open("w")};
+  for (const auto& source : sources) {
+    for (const size_t prefetch : {0, 1, 4}) {
+      SlotRing ring = ring_on(source, prefetch);
+      for (const size_t block : {0, 1, 2, 3, 4, 0, 1, 1, 4, 2, 0}) run(ring, block);
+      expect_every_block_was_whole();
+    }
+  }
+}
+
+ON_EVERY_DEVICE(DeviceSlots);
+
+class Gates : public SimulatedTest, public Streamed {
+ protected:
+  static std::shared_ptr<Source> pinned_source() {
+    return std::make_shared<HostSource>(weights(Location::pinned(device())));
+  }
+};
+
+TEST_F(Gates, ComputeWaitsForACopyThatIsHeldUp) {
+  const auto source = pinned_source();
+  // The first fetches come after this stream's work, and compute runs on another.
+  const auto loading = std::make_shared<HostStream>(device());
+  const StreamHold hold(*loading);
+  HostDevice::use(loading);
+  SlotRing ring = ring_on(source);
+  HostDevice::use(nullptr);
+  for (size_t block = 0; block < 5; ++block) run(ring, block);
+  std::this_thread::sleep_for(50ms);
+  hold.release();
+  expect_every_block_was_whole();
+  EXPECT_TRUE(eventually([&] { return ring.stats().fetches == 5; }));
+  EXPECT_GT(ring.stats().stall_time, Duration{});
+}
+
+TEST_F(Gates, ACopyWaitsForSlowCompute) {
+  for (const auto& source :
+       {pinned_source(), std::shared_ptr<Source>(new HostSource(weights({})))}) {
+    SlotRing ring = ring_on(source);
+    for (size_t step = 0; step < 10; ++step) {
+      run(ring, step % 5,
+          [] { device().default_stream().launch([] { std::this_thread::sleep_for(20ms); }); });
+    }
+    expect_every_block_was_whole();
+  }
+}
+
+TEST_F(Gates, TheHostQueuesWholePassesWithoutWaitingForTheDevice) {
+  SlotRing ring = ring_on(pinned_source());
+  const uint64_t synchronisations = device().synchronisations;
+  const StreamHold hold(device().default_stream());
+  for (size_t step = 0; step < 15; ++step) run(ring, step % 5);
+  EXPECT_EQ(ring.stats().fetches, 0);
+  EXPECT_EQ(device().synchronisations, synchronisations);
+  hold.release();
+  expect_every_block_was_whole();
+}
+
+TEST_F(Gates, TheSlotsOutlastTheComputeThatIsQueued) {
+  {
+    SlotRing ring = ring_on(pinned_source(), 4);
+    run(ring, 1,
+        [] { device().default_stream().launch([] { std::this_thread::sleep_for(50ms); }); });
+  }
+  expect_every_block_was_whole();
+}
+
+}  // namespace
+}  // namespace towline::test

@@ -1,0 +1,129 @@
+// PyTorch's CUDA tensors, on the stand-in driver. No operator can run there, so values are read by
+// copying them back. tests/python/test_gpu.py runs real models, where there is a GPU.
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/equal.h>
+
+#include <towline/engine/offload/streamer.hpp>
+#include <towline/storage/tensor/arena.hpp>
+#include <towline/storage/tensor/borrow.hpp>
+
+#include "support/backend_test.hpp"
+
+namespace towline::test {
+namespace {
+
+const c10::Device kGpu(c10::kCUDA, 0);
+
+at::Tensor on_cpu(const at::Tensor& tensor) {
+  return Arena::pack({{"t", tensor}}, Location())["t"];
+}
+
+at::Tensor values(int64_t first) { return at::arange(first, first + 12).view({3, 4}); }
+
+class DeviceTensors : public MemoryTest {
+ protected:
+  void SetUp() override {
+    REQUIRE_MEMORY("standin");
+    use_stream_ = reinterpret_cast<void (*)(void*)>(
+        find_in_stand_in("libtorch_streams.so", "towline_use_stream"));
+  }
+
+  /// As PyTorch's allocator would make it: part of a buffer, with a deleter of its own.
+  at::Tensor foreign_tensor(const Allocation& buffer) {
+    c10::DataPtr pointer(buffer.data() + 512, this, count_free, kGpu);
+    at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+        c10::Storage(c10::Storage::use_byte_size_t{}, 96, std::move(pointer)),
+        c10::DispatchKeySet(c10::DispatchKey::CUDA), caffe2::TypeMeta::Make<int64_t>());
+    tensor.unsafeGetTensorImpl()->set_sizes_contiguous({3, 4});
+    return tensor;
+  }
+
+  static void count_free(void* self) { ++static_cast<DeviceTensors*>(self)->frees_; }
+
+  void (*use_stream_)(void*) = nullptr;
+  int frees_ = 0;
+};
+
+TEST_F(DeviceTensors, AnArenaIsWhereItsTensorsWereUnlessToldOtherwise) {
+  const at::Tensor transposed = values(0).t();
+  const Arena there =
+      Arena::pack({{"a", transposed}, {"tied", transposed}, {"none", values(0).slice(0, 0, 0)}},
+                  Location::on(to_device(kGpu)));
+  const Arena again = Arena::pack(there.tensors());
+  for (const auto& [name, tensor] : again.tensors()) EXPECT_EQ(tensor.device(), kGpu);
+  EXPECT_EQ(again["a"].data_ptr(), again["tied"].data_ptr());
+  EXPECT_TRUE(at::equal(on_cpu(again["a"]), transposed));
+  EXPECT_TRUE(borrow(again["none"]).memory().on_device());
+  EXPECT_ERROR(Arena::pack({{"a", there["a"]}, {"b", transposed}}), InvalidArgumentError,
+               "'a' is on cuda:0 and 'b' on cpu");
+}
+
+TEST_F(DeviceTensors, AnAllocatorsTensorIsHeldWithItsOwnPointerAndOrderedOnItsStream) {
+  const auto buffer = test_device()->allocate(kMiB);
+  const Agent owner(options_for("tcp"));
+  const Grant grant = owner.expose("w", borrow(values(5)));
+  const Peer peer = Agent(options_for("tcp")).connect(owner.address());
+  const auto stream = test_device()->make_stream();
+  const Event released;
+  {
+    const auto entered = test_device()->enter();
+    driver_controls().launch(stream->handle(), [released] { released.wait(); });
+  }
+
+  at::Tensor tensor = foreign_tensor(*buffer);
+  use_stream_(stream->handle());
+  const Transfer read = peer.read("w", borrow(tensor));
+  use_stream_(nullptr);
+  EXPECT_EQ(tensor.storage().data_ptr().get_deleter(), count_free) << "record_stream needs that";
+  tensor.reset();
+  EXPECT_ERROR(read.wait(50ms), TimeoutError, "");
+  EXPECT_EQ(frees_, 0);
+  released.set();
+  read.wait();
+  EXPECT_EQ(frees_, 1);
+  EXPECT_TRUE(at::equal(on_cpu(foreign_tensor(*buffer)), values(5)));
+}
+
+TEST_F(DeviceTensors, AStreamedModelRunsOnTheDeviceAndGoesBackWhereItWas) {
+  for (const bool starts_there : {false, true}) {
+    const ModelState model{
+        {{"a.w", values(0)}, {"b.w", values(1)}, {"c.w", values(2)}, {"head", values(3)}},
+        {{"b.mean", values(4)}},
+        "",
+        {{"table", values(5)}}};
+    NamedTensors all = model.all();
+    all.push_back(model.unsaved[0]);
+    if (starts_there) Arena::adopt(all, test_location());
+    const auto expect_values = [&](size_t first, size_t past, c10::Device device) {
+      for (size_t index = first; index < past; ++index) {
+        EXPECT_EQ(all[index].second.device(), device) << all[index].first;
+        EXPECT_TRUE(at::equal(on_cpu(all[index].second), values(index))) << all[index].first;
+      }
+    };
+
+    Streamer streamer(model, {.blocks = {"a", "b", "c"},
+                              .device = starts_there ? std::nullopt : std::optional(kGpu)});
+    expect_values(3, 6, kGpu);
+    EXPECT_EQ(all[0].second.device(), kGpu);
+    EXPECT_ERROR(on_cpu(all[0].second), Error, "is offloaded");
+    for (const size_t block : {0, 1, 2, 0, 2}) {
+      streamer.run(block, [&] { expect_values(block, block + 1, kGpu); });
+    }
+    EXPECT_EQ(streamer.detach().message(), "");
+    expect_values(0, 6, starts_there ? kGpu : c10::Device(c10::kCPU));
+  }
+}
+
+TEST_F(DeviceTensors, TensorsOnMetaAreLoadedWhereTheOthersAre) {
+  const HostSource source(borrow(NamedTensors{{"a", values(0)}, {"b", values(1)}}));
+  const at::Tensor placed = Arena::empty({{"a", c10::kLong, {3, 4}}}, test_location())["a"];
+  const at::Tensor unplaced = values(9).to(c10::kMeta);
+  load_into(source, {{{"a", placed}, {"b", unplaced}}});
+  EXPECT_EQ(unplaced.device(), kGpu);
+  EXPECT_TRUE(at::equal(on_cpu(placed), values(0)));
+  EXPECT_TRUE(at::equal(on_cpu(unplaced), values(1)));
+}
+
+}  // namespace
+}  // namespace towline::test

@@ -1,0 +1,274 @@
+"""CUDA tensors in every call. These need only PyTorch and pytest, for `./dev gpu-check`.
+
+Those that take `device` also run on the CPU, so that they are known to be sound before a GPU is at hand.
+"""
+
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from tensors import assert_same, awkward
+from torch import nn
+
+import towline
+
+HAS_GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(
+    not HAS_GPU and "TOWLINE_TEST_NEEDS_GPU" not in os.environ, reason="needs a GPU"
+)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=needs_gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def pair(request):
+    with towline.Agent(backend=request.param) as owner, towline.Agent(None, request.param) as other:
+        yield owner, other.connect(owner.address)
+
+
+def occupy(seconds=0.3):
+    """Keeps the current stream busy for about that long."""
+    torch.cuda._sleep(int(seconds * 1.5e9))
+
+
+def run_script(body, *arguments, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(body), *map(str, arguments)]
+    done = subprocess.run(
+        command, env={**os.environ, **environment}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def stack(width=64):
+    def block(inner):
+        return nn.Sequential(nn.Linear(width, inner), nn.Tanh(), nn.Linear(inner, width))
+
+    model = nn.Sequential(
+        *(block(width * times) for times in (1, 8, 2, 16, 4)), nn.LayerNorm(width)
+    )
+    model.register_buffer("table", torch.arange(3.0), persistent=False)
+    return model.eval()
+
+
+def test_every_view_is_packed_saved_and_loaded(device, tmp_path):
+    tensors = awkward(device)
+    arena = towline.Arena.pack(tensors)
+    assert {tensor.device for tensor in arena.values()} == {device}
+    assert arena["tied"].data_ptr() == arena["plain"].data_ptr()
+    assert_same(arena, tensors)
+    assert_same(towline.Arena.pack(arena, device="cpu"), tensors)
+    towline.save(tensors, tmp_path)
+    loaded = towline.load(tmp_path, device=device)
+    assert loaded["plain"].device == device
+    assert_same(loaded, tensors)
+
+
+def test_an_adopted_model_moves_and_computes_the_same(device):
+    model = stack()
+    moved = copy.deepcopy(model).to(device)
+    towline.Arena.adopt(model, device=device)
+    x = torch.randn(4, 64, device=device)
+    assert torch.equal(model(x), moved(x))
+
+
+def test_pages_and_strided_views_move_both_ways(device, pair):
+    owner, peer = pair
+    theirs = torch.randn(2, 3000, 16, 8).to(device, torch.bfloat16)
+    mine = torch.zeros_like(theirs)
+    owner.expose("kv", theirs, writable=True)
+    remote, local = torch.randperm(3000)[:2000], torch.randperm(3000, device=device)[:2000]
+    peer.read("kv", mine, remote_rows=remote, local_rows=local, dim=1, checksum=True).wait()
+    expected = torch.zeros_like(mine)
+    expected[:, local] = theirs[:, remote]
+    assert torch.equal(mine, expected)
+
+    transposed = torch.randn(2, 3000, 8, 16).to(device, torch.bfloat16).transpose(2, 3)
+    peer.write("kv", transposed).wait()
+    assert torch.equal(theirs, transposed)
+
+
+def test_a_pool_takes_and_fills_models_there(device, pool):
+    model = stack().to(device)
+    pool.publish("m", model.state_dict())
+    assert_same(pool.pull("m", device=device), model.state_dict())
+    assert_same(pool.pull("m", into=stack().to(device)).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("source", ["its own", "the CPU's", "a pool"])
+def test_a_streamed_model_equals_the_resident_one(device, pool, source):
+    resident = stack(512).to(device)
+    pool.publish("m", resident.state_dict())
+    if source == "a pool":
+        with towline.meta_parameters():
+            model = stack(512)
+    else:
+        model = copy.deepcopy(resident).to("cpu" if source == "the CPU's" else device)
+    home = device if source == "a pool" else model[0][0].weight.device
+    streamer = towline.offload(model, pool["m"] if source == "a pool" else None, device=device)
+    assert model.table.device == device
+    with torch.no_grad():
+        for tokens in (1, 4096 if device.type == "cuda" else 16, 1):  # Slow copies; slow compute.
+            inputs = torch.randn(3, tokens, 512, device=device)
+            outputs = [model(x) for x in inputs]
+            assert all(torch.equal(y, resident(x)) for x, y in zip(inputs, outputs, strict=True))
+    streamer.detach()
+    assert {tensor.device for tensor in [*model.parameters(), model.table]} == {home}
+    assert_same(model.state_dict(), resident.state_dict())
+
+
+@needs_gpu
+def test_arenas_take_their_exact_size():
+    size = (1 << 30) + 4096
+    pinned = towline.Arena.empty({"w": (torch.uint8, [size])}, pinned=True)
+    assert (pinned["w"].is_pinned(), pinned.nbytes) == (True, size)
+    before = torch.cuda.memory_reserved()
+    assert not towline.Arena.pack(pinned, device="cuda")["w"][-4096:].any()
+    assert torch.cuda.memory_reserved() - before < size
+
+
+@needs_gpu
+def test_a_transfer_follows_the_callers_stream_and_no_other(pair):
+    owner, peer = pair
+    theirs, mine, other = torch.zeros(3, 1 << 20, device="cuda")
+    owner.expose("w", theirs, writable=True)
+    peer.write("w", other).wait()  # The first pins the rings.
+    mine.fill_(0)  # And loads the kernel.
+    torch.cuda.synchronize()
+    slow = torch.cuda.Stream()
+    with torch.cuda.stream(slow):
+        occupy(2)
+        mine.fill_(7)
+        filled = towline.Event.record()
+        write = peer.write("w", mine)
+    peer.read("w", other).wait()
+    assert not filled.done()
+    write.wait_on()
+    assert bool((theirs == 7).all())
+
+
+@needs_gpu
+def test_the_host_runs_ahead_of_a_streamed_model():
+    model = stack().cuda()
+    x = torch.randn(4, 64, device="cuda")
+    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        expected = model(x)
+        towline.offload(model)
+        model(x)
+        occupy(2)
+        busy = towline.Event.record(torch.cuda.current_stream())
+        output = model(x)
+        assert not busy.done()
+        assert torch.equal(output, expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("expandable", [False, True])
+def test_another_process_maps_the_gpus_memory_where_cuda_allows(expandable):
+    reader = """
+        import sys, torch, towline
+        agent, into = towline.Agent(None), torch.zeros(1 << 22, device="cuda")
+        agent.connect(sys.argv[1]).read("w", into).wait()
+        assert torch.equal(into.cpu(), torch.arange(1 << 22).float())
+        assert agent.stats()[sys.argv[2]] == into.nbytes, agent.stats()
+    """
+    owner = """
+        import subprocess, sys, torch, towline
+        agent = towline.Agent()
+        agent.expose("w", torch.arange(-5, 1 << 22, device="cuda").float()[5:])
+        subprocess.run([sys.executable, "-c", sys.argv[1], agent.address, sys.argv[2]], check=True)
+    """
+    run_script(
+        owner,
+        textwrap.dedent(reader),
+        "bytes_staged" if expandable else "bytes_ipc",
+        PYTORCH_CUDA_ALLOC_CONF=f"expandable_segments:{expandable}",
+    )
+
+
+@needs_gpu
+def test_a_group_on_nccl_with_a_rank_for_each_gpu(tmp_path):
+    rank = """
+        import os, torch, towline
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        with towline.Group.from_torch(nccl=True, timeout=60) as group:
+            mine = torch.full((1000,), group.rank + 1.0, device="cuda", dtype=torch.bfloat16)
+            assert [int(part[0]) for part in group.all_gather(mine)] == [*range(1, group.size + 1)]
+            group.all_reduce(mine)
+            assert int(mine[-1]) == sum(range(group.size + 1))
+            assert "; NCCL 2." in group.route(0)
+    """
+    (tmp_path / "rank.py").write_text(textwrap.dedent(rank))
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=gpu"]
+    launch += ["--master-addr=127.0.0.1", tmp_path / "rank.py"]
+    subprocess.run(launch, env={**os.environ, "NCCL_SOCKET_IFNAME": "lo"}, check=True)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
+def test_without_a_gpu_asking_for_one_says_so():
+    for call in [
+        lambda: towline.Arena.pack(torch.ones(3), device="cuda"),
+        lambda: towline.Arena.pack(torch.ones(3), pinned=True),
+        lambda: towline.offload(stack(), device=0),
+        lambda: towline.Group.from_torch(nccl=True),
+        towline.Event.record,
+    ]:
+        with pytest.raises(towline.ResourceError, match="cannot use cuda"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: towline.Arena.pack(torch.ones(3), device="meta"), "CPU or CUDA's, not meta"),
+        (lambda: towline.Arena.pack(torch.ones(3), device="gpu"), "'gpu' is not a device"),
+        (lambda: towline.Event.record(3), "expected a torch.cuda.Stream, not int"),
+        (lambda: towline.Event().wait_on(torch.Stream("cpu")), "not the CPU's"),
+    ],
+)
+def test_what_is_no_device_or_stream_is_named(call, cause):
+    with pytest.raises(towline.InvalidArgumentError, match=cause):
+        call()
+
+
+def test_the_bindings_on_the_stand_in_driver(root):
+    folder = root / "build/dev/simulated"
+    if HAS_GPU or not (folder / "libcuda.so.1").exists():
+        pytest.skip("needs the stand-in driver, and no real one")
+    body = """
+        import ctypes, sys, torch, towline
+        for name in ["libcuda.so.1", "libtorch_streams.so"]:
+            ctypes.CDLL(f"{sys.argv[1]}/{name}")
+        torch.cuda.is_available, torch.cuda.current_device = lambda: True, lambda: 0
+
+        def values(tensor):
+            assert tensor.is_cuda
+            return towline.Arena.pack(tensor, device="cpu")[""]
+
+        source = torch.randn(300, 50)
+        agent = towline.Agent()
+        agent.expose("w", towline.Arena.pack(source, device=1))
+        into = towline.Arena.empty({"": (torch.float32, (300, 50))}, device="cuda")[""]
+        read = agent.connect(agent.address).read("w", into, after=towline.Event.record())
+        read.wait_on(torch.Stream(stream_id=0, device_index=0, device_type=1))
+        assert torch.equal(values(into), source)
+        assert agent.stats()["bytes_staged"] == source.nbytes
+
+        class Block(torch.nn.Linear):
+            def forward(self, seen):
+                return [*seen, values(self.weight)]
+
+        model = torch.nn.Sequential(*(Block(3, 3) for _ in range(4)))
+        weights = [block.weight.detach().clone() for block in model]
+        with towline.offload(model, device="cuda") as streamer:
+            assert all(map(torch.equal, model([]), weights))
+        assert all(torch.equal(block.weight, kept) for block, kept in zip(model, weights))
+    """
+    run_script(body, folder)

@@ -1,0 +1,212 @@
+#include "simulated/host_device.hpp"
+
+#include <array>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <random>
+#include <thread>
+
+#include <towline/common/error.hpp>
+
+#include "simulated/address_space.hpp"
+
+namespace towline::test {
+namespace {
+
+thread_local std::shared_ptr<HostStream> chosen_stream;
+
+void dawdle(const HostDevice& device) {
+  thread_local std::minstd_rand random(std::random_device{}());
+  const Duration longest = device.delay;
+  if (longest > Duration{}) std::this_thread::sleep_for(Duration(random() % longest.count()));
+}
+
+std::shared_ptr<std::byte> resolve_side(const Run& run, uint64_t start, uint64_t stride) {
+  return HostDevice::resolve({start, (run.count - 1) * stride + run.size});
+}
+
+}  // namespace
+
+struct HostStream::Queue {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::function<void()>> work;
+  uint64_t given = 0;
+  uint64_t done = 0;
+  bool abandoned = false;
+
+  void run(HostDevice& device) {
+    std::unique_lock lock(mutex);
+    while (true) {
+      changed.wait(lock, [&] { return abandoned || !work.empty(); });
+      if (work.empty()) return;
+      std::function<void()> next = std::move(work.front());
+      work.pop_front();
+      lock.unlock();
+      if (attempt([&] { device.check(); }).ok()) {
+        if (const Status ran = attempt(next); !ran.ok()) device.fail(ran.message());
+      }
+      next = nullptr;
+      lock.lock();
+      ++done;
+      changed.notify_all();
+    }
+  }
+};
+
+class HostStream::HostMark final : public Mark {
+ public:
+  HostMark(const HostDevice& device, std::shared_ptr<Queue> queue)
+      : device_(&device), queue_(std::move(queue)) {
+    const std::scoped_lock lock(queue_->mutex);
+    position_ = queue_->given;
+  }
+
+  bool reached() const override {
+    const std::scoped_lock lock(queue_->mutex);
+    if (queue_->done < position_) return false;
+    device_->check();
+    return true;
+  }
+
+  void wait() const override {
+    std::unique_lock lock(queue_->mutex);
+    queue_->changed.wait(lock, [&] { return queue_->done >= position_; });
+    device_->check();
+  }
+
+  const void* order() const override { return queue_.get(); }
+
+ private:
+  const HostDevice* device_;
+  std::shared_ptr<Queue> queue_;
+  uint64_t position_ = 0;
+};
+
+HostStream::HostStream(HostDevice& device) : device_(device), queue_(std::make_shared<Queue>()) {
+  std::thread([&device, queue = queue_] { queue->run(device); }).detach();
+}
+
+HostStream::~HostStream() {
+  const std::scoped_lock lock(queue_->mutex);
+  queue_->abandoned = true;
+  queue_->changed.notify_all();
+}
+
+Device& HostStream::device() const { return device_; }
+
+void HostStream::launch(std::function<void()> kernel) {
+  const std::scoped_lock lock(queue_->mutex);
+  queue_->work.emplace_back([&device = device_, kernel = std::move(kernel)] {
+    dawdle(device);
+    kernel();
+  });
+  ++queue_->given;
+  queue_->changed.notify_all();
+}
+
+void HostStream::copy(std::span<const Run> runs) {
+  ++device_.copies;
+  launch([&device = device_, runs = std::vector(runs.begin(), runs.end())] {
+    for (const bool poisons : {true, false}) {
+      for (const Run& run : runs) {
+        const auto from = resolve_side(run, run.source, run.source_stride);
+        const auto to = resolve_side(run, run.destination, run.destination_stride);
+        for (uint64_t index = 0; index < run.count; ++index) {
+          std::byte* piece = to.get() + index * run.destination_stride;
+          poisons ? std::memset(piece, 0xdb, run.size)
+                  : std::memcpy(piece, from.get() + index * run.source_stride, run.size);
+        }
+      }
+      if (poisons) dawdle(device);
+    }
+  });
+}
+
+std::shared_ptr<const Mark> HostStream::mark() {
+  return std::make_shared<HostMark>(device_, queue_);
+}
+
+void HostStream::wait(const Mark& mark) {
+  launch([awaited = dynamic_cast<const HostMark&>(mark)] { awaited.wait(); });
+}
+
+std::shared_ptr<Allocation> HostStream::allocate(uint64_t size) {
+  auto [region, keeper] =
+      address_space::allocate(size, device_.ordinal() != HostDevice::kOpenToNics);
+  std::memset(HostDevice::resolve(region).get(), 0xdb, size);
+  launch([region = region] { std::memset(HostDevice::resolve(region).get(), 0, region.size); });
+  const auto free_in_order = [queue = queue_, keeper = keeper](void* /*nothing*/) mutable {
+    const std::scoped_lock lock(queue->mutex);
+    if (queue->abandoned) return;
+    queue->work.emplace_back([freed = std::move(keeper)] {});
+    ++queue->given;
+    queue->changed.notify_all();
+  };
+  return std::make_shared<Allocation>(device_, region,
+                                      std::shared_ptr<void>(nullptr, free_in_order));
+}
+
+HostDevice& HostDevice::get(int ordinal) {
+  static const auto kDevices = [] {
+    address_space::find(0);  // So that its descriptor is open before a test counts them.
+    std::array<HostDevice*, kCount> made{};
+    for (int index = 0; index < kCount; ++index) made.at(index) = new HostDevice(index);
+    return made;
+  }();
+  return *kDevices.at(ordinal);
+}
+
+std::shared_ptr<std::byte> HostDevice::resolve(Region region) {
+  address_space::Found found = address_space::find(region.start);
+  if (!found.block.contains(region)) throw ResourceError("an illegal memory access");
+  return std::move(found.bytes);
+}
+
+void HostDevice::fail(std::string reason) {
+  const std::scoped_lock lock(mutex_);
+  failure_ = std::move(reason);
+}
+
+void HostDevice::check() const {
+  const std::scoped_lock lock(mutex_);
+  if (!failure_.empty()) throw ResourceError(name(), " has failed: ", failure_);
+}
+
+void HostDevice::use(std::shared_ptr<HostStream> stream) { chosen_stream = std::move(stream); }
+
+std::shared_ptr<Stream> HostDevice::current_stream() {
+  return chosen_stream && &chosen_stream->device() == this ? chosen_stream : default_;
+}
+
+std::string HostDevice::name() const { return text("simulated:", ordinal_); }
+
+std::shared_ptr<void> HostDevice::counting_its_end(std::shared_ptr<void> keeper) {
+  return {nullptr, [this, keeper = std::move(keeper)](void* /*nothing*/) { ++synchronisations; }};
+}
+
+std::shared_ptr<Allocation> HostDevice::allocate(uint64_t size) {
+  auto [region, keeper] = address_space::allocate(size, ordinal_ != kOpenToNics);
+  return std::make_shared<Allocation>(*this, region, counting_its_end(std::move(keeper)));
+}
+
+std::shared_ptr<void> HostDevice::pin(Region region) {
+  return counting_its_end(address_space::pin(region));
+}
+
+bool HostDevice::reaches(Region region) {
+  const address_space::Found found = address_space::find(region.start);
+  return found.id == 0 && found.block.contains(region);
+}
+
+std::string HostDevice::share(const Allocation& allocation) {
+  return address_space::share(allocation.region().start);
+}
+
+std::shared_ptr<Allocation> HostDevice::open(std::string_view handle, uint64_t /*size*/) {
+  auto [region, keeper] = address_space::open(handle);
+  return std::make_shared<Allocation>(*this, region, std::move(keeper));
+}
+
+}  // namespace towline::test

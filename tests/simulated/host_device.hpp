@@ -1,0 +1,95 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include <towline/common/units.hpp>
+#include <towline/storage/memory/device.hpp>
+
+namespace towline::test {
+
+class HostDevice;
+
+/// A thread of its own does the work, each piece after a random delay.
+class HostStream final : public Stream {
+ public:
+  explicit HostStream(HostDevice& device);
+  HostStream(const HostStream&) = delete;
+  HostStream& operator=(const HostStream&) = delete;
+  /// The work that it has runs on.
+  ~HostStream() override;
+
+  /// What a kernel is to a GPU. If it throws, the device fails.
+  void launch(std::function<void()> kernel);
+
+  Device& device() const override;
+  void* handle() const override { return queue_.get(); }
+  /// A destination holds poison during the delay, so that whoever reads it too early is caught.
+  void copy(std::span<const Run> runs) override;
+  std::shared_ptr<const Mark> mark() override;
+  void wait(const Mark& mark) override;
+  std::shared_ptr<Allocation> allocate(uint64_t size) override;
+
+ private:
+  struct Queue;
+  class HostMark;
+
+  HostDevice& device_;
+  std::shared_ptr<Queue> queue_;
+};
+
+/// An asynchronous device that is made of host threads. The host faults if it touches the device's
+/// memory, and the device fails if it is given memory that is freed or not pinned.
+class HostDevice final : public Device {
+ public:
+  static constexpr int kCount = 4;
+  /// A NIC in the guest can register this one's memory, as if by peer memory.
+  static constexpr int kOpenToNics = 3;
+
+  static HostDevice& get(int ordinal = 0);
+
+  /// Where a kernel finds these bytes. Throws unless a device reaches them all.
+  static std::shared_ptr<std::byte> resolve(Region region);
+
+  /// The longest of the random delays.
+  std::atomic<Duration> delay{std::chrono::microseconds(200)};
+  /// Calls to `Stream::copy`, and to `flush_nic_writes`.
+  std::atomic<uint64_t> copies = 0;
+  std::atomic<uint64_t> flushes = 0;
+  /// Frees and unpins, each of which would make a GPU's driver wait for all of its streams.
+  std::atomic<uint64_t> synchronisations = 0;
+
+  /// From now on it does no work, and its marks throw; or with no reason, it works again.
+  void fail(std::string reason);
+  void check() const;
+
+  /// The stream of every thread that has not been given another.
+  HostStream& default_stream() { return *default_; }
+  /// For this thread. Null goes back to the default.
+  static void use(std::shared_ptr<HostStream> stream);
+
+  std::string name() const override;
+  int ordinal() const override { return ordinal_; }
+  std::string bus_id() const override { return "0000:00:00.0"; }
+  std::shared_ptr<Allocation> allocate(uint64_t size) override;
+  std::shared_ptr<void> pin(Region region) override;
+  bool reaches(Region region) override;
+  std::shared_ptr<Stream> make_stream() override { return std::make_shared<HostStream>(*this); }
+  std::shared_ptr<Stream> current_stream() override;
+  std::shared_ptr<void> enter() override { return nullptr; }
+  std::string share(const Allocation& allocation) override;
+  std::shared_ptr<Allocation> open(std::string_view handle, uint64_t size) override;
+  Descriptor offer_to_nic(Region /*region*/) override { return {}; }
+  void flush_nic_writes() override { ++flushes; }
+
+ private:
+  explicit HostDevice(int ordinal) : ordinal_(ordinal) {}
+  std::shared_ptr<void> counting_its_end(std::shared_ptr<void> keeper);
+
+  const int ordinal_;
+  mutable std::mutex mutex_;
+  std::string failure_;
+  const std::shared_ptr<HostStream> default_ = std::make_shared<HostStream>(*this);
+};
+
+}  // namespace towline::test

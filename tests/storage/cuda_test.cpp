@@ -1,0 +1,128 @@
+// The CUDA layer's own calls, on the stand-in driver.
+
+#include <dlfcn.h>
+
+#include <towline/storage/cuda/cuda.hpp>
+#include <towline/storage/layout/copy.hpp>
+#include <towline/storage/layout/planner.hpp>
+#include <towline/storage/memory/registration_cache.hpp>
+
+#include "support/device_test.hpp"
+#include "support/dice.hpp"
+
+namespace towline::test {
+namespace {
+
+class CudaLayer : public MemoryTest, public Dice {
+ protected:
+  void SetUp() override { REQUIRE_MEMORY("standin"); }
+};
+
+TEST_F(CudaLayer, ThousandsOfPagesCostOneLaunchOfCodeForBothArchitectures) {
+  constexpr int64_t kPages = 5000;
+  const TensorSet cache = shaped({kPages, 512});
+  const TensorSet pages = pinned_like(cache, 1);
+  const Rows rows{.destination = shuffled(kPages)};
+  const Plan plan = plan_copy(pages.layout(), cache.layout(), Wanted::kDestination, rows);
+  const uint64_t launches = driver_controls().launches;
+  const uint64_t memcpys = driver_controls().memcpys;
+  copy_now(plan, pages.memory(), cache.memory());
+  EXPECT_EQ(driver_controls().launches - launches, 1);
+  EXPECT_EQ(driver_controls().memcpys - memcpys, 1) << "the kernel's table";
+  constexpr uint64_t kSm80AndSm90 = 1U | 1U << 10U;
+  EXPECT_EQ(driver_controls().architectures & kSm80AndSm90, kSm80AndSm90);
+
+  const TensorSet back = pinned_like(cache);
+  copy_now(plan_copy(cache.layout(), back.layout(), Wanted::kDestination, {rows.destination}),
+           cache.memory(), back.memory());
+  EXPECT_TRUE(holds(back, 1));
+}
+
+TEST_F(CudaLayer, AWholeArenaIsOneCopyAndNoLaunch) {
+  const TensorSet arena = packed({3 * kMiB, 5, 70'000});
+  const TensorSet source = pinned_like(arena, 1);
+  const uint64_t launches = driver_controls().launches;
+  const uint64_t memcpys = driver_controls().memcpys;
+  source.copy_to(arena);
+  EXPECT_EQ(driver_controls().launches - launches, 0);
+  EXPECT_EQ(driver_controls().memcpys - memcpys, 1);
+}
+
+TEST_F(CudaLayer, ItLeavesNoContextAndNoHandleBehind) {
+  const auto round = [] { EXPECT_TRUE(holds(scattered({100, 7, 9, 11, 13, 300'000}, 1), 1)); };
+  round();
+  const int64_t live = driver_controls().live;
+  round();
+  EXPECT_EQ(driver_controls().live, live);
+  EXPECT_EQ(driver_controls().current(), -1);
+}
+
+TEST_F(CudaLayer, AStreamThatIsCapturingAGraphIsRefused) {
+  driver_controls().capturing = true;
+  EXPECT_ERROR(Event::record(*test_device()->current_stream()), InvalidArgumentError, "capturing");
+  driver_controls().capturing = false;
+}
+
+TEST_F(CudaLayer, AGpuThatIsNotThereIsNamed) {
+  EXPECT_ERROR(cuda::device(7), ResourceError, "cannot use cuda:7: this process sees 3 GPUs");
+}
+
+/// Counts what is registered of other people's memory.
+class Adopted : public CudaLayer {
+ protected:
+  void use(Region region) {
+    const auto owner = cuda::adopt(0, region, nullptr);
+    cache_.acquire(std::array{Span{static_cast<std::byte*>(region.pointer()), region.size, owner}},
+                   Access::kLocalWrite);
+  }
+
+  std::vector<Region> made_;
+  int live_ = 0;
+  RegistrationCache cache_{[this](Region region, Access /*access*/, Device* device) {
+                             EXPECT_EQ(device, test_device());
+                             made_.push_back(region);
+                             ++live_;
+                             return std::shared_ptr<void>(this, [this](void*) { --live_; });
+                           },
+                           UINT64_MAX};
+};
+
+TEST_F(Adopted, ABufferIsRegisteredOnceAndNeverForItsSuccessor) {
+  auto buffer = test_device()->allocate(kMiB);
+  const Region first = buffer->region();
+  use({first.start + 512, 100});
+  use({first.start + 4096, 100});
+  EXPECT_THAT(made_, ::testing::ElementsAre(first));
+
+  buffer = nullptr;
+  buffer = test_device()->allocate(kMiB);  // Most likely at the same address.
+  use({buffer->region().start + 512, 100});
+  EXPECT_THAT(made_, ::testing::ElementsAre(first, buffer->region()));
+  EXPECT_EQ(live_, 1);
+}
+
+TEST_F(Adopted, MemoryThatCanBeRemappedIsRegisteredOnlyWhileItIsHeld) {
+  const auto buffer = test_device()->allocate(kMiB);
+  const Region part{buffer->region().start + 512, 100};
+  driver_controls().remappable = true;
+  use(part);
+  driver_controls().remappable = false;
+  EXPECT_THAT(made_, ::testing::ElementsAre(part));
+  EXPECT_EQ(live_, 0);
+}
+
+// The toolkit's stub has every symbol of the real driver, and refuses to start.
+TEST(CudaStub, EveryCallIsOneThatTheDriverExports) {
+  if (std::string_view(TOWLINE_CUDA_STUB).empty()) {
+    EXPECT_ERROR(cuda::device(0), ResourceError, "built without CUDA");
+    return;
+  }
+  if (::dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD) != nullptr) {
+    GTEST_SKIP() << "this process has loaded another CUDA driver";
+  }
+  if (::dlopen(TOWLINE_CUDA_STUB, RTLD_NOW) == nullptr) GTEST_SKIP() << "the toolkit has no stub";
+  EXPECT_ERROR(cuda::device(0), ResourceError, "cannot use cuda:0: the driver does not start");
+}
+
+}  // namespace
+}  // namespace towline::test

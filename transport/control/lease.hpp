@@ -1,0 +1,37 @@
+#pragma once
+
+#include <towline/storage/layout/tensor_set.hpp>
+#include <towline/transport/runtime.hpp>
+
+// A lease on the wire: the grant's id, whether it is writable, its layout and the backend's keys.
+// For a grant on a device two strings follow: why the backend cannot reach it, in which case there
+// are no keys; and its SharedBuffers, if any.
+
+namespace towline {
+
+class Connection;
+
+/// The owner's side.
+class LeaseOffer {
+ public:
+  /// May block, to register.
+  LeaseOffer(Runtime& runtime, const std::string& backend, GrantId grant, const TensorSet& tensors,
+             bool writable);
+
+  /// With room for what an inlet adds to the keys.
+  uint64_t size() const;
+  std::string serialize() &&;
+
+  /// Empty if the backend cannot reach the grant.
+  std::optional<Export> exported;
+
+ private:
+  std::string before_keys_;
+  std::string after_keys_;
+};
+
+/// The initiator's side. The owner has made a loan, so even a lease that fails to parse is
+/// released.
+std::shared_ptr<const Lease> parse_lease(Connection& connection, std::string_view body);
+
+}  // namespace towline

@@ -1,0 +1,79 @@
+#include <algorithm>
+#include <utility>
+
+#include <towline/transport/device_loop.hpp>
+
+namespace towline {
+namespace {
+
+// A poll comes after an eighth of the time waited so far, within these bounds.
+constexpr Duration kSoonestPoll = std::chrono::microseconds(5);
+constexpr Duration kLatestPoll = std::chrono::microseconds(200);
+
+}  // namespace
+
+DeviceLoop::~DeviceLoop() {
+  if (!inherited()) stop();
+}
+
+void DeviceLoop::when_reached(Marks marks, OnEnd on_end) {
+  watch({std::move(marks), std::move(on_end)});
+}
+
+std::optional<Marks> DeviceLoop::copy(const Plan& plan, const Memory& source,
+                                      const Memory& destination, const Marks& after, OnEnd on_end) {
+  CopyQueue& queue = queues_.at(!source.on_device() ? 0 : !destination.on_device() ? 1 : 2);
+  Marks end;
+  const Status queued = attempt([&] { end = queue.copy(plan, source, destination, after); });
+  watch({end, std::move(on_end), {source, destination}, queued});
+  return queued.ok() ? std::optional(std::move(end)) : std::nullopt;
+}
+
+void DeviceLoop::watch(Awaited awaited) {
+  awaited_.push_back(std::move(awaited));
+  last_change_ = Clock::now();
+  poll_by(last_change_ + kSoonestPoll);
+}
+
+void DeviceLoop::poll_by(Clock::time_point latest) {
+  if (next_poll_ <= latest) return;
+  next_poll_ = latest;
+  timer_.start(latest - Clock::now(), [this] { poll(); });
+}
+
+void DeviceLoop::poll() {
+  // Behind a mark that has not been reached, the rest of its stream's need no asking.
+  std::vector<const void*> behind;
+  const auto is_reached = [&](const std::shared_ptr<const Mark>& mark) {
+    if (std::ranges::count(behind, mark->order()) != 0) return false;
+    if (mark->reached()) return true;
+    behind.push_back(mark->order());
+    return false;
+  };
+  std::list<Awaited> ended;
+  for (auto next = awaited_.begin(); next != awaited_.end();) {
+    const auto each = next++;
+    // After one device has failed, another's copy may still be running.
+    std::erase_if(each->marks, [&](const auto& mark) {
+      bool over = true;
+      if (Status asked = attempt([&] { over = is_reached(mark); }); !asked.ok()) {
+        each->outcome = std::move(asked);
+      }
+      return over;
+    });
+    if (each->marks.empty()) ended.splice(ended.end(), awaited_, each);
+  }
+
+  const auto now = Clock::now();
+  if (!ended.empty()) last_change_ = now;
+  next_poll_ = Clock::time_point::max();
+  if (!awaited_.empty()) {
+    poll_by(now + std::clamp((now - last_change_) / 8, kSoonestPoll, kLatestPoll));
+  }
+  for (; !ended.empty(); ended.pop_front()) {
+    ended.front().held = {};
+    ended.front().on_end(ended.front().outcome);
+  }
+}
+
+}  // namespace towline

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <string_view>
+
+namespace towline::nccl {
+
+/// libnccl, loaded at run time. In a process that has loaded PyTorch, it is PyTorch's copy.
+struct Library {
+  /// Throws NotFoundError when it is not installed.
+  static const Library& get();
+
+  decltype(&ncclGetVersion) get_version;
+  decltype(&ncclGetErrorString) get_error_string;
+  decltype(&ncclGetLastError) get_last_error;
+  decltype(&ncclGetUniqueId) get_unique_id;
+  decltype(&ncclCommInitRankConfig) init_rank;
+  decltype(&ncclCommGetAsyncError) get_async_error;
+  decltype(&ncclCommAbort) abort;
+  decltype(&ncclGroupStart) group_start;
+  decltype(&ncclGroupEnd) group_end;
+  decltype(&ncclSend) send;
+  decltype(&ncclRecv) receive;
+  decltype(&ncclAllReduce) all_reduce;
+};
+
+/// Throws "NCCL cannot <action>: <reason>", unless the call has succeeded or is in progress.
+void check(ncclResult_t result, std::string_view action);
+
+}  // namespace towline::nccl
