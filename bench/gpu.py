@@ -44,20 +44,23 @@ class Bench:
         self.block_bytes = 2 * self.width**2
 
     def medians(self, *contenders: Callable[[], object]) -> list[float]:
-        """Seconds for each, taken in turns after a round that is not counted."""
-        times: list[list[float]] = [[] for _ in contenders]
-        for _ in range(ROUNDS + 1):
-            for contender, its_times in zip(contenders, times, strict=True):
-                self.drain()
-                start = time.perf_counter()
-                contender()
-                self.drain()
-                its_times.append(time.perf_counter() - start)
-        return [statistics.median(each[1:]) for each in times]
+        """Seconds for each, taken in turns."""
+        rounds = [[self.seconds(each) for each in contenders] for _ in range(ROUNDS)]
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
-    def drain(self) -> None:
-        if self.on_gpu:
-            torch.cuda.synchronize()
+    def seconds(self, contender: Callable[[], object]) -> float:
+        """Of a run that follows another with no wait, so that prefetching neither gains nor loses."""
+        contender()
+        if not self.on_gpu:
+            began = time.perf_counter()
+            contender()
+            return time.perf_counter() - began
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        contender()
+        end.record()
+        torch.cuda.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
 
     def buffer(self, size: int, *, pinned: bool = False) -> torch.Tensor:
         if pinned:

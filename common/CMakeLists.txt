@@ -1,5 +1,5 @@
 towline_library(common
-  SOURCES error.cpp file.cpp log.cpp recycler.cpp text.cpp units.cpp wait.cpp
+  SOURCES background.cpp error.cpp file.cpp log.cpp recycler.cpp text.cpp units.cpp wait.cpp
   PUBLIC Threads::Threads)
 if(TOWLINE_SANITIZE)
   target_compile_definitions(towline_common PUBLIC TOWLINE_SANITIZED=1)

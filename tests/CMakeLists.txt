@@ -84,7 +84,12 @@ add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest
 set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600 LABELS slow-when-sanitized)
 
 towline_guest_test(verbs $<TARGET_FILE:core_test> 
-  --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*:GpuDirect.*:*/verbs_gpudirect:*/verbs_simulated)
+  --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*:GpuDirect.*:*Transfers.Between*/verbs_*)
+# The rest of the suites on a device's memory.
+if(NOT TOWLINE_SANITIZE)
+  towline_guest_test(devices $<TARGET_FILE:core_test> --gtest_filter=*/verbs_*)
+  set_tests_properties(softroce.devices PROPERTIES LABELS full)
+endif()
 set_tests_properties(softroce.verbs PROPERTIES LABELS slow-when-sanitized)
 if(NOT TOWLINE_SANITIZE)
   # Only UCX's own code differs from that on the host, and it is not built with a sanitizer.

@@ -44,6 +44,7 @@ towline_library(transport
     shm/grant_view.cpp
     shm/local_socket.cpp
     shm/neighbour.cpp
+    staging/passages.cpp
     staging/pipeline.cpp
     staging/shared_buffers.cpp
     staging/slots.cpp

@@ -43,11 +43,12 @@ void DeviceLoop::poll_by(Clock::time_point latest) {
 
 void DeviceLoop::poll() {
   // Behind a mark that has not been reached, the rest of its stream's need no asking.
-  std::vector<const void*> behind;
+  std::map<const void*, uint64_t> unreached;
   const auto is_reached = [&](const std::shared_ptr<const Mark>& mark) {
-    if (std::ranges::count(behind, mark->order()) != 0) return false;
+    uint64_t& first = unreached.try_emplace(mark->order(), UINT64_MAX).first->second;
+    if (mark->serial() >= first) return false;
     if (mark->reached()) return true;
-    behind.push_back(mark->order());
+    first = mark->serial();
     return false;
   };
   std::list<Awaited> ended;

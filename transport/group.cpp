@@ -35,8 +35,9 @@ Step::Receive from_all(std::vector<TensorSet>& into, int size, const TensorSet& 
   into.resize(size);
   return [&into, given, where = Location::scratch(mine.memory().sole_device())](
              int from, const Layout* offered) {
-    if (!given && offered != nullptr)
+    if (!given && offered != nullptr) {
       into[from] = TensorSet::allocate(pack_layout(*offered), where);
+    }
     return into[from];
   };
 }

@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include <towline/common/background.hpp>
 #include <towline/common/error.hpp>
 #include <towline/common/log.hpp>
 #include <towline/common/process.hpp>
@@ -150,6 +151,7 @@ Loop::Loop(const std::string& name, int threads) : state_(std::make_unique<State
     for (int i = 0; i < threads; ++i) {
       state_->threads.emplace_back([state = state_.get(), name] {
         ::pthread_setname_np(::pthread_self(), name.c_str());
+        forbid_slow_frees();
         state->run();
       });
     }

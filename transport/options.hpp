@@ -28,6 +28,8 @@ struct AgentOptions {
   uint64_t max_region_size = 0;
   uint64_t max_message_size = 0;
   std::string gpu_path = "auto";
+
+  bool allows_ipc() const { return gpu_path == "auto" || gpu_path == "direct"; }
 };
 
 /// One setting, for the interfaces that take settings by name.

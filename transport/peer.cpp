@@ -29,7 +29,7 @@ Peer::Peer(std::shared_ptr<const void> agent, const std::shared_ptr<Connection>&
 const std::string& Peer::address() const { return connection_->address(); }
 std::string Peer::backend() const { return connection_->route().backend(); }
 std::string Peer::route() const {
-  return connection_->route().describe() + connection_->staging().describe();
+  return connection_->route().describe() + connection_->passages().describe();
 }
 bool Peer::connected() const { return connection_->is_open(); }
 

@@ -45,8 +45,7 @@ void bind_devices(py::module_& module) {
           },
           py::arg("stream") = py::none(), py::arg("timeout") = py::none(),
           "Makes the stream's later work wait for the event. This thread waits only for what no "
-          "GPU "
-          "has been given yet, such as bytes that are still on the network.");
+          "GPU has been given yet, such as bytes that are still on the network.");
 }
 
 }  // namespace towline::python

@@ -17,7 +17,7 @@ Device& device(int ordinal) { refuse(ordinal); }
 
 std::shared_ptr<Stream> stream(int ordinal, void* /*handle*/) { refuse(ordinal); }
 
-void find_current_streams_with(void* (* /*current*/)(int)) {}
+const Framework* work_with(const Framework* /*framework*/) { return nullptr; }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 std::shared_ptr<Allocation> adopt(int ordinal, Region /*region*/, std::shared_ptr<const void>) {

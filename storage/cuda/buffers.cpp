@@ -17,13 +17,23 @@ std::shared_ptr<Allocation> Buffers::adopt(Region region, std::shared_ptr<const 
 }
 
 std::shared_ptr<Allocation> Buffers::find_or_add(uint64_t id, Region buffer) {
+  std::unique_lock lock(mutex_);
+  std::shared_ptr<Allocation>& known = by_id_[id];
+  if (!known) known = std::make_shared<Allocation>(device_, buffer, nullptr);
+  std::shared_ptr<Allocation> found = known;
+  const bool due = Clock::now() - last_sweep_ > std::chrono::seconds(1);
+  lock.unlock();
+  if (due) sweep();
+  return found;
+}
+
+void Buffers::sweep() {
   const std::scoped_lock lock(mutex_);
-  if (const auto found = by_id_.find(id); found != by_id_.end()) return found->second;
+  last_sweep_ = Clock::now();
   std::erase_if(by_id_, [&](const auto& known) {
     return context_.ask_about(known.second->region().start,
                               std::array{CU_POINTER_ATTRIBUTE_BUFFER_ID})[0] != known.first;
   });
-  return by_id_[id] = std::make_shared<Allocation>(device_, buffer, nullptr);
 }
 
 }  // namespace towline::cuda

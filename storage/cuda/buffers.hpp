@@ -3,20 +3,24 @@
 #include <map>
 #include <mutex>
 
+#include <towline/common/units.hpp>
 #include <towline/storage/cuda/driver.hpp>
 #include <towline/storage/memory/device.hpp>
 
 namespace towline::cuda {
 
 /// An Allocation for each `cudaMalloc` buffer that others' tensors have been seen in. No one says
-/// when such a buffer is freed, so each is known by its id, which the driver never uses twice; and
-/// those that have gone are dropped whenever a new one turns up. Any thread may use it.
+/// when such a buffer is freed, so each is known by its id, which the driver never uses twice. Any
+/// thread may use it.
 class Buffers {
  public:
   Buffers(Device& device, const Context& context) : device_(device), context_(context) {}
 
   /// See `cuda::adopt`.
   std::shared_ptr<Allocation> adopt(Region region, std::shared_ptr<const void> keeper);
+  /// Drops the buffers that have gone, whose registrations may still hold their pages. Adopting
+  /// does so once a second.
+  void sweep();
 
  private:
   std::shared_ptr<Allocation> find_or_add(uint64_t id, Region buffer);
@@ -24,6 +28,7 @@ class Buffers {
   Device& device_;
   const Context& context_;
   std::mutex mutex_;
+  Clock::time_point last_sweep_;
   std::map<uint64_t, std::shared_ptr<Allocation>> by_id_;
 };
 

@@ -27,7 +27,9 @@ std::shared_ptr<Stream> stream(int ordinal, void* handle) {
   return std::make_shared<GpuStream>(gpu_at(ordinal), static_cast<CUstream>(handle));
 }
 
-void find_current_streams_with(void* (*current)(int)) { Gpu::stream_finder = current; }
+const Framework* work_with(const Framework* framework) {
+  return Gpu::framework.exchange(framework);
+}
 
 std::shared_ptr<Allocation> adopt(int ordinal, Region region, std::shared_ptr<const void> keeper) {
   return gpu_at(ordinal).buffers().adopt(region, std::move(keeper));

@@ -8,13 +8,24 @@ namespace towline::cuda {
 
 /// Uses the GPU's primary context, as PyTorch does. Throws ResourceError, saying why, when the
 /// machine has no such GPU or no driver, or this build has no CUDA.
+/// The first call for a GPU loads the kernel, which waits for the GPU's work.
 Device& device(int ordinal);
 
 /// A `cudaStream_t` of the caller's, which must outlast what is queued on it through the result.
 std::shared_ptr<Stream> stream(int ordinal, void* handle);
 
-/// Says how to find a thread's current stream. Until then it is the legacy default stream.
-void find_current_streams_with(void* (*current)(int ordinal));
+/// What a tensor library lends to this layer.
+struct Framework {
+  void* (*current_stream)(int ordinal);
+  /// From its caching allocator, for the current stream. The result owns the memory.
+  std::shared_ptr<void> (*allocate)(int ordinal, uint64_t size);
+  /// Gives the memory that it has cached back to the driver.
+  void (*empty_cache)();
+};
+
+/// `framework` is never destroyed. Without one, the current stream is the legacy default stream,
+/// and scratch memory is like any other. Returns the one before.
+const Framework* work_with(const Framework* framework);
 
 /// Describes GPU memory that `keeper` keeps in place.
 ///

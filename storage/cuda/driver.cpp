@@ -28,8 +28,6 @@ Driver load_driver() {
   TOWLINE_BIND(driver.exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
   TOWLINE_BIND(driver.mem_alloc, cuMemAlloc);
   TOWLINE_BIND(driver.mem_free, cuMemFree);
-  TOWLINE_BIND(driver.mem_alloc_async, cuMemAllocAsync);
-  TOWLINE_BIND(driver.mem_free_async, cuMemFreeAsync);
   TOWLINE_BIND(driver.mem_host_register, cuMemHostRegister);
   TOWLINE_BIND(driver.mem_host_unregister, cuMemHostUnregister);
   TOWLINE_BIND(driver.memset_async, cuMemsetD8Async);

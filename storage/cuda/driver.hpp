@@ -25,8 +25,6 @@ struct Driver {
   decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
   decltype(&cuMemAlloc) mem_alloc;
   decltype(&cuMemFree) mem_free;
-  decltype(&cuMemAllocAsync) mem_alloc_async;
-  decltype(&cuMemFreeAsync) mem_free_async;
   decltype(&cuMemHostRegister) mem_host_register;
   decltype(&cuMemHostUnregister) mem_host_unregister;
   decltype(&cuMemsetD8Async) memset_async;

@@ -27,16 +27,36 @@ std::string Gpu::bus_id() const {
 
 std::shared_ptr<Allocation> Gpu::allocate(uint64_t size) {
   CUdeviceptr address = 0;
-  // Whole pages, since a dma-buf takes nothing less.
-  context_.call(text("allocate ", format_bytes(size)), &Driver::mem_alloc, &address,
-                std::max(size, align_up(size, page_size())));
+  const auto ask = [&] {
+    // Whole pages, since a dma-buf takes nothing less.
+    context_.call(text("allocate ", format_bytes(size)), &Driver::mem_alloc, &address,
+                  std::max(size, align_up(size, page_size())));
+  };
+  if (!attempt(ask).ok()) {
+    if (const Framework* lender = framework) lender->empty_cache();
+    buffers_.sweep();
+    ask();
+  }
   auto made = std::make_shared<Allocation>(*this, Region{address, size},
                                            context_.releasing(&Driver::mem_free, address));
   const std::shared_ptr<Stream> stream = make_stream();
-  context_.call("clear memory", &Driver::memset_async, address, uint8_t{0}, size,
-                static_cast<CUstream>(stream->handle()));
+  clear(made->region(), *stream);
   stream->mark()->wait();
   return made;
+}
+
+std::shared_ptr<Allocation> Gpu::allocate_scratch(uint64_t size) {
+  const Framework* lender = framework;
+  if (lender == nullptr) return Allocation::create(size, Location::on(this));
+  const std::shared_ptr<void> lent = lender->allocate(ordinal(), size);
+  const Region region{reinterpret_cast<uintptr_t>(lent.get()), size};
+  clear(region, *current_stream());
+  return std::make_shared<Allocation>(*this, region, lent);
+}
+
+void Gpu::clear(Region region, Stream& stream) const {
+  context_.call("clear memory", &Driver::memset_async, region.start, uint8_t{0}, region.size,
+                static_cast<CUstream>(stream.handle()));
 }
 
 std::shared_ptr<void> Gpu::pin(Region region) {
@@ -67,14 +87,20 @@ std::shared_ptr<Stream> Gpu::make_stream() {
 }
 
 std::shared_ptr<Stream> Gpu::current_stream() {
-  const auto find = stream_finder.load();
+  const Framework* lender = framework;
   return std::make_shared<GpuStream>(
-      *this, find != nullptr ? static_cast<CUstream>(find(ordinal())) : nullptr);
+      *this,
+      lender != nullptr ? static_cast<CUstream>(lender->current_stream(ordinal())) : nullptr);
 }
 
 std::string Gpu::share(const Allocation& allocation) {
+  // A handle to a part of a buffer, such as scratch memory, would lead to the buffer's start.
+  const uint64_t start = allocation.region().start;
+  if (context_.ask_about(start, std::array{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR})[0] != start) {
+    throw ResourceError("only a whole buffer of ", name(), " can be shared");
+  }
   CUipcMemHandle handle{};
-  context_.call("share memory", &Driver::ipc_get_mem_handle, &handle, allocation.region().start);
+  context_.call("share memory", &Driver::ipc_get_mem_handle, &handle, start);
   return Encoder().put(handle).take();
 }
 

@@ -3,13 +3,14 @@
 #include <atomic>
 
 #include <towline/storage/cuda/buffers.hpp>
+#include <towline/storage/cuda/cuda.hpp>
 #include <towline/storage/cuda/launcher.hpp>
 
 namespace towline::cuda {
 
 class Gpu final : public Device {
  public:
-  static inline std::atomic<void* (*)(int)> stream_finder = nullptr;
+  static inline std::atomic<const Framework*> framework = nullptr;
 
   explicit Gpu(int ordinal);
 
@@ -22,6 +23,7 @@ class Gpu final : public Device {
   std::string bus_id() const override;
 
   std::shared_ptr<Allocation> allocate(uint64_t size) override;
+  std::shared_ptr<Allocation> allocate_scratch(uint64_t size) override;
   std::shared_ptr<void> pin(Region region) override;
   bool reaches(Region region) override;
 
@@ -36,6 +38,8 @@ class Gpu final : public Device {
   void flush_nic_writes() override;
 
  private:
+  void clear(Region region, Stream& stream) const;
+
   const Context context_;
   Buffers buffers_;
   Launcher launcher_;

@@ -59,11 +59,14 @@ void GpuStream::refuse_capture() const {
 void GpuStream::copy(std::span<const Run> runs) {
   std::vector<Run> scattered;
   for (const Run& run : runs) {
-    if (run.count == 1 && (run.size >= kLeastForEngine || runs.size() <= kFewRuns)) {
-      gpu_.context().call("copy", &Driver::memcpy_async, run.destination, run.source, run.size,
-                          handle_);
-    } else {
+    if (run.size < kLeastForEngine && (run.count > 1 || runs.size() > kFewRuns)) {
       scattered.push_back(run);
+      continue;
+    }
+    for (uint64_t index = 0; index < run.count; ++index) {
+      gpu_.context().call("copy", &Driver::memcpy_async,
+                          run.destination + index * run.destination_stride,
+                          run.source + index * run.source_stride, run.size, handle_);
     }
   }
   gpu_.launcher().copy(scattered, *this);
@@ -82,21 +85,6 @@ void GpuStream::wait(const Mark& mark) {
   } else {
     mark.wait();
   }
-}
-
-std::shared_ptr<Allocation> GpuStream::allocate(uint64_t size) {
-  refuse_capture();
-  const Context& context = gpu_.context();
-  if (context.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) == 0)
-    return gpu_.allocate(size);
-  CUdeviceptr address = 0;
-  context.call(text("allocate ", format_bytes(size)), &Driver::mem_alloc_async, &address, size,
-               handle_);
-  // In this order, so that the stream outlasts the free.
-  const auto keeper = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
-      owned_, context.releasing(&Driver::mem_free_async, address, handle_));
-  context.call("clear memory", &Driver::memset_async, address, uint8_t{0}, size, handle_);
-  return std::make_shared<Allocation>(gpu_, Region{address, size}, keeper);
 }
 
 }  // namespace towline::cuda

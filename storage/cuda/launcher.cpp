@@ -9,38 +9,36 @@ namespace towline::cuda {
 namespace {
 
 constexpr size_t kTableRows = 16'384;
-constexpr size_t kMostTables = 32;
 constexpr unsigned kThreads = 256;
-// Enough loads in flight to fill the memory's bandwidth.
+// Enough loads in flight to fill the GPU's own memory, or the bus. More would only crowd out
+// compute.
 constexpr uint64_t kMostBlocks = 1024;
+constexpr uint64_t kMostBlocksOverBus = 64;
 
 }  // namespace
 
-CUfunction Launcher::kernel() {
-  const std::scoped_lock lock(mutex_);
-  if (kernel_ != nullptr) return kernel_;
-  CUmodule module = nullptr;
-  context_.call("load the kernel (is this GPU among TOWLINE_CUDA_ARCHITECTURES?)",
-                &Driver::module_load_data, &module, kScatterImage);
-  context_.call("find the kernel", &Driver::module_get_function, &kernel_, module,
-                "towline_scatter");
-  return kernel_;
+Launcher::Launcher(Device& device, const Context& context) : device_(device), context_(context) {
+  loaded_ = attempt([&] {
+    CUmodule module = nullptr;
+    context.call("load the kernel (is this GPU among TOWLINE_CUDA_ARCHITECTURES?)",
+                 &Driver::module_load_data, &module, kScatterImage);
+    context.call("find the kernel", &Driver::module_get_function, &kernel_, module,
+                 "towline_scatter");
+  });
 }
 
+// It never waits for one that is busy, since that may be queued behind any amount of compute.
 Launcher::Table Launcher::take_table() {
   std::unique_lock lock(mutex_);
-  auto found =
+  const auto idle =
       std::ranges::find_if(tables_, [](const Table& each) { return each.last_use->reached(); });
-  if (found == tables_.end() && tables_.size() >= kMostTables) found = tables_.begin();
-  if (found == tables_.end()) {
+  if (idle == tables_.end()) {
     lock.unlock();
     constexpr uint64_t kBytes = kTableRows * sizeof(TiledRun);
     return {Allocation::create(kBytes, Location::pinned(device_)), device_.allocate(kBytes)};
   }
-  Table table = std::move(*found);
-  tables_.erase(found);
-  lock.unlock();
-  table.last_use->wait();
+  Table table = std::move(*idle);
+  tables_.erase(idle);
   return table;
 }
 
@@ -54,17 +52,19 @@ void Launcher::launch(std::span<const Run> runs, const Table& table, Stream& str
   uint64_t rows = runs.size();
   CUdeviceptr address = table.read->region().start;
   auto* const handle = static_cast<CUstream>(stream.handle());
-  CUfunction function = kernel();
+  const bool over_bus =
+      device_.reaches({runs[0].source, 1}) || device_.reaches({runs[0].destination, 1});
+  const uint64_t blocks = std::min(tiles, over_bus ? kMostBlocksOverBus : kMostBlocks);
   context_.call("copy", &Driver::memcpy_async, address, table.filled->region().start,
                 rows * sizeof(TiledRun), handle);
   std::array<void*, 3> arguments{&address, &rows, &tiles};
-  context_.call("launch the kernel", &Driver::launch_kernel, function,
-                static_cast<unsigned>(std::min(tiles, kMostBlocks)), 1U, 1U, kThreads, 1U, 1U, 0U,
-                handle, arguments.data(), nullptr);
+  context_.call("launch the kernel", &Driver::launch_kernel, kernel_, static_cast<unsigned>(blocks),
+                1U, 1U, kThreads, 1U, 1U, 0U, handle, arguments.data(), nullptr);
 }
 
 void Launcher::copy(std::span<const Run> runs, Stream& stream) {
   while (!runs.empty()) {
+    loaded_.check();
     const std::span some = runs.first(std::min(runs.size(), kTableRows));
     runs = runs.subspan(some.size());
     Table table = take_table();

@@ -11,7 +11,9 @@ namespace towline::cuda {
 /// Runs the gather/scatter kernel on one GPU. Any thread may use it.
 class Launcher {
  public:
-  Launcher(Device& device, const Context& context) : device_(device), context_(context) {}
+  /// Loading the kernel waits for the GPU's work and holds up other threads' calls, so it is done
+  /// now and not in mid-transfer. If it fails, only a copy that needs the kernel does.
+  Launcher(Device& device, const Context& context);
 
   /// One launch for each 16,384 runs.
   void copy(std::span<const Run> runs, Stream& stream);
@@ -25,14 +27,14 @@ class Launcher {
     std::shared_ptr<const Mark> last_use = {};
   };
 
-  CUfunction kernel();
   Table take_table();
   void launch(std::span<const Run> runs, const Table& table, Stream& stream);
 
   Device& device_;
   const Context& context_;
-  std::mutex mutex_;
   CUfunction kernel_ = nullptr;
+  Status loaded_;
+  std::mutex mutex_;
   /// The least recently used first.
   std::deque<Table> tables_;
 };

@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include <towline/common/background.hpp>
 #include <towline/common/error.hpp>
 #include <towline/common/log.hpp>
 #include <towline/common/units.hpp>
@@ -82,14 +83,16 @@ std::shared_ptr<Allocation> Allocation::create(uint64_t size, Location location)
     }
     return std::make_shared<Allocation>(*location.device, Region{}, nullptr);
   }
-  if (location.kind == kDevice) return location.device->allocate(size);
-  if (location.kind == kScratch) return location.device->current_stream()->allocate(size);
-  std::shared_ptr<Allocation> made = create_on_host(size, location.sharing);
+  if (location.kind == kScratch) return location.device->allocate_scratch(size);
+  std::shared_ptr<Allocation> made = location.kind == kDevice
+                                         ? location.device->allocate(size)
+                                         : create_on_host(size, location.sharing);
   if (location.kind == kPinned) {
     // A pair drops its second first, so the pages are unpinned before they are unmapped.
     made->keeper_ = std::make_shared<std::pair<std::shared_ptr<const void>, std::shared_ptr<void>>>(
         made->keeper_, location.device->pin(whole_pages(made->region())));
   }
+  if (location.kind != kHost) made->keeper_ = slow_to_free(std::move(made->keeper_));
   return made;
 }
 

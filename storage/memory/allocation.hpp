@@ -30,7 +30,7 @@ struct Location {
   static Location on(Device* device) {
     return {device != nullptr ? Kind::kDevice : Kind::kHost, device};
   }
-  /// The same, but from `Stream::allocate` on this thread's current stream.
+  /// The same, but from `Device::allocate_scratch`.
   static Location scratch(Device* device) {
     return {device != nullptr ? Kind::kScratch : Kind::kHost, device};
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <string>
@@ -22,8 +23,14 @@ class Mark {
   virtual bool reached() const = 0;
   /// Blocks until it has been reached.
   virtual void wait() const = 0;
-  /// The same for the marks of one stream, which are reached in the order that they were made.
+  /// The same for the marks of one stream, which are reached in the order of their serial numbers.
   virtual const void* order() const = 0;
+  uint64_t serial() const { return serial_; }
+
+ private:
+  static inline std::atomic<uint64_t> made = 0;
+
+  uint64_t serial_ = ++made;
 };
 
 using Marks = std::vector<std::shared_ptr<const Mark>>;
@@ -47,9 +54,6 @@ class Stream {
   virtual std::shared_ptr<const Mark> mark() = 0;
   /// Later work waits for the mark.
   virtual void wait(const Mark& mark) = 0;
-
-  /// Memory that is zeroed and freed in this stream's order, so that neither waits for the device.
-  virtual std::shared_ptr<Allocation> allocate(uint64_t size) = 0;
 };
 
 /// A processor with memory of its own, which the host cannot touch. It lasts as long as the
@@ -66,6 +70,9 @@ class Device {
 
   /// Zeroed. Freeing it may wait for all of the device's work.
   virtual std::shared_ptr<Allocation> allocate(uint64_t size) = 0;
+  /// For the work on this thread's current stream. It is zeroed in that stream's order, and where
+  /// there is a caching allocator to take it from, freeing it waits for nothing.
+  virtual std::shared_ptr<Allocation> allocate_scratch(uint64_t size) = 0;
   /// Lets devices reach whole pages of host memory while the result lives.
   virtual std::shared_ptr<void> pin(Region region) = 0;
   /// Whether this host memory is pinned, by anyone.

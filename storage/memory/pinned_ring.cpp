@@ -21,9 +21,10 @@ class IdleRings {
     return found ? std::move(found.mapped()) : nullptr;
   }
 
-  void put(Device& device, std::shared_ptr<Allocation> ring) {
+  void put(Device& device, const std::shared_ptr<Allocation>& ring) {
+    constexpr size_t kMostIdle = 32;
     const std::scoped_lock lock(mutex_);
-    rings_.emplace(&device, std::move(ring));
+    if (rings_.size() < kMostIdle) rings_.emplace(&device, ring);
   }
 
  private:

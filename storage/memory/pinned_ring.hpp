@@ -13,7 +13,7 @@ inline constexpr uint64_t kChunkBytes = 4 * kMiB;
 inline constexpr uint64_t kRingBytes = 5 * kChunkBytes;
 
 /// `kRingBytes` of pinned memory, with any contents. Pinning is slow and unpinning waits for the
-/// device, so a ring that is dropped is kept for the next caller. From any thread.
+/// device, so a ring that is dropped is kept for the next caller, up to a limit. From any thread.
 Memory borrow_ring(Device& device);
 
 }  // namespace towline

@@ -1,3 +1,5 @@
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <towline/common/error.hpp>
@@ -13,11 +15,25 @@ const c10::impl::DeviceGuardImplInterface& cuda_guard() {
   return *c10::impl::getDeviceGuardImpl(c10::kCUDA);
 }
 
+c10::Device gpu_at(int ordinal) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(ordinal)}; }
+
 void* current_cuda_stream(int ordinal) {
-  const auto& guard = cuda_guard();
-  return guard.getStreamNativeHandle(
-      guard.getStream({c10::kCUDA, static_cast<c10::DeviceIndex>(ordinal)}));
+  return cuda_guard().getStreamNativeHandle(cuda_guard().getStream(gpu_at(ordinal)));
 }
+
+std::shared_ptr<void> allocate_cached(int ordinal, uint64_t size) try {
+  const c10::DeviceGuard guard(gpu_at(ordinal));
+  const auto made = std::make_shared<c10::DataPtr>(c10::GetAllocator(c10::kCUDA)->allocate(size));
+  return {made, made->get()};
+} catch (const c10::Error& error) {
+  throw ResourceError(error.what_without_backtrace());
+}
+
+void empty_cache() {
+  static_cast<void>(attempt([] { c10::getDeviceAllocator(c10::kCUDA)->emptyCache(); }));
+}
+
+constexpr cuda::Framework kPyTorch{current_cuda_stream, allocate_cached, empty_cache};
 
 }  // namespace
 
@@ -26,13 +42,12 @@ Device* to_device(c10::Device device) {
   if (!device.is_cuda()) {
     throw InvalidArgumentError("the device ", device.str(), " is neither the CPU nor CUDA's");
   }
-  cuda::find_current_streams_with(current_cuda_stream);
+  cuda::work_with(&kPyTorch);
   return &cuda::device((device.has_index() ? device : cuda_guard().getDevice()).index());
 }
 
 c10::Device to_torch(const Device* device) {
-  if (device == nullptr) return c10::kCPU;
-  return {c10::kCUDA, static_cast<c10::DeviceIndex>(device->ordinal())};
+  return device != nullptr ? gpu_at(device->ordinal()) : c10::Device(c10::kCPU);
 }
 
 std::shared_ptr<Stream> to_stream(c10::Stream stream) {

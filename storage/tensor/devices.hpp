@@ -4,7 +4,7 @@
 #include <towline/storage/tensor/tensors.hpp>
 
 // The bridge between PyTorch's devices and Towline's. From a device's first use here on, a thread's
-// current stream on it is PyTorch's.
+// current stream on it is PyTorch's, and so is its scratch memory.
 
 namespace towline {
 

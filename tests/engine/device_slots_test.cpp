@@ -26,9 +26,11 @@ class Streamed {
 
   /// `before` queues whatever is to make compute slow.
   void run(SlotRing& ring, size_t block, const std::function<void()>& before = [] {}) {
+    const Memory copy(Allocation::create(ring.slot_bytes(), Location::pinned(*test_device())));
     const TensorSet slot = ring.acquire(block);
     before();
-    queue_copy(*test_device()->current_stream(), slot, seen_.emplace_back(pinned_like(slot)));
+    queue_copy(*test_device()->current_stream(), slot,
+               seen_.emplace_back(slot.shared_layout(), copy));
     ring.release();
   }
 

@@ -113,6 +113,7 @@ TEST_P(Pools, APlainAgentIsNotAPool) {
 }
 
 ON_EVERY_BACKEND(Pools);
+ON_DEVICES(Pools, "shm_simulated");
 
 }  // namespace
 }  // namespace towline::test

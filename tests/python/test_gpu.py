@@ -128,9 +128,32 @@ def test_arenas_take_their_exact_size():
     size = (1 << 30) + 4096
     pinned = towline.Arena.empty({"w": (torch.uint8, [size])}, pinned=True)
     assert (pinned["w"].is_pinned(), pinned.nbytes) == (True, size)
-    before = torch.cuda.memory_reserved()
-    assert not towline.Arena.pack(pinned, device="cuda")["w"][-4096:].any()
-    assert torch.cuda.memory_reserved() - before < size
+    towline.Arena.empty({"w": (torch.uint8, [1])}, device="cuda")  # The first use takes some too.
+    free, _ = torch.cuda.mem_get_info()
+    there = towline.Arena.pack(pinned, device="cuda")
+    assert abs(free - torch.cuda.mem_get_info()[0] - size) < 16 << 20
+    assert not there["w"][-4096:].any()
+
+
+@needs_gpu
+def test_an_arena_takes_memory_that_pytorch_has_only_cached():
+    size = torch.cuda.mem_get_info()[0] * 2 // 3
+    torch.empty(size, dtype=torch.uint8, device="cuda")
+    assert towline.Arena.empty({"w": (torch.uint8, [size])}, device="cuda").nbytes == size
+
+
+def test_a_lone_rank_gathers_and_reduces_there(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with towline.Group.from_torch() as group:
+            mine = torch.randn(5, 7, device=device).t()
+            (gathered,) = group.all_gather(mine)
+            group.all_reduce(gathered)
+            assert gathered.device == device
+            assert torch.equal(gathered, mine)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @needs_gpu
@@ -138,8 +161,10 @@ def test_a_transfer_follows_the_callers_stream_and_no_other(pair):
     owner, peer = pair
     theirs, mine, other = torch.zeros(3, 1 << 20, device="cuda")
     owner.expose("w", theirs, writable=True)
-    peer.write("w", other).wait()  # The first pins the rings.
-    mine.fill_(0)  # And loads the kernel.
+    rows = torch.randperm(1 << 20)[:5000]
+    peer.write("w", other, remote_rows=rows, local_rows=rows).wait()  # The first pins memory.
+    mine.fill_(0)  # PyTorch loads each of its kernels on first use, which waits for the GPU.
+    occupy(0)
     torch.cuda.synchronize()
     slow = torch.cuda.Stream()
     with torch.cuda.stream(slow):
@@ -147,7 +172,7 @@ def test_a_transfer_follows_the_callers_stream_and_no_other(pair):
         mine.fill_(7)
         filled = towline.Event.record()
         write = peer.write("w", mine)
-    peer.read("w", other).wait()
+    peer.read("w", other, remote_rows=rows, local_rows=rows).wait()
     assert not filled.done()
     write.wait_on()
     assert bool((theirs == 7).all())

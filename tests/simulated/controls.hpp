@@ -20,6 +20,8 @@ struct DriverControls {
   std::atomic<bool> capturing = false;
   /// Whether all memory says that it can be remapped, as expandable segments do.
   std::atomic<bool> remappable = false;
+  /// Whether it has no memory left.
+  std::atomic<bool> full = false;
 
   /// The ordinal of this thread's current context, or -1.
   int (*current)();

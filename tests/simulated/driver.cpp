@@ -143,8 +143,7 @@ CUresult cuDeviceGetCount(int* count) { return *count = kGpus, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
-  *value = which == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED ||
-           which == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS;
+  *value = which == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS;
   return CUDA_SUCCESS;
 }
 
@@ -170,6 +169,7 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
+  if (controls().full) return CUDA_ERROR_OUT_OF_MEMORY;
   return in_context(
       [&] {
         hold(gpu().allocate(size), address);
@@ -178,17 +178,9 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
       CUDA_ERROR_OUT_OF_MEMORY);
 }
 
-CUresult cuMemAllocAsync(CUdeviceptr* address, size_t size, CUstream stream) {
-  return in_context([&] {
-    hold(queue_of(stream).allocate(size), address);
-    return cuMemsetD8Async(*address, 0xdb, size, stream);
-  });
-}
-
 CUresult cuMemFree(CUdeviceptr address) {
   return in_context([&] { Held::drop(address); });
 }
-CUresult cuMemFreeAsync(CUdeviceptr address, CUstream) { return cuMemFree(address); }
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) { return cuMemFree(address); }
 CUresult cuMemHostUnregister(void* data) { return cuMemFree(reinterpret_cast<uintptr_t>(data)); }
 

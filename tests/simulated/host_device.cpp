@@ -132,22 +132,6 @@ void HostStream::wait(const Mark& mark) {
   launch([awaited = dynamic_cast<const HostMark&>(mark)] { awaited.wait(); });
 }
 
-std::shared_ptr<Allocation> HostStream::allocate(uint64_t size) {
-  auto [region, keeper] =
-      address_space::allocate(size, device_.ordinal() != HostDevice::kOpenToNics);
-  std::memset(HostDevice::resolve(region).get(), 0xdb, size);
-  launch([region = region] { std::memset(HostDevice::resolve(region).get(), 0, region.size); });
-  const auto free_in_order = [queue = queue_, keeper = keeper](void* /*nothing*/) mutable {
-    const std::scoped_lock lock(queue->mutex);
-    if (queue->abandoned) return;
-    queue->work.emplace_back([freed = std::move(keeper)] {});
-    ++queue->given;
-    queue->changed.notify_all();
-  };
-  return std::make_shared<Allocation>(device_, region,
-                                      std::shared_ptr<void>(nullptr, free_in_order));
-}
-
 HostDevice& HostDevice::get(int ordinal) {
   static const auto kDevices = [] {
     address_space::find(0);  // So that its descriptor is open before a test counts them.
@@ -183,12 +167,25 @@ std::shared_ptr<Stream> HostDevice::current_stream() {
 std::string HostDevice::name() const { return text("simulated:", ordinal_); }
 
 std::shared_ptr<void> HostDevice::counting_its_end(std::shared_ptr<void> keeper) {
-  return {nullptr, [this, keeper = std::move(keeper)](void* /*nothing*/) { ++synchronisations; }};
+  return {nullptr, [this, keeper = std::move(keeper)](void* /*nothing*/) {
+            ++synchronisations;
+            while (busy) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+          }};
 }
 
 std::shared_ptr<Allocation> HostDevice::allocate(uint64_t size) {
   auto [region, keeper] = address_space::allocate(size, ordinal_ != kOpenToNics);
   return std::make_shared<Allocation>(*this, region, counting_its_end(std::move(keeper)));
+}
+
+std::shared_ptr<Allocation> HostDevice::allocate_scratch(uint64_t size) {
+  const address_space::Block block = address_space::allocate(size, ordinal_ != kOpenToNics);
+  const auto stream = std::static_pointer_cast<HostStream>(current_stream());
+  std::memset(resolve(block.region).get(), 0xdb, size);
+  stream->launch([block] { std::memset(resolve(block.region).get(), 0, block.region.size); });
+  const auto free_in_order = [stream, block](void* /*nothing*/) { stream->launch([block] {}); };
+  return std::make_shared<Allocation>(*this, block.region,
+                                      std::shared_ptr<void>(nullptr, free_in_order));
 }
 
 std::shared_ptr<void> HostDevice::pin(Region region) {
@@ -206,7 +203,7 @@ std::string HostDevice::share(const Allocation& allocation) {
 
 std::shared_ptr<Allocation> HostDevice::open(std::string_view handle, uint64_t /*size*/) {
   auto [region, keeper] = address_space::open(handle);
-  return std::make_shared<Allocation>(*this, region, std::move(keeper));
+  return std::make_shared<Allocation>(*this, region, counting_its_end(std::move(keeper)));
 }
 
 }  // namespace towline::test

@@ -28,7 +28,6 @@ class HostStream final : public Stream {
   void copy(std::span<const Run> runs) override;
   std::shared_ptr<const Mark> mark() override;
   void wait(const Mark& mark) override;
-  std::shared_ptr<Allocation> allocate(uint64_t size) override;
 
  private:
   struct Queue;
@@ -56,8 +55,11 @@ class HostDevice final : public Device {
   /// Calls to `Stream::copy`, and to `flush_nic_writes`.
   std::atomic<uint64_t> copies = 0;
   std::atomic<uint64_t> flushes = 0;
-  /// Frees and unpins, each of which would make a GPU's driver wait for all of its streams.
+  /// Frees, unpins and unmappings, each of which would make a GPU's driver wait for all of its
+  /// streams.
   std::atomic<uint64_t> synchronisations = 0;
+  /// While set, those do not return, as if a long kernel were running.
+  std::atomic<bool> busy = false;
 
   /// From now on it does no work, and its marks throw; or with no reason, it works again.
   void fail(std::string reason);
@@ -72,6 +74,7 @@ class HostDevice final : public Device {
   int ordinal() const override { return ordinal_; }
   std::string bus_id() const override { return "0000:00:00.0"; }
   std::shared_ptr<Allocation> allocate(uint64_t size) override;
+  std::shared_ptr<Allocation> allocate_scratch(uint64_t size) override;
   std::shared_ptr<void> pin(Region region) override;
   bool reaches(Region region) override;
   std::shared_ptr<Stream> make_stream() override { return std::make_shared<HostStream>(*this); }

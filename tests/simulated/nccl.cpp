@@ -27,6 +27,8 @@ struct Network {
   std::condition_variable changed;
   std::multiset<int> gpus;
   std::set<int> aborted;
+  /// The rank of each kernel that has been launched and has not ended.
+  std::multiset<int> running;
   /// By sender and receiver.
   std::map<std::pair<int, int>, std::deque<Bytes>> messages;
 };
@@ -138,9 +140,14 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   }
   if (comm->polls_left > 0 && --comm->polls_left == 0) {
     ++towline_nccl_controls()->operations;
-    towline_driver_controls()->launch(comm->stream, [steps = std::move(comm->steps)] {
-      for (const auto& step : steps) step();
-    });
+    const auto token = network.running.insert(comm->end.rank);
+    towline_driver_controls()->launch(comm->stream,
+                                      [&network, token, steps = std::move(comm->steps)] {
+                                        for (const auto& step : steps) step();
+                                        const std::scoped_lock ending(network.mutex);
+                                        network.running.erase(token);
+                                        network.changed.notify_all();
+                                      });
     comm->steps.clear();
   }
   return *state = comm->polls_left > 0 ? ncclInProgress : ncclSuccess, ncclSuccess;
@@ -149,9 +156,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const std::unique_ptr<ncclComm> owned(comm);
   --towline_nccl_controls()->live;
-  const std::scoped_lock lock(comm->end.network->mutex);
-  comm->end.network->aborted.insert(comm->end.rank);
-  comm->end.network->changed.notify_all();
+  Network& network = *comm->end.network;
+  std::unique_lock lock(network.mutex);
+  network.aborted.insert(comm->end.rank);
+  network.changed.notify_all();
+  network.changed.wait(lock, [&] { return !network.running.contains(comm->end.rank); });
   return ncclSuccess;
 }
 

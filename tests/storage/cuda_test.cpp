@@ -87,7 +87,7 @@ class Adopted : public CudaLayer {
                            UINT64_MAX};
 };
 
-TEST_F(Adopted, ABufferIsRegisteredOnceAndNeverForItsSuccessor) {
+TEST_F(Adopted, ABufferIsRegisteredOnceUntilItHasGone) {
   auto buffer = test_device()->allocate(kMiB);
   const Region first = buffer->region();
   use({first.start + 512, 100});
@@ -95,10 +95,38 @@ TEST_F(Adopted, ABufferIsRegisteredOnceAndNeverForItsSuccessor) {
   EXPECT_THAT(made_, ::testing::ElementsAre(first));
 
   buffer = nullptr;
-  buffer = test_device()->allocate(kMiB);  // Most likely at the same address.
+  buffer = test_device()->allocate(kMiB);
   use({buffer->region().start + 512, 100});
   EXPECT_THAT(made_, ::testing::ElementsAre(first, buffer->region()));
-  EXPECT_EQ(live_, 1);
+  EXPECT_TRUE(eventually([&] { return use(buffer->region()), live_ == 1; }));
+}
+
+TEST_F(Adopted, ADeadBuffersRegistrationNeverServesAnotherAtItsAddress) {
+  const auto memory = test_device()->allocate(kMiB);
+  use(memory->region());
+  cache_.acquire(Memory(memory).spans(), Access::kLocalWrite);
+  EXPECT_THAT(made_, ::testing::ElementsAre(memory->region(), memory->region()));
+}
+
+TEST_F(CudaLayer, ScratchComesFromTheFrameworkWhoseCacheIsEmptiedWhenMemoryRunsOut) {
+  static std::shared_ptr<Allocation> cache;
+  static constexpr cuda::Framework kFramework{
+      [](int) -> void* { return nullptr; },
+      [](int, uint64_t) { return std::shared_ptr<void>(cache, cache->data() + 512); },
+      [] { driver_controls().full = false; }};
+  const TensorSet dirty = shaped({4096}, 1);
+  cache = dirty.memory().spans()[0].owner;
+  const cuda::Framework* before = cuda::work_with(&kFramework);
+  const TensorSet scratch =
+      TensorSet::allocate(shaped({100}).shared_layout(), Location::scratch(test_device()));
+  EXPECT_EQ(scratch.memory().spans()[0].data, cache->data() + 512);
+  EXPECT_TRUE(holds(scratch, 0));
+  EXPECT_ERROR(test_device()->share(*scratch.memory().spans()[0].owner), ResourceError,
+               "whole buffer");
+  driver_controls().full = true;
+  EXPECT_TRUE(holds(shaped({100}, 2), 2));
+  cuda::work_with(before);
+  cache = nullptr;
 }
 
 TEST_F(Adopted, MemoryThatCanBeRemappedIsRegisteredOnlyWhileItIsHeld) {

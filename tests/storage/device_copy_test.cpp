@@ -1,5 +1,7 @@
 // Copies between every kind of memory, against the host's own, and the kernel's arithmetic.
 
+#include <sys/mman.h>
+
 #include <cstring>
 #include <filesystem>
 
@@ -86,7 +88,12 @@ TEST_F(Kernel, ItsThreadsCopyEveryRunAndNothingElse) {
 }
 
 TEST_F(Kernel, ItsOffsetsPass32Bits) {
-  const auto sparse = Allocation::create(9 * kGiB);
+  void* mapped = ::mmap(nullptr, 9 * kGiB, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  ASSERT_NE(mapped, MAP_FAILED);
+  const auto sparse = std::make_shared<Allocation>(
+      mapped, 9 * kGiB,
+      std::shared_ptr<void>(mapped, [](void* start) { ::munmap(start, 9 * kGiB); }));
   constexpr uint64_t kPiece = 3 * kGiB;
   const uint64_t start = sparse->region().start;
   // Every piece is the same source, and the tile is the last of 6 GiB.
@@ -196,6 +203,16 @@ TEST_P(DeviceCopies, StridedRunsBetweenEveryKindOfMemory) {
 TEST_P(DeviceCopies, MoreThanTheRingHoldsBothWays) {
   check_copy(2 * kRingBytes, 50'000, {{}}, {test_location()});
   check_copy(2 * kRingBytes, 50'000, {test_location()}, {{}});
+}
+
+TEST_P(DeviceCopies, LargePiecesWithGapsBetweenThem) {
+  const TensorSet wide = shaped({3, 2 * kMiB}, 1);
+  const View left = wide.layout().entries()[0].view.slice({0, 0}, {3, kMiB + 7});
+  const auto layout = std::make_shared<Layout>(std::vector<Layout::Entry>{{"t0", left}});
+  const TensorSet by_device =
+      TensorSet(layout, wide.memory()).packed(Location::pinned(*test_device()));
+  const TensorSet by_host = TensorSet(layout, on_host(wide).memory()).packed();
+  EXPECT_TRUE(std::ranges::equal(by_device.bytes("t0"), by_host.bytes("t0")));
 }
 
 TEST_P(DeviceCopies, CheckpointsAreSavedFromAndLoadedOntoIt) {

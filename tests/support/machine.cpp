@@ -45,6 +45,9 @@ int repeats(int full) {
 std::vector<int> open_descriptors() {
   std::vector<int> numbers;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    std::error_code gone;
+    // A GPU's driver opens these as it pleases.
+    if (std::filesystem::read_symlink(entry, gone).native().starts_with("/dev/nvidia")) continue;
     numbers.push_back(std::stoi(entry.path().filename()));
   }
   return numbers;

@@ -3,6 +3,7 @@
 //   expose NAME SIZE SEED         a writable tensor "t0"
 //   share NAME SIZE SEED          the same, in shared memory
 //   revoke NAME
+//   forget NAME                   drops the tensor, and says if it has been "freed" or is "kept"
 //   holds NAME SEED               waits for a notice, then "yes" or "no"
 //   flood ADDRESS NAME SIZE SEED  writes once, and then again and again until a write fails
 //   drain ADDRESS NAME SIZE SEED  the same with reads, which fail if they bring other bytes
@@ -45,6 +46,11 @@ class Puppet {
       return "ok";
     }
     if (verb == "revoke" && line >> name) return grants_.erase(name) == 1 ? "ok" : "no such grant";
+    if (verb == "forget" && line >> name) {
+      if (const auto found = tensors_.extract(name))
+        forgotten_ = found.mapped().memory().spans()[0].owner;
+      return forgotten_.expired() ? "freed" : "kept";
+    }
     if (verb == "holds" && line >> name >> seed) {
       agent_.next_notice();
       return holds(tensors_.at(name), seed) ? "yes" : "no";
@@ -78,6 +84,7 @@ class Puppet {
   Agent agent_;
   std::map<std::string, Grant> grants_;
   std::map<std::string, TensorSet> tensors_;
+  std::weak_ptr<Allocation> forgotten_;
   std::future<std::string> flood_;
 };
 

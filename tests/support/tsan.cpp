@@ -46,10 +46,11 @@ ssize_t __wrap_recv(int socket, void* data, size_t size, int flags) {
 const char* __tsan_default_options() { return "halt_on_error=1"; }
 
 // UCX is not instrumented, so its copies are seen and the atomics that order them are not.
-// The last line is for an unlock that it makes at exit, by a tail call.
+// The next line is for an unlock that it makes at exit, by a tail call. The last is for a detached
+// thread's variables, which the C library frees later under a lock of its own.
 const char* __tsan_default_suppressions() {
   return "called_from_lib:libucp.so.0\ncalled_from_lib:libuct.so.0\ncalled_from_lib:libucs.so.0\n"
-         "mutex:_dl_*fini\n";
+         "mutex:_dl_*fini\nrace:_dl_deallocate_tls\n";
 }
 }
 #pragma GCC visibility pop

@@ -14,7 +14,9 @@ namespace {
 class Endurance : public BackendTest {
  protected:
   /// Whether the backend registers memory with something.
-  static bool registers() { return GetParam() == "verbs" || GetParam() == "ucx"; }
+  static bool registers() { return backend() == "verbs" || backend() == "ucx"; }
+  /// Each step on a simulated device has a delay.
+  static int rounds(int full) { return test_device() != nullptr ? full / 100 : repeats(full); }
 };
 
 /// One byte tensor "t0" of `rows` MiB, which are all the same memory but for the last.
@@ -59,6 +61,7 @@ TEST_P(Endurance, TheSameTensorTwiceOverlappingViewsAndAnEmptyOne) {
 }
 
 TEST_P(Endurance, OtherPagesAtTheSameAddressAreNotTakenForTheOld) {
+  if (test_device() != nullptr) GTEST_SKIP() << "for a device, see Adopted";
   const Agent owner(options());
   const Peer peer = Agent(options()).connect(owner.address());
   const TensorSet there = shaped({kMiB});
@@ -77,7 +80,7 @@ TEST_P(Endurance, SplitsAtEachLimit) {
   AgentOptions capped = options();
   capped.max_region_size = kMiB;
   capped.max_message_size = 64 * kKiB;
-  if (GetParam() == "verbs") capped.device = "rxe0";
+  if (backend() == "verbs") capped.device = "rxe0";
   const Agent owner(capped);
   capped.max_region_size = kMiB - 1000;
   const Agent initiator(capped);
@@ -112,12 +115,13 @@ TEST_P(Endurance, ManyCyclesLeakNothing) {
   const uint64_t heap = ::mallinfo2().uordblks;
   const uint64_t mapped = process_status("VmData");
   const uint64_t pinned = process_status("VmPin");
-  cycle(repeats(100'000));
+  cycle(rounds(100'000));
   EXPECT_EQ(open_descriptors().size(), descriptors);
   EXPECT_TRUE(eventually([&] { return process_status("VmPin") <= pinned + 64; }));
   // A sanitizer keeps freed memory aside, and finds leaks by itself.
   if (TOWLINE_SANITIZED) return;
   EXPECT_LT(::mallinfo2().uordblks, heap + 128 * kKiB);
+  if (test_device() != nullptr) return;  // Its streams are threads, whose stacks come and go.
   EXPECT_LT(process_status("VmData"), mapped + 2048);
 }
 
@@ -159,7 +163,7 @@ TEST_P(Endurance, OverIpv6AndOnASecondAddress) {
 }
 
 TEST_P(Endurance, ManySmallTransfersTakeNoMoreSocketsOrThreads) {
-  const int count = repeats(50'000);
+  const int count = rounds(50'000);
   const Agent owner(options());
   const Grant grant = owner.expose("w", shaped({count, 16}, 1));
   const TensorSet local = shaped({count, 16});
@@ -224,7 +228,8 @@ TEST_P(Endurance, OffsetsPast32BitsLandExactly) {
 }
 
 TEST_P(Endurance, SizesPast32BitsMoveWhole) {
-  if (in_guest() || TOWLINE_SANITIZED) GTEST_SKIP() << "4 GiB is too slow here";
+  if (in_guest() || TOWLINE_SANITIZED || test_memory() == "simulated")
+    GTEST_SKIP() << "4 GiB is too slow here";
   constexpr int64_t kRows = 4098;
   const std::array parts{shaped({kMiB}, 1), shaped({kMiB}, 2), shaped({kMiB}), shaped({kMiB})};
   const Agent owner(options());
@@ -236,6 +241,7 @@ TEST_P(Endurance, SizesPast32BitsMoveWhole) {
 }
 
 ON_EVERY_BACKEND(Endurance);
+ON_DEVICES(Endurance, "tcp_simulated");
 
 }  // namespace
 }  // namespace towline::test

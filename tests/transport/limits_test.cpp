@@ -55,6 +55,7 @@ TEST_P(Scale, AnOwnerServes256Peers) {
 }
 
 ON_EVERY_BACKEND(Scale);
+ON_DEVICES(Scale, "tcp_simulated");
 
 class Limits : public ::testing::Test {
  protected:

@@ -13,6 +13,9 @@ namespace {
 
 using ::testing::HasSubstr;
 
+// It also bounds the forming of the group.
+constexpr Duration kDeadline = TOWLINE_SANITIZED ? 10s : 5s;
+
 Location gpu_of(const Group& group) { return Location::on(&cuda::device(group.rank())); }
 
 class Nccl : public MemoryTest {
@@ -102,13 +105,13 @@ TEST_F(Nccl, AFailureOrADeadlineAbortsItOnEveryRankAndTheGroupGoesOn) {
           const TensorSet values = counting(1000, 1, gpu_of(group));
           if (group.rank() == 1) (by_deadline ? controls_->silent : controls_->broken) = 1;
           EXPECT_ERROR(group.all_reduce(values), Error,
-                       by_deadline ? "NCCL did not finish within 3 s" : "the network has failed");
+                       by_deadline ? "NCCL did not finish within " : "the network has failed");
           const TensorSet kept = on_host(values);
           EXPECT_EQ(numbers(kept)[999], 1000);
           EXPECT_THAT(group.route(0), HasSubstr("no NCCL (aborted after: "));
           EXPECT_EQ(0, operations_in(group, [&] { expect_sum_of_three(group, gpu_of(group)); }));
         },
-        by_deadline ? 3s : 100s);
+        by_deadline ? kDeadline : 100s);
     controls_->silent = controls_->broken = -1;
   }
 }
@@ -135,8 +138,8 @@ TEST_F(Nccl, AStartThatFailsOrNeverEndsIsAnErrorOnEveryRank) {
   });
   controls_->silent = 1;
   on_threads(2, [&](int rank) {
-    EXPECT_ERROR(Group(board_, rank, 2, {options_for("tcp"), 3s, &cuda::device(rank)}), Error,
-                 "NCCL did not finish within 3 s");
+    EXPECT_ERROR(Group(board_, rank, 2, {options_for("tcp"), kDeadline, &cuda::device(rank)}),
+                 Error, "NCCL did not finish within ");
   });
 }
 

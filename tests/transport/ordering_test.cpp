@@ -11,6 +11,7 @@ class Ordering : public SimulatedTest {
  protected:
   void TearDown() override {
     device().fail("");
+    device().busy = false;
     HostDevice::use(nullptr);
     SimulatedTest::TearDown();
   }
@@ -52,6 +53,31 @@ TEST_F(Ordering, AWriteSendsWhatTheCallersStreamHasYetToCompute) {
     write.wait();
     EXPECT_TRUE(holds(remote, 1));
   }
+}
+
+TEST_F(Ordering, AGatedTransferDoesNotWaitForWorkThatWasQueuedAfterIt) {
+  const Grant grant = owner_.expose("w", pinned_like(shaped({1000})), true);
+  const Event open;
+  const Transfer write = peer_.write("w", shaped({1000}), {.after = open});
+  const StreamHold hold(device().default_stream());
+  const Event later = Event::record(device().default_stream());
+  open.set();
+  write.wait(30s);
+  EXPECT_FALSE(later.done());
+}
+
+TEST_F(Ordering, FreeingADroppedTransfersMemoryHoldsUpNoOther) {
+  const TensorSet local = shaped({1000});
+  const Grant grant = owner_.expose("w", shaped({1000}, 1));
+  const Event open;
+  const Transfer ended = peer_.read("w", shaped({1000}), {.after = open});
+  const Transfer timed_out = peer_.read("w", shaped({1000}), {.after = Event(), .timeout = 100ms});
+  device().busy = true;
+  open.set();
+  ended.wait(30s);
+  EXPECT_ERROR(timed_out.wait(30s), TimeoutError, "did not finish");
+  peer_.read("w", local).wait(30s);
+  device().busy = false;
 }
 
 TEST_F(Ordering, AReadLetsTheCallersStreamFinishWithTheOldBytes) {

@@ -361,7 +361,7 @@ TEST_P(Promises, AutoTakesWhatThePeerInsistsOnAndSaysSo) {
 }
 
 ON_EVERY_BACKEND(Promises);
-ON_DEVICES(Promises, "shm_simulated", "tcp_simulated");
+ON_DEVICES(Promises, "shm_simulated", "tcp_simulated", "verbs_gpudirect");
 
 }  // namespace
 }  // namespace towline::test

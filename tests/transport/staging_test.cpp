@@ -19,9 +19,9 @@ AgentOptions with_gpu_path(const std::string& backend, std::string path) {
   return options;
 }
 
-class Passages : public DeviceTest {};
+class EachPassage : public DeviceTest {};
 
-TEST_P(Passages, EitherSideMayBeHostDeviceOrBothAndLargerThanTheRing) {
+TEST_P(EachPassage, EitherSideMayBeHostDeviceOrBothAndLargerThanTheRing) {
   const std::vector<int64_t> sizes{kRingBytes + 1, 3, 70'001};
   const auto mixed = [&] {
     const TensorSet all = scattered(sizes);
@@ -50,7 +50,7 @@ TEST_P(Passages, EitherSideMayBeHostDeviceOrBothAndLargerThanTheRing) {
   EXPECT_THAT(peer.route(), HasSubstr("; GPU transfers take a pinned ring (tcp cannot reach "));
 }
 
-TEST_P(Passages, OnOneHostAReadIsMappedAndAWriteIsStaged) {
+TEST_P(EachPassage, OnOneHostAReadIsMappedAndAWriteIsStaged) {
   Child owner(options_for("shm"));
   ASSERT_EQ(owner.ask("expose w 3000000 1"), "ok");
   const Agent initiator(options_for("shm"));
@@ -71,7 +71,7 @@ TEST_P(Passages, OnOneHostAReadIsMappedAndAWriteIsStaged) {
   EXPECT_TRUE(holds(local, 3));
 }
 
-TEST_P(Passages, EitherSideCanRuleOutMappingAndTheInitiatorCanInsistOnIt) {
+TEST_P(EachPassage, EitherSideCanRuleOutMappingAndTheInitiatorCanInsistOnIt) {
   for (const bool by_owner : {false, true}) {
     Child owner(with_gpu_path("shm", by_owner ? "staged" : "auto"));
     ASSERT_EQ(owner.ask("expose w 1000 1"), "ok");
@@ -89,7 +89,7 @@ TEST_P(Passages, EitherSideCanRuleOutMappingAndTheInitiatorCanInsistOnIt) {
   EXPECT_ERROR(Agent(with_gpu_path("tcp", "fast")), InvalidArgumentError, "not 'fast'");
 }
 
-ON_EVERY_DEVICE(Passages);
+ON_EVERY_DEVICE(EachPassage);
 
 class Pipelines : public SimulatedTest {
  protected:
@@ -135,6 +135,38 @@ TEST_F(Pipelines, ACancelledWriteThatLandsLateHarmsNoLaterTransfer) {
   relay_.release();
   next.wait();
   EXPECT_TRUE(holds(later, 2));
+}
+
+TEST_F(Pipelines, AFloodOfUrgentReadsSlowsBulkAndDoesNotStopIt) {
+  const Grant other = owner_.expose("pages", shaped({kChunkBytes}, 2));
+  const Prepared urgent = peer_.prepare_read("pages", shaped({kChunkBytes}));
+  const Prepared bulk = peer_.prepare_read("w", local_);
+  std::vector<Transfer> flood;
+  while (flood.size() < 3000) flood.push_back(urgent.run());
+  bulk.run().wait();
+  EXPECT_FALSE(flood.back().done());
+  peer_.close();
+}
+
+class Mappings : public SimulatedTest {};
+
+TEST_F(Mappings, ARevokeDoesNotWaitForTheReadersDeviceToUnmap) {
+  Child owner(options_for("shm"));
+  ASSERT_EQ(owner.ask("expose w 1000 1"), "ok");
+  const Agent reader(options_for("shm"));
+  const Peer peer = reader.connect(owner.address());
+  const TensorSet local = shaped({1000});
+  peer.read("w", local).wait();
+  ASSERT_EQ(reader.stats().bytes_ipc, 1000);
+
+  const uint64_t before = device().synchronisations;
+  device().busy = true;
+  EXPECT_EQ(owner.ask("revoke w"), "ok");
+  EXPECT_TRUE(eventually([&] { return device().synchronisations > before; }));
+  EXPECT_ERROR(peer.read("w", local).wait(), NotFoundError, "'w'");
+  EXPECT_EQ(owner.ask("forget w"), "kept") << "what is still mapped must not be freed";
+  device().busy = false;
+  EXPECT_TRUE(eventually([&] { return owner.ask("forget w") == "freed"; }));
 }
 
 class StageRequests : public SimulatedTest {};
@@ -185,7 +217,7 @@ TEST_F(GpuDirect, EachSideIsProbedAndTheRouteSaysWhatItTakes) {
   const Agent owner(options_for("verbs"));
   const Agent initiator(options_for("verbs"));
   const Peer peer = initiator.connect(owner.address());
-  const Grant open = owner.expose("open", shaped({kMiB}, 1));
+  const Grant open = owner.expose("open", shaped({kMiB}, 1), true);
   const Grant closed = owner.expose("closed", shaped({kMiB}, 2).packed(hidden));
   const auto route_of = [&](const std::string& name, const TensorSet& local, uint64_t seed) {
     peer.read(name, local).wait();
@@ -197,6 +229,8 @@ TEST_F(GpuDirect, EachSideIsProbedAndTheRouteSaysWhatItTakes) {
               HasSubstr("GPUDirect (peer memory) here, GPUDirect there"));
   EXPECT_EQ(HostDevice::get(HostDevice::kOpenToNics).flushes, flushes + 1);
   EXPECT_EQ(initiator.stats().bytes_gpudirect, kMiB);
+  peer.write("open", shaped({kMiB}, 1), {.notice = ""}).wait();
+  EXPECT_EQ(HostDevice::get(HostDevice::kOpenToNics).flushes, flushes + 2);
 
   ::testing::internal::CaptureStderr();
   const std::string unreached =

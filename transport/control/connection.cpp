@@ -26,6 +26,7 @@ Connection::Connection(std::shared_ptr<Runtime> runtime, std::string address, Au
       session_(dialed.session),
       channel_(runtime_->control(), std::move(dialed.socket), runtime_->options().peer_timeout),
       route_(*this, *runtime_),
+      passages_(*this),
       staging_(*this),
       in_order_(runtime_->workers().make_strand()) {}
 
@@ -157,9 +158,9 @@ void Connection::open(const std::string& name, size_t askers) {
           });
 }
 
-void Connection::release(GrantId grant) {
+void Connection::tell(MessageKind kind, GrantId grant) {
   // After a failure requests may still be in flight: the owner must fence, not take our word.
-  if (is_open()) channel_.send({MessageKind::kRelease, static_cast<uint64_t>(grant)});
+  if (is_open()) channel_.send({kind, static_cast<uint64_t>(grant)});
 }
 
 void Connection::opened(const std::string& name, size_t askers, Status status,

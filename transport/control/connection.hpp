@@ -7,6 +7,7 @@
 #include <towline/transport/control/dialer.hpp>
 #include <towline/transport/control/operation.hpp>
 #include <towline/transport/control/route.hpp>
+#include <towline/transport/staging/passages.hpp>
 #include <towline/transport/staging/staging.hpp>
 
 namespace towline {
@@ -31,6 +32,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Runtime& runtime() const { return *runtime_; }
   /// Establish it before any `start`.
   Route& route() { return route_; }
+  Passages& passages() { return passages_; }
   Staging& staging() { return staging_; }
   bool is_open() const;
   /// Why it has closed, if it has.
@@ -46,8 +48,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void request(MessageKind kind, std::string body, OnReply on_reply);
   /// A `request` that waits, and throws the refusal.
   std::string ask(MessageKind kind, std::string body);
-  /// Tells the owner that a lease has ended, unless the connection has failed.
-  void release(GrantId grant);
+  /// Tells the owner that it has let go of a grant, unless the connection has failed.
+  void tell(MessageKind kind, GrantId grant);
   /// Blocks, to dial a socket that joins this session.
   Descriptor open_stream() const;
 
@@ -69,6 +71,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   const SessionId session_;
   Channel channel_;
   Route route_;
+  Passages passages_;
   Staging staging_;
   const std::function<bool(Task)> in_order_;
 

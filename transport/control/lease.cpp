@@ -1,3 +1,4 @@
+#include <towline/common/background.hpp>
 #include <towline/common/codec.hpp>
 #include <towline/transport/control/connection.hpp>
 #include <towline/transport/control/lease.hpp>
@@ -6,15 +7,17 @@
 namespace towline {
 namespace {
 
-void end_lease(const std::shared_ptr<Connection>& connection, const Lease& lease) {
-  const std::shared_ptr<SharedBuffers> buffers =
-      lease.on_device ? lease.on_device->buffers : nullptr;
-  // The owner must not free what is still mapped here, and unmapping can wait for the device.
-  const auto unmap_first = [connection, buffers, grant = lease.grant] {
-    if (buffers) buffers->unmap();
-    connection->release(grant);
-  };
-  if (!buffers || !connection->runtime().workers().post(unmap_first)) unmap_first();
+// Unmapping can wait for all of this side's GPU, so a revoke must not wait for it. Until it hears
+// of that, the owner only keeps the buffers from being freed.
+void end_lease(Connection& connection, const Lease& lease) {
+  if (const auto buffers = lease.on_device ? lease.on_device->buffers : nullptr) {
+    const auto unmap = [weak = connection.weak_from_this(), buffers, grant = lease.grant] {
+      buffers->unmap();
+      if (const auto live = weak.lock()) live->tell(MessageKind::kUnmapped, grant);
+    };
+    buffers->is_mapped() ? run_in_background(unmap) : unmap();
+  }
+  connection.tell(MessageKind::kRelease, lease.grant);
 }
 
 }  // namespace
@@ -28,11 +31,13 @@ LeaseOffer::LeaseOffer(Runtime& runtime, const std::string& backend, GrantId gra
       runtime.reach(backend, memory);
       exported = exporter.export_memory(memory, writable);
     });
-    const bool shares = exporter.stays_on_one_host() && runtime.options().gpu_path != "staged";
-    after_keys_ = Encoder()
-                      .put_string(obstacle.message())
-                      .put_string(shares ? SharedBuffers::describe(memory) : "")
-                      .take();
+    const std::string buffers = exporter.stays_on_one_host() && runtime.options().allows_ipc()
+                                    ? SharedBuffers::describe(memory)
+                                    : "";
+    for (const Span& span : memory.spans()) {
+      if (!buffers.empty()) mappable.push_back(span.owner);
+    }
+    after_keys_ = Encoder().put_string(obstacle.message()).put_string(buffers).take();
   } else {
     exported = exporter.export_memory(memory, writable);
   }
@@ -55,7 +60,7 @@ std::string LeaseOffer::serialize() && {
 std::shared_ptr<const Lease> parse_lease(Connection& connection, std::string_view body) {
   const std::shared_ptr<Lease> lease(new Lease, [weak = connection.weak_from_this()](Lease* spent) {
     const std::unique_ptr<Lease> owned(spent);
-    if (const auto live = weak.lock()) end_lease(live, *owned);
+    if (const auto live = weak.lock()) end_lease(*live, *owned);
   });
   Decoder in(body);
   lease->grant = in.get<GrantId>();

@@ -24,6 +24,8 @@ class LeaseOffer {
 
   /// Empty if the backend cannot reach the grant.
   std::optional<Export> exported;
+  /// What must not be freed until the peer has sent kUnmapped.
+  std::vector<std::shared_ptr<Allocation>> mappable;
 
  private:
   std::string before_keys_;

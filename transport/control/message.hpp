@@ -30,8 +30,10 @@ enum class MessageKind : uint32_t {
   kRelease,  ///< From the initiator: nothing is in flight for it, and nothing more will be.
 
   // Requests about a grant that lies on a device.
-  kRing,   ///< Body: backend name, grant id. Reply: as to kOpen, for the session's pinned ring.
-  kStage,  ///< Body: a StageRequest. Reply: nothing, once that copy is complete.
+  kRing,      ///< Body: backend name, grant id. Reply: as to kOpen, for the session's pinned ring.
+  kStage,     ///< Body: a StageRequest. Reply: nothing, once that copy is complete.
+  kUnmapped,  ///< From the initiator, for the grant with this id: it has none of its buffers
+              ///< mapped.
 };
 
 /// What goes before a body of `size` bytes.

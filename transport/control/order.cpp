@@ -32,7 +32,7 @@ std::shared_ptr<const Batch> Order::batch_for(const Lease& lease, Connection& co
   const auto batch = make_recycled<Batch>(direction_, lease.grant, local_.memory(), plan(lease));
   if (batch->plan.nbytes() == 0) return batch_ = batch;
   if (batch->local.on_device() || lease.on_device) {
-    connection.staging().choose_passage(*batch, lease);
+    connection.passages().choose(*batch, lease);
   } else {
     connection.route().link().prepare(*batch);
   }

@@ -75,6 +75,7 @@ void Session::close(const std::string& reason) {
   inlets_.clear();  // The fence comes before the loans go back.
   loans_->clear();
   deferred_.clear();
+  while (!mappable_.empty()) let_go(mappable_.begin()->first);
   calls_([self = shared_from_this()] { self->services_.clear(); });
   server_.forget(id_);
 }
@@ -103,6 +104,7 @@ void Session::handle(Message message) {
         stage(message);
         break;
       case MessageKind::kNotice:
+        for (Device* device : written_by_nic_) device->flush_nic_writes();
         server_.mailbox().put(std::move(message.body));
         reply(id, {});
         break;
@@ -111,6 +113,9 @@ void Session::handle(Message message) {
         break;
       case MessageKind::kRelease:
         loans_->set(GrantId{id}, nullptr);
+        break;
+      case MessageKind::kUnmapped:
+        let_go(GrantId{id});
         break;
       default:
         throw FormatError("message kind ", static_cast<uint32_t>(message.kind), " is unknown");
@@ -220,6 +225,10 @@ Session::Finish Session::offer(const std::shared_ptr<Exposure>& exposure,
     Message::check_size(made.size()).check();
     auto loan = exposure->lend(id_, made.exported ? made.exported->hold : std::any());
     if (!loan) throw revoked();
+    if (made.exported && loan->writable) {
+      written_by_nic_.insert(loan->memory.devices().begin(), loan->memory.devices().end());
+    }
+    if (!made.mappable.empty()) mappable_.emplace(exposure->id(), std::move(made.mappable));
     loans_->set(exposure->id(), std::move(loan));
     const auto first = inlets_.find({backend, 0});
     if (made.exported && first != inlets_.end()) first->second->announce(*made.exported);
@@ -227,15 +236,28 @@ Session::Finish Session::offer(const std::shared_ptr<Exposure>& exposure,
   };
 }
 
+void Session::let_go(GrantId unmapped) {
+  auto found = mappable_.extract(unmapped);
+  if (!found) return;
+  const auto buffers =
+      std::make_shared<decltype(mappable_)::mapped_type>(std::move(found.mapped()));
+  server_.runtime().workers().post([buffers] { buffers->clear(); });
+}
+
 void Session::open_ring(const Message& request) {
   Decoder in(request.body);
   const std::string backend(in.get_string());
   const std::shared_ptr<const Loan> loan = loans_->find(in.get<GrantId>());
   if (!loan || !loan->memory.on_device()) throw NotFoundError("no such grant is on a GPU");
-  answer_later(request, [this, backend, device = loan->memory.devices().front()]() -> Finish {
+  const auto check_ringless = [this] {
+    if (loans_->find(ring_)) throw AccessError("this side has a ring already");
+  };
+  check_ringless();
+  Device* device = loan->memory.devices().front();
+  answer_later(request, [this, backend, device, check_ringless]() -> Finish {
     const std::shared_ptr<Exposure> ring = server_.expose_unnamed(borrow_ring(*device));
-    return [this, id = ring->id(), lend = offer(ring, backend)] {
-      if (loans_->find(ring_)) throw AccessError("this side has a ring already");
+    return [this, check_ringless, id = ring->id(), lend = offer(ring, backend)] {
+      check_ringless();
       ring_ = id;
       return lend();
     };

@@ -44,6 +44,8 @@ class Session : public std::enable_shared_from_this<Session> {
   Finish offer(const std::shared_ptr<Exposure>& exposure, const std::string& backend);
   void open_ring(const Message& request);
   void stage(const Message& request);
+  /// Off this thread, since freeing a tensor can need an interpreter's lock.
+  void let_go(GrantId unmapped);
   void audit(const Message& request);
   void call(Message request);
   void reply(uint64_t id, const Status& status, std::string body = {});
@@ -57,6 +59,10 @@ class Session : public std::enable_shared_from_this<Session> {
   std::shared_ptr<LoanTable> loans_;
   /// The pinned ring that the peer has on loan, if any.
   GrantId ring_{};
+  /// The buffers of each grant that the peer may have mapped.
+  std::multimap<GrantId, std::vector<std::shared_ptr<Allocation>>> mappable_;
+  /// Those that the peer's NIC may have written to.
+  std::set<Device*> written_by_nic_;
   /// Requests that wait for an event, by a number of their own.
   std::map<uint64_t, Task> deferred_;
   uint64_t last_deferred_ = 0;

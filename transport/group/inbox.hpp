@@ -22,7 +22,7 @@ struct Letter {
     kDone,     ///< The sender has read all that it wanted.
     kFailure,  ///< Body: a Code, then the message.
     kFlush,    ///< Only its answer matters.
-    kReady,    ///< Body: 1 if the sender can move its part on NCCL, else 0.
+    kReady,    ///< Body: whether the sender can move its part on NCCL.
   };
 
   Kind kind;

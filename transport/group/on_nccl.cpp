@@ -55,7 +55,7 @@ bool trade_on_nccl(Step& step, const std::vector<const TensorSet*>& send,
 
 bool all_reduce_on_nccl(Step& step, const std::string& call, const TensorSet& flat,
                         Reduction reduction) {
-  const auto communicator = step.agree_on_nccl(call, [&](Device& device) {
+  const auto communicator = step.start_part_on_nccl(call, [&](Device& device) {
     return flat.memory().sole_device() == &device &&
            std::ranges::all_of(flat.layout().entries(), [](const Layout::Entry& entry) {
              return nccl::can_reduce(entry.view.dtype);

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include <towline/common/codec.hpp>
 #include <towline/common/log.hpp>
 #include <towline/storage/layout/planner.hpp>
@@ -5,6 +7,11 @@
 
 namespace towline {
 namespace {
+
+// What a rank says of NCCL in a kReady letter.
+constexpr std::string_view kCan = "can";
+constexpr std::string_view kCannot = "cannot";
+constexpr std::string_view kAborted = "aborted";
 
 /// Stricter than a read, which takes any part of a grant. It leaves dtypes and shapes to the read.
 void check_match(const Layout* offered, const Layout* wanted) {
@@ -35,10 +42,8 @@ void Step::take(Mesh& mesh, const std::vector<int>& members,
     const Status failure = Status::current();
     const bool own = failure.code() == Code::kMismatch || failure.code() == Code::kConnection;
     mesh.report(members, step.name_, failure, own ? failure.code() : Code::kRank);
-    if (step.used_nccl_) {
-      mesh.set_nccl(nullptr, text("no NCCL (aborted after: ", failure.message(), ")"));
-      warn(text("rank ", mesh.rank(), " goes on with ", mesh.nccl_route()));
-    }
+    // A mismatch is found before any rank can have launched.
+    if (step.used_nccl_ && failure.code() != Code::kMismatch) step.drop_nccl(failure.message());
     throw;
   }
 }
@@ -162,15 +167,27 @@ void Step::meet(const std::string& call) {
 
 std::shared_ptr<nccl::Communicator> Step::agree_on_nccl(const Fits& fits) {
   std::shared_ptr<nccl::Communicator> communicator = mesh_.nccl();
-  if (communicator && !fits(communicator->device())) communicator = nullptr;
-  for (const auto& [rank, said] : swap_letters(Letter::Kind::kReady, communicator ? "1" : "0")) {
-    if (said != "1") communicator = nullptr;
+  const std::string_view mine = !communicator                  ? kAborted
+                                : fits(communicator->device()) ? kCan
+                                                               : kCannot;
+  const bool used_before = std::exchange(used_nccl_, used_nccl_ || mine == kCan);
+  bool agreed = mine == kCan;
+  for (const auto& [rank, said] : swap_letters(Letter::Kind::kReady, std::string(mine))) {
+    if (said == kAborted) drop_nccl(text("rank ", rank, " aborted it"));
+    agreed &= said == kCan;
   }
-  used_nccl_ |= communicator != nullptr;
-  return communicator;
+  used_nccl_ = used_before || agreed;
+  return agreed ? communicator : nullptr;
 }
 
-std::shared_ptr<nccl::Communicator> Step::agree_on_nccl(const std::string& call, const Fits& fits) {
+void Step::drop_nccl(std::string_view why) {
+  if (!mesh_.nccl()) return;
+  mesh_.set_nccl(nullptr, text("no NCCL (aborted after: ", why, ")"));
+  warn(text("rank ", mesh_.rank(), " goes on with ", mesh_.nccl_route()));
+}
+
+std::shared_ptr<nccl::Communicator> Step::start_part_on_nccl(const std::string& call,
+                                                             const Fits& fits) {
   swap_offers(call, std::vector<const TensorSet*>(members_.size()));
   return agree_on_nccl(fits);
 }

@@ -47,7 +47,7 @@ class Step {
   /// If the step then fails, the communicator is aborted, since it may hold half a message.
   std::shared_ptr<nccl::Communicator> agree_on_nccl(const Fits& fits);
   /// The same in place of a trade. Unless it is null, end with `finish_part`.
-  std::shared_ptr<nccl::Communicator> agree_on_nccl(const std::string& call, const Fits& fits);
+  std::shared_ptr<nccl::Communicator> start_part_on_nccl(const std::string& call, const Fits& fits);
   void finish_part();
   /// Throws once the step has failed elsewhere, a rank has gone, or the group's timeout has passed.
   nccl::Communicator::Watch watch();
@@ -73,6 +73,7 @@ class Step {
   void read_all(std::span<const Arrival> arrivals, const std::function<void()>& meanwhile);
   /// Runs `body`, and puts what it throws down to the right rank.
   void concerning(int from, const std::function<void()>& body);
+  void drop_nccl(std::string_view why);
   std::map<int, std::string> swap_letters(Letter::Kind kind, const std::string& body);
 
   Mesh& mesh_;
@@ -82,6 +83,7 @@ class Step {
   int trades_ = 0;
   /// The name of the trade under way.
   std::string part_;
+  /// Whether it has offered to use NCCL, and not heard that some rank cannot.
   bool used_nccl_ = false;
   /// Revoked only after a failure has been reported, so that readers learn the cause first.
   std::vector<Grant> grants_;

@@ -83,7 +83,7 @@ void Communicator::poll(const std::function<bool()>& done, const Watch& watch) {
   }
 }
 
-void Communicator::run(const std::function<void(void*)>& post, const Watch& watch) {
+void Communicator::run(const std::function<void(void*)>& post, const Watch& watch) try {
   const std::shared_ptr<Stream> stream = device_.current_stream();
   const std::shared_ptr<void> entered = device_.enter();
   check(Library::get().group_start(), "start an operation");
@@ -94,6 +94,9 @@ void Communicator::run(const std::function<void(void*)>& post, const Watch& watc
   // Until then the kernel may not be on the stream, and a mark would come before it.
   poll([] { return true; }, watch);
   poll([mark = stream->mark()] { return mark->reached(); }, watch);
+} catch (...) {
+  handle_ = nullptr;  // Before the caller frees what a kernel may be using, or about to.
+  throw;
 }
 
 void Communicator::exchange(std::span<const Parcel> send, std::span<const Parcel> receive,

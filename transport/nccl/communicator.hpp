@@ -21,9 +21,9 @@ bool can_reduce(DType dtype);
 
 /// A non-blocking NCCL communicator. One thread at a time.
 ///
-/// Each call works on the thread's current stream, and returns when that work is done. It never
-/// blocks in NCCL or CUDA: it polls them, and calls `watch`, which ends the wait by throwing. After
-/// a call has thrown, destroy the communicator. That aborts whatever it has running.
+/// Each call works on the thread's current stream, and returns when that work is done. Meanwhile it
+/// polls NCCL and CUDA, and calls `watch`, which ends the wait by throwing. A call that throws has
+/// aborted the communicator, which can then only be destroyed.
 class Communicator {
  public:
   using Watch = std::function<void()>;

@@ -240,11 +240,22 @@ void Pipeline::settle() {
 
 // The route has moved to its spare, which can carry only what is staged. All of it is sent again.
 void Pipeline::retry_without_nic() {
-  const auto staged = std::make_shared<Batch>(*batch_);
   uncut_ = 0;
-  failure_ = attempt([&] { connection_->staging().choose_passage(*staged, *lease_, false); });
-  batch_ = staged;
-  failure_.ok() ? begin() : settle();
+  const auto resume = [self = shared_from_this()](const Status& chosen,
+                                                  std::shared_ptr<Batch> staged) {
+    if (!self->on_moved_) return;
+    self->failure_ = chosen;
+    self->batch_ = std::move(staged);
+    chosen.ok() ? self->begin() : self->settle();
+  };
+  const bool posted = connection_->runtime().workers().post(
+      [self = shared_from_this(), resume, staged = std::make_shared<Batch>(*batch_),
+       lease = lease_] {
+        const Status chosen =
+            attempt([&] { self->connection_->passages().choose(*staged, *lease, false); });
+        self->post([=] { resume(chosen, staged); });
+      });
+  if (!posted) resume({Code::kCancelled, "the agent was closed"}, nullptr);
 }
 
 void Pipeline::conclude() const {

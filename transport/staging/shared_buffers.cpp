@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <towline/common/codec.hpp>
 #include <towline/transport/staging/shared_buffers.hpp>
 
@@ -54,6 +56,11 @@ Memory SharedBuffers::map(Device& device) {
   if (added) found.first = attempt([&] { found.second = open(device); });
   found.first.check();
   return found.second;
+}
+
+bool SharedBuffers::is_mapped() {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(mapped_, [](const auto& each) { return each.second.first.ok(); });
 }
 
 void SharedBuffers::unmap() {

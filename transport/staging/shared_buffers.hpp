@@ -23,6 +23,7 @@ class SharedBuffers {
 
   /// The grant as that device sees it, or throws the reason why it cannot. Each device tries once.
   Memory map(Device& device);
+  bool is_mapped();
   void unmap();
 
  private:

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <map>
 #include <optional>
-#include <set>
 
 #include <towline/storage/memory/region.hpp>
 
@@ -11,12 +11,16 @@ namespace towline {
 /// One thread at a time.
 class Slots {
  public:
-  /// The first gap that holds `size` bytes. The ring's last chunk is kept for what is urgent.
-  std::optional<Region> take(uint64_t size, bool urgent);
+  /// The ring's last chunk is kept for what is urgent.
+  enum class Area : uint8_t { kBulk, kReserve, kAll };
+
+  /// The first gap there that holds `size` bytes.
+  std::optional<Region> take(uint64_t size, Area area);
   void give_back(Region slot) { taken_.erase(slot); }
+  bool has_bulk() const;
 
  private:
-  std::set<Region> taken_;
+  std::map<Region, Area> taken_;
 };
 
 }  // namespace towline

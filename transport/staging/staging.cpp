@@ -1,77 +1,12 @@
 #include <utility>
 
 #include <towline/common/codec.hpp>
-#include <towline/common/log.hpp>
 #include <towline/storage/memory/pinned_ring.hpp>
 #include <towline/transport/control/connection.hpp>
 #include <towline/transport/control/lease.hpp>
 #include <towline/transport/staging/pipeline.hpp>
-#include <towline/transport/staging/shared_buffers.hpp>
 
 namespace towline {
-
-void Staging::choose_passage(Batch& batch, const Lease& lease, bool nic_is_up) {
-  Runtime& runtime = connection_.runtime();
-  Route& route = connection_.route();
-  const std::string& policy = runtime.options().gpu_path;
-  Passage& passage = batch.passage.emplace();
-
-  std::string unmapped;
-  Device* reader = batch.reads() && policy != "staged" ? batch.local.sole_device() : nullptr;
-  if (reader != nullptr && lease.on_device && lease.on_device->buffers) {
-    const Status mapped = attempt([&] { lease.on_device->buffers->map(*reader); });
-    if (mapped.ok()) {
-      passage.mapped_on = reader;
-      note("CUDA IPC", false);
-      return;
-    }
-    unmapped = text("; no CUDA IPC: ", mapped.message());
-  }
-
-  const std::string barred = policy == "staged" ? "gpu_path is staged"
-                             : nic_is_up        ? ""
-                                                : "the NICs are down";
-  std::string here = "host memory";
-  if (batch.local.on_device()) {
-    const Status direct = attempt([&] {
-      if (!barred.empty()) throw ResourceError(barred);
-      here = text("GPUDirect (", runtime.reach(route.chosen_backend(), batch.local), ")");
-      route.link().prepare(batch);
-    });
-    passage.staged_here = !direct.ok();
-    if (!direct.ok()) here = text("a pinned ring (", direct.message(), ")");
-  } else {
-    route.link().prepare(batch);
-  }
-  std::string there = "host memory";
-  if (lease.on_device) {
-    const std::string& obstacle = barred.empty() ? lease.on_device->obstacle : barred;
-    passage.staged_there = !obstacle.empty();
-    there = obstacle.empty() ? "GPUDirect" : text("a pinned ring (", obstacle, ")");
-  }
-  passage.needs_nic = (batch.local.on_device() && !passage.staged_here) ||
-                      (lease.on_device && !passage.staged_there);
-
-  const std::string choice = text(here, " here, ", there, " there", unmapped);
-  if (passage.is_staged() && policy == "direct") {
-    throw ResourceError("gpu_path is direct, but it would take ", choice);
-  }
-  if (passage.staged_here) ring_here(batch.direction, *batch.local.devices().front());
-  note(choice, passage.is_staged() && policy == "auto" && route.chosen_backend() == "verbs");
-}
-
-void Staging::note(std::string choice, bool disappointing) {
-  std::unique_lock lock(mutex_);
-  last_choice_ = choice;
-  if (!disappointing || std::exchange(has_warned_, true)) return;
-  lock.unlock();
-  warn(text("GPU transfers with ", connection_.address(), " take ", choice));
-}
-
-std::string Staging::describe() const {
-  const std::scoped_lock lock(mutex_);
-  return last_choice_.empty() ? "" : text("; GPU transfers take ", last_choice_);
-}
 
 std::shared_ptr<const Batch> Staging::ring_here(Direction direction, Device& device) {
   const auto index = static_cast<size_t>(direction);
@@ -106,7 +41,7 @@ void Staging::close() {
 }
 
 void Staging::enlist(std::shared_ptr<Pipeline> pipeline) {
-  waiting_.at(pipeline->is_urgent() ? 0 : 1).push_back(std::move(pipeline));
+  (pipeline->is_urgent() ? urgent_ : bulk_).push_back(std::move(pipeline));
   feed();
 }
 
@@ -116,23 +51,26 @@ void Staging::give_back(Region slot) {
 }
 
 void Staging::feed() {
-  for (auto& queue : waiting_) {
-    while (!queue.empty()) {
-      const std::shared_ptr<Pipeline> first = queue.front();
-      const uint64_t wanted = first->wanted_slot();
-      if (wanted == 0) {
-        queue.pop_front();
-        continue;
-      }
-      if (first->needs_ring_there() && !ring_there()) {
-        ask_for_ring(first);
-        break;
-      }
-      const std::optional<Region> slot = slots_.take(wanted, first->is_urgent());
-      if (!slot) break;
-      first->fill(*slot);
-    }
+  using enum Slots::Area;
+  // Bulk is slowed and never stopped: until it has a slot, urgent legs keep out of its part.
+  const bool starved = !slots_.has_bulk() && !feed_one(bulk_, kBulk) && !bulk_.empty();
+  while (feed_one(urgent_, starved ? kReserve : kAll)) {
   }
+  while (feed_one(bulk_, kBulk)) {
+  }
+}
+
+bool Staging::feed_one(Queue& queue, Slots::Area area) {
+  while (!queue.empty() && queue.front()->wanted_slot() == 0) queue.pop_front();
+  if (queue.empty()) return false;
+  const std::shared_ptr<Pipeline> first = queue.front();
+  if (first->needs_ring_there() && !ring_there()) {
+    ask_for_ring(first);
+    return false;
+  }
+  const std::optional<Region> slot = slots_.take(first->wanted_slot(), area);
+  if (slot) first->fill(*slot);
+  return slot.has_value();
 }
 
 void Staging::ask_for_ring(const std::shared_ptr<Pipeline>& asker) {

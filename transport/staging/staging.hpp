@@ -24,10 +24,6 @@ class Staging {
 
   // Any thread may call these.
 
-  /// Picks the most direct passage that works, and prepares the link for it. May block.
-  void choose_passage(Batch& batch, const Lease& lease, bool nic_is_up = true);
-  /// The last choice, as an addition to the route's description.
-  std::string describe() const;
   /// The local ring, as a batch with no plan that the link has prepared. May block, the first time.
   std::shared_ptr<const Batch> ring_here(Direction direction, Device& device);
   /// The connection has closed: gives up the rings.
@@ -44,7 +40,10 @@ class Staging {
   std::shared_ptr<const Lease> ring_there() const;
 
  private:
-  void note(std::string choice, bool disappointing);
+  using Queue = std::deque<std::shared_ptr<Pipeline>>;
+
+  /// False if no pipeline wants a slot, or the first cannot have one yet.
+  bool feed_one(Queue& queue, Slots::Area area);
   void ask_for_ring(const std::shared_ptr<Pipeline>& asker);
   void keep_ring(std::shared_ptr<const Lease> ring);
 
@@ -52,8 +51,6 @@ class Staging {
 
   mutable std::mutex mutex_;
   bool closed_ = false;
-  bool has_warned_ = false;
-  std::string last_choice_;
   std::shared_ptr<const Lease> ring_there_;
   /// By direction. Both are the same memory.
   std::array<std::shared_ptr<const Batch>, 2> ring_here_;
@@ -61,8 +58,8 @@ class Staging {
   std::mutex making_ring_;
 
   Slots slots_;
-  /// The urgent ones, and then the rest.
-  std::array<std::deque<std::shared_ptr<Pipeline>>, 2> waiting_;
+  Queue urgent_;
+  Queue bulk_;
   bool asking_for_ring_ = false;
 };
 

@@ -119,7 +119,8 @@ std::string Context::reach(Device& gpu) const {
     throw ResourceError("there is no dma-buf, and nvidia-peermem is not loaded");
   }
   map(sample_of(gpu), Access::kRemoteWrite, &gpu);
-  return dma_buf ? "dma-buf" : "peer memory";
+  return text("UCX has ", dma_buf ? "dma-buf" : "peer memory",
+              " to use");  // It does not say if it did.
 }
 
 std::shared_ptr<void> Context::map(Region region, Access access, Device* gpu) const {
@@ -134,7 +135,7 @@ std::shared_ptr<void> Context::map(Region region, Access access, Device* gpu) co
   auto made = std::make_unique<Mapping>();
   const Status mapped = to_status(ucp.mem_map(handle_.get(), &wanted, &made->memory),
                                   text("register ", format_bytes(region.size)));
-  if (const auto limit = mapped.ok() ? std::nullopt : locked_memory_limit()) {
+  if (const auto limit = mapped.ok() || gpu != nullptr ? std::nullopt : locked_memory_limit()) {
     throw ResourceError(mapped.message(), "; ", describe_locked_memory_limit(*limit));
   }
   mapped.check();

@@ -1,0 +1,57 @@
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include <towline/common/background.hpp>
+#include <towline/common/error.hpp>
+#include <towline/common/process.hpp>
+
+namespace towline {
+namespace {
+
+thread_local bool slow_frees_forbidden = false;
+
+struct Chores {
+  ProcessMark process;
+  std::mutex mutex;
+  /// The first is the one that is running.
+  std::deque<std::function<void()>> tasks;
+
+  void run() {
+    std::unique_lock lock(mutex);
+    for (; !tasks.empty(); tasks.pop_front()) {
+      std::function<void()> task = std::move(tasks.front());
+      lock.unlock();
+      task();
+      task = nullptr;
+      lock.lock();
+    }
+  }
+};
+
+}  // namespace
+
+void run_in_background(std::function<void()> task) {
+  // Never destroyed: its thread may be at work while the process exits.
+  static auto* const kChores = new Chores;
+  if (kChores->process.inherited()) {
+    task();
+    return;
+  }
+  std::unique_lock lock(kChores->mutex);
+  kChores->tasks.push_back(std::move(task));
+  if (kChores->tasks.size() > 1) return;
+  lock.unlock();
+  const auto run = [] { kChores->run(); };
+  if (!attempt([&] { std::thread(run).detach(); }).ok()) run();
+}
+
+void forbid_slow_frees() { slow_frees_forbidden = true; }
+
+std::shared_ptr<const void> slow_to_free(std::shared_ptr<const void> object) {
+  return {nullptr, [object = std::move(object)](const void* /*nothing*/) mutable {
+            if (slow_frees_forbidden) run_in_background([spent = std::move(object)] {});
+          }};
+}
+
+}  // namespace towline

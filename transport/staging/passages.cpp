@@ -1,0 +1,74 @@
+#include <utility>
+
+#include <towline/common/log.hpp>
+#include <towline/transport/control/connection.hpp>
+#include <towline/transport/staging/shared_buffers.hpp>
+
+namespace towline {
+
+void Passages::choose(Batch& batch, const Lease& lease, bool nic_is_up) {
+  Runtime& runtime = connection_.runtime();
+  Route& route = connection_.route();
+  const std::string& policy = runtime.options().gpu_path;
+  Passage& passage = batch.passage.emplace();
+
+  std::string unmapped;
+  Device* reader =
+      batch.reads() && runtime.options().allows_ipc() ? batch.local.sole_device() : nullptr;
+  if (reader != nullptr && lease.on_device && lease.on_device->buffers) {
+    const Status mapped = attempt([&] { lease.on_device->buffers->map(*reader); });
+    if (mapped.ok()) {
+      passage.mapped_on = reader;
+      note("CUDA IPC", false);
+      return;
+    }
+    unmapped = text("; no CUDA IPC: ", mapped.message());
+  }
+
+  const std::string barred = policy == "staged" ? "gpu_path is staged"
+                             : nic_is_up        ? ""
+                                                : "the NICs are down";
+  std::string here = "host memory";
+  if (batch.local.on_device()) {
+    const Status direct = attempt([&] {
+      if (!barred.empty()) throw ResourceError(barred);
+      here = text("GPUDirect (", runtime.reach(route.chosen_backend(), batch.local), ")");
+      route.link().prepare(batch);
+    });
+    passage.staged_here = !direct.ok();
+    if (!direct.ok()) here = text("a pinned ring (", direct.message(), ")");
+  } else {
+    route.link().prepare(batch);
+  }
+  std::string there = "host memory";
+  if (lease.on_device) {
+    const std::string& obstacle = barred.empty() ? lease.on_device->obstacle : barred;
+    passage.staged_there = !obstacle.empty();
+    there = obstacle.empty() ? "GPUDirect" : text("a pinned ring (", obstacle, ")");
+  }
+  passage.needs_nic = (batch.local.on_device() && !passage.staged_here) ||
+                      (lease.on_device && !passage.staged_there);
+
+  const std::string choice = text(here, " here, ", there, " there", unmapped);
+  if (passage.is_staged() && policy == "direct") {
+    throw ResourceError("gpu_path is direct, but it would take ", choice);
+  }
+  if (passage.staged_here)
+    connection_.staging().ring_here(batch.direction, *batch.local.devices().front());
+  note(choice, passage.is_staged() && policy != "staged" && route.chosen_backend() == "verbs");
+}
+
+void Passages::note(std::string choice, bool disappointing) {
+  std::unique_lock lock(mutex_);
+  last_choice_ = choice;
+  if (!disappointing || std::exchange(has_warned_, true)) return;
+  lock.unlock();
+  warn(text("GPU transfers with ", connection_.address(), " take ", choice));
+}
+
+std::string Passages::describe() const {
+  const std::scoped_lock lock(mutex_);
+  return last_choice_.empty() ? "" : text("; GPU transfers take ", last_choice_);
+}
+
+}  // namespace towline
