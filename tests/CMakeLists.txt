@@ -83,17 +83,17 @@ target_compile_definitions(core_test
 add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest_filter=*/shm)
 set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600 LABELS slow-when-sanitized)
 
-towline_guest_test(verbs $<TARGET_FILE:core_test> 
+towline_guest_test(verbs $<TARGET_FILE:core_test>
   --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*:GpuDirect.*:*Transfers.Between*/verbs_*)
-# The rest of the suites on a device's memory.
-if(NOT TOWLINE_SANITIZE)
-  towline_guest_test(devices $<TARGET_FILE:core_test> --gtest_filter=*/verbs_*)
-  set_tests_properties(softroce.devices PROPERTIES LABELS full)
-endif()
 set_tests_properties(softroce.verbs PROPERTIES LABELS slow-when-sanitized)
 if(NOT TOWLINE_SANITIZE)
   # Only UCX's own code differs from that on the host, and it is not built with a sanitizer.
-  towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=*/ucx:UcxAnywhere.*)
+  towline_guest_test(ucx $<TARGET_FILE:core_test>
+    --gtest_filter=Transfers.*/ucx:Promises.*/ucx:Features.*/ucx:UcxAnywhere.*)
+  # The other suites on ucx, and those on a device's memory.
+  towline_guest_test(rest $<TARGET_FILE:core_test>
+    --gtest_filter=*/ucx:*/verbs_*-Transfers.*/ucx:Promises.*/ucx:Features.*/ucx)
+  set_tests_properties(softroce.rest PROPERTIES LABELS full)
 else()
   set_tests_properties(softroce.verbs PROPERTIES TIMEOUT 3100 ENVIRONMENT SOFTROCE_TIMEOUT=3000)
   towline_guest_test(brief $<TARGET_FILE:core_test>

@@ -141,7 +141,8 @@ void Mesh::check_trouble(const std::vector<int>& members, const std::string& ste
 }
 
 void Mesh::raise(const Status& failure) {
-  if (!failure.ok()) raised_ = failure;
+  // A close is this rank's own doing, and does not name it.
+  if (!failure.ok() && failure.code() != Code::kCancelled) raised_ = failure;
   failure.check();
 }
 
