@@ -49,7 +49,7 @@ class Bench:
         return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
     def seconds(self, contender: Callable[[], object]) -> float:
-        """Of a run that follows another with no wait, so that prefetching neither gains nor loses."""
+        """Of a run straight after another, so that prefetching neither gains nor loses."""
         contender()
         if not self.on_gpu:
             began = time.perf_counter()

@@ -43,8 +43,8 @@ class Group(Closing):
         `timeout` is how long to wait for a rank that is alive and does not come. `options` are
         those of `Agent`.
 
-        With `nccl` on every rank, collectives whose tensors are all on the ranks' current GPUs go by
-        NCCL. Without it, those take the transport as any others do.
+        With `nccl` on every rank, collectives whose tensors are all on the ranks' current GPUs go
+        by NCCL. Without it, those take the transport as any others do.
         """
         _arguments.seconds(timeout)
         how = settings(options), timeout, _arguments.device("cuda") if nccl else None

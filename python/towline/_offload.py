@@ -84,8 +84,8 @@ def offload(
     `blocks` are the submodules to stream, or their paths, in the order that they run. By default
     they are the model's repeated blocks. If this raises, the model is unchanged.
 
-    The model runs on `device`, by default where its parameters are. The tensors that are not streamed
-    move there, and back on `detach`.
+    The model runs on `device`, by default where its parameters are. The tensors that are not
+    streamed move there, and back on `detach`.
     """
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")

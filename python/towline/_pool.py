@@ -116,9 +116,9 @@ class Pool(Closing):
     ) -> Arena | _Into:
         """Reads a version into a new arena, or in place into a module or a mapping.
 
-        `device` and `pinned` place new memory: the arena, or that which tensors on `meta` are given.
-        By default those go where the others are. A mismatch changes nothing; a transfer that fails
-        leaves the values of `into` undefined.
+        `device` and `pinned` place new memory: the arena, or that for tensors on `meta`. By default
+        those go where the others are. A mismatch changes nothing; a transfer that fails leaves
+        the values of `into` undefined.
         """
         where = _arguments.location_if_given(device, pinned)
         weights = self.open(name, version)._core

@@ -160,7 +160,7 @@ class Peer(Closing):
         An `urgent` transfer passes the others; by default, those of up to 4 MiB are. With
         `checksum`, both sides' bytes are compared at the end, and a difference is a ChecksumError.
 
-        With CUDA tensors, nothing moves before the current stream has done the work that it has now.
+        With CUDA tensors, it also waits for the work that the current stream has now.
         """
         what = _what(remote_rows, local_rows, dim, urgent, checksum)
         return self._core.start(

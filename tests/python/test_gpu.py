@@ -1,6 +1,6 @@
 """CUDA tensors in every call. These need only PyTorch and pytest, for `./dev gpu-check`.
 
-Those that take `device` also run on the CPU, so that they are known to be sound before a GPU is at hand.
+Those that take `device` also run on the CPU, which checks the tests where there is no GPU.
 """
 
 import copy

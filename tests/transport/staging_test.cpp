@@ -169,6 +169,20 @@ TEST_F(Mappings, ARevokeDoesNotWaitForTheReadersDeviceToUnmap) {
   EXPECT_TRUE(eventually([&] { return owner.ask("forget w") == "freed"; }));
 }
 
+TEST_F(Mappings, AMappedReadCountsOnlyOnceTheOwnerHasVouchedForIt) {
+  Child owner(options_for("shm"));
+  ASSERT_EQ(owner.ask("expose w 1000 1"), "ok");
+  const Peer peer = Agent(options_for("shm")).connect(owner.address());
+  const Prepared prepared = peer.prepare_read("w", shaped({1000}));
+  const uint64_t before = device().copies;
+  owner.freeze();
+  const Transfer read = prepared.run();
+  EXPECT_TRUE(eventually([&] { return device().copies > before; }));
+  EXPECT_ERROR(read.wait(200ms), TimeoutError, "");
+  owner.kill();
+  EXPECT_ERROR(read.wait(), ConnectionError, owner.address());
+}
+
 class StageRequests : public SimulatedTest {};
 
 TEST_F(StageRequests, TheOwnerRefusesWhatTheGrantDoesNotAllow) {
