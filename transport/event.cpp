@@ -149,7 +149,7 @@ Event Event::read_only() const {
 
 std::optional<Event> gate_for(const Memory& memory, std::optional<Event> after) {
   if (!memory.on_device()) return after;
-  const Event gate;
+  Event gate;
   const auto join = [gate, own = mark_current_streams(memory)](const Status& outcome, Marks marks) {
     marks.insert(marks.end(), own.begin(), own.end());
     outcome.ok() ? gate.set_at(std::move(marks)) : gate.set(outcome);

@@ -41,8 +41,9 @@ SlotRing::Slot* SlotRing::find(size_t block) {
 void SlotRing::fetch(Slot& slot, size_t block) {
   clear(slot);
   // If compute's end could not be marked, the fetch still comes after this thread's stream.
-  if (slot.computed && slot.computed->done() && !slot.computed->outcome().ok())
+  if (slot.computed && slot.computed->done() && !slot.computed->outcome().ok()) {
     slot.computed.reset();
+  }
   const auto queued = Clock::now();
   slot.fetch.emplace(block, source_->read({blocks_[block], slot.memory}, slot.computed), queued,
                      slot.computed);

@@ -61,7 +61,7 @@ class Memory {
 
     /// Calls `visit` on each stretch of `offsets` that is contiguous in memory.
     template <class Visit>
-    void each_part(Region offsets, Visit visit) {
+    void each_part(Region offsets, const Visit& visit) {
       for (uint64_t next = offsets.start; next < offsets.end();) {
         const std::span rest = at(next);
         const std::span part = rest.first(std::min(rest.size(), offsets.end() - next));

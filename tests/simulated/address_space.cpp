@@ -46,7 +46,7 @@ std::shared_ptr<std::byte> map(int file, Region offsets, int protection) {
 
 /// Lists the block while the result lives. `then` runs afterwards.
 template <class Then>
-std::shared_ptr<void> list(Space::Entry entry, Then then) {
+std::shared_ptr<void> list(Space::Entry entry, const Then& then) {
   const uint64_t end = entry.found.block.end();
   const std::scoped_lock lock(Space::get().mutex);
   if (!Space::get().by_end.emplace(end, std::move(entry)).second) {

@@ -14,6 +14,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "simulated/controls.hpp"
@@ -138,7 +139,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   if (std::ranges::adjacent_find(network.gpus) != network.gpus.end()) {
     return *state = ncclInvalidUsage, ncclSuccess;
   }
-  if (comm->polls_left > 0 && --comm->polls_left == 0) {
+  if (std::exchange(comm->polls_left, std::max(comm->polls_left - 1, 0)) == 1) {
     ++towline_nccl_controls()->operations;
     const auto token = network.running.insert(comm->end.rank);
     towline_driver_controls()->launch(comm->stream,

@@ -53,12 +53,13 @@ void Passages::choose(Batch& batch, const Lease& lease, bool nic_is_up) {
   if (passage.is_staged() && policy == "direct") {
     throw ResourceError("gpu_path is direct, but it would take ", choice);
   }
-  if (passage.staged_here)
+  if (passage.staged_here) {
     connection_.staging().ring_here(batch.direction, *batch.local.devices().front());
+  }
   note(choice, passage.is_staged() && policy != "staged" && route.chosen_backend() == "verbs");
 }
 
-void Passages::note(std::string choice, bool disappointing) {
+void Passages::note(const std::string& choice, bool disappointing) {
   std::unique_lock lock(mutex_);
   last_choice_ = choice;
   if (!disappointing || std::exchange(has_warned_, true)) return;

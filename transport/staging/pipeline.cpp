@@ -210,8 +210,7 @@ void Pipeline::stop(const Status& why) {
 void Pipeline::fail(const Status& why) {
   if (!on_moved_ || !(failure_.ok() || is_for_want_of_nic(failure_))) return;
   failure_ = why;
-  // A write that was abandoned could land in the peer's ring after its slot had gone to another
-  // leg.
+  // An abandoned write could land in the peer's ring after its slot had gone to another leg.
   const bool must_land = !reads_ && passage_.staged_there;
   for (const LegPtr& leg : legs_) {
     if (!leg->on_link) continue;
