@@ -36,7 +36,7 @@ def test_plain_cmake_builds_the_example(root, tmp_path):
 
 
 def test_a_build_without_cuda_runs_the_rest(root, tmp_path):
-    options = ["-DTOWLINE_CUDA=OFF", "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
+    options = ["-DTOWLINE_CUDA=OFF", "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O0"]
     subprocess.run(["cmake", "--preset", "core", "-B", tmp_path, *options], cwd=root, check=True)
     subprocess.run(["cmake", "--build", tmp_path, "--target", "core_test", "-j2"], check=True)
     chosen = r"CudaStub|Gates|Ordering|Transfers\..*/tcp"

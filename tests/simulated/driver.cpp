@@ -39,7 +39,7 @@ struct CUmod_st {
 
 namespace {
 
-constexpr int kGpus = 3;
+constexpr int kGpus = 4;
 thread_local std::array<CUcontext, 8> contexts;
 thread_local size_t depth = 0;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -153,7 +153,7 @@ CUresult cuDeviceGetPCIBusId(char* id, int room, CUdevice device) {
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
-  static std::array<CUctx_st, kGpus> primary{{{0}, {1}, {2}}};
+  static std::array<CUctx_st, kGpus> primary{{{0}, {1}, {2}, {3}}};
   return *context = &primary.at(device), CUDA_SUCCESS;
 }
 

@@ -64,7 +64,7 @@ TEST_F(CudaLayer, AStreamThatIsCapturingAGraphIsRefused) {
 }
 
 TEST_F(CudaLayer, AGpuThatIsNotThereIsNamed) {
-  EXPECT_ERROR(cuda::device(7), ResourceError, "cannot use cuda:7: this process sees 3 GPUs");
+  EXPECT_ERROR(cuda::device(7), ResourceError, "cannot use cuda:7: this process sees 4 GPUs");
 }
 
 /// Counts what is registered of other people's memory.

@@ -131,6 +131,27 @@ TEST_F(Nccl, ARankThatLeavesInMidOperationIsNamed) {
   });
 }
 
+TEST_F(Nccl, AMismatchElsewhereInTheRoundAbortsAnOperationUnderWay) {
+  const uint64_t before = controls_->operations;
+  on_ranks(4, [&](const Group& group) {
+    const int rank = group.rank();
+    const std::optional<Group> pair = group.subgroup({rank & 2, rank | 1});
+    const TensorSet data = shaped({8}, rank + 1).packed(gpu_of(group));
+    const auto round = [&] {
+      if (rank == 0) controls_->silent = 0;
+      if (rank >= 2) {
+        EXPECT_TRUE(eventually([&] { return controls_->operations == before + 2; }));
+      }
+      if (pair) pair->broadcast(data, rank == 3 ? 1 : 0);
+    };
+    EXPECT_ERROR(group.run(round), MismatchError, "called broadcast from 1");
+    const TensorSet shared = shaped({8}, rank + 1).packed(gpu_of(group));
+    group.broadcast(shared, 1);
+    EXPECT_TRUE(holds(shared, 2));
+    EXPECT_THAT(group.route(0), HasSubstr("no NCCL (aborted after: "));
+  });
+}
+
 TEST_F(Nccl, AStartThatFailsOrNeverEndsIsAnErrorOnEveryRank) {
   on_threads(2, [&](int rank) {
     EXPECT_ERROR(Group(board_, rank, 2, {options_for("tcp"), 100s, &cuda::device(0)}), Error,

@@ -1,5 +1,3 @@
-#include <utility>
-
 #include <towline/common/codec.hpp>
 #include <towline/common/log.hpp>
 #include <towline/storage/layout/planner.hpp>
@@ -42,8 +40,10 @@ void Step::take(Mesh& mesh, const std::vector<int>& members,
     const Status failure = Status::current();
     const bool own = failure.code() == Code::kMismatch || failure.code() == Code::kConnection;
     mesh.report(members, step.name_, failure, own ? failure.code() : Code::kRank);
-    // A mismatch is found before any rank can have launched.
-    if (step.used_nccl_ && failure.code() != Code::kMismatch) step.drop_nccl(failure.message());
+    // After an offer others may have launched, unless one found a mismatch in place of offering.
+    if (step.used_nccl_ || (step.offered_nccl_ && failure.code() != Code::kMismatch)) {
+      step.drop_nccl(failure.message());
+    }
     throw;
   }
 }
@@ -170,13 +170,14 @@ std::shared_ptr<nccl::Communicator> Step::agree_on_nccl(const Fits& fits) {
   const std::string_view mine = !communicator                  ? kAborted
                                 : fits(communicator->device()) ? kCan
                                                                : kCannot;
-  const bool used_before = std::exchange(used_nccl_, used_nccl_ || mine == kCan);
-  bool agreed = mine == kCan;
+  offered_nccl_ = mine == kCan;
+  bool agreed = offered_nccl_;
   for (const auto& [rank, said] : swap_letters(Letter::Kind::kReady, std::string(mine))) {
     if (said == kAborted) drop_nccl(text("rank ", rank, " aborted it"));
     agreed &= said == kCan;
   }
-  used_nccl_ = used_before || agreed;
+  offered_nccl_ = false;
+  used_nccl_ |= agreed;
   return agreed ? communicator : nullptr;
 }
 

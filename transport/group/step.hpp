@@ -83,7 +83,8 @@ class Step {
   int trades_ = 0;
   /// The name of the trade under way.
   std::string part_;
-  /// Whether it has offered to use NCCL, and not heard that some rank cannot.
+  /// Whether it has said that it can use NCCL and awaits the others' word; and whether all could.
+  bool offered_nccl_ = false;
   bool used_nccl_ = false;
   /// Revoked only after a failure has been reported, so that readers learn the cause first.
   std::vector<Grant> grants_;
