@@ -35,6 +35,7 @@ towline_library(transport
     control/token.cpp
     group/all_reduce.cpp
     group/arithmetic.cpp
+    group/deliveries.cpp
     group/inbox.cpp
     group/meeting.cpp
     group/mesh.cpp

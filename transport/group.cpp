@@ -75,8 +75,10 @@ std::optional<Group> Group::subgroup(const std::vector<int>& ranks) const {
   return Group(mesh_, std::move(members));
 }
 
-void Group::barrier() const {
-  Step::take(*mesh_, members_, [&](Step& step) { step.meet("barrier"); });
+void Group::barrier() const { agree("barrier"); }
+
+void Group::agree(const std::string& call) const {
+  Step::take(*mesh_, members_, [&](Step& step) { step.meet(call); });
 }
 
 void Group::broadcast(const TensorSet& tensors, int root) const {
@@ -110,13 +112,26 @@ std::vector<TensorSet> Group::all_gather(const TensorSet& mine, std::vector<Tens
   return into;
 }
 
+void Group::gather_as_made(int root, const std::function<std::optional<TensorSet>()>& make,
+                           const std::function<TensorSet()>& places) const {
+  Step::take(*mesh_, members_, [&](Step& step) {
+    check_rank(root, size());
+    const std::string call = text("gather_as_made to ", root);
+    if (rank_ == root) {
+      step.take_deliveries(call, make, places);
+    } else {
+      step.deliver(call, root, make);
+    }
+  });
+}
+
 void Group::all_reduce(const TensorSet& tensors, Reduction reduction) const {
   Step::take(*mesh_, members_,
              [&](Step& step) { towline::all_reduce(step, rank_, size(), tensors, reduction); });
 }
 
-void Group::exchange(const std::map<int, TensorSet>& send,
-                     const std::map<int, TensorSet>& receive) const {
+void Group::exchange(const std::map<int, TensorSet>& send, const std::map<int, TensorSet>& receive,
+                     const std::function<void()>& meanwhile) const {
   Step::take(*mesh_, members_, [&](Step& step) {
     Offers offers(size());
     for (const auto& [from, tensors] : receive) check_rank(from, size());
@@ -124,9 +139,10 @@ void Group::exchange(const std::map<int, TensorSet>& send,
       check_rank(to, size());
       offers[to] = &tensors;
     }
-    step.trade("exchange", offers, [&](int from, const Layout* /*offered*/) {
+    const auto place_for = [&](int from, const Layout* /*offered*/) {
       return receive.contains(from) ? std::optional(receive.at(from)) : std::nullopt;
-    });
+    };
+    step.trade("exchange", offers, place_for, meanwhile);
   });
 }
 

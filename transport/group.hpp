@@ -61,6 +61,8 @@ class Group {
   std::optional<Group> subgroup(const std::vector<int>& ranks) const;
 
   void barrier() const;
+  /// A barrier that throws MismatchError, quoting two ranks, unless all describe the same `call`.
+  void agree(const std::string& call) const;
 
   /// Fills every other rank's `tensors` from the root's.
   void broadcast(const TensorSet& tensors, int root) const;
@@ -72,15 +74,23 @@ class Group {
   /// `gather`, to every rank.
   std::vector<TensorSet> all_gather(const TensorSet& mine, std::vector<TensorSet> into = {}) const;
 
+  /// Gathers pieces that take long to make. Each rank calls `make` until it returns nothing, and
+  /// each piece travels to its namesakes in the root's `places` while the next is made. Only the
+  /// root calls `places`, after its first `make`, so that it can size them by its first piece.
+  /// No rank waits for another's pieces before it has made its own. It does not use NCCL.
+  void gather_as_made(int root, const std::function<std::optional<TensorSet>()>& make,
+                      const std::function<TensorSet()>& places) const;
+
   /// In place. Every rank gets the same bits, since the ranks' values are combined in their order.
   /// Half-precision types are summed in float32, and rounded once. On NCCL the order and the
   /// rounding are NCCL's.
   void all_reduce(const TensorSet& tensors, Reduction reduction = Reduction::kSum) const;
 
   /// Each rank names its neighbours: what it sends to them, and where it receives from them.
-  /// Every rank calls it, even one with no neighbour.
-  void exchange(const std::map<int, TensorSet>& send,
-                const std::map<int, TensorSet>& receive) const;
+  /// Every rank calls it, even one with no neighbour. This thread runs `meanwhile` while the bytes
+  /// travel (on NCCL, before). It must leave the group and these tensors alone.
+  void exchange(const std::map<int, TensorSet>& send, const std::map<int, TensorSet>& receive,
+                const std::function<void()>& meanwhile = {}) const;
 
   /// Stands in for the next collective on a rank that cannot make it, which then fails on the rest.
   void refuse(const Status& why) const;

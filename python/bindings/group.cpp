@@ -47,7 +47,11 @@ void bind_group(py::module_& module) {
             group.all_reduce(tensors, static_cast<Reduction>(reduction));
           },
           Blocks())
-      .def("exchange", &Group::exchange, Blocks())
+      .def(
+          "exchange",
+          [](const Group& group, const std::map<int, TensorSet>& send,
+             const std::map<int, TensorSet>& receive) { group.exchange(send, receive); },
+          Blocks())
       .def(
           "refuse",
           [](const Group& group, const std::string& why) { group.refuse(to_outcome(why)); },

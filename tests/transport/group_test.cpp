@@ -58,6 +58,68 @@ TEST_P(Groups, EveryCollectiveFromEveryRoot) {
   }
 }
 
+/// The tensor of that name alone.
+TensorSet only(const TensorSet& tensors, const std::string& name) {
+  return {std::make_shared<Layout>(std::vector{*tensors.layout().find(name)}), tensors.memory()};
+}
+
+TEST_P(Groups, PiecesTravelWhileTheNextAreMadeAndNoOneWaitsForTheRoot) {
+  const std::vector<int64_t> sizes{5, 300'000, 70'001, 9};
+  const TensorSet made = scattered(sizes, 7);
+  const TensorSet places = packed(sizes);
+  const Event made_two;
+  const Event root_has_places;
+  const Event last_begun;
+  on_ranks(3, [&](const Group& group) {
+    int calls = 0;
+    const auto on_root = [&]() -> std::optional<TensorSet> {
+      if (++calls == 1) {
+        made_two.wait(60s);
+        return only(made, "t0");
+      }
+      root_has_places.set({});
+      last_begun.wait(60s);
+      return std::nullopt;
+    };
+    const auto on_maker = [&]() -> std::optional<TensorSet> {
+      if (++calls == 3) {
+        made_two.set({});
+        root_has_places.wait(60s);
+      }
+      if (calls <= 3) return only(made, text('t', calls));
+      last_begun.set({});
+      return std::nullopt;
+    };
+    const std::array<std::function<std::optional<TensorSet>()>, 3> makers{
+        on_maker, [] { return std::nullopt; }, on_root};
+    group.gather_as_made(2, makers.at(group.rank()), [&] {
+      EXPECT_EQ(group.rank(), 2);
+      EXPECT_EQ(calls, 1);
+      return places;
+    });
+    EXPECT_TRUE(holds(places, 7));
+  });
+}
+
+TEST_P(Groups, APieceThatFailsOrDoesNotFitFailsEveryRank) {
+  on_ranks(3, [](const Group& group) {
+    const auto gather = [&](int maker, const std::function<TensorSet()>& piece) {
+      bool done = group.rank() != maker;
+      group.gather_as_made(
+          0, [&] { return std::exchange(done, true) ? std::nullopt : std::optional(piece()); },
+          [] { return packed({8}); });
+    };
+    for (const int maker : {0, 2}) {
+      EXPECT_ERROR(gather(maker, []() -> TensorSet { throw FormatError("no luck"); }), Error,
+                   "no luck");
+      EXPECT_ERROR(gather(maker, [] { return packed({9}); }), MismatchError, "[9]");
+      EXPECT_ERROR(gather(maker, [] { return packed({8, 8}); }), MismatchError,
+                   "the root has no place for tensor 't1'");
+      gather(maker, [] { return packed({8}); });
+    }
+  });
+}
+
 TEST_P(Groups, AllReduceOfSizesThatDoNotDivide) {
   on_ranks(3, [](const Group& group) {
     for (const int count : {0, 2, 100'001}) {
@@ -138,6 +200,8 @@ TEST_P(Groups, RanksThatDisagreeAllFailAndGoOn) {
     EXPECT_ERROR(group.all_reduce(odd ? viewed("t0", {0}) : data), MismatchError, "tensor 't0'");
     EXPECT_ERROR(group.broadcast(data, odd ? 7 : 0), Error, "a group of 3 has no rank 7");
     EXPECT_ERROR(group.run([&] { odd ? group.barrier() : void(); }), MismatchError, "round's end");
+    EXPECT_ERROR(group.agree(odd ? "this" : "that"), MismatchError,
+                 "rank 0 called that, but rank 2 called this");
     EXPECT_TRUE(holds(data, 1));
     group.barrier();
   });

@@ -46,6 +46,13 @@ void Inbox::close() {
   changed_.notify_all();
 }
 
+bool Inbox::holds(int rank, Letter::Kind kind, const std::string& step) {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(senders_[rank].letters, [&](const Letter& letter) {
+    return letter.kind == kind && letter.step == step;
+  });
+}
+
 Status Inbox::find_failure(const std::string& step) const {
   for (const Sender& sender : senders_) {
     for (const Letter& letter : sender.letters) {

@@ -52,6 +52,7 @@ class Inbox {
   Status collect(std::span<const int> ranks, Letter::Kind kind, const std::string& step,
                  Duration limit, std::vector<std::string>& bodies);
 
+  bool holds(int rank, Letter::Kind kind, const std::string& step);
   /// What another rank has reported about the step or a round around it.
   Status failure_of(const std::string& step);
   /// What would fail a wait for `ranks` in that step, now.

@@ -37,6 +37,10 @@ class Mesh {
   /// That letter's body from each of the other `members`, by rank. Throws what `Inbox` fails with.
   std::map<int, std::string> collect(const std::vector<int>& members, Letter::Kind kind,
                                      const std::string& step);
+  /// Whether that rank's letter is here to be collected.
+  bool has_arrived(int rank, Letter::Kind kind, const std::string& step) const {
+    return inbox_->holds(rank, kind, step);
+  }
   /// Throws what another rank has reported about the step, if anything.
   void check_failure(const std::string& step);
   /// The same, and also if one of the `members` has gone.

@@ -48,15 +48,14 @@ void Step::take(Mesh& mesh, const std::vector<int>& members,
   }
 }
 
-std::vector<Step::Offer> Step::swap_offers(const std::string& call,
-                                           const std::vector<const TensorSet*>& send) {
+void Step::post_offers(const std::string& call, const std::vector<const TensorSet*>& send,
+                       bool writable) {
   part_ = text(name_, ++trades_, '/');
   std::map<const TensorSet*, Offer> made{{nullptr, {call, "", ""}}};
-  std::vector<Offer> offers(members_.size(), {call, "", ""});
   for (size_t to = 0; to < members_.size(); ++to) {
     if (members_[to] == mesh_.rank()) continue;
     if (!made.contains(send[to])) {
-      grants_.push_back(mesh_.agent().expose(text(part_, to), *send[to]));
+      grants_.push_back(mesh_.agent().expose(text(part_, to), *send[to], writable));
       made[send[to]] = {call, grants_.back().name(), send[to]->layout().serialize()};
     }
     const Offer& offer = made[send[to]];
@@ -64,7 +63,10 @@ std::vector<Step::Offer> Step::swap_offers(const std::string& call,
         Encoder().put_string(call).put_string(offer.grant).put_string(offer.layout).take();
     mesh_.post(members_[to], {Letter::Kind::kOffer, part_, std::move(body)});
   }
+}
 
+std::vector<Step::Offer> Step::collect_offers(const std::string& call) {
+  std::vector<Offer> offers(members_.size(), {call, "", ""});
   const auto bodies = mesh_.collect(members_, Letter::Kind::kOffer, part_);
   for (size_t from = 0; from < members_.size(); ++from) {
     if (members_[from] != mesh_.rank()) {
@@ -80,16 +82,16 @@ std::vector<Step::Offer> Step::swap_offers(const std::string& call,
   return offers;
 }
 
-void Step::concerning(int from, const std::function<void()>& body) {
+void Step::concerning(int other, const std::function<void()>& body, std::string_view way) {
   try {
     body();
   } catch (const Error& error) {
     mesh_.check_failure(part_);
     // An offer is only withdrawn by a rank that has failed, whose letter may still be on its way.
     if (error.code() == Code::kRevoked || error.code() == Code::kNotFound) {
-      mesh_.collect({members_[from]}, Letter::Kind::kFailure, part_);
+      mesh_.collect({members_[other]}, Letter::Kind::kFailure, part_);
     }
-    Status::current().within(text("from rank ", members_[from])).check();
+    Status::current().within(text(way, " rank ", members_[other])).check();
   }
 }
 
@@ -110,7 +112,7 @@ void Step::read_all(std::span<const Arrival> arrivals, const std::function<void(
 }
 
 void Step::receive_all(const std::vector<Offer>& offers, const std::vector<const TensorSet*>& send,
-                       const Receive& receive) {
+                       const Receive& receive, const std::function<void()>& meanwhile) {
   const int size = static_cast<int>(members_.size());
   const bool asks_nccl = mesh_.started_nccl();
   std::vector<Arrival> arrivals;
@@ -126,19 +128,20 @@ void Step::receive_all(const std::vector<Offer>& offers, const std::vector<const
       arrivals.push_back({from, offers[from].grant, std::move(*offered), *into});
     });
   }
-  const auto copy_own = [&] {
+  const auto own_work = [&] {
     concerning(self_, [&] {
       const Layout* offered = send[self_] != nullptr ? &send[self_]->layout() : nullptr;
       const std::optional<TensorSet> into = receive(self_, offered);
       check_match(offered, into ? &into->layout() : nullptr);
       if (into) send[self_]->copy_to(*into);
     });
+    if (meanwhile) meanwhile();
   };
   if (!asks_nccl) {
-    read_all(arrivals, copy_own);
+    read_all(arrivals, own_work);
     return;
   }
-  copy_own();
+  own_work();
   if (!trade_on_nccl(*this, send, arrivals)) read_all(arrivals, [] {});
 }
 
@@ -155,13 +158,15 @@ void Step::finish_part() {
 }
 
 void Step::trade(const std::string& call, const std::vector<const TensorSet*>& send,
-                 const Receive& receive) {
-  receive_all(swap_offers(call, send), send, receive);
+                 const Receive& receive, const std::function<void()>& meanwhile) {
+  post_offers(call, send);
+  receive_all(collect_offers(call), send, receive, meanwhile);
   finish_part();
 }
 
 void Step::meet(const std::string& call) {
-  swap_offers(call, std::vector<const TensorSet*>(members_.size()));
+  post_offers(call, std::vector<const TensorSet*>(members_.size()));
+  collect_offers(call);
   finish_part();
 }
 
@@ -189,7 +194,8 @@ void Step::drop_nccl(std::string_view why) {
 
 std::shared_ptr<nccl::Communicator> Step::start_part_on_nccl(const std::string& call,
                                                              const Fits& fits) {
-  swap_offers(call, std::vector<const TensorSet*>(members_.size()));
+  post_offers(call, std::vector<const TensorSet*>(members_.size()));
+  collect_offers(call);
   return agree_on_nccl(fits);
 }
 

@@ -7,7 +7,7 @@
 namespace towline {
 
 /// One collective on one rank. Every collective is the same two rounds of letters: each rank offers
-/// grants and says what it has called; and when it has read what it wants, it says so.
+/// grants and says what it has called; and when it has read or written what it wants, it says so.
 /// Ranks are numbered as in `members`.
 class Step {
  public:
@@ -25,6 +25,9 @@ class Step {
   /// Whether this rank's part could be moved by NCCL on that GPU.
   using Fits = std::function<bool(Device&)>;
 
+  /// The next piece of a gather, if there is one.
+  using Make = std::function<std::optional<TensorSet>()>;
+
   /// Runs `body` as the members' next step. Whatever it throws is also reported to the others.
   static void take(Mesh& mesh, const std::vector<int>& members,
                    const std::function<void(Step&)>& body);
@@ -32,9 +35,13 @@ class Step {
   /// `call` describes the collective, and must be the same on every rank. `send` has what each rank
   /// is offered, or null. A body may trade more than once.
   void trade(const std::string& call, const std::vector<const TensorSet*>& send,
-             const Receive& receive);
+             const Receive& receive, const std::function<void()>& meanwhile = {});
   /// A trade of nothing.
   void meet(const std::string& call);
+  /// The root's side of `Group::gather_as_made`, and the others'.
+  void take_deliveries(const std::string& call, const Make& make,
+                       const std::function<TensorSet()>& places);
+  void deliver(const std::string& call, int root, const Make& make);
 
   const std::vector<int>& members() const { return members_; }
   /// This rank's place among them.
@@ -66,13 +73,14 @@ class Step {
         name_(mesh.next_step(members)) {}
 
   /// Starts the next part.
-  std::vector<Offer> swap_offers(const std::string& call,
-                                 const std::vector<const TensorSet*>& send);
+  void post_offers(const std::string& call, const std::vector<const TensorSet*>& send,
+                   bool writable = false);
+  std::vector<Offer> collect_offers(const std::string& call);
   void receive_all(const std::vector<Offer>& offers, const std::vector<const TensorSet*>& send,
-                   const Receive& receive);
+                   const Receive& receive, const std::function<void()>& meanwhile);
   void read_all(std::span<const Arrival> arrivals, const std::function<void()>& meanwhile);
   /// Runs `body`, and puts what it throws down to the right rank.
-  void concerning(int from, const std::function<void()>& body);
+  void concerning(int other, const std::function<void()>& body, std::string_view way = "from");
   void drop_nccl(std::string_view why);
   std::map<int, std::string> swap_letters(Letter::Kind kind, const std::string& body);
 
