@@ -6,6 +6,10 @@ towline_library(offload
   SOURCES offload/blocks.cpp offload/slot_ring.cpp
   PUBLIC towline::transport)
 
+towline_library(vae
+  SOURCES vae/exchange.cpp vae/plan.cpp
+  PUBLIC towline::transport)
+
 if(TOWLINE_TORCH)
   towline_library(engine
     SOURCES launch.cpp model_state.cpp offload/streamer.cpp

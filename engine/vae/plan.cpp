@@ -1,0 +1,125 @@
+#include <algorithm>
+#include <numeric>
+
+#include <towline/common/error.hpp>
+#include <towline/engine/vae/plan.hpp>
+
+namespace towline::vae {
+namespace {
+
+std::vector<Range> split_evenly(int64_t length, int64_t count) {
+  std::vector<Range> parts;
+  for (int64_t start = 0; start < length; start = parts.back().end()) {
+    parts.push_back({start, length / count + (std::ssize(parts) < length % count ? 1 : 0)});
+  }
+  return parts;
+}
+
+/// A run of `size` at every `stride`, cut off at `length`.
+std::vector<Range> runs(int64_t length, int64_t size, int64_t stride) {
+  std::vector<Range> found;
+  for (int64_t start = 0; start < length; start += std::min(stride, length)) {
+    found.push_back({start, std::min(size, length - start)});
+  }
+  return found;
+}
+
+void check_axis(const TileAxis& axis) {
+  if (axis.stride < 1 || axis.stride > axis.size) {
+    throw InvalidArgumentError("tiles of ", axis.size, " need a stride from 1 to that, not ",
+                               axis.stride);
+  }
+}
+
+void assign_by_cost(std::vector<Piece>& pieces, int ranks) {
+  std::vector<size_t> order(pieces.size());
+  std::iota(order.begin(), order.end(), 0);
+  const auto cost = [&](size_t index) { return pieces[index].decoded.area(); };
+  std::ranges::stable_sort(order, std::greater(), cost);
+  std::vector<int64_t> loads(ranks);
+  for (const size_t index : order) {
+    const auto least = std::ranges::min_element(loads);
+    pieces[index].owner = static_cast<int>(least - loads.begin());
+    *least += cost(index);
+  }
+}
+
+Range widened(Range range, int64_t halo, int64_t length) {
+  const int64_t before = std::min(halo, range.start);
+  return {range.start - before, before + range.size + std::min(halo, length - range.end())};
+}
+
+/// How many blocks go down and across.
+std::pair<int, int> choose_grid(int64_t height, int64_t width, int ranks) {
+  for (int count = ranks; count > 1; --count) {
+    int few = 1;
+    for (int factor = 2; factor * factor <= count; ++factor) {
+      if (count % factor == 0) few = factor;
+    }
+    const auto grid = height >= width ? std::pair(count / few, few) : std::pair(few, count / few);
+    if (grid.first <= height && grid.second <= width) return grid;
+  }
+  return {1, 1};
+}
+
+}  // namespace
+
+std::vector<Piece> plan_tiles(int64_t height, int64_t width, const Tiling& tiling, int ranks) {
+  const auto& [down, across, trim] = tiling;
+  check_axis(down);
+  check_axis(across);
+  std::vector<Piece> pieces;
+  for (const Range rows : runs(height, down.size, down.stride)) {
+    for (const Range columns : runs(width, across.size, across.stride)) {
+      pieces.push_back({{rows, columns},
+                        {{rows.start, std::min(rows.size, down.stride)},
+                         {columns.start, std::min(columns.size, across.stride)}}});
+    }
+  }
+  assign_by_cost(pieces, ranks);
+  return pieces;
+}
+
+std::vector<Range> place_tiles(int64_t length, int64_t scale, const TileAxis& axis, bool trim) {
+  check_axis(axis);
+  const int64_t pixels = length * scale;
+  const int64_t keep = axis.pixels_kept(scale);
+  std::vector<Range> places;
+  int64_t filled = 0;
+  for (const Range tile : runs(length, axis.size, axis.stride)) {
+    int64_t kept = std::clamp<int64_t>(keep, 0, tile.size * scale);
+    if (trim) kept = std::min(kept, pixels - filled);
+    places.push_back({filled, kept});
+    filled += kept;
+  }
+  if (filled != pixels) {
+    throw InvalidArgumentError("these tiles would make ", filled, " pixels where the image has ",
+                               pixels, ": they lie ", axis.stride * scale, " pixels apart, but ",
+                               keep, " of each are kept (choose an overlap of a whole number of ",
+                               "latent rows)");
+  }
+  return places;
+}
+
+std::vector<Piece> plan_patches(int64_t height, int64_t width, const Patching& patching,
+                                int ranks) {
+  if (patching.halo.value_or(0) < 0) throw InvalidArgumentError("a halo cannot be negative");
+  const auto [down, across] = choose_grid(height, width, ranks);
+  std::vector<Piece> pieces;
+  for (const Range rows : split_evenly(height, down)) {
+    for (const Range columns : split_evenly(width, across)) {
+      const int64_t halo = patching.halo.value_or(
+          std::max(patching.tile_overlap, std::min(rows.size, columns.size)) / 2);
+      pieces.push_back({{widened(rows, halo, height), widened(columns, halo, width)},
+                        {rows, columns},
+                        static_cast<int>(pieces.size())});
+    }
+  }
+  return pieces;
+}
+
+std::vector<Range> plan_bands(int64_t height, int ranks) {
+  return split_evenly(height, std::clamp<int64_t>(height / 2, 1, ranks));
+}
+
+}  // namespace towline::vae
