@@ -12,7 +12,8 @@ towline_library(vae
 
 if(TOWLINE_TORCH)
   towline_library(engine
-    SOURCES launch.cpp model_state.cpp offload/streamer.cpp
-    PUBLIC towline::offload towline::pool towline::tensor)
+    SOURCES launch.cpp model_state.cpp offload/streamer.cpp vae/band.cpp vae/decode.cpp
+            vae/pixels.cpp
+    PUBLIC towline::offload towline::pool towline::tensor towline::vae)
   target_precompile_headers(towline_engine REUSE_FROM towline_tensor)
 endif()

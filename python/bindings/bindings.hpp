@@ -60,5 +60,6 @@ void bind_group(py::module_& module);
 void bind_transport(py::module_& module);
 void bind_pool(py::module_& module);
 void bind_tensors(py::module_& module);
+void bind_vae(py::module_& module);
 
 }  // namespace towline::python

@@ -31,4 +31,5 @@ PYBIND11_MODULE(_core, module) {
   towline::python::bind_group(module);
   towline::python::bind_pool(module);
   towline::python::bind_tensors(module);
+  towline::python::bind_vae(module);
 }

@@ -24,6 +24,7 @@ from ._model import meta_parameters
 from ._offload import Streamer, offload
 from ._pool import Pool, VersionInfo, Weights
 from ._transport import Agent, Grant, Peer, Prepared
+from ._vae import ParallelVAE, parallelize_vae
 
 __all__ = [
     "AccessError",
@@ -40,6 +41,7 @@ __all__ = [
     "InvalidArgumentError",
     "MismatchError",
     "NotFoundError",
+    "ParallelVAE",
     "Peer",
     "Pool",
     "Prepared",
@@ -56,5 +58,6 @@ __all__ = [
     "merge_regions",
     "meta_parameters",
     "offload",
+    "parallelize_vae",
     "save",
 ]

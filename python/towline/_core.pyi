@@ -174,3 +174,63 @@ class Streamer:
     def leave(self, block: int, /) -> None: ...
     def stats(self) -> dict[str, float]: ...
     def detach(self, restore: bool, /) -> str: ...
+
+class Sharing:
+    def __init__(self, root: int | None, size: int | None, /) -> None: ...
+
+class TileAxis:
+    size: int
+    stride: int
+    def __init__(self, size: int, stride: int, blend: int | None, keep: int | None, /) -> None: ...
+
+class Tiling:
+    rows: TileAxis
+    columns: TileAxis
+    def __init__(self, rows: TileAxis, columns: TileAxis, trim: bool, /) -> None: ...
+
+class Patching:
+    def __init__(self, halo: int | None, tile_overlap: int, /) -> None: ...
+
+class Band:
+    def conv2d(
+        self,
+        input: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        stride: tuple[int, int],
+        padding: tuple[int, int],
+        dilation: tuple[int, int],
+        groups: int,
+        /,
+    ) -> torch.Tensor: ...
+    def group_norm(
+        self,
+        input: torch.Tensor,
+        groups: int,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        eps: float,
+        /,
+    ) -> torch.Tensor: ...
+    def attention(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, /
+    ) -> torch.Tensor: ...
+
+_Decode = Callable[[torch.Tensor], torch.Tensor]
+
+def decode_tiles(
+    group: Group, latent: torch.Tensor, decode: _Decode, tiling: Tiling, sharing: Sharing, /
+) -> torch.Tensor: ...
+def decode_patches(
+    group: Group, latent: torch.Tensor, decode: _Decode, patching: Patching, sharing: Sharing, /
+) -> torch.Tensor: ...
+def decode_exact(
+    group: Group,
+    latent: torch.Tensor,
+    decode: Callable[[torch.Tensor, Band], torch.Tensor],
+    sharing: Sharing,
+    /,
+) -> torch.Tensor: ...
+def decode_locally(
+    group: Group, latent: torch.Tensor, decode: _Decode, sharing: Sharing, /
+) -> torch.Tensor: ...

@@ -1,0 +1,164 @@
+"""Shares a VAE's decode among the ranks of a group."""
+
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import torch
+
+from . import _arguments, _core
+from ._errors import InvalidArgumentError
+from ._group import Group
+from ._vae_exact import Splitter
+from ._vae_kinds import Call, adapt
+
+Mode = Literal["auto", "exact", "tile", "patch"]
+Choice = Literal["exact", "tile", "patch", "local"]
+
+_ATTRIBUTE = "_towline_parallel"
+
+
+class ParallelVAE:
+    """What `parallelize_vae` did to a VAE. A `with` block undoes it when it ends."""
+
+    def __init__(
+        self,
+        vae: object,
+        group: Group,
+        mode: Mode,
+        size: int | None,
+        root: int | None,
+        halo: int | None,
+    ) -> None:
+        self._vae = vae
+        self._arguments = group, mode, size, root, halo
+        self._group, self._mode, self._halo = group, mode, halo
+        self._sharing = _core.Sharing(root, size)
+        self._splitter = Splitter(vae, group)
+        self._chosen: Choice | None = None
+        self._reason = ""
+        self._hooks = adapt(vae, self._decode)
+        vars(vae)[_ATTRIBUTE] = self
+
+    @property
+    def chosen(self) -> Choice | None:
+        """How the last latent was decoded."""
+        return self._chosen
+
+    @property
+    def reason(self) -> str:
+        """Why, if that was `local`."""
+        return self._reason
+
+    def undo(self) -> None:
+        """The VAE decodes alone again. This waits for no other rank."""
+        for hook in self._hooks:
+            hook.remove()
+        if vars(self._vae).get(_ATTRIBUTE) is self:
+            del vars(self._vae)[_ATTRIBUTE]
+
+    def __enter__(self) -> "ParallelVAE":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+    def __repr__(self) -> str:
+        return f"<towline.ParallelVAE {self._mode} on {self._group!r}>"
+
+    def _decode(self, call: Call) -> torch.Tensor:
+        with self._group.round():
+            if not isinstance(call.latent, torch.Tensor):
+                raise InvalidArgumentError(f"a latent is a tensor, not {type(call.latent).__name__}")
+            self._chosen, self._reason = self._choose(call)
+        return self._run(call)
+
+    def _choose(self, call: Call) -> tuple[Choice, str]:
+        obstacle = call.obstacle
+        if call.latent.requires_grad and torch.is_grad_enabled():
+            obstacle = "the latent requires a gradient, and a shared decode records none"
+        if not obstacle:
+            if call.must_tile or (self._mode == "auto" and call.would_tile):
+                return "tile", ""
+            if self._mode in ("tile", "patch"):
+                return self._mode, ""
+            obstacle = self._splitter.find_obstacle(call.latent, call.whole)
+            if not obstacle:
+                return "exact", ""
+        if self._mode != "auto":
+            raise InvalidArgumentError(f"cannot decode in mode {self._mode!r}: {obstacle}")
+        return "local", obstacle
+
+    def _run(self, call: Call) -> torch.Tensor:
+        where = self._group._core, call.latent
+        if self._chosen == "exact":
+            return self._splitter.decode(call.latent, _checked(call.whole), self._sharing)
+        if self._chosen == "local":
+            return _core.decode_locally(*where, _checked(call.alone), self._sharing)
+        if self._chosen == "patch":
+            axes = call.tiling.rows, call.tiling.columns
+            patching = _core.Patching(self._halo, max(axis.size - axis.stride for axis in axes))
+            return _core.decode_patches(*where, _checked(call.whole), patching, self._sharing)
+        if call.must_tile or call.exceeds_tile:
+            tiles = _core.decode_tiles(*where, _checked(call.tile), call.tiling, self._sharing)
+            return call.finish_tiles(tiles)
+        lengths = call.latent.shape[-2:] if call.latent.dim() > 1 else (1, 1)
+        rows, columns = (_core.TileAxis(length, length, None, None) for length in lengths)
+        one_tile = _core.Tiling(rows, columns, False)
+        return _core.decode_tiles(*where, _checked(call.whole), one_tile, self._sharing)
+
+
+def parallelize_vae(
+    vae: object,
+    group: Group,
+    mode: Mode = "auto",
+    *,
+    size: int | None = None,
+    root: int | None = None,
+    halo: int | None = None,
+) -> ParallelVAE:
+    """Makes `vae.decode` a collective: every rank of `group` must call it, with the same latent.
+
+    `vae` is a diffusers VAE, or any object with a `decoder`. The modes:
+
+    - `exact` splits the rows, and gives the whole image's decode.
+    - `tile` deals out the VAE's own tiles, and gives what it would with `enable_tiling()`.
+    - `patch` gives each rank a block and a `halo` of latent around it. It is approximate.
+    - `auto` is `tile` where the VAE would tile, else `exact` where it can be, else a local decode.
+
+    `size` ranks do the work, by default all. With `root`, that rank alone gets the image, and the
+    others get an empty batch. A second call with the same arguments returns the first one's result.
+    """
+    if not isinstance(group, Group):
+        raise InvalidArgumentError(f"expected a towline.Group, not {type(group).__name__}")
+    if mode not in get_args(Mode):
+        raise InvalidArgumentError(f"mode must be 'auto', 'exact', 'tile' or 'patch', not {mode!r}")
+    if size is not None and (size := _arguments.whole_number(size, "size", 1)) > group.size:
+        raise InvalidArgumentError(f"a group of {group.size} cannot decode on {size} ranks")
+    if root is not None:
+        root = group._rank(root)
+    if halo is not None:
+        halo = _arguments.whole_number(halo, "halo")
+        if mode != "patch":
+            raise InvalidArgumentError(f"a halo is for mode 'patch', not {mode!r}")
+    if not callable(getattr(vae, "decoder", None)) or not hasattr(vae, "__dict__"):
+        raise InvalidArgumentError(f"a {type(vae).__name__} has no `decoder` to take over")
+    earlier: ParallelVAE | None = vars(vae).get(_ATTRIBUTE)
+    if earlier is None:
+        return ParallelVAE(vae, group, mode, size, root, halo)
+    if earlier._arguments != (group, mode, size, root, halo):
+        raise InvalidArgumentError(
+            f"this VAE is already parallel with other arguments, as {earlier!r}: undo() that first"
+        )
+    return earlier
+
+
+def _checked(decode: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], torch.Tensor]:
+    def run(latent: torch.Tensor) -> torch.Tensor:
+        image = decode(latent)
+        if not isinstance(image, torch.Tensor):
+            raise InvalidArgumentError(
+                f"the decoder must return a tensor, not {type(image).__name__}"
+            )
+        return image
+
+    return run

@@ -1,0 +1,133 @@
+"""Runs an unchanged decoder on a band of rows, or names the layer that stands in the way."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import _core
+from ._errors import InvalidArgumentError
+from ._group import Group
+from ._vae_kinds import Decode
+from ._vae_rules import Operation, Unsplittable, tensors_in
+
+# The rows and columns of a trial latent. A dimension that is a multiple of this prime holds rows.
+_TRIAL = 7, 4
+
+
+class Splitter:
+    def __init__(self, vae: Any, group: Group) -> None:
+        self._vae, self._group = vae, group
+        self._obstacles: dict[object, str] = {}
+
+    def find_obstacle(self, latent: torch.Tensor, decode: Decode) -> str:
+        """Why `decode` cannot be split, if it cannot.
+
+        A trial on a tiny latent involves no other rank, and gives each the same answer.
+        """
+        if latent.dim() != 4:
+            return f"only latents of 4 dimensions are split by rows, and this has {latent.dim()}"
+        layers = tuple((name, type(layer), layer.training) for name, layer in self._layers())
+        key = layers, latent.shape[1], latent.dtype, latent.device
+        if key not in self._obstacles:
+            self._obstacles[key] = self._try(latent.new_zeros(1, latent.shape[1], *_TRIAL), decode)
+        return self._obstacles[key]
+
+    def decode(self, latent: torch.Tensor, decode: Decode, sharing: _core.Sharing) -> torch.Tensor:
+        try:
+            return self._decode(self._group._core, latent, decode, sharing)
+        except BaseException:
+            self._obstacles.clear()  # On every rank. The decoder may have changed since its trial.
+            raise
+
+    def _try(self, latent: torch.Tensor, decode: Decode) -> str:
+        for name, layer in self._layers():
+            if isinstance(layer, torch.jit.ScriptModule):
+                return f"{name!r} is TorchScript, whose operations cannot be followed"
+        alone = self._group._core.subgroup([self._group.rank])
+        assert alone is not None
+        try:
+            # A decoder that draws noise must not draw more of it for the trial.
+            with torch.random.fork_rng([latent.device] if latent.is_cuda else []):
+                self._decode(alone, latent, decode, _core.Sharing(None, None))
+        except InvalidArgumentError as error:
+            return str(error)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, AssertionError) as error:
+            return f"{self._name_layer(error)} fails on {_TRIAL[0]} rows of {_TRIAL[1]}: {error}"
+        return ""
+
+    def _decode(
+        self, group: _core.Group, latent: torch.Tensor, decode: Decode, sharing: _core.Sharing
+    ) -> torch.Tensor:
+        def decode_band(rows: torch.Tensor, band: _core.Band) -> torch.Tensor:
+            if latent.shape[-2] == 1:
+                return decode(rows)
+            try:
+                with _eagerly(), _Following(band, rows) as following:
+                    image = decode(rows)
+            except Unsplittable as error:
+                raise InvalidArgumentError(
+                    f"{self._name_layer(error)} cannot be split by rows: {error}"
+                ) from None
+            if not isinstance(image, torch.Tensor) or following.splits.get(image) != -2:
+                raise InvalidArgumentError(
+                    "the decoder's result is not a tensor whose rows come from the latent's "
+                    "through PyTorch's own functions"
+                )
+            return image
+
+        return _core.decode_exact(group, latent, decode_band, sharing)
+
+    def _layers(self) -> Iterator[tuple[str, torch.nn.Module]]:
+        if isinstance(self._vae, torch.nn.Module):
+            named = self._vae.named_modules()
+            yield from (each for each in named if each[0].partition(".")[0] != "encoder")
+        elif isinstance(self._vae.decoder, torch.nn.Module):
+            yield from self._vae.decoder.named_modules(prefix="decoder")
+
+    def _name_layer(self, error: BaseException) -> str:
+        names = {id(layer): name for name, layer in self._layers() if name}
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            layer = frame.f_locals.get("self")
+            if id(layer) in names:
+                return f"{names[id(layer)]!r} ({type(layer).__name__})"
+        return "the decoder"
+
+
+class _Following(TorchFunctionMode):
+    """Sees each PyTorch call of this thread, and knows in which dimension each tensor is split."""
+
+    def __init__(self, band: _core.Band, rows: torch.Tensor) -> None:
+        self._band = band
+        self._rows = rows.shape[-2]
+        self.splits = WeakIdKeyDictionary({rows: -2})
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        operation = Operation(func, args, kwargs or {}, self.splits.get, self._band, self._rows)
+        if not any(tensor in self.splits for tensor in operation.tensors):
+            return operation.run()
+        result, split = operation.run_on_band()
+        if split is not None:
+            for tensor in tensors_in([result]):
+                self.splits[tensor] = split
+        return result
+
+
+def _eagerly() -> contextlib.AbstractContextManager[object]:
+    """Compiled layers run as they were written, since their kernels know nothing of bands."""
+    if "torch._dynamo" not in sys.modules:  # Which takes seconds to import.
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
