@@ -50,6 +50,13 @@ class Sample(NamedTuple):
 Sampler = Callable[[], Sample]
 
 
+def peak_memory(reset: bool = False) -> int:
+    """The most that has been resident, in bytes."""
+    if reset:
+        Path("/proc/self/clear_refs").write_text("5")
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 class Side:
     """One process's part: the owner's or the reader's. Its methods are called through a pipe."""
 
@@ -87,10 +94,7 @@ class Side:
         return time.process_time()
 
     def memory(self, reset_peak: bool) -> int:
-        """The most that has been resident, in bytes."""
-        if reset_peak:
-            Path("/proc/self/clear_refs").write_text("5")
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        return peak_memory(reset_peak)
 
 
 def obey(pipe: Connection) -> None:

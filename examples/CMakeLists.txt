@@ -1,5 +1,5 @@
 if(TOWLINE_TORCH)
-  foreach(example ranks stream_module)
+  foreach(example decode_vae ranks stream_module)
     add_executable(${example} ${example}.cpp)
     target_link_libraries(${example} PRIVATE towline::engine)
   endforeach()

@@ -50,6 +50,8 @@ towline_test(core_test
     engine/device_slots_test.cpp
     engine/pool_test.cpp
     engine/slot_ring_test.cpp
+    engine/vae_exchange_test.cpp
+    engine/vae_plan_test.cpp
     storage/cuda_test.cpp
     storage/device_copy_test.cpp
     storage/layout_test.cpp
@@ -75,7 +77,7 @@ towline_test(core_test
     transport/transfers_test.cpp
     transport/ucx_test.cpp
     transport/verbs_test.cpp
-  LINK towline::offload towline::pool)
+  LINK towline::offload towline::pool towline::vae)
 target_compile_definitions(core_test
   PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/topologies"
           TOWLINE_CUDA_STUB="$<$<BOOL:${TOWLINE_HAS_CUDA}>:${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so>")
@@ -110,4 +112,9 @@ if(TOWLINE_TORCH)
   towline_guest_test(stream_module $<TARGET_FILE:stream_module> verbs)
   set_tests_properties(softroce.stream_module PROPERTIES
     PASS_REGULAR_EXPRESSION "pass 3: output equal, 6 registrations" FAIL_REGULAR_EXPRESSION DIFFERENT)
+  add_test(NAME example.decode_vae COMMAND decode_vae tcp 3)
+  set_tests_properties(example.decode_vae PROPERTIES ENVIRONMENT TOWLINE_TOKEN=test TIMEOUT 120)
+  towline_guest_test(decode_vae $<TARGET_FILE:decode_vae> verbs)
+  set_tests_properties(softroce.decode_vae PROPERTIES
+    PASS_REGULAR_EXPRESSION "over verbs.*all as expected")
 endif()

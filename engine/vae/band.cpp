@@ -1,4 +1,5 @@
 #include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/batch_norm_update_stats.h>
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/empty.h>
@@ -96,8 +97,8 @@ at::Tensor Band::conv2d(const at::Tensor& input, const at::Tensor& weight, const
       {borrow(first_rows(above, depth)), borrow(last_rows(below, depth))},
       [&] { output = convolve_band(); });
   const auto contribution = [&](const at::Tensor& rows, const at::Tensor& kernel) {
-    return at::conv2d(rows, kernel, {}, options.stride, {0, options.padding[1]}, options.dilation,
-                      options.groups);
+    const std::array<int64_t, 2> padding{0, options.padding[1]};
+    return at::conv2d(rows, kernel, {}, options.stride, padding, options.dilation, options.groups);
   };
   if (group_.rank() > 0) {
     first_rows(output, edge).add_(first_rows(contribution(above, first_rows(weight, half)), edge));

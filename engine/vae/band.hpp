@@ -19,7 +19,8 @@ struct ConvOptions {
 
 /// One rank's rows of a decode, and the operators that need other ranks' rows too. Each takes this
 /// rank's part of its input, and returns this rank's part of what PyTorch's namesake makes of the
-/// whole. Whatever works on each row alone, such as an activation or nearest upsampling, needs none.
+/// whole. Whatever works on each row alone, such as an activation or nearest upsampling, needs
+/// none.
 ///
 /// They are collectives of the group, and its rule on threads holds. They record no gradients.
 /// Weights and biases are whole, and those that PyTorch can do without may be undefined.

@@ -39,8 +39,8 @@ void agree_on(const Group& group, const std::string& how, const at::Tensor& late
   }
   try {
     group.agree(text(how, " of ", latent.scalar_type(), latent.sizes(), " with checksum ",
-                     checksum_of(latent), " on ", sharing.size.value_or(group.size()), " ranks for ",
-                     sharing.root ? text("rank ", *sharing.root) : "all"));
+                     checksum_of(latent), " on ", sharing.size.value_or(group.size()),
+                     " ranks for ", sharing.root ? text("rank ", *sharing.root) : "all"));
   } catch (const MismatchError& error) {
     throw MismatchError("ranks must decode the same latent in the same way (broadcast it first): ",
                         error.what());
@@ -112,7 +112,8 @@ void gather_pieces(const Group& workers, const std::vector<Piece>& pieces, Box P
     within.rows.start -= piece.decoded.rows.start;
     within.columns.start -= piece.decoded.columns.start;
     // A copy in any case: a decoder may write its next result over this one, as a CUDA graph does.
-    const at::Tensor own = crop(pixels, form->to_pixels(within)).clone(at::MemoryFormat::Contiguous);
+    const at::Tensor own =
+        crop(pixels, form->to_pixels(within)).clone(at::MemoryFormat::Contiguous);
     return borrow(NamedTensors{{name_of(next++), own}});
   };
   workers.gather_as_made(0, make_next, [&] {

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import torch
 from torch._C._distributed_c10d import Store
 

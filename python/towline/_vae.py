@@ -66,13 +66,16 @@ class ParallelVAE:
         return f"<towline.ParallelVAE {self._mode} on {self._group!r}>"
 
     def _decode(self, call: Call) -> torch.Tensor:
-        with self._group.round():
-            if not isinstance(call.latent, torch.Tensor):
-                raise InvalidArgumentError(f"a latent is a tensor, not {type(call.latent).__name__}")
+        try:
             self._chosen, self._reason = self._choose(call)
+        except BaseException:
+            with self._group.round():  # In place of the decode's, so that the others hear of it.
+                raise
         return self._run(call)
 
     def _choose(self, call: Call) -> tuple[Choice, str]:
+        if not isinstance(call.latent, torch.Tensor):
+            raise InvalidArgumentError(f"a latent is a tensor, not {type(call.latent).__name__}")
         obstacle = call.obstacle
         if call.latent.requires_grad and torch.is_grad_enabled():
             obstacle = "the latent requires a gradient, and a shared decode records none"

@@ -32,7 +32,14 @@ class Splitter:
         """
         if latent.dim() != 4:
             return f"only latents of 4 dimensions are split by rows, and this has {latent.dim()}"
-        layers = tuple((name, type(layer), layer.training) for name, layer in self._layers())
+        layers = tuple(
+            (
+                type(layer),
+                layer.training,
+                type(vars(layer).get("processor")),
+            )  # Diffusers' attention.
+            for _, layer in self._layers()
+        )
         key = layers, latent.shape[1], latent.dtype, latent.device
         if key not in self._obstacles:
             self._obstacles[key] = self._try(latent.new_zeros(1, latent.shape[1], *_TRIAL), decode)

@@ -108,10 +108,15 @@ def _call_decoder(
 
 
 def _tiling_of(vae: object) -> _core.Tiling:
-    size = getattr(vae, "tile_latent_min_size", 64)
-    overlap = getattr(vae, "tile_overlap_factor", 0.25)
+    """The tiles of an `AutoencoderKL`, or its usual ones for a VAE that does not describe its own."""
+
+    def setting(name: str, default: Any) -> Any:
+        value = getattr(vae, name, None)
+        return value if isinstance(value, int | type(default)) else default
+
+    size, overlap = setting("tile_latent_min_size", 64), setting("tile_overlap_factor", 0.25)
     blend = keep = None
-    if pixels := getattr(vae, "tile_sample_min_size", None):
+    if pixels := setting("tile_sample_min_size", 0):
         blend = int(pixels * overlap)
         keep = pixels - blend
     axis = _core.TileAxis(size, int(size * (1 - overlap)), blend, keep)

@@ -14,7 +14,6 @@ import torch
 from . import _core
 from ._errors import InvalidArgumentError
 
-
 Outcome = tuple[Any, int | None]  # A result, and its split if it has one.
 
 
@@ -132,7 +131,11 @@ def _along(position: int, default: int | None = None) -> Rule:
         split, count = _common_split(operation), operation.tensors[0].dim()
         dims = operation.argument(position, "dim", default)
         dims = [dims] if type(dims) is int else dims
-        if not isinstance(dims, list | tuple) or not dims or split % count in (dim % count for dim in dims):
+        if (
+            not isinstance(dims, list | tuple)
+            or not dims
+            or split % count in (dim % count for dim in dims)
+        ):
             raise operation.refusal("across the rows")
         result = operation.run()
         if any(tensor.dim() != count for tensor in tensors_in([result])):
@@ -266,14 +269,18 @@ _RULES: dict[str, Rule] = {
 }
 
 
+def _is_pointwise(name: str) -> bool:
+    # Only the usual overloads: `max` has one that is pointwise, beside its reductions.
+    overloads = getattr(torch.ops.aten, name, None)
+    usual = (getattr(overloads, each, None) for each in ("default", "Tensor", "Tensor_Scalar"))
+    tags = (tag for overload in usual for tag in getattr(overload, "tags", ()))
+    return _RULES.get(name) is _pointwise or torch.Tag.pointwise in tags
+
+
 @functools.cache
 def _find_rule(name: str) -> Rule | None:
     plain = name.strip("_")
     # An operator may be reflected or in place, as `__rsub__` and `__ipow__` are.
-    names = [plain, plain[1:]] if name.startswith(("__r", "__i")) else [plain]
-    for each in names:
-        overloads = getattr(torch.ops.aten, each, None)
-        usual = getattr(overloads, "default", None) or getattr(overloads, "Tensor", None)
-        if _RULES.get(each) is _pointwise or torch.Tag.pointwise in getattr(usual, "tags", ()):
-            return _RULES.get(name, _pointwise)
+    if _is_pointwise(plain) or (name.startswith(("__r", "__i")) and _is_pointwise(plain[1:])):
+        return _RULES.get(name, _pointwise)
     return _RULES.get(name)

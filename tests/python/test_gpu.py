@@ -11,6 +11,7 @@ import textwrap
 
 import pytest
 import torch
+from launching import torchrun
 from tensors import assert_same, awkward
 from torch import nn
 
@@ -231,9 +232,7 @@ def test_a_group_on_nccl_with_a_rank_for_each_gpu(tmp_path):
             assert "; NCCL 2." in group.route(0)
     """
     (tmp_path / "rank.py").write_text(textwrap.dedent(rank))
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=gpu"]
-    launch += ["--master-addr=127.0.0.1", tmp_path / "rank.py"]
-    subprocess.run(launch, env={**os.environ, "NCCL_SOCKET_IFNAME": "lo"}, check=True)
+    torchrun(tmp_path / "rank.py", ranks="gpu")
 
 
 @pytest.mark.skipif(HAS_GPU, reason="there is a GPU")

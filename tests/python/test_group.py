@@ -8,6 +8,7 @@ import sys
 import textwrap
 
 import pytest
+from launching import torchrun
 
 import towline
 
@@ -15,18 +16,6 @@ PRELUDE = """
 import os, signal, sys, pytest, torch, torch.distributed as dist, towline
 rank = int(os.environ["RANK"])
 """
-
-
-def torchrun(*arguments):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        port = unused.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *arguments]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 @pytest.fixture

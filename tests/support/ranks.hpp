@@ -4,7 +4,7 @@
 
 #include <towline/transport/group.hpp>
 
-#include "support/expect.hpp"
+#include "support/backend_test.hpp"
 
 // For groups whose ranks are threads.
 
@@ -34,6 +34,15 @@ inline void on_threads(int count, const std::function<void(int)>& body) {
     threads.emplace_back([&, index] { EXPECT_EQ(attempt([&] { body(index); }).message(), ""); });
   }
 }
+
+class RanksTest : public BackendTest {
+ protected:
+  static void on_ranks(int size, const std::function<void(const Group&)>& body,
+                       Duration timeout = 100s) {
+    Board board;
+    on_threads(size, [&](int rank) { body(Group(board, rank, size, {options(), timeout})); });
+  }
+};
 
 inline std::span<int32_t> numbers(const TensorSet& tensors) {
   const std::span bytes = tensors.bytes("t0");

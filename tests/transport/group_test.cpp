@@ -9,14 +9,7 @@
 namespace towline::test {
 namespace {
 
-class Groups : public BackendTest {
- protected:
-  static void on_ranks(int size, const std::function<void(const Group&)>& body,
-                       Duration timeout = 100s) {
-    Board board;
-    on_threads(size, [&](int rank) { body(Group(board, rank, size, {options(), timeout})); });
-  }
-};
+class Groups : public RanksTest {};
 
 TEST_P(Groups, EveryCollectiveFromEveryRoot) {
   const auto sizes_of = [](int rank) { return std::vector<int64_t>{rank * 100'003L, 7 - rank}; };
