@@ -7,7 +7,6 @@ import argparse
 import ctypes
 import itertools
 import os
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -66,40 +65,47 @@ def gather_padded_tiles(vae: Any, latent: torch.Tensor) -> torch.Tensor | None:
     return torch.cat([torch.cat(kept[at : at + len(columns)], -1) for at in starts], -2)
 
 
+def warm_up(decode: Contender) -> tuple[torch.Tensor | None, float]:
+    """The image, and the most MiB that PyTorch's allocator had given out at once."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        image = decode()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return image, max(itertools.accumulate(changes), default=0) / MIB
+
+
+def sample(decode: Contender, group: towline.Group) -> torch.Tensor:
+    """The most seconds and the most growth in MiB on any rank, and all ranks' CPU seconds."""
+    ctypes.CDLL(None).malloc_trim(0)
+    before = peak_memory(reset=True)
+    group.barrier()
+    began, cpu = time.perf_counter(), time.process_time()
+    decode()
+    seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+    figures = torch.stack(
+        group.all_gather(torch.tensor([seconds, (peak_memory() - before) / MIB, cpu]))
+    )
+    return torch.cat([figures[:, :2].amax(0), figures[:, 2:].sum(0)])
+
+
 def race(title: str, contenders: dict[str, Contender], group: towline.Group, samples: int) -> None:
-    """The first contender is the reference. The first round warms up."""
-    figures: dict[str, list[torch.Tensor]] = {name: [] for name in contenders}
-    images = {}
-    for _ in range(samples + 1):
-        for name, decode in contenders.items():
-            ctypes.CDLL(None).malloc_trim(0)
-            before = peak_memory(reset=True)
-            group.barrier()
-            began, cpu = time.perf_counter(), time.process_time()
-            images[name] = decode()
-            seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
-            most, total = (
-                torch.tensor([seconds, (peak_memory() - before) / MIB]),
-                torch.tensor([cpu]),
-            )
-            group.all_reduce(most, "max")
-            group.all_reduce(total)
-            figures[name].append(torch.cat([most, total]))
+    """The first contender is the reference."""
+    images, peaks = zip(*map(warm_up, contenders.values()), strict=True)
+    tensors = torch.tensor(peaks)
+    group.all_reduce(tensors, "max")
+    rounds = [[sample(each, group) for each in contenders.values()] for _ in range(samples)]
     if group.rank != 0:
         return
-    print(f"\n| {title} | Seconds | Speed | CPU s | MiB on a rank | Memory | Relative error |")
+    figures = torch.stack([torch.stack(each) for each in rounds])
+    medians = figures.quantile(0.5, dim=0)
+    print(f"\n| {title} | Seconds | Speed | CPU s | Tensors, MiB | Resident, MiB | Error |")
     print("|---" * 7 + "|")
-    medians = {name: torch.stack(each[1:]).quantile(0.5, 0) for name, each in figures.items()}
-    first = next(iter(contenders))
-    for name, (seconds, memory, cpu) in medians.items():
-        times = [float(each[0]) for each in figures[name][1:]]
-        image, reference = images[name], images[first]
-        assert image is not None and reference is not None
+    for index, name in enumerate(contenders):
+        (seconds, resident, cpu), times = medians[index], figures[:, index, 0]
         print(
-            f"| {name} | {seconds:.2f} ({min(times):.2f}-{max(times):.2f}) "
-            f"| {medians[first][0] / seconds:.2f}x | {cpu:.1f} "
-            f"| {memory:.0f} | {memory / medians[first][1]:.2f}x "
-            f"| {(image - reference).norm() / reference.norm():.1g} |",
+            f"| {name} | {seconds:.1f} ({times.min():.1f}-{times.max():.1f}) "
+            f"| {medians[0, 0] / seconds:.2f}x | {cpu:.1f} | {tensors[index]:.0f} | {resident:.0f} "
+            f"| {(images[index] - images[0]).norm() / images[0].norm():.1g} |",
             flush=True,
         )
 
