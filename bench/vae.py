@@ -4,6 +4,7 @@ Run by `torchrun --nproc-per-node 2`. The weights are random, which the times do
 """
 
 import argparse
+import copy
 import ctypes
 import itertools
 import os
@@ -103,8 +104,8 @@ def race(title: str, contenders: dict[str, Contender], group: towline.Group, sam
     for index, name in enumerate(contenders):
         (seconds, resident, cpu), times = medians[index], figures[:, index, 0]
         print(
-            f"| {name} | {seconds:.1f} ({times.min():.1f}-{times.max():.1f}) "
-            f"| {medians[0, 0] / seconds:.2f}x | {cpu:.1f} | {tensors[index]:.0f} | {resident:.0f} "
+            f"| {name} | {seconds:.3g} ({times.min():.3g}-{times.max():.3g}) "
+            f"| {medians[0, 0] / seconds:.2f}x | {cpu:.3g} | {tensors[index]:.0f} | {resident:.0f} "
             f"| {(images[index] - images[0]).norm() / images[0].norm():.1g} |",
             flush=True,
         )
@@ -127,9 +128,7 @@ def main() -> None:
         return lambda: decode(latent).sample if group.rank == 0 else None
 
     def shared(mode: Any, size: int | None = None) -> Contender:
-        with torch.device("meta"):
-            twin = make_vae()
-        twin.load_state_dict(vae.state_dict(), assign=True)
+        twin = copy.copy(vae)  # With the same layers.
         towline.parallelize_vae(twin, group, mode, size=size, root=0)
         return lambda: twin.decode(latent).sample
 
@@ -142,13 +141,20 @@ def main() -> None:
             "`patch`": shared("patch"),
         }
         race(f"{8 * size} pixels square", contenders, group, options.samples)
-    for size in options.tiled:
-        latent = torch.randn(1, 4, size, size)
+
+    def race_tiles(title: str) -> None:
         contenders = {
-            "Padded gather, tiles in turn": lambda: gather_padded_tiles(vae, latent),  # noqa: B023
+            "Padded gather, tiles in turn": lambda: gather_padded_tiles(vae, latent),
             "`tile`": shared("tile"),
         }
-        race(f"{8 * size} pixels, in tiles of 256", contenders, group, options.samples)
+        race(title, contenders, group, options.samples)
+
+    for size in options.tiled:
+        latent = torch.randn(1, 4, size, size)
+        race_tiles(f"{8 * size} pixels, in tiles of 256")
+    latent = torch.randn(1, 4, 64, 64)
+    vae.decoder = torch.nn.Sequential(torch.nn.Conv2d(4, 3, 1), torch.nn.Upsample(scale_factor=8))
+    race_tiles("512 pixels, with next to no decoder")
     dist.destroy_process_group()
 
 

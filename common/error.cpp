@@ -14,6 +14,8 @@ Status Status::current() {
     return {Code::kResource, "out of memory"};
   } catch (const std::exception& error) {
     return {Code::kInternal, error.what()};
+  } catch (...) {
+    return {Code::kInternal, "it threw what is not a std::exception"};
   }
 }
 

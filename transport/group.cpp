@@ -154,11 +154,8 @@ void Group::run(const std::function<void()>& body) const {
   enter_round();
   try {
     body();
-  } catch (const std::exception&) {
-    leave_round(Status::current());
-    throw;
   } catch (...) {
-    leave_round({Code::kRank, "it threw what is not a std::exception"});
+    leave_round(Status::current());
     throw;
   }
   leave_round({});

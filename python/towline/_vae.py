@@ -31,7 +31,7 @@ class ParallelVAE:
     ) -> None:
         self._vae = vae
         self._arguments = group, mode, size, root, halo
-        self._group, self._mode, self._halo = group, mode, halo
+        self._group, self._mode, self._root, self._halo = group, mode, root, halo
         self._sharing = _core.Sharing(root, size)
         self._splitter = Splitter(vae, group)
         self._chosen: Choice | None = None
@@ -65,7 +65,7 @@ class ParallelVAE:
     def __repr__(self) -> str:
         return f"<towline.ParallelVAE {self._mode} on {self._group!r}>"
 
-    def _decode(self, call: Call) -> torch.Tensor:
+    def _decode(self, call: Call) -> Any:
         try:
             self._chosen, self._reason = self._choose(call)
         except BaseException:
@@ -76,6 +76,11 @@ class ParallelVAE:
     def _choose(self, call: Call) -> tuple[Choice, str]:
         if not isinstance(call.latent, torch.Tensor):
             raise InvalidArgumentError(f"a latent is a tensor, not {type(call.latent).__name__}")
+        if call.is_a_tile and (self._root is not None or self._mode == "tile"):
+            raise InvalidArgumentError(
+                f"a {type(self._vae).__name__} stitches its tiles itself, on every rank: with its "
+                "tiling enabled, use neither `root` nor mode 'tile'"
+            )
         obstacle = call.obstacle
         if call.latent.requires_grad and torch.is_grad_enabled():
             obstacle = "the latent requires a gradient, and a shared decode records none"
@@ -88,15 +93,17 @@ class ParallelVAE:
             if not obstacle:
                 return "exact", ""
         if self._mode != "auto":
-            raise InvalidArgumentError(f"cannot decode in mode {self._mode!r}: {obstacle}")
+            raise InvalidArgumentError(
+                f"cannot decode in mode {self._mode!r}: {obstacle}; 'auto' would decode locally"
+            )
         return "local", obstacle
 
-    def _run(self, call: Call) -> torch.Tensor:
+    def _run(self, call: Call) -> Any:
         where = self._group._core, call.latent
         if self._chosen == "exact":
             return self._splitter.decode(call.latent, _checked(call.whole), self._sharing)
         if self._chosen == "local":
-            return _core.decode_locally(*where, _checked(call.alone), self._sharing)
+            return self._run_locally(call)
         if self._chosen == "patch":
             axes = call.tiling.rows, call.tiling.columns
             patching = _core.Patching(self._halo, max(axis.size - axis.stride for axis in axes))
@@ -108,6 +115,17 @@ class ParallelVAE:
         rows, columns = (_core.TileAxis(length, length, None, None) for length in lengths)
         one_tile = _core.Tiling(rows, columns, False)
         return _core.decode_tiles(*where, _checked(call.whole), one_tile, self._sharing)
+
+    def _run_locally(self, call: Call) -> Any:
+        """A result that is not a tensor, such as frames and their cache, is returned as it is."""
+        results = []
+
+        def decode(latent: torch.Tensor) -> torch.Tensor:
+            results.append(call.alone(latent))
+            return results[0] if isinstance(results[0], torch.Tensor) else latent
+
+        image = _core.decode_locally(self._group._core, call.latent, decode, self._sharing)
+        return image if isinstance(results[0], torch.Tensor) else results[0]
 
 
 def parallelize_vae(
@@ -124,7 +142,7 @@ def parallelize_vae(
     `vae` is a diffusers VAE, or any object with a `decoder`. The modes:
 
     - `exact` splits the rows, and gives the whole image's decode.
-    - `tile` deals out the VAE's own tiles, and gives what it would with `enable_tiling()`.
+    - `tile` deals out tiles. `AutoencoderKL` and Wan give what they would with `enable_tiling()`.
     - `patch` gives each rank a block and a `halo` of latent around it. It is approximate.
     - `auto` is `tile` where the VAE would tile, else `exact` where it can be, else a local decode.
 

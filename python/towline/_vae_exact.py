@@ -1,5 +1,6 @@
 """Runs an unchanged decoder on a band of rows, or names the layer that stands in the way."""
 
+import collections
 import contextlib
 import sys
 import traceback
@@ -16,8 +17,11 @@ from ._group import Group
 from ._vae_kinds import Decode
 from ._vae_rules import Operation, Unsplittable, tensors_in
 
-# The rows and columns of a trial latent. A dimension that is a multiple of this prime holds rows.
-_TRIAL = 7, 4
+# The rows of two trial latents. They are primes, so that no other dimension is taken for theirs.
+_TRIAL_ROWS = 7, 5
+_TRIAL_COLUMNS = 4
+
+Watch = Callable[[Operation], None]
 
 
 class Splitter:
@@ -28,21 +32,28 @@ class Splitter:
     def find_obstacle(self, latent: torch.Tensor, decode: Decode) -> str:
         """Why `decode` cannot be split, if it cannot.
 
-        A trial on a tiny latent involves no other rank, and gives each the same answer.
+        Trials on tiny latents involve no other rank, and give each the same answer.
         """
         if latent.dim() != 4:
             return f"only latents of 4 dimensions are split by rows, and this has {latent.dim()}"
-        layers = tuple(
-            (
-                type(layer),
-                layer.training,
-                type(vars(layer).get("processor")),
-            )  # Diffusers' attention.
-            for _, layer in self._layers()
-        )
-        key = layers, latent.shape[1], latent.dtype, latent.device
+        kinds = []
+        for name, layer in self._layers():
+            if isinstance(layer, torch.jit.ScriptModule):
+                return f"{name!r} is TorchScript, whose operations cannot be followed"
+            # Diffusers' attention layers leave their work to a `processor`.
+            kinds.append((type(layer), layer.training, type(vars(layer).get("processor"))))
+        key = tuple(kinds), latent.shape[1], latent.dtype, latent.device
         if key not in self._obstacles:
-            self._obstacles[key] = self._try(latent.new_zeros(1, latent.shape[1], *_TRIAL), decode)
+            try:
+                self._try(latent, decode)
+                self._obstacles[key] = ""
+            except InvalidArgumentError as error:
+                self._obstacles[key] = str(error)
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, ValueError, AssertionError) as error:
+                # Not remembered: the cause may pass, as weights of the wrong dtype do.
+                return f"{self._name_layer(error)} fails on a latent of a few rows: {error}"
         return self._obstacles[key]
 
     def decode(self, latent: torch.Tensor, decode: Decode, sharing: _core.Sharing) -> torch.Tensor:
@@ -52,32 +63,40 @@ class Splitter:
             self._obstacles.clear()  # On every rank. The decoder may have changed since its trial.
             raise
 
-    def _try(self, latent: torch.Tensor, decode: Decode) -> str:
-        for name, layer in self._layers():
-            if isinstance(layer, torch.jit.ScriptModule):
-                return f"{name!r} is TorchScript, whose operations cannot be followed"
+    def _try(self, latent: torch.Tensor, decode: Decode) -> None:
+        """A decoder that does anything else with fewer rows would do it with a band, too."""
+        first: collections.deque[object] = collections.deque()
+
+        def record(operation: Operation) -> None:
+            first.append(operation.settings())
+
+        def compare(operation: Operation) -> None:
+            if not first or first.popleft() != operation.settings():
+                raise operation.refusal("in a way that depends on the number of rows")
+
         alone = self._group._core.subgroup([self._group.rank])
         assert alone is not None
-        try:
-            # A decoder that draws noise must not draw more of it for the trial.
-            with torch.random.fork_rng([latent.device] if latent.is_cuda else []):
-                self._decode(alone, latent, decode, _core.Sharing(None, None))
-        except InvalidArgumentError as error:
-            return str(error)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError, AssertionError) as error:
-            return f"{self._name_layer(error)} fails on {_TRIAL[0]} rows of {_TRIAL[1]}: {error}"
-        return ""
+        # A decoder that draws noise must not draw more of it for the trials.
+        with torch.random.fork_rng([latent.device] if latent.is_cuda else []):
+            for rows, watch in zip(_TRIAL_ROWS, (record, compare), strict=True):
+                tiny = latent.new_zeros(1, latent.shape[1], rows, _TRIAL_COLUMNS)
+                self._decode(alone, tiny, decode, _core.Sharing(None, None), watch)
+        if first:
+            raise InvalidArgumentError("what the decoder does depends on the number of rows")
 
     def _decode(
-        self, group: _core.Group, latent: torch.Tensor, decode: Decode, sharing: _core.Sharing
+        self,
+        group: _core.Group,
+        latent: torch.Tensor,
+        decode: Decode,
+        sharing: _core.Sharing,
+        watch: Watch | None = None,
     ) -> torch.Tensor:
         def decode_band(rows: torch.Tensor, band: _core.Band) -> torch.Tensor:
             if latent.shape[-2] == 1:
                 return decode(rows)
             try:
-                with _eagerly(), _Following(band, rows) as following:
+                with _eagerly(), _Following(band, rows, watch) as following:
                     image = decode(rows)
             except Unsplittable as error:
                 raise InvalidArgumentError(
@@ -111,8 +130,8 @@ class Splitter:
 class _Following(TorchFunctionMode):
     """Sees each PyTorch call of this thread, and knows in which dimension each tensor is split."""
 
-    def __init__(self, band: _core.Band, rows: torch.Tensor) -> None:
-        self._band = band
+    def __init__(self, band: _core.Band, rows: torch.Tensor, watch: Watch | None) -> None:
+        self._band, self._watch = band, watch
         self._rows = rows.shape[-2]
         self.splits = WeakIdKeyDictionary({rows: -2})
 
@@ -128,6 +147,8 @@ class _Following(TorchFunctionMode):
             return operation.run()
         result, split = operation.run_on_band()
         if split is not None:
+            if self._watch:
+                self._watch(operation)
             for tensor in tensors_in([result]):
                 self.splits[tensor] = split
         return result
@@ -137,4 +158,5 @@ def _eagerly() -> contextlib.AbstractContextManager[object]:
     """Compiled layers run as they were written, since their kernels know nothing of bands."""
     if "torch._dynamo" not in sys.modules:  # Which takes seconds to import.
         return contextlib.nullcontext()
-    return torch.compiler.set_stance("force_eager")
+    stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+    return stance

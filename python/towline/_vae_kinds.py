@@ -24,20 +24,22 @@ class Call:
     tiling: _core.Tiling
     tiling_enabled: bool = False
     must_tile: bool = False
-    finish_tiles: Decode = lambda image: image  # noqa: E731
+    finish_tiles: Decode = lambda image: image
     obstacle: str = ""  # To any sharing.
+    is_a_tile: bool = False  # Perhaps, of a VAE that stitches them itself.
 
     @property
     def exceeds_tile(self) -> bool:
         sizes = self.tiling.rows.size, self.tiling.columns.size
-        return any(length > size for length, size in zip(self.latent.shape[-2:], sizes))
+        lengths = self.latent.shape[-2:]
+        return any(length > size for length, size in zip(lengths, sizes, strict=False))
 
     @property
     def would_tile(self) -> bool:
         return self.tiling_enabled and self.exceeds_tile
 
 
-Share = Callable[[Call], torch.Tensor]
+Share = Callable[[Call], Any]
 
 
 class Hook:
@@ -53,7 +55,9 @@ class Hook:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if not self.active:
             return self.__wrapped__(*arguments, **options)
-        return self._body(self.__wrapped__, *arguments, **options)
+        # A compiled caller must not trace into it. Importing dynamo to be sure takes seconds.
+        body = torch.compiler.disable(self._body) if "torch._dynamo" in sys.modules else self._body
+        return body(self.__wrapped__, *arguments, **options)
 
     def remove(self) -> None:
         # If another library has wrapped it since, it stays where it is and passes calls on.
@@ -86,7 +90,7 @@ def adapt(vae: Any, share: Share) -> list[Hook]:
 
 def _call_decoder(
     vae: object, share: Share, decoder: Callable[..., Any], *arguments: Any, **options: Any
-) -> torch.Tensor:
+) -> Any:
     if arguments:
         latent, *rest = arguments
         others = [*rest, *options.values()]
@@ -102,13 +106,14 @@ def _call_decoder(
             return decoder(**{**options, name: part})
 
     call = Call(latent, decode, decode, decode, _tiling_of(vae))
+    call.is_a_tile = bool(getattr(vae, "use_tiling", False))
     if not all(isinstance(other, bool | int | float | str | None) for other in others):
         call.obstacle = "the decoder was given more than a latent and plain settings"
     return share(call)
 
 
 def _tiling_of(vae: object) -> _core.Tiling:
-    """The tiles of an `AutoencoderKL`, or its usual ones for a VAE that does not describe its own."""
+    """The tiles of an `AutoencoderKL`, or its usual ones for a VAE that names none."""
 
     def setting(name: str, default: Any) -> Any:
         value = getattr(vae, name, None)

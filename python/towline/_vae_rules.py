@@ -21,12 +21,16 @@ class Unsplittable(Exception):
     pass
 
 
-def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
+def _leaves(values: Iterable[object]) -> Iterator[object]:
     for value in values:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, list | tuple):
+            yield from _leaves(value)
+        else:
             yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
+
+
+def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    return (value for value in _leaves(values) if isinstance(value, torch.Tensor))
 
 
 class Operation:
@@ -58,6 +62,13 @@ class Operation:
             return rule(self)
         except InvalidArgumentError as error:
             raise Unsplittable(error) from None
+
+    def settings(self) -> object:
+        """What of the call must not depend on the number of rows."""
+        if _find_rule(self.name) is _reshape:
+            return self.name
+        given = _leaves([*self._arguments, *self._options.values()])
+        return self.name, [repr(each) for each in given if not isinstance(each, torch.Tensor)]
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         given = self._arguments
@@ -99,8 +110,10 @@ def _common_split(operation: Operation) -> int:
 
 
 def _pointwise(operation: Operation) -> Outcome:
-    split = _common_split(operation)
-    return operation.run(), split
+    split, result = _common_split(operation), operation.run()
+    if isinstance(result, bool | tuple):
+        raise operation.refusal("whose answer would be the band's")
+    return result, split
 
 
 def _convert(operation: Operation) -> Outcome:
@@ -129,7 +142,7 @@ def _along(position: int, default: int | None = None) -> Rule:
 
     def rule(operation: Operation) -> Outcome:
         split, count = _common_split(operation), operation.tensors[0].dim()
-        dims = operation.argument(position, "dim", default)
+        dims = operation.argument(position, "dim", operation.argument(position, "axis", default))
         dims = [dims] if type(dims) is int else dims
         if (
             not isinstance(dims, list | tuple)

@@ -31,15 +31,26 @@ class VaeExchanges : public RanksTest {
     return values;
   }
 
-  static TensorSet band(Range rows) {
+  /// On a device they are still to be written, by work that is queued on the current stream.
+  TensorSet band(Range rows) {
     const View view = View::contiguous(DType::named("int32"), {kChannels, rows.size, kColumns});
     const TensorSet made = TensorSet::allocate(Layout({{"", view}}));
     std::ranges::copy(std::as_bytes(std::span<const int32_t>(pixels(rows))),
                       made.bytes("").begin());
-    return made.packed(test_location());
+    if (test_device() == nullptr) return made;
+    const TensorSet source = made.packed(Location::pinned(*test_device()));
+    TensorSet queued = TensorSet::allocate(made.shared_layout(), test_location());
+    const std::scoped_lock lock(mutex_);
+    sources_.push_back(source);
+    const std::shared_ptr<Stream> stream = test_device()->current_stream();
+    if (auto* simulated = dynamic_cast<HostStream*>(stream.get())) {
+      simulated->launch([] { std::this_thread::sleep_for(5ms); });
+    }
+    queue_copy(*stream, source, queued);
+    return queued;
   }
 
-  static TensorSet blank(int64_t rows) { return band({kHeight, rows}); }
+  TensorSet blank(int64_t rows) { return band({kHeight, rows}); }
 
   static bool shows(const TensorSet& tensor, Range rows) {
     return std::ranges::equal(on_host(tensor).bytes(""),
@@ -54,10 +65,14 @@ class VaeExchanges : public RanksTest {
   static TensorSet piece(const TensorSet& tensor, const std::string& name, Range rows) {
     return {std::make_shared<Layout>(std::vector{part(tensor, name, rows)}), tensor.memory()};
   }
+
+ private:
+  std::mutex mutex_;
+  std::vector<TensorSet> sources_;
 };
 
 TEST_P(VaeExchanges, BordersBandsAndPiecesLandInTheirPlaces) {
-  on_ranks(kBands.size(), [](const Group& group) {
+  on_ranks(kBands.size(), [this](const Group& group) {
     const Range mine = kBands.at(group.rank());
     for (const int64_t depth : {1, 3}) {
       const int64_t edge = std::min(depth, mine.size);

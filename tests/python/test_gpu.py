@@ -235,6 +235,12 @@ def test_a_group_on_nccl_with_a_rank_for_each_gpu(tmp_path):
     torchrun(tmp_path / "rank.py", ranks="gpu")
 
 
+def test_each_mode_of_a_shared_decode(device, root):
+    printed = torchrun(root / "tests/python/decode_on_device.py", str(device), ranks=2)
+    for mode in ("exact", "tile", "patch"):
+        assert printed.count(f"{mode} agrees") == 2
+
+
 @pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
 def test_without_a_gpu_asking_for_one_says_so():
     for call in [

@@ -1,4 +1,4 @@
-"""Shared decodes, against diffusers and PyTorch. `test_vae.py` runs this file on each of 4 ranks."""
+"""Shared decodes, against diffusers and PyTorch. `test_vae.py` runs this on each of 4 ranks."""
 
 import copy
 import os
@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from diffusers import AutoencoderKL, AutoencoderKLWan, AutoencoderTiny
+from diffusers import AutoencoderKL, AutoencoderKLFlux2, AutoencoderKLWan, AutoencoderTiny
 from diffusers.models.attention_processor import AttnProcessor
 from diffusers.models.autoencoders.vae import DecoderOutput
 from torch import nn
@@ -145,6 +145,10 @@ def test_wans_video_tiles_have_diffusers_bits(group, config):
     for size in SIZES:
         assert_same_bits(decoded(vae, latent, group, "tile", size=size), reference)
 
+    vae, latent = nn.Module.bfloat16(vae), torch.randn(2, 4, 1, 4, 4).bfloat16()
+    reference = vae.decode(latent).sample
+    assert_same_bits(decoded(vae, latent, group, "tile", root=1), reference[: 2 * (RANK == 1)])
+
     vae.disable_tiling()
     reference = vae.decode(latent[..., :2, :2]).sample
     with towline.parallelize_vae(vae, group) as parallel:
@@ -221,6 +225,9 @@ UNSPLITTABLE = {
     "differs by row": lambda: Calls(lambda x: x + torch.arange(x.shape[2])[:, None]),
     "folds the rows": lambda: Calls(lambda x: x.reshape(1, 2, -1).view(x.shape)),
     "__getitem__": lambda: Calls(lambda x: x - x[:, :, :1]),
+    "cat, across the rows": lambda: Calls(lambda x: torch.cat([x, x], axis=2)),
+    "equal, whose answer": lambda: Calls(lambda x: x * torch.equal(x, x.abs())),
+    "depends on the number of rows": lambda: Calls(lambda x: x / x.shape[2]),
     "flip": lambda: Calls(lambda x: x.flip(2)),
     "as in training": lambda: Calls(lambda x: functional.batch_norm(x, None, None, training=True)),
     "is_causal": lambda: Calls(
@@ -252,6 +259,50 @@ def test_a_compiled_decoder_is_split_as_it_was_written(group):
     reference = vae.decode(latent).sample
     vae.decoder = torch.compile(vae.decoder, backend="eager")
     assert error(decoded(vae, latent, group, "exact"), reference) < 1e-5
+    vae.decode = torch.compile(vae.decode, backend="eager")
+    assert error(decoded(vae, latent, group, "exact"), reference) < 1e-5
+
+
+def test_a_trial_that_fails_by_chance_is_made_again(group):
+    vae, latent = kl(dtype=torch.float64), torch.randn(1, 4, 8, 8)
+    with towline.parallelize_vae(vae, group) as parallel:
+        with pytest.raises((RuntimeError, towline.RankError), match="type"):
+            vae.decode(latent)
+        nn.Module.float(vae).decode(latent)
+        assert parallel.chosen == "exact"
+
+
+def test_a_vae_that_stitches_its_own_tiles_has_each_of_them_shared(group):
+    vae, latent = (
+        AutoencoderTiny(decoder_block_out_channels=[8] * 4).eval(),
+        torch.randn(1, 4, 9, 5),
+    )
+    vae.enable_tiling()
+    vae.tile_latent_min_size, vae.tile_sample_min_size = 8, 64
+    reference = vae.decode(latent).sample
+    assert error(decoded(vae, latent, group, "exact"), reference) < 1e-5
+    for mode, root in [("exact", 0), ("tile", None)]:
+        with pytest.raises(towline.InvalidArgumentError, match="stitches its tiles itself"):
+            decoded(vae, latent, group, mode, root=root)
+
+
+def test_a_local_decode_for_the_root_or_of_any_result(group):
+    vae, latent = holding(Calls(lambda x: x.flip(2))), torch.randn(1, 4, 8, 8)
+    with towline.parallelize_vae(vae, group, root=2):
+        assert_same_bits(vae.decoder(latent), latent.flip(2)[: RANK == 2])
+    vae = holding(Calls(lambda x: (-x, "cache")))
+    with towline.parallelize_vae(vae, group) as parallel:
+        image, cache = vae.decoder(latent)
+        assert (parallel.chosen, cache) == ("local", "cache")
+        assert_same_bits(image, -latent)
+
+
+def test_flux2_is_of_the_same_kind(group):
+    config = {key: value for key, value in kl().config.items() if not key.startswith("_")}
+    vae, latent = AutoencoderKLFlux2.from_config(config).eval(), torch.randn(1, 4, 11, 9)
+    whole, tiled = vae.decode(latent).sample, vae.tiled_decode(latent).sample
+    assert error(decoded(vae, latent, group, "exact"), whole) < 1e-5
+    assert_same_bits(decoded(vae, latent, group, "tile"), tiled)
 
 
 @pytest.mark.parametrize(
@@ -328,7 +379,7 @@ def test_ranks_that_differ_or_fail_all_raise_and_go_on(group, mode):
         changed = latent.clone()
         changed[0, 3, 12, 8] += 1e-6
         for other in (changed, latent[..., :8]):
-            with pytest.raises(towline.MismatchError, match="the same latent.*broadcast it first"):
+            with pytest.raises(towline.MismatchError, match=r"the same latent.*broadcast it first"):
                 vae.decode(other if RANK == 2 else latent)
         with pytest.raises(towline.Error, match="a latent is a tensor, not list"):
             vae.decode([] if RANK == 2 else latent)
@@ -337,9 +388,9 @@ def test_ranks_that_differ_or_fail_all_raise_and_go_on(group, mode):
             if RANK == 1:
                 raise KeyError("no luck")
 
-        with vae.decoder.up_blocks[1].register_forward_hook(fail):
-            with pytest.raises(KeyError if RANK == 1 else towline.RankError, match="no luck"):
-                vae.decode(latent)
+        raises = pytest.raises(KeyError if RANK == 1 else towline.RankError, match="no luck")
+        with vae.decoder.up_blocks[1].register_forward_hook(fail), raises:
+            vae.decode(latent)
         assert_same_bits(vae.decode(latent).sample, reference)
     with pytest.raises(towline.MismatchError, match="in the same way"):
         decoded(vae, latent, group, "tile" if RANK == 0 else "patch")
@@ -408,5 +459,5 @@ def test_bad_arguments_are_named(group):
             towline.parallelize_vae(*arguments, **options)
     for mode in ("exact", "tile", "patch"):
         for shape in [(4,), (0, 4, 8, 8), (1, 4, 0, 8)]:
-            with pytest.raises(towline.InvalidArgumentError, match="a latent is|only latents"):
+            with pytest.raises(towline.InvalidArgumentError, match=r"a latent is|only latents"):
                 decoded(vae, torch.zeros(shape), group, mode)

@@ -110,6 +110,32 @@ TEST_P(Groups, APieceThatFailsOrDoesNotFitFailsEveryRank) {
                    "the root has no place for tensor 't1'");
       gather(maker, [] { return packed({8}); });
     }
+
+    // That the misfit ends this shows that pieces go out before their rank has made its last.
+    const auto deadline = std::chrono::steady_clock::now() + 60s;
+    const auto endless = [&, made = 0]() mutable -> std::optional<TensorSet> {
+      if (group.rank() != 1 || std::chrono::steady_clock::now() > deadline) return std::nullopt;
+      std::this_thread::sleep_for(10ms);
+      return only(packed({kMiB, 8}), ++made == 1 ? "t0" : "t1");
+    };
+    EXPECT_ERROR(group.gather_as_made(0, endless, [] { return packed({kMiB}); }), MismatchError,
+                 "no place for tensor 't1'");
+    EXPECT_LT(std::chrono::steady_clock::now(), deadline);
+  });
+}
+
+TEST_P(Groups, WhateverIsThrownDuringAnExchangeFailsEveryRank) {
+  on_ranks(2, [](const Group& group) {
+    const int other = 1 - group.rank();
+    const auto exchange = [&](const std::function<void()>& meanwhile) {
+      group.exchange({{other, shaped({kMiB}, 1)}}, {{other, shaped({kMiB})}}, meanwhile);
+    };
+    if (group.rank() == 0) {
+      EXPECT_THROW(exchange([] { throw 7; }), int);
+    } else {
+      EXPECT_ERROR(exchange([] {}), Error, "rank 0");
+    }
+    exchange([] {});
   });
 }
 

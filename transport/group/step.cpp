@@ -36,7 +36,7 @@ void Step::take(Mesh& mesh, const std::vector<int>& members,
   Step step(mesh, members);
   try {
     body(step);
-  } catch (const std::exception&) {
+  } catch (...) {
     const Status failure = Status::current();
     const bool own = failure.code() == Code::kMismatch || failure.code() == Code::kConnection;
     mesh.report(members, step.name_, failure, own ? failure.code() : Code::kRank);
