@@ -1,5 +1,6 @@
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/batch_norm_update_stats.h>
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/empty.h>

@@ -154,7 +154,7 @@ def test_wans_video_tiles_have_diffusers_bits(group, config):
     with towline.parallelize_vae(vae, group) as parallel:
         assert_same_bits(vae.decode(latent[..., :2, :2]).sample, reference)
         assert parallel.chosen == "local"
-    assert_same_bits(decoded(vae, latent[..., :2, :2], group, "patch"), reference)
+    assert_same_bits(decoded(vae, latent[..., :2, :2], group, "patch", halo=1), reference)
 
 
 @pytest.mark.parametrize(("config", "shape"), KINDS)
