@@ -34,7 +34,7 @@ class VaeExchanges : public RanksTest {
   /// On a device they are still to be written, by work that is queued on the current stream.
   TensorSet band(Range rows) {
     const View view = View::contiguous(DType::named("int32"), {kChannels, rows.size, kColumns});
-    const TensorSet made = TensorSet::allocate(Layout({{"", view}}));
+    TensorSet made = TensorSet::allocate(Layout({{"", view}}));
     std::ranges::copy(std::as_bytes(std::span<const int32_t>(pixels(rows))),
                       made.bytes("").begin());
     if (test_device() == nullptr) return made;

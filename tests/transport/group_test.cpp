@@ -59,7 +59,7 @@ TensorSet only(const TensorSet& tensors, const std::string& name) {
 TEST_P(Groups, PiecesTravelWhileTheNextAreMadeAndNoOneWaitsForTheRoot) {
   const std::vector<int64_t> sizes{5, 300'000, 70'001, 9};
   const TensorSet made = scattered(sizes, 7);
-  const TensorSet places = packed(sizes);
+  TensorSet places = packed(sizes);
   const Event made_two;
   const Event root_has_places;
   const Event last_begun;
