@@ -101,7 +101,7 @@ class ParallelVAE:
     def _run(self, call: Call) -> Any:
         where = self._group._core, call.latent
         if self._chosen == "exact":
-            return self._splitter.decode(call.latent, _checked(call.whole), self._sharing)
+            return self._splitter.decode(call.latent, call.whole, self._sharing)
         if self._chosen == "local":
             return self._run_locally(call)
         if self._chosen == "patch":
