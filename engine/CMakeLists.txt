@@ -3,8 +3,10 @@ towline_library(pool
   PUBLIC towline::transport)
 
 towline_library(offload
-  SOURCES offload/blocks.cpp offload/slot_ring.cpp
-  PUBLIC towline::transport)
+  SOURCES offload/block_store.cpp offload/blocks.cpp offload/budget.cpp offload/forecast.cpp
+          offload/sharded_store.cpp offload/slot_ring.cpp offload/timeline.cpp offload/work_queue.cpp
+  PUBLIC towline::transport
+  PRIVATE Boost::headers nlohmann_json::nlohmann_json)
 
 towline_library(vae
   SOURCES vae/exchange.cpp vae/plan.cpp
@@ -12,7 +14,9 @@ towline_library(vae
 
 if(TOWLINE_TORCH)
   towline_library(engine
-    SOURCES launch.cpp model_state.cpp offload/streamer.cpp vae/band.cpp vae/decode.cpp
+    SOURCES initializer.cpp launch.cpp model_state.cpp offload/backward.cpp
+            offload/deferred_linear.cpp offload/origin.cpp offload/partition.cpp
+            offload/placed_weights.cpp offload/streamer.cpp vae/band.cpp vae/decode.cpp
             vae/pixels.cpp
     PUBLIC towline::offload towline::pool towline::tensor towline::vae)
   target_precompile_headers(towline_engine REUSE_FROM towline_tensor)

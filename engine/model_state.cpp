@@ -2,7 +2,7 @@
 #include <towline/storage/layout/planner.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
-#include <towline/storage/tensor/residency.hpp>
+#include <towline/storage/tensor/placement.hpp>
 
 namespace towline {
 
@@ -38,13 +38,11 @@ void load_into(const Source& source, const ModelState& model, std::optional<Loca
 
   if (!on_meta.empty()) {
     const Location where = location ? *location : Location::on(device_of(in_place));
-    Residency(on_meta, "").attach(source.pull(describe(on_meta), where));
+    const TensorSet pulled = source.pull(describe(on_meta), where);
+    rebind(on_meta, pulled.layout(), place(pulled));
   }
   if (in_place.empty()) return;
-  for (const auto& [name, tensor] : in_place) {
-    // So that autograd refuses a backward pass through values that have changed.
-    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
-  }
+  note_change(in_place);
   source.read(borrow(in_place), std::nullopt).finish();
 }
 

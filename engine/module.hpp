@@ -15,19 +15,22 @@ inline ModelState state_of(const torch::nn::Module& module) {
   return {module.named_parameters().pairs(), module.named_buffers().pairs()};
 }
 
+/// The paths of the module's repeated blocks.
+inline std::vector<std::string> blocks_of(const torch::nn::Module& module) {
+  std::vector<ModuleInfo> modules;
+  for (const auto& item : module.named_modules("", false)) {
+    const torch::nn::Module& child = *item.value();
+    if (child.as<torch::nn::ModuleList>() == nullptr && !child.parameters().empty()) {
+      modules.push_back({item.key(), child.name()});
+    }
+  }
+  return find_blocks(modules);
+}
+
 /// A Streamer for `module`, which finds the repeated blocks unless `options` lists them.
 inline Streamer offload(const torch::nn::Module& module, OffloadOptions options = {}) {
-  if (options.blocks.empty()) {
-    std::vector<ModuleInfo> modules;
-    for (const auto& item : module.named_modules("", false)) {
-      const torch::nn::Module& child = *item.value();
-      if (child.as<torch::nn::ModuleList>() == nullptr && !child.parameters().empty()) {
-        modules.push_back({item.key(), child.name()});
-      }
-    }
-    options.blocks = find_blocks(modules);
-  }
-  return {state_of(module), std::move(options)};
+  if (options.blocks.empty()) options.blocks = blocks_of(module);
+  return {state_of(module), options};
 }
 
 }  // namespace towline

@@ -89,7 +89,7 @@ bool run(const towline::AgentOptions& options) {
     passed = passed && equal;
   }
   const towline::Streamer::Stats stats = streamer.stats();
-  std::cout << stats.blocks << " blocks through " << stats.slots << " slots of "
+  std::cout << stats.blocks.size() << " blocks through " << stats.slots << " slots of "
             << towline::format_bytes(stats.slot_bytes) << ", beside "
             << towline::format_bytes(stats.resident_bytes) << " of other weights; stalled for "
             << towline::format_duration(stats.stall_time) << '\n';

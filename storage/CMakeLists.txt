@@ -1,5 +1,6 @@
 towline_library(storage
   SOURCES
+    layout/adjacent.cpp
     layout/chunk.cpp
     layout/copy.cpp
     layout/copy_queue.cpp
@@ -29,7 +30,10 @@ if(TOWLINE_TORCH)
     SOURCES
       tensor/arena.cpp
       tensor/borrow.cpp
+      tensor/cat.cpp
       tensor/devices.cpp
+      tensor/movable_storage.cpp
+      tensor/placement.cpp
       tensor/recent_layout.cpp
       tensor/residency.cpp
       tensor/storages.cpp

@@ -47,11 +47,14 @@ towline_test(core_test
   SOURCES
     common/units_test.cpp
     engine/blocks_test.cpp
+    engine/budget_test.cpp
     engine/device_slots_test.cpp
     engine/pool_test.cpp
+    engine/sharded_store_test.cpp
     engine/slot_ring_test.cpp
     engine/vae_exchange_test.cpp
     engine/vae_plan_test.cpp
+    engine/work_queue_test.cpp
     storage/cuda_test.cpp
     storage/device_copy_test.cpp
     storage/layout_test.cpp
@@ -104,7 +107,8 @@ endif()
 
 if(TOWLINE_TORCH)
   towline_test(tensor_test
-    SOURCES engine/device_tensors_test.cpp storage/residency_test.cpp storage/slicing_test.cpp
+    SOURCES engine/device_streamer_test.cpp engine/device_tensors_test.cpp
+            storage/residency_test.cpp storage/slicing_test.cpp
     LINK towline::engine)
   add_dependencies(tensor_test torch_streams)
   add_test(NAME example.stream_module COMMAND stream_module tcp)

@@ -18,6 +18,8 @@ towline_library(transport
     remote_keys.cpp
     runtime.cpp
     topology.cpp
+    transfer.cpp
+    window.cpp
     control/audit.cpp
     control/channel.cpp
     control/connection.cpp

@@ -8,6 +8,9 @@
 namespace towline {
 namespace {
 
+/// Up to this size, copying takes less time than waking a thread does.
+constexpr uint64_t kLargestInline = 64 * kKiB;
+
 /// Whoever claims it first, the copying thread or a canceller, ends it.
 struct Copy final : Transfer::Work {
   Memory from;
@@ -18,10 +21,10 @@ struct Copy final : Transfer::Work {
   std::atomic<bool> claimed = false;
   std::atomic<bool> cancelled = false;
 
-  Copy(const TensorSet& source, const TensorSet& destination)
-      : from(source.memory()),
-        into(destination.memory()),
-        plan(plan_copy(source.layout(), destination.layout())),
+  Copy(Memory source, Memory destination, Plan planned)
+      : from(std::move(source)),
+        into(std::move(destination)),
+        plan(std::move(planned)),
         by_device(CopyQueue::is_direct(from, into)) {}
 
   static Status cancellation() { return {Code::kCancelled, "the copy was cancelled"}; }
@@ -64,7 +67,19 @@ Copier::~Copier() {
 
 Transfer Copier::copy(const TensorSet& from, const TensorSet& into,
                       const std::optional<Event>& after) const {
-  const auto copy = std::make_shared<Copy>(from, into);
+  return copy(plan_copy(from.layout(), into.layout()), from.memory(), into.memory(), after);
+}
+
+Transfer Copier::copy(const Plan& plan, const Memory& from, const Memory& into,
+                      const std::optional<Event>& after) const {
+  if (!after && plan.nbytes() <= kLargestInline && !from.on_device() && !into.on_device()) {
+    Plan::Cursor cursor(plan);
+    copy_pieces(cursor, from, into);
+    const Event ended;
+    ended.set();
+    return {ended, {}};
+  }
+  const auto copy = std::make_shared<Copy>(from, into, plan);
   const auto start = [copy, weak = std::weak_ptr(loop_)](const Status& opened,
                                                          const Marks& marks = {}) {
     const auto loop = weak.lock();
@@ -75,7 +90,7 @@ Transfer Copier::copy(const TensorSet& from, const TensorSet& into,
       copy->abandon({Code::kCancelled, "the copier has gone, or belongs to the parent process"});
     }
   };
-  if (const auto gate = gate_for(from.memory(), gate_for(into.memory(), after))) {
+  if (const auto gate = gate_for(from, gate_for(into, after))) {
     copy->by_device ? gate->on_queued(start) : gate->on_end(start);
   } else {
     start({});

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include <towline/storage/layout/plan.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
 #include <towline/transport/transfer.hpp>
 
@@ -22,8 +23,12 @@ class Copier {
   /// Fills each tensor of `into` from its namesake in `from`, once `after` has ended and this
   /// thread's current streams have done the work that they have now. Where one device can make the
   /// copy, all of that waiting is the device's, and so is that of a stream which waits for the
-  /// copy. Throws for an unknown name or a mismatch.
+  /// copy. A small one on the host with no gate is made at once. Throws for an unknown name or a
+  /// mismatch.
   Transfer copy(const TensorSet& from, const TensorSet& into,
+                const std::optional<Event>& after = std::nullopt) const;
+  /// The same, by a plan that stays within both memories.
+  Transfer copy(const Plan& plan, const Memory& from, const Memory& into,
                 const std::optional<Event>& after = std::nullopt) const;
 
  private:

@@ -146,6 +146,21 @@ void Group::exchange(const std::map<int, TensorSet>& send, const std::map<int, T
   });
 }
 
+Window Group::share(TensorSet mine) const {
+  std::optional<Grant> grant;
+  Step::take(*mesh_, members_, [&](Step& step) {
+    grant = mesh_->agent().expose(text(step.name(), "window"), std::move(mine));
+    step.meet("share");
+  });
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the step has made it, or thrown.
+  return {mesh_, members_, std::move(*grant)};
+}
+
+std::shared_ptr<void> Group::reserve_for(std::thread::id thread) const {
+  mesh_->reserve_for(thread);
+  return {nullptr, [mesh = mesh_](void* /*nothing*/) { mesh->reserve_for({}); }};
+}
+
 void Group::refuse(const Status& why) const {
   mesh_->report(members_, mesh_->next_step(members_), why, Code::kRank);
 }

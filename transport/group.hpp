@@ -4,11 +4,13 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
 #include <towline/transport/options.hpp>
+#include <towline/transport/window.hpp>
 
 namespace towline {
 
@@ -71,7 +73,7 @@ class Group {
   /// into `into` if the root gives a set for each rank, else into new arenas where `mine` is.
   std::vector<TensorSet> gather(const TensorSet& mine, int root,
                                 std::vector<TensorSet> into = {}) const;
-  /// `gather`, to every rank.
+  /// `gather`, to every rank. `mine` may be this rank's own set of `into`.
   std::vector<TensorSet> all_gather(const TensorSet& mine, std::vector<TensorSet> into = {}) const;
 
   /// Gathers pieces that take long to make. Each rank calls `make` until it returns nothing, and
@@ -91,6 +93,12 @@ class Group {
   /// travel (on NCCL, before). It must leave the group and these tensors alone.
   void exchange(const std::map<int, TensorSet>& send, const std::map<int, TensorSet>& receive,
                 const std::function<void()>& meanwhile = {}) const;
+
+  /// Lets the ranks read each other's `mine` whenever they like, with no further collective.
+  Window share(TensorSet mine) const;
+
+  /// While the result lives, a collective from any other thread is an error, on subgroups too.
+  [[nodiscard]] std::shared_ptr<void> reserve_for(std::thread::id thread) const;
 
   /// Stands in for the next collective on a rank that cannot make it, which then fails on the rest.
   void refuse(const Status& why) const;

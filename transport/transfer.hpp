@@ -2,6 +2,7 @@
 
 #include <array>
 #include <string>
+#include <vector>
 
 #include <towline/storage/layout/view.hpp>
 #include <towline/transport/event.hpp>
@@ -49,6 +50,10 @@ class Transfer : public Event {
   /// The handle holds `keeper`.
   Transfer(const Event& ended, std::weak_ptr<Work> work, std::shared_ptr<const void> keeper = {})
       : Event(ended.read_only()), keeper_(std::move(keeper)), work_(std::move(work)) {}
+
+  /// One that ends when all of `parts` have, with the first failure, led by any `context`.
+  /// Cancelling it cancels them.
+  static Transfer all(std::vector<Transfer> parts, std::string context = {});
 
   /// The same transfer, by a handle that also holds `keeper`.
   Transfer holding(std::shared_ptr<const void> keeper) const {

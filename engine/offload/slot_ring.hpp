@@ -1,96 +1,119 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <vector>
 
-#include <towline/engine/source.hpp>
+#include <towline/engine/offload/block_store.hpp>
+#include <towline/engine/offload/forecast.hpp>
+#include <towline/engine/offload/timeline.hpp>
 
 namespace towline {
 
 /// Streams blocks through a few slots of memory, ahead of compute. One thread at a time.
 ///
 /// Two events guard each slot: compute waits for the block's arrival, and the next fetch into the
-/// slot waits for compute. Blocks are expected in order, wrapping into the next pass; any other
-/// order costs a stall, but is correct.
+/// slot waits for compute. What is fetched is the Forecast's guess; a wrong one costs a stall.
 ///
-/// On a device both waits are the streams', as far as the source allows, so the host runs ahead.
+/// On a device both waits are the streams', as far as the store allows, so the host runs ahead.
 class SlotRing {
  public:
-  struct Stats {
-    /// Blocks that were fetched and then used, and their bytes.
-    uint64_t fetches = 0;
-    uint64_t bytes_fetched = 0;
-    /// Time in which one of those fetches was moving.
-    Duration transfer_time{};
-    /// Time that compute spent waiting for a block.
-    Duration stall_time{};
-  };
-
-  /// Each of the `prefetch + 1` slots is one allocation, as large as the largest block. Fewer
-  /// are made if there are fewer blocks. They are on `device`, or if that is null on the host.
-  /// Starts fetching the first blocks.
-  SlotRing(std::shared_ptr<const Source> source, std::vector<std::shared_ptr<const Layout>> blocks,
-           size_t prefetch, Device* device = nullptr);
+  /// Each slot is one allocation, as large as the largest of the store's blocks. They are on
+  /// `device`, or if that is null on the host.
+  SlotRing(std::shared_ptr<BlockStore> store, size_t slots, Device* device = nullptr);
   SlotRing(const SlotRing&) = delete;
   SlotRing& operator=(const SlotRing&) = delete;
   ~SlotRing();
 
-  /// Returns `block`, for this thread and its current stream to use until `release`. That must come
-  /// before the next `acquire`. After an error, calling it again tries again.
-  TensorSet acquire(size_t block);
+  /// Starts fetching the blocks that are expected next. A failure shows when one is needed.
+  void prefetch();
+
+  /// Returns the block's slot, for this thread and its current stream to use until `release`. That
+  /// must come before the next `acquire`. After an error, calling it again tries again.
+  ///
+  /// While the block has not arrived, it calls `meanwhile` for as long as that returns true.
+  /// A block that is not streamed has no slot, and is only timed.
+  const Memory& acquire(Visit visit, const std::function<bool()>& meanwhile = {});
+  /// Copies the acquired block to `home`, before any later work of the stream. Then `release` it.
+  void write_back(HostStore& home);
   /// The slot is refilled when that stream has done the work that it has now.
   void release();
 
-  /// Drops a block whose bytes were changed, so that it is fetched anew.
+  /// Drops a block whose bytes were changed on either side, so that it is fetched anew.
   void discard(size_t block);
+  /// Drops them all, and from now on takes the same blocks from `store`.
+  void change_store(std::shared_ptr<BlockStore> store);
 
   size_t slots() const { return slots_.size(); }
-  uint64_t slot_bytes() const { return slots_.front().memory.size(); }
-  /// A block counts once it has arrived and compute has come to it.
-  Stats stats();
+  uint64_t slot_bytes() const { return slots_.empty() ? 0 : slots_.front().memory.size(); }
+  /// A run of a block counts once compute has finished it.
+  const Timeline& timeline();
 
  private:
+  /// A time on the host, or the one at which a device gets to the work that it has now.
+  struct Moment {
+    Clock::time_point on_host;
+    std::optional<Event> on_device = {};
+
+    static Moment now(Stream* stream);
+    bool has_come() const { return !on_device || on_device->done(); }
+    Clock::time_point time() const;
+  };
+
   struct Fetch {
-    size_t block;
     Transfer arrival;
     Clock::time_point queued;
     std::optional<Event> gate;
-    bool used = false;
   };
 
   /// One `acquire`, until its times are known.
   struct Use {
-    Fetch fetch;
-    /// When compute was ready for the block.
-    Event wanted;
-  };
-
-  struct Compute {
-    Event ended;
-    std::shared_ptr<Stream> stream;
+    Visit visit;
+    Moment asked;
+    /// The end of any work that was done meanwhile.
+    std::optional<Moment> worked = {};
+    /// Only the first use of a fetch has it.
+    std::optional<Fetch> fetch = {};
+    /// On a device, compute may start later than this.
+    Clock::time_point granted = {};
+    std::optional<Moment> written_from = {};
+    Moment ended = {};
   };
 
   struct Slot {
     Memory memory;
+    std::optional<size_t> block = {};
+    /// Until the block's first use.
     std::optional<Fetch> fetch = {};
-    /// The end of the last compute on it.
+    /// On a device, the end of the last compute on it.
     std::optional<Event> computed = {};
   };
 
+  struct Running {
+    Use use;
+    Slot* slot;
+    std::shared_ptr<Stream> stream;
+  };
+
   Slot* find(size_t block);
-  void fetch(Slot& slot, size_t block);
-  void fetch_window(size_t first, size_t count);
+  Slot& fetch(size_t block, std::span<const size_t> window);
+  void fetch_ahead(std::span<const size_t> window);
+  Slot& await_block(Use& use, Stream* stream, const std::function<bool()>& meanwhile);
   void count(const Use& use);
   static void clear(Slot& slot);
 
-  std::shared_ptr<const Source> source_;
-  std::vector<std::shared_ptr<const Layout>> blocks_;
+  std::shared_ptr<BlockStore> store_;
   Device* device_;
   std::vector<Slot> slots_;
-  std::optional<Compute> running_;
+  Forecast forecast_;
+  /// What the slots are to hold once the running block has left, and until then.
+  std::vector<size_t> upcoming_;
+  std::vector<size_t> window_;
+  std::optional<Running> running_;
   std::deque<Use> uncounted_;
-  Stats stats_;
+  Timeline timeline_;
   Clock::time_point last_arrival_;
+  Clock::time_point last_end_;
 };
 
 }  // namespace towline

@@ -1,233 +1,155 @@
+#include <ATen/autocast_mode.h>
+
 #include <algorithm>
 #include <mutex>
 #include <thread>
-#include <unordered_set>
 #include <utility>
 
+#include <towline/common/file.hpp>
 #include <towline/common/log.hpp>
-#include <towline/engine/offload/blocks.hpp>
+#include <towline/engine/offload/backward.hpp>
+#include <towline/engine/offload/placed_weights.hpp>
+#include <towline/engine/offload/slot_ring.hpp>
 #include <towline/engine/offload/streamer.hpp>
-#include <towline/storage/tensor/arena.hpp>
-#include <towline/storage/tensor/borrow.hpp>
-#include <towline/storage/tensor/residency.hpp>
 
 namespace towline {
-namespace {
 
-/// Positions in `ModelState::all()`.
-using Selection = std::vector<size_t>;
-
-struct Partition {
-  std::vector<Selection> blocks;
-  Selection resident;
-};
-
-/// A parameter is streamed with a block when everything that it overlaps is in that block too.
-Partition partition(const ModelState& model, const std::vector<std::string>& blocks) {
-  if (blocks.empty()) {
-    throw InvalidArgumentError("the model has no repeated blocks (name them with `blocks`)");
-  }
-  const BlockIndex index(blocks);
-  std::vector<std::optional<size_t>> homes;
-  std::vector<bool> has_parameters(blocks.size());
-  for (const auto& [name, tensor] : model.parameters) {
-    const auto home = homes.emplace_back(index.block_of(name));
-    if (home) has_parameters[*home] = true;
-  }
-  for (size_t block = 0; block < blocks.size(); ++block) {
-    if (!has_parameters[block]) {
-      throw InvalidArgumentError("the model has no parameters in ", quote(blocks[block]));
-    }
-  }
-  homes.resize(homes.size() + model.buffers.size());
-
-  const Layout layout = describe(model.all());
-  std::vector<std::optional<size_t>> streamed(homes.size());
-  for (const Layout::Extent& extent : layout.extents()) {
-    const auto home = homes[extent.entries.front()];
-    if (std::ranges::all_of(extent.entries, [&](size_t i) { return homes[i] == home; })) {
-      for (const size_t i : extent.entries) streamed[i] = home;
-    }
-  }
-  Partition result{std::vector<Selection>(blocks.size()), {}};
-  for (size_t i = 0; i < streamed.size(); ++i) {
-    const auto home = streamed[i];
-    (home ? result.blocks[*home] : result.resident).push_back(i);
-  }
-  if (result.resident.size() == streamed.size()) {
-    throw InvalidArgumentError("there is nothing to stream: the blocks share all their parameters");
-  }
-  return result;
-}
-
-NamedTensors select(const NamedTensors& tensors, const Selection& selection) {
-  NamedTensors selected;
-  for (const size_t index : selection) selected.push_back(tensors[index]);
-  return selected;
-}
-
-/// Where the parameters' values are, if they have any.
-Device* home_of(const ModelState& model, Device* otherwise) {
-  for (const auto& [name, tensor] : model.parameters) {
-    if (!tensor.is_meta()) return to_device(tensor.device());
-  }
-  return otherwise;
-}
-
-/// Packed in the source's order, a block is as few runs as the source allows.
-NamedTensors in_source_order(NamedTensors tensors, const Layout& source) {
-  std::ranges::stable_sort(tensors, {}, [&](const auto& named) {
-    const Layout::Entry* entry = source.find(named.first);
-    return entry == nullptr ? UINT64_MAX : entry->view.offset;
-  });
-  return tensors;
-}
-
-/// Checkpoints do carry extra tensors. But one that differs from a model's only in its numbers
-/// belongs to a block that the model lacks, and most likely to another model.
-void warn_of_missing_blocks(const Source& source, const NamedTensors& tensors) {
-  const auto without_numbers = [](std::string name) {
-    std::erase_if(name, [](char c) { return c >= '0' && c <= '9'; });
-    return name;
-  };
-  std::unordered_set<std::string> names;
-  std::unordered_set<std::string> kinds;
-  for (const auto& [name, tensor] : tensors) {
-    names.insert(name);
-    kinds.insert(without_numbers(name));
-  }
-  for (const Layout::Entry& entry : source.layout().entries()) {
-    if (!names.contains(entry.name) && kinds.contains(without_numbers(entry.name))) {
-      warn(text(source.describe(), " has ", quote(entry.name),
-                ", which the model has no place for"));
-      return;
-    }
-  }
-}
-
-}  // namespace
-
-class Streamer::State {
+class Streamer::State : public std::enable_shared_from_this<State> {
  public:
-  State(const ModelState& model, OffloadOptions options)
-      : names_(std::move(options.blocks)),
-        source_(std::move(options.source)),
-        device_(options.device ? to_device(*options.device) : device_of(model.parameters)),
-        home_(home_of(model, device_)) {
-    const Partition parts = partition(model, names_);
-    const NamedTensors tensors = source_ ? model.named_as_in(source_->layout()) : model.all();
-    const NamedTensors resident = select(tensors, parts.resident);
-    const Layout resident_layout = pack_layout(describe(resident));
-    if (source_) {
-      check_can_fill(*source_, resident_layout);
-      warn_of_missing_blocks(*source_, tensors);
-    } else {
-      keep_in_host_memory(tensors, parts);
-    }
-    for (size_t block = 0; block < names_.size(); ++block) {
-      add_block(names_[block], select(tensors, parts.blocks[block]));
-    }
-    const std::optional<TensorSet> pulled =
-        own_copy_ ? std::nullopt
-                  : std::optional(source_->pull(resident_layout, Location::on(device_)));
-    NamedTensors strays = model.unsaved;
-    if (!pulled) strays.insert(strays.end(), resident.begin(), resident.end());
-    std::erase_if(strays, [&](const auto& named) {
-      return !options.device || named.second.device() == to_torch(device_);
-    });
-    const Arena moved = Arena::pack(strays, Location::on(device_));
-    ring_ = std::make_unique<SlotRing>(source_, layouts_, options.prefetch, device_);
-    stats_ = {{}, names_.size(), ring_->slots(), ring_->slot_bytes(), resident_layout.nbytes()};
-
-    if (pulled) Residency(resident, "").attach(*pulled);
-    Residency(strays, "").attach(moved);
-    for (Residency& block : blocks_) block.evict(to_torch(device_));
-    if (home_ != device_) {
-      away_ = resident;
-      away_.insert(away_.end(), model.unsaved.begin(), model.unsaved.end());
-    }
+  State(const ModelState& model, const OffloadOptions& options)
+      : names_(options.blocks), around_backward_(options.around_backward) {
+    const auto prepare = [&] {
+      weights_ = std::make_unique<PlacedWeights>(model, options);
+      ring_ =
+          std::make_unique<SlotRing>(weights_->store(), weights_->plan().slots, weights_->device());
+    };
+    options.group ? options.group->run(prepare) : prepare();
+    weights_->commit(options);
+    ring_->prefetch();
+    if (!options.deferred) return;
+    meanwhile_ = [this, queue = options.deferred] {
+      deferred_work_threw_ = true;
+      const bool ran = queue->run_next();
+      deferred_work_threw_ = false;
+      return ran;
+    };
   }
 
   const std::vector<std::string>& names() const { return names_; }
 
   void enter(size_t block) {
     const Turn turn(*this);
-    if (!ring_) throw InvalidArgumentError("the streamer has been detached");
-    if (block >= blocks_.size()) {
-      throw InvalidArgumentError("there is no block ", block, " among ", blocks_.size());
-    }
-    leave_abandoned_block().check();
-    refusal(blocks_[block].find_edit()).check();
-    try {
-      blocks_[block].attach(ring_->acquire(block));
-    } catch (const Error&) {
-      ring_->release();
-      Status::current().within(text("cannot load the block ", quote(names_[block]))).check();
-    } catch (...) {
-      ring_->release();
-      throw;
-    }
-    running_ = {block, std::this_thread::get_id()};
+    check_block(block);
+    visit(block).first_node = next_node_number();
   }
 
-  void leave(size_t block) {
+  void leave(size_t block, at::TensorList outputs) {
     const std::scoped_lock lock(mutex_);
     if (!running_ || running_->block != block || running_->thread != std::this_thread::get_id()) {
       return;
     }
-    finish_block().check();
+    const Turn turn(*this);
+    at::autocast::clear_cache();  // It would keep a cast copy of every block.
+    if (std::ranges::any_of(outputs, &at::Tensor::requires_grad)) {
+      hook_nodes(outputs, running_->first_node, to_torch(weights_->device()),
+                 for_autograd([block](State& state) { state.visit(block); }));
+    }
+    // In a backward pass this was a recomputation, whose nodes are about to run.
+    if (!running_->backward) finish_block().check();
+  }
+
+  void update(std::shared_ptr<const Source> source) {
+    const Turn turn(*this);
+    check_attached();
+    if (!source) throw InvalidArgumentError("there is no source to update from");
+    weights_->check_successor(*source);
+    successor_ = std::move(source);
+    if (last_runner_ == std::this_thread::get_id() && in_pass_.empty() && !is_in_use()) succeed();
+  }
+
+  void begin_pass() {
+    const Turn turn(*this);
+    // If this thread is listed, its last pass was abandoned.
+    std::erase(in_pass_, std::this_thread::get_id());
+    if (ring_ && successor_ && in_pass_.empty() && !current_backward()) succeed();
+    in_pass_.push_back(std::this_thread::get_id());
+  }
+
+  void end_pass() {
+    const std::scoped_lock lock(mutex_);
+    std::erase(in_pass_, std::this_thread::get_id());
+  }
+
+  std::shared_ptr<const Source> source() const {
+    const std::scoped_lock lock(mutex_);
+    return weights_ ? weights_->source() : nullptr;
+  }
+
+  NamedTensors copy_values(size_t block) {
+    const Turn turn(*this);
+    check_block(block);
+    check_whole();
+    NamedTensors copies;
+    naming(block, [&] { copies = weights_->copy_values(block); });
+    return copies;
   }
 
   Stats stats() const {
     const std::scoped_lock lock(mutex_);
-    Stats stats = stats_;
-    if (ring_) static_cast<SlotRing::Stats&>(stats) = ring_->stats();
-    return stats;
+    if (!ring_) return last_stats_;
+    const Timeline& timeline = ring_->timeline();
+    return {timeline.total(),
+            ring_->slots(),
+            ring_->slot_bytes(),
+            weights_->resident_bytes(),
+            weights_->store()->host_bytes(),
+            weights_->plan().streamed,
+            timeline.by_block()};
+  }
+
+  std::string trace() const {
+    const std::scoped_lock lock(mutex_);
+    return (ring_ ? ring_->timeline() : last_timeline_).to_trace(names_);
   }
 
   Status detach(bool restore) {
     const Turn turn(*this);
-    if (!ring_) return {};
-    Status outcome = leave_abandoned_block();
-    for (Residency& block : blocks_) {
-      if (const auto edited = block.find_edit()) outcome = refusal(edited);
+    if (!weights_) return {};
+    Status outcome = stop();
+    if (torn_) {
+      const Status reloaded = attempt([&] { weights_->reload(); });
+      if (!reloaded.ok()) outcome = reloaded.within("the resident tensors mix two versions");
     }
-    static_cast<SlotRing::Stats&>(stats_) = ring_->stats();
-    std::vector<TensorSet> values;
-    try {
-      for (const auto& layout : layouts_) {
-        if (own_copy_ && home_ == nullptr) {
-          values.push_back(*own_copy_);
-        } else if (own_copy_ || restore) {
-          values.push_back(source_->pull(*layout, Location::on(home_)));
-        }
-      }
-    } catch (const Error&) {
-      outcome = Status::current().within(text("the offloaded blocks are left ",
-                                              own_copy_ ? "in host memory" : "on the meta device"));
-      values.clear();
-      if (own_copy_) values.assign(blocks_.size(), *own_copy_);
-    }
-    const Status returned = attempt([&] { Arena::adopt(away_, Location::on(home_)); });
-    if (!returned.ok()) outcome = returned.within("the resident tensors are left where they ran");
-    for (size_t block = 0; block < blocks_.size(); ++block) {
-      values.empty() ? blocks_[block].forget() : blocks_[block].attach(values[block]);
-    }
-    away_.clear();
-    ring_ = nullptr;
-    source_ = nullptr;
-    own_copy_.reset();
-    blocks_.clear();
+    const Status returned = weights_->give_back(restore);
+    weights_ = nullptr;
+    return outcome.ok() ? returned : outcome;
+  }
+
+  Status drop() {
+    const Turn turn(*this);
+    if (!weights_) return {};
+    Status outcome = stop();
+    weights_->abandon();
+    weights_ = nullptr;
     return outcome;
   }
 
  private:
+  /// A backward pass, which lasts while `alive` does.
+  struct Backward {
+    int number = -1;
+    std::weak_ptr<void> alive;
+  };
+
   struct Running {
     size_t block;
     std::thread::id thread;
+    std::optional<Backward> backward;
+    uint64_t first_node = 0;
   };
 
-  /// The lock, for a call that waits. A wait runs the program's signal handlers, which may call in.
+  /// The lock, for a call that waits. A wait runs the program's signal handlers and deferred work,
+  /// which may call in.
   class Turn {
    public:
     explicit Turn(State& state) : lock_(state.mutex_), taken_(state.turn_taken_) {
@@ -242,90 +164,211 @@ class Streamer::State {
     bool& taken_;
   };
 
-  static Status refusal(const std::optional<std::string>& edited) {
-    if (!edited) return {};
-    return {Code::kInvalidArgument,
-            text("the offloaded parameter ", quote(*edited), " was changed in place, ",
-                 "and the change cannot be kept (detach the streamer first)")};
+  void check_attached() const {
+    if (!ring_) throw InvalidArgumentError("the streamer has been detached");
   }
 
-  void keep_in_host_memory(const NamedTensors& tensors, const Partition& parts) {
-    for (const auto& [name, tensor] : tensors) {
-      if (tensor.is_meta()) {
-        throw InvalidArgumentError("tensor ", quote(name), " is on the meta device, so the model ",
-                                   "needs a source");
-      }
+  void check_block(size_t block) const {
+    check_attached();
+    if (block >= names_.size()) {
+      throw InvalidArgumentError("there is no block ", block, " among ", names_.size());
     }
-    Selection streamed;
-    for (const Selection& block : parts.blocks) {
-      streamed.insert(streamed.end(), block.begin(), block.end());
+  }
+
+  void check_whole() const {
+    if (!torn_) return;
+    throw InvalidArgumentError("an update failed part-way, so the weights mix two versions (call ",
+                               "the model, or `update`, to try again)");
+  }
+
+  template <class Body>
+  void naming(size_t block, const Body& body) {
+    try {
+      body();
+    } catch (const Error&) {
+      if (std::exchange(deferred_work_threw_, false)) throw;
+      Status::current().within(text("cannot load the block ", quote(names_[block]))).check();
     }
-    const Location where = device_ != nullptr ? Location::pinned(*device_) : Location();
-    own_copy_ = borrow(select(tensors, streamed)).packed(where);
-    source_ = std::make_shared<HostSource>(*own_copy_);
   }
 
-  void add_block(const std::string& name, NamedTensors tensors) {
-    tensors = in_source_order(std::move(tensors), source_->layout());
-    layouts_.push_back(std::make_shared<const Layout>(pack_layout(describe(tensors))));
-    check_can_fill(*source_, *layouts_.back());
-    blocks_.emplace_back(std::move(tensors),
-                         text("the block ", quote(name), " is offloaded: its parameters have ",
-                              "values only during its forward (detach the streamer first)"));
+  /// `call`, for autograd to make at any later time. It does nothing once the streaming has ended.
+  template <class Call>
+  std::function<void()> for_autograd(Call call) {
+    return [weak = weak_from_this(), call] {
+      const std::shared_ptr<State> state = weak.lock();
+      if (!state) return;
+      const auto body = [&] {
+        const Turn turn(*state);
+        if (state->ring_) call(*state);
+      };
+      state->around_backward_ ? state->around_backward_(body) : body();
+    };
   }
 
-  Status finish_block() {
-    if (!running_) return {};
-    const Running running = *running_;
-    running_.reset();
-    const std::optional<std::string> edited = blocks_[running.block].find_edit();
-    blocks_[running.block].evict();
-    if (edited) ring_->discard(running.block);
-    ring_->release();
-    return refusal(edited);
+  /// Sees that `block` is the one that is running.
+  Running& visit(size_t block) {
+    const std::optional<int> backward = current_backward();
+    const std::thread::id thread = std::this_thread::get_id();
+    if (backward && is_in_use() && running_->backward && running_->block == block &&
+        running_->thread == thread) {
+      return *running_;
+    }
+    take_over().check();
+    check_whole();
+    if (backward) {
+      watch_backward(*backward);
+    } else {
+      last_runner_ = thread;
+    }
+
+    Residency* residency = weights_->residency(block);
+    const bool has_home = weights_->home() != nullptr;
+    if (residency != nullptr && has_home) drop_stale_blocks(*residency);
+    deferred_work_threw_ = false;
+    naming(block, [&] {
+      const Memory& slot =
+          ring_->acquire({block, backward ? Phase::kBackward : Phase::kForward}, meanwhile_);
+      if (residency == nullptr) return;
+      residency->attach(slot, has_home ? Vigilance::kSuspect : Vigilance::kProve);
+    });
+    return running_.emplace(block, thread, backward ? std::optional(backward_) : std::nullopt);
   }
 
-  Status leave_abandoned_block() {
-    if (running_ && running_->thread != std::this_thread::get_id()) {
+  /// Sees that the last block of this backward pass is left when the pass ends.
+  void watch_backward(int number) {
+    if (backward_.number == number) return;
+    backward_ = {number, at_backward_end(for_autograd([number](State& state) {
+                   state.may_have_trained_ = true;
+                   const std::optional<Running>& last = state.running_;
+                   if (last && last->backward && last->backward->number == number) {
+                     state.finish_block().check();
+                   }
+                 }))};
+  }
+
+  /// A block that was changed at home may have been prefetched before. An optimiser changes them
+  /// all, and the changes are taken now so that those fetched from here on do not look stale.
+  void drop_stale_blocks(Residency& wanted) {
+    const bool unseen = std::exchange(may_have_trained_, false) && !kSeesEveryWrite<>;
+    if (!wanted.take_edit() && !unseen) return;
+    for (size_t block = 0; block < names_.size(); ++block) {
+      if (Residency* residency = weights_->residency(block)) residency->take_edit();
+      ring_->discard(block);
+    }
+  }
+
+  /// Whether a block is running, other than for a backward pass that has failed.
+  bool is_in_use() const {
+    return running_ && !(running_->backward && running_->backward->alive.expired());
+  }
+
+  /// Leaves whichever block is running, unless another thread still needs it.
+  Status take_over() {
+    if (running_ && is_in_use() && running_->thread != std::this_thread::get_id()) {
       throw InvalidArgumentError("another thread is running the block ",
                                  quote(names_[running_->block]), "; passes cannot overlap");
     }
     return finish_block();
   }
 
+  Status finish_block() {
+    if (!running_) return {};
+    const size_t block = running_->block;
+    running_.reset();
+    Status outcome;
+    if (Residency* residency = weights_->residency(block)) {
+      if (const auto edited = residency->take_edit()) outcome = keep_edit(*edited);
+      if (!outcome.ok()) ring_->discard(block);
+      weights_->put_away(block);
+    }
+    ring_->release();
+    return outcome;
+  }
+
+  Status keep_edit(const std::string& name) {
+    if (HostStore* home = weights_->home()) {
+      return attempt([&] { ring_->write_back(*home); })
+          .within(text("cannot keep the change to ", quote(name)));
+    }
+    return {Code::kInvalidArgument,
+            text("the offloaded parameter ", quote(name), " was changed in place, and the change ",
+                 "cannot be kept (offload to host memory, or detach the streamer first)")};
+  }
+
+  void succeed() {
+    take_over().check();
+    torn_ = true;
+    weights_->change_source(successor_);
+    ring_->change_store(weights_->store());
+    weights_->reload();
+    ring_->change_store(weights_->store());
+    torn_ = false;
+    successor_ = nullptr;
+    ring_->prefetch();
+  }
+
+  Status stop() {
+    if (!ring_) return {};
+    Status outcome = take_over();
+    last_stats_ = stats();
+    last_timeline_ = ring_->timeline();
+    ring_ = nullptr;
+    successor_ = nullptr;
+    meanwhile_ = nullptr;
+    return outcome;
+  }
+
   const std::vector<std::string> names_;
+  const std::function<void(const std::function<void()>&)> around_backward_;
   mutable std::recursive_mutex mutex_;
   bool turn_taken_ = false;
-  std::shared_ptr<const Source> source_;
-  /// Where the model runs, and where its values were and go back to. Null for the host.
-  Device* const device_;
-  Device* const home_;
-  /// The resident tensors, if those two differ.
-  NamedTensors away_;
-  /// The only copy of the blocks' values, when no source was given.
-  std::optional<TensorSet> own_copy_;
-  std::vector<std::shared_ptr<const Layout>> layouts_;
-  std::vector<Residency> blocks_;
+  std::unique_ptr<PlacedWeights> weights_;
+  /// Null once the streaming has ended.
   std::unique_ptr<SlotRing> ring_;
   std::optional<Running> running_;
-  Stats stats_;
+
+  /// The latest.
+  Backward backward_;
+  bool may_have_trained_ = false;
+  std::function<bool()> meanwhile_;
+  bool deferred_work_threw_ = false;
+
+  /// The source that an update is to bring, and whether that has begun.
+  std::shared_ptr<const Source> successor_;
+  bool torn_ = false;
+  std::vector<std::thread::id> in_pass_;
+  std::thread::id last_runner_ = std::this_thread::get_id();
+
+  Stats last_stats_;
+  Timeline last_timeline_{0};
 };
 
-Streamer::Streamer(const ModelState& model, OffloadOptions options)
-    : state_(std::make_unique<State>(model, std::move(options))) {}
+Streamer::Streamer(const ModelState& model, const OffloadOptions& options)
+    : state_(std::make_shared<State>(model, options)) {}
 
 Streamer::Streamer(Streamer&&) noexcept = default;
 
 Streamer::~Streamer() {
   if (!state_) return;
-  const Status status = attempt([&] { state_->detach(false).check(); });
+  const Status status = attempt([&] { state_->drop().check(); });
   if (!status.ok()) warn(status.within("on dropping a streamer").message());
 }
 
 const std::vector<std::string>& Streamer::blocks() const { return state_->names(); }
 void Streamer::enter(size_t block) { state_->enter(block); }
-void Streamer::leave(size_t block) { state_->leave(block); }
+void Streamer::leave(size_t block, at::TensorList outputs) { state_->leave(block, outputs); }
+void Streamer::update(std::shared_ptr<const Source> source) { state_->update(std::move(source)); }
+void Streamer::begin_pass() { state_->begin_pass(); }
+void Streamer::end_pass() { state_->end_pass(); }
+std::shared_ptr<const Source> Streamer::source() const { return state_->source(); }
+NamedTensors Streamer::copy_values(size_t block) { return state_->copy_values(block); }
 Streamer::Stats Streamer::stats() const { return state_->stats(); }
 Status Streamer::detach(bool restore) { return state_->detach(restore); }
+
+void Streamer::save_trace(const std::filesystem::path& path) const {
+  OutputFile file(path);
+  file.write(state_->trace());
+  file.commit();
+}
 
 }  // namespace towline

@@ -1,56 +1,54 @@
 #pragma once
 
-#include <towline/engine/model_state.hpp>
-#include <towline/engine/offload/slot_ring.hpp>
+#include <filesystem>
+
+#include <towline/engine/offload/options.hpp>
+#include <towline/engine/offload/timeline.hpp>
 
 namespace towline {
 
-struct OffloadOptions {
-  /// Where every tensor's values come from. Without one, the blocks' own move to host memory.
-  std::shared_ptr<const Source> source = {};
-  /// How many blocks to fetch ahead of the one that is running.
-  size_t prefetch = 1;
-  /// The paths of the modules to stream, in the order that they run.
-  std::vector<std::string> blocks = {};
-  /// Where the model is to run; by default, where its parameters are. The tensors that stay
-  /// resident move there, and back on `detach`.
-  std::optional<c10::Device> device = {};
-};
-
-/// Runs a model with only `prefetch + 1` of its blocks in memory. Any thread may call it, but one
-/// block runs at a time.
+/// Runs a model with only some of its blocks in memory. Any thread may call it, but one block runs
+/// at a time.
 ///
-/// A block's parameters have values between `enter` and `leave`, and are placeholders otherwise
-/// (see Residency). Buffers, tensors outside the blocks and those that blocks share stay resident.
+/// A block's weights are in a slot between `enter` and `leave`, and again while autograd runs the
+/// block's part of a backward pass. At other times those that were offloaded to host memory are
+/// there, and others are placeholders (see Residency). See Partition for what is never streamed.
 class Streamer {
  public:
-  struct Stats : SlotRing::Stats {
-    uint64_t blocks = 0;
+  struct Stats : BlockStats {
     uint64_t slots = 0;
     /// Of one slot.
     uint64_t slot_bytes = 0;
     /// Of the tensors that are not streamed.
     uint64_t resident_bytes = 0;
+    /// Of the blocks, shards and cache in host memory.
+    uint64_t host_bytes = 0;
+    /// By block.
+    std::vector<bool> streamed = {};
+    std::vector<BlockStats> blocks = {};
   };
 
-  /// With a source, the tensors may be on `meta`. If it throws, the model is unchanged.
-  Streamer(const ModelState& model, OffloadOptions options);
+  /// With a source or `init`, the tensors may be on `meta`. If it throws, the model is unchanged.
+  Streamer(const ModelState& model, const OffloadOptions& options);
   Streamer(Streamer&&) noexcept;
-  /// As `detach(false)`.
+  /// Copies nothing, and waits for no rank. Blocks in host memory stay there, and other streamed
+  /// ones go to `meta`.
   ~Streamer();
 
   const std::vector<std::string>& blocks() const;
 
-  /// Waits for a block and gives its parameters their values. On a GPU it is the current stream
-  /// that waits, and the block must run there. After an error it can be called again. A block that
-  /// this thread entered and never left is left first.
+  /// Waits for a block and gives its weights their slot. On a GPU it is the current stream that
+  /// waits, and the block must run there. After an error it can be called again. A block that this
+  /// thread entered and never left is left first.
   void enter(size_t block);
 
-  /// Takes the values away, and frees the slot for the next fetch. Does nothing unless this thread
-  /// is in `block`. Throws if `Residency::find_edit` finds a change, since that cannot be kept.
-  void leave(size_t block);
+  /// Frees the slot for the next fetch, and makes autograd bring the block back for what leads to
+  /// its `outputs`. Does nothing unless this thread is in `block`. A change to the weights is
+  /// written back to host memory; if they came from elsewhere, it is dropped and this throws.
+  void leave(size_t block, at::TensorList outputs = {});
 
-  /// `body()`, between `enter` and `leave`.
+  /// `body()`, between `enter` and `leave`. A result that is a tensor, or a list or tuple of them,
+  /// is the block's outputs.
   template <class Body>
   auto run(size_t block, Body&& body) {
     enter(block);
@@ -60,7 +58,7 @@ class Streamer {
         leave(block);
       } else {
         auto result = body();
-        leave(block);
+        leave(block, tensors_in(result));
         return result;
       }
     } catch (...) {
@@ -69,17 +67,49 @@ class Streamer {
     }
   }
 
-  Stats stats() const;
+  /// Takes every tensor's values from `source` from now on, but never changes them during a pass.
+  /// It is done at once on the thread that runs the model, if that is between passes, and otherwise
+  /// by the next `begin_pass`. After a failure no block runs until one of those has succeeded.
+  void update(std::shared_ptr<const Source> source);
+  /// Say when this thread is in a pass of the whole model.
+  void begin_pass();
+  void end_pass();
+  /// The source in use, if there is one.
+  std::shared_ptr<const Source> source() const;
 
-  /// Ends the streaming, for good. With `restore`, or with no source, the blocks get their values
-  /// back; otherwise they go to `meta`. It returns what went amiss without stopping it: a source
-  /// that failed, which also leaves the blocks on `meta`, or a change that could not be kept.
+  /// Host copies of a block's placeholders, under the model's names.
+  NamedTensors copy_values(size_t block);
+
+  Stats stats() const;
+  /// See `Timeline::to_trace`.
+  void save_trace(const std::filesystem::path& path) const;
+
+  /// Ends the streaming, for good. Each tensor that was packed gets a storage of its own and its
+  /// strides back, on the device that it came from. Without `restore`, blocks that are not in host
+  /// memory go to `meta` instead. It returns what went amiss without stopping it: a source that
+  /// failed, which also leaves blocks on `meta`, or a change that could not be kept.
   Status detach(bool restore = true);
 
  private:
   class State;
 
-  std::unique_ptr<State> state_;
+  template <class Result>
+  static std::vector<at::Tensor> tensors_in(const Result& result) {
+    std::vector<at::Tensor> found;
+    const auto add = [&](const auto& part) {
+      for (at::Tensor& tensor : tensors_in(part)) found.push_back(std::move(tensor));
+    };
+    if constexpr (std::is_same_v<Result, at::Tensor>) {
+      found.push_back(result);
+    } else if constexpr (requires { std::tuple_size<Result>::value; }) {
+      std::apply([&](const auto&... parts) { (add(parts), ...); }, result);
+    } else if constexpr (std::ranges::range<Result>) {
+      for (const auto& part : result) add(part);
+    }
+    return found;
+  }
+
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace towline

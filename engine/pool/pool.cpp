@@ -127,13 +127,20 @@ Peer Pool::peer() const {
   return state_->node;
 }
 
-VersionInfo Pool::publish(const std::string& name, TensorSet tensors) const {
+VersionInfo Pool::publish(const std::string& name, const TensorSet& tensors) const {
+  return publish(name, tensors.layout(), [&](const Write& write) { write(tensors); });
+}
+
+VersionInfo Pool::publish(const std::string& name, const Layout& layout,
+                          const std::function<void(const Write&)>& write_all) const {
   const Peer node = peer();
-  const std::string layout = tensors.layout().serialize();
-  const auto id = Decoder(call(node, request(Verb::kBegin).put_string(name).put_string(layout)))
-                      .get<ContentId>();
+  const auto id =
+      Decoder(call(node, request(Verb::kBegin).put_string(name).put_string(layout.serialize())))
+          .get<ContentId>();
   try {
-    node.write(pool_protocol::grant_name(name, id), std::move(tensors)).finish();
+    write_all([&](const TensorSet& part) {
+      node.write(pool_protocol::grant_name(name, id), part).finish();
+    });
   } catch (...) {
     drop(node, id);
     throw;

@@ -27,7 +27,14 @@ class Pool {
   Peer peer() const;
 
   /// Copies `tensors` to the node as the newest version of `name`, whole or not at all.
-  VersionInfo publish(const std::string& name, TensorSet tensors) const;
+  VersionInfo publish(const std::string& name, const TensorSet& tensors) const;
+
+  /// Writes some of a draft's tensors, and waits for that.
+  using Write = std::function<void(const TensorSet&)>;
+  /// The same in parts, so that they need not all exist at once. `write_all` must write each tensor
+  /// of `layout`; if it throws, nothing is published.
+  VersionInfo publish(const std::string& name, const Layout& layout,
+                      const std::function<void(const Write&)>& write_all) const;
 
   /// Pins `version`, or the one that is newest now. Throws NotFoundError.
   std::shared_ptr<const Weights> open(const std::string& name,

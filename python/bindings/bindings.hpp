@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 
+#include <towline/common/error.hpp>
 #include <towline/common/units.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
@@ -15,14 +16,15 @@ namespace towline::python {
 
 namespace py = pybind11;
 
+/// For an InterruptScope on a thread that does not hold the GIL.
+inline void check_signals() {
+  const py::gil_scoped_acquire held;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
 /// For a call that may wait: other Python threads run meanwhile, and Ctrl-C ends the wait.
 class Blocking {
  private:
-  static void check_signals() {
-    const py::gil_scoped_acquire held;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  }
-
   py::gil_scoped_release released_;
   InterruptScope interruptible_{check_signals};
 };
@@ -47,6 +49,9 @@ inline std::optional<Duration> to_duration(std::optional<double> seconds) {
 /// Text that may hold a user's bytes.
 py::str to_str(std::string_view raw);
 
+/// Makes `error` Python's current exception.
+void set_python_error(const Error& error);
+
 /// Borrows a dict of tensors, or takes a TensorSet as it is. With `values_only`, a lazy conjugate
 /// or negation is worked out instead of being refused.
 TensorSet to_tensor_set(py::handle tensors, bool values_only);
@@ -57,6 +62,7 @@ AgentOptions to_agent_options(const Settings& settings);
 
 void bind_devices(py::module_& module);
 void bind_group(py::module_& module);
+void bind_offload(py::module_& module);
 void bind_transport(py::module_& module);
 void bind_pool(py::module_& module);
 void bind_tensors(py::module_& module);

@@ -9,15 +9,19 @@ py::str to_str(std::string_view raw) {
       PyUnicode_DecodeUTF8(raw.data(), std::ssize(raw), "backslashreplace"));
 }
 
+void set_python_error(const Error& error) {
+  const py::object type =
+      py::module_::import("towline._errors").attr("for_code")(static_cast<int>(error.code()));
+  py::set_error(type, to_str(error.what()));
+}
+
 namespace {
 
 void translate(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const Error& error) {
-    const py::object type =
-        py::module_::import("towline._errors").attr("for_code")(static_cast<int>(error.code()));
-    py::set_error(type, to_str(error.what()));
+    set_python_error(error);
   }
 }
 
@@ -31,5 +35,6 @@ PYBIND11_MODULE(_core, module) {
   towline::python::bind_group(module);
   towline::python::bind_pool(module);
   towline::python::bind_tensors(module);
+  towline::python::bind_offload(module);
   towline::python::bind_vae(module);
 }

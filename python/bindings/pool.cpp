@@ -26,7 +26,9 @@ void bind_pool(py::module_& module) {
         return blocking([&] { return Pool(address, agent); });
       }))
       .def("peer", &Pool::peer, Blocks())
-      .def("publish", &Pool::publish, Blocks())
+      .def("publish",
+           py::overload_cast<const std::string&, const TensorSet&>(&Pool::publish, py::const_),
+           Blocks())
       .def(
           "open",
           [](const Pool& pool, const std::string& name, std::optional<uint64_t> version) {

@@ -1,9 +1,11 @@
+#include <pybind11/functional.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <towline/engine/offload/streamer.hpp>
+#include <towline/engine/initializer.hpp>
 #include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
+#include <towline/storage/tensor/cat.hpp>
 
 #include "bindings.hpp"
 
@@ -45,21 +47,22 @@ NamedTensors to_tensors(const py::dict& mapping) {
 /// Converts with the GIL held, and calls `function` without it.
 template <class Function>
 auto on_tensors(Function function) {
-  return [function](const py::dict& mapping, std::optional<Location> location) {
+  return [function](const py::dict& mapping, std::optional<Location> location,
+                    const Adjacent& adjacent) {
     const NamedTensors tensors = to_tensors(mapping);
-    return blocking([&] { return function(tensors, location); });
+    return blocking([&] { return function(tensors, location, adjacent); });
   };
 }
 
 Arena empty_arena(const std::vector<std::tuple<py::object, py::object, Dims>>& triples,
-                  const Location& location) {
+                  const Location& location, const Adjacent& adjacent) {
   std::vector<Arena::Spec> specs;
   for (const auto& [name, dtype, shape] : triples) {
     if (!THPDtype_Check(dtype.ptr())) throw InvalidArgumentError("a dtype must be a torch.dtype");
     specs.push_back(
         {std::string(to_name(name)), reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type, shape});
   }
-  return blocking([&] { return Arena::empty(specs, location); });
+  return blocking([&] { return Arena::empty(specs, location, adjacent); });
 }
 
 void bind_arena(py::module_& module) {
@@ -69,6 +72,13 @@ void bind_arena(py::module_& module) {
     return py::bytes(reinterpret_cast<const char*>(tensor.const_data_ptr<int64_t>()),
                      tensor.nbytes());
   });
+  module.def(
+      "cat",
+      [](const std::vector<at::Tensor>& tensors, int64_t dim, std::optional<bool> copy) {
+        using enum Copying;
+        return towline::cat(tensors, dim, !copy ? kIfNeeded : *copy ? kAlways : kNever);
+      },
+      Blocks());
   py::class_<Arena>(module, "Arena")
       .def(py::init<TensorSet>())
       .def_static("pack", on_tensors(Arena::pack))
@@ -91,16 +101,6 @@ void bind_arena(py::module_& module) {
       });
 }
 
-py::dict to_dict(const Streamer::Stats& stats) {
-  using py::arg;
-  return py::dict(arg("blocks") = stats.blocks, arg("slots") = stats.slots,
-                  arg("slot_bytes") = stats.slot_bytes,
-                  arg("resident_bytes") = stats.resident_bytes, arg("fetches") = stats.fetches,
-                  arg("bytes_fetched") = stats.bytes_fetched,
-                  arg("transfer_seconds") = to_seconds(stats.transfer_time),
-                  arg("stall_seconds") = to_seconds(stats.stall_time));
-}
-
 void bind_model(py::module_& module) {
   py::class_<ModelState>(module, "ModelState")
       .def(py::init([](const py::dict& parameters, const py::dict& buffers, std::string prefix,
@@ -109,22 +109,9 @@ void bind_model(py::module_& module) {
                           to_tensors(unsaved)};
       }));
   module.def("load_into", load_into, Blocks());
-  py::class_<Streamer>(module, "Streamer", Handle())
-      .def(py::init([](const ModelState& model, std::shared_ptr<Source> source, size_t prefetch,
-                       std::vector<std::string> blocks, std::optional<c10::Device> device) {
-        return blocking([&] {
-          return Streamer(model, {std::move(source), prefetch, std::move(blocks), device});
-        });
-      }))
-      .def("enter", &Streamer::enter, Blocks())
-      .def("leave", &Streamer::leave, Blocks())
-      .def("stats",
-           [](const Streamer& streamer) {
-             return to_dict(blocking([&] { return streamer.stats(); }));
-           })
-      .def("detach", [](Streamer& streamer, bool restore) {
-        return to_str(blocking([&] { return streamer.detach(restore).message(); }));
-      });
+  py::class_<Initializer>(module, "Initializer")
+      .def(py::init<std::function<void(const std::string&)>, uint64_t>());
+  module.def("initialize", initialize, Blocks());
 }
 
 }  // namespace

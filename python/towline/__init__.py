@@ -1,9 +1,10 @@
 """Moves named tensors between processes and machines, and tells compute when they are ready."""
 
 from . import _torch_check  # noqa: F401 - first: it loads the libraries that the extension needs
-from ._arena import Arena, load, merge_regions, save
+from ._arena import Arena, cat, load, merge_regions, save
 from ._build import VERSION as __version__
 from ._core import Event, Transfer
+from ._deferred import DeferredLinear, WorkQueue
 from ._errors import (
     AccessError,
     CancelledError,
@@ -20,6 +21,7 @@ from ._errors import (
     TimeoutError,
 )
 from ._group import Group
+from ._initialize import initialize
 from ._model import meta_parameters
 from ._offload import Streamer, offload
 from ._pool import Pool, VersionInfo, Weights
@@ -33,6 +35,7 @@ __all__ = [
     "CancelledError",
     "ChecksumError",
     "ConnectionError",
+    "DeferredLinear",
     "Error",
     "Event",
     "FormatError",
@@ -53,7 +56,10 @@ __all__ = [
     "Transfer",
     "VersionInfo",
     "Weights",
+    "WorkQueue",
     "__version__",
+    "cat",
+    "initialize",
     "load",
     "merge_regions",
     "meta_parameters",

@@ -19,6 +19,9 @@ class Arena(Mapping[str, torch.Tensor]):
 
     A `pinned` arena is host memory that GPUs copy at full speed. With `device`, it is on that GPU.
     Both take their exact size, outside PyTorch's allocators, and freeing one waits for the GPU.
+
+    `adjacent=[("q.weight", "k.weight")]` lays those tensors of each module end to end in one
+    storage, so that `cat` of them is a view.
     """
 
     def __init__(self, core: _core.Arena) -> None:
@@ -32,6 +35,7 @@ class Arena(Mapping[str, torch.Tensor]):
         cls,
         tensors: Tensors,
         *,
+        adjacent: Iterable[Iterable[str]] = (),
         device: Device | None = None,
         pinned: bool = False,
         shared: bool = False,
@@ -41,13 +45,14 @@ class Arena(Mapping[str, torch.Tensor]):
         Dense ones keep their strides, and aliases stay aliases.
         """
         where = _arguments.location_if_given(device, pinned, shared)
-        return cls(_core.Arena.pack(as_dict(tensors), where))
+        return cls(_core.Arena.pack(as_dict(tensors), where, _arguments.adjacent(adjacent)))
 
     @classmethod
     def adopt(
         cls,
         model: torch.nn.Module | Tensors,
         *,
+        adjacent: Iterable[Iterable[str]] = (),
         device: Device | None = None,
         pinned: bool = False,
         shared: bool = False,
@@ -59,13 +64,14 @@ class Arena(Mapping[str, torch.Tensor]):
                 **dict(model.named_buffers(remove_duplicate=False)),
             }
         where = _arguments.location_if_given(device, pinned, shared)
-        return cls(_core.Arena.adopt(as_dict(model), where))
+        return cls(_core.Arena.adopt(as_dict(model), where, _arguments.adjacent(adjacent)))
 
     @classmethod
     def empty(
         cls,
         specs: Mapping[str, tuple[torch.dtype, Sequence[int]]],
         *,
+        adjacent: Iterable[Iterable[str]] = (),
         device: Device | None = None,
         pinned: bool = False,
         shared: bool = False,
@@ -81,7 +87,8 @@ class Arena(Mapping[str, torch.Tensor]):
                     triples.append((name, dtype, sizes))
                 case _:
                     raise InvalidArgumentError(f"{name!r} needs a (dtype, shape), not {spec!r}")
-        return cls(_core.Arena.empty(triples, _arguments.location(device, pinned, shared)))
+        where = _arguments.location(device, pinned, shared)
+        return cls(_core.Arena.empty(triples, where, _arguments.adjacent(adjacent)))
 
     @property
     def nbytes(self) -> int:
@@ -154,6 +161,20 @@ def save(
     """Writes a `.safetensors` file; or, for any other path, a folder that may hold shards."""
     limit = None if max_shard_size is None else _arguments.size(max_shard_size, "max_shard_size")
     _core.save(borrow_values(tensors), _arguments.path(path), limit)
+
+
+def cat(tensors: Iterable[torch.Tensor], dim: int = 0, copy: bool | None = None) -> torch.Tensor:
+    """`torch.cat`, but a view where the tensors are neighbours in one storage along `dim`.
+
+    `copy=True` always copies, and `copy=False` raises where that would be needed. Either way each
+    tensor gets its part of the gradient.
+    """
+    listed = list(tensors) if isinstance(tensors, Iterable) else [tensors]
+    if isinstance(tensors, torch.Tensor) or not all(map(torch.is_tensor, listed)):
+        raise InvalidArgumentError("expected a sequence of tensors")
+    if not isinstance(copy, bool | None):
+        raise InvalidArgumentError(f"`copy` is True, False or None, not {copy!r}")
+    return _core.cat(listed, _arguments.whole_number(dim, "dim", least=-64), copy)
 
 
 def merge_regions(regions: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -3,6 +3,7 @@
 import array
 import operator
 import os
+from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 import torch
@@ -63,6 +64,13 @@ def rows(value: Any, what: str) -> bytes | None:
     except (TypeError, OverflowError):
         pass
     raise InvalidArgumentError(f"{what} must be a flat sequence of row numbers")
+
+
+def adjacent(value: Iterable[Iterable[str]]) -> list[list[str]]:
+    lists = list(value) if isinstance(value, Iterable) else [value]
+    if any(isinstance(names, str) or not isinstance(names, Iterable) for names in lists):
+        raise InvalidArgumentError(f'`adjacent` is like [("q.weight", "k.weight")], not {value!r}')
+    return [[text(name, "a name in `adjacent`") for name in names] for names in lists]
 
 
 def device(value: Device) -> torch.device:

@@ -1,7 +1,7 @@
 """torch.nn.Module in the engine's terms."""
 
 import contextlib
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -10,29 +10,84 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import _core
 from ._arena import Tensors, as_dict
 from ._errors import InvalidArgumentError
+from ._wrappers import unwrap
+
+Blocks = Iterable[str | torch.nn.Module]
+_Named = dict[str, torch.Tensor]
 
 
 def state_of(model: torch.nn.Module | Tensors) -> _core.ModelState:
     """The live tensors that a checkpoint should fill."""
     if not isinstance(model, torch.nn.Module):
         return _core.ModelState(as_dict(model), {}, "", {})
+    parameters, buffers, unsaved = _sort_tensors(model, initializing=False)
+    return _core.ModelState(parameters, buffers, _prefix_of(model), unsaved)
+
+
+def state_in_blocks(
+    model: torch.nn.Module, blocks: Mapping[str, torch.nn.Module], *, initializing: bool
+) -> _core.ModelState:
+    """The same, unwrapped. A block that is in the model twice is named only by its given path."""
+    modules = set(blocks.values())
+    repeats = tuple(
+        f"{path}."
+        for path, module in model.named_modules(remove_duplicate=False)
+        if module in modules and path not in blocks
+    )
+    parameters, buffers, unsaved = (
+        unwrap({name: tensor for name, tensor in kind.items() if not name.startswith(repeats)})
+        for kind in _sort_tensors(model, initializing=initializing)
+    )
+    return _core.ModelState(parameters, buffers, _prefix_of(model), unsaved)
+
+
+def _sort_tensors(model: torch.nn.Module, *, initializing: bool) -> tuple[_Named, _Named, _Named]:
+    """Parameters, the buffers that a checkpoint holds, and those that it does not."""
     buffers = {}
     unsaved = {}
     for name, buffer in model.named_buffers(remove_duplicate=False):
         owner, _, leaf = name.rpartition(".")
         if leaf not in model.get_submodule(owner)._non_persistent_buffers_set:
             buffers[name] = buffer
-        elif buffer.is_meta:
+        elif buffer.is_meta and not initializing:
             raise InvalidArgumentError(
                 f"the buffer {name!r} is on the meta device, and no checkpoint holds it "
                 "(build the model under towline.meta_parameters())"
             )
         else:
             unsaved[name] = buffer
-    parameters: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    # transformers' name for the part of a path that its checkpoints may lack.
-    prefix = getattr(model, "base_model_prefix", "") or ""
-    return _core.ModelState(parameters, buffers, prefix, unsaved)
+    return dict(model.named_parameters(remove_duplicate=False)), buffers, unsaved
+
+
+def _prefix_of(model: torch.nn.Module) -> str:
+    """transformers' name for the part of a path that its checkpoints may lack."""
+    return getattr(model, "base_model_prefix", "") or ""
+
+
+def choose_blocks(model: torch.nn.Module, blocks: Blocks | None) -> dict[str, torch.nn.Module]:
+    """Those that the caller means, by path. The default is the model's repeated blocks."""
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    modules = dict(model.named_modules())
+    paths = {module: path for path, module in modules.items()}
+    if blocks is None:
+        blocks = find_blocks(model)
+    elif isinstance(blocks, str):  # The path of a container of blocks.
+        if blocks not in modules:
+            raise InvalidArgumentError(f"the model has no submodule {blocks!r}")
+        blocks = modules[blocks].children()
+    elif not isinstance(blocks, Iterable):
+        raise InvalidArgumentError(f"`blocks` lists submodules or their paths; it is {blocks!r}")
+    chosen = {}
+    for block in blocks:
+        path = block if isinstance(block, str) else paths.get(block)
+        if not path or path not in modules:
+            spelled = repr(block) if isinstance(block, str) else type(block).__name__
+            raise InvalidArgumentError(f"the block {spelled} is not a submodule of the model")
+        if not is_callable(modules[path]):
+            raise InvalidArgumentError(f"{path!r} is never called: pass the blocks that it holds")
+        chosen[path] = modules[path]
+    return chosen
 
 
 def find_blocks(model: torch.nn.Module) -> list[str]:

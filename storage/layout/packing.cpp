@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <array>
+#include <map>
 #include <numeric>
+#include <unordered_map>
 
 #include <towline/common/error.hpp>
 #include <towline/common/units.hpp>
@@ -50,11 +52,16 @@ bool same_elements(const View& first, const View& second) {
   return first == second || (!first.may_overlap_itself() && steps(first) == steps(second));
 }
 
+bool is_one_tensor(const Entries& entries, const Group& group) {
+  const View& first = entries[group.front()].view;
+  return std::ranges::all_of(group,
+                             [&](size_t i) { return same_elements(first, entries[i].view); });
+}
+
 /// Moves a group's views to `start` or just past it, and returns where they end.
 uint64_t place(Entries& entries, const Group& group, uint64_t start) {
   const View& first = entries[group.front()].view;
-  const bool compact =
-      std::ranges::all_of(group, [&](size_t i) { return same_elements(first, entries[i].view); });
+  const bool compact = is_one_tensor(entries, group);
   uint64_t lowest = first.offset;
   const View* widest = &first;
   for (const size_t index : group) {
@@ -80,7 +87,44 @@ uint64_t place(Entries& entries, const Group& group, uint64_t start) {
   return end;
 }
 
-Layout place_all(Entries entries, std::vector<Group> groups) {
+/// Groups that are to lie end to end, by their positions.
+using Chain = std::vector<size_t>;
+
+/// The chain of each group that is in one.
+std::map<size_t, Chain> find_chains(const Entries& entries, const std::vector<Group>& groups,
+                                    const Adjacent& adjacent) {
+  if (adjacent.empty()) return {};
+  std::unordered_map<std::string_view, size_t> positions;
+  for (size_t position = 0; position < groups.size(); ++position) {
+    for (const size_t index : groups[position]) positions[entries[index].name] = position;
+  }
+  const auto dtype_at = [&](size_t position) { return entries[groups[position][0]].view.dtype; };
+
+  std::map<size_t, Chain> chains;
+  for (const std::vector<std::string>& names : adjacent) {
+    const auto refuse = [&](size_t link, std::string_view why) {
+      throw InvalidArgumentError("cannot put ", quote(names[link]), " beside ",
+                                 quote(names[link == 0 ? names.size() - 1 : link - 1]), ": ", why);
+    };
+    Chain chain;
+    for (size_t link = 0; link < names.size(); ++link) {
+      const auto found = positions.find(names[link]);
+      if (found == positions.end()) refuse(link, "they are not packed together");
+      const size_t position = chain.emplace_back(found->second);
+      if (std::ranges::count(chain, position) > 1) refuse(link, "it is in the list twice");
+      if (dtype_at(position) != dtype_at(chain[0])) refuse(link, "their dtypes differ");
+      if (!is_one_tensor(entries, groups[position])) refuse(link, "it overlaps another tensor");
+    }
+    for (size_t link = 0; link < chain.size(); ++link) {
+      if (chains.emplace(chain[link], chain).first->second != chain) {
+        refuse(link, "it has other neighbours already");
+      }
+    }
+  }
+  return chains;
+}
+
+Layout place_all(Entries entries, std::vector<Group> groups, const Adjacent& adjacent) {
   std::array<size_t, 256> section{};
   for (size_t index = entries.size(); index-- > 0;) {
     section.at(entries[index].view.dtype.id()) = index;
@@ -89,13 +133,25 @@ Layout place_all(Entries entries, std::vector<Group> groups) {
   std::ranges::sort(groups, {}, [&](const Group& group) {
     return std::pair(section.at(entries[group.front()].view.dtype.id()), group.front());
   });
+  const std::map<size_t, Chain> chains = find_chains(entries, groups, adjacent);
   uint64_t end = 0;
-  for (const Group& group : groups) {
-    View& first = entries[group.front()].view;
-    if (first.numel() == 0) {
-      first.offset = 0;
-    } else {
-      end = place(entries, group, align_up(end, kAlignment));
+  const auto place_together = [&](std::span<const size_t> positions) {
+    uint64_t start = align_up(end, kAlignment);
+    for (const size_t position : positions) {
+      View& first = entries[groups[position].front()].view;
+      if (first.numel() == 0) {
+        first.offset = 0;
+      } else {
+        start = end = place(entries, groups[position], start);
+      }
+    }
+  };
+  for (size_t position = 0; position < groups.size(); ++position) {
+    const auto chain = chains.find(position);
+    if (chain == chains.end()) {
+      place_together({&position, 1});
+    } else if (position == std::ranges::min(chain->second)) {
+      place_together(chain->second);
     }
   }
   return Layout(std::move(entries));
@@ -103,23 +159,23 @@ Layout place_all(Entries entries, std::vector<Group> groups) {
 
 }  // namespace
 
-Layout pack_layout(const Layout& layout) {
+Layout pack_layout(const Layout& layout, const Adjacent& adjacent) {
   const Entries& entries = layout.entries();
   std::vector<Group> groups;
   for (const Layout::Extent& extent : layout.extents()) add_groups(entries, extent, groups);
   for (size_t index = 0; index < entries.size(); ++index) {
     if (entries[index].view.numel() == 0) groups.push_back({index});
   }
-  return place_all(entries, std::move(groups));
+  return place_all(entries, std::move(groups), adjacent);
 }
 
-Layout pack_separately(Entries entries) {
+Layout pack_separately(Entries entries, const Adjacent& adjacent) {
   std::vector<Group> groups;
   for (size_t index = 0; index < entries.size(); ++index) {
     entries[index].view.validate();
     groups.push_back({index});
   }
-  return place_all(std::move(entries), std::move(groups));
+  return place_all(std::move(entries), std::move(groups), adjacent);
 }
 
 }  // namespace towline

@@ -1,4 +1,5 @@
 #include <towline/common/error.hpp>
+#include <towline/common/units.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
 #include <towline/storage/layout/packing.hpp>
@@ -27,6 +28,24 @@ TensorSet TensorSet::allocate(std::shared_ptr<const Layout> layout, Location loc
 
 TensorSet TensorSet::allocate(Layout layout, Location location) {
   return allocate(std::make_shared<const Layout>(std::move(layout)), location);
+}
+
+std::vector<TensorSet> TensorSet::allocate_together(
+    const std::vector<std::shared_ptr<const Layout>>& layouts, Location location) {
+  std::vector<Region> regions;
+  uint64_t end = 0;
+  for (const auto& layout : layouts) {
+    regions.push_back({layout->nbytes() == 0 ? 0 : align_up(end, kAlignment), layout->nbytes()});
+    end = std::max(end, regions.back().end());
+  }
+  const std::shared_ptr<Allocation> whole = Allocation::create(end, location);
+  std::vector<TensorSet> sets;
+  sets.reserve(layouts.size());
+  for (size_t index = 0; index < layouts.size(); ++index) {
+    const Span part{whole->data() + regions[index].start, regions[index].size, whole};
+    sets.emplace_back(layouts[index], Memory(std::vector{part}));
+  }
+  return sets;
 }
 
 std::span<std::byte> TensorSet::bytes(std::string_view name) const {

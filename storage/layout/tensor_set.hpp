@@ -19,6 +19,9 @@ class TensorSet {
   /// Zeroed tensors in one new allocation.
   static TensorSet allocate(std::shared_ptr<const Layout> layout, Location location = {});
   static TensorSet allocate(Layout layout, Location location = {});
+  /// A set for each packed layout, all in one new allocation.
+  static std::vector<TensorSet> allocate_together(
+      const std::vector<std::shared_ptr<const Layout>>& layouts, Location location = {});
 
   const Layout& layout() const { return *layout_; }
   const std::shared_ptr<const Layout>& shared_layout() const { return layout_; }

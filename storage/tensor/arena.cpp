@@ -1,10 +1,8 @@
-#include <c10/core/InferenceMode.h>
-
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/packing.hpp>
 #include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
-#include <towline/storage/tensor/residency.hpp>
+#include <towline/storage/tensor/placement.hpp>
 
 namespace towline {
 
@@ -15,18 +13,26 @@ NamedTensors resolved(NamedTensors tensors) {
   return tensors;
 }
 
-Arena Arena::pack(const NamedTensors& tensors, std::optional<Location> location) {
+Arena Arena::pack(const NamedTensors& tensors, std::optional<Location> location,
+                  const Adjacent& adjacent) {
   const TensorSet borrowed = borrow(resolved(tensors));
-  return Arena(borrowed.packed(location ? *location : Location::on(device_of(tensors))));
+  const Adjacent lists = find_adjacent(borrowed.layout().entries(), adjacent);
+  const TensorSet copy =
+      TensorSet::allocate(pack_layout(borrowed.layout(), lists),
+                          location ? *location : Location::on(device_of(tensors)));
+  borrowed.copy_to(copy);
+  return Arena(copy, lists);
 }
 
-Arena Arena::adopt(const NamedTensors& tensors, std::optional<Location> location) {
-  Arena arena = pack(tensors, location);
-  Residency(tensors, "").attach(arena);
+Arena Arena::adopt(const NamedTensors& tensors, std::optional<Location> location,
+                   const Adjacent& adjacent) {
+  Arena arena = pack(tensors, location, adjacent);
+  const Layout& layout = arena.set_.layout();
+  rebind(tensors, layout, place(arena.set_, find_adjacent(layout.entries(), adjacent)));
   return arena;
 }
 
-Arena Arena::empty(const std::vector<Spec>& specs, Location location) {
+Arena Arena::empty(const std::vector<Spec>& specs, Location location, const Adjacent& adjacent) {
   std::vector<Layout::Entry> entries;
   for (const Spec& spec : specs) {
     attempt(
@@ -34,24 +40,12 @@ Arena Arena::empty(const std::vector<Spec>& specs, Location location) {
         .within(text("tensor ", quote(spec.name)))
         .check();
   }
-  return Arena(TensorSet::allocate(pack_separately(std::move(entries)), location));
+  const Adjacent lists = find_adjacent(entries, adjacent);
+  return Arena(TensorSet::allocate(pack_separately(std::move(entries), lists), location), lists);
 }
 
-Arena::Arena(TensorSet tensors) : set_(std::move(tensors)) {
-  // Ordinary tensors even under inference mode, since an arena usually outlives that scope.
-  const c10::InferenceMode ordinary(false);
-  const auto key = set_.memory().on_device() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
-  StorageMaker maker(set_);
-  for (const auto& [name, view] : set_.layout().entries()) {
-    Placement placement = maker.place(view);
-    at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-        std::move(placement.storage), c10::DispatchKeySet(key),
-        c10::scalarTypeToTypeMeta(to_scalar_type(view.dtype)));
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(placement.shape, placement.strides,
-                                                        placement.storage_offset);
-    views_.emplace_back(name, std::move(tensor));
-  }
-}
+Arena::Arena(TensorSet tensors, const Adjacent& lists)
+    : set_(std::move(tensors)), views_(make_tensors(set_.layout(), place(set_, lists))) {}
 
 const at::Tensor& Arena::operator[](std::string_view name) const {
   const Layout::Entry* entry = set_.layout().find(name);

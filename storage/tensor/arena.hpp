@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include <towline/storage/layout/adjacent.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
 #include <towline/storage/tensor/devices.hpp>
 
@@ -17,15 +18,21 @@ class Arena {
     Dims shape;
   };
 
-  /// A copy of `tensors`: by default, on the device that they are on.
-  static Arena pack(const NamedTensors& tensors, std::optional<Location> location = {});
-  /// Packs `tensors`, then points each of them into the arena, so that they keep their identity.
-  static Arena adopt(const NamedTensors& tensors, std::optional<Location> location = {});
-  /// Zeroed row-major tensors. Ordinary host memory is only taken as it is written.
-  static Arena empty(const std::vector<Spec>& specs, Location location = {});
+  // In these three, `adjacent` holds patterns for `find_adjacent`.
 
-  /// Views of tensors that are already in one allocation, as a pull or a load gives them.
-  explicit Arena(TensorSet tensors);
+  /// A copy of `tensors`: by default, on the device that they are on.
+  static Arena pack(const NamedTensors& tensors, std::optional<Location> location = {},
+                    const Adjacent& adjacent = {});
+  /// Packs `tensors`, then points each of them into the arena, so that they keep their identity.
+  static Arena adopt(const NamedTensors& tensors, std::optional<Location> location = {},
+                     const Adjacent& adjacent = {});
+  /// Zeroed row-major tensors. Ordinary host memory is only taken as it is written.
+  static Arena empty(const std::vector<Spec>& specs, Location location = {},
+                     const Adjacent& adjacent = {});
+
+  /// Views of tensors that are already in one allocation, as a pull or a load gives them. They
+  /// must have been packed with these `lists` adjacent.
+  explicit Arena(TensorSet tensors, const Adjacent& lists = {});
 
   /// In the order given.
   const NamedTensors& tensors() const { return views_; }

@@ -168,6 +168,10 @@ TensorSet borrow(std::span<const TensorRef> tensors) {
       tensors, false, [&](std::string_view name, const View& view) { comparison.next(name, view); },
       [&](const at::Tensor& tensor, size_t index) {
         owners[index] = lock->add(tensor.storage());
+        if (tensor.is_cuda() && owners[index]->device() == nullptr) {
+          // An offloaded weight in pinned memory, for which no transfer would wait on a stream.
+          to_device(tensor.device())->current_stream()->mark()->wait();
+        }
         return address_of(tensor);
       });
   if (!comparison.is_equal_at(arranger.offsets())) recent = RecentLayout(arranger.layout());

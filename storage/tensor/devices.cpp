@@ -56,6 +56,12 @@ std::shared_ptr<Stream> to_stream(c10::Stream stream) {
   return cuda::stream(device->ordinal(), cuda_guard().getStreamNativeHandle(stream));
 }
 
+void use_side_stream(const Device& device) {
+  cuda_guard().setDevice(to_torch(&device));
+  cuda_guard().exchangeStream(
+      cuda_guard().getStreamFromGlobalPool(to_torch(&device), /*isHighPriority=*/true));
+}
+
 Device* device_of(const NamedTensors& tensors) {
   const NamedTensors::value_type* first = nullptr;
   for (const auto& named : tensors) {

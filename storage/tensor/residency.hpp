@@ -2,70 +2,51 @@
 
 #include <optional>
 
-#include <towline/storage/tensor/storages.hpp>
+#include <towline/storage/layout/adjacent.hpp>
+#include <towline/storage/tensor/movable_storage.hpp>
 #include <towline/storage/tensor/tensors.hpp>
 
 namespace towline {
 
-/// Swaps live tensors between memory and placeholders. They stay the same objects, so modules,
-/// optimisers and ties are undisturbed. One thread at a time, and none may be using the tensors.
+/// Moves live tensors, and every view of them, between copies of one layout, or makes placeholders
+/// of them. One thread at a time, and none may be using the tensors.
 ///
 /// A placeholder has its tensor's shape, dtype and device, and throws when its values are read or
-/// written. A tensor whose data the program has replaced since the last swap is left alone.
+/// written. A tensor whose data the program replaces is left alone from then on.
 class Residency {
  public:
-  /// Changes nothing yet. `absence` is what a placeholder's error says.
-  Residency(NamedTensors tensors, std::string absence);
+  /// Makes placeholders on `device` of the tensors, each shaped as its namesake in `layout`.
+  /// `absence` is what their error says. If it throws, they are as they were.
+  Residency(const NamedTensors& tensors, const Layout& layout, const Adjacent& adjacent,
+            const Device* device, std::string absence);
 
-  /// Points each tensor at its namesake in `slot`, which is one allocation.
-  /// All or nothing: after a missing name or another dtype or shape, all are as they were.
-  void attach(const TensorSet& slot);
+  /// Points the tensors into `memory`, which is one span that holds the layout. For a GPU it may
+  /// be pinned host memory.
+  void attach(const Memory& memory, Vigilance vigilance = Vigilance::kSuspect);
+  /// Makes placeholders of them again, and lets go of the memory.
+  void evict();
 
-  /// Makes placeholders of the tensors. Views of the slot that were taken from them become
-  /// placeholders too, so nothing reads the slot once it holds something else. Tensors that
-  /// are not in a slot become placeholders on `device`.
-  void evict(c10::Device device = c10::kCPU);
+  /// The name of a tensor that has been changed in place since `attach` or the last call, if any.
+  /// Without `kSeesEveryWrite` it goes by PyTorch's version counts alone, which miss a write
+  /// through `.data`. No write is seen through a pointer that was taken earlier.
+  std::optional<std::string> take_edit();
 
-  /// Moves the tensors to the `meta` device.
-  void forget();
-
-  /// The name of a tensor that has been changed in place since the last swap, if any. A change of
-  /// shape, strides or dtype is undone. A change of values is seen through PyTorch's version count,
-  /// which misses writes through `.data` and to tensors made under inference mode.
-  std::optional<std::string> find_edit();
+  /// Those that have not been replaced.
+  NamedTensors tensors() const;
 
  private:
-  /// All that a swap changes in a tensor.
-  struct Binding {
-    Placement placement;
-    caffe2::TypeMeta dtype;
-    bool conj = false;
-    bool neg = false;
-
-    static Binding of(const at::Tensor& tensor);
-    bool describes(const at::Tensor& tensor) const;
-    void apply(const at::Tensor& tensor) const;
-  };
-
   struct Member {
     std::string name;
     at::Tensor tensor;
-    /// What the last swap gave it. Until the first, it has no storage.
-    Binding given = {};
+    c10::StorageImpl* storage;
     uint32_t version = 0;
 
-    c10::StorageImpl* given_storage() const {
-      return given.placement.storage.unsafeGetStorageImpl();
-    }
-    bool replaced() const {
-      return given_storage() != nullptr &&
-             tensor.storage().unsafeGetStorageImpl() != given_storage();
-    }
+    bool replaced() const { return tensor.storage().unsafeGetStorageImpl() != storage; }
   };
 
-  void give_empty_storages(c10::Device device);
-
+  std::vector<c10::intrusive_ptr<MovableStorage>> storages_;
   std::vector<Member> members_;
+  uint64_t nbytes_;
   std::string absence_;
   bool attached_ = false;
 };

@@ -11,7 +11,6 @@
 #include <towline/common/error.hpp>
 #include <towline/common/prefetch.hpp>
 #include <towline/common/recycler.hpp>
-#include <towline/common/units.hpp>
 #include <towline/storage/cuda/cuda.hpp>
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/storages.hpp>
@@ -65,15 +64,6 @@ void drop_owner(void* context) {
   OwnerAllocator(recycler()).delete_object(static_cast<Owner*>(context));
 }
 
-c10::DataPtr pointer_through(const Owner& owner, void* data, const Device* device = nullptr) {
-  return {data, OwnerAllocator(recycler()).new_object<Owner>(owner), drop_owner, to_torch(device)};
-}
-
-c10::Storage storage_over(const Owner& owner, std::span<std::byte> bytes, const Device* device) {
-  return {c10::Storage::use_byte_size_t{}, bytes.size(),
-          pointer_through(owner, bytes.data(), device)};
-}
-
 /// Under the registry's lock.
 Owner owner_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.mutable_data_ptr();
@@ -94,6 +84,10 @@ Owner owner_of(const c10::Storage& storage) {
 }
 
 }  // namespace
+
+c10::DataPtr pointer_through(const Owner& owner, void* data, const Device* device) {
+  return {data, OwnerAllocator(recycler()).new_object<Owner>(owner), drop_owner, to_torch(device)};
+}
 
 std::shared_ptr<Allocation> ResizeLock::add(const c10::Storage& storage) {
   c10::StorageImpl* impl = storage.unsafeGetStorageImpl();
@@ -122,33 +116,6 @@ ResizeLock::~ResizeLock() {
     registry.resize_locks.erase(found);
     if (impl->allocator() != nullptr) impl->set_resizable(true);
   }
-}
-
-StorageMaker::StorageMaker(TensorSet tensors) : tensors_(std::move(tensors)) {
-  if (tensors_.memory().spans().size() > 1) {
-    throw InvalidArgumentError("the tensors are not in one allocation (pack them first)");
-  }
-}
-
-Placement StorageMaker::place(const View& view) {
-  const Device* device = tensors_.memory().sole_device();
-  if (view.numel() == 0) return {storage_over(nullptr, {}, device), view.shape, view.strides};
-  constexpr uint64_t kWidestElement = 16;
-  const auto& extents = tensors_.layout().extents();
-  const Region extent =
-      std::ranges::upper_bound(extents, view.offset, {}, [](const Layout::Extent& candidate) {
-        return candidate.region.end();
-      })->region;
-  const Span& span = tensors_.memory().spans().front();
-  if ((span.region().start | view.offset) % view.dtype.size() != 0) {
-    throw InvalidArgumentError("a tensor is not aligned for its dtype (pack the tensors first)");
-  }
-  const uint64_t start = align_down(extent.start, kWidestElement);
-  c10::Storage& storage = by_start_[extent.start];
-  if (!storage)
-    storage = storage_over(span.owner, {span.data + start, extent.end() - start}, device);
-  return {storage, view.shape, view.strides,
-          static_cast<int64_t>((view.offset - start) / view.dtype.size())};
 }
 
 }  // namespace towline

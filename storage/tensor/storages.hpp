@@ -2,9 +2,9 @@
 
 #include <c10/core/Storage.h>
 
-#include <map>
+#include <vector>
 
-#include <towline/storage/layout/tensor_set.hpp>
+#include <towline/storage/memory/allocation.hpp>
 
 // The bridge between PyTorch's storages and Allocations.
 
@@ -35,26 +35,9 @@ class ResizeLock {
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
 };
 
-/// A view as PyTorch holds it.
-struct Placement {
-  c10::Storage storage;
-  Dims shape;
-  Dims strides;
-  int64_t storage_offset = 0;
-};
-
-/// Makes storages over tensors that lie in one allocation. Each extent gets its own, so aliases
-/// share a storage and saving one tensor writes that tensor alone.
-class StorageMaker {
- public:
-  explicit StorageMaker(TensorSet tensors);
-
-  /// `view` is one of the layout's.
-  Placement place(const View& view);
-
- private:
-  TensorSet tensors_;
-  std::map<uint64_t, c10::Storage> by_start_;
-};
+/// A pointer that holds `owner`, and in which `ResizeLock::add` finds it again. PyTorch takes it to
+/// be on `device`, or for null on the CPU.
+c10::DataPtr pointer_through(const std::shared_ptr<Allocation>& owner, void* data,
+                             const Device* device = nullptr);
 
 }  // namespace towline

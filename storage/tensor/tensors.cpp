@@ -21,6 +21,12 @@ const std::vector<std::optional<DType>>& dtypes() {
 
 }  // namespace
 
+void note_change(const NamedTensors& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
 DType to_dtype(c10::ScalarType type) {
   const auto index = static_cast<size_t>(type);
   if (const auto found = index < dtypes().size() ? dtypes()[index] : std::nullopt) return *found;

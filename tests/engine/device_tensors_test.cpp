@@ -1,25 +1,17 @@
 // PyTorch's CUDA tensors, on the stand-in driver. No operator can run there, so values are read by
 // copying them back. tests/python/test_gpu.py runs real models, where there is a GPU.
 
-#include <ATen/ops/arange.h>
 #include <ATen/ops/equal.h>
 
-#include <towline/engine/offload/streamer.hpp>
+#include <towline/engine/model_state.hpp>
 #include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 
 #include "support/backend_test.hpp"
+#include "support/device_values.hpp"
 
 namespace towline::test {
 namespace {
-
-const c10::Device kGpu(c10::kCUDA, 0);
-
-at::Tensor on_cpu(const at::Tensor& tensor) {
-  return Arena::pack({{"t", tensor}}, Location())["t"];
-}
-
-at::Tensor values(int64_t first) { return at::arange(first, first + 12).view({3, 4}); }
 
 class DeviceTensors : public MemoryTest {
  protected:
@@ -83,36 +75,6 @@ TEST_F(DeviceTensors, AnAllocatorsTensorIsHeldWithItsOwnPointerAndOrderedOnItsSt
   read.wait();
   EXPECT_EQ(frees_, 1);
   EXPECT_TRUE(at::equal(on_cpu(foreign_tensor(*buffer)), values(5)));
-}
-
-TEST_F(DeviceTensors, AStreamedModelRunsOnTheDeviceAndGoesBackWhereItWas) {
-  for (const bool starts_there : {false, true}) {
-    const ModelState model{
-        {{"a.w", values(0)}, {"b.w", values(1)}, {"c.w", values(2)}, {"head", values(3)}},
-        {{"b.mean", values(4)}},
-        "",
-        {{"table", values(5)}}};
-    NamedTensors all = model.all();
-    all.push_back(model.unsaved[0]);
-    if (starts_there) Arena::adopt(all, test_location());
-    const auto expect_values = [&](size_t first, size_t past, c10::Device device) {
-      for (size_t index = first; index < past; ++index) {
-        EXPECT_EQ(all[index].second.device(), device) << all[index].first;
-        EXPECT_TRUE(at::equal(on_cpu(all[index].second), values(index))) << all[index].first;
-      }
-    };
-
-    Streamer streamer(model, {.blocks = {"a", "b", "c"},
-                              .device = starts_there ? std::nullopt : std::optional(kGpu)});
-    expect_values(3, 6, kGpu);
-    EXPECT_EQ(all[0].second.device(), kGpu);
-    EXPECT_ERROR(on_cpu(all[0].second), Error, "is offloaded");
-    for (const size_t block : {0, 1, 2, 0, 2}) {
-      streamer.run(block, [&] { expect_values(block, block + 1, kGpu); });
-    }
-    EXPECT_EQ(streamer.detach().message(), "");
-    expect_values(0, 6, starts_there ? kGpu : c10::Device(c10::kCPU));
-  }
 }
 
 TEST_F(DeviceTensors, TensorsOnMetaAreLoadedWhereTheOthersAre) {

@@ -2,6 +2,16 @@ import os
 import socket
 import subprocess
 import sys
+import textwrap
+
+
+def run_script(body, *arguments, **environment):
+    """In a process of its own. It must succeed."""
+    command = [sys.executable, "-c", textwrap.dedent(body), *map(str, arguments)]
+    done = subprocess.run(
+        command, env={**os.environ, **environment}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def torchrun(*arguments, ranks=3, timeout=300):

@@ -5,13 +5,11 @@ Those that take `device` also run on the CPU, which checks the tests where there
 
 import copy
 import os
-import subprocess
-import sys
 import textwrap
 
 import pytest
 import torch
-from launching import torchrun
+from launching import run_script, torchrun
 from tensors import assert_same, awkward
 from torch import nn
 
@@ -37,14 +35,6 @@ def pair(request):
 def occupy(seconds=0.3):
     """Keeps the current stream busy for about that long."""
     torch.cuda._sleep(int(seconds * 1.5e9))
-
-
-def run_script(body, *arguments, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(body), *map(str, arguments)]
-    done = subprocess.run(
-        command, env={**os.environ, **environment}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
 
 
 def stack(width=64):

@@ -1,39 +1,24 @@
+"""Streaming a model for inference: its sources, its failures and its end."""
+
 import copy
+import gc
 import io
 import os
+import re
 import signal
 import threading
+import weakref
 
 import pytest
 import torch
-import transformers
+from launching import torchrun
+from models import NAMES, Stack, X, build, run
 from tensors import assert_same
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import towline
-
-
-class Stack(nn.Module):
-    """Unequal blocks, run in any order."""
-
-    def __init__(self):
-        super().__init__()
-        self.first = nn.Linear(8, 8)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(8, width), nn.BatchNorm1d(width), nn.Linear(width, 8))
-            for width in (16, 4, 64, 32)
-        )
-
-    def forward(self, x, order=(0, 1, 2, 3)):
-        x = self.first(x)
-        for index in order:
-            x = x + self.blocks[index](x)
-        return x
-
-
-X = torch.randn(5, 8)
 
 
 @pytest.fixture
@@ -52,26 +37,14 @@ def streamer(pool, resident, model):
     return towline.offload(model, source=pool["stack"])
 
 
-def language_model(name):
-    tiny = {"vocab_size": 60, "bos_token_id": 0, "eos_token_id": 0}
-    if name == "gpt2":
-        return transformers.GPT2LMHeadModel(
-            transformers.GPT2Config(n_layer=4, n_embd=32, n_head=2, **tiny)
-        )
-    config = transformers.LlamaConfig(
-        num_hidden_layers=3, hidden_size=32, intermediate_size=48, num_attention_heads=2, **tiny
-    )
-    return transformers.LlamaForCausalLM(config).to(torch.bfloat16)
-
-
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_model_on_meta_equals_the_resident_one(start_node, tmp_path, name, mode):
-    resident = language_model(name).eval()
+    resident = build(name)
     resident.save_pretrained(tmp_path)
     pool = towline.Pool(start_node(f"m={tmp_path}").address)
     with towline.meta_parameters():
-        model = language_model(name).eval()
+        model = build(name)
     parameters = list(model.parameters())
     assert all(parameter.is_meta for parameter in parameters)
 
@@ -89,11 +62,55 @@ def test_a_model_on_meta_equals_the_resident_one(start_node, tmp_path, name, mod
     assert_same(model.state_dict(), resident.state_dict())
 
 
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("source", ["host", "tensors", "pool", "cache", "published", "budget"])
+@torch.no_grad()
+def test_real_models_are_bit_equal_from_each_source(pool, name, source):
+    resident, model = build(name), build(name)
+    pool.publish("m", resident.state_dict())
+    size = pool["m"].nbytes
+    options = {
+        "host": {},
+        "tensors": {"source": resident.state_dict()},
+        "pool": {"source": pool["m"]},
+        "cache": {"source": pool["m"], "host_budget": size // 2},
+        "published": {"publish": (pool, "again")},
+        "budget": {"source": pool["m"], "budget": size * 9 // 10},
+    }[source]
+    if "source" in options:
+        with towline.meta_parameters():
+            model = build(name)
+    streamer = towline.offload(model, **options)
+    for _ in range(2):
+        assert torch.equal(run(model), run(resident))
+    stats = streamer.stats()
+    assert stats["fetches"] > 0
+    assert stats["bytes_written_back"] == 0
+    assert {each["runs"] for each in stats["by_block"].values()} == {2}
+    assert_same(model.state_dict(), resident.state_dict())
+    streamer.detach()
+    assert_same(model.state_dict(), resident.state_dict())
+
+
+def test_sharded_and_distributed_tensors_on_three_ranks(root):
+    tests = root / "tests/python/offload_on_ranks.py"
+    printed = torchrun("-m", "pytest", "-qx", "-p", "no:cacheprovider", tests, timeout=600)
+    assert len(re.findall(r"\d+ passed", printed)) == 3, printed
+
+
+def test_an_encoder_and_a_looping_decoder_generate_the_same(pool):
+    resident, model = build("t5"), build("t5")
+    streamer = towline.offload(model, publish=(pool, "t5"))
+    how = {"inputs": torch.randint(60, (2, 7)), "min_new_tokens": 6, "max_new_tokens": 6}
+    assert torch.equal(model.generate(**how), resident.generate(**how))
+    assert [each["runs"] for each in streamer.stats()["by_block"].values()] == [1] * 3 + [6] * 3
+
+
 def test_a_buffer_that_no_checkpoint_holds_is_named():
     with torch.device("meta"):
-        model = language_model("llama")
+        model = build("llama")
     with pytest.raises(towline.InvalidArgumentError, match=r"inv_freq.*meta_parameters"):
-        towline.offload(model, source=language_model("llama").state_dict())
+        towline.offload(model, source=build("llama").state_dict())
 
 
 @pytest.mark.parametrize("prefetch", [0, 1, 2, 9])
@@ -138,9 +155,9 @@ def test_an_offloaded_weight_is_never_silently_wrong(streamer, resident, model):
         weight.sum,
         weight.data.zero_,
         lambda: nn.functional.linear(X, weight),
-        lambda: torch.save(model.state_dict(), io.BytesIO()),
-        lambda: towline.Arena.pack(model.state_dict()),
-        lambda: model(X).sum().backward(),
+        lambda: torch.save(model.state_dict(keep_vars=True), io.BytesIO()),
+        lambda: towline.Arena.pack(model.blocks[1][0].state_dict()),
+        lambda: copy.deepcopy(model),
         lambda: towline.offload(model),
     ]:
         with pytest.raises((RuntimeError, towline.Error), match=r"'blocks\.\d' is offloaded"):
@@ -148,26 +165,107 @@ def test_an_offloaded_weight_is_never_silently_wrong(streamer, resident, model):
     assert torch.equal(model(X), resident(X))
 
 
+# PyTorch counts no version for the second, and only a newer one tells of the write at all.
+EDITS = [
+    pytest.param(lambda weight: weight.detach().mul_(2), id="counted"),
+    pytest.param(
+        lambda weight: weight.data.mul_(2),
+        id="data",
+        marks=pytest.mark.skipif(torch.__version__ < "2.16", reason="needs PyTorch 2.16"),
+    ),
+]
+
+
 @pytest.mark.parametrize("prefetch", [1, 9])
-def test_an_edit_is_refused_or_persists(resident, model, prefetch):
-    streamer = towline.offload(model, prefetch=prefetch)
-
-    @torch.no_grad()
-    def edit(layer, _):
-        layer.weight.zero_()
-
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_to_a_pools_weights_is_refused(pool, resident, model, prefetch, edit):
+    towline.offload(model, publish=(pool, "m"), prefetch=prefetch)
+    layer = model.blocks[2][0]
     with (
-        model.blocks[2][0].register_forward_pre_hook(edit),
+        layer.register_forward_pre_hook(lambda *_: edit(layer.weight) is None or None),
         pytest.raises(towline.Error, match=r"'blocks\.2\.0\.weight' was changed in place"),
     ):
         model(X)
     assert torch.equal(model(X), resident(X))
 
+
+@pytest.mark.parametrize("prefetch", [0, 1, 9])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_to_host_memory_persists_whenever_it_is_made(resident, model, prefetch, edit):
+    streamer = towline.offload(model, prefetch=prefetch)
+    for stack in (model, resident):
+        stack.blocks[2][0].register_forward_pre_hook(
+            lambda own, _: edit(own.weight) is None or None
+        )
+    for between_passes in (0, 1, 3):
+        assert torch.equal(model(X), resident(X))
+        for stack in (model, resident):
+            edit(stack.blocks[between_passes][2].weight)
+    assert torch.equal(model(X), resident(X))
+    assert_same(model.state_dict(), resident.state_dict())
+    written = [each["bytes_written_back"] > 0 for each in streamer.stats()["by_block"].values()]
+    assert written == [False, False, True, False]
+
+
+@pytest.mark.parametrize("source", ["host", "pool"])
+def test_new_data_and_new_views_are_kept(pool, resident, model, source):
+    streamer = towline.offload(model, publish=(pool, "m") if source == "pool" else None)
     for stack in (model, resident):
         stack.blocks[2][0].weight.data = torch.ones(64, 8)
+        stack.blocks[1][2].bias.data = stack.blocks[1][2].bias.data[:1].expand(8)
     assert torch.equal(model(X), resident(X))
     streamer.detach()
     assert_same(model.state_dict(), resident.state_dict())
+
+
+def test_a_model_in_host_memory_is_loaded_saved_and_copied_as_any_other(resident, model, tmp_path):
+    streamer = towline.offload(model)
+    model(X)
+    other = Stack().eval()
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(model(X), other(X))
+    towline.save(model.state_dict(), tmp_path)
+    assert_same(towline.load(tmp_path), other.state_dict())
+
+    twin = copy.deepcopy(model)
+    runs = streamer.stats()["runs"]
+    model.load_state_dict(resident.state_dict())
+    assert torch.equal(twin(X), other(X))
+    assert streamer.stats()["runs"] == runs
+
+
+@pytest.mark.parametrize("source", ["host", "pool"])
+def test_detach_gives_each_tensor_its_own_storage_and_its_strides(pool, model, source):
+    block = model.blocks[2]
+    block[0].weight.data = torch.randn(64, 20)[:, 3:11]
+    block[2].weight.data = torch.randn(64, 8).t()
+    block[1].bias = block[0].bias
+    before = {name: (each.clone(), each.stride()) for name, each in model.state_dict().items()}
+    towline.offload(
+        model,
+        publish=(pool, "m") if source == "pool" else None,
+        adjacent=[("3.0.weight", "3.2.weight")],
+    ).detach()
+
+    assert block[1].bias is block[0].bias
+    for name, tensor in model.state_dict().items():
+        assert torch.equal(tensor, before[name][0])
+        assert (tensor.stride(), tensor.storage_offset()) == (before[name][1], 0)
+        assert tensor.untyped_storage().resizable()
+    tensors = [*model.parameters(), *model.buffers()]
+    assert len({each.untyped_storage().data_ptr() for each in tensors}) == len(tensors)
+
+
+def test_a_dropped_model_is_freed_with_its_streamer(pool):
+    model = Stack()
+    streamer = weakref.ref(towline.offload(model, publish=(pool, "m")))
+    output = model(X)
+    assert streamer() is not None
+    del model
+    gc.collect()
+    assert streamer() is None
+    with pytest.raises(RuntimeError):
+        output.sum().backward()
 
 
 def test_passes_cannot_overlap(streamer, resident, model):
@@ -192,6 +290,55 @@ def test_passes_cannot_overlap(streamer, resident, model):
 def test_the_version_is_pinned(pool, streamer, resident, model):
     pool.publish("stack", Stack().state_dict())
     pool.remove("stack")
+    assert torch.equal(model(X), resident(X))
+
+
+@pytest.mark.parametrize("when", ["between passes", "during a pass", "from another thread"])
+def test_an_update_comes_whole_between_two_passes(pool, resident, model, when):
+    pool.publish("stack", resident.state_dict())
+    streamer = towline.offload(model, pool["stack"], budget=12000, host_budget=2500)
+    newer = Stack().eval()
+    pool.publish("stack", newer.state_dict())
+
+    def update(*_):
+        streamer.update(pool["stack"])
+
+    def update_elsewhere(*_):
+        thread = threading.Thread(target=update)
+        thread.start()
+        thread.join()
+
+    hook = {"during a pass": update, "from another thread": update_elsewhere}.get(when)
+    with model.first.register_forward_hook(hook or (lambda *_: None)):
+        stale = model(X)
+    assert torch.equal(stale, resident(X))
+    assert streamer.version == 1
+    if hook is None:
+        update()
+        assert_same(model.state_dict(), newer.state_dict())
+    assert torch.equal(model(X), newer(X))
+    assert streamer.version == 2
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.sum().backward()
+
+
+@pytest.mark.usefixtures("over_tcp")
+def test_no_pass_runs_on_half_an_update(start_node, streamer, resident, model):
+    with pytest.raises(towline.NotFoundError, match="no tensor"):
+        streamer.update({"other": X})
+    assert torch.equal(model(X), resident(X))
+
+    doomed = start_node()
+    other = towline.Pool(doomed.address)
+    other.publish("m", Stack().state_dict())
+    weights = other["m"]
+    doomed.kill()
+    for call in (lambda: streamer.update(weights), lambda: model(X)):
+        with pytest.raises(towline.ConnectionError):
+            call()
+    with pytest.raises(towline.InvalidArgumentError, match="mix two versions"):
+        model.blocks[0](X)
+    streamer.update(resident.state_dict())
     assert torch.equal(model(X), resident(X))
 
 
@@ -222,6 +369,8 @@ def test_a_killed_node_leaves_the_model_detachable(
         pytest.raises(towline.ConnectionError, match=f"cannot load the block.*{node.address}"),
     ):
         model(X)
+    with pytest.raises(towline.ConnectionError, match="cannot load the block 'blocks.0'"):
+        model.state_dict()
     with pytest.warns(RuntimeWarning, match="left on the meta device"):
         streamer.detach()
     assert model.blocks[0][0].weight.is_meta
@@ -243,6 +392,22 @@ def test_a_frozen_node_is_an_error_and_streaming_resumes_after_it(node, resident
     assert torch.equal(model(X), resident(X))
 
 
+def test_a_block_that_is_in_the_model_twice_is_streamed(pool, resident):
+    resident.blocks[3] = resident.blocks[1]
+    model = copy.deepcopy(resident)
+    streamer = towline.offload(model, publish=(pool, "m"))
+    assert torch.equal(model(X), resident(X))
+    assert streamer.stats()["by_block"]["blocks.1"]["streamed"]
+    assert_same(model.state_dict(), resident.state_dict())
+
+
+def test_compiled_blocks_are_streamed(streamer, resident, model):
+    for block in model.blocks:
+        block.compile(backend="eager")
+    assert torch.equal(model(X), resident(X))
+    assert streamer.stats()["runs"] == 4
+
+
 def test_choosing_blocks(resident, model):
     for blocks in ("blocks", model.blocks, ["blocks.2", model.first]):
         with towline.offload(model, blocks=blocks):
@@ -258,20 +423,6 @@ def test_choosing_blocks(resident, model):
         towline.offload(nn.Linear(2, 2))
     with pytest.raises(towline.InvalidArgumentError, match="needs a source"):
         towline.offload(Stack().to("meta"))
-
-
-@pytest.mark.parametrize("view", [torch.t, lambda weight: weight[:2]])
-def test_a_reshaped_placeholder_is_refused_and_loses_nothing(resident, model, view):
-    streamer = towline.offload(model)
-    weight = model.blocks[1][0].weight
-    weight.data = view(weight.data)
-    with pytest.raises(towline.Error, match=r"'blocks\.1\.0\.weight' was changed"):
-        model(X)
-    assert torch.equal(model(X), resident(X))
-    weight.data = view(weight.data)
-    with pytest.warns(RuntimeWarning, match="was changed"):
-        streamer.detach()
-    assert_same(model.state_dict(), resident.state_dict())
 
 
 @pytest.mark.usefixtures("over_tcp")

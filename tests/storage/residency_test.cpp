@@ -5,6 +5,7 @@
 #include <towline/storage/memory/registration_cache.hpp>
 #include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
+#include <towline/storage/tensor/placement.hpp>
 #include <towline/storage/tensor/residency.hpp>
 
 #include "support/expect.hpp"
@@ -18,59 +19,75 @@ class ResidencyTest : public ::testing::Test {
   at::Tensor bias_ = at::ones({4});
   NamedTensors tensors_{{"weight", weight_}, {"bias", bias_}};
   Arena slot_ = Arena::pack(tensors_);
-  Residency residency_{tensors_, "it is away"};
+  Memory memory_ = TensorSet(slot_).memory();
+  Residency residency_{tensors_, TensorSet(slot_).layout(), {}, nullptr, "it is away"};
 };
 
 TEST_F(ResidencyTest, TheSameTensorsMoveInAndOut) {
-  residency_.evict();
   EXPECT_EQ(weight_.sizes(), (c10::IntArrayRef{4, 3}));
   EXPECT_ERROR(weight_.sum(), c10::Error, "it is away");
   EXPECT_ERROR(bias_.zero_(), c10::Error, "it is away");
 
-  residency_.attach(slot_);
-  EXPECT_EQ(weight_.data_ptr(), slot_["weight"].data_ptr());
+  residency_.attach(memory_);
+  EXPECT_EQ(weight_.const_data_ptr(), slot_["weight"].data_ptr());
   EXPECT_EQ(weight_.strides(), (c10::IntArrayRef{1, 4}));
   EXPECT_EQ(weight_.sum().item<double>(), 66);
 }
 
-TEST_F(ResidencyTest, AViewCannotOutliveTheSlotsContents) {
-  const at::Tensor earlier = weight_[0];
-  residency_.attach(slot_);
-  const at::Tensor of_slot = weight_[0];
+TEST_F(ResidencyTest, AViewFollowsItsTensorAndHoldsNoSlot) {
+  std::weak_ptr<Allocation> first;
+  {
+    const Memory other = TensorSet(slot_).packed().memory();
+    first = other.spans()[0].owner;
+    residency_.attach(other);
+  }
+  const at::Tensor view = weight_[0];
   residency_.evict();
-  residency_.attach(slot_);
-  EXPECT_ERROR(of_slot.sum(), c10::Error, "it is away");
-  EXPECT_EQ(earlier.sum().item<double>(), 12);
+  EXPECT_TRUE(first.expired());
+  EXPECT_ERROR(view.sum(), c10::Error, "it is away");
+  residency_.attach(memory_);
+  EXPECT_EQ(view.sum().item<double>(), 12);
 }
 
-TEST_F(ResidencyTest, AFailedSwapRollsBack) {
-  const void* before = weight_.data_ptr();
-  const Arena wrong = Arena::empty({{"weight", at::kFloat, {4, 3}}, {"bias", at::kFloat, {5}}});
-  EXPECT_ERROR(residency_.attach(wrong), MismatchError, "'bias' is float32[4], but its slot holds");
-  EXPECT_EQ(weight_.data_ptr(), before);
-  EXPECT_EQ(weight_.strides(), (c10::IntArrayRef{1, 4}));
-
-  residency_.evict();
-  EXPECT_ERROR(residency_.attach(Arena::pack({{"weight", slot_["weight"]}})), NotFoundError,
-               "bias");
-  EXPECT_ERROR(weight_.sum(), c10::Error, "it is away");
-  residency_.attach(slot_);
-  EXPECT_EQ(weight_.sum().item<double>(), 66);
+TEST_F(ResidencyTest, AFailedRebindChangesNothing) {
+  residency_.attach(memory_);
+  const TensorSet partial = Arena::pack({{"weight", slot_["weight"]}});
+  EXPECT_ERROR(rebind(tensors_, partial.layout(), place(partial)), NotFoundError, "bias");
+  EXPECT_EQ(weight_.const_data_ptr(), slot_["weight"].data_ptr());
+  EXPECT_ERROR(residency_.attach(partial.memory()), InvalidArgumentError, "need one span");
 }
 
 TEST_F(ResidencyTest, CrossesToMetaAndBack) {
-  residency_.forget();
+  rebind_to_meta(tensors_);
   EXPECT_TRUE(weight_.is_meta());
   EXPECT_TRUE(weight_.mul(2).is_meta());
-  residency_.attach(slot_);
+  EXPECT_TRUE(residency_.tensors().empty());
+  rebind(tensors_, TensorSet(slot_).layout(), place(slot_));
   EXPECT_EQ(weight_.mul(2).sum().item<double>(), 132);
 }
 
-TEST_F(ResidencyTest, NoticesAnEdit) {
-  residency_.attach(slot_);
-  EXPECT_EQ(residency_.find_edit(), std::nullopt);
-  bias_.add_(1);
-  EXPECT_EQ(residency_.find_edit(), "bias");
+TEST_F(ResidencyTest, NoticesEachEditOnce) {
+  for (const Vigilance vigilance : {Vigilance::kSuspect, Vigilance::kProve}) {
+    residency_.attach(memory_, vigilance);
+    EXPECT_GT(bias_.sum().item<double>(), 0);
+    EXPECT_EQ(residency_.take_edit(), std::nullopt);
+    bias_.add_(1);
+    EXPECT_EQ(residency_.take_edit(), "bias");
+    EXPECT_EQ(residency_.take_edit(), std::nullopt);
+  }
+}
+
+TEST_F(ResidencyTest, NoticesAWriteThatNoVersionCounts) {
+  if (!kSeesEveryWrite<>) GTEST_SKIP() << "this PyTorch does not report writes";
+  residency_.attach(memory_, Vigilance::kProve);
+  ASSERT_NE(bias_.mutable_data_ptr(), nullptr);
+  EXPECT_EQ(residency_.take_edit(), std::nullopt) << "nothing was written";
+  *bias_.mutable_data_ptr<float>() = 5;
+  EXPECT_EQ(residency_.take_edit(), "bias");
+
+  residency_.attach(memory_, Vigilance::kSuspect);
+  ASSERT_NE(weight_.mutable_data_ptr(), nullptr);
+  EXPECT_EQ(residency_.take_edit(), "weight");
 }
 
 TEST(Borrow, ARegistrationLastsAsLongAsTheTensorsMemory) {

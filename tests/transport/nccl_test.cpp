@@ -7,6 +7,7 @@
 
 #include "support/backend_test.hpp"
 #include "support/ranks.hpp"
+#include "support/sharded_blocks.hpp"
 
 namespace towline::test {
 namespace {
@@ -176,6 +177,18 @@ TEST(RealNccl, EveryCallIsOneThatItExports) {
     GTEST_SKIP() << found.message();
   }
   EXPECT_THAT(version, ::testing::StartsWith("NCCL 2.")) << found.message();
+}
+
+TEST_F(Nccl, GathersShardedBlocksWhenAsked) {
+  on_ranks(3, [&](const Group& group) {
+    const ShardedBlocks blocks(group, gpu_of(group).device);
+    EXPECT_EQ(operations_in(group, [&] { blocks.run({0, 1, 2, 3}); }), 0);
+    blocks.store->gather_from_now_on([] {});
+    blocks.run({0, 1, 2, 3, 0});
+    blocks.store->close();
+    EXPECT_GT(controls_->operations, 0);
+    EXPECT_THAT(group.route(0), HasSubstr("; NCCL 2."));
+  });
 }
 
 }  // namespace

@@ -93,6 +93,11 @@ Agent Mesh::start_agent(Meeting& meeting, AgentOptions options) {
 }
 
 std::string Mesh::next_step(const std::vector<int>& members) {
+  if (const std::thread::id thread = reserved_for_;
+      thread != std::thread::id() && thread != std::this_thread::get_id()) {
+    throw InvalidArgumentError("the group is busy gathering a streamer's blocks (detach that, or ",
+                               "make a second group)");
+  }
   Round& round = rounds_.back();
   if (!std::ranges::includes(round.members, sorted(members))) {
     throw InvalidArgumentError("inside a round, only its group and that group's subgroups work");

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include <towline/transport/agent.hpp>
 #include <towline/transport/group.hpp>
 #include <towline/transport/group/inbox.hpp>
@@ -23,6 +25,9 @@ class Mesh {
   Duration timeout() const { return timeout_; }
   /// Not this rank's own.
   const Peer& peer(int rank) const { return peers_.at(rank); }
+
+  /// From now on only that thread may take steps; or for no thread, any.
+  void reserve_for(std::thread::id thread) { reserved_for_ = thread; }
 
   /// Names the next step of these ranks, as each of them will. Steps are counted within their
   /// round, so however many each rank took in one, all are in step after it.
@@ -82,6 +87,7 @@ class Mesh {
   /// The first stands for no round at all.
   std::vector<Round> rounds_;
   Status raised_;
+  std::atomic<std::thread::id> reserved_for_;
   std::once_flag closed_;
   mutable std::mutex mutex_;
   std::shared_ptr<nccl::Communicator> nccl_;

@@ -29,6 +29,11 @@ void check_match(const Layout* offered, const Layout* wanted) {
   }
 }
 
+bool is_same(const TensorSet& first, const TensorSet& second) {
+  return &first.layout() == &second.layout() &&
+         first.memory().spans().data() == second.memory().spans().data();
+}
+
 }  // namespace
 
 void Step::take(Mesh& mesh, const std::vector<int>& members,
@@ -133,7 +138,7 @@ void Step::receive_all(const std::vector<Offer>& offers, const std::vector<const
       const Layout* offered = send[self_] != nullptr ? &send[self_]->layout() : nullptr;
       const std::optional<TensorSet> into = receive(self_, offered);
       check_match(offered, into ? &into->layout() : nullptr);
-      if (into) send[self_]->copy_to(*into);
+      if (into && !is_same(*send[self_], *into)) send[self_]->copy_to(*into);
     });
     if (meanwhile) meanwhile();
   };

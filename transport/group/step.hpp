@@ -43,6 +43,8 @@ class Step {
                        const std::function<TensorSet()>& places);
   void deliver(const std::string& call, int root, const Make& make);
 
+  /// The same on every rank, and no other step's.
+  const std::string& name() const { return name_; }
   const std::vector<int>& members() const { return members_; }
   /// This rank's place among them.
   int self() const { return self_; }

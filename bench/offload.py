@@ -1,0 +1,240 @@
+"""Measures streamed passes beside resident ones, with one compute thread, and the hooks' overhead.
+
+It makes a network namespace of its own, in which `tc` limits loopback's rate.
+"""
+
+import argparse
+import contextlib
+import copy
+import json
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import accelerate
+import setting
+import torch
+import transformers
+from diffusers.hooks import apply_group_offloading
+from torch import nn
+from trace_picture import draw
+from workloads import MIB
+
+import towline
+
+CPU = torch.device("cpu")
+TINY_BLOCKS = 32
+TINY_PASSES = 10
+
+
+class Sample(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    stalled: float
+    # Bytes that left the link, as the kernel counts them.
+    carried: int
+
+
+def spread(values: list[float], scale: float = 1, digits: int = 0) -> str:
+    low, middle, high = (f(values) * scale for f in (min, statistics.median, max))
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def limit_link(gigabits: float | None) -> None:
+    subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], capture_output=True)
+    if gigabits is not None:
+        limit = ["tbf", "rate", f"{gigabits}gbit", "burst", "512kb", "latency", "50ms"]
+        subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", *limit], check=True)
+
+
+def bytes_carried() -> int:
+    shown = subprocess.check_output(["tc", "-s", "-j", "qdisc", "show", "dev", "lo"])
+    return int(json.loads(shown)[0]["bytes"])
+
+
+@contextlib.contextmanager
+def pool_node() -> Iterator[str]:
+    command = Path(sysconfig.get_path("scripts"), "towline")
+    with subprocess.Popen(
+        [command, "serve", "--listen", "127.0.0.1:0"], stdout=subprocess.PIPE, text=True
+    ) as node:
+        assert node.stdout is not None
+        try:
+            yield node.stdout.readline().split()[-1]
+        finally:
+            node.kill()
+
+
+class Streaming:
+    """GPT-2 small's shape without its output layer, so that nearly all the time is in the blocks."""
+
+    def __init__(self, address: str, layers: int, samples: int) -> None:
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(n_layer=layers, use_cache=False)
+        self.resident = transformers.GPT2Model(config).eval()
+        self.samples = samples
+        self.pools = {backend: towline.Pool(address, backend) for backend in ("shm", "tcp")}
+        self.pools["shm"].publish("model", self.resident.state_dict())
+
+    def stream(self, source: str, **options: Any) -> tuple[Any, towline.Streamer]:
+        model = copy.deepcopy(self.resident)
+        weights = None if source == "host" else self.pools[source]["model"]
+        return model, towline.offload(model, weights, **options)
+
+    @staticmethod
+    def one_pass(model: Any, tokens: int, training: bool) -> torch.Tensor:
+        """What there is to check: the output, or a gradient."""
+        with torch.set_grad_enabled(training):
+            output: torch.Tensor = model(torch.arange(tokens)[None]).last_hidden_state
+        if not training:
+            return output
+        model.zero_grad()
+        output.square().mean().backward()
+        gradient: torch.Tensor = model.h[0].attn.c_attn.weight.grad
+        return gradient
+
+    @staticmethod
+    def sample(run: Callable[[], object], streamer: towline.Streamer) -> Sample:
+        """Of a pass straight after another, so that prefetching neither gains nor loses."""
+        run()
+        carried, stalled = bytes_carried(), streamer.stats()["stall_seconds"]
+        began, cpu = time.perf_counter(), time.process_time()
+        run()
+        seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+        stalled = streamer.stats()["stall_seconds"] - stalled
+        return Sample(seconds, cpu, stalled, bytes_carried() - carried)
+
+    def row(
+        self, source: str, gigabits: float | None, tokens: int, training: bool, **options: Any
+    ) -> None:
+        model, streamer = self.stream(source, **options)
+        limit_link(gigabits)
+        expected = self.one_pass(self.resident, tokens, training)
+        ours, resident = [], []
+        for _ in range(self.samples):
+            resident.append(
+                self.sample(lambda: self.one_pass(self.resident, tokens, training), streamer)
+            )
+            ours.append(self.sample(lambda: self.one_pass(model, tokens, training), streamer))
+            if not torch.equal(self.one_pass(model, tokens, training), expected):
+                sys.exit("a streamed pass differs from the resident one")
+        limit_link(None)
+
+        stats = streamer.stats()
+        streamer.detach(restore=False)
+        ratios = [a.seconds / b.seconds for a, b in zip(ours, resident, strict=True)]
+        busy = [8 * each.carried / (gigabits or 1) / 1e9 / each.seconds for each in ours]
+        cells = [
+            {"host": "Host memory", "shm": "Pool, `shm`", "tcp": "Pool, `tcp`"}[source]
+            + (f" at {gigabits} Gb/s" if gigabits else ""),
+            f"{tokens}{', and backward' if training else ''}",
+            f"{(stats['resident_bytes'] + stats['slots'] * stats['slot_bytes']) / MIB:.0f}",
+            spread([each.seconds for each in resident], 1e3),
+            spread([each.seconds for each in ours], 1e3),
+            f"{statistics.median(ratios):.2f}",
+            spread([each.stalled / each.seconds for each in ours], 100, 1),
+            spread(busy, 100, 1) if gigabits else "",
+            f"{statistics.median(each.cpu_seconds for each in ours) * 1e3:.0f}",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+    def table(self, tokens: int) -> None:
+        print("| Source | Tokens | Weights, MiB | Resident, ms | Streamed, ms | Ratio ", end="")
+        print(f"| Stalled, % | Link busy, % | CPU, ms |\n{'|---' * 9}|")
+        for source in ("host", "shm", "tcp"):
+            self.row(source, None, tokens, training=False)
+        self.row("host", None, tokens // 2, training=True)
+        self.row("tcp", 4, 8, training=False)
+        self.row("tcp", 4, 8, training=False, budget="350MiB")
+
+    def picture(self, path: Path, tokens: int) -> None:
+        """Of a training step over a link that is too slow for its forward, but not its backward."""
+        model, streamer = self.stream("tcp")
+        limit_link(4)
+        for _ in range(3):
+            self.one_pass(model, tokens, training=True)
+        limit_link(None)
+        with tempfile.TemporaryDirectory() as folder:
+            streamer.save_trace(trace := Path(folder, "trace.json"))
+            draw(trace, path, runs=2 * len(streamer.blocks))
+
+
+class Tiny(nn.Module):
+    def __init__(self, layers: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))) for _ in range(TINY_BLOCKS)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+OFFLOADERS: Mapping[str, Callable[[nn.Module], object]] = {
+    "resident": lambda model: None,
+    "Towline": towline.offload,
+    "diffusers": lambda model: apply_group_offloading(model, CPU, CPU, "block_level", 1),
+    "accelerate": lambda model: accelerate.cpu_offload(model, CPU),
+}
+
+
+@torch.no_grad()
+def overhead_row(layers: int, samples: int) -> None:
+    resident, x = Tiny(layers), torch.randn(1, 8)
+    models = {name: copy.deepcopy(resident) for name in OFFLOADERS}
+    times: dict[str, list[float]] = {name: [] for name in OFFLOADERS}
+    for name, offload in OFFLOADERS.items():
+        offload(models[name])
+    for _ in range(samples):
+        for name, model in models.items():
+            if not torch.equal(model(x), resident(x)):
+                sys.exit(f"{name} gives another output")
+            began = time.perf_counter()
+            for _ in range(TINY_PASSES):
+                model(x)
+            times[name].append((time.perf_counter() - began) / TINY_PASSES / TINY_BLOCKS)
+    plain = times.pop("resident")
+    added = [[a - b for a, b in zip(each, plain, strict=True)] for each in times.values()]
+    ours, *peers = map(statistics.median, added)
+    cells = [spread(each, 1e6, 1) for each in [plain, *added]]
+    print(f"| {layers} | {' | '.join(cells)} | {ours / min(peers):.2f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--tokens", type=int, default=512, help="of a compute-bound pass")
+    parser.add_argument("--samples", type=int, default=9)
+    parser.add_argument("--picture", type=Path, help="only draw a trace, to this SVG or PNG file")
+    arguments = parser.parse_args()
+    if not setting.is_isolated():
+        sys.exit(f"it needs a network namespace: {setting.isolate()}")
+    torch.set_num_threads(1)
+
+    with pool_node() as address:
+        streaming = Streaming(address, arguments.layers, arguments.samples)
+        if arguments.picture:
+            return streaming.picture(arguments.picture, arguments.tokens)
+        versions = (
+            f"diffusers {sys.modules['diffusers'].__version__}, accelerate {accelerate.__version__}"
+        )
+        print(
+            ", ".join(f"{key} {value}" for key, value in setting.describe().items()), versions, "\n"
+        )
+        streaming.table(arguments.tokens)
+    print("\n| Layers in a block | Resident, µs | Towline adds | diffusers adds ", end="")
+    print(f"| accelerate adds | Share of the lower |\n{'|---' * 6}|")
+    for layers in (1, 2, 6):
+        overhead_row(layers, 3 * arguments.samples)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+#include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include <unordered_set>
+
+#include <towline/engine/offload/backward.hpp>
+
+namespace towline {
+namespace {
+
+class CallFirst final : public torch::autograd::FunctionPreHook {
+ public:
+  explicit CallFirst(std::shared_ptr<const std::function<void()>> hook) : hook_(std::move(hook)) {}
+
+  torch::autograd::variable_list operator()(
+      const torch::autograd::variable_list& gradients) override {
+    (*hook_)();
+    return gradients;
+  }
+
+ private:
+  std::shared_ptr<const std::function<void()>> hook_;
+};
+
+/// Another device's nodes run on another thread, alongside this one's.
+bool runs_on(const torch::autograd::Node& node, c10::Device device) {
+  for (uint32_t input = 0; input < node.num_inputs(); ++input) {
+    if (node.input_metadata(input).device() == device) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::optional<int> current_backward() {
+  const int number = torch::autograd::get_current_graph_task_id();
+  return number < 0 ? std::nullopt : std::optional(number);
+}
+
+std::weak_ptr<void> at_backward_end(std::function<void()> callback) {
+  const auto held = std::make_shared<std::function<void()>>(std::move(callback));
+  torch::autograd::Engine::get_default_engine().queue_callback([held] { (*held)(); });
+  return held;
+}
+
+uint64_t next_node_number() { return at::sequence_number::peek(); }
+
+void hook_nodes(at::TensorList outputs, uint64_t first, c10::Device device,
+                std::function<void()> hook) {
+  const auto shared = std::make_shared<const std::function<void()>>(std::move(hook));
+  std::unordered_set<const torch::autograd::Node*> seen;
+  std::vector<torch::autograd::Node*> pending;
+  const auto reach = [&](torch::autograd::Node* node) {
+    if (node != nullptr && node->sequence_nr() >= first &&
+        node->sequence_nr() < next_node_number() && seen.insert(node).second) {
+      pending.push_back(node);
+    }
+  };
+  for (const at::Tensor& output : outputs) {
+    if (output.defined()) reach(output.grad_fn().get());
+  }
+  while (!pending.empty()) {
+    torch::autograd::Node& node = *pending.back();
+    pending.pop_back();
+    if (runs_on(node, device)) node.add_pre_hook(std::make_unique<CallFirst>(shared));
+    for (const torch::autograd::Edge& edge : node.next_edges()) reach(edge.function.get());
+  }
+}
+
+}  // namespace towline

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include <towline/common/units.hpp>
+
+namespace towline {
+
+/// Where one block's time went, or all the blocks'.
+struct BlockStats {
+  /// Forward and backward.
+  uint64_t runs = 0;
+  /// Those that were then used, and their bytes.
+  uint64_t fetches = 0;
+  uint64_t bytes_fetched = 0;
+  uint64_t bytes_written_back = 0;
+  /// In which one of those fetches was moving.
+  Duration transfer_time{};
+  Duration compute_time{};
+  /// In which compute waited for the block to arrive, or to be written back.
+  Duration stall_time{};
+  /// In which it would have waited, and ran deferred work instead.
+  Duration deferred_time{};
+};
+
+/// Adds up what a streamer did and when, and keeps the latest of it. One thread at a time.
+class Timeline {
+ public:
+  enum class Activity : uint8_t { kTransfer, kForward, kBackward, kStall, kDeferred, kWriteBack };
+
+  struct Entry {
+    Activity activity;
+    size_t block;
+    Clock::time_point begin;
+    Clock::time_point end;
+    uint64_t bytes = 0;
+  };
+
+  /// How many entries a trace holds at most. A run of a block makes about three.
+  static constexpr size_t kKept = 32'768;
+
+  explicit Timeline(size_t blocks) : blocks_(blocks) {}
+
+  void add(const Entry& entry);
+
+  const std::vector<BlockStats>& by_block() const { return blocks_; }
+  const BlockStats& total() const { return total_; }
+
+  /// In the Trace Event Format, which Perfetto opens: a track for compute and one for transfers.
+  /// Times are the monotonic clock's, so the traces of one host's processes line up.
+  std::string to_trace(std::span<const std::string> block_names) const;
+
+ private:
+  std::vector<BlockStats> blocks_;
+  BlockStats total_;
+  /// A ring, once it is full.
+  std::vector<Entry> kept_;
+  size_t oldest_ = 0;
+};
+
+}  // namespace towline

@@ -1,0 +1,177 @@
+#include <pybind11/functional.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <towline/engine/offload/deferred_linear.hpp>
+#include <towline/engine/offload/streamer.hpp>
+
+#include "bindings.hpp"
+
+namespace towline::python {
+namespace {
+
+/// Autograd passes on Python's own exceptions, and makes a RuntimeError of any other.
+void call_from_autograd(const std::function<void()>& call) {
+  try {
+    const InterruptScope interruptible(check_signals);
+    call();
+  } catch (const Error& error) {
+    const py::gil_scoped_acquire held;
+    set_python_error(error);
+    throw py::error_already_set();
+  }
+}
+
+/// Finds the tensors in what a module returns: in tuples, lists, dicts and dataclasses.
+void collect_tensors(py::handle value, std::vector<at::Tensor>& found, int depth = 0) {
+  constexpr int kDeepest = 8;  // A container may hold itself.
+  if (THPVariable_Check(value.ptr())) {
+    found.push_back(THPVariable_Unpack(value.ptr()));
+  } else if (value.is_none() || depth == kDeepest) {
+    return;
+  } else if (py::isinstance<py::tuple>(value) || py::isinstance<py::list>(value)) {
+    for (const py::handle item : value) collect_tensors(item, found, depth + 1);
+  } else if (py::isinstance<py::dict>(value)) {
+    for (const auto [key, item] : py::reinterpret_borrow<py::dict>(value)) {
+      collect_tensors(item, found, depth + 1);
+    }
+  } else if (py::hasattr(value, "__dataclass_fields__")) {
+    for (const py::handle field : value.attr("__dataclass_fields__")) {
+      collect_tensors(py::getattr(value, field, py::none()), found, depth + 1);
+    }
+  }
+}
+
+/// A module's forward pre-hook and forward hook, which run no Python. They keep `owner` alive, and
+/// with it the streamer. A copy of the module shares them, and for that they do nothing.
+template <class Before, class After>
+py::tuple make_hooks(py::handle module, const py::object& owner, Before before, After after) {
+  return py::make_tuple(
+      py::cpp_function([module, owner, before](py::handle called, py::handle /*arguments*/) {
+        if (called.is(module)) blocking(before);
+      }),
+      py::cpp_function(
+          [module, owner, after](py::handle called, py::handle /*arguments*/, py::handle result) {
+            if (called.is(module)) after(result);
+          }));
+}
+
+py::tuple block_hooks(Streamer& streamer, size_t block, py::handle module,
+                      const py::object& owner) {
+  return make_hooks(
+      module, owner, [&streamer, block] { streamer.enter(block); },
+      [&streamer, block](py::handle result) {
+        std::vector<at::Tensor> outputs;
+        if (at::GradMode::is_enabled()) collect_tensors(result, outputs);
+        blocking([&] { streamer.leave(block, outputs); });
+      });
+}
+
+py::tuple pass_hooks(Streamer& streamer, py::handle module, const py::object& owner) {
+  return make_hooks(
+      module, owner, [&streamer] { streamer.begin_pass(); },
+      [&streamer](py::handle /*result*/) { blocking([&] { streamer.end_pass(); }); });
+}
+
+py::dict to_dict(const BlockStats& stats) {
+  using py::arg;
+  return py::dict(arg("runs") = stats.runs, arg("fetches") = stats.fetches,
+                  arg("bytes_fetched") = stats.bytes_fetched,
+                  arg("bytes_written_back") = stats.bytes_written_back,
+                  arg("transfer_seconds") = to_seconds(stats.transfer_time),
+                  arg("compute_seconds") = to_seconds(stats.compute_time),
+                  arg("stall_seconds") = to_seconds(stats.stall_time),
+                  arg("deferred_seconds") = to_seconds(stats.deferred_time));
+}
+
+py::dict stats_of(const Streamer& streamer) {
+  const Streamer::Stats stats = blocking([&] { return streamer.stats(); });
+  py::dict by_block;
+  for (size_t block = 0; block < stats.blocks.size(); ++block) {
+    const py::dict each = to_dict(stats.blocks[block]);
+    each["streamed"] = bool{stats.streamed[block]};
+    by_block[to_str(streamer.blocks()[block])] = each;
+  }
+  using py::arg;
+  return py::dict(
+      arg("blocks") = stats.blocks.size(), arg("slots") = stats.slots,
+      arg("slot_bytes") = stats.slot_bytes, arg("resident_bytes") = stats.resident_bytes,
+      arg("host_bytes") = stats.host_bytes, **to_dict(stats), arg("by_block") = by_block);
+}
+
+void bind_options(py::module_& module) {
+  using Options = OffloadOptions;
+  py::class_<Options::Publication>(module, "Publication", Handle())
+      .def(py::init<Pool, std::string>());
+  py::class_<Options>(module, "OffloadOptions", Handle())
+      .def(py::init([] { return Options{.around_backward = call_from_autograd}; }))
+      .def_property(
+          "source", nullptr,
+          [](Options& options, const std::shared_ptr<Source>& source) { options.source = source; })
+      .def_readwrite("prefetch", &Options::prefetch)
+      .def_readwrite("blocks", &Options::blocks)
+      .def_readwrite("device", &Options::device)
+      .def_readwrite("budget", &Options::budget)
+      .def_readwrite("host_budget", &Options::host_budget)
+      .def_readwrite("publish", &Options::publish)
+      .def_readwrite("group", &Options::group)
+      .def_readwrite("all_gather", &Options::all_gather)
+      .def_readwrite("init", &Options::init)
+      .def_readwrite("transform", &Options::transform)
+      .def_readwrite("adjacent", &Options::adjacent)
+      .def_readwrite("deferred", &Options::deferred);
+}
+
+void bind_streamer(py::module_& module) {
+  py::class_<Streamer>(module, "Streamer", Handle())
+      .def(py::init([](const ModelState& model, const OffloadOptions& options) {
+        return blocking([&] { return Streamer(model, options); });
+      }))
+      .def("block_hooks", block_hooks)
+      .def("pass_hooks", pass_hooks)
+      .def(
+          "update",
+          [](Streamer& streamer, const std::shared_ptr<Source>& source) {
+            streamer.update(source);
+          },
+          Blocks())
+      .def(
+          "has_source", [](const Streamer& streamer) { return streamer.source() != nullptr; },
+          Blocks())
+      .def(
+          "version",
+          [](const Streamer& streamer) -> std::optional<uint64_t> {
+            const auto weights = std::dynamic_pointer_cast<const Weights>(streamer.source());
+            return weights ? std::optional(weights->info().version) : std::nullopt;
+          },
+          Blocks())
+      .def("copy_values", &Streamer::copy_values, Blocks())
+      .def("stats", stats_of)
+      .def(
+          "save_trace",
+          [](const Streamer& streamer, const std::string& path) { streamer.save_trace(path); },
+          Blocks())
+      .def("detach", [](Streamer& streamer, bool restore) {
+        return to_str(blocking([&] { return streamer.detach(restore).message(); }));
+      });
+}
+
+void bind_deferral(py::module_& module) {
+  py::class_<WorkQueue, std::shared_ptr<WorkQueue>>(module, "WorkQueue", Handle())
+      .def(py::init<size_t, bool>())
+      .def("put", &WorkQueue::put, Blocks())
+      .def("run_next", &WorkQueue::run_next, Blocks())
+      .def("drain", &WorkQueue::drain, Blocks())
+      .def("size", &WorkQueue::size)
+      .def_property("enabled", &WorkQueue::enabled, &WorkQueue::set_enabled);
+  module.def("deferred_linear", deferred_linear, Blocks());
+}
+
+}  // namespace
+
+void bind_offload(py::module_& module) {
+  bind_deferral(module);
+  bind_options(module);
+  bind_streamer(module);
+}
+
+}  // namespace towline::python

@@ -1,0 +1,113 @@
+"""Weight gradients that can wait."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from . import _arguments, _core
+from ._errors import InvalidArgumentError
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
+
+
+class WorkQueue:
+    """Work that can wait. Pieces run in the order that they were put, and one at a time.
+
+    A piece that raises is gone, its error leaves the call that ran it, and the rest stay queued.
+    """
+
+    def __init__(self, capacity: int = 16, *, enabled: bool = True) -> None:
+        self.capacity = _arguments.whole_number(capacity, "capacity", least=1)
+        self._core = _core.WorkQueue(self.capacity, bool(enabled))
+
+    @property
+    def enabled(self) -> bool:
+        """It can be set at any time, which leaves what is queued as it is."""
+        return self._core.enabled
+
+    @enabled.setter
+    def enabled(self, value: bool) -> None:
+        self._core.enabled = bool(value)
+
+    def put(self, work: Callable[[], object]) -> None:
+        """Queues `work`. If the queue is full the oldest piece runs; if it is disabled, all do."""
+        if not callable(work):
+            raise InvalidArgumentError(f"work is a function of no arguments, not {work!r}")
+        self._core.put(work)
+
+    def run_next(self) -> bool:
+        """Runs the oldest piece. False if there was none."""
+        return self._core.run_next()
+
+    def drain(self) -> None:
+        """Runs them all. Call it before anything reads the gradients."""
+        self._core.drain()
+
+    def empty(self) -> bool:
+        return len(self) == 0
+
+    def __len__(self) -> int:
+        return self._core.size()
+
+    def __deepcopy__(self, memo: object) -> "WorkQueue":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the settings, and no work."""
+        return WorkQueue, (self.capacity,), self.enabled
+
+    def __setstate__(self, enabled: bool) -> None:
+        self.enabled = enabled
+
+    def __repr__(self) -> str:
+        return f"<towline.WorkQueue with {len(self)} of {self.capacity}>"
+
+
+def checked_queue(queue: object) -> WorkQueue:
+    if not isinstance(queue, WorkQueue):
+        raise InvalidArgumentError(f"expected a towline.WorkQueue, not {type(queue).__name__}")
+    return queue
+
+
+class DeferredLinear(torch.nn.Linear):
+    """A linear layer whose backward leaves the weight's gradient in `queue`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: _arguments.Device | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        queue: WorkQueue,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.queue = checked_queue(queue)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _core.deferred_linear(input, self.weight, self.bias, self.queue._core)
+
+    @staticmethod
+    def convert(model: _Module, queue: WorkQueue) -> _Module:
+        """Makes each `nn.Linear` in `model` defer, in place; and each of transformers' `Conv1D`."""
+        checked_queue(queue)
+        for module in model.modules():
+            kind = type(module)
+            if kind is torch.nn.Linear:
+                module.__class__ = DeferredLinear
+            elif (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D"):
+                module.__class__ = _TransposedLinear
+            if isinstance(module, DeferredLinear | _TransposedLinear):
+                module.queue = queue
+        return model
+
+
+class _TransposedLinear(torch.nn.Module):
+    weight: torch.Tensor
+    bias: torch.Tensor
+    queue: WorkQueue
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return _core.deferred_linear(x, self.weight.t(), self.bias, self.queue._core)

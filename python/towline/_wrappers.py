@@ -1,0 +1,37 @@
+"""Tensor subclasses that wrap plain tensors, as DTensor and quantised weights do."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
+
+
+def _inner_names(name: str, wrapper: Any) -> dict[str, str]:
+    """By attribute. A lone inner tensor takes its wrapper's name."""
+    attributes, _ = wrapper.__tensor_flatten__()
+    inner = [each for each in attributes if isinstance(getattr(wrapper, each), torch.Tensor)]
+    return {each: name if len(inner) == 1 else f"{name}.{each}" for each in inner}
+
+
+def unwrap(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The same tensors, with those that each wrapper holds in its place."""
+    plain = {}
+    for name, tensor in tensors.items():
+        if is_wrapper(tensor):
+            names = _inner_names(name, tensor)
+            plain.update(unwrap({names[each]: getattr(tensor, each) for each in names}))
+        else:
+            plain[name] = tensor
+    return plain
+
+
+def rewrap(name: str, tensor: Any, plain: Mapping[str, torch.Tensor]) -> Any:
+    """One like `tensor`, made of those of `plain` that have the names which `unwrap` gives it."""
+    if not is_wrapper(tensor):
+        return plain.get(name, tensor)
+    attributes, context = tensor.__tensor_flatten__()
+    parts = {each: getattr(tensor, each) for each in attributes}
+    for each, inner_name in _inner_names(name, tensor).items():
+        parts[each] = rewrap(inner_name, parts[each], plain)
+    return tensor.__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())

@@ -1,0 +1,81 @@
+#include <utility>
+
+#include <towline/storage/memory/checksum.hpp>
+#include <towline/storage/tensor/devices.hpp>
+#include <towline/storage/tensor/movable_storage.hpp>
+#include <towline/storage/tensor/storages.hpp>
+
+namespace towline {
+namespace {
+
+// Older PyTorch can make a storage refuse access, but has no call that undoes it. An explicit
+// instantiation is the one place in which the language lets the private flag be named.
+bool& refusal_flag(c10::StorageImpl& storage);
+
+template <bool c10::StorageImpl::* kFlag>
+struct RefusalFlag {
+  friend bool& refusal_flag(c10::StorageImpl& storage) { return storage.*kFlag; }
+};
+
+template struct RefusalFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+template <class Storage>
+void call_before_write(Storage& storage, [[maybe_unused]] void (*callback)(c10::StorageImpl*)) {
+  if constexpr (kSeesEveryWrite<Storage>) {
+    if (!storage.has_materializer()) storage.set_materializer(callback);
+  }
+}
+
+}  // namespace
+
+MovableStorage::MovableStorage(Region bytes, const Device* device, const std::string& absence)
+    : c10::StorageImpl(use_byte_size_t{}, static_cast<int64_t>(bytes.size),
+                       c10::DataPtr(nullptr, to_torch(device)), nullptr, /*resizable=*/false),
+      bytes_(bytes),
+      device_(device) {
+  withdraw(absence);
+}
+
+void MovableStorage::move_to(const Span& memory, Vigilance vigilance) {
+  if (!is_ours()) return;
+  data_ = memory.data + bytes_.start;
+  vigilance_ = vigilance;
+  refusal_flag(*this) = false;
+  set_data_ptr_noswap(pointer_through(memory.owner, data_, device_));
+  watch();
+}
+
+void MovableStorage::withdraw(const std::string& absence) {
+  if (!is_ours()) return;
+  data_ = nullptr;
+  writable_pointer_taken_ = false;
+  set_data_ptr_noswap(c10::DataPtr(nullptr, to_torch(device_)));
+  release_data_and_set_meta_custom_data_ptr_error_msg_(absence);
+}
+
+bool MovableStorage::take_write() {
+  if (!writable_pointer_taken_ || !is_ours()) return false;
+  watch();
+  return vigilance_ == Vigilance::kSuspect || checksum() != checksum_before_;
+}
+
+uint64_t MovableStorage::checksum() const {
+  Checksum sum;
+  sum.add({data_, bytes_.size});
+  return sum.value();
+}
+
+void MovableStorage::before_write(c10::StorageImpl* storage) {
+  auto& self = static_cast<MovableStorage&>(*storage);  // NOLINT(*-static-cast-downcast)
+  self.writable_pointer_taken_ = true;
+  if (self.vigilance_ == Vigilance::kProve) self.checksum_before_ = self.checksum();
+}
+
+void MovableStorage::watch() {
+  writable_pointer_taken_ = false;
+  if (vigilance_ == Vigilance::kSuspect || device_ == nullptr) {
+    call_before_write<c10::StorageImpl>(*this, before_write);
+  }
+}
+
+}  // namespace towline

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+
+#include <optional>
+
+#include <towline/storage/memory/memory.hpp>
+
+namespace towline {
+
+/// Whether a storage can be told of each request for a writable pointer. Older PyTorch cannot.
+template <class Storage = c10::StorageImpl>
+inline constexpr bool kSeesEveryWrite = requires(Storage& storage) { storage.has_materializer(); };
+
+/// How closely to watch for writes.
+enum class Vigilance : uint8_t {
+  /// A writable pointer counts as a write, though some kernels take one only to read.
+  kSuspect,
+  /// Bytes must have changed too. That is only checked in host memory; elsewhere no write is seen.
+  kProve,
+};
+
+/// A storage whose bytes move, or are absent for a time. Every view of it follows, those that
+/// autograd has saved too, so none can read memory that has come to hold something else.
+/// One thread at a time may move it, while none uses it.
+class MovableStorage final : public c10::StorageImpl {
+ public:
+  /// For those `bytes` of a layout. To PyTorch it is always on `device`. It starts absent.
+  MovableStorage(Region bytes, const Device* device, const std::string& absence);
+
+  /// `memory` holds the whole layout, and the device reaches it.
+  void move_to(const Span& memory, Vigilance vigilance);
+  /// Until it moves again, reading or writing it throws an error that says `absence`.
+  void withdraw(const std::string& absence);
+
+  /// Whether it has been written to since it moved, or since the last call.
+  bool take_write();
+
+ private:
+  /// False once the program has swapped its memory, as `share_memory_` does. It is then left alone.
+  bool is_ours() { return _mutable_data_ptr_no_checks().get() == data_; }
+  uint64_t checksum() const;
+  static void before_write(c10::StorageImpl* storage);
+  void watch();
+
+  const Region bytes_;
+  const Device* const device_;
+  std::byte* data_ = nullptr;
+  Vigilance vigilance_ = Vigilance::kSuspect;
+  bool writable_pointer_taken_ = false;
+  uint64_t checksum_before_ = 0;
+};
+
+}  // namespace towline

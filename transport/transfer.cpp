@@ -1,0 +1,68 @@
+#include <mutex>
+
+#include <towline/transport/transfer.hpp>
+
+namespace towline {
+namespace {
+
+/// Counts the parts down. Any thread may report to it.
+class Countdown {
+ public:
+  Countdown(Event ended, size_t parts, std::string context)
+      : ended_(std::move(ended)), context_(std::move(context)), unqueued_(parts), running_(parts) {}
+
+  void on_queued(const Status& outcome, const Marks& marks) {
+    std::unique_lock lock(mutex_);
+    if (!outcome.ok()) return;  // So no stream goes ahead: it waits for the end, and the error.
+    marks_.insert(marks_.end(), marks.begin(), marks.end());
+    if (--unqueued_ > 0 || marks_.empty()) return;
+    lock.unlock();
+    ended_.set_queued(marks_);
+  }
+
+  void on_end(const Status& outcome) {
+    std::unique_lock lock(mutex_);
+    if (outcome_.ok()) outcome_ = outcome;
+    if (--running_ > 0) return;
+    lock.unlock();
+    ended_.set(context_.empty() ? outcome_ : outcome_.within(context_));
+  }
+
+ private:
+  const Event ended_;
+  const std::string context_;
+  std::mutex mutex_;
+  size_t unqueued_;
+  size_t running_;
+  Marks marks_;
+  Status outcome_;
+};
+
+}  // namespace
+
+Transfer Transfer::all(std::vector<Transfer> parts, std::string context) {
+  struct Parts final : Work {
+    std::vector<Transfer> transfers;
+
+    void request_stop() override {
+      for (const Transfer& part : transfers) {
+        if (const auto work = part.done() ? nullptr : part.work_.lock()) work->request_stop();
+      }
+    }
+  };
+
+  const Event ended;
+  if (parts.empty()) ended.set();
+  const auto countdown = std::make_shared<Countdown>(ended, parts.size(), std::move(context));
+  for (const Transfer& part : parts) {
+    part.on_queued([countdown](const Status& outcome, const Marks& marks) {
+      countdown->on_queued(outcome, marks);
+    });
+    part.on_end([countdown](const Status& outcome) { countdown->on_end(outcome); });
+  }
+  const auto work = std::make_shared<Parts>();
+  work->transfers = std::move(parts);
+  return {ended, work, work};
+}
+
+}  // namespace towline
