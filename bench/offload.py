@@ -6,7 +6,7 @@ It makes a network namespace of its own, in which `tc` limits loopback's rate.
 import argparse
 import contextlib
 import copy
-import json
+import re
 import statistics
 import subprocess
 import sys
@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import accelerate
+import diffusers
 import setting
 import torch
 import transformers
@@ -39,6 +40,7 @@ class Sample(NamedTuple):
     stalled: float
     # Bytes that left the link, as the kernel counts them.
     carried: int
+    result: torch.Tensor
 
 
 def spread(values: list[float], scale: float = 1, digits: int = 0) -> str:
@@ -54,8 +56,8 @@ def limit_link(gigabits: float | None) -> None:
 
 
 def bytes_carried() -> int:
-    shown = subprocess.check_output(["tc", "-s", "-j", "qdisc", "show", "dev", "lo"])
-    return int(json.loads(shown)[0]["bytes"])
+    """By loopback, headers included."""
+    return int(re.findall(r"lo: *(\d+)", Path("/proc/net/dev").read_text())[0])
 
 
 @contextlib.contextmanager
@@ -100,29 +102,28 @@ class Streaming:
         return gradient
 
     @staticmethod
-    def sample(run: Callable[[], object], streamer: towline.Streamer) -> Sample:
+    def sample(run: Callable[[], torch.Tensor], streamer: towline.Streamer) -> Sample:
         """Of a pass straight after another, so that prefetching neither gains nor loses."""
         run()
-        carried, stalled = bytes_carried(), streamer.stats()["stall_seconds"]
+        stalled, carried = streamer.stats()["stall_seconds"], bytes_carried()
         began, cpu = time.perf_counter(), time.process_time()
-        run()
+        result = run()
         seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
-        stalled = streamer.stats()["stall_seconds"] - stalled
-        return Sample(seconds, cpu, stalled, bytes_carried() - carried)
+        carried = bytes_carried() - carried
+        return Sample(seconds, cpu, streamer.stats()["stall_seconds"] - stalled, carried, result)
 
     def row(
         self, source: str, gigabits: float | None, tokens: int, training: bool, **options: Any
     ) -> None:
         model, streamer = self.stream(source, **options)
         limit_link(gigabits)
-        expected = self.one_pass(self.resident, tokens, training)
         ours, resident = [], []
         for _ in range(self.samples):
             resident.append(
                 self.sample(lambda: self.one_pass(self.resident, tokens, training), streamer)
             )
             ours.append(self.sample(lambda: self.one_pass(model, tokens, training), streamer))
-            if not torch.equal(self.one_pass(model, tokens, training), expected):
+            if not torch.equal(ours[-1].result, resident[-1].result):
                 sys.exit("a streamed pass differs from the resident one")
         limit_link(None)
 
@@ -145,13 +146,13 @@ class Streaming:
         print(f"| {' | '.join(cells)} |", flush=True)
 
     def table(self, tokens: int) -> None:
-        print("| Source | Tokens | Weights, MiB | Resident, ms | Streamed, ms | Ratio ", end="")
+        print("\n| Source | Tokens | Weights, MiB | Resident, ms | Streamed, ms | Ratio ", end="")
         print(f"| Stalled, % | Link busy, % | CPU, ms |\n{'|---' * 9}|")
         for source in ("host", "shm", "tcp"):
             self.row(source, None, tokens, training=False)
         self.row("host", None, tokens // 2, training=True)
-        self.row("tcp", 4, 8, training=False)
-        self.row("tcp", 4, 8, training=False, budget="350MiB")
+        self.row("tcp", 1, 8, training=False)
+        self.row("tcp", 1, 8, training=False, budget="350MiB")
 
     def picture(self, path: Path, tokens: int) -> None:
         """Of a training step over a link that is too slow for its forward, but not its backward."""
@@ -211,8 +212,8 @@ def overhead_row(layers: int, samples: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--tokens", type=int, default=512, help="of a compute-bound pass")
-    parser.add_argument("--samples", type=int, default=9)
+    parser.add_argument("--tokens", type=int, default=256, help="of a compute-bound pass")
+    parser.add_argument("--samples", type=int, default=7)
     parser.add_argument("--picture", type=Path, help="only draw a trace, to this SVG or PNG file")
     arguments = parser.parse_args()
     if not setting.is_isolated():
@@ -223,12 +224,8 @@ def main() -> None:
         streaming = Streaming(address, arguments.layers, arguments.samples)
         if arguments.picture:
             return streaming.picture(arguments.picture, arguments.tokens)
-        versions = (
-            f"diffusers {sys.modules['diffusers'].__version__}, accelerate {accelerate.__version__}"
-        )
-        print(
-            ", ".join(f"{key} {value}" for key, value in setting.describe().items()), versions, "\n"
-        )
+        peers = {each.__name__: each.__version__ for each in (diffusers, accelerate)}
+        print(", ".join(f"{key} {value}" for key, value in (setting.describe() | peers).items()))
         streaming.table(arguments.tokens)
     print("\n| Layers in a block | Resident, µs | Towline adds | diffusers adds ", end="")
     print(f"| accelerate adds | Share of the lower |\n{'|---' * 6}|")

@@ -1,4 +1,5 @@
 #include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <unordered_set>
@@ -51,8 +52,10 @@ void hook_nodes(at::TensorList outputs, uint64_t first, c10::Device device,
   std::unordered_set<const torch::autograd::Node*> seen;
   std::vector<torch::autograd::Node*> pending;
   const auto reach = [&](torch::autograd::Node* node) {
-    if (node != nullptr && node->sequence_nr() >= first &&
-        node->sequence_nr() < next_node_number() && seen.insert(node).second) {
+    // Each thread numbers its own nodes, and a recomputation runs on a thread of autograd's.
+    if (node != nullptr && node->thread_id() == at::RecordFunction::currentThreadId() &&
+        node->sequence_nr() >= first && node->sequence_nr() < next_node_number() &&
+        seen.insert(node).second) {
       pending.push_back(node);
     }
   };

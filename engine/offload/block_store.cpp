@@ -42,8 +42,8 @@ Transfer HostStore::fetch(size_t block, const Memory& into, std::optional<Event>
   return read(block, into, std::move(after));
 }
 
-Transfer HostStore::write(size_t block, const Memory& from) {
-  return copier_.copy(plans_[block], from, copies_[block]);
+Transfer HostStore::write(size_t block, const Memory& from, const std::optional<Event>& after) {
+  return copier_.copy(plans_[block], from, copies_[block], after);
 }
 
 uint64_t HostStore::host_bytes() const {

@@ -67,8 +67,8 @@ class HostStore final : public BlockStore {
   void close() override;
 
   const Memory& copy_of(size_t block) const { return copies_[block]; }
-  /// Replaces a block's copy with the start of `from`, after this thread's work on its device.
-  Transfer write(size_t block, const Memory& from);
+  /// Replaces a block's copy with the start of `from`, once `after` has ended.
+  Transfer write(size_t block, const Memory& from, const std::optional<Event>& after);
 
  private:
   std::vector<Memory> copies_;

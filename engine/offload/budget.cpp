@@ -89,7 +89,7 @@ std::vector<bool> choose_evenly(std::span<const uint64_t> sizes, uint64_t room) 
   const auto total = static_cast<double>(sum(sizes));
   const double share = total == 0 ? 0 : static_cast<double>(room) / total;
   std::vector<bool> chosen(sizes.size());
-  // Each block earns its share of the room, and one is taken when the earnings pay for it.
+  // Each block earns its share of the room, and one is taken when the earnings pay for half.
   double earned = 0;
   const auto take = [&](size_t index) {
     if (chosen[index] || sizes[index] == 0 || sizes[index] > room) return;
@@ -100,7 +100,7 @@ std::vector<bool> choose_evenly(std::span<const uint64_t> sizes, uint64_t room) 
   for (size_t index = 0; index < sizes.size(); ++index) {
     const auto size = static_cast<double>(sizes[index]);
     earned += share * size;
-    if (earned + 0.5 >= size) take(index);
+    if (2 * earned > size) take(index);
   }
   for (size_t index = 0; index < sizes.size(); ++index) take(index);
   return chosen;

@@ -8,8 +8,12 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <mutex>
+
 #include <towline/common/error.hpp>
+#include <towline/engine/offload/backward.hpp>
 #include <towline/engine/offload/deferred_linear.hpp>
+#include <towline/storage/tensor/movable_storage.hpp>
 #include <towline/storage/tensor/tensors.hpp>
 
 namespace towline {
@@ -24,10 +28,14 @@ struct Recipient final : torch::CustomClassHolder {
   bool transposed = false;
   std::shared_ptr<WorkQueue> queue;
 
-  bool can_wait() const {
+  bool can_wait(const at::Tensor& input) const {
     const auto* chosen_inputs = torch::autograd::get_current_graph_task_exec_info();
     if (!queue->enabled() || at::GradMode::is_enabled() ||
         (chosen_inputs != nullptr && !chosen_inputs->empty())) {
+      return false;
+    }
+    // An input that is itself a streamed weight would have gone.
+    if (dynamic_cast<MovableStorage*>(input.storage().unsafeGetStorageImpl()) != nullptr) {
       return false;
     }
     const auto node = torch::autograd::impl::grad_accumulator(leaf);
@@ -62,7 +70,18 @@ class WeightWork {
         transposed_(recipient.transposed),
         row_major_(row_major) {}
 
-  void operator()() const {
+  /// At the end of the backward pass. A parameter's `grad` may have taken over the gradient's
+  /// memory, and the next pass would add to it there.
+  void copy_shared_gradient() {
+    const std::scoped_lock lock(mutex_);
+    if (gradient_.storage().use_count() == 1 || version_of(gradient_) != versions_.second) return;
+    const c10::StreamGuard guard(stream_);
+    gradient_ = gradient_.clone();
+    versions_.second = version_of(gradient_);
+  }
+
+  void run() {
+    const std::scoped_lock lock(mutex_);
     if (versions_ != std::pair(version_of(input_), version_of(gradient_))) {
       throw InvalidArgumentError("a deferred weight gradient is lost: its layer's input, or its ",
                                  "output's gradient, was changed in place (drain the queue first)");
@@ -93,6 +112,7 @@ class WeightWork {
     reached.block(then);
   }
 
+  std::mutex mutex_;
   at::Tensor leaf_;
   at::Tensor input_;
   at::Tensor gradient_;
@@ -128,8 +148,13 @@ struct DeferredLinear : torch::autograd::Function<DeferredLinear> {
       results[2] = gradient;  // Autograd sums it to the bias's shape.
     }
     if (!context->needs_input_grad(1)) return results;
-    if (recipient->can_wait()) {
-      recipient->queue->put(WeightWork(*recipient, input, gradient, weight.is_contiguous()));
+    if (recipient->can_wait(input)) {
+      const auto work =
+          std::make_shared<WeightWork>(*recipient, input, gradient, weight.is_contiguous());
+      at_backward_end([weak = std::weak_ptr(work)] {
+        if (const auto waiting = weak.lock()) waiting->copy_shared_gradient();
+      });
+      recipient->queue->put([work] { work->run(); });
     } else {
       results[1] = weight_gradient(input, gradient, weight.is_contiguous());
     }

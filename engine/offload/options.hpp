@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towline/engine/initializer.hpp>
+#include <towline/engine/offload/initializer.hpp>
 #include <towline/engine/offload/work_queue.hpp>
 #include <towline/engine/pool/pool.hpp>
 #include <towline/transport/group.hpp>

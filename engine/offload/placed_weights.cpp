@@ -97,6 +97,13 @@ PlacedWeights::PlacedWeights(const ModelState& model, const OffloadOptions& opti
   if (std::ranges::all_of(parts_.blocks(), &NamedTensors::empty, &Part::tensors)) {
     throw InvalidArgumentError("there is nothing to stream: the blocks share all their parameters");
   }
+  for (const auto& [name, tensor] : model.parameters) {
+    // Moving it could fail when the model was half changed.
+    if (tensor.is_leaf() && tensor.grad().defined() && tensor.device() != to_torch(device_)) {
+      throw InvalidArgumentError("the parameter ", quote(name), " has a gradient on ",
+                                 tensor.grad().device().str(), " (clear the gradients first)");
+    }
+  }
   if (options.source) {
     for (const Part& part : parts_.saved()) check_can_fill(*options.source, *part.packed);
     warn_of_missing_blocks(*options.source, parts_.saved());
@@ -247,11 +254,10 @@ void PlacedWeights::change_source(std::shared_ptr<const Source> source) {
   for (const Part& part : parts_.saved()) note_change(part.tensors);
 }
 
-void PlacedWeights::reload() {
+void PlacedWeights::reload_resident() {
   for (size_t part = 0; part < parts_.saved().size(); ++part) {
     if (!is_streamed(part)) load_into(*source_, {parts_.all()[part].tensors});
   }
-  add_cache();
 }
 
 void PlacedWeights::restore_block(size_t block) {

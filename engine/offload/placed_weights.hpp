@@ -36,10 +36,11 @@ class PlacedWeights {
 
   /// Throws unless `source` can take the present one's place.
   void check_successor(const Source& source) const;
-  /// Puts it in that place, with no cache. The resident tensors keep their values until `reload`.
+  /// Puts it in that place, with no cache, and with the resident tensors as they were.
   void change_source(std::shared_ptr<const Source> source);
-  /// Fills the resident tensors in place, and the cache.
-  void reload();
+  void reload_resident();
+  /// Changes `store` for one with as much of a cache as the host budget allows.
+  void add_cache();
 
   /// Gives the tensors storages of their own, where they came from. Without `restore`, blocks that
   /// have no home go to `meta` instead. Returns what went amiss. If it is interrupted, call it
@@ -52,7 +53,6 @@ class PlacedWeights {
   void plan_layouts(const OffloadOptions& options);
   void publish(const OffloadOptions::Publication& publication, Origin& origin);
   void fill(const OffloadOptions& options, Origin& origin);
-  void add_cache();
   bool is_streamed(size_t part) const { return part < streamed_.size() && streamed_[part]; }
   bool must_pack(const Part& part, const OffloadOptions& options) const;
   void restore_block(size_t block);

@@ -16,20 +16,11 @@ std::vector<size_t> streamed_blocks(const BlockLayouts& layouts) {
 
 }  // namespace
 
-SlotRing::Moment SlotRing::Moment::now(Stream* stream) {
-  if (stream == nullptr) return {Clock::now()};
-  return {Clock::now(), Event::record(*stream)};
-}
-
-Clock::time_point SlotRing::Moment::time() const {
-  return on_device ? on_device->ended_at().value_or(on_host) : on_host;
-}
-
 SlotRing::SlotRing(std::shared_ptr<BlockStore> store, size_t slots, Device* device)
     : store_(std::move(store)),
       device_(device),
       forecast_(streamed_blocks(store_->layouts())),
-      timeline_(store_->layouts().size()) {
+      stopwatch_(store_->layouts().size()) {
   const std::vector<size_t> blocks = streamed_blocks(store_->layouts());
   if (slots == 0 && !blocks.empty()) throw InvalidArgumentError("streaming takes a slot");
   uint64_t largest = 0;
@@ -85,7 +76,7 @@ void SlotRing::fetch_ahead(std::span<const size_t> window) try {
 
 void SlotRing::prefetch() { fetch_ahead(upcoming_); }
 
-SlotRing::Slot& SlotRing::await_block(Use& use, Stream* stream,
+SlotRing::Slot& SlotRing::await_block(Stopwatch::Lap& lap, Stream* stream,
                                       const std::function<bool()>& meanwhile) {
   // A prefetch that failed earlier says nothing about the store as it is now.
   for (Slot& slot : slots_) {
@@ -93,13 +84,13 @@ SlotRing::Slot& SlotRing::await_block(Use& use, Stream* stream,
       clear(slot);
     }
   }
-  forecast_.note(use.visit);
+  forecast_.note(lap.visit);
   forecast_.look_ahead(slots_.size(), upcoming_);
-  window_.assign(1, use.visit.block);
+  window_.assign(1, lap.visit.block);
   for (const size_t block : upcoming_) {
-    if (block != use.visit.block && window_.size() < slots_.size()) window_.push_back(block);
+    if (block != lap.visit.block && window_.size() < slots_.size()) window_.push_back(block);
   }
-  Slot& slot = fetch(use.visit.block, window_);
+  Slot& slot = fetch(lap.visit.block, window_);
   fetch_ahead(window_);
 
   if (!slot.fetch) {
@@ -110,46 +101,42 @@ SlotRing::Slot& SlotRing::await_block(Use& use, Stream* stream,
   const Transfer& arrival = slot.fetch->arrival;
   if (meanwhile && !arrival.done() && meanwhile()) {
     while (!arrival.done() && meanwhile()) continue;
-    use.worked = Moment::now(stream);
+    lap.worked = Moment::now(stream);
   }
   stream != nullptr ? arrival.wait_on(*stream) : arrival.wait();
-  use.fetch = std::exchange(slot.fetch, std::nullopt);
+  lap.fetch = std::exchange(slot.fetch, std::nullopt);
   return slot;
 }
 
 const Memory& SlotRing::acquire(Visit visit, const std::function<bool()>& meanwhile) {
   static const Memory kNoSlot;
   std::shared_ptr<Stream> stream = device_ != nullptr ? device_->current_stream() : nullptr;
-  Use use{visit, Moment::now(stream.get())};
+  const auto& layout = store_->layouts()[visit.block];
+  Stopwatch::Lap lap{visit, layout ? layout->nbytes() : 0, Moment::now(stream.get())};
   Slot* slot = nullptr;
-  if (store_->layouts()[visit.block]) slot = &await_block(use, stream.get(), meanwhile);
-  if (!stream) use.granted = Clock::now();
-  running_.emplace(std::move(use), slot, std::move(stream));
+  if (layout) slot = &await_block(lap, stream.get(), meanwhile);
+  if (!stream) lap.granted = Clock::now();
+  running_.emplace(std::move(lap), slot, std::move(stream));
   return slot != nullptr ? slot->memory : kNoSlot;
 }
 
 void SlotRing::write_back(HostStore& home) {
   if (!running_ || running_->slot == nullptr) return;
-  auto& [use, slot, stream] = *running_;
-  use.written_from = Moment::now(stream.get());
-  const Transfer write = home.write(use.visit.block, slot->memory);
+  auto& [lap, slot, stream] = *running_;
+  const Moment& computed = lap.written_from.emplace(Moment::now(stream.get()));
+  const Transfer write = home.write(lap.visit.block, slot->memory, computed.on_device);
   stream ? write.wait_on(*stream) : write.outcome().check();
 }
 
 void SlotRing::release() {
   if (!running_) return;
-  auto [use, slot, stream] = std::move(*running_);
+  auto [lap, slot, stream] = std::move(*running_);
   running_.reset();
   const Status marked =
-      attempt([&use = use, &stream = stream] { use.ended = Moment::now(stream.get()); });
-  if (!marked.ok()) use.ended.on_device.emplace().set(marked);
-  if (slot != nullptr) slot->computed = use.ended.on_device;
-  if (stream) {
-    if (marked.ok()) uncounted_.push_back(std::move(use));
-    timeline();
-  } else {
-    count(use);
-  }
+      attempt([&lap = lap, &stream = stream] { lap.ended = Moment::now(stream.get()); });
+  if (!marked.ok()) lap.ended.on_device.emplace().set(marked);
+  if (slot != nullptr) slot->computed = lap.ended.on_device;
+  if (marked.ok()) stopwatch_.add(std::move(lap));
   if (slot != nullptr) prefetch();
 }
 
@@ -160,42 +147,6 @@ void SlotRing::discard(size_t block) {
 void SlotRing::change_store(std::shared_ptr<BlockStore> store) {
   for (Slot& slot : slots_) clear(slot);
   store_ = std::move(store);
-}
-
-const Timeline& SlotRing::timeline() {
-  const auto is_over = [](const Use& use) {
-    return use.ended.has_come() && (!use.fetch || use.fetch->arrival.done());
-  };
-  for (; !uncounted_.empty() && is_over(uncounted_.front()); uncounted_.pop_front()) {
-    count(uncounted_.front());
-  }
-  return timeline_;
-}
-
-void SlotRing::count(const Use& use) {
-  using enum Timeline::Activity;
-  const size_t block = use.visit.block;
-  const uint64_t bytes = store_->layouts()[block] ? store_->layouts()[block]->nbytes() : 0;
-  Clock::time_point started = use.granted;
-  if (const std::optional<Fetch>& fetch = use.fetch) {
-    const auto opened = fetch->gate ? fetch->gate->ended_at() : std::nullopt;
-    const auto began = std::max({fetch->queued, opened.value_or(fetch->queued), last_arrival_});
-    last_arrival_ = std::max(began, fetch->arrival.ended_at().value_or(began));
-    timeline_.add({kTransfer, block, began, last_arrival_, bytes});
-    started = std::max(started, last_arrival_);
-  }
-
-  // A device's times are learnt by polling, and so may come slightly out of order.
-  last_end_ = std::max(last_end_, use.asked.time());
-  const auto until = [&](Clock::time_point end, Timeline::Activity activity, uint64_t size = 0) {
-    const auto begin = std::exchange(last_end_, std::max(last_end_, end));
-    timeline_.add({activity, block, begin, last_end_, size});
-  };
-  if (use.worked) until(use.worked->time(), kDeferred);
-  if (started > last_end_) until(started, kStall);
-  until(use.written_from.value_or(use.ended).time(),
-        use.visit.phase == Phase::kForward ? kForward : kBackward);
-  if (use.written_from) until(use.ended.time(), kWriteBack, bytes);
 }
 
 }  // namespace towline

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <vector>
 
 #include <towline/engine/offload/block_store.hpp>
-#include <towline/engine/offload/forecast.hpp>
-#include <towline/engine/offload/timeline.hpp>
+#include <towline/engine/offload/stopwatch.hpp>
 
 namespace towline {
 
@@ -47,50 +45,20 @@ class SlotRing {
   size_t slots() const { return slots_.size(); }
   uint64_t slot_bytes() const { return slots_.empty() ? 0 : slots_.front().memory.size(); }
   /// A run of a block counts once compute has finished it.
-  const Timeline& timeline();
+  const Timeline& timeline() { return stopwatch_.timeline(); }
 
  private:
-  /// A time on the host, or the one at which a device gets to the work that it has now.
-  struct Moment {
-    Clock::time_point on_host;
-    std::optional<Event> on_device = {};
-
-    static Moment now(Stream* stream);
-    bool has_come() const { return !on_device || on_device->done(); }
-    Clock::time_point time() const;
-  };
-
-  struct Fetch {
-    Transfer arrival;
-    Clock::time_point queued;
-    std::optional<Event> gate;
-  };
-
-  /// One `acquire`, until its times are known.
-  struct Use {
-    Visit visit;
-    Moment asked;
-    /// The end of any work that was done meanwhile.
-    std::optional<Moment> worked = {};
-    /// Only the first use of a fetch has it.
-    std::optional<Fetch> fetch = {};
-    /// On a device, compute may start later than this.
-    Clock::time_point granted = {};
-    std::optional<Moment> written_from = {};
-    Moment ended = {};
-  };
-
   struct Slot {
     Memory memory;
     std::optional<size_t> block = {};
     /// Until the block's first use.
-    std::optional<Fetch> fetch = {};
+    std::optional<Stopwatch::Fetch> fetch = {};
     /// On a device, the end of the last compute on it.
     std::optional<Event> computed = {};
   };
 
   struct Running {
-    Use use;
+    Stopwatch::Lap lap;
     Slot* slot;
     std::shared_ptr<Stream> stream;
   };
@@ -98,8 +66,7 @@ class SlotRing {
   Slot* find(size_t block);
   Slot& fetch(size_t block, std::span<const size_t> window);
   void fetch_ahead(std::span<const size_t> window);
-  Slot& await_block(Use& use, Stream* stream, const std::function<bool()>& meanwhile);
-  void count(const Use& use);
+  Slot& await_block(Stopwatch::Lap& lap, Stream* stream, const std::function<bool()>& meanwhile);
   static void clear(Slot& slot);
 
   std::shared_ptr<BlockStore> store_;
@@ -110,10 +77,7 @@ class SlotRing {
   std::vector<size_t> upcoming_;
   std::vector<size_t> window_;
   std::optional<Running> running_;
-  std::deque<Use> uncounted_;
-  Timeline timeline_;
-  Clock::time_point last_arrival_;
-  Clock::time_point last_end_;
+  Stopwatch stopwatch_;
 };
 
 }  // namespace towline

@@ -1,6 +1,7 @@
 #include <ATen/autocast_mode.h>
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -11,6 +12,7 @@
 #include <towline/engine/offload/placed_weights.hpp>
 #include <towline/engine/offload/slot_ring.hpp>
 #include <towline/engine/offload/streamer.hpp>
+#include <towline/engine/offload/succession.hpp>
 
 namespace towline {
 
@@ -26,13 +28,7 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     options.group ? options.group->run(prepare) : prepare();
     weights_->commit(options);
     ring_->prefetch();
-    if (!options.deferred) return;
-    meanwhile_ = [this, queue = options.deferred] {
-      deferred_work_threw_ = true;
-      const bool ran = queue->run_next();
-      deferred_work_threw_ = false;
-      return ran;
-    };
+    if (options.deferred) meanwhile_ = [this, queue = options.deferred] { return work(*queue); };
   }
 
   const std::vector<std::string>& names() const { return names_; }
@@ -52,7 +48,10 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     at::autocast::clear_cache();  // It would keep a cast copy of every block.
     if (std::ranges::any_of(outputs, &at::Tensor::requires_grad)) {
       hook_nodes(outputs, running_->first_node, to_torch(weights_->device()),
-                 for_autograd([block](State& state) { state.visit(block); }));
+                 for_autograd([block, updates = succession_.count()](State& state) {
+                   state.succession_.check_none_since(updates);
+                   state.visit(block);
+                 }));
     }
     // In a backward pass this was a recomputation, whose nodes are about to run.
     if (!running_->backward) finish_block().check();
@@ -63,21 +62,26 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     check_attached();
     if (!source) throw InvalidArgumentError("there is no source to update from");
     weights_->check_successor(*source);
-    successor_ = std::move(source);
-    if (last_runner_ == std::this_thread::get_id() && in_pass_.empty() && !is_in_use()) succeed();
+    succession_.offer(std::move(source));
+    if (succession_.is_runner() && !succession_.is_any_pass_open() && !is_in_use()) succeed();
   }
 
   void begin_pass() {
     const Turn turn(*this);
-    // If this thread is listed, its last pass was abandoned.
-    std::erase(in_pass_, std::this_thread::get_id());
-    if (ring_ && successor_ && in_pass_.empty() && !current_backward()) succeed();
-    in_pass_.push_back(std::this_thread::get_id());
+    succession_.leave_pass();  // In case this thread's last was abandoned.
+    if (ring_ && succession_.next() && !current_backward()) {
+      if (succession_.is_any_pass_open()) {
+        warn("a pass begins on the old weights, since another thread's has not ended");
+      } else {
+        succeed();
+      }
+    }
+    succession_.enter_pass();
   }
 
   void end_pass() {
     const std::scoped_lock lock(mutex_);
-    std::erase(in_pass_, std::this_thread::get_id());
+    succession_.leave_pass();
   }
 
   std::shared_ptr<const Source> source() const {
@@ -88,7 +92,7 @@ class Streamer::State : public std::enable_shared_from_this<State> {
   NamedTensors copy_values(size_t block) {
     const Turn turn(*this);
     check_block(block);
-    check_whole();
+    succession_.check_whole();
     NamedTensors copies;
     naming(block, [&] { copies = weights_->copy_values(block); });
     return copies;
@@ -116,8 +120,10 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     const Turn turn(*this);
     if (!weights_) return {};
     Status outcome = stop();
-    if (torn_) {
-      const Status reloaded = attempt([&] { weights_->reload(); });
+    if (succession_.next()) {
+      weights_->change_source(succession_.next());
+      succession_.finish();
+      const Status reloaded = attempt([&] { weights_->reload_resident(); });
       if (!reloaded.ok()) outcome = reloaded.within("the resident tensors mix two versions");
     }
     const Status returned = weights_->give_back(restore);
@@ -175,18 +181,30 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     }
   }
 
-  void check_whole() const {
-    if (!torn_) return;
-    throw InvalidArgumentError("an update failed part-way, so the weights mix two versions (call ",
-                               "the model, or `update`, to try again)");
+  /// Carries the error of deferred work past those who would put it down to a block.
+  struct WorkFailed {
+    std::exception_ptr error;
+  };
+
+  bool work(WorkQueue& queue) {
+    worker_ = std::this_thread::get_id();
+    try {
+      const bool ran = queue.try_run_next();
+      worker_ = std::thread::id();
+      return ran;
+    } catch (...) {
+      worker_ = std::thread::id();
+      throw WorkFailed{std::current_exception()};  // NOLINT(*-exception-baseclass)
+    }
   }
 
   template <class Body>
   void naming(size_t block, const Body& body) {
     try {
       body();
+    } catch (const WorkFailed& failed) {
+      std::rethrow_exception(failed.error);
     } catch (const Error&) {
-      if (std::exchange(deferred_work_threw_, false)) throw;
       Status::current().within(text("cannot load the block ", quote(names_[block]))).check();
     }
   }
@@ -198,6 +216,10 @@ class Streamer::State : public std::enable_shared_from_this<State> {
       const std::shared_ptr<State> state = weak.lock();
       if (!state) return;
       const auto body = [&] {
+        // The work would be waiting for this thread, and holding the lock.
+        if (state->worker_ != std::thread::id()) {
+          throw InvalidArgumentError("deferred work cannot run backward through a streamed block");
+        }
         const Turn turn(*state);
         if (state->ring_) call(*state);
       };
@@ -214,24 +236,34 @@ class Streamer::State : public std::enable_shared_from_this<State> {
       return *running_;
     }
     take_over().check();
-    check_whole();
+    succession_.check_whole();
     if (backward) {
+      succession_.check_none_since();
       watch_backward(*backward);
     } else {
-      last_runner_ = thread;
+      succession_.note_forward();
     }
-
-    Residency* residency = weights_->residency(block);
-    const bool has_home = weights_->home() != nullptr;
-    if (residency != nullptr && has_home) drop_stale_blocks(*residency);
-    deferred_work_threw_ = false;
-    naming(block, [&] {
-      const Memory& slot =
-          ring_->acquire({block, backward ? Phase::kBackward : Phase::kForward}, meanwhile_);
-      if (residency == nullptr) return;
-      residency->attach(slot, has_home ? Vigilance::kSuspect : Vigilance::kProve);
-    });
+    naming(block, [&] { load({block, backward ? Phase::kBackward : Phase::kForward}); });
     return running_.emplace(block, thread, backward ? std::optional(backward_) : std::nullopt);
+  }
+
+  void load(Visit visit) {
+    Residency* residency = weights_->residency(visit.block);
+    const bool has_home = residency != nullptr && weights_->home() != nullptr;
+    const bool is_forward = visit.phase == Phase::kForward;
+    // An optimiser may write through addresses that it took earlier, which nothing would notice.
+    if (has_home &&
+        ((is_forward && std::exchange(may_have_trained_, false)) || residency->take_edit())) {
+      drop_stale_blocks();
+    }
+    const Memory* slot = &ring_->acquire(visit, meanwhile_);
+    if (has_home && meanwhile_ && residency->take_edit()) {
+      ring_->release();
+      drop_stale_blocks();
+      slot = &ring_->acquire(visit);
+    }
+    if (residency == nullptr) return;
+    residency->attach(*slot, has_home ? Vigilance::kSuspect : Vigilance::kProve);
   }
 
   /// Sees that the last block of this backward pass is left when the pass ends.
@@ -248,9 +280,7 @@ class Streamer::State : public std::enable_shared_from_this<State> {
 
   /// A block that was changed at home may have been prefetched before. An optimiser changes them
   /// all, and the changes are taken now so that those fetched from here on do not look stale.
-  void drop_stale_blocks(Residency& wanted) {
-    const bool unseen = std::exchange(may_have_trained_, false) && !kSeesEveryWrite<>;
-    if (!wanted.take_edit() && !unseen) return;
+  void drop_stale_blocks() {
     for (size_t block = 0; block < names_.size(); ++block) {
       if (Residency* residency = weights_->residency(block)) residency->take_edit();
       ring_->discard(block);
@@ -297,13 +327,13 @@ class Streamer::State : public std::enable_shared_from_this<State> {
 
   void succeed() {
     take_over().check();
-    torn_ = true;
-    weights_->change_source(successor_);
+    succession_.begin();
+    weights_->change_source(succession_.next());
     ring_->change_store(weights_->store());
-    weights_->reload();
+    weights_->reload_resident();
+    weights_->add_cache();
     ring_->change_store(weights_->store());
-    torn_ = false;
-    successor_ = nullptr;
+    succession_.finish();
     ring_->prefetch();
   }
 
@@ -313,7 +343,6 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     last_stats_ = stats();
     last_timeline_ = ring_->timeline();
     ring_ = nullptr;
-    successor_ = nullptr;
     meanwhile_ = nullptr;
     return outcome;
   }
@@ -331,13 +360,9 @@ class Streamer::State : public std::enable_shared_from_this<State> {
   Backward backward_;
   bool may_have_trained_ = false;
   std::function<bool()> meanwhile_;
-  bool deferred_work_threw_ = false;
-
-  /// The source that an update is to bring, and whether that has begun.
-  std::shared_ptr<const Source> successor_;
-  bool torn_ = false;
-  std::vector<std::thread::id> in_pass_;
-  std::thread::id last_runner_ = std::this_thread::get_id();
+  /// The thread that is running deferred work for the streamer. It can be read without the lock.
+  std::atomic<std::thread::id> worker_;
+  Succession succession_;
 
   Stats last_stats_;
   Timeline last_timeline_{0};

@@ -31,8 +31,8 @@ class Streamer {
   /// With a source or `init`, the tensors may be on `meta`. If it throws, the model is unchanged.
   Streamer(const ModelState& model, const OffloadOptions& options);
   Streamer(Streamer&&) noexcept;
-  /// Copies nothing, and waits for no rank. Blocks in host memory stay there, and other streamed
-  /// ones go to `meta`.
+  /// Copies nothing, and waits for other ranks only in the all-gathers that it has begun. Blocks in
+  /// host memory stay there, and other streamed ones go to `meta`.
   ~Streamer();
 
   const std::vector<std::string>& blocks() const;

@@ -19,6 +19,11 @@ void WorkQueue::put(Work work) {
 
 bool WorkQueue::run_next() { return run_beyond(0); }
 
+bool WorkQueue::try_run_next() {
+  const std::unique_lock turn(running_, std::try_to_lock);
+  return turn && run_next();
+}
+
 void WorkQueue::drain() {
   while (run_next()) continue;
 }

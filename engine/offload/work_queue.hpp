@@ -22,6 +22,8 @@ class WorkQueue {
   void put(Work work);
   /// False if there was none.
   bool run_next();
+  /// The same, but also false while another thread is running a piece, where that would wait.
+  bool try_run_next();
   /// Returns once all have run, even one that another thread had started.
   void drain();
 

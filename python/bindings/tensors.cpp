@@ -2,7 +2,7 @@
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <towline/engine/initializer.hpp>
+#include <towline/engine/offload/initializer.hpp>
 #include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/cat.hpp>

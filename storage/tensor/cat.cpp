@@ -97,7 +97,7 @@ std::variant<Joined, std::string> find_view(at::TensorList tensors, int64_t dim)
 struct CatView : torch::autograd::Function<CatView> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, at::TensorList tensors,
                             const Joined& joined) {
-    // The view counts only the first one's changes. Saved, the others' are refused too.
+    // Saved so that backward refuses a change to any of them, and not only to the first.
     context->save_for_backward(tensors.vec());
     context->saved_data["dim"] = joined.dim;
     return tensors[joined.first].as_strided(joined.shape, joined.strides);

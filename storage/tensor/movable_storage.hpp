@@ -2,8 +2,6 @@
 
 #include <c10/core/StorageImpl.h>
 
-#include <optional>
-
 #include <towline/storage/memory/memory.hpp>
 
 namespace towline {

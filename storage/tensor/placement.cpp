@@ -1,5 +1,6 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 #include <unordered_map>
@@ -55,6 +56,11 @@ at::Tensor make_tensor(const View& view, Placement placement) {
 // `set_data` would do, but that it refuses to cross between meta and a real device.
 void set_storage(const at::Tensor& tensor, const c10::Storage& storage, caffe2::TypeMeta dtype) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  // The node that adds up its gradients lives as long as any old graph, and remembers both.
+  if (auto* autograd = torch::autograd::impl::get_autograd_meta(tensor);
+      autograd != nullptr && (impl.device() != storage.device() || impl.dtype() != dtype)) {
+    autograd->grad_accumulator_.reset();
+  }
   if (impl.device() != storage.device()) impl._change_backend_component_keys(storage.device());
   impl.set_storage_and_dtype(storage, dtype);
 }

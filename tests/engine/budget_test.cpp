@@ -30,8 +30,8 @@ TEST(Budget, MoreOfItBuysPrefetchAndThenEvenlySpreadResidentBlocks) {
   const auto plan = [&](uint64_t budget) { return spell(plan_memory(needs, budget, {})); };
   EXPECT_EQ(plan(150), "ssssssssssss 1");
   EXPECT_EQ(plan(250), "ssssssssssss 2");
-  EXPECT_EQ(plan(450), "sssssrsssssr 2");
-  EXPECT_EQ(plan(750), "ssrssrssrssr 3");
+  EXPECT_EQ(plan(450), "sssrsssssrss 2");
+  EXPECT_EQ(plan(750), "srssrssrssrs 3");
   EXPECT_EQ(plan(1250), "rrrrrrrrrrrr 0");
   EXPECT_EQ(spell(plan_memory(needs, 750, 0)), "srsrsrsrsrsr 1");
   EXPECT_EQ(spell(plan_memory(needs, {}, {})), "ssssssssssss 2");

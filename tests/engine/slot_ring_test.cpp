@@ -171,7 +171,7 @@ TEST_F(SlotRingTest, OtherWorkIsDoneOnlyWhileTheBlockIsAwaited) {
 TEST_F(SlotRingTest, ACacheWithinItsBudgetSparesTheSource) {
   store_ = HostStore::cache(store_, 100'000, {});
   const std::vector<std::string> cached = source_->asked;
-  EXPECT_EQ(store_->host_bytes(), 5000 + 8 + 40'000);
+  EXPECT_EQ(store_->host_bytes(), 5000 + 90'000 + 8);
   SlotRing ring = make_ring(0);
   const std::string fetched = fetched_for(ring, "0123401234");
   for (const char block : std::string_view("01234")) {

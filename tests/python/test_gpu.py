@@ -114,6 +114,128 @@ def test_a_streamed_model_equals_the_resident_one(device, pool, source):
     assert_same(model.state_dict(), resident.state_dict())
 
 
+def assert_same_gradients(model, resident):
+    assert_same(
+        *({name: p.grad for name, p in each.named_parameters()} for each in (model, resident))
+    )
+
+
+@pytest.mark.parametrize("source", ["host", "a pool", "a cache"])
+@pytest.mark.parametrize("deferring", [False, True])
+def test_backward_gives_the_resident_gradients(device, pool, source, deferring, tmp_path):
+    resident = stack(512).to(device)
+    queue = towline.WorkQueue(3, enabled=deferring)
+    model = towline.DeferredLinear.convert(copy.deepcopy(resident), queue)
+    options = {} if source == "host" else {"publish": (pool, "m")}
+    host_budget = "40MiB" if source == "a cache" else None
+    streamer = towline.offload(
+        model, budget="54MiB", host_budget=host_budget, deferred=queue, **options
+    )
+    for tokens in (1, 4096 if device.type == "cuda" else 16):  # Slow copies; slow compute.
+        x = torch.randn(tokens, 512, device=device)
+        for each in (model, resident):
+            (each(x) * x).sum().backward()
+        queue.drain()
+        assert_same_gradients(model, resident)
+    assert_same(model.state_dict(), resident.state_dict())
+    streamer.save_trace(tmp_path / "trace.json")
+    assert '"backward"' in (tmp_path / "trace.json").read_text()
+
+
+@pytest.mark.parametrize("when", ["after backward", "in backward"])
+def test_blocks_in_host_memory_are_trained_and_saved(device, when, tmp_path):
+    def step(parameter):
+        parameter.detach().sub_(parameter.grad, alpha=0.01)
+        parameter.grad = None
+
+    resident = stack().to(device)
+    model = copy.deepcopy(resident)
+    towline.offload(model)
+    x = torch.randn(8, 64, device=device)
+    for each in (model, resident):
+        optimiser = torch.optim.AdamW(each.parameters(), fused=True)
+        for parameter in each.parameters() if when == "in backward" else ():
+            parameter.register_post_accumulate_grad_hook(step)
+        for _ in range(3):
+            (each(x) * x).sum().backward()
+            optimiser.step()
+    torch.save(model.state_dict(), tmp_path / "saved.pt")
+    assert_same(torch.load(tmp_path / "saved.pt"), resident.state_dict())
+    assert_same(towline.Arena.pack(model.state_dict(), device="cpu"), resident.state_dict())
+
+
+def test_first_values_a_transform_a_fused_matrix_and_an_update(device, pool):
+    class Fused(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k = nn.Linear(64, 32, False), nn.Linear(64, 32, False)
+
+        def forward(self, x):
+            return x @ towline.cat([self.q.weight, self.k.weight], copy=False).t()
+
+    def made(how, seed, **options):
+        with torch.device("meta"):
+            model = nn.Sequential(Fused(), Fused(), Fused())
+        adjacent = [("q.weight", "k.weight")]
+        return model, how(model, init=reset, seed=seed, adjacent=adjacent, **options)
+
+    def reset(module):
+        getattr(module, "reset_parameters", dict)()
+
+    x = torch.randn(4, 64, device=device, dtype=torch.float64)
+    options = {"publish": (pool, "m"), "transform": lambda _, w: w.double(), "device": device}
+    model, streamer = made(towline.offload, 1, **options)
+    other, _ = made(towline.offload, 2, **options)
+    on_cpu, _ = made(towline.initialize, 1)
+    torch.testing.assert_close(model(x).float().cpu(), on_cpu(x.float().cpu()))
+    streamer.update(pool["m"])
+    assert torch.equal(model(x), other(x))
+    there, again = (made(towline.initialize, 1, device=device)[0] for _ in range(2))
+    assert torch.equal(there(x.float()), again(x.float()))
+    assert there(x.float()).any()
+
+
+@needs_gpu
+def test_the_gpus_memory_stays_within_the_budget():
+    def free_bytes():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    x = torch.randn(4, 4096, device="cuda")
+    model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(12)))
+    with torch.no_grad():
+        with towline.offload(model, device="cuda"):
+            expected = model(x)  # The first use takes some too.
+        before = free_bytes()
+        towline.offload(model, device="cuda", budget="400MiB")
+        assert torch.equal(model(x), expected)
+    assert 320 << 20 < before - free_bytes() <= 400 << 20
+
+
+def test_sharded_blocks_read_one_sidedly_and_gathered(device, tmp_path):
+    rank = """
+        import copy, os, sys, torch, towline
+        from torch import nn
+        own_gpus = sys.argv[1] != "cpu" and torch.cuda.device_count() > 1
+        device = f"cuda:{os.environ['LOCAL_RANK']}" if own_gpus else sys.argv[1]
+        if own_gpus:
+            torch.cuda.set_device(device)
+        torch.manual_seed(0)
+        resident = nn.Sequential(*(nn.Linear(512, 512) for _ in range(5))).to(device)
+        with towline.Group.from_torch(nccl=own_gpus, timeout=60) as group:
+            x = torch.randn(3 + group.rank, 512, device=device)
+            for all_gather in (False, True):
+                model = copy.deepcopy(resident)
+                with towline.offload(model, group=group, all_gather=all_gather):
+                    for _ in range(3 if all_gather else 1 + 3 * group.rank):
+                        assert torch.equal(model(x), resident(x))
+            assert ("; NCCL 2." in group.route(0)) == own_gpus
+    """
+    (tmp_path / "rank.py").write_text(textwrap.dedent(rank))
+    torchrun(tmp_path / "rank.py", str(device), ranks=2)
+
+
 @needs_gpu
 def test_arenas_take_their_exact_size():
     size = (1 << 30) + 4096

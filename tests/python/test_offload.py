@@ -318,8 +318,16 @@ def test_an_update_comes_whole_between_two_passes(pool, resident, model, when):
         assert_same(model.state_dict(), newer.state_dict())
     assert torch.equal(model(X), newer(X))
     assert streamer.version == 2
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(towline.InvalidArgumentError, match="updated between a forward pass and"):
         stale.sum().backward()
+
+
+def test_an_update_that_is_still_waiting_is_made_by_detach(streamer, model):
+    newer = Stack().state_dict()
+    with model.first.register_forward_hook(lambda *_: streamer.update(newer)):
+        model(X)
+    streamer.detach()
+    assert_same(model.state_dict(), newer)
 
 
 @pytest.mark.usefixtures("over_tcp")

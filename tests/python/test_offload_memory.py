@@ -266,6 +266,28 @@ def test_a_blocks_first_values_depend_on_the_seed_and_its_path_alone():
     assert three[2].weight.std().item() == pytest.approx(0.1 / 3**0.5, rel=0.05)
 
 
+def test_first_values_that_are_assigned_end_up_in_the_arena_too():
+    def assign(module):
+        for parameter in module.parameters(recurse=False):
+            parameter.data = torch.full_like(parameter, 7)
+
+    with torch.device("meta"):
+        model = Stack()
+    arena = towline.initialize(model, assign)
+    for name, parameter in model.named_parameters():
+        assert parameter.data_ptr() == arena[name].data_ptr()
+        assert parameter.eq(7).all()
+
+
+def test_gradients_take_a_transforms_dtype_though_an_old_graph_lives():
+    model = Stack().to(torch.bfloat16)
+    old_output = model(X.bfloat16())
+    towline.offload(model, transform=lambda _, tensor: tensor.float())
+    model.float()(X).sum().backward()
+    assert old_output.grad_fn is not None
+    assert {each.grad.dtype for each in model.parameters()} == {torch.float32}
+
+
 def test_the_trace_tells_the_same_story_as_the_stats(tmp_path):
     model = nn.Sequential()
     for name in ('a"b', "c\\d", "é"):

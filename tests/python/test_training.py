@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import pickle
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -115,6 +117,45 @@ def test_checkpointing_fetches_a_block_once_for_recomputing_and_backward(pool, r
         assert streamer.stats()["fetches"] == 12
 
 
+def test_a_recomputation_on_another_thread_hooks_only_its_own_nodes(pool):
+    """As on a GPU. Each thread numbers its nodes from 0, so the two threads' numbers meet."""
+    resident = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(8)))
+    model = copy.deepcopy(resident)
+    towline.offload(model, publish=(pool, "m"))
+
+    def backward_from_number(loss, number):
+        for _ in range(number):
+            X.clone().requires_grad_().neg()
+        loss.backward()
+
+    for number in range(12):
+        for stack in (model, resident):
+            with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+                made = first.submit(checkpoint_sequential, stack, 4, X, use_reentrant=False)
+                second.submit(backward_from_number, made.result().sum(), number).result()
+    assert_same_gradients(model, resident)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_never_runs_on_newer_weights(resident, model, reentrant):
+    streamer = towline.offload(model, resident.state_dict())
+    output = checkpoint(model.blocks[0], X.clone().requires_grad_(), use_reentrant=reentrant)
+    streamer.update(Stack().state_dict())
+    with pytest.raises(towline.InvalidArgumentError, match="updated between a forward pass and"):
+        output.sum().backward()
+
+
+def test_a_step_through_addresses_that_were_taken_earlier_is_seen(resident, model):
+    towline.offload(model)
+    for stack in (model, resident):
+        arrays = [each.detach().numpy() for each in stack.parameters()]
+        for _ in range(3):
+            stack(X).square().mean().backward()
+            for array, parameter in zip(arrays, stack.parameters(), strict=True):
+                array -= 0.01 * parameter.grad.numpy()
+    assert_same(model.state_dict(), resident.state_dict())
+
+
 def test_transformers_own_checkpointing_and_autocast(pool):
     resident, model = build("gpt2").train(), build("gpt2").train()
     queue = towline.WorkQueue()
@@ -217,6 +258,54 @@ def test_queued_work_runs_while_a_block_is_awaited(node, pool, resident, model):
     assert streamer.stats()["by_block"]["blocks.3"]["deferred_seconds"] > 0
 
 
+def test_queued_work_may_edit_the_block_that_is_awaited():
+    resident = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(2)))
+    model, queue, x = copy.deepcopy(resident), towline.WorkQueue(), torch.ones(1, 2048)
+    streamer = towline.offload(model, prefetch=0, deferred=queue)
+    while streamer.stats()["deferred_seconds"] == 0:  # The copy nearly always takes long enough.
+        queue.put(lambda: [each[1].weight.detach().add_(1) for each in (model, resident)])
+        assert torch.equal(model[1](x), resident[1](x))
+        queue.drain()
+        model[0](x)
+
+
+@pytest.mark.usefixtures("over_tcp")
+def test_a_wait_does_not_queue_behind_another_threads_work(node, pool, resident, model):
+    queue, started = towline.WorkQueue(), threading.Event()
+    streamer = towline.offload(model, publish=(pool, "m"), deferred=queue)
+
+    def work():
+        started.set()
+        time.sleep(0.3)  # Lets the pass begin to wait, which holds the streamer.
+        node.thaw()
+        streamer.stats()
+
+    node.freeze()
+    queue.put(work)
+    with ThreadPoolExecutor(1) as other:
+        drained = other.submit(queue.drain)
+        started.wait()
+        assert torch.equal(model(X, (3,)), resident(X, (3,)))
+        drained.result()
+
+
+def test_a_layer_whose_input_is_a_streamed_weight_does_not_defer(pool):
+    class Queries(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.queries, self.layer = nn.Parameter(torch.randn(5, 8)), nn.Linear(8, 8)
+
+        def forward(self, x):
+            return x * self.layer(self.queries)
+
+    resident, queue = nn.Sequential(Queries(), Queries()), towline.WorkQueue()
+    model = towline.DeferredLinear.convert(copy.deepcopy(resident), queue)
+    towline.offload(model, publish=(pool, "m"))
+    for each in (model, resident):
+        each(X).sum().backward()
+    assert_same_gradients(model, resident)
+
+
 def test_the_queue_is_bounded_ordered_and_switchable():
     queue, ran = towline.WorkQueue(2), []
     for number in range(3):
@@ -261,13 +350,24 @@ class TestDeferredLinear:
         self.plain(X).sum().backward()
         assert_same_gradients(self.layer, self.plain)
 
-    @pytest.mark.parametrize("overwritten", ["input", "gradient"])
-    def test_work_whose_tensors_were_overwritten_is_refused(self, overwritten):
-        tensors = {"input": X.clone(), "gradient": torch.ones(5, 3)}
-        self.layer(tensors["input"]).backward(tensors["gradient"])
-        tensors[overwritten].zero_()
+    def test_work_whose_input_was_overwritten_is_refused(self):
+        x = X.clone()
+        self.layer(x).sum().backward()
+        x.zero_()
         with pytest.raises(towline.InvalidArgumentError, match="was changed in place"):
             self.queue.drain()
+
+    def test_a_gradient_whose_memory_is_reused_is_kept(self):
+        for layer in (self.layer, self.plain):
+            offsets = torch.zeros(5, 3, requires_grad=True)  # Its `grad` takes that memory.
+            for _ in range(2):
+                (layer(X[None]) + offsets[None]).square().sum().backward()
+            given = torch.ones(5, 3)
+            layer(X).backward(given)
+            given.zero_()
+        assert len(self.queue) == 3
+        self.queue.drain()
+        assert_same_gradients(self.layer, self.plain)
 
     def test_a_gradient_that_autograd_must_see_is_not_deferred(self):
         self.plain(X).sum().backward()

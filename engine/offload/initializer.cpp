@@ -1,7 +1,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/grad_mode.h>
 
-#include <towline/engine/initializer.hpp>
+#include <towline/engine/offload/initializer.hpp>
 #include <towline/engine/offload/partition.hpp>
 #include <towline/storage/memory/checksum.hpp>
 #include <towline/storage/tensor/borrow.hpp>
@@ -57,18 +57,30 @@ Arena initialize(const ModelState& model, const std::vector<std::string>& blocks
   const Adjacent lists = find_adjacent(described.entries(), adjacent);
   const TensorSet set = TensorSet::allocate(pack_layout(described, lists), location);
   const std::vector<Placement> placements = place(set, lists);
+  Arena arena(set, lists);
+  // For an initializer that assigns new data to a tensor, in place of filling it.
+  const auto reclaim = [&](const NamedTensors& part) {
+    for (const auto& [name, tensor] : part) {
+      if (tensor.const_data_ptr() == arena[name].const_data_ptr()) continue;
+      borrow(tensor).copy_to(borrow(NamedTensors{{name, arena[name]}}));
+      rebind({{name, tensor}}, set.layout(), placements);
+    }
+  };
   const auto fill = [&](const std::string& path, NamedTensors part) {
-    rebind(only_on_meta(std::move(part)), set.layout(), placements);
+    part = only_on_meta(std::move(part));
+    rebind(part, set.layout(), placements);
     initializer.run(path, set.memory().sole_device());
+    reclaim(part);
   };
   try {
     fill("", parts.outside_blocks());
     for (const Part& block : parts.blocks()) fill(block.path, block.tensors);
+    reclaim(tensors);
   } catch (...) {
     rebind_to_meta(tensors);
     throw;
   }
-  return Arena(set, lists);
+  return arena;
 }
 
 }  // namespace towline
