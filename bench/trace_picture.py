@@ -23,7 +23,7 @@ def draw(trace: Path, picture: Path, runs: int) -> None:
         row = 0 if event["cat"] == "transfer" else 1
         axes.barh(row, length, 0.8, begin, color=COLOURS[event["cat"]], ec="white", lw=0.5)
         if event["cat"] != "stall":
-            number = event["name"].rpartition(".")[2]
+            number = event["args"]["block"].rpartition(".")[2]
             axes.text(begin + length / 2, row, number, ha="center", va="center", c="white", size=8)
     axes.set(yticks=[0, 1], yticklabels=["transfers", "compute"], xlabel="milliseconds")
     axes.margins(x=0.005)

@@ -2,6 +2,7 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 #include <towline/engine/offload/backward.hpp>
@@ -22,6 +23,12 @@ class CallFirst final : public torch::autograd::FunctionPreHook {
  private:
   std::shared_ptr<const std::function<void()>> hook_;
 };
+
+bool is_hooked(const torch::autograd::Node& node) {
+  return std::ranges::any_of(node.pre_hooks(), [](const auto& hook) {
+    return dynamic_cast<const CallFirst*>(hook.get()) != nullptr;
+  });
+}
 
 /// Another device's nodes run on another thread, alongside this one's.
 bool runs_on(const torch::autograd::Node& node, c10::Device device) {
@@ -47,25 +54,29 @@ std::weak_ptr<void> at_backward_end(std::function<void()> callback) {
 uint64_t next_node_number() { return at::sequence_number::peek(); }
 
 void hook_nodes(at::TensorList outputs, uint64_t first, c10::Device device,
-                std::function<void()> hook) {
-  const auto shared = std::make_shared<const std::function<void()>>(std::move(hook));
+                std::function<void()> inside, std::function<void()> beyond) {
+  const auto for_inside = std::make_shared<const std::function<void()>>(std::move(inside));
+  const auto for_beyond = std::make_shared<const std::function<void()>>(std::move(beyond));
   std::unordered_set<const torch::autograd::Node*> seen;
   std::vector<torch::autograd::Node*> pending;
   const auto reach = [&](torch::autograd::Node* node) {
     // Each thread numbers its own nodes, and a recomputation runs on a thread of autograd's.
-    if (node != nullptr && node->thread_id() == at::RecordFunction::currentThreadId() &&
-        node->sequence_nr() >= first && node->sequence_nr() < next_node_number() &&
-        seen.insert(node).second) {
-      pending.push_back(node);
+    if (node == nullptr || node->thread_id() != at::RecordFunction::currentThreadId() ||
+        node->sequence_nr() >= next_node_number() || !seen.insert(node).second) {
+      return;
+    }
+    const bool is_inside = node->sequence_nr() >= first;
+    if (is_inside) pending.push_back(node);
+    if (runs_on(*node, device) && (is_inside || !is_hooked(*node))) {
+      node->add_pre_hook(std::make_unique<CallFirst>(is_inside ? for_inside : for_beyond));
     }
   };
   for (const at::Tensor& output : outputs) {
     if (output.defined()) reach(output.grad_fn().get());
   }
   while (!pending.empty()) {
-    torch::autograd::Node& node = *pending.back();
+    const torch::autograd::Node& node = *pending.back();
     pending.pop_back();
-    if (runs_on(node, device)) node.add_pre_hook(std::make_unique<CallFirst>(shared));
     for (const torch::autograd::Edge& edge : node.next_edges()) reach(edge.function.get());
   }
 }

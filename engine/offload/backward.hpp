@@ -19,9 +19,10 @@ std::weak_ptr<void> at_backward_end(std::function<void()> callback);
 /// The number that this thread's next autograd node gets.
 uint64_t next_node_number();
 
-/// Makes autograd call `hook` before each node on `device` that leads to `outputs`, and that this
-/// thread has made from number `first` on.
+/// Makes autograd call `inside` before each node on `device` that leads to `outputs`, and that this
+/// thread has made from number `first` on. Before the earlier nodes that feed those, it calls
+/// `beyond`, unless they have been hooked already.
 void hook_nodes(at::TensorList outputs, uint64_t first, c10::Device device,
-                std::function<void()> hook);
+                std::function<void()> inside, std::function<void()> beyond);
 
 }  // namespace towline

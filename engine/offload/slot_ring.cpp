@@ -136,8 +136,9 @@ void SlotRing::release() {
       attempt([&lap = lap, &stream = stream] { lap.ended = Moment::now(stream.get()); });
   if (!marked.ok()) lap.ended.on_device.emplace().set(marked);
   if (slot != nullptr) slot->computed = lap.ended.on_device;
-  if (marked.ok()) stopwatch_.add(std::move(lap));
   if (slot != nullptr) prefetch();
+  if (!stream) lap.resumed = Clock::now();
+  if (marked.ok()) stopwatch_.add(std::move(lap));
 }
 
 void SlotRing::discard(size_t block) {

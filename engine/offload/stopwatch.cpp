@@ -56,6 +56,7 @@ void Stopwatch::count(const Lap& lap) {
   until(lap.written_from.value_or(lap.ended).time(),
         lap.visit.phase == Phase::kForward ? kForward : kBackward);
   if (lap.written_from) until(lap.ended.time(), kWriteBack, lap.bytes);
+  if (lap.resumed > last_end_) until(lap.resumed, kStall);
 }
 
 }  // namespace towline

@@ -41,6 +41,8 @@ class Stopwatch {
     Clock::time_point granted = {};
     std::optional<Moment> written_from = {};
     Moment ended = {};
+    /// When the host had begun the next fetch, and compute there could go on.
+    Clock::time_point resumed = {};
   };
 
   explicit Stopwatch(size_t blocks) : timeline_(blocks) {}

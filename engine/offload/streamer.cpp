@@ -47,11 +47,18 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     const Turn turn(*this);
     at::autocast::clear_cache();  // It would keep a cast copy of every block.
     if (std::ranges::any_of(outputs, &at::Tensor::requires_grad)) {
+      const auto come_back = [block, updates = succession_.count()](State& state) {
+        state.succession_.check_none_since(updates);
+        state.visit(block);
+      };
+      const auto move_on = [](State& state) {
+        const std::optional<Running>& last = state.running_;
+        if (last && last->backward && last->thread == std::this_thread::get_id()) {
+          state.finish_block().check();
+        }
+      };
       hook_nodes(outputs, running_->first_node, to_torch(weights_->device()),
-                 for_autograd([block, updates = succession_.count()](State& state) {
-                   state.succession_.check_none_since(updates);
-                   state.visit(block);
-                 }));
+                 for_autograd(come_back), for_autograd(move_on));
     }
     // In a backward pass this was a recomputation, whose nodes are about to run.
     if (!running_->backward) finish_block().check();

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include <towline/common/text.hpp>
 #include <towline/engine/offload/timeline.hpp>
 
 namespace towline {
@@ -73,9 +74,8 @@ std::string Timeline::to_trace(std::span<const std::string> block_names) const {
   for (size_t index = 0; index < kept_.size(); ++index) {
     const auto& [activity, block, begin, end, bytes] = kept_[(oldest_ + index) % kept_.size()];
     const char* kind = kActivities.at(static_cast<size_t>(activity));
-    const bool is_wait = activity >= Activity::kStall;
     events.push_back({{"ph", "X"},
-                      {"name", is_wait ? kind : block_names[block]},
+                      {"name", text(kind, ' ', block_names[block])},
                       {"cat", kind},
                       {"pid", process},
                       {"tid", activity == Activity::kTransfer ? kTransferTrack : kComputeTrack},

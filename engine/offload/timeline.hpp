@@ -19,7 +19,7 @@ struct BlockStats {
   /// In which one of those fetches was moving.
   Duration transfer_time{};
   Duration compute_time{};
-  /// In which compute waited for the block to arrive, or to be written back.
+  /// In which compute waited: for the block, for its write-back, or while the next fetch was begun.
   Duration stall_time{};
   /// In which it would have waited, and ran deferred work instead.
   Duration deferred_time{};
@@ -38,7 +38,7 @@ class Timeline {
     uint64_t bytes = 0;
   };
 
-  /// How many entries a trace holds at most. A run of a block makes about three.
+  /// How many entries a trace holds at most. A run of a block makes about four.
   static constexpr size_t kKept = 32'768;
 
   explicit Timeline(size_t blocks) : blocks_(blocks) {}

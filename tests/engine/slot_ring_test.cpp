@@ -190,7 +190,7 @@ TEST(Timeline, KeepsEveryTotalAndTheLatestEntries) {
   EXPECT_EQ(timeline.by_block()[0].runs, 1);
   const std::string trace = timeline.to_trace(std::vector<std::string>{"first", "a\"b\xff"});
   EXPECT_THAT(trace, ::testing::Not(::testing::HasSubstr("first")));
-  EXPECT_THAT(trace, ::testing::HasSubstr(R"("name":"a\"b)"));
+  EXPECT_THAT(trace, ::testing::HasSubstr(R"("name":"forward a\"b)"));
 }
 
 TEST_F(SlotRingTest, RecoversWhenTheSourceDoes) {

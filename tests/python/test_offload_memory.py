@@ -300,7 +300,7 @@ def test_the_trace_tells_the_same_story_as_the_stats(tmp_path):
 
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     spans = [each for each in events if each["ph"] == "X"]
-    computed = [(each["cat"], each["name"]) for each in spans if "ward" in each["cat"]]
+    computed = [(each["cat"], each["args"]["block"]) for each in spans if "ward" in each["cat"]]
     assert computed == [("forward", name) for name in streamer.blocks] + [
         ("backward", name) for name in reversed(streamer.blocks)
     ]

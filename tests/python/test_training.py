@@ -66,6 +66,14 @@ def test_blocks_in_any_order_and_passes_that_pile_up(pool, resident, model, pref
         model.blocks[0][0].weight.sum()
 
 
+def test_a_block_is_left_when_backward_has_passed_it(pool, model):
+    streamer = towline.offload(model, publish=(pool, "m"))
+    runs = []
+    with model.first.weight.register_hook(lambda _: runs.append(streamer.stats()["runs"])):
+        model(X).sum().backward()
+    assert runs == [8]
+
+
 @pytest.mark.parametrize("optimiser", [{"foreach": False}, {"foreach": True}, {"fused": True}])
 @pytest.mark.parametrize("budget", [None, 12000])
 def test_an_optimiser_trains_the_blocks_in_host_memory(resident, model, optimiser, budget):
