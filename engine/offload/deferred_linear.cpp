@@ -35,9 +35,7 @@ struct Recipient final : torch::CustomClassHolder {
       return false;
     }
     // An input that is itself a streamed weight would have gone.
-    if (dynamic_cast<MovableStorage*>(input.storage().unsafeGetStorageImpl()) != nullptr) {
-      return false;
-    }
+    if (is_movable(input)) return false;
     const auto node = torch::autograd::impl::grad_accumulator(leaf);
     return node && node->tensor_pre_hooks().empty() && node->pre_hooks().empty() &&
            node->post_hooks().empty() && !node->tensor_post_acc_grad_hooks();
@@ -168,10 +166,9 @@ at::Tensor deferred_linear(const at::Tensor& input, const at::Tensor& weight,
                            const std::optional<at::Tensor>& bias,
                            std::shared_ptr<WorkQueue> queue) {
   if (!queue) throw InvalidArgumentError("there is no queue to defer to");
-  const bool is_plain = !(input.key_set() | weight.key_set()).has(c10::DispatchKey::Python) &&
-                        input.layout() == c10::kStrided && !input.is_nested() && input.dim() > 0 &&
-                        weight.dim() == 2 && input.numel() > 0;
-  if (!is_plain || !at::GradMode::is_enabled() || !weight.requires_grad()) {
+  const bool is_usual = is_plain(input) && is_plain(weight) && (!bias || is_plain(*bias)) &&
+                        input.dim() > 0 && input.numel() > 0 && weight.dim() == 2;
+  if (!is_usual || !at::GradMode::is_enabled() || !weight.requires_grad()) {
     return at::linear(input, weight, bias);
   }
   const auto recipient = c10::make_intrusive<Recipient>();

@@ -57,14 +57,10 @@ Arena initialize(const ModelState& model, const std::vector<std::string>& blocks
   const Adjacent lists = find_adjacent(described.entries(), adjacent);
   const TensorSet set = TensorSet::allocate(pack_layout(described, lists), location);
   const std::vector<Placement> placements = place(set, lists);
-  Arena arena(set, lists);
   // For an initializer that assigns new data to a tensor, in place of filling it.
   const auto reclaim = [&](const NamedTensors& part) {
-    for (const auto& [name, tensor] : part) {
-      if (tensor.const_data_ptr() == arena[name].const_data_ptr()) continue;
-      borrow(tensor).copy_to(borrow(NamedTensors{{name, arena[name]}}));
-      rebind({{name, tensor}}, set.layout(), placements);
-    }
+    copy_if_elsewhere(part, set);
+    rebind(part, set.layout(), placements);
   };
   const auto fill = [&](const std::string& path, NamedTensors part) {
     part = only_on_meta(std::move(part));
@@ -80,7 +76,7 @@ Arena initialize(const ModelState& model, const std::vector<std::string>& blocks
     rebind_to_meta(tensors);
     throw;
   }
-  return arena;
+  return Arena(set, lists);
 }
 
 }  // namespace towline

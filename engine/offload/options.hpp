@@ -19,6 +19,9 @@ struct OffloadOptions {
   std::optional<size_t> prefetch = {};
   /// The paths of the modules to stream, in the order that they run.
   std::vector<std::string> blocks = {};
+  /// Weights in them that are not to be streamed: those in whose name one of these is found, as
+  /// whole components. "norm" and "0.norm.weight" are both in "h.0.norm.weight".
+  std::vector<std::string> resident = {};
   /// Where the model is to run; by default, where its parameters are. The tensors that stay
   /// resident move there, and back on `detach`.
   std::optional<c10::Device> device = {};
@@ -42,7 +45,7 @@ struct OffloadOptions {
   /// Makes the values of the tensors that are on `meta`, on the host.
   std::optional<Initializer> init = {};
   /// Called once for each parameter as it is packed. From then on the parameter has the dtype,
-  /// shape, strides and values of the result.
+  /// shape, strides and values of the result. It must not change `values`.
   std::function<at::Tensor(const std::string& name, const at::Tensor& values)> transform = {};
 
   /// Patterns for `find_adjacent`. Each list must lie in one block, or outside all.

@@ -10,9 +10,10 @@
 
 namespace towline {
 
-Origin::Loan::Loan(NamedTensors tensors) : tensors_(only_on_meta(std::move(tensors))) {
-  const TensorSet memory = TensorSet::allocate(pack_layout(describe(tensors_)));
-  rebind(tensors_, memory.layout(), place(memory));
+Origin::Loan::Loan(NamedTensors tensors, std::optional<TensorSet> room)
+    : tensors_(only_on_meta(std::move(tensors))) {
+  if (!room) room = TensorSet::allocate(pack_layout(describe(tensors_)));
+  rebind(tensors_, room->layout(), place(*room));
 }
 
 Origin::Loan::~Loan() { rebind_to_meta(tensors_); }
@@ -36,10 +37,11 @@ Origin::Origin(const ModelState& model, Partition& parts, const OffloadOptions& 
   }
 }
 
-void Origin::with_values(const Part& part, const std::function<void()>& use) const {
+void Origin::with_values(const Part& part, const std::function<void()>& use,
+                         std::optional<TensorSet> room) const {
   std::optional<Loan> loan;
   if (options_.init && !part.path.empty()) {
-    loan.emplace(part.tensors);
+    loan.emplace(part.tensors, std::move(room));
     options_.init->run(part.path);
   }
   use();
@@ -78,8 +80,13 @@ void Origin::fill(size_t part, const TensorSet& into) {
 
 TensorSet Origin::take(size_t part) {
   if (!transformed_.empty()) return std::exchange(transformed_[part], {});
-  TensorSet copy = TensorSet::allocate(parts_.all()[part].packed, host_);
-  fill(part, copy);
+  const Part& chosen = parts_.all()[part];
+  TensorSet copy = TensorSet::allocate(chosen.packed, host_);
+  if (options_.init) {
+    with_values(chosen, [&] { copy_if_elsewhere(chosen.tensors, copy); }, copy);
+  } else {
+    fill(part, copy);
+  }
   return copy;
 }
 

@@ -22,10 +22,11 @@ class Origin {
   TensorSet take(size_t part);
 
  private:
-  /// Gives host memory to those of the tensors that are on `meta`, for as long as it lives.
+  /// Gives host memory to those of the tensors that are on `meta`, for as long as it lives: new
+  /// memory, or their namesakes' in `room`.
   class Loan {
    public:
-    explicit Loan(NamedTensors tensors);
+    explicit Loan(NamedTensors tensors, std::optional<TensorSet> room = std::nullopt);
     Loan(const Loan&) = delete;
     Loan& operator=(const Loan&) = delete;
     ~Loan();
@@ -35,7 +36,8 @@ class Origin {
   };
 
   /// Calls `use` while the part's own tensors have values.
-  void with_values(const Part& part, const std::function<void()>& use) const;
+  void with_values(const Part& part, const std::function<void()>& use,
+                   std::optional<TensorSet> room = std::nullopt) const;
   TensorSet transform(const ModelState& model, Part& part) const;
 
   const Partition& parts_;

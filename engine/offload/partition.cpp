@@ -15,7 +15,8 @@ bool is_quantised_weight(const at::Tensor& buffer) {
 
 /// The block of each tensor in `ModelState::all()`, or `blocks.size()` for none.
 std::vector<size_t> assign_blocks(const ModelState& model, const Layout& layout,
-                                  const std::vector<std::string>& blocks) {
+                                  const std::vector<std::string>& blocks,
+                                  const std::vector<std::string>& resident) {
   const size_t none = blocks.size();
   const BlockIndex index(blocks);
   std::vector<size_t> homes;
@@ -29,6 +30,16 @@ std::vector<size_t> assign_blocks(const ModelState& model, const Layout& layout,
     if (std::ranges::find(homes, block) == homes.end()) {
       throw InvalidArgumentError("the model has no parameters in ", quote(blocks[block]));
     }
+  }
+  for (const std::string& pattern : resident) {
+    const std::string components = '.' + pattern + '.';
+    bool found = false;
+    for (size_t i = 0; i < homes.size(); ++i) {
+      if (('.' + layout.entries()[i].name + '.').find(components) == std::string::npos) continue;
+      homes[i] = none;
+      found = true;
+    }
+    if (!found) throw NotFoundError("no tensor's name has ", quote(pattern), " in it");
   }
 
   std::vector<size_t> assigned(homes.size(), none);
@@ -61,17 +72,16 @@ void Part::lay_out(const NamedTensors& like) {
 }
 
 Partition::Partition(const ModelState& model, const std::vector<std::string>& blocks,
-                     const Layout* source, const Adjacent& adjacent)
+                     const Layout* source, const Adjacent& adjacent,
+                     const std::vector<std::string>& resident)
     : parts_(blocks.size() + 2) {
   const Layout layout = describe(model.all());
-  const std::vector<size_t> homes = assign_blocks(model, layout, blocks);
+  const std::vector<size_t> homes = assign_blocks(model, layout, blocks, resident);
   const NamedTensors tensors = source != nullptr ? model.named_as_in(*source) : model.all();
   for (const size_t index : source_order(tensors, source)) {
     parts_[homes[index]].tensors.push_back(tensors[index]);
-    parts_[homes[index]].names.push_back(layout.entries()[index].name);
   }
   parts_.back().tensors = model.unsaved;
-  for (const auto& [name, tensor] : model.unsaved) parts_.back().names.push_back(name);
 
   const auto index_of = [&](const std::string& name) {
     return layout.find(name) - layout.entries().data();

@@ -13,8 +13,6 @@ struct Part {
   std::string path;
   /// Under the names that the source has for them, if there is one.
   NamedTensors tensors;
-  /// The model's own name for each.
-  std::vector<std::string> names;
   Adjacent adjacent;
   /// As the tensors came, and as they are packed.
   std::shared_ptr<const Layout> loose;
@@ -30,9 +28,10 @@ struct Part {
 /// are parameters, and the buffers that quantised layers use: saved matrices of integers or bytes.
 class Partition {
  public:
-  /// `adjacent` holds patterns for `find_adjacent`.
+  /// `adjacent` holds patterns for `find_adjacent`, and `resident` is as in OffloadOptions.
   Partition(const ModelState& model, const std::vector<std::string>& blocks,
-            const Layout* source = nullptr, const Adjacent& adjacent = {});
+            const Layout* source = nullptr, const Adjacent& adjacent = {},
+            const std::vector<std::string>& resident = {});
 
   /// The blocks, then the other tensors that belong in a checkpoint, then those that do not.
   std::span<Part> all() { return parts_; }

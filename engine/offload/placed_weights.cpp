@@ -3,6 +3,7 @@
 
 #include <towline/common/log.hpp>
 #include <towline/engine/offload/placed_weights.hpp>
+#include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/placement.hpp>
 
 namespace towline {
@@ -23,7 +24,8 @@ const OffloadOptions& checked(const OffloadOptions& options) {
   if (options.all_gather && !options.group)
     throw InvalidArgumentError("`all_gather` needs a group");
   if (options.blocks.empty()) {
-    throw InvalidArgumentError("the model has no repeated blocks (name them with `blocks`)");
+    throw InvalidArgumentError(
+        "the model has no repeated blocks (name at least one with `blocks`)");
   }
   return options;
 }
@@ -87,7 +89,7 @@ std::string describe_sharding(const MemoryPlan& plan, const OffloadOptions& opti
 
 PlacedWeights::PlacedWeights(const ModelState& model, const OffloadOptions& options)
     : parts_(model, checked(options).blocks, options.source ? &options.source->layout() : nullptr,
-             options.adjacent),
+             options.adjacent, options.resident),
       device_(options.device ? to_device(*options.device) : device_of(model.parameters)),
       came_from_(device_with_values(model, options.init ? nullptr : device_)),
       host_(device_ != nullptr ? Location::pinned(*device_) : Location()),
@@ -95,7 +97,8 @@ PlacedWeights::PlacedWeights(const ModelState& model, const OffloadOptions& opti
       source_(options.group ? nullptr : options.source),
       has_source_(options.source || options.publish || options.group) {
   if (std::ranges::all_of(parts_.blocks(), &NamedTensors::empty, &Part::tensors)) {
-    throw InvalidArgumentError("there is nothing to stream: the blocks share all their parameters");
+    throw InvalidArgumentError("there is nothing to stream: the blocks' weights are all shared, ",
+                               "empty or `resident`");
   }
   for (const auto& [name, tensor] : model.parameters) {
     // Moving it could fail when the model was half changed.
@@ -218,7 +221,8 @@ void PlacedWeights::commit(const OffloadOptions& options) {
     residencies_[index] = std::make_unique<Residency>(
         part.tensors, *part.packed, part.adjacent, device_,
         text("the block ", quote(part.path), " is offloaded: its parameters have values only ",
-             "while it runs (take the model's state_dict(), or detach the streamer)"));
+             "while it runs (keep those that are needed `resident`, take the model's ",
+             "state_dict(), or detach the streamer)"));
     put_away(index);
   }
   rooms_.clear();
@@ -229,23 +233,22 @@ void PlacedWeights::put_away(size_t block) const {
   home_ ? residencies_[block]->attach(home_->copy_of(block)) : residencies_[block]->evict();
 }
 
-NamedTensors PlacedWeights::copy_values(size_t block) const {
+NamedTensors PlacedWeights::copy_values(size_t block, NamedTensors tensors) const {
   if (home_ || !residencies_[block]) return {};
-  std::unordered_set<std::string> streamed;
-  for (auto& [name, tensor] : residencies_[block]->tensors()) streamed.insert(std::move(name));
-  const TensorSet pulled = store_->pull(block);
-  const NamedTensors all = make_tensors(pulled.layout(), place(pulled));
-  NamedTensors copies;
-  for (size_t index = 0; index < all.size(); ++index) {
-    if (!streamed.contains(all[index].first)) continue;
-    copies.emplace_back(parts_.blocks()[block].names[index], all[index].second);
-  }
-  return copies;
+  std::erase_if(tensors,
+                [&](const auto& named) { return !residencies_[block]->moves(named.second); });
+  if (tensors.empty()) return {};
+  return Residency::views_in(store_->pull(block).memory(), tensors);
 }
 
 void PlacedWeights::check_successor(const Source& source) const {
   if (!source_) throw InvalidArgumentError("only a model that streams from a source can change it");
-  for (const Part& part : parts_.saved()) check_can_fill(source, *part.packed);
+  for (size_t index = 0; index < parts_.saved().size(); ++index) {
+    const Part& part = parts_.all()[index];
+    // The program may have resized a resident tensor.
+    is_streamed(index) ? check_can_fill(source, *part.packed)
+                       : check_can_fill(source, describe(part.tensors));
+  }
 }
 
 void PlacedWeights::change_source(std::shared_ptr<const Source> source) {

@@ -31,8 +31,8 @@ class PlacedWeights {
   Residency* residency(size_t block) const { return residencies_[block].get(); }
   /// Points a streamed block's tensors at its home, or with none makes placeholders of them.
   void put_away(size_t block) const;
-  /// Host copies of those of a block's tensors that `put_away` leaves without values.
-  NamedTensors copy_values(size_t block) const;
+  /// Host copies of those of `tensors` that are without values while the block is put away.
+  NamedTensors copy_values(size_t block, NamedTensors tensors) const;
 
   /// Throws unless `source` can take the present one's place.
   void check_successor(const Source& source) const;

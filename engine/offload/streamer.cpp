@@ -96,12 +96,12 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     return weights_ ? weights_->source() : nullptr;
   }
 
-  NamedTensors copy_values(size_t block) {
+  NamedTensors copy_values(size_t block, const NamedTensors& tensors) {
     const Turn turn(*this);
     check_block(block);
     succession_.check_whole();
     NamedTensors copies;
-    naming(block, [&] { copies = weights_->copy_values(block); });
+    naming(block, [&] { copies = weights_->copy_values(block, tensors); });
     return copies;
   }
 
@@ -270,6 +270,11 @@ class Streamer::State : public std::enable_shared_from_this<State> {
       slot = &ring_->acquire(visit);
     }
     if (residency == nullptr) return;
+    if (const std::string* name = residency->find_replaced(); name && !warned_of_replacement_) {
+      warned_of_replacement_ = true;
+      warn(text("the offloaded parameter ", quote(*name), " was given new data, as a cast does. ",
+                "It and any like it are resident from now on, outside the budget"));
+    }
     residency->attach(*slot, has_home ? Vigilance::kSuspect : Vigilance::kProve);
   }
 
@@ -362,6 +367,7 @@ class Streamer::State : public std::enable_shared_from_this<State> {
   /// Null once the streaming has ended.
   std::unique_ptr<SlotRing> ring_;
   std::optional<Running> running_;
+  bool warned_of_replacement_ = false;
 
   /// The latest.
   Backward backward_;
@@ -393,7 +399,9 @@ void Streamer::update(std::shared_ptr<const Source> source) { state_->update(std
 void Streamer::begin_pass() { state_->begin_pass(); }
 void Streamer::end_pass() { state_->end_pass(); }
 std::shared_ptr<const Source> Streamer::source() const { return state_->source(); }
-NamedTensors Streamer::copy_values(size_t block) { return state_->copy_values(block); }
+NamedTensors Streamer::copy_values(size_t block, const NamedTensors& tensors) {
+  return state_->copy_values(block, tensors);
+}
 Streamer::Stats Streamer::stats() const { return state_->stats(); }
 Status Streamer::detach(bool restore) { return state_->detach(restore); }
 

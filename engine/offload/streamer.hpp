@@ -77,8 +77,8 @@ class Streamer {
   /// The source in use, if there is one.
   std::shared_ptr<const Source> source() const;
 
-  /// Host copies of a block's placeholders, under the model's names.
-  NamedTensors copy_values(size_t block);
+  /// Host copies of those of `tensors` that are the block's placeholders, or views of them.
+  NamedTensors copy_values(size_t block, const NamedTensors& tensors);
 
   Stats stats() const;
   /// See `Timeline::to_trace`.

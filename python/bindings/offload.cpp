@@ -1,8 +1,10 @@
+#include <c10/core/GradMode.h>
 #include <pybind11/functional.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <towline/engine/offload/deferred_linear.hpp>
 #include <towline/engine/offload/streamer.hpp>
+#include <towline/storage/tensor/movable_storage.hpp>
 
 #include "bindings.hpp"
 
@@ -42,33 +44,29 @@ void collect_tensors(py::handle value, std::vector<at::Tensor>& found, int depth
 }
 
 /// A module's forward pre-hook and forward hook, which run no Python. They keep `owner` alive, and
-/// with it the streamer. A copy of the module shares them, and for that they do nothing.
+/// with it the streamer.
 template <class Before, class After>
-py::tuple make_hooks(py::handle module, const py::object& owner, Before before, After after) {
+py::tuple make_hooks(const py::object& owner, Before before, After after) {
   return py::make_tuple(
-      py::cpp_function([module, owner, before](py::handle called, py::handle /*arguments*/) {
-        if (called.is(module)) blocking(before);
-      }),
       py::cpp_function(
-          [module, owner, after](py::handle called, py::handle /*arguments*/, py::handle result) {
-            if (called.is(module)) after(result);
-          }));
+          [owner, before](py::handle /*module*/, py::handle /*arguments*/) { blocking(before); }),
+      py::cpp_function([owner, after](py::handle /*module*/, py::handle /*arguments*/,
+                                      py::handle result) { after(result); }));
 }
 
-py::tuple block_hooks(Streamer& streamer, size_t block, py::handle module,
-                      const py::object& owner) {
+py::tuple block_hooks(Streamer& streamer, size_t block, const py::object& owner) {
   return make_hooks(
-      module, owner, [&streamer, block] { streamer.enter(block); },
+      owner, [&streamer, block] { streamer.enter(block); },
       [&streamer, block](py::handle result) {
         std::vector<at::Tensor> outputs;
-        if (at::GradMode::is_enabled()) collect_tensors(result, outputs);
+        if (c10::GradMode::is_enabled()) collect_tensors(result, outputs);
         blocking([&] { streamer.leave(block, outputs); });
       });
 }
 
-py::tuple pass_hooks(Streamer& streamer, py::handle module, const py::object& owner) {
+py::tuple pass_hooks(Streamer& streamer, const py::object& owner) {
   return make_hooks(
-      module, owner, [&streamer] { streamer.begin_pass(); },
+      owner, [&streamer] { streamer.begin_pass(); },
       [&streamer](py::handle /*result*/) { blocking([&] { streamer.end_pass(); }); });
 }
 
@@ -109,6 +107,7 @@ void bind_options(py::module_& module) {
           [](Options& options, const std::shared_ptr<Source>& source) { options.source = source; })
       .def_readwrite("prefetch", &Options::prefetch)
       .def_readwrite("blocks", &Options::blocks)
+      .def_readwrite("resident", &Options::resident)
       .def_readwrite("device", &Options::device)
       .def_readwrite("budget", &Options::budget)
       .def_readwrite("host_budget", &Options::host_budget)
@@ -169,6 +168,7 @@ void bind_deferral(py::module_& module) {
 }  // namespace
 
 void bind_offload(py::module_& module) {
+  module.def("is_streamed", is_movable);
   bind_deferral(module);
   bind_options(module);
   bind_streamer(module);

@@ -23,8 +23,9 @@ from ._errors import (
 from ._group import Group
 from ._initialize import initialize
 from ._model import meta_parameters
-from ._offload import Streamer, offload
+from ._offload import offload
 from ._pool import Pool, VersionInfo, Weights
+from ._streamer import Streamer
 from ._transport import Agent, Grant, Peer, Prepared
 from ._vae import ParallelVAE, parallelize_vae
 

@@ -1,5 +1,7 @@
 """Weight gradients that can wait."""
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +11,7 @@ from . import _arguments, _core
 from ._errors import InvalidArgumentError
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
+_CONV1D_HOME = "transformers.pytorch_utils"
 
 
 class WorkQueue:
@@ -93,21 +96,32 @@ class DeferredLinear(torch.nn.Linear):
     def convert(model: _Module, queue: WorkQueue) -> _Module:
         """Makes each `nn.Linear` in `model` defer, in place; and each of transformers' `Conv1D`."""
         checked_queue(queue)
+        if not isinstance(model, torch.nn.Module):
+            raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
         for module in model.modules():
             kind = type(module)
             if kind is torch.nn.Linear:
                 module.__class__ = DeferredLinear
-            elif (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D"):
-                module.__class__ = _TransposedLinear
-            if isinstance(module, DeferredLinear | _TransposedLinear):
-                module.queue = queue
+            elif (kind.__module__, kind.__name__) == (_CONV1D_HOME, "Conv1D"):
+                module.__class__ = _deferred_conv1d()
+            if type(module).__module__ == __name__:
+                module.queue = queue  # type: ignore[assignment]
         return model
 
 
-class _TransposedLinear(torch.nn.Module):
-    weight: torch.Tensor
-    bias: torch.Tensor
-    queue: WorkQueue
+@functools.cache
+def _deferred_conv1d() -> type[torch.nn.Module]:
+    """A subclass, since transformers initialises layers by their type. It is made on first use."""
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
         return _core.deferred_linear(x, self.weight.t(), self.bias, self.queue._core)
+
+    base = importlib.import_module(_CONV1D_HOME).Conv1D
+    return type("DeferredConv1D", (base,), {"forward": forward, "__module__": __name__})
+
+
+def __getattr__(name: str) -> type[torch.nn.Module]:
+    """Where a pickle finds that class."""
+    if name != "DeferredConv1D":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _deferred_conv1d()

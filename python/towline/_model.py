@@ -80,6 +80,8 @@ def choose_blocks(model: torch.nn.Module, blocks: Blocks | None) -> dict[str, to
         raise InvalidArgumentError(f"`blocks` lists submodules or their paths; it is {blocks!r}")
     chosen = {}
     for block in blocks:
+        if not isinstance(block, str | torch.nn.Module):
+            raise InvalidArgumentError(f"a block is a submodule or its path, not {block!r}")
         path = block if isinstance(block, str) else paths.get(block)
         if not path or path not in modules:
             spelled = repr(block) if isinstance(block, str) else type(block).__name__

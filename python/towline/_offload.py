@@ -1,131 +1,24 @@
-"""Layer streaming. The schedule is the engine's; this only checks arguments and installs hooks."""
+"""The arguments of layer streaming."""
 
 import contextlib
-import itertools
-import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from . import _arguments, _core
-from ._arena import Arena, Tensors, borrow_values
 from ._deferred import WorkQueue, checked_queue
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, NotFoundError
 from ._group import Group
 from ._initialize import Init, initializer
 from ._model import Blocks, choose_blocks, state_in_blocks
 from ._pool import Pool, Weights
-from ._wrappers import is_wrapper, rewrap, unwrap
+from ._streamer import Source, Streamer, as_source, streamed_blocks
+from ._wrappers import is_wrapper
 
-Source = Weights | Tensors
 Transform = Callable[[str, torch.Tensor], torch.Tensor]
 
-_streamed: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
-
-
-class Streamer:
-    """Streams a model's blocks for as long as its hooks are on the model. See `offload`."""
-
-    # The hooks keep this alive, out of the garbage collector's sight, so it holds the model weakly.
-
-    def __init__(
-        self,
-        core: _core.Streamer,
-        model: torch.nn.Module,
-        blocks: Mapping[str, torch.nn.Module],
-        came_from: torch.device | None,
-        connections: set[Pool | Group],
-    ) -> None:
-        self._core = core
-        self._model = weakref.ref(model)
-        self._modules = weakref.WeakSet(blocks.values())
-        self._came_from = came_from
-        self._connections = connections
-        self._hooks: list[RemovableHandle] = []
-        self.blocks = list(blocks)
-        _streamed.update(self._modules)
-        for index, (path, block) in enumerate(blocks.items()):
-            self._hook(block, *core.block_hooks(index, block, self))
-            self._hook_state_dict(block, index, path)
-        if core.has_source():
-            self._hook(model, *core.pass_hooks(model, self))
-
-    def _hook(self, module: torch.nn.Module, before: Any, after: Any) -> None:
-        # Around the module's other hooks, which may use its weights.
-        self._hooks.append(module.register_forward_pre_hook(before, prepend=True))
-        self._hooks.append(module.register_forward_hook(after, always_call=True))
-
-    def _hook_state_dict(self, block: torch.nn.Module, index: int, path: str) -> None:
-        def fill(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-            own = {key: value for key, value in state.items() if key.startswith(prefix)}
-            # With `keep_vars`, the caller wants the parameters themselves.
-            wants_values = not any(isinstance(each, torch.nn.Parameter) for each in own.values())
-            if module in self._modules and wants_values:
-                copies = dict(self._core.copy_values(index))
-                for key, value in own.items() if copies else ():
-                    state[key] = rewrap(f"{path}.{key.removeprefix(prefix)}", value, copies)
-
-        register: Any = block.register_state_dict_post_hook
-        self._hooks.append(register(fill))
-
-    @property
-    def version(self) -> int | None:
-        """The version in a pool that the model runs on, if it does."""
-        return self._core.version()
-
-    def update(self, source: Source) -> None:
-        """Takes every tensor's values from `source` from now on. No pass sees both versions.
-
-        Between passes on the thread that runs the model, it is done at once. Otherwise the model's
-        next call does it.
-        """
-        if isinstance(source, Weights):
-            self._connections.add(source._pool)
-        self._core.update(_as_source(source))
-
-    def stats(self) -> dict[str, Any]:
-        """Memory held, bytes moved and seconds spent: in all, and under `by_block` for each."""
-        return self._core.stats()
-
-    def save_trace(self, path: _arguments.Path) -> None:
-        """Writes the latest transfers, computes and stalls as JSON that Perfetto opens."""
-        self._core.save_trace(_arguments.path(path))
-
-    def detach(self, restore: bool = True) -> None:
-        """Removes the hooks, and gives each tensor its values in a storage of its own.
-
-        With `restore=False`, blocks that are not in host memory go to `meta` instead. They also do,
-        with a warning, when their source is lost; `Pool.pull(name, into=model)` fills them again.
-        """
-        failure = self._core.detach(bool(restore))
-        if self._hooks:
-            self._bring_back_newcomers()
-        while self._hooks:
-            self._hooks.pop().remove()
-        _streamed.difference_update(self._modules)
-        self._modules.clear()
-        self._connections.clear()
-        if failure:
-            warnings.warn(failure, RuntimeWarning, stacklevel=2)
-
-    def _bring_back_newcomers(self) -> None:
-        """Tensors that the model has been given since `offload`, where it ran."""
-        model = self._model()
-        if model is None or self._came_from is None or self._came_from.type != "cpu":
-            return
-        for tensor in itertools.chain(model.parameters(), model.buffers()):
-            if tensor.is_cuda:
-                tensor.data = tensor.data.cpu()
-
-    def __enter__(self) -> "Streamer":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        # A model that came on meta may not fit in memory, so it goes back there.
-        self.detach(restore=self._came_from is not None)
+# diffusers' DiT calls this part of its first block again after the last.
+_USED_OUTSIDE_ITS_BLOCK = "transformer_blocks.0.norm1.emb"
 
 
 def offload(
@@ -134,6 +27,7 @@ def offload(
     prefetch: int | None = None,
     *,
     blocks: Blocks | None = None,
+    resident: Iterable[str] = (),
     device: _arguments.Device | None = None,
     budget: int | str | None = None,
     host_budget: int | str | None = None,
@@ -157,7 +51,8 @@ def offload(
     with `all_gather`, in step with them. All ranks must call this, and `detach`.
 
     `blocks` are the submodules to stream, or their paths, in the order that they run. By default
-    they are the model's repeated blocks. `prefetch` of them are fetched ahead, by default 1.
+    they are the model's repeated blocks. `resident` names tensors or submodules in them that are
+    not to be streamed. `prefetch` blocks are fetched ahead, by default 1.
     A `budget` for the weights keeps as many resident as it can, and chooses the prefetch.
     `host_budget` caches remote blocks in host memory. `adjacent` is as for `Arena.pack`. Work in
     the `deferred` queue is run in place of waiting for a block.
@@ -165,15 +60,18 @@ def offload(
     The model runs on `device`, by default where its parameters are. The tensors that are not
     streamed move there, and back on `detach`. If this raises, the model is unchanged.
     """
+    if not isinstance(group, Group | None):
+        raise InvalidArgumentError(f"expected a towline.Group, not {type(group).__name__}")
     options = _core.OffloadOptions()
-    with _telling(group):
+    with _failing_on_every_rank(group):
         chosen = choose_blocks(model, blocks)
         options.blocks = list(chosen)
+        options.resident = _resident(model, resident)
         options.device = where = None if device is None else _arguments.device(device)
         _check_model(model, where, transform)
         state = state_in_blocks(model, chosen, initializing=init is not None)
         if source is not None:
-            options.source = _as_source(source)
+            options.source = as_source(source)
         if prefetch is not None:
             options.prefetch = _arguments.whole_number(prefetch, "prefetch")
         if budget is not None:
@@ -196,14 +94,30 @@ def offload(
     came_from = None if not devices or torch.device("meta") in devices else devices[0]
     pool = source._pool if isinstance(source, Weights) else publish[0] if publish else None
     connections = {each for each in (pool, group) if each is not None}
-    return Streamer(_core.Streamer(state, options), model, chosen, came_from, connections)
+    try:
+        core = _core.Streamer(state, options)
+    except NotFoundError as error:
+        if "the source has no tensor" not in str(error) or not hasattr(model, "from_pretrained"):
+            raise
+        raise NotFoundError(
+            f"{error}. If from_pretrained renames or fuses this checkpoint's tensors, load it that "
+            "way once and publish the model"
+        ) from None
+    return Streamer(core, model, chosen, came_from, connections, source is None and not connections)
+
+
+def _resident(model: torch.nn.Module, patterns: Iterable[str]) -> list[str]:
+    listed = list(patterns) if isinstance(patterns, Iterable) else [patterns]
+    if isinstance(patterns, str):
+        listed = [patterns]
+    if _USED_OUTSIDE_ITS_BLOCK in dict(model.named_modules()):
+        listed.append(_USED_OUTSIDE_ITS_BLOCK)
+    return [_arguments.text(each, "a name in `resident`") for each in listed]
 
 
 @contextlib.contextmanager
-def _telling(group: Group | None) -> Iterator[None]:
+def _failing_on_every_rank(group: Group | None) -> Iterator[None]:
     """The other ranks must hear of an `offload` that this one cannot even start."""
-    if not isinstance(group, Group | None):
-        raise InvalidArgumentError(f"expected a towline.Group, not {type(group).__name__}")
     try:
         yield
     except BaseException:
@@ -217,7 +131,7 @@ def _check_model(
     model: torch.nn.Module, device: torch.device | None, transform: Transform | None
 ) -> None:
     for path, module in model.named_modules():
-        if module in _streamed:
+        if module in streamed_blocks:
             raise InvalidArgumentError(f"the block {path!r} is offloaded already (detach it first)")
     for name, parameter in model.named_parameters():
         moves = parameter.is_meta or device not in (None, parameter.device)
@@ -226,16 +140,6 @@ def _check_model(
                 f"the parameter {name!r} is a {type(parameter).__name__}, so it must already be on "
                 "the device where it is to run, and cannot be transformed"
             )
-
-
-def _as_source(source: Source) -> _core.Source:
-    if isinstance(source, Weights):
-        return source._core
-    if not isinstance(source, Mapping):
-        raise InvalidArgumentError(
-            f"a source is pool[name] or a mapping of tensors, not {type(source).__name__}"
-        )
-    return _core.Source(borrow_values(source if isinstance(source, Arena) else unwrap(source)))
 
 
 def _as_publication(publish: object) -> _core.Publication:

@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    return is_traceable_wrapper_subclass(tensor)
 
 
 def _inner_names(name: str, wrapper: Any) -> dict[str, str]:

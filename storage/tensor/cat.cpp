@@ -7,6 +7,7 @@
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/view.hpp>
 #include <towline/storage/tensor/cat.hpp>
+#include <towline/storage/tensor/tensors.hpp>
 
 namespace towline {
 namespace {
@@ -18,15 +19,6 @@ struct Joined {
   size_t first;
   int64_t dim;
 };
-
-bool is_plain(const at::Tensor& tensor) {
-  using enum c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWrappers(
-      {Python, FuncTorchBatched, FuncTorchGradWrapper, Functionalize, ZeroTensor});
-  return tensor.defined() && !tensor.key_set().has_any(kWrappers) &&
-         tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
-         !tensor._fw_grad(0).defined();
-}
 
 /// Why `tensor` cannot follow `first` in a view, wherever it lies. Empty if it can.
 std::string_view find_difference(const at::Tensor& first, const at::Tensor& tensor, int64_t dim) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/StorageImpl.h>
 
 #include <towline/storage/memory/memory.hpp>
@@ -26,6 +27,8 @@ class MovableStorage final : public c10::StorageImpl {
   /// For those `bytes` of a layout. To PyTorch it is always on `device`. It starts absent.
   MovableStorage(Region bytes, const Device* device, const std::string& absence);
 
+  const Region& bytes() const { return bytes_; }
+
   /// `memory` holds the whole layout, and the device reaches it.
   void move_to(const Span& memory, Vigilance vigilance);
   /// Until it moves again, reading or writing it throws an error that says `absence`.
@@ -48,5 +51,11 @@ class MovableStorage final : public c10::StorageImpl {
   bool writable_pointer_taken_ = false;
   uint64_t checksum_before_ = 0;
 };
+
+/// Whether the tensor is in such a storage.
+inline bool is_movable(const at::Tensor& tensor) {
+  return tensor.has_storage() &&
+         dynamic_cast<MovableStorage*>(tensor.storage().unsafeGetStorageImpl()) != nullptr;
+}
 
 }  // namespace towline

@@ -177,6 +177,16 @@ void rebind(const NamedTensors& tensors, const Layout& layout,
   }
 }
 
+void copy_if_elsewhere(const NamedTensors& tensors, const TensorSet& set) {
+  for (const auto& [name, tensor] : tensors) {
+    const Layout::Entry* entry = set.layout().find(name);
+    if (entry == nullptr) throw NotFoundError("there is no place for the tensor ", quote(name));
+    if (entry->view.numel() == 0) continue;
+    if (tensor.const_data_ptr() == set.memory().spans().front().data + entry->view.offset) continue;
+    borrow(tensor).copy_to({std::make_shared<const Layout>(std::vector{*entry}), set.memory()});
+  }
+}
+
 void rebind_to_meta(const NamedTensors& tensors) {
   // The old storages are kept as keys, so that aliases find the same new one.
   std::unordered_map<const c10::StorageImpl*, std::pair<c10::Storage, c10::Storage>> made;

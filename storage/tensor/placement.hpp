@@ -33,6 +33,9 @@ NamedTensors make_tensors(const Layout& layout, const std::vector<Placement>& pl
 void rebind(const NamedTensors& tensors, const Layout& layout,
             const std::vector<Placement>& placements);
 
+/// Copies each tensor to its namesake in `set`, which is one span, unless it lies there already.
+void copy_if_elsewhere(const NamedTensors& tensors, const TensorSet& set);
+
 /// Moves tensors to the `meta` device, without reading them.
 void rebind_to_meta(const NamedTensors& tensors);
 

@@ -51,6 +51,30 @@ std::optional<std::string> Residency::take_edit() {
   return edited;
 }
 
+const std::string* Residency::find_replaced() const {
+  const auto found = std::ranges::find_if(members_, &Member::replaced);
+  return found == members_.end() ? nullptr : &found->name;
+}
+
+bool Residency::moves(const at::Tensor& tensor) const {
+  return tensor.has_storage() && std::ranges::any_of(storages_, [&](const auto& storage) {
+           return storage.get() == tensor.storage().unsafeGetStorageImpl();
+         });
+}
+
+NamedTensors Residency::views_in(const Memory& copy, const NamedTensors& tensors) {
+  std::vector<Layout::Entry> entries;
+  for (const auto& [name, tensor] : tensors) {
+    const auto& storage = dynamic_cast<MovableStorage&>(*tensor.storage().unsafeGetStorageImpl());
+    const uint64_t offset = storage.bytes().start + tensor.storage_offset() * tensor.itemsize();
+    entries.push_back(
+        {name,
+         {to_dtype(tensor.scalar_type()), tensor.sizes().vec(), tensor.strides().vec(), offset}});
+  }
+  const TensorSet views(std::make_shared<const Layout>(std::move(entries)), copy);
+  return make_tensors(views.layout(), place(views));
+}
+
 NamedTensors Residency::tensors() const {
   NamedTensors kept;
   for (const Member& member : members_) {

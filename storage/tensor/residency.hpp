@@ -33,6 +33,13 @@ class Residency {
 
   /// Those that have not been replaced.
   NamedTensors tensors() const;
+  /// The name of one that has, if any.
+  const std::string* find_replaced() const;
+
+  /// Whether `tensor` is one of these, or a view of one.
+  bool moves(const at::Tensor& tensor) const;
+  /// The same views of `copy`, which is one span that holds the layout. It must move them all.
+  static NamedTensors views_in(const Memory& copy, const NamedTensors& tensors);
 
  private:
   struct Member {

@@ -1,3 +1,5 @@
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
 #include <algorithm>
 
 #include <towline/common/error.hpp>
@@ -20,6 +22,15 @@ const std::vector<std::optional<DType>>& dtypes() {
 }
 
 }  // namespace
+
+bool is_plain(const at::Tensor& tensor) {
+  using enum c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrappers({Python, Functionalize, ZeroTensor});
+  return tensor.defined() && !tensor.key_set().has_any(kWrappers) &&
+         !c10::impl::tls_is_dispatch_key_included(FuncTorchDynamicLayerFrontMode) &&
+         tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
+         !tensor._fw_grad(0).defined();
+}
 
 void note_change(const NamedTensors& tensors) {
   for (const auto& [name, tensor] : tensors) {

@@ -16,6 +16,10 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 /// Whether it is a conjugate or a negation that has not been applied to its bytes.
 inline bool is_lazy(const at::Tensor& tensor) { return tensor.is_conj() || tensor.is_neg(); }
 
+/// Whether an autograd function of ours can take it: it is strided, and neither a subclass nor
+/// under forward-mode or `torch.func`.
+bool is_plain(const at::Tensor& tensor);
+
 inline NamedTensors only_on_meta(NamedTensors tensors) {
   std::erase_if(tensors, [](const auto& named) { return !named.second.is_meta(); });
   return tensors;

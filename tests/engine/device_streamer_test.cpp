@@ -149,7 +149,7 @@ TEST_F(DeviceStreamer, PublishedWithinBudgetsAndThenUpdated) {
   Streamer streamer(model_.state, model_.options);
   EXPECT_EQ(std::pair(streamer.stats().slots, streamer.stats().host_bytes), std::pair(1UL, 96UL));
   EXPECT_ERROR(on_cpu(model_[0]), Error, "is offloaded");
-  EXPECT_TRUE(at::equal(streamer.copy_values(1).at(0).second, values(1)));
+  EXPECT_TRUE(at::equal(streamer.copy_values(1, model_.all()).at(0).second, values(1)));
   model_.run(streamer);
 
   NamedTensors next = model_.state.all();

@@ -73,6 +73,10 @@ def run(model):
     return model(**{name: torch.rand(size, generator=numbers) for name, size in shapes.items()})[0]
 
 
+def reset(module):
+    getattr(module, "reset_parameters", dict)()
+
+
 def gradients(model):
     return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
 

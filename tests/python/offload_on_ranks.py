@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from models import NAMES, Stack, X, backward, build, gradients, run
+from models import NAMES, Stack, X, backward, build, gradients, reset, run
 from tensors import assert_same
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -58,9 +58,6 @@ def test_ranks_need_not_run_in_step(group, resident):
 
 
 def test_shards_of_a_source_or_of_first_values_with_budgets(group, resident):
-    def reset(module):
-        getattr(module, "reset_parameters", dict)()
-
     with torch.device("meta"):
         loaded, fresh, whole = (Stack().eval() for _ in range(3))
     towline.initialize(whole, reset, seed=3)

@@ -4,11 +4,13 @@ import copy
 import gc
 import io
 import os
+import pickle
 import re
 import signal
 import threading
 import weakref
 
+import diffusers
 import pytest
 import torch
 from launching import torchrun
@@ -208,12 +210,16 @@ def test_an_edit_to_host_memory_persists_whenever_it_is_made(resident, model, pr
 
 
 @pytest.mark.parametrize("source", ["host", "pool"])
-def test_new_data_and_new_views_are_kept(pool, resident, model, source):
+def test_new_data_and_new_views_are_kept(pool, resident, model, source, capfd):
     streamer = towline.offload(model, publish=(pool, "m") if source == "pool" else None)
     for stack in (model, resident):
         stack.blocks[2][0].weight.data = torch.ones(64, 8)
-        stack.blocks[1][2].bias.data = stack.blocks[1][2].bias.data[:1].expand(8)
+        stack.blocks[1][2].bias.data = stack.blocks[1][2].bias.data[3:4].expand(8)
+        stack.blocks[3][0].weight = nn.Parameter(torch.ones(32, 8))
+        stack.blocks[0][2] = nn.Sequential(stack.blocks[0][2])  # As an adapter wraps a layer.
     assert torch.equal(model(X), resident(X))
+    assert capfd.readouterr().err.count("'blocks.2.0.weight' was given new data") == 1
+    assert_same(model.state_dict(), resident.state_dict())
     streamer.detach()
     assert_same(model.state_dict(), resident.state_dict())
 
@@ -227,10 +233,10 @@ def test_a_model_in_host_memory_is_loaded_saved_and_copied_as_any_other(resident
     towline.save(model.state_dict(), tmp_path)
     assert_same(towline.load(tmp_path), other.state_dict())
 
-    twin = copy.deepcopy(model)
+    twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     runs = streamer.stats()["runs"]
     model.load_state_dict(resident.state_dict())
-    assert torch.equal(twin(X), other(X))
+    assert all(torch.equal(twin(X), other(X)) for twin in twins)
     assert streamer.stats()["runs"] == runs
 
 
@@ -264,7 +270,7 @@ def test_a_dropped_model_is_freed_with_its_streamer(pool):
     del model
     gc.collect()
     assert streamer() is None
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match=r"is offloaded|meta"):
         output.sum().backward()
 
 
@@ -377,7 +383,7 @@ def test_a_killed_node_leaves_the_model_detachable(
         pytest.raises(towline.ConnectionError, match=f"cannot load the block.*{node.address}"),
     ):
         model(X)
-    with pytest.raises(towline.ConnectionError, match="cannot load the block 'blocks.0'"):
+    with pytest.raises(towline.ConnectionError, match=r"cannot load the block 'blocks\.0'"):
         model.state_dict()
     with pytest.warns(RuntimeWarning, match="left on the meta device"):
         streamer.detach()
@@ -409,6 +415,43 @@ def test_a_block_that_is_in_the_model_twice_is_streamed(pool, resident):
     assert_same(model.state_dict(), resident.state_dict())
 
 
+def test_weights_that_are_used_outside_their_block_stay_resident(pool, resident, model):
+    towline.offload(model, publish=(pool, "m"), resident=["1.bias", "blocks.3.0"])
+    assert torch.equal(model.blocks[3][0](X), resident.blocks[3][0](X))
+    assert torch.equal(model.blocks[0][1].bias, resident.blocks[0][1].bias)
+    with pytest.raises(RuntimeError, match=r"is offloaded.*`resident`"):
+        model.blocks[2][0](X)
+    with pytest.raises(towline.NotFoundError, match="no tensor's name has 'lock' in it"):
+        towline.offload(resident, resident="lock")
+
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 3, "sample_size": 4}
+    dit = diffusers.DiTTransformer2DModel(**sizes, num_embeds_ada_norm=5).eval()
+    inputs = torch.randn(1, 4, 4, 4), torch.tensor([3]), torch.tensor([1])
+    expected = dit(*inputs).sample
+    towline.offload(dit, publish=(pool, "dit"))
+    assert torch.equal(dit(*inputs).sample, expected)
+
+
+def test_a_load_or_update_that_cannot_work_changes_nothing(streamer, resident, model):
+    with pytest.raises(towline.InvalidArgumentError, match=r"cannot load into 'blocks\.0.*update"):
+        model.load_state_dict(Stack().state_dict())
+    model.load_state_dict(resident.first.state_dict(prefix="first."), strict=False)
+    for stack in (model, resident):
+        stack.first.bias.data = torch.ones(1)
+    with pytest.raises(towline.MismatchError, match=r"first\.bias"):
+        streamer.update(Stack().state_dict())
+    assert torch.equal(model(X), resident(X))
+
+
+def test_a_checkpoint_that_transformers_would_rename_says_what_to_do():
+    state = {
+        name.replace("lm_head", "out"): each for name, each in build("llama").state_dict().items()
+    }
+    with pytest.raises(towline.NotFoundError, match=r"lm_head\.weight.*If from_pretrained renames"):
+        towline.offload(build("llama"), state)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
 def test_compiled_blocks_are_streamed(streamer, resident, model):
     for block in model.blocks:
         block.compile(backend="eager")
@@ -417,12 +460,19 @@ def test_compiled_blocks_are_streamed(streamer, resident, model):
 
 
 def test_choosing_blocks(resident, model):
-    for blocks in ("blocks", model.blocks, ["blocks.2", model.first]):
-        with towline.offload(model, blocks=blocks):
+    every = [f"blocks.{index}" for index in range(4)]
+    for blocks, paths in [
+        ("blocks", every),
+        (model.blocks, every),
+        (["blocks.2", model.first], ["blocks.2", "first"]),
+    ]:
+        with towline.offload(model, blocks=blocks) as streamer:
             assert torch.equal(model(X), resident(X))
+            assert (streamer.blocks, streamer.stats()["runs"]) == (paths, len(paths))
     for blocks, cause in [
         (["blocks.9"], "'blocks.9' is not a submodule"),
         (["blocks"], "never called"),
+        ([[1]], "a submodule or its path"),
         (["blocks.0", "blocks.0.0"], "lies inside"),
     ]:
         with pytest.raises(towline.InvalidArgumentError, match=cause):

@@ -1,13 +1,14 @@
 """Budgets, and what is done to weights as they are packed."""
 
 import copy
+import itertools
 import json
 import re
 
 import pytest
 import torch
 from launching import run_script
-from models import NAMES, Stack, X, build, run
+from models import Stack, X, build, run
 from tensors import assert_same
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
@@ -68,7 +69,8 @@ def test_the_measured_memory_stays_within_the_budgets(node):
         from pathlib import Path
 
         def memory(field):
-            return int(re.search(rf"{field}:\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) << 10
+            status = Path("/proc/self/status").read_text()
+            return int(re.search(rf"{field}:\\s+(\\d+)", status)[1]) << 10
 
         def peak_growth(width, **options):
             with torch.device("meta"):
@@ -209,76 +211,6 @@ def test_what_cannot_be_done_leaves_the_model_as_it_was(options, cause):
     assert torch.equal(model(X), before(X))
 
 
-def test_a_failed_publication_leaves_no_version(pool):
-    def init(module):
-        if module is model.blocks[2]:
-            raise KeyError("no values")
-
-    with torch.device("meta"):
-        model = Stack()
-    with pytest.raises(KeyError, match="no values"):
-        towline.offload(model, init=init, publish=(pool, "m"))
-    assert pool.list() == []
-    assert all(each.is_meta for each in model.state_dict().values())
-
-
-def reset(module):
-    getattr(module, "reset_parameters", dict)()
-
-
-def on_meta(name):
-    with torch.device("meta"):
-        model = build(name)
-    return model, (reset if name == "flux" else model._init_weights)
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_initialising_gives_the_same_model_wherever_it_is_kept(pool, name):
-    first, init = on_meta(name)
-    state = torch.get_rng_state()
-    arena = towline.initialize(first, init, seed=5)
-    assert torch.equal(state, torch.get_rng_state())
-    ((start, size),) = arena.regions
-    assert all(0 <= each.data_ptr() - start < size for each in first.parameters())
-    assert run(first).float().std() > 0
-
-    for options in ({}, {"publish": (pool, "m")}, {"budget": size * 9 // 10}):
-        model, init = on_meta(name)
-        towline.offload(model, init=init, seed=5, **options)
-        assert_same(model.state_dict(), first.state_dict())
-        assert torch.equal(run(model), run(first))
-
-
-def test_a_blocks_first_values_depend_on_the_seed_and_its_path_alone():
-    def initialised(layers, seed):
-        with torch.device("meta"):
-            model = nn.Sequential(*(nn.Linear(100, 100) for _ in range(layers)))
-        model[0] = nn.Linear(100, 100)
-        kept = model[0].weight.clone()
-        towline.initialize(model, reset, seed)
-        assert torch.equal(model[0].weight, kept)
-        return model
-
-    three, five, other = initialised(3, 1), initialised(5, 1), initialised(3, 2)
-    assert torch.equal(three[2].weight, five[2].weight)
-    assert not torch.equal(three[2].weight, three[1].weight)
-    assert not torch.equal(three[2].weight, other[2].weight)
-    assert three[2].weight.std().item() == pytest.approx(0.1 / 3**0.5, rel=0.05)
-
-
-def test_first_values_that_are_assigned_end_up_in_the_arena_too():
-    def assign(module):
-        for parameter in module.parameters(recurse=False):
-            parameter.data = torch.full_like(parameter, 7)
-
-    with torch.device("meta"):
-        model = Stack()
-    arena = towline.initialize(model, assign)
-    for name, parameter in model.named_parameters():
-        assert parameter.data_ptr() == arena[name].data_ptr()
-        assert parameter.eq(7).all()
-
-
 def test_gradients_take_a_transforms_dtype_though_an_old_graph_lives():
     model = Stack().to(torch.bfloat16)
     old_output = model(X.bfloat16())
@@ -316,4 +248,4 @@ def test_the_trace_tells_the_same_story_as_the_stats(tmp_path):
         assert stats[key] > 0
     for track in {each["tid"] for each in spans}:  # Perfetto drops slices that overlap in part.
         own = [each for each in spans if each["tid"] == track]
-        assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-3 for a, b in zip(own, own[1:], strict=False))
+        assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-3 for a, b in itertools.pairwise(own))

@@ -270,11 +270,12 @@ def test_queued_work_may_edit_the_block_that_is_awaited():
     resident = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(2)))
     model, queue, x = copy.deepcopy(resident), towline.WorkQueue(), torch.ones(1, 2048)
     streamer = towline.offload(model, prefetch=0, deferred=queue)
-    while streamer.stats()["deferred_seconds"] == 0:  # The copy nearly always takes long enough.
+    for _ in range(20):  # The copy nearly always takes long enough.
         queue.put(lambda: [each[1].weight.detach().add_(1) for each in (model, resident)])
         assert torch.equal(model[1](x), resident[1](x))
         queue.drain()
         model[0](x)
+    assert streamer.stats()["by_block"]["1"]["deferred_seconds"] > 0
 
 
 @pytest.mark.usefixtures("over_tcp")
@@ -376,6 +377,10 @@ class TestDeferredLinear:
         assert len(self.queue) == 3
         self.queue.drain()
         assert_same_gradients(self.layer, self.plain)
+
+    def test_it_works_under_torch_func(self):
+        found, expected = (torch.func.jacrev(each)(X) for each in (self.layer, self.plain))
+        assert torch.equal(found, expected)
 
     def test_a_gradient_that_autograd_must_see_is_not_deferred(self):
         self.plain(X).sum().backward()

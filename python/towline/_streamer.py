@@ -1,0 +1,163 @@
+"""A streamer's hooks on a model. The schedule is the engine's."""
+
+import functools
+import itertools
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from . import _arguments, _core
+from ._arena import Arena, Tensors, borrow_values
+from ._errors import InvalidArgumentError
+from ._group import Group
+from ._pool import Pool, Weights
+from ._wrappers import rewrap, unwrap
+
+Source = Weights | Tensors
+
+streamed_blocks: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+
+
+def as_source(source: Source) -> _core.Source:
+    if isinstance(source, Weights):
+        return source._core
+    if not isinstance(source, Mapping):
+        raise InvalidArgumentError(
+            f"a source is pool[name] or a mapping of tensors, not {type(source).__name__}"
+        )
+    return _core.Source(borrow_values(source if isinstance(source, Arena) else unwrap(source)))
+
+
+def no_hook(*_: object) -> None:
+    """What a hook of ours is in a copy of the model. Pickles name it, so it must stay here."""
+
+
+class _Hook(functools.partial[None]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (no_hook,)
+
+
+def _check_load(model: torch.nn.Module, state: Any, prefix: str, metadata: Any, *_: object) -> None:
+    """Else `load_state_dict` would fill the resident tensors before it failed."""
+    if metadata.get("assign_to_params_buffers"):
+        return
+    for name, parameter in model.named_parameters(prefix.removesuffix(".")):
+        if name in state and any(map(_core.is_streamed, unwrap({name: parameter}).values())):
+            raise InvalidArgumentError(
+                f"cannot load into {name!r}, which is streamed from elsewhere (call the "
+                "streamer's `update`, or detach it)"
+            )
+
+
+class Streamer:
+    """Streams a model's blocks for as long as its hooks are on the model. See `offload`."""
+
+    # The hooks keep this alive, out of the garbage collector's sight, so it holds the model weakly.
+
+    def __init__(
+        self,
+        core: _core.Streamer,
+        model: torch.nn.Module,
+        blocks: Mapping[str, torch.nn.Module],
+        came_from: torch.device | None,
+        connections: set[Pool | Group],
+        writable: bool,
+    ) -> None:
+        self._core = core
+        self._model = weakref.ref(model)
+        self._modules = weakref.WeakSet(blocks.values())
+        self._came_from = came_from
+        self._connections = connections
+        self._hooks: list[RemovableHandle] = []
+        self.blocks = list(blocks)
+        streamed_blocks.update(self._modules)
+        for index, block in enumerate(blocks.values()):
+            self._surround(block, *core.block_hooks(index, self))
+            after_state_dict: Any = block.register_state_dict_post_hook
+            self._hooks.append(after_state_dict(_Hook(self._fill_state_dict, index)))
+        if core.has_source():
+            self._surround(model, *core.pass_hooks(self))
+        if not writable:
+            self._hooks.append(model.register_load_state_dict_pre_hook(_Hook(_check_load)))
+
+    def _surround(self, module: torch.nn.Module, before: Any, after: Any) -> None:
+        # Around the module's other hooks, which may use its weights.
+        self._hooks.append(module.register_forward_pre_hook(_Hook(before), prepend=True))
+        self._hooks.append(module.register_forward_hook(_Hook(after), always_call=True))
+
+    def _fill_state_dict(
+        self, block: int, _module: object, state: dict[str, Any], prefix: str, _metadata: object
+    ) -> None:
+        own = {
+            key: value
+            for key, value in state.items()
+            # With `keep_vars`, the caller wants the parameters themselves.
+            if key.startswith(prefix)
+            and isinstance(value, torch.Tensor)
+            and not isinstance(value, torch.nn.Parameter)
+        }
+        if copies := dict(self._core.copy_values(block, list(unwrap(own).items()))):
+            state.update({key: rewrap(key, value, copies) for key, value in own.items()})
+
+    @property
+    def version(self) -> int | None:
+        """The version in a pool that the model runs on, if it does."""
+        return self._core.version()
+
+    def update(self, source: Source) -> None:
+        """Takes every tensor's values from `source` from now on. No pass sees both versions.
+
+        Between passes on the thread that runs the model, it is done at once. Otherwise the model's
+        next call does it.
+        """
+        if isinstance(source, Weights):
+            self._connections.add(source._pool)
+        self._core.update(as_source(source))
+
+    def stats(self) -> dict[str, Any]:
+        """Memory held, bytes moved and seconds spent: in all, and under `by_block` for each."""
+        return self._core.stats()
+
+    def save_trace(self, path: _arguments.Path) -> None:
+        """Writes the latest transfers, computes and stalls as JSON that Perfetto opens."""
+        self._core.save_trace(_arguments.path(path))
+
+    def detach(self, restore: bool = True) -> None:
+        """Removes the hooks, and gives each tensor its values in a storage of its own.
+
+        With `restore=False`, blocks that are not in host memory go to `meta` instead. They also do,
+        with a warning, when their source is lost; `Pool.pull(name, into=model)` fills them again.
+        """
+        failure = self._core.detach(bool(restore))
+        if self._hooks:
+            self._bring_back_newcomers()
+        while self._hooks:
+            self._hooks.pop().remove()
+        streamed_blocks.difference_update(self._modules)
+        self._modules.clear()
+        self._connections.clear()
+        if failure:
+            warnings.warn(failure, RuntimeWarning, stacklevel=2)
+
+    def _bring_back_newcomers(self) -> None:
+        """Tensors that the model has been given since `offload`, where it ran."""
+        model = self._model()
+        if model is None or self._came_from is None or self._came_from.type != "cpu":
+            return
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            if tensor.is_cuda:
+                tensor.data = tensor.data.cpu()
+
+    def __repr__(self) -> str:
+        return f"<towline.Streamer of {len(self.blocks)} blocks>"
+
+    def __enter__(self) -> "Streamer":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # A model that came on meta may not fit in memory, so it goes back there.
+        self.detach(restore=self._came_from is not None)
