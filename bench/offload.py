@@ -74,7 +74,7 @@ def pool_node() -> Iterator[str]:
 
 
 class Streaming:
-    """GPT-2 small's shape without its output layer, so that nearly all the time is in the blocks."""
+    """GPT-2 small's shape without its output layer, so that the time is in the blocks."""
 
     def __init__(self, address: str, layers: int, samples: int) -> None:
         torch.manual_seed(0)

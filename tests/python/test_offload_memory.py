@@ -62,39 +62,45 @@ def test_a_host_budget_holds_the_blocks_or_caches_them(pool):
     assert 6 * block <= pool.agent.stats()["bytes_read"] - before <= 7 * block
 
 
-@pytest.mark.usefixtures("over_tcp")  # On `shm`, the node's pages would count as this process's.
 def test_the_measured_memory_stays_within_the_budgets(node):
     script = """
         import re, sys, torch, towline
         from pathlib import Path
 
-        def memory(field):
-            status = Path("/proc/self/status").read_text()
-            return int(re.search(rf"{field}:\\s+(\\d+)", status)[1]) << 10
+        samples = []
 
-        def peak_growth(width, **options):
+        # Mapped files are left out: the system drops and reloads the libraries' pages as it likes.
+        def sample(*_):
+            status = Path("/proc/self/status").read_text()
+            samples.append(int(re.search(r"RssAnon:\\s+(\\d+)", status)[1]) / 1024)
+
+        def init(module):
+            getattr(module, "reset_parameters", dict)()
+            sample()
+
+        def peak_growth(**options):
             with torch.device("meta"):
-                model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(16)))
-            Path("/proc/self/clear_refs").write_text("5")
-            before = memory("VmRSS")
+                model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(16)))
+            for block in model:
+                block.register_forward_hook(lambda _, __, y: y.register_hook(sample) and sample())
+            samples.clear()
+            sample()
             streamer = towline.offload(model.requires_grad_(False), **options)
             for _ in range(2):
-                model(torch.ones(1, width, requires_grad=True)).sum().backward()
-            growth = memory("VmHWM") - before
+                model(torch.ones(1, 2048, requires_grad=True)).sum().backward()
             streamer.detach(restore=False)
-            return growth / 2**20
+            return max(samples) - samples[0]
 
         torch.set_num_threads(1)
         pool = towline.Pool(sys.argv[1])
-        init = lambda module: getattr(module, "reset_parameters", dict)()
-        peak_growth(1024, init=init, publish=(pool, "warm-up"))  # Loads the code.
+        peak_growth(init=init, publish=(pool, "m"))  # Makes PyTorch's own buffers.
         # The model is 256 MiB, in blocks of 16.
         for least, most, options in [
             (32, 36, {"init": init, "publish": (pool, "m"), "budget": "36MiB"}),
             (96, 100, {"budget": "100MiB"}),
             (80, 36 + 50, {"budget": "36MiB", "host_budget": "50MiB"}),
         ]:
-            growth = peak_growth(2048, source=None if "init" in options else pool["m"], **options)
+            growth = peak_growth(source=None if "init" in options else pool["m"], **options)
             assert least - 2 < growth <= most, (options, growth)
     """
     run_script(script, node.address)
