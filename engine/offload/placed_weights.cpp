@@ -12,7 +12,7 @@ namespace {
 /// What a GPU's driver rounds each allocation up to.
 constexpr uint64_t kDevicePage = 2 * kMiB;
 
-const OffloadOptions& checked(const OffloadOptions& options) {
+Partition check_and_partition(const ModelState& model, const OffloadOptions& options) {
   const auto refuse_both = [](bool first, bool second, std::string_view names) {
     if (first && second) throw InvalidArgumentError(names, " cannot be used together");
   };
@@ -27,7 +27,8 @@ const OffloadOptions& checked(const OffloadOptions& options) {
     throw InvalidArgumentError(
         "the model has no repeated blocks (name at least one with `blocks`)");
   }
-  return options;
+  return {model, options.blocks, options.source ? &options.source->layout() : nullptr,
+          options.adjacent, options.resident};
 }
 
 /// Where the parameters' values are, if they have any.
@@ -79,7 +80,7 @@ Layout join_layouts(std::span<const Part> parts) {
 std::string describe_sharding(const MemoryPlan& plan, const OffloadOptions& options) {
   std::string blocks;
   for (const bool streamed : plan.streamed) blocks += streamed ? 's' : 'r';
-  const std::string call = text("offload with the blocks ", blocks, " (streamed or resident)");
+  std::string call = text("offload with the blocks ", blocks, " (streamed or resident)");
   if (!options.all_gather) return call;
   return text(call, ", gathered into ", plan.slots, " slots, with a host budget of ",
               options.host_budget.value_or(0));
@@ -88,8 +89,7 @@ std::string describe_sharding(const MemoryPlan& plan, const OffloadOptions& opti
 }  // namespace
 
 PlacedWeights::PlacedWeights(const ModelState& model, const OffloadOptions& options)
-    : parts_(model, checked(options).blocks, options.source ? &options.source->layout() : nullptr,
-             options.adjacent, options.resident),
+    : parts_(check_and_partition(model, options)),
       device_(options.device ? to_device(*options.device) : device_of(model.parameters)),
       came_from_(device_with_values(model, options.init ? nullptr : device_)),
       host_(device_ != nullptr ? Location::pinned(*device_) : Location()),

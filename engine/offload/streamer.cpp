@@ -238,7 +238,7 @@ class Streamer::State : public std::enable_shared_from_this<State> {
   Running& visit(size_t block) {
     const std::optional<int> backward = current_backward();
     const std::thread::id thread = std::this_thread::get_id();
-    if (backward && is_in_use() && running_->backward && running_->block == block &&
+    if (backward && running_ && is_in_use() && running_->backward && running_->block == block &&
         running_->thread == thread) {
       return *running_;
     }

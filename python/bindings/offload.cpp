@@ -47,11 +47,13 @@ void collect_tensors(py::handle value, std::vector<at::Tensor>& found, int depth
 /// with it the streamer.
 template <class Before, class After>
 py::tuple make_hooks(const py::object& owner, Before before, After after) {
+  // NOLINTBEGIN(bugprone-exception-escape): moving a closure copies `owner`, under the GIL.
   return py::make_tuple(
       py::cpp_function(
           [owner, before](py::handle /*module*/, py::handle /*arguments*/) { blocking(before); }),
       py::cpp_function([owner, after](py::handle /*module*/, py::handle /*arguments*/,
                                       py::handle result) { after(result); }));
+  // NOLINTEND(bugprone-exception-escape)
 }
 
 py::tuple block_hooks(Streamer& streamer, size_t block, const py::object& owner) {

@@ -4,6 +4,8 @@ import copy
 import itertools
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -103,7 +105,8 @@ def test_the_measured_memory_stays_within_the_budgets(node):
             growth = peak_growth(source=None if "init" in options else pool["m"], **options)
             assert least - 2 < growth <= most, (options, growth)
     """
-    run_script(script, node.address)
+    # Or malloc would keep the transport's freed buffers, a few MiB in all.
+    run_script(script, node.address, MALLOC_MMAP_THRESHOLD_="65536")
 
 
 class Int8Linear(nn.Module):
@@ -255,3 +258,15 @@ def test_the_trace_tells_the_same_story_as_the_stats(tmp_path):
     for track in {each["tid"] for each in spans}:  # Perfetto drops slices that overlap in part.
         own = [each for each in spans if each["tid"] == track]
         assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-3 for a, b in itertools.pairwise(own))
+
+
+@pytest.mark.full
+def test_the_benchmark_runs(root, tmp_path):
+    command = [sys.executable, root / "bench/offload.py", "--layers", "2", "--tokens", "8"]
+    done = subprocess.run([*command, "--samples", "1"], capture_output=True, text=True)
+    if "needs a network namespace" in done.stderr:
+        pytest.skip(done.stderr)
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"^\| (?:Host|Pool|\d)", done.stdout, re.MULTILINE)) == 9
+    subprocess.run([*command, "--picture", tmp_path / "trace.svg"], check=True)
+    assert "backward" in (tmp_path / "trace.svg").read_text()
