@@ -71,6 +71,7 @@ class Streamer:
         self._model = weakref.ref(model)
         self._modules = weakref.WeakSet(blocks.values())
         self._came_from = came_from
+        self._runs_on = next((each.device for each in model.parameters()), came_from)
         self._connections = connections
         self._hooks: list[RemovableHandle] = []
         self.blocks = list(blocks)
@@ -146,11 +147,11 @@ class Streamer:
     def _bring_back_newcomers(self) -> None:
         """Tensors that the model has been given since `offload`, where it ran."""
         model = self._model()
-        if model is None or self._came_from is None or self._came_from.type != "cpu":
+        if model is None or self._came_from in (None, self._runs_on):
             return
         for tensor in itertools.chain(model.parameters(), model.buffers()):
-            if tensor.is_cuda:
-                tensor.data = tensor.data.cpu()
+            if tensor.device == self._runs_on:
+                tensor.data = tensor.data.to(self._came_from)
 
     def __repr__(self) -> str:
         return f"<towline.Streamer of {len(self.blocks)} blocks>"

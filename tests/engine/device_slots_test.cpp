@@ -142,6 +142,27 @@ TEST_F(Gates, ACopyWaitsForSlowCompute) {
   }
 }
 
+// As at the end of a backward pass. Otherwise a copy would also follow the thread's own stream.
+TEST_F(Gates, CopiesWaitForComputeThoughAnotherStreamIsCurrentByThen) {
+  const auto home = home_of(layouts_, Location::pinned(device()));
+  const TensorSet at_home(layouts_[1], home->copy_of(1));
+  const TensorSet changed = pinned_like(at_home, 2);
+  const auto computing = std::make_shared<HostStream>(device());
+  SlotRing ring(home, 1, &device());
+  for (const size_t block : {0, 1}) {
+    HostDevice::use(computing);
+    const TensorSet slot = compute(
+        ring, {block}, [&] { computing->launch([] { std::this_thread::sleep_for(50ms); }); });
+    if (block == 1) queue_copy(*computing, changed, slot);
+    HostDevice::use(nullptr);
+    if (block == 1) ring.write_back(*home);
+    ring.release();
+  }
+  computing->mark()->wait();
+  expect_every_block_was_whole();
+  EXPECT_TRUE(holds(at_home, 2));
+}
+
 TEST_F(Gates, TheHostQueuesWholePassesWithoutWaitingForTheDevice) {
   SlotRing ring = ring_on(pinned_source());
   const uint64_t synchronisations = device().synchronisations;

@@ -3,6 +3,7 @@
 Those that take `device` also run on the CPU, which checks the tests where there is no GPU.
 """
 
+import contextlib
 import copy
 import os
 import textwrap
@@ -12,6 +13,7 @@ import torch
 from launching import run_script, torchrun
 from tensors import assert_same, awkward
 from torch import nn
+from torch.utils.checkpoint import checkpoint_sequential
 
 import towline
 
@@ -140,6 +142,22 @@ def test_backward_gives_the_resident_gradients(device, pool, source, deferring, 
     assert_same(model.state_dict(), resident.state_dict())
     streamer.save_trace(tmp_path / "trace.json")
     assert '"backward"' in (tmp_path / "trace.json").read_text()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_blocks_on_a_stream_of_the_programs(device, pool, reentrant):
+    resident = stack().to(device)
+    model = copy.deepcopy(resident)
+    towline.offload(model, publish=(pool, "m"))
+    x = torch.randn(8, 64, device=device, requires_grad=True)
+    side = None
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        side = torch.cuda.Stream()
+    with contextlib.nullcontext() if side is None else torch.cuda.stream(side):
+        for each in (model, resident):
+            (checkpoint_sequential(each, 3, x, use_reentrant=reentrant) * x).sum().backward()
+        assert_same_gradients(model, resident)
 
 
 @pytest.mark.parametrize("when", ["after backward", "in backward"])
