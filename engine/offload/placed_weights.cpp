@@ -154,11 +154,18 @@ void PlacedWeights::plan_layouts(const OffloadOptions& options) {
 bool PlacedWeights::must_pack(const Part& part, const OffloadOptions& options) const {
   const bool is_saved = &part != &parts_.all().back();
   if (is_saved && (options.source || options.publish || options.transform)) return true;
-  const auto is_elsewhere = [&](const auto& named) {
-    return named.second.device() != to_torch(device_);
+  const auto must_move = [&](const auto& named) {
+    // An arena's tensor, or a view of a flat buffer, would keep the blocks' old memory alive.
+    const c10::Storage& storage = named.second.storage();
+    return !storage.resizable() || storage.nbytes() > part.loose->nbytes() ||
+           (options.device && named.second.device() != to_torch(device_));
+  };
+  const auto is_nearby = [&](const auto& named) {
+    return options.device || named.second.device() == to_torch(device_);
   };
   return options.init || !part.adjacent.empty() ||
-         (options.device && std::ranges::any_of(part.tensors, is_elsewhere));
+         (std::ranges::any_of(part.tensors, must_move) &&
+          std::ranges::all_of(part.tensors, is_nearby));
 }
 
 void PlacedWeights::publish(const OffloadOptions::Publication& publication, Origin& origin) {

@@ -51,6 +51,21 @@ def test_a_larger_budget_fetches_less():
     assert fetches == [(2, 12), (2, 9), (3, 6), (0, 0)]
 
 
+@pytest.mark.parametrize("whole", ["an arena", "a flat buffer"])
+def test_no_resident_tensor_keeps_the_whole_model_in_memory(whole):
+    model = Stack().eval()
+    expected = model(X)
+    if whole == "an arena":
+        ((start, size),) = (kept := towline.Arena.adopt(model)).regions
+    else:
+        kept = nn.utils.parameters_to_vector(model.parameters()).detach()
+        nn.utils.vector_to_parameters(kept, model.parameters())
+        start, size = kept.data_ptr(), kept.nbytes
+    towline.offload(model, budget=12000)
+    assert not any(0 <= each.data_ptr() - start < size for each in model.state_dict().values())
+    torch.testing.assert_close(model(X), expected)
+
+
 def test_a_host_budget_holds_the_blocks_or_caches_them(pool):
     resident = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(8)))
     model, x, block = copy.deepcopy(resident), torch.randn(2, 64), 64 * 64 * 4
