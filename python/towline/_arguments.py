@@ -66,6 +66,11 @@ def rows(value: Any, what: str) -> bytes | None:
     raise InvalidArgumentError(f"{what} must be a flat sequence of row numbers")
 
 
+def check_module(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
+
+
 def adjacent(value: Iterable[Iterable[str]]) -> list[list[str]]:
     lists = list(value) if isinstance(value, Iterable) else [value]
     if any(isinstance(names, str) or not isinstance(names, Iterable) for names in lists):

@@ -96,8 +96,7 @@ class DeferredLinear(torch.nn.Linear):
     def convert(model: _Module, queue: WorkQueue) -> _Module:
         """Makes each `nn.Linear` in `model` defer, in place; and each of transformers' `Conv1D`."""
         checked_queue(queue)
-        if not isinstance(model, torch.nn.Module):
-            raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
+        _arguments.check_module(model)
         for module in model.modules():
             kind = type(module)
             if kind is torch.nn.Linear:

@@ -21,11 +21,12 @@ def initializer(
     if not callable(init):
         raise InvalidArgumentError(f"`init` is a function of a module, not {init!r}")
     groups: dict[str, list[torch.nn.Module]] = {}
+    taken: set[torch.nn.Module] = set()
     for path, root in [*blocks.items(), ("", model)]:
-        taken = set(itertools.chain.from_iterable(groups.values()))
         modules: list[torch.nn.Module] = []
         root.apply(modules.append)
         groups[path] = [each for each in dict.fromkeys(modules) if each not in taken]
+        taken.update(modules)
     wanted = {module for module in model.modules() if _has_meta_tensor(module)}
     if not wanted:
         raise InvalidArgumentError("none of the model's tensors is on meta, for `init` to fill")

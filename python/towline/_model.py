@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _core
+from . import _arguments, _core
 from ._arena import Tensors, as_dict
 from ._errors import InvalidArgumentError
 from ._wrappers import unwrap
@@ -66,8 +66,7 @@ def _prefix_of(model: torch.nn.Module) -> str:
 
 def choose_blocks(model: torch.nn.Module, blocks: Blocks | None) -> dict[str, torch.nn.Module]:
     """Those that the caller means, by path. The default is the model's repeated blocks."""
-    if not isinstance(model, torch.nn.Module):
-        raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    _arguments.check_module(model)
     modules = dict(model.named_modules())
     paths = {module: path for path, module in modules.items()}
     if blocks is None:

@@ -107,9 +107,8 @@ def offload(
 
 
 def _resident(model: torch.nn.Module, patterns: Iterable[str]) -> list[str]:
-    listed = list(patterns) if isinstance(patterns, Iterable) else [patterns]
-    if isinstance(patterns, str):
-        listed = [patterns]
+    several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    listed: list[object] = list(patterns) if several else [patterns]
     if _USED_OUTSIDE_ITS_BLOCK in dict(model.named_modules()):
         listed.append(_USED_OUTSIDE_ITS_BLOCK)
     return [_arguments.text(each, "a name in `resident`") for each in listed]
