@@ -8,3 +8,6 @@ set_target_properties(null_device PROPERTIES
 
 add_executable(work_requests work_requests.cpp)
 target_link_libraries(work_requests PRIVATE towline::transport)
+
+add_executable(planning planning.cpp)
+target_link_libraries(planning PRIVATE towline::pool)

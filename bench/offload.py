@@ -10,7 +10,6 @@ import re
 import statistics
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +22,8 @@ import setting
 import torch
 import transformers
 from diffusers.hooks import apply_group_offloading
+from figures import spread
+from network import COMMAND, started
 from torch import nn
 from trace_picture import draw
 from workloads import MIB
@@ -43,11 +44,6 @@ class Sample(NamedTuple):
     result: torch.Tensor
 
 
-def spread(values: list[float], scale: float = 1, digits: int = 0) -> str:
-    low, middle, high = (f(values) * scale for f in (min, statistics.median, max))
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
-
-
 def limit_link(gigabits: float | None) -> None:
     subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], capture_output=True)
     if gigabits is not None:
@@ -58,19 +54,6 @@ def limit_link(gigabits: float | None) -> None:
 def bytes_carried() -> int:
     """By loopback, headers included."""
     return int(re.findall(r"lo: *(\d+)", Path("/proc/net/dev").read_text())[0])
-
-
-@contextlib.contextmanager
-def pool_node() -> Iterator[str]:
-    command = Path(sysconfig.get_path("scripts"), "towline")
-    with subprocess.Popen(
-        [command, "serve", "--listen", "127.0.0.1:0"], stdout=subprocess.PIPE, text=True
-    ) as node:
-        assert node.stdout is not None
-        try:
-            yield node.stdout.readline().split()[-1]
-        finally:
-            node.kill()
 
 
 class Streaming:
@@ -220,7 +203,7 @@ def main() -> None:
         sys.exit(f"it needs a network namespace: {setting.isolate()}")
     torch.set_num_threads(1)
 
-    with pool_node() as address:
+    with started([COMMAND, "serve", "--listen", "127.0.0.1:0"]) as (_, address):
         streaming = Streaming(address, arguments.layers, arguments.samples)
         if arguments.picture:
             return streaming.picture(arguments.picture, arguments.tokens)

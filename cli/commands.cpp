@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <iomanip>
 #include <iostream>
+#include <utility>
 
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
@@ -17,10 +18,9 @@ namespace towline::cli {
 namespace {
 
 Json to_json(const VersionInfo& info) {
-  return {{"name", info.name},
-          {"version", info.version},
-          {"tensors", info.tensors},
-          {"nbytes", info.nbytes}};
+  return {{"name", info.name},         {"version", info.version},
+          {"tensors", info.tensors},   {"nbytes", info.nbytes},
+          {"replicas", info.replicas}, {"live_replicas", info.live_replicas}};
 }
 
 void print_json_list(const std::vector<VersionInfo>& infos) {
@@ -43,6 +43,38 @@ void report(const Arguments& arguments, std::string_view verb, const VersionInfo
   } else {
     std::cout << verb << ' ' << summary(info) << " over " << backend << '\n';
   }
+}
+
+/// The first column is flush left.
+void print_table(const std::vector<std::vector<std::string>>& rows) {
+  std::vector<size_t> widths(rows.front().size());
+  for (const auto& row : rows) {
+    for (size_t column = 0; column < row.size(); ++column)
+      widths[column] = std::max(widths[column], row[column].size());
+  }
+  for (const auto& row : rows) {
+    for (size_t column = 0; column < row.size(); ++column) {
+      std::cout << (column == 0 ? "" : "  ") << (column == 0 ? std::left : std::right)
+                << std::setw(static_cast<int>(widths[column])) << row[column];
+    }
+    std::cout << '\n';
+  }
+}
+
+std::string replicas_of(const VersionInfo& info) {
+  if (info.live_replicas == info.replicas) return std::to_string(info.replicas);
+  return text(info.live_replicas == 0 ? "lost: " : "short: ", info.live_replicas, " of ",
+              info.replicas);
+}
+
+void list_nodes(const Arguments& arguments) {
+  Json list = Json::array();
+  std::vector<std::vector<std::string>> rows{{"NODE", "USED", "CAPACITY"}};
+  for (const auto& [address, capacity, used] : Pool(arguments.pool, arguments.agent).nodes()) {
+    list.push_back({{"address", address}, {"used", used}, {"capacity", capacity}});
+    rows.push_back({printable(address), format_bytes(used), format_bytes(capacity)});
+  }
+  arguments.json ? print_json(list) : print_table(rows);
 }
 
 /// A shell leaves "~" alone after "NAME=".
@@ -70,15 +102,17 @@ void serve(const Arguments& arguments) {
         load_safetensors(expand_home(checkpoint.substr(equals + 1)), Sharing::kShared));
   }
   const Serving serving(arguments.agent);
-  PoolNode node(serving.options(), arguments.capacity);
-  for (auto& [name, tensors] : loaded) node.adopt(name, std::move(tensors));
+  PoolNode node(serving.options(), arguments.capacity, arguments.join);
+  for (auto& [name, tensors] : loaded) node.adopt(name, std::exchange(tensors, {}));
   serving.until_stopped(node.address());
 }
 
 void push(const Arguments& arguments) {
   const Pool pool(arguments.pool, arguments.agent);
   const std::string backend = pool.peer().backend();
-  report(arguments, "pushed", pool.publish(arguments.name, load_safetensors(arguments.path)),
+  report(arguments, "pushed",
+         pool.publish(arguments.name, load_safetensors(arguments.path),
+                      {arguments.replicas, arguments.keep}),
          backend);
 }
 
@@ -91,22 +125,21 @@ void pull(const Arguments& arguments) {
 }
 
 void list(const Arguments& arguments) {
+  if (arguments.nodes) {
+    list_nodes(arguments);
+    return;
+  }
   const std::vector<VersionInfo> infos = Pool(arguments.pool, arguments.agent).list();
   if (arguments.json) {
     print_json_list(infos);
     return;
   }
-  size_t width = 4;
-  for (const VersionInfo& info : infos) width = std::max(width, printable(info.name).size());
-  const auto row = [&](std::string_view name, auto version, auto tensors, std::string_view size) {
-    std::cout << std::left << std::setw(static_cast<int>(width)) << name << std::right
-              << std::setw(9) << version << std::setw(9) << tensors << std::setw(12) << size
-              << '\n';
-  };
-  row("NAME", "VERSION", "TENSORS", "SIZE");
+  std::vector<std::vector<std::string>> rows{{"NAME", "VERSION", "TENSORS", "SIZE", "REPLICAS"}};
   for (const VersionInfo& info : infos) {
-    row(printable(info.name), info.version, info.tensors, format_bytes(info.nbytes));
+    rows.push_back({printable(info.name), std::to_string(info.version),
+                    std::to_string(info.tensors), format_bytes(info.nbytes), replicas_of(info)});
   }
+  print_table(rows);
 }
 
 void remove(const Arguments& arguments) {

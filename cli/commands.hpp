@@ -12,6 +12,7 @@ namespace towline::cli {
 struct Arguments {
   AgentOptions agent;
   std::string pool;
+  std::string join;
   std::string name;
   std::string path;
   std::vector<std::string> checkpoints;
@@ -20,6 +21,9 @@ struct Arguments {
   std::optional<uint64_t> max_shard_size;
   std::optional<std::string> peer;
   std::optional<uint64_t> size;
+  uint64_t replicas = 1;
+  std::optional<uint64_t> keep;
+  bool nodes = false;
   bool json = false;
 };
 

@@ -27,24 +27,33 @@ class CommandLine {
         ->type_name("NAME=PATH");
     add_size(*command, "--capacity", arguments_.capacity,
              "The most to hold; by default 80% of memory");
+    command
+        ->add_option("--join", arguments_.join,
+                     "The pool to join, as for --pool; by default it begins one")
+        ->type_name("ADDRESS");
     add_agent_options(*command, true);
 
     command = add_client("push", "Publish a checkpoint as a name's newest version", push);
     add_name(*command);
     command->add_option("path", arguments_.path, "A safetensors file, index or folder")->required();
+    add_count(*command, "--replicas", arguments_.replicas,
+              "How many nodes hold each byte; by default 1");
+    add_count(*command, "--keep", arguments_.keep,
+              "Remove all but this many of the newest versions");
 
     command = add_client("pull", "Save a version as safetensors", pull);
     add_name(*command);
     command->add_option("-o,--output", arguments_.path, "A folder, or a .safetensors file")
         ->required();
-    add_version(*command, "The version; by default the newest");
+    add_count(*command, "--version", arguments_.version, "The version; by default the newest");
     add_size(*command, "--max-shard-size", arguments_.max_shard_size, "Write shards of this size");
 
-    add_client("ls", "List the pool's names and versions", list);
+    command = add_client("ls", "List the pool's versions, and which are short of replicas", list);
+    command->add_flag("--nodes", arguments_.nodes, "List its nodes instead");
 
     command = add_client("rm", "Remove a name, or one version of it", remove);
     add_name(*command);
-    add_version(*command, "The version; by default all");
+    add_count(*command, "--version", arguments_.version, "The version; by default all");
 
     command = add("bench", "Measure the path between two hosts: listen on one, dial from the other",
                   bench);
@@ -74,7 +83,7 @@ class CommandLine {
 
   CLI::App* add_client(const char* name, const char* help, void (*command)(const Arguments&)) {
     CLI::App* client = add(name, help, command);
-    client->add_option("--pool", arguments_.pool, "The node's HOST:PORT")
+    client->add_option("--pool", arguments_.pool, "The first node's HOST:PORT, or etcd://HOST:PORT")
         ->envname("TOWLINE_POOL")
         ->capture_default_str();
     client->add_flag("--json", arguments_.json, "Print JSON");
@@ -86,10 +95,10 @@ class CommandLine {
     command.add_option("name", arguments_.name, "The name in the pool")->required();
   }
 
-  void add_version(CLI::App& command, const char* help) {
-    command
-        .add_option_function<int64_t>(
-            "--version", [this](int64_t number) { arguments_.version = number; }, help)
+  template <class Count>
+  static void add_count(CLI::App& command, const char* flag, Count& count, const char* help) {
+    command.add_option_function<int64_t>(
+               flag, [&count](int64_t number) { count = number; }, help)
         ->check(CLI::Range(int64_t{1}, INT64_MAX).description(""));
   }
 

@@ -56,6 +56,8 @@ void Status::check() const {
       throw ChecksumError(message_);
     case Code::kRank:
       throw RankError(message_);
+    case Code::kIncomplete:
+      throw IncompleteError(message_);
     case Code::kInternal:
       break;
   }

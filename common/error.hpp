@@ -25,6 +25,7 @@ enum class Code : uint8_t {
   kInternal,
   kChecksum,
   kRank,
+  kIncomplete,
 };
 
 /// The base of everything that Towline throws.
@@ -70,6 +71,8 @@ using ResourceError = ErrorOf<Code::kResource>;
 using ChecksumError = ErrorOf<Code::kChecksum>;
 /// Another rank of the group threw.
 using RankError = ErrorOf<Code::kRank>;
+/// The model cannot run, since a reload is under way or has failed halfway.
+using IncompleteError = ErrorOf<Code::kIncomplete>;
 
 /// An outcome as a value, for the data path and for crossing threads.
 class [[nodiscard]] Status {

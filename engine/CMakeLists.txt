@@ -1,6 +1,12 @@
 towline_library(pool
-  SOURCES pool/directory.cpp pool/node.cpp pool/pool.cpp
-  PUBLIC towline::transport)
+  SOURCES pool/directory/directory.cpp pool/directory/etcd.cpp pool/directory/http.cpp
+          pool/directory/key_table.cpp pool/directory/lease_keeper.cpp
+          pool/directory/pool_address.cpp pool/directory/remote_table.cpp pool/assembly.cpp
+          pool/client.cpp pool/draft.cpp pool/fetcher.cpp pool/mirror.cpp pool/node.cpp
+          pool/pinned_weights.cpp pool/plan_cache.cpp pool/pool.cpp pool/publish.cpp pool/record.cpp
+          pool/roster.cpp pool/routine.cpp pool/shelf.cpp pool/spread.cpp pool/sweeper.cpp
+  PUBLIC towline::transport
+  PRIVATE Boost::headers nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
 towline_library(offload
   SOURCES offload/block_store.cpp offload/blocks.cpp offload/budget.cpp offload/forecast.cpp
@@ -17,7 +23,8 @@ if(TOWLINE_TORCH)
   towline_library(engine
     SOURCES launch.cpp model_state.cpp offload/backward.cpp offload/deferred_linear.cpp
             offload/initializer.cpp offload/origin.cpp offload/partition.cpp
-            offload/placed_weights.cpp offload/streamer.cpp vae/band.cpp vae/decode.cpp
+            offload/placed_weights.cpp offload/streamer.cpp reload/gate.cpp reload/intake.cpp
+            reload/layers.cpp reload/ledger.cpp reload/reloader.cpp vae/band.cpp vae/decode.cpp
             vae/pixels.cpp
     PUBLIC towline::offload towline::pool towline::tensor towline::vae)
   target_precompile_headers(towline_engine REUSE_FROM towline_tensor)

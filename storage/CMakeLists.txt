@@ -1,6 +1,7 @@
 towline_library(storage
   SOURCES
     layout/adjacent.cpp
+    layout/box.cpp
     layout/chunk.cpp
     layout/copy.cpp
     layout/copy_queue.cpp
@@ -9,6 +10,7 @@ towline_library(storage
     layout/packing.cpp
     layout/plan.cpp
     layout/planner.cpp
+    layout/recipe.cpp
     layout/safetensors_header.cpp
     layout/safetensors_load.cpp
     layout/safetensors_save.cpp

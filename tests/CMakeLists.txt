@@ -3,8 +3,8 @@ include(GoogleTest)
 add_subdirectory(simulated)
 
 add_library(test_support STATIC
-  support/child.cpp support/data_hold.cpp support/devices.cpp support/machine.cpp
-  support/patterns.cpp support/relay.cpp)
+  support/child.cpp support/data_hold.cpp support/devices.cpp support/etcd.cpp
+  support/machine.cpp support/patterns.cpp support/relay.cpp)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC towline::transport host_device ${CMAKE_DL_LIBS})
 add_dependencies(test_support stand_ins)
@@ -49,6 +49,8 @@ towline_test(core_test
     engine/blocks_test.cpp
     engine/budget_test.cpp
     engine/device_slots_test.cpp
+    engine/pool_directory_test.cpp
+    engine/pool_nodes_test.cpp
     engine/pool_test.cpp
     engine/sharded_store_test.cpp
     engine/slot_ring_test.cpp
@@ -60,6 +62,7 @@ towline_test(core_test
     storage/layout_test.cpp
     storage/planner_test.cpp
     storage/properties_test.cpp
+    storage/recipe_test.cpp
     storage/registration_cache_test.cpp
     support/heap_calls.cpp
     transport/backlog_test.cpp
@@ -107,7 +110,8 @@ endif()
 
 if(TOWLINE_TORCH)
   towline_test(tensor_test
-    SOURCES engine/device_streamer_test.cpp engine/device_tensors_test.cpp
+    SOURCES engine/device_reload_test.cpp engine/device_streamer_test.cpp
+            engine/device_tensors_test.cpp
             storage/residency_test.cpp storage/slicing_test.cpp
     LINK towline::engine)
   add_dependencies(tensor_test torch_streams)

@@ -36,6 +36,10 @@ Address Address::parse(std::string_view spelled, std::optional<uint16_t> default
   return {std::string(host.empty() ? "127.0.0.1" : host), *port};
 }
 
+bool Address::is_loopback() const {
+  return host.starts_with("127.") || host == "::1" || host == "localhost";
+}
+
 std::string Address::str() const {
   return host.find(':') == std::string::npos ? text(host, ':', port) : text('[', host, "]:", port);
 }

@@ -17,6 +17,8 @@ struct Address {
   static Address parse(std::string_view spelled, std::optional<uint16_t> default_port = {});
 
   std::string str() const;
+  /// Whether the host is spelled as one that only this machine can reach.
+  bool is_loopback() const;
 };
 
 }  // namespace towline

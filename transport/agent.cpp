@@ -74,6 +74,8 @@ Agent::Agent(AgentOptions options) : state_(new State(std::move(options)), State
 
 const std::string& Agent::address() const { return state_->server().address(); }
 
+const AgentOptions& Agent::options() const { return state_->runtime().options(); }
+
 Grant Agent::expose(std::string name, TensorSet tensors, bool writable) const {
   Server& server = state_->server();
   return {{state_, &server}, server.expose(std::move(name), std::move(tensors), writable)};

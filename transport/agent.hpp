@@ -20,6 +20,8 @@ class Agent {
 
   /// What peers pass to `connect`. Empty when the agent does not listen.
   const std::string& address() const;
+  /// As completed from the environment.
+  const AgentOptions& options() const;
 
   /// Lets peers read `tensors`, and write them if `writable`. The grant holds their memory.
   /// Bytes in the gaps of a strided tensor are part of the grant.

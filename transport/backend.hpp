@@ -35,6 +35,11 @@ class Link {
   /// Reads the keys of a grant that has `size` bytes. On the control thread.
   virtual std::any import_keys(std::string_view keys, uint64_t size) = 0;
 
+  /// For `Peer::map`, by what `import_keys` gave.
+  virtual std::shared_ptr<Allocation> map(const std::any& /*keys*/) {
+    throw NotFoundError("only the backend shm can map a peer's memory");
+  }
+
   /// Fills in the batch's `hold` and `near`. May block, to register.
   virtual void prepare(Batch& /*batch*/) {}
 

@@ -15,6 +15,23 @@ Transfer start(const std::shared_ptr<const void>& agent, Connection& connection,
       {std::move(options.notice), std::move(options.after), options.timeout}, agent);
 }
 
+Transfer start_planned(const std::shared_ptr<const void>& agent, Connection& connection,
+                       Direction direction, std::string&& grant, PlannedTransfer planned) {
+  auto checked = [reads = direction == Direction::kRead, here = planned.local.size(),
+                  plan = std::move(planned.plan)](const Lease& lease) {
+    const uint64_t there = lease.layout.nbytes();
+    if (!plan.fits(reads ? there : here, reads ? here : there)) {
+      throw MismatchError("the plan reaches past the ", there, " bytes there or the ", here,
+                          " here");
+    }
+    return plan;
+  };
+  return connection.start(
+      make_recycled<Order>(direction, std::move(grant), std::move(planned.local),
+                           Order::Planning(std::move(checked)), planned.urgent),
+      {.after = std::move(planned.after)}, agent);
+}
+
 std::string encode_call(std::string_view service, std::string_view request) {
   return Encoder().put_string(service).put_string(request).take();
 }
@@ -43,6 +60,30 @@ Transfer Peer::write(std::string grant, TensorSet from, TransferOptions options)
                std::move(options));
 }
 
+Transfer Peer::read_planned(std::string grant, PlannedTransfer planned) const {
+  return start_planned(agent_, *connection_, Direction::kRead, std::move(grant),
+                       std::move(planned));
+}
+
+Transfer Peer::write_planned(std::string grant, PlannedTransfer planned) const {
+  return start_planned(agent_, *connection_, Direction::kWrite, std::move(grant),
+                       std::move(planned));
+}
+
+std::shared_ptr<Allocation> Peer::map(std::string grant) const {
+  const auto mapped = std::make_shared<std::shared_ptr<Allocation>>();
+  const Order::Planning map_it = [mapped, connection = connection_.get()](const Lease& lease) {
+    if (lease.on_device) throw NotFoundError("it is on a GPU");
+    *mapped = connection->route().link().map(lease.keys);
+    return Plan();
+  };
+  connection_
+      ->start(std::make_shared<Order>(Direction::kRead, std::move(grant), Memory(), map_it, false),
+              {}, agent_, Operation::Goal::kPlanOnly)
+      .finish();
+  return *mapped;
+}
+
 Prepared Peer::prepare_read(std::string grant, TensorSet into, PrepareOptions options) const {
   return {agent_, connection_,
           std::make_shared<Order>(Direction::kRead, std::move(grant), std::move(into),
@@ -59,9 +100,14 @@ std::string Peer::call(std::string_view service, std::string_view request) const
   return connection_->ask(MessageKind::kCall, encode_call(service, request));
 }
 
+Event Peer::ask(std::string_view service, std::string_view request,
+                std::shared_ptr<std::string> answer) const {
+  return connection_->ask_later(MessageKind::kCall, encode_call(service, request),
+                                std::move(answer));
+}
+
 void Peer::send(std::string_view service, std::string_view request) const {
-  if (!connected()) return;
-  connection_->request(MessageKind::kCall, encode_call(service, request), [](auto&&...) {});
+  if (connected()) ask(service, request);
 }
 
 void Peer::close() const { connection_->close({Code::kCancelled, "the connection was closed"}); }

@@ -3,10 +3,21 @@
 #include <memory>
 #include <string>
 
+#include <towline/storage/layout/plan.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
 #include <towline/transport/prepared.hpp>
 
 namespace towline {
+
+/// A transfer that its caller has planned, in offsets of local memory and of a grant.
+struct PlannedTransfer {
+  Memory local;
+  Plan plan;
+  /// Whether it passes the transfers that are not.
+  bool urgent = false;
+  /// All that it waits for. For a device's memory, get it from `gate_for`.
+  std::optional<Event> after = {};
+};
 
 /// A connection to another agent. Any thread may use it. It closes once the last copy is gone and
 /// its transfers have ended. After the peer is lost, everything fails with the reason.
@@ -28,6 +39,15 @@ class Peer {
   /// Copies each tensor of `from` to the tensor of the same name in the peer's writable grant.
   Transfer write(std::string grant, TensorSet from, TransferOptions options = {}) const;
 
+  /// The same by offsets. A plan that reaches outside either side fails the transfer.
+  Transfer read_planned(std::string grant, PlannedTransfer planned) const;
+  Transfer write_planned(std::string grant, PlannedTransfer planned) const;
+
+  /// Maps a grant that is the whole of a shared allocation on this host, or throws the reason why
+  /// not. The pages are the owner's until they are written to, which only this process sees.
+  /// The mapping outlasts the grant and the peer.
+  std::shared_ptr<Allocation> map(std::string grant) const;
+
   /// Plans a `read` or `write` to be run many times. Waits for the peer, and throws what the
   /// transfer would fail with before any byte moved.
   Prepared prepare_read(std::string grant, TensorSet into, PrepareOptions options = {}) const;
@@ -35,7 +55,10 @@ class Peer {
 
   /// Asks the peer's Service of that name, and waits for its answer.
   std::string call(std::string_view service, std::string_view request) const;
-  /// As `call`, in order with it, but the answer and any error are dropped.
+  /// As `call`, in order with it, but does not wait. `answer` is filled before the event ends.
+  Event ask(std::string_view service, std::string_view request,
+            std::shared_ptr<std::string> answer = nullptr) const;
+  /// As `ask`, but the answer and any error are dropped.
   void send(std::string_view service, std::string_view request) const;
 
   /// Fails the transfers under way and disconnects.

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include <towline/transport/event.hpp>
+
 namespace towline {
 
 /// Answers one peer's `Peer::call`s: small requests about tensors, never the tensors themselves.
@@ -14,6 +16,10 @@ namespace towline {
 class Service {
  public:
   virtual ~Service() = default;
+
+  /// Comes first for each request. With an event, `answer` waits until that has ended well, and its
+  /// failure is the answer. No thread waits meanwhile, and later requests pass this one.
+  virtual std::optional<Event> defer(std::string_view /*request*/) { return std::nullopt; }
 
   /// An exception reaches the caller with its type and message.
   virtual std::string answer(std::string_view request) = 0;

@@ -45,9 +45,7 @@ Transfer Transfer::all(std::vector<Transfer> parts, std::string context) {
     std::vector<Transfer> transfers;
 
     void request_stop() override {
-      for (const Transfer& part : transfers) {
-        if (const auto work = part.done() ? nullptr : part.work_.lock()) work->request_stop();
-      }
+      for (const Transfer& part : transfers) part.request_stop();
     }
   };
 

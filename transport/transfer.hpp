@@ -70,10 +70,15 @@ class Transfer : public Event {
     Event::wait(timeout);
   }
 
+  /// Makes the transfer end soon, and does not wait for that.
+  void request_stop() const {
+    if (const auto work = done() ? nullptr : work_.lock()) work->request_stop();
+  }
+
   /// Stops the transfer unless it has ended, and returns once its local memory is safe to reuse.
   void cancel() const {
     if (done()) return;
-    if (const auto work = work_.lock()) work->request_stop();
+    request_stop();
     static_cast<void>(outcome());
   }
 

@@ -41,6 +41,17 @@ std::vector<std::string> find_blocks(std::span<const ModuleInfo> modules) {
   return blocks;
 }
 
+std::vector<size_t> entries_named(const Layout& layout, const std::string& pattern) {
+  const std::string components = '.' + pattern + '.';
+  std::vector<size_t> found;
+  for (size_t index = 0; index < layout.entries().size(); ++index) {
+    if (('.' + layout.entries()[index].name + '.').find(components) != std::string::npos)
+      found.push_back(index);
+  }
+  if (found.empty()) throw NotFoundError("no tensor's name has ", quote(pattern), " in it");
+  return found;
+}
+
 BlockIndex::BlockIndex(const std::vector<std::string>& blocks) {
   for (const std::string& block : blocks) {
     if (!positions_.emplace(block, positions_.size()).second) {

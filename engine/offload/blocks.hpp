@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include <towline/storage/layout/layout.hpp>
+
 namespace towline {
 
 /// A submodule that has parameters and is called as a whole.
@@ -19,6 +21,10 @@ struct ModuleInfo {
 /// A model's repeated blocks, in the order given: the outermost numbered submodules that have a
 /// numbered sibling of the same type.
 std::vector<std::string> find_blocks(std::span<const ModuleInfo> modules);
+
+/// The entries in whose name `pattern` is found, as whole components. Throws NotFoundError for
+/// none.
+std::vector<size_t> entries_named(const Layout& layout, const std::string& pattern);
 
 /// Tells which block a tensor is in, by its name.
 class BlockIndex {

@@ -32,14 +32,7 @@ std::vector<size_t> assign_blocks(const ModelState& model, const Layout& layout,
     }
   }
   for (const std::string& pattern : resident) {
-    const std::string components = '.' + pattern + '.';
-    bool found = false;
-    for (size_t i = 0; i < homes.size(); ++i) {
-      if (('.' + layout.entries()[i].name + '.').find(components) == std::string::npos) continue;
-      homes[i] = none;
-      found = true;
-    }
-    if (!found) throw NotFoundError("no tensor's name has ", quote(pattern), " in it");
+    for (const size_t i : entries_named(layout, pattern)) homes[i] = none;
   }
 
   std::vector<size_t> assigned(homes.size(), none);

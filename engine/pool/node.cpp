@@ -2,14 +2,19 @@
 
 #include <fstream>
 
-#include <towline/engine/pool/directory.hpp>
+#include <towline/common/random.hpp>
+#include <towline/engine/pool/directory/pool_address.hpp>
+#include <towline/engine/pool/directory/remote_table.hpp>
 #include <towline/engine/pool/node.hpp>
+#include <towline/engine/pool/protocol.hpp>
+#include <towline/engine/pool/sweeper.hpp>
 
 namespace towline {
 namespace {
 
-using pool_protocol::ContentId;
-using pool_protocol::Verb;
+using pooling::ContentId;
+using pooling::Record;
+using pooling::Verb;
 
 uint64_t default_capacity() {
   uint64_t memory = ::sysconf(_SC_PHYS_PAGES) * page_size();
@@ -19,99 +24,142 @@ uint64_t default_capacity() {
   return memory / 5 * 4;
 }
 
-/// One client's drafts and pins, which go when it does.
-class PoolService final : public Service {
+class NodeService final : public Service {
  public:
-  explicit PoolService(Directory& directory) : directory_(directory) {}
+  NodeService(pooling::NodeId id, pooling::Shelf& shelf, pooling::Sweeper& sweeper,
+              pooling::Fetcher& fetcher)
+      : id_(id), shelf_(shelf), sweeper_(sweeper), fetcher_(fetcher) {}
+
+  std::optional<Event> defer(std::string_view request) override {
+    Decoder in = pooling::past_version(request);
+    const auto verb = in.get<Verb>();
+    if (verb == Verb::kSweep) return sweeper_.sweep();
+    if (verb == Verb::kGather) return gather(in).filled;
+    return std::nullopt;
+  }
 
   std::string answer(std::string_view request) override {
-    Decoder in(request);
-    if (const auto version = in.get<uint8_t>(); version != pool_protocol::kVersion) {
-      throw MismatchError("the node's pool protocol is version ", int{pool_protocol::kVersion},
-                          " and the client's is ", int{version});
-    }
-    Encoder out;
+    Decoder in = pooling::past_version(request);
     switch (in.get<Verb>()) {
-      case Verb::kBegin:
-        begin(in, out);
-        break;
-      case Verb::kCommit:
-        commit(in.get<ContentId>(), out);
-        break;
-      case Verb::kDrop:
-        drop(in.get<ContentId>());
-        break;
-      case Verb::kPin:
-        pin(in, out);
-        break;
-      case Verb::kList:
-        put_records(out, directory_.list());
-        break;
-      case Verb::kRemove:
-        remove(in, out);
-        break;
-      default:
-        throw FormatError("the node does not know this request");
+      case Verb::kSweep:
+        return Encoder().put(shelf_.capacity()).put(shelf_.free()).take();
+      case Verb::kReserve:
+        reserve(in);
+        return {};
+      case Verb::kSeal:
+        shelf_.seal(in.get<ContentId>());
+        return {};
+      case Verb::kLayout:
+        return shelf_.layout(in.get<ContentId>());
+      case Verb::kGather: {
+        pooling::Shelf::Whole whole = gather(in);
+        if (!whole.filled.done()) throw NotFoundError("it was freed as it was gathered");
+        return std::move(whole.grant);
+      }
     }
-    return out.take();
+    throw FormatError("the node does not know this request");
   }
 
  private:
-  static void put_records(Encoder& out, const std::vector<VersionInfo>& records) {
-    for (const VersionInfo& record : records) pool_protocol::put_record(out, record);
+  pooling::Shelf::Whole gather(Decoder& in) {
+    return shelf_.gather(Record::parse(in.get_string()), fetcher_);
   }
 
-  void begin(Decoder& in, Encoder& out) {
-    std::string name(in.get_string());
-    const auto draft = directory_.draft(std::move(name), Layout::parse(in.get_string()));
-    drafts_.emplace(draft->id, draft);
-    out.put(draft->id);
+  void reserve(Decoder& in) {
+    const pooling::Spread spread(Record::parse(in.get_string()));
+    const auto& holders = spread.record().holders;
+    const auto self = std::ranges::find(holders, id_, &Record::Holder::id);
+    if (self == holders.end()) throw ConnectionError("the node has just restarted (publish again)");
+    shelf_.reserve(spread.record(), std::string(in.get_string()),
+                   spread.share_size(self - holders.begin()));
   }
 
-  void commit(ContentId id, Encoder& out) {
-    const auto draft = drafts_.extract(id);
-    if (!draft) throw NotFoundError("there is no such draft to commit");
-    pool_protocol::put_record(out, directory_.commit(draft.mapped()));
-  }
-
-  void drop(ContentId id) {
-    drafts_.erase(id);
-    if (const auto pinned = pins_.find(id); pinned != pins_.end()) pins_.erase(pinned);
-  }
-
-  void pin(Decoder& in, Encoder& out) {
-    const std::string name(in.get_string());
-    const auto content = directory_.find(name, in.get<uint64_t>());
-    pins_.emplace(content->id, content);
-    out.put(content->id);
-    pool_protocol::put_record(out, content->info);
-    out.put_string(content->tensors.layout().serialize());
-  }
-
-  void remove(Decoder& in, Encoder& out) {
-    const std::string name(in.get_string());
-    put_records(out, directory_.remove(name, in.get<uint64_t>()));
-  }
-
-  Directory& directory_;
-  std::map<ContentId, std::shared_ptr<Directory::Content>> drafts_;
-  std::multimap<ContentId, std::shared_ptr<const Directory::Content>> pins_;
+  const pooling::NodeId id_;
+  pooling::Shelf& shelf_;
+  pooling::Sweeper& sweeper_;
+  pooling::Fetcher& fetcher_;
 };
 
 }  // namespace
 
-PoolNode::PoolNode(AgentOptions options, std::optional<uint64_t> capacity)
-    : agent_(std::move(options)),
-      directory_(std::make_unique<Directory>(agent_, capacity.value_or(default_capacity()))) {
-  agent_.serve(std::string(pool_protocol::kService), [directory = directory_.get()] {
-    return std::make_unique<PoolService>(*directory);
-  });
+class PoolNode::State {
+ public:
+  State(AgentOptions options, uint64_t capacity, const std::optional<pooling::PoolAddress>& joined)
+      : agent_(std::move(options)),
+        self_{random_value<pooling::NodeId>(), joined ? agent_.address() : "",
+              pooling::this_machine()},
+        table_(joined ? nullptr : std::make_shared<pooling::KeyTable>()),
+        roster_(agent_, joined ? joined->home() : agent_.address()),
+        directory_(joined ? joined->open(roster_) : table_, agent_.options()),
+        fetcher_(roster_),
+        shelf_(agent_, capacity),
+        sweeper_(shelf_, directory_, agent_.options()) {
+    if (joined) joined->check_reachable(agent_);
+  }
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+
+  ~State() {
+    sweeper_.stop();
+    directory_.close();
+    fetcher_.close();
+    if (table_) table_->close();
+    agent_.close();  // It ends the services, which use the members.
+  }
+
+  const Agent& agent() const { return agent_; }
+
+  void serve() {
+    agent_.serve(std::string(pooling::kNodeService), [this] {
+      return std::make_unique<NodeService>(self_.id, shelf_, sweeper_, fetcher_);
+    });
+    membership_ = directory_.register_node(self_);
+    sweeper_.sweep().wait();
+    if (!table_) return;
+    agent_.serve(std::string(pooling::kTableService),
+                 [this] { return make_table_service(*table_); });
+  }
+
+  VersionInfo adopt(std::string name, const TensorSet& tensors) {
+    std::string layout = tensors.layout().serialize();
+    Record record = Record::draft(std::move(name), tensors.layout(), layout, 1);
+    record.holders = {{self_.id, self_.address, record.extents()}};
+    directory_.flush();
+    sweeper_.sweep().wait();
+    const auto pin = directory_.pin_draft(record.content);
+    shelf_.adopt(record, std::move(layout), tensors.memory());
+    record.info.version = directory_.commit(record, *pin);
+    sweeper_.sweep().wait();
+    return record.info;
+  }
+
+ private:
+  const Agent agent_;
+  const pooling::NodeRecord self_;
+  /// Null unless the directory is embedded here.
+  const std::shared_ptr<pooling::KeyTable> table_;
+  pooling::Roster roster_;
+  pooling::Directory directory_;
+  pooling::Directory::ClaimPtr membership_;
+  pooling::Fetcher fetcher_;
+  pooling::Shelf shelf_;
+  pooling::Sweeper sweeper_;
+};
+
+PoolNode::PoolNode(AgentOptions options, std::optional<uint64_t> capacity, std::string_view join)
+    : state_(std::make_unique<State>(
+          std::move(options), capacity.value_or(default_capacity()),
+          join.empty() ? std::nullopt : std::optional(pooling::PoolAddress(join)))) {
+  state_->serve();
 }
 
-PoolNode::~PoolNode() { agent_.close(); }
+PoolNode::~PoolNode() = default;
 
-VersionInfo PoolNode::adopt(std::string name, TensorSet tensors) {
-  return directory_->commit(directory_->draft(std::move(name), std::move(tensors)));
+const std::string& PoolNode::address() const { return state_->agent().address(); }
+AgentStats PoolNode::stats() const { return state_->agent().stats(); }
+
+VersionInfo PoolNode::adopt(std::string name, const TensorSet& tensors) {
+  return state_->adopt(std::move(name), tensors);
 }
 
 }  // namespace towline

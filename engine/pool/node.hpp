@@ -8,26 +8,28 @@
 
 namespace towline {
 
-class Directory;
-
-/// Holds named, versioned, immutable sets of tensors in host memory, for Pool clients.
-/// Any thread may use it. Destroying it disconnects the clients and frees everything.
+/// Holds extents of a pool's versions in host memory. Any thread may use it.
+/// Destroying it disconnects the clients and frees everything.
 class PoolNode {
  public:
-  /// Listens at once. The node refuses versions beyond `capacity` bytes, which by default is four
-  /// fifths of the memory that the machine or the container has.
-  explicit PoolNode(AgentOptions options = {}, std::optional<uint64_t> capacity = std::nullopt);
+  /// Listens at once. It holds at most `capacity` bytes, by default four fifths of the memory that
+  /// the machine or the container has. It joins the pool at `join`, which is as for Pool; or with
+  /// none, begins a pool and keeps its directory.
+  explicit PoolNode(AgentOptions options = {}, std::optional<uint64_t> capacity = std::nullopt,
+                    std::string_view join = {});
   ~PoolNode();
 
-  const std::string& address() const { return agent_.address(); }
-  AgentStats stats() const { return agent_.stats(); }
+  const std::string& address() const;
+  AgentStats stats() const;
 
-  /// Adds a version without copying it. `tensors` must not change afterwards.
-  VersionInfo adopt(std::string name, TensorSet tensors);
+  /// Adds a version that this node alone holds, without copying it. `tensors` must not change
+  /// afterwards.
+  VersionInfo adopt(std::string name, const TensorSet& tensors);
 
  private:
-  Agent agent_;
-  std::unique_ptr<Directory> directory_;
+  class State;
+
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace towline

@@ -1,56 +1,77 @@
 #pragma once
 
-#include <towline/engine/pool/version_info.hpp>
-#include <towline/engine/source.hpp>
+#include <towline/engine/pool/weights.hpp>
 #include <towline/transport/agent.hpp>
+#include <towline/transport/group.hpp>
 
 namespace towline {
 
-/// One version in a pool. While this or one of its transfers lives, and its client stays connected,
-/// the node keeps the version, even if it is removed.
-class Weights : public Source {
- public:
-  virtual const VersionInfo& info() const = 0;
+namespace pooling {
+class Client;
+}
+
+struct PublishOptions {
+  /// How many nodes hold each extent.
+  uint64_t replicas = 1;
+  /// Once the new version is listed, all but this many of the name's newest are removed.
+  std::optional<uint64_t> keep = {};
 };
 
-/// A client of a pool node. Copies are the same client, and any thread may use one.
-/// When the connection is lost, the calls under way fail and the next call reconnects.
+/// A client of a pool. Copies are the same client, and any thread may use one.
+/// A call that needs a lost node or directory fails, and the next one reconnects.
 class Pool {
  public:
-  /// Connects at once, through `agent`.
+  /// Connects at once, through `agent`. The address is "HOST:PORT" of the node that began the pool,
+  /// or "etcd://HOST:PORT,OTHER:PORT/FOLDER".
   Pool(std::string_view address, Agent agent);
-  /// Connects at once, through an agent of its own that does not listen.
+  /// The same, through an agent of its own that does not listen.
   explicit Pool(std::string_view address, AgentOptions options = {});
 
   const Agent& agent() const;
-  /// The connection to the node.
+  /// The connection to the node that began the pool; with etcd, to the first that answers.
   Peer peer() const;
 
-  /// Copies `tensors` to the node as the newest version of `name`, whole or not at all.
-  VersionInfo publish(const std::string& name, const TensorSet& tensors) const;
+  /// Copies `tensors` to the nodes as the newest version of `name`, whole or not at all.
+  VersionInfo publish(const std::string& name, const TensorSet& tensors,
+                      const PublishOptions& options = {}) const;
 
   /// Writes some of a draft's tensors, and waits for that.
   using Write = std::function<void(const TensorSet&)>;
-  /// The same in parts, so that they need not all exist at once. `write_all` must write each tensor
-  /// of `layout`; if it throws, nothing is published.
+  /// The same in parts, so that they need not all exist at once. If `write_all` throws, or does not
+  /// write each tensor of `layout`, nothing is published.
   VersionInfo publish(const std::string& name, const Layout& layout,
-                      const std::function<void(const Write&)>& write_all) const;
+                      const std::function<void(const Write&)>& write_all,
+                      const PublishOptions& options = {}) const;
+
+  /// The same as a collective: each rank of `group` gives its shards, and where they lie. A shard
+  /// that several hold is taken from one. Unless they make whole tensors, it throws on every rank.
+  VersionInfo publish(const std::string& name, const TensorSet& shards, const Positions& positions,
+                      const Group& group, const PublishOptions& options = {}) const;
 
   /// Pins `version`, or the one that is newest now. Throws NotFoundError.
   std::shared_ptr<const Weights> open(const std::string& name,
                                       std::optional<uint64_t> version = std::nullopt) const;
 
+  /// Pins the newest version once there is one above `after`. It waits through an outage of the
+  /// directory too. Throws TimeoutError.
+  std::shared_ptr<const Weights> wait(const std::string& name, uint64_t after = 0,
+                                      std::optional<Duration> timeout = std::nullopt) const;
+
   /// Every version, by name and then number.
   std::vector<VersionInfo> list() const;
+  /// The nodes that answer.
+  std::vector<NodeInfo> nodes() const;
 
   /// Removes `version`, or all of the name's, and returns what went. Throws NotFoundError.
   std::vector<VersionInfo> remove(const std::string& name,
                                   std::optional<uint64_t> version = std::nullopt) const;
 
- private:
-  struct State;
+  /// Cancels the reads and gives up the pins, as dropping the last Pool and Weights does. The agent
+  /// stays open.
+  void close() const;
 
-  std::shared_ptr<State> state_;
+ private:
+  std::shared_ptr<pooling::Client> client_;
 };
 
 }  // namespace towline

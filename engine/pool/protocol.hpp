@@ -1,48 +1,23 @@
 #pragma once
 
-#include <towline/common/codec.hpp>
-#include <towline/engine/pool/version_info.hpp>
+#include <towline/engine/pool/record.hpp>
 
-// What a pool client asks of a node, through `Peer::call`. A request is the protocol's version, a
-// Verb and its arguments. Tensors never travel here: the node names a grant, and the transport
-// moves them.
+// What a pool's clients ask of its nodes, through `Peer::call`. A request is `kFormat`, a Verb and
+// its arguments. Tensors never travel here: the node exposes a grant, and the transport moves them.
 
-namespace towline::pool_protocol {
+namespace towline::pooling {
 
-inline constexpr std::string_view kService = "pool";
-/// Covers the requests and the directory's records. Changes whenever older builds would misread
-/// one.
-inline constexpr uint8_t kVersion = 1;
+inline constexpr std::string_view kNodeService = "pool-node";
 
-/// Append only. A version number of 0 means the newest, or for kRemove, all.
+/// Append only.
 enum class Verb : uint8_t {
-  kBegin,   ///< Name, layout -> the id of a draft, whose grant is writable.
-  kCommit,  ///< Draft id -> record.
-  kDrop,    ///< The id of a draft or of a pinned version.
-  kPin,     ///< Name, version number -> id, record, layout.
-  kList,    ///< -> records.
-  kRemove,  ///< Name, version number -> records.
+  kSweep,    ///< -> capacity, free bytes. Answered once what nobody wants has been freed.
+  kReserve,  ///< Record, layout. The node's share becomes a writable grant.
+  kSeal,     ///< Content. The grant becomes read-only.
+  kLayout,   ///< Content -> layout.
+  kGather,   ///< Record -> the grant on a whole copy in shared memory, once the node has one.
 };
 
-/// Drawn at random, so that a restarted node's "version 1" is not taken for the old one.
-enum class ContentId : uint64_t {};
+inline Encoder node_request(Verb verb) { return std::move(versioned().put(verb)); }
 
-inline std::string grant_name(std::string_view name, ContentId id) {
-  return text(name, '@', std::hex, static_cast<uint64_t>(id));
-}
-
-inline Encoder request(Verb verb) {
-  Encoder out;
-  out.put(kVersion).put(verb);
-  return out;
-}
-
-inline void put_record(Encoder& out, const VersionInfo& info) {
-  out.put_string(info.name).put(info.version).put(info.tensors).put(info.nbytes);
-}
-
-inline VersionInfo get_record(Decoder& in) {
-  return {std::string(in.get_string()), in.get<uint64_t>(), in.get<uint64_t>(), in.get<uint64_t>()};
-}
-
-}  // namespace towline::pool_protocol
+}  // namespace towline::pooling

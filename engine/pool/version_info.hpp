@@ -14,8 +14,19 @@ struct VersionInfo {
   uint64_t version = 0;
   uint64_t tensors = 0;
   uint64_t nbytes = 0;
+  /// The copies that were made of each extent.
+  uint64_t replicas = 1;
+  /// The fewest that are left of any extent, as `Pool::list` finds them. With none, it is lost.
+  uint64_t live_replicas = 1;
 
   bool operator==(const VersionInfo&) const = default;
+};
+
+/// One node of a pool.
+struct NodeInfo {
+  std::string address;
+  uint64_t capacity = 0;
+  uint64_t used = 0;
 };
 
 }  // namespace towline

@@ -65,6 +65,7 @@ void bind_group(py::module_& module);
 void bind_offload(py::module_& module);
 void bind_transport(py::module_& module);
 void bind_pool(py::module_& module);
+void bind_reload(py::module_& module);
 void bind_tensors(py::module_& module);
 void bind_vae(py::module_& module);
 

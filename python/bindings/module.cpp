@@ -36,5 +36,6 @@ PYBIND11_MODULE(_core, module) {
   towline::python::bind_pool(module);
   towline::python::bind_tensors(module);
   towline::python::bind_offload(module);
+  towline::python::bind_reload(module);
   towline::python::bind_vae(module);
 }

@@ -108,7 +108,6 @@ void bind_model(py::module_& module) {
         return ModelState{to_tensors(parameters), to_tensors(buffers), std::move(prefix),
                           to_tensors(unsaved)};
       }));
-  module.def("load_into", load_into, Blocks());
   py::class_<Initializer>(module, "Initializer")
       .def(py::init<std::function<void(const std::string&)>, uint64_t>());
   module.def("initialize", initialize, Blocks());

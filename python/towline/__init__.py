@@ -12,6 +12,7 @@ from ._errors import (
     ConnectionError,
     Error,
     FormatError,
+    IncompleteError,
     InvalidArgumentError,
     MismatchError,
     NotFoundError,
@@ -24,7 +25,9 @@ from ._group import Group
 from ._initialize import initialize
 from ._model import meta_parameters
 from ._offload import offload
-from ._pool import Pool, VersionInfo, Weights
+from ._pool import NodeInfo, Pool, VersionInfo, Weights
+from ._reload import Reloader
+from ._slices import Fused, Shard, Slice
 from ._streamer import Streamer
 from ._transport import Agent, Grant, Peer, Prepared
 from ._vae import ParallelVAE, parallelize_vae
@@ -40,18 +43,24 @@ __all__ = [
     "Error",
     "Event",
     "FormatError",
+    "Fused",
     "Grant",
     "Group",
+    "IncompleteError",
     "InvalidArgumentError",
     "MismatchError",
+    "NodeInfo",
     "NotFoundError",
     "ParallelVAE",
     "Peer",
     "Pool",
     "Prepared",
     "RankError",
+    "Reloader",
     "ResourceError",
     "RevokedError",
+    "Shard",
+    "Slice",
     "Streamer",
     "TimeoutError",
     "Transfer",

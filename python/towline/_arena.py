@@ -1,6 +1,7 @@
 """Tensors packed in one allocation, and safetensors files."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -116,7 +117,7 @@ class Arena(Mapping[str, torch.Tensor]):
         return f"<towline.Arena of {len(self)} tensors, {self.nbytes} bytes>"
 
 
-def as_dict(tensors: Tensors) -> dict[str, torch.Tensor]:
+def as_dict(tensors: torch.Tensor | Mapping[str, Any]) -> dict[str, torch.Tensor]:
     if isinstance(tensors, torch.Tensor):
         return {"": tensors}
     if not isinstance(tensors, Mapping):

@@ -39,6 +39,13 @@ def text(value: object, what: str) -> str:
     return value
 
 
+def names(value: Iterable[str], what: str) -> list[str]:
+    """One name, or several."""
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    listed: list[object] = list(value) if several else [value]
+    return [text(each, f"a name in {what}") for each in listed]
+
+
 def seconds(value: float | None) -> float | None:
     if not isinstance(value, int | float | None):
         raise InvalidArgumentError(f"a timeout is a number of seconds, not {value!r}")

@@ -57,6 +57,10 @@ class RankError(Error):
     """Another rank of the group raised an exception."""
 
 
+class IncompleteError(Error):
+    """The model cannot run, since a reload is under way or has failed halfway."""
+
+
 # In the order of `Code` in common/error.hpp.
 _BY_CODE = (
     Error,
@@ -73,6 +77,7 @@ _BY_CODE = (
     Error,
     ChecksumError,
     RankError,
+    IncompleteError,
 )
 
 for _type in _BY_CODE:

@@ -8,26 +8,38 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _arguments, _core
-from ._arena import Tensors, as_dict
+from ._arena import as_dict
 from ._errors import InvalidArgumentError
+from ._slices import Positions, Sharded, Slices, load_options, localize
 from ._wrappers import unwrap
 
 Blocks = Iterable[str | torch.nn.Module]
 _Named = dict[str, torch.Tensor]
 
 
-def state_of(model: torch.nn.Module | Tensors) -> _core.ModelState:
-    """The live tensors that a checkpoint should fill."""
-    if not isinstance(model, torch.nn.Module):
-        return _core.ModelState(as_dict(model), {}, "", {})
-    parameters, buffers, unsaved = _sort_tensors(model, initializing=False)
-    return _core.ModelState(parameters, buffers, _prefix_of(model), unsaved)
+def state_to_load(
+    model: torch.nn.Module | Sharded, slices: Slices | None
+) -> tuple[_core.ModelState, _core.LoadOptions]:
+    """The live tensors that a version should fill, and which parts of it they take."""
+    positions: Positions = {}
+    if isinstance(model, torch.nn.Module):
+        # Between its passes FSDP2 may leave gathered copies in place of the parameters.
+        for module in model.modules():
+            if hasattr(type(module), "reshard") and hasattr(type(module), "unshard"):
+                module.reshard()  # type: ignore[operator]
+        parameters, buffers, _ = _sort_tensors(model, initializing=False)
+        parameters, buffers = localize(parameters, positions), localize(buffers, positions)
+        prefix = _prefix_of(model)
+    else:
+        parameters, buffers, prefix = localize(as_dict(model), positions), {}, ""
+    options = load_options(slices, (*parameters, *buffers), positions)
+    return _core.ModelState(parameters, buffers, prefix, {}), options
 
 
 def state_in_blocks(
     model: torch.nn.Module, blocks: Mapping[str, torch.nn.Module], *, initializing: bool
 ) -> _core.ModelState:
-    """The same, unwrapped. A block that is in the model twice is named only by its given path."""
+    """The model's tensors, unwrapped. A block that is in the model twice is named only by its given path."""
     modules = set(blocks.values())
     repeats = tuple(
         f"{path}."
@@ -64,7 +76,7 @@ def _prefix_of(model: torch.nn.Module) -> str:
     return getattr(model, "base_model_prefix", "") or ""
 
 
-def choose_blocks(model: torch.nn.Module, blocks: Blocks | None) -> dict[str, torch.nn.Module]:
+def choose_blocks(model: Any, blocks: Blocks | None) -> dict[str, torch.nn.Module]:
     """Those that the caller means, by path. The default is the model's repeated blocks."""
     _arguments.check_module(model)
     modules = dict(model.named_modules())

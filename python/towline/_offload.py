@@ -107,11 +107,10 @@ def offload(
 
 
 def _resident(model: torch.nn.Module, patterns: Iterable[str]) -> list[str]:
-    several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
-    listed: list[object] = list(patterns) if several else [patterns]
+    listed = _arguments.names(patterns, "`resident`")
     if _USED_OUTSIDE_ITS_BLOCK in dict(model.named_modules()):
         listed.append(_USED_OUTSIDE_ITS_BLOCK)
-    return [_arguments.text(each, "a name in `resident`") for each in listed]
+    return listed
 
 
 @contextlib.contextmanager

@@ -1,31 +1,44 @@
 """The client of a weight pool."""
 
 import builtins
-from typing import NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
+import torch.distributed as dist
 
 from . import _arguments, _core
-from ._arena import Arena, Tensors, borrow_values
+from ._arena import Arena, as_dict, borrow_values
 from ._arguments import Device
 from ._errors import InvalidArgumentError
-from ._model import state_of
-from ._transport import Agent, Closing, Setting
+from ._group import Group
+from ._model import state_to_load
+from ._slices import Positions, Sharded, Slices, is_dtensor, localize
+from ._transport import Agent, Closing, Setting, close_at_exit
 
-_Into = TypeVar("_Into", bound=torch.nn.Module | Tensors)
+_Into = TypeVar("_Into", bound=torch.nn.Module | Sharded)
 
 
 class VersionInfo(NamedTuple):
-    """One version of one name in a pool."""
+    """One version of one name in a pool. With no `live_replicas` of some part, it is lost."""
 
     name: str
     version: int
     tensors: int
     nbytes: int
+    replicas: int = 1
+    live_replicas: int = 1
+
+
+class NodeInfo(NamedTuple):
+    """One node of a pool, with its sizes in bytes."""
+
+    address: str
+    capacity: int
+    used: int
 
 
 def _info(core: _core.VersionInfo) -> VersionInfo:
-    return VersionInfo(core.name, core.version, core.tensors, core.nbytes)
+    return VersionInfo(*(getattr(core, field) for field in VersionInfo._fields))
 
 
 def _identify(name: str, version: int | None) -> tuple[str, int | None]:
@@ -34,21 +47,29 @@ def _identify(name: str, version: int | None) -> tuple[str, int | None]:
 
 
 class Weights:
-    """One version in a pool. The node keeps it while this lives, even if it is removed."""
+    """One version in a pool. The nodes keep it while this lives, even if it is removed."""
 
     def __init__(self, pool: "Pool", core: _core.Weights) -> None:
         self._pool = pool
         self._core = core
-        self.name, self.version, _, self.nbytes = _info(core.info)
+        self.name, self.version, _, self.nbytes, *_ = _info(core.info)
+
+    def map(self) -> Arena:
+        """Maps the one copy that a node on this host keeps for every process that asks.
+
+        A write copies the page for this process alone. The tensors outlast the version and node.
+        """
+        return Arena(_core.Arena(self._core.map()))
 
     def __repr__(self) -> str:
         return f"<towline.Weights {self.name!r} version {self.version}>"
 
 
 class Pool(Closing):
-    """A client of the pool node at `address`. After a lost connection, the next call reconnects.
+    """A client of a pool: at the `HOST:PORT` of the node that began it, or at `etcd://HOST:PORT`.
 
-    It makes an agent of its own from `backend` and `options`, unless it is given one.
+    After a lost connection, the next call reconnects. It makes an agent of its own from `backend`
+    and `options`, unless it is given one. For fan-out, that must `listen`.
     """
 
     def __init__(
@@ -57,27 +78,80 @@ class Pool(Closing):
         backend: str = "auto",
         *,
         agent: Agent | None = None,
+        listen: str | None = None,
+        advertise: str | None = None,
         token: str | None = None,
         **options: Setting,
     ) -> None:
-        if agent is not None and (backend != "auto" or token is not None or options):
+        if agent is not None and (backend != "auto" or listen or advertise or token or options):
             raise InvalidArgumentError("give the backend and other options to the agent itself")
         self._owns_agent = agent is None
-        self.agent = agent or Agent(None, backend, advertise=None, token=token, **options)
+        self.agent = agent or Agent(listen, backend, advertise=advertise, token=token, **options)
         self._core = _core.Pool(_arguments.text(address, "an address"), self.agent._core)
+        self._world: Group | None = None
+        close_at_exit(self._core)
 
     @property
     def backend(self) -> str:
-        """What moves the bytes: `shm`, `verbs`, `tcp` or `ucx`."""
+        """What moves the bytes from the first node: `shm`, `verbs`, `tcp` or `ucx`."""
         return self._core.peer().backend
 
-    def publish(self, name: str, tensors: Tensors) -> int:
-        """Copies `tensors` to the pool, whole or not at all, and returns the new version."""
-        return self._core.publish(_arguments.text(name, "a name"), borrow_values(tensors)).version
+    def publish(
+        self,
+        name: str,
+        tensors: Sharded,
+        *,
+        replicas: int = 1,
+        keep: int | None = None,
+        group: Group | None = None,
+    ) -> int:
+        """Copies `tensors` to the pool, whole or not at all, and returns the new version.
+
+        `replicas` nodes hold each byte. With `keep`, all but that many of the newest versions go.
+
+        With a `group`, each of its ranks calls this with the tensors that it has: DTensors, `Shard`s
+        or whole ones. DTensors that span all of `torch.distributed`'s ranks need none.
+        """
+        if not isinstance(group, Group | None):
+            raise InvalidArgumentError(f"`group` must be a towline.Group, not {group!r}")
+        group = group or self._group_of(tensors)
+        positions: Positions = {}
+
+        def checked() -> tuple[str, _core.TensorSet, int, int | None]:
+            local = tensors if isinstance(tensors, Arena) else localize(as_dict(tensors), positions)
+            return (
+                _arguments.text(name, "a name"),
+                borrow_values(local),
+                _arguments.whole_number(replicas, "`replicas`", least=1),
+                None if keep is None else _arguments.whole_number(keep, "`keep`", least=1),
+            )
+
+        if group is not None:
+            with group.round():
+                name, shards, *how = checked()
+                return self._core.publish_shards(name, shards, positions, group._core, *how).version
+        arguments = checked()
+        if positions:
+            raise InvalidArgumentError(
+                f"{next(iter(positions))!r} is a shard: pass the `group` of the ranks that publish"
+            )
+        return self._core.publish(*arguments).version
+
+    def _group_of(self, tensors: Any) -> Group | None:
+        meshes = (each.device_mesh for each in as_dict(tensors).values() if is_dtensor(each))
+        if not any(mesh.size() == dist.get_world_size() for mesh in meshes):
+            return None
+        self._world = self._world or Group.from_torch()
+        return self._world
 
     def open(self, name: str, version: int | None = None) -> Weights:
         """Pins `version`, or the one that is newest now."""
         return Weights(self, self._core.open(*_identify(name, version)))
+
+    def wait(self, name: str, after: int = 0, *, timeout: float | None = None) -> Weights:
+        """Pins the newest version, as soon as there is one above `after`."""
+        known = _arguments.text(name, "a name"), _arguments.whole_number(after, "`after`")
+        return Weights(self, self._core.wait(*known, _arguments.seconds(timeout)))
 
     def __getitem__(self, name: str) -> Weights:
         return self.open(name)
@@ -92,6 +166,7 @@ class Pool(Closing):
         version: int | None = None,
         *,
         into: None = None,
+        fan_out: bool = False,
         device: Device | None = None,
         pinned: bool = False,
     ) -> Arena: ...
@@ -102,6 +177,9 @@ class Pool(Closing):
         version: int | None = None,
         *,
         into: _Into,
+        slices: Slices | None = None,
+        cast: bool = False,
+        fan_out: bool = False,
         device: Device | None = None,
         pinned: bool = False,
     ) -> _Into: ...
@@ -111,10 +189,17 @@ class Pool(Closing):
         version: int | None = None,
         *,
         into: _Into | None = None,
+        slices: Slices | None = None,
+        cast: bool = False,
+        fan_out: bool = False,
         device: Device | None = None,
         pinned: bool = False,
     ) -> Arena | _Into:
         """Reads a version into a new arena, or in place into a module or a mapping.
+
+        `slices` says which part of the version fills a tensor of `into`, and a DTensor or a `Shard`
+        takes its own part. With `cast`, dtypes may differ. With `fan_out`, readers that want the
+        same bytes get them from each other, and this client keeps a copy in host memory for them.
 
         `device` and `pinned` place new memory: the arena, or that for tensors on `meta`. By default
         those go where the others are. A mismatch changes nothing; a transfer that fails leaves
@@ -123,19 +208,29 @@ class Pool(Closing):
         where = _arguments.location_if_given(device, pinned)
         weights = self.open(name, version)._core
         if into is None:
-            return Arena(_core.Arena(weights.pull(where or _arguments.location(None))))
-        _core.load_into(weights, state_of(into), where)
+            if slices is not None or cast:
+                raise InvalidArgumentError("`slices` and `cast` need tensors to pull `into`")
+            source = weights.fan_out() if fan_out else weights
+            return Arena(_core.Arena(source.pull(where or _arguments.location(None))))
+        state, options = state_to_load(into, slices)
+        options.cast, options.fan_out = bool(cast), bool(fan_out)
+        _core.load_into(weights, state, options, where)
         return into
 
     def list(self) -> builtins.list[VersionInfo]:
         """Every version, by name and then number."""
         return [_info(info) for info in self._core.list()]
 
+    def nodes(self) -> builtins.list[NodeInfo]:
+        """The nodes that answer."""
+        return [NodeInfo(node.address, node.capacity, node.used) for node in self._core.nodes()]
+
     def remove(self, name: str, version: int | None = None) -> builtins.list[VersionInfo]:
         """Removes `version`, or all of the name's, and returns what went."""
         return [_info(info) for info in self._core.remove(*_identify(name, version))]
 
     def close(self) -> None:
-        """Closes the pool's own agent. With an agent that was given, it does nothing."""
+        """Cancels its reads and gives up its pins. An agent that was given stays open."""
+        self._core.close()
         if self._owns_agent:
             self.agent.close()

@@ -15,10 +15,10 @@ Rows = Sequence[int] | torch.Tensor
 Setting = str | int | float | None
 _Self = TypeVar("_Self", bound="Closing")
 
-_to_close: "weakref.WeakSet[_core.Agent | _core.Group]" = weakref.WeakSet()
+_to_close: "weakref.WeakSet[_core.Agent | _core.Group | _core.Pool]" = weakref.WeakSet()
 
 
-def close_at_exit(core: _core.Agent | _core.Group) -> None:
+def close_at_exit(core: _core.Agent | _core.Group | _core.Pool) -> None:
     """Transport threads may need the interpreter to free a tensor, so they must end before it."""
     _to_close.add(core)
 

@@ -128,6 +128,39 @@ void Plan::reserve(uint64_t count, uint64_t each) {
   runs_.reserve(std::clamp<size_t>(2 * runs_.capacity(), needed, kMaxRuns));
 }
 
+bool Plan::fits(uint64_t source_size, uint64_t destination_size) const {
+  return std::ranges::all_of(runs_, [&](const Run& run) {
+    const auto within = [&](uint64_t size, uint64_t start, uint64_t stride) {
+      return start <= size && run.size <= size - start &&
+             (run.count == 1 || stride <= (size - start - run.size) / (run.count - 1));
+    };
+    return within(source_size, run.source, run.source_stride) &&
+           within(destination_size, run.destination, run.destination_stride);
+  });
+}
+
+std::map<uint64_t, Plan> Plan::split(Side side, uint64_t unit) const {
+  std::map<uint64_t, Plan> parts;
+  auto last = parts.end();
+  const bool by_source = side == Side::kSource;
+  for (Cursor cursor(*this); !cursor.done();) {
+    const Piece piece = cursor.piece();
+    const uint64_t start = by_source ? piece.source : piece.destination;
+    const uint64_t stride =
+        by_source ? cursor.run().source_stride : cursor.run().destination_stride;
+    const uint64_t room = unit - start % unit;
+    uint64_t limit = std::min(room, piece.size);
+    if (limit == cursor.run().size) {
+      limit *= stride == 0 ? cursor.run().count : (room - limit) / stride + 1;
+    }
+    if (last == parts.end() || last->first != start / unit) {
+      last = parts.try_emplace(parts.end(), start / unit);
+    }
+    last->second.add(cursor.take(limit));
+  }
+  return parts;
+}
+
 Run Plan::Cursor::take(uint64_t limit) {
   const Piece first = piece();
   Run run{first.source, first.destination, std::min(first.size, limit)};

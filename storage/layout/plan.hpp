@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include <towline/storage/layout/view.hpp>
@@ -49,6 +50,14 @@ class Plan {
   const std::vector<Run>& runs() const { return runs_; }
   uint64_t nbytes() const { return nbytes_; }
 
+  /// Whether its offsets, which may be any numbers at all, lie in memories of these sizes.
+  bool fits(uint64_t source_size, uint64_t destination_size) const;
+
+  enum class Side : uint8_t { kSource, kDestination };
+  /// Cuts it wherever one side crosses a multiple of `unit`. The parts are keyed by which unit they
+  /// lie in, and keep their offsets.
+  std::map<uint64_t, Plan> split(Side side, uint64_t unit) const;
+
   /// Walks a plan's pieces in order. The plan must outlive it.
   class Cursor {
    public:
@@ -56,6 +65,9 @@ class Plan {
     explicit Cursor(const Plan& plan) : next_(plan.runs_.begin()), end_(plan.runs_.end()) {}
 
     bool done() const { return next_ == end_; }
+
+    /// The whole of the current run.
+    const Run& run() const { return *next_; }
 
     /// What is left of the current piece.
     Piece piece() const {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <towline/common/error.hpp>
+#include <towline/storage/layout/box.hpp>
 #include <towline/storage/layout/planner.hpp>
 
 namespace towline {
@@ -31,31 +32,46 @@ void check_copyable(const View& source, const View& destination) {
   }
 }
 
-/// A box in the whole tensor's coordinates.
-struct Box {
-  Dims origin;
-  Dims shape;
+Box box_of(const Shard& shard) { return {shard.origin, shard.view.shape}; }
 
-  static Box of(const Shard& shard) { return {shard.origin, shard.view.shape}; }
+View view_within(const Box& box, const Shard& shard) {
+  Dims start = box.origin;
+  for (size_t dim = 0; dim < start.size(); ++dim) start[dim] -= shard.origin[dim];
+  return shard.view.slice(start, box.shape);
+}
 
-  Box meet(const Box& other) const {
-    Box common = *this;
-    for (size_t dim = 0; dim < origin.size(); ++dim) {
-      const int64_t end = std::min(origin[dim] + shape[dim], other.origin[dim] + other.shape[dim]);
-      common.origin[dim] = std::max(origin[dim], other.origin[dim]);
-      common.shape[dim] = std::max<int64_t>(end - common.origin[dim], 0);
+void add_shards(Plan& plan, std::span<const Shard> sources, const Shard& destination,
+                Region padding = {}) {
+  const size_t rank = destination.view.shape.size();
+  const auto check_shard = [&](const Shard& shard) {
+    shard.view.validate();
+    if (shard.view.shape.size() != rank || shard.origin.size() != rank) {
+      throw MismatchError("a shard of shape ", format_dims(shard.view.shape), " at ",
+                          format_dims(shard.origin), " does not have ", rank, " dimensions");
     }
-    return common;
+  };
+  check_shard(destination);
+  if (destination.view.numel() * destination.view.dtype.size() > destination.view.region().size ||
+      destination.view.may_overlap_itself()) {
+    throw MismatchError("the destination's elements share memory (clone it first)");
   }
 
-  bool empty() const { return std::ranges::count(shape, 0) != 0; }
-
-  View within(const Shard& shard) const {
-    Dims start = origin;
-    for (size_t dim = 0; dim < start.size(); ++dim) start[dim] -= shard.origin[dim];
-    return shard.view.slice(start, shape);
+  const Box wanted = box_of(destination);
+  std::vector<Box> boxes;
+  boxes.reserve(sources.size());
+  for (const Shard& source : sources) {
+    check_shard(source);
+    boxes.push_back(box_of(source).meet(wanted));
   }
-};
+  check_cover(boxes, destination.view.numel());
+  for (size_t index = 0; index < sources.size(); ++index) {
+    if (boxes[index].empty()) continue;
+    const View from = view_within(boxes[index], sources[index]);
+    const View to = view_within(boxes[index], destination);
+    check_copyable(from, to);
+    plan.add(from, to, padding);
+  }
+}
 
 void check_rows(const Dims& rows, int64_t size, std::string_view side) {
   for (const int64_t row : rows) {
@@ -86,11 +102,16 @@ void check_distinct(const Dims& rows) {
   if (const auto twice = std::ranges::adjacent_find(beyond); twice != beyond.end()) refuse(*twice);
 }
 
-/// Plans one `plan_copy`.
+/// Plans one `plan_copy` or `plan_reshard`.
 class Planner {
  public:
-  Planner(const Layout& source, const Layout& destination, Wanted wanted, const Rows& rows)
-      : source_(source), destination_(destination), wanted_(wanted), rows_(rows) {}
+  Planner(const Layout& source, const Layout& destination, Wanted wanted, const Rows& rows,
+          const Recipes& recipes)
+      : source_(source),
+        destination_(destination),
+        wanted_(wanted),
+        rows_(rows),
+        recipes_(recipes) {}
 
   Plan run() {
     if (rows_.destination) check_distinct(*rows_.destination);
@@ -115,45 +136,64 @@ class Planner {
   const Entry& entry(size_t index) const { return destination_.entries()[index]; }
   bool by_rows() const { return rows_.source || rows_.destination; }
 
+  const Recipe* recipe(size_t index) const {
+    const auto found = recipes_.empty() ? recipes_.end() : recipes_.find(entry(index).name);
+    return found == recipes_.end() ? nullptr : &found->second;
+  }
+
   void match_names() {
     const auto& from = source_.entries();
     const auto& to = destination_.entries();
-    if (from.size() == 1 && to.size() == 1 && (from[0].name.empty() || to[0].name.empty())) {
+    if (from.size() == 1 && to.size() == 1 && (from[0].name.empty() || to[0].name.empty()) &&
+        recipes_.empty()) {
       matches_ = {from.data()};
       return;
     }
     matches_.reserve(to.size());
     for (size_t index = 0; index < to.size(); ++index) {
-      matches_.push_back(source_.find(to[index].name, index));
+      const Recipe* stated = recipe(index);
+      if (stated == nullptr || stated->parts.empty()) {
+        matches_.push_back(source_.find(to[index].name, index));
+      } else {
+        matches_.push_back(&find_source(stated->parts.front().name));
+      }
     }
     for (size_t index = 0; wanted_ != Wanted::kDestination && index < from.size(); ++index) {
       if (destination_.find(from[index].name, index) == nullptr) {
-        missing(from[index], destination_, "destination");
+        missing(from[index].name, destination_, "destination");
       }
     }
   }
 
-  [[noreturn]] static void missing(const Entry& wanted, const Layout& in, std::string_view side) {
+  const Entry& find_source(const std::string& name) const {
+    const Entry* found = source_.find(name);
+    if (found == nullptr) missing(name, source_, "source");
+    return *found;
+  }
+
+  [[noreturn]] static void missing(std::string_view name, const Layout& in, std::string_view side) {
     const auto& entries = in.entries();
     const std::string has =
         entries.empty() ? "none" : text(entries.size(), ", the first ", quote(entries[0].name));
-    if (wanted.name.empty()) {
+    if (name.empty()) {
       throw NotFoundError("one unnamed tensor was given, but the ", side, " has ", has,
                           " (pass a mapping of names to tensors)");
     }
-    throw NotFoundError("the ", side, " has no tensor ", quote(wanted.name), " (it has ", has, ")");
+    throw NotFoundError("the ", side, " has no tensor ", quote(name), " (it has ", has, ")");
   }
 
   /// The entries of `extent` through which its bytes are filled.
   std::vector<size_t> choose_among_aliases(const Layout::Extent& extent) const {
     std::vector<size_t> order(extent.entries.begin(), extent.entries.end());
     std::ranges::stable_sort(order, std::greater{}, [&](size_t index) {
-      return std::tuple(matches_[index] != nullptr, entry(index).view.region().size, ~index);
+      return std::tuple(matches_[index] != nullptr, entry(index).view.region().size,
+                        recipe(index) != nullptr, ~index);
     });
     std::vector<size_t> chosen;
     for (const size_t index : order) {
       if (std::ranges::any_of(chosen, [&](size_t other) { return fills(other, index); })) {
-        if (matches_[index] != nullptr && !by_rows()) check_pair(index);
+        const bool plain = recipe(index) == nullptr && recipe(chosen.front()) == nullptr;
+        if (matches_[index] != nullptr && !by_rows() && plain) check_pair(index);
         continue;
       }
       for (const size_t other : chosen) check_no_conflict(other, index);
@@ -175,9 +215,10 @@ class Planner {
     if (matches_[first] == nullptr || matches_[second] == nullptr) return;
     const auto shift = [&](size_t i) { return matches_[i]->view.offset - entry(i).view.offset; };
     const auto alike = [&](size_t i) { return matches_[i]->view.strides == entry(i).view.strides; };
-    if (!by_rows() && alike(first) && alike(second) && shift(first) == shift(second)) return;
+    const bool whole = !by_rows() && recipe(first) == nullptr && recipe(second) == nullptr;
+    if (whole && alike(first) && alike(second) && shift(first) == shift(second)) return;
     if (share_bytes(entry(first).view, entry(second).view) &&
-        (by_rows() || !same_source_bytes(first, second))) {
+        (!whole || !same_source_bytes(first, second))) {
       throw MismatchError("the destination's tensors ", quote(entry(first).name), " and ",
                           quote(entry(second).name), " overlap, and the source's do not");
     }
@@ -208,7 +249,9 @@ class Planner {
 
   void add(size_t index, Region padding) {
     if (matches_[index] == nullptr) {
-      if (wanted_ == Wanted::kDestination) missing(entry(index), source_, "source");
+      if (wanted_ == Wanted::kDestination) missing(entry(index).name, source_, "source");
+    } else if (const Recipe* stated = recipe(index)) {
+      naming(index, [&] { add_recipe(*stated, index, padding); });
     } else if (by_rows()) {
       naming(index, [&] { add_rows(matches_[index]->view, entry(index).view); });
     } else {
@@ -217,13 +260,47 @@ class Planner {
     }
   }
 
-  void add_rows(View source, View destination) {
-    const auto rank = static_cast<int64_t>(destination.shape.size());
-    if (source.shape.size() != destination.shape.size()) check_copyable(source, destination);
-    if (rows_.dim < -rank || rows_.dim >= rank) {
-      throw MismatchError("its shape ", format_dims(destination.shape), " has no dim ", rows_.dim);
+  void add_recipe(const Recipe& stated, size_t index, Region padding) {
+    const View& to = entry(index).view;
+    std::vector<View> parts;
+    for (const Excerpt& part : stated.parts) parts.push_back(part.of(find_source(part.name).view));
+    if (parts.empty()) parts.push_back(matches_[index]->view);
+    View whole = parts.front();
+    std::vector<Shard> shards;
+    Dims origin(whole.shape.size());
+    const size_t dim = parts.size() > 1 ? checked_dim(stated.dim, whole.shape) : 0;
+    for (View& part : parts) {
+      if (!shards.empty()) {
+        origin[dim] = whole.shape[dim];
+        whole.shape = joined_shape(whole, part, dim);
+      }
+      shards.push_back({std::move(part), origin});
     }
-    const size_t dim = rows_.dim < 0 ? rows_.dim + rank : rows_.dim;
+    // Compared as wholes first, so that too large a source is a mismatch and not a silent cut.
+    View expected = whole;
+    expected.dtype = to.dtype;
+    expected.shape = stated.position ? stated.position->whole : to.shape;
+    check_copyable(whole, expected);
+    if (stated.position) stated.position->check(to.shape);
+    add_shards(plan_, shards,
+               {to, stated.position ? stated.position->origin : Dims(to.shape.size())}, padding);
+  }
+
+  static Dims joined_shape(const View& first, const View& second, size_t dim) {
+    Dims joined = second.shape;
+    if (joined.size() == first.shape.size()) joined[dim] = first.shape[dim];
+    if (joined != first.shape || first.dtype != second.dtype) {
+      throw MismatchError("its parts, ", first.dtype.name(), format_dims(first.shape), " and ",
+                          second.dtype.name(), format_dims(second.shape),
+                          ", cannot be joined along dim ", dim);
+    }
+    joined[dim] += second.shape[dim];
+    return joined;
+  }
+
+  void add_rows(View source, View destination) {
+    if (source.shape.size() != destination.shape.size()) check_copyable(source, destination);
+    const size_t dim = checked_dim(rows_.dim, destination.shape);
     if (rows_.source) check_rows(*rows_.source, source.shape[dim], "source");
     if (rows_.destination) check_rows(*rows_.destination, destination.shape[dim], "destination");
     if (destination.may_overlap_itself() ||
@@ -254,6 +331,7 @@ class Planner {
   const Layout& destination_;
   Wanted wanted_;
   const Rows& rows_;
+  const Recipes& recipes_;
   std::vector<const Entry*> matches_;  ///< The source of each destination entry, or null.
   Plan plan_;
 };
@@ -261,48 +339,17 @@ class Planner {
 }  // namespace
 
 Plan plan_shards(std::span<const Shard> sources, const Shard& destination) {
-  const size_t rank = destination.view.shape.size();
-  const auto check_shard = [&](const Shard& shard) {
-    shard.view.validate();
-    if (shard.view.shape.size() != rank || shard.origin.size() != rank) {
-      throw MismatchError("a shard of shape ", format_dims(shard.view.shape), " at ",
-                          format_dims(shard.origin), " does not have ", rank, " dimensions");
-    }
-  };
-  check_shard(destination);
-  if (destination.view.numel() * destination.view.dtype.size() > destination.view.region().size ||
-      destination.view.may_overlap_itself()) {
-    throw MismatchError("the destination's elements share memory (clone it first)");
-  }
-
   Plan plan;
-  std::vector<Box> boxes;
-  uint64_t covered = 0;
-  for (const Shard& source : sources) {
-    check_shard(source);
-    Box box = Box::of(source).meet(Box::of(destination));
-    if (box.empty()) continue;
-    for (const Box& earlier : boxes) {
-      if (const Box twice = box.meet(earlier); !twice.empty()) {
-        throw MismatchError("two shards hold the element at ", format_dims(twice.origin));
-      }
-    }
-    const View from = box.within(source);
-    const View to = box.within(destination);
-    check_copyable(from, to);
-    plan.add(from, to);
-    covered += to.numel();
-    boxes.push_back(std::move(box));
-  }
-  if (covered != destination.view.numel()) {
-    throw MismatchError("the shards hold ", covered, " of the destination's ",
-                        destination.view.numel(), " elements");
-  }
+  add_shards(plan, sources, destination);
   return plan;
 }
 
+Plan plan_reshard(const Layout& source, const Layout& destination, const Recipes& recipes) {
+  return Planner(source, destination, Wanted::kDestination, {}, recipes).run();
+}
+
 Plan plan_copy(const Layout& source, const Layout& destination, Wanted wanted, const Rows& rows) {
-  return Planner(source, destination, wanted, rows).run();
+  return Planner(source, destination, wanted, rows, {}).run();
 }
 
 }  // namespace towline

@@ -5,6 +5,7 @@
 
 #include <towline/storage/layout/layout.hpp>
 #include <towline/storage/layout/plan.hpp>
+#include <towline/storage/layout/recipe.hpp>
 
 namespace towline {
 
@@ -38,5 +39,9 @@ struct Rows {
 /// Throws NotFoundError or MismatchError, naming the tensor and the field.
 Plan plan_copy(const Layout& source, const Layout& destination,
                Wanted wanted = Wanted::kDestination, const Rows& rows = {});
+
+/// As `plan_copy`, but a tensor of `destination` that has a recipe is made as that says.
+/// Of tied tensors, one with a recipe is preferred.
+Plan plan_reshard(const Layout& source, const Layout& destination, const Recipes& recipes);
 
 }  // namespace towline

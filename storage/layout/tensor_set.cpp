@@ -26,6 +26,11 @@ TensorSet TensorSet::allocate(std::shared_ptr<const Layout> layout, Location loc
   return {std::move(layout), std::move(memory)};
 }
 
+TensorSet TensorSet::of_bytes(Memory memory) {
+  const View all = View::contiguous(DType(), {static_cast<int64_t>(memory.size())});
+  return {std::make_shared<const Layout>(std::vector<Layout::Entry>{{"", all}}), std::move(memory)};
+}
+
 TensorSet TensorSet::allocate(Layout layout, Location location) {
   return allocate(std::make_shared<const Layout>(std::move(layout)), location);
 }

@@ -16,6 +16,9 @@ class TensorSet {
   /// Throws InvalidArgumentError when the layout reaches past the memory.
   TensorSet(std::shared_ptr<const Layout> layout, Memory memory);
 
+  /// All of `memory`, as one unnamed tensor of bytes.
+  static TensorSet of_bytes(Memory memory);
+
   /// Zeroed tensors in one new allocation.
   static TensorSet allocate(std::shared_ptr<const Layout> layout, Location location = {});
   static TensorSet allocate(Layout layout, Location location = {});

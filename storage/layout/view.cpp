@@ -18,6 +18,14 @@ std::string format_dims(const Dims& dims) {
   return text('[', out, ']');
 }
 
+size_t checked_dim(int64_t dim, const Dims& shape) {
+  const int64_t rank = std::ssize(shape);
+  if (dim < -rank || dim >= rank) {
+    throw MismatchError("its shape ", format_dims(shape), " has no dim ", dim);
+  }
+  return dim < 0 ? dim + rank : dim;
+}
+
 View View::contiguous(DType dtype, Dims shape, uint64_t offset) {
   const size_t rank = shape.size();
   View view{dtype, std::move(shape), Dims(rank), offset};

@@ -13,6 +13,9 @@ using Dims = std::vector<int64_t>;
 /// "[4, 8]".
 std::string format_dims(const Dims& dims);
 
+/// `dim` as an index into `shape`; a negative one counts from the last. Throws MismatchError.
+size_t checked_dim(int64_t dim, const Dims& shape);
+
 /// Where one tensor's elements lie. Strides count elements; the offset counts bytes.
 struct View {
   DType dtype;

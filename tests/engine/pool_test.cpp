@@ -3,7 +3,6 @@
 
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
-#include <towline/engine/pool/protocol.hpp>
 
 #include "support/backend_test.hpp"
 
@@ -11,6 +10,7 @@ namespace towline::test {
 namespace {
 
 using ::testing::ElementsAre;
+using ::testing::Field;
 using ::testing::IsEmpty;
 
 class Pools : public BackendTest {
@@ -55,15 +55,17 @@ TEST_P(Pools, AVersionIsWholeOrAbsent) {
 TEST_P(Pools, APublisherThatGoesLeavesNothing) {
   const PoolNode node(options(), 500'000);
   const Pool pool(node.address(), options());
-  const Peer publisher = Agent(options()).connect(node.address());
-  publisher.call(pool_protocol::kService, pool_protocol::request(pool_protocol::Verb::kBegin)
-                                              .put_string("half")
-                                              .put_string(model(1).layout().serialize())
-                                              .take());
-  EXPECT_THAT(pool.list(), IsEmpty());
-  EXPECT_ERROR(pool.publish("next", model(1)), ResourceError, "the pool is full: 'next' needs");
-  publisher.close();
-  EXPECT_TRUE(eventually([&] { return attempt([&] { pool.publish("next", model(1)); }).ok(); }));
+  const Pool publisher(node.address(), options());
+  const auto write_all = [&](const Pool::Write& write) {
+    write(model(1));
+    EXPECT_THAT(pool.list(), IsEmpty());
+    EXPECT_ERROR(pool.publish("next", model(1)), ResourceError, "the pool is full: 'next' needs");
+    publisher.peer().close();
+    EXPECT_TRUE(eventually([&] { return attempt([&] { pool.publish("next", model(1)); }).ok(); }));
+  };
+  EXPECT_ERROR(publisher.publish("half", model(1).layout(), write_all), ConnectionError,
+               "publish it again");
+  EXPECT_THAT(pool.list(), ElementsAre(Field(&VersionInfo::name, "next")));
 }
 
 TEST_P(Pools, APinnedVersionOutlivesItsRemoval) {

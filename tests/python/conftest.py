@@ -1,10 +1,12 @@
 import os
+import shutil
 import signal
 import subprocess
 import sysconfig
 from pathlib import Path
 
 import pytest
+from launching import eventually, free_ports
 
 import towline
 
@@ -80,6 +82,40 @@ def node(start_node):
 def pool(node):
     with towline.Pool(node.address) as client:
         yield client
+
+
+@pytest.fixture
+def start_etcd(tmp_path):
+    """Starts a real etcd of that many members, and gives their processes and the pool's address."""
+    if not shutil.which("etcd") and "TOWLINE_TEST_STRICT" not in os.environ:
+        pytest.skip("etcd is not installed")
+    processes = []
+
+    def start(members):
+        ports = free_ports(2 * members)
+        clients = [f"127.0.0.1:{port}" for port in ports[:members]]
+        peers = [f"http://127.0.0.1:{port}" for port in ports[members:]]
+        cluster = ",".join(f"{number}={peer}" for number, peer in enumerate(peers))
+        for number, (client, peer) in enumerate(zip(clients, peers, strict=True)):
+            flags = {
+                "name": number,
+                "data-dir": tmp_path / f"etcd{number}",
+                "listen-client-urls": f"http://{client}",
+                "advertise-client-urls": f"http://{client}",
+                "listen-peer-urls": peer,
+                "initial-advertise-peer-urls": peer,
+                "initial-cluster": cluster,
+            }
+            command = ["etcd", *(f"--{flag}={value}" for flag, value in flags.items())]
+            processes.append(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+        address = f"etcd://{','.join(clients)}/tests"
+        eventually(lambda: towline.Pool(address))
+        return processes, address
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()
 
 
 @pytest.fixture

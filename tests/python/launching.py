@@ -1,8 +1,29 @@
+import contextlib
 import os
 import socket
 import subprocess
 import sys
 import textwrap
+import time
+
+import towline
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        unused = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in unused]
+
+
+def eventually(condition):
+    """Polls until it is true, and raises no connection's error."""
+    deadline = time.monotonic() + 60
+    while True:
+        with contextlib.suppress(towline.ConnectionError):
+            if condition():
+                return
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def run_script(body, *arguments, **environment):
@@ -16,9 +37,7 @@ def run_script(body, *arguments, **environment):
 
 def torchrun(*arguments, ranks=3, timeout=300):
     """What the ranks printed. They must all succeed."""
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        port = unused.getsockname()[1]
+    [port] = free_ports(1)
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", *arguments]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 import transformers
+from launching import torchrun
 
 
 def run_demo(root, *arguments, **environment):
@@ -51,6 +52,12 @@ def test_the_readmes_five_lines(root, start_node, tmp_path, monkeypatch):
     names = {}
     exec(code.replace("127.0.0.1:7700", node.address), names)
     assert torch.equal(names["logits"], resident(torch.tensor([[15496, 995]])).logits)
+
+
+def test_fsdp2_trainers_update_three_workers_at_each_step(root, node):
+    printed = torchrun(root / "examples/update_workers.py", "--pool", node.address, ranks=5)
+    updates = sorted(re.findall(r"worker (\d): version (\d) is bit-equal", printed))
+    assert updates == [(worker, version) for worker in "012" for version in "123"]
 
 
 def test_the_benchmark_runs_and_says_which_peers_are_missing(root, tmp_path):

@@ -432,3 +432,33 @@ def test_the_bindings_on_the_stand_in_driver(root):
         assert all(torch.equal(block.weight, kept) for block, kept in zip(model, weights))
     """
     run_script(body, folder)
+
+
+@pytest.mark.parametrize("how", ["plain", "cast", "transform", "staged", "fan_out"])
+def test_a_reload_waits_for_the_passes_on_another_stream(device, node, how):
+    dtype = torch.float16 if how == "cast" else torch.float32
+    old, new = stack().to(device, dtype), stack()
+    model, inputs = copy.deepcopy(old), torch.rand(4, 64).to(device, dtype)
+    addresses = [parameter.data_ptr() for parameter in model.parameters()]
+    copied = lambda _, tensors: {name: t.clone() for name, t in tensors.items()}  # noqa: E731
+    options = {"plain": {}, "transform": {"transform": copied}}.get(how, {how: True})
+    reloader = towline.Reloader(model, **options)
+    serving = torch.cuda.Stream() if device.type == "cuda" else None
+
+    def serve():
+        with torch.no_grad(), torch.cuda.stream(serving):
+            if serving is not None:
+                serving.wait_stream(torch.cuda.default_stream())
+                occupy()
+            return model(inputs)
+
+    with towline.Pool(node.address, listen="127.0.0.1:0") as pool:
+        pool.publish("m", new.state_dict())
+        before = serve()
+        reloader.reload(pool["m"])
+        after = serve()
+    if serving is not None:
+        serving.synchronize()
+    assert torch.equal(before, old(inputs))
+    assert torch.equal(after, new.to(device, dtype)(inputs))
+    assert addresses == [parameter.data_ptr() for parameter in model.parameters()]

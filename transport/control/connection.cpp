@@ -59,15 +59,21 @@ void Connection::request(MessageKind kind, std::string body, OnReply on_reply) {
   }
 }
 
-std::string Connection::ask(MessageKind kind, std::string body) {
+Event Connection::ask_later(MessageKind kind, std::string body,
+                            std::shared_ptr<std::string> answer) {
   runtime_->check_process();
   const Event answered;
+  request(kind, std::move(body),
+          [this, answered, answer = std::move(answer)](const Status& status, std::string reply) {
+            if (answer) *answer = std::move(reply);
+            answered.set(status.within(address_));
+          });
+  return answered.read_only();
+}
+
+std::string Connection::ask(MessageKind kind, std::string body) {
   const auto answer = std::make_shared<std::string>();
-  request(kind, std::move(body), [this, answered, answer](const Status& status, std::string reply) {
-    *answer = std::move(reply);
-    answered.set(status.within(address_));
-  });
-  answered.wait();
+  ask_later(kind, std::move(body), answer).wait();
   return std::move(*answer);
 }
 
@@ -98,7 +104,9 @@ Transfer Connection::start(std::shared_ptr<Order>&& order, RunOptions options,
                                ", not ", options.notice->size(), " bytes");
   }
   std::optional<Event> after = std::exchange(options.after, std::nullopt);
-  if (goal == Operation::Goal::kMove) after = gate_for(order->memory(), std::move(after));
+  if (goal == Operation::Goal::kMove && order->waits_for_streams()) {
+    after = gate_for(order->memory(), std::move(after));
+  }
   const auto operation =
       make_recycled<Operation>(shared_from_this(), std::move(order), std::move(options), goal);
   std::unique_lock lock(mutex_);

@@ -46,6 +46,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   /// `on_reply` runs once: on the control thread if the peer answers.
   void request(MessageKind kind, std::string body, OnReply on_reply);
+  /// A `request` whose reply is in `answer`, unless that is null, when the event ends.
+  Event ask_later(MessageKind kind, std::string body, std::shared_ptr<std::string> answer);
   /// A `request` that waits, and throws the refusal.
   std::string ask(MessageKind kind, std::string body);
   /// Tells the owner that it has let go of a grant, unless the connection has failed.

@@ -12,11 +12,20 @@ Order::Order(Direction direction, std::string grant, TensorSet local, PrepareOpt
   if (direction_ == Direction::kWrite) std::swap(rows_.source, rows_.destination);
 }
 
+Order::Order(Direction direction, std::string grant, Memory local, Planning planning, bool urgent)
+    : direction_(direction),
+      grant_(std::move(grant)),
+      local_(TensorSet().shared_layout(), std::move(local)),
+      urgent_(urgent),
+      checksum_(false),
+      planning_(std::move(planning)) {}
+
 Plan Order::plan(const Lease& lease) const {
   const bool reads = direction_ == Direction::kRead;
   if (!reads && !lease.writable) {
     throw AccessError("the grant is read-only (expose it as writable)");
   }
+  if (planning_) return planning_(lease);
   const Wanted wanted = reads ? Wanted::kDestination : Wanted::kSource;
   const auto make = [&] {
     return reads ? plan_copy(lease.layout, local_.layout(), wanted, rows_)

@@ -15,6 +15,12 @@ class Order {
  public:
   Order(Direction direction, std::string grant, TensorSet local, PrepareOptions options);
 
+  /// Makes a plan without matching names, or throws.
+  using Planning = std::function<Plan(const Lease&)>;
+  /// For a caller that has planned, and that waits for its own streams.
+  Order(Direction direction, std::string grant, Memory local, Planning planning, bool urgent);
+
+  bool waits_for_streams() const { return !planning_; }
   Direction direction() const { return direction_; }
   const std::string& grant() const { return grant_; }
   const Memory& memory() const { return local_.memory(); }
@@ -33,6 +39,7 @@ class Order {
   const std::optional<bool> urgent_;
   const bool checksum_;
   Rows rows_;
+  const Planning planning_;
 
   std::mutex mutex_;
   std::shared_ptr<const Batch> batch_;

@@ -76,7 +76,10 @@ void Session::close(const std::string& reason) {
   loans_->clear();
   deferred_.clear();
   while (!mappable_.empty()) let_go(mappable_.begin()->first);
-  calls_([self = shared_from_this()] { self->services_.clear(); });
+  calls_([self = shared_from_this()] {
+    self->deferred_calls_.clear();
+    self->services_.clear();
+  });
   server_.forget(id_);
 }
 
@@ -299,7 +302,6 @@ void Session::audit(const Message& request) {
 void Session::call(Message request) {
   std::shared_ptr<void> admitted = admit(request);
   calls_([self = shared_from_this(), request = std::move(request), admitted] {
-    std::string answer;
     const Status status = attempt([&] {
       Decoder in(request.body);
       const std::string_view name = in.get_string();
@@ -307,9 +309,36 @@ void Session::call(Message request) {
       if (found == self->services_.end()) {
         found = self->services_.emplace(name, self->server_.make_service(name)).first;
       }
-      answer = found->second->answer(in.get_string());
+      Service& service = *found->second;
+      const std::string_view asked = in.get_string();
+      if (const std::optional<Event> ready = service.defer(asked)) {
+        self->answer_call_after(*ready, {request.id, &service, std::string(asked), admitted});
+      } else {
+        self->reply(request.id, {}, service.answer(asked));
+      }
     });
-    self->reply(request.id, status, std::move(answer));
+    if (!status.ok()) self->reply(request.id, status);
+  });
+}
+
+void Session::answer_call_after(const Event& ready, DeferredCall call) {
+  deferred_calls_.emplace(++last_deferred_call_, std::move(call));
+  const auto resume = [weak = weak_from_this(),
+                       number = last_deferred_call_](const Status& outcome) {
+    const auto self = weak.lock();
+    if (!self) return;
+    self->calls_([self, number, outcome] {
+      const auto found = self->deferred_calls_.extract(number);
+      if (!found) return;
+      const DeferredCall& due = found.mapped();
+      std::string answer;
+      const Status status =
+          outcome.ok() ? attempt([&] { answer = due.service->answer(due.request); }) : outcome;
+      self->reply(due.id, status, std::move(answer));
+    });
+  };
+  ready.on_end([weak = server_.weak_runtime(), resume](const Status& outcome) {
+    if (const auto runtime = weak.lock()) runtime->control().post([=] { resume(outcome); });
   });
 }
 

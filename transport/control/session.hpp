@@ -26,6 +26,13 @@ class Session : public std::enable_shared_from_this<Session> {
   /// Only touched through `calls_`.
   using Services = std::map<std::string, std::unique_ptr<Service>, std::less<>>;
 
+  struct DeferredCall {
+    uint64_t id;
+    Service* service;
+    std::string request;
+    std::shared_ptr<void> admitted;
+  };
+
   /// The last step of a request, on the control thread. It returns the reply.
   using Finish = std::function<std::string()>;
 
@@ -48,6 +55,8 @@ class Session : public std::enable_shared_from_this<Session> {
   void let_go(GrantId unmapped);
   void audit(const Message& request);
   void call(Message request);
+  /// Through `calls_`.
+  void answer_call_after(const Event& ready, DeferredCall call);
   void reply(uint64_t id, const Status& status, std::string body = {});
 
   Server& server_;
@@ -72,6 +81,9 @@ class Session : public std::enable_shared_from_this<Session> {
   std::function<bool(Task)> calls_;
   std::atomic<uint64_t> unanswered_bytes_ = 0;
   Services services_;
+  /// By a number of their own. Only touched through `calls_`.
+  std::map<uint64_t, DeferredCall> deferred_calls_;
+  uint64_t last_deferred_call_ = 0;
 };
 
 }  // namespace towline

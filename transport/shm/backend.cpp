@@ -32,6 +32,10 @@ class ShmLink final : public streams::StreamLink {
     return GrantView(keys, size, owner_->lifeline());
   }
 
+  std::shared_ptr<Allocation> map(const std::any& keys) override {
+    return std::any_cast<const GrantView&>(keys).map_privately();
+  }
+
  private:
   std::shared_ptr<Neighbour> owner_;
 };

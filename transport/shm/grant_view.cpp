@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include <towline/common/process.hpp>
 #include <towline/transport/shm/grant_view.hpp>
@@ -27,6 +28,16 @@ std::shared_ptr<const std::byte> map_file(const Descriptor& file, uint64_t size)
   return {static_cast<const std::byte*>(base),
           [base, size, process = ProcessMark()](const std::byte* /*data*/) {
             if (!process.inherited()) ::munmap(base, size);
+          }};
+}
+
+std::shared_ptr<const Descriptor> keep_if_spare(Descriptor file) {
+  static std::atomic<uint64_t> kept = 0;
+  if (kept >= descriptor_limit() / 4) return nullptr;
+  ++kept;
+  return {new Descriptor(std::move(file)), [](const Descriptor* held) {
+            const std::unique_ptr<const Descriptor> owned(held);
+            --kept;
           }};
 }
 
@@ -79,6 +90,22 @@ GrantView::GrantView(Decoder keys, uint64_t size, const Descriptor& socket)
   for (size_t i = 0; parcel && i < std::min(files_.size(), parcel->descriptors.size()); ++i) {
     files_[i].mapping = map_file(parcel->descriptors[i], files_[i].at_owner.size);
   }
+  if (parcel && windows_.windows().size() == 1 && files_.size() == 1 && files_[0].mapping &&
+      files_[0].at_owner.size == size) {
+    sole_file_ = keep_if_spare(std::move(parcel->descriptors[0]));
+  }
+}
+
+std::shared_ptr<Allocation> GrantView::map_privately() const {
+  if (!sole_file_) {
+    throw ResourceError("it is not one piece of shared memory, or too many files are open here");
+  }
+  const uint64_t size = files_[0].at_owner.size;
+  void* base = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+                      sole_file_->get(), 0);
+  if (base == MAP_FAILED) throw_errno(errno, text("cannot map ", format_bytes(size)));
+  return std::make_shared<Allocation>(
+      base, size, std::shared_ptr<void>(base, [size](void* start) { ::munmap(start, size); }));
 }
 
 GrantView::Place GrantView::at(uint64_t offset) const {

@@ -33,6 +33,9 @@ class GrantView {
   /// From `offset` to the end of its window.
   Place at(uint64_t offset) const;
 
+  /// A copy-on-write mapping of a grant that is one whole file. Throws for any other.
+  std::shared_ptr<Allocation> map_privately() const;
+
  private:
   struct File {
     Region at_owner;
@@ -43,6 +46,8 @@ class GrantView {
 
   RemoteKeys windows_;
   std::vector<File> files_;
+  /// Null unless the grant is the whole of it, and there are descriptors to spare.
+  std::shared_ptr<const Descriptor> sole_file_;
 };
 
 }  // namespace towline::shm

@@ -4,14 +4,6 @@
 #include <towline/transport/staging/stage_request.hpp>
 
 namespace towline {
-namespace {
-
-bool lies_within(const Memory& memory, const Run& run, uint64_t start, uint64_t stride) {
-  return memory.holds({start, run.size}) &&
-         (run.count == 1 || stride <= (memory.size() - start - run.size) / (run.count - 1));
-}
-
-}  // namespace
 
 std::string StageRequest::serialize() const {
   Encoder out;
@@ -42,12 +34,8 @@ void StageRequest::check(const Loan& lent, const Loan* ring) const {
     throw AccessError("a chunk needs a ring, and a grant on a GPU");
   }
   if (!reads && !lent.writable) throw AccessError("the grant is read-only");
-  for (const Run& run : plan.runs()) {
-    if (!lies_within(reads ? lent.memory : ring->memory, run, run.source, run.source_stride) ||
-        !lies_within(reads ? ring->memory : lent.memory, run, run.destination,
-                     run.destination_stride)) {
-      throw AccessError("a chunk lies outside the grant or the ring");
-    }
+  if (!plan.fits((reads ? lent : *ring).memory.size(), (reads ? *ring : lent).memory.size())) {
+    throw AccessError("a chunk lies outside the grant or the ring");
   }
 }
 

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <towline/engine/pool/directory/directory.hpp>
+#include <towline/engine/pool/directory/pool_address.hpp>
+#include <towline/engine/pool/fetcher.hpp>
+#include <towline/engine/pool/mirror.hpp>
+#include <towline/engine/pool/plan_cache.hpp>
+
+namespace towline::pooling {
+
+/// What a Pool, its Weights and its drafts share. Any thread may use it.
+class Client {
+ public:
+  /// A forked child never destroys one that it inherits.
+  static std::shared_ptr<Client> connect(std::string_view address, Agent agent);
+
+  const PoolAddress& address() const { return address_; }
+  const Agent& agent() const { return roster_.agent(); }
+
+  // These throw in a forked child, and after `close`.
+  Roster& roster() { return checked(roster_); }
+  Directory& directory() { return checked(directory_); }
+  Fetcher& fetcher() { return checked(fetcher_); }
+  Mirrors& mirrors() { return checked(mirrors_); }
+  PlanCache& plans() { return checked(plans_); }
+
+  struct Reply {
+    Status status;
+    std::string body;
+  };
+  /// Makes a request of nodes, of all at once.
+  std::vector<Reply> ask_each(const std::vector<std::string>& addresses,
+                              const std::string& request);
+
+  /// The nodes that answer, after they have freed what they can.
+  std::vector<Vacancy> survey();
+
+  /// From a holder, unless the name's last was the same.
+  std::shared_ptr<const Layout> layout_of(const Record& record);
+
+  /// The highest number that this client has seen the name have.
+  uint64_t highest(const std::string& name);
+  void saw(const VersionInfo& info);
+
+  void close();
+
+ private:
+  struct Memo {
+    uint64_t highest = 0;
+    uint64_t layout_digest = 0;
+    std::shared_ptr<const Layout> layout;
+  };
+
+  Client(std::string_view address, Agent agent);
+
+  template <class Member>
+  Member& checked(Member& member) const {
+    if (process_.inherited()) {
+      throw InvalidArgumentError(
+          "this pool client belongs to the parent process (make one after the fork)");
+    }
+    if (closed_) pool_closed().check();
+    return member;
+  }
+
+  Memo& memo_of(const std::string& name);
+  std::string fetch_layout(const Record& record);
+
+  const ProcessMark process_;
+  const PoolAddress address_;
+  Roster roster_;
+  Directory directory_;
+  Fetcher fetcher_;
+  Mirrors mirrors_;
+  PlanCache plans_;
+  std::atomic<bool> closed_ = false;
+  std::mutex mutex_;
+  std::map<std::string, Memo> memos_;
+};
+
+}  // namespace towline::pooling

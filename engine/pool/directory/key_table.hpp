@@ -1,0 +1,53 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include <towline/engine/pool/directory/key_store.hpp>
+#include <towline/transport/event.hpp>
+
+namespace towline::pooling {
+
+/// The store in this process's memory. Its leases last until they are ended.
+class KeyTable final : public KeyStore {
+ public:
+  KeyTable();
+
+  Snapshot read(const std::vector<Range>& ranges) override;
+  std::optional<Revision> write(const std::vector<Guard>& guards,
+                                const std::vector<Change>& changes) override;
+  LeaseId begin_lease() override;
+  bool renew_lease(LeaseId lease) override;
+  void end_lease(LeaseId lease) override;
+  void await_change(const std::string& prefix, Revision seen, Duration timeout) override;
+
+  /// Ends when `await_change` would return, but for its timeout.
+  Event watch(const std::string& prefix, Revision seen);
+  /// Fails every watch, present and future.
+  void close();
+
+ private:
+  struct Value {
+    std::string bytes;
+    Revision revision;
+    LeaseId lease;
+  };
+
+  /// Unlocks, and then ends the watches.
+  Revision apply(const std::vector<Change>& changes, std::unique_lock<std::mutex> lock);
+
+  std::mutex mutex_;
+  Revision revision_;
+  std::map<std::string, Value> values_;
+  std::map<LeaseId, std::set<std::string>> leases_;
+  /// The keys that have changed since `forgotten_`.
+  std::deque<std::pair<Revision, std::string>> recent_;
+  Revision forgotten_;
+  /// By prefix.
+  std::map<std::string, Event, std::less<>> watches_;
+  Status closed_;
+};
+
+}  // namespace towline::pooling

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+
+#include <towline/engine/pool/directory/key_store.hpp>
+#include <towline/engine/pool/routine.hpp>
+
+namespace towline::pooling {
+
+/// The keys that last only while this process does. It renews their lease, and after a lapse takes
+/// a new one and puts them back. Any thread may use it.
+class LeaseKeeper {
+ public:
+  enum class AfterLapse : uint8_t { kRestore, kForget };
+
+  /// `store` must outlive it.
+  LeaseKeeper(KeyStore& store, Duration period);
+  ~LeaseKeeper() { close(); }
+
+  /// Puts a key that no other call names, unless a guard fails, and gives its revision.
+  std::optional<KeyStore::Revision> hold(const std::string& key, std::string value,
+                                         const std::vector<KeyStore::Guard>& guards = {},
+                                         AfterLapse after_lapse = AfterLapse::kRestore);
+  /// Deletes the key soon. It does not wait.
+  void release(const std::string& key);
+  /// Waits for the deletions, if there are any.
+  void flush();
+
+  /// Ends the lease, if the store can be reached.
+  void close();
+
+ private:
+  KeyStore::LeaseId current_lease();
+  void keep();
+
+  KeyStore& store_;
+  std::mutex mutex_;
+  KeyStore::LeaseId lease_ = KeyStore::LeaseId::kNone;
+  /// A `hold` waits for a lease.
+  bool wanted_ = false;
+  /// Those to restore.
+  std::map<std::string, std::string> held_;
+  std::vector<std::string> released_;
+  /// It alone begins leases, restores and deletes.
+  Routine routine_;
+};
+
+}  // namespace towline::pooling

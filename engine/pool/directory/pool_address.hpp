@@ -1,0 +1,26 @@
+#pragma once
+
+#include <towline/engine/pool/directory/key_store.hpp>
+#include <towline/engine/pool/roster.hpp>
+
+namespace towline::pooling {
+
+/// How a process finds a pool: "HOST:PORT" for the node that embeds the directory, or "etcd://...".
+class PoolAddress {
+ public:
+  /// Throws InvalidArgumentError.
+  explicit PoolAddress(std::string_view spelled);
+
+  const std::string& str() const { return spelled_; }
+  /// For a Roster. Empty with etcd.
+  std::string home() const;
+  /// It does not connect yet. `roster` must outlive it.
+  std::shared_ptr<KeyStore> open(Roster& roster) const;
+  /// Throws unless the pool's other members could reach `agent`.
+  void check_reachable(const Agent& agent) const;
+
+ private:
+  std::string spelled_;
+};
+
+}  // namespace towline::pooling

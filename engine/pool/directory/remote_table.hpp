@@ -1,0 +1,19 @@
+#pragma once
+
+#include <towline/engine/pool/directory/key_table.hpp>
+#include <towline/engine/pool/roster.hpp>
+
+// A KeyTable over `Peer::call`. A lease lasts as long as the connection that began it, whose
+// heartbeats renew it.
+
+namespace towline::pooling {
+
+inline constexpr std::string_view kTableService = "pool";
+
+/// One client's end at the node. `table` must outlive it.
+std::unique_ptr<Service> make_table_service(KeyTable& table);
+
+/// The table at the roster's home. `roster` must outlive it.
+std::unique_ptr<KeyStore> open_remote_table(Roster& roster);
+
+}  // namespace towline::pooling

@@ -1,0 +1,68 @@
+#include <utility>
+
+#include <towline/common/log.hpp>
+#include <towline/engine/pool/roster.hpp>
+#include <towline/engine/pool/routine.hpp>
+
+namespace towline::pooling {
+
+std::optional<Peer> Roster::find(const std::string& address) {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<Peer>& peer = contacts_[resolve(address)].peer;
+  return peer && peer->connected() ? peer : std::nullopt;
+}
+
+Event Roster::dial(const std::string& address) {
+  constexpr int kDialers = 4;
+  const std::scoped_lock lock(mutex_);
+  Contact& contact = contacts_[resolve(address)];
+  if (contact.dialing) return *contact.dialing;
+  const Event done;
+  if (closed_ || (contact.peer && contact.peer->connected())) {
+    done.set(closed_ ? pool_closed() : Status());
+    return done.read_only();
+  }
+  if (!dialers_) dialers_.emplace("towline-dial", kDialers);
+  dialers_->post([this, done, to = resolve(address)] { run_dial(to, done); });
+  return contact.dialing.emplace(done.read_only());
+}
+
+void Roster::run_dial(const std::string& address, const Event& done) {
+  std::optional<Peer> peer;
+  const StopScope stoppable(closed_);
+  const Status outcome = closed_ ? pool_closed() : attempt([&] { peer = agent_.connect(address); });
+  {
+    const std::scoped_lock lock(mutex_);
+    Contact& contact = contacts_[address];
+    contact.peer.swap(peer);
+    contact.dialing.reset();
+    contact.reported = contact.reported && !outcome.ok();
+  }
+  done.set(outcome);
+}
+
+Peer Roster::connect(const std::string& address) {
+  dial(address).wait();
+  std::optional<Peer> peer = find(address);
+  if (!peer) throw ConnectionError(resolve(address), " hung up as soon as it was reached");
+  return std::move(*peer);
+}
+
+void Roster::close() {
+  std::unique_lock lock(mutex_);
+  if (closed_.exchange(true)) return;
+  lock.unlock();
+  if (dialers_) dialers_->stop();
+  lock.lock();
+  const auto dropped = std::exchange(contacts_, {});
+  lock.unlock();
+}
+
+void Roster::report_loss(const std::string& address, const Status& why) {
+  std::unique_lock lock(mutex_);
+  if (std::exchange(contacts_[resolve(address)].reported, true)) return;
+  lock.unlock();
+  warn(why.within(text("reading from others in place of ", resolve(address))).message());
+}
+
+}  // namespace towline::pooling

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include <towline/transport/agent.hpp>
+#include <towline/transport/loop.hpp>
+
+namespace towline::pooling {
+
+/// An agent's connections to a pool's nodes, made when they are first needed and again after a
+/// loss. Any thread may use it.
+class Roster {
+ public:
+  /// An empty address stands for `home`: the node that embeds the directory.
+  Roster(Agent agent, std::string home) : agent_(std::move(agent)), home_(std::move(home)) {}
+  ~Roster() { close(); }
+
+  const Agent& agent() const { return agent_; }
+  const std::string& resolve(const std::string& address) const {
+    return address.empty() ? home_ : address;
+  }
+
+  /// The connection, if it is up.
+  std::optional<Peer> find(const std::string& address);
+  /// Ends when the connection is up, or cannot be made. Several are made at a time.
+  Event dial(const std::string& address);
+  /// Waits for `dial`.
+  Peer connect(const std::string& address);
+
+  /// Hangs up, and dials no more.
+  void close();
+
+  /// Warns that a node's work has gone to others, once for each time that it is lost.
+  void report_loss(const std::string& address, const Status& why);
+
+ private:
+  struct Contact {
+    std::optional<Peer> peer;
+    std::optional<Event> dialing;
+    bool reported = false;
+  };
+
+  void run_dial(const std::string& address, const Event& done);
+
+  const Agent agent_;
+  const std::string home_;
+  std::mutex mutex_;
+  std::map<std::string, Contact> contacts_;
+  std::atomic<bool> closed_ = false;
+  std::optional<Loop> dialers_;
+};
+
+}  // namespace towline::pooling

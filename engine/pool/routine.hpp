@@ -1,0 +1,52 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+
+#include <towline/common/wait.hpp>
+#include <towline/transport/event.hpp>
+#include <towline/transport/loop.hpp>
+
+namespace towline::pooling {
+
+inline Status pool_closed() { return {Code::kCancelled, "the pool was closed"}; }
+
+/// Waits for at most `timeout`, and throws if `event` fails.
+void wait_at_most(const Event& event, Duration timeout);
+/// Waits. The event's own failure is returned, and only an interruption is thrown.
+Status outcome_of(const Event& event);
+
+/// While it lives, this thread's waits throw `pool_closed` once `stopping` is true.
+class StopScope {
+ public:
+  explicit StopScope(const std::atomic<bool>& stopping);
+
+ private:
+  InterruptScope scope_;
+};
+
+/// A chore that a thread of its own does at once, and again after each pause or poke.
+/// Any thread may use it, and one at a time may stop it.
+class Routine {
+ public:
+  /// What `chore` throws goes to those who poked, and otherwise waits for the next run to mend.
+  Routine(const std::string& name, Duration pause, std::function<void()> chore);
+  ~Routine() { stop(); }
+
+  /// Ends as the next run to begin does.
+  Event poke();
+
+  /// Makes the chore's waits throw, and joins the thread.
+  void stop();
+
+ private:
+  void run(Duration pause, const std::function<void()>& chore);
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::optional<Event> poked_;
+  std::atomic<bool> stopping_ = false;
+  Loop thread_;
+};
+
+}  // namespace towline::pooling

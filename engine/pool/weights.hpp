@@ -1,0 +1,41 @@
+#pragma once
+
+#include <towline/engine/pool/version_info.hpp>
+#include <towline/engine/source.hpp>
+#include <towline/storage/layout/recipe.hpp>
+
+namespace towline {
+
+/// One version in a pool. While this or one of its transfers lives, and its process stays in touch
+/// with the directory, the nodes keep the version, even if it is removed.
+class Weights : public Source {
+ public:
+  virtual const VersionInfo& info() const = 0;
+  /// Unlike the number, it differs between versions even if the pool has been begun anew.
+  virtual uint64_t id() const = 0;
+
+  /// What `read` would move. Throws, naming the tensor, unless that fills each element of `wanted`
+  /// exactly once. It is kept for later versions that have the same layout.
+  virtual std::shared_ptr<const Plan> plan(const std::shared_ptr<const Layout>& wanted,
+                                           const Recipes& recipes) const = 0;
+
+  /// Fills each tensor of `into` as its recipe says, or else from its namesake. Only those bytes
+  /// travel, from all the nodes that hold them. Throws as `plan` does.
+  virtual Transfer read(TensorSet into, const Recipes& recipes,
+                        std::optional<Event> after) const = 0;
+  Transfer read(TensorSet into, std::optional<Event> after) const final {
+    return read(std::move(into), {}, std::move(after));
+  }
+
+  /// Reads the same into host memory, if it can from a reader that wanted those very bytes earlier,
+  /// and serves them to later ones as they land. The pool client keeps that copy until its next
+  /// `fan_out` of the name. Its agent must listen.
+  virtual std::shared_ptr<const Source> fan_out(const Layout& wanted,
+                                                const Recipes& recipes = {}) const = 0;
+
+  /// Maps the one copy that a node on this host keeps for all who ask. A write copies the page for
+  /// this process alone. The mapping outlasts the version and the node.
+  virtual TensorSet map() const = 0;
+};
+
+}  // namespace towline

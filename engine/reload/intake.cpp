@@ -1,0 +1,263 @@
+#include <ATen/core/grad_mode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <deque>
+
+#include <towline/engine/reload/intake.hpp>
+#include <towline/storage/tensor/borrow.hpp>
+#include <towline/storage/tensor/devices.hpp>
+#include <towline/storage/tensor/placement.hpp>
+
+namespace towline {
+namespace {
+
+/// The shape that `name` has at the source, as its recipe cuts and joins it. The planner checks it.
+Dims shape_at(const Layout& source, const std::string& name, const at::Tensor& tensor,
+              const Recipes& recipes) {
+  const auto found = recipes.find(name);
+  if (found == recipes.end()) return source.find(name)->view.shape;
+  const Recipe& recipe = found->second;
+  if (recipe.position) return tensor.sizes().vec();
+  if (recipe.parts.empty()) return source.find(name)->view.shape;
+  Dims shape;
+  for (const Excerpt& part : recipe.parts) {
+    const Layout::Entry* entry = source.find(part.name);
+    const Dims more = entry != nullptr ? part.of(entry->view).shape : Dims();
+    if (shape.empty()) {
+      shape = more;
+    } else if (more.size() == shape.size()) {
+      shape[checked_dim(recipe.dim, shape)] += more[checked_dim(recipe.dim, shape)];
+    }
+  }
+  return shape;
+}
+
+/// A value for each of the layer's tensors that has one in `arrived` or `made`.
+std::vector<at::Tensor> match_values(const Layer& layer, const NamedTensors& arrived,
+                                     const NamedTensors& made) {
+  std::unordered_map<std::string_view, size_t> numbers;
+  for (size_t index = 0; index < layer.names.size(); ++index)
+    numbers.emplace(layer.names[index], index);
+  std::vector<at::Tensor> values(layer.tensors.size());
+  for (const NamedTensors* tensors : {&arrived, &made}) {
+    for (const auto& [name, value] : *tensors) {
+      const auto found = numbers.find(name);
+      if (found == numbers.end()) {
+        throw NotFoundError("the transform gave ", quote(name),
+                            ", which is not among the tensors to load in ", quote(layer.name));
+      }
+      values[found->second] = value;
+    }
+  }
+  return values;
+}
+
+void check_transformed(const Layer& layer, const std::vector<at::Tensor>& values, bool cast) {
+  const auto spell = [](const at::Tensor& tensor) {
+    return text(to_dtype(tensor.scalar_type()).name(), format_dims(tensor.sizes().vec()));
+  };
+  for (size_t index = 0; index < values.size(); ++index) {
+    const at::Tensor& tensor = layer.tensors[index].second;
+    const at::Tensor& value = values[index];
+    if (!value.defined()) {
+      throw NotFoundError("layer ", quote(layer.name),
+                          " is incomplete: neither the source nor the transform gave ",
+                          quote(layer.names[index]), " (if it is derived, skip it)");
+    }
+    if (value.sizes() != tensor.sizes() || (value.dtype() != tensor.dtype() && !cast)) {
+      throw MismatchError("tensor ", quote(layer.names[index]), " is ", spell(tensor),
+                          " in the model and ", spell(value), " after the transform");
+    }
+  }
+}
+
+/// Returns once the device has done it.
+void assign(const Layer& layer, const std::vector<at::Tensor>& values) {
+  NamedTensors from;
+  NamedTensors to;
+  for (size_t index = 0; index < values.size(); ++index) {
+    const auto& [name, tensor] = layer.tensors[index];
+    if (!values[index].defined()) continue;
+    if (values[index].dtype() == tensor.dtype()) {
+      from.emplace_back(name, values[index]);
+      to.emplace_back(name, tensor);
+      continue;
+    }
+    const c10::InferenceMode any_tensor;
+    tensor.copy_(values[index]);
+    if (Device* device = to_device(tensor.device())) device->current_stream()->mark()->wait();
+  }
+  if (to.empty()) return;
+  note_change(to);
+  borrow(resolved(std::move(from))).copy_to(borrow(to));
+}
+
+}  // namespace
+
+/// A layer on its way. Dropping it stops that.
+struct Intake::Arrival {
+  explicit Arrival(const Delivery& what) : delivery(what) {}
+  Arrival(const Arrival&) = delete;
+  Arrival& operator=(const Arrival&) = delete;
+  ~Arrival() { Transfer::all(std::move(reads)).cancel(); }
+
+  const Delivery& delivery;
+  TensorSet buffer;
+  std::vector<Transfer> reads;
+};
+
+Intake::Intake(const Weights& weights, std::vector<Layer> layers, const LoadOptions& options)
+    : weights_(weights), options_(options) {
+  for (Layer& layer : layers) deliveries_.push_back(plan(std::move(layer)));
+}
+
+Intake::Delivery Intake::plan(Layer layer) const {
+  Delivery delivery;
+  std::vector<Layout::Entry> buffered;
+  for (const auto& [name, tensor] : layer.tensors) {
+    const bool may_differ = options_.cast || options_.transform;
+    const Layout::Entry* origin =
+        may_differ ? find_ingredient(weights_.layout(), name, layer.recipes) : nullptr;
+    const auto recipe = layer.recipes.find(name);
+    const bool is_stated = recipe != layer.recipes.end() && !recipe->second.parts.empty();
+    if (options_.transform && origin != nullptr) {
+      buffered.push_back(
+          {name, View::contiguous(origin->view.dtype,
+                                  shape_at(weights_.layout(), name, tensor, layer.recipes))});
+    } else if (origin != nullptr && origin->view.dtype != to_dtype(tensor.scalar_type())) {
+      buffered.push_back({name, View::contiguous(origin->view.dtype, tensor.sizes().vec())});
+    } else if (!options_.transform || is_stated) {
+      delivery.direct.emplace_back(name, tensor);
+    }
+  }
+  delivery.buffered = std::make_shared<const Layout>(pack_separately(std::move(buffered)));
+  const auto direct = std::make_shared<const Layout>(describe(delivery.direct));
+  for (const auto& wanted : {direct, delivery.buffered}) {
+    if (wanted->entries().empty()) continue;
+    weights_.plan(wanted, layer.recipes);
+    for (const Layout::Extent& extent : wanted->extents()) delivery.nbytes += extent.region.size;
+  }
+  delivery.layer = std::move(layer);
+  return delivery;
+}
+
+uint64_t Intake::expected() const {
+  uint64_t total = 0;
+  for (const Delivery& delivery : deliveries_) total += delivery.nbytes;
+  return total;
+}
+
+uint64_t Intake::extra_for(const Delivery& delivery) const {
+  return delivery.buffered->nbytes() + (options_.transform ? delivery.layer.nbytes : 0);
+}
+
+void Intake::prepare() {
+  if (!options_.fan_out) return;
+  std::vector<Layout::Entry> entries;
+  Recipes recipes;
+  for (const Delivery& delivery : deliveries_) {
+    const Layer& layer = delivery.layer;
+    for (const auto& [name, tensor] : delivery.direct) {
+      // One that the source lacks is filled through another that overlaps it.
+      if (find_ingredient(weights_.layout(), name, layer.recipes) == nullptr) continue;
+      entries.push_back(describe({{name, tensor}}).entries().front());
+    }
+    entries.insert(entries.end(), delivery.buffered->entries().begin(),
+                   delivery.buffered->entries().end());
+    recipes.insert(layer.recipes.begin(), layer.recipes.end());
+  }
+  mirror_ = weights_.fan_out(pack_separately(std::move(entries)), recipes);
+}
+
+Transfer Intake::read(const Delivery& delivery, TensorSet into) const {
+  return mirror_ ? mirror_->read(std::move(into), std::nullopt)
+                 : weights_.read(std::move(into), delivery.layer.recipes, std::nullopt);
+}
+
+void Intake::start(Arrival& arrival, Observer& observer) const {
+  const Delivery& delivery = arrival.delivery;
+  if (!delivery.buffered->entries().empty()) {
+    // New for each layer, since a transform may keep what it is given.
+    const Location where =
+        Location::scratch(to_device(delivery.layer.tensors.front().second.device()));
+    arrival.buffer = TensorSet::allocate(delivery.buffered, where);
+    arrival.reads.push_back(read(delivery, arrival.buffer));
+  }
+  if (delivery.direct.empty()) return;
+  TensorSet into = borrow(delivery.direct);
+  observer.on_touch(delivery.layer);
+  note_change(delivery.direct);
+  arrival.reads.push_back(read(delivery, std::move(into)));
+}
+
+void Intake::land(const Arrival& arrival, uint64_t extra, Observer& observer) const {
+  const Layer& layer = arrival.delivery.layer;
+  for (const Transfer& transfer : arrival.reads) transfer.wait();
+  if (options_.transform || !arrival.buffer.layout().entries().empty()) {
+    NamedTensors arrived = make_tensors(arrival.buffer.layout(), place(arrival.buffer));
+    for (size_t index = 0, next = 0; next < arrived.size(); ++index) {
+      if (layer.tensors[index].first == arrived[next].first)
+        arrived[next++].first = layer.names[index];
+    }
+    const at::NoGradGuard no_gradients;
+    const NamedTensors made =
+        options_.transform ? options_.transform(layer.name, arrived) : NamedTensors();
+    const std::vector<at::Tensor> values = match_values(layer, arrived, made);
+    if (options_.transform) check_transformed(layer, values, options_.cast);
+    for (const auto& [name, value] : made) {
+      const auto shares = [&](const auto& named) { return named.second.is_alias_of(value); };
+      if (std::ranges::none_of(arrived, shares)) extra += value.nbytes();
+    }
+    observer.on_extra(extra);
+    observer.on_touch(layer);
+    assign(layer, values);
+  }
+  observer.on_loaded(layer, arrival.delivery.nbytes);
+}
+
+void Intake::run(Observer& observer) {
+  uint64_t largest = 0;
+  for (const Delivery& delivery : deliveries_) largest = std::max(largest, delivery.layer.nbytes);
+  // The next layer travels while one lands, if that takes no more than two layers' memory.
+  std::deque<Arrival> arrivals;
+  const auto has_room_for = [&](const Delivery& next) {
+    return arrivals.empty() ||
+           (arrivals.size() == 1 &&
+            extra_for(arrivals[0].delivery) + next.buffered->nbytes() <= 2 * largest);
+  };
+  uint64_t extra = 0;
+  for (auto next = deliveries_.begin(); next != deliveries_.end() || !arrivals.empty();) {
+    for (; next != deliveries_.end() && has_room_for(*next); ++next) {
+      observer.on_extra(extra += next->buffered->nbytes());
+      start(arrivals.emplace_back(*next), observer);
+    }
+    land(arrivals.front(), extra, observer);
+    extra -= arrivals.front().delivery.buffered->nbytes();
+    arrivals.pop_front();
+    observer.on_extra(extra);
+  }
+}
+
+void load_into(const Weights& weights, const ModelState& model, const LoadOptions& options,
+               std::optional<Location> location) {
+  const bool needs_buffers = options.cast || options.transform;
+  Intake intake(weights, find_layers(model, weights.layout(), options, needs_buffers), options);
+  intake.prepare();
+  const NamedTensors tensors = model.all();
+  const NamedTensors on_meta = only_on_meta(tensors);
+  if (!on_meta.empty()) {
+    const TensorSet room = TensorSet::allocate(
+        pack_layout(describe(on_meta)), location ? *location : Location::on(device_of(tensors)));
+    rebind(on_meta, room.layout(), place(room));
+  }
+  try {
+    Intake::Observer nobody;
+    intake.run(nobody);
+  } catch (...) {
+    rebind_to_meta(on_meta);
+    throw;
+  }
+}
+
+}  // namespace towline

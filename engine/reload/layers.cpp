@@ -1,0 +1,123 @@
+#include <algorithm>
+
+#include <towline/engine/offload/blocks.hpp>
+#include <towline/engine/reload/layers.hpp>
+#include <towline/storage/tensor/borrow.hpp>
+
+namespace towline {
+namespace {
+
+std::string_view module_of(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  return name.substr(0, dot == std::string_view::npos ? name.size() : dot);
+}
+
+std::string_view up_to_a_number(std::string_view name) {
+  for (size_t start = 0, dot = name.find('.'); dot != std::string_view::npos;
+       start = dot + 1, dot = name.find('.', start)) {
+    if (dot > start && name.find_first_not_of("0123456789", start) == dot)
+      return name.substr(0, dot);
+  }
+  return module_of(name);
+}
+
+void check_recipes_are_for(const Layout& model, const Recipes& recipes) {
+  for (const auto& [name, recipe] : recipes) {
+    if (model.find(name) == nullptr)
+      throw NotFoundError("there is a slice for ", quote(name), ", but no such tensor to fill");
+  }
+}
+
+class Sorter {
+ public:
+  Sorter(const ModelState& model, const Layout& source, const LoadOptions& options)
+      : source_(source),
+        options_(options),
+        layout_(describe(model.all())),
+        asked_(model.named_as_in(source)),
+        wanted_(asked_.size(), true),
+        leaders_(asked_.size()) {
+    check_recipes_are_for(layout_, options.recipes);
+    for (const std::string& pattern : options.skip) {
+      for (const size_t index : entries_named(layout_, pattern)) wanted_[index] = false;
+    }
+    for (size_t index = 0; index < leaders_.size(); ++index) leaders_[index] = index;
+    for (const Layout::Extent& extent : layout_.extents()) join(extent);
+  }
+
+  std::vector<Layer> run(bool apart) {
+    const BlockIndex blocks(options_.blocks);
+    std::vector<Layer> layers;
+    std::unordered_map<std::string_view, size_t> numbers;
+    for (size_t index = 0; index < asked_.size(); ++index) {
+      if (!wanted_[index]) continue;
+      const std::string_view path = apart ? path_of(name(leaders_[index]), blocks) : "";
+      const auto [number, added] = numbers.emplace(path, layers.size());
+      if (added) layers.push_back({std::string(path)});
+      add(layers[number->second], index);
+    }
+    return layers;
+  }
+
+ private:
+  const std::string& name(size_t index) const { return layout_.entries()[index].name; }
+  const View& view(size_t index) const { return layout_.entries()[index].view; }
+
+  const Recipe* recipe(size_t index) const {
+    const auto found = options_.recipes.find(name(index));
+    return found == options_.recipes.end() ? nullptr : &found->second;
+  }
+
+  std::string_view path_of(std::string_view tensor, const BlockIndex& blocks) const {
+    if (options_.blocks.empty()) return up_to_a_number(tensor);
+    const std::optional<size_t> block = blocks.block_of(tensor);
+    return block ? options_.blocks[*block] : module_of(tensor);
+  }
+
+  /// Tensors that share bytes go with the first of them. Of a tied one's names, the best is kept.
+  void join(const Layout::Extent& extent) {
+    if (extent.entries.size() == 1) return;
+    const size_t leader = std::ranges::min(extent.entries);
+    const auto merit = [&](size_t index) {
+      const bool stated = recipe(index) != nullptr && !recipe(index)->parts.empty();
+      return std::tuple(bool{wanted_[index]}, stated, source_.find(asked_[index].first) != nullptr,
+                        ~index);
+    };
+    for (const size_t index : extent.entries) {
+      leaders_[index] = leader;
+      const auto is_better_twin = [&](size_t other) {
+        return view(other) == view(index) && merit(other) > merit(index);
+      };
+      if (std::ranges::any_of(extent.entries, is_better_twin)) wanted_[index] = false;
+    }
+  }
+
+  void add(Layer& layer, size_t index) const {
+    const auto& [asked, tensor] = asked_[index];
+    layer.tensors.emplace_back(asked, tensor);
+    layer.names.push_back(name(index));
+    layer.nbytes += view(index).numel() * view(index).dtype.size();
+    const Recipe* stated = recipe(index);
+    if (stated == nullptr) return;
+    Recipe& own = layer.recipes.emplace(asked, *stated).first->second;
+    for (Excerpt& part : own.parts) {
+      if (part.name.empty()) part.name = asked;
+    }
+  }
+
+  const Layout& source_;
+  const LoadOptions& options_;
+  const Layout layout_;
+  const NamedTensors asked_;
+  std::vector<bool> wanted_;
+  std::vector<size_t> leaders_;
+};
+
+}  // namespace
+
+std::vector<Layer> find_layers(const ModelState& model, const Layout& source,
+                               const LoadOptions& options, bool apart) {
+  return Sorter(model, source, options).run(apart);
+}
+
+}  // namespace towline

@@ -1,0 +1,129 @@
+#include <algorithm>
+
+#include <towline/engine/reload/reloader.hpp>
+#include <towline/storage/tensor/borrow.hpp>
+#include <towline/storage/tensor/devices.hpp>
+#include <towline/storage/tensor/placement.hpp>
+
+namespace towline {
+
+/// Writes in the ledger what an intake does: to the model, or with `staged` bytes, to a copy.
+class Reloader::Clerk final : public Intake::Observer {
+ public:
+  Clerk(Ledger& ledger, const Weights& weights, std::optional<uint64_t> staged)
+      : ledger_(ledger), weights_(weights), staged_(staged) {}
+
+  void on_touch(const Layer& layer) override {
+    if (!staged_) ledger_.tear(layer.name);
+  }
+
+  void on_loaded(const Layer& layer, uint64_t received) override {
+    ledger_.add_loaded(received);
+    if (!staged_) ledger_.fill(layer.name, weights_);
+  }
+
+  void on_extra(uint64_t bytes) override { ledger_.set_held(staged_.value_or(0) + bytes); }
+
+ private:
+  Ledger& ledger_;
+  const Weights& weights_;
+  const std::optional<uint64_t> staged_;
+};
+
+Reloader::Reloader(const ModelState& model, ReloadOptions options) : options_(options) {
+  for (const auto& [name, tensor] : model.all()) {
+    if (tensor.is_meta()) {
+      throw InvalidArgumentError(
+          "tensor ", quote(name),
+          " is on the meta device, so it cannot be reloaded in place (pull into the model first)");
+    }
+    Device* device = to_device(tensor.device());
+    if (device != nullptr && std::ranges::count(devices_, device) == 0) devices_.push_back(device);
+  }
+}
+
+void Reloader::leave() {
+  Marks work;
+  // A device that has failed has no work left, and says so at its next use.
+  static_cast<void>(attempt([&] {
+    for (Device* device : devices_) work.push_back(device->current_stream()->mark());
+  }));
+  gate_.leave(work);
+}
+
+void Reloader::reload(const Weights& weights, const ModelState& model, const LoadOptions& how) {
+  if (reloading_.exchange(true)) throw InvalidArgumentError("the model is being reloaded already");
+  const std::shared_ptr<void> ending(nullptr, [this](void* /*nothing*/) {
+    ledger_.set_held(0);
+    reloading_ = false;
+  });
+  for (const auto& [name, tensor] : model.all()) {
+    if (tensor.is_meta() ||
+        (!tensor.is_cpu() && std::ranges::count(devices_, to_device(tensor.device())) == 0)) {
+      throw InvalidArgumentError("tensor ", quote(name), " has moved to ", tensor.device().str(),
+                                 " (make the reloader after moving the model)");
+    }
+  }
+  std::vector<Layer> layers =
+      ledger_.outstanding(find_layers(model, weights.layout(), how), weights);
+  options_.staged ? reload_staged(weights, layers, how)
+                  : reload_in_place(weights, std::move(layers), how);
+}
+
+void Reloader::exclusively(Status refusal, const std::function<void()>& change) {
+  gate_.shut(std::move(refusal));
+  const std::shared_ptr<void> opening(nullptr,
+                                      [this](void* /*nothing*/) { gate_.open(ledger_.verdict()); });
+  try {
+    change();
+  } catch (const Error& error) {
+    const Status verdict = ledger_.verdict();
+    if (verdict.ok()) throw;
+    Status(error.code(), text(error.what(), "; ", verdict.message())).check();
+  }
+}
+
+void Reloader::reload_in_place(const Weights& weights, std::vector<Layer> layers,
+                               const LoadOptions& how) {
+  Intake intake(weights, std::move(layers), how);
+  ledger_.begin(intake.expected());
+  intake.prepare();
+  Clerk clerk(ledger_, weights, std::nullopt);
+  const Status busy(Code::kIncomplete,
+                    text("the model is being reloaded with ", weights.describe()));
+  exclusively(options_.wait ? Status() : busy, [&] { intake.run(clerk); });
+}
+
+void Reloader::reload_staged(const Weights& weights, const std::vector<Layer>& layers,
+                             const LoadOptions& how) {
+  std::vector<Layer> stand_ins = layers;
+  std::vector<TensorSet> copies;
+  uint64_t staged = 0;
+  for (Layer& layer : stand_ins) {
+    const Location where = Location::scratch(to_device(layer.tensors.front().second.device()));
+    const TensorSet& copy =
+        copies.emplace_back(TensorSet::allocate(pack_layout(describe(layer.tensors)), where));
+    layer.tensors = make_tensors(copy.layout(), place(copy));
+    staged += copy.memory().size();
+  }
+  Intake intake(weights, std::move(stand_ins), how);
+  ledger_.begin(intake.expected());
+  intake.prepare();
+  Clerk clerk(ledger_, weights, staged);
+  intake.run(clerk);
+
+  // Borrowed first, so that nothing but a failing device can stop the switch halfway.
+  std::vector<TensorSet> places;
+  places.reserve(layers.size());
+  for (const Layer& layer : layers) places.push_back(borrow(layer.tensors));
+  exclusively({}, [&] {
+    for (size_t index = 0; index < layers.size(); ++index) {
+      ledger_.tear(layers[index].name);
+      note_change(layers[index].tensors);
+      copies[index].copy_to(places[index]);
+      ledger_.fill(layers[index].name, weights);
+    }
+  });
+}
+
+}  // namespace towline

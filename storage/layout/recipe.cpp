@@ -1,0 +1,73 @@
+#include <algorithm>
+
+#include <towline/common/error.hpp>
+#include <towline/storage/layout/recipe.hpp>
+
+namespace towline {
+namespace {
+
+Excerpt::Narrow narrowing(const Excerpt::Narrow& narrow, const Dims& /*shape*/) { return narrow; }
+
+Excerpt::Narrow narrowing(const Excerpt::Split& split, const Dims& shape) {
+  if (split.rank < 0 || split.rank >= split.ranks) {
+    throw InvalidArgumentError("there is no rank ", split.rank, " among ", split.ranks);
+  }
+  const int64_t size = shape[checked_dim(split.dim, shape)];
+  const int64_t units = split.heads.value_or(size);
+  if (split.heads && (units < 1 || size % units != 0)) {
+    throw MismatchError("its size ", size, " along dim ", split.dim, " is not ", units,
+                        " equal heads");
+  }
+  const int64_t unit = split.heads ? size / units : 1;
+  if (split.heads && units < split.ranks) {
+    if (split.ranks % units != 0) {
+      throw MismatchError("its ", units, " heads cannot be shared evenly by ", split.ranks,
+                          " ranks");
+    }
+    return {split.dim, split.rank / (split.ranks / units) * unit, unit};
+  }
+  const int64_t each = units / split.ranks + (units % split.ranks == 0 ? 0 : 1);
+  const int64_t first = std::min(units, split.rank * each);
+  return {split.dim, first * unit, std::min(each, units - first) * unit};
+}
+
+}  // namespace
+
+void Position::check(const Dims& shape) const {
+  bool fits = origin.size() == shape.size() && whole.size() == shape.size();
+  for (size_t dim = 0; fits && dim < shape.size(); ++dim) {
+    fits = origin[dim] >= 0 && origin[dim] <= whole[dim] && shape[dim] <= whole[dim] - origin[dim];
+  }
+  if (!fits) {
+    throw MismatchError("a shard of shape ", format_dims(shape), " at ", format_dims(origin),
+                        " does not lie within ", format_dims(whole));
+  }
+}
+
+View Excerpt::of(View whole) const {
+  const Status status = attempt([&] {
+    for (const auto& cut : cuts) {
+      const Narrow narrow =
+          std::visit([&](const auto& kind) { return narrowing(kind, whole.shape); }, cut);
+      const size_t dim = checked_dim(narrow.dim, whole.shape);
+      if (narrow.start < 0 || narrow.length < 0 ||
+          narrow.length > whole.shape[dim] - narrow.start) {
+        throw MismatchError("its shape ", format_dims(whole.shape), " has no ", narrow.length,
+                            " indices from ", narrow.start, " along dim ", narrow.dim);
+      }
+      whole.offset += narrow.start * whole.strides[dim] * whole.dtype.size();
+      whole.shape[dim] = narrow.length;
+    }
+  });
+  if (!status.ok()) status.within(text("the source's ", quote(name))).check();
+  return whole;
+}
+
+const Layout::Entry* find_ingredient(const Layout& source, const std::string& name,
+                                     const Recipes& recipes) {
+  const auto found = recipes.find(name);
+  const bool renamed = found != recipes.end() && !found->second.parts.empty();
+  return source.find(renamed ? found->second.parts.front().name : name);
+}
+
+}  // namespace towline

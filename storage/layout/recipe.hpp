@@ -1,0 +1,79 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <variant>
+
+#include <towline/storage/layout/layout.hpp>
+
+namespace towline {
+
+/// Where a shard lies in the tensor that it is a part of.
+struct Position {
+  Dims origin;
+  /// The whole tensor's shape.
+  Dims whole;
+
+  /// Throws MismatchError unless a shard of `shape` fits there.
+  void check(const Dims& shape) const;
+
+  bool operator==(const Position&) const = default;
+};
+
+/// By name. A tensor with no entry is whole.
+using Positions = std::unordered_map<std::string, Position>;
+
+/// A source tensor, or a block of it. Negative dimensions count from the last.
+struct Excerpt {
+  /// `length` indices from `start`.
+  struct Narrow {
+    int64_t dim = 0;
+    int64_t start = 0;
+    int64_t length = 0;
+
+    bool operator==(const Narrow&) const = default;
+  };
+
+  /// One rank's part, cut as `torch.chunk` cuts: the last ranks get less, or nothing. With `heads`,
+  /// the dimension is that many equal heads, and none is cut. Ranks that outnumber the heads share
+  /// them, as they do a model's KV heads.
+  struct Split {
+    int64_t dim = 0;
+    int64_t rank = 0;
+    int64_t ranks = 1;
+    std::optional<int64_t> heads = {};
+
+    bool operator==(const Split&) const = default;
+  };
+
+  std::string name;
+  /// Each applies to what those before it have left.
+  std::vector<std::variant<Narrow, Split>> cuts = {};
+
+  /// Throws MismatchError or InvalidArgumentError for a cut that `whole` does not allow.
+  View of(View whole) const;
+
+  bool operator==(const Excerpt&) const = default;
+};
+
+/// How a destination tensor is made from a source's: `parts`, joined along `dim`.
+struct Recipe {
+  /// With none, the source's tensor of the same name.
+  std::vector<Excerpt> parts = {};
+  int64_t dim = 0;
+  /// For a destination that is only a shard of the joined parts.
+  std::optional<Position> position = {};
+
+  bool operator==(const Recipe&) const = default;
+};
+
+/// By the destination's names.
+using Recipes = std::unordered_map<std::string, Recipe>;
+
+/// The source tensor that the destination's `name` is made from, or the first of those. Null if
+/// `source` lacks it.
+const Layout::Entry* find_ingredient(const Layout& source, const std::string& name,
+                                     const Recipes& recipes);
+
+}  // namespace towline

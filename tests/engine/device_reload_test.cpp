@@ -1,0 +1,118 @@
+// Reloads on the stand-in driver, whose streams are asynchronous. Compute is a kernel that reads.
+
+#include <ATen/ops/equal.h>
+
+#include <future>
+
+#include <towline/engine/pool/node.hpp>
+#include <towline/engine/pool/pool.hpp>
+#include <towline/engine/reload/reloader.hpp>
+#include <towline/storage/tensor/borrow.hpp>
+
+#include "support/backend_test.hpp"
+#include "support/device_values.hpp"
+
+namespace towline::test {
+namespace {
+
+class DeviceReload : public MemoryTest, public ::testing::WithParamInterface<bool> {
+ protected:
+  void SetUp() override {
+    REQUIRE_MEMORY("standin");
+    use_stream_ = reinterpret_cast<void (*)(void*)>(
+        find_in_stand_in("libtorch_streams.so", "towline_use_stream"));
+    model_.parameters = Arena::pack(tensors_of(0), test_location()).tensors();
+  }
+
+  /// In version `v`, layer `i` holds `values(100 * v + i)`.
+  static NamedTensors tensors_of(int64_t version) {
+    NamedTensors tensors;
+    for (int64_t layer = 0; layer < 3; ++layer)
+      tensors.emplace_back(text("h.", layer, ".w"), values(100 * version + layer));
+    return tensors;
+  }
+
+  std::shared_ptr<const Weights> publish(int64_t version) const {
+    return pool_.open("m", pool_.publish("m", borrow(tensors_of(version))).version);
+  }
+
+  void expect_layers(const Dims& versions) const {
+    for (int64_t layer = 0; layer < 3; ++layer) {
+      EXPECT_TRUE(
+          at::equal(on_cpu(model_.parameters[layer].second), values(100 * versions[layer] + layer)))
+          << layer;
+    }
+  }
+
+  /// Queues a kernel that waits for `go`, and then notes the first number of each layer.
+  void launch_pass(const Stream& stream, const Event& go, Dims& seen) const {
+    std::vector<const void*> addresses;
+    for (const auto& [name, tensor] : model_.parameters)
+      addresses.push_back(tensor.const_data_ptr());
+    driver_controls().launch(stream.handle(), [addresses, go, &seen] {
+      go.wait();
+      for (const void* address : addresses)
+        seen.push_back(*reinterpret_cast<int64_t*>(driver_controls().resolve(address, 8)));
+    });
+  }
+
+  void (*use_stream_)(void*) = nullptr;
+  ModelState model_;
+  const PoolNode node_{options_for("tcp")};
+  const Pool pool_{node_.address(), options_for("tcp")};
+};
+
+TEST_P(DeviceReload, ItWaitsForAPassThatTheDeviceIsStillRunning) {
+  Reloader reloader(model_, {.staged = GetParam()});
+  const auto weights = publish(1);
+  const auto serving = test_device()->make_stream();
+  const Event go;
+  Dims seen;
+  use_stream_(serving->handle());
+  reloader.run([&] { launch_pass(*serving, go, seen); });
+
+  auto reloading = std::async(std::launch::async, [&] { reloader.reload(*weights, model_); });
+  EXPECT_EQ(reloading.wait_for(300ms), std::future_status::timeout);
+  go.set();
+  reloader.run([&] { launch_pass(*serving, go, seen); });
+  reloading.get();
+  reloader.run([&] { launch_pass(*serving, go, seen); });
+  serving->mark()->wait();
+  use_stream_(nullptr);
+  EXPECT_THAT(seen, ::testing::AnyOf(Dims{0, 1, 2, 100, 101, 102, 100, 101, 102},
+                                     Dims{0, 1, 2, 0, 1, 2, 100, 101, 102}));
+  EXPECT_EQ(reloader.progress().bytes_loaded, 3 * 96);
+  EXPECT_EQ(reloader.progress().peak_bytes_held, GetParam() ? 3 * 96 : 0);
+}
+
+TEST_P(DeviceReload, AFailureIsReportedAndResumed) {
+  const bool staged = GetParam();
+  Reloader reloader(model_, {.staged = staged});
+  reloader.reload(*publish(1), model_);
+  std::vector<std::string> transformed;
+  LoadOptions how;
+  how.transform = [&](const std::string& layer, const NamedTensors& arrived) {
+    EXPECT_EQ(arrived[0].second.device(), kGpu);
+    transformed.push_back(layer);
+    if (transformed.size() == 2) throw ResourceError("out of luck");
+    return NamedTensors();
+  };
+  const auto weights = publish(2);
+  EXPECT_ERROR(reloader.reload(*weights, model_, how), ResourceError, "out of luck");
+  expect_layers({staged ? 1 : 2, 1, 1});
+  EXPECT_EQ(attempt([&] { reloader.run([] {}); }).message(),
+            staged ? ""
+                   : "the model is half reloaded, with version 2 in 'h.0', version 1 in 'h.1' to "
+                     "'h.2' (reload again to resume)");
+  reloader.reload(*weights, model_, how);
+  EXPECT_EQ(transformed.size(), staged ? 5 : 4);
+  EXPECT_EQ(reloader.version(), 2);
+  reloader.run([&] { expect_layers({2, 2, 2}); });
+}
+
+INSTANTIATE_TEST_SUITE_P(, DeviceReload, ::testing::Bool(), [](const auto& instance) {
+  return instance.param ? "staged" : "in_place";
+});
+
+}  // namespace
+}  // namespace towline::test

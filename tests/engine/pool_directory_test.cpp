@@ -1,0 +1,198 @@
+// The same promises from the embedded directory and from a real etcd.
+
+#include <future>
+
+#include <towline/engine/pool/directory/directory.hpp>
+#include <towline/engine/pool/directory/pool_address.hpp>
+#include <towline/engine/pool/node.hpp>
+#include <towline/engine/pool/pool.hpp>
+
+#include "support/etcd.hpp"
+#include "support/ranks.hpp"
+
+namespace towline::test {
+namespace {
+
+class Directories : public ::testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == "etcd") {
+      if (!EtcdServer::is_installed() && environment("TOWLINE_TEST_STRICT").empty())
+        GTEST_SKIP() << "etcd is not installed";
+      etcd_ = std::make_unique<EtcdServer>();
+      address_ = "etcd://" + etcd_->address();
+    } else {
+      home_ = std::make_unique<PoolNode>(options(), 0);
+      address_ = home_->address();
+    }
+    for (auto& node : nodes_) node = std::make_unique<PoolNode>(options(), 1'000'000, address_);
+  }
+
+  static AgentOptions options() {
+    AgentOptions options = options_for("tcp");
+    options.peer_timeout = 4s;
+    return options;
+  }
+
+  static TensorSet model(uint64_t seed) { return packed({100'000, 200'000}, seed); }
+  Pool connect() const { return Pool(address_, options()); }
+
+  void stop_directory() { etcd_ ? etcd_->kill() : home_.reset(); }
+
+  /// With no keys.
+  void start_directory() {
+    AgentOptions same_port = options();
+    same_port.listen = address_;
+    if (etcd_) {
+      etcd_->start(false);
+    } else {
+      home_ = std::make_unique<PoolNode>(same_port, 0);
+    }
+  }
+
+  static std::vector<uint64_t> numbers_in(const Pool& pool) {
+    std::vector<uint64_t> numbers;
+    for (const VersionInfo& info : pool.list()) numbers.push_back(info.version);
+    return numbers;
+  }
+
+  static uint64_t used(const Pool& pool) {
+    uint64_t total = 0;
+    for (const NodeInfo& node : pool.nodes()) total += node.used;
+    return total;
+  }
+
+  std::unique_ptr<EtcdServer> etcd_;
+  std::unique_ptr<PoolNode> home_;
+  std::string address_;
+  std::array<std::unique_ptr<PoolNode>, 2> nodes_;
+};
+
+using Numbers = std::vector<uint64_t>;
+
+TEST_P(Directories, RetentionSparesWhatIsPinned) {
+  const Pool pool = connect();
+  const Pool reader = connect();
+  const uint64_t size = pool.publish("a/b%", model(1)).nbytes;
+  const auto pinned = reader.open("a/b%");
+  for (uint64_t seed = 2; seed <= 9; ++seed) pool.publish("a/b%", model(seed), {.keep = 2});
+  EXPECT_EQ(numbers_in(pool), (Numbers{8, 9}));
+  EXPECT_ERROR(pool.open("a"), NotFoundError, "no 'a' (it has 'a/b%')");
+  EXPECT_EQ(used(pool), 3 * size);
+  EXPECT_TRUE(holds(pinned->pull(), 1));
+  reader.close();
+  EXPECT_EQ(used(pool), 2 * size);
+  EXPECT_ERROR(pinned->pull(), CancelledError, "the pool was closed");
+}
+
+TEST_P(Directories, PublishersThatRaceGetANumberEach) {
+  std::array<std::array<uint64_t, 3>, 3> numbers{};
+  on_threads(3, [&](int index) {
+    const Pool pool = connect();
+    for (uint64_t& number : numbers.at(index))
+      number = pool.publish("w", packed({1000}, index + 1)).version;
+  });
+  const Pool pool = connect();
+  EXPECT_EQ(numbers_in(pool), (Numbers{1, 2, 3, 4, 5, 6, 7, 8, 9}));
+  for (size_t index = 0; index < 3; ++index) {
+    for (const uint64_t number : numbers.at(index))
+      EXPECT_TRUE(holds(pool.open("w", number)->pull(), index + 1));
+  }
+}
+
+TEST_P(Directories, AWorkerWaitsForTheNextVersion) {
+  const Pool pool = connect();
+  EXPECT_ERROR(pool.wait("w", 0, 50ms), TimeoutError, "no version of 'w' came within");
+  pool.publish("w", model(1));
+  EXPECT_EQ(pool.wait("w")->info().version, 1);
+  auto next = std::async(std::launch::async, [&] { return connect().wait("w", 1, 60s); });
+  pool.publish("other", model(3));
+  EXPECT_EQ(next.wait_for(100ms), std::future_status::timeout);
+  pool.publish("w", model(2));
+  EXPECT_TRUE(holds(next.get()->pull(), 2));
+}
+
+TEST_P(Directories, ALostNodeLeavesVersionsShortOfReplicas) {
+  const Pool pool = connect();
+  pool.publish("once", model(1));
+  pool.publish("twice", model(2), {.replicas = 2});
+  nodes_[0] = nullptr;
+  const std::vector<VersionInfo> listed = pool.list();
+  ASSERT_EQ(listed.size(), 2);
+  EXPECT_EQ(listed[0].live_replicas, 0);
+  EXPECT_EQ(std::pair(listed[1].live_replicas, listed[1].replicas),
+            (std::pair<uint64_t, uint64_t>(1, 2)));
+  EXPECT_ERROR(pool.open("once")->pull(), ConnectionError, "cannot read version 1 of 'once'");
+  EXPECT_TRUE(holds(pool.open("twice")->pull(), 2));
+  EXPECT_TRUE(holds(pool.open("once", pool.publish("once", model(3)).version)->pull(), 3));
+}
+
+TEST_P(Directories, AfterItLosesItsKeysTheNodesAnnounceWhatTheyHold) {
+  const Pool pool = connect();
+  for (uint64_t seed = 1; seed <= 3; ++seed) pool.publish("w", model(seed));
+  const auto removed = pool.open("w", 2);
+  pool.remove("w", 2);
+  pool.nodes();  // They hear of it.
+  auto next =
+      std::async(std::launch::async, [waiter = connect()] { return waiter.wait("w", 3, 100s); });
+
+  stop_directory();
+  EXPECT_THROW(pool.list(), ConnectionError);
+  EXPECT_TRUE(holds(removed->pull(), 2)) << "reads need no directory";
+  start_directory();
+  ASSERT_TRUE(eventually([&] {
+    Numbers listed;
+    return attempt([&] { listed = numbers_in(pool); }).ok() && listed == Numbers{1, 3} &&
+           pool.nodes().size() >= (etcd_ ? 2 : 3);
+  }));
+  EXPECT_TRUE(holds(pool.open("w", 1)->pull(), 1));
+  EXPECT_TRUE(holds(removed->pull(), 2));
+  EXPECT_EQ(connect().publish("w", model(4)).version, 4);
+  EXPECT_TRUE(holds(next.get()->pull(), 4));
+}
+
+TEST_P(Directories, AnAnnouncementNeitherUndoesARemovalNorHidesANewerVersion) {
+  const pooling::PoolAddress address(address_);
+  pooling::Roster roster(Agent(options()), address.home());
+  pooling::Directory directory(address.open(roster), options());
+  const auto record = [](const std::string& name, uint64_t number) {
+    pooling::Record made = pooling::Record::draft(name, Layout(), "", 1);
+    made.info.version = number;
+    made.holders = {{{}, "127.0.0.1:1", 1}};
+    return made;
+  };
+  const pooling::Record old = record("w", 7);
+  EXPECT_TRUE(directory.announce(old));
+  directory.remove("w", 0);
+  EXPECT_TRUE(directory.announce(old));
+  EXPECT_THAT(directory.list(), ::testing::IsEmpty());
+  EXPECT_EQ(connect().publish("w", model(1)).version, 8);
+
+  EXPECT_EQ(connect().publish("fresh", model(1)).version, 1);
+  EXPECT_FALSE(directory.announce(record("fresh", 7)));
+}
+
+INSTANTIATE_TEST_SUITE_P(, Directories, ::testing::Values("embedded", "etcd"), name_of_backend);
+
+TEST(PoolAddresses, AWrongOneIsNamed) {
+  const AgentOptions options = options_for("tcp");
+  EXPECT_ERROR(Pool("http://127.0.0.1:1", options), InvalidArgumentError, "not a pool's address");
+  EXPECT_ERROR(Pool("etcd:///folder", options), InvalidArgumentError, "names no host");
+  const PoolNode node(options);
+  EXPECT_ERROR(Pool("etcd://" + node.address(), options), ConnectionError,
+               "cannot reach etcd at " + node.address());
+}
+
+TEST(PoolRecords, AnotherFormatOrDamageIsRefused) {
+  pooling::Record record = pooling::Record::draft("w", packed({200'000}).layout(), "", 2);
+  record.holders = {{{}, "a:1", 4}, {{}, "b:1", 4}};
+  std::string bytes = record.serialize();
+  EXPECT_EQ(pooling::Record::parse(bytes).serialize(), bytes);
+  ++bytes[0];
+  EXPECT_ERROR(pooling::Record::parse(bytes), MismatchError, "run the same Towline");
+  record.holders[1].extents = 3;
+  EXPECT_ERROR(pooling::Record::parse(record.serialize()), FormatError, "damaged");
+}
+
+}  // namespace
+}  // namespace towline::test
