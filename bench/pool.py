@@ -15,8 +15,8 @@ from pathlib import Path
 
 import setting
 import torch
-from network import COMMAND, Host, Network, started
 from figures import spread
+from network import COMMAND, Host, Network, started
 from workloads import MIB
 
 import towline
@@ -74,7 +74,9 @@ def measure_fan_out(network: Network, size: int, samples: int) -> None:
     for _ in range(READERS):
         near, far = multiprocessing.Pipe()
         arguments = network.add_host(MEGABITS), size, far
-        multiprocessing.get_context("fork").Process(target=reader, args=arguments, daemon=True).start()
+        multiprocessing.get_context("fork").Process(
+            target=reader, args=arguments, daemon=True
+        ).start()
         pipes.append(near)
     _, address = network.serve(network.add_host(MEGABITS))
     for pipe in pipes:
@@ -163,7 +165,7 @@ def main() -> None:
             measure_nodes(network, arguments.size * MIB, arguments.samples)
     if "planning" in chosen:
         with started([COMMAND, "serve", "--listen", "127.0.0.1:0"]) as (_, address):
-            for count, rows in ((4_000, 64), (40_000, 64), (400_000, 2)):
+            for count, rows in ((4_000, 16), (40_000, 16), (400_000, 2)):
                 measure_planning(arguments.planning, address, count, rows, arguments.samples)
 
 

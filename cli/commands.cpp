@@ -91,7 +91,7 @@ void serve(const Arguments& arguments) {
     ::setrlimit(RLIMIT_NOFILE, &files);
   }
   // Loading comes before listening, so that no client finds the node without its names.
-  std::vector<std::pair<std::string, TensorSet>> loaded;
+  PoolNode::Checkpoints loaded;
   for (const std::string& checkpoint : arguments.checkpoints) {
     const size_t equals = checkpoint.find('=');
     if (equals == std::string::npos || equals == 0 || equals + 1 == checkpoint.size()) {
@@ -102,24 +102,22 @@ void serve(const Arguments& arguments) {
         load_safetensors(expand_home(checkpoint.substr(equals + 1)), Sharing::kShared));
   }
   const Serving serving(arguments.agent);
-  PoolNode node(serving.options(), arguments.capacity, arguments.join);
-  for (auto& [name, tensors] : loaded) node.adopt(name, std::exchange(tensors, {}));
+  const PoolNode node(serving.options(), arguments.capacity, arguments.join,
+                      std::exchange(loaded, {}));
   serving.until_stopped(node.address());
 }
 
 void push(const Arguments& arguments) {
   const Pool pool(arguments.pool, arguments.agent);
-  const std::string backend = pool.peer().backend();
-  report(arguments, "pushed",
-         pool.publish(arguments.name, load_safetensors(arguments.path),
-                      {arguments.replicas, arguments.keep}),
-         backend);
+  const VersionInfo info = pool.publish(arguments.name, load_safetensors(arguments.path),
+                                        {arguments.replicas, arguments.keep});
+  report(arguments, "pushed", info, pool.peer().backend());
 }
 
 void pull(const Arguments& arguments) {
   const Pool pool(arguments.pool, arguments.agent);
-  const std::string backend = pool.peer().backend();
   const auto weights = pool.open(arguments.name, arguments.version);
+  const std::string backend = pool.peer().backend();
   save_safetensors(weights->pull(), arguments.path, arguments.max_shard_size);
   report(arguments, "pulled", weights->info(), backend);
 }

@@ -20,6 +20,9 @@ class InterruptScope {
   InterruptScope& operator=(const InterruptScope&) = delete;
   ~InterruptScope();
 
+  /// The one that this hides, or null.
+  Check outer() const { return outer_; }
+
  private:
   Check outer_;
 };

@@ -24,10 +24,4 @@ struct ModelState {
 /// Throws, naming the source, the tensor and the field, unless `source` can fill `wanted`.
 void check_can_fill(const Source& source, const Layout& wanted);
 
-/// Fills a model's tensors in place. Those on `meta` are given memory: at `location`, or else where
-/// the others are.
-/// A mismatch changes nothing; a transfer that fails leaves the values undefined.
-void load_into(const Source& source, const ModelState& model,
-               std::optional<Location> location = {});
-
 }  // namespace towline

@@ -266,7 +266,10 @@ void PlacedWeights::change_source(std::shared_ptr<const Source> source) {
 
 void PlacedWeights::reload_resident() {
   for (size_t part = 0; part < parts_.saved().size(); ++part) {
-    if (!is_streamed(part)) load_into(*source_, {parts_.all()[part].tensors});
+    if (is_streamed(part)) continue;
+    const NamedTensors& tensors = parts_.all()[part].tensors;
+    note_change(tensors);
+    source_->read(borrow(tensors), std::nullopt).finish();
   }
 }
 

@@ -92,7 +92,9 @@ class Assembler {
     for (const Offer offer : offers) {
       Offer& writer =
           writers.try_emplace({position(offer).origin, view(offer).shape}, offer).first->second;
-      if (loads_[offer.rank] < loads_[writer.rank]) writer = offer;
+      // Whole tensors may differ by rank, as running statistics do, and must be of one rank's
+      // state.
+      if (view(offer).numel() < numel && loads_[offer.rank] < loads_[writer.rank]) writer = offer;
     }
     std::vector<Box> boxes;
     for (const auto& [box, writer] : writers) {

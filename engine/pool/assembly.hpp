@@ -23,7 +23,7 @@ struct Assembly {
   /// Packed. Tensors are tied if they are on every rank.
   Layout layout;
   /// For each rank, a bit for each entry: whether it writes that. Ranks that hold the same shard
-  /// share the work.
+  /// share the work. A whole tensor comes from the first that has it.
   std::vector<std::string> duties;
 
   /// Throws MismatchError, naming the tensor, unless the ranks agree on it and cover it exactly.

@@ -67,6 +67,9 @@ std::vector<Vacancy> Client::survey() {
     vacancies.push_back({nodes[index], in.get<uint64_t>(), in.get<uint64_t>()});
   }
   if (vacancies.empty() && !replies.empty()) replies.front().status.check();
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    if (!replies[index].status.ok()) roster_.report_loss(addresses[index], replies[index].status);
+  }
   return vacancies;
 }
 

@@ -38,11 +38,11 @@ VersionInfo Draft::commit() {
   info.version = client_.directory().commit(spread_.record(), *pin_, client_.highest(info.name));
   client_.saw(info);
   pin_ = nullptr;
-  // The version stands, whatever becomes of the rest.
+  // The version stands, whatever becomes of the rest. A holder announces only what it has seen
+  // listed.
   try {
-    if (options_.keep) client_.directory().retain(info.name, *options_.keep);
-    // A holder can announce only what it has seen listed.
     client_.ask_each(holders_, node_request(Verb::kSweep).take());
+    if (options_.keep) client_.directory().retain(info.name, *options_.keep);
   } catch (const Error& error) {
     warn(text("older versions of ", quote(info.name), " may remain: ", error.what()));
   }

@@ -54,6 +54,7 @@ class NodeService final : public Service {
       case Verb::kGather: {
         pooling::Shelf::Whole whole = gather(in);
         if (!whole.filled.done()) throw NotFoundError("it was freed as it was gathered");
+        whole.filled.outcome().check();
         return std::move(whole.grant);
       }
     }
@@ -109,31 +110,43 @@ class PoolNode::State {
 
   const Agent& agent() const { return agent_; }
 
-  void serve() {
+  bool inherited() const { return process_.inherited(); }
+
+  void serve(std::string_view joined, const Checkpoints& checkpoints) {
     agent_.serve(std::string(pooling::kNodeService), [this] {
       return std::make_unique<NodeService>(self_.id, shelf_, sweeper_, fetcher_);
     });
     membership_ = directory_.register_node(self_);
     sweeper_.sweep().wait();
-    if (!table_) return;
-    agent_.serve(std::string(pooling::kTableService),
-                 [this] { return make_table_service(*table_); });
+    std::map<std::string, uint64_t> counts;
+    for (const auto& [name, tensors] : checkpoints)
+      adopt(name, tensors, table_ ? ++counts[name] : 0);
+    agent_.serve(std::string(pooling::kTableService), [this, pool = std::string(joined)] {
+      if (!table_)
+        throw InvalidArgumentError("it is a node of the pool at ", pool, " (use that address)");
+      return make_table_service(*table_);
+    });
   }
 
-  VersionInfo adopt(std::string name, const TensorSet& tensors) {
+  /// With a `number` it is announced and not committed, so that if this is a restart, the other
+  /// nodes can still bring back the later versions.
+  VersionInfo adopt(std::string name, const TensorSet& tensors, uint64_t number = 0) {
     std::string layout = tensors.layout().serialize();
     Record record = Record::draft(std::move(name), tensors.layout(), layout, 1);
     record.holders = {{self_.id, self_.address, record.extents()}};
+    record.info.version = number;
     directory_.flush();
     sweeper_.sweep().wait();
     const auto pin = directory_.pin_draft(record.content);
     shelf_.adopt(record, std::move(layout), tensors.memory());
-    record.info.version = directory_.commit(record, *pin);
+    if (number == 0 || !directory_.announce(record))
+      record.info.version = directory_.commit(record, *pin);
     sweeper_.sweep().wait();
     return record.info;
   }
 
  private:
+  const ProcessMark process_;
   const Agent agent_;
   const pooling::NodeRecord self_;
   /// Null unless the directory is embedded here.
@@ -146,14 +159,18 @@ class PoolNode::State {
   pooling::Sweeper sweeper_;
 };
 
-PoolNode::PoolNode(AgentOptions options, std::optional<uint64_t> capacity, std::string_view join)
+PoolNode::PoolNode(AgentOptions options, std::optional<uint64_t> capacity, std::string_view join,
+                   const Checkpoints& checkpoints)
     : state_(std::make_unique<State>(
           std::move(options), capacity.value_or(default_capacity()),
           join.empty() ? std::nullopt : std::optional(pooling::PoolAddress(join)))) {
-  state_->serve();
+  state_->serve(join, checkpoints);
 }
 
-PoolNode::~PoolNode() = default;
+PoolNode::~PoolNode() {
+  if (state_->inherited()) [[maybe_unused]]
+    const State* leaked = state_.release();
+}
 
 const std::string& PoolNode::address() const { return state_->agent().address(); }
 AgentStats PoolNode::stats() const { return state_->agent().stats(); }

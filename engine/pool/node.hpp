@@ -12,11 +12,13 @@ namespace towline {
 /// Destroying it disconnects the clients and frees everything.
 class PoolNode {
  public:
+  using Checkpoints = std::vector<std::pair<std::string, TensorSet>>;
+
   /// Listens at once. It holds at most `capacity` bytes, by default four fifths of the memory that
   /// the machine or the container has. It joins the pool at `join`, which is as for Pool; or with
-  /// none, begins a pool and keeps its directory.
+  /// none, begins a pool and keeps its directory. It adopts `checkpoints` before it serves that.
   explicit PoolNode(AgentOptions options = {}, std::optional<uint64_t> capacity = std::nullopt,
-                    std::string_view join = {});
+                    std::string_view join = {}, const Checkpoints& checkpoints = {});
   ~PoolNode();
 
   const std::string& address() const;

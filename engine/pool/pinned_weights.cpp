@@ -6,7 +6,7 @@ namespace {
 
 class PinnedWeights final : public Weights, public std::enable_shared_from_this<PinnedWeights> {
  public:
-  PinnedWeights(std::shared_ptr<Client> client, std::pair<Record, Directory::ClaimPtr> pinned)
+  PinnedWeights(std::shared_ptr<Client> client, Directory::Pinned pinned)
       : client_(std::move(client)),
         pin_(std::move(pinned.second)),
         spread_(std::make_shared<const Spread>(std::move(pinned.first))),
@@ -85,9 +85,8 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
 
 }  // namespace
 
-std::shared_ptr<const Weights> pin_weights(std::shared_ptr<Client> client, const std::string& name,
-                                           uint64_t version) {
-  auto pinned = client->directory().pin(name, version);
+std::shared_ptr<const Weights> make_weights(std::shared_ptr<Client> client,
+                                            Directory::Pinned pinned) {
   return std::make_shared<PinnedWeights>(std::move(client), std::move(pinned));
 }
 

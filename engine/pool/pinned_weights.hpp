@@ -5,8 +5,7 @@
 
 namespace towline::pooling {
 
-/// A `version` of 0 is the newest.
-std::shared_ptr<const Weights> pin_weights(std::shared_ptr<Client> client, const std::string& name,
-                                           uint64_t version);
+std::shared_ptr<const Weights> make_weights(std::shared_ptr<Client> client,
+                                            Directory::Pinned pinned);
 
 }  // namespace towline::pooling

@@ -1,6 +1,38 @@
+#include <towline/common/codec.hpp>
 #include <towline/engine/pool/plan_cache.hpp>
 
 namespace towline::pooling {
+namespace {
+
+void put_cut(Encoder& out, const Excerpt::Narrow& narrow) { out.put(narrow); }
+
+void put_cut(Encoder& out, const Excerpt::Split& split) {
+  out.put(std::array{split.dim, split.rank, split.ranks, split.heads.value_or(0)})
+      .put<uint8_t>(split.heads ? 1 : 0);
+}
+
+std::string encode(const Recipes& recipes) {
+  Encoder out;
+  for (const auto& [name, recipe] : recipes.entries()) {
+    out.put_string(name).put(recipe.dim).put(recipe.parts.size());
+    for (const Excerpt& part : recipe.parts) {
+      out.put_string(part.name).put(part.cuts.size());
+      for (const auto& cut : part.cuts) {
+        out.put(static_cast<uint8_t>(cut.index()));
+        std::visit([&](const auto& kind) { put_cut(out, kind); }, cut);
+      }
+    }
+    out.put<uint8_t>(recipe.position ? 1 : 0);
+    if (!recipe.position) continue;
+    for (const Dims* dims : {&recipe.position->origin, &recipe.position->whole}) {
+      out.put(dims->size());
+      for (const int64_t number : *dims) out.put(number);
+    }
+  }
+  return out.take();
+}
+
+}  // namespace
 
 std::shared_ptr<const Plan> PlanCache::get(const std::shared_ptr<const Layout>& source,
                                            const std::shared_ptr<const Layout>& wanted,
@@ -8,18 +40,19 @@ std::shared_ptr<const Plan> PlanCache::get(const std::shared_ptr<const Layout>& 
   const auto& tensors = wanted->entries();
   const std::tuple key(tensors.empty() ? "" : tensors[0].name, tensors.size(),
                        source->entries().size());
+  std::string encoded = encode(recipes);
   std::unique_lock lock(mutex_);
   const auto found = entries_.find(key);
   std::shared_ptr<const Entry> entry = found == entries_.end() ? nullptr : found->second;
   lock.unlock();
   if (entry && entry->source == source &&
       (entry->wanted == wanted || entry->wanted->entries() == tensors) &&
-      entry->recipes == recipes) {
+      entry->recipes == encoded) {
     return {entry, &entry->plan};
   }
 
   entry = std::make_shared<const Entry>(
-      Entry{source, wanted, recipes, plan_reshard(*source, *wanted, recipes)});
+      Entry{source, wanted, std::move(encoded), plan_reshard(*source, *wanted, recipes)});
   lock.lock();
   if (const auto old = entries_.extract(key)) weight_ -= old.mapped()->weight();
   if (weight_ + entry->weight() > kMaxWeight) {

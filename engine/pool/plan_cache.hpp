@@ -20,7 +20,8 @@ class PlanCache {
   struct Entry {
     std::shared_ptr<const Layout> source;
     std::shared_ptr<const Layout> wanted;
-    Recipes recipes;
+    /// Encoded, which is quicker to keep and to compare.
+    std::string recipes;
     Plan plan;
 
     uint64_t weight() const { return wanted->entries().size() + plan.runs().size() + 1; }

@@ -27,10 +27,13 @@ const Agent& Pool::agent() const { return client_->agent(); }
 
 Peer Pool::peer() const {
   if (!client_->address().home().empty()) return client_->roster().connect({});
-  const std::vector<NodeInfo> answering = nodes();
-  if (answering.empty())
+  const std::vector<pooling::NodeRecord> nodes = client_->directory().nodes();
+  if (nodes.empty())
     throw NotFoundError("no node has joined the pool at ", client_->address().str());
-  return client_->roster().connect(answering.front().address);
+  for (const pooling::NodeRecord& node : nodes) {
+    if (std::optional<Peer> peer = client_->roster().find(node.address)) return std::move(*peer);
+  }
+  return client_->roster().connect(nodes.front().address);
 }
 
 VersionInfo Pool::publish(const std::string& name, const TensorSet& tensors,
@@ -52,16 +55,12 @@ VersionInfo Pool::publish(const std::string& name, const TensorSet& shards,
 
 std::shared_ptr<const Weights> Pool::open(const std::string& name,
                                           std::optional<uint64_t> version) const {
-  return pin_weights(client_, name, version_number(version));
+  return make_weights(client_, client_->directory().pin(name, version_number(version)));
 }
 
 std::shared_ptr<const Weights> Pool::wait(const std::string& name, uint64_t after,
                                           std::optional<Duration> timeout) const {
-  while (true) {
-    client_->directory().await_version(name, after, timeout);
-    auto weights = open(name);
-    if (weights->info().version > after) return weights;  // Or it has been removed since.
-  }
+  return make_weights(client_, client_->directory().pin_next(name, after, timeout));
 }
 
 std::vector<VersionInfo> Pool::list() const { return client_->directory().list(); }

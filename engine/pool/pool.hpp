@@ -28,7 +28,7 @@ class Pool {
   explicit Pool(std::string_view address, AgentOptions options = {});
 
   const Agent& agent() const;
-  /// The connection to the node that began the pool; with etcd, to the first that answers.
+  /// The connection to the node that began the pool; with etcd, to any.
   Peer peer() const;
 
   /// Copies `tensors` to the nodes as the newest version of `name`, whole or not at all.
@@ -53,7 +53,7 @@ class Pool {
                                       std::optional<uint64_t> version = std::nullopt) const;
 
   /// Pins the newest version once there is one above `after`. It waits through an outage of the
-  /// directory too. Throws TimeoutError.
+  /// directory of up to six times `peer_timeout`. Throws TimeoutError.
   std::shared_ptr<const Weights> wait(const std::string& name, uint64_t after = 0,
                                       std::optional<Duration> timeout = std::nullopt) const;
 

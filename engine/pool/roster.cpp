@@ -22,8 +22,9 @@ Event Roster::dial(const std::string& address) {
     done.set(closed_ ? pool_closed() : Status());
     return done.read_only();
   }
-  if (!dialers_) dialers_.emplace("towline-dial", kDialers);
-  dialers_->post([this, done, to = resolve(address)] { run_dial(to, done); });
+  std::optional<Loop>& dialers = dialers_.at(contact.failed && resolve(address) != home_ ? 1 : 0);
+  if (!dialers) dialers.emplace("towline-dial", kDialers);
+  dialers->post([this, done, to = resolve(address)] { run_dial(to, done); });
   return contact.dialing.emplace(done.read_only());
 }
 
@@ -36,7 +37,8 @@ void Roster::run_dial(const std::string& address, const Event& done) {
     Contact& contact = contacts_[address];
     contact.peer.swap(peer);
     contact.dialing.reset();
-    contact.reported = contact.reported && !outcome.ok();
+    contact.failed = !outcome.ok();
+    contact.reported = contact.reported && contact.failed;
   }
   done.set(outcome);
 }
@@ -52,7 +54,9 @@ void Roster::close() {
   std::unique_lock lock(mutex_);
   if (closed_.exchange(true)) return;
   lock.unlock();
-  if (dialers_) dialers_->stop();
+  for (std::optional<Loop>& dialers : dialers_) {
+    if (dialers) dialers->stop();
+  }
   lock.lock();
   const auto dropped = std::exchange(contacts_, {});
   lock.unlock();
@@ -62,7 +66,7 @@ void Roster::report_loss(const std::string& address, const Status& why) {
   std::unique_lock lock(mutex_);
   if (std::exchange(contacts_[resolve(address)].reported, true)) return;
   lock.unlock();
-  warn(why.within(text("reading from others in place of ", resolve(address))).message());
+  warn(why.within(text("going on without the node at ", resolve(address))).message());
 }
 
 }  // namespace towline::pooling

@@ -38,6 +38,7 @@ class Roster {
   struct Contact {
     std::optional<Peer> peer;
     std::optional<Event> dialing;
+    bool failed = false;
     bool reported = false;
   };
 
@@ -48,7 +49,8 @@ class Roster {
   std::mutex mutex_;
   std::map<std::string, Contact> contacts_;
   std::atomic<bool> closed_ = false;
-  std::optional<Loop> dialers_;
+  /// The second is for nodes that failed last time, which would hold up the others.
+  std::array<std::optional<Loop>, 2> dialers_;
 };
 
 }  // namespace towline::pooling

@@ -3,11 +3,6 @@
 #include <towline/engine/pool/routine.hpp>
 
 namespace towline::pooling {
-namespace {
-
-thread_local const std::atomic<bool>* this_thread_stops = nullptr;
-
-}  // namespace
 
 void wait_at_most(const Event& event, Duration timeout) {
   try {
@@ -27,10 +22,11 @@ Status outcome_of(const Event& event) {
 }
 
 StopScope::StopScope(const std::atomic<bool>& stopping)
-    : scope_([] {
-        if (*this_thread_stops) pool_closed().check();
+    : stopping_(stopping), scope_([] {
+        if (current->stopping_) pool_closed().check();
+        if (const InterruptScope::Check outer = current->scope_.outer()) outer();
       }) {
-  this_thread_stops = &stopping;
+  current = this;
 }
 
 Routine::Routine(const std::string& name, Duration pause, std::function<void()> chore)

@@ -16,12 +16,16 @@ void wait_at_most(const Event& event, Duration timeout);
 /// Waits. The event's own failure is returned, and only an interruption is thrown.
 Status outcome_of(const Event& event);
 
-/// While it lives, this thread's waits throw `pool_closed` once `stopping` is true.
+/// While it lives, this thread's waits also throw `pool_closed` once `stopping` is true.
+/// They do not nest.
 class StopScope {
  public:
   explicit StopScope(const std::atomic<bool>& stopping);
 
  private:
+  static inline thread_local const StopScope* current = nullptr;
+
+  const std::atomic<bool>& stopping_;
   InterruptScope scope_;
 };
 

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include <towline/common/random.hpp>
 #include <towline/engine/pool/shelf.hpp>
 
 namespace towline::pooling {
@@ -117,7 +118,7 @@ Shelf::Whole Shelf::gather(const Record& record, Fetcher& fetcher) {
   whole->memory = Memory(Allocation::create(record.info.nbytes, Sharing::kShared));
   Plan everything;
   everything.add({0, 0, record.info.nbytes});
-  Whole begun{record.grant() + "/whole",
+  Whole begun{text(record.grant(), '/', hex(random_value<uint64_t>())),
               whole->filling.emplace(
                   fetcher.fetch(std::make_shared<Spread>(record), everything, whole->memory))};
   whole->grant = agent_.expose(begun.grant, TensorSet::of_bytes(whole->memory));

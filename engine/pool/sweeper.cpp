@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include <towline/common/log.hpp>
@@ -51,7 +52,6 @@ void Sweeper::run() {
     const auto [wanted, number] = census.uses[index];
     if (number != 0) {
       listed_.insert(contents[index]);
-      spared_.erase(contents[index]);
       shelf_.set_number(contents[index], number);
     } else if (!wanted && !spared_.contains(contents[index])) {
       shelf_.drop(contents[index]);
@@ -59,7 +59,10 @@ void Sweeper::run() {
   }
 }
 
-void Sweeper::announce(const std::vector<Record>& records) {
+void Sweeper::announce(std::vector<Record> records) {
+  // The newest first, so that an old version is not taken for it meanwhile.
+  std::ranges::sort(records, std::greater{},
+                    [](const Record& record) { return record.info.version; });
   for (const Record& record : records) {
     spared_[record.content] = Clock::now() + grace_;
     if (listed_.contains(record.content) && !directory_.announce(record)) {

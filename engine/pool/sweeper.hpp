@@ -21,7 +21,7 @@ class Sweeper {
 
  private:
   void run();
-  void announce(const std::vector<Record>& records);
+  void announce(std::vector<Record> records);
 
   Shelf& shelf_;
   Directory& directory_;

@@ -15,8 +15,8 @@ namespace {
 /// The shape that `name` has at the source, as its recipe cuts and joins it. The planner checks it.
 Dims shape_at(const Layout& source, const std::string& name, const at::Tensor& tensor,
               const Recipes& recipes) {
-  const auto found = recipes.find(name);
-  if (found == recipes.end()) return source.find(name)->view.shape;
+  const Recipes::Entry* found = recipes.find(name);
+  if (found == nullptr) return source.find(name)->view.shape;
   const Recipe& recipe = found->second;
   if (recipe.position) return tensor.sizes().vec();
   if (recipe.parts.empty()) return source.find(name)->view.shape;
@@ -119,8 +119,8 @@ Intake::Delivery Intake::plan(Layer layer) const {
     const bool may_differ = options_.cast || options_.transform;
     const Layout::Entry* origin =
         may_differ ? find_ingredient(weights_.layout(), name, layer.recipes) : nullptr;
-    const auto recipe = layer.recipes.find(name);
-    const bool is_stated = recipe != layer.recipes.end() && !recipe->second.parts.empty();
+    const Recipes::Entry* recipe = layer.recipes.find(name);
+    const bool is_stated = recipe != nullptr && !recipe->second.parts.empty();
     if (options_.transform && origin != nullptr) {
       buffered.push_back(
           {name, View::contiguous(origin->view.dtype,
@@ -165,7 +165,7 @@ void Intake::prepare() {
     }
     entries.insert(entries.end(), delivery.buffered->entries().begin(),
                    delivery.buffered->entries().end());
-    recipes.insert(layer.recipes.begin(), layer.recipes.end());
+    for (const auto& [name, recipe] : layer.recipes.entries()) recipes[name] = recipe;
   }
   mirror_ = weights_.fan_out(pack_separately(std::move(entries)), recipes);
 }

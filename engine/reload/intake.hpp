@@ -56,8 +56,9 @@ class Intake {
   std::shared_ptr<const Source> mirror_;
 };
 
-/// As the `load_into` of any source, with `options`.
-void load_into(const Weights& weights, const ModelState& model, const LoadOptions& options,
+/// Fills a model's tensors in place. Those on `meta` are given memory: at `location`, or else where
+/// the others are. A mismatch changes nothing; a transfer that fails leaves the values undefined.
+void load_into(const Weights& weights, const ModelState& model, const LoadOptions& options = {},
                std::optional<Location> location = {});
 
 }  // namespace towline

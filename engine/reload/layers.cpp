@@ -22,7 +22,7 @@ std::string_view up_to_a_number(std::string_view name) {
 }
 
 void check_recipes_are_for(const Layout& model, const Recipes& recipes) {
-  for (const auto& [name, recipe] : recipes) {
+  for (const auto& [name, recipe] : recipes.entries()) {
     if (model.find(name) == nullptr)
       throw NotFoundError("there is a slice for ", quote(name), ", but no such tensor to fill");
   }
@@ -37,6 +37,11 @@ class Sorter {
         asked_(model.named_as_in(source)),
         wanted_(asked_.size(), true),
         leaders_(asked_.size()) {
+    // As for the planner, a lone tensor needs no name on either side.
+    if (asked_.size() == 1 && source.entries().size() == 1 &&
+        (name(0).empty() || source.entries()[0].name.empty())) {
+      asked_[0].first = source.entries()[0].name;
+    }
     check_recipes_are_for(layout_, options.recipes);
     for (const std::string& pattern : options.skip) {
       for (const size_t index : entries_named(layout_, pattern)) wanted_[index] = false;
@@ -64,8 +69,8 @@ class Sorter {
   const View& view(size_t index) const { return layout_.entries()[index].view; }
 
   const Recipe* recipe(size_t index) const {
-    const auto found = options_.recipes.find(name(index));
-    return found == options_.recipes.end() ? nullptr : &found->second;
+    const Recipes::Entry* found = options_.recipes.find(name(index), index);
+    return found == nullptr ? nullptr : &found->second;
   }
 
   std::string_view path_of(std::string_view tensor, const BlockIndex& blocks) const {
@@ -79,17 +84,29 @@ class Sorter {
     if (extent.entries.size() == 1) return;
     const size_t leader = std::ranges::min(extent.entries);
     const auto merit = [&](size_t index) {
-      const bool stated = recipe(index) != nullptr && !recipe(index)->parts.empty();
-      return std::tuple(bool{wanted_[index]}, stated, source_.find(asked_[index].first) != nullptr,
-                        ~index);
+      return std::tuple(bool{wanted_[index]}, is_stated(index),
+                        source_.find(asked_[index].first) != nullptr, ~index);
     };
     for (const size_t index : extent.entries) {
       leaders_[index] = leader;
-      const auto is_better_twin = [&](size_t other) {
-        return view(other) == view(index) && merit(other) > merit(index);
-      };
-      if (std::ranges::any_of(extent.entries, is_better_twin)) wanted_[index] = false;
+      for (const size_t other : extent.entries) {
+        if (!wanted_[index] || view(other) != view(index) || merit(other) <= merit(index)) continue;
+        if (is_stated(index) && !cut_alike(*recipe(index), *recipe(other))) {
+          throw MismatchError(quote(name(other)), " and ", quote(name(index)),
+                              " are tied, but their slices differ");
+        }
+        wanted_[index] = false;
+      }
     }
+  }
+
+  bool is_stated(size_t index) const {
+    return recipe(index) != nullptr && !recipe(index)->parts.empty();
+  }
+
+  static bool cut_alike(const Recipe& first, const Recipe& second) {
+    return first.dim == second.dim &&
+           std::ranges::equal(first.parts, second.parts, {}, &Excerpt::cuts, &Excerpt::cuts);
   }
 
   void add(Layer& layer, size_t index) const {
@@ -99,7 +116,7 @@ class Sorter {
     layer.nbytes += view(index).numel() * view(index).dtype.size();
     const Recipe* stated = recipe(index);
     if (stated == nullptr) return;
-    Recipe& own = layer.recipes.emplace(asked, *stated).first->second;
+    Recipe& own = layer.recipes[asked] = *stated;
     for (Excerpt& part : own.parts) {
       if (part.name.empty()) part.name = asked;
     }
@@ -108,7 +125,7 @@ class Sorter {
   const Layout& source_;
   const LoadOptions& options_;
   const Layout layout_;
-  const NamedTensors asked_;
+  NamedTensors asked_;
   std::vector<bool> wanted_;
   std::vector<size_t> leaders_;
 };

@@ -18,7 +18,7 @@ struct Layer {
 };
 
 /// In the model's order; or without `apart`, all as one.
-/// Throws NotFoundError for a recipe, a skip or a block that no tensor answers to.
+/// Throws NotFoundError for a recipe or a skip that no tensor answers to.
 std::vector<Layer> find_layers(const ModelState& model, const Layout& source,
                                const LoadOptions& options, bool apart = true);
 

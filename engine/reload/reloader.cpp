@@ -51,7 +51,8 @@ void Reloader::leave() {
   gate_.leave(work);
 }
 
-void Reloader::reload(const Weights& weights, const ModelState& model, const LoadOptions& how) {
+void Reloader::reload(const Weights& weights, const ModelState& model, const LoadOptions& how,
+                      const std::function<void()>& when_quiet) {
   if (reloading_.exchange(true)) throw InvalidArgumentError("the model is being reloaded already");
   const std::shared_ptr<void> ending(nullptr, [this](void* /*nothing*/) {
     ledger_.set_held(0);
@@ -66,25 +67,25 @@ void Reloader::reload(const Weights& weights, const ModelState& model, const Loa
   }
   std::vector<Layer> layers =
       ledger_.outstanding(find_layers(model, weights.layout(), how), weights);
-  options_.staged ? reload_staged(weights, layers, how)
-                  : reload_in_place(weights, std::move(layers), how);
-}
-
-void Reloader::exclusively(Status refusal, const std::function<void()>& change) {
-  gate_.shut(std::move(refusal));
-  const std::shared_ptr<void> opening(nullptr,
-                                      [this](void* /*nothing*/) { gate_.open(ledger_.verdict()); });
-  try {
-    change();
-  } catch (const Error& error) {
-    const Status verdict = ledger_.verdict();
-    if (verdict.ok()) throw;
-    Status(error.code(), text(error.what(), "; ", verdict.message())).check();
-  }
+  const auto exclusively = [&](Status refusal, const std::function<void()>& change) {
+    gate_.shut(std::move(refusal));
+    const std::shared_ptr<void> opening(
+        nullptr, [this](void* /*nothing*/) { gate_.open(ledger_.verdict()); });
+    try {
+      if (when_quiet) when_quiet();
+      change();
+    } catch (const Error& error) {
+      const Status verdict = ledger_.verdict();
+      if (verdict.ok()) throw;
+      Status(error.code(), text(error.what(), "; ", verdict.message())).check();
+    }
+  };
+  options_.staged ? reload_staged(weights, layers, how, exclusively)
+                  : reload_in_place(weights, std::move(layers), how, exclusively);
 }
 
 void Reloader::reload_in_place(const Weights& weights, std::vector<Layer> layers,
-                               const LoadOptions& how) {
+                               const LoadOptions& how, const Exclusively& exclusively) {
   Intake intake(weights, std::move(layers), how);
   ledger_.begin(intake.expected());
   intake.prepare();
@@ -95,7 +96,7 @@ void Reloader::reload_in_place(const Weights& weights, std::vector<Layer> layers
 }
 
 void Reloader::reload_staged(const Weights& weights, const std::vector<Layer>& layers,
-                             const LoadOptions& how) {
+                             const LoadOptions& how, const Exclusively& exclusively) {
   std::vector<Layer> stand_ins = layers;
   std::vector<TensorSet> copies;
   uint64_t staged = 0;
@@ -112,11 +113,11 @@ void Reloader::reload_staged(const Weights& weights, const std::vector<Layer>& l
   Clerk clerk(ledger_, weights, staged);
   intake.run(clerk);
 
-  // Borrowed first, so that nothing but a failing device can stop the switch halfway.
-  std::vector<TensorSet> places;
-  places.reserve(layers.size());
-  for (const Layer& layer : layers) places.push_back(borrow(layer.tensors));
   exclusively({}, [&] {
+    // All are borrowed first, so that nothing but a failing device can stop the switch halfway.
+    std::vector<TensorSet> places;
+    places.reserve(layers.size());
+    for (const Layer& layer : layers) places.push_back(borrow(layer.tensors));
     for (size_t index = 0; index < layers.size(); ++index) {
       ledger_.tear(layers[index].name);
       note_change(layers[index].tensors);

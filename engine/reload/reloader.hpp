@@ -35,9 +35,11 @@ class Reloader {
     return body();
   }
 
-  /// Waits for the passes under way, and then loads. A mismatch changes nothing. After any other
-  /// failure, a reload of the same version goes on with the layers that lack it.
-  void reload(const Weights& weights, const ModelState& model, const LoadOptions& how = {});
+  /// Waits for the passes under way, runs `when_quiet`, and loads. A mismatch changes nothing,
+  /// unless only a transform can show it. After a failure, a reload of the same version goes on
+  /// with the layers that lack it.
+  void reload(const Weights& weights, const ModelState& model, const LoadOptions& how = {},
+              const std::function<void()>& when_quiet = {});
 
   ReloadProgress progress() const { return ledger_.progress(); }
   /// In the model's order. Empty before the first reload.
@@ -48,11 +50,13 @@ class Reloader {
  private:
   class Clerk;
 
-  void reload_in_place(const Weights& weights, std::vector<Layer> layers, const LoadOptions& how);
+  /// Runs a change with the gate shut on a refusal, and opens it on what the ledger then says.
+  using Exclusively = std::function<void(Status refusal, const std::function<void()>& change)>;
+
+  void reload_in_place(const Weights& weights, std::vector<Layer> layers, const LoadOptions& how,
+                       const Exclusively& exclusively);
   void reload_staged(const Weights& weights, const std::vector<Layer>& layers,
-                     const LoadOptions& how);
-  /// Runs `change` with the gate shut, and opens it on what the ledger then says.
-  void exclusively(Status refusal, const std::function<void()>& change);
+                     const LoadOptions& how, const Exclusively& exclusively);
 
   const ReloadOptions options_;
   Gate gate_;

@@ -50,10 +50,7 @@ void bind_reload(py::module_& module) {
       .def_readwrite("skip", &LoadOptions::skip)
       .def_readwrite("blocks", &LoadOptions::blocks)
       .def_readwrite("transform", &LoadOptions::transform);
-  module.def("load_into",
-             py::overload_cast<const Weights&, const ModelState&, const LoadOptions&,
-                               std::optional<Location>>(load_into),
-             Blocks());
+  module.def("load_into", load_into, Blocks());
 
   py::class_<Reloader>(module, "Reloader")
       .def(py::init([](const ModelState& model, bool staged, bool wait) {

@@ -17,18 +17,23 @@ Blocks = Iterable[str | torch.nn.Module]
 _Named = dict[str, torch.Tensor]
 
 
+def reshard(model: object) -> bool:
+    """Makes FSDP2 drop the gathered copies that stand in for its parameters. False without FSDP2."""
+    modules: Iterable[Any] = model.modules() if isinstance(model, torch.nn.Module) else ()
+    sharded = [module for module in modules if hasattr(type(module), "set_reshard_after_backward")]
+    for module in sharded:
+        module.reshard()
+    return bool(sharded)
+
+
 def state_to_load(
-    model: torch.nn.Module | Sharded, slices: Slices | None
+    model: torch.nn.Module | Sharded, slices: Slices | None, parameters: _Named | None = None
 ) -> tuple[_core.ModelState, _core.LoadOptions]:
     """The live tensors that a version should fill, and which parts of it they take."""
     positions: Positions = {}
     if isinstance(model, torch.nn.Module):
-        # Between its passes FSDP2 may leave gathered copies in place of the parameters.
-        for module in model.modules():
-            if hasattr(type(module), "reshard") and hasattr(type(module), "unshard"):
-                module.reshard()  # type: ignore[operator]
-        parameters, buffers, _ = _sort_tensors(model, initializing=False)
-        parameters, buffers = localize(parameters, positions), localize(buffers, positions)
+        own, buffers, _ = _sort_tensors(model, initializing=False)
+        parameters, buffers = localize(parameters or own, positions), localize(buffers, positions)
         prefix = _prefix_of(model)
     else:
         parameters, buffers, prefix = localize(as_dict(model), positions), {}, ""

@@ -11,7 +11,7 @@ from ._arena import Arena, as_dict, borrow_values
 from ._arguments import Device
 from ._errors import InvalidArgumentError
 from ._group import Group
-from ._model import state_to_load
+from ._model import reshard, state_to_load
 from ._slices import Positions, Sharded, Slices, is_dtensor, localize
 from ._transport import Agent, Closing, Setting, close_at_exit
 
@@ -212,6 +212,7 @@ class Pool(Closing):
                 raise InvalidArgumentError("`slices` and `cast` need tensors to pull `into`")
             source = weights.fan_out() if fan_out else weights
             return Arena(_core.Arena(source.pull(where or _arguments.location(None))))
+        reshard(into)
         state, options = state_to_load(into, slices)
         options.cast, options.fan_out = bool(cast), bool(fan_out)
         _core.load_into(weights, state, options, where)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 
 from . import _arguments, _core
 from ._errors import InvalidArgumentError
-from ._model import Blocks, choose_blocks, is_callable, state_to_load
+from ._model import Blocks, choose_blocks, is_callable, reshard, state_to_load
 from ._pool import Weights
 from ._slices import Sharded, Slices
 from ._transport import Closing
@@ -27,7 +26,8 @@ class Reloader(Closing):
     one layer, and returns values for any of that layer's tensors.
 
     During a reload, forward waits; or without `wait`, raises `IncompleteError`. With `staged` it
-    goes on while a second copy loads, and then all of the model switches, or none.
+    goes on while a second copy loads, and then all of the model switches, or none. If the model is
+    called through `torch.compile(model)`, pass that.
     """
 
     def __init__(
@@ -45,7 +45,8 @@ class Reloader(Closing):
     ) -> None:
         if not (transform is None or callable(transform)):
             raise InvalidArgumentError(f"`transform` must be a function, not {transform!r}")
-        self._model = model
+        self._gated = _entrances(model) if isinstance(model, torch.nn.Module) else []
+        self._model = model = getattr(model, "_orig_mod", model)  # What `torch.compile` wraps.
         self._slices = slices
         self._settings = {
             "cast": bool(cast),
@@ -54,29 +55,44 @@ class Reloader(Closing):
             "blocks": [] if blocks is None else list(choose_blocks(model, blocks)),
             "transform": transform and functools.partial(_run_transform, transform),
         }
+        # While an FSDP2 model runs, its modules hold other tensors than those that last.
+        self._sharded = None
+        if isinstance(model, torch.nn.Module) and reshard(model):
+            self._sharded = dict[str, torch.Tensor](model.named_parameters(remove_duplicate=False))
         self._core = _core.Reloader(state_to_load(model, slices)[0], bool(staged), bool(wait))
-        self._gated = contextlib.ExitStack()
-        if isinstance(model, torch.nn.Module):
-            for module in filter(is_callable, (model, *model.children())):
-                self._gated.enter_context(_gating(module, self._core))
+        self._gate()
+
+    def _gate(self) -> None:
+        for module in self._gated:
+            _Gate.install(module, self._core)
 
     def reload(self, weights: Weights) -> int:
         """Waits for the passes under way, loads `weights` and returns its version.
 
-        A mismatch changes nothing. After any other failure `versions` says what each layer holds,
-        forward raises `IncompleteError`, and a reload of the same version resumes.
+        A mismatch changes nothing, unless only the transform can show it. After a failure halfway,
+        `versions` says what each layer holds, forward raises `IncompleteError`, and a reload of the
+        same version resumes.
         """
         if not isinstance(weights, Weights):
             raise InvalidArgumentError(f"expected a version such as pool[name], not {weights!r}")
-        state, options = state_to_load(self._model, self._slices)
+        state, options = state_to_load(self._model, self._slices, self._sharded)
         for name, value in self._settings.items():
             setattr(options, name, value)
-        self._core.reload(weights._core, state, options)
+        self._gate()  # `compile` may have taken its place.
+        self._core.reload(weights._core, state, options, self._when_quiet)
         return weights.version
+
+    def _when_quiet(self) -> None:
+        if self._sharded:
+            reshard(self._model)
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[int | None]:
-        """Keeps the weights at the version that it gives, as for all the passes of `generate`."""
+        """Keeps the weights at the version that it gives.
+
+        A call of the model holds them by itself. Anything else needs this: `generate`, which makes
+        many calls, another method, or the replay of a graph.
+        """
         self._core.enter()
         try:
             yield self.version
@@ -99,7 +115,8 @@ class Reloader(Closing):
 
     def close(self) -> None:
         """Stops gating the model's forward."""
-        self._gated.close()
+        while self._gated:
+            _Gate.remove(self._gated.pop(), self._core)
 
 
 def _run_transform(
@@ -115,28 +132,45 @@ def _run_transform(
     return list(made.items())
 
 
-@contextlib.contextmanager
-def _gating(module: torch.nn.Module, core: _core.Reloader) -> Iterator[None]:
-    """Makes each call of the module a pass. Hooks would miss the end of one that Ctrl-C stops."""
-    replaced = vars(module).get("forward")
+def _entrances(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The model, and the outermost modules in it that can be called."""
+    found, containers = [model], [model]
+    while containers:
+        for child in containers.pop().children():
+            (found if is_callable(child) else containers).append(child)
+    return found
 
-    @functools.wraps(type(module).forward)
-    def forward(self: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        inner = replaced or types.MethodType(type(self).forward, self)
-        # A copy of the model is not ours, and a graph that is being captured runs nothing.
-        if self is not module or (
-            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        ):
-            return inner(*arguments, **keywords)
-        core.enter()
+
+class _Gate:
+    """Makes each call of a module a pass, hooks and all.
+
+    It goes where `Module.compile` puts its own wrapper, which copies and pickles leave out. Hooks of
+    its own would miss the end of a pass that Ctrl-C stops.
+    """
+
+    def __init__(self, module: Any, core: _core.Reloader) -> None:
+        current = module._compiled_call_impl
+        self._compiled: Any = current._compiled if isinstance(current, _Gate) else current
+        self._call = self._compiled or module._call_impl
+        self._core = core
+
+    @classmethod
+    def install(cls, module: Any, core: _core.Reloader) -> None:
+        """In place of any earlier reloader's."""
+        module._compiled_call_impl = cls(module, core)
+
+    @classmethod
+    def remove(cls, module: Any, core: _core.Reloader) -> None:
+        current = module._compiled_call_impl
+        if isinstance(current, cls) and current._core is core:
+            module._compiled_call_impl = current._compiled
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        # A graph that is being captured runs nothing.
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return self._call(*arguments, **keywords)
+        self._core.enter()
         try:
-            return inner(*arguments, **keywords)
+            return self._call(*arguments, **keywords)
         finally:
-            core.leave()
-
-    gated = vars(module)["forward"] = types.MethodType(forward, module)
-    yield
-    if vars(module).get("forward") is gated:
-        del vars(module)["forward"]
-        if replaced is not None:
-            vars(module)["forward"] = replaced
+            self._core.leave()

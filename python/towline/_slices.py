@@ -1,5 +1,6 @@
 """Which parts of a version's tensors a worker wants, and which parts a publisher has."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from . import _arguments, _core
 from ._errors import InvalidArgumentError
-from ._wrappers import unwrap
+from ._wrappers import is_wrapper, unwrap
 
 _Cut = tuple[int, int, int] | tuple[int, int, int, int | None]
 Positions = dict[str, tuple[list[int], list[int]]]
@@ -63,7 +64,9 @@ class Shard:
 
     def __init__(self, tensor: torch.Tensor, offset: Sequence[int], shape: Sequence[int]) -> None:
         if not (isinstance(offset, Sequence) and isinstance(shape, Sequence)):
-            raise InvalidArgumentError("a shard's offset and shape have a number for each dimension")
+            raise InvalidArgumentError(
+                "a shard's offset and shape have a number for each dimension"
+            )
         self.tensor = tensor
         self.offset = [_arguments.whole_number(index, "a shard's offset") for index in offset]
         self.shape = [_arguments.whole_number(size, "a size") for size in shape]
@@ -78,19 +81,31 @@ def is_dtensor(value: object) -> bool:
     return hasattr(value, "device_mesh") and isinstance(value, torch.Tensor)
 
 
+def _is_one_block(tensor: Any) -> bool:
+    """A strided shard is, where the later shards of its dimension take all of its strides apart."""
+    for index, placement in enumerate(tensor.placements):
+        later = [
+            tensor.device_mesh.size(other)
+            for other in range(index + 1, len(tensor.placements))
+            if getattr(tensor.placements[other], "dim", None) == getattr(placement, "dim", None)
+        ]
+        if getattr(placement, "split_factor", 1) not in (1, math.prod(later)):
+            return False
+    return True
+
+
 def _shard_of(name: str, tensor: Any) -> Shard:
     if any(placement.is_partial() for placement in tensor.placements):
         raise InvalidArgumentError(f"tensor {name!r} is a partial sum (redistribute it first)")
     local = tensor._local_tensor
-    nothing = [0] * tensor.dim()
-    if tensor.device_mesh.get_coordinate() is None:
-        return Shard(local.new_empty(nothing), nothing, tensor.shape)
-    chunks = tensor.__create_chunk_list__()
-    if len(chunks) != 1 or (local.numel() > 0 and chunks[0].sizes != local.shape):
-        raise InvalidArgumentError(f"this rank's part of {name!r} is not one block of it")
+    chunk, *more = tensor.__create_chunk_list__()
+    if more or not _is_one_block(tensor) or (local.numel() > 0 and chunk.sizes != local.shape):
+        raise InvalidArgumentError(
+            f"this rank's part of {name!r} is not one block of it (pass its local tensor, with slices)"
+        )
     if local.numel() == 0:
-        return Shard(local.new_empty(chunks[0].sizes), nothing, tensor.shape)
-    return Shard(local, chunks[0].offsets, tensor.shape)
+        return Shard(local.new_empty(chunk.sizes), [0] * tensor.dim(), tensor.shape)
+    return Shard(local, chunk.offsets, tensor.shape)
 
 
 def localize(tensors: Mapping[str, Any], positions: Positions) -> dict[str, torch.Tensor]:
@@ -100,11 +115,19 @@ def localize(tensors: Mapping[str, Any], positions: Positions) -> dict[str, torc
         if type(value) in (torch.Tensor, torch.nn.Parameter):
             local[name] = value
             continue
+        if is_wrapper(value) and value.is_meta:
+            raise InvalidArgumentError(
+                f"{name!r} is a {type(value).__name__} on meta (call to_empty first)"
+            )
         if is_dtensor(value):
+            if value.device_mesh.get_coordinate() is None:
+                continue
             value = _shard_of(name, value)
         if isinstance(value, Shard):
             positions[name] = value.offset, value.shape
             value = value.tensor
+        if hasattr(value, "trigger_wait"):  # A collective's result, which may still be on its way.
+            value = value.trigger_wait()
         local.update(unwrap({name: value}) if isinstance(value, torch.Tensor) else {name: value})
     return local
 

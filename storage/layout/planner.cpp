@@ -136,26 +136,28 @@ class Planner {
   const Entry& entry(size_t index) const { return destination_.entries()[index]; }
   bool by_rows() const { return rows_.source || rows_.destination; }
 
-  const Recipe* recipe(size_t index) const {
-    const auto found = recipes_.empty() ? recipes_.end() : recipes_.find(entry(index).name);
-    return found == recipes_.end() ? nullptr : &found->second;
-  }
+  const Recipe* recipe(size_t index) const { return stated_.empty() ? nullptr : stated_[index]; }
 
   void match_names() {
     const auto& from = source_.entries();
     const auto& to = destination_.entries();
     if (from.size() == 1 && to.size() == 1 && (from[0].name.empty() || to[0].name.empty()) &&
-        recipes_.empty()) {
+        recipes_.entries().empty()) {
       matches_ = {from.data()};
       return;
     }
     matches_.reserve(to.size());
-    for (size_t index = 0; index < to.size(); ++index) {
+    for (size_t index = 0, likely = 0; index < to.size(); ++index) {
+      if (!recipes_.entries().empty()) {
+        const Recipes::Entry* found = recipes_.find(to[index].name, likely);
+        stated_.push_back(found == nullptr ? nullptr : &found->second);
+        if (found != nullptr) likely = found - recipes_.entries().data() + 1;
+      }
       const Recipe* stated = recipe(index);
       if (stated == nullptr || stated->parts.empty()) {
         matches_.push_back(source_.find(to[index].name, index));
       } else {
-        matches_.push_back(&find_source(stated->parts.front().name));
+        matches_.push_back(&find_source(stated->parts.front().name, index));
       }
     }
     for (size_t index = 0; wanted_ != Wanted::kDestination && index < from.size(); ++index) {
@@ -165,8 +167,8 @@ class Planner {
     }
   }
 
-  const Entry& find_source(const std::string& name) const {
-    const Entry* found = source_.find(name);
+  const Entry& find_source(const std::string& name, size_t likely = SIZE_MAX) const {
+    const Entry* found = source_.find(name, likely);
     if (found == nullptr) missing(name, source_, "source");
     return *found;
   }
@@ -191,8 +193,16 @@ class Planner {
     });
     std::vector<size_t> chosen;
     for (const size_t index : order) {
-      if (std::ranges::any_of(chosen, [&](size_t other) { return fills(other, index); })) {
-        const bool plain = recipe(index) == nullptr && recipe(chosen.front()) == nullptr;
+      const auto filler =
+          std::ranges::find_if(chosen, [&](size_t other) { return fills(other, index); });
+      if (filler != chosen.end()) {
+        if (recipe(index) != nullptr && !recipe(index)->parts.empty() &&
+            entry(index).view != entry(*filler).view) {
+          throw MismatchError("the slice for ", quote(entry(index).name),
+                              " cannot apply, since that lies within ", quote(entry(*filler).name),
+                              " (leave out one of them)");
+        }
+        const bool plain = recipe(index) == nullptr && recipe(*filler) == nullptr;
         if (matches_[index] != nullptr && !by_rows() && plain) check_pair(index);
         continue;
       }
@@ -262,6 +272,12 @@ class Planner {
 
   void add_recipe(const Recipe& stated, size_t index, Region padding) {
     const View& to = entry(index).view;
+    if (stated.parts.size() == 1 && !stated.position) {  // One block of the same shape covers it.
+      const View from = stated.parts[0].of(matches_[index]->view);
+      check_copyable(from, to);
+      plan_.add(from, to, padding);
+      return;
+    }
     std::vector<View> parts;
     for (const Excerpt& part : stated.parts) parts.push_back(part.of(find_source(part.name).view));
     if (parts.empty()) parts.push_back(matches_[index]->view);
@@ -333,6 +349,7 @@ class Planner {
   const Rows& rows_;
   const Recipes& recipes_;
   std::vector<const Entry*> matches_;  ///< The source of each destination entry, or null.
+  std::vector<const Recipe*> stated_;  ///< The same for recipes, unless there are none.
   Plan plan_;
 };
 

@@ -63,10 +63,26 @@ View Excerpt::of(View whole) const {
   return whole;
 }
 
+Recipes::Recipes(std::initializer_list<Entry> entries) {
+  for (const auto& [name, recipe] : entries) (*this)[name] = recipe;
+}
+
+Recipe& Recipes::operator[](const std::string& name) {
+  const auto [found, added] = by_name_.try_emplace(name, entries_.size());
+  if (added) entries_.emplace_back(name, Recipe());
+  return entries_[found->second].second;
+}
+
+const Recipes::Entry* Recipes::find(const std::string& name, size_t likely) const {
+  if (likely < entries_.size() && entries_[likely].first == name) return &entries_[likely];
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? nullptr : &entries_[found->second];
+}
+
 const Layout::Entry* find_ingredient(const Layout& source, const std::string& name,
                                      const Recipes& recipes) {
-  const auto found = recipes.find(name);
-  const bool renamed = found != recipes.end() && !found->second.parts.empty();
+  const Recipes::Entry* found = recipes.find(name);
+  const bool renamed = found != nullptr && !found->second.parts.empty();
   return source.find(renamed ? found->second.parts.front().name : name);
 }
 

@@ -53,8 +53,6 @@ struct Excerpt {
 
   /// Throws MismatchError or InvalidArgumentError for a cut that `whole` does not allow.
   View of(View whole) const;
-
-  bool operator==(const Excerpt&) const = default;
 };
 
 /// How a destination tensor is made from a source's: `parts`, joined along `dim`.
@@ -64,12 +62,27 @@ struct Recipe {
   int64_t dim = 0;
   /// For a destination that is only a shard of the joined parts.
   std::optional<Position> position = {};
-
-  bool operator==(const Recipe&) const = default;
 };
 
-/// By the destination's names.
-using Recipes = std::unordered_map<std::string, Recipe>;
+/// By the destination's names. Planning is quickest when they are in the destination's order.
+class Recipes {
+ public:
+  using Entry = std::pair<std::string, Recipe>;
+
+  Recipes() = default;
+  Recipes(std::initializer_list<Entry> entries);
+
+  /// Adds an empty one if there is none.
+  Recipe& operator[](const std::string& name);
+  /// Null when there is none. It looks at the entry `likely` first.
+  const Entry* find(const std::string& name, size_t likely = SIZE_MAX) const;
+  /// In the order given.
+  const std::vector<Entry>& entries() const { return entries_; }
+
+ private:
+  std::vector<Entry> entries_;
+  std::unordered_map<std::string, size_t> by_name_;
+};
 
 /// The source tensor that the destination's `name` is made from, or the first of those. Null if
 /// `source` lacks it.

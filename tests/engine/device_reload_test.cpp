@@ -110,6 +110,15 @@ TEST_P(DeviceReload, AFailureIsReportedAndResumed) {
   reloader.run([&] { expect_layers({2, 2, 2}); });
 }
 
+TEST_P(DeviceReload, TensorsOnMetaAreLoadedWhereTheOthersAre) {
+  const Pool listening(node_.address(), Agent(options_for("tcp")));
+  publish(1);
+  model_.parameters[1].second = values(9).to(c10::kMeta);
+  load_into(*listening.open("m"), model_, {.fan_out = GetParam()});
+  EXPECT_EQ(model_.parameters[1].second.device(), kGpu);
+  expect_layers({1, 1, 1});
+}
+
 INSTANTIATE_TEST_SUITE_P(, DeviceReload, ::testing::Bool(), [](const auto& instance) {
   return instance.param ? "staged" : "in_place";
 });

@@ -3,7 +3,6 @@
 
 #include <ATen/ops/equal.h>
 
-#include <towline/engine/model_state.hpp>
 #include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 
@@ -75,16 +74,6 @@ TEST_F(DeviceTensors, AnAllocatorsTensorIsHeldWithItsOwnPointerAndOrderedOnItsSt
   read.wait();
   EXPECT_EQ(frees_, 1);
   EXPECT_TRUE(at::equal(on_cpu(foreign_tensor(*buffer)), values(5)));
-}
-
-TEST_F(DeviceTensors, TensorsOnMetaAreLoadedWhereTheOthersAre) {
-  const HostSource source(borrow(NamedTensors{{"a", values(0)}, {"b", values(1)}}));
-  const at::Tensor placed = Arena::empty({{"a", c10::kLong, {3, 4}}}, test_location())["a"];
-  const at::Tensor unplaced = values(9).to(c10::kMeta);
-  load_into(source, {{{"a", placed}, {"b", unplaced}}});
-  EXPECT_EQ(unplaced.device(), kGpu);
-  EXPECT_TRUE(at::equal(on_cpu(placed), values(0)));
-  EXPECT_TRUE(at::equal(on_cpu(unplaced), values(1)));
 }
 
 }  // namespace

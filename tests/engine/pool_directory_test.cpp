@@ -110,6 +110,23 @@ TEST_P(Directories, AWorkerWaitsForTheNextVersion) {
   EXPECT_EQ(next.wait_for(100ms), std::future_status::timeout);
   pool.publish("w", model(2));
   EXPECT_TRUE(holds(next.get()->pull(), 2));
+
+  next = std::async(std::launch::async, [&] { return pool.wait("w", 2); });
+  EXPECT_EQ(next.wait_for(100ms), std::future_status::timeout);
+  pool.close();
+  EXPECT_ERROR(next.get(), CancelledError, "the pool was closed");
+}
+
+TEST_P(Directories, WithoutItAWaitEndsAndFanOutReadsFromTheNodes) {
+  AgentOptions hasty = options();
+  hasty.peer_timeout = 500ms;
+  connect().publish("w", model(1));
+  const Pool pool(address_, Agent(hasty));
+  const Pool reader(address_, Agent(options()));
+  const auto weights = reader.open("w");
+  stop_directory();
+  EXPECT_TRUE(holds(weights->fan_out(weights->layout())->pull(), 1));
+  EXPECT_ERROR(pool.wait("w", 1), ConnectionError, "127.0.0.1");
 }
 
 TEST_P(Directories, ALostNodeLeavesVersionsShortOfReplicas) {

@@ -37,7 +37,9 @@ def streamed_pass(pool):
 
 
 def sent_to_switch(number):
-    [line] = [each for each in Path("/proc/net/dev").read_text().splitlines() if f"port{number}:" in each]
+    [line] = [
+        each for each in Path("/proc/net/dev").read_text().splitlines() if f"port{number}:" in each
+    ]
     return int(line.split(":")[1].split()[0])
 
 

@@ -1,7 +1,7 @@
 """Sharded publishes and pulls, on four ranks."""
 
+import contextlib
 import copy
-import os
 import sys
 
 import pytest
@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import towline
 
@@ -29,6 +30,7 @@ SPLITS = [
     (grid, [Shard(0), Shard(1)]),
     (grid, [Replicate(), Shard(1)]),
     (grid, [Shard(0), Shard(0)]),
+    (grid, [_StridedShard(0, split_factor=2), Shard(0)]),  # FSDP2 over tensor parallelism.
 ]
 
 
@@ -63,7 +65,9 @@ def stated_shards_and_pipeline_stages():
     whole = torch.arange(24.0).view(4, 6)
     mine = {"w": towline.Shard(whole[rank : rank + 1], (rank, 0), (4, 6)), f"stage{rank}": whole}
     version = pool.publish("stated", mine, group=group)
-    assert_same(pool.pull("stated", version), dict.fromkeys(["w", *(f"stage{r}" for r in range(4))], whole))
+    assert_same(
+        pool.pull("stated", version), dict.fromkeys(["w", *(f"stage{r}" for r in range(4))], whole)
+    )
     with pytest.raises(towline.InvalidArgumentError, match="'w' is a shard: pass the `group`"):
         pool.publish("stated", mine)
 
@@ -71,7 +75,9 @@ def stated_shards_and_pipeline_stages():
 def mistakes_fail_on_every_rank():
     good = {"w": torch.ones(3)}
     partial = {"w": DTensor.from_local(torch.ones(3), line, [Partial()])}
+    striped = {"w": DTensor.from_local(torch.ones(2), line, [_StridedShard(0, split_factor=2)])}
     for name, tensors, cause in [
+        ("bad", striped, "not one block"),
         ("bad", {"w": torch.ones(3).half()}, r"float32\[3\] on rank 0 and float16\[3\] on rank 2"),
         ("bad", {"w": "text"}, "'w' is a str"),
         ("bad", partial, "'w' is a partial sum"),
@@ -83,39 +89,44 @@ def mistakes_fail_on_every_rank():
 
 
 def an_fsdp2_worker_reloads():
-    trained = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3))
-    worker = copy.deepcopy(trained)
-    for module in (worker[0], worker):
-        fully_shard(module, mesh=line)
+    trained = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3)).requires_grad_(False)
     inputs = torch.rand(2, 5)
-    reloader = towline.Reloader(worker)
-    with torch.no_grad():
-        for _ in range(2):
+    for staged in (False, True):
+        worker = copy.deepcopy(trained)
+        for module in (worker[0], worker):
+            fully_shard(module, mesh=line)
+        failures = [ZeroDivisionError]
+
+        def meanwhile(layer, _, worker=worker, staged=staged, failures=failures):
+            if staged:
+                worker(inputs)  # It gathers the old weights, and keeps the root's.
+            if layer == "1" and failures:
+                raise failures.pop()
+
+        worker(inputs)
+        reloader = towline.Reloader(worker, staged=staged, transform=meanwhile)
+        for parameter in trained.parameters():
+            parameter.add_(1)
+        weights = pool.open("fsdp", pool.publish("fsdp", trained.state_dict(), group=group))
+        with pytest.raises(ZeroDivisionError):
+            reloader.reload(weights)
+        with contextlib.nullcontext() if staged else pytest.raises(towline.IncompleteError):
             worker(inputs)
-            for parameter in trained.parameters():
-                parameter.add_(1)
-            reloader.reload(pool.open("fsdp", pool.publish("fsdp", trained.state_dict(), group=group)))
+        reloader.reload(weights)
+        for _ in range(2):
             assert torch.equal(worker(inputs), trained(inputs))
+            worker.reshard()
 
 
-def a_rank_dies_before_its_shard_is_in():
-    mine = {"w": towline.Shard(torch.ones(1, 10**5), (rank, 0), (4, 10**5))}
-    if rank == 3:
-        # It joins the publish, and dies as it turns to the node.
-        pool.close()
-        with pytest.raises(towline.CancelledError):
-            pool.publish("doomed", mine, group=group)
-        os._exit(0)
-    with pytest.raises(towline.RankError, match="rank 3"):
-        pool.publish("doomed", mine, group=group)
-    with pytest.raises(towline.Error, match="rank 3"):
-        pool.publish("doomed", mine, group=group)
+def whole_tensors_are_the_first_ranks():
+    version = pool.publish("own", {name: torch.tensor(rank) for name in "abcd"}, group=group)
+    assert_same(pool.pull("own", version), dict.fromkeys("abcd", torch.tensor(0)))
 
 
 any_split_to_any_other()
 stated_shards_and_pipeline_stages()
 mistakes_fail_on_every_rank()
 an_fsdp2_worker_reloads()
-dist.barrier()
-a_rank_dies_before_its_shard_is_in()
+whole_tensors_are_the_first_ranks()
+dist.destroy_process_group()
 print("all as expected\n", end="", flush=True)

@@ -4,14 +4,20 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
+import select
+import signal
+import socket
+import socketserver
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
-from launching import eventually, run_script, torchrun
+from launching import eventually, free_ports, run_script, torchrun
 from tensors import assert_same, awkward
 
 import towline
@@ -50,17 +56,23 @@ def test_ls_shows_the_nodes_and_what_is_short_of_replicas(start_node, command, t
 
 def test_a_pool_in_etcd_outlives_a_member_and_a_node(start_etcd, start_node):
     members, address = start_etcd(3)
-    nodes = [start_node("--join", address, "--peer-timeout", "4") for _ in range(3)]
-    with towline.Pool(address, connect_timeout=2) as pool:
+    nodes = [start_node("--join", address, "--peer-timeout", "5") for _ in range(3)]
+    with towline.Pool(address, peer_timeout=5) as pool:
         tensors = awkward() | filled(1)
-        pool.publish("w", tensors, replicas=2)
+        pool.publish("w", filled(0), replicas=2)
+        pinned = pool["w"]
+        pool.publish("w", tensors, replicas=2, keep=1)
         assert towline.Pool(address + "/below").list() == []
-        members[0].kill()
+        members[0].send_signal(signal.SIGSTOP)
         nodes[0].kill()
         eventually(lambda: pool.list()[0].live_replicas == 1)
+        time.sleep(2)  # The pin has now outlasted a lease.
+        model = filled(-1)
+        towline.Reloader(model).reload(pinned)
+        assert_same(model, filled(0))
         assert_same(pool.pull("w"), tensors)
-        assert pool.publish("w", filled(2), replicas=2) == 2
-        assert pool.wait("w", after=1).version == 2
+        assert pool.publish("w", filled(2), replicas=2) == 3
+        assert pool.wait("w", after=2).version == 3
 
 
 def test_readers_racing_publishers_never_see_a_mixed_version(start_node, node):
@@ -92,10 +104,71 @@ def test_readers_racing_publishers_never_see_a_mixed_version(start_node, node):
 
 def test_ranks_publish_and_pull_shards(node):
     printed = torchrun(HERE / "pool_on_ranks.py", node.address, ranks=4)
-    assert printed.count("all as expected") == 3
-    with towline.Pool(node.address) as pool:
-        assert "doomed" not in pool
-        eventually(lambda: pool.nodes()[0].used == sum(info.nbytes for info in pool.list()))
+    assert printed.count("all as expected") == 4
+
+
+class Choke(socketserver.ThreadingTCPServer):
+    """Forwards to a node, and holds up any connection that has sent it a megabyte."""
+
+    daemon_threads = True
+
+    def __init__(self, node):
+        self.choked, self.released = threading.Semaphore(0), threading.Event()
+        self.node = "127.0.0.1", int(node.address.rpartition(":")[2])
+        super().__init__(("127.0.0.1", 0), lambda near, *_: self.join(near))
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def join(self, near):
+        with socket.create_connection(self.node) as far, contextlib.suppress(OSError):
+            ends, carried = {near: far, far: near}, 0
+            while data := (ready := select.select(ends, [], [])[0][0]).recv(2**16):
+                ends[ready].sendall(data)
+                if (carried := carried + len(data)) > 2**20:
+                    self.choked.release()
+                    self.released.wait()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_is_killed_as_it_writes_leaves_nothing(node, pool, victim):
+    publish = """if True:
+        import sys, torch, towline
+        group = towline.Group.from_torch()
+        shard = towline.Shard(torch.ones(1, 2**22), (group.rank, 0), (2, 2**22))
+        towline.Pool(sys.argv[1], "tcp").publish("w", {"w": shard}, group=group)
+    """
+    meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(*free_ports(1))}
+    with Choke(node) as choke, contextlib.ExitStack() as stack:
+        stack.callback(choke.shutdown)
+        ranks = []
+        for rank in "01":
+            command = [sys.executable, "-c", publish, f"127.0.0.1:{choke.server_address[1]}"]
+            environment = {**os.environ, **meeting, "RANK": rank}
+            ranks.append(subprocess.Popen(command, env=environment, stderr=subprocess.PIPE))
+            stack.enter_context(ranks[-1])
+            stack.callback(ranks[-1].kill)
+        assert choke.choked.acquire(timeout=120)
+        assert pool.nodes()[0].used == 2**25
+        ranks[victim].kill()
+        choke.released.set()
+        complaint = ranks[1 - victim].communicate(timeout=60)[1].decode()
+    assert re.search(rf"towline\.\w+Error: .*(rank {victim}|cannot publish 'w')", complaint)
+    assert pool.list() == []
+    eventually(lambda: pool.nodes()[0].used == 0)
+
+
+def test_a_restart_with_a_checkpoint_keeps_the_later_versions(start_node, command, tmp_path):
+    towline.save(filled(1), tmp_path)
+    first = start_node(f"w={tmp_path}")
+    other = start_node("--join", first.address)
+    assert f"of the pool at {first.address}" in command("ls", "--pool", other.address).stderr
+    with towline.Pool(first.address) as pool:
+        for value in (2, 3):
+            pool.publish("w", filled(value), replicas=2)
+        first.kill()
+        start_node(f"w={tmp_path}", listen=first.address)
+        eventually(lambda: [info.version for info in pool.list()] == [1, 2, 3])
+        for value in (1, 2, 3):
+            assert_same(pool.pull("w", value), filled(value))
 
 
 def test_processes_map_one_copy(start_node, node, pool):

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import copy
-import inspect
 import pickle
 import threading
 
@@ -33,7 +32,9 @@ def values_in(model):
     return [layer.weight.unique().item() for layer in model]
 
 
-@settings(max_examples=60, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=60, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
 @given(st.data())
 def test_any_slices_fuse_as_torch_cuts_and_joins_them(pool, data):
     sizes = st.integers(1, 9)
@@ -85,7 +86,10 @@ def test_slices_by_a_function_onto_meta_with_a_missing_prefix(pool):
         ({"slices": {"3.bias": 7}}, "needs a Slice, a Fused or a name, not 7"),
         ({"skip": "bais"}, "no tensor's name has 'bais' in it"),
         ({"transform": lambda layer, tensors: {"w": tensors["0.bias"]}}, "gave 'w', which is not"),
-        ({"transform": lambda layer, tensors: {"0.bias": torch.ones(1)}}, r"and float32\[1\] after"),
+        (
+            {"transform": lambda layer, tensors: {"0.bias": torch.ones(1)}},
+            r"and float32\[1\] after",
+        ),
         ({"transform": lambda layer, tensors: [1]}, "must return named tensors for '0'"),
         ({"fan_out": True}, "does not listen"),
     ],
@@ -118,7 +122,6 @@ def test_addresses_ties_buffers_and_skips(pool, staged):
     view = model.lm_head.weight[3]
     with Reloader(model, skip=["derived"], staged=staged) as reloader:
         assert reloader.reload(weights) == reloader.version == 1
-        assert "input_ids" in inspect.signature(model.forward).parameters
         prompt = torch.tensor([[1, 2]])
         with reloader.hold() as version:
             assert version == 1
@@ -180,9 +183,12 @@ def test_it_needs_at_most_two_layers_more(pool, how):
     assert grown < held + 12 * 2**20
 
 
+@pytest.mark.parametrize("offloaded", [False, True])
 @pytest.mark.parametrize("staged", [False, True])
-def test_no_forward_pass_sees_two_versions(pool, staged):
+def test_no_forward_pass_sees_two_versions(pool, staged, offloaded):
     model, ended = stack(1), threading.Event()
+    if offloaded:
+        towline.offload(model)
     reloader = Reloader(model, staged=staged)
     versions = [published(pool, stack(value)) for value in (1, 2)]
     inputs = torch.ones(64)
@@ -194,10 +200,12 @@ def test_no_forward_pass_sees_two_versions(pool, staged):
 
     with concurrent.futures.ThreadPoolExecutor() as threads:
         seen, count = set(), 0
-        serving = [threads.submit(serve, seen) for _ in range(2)]
-        while (count := count + 1) < 100 or (len(seen) < 2 and count < 10_000):
-            reloader.reload(versions[count % 2])
-        ended.set()
+        serving = [threads.submit(serve, seen) for _ in range(1 if offloaded else 2)]
+        try:
+            while (count := count + 1) < 100 or (len(seen) < 2 and count < 10_000):
+                reloader.reload(versions[count % 2])
+        finally:
+            ended.set()
         for each in serving:
             each.result()
     assert seen == outputs
@@ -282,4 +290,39 @@ def test_ctrl_c_in_a_pass_holds_up_no_reload_and_copies_are_their_own(pool):
     for other in copies:
         assert torch.equal(other(torch.ones(64)), stack(1)(torch.ones(64)))
     reloader.close()
-    assert "forward" not in vars(model)
+    assert model._compiled_call_impl is None
+
+
+@pytest.mark.parametrize("order", ["wrapped", "before", "after"])
+def test_a_compiled_model_is_gated_and_a_new_reloader_takes_over(pool, order):
+    def fail(layer, _):
+        if layer == "3":
+            return {"3.bias": torch.ones(1)}
+
+    model, weights = stack(1), published(pool, stack(2))
+    if order == "before":
+        model.compile(backend="eager")
+    run = torch.compile(model, backend="eager") if order == "wrapped" else model
+    reloader = Reloader(run, transform=fail)
+    if order == "after":
+        model.compile(backend="eager")
+    assert torch.equal(run(torch.ones(64)), stack(1)(torch.ones(64)))
+    with pytest.raises(towline.MismatchError, match=r"'3\.bias'.*version 1 in '0' to '2'"):
+        reloader.reload(weights)
+    with pytest.raises(towline.IncompleteError):
+        run(torch.ones(64))
+    Reloader(run).reload(weights)
+    assert torch.equal(run(torch.ones(64)), stack(2)(torch.ones(64)))
+
+
+def test_a_lone_tensor_and_slices_that_could_not_both_apply(node):
+    whole = torch.arange(8.0)
+    with towline.Pool(node.address, listen="127.0.0.1:0") as pool:
+        pool.publish("w", {"w": whole})
+        half = pool.pull("w", into=torch.zeros(8).half(), cast=True, fan_out=True)
+        assert torch.equal(half, whole.half())
+        tied, halves = torch.zeros(4), [Slice("w").split(0, rank, 2) for rank in (0, 1)]
+        with pytest.raises(towline.MismatchError, match="'a' and 'b' are tied, but their slices"):
+            pool.pull("w", into={"a": tied, "b": tied}, slices=dict(zip("ab", halves, strict=True)))
+        with pytest.raises(towline.MismatchError, match="'a' cannot apply, since that lies within"):
+            pool.pull("w", into={"w": whole, "a": whole[:4]}, slices={"a": halves[1]})

@@ -10,9 +10,11 @@ namespace towline {
 std::shared_ptr<Connection> Connection::dial(const std::shared_ptr<Runtime>& runtime,
                                              const Address& address) {
   Authenticated dialed;
-  attempt([&] { dialed = towline::dial(address, SessionId::kNone, runtime->options()); })
-      .within(text("cannot connect to ", address.str()))
-      .check();
+  try {
+    dialed = towline::dial(address, SessionId::kNone, runtime->options());
+  } catch (const Error&) {
+    Status::current().within(text("cannot connect to ", address.str())).check();
+  }
   auto self = std::make_shared<Connection>(runtime, address.str(), std::move(dialed));
   self->channel_.start({[self](Message message) { self->handle(std::move(message)); },
                         [self](const Status& why) { self->close(why); }});

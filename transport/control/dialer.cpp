@@ -6,6 +6,7 @@
 #include <fcntl.h>
 
 #include <towline/common/error.hpp>
+#include <towline/common/wait.hpp>
 #include <towline/transport/control/dialer.hpp>
 
 namespace towline {
@@ -18,7 +19,8 @@ using boost::system::error_code;
 /// Blocking socket calls under one deadline, on the caller's thread.
 class Dialer {
  public:
-  explicit Dialer(Duration limit) : limit_(limit), deadline_(Clock::now() + limit) {}
+  Dialer(Duration limit, bool interruptible)
+      : limit_(limit), deadline_(Clock::now() + limit), interruptible_(interruptible) {}
 
   Address connect(const Address& address) {
     error_code error;
@@ -58,7 +60,10 @@ class Dialer {
     std::optional<error_code> result;
     start([&](error_code error, const auto& /*detail*/) { result = error; });
     context_.restart();
-    context_.run_until(deadline_);
+    while (!result && Clock::now() < deadline_) {
+      context_.run_until(std::min(deadline_, Clock::now() + std::chrono::milliseconds(100)));
+      if (!result && interruptible_) pause_interruptibly({});
+    }
     if (!result) {
       throw ConnectionError("no answer within ", format_duration(limit_),
                             " (is it a Towline agent, and running?)");
@@ -68,6 +73,7 @@ class Dialer {
 
   Duration limit_;
   Clock::time_point deadline_;
+  bool interruptible_;
   asio::io_context context_{1};
   Tcp::socket socket_{context_};
 };
@@ -75,7 +81,8 @@ class Dialer {
 }  // namespace
 
 Authenticated dial(const Address& address, SessionId join, const AgentOptions& options) {
-  Dialer dialer(options.connect_timeout);
+  // A stream may be dialed where errors become values, which would swallow an interruption.
+  Dialer dialer(options.connect_timeout, join == SessionId::kNone);
   Address remote = dialer.connect(address);
   Handshake handshake{Greeting::fresh(), {}};
   handshake.listener = dialer.exchange(handshake.dialer);

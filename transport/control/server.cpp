@@ -51,8 +51,7 @@ std::shared_ptr<Exposure> Server::expose(std::string name, TensorSet tensors, bo
 }
 
 std::shared_ptr<Exposure> Server::expose_unnamed(const Memory& memory) {
-  const View bytes = View::contiguous({}, {static_cast<int64_t>(memory.size())});
-  TensorSet whole(std::make_shared<Layout>(std::vector<Layout::Entry>{{"", bytes}}), memory);
+  TensorSet whole = TensorSet::of_bytes(memory);
   const std::scoped_lock lock(mutex_);
   return std::make_shared<Exposure>(GrantId{++last_grant_}, "", std::move(whole), true);
 }

@@ -57,7 +57,10 @@ std::vector<KeyStore::Change> listing(const Record& record, const History& histo
 }  // namespace
 
 Directory::Directory(std::shared_ptr<KeyStore> store, const AgentOptions& options)
-    : store_(std::move(store)), period_(period(options)), keeper_(*store_, period_) {}
+    : store_(std::move(store)),
+      period_(period(options)),
+      longest_outage_(6 * options.peer_timeout),
+      keeper_(*store_, period_) {}
 
 Duration Directory::period(const AgentOptions& options) {
   return std::min<Duration>(options.peer_timeout / 4, std::chrono::seconds(1));
@@ -138,27 +141,37 @@ void Directory::throw_missing(const std::string& name, uint64_t version) {
                       ")");
 }
 
-std::pair<Record, Directory::ClaimPtr> Directory::pin(const std::string& name, uint64_t version) {
+std::optional<Directory::Pinned> Directory::try_pin(const Item& version) {
+  Record record = Record::parse(version.value);
+  ClaimPtr held =
+      claim(uses_of(record.content), versioned().take(), {{version.key, version.revision}});
+  if (!held) return std::nullopt;
+  return Pinned(std::move(record), std::move(held));
+}
+
+Directory::Pinned Directory::pin(const std::string& name, uint64_t version) {
   while (true) {
     const auto found = read({versions_of(name) + (version == 0 ? "" : hex(version)), Pick::kLast});
     if (found.empty()) throw_missing(name, version);
-    Record record = Record::parse(found[0].value);
-    ClaimPtr held =
-        claim(uses_of(record.content), versioned().take(), {{found[0].key, found[0].revision}});
-    if (held) return {std::move(record), std::move(held)};
+    if (auto pinned = try_pin(found[0])) return std::move(*pinned);
   }
 }
 
-void Directory::await_version(const std::string& name, uint64_t after,
-                              std::optional<Duration> timeout) {
+Directory::Pinned Directory::pin_next(const std::string& name, uint64_t after,
+                                      std::optional<Duration> timeout) {
+  const StopScope stoppable(closed_);
   const auto start = Clock::now();
   const auto left = [&] { return timeout ? *timeout - (Clock::now() - start) : kLongestWatch; };
-  while (true) {
+  for (std::optional<Clock::time_point> out_since;;) {
     std::string outage;
     try {
       const auto found = store_->read({{versions_of(name), Pick::kLast}});
+      out_since.reset();
       const std::vector<Item>& newest = found.ranges[0];
-      if (!newest.empty() && Record::parse(newest[0].value).info.version > after) return;
+      if (!newest.empty() && Record::parse(newest[0].value).info.version > after) {
+        if (auto pinned = try_pin(newest[0])) return std::move(*pinned);
+        continue;
+      }
       if (left() > Duration::zero()) {
         store_->await_change(versions_of(name), found.revision, left());
         continue;
@@ -166,6 +179,8 @@ void Directory::await_version(const std::string& name, uint64_t after,
     } catch (const Error& error) {
       // A node that restarts listens a moment before it serves the directory.
       if (error.code() != Code::kConnection && error.code() != Code::kNotFound) throw;
+      out_since = out_since.value_or(Clock::now());
+      if (Clock::now() - *out_since > longest_outage_) throw;
       outage = text(" (", error.what(), ")");
       pause_interruptibly(std::clamp(left(), Duration::zero(), period_ / 4));
     }
@@ -201,10 +216,8 @@ std::vector<VersionInfo> Directory::unlist(std::span<const Item> versions) {
     const Record record = Record::parse(item.value);
     removed.push_back(record.info);
     deletions.insert(deletions.end(), {{item.key}, {listed_key(record.content)}});
-    if (deletions.size() == KeyStore::kMaxBatch || &item == &versions.back()) {
-      store_->write({}, std::exchange(deletions, {}));
-    }
   }
+  store_->write_in_batches(deletions);
   return removed;
 }
 
@@ -268,10 +281,19 @@ bool Directory::announce(const Record& record) {
 
 std::pair<std::vector<std::string>, Directory::ClaimPtr> Directory::join_swarm(
     const std::string& swarm, std::string advert) {
-  // Never restored: a second revision could put this reader behind one that reads from it.
+  // Put once, and never restored: a second revision could put this reader behind its follower.
   const std::string folder = folder_of("readers", swarm);
-  ClaimPtr member = claim(folder, std::move(advert), {}, LeaseKeeper::AfterLapse::kForget);
-  std::vector<Item> readers = read({folder});
+  const std::string key = folder + hex(random_value<uint64_t>());
+  ClaimPtr member;
+  std::vector<Item> readers;
+  try {
+    const auto revision =
+        keeper_.hold(key, std::move(advert), {{key, 0}}, LeaseKeeper::AfterLapse::kForget);
+    member = std::make_unique<const Claim>(keeper_, key, revision.value_or(0));
+    readers = read({folder});
+  } catch (const ConnectionError&) {
+    return {};
+  }
   std::ranges::sort(readers, {}, &Item::revision);
   std::vector<std::string> earlier;
   for (Item& reader : readers) {

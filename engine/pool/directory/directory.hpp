@@ -44,8 +44,11 @@ class Directory {
   void ping() { await_listing(0); }
   /// Waits until the claims that were dropped are gone.
   void flush() { keeper_.flush(); }
-  /// Gives up every claim.
-  void close() { keeper_.close(); }
+  /// Gives up every claim, and ends `pin_next`.
+  void close() {
+    closed_ = true;
+    keeper_.close();
+  }
 
   ClaimPtr register_node(const NodeRecord& node);
   std::vector<NodeRecord> nodes();
@@ -56,10 +59,12 @@ class Directory {
   /// Throws if `pin` has ever lapsed, since nodes may then have freed it.
   uint64_t commit(Record draft, const Claim& pin, uint64_t floor = 0);
 
+  using Pinned = std::pair<Record, ClaimPtr>;
   /// A `version` of 0 is the newest. Throws NotFoundError.
-  std::pair<Record, ClaimPtr> pin(const std::string& name, uint64_t version);
-  /// Waits for a version above `after`, and through any outage of the store. Throws TimeoutError.
-  void await_version(const std::string& name, uint64_t after, std::optional<Duration> timeout);
+  Pinned pin(const std::string& name, uint64_t version);
+  /// Waits for a version above `after`, and through a short outage of the store. Throws
+  /// TimeoutError.
+  Pinned pin_next(const std::string& name, uint64_t after, std::optional<Duration> timeout);
 
   std::vector<VersionInfo> list();
   /// A `version` of 0 is all of them. Throws NotFoundError.
@@ -87,6 +92,7 @@ class Directory {
   bool announce(const Record& record);
 
   /// Adds a reader to a swarm, and gives the adverts of those before it, earliest first.
+  /// Where the store cannot be reached, there are none.
   std::pair<std::vector<std::string>, ClaimPtr> join_swarm(const std::string& swarm,
                                                            std::string advert);
 
@@ -94,12 +100,16 @@ class Directory {
   ClaimPtr claim(const std::string& folder, std::string value,
                  const std::vector<KeyStore::Guard>& guards = {},
                  LeaseKeeper::AfterLapse after_lapse = LeaseKeeper::AfterLapse::kRestore);
+  /// Nothing if the version has been removed since it was read.
+  std::optional<Pinned> try_pin(const KeyStore::Item& version);
   std::vector<KeyStore::Item> read(KeyStore::Range range);
   std::vector<VersionInfo> unlist(std::span<const KeyStore::Item> versions);
   [[noreturn]] void throw_missing(const std::string& name, uint64_t version);
 
   const std::shared_ptr<KeyStore> store_;
   const Duration period_;
+  const Duration longest_outage_;
+  std::atomic<bool> closed_ = false;
   LeaseKeeper keeper_;
 };
 

@@ -52,7 +52,11 @@ class Etcd final : public KeyStore {
  public:
   Etcd(EtcdAddress address, const AgentOptions& options)
       : address_(std::move(address)),
-        patience_(options.connect_timeout),
+        // A member that has frozen must be passed over in good time for a lease to be renewed.
+        patience_(address_.members.size() == 1
+                      ? options.connect_timeout
+                      : std::min(options.connect_timeout, options.peer_timeout / 4)),
+        longest_watch_(options.connect_timeout),
         lease_seconds_(std::llround(std::ceil(to_seconds(options.peer_timeout)))) {}
 
   Snapshot read(const std::vector<Range>& ranges) override {
@@ -119,10 +123,10 @@ class Etcd final : public KeyStore {
       return std::ranges::count(body, '\n') < 2;
     };
     try {
-      // No longer than any request, since a member that has frozen looks like one with no news.
+      // Not for long, since a member that has frozen looks like one with no news.
       post_json(address_.members[preferred_], "/v3/watch",
-                Json{{"create_request", std::move(asked)}}.dump(), std::min(timeout, patience_),
-                is_first_line);
+                Json{{"create_request", std::move(asked)}}.dump(),
+                std::min(timeout, longest_watch_), is_first_line);
     } catch (const TimeoutError&) {
       return;
     }
@@ -182,6 +186,7 @@ class Etcd final : public KeyStore {
 
   const EtcdAddress address_;
   const Duration patience_;
+  const Duration longest_watch_;
   const int64_t lease_seconds_;
   /// The member that answered last.
   std::atomic<size_t> preferred_ = 0;

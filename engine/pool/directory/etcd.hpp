@@ -19,8 +19,8 @@ struct EtcdAddress {
   std::string folder;
 };
 
-/// The store in etcd, through its JSON gateway. A request that one member does not answer within
-/// `connect_timeout` goes to the next. Leases last for `peer_timeout`.
+/// The store in etcd, through its JSON gateway. Leases last for `peer_timeout`, and a request that
+/// one member does not answer within a quarter of that goes to the next.
 std::unique_ptr<KeyStore> open_etcd(EtcdAddress address, const AgentOptions& options);
 
 }  // namespace towline::pooling

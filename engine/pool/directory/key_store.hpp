@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -62,6 +63,15 @@ class KeyStore {
   /// Throws NotFoundError if a lease has lapsed.
   virtual std::optional<Revision> write(const std::vector<Guard>& guards,
                                         const std::vector<Change>& changes) = 0;
+
+  /// Any number of changes, which need not be made at once.
+  void write_in_batches(std::span<const Change> changes) {
+    while (!changes.empty()) {
+      const auto batch = changes.first(std::min(changes.size(), kMaxBatch));
+      write({}, {batch.begin(), batch.end()});
+      changes = changes.subspan(batch.size());
+    }
+  }
 
   /// It lapses soon after this process dies or freezes, or unless it is renewed.
   virtual LeaseId begin_lease() = 0;

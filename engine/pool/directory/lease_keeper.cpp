@@ -1,20 +1,8 @@
-#include <span>
 #include <utility>
 
 #include <towline/engine/pool/directory/lease_keeper.hpp>
 
 namespace towline::pooling {
-namespace {
-
-void write_in_batches(KeyStore& store, std::span<const KeyStore::Change> changes) {
-  while (!changes.empty()) {
-    const auto batch = changes.first(std::min(changes.size(), KeyStore::kMaxBatch));
-    store.write({}, {batch.begin(), batch.end()});
-    changes = changes.subspan(batch.size());
-  }
-}
-
-}  // namespace
 
 LeaseKeeper::LeaseKeeper(KeyStore& store, Duration period)
     : store_(store), routine_("towline-lease", period, [this] { keep(); }) {}
@@ -46,10 +34,10 @@ std::optional<KeyStore::Revision> LeaseKeeper::hold(const std::string& key, std:
       release(key);  // It may have been put for all that.
       throw;
     }
-    if (!revision) return revision;
+    if (!revision || after_lapse == AfterLapse::kForget) return revision;
     const std::scoped_lock lock(mutex_);
     if (lease != lease_) continue;  // It lapsed meanwhile, and this was not among the restored.
-    if (after_lapse == AfterLapse::kRestore) held_.emplace(key, std::move(value));
+    held_.emplace(key, std::move(value));
     return revision;
   }
 }
@@ -85,14 +73,14 @@ void LeaseKeeper::keep() {
     lock.unlock();
     lease = store_.begin_lease();
     for (KeyStore::Change& change : changes) change.lease = lease;
-    write_in_batches(store_, changes);
+    store_.write_in_batches(changes);
     lock.lock();
     lease_ = lease;
     return;
   }
   for (const std::string& key : released_) changes.push_back({key});
   lock.unlock();
-  write_in_batches(store_, changes);
+  store_.write_in_batches(changes);
   lock.lock();
   released_.erase(released_.begin(), released_.begin() + std::ssize(changes));
 }
