@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from peers import Gloo, Mooncake, Nixl
-from workloads import Tensors, Workload
+from workloads import KV_PAGE, Tensors, Workload
 
 import towline
 
@@ -28,13 +28,31 @@ class Towline:
 
     def serve(self, work: Workload, tensors: Tensors, rendezvous: str) -> object:
         self.agent = towline.Agent(backend=self.backend)
+        if work.handoff:
+            assert work.remote_rows is not None
+            self.cache = self.as_cache(self.agent, tensors)
+            tokens = len(work.remote_rows) * KV_PAGE[0]
+            offers = (self.cache.offer(work.remote_rows, tokens, lease=3600) for _ in range(1000))
+            return [offer.ticket for offer in offers]
         self.agent.expose("w", tensors)
         return self.agent.address
 
-    def connect(self, work: Workload, address: object, into: Tensors) -> Callable[[], None]:
-        peer = towline.Agent(backend=self.backend).connect(str(address))
-        remote, local = work.remote_rows, work.local_rows
+    def connect(self, work: Workload, address: Any, into: Tensors) -> Callable[[], None]:
+        agent, remote, local = (
+            towline.Agent(backend=self.backend),
+            work.remote_rows,
+            work.local_rows,
+        )
+        if work.handoff:
+            assert local is not None
+            cache = self.as_cache(agent, into)
+            return lambda: cache.pull(address.pop(), local).wait()
+        peer = agent.connect(address)
         return lambda: peer.read("w", into, remote_rows=remote, local_rows=local).wait()
+
+    @staticmethod
+    def as_cache(agent: towline.Agent, layers: Tensors) -> towline.KvCache:
+        return towline.KvCache(agent, [each.view(-1, *KV_PAGE) for each in layers.values()], "ptd")
 
 
 Variants = dict[str, Callable[[], Contender]]

@@ -3,7 +3,7 @@
 import importlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -21,13 +21,13 @@ def regions(tensors: Tensors) -> Any:
 
 
 def blocks(work: Workload, tensors: Tensors) -> Any:
-    """The same for each thing that a request can name: a tensor, or a page of the cache."""
+    """The same for each thing that a request can name: a tensor, or a page of one."""
     if work.remote_rows is None:
         return regions(tensors)
-    cache = tensors["cache"]
-    table = np.zeros((len(cache), 3), dtype=np.uint64)
-    table[:, 1] = cache[0].nbytes
-    table[:, 0] = cache.data_ptr() + np.arange(len(cache), dtype=np.uint64) * table[:, 1]
+    [(count, width)] = set(work.shapes.values())
+    table = np.repeat(regions(tensors), count, axis=0)
+    table[:, 1] = 4 * width
+    table[:, 0] += np.arange(len(table), dtype=np.uint64) % count * table[:, 1]
     return table
 
 
@@ -35,7 +35,10 @@ def picks(work: Workload) -> tuple[Any, Any]:
     """Which of the remote blocks go to which of the local ones."""
     if work.remote_rows is None or work.local_rows is None:
         return (np.arange(len(work.shapes), dtype=np.int32),) * 2
-    return work.remote_rows.int().numpy(), work.local_rows.int().numpy()
+    [(count, _)] = set(work.shapes.values())
+    firsts = count * torch.arange(len(work.shapes))[:, None]
+    remote, local = (firsts + rows for rows in (work.remote_rows, work.local_rows))
+    return remote.flatten().int().numpy(), local.flatten().int().numpy()
 
 
 class Nixl:
@@ -134,11 +137,14 @@ class Gloo:
             while True:
                 group.recv([request], 1, 0).wait()
                 if work.remote_rows is None:
-                    self.each(group.send, tensors, 1)
+                    self.each(group.send, tensors.values(), 1)
                 else:
                     group.recv([rows := torch.empty_like(work.remote_rows)], 1, 0).wait()
-                    torch.index_select(tensors["cache"], 0, rows, out=staging)
-                    group.send([staging], 1, 0).wait()
+                    gathered = (
+                        torch.index_select(tensor, 0, rows, out=stage)
+                        for tensor, stage in zip(tensors.values(), staging, strict=True)
+                    )
+                    self.each(group.send, gathered, 1)
 
         threading.Thread(target=answer, daemon=True).start()
         return rendezvous
@@ -150,11 +156,12 @@ class Gloo:
         def read() -> None:
             group.send([request], 0, 0).wait()
             if work.local_rows is None:
-                self.each(group.recv, into, 0)
+                self.each(group.recv, into.values(), 0)
             else:
                 group.send([work.remote_rows], 0, 0).wait()
-                group.recv([staging], 0, 0).wait()
-                into["cache"].index_copy_(0, work.local_rows, staging)
+                landed = self.in_order(group.recv, staging, 0)
+                for tensor, stage, _ in zip(into.values(), staging, landed, strict=True):
+                    tensor.index_copy_(0, work.local_rows, stage)
 
         return read
 
@@ -170,13 +177,21 @@ class Gloo:
         )
         return dist.group.WORLD
 
-    @staticmethod
-    def scratch(work: Workload) -> tuple[torch.Tensor, torch.Tensor]:
+    def scratch(self, work: Workload) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """A request, and a staging tensor for each of the workload's: in turn, the same one."""
         if work.remote_rows is None:
-            return torch.zeros(1), torch.empty(0)
-        return torch.zeros(1), torch.zeros(len(work.remote_rows), work.shapes["cache"][1])
+            return torch.zeros(1), []
+        [(_, width)] = set(work.shapes.values())
+        stages = torch.zeros(len(work.shapes) if self.overlap else 1, len(work.remote_rows), width)
+        return torch.zeros(1), list(stages.expand(len(work.shapes), -1, -1))
 
-    def each(self, post: Callable[..., Any], tensors: Tensors, peer: int) -> None:
-        posted = (post([tensor], peer, 0) for tensor in tensors.values())
-        for pending in list(posted) if self.overlap else posted:
-            pending.wait()
+    def in_order(
+        self, post: Callable[..., Any], tensors: Iterable[torch.Tensor], peer: int
+    ) -> Iterator[object]:
+        """Yields as each tensor's transfer ends."""
+        posted = (post([tensor], peer, 0) for tensor in tensors)
+        return (pending.wait() for pending in (list(posted) if self.overlap else posted))
+
+    def each(self, post: Callable[..., Any], tensors: Iterable[torch.Tensor], peer: int) -> None:
+        for _ in self.in_order(post, tensors, peer):
+            pass

@@ -53,7 +53,7 @@ def isolate() -> str:
     if trial.returncode != 0:
         return last_line(trial.stderr)
     os.environ[ISOLATED] = "1"
-    os.execvp(command[0], [*command, "sh", sys.executable, *sys.argv])
+    os.execvp(command[0], [*command, "sh", sys.executable, *sys.orig_argv[1:]])
 
 
 def prepare(folder: Path) -> dict[str, str]:

@@ -16,7 +16,7 @@ class Target(NamedTuple):
 
 
 def target(path: str, ours: str, workload: str) -> Target:
-    scattered = workload.startswith(("pages", "many"))
+    scattered = workload.startswith(("pages", "kv", "many"))
     if workload == "ping":
         return Target(1, None)
     if path == "tcp":

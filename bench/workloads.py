@@ -13,12 +13,14 @@ import torch
 KIB = 2**10
 MIB = 2**20
 STEPS = np.arange(64 * KIB, dtype=np.int32)
+# Tokens and values in a page of `kv`.
+KV_PAGE = (8, 128)
 Tensors = Mapping[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Tensors of 32-bit values, each allocated on its own, or some rows of one such tensor."""
+    """Tensors of 32-bit values, each allocated on its own, or the same rows of each."""
 
     shapes: dict[str, tuple[int, ...]]
     remote_rows: torch.Tensor | None = None
@@ -27,6 +29,8 @@ class Workload:
     cold: bool = False
     # Reads in one sample, for work that is too short to time alone.
     repeats: int = 1
+    # Whether the tensors are the layers of a KV cache, and the rows a request's pages.
+    handoff: bool = False
 
     def starts(self) -> Iterator[tuple[str, int, int]]:
         """Each tensor's name, first value and number of values. None is zero or occurs twice."""
@@ -67,14 +71,14 @@ class Workload:
 
     def pieces(self) -> list[tuple[int, int, int]]:
         """(source offset, target offset, size) in bytes, with the tensors end to end."""
+        sizes = [4 * math.prod(shape) for shape in self.shapes.values()]
+        starts = list(itertools.accumulate(sizes[:-1], initial=0))
         if self.remote_rows is None or self.local_rows is None:
-            sizes = [4 * math.prod(shape) for shape in self.shapes.values()]
-            starts = itertools.accumulate(sizes, initial=0)
-            return [(start, start, size) for start, size in zip(starts, sizes, strict=False)]
-        [(_, width)] = self.shapes.values()
+            return [(start, start, size) for start, size in zip(starts, sizes, strict=True)]
+        [(_, width)] = set(self.shapes.values())
         page = 4 * width
-        rows = zip(self.remote_rows.tolist(), self.local_rows.tolist(), strict=True)
-        return [(remote * page, local * page, page) for remote, local in rows]
+        rows = list(zip(self.remote_rows.tolist(), self.local_rows.tolist(), strict=True))
+        return [(at + row * page, at + to * page, page) for at in starts for row, to in rows]
 
 
 def gpt2_shapes() -> dict[str, tuple[int, ...]]:
@@ -91,12 +95,24 @@ def gpt2_shapes() -> dict[str, tuple[int, ...]]:
     return shapes | {f"{norm}.{part}": (width,) for norm in norms for part in ("weight", "bias")}
 
 
+def scattered_rows(count: int, wanted: int, seed: int) -> Iterator[torch.Tensor]:
+    """Remote ones, and then local ones."""
+    generator = torch.Generator().manual_seed(seed)
+    return (torch.randperm(count, generator=generator)[:wanted] for _ in range(2))
+
+
 def pages(size: int, wanted: int) -> Workload:
     """Some pages of a 512 MiB cache, scattered on both sides."""
     count = 512 * MIB // size
-    generator = torch.Generator().manual_seed(size)
-    remote, local = (torch.randperm(count, generator=generator)[:wanted] for _ in range(2))
+    remote, local = scattered_rows(count, wanted, size)
     return Workload({"cache": (count, size // 4)}, remote, local)
+
+
+def request(layers: int, wanted: int) -> Workload:
+    """Half of the pages of each layer, scattered on both sides."""
+    shapes = {f"layer {layer}": (2 * wanted, math.prod(KV_PAGE)) for layer in range(layers)}
+    remote, local = scattered_rows(2 * wanted, wanted, 0)
+    return Workload(dict(shapes), remote, local, handoff=True)
 
 
 def many(count: int, largest: int) -> Workload:
@@ -116,6 +132,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "cold": partial(Workload, gpt2_shapes(), cold=True),
     "pages16k": partial(pages, 16 * KIB, 8192),
     "pages4k": partial(pages, 4 * KIB, 32_768),
+    "kv": partial(request, 80, 1024),
     "many": partial(many, 40_000, 64 * KIB),
     "ping": partial(single, 4 * KIB, repeats=2000),
 }

@@ -4,9 +4,15 @@ towline_library(pool
           pool/directory/pool_address.cpp pool/directory/remote_table.cpp pool/assembly.cpp
           pool/client.cpp pool/draft.cpp pool/fetcher.cpp pool/mirror.cpp pool/node.cpp
           pool/pinned_weights.cpp pool/plan_cache.cpp pool/pool.cpp pool/publish.cpp pool/record.cpp
-          pool/roster.cpp pool/routine.cpp pool/shelf.cpp pool/spread.cpp pool/sweeper.cpp
+          pool/roster.cpp pool/routine.cpp pool/shelf.cpp pool/spread.cpp
+          pool/store/depot.cpp pool/store/heap.cpp pool/store/store.cpp pool/sweeper.cpp
   PUBLIC towline::transport
   PRIVATE Boost::headers nlohmann_json::nlohmann_json OpenSSL::Crypto)
+
+towline_library(kv
+  SOURCES kv/cache.cpp kv/geometry.cpp kv/offer_book.cpp kv/pull_job.cpp kv/ticket.cpp
+  PUBLIC towline::transport
+  PRIVATE towline::pool Boost::headers)
 
 towline_library(offload
   SOURCES offload/block_store.cpp offload/blocks.cpp offload/budget.cpp offload/forecast.cpp
@@ -26,6 +32,6 @@ if(TOWLINE_TORCH)
             offload/placed_weights.cpp offload/streamer.cpp reload/gate.cpp reload/intake.cpp
             reload/layers.cpp reload/ledger.cpp reload/reloader.cpp vae/band.cpp vae/decode.cpp
             vae/pixels.cpp
-    PUBLIC towline::offload towline::pool towline::tensor towline::vae)
+    PUBLIC towline::kv towline::offload towline::pool towline::tensor towline::vae)
   target_precompile_headers(towline_engine REUSE_FROM towline_tensor)
 endif()

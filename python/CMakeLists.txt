@@ -1,7 +1,8 @@
 # pybind11 is the copy among PyTorch's headers, so that the two cannot disagree.
 Python_add_library(_core MODULE WITH_SOABI
-  bindings/devices.cpp bindings/group.cpp bindings/module.cpp bindings/offload.cpp bindings/pool.cpp
-  bindings/reload.cpp bindings/tensors.cpp bindings/transport.cpp bindings/vae.cpp)
+  bindings/devices.cpp bindings/group.cpp bindings/kv.cpp bindings/module.cpp bindings/offload.cpp
+  bindings/pool.cpp bindings/reload.cpp bindings/store.cpp bindings/tensors.cpp bindings/transport.cpp
+  bindings/vae.cpp)
 target_link_libraries(_core PRIVATE towline::engine LibTorch::python)
 # The loader would refuse an extension built for another PyTorch with a mangled name and no advice.
 file(CONFIGURE OUTPUT towline/_build.py CONTENT

@@ -4,7 +4,7 @@ add_subdirectory(simulated)
 
 add_library(test_support STATIC
   support/child.cpp support/data_hold.cpp support/devices.cpp support/etcd.cpp
-  support/machine.cpp support/patterns.cpp support/relay.cpp)
+  support/machine.cpp support/paged.cpp support/patterns.cpp support/relay.cpp)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC towline::transport host_device ${CMAKE_DL_LIBS})
 add_dependencies(test_support stand_ins)
@@ -49,11 +49,13 @@ towline_test(core_test
     engine/blocks_test.cpp
     engine/budget_test.cpp
     engine/device_slots_test.cpp
+    engine/kv_test.cpp
     engine/pool_directory_test.cpp
     engine/pool_nodes_test.cpp
     engine/pool_test.cpp
     engine/sharded_store_test.cpp
     engine/slot_ring_test.cpp
+    engine/store_test.cpp
     engine/vae_exchange_test.cpp
     engine/vae_plan_test.cpp
     engine/work_queue_test.cpp
@@ -83,7 +85,7 @@ towline_test(core_test
     transport/transfers_test.cpp
     transport/ucx_test.cpp
     transport/verbs_test.cpp
-  LINK towline::offload towline::pool towline::vae)
+  LINK towline::kv towline::offload towline::pool towline::vae)
 target_compile_definitions(core_test
   PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/topologies"
           TOWLINE_CUDA_STUB="$<$<BOOL:${TOWLINE_HAS_CUDA}>:${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so>")

@@ -40,6 +40,9 @@ class Link {
     throw NotFoundError("only the backend shm can map a peer's memory");
   }
 
+  /// For `Peer::registers_memory`.
+  virtual bool registers_memory() const { return false; }
+
   /// Fills in the batch's `hold` and `near`. May block, to register.
   virtual void prepare(Batch& /*batch*/) {}
 

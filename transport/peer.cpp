@@ -49,6 +49,7 @@ std::string Peer::route() const {
   return connection_->route().describe() + connection_->passages().describe();
 }
 bool Peer::connected() const { return connection_->is_open(); }
+bool Peer::registers_memory() const { return connection_->route().link().registers_memory(); }
 
 Transfer Peer::read(std::string grant, TensorSet into, TransferOptions options) const {
   return start(agent_, *connection_, Direction::kRead, std::move(grant), std::move(into),

@@ -30,6 +30,8 @@ class Peer {
   /// Then, if any transfer has involved a GPU, how the last to be planned reaches it.
   std::string route() const;
   bool connected() const;
+  /// Whether local memory is registered at its first transfer, so that it pays to reuse some.
+  bool registers_memory() const;
 
   /// Fills each tensor of `into` from the tensor of the same name in the peer's grant.
   /// It does not wait for the peer: an unknown name or a mismatch fails the transfer, before any

@@ -7,6 +7,8 @@
 #include <towline/engine/pool/directory/remote_table.hpp>
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/protocol.hpp>
+#include <towline/engine/pool/store/depot.hpp>
+#include <towline/engine/pool/store/protocol.hpp>
 #include <towline/engine/pool/sweeper.hpp>
 
 namespace towline {
@@ -94,6 +96,7 @@ class PoolNode::State {
         directory_(joined ? joined->open(roster_) : table_, agent_.options()),
         fetcher_(roster_),
         shelf_(agent_, capacity),
+        depot_(agent_, shelf_),
         sweeper_(shelf_, directory_, agent_.options()) {
     if (joined) joined->check_reachable(agent_);
   }
@@ -116,6 +119,7 @@ class PoolNode::State {
     agent_.serve(std::string(pooling::kNodeService), [this] {
       return std::make_unique<NodeService>(self_.id, shelf_, sweeper_, fetcher_);
     });
+    agent_.serve(std::string(pooling::kStoreService), [this] { return depot_.make_service(); });
     membership_ = directory_.register_node(self_);
     sweeper_.sweep().wait();
     std::map<std::string, uint64_t> counts;
@@ -156,6 +160,7 @@ class PoolNode::State {
   pooling::Directory::ClaimPtr membership_;
   pooling::Fetcher fetcher_;
   pooling::Shelf shelf_;
+  pooling::Depot depot_;
   pooling::Sweeper sweeper_;
 };
 

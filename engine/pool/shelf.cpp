@@ -29,18 +29,22 @@ bool is_mappable(const Memory& memory) {
 
 uint64_t Shelf::free() const { return capacity_ - used_; }
 
-std::unique_ptr<Shelf::Stock> Shelf::make_room(const Record& record, uint64_t size) {
-  auto stock = std::make_unique<Stock>();
+std::shared_ptr<void> Shelf::charge(const std::string& name, uint64_t size) {
   uint64_t used = used_;
   do {
     if (size > capacity_ - used) {
-      throw ResourceError("the pool is full: ", quote(record.info.name), " needs ",
-                          format_bytes(size), " of this node, and ", format_bytes(capacity_ - used),
-                          " of ", format_bytes(capacity_),
+      throw ResourceError("the pool is full: ", quote(name), " needs ", format_bytes(size),
+                          " of this node, and ", format_bytes(capacity_ - used), " of ",
+                          format_bytes(capacity_),
                           " are free (remove old versions, or add a node)");
     }
   } while (!used_.compare_exchange_weak(used, used + size));
-  stock->room = {nullptr, [this, size](void* /*nothing*/) { used_ -= size; }};
+  return {nullptr, [this, size](void* /*nothing*/) { used_ -= size; }};
+}
+
+std::unique_ptr<Shelf::Stock> Shelf::make_room(const Record& record, uint64_t size) {
+  auto stock = std::make_unique<Stock>();
+  stock->room = charge(record.info.name, size);
   return stock;
 }
 

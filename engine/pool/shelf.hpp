@@ -14,6 +14,8 @@ class Shelf {
 
   uint64_t capacity() const { return capacity_; }
   uint64_t free() const;
+  /// Takes `size` of the capacity for `name`, until the result is dropped. Throws ResourceError.
+  std::shared_ptr<void> charge(const std::string& name, uint64_t size);
 
   /// Makes a share of `size` bytes, and exposes it for writing. Throws ResourceError.
   void reserve(const Record& record, std::string layout, uint64_t size);

@@ -56,16 +56,21 @@ void set_python_error(const Error& error);
 /// or negation is worked out instead of being refused.
 TensorSet to_tensor_set(py::handle tensors, bool values_only);
 
+/// From what `_arguments.rows` gives.
+Dims to_dims(std::string_view packed);
+
 /// An agent's options by name, as text.
 using Settings = std::map<std::string, std::string>;
 AgentOptions to_agent_options(const Settings& settings);
 
 void bind_devices(py::module_& module);
 void bind_group(py::module_& module);
+void bind_kv(py::module_& module);
 void bind_offload(py::module_& module);
 void bind_transport(py::module_& module);
 void bind_pool(py::module_& module);
 void bind_reload(py::module_& module);
+void bind_store(py::module_& module);
 void bind_tensors(py::module_& module);
 void bind_vae(py::module_& module);
 

@@ -37,5 +37,7 @@ PYBIND11_MODULE(_core, module) {
   towline::python::bind_tensors(module);
   towline::python::bind_offload(module);
   towline::python::bind_reload(module);
+  towline::python::bind_kv(module);
+  towline::python::bind_store(module);
   towline::python::bind_vae(module);
 }

@@ -23,6 +23,18 @@ void bind_pool(py::module_& module) {
       .def(py::init([](const TensorSet& tensors) -> std::shared_ptr<Source> {
         return std::make_shared<HostSource>(tensors);
       }))
+      .def("specs",
+           [](const Source& source) {
+             py::list specs;
+             for (const auto& [name, view] : source.layout().entries()) {
+               specs.append(py::make_tuple(to_str(name), view.dtype.name(), view.shape));
+             }
+             return specs;
+           })
+      .def(
+          "read",
+          [](const Source& source, const TensorSet& into) { source.read(into, {}).finish(); },
+          Blocks())
       .def("pull", py::overload_cast<Location>(&Source::pull, py::const_), Blocks());
   py::class_<Weights, Source, std::shared_ptr<Weights>>(module, "Weights", Handle())
       .def_property_readonly("info", [](const Weights& weights) { return weights.info(); })

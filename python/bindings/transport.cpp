@@ -57,10 +57,7 @@ void bind_events(py::module_& module) {
 }
 
 std::optional<Dims> to_rows(std::optional<std::string_view> packed) {
-  if (!packed) return std::nullopt;
-  Dims rows(packed->size() / sizeof(int64_t));
-  packed->copy(reinterpret_cast<char*>(rows.data()), rows.size() * sizeof(int64_t));
-  return rows;
+  return packed ? std::optional(to_dims(*packed)) : std::nullopt;
 }
 
 // It borrows the tensors too, which spares a small transfer a second call from Python.
@@ -111,6 +108,12 @@ Agent make_agent(const Settings& settings) {
 }
 
 }  // namespace
+
+Dims to_dims(std::string_view packed) {
+  Dims dims(packed.size() / sizeof(int64_t));
+  packed.copy(reinterpret_cast<char*>(dims.data()), dims.size() * sizeof(int64_t));
+  return dims;
+}
 
 AgentOptions to_agent_options(const Settings& settings) {
   AgentOptions options;

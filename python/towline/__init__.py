@@ -23,6 +23,7 @@ from ._errors import (
 )
 from ._group import Group
 from ._initialize import initialize
+from ._kv import KvCache, KvOffer, KvPull
 from ._model import meta_parameters
 from ._offload import offload
 from ._pool import NodeInfo, Pool, VersionInfo, Weights
@@ -48,6 +49,9 @@ __all__ = [
     "Group",
     "IncompleteError",
     "InvalidArgumentError",
+    "KvCache",
+    "KvOffer",
+    "KvPull",
     "MismatchError",
     "NodeInfo",
     "NotFoundError",

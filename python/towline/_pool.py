@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from . import _arguments, _core
-from ._arena import Arena, as_dict, borrow_values
+from ._arena import Arena, Tensors, as_dict, borrow, borrow_values
 from ._arguments import Device
 from ._errors import InvalidArgumentError
 from ._group import Group
@@ -53,6 +53,15 @@ class Weights:
         self._pool = pool
         self._core = core
         self.name, self.version, _, self.nbytes, *_ = _info(core.info)
+
+    def specs(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """Each tensor's dtype and shape, as `Arena.empty` takes them."""
+        listed = self._core.specs()
+        return {name: (getattr(torch, dtype), tuple(shape)) for name, dtype, shape in listed}
+
+    def read(self, into: Tensors) -> None:
+        """Fills each tensor of `into` from its namesake."""
+        self._core.read(borrow(into))
 
     def map(self) -> Arena:
         """Maps the one copy that a node on this host keeps for every process that asks.

@@ -3,7 +3,7 @@
 import atexit
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -15,10 +15,15 @@ Rows = Sequence[int] | torch.Tensor
 Setting = str | int | float | None
 _Self = TypeVar("_Self", bound="Closing")
 
-_to_close: "weakref.WeakSet[_core.Agent | _core.Group | _core.Pool]" = weakref.WeakSet()
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
 
 
-def close_at_exit(core: _core.Agent | _core.Group | _core.Pool) -> None:
+_to_close: "weakref.WeakSet[_Closable]" = weakref.WeakSet()
+
+
+def close_at_exit(core: _Closable) -> None:
     """Transport threads may need the interpreter to free a tensor, so they must end before it."""
     _to_close.add(core)
 

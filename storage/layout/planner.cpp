@@ -81,27 +81,6 @@ void check_rows(const Dims& rows, int64_t size, std::string_view side) {
   }
 }
 
-void check_distinct(const Dims& rows) {
-  const auto refuse = [](int64_t row) {
-    throw InvalidArgumentError("row ", row, " of the destination is listed twice");
-  };
-  // Sorting costs as much as the rest of planning, so it is kept for rows too sparse for a bitmap.
-  std::vector<uint64_t> seen(rows.size());
-  const uint64_t bits = 64 * seen.size();
-  Dims beyond;
-  for (const uint64_t row : rows) {
-    if (row >= bits) {
-      beyond.push_back(static_cast<int64_t>(row));
-      continue;
-    }
-    const uint64_t bit = uint64_t{1} << (row % 64);
-    if ((seen[row / 64] & bit) != 0) refuse(static_cast<int64_t>(row));
-    seen[row / 64] |= bit;
-  }
-  std::ranges::sort(beyond);
-  if (const auto twice = std::ranges::adjacent_find(beyond); twice != beyond.end()) refuse(*twice);
-}
-
 /// Plans one `plan_copy` or `plan_reshard`.
 class Planner {
  public:
@@ -114,7 +93,7 @@ class Planner {
         recipes_(recipes) {}
 
   Plan run() {
-    if (rows_.destination) check_distinct(*rows_.destination);
+    if (rows_.destination) check_distinct(*rows_.destination, "row");
     match_names();
     uint64_t end = 0;
     for (const Layout::Extent& extent : destination_.extents()) {
@@ -354,6 +333,27 @@ class Planner {
 };
 
 }  // namespace
+
+void check_distinct(const Dims& rows, std::string_view noun) {
+  const auto refuse = [&](int64_t row) {
+    throw InvalidArgumentError(noun, " ", row, " of the destination is listed twice");
+  };
+  // Sorting costs as much as the rest of planning, so it is kept for rows too sparse for a bitmap.
+  std::vector<uint64_t> seen(rows.size());
+  const uint64_t bits = 64 * seen.size();
+  Dims beyond;
+  for (const uint64_t row : rows) {
+    if (row >= bits) {
+      beyond.push_back(static_cast<int64_t>(row));
+      continue;
+    }
+    const uint64_t bit = uint64_t{1} << (row % 64);
+    if ((seen[row / 64] & bit) != 0) refuse(static_cast<int64_t>(row));
+    seen[row / 64] |= bit;
+  }
+  std::ranges::sort(beyond);
+  if (const auto twice = std::ranges::adjacent_find(beyond); twice != beyond.end()) refuse(*twice);
+}
 
 Plan plan_shards(std::span<const Shard> sources, const Shard& destination) {
   Plan plan;

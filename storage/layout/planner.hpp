@@ -30,6 +30,9 @@ struct Rows {
   int64_t dim = 0;  ///< Negative values count from the last dimension.
 };
 
+/// Throws InvalidArgumentError, which calls it a `noun`, for a row that is listed twice.
+void check_distinct(const Dims& rows, std::string_view noun);
+
 /// Copies tensors to those of the same name. A lone tensor with an empty name matches any other
 /// lone tensor. Strides may differ; dtypes and shapes may not.
 ///

@@ -60,6 +60,15 @@ def test_fsdp2_trainers_update_three_workers_at_each_step(root, node):
     assert updates == [(worker, version) for worker in "012" for version in "123"]
 
 
+def test_gpt2_decodes_what_another_process_prefilled(root):
+    command = [sys.executable, root / "examples/prefill_decode.py", "--tokens", "8"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if "couldn't connect" in result.stderr and "TOWLINE_TEST_STRICT" not in os.environ:
+        pytest.skip("cannot download GPT-2")
+    assert result.returncode == 0, result.stderr
+    assert "All 8 tokens are those that one process generates" in result.stdout
+
+
 def test_the_benchmark_runs_and_says_which_peers_are_missing(root, tmp_path):
     (tmp_path / "dev").symlink_to(root / "build/dev")
     for peer in ("NIXL", "Mooncake"):  # Empty, so that neither is downloaded.

@@ -462,3 +462,29 @@ def test_a_reload_waits_for_the_passes_on_another_stream(device, node, how):
     assert torch.equal(before, old(inputs))
     assert torch.equal(after, new.to(device, dtype)(inputs))
     assert addresses == [parameter.data_ptr() for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_a_hand_off_is_ordered_on_both_sides_streams(device, backend):
+    source = torch.zeros(3, 2, 8, 4, 2, 16, device=device)
+    wanted, into = torch.rand_like(source), torch.empty(3, 4, 2, 2, 8, 16, device=device)
+    with towline.Agent(backend=backend) as agent:
+        prefill, decode = towline.KvCache(agent, source), towline.KvCache(agent, into, "pkhtd")
+        offer = prefill.offer([5, 2], 7, layerwise=True)
+        if device.type == "cuda":
+            occupy()
+        into.zero_()
+        pull = decode.pull(offer.ticket, [3])
+        for layer in range(3):
+            if device.type == "cuda":
+                occupy(0.1)
+            source[layer] = wanted[layer]
+            offer.announce(layer)
+        for layer in range(3):
+            arrived = pull.layer(layer)
+            arrived.wait_on() if device.type == "cuda" else arrived.wait()
+            tokens = wanted[layer, :, [5, 2]].flatten(1, 2)[:, :7]
+            assert torch.equal(into[layer, 3, :, :, :7], tokens.transpose(1, 2))
+        offer.wait()
+    assert not into[:, :3].any()
+    assert not into[:, 3, :, :, 7].any()

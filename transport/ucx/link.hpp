@@ -17,6 +17,7 @@ class UcxLink final : public Link, public std::enable_shared_from_this<UcxLink> 
   void connect();
 
   std::string describe() const override { return context_.describe(); }
+  bool registers_memory() const override { return true; }
   std::any import_keys(std::string_view keys, uint64_t size) override;
   void prepare(Batch& batch) override;
   void wake(Demand demand) override;

@@ -28,6 +28,7 @@ class RailLink final : public Link,
   void connect();
 
   std::string describe() const override;
+  bool registers_memory() const override { return true; }
   std::any import_keys(std::string_view keys, uint64_t size) override;
   void prepare(Batch& batch) override;
   void wake(Demand demand) override;

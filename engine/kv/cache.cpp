@@ -1,0 +1,230 @@
+#include <algorithm>
+
+#include <towline/common/process.hpp>
+#include <towline/common/random.hpp>
+#include <towline/engine/kv/cache.hpp>
+#include <towline/engine/kv/offer_book.hpp>
+#include <towline/engine/kv/pull_job.hpp>
+#include <towline/storage/layout/planner.hpp>
+
+namespace towline {
+namespace kv {
+namespace {
+
+Status cache_closed() { return {Code::kCancelled, "the KV cache was closed"}; }
+
+Heads heads_of(const Geometry& geometry, const KvCacheOptions& options) {
+  constexpr int64_t kMostRanks = 65536;
+  if (options.rank < 0 || options.rank >= options.ranks || options.ranks > kMostRanks) {
+    throw InvalidArgumentError("there is no rank ", options.rank, " among ", options.ranks);
+  }
+  const int64_t total = options.heads.value_or(geometry.heads() * options.ranks);
+  const Heads heads = Heads::of_rank(options.rank, options.ranks, total);
+  if (heads.count != geometry.heads()) {
+    throw InvalidArgumentError("rank ", options.rank, " of ", options.ranks, " has ", heads.count,
+                               " of ", total, " heads, and its cache has ", geometry.heads());
+  }
+  return heads;
+}
+
+}  // namespace
+
+/// The pulls and the lease timer belong to its loop. Any thread may use the rest.
+class CacheState {
+ public:
+  CacheState(Agent agent, const Geometry& geometry, Memory memory, const KvCacheOptions& options)
+      : ranks_(options.ranks),
+        roster_(std::move(agent), {}),
+        home_{geometry, std::move(memory), heads_of(geometry, options), options.rank, roster_},
+        origin_{roster_.agent().address(), random_value<uint64_t>(), home_.heads},
+        written_origin_(origin_.str()),
+        book_(std::make_shared<OfferBook>(geometry)) {
+    // Now, since a pull may come before the first offer.
+    if (origin_.address.empty()) return;
+    roster_.agent().serve(origin_.name(), [book = book_] { return book->make_service(); });
+  }
+  CacheState(const CacheState&) = delete;
+  CacheState& operator=(const CacheState&) = delete;
+  ~CacheState() { close(); }
+
+  bool inherited() const { return process_.inherited(); }
+  const Geometry& geometry() const { return home_.geometry; }
+  const std::string& origin() const { return written_origin_; }
+
+  std::pair<uint64_t, Event> add_offer(Dims pages, int64_t tokens, const KvOfferOptions& options) {
+    const std::unique_lock lock = lock_open();
+    if (origin_.address.empty()) {
+      throw InvalidArgumentError("cannot offer pages: the agent does not listen");
+    }
+    if (!grant_)
+      grant_ = roster_.agent().expose(origin_.name(), {geometry().layout(), home_.memory});
+    auto added = book_->add(options.number, std::move(pages), tokens, options.lease);
+    loop_->post([this, due = Clock::now() + options.lease] { watch_leases(due); });
+    return added;
+  }
+
+  void announce(uint64_t number, size_t first, size_t end, std::optional<Event> after) {
+    check_process();
+    book_->announce(number, first, end, gate_for(home_.memory, std::move(after)));
+  }
+
+  void cancel(uint64_t number) {
+    if (!inherited()) book_->end(number, {Code::kCancelled, "the offer was cancelled"});
+  }
+
+  std::shared_ptr<PullJob> start_pull(std::vector<std::string> tickets, Dims pages,
+                                      KvPullOptions options) {
+    check_process();
+    auto errands = share_out(std::move(tickets), home_.rank, ranks_, home_.heads.total);
+    auto job = std::make_shared<PullJob>(
+        home_, loop_,
+        PullJob::Order{std::move(errands), std::move(pages), options.start, options.tokens,
+                       gate_for(home_.memory, std::move(options.after)), options.timeout});
+    const std::unique_lock lock = lock_open();
+    loop_->post([this, job] {
+      job->run(*loop_, [this, place = pulls_.insert(job).first] { pulls_.erase(place); });
+    });
+    return job;
+  }
+
+  void close() {
+    if (inherited()) return;
+    std::call_once(closing_, [this] {
+      {
+        const std::scoped_lock lock(mutex_);
+        closed_ = true;
+      }
+      book_->close(cache_closed());
+      loop_->post([this] {
+        lease_timer_.reset();
+        leases_closed_ = true;
+        for (const auto& job : std::vector(pulls_.begin(), pulls_.end())) job->stop(cache_closed());
+      });
+      loop_->stop();
+      grant_.reset();
+      roster_.close();
+    });
+  }
+
+ private:
+  void check_process() const {
+    if (inherited()) throw InvalidArgumentError("a forked child cannot use its parent's KV cache");
+  }
+
+  std::unique_lock<std::mutex> lock_open() {
+    check_process();
+    std::unique_lock lock(mutex_);
+    if (closed_) cache_closed().check();
+    return lock;
+  }
+
+  void watch_leases(Clock::time_point due) {
+    if (leases_closed_ || due >= watched_) return;
+    watched_ = due;
+    lease_timer_.emplace(*loop_).start(due - Clock::now(), [this] {
+      watched_ = Clock::time_point::max();
+      if (const auto next = book_->lapse()) watch_leases(*next);
+    });
+  }
+
+  const ProcessMark process_;
+  const int64_t ranks_;
+  pooling::Roster roster_;
+  const PullJob::Home home_;
+  const Origin origin_;
+  const std::string written_origin_;
+  const std::shared_ptr<OfferBook> book_;
+  const std::shared_ptr<Loop> loop_ = std::make_shared<Loop>("towline-kv");
+
+  std::once_flag closing_;
+  std::mutex mutex_;
+  bool closed_ = false;
+  std::optional<Grant> grant_;
+
+  std::set<std::shared_ptr<PullJob>> pulls_;
+  std::optional<Timer> lease_timer_;
+  Clock::time_point watched_ = Clock::time_point::max();
+  bool leases_closed_ = false;
+};
+
+}  // namespace kv
+
+namespace {
+
+void check_layer(size_t layer, size_t layers) {
+  if (layer >= layers) throw InvalidArgumentError("there is no layer ", layer, " among ", layers);
+}
+
+}  // namespace
+
+KvOffer::KvOffer(const Event& ended, std::shared_ptr<kv::CacheState> cache, uint64_t number)
+    : Event(ended),
+      cache_(std::move(cache)),
+      number_(number),
+      ticket_(KvCache::ticket(cache_->origin(), number)) {}
+
+void KvOffer::announce(size_t layer, std::optional<Event> after) const {
+  check_layer(layer, cache_->geometry().layers());
+  cache_->announce(number_, layer, layer + 1, std::move(after));
+}
+
+void KvOffer::cancel() const {
+  cache_->cancel(number_);
+  static_cast<void>(outcome());  // Another thread may be ending it.
+}
+
+const Event& KvPull::layer(size_t index) const {
+  check_layer(index, layers_.size());
+  return layers_[index];
+}
+
+Dims KvPull::failed_pages() const { return done() && !outcome().ok() ? pages_ : Dims(); }
+
+KvCache::KvCache(Agent agent, const TensorSet& layers, const KvCacheOptions& options)
+    : state_(new kv::CacheState(
+                 std::move(agent),
+                 kv::Geometry::of(layers.layout(), options.layout, options.tensors_per_layer),
+                 layers.memory(), options),
+             [](const kv::CacheState* state) {
+               if (!state->inherited()) std::default_delete<const kv::CacheState>()(state);
+             }) {}
+
+KvOffer KvCache::offer(Dims pages, int64_t tokens, const KvOfferOptions& options) const {
+  if (tokens < 0) throw InvalidArgumentError("cannot offer ", tokens, " tokens");
+  if (options.lease <= Duration::zero()) throw InvalidArgumentError("a lease must be above 0");
+  pages.resize(state_->geometry().pages_of(pages, 0, tokens).size());
+  const auto [number, ended] = state_->add_offer(std::move(pages), tokens, options);
+  KvOffer offer(ended, state_, number);
+  if (options.layerwise) return offer;
+  const Status announced =
+      attempt([&, made = number] { state_->announce(made, 0, state_->geometry().layers(), {}); });
+  if (!announced.ok()) offer.cancel();
+  announced.check();
+  return offer;
+}
+
+KvPull KvCache::pull(std::vector<std::string> tickets, Dims pages, KvPullOptions options) const {
+  const kv::Geometry& geometry = state_->geometry();
+  const int64_t stop = options.tokens.value_or(std::ssize(pages) * geometry.page_size());
+  if (options.start < 0 || options.start > stop) {
+    throw InvalidArgumentError("cannot start at token ", options.start, " of ", stop);
+  }
+  const std::span used = geometry.pages_of(pages, options.start, stop);
+  Dims written(used.begin(), used.end());
+  check_distinct(written, "page");
+
+  const auto job = state_->start_pull(std::move(tickets), std::move(pages), std::move(options));
+  std::vector<Event> layers;
+  for (const Event& layer : job->layers()) layers.push_back(layer.read_only());
+  return {Transfer(job->ended(), job, state_), std::move(layers), std::move(written)};
+}
+
+const std::string& KvCache::origin() const { return state_->origin(); }
+
+std::string KvCache::ticket(std::string_view origin, uint64_t number) {
+  return kv::Ticket::str(origin, number);
+}
+
+void KvCache::close() const { state_->close(); }
+
+}  // namespace towline

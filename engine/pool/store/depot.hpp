@@ -1,0 +1,30 @@
+#pragma once
+
+#include <towline/engine/pool/shelf.hpp>
+
+namespace towline::pooling {
+
+/// A node's part of every store. Any thread may use it.
+class Depot {
+ public:
+  /// Slabs count against the shelf's capacity.
+  Depot(Agent agent, Shelf& shelf) : agent_(std::move(agent)), shelf_(shelf) {}
+
+  /// For one peer. The depot must outlive it.
+  std::unique_ptr<Service> make_service();
+
+ private:
+  class Clerk;
+  class Room;
+  struct Slab;
+
+  std::shared_ptr<Room> open(const std::string& name);
+  std::shared_ptr<Slab> make_slab(const std::string& name, uint64_t least);
+
+  const Agent agent_;
+  Shelf& shelf_;
+  std::mutex mutex_;
+  std::map<std::string, std::weak_ptr<Room>> rooms_;
+};
+
+}  // namespace towline::pooling

@@ -1,0 +1,1 @@
+"""Towline inside other systems. Each module needs that system installed."""
