@@ -1,0 +1,82 @@
+"""What passes between a scheduler and its workers, and from prefill to decode."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+)
+from vllm.v1.request import Request
+
+from ..._errors import FormatError
+
+
+@dataclass(frozen=True)
+class Greeting(KVConnectorHandshakeMetadata):
+    """From each worker to its scheduler, once."""
+
+    origin: str | None  # None from one that only decodes.
+    encoding: str
+    granule: int
+
+
+@dataclass(frozen=True)
+class Lend:
+    request_id: str
+    number: int
+    blocks: list[int]
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Fill:
+    """With a `refusal` nothing is read, and the load is reported as failed for that reason."""
+
+    request_id: str
+    tickets: list[str]
+    blocks: list[int]
+    start: int
+    tokens: int
+    refusal: str | None
+
+
+@dataclass
+class Orders(KVConnectorMetadata):
+    """From the scheduler to every worker, on each step."""
+
+    lends: list[Lend] = field(default_factory=list)
+    fills: list[Fill] = field(default_factory=list)
+    declines: list[list[str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Handoff:
+    """From prefill to decode, as JSON within a request's `kv_transfer_params`."""
+
+    tickets: list[str]
+    tokens: int
+    encoding: str
+    prompt: str
+
+    @classmethod
+    def parse(cls, value: Any) -> "Handoff":
+        match value:
+            case {
+                "tickets": [*tickets],
+                "tokens": int(tokens),
+                "encoding": str(encoding),
+                "prompt": str(prompt),
+            } if tokens > 0 and tickets and all(isinstance(each, str) for each in tickets):
+                return cls(tickets, tokens, encoding, prompt)
+        raise FormatError("its `kv_transfer_params` are not what a TowlineConnector returned")
+
+
+def digest_prompt(request: Request, tokens: int) -> str:
+    """Keeps a proxy's mix-up from putting one prompt's keys in the prefix cache as another's."""
+    digest = hashlib.sha256(array("q", request.all_token_ids[:tokens]))
+    if request.lora_request is not None:
+        digest.update(request.lora_request.lora_name.encode())
+    return digest.hexdigest()[:32]
