@@ -77,5 +77,5 @@ class Network(contextlib.ExitStack):
 
     def serve(self, host: Host, *arguments: str) -> tuple["subprocess.Popen[str]", str]:
         """Starts a pool node there."""
-        command = [*host.prefix, COMMAND, "serve", "--listen", host.ip, *arguments]
+        command = [*host.prefix, str(COMMAND), "serve", "--listen", host.ip, *arguments]
         return self.enter_context(started(command))

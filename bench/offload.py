@@ -4,7 +4,6 @@ It makes a network namespace of its own, in which `tc` limits loopback's rate.
 """
 
 import argparse
-import contextlib
 import copy
 import re
 import statistics
@@ -12,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <memory>
 
 namespace towline {
 
@@ -22,5 +23,13 @@ class ProcessMark {
 
   unsigned depth_ = fork_depth();
 };
+
+/// As `make_shared`, but a forked child never destroys the object.
+template <class T, class... Arguments>
+std::shared_ptr<T> make_process_bound(Arguments&&... arguments) {
+  return {new T(std::forward<Arguments>(arguments)...), [maker = ProcessMark()](T* object) {
+            if (!maker.inherited()) std::default_delete<T>()(object);
+          }};
+}
 
 }  // namespace towline

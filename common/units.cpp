@@ -51,12 +51,11 @@ std::string format_duration(Duration duration) {
 }
 
 Duration from_seconds(double seconds) {
-  constexpr double kTenYears = 10 * 365 * 86400.0;
   if (std::isnan(seconds) || seconds < 0) {
     throw InvalidArgumentError("a time limit must be zero or more seconds, not ", seconds);
   }
   return std::chrono::duration_cast<Duration>(
-      std::chrono::duration<double>(std::min(seconds, kTenYears)));
+      std::chrono::duration<double>(std::min(seconds, to_seconds(kLongestWait))));
 }
 
 double to_seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }

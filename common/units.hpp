@@ -28,7 +28,10 @@ uint64_t parse_bytes(std::string_view spelled);
 /// "2.5 s".
 std::string format_duration(Duration duration);
 
-/// Refuses negative values and NaN. Anything above ten years, infinity too, is ten years.
+/// Ten years, which can be added to the clock.
+inline constexpr Duration kLongestWait = std::chrono::hours(10 * 365 * 24);
+
+/// Refuses negative values and NaN. Anything above `kLongestWait`, infinity too, is that.
 Duration from_seconds(double seconds);
 
 double to_seconds(Duration duration);

@@ -58,8 +58,9 @@ class CacheState {
     }
     if (!grant_)
       grant_ = roster_.agent().expose(origin_.name(), {geometry().layout(), home_.memory});
-    auto added = book_->add(options.number, std::move(pages), tokens, options.lease);
-    loop_->post([this, due = Clock::now() + options.lease] { watch_leases(due); });
+    const Duration lease = std::min(options.lease, kLongestWait);
+    auto added = book_->add(options.number, std::move(pages), tokens, lease);
+    loop_->post([this, due = Clock::now() + lease] { watch_leases(due); });
     return added;
   }
 
@@ -181,13 +182,10 @@ const Event& KvPull::layer(size_t index) const {
 Dims KvPull::failed_pages() const { return done() && !outcome().ok() ? pages_ : Dims(); }
 
 KvCache::KvCache(Agent agent, const TensorSet& layers, const KvCacheOptions& options)
-    : state_(new kv::CacheState(
-                 std::move(agent),
-                 kv::Geometry::of(layers.layout(), options.layout, options.tensors_per_layer),
-                 layers.memory(), options),
-             [](const kv::CacheState* state) {
-               if (!state->inherited()) std::default_delete<const kv::CacheState>()(state);
-             }) {}
+    : state_(make_process_bound<kv::CacheState>(
+          std::move(agent),
+          kv::Geometry::of(layers.layout(), options.layout, options.tensors_per_layer),
+          layers.memory(), options)) {}
 
 KvOffer KvCache::offer(Dims pages, int64_t tokens, const KvOfferOptions& options) const {
   if (tokens < 0) throw InvalidArgumentError("cannot offer ", tokens, " tokens");

@@ -15,6 +15,15 @@ constexpr size_t kLeastWindowLayers = 2;
 /// Of a whole pull. Urgent transfers share one stream, so a large one is faster without.
 constexpr uint64_t kMostUrgent = 4 * kMiB;
 
+/// For a request or a read that has ended.
+void check_answer(const Event& ended) {
+  const Status outcome = ended.outcome();
+  if (outcome.code() == Code::kNotFound) {
+    throw RevokedError("the cache that made the offer has gone (", outcome.message(), ")");
+  }
+  outcome.check();
+}
+
 }  // namespace
 
 PullJob::PullJob(const Home& home, const std::shared_ptr<Loop>& loop, Order order)
@@ -53,13 +62,15 @@ void PullJob::stop(const Status& why) {
   advance();
 }
 
+void PullJob::post_after(const Event& event, Task task) const {
+  event.on_end([loop = loop_, task = std::move(task)](const Status& /*outcome*/) {
+    if (const auto live = loop.lock()) live->post(task);
+  });
+}
+
 void PullJob::wake_after(const Event& event) {
-  event.on_end([loop = loop_, weak = weak_from_this()](const Status& /*outcome*/) {
-    const auto live = loop.lock();
-    if (!live) return;
-    live->post([weak] {
-      if (const auto self = weak.lock()) self->advance();
-    });
+  post_after(event, [weak = weak_from_this()] {
+    if (const auto self = weak.lock()) self->advance();
   });
 }
 
@@ -75,11 +86,7 @@ std::optional<std::string> PullJob::collect(std::optional<Question>& question) {
   if (!question || !question->answered.done()) return std::nullopt;
   const Question asked = std::move(*question);
   question.reset();
-  const Status outcome = asked.answered.outcome();
-  if (outcome.code() == Code::kNotFound) {
-    throw RevokedError("the cache that made the offer has gone (", outcome.message(), ")");
-  }
-  outcome.check();
+  check_answer(asked.answered);
   return std::move(*asked.answer);
 }
 
@@ -163,7 +170,7 @@ void PullJob::confirm() {
   for (size_t index = 0; index < flights_.size(); ++index) {
     bool done = true;
     for (const Transfer& read : flights_[index].reads) {
-      if (read.done()) read.outcome().check();
+      if (read.done()) check_answer(read);
       done = done && read.done() && read.outcome().ok();
     }
     if (done && landed == index) ++landed;
@@ -218,15 +225,26 @@ void PullJob::wind_down() {
   }
   if (!quiet) return;
   for (const Source& source : sources_) {
-    const Origin& origin = source.errand.ticket.origin;
-    // One that was never reached gets its pages back when the lease lapses.
-    const std::optional<Peer> peer = source.peer ? source.peer : home_.roster.find(origin.address);
-    if (peer && !finishing_) peer->send(origin.name(), finish_request(source));
+    if (!finishing_) give_up(source);
   }
   if (const Status wiped = attempt([&] { wipe(); }); !wiped.ok()) {
     warn(wiped.within("cannot wipe the pages of a pull that failed").message());
   }
   end();
+}
+
+/// It may outlast this job, since the source may still be being dialled.
+void PullJob::give_up(const Source& source) const {
+  const Task tell = [&roster = home_.roster, origin = source.errand.ticket.origin,
+                     request = finish_request(source)] {
+    if (const std::optional<Peer> peer = roster.find(origin.address))
+      peer->send(origin.name(), request);
+  };
+  if (source.dialed.done()) {
+    tell();
+  } else {
+    post_after(source.dialed, tell);
+  }
 }
 
 /// What was read and not confirmed may be another request's, if the offer had ended meanwhile.

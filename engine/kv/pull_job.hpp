@@ -66,6 +66,7 @@ class PullJob final : public Transfer::Work, public std::enable_shared_from_this
   };
 
   void advance();
+  void post_after(const Event& event, Task task) const;
   void wake_after(const Event& event);
   Question ask(const Source& source, const std::string& request);
   /// The answer, once it has come. Throws a refusal.
@@ -78,6 +79,7 @@ class PullJob final : public Transfer::Work, public std::enable_shared_from_this
   std::string finish_request(const Source& source) const;
 
   void wind_down();
+  void give_up(const Source& source) const;
   void wipe();
   void end();
 

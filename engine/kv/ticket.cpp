@@ -65,9 +65,6 @@ Ticket Ticket::parse(std::string_view written) {
 std::vector<Errand> share_out(std::vector<std::string> written, int64_t rank, int64_t ranks,
                               int64_t total_heads) {
   std::ranges::sort(written);
-  if (std::ranges::adjacent_find(written) != written.end()) {
-    throw InvalidArgumentError("a ticket is listed twice");
-  }
   std::vector<Ticket> tickets;
   for (const std::string& each : written) {
     const int64_t total = tickets.emplace_back(Ticket::parse(each)).origin.heads.total;
@@ -75,6 +72,10 @@ std::vector<Errand> share_out(std::vector<std::string> written, int64_t rank, in
       throw MismatchError("the number of KV heads is ", total, " in the ticket and ", total_heads,
                           " here (give each side its `ranks`, and `heads` if they share some)");
     }
+  }
+  const auto cache_of = [](const Ticket& ticket) { return ticket.origin.id; };
+  if (std::ranges::adjacent_find(tickets, {}, cache_of) != tickets.end()) {
+    throw InvalidArgumentError("two tickets are from one cache (pass one from each prefill rank)");
   }
   std::vector<int64_t> readers(tickets.size());
   std::map<size_t, Heads> own;

@@ -28,9 +28,9 @@ uint64_t default_capacity() {
 
 class NodeService final : public Service {
  public:
-  NodeService(pooling::NodeId id, pooling::Shelf& shelf, pooling::Sweeper& sweeper,
-              pooling::Fetcher& fetcher)
-      : id_(id), shelf_(shelf), sweeper_(sweeper), fetcher_(fetcher) {}
+  NodeService(pooling::NodeId id, pooling::Shelf& shelf, pooling::Depot& depot,
+              pooling::Sweeper& sweeper, pooling::Fetcher& fetcher)
+      : id_(id), shelf_(shelf), depot_(depot), sweeper_(sweeper), fetcher_(fetcher) {}
 
   std::optional<Event> defer(std::string_view request) override {
     Decoder in = pooling::past_version(request);
@@ -44,7 +44,10 @@ class NodeService final : public Service {
     Decoder in = pooling::past_version(request);
     switch (in.get<Verb>()) {
       case Verb::kSweep:
-        return Encoder().put(shelf_.capacity()).put(shelf_.free()).take();
+        return Encoder()
+            .put(shelf_.capacity())
+            .put(std::min(shelf_.free() + depot_.idle(), shelf_.capacity()))
+            .take();
       case Verb::kReserve:
         reserve(in);
         return {};
@@ -65,7 +68,9 @@ class NodeService final : public Service {
 
  private:
   pooling::Shelf::Whole gather(Decoder& in) {
-    return shelf_.gather(Record::parse(in.get_string()), fetcher_);
+    const Record record = Record::parse(in.get_string());
+    if (record.info.nbytes > shelf_.free()) depot_.trim();
+    return shelf_.gather(record, fetcher_);
   }
 
   void reserve(Decoder& in) {
@@ -73,12 +78,14 @@ class NodeService final : public Service {
     const auto& holders = spread.record().holders;
     const auto self = std::ranges::find(holders, id_, &Record::Holder::id);
     if (self == holders.end()) throw ConnectionError("the node has just restarted (publish again)");
-    shelf_.reserve(spread.record(), std::string(in.get_string()),
-                   spread.share_size(self - holders.begin()));
+    const uint64_t size = spread.share_size(self - holders.begin());
+    if (size > shelf_.free()) depot_.trim();
+    shelf_.reserve(spread.record(), std::string(in.get_string()), size);
   }
 
   const pooling::NodeId id_;
   pooling::Shelf& shelf_;
+  pooling::Depot& depot_;
   pooling::Sweeper& sweeper_;
   pooling::Fetcher& fetcher_;
 };
@@ -117,7 +124,7 @@ class PoolNode::State {
 
   void serve(std::string_view joined, const Checkpoints& checkpoints) {
     agent_.serve(std::string(pooling::kNodeService), [this] {
-      return std::make_unique<NodeService>(self_.id, shelf_, sweeper_, fetcher_);
+      return std::make_unique<NodeService>(self_.id, shelf_, depot_, sweeper_, fetcher_);
     });
     agent_.serve(std::string(pooling::kStoreService), [this] { return depot_.make_service(); });
     membership_ = directory_.register_node(self_);

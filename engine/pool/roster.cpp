@@ -14,6 +14,8 @@ std::optional<Peer> Roster::find(const std::string& address) {
 
 Event Roster::dial(const std::string& address) {
   constexpr int kDialers = 4;
+  if (process_.inherited())
+    throw InvalidArgumentError("a forked child cannot use its parent's client");
   const std::scoped_lock lock(mutex_);
   Contact& contact = contacts_[resolve(address)];
   if (contact.dialing) return *contact.dialing;
@@ -51,6 +53,7 @@ Peer Roster::connect(const std::string& address) {
 }
 
 void Roster::close() {
+  if (process_.inherited()) return;
   std::unique_lock lock(mutex_);
   if (closed_.exchange(true)) return;
   lock.unlock();

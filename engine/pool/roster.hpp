@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include <towline/common/process.hpp>
 #include <towline/transport/agent.hpp>
 #include <towline/transport/loop.hpp>
 
@@ -44,6 +45,7 @@ class Roster {
 
   void run_dial(const std::string& address, const Event& done);
 
+  const ProcessMark process_;
   const Agent agent_;
   const std::string home_;
   std::mutex mutex_;

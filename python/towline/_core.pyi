@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import Store
+from torch._C import _distributed_c10d as c10d
 
 class TensorSet: ...
 
@@ -109,7 +109,7 @@ class Agent:
 class Group:
     @staticmethod
     def join(
-        store: Store,
+        store: c10d.Store,
         rank: int,
         size: int,
         settings: dict[str, str],

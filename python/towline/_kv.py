@@ -1,6 +1,7 @@
 """Handing a request's KV pages from prefill to decode."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -21,7 +22,8 @@ def _name_tensors(
     if not isinstance(layers, Iterable):
         raise InvalidArgumentError(f"a cache is a sequence of layers, not {type(layers).__name__}")
     named = layers.items() if isinstance(layers, Mapping) else enumerate(layers)
-    tensors, counts = {}, set()
+    tensors: dict[str, Any] = {}
+    counts = set()
     for name, layer in named:
         parts = layer if isinstance(layer, list | tuple) else [layer]
         counts.add(len(parts))

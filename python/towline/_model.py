@@ -18,7 +18,7 @@ _Named = dict[str, torch.Tensor]
 
 
 def reshard(model: object) -> bool:
-    """Makes FSDP2 drop the gathered copies that stand in for its parameters. False without FSDP2."""
+    """Makes FSDP2 drop the gathered copies that stand for its parameters. False without FSDP2."""
     modules: Iterable[Any] = model.modules() if isinstance(model, torch.nn.Module) else ()
     sharded = [module for module in modules if hasattr(type(module), "set_reshard_after_backward")]
     for module in sharded:
@@ -44,7 +44,7 @@ def state_to_load(
 def state_in_blocks(
     model: torch.nn.Module, blocks: Mapping[str, torch.nn.Module], *, initializing: bool
 ) -> _core.ModelState:
-    """The model's tensors, unwrapped. A block that is in the model twice is named only by its given path."""
+    """The model's tensors, unwrapped. A block that occurs twice has only its given path."""
     modules = set(blocks.values())
     repeats = tuple(
         f"{path}."

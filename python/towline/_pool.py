@@ -1,6 +1,7 @@
 """The client of a weight pool."""
 
 import builtins
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
@@ -118,8 +119,8 @@ class Pool(Closing):
 
         `replicas` nodes hold each byte. With `keep`, all but that many of the newest versions go.
 
-        With a `group`, each of its ranks calls this with the tensors that it has: DTensors, `Shard`s
-        or whole ones. DTensors that span all of `torch.distributed`'s ranks need none.
+        With a `group`, each of its ranks calls this with the tensors that it has: DTensors,
+        `Shard`s or whole ones. DTensors that span all of `torch.distributed`'s ranks need none.
         """
         if not isinstance(group, Group | None):
             raise InvalidArgumentError(f"`group` must be a towline.Group, not {group!r}")
@@ -137,8 +138,9 @@ class Pool(Closing):
 
         if group is not None:
             with group.round():
-                name, shards, *how = checked()
-                return self._core.publish_shards(name, shards, positions, group._core, *how).version
+                name, shards, replicas, keep = checked()
+                where = positions, group._core
+                return self._core.publish_shards(name, shards, *where, replicas, keep).version
         arguments = checked()
         if positions:
             raise InvalidArgumentError(
@@ -147,7 +149,8 @@ class Pool(Closing):
         return self._core.publish(*arguments).version
 
     def _group_of(self, tensors: Any) -> Group | None:
-        meshes = (each.device_mesh for each in as_dict(tensors).values() if is_dtensor(each))
+        values: Iterable[Any] = as_dict(tensors).values()
+        meshes = (each.device_mesh for each in values if is_dtensor(each))
         if not any(mesh.size() == dist.get_world_size() for mesh in meshes):
             return None
         self._world = self._world or Group.from_torch()

@@ -144,8 +144,8 @@ def _entrances(model: torch.nn.Module) -> list[torch.nn.Module]:
 class _Gate:
     """Makes each call of a module a pass, hooks and all.
 
-    It goes where `Module.compile` puts its own wrapper, which copies and pickles leave out. Hooks of
-    its own would miss the end of a pass that Ctrl-C stops.
+    It goes where `Module.compile` puts its own wrapper, which copies and pickles leave out. Hooks
+    of its own would miss the end of a pass that Ctrl-C stops.
     """
 
     def __init__(self, module: Any, core: _core.Reloader) -> None:

@@ -101,7 +101,8 @@ def _shard_of(name: str, tensor: Any) -> Shard:
     chunk, *more = tensor.__create_chunk_list__()
     if more or not _is_one_block(tensor) or (local.numel() > 0 and chunk.sizes != local.shape):
         raise InvalidArgumentError(
-            f"this rank's part of {name!r} is not one block of it (pass its local tensor, with slices)"
+            f"this rank's part of {name!r} is not one block of it "
+            "(pass its local tensor, with slices)"
         )
     if local.numel() == 0:
         return Shard(local.new_empty(chunk.sizes), [0] * tensor.dim(), tensor.shape)

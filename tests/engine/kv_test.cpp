@@ -123,6 +123,11 @@ TEST_P(Handoffs, PagesComeBackHoweverTheOfferEnds) {
   const KvSide prefill(prefiller(), {});
   const KvSide decode(decoder(), {});
 
+  const KvOffer unreached =
+      prefill.offer(1, theirs_, 10, {.lease = Duration::max(), .layerwise = true});
+  decode.cache.pull({unreached.ticket()}, ours_).cancel();  // While it dials.
+  EXPECT_ERROR(unreached.wait(), CancelledError, "reader gave up");
+
   const KvOffer declined = prefill.offer(1, theirs_, 10, {.layerwise = true});
   decode.cache.pull({declined.ticket()}, {}, {.tokens = 0}).wait();
   declined.wait(0s);
@@ -308,7 +313,8 @@ TEST(KvCaches, NameWhatIsWrongWithTheirArguments) {
                "page 3 of the destination");
   EXPECT_ERROR(side.cache.pull({ticket}, {3}, {.start = 5}), InvalidArgumentError, "token 5 of 4");
   EXPECT_ERROR(side.cache.pull({ticket}, {3}), MismatchError, "no ticket has head 2 of 4");
-  EXPECT_ERROR(side.cache.pull({ticket, ticket}, {3}), InvalidArgumentError, "listed twice");
+  EXPECT_ERROR(side.cache.pull({ticket, side.cache.offer({2}, 4).ticket()}, {3}),
+               InvalidArgumentError, "two tickets are from one cache");
   EXPECT_ERROR(side.cache.pull({ticket + 'x'}, {3}), FormatError, "is not a ticket");
   EXPECT_ERROR(side.cache.pull({"towline-kv 9 ?"}, {3}), MismatchError, "of version 9");
   EXPECT_ERROR(KvSide(agent, {.heads = 2}).cache.pull({ticket}, {3}), MismatchError,

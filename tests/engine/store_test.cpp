@@ -1,3 +1,4 @@
+#include <towline/common/wait.hpp>
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
 #include <towline/engine/pool/store/heap.hpp>
@@ -71,6 +72,16 @@ TEST_P(Stores, AFullNodeRefusesAndTheLastClientFreesIt) {
   EXPECT_TRUE(holds(get(store, {"t0"}), 1));
   store.erase({"t0"});
   put(store, scattered({2 * kMiB}, 3));
+
+  // What it keeps for reuse yields to other stores, and to versions.
+  store.erase({"t0"});
+  const Store other(pool.agent(), "another", {node.address()});
+  put(other, scattered({kMiB}, 4));
+  other.erase({"t0"});
+  pool.publish("w", scattered({kMiB}, 5));
+  pool.remove("w");
+  put(store, scattered({100}, 6));
+  EXPECT_GT(pool.nodes()[0].used, 0);
   store.close();
   EXPECT_TRUE(eventually([&] { return pool.nodes()[0].used == 0; }));
 }
@@ -114,6 +125,25 @@ TEST_P(HeldStores, AWriterThatHangsUpMidwayDamagesNothing) {
   data.release();
   std::this_thread::sleep_for(200ms);
   EXPECT_TRUE(holds(get(store, {"t0"}), 3));
+}
+
+TEST_P(HeldStores, AnInterruptedPutGivesItsRoomBack) {
+  const PoolNode node(DataHold::holdable(options()), 64 * kMiB);
+  DataHold data(backend(), node.address());
+  const Store store(Agent(DataHold::holdable(options())), "s", {data.address()});
+  const TensorSet large = scattered({60 * kMiB}, 2);
+  put(store, scattered({100}, 1));
+  data.hold();
+  {
+    const std::jthread releaser([&] {
+      std::this_thread::sleep_for(500ms);
+      data.release();
+    });
+    const InterruptScope control_c([] { throw CancelledError("interrupted"); });
+    EXPECT_ERROR(put(store, large), CancelledError, "interrupted");
+  }
+  put(store, large);
+  EXPECT_TRUE(holds(get(store, {"t0"}), 2));
 }
 
 INSTANTIATE_TEST_SUITE_P(, HeldStores, ::testing::Values("tcp"), name_of_backend);

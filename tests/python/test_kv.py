@@ -71,7 +71,7 @@ def test_layers_may_be_named_pairs_of_unlike_tensors(agent):
         return {name: (fill(4, 2, 6), fill(4, 2, 1).to(torch.uint8)) for name in ("z", "a")}
 
     source, destination = make(lambda *shape: 1 + 99 * torch.rand(shape)), make(torch.zeros)
-    offer = towline.KvCache(agent, source, "ptd").offer([3], 2)
+    offer = towline.KvCache(agent, source, "ptd").offer([3], 2, layerwise=True)
     pull = towline.KvCache(agent, destination, "ptd").pull(offer.ticket, [1])
     del offer
     gc.collect()  # The pull keeps its own cache, but not the other.

@@ -5,6 +5,7 @@ test_transferqueue.py runs these in a network namespace, since Ray listens on ev
 
 import asyncio
 import concurrent.futures
+import multiprocessing
 import runpy
 
 import numpy as np
@@ -42,8 +43,7 @@ def keys_for(count):
 
 
 def assert_rows(got, wanted):
-    assert len(got := got.unbind()) == len(wanted)
-    for row, expected in zip(got, wanted, strict=True):
+    for row, expected in zip(got.unbind(), wanted, strict=True):
         torch.testing.assert_close(row, expected, rtol=0, atol=0)
 
 
@@ -133,6 +133,21 @@ class TestWithItsOwnNodes:
 
         with concurrent.futures.ThreadPoolExecutor(4) as threads:
             list(threads.map(work, range(12)))
+
+    def test_a_forked_child_is_refused_and_harms_nothing(self):
+        tq.kv_put("key", "fork", {"x": torch.arange(3)})
+        client = tq.get_client().storage_manager.storage_client
+
+        def child():
+            with pytest.raises(towline.Error, match="forked child"):
+                client.get(["0@x"])
+            client.close()
+
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join(60)
+        assert process.exitcode == 0
+        assert_rows(tq.kv_batch_get("key", "fork")["x"], [torch.arange(3)])
 
     def test_the_token_is_not_in_the_configurations_text(self, queue):
         assert "not for logs" not in f"{queue}"

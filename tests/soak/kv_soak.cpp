@@ -32,9 +32,8 @@ class KvSoak : Dice {
       inject();
       // One that nothing disturbs must get through, beside whatever is left of the last.
       const uint64_t request = begin(60'000, true);
-      if (const std::string outcome = side(true).ask(text("await ", request)); outcome != "ok") {
-        throw std::runtime_error(text("after fault ", fault, " a hand-off failed: ", outcome));
-      }
+      for (const bool decodes : {true, false})
+        expect_ok(side(decodes).ask(text("await ", request)));
       if (fault % 100 == 0 || fault == faults) audit();
     }
     for (const auto& [fault, count] : injected_) std::cout << count << ' ' << fault << ", ";

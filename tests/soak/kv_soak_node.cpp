@@ -58,7 +58,7 @@ class KvNode : Dice {
   Dims take_pages(int64_t tokens) {
     const int64_t count = (tokens - 1) / paged_.spec().page_size + 1;
     std::unique_lock lock(mutex_);
-    if (!freed_.wait_for(lock, 60s, [&] { return std::ssize(free_) >= count; })) {
+    if (!freed_.wait_for(lock, 30s, [&] { return std::ssize(free_) >= count; })) {
       throw std::runtime_error("pages have leaked");
     }
     std::ranges::shuffle(free_, random_);

@@ -69,16 +69,8 @@ class Depot::Clerk final : public Service {
   Clerk(const Clerk&) = delete;
   Clerk& operator=(const Clerk&) = delete;
 
-  /// Revokes before the holds end, so that no late write lands in a block that is reused.
-  ~Clerk() override {
-    for (const auto& [id, weak] : granted_) {
-      const std::shared_ptr<Slab> slab = weak.lock();
-      if (!slab) continue;
-      std::unique_lock lock(slab->mutex);
-      const auto revoked = slab->grants.extract(id_);
-      lock.unlock();
-    }
-  }
+  /// Before the holds end, so that no late write lands in a block that is reused.
+  ~Clerk() override { revoke_grants(); }
 
   std::string answer(std::string_view request) override {
     Decoder in = past_version(request);
@@ -94,10 +86,16 @@ class Depot::Clerk final : public Service {
       case StoreVerb::kLookUp:
         return hold(room->find(in), true);
       case StoreVerb::kCommit:
-        room->put(end_hold(in));
+        room->put(take_hold(in));
+        free_abandoned();
         return {};
       case StoreVerb::kRelease:
-        end_hold(in);
+        take_hold(in);
+        free_abandoned();
+        return {};
+      case StoreVerb::kAbandon:
+        abandoned_.push_back(take_hold(in));
+        free_abandoned();
         return {};
       case StoreVerb::kErase:
         room->erase(in);
@@ -107,16 +105,25 @@ class Depot::Clerk final : public Service {
   }
 
  private:
-  static Keyed reserve(Room& room, Decoder& in) {
+  Keyed reserve(Room& room, Decoder& in) {
     Keyed drafts;
     while (!in.empty()) {
       std::string key(in.get_string());
       std::string description(in.get_string());
       const auto size = in.get<uint64_t>();
       if (size > INT64_MAX) throw FormatError("a value cannot have ", size, " bytes");
-      drafts.emplace_back(std::move(key), Stored{std::move(description), room.heap().take(size)});
+      drafts.emplace_back(std::move(key), Stored{std::move(description), take_block(room, size)});
     }
     return drafts;
+  }
+
+  std::shared_ptr<const Heap::Block> take_block(Room& room, uint64_t size) {
+    try {
+      return room.heap().take(size);
+    } catch (const ResourceError&) {
+      depot_.trim();
+      return room.heap().take(size);
+    }
   }
 
   std::string hold(Keyed values, bool described) {
@@ -130,10 +137,27 @@ class Depot::Clerk final : public Service {
     return out.take();
   }
 
-  Keyed end_hold(Decoder& in) {
+  Keyed take_hold(Decoder& in) {
     auto ended = holds_.extract(in.get<uint64_t>());
     if (!ended) throw NotFoundError("the node has no such hold");
     return std::move(ended.mapped());
+  }
+
+  /// Once that would fail no other call of this peer's.
+  void free_abandoned() {
+    if (abandoned_.empty() || !holds_.empty()) return;
+    revoke_grants();
+    abandoned_.clear();
+  }
+
+  void revoke_grants() {
+    for (const auto& [id, weak] : std::exchange(granted_, {})) {
+      const std::shared_ptr<Slab> slab = weak.lock();
+      if (!slab) continue;
+      std::unique_lock lock(slab->mutex);
+      const auto revoked = slab->grants.extract(id_);
+      lock.unlock();
+    }
   }
 
   uint64_t grant_on(const std::shared_ptr<Heap::Slab>& of_heap) {
@@ -155,9 +179,29 @@ class Depot::Clerk final : public Service {
   std::map<uint64_t, std::weak_ptr<Slab>> granted_;
   uint64_t last_hold_ = 0;
   std::map<uint64_t, Keyed> holds_;
+  std::vector<Keyed> abandoned_;
 };
 
 std::unique_ptr<Service> Depot::make_service() { return std::make_unique<Clerk>(*this); }
+
+std::vector<std::shared_ptr<Depot::Room>> Depot::rooms() {
+  std::vector<std::shared_ptr<Room>> live;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [name, weak] : rooms_) {
+    if (auto room = weak.lock()) live.push_back(std::move(room));
+  }
+  return live;
+}
+
+uint64_t Depot::idle() {
+  uint64_t bytes = 0;
+  for (const auto& room : rooms()) bytes += room->heap().idle();
+  return bytes;
+}
+
+void Depot::trim() {
+  for (const auto& room : rooms()) room->heap().trim();
+}
 
 std::shared_ptr<Depot::Room> Depot::open(const std::string& name) {
   const std::scoped_lock lock(mutex_);

@@ -13,11 +13,16 @@ class Depot {
   /// For one peer. The depot must outlive it.
   std::unique_ptr<Service> make_service();
 
+  /// The bytes of the slabs that hold nothing. They are kept for reuse until `trim`.
+  uint64_t idle();
+  void trim();
+
  private:
   class Clerk;
   class Room;
   struct Slab;
 
+  std::vector<std::shared_ptr<Room>> rooms();
   std::shared_ptr<Room> open(const std::string& name);
   std::shared_ptr<Slab> make_slab(const std::string& name, uint64_t least);
 

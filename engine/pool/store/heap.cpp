@@ -15,9 +15,10 @@ class Heap::FreeList : public std::enable_shared_from_this<FreeList> {
     add({0, slab_->memory.size()});
   }
 
-  bool idle() {
+  /// All of its bytes, or none.
+  uint64_t idle() {
     const std::scoped_lock lock(mutex_);
-    return by_size_.contains({slab_->memory.size(), 0});
+    return by_size_.contains({slab_->memory.size(), 0}) ? slab_->memory.size() : 0;
   }
 
   /// Null if nothing fits.
@@ -71,12 +72,32 @@ class Heap::FreeList : public std::enable_shared_from_this<FreeList> {
 
 std::shared_ptr<const Heap::Block> Heap::take(uint64_t size) {
   size = align_up(std::max<uint64_t>(size, 1), kAlignment);
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock one_at_a_time(taking_);
+  std::unique_lock lock(mutex_);
   for (const auto& list : lists_) {
     if (auto block = list->take(size)) return block;
   }
-  std::erase_if(lists_, [](const auto& list) { return list->idle(); });
-  return lists_.emplace_back(std::make_shared<FreeList>(grow_(size)))->take(size);
+  lock.unlock();
+  trim();
+  const auto grown = std::make_shared<FreeList>(grow_(size));
+  auto block = grown->take(size);
+  lock.lock();
+  lists_.push_back(grown);
+  return block;
+}
+
+uint64_t Heap::idle() {
+  uint64_t bytes = 0;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& list : lists_) bytes += list->idle();
+  return bytes;
+}
+
+void Heap::trim() {
+  std::vector<std::shared_ptr<FreeList>> dropped;  // Outside the lock, since a slab may revoke.
+  const std::scoped_lock lock(mutex_);
+  dropped = lists_;
+  std::erase_if(lists_, [](const auto& list) { return list->idle() > 0; });
 }
 
 }  // namespace towline::pooling

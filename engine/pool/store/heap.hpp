@@ -35,10 +35,16 @@ class Heap {
   /// lets go of the slabs that are wholly free.
   std::shared_ptr<const Block> take(uint64_t size);
 
+  /// The bytes of those slabs, and letting go of them now.
+  uint64_t idle();
+  void trim();
+
  private:
   class FreeList;
 
   const Grow grow_;
+  /// Held through `take`, so that threads which find no room together add one slab.
+  std::mutex taking_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<FreeList>> lists_;
 };

@@ -17,6 +17,7 @@ enum class StoreVerb : uint8_t {
   kLookUp,   ///< Keys -> a hold, and for each its description and Place.
   kRelease,  ///< A hold.
   kErase,    ///< Keys.
+  kAbandon,  ///< A hold that a write may yet reach. It ends once the grants have been revoked.
 };
 
 /// Where a value lies.

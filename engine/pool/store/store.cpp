@@ -58,11 +58,11 @@ class Visit {
   Visit& operator=(const Visit&) = delete;
   ~Visit() {
     Transfer::all(transfers_).cancel();
-    // A write that failed may yet land, so its blocks stay held until the connection ends.
+    if (!holds_ || !answered_.outcome().ok()) return;
     const auto failed = [](const Transfer& transfer) { return !transfer.outcome().ok(); };
-    if (!holds_ || (writes_ && std::ranges::any_of(transfers_, failed))) return;
-    if (!answered_.outcome().ok()) return;
-    static_cast<void>(attempt([&] { end_hold(StoreVerb::kRelease); }));
+    const bool may_land = writes_ && std::ranges::any_of(transfers_, failed);
+    static_cast<void>(
+        attempt([&] { end_hold(may_land ? StoreVerb::kAbandon : StoreVerb::kRelease); }));
   }
 
   const Peer& peer() const { return peer_; }
@@ -183,7 +183,7 @@ class Store::State {
 };
 
 Store::Store(Agent agent, std::string name, std::vector<std::string> nodes)
-    : state_(std::make_shared<State>(std::move(agent), std::move(name), std::move(nodes))) {}
+    : state_(make_process_bound<State>(std::move(agent), std::move(name), std::move(nodes))) {}
 
 void Store::put(const TensorSet& values, const std::vector<uint8_t>& tags) const {
   const auto& entries = values.layout().entries();
