@@ -15,12 +15,11 @@
 namespace towline::test {
 namespace {
 
-class DeviceReload : public MemoryTest, public ::testing::WithParamInterface<bool> {
+class DeviceReload : public TorchDeviceTest, public ::testing::WithParamInterface<bool> {
  protected:
   void SetUp() override {
-    REQUIRE_MEMORY("standin");
-    use_stream_ = reinterpret_cast<void (*)(void*)>(
-        find_in_stand_in("libtorch_streams.so", "towline_use_stream"));
+    TorchDeviceTest::SetUp();
+    if (IsSkipped() || HasFailure()) return;
     model_.parameters = Arena::pack(tensors_of(0), test_location()).tensors();
   }
 
@@ -56,7 +55,6 @@ class DeviceReload : public MemoryTest, public ::testing::WithParamInterface<boo
     });
   }
 
-  void (*use_stream_)(void*) = nullptr;
   ModelState model_;
   const PoolNode node_{options_for("tcp")};
   const Pool pool_{node_.address(), options_for("tcp")};

@@ -29,17 +29,6 @@ REGISTER_CUDA_HOOKS(CUDAHooks);
 namespace towline::test {
 namespace {
 
-/// In place of PyTorch's, which needs CUDA's runtime.
-class StandInAllocator final : public c10::Allocator {
- public:
-  c10::DataPtr allocate(size_t size) override {
-    using Held = std::shared_ptr<Allocation>;
-    auto* held = new Held(Allocation::create(size, test_location()));
-    return {(*held)->data(), held, [](void* own) { delete static_cast<Held*>(own); }, kGpu};
-  }
-  void copy_data(void* /*to*/, const void* /*from*/, size_t /*size*/) const override { FAIL(); }
-};
-
 /// A block that saves a view of its weight, and in backward notes the first number that it holds.
 struct ReadsItsWeight : torch::autograd::Function<ReadsItsWeight> {
   static inline std::vector<int64_t> seen;
@@ -94,15 +83,8 @@ struct ThreeBlocks {
   }
 };
 
-class DeviceStreamer : public MemoryTest {
+class DeviceStreamer : public TorchDeviceTest {
  protected:
-  void SetUp() override {
-    REQUIRE_MEMORY("standin");
-    ASSERT_NE(find_in_stand_in("libtorch_streams.so", "towline_use_stream"), nullptr);
-    static StandInAllocator allocator;
-    c10::SetAllocator(c10::kCUDA, &allocator);
-  }
-
   ThreeBlocks model_;
   const PoolNode node_{options_for("tcp")};
   const Pool pool_{node_.address(), options_for("tcp")};

@@ -12,14 +12,8 @@
 namespace towline::test {
 namespace {
 
-class DeviceTensors : public MemoryTest {
+class DeviceTensors : public TorchDeviceTest {
  protected:
-  void SetUp() override {
-    REQUIRE_MEMORY("standin");
-    use_stream_ = reinterpret_cast<void (*)(void*)>(
-        find_in_stand_in("libtorch_streams.so", "towline_use_stream"));
-  }
-
   /// As PyTorch's allocator would make it: part of a buffer, with a deleter of its own.
   at::Tensor foreign_tensor(const Allocation& buffer) {
     c10::DataPtr pointer(buffer.data() + 512, this, count_free, kGpu);
@@ -32,7 +26,6 @@ class DeviceTensors : public MemoryTest {
 
   static void count_free(void* self) { ++static_cast<DeviceTensors*>(self)->frees_; }
 
-  void (*use_stream_)(void*) = nullptr;
   int frees_ = 0;
 };
 

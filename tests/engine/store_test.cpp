@@ -13,6 +13,13 @@ namespace {
 
 class Stores : public BackendTest {
  protected:
+  /// One rail, since each warms up when it is first used.
+  static AgentOptions options() {
+    AgentOptions one = BackendTest::options();
+    if (uses_nic()) one.device = "rxe0";
+    return one;
+  }
+
   /// "t0", "t1" and so on.
   static std::vector<std::string> keys_of(const TensorSet& values) {
     std::vector<std::string> keys;

@@ -4,6 +4,8 @@
 
 #include <towline/storage/tensor/arena.hpp>
 
+#include "support/device_test.hpp"
+
 // For PyTorch's CUDA tensors on the stand-in driver, where no operator can run.
 
 namespace towline::test {
@@ -15,5 +17,32 @@ inline at::Tensor on_cpu(const at::Tensor& tensor) {
 }
 
 inline at::Tensor values(int64_t first) { return at::arange(first, first + 12).view({3, 4}); }
+
+/// In place of PyTorch's, which needs CUDA's runtime.
+class StandInAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t size) override {
+    using Held = std::shared_ptr<Allocation>;
+    auto* held = new Held(Allocation::create(size, test_location()));
+    return {(*held)->data(), held, [](void* own) { delete static_cast<Held*>(own); }, kGpu};
+  }
+  void copy_data(void* /*to*/, const void* /*from*/, size_t /*size*/) const override { FAIL(); }
+};
+
+/// A test in which PyTorch has streams and an allocator there.
+class TorchDeviceTest : public MemoryTest {
+ protected:
+  void SetUp() override {
+    REQUIRE_MEMORY("standin");
+    use_stream_ = reinterpret_cast<void (*)(void*)>(
+        find_in_stand_in("libtorch_streams.so", "towline_use_stream"));
+    ASSERT_NE(use_stream_, nullptr);
+    static StandInAllocator allocator;
+    c10::SetAllocator(c10::kCUDA, &allocator);
+  }
+
+  /// Makes a stream of the driver's this thread's current one.
+  void (*use_stream_)(void*) = nullptr;
+};
 
 }  // namespace towline::test

@@ -44,6 +44,7 @@ class Nccl : public MemoryTest {
 
   /// How many operations the ranks launch in `body`.
   uint64_t operations_in(const Group& group, const std::function<void()>& body) const {
+    group.barrier();  // A slower rank may have yet to launch an earlier one.
     const uint64_t before = controls_->operations;
     group.barrier();
     body();
