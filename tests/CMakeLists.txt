@@ -93,19 +93,22 @@ target_compile_definitions(core_test
 add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest_filter=*/shm)
 set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600 LABELS slow-when-sanitized)
 
-towline_guest_test(verbs $<TARGET_FILE:core_test>
-  --gtest_filter=*/verbs:VerbsOnly.*:RailsOnly.*:GpuDirect.*:*Transfers.Between*/verbs_*)
-set_tests_properties(softroce.verbs PROPERTIES LABELS slow-when-sanitized)
+# The guest is emulated, so its longer tests wait for `--full`.
+set(on_verbs */verbs:VerbsOnly.*:RailsOnly.*:GpuDirect.*:*Transfers.Between*/verbs_*)
 if(NOT TOWLINE_SANITIZE)
+  set(longest Endurance.ManyCycles*/verbs:Scale.*/verbs)
+  towline_guest_test(verbs $<TARGET_FILE:core_test> --gtest_filter=${on_verbs}-${longest})
   # Only UCX's own code differs from that on the host, and it is not built with a sanitizer.
-  towline_guest_test(ucx $<TARGET_FILE:core_test>
-    --gtest_filter=Transfers.*/ucx:Promises.*/ucx:Features.*/ucx:UcxAnywhere.*)
-  # The other suites on ucx, and those on a device's memory.
+  set(on_ucx Transfers.*/ucx:Promises.After*/ucx:UcxAnywhere.*)
+  towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=${on_ucx})
   towline_guest_test(rest $<TARGET_FILE:core_test>
-    --gtest_filter=*/ucx:*/verbs_*-Transfers.*/ucx:Promises.*/ucx:Features.*/ucx)
-  set_tests_properties(softroce.rest PROPERTIES LABELS full)
+    --gtest_filter=*/ucx:*/verbs_*:${longest}-${on_ucx})
+  set_tests_properties(softroce.rest PROPERTIES
+    LABELS full TIMEOUT 3100 ENVIRONMENT SOFTROCE_TIMEOUT=3000)
 else()
-  set_tests_properties(softroce.verbs PROPERTIES TIMEOUT 3100 ENVIRONMENT SOFTROCE_TIMEOUT=3000)
+  towline_guest_test(verbs $<TARGET_FILE:core_test> --gtest_filter=${on_verbs})
+  set_tests_properties(softroce.verbs PROPERTIES
+    LABELS slow-when-sanitized TIMEOUT 3100 ENVIRONMENT SOFTROCE_TIMEOUT=3000)
   towline_guest_test(brief $<TARGET_FILE:core_test>
     --gtest_filter=Transfers.Between*/verbs:Transfers.Thousands*/verbs:Promises.AfterACancel*/verbs:Promises.AfterRevoke*/verbs:Promises.AKilled*/verbs:Promises.Closing*/verbs:RailsOnly.WithNoneLeftAuto*:GpuDirect.Each*)
 endif()

@@ -69,6 +69,7 @@ def test_gpt2_decodes_what_another_process_prefilled(root):
     assert "All 8 tokens are those that one process generates" in result.stdout
 
 
+@pytest.mark.full
 def test_the_benchmark_runs_and_says_which_peers_are_missing(root, tmp_path):
     (tmp_path / "dev").symlink_to(root / "build/dev")
     for peer in ("NIXL", "Mooncake"):  # Empty, so that neither is downloaded.
