@@ -81,13 +81,15 @@ class Nixl:
 
 
 class Mooncake:
-    """One batch over pooled connections, with the lists of addresses made on connecting."""
+    """Batches as large as it takes, over pooled connections. Their lists are made on connecting."""
+
+    MOST_QUEUED = 65535
 
     def __init__(self) -> None:
         os.environ.update(
             MC_FORCE_TCP="1",
             MC_TCP_ENABLE_CONNECTION_POOL="1",
-            MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER="65535",
+            MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER=str(self.MOST_QUEUED),
             MC_TCP_SLICE_SIZE="1048576",
             MC_LOG_LEVEL="ERROR",
             GLOG_minloglevel="3",
@@ -117,7 +119,16 @@ class Mooncake:
         remote_picks, local_picks = picks(work)
         local, sizes, _ = blocks(work, into)[local_picks].T.tolist()
         remote = remote_blocks[remote_picks, 0].tolist()
-        return lambda: self.must(self.engine.batch_transfer_sync_read(owner, local, remote, sizes))
+        batches = [
+            [column[at : at + self.MOST_QUEUED] for column in (local, remote, sizes)]
+            for at in range(0, len(sizes), self.MOST_QUEUED)
+        ]
+
+        def read() -> None:
+            for batch in batches:
+                self.must(self.engine.batch_transfer_sync_read(owner, *batch))
+
+        return read
 
 
 class Gloo:

@@ -58,6 +58,7 @@ class Client:
 
 
 def begin(backend: dict[str, Any]) -> None:
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Actors cannot import it.
     ray.init(num_cpus=8, include_dashboard=False, log_to_driver=False, logging_level="error")
     tq.init(OmegaConf.create({"backend": backend}))
     actors.extend(ray.remote(Client).remote() for _ in range(2))
