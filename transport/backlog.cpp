@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kLongestStreak = 16;
 // A path can pass a probe and still carry no data, as with a wrong MTU. That must not loop.
 constexpr int kMostSetbacks = 16;
-// Larger slices shrink towards the end of a job, so that its carriers finish together.
+// Larger slices shrink towards the end of a queue, so that its carriers finish together.
 constexpr uint64_t kSharesLeft = 8;
 constexpr uint64_t kTinyBytes = 64 * kKiB;
 
@@ -54,7 +54,8 @@ Backlog::Queue* Backlog::find(Queues& queues, const Appetite& appetite) {
 Slice Backlog::cut(Queue& queue, const Appetite& appetite) {
   Slice& rest = queue.front();
   Slice slice = rest;
-  const uint64_t share = rest.urgent ? 0 : std::bit_floor(rest.bytes / kSharesLeft);
+  uint64_t share = queue.size() > 1 ? rest.bytes : std::bit_floor(rest.bytes / kSharesLeft);
+  if (rest.urgent) share = 0;
   const uint64_t most =
       std::min(rest.bytes, std::max(kSliceBytes, std::min(share, appetite.max_bytes)));
   slice.bytes = 0;

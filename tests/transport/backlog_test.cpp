@@ -48,6 +48,13 @@ TEST_F(Backlogs, LargerSlicesShrinkTowardsTheEndOfAJob) {
   EXPECT_EQ(sizes, expected);
 }
 
+TEST_F(Backlogs, SlicesStayLargeWhileAnotherJobWaits) {
+  add(4, false);
+  add(4, false);
+  EXPECT_EQ(take({.max_bytes = 4 * kMiB}).bytes, 4 * kMiB);
+  EXPECT_EQ(take({.max_bytes = 4 * kMiB}).bytes, kMiB);
+}
+
 TEST_F(Backlogs, UrgentSlicesPassBulkAndNeverQueueBehindIt) {
   const auto bulk = add(100, false);
   EXPECT_EQ(take({.express = true}).job, nullptr);

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cerrno>
 #include <utility>
 
 #include <towline/common/error.hpp>
 #include <towline/common/log.hpp>
 #include <towline/common/units.hpp>
+#include <towline/storage/memory/allocation.hpp>
 #include <towline/transport/streams/conduit.hpp>
 
 namespace towline::streams {
@@ -16,6 +18,21 @@ namespace {
 
 // A larger one is no faster, and all of a user's pipes share one quota.
 constexpr int kPipeBytes = 256 * kKiB;
+
+/// Splicing costs the same for each page that a part touches, however little of it. So small parts
+/// are cheaper to copy, and so are rows of 4 KiB that each straddle two pages.
+bool is_worth_splicing(std::span<const iovec> parts) {
+  constexpr uint64_t kLeastBytesPerPage = 3 * kKiB;
+  const int shift = std::countr_zero(page_size());
+  uint64_t bytes = 0;
+  uint64_t pages = 0;
+  for (const iovec& part : parts) {
+    const auto start = reinterpret_cast<uintptr_t>(part.iov_base);
+    bytes += part.iov_len;
+    pages += ((start + part.iov_len - 1) >> shift) - (start >> shift) + 1;
+  }
+  return bytes >= pages * kLeastBytesPerPage;
+}
 
 }  // namespace
 
@@ -37,7 +54,7 @@ void Conduit::give_up(std::string_view what) {
 }
 
 ssize_t Conduit::send(int socket, std::span<const iovec> parts, size_t total) {
-  if (!entry_) return 0;
+  if (!entry_ || !is_worth_splicing(parts)) return 0;
   const ssize_t lent = ::vmsplice(entry_.get(), parts.data(), parts.size(), SPLICE_F_NONBLOCK);
   if (lent < 0 && (errno == EPERM || errno == ENOSYS)) give_up("vmsplice is denied");
   if (lent <= 0) return 0;  // Such as for a driver's memory.

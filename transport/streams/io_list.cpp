@@ -10,8 +10,6 @@ namespace {
 
 // The kernel copies the whole list in on each call, however little of it then moves.
 constexpr size_t kPartsPerCall = 256;
-// Parts that are smaller than this on average cost less to copy than to pin.
-constexpr size_t kLeastSpliced = 2048;
 
 }  // namespace
 
@@ -51,7 +49,6 @@ Status IoList::pump(Call call) {
 }
 
 Status IoList::send(int socket, Conduit* conduit) {
-  if (size_ < parts().size() * kLeastSpliced) conduit = nullptr;
   return pump([&](msghdr* message) {
     const ssize_t spliced =
         conduit == nullptr ? 0
