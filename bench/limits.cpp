@@ -1,10 +1,11 @@
 // The bare limits: a workload's bytes moved between two processes with no library in the way.
 //
-//   limits PIECES
+//   limits PIECES [join]
 //
 // PIECES is a file of (source offset, target offset, size) triples of 64-bit numbers. Each line
 // "METHOD LANES REPEATS" on standard input moves them, checks every byte, and prints the seconds
-// that one repeat took and the CPU seconds of both processes.
+// that one repeat took and the CPU seconds of both processes. With `join`, pieces that are
+// neighbours in the source go to the kernel as one.
 
 #include <arpa/inet.h>
 #include <fcntl.h>
@@ -102,6 +103,22 @@ class Side {
   std::array<Pieces, kMaxLanes> halves_;
 };
 
+bool joins = false;
+
+Pieces at_source(std::span<const iovec> pieces) {
+  if (!joins) return {pieces.begin(), pieces.end()};
+  Pieces joined;
+  for (const iovec& piece : pieces) {
+    if (!joined.empty() &&
+        static_cast<char*>(joined.back().iov_base) + joined.back().iov_len == piece.iov_base) {
+      joined.back().iov_len += piece.iov_len;
+    } else {
+      joined.push_back(piece);
+    }
+  }
+  return joined;
+}
+
 /// Calls a vectored `io` until every piece has moved.
 void pump(Pieces pieces, auto io) {
   for (size_t i = 0; i < pieces.size();) {
@@ -120,7 +137,7 @@ void serve(int socket, size_t lane, const Side& source) {
   must(fcntl(conduit[1], F_SETPIPE_SZ, 1 << 20));
   must(write(socket, "!", 1));
   for (Request request{}; recv(socket, &request, sizeof request, MSG_WAITALL) > 0;) {
-    pump(source.share(lane, request.lanes), [&](iovec* batch, int count) {
+    pump(at_source(source.share(lane, request.lanes)), [&](iovec* batch, int count) {
       if (request.method == Method::kWritev) return writev(socket, batch, count);
       const ssize_t queued = must(vmsplice(conduit[1], batch, count, 0));
       for (ssize_t sent = 0; sent < queued;) {
@@ -138,7 +155,8 @@ void fetch(Request request, int socket, pid_t owner, const Pieces& from, const P
   } else if (request.method == Method::kProcessVm) {
     for (size_t i = 0; i < to.size(); i += kBatch) {
       const size_t count = std::min(kBatch, to.size() - i);
-      must(process_vm_readv(owner, &to[i], count, &from[i], count, 0));
+      const Pieces remote = at_source({&from[i], count});
+      must(process_vm_readv(owner, &to[i], count, remote.data(), remote.size(), 0));
     }
   } else {
     must(write(socket, &request, sizeof request));
@@ -230,7 +248,8 @@ int run(const char* path) {
 }  // namespace
 
 int main(int count, char** words) try {
-  return count == 2 ? run(words[1]) : 2;
+  joins = count == 3 && words[2] == std::string_view("join");
+  return count == 2 || joins ? run(words[1]) : 2;
 } catch (const std::exception& error) {
   std::cerr << "limits: " << error.what() << '\n';
   return 1;

@@ -62,7 +62,7 @@ class Side:
 
     def prepare(self, entry: Entry, make_work: Callable[[], Workload], owner: bool) -> None:
         self.contender = CONTENDERS[entry.path][entry.name][entry.variant]()
-        self.work = make_work()
+        self.work = make_work() if entry.name.startswith("Towline") else make_work().for_others()
         self.tensors = self.work.contents() if owner else self.work.buffers()
         if owner and entry.name == SHARED:
             self.tensors = towline.Arena.pack(self.tensors, shared=True)
@@ -213,11 +213,12 @@ def bare_limits(
 ) -> Iterator[dict[Entry, Sampler]]:
     """A sampler for each bare method, on one thread or stream and on two."""
     with tempfile.NamedTemporaryFile() as pieces:
-        for source, target, size in work.pieces():
+        for source, target, size in work.for_others().pieces():
             pieces.write(array.array("Q", (source + skew, target + skew, size)))
         pieces.flush()
         pipe = subprocess.PIPE
-        with subprocess.Popen([program, pieces.name], stdin=pipe, stdout=pipe, text=True) as limits:
+        command = [program, pieces.name, *(["join"] if work.handoff else [])]
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as limits:
 
             def sample(method: str, lanes: int) -> Sample:
                 assert limits.stdin is not None

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -68,6 +68,13 @@ class Workload:
             # Taking away the right values is also what zeroes them.
             if values.any():
                 raise AssertionError(f"wrong bytes in {name}")
+
+    def for_others(self) -> "Workload":
+        """A hand-off sorts its pages by source. Peers and limits get them sorted, for free."""
+        if not self.handoff or self.remote_rows is None or self.local_rows is None:
+            return self
+        remote, order = self.remote_rows.sort()
+        return replace(self, remote_rows=remote, local_rows=self.local_rows[order])
 
     def pieces(self) -> list[tuple[int, int, int]]:
         """(source offset, target offset, size) in bytes, with the tensors end to end."""

@@ -152,18 +152,27 @@ PageMap::PageMap(const End& from, const End& to, int64_t heads, int64_t start, i
       throw MismatchError("its cache has fewer heads than its ticket says");
     }
   }
-  for (int64_t token = start; token < stop;) {
+  const auto page_at = [](const End& end, int64_t token) {
+    return end.table[token / end.geometry.page_size()];
+  };
+  const auto length_at = [&](int64_t token) {
     const auto room = [&](const End& end) {
       return end.geometry.page_size() - token % end.geometry.page_size();
     };
-    const int64_t length = std::min({room(from), room(to), stop - token});
-    std::array<Starts, 2>& starts = runs_[length];
+    return std::min({room(from), room(to), stop - token});
+  };
+  // In the source's order, so that its neighbouring pages are pinned or sent as one piece.
+  std::vector<std::pair<int64_t, int64_t>> order;
+  for (int64_t token = start; token < stop; token += length_at(token)) {
+    order.emplace_back(page_at(from, token), token);
+  }
+  std::ranges::sort(order);
+  for (const auto& [source_page, token] : order) {
+    std::array<Starts, 2>& starts = runs_[length_at(token)];
     for (size_t side = 0; side < ends.size(); ++side) {
-      const int64_t size = ends.at(side)->geometry.page_size();
-      starts.at(side).pages.push_back(ends.at(side)->table[token / size]);
-      starts.at(side).tokens.push_back(token % size);
+      starts.at(side).pages.push_back(page_at(*ends.at(side), token));
+      starts.at(side).tokens.push_back(token % ends.at(side)->geometry.page_size());
     }
-    token += length;
   }
 }
 
