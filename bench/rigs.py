@@ -217,7 +217,7 @@ def bare_limits(
             pieces.write(array.array("Q", (source + skew, target + skew, size)))
         pieces.flush()
         pipe = subprocess.PIPE
-        command = [program, pieces.name, *(["join"] if work.handoff else [])]
+        command = [str(program), pieces.name, *(["join"] if work.handoff else [])]
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as limits:
 
             def sample(method: str, lanes: int) -> Sample:

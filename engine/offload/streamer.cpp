@@ -61,7 +61,7 @@ class Streamer::State : public std::enable_shared_from_this<State> {
                  for_autograd(come_back), for_autograd(move_on));
     }
     // In a backward pass this was a recomputation, whose nodes are about to run.
-    if (!running_->backward) finish_block().check();
+    if (running_ && !running_->backward) finish_block().check();
   }
 
   void update(std::shared_ptr<const Source> source) {

@@ -92,7 +92,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   static constexpr int kLoadsEach = 2;
 
   const Record& record() const { return spread_->record(); }
-  const std::string& address_of(uint32_t holder) const {
+  std::string address_of(uint32_t holder) const {
     return owner_.roster_.resolve(record().holders[holder].address);
   }
 

@@ -18,7 +18,7 @@ class Roster {
   ~Roster() { close(); }
 
   const Agent& agent() const { return agent_; }
-  const std::string& resolve(const std::string& address) const {
+  std::string resolve(const std::string& address) const {
     return address.empty() ? home_ : address;
   }
 

@@ -101,11 +101,11 @@ std::optional<Shelf::Whole> Shelf::find_whole(const Record& record) const {
   if (found == holdings_.end()) return std::nullopt;
   const auto& [held, layout, share, whole] = found->second;
   if (share && share->memory.size() >= held.info.nbytes && is_mappable(share->memory)) {
-    return Whole{held.grant(), Transfer::all({})};
+    return Whole{held.grant(), Transfer::all({}).read_only()};
   }
   if (!whole || !whole->grant || !whole->filling) return std::nullopt;
   if (whole->filling->done() && !whole->filling->outcome().ok()) return std::nullopt;
-  return Whole{whole->grant->name(), *whole->filling};
+  return Whole{whole->grant->name(), whole->filling->read_only()};
 }
 
 Shelf::Whole Shelf::gather(const Record& record, Fetcher& fetcher) {
@@ -122,9 +122,9 @@ Shelf::Whole Shelf::gather(const Record& record, Fetcher& fetcher) {
   whole->memory = Memory(Allocation::create(record.info.nbytes, Sharing::kShared));
   Plan everything;
   everything.add({0, 0, record.info.nbytes});
-  Whole begun{text(record.grant(), '/', hex(random_value<uint64_t>())),
-              whole->filling.emplace(
-                  fetcher.fetch(std::make_shared<Spread>(record), everything, whole->memory))};
+  const Transfer& filling = whole->filling.emplace(
+      fetcher.fetch(std::make_shared<Spread>(record), everything, whole->memory));
+  Whole begun{text(record.grant(), '/', hex(random_value<uint64_t>())), filling.read_only()};
   whole->grant = agent_.expose(begun.grant, TensorSet::of_bytes(whole->memory));
   swap_in(std::move(whole));
   return begun;

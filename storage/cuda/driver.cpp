@@ -87,6 +87,7 @@ void Context::check(CUresult result, std::string_view action) const {
                       describe_result(Driver::get(), result));
 }
 
+// NOLINTBEGIN(bugprone-exception-escape): where there is a context, the driver has been loaded.
 Context::Scope::Scope(const Context& context) noexcept
     : pushed_(Driver::get().context_push(context.context_) == CUDA_SUCCESS) {
   if (pushed_) Driver::get().exchange_capture_mode(&mode_);
@@ -98,5 +99,6 @@ Context::Scope::~Scope() {
   CUcontext popped = nullptr;
   Driver::get().context_pop(&popped);
 }
+// NOLINTEND(bugprone-exception-escape)
 
 }  // namespace towline::cuda

@@ -258,6 +258,7 @@ class Planner {
       return;
     }
     std::vector<View> parts;
+    parts.reserve(stated.parts.size());
     for (const Excerpt& part : stated.parts) parts.push_back(part.of(find_source(part.name).view));
     if (parts.empty()) parts.push_back(matches_[index]->view);
     View whole = parts.front();

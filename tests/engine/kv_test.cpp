@@ -66,6 +66,7 @@ TEST_P(Handoffs, AnyRanksPageSizeAndLayoutReachAnyOther) {
 
     std::vector<KvOffer> offers;
     std::vector<std::string> tickets;
+    tickets.reserve(prefill.size());
     for (const KvSide& rank : prefill) {
       tickets.push_back(offers.emplace_back(rank.offer(round, shuffled(24), tokens)).ticket());
     }

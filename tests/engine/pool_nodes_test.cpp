@@ -144,6 +144,7 @@ TEST(FanOut, ALaterReaderNeedsNoNodeAndOneWhoseForerunnersWentNeedsNoReader) {
   const std::array readers{reader(), reader(), reader(), reader()};
   readers[0].publish("w", model);
   std::vector<std::shared_ptr<const Weights>> weights;
+  weights.reserve(readers.size());
   for (const Pool& pool : readers) weights.push_back(pool.open("w"));
   const auto arrives = [&](int index) {
     return holds(weights[index]->fan_out(model.layout())->pull(), 1);

@@ -82,6 +82,7 @@ void shape_rail(int rail, const std::string& settings) {
   const std::string command =
       text("/sbin/tc -n fabric qdisc ", settings.empty() ? "del" : "add", " dev port", rail,
            " root", settings.empty() ? "" : " netem ", settings);
+  // NOLINTNEXTLINE(bugprone-command-processor)
   if (!in_guest() || std::system(command.c_str()) != 0) throw ResourceError("cannot run ", command);
 }
 
