@@ -101,7 +101,7 @@ def row(heat: Heat, ours: str, peers: list[str]) -> list[str]:
         *(heat.spell(name) for name in [ours, *peers]),
         heat.spell(verdict.limit) if verdict.limit else "",
         "" if verdict.of_peer is None else f"{verdict.of_peer:.2f}",
-        "" if verdict.of_limit is None else f"{verdict.of_limit:.0%}",
+        "" if verdict.of_limit is None else f"{int(100 * verdict.of_limit)}%",
         f"{verdict.multiple:g}x" + {True: ", met", False: ", **short**", None: ""}[verdict.met],
         ", ".join(f"{figure.cpu_seconds_per_gb:.2f}" for figure in [heat.figures[ours], *fastest]),
     ]

@@ -21,7 +21,7 @@ struct Appetite {
   /// Its rail, and those that are alive. A job stays on its near rails while any of them is.
   Rails rail = kAllRails;
   Rails alive = kAllRails;
-  /// Above `Backlog::kSliceBytes`, it lets slices of a long bulk job grow to this.
+  /// Above `Backlog::kSliceBytes`, it lets slices of a long bulk queue grow to this.
   uint64_t max_bytes = 0;
 };
 

@@ -1,6 +1,7 @@
 #include <deque>
 
 #include <towline/engine/kv/cache.hpp>
+#include <towline/engine/kv/geometry.hpp>
 
 #include "support/backend_test.hpp"
 #include "support/data_hold.hpp"
@@ -44,6 +45,18 @@ class Handoffs : public BackendTest, protected Dice {
  private:
   std::vector<Agent> agents_;
 };
+
+TEST(PageMap, ReadsTheSourcesPagesInTheirOwnOrder) {
+  const Paged cache({.layout = "phtd"});
+  const auto geometry = kv::Geometry::of(cache.tensors().layout(), "phtd", 1);
+  const Dims theirs{9, 2, 17};
+  const Dims ours{4, 20, 0};
+  const Plan plan = kv::PageMap({geometry, theirs, 0}, {geometry, ours, 0}, 4, 0, 12).plan(0);
+  const uint64_t page = plan.nbytes() / 3;
+  EXPECT_THAT(plan.runs(), ElementsAre(towline::Run{2 * page, 20 * page, page},
+                                       towline::Run{9 * page, 4 * page, page},
+                                       towline::Run{17 * page, 0, page}));
+}
 
 TEST_P(Handoffs, AnyRanksPageSizeAndLayoutReachAnyOther) {
   const std::array layouts{"kpthd", "pkthd", "kphtd", "ptkhd", "phtd", "pkhdt"};

@@ -70,6 +70,17 @@ def test_gpt2_decodes_what_another_process_prefilled(root):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(("name", "last_row"), [("handoff", "As they"), ("transferqueue", "`tcp`")])
+def test_the_serving_benchmarks_run(root, name, last_row):
+    command = [sys.executable, root / f"bench/{name}.py", "--samples", "1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if "needs a network namespace" in done.stderr:
+        pytest.skip(done.stderr)
+    assert done.returncode == 0, done.stderr
+    assert last_row in done.stdout
+
+
+@pytest.mark.full
 def test_the_benchmark_runs_and_says_which_peers_are_missing(root, tmp_path):
     (tmp_path / "dev").symlink_to(root / "build/dev")
     for peer in ("NIXL", "Mooncake"):  # Empty, so that neither is downloaded.

@@ -34,7 +34,7 @@ class Backlogs : public ::testing::Test {
   Backlog backlog_;
 };
 
-TEST_F(Backlogs, LargerSlicesShrinkTowardsTheEndOfAJob) {
+TEST_F(Backlogs, LargerSlicesShrinkTowardsTheEndOfTheLastJob) {
   const auto job = add(41, false);
   std::vector<uint64_t> sizes;
   while (job->endings.empty()) {

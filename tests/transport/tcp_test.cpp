@@ -1,5 +1,7 @@
 // What the tcp backend adds: the owner itself refuses requests outside a live grant.
 
+#include <towline/transport/streams/conduit.hpp>
+
 #include "support/rogue_peer.hpp"
 
 namespace towline::test {
@@ -81,6 +83,19 @@ TEST_F(TcpOwner, AFenceDropsTheSplicedPagesThatAreQueuedThoughAChildSharesTheSoc
   }
   large.revoke();
   EXPECT_TRUE(rogue_.stream_was_reset());
+}
+
+TEST(Conduit, TakesWholePagesAndLeavesRowsThatStraddleTwo) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
+  const std::array sockets{Descriptor(ends[0]), Descriptor(ends[1])};
+  const auto memory = Allocation::create(2 * page_size());
+  const auto send_row = [&](uint64_t start) {
+    const iovec row{memory->data() + start, 4 * kKiB};
+    return streams::Conduit().send(sockets[0].get(), {&row, 1}, row.iov_len);
+  };
+  EXPECT_EQ(send_row(0), 4096);
+  EXPECT_EQ(send_row(page_size() - 64), 0);
 }
 
 }  // namespace
