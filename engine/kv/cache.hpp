@@ -73,8 +73,8 @@ class KvPull : public Transfer {
   /// Ends once that layer is in place, or with the pull's failure.
   const Event& layer(size_t index) const;
 
-  /// Once it has failed, the pages that it was to write, and otherwise none. Each of their layers
-  /// holds this request's values, what it held before, or zeros.
+  /// Once it or a layer has failed, the pages that it was to write, and otherwise none. Each of
+  /// their layers holds this request's values, what it held before, or zeros.
   Dims failed_pages() const;
 
  private:

@@ -159,7 +159,12 @@ TEST_P(Handoffs, PagesComeBackHoweverTheOfferEnds) {
   slow.announce(0);
   const KvPull stopped = decode.cache.pull({slow.ticket()}, ours_);
   stopped.layer(0).wait();
+  EXPECT_THAT(stopped.failed_pages(), IsEmpty());
+  Dims as_the_layer_fails;
+  stopped.layer(1).on_end(
+      [&](const Status& /*why*/) { as_the_layer_fails = stopped.failed_pages(); });
   stopped.cancel();
+  EXPECT_EQ(as_the_layer_fails, ours_);
   EXPECT_ERROR(stopped.layer(1).wait(), CancelledError, "it was cancelled");
   EXPECT_ERROR(slow.wait(), CancelledError, "reader gave up");
 
