@@ -238,7 +238,9 @@ TEST_P(Promises, HandlesCanBeDroppedInAnyOrder) {
 
 TEST_P(Promises, AKilledPeerIsNamedAndItsSuccessorWorks) {
   const Agent agent(impatient());
-  const TensorSet local = shaped({kLarge});
+  std::vector<TensorSet> locals;  // Reads that are under way together must not share memory.
+  while (locals.size() < 8) locals.push_back(shaped({kLarge}));
+  const TensorSet& local = locals.front();
   AgentOptions same_port = options();
   size_t descriptors = 0;
   for (int life = 1; life <= 2; ++life) {
@@ -251,9 +253,15 @@ TEST_P(Promises, AKilledPeerIsNamedAndItsSuccessorWorks) {
       EXPECT_TRUE(holds(local, life));
 
       std::vector<Transfer> reads;
-      while (reads.size() < 1000) reads.push_back(peer.read("w", local));
+      while (reads.size() < locals.size()) reads.push_back(peer.read("w", locals[reads.size()]));
       owner.kill();
-      EXPECT_ERROR(reads.back().wait(60s), ConnectionError, "from " + owner.address());
+      const auto read_on = [&] {  // In case those all beat the kill.
+        for (size_t count = 0; count < 1000; ++count) {
+          reads.back().wait(60s);
+          reads.back() = peer.read("w", locals.back());
+        }
+      };
+      EXPECT_ERROR(read_on(), ConnectionError, "from " + owner.address());
       EXPECT_TRUE(eventually([&] { return std::ranges::all_of(reads, &Transfer::done); }));
       EXPECT_FALSE(peer.connected());
       EXPECT_ERROR(peer.read("w", local).wait(0s), ConnectionError, owner.address());
