@@ -2,6 +2,7 @@
 #include <map>
 
 #include <towline/common/codec.hpp>
+#include <towline/common/units.hpp>
 #include <towline/engine/pool/assembly.hpp>
 #include <towline/storage/layout/box.hpp>
 #include <towline/storage/layout/packing.hpp>

@@ -5,6 +5,7 @@
 #include <deque>
 
 #include <towline/engine/reload/intake.hpp>
+#include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/placement.hpp>
