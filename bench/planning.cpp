@@ -37,7 +37,7 @@ void obey(const char* address) {
   for (std::string word; std::cin >> word;) {
     plan(word == "plan" ? 0 : 1);  // The other half's plan takes the place of the one that is kept.
     if (word == "transfer") {
-      report([&] { weights->read(into, halves[1], std::nullopt).wait(); });
+      report([&] { weights->read(into, halves[1], {}).wait(); });
     } else {
       report([&] { plan(1); });
     }

@@ -9,6 +9,7 @@
 #include "commands.hpp"
 #include "json.hpp"
 #include "serving.hpp"
+#include "stops.hpp"
 
 namespace towline::cli {
 namespace {
@@ -42,11 +43,11 @@ void offer(const Arguments& arguments) {
   words_of(count)[0] = rows;
   std::iota(words_of(source).begin(), words_of(source).end(), uint64_t{1});
 
-  const Serving serving(arguments.agent);
-  const Agent agent(serving.options());
+  const Agent agent(with_default_port(arguments.agent));
   const std::array grants{agent.expose(kRows, count), agent.expose(kSource, source),
                           agent.expose(kSink, allocate_words({rows, kRowWords}), true)};
-  serving.until_stopped(agent.address());
+  announce("listening", agent.address());
+  Stops::take();
 }
 
 struct Result {
@@ -137,6 +138,7 @@ class Trials {
     Result result{std::move(name), static_cast<uint64_t>(rows * kRowBytes), {}};
     const auto limit = Clock::now() + kLongestTrial;
     do {
+      heed_interrupts();
       result.samples.push_back(take());
     } while (result.samples.size() < most && Clock::now() < limit);
     std::ranges::sort(result.samples);

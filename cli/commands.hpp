@@ -21,6 +21,8 @@ struct Arguments {
   std::optional<uint64_t> max_shard_size;
   std::optional<std::string> peer;
   std::optional<uint64_t> size;
+  std::optional<std::string> metrics;
+  Duration drain_timeout = std::chrono::seconds(20);
   uint64_t replicas = 1;
   std::optional<uint64_t> keep;
   bool nodes = false;
@@ -32,6 +34,7 @@ void push(const Arguments& arguments);
 void pull(const Arguments& arguments);
 void list(const Arguments& arguments);
 void remove(const Arguments& arguments);
+void doctor(const Arguments& arguments);
 void bench(const Arguments& arguments);
 
 }  // namespace towline::cli

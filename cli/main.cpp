@@ -8,6 +8,7 @@
 #include <towline/engine/pool/version_info.hpp>
 
 #include "commands.hpp"
+#include "stops.hpp"
 
 namespace towline::cli {
 namespace {
@@ -31,6 +32,16 @@ class CommandLine {
         ->add_option("--join", arguments_.join,
                      "The pool to join, as for --pool; by default it begins one")
         ->type_name("ADDRESS");
+    command
+        ->add_option("--metrics", arguments_.metrics,
+                     "Answer HTTP there, at /metrics and /health, with no token")
+        ->type_name("HOST:PORT");
+    command
+        ->add_option_function<double>(
+            "--drain-timeout",
+            [this](double seconds) { arguments_.drain_timeout = from_seconds(seconds); },
+            "How long SIGTERM waits for the node to fall out of use; by default 20")
+        ->type_name("SECONDS");
     add_agent_options(*command, true);
 
     command = add_client("push", "Publish a checkpoint as a name's newest version", push);
@@ -54,6 +65,12 @@ class CommandLine {
     command = add_client("rm", "Remove a name, or one version of it", remove);
     add_name(*command);
     add_count(*command, "--version", arguments_.version, "The version; by default all");
+
+    command = add("doctor", "Check this host, and say how to mend what is wrong", doctor);
+    command->add_option("address", arguments_.peer,
+                        "Also try the path to the agent or node at HOST:PORT");
+    command->add_flag("--json", arguments_.json, "Print JSON");
+    add_agent_options(*command, false);
 
     command = add("bench", "Measure the path between two hosts: listen on one, dial from the other",
                   bench);
@@ -134,8 +151,10 @@ class CommandLine {
 }  // namespace towline::cli
 
 int main(int count, char** words) try {
+  const towline::cli::Stops stops;
   return towline::cli::CommandLine().run(count, words);
 } catch (const std::exception& error) {
+  towline::cli::Stops::obey();
   towline::warn(error.what());
   return 1;
 }

@@ -33,12 +33,19 @@ foreach(layer common storage transport engine)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${layer} ${TOWLINE_INCLUDE_DIR}/towline/${layer} SYMBOLIC)
 endforeach()
 
-# towline_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]) makes towline::NAME.
+# towline_library(NAME [TORCH] SOURCES ... HEADERS ... [PUBLIC ...] [PRIVATE ...] [BUILD_ONLY ...])
+# makes towline::NAME. HEADERS are its public ones, and no other is installed. Users do not need
+# what is BUILD_ONLY, nor LibTorch unless they link a library that says TORCH.
 function(towline_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  cmake_parse_arguments(PARSE_ARGV 1 arg TORCH "" "SOURCES;HEADERS;PUBLIC;PRIVATE;BUILD_ONLY")
   add_library(towline_${name} STATIC ${arg_SOURCES})
   add_library(towline::${name} ALIAS towline_${name})
   target_compile_features(towline_${name} PUBLIC cxx_std_20)
-  target_include_directories(towline_${name} PUBLIC ${TOWLINE_INCLUDE_DIR})
-  target_link_libraries(towline_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+  target_include_directories(towline_${name} PUBLIC $<BUILD_INTERFACE:${TOWLINE_INCLUDE_DIR}>)
+  list(TRANSFORM arg_BUILD_ONLY REPLACE ".+" "$<BUILD_INTERFACE:\\0>")
+  target_link_libraries(towline_${name}
+    PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE} ${arg_BUILD_ONLY})
+  if(TOWLINE_INSTALL)
+    towline_install_library(${name} ${arg_TORCH} ${arg_HEADERS})
+  endif()
 endfunction()

@@ -1,8 +1,6 @@
 towline_library(common
   SOURCES background.cpp error.cpp file.cpp log.cpp recycler.cpp text.cpp units.cpp wait.cpp
+  HEADERS descriptor.hpp error.hpp log.hpp progress.hpp text.hpp units.hpp wait.hpp
   PUBLIC Threads::Threads)
-if(TOWLINE_SANITIZE)
-  target_compile_definitions(towline_common PUBLIC TOWLINE_SANITIZED=1)
-else()
-  target_compile_definitions(towline_common PUBLIC TOWLINE_SANITIZED=0)
-endif()
+target_compile_definitions(towline_common
+  PUBLIC $<BUILD_INTERFACE:TOWLINE_SANITIZED=$<BOOL:${TOWLINE_SANITIZE}>>)

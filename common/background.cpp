@@ -29,20 +29,25 @@ struct Chores {
   }
 };
 
+/// Never destroyed: their thread may be at work while the process exits. A forked child has its
+/// own.
+Chores& own_chores() {
+  static std::atomic<Chores*> current = new Chores;
+  Chores* found = current;
+  if (!found->process.inherited()) return *found;
+  auto fresh = std::make_unique<Chores>();
+  return current.compare_exchange_strong(found, fresh.get()) ? *fresh.release() : *found;
+}
+
 }  // namespace
 
 void run_in_background(std::function<void()> task) {
-  // Never destroyed: its thread may be at work while the process exits.
-  static auto* const kChores = new Chores;
-  if (kChores->process.inherited()) {
-    task();
-    return;
-  }
-  std::unique_lock lock(kChores->mutex);
-  kChores->tasks.push_back(std::move(task));
-  if (kChores->tasks.size() > 1) return;
+  Chores& chores = own_chores();
+  std::unique_lock lock(chores.mutex);
+  chores.tasks.push_back(std::move(task));
+  if (chores.tasks.size() > 1) return;
   lock.unlock();
-  const auto run = [] { kChores->run(); };
+  const auto run = [&chores] { chores.run(); };
   if (!attempt([&] { std::thread(run).detach(); }).ok()) run();
 }
 

@@ -102,12 +102,23 @@ class [[nodiscard]] Status {
   std::string message_;
 };
 
+/// A base for what an InterruptScope throws only once, and so must not be lost.
+class Interruption {
+ public:
+  virtual ~Interruption() = default;
+  /// It was caught. It is to be thrown by the scope's next check, or else after the call.
+  virtual void postpone() const = 0;
+};
+
 /// Runs `body`, and returns what it threw as a value.
 template <class Body>
 Status attempt(Body&& body) {
   try {
     body();
     return {};
+  } catch (const Interruption& interruption) {
+    interruption.postpone();
+    return {Code::kCancelled, "interrupted"};
   } catch (const std::exception&) {
     return Status::current();
   }

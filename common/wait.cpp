@@ -6,7 +6,10 @@
 namespace towline {
 namespace {
 
+constexpr Duration kCheckPeriod = std::chrono::milliseconds(100);
+
 thread_local InterruptScope::Check interrupt_check = nullptr;
+thread_local Clock::time_point last_heeded;
 
 }  // namespace
 
@@ -16,8 +19,14 @@ InterruptScope::~InterruptScope() { interrupt_check = outer_; }
 
 bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
                         std::optional<Duration> timeout, const std::function<bool()>& ready) {
-  const Duration step = std::chrono::milliseconds(interrupt_check != nullptr ? 100 : 3'600'000);
+  const Duration step = interrupt_check != nullptr ? kCheckPeriod : std::chrono::hours(1);
   const auto start = Clock::now();
+  // Or a call that is made of many short waits could never be interrupted.
+  if (interrupt_check != nullptr && !ready()) {
+    lock.unlock();
+    heed_interrupts();
+    lock.lock();
+  }
   while (true) {
     const Duration left = timeout ? *timeout - (Clock::now() - start) : Duration::max();
     if (changed.wait_for(lock, std::min(left, step), ready)) return true;
@@ -28,6 +37,12 @@ bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::
       lock.lock();
     }
   }
+}
+
+void heed_interrupts() {
+  if (interrupt_check == nullptr || Clock::now() - last_heeded < kCheckPeriod) return;
+  last_heeded = Clock::now();
+  interrupt_check();
 }
 
 void pause_interruptibly(Duration length) {

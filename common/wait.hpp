@@ -31,6 +31,9 @@ class InterruptScope {
 bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
                         std::optional<Duration> timeout, const std::function<bool()>& ready);
 
+/// Heeds the thread's InterruptScope, for long work that never waits. It is cheap to call often.
+void heed_interrupts();
+
 /// Sleeps for a moment, and then heeds the thread's InterruptScope.
 void pause_interruptibly(Duration length);
 

@@ -2,7 +2,9 @@
 
 #include <charconv>
 
+#include <towline/common/wait.hpp>
 #include <towline/engine/launch.hpp>
+#include <towline/transport/client_socket.hpp>
 
 namespace towline {
 namespace {
@@ -54,6 +56,23 @@ Number launcher_number(const std::string& name) {
   return number;
 }
 
+/// c10d would wait for this too, but cannot be interrupted.
+void await_listener(const Address& address, Duration timeout) {
+  const auto deadline = Clock::now() + timeout;
+  while (true) {
+    try {
+      const ClientSocket probe(address, timeout);
+      return;
+    } catch (const ConnectionError& error) {
+      if (Clock::now() >= deadline) {
+        throw ConnectionError("cannot reach the ranks' store at ", address.str(), ": ",
+                              error.what());
+      }
+    }
+    pause_interruptibly(std::chrono::milliseconds(50));
+  }
+}
+
 }  // namespace
 
 Group join_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
@@ -74,8 +93,9 @@ Group join_launched_group(const GroupOptions& options) {
   // Kept for good: were rank 0 to serve a new store for a second group, a quicker rank could still
   // reach the old one.
   static const auto* const kStore = on_store([&] {
-    return new c10::intrusive_ptr<c10d::Store>(
-        c10::make_intrusive<c10d::TCPStore>(launcher_variable("MASTER_ADDR"), where));
+    const std::string host = launcher_variable("MASTER_ADDR");
+    if (!where.isServer) await_listener({host, where.port}, options.timeout);
+    return new c10::intrusive_ptr<c10d::Store>(c10::make_intrusive<c10d::TCPStore>(host, where));
   });
   return join_group(*kStore, rank, size, options);
 }

@@ -22,13 +22,29 @@ towline_library(storage
     memory/pinned_ring.cpp
     memory/region.cpp
     memory/registration_cache.cpp
+  HEADERS
+    cuda/cuda.hpp
+    layout/adjacent.hpp
+    layout/dtype.hpp
+    layout/layout.hpp
+    layout/packing.hpp
+    layout/plan.hpp
+    layout/recipe.hpp
+    layout/safetensors.hpp
+    layout/tensor_set.hpp
+    layout/view.hpp
+    memory/allocation.hpp
+    memory/device.hpp
+    memory/memory.hpp
+    memory/region.hpp
+    memory/run.hpp
   PUBLIC towline::common
-  PRIVATE nlohmann_json::nlohmann_json)
+  BUILD_ONLY nlohmann_json::nlohmann_json)
 target_include_directories(towline_storage SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 add_subdirectory(cuda)
 
 if(TOWLINE_TORCH)
-  towline_library(tensor
+  towline_library(tensor TORCH
     SOURCES
       tensor/arena.cpp
       tensor/borrow.cpp
@@ -40,7 +56,14 @@ if(TOWLINE_TORCH)
       tensor/residency.cpp
       tensor/storages.cpp
       tensor/tensors.cpp
+    HEADERS
+      tensor/arena.hpp
+      tensor/borrow.hpp
+      tensor/cat.hpp
+      tensor/devices.hpp
+      tensor/tensors.hpp
     PUBLIC towline::storage LibTorch::cpu
-    PRIVATE Boost::headers ${CMAKE_DL_LIBS})
+    PRIVATE ${CMAKE_DL_LIBS}
+    BUILD_ONLY Boost::headers)
   target_precompile_headers(towline_tensor PRIVATE <ATen/core/Tensor.h>)
 endif()

@@ -45,11 +45,13 @@ add_subdirectory(soak)
 
 towline_test(core_test
   SOURCES
+    common/log_test.cpp
     common/units_test.cpp
     engine/blocks_test.cpp
     engine/budget_test.cpp
     engine/device_slots_test.cpp
     engine/kv_test.cpp
+    engine/node_service_test.cpp
     engine/pool_directory_test.cpp
     engine/pool_nodes_test.cpp
     engine/pool_test.cpp

@@ -1,12 +1,16 @@
 towline_library(transport
   SOURCES
+    acceptor.cpp
     address.cpp
     agent.cpp
     backend.cpp
     backlog.cpp
+    catalog.cpp
+    client_socket.cpp
     copier.cpp
     device_loop.cpp
     device_sample.cpp
+    diagnosis.cpp
     event.cpp
     grant.cpp
     group.cpp
@@ -44,6 +48,7 @@ towline_library(transport
     group/on_nccl.cpp
     group/step.cpp
     shm/backend.cpp
+    shm/examine.cpp
     shm/grant_view.cpp
     shm/local_socket.cpp
     shm/neighbour.cpp
@@ -70,6 +75,7 @@ towline_library(transport
     verbs/backend.cpp
     verbs/bounce_ring.cpp
     verbs/device.cpp
+    verbs/examine.cpp
     verbs/fabric.cpp
     verbs/gid.cpp
     verbs/library.cpp
@@ -78,8 +84,23 @@ towline_library(transport
     verbs/rail_end.cpp
     verbs/rail_link.cpp
     verbs/send_queue.cpp
+  HEADERS
+    agent.hpp
+    copier.hpp
+    diagnosis.hpp
+    event.hpp
+    grant.hpp
+    group.hpp
+    options.hpp
+    peer.hpp
+    prepared.hpp
+    service.hpp
+    stats.hpp
+    transfer.hpp
+    window.hpp
   PUBLIC towline::storage
-  PRIVATE Boost::headers OpenSSL::Crypto ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS})
+  PRIVATE OpenSSL::Crypto ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS}
+  BUILD_ONLY Boost::headers)
 target_include_directories(towline_transport SYSTEM PRIVATE
   ${HWLOC_INCLUDE_DIR} ${IBVERBS_INCLUDE_DIR} ${UCX_INCLUDE_DIR})
 if(TOWLINE_HAS_NCCL)

@@ -12,6 +12,7 @@ Address Address::parse(std::string_view spelled, std::optional<uint16_t> default
     return InvalidArgumentError(quote(spelled), " is not a HOST:PORT address: ", cause);
   };
   std::string_view host = trim(spelled);
+  if (host.ends_with('/')) host.remove_suffix(1);
   if (host.empty()) throw refusal("it is empty");
   if (host.find("://") != std::string_view::npos) throw refusal("it takes no scheme");
 

@@ -29,6 +29,8 @@ class Event {
 
   /// Whether it has ended, well or not.
   bool done() const;
+  /// Whether it has ended with an error.
+  bool failed() const { return done() && !outcome().ok(); }
 
   /// Returns once it has ended well; throws its error if it has not.
   /// A `timeout` only stops the waiting, with TimeoutError.

@@ -15,6 +15,7 @@ constexpr auto kOptions = std::to_array<Option>({
     {"advertise", &O::advertise, "TOWLINE_ADVERTISE", "HOST or HOST:PORT that peers should dial"},
     {"backend", &O::backend, "TOWLINE_BACKEND", "auto, shm, verbs, tcp or ucx"},
     {"token", &O::token, "TOWLINE_TOKEN", "the secret that peers share; else a per-user file"},
+    {"token_file", &O::token_file, "TOWLINE_TOKEN_FILE", "a file that holds the token"},
     {"connect_timeout", &O::connect_timeout, "TOWLINE_CONNECT_TIMEOUT",
      "seconds to reach a peer and prove the token"},
     {"peer_timeout", &O::peer_timeout, "TOWLINE_PEER_TIMEOUT",
@@ -63,6 +64,9 @@ void assign(AgentOptions& options, const Option& option, std::string_view value,
       .check();
 }
 
+std::string spell(Duration field) { return text(to_seconds(field)); }
+std::string spell(const auto& field) { return text(field); }
+
 }  // namespace
 
 std::span<const Option> option_table() { return kOptions; }
@@ -73,9 +77,16 @@ void set_option(AgentOptions& options, std::string_view name, std::string_view v
   assign(options, *option, value, name);
 }
 
+std::string spell_option(const AgentOptions& options, const Option& option) {
+  return std::visit([&](auto field) { return spell(options.*field); }, option.field);
+}
+
 AgentOptions complete_options(AgentOptions options) {
   const AgentOptions defaults;
+  // A file that the program names goes before the environment's token.
+  const bool has_own_file = !options.token_file.empty();
   for (const Option& option : kOptions) {
+    if (option.name == "token" && has_own_file) continue;
     const std::string value = environment(std::string(option.variable));
     const bool is_default =
         std::visit([&](auto field) { return options.*field == defaults.*field; }, option.field);

@@ -17,6 +17,7 @@ struct AgentOptions {
   std::string advertise = {};
   std::string backend = "auto";
   std::string token = {};
+  std::string token_file = {};
   Duration connect_timeout = std::chrono::seconds(10);
   Duration peer_timeout = std::chrono::seconds(10);
   Duration revoke_timeout = std::chrono::seconds(2);
@@ -47,6 +48,9 @@ std::span<const Option> option_table();
 
 /// Sets one option from text. Times are in seconds; sizes may have a unit.
 void set_option(AgentOptions& options, std::string_view name, std::string_view value);
+
+/// One option as text, which `set_option` takes.
+std::string spell_option(const AgentOptions& options, const Option& option);
 
 /// `options`, with the environment filling in those left at their default, and checked.
 AgentOptions complete_options(AgentOptions options);

@@ -28,7 +28,7 @@ Transfer start_planned(const std::shared_ptr<const void>& agent, Connection& con
   };
   return connection.start(
       make_recycled<Order>(direction, std::move(grant), std::move(planned.local),
-                           Order::Planning(std::move(checked)), planned.urgent),
+                           Order::Planning(std::move(checked)), planned.urgent, planned.checksum),
       {.after = std::move(planned.after)}, agent);
 }
 

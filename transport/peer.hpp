@@ -17,6 +17,8 @@ struct PlannedTransfer {
   bool urgent = false;
   /// All that it waits for. For a device's memory, get it from `gate_for`.
   std::optional<Event> after = {};
+  /// As in TransferOptions.
+  bool checksum = false;
 };
 
 /// A connection to another agent. Any thread may use it. It closes once the last copy is gone and

@@ -1,30 +1,11 @@
 #include <algorithm>
-#include <array>
 
+#include <towline/transport/catalog.hpp>
 #include <towline/transport/control/token.hpp>
 #include <towline/transport/runtime.hpp>
-#include <towline/transport/shm/backend.hpp>
-#include <towline/transport/tcp/backend.hpp>
-#include <towline/transport/ucx/backend.hpp>
-#include <towline/transport/verbs/backend.hpp>
 
 namespace towline {
 namespace {
-
-struct BackendRow {
-  std::string_view name;
-  BackendFactory make;
-  /// False for one that cannot keep every promise.
-  bool automatic = true;
-};
-
-/// In the order that `auto` tries them.
-constexpr auto kBackends = std::to_array<BackendRow>({
-    {"shm", shm::make_backend},
-    {"verbs", verbs::make_backend},
-    {"tcp", tcp::make_backend},
-    {"ucx", ucx::make_backend, false},
-});
 
 // A worker can be held up by a revoke or a large registration, so there are several.
 constexpr int kWorkers = 4;
@@ -36,7 +17,7 @@ Runtime::Runtime(AgentOptions options)
       control_("towline-control"),
       workers_("towline-worker", kWorkers) {
   std::string known = "auto";
-  for (const BackendRow& row : kBackends) {
+  for (const CatalogRow& row : backend_catalog()) {
     if (options_.backend == "auto" ? row.automatic : options_.backend == row.name) {
       names_.emplace_back(row.name);
     }
@@ -45,7 +26,7 @@ Runtime::Runtime(AgentOptions options)
   if (names_.empty()) {
     throw InvalidArgumentError("there is no backend ", quote(options_.backend), " (", known, ")");
   }
-  options_.token = resolve_token(options_.token);
+  options_.token = resolve_token(options_);
   if (options_.backend == "auto") return;
   if (const Status status = attempt([&] { backend(options_.backend); }); !status.ok()) {
     throw ResourceError("the backend ", options_.backend, " cannot work: ", status.message());
@@ -60,7 +41,7 @@ Backend& Runtime::backend(std::string_view name) {
   if (stopping_) throw CancelledError("the agent is closed");
   auto found = backends_.find(name);
   if (found == backends_.end()) {
-    const BackendFactory make = std::ranges::find(kBackends, name, &BackendRow::name)->make;
+    const BackendFactory make = std::ranges::find(backend_catalog(), name, &CatalogRow::name)->make;
     found = backends_.emplace(name, make(options_, counters_)).first;
   }
   return *found->second;

@@ -26,6 +26,9 @@ struct BasicStats {
   /// Times that a rail to some peer died, and that one came back.
   Count rails_lost{};
   Count rails_rejoined{};
+  /// Peers that have connected to it, and those of them that have gone.
+  Count peers_accepted{};
+  Count peers_gone{};
 
   /// Calls `visit(name, field of each...)` for every field.
   template <class Visit, class... Stats>
@@ -43,6 +46,8 @@ struct BasicStats {
     visit("completions", stats.completions...);
     visit("rails_lost", stats.rails_lost...);
     visit("rails_rejoined", stats.rails_rejoined...);
+    visit("peers_accepted", stats.peers_accepted...);
+    visit("peers_gone", stats.peers_gone...);
   }
 };
 

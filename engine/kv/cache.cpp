@@ -181,8 +181,7 @@ const Event& KvPull::layer(size_t index) const {
 
 Dims KvPull::failed_pages() const {
   // The layers end first, so a caller who saw one fail may be ahead of the pull's own event.
-  const auto failed = [](const Event& layer) { return layer.done() && !layer.outcome().ok(); };
-  return std::ranges::any_of(layers_, failed) ? pages_ : Dims();
+  return std::ranges::any_of(layers_, &Event::failed) ? pages_ : Dims();
 }
 
 KvCache::KvCache(Agent agent, const TensorSet& layers, const KvCacheOptions& options)

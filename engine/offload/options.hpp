@@ -15,7 +15,8 @@ struct OffloadOptions {
 
   /// Where every tensor's values come from. Without one, they are the model's own.
   std::shared_ptr<const Source> source = {};
-  /// How many blocks to fetch ahead of the one that is running. See `plan_memory`.
+  /// How many blocks to fetch ahead of the one that is running. By default 1, or up to 2 as
+  /// `budget` allows.
   std::optional<size_t> prefetch = {};
   /// The paths of the modules to stream, in the order that they run.
   std::vector<std::string> blocks = {};

@@ -60,7 +60,7 @@ SlotRing::Slot& SlotRing::fetch(size_t block, std::span<const size_t> window) {
   });
   clear(slot);
   // If compute's end could not be marked, the fetch still comes after this thread's stream.
-  if (slot.computed && slot.computed->done() && !slot.computed->outcome().ok()) {
+  if (slot.computed && slot.computed->failed()) {
     slot.computed.reset();
   }
   const auto queued = Clock::now();
@@ -80,7 +80,7 @@ SlotRing::Slot& SlotRing::await_block(Stopwatch::Lap& lap, Stream* stream,
                                       const std::function<bool()>& meanwhile) {
   // A prefetch that failed earlier says nothing about the store as it is now.
   for (Slot& slot : slots_) {
-    if (slot.fetch && slot.fetch->arrival.done() && !slot.fetch->arrival.outcome().ok()) {
+    if (slot.fetch && slot.fetch->arrival.failed()) {
       clear(slot);
     }
   }

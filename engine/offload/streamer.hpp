@@ -2,8 +2,8 @@
 
 #include <filesystem>
 
+#include <towline/engine/offload/block_stats.hpp>
 #include <towline/engine/offload/options.hpp>
-#include <towline/engine/offload/timeline.hpp>
 
 namespace towline {
 
@@ -12,7 +12,8 @@ namespace towline {
 ///
 /// A block's weights are in a slot between `enter` and `leave`, and again while autograd runs the
 /// block's part of a backward pass. At other times those that were offloaded to host memory are
-/// there, and others are placeholders (see Residency). See Partition for what is never streamed.
+/// there, and others are placeholders, which have a shape and no values. Buffers, and weights that
+/// are tied across blocks or lie in none, are never streamed.
 class Streamer {
  public:
   struct Stats : BlockStats {
@@ -81,7 +82,7 @@ class Streamer {
   NamedTensors copy_values(size_t block, const NamedTensors& tensors);
 
   Stats stats() const;
-  /// See `Timeline::to_trace`.
+  /// The latest runs and transfers, in the Trace Event Format, which Perfetto opens.
   void save_trace(const std::filesystem::path& path) const;
 
   /// Ends the streaming, for good. Each tensor that was packed gets a storage of its own and its

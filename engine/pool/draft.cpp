@@ -1,4 +1,5 @@
 #include <towline/common/log.hpp>
+#include <towline/common/steps.hpp>
 #include <towline/engine/pool/draft.hpp>
 #include <towline/engine/pool/protocol.hpp>
 
@@ -49,26 +50,37 @@ VersionInfo Draft::commit() {
   return info;
 }
 
-void write_draft(Roster& roster, const Spread& spread, const Plan& plan, const Memory& from) {
+void write_draft(Roster& roster, const Spread& spread, const Plan& plan, const Memory& from,
+                 const PublishOptions& options) {
   const Record& record = spread.record();
-  std::map<uint32_t, Plan> by_holder;
+  std::map<uint32_t, std::vector<Plan>> by_holder;
   for (const auto& [extent, part] : plan.split(Plan::Side::kDestination, record.extent_size)) {
     for (const Spread::Replica replica : spread.replicas_of(extent)) {
-      spread.add_in_share(by_holder[replica.holder], part, Plan::Side::kDestination, extent,
-                          replica);
+      std::vector<Plan>& steps = by_holder[replica.holder];
+      if (steps.empty() || (options.progress && steps.back().nbytes() >= kStepBytes)) {
+        steps.emplace_back();
+      }
+      spread.add_in_share(steps.back(), part, Plan::Side::kDestination, extent, replica);
     }
   }
-  for (const auto& [holder, share] : by_holder) roster.dial(record.holders[holder].address);
-  std::vector<Peer> peers;
-  peers.reserve(by_holder.size());
-  for (const auto& [holder, share] : by_holder)
-    peers.push_back(roster.connect(record.holders[holder].address));
+  for (const auto& [holder, steps] : by_holder) roster.dial(record.holders[holder].address);
+  std::map<uint32_t, Peer> peers;
+  for (const auto& [holder, steps] : by_holder) {
+    peers.emplace(holder, roster.connect(record.holders[holder].address));
+  }
   const std::optional<Event> computed = gate_for(from);
   std::vector<Transfer> writes;
-  writes.reserve(peers.size());
-  for (auto& [holder, share] : by_holder) {
-    writes.push_back(peers[writes.size()].write_planned(record.grant(),
-                                                        {from, std::move(share), false, computed}));
+  for (auto& [holder, steps] : by_holder) {
+    for (Plan& step : steps) {
+      const uint64_t bytes = step.nbytes();
+      writes.push_back(peers.at(holder).write_planned(
+          record.grant(), {from, std::move(step), false, computed, options.checksum}));
+      if (!options.progress) continue;
+      options.progress->total += bytes;
+      writes.back().on_end([progress = options.progress, bytes](const Status& outcome) {
+        if (outcome.ok()) progress->done += bytes;
+      });
+    }
   }
   Transfer::all(std::move(writes), text("cannot publish ", quote(record.info.name))).finish();
 }

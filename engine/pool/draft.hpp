@@ -29,6 +29,7 @@ class Draft {
 
 /// Writes to every replica in a draft, and waits for that. `plan` goes from the offsets of `from`
 /// to the version's. It need not be the draft's own process that does.
-void write_draft(Roster& roster, const Spread& spread, const Plan& plan, const Memory& from);
+void write_draft(Roster& roster, const Spread& spread, const Plan& plan, const Memory& from,
+                 const PublishOptions& options);
 
 }  // namespace towline::pooling

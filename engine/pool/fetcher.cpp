@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <towline/common/random.hpp>
+#include <towline/common/steps.hpp>
 #include <towline/engine/pool/fetcher.hpp>
 #include <towline/engine/pool/routine.hpp>
 
@@ -18,13 +19,17 @@ Status explain_loss(const Record& record, const std::string& holder, const Statu
 
 class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_from_this<Fetch> {
  public:
-  Fetch(Fetcher& owner, std::shared_ptr<const Spread> spread, const Plan& plan, Memory into)
+  Fetch(Fetcher& owner, std::shared_ptr<const Spread> spread, const Plan& plan, Memory into,
+        const ReadOptions& options)
       : owner_(owner),
         loop_(owner.loop_),
         spread_(std::move(spread)),
         into_(std::move(into)),
         untaken_(plan.nbytes()),
-        urgent_(plan.nbytes() <= 4 * kMiB) {
+        urgent_(plan.nbytes() <= 4 * kMiB),
+        checksum_(options.checksum),
+        progress_(options.progress) {
+    if (progress_) progress_->total += plan.nbytes();
     for (auto& [extent, part] : plan.split(Plan::Side::kSource, record().extent_size)) {
       const auto replicas = spread_->replicas_of(extent);
       const uint32_t preferred = replicas[(extent + owner.salt_) % replicas.size()].holder;
@@ -137,7 +142,8 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
       spread_->add_in_share(plan, want.plan, Plan::Side::kSource, want.extent,
                             *std::ranges::find(replicas, holder, &Spread::Replica::holder));
     }
-    const Transfer read = peer->read_planned(record().grant(), {into_, std::move(plan), urgent_});
+    const Transfer read =
+        peer->read_planned(record().grant(), {into_, std::move(plan), urgent_, {}, checksum_});
     ++feed.loads;
     const auto started = loads_.insert(loads_.end(), {holder, std::move(taken), read});
     when(read, [started](Fetch& self, const Status& outcome) { self.unload(started, outcome); });
@@ -160,8 +166,8 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     // Loads shrink as the end nears, so that the holders finish together.
     const uint64_t limit =
         record().info.replicas == 1
-            ? UINT64_MAX
-            : std::clamp(untaken_ / (2 * kLoadsEach * feeds_.size()), 256 * kKiB, 64 * kMiB);
+            ? (progress_ ? kStepBytes : UINT64_MAX)
+            : std::clamp(untaken_ / (2 * kLoadsEach * feeds_.size()), 256 * kKiB, kStepBytes);
     std::vector<size_t> taken;
     for (uint64_t size = 0; size < limit && !(feed.own.empty() && feed.others.empty());) {
       const size_t index = feed.own.empty() ? feed.others.back() : feed.own.front();
@@ -183,6 +189,8 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     if (!outcome.ok()) {
       for (const size_t index : wants) put_back(index);
       lose(holder, outcome);
+    } else if (progress_) {
+      for (const size_t index : wants) progress_->done += wants_[index].plan.nbytes();
     }
     advance();
   }
@@ -229,6 +237,8 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   std::vector<Want> wants_;
   uint64_t untaken_;
   const bool urgent_;
+  const bool checksum_;
+  const std::shared_ptr<Progress> progress_;
   std::map<uint32_t, Feed> feeds_;
   std::list<Load> loads_;
   Status failure_;
@@ -242,9 +252,10 @@ Fetcher::Fetcher(Roster& roster)
       loop_(std::make_shared<Loop>("towline-fetch")) {}
 
 Transfer Fetcher::fetch(std::shared_ptr<const Spread> spread, const Plan& plan, Memory into,
-                        std::optional<Event> after) {
-  after = gate_for(into, std::move(after));
-  const auto fetch = std::make_shared<Fetch>(*this, std::move(spread), plan, std::move(into));
+                        ReadOptions options) {
+  std::optional<Event> after = gate_for(into, std::move(options.after));
+  const auto fetch =
+      std::make_shared<Fetch>(*this, std::move(spread), plan, std::move(into), options);
   if (!loop_->post([fetch, gate = std::move(after)] { fetch->start(gate); })) pool_closed().check();
   return {fetch->ended(), fetch};
 }

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include <towline/engine/pool/options.hpp>
 #include <towline/engine/pool/roster.hpp>
 #include <towline/engine/pool/spread.hpp>
 
@@ -18,7 +19,7 @@ class Fetcher {
 
   /// `plan` goes from the version's offsets to those of `into`.
   Transfer fetch(std::shared_ptr<const Spread> spread, const Plan& plan, Memory into,
-                 std::optional<Event> after = std::nullopt);
+                 ReadOptions options = {});
 
   /// Cancels the reads, present and future.
   void close();

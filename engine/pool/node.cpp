@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <fstream>
 
 #include <towline/common/random.hpp>
@@ -26,11 +27,21 @@ uint64_t default_capacity() {
   return memory / 5 * 4;
 }
 
+uint64_t available(const pooling::Shelf& shelf, pooling::Depot& depot) {
+  return std::min(shelf.free() + depot.idle(), shelf.capacity());
+}
+
 class NodeService final : public Service {
  public:
   NodeService(pooling::NodeId id, pooling::Shelf& shelf, pooling::Depot& depot,
-              pooling::Sweeper& sweeper, pooling::Fetcher& fetcher)
-      : id_(id), shelf_(shelf), depot_(depot), sweeper_(sweeper), fetcher_(fetcher) {}
+              pooling::Sweeper& sweeper, pooling::Fetcher& fetcher,
+              const std::atomic<bool>& draining)
+      : id_(id),
+        shelf_(shelf),
+        depot_(depot),
+        sweeper_(sweeper),
+        fetcher_(fetcher),
+        draining_(draining) {}
 
   std::optional<Event> defer(std::string_view request) override {
     Decoder in = pooling::past_version(request);
@@ -44,10 +55,7 @@ class NodeService final : public Service {
     Decoder in = pooling::past_version(request);
     switch (in.get<Verb>()) {
       case Verb::kSweep:
-        return Encoder()
-            .put(shelf_.capacity())
-            .put(std::min(shelf_.free() + depot_.idle(), shelf_.capacity()))
-            .take();
+        return Encoder().put(shelf_.capacity()).put(available(shelf_, depot_)).take();
       case Verb::kReserve:
         reserve(in);
         return {};
@@ -74,6 +82,7 @@ class NodeService final : public Service {
   }
 
   void reserve(Decoder& in) {
+    if (draining_) throw ConnectionError("the node is leaving the pool (publish again)");
     const pooling::Spread spread(Record::parse(in.get_string()));
     const auto& holders = spread.record().holders;
     const auto self = std::ranges::find(holders, id_, &Record::Holder::id);
@@ -88,6 +97,7 @@ class NodeService final : public Service {
   pooling::Depot& depot_;
   pooling::Sweeper& sweeper_;
   pooling::Fetcher& fetcher_;
+  const std::atomic<bool>& draining_;
 };
 
 }  // namespace
@@ -124,7 +134,7 @@ class PoolNode::State {
 
   void serve(std::string_view joined, const Checkpoints& checkpoints) {
     agent_.serve(std::string(pooling::kNodeService), [this] {
-      return std::make_unique<NodeService>(self_.id, shelf_, depot_, sweeper_, fetcher_);
+      return std::make_unique<NodeService>(self_.id, shelf_, depot_, sweeper_, fetcher_, draining_);
     });
     agent_.serve(std::string(pooling::kStoreService), [this] { return depot_.make_service(); });
     membership_ = directory_.register_node(self_);
@@ -156,8 +166,39 @@ class PoolNode::State {
     return record.info;
   }
 
+  NodeReport report() {
+    NodeReport report{sweeper_.contact().within("cannot reach the pool's directory"),
+                      shelf_.capacity(), shelf_.capacity() - available(shelf_, depot_),
+                      shelf_.bytes_by_name(), agent_.stats()};
+    if (draining_) report.health = {Code::kCancelled, "the node is draining"};
+    return report;
+  }
+
+  bool drain(Duration timeout) {
+    const auto deadline = Clock::now() + timeout;
+    if (!draining_.exchange(true)) membership_ = nullptr;
+    while (is_needed()) {
+      if (Clock::now() >= deadline) return false;
+      pause_interruptibly(std::chrono::milliseconds(100));
+    }
+    return true;
+  }
+
  private:
+  bool is_needed() try {
+    const std::set<ContentId> pinned = directory_.pinned();
+    // The pins themselves, and every draft's commit, need the node that embeds the directory.
+    if (depot_.is_used() || (table_ && !pinned.empty())) return true;
+    return std::ranges::any_of(
+        shelf_.records(), [&](const Record& record) { return pinned.contains(record.content); });
+  } catch (const ConnectionError&) {
+    // A version that was pinned can be read without the directory, so any peer may be a reader.
+    const AgentStats stats = agent_.stats();
+    return stats.peers_accepted > stats.peers_gone;
+  }
+
   const ProcessMark process_;
+  std::atomic<bool> draining_ = false;
   const Agent agent_;
   const pooling::NodeRecord self_;
   /// Null unless the directory is embedded here.
@@ -186,6 +227,9 @@ PoolNode::~PoolNode() {
 
 const std::string& PoolNode::address() const { return state_->agent().address(); }
 AgentStats PoolNode::stats() const { return state_->agent().stats(); }
+
+NodeReport PoolNode::report() const { return state_->report(); }
+bool PoolNode::drain(Duration timeout) { return state_->drain(timeout); }
 
 VersionInfo PoolNode::adopt(std::string name, const TensorSet& tensors) {
   return state_->adopt(std::move(name), tensors);

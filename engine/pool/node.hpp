@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include <towline/engine/pool/version_info.hpp>
@@ -7,6 +8,17 @@
 #include <towline/transport/agent.hpp>
 
 namespace towline {
+
+/// A node at one moment.
+struct NodeReport {
+  /// Not ok while it drains, or cannot reach the pool's directory.
+  Status health;
+  uint64_t capacity = 0;
+  uint64_t used = 0;
+  /// What each name's versions take of that.
+  std::map<std::string, uint64_t> used_by_name;
+  AgentStats stats;
+};
 
 /// Holds extents of a pool's versions in host memory. Any thread may use it.
 /// Destroying it disconnects the clients and frees everything.
@@ -23,10 +35,16 @@ class PoolNode {
 
   const std::string& address() const;
   AgentStats stats() const;
+  /// It waits for no other process.
+  NodeReport report() const;
 
   /// Adds a version that this node alone holds, without copying it. `tensors` must not change
   /// afterwards.
   VersionInfo adopt(std::string name, const TensorSet& tensors);
+
+  /// Leaves the pool for good and takes no new version, but goes on serving. Returns true once no
+  /// version, draft or store that needs this node is in use, or false after `timeout`.
+  bool drain(Duration timeout);
 
  private:
   class State;

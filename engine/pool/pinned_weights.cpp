@@ -29,9 +29,9 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
     return plan;
   }
 
-  Transfer read(TensorSet into, const Recipes& recipes, std::optional<Event> after) const override {
+  Transfer read(TensorSet into, const Recipes& recipes, ReadOptions options) const override {
     return client_->fetcher()
-        .fetch(spread_, *plan(into.shared_layout(), recipes), into.memory(), std::move(after))
+        .fetch(spread_, *plan(into.shared_layout(), recipes), into.memory(), std::move(options))
         .holding(shared_from_this());
   }
 

@@ -10,13 +10,6 @@ namespace pooling {
 class Client;
 }
 
-struct PublishOptions {
-  /// How many nodes hold each extent.
-  uint64_t replicas = 1;
-  /// Once the new version is listed, all but this many of the name's newest are removed.
-  std::optional<uint64_t> keep = {};
-};
-
 /// A client of a pool. Copies are the same client, and any thread may use one.
 /// A call that needs a lost node or directory fails, and the next one reconnects.
 class Pool {

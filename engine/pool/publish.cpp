@@ -52,7 +52,7 @@ VersionInfo publish_in_parts(Client& client, const std::string& name, const Layo
   std::vector<Region> written;
   write_all([&](const TensorSet& part) {
     write_draft(client.roster(), draft.spread(), plan_copy(part.layout(), packed, Wanted::kSource),
-                part.memory());
+                part.memory(), options);
     for (const Layout::Entry& entry : part.layout().entries()) {
       // A lone tensor needs no name.
       const Layout::Entry* found = packed.find(entry.name);
@@ -90,8 +90,8 @@ VersionInfo publish_shards(Client& client, const std::string& name, const Tensor
     const Spread spread(Record::parse(in.get_string()));
     const Layout whole = Layout::parse(in.get_string());
     for (int rank = 0; rank < group.rank(); ++rank) in.get_string();
-    write_draft(client.roster(), spread, plan_duties(mine, in.get_string(), whole),
-                shards.memory());
+    write_draft(client.roster(), spread, plan_duties(mine, in.get_string(), whole), shards.memory(),
+                options);
     group.barrier();
 
     info = spread.record().info;

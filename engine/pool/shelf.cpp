@@ -104,7 +104,7 @@ std::optional<Shelf::Whole> Shelf::find_whole(const Record& record) const {
     return Whole{held.grant(), Transfer::all({}).read_only()};
   }
   if (!whole || !whole->grant || !whole->filling) return std::nullopt;
-  if (whole->filling->done() && !whole->filling->outcome().ok()) return std::nullopt;
+  if (whole->filling->failed()) return std::nullopt;
   return Whole{whole->grant->name(), whole->filling->read_only()};
 }
 
@@ -136,6 +136,17 @@ std::vector<Record> Shelf::records() const {
   records.reserve(holdings_.size());
   for (const auto& [content, holding] : holdings_) records.push_back(holding.record);
   return records;
+}
+
+std::map<std::string, uint64_t> Shelf::bytes_by_name() const {
+  const std::scoped_lock lock(mutex_);
+  std::map<std::string, uint64_t> bytes;
+  for (const auto& [content, holding] : holdings_) {
+    for (const Stock* stock : {holding.share.get(), holding.whole.get()}) {
+      if (stock != nullptr) bytes[holding.record.info.name] += stock->memory.size();
+    }
+  }
+  return bytes;
 }
 
 void Shelf::set_number(ContentId content, uint64_t number) {

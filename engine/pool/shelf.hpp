@@ -36,6 +36,8 @@ class Shelf {
   Whole gather(const Record& record, Fetcher& fetcher);
 
   std::vector<Record> records() const;
+  /// The capacity that each name's versions and drafts take.
+  std::map<std::string, uint64_t> bytes_by_name() const;
   void set_number(ContentId content, uint64_t number);
   void drop(ContentId content);
 

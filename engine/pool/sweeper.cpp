@@ -11,10 +11,20 @@ Sweeper::Sweeper(Shelf& shelf, Directory& directory, const AgentOptions& options
       directory_(directory),
       grace_(options.peer_timeout),
       sweeping_("towline-sweep", Directory::period(options), [this] { run(); }),
-      watching_("towline-watch", Directory::period(options) / 10, [this] {
-        seen_ = directory_.await_listing(std::exchange(seen_, 0));
-        sweep();
-      }) {}
+      watching_("towline-watch", Directory::period(options) / 10, [this] { watch(); }) {}
+
+void Sweeper::watch() {
+  const Status outcome =
+      attempt([&] { seen_ = directory_.await_listing(std::exchange(seen_, 0)); });
+  if (outcome.ok()) sweep();
+  const std::scoped_lock lock(contact_mutex_);
+  contact_ = outcome;
+}
+
+Status Sweeper::contact() const {
+  const std::scoped_lock lock(contact_mutex_);
+  return contact_;
+}
 
 Event Sweeper::sweep() {
   stale_ = true;

@@ -19,7 +19,11 @@ class Sweeper {
   Event sweep();
   void stop();
 
+  /// How the last attempt to reach the directory went.
+  Status contact() const;
+
  private:
+  void watch();
   void run();
   void announce(std::vector<Record> records);
 
@@ -33,6 +37,8 @@ class Sweeper {
   /// Until when each of those that were held as the keys were lost is kept, for its pins to return.
   std::map<ContentId, Clock::time_point> spared_;
   Directory::Revision seen_ = 0;
+  mutable std::mutex contact_mutex_;
+  Status contact_;
   Routine sweeping_;
   Routine watching_;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towline/engine/pool/options.hpp>
 #include <towline/engine/pool/version_info.hpp>
 #include <towline/engine/source.hpp>
 #include <towline/storage/layout/recipe.hpp>
@@ -21,10 +22,9 @@ class Weights : public Source {
 
   /// Fills each tensor of `into` as its recipe says, or else from its namesake. Only those bytes
   /// travel, from all the nodes that hold them. Throws as `plan` does.
-  virtual Transfer read(TensorSet into, const Recipes& recipes,
-                        std::optional<Event> after) const = 0;
+  virtual Transfer read(TensorSet into, const Recipes& recipes, ReadOptions options) const = 0;
   Transfer read(TensorSet into, std::optional<Event> after) const final {
-    return read(std::move(into), {}, std::move(after));
+    return read(std::move(into), {}, {.after = std::move(after)});
   }
 
   /// Reads the same into host memory, if it can from a reader that wanted those very bytes earlier,

@@ -173,7 +173,7 @@ void Intake::prepare() {
 
 Transfer Intake::read(const Delivery& delivery, TensorSet into) const {
   return mirror_ ? mirror_->read(std::move(into), std::nullopt)
-                 : weights_.read(std::move(into), delivery.layer.recipes, std::nullopt);
+                 : weights_.read(std::move(into), delivery.layer.recipes, {});
 }
 
 void Intake::start(Arrival& arrival, Observer& observer) const {
@@ -237,27 +237,6 @@ void Intake::run(Observer& observer) {
     extra -= arrivals.front().delivery.buffered->nbytes();
     arrivals.pop_front();
     observer.on_extra(extra);
-  }
-}
-
-void load_into(const Weights& weights, const ModelState& model, const LoadOptions& options,
-               std::optional<Location> location) {
-  const bool needs_buffers = options.cast || options.transform;
-  Intake intake(weights, find_layers(model, weights.layout(), options, needs_buffers), options);
-  intake.prepare();
-  const NamedTensors tensors = model.all();
-  const NamedTensors on_meta = only_on_meta(tensors);
-  if (!on_meta.empty()) {
-    const TensorSet room = TensorSet::allocate(
-        pack_layout(describe(on_meta)), location ? *location : Location::on(device_of(tensors)));
-    rebind(on_meta, room.layout(), place(room));
-  }
-  try {
-    Intake::Observer nobody;
-    intake.run(nobody);
-  } catch (...) {
-    rebind_to_meta(on_meta);
-    throw;
   }
 }
 

@@ -56,9 +56,4 @@ class Intake {
   std::shared_ptr<const Source> mirror_;
 };
 
-/// Fills a model's tensors in place. Those on `meta` are given memory: at `location`, or else where
-/// the others are. A mismatch changes nothing; a transfer that fails leaves the values undefined.
-void load_into(const Weights& weights, const ModelState& model, const LoadOptions& options = {},
-               std::optional<Location> location = {});
-
 }  // namespace towline

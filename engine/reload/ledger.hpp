@@ -2,22 +2,10 @@
 
 #include <mutex>
 
-#include <towline/engine/reload/intake.hpp>
+#include <towline/engine/reload/layers.hpp>
+#include <towline/engine/reload/reloader.hpp>
 
 namespace towline {
-
-/// Of the reload under way, or else of the last.
-struct ReloadProgress {
-  /// To be received, and received into the model or its staged copy so far.
-  uint64_t bytes_expected = 0;
-  uint64_t bytes_loaded = 0;
-  /// Held beside the model's own tensors, on their devices: now, and at the most.
-  uint64_t bytes_held = 0;
-  uint64_t peak_bytes_held = 0;
-};
-
-/// A layer, and the version that it holds: 0 before any reload, and none while it is half written.
-using LayerVersion = std::pair<std::string, std::optional<uint64_t>>;
 
 /// Which layers hold which version, and how far a reload is. One thread writes, and any may read.
 class Ledger {

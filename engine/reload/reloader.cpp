@@ -1,14 +1,19 @@
 #include <algorithm>
+#include <atomic>
 
+#include <towline/engine/reload/gate.hpp>
+#include <towline/engine/reload/intake.hpp>
+#include <towline/engine/reload/ledger.hpp>
 #include <towline/engine/reload/reloader.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/placement.hpp>
 
 namespace towline {
+namespace {
 
 /// Writes in the ledger what an intake does: to the model, or with `staged` bytes, to a copy.
-class Reloader::Clerk final : public Intake::Observer {
+class Clerk final : public Intake::Observer {
  public:
   Clerk(Ledger& ledger, const Weights& weights, std::optional<uint64_t> staged)
       : ledger_(ledger), weights_(weights), staged_(staged) {}
@@ -30,7 +35,36 @@ class Reloader::Clerk final : public Intake::Observer {
   const std::optional<uint64_t> staged_;
 };
 
-Reloader::Reloader(const ModelState& model, ReloadOptions options) : options_(options) {
+}  // namespace
+
+class Reloader::State {
+ public:
+  State(const ModelState& model, ReloadOptions options);
+
+  const Ledger& ledger() const { return ledger_; }
+
+  void enter() { gate_.enter(); }
+  void leave();
+  void reload(const Weights& weights, const ModelState& model, const LoadOptions& how,
+              const std::function<void()>& when_quiet);
+
+ private:
+  /// Runs a change with the gate shut on a refusal, and opens it on what the ledger then says.
+  using Exclusively = std::function<void(Status refusal, const std::function<void()>& change)>;
+
+  void reload_in_place(const Weights& weights, std::vector<Layer> layers, const LoadOptions& how,
+                       const Exclusively& exclusively);
+  void reload_staged(const Weights& weights, const std::vector<Layer>& layers,
+                     const LoadOptions& how, const Exclusively& exclusively);
+
+  const ReloadOptions options_;
+  Gate gate_;
+  Ledger ledger_;
+  std::atomic<bool> reloading_ = false;
+  std::vector<Device*> devices_;
+};
+
+Reloader::State::State(const ModelState& model, ReloadOptions options) : options_(options) {
   for (const auto& [name, tensor] : model.all()) {
     if (tensor.is_meta()) {
       throw InvalidArgumentError(
@@ -42,7 +76,7 @@ Reloader::Reloader(const ModelState& model, ReloadOptions options) : options_(op
   }
 }
 
-void Reloader::leave() {
+void Reloader::State::leave() {
   Marks work;
   // A device that has failed has no work left, and says so at its next use.
   static_cast<void>(attempt([&] {
@@ -51,8 +85,8 @@ void Reloader::leave() {
   gate_.leave(work);
 }
 
-void Reloader::reload(const Weights& weights, const ModelState& model, const LoadOptions& how,
-                      const std::function<void()>& when_quiet) {
+void Reloader::State::reload(const Weights& weights, const ModelState& model,
+                             const LoadOptions& how, const std::function<void()>& when_quiet) {
   if (reloading_.exchange(true)) throw InvalidArgumentError("the model is being reloaded already");
   const std::shared_ptr<void> ending(nullptr, [this](void* /*nothing*/) {
     ledger_.set_held(0);
@@ -84,8 +118,8 @@ void Reloader::reload(const Weights& weights, const ModelState& model, const Loa
                   : reload_in_place(weights, std::move(layers), how, exclusively);
 }
 
-void Reloader::reload_in_place(const Weights& weights, std::vector<Layer> layers,
-                               const LoadOptions& how, const Exclusively& exclusively) {
+void Reloader::State::reload_in_place(const Weights& weights, std::vector<Layer> layers,
+                                      const LoadOptions& how, const Exclusively& exclusively) {
   Intake intake(weights, std::move(layers), how);
   ledger_.begin(intake.expected());
   intake.prepare();
@@ -95,8 +129,8 @@ void Reloader::reload_in_place(const Weights& weights, std::vector<Layer> layers
   exclusively(options_.wait ? Status() : busy, [&] { intake.run(clerk); });
 }
 
-void Reloader::reload_staged(const Weights& weights, const std::vector<Layer>& layers,
-                             const LoadOptions& how, const Exclusively& exclusively) {
+void Reloader::State::reload_staged(const Weights& weights, const std::vector<Layer>& layers,
+                                    const LoadOptions& how, const Exclusively& exclusively) {
   std::vector<Layer> stand_ins = layers;
   std::vector<TensorSet> copies;
   uint64_t staged = 0;
@@ -126,5 +160,22 @@ void Reloader::reload_staged(const Weights& weights, const std::vector<Layer>& l
     }
   });
 }
+
+Reloader::Reloader(const ModelState& model, ReloadOptions options)
+    : state_(std::make_unique<State>(model, options)) {}
+
+Reloader::~Reloader() = default;
+
+void Reloader::enter() { state_->enter(); }
+void Reloader::leave() { state_->leave(); }
+
+void Reloader::reload(const Weights& weights, const ModelState& model, const LoadOptions& how,
+                      const std::function<void()>& when_quiet) {
+  state_->reload(weights, model, how, when_quiet);
+}
+
+ReloadProgress Reloader::progress() const { return state_->ledger().progress(); }
+std::vector<LayerVersion> Reloader::versions() const { return state_->ledger().versions(); }
+std::optional<uint64_t> Reloader::version() const { return state_->ledger().version(); }
 
 }  // namespace towline

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <atomic>
-
-#include <towline/engine/reload/gate.hpp>
-#include <towline/engine/reload/ledger.hpp>
+#include <towline/engine/model_state.hpp>
+#include <towline/engine/pool/weights.hpp>
+#include <towline/engine/reload/options.hpp>
 
 namespace towline {
 
@@ -14,17 +13,31 @@ struct ReloadOptions {
   bool wait = true;
 };
 
+/// Of the reload under way, or else of the last.
+struct ReloadProgress {
+  /// To be received, and received into the model or its staged copy so far.
+  uint64_t bytes_expected = 0;
+  uint64_t bytes_loaded = 0;
+  /// Held beside the model's own tensors, on their devices: now, and at the most.
+  uint64_t bytes_held = 0;
+  uint64_t peak_bytes_held = 0;
+};
+
+/// A layer, and the version that it holds: 0 before any reload, and none while it is half written.
+using LayerVersion = std::pair<std::string, std::optional<uint64_t>>;
+
 /// Gives a live model new values in place, layer by layer. No pass sees two versions, and no tensor
 /// moves. Any thread may call it.
 class Reloader {
  public:
   /// The model must be on the devices that it is to run on.
   explicit Reloader(const ModelState& model, ReloadOptions options = {});
+  ~Reloader();
 
   /// A pass: from `enter` to `leave` on one thread, the weights are one version and do not change.
   /// That covers the work which the thread's current streams have been given by `leave`.
   /// After a reload has failed halfway, `enter` throws IncompleteError until one succeeds.
-  void enter() { gate_.enter(); }
+  void enter();
   void leave();
 
   /// `body()`, as a pass.
@@ -41,28 +54,16 @@ class Reloader {
   void reload(const Weights& weights, const ModelState& model, const LoadOptions& how = {},
               const std::function<void()>& when_quiet = {});
 
-  ReloadProgress progress() const { return ledger_.progress(); }
+  ReloadProgress progress() const;
   /// In the model's order. Empty before the first reload.
-  std::vector<LayerVersion> versions() const { return ledger_.versions(); }
+  std::vector<LayerVersion> versions() const;
   /// That of all layers: 0 before any reload, and none while they differ.
-  std::optional<uint64_t> version() const { return ledger_.version(); }
+  std::optional<uint64_t> version() const;
 
  private:
-  class Clerk;
+  class State;
 
-  /// Runs a change with the gate shut on a refusal, and opens it on what the ledger then says.
-  using Exclusively = std::function<void(Status refusal, const std::function<void()>& change)>;
-
-  void reload_in_place(const Weights& weights, std::vector<Layer> layers, const LoadOptions& how,
-                       const Exclusively& exclusively);
-  void reload_staged(const Weights& weights, const std::vector<Layer>& layers,
-                     const LoadOptions& how, const Exclusively& exclusively);
-
-  const ReloadOptions options_;
-  Gate gate_;
-  Ledger ledger_;
-  std::atomic<bool> reloading_ = false;
-  std::vector<Device*> devices_;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace towline

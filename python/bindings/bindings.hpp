@@ -17,10 +17,7 @@ namespace towline::python {
 namespace py = pybind11;
 
 /// For an InterruptScope on a thread that does not hold the GIL.
-inline void check_signals() {
-  const py::gil_scoped_acquire held;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
+void check_signals();
 
 /// For a call that may wait: other Python threads run meanwhile, and Ctrl-C ends the wait.
 class Blocking {
@@ -62,6 +59,9 @@ Dims to_dims(std::string_view packed);
 /// An agent's options by name, as text.
 using Settings = std::map<std::string, std::string>;
 AgentOptions to_agent_options(const Settings& settings);
+
+/// To the logger "towline", until the interpreter exits.
+void send_log_to_python();
 
 void bind_devices(py::module_& module);
 void bind_group(py::module_& module);

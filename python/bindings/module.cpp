@@ -30,6 +30,7 @@ void translate(std::exception_ptr thrown) {
 
 PYBIND11_MODULE(_core, module) {
   pybind11::register_local_exception_translator(towline::python::translate);
+  towline::python::send_log_to_python();
   towline::python::bind_transport(module);
   towline::python::bind_devices(module);
   towline::python::bind_group(module);

@@ -1,6 +1,7 @@
 #include <pybind11/functional.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <towline/engine/reload/load_into.hpp>
 #include <towline/engine/reload/reloader.hpp>
 
 #include "bindings.hpp"

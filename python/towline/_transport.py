@@ -3,6 +3,7 @@
 import atexit
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from ._arena import Tensors, borrow, borrowable
 from ._errors import InvalidArgumentError
 
 Rows = Sequence[int] | torch.Tensor
-Setting = str | int | float | None
+Setting = str | int | float | Path | None
 _Self = TypeVar("_Self", bound="Closing")
 
 

@@ -6,12 +6,15 @@
 namespace towline::cuda {
 namespace {
 
+constexpr std::string_view kWhy = "Towline was built without CUDA (build it where nvcc is on PATH)";
+
 [[noreturn]] void refuse(int ordinal) {
-  throw ResourceError("cannot use cuda:", ordinal,
-                      ": Towline was built without CUDA (build it where nvcc is on PATH)");
+  throw ResourceError("cannot use cuda:", ordinal, ": ", kWhy);
 }
 
 }  // namespace
+
+int device_count() { throw NotFoundError(kWhy); }
 
 Device& device(int ordinal) { refuse(ordinal); }
 

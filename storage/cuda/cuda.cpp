@@ -21,6 +21,12 @@ Gpu& gpu_at(int ordinal) {
 
 }  // namespace
 
+int device_count() {
+  int count = 0;
+  Driver::get().device_get_count(&count);
+  return count;
+}
+
 Device& device(int ordinal) { return gpu_at(ordinal); }
 
 std::shared_ptr<Stream> stream(int ordinal, void* handle) {

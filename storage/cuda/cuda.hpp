@@ -6,6 +6,9 @@
 
 namespace towline::cuda {
 
+/// How many GPUs this process sees. Throws, saying why, if there is no driver to ask.
+int device_count();
+
 /// Uses the GPU's primary context, as PyTorch does. Throws ResourceError, saying why, when the
 /// machine has no such GPU or no driver, or this build has no CUDA.
 /// The first call for a GPU loads the kernel, which waits for the GPU's work.

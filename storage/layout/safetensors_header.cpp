@@ -207,6 +207,9 @@ std::string SafetensorsHeader::serialize() const {
 }
 
 ShardIndex parse_shard_index(std::string_view json) {
+  if (json.starts_with("\xff\xfe") || json.starts_with("\xfe\xff")) {
+    throw FormatError("it is in UTF-16 (save it as UTF-8)");
+  }
   const std::vector<std::string> names = list_keys(json, "weight_map");
   const Json root = Json::parse(json);
   const Json& files = member(root, "weight_map");
@@ -217,7 +220,9 @@ ShardIndex parse_shard_index(std::string_view json) {
     if (file == files.end() || !file->is_string()) {
       throw FormatError("it names no file for ", quote(name));
     }
-    const std::filesystem::path path = file->get<std::string>();
+    auto spelled = file->get<std::string>();
+    std::ranges::replace(spelled, '\\', '/');  // As Windows writes a folder.
+    const std::filesystem::path path = spelled;
     if (path.empty() || path.is_absolute() || std::count(path.begin(), path.end(), "..") != 0 ||
         path.native().find('\0') != std::string::npos) {
       throw FormatError("the shard ", quote(path.native()), " is outside its folder");

@@ -3,7 +3,7 @@
 
 #include <towline/common/codec.hpp>
 #include <towline/common/file.hpp>
-#include <towline/common/units.hpp>
+#include <towline/common/steps.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
 #include <towline/storage/layout/packing.hpp>
@@ -149,24 +149,25 @@ bool same_contents(const Stored& first, const Stored& second) {
   return true;
 }
 
-void read_onto_device(const std::vector<const Stored*>& stored, const TensorSet& into) {
+void read_onto_device(const std::vector<const Stored*>& stored, const TensorSet& into,
+                      Progress* progress) {
   await(mark_current_streams(into.memory()));
   const Memory ring = borrow_ring(*into.memory().sole_device());
   for (const Stored* tensor : stored) {
     const Region region = into.layout().find(tensor->entry->name)->view.region();
-    for (uint64_t at = 0; at < region.size; at += ring.size()) {
-      const uint64_t size = std::min(ring.size(), region.size - at);
+    const auto carry = [&](uint64_t at, uint64_t size) {
       tensor->file->read(tensor->entry->view.offset + at, {ring.spans()[0].data, size});
       Plan part;
       part.add({0, region.start + at, size});
       copy_now(part, ring, into.memory());
-    }
+    };
+    in_steps(region.size, progress, carry, ring.size());
   }
 }
 
 }  // namespace
 
-TensorSet load_safetensors(const fs::path& path, Location location) {
+TensorSet load_safetensors(const fs::path& path, Location location, Progress* progress) {
   std::error_code ignored;
   const fs::path file = fs::is_directory(path, ignored) ? find_checkpoint(path) : path;
   const std::vector<Stored> stored =
@@ -192,12 +193,16 @@ TensorSet load_safetensors(const fs::path& path, Location location) {
     entries.push_back(std::move(entry));
   }
   TensorSet tensors = TensorSet::allocate(pack_layout(Layout(std::move(entries))), location);
+  if (progress != nullptr) progress->total += end;
   if (tensors.memory().on_device()) {
-    read_onto_device(to_read, tensors);
+    read_onto_device(to_read, tensors, progress);
     return tensors;
   }
   for (const Stored* tensor : to_read) {
-    tensor->file->read(tensor->entry->view.offset, tensors.bytes(tensor->entry->name));
+    const std::span bytes = tensors.bytes(tensor->entry->name);
+    in_steps(bytes.size(), progress, [&](uint64_t at, uint64_t size) {
+      tensor->file->read(tensor->entry->view.offset + at, bytes.subspan(at, size));
+    });
   }
   return tensors;
 }

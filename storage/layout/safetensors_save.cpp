@@ -7,6 +7,7 @@
 
 #include <towline/common/codec.hpp>
 #include <towline/common/file.hpp>
+#include <towline/common/steps.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
 #include <towline/storage/layout/safetensors.hpp>
@@ -52,10 +53,12 @@ std::map<std::string, std::string> find_ties(const Layout& layout) {
   return ties;
 }
 
-void write_tensor(OutputFile& file, const Memory& memory, const View& view) {
+void write_tensor(OutputFile& file, const Memory& memory, const View& view, Progress* progress) {
   if (view.is_contiguous()) {
-    read_on_host(memory, std::array{view.region()},
-                 [&](std::span<const std::byte> bytes) { file.write(bytes); });
+    in_steps(view.region().size, progress, [&](uint64_t at, uint64_t size) {
+      read_on_host(memory, std::array{Region{view.region().start + at, size}},
+                   [&](std::span<const std::byte> bytes) { file.write(bytes); });
+    });
     return;
   }
   const View row_major = View::contiguous(view.dtype, view.shape);
@@ -63,11 +66,11 @@ void write_tensor(OutputFile& file, const Memory& memory, const View& view) {
   Plan plan;
   plan.add(view, row_major);
   copy_now(plan, memory, scratch);
-  write_tensor(file, scratch, row_major);
+  write_tensor(file, scratch, row_major, progress);
 }
 
 void write_part(OutputFile& file, const Memory& memory, const Part& part,
-                const std::map<std::string, std::string>& ties) {
+                const std::map<std::string, std::string>& ties, Progress* progress) {
   // The format allows no padding, so the widest elements go first to keep all of them aligned.
   Part by_width = part;
   std::ranges::stable_sort(by_width, std::greater{},
@@ -84,7 +87,7 @@ void write_part(OutputFile& file, const Memory& memory, const Part& part,
     if (const auto tie = ties.find(entry->name); tie != ties.end()) header.ties.insert(*tie);
   }
   file.write(Encoder().put_string(header.serialize()).take());
-  for (const Entry* entry : by_width) write_tensor(file, memory, entry->view);
+  for (const Entry* entry : by_width) write_tensor(file, memory, entry->view, progress);
   file.close();
 }
 
@@ -111,10 +114,13 @@ void remove_others(const fs::path& folder, const std::set<std::string>& kept) {
 }  // namespace
 
 void save_safetensors(const TensorSet& tensors, const fs::path& path,
-                      std::optional<uint64_t> max_shard_size) {
+                      std::optional<uint64_t> max_shard_size, Progress* progress) {
   if (path.empty()) throw InvalidArgumentError("cannot save to an empty path");
   const std::vector<Part> parts = split(tensors.layout(), max_shard_size.value_or(UINT64_MAX));
   const auto ties = find_ties(tensors.layout());
+  uint64_t total = 0;
+  for (const Entry& entry : tensors.layout().entries()) total += stored_size(entry);
+  if (progress != nullptr) progress->total += total;
   await(mark_current_streams(tensors.memory()));
   if (path.extension() == ".safetensors") {
     if (max_shard_size) {
@@ -122,7 +128,7 @@ void save_safetensors(const TensorSet& tensors, const fs::path& path,
     }
     make_folder(path.parent_path());
     OutputFile file(path);
-    write_part(file, tensors.memory(), parts.front(), ties);
+    write_part(file, tensors.memory(), parts.front(), ties, progress);
     file.commit();
     return;
   }
@@ -135,20 +141,18 @@ void save_safetensors(const TensorSet& tensors, const fs::path& path,
     return files.emplace_back(path / name);
   };
   if (parts.size() == 1) {
-    write_part(open(kSingleName), tensors.memory(), parts.front(), ties);
+    write_part(open(kSingleName), tensors.memory(), parts.front(), ties, progress);
   } else {
     ShardIndex index;
-    uint64_t total = 0;
     for (size_t number = 0; number < parts.size(); ++number) {
       const std::string name = shard_name(number, parts.size());
-      write_part(open(name), tensors.memory(), parts[number], ties);
-      for (const Entry* entry : parts[number]) {
-        index.emplace_back(entry->name, name);
-        total += stored_size(*entry);
-      }
+      write_part(open(name), tensors.memory(), parts[number], ties, progress);
+      for (const Entry* entry : parts[number]) index.emplace_back(entry->name, name);
     }
     open(kIndexName).write(serialize_shard_index(index, total));
   }
+  // Stopped halfway, this must not leave an index that joins old shards to new ones.
+  if (std::error_code ignored; parts.size() > 1) fs::remove(path / kIndexName, ignored);
   for (OutputFile& file : files) file.commit();
   remove_others(path, names);
 }

@@ -6,6 +6,7 @@
 
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
+#include <towline/engine/reload/load_into.hpp>
 #include <towline/engine/reload/reloader.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 

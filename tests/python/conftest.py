@@ -2,15 +2,12 @@ import os
 import shutil
 import signal
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
-from launching import eventually, free_ports
+from launching import COMMAND, eventually, free_ports
 
 import towline
-
-COMMAND = os.environ.get("TOWLINE_TEST_COMMAND", Path(sysconfig.get_path("scripts"), "towline"))
 
 
 def pytest_addoption(parser):
@@ -125,11 +122,26 @@ def command():
             [COMMAND, *map(str, arguments)],
             env={**os.environ, **environment},
             capture_output=True,
-            text=True,
+            errors="surrogateescape",
             timeout=60,
         )
 
     return run
+
+
+@pytest.fixture
+def start_command():
+    started = []
+
+    def start(*arguments, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen([COMMAND, *map(str, arguments)], **{**pipes, **options}))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
 
 
 @pytest.fixture

@@ -3,10 +3,14 @@ import os
 import socket
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import time
+from pathlib import Path
 
 import towline
+
+COMMAND = os.environ.get("TOWLINE_TEST_COMMAND", Path(sysconfig.get_path("scripts"), "towline"))
 
 
 def free_ports(count):
@@ -26,6 +30,12 @@ def eventually(condition):
         time.sleep(0.02)
 
 
+def logged(caplog, words):
+    """The messages that have those words, once one has come from Towline's thread."""
+    eventually(lambda: words in caplog.text)
+    return [message for message in caplog.messages if words in message]
+
+
 def run_script(body, *arguments, **environment):
     """In a process of its own. It must succeed."""
     command = [sys.executable, "-c", textwrap.dedent(body), *map(str, arguments)]
@@ -33,6 +43,7 @@ def run_script(body, *arguments, **environment):
         command, env={**os.environ, **environment}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+    return done
 
 
 def torchrun(*arguments, ranks=3, timeout=300):

@@ -1,4 +1,4 @@
-"""The demo, the README and the benchmark, run as a user would."""
+"""The demo, the examples and the benchmarks, run as a user would."""
 
 import json
 import os
@@ -8,8 +8,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
-import transformers
 from launching import torchrun
 
 
@@ -40,18 +38,6 @@ def test_without_a_network_the_demo_says_so(root, tmp_path):
     assert "no network" in result.stderr
     assert "./dev demo FOLDER" in result.stderr
     assert "Traceback" not in result.stderr
-
-
-def test_the_readmes_five_lines(root, start_node, tmp_path, monkeypatch):
-    config = transformers.GPT2Config(n_layer=3, n_embd=16, n_head=2)
-    resident = transformers.GPT2LMHeadModel(config).eval()
-    resident.save_pretrained(tmp_path / "gpt2")
-    monkeypatch.chdir(tmp_path)
-    node = start_node("gpt2=gpt2/")
-    code = re.findall(r"```python\n(.*?)```", (root / "README.md").read_text(), re.DOTALL)[0]
-    names = {}
-    exec(code.replace("127.0.0.1:7700", node.address), names)
-    assert torch.equal(names["logits"], resident(torch.tensor([[15496, 995]])).logits)
 
 
 def test_fsdp2_trainers_update_three_workers_at_each_step(root, node):

@@ -1,5 +1,7 @@
 """The other ways to build and run: pip, plain CMake, and Python on RDMA."""
 
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -7,26 +9,63 @@ import venv
 from pathlib import Path
 
 import pytest
+import torch
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 
 
-def test_pip_install_builds_against_the_environments_pytorch(root, tmp_path):
-    venv.create(tmp_path, with_pip=True)
-    # Lends this environment's PyTorch. A .pth file's folder is not searched for further .pth files,
-    # so the checkout's own towline stays out of sight.
-    packages = Path(sysconfig.get_path("purelib", vars={"base": str(tmp_path)}))
-    (packages / "pytorch.pth").write_text(sysconfig.get_path("purelib"))
-    subprocess.run([tmp_path / "bin/pip", "install", "--quiet", root], check=True)
+MAIN_JOB = """
+import copy, subprocess, sys, torch, towline
+from pathlib import Path
+assert Path(towline.__file__).is_relative_to(sys.prefix)
+resident = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+towline.save(resident.state_dict(), "m")
+serve = [f"{sys.prefix}/bin/towline", "serve", "m=m", "--listen", "127.0.0.1:0"]
+with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as node:
+    try:
+        model, x = copy.deepcopy(resident).to("meta"), torch.randn(64)
+        towline.offload(model, source=towline.Pool(node.stdout.readline().split()[-1])["m"])
+        assert torch.equal(model(x), resident(x))
+    finally:
+        node.kill()
+print(torch.__version__)
+"""
 
-    script = "import torch, towline as t; print(t.__file__, t.Arena.pack(torch.ones(3)).nbytes)"
-    output = subprocess.check_output(
-        [tmp_path / "bin/python", "-c", script], cwd=tmp_path, text=True
+
+def run(*command, **how):
+    return subprocess.check_output(command, text=True, **how)
+
+
+def lend_pytorch(folder):
+    """A new environment that sees this one's PyTorch, but not the checkout's towline: a .pth
+    file's folder is not searched for further .pth files."""
+    venv.create(folder, with_pip=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
+    (packages / "pytorch.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin"
+
+
+def test_a_wheel_of_the_source_archive_runs_the_main_job_and_is_typed(root, tmp_path):
+    builder, user = lend_pytorch(tmp_path / "builder"), lend_pytorch(tmp_path / "user")
+    run(builder / "pip", "install", "build")
+    run(builder / "python", "-m", "build", "--sdist", "--outdir", tmp_path, root, cwd=tmp_path)
+    run(builder / "pip", "wheel", "--no-deps", *tmp_path.glob("*.tar.gz"), cwd=tmp_path)
+    run(user / "pip", "install", *tmp_path.glob("*.whl"))
+    assert run(user / "python", "-c", MAIN_JOB, cwd=tmp_path).strip() == torch.__version__
+
+    typed = "import towline; reveal_type(towline.Event().done())"
+    assert re.search(
+        r'type is "(builtins.)?bool"', run(user / "python", "-m", "mypy", "-c", typed, cwd=tmp_path)
     )
-    assert output.split() == [str(packages / "towline/__init__.py"), "12"]
-    assert subprocess.check_output([tmp_path / "bin/towline", "--version"]).startswith(
-        b"towline 0."
-    )
+
+
+def test_a_git_url_builds_against_the_oldest_pytorch(root, tmp_path):
+    venv.create(tmp_path / "user", with_pip=True)
+    user = tmp_path / "user/bin"
+    run(user / "pip", "install", "torch==2.11.*")
+    run(user / "pip", "install", f"git+{root.as_uri()}")
+    assert run(user / "python", "-c", MAIN_JOB, cwd=tmp_path).startswith("2.11.")
+    shutil.rmtree(tmp_path / "user")  # Gigabytes, which pytest would keep.
 
 
 def test_plain_cmake_builds_the_example(root, tmp_path):

@@ -13,7 +13,7 @@ import weakref
 import diffusers
 import pytest
 import torch
-from launching import torchrun
+from launching import logged, torchrun
 from models import NAMES, Stack, X, build, run
 from tensors import assert_same
 from torch import nn
@@ -210,7 +210,7 @@ def test_an_edit_to_host_memory_persists_whenever_it_is_made(resident, model, pr
 
 
 @pytest.mark.parametrize("source", ["host", "pool"])
-def test_new_data_and_new_views_are_kept(pool, resident, model, source, capfd):
+def test_new_data_and_new_views_are_kept(pool, resident, model, source, caplog):
     streamer = towline.offload(model, publish=(pool, "m") if source == "pool" else None)
     for stack in (model, resident):
         stack.blocks[2][0].weight.data = torch.ones(64, 8)
@@ -218,7 +218,7 @@ def test_new_data_and_new_views_are_kept(pool, resident, model, source, capfd):
         stack.blocks[3][0].weight = nn.Parameter(torch.ones(32, 8))
         stack.blocks[0][2] = nn.Sequential(stack.blocks[0][2])  # As an adapter wraps a layer.
     assert torch.equal(model(X), resident(X))
-    assert capfd.readouterr().err.count("'blocks.2.0.weight' was given new data") == 1
+    assert len(logged(caplog, "'blocks.2.0.weight' was given new data")) == 1
     assert_same(model.state_dict(), resident.state_dict())
     streamer.detach()
     assert_same(model.state_dict(), resident.state_dict())
@@ -532,9 +532,11 @@ def test_a_model_that_came_on_meta_goes_back_there_with_its_ties(resident):
     assert model.blocks[0][0].weight.is_meta
 
 
-def test_a_source_with_more_blocks_gets_a_warning(resident, model, capfd):
+def test_a_source_with_more_blocks_gets_a_warning(resident, model, caplog):
     towline.offload(model, source=resident.state_dict() | {"extra": X}).detach()
-    assert capfd.readouterr().err == ""
     del model.blocks[3]
     towline.offload(model, source=resident.state_dict())
-    assert "'blocks.3.0.weight', which the model has no place for" in capfd.readouterr().err
+    # Messages come in order, so this shows that the first call logged nothing.
+    assert (
+        logged(caplog, "'blocks.3.0.weight', which the model has no place for") == caplog.messages
+    )

@@ -224,13 +224,6 @@ def test_errors_are_also_the_built_in_kinds(owner, peer):
         towline.Agent(stream=2)
 
 
-def test_a_wait_lets_other_threads_run_and_ends_on_ctrl_c():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        towline.Event().wait(timeout=60)
-
-
 def test_the_token_file_is_made_private_and_shared(tmp_path, monkeypatch):
     monkeypatch.delenv("TOWLINE_TOKEN")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))

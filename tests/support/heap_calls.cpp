@@ -9,11 +9,11 @@
 
 namespace {
 
-std::atomic<bool> counting = false;
+std::atomic<bool> counts_heap_calls = false;
 std::atomic<uint64_t> calls = 0;
 
 [[maybe_unused]] void note_call(const void* caller) {
-  if (!counting) return;
+  if (!counts_heap_calls) return;
   Dl_info home{};
   if (::dladdr(caller, &home) == 0 || std::strstr(home.dli_fname, "/libuc") == nullptr) ++calls;
 }
@@ -23,9 +23,9 @@ std::atomic<uint64_t> calls = 0;
 uint64_t towline::test::heap_calls_during(const std::function<void()>& body) {
   // Only meanwhile, since finding a caller's library takes far longer than the call.
   calls = 0;
-  counting = true;
+  counts_heap_calls = true;
   const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> stop(
-      &counting, [](std::atomic<bool>* flag) { *flag = false; });
+      &counts_heap_calls, [](std::atomic<bool>* flag) { *flag = false; });
   body();
   return calls;
 }

@@ -15,8 +15,7 @@ struct Authenticated {
   Address remote;
 };
 
-/// Connects, and starts a session or joins one. Blocks for at most `options.connect_timeout`, or
-/// for as long as the system's resolver takes over a host name.
+/// Connects, and starts a session or joins one. Blocks for at most `options.connect_timeout`.
 Authenticated dial(const Address& address, SessionId join, const AgentOptions& options);
 
 }  // namespace towline

@@ -1,14 +1,11 @@
-#include <boost/asio/io_context.hpp>
-#include <boost/asio/ip/host_name.hpp>
-#include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/read.hpp>
 #include <boost/asio/write.hpp>
-#include <fcntl.h>
 
 #include <map>
 #include <utility>
 
 #include <towline/common/random.hpp>
+#include <towline/transport/acceptor.hpp>
 #include <towline/transport/control/listener.hpp>
 
 namespace towline {
@@ -106,71 +103,31 @@ class Caller : public std::enable_shared_from_this<Caller> {
 
 }  // namespace
 
-class Listener::Acceptor : public std::enable_shared_from_this<Acceptor> {
+class Listener::State : public std::enable_shared_from_this<State> {
  public:
-  Acceptor(Loop& loop, const AgentOptions& options, Handler handler)
+  State(Loop& loop, const AgentOptions& options, Handler handler)
       : loop_(loop),
         options_(options),
         handler_(std::move(handler)),
-        acceptor_(loop.context()),
-        pause_(loop) {
-    const Address wanted = Address::parse(options.listen, 0);
-    try {
-      bind(wanted);
-    } catch (const boost::system::system_error& error) {
-      throw ResourceError("cannot listen on ", wanted.str(), ": ", error.code().message());
-    }
-    const Tcp::endpoint bound = acceptor_.local_endpoint();
-    if (!options.advertise.empty()) {
-      address_ = Address::parse(options.advertise, bound.port());
-    } else if (bound.address().is_unspecified()) {
-      address_ = {asio::ip::host_name(), bound.port()};
-    } else {
-      address_ = {bound.address().to_string(), bound.port()};
-    }
-  }
+        acceptor_(std::make_shared<Acceptor>(loop, Address::parse(options.listen, 0))),
+        address_(options.advertise.empty()
+                     ? acceptor_->address()
+                     : Address::parse(options.advertise, acceptor_->address().port)) {}
 
   const Address& address() const { return address_; }
 
   void accept() {
-    if (!acceptor_.is_open()) return;
-    acceptor_.async_accept([self = shared_from_this()](error_code error, Tcp::socket socket) {
-      if (!self->acceptor_.is_open()) return;
-      if (error) {
-        // Most likely out of descriptors, which trying again at once would only spin on.
-        self->pause_.start(std::chrono::milliseconds(100), [self] { self->accept(); });
-        return;
-      }
-      self->accept();
-      self->screen(std::move(socket));
-    });
+    acceptor_->accept(
+        [self = shared_from_this()](Tcp::socket socket) { self->screen(std::move(socket)); });
   }
 
   void close() {
-    error_code ignored;
-    // A forked child would otherwise keep the port listening.
-    ::shutdown(acceptor_.native_handle(), SHUT_RDWR);
-    acceptor_.close(ignored);
-    pause_.cancel();
+    acceptor_->close();
     for (const auto& [turn, caller] : std::exchange(callers_, {})) caller->drop();
   }
 
  private:
-  void bind(const Address& wanted) {
-    const auto found =
-        Tcp::resolver(loop_.context()).resolve(wanted.host, std::to_string(wanted.port), {});
-    const Tcp::endpoint endpoint = *found.begin();
-    acceptor_.open(endpoint.protocol());
-    ::fcntl(acceptor_.native_handle(), F_SETFD, FD_CLOEXEC);
-    acceptor_.set_option(Tcp::acceptor::reuse_address(true));
-    acceptor_.bind(endpoint);
-    acceptor_.listen();
-  }
-
   void screen(Tcp::socket socket) {
-    error_code ignored;
-    ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
-    socket.set_option(Tcp::no_delay(true), ignored);
     // Strangers must not use up the descriptors. One with the token is done in two round trips, so
     // the oldest is the likeliest to be a stranger.
     if (callers_.size() >= std::min(kMaxCallers, descriptor_limit() / 4)) {
@@ -189,22 +146,21 @@ class Listener::Acceptor : public std::enable_shared_from_this<Acceptor> {
   Loop& loop_;
   const AgentOptions& options_;
   Handler handler_;
-  Tcp::acceptor acceptor_;
-  Timer pause_;
-  Address address_;
+  const std::shared_ptr<Acceptor> acceptor_;
+  const Address address_;
   uint64_t last_turn_ = 0;
   std::map<uint64_t, std::shared_ptr<Caller>> callers_;
 };
 
 Listener::Listener(Loop& loop, const AgentOptions& options, Handler handler)
-    : acceptor_(std::make_shared<Acceptor>(loop, options, std::move(handler))) {
-  loop.post([acceptor = acceptor_] { acceptor->accept(); });
+    : state_(std::make_shared<State>(loop, options, std::move(handler))) {
+  loop.post([state = state_] { state->accept(); });
 }
 
 Listener::~Listener() = default;
 
-const Address& Listener::address() const { return acceptor_->address(); }
+const Address& Listener::address() const { return state_->address(); }
 
-void Listener::close() { acceptor_->close(); }
+void Listener::close() { state_->close(); }
 
 }  // namespace towline

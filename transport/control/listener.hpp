@@ -26,9 +26,9 @@ class Listener {
   void close();
 
  private:
-  class Acceptor;
+  class State;
 
-  std::shared_ptr<Acceptor> acceptor_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace towline

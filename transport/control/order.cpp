@@ -12,12 +12,13 @@ Order::Order(Direction direction, std::string grant, TensorSet local, PrepareOpt
   if (direction_ == Direction::kWrite) std::swap(rows_.source, rows_.destination);
 }
 
-Order::Order(Direction direction, std::string grant, Memory local, Planning planning, bool urgent)
+Order::Order(Direction direction, std::string grant, Memory local, Planning planning, bool urgent,
+             bool checksum)
     : direction_(direction),
       grant_(std::move(grant)),
       local_(TensorSet().shared_layout(), std::move(local)),
       urgent_(urgent),
-      checksum_(false),
+      checksum_(checksum),
       planning_(std::move(planning)) {}
 
 Plan Order::plan(const Lease& lease) const {

@@ -18,7 +18,8 @@ class Order {
   /// Makes a plan without matching names, or throws.
   using Planning = std::function<Plan(const Lease&)>;
   /// For a caller that has planned, and that waits for its own streams.
-  Order(Direction direction, std::string grant, Memory local, Planning planning, bool urgent);
+  Order(Direction direction, std::string grant, Memory local, Planning planning, bool urgent,
+        bool checksum = false);
 
   bool waits_for_streams() const { return !planning_; }
   Direction direction() const { return direction_; }

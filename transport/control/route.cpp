@@ -103,7 +103,7 @@ void Route::reach_changed(const Status& lost) {
     if (!on_spare_.exchange(false)) return;
     spare_.link->rest();
     if (chosen) chosen->wake(Demand::kAll);
-    warn(text("reaching ", connection_.address(), " again over ", describe()));
+    inform(text("reaching ", connection_.address(), " again over ", describe()));
     return;
   }
 

@@ -20,6 +20,7 @@ void Server::admit(Authenticated caller, bool joins) {
     const bool cramped = caller.socket.get() + kHeadroom > descriptor_limit();
     const auto session = std::make_shared<Session>(*this, caller.session, std::move(caller.socket));
     sessions_.emplace(caller.session, session);
+    ++runtime_->counters().peers_accepted;
     session->start();
     if (const int most = runtime_->options().max_peers; std::ssize(sessions_) > most) {
       session->close(text("it has ", most, " peers already (raise its max_peers)"));
@@ -31,7 +32,10 @@ void Server::admit(Authenticated caller, bool joins) {
   }
 }
 
-void Server::forget(SessionId session) { sessions_.erase(session); }
+void Server::forget(SessionId session) {
+  sessions_.erase(session);
+  ++runtime_->counters().peers_gone;
+}
 
 std::shared_ptr<Exposure> Server::expose(std::string name, TensorSet tensors, bool writable) {
   runtime_->check_process();

@@ -9,19 +9,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path token_path() {
-  fs::path base = environment("XDG_CONFIG_HOME");
-  if (base.empty()) {
-    base = environment("HOME");
-    if (base.empty()) throw NotFoundError("HOME is not set");
-    base /= ".config";
-  }
-  return base / "towline" / "token";
-}
-
-std::string read_token_file() {
-  const fs::path path = token_path();
-  if (std::error_code error; !fs::exists(path, error)) {
+void prepare_per_user_file(const fs::path& path) {
+  std::error_code error;
+  if (!fs::exists(path, error)) {
     make_folder(path.parent_path());
     // Of several processes that start together, one wins and all read its token.
     OutputFile file(path, 0600);
@@ -31,23 +21,51 @@ std::string read_token_file() {
     file.write("\n");
     file.commit_if_absent();
   }
-  const InputFile file(path);
   const auto others = fs::perms::group_all | fs::perms::others_all;
   if ((fs::status(path).permissions() & others) != fs::perms::none) {
     throw AccessError("other users can reach ", quote(path.native()), " (run `chmod 600` on it)");
   }
-  std::string token(trim(file.read(0, file.size())));
-  if (token.empty()) throw FormatError(quote(path.native()), " is empty (delete it)");
-  return token;
+}
+
+std::string read_token_file(const AgentOptions& options) {
+  const fs::path path = token_path(options);
+  // The rights of a file that was named are its owner's business: mounted secrets are often 0644.
+  if (options.token_file.empty()) prepare_per_user_file(path);
+  const InputFile file(path);
+  const std::string contents = file.read(0, file.size());
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  const std::string_view token = trim(std::string_view(contents).substr(
+      contents.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
+  if (token.empty()) {
+    throw FormatError(quote(path.native()), " is empty",
+                      options.token_file.empty() ? " (delete it)" : "");
+  }
+  if (token.find('\0') != std::string_view::npos) {
+    throw FormatError(quote(path.native()), " is not text (save it as UTF-8)");
+  }
+  return std::string(token);
 }
 
 }  // namespace
 
-std::string resolve_token(std::string_view given) {
-  std::string token(trim(given));
-  if (!given.empty() && token.empty()) throw InvalidArgumentError("the token is only white space");
+fs::path token_path(const AgentOptions& options) {
+  if (!options.token_file.empty()) return options.token_file;
+  fs::path base = environment("XDG_CONFIG_HOME");
+  if (base.empty()) {
+    base = environment("HOME");
+    if (base.empty()) throw NotFoundError("HOME is not set");
+    base /= ".config";
+  }
+  return base / "towline" / "token";
+}
+
+std::string resolve_token(const AgentOptions& options) {
+  std::string token(trim(options.token));
+  if (!options.token.empty() && token.empty()) {
+    throw InvalidArgumentError("the token is only white space");
+  }
   if (token.empty()) {
-    attempt([&] { token = read_token_file(); })
+    attempt([&] { token = read_token_file(options); })
         .within("TOWLINE_TOKEN is not set, and the token file is of no use")
         .check();
   }

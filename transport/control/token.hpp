@@ -1,12 +1,16 @@
 #pragma once
 
-#include <string>
-#include <string_view>
+#include <filesystem>
+
+#include <towline/transport/options.hpp>
 
 namespace towline {
 
-/// `given` without the white space around it; or, when it is empty, the contents of
-/// `$XDG_CONFIG_HOME/towline/token`, which is made on first use.
-std::string resolve_token(std::string_view given);
+/// Where the token is if the options do not give it: `token_file`, or else
+/// `$XDG_CONFIG_HOME/towline/token`.
+std::filesystem::path token_path(const AgentOptions& options);
+
+/// The token, without the white space around it. The per-user file is made on first use.
+std::string resolve_token(const AgentOptions& options);
 
 }  // namespace towline

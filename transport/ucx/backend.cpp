@@ -80,4 +80,16 @@ std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& cou
   return std::make_unique<UcxBackend>(options, counters);
 }
 
+Findings examine(const AgentOptions& options) {
+  std::string what;
+  const Status loaded = attempt([&] { what = Library::get().get_version_string(); });
+  if (loaded.ok()) return {{Finding::Verdict::kFine, "UCX", what}};
+  if (options.backend != "ucx") {
+    return {{Finding::Verdict::kFine, "UCX",
+             text(loaded.message(), "; only the backend ucx needs it")}};
+  }
+  return {{Finding::Verdict::kProblem, "UCX", loaded.message(),
+           "install UCX 1.13 or later (on Debian or Ubuntu, libucx0)"}};
+}
+
 }  // namespace towline::ucx

@@ -62,9 +62,8 @@ class VerbsBackend final : public Backend {
 
 std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& counters) {
   auto devices = open_ports(options, counters);
-  // Under a small limit a link would connect, and then fail on the first real tensor.
   const auto limit = locked_memory_limit();
-  if (options.backend == "auto" && limit && *limit < kGiB) {
+  if (options.backend == "auto" && limit && *limit < kLeastLockedForAuto) {
     throw ResourceError(describe_locked_memory_limit(*limit));
   }
   const auto fork_status = Library::get().is_fork_initialized;

@@ -38,7 +38,10 @@ Device::Device(std::shared_ptr<ibv_context> context, uint8_t port_number,
   ibv_pd* domain = ibv.alloc_pd(context.get());
   if (domain == nullptr) fail("make a protection domain", errno);
   domain_ = {domain, [kept = std::move(context)](ibv_pd* pd) { Release()(pd); }};
-  attempt([&] { gid_ = choose_gid(read_gids(), options.gid_index); }).within(name_).check();
+  attempt(
+      [&] { gid_ = choose_gid(read_gids(domain->context, port_number, port_), options.gid_index); })
+      .within(name_)
+      .check();
   // A larger request gains no speed, and a cancel has to wait for it.
   max_message_ = capped(std::min<uint64_t>(port_.max_msg_sz, kMiB), options.max_message_size);
   registrations_ = std::make_unique<RegistrationCache>(
@@ -60,11 +63,11 @@ bool is_port_active(ibv_context* context, uint8_t port_number) {
          port.state == IBV_PORT_ACTIVE;
 }
 
-std::vector<Gid> Device::read_gids() const {
+std::vector<Gid> read_gids(ibv_context* context, uint8_t port_number, const ibv_port_attr& port) {
   std::vector<Gid> table;
-  for (int index = 0; index < port_.gid_tbl_len; ++index) {
+  for (int index = 0; index < port.gid_tbl_len; ++index) {
     ibv_gid_entry entry{};
-    if (Library::get().query_gid(context(), port_number_, index, &entry, 0, sizeof entry) != 0) {
+    if (Library::get().query_gid(context, port_number, index, &entry, 0, sizeof entry) != 0) {
       continue;  // Tables have holes where addresses were removed.
     }
     Gid& gid = table.emplace_back(index);

@@ -40,7 +40,6 @@ class Device {
   [[noreturn]] void fail(std::string_view action, int reason) const;
 
  private:
-  std::vector<Gid> read_gids() const;
   std::shared_ptr<void> register_region(Region region, Access access) const;
   /// Null where the GPU, the kernel or the NIC has no dma-buf.
   std::shared_ptr<void> register_dma_buf(towline::Device& gpu, Region region, Access access) const;
@@ -58,6 +57,7 @@ class Device {
 };
 
 bool is_port_active(ibv_context* context, uint8_t port_number);
+std::vector<Gid> read_gids(ibv_context* context, uint8_t port_number, const ibv_port_attr& port);
 
 /// The memory region behind one of a Device's registrations.
 inline const ibv_mr& memory_region(const Registration& registration) {

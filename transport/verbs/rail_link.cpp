@@ -137,7 +137,8 @@ void RailLink::probe_returned(size_t index) {
   alive_ |= Rails{1} << index;
   if (rail.backoff.has_worked()) {
     ++fabric_.counters.rails_rejoined;
-    warn(text("the rail to ", setup_.peer, " on ", fabric_.devices[index]->describe(), " is back"));
+    inform(
+        text("the rail to ", setup_.peer, " on ", fabric_.devices[index]->describe(), " is back"));
   }
   rail.backoff.came_up(Clock::now());
   conclude(index, {});

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <set>
+#include <charconv>
 #include <utility>
 
 #include <towline/common/random.hpp>
@@ -253,6 +253,17 @@ Directory::Census Directory::census(const std::vector<ContentId>& contents) {
     }
     return census;
   }
+}
+
+std::set<ContentId> Directory::pinned() {
+  constexpr std::string_view kUses = "uses/";
+  std::set<ContentId> contents;
+  for (const Item& item : read({std::string(kUses)})) {
+    uint64_t number = 0;
+    std::from_chars(item.key.data() + kUses.size(), item.key.data() + item.key.size(), number, 16);
+    if (item.key != listed_key(ContentId{number})) contents.insert(ContentId{number});
+  }
+  return contents;
 }
 
 Directory::Revision Directory::await_listing(Revision seen) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include <towline/common/process.hpp>
 #include <towline/engine/pool/directory/lease_keeper.hpp>
 #include <towline/engine/pool/record.hpp>
@@ -85,6 +87,8 @@ class Directory {
     std::vector<Use> uses;
   };
   Census census(const std::vector<ContentId>& contents);
+  /// Every version or draft that some process has pinned.
+  std::set<ContentId> pinned();
   /// Returns when a version has come or gone since the revision that the last call gave.
   Revision await_listing(Revision seen);
   /// Lists again a version that the store has lost, unless another holder has. False if the name

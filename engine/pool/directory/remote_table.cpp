@@ -138,7 +138,10 @@ class RemoteTable final : public KeyStore {
     std::unique_lock lock(mutex_);
     const auto ended = leases_.extract(lease);
     lock.unlock();
-    if (ended) ended.mapped().call(kTableService, request(TableVerb::kEndLease).put(lease).take());
+    if (!ended) return;
+    // It ends with the connection anyway, so a frozen node need not hold up a close.
+    wait_at_most(ended.mapped().ask(kTableService, request(TableVerb::kEndLease).put(lease).take()),
+                 std::chrono::seconds(1));
   }
 
   void await_change(const std::string& prefix, Revision seen, Duration timeout) override {

@@ -16,6 +16,8 @@ class Depot {
   /// The bytes of the slabs that hold nothing. They are kept for reuse until `trim`.
   uint64_t idle();
   void trim();
+  /// Whether any store has a client here.
+  bool is_used() { return !rooms().empty(); }
 
  private:
   class Clerk;

@@ -1,18 +1,12 @@
-#include "commands.hpp"
-
-#include <sys/resource.h>
-
-#include <filesystem>
 #include <iomanip>
 #include <iostream>
-#include <utility>
 
-#include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
 #include <towline/storage/layout/safetensors.hpp>
 
+#include "commands.hpp"
 #include "json.hpp"
-#include "serving.hpp"
+#include "meter.hpp"
 
 namespace towline::cli {
 namespace {
@@ -77,40 +71,34 @@ void list_nodes(const Arguments& arguments) {
   arguments.json ? print_json(list) : print_table(rows);
 }
 
-/// A shell leaves "~" alone after "NAME=".
-std::filesystem::path expand_home(const std::string& path) {
-  return path.starts_with("~/") ? environment("HOME") + path.substr(1) : path;
+TensorSet load(const std::string& path) {
+  const Meter meter("loading");
+  return load_safetensors(path, {}, meter.progress().get());
+}
+
+VersionInfo send(const Pool& pool, const TensorSet& tensors, const Arguments& arguments) {
+  const Meter meter("pushing");
+  return pool.publish(arguments.name, tensors,
+                      {arguments.replicas, arguments.keep, true, meter.progress()});
+}
+
+TensorSet fetch(const Weights& weights) {
+  const Meter meter("pulling");
+  TensorSet tensors = TensorSet::allocate(pack_layout(weights.layout()));
+  weights.read(tensors, {}, {.checksum = true, .progress = meter.progress()}).finish();
+  return tensors;
+}
+
+void save(const TensorSet& tensors, const Arguments& arguments) {
+  const Meter meter("saving");
+  save_safetensors(tensors, arguments.path, arguments.max_shard_size, meter.progress().get());
 }
 
 }  // namespace
 
-void serve(const Arguments& arguments) {
-  // Each peer takes several descriptors, and the usual soft limit is only there for `select`.
-  if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    ::setrlimit(RLIMIT_NOFILE, &files);
-  }
-  // Loading comes before listening, so that no client finds the node without its names.
-  PoolNode::Checkpoints loaded;
-  for (const std::string& checkpoint : arguments.checkpoints) {
-    const size_t equals = checkpoint.find('=');
-    if (equals == std::string::npos || equals == 0 || equals + 1 == checkpoint.size()) {
-      throw InvalidArgumentError(quote(checkpoint), " is not NAME=PATH");
-    }
-    loaded.emplace_back(
-        checkpoint.substr(0, equals),
-        load_safetensors(expand_home(checkpoint.substr(equals + 1)), Sharing::kShared));
-  }
-  const Serving serving(arguments.agent);
-  const PoolNode node(serving.options(), arguments.capacity, arguments.join,
-                      std::exchange(loaded, {}));
-  serving.until_stopped(node.address());
-}
-
 void push(const Arguments& arguments) {
   const Pool pool(arguments.pool, arguments.agent);
-  const VersionInfo info = pool.publish(arguments.name, load_safetensors(arguments.path),
-                                        {arguments.replicas, arguments.keep});
+  const VersionInfo info = send(pool, load(arguments.path), arguments);
   report(arguments, "pushed", info, pool.peer().backend());
 }
 
@@ -118,7 +106,7 @@ void pull(const Arguments& arguments) {
   const Pool pool(arguments.pool, arguments.agent);
   const auto weights = pool.open(arguments.name, arguments.version);
   const std::string backend = pool.peer().backend();
-  save_safetensors(weights->pull(), arguments.path, arguments.max_shard_size);
+  save(fetch(*weights), arguments);
   report(arguments, "pulled", weights->info(), backend);
 }
 

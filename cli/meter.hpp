@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <thread>
+
+#include <towline/common/progress.hpp>
+#include <towline/common/units.hpp>
+
+namespace towline::cli {
+
+/// Shows a step's progress on standard error while it lives, if that is a terminal.
+class Meter {
+ public:
+  explicit Meter(std::string step);
+  Meter(const Meter&) = delete;
+  Meter& operator=(const Meter&) = delete;
+  ~Meter();
+
+  /// Null where nothing is shown.
+  const std::shared_ptr<Progress>& progress() const { return progress_; }
+
+ private:
+  void draw(char end) const;
+
+  const std::string step_;
+  const Clock::time_point began_ = Clock::now();
+  std::shared_ptr<Progress> progress_;
+  std::jthread ticker_;
+};
+
+}  // namespace towline::cli

@@ -1,0 +1,70 @@
+#include <sys/resource.h>
+
+#include <csignal>
+#include <filesystem>
+#include <utility>
+
+#include <towline/common/log.hpp>
+#include <towline/engine/pool/monitor.hpp>
+#include <towline/storage/layout/safetensors.hpp>
+
+#include "commands.hpp"
+#include "meter.hpp"
+#include "serving.hpp"
+#include "stops.hpp"
+
+namespace towline::cli {
+namespace {
+
+constexpr uint16_t kDefaultMetricsPort = kDefaultPoolPort + 1;
+
+/// A shell leaves "~" alone after "NAME=".
+std::filesystem::path expand_home(const std::string& path) {
+  return path.starts_with("~/") ? environment("HOME") + path.substr(1) : path;
+}
+
+PoolNode::Checkpoints load_checkpoints(const std::vector<std::string>& spelled) {
+  PoolNode::Checkpoints loaded;
+  for (const std::string& checkpoint : spelled) {
+    const size_t equals = checkpoint.find('=');
+    if (equals == std::string::npos || equals == 0 || equals + 1 == checkpoint.size()) {
+      throw InvalidArgumentError(quote(checkpoint), " is not NAME=PATH");
+    }
+    const Meter meter("loading");
+    loaded.emplace_back(checkpoint.substr(0, equals),
+                        load_safetensors(expand_home(checkpoint.substr(equals + 1)),
+                                         Sharing::kShared, meter.progress().get()));
+  }
+  return loaded;
+}
+
+void drain(PoolNode& node, Duration timeout) try {
+  if (node.drain({})) return;
+  inform(text("draining for up to ", format_duration(timeout), ", until nothing here is in use"));
+  if (!node.drain(timeout)) warn("stopping while this node is still in use");
+} catch (const CancelledError&) {
+  Stops::take();
+}
+
+}  // namespace
+
+void serve(const Arguments& arguments) {
+  // Each peer takes several descriptors, and the usual soft limit is only there for `select`.
+  if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    ::setrlimit(RLIMIT_NOFILE, &files);
+  }
+  const AgentOptions options = with_default_port(arguments.agent);
+  const std::string metrics =
+      arguments.metrics ? Address::parse(*arguments.metrics, kDefaultMetricsPort).str() : "";
+  // Loading comes before listening, so that no client finds the node without its names.
+  PoolNode node(options, arguments.capacity, arguments.join,
+                load_checkpoints(arguments.checkpoints));
+  std::optional<NodeMonitor> monitor;
+  if (!metrics.empty()) monitor.emplace(node, metrics);
+  announce("listening", node.address());
+  if (monitor) announce("metrics", monitor->address());
+  if (Stops::take() == SIGTERM) drain(node, arguments.drain_timeout);
+}
+
+}  // namespace towline::cli

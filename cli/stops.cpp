@@ -1,0 +1,49 @@
+#include "stops.hpp"
+
+#include <semaphore.h>
+
+#include <atomic>
+#include <csignal>
+
+#include <towline/common/error.hpp>
+
+namespace towline::cli {
+namespace {
+
+std::atomic<int> pending_stop = 0;
+sem_t stop_arrived;
+
+void die_of(int number) {
+  static_cast<void>(std::signal(number, SIG_DFL));
+  static_cast<void>(std::raise(number));
+}
+
+void note_stop(int number) {
+  if (pending_stop.exchange(number) != 0) die_of(number);
+  ::sem_post(&stop_arrived);
+}
+
+void throw_if_stopped() {
+  if (pending_stop != 0) throw CancelledError("interrupted");
+}
+
+}  // namespace
+
+Stops::Stops() : scope_(throw_if_stopped) {
+  ::sem_init(&stop_arrived, 0, 0);
+  struct sigaction action{};
+  action.sa_handler = note_stop;
+  action.sa_flags = SA_RESTART;
+  for (const int number : {SIGINT, SIGTERM}) ::sigaction(number, &action, nullptr);
+}
+
+int Stops::take() {
+  while (pending_stop == 0) ::sem_wait(&stop_arrived);
+  return pending_stop.exchange(0);
+}
+
+void Stops::obey() {
+  if (pending_stop != 0) die_of(pending_stop);
+}
+
+}  // namespace towline::cli

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <towline/common/wait.hpp>
+
+namespace towline::cli {
+
+/// From its making on, SIGINT and SIGTERM make the main thread's waits throw, so that it can clear
+/// up. A second one, while the first has not been taken, kills the process. There is one.
+class Stops {
+ public:
+  Stops();
+
+  /// Waits for one, and takes it.
+  static int take();
+
+  /// Dies of the one that has not been taken, if any, as a shell expects.
+  static void obey();
+
+ private:
+  InterruptScope scope_;
+};
+
+}  // namespace towline::cli

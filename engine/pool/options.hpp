@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include <towline/common/progress.hpp>
+#include <towline/transport/event.hpp>
+
+namespace towline {
+
+struct PublishOptions {
+  /// How many nodes hold each extent.
+  uint64_t replicas = 1;
+  /// Once the new version is listed, all but this many of the name's newest are removed.
+  std::optional<uint64_t> keep = {};
+  /// Compares checksums with each node. After a difference, nothing is published.
+  bool checksum = false;
+  /// Counts the bytes of every replica.
+  std::shared_ptr<Progress> progress = {};
+};
+
+/// For a read from a pool.
+struct ReadOptions {
+  /// Nothing moves before this has ended.
+  std::optional<Event> after = {};
+  /// Compares checksums with each node. What differs is read from another replica, and with none
+  /// left the read ends in ChecksumError.
+  bool checksum = false;
+  std::shared_ptr<Progress> progress = {};
+};
+
+}  // namespace towline

@@ -1,0 +1,48 @@
+#include <towline/common/background.hpp>
+#include <towline/common/log.hpp>
+#include <towline/transport/event.hpp>
+
+#include "bindings.hpp"
+
+// A thread that logs may hold a lock that the GIL's holder is waiting for. So messages reach
+// Python by way of the background thread.
+
+namespace towline::python {
+namespace {
+
+/// Only the background thread touches it.
+bool interpreter_is_ending = false;
+
+void deliver(LogLevel level, const std::string& message) {
+  if (interpreter_is_ending) return;
+  const py::gil_scoped_acquire held;
+  try {
+    py::module_::import("logging").attr("getLogger")("towline").attr(
+        level == LogLevel::kWarning ? "warning" : "info")("%s", to_str(message));
+  } catch (py::error_already_set& error) {
+    error.discard_as_unraisable("towline's log");
+  }
+}
+
+void stop_logging() {
+  set_log_sink({});
+  const Event delivered;
+  run_in_background([delivered] {
+    interpreter_is_ending = true;
+    delivered.set();
+  });
+  blocking([&] { delivered.wait(); });
+}
+
+}  // namespace
+
+void send_log_to_python() {
+  // Exit handlers run last to first, so this comes after Towline's others and before `logging`'s.
+  py::module_::import("logging");
+  py::module_::import("atexit").attr("register")(py::cpp_function(stop_logging));
+  set_log_sink([](LogLevel level, std::string_view message) {
+    run_in_background([level, kept = std::string(message)] { deliver(level, kept); });
+  });
+}
+
+}  // namespace towline::python

@@ -1,0 +1,61 @@
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/host_name.hpp>
+#include <fcntl.h>
+
+#include <towline/common/error.hpp>
+#include <towline/transport/acceptor.hpp>
+
+namespace towline {
+
+Acceptor::Acceptor(Loop& loop, const Address& wanted) : acceptor_(loop.context()), pause_(loop) {
+  namespace ip = boost::asio::ip;
+  try {
+    const auto found =
+        ip::tcp::resolver(loop.context()).resolve(wanted.host, std::to_string(wanted.port), {});
+    const ip::tcp::endpoint endpoint = *found.begin();
+    acceptor_.open(endpoint.protocol());
+    ::fcntl(acceptor_.native_handle(), F_SETFD, FD_CLOEXEC);
+    acceptor_.set_option(ip::tcp::acceptor::reuse_address(true));
+    acceptor_.bind(endpoint);
+    acceptor_.listen();
+  } catch (const boost::system::system_error& error) {
+    throw ResourceError("cannot listen on ", wanted.str(), ": ", error.code().message());
+  }
+  const ip::tcp::endpoint bound = acceptor_.local_endpoint();
+  address_ = {bound.address().is_unspecified() ? ip::host_name() : bound.address().to_string(),
+              bound.port()};
+}
+
+void Acceptor::accept(std::function<void(Socket)> handler) {
+  if (!acceptor_.is_open()) return;
+  handler_ = std::move(handler);
+  accept_next();
+}
+
+void Acceptor::accept_next() {
+  if (!acceptor_.is_open()) return;
+  acceptor_.async_accept(
+      [self = shared_from_this()](boost::system::error_code error, Socket socket) {
+        if (!self->acceptor_.is_open()) return;
+        if (error) {
+          // Most likely out of descriptors, which trying again at once would only spin on.
+          self->pause_.start(std::chrono::milliseconds(100), [self] { self->accept_next(); });
+          return;
+        }
+        self->accept_next();
+        ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
+        socket.set_option(boost::asio::ip::tcp::no_delay(true), error);
+        self->handler_(std::move(socket));
+      });
+}
+
+void Acceptor::close() {
+  boost::system::error_code ignored;
+  // A forked child would otherwise keep the port listening.
+  ::shutdown(acceptor_.native_handle(), SHUT_RDWR);
+  acceptor_.close(ignored);
+  pause_.cancel();
+  handler_ = nullptr;
+}
+
+}  // namespace towline
