@@ -17,6 +17,7 @@ towline_library(storage
     layout/tensor_set.cpp
     layout/view.cpp
     memory/allocation.cpp
+    memory/bulk_copier.cpp
     memory/checksum.cpp
     memory/memory.cpp
     memory/pinned_ring.cpp

@@ -61,6 +61,7 @@ towline_test(core_test
     engine/vae_exchange_test.cpp
     engine/vae_plan_test.cpp
     engine/work_queue_test.cpp
+    storage/bulk_copier_test.cpp
     storage/cuda_test.cpp
     storage/device_copy_test.cpp
     storage/layout_test.cpp

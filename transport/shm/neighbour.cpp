@@ -4,8 +4,8 @@
 
 #include <array>
 #include <climits>
-#include <cstring>
 
+#include <towline/storage/memory/bulk_copier.hpp>
 #include <towline/transport/shm/grant_view.hpp>
 #include <towline/transport/shm/neighbour.hpp>
 
@@ -78,13 +78,14 @@ uint64_t Neighbour::sample_address() {
 
 Neighbour::Outcome Neighbour::read(const Slice& slice) {
   const auto& view = std::any_cast<const GrantView&>(slice.job->lease()->keys);
+  const BulkCopier copier(slice.job->batch().plan.nbytes());
   Gather gather(*this);
   for (Walker walker(slice); !walker.done() && !gather.failed();) {
     const auto [local, remote] = walker.step();
     const auto [at_owner, mapped] = view.at(remote);
     const uint64_t size = std::min(local.size(), at_owner.size);
     if (mapped != nullptr) {
-      std::memcpy(local.data(), mapped, size);
+      copier.copy(local.data(), mapped, size);
     } else {
       gather.add(local.data(), {at_owner.start, size});
     }
