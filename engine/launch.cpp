@@ -1,7 +1,6 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include <charconv>
-
+#include <towline/common/number.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/engine/launch.hpp>
 #include <towline/transport/client_socket.hpp>
@@ -48,12 +47,8 @@ std::string launcher_variable(const std::string& name) {
 template <class Number>
 Number launcher_number(const std::string& name) {
   const std::string value = launcher_variable(name);
-  Number number = 0;
-  const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), number);
-  if (error != std::errc{} || end != value.data() + value.size()) {
-    throw InvalidArgumentError(name, " is ", quote(value), ", which is not a number in range");
-  }
-  return number;
+  if (const auto number = to_number<Number>(value)) return *number;
+  throw InvalidArgumentError(name, " is ", quote(value), ", which is not a number in range");
 }
 
 /// c10d would wait for this too, but cannot be interrupted.

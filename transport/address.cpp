@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 
 #include <towline/common/error.hpp>
+#include <towline/common/number.hpp>
 #include <towline/transport/address.hpp>
 
 namespace towline {
@@ -20,11 +20,8 @@ Address Address::parse(std::string_view spelled, std::optional<uint16_t> default
   const size_t colon = host.rfind(':');
   // Several colons outside brackets are an IPv6 address without a port.
   if (colon != std::string_view::npos && (host.find(':') == colon || host[colon - 1] == ']')) {
-    uint16_t number = 0;
-    const char* end = host.data() + host.size();
-    const auto parsed = std::from_chars(host.data() + colon + 1, end, number);
-    if (parsed.ec != std::errc{} || parsed.ptr != end) throw refusal("a port is 0 to 65535");
-    port = number;
+    port = to_number<uint16_t>(host.substr(colon + 1));
+    if (!port) throw refusal("a port is 0 to 65535");
     host = host.substr(0, colon);
   }
   if (!port) throw refusal("it has no port");

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <array>
-#include <charconv>
 
 #include <towline/common/error.hpp>
+#include <towline/common/number.hpp>
 #include <towline/transport/options.hpp>
 
 namespace towline {
@@ -40,14 +40,9 @@ constexpr auto kOptions = std::to_array<Option>({
 
 template <class Number>
 Number parse_number(std::string_view spelled) {
-  const std::string_view digits = trim(spelled);
-  Number number{};
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
-  if (error != std::errc{} || end != digits.data() + digits.size()) {
-    throw InvalidArgumentError(quote(spelled), " is not a ",
-                               std::is_integral_v<Number> ? "whole number" : "number of seconds");
-  }
-  return number;
+  if (const auto number = to_number<Number>(trim(spelled))) return *number;
+  throw InvalidArgumentError(quote(spelled), " is not a ",
+                             std::is_integral_v<Number> ? "whole number" : "number of seconds");
 }
 
 void assign(std::string& field, std::string_view value) { field = value; }
