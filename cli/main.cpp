@@ -88,6 +88,9 @@ class CommandLine {
       app_.parse(count, words);
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? 0 : kUsageError;
+    } catch (const InvalidArgumentError& error) {
+      warn(error.what());
+      return kUsageError;
     }
     if (!std::cout.flush()) throw ResourceError("cannot write to standard output");
     return 0;
@@ -152,7 +155,9 @@ class CommandLine {
 
 int main(int count, char** words) try {
   const towline::cli::Stops stops;
-  return towline::cli::CommandLine().run(count, words);
+  const int status = towline::cli::CommandLine().run(count, words);
+  towline::cli::Stops::obey();
+  return status;
 } catch (const std::exception& error) {
   towline::cli::Stops::obey();
   towline::warn(error.what());

@@ -34,7 +34,12 @@ Stops::Stops() : scope_(throw_if_stopped) {
   struct sigaction action{};
   action.sa_handler = note_stop;
   action.sa_flags = SA_RESTART;
-  for (const int number : {SIGINT, SIGTERM}) ::sigaction(number, &action, nullptr);
+  for (const int number : {SIGINT, SIGTERM}) {
+    // A shell has its background jobs ignore Ctrl-C.
+    struct sigaction inherited{};
+    ::sigaction(number, nullptr, &inherited);
+    if (inherited.sa_handler != SIG_IGN) ::sigaction(number, &action, nullptr);
+  }
 }
 
 int Stops::take() {

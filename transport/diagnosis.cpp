@@ -15,11 +15,14 @@ namespace {
 
 using enum Finding::Verdict;
 
+constexpr const char* kMendBackend = "see to the findings above, or choose another backend";
+
 /// Adds to `found` what `look` does, and as a problem what it throws. False if it threw.
-bool examine(Findings& found, const char* topic, const std::function<void()>& look) {
+bool examine(Findings& found, const char* topic, const std::function<void()>& look,
+             const char* mend = "") {
   const Status status = attempt(look);
   if (status.code() == Code::kCancelled) status.check();
-  if (!status.ok()) found.push_back({kProblem, topic, status.message()});
+  if (!status.ok()) found.push_back({kProblem, topic, status.message(), mend});
   return status.ok();
 }
 
@@ -73,8 +76,9 @@ Backend* choose_for_other_hosts(Runtime& runtime, Findings& found) {
       passed_over += text(" (not ", name, ": ", started.message(), ')');
       surprising |= started.code() != Code::kNotFound;
     } else if (!backend->stays_on_one_host()) {
-      found.push_back(
-          {surprising ? kProblem : kFine, "backend", text("to other hosts: ", name, passed_over)});
+      found.push_back({surprising ? kProblem : kFine, "backend",
+                       text("to other hosts: ", name, passed_over),
+                       surprising ? kMendBackend : ""});
       return backend;
     }
   }
@@ -159,7 +163,7 @@ Findings diagnose_host(const AgentOptions& options) {
   }
 
   std::optional<Runtime> runtime;
-  if (!examine(found, "backend", [&] { runtime.emplace(complete); })) {
+  if (!examine(found, "backend", [&] { runtime.emplace(complete); }, kMendBackend)) {
     examine_gpus(nullptr, found);
     return found;
   }

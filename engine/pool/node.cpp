@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <shared_mutex>
 
 #include <towline/common/random.hpp>
 #include <towline/engine/pool/directory/pool_address.hpp>
@@ -31,17 +32,37 @@ uint64_t available(const pooling::Shelf& shelf, pooling::Depot& depot) {
   return std::min(shelf.free() + depot.idle(), shelf.capacity());
 }
 
+/// Whether a node takes new versions. Any thread may use it.
+class Admission {
+ public:
+  /// False if it was closed already.
+  bool close() { return !closed_.exchange(true); }
+  bool is_closed() const { return closed_; }
+  void check() const {
+    if (closed_) throw ConnectionError("the node is leaving the pool (publish again)");
+  }
+
+  /// Held for as long as a draft that has been admitted may be off the shelf.
+  std::shared_lock<std::shared_mutex> handle_draft() { return std::shared_lock(drafts_); }
+  std::unique_lock<std::shared_mutex> try_keep_drafts_still() {
+    return {drafts_, std::try_to_lock};
+  }
+
+ private:
+  std::atomic<bool> closed_ = false;
+  std::shared_mutex drafts_;
+};
+
 class NodeService final : public Service {
  public:
   NodeService(pooling::NodeId id, pooling::Shelf& shelf, pooling::Depot& depot,
-              pooling::Sweeper& sweeper, pooling::Fetcher& fetcher,
-              const std::atomic<bool>& draining)
+              pooling::Sweeper& sweeper, pooling::Fetcher& fetcher, Admission& admission)
       : id_(id),
         shelf_(shelf),
         depot_(depot),
         sweeper_(sweeper),
         fetcher_(fetcher),
-        draining_(draining) {}
+        admission_(admission) {}
 
   std::optional<Event> defer(std::string_view request) override {
     Decoder in = pooling::past_version(request);
@@ -59,9 +80,11 @@ class NodeService final : public Service {
       case Verb::kReserve:
         reserve(in);
         return {};
-      case Verb::kSeal:
+      case Verb::kSeal: {
+        const auto handling = admission_.handle_draft();
         shelf_.seal(in.get<ContentId>());
         return {};
+      }
       case Verb::kLayout:
         return shelf_.layout(in.get<ContentId>());
       case Verb::kGather: {
@@ -82,7 +105,8 @@ class NodeService final : public Service {
   }
 
   void reserve(Decoder& in) {
-    if (draining_) throw ConnectionError("the node is leaving the pool (publish again)");
+    const auto handling = admission_.handle_draft();
+    admission_.check();
     const pooling::Spread spread(Record::parse(in.get_string()));
     const auto& holders = spread.record().holders;
     const auto self = std::ranges::find(holders, id_, &Record::Holder::id);
@@ -97,7 +121,7 @@ class NodeService final : public Service {
   pooling::Depot& depot_;
   pooling::Sweeper& sweeper_;
   pooling::Fetcher& fetcher_;
-  const std::atomic<bool>& draining_;
+  Admission& admission_;
 };
 
 }  // namespace
@@ -134,7 +158,8 @@ class PoolNode::State {
 
   void serve(std::string_view joined, const Checkpoints& checkpoints) {
     agent_.serve(std::string(pooling::kNodeService), [this] {
-      return std::make_unique<NodeService>(self_.id, shelf_, depot_, sweeper_, fetcher_, draining_);
+      return std::make_unique<NodeService>(self_.id, shelf_, depot_, sweeper_, fetcher_,
+                                           admission_);
     });
     agent_.serve(std::string(pooling::kStoreService), [this] { return depot_.make_service(); });
     membership_ = directory_.register_node(self_);
@@ -152,6 +177,7 @@ class PoolNode::State {
   /// With a `number` it is announced and not committed, so that if this is a restart, the other
   /// nodes can still bring back the later versions.
   VersionInfo adopt(std::string name, const TensorSet& tensors, uint64_t number = 0) {
+    admission_.check();
     std::string layout = tensors.layout().serialize();
     Record record = Record::draft(std::move(name), tensors.layout(), layout, 1);
     record.holders = {{self_.id, self_.address, record.extents()}};
@@ -170,13 +196,13 @@ class PoolNode::State {
     NodeReport report{sweeper_.contact().within("cannot reach the pool's directory"),
                       shelf_.capacity(), shelf_.capacity() - available(shelf_, depot_),
                       shelf_.bytes_by_name(), agent_.stats()};
-    if (draining_) report.health = {Code::kCancelled, "the node is draining"};
+    if (admission_.is_closed()) report.health = {Code::kCancelled, "the node is draining"};
     return report;
   }
 
   bool drain(Duration timeout) {
     const auto deadline = Clock::now() + timeout;
-    if (!draining_.exchange(true)) membership_ = nullptr;
+    if (admission_.close()) membership_ = nullptr;
     while (is_needed()) {
       if (Clock::now() >= deadline) return false;
       pause_interruptibly(std::chrono::milliseconds(100));
@@ -186,19 +212,23 @@ class PoolNode::State {
 
  private:
   bool is_needed() try {
+    const pooling::DeadlineScope briefly(std::chrono::seconds(1));
     const std::set<ContentId> pinned = directory_.pinned();
     // The pins themselves, and every draft's commit, need the node that embeds the directory.
     if (depot_.is_used() || (table_ && !pinned.empty())) return true;
-    return std::ranges::any_of(
-        shelf_.records(), [&](const Record& record) { return pinned.contains(record.content); });
-  } catch (const ConnectionError&) {
+    const auto still = admission_.try_keep_drafts_still();
+    return !still || std::ranges::any_of(shelf_.records(), [&](const Record& record) {
+      return pinned.contains(record.content);
+    });
+  } catch (const Error& error) {
+    if (error.code() == Code::kCancelled) throw;
     // A version that was pinned can be read without the directory, so any peer may be a reader.
     const AgentStats stats = agent_.stats();
     return stats.peers_accepted > stats.peers_gone;
   }
 
   const ProcessMark process_;
-  std::atomic<bool> draining_ = false;
+  Admission admission_;
   const Agent agent_;
   const pooling::NodeRecord self_;
   /// Null unless the directory is embedded here.

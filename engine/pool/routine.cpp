@@ -29,6 +29,14 @@ StopScope::StopScope(const std::atomic<bool>& stopping)
   current = this;
 }
 
+DeadlineScope::DeadlineScope(Duration limit)
+    : deadline_(Clock::now() + limit), scope_([] {
+        if (const InterruptScope::Check outer = current->scope_.outer()) outer();
+        if (Clock::now() >= current->deadline_) throw TimeoutError("no answer came in time");
+      }) {
+  current = this;
+}
+
 Routine::Routine(const std::string& name, Duration pause, std::function<void()> chore)
     : thread_(name) {
   thread_.post([this, pause, chore = std::move(chore)] { run(pause, chore); });

@@ -29,6 +29,19 @@ class StopScope {
   InterruptScope scope_;
 };
 
+/// While it lives, this thread's waits also throw TimeoutError once `limit` has passed.
+/// They do not nest.
+class DeadlineScope {
+ public:
+  explicit DeadlineScope(Duration limit);
+
+ private:
+  static inline thread_local const DeadlineScope* current = nullptr;
+
+  const Clock::time_point deadline_;
+  InterruptScope scope_;
+};
+
 /// A chore that a thread of its own does at once, and again after each pause or poke.
 /// Any thread may use it, and one at a time may stop it.
 class Routine {

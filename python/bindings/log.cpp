@@ -24,14 +24,22 @@ void deliver(LogLevel level, const std::string& message) {
   }
 }
 
+void flush_log() {
+  const Event delivered;
+  run_in_background([delivered] { delivered.set(); });
+  blocking([&] { delivered.wait(); });
+}
+
 void stop_logging() {
   set_log_sink({});
-  const Event delivered;
-  run_in_background([delivered] {
-    interpreter_is_ending = true;
-    delivered.set();
-  });
-  blocking([&] { delivered.wait(); });
+  run_in_background([] { interpreter_is_ending = true; });
+  flush_log();
+}
+
+/// The children of `multiprocessing` run its finalizers, and no exit handler.
+void flush_as_a_child_ends(py::handle multiprocessing) {
+  multiprocessing.attr("Finalize")(py::none(), py::cpp_function(flush_log),
+                                   py::arg("exitpriority") = 0);
 }
 
 }  // namespace
@@ -40,6 +48,10 @@ void send_log_to_python() {
   // Exit handlers run last to first, so this comes after Towline's others and before `logging`'s.
   py::module_::import("logging");
   py::module_::import("atexit").attr("register")(py::cpp_function(stop_logging));
+  const py::module_ multiprocessing = py::module_::import("multiprocessing.util");
+  flush_as_a_child_ends(multiprocessing);
+  multiprocessing.attr("register_after_fork")(multiprocessing,
+                                              py::cpp_function(flush_as_a_child_ends));
   set_log_sink([](LogLevel level, std::string_view message) {
     run_in_background([level, kept = std::string(message)] { deliver(level, kept); });
   });

@@ -58,6 +58,7 @@ TEST(NodeInService, ItDrainsOnceItsLastPinHasGone) {
   EXPECT_FALSE(node.drain(std::chrono::milliseconds(200)));
   EXPECT_THAT(http_get(monitor, "/health"), HasSubstr("503 Service Unavailable"));
   EXPECT_THROW(pool.publish("m", shaped({kMiB}, 2)), Error);
+  EXPECT_THROW(node.adopt("m", shaped({kMiB}, 2)), ConnectionError);
   EXPECT_TRUE(holds(pinned->pull(), 1));
   pinned = nullptr;
   EXPECT_TRUE(node.drain(std::chrono::seconds(60)));

@@ -19,6 +19,7 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("TOWLINE_")]:
         if not name.startswith("TOWLINE_TEST_"):
             del os.environ[name]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     os.environ["TOWLINE_TOKEN"] = "test"
     os.environ["TOWLINE_BACKEND"] = os.environ.get("TOWLINE_TEST_BACKEND", "auto")
 

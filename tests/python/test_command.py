@@ -64,7 +64,8 @@ def test_each_failure_is_one_line_with_its_cause(start_node, command, checkpoint
         (["serve", "--listen", node.address], {}, "already in use"),
     ]:
         result = command(*arguments, TOWLINE_POOL=node.address, **environment)
-        assert (result.returncode, result.stdout) == (1, "")
+        mistyped = cause in ("no backend 'pigeon'", "is not NAME=PATH")
+        assert (result.returncode, result.stdout) == (2 if mistyped else 1, "")
         [line] = result.stderr.splitlines()
         assert cause in line
     assert not (tmp_path / "out").exists()

@@ -27,7 +27,6 @@ def patient(monkeypatch, over_tcp):
 
 @contextlib.contextmanager
 def ended_by_ctrl_c():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     key = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
     key.start()
     try:
@@ -131,7 +130,6 @@ def test_a_reload_that_waits_for_a_pass(pool):
 def test_a_group_that_never_forms_and_a_collective_that_a_rank_never_joins(ranks):
     script = """if True:
         import os, signal, sys, threading, torch, towline
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         wait = towline.Group.from_torch
         if sys.argv[1] == "01":
             group = towline.Group.from_torch()
@@ -174,7 +172,6 @@ def test_a_name_server_that_never_answers(tmp_path):
             towline.Agent(None, connect_timeout=0.2).connect("slow.test:1")
         except towline.ConnectionError as error:
             print(error)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             towline.Agent(None).connect("slow.test:1")

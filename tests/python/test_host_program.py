@@ -49,6 +49,19 @@ def test_a_forked_child_logs_for_itself():
     assert "host memory has" in done.stderr
 
 
+def test_a_warning_just_before_a_worker_ends_is_not_lost():
+    body = """
+    import multiprocessing
+    class Slow(logging.Handler):
+        def emit(self, record):
+            time.sleep(0.2)
+            print("heard", flush=True)
+    logging.getLogger("towline").addHandler(Slow())
+    multiprocessing.get_context("fork").Process(target=warn).start()
+    """
+    assert run_script(WARNS + body).stdout == "heard\n"
+
+
 class Rows(torch.utils.data.Dataset):
     """Each worker reads from an arena that it inherits, and through a pool client of its own."""
 

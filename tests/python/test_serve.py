@@ -162,3 +162,20 @@ def test_a_node_that_stays_in_use_can_still_stop(node, pool, start_watched, how)
         pinned.read(torch.ones(1 << 20))
         pool.close()
     assert joined.process.wait(60) == 0
+
+
+def test_a_frozen_directory_does_not_outlast_the_drain_timeout(node, start_node):
+    joined = start_node("--join", node.address, "--drain-timeout", "0.2", "--peer-timeout", "600")
+    node.freeze()
+    joined.process.terminate()
+    assert joined.process.wait(60) == 0
+
+
+def test_a_background_job_goes_on_ignoring_ctrl_c(start_command):
+    def ignore():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    process = start_command("serve", "--listen", "127.0.0.1:0", preexec_fn=ignore)
+    address = process.stdout.readline().split()[-1]
+    process.send_signal(signal.SIGINT)
+    assert towline.Pool(address).publish("m", torch.ones(1)) == 1
