@@ -162,8 +162,9 @@ Findings diagnose_host(const AgentOptions& options) {
             [&] { std::ranges::move(row.examine(complete), std::back_inserter(found)); });
   }
 
-  std::optional<Runtime> runtime;
-  if (!examine(found, "backend", [&] { runtime.emplace(complete); }, kMendBackend)) {
+  std::unique_ptr<Runtime> runtime;
+  if (!examine(
+          found, "backend", [&] { runtime = std::make_unique<Runtime>(complete); }, kMendBackend)) {
     examine_gpus(nullptr, found);
     return found;
   }
