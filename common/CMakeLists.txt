@@ -2,5 +2,5 @@ towline_library(common
   SOURCES background.cpp error.cpp file.cpp log.cpp recycler.cpp text.cpp units.cpp wait.cpp
   HEADERS descriptor.hpp error.hpp log.hpp progress.hpp text.hpp units.hpp wait.hpp
   PUBLIC Threads::Threads)
-target_compile_definitions(towline_common
-  PUBLIC $<BUILD_INTERFACE:TOWLINE_SANITIZED=$<BOOL:${TOWLINE_SANITIZE}>>)
+string(COMPARE NOTEQUAL "${TOWLINE_SANITIZE}" "" sanitized)
+target_compile_definitions(towline_common PUBLIC $<BUILD_INTERFACE:TOWLINE_SANITIZED=${sanitized}>)
