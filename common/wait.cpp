@@ -8,21 +8,27 @@ namespace {
 
 constexpr Duration kCheckPeriod = std::chrono::milliseconds(100);
 
-thread_local InterruptScope::Check interrupt_check = nullptr;
+thread_local const InterruptScope* innermost = nullptr;
 thread_local Clock::time_point last_heeded;
 
 }  // namespace
 
-InterruptScope::InterruptScope(Check check) : outer_(std::exchange(interrupt_check, check)) {}
+InterruptScope::InterruptScope(std::function<void()> check)
+    : check_(std::move(check)), outer_(std::exchange(innermost, this)) {}
 
-InterruptScope::~InterruptScope() { interrupt_check = outer_; }
+InterruptScope::~InterruptScope() { innermost = outer_; }
+
+void InterruptScope::check() const {
+  if (outer_ != nullptr) outer_->check();
+  check_();
+}
 
 bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
                         std::optional<Duration> timeout, const std::function<bool()>& ready) {
-  const Duration step = interrupt_check != nullptr ? kCheckPeriod : std::chrono::hours(1);
+  const Duration step = innermost != nullptr ? kCheckPeriod : std::chrono::hours(1);
   const auto start = Clock::now();
   // Or a call that is made of many short waits could never be interrupted.
-  if (interrupt_check != nullptr && !ready()) {
+  if (innermost != nullptr && !ready()) {
     lock.unlock();
     heed_interrupts();
     lock.lock();
@@ -31,23 +37,36 @@ bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::
     const Duration left = timeout ? *timeout - (Clock::now() - start) : Duration::max();
     if (changed.wait_for(lock, std::min(left, step), ready)) return true;
     if (left <= step) return false;
-    if (interrupt_check != nullptr) {
+    if (innermost != nullptr) {
       lock.unlock();
-      interrupt_check();
+      heed_interrupts_now();
       lock.lock();
     }
   }
 }
 
 void heed_interrupts() {
-  if (interrupt_check == nullptr || Clock::now() - last_heeded < kCheckPeriod) return;
+  if (innermost == nullptr || Clock::now() - last_heeded < kCheckPeriod) return;
   last_heeded = Clock::now();
-  interrupt_check();
+  heed_interrupts_now();
+}
+
+void heed_interrupts_now() {
+  // A check may run a signal handler, whose own waits are no part of the call that it interrupts.
+  const struct Hidden {
+    const InterruptScope* scope = std::exchange(innermost, nullptr);
+
+    Hidden() = default;
+    Hidden(const Hidden&) = delete;
+    Hidden& operator=(const Hidden&) = delete;
+    ~Hidden() { innermost = scope; }
+  } hidden;
+  if (hidden.scope != nullptr) hidden.scope->check();
 }
 
 void pause_interruptibly(Duration length) {
   std::this_thread::sleep_for(length);
-  if (interrupt_check != nullptr) interrupt_check();
+  heed_interrupts_now();
 }
 
 }  // namespace towline

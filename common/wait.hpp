@@ -10,21 +10,22 @@
 namespace towline {
 
 /// While it lives, this thread's waits call `check` ten times a second, and end with whatever it
-/// throws. This is how an interpreter delivers Ctrl-C.
+/// throws. This is how an interpreter delivers Ctrl-C. Scopes nest, and the outer check comes
+/// first.
 class InterruptScope {
  public:
-  using Check = void (*)();
-
-  explicit InterruptScope(Check check);
+  explicit InterruptScope(std::function<void()> check);
   InterruptScope(const InterruptScope&) = delete;
   InterruptScope& operator=(const InterruptScope&) = delete;
   ~InterruptScope();
 
-  /// The one that this hides, or null.
-  Check outer() const { return outer_; }
-
  private:
-  Check outer_;
+  friend void heed_interrupts_now();
+
+  void check() const;
+
+  const std::function<void()> check_;
+  const InterruptScope* const outer_;
 };
 
 /// Waits for `ready`, subject to the thread's InterruptScope. False when `timeout` passes first.
@@ -33,6 +34,8 @@ bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::
 
 /// Heeds the thread's InterruptScope, for long work that never waits. It is cheap to call often.
 void heed_interrupts();
+/// The same, however lately that was done: for the last moment at which work can be given up.
+void heed_interrupts_now();
 
 /// Sleeps for a moment, and then heeds the thread's InterruptScope.
 void pause_interruptibly(Duration length);

@@ -47,6 +47,7 @@ towline_test(core_test
   SOURCES
     common/log_test.cpp
     common/units_test.cpp
+    common/wait_test.cpp
     engine/blocks_test.cpp
     engine/budget_test.cpp
     engine/device_slots_test.cpp

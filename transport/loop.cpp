@@ -145,7 +145,7 @@ struct Loop::State {
   }
 };
 
-Loop::Loop(const std::string& name, int threads) : state_(std::make_unique<State>(threads)) {
+Loop::Loop(const std::string& name, int threads) : state_(make_process_bound<State>(threads)) {
   const SignalBlock block;
   try {
     for (int i = 0; i < threads; ++i) {
@@ -162,12 +162,7 @@ Loop::Loop(const std::string& name, int threads) : state_(std::make_unique<State
 }
 
 Loop::~Loop() {
-  if (inherited()) {
-    // Destroying it would join threads that are not here, and unhook the parent's descriptors.
-    [[maybe_unused]] const State* leaked = state_.release();
-  } else {
-    stop();
-  }
+  if (!inherited()) stop();
 }
 
 bool Loop::post(Task task) { return state_->post(state_->context, std::move(task)); }

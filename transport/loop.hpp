@@ -23,6 +23,8 @@ using Task = boost::function<void()>;
 class Loop {
  public:
   explicit Loop(const std::string& name, int threads = 1);
+  Loop(const Loop&) = delete;
+  Loop& operator=(const Loop&) = delete;
   ~Loop();
 
   /// From any thread. False, and the task is dropped, once the loop has stopped.
@@ -56,7 +58,8 @@ class Loop {
   friend class Watch;
   struct State;
 
-  std::unique_ptr<State> state_;
+  /// A forked child that destroyed it would unhook the parent's descriptors.
+  std::shared_ptr<State> state_;
 };
 
 /// A one-shot timer. It belongs to its loop.

@@ -14,9 +14,7 @@ Client::Client(std::string_view address, Agent agent)
       mirrors_(roster_, directory_, fetcher_) {}
 
 std::shared_ptr<Client> Client::connect(std::string_view address, Agent agent) {
-  std::shared_ptr<Client> client(new Client(address, std::move(agent)), [](Client* ended) {
-    if (!ended->process_.inherited()) delete ended;  // NOLINT(*-owning-memory)
-  });
+  auto client = make_process_bound<Client>(address, std::move(agent));
   client->directory().ping();
   return client;
 }

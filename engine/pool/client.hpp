@@ -13,6 +13,8 @@ class Client {
  public:
   /// A forked child never destroys one that it inherits.
   static std::shared_ptr<Client> connect(std::string_view address, Agent agent);
+  /// For `connect`.
+  Client(std::string_view address, Agent agent);
 
   const PoolAddress& address() const { return address_; }
   const Agent& agent() const { return roster_.agent(); }
@@ -50,8 +52,6 @@ class Client {
     uint64_t layout_digest = 0;
     std::shared_ptr<const Layout> layout;
   };
-
-  Client(std::string_view address, Agent agent);
 
   template <class Member>
   Member& checked(Member& member) const {

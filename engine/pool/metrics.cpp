@@ -14,7 +14,8 @@ std::string label_value(const std::string& name) {
 
 }  // namespace
 
-std::string format_metrics(const NodeReport& report) {
+std::string format_metrics(const PoolNode& node) {
+  const NodeReport report = node.report();
   std::string page;
   const auto declare = [&](std::string_view name, std::string_view type, std::string_view help) {
     page += text("# HELP towline_", name, ' ', help, "\n# TYPE towline_", name, ' ', type, '\n');
@@ -27,7 +28,7 @@ std::string format_metrics(const NodeReport& report) {
     sample(name, value);
   };
   gauge("node_healthy", "0 while the node drains or cannot reach the directory, else 1.",
-        report.health.ok() ? 1 : 0);
+        node.health().ok() ? 1 : 0);
   gauge("node_capacity_bytes", "The most that the node may hold.", report.capacity);
   gauge("node_used_bytes", "What the node holds.", report.used);
 

@@ -5,6 +5,6 @@
 namespace towline::pooling {
 
 /// In Prometheus's text format, version 0.0.4.
-std::string format_metrics(const NodeReport& report);
+std::string format_metrics(const PoolNode& node);
 
 }  // namespace towline::pooling

@@ -6,6 +6,7 @@
 
 #include <deque>
 
+#include <towline/common/process.hpp>
 #include <towline/engine/pool/metrics.hpp>
 #include <towline/engine/pool/monitor.hpp>
 #include <towline/transport/acceptor.hpp>
@@ -45,9 +46,9 @@ class Scrape : public std::enable_shared_from_this<Scrape> {
       response_.set(http::field::allow, "GET, HEAD");
     } else if (path == "/metrics") {
       response_.set(http::field::content_type, "text/plain; version=0.0.4; charset=utf-8");
-      response_.body() = pooling::format_metrics(node_.report());
+      response_.body() = pooling::format_metrics(node_);
     } else if (path == "/health") {
-      const Status health = node_.report().health;
+      const Status health = node_.health();
       if (!health.ok()) response_.result(http::status::service_unavailable);
       response_.body() = text(health.ok() ? "ok" : health.message(), '\n');
     } else {
@@ -100,7 +101,6 @@ class NodeMonitor::State {
   }
 
   const std::string& address() const { return address_; }
-  bool inherited() const { return loop_.inherited(); }
 
  private:
   void keep_newest(size_t count) {
@@ -116,12 +116,7 @@ class NodeMonitor::State {
 };
 
 NodeMonitor::NodeMonitor(const PoolNode& node, std::string_view listen)
-    : state_(std::make_unique<State>(node, Address::parse(listen))) {}
-
-NodeMonitor::~NodeMonitor() {
-  if (state_->inherited()) [[maybe_unused]]
-    const State* leaked = state_.release();
-}
+    : state_(make_process_bound<State>(node, Address::parse(listen))) {}
 
 const std::string& NodeMonitor::address() const { return state_->address(); }
 

@@ -10,14 +10,15 @@ class NodeMonitor {
  public:
   /// Listens at once on "HOST:PORT", or throws. `node` must outlive it.
   NodeMonitor(const PoolNode& node, std::string_view listen);
-  ~NodeMonitor();
+  NodeMonitor(const NodeMonitor&) = delete;
+  NodeMonitor& operator=(const NodeMonitor&) = delete;
 
   const std::string& address() const;
 
  private:
   class State;
 
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace towline

@@ -154,8 +154,6 @@ class PoolNode::State {
 
   const Agent& agent() const { return agent_; }
 
-  bool inherited() const { return process_.inherited(); }
-
   void serve(std::string_view joined, const Checkpoints& checkpoints) {
     agent_.serve(std::string(pooling::kNodeService), [this] {
       return std::make_unique<NodeService>(self_.id, shelf_, depot_, sweeper_, fetcher_,
@@ -193,11 +191,13 @@ class PoolNode::State {
   }
 
   NodeReport report() {
-    NodeReport report{sweeper_.contact().within("cannot reach the pool's directory"),
-                      shelf_.capacity(), shelf_.capacity() - available(shelf_, depot_),
-                      shelf_.bytes_by_name(), agent_.stats()};
-    if (admission_.is_closed()) report.health = {Code::kCancelled, "the node is draining"};
-    return report;
+    return {shelf_.capacity(), shelf_.capacity() - available(shelf_, depot_),
+            shelf_.bytes_by_name(), agent_.stats()};
+  }
+
+  Status health() {
+    if (admission_.is_closed()) return {Code::kCancelled, "the node is draining"};
+    return sweeper_.contact().within("cannot reach the pool's directory");
   }
 
   bool drain(Duration timeout) {
@@ -212,7 +212,9 @@ class PoolNode::State {
 
  private:
   bool is_needed() try {
-    const pooling::DeadlineScope briefly(std::chrono::seconds(1));
+    const InterruptScope briefly([deadline = Clock::now() + std::chrono::seconds(1)] {
+      if (Clock::now() >= deadline) throw TimeoutError("the directory did not answer in time");
+    });
     const std::set<ContentId> pinned = directory_.pinned();
     // The pins themselves, and every draft's commit, need the node that embeds the directory.
     if (depot_.is_used() || (table_ && !pinned.empty())) return true;
@@ -227,7 +229,6 @@ class PoolNode::State {
     return stats.peers_accepted > stats.peers_gone;
   }
 
-  const ProcessMark process_;
   Admission admission_;
   const Agent agent_;
   const pooling::NodeRecord self_;
@@ -244,21 +245,17 @@ class PoolNode::State {
 
 PoolNode::PoolNode(AgentOptions options, std::optional<uint64_t> capacity, std::string_view join,
                    const Checkpoints& checkpoints)
-    : state_(std::make_unique<State>(
+    : state_(make_process_bound<State>(
           std::move(options), capacity.value_or(default_capacity()),
           join.empty() ? std::nullopt : std::optional(pooling::PoolAddress(join)))) {
   state_->serve(join, checkpoints);
-}
-
-PoolNode::~PoolNode() {
-  if (state_->inherited()) [[maybe_unused]]
-    const State* leaked = state_.release();
 }
 
 const std::string& PoolNode::address() const { return state_->agent().address(); }
 AgentStats PoolNode::stats() const { return state_->agent().stats(); }
 
 NodeReport PoolNode::report() const { return state_->report(); }
+Status PoolNode::health() const { return state_->health(); }
 bool PoolNode::drain(Duration timeout) { return state_->drain(timeout); }
 
 VersionInfo PoolNode::adopt(std::string name, const TensorSet& tensors) {

@@ -11,8 +11,6 @@ namespace towline {
 
 /// A node at one moment.
 struct NodeReport {
-  /// Not ok while it drains, or cannot reach the pool's directory.
-  Status health;
   uint64_t capacity = 0;
   uint64_t used = 0;
   /// What each name's versions take of that.
@@ -31,12 +29,16 @@ class PoolNode {
   /// none, begins a pool and keeps its directory. It adopts `checkpoints` before it serves that.
   explicit PoolNode(AgentOptions options = {}, std::optional<uint64_t> capacity = std::nullopt,
                     std::string_view join = {}, const Checkpoints& checkpoints = {});
-  ~PoolNode();
+  PoolNode(const PoolNode&) = delete;
+  PoolNode& operator=(const PoolNode&) = delete;
 
   const std::string& address() const;
   AgentStats stats() const;
-  /// It waits for no other process.
+
+  // These two wait for no other process.
   NodeReport report() const;
+  /// Not ok while it drains, or cannot reach the pool's directory.
+  Status health() const;
 
   /// Adds a version that this node alone holds, without copying it. `tensors` must not change
   /// afterwards.
@@ -49,7 +51,7 @@ class PoolNode {
  private:
   class State;
 
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace towline

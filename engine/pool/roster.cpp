@@ -32,7 +32,7 @@ Event Roster::dial(const std::string& address) {
 
 void Roster::run_dial(const std::string& address, const Event& done) {
   std::optional<Peer> peer;
-  const StopScope stoppable(closed_);
+  const InterruptScope stoppable = heed_closing(closed_);
   const Status outcome = closed_ ? pool_closed() : attempt([&] { peer = agent_.connect(address); });
   {
     const std::scoped_lock lock(mutex_);

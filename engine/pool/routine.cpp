@@ -21,20 +21,10 @@ Status outcome_of(const Event& event) {
   return event.outcome();
 }
 
-StopScope::StopScope(const std::atomic<bool>& stopping)
-    : stopping_(stopping), scope_([] {
-        if (current->stopping_) pool_closed().check();
-        if (const InterruptScope::Check outer = current->scope_.outer()) outer();
-      }) {
-  current = this;
-}
-
-DeadlineScope::DeadlineScope(Duration limit)
-    : deadline_(Clock::now() + limit), scope_([] {
-        if (const InterruptScope::Check outer = current->scope_.outer()) outer();
-        if (Clock::now() >= current->deadline_) throw TimeoutError("no answer came in time");
-      }) {
-  current = this;
+InterruptScope heed_closing(const std::atomic<bool>& closed) {
+  return InterruptScope([&closed] {
+    if (closed) pool_closed().check();
+  });
 }
 
 Routine::Routine(const std::string& name, Duration pause, std::function<void()> chore)
@@ -43,7 +33,7 @@ Routine::Routine(const std::string& name, Duration pause, std::function<void()> 
 }
 
 void Routine::run(Duration pause, const std::function<void()>& chore) {
-  const StopScope stoppable(stopping_);
+  const InterruptScope stoppable = heed_closing(stopping_);
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     const std::optional<Event> poked = std::exchange(poked_, std::nullopt);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 
@@ -16,31 +17,8 @@ void wait_at_most(const Event& event, Duration timeout);
 /// Waits. The event's own failure is returned, and only an interruption is thrown.
 Status outcome_of(const Event& event);
 
-/// While it lives, this thread's waits also throw `pool_closed` once `stopping` is true.
-/// They do not nest.
-class StopScope {
- public:
-  explicit StopScope(const std::atomic<bool>& stopping);
-
- private:
-  static inline thread_local const StopScope* current = nullptr;
-
-  const std::atomic<bool>& stopping_;
-  InterruptScope scope_;
-};
-
-/// While it lives, this thread's waits also throw TimeoutError once `limit` has passed.
-/// They do not nest.
-class DeadlineScope {
- public:
-  explicit DeadlineScope(Duration limit);
-
- private:
-  static inline thread_local const DeadlineScope* current = nullptr;
-
-  const Clock::time_point deadline_;
-  InterruptScope scope_;
-};
+/// While it lives, this thread's waits also throw `pool_closed` once `closed` is true.
+InterruptScope heed_closing(const std::atomic<bool>& closed);
 
 /// A chore that a thread of its own does at once, and again after each pause or poke.
 /// Any thread may use it, and one at a time may stop it.

@@ -89,7 +89,7 @@ void write_part(OutputFile& file, const Memory& memory, const Part& part,
   file.write(Encoder().put_string(header.serialize()).take());
   for (const Entry* entry : by_width) write_tensor(file, memory, entry->view, progress);
   file.close();
-  pause_interruptibly({});  // Syncing can be most of a save, and no old file has been replaced yet.
+  heed_interrupts_now();  // Syncing can be most of a save, and no old file has been replaced yet.
 }
 
 std::string shard_name(size_t index, size_t count) {

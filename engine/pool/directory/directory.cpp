@@ -1,7 +1,7 @@
 #include <algorithm>
-#include <charconv>
 #include <utility>
 
+#include <towline/common/number.hpp>
 #include <towline/common/random.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/engine/pool/directory/directory.hpp>
@@ -159,7 +159,7 @@ Directory::Pinned Directory::pin(const std::string& name, uint64_t version) {
 
 Directory::Pinned Directory::pin_next(const std::string& name, uint64_t after,
                                       std::optional<Duration> timeout) {
-  const StopScope stoppable(closed_);
+  const InterruptScope stoppable = heed_closing(closed_);
   const auto start = Clock::now();
   const auto left = [&] { return timeout ? *timeout - (Clock::now() - start) : kLongestWatch; };
   for (std::optional<Clock::time_point> out_since;;) {
@@ -259,9 +259,9 @@ std::set<ContentId> Directory::pinned() {
   constexpr std::string_view kUses = "uses/";
   std::set<ContentId> contents;
   for (const Item& item : read({std::string(kUses)})) {
-    uint64_t number = 0;
-    std::from_chars(item.key.data() + kUses.size(), item.key.data() + item.key.size(), number, 16);
-    if (item.key != listed_key(ContentId{number})) contents.insert(ContentId{number});
+    const std::string_view folder = std::string_view(item.key).substr(kUses.size());
+    const auto number = to_number<uint64_t>(folder.substr(0, folder.find('/')), 16);
+    if (number && item.key != listed_key(ContentId{*number})) contents.insert(ContentId{*number});
   }
   return contents;
 }
