@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include <towline/common/log.hpp>
+#include <towline/common/system.hpp>
 #include <towline/common/text.hpp>
 
 namespace towline::cli {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <towline/common/log.hpp>
+#include <towline/common/system.hpp>
 #include <towline/engine/pool/monitor.hpp>
 #include <towline/storage/layout/safetensors.hpp>
 

@@ -1,5 +1,6 @@
 towline_library(common
-  SOURCES background.cpp error.cpp file.cpp log.cpp recycler.cpp text.cpp units.cpp wait.cpp
+  SOURCES background.cpp error.cpp file.cpp log.cpp parse.cpp recycler.cpp system.cpp text.cpp
+          units.cpp wait.cpp
   HEADERS descriptor.hpp error.hpp log.hpp progress.hpp text.hpp units.hpp wait.hpp
   PUBLIC Threads::Threads)
 string(COMPARE NOTEQUAL "${TOWLINE_SANITIZE}" "" sanitized)

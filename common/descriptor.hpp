@@ -1,9 +1,7 @@
 #pragma once
 
-#include <sys/resource.h>
 #include <unistd.h>
 
-#include <cstdint>
 #include <utility>
 
 namespace towline {
@@ -29,11 +27,5 @@ class Descriptor {
  private:
   int number_ = -1;
 };
-
-/// How many descriptors this process may have open.
-inline uint64_t descriptor_limit() {
-  rlimit limit{};
-  return ::getrlimit(RLIMIT_NOFILE, &limit) == 0 ? limit.rlim_cur : 1024;
-}
 
 }  // namespace towline

@@ -2,6 +2,7 @@
 #include <new>
 
 #include <towline/common/error.hpp>
+#include <towline/common/system.hpp>
 
 namespace towline {
 

@@ -1,7 +1,3 @@
-#include <cerrno>
-#include <cstdlib>
-#include <system_error>
-
 #include <towline/common/text.hpp>
 
 namespace towline {
@@ -21,30 +17,5 @@ std::string printable(std::string_view raw) {
 }
 
 std::string quote(std::string_view raw) { return text('\'', printable(raw), '\''); }
-
-std::string_view trim(std::string_view raw) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  const size_t first = raw.find_first_not_of(kSpace);
-  if (first == std::string_view::npos) return {};
-  return raw.substr(first, raw.find_last_not_of(kSpace) - first + 1);
-}
-
-std::vector<std::string> split_list(std::string_view list) {
-  std::vector<std::string> items;
-  std::istringstream in{std::string(list)};
-  for (std::string item; std::getline(in, item, ',');) {
-    if (!trim(item).empty()) items.emplace_back(trim(item));
-  }
-  return items;
-}
-
-std::string errno_text(int number) {
-  return std::generic_category().message(number) + (number == EMFILE ? " (raise `ulimit -n`)" : "");
-}
-
-std::string environment(const std::string& name) {
-  const char* value = std::getenv(name.c_str());
-  return value != nullptr ? value : "";
-}
 
 }  // namespace towline

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <locale>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -7,10 +8,11 @@
 
 namespace towline {
 
-/// The arguments, streamed one after another.
+/// The arguments, streamed one after another, whatever the program's locale.
 template <class... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream out;
+  out.imbue(std::locale::classic());
   (out << ... << parts);
   return std::move(out).str();
 }
@@ -20,17 +22,5 @@ std::string printable(std::string_view raw);
 
 /// A name or path that a user chose, printable and in quotes.
 std::string quote(std::string_view raw);
-
-/// `raw` without the white space around it.
-std::string_view trim(std::string_view raw);
-
-/// The items of a list such as "a, b", trimmed, and without the empty ones.
-std::vector<std::string> split_list(std::string_view list);
-
-/// What an `errno` value means.
-std::string errno_text(int number);
-
-/// An environment variable's value; empty when it is not set.
-std::string environment(const std::string& name);
 
 }  // namespace towline

@@ -6,6 +6,7 @@
 #include <iomanip>
 
 #include <towline/common/error.hpp>
+#include <towline/common/parse.hpp>
 #include <towline/common/units.hpp>
 
 namespace towline {

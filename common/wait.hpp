@@ -9,9 +9,9 @@
 
 namespace towline {
 
-/// While it lives, this thread's waits call `check` ten times a second, and end with whatever it
-/// throws. This is how an interpreter delivers Ctrl-C. Scopes nest, and the outer check comes
-/// first.
+/// While it lives, this thread's waits call `check` ten times a second. To end the call, that
+/// throws CancelledError each time from then on, or an Interruption once. This is how an
+/// interpreter delivers Ctrl-C. Scopes nest, and the outer check comes first.
 class InterruptScope {
  public:
   explicit InterruptScope(std::function<void()> check);

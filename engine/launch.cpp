@@ -1,6 +1,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include <towline/common/number.hpp>
+#include <towline/common/parse.hpp>
+#include <towline/common/system.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/engine/launch.hpp>
 #include <towline/transport/client_socket.hpp>

@@ -30,12 +30,12 @@ class Source {
 };
 
 /// Tensors in this process's memory, or its devices'.
-class HostSource final : public Source {
+class LocalSource final : public Source {
  public:
-  explicit HostSource(TensorSet tensors) : tensors_(std::move(tensors)) {}
+  explicit LocalSource(TensorSet tensors) : tensors_(std::move(tensors)) {}
 
   const Layout& layout() const override { return tensors_.layout(); }
-  std::string describe() const override { return "host memory"; }
+  std::string describe() const override { return "this process's memory"; }
   Transfer read(TensorSet into, std::optional<Event> after) const override {
     return copier_.copy(tensors_, into, after);
   }

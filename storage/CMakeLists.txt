@@ -56,6 +56,7 @@ if(TOWLINE_TORCH)
       tensor/recent_layout.cpp
       tensor/residency.cpp
       tensor/storages.cpp
+      tensor/tensor_state.cpp
       tensor/tensors.cpp
     HEADERS
       tensor/arena.hpp

@@ -2,7 +2,7 @@
 #include <cctype>
 
 #include <towline/common/error.hpp>
-#include <towline/common/number.hpp>
+#include <towline/common/parse.hpp>
 #include <towline/transport/address.hpp>
 
 namespace towline {

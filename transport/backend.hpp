@@ -5,9 +5,9 @@
 
 #include <towline/common/descriptor.hpp>
 #include <towline/transport/backlog.hpp>
+#include <towline/transport/counters.hpp>
 #include <towline/transport/event.hpp>
 #include <towline/transport/options.hpp>
-#include <towline/transport/stats.hpp>
 
 // What a backend implements. It follows RDMA: memory is exported as keys, slices are one-sided,
 // and destroying the owner's end is the fence. Names, planning, scheduling, deadlines, checksums

@@ -4,6 +4,7 @@
 #include <fstream>
 
 #include <towline/common/random.hpp>
+#include <towline/common/system.hpp>
 #include <towline/storage/cuda/cuda.hpp>
 #include <towline/transport/agent.hpp>
 #include <towline/transport/catalog.hpp>

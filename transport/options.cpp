@@ -2,7 +2,8 @@
 #include <array>
 
 #include <towline/common/error.hpp>
-#include <towline/common/number.hpp>
+#include <towline/common/parse.hpp>
+#include <towline/common/system.hpp>
 #include <towline/transport/options.hpp>
 
 namespace towline {
@@ -27,7 +28,7 @@ constexpr auto kOptions = std::to_array<Option>({
     {"max_peers", &O::max_peers, "TOWLINE_MAX_PEERS", "how many peers may be connected at once"},
     {"streams", &O::streams, "TOWLINE_STREAMS",
      "shm, tcp: threads for bulk transfers, each with a socket to each peer; 0 goes by the cores"},
-    {"device", &O::device, "TOWLINE_DEVICE",
+    {"nic", &O::nic, "TOWLINE_NIC",
      "verbs, ucx: NAME or NAME:PORT, or several with commas; else all for verbs, none for ucx"},
     {"gid_index", &O::gid_index, "TOWLINE_GID_INDEX", "verbs: the GID; -1 picks a routable one"},
     {"max_region_size", &O::max_region_size, "TOWLINE_MAX_REGION_SIZE",

@@ -24,7 +24,7 @@ struct AgentOptions {
   Duration rail_timeout = std::chrono::seconds(2);
   int max_peers = 4096;
   int streams = 0;
-  std::string device = {};
+  std::string nic = {};
   int gid_index = -1;
   uint64_t max_region_size = 0;
   uint64_t max_message_size = 0;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 
 namespace towline {
@@ -52,6 +51,5 @@ struct BasicStats {
 };
 
 using AgentStats = BasicStats<uint64_t>;
-using Counters = BasicStats<std::atomic<uint64_t>>;
 
 }  // namespace towline

@@ -45,6 +45,7 @@ std::string Ticket::str(std::string_view origin, uint64_t number) {
 Ticket Ticket::parse(std::string_view written) {
   constexpr size_t kShown = 100;
   std::istringstream in{std::string(written)};
+  in.imbue(std::locale::classic());
   std::string mark;
   int format = 0;
   if (in >> mark >> format && mark == kTicketMark && format != kFormat) {

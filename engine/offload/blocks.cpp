@@ -1,6 +1,8 @@
+#include <map>
 #include <set>
 
 #include <towline/common/error.hpp>
+#include <towline/engine/offload/block_index.hpp>
 #include <towline/engine/offload/blocks.hpp>
 
 namespace towline {

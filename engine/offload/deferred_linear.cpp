@@ -14,6 +14,7 @@
 #include <towline/engine/offload/backward.hpp>
 #include <towline/engine/offload/deferred_linear.hpp>
 #include <towline/storage/tensor/movable_storage.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
 #include <towline/storage/tensor/tensors.hpp>
 
 namespace towline {

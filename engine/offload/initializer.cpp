@@ -6,6 +6,7 @@
 #include <towline/storage/memory/checksum.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/placement.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
 namespace {

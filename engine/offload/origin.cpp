@@ -7,6 +7,7 @@
 #include <towline/engine/offload/origin.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/placement.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include <towline/engine/offload/blocks.hpp>
+#include <towline/engine/offload/block_index.hpp>
 #include <towline/engine/offload/partition.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 

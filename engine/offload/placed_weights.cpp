@@ -5,6 +5,7 @@
 #include <towline/engine/offload/placed_weights.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/placement.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
 namespace {

@@ -40,7 +40,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
     client_->address().check_reachable(client_->agent());
     const auto packed = std::make_shared<const Layout>(pack_layout(wanted));
     Memory copy = client_->mirrors().fill(spread_, *plan(packed, recipes), packed->nbytes());
-    return std::make_shared<HostSource>(TensorSet(packed, std::move(copy)));
+    return std::make_shared<LocalSource>(TensorSet(packed, std::move(copy)));
   }
 
   TensorSet map() const override {

@@ -9,6 +9,7 @@ namespace towline {
 
 /// One version in a pool. While this or one of its transfers lives, and its process stays in touch
 /// with the directory, the nodes keep the version, even if it is removed.
+/// Only Towline implements it, and a release may add to it.
 class Weights : public Source {
  public:
   virtual const VersionInfo& info() const = 0;

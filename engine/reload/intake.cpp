@@ -9,6 +9,7 @@
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/placement.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
 namespace {

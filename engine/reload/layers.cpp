@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include <towline/engine/offload/blocks.hpp>
+#include <towline/engine/offload/block_index.hpp>
 #include <towline/engine/reload/layers.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 

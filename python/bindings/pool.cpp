@@ -21,7 +21,7 @@ void bind_pool(py::module_& module) {
   // Sources have only const members, so the casts that pybind11's holders need change nothing.
   py::class_<Source, std::shared_ptr<Source>>(module, "Source", Handle())
       .def(py::init([](const TensorSet& tensors) -> std::shared_ptr<Source> {
-        return std::make_shared<HostSource>(tensors);
+        return std::make_shared<LocalSource>(tensors);
       }))
       .def("specs",
            [](const Source& source) {

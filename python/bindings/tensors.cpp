@@ -6,6 +6,7 @@
 #include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/cat.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
 
 #include "bindings.hpp"
 

@@ -2,7 +2,8 @@
 
 import builtins
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeVar, overload
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar, overload
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,8 @@ from ._transport import Agent, Closing, Setting, close_at_exit
 _Into = TypeVar("_Into", bound=torch.nn.Module | Sharded)
 
 
-class VersionInfo(NamedTuple):
+@dataclass(frozen=True)
+class VersionInfo:
     """One version of one name in a pool. With no `live_replicas` of some part, it is lost."""
 
     name: str
@@ -30,7 +32,8 @@ class VersionInfo(NamedTuple):
     live_replicas: int = 1
 
 
-class NodeInfo(NamedTuple):
+@dataclass(frozen=True)
+class NodeInfo:
     """One node of a pool, with its sizes in bytes."""
 
     address: str
@@ -39,7 +42,7 @@ class NodeInfo(NamedTuple):
 
 
 def _info(core: _core.VersionInfo) -> VersionInfo:
-    return VersionInfo(*(getattr(core, field) for field in VersionInfo._fields))
+    return VersionInfo(*(getattr(core, field.name) for field in fields(VersionInfo)))
 
 
 def _identify(name: str, version: int | None) -> tuple[str, int | None]:
@@ -53,7 +56,8 @@ class Weights:
     def __init__(self, pool: "Pool", core: _core.Weights) -> None:
         self._pool = pool
         self._core = core
-        self.name, self.version, _, self.nbytes, *_ = _info(core.info)
+        info = _info(core.info)
+        self.name, self.version, self.nbytes = info.name, info.version, info.nbytes
 
     def specs(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         """Each tensor's dtype and shape, as `Arena.empty` takes them."""

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <span>
 #include <tuple>
 #include <utility>
 
@@ -32,6 +33,12 @@ void check_copyable(const View& source, const View& destination) {
   }
 }
 
+/// A box of a larger tensor: `view` holds the elements from `origin` on.
+struct Shard {
+  View view;
+  Dims origin;
+};
+
 Box box_of(const Shard& shard) { return {shard.origin, shard.view.shape}; }
 
 View view_within(const Box& box, const Shard& shard) {
@@ -41,7 +48,7 @@ View view_within(const Box& box, const Shard& shard) {
 }
 
 void add_shards(Plan& plan, std::span<const Shard> sources, const Shard& destination,
-                Region padding = {}) {
+                Region padding) {
   const size_t rank = destination.view.shape.size();
   const auto check_shard = [&](const Shard& shard) {
     shard.view.validate();
@@ -354,12 +361,6 @@ void check_distinct(const Dims& rows, std::string_view noun) {
   }
   std::ranges::sort(beyond);
   if (const auto twice = std::ranges::adjacent_find(beyond); twice != beyond.end()) refuse(*twice);
-}
-
-Plan plan_shards(std::span<const Shard> sources, const Shard& destination) {
-  Plan plan;
-  add_shards(plan, sources, destination);
-  return plan;
 }
 
 Plan plan_reshard(const Layout& source, const Layout& destination, const Recipes& recipes) {

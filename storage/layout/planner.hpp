@@ -1,23 +1,12 @@
 #pragma once
 
 #include <optional>
-#include <span>
 
 #include <towline/storage/layout/layout.hpp>
 #include <towline/storage/layout/plan.hpp>
 #include <towline/storage/layout/recipe.hpp>
 
 namespace towline {
-
-/// A box of a larger tensor: `view` holds the elements from `origin` on.
-struct Shard {
-  View view;
-  Dims origin;
-};
-
-/// Fills `destination` from the parts of `sources` that meet it.
-/// Throws MismatchError unless they cover each of its elements exactly once.
-Plan plan_shards(std::span<const Shard> sources, const Shard& destination);
 
 /// Which layout lists the tensors to copy. The other may hold more.
 enum class Wanted : uint8_t { kDestination, kSource };

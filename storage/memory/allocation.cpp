@@ -7,6 +7,7 @@
 #include <towline/common/background.hpp>
 #include <towline/common/error.hpp>
 #include <towline/common/log.hpp>
+#include <towline/common/system.hpp>
 #include <towline/common/units.hpp>
 #include <towline/storage/memory/allocation.hpp>
 #include <towline/storage/memory/device.hpp>

@@ -11,6 +11,7 @@
 
 // All that staging, gating and scheduling know of a GPU. Any thread may make any of these calls.
 // They throw ResourceError when the device refuses, or has failed.
+// Only Towline implements these classes, and a release may add to them.
 
 namespace towline {
 

@@ -9,6 +9,7 @@
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/recent_layout.hpp>
 #include <towline/storage/tensor/storages.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
 namespace {

@@ -7,6 +7,7 @@
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/view.hpp>
 #include <towline/storage/tensor/cat.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
 #include <towline/storage/tensor/tensors.hpp>
 
 namespace towline {

@@ -4,6 +4,7 @@
 #include <towline/common/error.hpp>
 #include <towline/storage/tensor/placement.hpp>
 #include <towline/storage/tensor/residency.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
 

@@ -1,5 +1,3 @@
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
 #include <algorithm>
 
 #include <towline/common/error.hpp>
@@ -22,21 +20,6 @@ const std::vector<std::optional<DType>>& dtypes() {
 }
 
 }  // namespace
-
-bool is_plain(const at::Tensor& tensor) {
-  using enum c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWrappers({Python, Functionalize, ZeroTensor});
-  return tensor.defined() && !tensor.key_set().has_any(kWrappers) &&
-         !c10::impl::tls_is_dispatch_key_included(FuncTorchDynamicLayerFrontMode) &&
-         tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
-         !tensor._fw_grad(0).defined();
-}
-
-void note_change(const NamedTensors& tensors) {
-  for (const auto& [name, tensor] : tensors) {
-    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
-  }
-}
 
 DType to_dtype(c10::ScalarType type) {
   const auto index = static_cast<size_t>(type);

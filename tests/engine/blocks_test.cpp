@@ -1,3 +1,4 @@
+#include <towline/engine/offload/block_index.hpp>
 #include <towline/engine/offload/blocks.hpp>
 
 #include "support/expect.hpp"

@@ -54,8 +54,8 @@ TEST_P(DeviceSlots, FromPinnedPageableAndRemoteMemoryInAnyOrder) {
   const Pool pool(node.address(), options_for("tcp"));
   pool.publish("w", weights(test_location()));
   const std::array<std::shared_ptr<const Source>, 3> sources{
-      std::make_shared<HostSource>(weights(Location::pinned(*test_device()))),
-      std::make_shared<HostSource>(weights({})), pool.open("w")};
+      std::make_shared<LocalSource>(weights(Location::pinned(*test_device()))),
+      std::make_shared<LocalSource>(weights({})), pool.open("w")};
   for (const auto& source : sources) {
     for (const size_t prefetch : {0, 1, 4}) {
       SlotRing ring = ring_on(source, prefetch);
@@ -109,7 +109,7 @@ ON_EVERY_DEVICE(DeviceSlots);
 class Gates : public SimulatedTest, public Streamed {
  protected:
   static std::shared_ptr<Source> pinned_source() {
-    return std::make_shared<HostSource>(weights(Location::pinned(device())));
+    return std::make_shared<LocalSource>(weights(Location::pinned(device())));
   }
 };
 
@@ -132,7 +132,7 @@ TEST_F(Gates, ComputeWaitsForACopyThatIsHeldUp) {
 
 TEST_F(Gates, ACopyWaitsForSlowCompute) {
   for (const auto& source :
-       {pinned_source(), std::shared_ptr<Source>(new HostSource(weights({})))}) {
+       {pinned_source(), std::shared_ptr<Source>(new LocalSource(weights({})))}) {
     SlotRing ring = ring_on(source);
     for (size_t step = 0; step < 10; ++step) {
       run(ring, step % 5,

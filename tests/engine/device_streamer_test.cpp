@@ -8,6 +8,7 @@
 #include <towline/engine/offload/streamer.hpp>
 #include <towline/engine/pool/node.hpp>
 #include <towline/storage/tensor/borrow.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
 
 #include "support/device_values.hpp"
 #include "support/ranks.hpp"

@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include <towline/common/system.hpp>
 #include <towline/engine/pool/directory/directory.hpp>
 #include <towline/engine/pool/directory/pool_address.hpp>
 #include <towline/engine/pool/node.hpp>
@@ -12,6 +13,23 @@
 
 namespace towline::test {
 namespace {
+
+/// While it lives, the program's streams write 1234 as "1 2 3 4".
+class GroupedDigits {
+ public:
+  GroupedDigits() = default;
+  GroupedDigits(const GroupedDigits&) = delete;
+  GroupedDigits& operator=(const GroupedDigits&) = delete;
+  ~GroupedDigits() { std::locale::global(before_); }
+
+ private:
+  struct Spaced : std::numpunct<char> {
+    char do_thousands_sep() const override { return ' '; }
+    std::string do_grouping() const override { return "\1"; }
+  };
+
+  const std::locale before_ = std::locale::global({std::locale(), new Spaced});
+};
 
 class Directories : public ::testing::TestWithParam<std::string> {
  protected:
@@ -187,6 +205,30 @@ TEST_P(Directories, AnAnnouncementNeitherUndoesARemovalNorHidesANewerVersion) {
 
   EXPECT_EQ(connect().publish("fresh", model(1)).version, 1);
   EXPECT_FALSE(directory.announce(record("fresh", 7)));
+}
+
+TEST_P(Directories, OneOfAnotherFormatIsRefusedBeforeAnythingIsWritten) {
+  const pooling::PoolAddress address(address_);
+  pooling::Roster roster(Agent(options()), address.home());
+  const auto store = address.open(roster);
+  store->write({}, {{"epoch", std::string(9, pooling::kFormat + 1)}});
+  const auto revision = store->read({{"epoch"}}).revision;
+
+  const std::string both =
+      text("of version ", pooling::kFormat + 1, " and this side's is ", int{pooling::kFormat});
+  EXPECT_ERROR(PoolNode(options(), 1'000'000, address_), MismatchError, both);
+  EXPECT_ERROR(connect(), MismatchError, both);
+  EXPECT_EQ(store->read({{"epoch"}}).revision, revision);
+}
+
+TEST_P(Directories, TheProgramsLocaleChangesNoAddressOrKey) {
+  EXPECT_EQ(connect().publish("w", model(1)).version, 1);
+  const GroupedDigits locale;
+  const PoolNode joined(options(), 1'000'000, address_);
+  const Pool pool = connect();
+  EXPECT_EQ(pool.nodes().size(), etcd_ ? 3 : 4);
+  EXPECT_EQ(pool.publish("w", model(2)).version, 2);
+  EXPECT_EQ(pool.remove("w", 1).size(), 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Directories, ::testing::Values("embedded", "etcd"), name_of_backend);

@@ -37,7 +37,7 @@ class FaultySource final : public Source {
   mutable std::vector<std::string> asked;
 
  private:
-  HostSource inner_;
+  LocalSource inner_;
   mutable std::vector<std::jthread> delays_;
 };
 

@@ -16,7 +16,7 @@ class Stores : public BackendTest {
   /// One rail, since each warms up when it is first used.
   static AgentOptions options() {
     AgentOptions one = BackendTest::options();
-    if (uses_nic()) one.device = "rxe0";
+    if (uses_nic()) one.nic = "rxe0";
     return one;
   }
 

@@ -54,7 +54,7 @@ def test_it_goes_on_after_a_problem(command, tmp_path):
     found = problems(command("doctor", "--json", **broken).stdout)
     assert "TOWLINE_STREAMS: 'many' is not a whole number" in found["settings"]
     assert "chmod 600" in found["token"]
-    result = command("doctor", "--json", "--backend", "verbs", "--device", "nonesuch")
+    result = command("doctor", "--json", "--backend", "verbs", "--nic", "nonesuch")
     assert "the backend verbs cannot work" in problems(result.stdout)["backend"]
 
 

@@ -23,7 +23,7 @@ class KvSoak : Dice {
       : options_{.backend = std::move(backend), .token = "test"} {
     random_.seed(seed);
     options_.peer_timeout = options_.connect_timeout = 60s;
-    if (options_.backend == "ucx" && in_guest()) options_.device = "rxe0";
+    if (options_.backend == "ucx" && in_guest()) options_.nic = "rxe0";
     for (const bool decodes : {false, true}) restart(decodes);
   }
 

@@ -39,7 +39,7 @@ class Soak {
     options_ = {.backend = backend, .token = "soak"};
     options_.connect_timeout = options_.peer_timeout = pace_ * 1s;
     options_.revoke_timeout = options_.rail_timeout = pace_ * 250ms;
-    if (backend == "ucx" && in_guest()) options_.device = "rxe0";
+    if (backend == "ucx" && in_guest()) options_.nic = "rxe0";
     for (size_t index = 0; index < kNodes; ++index) start(index);
     for (size_t index = 0; index < kNodes; ++index) introduce(index);
   }

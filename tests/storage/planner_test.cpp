@@ -1,3 +1,4 @@
+#include <towline/storage/layout/box.hpp>
 #include <towline/storage/layout/packing.hpp>
 #include <towline/storage/layout/planner.hpp>
 
@@ -84,12 +85,10 @@ TEST(Planner, RefusesBadRows) {
 }
 
 TEST(Planner, ShardsMustCoverExactlyOnce) {
-  const Shard whole{bytes({4, 4}), {0, 0}};
-  const Shard top{bytes({2, 4}), {0, 0}};
-  const Shard middle{bytes({2, 4}), {1, 0}};
-  EXPECT_ERROR(plan_shards(std::vector{top}, whole), MismatchError,
-               "hold 8 of the destination's 16");
-  EXPECT_ERROR(plan_shards(std::vector{top, middle}, whole), MismatchError, "element at [1, 0]");
+  const Box top{{0, 0}, {2, 4}};
+  const Box middle{{1, 0}, {2, 4}};
+  EXPECT_ERROR(check_cover(std::vector{top}, 16), MismatchError, "hold 8 of the destination's 16");
+  EXPECT_ERROR(check_cover(std::vector{top, middle}, 16), MismatchError, "element at [1, 0]");
 }
 
 }  // namespace

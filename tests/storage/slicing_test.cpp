@@ -56,24 +56,6 @@ class Slicing : public ::testing::Test, protected Dice {
     return tensor;
   }
 
-  /// Cuts a box in two, again and again, along any dimension. Parts may be empty.
-  void cut(const Dims& origin, const Dims& shape, int depth,
-           std::vector<std::pair<Dims, Dims>>& parts) {
-    if (depth == 0 || shape.empty()) {
-      parts.emplace_back(origin, shape);
-      return;
-    }
-    const int64_t dim = below(std::ssize(shape));
-    Dims first = shape;
-    Dims second = shape;
-    Dims second_origin = origin;
-    first[dim] = below(shape[dim] + 1);
-    second[dim] -= first[dim];
-    second_origin[dim] += first[dim];
-    cut(origin, first, depth - 1, parts);
-    cut(second_origin, second, depth - 1, parts);
-  }
-
  private:
   int64_t next_ = 0;
 };
@@ -115,20 +97,18 @@ TEST_F(Slicing, Rows) {
 
 TEST_F(Slicing, Shards) {
   for (int round = 0; round < kRounds && !HasFailure(); ++round) {
-    const Dims shape = random_shape(0);
+    const Dims shape = random_shape(1);
     const at::Tensor whole = random_view(shape).first;
-    std::vector<std::pair<Dims, Dims>> parts;
-    cut(Dims(shape.size()), shape, static_cast<int>(below(4)), parts);
+    Recipe recipe{.dim = below(std::ssize(shape))};
     NamedTensors held;
-    for (const auto& [origin, size] : parts) {
-      held.emplace_back(text(held.size()), random_view(size).first.copy_(box(whole, origin, size)));
+    for (int64_t start = 0, left = 1 + below(4); left > 0; --left) {
+      const int64_t rest = shape[recipe.dim] - start;
+      const at::Tensor part = whole.narrow(recipe.dim, start, left == 1 ? rest : below(rest + 1));
+      held.emplace_back(text(held.size()), random_view(part.sizes().vec()).first.copy_(part));
+      recipe.parts.push_back({held.back().first});
+      start += part.size(recipe.dim);
     }
     const TensorSet from = borrow(held);
-    std::vector<Shard> shards;
-    shards.reserve(parts.size());
-    for (size_t i = 0; i < parts.size(); ++i) {
-      shards.push_back({from.layout().entries()[i].view, parts[i].first});
-    }
 
     Dims origin(shape.size());
     Dims size(shape.size());
@@ -137,7 +117,8 @@ TEST_F(Slicing, Shards) {
       size[dim] = shape[dim] - origin[dim] - below((shape[dim] - origin[dim]) / 2 + 1);
     }
     const auto [into, storage] = random_view(size);
-    expect_same(plan_shards(shards, {borrow(into).layout().entries()[0].view, origin}), from, into,
+    recipe.position = {origin, shape};
+    expect_same(plan_reshard(from.layout(), borrow(into).layout(), {{"", recipe}}), from, into,
                 storage,
                 [&](const at::Tensor& expected) { expected.copy_(box(whole, origin, size)); });
   }

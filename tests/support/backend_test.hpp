@@ -12,7 +12,7 @@ namespace towline::test {
 inline AgentOptions options_for(std::string backend) {
   AgentOptions options{.backend = std::move(backend), .token = "test"};
   options.connect_timeout = options.peer_timeout = options.rail_timeout = 60s;
-  if (options.backend == "ucx" && in_guest()) options.device = "rxe0";
+  if (options.backend == "ucx" && in_guest()) options.nic = "rxe0";
   return options;
 }
 

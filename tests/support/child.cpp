@@ -31,7 +31,7 @@ Child::Child(const AgentOptions& options, const std::string& program) {
       "gpu_path=" + options.gpu_path,
       "backend=" + options.backend,
       "token=" + options.token,
-      "device=" + options.device,
+      "nic=" + options.nic,
       text("rail_timeout=", to_seconds(options.rail_timeout)),
       text("revoke_timeout=", to_seconds(options.revoke_timeout)),
       "listen=" + options.listen,

@@ -21,7 +21,7 @@ class DataHold {
 
   /// What both agents need. UCX's shared memory cannot be held up, so it gets a device.
   static AgentOptions holdable(AgentOptions options) {
-    if (options.backend == "ucx" && options.device.empty()) options.device = "lo";
+    if (options.backend == "ucx" && options.nic.empty()) options.nic = "lo";
     return options;
   }
 

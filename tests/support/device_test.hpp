@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towline/common/system.hpp>
 #include <towline/transport/event.hpp>
 
 #include "simulated/host_device.hpp"

@@ -15,6 +15,7 @@
 
 #include <towline/common/descriptor.hpp>
 #include <towline/common/error.hpp>
+#include <towline/common/system.hpp>
 
 namespace towline::test {
 namespace {

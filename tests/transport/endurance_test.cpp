@@ -80,7 +80,7 @@ TEST_P(Endurance, SplitsAtEachLimit) {
   AgentOptions capped = options();
   capped.max_region_size = kMiB;
   capped.max_message_size = 64 * kKiB;
-  if (backend() == "verbs") capped.device = "rxe0";
+  if (backend() == "verbs") capped.nic = "rxe0";
   const Agent owner(capped);
   capped.max_region_size = kMiB - 1000;
   const Agent initiator(capped);

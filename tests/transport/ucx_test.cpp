@@ -34,7 +34,7 @@ int count_listeners() {
 
 TEST(UcxAnywhere, OpensNoDeviceThatWasNotAskedFor) {
   for (const std::string device : {"", "lo"}) {
-    const AgentOptions options{.backend = "ucx", .token = "test", .device = device};
+    const AgentOptions options{.backend = "ucx", .token = "test", .nic = device};
     const Agent owner(options);
     const Grant grant = owner.expose("w", shaped({3 * kMiB}, 1));
     const Peer peer = Agent(options).connect(owner.address());
@@ -67,7 +67,7 @@ TEST(UcxAnywhere, LeavesTheSignalHandlersAlone) {
 }
 
 TEST(UcxAnywhere, NamesADeviceThatIsNotThere) {
-  EXPECT_ERROR(Agent({.backend = "ucx", .token = "test", .device = "mlx5_9:1"}), ResourceError,
+  EXPECT_ERROR(Agent({.backend = "ucx", .token = "test", .nic = "mlx5_9:1"}), ResourceError,
                "UCX cannot start rc on mlx5_9:1");
 }
 

@@ -75,7 +75,7 @@ class VerbsOnly : public ::testing::Test {
  protected:
   void SetUp() override {
     REQUIRE_BACKEND("verbs");
-    options_.device = "rxe0";
+    options_.nic = "rxe0";
   }
 
   AgentOptions options_ = options_for("verbs");
@@ -123,13 +123,13 @@ TEST_F(VerbsOnly, TheDeviceAndGidAreShownAndCanBeChosen) {
   const Agent owner(options_);
   EXPECT_EQ(Agent(options_).connect(owner.address()).route(),
             "verbs, rxe0 port 1, GID 1 (RoCE v2, 10.0.0.1)");
-  options_.device = " rxe1, rxe0:1";
+  options_.nic = " rxe1, rxe0:1";
   const Peer both = Agent(options_).connect(owner.address());
   EXPECT_TRUE(eventually([&] {
     return both.route() ==
            "verbs, rxe1 port 1, GID 1 (RoCE v2, 10.0.1.1) + rxe0 port 1, GID 1 (RoCE v2, 10.0.0.1)";
   }));
-  options_.device = "rxe1:1";
+  options_.nic = "rxe1:1";
   const Grant grant = owner.expose("w", shaped({1000}, 1));
   const Peer peer = Agent(options_).connect(owner.address());
   EXPECT_THAT(peer.route(), ::testing::HasSubstr("rxe1 port 1, GID 1 (RoCE v2, 10.0.1.1)"));
@@ -138,7 +138,7 @@ TEST_F(VerbsOnly, TheDeviceAndGidAreShownAndCanBeChosen) {
   EXPECT_TRUE(holds(local, 1));
   options_.gid_index = 7;
   EXPECT_ERROR(Agent{options_}, ResourceError, "rxe1: the port has no GID 7");
-  options_.device = "mlx5_9";
+  options_.nic = "mlx5_9";
   EXPECT_ERROR(Agent{options_}, ResourceError, "(the devices are rxe0, rxe1)");
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <towline/common/codec.hpp>
+#include <towline/common/system.hpp>
 #include <towline/transport/control/channel.hpp>
 
 namespace towline {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <towline/common/random.hpp>
+#include <towline/common/system.hpp>
 #include <towline/transport/acceptor.hpp>
 #include <towline/transport/control/listener.hpp>
 

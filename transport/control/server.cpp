@@ -1,5 +1,6 @@
 #include <utility>
 
+#include <towline/common/system.hpp>
 #include <towline/transport/control/server.hpp>
 #include <towline/transport/control/session.hpp>
 #include <towline/transport/event.hpp>

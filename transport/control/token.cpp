@@ -1,7 +1,9 @@
 #include <iomanip>
 
 #include <towline/common/file.hpp>
+#include <towline/common/parse.hpp>
 #include <towline/common/random.hpp>
+#include <towline/common/system.hpp>
 #include <towline/transport/control/token.hpp>
 
 namespace towline {

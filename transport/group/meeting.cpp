@@ -8,6 +8,7 @@
 
 #include <towline/common/descriptor.hpp>
 #include <towline/common/random.hpp>
+#include <towline/common/system.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/transport/address.hpp>
 #include <towline/transport/group/meeting.hpp>

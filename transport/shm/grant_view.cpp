@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include <towline/common/process.hpp>
+#include <towline/common/system.hpp>
 #include <towline/transport/shm/grant_view.hpp>
 #include <towline/transport/shm/local_socket.hpp>
 

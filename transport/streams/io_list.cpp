@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include <towline/common/system.hpp>
 #include <towline/transport/streams/io_list.hpp>
 
 namespace towline::streams {

@@ -1,5 +1,7 @@
 #include <unistd.h>
 
+#include <towline/common/parse.hpp>
+#include <towline/common/system.hpp>
 #include <towline/transport/device_sample.hpp>
 #include <towline/transport/locked_memory.hpp>
 #include <towline/transport/ucx/context.hpp>
@@ -29,8 +31,7 @@ bool handles_gpus() {
 /// Left to itself, UCX would listen on every interface. With no device named it gets none, and
 /// reaches only this host, through shared memory.
 Choice choose_devices(const AgentOptions& options) {
-  const std::string wanted =
-      options.device.empty() ? environment("UCX_NET_DEVICES") : options.device;
+  const std::string wanted = options.nic.empty() ? environment("UCX_NET_DEVICES") : options.nic;
   Choice choice{{}, environment("UCX_TLS")};
   bool& rdma = choice.rdma;
   bool sockets = false;

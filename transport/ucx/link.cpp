@@ -37,8 +37,7 @@ void UcxLink::connect() {
     }
   });
   if (!status.ok()) shut();
-  if (options_.device.empty())
-    status.within("with no `device`, ucx reaches only this host").check();
+  if (options_.nic.empty()) status.within("with no `nic`, ucx reaches only this host").check();
   status.check();
   loop_.post([self = shared_from_this()] { self->worker_->run([self] { return self->step(); }); });
 }

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include <towline/common/error.hpp>
+#include <towline/common/system.hpp>
 #include <towline/transport/device_sample.hpp>
 #include <towline/transport/locked_memory.hpp>
 #include <towline/transport/verbs/device.hpp>

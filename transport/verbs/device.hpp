@@ -4,8 +4,8 @@
 
 #include <towline/storage/memory/device.hpp>
 #include <towline/storage/memory/registration_cache.hpp>
+#include <towline/transport/counters.hpp>
 #include <towline/transport/options.hpp>
-#include <towline/transport/stats.hpp>
 #include <towline/transport/verbs/gid.hpp>
 #include <towline/transport/verbs/library.hpp>
 

@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include <towline/common/parse.hpp>
+#include <towline/common/system.hpp>
 #include <towline/transport/backend.hpp>
 #include <towline/transport/verbs/ports.hpp>
 
@@ -24,11 +26,9 @@ Ports open_active(ibv_device* device, int wanted, const AgentOptions& options, C
 
 std::pair<std::string, int> parse_port(const std::string& spelled) {
   const size_t colon = spelled.find(':');
-  int port = 0;
-  if (colon != std::string::npos &&
-      (!(std::istringstream(spelled.substr(colon + 1)) >> port) || port < 1)) {
-    throw InvalidArgumentError("the device ", quote(spelled), " is not NAME or NAME:PORT");
-  }
+  if (colon == std::string::npos) return {spelled, 0};
+  const int port = to_number<int>(spelled.substr(colon + 1)).value_or(0);
+  if (port < 1) throw InvalidArgumentError("the NIC ", quote(spelled), " is not NAME or NAME:PORT");
   return {spelled.substr(0, colon), port};
 }
 
@@ -65,7 +65,7 @@ Ports open_ports(const AgentOptions& options, Counters& counters) {
   };
 
   Ports ports;
-  for (const std::string& wanted : split_list(options.device)) {
+  for (const std::string& wanted : split_list(options.nic)) {
     const auto [name, port] = parse_port(wanted);
     const auto found = std::ranges::find(devices, name, name_of);
     const Ports opened =

@@ -17,7 +17,7 @@ struct DeviceList {
 /// The context, and how many ports it has. Throws ResourceError.
 std::pair<std::shared_ptr<ibv_context>, uint8_t> open_device(ibv_device* device);
 
-/// Opens the ports that `options.device` names, each of which must work; or else all that do.
+/// Opens the ports that `options.nic` names, each of which must work; or else all that do.
 /// Throws when that leaves none: NotFoundError if the machine has no RDMA device at all.
 std::vector<std::shared_ptr<Device>> open_ports(const AgentOptions& options, Counters& counters);
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include <towline/common/random.hpp>
+#include <towline/common/system.hpp>
 #include <towline/transport/verbs/queue_pair.hpp>
 
 namespace towline::verbs {

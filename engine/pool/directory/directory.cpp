@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include <towline/common/number.hpp>
+#include <towline/common/parse.hpp>
 #include <towline/common/random.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/engine/pool/directory/directory.hpp>
@@ -14,6 +14,17 @@ using Item = KeyStore::Item;
 using Pick = KeyStore::Range::Pick;
 
 constexpr Duration kLongestWatch = std::chrono::seconds(30);
+
+/// The first key that is written. It tells a store from any before it, and which format it has.
+constexpr const char* kEpoch = "epoch";
+
+void check_format(const Item& epoch) {
+  if (const auto format = Decoder(epoch.value).get<uint8_t>(); format != kFormat) {
+    throw MismatchError("the pool's directory is of version ", int{format}, " and this side's is ",
+                        int{kFormat},
+                        " (run the Towline that began it, or use another FOLDER in etcd)");
+  }
+}
 
 /// No name's folder lies within another's.
 std::string folder_of(std::string_view kind, std::string_view name) {
@@ -78,7 +89,12 @@ Directory::ClaimPtr Directory::claim(const std::string& folder, std::string valu
   return revision ? std::make_unique<const Claim>(keeper_, std::move(key), *revision) : nullptr;
 }
 
+void Directory::ping() {
+  for (const Item& epoch : read({kEpoch})) check_format(epoch);
+}
+
 Directory::ClaimPtr Directory::register_node(const NodeRecord& node) {
+  census({});
   return claim("nodes/", node.serialize());
 }
 
@@ -233,18 +249,17 @@ void Directory::retain(const std::string& name, uint64_t count) {
 }
 
 Directory::Census Directory::census(const std::vector<ContentId>& contents) {
-  const std::string epoch_key = "epoch";
-  std::vector<KeyStore::Range> ranges{{epoch_key}};
+  std::vector<KeyStore::Range> ranges{{kEpoch}};
   for (const ContentId content : contents) ranges.push_back({uses_of(content), Pick::kFirst});
-  ranges.push_back({epoch_key});  // A long read is several, and the store may restart between them.
+  ranges.push_back({kEpoch});  // A long read is several, and the store may restart between them.
   while (true) {
     const auto found = store_->read(ranges).ranges;
     if (found.front().empty() || found.back().empty() ||
         found.front()[0].value != found.back()[0].value) {
-      store_->write({{epoch_key, 0}},
-                    {{epoch_key, versioned().put(random_value<uint64_t>()).take()}});
+      store_->write({{kEpoch, 0}}, {{kEpoch, versioned().put(random_value<uint64_t>()).take()}});
       continue;
     }
+    check_format(found.front()[0]);
     Census census{found.front()[0].value, {}};
     for (size_t index = 0; index < contents.size(); ++index) {
       const std::vector<Item>& first = found[index + 1];
@@ -268,7 +283,7 @@ std::set<ContentId> Directory::pinned() {
 
 Directory::Revision Directory::await_listing(Revision seen) {
   if (seen != 0) store_->await_change("versions/", seen, kLongestWatch);
-  return store_->read({{"epoch"}}).revision;
+  return store_->read({{kEpoch}}).revision;
 }
 
 bool Directory::announce(const Record& record) {

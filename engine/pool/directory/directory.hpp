@@ -42,8 +42,8 @@ class Directory {
   /// How soon a lapse or a change is noticed, where nothing tells of it.
   static Duration period(const AgentOptions& options);
 
-  /// Throws unless the store answers.
-  void ping() { await_listing(0); }
+  /// Throws unless the store answers, and is empty or of this build's format.
+  void ping();
   /// Waits until the claims that were dropped are gone.
   void flush() { keeper_.flush(); }
   /// Gives up every claim, and ends `pin_next`.
@@ -52,6 +52,7 @@ class Directory {
     keeper_.close();
   }
 
+  /// Throws MismatchError, and writes nothing, if the store is of another format.
   ClaimPtr register_node(const NodeRecord& node);
   std::vector<NodeRecord> nodes();
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include <towline/common/error.hpp>
+#include <towline/common/parse.hpp>
 #include <towline/engine/pool/directory/etcd.hpp>
 #include <towline/engine/pool/directory/http.hpp>
 

@@ -1,3 +1,4 @@
+#include <towline/common/parse.hpp>
 #include <towline/engine/pool/directory/etcd.hpp>
 #include <towline/engine/pool/directory/pool_address.hpp>
 #include <towline/engine/pool/directory/remote_table.hpp>

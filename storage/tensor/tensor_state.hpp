@@ -1,0 +1,30 @@
+#pragma once
+
+#include <towline/storage/tensor/tensors.hpp>
+
+// What PyTorch keeps about a tensor, beside its bytes and their layout.
+
+namespace towline {
+
+/// Whether it is a conjugate or a negation that has not been applied to its bytes.
+inline bool is_lazy(const at::Tensor& tensor) { return tensor.is_conj() || tensor.is_neg(); }
+
+/// Whether an autograd function of ours can take it: it is strided, and neither a subclass nor
+/// under forward-mode or `torch.func`.
+bool is_plain(const at::Tensor& tensor);
+
+inline NamedTensors only_on_meta(NamedTensors tensors) {
+  std::erase_if(tensors, [](const auto& named) { return !named.second.is_meta(); });
+  return tensors;
+}
+
+/// PyTorch's count of the in-place changes to it. A tensor made under inference mode has none.
+inline uint32_t version_of(const at::Tensor& tensor) {
+  const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  return counter.enabled() ? counter.current_version() : 0;
+}
+
+/// Makes autograd refuse a backward pass through the values that they have had until now.
+void note_change(const NamedTensors& tensors);
+
+}  // namespace towline
