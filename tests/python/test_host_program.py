@@ -31,7 +31,7 @@ def test_a_transport_threads_warning_goes_to_logging(start_node, node, pool, cap
 def test_a_warning_just_before_the_exit_is_not_lost():
     body = "    logging.basicConfig(stream=sys.stdout, format='%(name)s: %(message)s'); warn()"
     done = run_script(WARNS + body)
-    assert done.stdout.startswith("towline: host memory has '2.weight'")
+    assert done.stdout.startswith("towline: this process's memory has '2.weight'")
     assert done.stderr == ""
 
 
@@ -45,8 +45,8 @@ def test_a_forked_child_logs_for_itself():
     assert os.waitpid(child, 0)[1] == 0
     """
     done = run_script(WARNS + body)
-    assert done.stdout.startswith("child: host memory has")
-    assert "host memory has" in done.stderr
+    assert done.stdout.startswith("child: this process's memory has")
+    assert "this process's memory has" in done.stderr
 
 
 def test_a_warning_just_before_a_worker_ends_is_not_lost():
