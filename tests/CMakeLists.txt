@@ -110,7 +110,8 @@ if(NOT TOWLINE_SANITIZE)
   set_tests_properties(softroce.rest PROPERTIES
     LABELS full TIMEOUT 3100 ENVIRONMENT SOFTROCE_TIMEOUT=3000)
 else()
-  towline_guest_test(verbs $<TARGET_FILE:core_test> --gtest_filter=${on_verbs})
+  # No UCX here: its thread calls the NIC's driver under locks that a sanitizer cannot see.
+  towline_guest_test(verbs $<TARGET_FILE:core_test> --gtest_filter=${on_verbs}-GpuDirect.Ucx*)
   set_tests_properties(softroce.verbs PROPERTIES
     LABELS slow-when-sanitized TIMEOUT 3100 ENVIRONMENT SOFTROCE_TIMEOUT=3000)
   towline_guest_test(brief $<TARGET_FILE:core_test>

@@ -17,6 +17,11 @@
 #include "support/dice.hpp"
 #include "support/paged.hpp"
 
+#ifdef __SANITIZE_THREAD__
+extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
+extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
+#endif
+
 namespace towline::test {
 namespace {
 
@@ -73,21 +78,33 @@ class KvNode : Dice {
     freed_.notify_all();
   }
 
+  /// The reader of an offer that was cancelled or lapsed may still be reading these pages. That
+  /// race is the protocol's: such bytes are never confirmed, and `pull` checks that none is kept.
+  void prefill(uint64_t request, const Paged::Stretch& stretch) const {
+#ifdef __SANITIZE_THREAD__
+    AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
+#endif
+    paged_.write(request, stretch);
+#ifdef __SANITIZE_THREAD__
+    AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+#endif
+  }
+
   std::string offer(uint64_t request, std::istream& line) {
     int64_t tokens = 0;
     int lease_ms = 0;
     bool layerwise = false;
     line >> tokens >> lease_ms >> layerwise;
     const Dims pages = take_pages(tokens);
-    if (!layerwise) paged_.write(request, {pages, 0, tokens});
+    if (!layerwise) prefill(request, {pages, 0, tokens});
     const KvOffer made = cache_.offer(pages, tokens, {lease_ms * 1ms, layerwise});
     const auto serve = [=, this] {
       for (int64_t layer = 0; layerwise && layer < paged_.spec().layers; ++layer) {
-        paged_.write(request, {pages, 0, tokens, layer, layer + 1});
+        prefill(request, {pages, 0, tokens, layer, layer + 1});
         made.announce(layer);
       }
       Status outcome = made.outcome();
-      paged_.write(~request, {pages, 0, tokens});
+      prefill(~request, {pages, 0, tokens});
       give_back(pages);
       return outcome;
     };
