@@ -212,6 +212,7 @@ class PoolNode::State {
 
  private:
   bool is_needed() try {
+    // Not CancelledError, which the handler below passes on.
     const InterruptScope briefly([deadline = Clock::now() + std::chrono::seconds(1)] {
       if (Clock::now() >= deadline) throw TimeoutError("the directory did not answer in time");
     });
