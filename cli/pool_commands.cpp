@@ -71,14 +71,9 @@ void list_nodes(const Arguments& arguments) {
   arguments.json ? print_json(list) : print_table(rows);
 }
 
-TensorSet load(const std::string& path) {
-  const Meter meter("loading");
-  return load_safetensors(path, {}, meter.progress().get());
-}
-
-VersionInfo send(const Pool& pool, const TensorSet& tensors, const Arguments& arguments) {
+VersionInfo send(const Pool& pool, const Checkpoint& checkpoint, const Arguments& arguments) {
   const Meter meter("pushing");
-  return pool.publish(arguments.name, tensors,
+  return pool.publish(arguments.name, checkpoint,
                       {arguments.replicas, arguments.keep, true, meter.progress()});
 }
 
@@ -98,7 +93,7 @@ void save(const TensorSet& tensors, const Arguments& arguments) {
 
 void push(const Arguments& arguments) {
   const Pool pool(arguments.pool, arguments.agent);
-  const VersionInfo info = send(pool, load(arguments.path), arguments);
+  const VersionInfo info = send(pool, Checkpoint(arguments.path), arguments);
   report(arguments, "pushed", info, pool.peer().backend());
 }
 

@@ -7,7 +7,6 @@
 #include <towline/common/log.hpp>
 #include <towline/common/system.hpp>
 #include <towline/engine/pool/monitor.hpp>
-#include <towline/storage/layout/safetensors.hpp>
 
 #include "commands.hpp"
 #include "meter.hpp"
@@ -24,19 +23,24 @@ std::filesystem::path expand_home(const std::string& path) {
   return path.starts_with("~/") ? environment("HOME") + path.substr(1) : path;
 }
 
-PoolNode::Checkpoints load_checkpoints(const std::vector<std::string>& spelled) {
-  PoolNode::Checkpoints loaded;
-  for (const std::string& checkpoint : spelled) {
+std::vector<std::pair<std::string, Checkpoint>> open_checkpoints(const Arguments& arguments) {
+  std::vector<std::pair<std::string, Checkpoint>> opened;
+  for (const std::string& checkpoint : arguments.checkpoints) {
     const size_t equals = checkpoint.find('=');
     if (equals == std::string::npos || equals == 0 || equals + 1 == checkpoint.size()) {
       throw InvalidArgumentError(quote(checkpoint), " is not NAME=PATH");
     }
-    const Meter meter("loading");
-    loaded.emplace_back(checkpoint.substr(0, equals),
-                        load_safetensors(expand_home(checkpoint.substr(equals + 1)),
-                                         Sharing::kShared, meter.progress().get()));
+    opened.emplace_back(checkpoint.substr(0, equals),
+                        Checkpoint(expand_home(checkpoint.substr(equals + 1))));
   }
-  return loaded;
+  return opened;
+}
+
+/// The checkpoints' files are closed again when this returns.
+PoolNode start_node(const AgentOptions& options, const Arguments& arguments) {
+  const auto checkpoints = open_checkpoints(arguments);
+  const Meter meter("loading");
+  return {options, arguments.capacity, arguments.join, checkpoints, meter.progress().get()};
 }
 
 void drain(PoolNode& node, Duration timeout) try {
@@ -58,9 +62,7 @@ void serve(const Arguments& arguments) {
   const AgentOptions options = with_default_port(arguments.agent);
   const std::string metrics =
       arguments.metrics ? Address::parse(*arguments.metrics, kDefaultMetricsPort).str() : "";
-  // Loading comes before listening, so that no client finds the node without its names.
-  PoolNode node(options, arguments.capacity, arguments.join,
-                load_checkpoints(arguments.checkpoints));
+  PoolNode node = start_node(options, arguments);
   std::optional<NodeMonitor> monitor;
   if (!metrics.empty()) monitor.emplace(node, metrics);
   announce("listening", node.address());

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <random>
+#include <utility>
 
 #include <towline/common/error.hpp>
 #include <towline/common/file.hpp>
@@ -21,6 +22,7 @@ InputFile::InputFile(std::filesystem::path path)
   }
   if (!S_ISREG(status.st_mode)) throw FormatError(quote(path_.native()), " is not a regular file");
   size_ = status.st_size;
+  modified_ = status.st_mtim;
 }
 
 void InputFile::read(uint64_t offset, std::span<std::byte> into) const {
@@ -34,6 +36,16 @@ void InputFile::read(uint64_t offset, std::span<std::byte> into) const {
     } else if (const int reason = errno; reason != EINTR) {
       throw_errno(reason, text("cannot read ", quote(path_.native())));
     }
+  }
+  // A write sets the time before it changes any byte, so this check comes after the read.
+  struct stat status{};
+  if (::fstat(descriptor_.get(), &status) != 0) {
+    const int reason = errno;
+    throw_errno(reason, text("cannot read ", quote(path_.native())));
+  }
+  if (std::cmp_not_equal(status.st_size, size_) || status.st_mtim.tv_sec != modified_.tv_sec ||
+      status.st_mtim.tv_nsec != modified_.tv_nsec) {
+    throw FormatError(quote(path_.native()), " was changed while it was being read");
   }
 }
 

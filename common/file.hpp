@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <filesystem>
 #include <span>
 #include <string>
@@ -12,7 +13,7 @@
 namespace towline {
 
 /// A regular file, read by position. It is never mapped, so one that shrinks gives an error and
-/// not SIGBUS.
+/// not SIGBUS. Any thread may use it.
 class InputFile {
  public:
   explicit InputFile(std::filesystem::path path);
@@ -20,7 +21,8 @@ class InputFile {
   const std::filesystem::path& path() const { return path_; }
   uint64_t size() const { return size_; }
 
-  /// Fills `into`, or throws.
+  /// Fills `into`, or throws. It throws FormatError if the file's size or time of modification has
+  /// changed since it was opened.
   void read(uint64_t offset, std::span<std::byte> into) const;
   std::string read(uint64_t offset, uint64_t size) const;
 
@@ -28,6 +30,7 @@ class InputFile {
   std::filesystem::path path_;
   Descriptor descriptor_;
   uint64_t size_ = 0;
+  timespec modified_{};
 };
 
 /// A file that appears under its name whole or not at all.

@@ -7,6 +7,7 @@ towline_library(pool
           pool/pinned_weights.cpp pool/plan_cache.cpp pool/pool.cpp pool/publish.cpp pool/record.cpp
           pool/roster.cpp pool/routine.cpp pool/shelf.cpp pool/spread.cpp
           pool/store/depot.cpp pool/store/heap.cpp pool/store/store.cpp pool/sweeper.cpp
+          pool/version_layout.cpp
   HEADERS pool/monitor.hpp pool/node.hpp pool/options.hpp pool/pool.hpp pool/version_info.hpp
           pool/weights.hpp source.hpp
   PUBLIC towline::transport

@@ -2,6 +2,9 @@ towline_library(storage
   SOURCES
     layout/adjacent.cpp
     layout/box.cpp
+    layout/carried_files.cpp
+    layout/checkpoint.cpp
+    layout/checkpoint_names.cpp
     layout/chunk.cpp
     layout/copy.cpp
     layout/copy_queue.cpp
@@ -10,10 +13,12 @@ towline_library(storage
     layout/packing.cpp
     layout/plan.cpp
     layout/planner.cpp
+    layout/read_plan.cpp
     layout/recipe.cpp
     layout/safetensors_header.cpp
     layout/safetensors_load.cpp
     layout/safetensors_save.cpp
+    layout/shard_file.cpp
     layout/tensor_set.cpp
     layout/view.cpp
     memory/allocation.cpp
@@ -26,6 +31,7 @@ towline_library(storage
   HEADERS
     cuda/cuda.hpp
     layout/adjacent.hpp
+    layout/checkpoint.hpp
     layout/dtype.hpp
     layout/layout.hpp
     layout/packing.hpp

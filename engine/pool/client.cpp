@@ -99,16 +99,21 @@ Client::Memo& Client::memo_of(const std::string& name) {
   return memos_[name];
 }
 
-std::shared_ptr<const Layout> Client::layout_of(const Record& record) {
+VersionLayout Client::layout_of(const Record& record) {
   std::unique_lock lock(mutex_);
-  if (const Memo& memo = memo_of(record.info.name);
-      memo.layout && memo.layout_digest == record.layout_digest) {
-    return memo.layout;
-  }
+  const Memo last = memo_of(record.info.name);
+  if (last.layout.tensors && last.layout_digest == record.layout_digest) return last.layout;
   lock.unlock();
-  auto layout = std::make_shared<const Layout>(Layout::parse(fetch_layout(record)));
-  if (layout->nbytes() != record.info.nbytes) {
+  Layout whole = Layout::parse(fetch_layout(record));
+  if (whole.nbytes() != record.info.nbytes) {
     throw FormatError("the pool's record of ", record.describe(), " is damaged");
+  }
+  VersionLayout layout;
+  attempt([&] { layout = VersionLayout::of(std::move(whole), record.info.tensors); })
+      .within(text("cannot open ", record.describe()))
+      .check();
+  if (last.layout.tensors && last.layout.tensors->entries() == layout.tensors->entries()) {
+    layout.tensors = last.layout.tensors;
   }
   lock.lock();
   Memo& memo = memo_of(record.info.name);

@@ -5,6 +5,7 @@
 #include <towline/engine/pool/fetcher.hpp>
 #include <towline/engine/pool/mirror.hpp>
 #include <towline/engine/pool/plan_cache.hpp>
+#include <towline/engine/pool/version_layout.hpp>
 
 namespace towline::pooling {
 
@@ -37,8 +38,9 @@ class Client {
   /// The nodes that answer, after they have freed what they can.
   std::vector<Vacancy> survey();
 
-  /// From a holder, unless the name's last was the same.
-  std::shared_ptr<const Layout> layout_of(const Record& record);
+  /// From a holder, unless the name's last was the same. Versions whose tensors are laid out alike
+  /// share one Layout, and so their plans.
+  VersionLayout layout_of(const Record& record);
 
   /// The highest number that this client has seen the name have.
   uint64_t highest(const std::string& name);
@@ -50,7 +52,7 @@ class Client {
   struct Memo {
     uint64_t highest = 0;
     uint64_t layout_digest = 0;
-    std::shared_ptr<const Layout> layout;
+    VersionLayout layout;
   };
 
   template <class Member>

@@ -6,21 +6,23 @@
 namespace towline::pooling {
 namespace {
 
-Record place_draft(Client& client, std::string name, const Layout& layout,
+Record place_draft(Client& client, std::string name, const Layout& layout, uint64_t tensors,
                    const PublishOptions& options) {
   if (options.keep == 0)
     throw InvalidArgumentError("`keep` counts the new version, so it is at least 1");
   Record record = Record::draft(std::move(name), layout, layout.serialize(), options.replicas);
+  record.info.tensors = tensors;
   apportion(record, client.survey());
   return record;
 }
 
 }  // namespace
 
-Draft::Draft(Client& client, std::string name, const Layout& layout, const PublishOptions& options)
+Draft::Draft(Client& client, std::string name, const Layout& layout, uint64_t tensors,
+             const PublishOptions& options)
     : client_(client),
       options_(options),
-      spread_(place_draft(client, std::move(name), layout, options)),
+      spread_(place_draft(client, std::move(name), layout, tensors, options)),
       pin_(client.directory().pin_draft(spread_.record().content)) {
   for (const Record::Holder& holder : spread_.record().holders) holders_.push_back(holder.address);
   ask_holders(node_request(Verb::kReserve)

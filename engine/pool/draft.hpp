@@ -9,8 +9,9 @@ namespace towline::pooling {
 /// it when this is dropped or its process dies. One thread at a time.
 class Draft {
  public:
-  /// `layout` is packed. `client` must outlive it.
-  Draft(Client& client, std::string name, const Layout& layout, const PublishOptions& options);
+  /// `layout` is packed, and its first `tensors` entries are the tensors. `client` must outlive it.
+  Draft(Client& client, std::string name, const Layout& layout, uint64_t tensors,
+        const PublishOptions& options);
 
   const Spread& spread() const { return spread_; }
 

@@ -12,6 +12,7 @@
 #include <towline/engine/pool/store/depot.hpp>
 #include <towline/engine/pool/store/protocol.hpp>
 #include <towline/engine/pool/sweeper.hpp>
+#include <towline/engine/pool/version_layout.hpp>
 
 namespace towline {
 namespace {
@@ -30,6 +31,41 @@ uint64_t default_capacity() {
 
 uint64_t available(const pooling::Shelf& shelf, pooling::Depot& depot) {
   return std::min(shelf.free() + depot.idle(), shelf.capacity());
+}
+
+std::optional<pooling::PoolAddress> pool_to_join(std::string_view join) {
+  return join.empty() ? std::nullopt : std::optional(pooling::PoolAddress(join));
+}
+
+/// A version that is whole in this process.
+struct LoadedVersion {
+  std::string name;
+  TensorSet entries;
+  /// How many of the first entries are tensors.
+  uint64_t tensors;
+};
+
+std::vector<LoadedVersion> load_versions(
+    const std::vector<std::pair<std::string, Checkpoint>>& checkpoints, uint64_t capacity,
+    Progress* progress) {
+  std::vector<pooling::CheckpointImage> images;
+  uint64_t free = capacity;
+  for (const auto& [name, checkpoint] : checkpoints) {
+    const uint64_t size = images.emplace_back(checkpoint).layout().nbytes();
+    if (size > free) {
+      throw ResourceError("the pool is full: ", quote(name), " needs ", format_bytes(size),
+                          " of this node, and ", format_bytes(free), " of ", format_bytes(capacity),
+                          " are free (raise its capacity, or push to a pool of several nodes)");
+    }
+    free -= size;
+  }
+  std::vector<LoadedVersion> loaded;
+  for (const pooling::CheckpointImage& image : images) {
+    TensorSet entries = TensorSet::allocate(Layout(image.layout().entries()), Sharing::kShared);
+    image.read({0, image.layout().nbytes()}, entries.memory(), progress);
+    loaded.push_back({checkpoints[loaded.size()].first, std::move(entries), image.tensors()});
+  }
+  return loaded;
 }
 
 /// Whether a node takes new versions. Any thread may use it.
@@ -154,7 +190,7 @@ class PoolNode::State {
 
   const Agent& agent() const { return agent_; }
 
-  void serve(std::string_view joined, const Checkpoints& checkpoints) {
+  void serve(std::string_view joined, const std::vector<LoadedVersion>& versions) {
     agent_.serve(std::string(pooling::kNodeService), [this] {
       return std::make_unique<NodeService>(self_.id, shelf_, depot_, sweeper_, fetcher_,
                                            admission_);
@@ -163,8 +199,8 @@ class PoolNode::State {
     membership_ = directory_.register_node(self_);
     sweeper_.sweep().wait();
     std::map<std::string, uint64_t> counts;
-    for (const auto& [name, tensors] : checkpoints)
-      adopt(name, tensors, table_ ? ++counts[name] : 0);
+    for (const LoadedVersion& version : versions)
+      adopt(version, table_ ? ++counts[version.name] : 0);
     agent_.serve(std::string(pooling::kTableService), [this, pool = std::string(joined)] {
       if (!table_)
         throw InvalidArgumentError("it is a node of the pool at ", pool, " (use that address)");
@@ -174,16 +210,17 @@ class PoolNode::State {
 
   /// With a `number` it is announced and not committed, so that if this is a restart, the other
   /// nodes can still bring back the later versions.
-  VersionInfo adopt(std::string name, const TensorSet& tensors, uint64_t number = 0) {
+  VersionInfo adopt(const LoadedVersion& version, uint64_t number = 0) {
     admission_.check();
-    std::string layout = tensors.layout().serialize();
-    Record record = Record::draft(std::move(name), tensors.layout(), layout, 1);
+    std::string layout = version.entries.layout().serialize();
+    Record record = Record::draft(version.name, version.entries.layout(), layout, 1);
+    record.info.tensors = version.tensors;
     record.holders = {{self_.id, self_.address, record.extents()}};
     record.info.version = number;
     directory_.flush();
     sweeper_.sweep().wait();
     const auto pin = directory_.pin_draft(record.content);
-    shelf_.adopt(record, std::move(layout), tensors.memory());
+    shelf_.adopt(record, std::move(layout), version.entries.memory());
     if (number == 0 || !directory_.announce(record))
       record.info.version = directory_.commit(record, *pin);
     sweeper_.sweep().wait();
@@ -246,10 +283,24 @@ class PoolNode::State {
 
 PoolNode::PoolNode(AgentOptions options, std::optional<uint64_t> capacity, std::string_view join,
                    const Checkpoints& checkpoints)
-    : state_(make_process_bound<State>(
-          std::move(options), capacity.value_or(default_capacity()),
-          join.empty() ? std::nullopt : std::optional(pooling::PoolAddress(join)))) {
-  state_->serve(join, checkpoints);
+    : state_(make_process_bound<State>(std::move(options), capacity.value_or(default_capacity()),
+                                       pool_to_join(join))) {
+  std::vector<LoadedVersion> versions;
+  for (const auto& [name, tensors] : checkpoints) {
+    versions.push_back({name, tensors, tensors.layout().entries().size()});
+  }
+  state_->serve(join, versions);
+}
+
+PoolNode::PoolNode(AgentOptions options, std::optional<uint64_t> capacity, std::string_view join,
+                   const std::vector<std::pair<std::string, Checkpoint>>& checkpoints,
+                   Progress* progress) {
+  const uint64_t most = capacity.value_or(default_capacity());
+  const std::optional<pooling::PoolAddress> joined = pool_to_join(join);
+  // Loading comes before listening, so that no client finds the node without its names.
+  const std::vector<LoadedVersion> versions = load_versions(checkpoints, most, progress);
+  state_ = make_process_bound<State>(std::move(options), most, joined);
+  state_->serve(join, versions);
 }
 
 const std::string& PoolNode::address() const { return state_->agent().address(); }
@@ -260,7 +311,7 @@ Status PoolNode::health() const { return state_->health(); }
 bool PoolNode::drain(Duration timeout) { return state_->drain(timeout); }
 
 VersionInfo PoolNode::adopt(std::string name, const TensorSet& tensors) {
-  return state_->adopt(std::move(name), tensors);
+  return state_->adopt({std::move(name), tensors, tensors.layout().entries().size()});
 }
 
 }  // namespace towline

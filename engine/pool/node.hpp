@@ -4,6 +4,7 @@
 #include <memory>
 
 #include <towline/engine/pool/version_info.hpp>
+#include <towline/storage/layout/checkpoint.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
 #include <towline/transport/agent.hpp>
 
@@ -29,6 +30,11 @@ class PoolNode {
   /// none, begins a pool and keeps its directory. It adopts `checkpoints` before it serves that.
   explicit PoolNode(AgentOptions options = {}, std::optional<uint64_t> capacity = std::nullopt,
                     std::string_view join = {}, const Checkpoints& checkpoints = {});
+  /// The same with checkpoints on disk, which it reads with their files and metadata before it
+  /// listens. If they exceed the capacity together, it throws ResourceError and reads no tensor.
+  /// `progress` may be null.
+  PoolNode(AgentOptions options, std::optional<uint64_t> capacity, std::string_view join,
+           const std::vector<std::pair<std::string, Checkpoint>>& checkpoints, Progress* progress);
   PoolNode(const PoolNode&) = delete;
   PoolNode& operator=(const PoolNode&) = delete;
 

@@ -10,7 +10,8 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
       : client_(std::move(client)),
         pin_(std::move(pinned.second)),
         spread_(std::make_shared<const Spread>(std::move(pinned.first))),
-        layout_(client_->layout_of(record())) {
+        contents_(client_->layout_of(record())),
+        layout_(contents_.tensors) {
     client_->saw(record().info);
   }
 
@@ -19,6 +20,13 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   const Layout& layout() const override { return *layout_; }
   std::string describe() const override {
     return text(record().describe(), " at ", client_->address().str());
+  }
+
+  std::map<std::string, std::string> files() const override {
+    return read_attached(&VersionLayout::files);
+  }
+  std::map<std::string, std::string> metadata() const override {
+    return read_attached(&VersionLayout::metadata);
   }
 
   std::shared_ptr<const Plan> plan(const std::shared_ptr<const Layout>& wanted,
@@ -54,6 +62,26 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
  private:
   const Record& record() const { return spread_->record(); }
 
+  void read_checked(const Plan& plan, const Memory& into) const {
+    client_->fetcher().fetch(spread_, plan, into, {.checksum = true}).finish();
+  }
+
+  std::string read_bytes(Region region) const {
+    if (region.size == 0) return {};
+    const Memory bytes(Allocation::create(region.size));
+    Plan plan;
+    plan.add({region.start, 0, region.size});
+    read_checked(plan, bytes);
+    return {reinterpret_cast<const char*>(bytes.spans()[0].data), region.size};
+  }
+
+  template <class Member>
+  std::map<std::string, std::string> read_attached(Member member) const try {
+    return (contents_.*member)([this](Region region) { return read_bytes(region); });
+  } catch (const FormatError& error) {
+    throw FormatError(describe(), " is damaged: ", error.what());
+  }
+
   /// Every process on a host finds the same one, and a holder of the most before any other.
   Peer find_neighbour() const {
     std::vector<NodeRecord> nodes = client_->directory().nodes();
@@ -80,6 +108,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   const std::shared_ptr<Client> client_;
   const Directory::ClaimPtr pin_;
   const std::shared_ptr<const Spread> spread_;
+  const VersionLayout contents_;
   const std::shared_ptr<const Layout> layout_;
 };
 

@@ -41,6 +41,11 @@ VersionInfo Pool::publish(const std::string& name, const TensorSet& tensors,
   return publish(name, tensors.layout(), [&](const Write& write) { write(tensors); }, options);
 }
 
+VersionInfo Pool::publish(const std::string& name, const Checkpoint& checkpoint,
+                          const PublishOptions& options) const {
+  return publish_checkpoint(*client_, name, checkpoint, options);
+}
+
 VersionInfo Pool::publish(const std::string& name, const Layout& layout,
                           const std::function<void(const Write&)>& write_all,
                           const PublishOptions& options) const {
@@ -64,6 +69,10 @@ std::shared_ptr<const Weights> Pool::wait(const std::string& name, uint64_t afte
 }
 
 std::vector<VersionInfo> Pool::list() const { return client_->directory().list(); }
+
+std::vector<VersionStatus> Pool::status(const std::string& name) const {
+  return client_->directory().status(name);
+}
 
 std::vector<NodeInfo> Pool::nodes() const {
   std::vector<NodeInfo> nodes;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towline/engine/pool/weights.hpp>
+#include <towline/storage/layout/checkpoint.hpp>
 #include <towline/transport/agent.hpp>
 #include <towline/transport/group.hpp>
 
@@ -28,6 +29,11 @@ class Pool {
   VersionInfo publish(const std::string& name, const TensorSet& tensors,
                       const PublishOptions& options = {}) const;
 
+  /// The same for a checkpoint, with its files and metadata. It reads the tensors through a buffer
+  /// of 32 MiB, once the nodes have made room for them all.
+  VersionInfo publish(const std::string& name, const Checkpoint& checkpoint,
+                      const PublishOptions& options = {}) const;
+
   /// Writes some of a draft's tensors, and waits for that.
   using Write = std::function<void(const TensorSet&)>;
   /// The same in parts, so that they need not all exist at once. If `write_all` throws, or does not
@@ -52,6 +58,8 @@ class Pool {
 
   /// Every version, by name and then number.
   std::vector<VersionInfo> list() const;
+  /// The versions of `name`, by number. Throws NotFoundError.
+  std::vector<VersionStatus> status(const std::string& name) const;
   /// The nodes that answer.
   std::vector<NodeInfo> nodes() const;
 

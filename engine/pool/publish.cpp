@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <utility>
 
+#include <towline/common/steps.hpp>
 #include <towline/engine/pool/assembly.hpp>
 #include <towline/engine/pool/publish.hpp>
 
@@ -48,7 +50,7 @@ VersionInfo publish_in_parts(Client& client, const std::string& name, const Layo
                              const std::function<void(const Pool::Write&)>& write_all,
                              const PublishOptions& options) {
   const Layout packed = pack_layout(layout);
-  Draft draft(client, name, packed, options);
+  Draft draft(client, name, packed, packed.entries().size(), options);
   std::vector<Region> written;
   write_all([&](const TensorSet& part) {
     write_draft(client.roster(), draft.spread(), plan_copy(part.layout(), packed, Wanted::kSource),
@@ -60,6 +62,27 @@ VersionInfo publish_in_parts(Client& client, const std::string& name, const Layo
     }
   });
   check_written(packed, std::move(written));
+  return draft.commit();
+}
+
+VersionInfo publish_checkpoint(Client& client, const std::string& name,
+                               const Checkpoint& checkpoint, PublishOptions options) {
+  constexpr uint64_t kBufferBytes = 32 * kMiB;
+  const CheckpointImage image(checkpoint);
+  const uint64_t size = image.layout().nbytes();
+  // It is counted here, since each write knows the total of its own part only.
+  const std::shared_ptr<Progress> progress = std::exchange(options.progress, nullptr);
+  Draft draft(client, name, image.layout(), image.tensors(), options);
+  if (progress) progress->total += size * options.replicas;
+  const Memory buffer(Allocation::create(std::min(size, kBufferBytes)));
+  const auto send = [&](uint64_t offset, uint64_t length) {
+    image.read({offset, length}, buffer);
+    Plan plan;
+    plan.add({0, offset, length});
+    write_draft(client.roster(), draft.spread(), plan, buffer, options);
+    if (progress) progress->done += length * options.replicas;
+  };
+  in_steps(size, nullptr, send, kBufferBytes);
   return draft.commit();
 }
 
@@ -79,7 +102,7 @@ VersionInfo publish_shards(Client& client, const std::string& name, const Tensor
     Encoder orders;
     if (group.rank() == 0) {
       const Assembly assembly = Assembly::of(manifests);
-      draft.emplace(client, name, assembly.layout, options);
+      draft.emplace(client, name, assembly.layout, assembly.layout.entries().size(), options);
       orders.put_string(draft->spread().record().serialize())
           .put_string(assembly.layout.serialize());
       for (const std::string& duties : assembly.duties) orders.put_string(duties);

@@ -8,6 +8,15 @@
 #include <towline/storage/memory/checksum.hpp>
 
 namespace towline::pooling {
+namespace {
+
+void check_version(int ours, int theirs) {
+  if (ours == theirs) return;
+  throw MismatchError("one side's pool protocol is version ", ours, " and the other's is ", theirs,
+                      " (run the same Towline on both)");
+}
+
+}  // namespace
 
 Encoder versioned() {
   Encoder out;
@@ -17,10 +26,7 @@ Encoder versioned() {
 
 Decoder past_version(std::string_view bytes) {
   Decoder in(bytes);
-  if (const auto format = in.get<uint8_t>(); format != kFormat) {
-    throw MismatchError("one side's pool protocol is version ", int{kFormat},
-                        " and the other's is ", int{format}, " (run the same Towline on both)");
-  }
+  check_version(kFormat, in.get<uint8_t>());
   return in;
 }
 
@@ -65,26 +71,33 @@ Record Record::draft(std::string name, const Layout& layout, std::string_view se
           random_value<ContentId>(),
           digest_of(serialized),
           extent_size_for(size),
-          {}};
+          {},
+          static_cast<uint64_t>(std::chrono::system_clock::now().time_since_epoch() /
+                                std::chrono::milliseconds(1))};
 }
 
 std::string Record::serialize() const {
-  Encoder out = versioned();
+  Encoder out;
+  out.put(kRecordFormat);
   out.put_string(info.name).put(info.version).put(info.tensors).put(info.nbytes).put(info.replicas);
-  out.put(content).put(layout_digest).put(extent_size);
+  out.put(content).put(layout_digest).put(extent_size).put(published);
   for (const Holder& holder : holders)
     out.put(holder.id).put_string(holder.address).put(holder.extents);
   return out.take();
 }
 
 Record Record::parse(std::string_view bytes) {
-  Decoder in = past_version(bytes);
+  constexpr uint8_t kUndatedFormat = 2;
+  Decoder in(bytes);
+  const auto format = in.get<uint8_t>();
+  if (format != kUndatedFormat) check_version(kRecordFormat, format);
   Record record{{std::string(in.get_string()), in.get<uint64_t>(), in.get<uint64_t>(),
                  in.get<uint64_t>(), in.get<uint64_t>()},
                 in.get<ContentId>(),
                 in.get<uint64_t>(),
                 in.get<uint64_t>(),
                 {}};
+  if (format != kUndatedFormat) record.published = in.get<uint64_t>();
   const uint64_t replicas = record.info.live_replicas = record.info.replicas;
   bool valid = std::has_single_bit(record.extent_size) && record.extents() <= kMaxExtents;
   uint64_t held = 0;

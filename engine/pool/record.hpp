@@ -6,11 +6,12 @@
 #include <towline/engine/pool/version_info.hpp>
 #include <towline/storage/layout/layout.hpp>
 
-// What a pool's directory stores. Every value, like every request, starts with `kFormat`.
+// What a pool's directory stores. Every request, and every value but a Record, starts with
+// `kFormat`.
 
 namespace towline::pooling {
 
-/// Changes whenever older builds would misread a record or a request.
+/// Changes whenever older builds would misread such a value or a request.
 inline constexpr uint8_t kFormat = 2;
 
 /// An Encoder that has put `kFormat`, and a Decoder that has checked it.
@@ -50,13 +51,17 @@ struct Record {
     uint64_t extents = 0;
   };
 
+  /// A record's first byte. It changes whenever older builds would misread the record or its
+  /// version's layout. Records of format 2, which state no time, are read too.
+  static constexpr uint8_t kRecordFormat = 3;
   static constexpr uint64_t kMaxName = 1024;
   static constexpr uint64_t kMaxExtents = 16384;
 
   /// Small enough that any layer lies on many nodes, and large enough to be read at full speed.
   static uint64_t extent_size_for(uint64_t nbytes);
 
-  /// With a new id, and no number or holders yet. Throws for a bad name.
+  /// With a new id, and no number or holders yet. It counts every entry of `layout` as a tensor.
+  /// Throws for a bad name.
   static Record draft(std::string name, const Layout& layout, std::string_view serialized,
                       uint64_t replicas);
 
@@ -65,6 +70,8 @@ struct Record {
   uint64_t layout_digest = 0;
   uint64_t extent_size = 1;
   std::vector<Holder> holders;
+  /// When publishing began, by the publisher's clock, in milliseconds since 1970. 0 is unknown.
+  uint64_t published = 0;
 
   /// At least one.
   uint64_t extents() const { return info.nbytes == 0 ? 1 : (info.nbytes - 1) / extent_size + 1; }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include <towline/engine/pool/options.hpp>
 #include <towline/engine/pool/version_info.hpp>
 #include <towline/engine/source.hpp>
@@ -15,6 +17,12 @@ class Weights : public Source {
   virtual const VersionInfo& info() const = 0;
   /// Unlike the number, it differs between versions even if the pool has been begun anew.
   virtual uint64_t id() const = 0;
+
+  /// Reads the configuration and tokenizer files of the checkpoint that it was published from, and
+  /// returns their contents by name. A version that was published from tensors has none.
+  virtual std::map<std::string, std::string> files() const = 0;
+  /// Reads that checkpoint's safetensors metadata.
+  virtual std::map<std::string, std::string> metadata() const = 0;
 
   /// What `read` would move. Throws, naming the tensor, unless that fills each element of `wanted`
   /// exactly once. It is kept for later versions that have the same layout.

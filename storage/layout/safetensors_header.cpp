@@ -149,6 +149,15 @@ std::map<std::string, std::string> parse_ties(const Json& metadata) {
   return ties;
 }
 
+std::map<std::string, std::string> parse_metadata(const Json& metadata) {
+  std::map<std::string, std::string> strings;
+  if (!metadata.is_object()) return strings;
+  for (const auto& item : metadata.items()) {
+    if (item.value().is_string() && item.key() != kTies) strings[item.key()] = item.value();
+  }
+  return strings;
+}
+
 std::string json_string(const std::string& value) {
   try {
     return Json(value).dump();
@@ -189,15 +198,22 @@ SafetensorsHeader SafetensorsHeader::parse(std::string_view json, uint64_t data_
   }
   check_coverage(header.tensors, data_size);
   header.ties = parse_ties(member(root, kMetadata));
+  header.metadata = parse_metadata(member(root, kMetadata));
   return header;
 }
 
 std::string SafetensorsHeader::serialize() const {
   std::string listed;
   for (const Layout::Entry& tensor : tensors) listed += text(',', serialize_tensor(tensor));
-  Json metadata{{"format", "pt"}};
-  if (!ties.empty()) metadata[kTies] = Json(ties).dump();
-  std::string json = text('{', json_string(kMetadata), ':', metadata.dump(), listed, '}');
+  std::map<std::string, std::string> stated = metadata;
+  stated.emplace("format", "pt");
+  stated.erase(kTies);
+  if (!ties.empty()) stated[kTies] = Json(ties).dump();
+  std::string pairs;
+  for (const auto& [key, value] : stated) {
+    pairs += text(pairs.empty() ? "" : ",", json_string(key), ':', json_string(value));
+  }
+  std::string json = text('{', json_string(kMetadata), ":{", pairs, '}', listed, '}');
   json.resize(align_up(json.size(), sizeof(uint64_t)), ' ');
   if (json.size() > kMaxSize) {
     throw InvalidArgumentError("the header of ", tensors.size(),

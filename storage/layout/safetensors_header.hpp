@@ -18,6 +18,8 @@ struct SafetensorsHeader {
   std::vector<Layout::Entry> tensors;
   /// Tensors that were one with another when saved, and that other's name. Both are in the file.
   std::map<std::string, std::string> ties;
+  /// The rest of the metadata. `serialize` adds the format "pt" if it states none.
+  std::map<std::string, std::string> metadata = {};
 
   /// Throws FormatError unless `json` describes exactly `data_size` bytes.
   static SafetensorsHeader parse(std::string_view json, uint64_t data_size);

@@ -41,7 +41,8 @@ std::string version_key(const VersionInfo& info) {
 }
 std::string uses_of(ContentId content) { return folder_of("uses", hex(content)); }
 /// It sorts before the pins.
-std::string listed_key(ContentId content) { return uses_of(content) + "!listed"; }
+constexpr const char* kListed = "!listed";
+std::string listed_key(ContentId content) { return uses_of(content) + kListed; }
 uint64_t number_in(const Item& listed) { return past_version(listed.value).get<uint64_t>(); }
 
 KeyStore::Revision revision_of(const std::vector<Item>& found) {
@@ -63,6 +64,23 @@ std::vector<KeyStore::Change> listing(const Record& record, const History& histo
   return {{folder_of("history", record.info.name), versioned().put(history).take()},
           {version_key(record.info), record.serialize()},
           {listed_key(record.content), versioned().put(record.info.version).take()}};
+}
+
+std::set<NodeId> ids_of(const std::vector<NodeRecord>& nodes) {
+  std::set<NodeId> ids;
+  for (const NodeRecord& node : nodes) ids.insert(node.id);
+  return ids;
+}
+
+VersionInfo info_of(const Record& record, const std::set<NodeId>& alive) {
+  std::vector<bool> living;
+  living.reserve(record.holders.size());
+  for (const Record::Holder& holder : record.holders) living.push_back(alive.contains(holder.id));
+  VersionInfo info = record.info;
+  if (std::ranges::count(living, false) > 0) {
+    info.live_replicas = Spread(record).fewest_replicas(living);
+  }
+  return info;
 }
 
 }  // namespace
@@ -208,21 +226,36 @@ Directory::Pinned Directory::pin_next(const std::string& name, uint64_t after,
 }
 
 std::vector<VersionInfo> Directory::list() {
-  std::set<NodeId> alive;
   const std::vector<Item> versions = read({"versions/"});
-  for (const NodeRecord& node : nodes()) alive.insert(node.id);
+  const std::set<NodeId> alive = ids_of(nodes());
   std::vector<VersionInfo> infos;
-  for (const Item& item : versions) {
-    const Record record = Record::parse(item.value);
-    std::vector<bool> living;
-    living.reserve(record.holders.size());
-    for (const Record::Holder& holder : record.holders) living.push_back(alive.contains(holder.id));
-    VersionInfo& info = infos.emplace_back(record.info);
-    if (std::ranges::count(living, false) > 0)
-      info.live_replicas = Spread(record).fewest_replicas(living);
-  }
+  infos.reserve(versions.size());
+  for (const Item& item : versions) infos.push_back(info_of(Record::parse(item.value), alive));
   std::ranges::stable_sort(infos, {}, &VersionInfo::name);
   return infos;
+}
+
+std::vector<VersionStatus> Directory::status(const std::string& name) {
+  flush();
+  const std::vector<Item> versions = read({versions_of(name)});
+  if (versions.empty()) throw_missing(name, 0);
+  const std::set<NodeId> alive = ids_of(nodes());
+  std::vector<VersionStatus> found;
+  std::vector<KeyStore::Range> uses;
+  for (const Item& item : versions) {
+    const Record record = Record::parse(item.value);
+    VersionStatus& version = found.emplace_back();
+    version.info = info_of(record, alive);
+    if (record.published != 0)
+      version.published.emplace(std::chrono::milliseconds(record.published));
+    uses.push_back({uses_of(record.content)});
+  }
+  const auto keys = store_->read(uses).ranges;
+  for (size_t index = 0; index < found.size(); ++index) {
+    found[index].pins = std::ranges::count_if(
+        keys[index], [](const Item& use) { return !use.key.ends_with(kListed); });
+  }
+  return found;
 }
 
 std::vector<VersionInfo> Directory::unlist(std::span<const Item> versions) {

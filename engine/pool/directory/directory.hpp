@@ -70,6 +70,8 @@ class Directory {
   Pinned pin_next(const std::string& name, uint64_t after, std::optional<Duration> timeout);
 
   std::vector<VersionInfo> list();
+  /// Throws NotFoundError.
+  std::vector<VersionStatus> status(const std::string& name);
   /// A `version` of 0 is all of them. Throws NotFoundError.
   std::vector<VersionInfo> remove(const std::string& name, uint64_t version);
   /// Removes all but the newest `count`.

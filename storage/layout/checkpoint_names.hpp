@@ -1,0 +1,68 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// How transformers, diffusers and PEFT name the weights in a folder.
+
+namespace towline {
+
+inline constexpr std::string_view kModelStem = "model";
+inline constexpr std::string_view kDiffusersStem = "diffusion_pytorch_model";
+inline constexpr std::string_view kAdapterStem = "adapter_model";
+inline constexpr std::string_view kDiffusersLoraStem = "pytorch_lora_weights";
+
+/// Whether some loader looks for safetensors files of this stem.
+bool is_known_stem(std::string_view stem);
+
+/// The parts of a name such as "model.fp16-00001-of-00002.safetensors".
+struct WeightsName {
+  enum class Kind : uint8_t { kSingle, kShard, kIndex };
+
+  std::string name;
+  std::string stem;
+  std::string variant;
+  Kind kind = Kind::kSingle;
+  /// For a shard, the number of shards that its name states.
+  uint64_t shards = 0;
+  /// False for a pickle, or another framework's format.
+  bool safetensors = false;
+
+  /// Returns nothing for a file that is not weights, or is hidden.
+  static std::optional<WeightsName> parse(std::string_view name);
+
+  /// Whether the stem is that of a whole model, in any format.
+  bool is_model() const;
+};
+
+/// Those of `names` that are weights.
+std::vector<WeightsName> weights_among(const std::vector<std::string>& names);
+
+/// Whether these contents of a config.json were written by diffusers.
+bool is_diffusers_config(std::string_view config);
+/// Whether `folder` has such a config.json.
+bool has_diffusers_config(const std::filesystem::path& folder);
+
+/// A folder, on a disk or on a hub, in which to choose a checkpoint.
+struct FolderListing {
+  /// What messages call it.
+  std::string place;
+  std::vector<std::string> names;
+  /// Its config.json was written by diffusers.
+  bool diffusers = false;
+
+  static FolderListing of(const std::filesystem::path& folder);
+
+  /// Returns the file or index that stands for the folder's checkpoint, or throws with the cause.
+  WeightsName choose(std::string_view variant) const;
+  /// Throws InvalidArgumentError if it holds both an adapter and a model.
+  void refuse_adapter_beside_model() const;
+  /// Throws InvalidArgumentError if it is a diffusers pipeline.
+  void refuse_pipeline() const;
+  bool holds_model() const;
+};
+
+}  // namespace towline
