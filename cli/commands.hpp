@@ -10,12 +10,17 @@ namespace towline::cli {
 
 /// Everything that the command line can say. Each command reads its own part.
 struct Arguments {
+  /// The command's own path, as it was invoked.
+  std::string program;
   AgentOptions agent;
   std::string pool;
   std::string join;
   std::string name;
   std::string path;
+  std::string variant;
   std::vector<std::string> checkpoints;
+  /// The name that `ls` was given.
+  std::optional<std::string> shown;
   std::optional<uint64_t> version;
   std::optional<uint64_t> capacity;
   std::optional<uint64_t> max_shard_size;

@@ -24,8 +24,11 @@ class CommandLine {
     app_.footer("Peers share a secret: TOWLINE_TOKEN, or a per-user file made on first use.");
 
     CLI::App* command = add("serve", "Hold checkpoints in memory for pool clients", serve);
-    command->add_option("checkpoints", arguments_.checkpoints, "Checkpoints to start with")
+    command
+        ->add_option("checkpoints", arguments_.checkpoints,
+                     "Checkpoints to start with, as for push")
         ->type_name("NAME=PATH");
+    add_variant(*command, "Read this variant of the weights, such as fp16");
     add_size(*command, "--capacity", arguments_.capacity,
              "The most to hold; by default 80% of memory");
     command
@@ -46,21 +49,31 @@ class CommandLine {
 
     command = add_client("push", "Publish a checkpoint as a name's newest version", push);
     add_name(*command);
-    command->add_option("path", arguments_.path, "A safetensors file, index or folder")->required();
+    command
+        ->add_option("path", arguments_.path,
+                     "A safetensors file, index or folder, or a hub id as OWNER/NAME[/SUBFOLDER]")
+        ->required();
+    add_variant(*command, "Read this variant of the weights, such as fp16");
     add_count(*command, "--replicas", arguments_.replicas,
               "How many nodes hold each byte; by default 1");
     add_count(*command, "--keep", arguments_.keep,
               "Remove all but this many of the newest versions");
 
-    command = add_client("pull", "Save a version as safetensors", pull);
+    command = add_client("pull", "Save a version as a folder that from_pretrained opens", pull);
     add_name(*command);
     command->add_option("-o,--output", arguments_.path, "A folder, or a .safetensors file")
         ->required();
     add_count(*command, "--version", arguments_.version, "The version; by default the newest");
     add_size(*command, "--max-shard-size", arguments_.max_shard_size, "Write shards of this size");
+    add_variant(*command, "Name the weights as this variant, such as fp16");
 
     command = add_client("ls", "List the pool's versions, and which are short of replicas", list);
-    command->add_flag("--nodes", arguments_.nodes, "List its nodes instead");
+    CLI::Option* name = command->add_option_function<std::string>(
+        "name", [this](const std::string& value) { arguments_.shown = value; },
+        "Show this name's ages and pins, and a version's files and tensors");
+    add_count(*command, "--version", arguments_.version, "That version; by default the newest");
+    command->get_option("--version")->needs(name);
+    command->add_flag("--nodes", arguments_.nodes, "List its nodes instead")->excludes(name);
 
     command = add_client("rm", "Remove a name, or one version of it", remove);
     add_name(*command);
@@ -84,6 +97,7 @@ class CommandLine {
   }
 
   int run(int count, char** words) {
+    if (count > 0) arguments_.program = words[0];
     try {
       app_.parse(count, words);
     } catch (const CLI::ParseError& error) {
@@ -113,6 +127,10 @@ class CommandLine {
 
   void add_name(CLI::App& command) {
     command.add_option("name", arguments_.name, "The name in the pool")->required();
+  }
+
+  void add_variant(CLI::App& command, const char* help) {
+    command.add_option("--variant", arguments_.variant, help)->type_name("VARIANT");
   }
 
   template <class Count>

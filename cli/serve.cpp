@@ -1,7 +1,6 @@
 #include <sys/resource.h>
 
 #include <csignal>
-#include <filesystem>
 #include <utility>
 
 #include <towline/common/log.hpp>
@@ -9,6 +8,7 @@
 #include <towline/engine/pool/monitor.hpp>
 
 #include "commands.hpp"
+#include "hub.hpp"
 #include "meter.hpp"
 #include "serving.hpp"
 #include "stops.hpp"
@@ -19,7 +19,7 @@ namespace {
 constexpr uint16_t kDefaultMetricsPort = kDefaultPoolPort + 1;
 
 /// A shell leaves "~" alone after "NAME=".
-std::filesystem::path expand_home(const std::string& path) {
+std::string expand_home(const std::string& path) {
   return path.starts_with("~/") ? environment("HOME") + path.substr(1) : path;
 }
 
@@ -31,7 +31,7 @@ std::vector<std::pair<std::string, Checkpoint>> open_checkpoints(const Arguments
       throw InvalidArgumentError(quote(checkpoint), " is not NAME=PATH");
     }
     opened.emplace_back(checkpoint.substr(0, equals),
-                        Checkpoint(expand_home(checkpoint.substr(equals + 1))));
+                        open_checkpoint(expand_home(checkpoint.substr(equals + 1)), arguments));
   }
   return opened;
 }

@@ -1,15 +1,39 @@
 #include <dirent.h>
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 
 #include <algorithm>
-#include <random>
+#include <tuple>
 #include <utility>
 
 #include <towline/common/error.hpp>
 #include <towline/common/file.hpp>
+#include <towline/common/random.hpp>
 
 namespace towline {
+namespace {
+
+// The lock is ".towline-ID.part", and the files that it stands for are ".towline-ID.NUMBER.part".
+constexpr std::string_view kPartStart = ".towline-";
+constexpr const char* kPartEnd = ".part";
+
+/// Returns the name of a part file's lock, or nothing for any other file.
+std::optional<std::string> lock_of_part(const std::string& name) {
+  if (!name.starts_with(kPartStart) || !name.ends_with(kPartEnd)) return std::nullopt;
+  const size_t end = name.find_first_not_of("0123456789abcdef", kPartStart.size());
+  if (end == kPartStart.size() || name[end] != '.') return std::nullopt;
+  return name.substr(0, end) + kPartEnd;
+}
+
+std::shared_ptr<PartNames> part_names_beside(const std::filesystem::path& file) {
+  const std::filesystem::path folder = folder_of_file(file);
+  remove_abandoned_parts(folder);
+  return std::make_shared<PartNames>(folder);
+}
+
+}  // namespace
 
 InputFile::InputFile(std::filesystem::path path)
     : path_(std::move(path)),
@@ -55,11 +79,62 @@ std::string InputFile::read(uint64_t offset, uint64_t size) const {
   return bytes;
 }
 
-OutputFile::OutputFile(std::filesystem::path path, mode_t mode)
-    : path_(std::move(path)),
-      draft_(path_.parent_path() / text(".towline-", std::hex, std::random_device{}(), ".part")),
-      descriptor_(::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode)) {
+PartNames::PartNames(const std::filesystem::path& folder) {
+  // Another process may take the new file for abandoned before it is locked, and remove it.
+  for (struct stat status{}; status.st_nlink == 0;) {
+    prefix_ = folder / text(kPartStart, std::hex, random_value<uint64_t>());
+    lock_ = Descriptor(
+        ::open((prefix_ + kPartEnd).c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+    // Where the file system has no locks, nobody else gets one either, and so nothing is removed.
+    while (lock_ && ::flock(lock_.get(), LOCK_EX) != 0 && errno == EINTR) continue;
+    if (!lock_ || ::stat((prefix_ + kPartEnd).c_str(), &status) != 0) {
+      const int reason = errno;
+      if (!lock_ || reason != ENOENT) {
+        throw_errno(reason, text("cannot write in ", quote(folder.native())));
+      }
+    }
+  }
+}
+
+PartNames::~PartNames() { ::unlink((prefix_ + kPartEnd).c_str()); }
+
+std::filesystem::path PartNames::next() { return text(prefix_, '.', ++count_, kPartEnd); }
+
+void remove_abandoned_parts(const std::filesystem::path& folder) {
+  std::vector<std::string> names;
+  static_cast<void>(attempt([&] { names = list_folder(folder); }));
+  for (const std::string& name : names) {
+    const std::optional<std::string> lock_name = lock_of_part(name);
+    if (!lock_name) continue;
+    const std::filesystem::path lock_path = folder / *lock_name;
+    const Descriptor lock(::open(lock_path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    if (lock ? ::flock(lock.get(), LOCK_SH | LOCK_NB) == 0 : errno == ENOENT) {
+      ::unlink((folder / name).c_str());
+    }
+  }
+}
+
+OutputFile::OutputFile(const std::filesystem::path& path, mode_t mode)
+    : OutputFile(path, part_names_beside(path), std::nullopt, mode) {}
+
+OutputFile::OutputFile(std::filesystem::path path, std::shared_ptr<PartNames> parts,
+                       const std::optional<std::filesystem::path>& predecessor, mode_t mode)
+    : path_(std::move(path)), parts_(std::move(parts)), draft_(parts_->next()) {
+  struct stat old{};
+  const bool exists = ::stat(path_.c_str(), &old) == 0;
+  if (exists && S_ISDIR(old.st_mode)) {
+    throw_errno(EISDIR, text("cannot write ", quote(path_.native())));
+  }
+  const bool replaces =
+      (exists || (predecessor && ::stat(predecessor->c_str(), &old) == 0)) && S_ISREG(old.st_mode);
+  descriptor_ = Descriptor(
+      ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, replaces ? 0600 : mode));
   if (!descriptor_) fail();
+  if (!replaces) return;
+  // Only root may give a file away, and some file systems have neither owners nor modes.
+  std::ignore = ::fchown(descriptor_.get(), -1, old.st_gid);
+  std::ignore = ::fchmod(descriptor_.get(), old.st_mode & ACCESSPERMS);
+  std::ignore = ::fchown(descriptor_.get(), old.st_uid, -1);
 }
 
 OutputFile::~OutputFile() { ::unlink(draft_.c_str()); }
@@ -107,6 +182,21 @@ std::vector<std::string> list_folder(const std::filesystem::path& folder) {
   std::erase_if(names, [](const std::string& name) { return name == "." || name == ".."; });
   std::ranges::sort(names);
   return names;
+}
+
+std::filesystem::path folder_of_file(const std::filesystem::path& file) {
+  return file.has_parent_path() ? file.parent_path() : ".";
+}
+
+std::optional<uint64_t> free_disk_space(const std::filesystem::path& folder) {
+  struct statvfs disk{};
+  if (::statvfs(folder.c_str(), &disk) == 0) {
+    if (disk.f_blocks == 0) return std::nullopt;
+    return uint64_t{disk.f_bavail} * disk.f_frsize;
+  }
+  const bool missing = errno == ENOENT;
+  const std::filesystem::path parent = folder_of_file(folder);
+  return missing && parent != folder ? free_disk_space(parent) : std::nullopt;
 }
 
 void make_folder(const std::filesystem::path& folder) {

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <ctime>
 #include <filesystem>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -33,10 +37,37 @@ class InputFile {
   timespec modified_{};
 };
 
-/// A file that appears under its name whole or not at all.
+/// Hidden names in one folder for files that are being written. While it lives it holds a lock
+/// there, by which `remove_abandoned_parts` tells its files from those of a killed process.
+class PartNames {
+ public:
+  explicit PartNames(const std::filesystem::path& folder);
+  PartNames(const PartNames&) = delete;
+  PartNames& operator=(const PartNames&) = delete;
+  ~PartNames();
+
+  std::filesystem::path next();
+
+ private:
+  std::string prefix_;
+  Descriptor lock_;
+  uint64_t count_ = 0;
+};
+
+/// Removes the part files in `folder` that nobody is writing. It leaves those that it cannot tell
+/// or remove, and never throws for them.
+void remove_abandoned_parts(const std::filesystem::path& folder);
+
+/// A file that appears under its name whole or not at all. It keeps the mode of a file that it
+/// replaces, and its owner as far as this process may.
 class OutputFile {
  public:
-  explicit OutputFile(std::filesystem::path path, mode_t mode = 0666);
+  /// `mode` is for a file that replaces none.
+  explicit OutputFile(const std::filesystem::path& path, mode_t mode = 0666);
+  /// One of many, which need no descriptor each once they are closed. If no file has its name, it
+  /// is taken to replace `predecessor`.
+  OutputFile(std::filesystem::path path, std::shared_ptr<PartNames> parts,
+             const std::optional<std::filesystem::path>& predecessor, mode_t mode = 0666);
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
@@ -57,12 +88,20 @@ class OutputFile {
   [[noreturn]] void fail() const;
 
   std::filesystem::path path_;
+  std::shared_ptr<PartNames> parts_;
   std::filesystem::path draft_;
   Descriptor descriptor_;
 };
 
 /// The names in a folder, sorted.
 std::vector<std::string> list_folder(const std::filesystem::path& folder);
+
+/// The folder that holds `file`, which is "." for a bare name.
+std::filesystem::path folder_of_file(const std::filesystem::path& file);
+
+/// The bytes that can be written in `folder`, which need not exist yet. Returns nothing if its file
+/// system does not say.
+std::optional<uint64_t> free_disk_space(const std::filesystem::path& folder);
 
 /// Makes a folder and its parents, where they are missing.
 void make_folder(const std::filesystem::path& folder);

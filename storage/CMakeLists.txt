@@ -5,6 +5,7 @@ towline_library(storage
     layout/carried_files.cpp
     layout/checkpoint.cpp
     layout/checkpoint_names.cpp
+    layout/checkpoint_writer.cpp
     layout/chunk.cpp
     layout/copy.cpp
     layout/copy_queue.cpp
@@ -15,10 +16,11 @@ towline_library(storage
     layout/planner.cpp
     layout/read_plan.cpp
     layout/recipe.cpp
+    layout/row_major_stream.cpp
+    layout/safetensors.cpp
     layout/safetensors_header.cpp
-    layout/safetensors_load.cpp
-    layout/safetensors_save.cpp
     layout/shard_file.cpp
+    layout/target_folder.cpp
     layout/tensor_set.cpp
     layout/view.cpp
     memory/allocation.cpp

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 
 #include <towline/common/progress.hpp>
 #include <towline/transport/event.hpp>
@@ -26,6 +27,15 @@ struct ReadOptions {
   /// Compares checksums with each node. What differs is read from another replica, and with none
   /// left the read ends in ChecksumError.
   bool checksum = false;
+  std::shared_ptr<Progress> progress = {};
+};
+
+/// For saving a version to a folder.
+struct SaveOptions {
+  /// With it, the tensors go into shards of at most this many bytes, with an index.
+  std::optional<uint64_t> max_shard_size = {};
+  /// With one, such as "fp16", the weights take that variant's names and replace only its files.
+  std::string variant = {};
   std::shared_ptr<Progress> progress = {};
 };
 

@@ -1,5 +1,6 @@
 #include <towline/engine/pool/pinned_weights.hpp>
 #include <towline/engine/pool/protocol.hpp>
+#include <towline/storage/layout/checkpoint_writer.hpp>
 
 namespace towline::pooling {
 namespace {
@@ -49,6 +50,13 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
     const auto packed = std::make_shared<const Layout>(pack_layout(wanted));
     Memory copy = client_->mirrors().fill(spread_, *plan(packed, recipes), packed->nbytes());
     return std::make_shared<LocalSource>(TensorSet(packed, std::move(copy)));
+  }
+
+  void save(const std::filesystem::path& path, const SaveOptions& options) const override {
+    write_checkpoint(
+        *layout_, [this](const Plan& plan, const Memory& into) { read_checked(plan, into); },
+        {contents_.stem(), metadata(), files()}, {path, options.max_shard_size, options.variant},
+        options.progress.get());
   }
 
   TensorSet map() const override {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <map>
 
 #include <towline/engine/pool/options.hpp>
@@ -41,6 +42,12 @@ class Weights : public Source {
   /// `fan_out` of the name. Its agent must listen.
   virtual std::shared_ptr<const Source> fan_out(const Layout& wanted,
                                                 const Recipes& recipes = {}) const = 0;
+
+  /// Writes the version as `save_safetensors` does, with its metadata. A folder also gets its
+  /// files, and the weights under the name that their loader looks for. It compares checksums, and
+  /// holds a few tens of MiB at a time. If the disk lacks the room, it throws ResourceError and
+  /// reads no tensor.
+  virtual void save(const std::filesystem::path& path, const SaveOptions& options = {}) const = 0;
 
   /// Maps the one copy that a node on this host keeps for all who ask. A write copies the page for
   /// this process alone. The mapping outlasts the version and the node.

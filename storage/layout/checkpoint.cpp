@@ -96,10 +96,7 @@ void refuse_shard(const fs::path& file, const WeightsName& name, const FolderLis
                                  " (name its folder, or ", quote(index.native()), ")");
     }
   }
-  if (name.shards > 1) {
-    throw InvalidArgumentError(quote(file.native()), " is one shard of ", name.shards,
-                               " (name the folder that holds them all and their index)");
-  }
+  name.refuse_shard(file.native());
 }
 
 std::map<std::string, InputFile> open_carried(const fs::path& folder, const FolderListing& listing,
@@ -169,7 +166,7 @@ struct Checkpoint::State {
 Checkpoint::Checkpoint(const fs::path& path, std::string_view variant) {
   std::error_code ignored;
   const bool is_folder = fs::is_directory(path, ignored);
-  const fs::path folder = is_folder ? path : path.has_parent_path() ? path.parent_path() : ".";
+  const fs::path folder = is_folder ? path : folder_of_file(path);
   FolderListing listing;
   std::optional<WeightsName> name;
   if (is_folder) {

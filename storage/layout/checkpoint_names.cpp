@@ -108,6 +108,12 @@ bool WeightsName::is_model() const {
                           "consolidated"});
 }
 
+void WeightsName::refuse_shard(std::string_view path) const {
+  if (shards <= 1) return;
+  throw InvalidArgumentError(quote(path), " is one shard of ", shards,
+                             " (name the folder that holds them all and their index)");
+}
+
 std::vector<WeightsName> weights_among(const std::vector<std::string>& names) {
   std::vector<WeightsName> weights;
   for (const std::string& name : names) {

@@ -36,6 +36,8 @@ struct WeightsName {
 
   /// Whether the stem is that of a whole model, in any format.
   bool is_model() const;
+  /// Throws InvalidArgumentError if the name is that of one shard among several.
+  void refuse_shard(std::string_view path) const;
 };
 
 /// Those of `names` that are weights.
