@@ -2,6 +2,10 @@ towline_library(storage
   SOURCES
     layout/adjacent.cpp
     layout/box.cpp
+    layout/carried_files.cpp
+    layout/checkpoint.cpp
+    layout/checkpoint_names.cpp
+    layout/checkpoint_writer.cpp
     layout/chunk.cpp
     layout/copy.cpp
     layout/copy_queue.cpp
@@ -10,10 +14,13 @@ towline_library(storage
     layout/packing.cpp
     layout/plan.cpp
     layout/planner.cpp
+    layout/read_plan.cpp
     layout/recipe.cpp
+    layout/row_major_stream.cpp
+    layout/safetensors.cpp
     layout/safetensors_header.cpp
-    layout/safetensors_load.cpp
-    layout/safetensors_save.cpp
+    layout/shard_file.cpp
+    layout/target_folder.cpp
     layout/tensor_set.cpp
     layout/view.cpp
     memory/allocation.cpp
@@ -26,6 +33,7 @@ towline_library(storage
   HEADERS
     cuda/cuda.hpp
     layout/adjacent.hpp
+    layout/checkpoint.hpp
     layout/dtype.hpp
     layout/layout.hpp
     layout/packing.hpp

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <filesystem>
+#include <map>
+
 #include <towline/engine/pool/options.hpp>
 #include <towline/engine/pool/version_info.hpp>
 #include <towline/engine/source.hpp>
@@ -15,6 +18,12 @@ class Weights : public Source {
   virtual const VersionInfo& info() const = 0;
   /// Unlike the number, it differs between versions even if the pool has been begun anew.
   virtual uint64_t id() const = 0;
+
+  /// Reads the configuration and tokenizer files of the checkpoint that it was published from, and
+  /// returns their contents by name. A version that was published from tensors has none.
+  virtual std::map<std::string, std::string> files() const = 0;
+  /// Reads that checkpoint's safetensors metadata.
+  virtual std::map<std::string, std::string> metadata() const = 0;
 
   /// What `read` would move. Throws, naming the tensor, unless that fills each element of `wanted`
   /// exactly once. It is kept for later versions that have the same layout.
@@ -33,6 +42,12 @@ class Weights : public Source {
   /// `fan_out` of the name. Its agent must listen.
   virtual std::shared_ptr<const Source> fan_out(const Layout& wanted,
                                                 const Recipes& recipes = {}) const = 0;
+
+  /// Writes the version as `save_safetensors` does, with its metadata. A folder also gets its
+  /// files, and the weights under the name that their loader looks for. It compares checksums, and
+  /// holds a few tens of MiB at a time. If the disk lacks the room, it throws ResourceError and
+  /// reads no tensor.
+  virtual void save(const std::filesystem::path& path, const SaveOptions& options = {}) const = 0;
 
   /// Maps the one copy that a node on this host keeps for all who ask. A write copies the page for
   /// this process alone. The mapping outlasts the version and the node.
