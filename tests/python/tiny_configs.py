@@ -38,7 +38,8 @@ CAPS = {
     r".*num_experts|num_local_experts|n_routed_experts|zero_expert_num": 4,
     r"n_groups?|num_expert_group|topk_group|mamba_n_groups|first_k_dense_replace": 1,
     r"num_dense_layers": 1,
-    r"max_.*pos(ition)?_emb(eddings)?|n_positions|n_ctx|max_seq_len|max_(source|target)_positions": 128,
+    r"max_.*pos(ition)?_emb(eddings)?|n_positions|n_ctx|max_seq_len": 256,
+    r"max_(source|target)_positions": 256,
     r"(mamba_)?chunk_size|index_topk": 8,
     r"image_size|max_(image|img)_size": IMAGE_SIZE,
     r"position_embedding_size|mm_posemb_size|num_position_embeddings": 64,
@@ -50,9 +51,12 @@ CAPS = {
 NEVER_DERIVED = r".*head_dim|.*vocab_size.*|.*intermediate_size"
 
 # Some defaults leave these unset although the model needs them.
-REQUIRED = r"(indexer_)?head_dim|num_experts(_per_tok)?|n_routed_experts|top_k_experts|(moe|expert)_intermediate_size"
+REQUIRED = (
+    r"(indexer_)?head_dim|num_experts(_per_tok)?|(n_routed|top_k)_experts"
+    r"|(moe|expert)_intermediate_size"
+)
 
-TOKEN = r".*_token_(id|index)|.*_(start|end|newline|patch|loc|mask|res)_id"
+TOKEN = r".*_token_(id|index)|.*_(start|end|newline|(sub)?patch|loc|mask|res)_id"
 
 
 def tiny_config(model_type):
@@ -60,10 +64,14 @@ def tiny_config(model_type):
 
 
 def _shrink(config_class, default, overrides, tokens):
+    """Returns a tiny form of `default`. What the class derives is left for it to derive again."""
     overrides = copy.deepcopy(OVERRIDES.get(config_class.model_type, {}) | overrides)
     if default is None:
         default = config_class(**overrides.pop("start_from", {}))
     values = vars(default)
+    values = values | {
+        alias: values[name] for alias, name in config_class.attribute_map.items() if name in values
+    }
     fields = {field.name: field.default for field in dataclasses.fields(config_class)}
     arguments = {}
     for name, value in values.items():
@@ -72,6 +80,8 @@ def _shrink(config_class, default, overrides, tokens):
         derived = fields[name] in (None, "auto")
         if re.fullmatch(TOKEN, name):
             arguments[name] = _token(value, tokens)
+        elif name == "deepstack_visual_indexes":
+            arguments[name] = [0, 1]
         elif value is None and re.fullmatch(REQUIRED, name):
             arguments[name] = _cap(name, 1024)
         elif type(value) is int:
@@ -84,15 +94,12 @@ def _shrink(config_class, default, overrides, tokens):
         arguments["num_key_value_heads"] = _cap("num_attention_heads", heads)
     arguments.update(_one_layer_of_each_kind(values, fields, overrides))
     for name, sub_class in config_class.sub_configs.items():
-        sub_default, sub_overrides = values.get(name), overrides.get(name, {})
-        if sub_overrides is None or (sub_default is None and name not in overrides):
-            continue
-        overrides.pop(name, None)
-        if "model_type" in sub_overrides:
-            sub_default = transformers.CONFIG_MAPPING[sub_overrides.pop("model_type")]()
+        sub_default = values.get(name)
         if sub_default is not None:
             sub_class = type(sub_default)
-        arguments[name] = _shrink(sub_class, sub_default, sub_overrides, tokens).to_dict()
+        elif name not in overrides:
+            continue
+        arguments[name] = _shrink(sub_class, sub_default, overrides.pop(name, {}), tokens).to_dict()
     return config_class(**arguments | overrides)
 
 

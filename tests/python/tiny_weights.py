@@ -6,7 +6,7 @@ MOST_ELEMENTS = 5_000_000
 
 
 def build_perturbed(construct):
-    """Returns `construct()` in eval mode, seeded, with noise added to all its floating-point state."""
+    """Returns `construct()`, seeded and in eval mode, with noise on every floating-point tensor."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         with torch.device("meta"):
             sizes = {name: tensor.numel() for name, tensor in construct().state_dict().items()}
@@ -19,5 +19,7 @@ def build_perturbed(construct):
         state = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
         for tensor in state.values():
             if tensor.is_floating_point():
+                # Clipping bounds start infinite, and noise would not tell those apart.
+                tensor.nan_to_num_(nan=torch.nan, posinf=10, neginf=-10)
                 tensor.add_(torch.randn_like(tensor), alpha=0.02)
     return model
