@@ -7,9 +7,9 @@ towline_library(pool
           pool/pinned_weights.cpp pool/plan_cache.cpp pool/pool.cpp pool/publish.cpp pool/record.cpp
           pool/roster.cpp pool/routine.cpp pool/shelf.cpp pool/spread.cpp
           pool/store/depot.cpp pool/store/heap.cpp pool/store/store.cpp pool/sweeper.cpp
-          pool/version_layout.cpp
+          pool/version_layout.cpp file_source.cpp source.cpp
   HEADERS pool/monitor.hpp pool/node.hpp pool/options.hpp pool/pool.hpp pool/version_info.hpp
-          pool/weights.hpp source.hpp
+          pool/weights.hpp file_source.hpp source.hpp
   PUBLIC towline::transport
   PRIVATE OpenSSL::Crypto
   BUILD_ONLY Boost::headers nlohmann_json::nlohmann_json)
@@ -36,12 +36,14 @@ towline_library(vae
 
 if(TOWLINE_TORCH)
   towline_library(engine TORCH
-    SOURCES launch.cpp model_state.cpp offload/backward.cpp offload/deferred_linear.cpp
+    SOURCES launch.cpp model/formula.cpp model/recorded_source.cpp model/source_checks.cpp
+            model_state.cpp offload/backward.cpp offload/deferred_linear.cpp
             offload/initializer.cpp offload/origin.cpp offload/partition.cpp
             offload/placed_weights.cpp offload/streamer.cpp reload/gate.cpp reload/intake.cpp
             reload/layers.cpp reload/ledger.cpp reload/load_into.cpp reload/reloader.cpp
             vae/band.cpp vae/decode.cpp vae/pixels.cpp
-    HEADERS launch.hpp model_state.hpp module.hpp offload/deferred_linear.hpp
+    HEADERS launch.hpp model/formula.hpp model/recorded_source.hpp model_state.hpp module.hpp
+            offload/deferred_linear.hpp
             offload/initializer.hpp offload/options.hpp offload/streamer.hpp reload/load_into.hpp
             reload/options.hpp reload/reloader.hpp vae/band.hpp vae/decode.hpp
     PUBLIC towline::kv towline::offload towline::pool towline::tensor towline::vae)

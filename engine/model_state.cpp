@@ -12,12 +12,16 @@ NamedTensors ModelState::all() const {
 NamedTensors ModelState::named_as_in(const Layout& source) const {
   NamedTensors tensors = all();
   if (prefix.empty()) return tensors;
-  const std::string lead = prefix + '.';
   for (auto& [name, tensor] : tensors) {
-    std::string other = name.starts_with(lead) ? name.substr(lead.size()) : lead + name;
+    std::string other = toggle_prefix(name, prefix);
     if (source.find(name) == nullptr && source.find(other) != nullptr) name = std::move(other);
   }
   return tensors;
+}
+
+std::string toggle_prefix(const std::string& name, const std::string& prefix) {
+  const std::string lead = prefix + '.';
+  return name.starts_with(lead) ? name.substr(lead.size()) : lead + name;
 }
 
 void check_can_fill(const Source& source, const Layout& wanted) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towline/storage/layout/packing.hpp>
+#include <towline/storage/layout/recipe.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
 #include <towline/transport/copier.hpp>
 #include <towline/transport/transfer.hpp>
@@ -19,6 +20,14 @@ class Source {
 
   /// Fills each tensor of `into` from its namesake, once `after` has ended.
   virtual Transfer read(TensorSet into, std::optional<Event> after) const = 0;
+
+  /// The same, but a tensor that has a recipe is made as that says. A source that does not override
+  /// this takes no recipes.
+  virtual Transfer read_parts(TensorSet into, const Recipes& recipes,
+                              std::optional<Event> after) const;
+
+  /// The memory that a read of `wanted` takes beside its destination, and on the same device.
+  virtual uint64_t scratch_bytes(const Layout& /*wanted*/) const { return 0; }
 
   /// A copy of the `wanted` tensors, or of all, packed in one new allocation.
   TensorSet pull(const Layout& wanted, Location location = {}) const {
@@ -39,6 +48,8 @@ class LocalSource final : public Source {
   Transfer read(TensorSet into, std::optional<Event> after) const override {
     return copier_.copy(tensors_, into, after);
   }
+  Transfer read_parts(TensorSet into, const Recipes& recipes,
+                      std::optional<Event> after) const override;
 
  private:
   TensorSet tensors_;

@@ -1,8 +1,9 @@
 # pybind11 is the copy among PyTorch's headers, so that the two cannot disagree.
 Python_add_library(_core MODULE WITH_SOABI
   bindings/devices.cpp bindings/group.cpp bindings/kv.cpp bindings/log.cpp bindings/module.cpp
-  bindings/offload.cpp bindings/pool.cpp bindings/reload.cpp bindings/signals.cpp bindings/store.cpp
-  bindings/tensors.cpp bindings/transport.cpp bindings/vae.cpp)
+  bindings/offload.cpp bindings/pool.cpp bindings/record.cpp bindings/reload.cpp
+  bindings/signals.cpp bindings/store.cpp bindings/tensors.cpp bindings/transport.cpp
+  bindings/vae.cpp bindings/views.cpp)
 target_link_libraries(_core PRIVATE towline::engine LibTorch::python)
 # Asio's statics would otherwise be shared with any other library's Asio, such as Ray's.
 target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -10,6 +10,7 @@ towline_library(storage
     layout/copy.cpp
     layout/copy_queue.cpp
     layout/dtype.cpp
+    layout/joined_shards.cpp
     layout/layout.cpp
     layout/packing.cpp
     layout/plan.cpp

@@ -1,5 +1,6 @@
 #include <atomic>
 
+#include <towline/common/wait.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/planner.hpp>
 #include <towline/transport/copier.hpp>
@@ -16,7 +17,9 @@ struct Copy final : Transfer::Work {
   Memory from;
   Memory into;
   Plan plan;
-  bool by_device;
+  /// When there is one, it takes the place of `from` and the plan.
+  std::function<void()> fill;
+  bool by_device = false;
   Event ended;
   std::atomic<bool> claimed = false;
   std::atomic<bool> cancelled = false;
@@ -26,6 +29,8 @@ struct Copy final : Transfer::Work {
         into(std::move(destination)),
         plan(std::move(planned)),
         by_device(CopyQueue::is_direct(from, into)) {}
+  Copy(std::function<void()> filling, Memory destination)
+      : into(std::move(destination)), fill(std::move(filling)) {}
 
   static Status cancellation() { return {Code::kCancelled, "the copy was cancelled"}; }
 
@@ -33,6 +38,7 @@ struct Copy final : Transfer::Work {
 
   void end(Status status) {
     from = into = {};
+    fill = nullptr;
     ended.set(std::move(status));
   }
 
@@ -41,12 +47,21 @@ struct Copy final : Transfer::Work {
     if (!claimed.exchange(true)) end(std::move(why));
   }
 
+  void run_on_host() const {
+    if (!fill) {
+      if (!copy_now(plan, from, into, cancelled)) cancellation().check();
+      return;
+    }
+    const InterruptScope cancellable([this] {
+      if (cancelled) cancellation().check();
+    });
+    fill();
+  }
+
   void run(DeviceLoop& loop, const Marks& after) {
     if (claimed.exchange(true)) return;
     if (!by_device) {
-      end(attempt([&] {
-        if (!copy_now(plan, from, into, cancelled)) cancellation().check();
-      }));
+      end(attempt([&] { run_on_host(); }));
       return;
     }
     const auto queued = loop.copy(plan, from, into, after,
@@ -55,6 +70,26 @@ struct Copy final : Transfer::Work {
     if (queued) ended.set_queued(*queued);
   }
 };
+
+Transfer start_copy(const std::shared_ptr<DeviceLoop>& copier, const std::shared_ptr<Copy>& copy,
+                    const std::optional<Event>& after) {
+  const auto start = [copy, weak = std::weak_ptr(copier)](const Status& opened,
+                                                         const Marks& marks = {}) {
+    const auto loop = weak.lock();
+    const Task task = [copy, opened, marks, on = loop.get()] {
+      opened.ok() ? copy->run(*on, marks) : copy->abandon(opened);
+    };
+    if (!loop || !loop->post(task)) {
+      copy->abandon({Code::kCancelled, "the copier has gone, or belongs to the parent process"});
+    }
+  };
+  if (const auto gate = gate_for(copy->from, gate_for(copy->into, after))) {
+    copy->by_device ? gate->on_queued(start) : gate->on_end(start);
+  } else {
+    start({});
+  }
+  return {copy->ended, copy, copy};
+}
 
 }  // namespace
 
@@ -79,23 +114,12 @@ Transfer Copier::copy(const Plan& plan, const Memory& from, const Memory& into,
     ended.set();
     return {ended, {}};
   }
-  const auto copy = std::make_shared<Copy>(from, into, plan);
-  const auto start = [copy, weak = std::weak_ptr(loop_)](const Status& opened,
-                                                         const Marks& marks = {}) {
-    const auto loop = weak.lock();
-    const Task task = [copy, opened, marks, on = loop.get()] {
-      opened.ok() ? copy->run(*on, marks) : copy->abandon(opened);
-    };
-    if (!loop || !loop->post(task)) {
-      copy->abandon({Code::kCancelled, "the copier has gone, or belongs to the parent process"});
-    }
-  };
-  if (const auto gate = gate_for(from, gate_for(into, after))) {
-    copy->by_device ? gate->on_queued(start) : gate->on_end(start);
-  } else {
-    start({});
-  }
-  return {copy->ended, copy, copy};
+  return start_copy(loop_, std::make_shared<Copy>(from, into, plan), after);
+}
+
+Transfer Copier::run(std::function<void()> fill, const Memory& into,
+                     const std::optional<Event>& after) const {
+  return start_copy(loop_, std::make_shared<Copy>(std::move(fill), into), after);
 }
 
 }  // namespace towline

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include <towline/storage/layout/plan.hpp>
@@ -30,6 +31,12 @@ class Copier {
   /// The same, by a plan that stays within both memories.
   Transfer copy(const Plan& plan, const Memory& from, const Memory& into,
                 const std::optional<Event>& after = std::nullopt) const;
+
+  /// Runs `fill` on the copier's thread, for a copy that no plan describes. It starts once `after`
+  /// has ended and this thread's current streams are done with `into`, which is held until it
+  /// returns. Cancelling the transfer interrupts its waits.
+  Transfer run(std::function<void()> fill, const Memory& into,
+               const std::optional<Event>& after = std::nullopt) const;
 
  private:
   std::shared_ptr<DeviceLoop> loop_;

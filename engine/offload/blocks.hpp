@@ -14,8 +14,10 @@ struct ModuleInfo {
   std::string type;
 };
 
-/// A model's repeated blocks, in the order given: the outermost numbered submodules that have a
-/// numbered sibling of the same type.
+/// A model's blocks, in the order given. They are the outermost numbered submodules that have a
+/// numbered sibling of the same type, or that are members of a list such as a ModuleList. A member
+/// with no repeats beside it is passed over if it holds repeated blocks itself. In a model with no
+/// repeats at all, every outermost numbered submodule is a block.
 std::vector<std::string> find_blocks(std::span<const ModuleInfo> modules);
 
 }  // namespace towline

@@ -55,6 +55,9 @@ struct OffloadOptions {
   std::shared_ptr<WorkQueue> deferred = {};
   /// Runs each call that autograd makes to the streamer. An interpreter can translate errors here.
   std::function<void(const std::function<void()>&)> around_backward = {};
+  /// Whether it is an error that a source has more blocks than the model, or more tensors in one of
+  /// its layers.
+  bool strict = true;
 };
 
 }  // namespace towline

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include <towline/engine/offload/block_index.hpp>
 #include <towline/engine/offload/partition.hpp>
@@ -26,8 +27,12 @@ std::vector<size_t> assign_blocks(const ModelState& model, const Layout& layout,
   for (const auto& [name, tensor] : model.buffers) {
     homes.push_back(is_quantised_weight(tensor) ? index.block_of(name).value_or(none) : none);
   }
+  std::set<size_t> inhabited(homes.begin(), homes.end());
+  for (const auto& [name, tensor] : model.unsaved) {
+    inhabited.insert(index.block_of(name).value_or(none));
+  }
   for (size_t block = 0; block < blocks.size(); ++block) {
-    if (std::ranges::find(homes, block) == homes.end()) {
+    if (!inhabited.contains(block)) {
       throw InvalidArgumentError("the model has no parameters in ", quote(blocks[block]));
     }
   }

@@ -1,7 +1,6 @@
 #include <algorithm>
-#include <unordered_set>
 
-#include <towline/common/log.hpp>
+#include <towline/engine/model/source_checks.hpp>
 #include <towline/engine/offload/placed_weights.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/placement.hpp>
@@ -40,30 +39,6 @@ Device* device_with_values(const ModelState& model, Device* otherwise) {
   return otherwise;
 }
 
-/// Checkpoints do carry extra tensors. But one that differs from a model's only in its numbers
-/// belongs to a block that the model lacks, and most likely to another model.
-void warn_of_missing_blocks(const Source& source, std::span<const Part> parts) {
-  const auto without_numbers = [](std::string name) {
-    std::erase_if(name, [](char c) { return c >= '0' && c <= '9'; });
-    return name;
-  };
-  std::unordered_set<std::string> names;
-  std::unordered_set<std::string> kinds;
-  for (const Part& part : parts) {
-    for (const auto& [name, tensor] : part.tensors) {
-      names.insert(name);
-      kinds.insert(without_numbers(name));
-    }
-  }
-  for (const Layout::Entry& entry : source.layout().entries()) {
-    if (!names.contains(entry.name) && kinds.contains(without_numbers(entry.name))) {
-      warn(text(source.describe(), " has ", quote(entry.name),
-                ", which the model has no place for"));
-      return;
-    }
-  }
-}
-
 /// The parts' packed layouts, one after another.
 Layout join_layouts(std::span<const Part> parts) {
   std::vector<Layout::Entry> entries;
@@ -91,16 +66,14 @@ std::string describe_sharding(const MemoryPlan& plan, const OffloadOptions& opti
 
 PlacedWeights::PlacedWeights(const ModelState& model, const OffloadOptions& options)
     : parts_(check_and_partition(model, options)),
+      model_(model),
+      strict_(options.strict),
       device_(options.device ? to_device(*options.device) : device_of(model.parameters)),
       came_from_(device_with_values(model, options.init ? nullptr : device_)),
       host_(device_ != nullptr ? Location::pinned(*device_) : Location()),
       residencies_(options.blocks.size()),
       source_(options.group ? nullptr : options.source),
       has_source_(options.source || options.publish || options.group) {
-  if (std::ranges::all_of(parts_.blocks(), &NamedTensors::empty, &Part::tensors)) {
-    throw InvalidArgumentError("there is nothing to stream: the blocks' weights are all shared, ",
-                               "empty or `resident`");
-  }
   for (const auto& [name, tensor] : model.parameters) {
     // Moving it could fail when the model was half changed.
     if (tensor.is_leaf() && tensor.grad().defined() && tensor.device() != to_torch(device_)) {
@@ -110,7 +83,7 @@ PlacedWeights::PlacedWeights(const ModelState& model, const OffloadOptions& opti
   }
   if (options.source) {
     for (const Part& part : parts_.saved()) check_can_fill(*options.source, *part.packed);
-    warn_of_missing_blocks(*options.source, parts_.saved());
+    check_model_of(*options.source);
   }
   Origin origin(model, parts_, options, has_source_ ? Location() : host_);
   plan_layouts(options);
@@ -132,7 +105,11 @@ void PlacedWeights::plan_layouts(const OffloadOptions& options) {
       needs.blocks.push_back(align_up(size_of(part), unit));
     }
   }
-  needs.fixed = align_up(needs.fixed, unit);
+  uint64_t scratch = 0;
+  for (const Part& block : parts_.blocks()) {
+    if (source_) scratch = std::max(scratch, source_->scratch_bytes(*block.packed));
+  }
+  needs.fixed = align_up(needs.fixed + scratch, unit);
   plan_ = plan_memory(needs, options.budget, options.prefetch);
 
   uint64_t held_on_host = 0;
@@ -249,14 +226,31 @@ NamedTensors PlacedWeights::copy_values(size_t block, NamedTensors tensors) cons
   return Residency::views_in(store_->pull(block).memory(), tensors);
 }
 
-void PlacedWeights::check_successor(const Source& source) const {
+void PlacedWeights::keep_resident(size_t block, const at::Tensor& tensor) {
+  if (home_ || !residencies_[block] || !residencies_[block]->moves(tensor)) return;
+  resident_bytes_ += Residency::settle(tensor, store_->pull(block).memory());
+}
+
+void PlacedWeights::check_model_of(const Source& source) const {
+  if (model_.matched) return;
+  if (strict_) check_all_used(source, model_);
+  check_ties(source, model_.named_as_in(source.layout()), describe(model_.all()));
+}
+
+void PlacedWeights::check_blocks_in(const Source& source) const {
   if (!source_) throw InvalidArgumentError("only a model that streams from a source can change it");
-  for (size_t index = 0; index < parts_.saved().size(); ++index) {
-    const Part& part = parts_.all()[index];
-    // The program may have resized a resident tensor.
-    is_streamed(index) ? check_can_fill(source, *part.packed)
-                       : check_can_fill(source, describe(part.tensors));
+  for (const auto& layout : streamed_) {
+    if (layout) check_can_fill(source, *layout);
   }
+}
+
+void PlacedWeights::check_successor(const Source& source) const {
+  check_blocks_in(source);
+  for (size_t index = 0; index < parts_.saved().size(); ++index) {
+    // The program may have resized a resident tensor.
+    if (!is_streamed(index)) check_can_fill(source, describe(parts_.all()[index].tensors));
+  }
+  check_model_of(source);
 }
 
 void PlacedWeights::change_source(std::shared_ptr<const Source> source) {
@@ -267,8 +261,9 @@ void PlacedWeights::change_source(std::shared_ptr<const Source> source) {
 
 void PlacedWeights::reload_resident() {
   for (size_t part = 0; part < parts_.saved().size(); ++part) {
-    if (is_streamed(part)) continue;
-    const NamedTensors& tensors = parts_.all()[part].tensors;
+    NamedTensors tensors = parts_.all()[part].tensors;
+    std::erase_if(tensors, [](const auto& named) { return is_movable(named.second); });
+    if (tensors.empty()) continue;
     note_change(tensors);
     source_->read(borrow(tensors), std::nullopt).finish();
   }

@@ -33,8 +33,12 @@ class PlacedWeights {
   void put_away(size_t block) const;
   /// Host copies of those of `tensors` that are without values while the block is put away.
   NamedTensors copy_values(size_t block, NamedTensors tensors) const;
+  /// Gives one such tensor its values for good, outside the budget.
+  void keep_resident(size_t block, const at::Tensor& tensor);
 
-  /// Throws unless `source` can take the present one's place.
+  /// Throws unless the streamed blocks can come from `source` in place of the present one.
+  void check_blocks_in(const Source& source) const;
+  /// The same, for all of the model's tensors.
   void check_successor(const Source& source) const;
   /// Puts it in that place, with no cache, and with the resident tensors as they were.
   void change_source(std::shared_ptr<const Source> source);
@@ -50,6 +54,7 @@ class PlacedWeights {
   void abandon();
 
  private:
+  void check_model_of(const Source& source) const;
   void plan_layouts(const OffloadOptions& options);
   void publish(const OffloadOptions::Publication& publication, Origin& origin);
   void fill(const OffloadOptions& options, Origin& origin);
@@ -58,6 +63,8 @@ class PlacedWeights {
   void restore_block(size_t block);
 
   Partition parts_;
+  const ModelState model_;
+  const bool strict_;
   /// Where the model runs, and where its values were and go back to. Null for the host.
   Device* const device_;
   Device* const came_from_;

@@ -69,8 +69,13 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     check_attached();
     if (!source) throw InvalidArgumentError("there is no source to update from");
     weights_->check_successor(*source);
-    succession_.offer(std::move(source));
-    if (succession_.is_runner() && !succession_.is_any_pass_open() && !is_in_use()) succeed();
+    offer([this, source] { return Update{source, [this] { weights_->reload_resident(); }}; });
+  }
+
+  void update(std::function<Update()> prepare) {
+    const Turn turn(*this);
+    check_attached();
+    offer(std::move(prepare));
   }
 
   void begin_pass() {
@@ -105,6 +110,13 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     return copies;
   }
 
+  void keep_resident(size_t block, const at::Tensor& tensor) {
+    const Turn turn(*this);
+    check_block(block);
+    succession_.check_whole();
+    naming(block, [&] { weights_->keep_resident(block, tensor); });
+  }
+
   Stats stats() const {
     const std::scoped_lock lock(mutex_);
     if (!ring_) return last_stats_;
@@ -128,10 +140,15 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     if (!weights_) return {};
     Status outcome = stop();
     if (succession_.next()) {
-      weights_->change_source(succession_.next());
+      const char* harm = "the last update was not made";
+      const Status updated = attempt([&] {
+        const Update next = prepare_update();
+        harm = "the resident tensors mix two versions";
+        weights_->change_source(next.blocks);
+        next.load_rest();
+      });
       succession_.finish();
-      const Status reloaded = attempt([&] { weights_->reload_resident(); });
-      if (!reloaded.ok()) outcome = reloaded.within("the resident tensors mix two versions");
+      if (!updated.ok()) outcome = updated.within(harm);
     }
     const Status returned = weights_->give_back(restore);
     weights_ = nullptr;
@@ -337,12 +354,27 @@ class Streamer::State : public std::enable_shared_from_this<State> {
                  "cannot be kept (offload to host memory, or detach the streamer first)")};
   }
 
+  void offer(std::function<Update()> prepare) {
+    succession_.offer(std::move(prepare));
+    if (succession_.is_runner() && !succession_.is_any_pass_open() && !is_in_use()) succeed();
+  }
+
+  Update prepare_update() try {
+    Update next = succession_.next()();
+    weights_->check_blocks_in(*next.blocks);
+    return next;
+  } catch (...) {
+    succession_.withdraw();
+    throw;
+  }
+
   void succeed() {
     take_over().check();
+    const Update next = prepare_update();
     succession_.begin();
-    weights_->change_source(succession_.next());
+    weights_->change_source(next.blocks);
     ring_->change_store(weights_->store());
-    weights_->reload_resident();
+    next.load_rest();
     weights_->add_cache();
     ring_->change_store(weights_->store());
     succession_.finish();
@@ -396,11 +428,15 @@ const std::vector<std::string>& Streamer::blocks() const { return state_->names(
 void Streamer::enter(size_t block) { state_->enter(block); }
 void Streamer::leave(size_t block, at::TensorList outputs) { state_->leave(block, outputs); }
 void Streamer::update(std::shared_ptr<const Source> source) { state_->update(std::move(source)); }
+void Streamer::update_with(std::function<Update()> prepare) { state_->update(std::move(prepare)); }
 void Streamer::begin_pass() { state_->begin_pass(); }
 void Streamer::end_pass() { state_->end_pass(); }
 std::shared_ptr<const Source> Streamer::source() const { return state_->source(); }
 NamedTensors Streamer::copy_values(size_t block, const NamedTensors& tensors) {
   return state_->copy_values(block, tensors);
+}
+void Streamer::keep_resident(size_t block, const at::Tensor& tensor) {
+  state_->keep_resident(block, tensor);
 }
 Streamer::Stats Streamer::stats() const { return state_->stats(); }
 Status Streamer::detach(bool restore) { return state_->detach(restore); }

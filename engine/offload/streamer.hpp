@@ -72,6 +72,18 @@ class Streamer {
   /// It is done at once on the thread that runs the model, if that is between passes, and otherwise
   /// by the next `begin_pass`. After a failure no block runs until one of those has succeeded.
   void update(std::shared_ptr<const Source> source);
+
+  /// An update for a model whose state may be more, or other, than the tensors that it began with.
+  struct Update {
+    /// It has a namesake of each tensor that is streamed.
+    std::shared_ptr<const Source> blocks;
+    /// Loads everything else, while no block can run.
+    std::function<void()> load_rest;
+  };
+  /// The same, but `prepare` is called only when no pass is open, right before the change. If it
+  /// throws, nothing has changed and the update is dropped.
+  void update_with(std::function<Update()> prepare);
+
   /// Say when this thread is in a pass of the whole model.
   void begin_pass();
   void end_pass();
@@ -80,6 +92,9 @@ class Streamer {
 
   /// Host copies of those of `tensors` that are the block's placeholders, or views of them.
   NamedTensors copy_values(size_t block, const NamedTensors& tensors);
+  /// Makes one such tensor resident for good, outside the budget. It is for a weight that the model
+  /// turns out to use outside its block.
+  void keep_resident(size_t block, const at::Tensor& tensor);
 
   Stats stats() const;
   /// The latest runs and transfers, in the Trace Event Format, which Perfetto opens.

@@ -3,16 +3,20 @@
 #include <algorithm>
 #include <thread>
 
-#include <towline/engine/source.hpp>
+#include <towline/engine/offload/streamer.hpp>
 
 namespace towline {
 
 /// Says when a model may move to a new source, so that no pass sees two. One thread at a time.
 class Succession {
  public:
-  /// The source that is waiting to take over, or has begun to. Null if there is none.
-  const std::shared_ptr<const Source>& next() const { return next_; }
-  void offer(std::shared_ptr<const Source> source) { next_ = std::move(source); }
+  /// What makes the update that is waiting to take over, or has begun to. Empty if there is none.
+  const std::function<Streamer::Update()>& next() const { return next_; }
+  void offer(std::function<Streamer::Update()> prepare) { next_ = std::move(prepare); }
+  /// Gives up an update that could not be prepared, unless it is needed to mend an earlier failure.
+  void withdraw() {
+    if (!torn_) next_ = nullptr;
+  }
 
   /// Between these two, the model's tensors mix two versions.
   void begin() {
@@ -51,7 +55,7 @@ class Succession {
   }
 
  private:
-  std::shared_ptr<const Source> next_;
+  std::function<Streamer::Update()> next_;
   bool torn_ = false;
   uint64_t count_ = 0;
   uint64_t count_at_forward_ = 0;

@@ -4,30 +4,45 @@
 namespace towline::pooling {
 namespace {
 
+void put_dims(Encoder& out, const Dims& dims) {
+  out.put(dims.size());
+  for (const int64_t number : dims) out.put(number);
+}
+
 void put_cut(Encoder& out, const Excerpt::Narrow& narrow) { out.put(narrow); }
+void put_cut(Encoder& out, const Excerpt::Select& select) { out.put(select); }
+
+void put_cut(Encoder& out, const Excerpt::Strided& strided) {
+  put_dims(out.put(strided.offset), strided.shape);
+  put_dims(out, strided.strides);
+}
 
 void put_cut(Encoder& out, const Excerpt::Split& split) {
   out.put(std::array{split.dim, split.rank, split.ranks, split.heads.value_or(0)})
       .put<uint8_t>(split.heads ? 1 : 0);
 }
 
+void put_parts(Encoder& out, const std::vector<Excerpt>& parts, int64_t dim) {
+  out.put(dim).put(parts.size());
+  for (const Excerpt& part : parts) {
+    out.put_string(part.name).put(part.cuts.size());
+    for (const Excerpt::Cut& cut : part.cuts) {
+      out.put(static_cast<uint8_t>(cut.index()));
+      std::visit([&](const auto& kind) { put_cut(out, kind); }, cut);
+    }
+    out.put<uint8_t>(part.parts.empty() ? 0 : part.stacks ? 1 : 2);
+    if (!part.parts.empty()) put_parts(out, part.parts, part.dim);
+  }
+}
+
 std::string encode(const Recipes& recipes) {
   Encoder out;
   for (const auto& [name, recipe] : recipes.entries()) {
-    out.put_string(name).put(recipe.dim).put(recipe.parts.size());
-    for (const Excerpt& part : recipe.parts) {
-      out.put_string(part.name).put(part.cuts.size());
-      for (const auto& cut : part.cuts) {
-        out.put(static_cast<uint8_t>(cut.index()));
-        std::visit([&](const auto& kind) { put_cut(out, kind); }, cut);
-      }
-    }
+    put_parts(out.put_string(name), recipe.parts, recipe.dim);
     out.put<uint8_t>(recipe.position ? 1 : 0);
     if (!recipe.position) continue;
-    for (const Dims* dims : {&recipe.position->origin, &recipe.position->whole}) {
-      out.put(dims->size());
-      for (const int64_t number : *dims) out.put(number);
-    }
+    put_dims(out, recipe.position->origin);
+    put_dims(out, recipe.position->whole);
   }
   return out.take();
 }

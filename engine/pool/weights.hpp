@@ -36,6 +36,10 @@ class Weights : public Source {
   Transfer read(TensorSet into, std::optional<Event> after) const final {
     return read(std::move(into), {}, {.after = std::move(after)});
   }
+  Transfer read_parts(TensorSet into, const Recipes& recipes,
+                      std::optional<Event> after) const final {
+    return read(std::move(into), recipes, {.after = std::move(after)});
+  }
 
   /// Reads the same into host memory, if it can from a reader that wanted those very bytes earlier,
   /// and serves them to later ones as they land. The pool client keeps that copy until its next

@@ -5,6 +5,7 @@
 #include <deque>
 
 #include <towline/engine/reload/intake.hpp>
+#include <towline/storage/layout/joined_shards.hpp>
 #include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
@@ -22,17 +23,26 @@ Dims shape_at(const Layout& source, const std::string& name, const at::Tensor& t
   const Recipe& recipe = found->second;
   if (recipe.position) return tensor.sizes().vec();
   if (recipe.parts.empty()) return source.find(name)->view.shape;
-  Dims shape;
-  for (const Excerpt& part : recipe.parts) {
-    const Layout::Entry* entry = source.find(part.name);
-    const Dims more = entry != nullptr ? part.of(entry->view).shape : Dims();
-    if (shape.empty()) {
-      shape = more;
-    } else if (more.size() == shape.size()) {
-      shape[checked_dim(recipe.dim, shape)] += more[checked_dim(recipe.dim, shape)];
+  return join_parts(source, recipe.parts, recipe.dim).shape;
+}
+
+/// What `buffer` holds for the layer's tensors, under the model's names, with formulas worked out.
+NamedTensors unpack_buffer(const Layer& layer, const TensorSet& buffer) {
+  const NamedTensors received = make_tensors(buffer.layout(), place(buffer));
+  auto next = received.begin();
+  NamedTensors arrived;
+  for (size_t index = 0; index < layer.tensors.size(); ++index) {
+    const std::string& asked = layer.tensors[index].first;
+    if (const auto found = layer.formulas.find(asked); found != layer.formulas.end()) {
+      std::vector<at::Tensor> inputs;
+      while (inputs.size() < found->second->inputs.size()) inputs.push_back((next++)->second);
+      const c10::Device device = layer.tensors.front().second.device();
+      arrived.emplace_back(layer.names[index], found->second->evaluate(inputs, device));
+    } else if (next != received.end() && next->first == asked) {
+      arrived.emplace_back(layer.names[index], (next++)->second);
     }
   }
-  return shape;
+  return arrived;
 }
 
 /// A value for each of the layer's tensors that has one in `arrived` or `made`.
@@ -55,10 +65,19 @@ std::vector<at::Tensor> match_values(const Layer& layer, const NamedTensors& arr
   return values;
 }
 
+std::string spell(c10::ScalarType dtype, c10::IntArrayRef shape) {
+  return text(to_dtype(dtype).name(), format_dims(shape.vec()));
+}
+
+std::string spell(const at::Tensor& tensor) { return spell(tensor.scalar_type(), tensor.sizes()); }
+
+void check_result(const std::string& name, const Formula& formula, const at::Tensor& tensor) {
+  if (formula.dtype == tensor.scalar_type() && formula.result.sizes() == tensor.sizes()) return;
+  throw MismatchError("tensor ", quote(name), " is ", spell(tensor), " in the model, and its ",
+                      "loader makes it ", spell(formula.dtype, formula.result.sizes()));
+}
+
 void check_transformed(const Layer& layer, const std::vector<at::Tensor>& values, bool cast) {
-  const auto spell = [](const at::Tensor& tensor) {
-    return text(to_dtype(tensor.scalar_type()).name(), format_dims(tensor.sizes().vec()));
-  };
   for (size_t index = 0; index < values.size(); ++index) {
     const at::Tensor& tensor = layer.tensors[index].second;
     const at::Tensor& value = values[index];
@@ -118,6 +137,11 @@ Intake::Delivery Intake::plan(Layer layer) const {
   Delivery delivery;
   std::vector<Layout::Entry> buffered;
   for (const auto& [name, tensor] : layer.tensors) {
+    if (const auto found = layer.formulas.find(name); found != layer.formulas.end()) {
+      if (!options_.transform) check_result(name, *found->second, tensor);
+      found->second->add_inputs(name, buffered, layer.recipes);
+      continue;
+    }
     const bool may_differ = options_.cast || options_.transform;
     const Layout::Entry* origin =
         may_differ ? find_ingredient(weights_.layout(), name, layer.recipes) : nullptr;
@@ -196,12 +220,8 @@ void Intake::start(Arrival& arrival, Observer& observer) const {
 void Intake::land(const Arrival& arrival, uint64_t extra, Observer& observer) const {
   const Layer& layer = arrival.delivery.layer;
   for (const Transfer& transfer : arrival.reads) transfer.wait();
-  if (options_.transform || !arrival.buffer.layout().entries().empty()) {
-    NamedTensors arrived = make_tensors(arrival.buffer.layout(), place(arrival.buffer));
-    for (size_t index = 0, next = 0; next < arrived.size(); ++index) {
-      if (layer.tensors[index].first == arrived[next].first)
-        arrived[next++].first = layer.names[index];
-    }
+  if (options_.transform || !layer.formulas.empty() || !arrival.buffer.layout().entries().empty()) {
+    const NamedTensors arrived = unpack_buffer(layer, arrival.buffer);
     const at::NoGradGuard no_gradients;
     const NamedTensors made =
         options_.transform ? options_.transform(layer.name, arrived) : NamedTensors();

@@ -5,7 +5,7 @@
 
 namespace towline {
 
-/// Brings one version into layers. A tensor that needs no cast or transform is read straight into
+/// Brings one version into layers. A tensor that needs no cast, formula or transform is read straight into
 /// its place. One thread at a time.
 class Intake {
  public:
@@ -38,7 +38,7 @@ class Intake {
   struct Delivery {
     Layer layer;
     NamedTensors direct = {};
-    /// Packed: the others that the source has, as it has them.
+    /// Packed: the others that the source has, as it has them; and the inputs of formulas.
     std::shared_ptr<const Layout> buffered = {};
     uint64_t nbytes = 0;
   };

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <towline/engine/model/source_checks.hpp>
 #include <towline/engine/offload/block_index.hpp>
 #include <towline/engine/reload/layers.hpp>
 #include <towline/storage/tensor/borrow.hpp>
@@ -28,21 +29,41 @@ void check_recipes_are_for(const Layout& model, const Recipes& recipes) {
   }
 }
 
+void name_nameless(std::vector<Excerpt>& parts, const std::string& name) {
+  for (Excerpt& part : parts) {
+    if (part.name.empty() && part.parts.empty()) part.name = name;
+    name_nameless(part.parts, name);
+  }
+}
+
+/// Whether they take the same blocks, whatever tensors they take them from.
+bool cut_alike(const std::vector<Excerpt>& first, const std::vector<Excerpt>& second) {
+  return std::ranges::equal(first, second, [](const Excerpt& one, const Excerpt& other) {
+    return one.cuts == other.cuts && one.dim == other.dim && one.stacks == other.stacks &&
+           cut_alike(one.parts, other.parts);
+  });
+}
+
 class Sorter {
  public:
-  Sorter(const ModelState& model, const Layout& source, const LoadOptions& options)
-      : source_(source),
+  Sorter(const ModelState& model, const Source& source, const LoadOptions& options)
+      : source_(source.layout()),
         options_(options),
         layout_(describe(model.all())),
-        asked_(model.named_as_in(source)),
+        asked_(model.named_as_in(source_)),
         wanted_(asked_.size(), true),
         leaders_(asked_.size()) {
     // As for the planner, a lone tensor needs no name on either side.
-    if (asked_.size() == 1 && source.entries().size() == 1 &&
-        (name(0).empty() || source.entries()[0].name.empty())) {
-      asked_[0].first = source.entries()[0].name;
+    if (asked_.size() == 1 && source_.entries().size() == 1 &&
+        (name(0).empty() || source_.entries()[0].name.empty())) {
+      asked_[0].first = source_.entries()[0].name;
     }
     check_recipes_are_for(layout_, options.recipes);
+    if (!model.matched && options.recipes.entries().empty() && options.formulas.empty() &&
+        options.skip.empty()) {
+      if (options.strict) check_all_used(source, model);
+      check_ties(source, asked_, layout_);
+    }
     for (const std::string& pattern : options.skip) {
       for (const size_t index : entries_named(layout_, pattern)) wanted_[index] = false;
     }
@@ -85,13 +106,15 @@ class Sorter {
     const size_t leader = std::ranges::min(extent.entries);
     const auto merit = [&](size_t index) {
       return std::tuple(bool{wanted_[index]}, is_stated(index),
+                        options_.formulas.contains(name(index)),
                         source_.find(asked_[index].first) != nullptr, ~index);
     };
     for (const size_t index : extent.entries) {
       leaders_[index] = leader;
       for (const size_t other : extent.entries) {
         if (!wanted_[index] || view(other) != view(index) || merit(other) <= merit(index)) continue;
-        if (is_stated(index) && !cut_alike(*recipe(index), *recipe(other))) {
+        if (is_stated(index) && (recipe(index)->dim != recipe(other)->dim ||
+                                 !cut_alike(recipe(index)->parts, recipe(other)->parts))) {
           throw MismatchError(quote(name(other)), " and ", quote(name(index)),
                               " are tied, but their slices differ");
         }
@@ -104,21 +127,16 @@ class Sorter {
     return recipe(index) != nullptr && !recipe(index)->parts.empty();
   }
 
-  static bool cut_alike(const Recipe& first, const Recipe& second) {
-    return first.dim == second.dim &&
-           std::ranges::equal(first.parts, second.parts, {}, &Excerpt::cuts, &Excerpt::cuts);
-  }
-
   void add(Layer& layer, size_t index) const {
     const auto& [asked, tensor] = asked_[index];
     layer.tensors.emplace_back(asked, tensor);
     layer.names.push_back(name(index));
     layer.nbytes += view(index).numel() * view(index).dtype.size();
-    const Recipe* stated = recipe(index);
-    if (stated == nullptr) return;
-    Recipe& own = layer.recipes[asked] = *stated;
-    for (Excerpt& part : own.parts) {
-      if (part.name.empty()) part.name = asked;
+    if (const auto formula = options_.formulas.find(name(index));
+        formula != options_.formulas.end()) {
+      layer.formulas[asked] = formula->second;
+    } else if (const Recipe* stated = recipe(index)) {
+      name_nameless((layer.recipes[asked] = *stated).parts, asked);
     }
   }
 
@@ -132,7 +150,7 @@ class Sorter {
 
 }  // namespace
 
-std::vector<Layer> find_layers(const ModelState& model, const Layout& source,
+std::vector<Layer> find_layers(const ModelState& model, const Source& source,
                                const LoadOptions& options, bool apart) {
   return Sorter(model, source, options).run(apart);
 }

@@ -14,12 +14,14 @@ struct Layer {
   std::vector<std::string> names = {};
   /// By the names in `tensors`.
   Recipes recipes = {};
+  Formulas formulas = {};
   uint64_t nbytes = 0;
 };
 
 /// In the model's order; or without `apart`, all as one.
-/// Throws NotFoundError for a recipe or a skip that no tensor answers to.
-std::vector<Layer> find_layers(const ModelState& model, const Layout& source,
+/// Throws NotFoundError for a recipe or a skip that no tensor answers to, and MismatchError if the
+/// source is not this model's.
+std::vector<Layer> find_layers(const ModelState& model, const Source& source,
                                const LoadOptions& options, bool apart = true);
 
 }  // namespace towline

@@ -61,6 +61,11 @@ void Ledger::fill(const std::string& layer, const Weights& weights) {
   lines_[by_layer_.at(layer)] = {layer, weights.info().version, weights.id()};
 }
 
+void Ledger::set_finishing(bool finishing) {
+  const std::scoped_lock lock(mutex_);
+  finishing_ = finishing;
+}
+
 ReloadProgress Ledger::progress() const {
   const std::scoped_lock lock(mutex_);
   return progress_;
@@ -77,11 +82,15 @@ std::vector<LayerVersion> Ledger::versions() const {
 std::optional<uint64_t> Ledger::version() const {
   const std::scoped_lock lock(mutex_);
   if (lines_.empty()) return 0;
-  return is_whole() ? lines_[0].number : std::nullopt;
+  return is_whole() && !finishing_ ? lines_[0].number : std::nullopt;
 }
 
 Status Ledger::verdict() const {
   const std::scoped_lock lock(mutex_);
+  if (finishing_) {
+    return {Code::kIncomplete, "the model has its new weights, but not the rest of its new state "
+                               "(reload again)"};
+  }
   if (is_whole()) return {};
   std::string said;
   for (auto first = lines_.begin(); first != lines_.end();) {

@@ -19,6 +19,8 @@ class Ledger {
   void set_held(uint64_t bytes);
   void tear(const std::string& layer);
   void fill(const std::string& layer, const Weights& weights);
+  /// True from when every layer has been filled until the model's other state has followed.
+  void set_finishing(bool finishing);
 
   ReloadProgress progress() const;
   std::vector<LayerVersion> versions() const;
@@ -40,6 +42,7 @@ class Ledger {
   std::vector<Line> lines_;
   std::unordered_map<std::string, size_t> by_layer_;
   ReloadProgress progress_;
+  bool finishing_ = false;
 };
 
 }  // namespace towline

@@ -11,4 +11,8 @@ namespace towline {
 void load_into(const Weights& weights, const ModelState& model, const LoadOptions& options = {},
                std::optional<Location> location = {});
 
+/// The same from any source, and for each tensor from its namesake.
+void read_into(const Source& source, const NamedTensors& tensors,
+               std::optional<Location> location = {});
+
 }  // namespace towline

@@ -2,8 +2,7 @@
 
 #include <functional>
 
-#include <towline/storage/layout/recipe.hpp>
-#include <towline/storage/tensor/tensors.hpp>
+#include <towline/engine/model/formula.hpp>
 
 namespace towline {
 
@@ -23,6 +22,11 @@ struct LoadOptions {
   /// Gets what the source has for one layer, in the source's dtypes and shapes, and gives values
   /// for any of the layer's tensors. The rest take what arrived.
   std::function<NamedTensors(const std::string& layer, const NamedTensors& arrived)> transform = {};
+  /// By the model's names. A tensor that has one needs no recipe.
+  Formulas formulas = {};
+  /// Whether it is an error that the version has more blocks than the model, or more tensors in one
+  /// of its layers. With recipes or `skip`, it is taken that a part is wanted.
+  bool strict = true;
 };
 
 }  // namespace towline

@@ -46,12 +46,17 @@ class Reloader::State {
 
   void enter() { gate_.enter(); }
   void leave();
+  void between_passes(const std::function<void()>& body);
   void reload(const Weights& weights, const ModelState& model, const LoadOptions& how,
-              const std::function<void()>& when_quiet);
+              const std::function<void()>& when_quiet, const std::function<void()>& when_loaded);
 
  private:
   /// Runs a change with the gate shut on a refusal, and opens it on what the ledger then says.
   using Exclusively = std::function<void(Status refusal, const std::function<void()>& change)>;
+
+  // Each of these lasts until its result is dropped.
+  std::shared_ptr<void> begin_reload();
+  std::shared_ptr<void> shut_gate(Status refusal);
 
   void reload_in_place(const Weights& weights, std::vector<Layer> layers, const LoadOptions& how,
                        const Exclusively& exclusively);
@@ -86,13 +91,29 @@ void Reloader::State::leave() {
   gate_.leave(work);
 }
 
-void Reloader::State::reload(const Weights& weights, const ModelState& model,
-                             const LoadOptions& how, const std::function<void()>& when_quiet) {
+std::shared_ptr<void> Reloader::State::begin_reload() {
   if (reloading_.exchange(true)) throw InvalidArgumentError("the model is being reloaded already");
-  const std::shared_ptr<void> ending(nullptr, [this](void* /*nothing*/) {
-    ledger_.set_held(0);
-    reloading_ = false;
-  });
+  return {nullptr, [this](void* /*nothing*/) {
+            ledger_.set_held(0);
+            reloading_ = false;
+          }};
+}
+
+std::shared_ptr<void> Reloader::State::shut_gate(Status refusal) {
+  gate_.shut(std::move(refusal));
+  return {nullptr, [this](void* /*nothing*/) { gate_.open(ledger_.verdict()); }};
+}
+
+void Reloader::State::between_passes(const std::function<void()>& body) {
+  const std::shared_ptr<void> reloading = begin_reload();
+  const std::shared_ptr<void> shut = shut_gate({});
+  body();
+}
+
+void Reloader::State::reload(const Weights& weights, const ModelState& model,
+                             const LoadOptions& how, const std::function<void()>& when_quiet,
+                             const std::function<void()>& when_loaded) {
+  const std::shared_ptr<void> reloading = begin_reload();
   for (const auto& [name, tensor] : model.all()) {
     if (tensor.is_meta() ||
         (!tensor.is_cpu() && std::ranges::count(devices_, to_device(tensor.device())) == 0)) {
@@ -101,14 +122,15 @@ void Reloader::State::reload(const Weights& weights, const ModelState& model,
     }
   }
   std::vector<Layer> layers =
-      ledger_.outstanding(find_layers(model, weights.layout(), how), weights);
+      ledger_.outstanding(find_layers(model, weights, how), weights);
   const auto exclusively = [&](Status refusal, const std::function<void()>& change) {
-    gate_.shut(std::move(refusal));
-    const std::shared_ptr<void> opening(
-        nullptr, [this](void* /*nothing*/) { gate_.open(ledger_.verdict()); });
+    const std::shared_ptr<void> shut = shut_gate(std::move(refusal));
     try {
       if (when_quiet) when_quiet();
       change();
+      ledger_.set_finishing(true);
+      if (when_loaded) when_loaded();
+      ledger_.set_finishing(false);
     } catch (const Error& error) {
       const Status verdict = ledger_.verdict();
       if (verdict.ok()) throw;
@@ -171,9 +193,12 @@ void Reloader::enter() { state_->enter(); }
 void Reloader::leave() { state_->leave(); }
 
 void Reloader::reload(const Weights& weights, const ModelState& model, const LoadOptions& how,
-                      const std::function<void()>& when_quiet) {
-  state_->reload(weights, model, how, when_quiet);
+                      const std::function<void()>& when_quiet,
+                      const std::function<void()>& when_loaded) {
+  state_->reload(weights, model, how, when_quiet, when_loaded);
 }
+
+void Reloader::between_passes(const std::function<void()>& body) { state_->between_passes(body); }
 
 ReloadProgress Reloader::progress() const { return state_->ledger().progress(); }
 std::vector<LayerVersion> Reloader::versions() const { return state_->ledger().versions(); }

@@ -48,11 +48,15 @@ class Reloader {
     return body();
   }
 
-  /// Waits for the passes under way, runs `when_quiet`, and loads. A mismatch changes nothing,
-  /// unless only a transform can show it. After a failure, a reload of the same version goes on
-  /// with the layers that lack it.
+  /// Waits for the passes under way, runs `when_quiet`, loads, and runs `when_loaded` before any
+  /// pass can begin. A mismatch changes nothing, unless only a transform can show it. After a
+  /// failure, a reload of the same version goes on with the layers that lack it.
   void reload(const Weights& weights, const ModelState& model, const LoadOptions& how = {},
-              const std::function<void()>& when_quiet = {});
+              const std::function<void()>& when_quiet = {},
+              const std::function<void()>& when_loaded = {});
+
+  /// Waits for the passes under way, and runs `body` while new ones wait.
+  void between_passes(const std::function<void()>& body);
 
   ReloadProgress progress() const;
   /// In the model's order. Empty before the first reload.

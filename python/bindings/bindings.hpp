@@ -69,9 +69,11 @@ void bind_kv(py::module_& module);
 void bind_offload(py::module_& module);
 void bind_transport(py::module_& module);
 void bind_pool(py::module_& module);
+void bind_record(py::module_& module);
 void bind_reload(py::module_& module);
 void bind_store(py::module_& module);
 void bind_tensors(py::module_& module);
 void bind_vae(py::module_& module);
+void bind_views(py::module_& module);
 
 }  // namespace towline::python

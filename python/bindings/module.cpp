@@ -36,6 +36,8 @@ PYBIND11_MODULE(_core, module) {
   towline::python::bind_group(module);
   towline::python::bind_pool(module);
   towline::python::bind_tensors(module);
+  towline::python::bind_record(module);
+  towline::python::bind_views(module);
   towline::python::bind_offload(module);
   towline::python::bind_reload(module);
   towline::python::bind_kv(module);

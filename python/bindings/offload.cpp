@@ -2,6 +2,7 @@
 #include <pybind11/functional.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <towline/engine/model/recorded_source.hpp>
 #include <towline/engine/offload/deferred_linear.hpp>
 #include <towline/engine/offload/streamer.hpp>
 #include <towline/storage/tensor/movable_storage.hpp>
@@ -72,6 +73,24 @@ py::tuple pass_hooks(Streamer& streamer, const py::object& owner) {
       [&streamer](py::handle /*result*/) { blocking([&] { streamer.end_pass(); }); });
 }
 
+std::optional<uint64_t> version_of_source(const Streamer& streamer) {
+  std::shared_ptr<const Source> source = streamer.source();
+  if (const auto recorded = std::dynamic_pointer_cast<const RecordedSource>(source)) {
+    source = recorded->base();
+  }
+  const auto weights = std::dynamic_pointer_cast<const Weights>(source);
+  return weights ? std::optional(weights->info().version) : std::nullopt;
+}
+
+using PreparedUpdate = std::pair<std::shared_ptr<Source>, std::function<void()>>;
+
+void update(Streamer& streamer, const std::function<PreparedUpdate()>& prepare) {
+  streamer.update_with([prepare] {
+    auto [blocks, load_rest] = prepare();
+    return Streamer::Update{std::move(blocks), std::move(load_rest)};
+  });
+}
+
 py::dict to_dict(const BlockStats& stats) {
   using py::arg;
   return py::dict(arg("runs") = stats.runs, arg("fetches") = stats.fetches,
@@ -129,22 +148,12 @@ void bind_streamer(py::module_& module) {
       }))
       .def("block_hooks", block_hooks)
       .def("pass_hooks", pass_hooks)
-      .def(
-          "update",
-          [](Streamer& streamer, const std::shared_ptr<Source>& source) {
-            streamer.update(source);
-          },
-          Blocks())
+      .def("update", update, Blocks())
       .def(
           "has_source", [](const Streamer& streamer) { return streamer.source() != nullptr; },
           Blocks())
-      .def(
-          "version",
-          [](const Streamer& streamer) -> std::optional<uint64_t> {
-            const auto weights = std::dynamic_pointer_cast<const Weights>(streamer.source());
-            return weights ? std::optional(weights->info().version) : std::nullopt;
-          },
-          Blocks())
+      .def("version", version_of_source, Blocks())
+      .def("keep_resident", &Streamer::keep_resident, Blocks())
       .def("copy_values", &Streamer::copy_values, Blocks())
       .def("stats", stats_of)
       .def(

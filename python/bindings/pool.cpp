@@ -1,9 +1,36 @@
+#include <towline/engine/file_source.hpp>
 #include <towline/engine/offload/blocks.hpp>
 #include <towline/engine/pool/pool.hpp>
 
 #include "bindings.hpp"
 
 namespace towline::python {
+namespace {
+
+using Texts = std::map<std::string, std::string>;
+
+/// What `get` gives for the version or the checkpoint that `source` reads. Others have nothing.
+template <class Get>
+Texts beside_tensors(const Source& source, Get get) {
+  if (const auto* weights = dynamic_cast<const Weights*>(&source)) return get(*weights);
+  const auto* files = dynamic_cast<const FileSource*>(&source);
+  return files != nullptr ? get(files->checkpoint()) : Texts();
+}
+
+py::dict files_of(const Source& source) {
+  const auto get = [](const auto& holder) { return blocking([&] { return holder.files(); }); };
+  py::dict files;
+  for (const auto& [name, contents] : beside_tensors(source, get)) {
+    files[to_str(name)] = py::bytes(contents);
+  }
+  return files;
+}
+
+Texts metadata_of(const Source& source) {
+  return beside_tensors(source, [](const auto& holder) -> Texts { return holder.metadata(); });
+}
+
+}  // namespace
 
 void bind_pool(py::module_& module) {
   py::class_<VersionInfo>(module, "VersionInfo")
@@ -23,13 +50,24 @@ void bind_pool(py::module_& module) {
       .def(py::init([](const TensorSet& tensors) -> std::shared_ptr<Source> {
         return std::make_shared<LocalSource>(tensors);
       }))
-      .def("specs",
+      .def_static(
+          "open",
+          [](const std::string& path, const std::string& variant) -> std::shared_ptr<Source> {
+            return std::make_shared<FileSource>(Checkpoint(path, variant));
+          },
+          Blocks())
+      .def("files", files_of)
+      .def("metadata", metadata_of, Blocks())
+      .def("describe", [](const Source& source) { return to_str(source.describe()); })
+      .def("entries",
            [](const Source& source) {
-             py::list specs;
+             py::list entries;
              for (const auto& [name, view] : source.layout().entries()) {
-               specs.append(py::make_tuple(to_str(name), view.dtype.name(), view.shape));
+               entries.append(py::make_tuple(to_str(name), view.dtype.name(),
+                                            py::tuple(py::cast(view.shape)),
+                                            py::tuple(py::cast(view.strides)), view.offset));
              }
-             return specs;
+             return entries;
            })
       .def(
           "read",

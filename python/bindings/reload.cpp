@@ -5,28 +5,10 @@
 #include <towline/engine/reload/reloader.hpp>
 
 #include "bindings.hpp"
+#include "record.hpp"
 
 namespace towline::python {
 namespace {
-
-using Cut = std::variant<std::tuple<int64_t, int64_t, int64_t>,
-                         std::tuple<int64_t, int64_t, int64_t, std::optional<int64_t>>>;
-using Excerpts = std::vector<std::pair<std::string, std::vector<Cut>>>;
-
-void add_recipe(LoadOptions& options, const std::string& name, const Excerpts& parts, int64_t dim) {
-  Recipe& recipe = options.recipes[name];
-  recipe.dim = dim;
-  for (const auto& [source, cuts] : parts) {
-    Excerpt& excerpt = recipe.parts.emplace_back(Excerpt{source});
-    for (const Cut& cut : cuts) {
-      if (const auto* narrow = std::get_if<0>(&cut)) {
-        excerpt.cuts.emplace_back(std::make_from_tuple<Excerpt::Narrow>(*narrow));
-      } else {
-        excerpt.cuts.emplace_back(std::make_from_tuple<Excerpt::Split>(std::get<1>(cut)));
-      }
-    }
-  }
-}
 
 py::dict progress_of(const Reloader& reloader) {
   using py::arg;
@@ -41,17 +23,23 @@ py::dict progress_of(const Reloader& reloader) {
 void bind_reload(py::module_& module) {
   py::class_<LoadOptions>(module, "LoadOptions")
       .def(py::init())
-      .def("add_recipe", add_recipe)
+      .def("set_record",
+           [](LoadOptions& options, const Record& record) {
+             options.recipes = record.recipes;
+             options.formulas = record.formulas;
+           })
       .def("set_position",
            [](LoadOptions& options, const std::string& name, Dims origin, Dims whole) {
              options.recipes[name].position = {std::move(origin), std::move(whole)};
            })
+      .def_readwrite("strict", &LoadOptions::strict)
       .def_readwrite("cast", &LoadOptions::cast)
       .def_readwrite("fan_out", &LoadOptions::fan_out)
       .def_readwrite("skip", &LoadOptions::skip)
       .def_readwrite("blocks", &LoadOptions::blocks)
       .def_readwrite("transform", &LoadOptions::transform);
   module.def("load_into", load_into, Blocks());
+  module.def("read_into", read_into, Blocks());
 
   py::class_<Reloader>(module, "Reloader")
       .def(py::init([](const ModelState& model, bool staged, bool wait) {
@@ -60,6 +48,7 @@ void bind_reload(py::module_& module) {
       .def("enter", &Reloader::enter, Blocks())
       .def("leave", &Reloader::leave)
       .def("reload", &Reloader::reload, Blocks())
+      .def("between_passes", &Reloader::between_passes, Blocks())
       .def("progress", progress_of)
       .def("versions", &Reloader::versions)
       .def("version", &Reloader::version);

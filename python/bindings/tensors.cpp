@@ -104,10 +104,12 @@ void bind_arena(py::module_& module) {
 
 void bind_model(py::module_& module) {
   py::class_<ModelState>(module, "ModelState")
-      .def(py::init([](const py::dict& parameters, const py::dict& buffers, std::string prefix,
-                       const py::dict& unsaved) {
-        return ModelState{to_tensors(parameters), to_tensors(buffers), std::move(prefix),
-                          to_tensors(unsaved)};
+      .def(py::init([](const py::dict& parameters, const py::dict& buffers,
+                       const py::dict& unsaved, bool matched) {
+        return ModelState{.parameters = to_tensors(parameters),
+                          .buffers = to_tensors(buffers),
+                          .unsaved = to_tensors(unsaved),
+                          .matched = matched};
       }));
   py::class_<Initializer>(module, "Initializer")
       .def(py::init<std::function<void(const std::string&)>, uint64_t>());

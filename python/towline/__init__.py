@@ -27,9 +27,10 @@ from ._kv import KvCache, KvOffer, KvPull
 from ._model import meta_parameters
 from ._offload import offload
 from ._pool import NodeInfo, Pool, VersionInfo, Weights
+from ._pretrained import from_pretrained
 from ._reload import Reloader
-from ._slices import Fused, Shard, Slice
-from ._streamer import Streamer
+from ._slices import Fused, Shard, Slice, Stacked
+from ._streamer import Streamer, streamer_of
 from ._transport import Agent, Grant, Peer, Prepared
 from ._vae import ParallelVAE, parallelize_vae
 
@@ -65,6 +66,7 @@ __all__ = [
     "RevokedError",
     "Shard",
     "Slice",
+    "Stacked",
     "Streamer",
     "TimeoutError",
     "Transfer",
@@ -73,6 +75,7 @@ __all__ = [
     "WorkQueue",
     "__version__",
     "cat",
+    "from_pretrained",
     "initialize",
     "load",
     "merge_regions",
@@ -80,4 +83,5 @@ __all__ = [
     "offload",
     "parallelize_vae",
     "save",
+    "streamer_of",
 ]

@@ -8,6 +8,8 @@ import torch
 from . import _arguments, _core
 from ._arguments import Device
 from ._errors import InvalidArgumentError, NotFoundError
+from ._model import sort_tensors
+from ._views import arenas, views_following
 
 Tensors = torch.Tensor | Mapping[str, torch.Tensor]
 
@@ -30,6 +32,7 @@ class Arena(Mapping[str, torch.Tensor]):
             raise InvalidArgumentError("make an arena with Arena.pack, .adopt or .empty")
         self._core = core
         self._tensors = core.tensors()
+        arenas[id(self)] = self
 
     @classmethod
     def pack(
@@ -58,14 +61,20 @@ class Arena(Mapping[str, torch.Tensor]):
         pinned: bool = False,
         shared: bool = False,
     ) -> "Arena":
-        """Moves a module's parameters and buffers into an arena. They stay the same objects."""
+        """Moves a module's parameters and buffers into an arena. They stay the same objects.
+
+        Their views move with them. If one cannot, this raises and names the tensor.
+        """
+        tensors: Tensors
         if isinstance(model, torch.nn.Module):
-            model = {
-                **dict(model.named_parameters(remove_duplicate=False)),
-                **dict(model.named_buffers(remove_duplicate=False)),
-            }
+            parameters, buffers, unsaved = sort_tensors(model)
+            tensors = parameters | buffers | unsaved
+        else:
+            tensors = model
+        named, lists = as_dict(tensors), _arguments.adjacent(adjacent)
         where = _arguments.location_if_given(device, pinned, shared)
-        return cls(_core.Arena.adopt(as_dict(model), where, _arguments.adjacent(adjacent)))
+        with views_following({k: v for k, v in named.items() if torch.is_tensor(v)}, model):
+            return cls(_core.Arena.adopt(named, where, lists))
 
     @classmethod
     def empty(

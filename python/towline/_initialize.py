@@ -10,7 +10,7 @@ import torch
 from . import _arguments, _core
 from ._arena import Arena
 from ._errors import InvalidArgumentError
-from ._model import Blocks, choose_blocks, state_in_blocks
+from ._model import Blocks, choose_blocks, leaving_meta, tensors_in_blocks
 
 Init = Callable[[torch.nn.Module], object]
 
@@ -93,12 +93,8 @@ def initialize(
     path, and the program's random numbers are left as they were.
     """
     chosen = choose_blocks(model, blocks)
-    return Arena(
-        _core.initialize(
-            state_in_blocks(model, chosen, initializing=True),
-            list(chosen),
-            initializer(model, chosen, init, seed),
-            _arguments.location(device, pinned, shared),
-            _arguments.adjacent(adjacent),
-        )
-    )
+    state = _core.ModelState(*tensors_in_blocks(model, chosen), True)
+    fill = initializer(model, chosen, init, seed)
+    where = _arguments.location(device, pinned, shared), _arguments.adjacent(adjacent)
+    with leaving_meta(model):
+        return Arena(_core.initialize(state, list(chosen), fill, *where))

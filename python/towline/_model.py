@@ -8,10 +8,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _arguments, _core
-from ._arena import as_dict
 from ._errors import InvalidArgumentError
-from ._slices import Positions, Sharded, Slices, load_options, localize
-from ._wrappers import unwrap
+from ._views import views_following
+from ._wrappers import follow_inner_tensors, unwrap
 
 Blocks = Iterable[str | torch.nn.Module]
 _Named = dict[str, torch.Tensor]
@@ -26,25 +25,59 @@ def reshard(model: object) -> bool:
     return bool(sharded)
 
 
-def state_to_load(
-    model: torch.nn.Module | Sharded, slices: Slices | None, parameters: _Named | None = None
-) -> tuple[_core.ModelState, _core.LoadOptions]:
-    """The live tensors that a version should fill, and which parts of it they take."""
-    positions: Positions = {}
-    if isinstance(model, torch.nn.Module):
-        own, buffers, _ = _sort_tensors(model, initializing=False)
-        parameters, buffers = localize(parameters or own, positions), localize(buffers, positions)
-        prefix = _prefix_of(model)
-    else:
-        parameters, buffers, prefix = localize(as_dict(model), positions), {}, ""
-    options = load_options(slices, (*parameters, *buffers), positions)
-    return _core.ModelState(parameters, buffers, prefix, {}), options
+def sort_tensors(model: torch.nn.Module) -> tuple[_Named, _Named, _Named]:
+    """Parameters, the buffers that a checkpoint holds, and those that it does not."""
+    parameters: _Named = {}
+    buffers: _Named = {}
+    unsaved: _Named = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        parameters.update({prefix + k: v for k, v in module._parameters.items() if v is not None})
+        for leaf, buffer in module._buffers.items():
+            if buffer is not None:
+                is_unsaved = leaf in module._non_persistent_buffers_set
+                (unsaved if is_unsaved else buffers)[prefix + leaf] = buffer
+    if unsaved:  # One that is a view of a weight is not a tensor of its own, and follows that.
+        weights = set(map(_core.storage_id, parameters.values())) - {0}
+        unsaved = {k: v for k, v in unsaved.items() if _core.storage_id(v) not in weights}
+    return parameters, buffers, unsaved
 
 
-def state_in_blocks(
-    model: torch.nn.Module, blocks: Mapping[str, torch.nn.Module], *, initializing: bool
-) -> _core.ModelState:
-    """The model's tensors, unwrapped. A block that occurs twice has only its given path."""
+def saved_tensors(model: torch.nn.Module, parameters: Mapping[str, Any] | None = None) -> _Named:
+    """Those that belong in a checkpoint. Any `parameters` stand for the model's own."""
+    own, buffers, _ = sort_tensors(model)
+    return {**(parameters or own), **buffers}
+
+
+def all_tensors(model: torch.nn.Module) -> _Named:
+    """Its parameters and buffers, unwrapped."""
+    parameters, buffers, unsaved = sort_tensors(model)
+    return unwrap(parameters | buffers | unsaved)
+
+
+@contextlib.contextmanager
+def leaving_meta(model: torch.nn.Module) -> Iterator[None]:
+    """Around a call that gives memory to the model's tensors on `meta`. Views and wrappers follow."""
+    on_meta = {name: each for name, each in all_tensors(model).items() if each.is_meta}
+    with views_following(on_meta, model):
+        yield
+    if on_meta:
+        follow_inner_tensors(model)
+
+
+def check_unsaved(unsaved: Mapping[str, torch.Tensor]) -> None:
+    for name, buffer in unsaved.items():
+        if buffer.is_meta:
+            raise InvalidArgumentError(
+                f"the buffer {name!r} is on the meta device, and no checkpoint holds it "
+                "(build the model under towline.meta_parameters())"
+            )
+
+
+def tensors_in_blocks(
+    model: torch.nn.Module, blocks: Mapping[str, torch.nn.Module]
+) -> tuple[_Named, _Named, _Named]:
+    """As `sort_tensors`, but unwrapped. A block that occurs twice has only its given path."""
     modules = set(blocks.values())
     repeats = tuple(
         f"{path}."
@@ -53,32 +86,9 @@ def state_in_blocks(
     )
     parameters, buffers, unsaved = (
         unwrap({name: tensor for name, tensor in kind.items() if not name.startswith(repeats)})
-        for kind in _sort_tensors(model, initializing=initializing)
+        for kind in sort_tensors(model)
     )
-    return _core.ModelState(parameters, buffers, _prefix_of(model), unsaved)
-
-
-def _sort_tensors(model: torch.nn.Module, *, initializing: bool) -> tuple[_Named, _Named, _Named]:
-    """Parameters, the buffers that a checkpoint holds, and those that it does not."""
-    buffers = {}
-    unsaved = {}
-    for name, buffer in model.named_buffers(remove_duplicate=False):
-        owner, _, leaf = name.rpartition(".")
-        if leaf not in model.get_submodule(owner)._non_persistent_buffers_set:
-            buffers[name] = buffer
-        elif buffer.is_meta and not initializing:
-            raise InvalidArgumentError(
-                f"the buffer {name!r} is on the meta device, and no checkpoint holds it "
-                "(build the model under towline.meta_parameters())"
-            )
-        else:
-            unsaved[name] = buffer
-    return dict(model.named_parameters(remove_duplicate=False)), buffers, unsaved
-
-
-def _prefix_of(model: torch.nn.Module) -> str:
-    """transformers' name for the part of a path that its checkpoints may lack."""
-    return getattr(model, "base_model_prefix", "") or ""
+    return parameters, buffers, unsaved
 
 
 def choose_blocks(model: Any, blocks: Blocks | None) -> dict[str, torch.nn.Module]:
@@ -109,7 +119,7 @@ def choose_blocks(model: Any, blocks: Blocks | None) -> dict[str, torch.nn.Modul
 
 
 def find_blocks(model: torch.nn.Module) -> list[str]:
-    """The paths of the model's repeated blocks."""
+    """The paths of the model's blocks: the members of its stacks."""
     return _core.find_blocks(
         [
             (path, type(module).__qualname__)

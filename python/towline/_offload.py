@@ -1,24 +1,25 @@
 """The arguments of layer streaming."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 
 from . import _arguments, _core
 from ._deferred import WorkQueue, checked_queue
-from ._errors import InvalidArgumentError, NotFoundError
+from ._errors import InvalidArgumentError
 from ._group import Group
 from ._initialize import Init, initializer
-from ._model import Blocks, choose_blocks, state_in_blocks
+from ._loading.record import Record, Rules
+from ._loading.state_dict import has_extra_state
+from ._model import Blocks, check_unsaved, choose_blocks, tensors_in_blocks
 from ._pool import Pool, Weights
-from ._streamer import Source, Streamer, as_source, streamed_blocks
-from ._wrappers import is_wrapper
+from ._streamer import Files, Source, Streamer, as_source, streamed_blocks
+from ._views import views_following
+from ._wrappers import follow_inner_tensors, is_dtensor, is_wrapper, unwrap
 
 Transform = Callable[[str, torch.Tensor], torch.Tensor]
-
-# diffusers' DiT calls this part of its first block again after the last.
-_USED_OUTSIDE_ITS_BLOCK = "transformer_blocks.0.norm1.emb"
 
 
 def offload(
@@ -39,19 +40,22 @@ def offload(
     transform: Transform | None = None,
     adjacent: Iterable[Iterable[str]] = (),
     deferred: WorkQueue | None = None,
+    cast: bool = False,
+    strict: bool = True,
 ) -> Streamer:
     """Makes `model` run, forward and backward, with only some of its blocks in memory.
 
-    Every tensor's values come from `source`: weights in a pool, or tensors in this process. The
-    model's own may then be on `meta`. Without a source they are the model's, after any `init` (see
-    `initialize`) and `transform(name, tensor)`. Its blocks then move to host memory, where they can
-    be changed; or with `publish=(pool, name)`, to a new version in a pool.
+    The model gets from `source` what its own loader would give it. That is a version in a pool, or
+    tensors in this process, and the model's own may then be on `meta`. `cast` and `strict` are as
+    in `Pool.pull`. Without a source the values are the model's, after any `init` (see `initialize`)
+    and `transform(name, tensor)`. Its blocks then move to host memory, where they can be changed;
+    or with `publish=(pool, name)`, to a new version in a pool.
 
     With `group`, each rank keeps a shard of every block and reads the others' when it likes; or
     with `all_gather`, in step with them. All ranks must call this, and `detach`.
 
     `blocks` are the submodules to stream, or their paths, in the order that they run. By default
-    they are the model's repeated blocks. `resident` names tensors or submodules in them that are
+    they are the members of its stacks. `resident` names tensors or submodules in them that are
     not to be streamed. `prefetch` blocks are fetched ahead, by default 1.
     A `budget` for the weights keeps as many resident as it can, and chooses the prefetch.
     `host_budget` caches remote blocks in host memory. `adjacent` is as for `Arena.pack`. Work in
@@ -63,54 +67,78 @@ def offload(
     if not isinstance(group, Group | None):
         raise InvalidArgumentError(f"expected a towline.Group, not {type(group).__name__}")
     options = _core.OffloadOptions()
-    with _failing_on_every_rank(group):
-        chosen = choose_blocks(model, blocks)
-        options.blocks = list(chosen)
-        options.resident = _resident(model, resident)
-        options.device = where = None if device is None else _arguments.device(device)
-        _check_model(model, where, transform)
-        state = state_in_blocks(model, chosen, initializing=init is not None)
-        if source is not None:
-            options.source = as_source(source)
-        if prefetch is not None:
-            options.prefetch = _arguments.whole_number(prefetch, "prefetch")
-        if budget is not None:
-            options.budget = _arguments.size(budget, "budget")
-        if host_budget is not None:
-            options.host_budget = _arguments.size(host_budget, "host_budget")
-        if publish is not None:
-            options.publish = _as_publication(publish)
-        if init is not None:
-            options.init = initializer(model, chosen, init, seed)
-        if transform is not None:
-            options.transform = _checked_transform(transform)
-        if deferred is not None:
-            options.deferred = checked_queue(deferred)._core
-        options.adjacent = _arguments.adjacent(adjacent)
-        options.group = None if group is None else group._core
-        options.all_gather = bool(all_gather)
+    is_fresh = isinstance(source, Files) and source.is_fresh
+    rules = Rules(bool(cast), bool(strict), has_whole_tensors=False)
+    with contextlib.ExitStack() as undoing, contextlib.ExitStack() as following:
+        with _failing_on_every_rank(group):
+            chosen = choose_blocks(model, blocks)
+            options.blocks = list(chosen)
+            options.resident = _arguments.names(resident, "`resident`")
+            options.device = where = None if device is None else _arguments.device(device)
+            _check_model(model, where, transform)
+            if prefetch is not None:
+                options.prefetch = _arguments.whole_number(prefetch, "prefetch")
+            if budget is not None:
+                options.budget = _arguments.size(budget, "budget")
+            if host_budget is not None:
+                options.host_budget = _arguments.size(host_budget, "host_budget")
+            if publish is not None:
+                options.publish = _as_publication(publish)
+            if init is not None:
+                options.init = initializer(model, chosen, init, seed)
+            if transform is not None:
+                options.transform = _checked_transform(transform)
+            if deferred is not None:
+                options.deferred = checked_queue(deferred)._core
+            options.adjacent = _arguments.adjacent(adjacent)
+            options.group = None if group is None else group._core
+            options.all_gather = bool(all_gather)
 
-    devices = [parameter.device for parameter in model.parameters()]
-    came_from = None if not devices or torch.device("meta") in devices else devices[0]
-    pool = source._pool if isinstance(source, Weights) else publish[0] if publish else None
+            record = finish = None
+            if source is not None:
+                stored = as_source(source)
+                record = Record(model, stored, replace(rules, is_fresh=is_fresh), undoing)
+            parameters, buffers, unsaved = tensors_in_blocks(model, chosen)
+            if init is None:
+                check_unsaved(unsaved)
+            tensors = parameters | buffers | unsaved
+            if record is not None:
+                for kind in (parameters, buffers):
+                    unsaved.update({name: kind.pop(name) for name in record.kept & kind.keys()})
+                options.source = record.lower(parameters | buffers).source(stored)
+                finish = record.prepare_effects()
+            elif publish is not None:
+                buffers |= _extra_states(model)
+            # A mapping may be the model's own state dict, which must keep its values.
+            staying = unwrap(source).values() if isinstance(source, Mapping) else ()
+            following.enter_context(
+                views_following(tensors, model, staying=staying, may_reshape=bool(transform))
+            )
+
+        devices = [parameter.device for parameter in model.parameters()]
+        came_from = None if not devices or torch.device("meta") in devices else devices[0]
+        core = _core.Streamer(_core.ModelState(parameters, buffers, unsaved, True), options)
+        undoing.pop_all()
+    follow_inner_tensors(model)
+    weights = source.weights if isinstance(source, Files) else source
+    pool = weights._pool if isinstance(weights, Weights) else publish[0] if publish else None
     connections = {each for each in (pool, group) if each is not None}
-    try:
-        core = _core.Streamer(state, options)
-    except NotFoundError as error:
-        if "the source has no tensor" not in str(error) or not hasattr(model, "from_pretrained"):
-            raise
-        raise NotFoundError(
-            f"{error}. If from_pretrained renames or fuses this checkpoint's tensors, load it that "
-            "way once and publish the model"
-        ) from None
-    return Streamer(core, model, chosen, came_from, connections, source is None and not connections)
+    is_writable = source is None and not connections
+    streamer = Streamer(core, model, chosen, came_from, connections, is_writable, tensors, rules)
+    if finish is not None:
+        finish()
+    return streamer
 
 
-def _resident(model: torch.nn.Module, patterns: Iterable[str]) -> list[str]:
-    listed = _arguments.names(patterns, "`resident`")
-    if _USED_OUTSIDE_ITS_BLOCK in dict(model.named_modules()):
-        listed.append(_USED_OUTSIDE_ITS_BLOCK)
-    return listed
+def _extra_states(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Copies of those that are tensors, under their keys in a state dict."""
+    modules = {path: each for path, each in model.named_modules() if has_extra_state(each)}
+    states = {path: module.get_extra_state() for path, module in modules.items()}
+    return {
+        f"{path}._extra_state".lstrip("."): state.detach().clone()
+        for path, state in states.items()
+        if isinstance(state, torch.Tensor)
+    }
 
 
 @contextlib.contextmanager
@@ -133,7 +161,7 @@ def _check_model(
             raise InvalidArgumentError(f"the block {path!r} is offloaded already (detach it first)")
     for name, parameter in model.named_parameters():
         moves = parameter.is_meta or device not in (None, parameter.device)
-        if is_wrapper(parameter) and (moves or transform is not None):
+        if is_wrapper(parameter) and (transform is not None or (moves and is_dtensor(parameter))):
             raise InvalidArgumentError(
                 f"the parameter {name!r} is a {type(parameter).__name__}, so it must already be on "
                 "the device where it is to run, and cannot be transformed"

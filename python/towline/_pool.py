@@ -1,6 +1,7 @@
 """The client of a weight pool."""
 
 import builtins
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, overload
@@ -13,9 +14,11 @@ from ._arena import Arena, Tensors, as_dict, borrow, borrow_values
 from ._arguments import Device
 from ._errors import InvalidArgumentError
 from ._group import Group
-from ._model import reshard, state_to_load
-from ._slices import Positions, Sharded, Slices, is_dtensor, localize
+from ._in_place import InPlace
+from ._model import leaving_meta, reshard
+from ._slices import Positions, Sharded, Slices, localize
 from ._transport import Agent, Closing, Setting, close_at_exit
+from ._wrappers import is_dtensor
 
 _Into = TypeVar("_Into", bound=torch.nn.Module | Sharded)
 
@@ -61,8 +64,16 @@ class Weights:
 
     def specs(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         """Each tensor's dtype and shape, as `Arena.empty` takes them."""
-        listed = self._core.specs()
-        return {name: (getattr(torch, dtype), tuple(shape)) for name, dtype, shape in listed}
+        listed = self._core.entries()
+        return {name: (getattr(torch, dtype), shape) for name, dtype, shape, *_ in listed}
+
+    def files(self) -> dict[str, bytes]:
+        """Reads the configuration and tokenizer files of the checkpoint that it was made from."""
+        return self._core.files()
+
+    def metadata(self) -> dict[str, str]:
+        """Reads that checkpoint's safetensors metadata."""
+        return self._core.metadata()
 
     def read(self, into: Tensors) -> None:
         """Fills each tensor of `into` from its namesake."""
@@ -198,6 +209,7 @@ class Pool(Closing):
         fan_out: bool = False,
         device: Device | None = None,
         pinned: bool = False,
+        strict: bool = True,
     ) -> _Into: ...
     def pull(
         self,
@@ -210,8 +222,12 @@ class Pool(Closing):
         fan_out: bool = False,
         device: Device | None = None,
         pinned: bool = False,
+        strict: bool = True,
     ) -> Arena | _Into:
         """Reads a version into a new arena, or in place into a module or a mapping.
+
+        A module gets what its own loader would give it. The version may not have more blocks than
+        the module, or more tensors in a layer, unless `strict` is false or there are `slices`.
 
         `slices` says which part of the version fills a tensor of `into`, and a DTensor or a `Shard`
         takes its own part. With `cast`, dtypes may differ. With `fan_out`, readers that want the
@@ -229,9 +245,17 @@ class Pool(Closing):
             source = weights.fan_out() if fan_out else weights
             return Arena(_core.Arena(source.pull(where or _arguments.location(None))))
         reshard(into)
-        state, options = state_to_load(into, slices)
-        options.cast, options.fan_out = bool(cast), bool(fan_out)
-        _core.load_into(weights, state, options, where)
+        load = InPlace(into, slices, bool(cast), bool(strict))
+        with contextlib.ExitStack() as undoing:
+            state, options, record = load.plan(weights, undoing)
+            options.fan_out = bool(fan_out)
+            finish = record and record.prepare_effects()
+            is_module = isinstance(into, torch.nn.Module)
+            with leaving_meta(into) if is_module else contextlib.nullcontext():  # type: ignore[arg-type]
+                _core.load_into(weights, state, options, where)
+            undoing.pop_all()
+        if finish:
+            finish()
         return into
 
     def list(self) -> builtins.list[VersionInfo]:

@@ -1,6 +1,7 @@
 """New weights for a model that is serving."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -9,9 +10,11 @@ import torch
 
 from . import _arguments, _core
 from ._errors import InvalidArgumentError
-from ._model import Blocks, choose_blocks, is_callable, reshard, state_to_load
+from ._in_place import InPlace
+from ._loading.state_dict import has_own_loader
+from ._model import Blocks, choose_blocks, is_callable, reshard
 from ._pool import Weights
-from ._slices import Sharded, Slices
+from ._slices import Sharded, Slices, checked_slices
 from ._transport import Closing
 
 _Named = Mapping[str, torch.Tensor]
@@ -21,9 +24,9 @@ LayerTransform = Callable[[str, dict[str, torch.Tensor]], _Named | None]
 class Reloader(Closing):
     """Gives `model` new values in place, layer by layer. No forward pass sees two versions.
 
-    Parameters and persistent buffers are loaded, but for those that `skip` names. `slices`, `cast`
-    and `fan_out` are as in `Pool.pull`. `transform(layer, tensors)` gets what the version has for
-    one layer, and returns values for any of that layer's tensors.
+    The model gets what its own loader would give it, but for the tensors that `skip` names.
+    `slices`, `cast`, `fan_out` and `strict` are as in `Pool.pull`. `transform(layer, tensors)` gets
+    what the version has for one layer, and returns values for any of that layer's tensors.
 
     During a reload, forward waits; or without `wait`, raises `IncompleteError`. With `staged` it
     goes on while a second copy loads, and then all of the model switches, or none. If the model is
@@ -42,16 +45,14 @@ class Reloader(Closing):
         staged: bool = False,
         wait: bool = True,
         fan_out: bool = False,
+        strict: bool = True,
     ) -> None:
         if not (transform is None or callable(transform)):
             raise InvalidArgumentError(f"`transform` must be a function, not {transform!r}")
         self._gated = _entrances(model) if isinstance(model, torch.nn.Module) else []
         self._model = model = getattr(model, "_orig_mod", model)  # What `torch.compile` wraps.
-        self._slices = slices
         self._settings = {
-            "cast": bool(cast),
             "fan_out": bool(fan_out),
-            "skip": _arguments.names(skip, "`skip`"),
             "blocks": [] if blocks is None else list(choose_blocks(model, blocks)),
             "transform": transform and functools.partial(_run_transform, transform),
         }
@@ -59,7 +60,14 @@ class Reloader(Closing):
         self._sharded = None
         if isinstance(model, torch.nn.Module) and reshard(model):
             self._sharded = dict[str, torch.Tensor](model.named_parameters(remove_duplicate=False))
-        self._core = _core.Reloader(state_to_load(model, slices)[0], bool(staged), bool(wait))
+        skipped = _arguments.names(skip, "`skip`")
+        load = InPlace(
+            model, slices, bool(cast), bool(strict), skipped, transform is not None, self._sharded
+        )
+        tensors = load.tensors({})
+        checked_slices(slices, tensors)
+        self._core = _core.Reloader(_core.ModelState(tensors, {}, {}, True), bool(staged), bool(wait))
+        self._load = dataclasses.replace(load, dtypes={k: v.dtype for k, v in tensors.items()})
         self._gate()
 
     def _gate(self) -> None:
@@ -75,11 +83,22 @@ class Reloader(Closing):
         """
         if not isinstance(weights, Weights):
             raise InvalidArgumentError(f"expected a version such as pool[name], not {weights!r}")
-        state, options = state_to_load(self._model, self._slices, self._sharded)
+        self._gate()  # `compile` may have taken its place.
+        plans = []
+
+        def plan() -> None:
+            self._when_quiet()
+            plans.append(self._load.plan(weights._core))
+
+        if isinstance(self._model, torch.nn.Module) and has_own_loader(self._model):
+            self._core.between_passes(plan)  # Its hooks may change the model for a moment.
+        else:
+            plans.append(self._load.plan(weights._core))
+        [(state, options, record)] = plans
         for name, value in self._settings.items():
             setattr(options, name, value)
-        self._gate()  # `compile` may have taken its place.
-        self._core.reload(weights._core, state, options, self._when_quiet)
+        finish = record and record.prepare_effects()
+        self._core.reload(weights._core, state, options, self._when_quiet, finish)
         return weights.version
 
     def _when_quiet(self) -> None:

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
 
 from . import _arguments, _core
 from ._errors import InvalidArgumentError
-from ._wrappers import is_wrapper, unwrap
+from ._wrappers import is_dtensor, unwrap
 
-_Cut = tuple[int, int, int] | tuple[int, int, int, int | None]
+_Cut = Callable[[_core.Excerpt], _core.Excerpt]
 Positions = dict[str, tuple[list[int], list[int]]]
 
 
@@ -21,7 +22,7 @@ def _dim(dim: int) -> int:
 class Slice:
     """A tensor of the version, or a block of it. With no name, it is the destination's namesake.
 
-    Each of `narrow` and `split` gives a new slice, cut from what this one has left.
+    Each of `narrow`, `select` and `split` gives a new slice, cut from what this one has left.
     """
 
     def __init__(self, name: str | None = None) -> None:
@@ -31,7 +32,13 @@ class Slice:
     def narrow(self, dim: int, start: int, length: int) -> "Slice":
         """As `torch.narrow`."""
         number = _arguments.whole_number
-        return self._cut((_dim(dim), number(start, "a start"), number(length, "a length")))
+        where = _dim(dim), number(start, "a start"), number(length, "a length")
+        return self._cut(methodcaller("narrow", *where))
+
+    def select(self, dim: int, index: int) -> "Slice":
+        """As `torch.select`: one expert of those that are packed along `dim`, say."""
+        chosen = _arguments.whole_number(index, "an index", least=-(2**63))
+        return self._cut(methodcaller("select", _dim(dim), chosen))
 
     def split(self, dim: int, rank: int, ranks: int, *, heads: int | None = None) -> "Slice":
         """One rank's part, as `torch.chunk` cuts: the last ranks get less, or nothing.
@@ -41,22 +48,42 @@ class Slice:
         """
         number = _arguments.whole_number
         whole = None if heads is None else number(heads, "a number of heads", least=1)
-        return self._cut((_dim(dim), number(rank, "a rank"), number(ranks, "`ranks`", 1), whole))
+        share = number(rank, "a rank"), number(ranks, "`ranks`", 1)
+        return self._cut(methodcaller("split", _dim(dim), *share, whole))
 
     def _cut(self, cut: _Cut) -> "Slice":
         narrower = Slice(self._name)
         narrower._cuts = (*self._cuts, cut)
         return narrower
 
+    def _excerpt(self, namesake: str) -> _core.Excerpt:
+        excerpt = _core.Excerpt(self._name or namesake)
+        for cut in self._cuts:
+            excerpt = cut(excerpt)
+        return excerpt
+
 
 class Fused:
     """Slices, or whole tensors by name, joined along `dim` as Q, K and V are."""
 
-    def __init__(self, *parts: Slice | str, dim: int = 0) -> None:
-        if not parts or not all(isinstance(part, Slice | str) for part in parts):
-            raise InvalidArgumentError(f"Fused takes one or more slices or names, not {parts!r}")
+    _stacks = False
+
+    def __init__(self, *parts: "Recipe", dim: int = 0) -> None:
+        if not parts or not all(isinstance(part, Recipe) for part in parts):
+            kind = type(self).__name__
+            raise InvalidArgumentError(f"{kind} takes one or more slices or names, not {parts!r}")
         self._parts = [Slice(part) if isinstance(part, str) else part for part in parts]
         self._dim = _dim(dim)
+
+    def _excerpt(self, namesake: str) -> _core.Excerpt:
+        parts = [part._excerpt(namesake) for part in self._parts]
+        return _core.Excerpt.join(parts, self._dim, self._stacks)
+
+
+class Stacked(Fused):
+    """The same along a new dimension, as experts are packed. Its parts may be `Fused`."""
+
+    _stacks = True
 
 
 class Shard:
@@ -75,10 +102,6 @@ class Shard:
 Recipe = Slice | Fused | str
 Slices = Mapping[str, Recipe] | Callable[[str], Recipe | None]
 Sharded = torch.Tensor | Mapping[str, torch.Tensor | Shard]
-
-
-def is_dtensor(value: object) -> bool:
-    return hasattr(value, "device_mesh") and isinstance(value, torch.Tensor)
 
 
 def _is_one_block(tensor: Any) -> bool:
@@ -116,7 +139,7 @@ def localize(tensors: Mapping[str, Any], positions: Positions) -> dict[str, torc
         if type(value) in (torch.Tensor, torch.nn.Parameter):
             local[name] = value
             continue
-        if is_wrapper(value) and value.is_meta:
+        if is_dtensor(value) and value.is_meta:
             raise InvalidArgumentError(
                 f"{name!r} is a {type(value).__name__} on meta (call to_empty first)"
             )
@@ -133,21 +156,16 @@ def localize(tensors: Mapping[str, Any], positions: Positions) -> dict[str, torc
     return local
 
 
-def load_options(
-    slices: Slices | None, names: Iterable[str], positions: Positions
-) -> _core.LoadOptions:
-    """With the recipes for the tensors that have these `names`."""
+def checked_slices(slices: Slices | None, names: Iterable[str]) -> dict[str, Slice | Fused]:
+    """The slices for those of the tensors with these `names` that have one."""
     if callable(slices):
         slices = {name: recipe for name in names if (recipe := slices(name)) is not None}
     if not isinstance(slices, Mapping | None):
         raise InvalidArgumentError(f"`slices` is a mapping or a function of a name, not {slices!r}")
-    options = _core.LoadOptions()
+    checked = {}
     for name, recipe in (slices or {}).items():
         if not isinstance(recipe, Recipe):
             raise InvalidArgumentError(f"{name!r} needs a Slice, a Fused or a name, not {recipe!r}")
-        fused = recipe if isinstance(recipe, Fused) else Fused(recipe)
-        parts = [(part._name, part._cuts) for part in fused._parts]
-        options.add_recipe(_arguments.text(name, "a name in `slices`"), parts, fused._dim)
-    for name, (offset, shape) in positions.items():
-        options.set_position(name, offset, shape)
-    return options
+        name = _arguments.text(name, "a name in `slices`")
+        checked[name] = Slice(recipe) if isinstance(recipe, str) else recipe
+    return checked

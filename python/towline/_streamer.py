@@ -1,5 +1,6 @@
 """A streamer's hooks on a model. The schedule is the engine's."""
 
+import dataclasses
 import functools
 import itertools
 import warnings
@@ -12,24 +13,53 @@ from torch.utils.hooks import RemovableHandle
 
 from . import _arguments, _core
 from ._arena import Arena, Tensors, borrow_values
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, NotFoundError
 from ._group import Group
+from ._loading.record import Rules
+from ._loading.state_dict import has_own_loader
+from ._model import all_tensors
+from ._outside_use import OutsideUse
 from ._pool import Pool, Weights
-from ._wrappers import rewrap, unwrap
+from ._update import Updater
+from ._views import views_following
+from ._wrappers import follow_inner_tensors, rewrap, unwrap
 
-Source = Weights | Tensors
+
+@dataclasses.dataclass(frozen=True)
+class Files:
+    """The checkpoint from which `from_pretrained` has just made a model."""
+
+    core: _core.Source
+    # The version that it is, if it is in a pool.
+    weights: Weights | None
+    is_fresh: bool = True
+
+
+Source = Weights | Tensors | Files
 
 streamed_blocks: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+_streamers: "weakref.WeakKeyDictionary[torch.nn.Module, Streamer]" = weakref.WeakKeyDictionary()
 
 
 def as_source(source: Source) -> _core.Source:
     if isinstance(source, Weights):
         return source._core
+    if isinstance(source, Files):
+        return source.core
     if not isinstance(source, Mapping):
         raise InvalidArgumentError(
             f"a source is pool[name] or a mapping of tensors, not {type(source).__name__}"
         )
     return _core.Source(borrow_values(source if isinstance(source, Arena) else unwrap(source)))
+
+
+def streamer_of(model: torch.nn.Module) -> "Streamer":
+    """The streamer of `model`, or of the model that it wraps."""
+    _arguments.check_module(model)
+    for module in model.modules():
+        if module in _streamers:
+            return _streamers[module]
+    raise NotFoundError(f"this {type(model).__name__} is not being streamed")
 
 
 def no_hook(*_: object) -> None:
@@ -66,6 +96,8 @@ class Streamer:
         came_from: torch.device | None,
         connections: set[Pool | Group],
         writable: bool,
+        tensors: Mapping[str, torch.Tensor],
+        rules: Rules,
     ) -> None:
         self._core = core
         self._model = weakref.ref(model)
@@ -74,7 +106,9 @@ class Streamer:
         self._runs_on = next((each.device for each in model.parameters()), came_from)
         self._connections = connections
         self._hooks: list[RemovableHandle] = []
+        self._updater = Updater(model, tensors, rules) if core.has_source() else None
         self.blocks = list(blocks)
+        _streamers[model] = self
         streamed_blocks.update(self._modules)
         for index, block in enumerate(blocks.values()):
             self._surround(block, *core.block_hooks(index, self))
@@ -82,6 +116,7 @@ class Streamer:
             self._hooks.append(after_state_dict(_Hook(self._fill_state_dict, index)))
         if core.has_source():
             self._surround(model, *core.pass_hooks(self))
+        self._outside_use = None if writable else OutsideUse(core, model, blocks, _Hook)
         if not writable:
             self._hooks.append(model.register_load_state_dict_pre_hook(_Hook(_check_load)))
 
@@ -110,14 +145,21 @@ class Streamer:
         return self._core.version()
 
     def update(self, source: Source) -> None:
-        """Takes every tensor's values from `source` from now on. No pass sees both versions.
+        """Gives the model what its loader would from `source`. No pass sees both versions.
 
         Between passes on the thread that runs the model, it is done at once. Otherwise the model's
         next call does it.
         """
+        if self._updater is None:
+            raise InvalidArgumentError("only a model that streams from a source can change it")
+        prepare = functools.partial(self._updater.prepare, as_source(source))
+        model = self._model()
+        # Its own hooks may change it for a moment, so they must wait until no pass is running.
+        if model is not None and self._hooks and not has_own_loader(model):
+            prepare()
         if isinstance(source, Weights):
             self._connections.add(source._pool)
-        self._core.update(as_source(source))
+        self._core.update(prepare)
 
     def stats(self) -> dict[str, Any]:
         """Memory held, bytes moved and seconds spent: in all, and under `by_block` for each."""
@@ -133,9 +175,16 @@ class Streamer:
         With `restore=False`, blocks that are not in host memory go to `meta` instead. They also do,
         with a warning, when their source is lost; `Pool.pull(name, into=model)` fills them again.
         """
-        failure = self._core.detach(bool(restore))
-        if self._hooks:
-            self._bring_back_newcomers()
+        model = self._model() if self._hooks else None
+        if self._outside_use is not None:
+            self._outside_use.close()
+        with views_following({} if model is None else all_tensors(model), model, may_refuse=False):
+            failure = self._core.detach(bool(restore))
+            if model is not None:
+                self._bring_back_newcomers(model)
+        if model is not None:
+            follow_inner_tensors(model)
+            _streamers.pop(model, None)
         while self._hooks:
             self._hooks.pop().remove()
         streamed_blocks.difference_update(self._modules)
@@ -144,10 +193,9 @@ class Streamer:
         if failure:
             warnings.warn(failure, RuntimeWarning, stacklevel=2)
 
-    def _bring_back_newcomers(self) -> None:
+    def _bring_back_newcomers(self, model: torch.nn.Module) -> None:
         """Tensors that the model has been given since `offload`, where it ran."""
-        model = self._model()
-        if model is None or self._came_from in (None, self._runs_on):
+        if self._came_from in (None, self._runs_on):
             return
         for tensor in itertools.chain(model.parameters(), model.buffers()):
             if tensor.device == self._runs_on:

@@ -1,7 +1,8 @@
 """Tensor subclasses that wrap plain tensors, as DTensor and quantised weights do."""
 
+import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -9,6 +10,10 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
     return is_traceable_wrapper_subclass(tensor)
+
+
+def is_dtensor(value: object) -> TypeGuard[Any]:
+    return hasattr(value, "device_mesh") and isinstance(value, torch.Tensor)
 
 
 def _inner_names(name: str, wrapper: Any) -> dict[str, str]:
@@ -39,3 +44,16 @@ def rewrap(name: str, tensor: Any, plain: Mapping[str, torch.Tensor]) -> Any:
     for each, inner_name in _inner_names(name, tensor).items():
         parts[each] = rewrap(inner_name, parts[each], plain)
     return tensor.__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+
+
+def follow_inner_tensors(model: torch.nn.Module) -> None:
+    """Puts each wrapper on the device that its inner tensors have moved to. It stays one object."""
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) or not is_wrapper(tensor):
+            continue
+        inner = unwrap({name: tensor})
+        if all(each.device != tensor.device for each in inner.values()) and not is_dtensor(tensor):
+            # `Parameter` would detach it, and so give it other inner tensors.
+            moved = rewrap(name, tensor, inner).requires_grad_(tensor.requires_grad)
+            vars(moved).update(vars(tensor) | vars(moved))
+            torch.utils.swap_tensors(tensor, moved)

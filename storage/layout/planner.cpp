@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <array>
 #include <span>
 #include <tuple>
 #include <utility>
 
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/box.hpp>
+#include <towline/storage/layout/joined_shards.hpp>
 #include <towline/storage/layout/planner.hpp>
 
 namespace towline {
@@ -32,12 +34,6 @@ void check_copyable(const View& source, const View& destination) {
                         " put several elements in one place (clone it first)");
   }
 }
-
-/// A box of a larger tensor: `view` holds the elements from `origin` on.
-struct Shard {
-  View view;
-  Dims origin;
-};
 
 Box box_of(const Shard& shard) { return {shard.origin, shard.view.shape}; }
 
@@ -143,31 +139,20 @@ class Planner {
       if (stated == nullptr || stated->parts.empty()) {
         matches_.push_back(source_.find(to[index].name, index));
       } else {
-        matches_.push_back(&find_source(stated->parts.front().name, index));
+        matches_.push_back(&find_source(stated->parts.front().first_name(), index));
       }
     }
     for (size_t index = 0; wanted_ != Wanted::kDestination && index < from.size(); ++index) {
       if (destination_.find(from[index].name, index) == nullptr) {
-        missing(from[index].name, destination_, "destination");
+        throw_missing_tensor(from[index].name, destination_, "destination");
       }
     }
   }
 
   const Entry& find_source(const std::string& name, size_t likely = SIZE_MAX) const {
     const Entry* found = source_.find(name, likely);
-    if (found == nullptr) missing(name, source_, "source");
+    if (found == nullptr) throw_missing_tensor(name, source_, "source");
     return *found;
-  }
-
-  [[noreturn]] static void missing(std::string_view name, const Layout& in, std::string_view side) {
-    const auto& entries = in.entries();
-    const std::string has =
-        entries.empty() ? "none" : text(entries.size(), ", the first ", quote(entries[0].name));
-    if (name.empty()) {
-      throw NotFoundError("one unnamed tensor was given, but the ", side, " has ", has,
-                          " (pass a mapping of names to tensors)");
-    }
-    throw NotFoundError("the ", side, " has no tensor ", quote(name), " (it has ", has, ")");
   }
 
   /// The entries of `extent` through which its bytes are filled.
@@ -245,7 +230,7 @@ class Planner {
 
   void add(size_t index, Region padding) {
     if (matches_[index] == nullptr) {
-      if (wanted_ == Wanted::kDestination) missing(entry(index).name, source_, "source");
+      if (wanted_ == Wanted::kDestination) throw_missing_tensor(entry(index).name, source_, "source");
     } else if (const Recipe* stated = recipe(index)) {
       naming(index, [&] { add_recipe(*stated, index, padding); });
     } else if (by_rows()) {
@@ -258,47 +243,22 @@ class Planner {
 
   void add_recipe(const Recipe& stated, size_t index, Region padding) {
     const View& to = entry(index).view;
-    if (stated.parts.size() == 1 && !stated.position) {  // One block of the same shape covers it.
+    const bool is_one_block = stated.parts.size() == 1 && stated.parts[0].parts.empty();
+    if (is_one_block && !stated.position) {
       const View from = stated.parts[0].of(matches_[index]->view);
       check_copyable(from, to);
       plan_.add(from, to, padding);
       return;
     }
-    std::vector<View> parts;
-    parts.reserve(stated.parts.size());
-    for (const Excerpt& part : stated.parts) parts.push_back(part.of(find_source(part.name).view));
-    if (parts.empty()) parts.push_back(matches_[index]->view);
-    View whole = parts.front();
-    std::vector<Shard> shards;
-    Dims origin(whole.shape.size());
-    const size_t dim = parts.size() > 1 ? checked_dim(stated.dim, whole.shape) : 0;
-    for (View& part : parts) {
-      if (!shards.empty()) {
-        origin[dim] = whole.shape[dim];
-        whole.shape = joined_shape(whole, part, dim);
-      }
-      shards.push_back({std::move(part), origin});
-    }
+    const JoinedShards joined =
+        stated.parts.empty() ? join_parts(source_, std::array{Excerpt{matches_[index]->name}}, 0)
+                             : join_parts(source_, stated.parts, stated.dim);
     // Compared as wholes first, so that too large a source is a mismatch and not a silent cut.
-    View expected = whole;
-    expected.dtype = to.dtype;
-    expected.shape = stated.position ? stated.position->whole : to.shape;
-    check_copyable(whole, expected);
+    const Dims& expected = stated.position ? stated.position->whole : to.shape;
+    check_copyable({joined.dtype, joined.shape, {}}, {to.dtype, expected, {}});
     if (stated.position) stated.position->check(to.shape);
-    add_shards(plan_, shards,
+    add_shards(plan_, joined.shards,
                {to, stated.position ? stated.position->origin : Dims(to.shape.size())}, padding);
-  }
-
-  static Dims joined_shape(const View& first, const View& second, size_t dim) {
-    Dims joined = second.shape;
-    if (joined.size() == first.shape.size()) joined[dim] = first.shape[dim];
-    if (joined != first.shape || first.dtype != second.dtype) {
-      throw MismatchError("its parts, ", first.dtype.name(), format_dims(first.shape), " and ",
-                          second.dtype.name(), format_dims(second.shape),
-                          ", cannot be joined along dim ", dim);
-    }
-    joined[dim] += second.shape[dim];
-    return joined;
   }
 
   void add_rows(View source, View destination) {

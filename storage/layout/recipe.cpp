@@ -6,8 +6,6 @@
 namespace towline {
 namespace {
 
-Excerpt::Narrow narrowing(const Excerpt::Narrow& narrow, const Dims& /*shape*/) { return narrow; }
-
 Excerpt::Narrow narrowing(const Excerpt::Split& split, const Dims& shape) {
   if (split.rank < 0 || split.rank >= split.ranks) {
     throw InvalidArgumentError("there is no rank ", split.rank, " among ", split.ranks);
@@ -31,6 +29,45 @@ Excerpt::Narrow narrowing(const Excerpt::Split& split, const Dims& shape) {
   return {split.dim, first * unit, std::min(each, units - first) * unit};
 }
 
+void apply_cut(View& view, const Excerpt::Narrow& narrow) {
+  const size_t dim = checked_dim(narrow.dim, view.shape);
+  if (narrow.start < 0 || narrow.length < 0 || narrow.length > view.shape[dim] - narrow.start) {
+    throw MismatchError("its shape ", format_dims(view.shape), " has no ", narrow.length,
+                        " indices from ", narrow.start, " along dim ", narrow.dim);
+  }
+  view.offset += narrow.start * view.strides[dim] * view.dtype.size();
+  view.shape[dim] = narrow.length;
+}
+
+void apply_cut(View& view, const Excerpt::Split& split) {
+  apply_cut(view, narrowing(split, view.shape));
+}
+
+void apply_cut(View& view, const Excerpt::Select& select) {
+  const auto dim = static_cast<int64_t>(checked_dim(select.dim, view.shape));
+  const int64_t size = view.shape[dim];
+  if (select.index < -size || select.index >= size) {
+    throw MismatchError("its shape ", format_dims(view.shape), " has no index ", select.index,
+                        " along dim ", select.dim);
+  }
+  apply_cut(view, Excerpt::Narrow{dim, select.index < 0 ? select.index + size : select.index, 1});
+  view.shape.erase(view.shape.begin() + dim);
+  view.strides.erase(view.strides.begin() + dim);
+}
+
+void apply_cut(View& view, const Excerpt::Strided& strided) {
+  const Region whole = view.region();
+  const uint64_t width = view.dtype.size();
+  const bool starts_inside = static_cast<uint64_t>(strided.offset) <= whole.size / width;
+  if (starts_inside) {
+    view = {view.dtype, strided.shape, strided.strides, view.offset + strided.offset * width};
+    view.validate();
+  }
+  if (!starts_inside || view.region().end() > whole.end()) {
+    throw MismatchError("a view of shape ", format_dims(strided.shape), " does not lie within it");
+  }
+}
+
 }  // namespace
 
 void Position::check(const Dims& shape) const {
@@ -46,18 +83,7 @@ void Position::check(const Dims& shape) const {
 
 View Excerpt::of(View whole) const {
   const Status status = attempt([&] {
-    for (const auto& cut : cuts) {
-      const Narrow narrow =
-          std::visit([&](const auto& kind) { return narrowing(kind, whole.shape); }, cut);
-      const size_t dim = checked_dim(narrow.dim, whole.shape);
-      if (narrow.start < 0 || narrow.length < 0 ||
-          narrow.length > whole.shape[dim] - narrow.start) {
-        throw MismatchError("its shape ", format_dims(whole.shape), " has no ", narrow.length,
-                            " indices from ", narrow.start, " along dim ", narrow.dim);
-      }
-      whole.offset += narrow.start * whole.strides[dim] * whole.dtype.size();
-      whole.shape[dim] = narrow.length;
-    }
+    for (const Cut& cut : cuts) std::visit([&](const auto& kind) { apply_cut(whole, kind); }, cut);
   });
   if (!status.ok()) status.within(text("the source's ", quote(name))).check();
   return whole;
@@ -83,7 +109,7 @@ const Layout::Entry* find_ingredient(const Layout& source, const std::string& na
                                      const Recipes& recipes) {
   const Recipes::Entry* found = recipes.find(name);
   const bool renamed = found != nullptr && !found->second.parts.empty();
-  return source.find(renamed ? found->second.parts.front().name : name);
+  return source.find(renamed ? found->second.parts.front().first_name() : name);
 }
 
 }  // namespace towline

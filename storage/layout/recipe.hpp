@@ -24,7 +24,7 @@ struct Position {
 /// By name. A tensor with no entry is whole.
 using Positions = std::unordered_map<std::string, Position>;
 
-/// A source tensor, or a block of it. Negative dimensions count from the last.
+/// A source tensor, a block of it, or several such joined. Negative dimensions count from the last.
 struct Excerpt {
   /// `length` indices from `start`.
   struct Narrow {
@@ -47,12 +47,43 @@ struct Excerpt {
     bool operator==(const Split&) const = default;
   };
 
+  /// One index, without its dimension. A negative one counts from the last.
+  struct Select {
+    int64_t dim = 0;
+    int64_t index = 0;
+
+    bool operator==(const Select&) const = default;
+  };
+
+  /// Any view, as `as_strided` gives it. The offset and strides count the source's elements as they
+  /// lie in memory, so it is right only for the source's layout that it was made for.
+  struct Strided {
+    int64_t offset = 0;
+    Dims shape = {};
+    Dims strides = {};
+
+    bool operator==(const Strided&) const = default;
+  };
+
+  using Cut = std::variant<Narrow, Split, Select, Strided>;
+
   std::string name;
   /// Each applies to what those before it have left.
-  std::vector<std::variant<Narrow, Split>> cuts = {};
+  std::vector<Cut> cuts = {};
 
-  /// Throws MismatchError or InvalidArgumentError for a cut that `whole` does not allow.
+  /// With any `parts`, it has no name or cuts of its own. It is those parts joined along `dim`, as
+  /// by `torch.cat`; or with `stacks`, along a new dimension there, as by `torch.stack`.
+  std::vector<Excerpt> parts = {};
+  int64_t dim = 0;
+  bool stacks = false;
+
+  /// Applies the cuts. Throws MismatchError or InvalidArgumentError for one that `whole` does not
+  /// allow.
   View of(View whole) const;
+  /// The name of the first source tensor in it.
+  const std::string& first_name() const { return parts.empty() ? name : parts[0].first_name(); }
+
+  bool operator==(const Excerpt&) const = default;
 };
 
 /// How a destination tensor is made from a source's: `parts`, joined along `dim`.
@@ -62,6 +93,8 @@ struct Recipe {
   int64_t dim = 0;
   /// For a destination that is only a shard of the joined parts.
   std::optional<Position> position = {};
+
+  bool operator==(const Recipe&) const = default;
 };
 
 /// By the destination's names. Planning is quickest when they are in the destination's order.

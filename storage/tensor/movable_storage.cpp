@@ -53,6 +53,12 @@ void MovableStorage::withdraw(const std::string& absence) {
   release_data_and_set_meta_custom_data_ptr_error_msg_(absence);
 }
 
+void MovableStorage::settle_in(const Span& memory) {
+  refusal_flag(*this) = false;
+  vigilance_ = Vigilance::kSuspect;  // So that a watch which is still set takes no checksum.
+  set_data_ptr_noswap(pointer_through(memory.owner, memory.data, device_));
+}
+
 bool MovableStorage::take_write() {
   if (!writable_pointer_taken_ || !is_ours()) return false;
   watch();

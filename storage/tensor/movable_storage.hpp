@@ -33,13 +33,16 @@ class MovableStorage final : public c10::StorageImpl {
   void move_to(const Span& memory, Vigilance vigilance);
   /// Until it moves again, reading or writing it throws an error that says `absence`.
   void withdraw(const std::string& absence);
+  /// Moves it for the last time, to `memory` that holds just its own bytes. It must be absent.
+  void settle_in(const Span& memory);
+  /// False once it has settled, or the program has swapped its memory, as `share_memory_` does. It
+  /// is then left alone.
+  bool is_ours() { return _mutable_data_ptr_no_checks().get() == data_; }
 
   /// Whether it has been written to since it moved, or since the last call.
   bool take_write();
 
  private:
-  /// False once the program has swapped its memory, as `share_memory_` does. It is then left alone.
-  bool is_ours() { return _mutable_data_ptr_no_checks().get() == data_; }
   uint64_t checksum() const;
   static void before_write(c10::StorageImpl* storage);
   void watch();
@@ -52,10 +55,12 @@ class MovableStorage final : public c10::StorageImpl {
   uint64_t checksum_before_ = 0;
 };
 
-/// Whether the tensor is in such a storage.
+/// Whether the tensor is in such a storage, which still moves.
 inline bool is_movable(const at::Tensor& tensor) {
-  return tensor.has_storage() &&
-         dynamic_cast<MovableStorage*>(tensor.storage().unsafeGetStorageImpl()) != nullptr;
+  auto* storage = tensor.has_storage()
+                      ? dynamic_cast<MovableStorage*>(tensor.storage().unsafeGetStorageImpl())
+                      : nullptr;
+  return storage != nullptr && storage->is_ours();
 }
 
 }  // namespace towline

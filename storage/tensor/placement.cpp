@@ -187,6 +187,20 @@ void copy_if_elsewhere(const NamedTensors& tensors, const TensorSet& set) {
   }
 }
 
+void rebind_view(const at::Tensor& view, const at::Tensor& base, int64_t offset, bool mirrors) {
+  const at::Tensor& like = mirrors ? base : view;
+  const bool is_new_kind = view.device() != base.device() || view.dtype() != like.dtype();
+  const Dims shape = like.sizes().vec();
+  const Dims strides = like.strides().vec();
+  set_storage(view, base.storage(), like.dtype());
+  c10::TensorImpl& impl = *view.unsafeGetTensorImpl();
+  // A tensor from `detach` or `.data` refuses a change of its layout, lest its base miss that.
+  impl.set_allow_tensor_metadata_change(true);
+  impl.set_sizes_and_strides(shape, strides, offset);
+  // Autograd then makes the view's node again, which remembers the device and the dtype.
+  if (is_new_kind && view.is_view() && !view.is_inference()) impl.bump_version();
+}
+
 void rebind_to_meta(const NamedTensors& tensors) {
   // The old storages are kept as keys, so that aliases find the same new one.
   std::unordered_map<const c10::StorageImpl*, std::pair<c10::Storage, c10::Storage>> made;

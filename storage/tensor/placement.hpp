@@ -36,6 +36,10 @@ void rebind(const NamedTensors& tensors, const Layout& layout,
 /// Copies each tensor to its namesake in `set`, which is one span, unless it lies there already.
 void copy_if_elsewhere(const NamedTensors& tensors, const TensorSet& set);
 
+/// Makes `view` a view of the storage that `base` has now, which starts `offset` of its own
+/// elements into that. Its shape and strides stay, unless it `mirrors` those of `base`.
+void rebind_view(const at::Tensor& view, const at::Tensor& base, int64_t offset, bool mirrors);
+
 /// Moves tensors to the `meta` device, without reading them.
 void rebind_to_meta(const NamedTensors& tensors);
 

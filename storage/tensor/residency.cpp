@@ -2,6 +2,8 @@
 #include <utility>
 
 #include <towline/common/error.hpp>
+#include <towline/storage/layout/copy.hpp>
+#include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/placement.hpp>
 #include <towline/storage/tensor/residency.hpp>
 #include <towline/storage/tensor/tensor_state.hpp>
@@ -45,7 +47,8 @@ std::optional<std::string> Residency::take_edit() {
   }
   for (Member& member : members_) {
     const uint32_t version = version_of(member.tensor);
-    if (std::exchange(member.version, version) != version && !member.replaced()) {
+    if (std::exchange(member.version, version) != version && !member.replaced() &&
+        is_movable(member.tensor)) {
       edited = member.name;
     }
   }
@@ -58,7 +61,7 @@ const std::string* Residency::find_replaced() const {
 }
 
 bool Residency::moves(const at::Tensor& tensor) const {
-  return tensor.has_storage() && std::ranges::any_of(storages_, [&](const auto& storage) {
+  return is_movable(tensor) && std::ranges::any_of(storages_, [&](const auto& storage) {
            return storage.get() == tensor.storage().unsafeGetStorageImpl();
          });
 }
@@ -74,6 +77,17 @@ NamedTensors Residency::views_in(const Memory& copy, const NamedTensors& tensors
   }
   const TensorSet views(std::make_shared<const Layout>(std::move(entries)), copy);
   return make_tensors(views.layout(), place(views));
+}
+
+uint64_t Residency::settle(const at::Tensor& tensor, const Memory& copy) {
+  auto& storage = dynamic_cast<MovableStorage&>(*tensor.storage().unsafeGetStorageImpl());
+  const Region bytes = storage.bytes();
+  const Memory own(Allocation::create(bytes.size, Location::on(to_device(tensor.device()))));
+  Plan plan;
+  plan.add(Run{bytes.start, 0, bytes.size});
+  copy_now(plan, copy, own);
+  storage.settle_in(own.spans().front());
+  return bytes.size;
 }
 
 NamedTensors Residency::tensors() const {

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include <towline/engine/model/formula.hpp>
+#include <towline/engine/source.hpp>
+
+namespace towline {
+
+/// Another source's tensors, as a model's loader would make them. Any thread may use it.
+///
+/// A tensor with a recipe, or with a namesake in the other source, is read straight into its place.
+/// One with a formula is computed on a thread of this source's, while the next one's inputs arrive.
+class RecordedSource final : public Source {
+ public:
+  /// Throws, naming the tensor, unless `base` has what the recipes and formulas need.
+  RecordedSource(std::shared_ptr<const Source> base, Recipes recipes, Formulas formulas);
+
+  const std::shared_ptr<const Source>& base() const { return base_; }
+
+  /// An entry's offset is that of its first part in the other source, so that tensors which are
+  /// packed in the order of their offsets are read in few runs.
+  const Layout& layout() const override { return layout_; }
+  std::string describe() const override { return base_->describe(); }
+  Transfer read(TensorSet into, std::optional<Event> after) const override;
+  uint64_t scratch_bytes(const Layout& wanted) const override;
+
+ private:
+  /// Tensors whose formulas' inputs are read together.
+  struct Batch {
+    std::vector<Layout::Entry> outputs;
+    std::shared_ptr<const Layout> inputs;
+    Recipes recipes;
+  };
+
+  /// How the tensors of one destination's layout are filled.
+  struct Schedule {
+    std::shared_ptr<const Layout> direct;
+    Recipes recipes;
+    std::vector<Batch> batches;
+    /// Of the largest batch.
+    uint64_t input_bytes = 0;
+  };
+
+  Layout make_layout() const;
+  Schedule make_schedule(const Layout& wanted) const;
+  /// The second is true if this layout has been read before.
+  std::pair<std::shared_ptr<const Schedule>, bool> schedule_for(
+      const std::shared_ptr<const Layout>& wanted) const;
+  void fill(const Schedule& schedule, const Memory& into, bool keeps_buffers) const;
+  void compute(const Batch& batch, const TensorSet& inputs, const Memory& into) const;
+
+  const std::shared_ptr<const Source> base_;
+  const Recipes recipes_;
+  const Formulas formulas_;
+  const Layout layout_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::weak_ptr<const Layout>, std::shared_ptr<const Schedule>, std::owner_less<>>
+      schedules_;
+  /// Where inputs land. Blocks that are streamed reuse them, so that a NIC registers them once.
+  /// Only the copier's thread touches them.
+  mutable std::array<Memory, 2> buffers_;
+  /// It is last, so that its thread ends before the other members go.
+  Copier copier_;
+};
+
+/// Reads a formula's inputs from `source`, and gives its value on the host.
+at::Tensor evaluate(const Source& source, const Formula& formula);
+
+}  // namespace towline

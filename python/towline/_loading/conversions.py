@@ -1,0 +1,124 @@
+"""What a model's library makes of a source's tensors. It is recorded once for each layout."""
+
+import copy
+import logging
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .. import _core
+from .._errors import ConnectionError
+from .._wrappers import unwrap
+from .libraries import Conversion, Loaded, StubFolder, library_of, load_on_placeholders, own_tensors
+from .placeholders import Placeholder
+from .values import Cast, Value
+
+_log = logging.getLogger("towline")
+
+
+@dataclass
+class LoaderCall:
+    """How `towline.from_pretrained` called the library for a model."""
+
+    files: Mapping[str, bytes]
+    options: Mapping[str, Any]
+
+
+@dataclass
+class _Memo:
+    call: LoaderCall | None = None
+    key: object = None
+    # None also where the library could not load that layout.
+    conversion: Conversion | None = None
+
+
+_memos: "weakref.WeakKeyDictionary[Module, _Memo]" = weakref.WeakKeyDictionary()
+
+
+def read_conversion(loaded: Loaded) -> Conversion:
+    """The tensors that the library found missing are left out."""
+    conversion = Conversion(unexpected=loaded.unexpected, questions=loaded.recording.questions)
+    for name, module, leaf, tensor in own_tensors(loaded.model):
+        for part, inner in unwrap({name: loaded.recording.stand_in(tensor)}).items():
+            stand_in = loaded.recording.stand_in(inner)
+            if leaf in module._non_persistent_buffers_set:
+                if not isinstance(stand_in, Placeholder):
+                    conversion.unsaved[part] = inner
+            elif isinstance(stand_in, Placeholder):
+                conversion.values[part] = stand_in.value()
+            elif name not in loaded.missing and not inner.is_meta:
+                conversion.defaults[part] = inner.detach()
+    return conversion
+
+
+def remember(model: Module, call: LoaderCall, source: _core.Source, made: Conversion) -> None:
+    _memos[model] = _Memo(call, (source.entries(), None), made)
+
+
+def is_from_library(model: Module) -> bool:
+    return model in _memos and _memos[model].call is not None
+
+
+def convert(
+    model: Module,
+    source: _core.Source,
+    stored: Mapping[str, Value],
+    metadata: Mapping[str, str],
+    dtype: torch.dtype,
+) -> Conversion | None:
+    """What `from_pretrained` would give `model`, or None if it cannot build or load its like.
+
+    For a model that the program built, the library loads in `dtype`. The casts to that are left
+    out again, since it is for the caller to allow them.
+    """
+    memo = _memos.setdefault(model, _Memo())
+    key = source.entries(), None if memo.call else dtype
+    known = memo.conversion
+    if memo.key == key and (known is None or all(ask(source) for ask in known.questions)):
+        return known
+    try:
+        memo.conversion = _record(model, memo.call, source, stored, metadata, dtype)
+    except ConnectionError:
+        raise
+    except Exception as error:
+        _log.info("%s.from_pretrained cannot load %s: %s", type(model), source.describe(), error)
+        memo.conversion = None
+    memo.key = key
+    return memo.conversion
+
+
+def _record(
+    model: Any,
+    call: LoaderCall | None,
+    source: _core.Source,
+    stored: Mapping[str, Value],
+    metadata: Mapping[str, str],
+    dtype: torch.dtype,
+) -> Conversion:
+    library = library_of(type(model))
+    assert library is not None
+    folder = StubFolder(call.files if call else {})
+    folder.list_tensors(library, stored, metadata)
+    if call:
+        options = call.options
+    elif library == "transformers":
+        options = {"config": copy.deepcopy(model.config), "dtype": dtype}
+        if model.can_generate():
+            options["generation_config"] = model.generation_config
+    else:
+        model.save_config(folder.path)
+        options = {"torch_dtype": dtype}
+    # FSDP2 gives a model a class of its own, which cannot be built.
+    kind = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch."))
+    with load_on_placeholders(kind, folder.path, options, source, stored) as loaded:
+        conversion = read_conversion(loaded)
+    for name, value in conversion.values.items():
+        if value.dtype == torch.float32 != dtype:
+            conversion.in_float32.add(name)
+        if call is None and isinstance(value, Cast) and value.dtype == dtype:
+            conversion.values[name] = value.of
+    return conversion

@@ -1,0 +1,115 @@
+"""A model's names with and without the parts that wrappers add to them."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+import torch
+
+_Item = TypeVar("_Item")
+
+# These wrappers take their part out of the keys of a state dict by themselves.
+_UNSAVED_PARTS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+# The others are torch.compile's and PEFT's.
+_WRAPPER_PARTS = {*_UNSAVED_PARTS, "_orig_mod", "base_layer", "original_module"}
+# These wrappers' parts are ordinary words, so they count only under a module of that class.
+_CHILD_OF = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "PeftModel": "base_model",
+    "BaseTuner": "model",
+}
+# In a source, which has no classes, they count at the start of a name.
+_WRAPPER_PREFIXES = ("module.", "base_model.model.")
+
+
+def _without(name: str, parts: set[str]) -> str:
+    return ".".join(part for part in name.split(".") if part not in parts)
+
+
+def key_of(name: str) -> str:
+    """The key under which `load_state_dict` looks for the model's tensor `name`."""
+    return _without(name, _UNSAVED_PARTS) if "_wrapped_module" in name else name
+
+
+def _wrapped_child(module: torch.nn.Module) -> str | None:
+    """The name of the child that `module` is only a wrapper of."""
+    if found := _WRAPPER_PARTS.intersection(module._modules):
+        return found.pop()
+    if len(module._modules) > 3:
+        return None
+    children = (_CHILD_OF.get(kind.__name__) for kind in type(module).__mro__)
+    return next((child for child in children if child in module._modules), None)
+
+
+def innermost(model: torch.nn.Module) -> torch.nn.Module:
+    """The model inside any wrappers."""
+    while child := _wrapped_child(model):
+        model = model.get_submodule(child)
+    return model
+
+
+class Names:
+    """A model's names. A name is *bare* when it has none of the wrappers' parts."""
+
+    def __init__(self, model: torch.nn.Module, tensors: Iterable[str]) -> None:
+        self.prefix: str = getattr(innermost(model), "base_model_prefix", "") or ""
+        # The paths of modules end in a dot here, but for the root's, which is empty.
+        self._bare_paths: dict[str, str] = {}
+        self._adapters: list[str] = []
+        self._walk(model, "", "")
+        # Of the modules that have one bare path, the innermost comes last.
+        self._paths = {bare: path for path, bare in self._bare_paths.items()}
+        self._tensors = list(tensors)
+        self._keys = set(map(key_of, self._tensors))
+
+    def _walk(self, module: torch.nn.Module, path: str, bare: str) -> None:
+        self._bare_paths[path] = bare
+        if not module._modules:
+            return
+        wrapped = _wrapped_child(module)
+        if wrapped is not None:
+            others = [*module._modules, *module._parameters, *module._buffers]
+            self._adapters += [f"{path}{name}." for name in others if name != wrapped]
+        for name, child in module._modules.items():
+            if child is not None:
+                self._walk(child, f"{path}{name}.", bare if name == wrapped else f"{bare}{name}.")
+
+    @staticmethod
+    def _translate(name: str, paths: Mapping[str, str]) -> str:
+        """Replaces the longest of `paths` that `name` starts with."""
+        end = name.rfind(".") + 1
+        while name[:end] not in paths:
+            end = name.rfind(".", 0, end - 1) + 1
+        return paths[name[:end]] + name[end:]
+
+    def bare(self, name: str) -> str:
+        """For one of the model's names."""
+        return self._translate(name, self._bare_paths)
+
+    def bare_in_source(self, name: str) -> str:
+        """For a name that may come from a model in other wrappers."""
+        name = _without(name, _WRAPPER_PARTS)
+        for prefix in _WRAPPER_PREFIXES:
+            if prefix not in self._paths:
+                name = name.removeprefix(prefix)
+        return name
+
+    def is_adapter(self, name: str) -> bool:
+        """Whether a wrapper added the tensor, as PEFT adds LoRA's matrices."""
+        return f"{name}.".startswith(tuple(self._adapters))
+
+    def match(self, stored: Mapping[str, _Item]) -> dict[str, _Item]:
+        """The same items, under the keys that the model's `load_state_dict` has for them."""
+        matched = {name: item for name, item in stored.items() if name in self._keys}
+        for name, item in stored.items():
+            if name in self._keys:
+                continue
+            key = self._key_for(self.bare_in_source(name))
+            matched[name if key in matched or key in stored else key] = item
+        return matched
+
+    def _key_for(self, bare: str) -> str:
+        lead = f"{self.prefix}."
+        other = bare.removeprefix(lead) if bare.startswith(lead) else lead + bare
+        keys = [key_of(self._translate(each, self._paths)) for each in (bare, other)]
+        return keys[1] if self.prefix and keys[0] not in self._keys and keys[1] in self._keys else keys[0]

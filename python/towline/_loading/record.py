@@ -1,0 +1,291 @@
+"""The record of one load: which of a source's values each of a model's tensors gets."""
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn import Module
+
+from .. import _core
+from .._errors import NotFoundError
+from .._model import saved_tensors
+from .._slices import Positions
+from .._wrappers import is_dtensor, is_wrapper, unwrap
+from . import values
+from .conversions import convert, is_from_library
+from .libraries import Conversion, is_library_model, own_tensors
+from .lowering import stored_values, to_excerpt, to_formula
+from .names import Names, innermost, key_of
+from .state_dict import Effect, Outcome, has_own_loader, record_load_state_dict
+from .ties import find_ties, settle_tie
+from .values import Box, Cast, Read, Value
+
+_log = logging.getLogger("towline")
+# The unused tensors that were last logged for each model, so that a reload does not repeat them.
+_logged: "weakref.WeakKeyDictionary[Module, list[str]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a model is to be loaded."""
+
+    cast: bool = False
+    strict: bool = True
+    # Whether the source has whole tensors for DTensors, and not this rank's shards.
+    has_whole_tensors: bool = True
+    skip: Sequence[str] = ()
+    # Whether the caller fills the tensor of that name by slices or by a transform. It then gets its
+    # namesake as it is stored, whatever its shape.
+    is_by_hand: Callable[[str], bool] = lambda _: False
+    # The tensors' dtypes at set-up. One that has been cast since gets its values cast too.
+    dtypes: Mapping[str, torch.dtype] | None = None
+    # Whether the model is its library's own result, which needs no `load_state_dict` after that.
+    is_fresh: bool = False
+
+
+class Record:
+    """Moves no tensor, and reads only what the loader asks about.
+
+    With `undoing` it may untie and recast the model's tensors, and puts there how to undo that.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        source: _core.Source,
+        rules: Rules,
+        undoing: contextlib.ExitStack | None = None,
+        parameters: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        self._model, self._source, self._rules = model, source, rules
+        self._parameters, self._undoing = parameters, undoing
+        self._find_tensors()
+        self._names = Names(model, self._tensors)
+        self._stored = stored_values(source)
+        self._by_name = self._names.match(self._stored)
+        self._conversion: Conversion | None = None
+
+        state = self._convert()
+        untied = [self._settle(names, state) for names in self._ties]
+        if any(untied):
+            self._find_tensors()
+        outcome = self._load(state)
+        # What each tensor gets. Those that are `kept` need nothing, and any others are missing.
+        self.values = outcome.values
+        self.kept: set[str] = set()
+        self._effects = outcome.effects
+        self._account_for_the_rest(outcome)
+        self._check_unused(outcome)
+
+    def _find_tensors(self) -> None:
+        self._tensors: dict[str, torch.Tensor] = {}
+        for name, tensor in saved_tensors(self._model, self._parameters).items():
+            is_whole = self._rules.has_whole_tensors and is_dtensor(tensor)
+            if not is_wrapper(tensor) or (is_whole and not is_wrapper(tensor._local_tensor)):
+                self._tensors[name] = tensor
+            else:
+                self._tensors.update(unwrap({name: tensor}))
+        self._ties = find_ties(self._tensors)
+        self._by_hand = self.tied_to(filter(self._rules.is_by_hand, self._tensors))
+
+    def _is_skipped(self, name: str) -> bool:
+        return any(f".{pattern}." in f".{name}." for pattern in self._rules.skip)
+
+    def _lacks_any(self, state: Mapping[str, Value], *, or_differs: bool) -> bool:
+        """Whether copying by name would leave a tensor without values."""
+
+        def fits(name: str) -> bool:
+            value = state.get(key_of(name))
+            if value is None:
+                return self._is_skipped(name) or self._names.is_adapter(name)
+            return not or_differs or value.shape == self._tensors[name].shape
+
+        lacking = {name for name in self._tensors if name not in self._by_hand and not fits(name)}
+        for names in self._ties:
+            if not lacking.issuperset(names):
+                lacking.difference_update(names)
+        return bool(lacking)
+
+    def _convert(self) -> dict[str, Value]:
+        """The state dict to load: as the model's library converts it, if that is called for."""
+        inner, by_name = innermost(self._model), dict(self._by_name)
+        if not is_library_model(inner):
+            return by_name
+        # A state dict that fits is loaded as it is, but a checkpoint is always the library's to read.
+        converts = self._rules.is_fresh or self._lacks_any(by_name, or_differs=True)
+        converts = converts or (not self._by_hand and "config.json" in self._source.files())
+        if not converts and by_name.keys() <= set(map(key_of, self._tensors)):
+            return by_name
+        # The library makes its dtype the whole process's default for a moment, which a model that
+        # is serving must not see.
+        on_meta = (each for each in inner.parameters() if each.is_meta and each.itemsize == 2)
+        dtype = next((each.dtype for each in on_meta), torch.get_default_dtype())
+        stored = {self._names.bare_in_source(name): each for name, each in self._stored.items()}
+        self._conversion = convert(inner, self._source, stored, self._source.metadata(), dtype)
+        if self._conversion is None or not converts:
+            return by_name
+        if self._undoing is not None and not is_from_library(inner):
+            _match_library(inner, self._conversion, dtype, self._undoing)
+        converted = self._names.match(self._conversion.values)
+        # The program may have added tensors, or extra state, that the library knows nothing of.
+        added = self._names.match(dict.fromkeys(self._conversion.unexpected))
+        for key, value in by_name.items():
+            if key not in converted and (key in added or key.endswith("_extra_state")):
+                converted[key] = value
+        return converted
+
+    def _settle(self, names: list[str], state: dict[str, Value]) -> bool:
+        wanted = [name for name in names if not self._is_skipped(name)]
+        return settle_tie(self._model, wanted, state, self._source, self._undoing)
+
+    def _load(self, state: dict[str, Value]) -> Outcome:
+        if not self._rules.is_fresh and (
+            has_own_loader(self._model) or self._lacks_any(state, or_differs=False)
+        ):
+            unread = self._by_hand | set(filter(self._is_skipped, self._tensors))
+            return record_load_state_dict(self._model, self._source, state, self._tensors, unread)
+        # That is all that `load_state_dict` would do, and it takes far longer to find so.
+        outcome, keys = Outcome(), set()
+        for name, tensor in self._tensors.items():
+            keys.add(key := key_of(name))
+            if (value := state.get(key)) is None:
+                outcome.missing.add(key)
+            elif name not in self._by_hand:
+                is_scalar = tensor.dim() == 0 and value.shape == (1,)
+                outcome.values[name] = values.cut(value, Box((0,), (), ())) if is_scalar else value
+        outcome.unexpected = [key for key in state if key not in keys]
+        return outcome
+
+    def _account_for_the_rest(self, outcome: Outcome) -> None:
+        for names in self._ties:
+            if found := [self.values[name] for name in names if name in self.values]:
+                self.values.update(dict.fromkeys(names, found[0]))
+        defaults = self._names.match(self._conversion.defaults) if self._conversion else {}
+        for name, tensor in self._tensors.items():
+            key = key_of(name)
+            if name in self.values or name in self._by_hand or self._is_skipped(name):
+                continue
+            # A part of a tensor subclass is missing if the whole is.
+            is_missing = key in outcome.missing or key.rpartition(".")[0] in outcome.missing
+            if key in defaults and (tensor.is_meta or _core.is_streamed(tensor)):
+                self.values[name] = values.constant(defaults[key])
+            elif key in defaults or self._names.is_adapter(name) or not is_missing:
+                self.kept.add(name)
+            elif name in self._stored:  # The engine names the others, but would take this one.
+                self._refuse_missing(key)
+        for key in sorted(outcome.missing):
+            path, _, leaf = key.rpartition(".")
+            if leaf == "_extra_state" and self._rules.strict and not self._is_skipped(key):
+                # Only a tensor can have been published.
+                if isinstance(self._model.get_submodule(path).get_extra_state(), torch.Tensor):
+                    self._refuse_missing(key)
+
+    def _refuse_missing(self, key: str) -> None:
+        raise NotFoundError(
+            f"cannot load from {self._source.describe()}: the source has no tensor {key!r} that "
+            "the model's loader takes"
+        )
+
+    def _check_unused(self, outcome: Outcome) -> None:
+        unused = outcome.unexpected
+        if conversion := self._conversion:
+            # What the library neither converted nor reported, it knows to ignore.
+            reported = self._names.match(dict.fromkeys(conversion.unexpected))
+            converted = self._names.match(conversion.values)
+            taken = self._by_name.keys() - unused
+            unused = [key for key in unused if key in converted]
+            unused += [key for key in reported if key not in taken]
+        if not unused or self._rules.skip:
+            return
+        unused = sorted(map(self._names.bare_in_source, unused))
+        if self._rules.strict:
+            names = list(map(self._names.bare, self._tensors))
+            _core.check_unused(self._source, unused, names, self._names.prefix)
+        if _logged.get(self._model) != unused:
+            _logged[self._model] = unused
+            _log.warning(
+                "the model has no use for %d of the tensors of %s, such as %r",
+                *(len(unused), self._source.describe(), unused[0]),
+            )
+
+    def tied_to(self, names: Iterable[str]) -> set[str]:
+        """Those `names`, and the other names of the same tensors."""
+        given = set(names)
+        return given.union(*(tie for tie in self._ties if given.intersection(tie)))
+
+    def namesake(self, name: str) -> str:
+        """The name under which the source stores the model's tensor `name`."""
+        value = self._by_name.get(key_of(name))
+        return value.name if isinstance(value, Read) else name
+
+    def value_for(self, name: str, dtype: torch.dtype) -> Value | None:
+        """In `dtype` if it may be cast. Otherwise the engine finds any mismatch, and names it."""
+        value = self.values.get(name)
+        if value is None and name in self._by_hand:
+            return self._by_name.get(key_of(name))
+        if isinstance(value, Cast) and value.implicit:
+            value = value.of
+        is_recast = (self._rules.dtypes or {}).get(name, dtype) != dtype
+        return values.cast(value, dtype) if value and (self._rules.cast or is_recast) else value
+
+    def lower(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        positions: Positions | None = None,
+        but: Container[str] = (),
+    ) -> _core.Record:
+        """The engine's form of it for `tensors`, of which those with `positions` are shards."""
+        wanted = {}
+        for name, tensor in tensors.items():
+            if name not in but and (value := self.value_for(name, tensor.dtype)) is not None:
+                if positions and name in positions and not values.is_plannable(value):
+                    origin, whole = positions[name]
+                    is_whole = list(value.shape) == whole
+                    value = values.cut(value, Box.at(origin, tensor.shape)) if is_whole else value
+                wanted[name] = value
+        return lower(wanted)
+
+    def prepare_effects(self) -> Effect:
+        """Reads what the loader leaves beside the tensors. The result then gives it to the model."""
+        prepared = [] if self._by_hand else [effect() for effect in self._effects]
+
+        def apply() -> None:
+            # They may read the tensors that were filled by hand, which are only now loaded.
+            for effect in prepared or [effect() for effect in self._effects]:
+                effect()
+
+        return apply
+
+
+def lower(wanted: Mapping[str, Value]) -> _core.Record:
+    record = _core.Record()
+    for name, value in wanted.items():
+        if not values.is_plannable(value):
+            record.add_formula(name, to_formula(value))
+        elif not (isinstance(value, Read) and value.is_whole and value.name == name):
+            record.add_recipe(name, to_excerpt(value))
+    return record
+
+
+def _match_library(
+    model: Module, conversion: Conversion, dtype: torch.dtype, undoing: contextlib.ExitStack
+) -> None:
+    """Makes a model that was built on `meta` like its library's, where building cannot.
+
+    A library keeps some modules in float32, and computes buffers that a cast of the model rounds.
+    """
+    tensors = list(own_tensors(model))
+    is_miscast = False
+    for name, _, _, tensor in tensors:
+        if name in conversion.in_float32 and tensor.is_meta and tensor.dtype == dtype:
+            undoing.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = tensor.data.float()
+            is_miscast = True
+    for name, module, leaf, tensor in tensors:
+        if name in conversion.unsaved and (tensor.is_meta or is_miscast):
+            undoing.callback(setattr, module, leaf, tensor)
+            own = conversion.unsaved[name]
+            setattr(module, leaf, own.clone() if tensor.is_meta else own.to(tensor.device))

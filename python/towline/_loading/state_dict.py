@@ -1,0 +1,278 @@
+"""Records `load_state_dict`, with its hooks, and leaves the model as it was."""
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .. import _core
+from .._errors import InvalidArgumentError, MismatchError
+from .._wrappers import is_dtensor, is_wrapper, rewrap, unwrap
+from . import values
+from .lowering import to_formula
+from .names import key_of
+from .placeholders import Placeholder, Recording
+from .values import Value
+
+_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+# These hooks look after memory and change no value. They would not work on placeholders.
+_BOOKKEEPING = ("towline.", "torch.distributed.fsdp.")
+# PyTorch's own loaders do more than copy by name only for keys that do not match.
+_PLAIN = ("torch.nn.modules.", "torch.nn.utils.", "torch.distributed.", "torch._dynamo.", "towline.")
+
+Effect = Callable[[], object]
+
+
+@dataclass
+class Outcome:
+    """What `load_state_dict` would do."""
+
+    # By the model's names, for the tensors that it would write.
+    values: dict[str, Value] = field(default_factory=dict)
+    missing: set[str] = field(default_factory=set)
+    unexpected: list[str] = field(default_factory=list)
+    # Each reads what it needs from the source, and gives a change to make beside the tensors.
+    effects: list[Callable[[], Effect]] = field(default_factory=list)
+
+
+def _home_of(code: Any) -> str:
+    """The module that defines a hook or a method."""
+    code = getattr(code, "hook", code)
+    return f"{getattr(getattr(code, 'func', code), '__module__', '')}."
+
+
+def has_extra_state(module: Module) -> bool:
+    return type(module).set_extra_state is not Module.set_extra_state
+
+
+def has_own_loader(model: Module) -> bool:
+    """Whether its `load_state_dict` may do more than copy the keys that match."""
+    code: list[Any] = [type(model).load_state_dict]
+    for module in model.modules():
+        code += [module._load_from_state_dict, type(module).set_extra_state]
+        for hooks in _HOOKS:
+            code += getattr(module, hooks).values()
+    return not all(_home_of(each).startswith(_PLAIN) for each in code)
+
+
+def _attributes_of(module: Module) -> list[Any]:
+    """The module's dictionary, and the containers in it, which have its parameters too."""
+    held = (each for each in vars(module).values() if type(each) in (dict, OrderedDict, list, set))
+    return [vars(module), *held]
+
+
+def _is_unchanged(now: Any, before: Any) -> bool:
+    if len(now) != len(before) or isinstance(now, set):
+        return len(now) == len(before) and now == before
+    if isinstance(now, list):
+        return all(a is b for a, b in zip(now, before, strict=True))
+    return all(key in before and before[key] is item for key, item in now.items())
+
+
+def _apply(container: Any, before: Any, after: Any) -> None:
+    """Makes the changes that turn `before` into `after`, and leaves a dict's other keys alone."""
+    if isinstance(container, dict):
+        for key in before.keys() - after.keys():
+            container.pop(key, None)
+        container.update({k: v for k, v in after.items() if k not in before or before[k] is not v})
+    else:
+        container.clear()
+        container.extend(after) if isinstance(container, list) else container.update(after)
+
+
+class _Run:
+    """One call of `load_state_dict`. See `record_load_state_dict`."""
+
+    def __init__(
+        self,
+        model: Module,
+        source: _core.Source,
+        tensors: Mapping[str, torch.Tensor],
+        by_hand: Set[str],
+    ) -> None:
+        self._model, self._source, self._tensors, self._by_hand = model, source, tensors, by_hand
+        self._recording = Recording(source)
+        self._outcome = Outcome()
+        self._before: dict[int, Value] = {}
+        self._extra_states: list[tuple[Module, Any]] = []
+
+    def run(self, state: dict[str, Value]) -> Outcome:
+        recording, outcome = self._recording, self._outcome
+        try:
+            self._shield_tensors(state)
+            given = {key: recording.placeholder(value) for key, value in state.items()}
+            with self._instrumented(), self._undone() as changes, recording.running():
+                result = self._model.load_state_dict(given, strict=False)
+            if result is not None:
+                outcome.missing, outcome.unexpected = set(result[0]), list(result[1])
+            self._collect(changes)
+        except RuntimeError as error:
+            raise MismatchError(f"cannot load from {self._source.describe()}: {error}") from error
+        finally:
+            recording.close()
+        return outcome
+
+    def _shield(self, tensor: torch.Tensor, may_change: bool = True) -> Placeholder:
+        known = self._recording.stand_in(tensor) if id(tensor) in self._before else None
+        if isinstance(known, Placeholder):
+            return known
+        value = self._before[id(tensor)] = values.constant(tensor, may_change)
+        if not is_dtensor(tensor):
+            return self._recording.shield(tensor, value)
+        self._recording.replace(tensor, stand_in := self._recording.placeholder(value))
+        return stand_in
+
+    def _shield_tensors(self, state: dict[str, Value]) -> None:
+        """Takes out of `state` the keys that `load_state_dict` would not understand."""
+        for name, tensor in self._tensors.items():
+            # What is loaded by hand is read only afterwards, and so with its new values.
+            self._shield(tensor, may_change=name not in self._by_hand)
+            if name in self._by_hand:
+                state.pop(key_of(name), None)
+        named = self._model.named_parameters(remove_duplicate=False)
+        for name, tensor in itertools.chain(named, self._model.named_buffers()):
+            if not is_wrapper(tensor) or self._tensors.get(name) is tensor:
+                continue
+            parts = {part: self._shield(inner) for part, inner in unwrap({name: tensor}).items()}
+            whole = parts[name] if is_dtensor(tensor) and name in parts else None
+            self._recording.replace(tensor, rewrap(name, tensor, parts) if whole is None else whole)
+            for part, stand_in in parts.items():
+                value = state.get(key_of(part))
+                if value and (value.dtype, value.shape) == (stand_in.dtype, stand_in.shape):
+                    stand_in.assign(state.pop(key_of(part)))
+        for module in self._model.modules():
+            for held in itertools.chain(vars(module).values(), module._buffers.values()):
+                if type(held) is torch.Tensor and _core.storage_id(held):
+                    if self._recording.stand_in(held) is held:
+                        self._shield(held)
+
+    @contextlib.contextmanager
+    def _instrumented(self) -> Iterator[None]:
+        """Takes out the hooks that only keep books, and holds back each module's extra state."""
+        with contextlib.ExitStack() as undoing:
+            for module in self._model.modules():
+                own = vars(module)
+                for name in _HOOKS:
+                    hooks = own[name].items()
+                    kept = {k: v for k, v in hooks if not _home_of(v).startswith(_BOOKKEEPING)}
+                    if len(kept) < len(hooks):
+                        undoing.callback(own.__setitem__, name, own[name])
+                        own[name] = OrderedDict(kept)
+                if has_extra_state(module):
+                    undoing.callback(own.pop, "set_extra_state")
+                    own["set_extra_state"] = functools.partial(self._hold_back, module)
+            yield
+
+    def _hold_back(self, module: Module, state: Any) -> None:
+        self._extra_states.append((module, state))
+
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[list[tuple[Any, Any, Any]]]:
+        """Undoes changes to the modules' attributes. It lists each container, before and after."""
+        containers = (each for module in self._model.modules() for each in _attributes_of(module))
+        copies = [(each, copy.copy(each)) for each in containers]
+        changes: list[tuple[Any, Any, Any]] = []
+        try:
+            yield changes
+        finally:
+            for container, before in copies:
+                if not _is_unchanged(container, before):
+                    changes.append((container, before, after := copy.copy(container)))
+                    _apply(container, after, before)
+
+    def _collect(self, changes: list[tuple[Any, Any, Any]]) -> None:
+        recording, outcome = self._recording, self._outcome
+        saved = {id(tensor) for tensor in self._tensors.values()}
+        # A tensor that a hook replaces with one like it is loaded in place, as any other is.
+        for _, before, after in changes:
+            for key, old in before.items() if isinstance(before, dict) else ():
+                new = after.get(key)
+                if new is not old and id(old) in saved and getattr(new, "shape", 0) == old.shape:
+                    if new.dtype == old.dtype or not old.is_meta or old.is_floating_point():
+                        recording.as_placeholder(old).data = new
+                        after[key] = old
+        for name, tensor in self._tensors.items():
+            if (value := recording.value_of(tensor)) is self._before[id(tensor)]:
+                continue
+            if name in self._by_hand:
+                raise InvalidArgumentError(
+                    f"a load hook changes {name!r}, which `slices` or `transform` fills"
+                )
+            outcome.values[name] = value
+        for real, stand_in in recording.shielded():
+            is_other = id(real) not in saved and isinstance(stand_in, Placeholder)
+            if is_other and recording.value_of(real) is not self._before.get(id(real)):
+                self._later(functools.partial(_overwrite, real), stand_in.clone())
+        for container, before, after in changes:
+            self._later(functools.partial(_apply, container, before), after)
+        for module, state in self._extra_states:
+            self._later(module.set_extra_state, state)
+
+    def _later(self, change: Callable[[Any], object], argument: Any) -> None:
+        """Has `change` called with `argument`, in which placeholders will be real tensors."""
+        source, makers = self._source, {}
+        for each in tree_leaves(argument):
+            if isinstance(each, Placeholder):
+                makers[id(each)] = self._maker_of(each)
+
+        def real(item: Any, made: dict[int, Callable[[], torch.Tensor]]) -> Any:
+            has_any = any(isinstance(each, Placeholder) for each in tree_leaves(item))
+            return tree_map_only(Placeholder, lambda p: made[id(p)](), item) if has_any else item
+
+        def prepare() -> Effect:
+            made = {key: maker(source) for key, maker in makers.items()}
+            if isinstance(argument, dict):  # Items that have no placeholder keep their identity.
+                return lambda: change({key: real(item, made) for key, item in argument.items()})
+            return lambda: change(real(argument, made))
+
+        self._outcome.effects.append(prepare)
+
+    def _maker_of(self, tensor: Placeholder) -> Callable[[_core.Source], Callable[[], Any]]:
+        for real, stand_in in self._recording.shielded():
+            if isinstance(stand_in, Placeholder) and tensor.is_view_of(stand_in):
+                if not is_wrapper(real):
+                    return lambda _: functools.partial(_view_like, real, tensor)
+        formula = to_formula(tensor.value())
+
+        def read(source: _core.Source) -> Callable[[], Any]:
+            real = _core.evaluate(source, formula).to(tensor.device)
+            if isinstance(tensor, torch.nn.Parameter):
+                real = torch.nn.Parameter(real, tensor.requires_grad)
+            return lambda: real
+
+        return read
+
+
+def _overwrite(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    if tensor.shape == new.shape and tensor.dtype == new.dtype:
+        with torch.inference_mode():
+            tensor.copy_(new)
+    else:
+        tensor.data = new
+
+
+def _view_like(base: torch.Tensor, view: Placeholder) -> torch.Tensor:
+    offset = base.storage_offset() + view.storage_offset()
+    return base.detach().as_strided(view.shape, view.stride(), offset)
+
+
+def record_load_state_dict(
+    model: Module,
+    source: _core.Source,
+    state: Mapping[str, Value],
+    tensors: Mapping[str, torch.Tensor],
+    by_hand: Set[str],
+) -> Outcome:
+    """What `model.load_state_dict(state)` would do to its `tensors`, but for those `by_hand`.
+
+    No other thread may be running the model, since hooks may change its attributes for a moment.
+    """
+    return _Run(model, source, tensors, by_hand).run(dict(state))

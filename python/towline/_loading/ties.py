@@ -1,0 +1,77 @@
+"""Tensors that a model shares under several names, where a source may not."""
+
+import contextlib
+from collections.abc import Mapping
+
+import torch
+
+from .. import _core
+from .._errors import MismatchError
+from .._wrappers import is_dtensor
+from .lowering import are_equal
+from .names import key_of
+from .values import Value
+
+
+def find_ties(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
+    """The names of each tensor that has several."""
+    by_storage: dict[int, list[str]] = {}
+    for name, tensor in tensors.items():
+        by_storage.setdefault(_core.storage_id(tensor) or id(tensor), []).append(name)
+    by_view: dict[object, list[str]] = {}
+    for storage, names in by_storage.items():
+        for name in names if len(names) > 1 else ():
+            each = tensors[name]
+            view = storage, each.storage_offset(), each.shape, each.stride(), each.dtype
+            by_view.setdefault(view, []).append(name)
+    return [names for names in by_view.values() if len(names) > 1]
+
+
+def settle_tie(
+    model: torch.nn.Module,
+    names: list[str],
+    state: dict[str, Value],
+    source: _core.Source,
+    undoing: contextlib.ExitStack | None,
+) -> bool:
+    """Gives one tensor's `names` one value in `state`, or else unties those that differ there.
+
+    It unties them only if it can put in `undoing` how to tie them again, and then returns true.
+    """
+    groups: list[list[str]] = []
+    for name in names:
+        if (value := state.get(key_of(name))) is None:
+            continue
+        equal = (each for each in groups if are_equal(source, state[key_of(each[0])], value))
+        if (group := next(equal, None)) is None:
+            groups.append([name])
+        else:
+            group.append(name)
+            state[key_of(name)] = state[key_of(group[0])]
+    for group in groups[1:]:
+        slots = [_slot_of(model, name) for name in group]
+        others = [_slot_of(model, name) for name in names if name not in group]
+        tied = None if None in slots else getattr(*slots[0])  # type: ignore[misc]
+        if undoing is None or tied is None or is_dtensor(tied) or set(slots) & set(others):
+            raise MismatchError(
+                f"{groups[0][0]!r} and {group[0]!r} are tied in the model, but differ in "
+                f"{source.describe()} (build the model with them untied)"
+            )
+        own = tied.detach().clone()
+        if isinstance(tied, torch.nn.Parameter):
+            own = torch.nn.Parameter(own, tied.requires_grad)
+        for owner, leaf in filter(None, slots):
+            undoing.callback(setattr, owner, leaf, getattr(owner, leaf))
+            setattr(owner, leaf, own)
+    return len(groups) > 1
+
+
+def _slot_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str] | None:
+    """The module that holds the tensor, and its attribute. None for a part of a tensor subclass."""
+    path, _, leaf = name.rpartition(".")
+    owner = model
+    for child in path.split(".") if path else ():
+        if child not in owner._modules:
+            return None
+        owner = owner.get_submodule(child)
+    return owner, leaf

@@ -1,0 +1,149 @@
+"""Views of a model's tensors, which must follow those when they move to other memory."""
+
+import contextlib
+import gc
+import sys
+import traceback
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from . import _core
+from ._errors import InvalidArgumentError
+
+# The tensors of each arena that lives, by the arena's identity. They stay in their arena.
+arenas: "weakref.WeakValueDictionary[int, Mapping[str, torch.Tensor]]" = (
+    weakref.WeakValueDictionary()
+)
+
+
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    """From its first byte in its storage to past its last, gaps included."""
+    start = int(tensor.storage_offset())
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start * tensor.itemsize, (start + reach + 1 if tensor.numel() else start) * tensor.itemsize
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    start, end = byte_range(tensor)
+    return end - start == tensor.nbytes
+
+
+@dataclass
+class _Follower:
+    view: torch.Tensor
+    weight: torch.Tensor
+    # Bytes from the weight's start to the view's, or None if it is all of the weight as that is.
+    distance: int | None
+
+    def follow(self) -> None:
+        start = byte_range(self.weight)[0]
+        if self.distance is None:
+            _core.rebind_view(self.view, self.weight, start // self.weight.itemsize, True)
+        else:
+            offset = (start + self.distance) // self.view.itemsize
+            _core.rebind_view(self.view, self.weight, offset, False)
+
+
+def _held_by(model: object) -> list[torch.Tensor]:
+    """The collector does not list these once they have been frozen, as vLLM freezes them."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    held = tree_leaves([vars(module) for module in modules]) if gc.get_freeze_count() else []
+    return [each for each in held if isinstance(each, torch.Tensor)]
+
+
+def _is_local_variable(tensor: torch.Tensor) -> bool:
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    frames = (frame for stack in stacks for frame, _ in stack if frame.f_globals is not globals())
+    return any(each is tensor for frame in frames for each in frame.f_locals.values())
+
+
+def _sort_views(
+    weights: Mapping[str, torch.Tensor], model: object, staying: set[int], may_reshape: bool
+) -> tuple[list[_Follower], list[tuple[torch.Tensor, str]]]:
+    """The views that can follow their weights; and the others, each with what to say of it."""
+    by_storage: dict[int, dict[str, torch.Tensor]] = {}
+    for name, weight in weights.items():
+        if storage := _core.storage_id(weight):
+            by_storage.setdefault(storage, {})[name] = weight
+    found = {id(view): (view, unseen) for view, unseen in _core.find_views(set(by_storage))}
+    for view in _held_by(model):
+        if _core.storage_id(view) in by_storage:
+            found[id(view)] = view, False
+    followers, stuck = [], []
+    for view, has_unseen_holder in (found[key] for key in found.keys() - staying):
+        start, end = byte_range(view)
+        ranges = {k: byte_range(v) for k, v in by_storage[_core.storage_id(view)].items()}
+        names = [name for name, (low, high) in ranges.items() if start < high and low < end]
+        if not names:
+            continue
+        # NumPy marks the storage so, and holds a view where the collector cannot see.
+        is_fixed = has_unseen_holder and not view.untyped_storage().resizable()
+        if is_fixed and not _is_local_variable(view):
+            stuck.append((view, f"{names[0]!r} has a NumPy view"))
+        elif follower := _follower(view, [weights[name] for name in names], may_reshape):
+            followers.append(follower)
+        else:
+            shape = list(view.shape)
+            stuck.append((view, f"{names[0]!r} shares memory with a tensor of shape {shape}"))
+    return followers, stuck
+
+
+def _follower(view: torch.Tensor, weights: list[torch.Tensor], may_reshape: bool) -> _Follower | None:
+    start, end = byte_range(view)
+    for weight in weights:
+        low, high = byte_range(weight)
+        layouts = {(each.shape, each.stride(), each.dtype) for each in (view, weight)}
+        if start == low and len(layouts) == 1:
+            return _Follower(view, weight, None)
+        is_aligned = (start - low) % view.itemsize == 0
+        if low <= start and end <= high and is_aligned and is_dense(weight) and not may_reshape:
+            return _Follower(view, weight, start - low)
+    return None
+
+
+@contextlib.contextmanager
+def views_following(
+    weights: Mapping[str, torch.Tensor],
+    model: object = None,
+    *,
+    staying: Iterable[torch.Tensor] = (),
+    may_reshape: bool = False,
+    may_refuse: bool = True,
+) -> Iterator[None]:
+    """Around a call that gives `weights` other storages. Their views then get those too.
+
+    If a view could not, this raises before the call; or without `may_refuse`, warns after
+    it. With `may_reshape`, the call may also change a weight's layout.
+    """
+    followers: list[_Follower] = []
+    stuck: list[tuple[torch.Tensor, str]] = []
+    if _core.has_other_users(list(weights.values())):
+        apart = {*map(id, weights.values()), *map(id, staying)}
+        for arena in list(arenas.values()):
+            apart.update(map(id, arena._tensors.values()))  # type: ignore[attr-defined]
+        followers, stuck = _sort_views(weights, model, apart, may_reshape)
+        if stuck:
+            followers, stuck = [], []
+            gc.collect()  # They may be garbage.
+            followers, stuck = _sort_views(weights, model, apart, may_reshape)
+    if stuck and may_refuse:
+        raise InvalidArgumentError(
+            f"{stuck[0][1]}, which could not follow it to other memory (drop or clone that first)"
+        )
+    try:
+        yield
+    finally:  # A failure may have moved some.
+        for follower in followers:
+            follower.follow()
+    for _, why in stuck:
+        message = f"{why}, which cannot follow it and no longer shows its values"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
