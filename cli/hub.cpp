@@ -9,6 +9,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/common/parse.hpp>
+#include <towline/common/system.hpp>
 #include <towline/storage/layout/carried_files.hpp>
 #include <towline/storage/layout/checkpoint_names.hpp>
 #include <towline/storage/layout/shard_file.hpp>
@@ -174,8 +175,21 @@ WeightsName choose_on_hub(const HubPath& path, const FolderListing& listing,
   return *path.file;
 }
 
+/// It reads the setting as huggingface_hub does.
+bool is_hub_offline() {
+  std::string value = environment("HF_HUB_OFFLINE");
+  for (char& letter : value)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
 Checkpoint open_on_hub(const HubPath& path, const Arguments& arguments) {
   HubFolder remote(path, arguments.program);
+  if (is_hub_offline()) {
+    // The hub cannot be asked what it has, so the checkpoint is whatever the cache holds.
+    const fs::path folder = remote.download_first({"config.json"});
+    return Checkpoint(path.file ? folder / path.file->name : folder, arguments.variant);
+  }
   const std::vector<std::string> names = remote.list();
   FolderListing listing = listing_of(path, names);
   WeightsName weights = choose_on_hub(path, listing, arguments.variant);

@@ -53,6 +53,7 @@ towline_test(core_test
     engine/device_slots_test.cpp
     engine/kv_test.cpp
     engine/node_service_test.cpp
+    engine/pool_checkpoint_test.cpp
     engine/pool_directory_test.cpp
     engine/pool_nodes_test.cpp
     engine/pool_test.cpp
@@ -63,6 +64,7 @@ towline_test(core_test
     engine/vae_plan_test.cpp
     engine/work_queue_test.cpp
     storage/bulk_copier_test.cpp
+    storage/checkpoint_test.cpp
     storage/cuda_test.cpp
     storage/device_copy_test.cpp
     storage/layout_test.cpp

@@ -175,8 +175,9 @@ void write_checkpoint(const Layout& layout, const ReadTensors& read, const Attac
   folder.remove_old_indexes();
   for (OutputFile& file : files) file.commit();
   std::set<std::string> names;
-  for (const PlannedFile& file : planned) names.insert(file.path.filename());
+  for (const PlannedFile& file : planned) names.insert(file.path.lexically_relative(path));
   folder.remove_old_weights(names);
+  folder.warn_of_old_files(names);
 }
 
 }  // namespace towline

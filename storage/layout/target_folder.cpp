@@ -51,12 +51,9 @@ TargetFolder::TargetFolder(const CheckpointTarget& target, const Layout& layout,
   }
   old_ = weights_among(listing_.names);
   stem_ = choose_stem(layout, attachments);
-  if (attachments.stem == kModelStem || attachments.stem == kDiffusersStem) {
-    listing_.refuse_pipeline();
-  }
-  // A folder has one config.json, and so one model.
-  replaces_both_ =
-      stem_ == kDiffusersStem || (stem_ == kModelStem && attachments.files.contains("config.json"));
+  const bool is_model = stem_ == kModelStem || stem_ == kDiffusersStem;
+  replaces_config_ = is_model && attachments.files.contains("config.json");
+  if (replaces_config_ || (is_model && !attachments.stem.empty())) listing_.refuse_pipeline();
 }
 
 std::string_view TargetFolder::choose_stem(const Layout& layout,
@@ -93,8 +90,9 @@ const WeightsName* TargetFolder::find(std::string_view stem) const {
 }
 
 bool TargetFolder::is_replaced(const WeightsName& weights) const {
-  const bool rival =
-      replaces_both_ && (weights.stem == kModelStem || weights.stem == kDiffusersStem);
+  // A folder has one config.json, and so one model.
+  const bool rival = (replaces_config_ || stem_ == kDiffusersStem) &&
+                     (weights.stem == kModelStem || weights.stem == kDiffusersStem);
   return weights.safetensors && weights.variant == variant_ && (weights.stem == stem_ || rival);
 }
 
@@ -138,14 +136,25 @@ void TargetFolder::remove_old_indexes() const {
 
 void TargetFolder::remove_old_weights(const std::set<std::string>& written) const {
   for (const WeightsName& each : old_) {
-    const bool alike = each.stem == stem_ || (stem_ == kModelStem && each.stem == "pytorch_model");
-    if (is_replaced(each)) {
-      if (!written.contains(each.name)) remove_file(path_ / each.name);
-    } else if (alike && each.kind != WeightsName::Kind::kShard) {
-      warn(text(quote((path_ / each.name).native()), " is left as it was, since it is of another ",
-                each.safetensors ? "variant" : "format"));
-    }
+    if (is_replaced(each) && !written.contains(each.name)) remove_file(path_ / each.name);
   }
+}
+
+void TargetFolder::warn_of_old_files(const std::set<std::string>& written) const {
+  std::string names;
+  const auto note = [&](const std::string& name) {
+    names += text(names.empty() ? "" : ", ", quote(name));
+  };
+  for (const WeightsName& each : old_) {
+    const bool alike = each.stem == stem_ || (stem_ == kModelStem && each.stem == "pytorch_model");
+    if (alike && !is_replaced(each) && each.kind != WeightsName::Kind::kShard) note(each.name);
+  }
+  for (const std::string& name : listing_.names) {
+    const bool is_models = is_carried_name(name) && goes_with(name, stem_, true);
+    if (replaces_config_ && is_models && !written.contains(name)) note(name);
+  }
+  if (names.empty()) return;
+  warn(text(quote(path_.native()), " keeps older files that a loader may still read: ", names));
 }
 
 }  // namespace towline

@@ -26,8 +26,11 @@ class TargetFolder {
 
   /// Removes the old indexes, which must never join old shards to new ones.
   void remove_old_indexes() const;
-  /// Removes the old weights that are not among `written`, and warns of any that stay.
+  /// Removes the old weights that are not among `written`.
   void remove_old_weights(const std::set<std::string>& written) const;
+  /// Names the model's files that stay: other variants, other formats, and files that the
+  /// checkpoint lacks. They may be the only copy, so they are not removed.
+  void warn_of_old_files(const std::set<std::string>& written) const;
 
  private:
   std::string_view choose_stem(const Layout& layout, const Attachments& attachments) const;
@@ -40,8 +43,8 @@ class TargetFolder {
   FolderListing listing_;
   std::vector<WeightsName> old_;
   std::string_view stem_;
-  /// Whether the weights of transformers' stem and of diffusers' are both replaced.
-  bool replaces_both_ = false;
+  /// Whether the checkpoint is a model with a config.json of its own.
+  bool replaces_config_ = false;
 };
 
 }  // namespace towline

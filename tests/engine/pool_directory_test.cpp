@@ -221,6 +221,46 @@ TEST_P(Directories, OneOfAnotherFormatIsRefusedBeforeAnythingIsWritten) {
   EXPECT_EQ(store->read({{"epoch"}}).revision, revision);
 }
 
+TEST_P(Directories, ARecordOfFormatTwoStillOpens) {
+  const Pool pool = connect();
+  pool.publish("w", model(1));
+  const pooling::PoolAddress address(address_);
+  pooling::Roster roster(Agent(options()), address.home());
+  const auto store = address.open(roster);
+  const pooling::KeyStore::Item item = store->read({{"versions/"}}).ranges[0][0];
+  const pooling::Record record = pooling::Record::parse(item.value);
+  Encoder old;
+  old.put<uint8_t>(2).put_string("w").put<uint64_t>(1).put<uint64_t>(2).put(record.info.nbytes);
+  old.put<uint64_t>(1).put(record.content).put(record.layout_digest).put(record.extent_size);
+  for (const auto& holder : record.holders) {
+    old.put(holder.id).put_string(holder.address).put(holder.extents);
+  }
+  store->write({}, {{item.key, old.take()}});
+
+  EXPECT_THAT(pool.list(), ::testing::ElementsAre(record.info));
+  EXPECT_EQ(pool.status("w")[0].published, std::nullopt);
+  EXPECT_TRUE(holds(connect().open("w")->pull(), 1));
+  EXPECT_THAT(pool.open("w")->files(), ::testing::IsEmpty());
+  EXPECT_EQ(pool.publish("w", model(2)).version, 2);
+}
+
+TEST_P(Directories, StatusCountsThePinsOfEachVersion) {
+  const Pool pool = connect();
+  const auto before = std::chrono::system_clock::now() - 1ms;
+  for (const uint64_t seed : {1, 2}) pool.publish("w", model(seed));
+  auto first = pool.open("w", 1);
+  const auto other = connect().open("w", 1);
+  const std::vector<VersionStatus> versions = pool.status("w");
+  ASSERT_EQ(versions.size(), 2);
+  EXPECT_EQ(versions[0].pins, 2);
+  EXPECT_EQ(versions[1].pins, 0);
+  EXPECT_GE(versions[0].published, before);
+  EXPECT_LE(versions[1].published, std::chrono::system_clock::now());
+  first = nullptr;
+  EXPECT_EQ(pool.status("w")[0].pins, 1);
+  EXPECT_ERROR(pool.status("x"), NotFoundError, "the pool has no 'x'");
+}
+
 TEST_P(Directories, TheProgramsLocaleChangesNoAddressOrKey) {
   EXPECT_EQ(connect().publish("w", model(1)).version, 1);
   const GroupedDigits locale;
@@ -248,7 +288,8 @@ TEST(PoolRecords, AnotherFormatOrDamageIsRefused) {
   std::string bytes = record.serialize();
   EXPECT_EQ(pooling::Record::parse(bytes).serialize(), bytes);
   ++bytes[0];
-  EXPECT_ERROR(pooling::Record::parse(bytes), MismatchError, "run the same Towline");
+  EXPECT_ERROR(pooling::Record::parse(bytes), MismatchError,
+               "version 3 and the other's is 4 (run the same Towline");
   record.holders[1].extents = 3;
   EXPECT_ERROR(pooling::Record::parse(record.serialize()), FormatError, "damaged");
 }

@@ -48,8 +48,8 @@ def test_progress_shows_on_a_terminal_and_not_in_a_pipe(
 
     for arguments, steps in [
         (["serve", f"m={checkpoint}", "--listen", "127.0.0.1:0"], ["loading"]),
-        (["push", "m", checkpoint], ["loading", "pushing"]),
-        (["pull", "m", "-o", tmp_path / "out"], ["pulling", "saving"]),
+        (["push", "m", checkpoint], ["pushing"]),
+        (["pull", "m", "-o", tmp_path / "out"], ["pulling"]),
     ]:
         assert run(arguments, {}).stderr.read() == ""
         screen, terminal = pty.openpty()

@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include <towline/storage/cuda/scatter.hpp>
+#include <towline/storage/layout/checkpoint.hpp>
 #include <towline/storage/layout/chunk.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/planner.hpp>
@@ -223,6 +224,29 @@ TEST_P(DeviceCopies, CheckpointsAreSavedFromAndLoadedOntoIt) {
   EXPECT_EQ(loaded.memory().sole_device(), test_device());
   EXPECT_TRUE(holds(loaded, 1));
   std::filesystem::remove(path);
+}
+
+TEST_P(DeviceCopies, ACheckpointCarriesOutAnyPlanIntoAnyMemory) {
+  const std::filesystem::path path = text(::testing::TempDir(), ::getpid(), ".safetensors");
+  constexpr uint64_t kSize = kRingBytes + kChunkBytes;
+  save_safetensors(shaped({kSize}, 1), path);
+  const Checkpoint checkpoint(path);
+  const TensorSet whole = load_safetensors(path);
+  std::filesystem::remove(path);
+  const Bytes from(whole.bytes("t0").begin(), whole.bytes("t0").end());
+  for (const auto& places :
+       {std::vector{test_location()}, {Location(), test_location()}, {Location(), Location()}}) {
+    const std::vector<towline::Run> runs = draw_runs(kSize, 40'000);
+    Plan plan;
+    for (const towline::Run& run : runs) plan.add(run);
+    const Memory into = spread(kSize, places);
+    checkpoint.read(plan, into);
+    Bytes landed;
+    read_on_host(into, std::array{Region{0, kSize}}, [&](std::span<const std::byte> part) {
+      landed.insert(landed.end(), part.begin(), part.end());
+    });
+    EXPECT_TRUE(landed == copied_plainly(runs, from, Bytes(kSize)));
+  }
 }
 
 ON_EVERY_DEVICE(DeviceCopies);
