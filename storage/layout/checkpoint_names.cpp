@@ -95,9 +95,8 @@ std::optional<WeightsName> WeightsName::parse(std::string_view name) {
   if (format == words.rend() || (parsed.kind != Kind::kIndex && format != words.rbegin())) {
     return std::nullopt;
   }
-  const std::string spelled = *format;
-  parsed.safetensors = spelled == "safetensors";
-  std::erase(words, spelled);
+  parsed.safetensors = *format == "safetensors";
+  std::erase_if(words, is_format);
   for (const std::string& word : words)
     parsed.variant += parsed.variant.empty() ? word : '.' + word;
   return parsed;
