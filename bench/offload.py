@@ -1,6 +1,6 @@
 """Measures streamed passes beside resident ones, with one compute thread, and the hooks' overhead.
 
-It makes a network namespace of its own, in which `tc` limits loopback's rate.
+Last comes the time to the first token. It makes a network namespace of its own, in which `tc` limits loopback's rate.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import torch
 import transformers
 from diffusers.hooks import apply_group_offloading
 from figures import spread
+from first_token import first_token_table
 from network import COMMAND, started
 from torch import nn
 from trace_picture import draw
@@ -213,6 +214,7 @@ def main() -> None:
     print(f"| accelerate adds | Share of the lower |\n{'|---' * 6}|")
     for layers in (1, 2, 6):
         overhead_row(layers, 3 * arguments.samples)
+    first_token_table(5 * arguments.layers // 2, arguments.samples)
 
 
 if __name__ == "__main__":

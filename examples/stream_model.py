@@ -1,7 +1,8 @@
 """Generates text with a language model that streams block by block from a pool node.
 
-A `towline serve` process holds the checkpoint. A second process runs the model with two blocks in
-memory, and its logits are compared with those of the whole model, run here.
+A `towline serve` process holds the checkpoint. A second process gets the model and its tokenizer
+from there, and answers with two blocks in memory. Its logits are compared with those of the whole
+model, run here.
 """
 
 import argparse
@@ -22,7 +23,7 @@ import transformers
 
 import towline
 
-MODEL = "openai-community/gpt2"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIB = 2**20
 # What the streaming process may take beyond its slots and the weights outside its blocks.
 ALLOWANCE = 64 * MIB
@@ -30,7 +31,7 @@ ALLOWANCE = 64 * MIB
 
 def download() -> str:
     print(f"Fetching {MODEL}, unless it is in the Hugging Face cache.", flush=True)
-    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
+    files = ["*config.json", "model.safetensors", "tokenizer.json", "special_tokens_map.json"]
     try:
         folder: str = huggingface_hub.snapshot_download(MODEL, allow_patterns=files)
     except huggingface_hub.errors.LocalEntryNotFoundError:
@@ -62,40 +63,44 @@ def memory(field: str) -> int:
     return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def generate(model: Any, prompt: list[int], tokens: int) -> tuple[list[int], torch.Tensor]:
-    """Greedy tokens, and the logits at each step."""
-    ids = torch.tensor([prompt])
-    result = model.eval().generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
+def generate(model: Any, tokenizer: Any, prompt: str, tokens: int) -> tuple[str, torch.Tensor]:
+    """The greedy answer, and the logits at each step."""
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt")
+    result = model.generate(
+        **inputs,
         max_new_tokens=tokens,
         do_sample=False,
-        pad_token_id=0,
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return result.sequences[0].tolist(), torch.cat(result.logits)
+    answer = result.sequences[0, inputs["input_ids"].shape[1] :]
+    return tokenizer.decode(answer, skip_special_tokens=True), torch.cat(result.logits)
 
 
-def run_streamed(folder: str, address: str, prompt: list[int], tokens: int) -> dict[str, Any]:
-    config = transformers.AutoConfig.from_pretrained(folder)
-    with towline.meta_parameters():
-        model = transformers.AutoModelForCausalLM.from_config(config)
+def run_streamed(address: str, prompt: str, tokens: int) -> dict[str, Any]:
+    transformers.logging.disable_progress_bar()
+    pool = towline.Pool(address)
+    tokenizer = towline.from_pretrained(transformers.AutoTokenizer, pool["model"])
+    config = towline.from_pretrained(transformers.AutoConfig, pool["model"])
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # Imports its code, which is not counted.
     Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
     before = memory("VmRSS")
 
-    pool = towline.Pool(address)
-    streamer = towline.offload(model, source=pool["model"])
-    ids, logits = generate(model, prompt, tokens)
+    model = towline.from_pretrained(transformers.AutoModelForCausalLM, pool["model"])
+    answer, logits = generate(model, tokenizer, prompt, tokens)
 
     return {
         # The node's pages count as resident here too, once they are mapped, but are no copy.
         "growth": memory("VmHWM") - memory("RssShmem") - before,
-        "ids": ids,
+        "answer": answer,
         "logits": logits.float().numpy(),
         "backend": pool.backend,
         **pool.agent.stats(),
-        **streamer.stats(),
+        **towline.streamer_of(model).stats(),
     }
 
 
@@ -120,22 +125,21 @@ def report(run: dict[str, Any], whole_bytes: int) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", help=f"a Hugging Face folder; by default {MODEL}")
-    parser.add_argument("--prompt", default="The fastest way to move a model is")
-    parser.add_argument("--tokens", type=int, default=20)
+    parser.add_argument("--prompt", default="What is a towline used for?")
+    parser.add_argument("--tokens", type=int, default=60)
     arguments = parser.parse_args()
     folder = arguments.folder or download()
     transformers.logging.disable_progress_bar()
 
     with pool_node(folder) as address:
         print(f"A pool node at {address} holds {arguments.folder or MODEL}.")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        prompt = tokenizer.encode(arguments.prompt)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as second:
-            run = second.submit(run_streamed, folder, address, prompt, arguments.tokens).result()
-    print(f"A second process streamed it, and wrote:\n\n{tokenizer.decode(run['ids'])}\n")
+            run = second.submit(run_streamed, address, arguments.prompt, arguments.tokens).result()
+    print(f"A second process streamed it, and answered {arguments.prompt!r}:\n\n{run['answer']}\n")
 
     resident = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    _, logits = generate(resident, prompt, arguments.tokens)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    _, logits = generate(resident, tokenizer, arguments.prompt, arguments.tokens)
     equal = logits.float().numpy().tobytes() == run["logits"].tobytes()
     print(f"logits              {'equal' if equal else 'DIFFERENT FROM'} the resident model's")
     report(run, sum(parameter.nbytes for parameter in resident.parameters()))

@@ -74,7 +74,7 @@ struct Copy final : Transfer::Work {
 Transfer start_copy(const std::shared_ptr<DeviceLoop>& copier, const std::shared_ptr<Copy>& copy,
                     const std::optional<Event>& after) {
   const auto start = [copy, weak = std::weak_ptr(copier)](const Status& opened,
-                                                         const Marks& marks = {}) {
+                                                          const Marks& marks = {}) {
     const auto loop = weak.lock();
     const Task task = [copy, opened, marks, on = loop.get()] {
       opened.ok() ? copy->run(*on, marks) : copy->abandon(opened);

@@ -75,6 +75,8 @@ struct Batch {
   Rails near = kAllRails;
   /// Empty when both sides are host memory.
   std::optional<Passage> passage = {};
+  /// As in PlannedTransfer.
+  bool once = false;
 
   bool reads() const { return direction == Direction::kRead; }
   bool needs_nic() const { return passage && passage->needs_nic; }

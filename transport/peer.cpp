@@ -28,7 +28,8 @@ Transfer start_planned(const std::shared_ptr<const void>& agent, Connection& con
   };
   return connection.start(
       make_recycled<Order>(direction, std::move(grant), std::move(planned.local),
-                           Order::Planning(std::move(checked)), planned.urgent, planned.checksum),
+                           Order::Planning(std::move(checked)), planned.urgent, planned.checksum,
+                           planned.once),
       {.after = std::move(planned.after)}, agent);
 }
 

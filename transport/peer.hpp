@@ -19,6 +19,9 @@ struct PlannedTransfer {
   std::optional<Event> after = {};
   /// As in TransferOptions.
   bool checksum = false;
+  /// Whether these bytes will not be read again. On `shm` they are then not mapped, if they can be
+  /// copied otherwise, so that they do not count towards this process's resident size.
+  bool once = false;
 };
 
 /// A connection to another agent. Any thread may use it. It closes once the last copy is gone and

@@ -37,7 +37,8 @@ class Variables {
     if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
     if (!tensor.is_meta()) return tensor.to(device_);
     Slot& slot = slots_[tensor.unsafeGetTensorImpl()];
-    if (!slot.value.defined()) throw InvalidArgumentError("a formula uses a variable that is unset");
+    if (!slot.value.defined())
+      throw InvalidArgumentError("a formula uses a variable that is unset");
     return --slot.uses > 0 ? slot.value : std::exchange(slot.value, {});
   }
 
@@ -63,7 +64,8 @@ class Variables {
 void run_step(const Formula::Step& step, Variables& variables) try {
   std::vector<c10::IValue> stack;
   stack.reserve(step.arguments.size());
-  for (const c10::IValue& argument : step.arguments) stack.push_back(variables.substitute(argument));
+  for (const c10::IValue& argument : step.arguments)
+    stack.push_back(variables.substitute(argument));
   c10::Dispatcher::singleton()
       .findSchemaOrThrow(step.name.c_str(), step.overload.c_str())
       .callBoxed(stack);

@@ -96,7 +96,9 @@ RecordedSource::Schedule RecordedSource::make_schedule(const Layout& wanted) con
   std::vector<Layout::Entry> computed;
   uint64_t largest = 0;
   for (const Layout::Extent& extent : wanted.extents()) {
-    const auto entry = [&](size_t index) -> const Layout::Entry& { return wanted.entries()[index]; };
+    const auto entry = [&](size_t index) -> const Layout::Entry& {
+      return wanted.entries()[index];
+    };
     // A tied tensor is filled once, under the first of its names that this source has.
     std::vector<View> filled;
     for (const size_t index : extent.entries) {
@@ -150,11 +152,9 @@ Transfer RecordedSource::read(TensorSet into, std::optional<Event> after) const 
     return base_->read_parts({schedule->direct, into.memory()}, schedule->recipes,
                              std::move(after));
   }
-  return copier_.run(
-      [this, schedule = schedule, is_repeat = is_repeat, memory = into.memory()] {
-        fill(*schedule, memory, is_repeat);
-      },
-      into.memory(), after);
+  return copier_.run([this, schedule = schedule, is_repeat = is_repeat,
+                      memory = into.memory()] { fill(*schedule, memory, is_repeat); },
+                     into.memory(), after);
 }
 
 void RecordedSource::fill(const Schedule& schedule, const Memory& into, bool keeps_buffers) const {

@@ -12,7 +12,8 @@ namespace towline {
 void check_unused(const Source& source, const std::vector<std::string>& unused,
                   const std::vector<std::string>& names, const std::string& prefix);
 
-/// For a model that is filled by name: throws as `check_unused` does, and logs the tensors that pass.
+/// For a model that is filled by name: throws as `check_unused` does, and logs the tensors that
+/// pass.
 void check_all_used(const Source& source, const ModelState& model);
 
 /// For a model that is filled by name: throws MismatchError if two names of one tensor have

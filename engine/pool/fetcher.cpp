@@ -28,6 +28,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
         untaken_(plan.nbytes()),
         urgent_(plan.nbytes() <= 4 * kMiB),
         checksum_(options.checksum),
+        once_(options.once),
         progress_(options.progress) {
     if (progress_) progress_->total += plan.nbytes();
     for (auto& [extent, part] : plan.split(Plan::Side::kSource, record().extent_size)) {
@@ -142,8 +143,8 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
       spread_->add_in_share(plan, want.plan, Plan::Side::kSource, want.extent,
                             *std::ranges::find(replicas, holder, &Spread::Replica::holder));
     }
-    const Transfer read =
-        peer->read_planned(record().grant(), {into_, std::move(plan), urgent_, {}, checksum_});
+    const Transfer read = peer->read_planned(
+        record().grant(), {into_, std::move(plan), urgent_, {}, checksum_, once_});
     ++feed.loads;
     const auto started = loads_.insert(loads_.end(), {holder, std::move(taken), read});
     when(read, [started](Fetch& self, const Status& outcome) { self.unload(started, outcome); });
@@ -238,6 +239,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   uint64_t untaken_;
   const bool urgent_;
   const bool checksum_;
+  const bool once_;
   const std::shared_ptr<Progress> progress_;
   std::map<uint32_t, Feed> feeds_;
   std::list<Load> loads_;

@@ -28,6 +28,8 @@ struct ReadOptions {
   /// left the read ends in ChecksumError.
   bool checksum = false;
   std::shared_ptr<Progress> progress = {};
+  /// Whether these bytes will not be read again, as in PlannedTransfer.
+  bool once = false;
 };
 
 /// For saving a version to a folder.

@@ -71,7 +71,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   const Record& record() const { return spread_->record(); }
 
   void read_checked(const Plan& plan, const Memory& into) const {
-    client_->fetcher().fetch(spread_, plan, into, {.checksum = true}).finish();
+    client_->fetcher().fetch(spread_, plan, into, {.checksum = true, .once = true}).finish();
   }
 
   std::string read_bytes(Region region) const {

@@ -5,8 +5,8 @@
 
 namespace towline {
 
-/// Brings one version into layers. A tensor that needs no cast, formula or transform is read straight into
-/// its place. One thread at a time.
+/// Brings one version into layers. A tensor that needs no cast, formula or transform is read
+/// straight into its place. One thread at a time.
 class Intake {
  public:
   /// Told on the thread that calls `run`.

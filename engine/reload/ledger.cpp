@@ -88,8 +88,9 @@ std::optional<uint64_t> Ledger::version() const {
 Status Ledger::verdict() const {
   const std::scoped_lock lock(mutex_);
   if (finishing_) {
-    return {Code::kIncomplete, "the model has its new weights, but not the rest of its new state "
-                               "(reload again)"};
+    return {Code::kIncomplete,
+            "the model has its new weights, but not the rest of its new state "
+            "(reload again)"};
   }
   if (is_whole()) return {};
   std::string said;

@@ -121,8 +121,7 @@ void Reloader::State::reload(const Weights& weights, const ModelState& model,
                                  " (make the reloader after moving the model)");
     }
   }
-  std::vector<Layer> layers =
-      ledger_.outstanding(find_layers(model, weights, how), weights);
+  std::vector<Layer> layers = ledger_.outstanding(find_layers(model, weights, how), weights);
   const auto exclusively = [&](Status refusal, const std::function<void()>& change) {
     const std::shared_ptr<void> shut = shut_gate(std::move(refusal));
     try {

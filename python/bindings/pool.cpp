@@ -64,8 +64,8 @@ void bind_pool(py::module_& module) {
              py::list entries;
              for (const auto& [name, view] : source.layout().entries()) {
                entries.append(py::make_tuple(to_str(name), view.dtype.name(),
-                                            py::tuple(py::cast(view.shape)),
-                                            py::tuple(py::cast(view.strides)), view.offset));
+                                             py::tuple(py::cast(view.shape)),
+                                             py::tuple(py::cast(view.strides)), view.offset));
              }
              return entries;
            })

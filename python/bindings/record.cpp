@@ -67,12 +67,12 @@ void bind_record(py::module_& module) {
            [](Record& record, const std::string& name, const std::shared_ptr<Formula>& formula) {
              record.formulas[name] = formula;
            })
-      .def("source",
-           [](const Record& record,
-              const std::shared_ptr<Source>& base) -> std::shared_ptr<Source> {
-             if (record.recipes.entries().empty() && record.formulas.empty()) return base;
-             return std::make_shared<RecordedSource>(base, record.recipes, record.formulas);
-           });
+      .def(
+          "source",
+          [](const Record& record, const std::shared_ptr<Source>& base) -> std::shared_ptr<Source> {
+            if (record.recipes.entries().empty() && record.formulas.empty()) return base;
+            return std::make_shared<RecordedSource>(base, record.recipes, record.formulas);
+          });
   module.def("evaluate", evaluate, Blocks());
   module.def("check_can_fill", [](const Source& source, const NamedTensors& tensors) {
     check_can_fill(source, describe(tensors));

@@ -104,8 +104,8 @@ void bind_arena(py::module_& module) {
 
 void bind_model(py::module_& module) {
   py::class_<ModelState>(module, "ModelState")
-      .def(py::init([](const py::dict& parameters, const py::dict& buffers,
-                       const py::dict& unsaved, bool matched) {
+      .def(py::init([](const py::dict& parameters, const py::dict& buffers, const py::dict& unsaved,
+                       bool matched) {
         return ModelState{.parameters = to_tensors(parameters),
                           .buffers = to_tensors(buffers),
                           .unsaved = to_tensors(unsaved),

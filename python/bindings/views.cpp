@@ -17,7 +17,8 @@ uintptr_t storage_id(const at::Tensor& tensor) {
       tensor.key_set().has(c10::DispatchKey::Python)) {
     return 0;
   }
-  return reinterpret_cast<uintptr_t>(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  return reinterpret_cast<uintptr_t>(
+      tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
 }
 
 /// Whether anything but these tensors holds one of their storages.
@@ -55,8 +56,10 @@ std::vector<std::pair<py::object, bool>> find_views(const std::unordered_set<uin
   std::vector<std::pair<py::object, bool>> views;
   for (const auto& [view, seen] : seen_references) {
     // One reference is the list's. PyTorch keeps another for as long as C++ holds the tensor.
-    const Py_ssize_t held = Py_REFCNT(view) - 1 - (THPVariable_Unpack(view).use_count() > 1 ? 1 : 0);
-    if (held > 0 || seen > 0) views.emplace_back(py::reinterpret_borrow<py::object>(view), held > seen);
+    const Py_ssize_t held =
+        Py_REFCNT(view) - 1 - (THPVariable_Unpack(view).use_count() > 1 ? 1 : 0);
+    if (held > 0 || seen > 0)
+      views.emplace_back(py::reinterpret_borrow<py::object>(view), held > seen);
   }
   return views;
 }

@@ -131,7 +131,7 @@ def find_blocks(model: torch.nn.Module) -> list[str]:
 
 def is_callable(module: torch.nn.Module) -> bool:
     """False for containers such as ModuleList, whose hooks never run."""
-    return type(module).forward is not torch.nn.Module.forward
+    return type(module).forward is not torch.nn.Module.forward or "forward" in vars(module)
 
 
 @contextlib.contextmanager
@@ -148,7 +148,7 @@ def meta_parameters() -> Iterator[None]:
     def to_meta(_module: torch.nn.Module, _name: str, parameter: torch.Tensor) -> Any:
         if not parameter.is_meta and parameter not in moved:
             on_meta = torch.nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-            vars(on_meta).update(vars(parameter))
+            vars(on_meta).update(vars(parameter) | vars(on_meta))
             moved[parameter] = on_meta
         return moved.get(parameter, parameter)
 

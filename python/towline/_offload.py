@@ -11,6 +11,7 @@ from ._deferred import WorkQueue, checked_queue
 from ._errors import InvalidArgumentError
 from ._group import Group
 from ._initialize import Init, initializer
+from ._loading.names import Names
 from ._loading.record import Record, Rules
 from ._loading.state_dict import has_extra_state
 from ._model import Blocks, check_unsaved, choose_blocks, tensors_in_blocks
@@ -109,6 +110,9 @@ def offload(
                 finish = record.prepare_effects()
             elif publish is not None:
                 buffers |= _extra_states(model)
+            if source is not None or publish is not None:
+                # An adapter's weights stay, to be trained and to outlast a new version of the base.
+                options.resident += filter(Names(model, ()).is_adapter, parameters)
             # A mapping may be the model's own state dict, which must keep its values.
             staying = unwrap(source).values() if isinstance(source, Mapping) else ()
             following.enter_context(

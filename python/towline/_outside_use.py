@@ -73,6 +73,7 @@ class OutsideUse:
         self._core, self._as_hook = core, as_hook
         self._blocks = [weakref.ref(block) for block in blocks.values()]
         self._paths = list(blocks)
+        self._has_warned = False
         self._weights = [
             {name: each for name, each in saved_tensors(block).items() if _core.is_streamed(each)}
             for block in blocks.values()
@@ -123,11 +124,13 @@ class OutsideUse:
 
     def _rescue(self, block: int, name: str, tensor: torch.Tensor) -> None:
         self._core.keep_resident(block, tensor)
-        _log.warning(
-            "%r is used outside its block, so it is resident from now on, outside any budget (to "
-            "have it counted, name it in `resident`)",
-            f"{self._paths[block]}.{name}",
-        )
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "%r is used outside its block. It and any like it are resident from now on, outside "
+                "any budget (to have them counted, name them in `resident`)",
+                f"{self._paths[block]}.{name}",
+            )
 
     def _stop_watching(self) -> None:
         while self._block_hooks:

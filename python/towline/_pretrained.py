@@ -15,7 +15,7 @@ from ._hub import HUB_OPTIONS, find_folder
 from ._loading.conversions import LoaderCall, read_conversion, remember
 from ._loading.libraries import StubFolder, library_of, load_on_placeholders
 from ._loading.lowering import stored_values
-from ._loading.on_meta import put_on_meta
+from ._loading.on_meta import LoadedTensors
 from ._loading.record import Record, Rules
 from ._model import find_blocks, leaving_meta, saved_tensors
 from ._offload import offload
@@ -66,7 +66,8 @@ def from_pretrained(
         raise InvalidArgumentError(f"`{min(streaming)}` is for streaming, and `stream` is false")
     where = None if device is None else _arguments.device(device)
 
-    model, stored = _load_on_meta(kind, library, source, options)
+    with torch.inference_mode(False):  # The model may outlive that mode.
+        model, stored = _load_on_meta(kind, library, source, options, where)
     if stream and (streaming or find_blocks(model)):
         origin = Files(stored, source if isinstance(source, Weights) else None)
         offload(model, origin, device=where, cast=True, strict=strict, **streaming)
@@ -95,7 +96,7 @@ def _load_companion(kind: Any, source: Weights | _arguments.Path, options: Any) 
 
 
 def _load_on_meta(
-    kind: Any, library: str, source: Weights | _arguments.Path, options: Mapping[str, Any]
+    kind: Any, library: str, source: Weights | _arguments.Path, options: Mapping[str, Any], device: torch.device | None
 ) -> tuple[torch.nn.Module, _core.Source]:
     """The model with its weights on `meta`, and the source that they are to come from."""
     placing = {name: options[name] for name in ("subfolder", "variant") if options.get(name)}
@@ -110,7 +111,9 @@ def _load_on_meta(
         folder = find_folder(source, subfolder, variant, options)
         stored = _core.Source.open(os.fsencode(folder / subfolder), variant)
     files = stored.files()
-    if "config.json" not in files and "config" not in own:
+    if "config.json" not in files and hasattr(own.get("config"), "to_json_string"):
+        files["config.json"] = own["config"].to_json_string().encode()
+    if "config.json" not in files:
         hint = "it is an adapter: load its base model, and then the adapter with PEFT"
         if "adapter_config.json" not in files:
             hint = "push or serve the model's folder, or build the model and call `offload`"
@@ -125,7 +128,7 @@ def _load_on_meta(
     with load_on_placeholders(kind, Path(folder), own | placing, stored, values) as loaded:
         loaded.missing.clear()  # The library has given them first values, as it gives a new head.
         conversion = read_conversion(loaded)
-        put_on_meta(loaded, stored)
+        LoadedTensors(loaded).put_on_meta(stored, device)
     remember(loaded.model, LoaderCall(configs, own), stored, conversion)
     _set_origin(loaded.model, source.name if isinstance(source, Weights) else os.fspath(source))
     return loaded.model, stored

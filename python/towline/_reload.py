@@ -66,7 +66,9 @@ class Reloader(Closing):
         )
         tensors = load.tensors({})
         checked_slices(slices, tensors)
-        self._core = _core.Reloader(_core.ModelState(tensors, {}, {}, True), bool(staged), bool(wait))
+        self._core = _core.Reloader(
+            _core.ModelState(tensors, {}, {}, True), bool(staged), bool(wait)
+        )
         self._load = dataclasses.replace(load, dtypes={k: v.dtype for k, v in tensors.items()})
         self._gate()
 

@@ -29,7 +29,9 @@ def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     """From its first byte in its storage to past its last, gaps included."""
     start = int(tensor.storage_offset())
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return start * tensor.itemsize, (start + reach + 1 if tensor.numel() else start) * tensor.itemsize
+    return start * tensor.itemsize, (
+        start + reach + 1 if tensor.numel() else start
+    ) * tensor.itemsize
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -97,7 +99,9 @@ def _sort_views(
     return followers, stuck
 
 
-def _follower(view: torch.Tensor, weights: list[torch.Tensor], may_reshape: bool) -> _Follower | None:
+def _follower(
+    view: torch.Tensor, weights: list[torch.Tensor], may_reshape: bool
+) -> _Follower | None:
     start, end = byte_range(view)
     for weight in weights:
         low, high = byte_range(weight)

@@ -29,8 +29,8 @@ void append(JoinedShards& whole, JoinedShards next, size_t dim) {
   if (alike.size() == whole.shape.size()) alike[dim] = whole.shape[dim];
   if (alike != whole.shape || whole.dtype != next.dtype) {
     throw MismatchError("its parts, ", whole.dtype.name(), format_dims(whole.shape), " and ",
-                        next.dtype.name(), format_dims(next.shape),
-                        ", cannot be joined along dim ", dim);
+                        next.dtype.name(), format_dims(next.shape), ", cannot be joined along dim ",
+                        dim);
   }
   for (Shard& shard : next.shards) {
     shard.origin[dim] += whole.shape[dim];

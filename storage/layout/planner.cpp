@@ -230,7 +230,8 @@ class Planner {
 
   void add(size_t index, Region padding) {
     if (matches_[index] == nullptr) {
-      if (wanted_ == Wanted::kDestination) throw_missing_tensor(entry(index).name, source_, "source");
+      if (wanted_ == Wanted::kDestination)
+        throw_missing_tensor(entry(index).name, source_, "source");
     } else if (const Recipe* stated = recipe(index)) {
       naming(index, [&] { add_recipe(*stated, index, padding); });
     } else if (by_rows()) {

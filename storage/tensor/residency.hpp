@@ -40,8 +40,8 @@ class Residency {
   bool moves(const at::Tensor& tensor) const;
   /// The same views of `copy`, which is one span that holds the layout. It must move them all.
   static NamedTensors views_in(const Memory& copy, const NamedTensors& tensors);
-  /// Gives such a tensor its values from `copy`, in memory of its own, and leaves it alone from then
-  /// on. Returns the bytes that this takes.
+  /// Gives such a tensor its values from `copy`, in memory of its own, and leaves it alone from
+  /// then on. Returns the bytes that this takes.
   static uint64_t settle(const at::Tensor& tensor, const Memory& copy);
 
  private:

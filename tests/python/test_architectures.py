@@ -22,6 +22,9 @@ SAMPLE = {
     *(each for each in tiny_diffusers.ARCHITECTURES if each.endswith(("/wan", "/dit", "/flux"))),
 }
 
+# Its encoder calls each layer's `forward` itself, which runs no hooks. So the layers stay resident.
+NOT_STREAMED = {"masked/squeezebert"}
+
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
@@ -58,7 +61,8 @@ def test_it_streams_as_saved(start_node, tmp_path, architecture):
             assert_same(model.state_dict(), reference.state_dict())
             if dtype == torch.float32 or architecture not in library.NO_BF16:
                 assert_same_outputs(library, model, reference)
-                assert towline.streamer_of(model).stats()["fetches"] > 0
+                fetches = towline.streamer_of(model).stats()["fetches"]
+                assert (fetches == 0) == (architecture in NOT_STREAMED)
 
         # The same record fills a model that the program has. Marian's position tables, and their
         # like, are not saved and must stay.

@@ -443,11 +443,11 @@ def test_a_load_or_update_that_cannot_work_changes_nothing(streamer, resident, m
     assert torch.equal(model(X), resident(X))
 
 
-def test_a_checkpoint_that_transformers_would_rename_says_what_to_do():
+def test_a_tensor_that_the_library_would_initialise_is_missing():
     state = {
         name.replace("lm_head", "out"): each for name, each in build("llama").state_dict().items()
     }
-    with pytest.raises(towline.NotFoundError, match=r"lm_head\.weight.*If from_pretrained renames"):
+    with pytest.raises(towline.NotFoundError, match=r"no tensor 'lm_head\.weight'"):
         towline.offload(build("llama"), state)
 
 
@@ -532,11 +532,31 @@ def test_a_model_that_came_on_meta_goes_back_there_with_its_ties(resident):
     assert model.blocks[0][0].weight.is_meta
 
 
-def test_a_source_with_more_blocks_gets_a_warning(resident, model, caplog):
-    towline.offload(model, source=resident.state_dict() | {"extra": X}).detach()
-    del model.blocks[3]
-    towline.offload(model, source=resident.state_dict())
-    # Messages come in order, so this shows that the first call logged nothing.
-    assert (
-        logged(caplog, "'blocks.3.0.weight', which the model has no place for") == caplog.messages
-    )
+class Peeking(Stack):
+    """It uses a block's weight before the block has run, and doubles another's once."""
+
+    doubled = False
+
+    def forward(self, x):
+        if not self.doubled:
+            self.doubled = self.blocks[3][2].bias.data.mul_(2) is not None
+        assert self.blocks[0][0].weight.dtype == x.dtype
+        return super().forward(x) + x @ self.blocks[1][2].weight.detach()[:, :1]
+
+
+@torch.no_grad()
+def test_a_weight_that_a_pass_uses_outside_its_block_becomes_resident(pool, caplog):
+    resident, newer = Peeking().eval(), Peeking().eval()
+    streamer = towline.offload(model := copy.deepcopy(resident), publish=(pool, "m"))
+    before = streamer.stats()["resident_bytes"]
+    for _ in range(3):
+        assert torch.equal(model(X), resident(X))
+    assert streamer.stats()["resident_bytes"] - before == 4 * (8 + 8 * 4)
+    assert len(logged(caplog, "'blocks.3.2.bias' is used outside its block")) == 1
+    assert {type(each) for each in model.parameters()} == {nn.Parameter}
+
+    newer.doubled = True
+    streamer.update(newer.state_dict())
+    assert torch.equal(model(X), newer(X))
+    streamer.detach()
+    assert_same(model.state_dict(), newer.state_dict())

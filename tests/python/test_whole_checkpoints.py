@@ -384,11 +384,11 @@ def sparse_checkpoint(path, size):
     return path
 
 
-def peak_own_memory(process):
-    """Waits for the process. Pages that it maps from a node on this host are the node's."""
+def peak_memory(process):
+    """Waits for the process."""
     peak = 0
     while process.poll() is None:
-        found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+        found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
         peak = max(peak, int(found[1]) << 10 if found else 0)
         time.sleep(0.002)
     assert process.returncode == 0, process.stderr.read()
@@ -401,7 +401,7 @@ def test_one_huge_tensor_passes_through_bounded_memory(node, start_command, tmp_
     source, out = sparse_checkpoint(tmp_path / "in.safetensors", size), tmp_path / "out.safetensors"
     for arguments in (["push", "m", source], ["pull", "m", "-o", out]):
         process = start_command(*arguments, "--pool", node.address, "--backend", backend)
-        assert 16 << 20 < peak_own_memory(process) < 80 << 20
+        assert 16 << 20 < peak_memory(process) < 80 << 20
     pulled = safetensors.safe_open(out, "pt").get_slice("w")
     assert (pulled.get_shape(), pulled[size - 2 :].tolist()) == ([size], [0, 7])
     out.unlink()

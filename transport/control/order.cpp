@@ -13,12 +13,13 @@ Order::Order(Direction direction, std::string grant, TensorSet local, PrepareOpt
 }
 
 Order::Order(Direction direction, std::string grant, Memory local, Planning planning, bool urgent,
-             bool checksum)
+             bool checksum, bool once)
     : direction_(direction),
       grant_(std::move(grant)),
       local_(TensorSet().shared_layout(), std::move(local)),
       urgent_(urgent),
       checksum_(checksum),
+      once_(once),
       planning_(std::move(planning)) {}
 
 Plan Order::plan(const Lease& lease) const {
@@ -40,6 +41,7 @@ std::shared_ptr<const Batch> Order::batch_for(const Lease& lease, Connection& co
   const std::scoped_lock lock(mutex_);
   if (batch_ && batch_->grant == lease.grant) return batch_;
   const auto batch = make_recycled<Batch>(direction_, lease.grant, local_.memory(), plan(lease));
+  batch->once = once_;
   if (batch->plan.nbytes() == 0) return batch_ = batch;
   if (batch->local.on_device() || lease.on_device) {
     connection.passages().choose(*batch, lease);

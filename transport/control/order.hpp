@@ -19,7 +19,7 @@ class Order {
   using Planning = std::function<Plan(const Lease&)>;
   /// For a caller that has planned, and that waits for its own streams.
   Order(Direction direction, std::string grant, Memory local, Planning planning, bool urgent,
-        bool checksum = false);
+        bool checksum = false, bool once = false);
 
   bool waits_for_streams() const { return !planning_; }
   Direction direction() const { return direction_; }
@@ -39,6 +39,7 @@ class Order {
   const TensorSet local_;
   const std::optional<bool> urgent_;
   const bool checksum_;
+  const bool once_ = false;
   Rows rows_;
   const Planning planning_;
 

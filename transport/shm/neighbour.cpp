@@ -79,12 +79,13 @@ uint64_t Neighbour::sample_address() {
 Neighbour::Outcome Neighbour::read(const Slice& slice) {
   const auto& view = std::any_cast<const GrantView&>(slice.job->lease()->keys);
   const BulkCopier copier(slice.job->batch().plan.nbytes());
+  const bool maps = !slice.job->batch().once || !readable_;
   Gather gather(*this);
   for (Walker walker(slice); !walker.done() && !gather.failed();) {
     const auto [local, remote] = walker.step();
     const auto [at_owner, mapped] = view.at(remote);
     const uint64_t size = std::min(local.size(), at_owner.size);
-    if (mapped != nullptr) {
+    if (mapped != nullptr && maps) {
       copier.copy(local.data(), mapped, size);
     } else {
       gather.add(local.data(), {at_owner.start, size});

@@ -4,7 +4,7 @@ import copy
 import logging
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,11 +13,32 @@ from torch.nn import Module
 from .. import _core
 from .._errors import ConnectionError
 from .._wrappers import unwrap
-from .libraries import Conversion, Loaded, StubFolder, library_of, load_on_placeholders, own_tensors
-from .placeholders import Placeholder
+from .libraries import Loaded, StubFolder, library_of, load_on_placeholders, own_tensors
+from .on_meta import LoadedTensors
+from .placeholders import Placeholder, Question
 from .values import Cast, Value
 
 _log = logging.getLogger("towline")
+
+
+@dataclass
+class Conversion:
+    """What a library makes of one layout of a source, under the model's names."""
+
+    values: dict[str, Value] = field(default_factory=dict)
+    # The tensors that it keeps in float32, whatever dtype is asked for.
+    in_float32: set[str] = field(default_factory=set)
+    # What it gives the tensors that it does not expect from the source.
+    defaults: dict[str, torch.Tensor] = field(default_factory=dict)
+    # The buffers that no checkpoint holds.
+    unsaved: dict[str, torch.Tensor] = field(default_factory=dict)
+    # The model's tensors that it found nothing for.
+    missing: set[str] = field(default_factory=set)
+    # The source's tensors that it neither takes nor knows to ignore.
+    unexpected: list[str] = field(default_factory=list)
+    # The path of a module that keeps values of the source where no later load would replace them.
+    derived: str | None = None
+    questions: list[Question] = field(default_factory=list)
 
 
 @dataclass
@@ -41,7 +62,12 @@ _memos: "weakref.WeakKeyDictionary[Module, _Memo]" = weakref.WeakKeyDictionary()
 
 def read_conversion(loaded: Loaded) -> Conversion:
     """The tensors that the library found missing are left out."""
-    conversion = Conversion(unexpected=loaded.unexpected, questions=loaded.recording.questions)
+    conversion = Conversion(
+        missing=loaded.missing,
+        unexpected=loaded.unexpected,
+        derived=LoadedTensors(loaded).find_derived(),
+        questions=loaded.recording.questions,
+    )
     for name, module, leaf, tensor in own_tensors(loaded.model):
         for part, inner in unwrap({name: loaded.recording.stand_in(tensor)}).items():
             stand_in = loaded.recording.stand_in(inner)

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,7 +21,7 @@ from torch.nn import Module
 
 from .. import _core
 from .._errors import MismatchError, NotFoundError
-from .placeholders import Placeholder, Question, Recording
+from .placeholders import Placeholder, Recording
 from .values import Value
 
 _BASES = {
@@ -77,22 +77,6 @@ class Loaded:
     unexpected: list[str]
 
 
-@dataclass
-class Conversion:
-    """What a library makes of one layout of a source, under the model's names."""
-
-    values: dict[str, Value] = field(default_factory=dict)
-    # The tensors that it keeps in float32, whatever dtype is asked for.
-    in_float32: set[str] = field(default_factory=set)
-    # What it gives the tensors that it does not expect from the source.
-    defaults: dict[str, torch.Tensor] = field(default_factory=dict)
-    # The buffers that no checkpoint holds.
-    unsaved: dict[str, torch.Tensor] = field(default_factory=dict)
-    # The source's tensors that it neither takes nor knows to ignore.
-    unexpected: list[str] = field(default_factory=list)
-    questions: list[Question] = field(default_factory=list)
-
-
 def _names_in(files: Iterable[Any]) -> set[str]:
     from safetensors import safe_open
 
@@ -118,6 +102,8 @@ def _feeding_transformers(folder: Path, take: Callable[[Any], Any]) -> Iterator[
         if threading.get_ident() != thread or not files or not _is_in(folder, files[0]):
             return original(model, state, files, *rest, **named)
         result = original(model, take(files), files, *rest, **named)
+        for name, error in result[0].conversion_errors.items():
+            raise MismatchError(f"cannot record how transformers converts {name!r}:\n{error}")
         # Next it would allocate and initialise whatever is missing.
         own = [(k, v) for k, v in model.named_parameters() if k not in model.all_tied_weights_keys]
         missing = [(name, each) for name, each in own if each.is_meta]
@@ -171,7 +157,7 @@ def load_on_placeholders(
     is_transformers = library_of(kind) == "transformers"
     feeding = _feeding_transformers if is_transformers else _feeding_diffusers
     try:
-        with _one_at_a_time, feeding(folder, take), recording.running():
+        with _one_at_a_time, feeding(folder, take), recording.allowing_subclasses(), recording.running():
             model, report = kind.from_pretrained(str(folder), output_loading_info=True, **options)
         if not taken:
             raise MismatchError(f"{kind.__name__} did not read the weights of {source.describe()}")

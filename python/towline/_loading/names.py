@@ -112,4 +112,8 @@ class Names:
         lead = f"{self.prefix}."
         other = bare.removeprefix(lead) if bare.startswith(lead) else lead + bare
         keys = [key_of(self._translate(each, self._paths)) for each in (bare, other)]
-        return keys[1] if self.prefix and keys[0] not in self._keys and keys[1] in self._keys else keys[0]
+        return (
+            keys[1]
+            if self.prefix and keys[0] not in self._keys and keys[1] in self._keys
+            else keys[0]
+        )

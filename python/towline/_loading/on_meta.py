@@ -1,5 +1,8 @@
 """Makes an ordinary model on `meta` of one that a library has filled with placeholders."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 
 from .. import _core
@@ -8,48 +11,94 @@ from .._wrappers import is_wrapper, rewrap, unwrap
 from .libraries import Loaded, own_tensors
 from .lowering import evaluate
 from .placeholders import Placeholder
+from .state_dict import has_extra_state
 
 _OURS = ("_storage", "_meta", "_is_param")
+# bitsandbytes keeps a weight's scales this many attributes away from its module.
+_DEEPEST = 6
 
 
-def put_on_meta(loaded: Loaded, source: _core.Source) -> None:
-    """Placeholders that are not the model's saved tensors, or views of those, get real values."""
-    recording = loaded.recording
-    # By the identity of what they replace, so that ties stay. That is kept alive beside each.
-    made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+def _tensors_within(holder: Any, seen: set[int], depth: int = 0) -> Iterator[tuple[Any, Any]]:
+    """Each dict or list that holds a tensor, with its key, in `holder` and in what that holds."""
+    items = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", None)
+    if id(holder) in seen or depth > _DEEPEST or not isinstance(items, dict | list):
+        return
+    seen.add(id(holder))
+    for key, item in list(items.items() if isinstance(items, dict) else enumerate(items)):
+        if isinstance(item, torch.Tensor) and key not in _OURS:
+            yield items, key
+        if not callable(item) and key not in _OURS:  # Each module has a turn of its own.
+            yield from _tensors_within(item, seen, depth + 1)
 
-    def replacement(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in made:
-            return made[id(tensor)][1]
-        stand_in = recording.stand_in(tensor)
-        if isinstance(stand_in, Placeholder):
-            new = torch.empty_like(meta_like(stand_in))
+
+class LoadedTensors:
+    """The placeholders in a model that a library has loaded."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._model, self._recording = loaded.model, loaded.recording
+        self._saved = [
+            (name, module, leaf, tensor)
+            for name, module, leaf, tensor in own_tensors(loaded.model)
+            if leaf not in module._non_persistent_buffers_set
+        ]
+        plain = unwrap({name: tensor for name, _, _, tensor in self._saved})
+        self._weights = {id(each): (each, self._recording.stand_in(each)) for each in plain.values()}
+        # By the identity of what they replace, so that ties stay.
+        self._made: dict[int, torch.Tensor] = {}
+
+    def _others(self) -> Iterator[tuple[str, Any, Any, Placeholder]]:
+        """The placeholders that are no saved tensors, each with its module's path and its place."""
+        seen: set[int] = set()
+        for path, module in self._model.named_modules():
+            for items, key in _tensors_within(module, seen):
+                stand_in = self._recording.stand_in(items[key])
+                if isinstance(stand_in, Placeholder) and id(items[key]) not in self._weights:
+                    yield path, items, key, stand_in
+
+    def _base_of(self, view: Placeholder) -> torch.Tensor | None:
+        for weight, stand_in in self._weights.values():
+            if isinstance(stand_in, Placeholder) and view.is_view_of(stand_in):
+                return weight
+        return None
+
+    def find_derived(self) -> str | None:
+        """A module that keeps values of the source outside its parameters, buffers and extra state."""
+        for path, _, _, other in self._others():
+            if self._base_of(other) is None and not has_extra_state(self._model.get_submodule(path)):
+                return path
+        return None
+
+    def put_on_meta(self, source: _core.Source, device: torch.device | None) -> None:
+        """Placeholders that are no saved tensors, or views of those, get real values on `device`."""
+        for _, items, key, other in list(self._others()):
+            if (base := self._base_of(other)) is not None:
+                where = other.shape, other.stride(), other.storage_offset()
+                items[key] = self._on_meta("", base).detach().as_strided(*where)
+            else:
+                items[key] = evaluate(source, other.value()).to(device)
+        for name, module, leaf, tensor in self._saved:
+            if (new := self._on_meta(name, tensor)) is not tensor:
+                vars(new).update({k: v for k, v in vars(tensor).items() if k not in _OURS} | vars(new))
+                setattr(module, leaf, new)
+
+    def _on_meta(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in self._made:
+            self._made[id(tensor)] = self._make(name, tensor)
+        return self._made[id(tensor)]
+
+    def _make(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if is_wrapper(tensor):
+            parts = {k: self._on_meta(k, each) for k, each in unwrap({name: tensor}).items()}
+            made: torch.Tensor = rewrap(name, tensor, parts).requires_grad_(tensor.requires_grad)
             if isinstance(tensor, torch.nn.Parameter):
-                new = torch.nn.Parameter(new, tensor.requires_grad)
-            vars(new).update({k: v for k, v in vars(tensor).items() if k not in _OURS})
-        elif is_wrapper(tensor):
-            parts = {part: replacement(part, each) for part, each in unwrap({name: tensor}).items()}
-            new = rewrap(name, tensor, parts).requires_grad_(tensor.requires_grad)
-            vars(new).update(vars(tensor) | vars(new))
-        else:
-            new = tensor
-        made[id(tensor)] = tensor, new
-        return new
-
-    def view_or_values(tensor: Placeholder) -> torch.Tensor:
-        for old, new in made.values():
-            if isinstance(old, Placeholder) and tensor.is_view_of(old):
-                return new.detach().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        real: torch.Tensor = evaluate(source, tensor.value())
-        return real
-
-    for name, module, leaf, tensor in list(own_tensors(loaded.model)):
-        is_saved = leaf not in module._non_persistent_buffers_set
-        if is_saved and (new := replacement(name, tensor)) is not tensor:
-            setattr(module, leaf, new)
-    for module in loaded.model.modules():
-        for held in (vars(module), module._buffers):
-            for leaf, each in list(held.items()):
-                stand_in = recording.stand_in(each) if isinstance(each, torch.Tensor) else None
-                if isinstance(stand_in, Placeholder):
-                    held[leaf] = view_or_values(stand_in)
+                made._is_param = True  # type: ignore[attr-defined]
+            return made
+        stand_in = self._recording.stand_in(tensor)
+        if not isinstance(stand_in, Placeholder):
+            return tensor
+        empty = torch.empty_like(meta_like(stand_in))
+        if tensor.is_meta:  # It is of a subclass, which must stay.
+            tensor.data = empty
+            return tensor
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        return torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty

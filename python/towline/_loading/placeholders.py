@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -120,6 +121,25 @@ class Recording:
         with torch.inference_mode(False), torch.no_grad(), _Substitution(self):
             yield
 
+    @contextlib.contextmanager
+    def allowing_subclasses(self) -> Iterator[None]:
+        """PyTorch cannot make a subclass's instance of a placeholder, as bitsandbytes asks it to.
+
+        Inside, that gives an instance on `meta`, whose stand-in is the placeholder.
+        """
+        original = torch.Tensor._make_subclass
+
+        def make(kind: Any, data: torch.Tensor, *rest: Any, **named: Any) -> Any:
+            found = self.stand_in(data)
+            if not isinstance(found, Placeholder):
+                return original(kind, data, *rest, **named)
+            made = original(kind, torch.empty_like(found._meta), *rest, **named)
+            self.replace(made, found.detach())
+            return made
+
+        with mock.patch.object(torch.Tensor, "_make_subclass", staticmethod(make)):
+            yield
+
     def close(self) -> None:
         self._is_open = False
         self._stand_ins.clear()
@@ -136,7 +156,9 @@ class Recording:
         stand_in = self.placeholder(value, torch.empty_like(meta_like(real)), device)
         self.replace(real, stand_in)
         if real.numel() and is_dense(real):
-            self._by_storage.setdefault(_core.storage_id(real), []).append((real, stand_in._storage))
+            self._by_storage.setdefault(_core.storage_id(real), []).append(
+                (real, stand_in._storage)
+            )
         return stand_in
 
     def replace(self, real: torch.Tensor, stand_in: torch.Tensor) -> None:
@@ -208,16 +230,20 @@ class Recording:
         first, device = arguments[0], keywords.get("device") or device
         if device.type == "meta":
             return results
-        if metas and isinstance(first, Placeholder) and _core.storage_id(
-            metas[0]
-        ) == _core.storage_id(first._meta):
+        if (
+            metas
+            and isinstance(first, Placeholder)
+            and _core.storage_id(metas[0]) == _core.storage_id(first._meta)
+        ):
             if metas[0].dtype == first.dtype and not metas[0].is_conj():
                 return tree_map_only(
                     torch.Tensor, lambda meta: Placeholder(first._storage, meta, device), results
                 )
             dense = values.call(aten.contiguous.default, first.shape, first.value())
             step = Step(operator, (dense, *arguments[1:]), keywords)
-            other = self.placeholder(Result(results.dtype, tuple(results.shape), step), None, device)
+            other = self.placeholder(
+                Result(results.dtype, tuple(results.shape), step), None, device
+            )
             first._storage.is_sealed = other._storage.is_sealed = True
             return other
         given, named = tree_map_only(torch.Tensor, self.value_of, (arguments, keywords))

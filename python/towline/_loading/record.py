@@ -10,13 +10,13 @@ import torch
 from torch.nn import Module
 
 from .. import _core
-from .._errors import NotFoundError
+from .._errors import MismatchError, NotFoundError
 from .._model import saved_tensors
 from .._slices import Positions
 from .._wrappers import is_dtensor, is_wrapper, unwrap
 from . import values
-from .conversions import convert, is_from_library
-from .libraries import Conversion, is_library_model, own_tensors
+from .conversions import Conversion, convert, is_from_library
+from .libraries import is_library_model, own_tensors
 from .lowering import stored_values, to_excerpt, to_formula
 from .names import Names, innermost, key_of
 from .state_dict import Effect, Outcome, has_own_loader, record_load_state_dict
@@ -114,28 +114,35 @@ class Record:
         inner, by_name = innermost(self._model), dict(self._by_name)
         if not is_library_model(inner):
             return by_name
-        # A state dict that fits is loaded as it is, but a checkpoint is always the library's to read.
-        converts = self._rules.is_fresh or self._lacks_any(by_name, or_differs=True)
-        converts = converts or (not self._by_hand and "config.json" in self._source.files())
-        if not converts and by_name.keys() <= set(map(key_of, self._tensors)):
+        # The model's own state dict is loaded as it is. A checkpoint is the library's to read.
+        if not (
+            self._rules.is_fresh
+            or self._lacks_any(by_name, or_differs=True)
+            or by_name.keys() - map(key_of, self._tensors)
+            or (not self._by_hand and "config.json" in self._source.files())
+        ):
             return by_name
         # The library makes its dtype the whole process's default for a moment, which a model that
         # is serving must not see.
         on_meta = (each for each in inner.parameters() if each.is_meta and each.itemsize == 2)
         dtype = next((each.dtype for each in on_meta), torch.get_default_dtype())
         stored = {self._names.bare_in_source(name): each for name, each in self._stored.items()}
-        self._conversion = convert(inner, self._source, stored, self._source.metadata(), dtype)
-        if self._conversion is None or not converts:
+        conversion = convert(inner, self._source, stored, self._source.metadata(), dtype)
+        if conversion is None:
             return by_name
+        if conversion.derived is not None and not self._rules.is_fresh:
+            raise MismatchError(
+                f"cannot load from {self._source.describe()}: the module {conversion.derived!r} "
+                "keeps a part of its weights outside its parameters, as bitsandbytes keeps scales "
+                "(make the model anew with towline.from_pretrained)"
+            )
+        self._conversion = conversion
         if self._undoing is not None and not is_from_library(inner):
-            _match_library(inner, self._conversion, dtype, self._undoing)
-        converted = self._names.match(self._conversion.values)
-        # The program may have added tensors, or extra state, that the library knows nothing of.
-        added = self._names.match(dict.fromkeys(self._conversion.unexpected))
-        for key, value in by_name.items():
-            if key not in converted and (key in added or key.endswith("_extra_state")):
-                converted[key] = value
-        return converted
+            _match_library(inner, conversion, dtype, self._undoing)
+        # The rest is for tensors, hooks and extra state that the library knows nothing of.
+        missing = self._names.match(dict.fromkeys(conversion.missing))
+        rest = {key: value for key, value in by_name.items() if key not in missing}
+        return rest | self._names.match(conversion.values)
 
     def _settle(self, names: list[str], state: dict[str, Value]) -> bool:
         wanted = [name for name in names if not self._is_skipped(name)]

@@ -26,7 +26,13 @@ _HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 # These hooks look after memory and change no value. They would not work on placeholders.
 _BOOKKEEPING = ("towline.", "torch.distributed.fsdp.")
 # PyTorch's own loaders do more than copy by name only for keys that do not match.
-_PLAIN = ("torch.nn.modules.", "torch.nn.utils.", "torch.distributed.", "torch._dynamo.", "towline.")
+_PLAIN = (
+    "torch.nn.modules.",
+    "torch.nn.utils.",
+    "torch.distributed.",
+    "torch._dynamo.",
+    "towline.",
+)
 
 Effect = Callable[[], object]
 

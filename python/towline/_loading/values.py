@@ -256,7 +256,9 @@ def overwrite(whole: Value, strides: Dims, view: torch.Tensor, new: Value) -> tu
     if view.numel() == 0:
         return whole, strides
     if box := _find_box(whole, strides, view):
-        back = tuple(box.dims.index(dim) if dim in box.dims else None for dim in range(len(strides)))
+        back = tuple(
+            box.dims.index(dim) if dim in box.dims else None for dim in range(len(strides))
+        )
         block = cut(new, Box((0,) * len(new.shape), back, box.lengths))
         return _splice(whole, box.origin, block), strides
     flat = _flattened(whole, strides)
