@@ -1,6 +1,7 @@
 """The time from nothing to a streamed model's first token, beside accelerate's offloading."""
 
 import gc
+import logging
 import statistics
 import sys
 import tempfile
@@ -66,11 +67,12 @@ def first_token_row(folder: Path, address: str, dtype: torch.dtype, samples: int
 
 def first_token_table(layers: int, samples: int) -> None:
     transformers.logging.disable_progress_bar()
+    logging.getLogger("accelerate").setLevel(logging.ERROR)
     print("\n| Loaded as | From a pool, ms | From the folder | accelerate | Resident ", end="")
     print(f"| Times sooner than accelerate |\n{'|---' * 6}|")
     with tempfile.TemporaryDirectory() as scratch:
         save_model(folder := Path(scratch, "model"), layers)
-        serve = [COMMAND, "serve", f"model={folder}", "--listen", "127.0.0.1:0"]
+        serve = [str(COMMAND), "serve", f"model={folder}", "--listen", "127.0.0.1:0"]
         with started(serve) as (_, address):
             for dtype in (torch.bfloat16, torch.float32):
                 first_token_row(folder, address, dtype, samples)

@@ -1,6 +1,7 @@
 """Measures streamed passes beside resident ones, with one compute thread, and the hooks' overhead.
 
-Last comes the time to the first token. It makes a network namespace of its own, in which `tc` limits loopback's rate.
+It makes a network namespace of its own, in which `tc` limits loopback's rate. Last, it times a
+model's first token.
 """
 
 import argparse

@@ -67,7 +67,9 @@ def generate(model: Any, tokenizer: Any, prompt: str, tokens: int) -> tuple[str,
     """The greedy answer, and the logits at each step."""
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
     else:
         inputs = tokenizer(prompt, return_tensors="pt")
     result = model.generate(
@@ -86,7 +88,9 @@ def run_streamed(address: str, prompt: str, tokens: int) -> dict[str, Any]:
     pool = towline.Pool(address)
     tokenizer = towline.from_pretrained(transformers.AutoTokenizer, pool["model"])
     config = towline.from_pretrained(transformers.AutoConfig, pool["model"])
-    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # Imports its code, which is not counted.
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[
+        type(config)
+    ]  # Imports its code, which is not counted.
     Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
     before = memory("VmRSS")
 

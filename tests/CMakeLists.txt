@@ -123,7 +123,7 @@ endif()
 if(TOWLINE_TORCH)
   towline_test(tensor_test
     SOURCES engine/device_reload_test.cpp engine/device_streamer_test.cpp
-            engine/device_tensors_test.cpp
+            engine/device_tensors_test.cpp engine/recorded_source_test.cpp
             storage/residency_test.cpp storage/slicing_test.cpp
     LINK towline::engine)
   add_dependencies(tensor_test torch_streams)

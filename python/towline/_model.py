@@ -57,7 +57,7 @@ def all_tensors(model: torch.nn.Module) -> _Named:
 
 @contextlib.contextmanager
 def leaving_meta(model: torch.nn.Module) -> Iterator[None]:
-    """Around a call that gives memory to the model's tensors on `meta`. Views and wrappers follow."""
+    """Around a call that gives memory to tensors on `meta`. Their views and wrappers follow."""
     on_meta = {name: each for name, each in all_tensors(model).items() if each.is_meta}
     with views_following(on_meta, model):
         yield

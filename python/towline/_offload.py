@@ -16,7 +16,7 @@ from ._loading.record import Record, Rules
 from ._loading.state_dict import has_extra_state
 from ._model import Blocks, check_unsaved, choose_blocks, tensors_in_blocks
 from ._pool import Pool, Weights
-from ._streamer import Files, Source, Streamer, as_source, streamed_blocks
+from ._streamer import FreshCheckpoint, Source, Streamer, as_source, streamed_blocks
 from ._views import views_following
 from ._wrappers import follow_inner_tensors, is_dtensor, is_wrapper, unwrap
 
@@ -68,7 +68,7 @@ def offload(
     if not isinstance(group, Group | None):
         raise InvalidArgumentError(f"expected a towline.Group, not {type(group).__name__}")
     options = _core.OffloadOptions()
-    is_fresh = isinstance(source, Files) and source.is_fresh
+    is_fresh = isinstance(source, FreshCheckpoint)
     rules = Rules(bool(cast), bool(strict), has_whole_tensors=False)
     with contextlib.ExitStack() as undoing, contextlib.ExitStack() as following:
         with _failing_on_every_rank(group):
@@ -124,7 +124,7 @@ def offload(
         core = _core.Streamer(_core.ModelState(parameters, buffers, unsaved, True), options)
         undoing.pop_all()
     follow_inner_tensors(model)
-    weights = source.weights if isinstance(source, Files) else source
+    weights = source.weights if isinstance(source, FreshCheckpoint) else source
     pool = weights._pool if isinstance(weights, Weights) else publish[0] if publish else None
     connections = {each for each in (pool, group) if each is not None}
     is_writable = source is None and not connections

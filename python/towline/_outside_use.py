@@ -53,7 +53,7 @@ def _is_absent(each: object) -> bool:
     return is_watched and _core.is_streamed(each)  # type: ignore[arg-type]
 
 
-_WATCHED = {torch.nn.Parameter: _WatchedParameter, torch.Tensor: _Watched}
+_WATCHED: dict[Any, Any] = {torch.nn.Parameter: _WatchedParameter, torch.Tensor: _Watched}
 _ORDINARY = {watched: ordinary for ordinary, watched in _WATCHED.items()}
 
 
@@ -127,8 +127,8 @@ class OutsideUse:
         if not self._has_warned:
             self._has_warned = True
             _log.warning(
-                "%r is used outside its block. It and any like it are resident from now on, outside "
-                "any budget (to have them counted, name them in `resident`)",
+                "%r is used outside its block. It and any like it are resident from now on, "
+                "outside any budget (to have them counted, name them in `resident`)",
                 f"{self._paths[block]}.{name}",
             )
 

@@ -249,7 +249,7 @@ class Pool(Closing):
         with contextlib.ExitStack() as undoing:
             state, options, record = load.plan(weights, undoing)
             options.fan_out = bool(fan_out)
-            finish = record and record.prepare_effects()
+            finish = record.prepare_effects() if record else None
             is_module = isinstance(into, torch.nn.Module)
             with leaving_meta(into) if is_module else contextlib.nullcontext():  # type: ignore[arg-type]
                 _core.load_into(weights, state, options, where)

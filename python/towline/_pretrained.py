@@ -20,7 +20,7 @@ from ._loading.record import Record, Rules
 from ._model import find_blocks, leaving_meta, saved_tensors
 from ._offload import offload
 from ._pool import Weights
-from ._streamer import Files
+from ._streamer import FreshCheckpoint
 from ._wrappers import unwrap
 
 _STREAMING = inspect.signature(offload).parameters.keys() - {"model", "source", "device", "strict"}
@@ -44,9 +44,9 @@ def from_pretrained(
     """What `kind.from_pretrained` gives, with its blocks streamed from `source`.
 
     `kind` is a model's class in transformers or diffusers, or one of their `Auto` classes. `source`
-    is a version in a pool, a folder or a hub id. `device`, `strict` and any `options` that `offload`
-    has are as for that, and the others go to the library. The model is never whole in the process,
-    unless `stream` is false. `streamer_of(model)` gives its streamer.
+    is a version in a pool, a folder or a hub id. `device`, `strict` and those `options` that
+    `offload` has are as for that, and the others go to the library. The model is never whole in the
+    process, unless `stream` is false. `streamer_of(model)` gives its streamer.
 
     With the class of a tokenizer, a processor or a configuration, it loads that from a version.
     """
@@ -69,7 +69,7 @@ def from_pretrained(
     with torch.inference_mode(False):  # The model may outlive that mode.
         model, stored = _load_on_meta(kind, library, source, options, where)
     if stream and (streaming or find_blocks(model)):
-        origin = Files(stored, source if isinstance(source, Weights) else None)
+        origin = FreshCheckpoint(stored, source if isinstance(source, Weights) else None)
         offload(model, origin, device=where, cast=True, strict=strict, **streaming)
         return model
     record = Record(model, stored, Rules(cast=True, strict=bool(strict), is_fresh=True))
@@ -96,7 +96,11 @@ def _load_companion(kind: Any, source: Weights | _arguments.Path, options: Any) 
 
 
 def _load_on_meta(
-    kind: Any, library: str, source: Weights | _arguments.Path, options: Mapping[str, Any], device: torch.device | None
+    kind: Any,
+    library: str,
+    source: Weights | _arguments.Path,
+    options: Mapping[str, Any],
+    device: torch.device | None,
 ) -> tuple[torch.nn.Module, _core.Source]:
     """The model with its weights on `meta`, and the source that they are to come from."""
     placing = {name: options[name] for name in ("subfolder", "variant") if options.get(name)}
@@ -127,8 +131,8 @@ def _load_on_meta(
         folder = stub.path
     with load_on_placeholders(kind, Path(folder), own | placing, stored, values) as loaded:
         loaded.missing.clear()  # The library has given them first values, as it gives a new head.
-        conversion = read_conversion(loaded)
-        LoadedTensors(loaded).put_on_meta(stored, device)
+        conversion = read_conversion(loaded, tensors := LoadedTensors(loaded))
+        tensors.put_on_meta(stored, device)
     remember(loaded.model, LoaderCall(configs, own), stored, conversion)
     _set_origin(loaded.model, source.name if isinstance(source, Weights) else os.fspath(source))
     return loaded.model, stored

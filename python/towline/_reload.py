@@ -99,7 +99,7 @@ class Reloader(Closing):
         [(state, options, record)] = plans
         for name, value in self._settings.items():
             setattr(options, name, value)
-        finish = record and record.prepare_effects()
+        finish = record.prepare_effects() if record else None
         self._core.reload(weights._core, state, options, self._when_quiet, finish)
         return weights.version
 

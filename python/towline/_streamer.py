@@ -26,16 +26,15 @@ from ._wrappers import follow_inner_tensors, rewrap, unwrap
 
 
 @dataclasses.dataclass(frozen=True)
-class Files:
+class FreshCheckpoint:
     """The checkpoint from which `from_pretrained` has just made a model."""
 
     core: _core.Source
     # The version that it is, if it is in a pool.
     weights: Weights | None
-    is_fresh: bool = True
 
 
-Source = Weights | Tensors | Files
+Source = Weights | Tensors | FreshCheckpoint
 
 streamed_blocks: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 _streamers: "weakref.WeakKeyDictionary[torch.nn.Module, Streamer]" = weakref.WeakKeyDictionary()
@@ -44,7 +43,7 @@ _streamers: "weakref.WeakKeyDictionary[torch.nn.Module, Streamer]" = weakref.Wea
 def as_source(source: Source) -> _core.Source:
     if isinstance(source, Weights):
         return source._core
-    if isinstance(source, Files):
+    if isinstance(source, FreshCheckpoint):
         return source.core
     if not isinstance(source, Mapping):
         raise InvalidArgumentError(

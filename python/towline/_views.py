@@ -39,6 +39,11 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return end - start == tensor.nbytes
 
 
+def dense_like(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor on `meta` with no gaps, and with its dimensions in the same order in memory."""
+    return meta_like(tensor) if is_dense(tensor) else torch.empty_like(meta_like(tensor))
+
+
 @dataclass
 class _Follower:
     view: torch.Tensor

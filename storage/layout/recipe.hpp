@@ -67,7 +67,7 @@ struct Excerpt {
 
   using Cut = std::variant<Narrow, Split, Select, Strided>;
 
-  std::string name;
+  std::string name = {};
   /// Each applies to what those before it have left.
   std::vector<Cut> cuts = {};
 

@@ -23,6 +23,18 @@ TEST(FindBlocks, LooksInsideANumberedModuleThatIsNotRepeated) {
   EXPECT_THAT(find_blocks(modules), ElementsAre("1.0", "1.1"));
 }
 
+TEST(FindBlocks, TakesTheLoneAndUnlikeMembersOfAList) {
+  const std::vector<ModuleInfo> modules{
+      {"layers.0", "Mamba"},          {"layers.1", "Attention"},     {"layers.1.experts.0", "Mlp"},
+      {"layers.1.experts.1", "Mlp"},  {"layers.2", "Mamba"},         {"shared.0", "Block"},
+      {"head", "Sequential"},         {"head.0", "Linear"},          {"stages.0", "Stage"},
+      {"stages.0.blocks.0", "Block"}, {"stages.0.blocks.1", "Block"}};
+  EXPECT_THAT(find_blocks(modules), ElementsAre("layers.0", "layers.1", "layers.2", "shared.0",
+                                                "stages.0.blocks.0", "stages.0.blocks.1"));
+  const std::vector<ModuleInfo> unrepeated{{"0", "Conv"}, {"1", "Linear"}, {"norm", "Norm"}};
+  EXPECT_THAT(find_blocks(unrepeated), ElementsAre("0", "1"));
+}
+
 TEST(BlockIndex, MatchesWholePathComponents) {
   const BlockIndex index({"h.1", "h.10"});
   EXPECT_EQ(index.block_of("h.10.mlp.weight"), 1);

@@ -72,7 +72,9 @@ def torchao_int8(folder):
 
 
 def bitsandbytes_nf4(folder):
-    _by_library(folder, transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"))
+    _by_library(
+        folder, transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    )
 
 
 def bitsandbytes_int8(folder):

@@ -52,7 +52,7 @@ def test_the_readmes_code_for_ranks(tmp_path, monkeypatch):
 
 def test_every_link_leads_somewhere_and_every_page_is_in_the_readme():
     pages = sorted((ROOT / "docs").glob("*.md"))
-    for path in [ROOT / "README.md", *pages]:
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *pages]:
         for file, anchor in re.findall(r"]\(([\w./-]*)(?:#([\w-]+))?\)", path.read_text()):
             target = path.parent / file if file else path
             assert target.exists(), (path, file)

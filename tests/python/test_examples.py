@@ -18,15 +18,16 @@ def run_demo(root, *arguments, **environment):
     )
 
 
-def test_gpt2_streams_bit_for_bit_within_its_memory_bound(root):
+def test_a_chat_model_streams_bit_for_bit_within_its_memory_bound(root):
     result = run_demo(root)
     if "there seems to be no network" in result.stderr and "TOWLINE_TEST_STRICT" not in os.environ:
-        pytest.skip("cannot download GPT-2")
+        pytest.skip("cannot download SmolLM2")
     assert result.returncode == 0, result.stderr
+    assert "A towline is a" in result.stdout
     assert re.search(r"logits +equal the resident model's", result.stdout)
-    assert "2 slots of 27, and 150 outside the blocks" in result.stdout
+    assert "2 slots of 7, and 54 outside the blocks" in result.stdout
     [growth] = re.findall(r"process grew by +(\d+) MiB", result.stdout)
-    assert 2 * 27 + 150 <= int(growth) <= 2 * 27 + 150 + 64
+    assert 2 * 7 + 54 <= int(growth) <= 2 * 7 + 54 + 64
 
 
 def test_without_a_network_the_demo_says_so(root, tmp_path):

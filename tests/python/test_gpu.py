@@ -116,6 +116,42 @@ def test_a_streamed_model_equals_the_resident_one(device, pool, source):
     assert_same(model.state_dict(), resident.state_dict())
 
 
+class Experts(nn.Module):
+    """Its checkpoints have a matrix for each expert, and a scale for all."""
+
+    def __init__(self):
+        super().__init__()
+        self.packed = nn.Parameter(torch.zeros(4, 64, 64))
+        self.router = nn.Parameter(torch.zeros(64, 4, dtype=torch.bfloat16))
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        state[f"{prefix}packed"] = torch.stack([state.pop(f"{prefix}{e}").t() for e in range(4)])
+        state[f"{prefix}router"] = state[f"{prefix}router"] * state.pop(f"{prefix}scale")
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def forward(self, x):
+        shares = (x @ self.router.float()).softmax(-1)
+        return torch.einsum("te,ti,eio->to", shares, x, self.packed)
+
+
+@pytest.mark.parametrize("how", ["offload", "reload"])
+@torch.no_grad()
+def test_a_loaders_joins_and_arithmetic(device, pool, how):
+    shapes = {**dict.fromkeys("0123", (64, 64)), "router": (64, 4), "scale": ()}
+    state = {
+        f"{i}.{name}": torch.randn(size) / 8 for i in range(4) for name, size in shapes.items()
+    }
+    pool.publish("m", state)
+    resident, model = (nn.Sequential(*(Experts() for _ in range(4))) for _ in range(2))
+    resident.to(device).load_state_dict(state)
+    if how == "offload":
+        towline.offload(model, pool["m"], device=device, cast=True)
+    else:
+        towline.Reloader(model.to(device), cast=True).reload(pool["m"])
+    for x in torch.randn(3, 16, 64, device=device):
+        assert torch.equal(model(x), resident(x))
+
+
 def assert_same_gradients(model, resident):
     assert_same(
         *({name: p.grad for name, p in each.named_parameters()} for each in (model, resident))

@@ -86,6 +86,7 @@ def test_the_pool_and_the_streamer_on_rdma(root):
     tests = [
         "tests/python/test_pool.py::test_every_dtype_and_view_comes_back",
         "tests/python/test_offload.py::test_a_model_on_meta_equals_the_resident_one",
+        "tests/python/test_pretrained.py::test_fused_experts_stream_with_no_copy_beyond_the_transfer",
         "tests/python/test_offload.py::test_a_killed_node_leaves_the_model_detachable",
     ]
     command = ["env", "TOWLINE_TEST_BACKEND=verbs", sys.executable, "-m", "pytest", *tests]

@@ -144,6 +144,18 @@ def test_extra_state_is_needed_and_a_hook_may_excuse_a_missing_key(pool, load):
     assert_same(model.state_dict(), reference.state_dict())
 
 
+@on_every_path
+def test_a_model_that_is_trained_for_quantisation(pool, load):
+    def observed(seed):
+        model = stack(seed, lambda: nn.Sequential(Plain(), torch.ao.quantization.FakeQuantize()))
+        model(X)
+        return model.apply(torch.ao.quantization.disable_observer)
+
+    pool.publish("m", observed(2).state_dict())
+    load(pool, "m", model := observed(1))
+    assert torch.equal(model(X), observed(2)(X))
+
+
 def test_a_published_model_has_its_extra_state(pool):
     towline.offload(stack(2, Scaled), publish=(pool, "m"))
     assert torch.equal(pool.pull("m", into=stack(1, Scaled))(X), stack(2, Scaled)(X))

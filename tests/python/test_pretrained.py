@@ -39,7 +39,9 @@ def mixtral(folder, seed=0, layers=2, **saving):
     """Its checkpoint has a matrix for each expert, and the model has them fused and stacked."""
     torch.manual_seed(seed)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_key_value_heads": 2}
-    config = transformers.MixtralConfig(**checkpoints.SIZES | {"num_hidden_layers": layers}, **sizes)
+    config = transformers.MixtralConfig(
+        **checkpoints.SIZES | {"num_hidden_layers": layers}, **sizes
+    )
     model = transformers.MixtralForCausalLM(config).eval()
     model.generation_config.eos_token_id = [3, 7]
     model.save_pretrained(folder, **saving)
@@ -61,7 +63,9 @@ def serve(start_node):
         pool.close()
 
 
-@pytest.mark.parametrize("backend", ["shm", "tcp"] if "TOWLINE_TEST_BACKEND" not in os.environ else ["auto"])
+@pytest.mark.parametrize(
+    "backend", ["shm", "tcp"] if "TOWLINE_TEST_BACKEND" not in os.environ else ["auto"]
+)
 def test_fused_experts_stream_with_no_copy_beyond_the_transfer(serve, tmp_path, backend):
     reference = mixtral(tmp_path / "m")
     pool = serve(tmp_path / "m", backend=backend)
@@ -123,7 +127,9 @@ def test_a_file_that_is_rewritten_under_the_model_is_an_error(tmp_path):
     mixtral(tmp_path / "m", layers=4)
     model = towline.from_pretrained(Causal, tmp_path / "m")
     mixtral(tmp_path / "new", seed=1, layers=4)
-    (tmp_path / "m/model.safetensors").write_bytes((tmp_path / "new/model.safetensors").read_bytes())
+    (tmp_path / "m/model.safetensors").write_bytes(
+        (tmp_path / "new/model.safetensors").read_bytes()
+    )
     with pytest.raises(towline.FormatError, match=r"cannot load the block.*model\.safetensors"):
         logits(model)
 
@@ -231,7 +237,8 @@ def test_checkpoints_of_torchao_and_bitsandbytes(node, command, root, tmp_path):
         pool, ids = towline.Pool(sys.argv[1]), torch.tensor([[1, 5, 9]])
         for name in "torchao_int8", "bitsandbytes_nf4", "bitsandbytes_int8":
             getattr(checkpoints, name)(folder := pathlib.Path(sys.argv[2], name))
-            subprocess.run([launching.COMMAND, "push", name, folder, "--pool", sys.argv[1]], check=True)
+            push = [launching.COMMAND, "push", name, folder, "--pool", sys.argv[1]]
+            subprocess.run(push, check=True)
             model = towline.from_pretrained(Causal, pool[name])
             with torch.no_grad():
                 assert torch.equal(model(ids).logits, Causal.from_pretrained(folder)(ids).logits)
@@ -332,10 +339,17 @@ def test_flan_t5_answers_from_a_pool_alone(start_node):
     ("hub_id", "kind", "inputs"),
     [
         ("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", (1, 80, 3000)),
-        pytest.param("google-bert/bert-base-uncased", "AutoModelForMaskedLM", None, marks=pytest.mark.full),
+        pytest.param(
+            "google-bert/bert-base-uncased", "AutoModelForMaskedLM", None, marks=pytest.mark.full
+        ),
         pytest.param("google-bert/bert-base-uncased", "AutoModel", None, marks=pytest.mark.full),
         pytest.param("openai-community/gpt2", "AutoModelForCausalLM", None, marks=pytest.mark.full),
-        pytest.param("google/vit-base-patch16-224", "AutoModelForImageClassification", (1, 3, 224, 224), marks=pytest.mark.full),
+        pytest.param(
+            "google/vit-base-patch16-224",
+            "AutoModelForImageClassification",
+            (1, 3, 224, 224),
+            marks=pytest.mark.full,
+        ),
     ],
 )
 def test_real_models_from_the_hub_and_from_a_node(start_node, hub_id, kind, inputs):

@@ -39,6 +39,24 @@ TEST(Recipes, RowsAndColumnsAreCutAsTorchChunksThem) {
       Dims{5});
 }
 
+TEST(Recipes, PartsAreSelectedViewedAndStacked) {
+  const auto vector = [](int64_t size) { return View::contiguous({}, {size}); };
+  EXPECT_EQ(resharded(vector(2), {{{"wide", {Excerpt::Select{1, -2}}}}}), (Dims{203, 208}));
+  EXPECT_EQ(resharded(matrix(2, 2), {{{"wide", {Excerpt::Strided{1, {2, 2}, {2, 5}}}}}}),
+            (Dims{201, 206, 203, 208}));
+  const Excerpt fused{.parts = {{"q", {Excerpt::Select{0, 3}}}, {"k", {Excerpt::Select{0, 0}}}}};
+  const Excerpt row{"wide", {Excerpt::Select{0, 1}, Excerpt::Narrow{0, 0, 4}}};
+  EXPECT_EQ(resharded(matrix(4, 2), {{{.parts = {fused, row}, .dim = -1, .stacks = true}}}),
+            (Dims{6, 205, 7, 206, 100, 207, 101, 208}));
+
+  for (const int64_t offset : {int64_t{-1}, int64_t{3}, INT64_MAX}) {
+    EXPECT_ERROR(resharded(vector(2), {{{"k", {Excerpt::Strided{offset, {2}, {1}}}}}}),
+                 MismatchError, "does not lie within it");
+  }
+  EXPECT_ERROR(resharded(matrix(2, 4), {{{.parts = {fused, {"v"}}, .stacks = true}}}),
+               NotFoundError, "the source has no tensor 'v'");
+}
+
 TEST(Recipes, RanksShareTheHeadsThatTheyOutnumber) {
   const auto fused = [](int64_t rank) {
     return resharded(matrix(2, 2), {{{"q", {Excerpt::Split{0, rank, 4, 4}}},

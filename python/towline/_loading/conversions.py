@@ -60,12 +60,12 @@ class _Memo:
 _memos: "weakref.WeakKeyDictionary[Module, _Memo]" = weakref.WeakKeyDictionary()
 
 
-def read_conversion(loaded: Loaded) -> Conversion:
+def read_conversion(loaded: Loaded, tensors: LoadedTensors) -> Conversion:
     """The tensors that the library found missing are left out."""
     conversion = Conversion(
         missing=loaded.missing,
         unexpected=loaded.unexpected,
-        derived=LoadedTensors(loaded).find_derived(),
+        derived=tensors.find_derived(),
         questions=loaded.recording.questions,
     )
     for name, module, leaf, tensor in own_tensors(loaded.model):
@@ -141,7 +141,7 @@ def _record(
     # FSDP2 gives a model a class of its own, which cannot be built.
     kind = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch."))
     with load_on_placeholders(kind, folder.path, options, source, stored) as loaded:
-        conversion = read_conversion(loaded)
+        conversion = read_conversion(loaded, LoadedTensors(loaded))
     for name, value in conversion.values.items():
         if value.dtype == torch.float32 != dtype:
             conversion.in_float32.add(name)

@@ -157,7 +157,12 @@ def load_on_placeholders(
     is_transformers = library_of(kind) == "transformers"
     feeding = _feeding_transformers if is_transformers else _feeding_diffusers
     try:
-        with _one_at_a_time, feeding(folder, take), recording.allowing_subclasses(), recording.running():
+        with (
+            _one_at_a_time,
+            feeding(folder, take),
+            recording.allowing_subclasses(),
+            recording.running(),
+        ):
             model, report = kind.from_pretrained(str(folder), output_loading_info=True, **options)
         if not taken:
             raise MismatchError(f"{kind.__name__} did not read the weights of {source.describe()}")

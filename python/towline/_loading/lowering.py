@@ -10,7 +10,7 @@ from .. import _core
 from .._errors import InvalidArgumentError
 from .values import Cast, Constant, Join, Read, Result, Step, Value, aten, is_plannable, narrow
 
-# Two tensors are compared in pieces of about this many elements, so that neither is whole in memory.
+# Two tensors are compared in pieces of about this many elements, to bound the memory.
 _COMPARED_AT_ONCE = 1 << 22
 
 
@@ -58,10 +58,12 @@ class _FormulaWriter:
 
     def _run(self, step: Step) -> list[torch.Tensor]:
         if step not in self._results:
-            given = tree_map_only(Value, self.variable, (step.arguments, step.keywords))
+            given, named = tree_map_only(Value, self.variable, (step.arguments, step.keywords))
             self._results[step] = [torch.empty(0, device="meta") for _ in range(step.results)]
             schema = step.operator._schema
-            self.formula.add_step(schema.name, schema.overload_name, *given, self._results[step])
+            self.formula.add_step(
+                schema.name, schema.overload_name, given, named, self._results[step]
+            )
         return self._results[step]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._views import meta_like
+from .._views import dense_like
 from .._wrappers import is_wrapper, rewrap, unwrap
 from .libraries import Loaded, own_tensors
 from .lowering import evaluate
@@ -25,10 +25,19 @@ def _tensors_within(holder: Any, seen: set[int], depth: int = 0) -> Iterator[tup
         return
     seen.add(id(holder))
     for key, item in list(items.items() if isinstance(items, dict) else enumerate(items)):
-        if isinstance(item, torch.Tensor) and key not in _OURS:
-            yield items, key
-        if not callable(item) and key not in _OURS:  # Each module has a turn of its own.
+        if isinstance(item, torch.Tensor):
+            if key not in _OURS:
+                yield items, key
+                yield from _tensors_within(item, seen, depth + 1)
+        elif _may_hold_tensors(item) and key not in _OURS:
             yield from _tensors_within(item, seen, depth + 1)
+
+
+def _may_hold_tensors(item: object) -> bool:
+    """A module is callable, and has a turn of its own."""
+    if isinstance(item, dict | list):
+        return bool(item)
+    return hasattr(item, "__dict__") and not callable(item)
 
 
 class LoadedTensors:
@@ -42,11 +51,14 @@ class LoadedTensors:
             if leaf not in module._non_persistent_buffers_set
         ]
         plain = unwrap({name: tensor for name, _, _, tensor in self._saved})
-        self._weights = {id(each): (each, self._recording.stand_in(each)) for each in plain.values()}
+        self._weights = {
+            id(each): (each, self._recording.stand_in(each)) for each in plain.values()
+        }
         # By the identity of what they replace, so that ties stay.
         self._made: dict[int, torch.Tensor] = {}
+        self._others = list(self._find_others())
 
-    def _others(self) -> Iterator[tuple[str, Any, Any, Placeholder]]:
+    def _find_others(self) -> Iterator[tuple[str, Any, Any, Placeholder]]:
         """The placeholders that are no saved tensors, each with its module's path and its place."""
         seen: set[int] = set()
         for path, module in self._model.named_modules():
@@ -62,15 +74,17 @@ class LoadedTensors:
         return None
 
     def find_derived(self) -> str | None:
-        """A module that keeps values of the source outside its parameters, buffers and extra state."""
-        for path, _, _, other in self._others():
-            if self._base_of(other) is None and not has_extra_state(self._model.get_submodule(path)):
+        """A module that keeps values of the source outside its state dict, if any does."""
+        for path, _, _, other in self._others:
+            if self._base_of(other) is None and not has_extra_state(
+                self._model.get_submodule(path)
+            ):
                 return path
         return None
 
     def put_on_meta(self, source: _core.Source, device: torch.device | None) -> None:
-        """Placeholders that are no saved tensors, or views of those, get real values on `device`."""
-        for _, items, key, other in list(self._others()):
+        """Placeholders that are neither saved tensors nor their views get values, on `device`."""
+        for _, items, key, other in self._others:
             if (base := self._base_of(other)) is not None:
                 where = other.shape, other.stride(), other.storage_offset()
                 items[key] = self._on_meta("", base).detach().as_strided(*where)
@@ -78,7 +92,9 @@ class LoadedTensors:
                 items[key] = evaluate(source, other.value()).to(device)
         for name, module, leaf, tensor in self._saved:
             if (new := self._on_meta(name, tensor)) is not tensor:
-                vars(new).update({k: v for k, v in vars(tensor).items() if k not in _OURS} | vars(new))
+                vars(new).update(
+                    {k: v for k, v in vars(tensor).items() if k not in _OURS} | vars(new)
+                )
                 setattr(module, leaf, new)
 
     def _on_meta(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -91,12 +107,12 @@ class LoadedTensors:
             parts = {k: self._on_meta(k, each) for k, each in unwrap({name: tensor}).items()}
             made: torch.Tensor = rewrap(name, tensor, parts).requires_grad_(tensor.requires_grad)
             if isinstance(tensor, torch.nn.Parameter):
-                made._is_param = True  # type: ignore[attr-defined]
+                made._is_param = True
             return made
         stand_in = self._recording.stand_in(tensor)
         if not isinstance(stand_in, Placeholder):
             return tensor
-        empty = torch.empty_like(meta_like(stand_in))
+        empty = dense_like(stand_in)
         if tensor.is_meta:  # It is of a subclass, which must stay.
             tensor.data = empty
             return tensor

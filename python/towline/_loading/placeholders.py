@@ -2,8 +2,7 @@
 
 import contextlib
 import math
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -11,10 +10,11 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _core
 from .._errors import InvalidArgumentError
-from .._views import byte_range, is_dense, meta_like
+from .._views import byte_range, dense_like, is_dense, meta_like
 from . import values
 from .lowering import are_equal, evaluate
 from .values import Result, Step, Value, aten
@@ -54,7 +54,7 @@ class Placeholder(torch.Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, operator: Any, _types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         first = arguments[0] if arguments else None
@@ -99,7 +99,7 @@ class Placeholder(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self._storage.recording.reveal(self).numpy()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<placeholder of {self.dtype}{list(self.shape)}>"
 
 
@@ -113,7 +113,8 @@ class Recording:
         # Real tensors whose changes are only noted: by their identity, and by their storage.
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._by_storage: dict[int, list[tuple[torch.Tensor, _Storage]]] = {}
-        self._uninitialised: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        # The loader has made these empty or zero, so their memory need not be kept.
+        self._blank: MutableMapping[torch.Tensor, None] = WeakIdKeyDictionary()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -133,7 +134,7 @@ class Recording:
             found = self.stand_in(data)
             if not isinstance(found, Placeholder):
                 return original(kind, data, *rest, **named)
-            made = original(kind, torch.empty_like(found._meta), *rest, **named)
+            made = original(kind, dense_like(found._meta), *rest, **named)
             self.replace(made, found.detach())
             return made
 
@@ -148,12 +149,13 @@ class Recording:
     def placeholder(self, value: Value, like: Any = None, device: Any = _CPU) -> Placeholder:
         """A new tensor that holds `value`. It is row-major, or has the strides of `like`."""
         meta = torch.empty(value.shape, dtype=value.dtype, device="meta") if like is None else like
-        return Placeholder(_Storage(self, value, meta.stride()), meta, device)
+        made: Placeholder = Placeholder(_Storage(self, value, meta.stride()), meta, device)
+        return made
 
     def shield(self, real: torch.Tensor, value: Value) -> Placeholder:
         """Gives `real`, and every view of it, a stand-in that holds `value`."""
         device = _CPU if real.is_meta else real.device
-        stand_in = self.placeholder(value, torch.empty_like(meta_like(real)), device)
+        stand_in = self.placeholder(value, dense_like(real), device)
         self.replace(real, stand_in)
         if real.numel() and is_dense(real):
             self._by_storage.setdefault(_core.storage_id(real), []).append(
@@ -178,7 +180,8 @@ class Recording:
                 )
             offset = (start - low) // base.itemsize
             meta = meta_like(base).as_strided(tensor.shape, tensor.stride(), offset)
-            return Placeholder(storage, meta, _CPU if base.is_meta else base.device)
+            view: Placeholder = Placeholder(storage, meta, _CPU if base.is_meta else base.device)
+            return view
         return tensor
 
     def as_placeholder(self, tensor: torch.Tensor) -> Placeholder:
@@ -186,7 +189,7 @@ class Recording:
         found = self.stand_in(tensor)
         if not isinstance(found, Placeholder):
             base = tensor if tensor._base is None else tensor._base
-            is_blank = base.untyped_storage() in self._uninitialised and base._version == 0
+            is_blank = base in self._blank and base._version == 0
             self.shield(base, values.zeros(base.dtype, base.shape) if is_blank else _copy(base))
             found = self.stand_in(tensor)
         if not isinstance(found, Placeholder):
@@ -254,7 +257,7 @@ class Recording:
 
         def result(meta: torch.Tensor) -> Placeholder:
             value = Result(meta.dtype, tuple(meta.shape), step, next(indices))
-            return self.placeholder(value, torch.empty_like(meta), device)
+            return self.placeholder(value, dense_like(meta), device)
 
         return tree_map_only(torch.Tensor, result, results)
 
@@ -267,6 +270,8 @@ class Recording:
         if not self._is_open and not isinstance(target, Placeholder):
             shown = tree_map_only(Placeholder, self.reveal, (arguments, keywords))
             return operator(*shown[0], **shown[1])
+        if operator is aten.resize_.default and list(target.shape) == list(given["size"]):
+            return target  # PyTorch's observers do this to every buffer that they load.
         is_simple = len(written) == len(schema.returns) == 1 and isinstance(target, torch.Tensor)
         if not (self._is_open and is_simple) or torch.Tag.inplace_view in operator.tags:
             raise InvalidArgumentError(f"cannot record the loader's call of {operator}")
@@ -362,5 +367,5 @@ class _Substitution(TorchFunctionMode):
         result = function(*arguments, **keywords)
         is_new = function in (torch.empty, torch.zeros, torch.empty_like, torch.zeros_like)
         if is_new and type(result) is torch.Tensor and not result.is_meta:
-            recording._uninitialised.add(result.untyped_storage())
+            recording._blank[result] = None
         return result

@@ -83,8 +83,11 @@ class Record:
     def _find_tensors(self) -> None:
         self._tensors: dict[str, torch.Tensor] = {}
         for name, tensor in saved_tensors(self._model, self._parameters).items():
-            is_whole = self._rules.has_whole_tensors and is_dtensor(tensor)
-            if not is_wrapper(tensor) or (is_whole and not is_wrapper(tensor._local_tensor)):
+            if not is_wrapper(tensor) or (
+                self._rules.has_whole_tensors
+                and is_dtensor(tensor)
+                and not is_wrapper(tensor._local_tensor)
+            ):
                 self._tensors[name] = tensor
             else:
                 self._tensors.update(unwrap({name: tensor}))
@@ -185,10 +188,11 @@ class Record:
                 self._refuse_missing(key)
         for key in sorted(outcome.missing):
             path, _, leaf = key.rpartition(".")
-            if leaf == "_extra_state" and self._rules.strict and not self._is_skipped(key):
-                # Only a tensor can have been published.
-                if isinstance(self._model.get_submodule(path).get_extra_state(), torch.Tensor):
-                    self._refuse_missing(key)
+            if leaf != "_extra_state" or not self._rules.strict or self._is_skipped(key):
+                continue
+            # Only a tensor can have been published.
+            if isinstance(self._model.get_submodule(path).get_extra_state(), torch.Tensor):
+                self._refuse_missing(key)
 
     def _refuse_missing(self, key: str) -> None:
         raise NotFoundError(
@@ -256,7 +260,7 @@ class Record:
         return lower(wanted)
 
     def prepare_effects(self) -> Effect:
-        """Reads what the loader leaves beside the tensors. The result then gives it to the model."""
+        """Reads what the loader leaves beside the tensors. The result gives it to the model."""
         prepared = [] if self._by_hand else [effect() for effect in self._effects]
 
         def apply() -> None:

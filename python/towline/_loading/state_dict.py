@@ -155,10 +155,10 @@ class _Run:
                 if value and (value.dtype, value.shape) == (stand_in.dtype, stand_in.shape):
                     stand_in.assign(state.pop(key_of(part)))
         for module in self._model.modules():
-            for held in itertools.chain(vars(module).values(), module._buffers.values()):
-                if type(held) is torch.Tensor and _core.storage_id(held):
-                    if self._recording.stand_in(held) is held:
-                        self._shield(held)
+            held = itertools.chain(vars(module).values(), module._buffers.values())
+            for tensor in (each for each in held if type(each) is torch.Tensor):
+                if _core.storage_id(tensor) and self._recording.stand_in(tensor) is tensor:
+                    self._shield(tensor)
 
     @contextlib.contextmanager
     def _instrumented(self) -> Iterator[None]:
@@ -202,9 +202,8 @@ class _Run:
             for key, old in before.items() if isinstance(before, dict) else ():
                 new = after.get(key)
                 if new is not old and id(old) in saved and getattr(new, "shape", 0) == old.shape:
-                    if new.dtype == old.dtype or not old.is_meta or old.is_floating_point():
-                        recording.as_placeholder(old).data = new
-                        after[key] = old
+                    recording.as_placeholder(old).data = new
+                    after[key] = old
         for name, tensor in self._tensors.items():
             if (value := recording.value_of(tensor)) is self._before[id(tensor)]:
                 continue
@@ -243,9 +242,10 @@ class _Run:
 
     def _maker_of(self, tensor: Placeholder) -> Callable[[_core.Source], Callable[[], Any]]:
         for real, stand_in in self._recording.shielded():
-            if isinstance(stand_in, Placeholder) and tensor.is_view_of(stand_in):
-                if not is_wrapper(real):
-                    return lambda _: functools.partial(_view_like, real, tensor)
+            is_plain = isinstance(stand_in, Placeholder) and not is_wrapper(real)
+            if is_plain and tensor.is_view_of(stand_in):  # type: ignore[arg-type]
+                make_view = functools.partial(_view_like, real, tensor)
+                return lambda _: make_view
         formula = to_formula(tensor.value())
 
         def read(source: _core.Source) -> Callable[[], Any]:
