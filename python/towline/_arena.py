@@ -1,6 +1,8 @@
 """Tensors packed in one allocation, and safetensors files."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +34,8 @@ class Arena(Mapping[str, torch.Tensor]):
             raise InvalidArgumentError("make an arena with Arena.pack, .adopt or .empty")
         self._core = core
         self._tensors = core.tensors()
+        # Whether `load` read it from beside a library's configuration.
+        self._is_checkpoint = False
         arenas[id(self)] = self
 
     @classmethod
@@ -73,7 +77,7 @@ class Arena(Mapping[str, torch.Tensor]):
             tensors = model
         named, lists = as_dict(tensors), _arguments.adjacent(adjacent)
         where = _arguments.location_if_given(device, pinned, shared)
-        with views_following({k: v for k, v in named.items() if torch.is_tensor(v)}, model):
+        with views_following({k: v for k, v in named.items() if torch.is_tensor(v)}):
             return cls(_core.Arena.adopt(named, where, lists))
 
     @classmethod
@@ -162,7 +166,10 @@ def load(
 ) -> Arena:
     """Reads a safetensors file, a shard index, or a folder that holds either."""
     where = _arguments.location(device, pinned, shared)
-    return Arena(_core.Arena(_core.load(_arguments.path(path), where)))
+    arena = Arena(_core.Arena(_core.load(_arguments.path(path), where)))
+    place = Path(os.fsdecode(path))
+    arena._is_checkpoint = ((place if place.is_dir() else place.parent) / "config.json").is_file()
+    return arena
 
 
 def save(

@@ -34,7 +34,11 @@ class InPlace:
         return localize(as_dict(self.target), positions)
 
     def plan(
-        self, weights: _core.Weights, undoing: contextlib.ExitStack | None = None
+        self,
+        weights: _core.Weights,
+        undoing: contextlib.ExitStack | None = None,
+        *,
+        is_running: bool = False,
     ) -> tuple[_core.ModelState, _core.LoadOptions, Record | None]:
         """`undoing` is as for `Record`. A mapping has no loader, and so no record."""
         positions: Positions = {}
@@ -43,8 +47,9 @@ class InPlace:
         record, made = None, _core.Record()
         if isinstance(self.target, torch.nn.Module):
             rules = Rules(
-                self.cast and not self.has_transform,
-                self.strict and self.slices is None,
+                cast=self.cast and not self.has_transform,
+                strict=self.strict and self.slices is None,
+                is_running=is_running,
                 skip=self.skip,
                 is_by_hand=lambda name: self.has_transform or name in slices,
                 dtypes=None if self.has_transform else self.dtypes,
@@ -64,6 +69,10 @@ class InPlace:
             if name in tensors:
                 options.set_position(name, offset, shape)
         dtypes = self.dtypes or {}
-        is_recast = any(dtypes.get(k, v.dtype) != v.dtype for k, v in tensors.items())
+        # A record has the casts of the tensors that it fills, and the engine casts the others.
+        by_hand = tensors if record is None or self.has_transform else record.tied_to(slices)
+        is_recast = any(
+            dtypes.get(k, v.dtype) != v.dtype for k, v in tensors.items() if k in by_hand
+        )
         options.cast, options.skip, options.strict = self.cast or is_recast, list(self.skip), False
         return _core.ModelState(tensors, {}, {}, record is not None), options, record

@@ -59,7 +59,7 @@ def all_tensors(model: torch.nn.Module) -> _Named:
 def leaving_meta(model: torch.nn.Module) -> Iterator[None]:
     """Around a call that gives memory to tensors on `meta`. Their views and wrappers follow."""
     on_meta = {name: each for name, each in all_tensors(model).items() if each.is_meta}
-    with views_following(on_meta, model):
+    with views_following(on_meta):
         yield
     if on_meta:
         follow_inner_tensors(model)

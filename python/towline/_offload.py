@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 
 import torch
 
@@ -16,7 +15,7 @@ from ._loading.record import Record, Rules
 from ._loading.state_dict import has_extra_state
 from ._model import Blocks, check_unsaved, choose_blocks, tensors_in_blocks
 from ._pool import Pool, Weights
-from ._streamer import FreshCheckpoint, Source, Streamer, as_source, streamed_blocks
+from ._streamer import FreshCheckpoint, Source, Streamer, as_source, rules_for, streamed_blocks
 from ._views import views_following
 from ._wrappers import follow_inner_tensors, is_dtensor, is_wrapper, unwrap
 
@@ -68,8 +67,7 @@ def offload(
     if not isinstance(group, Group | None):
         raise InvalidArgumentError(f"expected a towline.Group, not {type(group).__name__}")
     options = _core.OffloadOptions()
-    is_fresh = isinstance(source, FreshCheckpoint)
-    rules = Rules(bool(cast), bool(strict), has_whole_tensors=False)
+    rules = Rules(cast=bool(cast), strict=bool(strict), has_whole_tensors=False)
     with contextlib.ExitStack() as undoing, contextlib.ExitStack() as following:
         with _failing_on_every_rank(group):
             chosen = choose_blocks(model, blocks)
@@ -98,7 +96,7 @@ def offload(
             record = finish = None
             if source is not None:
                 stored = as_source(source)
-                record = Record(model, stored, replace(rules, is_fresh=is_fresh), undoing)
+                record = Record(model, stored, rules_for(source, rules), undoing)
             parameters, buffers, unsaved = tensors_in_blocks(model, chosen)
             if init is None:
                 check_unsaved(unsaved)
@@ -116,7 +114,7 @@ def offload(
             # A mapping may be the model's own state dict, which must keep its values.
             staying = unwrap(source).values() if isinstance(source, Mapping) else ()
             following.enter_context(
-                views_following(tensors, model, staying=staying, may_reshape=bool(transform))
+                views_following(tensors, staying=staying, may_reshape=bool(transform))
             )
 
         devices = [parameter.device for parameter in model.parameters()]

@@ -14,8 +14,8 @@ from ._model import is_callable, saved_tensors
 
 _log = logging.getLogger("towline")
 
-# Makes a storage's tensors resident, by the storage's id. It has those that are being watched.
-_rescues: dict[int, Callable[[torch.Tensor], None]] = {}
+# For each storage that is being watched, by its id: the function that makes its tensors resident.
+_keepers: dict[int, Callable[[torch.Tensor], None]] = {}
 
 
 class _Watched(torch.Tensor):
@@ -35,7 +35,7 @@ class _Watched(torch.Tensor):
                     raise
                 for tensor in absent:
                     if _is_absent(tensor):
-                        _rescues[_core.storage_id(tensor)](tensor)
+                        _keepers[_core.storage_id(tensor)](tensor)
                 del error
                 return function(*arguments, **keywords)
         for each in filter(_is_absent, tree_leaves(result)):
@@ -49,7 +49,7 @@ class _WatchedParameter(_Watched, torch.nn.Parameter):
 
 
 def _is_absent(each: object) -> bool:
-    is_watched = isinstance(each, torch.Tensor) and _core.storage_id(each) in _rescues
+    is_watched = isinstance(each, torch.Tensor) and _core.storage_id(each) in _keepers
     return is_watched and _core.is_streamed(each)  # type: ignore[arg-type]
 
 
@@ -115,14 +115,14 @@ class OutsideUse:
         for name, weight in self._weights[block].items():
             if type(weight) in _WATCHED and _core.is_streamed(weight):
                 weight.__class__ = _WATCHED[type(weight)]
-                _rescues[_core.storage_id(weight)] = self._as_hook(self._rescue, block, name)
+                _keepers[_core.storage_id(weight)] = self._as_hook(self._keep_resident, block, name)
 
     def _release(self, block: int, *_: object) -> None:
         for weight in self._weights[block].values():
             weight.__class__ = _ORDINARY.get(type(weight), type(weight))
-            _rescues.pop(_core.storage_id(weight), None)
+            _keepers.pop(_core.storage_id(weight), None)
 
-    def _rescue(self, block: int, name: str, tensor: torch.Tensor) -> None:
+    def _keep_resident(self, block: int, name: str, tensor: torch.Tensor) -> None:
         self._core.keep_resident(block, tensor)
         if not self._has_warned:
             self._has_warned = True

@@ -245,7 +245,7 @@ class Pool(Closing):
             source = weights.fan_out() if fan_out else weights
             return Arena(_core.Arena(source.pull(where or _arguments.location(None))))
         reshard(into)
-        load = InPlace(into, slices, bool(cast), bool(strict))
+        load = InPlace(into, slices, cast=bool(cast), strict=bool(strict))
         with contextlib.ExitStack() as undoing:
             state, options, record = load.plan(weights, undoing)
             options.fan_out = bool(fan_out)

@@ -91,7 +91,8 @@ def _load_companion(kind: Any, source: Weights | _arguments.Path, options: Any) 
         raise NotFoundError(f"{source._core.describe()} has no files, only tensors")
     folder = StubFolder(files)
     loaded = kind.from_pretrained(folder.path, **options)
-    weakref.finalize(loaded, id, folder)  # A tokenizer copies its files when it is saved.
+    # A tokenizer copies its files when it is saved, so the folder lasts as long as it does.
+    weakref.finalize(loaded, lambda _kept: None, folder)
     return loaded
 
 

@@ -11,7 +11,7 @@ import torch
 from . import _arguments, _core
 from ._errors import InvalidArgumentError
 from ._in_place import InPlace
-from ._loading.state_dict import has_own_loader
+from ._loading.conversions import ModelMustPause
 from ._model import Blocks, choose_blocks, is_callable, reshard
 from ._pool import Weights
 from ._slices import Sharded, Slices, checked_slices
@@ -62,7 +62,13 @@ class Reloader(Closing):
             self._sharded = dict[str, torch.Tensor](model.named_parameters(remove_duplicate=False))
         skipped = _arguments.names(skip, "`skip`")
         load = InPlace(
-            model, slices, bool(cast), bool(strict), skipped, transform is not None, self._sharded
+            model,
+            slices,
+            cast=bool(cast),
+            strict=bool(strict),
+            skip=skipped,
+            has_transform=transform is not None,
+            parameters=self._sharded,
         )
         tensors = load.tensors({})
         checked_slices(slices, tensors)
@@ -92,10 +98,10 @@ class Reloader(Closing):
             self._when_quiet()
             plans.append(self._load.plan(weights._core))
 
-        if isinstance(self._model, torch.nn.Module) and has_own_loader(self._model):
-            self._core.between_passes(plan)  # Its hooks may change the model for a moment.
-        else:
-            plans.append(self._load.plan(weights._core))
+        with contextlib.suppress(ModelMustPause):
+            plans.append(self._load.plan(weights._core, is_running=True))
+        if not plans:
+            self._core.between_passes(plan)
         [(state, options, record)] = plans
         for name, value in self._settings.items():
             setattr(options, name, value)

@@ -1,5 +1,6 @@
 """A streamer's hooks on a model. The schedule is the engine's."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,8 +16,8 @@ from . import _arguments, _core
 from ._arena import Arena, Tensors, borrow_values
 from ._errors import InvalidArgumentError, NotFoundError
 from ._group import Group
+from ._loading.conversions import ModelMustPause
 from ._loading.record import Rules
-from ._loading.state_dict import has_own_loader
 from ._model import all_tensors
 from ._outside_use import OutsideUse
 from ._pool import Pool, Weights
@@ -50,6 +51,16 @@ def as_source(source: Source) -> _core.Source:
             f"a source is pool[name] or a mapping of tensors, not {type(source).__name__}"
         )
     return _core.Source(borrow_values(source if isinstance(source, Arena) else unwrap(source)))
+
+
+def rules_for(source: Source, rules: Rules) -> Rules:
+    """`rules`, with what `source` says of itself that the engine's form of it does not."""
+    return dataclasses.replace(
+        rules,
+        is_fresh=isinstance(source, FreshCheckpoint),
+        is_checkpoint=isinstance(source, Arena) and source._is_checkpoint,
+        metadata=getattr(source, "_metadata", None),
+    )
 
 
 def streamer_of(model: torch.nn.Module) -> "Streamer":
@@ -105,7 +116,9 @@ class Streamer:
         self._runs_on = next((each.device for each in model.parameters()), came_from)
         self._connections = connections
         self._hooks: list[RemovableHandle] = []
-        self._updater = Updater(model, tensors, rules) if core.has_source() else None
+        self._rules = dataclasses.replace(rules, dtypes={k: v.dtype for k, v in tensors.items()})
+        self._streamed = {name: each for name, each in tensors.items() if _core.is_streamed(each)}
+        self._updater = Updater(model, self._streamed) if core.has_source() else None
         self.blocks = list(blocks)
         _streamers[model] = self
         streamed_blocks.update(self._modules)
@@ -151,11 +164,11 @@ class Streamer:
         """
         if self._updater is None:
             raise InvalidArgumentError("only a model that streams from a source can change it")
-        prepare = functools.partial(self._updater.prepare, as_source(source))
-        model = self._model()
-        # Its own hooks may change it for a moment, so they must wait until no pass is running.
-        if model is not None and self._hooks and not has_own_loader(model):
-            prepare()
+        rules = rules_for(source, self._rules)
+        prepare = functools.partial(self._updater.prepare, as_source(source), rules)
+        if self._hooks:
+            with contextlib.suppress(ModelMustPause):  # The next pass then refuses a misfit.
+                prepare(is_running=True)
         if isinstance(source, Weights):
             self._connections.add(source._pool)
         self._core.update(prepare)
@@ -177,10 +190,10 @@ class Streamer:
         model = self._model() if self._hooks else None
         if self._outside_use is not None:
             self._outside_use.close()
-        with views_following({} if model is None else all_tensors(model), model, may_refuse=False):
+        with views_following(self._weights_to_move(model), may_refuse=False):
             failure = self._core.detach(bool(restore))
             if model is not None:
-                self._bring_back_newcomers(model)
+                self._move_back_new_tensors(model)
         if model is not None:
             follow_inner_tensors(model)
             _streamers.pop(model, None)
@@ -192,8 +205,15 @@ class Streamer:
         if failure:
             warnings.warn(failure, RuntimeWarning, stacklevel=2)
 
-    def _bring_back_newcomers(self, model: torch.nn.Module) -> None:
-        """Tensors that the model has been given since `offload`, where it ran."""
+    def _weights_to_move(self, model: torch.nn.Module | None) -> dict[str, torch.Tensor]:
+        """The model's tensors. A parameter that was rebound to a view of one is only a view."""
+        streamed, self._streamed = self._streamed, {}
+        own = {} if model is None else all_tensors(model)
+        resident = {name: each for name, each in own.items() if not _core.is_streamed(each)}
+        return resident | {k: v for k, v in streamed.items() if _core.is_streamed(v)}
+
+    def _move_back_new_tensors(self, model: torch.nn.Module) -> None:
+        """Those that the model has been given since `offload` are still where it ran."""
         if self._came_from in (None, self._runs_on):
             return
         for tensor in itertools.chain(model.parameters(), model.buffers()):

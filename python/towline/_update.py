@@ -15,35 +15,49 @@ from ._views import meta_like
 from ._wrappers import unwrap
 
 
+def _place_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    where = _core.storage_id(tensor), tensor.storage_offset()
+    return *where, tensor.shape, tensor.stride(), tensor.dtype
+
+
 class Updater:
     """Remembers how the blocks were laid out, since the model's tensors may change afterwards."""
 
-    def __init__(
-        self, model: torch.nn.Module, tensors: Mapping[str, torch.Tensor], rules: Rules
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, streamed: Mapping[str, torch.Tensor]) -> None:
         self._model = weakref.ref(model)
-        self._rules = dataclasses.replace(rules, dtypes={k: v.dtype for k, v in tensors.items()})
-        self._streamed = {k: (v, meta_like(v)) for k, v in tensors.items() if _core.is_streamed(v)}
+        self._slots = {name: (_place_of(each), meta_like(each)) for name, each in streamed.items()}
 
-    def prepare(self, source: _core.Source) -> tuple[_core.Source, Callable[[], None]]:
+    def prepare(
+        self, source: _core.Source, rules: Rules, *, is_running: bool = False
+    ) -> tuple[_core.Source, Callable[[], None]]:
         """The source of the blocks, and what loads the rest. This changes nothing."""
         model = self._model()
         if model is None:
             raise InvalidArgumentError("the model has been deleted")
-        record = Record(model, source, self._rules)
+        record = Record(model, source, dataclasses.replace(rules, is_running=is_running))
         tensors = unwrap(saved_tensors(model))
-        names = {id(each): name for name, each in tensors.items() if _core.is_streamed(each)}
+        names = {_place_of(each): name for name, each in tensors.items() if _core.is_streamed(each)}
+        for place in names.keys() - {place for place, _ in self._slots.values()}:
+            raise InvalidArgumentError(
+                f"{names[place]!r} has become another view of a streamed weight, so it cannot be "
+                "given new values (detach the streamer, and offload the model again)"
+            )
         in_slots = {}
-        for slot, (tensor, like) in self._streamed.items():
-            name = names.get(id(tensor))
-            if name is None:  # The model has another tensor now, so nothing reads this place.
+        for slot, (place, like) in self._slots.items():
+            name = names.get(place)
+            if name is None and slot in tensors:  # It was replaced, so nothing reads this place.
                 in_slots[slot] = values.zeros(like.dtype, like.shape)
+            elif name is None:
+                raise InvalidArgumentError(
+                    f"{slot!r} is streamed, but the model no longer has it (detach the streamer, "
+                    "and offload the model again)"
+                )
             elif name in record.kept:
                 raise InvalidArgumentError(f"{source.describe()} has nothing for {name!r}")
             elif (value := record.value_for(name, like.dtype)) is not None:
                 in_slots[slot] = value
         blocks = lower(in_slots).source(source)
-        _core.check_can_fill(blocks, [(slot, like) for slot, (_, like) in self._streamed.items()])
+        _core.check_can_fill(blocks, [(slot, like) for slot, (_, like) in self._slots.items()])
 
         resident = {
             name: tensor

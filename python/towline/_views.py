@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from . import _core
 from ._errors import InvalidArgumentError
@@ -60,11 +59,17 @@ class _Follower:
             _core.rebind_view(self.view, self.weight, offset, False)
 
 
-def _held_by(model: object) -> list[torch.Tensor]:
-    """The collector does not list these once they have been frozen, as vLLM freezes them."""
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    held = tree_leaves([vars(module) for module in modules]) if gc.get_freeze_count() else []
-    return [each for each in held if isinstance(each, torch.Tensor)]
+def _find_views(storages: set[int]) -> list[tuple[torch.Tensor, bool]]:
+    """The collector does not list what a program has frozen, as vLLM does, so that is thawed."""
+    # Python freezes a few hundred objects itself. Whoever freezes a tensor freezes all of PyTorch.
+    if gc.get_freeze_count() < 10_000:
+        return _core.find_views(storages)
+    gc.unfreeze()
+    try:
+        gc.collect()  # Garbage would otherwise be frozen with the rest.
+        return _core.find_views(storages)
+    finally:
+        gc.freeze()
 
 
 def _is_local_variable(tensor: torch.Tensor) -> bool:
@@ -74,17 +79,14 @@ def _is_local_variable(tensor: torch.Tensor) -> bool:
 
 
 def _sort_views(
-    weights: Mapping[str, torch.Tensor], model: object, staying: set[int], may_reshape: bool
+    weights: Mapping[str, torch.Tensor], staying: set[int], may_reshape: bool
 ) -> tuple[list[_Follower], list[tuple[torch.Tensor, str]]]:
     """The views that can follow their weights; and the others, each with what to say of it."""
     by_storage: dict[int, dict[str, torch.Tensor]] = {}
     for name, weight in weights.items():
         if storage := _core.storage_id(weight):
             by_storage.setdefault(storage, {})[name] = weight
-    found = {id(view): (view, unseen) for view, unseen in _core.find_views(set(by_storage))}
-    for view in _held_by(model):
-        if _core.storage_id(view) in by_storage:
-            found[id(view)] = view, False
+    found = {id(view): (view, unseen) for view, unseen in _find_views(set(by_storage))}
     followers, stuck = [], []
     for view, has_unseen_holder in (found[key] for key in found.keys() - staying):
         start, end = byte_range(view)
@@ -122,7 +124,6 @@ def _follower(
 @contextlib.contextmanager
 def views_following(
     weights: Mapping[str, torch.Tensor],
-    model: object = None,
     *,
     staying: Iterable[torch.Tensor] = (),
     may_reshape: bool = False,
@@ -139,11 +140,11 @@ def views_following(
         apart = {*map(id, weights.values()), *map(id, staying)}
         for arena in list(arenas.values()):
             apart.update(map(id, arena._tensors.values()))  # type: ignore[attr-defined]
-        followers, stuck = _sort_views(weights, model, apart, may_reshape)
+        followers, stuck = _sort_views(weights, apart, may_reshape)
         if stuck:
             followers, stuck = [], []
             gc.collect()  # They may be garbage.
-            followers, stuck = _sort_views(weights, model, apart, may_reshape)
+            followers, stuck = _sort_views(weights, apart, may_reshape)
     if stuck and may_refuse:
         raise InvalidArgumentError(
             f"{stuck[0][1]}, which could not follow it to other memory (drop or clone that first)"

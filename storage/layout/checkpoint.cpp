@@ -42,6 +42,14 @@ std::vector<Stored> list_index(const fs::path& path) {
     }
     stored.push_back({file, entry});
   }
+  // transformers loads all that the shards hold, whether or not the index lists it.
+  std::set<std::string_view> names;
+  for (const Stored& tensor : stored) names.insert(tensor.entry->name);
+  for (const auto& [shard, file] : files) {
+    for (const Layout::Entry& entry : file->layout().entries()) {
+      if (names.insert(entry.name).second) stored.push_back({file, &entry});
+    }
+  }
   return stored;
 }
 

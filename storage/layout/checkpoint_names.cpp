@@ -39,7 +39,11 @@ std::optional<uint64_t> cut_shard_numbers(std::string& name) {
 std::vector<std::string> split_at_dots(const std::string& name) {
   std::vector<std::string> words(1);
   for (const char letter : name) {
-    letter == '.' ? static_cast<void>(words.emplace_back()) : words.back().push_back(letter);
+    if (letter == '.') {
+      words.emplace_back();
+    } else {
+      words.back().push_back(letter);
+    }
   }
   return words;
 }
@@ -96,9 +100,9 @@ std::optional<WeightsName> WeightsName::parse(std::string_view name) {
     return std::nullopt;
   }
   parsed.safetensors = *format == "safetensors";
-  std::erase_if(words, is_format);
-  for (const std::string& word : words)
-    parsed.variant += parsed.variant.empty() ? word : '.' + word;
+  for (const std::string& word : words) {
+    if (&word != &*format) parsed.variant += parsed.variant.empty() ? word : '.' + word;
+  }
   return parsed;
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 /// Whether `layout` has most of the tensors in `file`, as a later version of that model would.
 /// Returns nothing if the file cannot be read.
-std::optional<bool> succeeds(const Layout& layout, const std::filesystem::path& file) {
+std::optional<bool> is_later_version(const Layout& layout, const std::filesystem::path& file) {
   std::optional<bool> alike;
   static_cast<void>(attempt([&] {
     const Checkpoint old = Checkpoint::tensors_only(file);
@@ -54,6 +54,11 @@ TargetFolder::TargetFolder(const CheckpointTarget& target, const Layout& layout,
   const bool is_model = stem_ == kModelStem || stem_ == kDiffusersStem;
   replaces_config_ = is_model && attachments.files.contains("config.json");
   if (replaces_config_ || (is_model && !attachments.stem.empty())) listing_.refuse_pipeline();
+  // A folder has one config.json, and so one model. But bare tensors replace the other library's
+  // file only if that is an earlier version of theirs.
+  const WeightsName* rival = stem_ == kDiffusersStem ? find(kModelStem) : nullptr;
+  replaces_rival_ = replaces_config_ ||
+                    (rival != nullptr && is_later_version(layout, path_ / rival->name) == true);
 }
 
 std::string_view TargetFolder::choose_stem(const Layout& layout,
@@ -68,10 +73,10 @@ std::string_view TargetFolder::choose_stem(const Layout& layout,
   // The tensors do not say whose they are, so they take the name of an earlier version of theirs.
   for (const std::string_view stem : {kAdapterStem, kDiffusersLoraStem}) {
     const WeightsName* old = find(stem);
-    if (old != nullptr && succeeds(layout, path_ / old->name) == true) return stem;
+    if (old != nullptr && is_later_version(layout, path_ / old->name) == true) return stem;
   }
   const WeightsName* old = find(kDiffusersStem);
-  const auto alike = old == nullptr ? std::nullopt : succeeds(layout, path_ / old->name);
+  const auto alike = old == nullptr ? std::nullopt : is_later_version(layout, path_ / old->name);
   if (!listing_.diffusers) {
     return alike == true && find(kModelStem) == nullptr ? kDiffusersStem : kModelStem;
   }
@@ -90,8 +95,7 @@ const WeightsName* TargetFolder::find(std::string_view stem) const {
 }
 
 bool TargetFolder::is_replaced(const WeightsName& weights) const {
-  // A folder has one config.json, and so one model.
-  const bool rival = (replaces_config_ || stem_ == kDiffusersStem) &&
+  const bool rival = replaces_rival_ &&
                      (weights.stem == kModelStem || weights.stem == kDiffusersStem);
   return weights.safetensors && weights.variant == variant_ && (weights.stem == stem_ || rival);
 }
@@ -146,8 +150,11 @@ void TargetFolder::warn_of_old_files(const std::set<std::string>& written) const
     names += text(names.empty() ? "" : ", ", quote(name));
   };
   for (const WeightsName& each : old_) {
-    const bool alike = each.stem == stem_ || (stem_ == kModelStem && each.stem == "pytorch_model");
-    if (alike && !is_replaced(each) && each.kind != WeightsName::Kind::kShard) note(each.name);
+    const bool alike = each.stem == stem_ || (stem_ == kModelStem && each.stem == "pytorch_model") ||
+                       (stem_ == kDiffusersStem && each.stem == kModelStem);
+    // transformers applies an adapter that it finds beside a model.
+    const bool is_applied = stem_ == kModelStem && each.stem == kAdapterStem;
+    if ((alike || is_applied) && !is_replaced(each) && each.kind != WeightsName::Kind::kShard) note(each.name);
   }
   for (const std::string& name : listing_.names) {
     const bool is_models = is_carried_name(name) && goes_with(name, stem_, true);

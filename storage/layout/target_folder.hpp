@@ -45,6 +45,8 @@ class TargetFolder {
   std::string_view stem_;
   /// Whether the checkpoint is a model with a config.json of its own.
   bool replaces_config_ = false;
+  /// Whether it also replaces the weights under the other library's name.
+  bool replaces_rival_ = false;
 };
 
 }  // namespace towline

@@ -480,3 +480,51 @@ def test_slices_select_from_and_stack_into_packed_experts(pool):
     ]:
         with pytest.raises(towline.MismatchError, match=cause):
             pool.pull("m", into={"w": torch.zeros(5)}, slices={"w": wrong})
+
+
+def test_a_parameter_that_is_rebound_to_its_own_view_follows_an_update_and_detach():
+    model = stack(0)
+    streamer = towline.offload(model, stack(1).state_dict())
+    model[1].weight = nn.Parameter(model[1].weight.detach())
+    streamer.update(stack(2).state_dict())
+    assert torch.equal(model(X), stack(2)(X))
+    streamer.detach()
+    assert torch.equal(model(X), stack(2)(X))
+
+
+def test_an_update_is_refused_if_a_streamed_weight_could_not_get_it():
+    model = stack(0)
+    streamer = towline.offload(model, stack(1).state_dict(), strict=False)
+    last = model.pop(2)
+    with pytest.raises(towline.InvalidArgumentError, match=r"'2\.weight' is streamed, but"):
+        streamer.update(stack(2).state_dict())
+    assert torch.equal(model.append(last)(X), stack(1)(X))
+    last.weight = nn.Parameter(last.weight.detach().t())
+    with pytest.raises(towline.InvalidArgumentError, match=r"'2\.weight' has become another view"):
+        streamer.update(stack(2).state_dict())
+
+
+def test_one_recast_tensor_does_not_allow_a_cast_of_the_others(pool):
+    pool.publish("m", stack(1).state_dict() | {"2.weight": torch.ones(8, 8, dtype=torch.int8)})
+    reloader = towline.Reloader(model := stack(0))
+    model[0].bias.data = model[0].bias.data.half()
+    with pytest.raises(towline.MismatchError, match=r"'2\.weight'"):
+        reloader.reload(pool["m"])
+
+
+class Versioned(Plain):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 1) < self._version:
+            state[f"{prefix}weight"] = state[f"{prefix}weight"].t()
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.parametrize("keep", [lambda state: state, dict], ids=["with versions", "without"])
+def test_a_loader_sees_the_versions_in_a_state_dict(keep):
+    state = keep(stack(1, Versioned).state_dict())
+    model, reference = stack(0, Versioned), stack(0, Versioned)
+    reference.load_state_dict(state)
+    towline.offload(model, state)
+    assert torch.equal(model(X), reference(X))

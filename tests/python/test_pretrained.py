@@ -205,6 +205,40 @@ def test_a_model_built_on_meta_gets_its_float32_parts_and_buffers(serve, tmp_pat
     assert all(map(torch.equal, tiny_diffusers.run(model), tiny_diffusers.run(reference)))
 
 
+def test_buffers_that_a_cast_rounded_are_restored_for_a_loaded_folder(tmp_path):
+    checkpoints.llama(tmp_path)
+    reference = Causal.from_pretrained(tmp_path)
+    with towline.meta_parameters():
+        model = type(reference)(reference.config).bfloat16().eval()
+    towline.offload(model, towline.load(tmp_path))
+    assert_same(dict(model.named_buffers()), dict(reference.named_buffers()))
+    assert torch.equal(logits(model), logits(reference))
+
+
+def test_a_head_of_another_size_is_initialised_on_request(tmp_path):
+    kind = transformers.AutoModelForSequenceClassification
+    saved = kind.from_config(transformers.LlamaConfig(hidden_size=16, **checkpoints.SIZES))
+    saved.save_pretrained(tmp_path)
+    model = towline.from_pretrained(kind, tmp_path, num_labels=5, ignore_mismatched_sizes=True)
+    assert logits(model).shape == (1, 5)
+    assert_same(model.model.state_dict(), saved.model.state_dict())
+
+
+def test_a_library_does_not_change_the_default_dtype_during_a_pass(tmp_path, monkeypatch):
+    mixtral(tmp_path / "m")
+    model = towline.from_pretrained(Causal, tmp_path / "m", dtype=torch.bfloat16)
+    newer = mixtral(tmp_path / "new", seed=1).state_dict() | {"unused": torch.ones(1)}
+    defaults, set_default = [], torch.set_default_dtype
+    monkeypatch.setattr(torch, "set_default_dtype", lambda d: (defaults.append(d), set_default(d)))
+    with model.lm_head.register_forward_hook(lambda *_: towline.streamer_of(model).update(newer)):
+        logits(model)
+    assert defaults == []
+    expected = logits(Causal.from_pretrained(tmp_path / "new", dtype=torch.bfloat16))
+    defaults.clear()
+    assert torch.equal(logits(model), expected)
+    assert torch.bfloat16 in defaults
+
+
 @pytest.mark.parametrize("save", [checkpoints.fp8, checkpoints.mxfp4, checkpoints.bitnet])
 def test_quantised_checkpoints(serve, tmp_path, save):
     for seed in (0, 1):

@@ -1,5 +1,7 @@
 """Whatever a load hook does to its tensors, the record of it gives what running it gives."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,6 +15,13 @@ import towline
 def filled(first, second):
     made = torch.empty(2, *first.shape, dtype=first.dtype)
     made[1], made[0] = first, second
+    return made
+
+
+def over_ones(tensor, write):
+    made = torch.empty(2, *tensor.shape)
+    write(made)
+    made[0] = tensor
     return made
 
 
@@ -48,6 +57,10 @@ OTHERS = [
     lambda t, dim, n: edited(t, lambda own: own.select(dim, -1).mul_(3)),
     lambda t, dim, n: edited(t, lambda own: own[::2].fill_(n)),
     lambda t, dim, n: edited(t, lambda own: torch.neg(own, out=own)),
+    lambda t, dim, n: over_ones(t, lambda own: own.data.fill_(1)),
+    lambda t, dim, n: over_ones(t, lambda own: own[1].numpy().__setitem__(..., 1)),
+    lambda t, dim, n: torch._neg_view(t) * 2,
+    lambda t, dim, n: copy.deepcopy(t).mul_(2),
 ]
 
 
@@ -113,3 +126,10 @@ def test_what_cannot_be_recorded_is_refused():
     with pytest.raises(towline.InvalidArgumentError, match=r"cannot record.*aten\.t_"):
         towline.offload(model, nn.Sequential(nn.Linear(4, 4)).state_dict())
     assert model[0].weight.stride() == (4, 1)
+
+
+def test_a_write_to_a_placeholder_through_numpy_is_refused():
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].register_load_state_dict_post_hook(lambda own, _: own.bias.detach().numpy().fill(0))
+    with pytest.raises(ValueError, match="read-only"):
+        towline.offload(model, nn.Sequential(nn.Linear(4, 4)).state_dict())

@@ -79,14 +79,17 @@ def test_views_follow_a_new_version_and_a_detach(pool):
 
 
 @torch.no_grad()
-def test_a_modules_views_follow_when_the_collector_is_frozen():
+def test_views_follow_when_the_collector_is_frozen():
     model = make(1)
+    held = {"view": next(model.parameters()).detach()[0]}
     gc.freeze()
     try:
         towline.Arena.adopt(model)
+        assert not any(each is held for each in gc.get_objects())
     finally:
         gc.unfreeze()
     model.load_state_dict(make(2).state_dict())
+    assert torch.equal(held["view"], next(make(2).parameters())[0])
     assert torch.equal(model(X), make(2)(X))
 
 

@@ -441,3 +441,29 @@ def test_ls_shows_a_names_tensors_files_age_and_pins(run, refusal, pool, tmp_pat
     assert "the pool has no 'ghost'" in refusal("ls", "ghost")
     assert "no version 3" in refusal("ls", "m", "--version", 3)
     del pinned
+
+
+def test_weights_that_are_not_the_old_version_survive_a_save(tmp_path):
+    others = {"model.ckpt.safetensors": TENSORS, "model.pt.safetensors": TENSORS}
+    towline.save(TENSORS, put(tmp_path / "a", others))
+    assert contents(tmp_path / "a").keys() == {*others, "model.safetensors"}
+
+    diffusion = {"config.json": '{"_diffusers_version": "0"}', "model.safetensors": LORA}
+    folder = put(tmp_path / "b", diffusion | {"diffusion_pytorch_model.safetensors": TENSORS})
+    towline.save(TENSORS, folder)
+    assert_same(reference.load_file(folder / "model.safetensors"), LORA)
+
+
+def test_an_old_adapter_that_the_loader_would_apply_is_named(run, tmp_path):
+    gpt2(0).save_pretrained(tmp_path / "model")
+    run("push", "m", tmp_path / "model")
+    folder = put(tmp_path / "out", {"adapter_model.safetensors": LORA})
+    assert "may still read: 'adapter_model.safetensors'" in run("pull", "m", "-o", folder).stderr
+
+
+def test_a_tensor_that_the_index_leaves_out_is_carried(run, pool, tmp_path):
+    shards = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    index = json.dumps({"weight_map": {"a": shards[0], "c": shards[1]}})
+    files = {shards[0]: TENSORS, shards[1]: {"c": torch.ones(1)}}
+    run("push", "m", put(tmp_path, files | {"model.safetensors.index.json": index}))
+    assert_same(dict(pool.pull("m")), {"a": TENSORS["a"], "c": torch.ones(1), "b": TENSORS["b"]})

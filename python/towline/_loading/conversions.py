@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from .. import _core
-from .._errors import ConnectionError
+from .._errors import CancelledError, ConnectionError, ResourceError, TimeoutError
 from .._wrappers import unwrap
 from .libraries import Loaded, StubFolder, library_of, load_on_placeholders, own_tensors
 from .on_meta import LoadedTensors
@@ -19,6 +19,10 @@ from .placeholders import Placeholder, Question
 from .values import Cast, Value
 
 _log = logging.getLogger("towline")
+
+
+class ModelMustPause(Exception):  # noqa: N818
+    """Recording would disturb a pass that is running, so it must be done between passes."""
 
 
 @dataclass
@@ -93,8 +97,8 @@ def convert(
     model: Module,
     source: _core.Source,
     stored: Mapping[str, Value],
-    metadata: Mapping[str, str],
     dtype: torch.dtype,
+    is_running: bool,
 ) -> Conversion | None:
     """What `from_pretrained` would give `model`, or None if it cannot build or load its like.
 
@@ -106,10 +110,13 @@ def convert(
     known = memo.conversion
     if memo.key == key and (known is None or all(ask(source) for ask in known.questions)):
         return known
+    # The library makes the dtype that it loads in the whole process's default for a moment.
+    if is_running and (memo.call or dtype != torch.get_default_dtype()):
+        raise ModelMustPause
     try:
-        memo.conversion = _record(model, memo.call, source, stored, metadata, dtype)
-    except ConnectionError:
-        raise
+        memo.conversion = _record(model, memo.call, source, stored, dtype)
+    except (CancelledError, ConnectionError, MemoryError, ResourceError, TimeoutError):
+        raise  # These say nothing of what the library can load.
     except Exception as error:
         _log.info("%s.from_pretrained cannot load %s: %s", type(model), source.describe(), error)
         memo.conversion = None
@@ -122,13 +129,12 @@ def _record(
     call: LoaderCall | None,
     source: _core.Source,
     stored: Mapping[str, Value],
-    metadata: Mapping[str, str],
     dtype: torch.dtype,
 ) -> Conversion:
     library = library_of(type(model))
     assert library is not None
     folder = StubFolder(call.files if call else {})
-    folder.list_tensors(library, stored, metadata)
+    folder.list_tensors(library, stored, source.metadata())
     if call:
         options = call.options
     elif library == "transformers":

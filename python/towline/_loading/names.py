@@ -9,14 +9,17 @@ _Item = TypeVar("_Item")
 
 # These wrappers take their part out of the keys of a state dict by themselves.
 _UNSAVED_PARTS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-# The others are torch.compile's and PEFT's.
-_WRAPPER_PARTS = {*_UNSAVED_PARTS, "_orig_mod", "base_layer", "original_module"}
+_PEFT_PARTS = {"base_layer", "original_module"}
+# Under a module of any class, these mark a wrapper.
+_WRAPPER_PARTS = {*_UNSAVED_PARTS, "_orig_mod"}
 # These wrappers' parts are ordinary words, so they count only under a module of that class.
 _CHILD_OF = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
     "PeftModel": "base_model",
     "BaseTuner": "model",
+    "BaseTunerLayer": "base_layer",
+    "AuxiliaryTrainingWrapper": "original_module",
 }
 # In a source, which has no classes, they count at the start of a name.
 _WRAPPER_PREFIXES = ("module.", "base_model.model.")
@@ -35,7 +38,7 @@ def _wrapped_child(module: torch.nn.Module) -> str | None:
     """The name of the child that `module` is only a wrapper of."""
     if found := _WRAPPER_PARTS.intersection(module._modules):
         return found.pop()
-    if len(module._modules) > 3:
+    if module._modules.keys().isdisjoint(_CHILD_OF.values()):
         return None
     children = (_CHILD_OF.get(kind.__name__) for kind in type(module).__mro__)
     return next((child for child in children if child in module._modules), None)
@@ -55,10 +58,12 @@ class Names:
         self.prefix: str = getattr(innermost(model), "base_model_prefix", "") or ""
         # The paths of modules end in a dot here, but for the root's, which is empty.
         self._bare_paths: dict[str, str] = {}
-        self._adapters: list[str] = []
+        self._adapters: set[str] = set()
         self._walk(model, "", "")
         # Of the modules that have one bare path, the innermost comes last.
         self._paths = {bare: path for path, bare in self._bare_paths.items()}
+        own_parts = {part for bare in self._paths for part in bare.split(".")}
+        self._foreign_parts = _WRAPPER_PARTS | (_PEFT_PARTS - own_parts)
         self._tensors = list(tensors)
         self._keys = set(map(key_of, self._tensors))
 
@@ -69,7 +74,7 @@ class Names:
         wrapped = _wrapped_child(module)
         if wrapped is not None:
             others = [*module._modules, *module._parameters, *module._buffers]
-            self._adapters += [f"{path}{name}." for name in others if name != wrapped]
+            self._adapters.update(path + name for name in others if name != wrapped)
         for name, child in module._modules.items():
             if child is not None:
                 self._walk(child, f"{path}{name}.", bare if name == wrapped else f"{bare}{name}.")
@@ -88,7 +93,7 @@ class Names:
 
     def bare_in_source(self, name: str) -> str:
         """For a name that may come from a model in other wrappers."""
-        name = _without(name, _WRAPPER_PARTS)
+        name = _without(name, self._foreign_parts)
         for prefix in _WRAPPER_PREFIXES:
             if prefix not in self._paths:
                 name = name.removeprefix(prefix)
@@ -96,7 +101,21 @@ class Names:
 
     def is_adapter(self, name: str) -> bool:
         """Whether a wrapper added the tensor, as PEFT adds LoRA's matrices."""
-        return f"{name}.".startswith(tuple(self._adapters))
+        return self.adapter_of(name) is not None
+
+    def adapter_of(self, name: str) -> str | None:
+        """The name of the adapter that the tensor belongs to, such as "default", if there is one."""
+        parts = name.split(".") if self._adapters else []
+        for end in range(1, len(parts) + 1):
+            if ".".join(parts[:end]) in self._adapters:
+                return parts[end] if end < len(parts) else ""
+        return None
+
+    @staticmethod
+    def original_of(name: str) -> str | None:
+        """For a tensor that PEFT has copied for an adapter to train, the name of the original."""
+        path, found, rest = name.partition(".modules_to_save.")
+        return f"{path}.original_module.{rest.partition('.')[2]}" if found else None
 
     def match(self, stored: Mapping[str, _Item]) -> dict[str, _Item]:
         """The same items, under the keys that the model's `load_state_dict` has for them."""

@@ -20,6 +20,8 @@ from .lowering import are_equal, evaluate
 from .values import Result, Step, Value, aten
 
 _CPU = torch.device("cpu")
+# As `.data` does, these give a way to write to a tensor that leaves its version count alone.
+_UNCOUNTED = ("numpy", "__array__", "data_ptr", "untyped_storage")
 # Asks a source again what the loader asked, and says whether the answer is the same.
 Question = Callable[[_core.Source], bool]
 
@@ -97,7 +99,14 @@ class Placeholder(torch.Tensor):
         return self._storage.recording.reveal(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._storage.recording.reveal(self).numpy()
+        array = self._storage.recording.reveal(self).numpy()
+        array.flags.writeable = False  # It is a copy, so a write would be lost.
+        return array
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        copy = self.detach().clone()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<placeholder of {self.dtype}{list(self.shape)}>"
@@ -222,7 +231,8 @@ class Recording:
             return self._ask(operator, arguments, keywords)
         try:
             results = _on_meta(operator, arguments, keywords)
-        except RuntimeError:  # It needs the values, as `item` does. If it is wrong, it fails again.
+        except RuntimeError:
+            # The operator needs values, as `item` does. A call that is wrong fails with them too.
             return self._ask(operator, arguments, keywords)
         return self._note_results(operator, arguments, keywords, results, device)
 
@@ -238,7 +248,7 @@ class Recording:
             and isinstance(first, Placeholder)
             and _core.storage_id(metas[0]) == _core.storage_id(first._meta)
         ):
-            if metas[0].dtype == first.dtype and not metas[0].is_conj():
+            if metas[0].dtype == first.dtype and not (metas[0].is_conj() or metas[0].is_neg()):
                 return tree_map_only(
                     torch.Tensor, lambda meta: Placeholder(first._storage, meta, device), results
                 )
@@ -364,6 +374,10 @@ class _Substitution(TorchFunctionMode):
                 return None
         elif name in ("tolist", "numpy") and isinstance(arguments[0], Placeholder):
             return getattr(arguments[0], name)()
+        is_data = name == "__get__" and function.__self__ is torch._C.TensorBase.data
+        if (is_data or name in _UNCOUNTED) and isinstance(arguments[0], torch.Tensor):
+            base = arguments[0]._base
+            recording._blank.pop(arguments[0] if base is None else base, None)
         result = function(*arguments, **keywords)
         is_new = function in (torch.empty, torch.zeros, torch.empty_like, torch.zeros_like)
         if is_new and type(result) is torch.Tensor and not result.is_meta:

@@ -15,7 +15,7 @@ from .._model import saved_tensors
 from .._slices import Positions
 from .._wrappers import is_dtensor, is_wrapper, unwrap
 from . import values
-from .conversions import Conversion, convert, is_from_library
+from .conversions import Conversion, ModelMustPause, convert, is_from_library
 from .libraries import is_library_model, own_tensors
 from .lowering import stored_values, to_excerpt, to_formula
 from .names import Names, innermost, key_of
@@ -44,6 +44,12 @@ class Rules:
     dtypes: Mapping[str, torch.dtype] | None = None
     # Whether the model is its library's own result, which needs no `load_state_dict` after that.
     is_fresh: bool = False
+    # Whether another thread may be running the model. `Record` may then raise `ModelMustPause`.
+    is_running: bool = False
+    # Whether the source is a library's checkpoint, though it carries no files.
+    is_checkpoint: bool = False
+    # The `_metadata` of a source that is a state dict, which has its modules' versions.
+    metadata: object = None
 
 
 class Record:
@@ -62,11 +68,17 @@ class Record:
     ) -> None:
         self._model, self._source, self._rules = model, source, rules
         self._parameters, self._undoing = parameters, undoing
+        self._has_own_loader = not rules.is_fresh and has_own_loader(model)
+        if rules.is_running and self._has_own_loader:
+            raise ModelMustPause  # Its hooks may change its attributes for a moment.
         self._find_tensors()
         self._names = Names(model, self._tensors)
         self._stored = stored_values(source)
         self._by_name = self._names.match(self._stored)
         self._conversion: Conversion | None = None
+
+        given = (name for name in self._tensors if key_of(name) in self._by_name)
+        self._given_adapters = set(map(self._names.adapter_of, given))
 
         state = self._convert()
         untied = [self._settle(names, state) for names in self._ties]
@@ -97,13 +109,18 @@ class Record:
     def _is_skipped(self, name: str) -> bool:
         return any(f".{pattern}." in f".{name}." for pattern in self._rules.skip)
 
+    def _is_own_adapter(self, name: str) -> bool:
+        """Whether the tensor belongs to an adapter of which the source has nothing."""
+        adapter = self._names.adapter_of(name)
+        return adapter is not None and adapter not in self._given_adapters
+
     def _lacks_any(self, state: Mapping[str, Value], *, or_differs: bool) -> bool:
         """Whether copying by name would leave a tensor without values."""
 
         def fits(name: str) -> bool:
             value = state.get(key_of(name))
             if value is None:
-                return self._is_skipped(name) or self._names.is_adapter(name)
+                return self._is_skipped(name) or self._is_own_adapter(name)
             return not or_differs or value.shape == self._tensors[name].shape
 
         lacking = {name for name in self._tensors if name not in self._by_hand and not fits(name)}
@@ -118,19 +135,19 @@ class Record:
         if not is_library_model(inner):
             return by_name
         # The model's own state dict is loaded as it is. A checkpoint is the library's to read.
+        is_checkpoint = self._rules.is_checkpoint or "config.json" in self._source.files()
         if not (
             self._rules.is_fresh
             or self._lacks_any(by_name, or_differs=True)
             or by_name.keys() - map(key_of, self._tensors)
-            or (not self._by_hand and "config.json" in self._source.files())
+            or (not self._by_hand and is_checkpoint)
         ):
             return by_name
-        # The library makes its dtype the whole process's default for a moment, which a model that
-        # is serving must not see.
+        # A model that has values is loaded in the default dtype, so that it need not pause.
         on_meta = (each for each in inner.parameters() if each.is_meta and each.itemsize == 2)
         dtype = next((each.dtype for each in on_meta), torch.get_default_dtype())
         stored = {self._names.bare_in_source(name): each for name, each in self._stored.items()}
-        conversion = convert(inner, self._source, stored, self._source.metadata(), dtype)
+        conversion = convert(inner, self._source, stored, dtype, self._rules.is_running)
         if conversion is None:
             return by_name
         if conversion.derived is not None and not self._rules.is_fresh:
@@ -143,7 +160,8 @@ class Record:
         if self._undoing is not None and not is_from_library(inner):
             _match_library(inner, conversion, dtype, self._undoing)
         # The rest is for tensors, hooks and extra state that the library knows nothing of.
-        missing = self._names.match(dict.fromkeys(conversion.missing))
+        refused = [*conversion.missing, *(conversion.defaults if self._rules.is_fresh else ())]
+        missing = self._names.match(dict.fromkeys(refused))
         rest = {key: value for key, value in by_name.items() if key not in missing}
         return rest | self._names.match(conversion.values)
 
@@ -152,12 +170,14 @@ class Record:
         return settle_tie(self._model, wanted, state, self._source, self._undoing)
 
     def _load(self, state: dict[str, Value]) -> Outcome:
-        if not self._rules.is_fresh and (
-            has_own_loader(self._model) or self._lacks_any(state, or_differs=False)
+        if self._has_own_loader or (
+            not self._rules.is_fresh and self._lacks_any(state, or_differs=False)
         ):
             unread = self._by_hand | set(filter(self._is_skipped, self._tensors))
-            return record_load_state_dict(self._model, self._source, state, self._tensors, unread)
-        # That is all that `load_state_dict` would do, and it takes far longer to find so.
+            return record_load_state_dict(
+                self._model, self._source, state, self._tensors, unread, self._rules.metadata
+            )
+        # `load_state_dict` would only copy by name, and doing that here is far quicker.
         outcome, keys = Outcome(), set()
         for name, tensor in self._tensors.items():
             keys.add(key := key_of(name))
@@ -182,9 +202,14 @@ class Record:
             is_missing = key in outcome.missing or key.rpartition(".")[0] in outcome.missing
             if key in defaults and (tensor.is_meta or _core.is_streamed(tensor)):
                 self.values[name] = values.constant(defaults[key])
-            elif key in defaults or self._names.is_adapter(name) or not is_missing:
+            elif self._is_own_adapter(name) and (original := self._untrained_original(name)):
+                self.values[name] = self.values[original]
+            elif key in defaults or self._is_own_adapter(name) or not is_missing:
+                if tensor.is_meta:
+                    self._refuse_missing(key)
                 self.kept.add(name)
-            elif name in self._stored:  # The engine names the others, but would take this one.
+            # The engine refuses the other missing tensors itself, but would fill this one by name.
+            elif name in self._stored:
                 self._refuse_missing(key)
         for key in sorted(outcome.missing):
             path, _, leaf = key.rpartition(".")
@@ -193,6 +218,17 @@ class Record:
             # Only a tensor can have been published.
             if isinstance(self._model.get_submodule(path).get_extra_state(), torch.Tensor):
                 self._refuse_missing(key)
+
+    def _untrained_original(self, name: str) -> str | None:
+        """The tensor of which PEFT made `name` a copy, unless training has changed the copy."""
+        original = self._names.original_of(name)
+        if original is None or original not in self.values:
+            return None
+        pair = self._tensors[name], self._tensors[original]
+        if pair[0].is_meta:
+            return original
+        has_values = not any(each.is_meta or _core.is_streamed(each) for each in pair)
+        return original if has_values and torch.equal(*pair) else None
 
     def _refuse_missing(self, key: str) -> None:
         raise NotFoundError(
@@ -289,14 +325,12 @@ def _match_library(
     A library keeps some modules in float32, and computes buffers that a cast of the model rounds.
     """
     tensors = list(own_tensors(model))
-    is_miscast = False
-    for name, _, _, tensor in tensors:
+    is_on_meta = any(tensor.is_meta for *_, tensor in tensors)
+    for name, module, leaf, tensor in tensors:
         if name in conversion.in_float32 and tensor.is_meta and tensor.dtype == dtype:
             undoing.callback(setattr, tensor, "data", tensor.data)
             tensor.data = tensor.data.float()
-            is_miscast = True
-    for name, module, leaf, tensor in tensors:
-        if name in conversion.unsaved and (tensor.is_meta or is_miscast):
+        own = conversion.unsaved.get(name)
+        if own is not None and is_on_meta and (tensor.is_meta or tensor.dtype != own.dtype):
             undoing.callback(setattr, module, leaf, tensor)
-            own = conversion.unsaved[name]
             setattr(module, leaf, own.clone() if tensor.is_meta else own.to(tensor.device))

@@ -89,9 +89,11 @@ def _apply(container: Any, before: Any, after: Any) -> None:
         for key in before.keys() - after.keys():
             container.pop(key, None)
         container.update({k: v for k, v in after.items() if k not in before or before[k] is not v})
+    elif isinstance(container, list):
+        container[:] = after
     else:
         container.clear()
-        container.extend(after) if isinstance(container, list) else container.update(after)
+        container.update(after)
 
 
 class _Run:
@@ -110,16 +112,27 @@ class _Run:
         self._before: dict[int, Value] = {}
         self._extra_states: list[tuple[Module, Any]] = []
 
-    def run(self, state: dict[str, Value]) -> Outcome:
+    def run(self, state: dict[str, Value], metadata: object) -> Outcome:
         recording, outcome = self._recording, self._outcome
         try:
             self._shield_tensors(state)
-            given = {key: recording.placeholder(value) for key, value in state.items()}
-            with self._instrumented(), self._undone() as changes, recording.running():
+            given: Any = OrderedDict((k, recording.placeholder(v)) for k, v in state.items())
+            given._metadata = metadata
+            # An override of `load_state_dict` need not return what PyTorch's reports.
+            reports: list[Any] = []
+            with (
+                self._instrumented(),
+                self._model.register_load_state_dict_post_hook(
+                    lambda _, keys: reports.append(keys)
+                ),
+                self._undone() as changes,
+                recording.running(),
+            ):
                 result = self._model.load_state_dict(given, strict=False)
-            if result is not None:
-                outcome.missing, outcome.unexpected = set(result[0]), list(result[1])
             self._collect(changes)
+            unwritten = [name for name in self._tensors if name not in outcome.values]
+            missing, unexpected = result or (reports[-1] if reports else (unwritten, []))
+            outcome.missing, outcome.unexpected = set(map(key_of, missing)), list(unexpected)
         except RuntimeError as error:
             raise MismatchError(f"cannot load from {self._source.describe()}: {error}") from error
         finally:
@@ -215,13 +228,13 @@ class _Run:
         for real, stand_in in recording.shielded():
             is_other = id(real) not in saved and isinstance(stand_in, Placeholder)
             if is_other and recording.value_of(real) is not self._before.get(id(real)):
-                self._later(functools.partial(_overwrite, real), stand_in.clone())
+                self._add_effect(functools.partial(_overwrite, real), stand_in.clone())
         for container, before, after in changes:
-            self._later(functools.partial(_apply, container, before), after)
+            self._add_effect(functools.partial(_apply, container, before), after)
         for module, state in self._extra_states:
-            self._later(module.set_extra_state, state)
+            self._add_effect(module.set_extra_state, state)
 
-    def _later(self, change: Callable[[Any], object], argument: Any) -> None:
+    def _add_effect(self, change: Callable[[Any], object], argument: Any) -> None:
         """Has `change` called with `argument`, in which placeholders will be real tensors."""
         source, makers = self._source, {}
         for each in tree_leaves(argument):
@@ -276,9 +289,10 @@ def record_load_state_dict(
     state: Mapping[str, Value],
     tensors: Mapping[str, torch.Tensor],
     by_hand: Set[str],
+    metadata: object,
 ) -> Outcome:
     """What `model.load_state_dict(state)` would do to its `tensors`, but for those `by_hand`.
 
     No other thread may be running the model, since hooks may change its attributes for a moment.
     """
-    return _Run(model, source, tensors, by_hand).run(dict(state))
+    return _Run(model, source, tensors, by_hand).run(dict(state), metadata)
