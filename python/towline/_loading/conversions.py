@@ -21,7 +21,7 @@ from .values import Cast, Value
 _log = logging.getLogger("towline")
 
 
-class ModelMustPause(Exception):  # noqa: N818
+class ModelMustPause(Exception):
     """Recording would disturb a pass that is running, so it must be done between passes."""
 
 

@@ -104,7 +104,7 @@ class Names:
         return self.adapter_of(name) is not None
 
     def adapter_of(self, name: str) -> str | None:
-        """The name of the adapter that the tensor belongs to, such as "default", if there is one."""
+        """The name of the adapter that the tensor belongs to, such as "default", if any."""
         parts = name.split(".") if self._adapters else []
         for end in range(1, len(parts) + 1):
             if ".".join(parts[:end]) in self._adapters:
