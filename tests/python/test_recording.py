@@ -60,7 +60,7 @@ OTHERS = [
     lambda t, dim, n: over_ones(t, lambda own: own.data.fill_(1)),
     lambda t, dim, n: over_ones(t, lambda own: own[1].numpy().__setitem__(..., 1)),
     lambda t, dim, n: torch._neg_view(t) * 2,
-    lambda t, dim, n: copy.deepcopy(t).mul_(2),
+    lambda t, dim, n: copy.deepcopy(t) * 2,
 ]
 
 
