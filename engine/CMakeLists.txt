@@ -21,6 +21,11 @@ towline_library(kv
   PRIVATE towline::pool
   BUILD_ONLY Boost::headers)
 
+towline_library(guard
+  SOURCES model/ledger.cpp model/model_guard.cpp
+  HEADERS model/ledger.hpp model/model_guard.hpp
+  PUBLIC towline::transport)
+
 towline_library(offload
   SOURCES offload/block_store.cpp offload/blocks.cpp offload/budget.cpp offload/forecast.cpp
           offload/sharded_store.cpp offload/slot_ring.cpp offload/stopwatch.cpp offload/timeline.cpp
@@ -36,16 +41,17 @@ towline_library(vae
 
 if(TOWLINE_TORCH)
   towline_library(engine TORCH
-    SOURCES launch.cpp model/formula.cpp model/recorded_source.cpp model/source_checks.cpp
-            model_state.cpp offload/backward.cpp offload/deferred_linear.cpp
+    SOURCES launch.cpp model/formula.cpp model/guard_of.cpp model/recorded_source.cpp
+            model/source_checks.cpp model_state.cpp
+            offload/backward.cpp offload/deferred_linear.cpp
             offload/initializer.cpp offload/origin.cpp offload/partition.cpp
-            offload/placed_weights.cpp offload/streamer.cpp reload/gate.cpp reload/intake.cpp
-            reload/layers.cpp reload/ledger.cpp reload/load_into.cpp reload/reloader.cpp
+            offload/placed_weights.cpp offload/streamer.cpp reload/intake.cpp
+            reload/layers.cpp reload/load_into.cpp reload/reloader.cpp
             vae/band.cpp vae/decode.cpp vae/pixels.cpp
     HEADERS launch.hpp model/formula.hpp model/recorded_source.hpp model_state.hpp module.hpp
             offload/deferred_linear.hpp
             offload/initializer.hpp offload/options.hpp offload/streamer.hpp reload/load_into.hpp
             reload/options.hpp reload/reloader.hpp vae/band.hpp vae/decode.hpp
-    PUBLIC towline::kv towline::offload towline::pool towline::tensor towline::vae)
+    PUBLIC towline::guard towline::kv towline::offload towline::pool towline::tensor towline::vae)
   target_precompile_headers(towline_engine REUSE_FROM towline_tensor)
 endif()

@@ -5,6 +5,8 @@
 
 namespace towline {
 
+class ModelGuard;
+
 /// A model's live tensors, under every name that each has.
 struct ModelState {
   NamedTensors parameters;
@@ -18,6 +20,9 @@ struct ModelState {
   /// True when the names have been matched with the source by the caller, who has then also seen to
   /// ties and to the source's unused tensors. The Python package does that with the model's loader.
   bool matched = false;
+  /// What keeps the model's requests and its reloads apart. By default, all states that start with
+  /// the same tensor share one.
+  std::shared_ptr<ModelGuard> guard = {};
 
   /// Parameters, then buffers.
   NamedTensors all() const;

@@ -52,6 +52,7 @@ towline_test(core_test
     engine/budget_test.cpp
     engine/device_slots_test.cpp
     engine/kv_test.cpp
+    engine/model_guard_test.cpp
     engine/node_service_test.cpp
     engine/pool_checkpoint_test.cpp
     engine/pool_directory_test.cpp
@@ -91,7 +92,7 @@ towline_test(core_test
     transport/transfers_test.cpp
     transport/ucx_test.cpp
     transport/verbs_test.cpp
-  LINK towline::kv towline::offload towline::pool towline::vae)
+  LINK towline::guard towline::kv towline::offload towline::pool towline::vae)
 target_compile_definitions(core_test
   PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/topologies"
           TOWLINE_CUDA_STUB="$<$<BOOL:${TOWLINE_HAS_CUDA}>:${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so>")

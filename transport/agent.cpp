@@ -78,6 +78,7 @@ const AgentOptions& Agent::options() const { return state_->runtime().options();
 
 Grant Agent::expose(std::string name, TensorSet tensors, bool writable) const {
   Server& server = state_->server();
+  if (writable) tensors.memory().note_write();
   return {{state_, &server}, server.expose(std::move(name), std::move(tensors), writable)};
 }
 

@@ -32,6 +32,7 @@ Step::Receive from_all(std::vector<TensorSet>& into, int size, const TensorSet& 
   if (given && std::ssize(into) != size) {
     throw InvalidArgumentError("`into` has ", into.size(), " entries for ", size, " ranks");
   }
+  for (const TensorSet& place : into) place.memory().note_write();
   into.resize(size);
   return [&into, given, where = Location::scratch(mine.memory().sole_device())](
              int from, const Layout* offered) {
@@ -86,6 +87,7 @@ void Group::broadcast(const TensorSet& tensors, int root) const {
     check_rank(root, size());
     Offers send(size(), rank_ == root ? &tensors : nullptr);
     send[rank_] = nullptr;
+    if (rank_ != root) tensors.memory().note_write();
     step.trade(text("broadcast from ", root), send, [&](int from, const Layout* /*offered*/) {
       return from == root && rank_ != root ? std::optional(tensors) : std::nullopt;
     });
@@ -118,7 +120,11 @@ void Group::gather_as_made(int root, const std::function<std::optional<TensorSet
     check_rank(root, size());
     const std::string call = text("gather_as_made to ", root);
     if (rank_ == root) {
-      step.take_deliveries(call, make, places);
+      step.take_deliveries(call, make, [&] {
+        TensorSet given = places();
+        given.memory().note_write();
+        return given;
+      });
     } else {
       step.deliver(call, root, make);
     }
@@ -126,6 +132,7 @@ void Group::gather_as_made(int root, const std::function<std::optional<TensorSet
 }
 
 void Group::all_reduce(const TensorSet& tensors, Reduction reduction) const {
+  tensors.memory().note_write();
   Step::take(*mesh_, members_,
              [&](Step& step) { towline::all_reduce(step, rank_, size(), tensors, reduction); });
 }
@@ -134,7 +141,10 @@ void Group::exchange(const std::map<int, TensorSet>& send, const std::map<int, T
                      const std::function<void()>& meanwhile) const {
   Step::take(*mesh_, members_, [&](Step& step) {
     Offers offers(size());
-    for (const auto& [from, tensors] : receive) check_rank(from, size());
+    for (const auto& [from, tensors] : receive) {
+      check_rank(from, size());
+      tensors.memory().note_write();
+    }
     for (const auto& [to, tensors] : send) {
       check_rank(to, size());
       offers[to] = &tensors;

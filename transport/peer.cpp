@@ -53,6 +53,7 @@ bool Peer::connected() const { return connection_->is_open(); }
 bool Peer::registers_memory() const { return connection_->route().link().registers_memory(); }
 
 Transfer Peer::read(std::string grant, TensorSet into, TransferOptions options) const {
+  into.memory().note_write();
   return start(agent_, *connection_, Direction::kRead, std::move(grant), std::move(into),
                std::move(options));
 }

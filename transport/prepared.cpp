@@ -10,6 +10,7 @@ Prepared::Prepared(std::shared_ptr<const void> agent, std::shared_ptr<Connection
 }
 
 Transfer Prepared::run(RunOptions options) const {
+  if (order_->direction() == Direction::kRead) order_->memory().note_write();
   return connection_->start(std::shared_ptr(order_), std::move(options), agent_);
 }
 

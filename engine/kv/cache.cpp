@@ -77,6 +77,7 @@ class CacheState {
                                       KvPullOptions options) {
     check_process();
     auto errands = share_out(std::move(tickets), home_.rank, ranks_, home_.heads.total);
+    home_.memory.note_write();
     auto job = std::make_shared<PullJob>(
         home_, loop_,
         PullJob::Order{std::move(errands), std::move(pages), options.start, options.tokens,

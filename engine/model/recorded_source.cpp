@@ -152,6 +152,7 @@ Transfer RecordedSource::read(TensorSet into, std::optional<Event> after) const 
     return base_->read_parts({schedule->direct, into.memory()}, schedule->recipes,
                              std::move(after));
   }
+  into.memory().note_write();
   return copier_.run([this, schedule = schedule, is_repeat = is_repeat,
                       memory = into.memory()] { fill(*schedule, memory, is_repeat); },
                      into.memory(), after);

@@ -264,7 +264,6 @@ void PlacedWeights::reload_resident() {
     NamedTensors tensors = parts_.all()[part].tensors;
     std::erase_if(tensors, [](const auto& named) { return is_movable(named.second); });
     if (tensors.empty()) continue;
-    note_change(tensors);
     source_->read(borrow(tensors), std::nullopt).finish();
   }
 }

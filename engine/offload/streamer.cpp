@@ -8,18 +8,36 @@
 
 #include <towline/common/file.hpp>
 #include <towline/common/log.hpp>
+#include <towline/common/process.hpp>
+#include <towline/engine/model/guard_of.hpp>
+#include <towline/engine/model/recorded_source.hpp>
 #include <towline/engine/offload/backward.hpp>
 #include <towline/engine/offload/placed_weights.hpp>
 #include <towline/engine/offload/slot_ring.hpp>
 #include <towline/engine/offload/streamer.hpp>
-#include <towline/engine/offload/succession.hpp>
+#include <towline/engine/pool/weights.hpp>
 
 namespace towline {
+namespace {
+
+std::optional<uint64_t> version_in_pool(const Source* source) {
+  if (const auto* recorded = dynamic_cast<const RecordedSource*>(source)) {
+    source = recorded->base().get();
+  }
+  const auto* weights = dynamic_cast<const Weights*>(source);
+  return weights != nullptr ? std::optional(weights->info().version) : std::nullopt;
+}
+
+}  // namespace
 
 class Streamer::State : public std::enable_shared_from_this<State> {
  public:
   State(const ModelState& model, const OffloadOptions& options)
-      : names_(options.blocks), around_backward_(options.around_backward) {
+      : names_(options.blocks),
+        around_backward_(options.around_backward),
+        guard_(guard_of(model)),
+        is_exposed_(names_.size(), !kSeesEveryWrite<>) {
+    if (!options.source && !options.init) guard_->check_whole();
     const auto prepare = [&] {
       weights_ = std::make_unique<PlacedWeights>(model, options);
       ring_ =
@@ -27,19 +45,26 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     };
     options.group ? options.group->run(prepare) : prepare();
     weights_->commit(options);
+    keep_guard(model, guard_);
+    guard_->watch(weights_->device());
+    if (options.source || options.init || options.publish) note_whole();
     ring_->prefetch();
     if (options.deferred) meanwhile_ = [this, queue = options.deferred] { return work(*queue); };
   }
 
   const std::vector<std::string>& names() const { return names_; }
+  ModelGuard& guard() const { return *guard_; }
+  bool is_inherited() const { return process_.inherited(); }
 
   void enter(size_t block) {
+    check_process();
     const Turn turn(*this);
     check_block(block);
     visit(block).first_node = next_node_number();
   }
 
   void leave(size_t block, at::TensorList outputs) {
+    if (is_inherited()) return;
     const std::scoped_lock lock(mutex_);
     if (!running_ || running_->block != block || running_->thread != std::this_thread::get_id()) {
       return;
@@ -47,8 +72,8 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     const Turn turn(*this);
     at::autocast::clear_cache();  // It would keep a cast copy of every block.
     if (std::ranges::any_of(outputs, &at::Tensor::requires_grad)) {
-      const auto come_back = [block, updates = succession_.count()](State& state) {
-        state.succession_.check_none_since(updates);
+      const auto come_back = [block, updates = updates_](State& state) {
+        state.check_no_update_since(updates);
         state.visit(block);
       };
       const auto move_on = [](State& state) {
@@ -64,36 +89,28 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     if (running_ && !running_->backward) finish_block().check();
   }
 
-  void update(std::shared_ptr<const Source> source) {
-    const Turn turn(*this);
-    check_attached();
-    if (!source) throw InvalidArgumentError("there is no source to update from");
-    weights_->check_successor(*source);
-    offer([this, source] { return Update{source, [this] { weights_->reload_resident(); }}; });
+  void update(const std::shared_ptr<const Source>& source) {
+    check_process();
+    {
+      const Turn turn(*this);
+      check_attached();
+      if (!source) throw InvalidArgumentError("there is no source to update from");
+      weights_->check_successor(*source);
+    }
+    update([this, source] { return Update{source, [this] { weights_->reload_resident(); }}; });
   }
 
   void update(std::function<Update()> prepare) {
-    const Turn turn(*this);
-    check_attached();
-    offer(std::move(prepare));
-  }
-
-  void begin_pass() {
-    const Turn turn(*this);
-    succession_.leave_pass();  // In case this thread's last was abandoned.
-    if (ring_ && succession_.next() && !current_backward()) {
-      if (succession_.is_any_pass_open()) {
-        warn("a pass begins on the old weights, since another thread's has not ended");
-      } else {
-        succeed();
-      }
+    check_process();
+    {
+      const Turn turn(*this);
+      check_attached();
+      next_ = std::move(prepare);
+      defer_update();
+      // A program that calls the blocks one by one may be in a pass, and only its thread can tell.
+      if (runner_ != std::this_thread::get_id() || is_in_use()) return;
     }
-    succession_.enter_pass();
-  }
-
-  void end_pass() {
-    const std::scoped_lock lock(mutex_);
-    succession_.leave_pass();
+    guard_->make_deferred_if_idle();
   }
 
   std::shared_ptr<const Source> source() const {
@@ -104,7 +121,7 @@ class Streamer::State : public std::enable_shared_from_this<State> {
   NamedTensors copy_values(size_t block, const NamedTensors& tensors) {
     const Turn turn(*this);
     check_block(block);
-    succession_.check_whole();
+    check_whole();
     NamedTensors copies;
     naming(block, [&] { copies = weights_->copy_values(block, tensors); });
     return copies;
@@ -113,7 +130,7 @@ class Streamer::State : public std::enable_shared_from_this<State> {
   void keep_resident(size_t block, const at::Tensor& tensor) {
     const Turn turn(*this);
     check_block(block);
-    succession_.check_whole();
+    check_whole();
     naming(block, [&] { weights_->keep_resident(block, tensor); });
   }
 
@@ -139,15 +156,16 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     const Turn turn(*this);
     if (!weights_) return {};
     Status outcome = stop();
-    if (succession_.next()) {
+    if (next_) {
       const char* harm = "the last update was not made";
       const Status updated = attempt([&] {
         const Update next = prepare_update();
         harm = "the resident tensors mix two versions";
-        weights_->change_source(next.blocks);
+        begin_update(next);
         next.load_rest();
+        note_whole();
       });
-      succession_.finish();
+      next_ = nullptr;
       if (!updated.ok()) outcome = updated.within(harm);
     }
     const Status returned = weights_->give_back(restore);
@@ -193,6 +211,21 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     std::scoped_lock<std::recursive_mutex> lock_;
     bool& taken_;
   };
+
+  void check_process() const {
+    if (is_inherited())
+      throw InvalidArgumentError("a forked child cannot use its parent's streamer");
+  }
+
+  /// Blocks in host memory are changed by a reloader, whose guard keeps the passes out.
+  void check_whole() const {
+    if (weights_->source()) guard_->check_whole();
+  }
+
+  void check_no_update_since(uint64_t updates) const {
+    if (updates == updates_) return;
+    throw InvalidArgumentError("the weights were updated between a forward pass and its backward");
+  }
 
   void check_attached() const {
     if (!ring_) throw InvalidArgumentError("the streamer has been detached");
@@ -260,12 +293,13 @@ class Streamer::State : public std::enable_shared_from_this<State> {
       return *running_;
     }
     take_over().check();
-    succession_.check_whole();
+    check_whole();
     if (backward) {
-      succession_.check_none_since();
+      check_no_update_since(updates_at_forward_);
       watch_backward(*backward);
     } else {
-      succession_.note_forward();
+      runner_ = thread;
+      updates_at_forward_ = updates_;
     }
     naming(block, [&] { load({block, backward ? Phase::kBackward : Phase::kForward}); });
     return running_.emplace(block, thread, backward ? std::optional(backward_) : std::nullopt);
@@ -274,14 +308,10 @@ class Streamer::State : public std::enable_shared_from_this<State> {
   void load(Visit visit) {
     Residency* residency = weights_->residency(visit.block);
     const bool has_home = residency != nullptr && weights_->home() != nullptr;
-    const bool is_forward = visit.phase == Phase::kForward;
-    // An optimiser may write through addresses that it took earlier, which nothing would notice.
-    if (has_home &&
-        ((is_forward && std::exchange(may_have_trained_, false)) || residency->take_edit())) {
-      drop_stale_blocks();
-    }
+    if (weights_->home() != nullptr && begins_pass(visit)) drop_exposed_blocks();
+    if (has_home && take_edit_at_home(visit.block)) drop_stale_blocks();
     const Memory* slot = &ring_->acquire(visit, meanwhile_);
-    if (has_home && meanwhile_ && residency->take_edit()) {
+    if (has_home && meanwhile_ && take_edit_at_home(visit.block)) {
       ring_->release();
       drop_stale_blocks();
       slot = &ring_->acquire(visit);
@@ -299,7 +329,6 @@ class Streamer::State : public std::enable_shared_from_this<State> {
   void watch_backward(int number) {
     if (backward_.number == number) return;
     backward_ = {number, at_backward_end(for_autograd([number](State& state) {
-                   state.may_have_trained_ = true;
                    const std::optional<Running>& last = state.running_;
                    if (last && last->backward && last->backward->number == number) {
                      state.finish_block().check();
@@ -307,11 +336,35 @@ class Streamer::State : public std::enable_shared_from_this<State> {
                  }))};
   }
 
+  /// Whether this is the first visit of a forward pass, as far as can be told.
+  bool begins_pass(Visit visit) {
+    const std::optional<Visit> last = std::exchange(last_visit_, visit);
+    if (visit.phase != Phase::kForward) return false;
+    const uint64_t calls = guard_->calls();
+    return std::exchange(calls_at_last_visit_, calls) != calls || !last ||
+           last->phase != Phase::kForward || visit.block <= last->block;
+  }
+
+  bool take_edit_at_home(size_t block) {
+    Residency* residency = weights_->residency(block);
+    if (residency == nullptr || !residency->take_edit()) return false;
+    is_exposed_[block] = true;
+    return true;
+  }
+
+  /// Nothing reports a write through an address that was taken earlier, so what was fetched of
+  /// these blocks before the pass began may be stale.
+  void drop_exposed_blocks() {
+    for (size_t block = 0; block < names_.size(); ++block) {
+      if (is_exposed_[block]) ring_->discard(block);
+    }
+  }
+
   /// A block that was changed at home may have been prefetched before. An optimiser changes them
   /// all, and the changes are taken now so that those fetched from here on do not look stale.
   void drop_stale_blocks() {
     for (size_t block = 0; block < names_.size(); ++block) {
-      if (Residency* residency = weights_->residency(block)) residency->take_edit();
+      take_edit_at_home(block);
       ring_->discard(block);
     }
   }
@@ -354,36 +407,61 @@ class Streamer::State : public std::enable_shared_from_this<State> {
                  "cannot be kept (offload to host memory, or detach the streamer first)")};
   }
 
-  void offer(std::function<Update()> prepare) {
-    succession_.offer(std::move(prepare));
-    if (succession_.is_runner() && !succession_.is_any_pass_open() && !is_in_use()) succeed();
+  /// Leaves `next_` for the guard to have made, once no request is open.
+  void defer_update() {
+    guard_->defer(this, [weak = weak_from_this()] {
+      if (const std::shared_ptr<State> state = weak.lock()) state->make_update();
+    });
   }
 
+  void make_update() {
+    check_process();
+    const Turn turn(*this);
+    if (!ring_ || !next_) return;
+    if (current_backward()) return defer_update();  // This request is only a recomputation.
+    try {
+      take_over().check();
+      const Update next = prepare_update();
+      begin_update(next);
+      ring_->change_store(weights_->store());
+      next.load_rest();
+      weights_->add_cache();
+      ring_->change_store(weights_->store());
+    } catch (...) {
+      if (next_) defer_update();
+      throw;
+    }
+    next_ = nullptr;
+    note_whole();
+    ring_->prefetch();
+  }
+
+  /// An update that cannot be prepared is given up, unless it is needed to mend an earlier failure.
   Update prepare_update() try {
-    Update next = succession_.next()();
+    Update next = next_();
     weights_->check_blocks_in(*next.blocks);
     return next;
   } catch (...) {
-    succession_.withdraw();
+    if (guard_->ledger()->verdict().ok()) next_ = nullptr;
     throw;
   }
 
-  void succeed() {
-    take_over().check();
-    const Update next = prepare_update();
-    succession_.begin();
+  void begin_update(const Update& next) {
+    guard_->ledger()->set_fault(
+        "an update failed part-way, so the weights mix two versions (load all of them again)");
+    ++updates_;
     weights_->change_source(next.blocks);
-    ring_->change_store(weights_->store());
-    next.load_rest();
-    weights_->add_cache();
-    ring_->change_store(weights_->store());
-    succession_.finish();
-    ring_->prefetch();
+  }
+
+  void note_whole() const {
+    const uint64_t number = version_in_pool(weights_->source().get()).value_or(0);
+    guard_->ledger()->reset(number);
   }
 
   Status stop() {
     if (!ring_) return {};
     Status outcome = take_over();
+    guard_->defer(this, nullptr);
     last_stats_ = stats();
     last_timeline_ = ring_->timeline();
     ring_ = nullptr;
@@ -393,6 +471,8 @@ class Streamer::State : public std::enable_shared_from_this<State> {
 
   const std::vector<std::string> names_;
   const std::function<void(const std::function<void()>&)> around_backward_;
+  const std::shared_ptr<ModelGuard> guard_;
+  const ProcessMark process_;
   mutable std::recursive_mutex mutex_;
   bool turn_taken_ = false;
   std::unique_ptr<PlacedWeights> weights_;
@@ -403,23 +483,34 @@ class Streamer::State : public std::enable_shared_from_this<State> {
 
   /// The latest.
   Backward backward_;
-  bool may_have_trained_ = false;
   std::function<bool()> meanwhile_;
   /// The thread that is running deferred work for the streamer. It can be read without the lock.
   std::atomic<std::thread::id> worker_;
-  Succession succession_;
+
+  /// By block: whether the program may hold the address of its home.
+  std::vector<bool> is_exposed_;
+  std::optional<Visit> last_visit_;
+  uint64_t calls_at_last_visit_ = 0;
+
+  /// Prepares the update that is waiting or has failed part-way, if there is one.
+  std::function<Update()> next_;
+  /// How many updates have begun: by now, and by the latest forward pass.
+  uint64_t updates_ = 0;
+  uint64_t updates_at_forward_ = 0;
+  /// The thread that last ran a block forward.
+  std::thread::id runner_ = std::this_thread::get_id();
 
   Stats last_stats_;
   Timeline last_timeline_{0};
 };
 
 Streamer::Streamer(const ModelState& model, const OffloadOptions& options)
-    : state_(std::make_shared<State>(model, options)) {}
+    : state_(make_process_bound<State>(model, options)) {}
 
 Streamer::Streamer(Streamer&&) noexcept = default;
 
 Streamer::~Streamer() {
-  if (!state_) return;
+  if (!state_ || state_->is_inherited()) return;
   const Status status = attempt([&] { state_->drop().check(); });
   if (!status.ok()) warn(status.within("on dropping a streamer").message());
 }
@@ -427,10 +518,11 @@ Streamer::~Streamer() {
 const std::vector<std::string>& Streamer::blocks() const { return state_->names(); }
 void Streamer::enter(size_t block) { state_->enter(block); }
 void Streamer::leave(size_t block, at::TensorList outputs) { state_->leave(block, outputs); }
-void Streamer::update(std::shared_ptr<const Source> source) { state_->update(std::move(source)); }
+void Streamer::update(const std::shared_ptr<const Source>& source) { state_->update(source); }
 void Streamer::update_with(std::function<Update()> prepare) { state_->update(std::move(prepare)); }
-void Streamer::begin_pass() { state_->begin_pass(); }
-void Streamer::end_pass() { state_->end_pass(); }
+void Streamer::begin_pass() { state_->guard().enter(ModelGuard::kModel); }
+void Streamer::end_pass() { state_->guard().leave_latest(); }
+std::optional<uint64_t> Streamer::version() const { return version_in_pool(source().get()); }
 std::shared_ptr<const Source> Streamer::source() const { return state_->source(); }
 NamedTensors Streamer::copy_values(size_t block, const NamedTensors& tensors) {
   return state_->copy_values(block, tensors);

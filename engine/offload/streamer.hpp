@@ -71,7 +71,7 @@ class Streamer {
   /// Takes every tensor's values from `source` from now on, but never changes them during a pass.
   /// It is done at once on the thread that runs the model, if that is between passes, and otherwise
   /// by the next `begin_pass`. After a failure no block runs until one of those has succeeded.
-  void update(std::shared_ptr<const Source> source);
+  void update(const std::shared_ptr<const Source>& source);
 
   /// An update for a model whose state may be more, or other, than the tensors that it began with.
   struct Update {
@@ -84,11 +84,14 @@ class Streamer {
   /// throws, nothing has changed and the update is dropped.
   void update_with(std::function<Update()> prepare);
 
-  /// Say when this thread is in a pass of the whole model.
+  /// These say when this thread is in a pass of the whole model. Passes nest, and each must be
+  /// ended. They are the passes of the model's reloaders too.
   void begin_pass();
   void end_pass();
   /// The source in use, if there is one.
   std::shared_ptr<const Source> source() const;
+  /// Its number, if it is a version in a pool.
+  std::optional<uint64_t> version() const;
 
   /// Host copies of those of `tensors` that are the block's placeholders, or views of them.
   NamedTensors copy_values(size_t block, const NamedTensors& tensors);

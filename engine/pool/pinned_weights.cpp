@@ -39,6 +39,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   }
 
   Transfer read(TensorSet into, const Recipes& recipes, ReadOptions options) const override {
+    into.memory().note_write();
     return client_->fetcher()
         .fetch(spread_, *plan(into.shared_layout(), recipes), into.memory(), std::move(options))
         .holding(shared_from_this());

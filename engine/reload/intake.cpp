@@ -110,7 +110,6 @@ void assign(const Layer& layer, const std::vector<at::Tensor>& values) {
     if (Device* device = to_device(tensor.device())) device->current_stream()->mark()->wait();
   }
   if (to.empty()) return;
-  note_change(to);
   borrow(resolved(std::move(from))).copy_to(borrow(to));
 }
 
@@ -213,7 +212,6 @@ void Intake::start(Arrival& arrival, Observer& observer) const {
   if (delivery.direct.empty()) return;
   TensorSet into = borrow(delivery.direct);
   observer.on_touch(delivery.layer);
-  note_change(delivery.direct);
   arrival.reads.push_back(read(delivery, std::move(into)));
 }
 

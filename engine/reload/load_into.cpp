@@ -1,3 +1,4 @@
+#include <towline/engine/model/guard_of.hpp>
 #include <towline/engine/reload/intake.hpp>
 #include <towline/engine/reload/load_into.hpp>
 #include <towline/storage/tensor/borrow.hpp>
@@ -25,24 +26,41 @@ void fill_off_meta(const NamedTensors& tensors, std::optional<Location> location
   }
 }
 
+/// Marks the model as torn once the first of its values is about to change.
+class LoadObserver final : public Intake::Observer {
+ public:
+  explicit LoadObserver(ModelGuard& guard) : guard_(guard) {}
+
+  void on_touch(const Layer& /*layer*/) override {
+    guard_.ledger()->set_fault(
+        "a pull into the model failed part-way, so its weights mix two "
+        "versions (load all of it again)");
+  }
+
+ private:
+  ModelGuard& guard_;
+};
+
 }  // namespace
 
 void load_into(const Weights& weights, const ModelState& model, const LoadOptions& options,
-               std::optional<Location> location) {
+               std::optional<Location> location, const std::function<void()>& when_loaded) {
   const bool needs_buffers = options.cast || options.transform || !options.formulas.empty();
   Intake intake(weights, find_layers(model, weights, options, needs_buffers), options);
   intake.prepare();
-  Intake::Observer nobody;
-  fill_off_meta(model.all(), location, [&] { intake.run(nobody); });
+  const std::shared_ptr<ModelGuard> guard = guard_of(model);
+  ModelGuard::Change change(*guard);
+  change.shut();
+  LoadObserver observer(*guard);
+  fill_off_meta(model.all(), location, [&] { intake.run(observer); });
+  if (when_loaded) when_loaded();
+  guard->ledger()->reset(0);
 }
 
 void read_into(const Source& source, const NamedTensors& tensors,
                std::optional<Location> location) {
   check_can_fill(source, describe(tensors));
-  fill_off_meta(tensors, location, [&] {
-    note_change(tensors);
-    source.read(borrow(tensors), std::nullopt).finish();
-  });
+  fill_off_meta(tensors, location, [&] { source.read(borrow(tensors), std::nullopt).finish(); });
 }
 
 }  // namespace towline

@@ -1,38 +1,67 @@
 #include <algorithm>
 #include <atomic>
 
-#include <towline/engine/reload/gate.hpp>
+#include <towline/engine/model/guard_of.hpp>
 #include <towline/engine/reload/intake.hpp>
-#include <towline/engine/reload/ledger.hpp>
 #include <towline/engine/reload/reloader.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/placement.hpp>
-#include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
 namespace {
 
-/// Writes in the ledger what an intake does: to the model, or with `staged` bytes, to a copy.
-class Clerk final : public Intake::Observer {
+/// How far a reload is. One thread writes, and any may read.
+class ProgressMeter {
  public:
-  Clerk(Ledger& ledger, const Weights& weights, std::optional<uint64_t> staged)
-      : ledger_(ledger), weights_(weights), staged_(staged) {}
+  void begin(uint64_t expected) {
+    const std::scoped_lock lock(mutex_);
+    now_ = {.bytes_expected = expected};
+  }
+
+  void add_loaded(uint64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    now_.bytes_loaded += bytes;
+  }
+
+  void set_held(uint64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    now_.bytes_held = bytes;
+    now_.peak_bytes_held = std::max(now_.peak_bytes_held, bytes);
+  }
+
+  ReloadProgress get() const {
+    const std::scoped_lock lock(mutex_);
+    return now_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  ReloadProgress now_;
+};
+
+/// Records what an intake does: to the model, or with `staged` bytes, to a copy.
+class ReloadObserver final : public Intake::Observer {
+ public:
+  ReloadObserver(ModelGuard& guard, ProgressMeter& progress, Ledger::Stamp stamp,
+                 std::optional<uint64_t> staged)
+      : guard_(guard), progress_(progress), stamp_(stamp), staged_(staged) {}
 
   void on_touch(const Layer& layer) override {
-    if (!staged_) ledger_.tear(layer.name);
+    if (!staged_) guard_.ledger()->tear(layer.name);
   }
 
   void on_loaded(const Layer& layer, uint64_t received) override {
-    ledger_.add_loaded(received);
-    if (!staged_) ledger_.fill(layer.name, weights_);
+    progress_.add_loaded(received);
+    if (!staged_) guard_.ledger()->fill(layer.name, stamp_);
   }
 
-  void on_extra(uint64_t bytes) override { ledger_.set_held(staged_.value_or(0) + bytes); }
+  void on_extra(uint64_t bytes) override { progress_.set_held(staged_.value_or(0) + bytes); }
 
  private:
-  Ledger& ledger_;
-  const Weights& weights_;
+  ModelGuard& guard_;
+  ProgressMeter& progress_;
+  const Ledger::Stamp stamp_;
   const std::optional<uint64_t> staged_;
 };
 
@@ -42,96 +71,81 @@ class Reloader::State {
  public:
   State(const ModelState& model, ReloadOptions options);
 
-  const Ledger& ledger() const { return ledger_; }
+  ModelGuard& guard() const { return *guard_; }
+  ReloadProgress progress() const { return progress_.get(); }
 
-  void enter() { gate_.enter(); }
-  void leave();
-  void between_passes(const std::function<void()>& body);
   void reload(const Weights& weights, const ModelState& model, const LoadOptions& how,
               const std::function<void()>& when_quiet, const std::function<void()>& when_loaded);
 
  private:
-  /// Runs a change with the gate shut on a refusal, and opens it on what the ledger then says.
+  /// Runs a change once no pass is running. New passes meanwhile get the refusal, or wait.
   using Exclusively = std::function<void(Status refusal, const std::function<void()>& change)>;
 
-  // Each of these lasts until its result is dropped.
-  std::shared_ptr<void> begin_reload();
-  std::shared_ptr<void> shut_gate(Status refusal);
-
+  Ledger::Stamp stamp_of(const Weights& weights) const {
+    return {weights.info().version, weights.id(), number_};
+  }
+  std::vector<Layer> outstanding(std::vector<Layer> layers, const Weights& weights) const;
   void reload_in_place(const Weights& weights, std::vector<Layer> layers, const LoadOptions& how,
                        const Exclusively& exclusively);
   void reload_staged(const Weights& weights, const std::vector<Layer>& layers,
                      const LoadOptions& how, const Exclusively& exclusively);
 
+  static inline std::atomic<uint64_t> made = 0;
+
+  const uint64_t number_ = ++made;
   const ReloadOptions options_;
-  Gate gate_;
-  Ledger ledger_;
-  std::atomic<bool> reloading_ = false;
-  std::vector<Device*> devices_;
+  const std::shared_ptr<ModelGuard> guard_;
+  ProgressMeter progress_;
 };
 
-Reloader::State::State(const ModelState& model, ReloadOptions options) : options_(options) {
+Reloader::State::State(const ModelState& model, ReloadOptions options)
+    : options_(options), guard_(guard_of(model)) {
   for (const auto& [name, tensor] : model.all()) {
     if (tensor.is_meta()) {
       throw InvalidArgumentError(
           "tensor ", quote(name),
           " is on the meta device, so it cannot be reloaded in place (pull into the model first)");
     }
-    Device* device = to_device(tensor.device());
-    if (device != nullptr && std::ranges::count(devices_, device) == 0) devices_.push_back(device);
+    if (!tensor.is_cpu()) guard_->watch(to_device(tensor.device()));
   }
 }
 
-void Reloader::State::leave() {
-  Marks work;
-  // A device that has failed has no work left, and says so at its next use.
-  static_cast<void>(attempt([&] {
-    for (Device* device : devices_) work.push_back(device->current_stream()->mark());
-  }));
-  gate_.leave(work);
-}
-
-std::shared_ptr<void> Reloader::State::begin_reload() {
-  if (reloading_.exchange(true)) throw InvalidArgumentError("the model is being reloaded already");
-  return {nullptr, [this](void* /*nothing*/) {
-            ledger_.set_held(0);
-            reloading_ = false;
-          }};
-}
-
-std::shared_ptr<void> Reloader::State::shut_gate(Status refusal) {
-  gate_.shut(std::move(refusal));
-  return {nullptr, [this](void* /*nothing*/) { gate_.open(ledger_.verdict()); }};
-}
-
-void Reloader::State::between_passes(const std::function<void()>& body) {
-  const std::shared_ptr<void> reloading = begin_reload();
-  const std::shared_ptr<void> shut = shut_gate({});
-  body();
+std::vector<Layer> Reloader::State::outstanding(std::vector<Layer> layers,
+                                                const Weights& weights) const {
+  std::vector<std::string> names;
+  names.reserve(layers.size());
+  for (const Layer& layer : layers) names.push_back(layer.name);
+  const std::vector<bool> is_wanted = guard_->ledger()->begin(names, stamp_of(weights));
+  std::vector<Layer> wanted;
+  for (size_t index = 0; index < layers.size(); ++index) {
+    if (is_wanted[index]) wanted.push_back(std::move(layers[index]));
+  }
+  return wanted;
 }
 
 void Reloader::State::reload(const Weights& weights, const ModelState& model,
                              const LoadOptions& how, const std::function<void()>& when_quiet,
                              const std::function<void()>& when_loaded) {
-  const std::shared_ptr<void> reloading = begin_reload();
+  ModelGuard::Change turn(*guard_);
+  const std::shared_ptr<void> ending(nullptr, [this](void* /*nothing*/) { progress_.set_held(0); });
   for (const auto& [name, tensor] : model.all()) {
-    if (tensor.is_meta() ||
-        (!tensor.is_cpu() && std::ranges::count(devices_, to_device(tensor.device())) == 0)) {
+    if (tensor.is_meta() || (!tensor.is_cpu() && !guard_->watches(to_device(tensor.device())))) {
       throw InvalidArgumentError("tensor ", quote(name), " has moved to ", tensor.device().str(),
                                  " (make the reloader after moving the model)");
     }
   }
-  std::vector<Layer> layers = ledger_.outstanding(find_layers(model, weights, how), weights);
+  std::vector<Layer> layers = outstanding(find_layers(model, weights, how), weights);
   const auto exclusively = [&](Status refusal, const std::function<void()>& change) {
-    const std::shared_ptr<void> shut = shut_gate(std::move(refusal));
+    turn.shut(std::move(refusal));
     try {
       if (when_quiet) when_quiet();
       change();
-      ledger_.set_finishing(true);
+      guard_->ledger()->set_fault(
+          "the model has its new weights, but not the rest of its new state (reload again)");
       if (when_loaded) when_loaded();
-      ledger_.set_finishing(false);
+      guard_->ledger()->end_fault();
     } catch (const Error& error) {
-      const Status verdict = ledger_.verdict();
+      const Status verdict = guard_->ledger()->verdict();
       if (verdict.ok()) throw;
       Status(error.code(), text(error.what(), "; ", verdict.message())).check();
     }
@@ -143,12 +157,12 @@ void Reloader::State::reload(const Weights& weights, const ModelState& model,
 void Reloader::State::reload_in_place(const Weights& weights, std::vector<Layer> layers,
                                       const LoadOptions& how, const Exclusively& exclusively) {
   Intake intake(weights, std::move(layers), how);
-  ledger_.begin(intake.expected());
+  progress_.begin(intake.expected());
   intake.prepare();
-  Clerk clerk(ledger_, weights, std::nullopt);
+  ReloadObserver observer(*guard_, progress_, stamp_of(weights), std::nullopt);
   const Status busy(Code::kIncomplete,
                     text("the model is being reloaded with ", weights.describe()));
-  exclusively(options_.wait ? Status() : busy, [&] { intake.run(clerk); });
+  exclusively(options_.wait ? Status() : busy, [&] { intake.run(observer); });
 }
 
 void Reloader::State::reload_staged(const Weights& weights, const std::vector<Layer>& layers,
@@ -164,10 +178,10 @@ void Reloader::State::reload_staged(const Weights& weights, const std::vector<La
     staged += copy.memory().size();
   }
   Intake intake(weights, std::move(stand_ins), how);
-  ledger_.begin(intake.expected());
+  progress_.begin(intake.expected());
   intake.prepare();
-  Clerk clerk(ledger_, weights, staged);
-  intake.run(clerk);
+  ReloadObserver observer(*guard_, progress_, stamp_of(weights), staged);
+  intake.run(observer);
 
   exclusively({}, [&] {
     // All are borrowed first, so that nothing but a failing device can stop the switch halfway.
@@ -175,10 +189,9 @@ void Reloader::State::reload_staged(const Weights& weights, const std::vector<La
     places.reserve(layers.size());
     for (const Layer& layer : layers) places.push_back(borrow(layer.tensors));
     for (size_t index = 0; index < layers.size(); ++index) {
-      ledger_.tear(layers[index].name);
-      note_change(layers[index].tensors);
+      guard_->ledger()->tear(layers[index].name);
       copies[index].copy_to(places[index]);
-      ledger_.fill(layers[index].name, weights);
+      guard_->ledger()->fill(layers[index].name, stamp_of(weights));
     }
   });
 }
@@ -188,8 +201,13 @@ Reloader::Reloader(const ModelState& model, ReloadOptions options)
 
 Reloader::~Reloader() = default;
 
-void Reloader::enter() { state_->enter(); }
-void Reloader::leave() { state_->leave(); }
+void Reloader::enter() { state_->guard().enter(ModelGuard::kModel); }
+
+void Reloader::leave() {
+  if (!state_->guard().leave_latest()) {
+    throw InvalidArgumentError("this thread does not hold the weights");
+  }
+}
 
 void Reloader::reload(const Weights& weights, const ModelState& model, const LoadOptions& how,
                       const std::function<void()>& when_quiet,
@@ -197,10 +215,10 @@ void Reloader::reload(const Weights& weights, const ModelState& model, const Loa
   state_->reload(weights, model, how, when_quiet, when_loaded);
 }
 
-void Reloader::between_passes(const std::function<void()>& body) { state_->between_passes(body); }
-
-ReloadProgress Reloader::progress() const { return state_->ledger().progress(); }
-std::vector<LayerVersion> Reloader::versions() const { return state_->ledger().versions(); }
-std::optional<uint64_t> Reloader::version() const { return state_->ledger().version(); }
+ReloadProgress Reloader::progress() const { return state_->progress(); }
+std::vector<LayerVersion> Reloader::versions() const {
+  return state_->guard().ledger()->versions();
+}
+std::optional<uint64_t> Reloader::version() const { return state_->guard().ledger()->version(); }
 
 }  // namespace towline

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towline/engine/model/ledger.hpp>
 #include <towline/engine/model_state.hpp>
 #include <towline/engine/pool/weights.hpp>
 #include <towline/engine/reload/options.hpp>
@@ -23,11 +24,9 @@ struct ReloadProgress {
   uint64_t peak_bytes_held = 0;
 };
 
-/// A layer, and the version that it holds: 0 before any reload, and none while it is half written.
-using LayerVersion = std::pair<std::string, std::optional<uint64_t>>;
-
 /// Gives a live model new values in place, layer by layer. No pass sees two versions, and no tensor
-/// moves. Any thread may call it.
+/// moves. The reloaders and streamers of one model share its passes and its version. Any thread may
+/// call it.
 class Reloader {
  public:
   /// The model must be on the devices that it is to run on.
@@ -50,13 +49,10 @@ class Reloader {
 
   /// Waits for the passes under way, runs `when_quiet`, loads, and runs `when_loaded` before any
   /// pass can begin. A mismatch changes nothing, unless only a transform can show it. After a
-  /// failure, a reload of the same version goes on with the layers that lack it.
+  /// failure, this reloader's next reload of the same version goes on with the layers that lack it.
   void reload(const Weights& weights, const ModelState& model, const LoadOptions& how = {},
               const std::function<void()>& when_quiet = {},
               const std::function<void()>& when_loaded = {});
-
-  /// Waits for the passes under way, and runs `body` while new ones wait.
-  void between_passes(const std::function<void()>& body);
 
   ReloadProgress progress() const;
   /// In the model's order. Empty before the first reload.

@@ -65,6 +65,7 @@ void send_log_to_python();
 
 void bind_devices(py::module_& module);
 void bind_group(py::module_& module);
+void bind_guard(py::module_& module);
 void bind_kv(py::module_& module);
 void bind_offload(py::module_& module);
 void bind_transport(py::module_& module);

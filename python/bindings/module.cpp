@@ -35,6 +35,7 @@ PYBIND11_MODULE(_core, module) {
   towline::python::bind_devices(module);
   towline::python::bind_group(module);
   towline::python::bind_pool(module);
+  towline::python::bind_guard(module);
   towline::python::bind_tensors(module);
   towline::python::bind_record(module);
   towline::python::bind_views(module);

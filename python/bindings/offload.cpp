@@ -2,7 +2,6 @@
 #include <pybind11/functional.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <towline/engine/model/recorded_source.hpp>
 #include <towline/engine/offload/deferred_linear.hpp>
 #include <towline/engine/offload/streamer.hpp>
 #include <towline/storage/tensor/movable_storage.hpp>
@@ -65,21 +64,6 @@ py::tuple block_hooks(Streamer& streamer, size_t block, const py::object& owner)
         if (c10::GradMode::is_enabled()) collect_tensors(result, outputs);
         blocking([&] { streamer.leave(block, outputs); });
       });
-}
-
-py::tuple pass_hooks(Streamer& streamer, const py::object& owner) {
-  return make_hooks(
-      owner, [&streamer] { streamer.begin_pass(); },
-      [&streamer](py::handle /*result*/) { blocking([&] { streamer.end_pass(); }); });
-}
-
-std::optional<uint64_t> version_of_source(const Streamer& streamer) {
-  std::shared_ptr<const Source> source = streamer.source();
-  if (const auto recorded = std::dynamic_pointer_cast<const RecordedSource>(source)) {
-    source = recorded->base();
-  }
-  const auto weights = std::dynamic_pointer_cast<const Weights>(source);
-  return weights ? std::optional(weights->info().version) : std::nullopt;
 }
 
 using PreparedUpdate = std::pair<std::shared_ptr<Source>, std::function<void()>>;
@@ -147,12 +131,11 @@ void bind_streamer(py::module_& module) {
         return blocking([&] { return Streamer(model, options); });
       }))
       .def("block_hooks", block_hooks)
-      .def("pass_hooks", pass_hooks)
       .def("update", update, Blocks())
       .def(
           "has_source", [](const Streamer& streamer) { return streamer.source() != nullptr; },
           Blocks())
-      .def("version", version_of_source, Blocks())
+      .def("version", &Streamer::version, Blocks())
       .def("keep_resident", &Streamer::keep_resident, Blocks())
       .def("copy_values", &Streamer::copy_values, Blocks())
       .def("stats", stats_of)
@@ -180,6 +163,8 @@ void bind_deferral(py::module_& module) {
 
 void bind_offload(py::module_& module) {
   module.def("is_streamed", is_movable);
+  module.def("watch_alias", watch_alias);
+  module.attr("SEES_EVERY_WRITE") = kSeesEveryWrite<>;
   bind_deferral(module);
   bind_options(module);
   bind_streamer(module);

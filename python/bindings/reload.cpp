@@ -45,10 +45,7 @@ void bind_reload(py::module_& module) {
       .def(py::init([](const ModelState& model, bool staged, bool wait) {
         return std::make_unique<Reloader>(model, ReloadOptions{staged, wait});
       }))
-      .def("enter", &Reloader::enter, Blocks())
-      .def("leave", &Reloader::leave)
       .def("reload", &Reloader::reload, Blocks())
-      .def("between_passes", &Reloader::between_passes, Blocks())
       .def("progress", progress_of)
       .def("versions", &Reloader::versions)
       .def("version", &Reloader::version);

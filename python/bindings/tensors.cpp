@@ -2,6 +2,7 @@
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <towline/engine/model/model_guard.hpp>
 #include <towline/engine/offload/initializer.hpp>
 #include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
@@ -105,11 +106,12 @@ void bind_arena(py::module_& module) {
 void bind_model(py::module_& module) {
   py::class_<ModelState>(module, "ModelState")
       .def(py::init([](const py::dict& parameters, const py::dict& buffers, const py::dict& unsaved,
-                       bool matched) {
+                       bool matched, std::shared_ptr<ModelGuard> guard) {
         return ModelState{.parameters = to_tensors(parameters),
                           .buffers = to_tensors(buffers),
                           .unsaved = to_tensors(unsaved),
-                          .matched = matched};
+                          .matched = matched,
+                          .guard = std::move(guard)};
       }));
   py::class_<Initializer>(module, "Initializer")
       .def(py::init<std::function<void(const std::string&)>, uint64_t>());

@@ -93,7 +93,7 @@ def initialize(
     path, and the program's random numbers are left as they were.
     """
     chosen = choose_blocks(model, blocks)
-    state = _core.ModelState(*tensors_in_blocks(model, chosen), True)
+    state = _core.ModelState(*tensors_in_blocks(model, chosen), True, None)
     fill = initializer(model, chosen, init, seed)
     where = _arguments.location(device, pinned, shared), _arguments.adjacent(adjacent)
     with leaving_meta(model):

@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 
 from . import _arguments, _core
+from ._aliases import watch_data_aliases
 from ._deferred import WorkQueue, checked_queue
 from ._errors import InvalidArgumentError
 from ._group import Group
+from ._guard import guard_of
 from ._initialize import Init, initializer
 from ._loading.names import Names
 from ._loading.record import Record, Rules
 from ._loading.state_dict import has_extra_state
 from ._model import Blocks, check_unsaved, choose_blocks, tensors_in_blocks
+from ._pipelines import Pipeline, model_in
 from ._pool import Pool, Weights
 from ._streamer import FreshCheckpoint, Source, Streamer, as_source, rules_for, streamed_blocks
 from ._views import views_following
@@ -23,7 +26,7 @@ Transform = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 def offload(
-    model: torch.nn.Module,
+    model: torch.nn.Module | Pipeline,
     source: Source | None = None,
     prefetch: int | None = None,
     *,
@@ -42,6 +45,7 @@ def offload(
     deferred: WorkQueue | None = None,
     cast: bool = False,
     strict: bool = True,
+    component: str | None = None,
 ) -> Streamer:
     """Makes `model` run, forward and backward, with only some of its blocks in memory.
 
@@ -63,6 +67,8 @@ def offload(
 
     The model runs on `device`, by default where its parameters are. The tensors that are not
     streamed move there, and back on `detach`. If this raises, the model is unchanged.
+
+    Of a diffusers pipeline, this streams the transformer or UNet, or the `component` of that name.
     """
     if not isinstance(group, Group | None):
         raise InvalidArgumentError(f"expected a towline.Group, not {type(group).__name__}")
@@ -70,6 +76,8 @@ def offload(
     rules = Rules(cast=bool(cast), strict=bool(strict), has_whole_tensors=False)
     with contextlib.ExitStack() as undoing, contextlib.ExitStack() as following:
         with _failing_on_every_rank(group):
+            inner, callers = model_in(model, component)
+            model = model if isinstance(model, torch.nn.Module) else inner
             chosen = choose_blocks(model, blocks)
             options.blocks = list(chosen)
             options.resident = _arguments.names(resident, "`resident`")
@@ -119,14 +127,21 @@ def offload(
 
         devices = [parameter.device for parameter in model.parameters()]
         came_from = None if not devices or torch.device("meta") in devices else devices[0]
-        core = _core.Streamer(_core.ModelState(parameters, buffers, unsaved, True), options)
+        guard = guard_of(inner)
+        state = _core.ModelState(parameters, buffers, unsaved, True, guard.core)
+        core = _core.Streamer(state, options)
         undoing.pop_all()
+    guard.attach(callers)
     follow_inner_tensors(model)
     weights = source.weights if isinstance(source, FreshCheckpoint) else source
     pool = weights._pool if isinstance(weights, Weights) else publish[0] if publish else None
     connections = {each for each in (pool, group) if each is not None}
     is_writable = source is None and not connections
-    streamer = Streamer(core, model, chosen, came_from, connections, is_writable, tensors, rules)
+    if not _core.SEES_EVERY_WRITE or not (is_writable or all(t.is_cpu for t in tensors.values())):
+        watch_data_aliases()
+    streamer = Streamer(
+        core, model, chosen, came_from, connections, is_writable, tensors, rules, guard
+    )
     if finish is not None:
         finish()
     return streamer

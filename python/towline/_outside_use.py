@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from . import _core
+from ._hooks import Hook
 from ._model import is_callable, saved_tensors
 
 _log = logging.getLogger("towline")
@@ -68,9 +69,8 @@ class OutsideUse:
         core: _core.Streamer,
         model: torch.nn.Module,
         blocks: Mapping[str, torch.nn.Module],
-        as_hook: Callable[..., Any],
     ) -> None:
-        self._core, self._as_hook = core, as_hook
+        self._core = core
         self._blocks = [weakref.ref(block) for block in blocks.values()]
         self._paths = list(blocks)
         self._has_warned = False
@@ -89,8 +89,8 @@ class OutsideUse:
 
     def _surround(self, module: Any, before: Any, after: Any, key: Any) -> list[RemovableHandle]:
         return [
-            module.register_forward_pre_hook(self._as_hook(before, key), prepend=True),
-            module.register_forward_hook(self._as_hook(after, key), always_call=True),
+            module.register_forward_pre_hook(Hook(before, key), prepend=True),
+            module.register_forward_hook(Hook(after, key), always_call=True),
         ]
 
     def _begin(self, path: str, *_: object) -> None:
@@ -115,7 +115,7 @@ class OutsideUse:
         for name, weight in self._weights[block].items():
             if type(weight) in _WATCHED and _core.is_streamed(weight):
                 weight.__class__ = _WATCHED[type(weight)]
-                _keepers[_core.storage_id(weight)] = self._as_hook(self._keep_resident, block, name)
+                _keepers[_core.storage_id(weight)] = Hook(self._keep_resident, block, name)
 
     def _release(self, block: int, *_: object) -> None:
         for weight in self._weights[block].values():

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, overload
@@ -14,8 +15,9 @@ from ._arena import Arena, Tensors, as_dict, borrow, borrow_values
 from ._arguments import Device
 from ._errors import InvalidArgumentError
 from ._group import Group
+from ._guard import guard_of
 from ._in_place import InPlace
-from ._model import leaving_meta, reshard
+from ._pipelines import model_in
 from ._slices import Positions, Sharded, Slices, localize
 from ._transport import Agent, Closing, Setting, close_at_exit
 from ._wrappers import is_dtensor
@@ -234,8 +236,8 @@ class Pool(Closing):
         same bytes get them from each other, and this client keeps a copy in host memory for them.
 
         `device` and `pinned` place new memory: the arena, or that for tensors on `meta`. By default
-        those go where the others are. A mismatch changes nothing; a transfer that fails leaves
-        the values of `into` undefined.
+        those go where the others are. A mismatch changes nothing. A transfer that fails leaves the
+        values of `into` undefined, and a module then refuses to run until it is loaded again.
         """
         where = _arguments.location_if_given(device, pinned)
         weights = self.open(name, version)._core
@@ -244,18 +246,14 @@ class Pool(Closing):
                 raise InvalidArgumentError("`slices` and `cast` need tensors to pull `into`")
             source = weights.fan_out() if fan_out else weights
             return Arena(_core.Arena(source.pull(where or _arguments.location(None))))
-        reshard(into)
         load = InPlace(into, slices, cast=bool(cast), strict=bool(strict))
-        with contextlib.ExitStack() as undoing:
-            state, options, record = load.plan(weights, undoing)
-            options.fan_out = bool(fan_out)
-            finish = record.prepare_effects() if record else None
-            is_module = isinstance(into, torch.nn.Module)
-            with leaving_meta(into) if is_module else contextlib.nullcontext():  # type: ignore[arg-type]
-                _core.load_into(weights, state, options, where)
-            undoing.pop_all()
-        if finish:
-            finish()
+        with contextlib.ExitStack() as changing:
+            if isinstance(into, torch.nn.Module):
+                model, callers = model_in(into)
+                guard = guard_of(model)
+                changing.enter_context(guard.changing(callers))
+                load = dataclasses.replace(load, guard=guard.core)
+            load.pull(weights, where, fan_out=bool(fan_out))
         return into
 
     def list(self) -> builtins.list[VersionInfo]:

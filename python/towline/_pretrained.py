@@ -23,7 +23,13 @@ from ._pool import Weights
 from ._streamer import FreshCheckpoint
 from ._wrappers import unwrap
 
-_STREAMING = inspect.signature(offload).parameters.keys() - {"model", "source", "device", "strict"}
+_STREAMING = inspect.signature(offload).parameters.keys() - {
+    "model",
+    "source",
+    "device",
+    "strict",
+    "component",
+}
 _REFUSED = {
     "device_map": "Towline places the model (pass `device` and `budget`)",
     "output_loading_info": "the library logs what it would report",

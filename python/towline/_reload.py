@@ -4,15 +4,15 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 import torch
 
 from . import _arguments, _core
 from ._errors import InvalidArgumentError
+from ._guard import HOLD, guard_of
 from ._in_place import InPlace
-from ._loading.conversions import ModelMustPause
-from ._model import Blocks, choose_blocks, is_callable, reshard
+from ._model import Blocks, choose_blocks, reshard
+from ._pipelines import Pipeline, model_in
 from ._pool import Weights
 from ._slices import Sharded, Slices, checked_slices
 from ._transport import Closing
@@ -29,14 +29,17 @@ class Reloader(Closing):
     what the version has for one layer, and returns values for any of that layer's tensors.
 
     During a reload, forward waits; or without `wait`, raises `IncompleteError`. With `staged` it
-    goes on while a second copy loads, and then all of the model switches, or none. If the model is
-    called through `torch.compile(model)`, pass that.
+    goes on while a second copy loads, and then all of the model switches, or none.
+
+    If the model is called through `torch.compile(model)` or a diffusers pipeline, pass that. The
+    model of a pipeline is its transformer or UNet, or the `component` of that name.
     """
 
     def __init__(
         self,
-        model: torch.nn.Module | Sharded,
+        model: torch.nn.Module | Sharded | Pipeline,
         *,
+        component: str | None = None,
         slices: Slices | None = None,
         cast: bool = False,
         skip: Iterable[str] = (),
@@ -49,8 +52,9 @@ class Reloader(Closing):
     ) -> None:
         if not (transform is None or callable(transform)):
             raise InvalidArgumentError(f"`transform` must be a function, not {transform!r}")
-        self._gated = _entrances(model) if isinstance(model, torch.nn.Module) else []
-        self._model = model = getattr(model, "_orig_mod", model)  # What `torch.compile` wraps.
+        model, callers = model_in(model, component)
+        self._model = model
+        self._guard = guard_of(model) if isinstance(model, torch.nn.Module) else None
         self._settings = {
             "fan_out": bool(fan_out),
             "blocks": [] if blocks is None else list(choose_blocks(model, blocks)),
@@ -72,15 +76,15 @@ class Reloader(Closing):
         )
         tensors = load.tensors({})
         checked_slices(slices, tensors)
-        self._core = _core.Reloader(
-            _core.ModelState(tensors, {}, {}, True), bool(staged), bool(wait)
-        )
-        self._load = dataclasses.replace(load, dtypes={k: v.dtype for k, v in tensors.items()})
-        self._gate()
-
-    def _gate(self) -> None:
-        for module in self._gated:
-            _Gate.install(module, self._core)
+        state = _core.ModelState(tensors, {}, {}, True, self._guard and self._guard.core)
+        self._core = _core.Reloader(state, bool(staged), bool(wait))
+        self._guard_core = _core.guard_of(state)
+        dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+        self._load = dataclasses.replace(load, dtypes=dtypes, guard=self._guard_core)
+        self._attachment = contextlib.ExitStack()
+        if self._guard is not None:
+            self._guard.attach(callers)
+            self._attachment.callback(self._guard.release)
 
     def reload(self, weights: Weights) -> int:
         """Waits for the passes under way, loads `weights` and returns its version.
@@ -91,22 +95,12 @@ class Reloader(Closing):
         """
         if not isinstance(weights, Weights):
             raise InvalidArgumentError(f"expected a version such as pool[name], not {weights!r}")
-        self._gate()  # `compile` may have taken its place.
-        plans = []
-
-        def plan() -> None:
-            self._when_quiet()
-            plans.append(self._load.plan(weights._core))
-
-        with contextlib.suppress(ModelMustPause):
-            plans.append(self._load.plan(weights._core, is_running=True))
-        if not plans:
-            self._core.between_passes(plan)
-        [(state, options, record)] = plans
-        for name, value in self._settings.items():
-            setattr(options, name, value)
-        finish = record.prepare_effects() if record else None
-        self._core.reload(weights._core, state, options, self._when_quiet, finish)
+        with self._guard.changing() if self._guard else contextlib.nullcontext():
+            state, options, record = self._load.plan(weights._core)
+            for name, value in self._settings.items():
+                setattr(options, name, value)
+            finish = record.prepare_effects() if record else None
+            self._core.reload(weights._core, state, options, self._when_quiet, finish)
         return weights.version
 
     def _when_quiet(self) -> None:
@@ -117,18 +111,16 @@ class Reloader(Closing):
     def hold(self) -> Iterator[int | None]:
         """Keeps the weights at the version that it gives.
 
-        A call of the model holds them by itself. Anything else needs this: `generate`, which makes
-        many calls, another method, or the replay of a graph.
+        A call of the model, of its `generate` or of its pipeline holds them by itself. Anything
+        else needs this: another method, several calls, or the replay of a graph. Meanwhile no call
+        of the model waits for a reload, on any thread.
         """
-        self._core.enter()
-        try:
+        with contextlib.closing(_core.OpenRequest(self._guard_core, HOLD, True)):
             yield self.version
-        finally:
-            self._core.leave()
 
     @property
     def version(self) -> int | None:
-        """That of every layer: 0 before the first reload, and `None` while they differ."""
+        """That of every layer: 0 before the model's first reload, and `None` while they differ."""
         return self._core.version()
 
     def versions(self) -> dict[str, int | None]:
@@ -141,9 +133,8 @@ class Reloader(Closing):
         return self._core.progress()
 
     def close(self) -> None:
-        """Stops gating the model's forward."""
-        while self._gated:
-            _Gate.remove(self._gated.pop(), self._core)
+        """Stops gating the model's calls, unless it has another reloader or is half loaded."""
+        self._attachment.close()
 
 
 def _run_transform(
@@ -157,47 +148,3 @@ def _run_transform(
     ):
         raise InvalidArgumentError(f"the transform must return named tensors for {layer!r}")
     return list(made.items())
-
-
-def _entrances(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """The model, and the outermost modules in it that can be called."""
-    found, containers = [model], [model]
-    while containers:
-        for child in containers.pop().children():
-            (found if is_callable(child) else containers).append(child)
-    return found
-
-
-class _Gate:
-    """Makes each call of a module a pass, hooks and all.
-
-    It goes where `Module.compile` puts its own wrapper, which copies and pickles leave out. Hooks
-    of its own would miss the end of a pass that Ctrl-C stops.
-    """
-
-    def __init__(self, module: Any, core: _core.Reloader) -> None:
-        current = module._compiled_call_impl
-        self._compiled: Any = current._compiled if isinstance(current, _Gate) else current
-        self._call = self._compiled or module._call_impl
-        self._core = core
-
-    @classmethod
-    def install(cls, module: Any, core: _core.Reloader) -> None:
-        """In place of any earlier reloader's."""
-        module._compiled_call_impl = cls(module, core)
-
-    @classmethod
-    def remove(cls, module: Any, core: _core.Reloader) -> None:
-        current = module._compiled_call_impl
-        if isinstance(current, cls) and current._core is core:
-            module._compiled_call_impl = current._compiled
-
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        # A graph that is being captured runs nothing.
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            return self._call(*arguments, **keywords)
-        self._core.enter()
-        try:
-            return self._call(*arguments, **keywords)
-        finally:
-            self._core.leave()

@@ -16,10 +16,14 @@ from . import _arguments, _core
 from ._arena import Arena, Tensors, borrow_values
 from ._errors import InvalidArgumentError, NotFoundError
 from ._group import Group
+from ._guard import Guard
+from ._hooks import Hook
+from ._hooks import no_hook as no_hook  # Models that were pickled while streamed name it here.
 from ._loading.conversions import ModelMustPause
 from ._loading.record import Rules
 from ._model import all_tensors
 from ._outside_use import OutsideUse
+from ._pipelines import Pipeline, model_in
 from ._pool import Pool, Weights
 from ._update import Updater
 from ._views import views_following
@@ -63,22 +67,15 @@ def rules_for(source: Source, rules: Rules) -> Rules:
     )
 
 
-def streamer_of(model: torch.nn.Module) -> "Streamer":
-    """The streamer of `model`, or of the model that it wraps."""
+def streamer_of(model: torch.nn.Module | Pipeline, component: str | None = None) -> "Streamer":
+    """The streamer of `model`, or of the model that it wraps. `component` is as for `offload`."""
+    if not isinstance(model, torch.nn.Module):
+        model, _ = model_in(model, component)
     _arguments.check_module(model)
     for module in model.modules():
         if module in _streamers:
             return _streamers[module]
     raise NotFoundError(f"this {type(model).__name__} is not being streamed")
-
-
-def no_hook(*_: object) -> None:
-    """What a hook of ours is in a copy of the model. Pickles name it, so it must stay here."""
-
-
-class _Hook(functools.partial[None]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (no_hook,)
 
 
 def _check_load(model: torch.nn.Module, state: Any, prefix: str, metadata: Any, *_: object) -> None:
@@ -108,8 +105,10 @@ class Streamer:
         writable: bool,
         tensors: Mapping[str, torch.Tensor],
         rules: Rules,
+        guard: Guard,
     ) -> None:
         self._core = core
+        self._guard = guard
         self._model = weakref.ref(model)
         self._modules = weakref.WeakSet(blocks.values())
         self._came_from = came_from
@@ -125,17 +124,15 @@ class Streamer:
         for index, block in enumerate(blocks.values()):
             self._surround(block, *core.block_hooks(index, self))
             after_state_dict: Any = block.register_state_dict_post_hook
-            self._hooks.append(after_state_dict(_Hook(self._fill_state_dict, index)))
-        if core.has_source():
-            self._surround(model, *core.pass_hooks(self))
-        self._outside_use = None if writable else OutsideUse(core, model, blocks, _Hook)
+            self._hooks.append(after_state_dict(Hook(self._fill_state_dict, index)))
+        self._outside_use = None if writable else OutsideUse(core, model, blocks)
         if not writable:
-            self._hooks.append(model.register_load_state_dict_pre_hook(_Hook(_check_load)))
+            self._hooks.append(model.register_load_state_dict_pre_hook(Hook(_check_load)))
 
     def _surround(self, module: torch.nn.Module, before: Any, after: Any) -> None:
         # Around the module's other hooks, which may use its weights.
-        self._hooks.append(module.register_forward_pre_hook(_Hook(before), prepend=True))
-        self._hooks.append(module.register_forward_hook(_Hook(after), always_call=True))
+        self._hooks.append(module.register_forward_pre_hook(Hook(before), prepend=True))
+        self._hooks.append(module.register_forward_hook(Hook(after), always_call=True))
 
     def _fill_state_dict(
         self, block: int, _module: object, state: dict[str, Any], prefix: str, _metadata: object
@@ -157,16 +154,17 @@ class Streamer:
         return self._core.version()
 
     def update(self, source: Source) -> None:
-        """Gives the model what its loader would from `source`. No pass sees both versions.
+        """Gives the model what its loader would from `source`. No request sees both versions.
 
-        Between passes on the thread that runs the model, it is done at once. Otherwise the model's
-        next call does it.
+        On the thread that runs the model, it is done at once if no request is open. Otherwise the
+        model's next request does it.
         """
         if self._updater is None:
             raise InvalidArgumentError("only a model that streams from a source can change it")
         rules = rules_for(source, self._rules)
         prepare = functools.partial(self._updater.prepare, as_source(source), rules)
         if self._hooks:
+            self._guard.refresh()
             with contextlib.suppress(ModelMustPause):  # The next pass then refuses a misfit.
                 prepare(is_running=True)
         if isinstance(source, Weights):
@@ -197,6 +195,8 @@ class Streamer:
         if model is not None:
             follow_inner_tensors(model)
             _streamers.pop(model, None)
+        if self._hooks:
+            self._guard.release()
         while self._hooks:
             self._hooks.pop().remove()
         streamed_blocks.difference_update(self._modules)

@@ -57,6 +57,7 @@ class _Follower:
         else:
             offset = (start + self.distance) // self.view.itemsize
             _core.rebind_view(self.view, self.weight, offset, False)
+        _core.watch_alias(self.view)
 
 
 def _find_views(storages: set[int]) -> list[tuple[torch.Tensor, bool]]:

@@ -95,8 +95,8 @@ const WeightsName* TargetFolder::find(std::string_view stem) const {
 }
 
 bool TargetFolder::is_replaced(const WeightsName& weights) const {
-  const bool rival = replaces_rival_ &&
-                     (weights.stem == kModelStem || weights.stem == kDiffusersStem);
+  const bool rival =
+      replaces_rival_ && (weights.stem == kModelStem || weights.stem == kDiffusersStem);
   return weights.safetensors && weights.variant == variant_ && (weights.stem == stem_ || rival);
 }
 
@@ -150,11 +150,13 @@ void TargetFolder::warn_of_old_files(const std::set<std::string>& written) const
     names += text(names.empty() ? "" : ", ", quote(name));
   };
   for (const WeightsName& each : old_) {
-    const bool alike = each.stem == stem_ || (stem_ == kModelStem && each.stem == "pytorch_model") ||
+    const bool alike = each.stem == stem_ ||
+                       (stem_ == kModelStem && each.stem == "pytorch_model") ||
                        (stem_ == kDiffusersStem && each.stem == kModelStem);
     // transformers applies an adapter that it finds beside a model.
     const bool is_applied = stem_ == kModelStem && each.stem == kAdapterStem;
-    if ((alike || is_applied) && !is_replaced(each) && each.kind != WeightsName::Kind::kShard) note(each.name);
+    if ((alike || is_applied) && !is_replaced(each) && each.kind != WeightsName::Kind::kShard)
+      note(each.name);
   }
   for (const std::string& name : listing_.names) {
     const bool is_models = is_carried_name(name) && goes_with(name, stem_, true);

@@ -78,6 +78,7 @@ TensorSet TensorSet::packed(Location location) const {
 void TensorSet::copy_to(const TensorSet& into) const {
   const Plan plan = plan_copy(*layout_, into.layout());
   await(mark_current_streams(memory_, mark_current_streams(into.memory_)));
+  into.memory_.note_write();
   copy_now(plan, memory_, into.memory_);
 }
 

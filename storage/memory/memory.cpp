@@ -8,7 +8,7 @@ namespace towline {
 Memory::Memory(const std::shared_ptr<Allocation>& allocation)
     : Memory(std::vector<Span>{{allocation->data(), allocation->size(), allocation}}) {}
 
-Memory::Memory(std::vector<Span> spans, std::shared_ptr<const void> guard) {
+Memory::Memory(std::vector<Span> spans, std::shared_ptr<const MemoryLender> lender) {
   std::vector<Device*> devices;
   bool on_host = false;
   std::erase_if(spans, [&](const Span& span) {
@@ -26,7 +26,7 @@ Memory::Memory(std::vector<Span> spans, std::shared_ptr<const void> guard) {
     starts.push_back(starts.back() + span.size);
   }
   state_ = std::make_shared<State>(
-      State{std::move(spans), std::move(starts), std::move(guard), std::move(devices), on_host});
+      State{std::move(spans), std::move(starts), std::move(lender), std::move(devices), on_host});
 }
 
 std::span<const Span> Memory::spans() const {

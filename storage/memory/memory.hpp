@@ -18,6 +18,14 @@ struct Span {
   Region region() const { return {reinterpret_cast<uintptr_t>(data), size}; }
 };
 
+/// Whoever lent memory, and must hear when this process has it overwritten.
+class MemoryLender {
+ public:
+  virtual ~MemoryLender() = default;
+  /// Any thread may call it.
+  virtual void note_write() const = 0;
+};
+
 /// Spans laid end to end, so that an offset from 0 to `size()` names a byte. Plans and peers speak
 /// in these offsets, never in addresses. Copies share the spans and keep them alive.
 class Memory {
@@ -26,8 +34,13 @@ class Memory {
   Memory() = default;
   /// One whole allocation.
   explicit Memory(const std::shared_ptr<Allocation>& allocation);
-  /// `guard` is held for as long as the spans are. Throws for a span outside its owner.
-  explicit Memory(std::vector<Span> spans, std::shared_ptr<const void> guard = nullptr);
+  /// `lender` is held for as long as the spans are. Throws for a span outside its owner.
+  explicit Memory(std::vector<Span> spans, std::shared_ptr<const MemoryLender> lender = nullptr);
+
+  /// Each public call that writes to its caller's memory calls this once, before it returns.
+  void note_write() const {
+    if (state_ && state_->lender) state_->lender->note_write();
+  }
 
   uint64_t size() const { return state_ ? state_->starts.back() : 0; }
   std::span<const Span> spans() const;
@@ -84,7 +97,7 @@ class Memory {
   struct State {
     std::vector<Span> spans;
     std::vector<uint64_t> starts;  ///< Of each span, then the total size.
-    std::shared_ptr<const void> guard;
+    std::shared_ptr<const MemoryLender> lender;
     std::vector<Device*> devices;
     bool on_host;
   };

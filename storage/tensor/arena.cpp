@@ -6,6 +6,24 @@
 #include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
+namespace {
+
+struct ArenaTensors final : VersionCounts {
+  Memory memory;
+};
+
+/// `set`, but a write to it counts as a change of each of its `views`.
+TensorSet counting_writes(const TensorSet& set, const NamedTensors& views) {
+  const auto lender = std::make_shared<ArenaTensors>();
+  lender->memory = set.memory();
+  lender->reserve(views.size());
+  for (const auto& [name, view] : views) lender->add(view);
+  const std::span spans = set.memory().spans();
+  if (spans.empty()) return set;
+  return {set.shared_layout(), Memory({spans.begin(), spans.end()}, lender)};
+}
+
+}  // namespace
 
 NamedTensors resolved(NamedTensors tensors) {
   for (auto& [name, tensor] : tensors) {
@@ -30,6 +48,12 @@ Arena Arena::adopt(const NamedTensors& tensors, std::optional<Location> location
   Arena arena = pack(tensors, location, adjacent);
   const Layout& layout = arena.set_.layout();
   rebind(tensors, layout, place(arena.set_, find_adjacent(layout.entries(), adjacent)));
+  // A tensor and the arena's view of it share a version count, as a tensor and its views do.
+  for (const auto& [name, tensor] : tensors) {
+    const c10::VariableVersion& count = tensor.unsafeGetTensorImpl()->version_counter();
+    if (count.enabled()) arena[name].unsafeGetTensorImpl()->set_version_counter(count);
+  }
+  arena.set_ = counting_writes(arena.set_, arena.views_);
   return arena;
 }
 
@@ -46,7 +70,9 @@ Arena Arena::empty(const std::vector<Spec>& specs, Location location, const Adja
 }
 
 Arena::Arena(TensorSet tensors, const Adjacent& lists)
-    : set_(std::move(tensors)), views_(make_tensors(set_.layout(), place(set_, lists))) {}
+    : set_(std::move(tensors)), views_(make_tensors(set_.layout(), place(set_, lists))) {
+  set_ = counting_writes(set_, views_);
+}
 
 const at::Tensor& Arena::operator[](std::string_view name) const {
   const Layout::Entry* entry = set_.layout().find(name);

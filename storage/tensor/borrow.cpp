@@ -147,6 +147,10 @@ class Arranger {
   std::vector<Stretch> stretches_;
 };
 
+struct BorrowedTensors final : VersionCounts {
+  ResizeLock resize_lock;
+};
+
 uint64_t address_of(const at::Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.storage().data());
 }
@@ -161,14 +165,16 @@ std::vector<TensorRef> refer_to(const NamedTensors& tensors) {
 }  // namespace
 
 TensorSet borrow(std::span<const TensorRef> tensors) {
-  const auto lock = make_recycled<ResizeLock>();
+  const auto lender = make_recycled<BorrowedTensors>();
+  lender->reserve(tensors.size());
   std::vector<std::shared_ptr<Allocation>> owners(tensors.size());
   RecentLayout& recent = RecentLayout::for_count(tensors.size());
   RecentLayout::Comparison comparison(recent);
   const Arranger arranger(
       tensors, false, [&](std::string_view name, const View& view) { comparison.next(name, view); },
       [&](const at::Tensor& tensor, size_t index) {
-        owners[index] = lock->add(tensor.storage());
+        owners[index] = lender->resize_lock.add(tensor.storage());
+        lender->add(tensor);
         if (tensor.is_cuda() && owners[index]->device() == nullptr) {
           // An offloaded weight in pinned memory, for which no transfer would wait on a stream.
           to_device(tensor.device())->current_stream()->mark()->wait();
@@ -186,7 +192,7 @@ TensorSet borrow(std::span<const TensorRef> tensors) {
     const Location where = Location::on(to_device(tensors[0].tensor->device()));
     spans.push_back({nullptr, 0, Allocation::create(0, where)});
   }
-  return {recent.layout(), Memory(std::move(spans), lock)};
+  return {recent.layout(), Memory(std::move(spans), lender)};
 }
 
 TensorSet borrow(const NamedTensors& tensors) { return borrow(refer_to(tensors)); }

@@ -42,6 +42,7 @@ void MovableStorage::move_to(const Span& memory, Vigilance vigilance) {
   vigilance_ = vigilance;
   refusal_flag(*this) = false;
   set_data_ptr_noswap(pointer_through(memory.owner, data_, device_));
+  take_changed_count();
   watch();
 }
 
@@ -60,9 +61,33 @@ void MovableStorage::settle_in(const Span& memory) {
 }
 
 bool MovableStorage::take_write() {
-  if (!writable_pointer_taken_ || !is_ours()) return false;
+  if (!is_ours()) return false;
+  if (!hears_of_pointers()) return take_changed_count();
+  if (!writable_pointer_taken_) return false;
   watch();
   return vigilance_ == Vigilance::kSuspect || checksum() != checksum_before_;
+}
+
+void MovableStorage::watch_count(const c10::VariableVersion& count) {
+  const std::scoped_lock lock(counts_mutex_);
+  std::erase_if(counts_, [](const auto& each) {
+    return each.first.unique() && each.first.current_version() == each.second;
+  });
+  counts_.emplace_back(count, count.current_version());
+}
+
+bool MovableStorage::take_changed_count() {
+  const std::scoped_lock lock(counts_mutex_);
+  bool has_changed = false;
+  for (auto& [count, seen] : counts_) {
+    const uint32_t now = count.current_version();
+    has_changed |= std::exchange(seen, now) != now;
+  }
+  return has_changed;
+}
+
+bool MovableStorage::hears_of_pointers() const {
+  return kSeesEveryWrite<> && (vigilance_ == Vigilance::kSuspect || device_ == nullptr);
 }
 
 uint64_t MovableStorage::checksum() const {
@@ -79,9 +104,14 @@ void MovableStorage::before_write(c10::StorageImpl* storage) {
 
 void MovableStorage::watch() {
   writable_pointer_taken_ = false;
-  if (vigilance_ == Vigilance::kSuspect || device_ == nullptr) {
-    call_before_write<c10::StorageImpl>(*this, before_write);
-  }
+  if (hears_of_pointers()) call_before_write<c10::StorageImpl>(*this, before_write);
+}
+
+void watch_alias(const at::Tensor& alias) {
+  if (!is_movable(alias)) return;
+  const c10::VariableVersion& count = alias.unsafeGetTensorImpl()->version_counter();
+  if (!count.enabled()) return;
+  dynamic_cast<MovableStorage&>(*alias.storage().unsafeGetStorageImpl()).watch_count(count);
 }
 
 }  // namespace towline

@@ -3,6 +3,8 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/StorageImpl.h>
 
+#include <mutex>
+
 #include <towline/storage/memory/memory.hpp>
 
 namespace towline {
@@ -15,7 +17,8 @@ inline constexpr bool kSeesEveryWrite = requires(Storage& storage) { storage.has
 enum class Vigilance : uint8_t {
   /// A writable pointer counts as a write, though some kernels take one only to read.
   kSuspect,
-  /// Bytes must have changed too. That is only checked in host memory; elsewhere no write is seen.
+  /// Bytes must have changed too. That is only checked in host memory. Elsewhere only version
+  /// counts tell.
   kProve,
 };
 
@@ -41,8 +44,13 @@ class MovableStorage final : public c10::StorageImpl {
 
   /// Whether it has been written to since it moved, or since the last call.
   bool take_write();
+  /// Makes `take_write` heed the version count of a tensor in it, where requests for a pointer
+  /// cannot tell. Any thread may call it.
+  void watch_count(const c10::VariableVersion& count);
 
  private:
+  bool hears_of_pointers() const;
+  bool take_changed_count();
   uint64_t checksum() const;
   static void before_write(c10::StorageImpl* storage);
   void watch();
@@ -53,6 +61,10 @@ class MovableStorage final : public c10::StorageImpl {
   Vigilance vigilance_ = Vigilance::kSuspect;
   bool writable_pointer_taken_ = false;
   uint64_t checksum_before_ = 0;
+
+  std::mutex counts_mutex_;
+  /// Each count, and its value when it was last looked at.
+  std::vector<std::pair<c10::VariableVersion, uint32_t>> counts_;
 };
 
 /// Whether the tensor is in such a storage, which still moves.
@@ -62,5 +74,9 @@ inline bool is_movable(const at::Tensor& tensor) {
                       : nullptr;
   return storage != nullptr && storage->is_ours();
 }
+
+/// `Tensor.data` gives an alias with a version count of its own. If `alias` is in such a storage,
+/// this makes its edits count as that storage's.
+void watch_alias(const at::Tensor& alias);
 
 }  // namespace towline

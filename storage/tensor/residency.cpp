@@ -19,6 +19,7 @@ Residency::Residency(const NamedTensors& tensors, const Layout& layout, const Ad
   });
   rebind(tensors, layout, placements);
   for (const auto& [name, tensor] : tensors) {
+    give_version_count(tensor);
     members_.push_back({name, tensor, tensor.storage().unsafeGetStorageImpl()});
   }
 }

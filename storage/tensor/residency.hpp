@@ -27,8 +27,8 @@ class Residency {
   void evict();
 
   /// The name of a tensor that has been changed in place since `attach` or the last call, if any.
-  /// Without `kSeesEveryWrite` it goes by PyTorch's version counts alone, which miss a write
-  /// through `.data`. No write is seen through a pointer that was taken earlier.
+  /// Without `kSeesEveryWrite` it goes by version counts alone: the tensors' own, and those given
+  /// to `watch_alias`. No write is seen through a pointer that was taken earlier.
   std::optional<std::string> take_edit();
 
   /// Those that have not been replaced.

@@ -1,3 +1,4 @@
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <towline/storage/tensor/tensor_state.hpp>
@@ -17,6 +18,25 @@ void note_change(const NamedTensors& tensors) {
   for (const auto& [name, tensor] : tensors) {
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
   }
+}
+
+void VersionCounts::add(const at::Tensor& tensor) {
+  const c10::VariableVersion& count = tensor.unsafeGetTensorImpl()->version_counter();
+  if (count.enabled()) counts_.push_back(count);
+}
+
+void VersionCounts::note_write() const {
+  for (c10::VariableVersion& count : counts_) count.bump();
+}
+
+void give_version_count(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) return;
+  const c10::InferenceMode ordinary(false);
+  const auto twin = c10::make_intrusive<c10::TensorImpl>(c10::Storage(tensor.storage()),
+                                                         tensor.key_set(), tensor.dtype());
+  twin->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(twin);
+  tensor.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
 }
 
 }  // namespace towline

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towline/storage/memory/memory.hpp>
 #include <towline/storage/tensor/tensors.hpp>
 
 // What PyTorch keeps about a tensor, beside its bytes and their layout.
@@ -26,5 +27,20 @@ inline uint32_t version_of(const at::Tensor& tensor) {
 
 /// Makes autograd refuse a backward pass through the values that they have had until now.
 void note_change(const NamedTensors& tensors);
+
+/// Does the same whenever the memory that it lends is overwritten. It holds the tensors' version
+/// counts, and not the tensors.
+class VersionCounts : public MemoryLender {
+ public:
+  void reserve(size_t count) { counts_.reserve(count); }
+  void add(const at::Tensor& tensor);
+  void note_write() const override;
+
+ private:
+  mutable std::vector<c10::VariableVersion> counts_;
+};
+
+/// Makes an ordinary tensor of one that was made under inference mode, so that its edits count.
+void give_version_count(const at::Tensor& tensor);
 
 }  // namespace towline

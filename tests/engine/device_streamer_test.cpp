@@ -7,8 +7,9 @@
 
 #include <towline/engine/offload/streamer.hpp>
 #include <towline/engine/pool/node.hpp>
+#include <towline/engine/reload/reloader.hpp>
 #include <towline/storage/tensor/borrow.hpp>
-#include <towline/storage/tensor/tensor_state.hpp>
+#include <towline/storage/tensor/movable_storage.hpp>
 
 #include "support/device_values.hpp"
 #include "support/ranks.hpp"
@@ -114,13 +115,39 @@ TEST_F(DeviceStreamer, AChangeInASlotOrAtHomeIsKept) {
   Streamer streamer(model_.state, model_.options);
   const auto add_ten = [&](size_t index) {
     borrow(values(index + 10).view(model_[index].sizes())).copy_to(borrow(model_[index]));
-    note_change({{"", model_[index]}});
   };
   streamer.run(1, [&] { add_ten(1); });
   for (const size_t index : {0, 2, 3, 4}) add_ten(index);
   model_.expect_values(0, 3, kGpu, 10);
   model_.run(streamer, 10);
   EXPECT_TRUE(eventually([&] { return streamer.stats().blocks[1].bytes_written_back >= 96; }));
+}
+
+TEST_F(DeviceStreamer, AnEditOfASourcesWeightThroughDataIsRefused) {
+  model_.options.publish = {pool_, "m"};
+  Streamer streamer(model_.state, model_.options);
+  const auto take_data = [&] {
+    at::Tensor alias = model_[1].variable_data();
+    watch_alias(alias);
+    return alias;
+  };
+  streamer.run(1, [&] { on_cpu(take_data()); });
+  const at::Tensor earlier = take_data();
+  const auto edit = [](const at::Tensor& alias) { borrow(values(9)).copy_to(borrow(alias)); };
+  EXPECT_ERROR(streamer.run(1, [&] { edit(take_data()); }), Error, "'b.w' was changed in place");
+  EXPECT_ERROR(streamer.run(1, [&] { edit(earlier); }), Error, "'b.w' was changed in place");
+  model_.run(streamer);
+}
+
+TEST_F(DeviceStreamer, ItsPassesAreThoseOfTheModelsReloaders) {
+  pool_.publish("m", borrow(model_.state.all()));
+  Streamer streamer(model_.state, model_.options);
+  streamer.begin_pass();
+  EXPECT_ERROR(Reloader(model_.state).reload(*pool_.open("m"), model_.state), InvalidArgumentError,
+               "this thread holds the weights");
+  streamer.end_pass();
+  Reloader(model_.state).reload(*pool_.open("m"), model_.state);
+  EXPECT_EQ(Reloader(model_.state).version(), 1);
 }
 
 TEST_F(DeviceStreamer, PublishedWithinBudgetsAndThenUpdated) {

@@ -8,6 +8,7 @@ import pickle
 import re
 import signal
 import threading
+import time
 import weakref
 
 import diffusers
@@ -167,14 +168,11 @@ def test_an_offloaded_weight_is_never_silently_wrong(streamer, resident, model):
     assert torch.equal(model(X), resident(X))
 
 
-# PyTorch counts no version for the second, and only a newer one tells of the write at all.
+# PyTorch counts no version for the last two, and only a newer one tells of the write at all.
 EDITS = [
     pytest.param(lambda weight: weight.detach().mul_(2), id="counted"),
-    pytest.param(
-        lambda weight: weight.data.mul_(2),
-        id="data",
-        marks=pytest.mark.skipif(torch.__version__ < "2.16", reason="needs PyTorch 2.16"),
-    ),
+    pytest.param(lambda weight: weight.data.mul_(2), id="data"),
+    pytest.param(lambda weight: weight.T.data[0].data.mul_(2), id="data of a view"),
 ]
 
 
@@ -350,7 +348,7 @@ def test_no_pass_runs_on_half_an_update(start_node, streamer, resident, model):
     for call in (lambda: streamer.update(weights), lambda: model(X)):
         with pytest.raises(towline.ConnectionError):
             call()
-    with pytest.raises(towline.InvalidArgumentError, match="mix two versions"):
+    with pytest.raises(towline.IncompleteError, match="mix two versions"):
         model.blocks[0](X)
     streamer.update(resident.state_dict())
     assert torch.equal(model(X), resident(X))
@@ -560,3 +558,42 @@ def test_a_weight_that_a_pass_uses_outside_its_block_becomes_resident(pool, capl
     assert torch.equal(model(X), newer(X))
     streamer.detach()
     assert_same(model.state_dict(), newer.state_dict())
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 9])
+@pytest.mark.parametrize("address", ["numpy", "data", "grant"])
+@torch.no_grad()
+def test_an_edit_through_an_earlier_address_counts_in_the_next_pass(
+    resident, model, prefetch, address
+):
+    towline.offload(model, prefetch=prefetch)
+    weight, theirs = (stack.blocks[0][0].weight for stack in (model, resident))
+    with towline.Agent("127.0.0.1:0") as owner, towline.Agent("127.0.0.1:0") as writer:
+        alias = weight.detach().numpy() if address == "numpy" else weight.data
+        if address == "grant":
+            owner.expose("w", weight, writable=True)
+        for _ in range(3):
+            model(X)
+            time.sleep(0.05)  # Lets the prefetch for the next pass finish.
+            theirs.add_(1)
+            if address == "grant":
+                writer.connect(owner.address).write("w", theirs).wait()
+            else:
+                alias += 1
+            assert torch.equal(model(X), resident(X))
+
+
+@pytest.mark.parametrize("source", ["host", "pool"])
+def test_an_edit_to_a_parameter_of_inference_mode_is_seen(pool, source):
+    with torch.inference_mode():
+        model = Stack().eval()
+        resident = copy.deepcopy(model)
+        towline.offload(model, publish=(pool, "m") if source == "pool" else None)
+        for stack in (model, resident):
+            layer = stack.blocks[2][0]
+            layer.register_forward_pre_hook(lambda own, _: own.weight.add_(1) is None or None)
+        if source == "pool":
+            with pytest.raises(towline.Error, match="was changed in place"):
+                model(X)
+        else:
+            assert all(torch.equal(model(X), resident(X)) for _ in range(3))

@@ -1,0 +1,100 @@
+#include <algorithm>
+
+#include <towline/engine/model/ledger.hpp>
+
+namespace towline {
+
+bool Ledger::layers_agree() const {
+  return std::ranges::all_of(
+      lines_, [&](const Line& line) { return line.stamp && line.stamp == lines_[0].stamp; });
+}
+
+std::vector<bool> Ledger::begin(const std::vector<std::string>& layers, const Stamp& next) {
+  const bool resumes = !layers_agree();
+  // A layer that the model has gained is taken to be like the others, so that the model stays as
+  // whole as it was.
+  std::optional<Stamp> of_newcomer;
+  if (!resumes) of_newcomer = lines_.empty() ? Stamp{number_} : lines_[0].stamp;
+
+  std::vector<Line> lines;
+  std::unordered_map<std::string, size_t> by_layer;
+  std::vector<bool> outstanding;
+  for (const std::string& layer : layers) {
+    const auto known = by_layer_.find(layer);
+    const auto stamp = known != by_layer_.end() ? lines_[known->second].stamp : of_newcomer;
+    by_layer.emplace(layer, lines.size());
+    lines.push_back({layer, stamp});
+    outstanding.push_back(!resumes || stamp != next);
+  }
+  // A reloader that skips the layers which differ has mended nothing until it has run.
+  if (resumes && fault_.empty()) {
+    const std::string before = verdict().message();
+    lines_ = std::move(lines);
+    if (layers_agree()) fault_ = before;
+  } else {
+    lines_ = std::move(lines);
+  }
+  by_layer_ = std::move(by_layer);
+  verdict_.reset();
+  return outstanding;
+}
+
+void Ledger::tear(const std::string& layer) {
+  lines_[by_layer_.at(layer)].stamp.reset();
+  verdict_.reset();
+}
+
+void Ledger::fill(const std::string& layer, const Stamp& stamp) {
+  lines_[by_layer_.at(layer)].stamp = stamp;
+  verdict_.reset();
+}
+
+void Ledger::set_fault(std::string why) {
+  fault_ = std::move(why);
+  verdict_.reset();
+}
+
+void Ledger::end_fault() { set_fault({}); }
+
+void Ledger::reset(uint64_t number) {
+  *this = {};
+  number_ = number;
+}
+
+std::vector<LayerVersion> Ledger::versions() const {
+  std::vector<LayerVersion> versions;
+  versions.reserve(lines_.size());
+  for (const auto& [layer, stamp] : lines_) {
+    versions.emplace_back(layer, stamp ? std::optional(stamp->number) : std::nullopt);
+  }
+  return versions;
+}
+
+std::optional<uint64_t> Ledger::version() const {
+  if (!fault_.empty() || !layers_agree()) return std::nullopt;
+  return lines_.empty() ? number_ : lines_[0].stamp.value_or(Stamp()).number;
+}
+
+const Status& Ledger::verdict() const { return verdict_ ? *verdict_ : verdict_.emplace(judge()); }
+
+Status Ledger::judge() const {
+  if (!fault_.empty()) return {Code::kIncomplete, fault_};
+  if (layers_agree()) return {};
+  std::string said;
+  for (auto first = lines_.begin(); first != lines_.end();) {
+    const std::optional<Stamp>& stamp = first->stamp;
+    const auto past =
+        std::find_if(first, lines_.end(), [&](const Line& line) { return line.stamp != stamp; });
+    said += text(said.empty() ? "" : ", ",
+                 !stamp               ? "a mixture"
+                 : stamp->number == 0 ? "the first values"
+                                      : text("version ", stamp->number),
+                 " in ", quote(first->layer),
+                 past - first > 1 ? " to " + quote(std::prev(past)->layer) : "");
+    first = past;
+  }
+  return {Code::kIncomplete,
+          text("the model is half reloaded, with ", said, " (reload again to resume)")};
+}
+
+}  // namespace towline

@@ -1,0 +1,335 @@
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <map>
+#include <utility>
+
+#include <towline/common/process.hpp>
+#include <towline/common/wait.hpp>
+#include <towline/engine/model/model_guard.hpp>
+
+namespace towline {
+namespace {
+
+/// Unlike a thread's id, this is never reused. A request may outlive the thread that opened it.
+using ThreadNumber = uint64_t;
+constexpr ThreadNumber kNoThread = 0;
+
+ThreadNumber this_thread() {
+  static std::atomic<ThreadNumber> made = kNoThread;
+  thread_local const ThreadNumber number = ++made;
+  return number;
+}
+
+/// One lock serves every guard, so that two can come to share a gate, and a fork finds all of them
+/// in a consistent state. It is held only for bookkeeping.
+struct AllGuards {
+  static AllGuards& get() {
+    static AllGuards& all = *new AllGuards;  // Threads may outlive the program's statics.
+    return all;
+  }
+
+  AllGuards() {
+    ::pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
+                     [] {
+                       std::construct_at(&get().changed);  // Its waiters were the parent's.
+                       get().forker = this_thread();
+                       get().mutex.unlock();
+                     });
+  }
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  ThreadNumber forker = kNoThread;
+  ModelGuard::Ticket tickets = 0;
+  std::atomic<uint64_t> changes = 0;
+};
+
+void wait_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& ready) {
+  if (!ready()) wait_interruptibly(AllGuards::get().changed, lock, std::nullopt, ready);
+}
+
+void drop_stale_caches(const std::function<void()>& drop) {
+  thread_local uint64_t changes_seen = 0;
+  const uint64_t changes = AllGuards::get().changes;
+  if (drop && std::exchange(changes_seen, changes) != changes) drop();
+}
+
+}  // namespace
+
+struct ModelGuard::Gate {
+  struct Request {
+    Ticket ticket;
+    ThreadNumber thread;
+    Depth depth;
+    bool is_queued;
+    /// True if it got in past a waiting change. Only deeper calls may join it in turn, or calls
+    /// that overlap could keep the change waiting for ever.
+    bool is_late;
+  };
+
+  bool is_any_running() const { return !std::ranges::all_of(requests, &Request::is_queued); }
+
+  bool is_this_thread_running() const {
+    return std::ranges::any_of(requests, [self = this_thread()](const Request& open) {
+      return !open.is_queued && open.thread == self;
+    });
+  }
+
+  bool can_join(Depth depth) const {
+    return is_this_thread_running() || std::ranges::any_of(requests, [&](const Request& open) {
+             return !open.is_queued && (open.depth < depth || (depth > kModel && !open.is_late));
+           });
+  }
+
+  Ticket add(Depth depth, bool is_queued) {
+    const Ticket ticket = ++AllGuards::get().tickets;
+    requests.push_back({ticket, this_thread(), depth, is_queued, is_shut});
+    if (depth == kModel) ++calls;
+    return ticket;
+  }
+
+  bool is_queued(Ticket ticket) const {
+    const auto found = std::ranges::find(requests, ticket, &Request::ticket);
+    return found != requests.end() && found->is_queued;
+  }
+
+  void remove(Ticket ticket) {
+    std::erase_if(requests, [&](const Request& open) { return open.ticket == ticket; });
+    if (is_shut) AllGuards::get().changed.notify_all();
+  }
+
+  void add_mark(const std::shared_ptr<const Mark>& mark) {
+    auto& last = marks[mark->order()];
+    if (!last || last->serial() < mark->serial()) last = mark;
+  }
+
+  void add_device(Device* device) {
+    if (device != nullptr && std::ranges::count(devices, device) == 0) devices.push_back(device);
+  }
+
+  /// In a forked child, forgets the threads that did not come along.
+  void settle_after_fork() {
+    std::erase_if(requests,
+                  [](const Request& open) { return open.thread != AllGuards::get().forker; });
+    for (ModelGuard* guard : is_shut ? guards : std::vector<ModelGuard*>()) {
+      guard->ledger_.set_fault(
+          "this process was forked while the model's weights were being changed (load it again)");
+    }
+    changer = kNoThread;
+    is_shut = false;
+    refusal = {};
+    devices.clear();
+    static_cast<void>(new auto(std::exchange(marks, {})));  // They are the parent's to destroy.
+    process = {};
+  }
+
+  std::vector<ModelGuard*> guards;
+  std::vector<Request> requests = {};
+  uint64_t calls = 0;
+  /// The thread that has a Change, if any.
+  ThreadNumber changer = kNoThread;
+  bool is_shut = false;
+  Status refusal = {};
+  std::map<const void*, std::function<void()>> deferred = {};
+  std::vector<Device*> devices = {};
+  /// The end of the last request's work, on each stream.
+  std::map<const void*, std::shared_ptr<const Mark>> marks = {};
+  ProcessMark process = {};
+};
+
+ModelGuard::ModelGuard(std::function<void()> drop_caches)
+    : drop_caches_(std::move(drop_caches)), gate_(std::make_shared<Gate>(std::vector{this})) {}
+
+ModelGuard::~ModelGuard() {
+  const auto held = lock();
+  std::erase(gate_->guards, this);
+}
+
+std::unique_lock<std::mutex> ModelGuard::lock() const {
+  std::unique_lock held(AllGuards::get().mutex);
+  if (gate_->process.inherited()) gate_->settle_after_fork();
+  return held;
+}
+
+ModelGuard::Ticket ModelGuard::enter(Depth depth, bool makes_deferred) {
+  auto held = lock();
+  if (gate_->is_shut && gate_->changer == this_thread()) {
+    // A load hook may call a submodule.
+    if (depth > kModel) return 0;
+    throw InvalidArgumentError("the model cannot run inside its own reload");
+  }
+  if (makes_deferred && !gate_->deferred.empty() && !gate_->can_join(depth)) {
+    held.unlock();
+    {
+      Change change(*this);
+      make_deferred(change);
+    }
+    held.lock();
+  }
+  const Ticket ticket = admit(held, depth);
+  held.unlock();
+  drop_stale_caches(drop_caches_);
+  return ticket;
+}
+
+ModelGuard::Ticket ModelGuard::admit(std::unique_lock<std::mutex>& held, Depth depth) {
+  const Ticket ticket = gate_->add(depth, gate_->is_shut && !gate_->can_join(depth));
+  try {
+    wait_until(held, [&] { return !gate_->is_queued(ticket) || !gate_->refusal.ok(); });
+    if (gate_->is_queued(ticket)) gate_->refusal.check();
+    for (const ModelGuard* guard : gate_->guards) guard->ledger_.verdict().check();
+  } catch (...) {
+    if (!held) held.lock();
+    gate_->remove(ticket);
+    throw;
+  }
+  return ticket;
+}
+
+std::optional<ModelGuard::Ticket> ModelGuard::enter_nested(Depth depth) {
+  const auto held = lock();
+  if (!gate_->is_this_thread_running()) return std::nullopt;
+  return gate_->add(depth, false);
+}
+
+void ModelGuard::leave(Ticket ticket) {
+  auto held = lock();
+  if (!gate_->devices.empty()) {
+    const std::vector<Device*> devices = gate_->devices;
+    held.unlock();
+    Marks work;
+    // A stream that is capturing a graph runs nothing. A device that has failed has no work left,
+    // and says so at its next use.
+    for (Device* device : devices) {
+      static_cast<void>(attempt([&] { work.push_back(device->current_stream()->mark()); }));
+    }
+    held.lock();
+    for (const auto& mark : work) gate_->add_mark(mark);
+  }
+  gate_->remove(ticket);
+}
+
+bool ModelGuard::leave_latest() {
+  Ticket latest = 0;
+  {
+    const auto held = lock();
+    for (const Gate::Request& open : gate_->requests) {
+      if (open.thread == this_thread()) latest = std::max(latest, open.ticket);
+    }
+  }
+  if (latest != 0) leave(latest);
+  return latest != 0;
+}
+
+uint64_t ModelGuard::calls() const {
+  const auto held = lock();
+  return gate_->calls;
+}
+
+void ModelGuard::watch(Device* device) {
+  const auto held = lock();
+  gate_->add_device(device);
+}
+
+bool ModelGuard::watches(Device* device) const {
+  const auto held = lock();
+  return std::ranges::count(gate_->devices, device) > 0;
+}
+
+void ModelGuard::share_with(ModelGuard& other) {
+  other.lock().unlock();  // After a fork, that settles its gate.
+  auto held = lock();
+  wait_until(held, [&] {
+    const auto is_free = [](const Gate& gate) {
+      return gate.changer == kNoThread || gate.changer == this_thread();
+    };
+    return gate_ == other.gate_ || (is_free(*gate_) && is_free(*other.gate_));
+  });
+  if (gate_ == other.gate_) return;
+  // The gate that this thread is changing, if any, is the one to keep.
+  const bool keeps_own = gate_->changer != kNoThread;
+  const std::shared_ptr<Gate> kept = keeps_own ? gate_ : other.gate_;
+  const std::shared_ptr<Gate> dropped = keeps_own ? other.gate_ : gate_;
+  if (dropped->changer != kNoThread) {
+    throw InvalidArgumentError("two models cannot be joined while both are being reloaded");
+  }
+  for (ModelGuard* guard : dropped->guards) kept->guards.emplace_back(guard)->gate_ = kept;
+  kept->requests.insert(kept->requests.end(), dropped->requests.begin(), dropped->requests.end());
+  kept->deferred.merge(dropped->deferred);
+  for (Device* device : dropped->devices) kept->add_device(device);
+  for (const auto& [stream, mark] : dropped->marks) kept->add_mark(mark);
+}
+
+ModelGuard::Change::Change(ModelGuard& guard) : guard_(guard) {
+  auto held = guard_.lock();
+  if (guard_.gate_->is_this_thread_running()) {
+    throw InvalidArgumentError("this thread holds the weights, so it cannot reload them");
+  }
+  if (guard_.gate_->changer == this_thread()) {
+    throw InvalidArgumentError("the model is being reloaded already");
+  }
+  wait_until(held, [&] { return guard_.gate_->changer == kNoThread; });
+  guard_.gate_->changer = this_thread();
+}
+
+void ModelGuard::Change::shut(Status refusal) {
+  auto held = guard_.lock();
+  guard_.gate_->is_shut = true;
+  guard_.gate_->refusal = std::move(refusal);
+  wait_until(held, [&] { return !guard_.gate_->is_any_running(); });
+  const auto marks = std::exchange(guard_.gate_->marks, {});
+  held.unlock();
+  for (const auto& [stream, mark] : marks) mark->wait();
+}
+
+ModelGuard::Change::~Change() {
+  auto held = guard_.lock();
+  Gate& gate = *guard_.gate_;
+  if (std::exchange(gate.is_shut, false)) ++AllGuards::get().changes;
+  gate.changer = kNoThread;
+  gate.refusal = {};
+  for (Gate::Request& request : gate.requests) request.is_queued = request.is_late = false;
+  AllGuards::get().changed.notify_all();
+  held.unlock();
+  drop_stale_caches(guard_.drop_caches_);
+}
+
+void ModelGuard::defer(const void* owner, std::function<void()> change) {
+  const auto held = lock();
+  gate_->deferred.erase(owner);
+  if (change) gate_->deferred.emplace(owner, std::move(change));
+}
+
+void ModelGuard::make_deferred(Change& change) {
+  auto held = lock();
+  if (gate_->deferred.empty()) return;  // Another thread has made them.
+  held.unlock();
+  change.shut();
+  held.lock();
+  auto due = std::exchange(gate_->deferred, {});
+  held.unlock();
+  try {
+    while (!due.empty()) due.extract(due.begin()).mapped()();
+  } catch (...) {
+    held.lock();
+    gate_->deferred.merge(due);
+    throw;
+  }
+}
+
+void ModelGuard::make_deferred_if_idle() {
+  auto held = lock();
+  if (!gate_->requests.empty() || gate_->changer != kNoThread) return;
+  gate_->changer = this_thread();
+  gate_->is_shut = true;
+  held.unlock();
+  Change change(*this, std::adopt_lock);
+  make_deferred(change);
+}
+
+ModelGuard::LockedLedger ModelGuard::ledger() { return {lock(), ledger_}; }
+
+void ModelGuard::check_whole() { ledger()->verdict().check(); }
+
+}  // namespace towline

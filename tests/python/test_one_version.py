@@ -1,0 +1,387 @@
+"""A request sees one version, whoever changes the weights and on whichever threads it runs."""
+
+import concurrent.futures
+import contextlib
+import copy
+import multiprocessing
+import pickle
+import random
+import threading
+import time
+
+import diffusers
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import towline
+from towline import Reloader
+
+X = torch.ones(1, 4)
+
+
+class Layer(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((64,), float(value)), requires_grad=False)
+
+    def forward(self):
+        time.sleep(0)
+        return set(self.weight.tolist())
+
+
+class Model(nn.Module):
+    """Each call gives the set of the values that it saw."""
+
+    def __init__(self, value=0):
+        super().__init__()
+        self.first, self.last = Layer(value), Layer(value)
+        self.blocks = nn.ModuleList(Layer(value) for _ in range(3))
+
+    def forward(self, between=lambda: None, call=lambda module: module()):
+        seen = call(self.first)
+        between()
+        return seen.union(*map(call, self.blocks), call(self.last))
+
+    def generate(self, between=lambda: None):
+        seen = self()
+        between()
+        return seen | self()
+
+
+class Yielding(Model):
+    def generate(self):
+        yield self()
+        yield self()
+
+
+@pytest.fixture
+def versions(pool):
+    """Version `n` has `n` in every weight."""
+    numbers = [pool.publish("m", Model(value).state_dict()) for value in (1, 2, 3)]
+    return {number: pool.open("m", number) for number in numbers}
+
+
+@pytest.fixture
+def threads():
+    """A test that hangs is ended by its timeout, so these must not keep the process alive."""
+
+    def start(function, *arguments, **keywords):
+        future = concurrent.futures.Future()
+
+        def run():
+            try:
+                future.set_result(function(*arguments, **keywords))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    return start
+
+
+def is_waiting(future):
+    return not concurrent.futures.wait([future], timeout=0.3).done
+
+
+CHANGES = {
+    "reload": lambda model, weights: Reloader(model).reload(weights),
+    "staged": lambda model, weights: Reloader(model, staged=True).reload(weights),
+    "pull": lambda model, weights: weights._pool.pull("m", weights.version, into=model),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("call", ["__call__", "generate"])
+@pytest.mark.parametrize("earlier", [None, Reloader, towline.offload])
+def test_a_change_waits_for_a_request_that_began_before_it(
+    versions, threads, change, call, earlier
+):
+    model, changing = Model(), []
+    if earlier:
+        earlier(model)
+
+    def begin_change():
+        changing.append(threads(change, model, versions[1]))
+        assert is_waiting(changing[0])
+
+    assert getattr(model, call)(begin_change) == {0}
+    changing[0].result(30)
+    assert model() == {1}
+
+
+def test_a_submodules_reloader_waits_for_the_whole_models_request(versions, threads, pool):
+    model, changing = Model(), []
+    pool.publish("part", Layer(1).state_dict())
+    part, whole = Reloader(model.last), Reloader(model)
+
+    def begin_change():
+        changing.append(threads(part.reload, pool["part"]))
+        assert is_waiting(changing[0])
+
+    assert model(begin_change) == {0}
+    changing[0].result(30)
+    whole.reload(versions[2])
+    assert (model(), whole.version, Reloader(model).version) == ({2}, 2, 2)
+
+
+def test_who_joins_and_who_queues_behind_a_waiting_reload(versions, threads):
+    model = Model()
+    reloader, futures = Reloader(model), {}
+
+    def take_hold():
+        with reloader.hold() as version:
+            return version
+
+    def while_open(is_hold, number):
+        futures["reload"] = threads(reloader.reload, versions[number])
+        assert is_waiting(futures["reload"])
+        assert threads(model.first).result(30) == {number - 1}
+        futures["call"], futures["hold"] = threads(model.generate), threads(take_hold)
+        assert is_waiting(futures["hold"])
+        assert is_waiting(futures["call"]) != is_hold
+
+    with reloader.hold():
+        while_open(True, 1)
+    assert [each.result(30) for each in futures.values()] == [1, {0}, 1]
+    assert model(lambda: while_open(False, 2)) == {1}
+    assert [each.result(30) for each in futures.values()] == [2, {2}, 2]
+
+
+def test_a_generate_that_yields_is_one_request_on_any_threads(versions, threads):
+    model = Yielding()
+    reloader, steps = Reloader(model), model.generate()
+    assert threads(next, steps).result(30) == {0}
+    assert is_waiting(reloading := threads(reloader.reload, versions[1]))
+    assert threads(list, steps).result(30) == [{0}]
+    assert reloading.result(30) == 1
+
+
+def gpt2(seed):
+    torch.manual_seed(seed)
+    sizes = {"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 99, "initializer_range": 0.5}
+    config = transformers.GPT2Config(**sizes, eos_token_id=None, bos_token_id=None)
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+def text_of(model):
+    return model.generate(torch.tensor([[1, 2]]), max_new_tokens=12, do_sample=False).tolist()
+
+
+def pipeline(seed):
+    torch.manual_seed(seed)
+    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+    unet = diffusers.UNet2DModel(8, block_out_channels=(8, 8), norm_num_groups=4, **blocks)
+    return diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler())
+
+
+def image_of(pipe):
+    generator = torch.Generator().manual_seed(0)
+    return pipe(generator=generator, num_inference_steps=4, output_type="np").images.tolist()
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(("make", "run"), [(gpt2, text_of), (pipeline, image_of)])
+def test_generate_and_a_pipelines_call_are_one_request(pool, threads, make, run, streamed):
+    def weights_of(given):
+        return getattr(given, "unet", given)
+
+    for seed in (0, 1):
+        pool.publish("m", weights_of(make(seed)).state_dict())
+    given, changing = make(0), []
+    if streamed:
+        towline.offload(given, pool.open("m", 1))
+    change = towline.streamer_of(given).update if streamed else Reloader(given).reload
+
+    def change_once(*_):
+        if not changing:
+            changing.append(threads(change, pool["m"]))
+            concurrent.futures.wait(changing, timeout=1)
+
+    weights_of(given).register_forward_hook(change_once)
+    assert run(given) == run(make(0))
+    changing[0].result(30)
+    assert run(given) == run(make(1)) != run(make(0))
+
+
+def test_a_pipelines_component_is_chosen_by_name(pool):
+    with pytest.raises(towline.InvalidArgumentError, match="one of the pipeline's models: unet"):
+        Reloader(pipeline(0), component="vae")
+    with pytest.raises(towline.InvalidArgumentError, match="is for a pipeline"):
+        Reloader(Model(), component="unet")
+
+
+def test_a_generate_of_the_instance_is_a_request_and_copies_have_their_own(versions, threads):
+    model, changing = Model(), []
+    model.generate = model.generate
+    reloader = Reloader(model)
+    twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+
+    def begin_change():
+        changing.append(threads(reloader.reload, versions[1]))
+        assert is_waiting(changing[0])
+
+    assert model.generate(begin_change) == {0}
+    changing[0].result(30)
+    assert [each.generate() for each in (model, *twins)] == [{1}, {0}, {0}]
+
+
+def fail_at_last(layer, _tensors):
+    if layer == "blocks.2":
+        raise towline.ConnectionError("the node has gone")
+
+
+def torn(versions):
+    model = Model()
+    with Reloader(model, transform=fail_at_last) as reloader, pytest.raises(towline.Error):
+        reloader.reload(versions[1])
+    return model
+
+
+@pytest.mark.parametrize(
+    "mend",
+    [
+        *CHANGES.values(),
+        towline.offload,
+        lambda model, _: model.load_state_dict(Model(2).state_dict()),
+    ],
+)
+def test_a_torn_model_does_not_run_until_all_of_it_is_loaded(versions, mend):
+    model = torn(versions)
+    Reloader(model).close()
+    model.load_state_dict({"last.weight": torch.ones(64)}, strict=False)
+    for call in (model, model.generate, model.first, lambda: towline.offload(model)):
+        with pytest.raises(towline.IncompleteError, match="half reloaded"):
+            call()
+    assert Reloader(model).version is None
+    mend(model, versions[2])
+    assert model() == {2}
+
+
+@pytest.mark.parametrize("how", ["pull", "update and detach"])
+@pytest.mark.usefixtures("over_tcp")
+def test_any_load_that_fails_part_way_stops_the_model(node, pool, versions, how):
+    model = Model()
+    if how == "pull":
+        model.last.register_load_state_dict_pre_hook(lambda *_: node.kill())
+        with pytest.raises(towline.ConnectionError):
+            pool.pull("m", into=model)
+    else:
+        streamer = towline.offload(model, Model().state_dict())
+        node.kill()
+        with pytest.raises(towline.ConnectionError):
+            streamer.update(versions[1])
+        with pytest.warns(RuntimeWarning):
+            streamer.detach()
+    with pytest.raises(towline.IncompleteError, match="mix two versions"):
+        model()
+
+
+def test_a_pull_leaves_no_gate_behind(pool, versions):
+    pool.pull("m", into=(model := Model()))
+    assert [each for each in model.modules() if each._compiled_call_impl is not None] == []
+
+
+@pytest.mark.parametrize("how", ["reload", "reload elsewhere", "pull", "update"])
+@torch.no_grad()
+def test_autocast_drops_its_casts_of_the_old_weights(pool, threads, how):
+    def make(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+
+    pool.publish("m", make(1).state_dict())
+    model = make(0)
+    if how == "update":
+        change = towline.offload(model, make(0).state_dict(), blocks="1").update
+    elif how != "pull":
+        change = Reloader(model).reload
+    with torch.autocast("cpu"):
+        expected = make(1)(X)
+        model(X)
+        if how == "pull":
+            pool.pull("m", into=model)
+        elif how == "reload elsewhere":
+            threads(change, pool["m"]).result(30)
+        else:
+            change(pool["m"])
+        assert torch.equal(model(X), expected)
+
+
+def in_forked_child(call):
+    """What `call` gives there, or the name of what it raises."""
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+
+    def run():
+        try:
+            results.put(call())
+        except towline.Error as error:
+            results.put(type(error).__name__)
+
+    (child := context.Process(target=run, daemon=True)).start()
+    child.join(30)
+    assert child.exitcode == 0
+    return results.get()
+
+
+def test_a_forked_child_runs_a_whole_model_and_never_hangs(versions, threads):
+    model, entered, go = Model(), threading.Event(), threading.Event()
+    reloader = Reloader(model)
+    request = threads(model, lambda: (entered.set(), go.wait()))
+    entered.wait()
+    assert in_forked_child(model) == {0}
+    assert is_waiting(reloading := threads(reloader.reload, versions[1]))
+    assert in_forked_child(model) == "IncompleteError"
+    go.set()
+    assert (request.result(30), reloading.result(30)) == ({0}, 1)
+    assert in_forked_child(lambda: reloader.reload(versions[2])) == "InvalidArgumentError"
+    towline.offload(model)
+    assert in_forked_child(model) == "InvalidArgumentError"
+
+
+@pytest.mark.parametrize("kind", ["resident", "host memory", "source"])
+@pytest.mark.parametrize("seed", [1, 2])
+def test_any_mixture_of_requests_and_changes(versions, threads, kind, seed):
+    model, seen = Model(), []
+    streamer = None
+    if kind != "resident":
+        streamer = towline.offload(model, versions[1] if kind == "source" else None)
+    holder = Reloader(model)
+    # A streamed model runs one pass at a time.
+    turn = threading.Lock() if streamer else contextlib.nullcontext()
+
+    def elsewhere(call):
+        return threads(call).result(60)
+
+    def held():
+        with holder.hold():
+            return elsewhere(model) | elsewhere(model.generate)
+
+    def request(draw):
+        calls = [model, model.generate, model.first, held, lambda: model(call=elsewhere)]
+        with turn:
+            seen.append(draw.choice(calls)())
+
+    def change(draw):
+        weights = versions[draw.randint(1, 3)]
+        if kind == "source":
+            return streamer.update(weights)
+        options = {"staged": draw.random() < 0.3, "wait": draw.random() < 0.8}
+        transform = fail_at_last if draw.random() < 0.15 else None
+        reloader = Reloader(model, transform=transform, **options)
+        with reloader if draw.random() < 0.5 else contextlib.nullcontext():
+            return reloader.reload(weights)
+
+    def act(number):
+        draw = random.Random(100 * seed + number)
+        for _ in range(120):
+            with contextlib.suppress(towline.IncompleteError, towline.ConnectionError):
+                (change if draw.random() < 0.25 else request)(draw)
+
+    for actor in [threads(act, number) for number in range(4)]:
+        actor.result(100)
+    assert len(seen) > 100
+    assert [each for each in seen if len(each) != 1] == []
+    assert set().union(*seen) >= {1, 2, 3}
