@@ -67,6 +67,7 @@ std::string describe_sharding(const MemoryPlan& plan, const OffloadOptions& opti
 PlacedWeights::PlacedWeights(const ModelState& model, const OffloadOptions& options)
     : parts_(check_and_partition(model, options)),
       model_(model),
+      as_given_(model.matched ? Layout() : describe(model.all())),
       strict_(options.strict),
       device_(options.device ? to_device(*options.device) : device_of(model.parameters)),
       came_from_(device_with_values(model, options.init ? nullptr : device_)),
@@ -234,7 +235,7 @@ void PlacedWeights::keep_resident(size_t block, const at::Tensor& tensor) {
 void PlacedWeights::check_model_of(const Source& source) const {
   if (model_.matched) return;
   if (strict_) check_all_used(source, model_);
-  check_ties(source, model_.named_as_in(source.layout()), describe(model_.all()));
+  check_ties(source, model_.named_as_in(source.layout()), as_given_);
 }
 
 void PlacedWeights::check_blocks_in(const Source& source) const {

@@ -64,6 +64,8 @@ class PlacedWeights {
 
   Partition parts_;
   const ModelState model_;
+  /// Shows the ties of a model that is filled by name. Placeholders could not be described.
+  const Layout as_given_;
   const bool strict_;
   /// Where the model runs, and where its values were and go back to. Null for the host.
   Device* const device_;

@@ -57,16 +57,22 @@ def from_pretrained(
     With the class of a tokenizer, a processor or a configuration, it loads that from a version.
     """
     library = library_of(kind) if isinstance(kind, type) else None
-    is_model = library and (issubclass(kind, torch.nn.Module) or "AutoModel" in kind.__name__)
+    is_model = library and (
+        issubclass(kind, torch.nn.Module) or any("AutoModel" in c.__name__ for c in kind.__mro__)
+    )
     if library == "transformers" and not is_model:
         return _load_companion(kind, source, options)
     if not is_model or library is None:
+        given = repr(kind) if isinstance(kind, type | str) else f"a {type(kind).__name__}"
         raise InvalidArgumentError(
-            f"expected a model's class from transformers or diffusers, not {kind!r} (for a "
+            f"expected a model's class from transformers or diffusers, not {given} (for a "
             "pipeline, load its largest models this way and pass them to it)"
         )
-    for name in _REFUSED.keys() & options.keys():
-        raise InvalidArgumentError(f"`{name}` cannot be used here: {_REFUSED[name]}")
+    for name, reason in _REFUSED.items():
+        if options.pop(name, None) not in (None, False):
+            raise InvalidArgumentError(f"`{name}` cannot be used here: {reason}")
+    if isinstance(source, Weights) and options.get("revision"):
+        raise InvalidArgumentError("a pool has no `revision`: pass pool.open(name, version)")
     streaming = {name: options.pop(name) for name in _STREAMING & options.keys()}
     if streaming and not stream:
         raise InvalidArgumentError(f"`{min(streaming)}` is for streaming, and `stream` is false")
@@ -96,7 +102,7 @@ def _load_companion(kind: Any, source: Weights | _arguments.Path, options: Any) 
     if not files:
         raise NotFoundError(f"{source._core.describe()} has no files, only tensors")
     folder = StubFolder(files)
-    loaded = kind.from_pretrained(folder.path, **options)
+    loaded = kind.from_pretrained(str(folder.path), **options)
     # A tokenizer copies its files when it is saved, so the folder lasts as long as it does.
     weakref.finalize(loaded, lambda _kept: None, folder)
     return loaded
@@ -122,12 +128,17 @@ def _load_on_meta(
         folder = find_folder(source, subfolder, variant, options)
         stored = _core.Source.open(os.fsencode(folder / subfolder), variant)
     files = stored.files()
+    if library == "transformers" and isinstance(own.get("config"), str | os.PathLike):
+        from transformers import AutoConfig
+
+        how = {name: options[name] for name in ("trust_remote_code",) if name in options}
+        own["config"] = AutoConfig.from_pretrained(own["config"], **how)
     if "config.json" not in files and hasattr(own.get("config"), "to_json_string"):
         files["config.json"] = own["config"].to_json_string().encode()
     if "config.json" not in files:
         hint = "it is an adapter: load its base model, and then the adapter with PEFT"
         if "adapter_config.json" not in files:
-            hint = "push or serve the model's folder, or build the model and call `offload`"
+            hint = "pass `config=`, push the model's folder, or build the model and call `offload`"
         raise NotFoundError(f"{stored.describe()} has no config.json ({hint})")
 
     configs = {name: contents for name, contents in files.items() if name.endswith("config.json")}
@@ -141,12 +152,15 @@ def _load_on_meta(
         conversion = read_conversion(loaded, tensors := LoadedTensors(loaded))
         tensors.put_on_meta(stored, device)
     remember(loaded.model, LoaderCall(configs, own), stored, conversion)
-    _set_origin(loaded.model, source.name if isinstance(source, Weights) else os.fspath(source))
+    _set_origin(loaded.model, "" if isinstance(source, Weights) else os.fspath(source))
     return loaded.model, stored
 
 
 def _set_origin(model: Any, name: str) -> None:
-    """The library has noted the folder that it was given, which may be a passing one."""
+    """The library has noted the folder that it was given, which may be a passing one.
+
+    A name in a pool is left out, since PEFT and others would look for it on the hub.
+    """
     if hasattr(model, "register_to_config"):
         model.register_to_config(_name_or_path=name)
     else:

@@ -90,6 +90,23 @@ def _check_load(model: torch.nn.Module, state: Any, prefix: str, metadata: Any, 
             )
 
 
+def _checked_apply(
+    model: "weakref.ref[torch.nn.Module]", convert: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    """Stands for `Module._apply`. A cast or a move would change some tensors before it failed."""
+    module: Any = model()
+    streamed = {name: each for name, each in all_tensors(module).items() if _core.is_streamed(each)}
+    for name, tensor in {each.dtype: (name, each) for name, each in streamed.items()}.values():
+        probe = torch.empty(1, dtype=tensor.dtype, device=tensor.device)
+        converted = convert(probe)
+        if (converted.dtype, converted.device) != (probe.dtype, probe.device):
+            raise InvalidArgumentError(
+                f"cannot cast or move {name!r}, which is streamed from elsewhere (choose the dtype "
+                "and the device when the model is loaded, or detach the streamer)"
+            )
+    return type(module)._apply(module, convert, *arguments, **keywords)
+
+
 class Streamer:
     """Streams a model's blocks for as long as its hooks are on the model. See `offload`."""
 
@@ -128,6 +145,7 @@ class Streamer:
         self._outside_use = None if writable else OutsideUse(core, model, blocks)
         if not writable:
             self._hooks.append(model.register_load_state_dict_pre_hook(Hook(_check_load)))
+            vars(model)["_apply"] = functools.partial(_checked_apply, self._model)
 
     def _surround(self, module: torch.nn.Module, before: Any, after: Any) -> None:
         # Around the module's other hooks, which may use its weights.
@@ -195,6 +213,7 @@ class Streamer:
         if model is not None:
             follow_inner_tensors(model)
             _streamers.pop(model, None)
+            vars(model).pop("_apply", None)
         if self._hooks:
             self._guard.release()
         while self._hooks:

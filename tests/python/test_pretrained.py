@@ -177,6 +177,33 @@ def test_a_later_version_that_unties_the_head_is_noticed(pool, command, tmp_path
     assert torch.equal(towline.from_pretrained(Causal, pool["m"]).lm_head.weight, head)
 
 
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_later_version_with_another_configuration_is_refused(serve, tmp_path, stream):
+    changes = {"first": {}, "trained": {"use_cache": False}, "other": {"hidden_act": "relu"}}
+    for seed, (name, settings) in enumerate(changes.items()):
+        checkpoints.llama(tmp_path / name, seed)
+        config = tmp_path / name / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    pool = serve(*(tmp_path / name for name in changes))
+    model = towline.from_pretrained(Causal, pool["first"], stream=stream, device_map=None)
+    load = towline.streamer_of(model).update if stream else towline.Reloader(model).reload
+    load(pool["trained"])
+    with pytest.raises(towline.MismatchError, match=r"differs from the model's in hidden_act \("):
+        load(pool["other"])
+    assert torch.equal(logits(model), logits(Causal.from_pretrained(tmp_path / "trained")))
+
+
+def test_a_cast_of_a_streamed_model_is_refused_before_it_changes_anything(tmp_path):
+    reference = mixtral(tmp_path)
+    model = towline.from_pretrained(Causal, tmp_path)
+    for change in (model.half, lambda: model.to("meta")):
+        with pytest.raises(towline.InvalidArgumentError, match="cannot cast or move"):
+            change()
+    assert torch.equal(logits(model.float().to("cpu")), logits(reference))
+    towline.streamer_of(model).detach()
+    assert model.half().dtype == torch.float16
+
+
 def test_a_deeper_checkpoint_is_refused_and_a_new_head_is_initialised(tmp_path):
     mixtral(tmp_path, layers=3)
     for kind in (Causal, transformers.AutoModel):

@@ -89,8 +89,9 @@ def remember(model: Module, call: LoaderCall, source: _core.Source, made: Conver
     _memos[model] = _Memo(call, (source.entries(), None), made)
 
 
-def is_from_library(model: Module) -> bool:
-    return model in _memos and _memos[model].call is not None
+def loader_call(model: Module) -> LoaderCall | None:
+    """None unless `towline.from_pretrained` made the model."""
+    return _memos[model].call if model in _memos else None
 
 
 def convert(

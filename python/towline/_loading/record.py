@@ -15,7 +15,8 @@ from .._model import saved_tensors
 from .._slices import Positions
 from .._wrappers import is_dtensor, is_wrapper, unwrap
 from . import values
-from .conversions import Conversion, ModelMustPause, convert, is_from_library
+from .configs import check_config
+from .conversions import Conversion, ModelMustPause, convert, loader_call
 from .libraries import is_library_model, own_tensors
 from .lowering import stored_values, to_excerpt, to_formula
 from .names import Names, innermost, key_of
@@ -134,6 +135,9 @@ class Record:
         inner, by_name = innermost(self._model), dict(self._by_name)
         if not is_library_model(inner):
             return by_name
+        call = loader_call(inner)
+        if call is not None and self._rules.strict:
+            check_config(inner, call.files["config.json"], call.options, self._source)
         # The model's own state dict is loaded as it is. A checkpoint is the library's to read.
         is_checkpoint = self._rules.is_checkpoint or "config.json" in self._source.files()
         if not (
@@ -157,7 +161,7 @@ class Record:
                 "(make the model anew with towline.from_pretrained)"
             )
         self._conversion = conversion
-        if self._undoing is not None and not is_from_library(inner):
+        if self._undoing is not None and call is None:
             _match_library(inner, conversion, dtype, self._undoing)
         # The rest is for tensors, hooks and extra state that the library knows nothing of.
         refused = [*conversion.missing, *(conversion.defaults if self._rules.is_fresh else ())]
