@@ -2,16 +2,53 @@
 
 import functools
 import importlib
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _arguments, _core
 from ._errors import InvalidArgumentError
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 _CONV1D_HOME = "transformers.pytorch_utils"
+# The layers that have run, and so may have left gradients in their queues.
+_layers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_this_thread = threading.local()
+
+
+def _run_piece(work: Callable[[], object]) -> None:
+    was_working, _this_thread.is_working = getattr(_this_thread, "is_working", False), True
+    try:
+        work()
+    finally:
+        _this_thread.is_working = was_working
+
+
+def _drain_before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A step that is itself queued, or is made during backward, comes when the program meant it."""
+    if getattr(_this_thread, "is_working", False) or torch._C._current_graph_task_id() != -1:
+        return
+    waiting = [layer for layer in list(_layers) if not layer.queue.empty()]
+    groups = optimizer.param_groups if waiting else ()
+    stepped = {id(parameter) for group in groups for parameter in group["params"]}
+    for layer in waiting:
+        if id(layer.weight) in stepped:
+            layer.queue.drain()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_drain_before_step)
+
+
+def _linear(layer: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    _watch_optimizers()
+    _layers.add(layer)
+    return _core.deferred_linear(inputs, weight, layer.bias, layer.queue._core)
 
 
 class WorkQueue:
@@ -37,14 +74,14 @@ class WorkQueue:
         """Queues `work`. If the queue is full the oldest piece runs; if it is disabled, all do."""
         if not callable(work):
             raise InvalidArgumentError(f"work is a function of no arguments, not {work!r}")
-        self._core.put(work)
+        self._core.put(functools.partial(_run_piece, work))
 
     def run_next(self) -> bool:
         """Runs the oldest piece. False if there was none."""
         return self._core.run_next()
 
     def drain(self) -> None:
-        """Runs them all. Call it before anything reads the gradients."""
+        """Runs them all. An optimiser's step does that itself, but clipping, for one, does not."""
         self._core.drain()
 
     def empty(self) -> bool:
@@ -90,7 +127,7 @@ class DeferredLinear(torch.nn.Linear):
         self.queue = checked_queue(queue)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return _core.deferred_linear(input, self.weight, self.bias, self.queue._core)
+        return _linear(self, input, self.weight)
 
     @staticmethod
     def convert(model: _Module, queue: WorkQueue) -> _Module:
@@ -113,7 +150,7 @@ def _deferred_conv1d() -> type[torch.nn.Module]:
     """A subclass, since transformers initialises layers by their type. It is made on first use."""
 
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
-        return _core.deferred_linear(x, self.weight.t(), self.bias, self.queue._core)
+        return _linear(self, x, self.weight.t())
 
     base = importlib.import_module(_CONV1D_HOME).Conv1D
     return type("DeferredConv1D", (base,), {"forward": forward, "__module__": __name__})

@@ -76,7 +76,8 @@ class Reloader(Closing):
         )
         tensors = load.tensors({})
         checked_slices(slices, tensors)
-        state = _core.ModelState(tensors, {}, {}, True, self._guard and self._guard.core)
+        own = self._guard.core if self._guard else None
+        state = _core.ModelState(tensors, {}, {}, True, own)
         self._core = _core.Reloader(state, bool(staged), bool(wait))
         self._guard_core = _core.guard_of(state)
         dtypes = {name: tensor.dtype for name, tensor in tensors.items()}

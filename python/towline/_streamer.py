@@ -6,7 +6,7 @@ import functools
 import itertools
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from . import _arguments, _core
 from ._arena import Arena, Tensors, borrow_values
 from ._errors import InvalidArgumentError, NotFoundError
 from ._group import Group
-from ._guard import Guard
+from ._guard import HOLD, Guard
 from ._hooks import Hook
 from ._hooks import no_hook as no_hook  # Models that were pickled while streamed name it here.
 from ._loading.conversions import ModelMustPause
@@ -188,6 +188,12 @@ class Streamer:
         if isinstance(source, Weights):
             self._connections.add(source._pool)
         self._core.update(prepare)
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[int | None]:
+        """Makes one request of several calls, as `Reloader.hold` does, and gives the `version`."""
+        with contextlib.closing(_core.OpenRequest(self._guard.core, HOLD, True)):
+            yield self.version
 
     def stats(self) -> dict[str, Any]:
         """Memory held, bytes moved and seconds spent: in all, and under `by_block` for each."""

@@ -150,6 +150,15 @@ def test_who_joins_and_who_queues_behind_a_waiting_reload(versions, threads):
     assert [each.result(30) for each in futures.values()] == [2, {2}, 2]
 
 
+def test_an_update_waits_for_the_end_of_a_hold(versions, threads):
+    streamer = towline.offload(model := Model(), versions[1])
+    with streamer.hold() as version:
+        streamer.update(versions[2])
+        assert (version, model(), threads(model).result(30)) == (1, {1}, {1})
+    with streamer.hold() as version:
+        assert (version, model()) == (2, {2})
+
+
 def test_a_generate_that_yields_is_one_request_on_any_threads(versions, threads):
     model = Yielding()
     reloader, steps = Reloader(model), model.generate()

@@ -398,3 +398,20 @@ class TestDeferredLinear:
             each.double().detach().requires_grad_() for each in (X, *self.plain.parameters())
         ]
         assert torch.autograd.gradgradcheck(call, arguments)
+
+
+@pytest.mark.parametrize("step", ["at once", "queued"])
+def test_a_step_has_the_deferred_gradients_without_a_drain(resident, model, step):
+    queue, order = towline.WorkQueue(), []
+    towline.DeferredLinear.convert(model, queue)
+    for stack in (resident, model):
+        optimizer = torch.optim.SGD(stack.parameters(), lr=0.1)
+        stack(X).square().mean().backward()
+        if step == "queued" and stack is model:
+            queue.put(lambda own=optimizer: (own.step(), order.append("step")))
+            queue.put(lambda: order.append("later"))
+            queue.drain()
+            assert order == ["step", "later"]
+        else:
+            optimizer.step()
+    assert_same(model.state_dict(), resident.state_dict())

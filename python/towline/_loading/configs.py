@@ -23,11 +23,10 @@ _BOOKKEEPING = {
 
 def _settings(model: Any, contents: bytes) -> dict[str, Any]:
     """With the library's defaults and present names, which different releases save differently."""
-    saved = json.loads(contents)
+    saved: dict[str, Any] = json.loads(contents)
     if hasattr(model, "register_to_config"):
         return dict(model.config) | saved
-    settings: dict[str, Any] = type(model.config).from_dict(saved).to_dict()
-    return settings
+    return dict(type(model.config).from_dict(saved).to_dict())
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
