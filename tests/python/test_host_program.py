@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from launching import logged, run_script
+from launching import eventually, logged, run_script
 from torch import nn
 
 import towline
@@ -13,7 +13,9 @@ WARNS = """
     import logging, os, sys, time, torch, towline
     def warn():
         model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(2)))
-        towline.offload(model, {**model.state_dict(), "2.weight": torch.zeros(2, 2)})
+        towline.offload(model)
+        model[0].weight.data = torch.zeros(2, 2)
+        model(torch.ones(2))
 """
 
 
@@ -22,7 +24,8 @@ def test_a_transport_threads_warning_goes_to_logging(start_node, node, pool, cap
     pool.publish("100%s", torch.ones(1 << 20), replicas=2)
     weights = pool["100%s"]
     other.kill()
-    weights.read(torch.zeros(1 << 20))
+    # A read may end before the dead node has been missed.
+    eventually(lambda: weights.read(torch.zeros(1 << 20)) or "going on without" in caplog.text)
     [message] = logged(caplog, f"going on without the node at {other.address}")
     assert ("towline", logging.WARNING, message) in caplog.record_tuples
     assert "going on" not in capfd.readouterr().err
@@ -31,7 +34,7 @@ def test_a_transport_threads_warning_goes_to_logging(start_node, node, pool, cap
 def test_a_warning_just_before_the_exit_is_not_lost():
     body = "    logging.basicConfig(stream=sys.stdout, format='%(name)s: %(message)s'); warn()"
     done = run_script(WARNS + body)
-    assert done.stdout.startswith("towline: this process's memory has '2.weight'")
+    assert done.stdout.startswith("towline: the offloaded parameter '0.weight' was given new")
     assert done.stderr == ""
 
 
@@ -45,8 +48,8 @@ def test_a_forked_child_logs_for_itself():
     assert os.waitpid(child, 0)[1] == 0
     """
     done = run_script(WARNS + body)
-    assert done.stdout.startswith("child: this process's memory has")
-    assert "this process's memory has" in done.stderr
+    assert done.stdout.startswith("child: the offloaded parameter")
+    assert "the offloaded parameter" in done.stderr
 
 
 def test_a_warning_just_before_a_worker_ends_is_not_lost():

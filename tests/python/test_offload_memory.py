@@ -61,6 +61,7 @@ def test_no_resident_tensor_keeps_the_whole_model_in_memory(whole):
         kept = nn.utils.parameters_to_vector(model.parameters()).detach()
         nn.utils.vector_to_parameters(kept, model.parameters())
         start, size = kept.data_ptr(), kept.nbytes
+        kept = kept.untyped_storage()  # The flat tensor could not follow, and would be refused.
     towline.offload(model, budget=12000)
     assert not any(0 <= each.data_ptr() - start < size for each in model.state_dict().values())
     torch.testing.assert_close(model(X), expected)
