@@ -31,6 +31,20 @@ with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as node:
 print(torch.__version__)
 """
 
+# The oldest PyTorch reports neither of these edits.
+EDITS = """
+import copy, torch, towline
+resident = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+model, x = copy.deepcopy(resident), torch.randn(4)
+towline.offload(model)
+for each in (model, resident):
+    each[1].register_forward_pre_hook(lambda own, _: own.weight.data.mul_(2) is None or None)
+for _ in range(3):
+    assert torch.equal(model(x), resident(x))
+    for each in (model, resident):
+        each[0].bias.data.add_(1)
+"""
+
 
 def run(*command, **how):
     return subprocess.check_output(command, text=True, **how)
@@ -65,6 +79,7 @@ def test_a_git_url_builds_against_the_oldest_pytorch(root, tmp_path):
     run(user / "pip", "install", "torch==2.11.*")
     run(user / "pip", "install", f"git+{root.as_uri()}")
     assert run(user / "python", "-c", MAIN_JOB, cwd=tmp_path).startswith("2.11.")
+    run(user / "python", "-c", EDITS, cwd=tmp_path)
     shutil.rmtree(tmp_path / "user")  # Gigabytes, which pytest would keep.
 
 

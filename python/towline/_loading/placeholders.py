@@ -372,8 +372,8 @@ class _Substitution(TorchFunctionMode):
             if any(isinstance(each, Placeholder) for each in arguments):
                 recording.as_placeholder(arguments[0]).data = arguments[1]
                 return None
-        elif name in ("tolist", "numpy") and isinstance(arguments[0], Placeholder):
-            return getattr(arguments[0], name)()
+        elif name in ("tolist", "numpy", "__deepcopy__") and isinstance(arguments[0], Placeholder):
+            return getattr(arguments[0], name)(*arguments[1:])
         is_data = name == "__get__" and function.__self__ is torch._C.TensorBase.data
         if (is_data or name in _UNCOUNTED) and isinstance(arguments[0], torch.Tensor):
             base = arguments[0]._base
