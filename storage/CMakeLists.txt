@@ -12,6 +12,7 @@ towline_library(storage
     layout/dtype.cpp
     layout/joined_shards.cpp
     layout/layout.cpp
+    layout/overlap.cpp
     layout/packing.cpp
     layout/plan.cpp
     layout/planner.cpp
@@ -21,8 +22,10 @@ towline_library(storage
     layout/safetensors.cpp
     layout/safetensors_header.cpp
     layout/shard_file.cpp
+    layout/strided_copy.cpp
     layout/target_folder.cpp
     layout/tensor_set.cpp
+    layout/transpose.cpp
     layout/view.cpp
     memory/allocation.cpp
     memory/bulk_copier.cpp
@@ -49,7 +52,7 @@ towline_library(storage
     memory/region.hpp
     memory/run.hpp
   PUBLIC towline::common
-  BUILD_ONLY nlohmann_json::nlohmann_json)
+  BUILD_ONLY Boost::headers nlohmann_json::nlohmann_json)
 target_include_directories(towline_storage SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 add_subdirectory(cuda)
 

@@ -109,8 +109,7 @@ Transfer Copier::copy(const Plan& plan, const Memory& from, const Memory& into,
                       const std::optional<Event>& after) const {
   into.note_write();
   if (!after && plan.nbytes() <= kLargestInline && !from.on_device() && !into.on_device()) {
-    Plan::Cursor cursor(plan);
-    copy_pieces(cursor, from, into);
+    copy_now(plan, from, into);
     const Event ended;
     ended.set();
     return {ended, {}};

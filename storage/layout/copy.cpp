@@ -6,6 +6,7 @@
 #include <towline/storage/layout/chunk.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
+#include <towline/storage/layout/transpose.hpp>
 #include <towline/storage/memory/pinned_ring.hpp>
 
 namespace towline {
@@ -44,14 +45,27 @@ bool pass_through_ring(const Plan& plan, const Memory& source, const Memory& rin
   return cursor.done();
 }
 
+bool copy_on_host(const Plan& plan, const Memory& source, const Memory& destination,
+                  const std::atomic<bool>& cancelled) {
+  constexpr uint64_t kBetweenChecks = 16 * kMiB;
+  const auto [copies, rest] = find_strided_copies(plan, &StridedCopy::is_fine_grained);
+  std::vector<StridedCopy> tiles;
+  for (const StridedCopy& copy : copies) copy.add_tiles(Plan::Side::kSource, kBetweenChecks, tiles);
+  for (const StridedCopy& tile : tiles) {
+    if (cancelled) return false;
+    copy_strided(tile, source, destination);
+  }
+  Plan::Cursor cursor(copies.empty() ? plan : rest);
+  while (!cursor.done() && !cancelled) copy_pieces(cursor, source, destination, kBetweenChecks);
+  return cursor.done();
+}
+
 }  // namespace
 
 bool copy_now(const Plan& plan, const Memory& source, const Memory& destination,
               const std::atomic<bool>& cancelled) {
   if (!source.on_device() && !destination.on_device()) {
-    Plan::Cursor cursor(plan);
-    while (!cursor.done() && !cancelled) copy_pieces(cursor, source, destination, 16 * kMiB);
-    return cursor.done();
+    return copy_on_host(plan, source, destination, cancelled);
   }
   CopyQueue queue;
   if (CopyQueue::is_direct(source, destination)) {
@@ -59,7 +73,9 @@ bool copy_now(const Plan& plan, const Memory& source, const Memory& destination,
     return true;
   }
   const Memory ring = borrow_ring(*(source.on_device() ? source : destination).devices().front());
-  return pass_through_ring(plan, source, ring, cancelled, [&](const Chunk& chunk) {
+  const Plan ordered =
+      in_order_of(source.on_device() ? Plan::Side::kDestination : Plan::Side::kSource, plan);
+  return pass_through_ring(ordered, source, ring, cancelled, [&](const Chunk& chunk) {
     return queue.copy(chunk.scatter, ring, destination);
   });
 }

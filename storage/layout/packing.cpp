@@ -1,13 +1,14 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <numeric>
+#include <memory>
 #include <unordered_map>
+#include <unordered_set>
 
 #include <towline/common/error.hpp>
 #include <towline/common/units.hpp>
+#include <towline/storage/layout/overlap.hpp>
 #include <towline/storage/layout/packing.hpp>
-#include <towline/storage/layout/plan.hpp>
 
 namespace towline {
 namespace {
@@ -25,19 +26,7 @@ void add_groups(const Entries& entries, const Layout::Extent& extent, std::vecto
     groups.emplace_back(extent.entries.begin(), extent.entries.end());
     return;
   }
-  std::vector<size_t> rest(extent.entries.begin(), extent.entries.end());
-  while (!rest.empty()) {
-    Group group{rest.back()};
-    rest.pop_back();
-    for (size_t member = 0; member < group.size(); ++member) {
-      const auto linked = std::ranges::partition(rest, [&](size_t other) {
-        return !share_bytes(entries[group[member]].view, entries[other].view);
-      });
-      group.insert(group.end(), linked.begin(), linked.end());
-      rest.erase(linked.begin(), linked.end());
-    }
-    groups.push_back(std::move(group));
-  }
+  for (Group& group : group_by_overlap(entries, extent.entries)) groups.push_back(std::move(group));
 }
 
 /// Whether two views step over the same elements in the same way, as a tensor and its transpose do.
@@ -90,9 +79,11 @@ uint64_t place(Entries& entries, const Group& group, uint64_t start) {
 /// Groups that are to lie end to end, by their positions.
 using Chain = std::vector<size_t>;
 
-/// The chain of each group that is in one.
-std::map<size_t, Chain> find_chains(const Entries& entries, const std::vector<Group>& groups,
-                                    const Adjacent& adjacent) {
+/// The chain of each group that is in one, by the group's position.
+using Chains = std::map<size_t, std::shared_ptr<const Chain>>;
+
+Chains find_chains(const Entries& entries, const std::vector<Group>& groups,
+                   const Adjacent& adjacent) {
   if (adjacent.empty()) return {};
   std::unordered_map<std::string_view, size_t> positions;
   for (size_t position = 0; position < groups.size(); ++position) {
@@ -100,25 +91,31 @@ std::map<size_t, Chain> find_chains(const Entries& entries, const std::vector<Gr
   }
   const auto dtype_at = [&](size_t position) { return entries[groups[position][0]].view.dtype; };
 
-  std::map<size_t, Chain> chains;
+  Chains chains;
   for (const std::vector<std::string>& names : adjacent) {
     const auto refuse = [&](size_t link, std::string_view why) {
       throw InvalidArgumentError("cannot put ", quote(names[link]), " beside ",
                                  quote(names[link == 0 ? names.size() - 1 : link - 1]), ": ", why);
     };
     Chain chain;
+    std::unordered_set<size_t> listed;
     for (size_t link = 0; link < names.size(); ++link) {
       const auto found = positions.find(names[link]);
       if (found == positions.end()) refuse(link, "they are not packed together");
       const size_t position = chain.emplace_back(found->second);
-      if (std::ranges::count(chain, position) > 1) refuse(link, "it is in the list twice");
+      if (!listed.insert(position).second) refuse(link, "it is in the list twice");
       if (dtype_at(position) != dtype_at(chain[0])) refuse(link, "their dtypes differ");
       if (!is_one_tensor(entries, groups[position])) refuse(link, "it overlaps another tensor");
     }
+    if (chain.empty()) continue;
+    if (const auto known = chains.find(chain[0]);
+        known != chains.end() && *known->second == chain) {
+      continue;
+    }
+    const auto shared = std::make_shared<const Chain>(chain);
     for (size_t link = 0; link < chain.size(); ++link) {
-      if (chains.emplace(chain[link], chain).first->second != chain) {
+      if (!chains.emplace(chain[link], shared).second)
         refuse(link, "it has other neighbours already");
-      }
     }
   }
   return chains;
@@ -133,7 +130,7 @@ Layout place_all(Entries entries, std::vector<Group> groups, const Adjacent& adj
   std::ranges::sort(groups, {}, [&](const Group& group) {
     return std::pair(section.at(entries[group.front()].view.dtype.id()), group.front());
   });
-  const std::map<size_t, Chain> chains = find_chains(entries, groups, adjacent);
+  const Chains chains = find_chains(entries, groups, adjacent);
   uint64_t end = 0;
   const auto place_together = [&](std::span<const size_t> positions) {
     uint64_t start = align_up(end, kAlignment);
@@ -146,12 +143,13 @@ Layout place_all(Entries entries, std::vector<Group> groups, const Adjacent& adj
       }
     }
   };
+  std::unordered_set<const Chain*> placed;
   for (size_t position = 0; position < groups.size(); ++position) {
     const auto chain = chains.find(position);
     if (chain == chains.end()) {
       place_together({&position, 1});
-    } else if (position == std::ranges::min(chain->second)) {
-      place_together(chain->second);
+    } else if (placed.insert(chain->second.get()).second) {
+      place_together(*chain->second);
     }
   }
   return Layout(std::move(entries));

@@ -3,49 +3,9 @@
 
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/plan.hpp>
+#include <towline/storage/layout/strided_copy.hpp>
 
 namespace towline {
-namespace {
-
-/// One dimension of a copy, with its strides in bytes.
-struct Axis {
-  uint64_t size;
-  uint64_t source;
-  uint64_t destination;
-};
-
-/// The dimensions in the destination's order, innermost first, with those fused that step as one on
-/// both sides. The first is the bytes of one piece.
-std::vector<Axis> fused_axes(const View& source, const View& destination) {
-  const uint64_t element = destination.dtype.size();
-  std::vector<Axis> axes{{element, 1, 1}};
-  for (const size_t dim : destination.memory_order()) {
-    const Axis axis{static_cast<uint64_t>(destination.shape[dim]), source.strides[dim] * element,
-                    destination.strides[dim] * element};
-    Axis& inner = axes.back();
-    if (axis.source == inner.size * inner.source &&
-        axis.destination == inner.size * inner.destination) {
-      inner.size *= axis.size;
-    } else {
-      axes.push_back(axis);
-    }
-  }
-  return axes;
-}
-
-void add_repeated(Plan& plan, Run run, std::span<const Axis> outer) {
-  if (outer.empty()) {
-    plan.add(run);
-    return;
-  }
-  for (uint64_t step = 0; step < outer.back().size; ++step) {
-    add_repeated(plan, run, outer.first(outer.size() - 1));
-    run.source += outer.back().source;
-    run.destination += outer.back().destination;
-  }
-}
-
-}  // namespace
 
 void Plan::add(const Run& run, Region padding) {
   if (run.size == 0 || run.count == 0) return;
@@ -66,24 +26,11 @@ void Plan::add(const Run& run, Region padding) {
 
 void Plan::add(const View& source, const View& destination, Region padding) {
   if (destination.numel() == 0) return;
-  Run run{source.offset, destination.offset, destination.region().size};
   if (source.is_contiguous() && destination.is_contiguous()) {
-    add(run, padding);
-    return;
+    add({source.offset, destination.offset, destination.region().size}, padding);
+  } else {
+    StridedCopy::between(source, destination).add_to(*this, padding);
   }
-  const std::vector<Axis> axes = fused_axes(source, destination);
-  run.size = axes[0].size;
-  if (axes.size() == 1) {
-    add(run, padding);
-    return;
-  }
-  run.count = axes[1].size;
-  run.source_stride = axes[1].source;
-  run.destination_stride = axes[1].destination;
-  uint64_t repeats = 1;
-  for (const Axis& axis : std::span(axes).subspan(2)) repeats *= axis.size;
-  reserve(repeats);
-  add_repeated(*this, run, std::span(axes).subspan(2));
 }
 
 void Plan::add_rows(const Plan& row, uint64_t count, RowSteps source, RowSteps destination) {
@@ -143,7 +90,9 @@ std::map<uint64_t, Plan> Plan::split(Side side, uint64_t unit) const {
   std::map<uint64_t, Plan> parts;
   auto last = parts.end();
   const bool by_source = side == Side::kSource;
-  for (Cursor cursor(*this); !cursor.done();) {
+  // Cutting a transpose run by run could leave a run for every few elements.
+  const auto [transposes, rest] = find_strided_copies(*this, &StridedCopy::transposes);
+  for (Cursor cursor(transposes.empty() ? *this : rest); !cursor.done();) {
     const Piece piece = cursor.piece();
     const uint64_t start = by_source ? piece.source : piece.destination;
     const uint64_t stride =
@@ -157,6 +106,11 @@ std::map<uint64_t, Plan> Plan::split(Side side, uint64_t unit) const {
       last = parts.try_emplace(parts.end(), start / unit);
     }
     last->second.add(cursor.take(limit));
+  }
+  for (const StridedCopy& copy : transposes) {
+    copy.split(side, unit, [&](const StridedCopy& part) {
+      part.add_to(parts[part.region(side).start / unit]);
+    });
   }
   return parts;
 }

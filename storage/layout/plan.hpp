@@ -27,7 +27,8 @@ class Plan {
   void add(const Run& run, Region padding = {});
 
   /// Adds the runs that copy `source` to `destination`, which has the same shape and dtype, in the
-  /// destination's order. A dimension that is expanded in the destination is copied once.
+  /// destination's order unless it transposes. A dimension that is expanded in the destination is
+  /// copied once.
   void add(const View& source, const View& destination, Region padding = {});
 
   /// Where one side's rows lie, counted from row 0.

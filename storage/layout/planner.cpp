@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <map>
 #include <span>
 #include <tuple>
 #include <utility>
@@ -7,6 +8,7 @@
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/box.hpp>
 #include <towline/storage/layout/joined_shards.hpp>
+#include <towline/storage/layout/overlap.hpp>
 #include <towline/storage/layout/planner.hpp>
 
 namespace towline {
@@ -83,6 +85,40 @@ void check_rows(const Dims& rows, int64_t size, std::string_view side) {
     }
   }
 }
+
+/// The entries of one extent that are to be filled, indexed by what else they fill. They are added
+/// largest first.
+class FilledEntries {
+ public:
+  /// With `whole`, a dense entry fills every view that lies within it.
+  explicit FilledEntries(bool whole) : whole_(whole) {}
+
+  /// Null if none fills `view`.
+  const Entry* filler_of(const View& view) const {
+    if (const auto same = by_view_.find(key_of(view)); same != by_view_.end()) return same->second;
+    // None of the dense ones lies within another, so the last to start reaches furthest.
+    const auto after = dense_.upper_bound(view.offset);
+    if (after == dense_.begin()) return nullptr;
+    const Entry* last = std::prev(after)->second;
+    return last->view.region().contains(view.region()) ? last : nullptr;
+  }
+
+  void add(const Entry& entry) {
+    by_view_.emplace(key_of(entry.view), &entry);
+    if (whole_ && entry.view.is_dense()) dense_.emplace(entry.view.offset, &entry);
+  }
+
+ private:
+  using Key = std::tuple<uint64_t, uint8_t, const Dims&, const Dims&>;
+
+  static Key key_of(const View& view) {
+    return {view.offset, view.dtype.id(), view.shape, view.strides};
+  }
+
+  const bool whole_;
+  std::map<Key, const Entry*> by_view_;
+  std::map<uint64_t, const Entry*> dense_;
+};
 
 /// Plans one `plan_copy` or `plan_reshard`.
 class Planner {
@@ -163,43 +199,56 @@ class Planner {
                         recipe(index) != nullptr, ~index);
     });
     std::vector<size_t> chosen;
+    FilledEntries filled(!by_rows());
     for (const size_t index : order) {
-      const auto filler =
-          std::ranges::find_if(chosen, [&](size_t other) { return fills(other, index); });
-      if (filler != chosen.end()) {
-        if (recipe(index) != nullptr && !recipe(index)->parts.empty() &&
-            entry(index).view != entry(*filler).view) {
-          throw MismatchError("the slice for ", quote(entry(index).name),
-                              " cannot apply, since that lies within ", quote(entry(*filler).name),
-                              " (leave out one of them)");
-        }
-        const bool plain = recipe(index) == nullptr && recipe(*filler) == nullptr;
-        if (matches_[index] != nullptr && !by_rows() && plain) check_pair(index);
+      const Entry* filler = filled.filler_of(entry(index).view);
+      if (filler == nullptr) {
+        if (matches_[index] != nullptr) filled.add(entry(index));
+        chosen.push_back(index);
         continue;
       }
-      for (const size_t other : chosen) check_no_conflict(other, index);
-      chosen.push_back(index);
+      if (recipe(index) != nullptr && !recipe(index)->parts.empty() &&
+          entry(index).view != filler->view) {
+        throw MismatchError("the slice for ", quote(entry(index).name),
+                            " cannot apply, since that lies within ", quote(filler->name),
+                            " (leave out one of them)");
+      }
+      const bool plain = is_whole(index) && is_whole(filler - destination_.entries().data());
+      if (matches_[index] != nullptr && plain) check_pair(index);
     }
+    check_no_conflicts(chosen);
     return chosen;
   }
 
-  bool fills(size_t filled, size_t other) const {
-    const View& outer = entry(filled).view;
-    const View& inner = entry(other).view;
-    if (matches_[filled] == nullptr) return false;
-    return outer == inner ||
-           (!by_rows() && outer.is_dense() && outer.region().contains(inner.region()));
+  /// Whether the entry gets all of its namesake, as that is.
+  bool is_whole(size_t index) const { return !by_rows() && recipe(index) == nullptr; }
+
+  /// Whether the entries lie among each other just as their sources do.
+  bool lie_as_at_source(std::span<const size_t> indices) const {
+    const auto shift = [&](size_t i) { return matches_[i]->view.offset - entry(i).view.offset; };
+    return std::ranges::all_of(indices, [&](size_t i) {
+      return is_whole(i) && matches_[i]->view.strides == entry(i).view.strides &&
+             shift(i) == shift(indices.front());
+    });
   }
 
   /// Partial overlap is harmless only where the source overlaps in the same way.
+  void check_no_conflicts(std::vector<size_t> chosen) const {
+    std::erase_if(chosen, [&](size_t index) { return matches_[index] == nullptr; });
+    if (chosen.size() < 2 || lie_as_at_source(chosen)) return;
+    for (const std::vector<size_t>& group : group_by_overlap(destination_.entries(), chosen)) {
+      if (lie_as_at_source(group)) continue;
+      for (size_t second = 1; second < group.size(); ++second) {
+        for (size_t first = 0; first < second; ++first)
+          check_no_conflict(group[first], group[second]);
+      }
+    }
+  }
+
   void check_no_conflict(size_t first, size_t second) const {
-    if (matches_[first] == nullptr || matches_[second] == nullptr) return;
-    const auto shift = [&](size_t i) { return matches_[i]->view.offset - entry(i).view.offset; };
-    const auto alike = [&](size_t i) { return matches_[i]->view.strides == entry(i).view.strides; };
-    const bool whole = !by_rows() && recipe(first) == nullptr && recipe(second) == nullptr;
-    if (whole && alike(first) && alike(second) && shift(first) == shift(second)) return;
+    if (lie_as_at_source(std::array{first, second})) return;
     if (share_bytes(entry(first).view, entry(second).view) &&
-        (!whole || !same_source_bytes(first, second))) {
+        (!is_whole(first) || !is_whole(second) || !same_source_bytes(first, second))) {
       throw MismatchError("the destination's tensors ", quote(entry(first).name), " and ",
                           quote(entry(second).name), " overlap, and the source's do not");
     }

@@ -2,6 +2,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/common/wait.hpp>
+#include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
 #include <towline/storage/layout/read_plan.hpp>
 #include <towline/storage/memory/pinned_ring.hpp>
@@ -46,9 +47,7 @@ class PlanReader {
       // Not Allocation::create, which would map and clear whole pages for a few small tensors.
       const std::shared_ptr<std::byte[]> bytes(new std::byte[size]);
       const Memory scratch(std::make_shared<Allocation>(bytes.get(), size, bytes));
-      const Plan staged = stage(part, regions, scratch, 0);
-      Plan::Cursor cursor(staged);
-      copy_pieces(cursor, scratch, into_);
+      copy_now(stage(part, regions, scratch, 0), scratch, into_);
       count(part.nbytes());
     }
   }

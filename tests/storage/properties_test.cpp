@@ -6,9 +6,12 @@
 #include <numeric>
 #include <set>
 
+#include <towline/storage/layout/copy.hpp>
+#include <towline/storage/layout/overlap.hpp>
 #include <towline/storage/layout/packing.hpp>
 #include <towline/storage/layout/planner.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
+#include <towline/storage/layout/transpose.hpp>
 #include <towline/storage/memory/registration_cache.hpp>
 
 #include "support/dice.hpp"
@@ -174,6 +177,85 @@ TEST_F(Properties, ACopyMovesEachElementAndLeavesTheGapsAlone) {
       const auto [start, size] = extent.region;
       EXPECT_EQ(std::memcmp(&bytes_of(destination)[start], &expected[start], size), 0);
     }
+  });
+}
+
+TEST_F(Properties, ATransposeIsTheSameWhenSplitOrReorderedOrTiled) {
+  for_many_seeds([&] {
+    Dims shape{1 + below(40), 1 + below(20)};
+    if (below(2) == 0) shape = {1 + below(9), 1 + below(18), 1 + below(3), 1 + below(3)};
+    const DType dtype =
+        DType::named(std::array{"uint8", "float16", "float32", "float64"}.at(below(4)));
+    const auto make_view = [&](bool may_expand) {
+      const View gapped = any_view(dtype, shape, below(64), may_expand);
+      return below(4) == 0 ? gapped : gapped.compacted();
+    };
+    const TensorSet source = with_noise({{"t", make_view(true)}});
+    const TensorSet expected = TensorSet::allocate(Layout({{"t", make_view(false)}}));
+    const Plan plan = plan_copy(source.layout(), expected.layout());
+    Plan::Cursor cursor(plan);
+    copy_pieces(cursor, source.memory(), expected.memory());
+    const auto side = static_cast<Plan::Side>(below(2));
+    const uint64_t unit = 8 + below(900);
+
+    Plan joined;
+    for (const auto& [index, part] : plan.split(side, unit)) {
+      for (const towline::Run& run : part.runs()) {
+        const bool is_source = side == Plan::Side::kSource;
+        const uint64_t start = is_source ? run.source : run.destination;
+        const uint64_t stride = is_source ? run.source_stride : run.destination_stride;
+        ASSERT_EQ(start / unit, index);
+        ASSERT_EQ((start + (run.count - 1) * stride + run.size - 1) / unit, index);
+        joined.add(run);
+      }
+    }
+    ASSERT_EQ(joined.nbytes(), plan.nbytes());
+    for (const Plan& same : {plan, joined, in_order_of(side, joined)}) {
+      const TensorSet into = TensorSet::allocate(expected.shared_layout());
+      copy_now(same, source.memory(), into.memory());
+      ASSERT_TRUE(std::ranges::equal(bytes_of(into), bytes_of(expected)));
+    }
+
+    const TensorSet into = TensorSet::allocate(expected.shared_layout());
+    const Memory buffer(Allocation::create(unit));
+    std::vector<StridedCopy> tiles;
+    StridedCopy::between(source.layout().entries()[0].view, into.layout().entries()[0].view)
+        .add_tiles(side, unit, tiles);
+    for (const StridedCopy& tile : tiles) {
+      ASSERT_LE(tile.nbytes(), unit);
+      const auto [in, out] = tile.through_buffer(side, 0);
+      copy_strided(in, source.memory(), buffer);
+      copy_strided(out, buffer, into.memory());
+    }
+    ASSERT_TRUE(std::ranges::equal(bytes_of(into), bytes_of(expected)));
+  });
+}
+
+TEST_F(Properties, ViewsAreGroupedAsComparingEveryPairWould) {
+  for_many_seeds([&] {
+    const bool in_one_matrix = below(2) == 0;
+    std::vector<Layout::Entry> entries;
+    for (const int64_t name : shuffled(2 + below(8))) {
+      const Dims shape{1 + below(4), 1 + below(3)};
+      const View block{DType(), shape, {16, 1 + below(2)}, static_cast<uint64_t>(below(100))};
+      entries.push_back(
+          {text(name), in_one_matrix ? block : any_view(any_dtype(), shape, below(200), true)});
+    }
+    std::vector<size_t> all(entries.size());
+    std::iota(all.begin(), all.end(), 0);
+    std::vector<size_t> labels = all;
+    for (const size_t first : all) {
+      for (const size_t second : all) {
+        if (!share_bytes(entries[first].view, entries[second].view)) continue;
+        std::ranges::replace(labels, size_t{labels[first]}, size_t{labels[second]});
+      }
+    }
+    std::map<size_t, std::vector<size_t>> by_label;
+    for (const size_t index : all) by_label[labels[index]].push_back(index);
+    std::set<std::vector<size_t>> expected;
+    for (const auto& [label, group] : by_label) expected.insert(group);
+    const auto groups = group_by_overlap(entries, all);
+    EXPECT_EQ(std::set(groups.begin(), groups.end()), expected);
   });
 }
 

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <towline/storage/layout/layout.hpp>
+
+namespace towline {
+
+/// Sorts the entries at `indices`, none of which is empty, into groups that are linked by common
+/// bytes, as `share_bytes` finds them. Each group keeps the order that its members have in
+/// `indices`. It compares no pairs, so thousands of interleaved views take little time.
+std::vector<std::vector<size_t>> group_by_overlap(const std::vector<Layout::Entry>& entries,
+                                                  std::span<const size_t> indices);
+
+}  // namespace towline
