@@ -35,6 +35,8 @@ towline_library(transport
     control/mailbox.cpp
     control/operation.cpp
     control/order.cpp
+    control/reorder_buffer.cpp
+    control/reordering.cpp
     control/route.cpp
     control/server.cpp
     control/session.cpp

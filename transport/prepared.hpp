@@ -30,7 +30,8 @@ struct RunOptions {
 class Prepared {
  public:
   /// Starts one run. If the grant's name has been exposed anew, it is planned again first.
-  /// A repeat does not call the heap, but for a notice, a checksum, a shut gate or a device.
+  /// A repeat does not call the heap, but for a notice, a checksum, a shut gate, strides to reorder
+  /// or a device.
   Transfer run(RunOptions options = {}) const;
 
  private:

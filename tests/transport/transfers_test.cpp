@@ -167,6 +167,54 @@ TEST_P(Transfers, RefusalsComeBeforeAnyByteAndSpareTheLink) {
   EXPECT_TRUE(holds(subset, 1));
 }
 
+/// A matrix of zeros that is stored column by column.
+TensorSet by_columns(int64_t rows, int64_t columns) {
+  const View view{DType::named("float64"), {rows, columns}, {1, rows}};
+  return {std::make_shared<const Layout>(std::vector<Layout::Entry>{{"t0", view}}),
+          shaped({columns, rows}, 0, "float64").memory()};
+}
+
+/// Whether a matrix holds what `fill` gives a row-major one.
+bool holds_by_rows(const TensorSet& matrix, uint64_t seed) {
+  const TensorSet rows = shaped(matrix.layout().entries()[0].view.shape, 0, "float64");
+  matrix.copy_to(rows);
+  return holds(rows, seed);
+}
+
+TEST_P(Transfers, TransposesBothWays) {
+  for (const int64_t rows : {9, 901}) {
+    const TensorSet remote = shaped({rows, 700}, 1, "float64");
+    const TensorSet local = by_columns(rows, 700);
+    const Grant grant = owner_->expose("w", remote, true);
+    peer_->read("w", local).wait();
+    EXPECT_TRUE(holds_by_rows(local, 1));
+    fill(remote, 0);
+    peer_->write("w", local).wait();
+    EXPECT_TRUE(holds(remote, 1));
+  }
+}
+
+TEST_P(Transfers, TransposesThatAreStoppedAreQuietAndFreeTheirTurns) {
+  const TensorSet remote = shaped({901, 700}, 1, "float64");
+  const TensorSet first = by_columns(901, 700);
+  const TensorSet second = by_columns(901, 700);
+  for (const bool revokes : {true, false}) {
+    const Grant grant = owner_->expose("w", remote);
+    const Prepared read = peer_->prepare_read("w", first);
+    const Transfer running = read.run();
+    const Transfer waiting = peer_->read("w", second);
+    if (revokes) grant.revoke();
+    waiting.cancel();
+    running.cancel();
+    const TensorSet stopped = TensorSet::of_bytes(first.memory());
+    fill(stopped, 9);
+    if (revokes) continue;
+    peer_->read("w", second).wait();
+    EXPECT_TRUE(holds_by_rows(second, 1));
+    EXPECT_TRUE(holds(stopped, 9));
+  }
+}
+
 TEST_P(Transfers, ANameMeansItsNewestGrant) {
   for (int64_t round = 1; round <= 20; ++round) {
     const Grant grant = owner_->expose("w", shaped({round}, round));

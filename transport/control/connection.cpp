@@ -116,7 +116,7 @@ Transfer Connection::start(std::shared_ptr<Order>&& order, RunOptions options,
   if (operations_.size() >= kMaxOperations) {
     refused = {Code::kResource, text(kMaxOperations, " transfers to it are under way already")};
   }
-  if (refused.ok()) operations_.emplace(operation, GrantId{});
+  if (refused.ok()) operations_[operation].operation = operation.get();
   lock.unlock();
 
   if (!refused.ok()) {
@@ -147,8 +147,8 @@ void Connection::resolve(const OperationPtr& operation) {
   const auto live = operations_.find(operation);
   if (live == operations_.end()) return;
   if (const auto held = leases_.find(operation->grant()); held != leases_.end()) {
-    std::shared_ptr<const Lease> lease = held->second;
-    live->second = lease->grant;
+    std::shared_ptr<const Lease> lease = held->second.lease;
+    held->second.users.push_back(live->second);
     lock.unlock();
     operation->launch(std::move(lease));
     return;
@@ -185,7 +185,13 @@ void Connection::opened(const std::string& name, size_t askers, Status status,
   const size_t later = status.ok() ? 0 : answered.size() - askers;
   if (later > 0)
     opening_[name].assign(answered.begin() + std::ssize(answered) - later, answered.end());
-  if (status.ok()) leases_.emplace(name, lease);
+  if (status.ok() && !leases_.contains(name)) {
+    // Both entries are made before either is listed, so that neither is ever without the other.
+    Leases made;
+    made[name].lease = lease;
+    const auto by_id = leases_by_id_.emplace(lease->grant, leases_.end());
+    by_id->second = leases_.insert(made.extract(name)).position;
+  }
   lock.unlock();
 
   if (later > 0) open(name, later);
@@ -204,12 +210,12 @@ void Connection::recall(GrantId grant) {
   std::vector<OperationPtr> affected;
   {
     const std::scoped_lock lock(mutex_);
-    std::erase_if(leases_, [&](const auto& held) {
-      if (held.second->grant == grant) recalled.push_back(held.second);
-      return held.second->grant == grant;
-    });
-    for (const auto& [operation, used] : operations_) {
-      if (used == grant) affected.push_back(operation);
+    while (const auto by_id = leases_by_id_.extract(grant)) {
+      const HeldLease& held = by_id.mapped()->second;
+      recalled.push_back(held.lease);
+      for (const LeaseUser& user : held.users)
+        affected.push_back(user.operation->shared_from_this());
+      leases_.erase(by_id.mapped());
     }
   }
   for (const OperationPtr& operation : affected) operation->recall();
@@ -241,13 +247,15 @@ void Connection::close(const Status& why) {
   operations_.clear();
   const auto awaited = std::exchange(awaited_, {});
   const auto leases = std::exchange(leases_, {});
+  leases_by_id_.clear();
   const auto opening = std::exchange(opening_, {});
   lock.unlock();
 
   channel_.close(why.message());
   route_.close(why);
   staging_.close();
-  for (const auto& [operation, grant] : operations) operation->abort(why);
+  for (ReorderBuffer& buffer : reorder_buffers_) buffer.close();
+  for (const auto& [operation, user] : operations) operation->abort(why);
   for (const auto& [id, on_reply] : awaited) on_reply(why, {});
 }
 

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <boost/intrusive/list.hpp>
+
 #include <map>
 #include <unordered_map>
 
 #include <towline/transport/control/channel.hpp>
 #include <towline/transport/control/dialer.hpp>
 #include <towline/transport/control/operation.hpp>
+#include <towline/transport/control/reorder_buffer.hpp>
 #include <towline/transport/control/route.hpp>
 #include <towline/transport/staging/passages.hpp>
 #include <towline/transport/staging/staging.hpp>
@@ -34,6 +37,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Route& route() { return route_; }
   Passages& passages() { return passages_; }
   Staging& staging() { return staging_; }
+  /// Urgent transfers have a buffer of their own, so that they never wait for a bulk one's slot.
+  ReorderBuffer& reorder_buffer(bool urgent) { return reorder_buffers_.at(urgent ? 1 : 0); }
   bool is_open() const;
   /// Why it has closed, if it has.
   Status closure() const;
@@ -59,6 +64,18 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void close_when_idle();
 
  private:
+  /// A live operation's place among the users of a lease. Destroying it takes it off their list.
+  struct LeaseUser : boost::intrusive::list_base_hook<
+                         boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
+    Operation* operation = nullptr;
+  };
+
+  struct HeldLease {
+    std::shared_ptr<const Lease> lease;
+    boost::intrusive::list<LeaseUser, boost::intrusive::constant_time_size<false>> users;
+  };
+  using Leases = std::map<std::string, HeldLease, std::less<>>;
+
   void handle(Message message);
   void resolve_after(const Event& gate, const OperationPtr& operation);
   void resolve(const OperationPtr& operation);
@@ -75,6 +92,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Route route_;
   Passages passages_;
   Staging staging_;
+  std::array<ReorderBuffer, 2> reorder_buffers_;
   const std::function<bool(Task)> in_order_;
 
   mutable std::mutex mutex_;
@@ -82,9 +100,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool close_when_idle_ = false;
   uint64_t last_request_ = 0;
   std::map<uint64_t, OnReply> awaited_;
-  /// Each live operation, and the grant that it was given a lease on, if any.
-  std::pmr::unordered_map<OperationPtr, GrantId> operations_{recycler()};
-  std::map<std::string, std::shared_ptr<const Lease>, std::less<>> leases_;
+  std::pmr::unordered_map<OperationPtr, LeaseUser> operations_{recycler()};
+  /// By the grant's name, and by its id, so that a recall looks at no other lease or operation.
+  Leases leases_;
+  std::multimap<GrantId, Leases::iterator> leases_by_id_;
   /// Operations that wait for a lease, which has been asked for.
   std::map<std::string, std::vector<OperationPtr>> opening_;
 };

@@ -2,6 +2,7 @@
 
 #include <towline/transport/control/audit.hpp>
 #include <towline/transport/control/connection.hpp>
+#include <towline/transport/control/reordering.hpp>
 #include <towline/transport/staging/pipeline.hpp>
 
 namespace towline {
@@ -32,7 +33,12 @@ void Operation::launch(std::shared_ptr<const Lease> lease) {
   stage_ = Stage::kBusy;
   lock.unlock();
 
-  const Status planned = attempt([&] { batch_ = order_->batch_for(*lease, *connection_); });
+  std::shared_ptr<const ReorderPlan> reorder;
+  const Status planned = attempt([&] {
+    Order::Planned made = order_->batch_for(*lease, *connection_);
+    batch_ = std::move(made.batch);
+    if (goal_ == Goal::kMove) reorder = std::move(made.reorder);
+  });
   lease_ = std::move(lease);
   if (!planned.ok() || goal_ == Goal::kPlanOnly || batch_->plan.nbytes() == 0) {
     moved(planned);
@@ -43,6 +49,8 @@ void Operation::launch(std::shared_ptr<const Lease> lease) {
   if (batch_->passage) {
     pipeline_ = Pipeline::start(connection_, batch_, std::exchange(lease_, nullptr), urgent,
                                 [self](const Status& status) { self->moved(status); });
+  } else if (reorder) {
+    start_reordering(std::move(reorder), urgent);
   } else {
     tiny_ = connection_->route().submit(self, urgent) == Demand::kTiny;
   }
@@ -54,8 +62,22 @@ void Operation::launch(std::shared_ptr<const Lease> lease) {
   if (!aborted.ok()) stop_moving(aborted);
 }
 
+void Operation::start_reordering(std::shared_ptr<const ReorderPlan> plan, bool urgent) {
+  std::shared_ptr<Reordering> made;
+  const Status status = attempt([&] {
+    made = std::make_shared<Reordering>(
+        connection_, batch_, plan, std::exchange(lease_, nullptr), urgent,
+        [self = shared_from_this()](const Status& outcome) { self->moved(outcome); });
+  });
+  plan = nullptr;  // It holds local memory, and the transfer may end before this returns.
+  reordering_ = made;
+  made ? made->start() : moved(status);
+}
+
 void Operation::stop_moving(const Status& why) {
-  if (!pipeline_) {
+  if (reordering_) {
+    if (const auto running = reordering_->lock()) running->stop(why);
+  } else if (!pipeline_) {
     connection_->route().stop(shared_from_this(), why);
   } else if (const auto running = pipeline_->lock()) {
     running->stop(why);

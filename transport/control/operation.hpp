@@ -9,6 +9,7 @@ namespace towline {
 
 class Connection;
 class Pipeline;
+class Reordering;
 
 /// The state behind one Transfer. Any thread may use it.
 ///
@@ -31,7 +32,7 @@ class Operation final : public Job,
   /// Starts the clock, if it has a timeout.
   void arm_deadline();
 
-  /// Plans, and joins the backlog; or for a device's memory, starts a pipeline that does.
+  /// Plans, and joins the backlog; or starts a pipeline or a reordering that does.
   void launch(std::shared_ptr<const Lease> lease);
 
   /// Ends with `why` as soon as memory is quiet, unless the work is complete first.
@@ -45,11 +46,12 @@ class Operation final : public Job,
   enum class Stage : uint8_t {
     kWaiting,
     kBusy,    ///< Being planned or summed.
-    kQueued,  ///< In the backlog, or in a pipeline.
+    kQueued,  ///< In the backlog, a pipeline or a reordering.
     kEnded,
   };
 
   void moved(const Status& status) override;
+  void start_reordering(std::shared_ptr<const ReorderPlan> plan, bool urgent);
   void stop_moving(const Status& why);
   /// Sums one part on a worker, which others may then have.
   void audit_later(const Walker& rest);
@@ -73,8 +75,9 @@ class Operation final : public Job,
   Stage stage_ = Stage::kWaiting;
   /// Only touched by whoever has made it busy or ended, as is the batch.
   std::shared_ptr<Order> order_;
-  /// Set before it is queued.
+  /// Either is set before it is queued.
   std::optional<std::weak_ptr<Pipeline>> pipeline_;
+  std::optional<std::weak_ptr<Reordering>> reordering_;
   bool has_moved_ = false;
   bool notifying_ = false;
   Status aborted_;

@@ -1,4 +1,5 @@
 #include <towline/transport/control/connection.hpp>
+#include <towline/transport/control/reordering.hpp>
 
 namespace towline {
 
@@ -37,18 +38,26 @@ Plan Order::plan(const Lease& lease) const {
   return lease.recent_plan.get(local_.shared_layout(), wanted, make);
 }
 
-std::shared_ptr<const Batch> Order::batch_for(const Lease& lease, Connection& connection) {
+Order::Planned Order::batch_for(const Lease& lease, Connection& connection) {
   const std::scoped_lock lock(mutex_);
-  if (batch_ && batch_->grant == lease.grant) return batch_;
+  if (last_.batch && last_.batch->grant == lease.grant) return last_;
   const auto batch = make_recycled<Batch>(direction_, lease.grant, local_.memory(), plan(lease));
   batch->once = once_;
-  if (batch->plan.nbytes() == 0) return batch_ = batch;
+  if (batch->plan.nbytes() == 0) return last_ = {batch, nullptr};
   if (batch->local.on_device() || lease.on_device) {
     connection.passages().choose(*batch, lease);
-  } else {
-    connection.route().link().prepare(*batch);
+    // A device reorders the side that is staged, so the link is given the other side's order.
+    const Passage passage = batch->passage.value_or(Passage{});
+    if (passage.staged_here != passage.staged_there) {
+      const bool from_a_ring = passage.staged_there == batch->reads();
+      batch->plan = in_order_of(from_a_ring ? Plan::Side::kDestination : Plan::Side::kSource,
+                                std::move(batch->plan));
+    }
+    return last_ = {batch, nullptr};
   }
-  return batch_ = batch;
+  auto reorder = ReorderPlan::make(*batch, connection, is_urgent(batch->plan.nbytes()));
+  if (!reorder) connection.route().link().prepare(*batch);
+  return last_ = {batch, std::move(reorder)};
 }
 
 }  // namespace towline

@@ -9,6 +9,8 @@
 
 namespace towline {
 
+struct ReorderPlan;
+
 /// What a transfer is to move, and the batch last planned for that. A prepared transfer's runs
 /// share one. Any thread may use it.
 class Order {
@@ -28,8 +30,15 @@ class Order {
   bool wants_checksum() const { return checksum_; }
   bool is_urgent(uint64_t bytes) const { return urgent_.value_or(bytes <= 4 * kMiB); }
 
+  struct Planned {
+    std::shared_ptr<const Batch> batch;
+    /// Null unless the batch transposes between host memories. The link has then prepared this
+    /// plan's batches, and not the whole.
+    std::shared_ptr<const ReorderPlan> reorder;
+  };
+
   /// Plans and registers, unless that has been done for the same exposure. Throws for a mismatch.
-  std::shared_ptr<const Batch> batch_for(const Lease& lease, Connection& connection);
+  Planned batch_for(const Lease& lease, Connection& connection);
 
  private:
   Plan plan(const Lease& lease) const;
@@ -44,7 +53,7 @@ class Order {
   const Planning planning_;
 
   std::mutex mutex_;
-  std::shared_ptr<const Batch> batch_;
+  Planned last_;
 };
 
 }  // namespace towline
