@@ -135,6 +135,8 @@ class Streamer:
         self._rules = dataclasses.replace(rules, dtypes={k: v.dtype for k, v in tensors.items()})
         self._streamed = {name: each for name, each in tensors.items() if _core.is_streamed(each)}
         self._updater = Updater(model, self._streamed) if core.has_source() else None
+        # The prefix of the last block that went into a state dict.
+        self._last_filled = ""
         self.blocks = list(blocks)
         _streamers[model] = self
         streamed_blocks.update(self._modules)
@@ -155,12 +157,21 @@ class Streamer:
     def _fill_state_dict(
         self, block: int, _module: object, state: dict[str, Any], prefix: str, _metadata: object
     ) -> None:
+        # The block's entries are the newest, but for any that a hook has added under other names.
+        # Stopping at those of the block before spares each block a search of the whole dict.
+        keys = []
+        for key in reversed(state):
+            if key.startswith(prefix):
+                keys.append(key)
+            elif self._last_filled and key.startswith(self._last_filled):
+                break
+        if keys:
+            self._last_filled = prefix
         own = {
             key: value
-            for key, value in state.items()
+            for key in reversed(keys)
             # With `keep_vars`, the caller wants the parameters themselves.
-            if key.startswith(prefix)
-            and isinstance(value, torch.Tensor)
+            if isinstance(value := state[key], torch.Tensor)
             and not isinstance(value, torch.nn.Parameter)
         }
         if copies := dict(self._core.copy_values(block, list(unwrap(own).items()))):

@@ -1,7 +1,9 @@
 """Views of a model's tensors, which must follow those when they move to other memory."""
 
+import bisect
 import contextlib
 import gc
+import itertools
 import sys
 import traceback
 import warnings
@@ -79,6 +81,25 @@ def _is_local_variable(tensor: torch.Tensor) -> bool:
     return any(each is tensor for frame in frames for each in frame.f_locals.values())
 
 
+class _RangeIndex:
+    """The weights in one storage, which may be thousands, sorted by where they lie."""
+
+    def __init__(self, weights: Mapping[str, torch.Tensor]) -> None:
+        self._ranges = sorted(
+            (*byte_range(weight), position, name)
+            for position, (name, weight) in enumerate(weights.items())
+        )
+        self._furthest = list(itertools.accumulate((each[1] for each in self._ranges), max))
+
+    def overlapping(self, start: int, end: int) -> list[str]:
+        """The names of those that lie between the two bytes even in part, in their given order."""
+        first = bisect.bisect_right(self._furthest, start)
+        near = self._ranges[first : bisect.bisect_left(self._ranges, (end,))]
+        return [
+            name for _, name in sorted((at, name) for _, high, at, name in near if start < high)
+        ]
+
+
 def _sort_views(
     weights: Mapping[str, torch.Tensor], staying: set[int], may_reshape: bool
 ) -> tuple[list[_Follower], list[tuple[torch.Tensor, str]]]:
@@ -88,11 +109,10 @@ def _sort_views(
         if storage := _core.storage_id(weight):
             by_storage.setdefault(storage, {})[name] = weight
     found = {id(view): (view, unseen) for view, unseen in _find_views(set(by_storage))}
+    indices = {storage: _RangeIndex(named) for storage, named in by_storage.items()}
     followers, stuck = [], []
     for view, has_unseen_holder in (found[key] for key in found.keys() - staying):
-        start, end = byte_range(view)
-        ranges = {k: byte_range(v) for k, v in by_storage[_core.storage_id(view)].items()}
-        names = [name for name, (low, high) in ranges.items() if start < high and low < end]
+        names = indices[_core.storage_id(view)].overlapping(*byte_range(view))
         if not names:
             continue
         # NumPy marks the storage so, and holds a view where the collector cannot see.
