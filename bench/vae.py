@@ -8,6 +8,7 @@ import copy
 import ctypes
 import itertools
 import os
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +16,12 @@ from typing import Any
 import diffusers
 import torch
 import torch.distributed as dist
+from figures import spread
 from rigs import peak_memory
 from workloads import MIB
 
 import towline
+from towline._vae_weights import WeightChecksum
 
 # Returns the image on rank 0.
 Contender = Callable[[], torch.Tensor | None]
@@ -75,7 +78,7 @@ def warm_up(decode: Contender) -> tuple[torch.Tensor | None, float]:
     return image, max(itertools.accumulate(changes), default=0) / MIB
 
 
-def sample(decode: Contender, group: towline.Group) -> torch.Tensor:
+def sample(decode: Callable[[], object], group: towline.Group) -> torch.Tensor:
     """The most seconds and the most growth in MiB on any rank, and all ranks' CPU seconds."""
     ctypes.CDLL(None).malloc_trim(0)
     before = peak_memory(reset=True)
@@ -89,16 +92,17 @@ def sample(decode: Contender, group: towline.Group) -> torch.Tensor:
     return torch.cat([figures[:, :2].amax(0), figures[:, 2:].sum(0)])
 
 
-def race(title: str, contenders: dict[str, Contender], group: towline.Group, samples: int) -> None:
-    """The first contender is the reference."""
+def race(title: str, contenders: dict[str, Contender], group: towline.Group, samples: int) -> float:
+    """The first contender is the reference. Returns the seconds of the fastest."""
     images, peaks = zip(*map(warm_up, contenders.values()), strict=True)
     tensors = torch.tensor(peaks)
     group.all_reduce(tensors, "max")
     rounds = [[sample(each, group) for each in contenders.values()] for _ in range(samples)]
-    if group.rank != 0:
-        return
     figures = torch.stack([torch.stack(each) for each in rounds])
     medians = figures.quantile(0.5, dim=0)
+    fastest = float(medians[:, 0].min())
+    if group.rank != 0:
+        return fastest
     print(f"\n| {title} | Seconds | Speed | CPU s | Tensors, MiB | Resident, MiB | Error |")
     print("|---" * 7 + "|")
     for index, name in enumerate(contenders):
@@ -108,6 +112,19 @@ def race(title: str, contenders: dict[str, Contender], group: towline.Group, sam
             f"| {medians[0, 0] / seconds:.2f}x | {cpu:.3g} | {tensors[index]:.0f} | {resident:.0f} "
             f"| {(images[index] - images[0]).norm() / images[0].norm():.1g} |",
             flush=True,
+        )
+    return fastest
+
+
+def report_check(vae: Any, decode_seconds: float, group: towline.Group) -> None:
+    """What comparing the weights adds to each decode, with both ranks at it."""
+    checksum = WeightChecksum(vae)
+    first, *seconds = (float(sample(checksum.take, group)[0]) for _ in range(8))
+    if group.rank == 0:
+        print(
+            f"\nComparing weights takes {spread(seconds, 1e3, 1)} ms, which is "
+            f"{statistics.median(seconds) / decode_seconds:.2%} of the fastest decode above, "
+            f"and {1e3 * first:.0f} ms after a change."
         )
 
 
@@ -140,7 +157,8 @@ def main() -> None:
             "`exact`": shared("exact"),
             "`patch`": shared("patch"),
         }
-        race(f"{8 * size} pixels square", contenders, group, options.samples)
+        fastest = race(f"{8 * size} pixels square", contenders, group, options.samples)
+        report_check(vae, fastest, group)
 
     def race_tiles(title: str) -> None:
         contenders = {

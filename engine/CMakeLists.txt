@@ -47,11 +47,12 @@ if(TOWLINE_TORCH)
             offload/initializer.cpp offload/origin.cpp offload/partition.cpp
             offload/placed_weights.cpp offload/streamer.cpp reload/intake.cpp
             reload/layers.cpp reload/load_into.cpp reload/reloader.cpp
-            vae/band.cpp vae/decode.cpp vae/pixels.cpp
+            vae/band.cpp vae/decode.cpp vae/fingerprint.cpp vae/pixels.cpp
     HEADERS launch.hpp model/formula.hpp model/recorded_source.hpp model_state.hpp module.hpp
             offload/deferred_linear.hpp
             offload/initializer.hpp offload/options.hpp offload/streamer.hpp reload/load_into.hpp
             reload/options.hpp reload/reloader.hpp vae/band.hpp vae/decode.hpp
+            vae/fingerprint.hpp
     PUBLIC towline::guard towline::kv towline::offload towline::pool towline::tensor towline::vae)
   target_precompile_headers(towline_engine REUSE_FROM towline_tensor)
 endif()

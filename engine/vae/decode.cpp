@@ -41,10 +41,11 @@ void agree_on(const Group& group, const std::string& how, const at::Tensor& late
   try {
     group.agree(text(how, " of ", latent.scalar_type(), latent.sizes(), " with checksum ",
                      checksum_of(latent), " on ", sharing.size.value_or(group.size()),
-                     " ranks for ", sharing.root ? text("rank ", *sharing.root) : "all"));
+                     " ranks for ", sharing.root ? text("rank ", *sharing.root) : "all",
+                     sharing.weights ? text(" by weights with checksum ", *sharing.weights) : ""));
   } catch (const MismatchError& error) {
-    throw MismatchError("ranks must decode the same latent in the same way (broadcast it first): ",
-                        error.what());
+    throw MismatchError("ranks must hold the same weights, and decode the same latent in the same ",
+                        "way (broadcast it first): ", error.what());
   }
 }
 
@@ -97,7 +98,7 @@ at::Tensor share(const Group& group, const std::string& how, const at::Tensor& l
 
 /// Each rank makes its own of `pieces`. Rank 0 receives the part `kept` of each piece's pixels into
 /// the tensor that `places` has for it.
-void gather_pieces(const Group& workers, const std::vector<Piece>& pieces, Box Piece::* kept,
+void gather_pieces(const Group& workers, const std::vector<Piece>& pieces, Box Piece::*kept,
                    const std::function<at::Tensor(const Piece&)>& make,
                    const std::function<std::vector<at::Tensor>(const ImageForm&)>& places) {
   const auto name_of = [](size_t index) { return text("piece ", index); };

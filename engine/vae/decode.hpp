@@ -8,8 +8,8 @@
 // two dimensions are rows and columns, and the image has a whole multiple of the latent's of each.
 //
 // Each function is a round of the group, which all of its ranks call: it returns on all, or throws
-// on all. Ranks whose latents or arguments differ get MismatchError before anything is decoded.
-// The decoder runs on the calling thread, and but for `decode_locally` without gradients.
+// on all. Ranks whose latents, weights or arguments differ get MismatchError before anything is
+// decoded. The decoder runs on the calling thread, and but for `decode_locally` without gradients.
 
 namespace towline::vae {
 
@@ -18,6 +18,8 @@ struct Sharing {
   std::optional<int> root = {};
   /// How many ranks decode, counting on from the root or rank 0. By default all.
   std::optional<int> size = {};
+  /// A checksum of the decoder's weights, such as their `fingerprint`, for the ranks to compare.
+  std::optional<uint64_t> weights = {};
 };
 
 using Decode = std::function<at::Tensor(const at::Tensor& latent)>;

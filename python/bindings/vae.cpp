@@ -2,6 +2,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <towline/engine/vae/decode.hpp>
+#include <towline/engine/vae/fingerprint.hpp>
 
 #include "bindings.hpp"
 
@@ -13,7 +14,7 @@ void bind_vae(py::module_& module) {
   using Weight = std::optional<at::Tensor>;
 
   py::class_<vae::Sharing>(module, "Sharing")
-      .def(py::init<std::optional<int>, std::optional<int>>());
+      .def(py::init<std::optional<int>, std::optional<int>, std::optional<uint64_t>>());
   py::class_<vae::TileAxis>(module, "TileAxis")
       .def(py::init<int64_t, int64_t, Number, Number>())
       .def_readonly("size", &vae::TileAxis::size)
@@ -43,6 +44,8 @@ void bind_vae(py::module_& module) {
           Blocks())
       .def("attention", &vae::Band::attention, Blocks());
 
+  module.def("fingerprint", &vae::fingerprint, Blocks());
+  module.def("fingerprint_values", &vae::fingerprint_values, Blocks());
   module.def("decode_tiles", &vae::decode_tiles, Blocks());
   module.def("decode_patches", &vae::decode_patches, Blocks());
   module.def("decode_exact", &vae::decode_exact, Blocks());

@@ -155,6 +155,14 @@ def _request_for(called: object) -> tuple[_core.ModelGuard, int, bool] | None:
     return next(iter(depths)).core, max(depths.values()), _MODEL in depths.values()
 
 
+def as_one_request(called: Module) -> contextlib.AbstractContextManager[object]:
+    """Opens the request that a call of `called` would be, if it is gated."""
+    request = _request_for(called)
+    if request is None:
+        return contextlib.nullcontext()
+    return contextlib.closing(_core.OpenRequest(*request))
+
+
 class _Gate(functools.partial[Any]):
     """Makes each call of a module a request, hooks and all.
 

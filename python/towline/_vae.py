@@ -1,5 +1,6 @@
 """Shares a VAE's decode among the ranks of a group."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -8,8 +9,10 @@ import torch
 from . import _arguments, _core
 from ._errors import InvalidArgumentError
 from ._group import Group
+from ._guard import as_one_request
 from ._vae_exact import Splitter
 from ._vae_kinds import Call, adapt
+from ._vae_weights import WeightChecksum
 
 Mode = Literal["auto", "exact", "tile", "patch"]
 Choice = Literal["exact", "tile", "patch", "local"]
@@ -22,7 +25,7 @@ class ParallelVAE:
 
     def __init__(
         self,
-        vae: object,
+        vae: Any,
         group: Group,
         mode: Mode,
         size: int | None,
@@ -32,7 +35,8 @@ class ParallelVAE:
         self._vae = vae
         self._arguments = group, mode, size, root, halo
         self._group, self._mode, self._root, self._halo = group, mode, root, halo
-        self._sharing = _core.Sharing(root, size)
+        self._size = size
+        self._weights = WeightChecksum(vae)
         self._splitter = Splitter(vae, group)
         self._chosen: Choice | None = None
         self._reason = ""
@@ -66,12 +70,19 @@ class ParallelVAE:
         return f"<towline.ParallelVAE {self._mode} on {self._group!r}>"
 
     def _decode(self, call: Call) -> Any:
-        try:
-            self._chosen, self._reason = self._choose(call)
-        except BaseException:
-            with self._group.round():  # In place of the decode's, so that the others hear of it.
-                raise
-        return self._run(call)
+        with contextlib.ExitStack() as request:
+            try:
+                # No reload or update may come between the checksum and the decode.
+                for module in (self._weights.module, self._vae.decoder):
+                    if isinstance(module, torch.nn.Module):
+                        request.enter_context(as_one_request(module))
+                self._chosen, self._reason = self._choose(call)
+                weights = self._weights.take() if self._group.size > 1 else None
+            except BaseException:
+                # In place of the decode's round, so that the others hear of it.
+                with self._group.round():
+                    raise
+            return self._run(call, _core.Sharing(self._root, self._size, weights))
 
     def _choose(self, call: Call) -> tuple[Choice, str]:
         if not isinstance(call.latent, torch.Tensor):
@@ -98,25 +109,25 @@ class ParallelVAE:
             )
         return "local", obstacle
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call, sharing: _core.Sharing) -> Any:
         where = self._group._core, call.latent
         if self._chosen == "exact":
-            return self._splitter.decode(call.latent, call.whole, self._sharing)
+            return self._splitter.decode(call.latent, call.whole, sharing)
         if self._chosen == "local":
-            return self._run_locally(call)
+            return self._run_locally(call, sharing)
         if self._chosen == "patch":
             axes = call.tiling.rows, call.tiling.columns
             patching = _core.Patching(self._halo, max(axis.size - axis.stride for axis in axes))
-            return _core.decode_patches(*where, _checked(call.whole), patching, self._sharing)
+            return _core.decode_patches(*where, _checked(call.whole), patching, sharing)
         if call.must_tile or call.exceeds_tile:
-            tiles = _core.decode_tiles(*where, _checked(call.tile), call.tiling, self._sharing)
+            tiles = _core.decode_tiles(*where, _checked(call.tile), call.tiling, sharing)
             return call.finish_tiles(tiles)
         lengths = call.latent.shape[-2:] if call.latent.dim() > 1 else (1, 1)
         rows, columns = (_core.TileAxis(length, length, None, None) for length in lengths)
         one_tile = _core.Tiling(rows, columns, False)
-        return _core.decode_tiles(*where, _checked(call.whole), one_tile, self._sharing)
+        return _core.decode_tiles(*where, _checked(call.whole), one_tile, sharing)
 
-    def _run_locally(self, call: Call) -> Any:
+    def _run_locally(self, call: Call, sharing: _core.Sharing) -> Any:
         """A result that is not a tensor, such as frames and their cache, is returned as it is."""
         results = []
 
@@ -124,7 +135,7 @@ class ParallelVAE:
             results.append(call.alone(latent))
             return results[0] if isinstance(results[0], torch.Tensor) else latent
 
-        image = _core.decode_locally(self._group._core, call.latent, decode, self._sharing)
+        image = _core.decode_locally(self._group._core, call.latent, decode, sharing)
         return image if isinstance(results[0], torch.Tensor) else results[0]
 
 
@@ -138,6 +149,8 @@ def parallelize_vae(
     halo: int | None = None,
 ) -> ParallelVAE:
     """Makes `vae.decode` a collective: every rank of `group` must call it, with the same latent.
+
+    Ranks whose latents or weights differ get MismatchError.
 
     `vae` is a diffusers VAE, or any object with a `decoder`. The modes:
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,8 +18,9 @@ from ._group import Group
 from ._vae_kinds import Decode
 from ._vae_rules import Operation, Unsplittable, tensors_in
 
-# The rows of two trial latents. They are primes, so that no other dimension is taken for theirs.
-_TRIAL_ROWS = 7, 5
+# One trial latent has this many rows, and the other at least as many as the real one. Both counts
+# are primes, so that no other dimension is taken for theirs.
+_FEW_ROWS = 5
 _TRIAL_COLUMNS = 4
 
 Watch = Callable[[Operation], None]
@@ -28,11 +30,13 @@ class Splitter:
     def __init__(self, vae: Any, group: Group) -> None:
         self._vae, self._group = vae, group
         self._obstacles: dict[object, str] = {}
+        # For each state of the decoder, the most rows that it has passed a trial with.
+        self._tallest: dict[object, int] = {}
 
     def find_obstacle(self, latent: torch.Tensor, decode: Decode) -> str:
         """Why `decode` cannot be split, if it cannot.
 
-        Trials on tiny latents involve no other rank, and give each the same answer.
+        Trials on narrow latents involve no other rank, and give each the same answer.
         """
         if latent.dim() != 4:
             return f"only latents of 4 dimensions are split by rows, and this has {latent.dim()}"
@@ -42,28 +46,35 @@ class Splitter:
                 return f"{name!r} is TorchScript, whose operations cannot be followed"
             # Diffusers' attention layers leave their work to a `processor`.
             kinds.append((type(layer), layer.training, type(vars(layer).get("processor"))))
-        key = tuple(kinds), latent.shape[1], latent.dtype, latent.device
+        state = tuple(kinds), latent.shape[1], latent.dtype, latent.device
+        if latent.shape[-2] <= self._tallest.get(state, -1):
+            return ""
+        rows = _first_prime_from(max(latent.shape[-2], _FEW_ROWS + 1))
+        key = state, rows
         if key not in self._obstacles:
             try:
-                self._try(latent, decode)
-                self._obstacles[key] = ""
+                self._try(latent, decode, rows)
+                self._tallest[state] = rows
+                return ""
             except InvalidArgumentError as error:
                 self._obstacles[key] = str(error)
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, ValueError, AssertionError) as error:
                 # Not remembered: the cause may pass, as weights of the wrong dtype do.
-                return f"{self._name_layer(error)} fails on a latent of a few rows: {error}"
+                return f"{self._name_layer(error)} fails on a narrow latent: {error}"
         return self._obstacles[key]
 
     def decode(self, latent: torch.Tensor, decode: Decode, sharing: _core.Sharing) -> torch.Tensor:
         try:
             return self._decode(self._group._core, latent, decode, sharing)
         except BaseException:
-            self._obstacles.clear()  # On every rank. The decoder may have changed since its trial.
+            # On every rank. The decoder may have changed since its trial.
+            self._obstacles.clear()
+            self._tallest.clear()
             raise
 
-    def _try(self, latent: torch.Tensor, decode: Decode) -> None:
+    def _try(self, latent: torch.Tensor, decode: Decode, most_rows: int) -> None:
         """A decoder that does anything else with fewer rows would do it with a band, too."""
         first: collections.deque[object] = collections.deque()
 
@@ -76,11 +87,11 @@ class Splitter:
 
         alone = self._group._core.subgroup([self._group.rank])
         assert alone is not None
-        # A decoder that draws noise must not draw more of it for the trials.
-        with torch.random.fork_rng([latent.device] if latent.is_cuda else []):
-            for rows, watch in zip(_TRIAL_ROWS, (record, compare), strict=True):
-                tiny = latent.new_zeros(1, latent.shape[1], rows, _TRIAL_COLUMNS)
-                self._decode(alone, tiny, decode, _core.Sharing(None, None), watch)
+        for rows, watch in ((most_rows, record), (_FEW_ROWS, compare)):
+            # A decoder that draws noise must draw the same in both trials, and no more for them.
+            with torch.random.fork_rng([latent.device] if latent.is_cuda else []):
+                narrow = latent.new_zeros(1, latent.shape[1], rows, _TRIAL_COLUMNS)
+                self._decode(alone, narrow, decode, _core.Sharing(None, None, None), watch)
         if first:
             raise InvalidArgumentError("what the decoder does depends on the number of rows")
 
@@ -152,6 +163,10 @@ class _Following(TorchFunctionMode):
             for tensor in tensors_in([result]):
                 self.splits[tensor] = split
         return result
+
+
+def _first_prime_from(least: int) -> int:
+    return next(n for n in itertools.count(least) if all(n % factor for factor in range(2, n)))
 
 
 def _eagerly() -> contextlib.AbstractContextManager[object]:

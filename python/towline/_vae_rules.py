@@ -68,7 +68,14 @@ class Operation:
         if _find_rule(self.name) is _reshape:
             return self.name
         given = _leaves([*self._arguments, *self._options.values()])
-        return self.name, [repr(each) for each in given if not isinstance(each, torch.Tensor)]
+        plain = [repr(each) for each in given if not isinstance(each, torch.Tensor)]
+        # A tensor that is neither the band's nor a parameter may have been made from its height.
+        made = [
+            each
+            for each in (() if _find_rule(self.name) is _convert else self.tensors)
+            if self.split_of(each) is None and not isinstance(each, torch.nn.Parameter)
+        ]
+        return self.name, plain, _core.fingerprint_values(made)
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         given = self._arguments

@@ -4,6 +4,7 @@ import copy
 import os
 import types
 
+import accelerate
 import pytest
 import torch
 from diffusers import AutoencoderKL, AutoencoderKLFlux2, AutoencoderKLWan, AutoencoderTiny
@@ -229,6 +230,7 @@ UNSPLITTABLE = {
     "cat, across the rows": lambda: Calls(lambda x: torch.cat([x, x], axis=2)),
     "equal, whose answer": lambda: Calls(lambda x: x * torch.equal(x, x.abs())),
     "depends on the number of rows": lambda: Calls(lambda x: x / x.shape[2]),
+    "div, in a way that depends": lambda: Calls(lambda x: x / torch.tensor(x.shape[2])),
     "flip": lambda: Calls(lambda x: x.flip(2)),
     "as in training": lambda: Calls(lambda x: functional.batch_norm(x, None, None, training=True)),
     "is_causal": lambda: Calls(
@@ -247,6 +249,15 @@ def test_a_layer_that_cannot_be_split_is_refused_by_name(group, why):
         assert_same_bits(vae.decoder(latent), reference)
         assert parallel.chosen == "local"
         assert why in parallel.reason
+
+
+def test_a_decoder_that_changes_its_ways_above_some_height_is_split_only_below_it(group):
+    vae = holding(Calls(lambda x: x.tanh() if x.shape[2] > 20 else x.sigmoid()))
+    with towline.parallelize_vae(vae, group) as parallel:
+        for rows, chosen in [(12, "exact"), (24, "local"), (16, "exact")]:
+            latent = torch.randn(1, 4, rows, 3)
+            torch.testing.assert_close(vae.decoder(latent), vae.decoder[0](latent))
+            assert parallel.chosen == chosen
 
 
 def test_torchscript_is_refused(group):
@@ -395,6 +406,89 @@ def test_ranks_that_differ_or_fail_all_raise_and_go_on(group, mode):
         assert_same_bits(vae.decode(latent).sample, reference)
     with pytest.raises(towline.MismatchError, match="in the same way"):
         decoded(vae, latent, group, "tile" if RANK == 0 else "patch")
+
+
+def assert_weights_differ(decode, latent):
+    with pytest.raises(towline.MismatchError, match="must hold the same weights"):
+        decode(latent)
+
+
+@pytest.mark.parametrize("mode", ["auto", "exact", "tile", "patch"])
+def test_ranks_whose_weights_differ_all_raise_and_go_on(group, mode):
+    vae, latent = kl(), torch.randn(1, 4, 9, 5)
+    weight = vae.decoder.up_blocks[1].resnets[0].conv1.weight
+    kept = weight.clone()
+    with towline.parallelize_vae(vae, group, mode, size=2):
+        reference = vae.decode(latent).sample
+        if RANK == 3:  # One that decodes nothing, and by one bit.
+            weight.data.view(torch.int32)[3, 2, 1, 0] ^= 1
+        assert_weights_differ(vae.decode, latent)
+        weight.data.copy_(kept)
+        assert_same_bits(vae.decode(latent).sample, reference)
+        weight.data.neg_()  # Every rank alike.
+        assert error(vae.decode(latent).sample, reference) > 0.01
+
+
+def swap_layers(vae):
+    vae.decoder[1], vae.decoder[2] = vae.decoder[2], vae.decoder[1]
+
+
+CHANGES = {
+    "numpy": lambda vae: vae.decoder[0].bias.detach().numpy().put(2, 7.0),
+    "negated": lambda vae: vae.decoder[1].weight.data.neg_(),
+    "flipped": lambda vae: vae.decoder[1].weight.data.copy_(vae.decoder[1].weight.flip(0)),
+    "rebound": lambda vae: setattr(vae.decoder[2], "bias", nn.Parameter(torch.zeros(160))),
+    "strides": lambda vae: vae.decoder[1].weight.transpose_(0, 1),
+    "last-element": lambda vae: vae.decoder[4].bias.data[-1:].add_(1),
+    "buffer": lambda vae: vae.decoder[3].running_mean.add_(1),
+    "swapped": swap_layers,
+}
+
+
+def wide_decoder():
+    """Its weights fill several batches of the checksum, and the last is of an odd size."""
+    wide = (nn.Conv2d(160, 160, 3, padding=1) for _ in range(2))
+    return holding(nn.Conv2d(4, 160, 1), *wide, nn.BatchNorm2d(160), nn.Conv2d(160, 3, 1))
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_any_change_to_one_ranks_weights_is_noticed(group, change):
+    vae, latent = wide_decoder(), torch.randn(1, 4, 4, 4)
+    with towline.parallelize_vae(vae, group, "tile"):
+        vae.decoder(latent)
+        if RANK == 1:
+            CHANGES[change](vae)
+        assert_weights_differ(vae.decoder, latent)
+
+
+def test_equal_weights_agree_however_they_are_kept(group):
+    vae, latent = wide_decoder(), torch.randn(1, 4, 4, 4)
+    reference, source = vae.decoder(latent), copy.deepcopy(vae.decoder.state_dict())
+    if RANK == 1:
+        vae.decoder.to(memory_format=torch.channels_last)
+    elif RANK == 2:
+        streamer = towline.offload(vae.decoder, source, blocks=["1", "2"])
+    elif RANK == 3:
+        accelerate.cpu_offload(vae.decoder, "cpu", state_dict=source)
+    with towline.parallelize_vae(vae, group, "tile"):
+        assert_same_bits(vae.decoder(latent), reference)
+        changed = source | {"2.bias": source["2.bias"] + 1}
+        if RANK == 2:
+            streamer.update(changed)
+        assert_weights_differ(vae.decoder, latent)
+        if RANK == 2:
+            streamer.update(source)
+        assert_same_bits(vae.decoder(latent), reference)
+        if RANK == 3:
+            source["2.bias"] += 1
+        assert_weights_differ(vae.decoder, latent)
+
+
+def test_ranks_may_differ_in_their_encoders(group):
+    vae, latent = kl(), torch.randn(1, 4, 4, 4)
+    reference = vae.decode(latent).sample
+    vae.encoder.conv_in.weight += RANK
+    assert_same_bits(decoded(vae, latent, group, "tile"), reference)
 
 
 def test_any_object_with_a_decoder(group):
