@@ -57,7 +57,15 @@ def test_gpt2_decodes_what_another_process_prefilled(root):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "last_row"), [("handoff", "As they"), ("transferqueue", "`tcp`")])
+@pytest.mark.parametrize(
+    ("name", "last_row"),
+    [
+        ("handoff", "As they"),
+        ("transferqueue", "`tcp`"),
+        ("growth", "Revoking"),
+        ("transposing", "Images to channels-last, fp32 | `tcp`"),
+    ],
+)
 def test_the_serving_benchmarks_run(root, name, last_row):
     command = [sys.executable, root / f"bench/{name}.py", "--samples", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
