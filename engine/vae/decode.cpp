@@ -98,7 +98,7 @@ at::Tensor share(const Group& group, const std::string& how, const at::Tensor& l
 
 /// Each rank makes its own of `pieces`. Rank 0 receives the part `kept` of each piece's pixels into
 /// the tensor that `places` has for it.
-void gather_pieces(const Group& workers, const std::vector<Piece>& pieces, Box Piece::*kept,
+void gather_pieces(const Group& workers, const std::vector<Piece>& pieces, Box Piece::* kept,
                    const std::function<at::Tensor(const Piece&)>& make,
                    const std::function<std::vector<at::Tensor>(const ImageForm&)>& places) {
   const auto name_of = [](size_t index) { return text("piece ", index); };

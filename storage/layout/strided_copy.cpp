@@ -168,9 +168,12 @@ uint64_t StridedCopy::contiguous_bytes(Plan::Side side) const {
 }
 
 bool StridedCopy::transposes() const {
-  return size < kLeastCoarsePiece && std::any_of(axes.begin(), axes.end(), [&](const Axis& axis) {
-           return axis.source != 0 && axis.source < axes.front().source;
-         });
+  return size < kLeastCoarsePiece && std::any_of(
+                                         axes.begin(), axes.end(),
+                                         [&](const Axis& axis) {
+                                           return axis.source != 0 &&
+                                                  axis.source < axes.front().source;
+                                         });
 }
 
 bool StridedCopy::is_fine_grained() const {
