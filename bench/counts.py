@@ -47,7 +47,7 @@ def main() -> None:
 
     model, many = WORKLOADS["model"](), WORKLOADS["many"]()
     for name, work, packed in [
-        ("many, unpacked (target: 8 on each side)", many, False),
+        ("many, unpacked", many, False),
         ("a packed model (target: 1 on each side)", model, True),
     ]:
         source, into = (

@@ -1,6 +1,14 @@
+#include <thread>
+
+#include <towline/common/error.hpp>
 #include <towline/storage/cuda/buffers.hpp>
 
 namespace towline::cuda {
+namespace {
+
+constexpr auto kSweepPeriod = std::chrono::seconds(1);
+
+}  // namespace
 
 std::shared_ptr<Allocation> Buffers::adopt(Region region, std::shared_ptr<const void> keeper) {
   const auto [id, start, size, is_plain] = context_.ask_about(
@@ -21,7 +29,7 @@ std::shared_ptr<Allocation> Buffers::find_or_add(uint64_t id, Region buffer) {
   std::shared_ptr<Allocation>& known = by_id_[id];
   if (!known) known = std::make_shared<Allocation>(device_, buffer, nullptr);
   std::shared_ptr<Allocation> found = known;
-  const bool due = Clock::now() - last_sweep_ > std::chrono::seconds(1);
+  const bool due = Clock::now() - last_sweep_ > kSweepPeriod;
   lock.unlock();
   if (due) sweep();
   return found;
@@ -34,6 +42,28 @@ void Buffers::sweep() {
     return context_.ask_about(known.second->region().start,
                               std::array{CU_POINTER_ATTRIBUTE_BUFFER_ID})[0] != known.first;
   });
+  std::erase_if(watched_, [&](uint64_t id) { return !by_id_.contains(id); });
+}
+
+void Buffers::watch(uint64_t address) {
+  const uint64_t id = context_.ask_about(address, std::array{CU_POINTER_ATTRIBUTE_BUFFER_ID})[0];
+  const std::scoped_lock lock(mutex_);
+  if (!by_id_.contains(id)) return;
+  watched_.insert(id);
+  if (has_thread_) return;
+  // A device, and so this, lasts as long as the process.
+  std::thread([this] { sweep_while_watching(); }).detach();
+  has_thread_ = true;
+}
+
+void Buffers::sweep_while_watching() {
+  while (true) {
+    std::this_thread::sleep_for(kSweepPeriod);
+    const bool swept = attempt([&] { sweep(); }).ok();
+    const std::scoped_lock lock(mutex_);
+    has_thread_ = swept && !watched_.empty();
+    if (!has_thread_) return;
+  }
 }
 
 }  // namespace towline::cuda

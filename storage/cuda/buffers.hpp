@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
 #include <towline/common/units.hpp>
 #include <towline/storage/cuda/driver.hpp>
@@ -21,8 +22,12 @@ class Buffers {
   /// Drops the buffers that have gone, whose registrations may still hold their pages. Adopting
   /// does so once a second.
   void sweep();
+  /// A NIC is about to hold pages at `address`, which keeps them from being freed. If they are in
+  /// one of these buffers, a thread sweeps once a second until that has gone.
+  void watch(uint64_t address);
 
  private:
+  void sweep_while_watching();
   std::shared_ptr<Allocation> find_or_add(uint64_t id, Region buffer);
 
   Device& device_;
@@ -30,6 +35,9 @@ class Buffers {
   std::mutex mutex_;
   Clock::time_point last_sweep_;
   std::map<uint64_t, std::shared_ptr<Allocation>> by_id_;
+  /// The ids of the buffers that a NIC may hold.
+  std::set<uint64_t> watched_;
+  bool has_thread_ = false;
 };
 
 }  // namespace towline::cuda

@@ -114,6 +114,7 @@ std::shared_ptr<Allocation> Gpu::open(std::string_view handle, uint64_t size) {
 }
 
 Descriptor Gpu::offer_to_nic(Region region) {
+  buffers_.watch(region.start);
   const Context::Scope scope(context_);
   // Otherwise a cudaMemcpy can return before its bytes are where a NIC would read them. Memory from
   // cuMemCreate refuses the attribute, and can still be registered.

@@ -117,7 +117,11 @@ Allocation::~Allocation() {
 
 void Allocation::add_dependent(std::weak_ptr<Dependent> dependent) {
   const std::scoped_lock lock(mutex_);
-  std::erase_if(dependents_, [](const auto& weak) { return weak.expired(); });
+  // One allocation can have a registration for each of its tensors, so the list is seldom swept.
+  if (dependents_.size() == dependents_.capacity()) {
+    std::erase_if(dependents_, [](const auto& weak) { return weak.expired(); });
+    dependents_.reserve(2 * dependents_.size());
+  }
   dependents_.push_back(std::move(dependent));
 }
 

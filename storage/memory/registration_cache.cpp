@@ -1,47 +1,15 @@
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <map>
 #include <mutex>
 
-#include <towline/common/error.hpp>
 #include <towline/common/process.hpp>
-#include <towline/common/units.hpp>
 #include <towline/storage/memory/registration_cache.hpp>
 
 namespace towline {
 namespace {
 
-// Tensors on a heap have holes between them, which hold other things or nothing. Reaching across a
-// hole pins it, and ties the lives of both sides, so that is only done to save many registrations.
-constexpr size_t kFewRegistrations = 8;
-constexpr uint64_t kWidestHole = 2 * kMiB;
-constexpr uint64_t kBytesForEachInHoles = 16;
-
-bool is_mapped(Region region) {
-  const Region pages = whole_pages(region);
-  return ::msync(pages.pointer(), pages.size, MS_ASYNC) == 0;
-}
-
-Region hull(std::span<const Region> ordered) {
-  return {ordered.front().start, ordered.back().end() - ordered.front().start};
-}
-
-/// The first of `ordered`, and those after it that can share its registration.
-std::span<const Region> first_neighbours(std::span<const Region> ordered, uint64_t max_region) {
-  uint64_t in_holes = 0;
-  size_t count = 1;
-  for (; count < ordered.size(); ++count) {
-    const uint64_t end = ordered[count - 1].end();
-    const Region hole{end, ordered[count].start - end};
-    const uint64_t reach = hull(ordered.first(count + 1)).size;
-    in_holes += hole.size;
-    if (hole.size > kWidestHole || in_holes > reach / kBytesForEachInHoles || reach > max_region ||
-        !is_mapped(hole)) {
-      break;
-    }
-  }
-  return ordered.first(count);
+bool is_remote(Access access) {
+  return access == Access::kRemoteRead || access == Access::kRemoteWrite;
 }
 
 /// Registrations that can stand in for each other: those for one kind of access, in host memory or
@@ -56,15 +24,15 @@ struct Kind {
 /// The allocations behind some spans of one kind, by where those lie.
 class Owners {
  public:
-  Owners(std::vector<const Span*> spans, Kind kind) : ordered_(std::move(spans)) {
-    const bool whole = kind.on_device != nullptr && kind.access != Access::kRemoteWrite;
+  Owners(std::vector<const Span*> spans, Kind kind, bool exact) : ordered_(std::move(spans)) {
+    const bool whole = kind.on_device != nullptr && !is_remote(kind.access);
     std::vector<Region> regions;
     regions.reserve(ordered_.size());
     for (const Span* span : ordered_) {
       regions.push_back(whole ? span->owner->region() : span->region());
     }
     std::ranges::sort(ordered_, {}, start_of);
-    stretches_ = merge_regions(std::move(regions), page_size());
+    stretches_ = merge_regions(std::move(regions), exact ? 1 : page_size());
   }
 
   /// The spans' union. Each of its pages holds bytes of an owner, so it stays mapped with them.
@@ -106,16 +74,18 @@ struct RegistrationCache::State : std::enable_shared_from_this<State> {
   };
 
   /// Disjoint rows by where they end, so that `upper_bound(address)` finds the one to look at.
-  /// Holes are in no row: their pages can be unmapped at any time.
   using Table = std::map<uint64_t, Row>;
 
   struct Found {
     std::vector<Registration> parts;
     std::vector<Region> missing;  ///< None is above `max_region`.
+    /// Entries that were too wide. They are deregistered with this, when no lock is held.
+    std::vector<std::shared_ptr<Entry>> replaced;
   };
 
   Registrar registrar;
   uint64_t max_region = 0;
+  RemoteBounds bounds = RemoteBounds::kExact;
   ProcessMark process;
   /// Held by the one thread that may add entries. Registering can take seconds, in which hits and
   /// evictions, which only need `mutex`, must go on.
@@ -123,53 +93,47 @@ struct RegistrationCache::State : std::enable_shared_from_this<State> {
   std::mutex mutex;
   std::map<Kind, Table> tables;
 
+  bool is_exact(Kind kind) const {
+    return bounds == RemoteBounds::kExact && is_remote(kind.access);
+  }
   std::vector<Registration> cover(const Owners& owners, Kind kind);
   Found look_up(std::span<const Region> stretches, Kind kind);
-  /// Covers `regions` with one registration.
-  std::shared_ptr<Entry> add(std::span<const Region> regions, Kind kind, const Owners& owners);
-  /// Covers `regions` with as few as their holes allow; or else with none, and returns false.
-  bool add_across_holes(std::span<const Region> regions, Kind kind, const Owners& owners);
+  void add(Region region, Kind kind, const Owners& owners);
 };
 
 class RegistrationCache::Entry final : public Allocation::Dependent {
  public:
-  Entry(std::weak_ptr<State> cache, Kind kind, std::span<const Region> regions,
-        std::shared_ptr<void> handle)
-      : cache_(std::move(cache)),
-        kind_(kind),
-        regions_(regions.begin(), regions.end()),
-        handle_(std::move(handle)) {}
+  Entry(std::weak_ptr<State> cache, Kind kind, Region region, std::shared_ptr<void> handle)
+      : cache_(std::move(cache)), kind_(kind), region_(region), handle_(std::move(handle)) {}
 
   const std::shared_ptr<void>& handle() const { return handle_; }
 
-  void owner_died() noexcept override { evict(); }
-
-  void evict() noexcept {
+  void owner_died() noexcept override {
     const auto cache = cache_.lock();
     // A forked child shares the parent's device: it must not deregister the parent's memory.
     if (!cache || cache->process.inherited()) return;
     const std::scoped_lock lock(cache->mutex);
-    State::Table& table = cache->tables[kind_];
-    for (const Region& region : regions_) {
-      const auto found = table.find(region.end());
-      if (found != table.end() && found->second.entry.get() == this) table.erase(found);
-    }
-    if (table.empty()) cache->tables.erase(kind_);
+    const auto of_kind = cache->tables.find(kind_);
+    if (of_kind == cache->tables.end()) return;
+    State::Table& table = of_kind->second;
+    const auto found = table.find(region_.end());
+    if (found != table.end() && found->second.entry.get() == this) table.erase(found);
+    if (table.empty()) cache->tables.erase(of_kind);
   }
 
  private:
   std::weak_ptr<State> cache_;
   Kind kind_;
-  std::vector<Region> regions_;
+  Region region_;
   std::shared_ptr<void> handle_;
 };
 
 auto RegistrationCache::State::look_up(std::span<const Region> stretches, Kind kind) -> Found {
   Found found;
   const std::scoped_lock lock(mutex);
-  static const Table kNone;
+  Table none;
   const auto of_kind = tables.find(kind);
-  const Table& table = of_kind == tables.end() ? kNone : of_kind->second;
+  Table& table = of_kind == tables.end() ? none : of_kind->second;
   for (const Region& wanted : stretches) {
     for (uint64_t at = wanted.start; at < wanted.end();) {
       const auto next = table.upper_bound(at);
@@ -180,6 +144,12 @@ auto RegistrationCache::State::look_up(std::span<const Region> stretches, Kind k
         continue;
       }
       const auto& [region, entry] = next->second;
+      if (is_exact(kind) && !wanted.contains(region)) {
+        // Whoever holds it keeps it. What replaces it lies inside it, and so serves both grants.
+        found.replaced.push_back(entry);
+        table.erase(next);
+        continue;
+      }
       at = region.end();
       if (found.parts.empty() || found.parts.back().region != region) {
         found.parts.push_back({region, entry->handle()});
@@ -189,46 +159,27 @@ auto RegistrationCache::State::look_up(std::span<const Region> stretches, Kind k
   return found;
 }
 
-auto RegistrationCache::State::add(std::span<const Region> regions, Kind kind, const Owners& owners)
-    -> std::shared_ptr<Entry> {
+void RegistrationCache::State::add(Region region, Kind kind, const Owners& owners) {
   Device* device = kind.on_device != nullptr ? kind.on_device->device() : nullptr;
-  auto entry = std::make_shared<Entry>(weak_from_this(), kind, regions,
-                                       registrar(hull(regions), kind.access, device));
-  for (const Span* span : owners.around(hull(regions))) span->owner->add_dependent(entry);
+  const auto entry = std::make_shared<Entry>(weak_from_this(), kind, region,
+                                             registrar(region, kind.access, device));
+  for (const Span* span : owners.around(region)) span->owner->add_dependent(entry);
   const std::scoped_lock lock(mutex);
-  for (const Region& region : regions) tables[kind].emplace(region.end(), Row{region, entry});
-  return entry;
-}
-
-bool RegistrationCache::State::add_across_holes(std::span<const Region> regions, Kind kind,
-                                                const Owners& owners) {
-  std::vector<std::shared_ptr<Entry>> added;
-  const Status status = attempt([&] {
-    while (!regions.empty()) {
-      const std::span near = first_neighbours(regions, max_region);
-      regions = regions.subspan(near.size());
-      added.push_back(add(near, kind, owners));
-    }
-  });
-  if (status.ok()) return true;
-  // A hole may be a guard page, or be what took the process over its locked-memory limit.
-  for (const auto& entry : added) entry->evict();
-  return false;
+  tables[kind].emplace(region.end(), Row{region, entry});
 }
 
 std::vector<Registration> RegistrationCache::State::cover(const Owners& owners, Kind kind) {
   std::unique_lock adding(registering, std::defer_lock);
   while (true) {
-    auto [parts, missing] = look_up(owners.stretches(), kind);
+    auto [parts, missing, replaced] = look_up(owners.stretches(), kind);
     if (missing.empty()) return std::move(parts);
     parts.clear();
+    replaced.clear();
     if (!adding.owns_lock()) {
       adding.lock();  // Then look again: whoever held it may have filled the gaps.
       continue;
     }
-    const bool bridges = kind.access != Access::kRemoteWrite && missing.size() > kFewRegistrations;
-    if (bridges && add_across_holes(missing, kind, owners)) continue;
-    for (const Region& region : missing) add({&region, 1}, kind, owners);
+    for (const Region& region : missing) add(region, kind, owners);
   }
 }
 
@@ -238,10 +189,11 @@ const Registration* RegisteredMemory::find(uint64_t address) const {
   return found != parts_.end() && found->region.start <= address ? &*found : nullptr;
 }
 
-RegistrationCache::RegistrationCache(Registrar registrar, uint64_t max_region)
+RegistrationCache::RegistrationCache(Registrar registrar, uint64_t max_region, RemoteBounds bounds)
     : state_(std::make_shared<State>()) {
   state_->registrar = std::move(registrar);
   state_->max_region = max_region;
+  state_->bounds = bounds;
 }
 
 RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access access) {
@@ -253,7 +205,7 @@ RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access 
   }
   std::vector<Registration> parts;
   for (auto& [kind, some] : by_kind) {
-    std::ranges::move(state_->cover(Owners(std::move(some), kind), kind),
+    std::ranges::move(state_->cover(Owners(std::move(some), kind, state_->is_exact(kind)), kind),
                       std::back_inserter(parts));
   }
   if (by_kind.size() > 1) make_disjoint(parts);

@@ -12,6 +12,14 @@ namespace towline {
 /// What a registration lets a NIC do with memory.
 enum class Access : uint8_t { kLocalRead, kLocalWrite, kRemoteRead, kRemoteWrite };
 
+/// How closely a registration for peers follows the bytes that they were granted.
+enum class RemoteBounds : uint8_t {
+  /// It holds those bytes and no others.
+  kExact,
+  /// It may hold more, as a local one does. This is for a backend whose keys confine no peer.
+  kLoose,
+};
+
 /// A region that a NIC knows, perhaps as part of a larger one. Dropping the last `handle`
 /// deregisters it.
 struct Registration {
@@ -45,13 +53,14 @@ class RegistrationCache {
   using Registrar = std::function<std::shared_ptr<void>(Region, Access, Device*)>;
 
   /// No region above `max_region` bytes is passed to `registrar`.
-  RegistrationCache(Registrar registrar, uint64_t max_region);
+  RegistrationCache(Registrar registrar, uint64_t max_region,
+                    RemoteBounds bounds = RemoteBounds::kExact);
 
   /// Covers `spans`: takes their union, and registers the parts of it that are not cached.
   ///
-  /// Where that would take more than eight, a registration reaches across holes of up to 2 MiB
-  /// while those are at most a sixteenth of it. One that lets peers write never does.
-  /// In a device's memory a registration stays within one allocation, and but for peers' writes it
+  /// With exact bounds, a registration for peers lies inside that union, so a wider one that was
+  /// cached for another grant is replaced. Any other also takes in the gaps between spans whose
+  /// pages touch. In a device's memory a registration stays within one allocation, and a local one
   /// takes all of that.
   RegisteredMemory acquire(std::span<const Span> spans, Access access);
 

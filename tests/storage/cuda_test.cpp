@@ -70,10 +70,10 @@ TEST_F(CudaLayer, AGpuThatIsNotThereIsNamed) {
 /// Counts what is registered of other people's memory.
 class Adopted : public CudaLayer {
  protected:
-  void use(Region region) {
+  void use(Region region, Access access = Access::kLocalWrite) {
     const auto owner = cuda::adopt(0, region, nullptr);
     cache_.acquire(std::array{Span{static_cast<std::byte*>(region.pointer()), region.size, owner}},
-                   Access::kLocalWrite);
+                   access);
   }
 
   std::vector<Region> made_;
@@ -99,6 +99,30 @@ TEST_F(Adopted, ABufferIsRegisteredOnceUntilItHasGone) {
   use({buffer->region().start + 512, 100});
   EXPECT_THAT(made_, ::testing::ElementsAre(first, buffer->region()));
   EXPECT_TRUE(eventually([&] { return use(buffer->region()), live_ == 1; }));
+}
+
+TEST_F(Adopted, PeersGetRightsToTheGrantedBytesAndNotToTheBuffer) {
+  const auto buffer = test_device()->allocate(kMiB);
+  const Region granted{buffer->region().start + 70'000, 100};
+  use(granted, Access::kRemoteRead);
+  use(granted, Access::kRemoteWrite);
+  use(granted, Access::kRemoteRead);
+  EXPECT_THAT(made_, ::testing::ElementsAre(granted, granted));
+}
+
+TEST_F(Adopted, ABufferThatANicHoldsIsLetGoWithNoFurtherCall) {
+  const auto deregistered = std::make_shared<std::atomic<bool>>();
+  RegistrationCache nic(
+      [deregistered](Region region, Access /*access*/, Device* device) {
+        device->offer_to_nic(whole_pages(region));
+        return std::shared_ptr<void>(nullptr, [deregistered](void*) { *deregistered = true; });
+      },
+      UINT64_MAX);
+  auto buffer = test_device()->allocate(kMiB);
+  nic.acquire(Memory(cuda::adopt(0, buffer->region(), nullptr)).spans(), Access::kLocalWrite);
+  EXPECT_FALSE(*deregistered);
+  buffer = nullptr;
+  EXPECT_TRUE(eventually([&] { return deregistered->load(); }));
 }
 
 TEST_F(Adopted, ADeadBuffersRegistrationNeverServesAnotherAtItsAddress) {

@@ -1,5 +1,3 @@
-#include <sys/mman.h>
-
 #include <bitset>
 #include <latch>
 #include <random>
@@ -135,38 +133,42 @@ TEST_F(CacheTest, NeighboursShareARegistrationThatDiesWithEither) {
   EXPECT_EQ(made_.back(), (Region{5064, 5000}));
 }
 
-TEST_F(CacheTest, ManyRegistrationsBecomeFewAcrossHolesThatTheyDoNotServe) {
-  std::vector<Span> spans = with_holes(12);
-  const Span within = owned(kStep - 6 * kKiB, 4 * kKiB);
-  EXPECT_EQ(acquire(spans).find(within.region().start), nullptr);
-  acquire(spans);
-  acquire({within});
-  const uint64_t six = 6 * kStep - kHole;
-  EXPECT_EQ(made_, (Regions{{0, six}, {6 * kStep, six}, {kStep - 6 * kKiB, 4 * kKiB}}));
-
-  spans.front() = {};
-  EXPECT_EQ(live_, 2) << "a dead owner's pages must not stay pinned";
-}
-
-TEST_F(CacheTest, NoHoleIsBridgedForFewOrWhenWideOrUnmappedOrForPeersToWrite) {
-  const auto registrations = [&](const std::vector<Span>& spans, Access access) {
+TEST_F(CacheTest, ARemoteKeyCoversNoByteBetweenItsTensors) {
+  for (const Access access : {Access::kRemoteRead, Access::kRemoteWrite}) {
+    for (const uint64_t hole : {uint64_t{1}, uint64_t{64}, kHole}) {
+      made_.clear();
+      Regions granted;
+      while (granted.size() < 12) granted.push_back({granted.size() * kStep, kStep - hole});
+      acquire(with_holes(12, hole), access);
+      EXPECT_EQ(made_, granted);
+    }
     made_.clear();
-    acquire(spans, access);
-    return made_.size();
-  };
-  EXPECT_EQ(registrations(with_holes(8), Access::kRemoteRead), 8);
-  EXPECT_EQ(registrations(with_holes(9), Access::kRemoteWrite), 9);
-  EXPECT_EQ(registrations(with_holes(9, kStep / 4), Access::kRemoteRead), 9);
-  EXPECT_EQ(registrations(with_holes(12), Access::kRemoteRead), 2);
-  ASSERT_EQ(::munmap(arena_->data() + kStep - 4 * kKiB, 4 * kKiB), 0);
-  EXPECT_EQ(registrations(with_holes(12), Access::kRemoteRead), 3);
+    acquire(with_holes(3, 0), access);
+    EXPECT_EQ(made_, (Regions{{0, 3 * kStep}})) << "tensors with nothing between them share a key";
+  }
 }
 
-TEST_F(CacheTest, HolesNeverCrowdOutWhatWouldFit) {
-  room_ = 12 * (kStep - kHole);
-  const std::vector<Span> spans = with_holes(12);
-  EXPECT_EQ(acquire(spans).parts().size(), 12);
-  EXPECT_EQ(live_, 12);
+TEST_F(CacheTest, APartIsNotGrantedUnderTheKeyOfTheWhole) {
+  const uint64_t base = arena_->region().start;
+  std::optional whole = acquire({view(0, 3000)}, Access::kRemoteRead);
+  const RegisteredMemory part = acquire({view(1000, 1000)}, Access::kRemoteRead);
+  ASSERT_EQ(part.parts().size(), 1);
+  EXPECT_EQ(part.parts()[0].region, (Region{base + 1000, 1000}));
+  EXPECT_EQ(live_, 2) << "the first grant still has its key";
+  whole.reset();
+  EXPECT_EQ(live_, 1);
+
+  for (int repeat = 0; repeat < 3; ++repeat) {
+    acquire({view(0, 3000)}, Access::kRemoteRead);
+    acquire({view(1000, 1000)}, Access::kRemoteRead);
+  }
+  EXPECT_EQ(made_, (Regions{{0, 3000}, {1000, 1000}, {0, 1000}, {2000, 1000}}));
+}
+
+TEST_F(CacheTest, LocalRegistrationsPinNoPageBetweenTheirTensors) {
+  acquire(with_holes(12));
+  ASSERT_EQ(made_.size(), 12);
+  for (const Region& region : made_) EXPECT_EQ(region.size, kStep - kHole);
 }
 
 TEST(Cache, ASlowRegistrationHoldsUpNeitherHitsNorFrees) {

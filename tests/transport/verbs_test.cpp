@@ -106,6 +106,26 @@ TEST_F(VerbsOnly, SmallTensorsShareAFewRegistrations) {
   EXPECT_EQ(reader.stats().registrations, 1) << "the bounce ring";
 }
 
+TEST_F(VerbsOnly, NeighboursWithOtherDataBetweenThemHaveKeysOfTheirOwn) {
+  const std::vector<int64_t> sizes(20, 1000);
+  const TensorSet apart = scattered(sizes);
+  const auto heap = Allocation::create(sizes.size() * 2048);
+  std::vector<Span> spans;
+  for (const Span& span : apart.memory().spans()) {
+    spans.push_back({heap->data() + spans.size() * 2048, span.size, heap});
+  }
+  const TensorSet remote(apart.shared_layout(), Memory(std::move(spans)));
+  fill(remote, 1);
+  const Agent owner(options_);
+  const Grant grant = owner.expose("w", remote, true);
+  const Peer peer = Agent(options_).connect(owner.address());
+  peer.read("w", apart).wait();
+  EXPECT_TRUE(holds(apart, 1));
+  peer.write("w", packed(sizes, 2)).wait();
+  EXPECT_TRUE(holds(remote, 2));
+  EXPECT_EQ(owner.stats().registrations, sizes.size());
+}
+
 TEST_F(VerbsOnly, PagesGoOutInChains) {
   const Agent owner(options_);
   const Agent reader(options_);

@@ -63,7 +63,7 @@ Context::Context(const AgentOptions& options, Counters& counters)
       max_message_(or_else(options.max_message_size, Backlog::kSliceBytes)),
       registrations_(
           [this](Region region, Access access, Device* gpu) { return map(region, access, gpu); },
-          or_else(options.max_region_size, UINT64_MAX)) {
+          or_else(options.max_region_size, UINT64_MAX), RemoteBounds::kLoose) {
   const Library& ucp = Library::get();
   const auto [devices, transports, rdma] = choose_devices(options);
   rdma_ = rdma;
