@@ -37,14 +37,19 @@ Backend& Runtime::backend(std::string_view name) {
   if (std::ranges::find(names_, name) == names_.end()) {
     throw MismatchError("the peer's backend is ", options_.backend, ", not ", printable(name));
   }
+  const auto started = [&]() -> Backend* {
+    const std::scoped_lock lock(mutex_);
+    if (stopping_) throw CancelledError("the agent is closed");
+    const auto found = backends_.find(name);
+    return found == backends_.end() ? nullptr : found->second.get();
+  };
+  if (Backend* found = started()) return *found;
+  const std::scoped_lock starting(starting_);
+  if (Backend* found = started()) return *found;
+  const BackendFactory make = std::ranges::find(backend_catalog(), name, &CatalogRow::name)->make;
+  std::unique_ptr<Backend> made = make(options_, counters_);
   const std::scoped_lock lock(mutex_);
-  if (stopping_) throw CancelledError("the agent is closed");
-  auto found = backends_.find(name);
-  if (found == backends_.end()) {
-    const BackendFactory make = std::ranges::find(backend_catalog(), name, &CatalogRow::name)->make;
-    found = backends_.emplace(name, make(options_, counters_)).first;
-  }
-  return *found->second;
+  return *backends_.emplace(name, std::move(made)).first->second;
 }
 
 std::string Runtime::reach(std::string_view backend_name, const Memory& memory) {
@@ -85,6 +90,7 @@ void Runtime::stop() {
   // Backends end their batches into the other two loops, and workers answer through control.
   std::vector<Backend*> started;
   {
+    const std::scoped_lock starting(starting_);
     const std::scoped_lock lock(mutex_);
     for (const auto& [name, backend] : backends_) started.push_back(backend.get());
     stopping_ = true;

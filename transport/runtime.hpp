@@ -50,6 +50,8 @@ class Runtime {
   std::vector<std::string> names_;
   Loop control_;
   Loop workers_;
+  /// Held while a backend starts, which can take seconds. The control thread takes only `mutex_`.
+  std::mutex starting_;
   std::mutex mutex_;
   bool stopping_ = false;
   std::optional<Loop> dialers_;
