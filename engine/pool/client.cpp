@@ -124,12 +124,13 @@ VersionLayout Client::layout_of(const Record& record) {
 
 uint64_t Client::highest(const std::string& name) {
   const std::scoped_lock lock(mutex_);
-  return memo_of(name).highest;
+  const auto found = highest_.find(name);
+  return found == highest_.end() ? 0 : found->second;
 }
 
 void Client::saw(const VersionInfo& info) {
   const std::scoped_lock lock(mutex_);
-  uint64_t& highest = memo_of(info.name).highest;
+  uint64_t& highest = highest_[info.name];
   highest = std::max(highest, info.version);
 }
 

@@ -50,7 +50,6 @@ class Client {
 
  private:
   struct Memo {
-    uint64_t highest = 0;
     uint64_t layout_digest = 0;
     VersionLayout layout;
   };
@@ -78,6 +77,9 @@ class Client {
   std::atomic<bool> closed_ = false;
   std::mutex mutex_;
   std::map<std::string, Memo> memos_;
+  /// Unlike a layout, a number cannot be fetched again from a directory that has lost it, so none
+  /// is ever dropped.
+  std::map<std::string, uint64_t> highest_;
 };
 
 }  // namespace towline::pooling

@@ -109,6 +109,22 @@ TEST_P(Pools, AClientReconnectsButNeverMistakesAnotherNodesVersion) {
   EXPECT_TRUE(holds(pool.open("policy")->pull(), 2));
 }
 
+TEST(PoolNumbering, AClientRemembersEveryNamesNumberThroughARestart) {
+  AgentOptions options = options_for("tcp");
+  auto node = std::make_unique<PoolNode>(options);
+  const Pool pool(node->address(), options);
+  const TensorSet tensors = packed({8}, 1);
+  pool.publish("policy", tensors);
+  for (int other = 0; other < 70; ++other) pool.publish(text("adapter", other), tensors);
+
+  const Peer old = pool.peer();
+  options.listen = node->address();
+  node = nullptr;
+  ASSERT_TRUE(eventually([&] { return !old.connected(); }));
+  node = std::make_unique<PoolNode>(options);
+  EXPECT_EQ(pool.publish("policy", tensors).version, 2);
+}
+
 TEST_P(Pools, APlainAgentIsNotAPool) {
   const Agent agent(options());
   EXPECT_ERROR(Pool(agent.address(), options()).list(), NotFoundError, "serves no 'pool'");
