@@ -12,8 +12,11 @@ GroupOptions to_options(const Settings& settings, double timeout, std::optional<
   return {to_agent_options(settings), from_seconds(timeout), nccl ? to_device(*nccl) : nullptr};
 }
 
-Status to_outcome(const std::optional<std::string>& failure) {
-  return failure ? Status(Code::kRank, *failure) : Status();
+/// An exception's code and message.
+using Failure = std::pair<uint8_t, std::string>;
+
+Status to_outcome(const std::optional<Failure>& failure) {
+  return failure ? Status(static_cast<Code>(failure->first), failure->second) : Status();
 }
 
 }  // namespace
@@ -53,13 +56,12 @@ void bind_group(py::module_& module) {
              const std::map<int, TensorSet>& receive) { group.exchange(send, receive); },
           Blocks())
       .def(
-          "refuse",
-          [](const Group& group, const std::string& why) { group.refuse(to_outcome(why)); },
+          "refuse", [](const Group& group, const Failure& why) { group.refuse(to_outcome(why)); },
           Blocks())
       .def("enter_round", &Group::enter_round)
       .def(
           "leave_round",
-          [](const Group& group, const std::optional<std::string>& failure) {
+          [](const Group& group, const std::optional<Failure>& failure) {
             group.leave_round(to_outcome(failure));
           },
           Blocks())

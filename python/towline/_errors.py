@@ -86,3 +86,9 @@ for _type in _BY_CODE:
 
 def for_code(code: int) -> type[Error]:
     return _BY_CODE[code] if code < len(_BY_CODE) else Error
+
+
+def code_of(error: BaseException) -> int:
+    """The code of the error's kind, which is that of an internal error if it has none."""
+    kind = next((each for each in type(error).__mro__ if each in _BY_CODE), Error)
+    return _BY_CODE.index(kind, 1)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from . import _arguments, _core
 from ._arena import Arena, Tensors, borrow, borrow_values
-from ._errors import Error, InvalidArgumentError
+from ._errors import Error, InvalidArgumentError, code_of
 from ._transport import Closing, Setting, close_at_exit, settings
 
 _REDUCTIONS = ("sum", "min", "max")  # In the order of `Reduction` in transport/group.hpp.
@@ -170,9 +170,9 @@ class Group(Closing):
         return f"<towline.Group rank {self.rank} of {self.size}>"
 
 
-def _describe(error: BaseException) -> bytes:
+def _describe(error: BaseException) -> tuple[int, bytes]:
     text = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-    return text.encode(errors="backslashreplace")
+    return code_of(error), text.encode(errors="backslashreplace")
 
 
 def _results(

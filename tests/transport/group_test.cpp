@@ -197,6 +197,21 @@ TEST_P(Groups, OneRankOfThreeThrowsAndTheNextRoundIsUnaffected) {
   });
 }
 
+TEST_P(Groups, AFailureIsPutDownToItsRankWhateverItsText) {
+  on_ranks(2, [](const Group& group) {
+    const auto round = [&](int thrower, const std::string& why) {
+      return attempt([&] {
+        group.run([&] {
+          if (group.rank() == thrower) throw RankError(why);
+        });
+      });
+    };
+    const std::string told = "rank 0 failed: no luck";
+    EXPECT_EQ(round(0, "no luck").message(), group.rank() == 0 ? "no luck" : told);
+    EXPECT_EQ(round(1, told).message(), group.rank() == 1 ? told : "rank 1 failed: " + told);
+  });
+}
+
 TEST_P(Groups, RanksThatDisagreeAllFailAndGoOn) {
   on_ranks(3, [](const Group& group) {
     const bool odd = group.rank() == 2;

@@ -98,6 +98,7 @@ std::string Mesh::next_step(const std::vector<int>& members) {
     throw InvalidArgumentError("the group is busy gathering a streamer's blocks (detach that, or ",
                                "make a second group)");
   }
+  raised_ = {};
   Round& round = rounds_.back();
   if (!std::ranges::includes(round.members, sorted(members))) {
     throw InvalidArgumentError("inside a round, only its group and that group's subgroups work");
@@ -153,7 +154,7 @@ void Mesh::raise(const Status& failure) {
 
 void Mesh::report(const std::vector<int>& members, const std::string& step, const Status& failure,
                   Code code) {
-  const bool known = !raised_.ok() && failure.message() == raised_.message();
+  const bool known = !raised_.ok() && failure.code() == raised_.code();
   const Status told =
       known ? raised_ : Status(code, text("rank ", rank_, " failed: ", failure.message()));
   for (const int member : members) {

@@ -52,8 +52,9 @@ class Mesh {
   void check_trouble(const std::vector<int>& members, const std::string& step);
   /// Throws `failure`, whose message says which rank it is about.
   void raise(const Status& failure);
-  /// Tells the other `members` that the step has failed here. Unless `failure` came from `raise`,
-  /// it is put down to this rank, under `code`.
+  /// Tells the other `members` that the step has failed here. If the last step ended in `raise`
+  /// with this kind of failure, that is passed on. Any other is put down to this rank, under
+  /// `code`.
   void report(const std::vector<int>& members, const std::string& step, const Status& failure,
               Code code);
 
@@ -86,6 +87,7 @@ class Mesh {
   std::map<int, Peer> peers_;
   /// The first stands for no round at all.
   std::vector<Round> rounds_;
+  /// What `raise` has thrown since the last step began.
   Status raised_;
   std::atomic<std::thread::id> reserved_for_;
   std::once_flag closed_;
