@@ -55,7 +55,9 @@ void forbid_slow_frees() { slow_frees_forbidden = true; }
 
 std::shared_ptr<const void> slow_to_free(std::shared_ptr<const void> object) {
   return {nullptr, [object = std::move(object)](const void* /*nothing*/) mutable {
-            if (slow_frees_forbidden) run_in_background([spent = std::move(object)] {});
+            if (!slow_frees_forbidden) return;
+            // With no memory for the task, the object is freed here after all.
+            static_cast<void>(attempt([&] { run_in_background([spent = std::move(object)] {}); }));
           }};
 }
 

@@ -6,7 +6,22 @@
 
 namespace towline {
 
-Status Status::current() {
+Status::Status(Code code, std::string_view message) noexcept : code_(code) {
+  try {
+    message_ = std::make_shared<const std::string>(message);
+  } catch (const std::exception&) {
+    message_ = nullptr;
+  }
+}
+
+const std::string& Status::message() const {
+  // Both are short enough to need no allocation.
+  static const std::string kNone;
+  static const std::string kLost = "out of memory";
+  return message_ ? *message_ : ok() ? kNone : kLost;
+}
+
+Status Status::current() noexcept {
   try {
     throw;
   } catch (const Error& error) {
@@ -22,11 +37,9 @@ Status Status::current() {
 
 Status Status::parse(std::string_view bytes) {
   if (bytes.empty() || bytes[0] == 0) return {Code::kFormat, "the peer failed without a reason"};
-  return {static_cast<Code>(bytes[0]), printable(bytes.substr(1))};
-}
-
-Status Status::within(std::string_view context) const {
-  return ok() ? *this : Status(code_, text(context, ": ", message_));
+  Status parsed(static_cast<Code>(bytes[0]), printable(bytes.substr(1)));
+  parsed.from_peer_ = true;
+  return parsed;
 }
 
 void Status::check() const {
@@ -34,35 +47,35 @@ void Status::check() const {
     case Code::kOk:
       return;
     case Code::kInvalidArgument:
-      throw InvalidArgumentError(message_);
+      throw InvalidArgumentError(message());
     case Code::kNotFound:
-      throw NotFoundError(message_);
+      throw NotFoundError(message());
     case Code::kMismatch:
-      throw MismatchError(message_);
+      throw MismatchError(message());
     case Code::kAccess:
-      throw AccessError(message_);
+      throw AccessError(message());
     case Code::kConnection:
-      throw ConnectionError(message_);
+      throw ConnectionError(message());
     case Code::kTimeout:
-      throw TimeoutError(message_);
+      throw TimeoutError(message());
     case Code::kCancelled:
-      throw CancelledError(message_);
+      throw CancelledError(message());
     case Code::kRevoked:
-      throw RevokedError(message_);
+      throw RevokedError(message());
     case Code::kFormat:
-      throw FormatError(message_);
+      throw FormatError(message());
     case Code::kResource:
-      throw ResourceError(message_);
+      throw ResourceError(message());
     case Code::kChecksum:
-      throw ChecksumError(message_);
+      throw ChecksumError(message());
     case Code::kRank:
-      throw RankError(message_);
+      throw RankError(message());
     case Code::kIncomplete:
-      throw IncompleteError(message_);
+      throw IncompleteError(message());
     case Code::kInternal:
       break;
   }
-  throw Error(Code::kInternal, message_);
+  throw Error(Code::kInternal, message());
 }
 
 void throw_errno(int number, std::string_view action) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -74,32 +75,53 @@ using RankError = ErrorOf<Code::kRank>;
 /// The model cannot run, since a reload is under way or has failed halfway.
 using IncompleteError = ErrorOf<Code::kIncomplete>;
 
-/// An outcome as a value, for the data path and for crossing threads.
+/// An outcome as a value, for the data path and for crossing threads. Making or copying one never
+/// throws, so a failure can be passed on when no memory is left. A message that cannot be stored
+/// becomes "out of memory".
 class [[nodiscard]] Status {
  public:
   Status() = default;
-  Status(Code code, std::string message) : code_(code), message_(std::move(message)) {}
+  Status(Code code, std::string_view message) noexcept;
+
+  /// The message is `text(parts...)`.
+  template <class... Parts>
+  static Status of(Code code, const Parts&... parts) noexcept try {
+    return {code, text(parts...)};
+  } catch (const std::exception&) {
+    Status bare;
+    bare.code_ = code;
+    return bare;
+  }
 
   /// The exception that is being handled.
-  static Status current();
+  static Status current() noexcept;
 
   /// For the wire: the code, then the message. What `parse` gives is never ok, and is printable.
-  std::string serialize() const { return static_cast<char>(code_) + message_; }
+  std::string serialize() const { return static_cast<char>(code_) + message(); }
   static Status parse(std::string_view bytes);
 
   bool ok() const { return code_ == Code::kOk; }
   Code code() const { return code_; }
-  const std::string& message() const { return message_; }
+  const std::string& message() const;
+  /// Whether another process sent it, so that a want of memory, say, is not this one's.
+  bool from_peer() const { return from_peer_; }
 
-  /// The same failure, its message led by `context`.
-  Status within(std::string_view context) const;
+  /// The same failure, its message led by `text(context...)` if there is memory for that.
+  template <class... Parts>
+  Status within(const Parts&... context) const noexcept {
+    if (ok()) return *this;
+    Status led = of(code_, context..., ": ", message());
+    led.from_peer_ = from_peer_;
+    return led.message_ ? led : *this;
+  }
 
   /// Throws the error type that belongs to the code, unless ok.
   void check() const;
 
  private:
   Code code_ = Code::kOk;
-  std::string message_;
+  bool from_peer_ = false;
+  std::shared_ptr<const std::string> message_;
 };
 
 /// A base for what an InterruptScope throws only once, and so must not be lost.

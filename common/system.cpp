@@ -12,6 +12,10 @@ std::string errno_text(int number) {
   return std::generic_category().message(number) + (number == EMFILE ? " (raise `ulimit -n`)" : "");
 }
 
+bool is_shortage(int number) {
+  return number == ENOMEM || number == ENOBUFS || number == EMFILE || number == ENFILE;
+}
+
 std::string environment(const std::string& name) {
   const char* value = std::getenv(name.c_str());
   return value != nullptr ? value : "";

@@ -12,6 +12,7 @@ namespace towline {
 template <class... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream out;
+  out.exceptions(std::ios::badbit);  // Otherwise a failed allocation would cut the text short.
   out.imbue(std::locale::classic());
   (out << ... << parts);
   return std::move(out).str();

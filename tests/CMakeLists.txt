@@ -97,6 +97,10 @@ target_compile_definitions(core_test
   PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/topologies"
           TOWLINE_CUDA_STUB="$<$<BOOL:${TOWLINE_HAS_CUDA}>:${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so>")
 
+# A program of its own, since it replaces `new` and the recycler.
+towline_test(allocation_test SOURCES support/failing_heap.cpp transport/allocation_test.cpp
+             LINK towline::pool -Wl,--wrap=_ZN7towline8recyclerEv)
+
 add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest_filter=*/shm)
 set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600 LABELS slow-when-sanitized)
 
@@ -110,6 +114,8 @@ if(NOT TOWLINE_SANITIZE)
   towline_guest_test(ucx $<TARGET_FILE:core_test> --gtest_filter=${on_ucx})
   towline_guest_test(rest $<TARGET_FILE:core_test>
     --gtest_filter=*/ucx:*/verbs_*:${longest}-${on_ucx})
+  towline_guest_test(allocations $<TARGET_FILE:allocation_test> --gtest_filter=*/verbs)
+  set_tests_properties(softroce.allocations PROPERTIES LABELS full)
   set_tests_properties(softroce.rest PROPERTIES
     LABELS full TIMEOUT 3100 ENVIRONMENT SOFTROCE_TIMEOUT=3000)
 else()

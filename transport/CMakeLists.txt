@@ -20,6 +20,7 @@ towline_library(transport
     peer.cpp
     prepared.cpp
     remote_keys.cpp
+    reserve.cpp
     runtime.cpp
     topology.cpp
     transfer.cpp

@@ -1,3 +1,4 @@
+#include <boost/asio/bind_allocator.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/host_name.hpp>
 #include <fcntl.h>
@@ -34,7 +35,9 @@ void Acceptor::accept(std::function<void(Socket)> handler) {
 
 void Acceptor::accept_next() {
   if (!acceptor_.is_open()) return;
-  acceptor_.async_accept(
+  // From the reserve, since an accept that could not be started would leave the port deaf.
+  acceptor_.async_accept(boost::asio::bind_allocator(
+      std::pmr::polymorphic_allocator<std::byte>(reserve()),
       [self = shared_from_this()](boost::system::error_code error, Socket socket) {
         if (!self->acceptor_.is_open()) return;
         if (error) {
@@ -46,7 +49,7 @@ void Acceptor::accept_next() {
         ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
         socket.set_option(boost::asio::ip::tcp::no_delay(true), error);
         self->handler_(std::move(socket));
-      });
+      }));
 }
 
 void Acceptor::close() {

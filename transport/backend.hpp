@@ -112,7 +112,8 @@ class Loans {
   virtual ~Loans() = default;
   /// Null unless the peer holds that grant.
   virtual std::shared_ptr<const Loan> find(GrantId grant) = 0;
-  virtual std::vector<std::shared_ptr<const Loan>> all() = 0;
+  /// The list is in the reserve, so that an inlet can ask for it while it is destroyed.
+  virtual std::pmr::vector<std::shared_ptr<const Loan>> all() = 0;
 };
 
 /// What the control layer lends to `Backend::accept`. Any thread may use it.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <utility>
 
@@ -27,11 +28,10 @@ Demand Backlog::add(const std::shared_ptr<Job>& job, bool urgent) {
   if (urgent && ++urgent_jobs_ == 1 && plan.nbytes() <= kSliceBytes) {
     demand = plan.nbytes() <= kTinyBytes ? Demand::kTiny : Demand::kExpress;
   }
-  if (closed_.ok()) {
+  const Status queued = !closed_.ok() ? closed_ : attempt([&] {
     queue_for(*job).push_back({job, Plan::Cursor(plan), plan.nbytes(), urgent});
-  } else {
-    settle(std::move(lock), *job, closed_);
-  }
+  });
+  if (!queued.ok()) settle(std::move(lock), *job, queued);
   return demand;
 }
 
@@ -100,8 +100,10 @@ void Backlog::put_back(Slice slice, const Status& why) {
     settle(std::move(lock), *job, closed_.ok() ? why : closed_);
     return;
   }
-  if (job->failure_.ok()) queue_for(*job).push_front(std::move(slice));
-  settle(std::move(lock), *job);
+  const Status queued = attempt([&] {
+    if (job->failure_.ok()) queue_for(*job).push_front(std::move(slice));
+  });
+  settle(std::move(lock), *job, queued);
 }
 
 void Backlog::drop(Slice slice, const Status& why) {
@@ -121,17 +123,15 @@ bool Backlog::has_failed(const Job& job) {
 }
 
 void Backlog::close(const Status& why) {
-  std::vector<std::shared_ptr<Job>> jobs;
-  {
-    const std::scoped_lock lock(mutex_);
-    if (closed_.ok()) closed_ = why;
-    for (Queues* queues : {&urgent_, &bulk_}) {
-      for (auto& [near, queue] : std::exchange(*queues, {})) {
-        for (Slice& rest : queue) jobs.push_back(std::move(rest.job));
-      }
+  std::unique_lock lock(mutex_);
+  if (closed_.ok()) closed_ = why;
+  const std::array<Queues, 2> both{std::exchange(urgent_, {}), std::exchange(bulk_, {})};
+  lock.unlock();
+  for (const Queues& queues : both) {
+    for (const auto& [near, queue] : queues) {
+      for (const Slice& rest : queue) fail(rest.job, why);
     }
   }
-  for (const auto& job : jobs) fail(job, why);
 }
 
 void Backlog::settle(std::unique_lock<std::mutex> lock, Job& job, const Status& failure) {

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include <towline/common/error.hpp>
+#include <towline/common/system.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/transport/client_socket.hpp>
 
@@ -64,6 +65,7 @@ class ClientSocket::State {
     if (error == asio::error::connection_refused) {
       throw ConnectionError("connection refused (is anything listening there?)");
     }
+    if (is_shortage(error.value())) throw ResourceError(error.message());
     if (error) throw ConnectionError(error.message());
   }
 

@@ -64,10 +64,14 @@ struct Copy final : Transfer::Work {
       end(attempt([&] { run_on_host(); }));
       return;
     }
-    const auto queued = loop.copy(plan, from, into, after,
-                                  [event = ended](const Status& outcome) { event.set(outcome); });
+    std::optional<Marks> queued;
+    const Status status = attempt([&] {
+      queued = loop.copy(plan, from, into, after,
+                         [event = ended](const Status& outcome) { event.set(outcome); });
+    });
     from = into = {};
-    if (queued) ended.set_queued(*queued);
+    if (!status.ok()) ended.set(status);
+    if (queued) ended.set_queued(std::move(*queued));
   }
 };
 
@@ -76,12 +80,15 @@ Transfer start_copy(const std::shared_ptr<DeviceLoop>& copier, const std::shared
   const auto start = [copy, weak = std::weak_ptr(copier)](const Status& opened,
                                                           const Marks& marks = {}) {
     const auto loop = weak.lock();
-    const Task task = [copy, opened, marks, on = loop.get()] {
-      opened.ok() ? copy->run(*on, marks) : copy->abandon(opened);
-    };
-    if (!loop || !loop->post(task)) {
-      copy->abandon({Code::kCancelled, "the copier has gone, or belongs to the parent process"});
-    }
+    const Status posted = attempt([&] {
+      const Task task = [copy, opened, after = marks, on = loop.get()] {
+        opened.ok() ? copy->run(*on, after) : copy->abandon(opened);
+      };
+      if (!loop || !loop->post(task)) {
+        throw CancelledError("the copier has gone, or belongs to the parent process");
+      }
+    });
+    if (!posted.ok()) copy->abandon(posted);
   };
   if (const auto gate = gate_for(copy->from, gate_for(copy->into, after))) {
     copy->by_device ? gate->on_queued(start) : gate->on_end(start);

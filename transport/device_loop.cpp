@@ -23,27 +23,32 @@ void DeviceLoop::when_reached(Marks marks, OnEnd on_end) {
 std::optional<Marks> DeviceLoop::copy(const Plan& plan, const Memory& source,
                                       const Memory& destination, const Marks& after, OnEnd on_end) {
   CopyQueue& queue = queues_.at(!source.on_device() ? 0 : !destination.on_device() ? 1 : 2);
-  Marks end;
-  const Status queued = attempt([&] { end = queue.copy(plan, source, destination, after); });
-  watch({end, std::move(on_end), {source, destination}, queued});
-  return queued.ok() ? std::optional(std::move(end)) : std::nullopt;
+  // Listed first, since nothing may fail between queueing the copy and watching for its end.
+  Awaited& awaited = watch({{}, std::move(on_end), {source, destination}});
+  awaited.outcome = attempt([&] { awaited.marks = queue.copy(plan, source, destination, after); });
+  if (!awaited.outcome.ok()) return std::nullopt;
+  try {
+    return awaited.marks;
+  } catch (const std::bad_alloc&) {
+    return std::nullopt;
+  }
 }
 
-void DeviceLoop::watch(Awaited awaited) {
-  awaited_.push_back(std::move(awaited));
+auto DeviceLoop::watch(Awaited awaited) -> Awaited& {
   last_change_ = Clock::now();
   poll_by(last_change_ + kSoonestPoll);
+  return awaited_.emplace_back(std::move(awaited));
 }
 
 void DeviceLoop::poll_by(Clock::time_point latest) {
   if (next_poll_ <= latest) return;
-  next_poll_ = latest;
   timer_.start(latest - Clock::now(), [this] { poll(); });
+  next_poll_ = latest;
 }
 
 void DeviceLoop::poll() {
   // Behind a mark that has not been reached, the rest of its stream's need no asking.
-  std::map<const void*, uint64_t> unreached;
+  std::pmr::map<const void*, uint64_t> unreached(reserve());
   const auto is_reached = [&](const std::shared_ptr<const Mark>& mark) {
     uint64_t& first = unreached.try_emplace(mark->order(), UINT64_MAX).first->second;
     if (mark->serial() >= first) return false;

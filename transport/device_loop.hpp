@@ -23,12 +23,12 @@ class DeviceLoop : public Loop {
   explicit DeviceLoop(const std::string& name) : Loop(name), timer_(*this) {}
   ~DeviceLoop();
 
-  // These are for the loop's own tasks. `on_end` runs later, on the loop.
+  // These are for the loop's own tasks. `on_end` runs later, on the loop, unless they throw.
 
   void when_reached(Marks marks, OnEnd on_end);
 
   /// `CopyQueue::copy`, on the stream for its direction. It holds the memory, and lets go of it
-  /// before `on_end`. Returns nothing if the copy could not be queued.
+  /// before `on_end`. Returns the marks of its end, or nothing if only `on_end` can tell.
   std::optional<Marks> copy(const Plan& plan, const Memory& source, const Memory& destination,
                             const Marks& after, OnEnd on_end);
 
@@ -40,7 +40,7 @@ class DeviceLoop : public Loop {
     Status outcome = {};
   };
 
-  void watch(Awaited awaited);
+  Awaited& watch(Awaited awaited);
   void poll_by(Clock::time_point latest);
   void poll();
 

@@ -70,7 +70,10 @@ void Event::set_at(Marks marks) const {
   // Never destroyed: an event can be pending while the process exits.
   static auto* const kWatcher = new DeviceLoop("towline-events");
   const bool posted = kWatcher->post([self, marks = std::move(marks)] {
-    kWatcher->when_reached(marks, [self](const Status& outcome) { self.set(outcome); });
+    const Status watched = attempt([&] {
+      kWatcher->when_reached(marks, [self](const Status& outcome) { self.set(outcome); });
+    });
+    if (!watched.ok()) self.set(attempt([&] { towline::await(marks); }));
   });
   if (!posted) self.set({Code::kInvalidArgument, "a forked child cannot use its parent's GPUs"});
 }
@@ -150,9 +153,14 @@ Event Event::read_only() const {
 std::optional<Event> gate_for(const Memory& memory, std::optional<Event> after) {
   if (!memory.on_device()) return after;
   Event gate;
-  const auto join = [gate, own = mark_current_streams(memory)](const Status& outcome, Marks marks) {
-    marks.insert(marks.end(), own.begin(), own.end());
-    outcome.ok() ? gate.set_at(std::move(marks)) : gate.set(outcome);
+  const auto join = [gate, own = mark_current_streams(memory)](const Status& outcome,
+                                                               const Marks& others) {
+    const Status queued = !outcome.ok() ? outcome : attempt([&] {
+      Marks marks = others;
+      marks.insert(marks.end(), own.begin(), own.end());
+      gate.set_at(std::move(marks));
+    });
+    if (!queued.ok()) gate.set(queued);
   };
   after ? after->on_queued(join) : join({}, {});
   return gate;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <any>
+#include <atomic>
 #include <memory>
 #include <optional>
 
@@ -57,12 +58,6 @@ struct Passage {
   bool is_staged() const { return staged_here || staged_there; }
 };
 
-/// What a carrier that is no NIC drops a slice with, if its batch needs one.
-inline const Status& no_nic() {
-  static const Status kStatus{Code::kConnection, "no NIC is left to reach the GPU's memory"};
-  return kStatus;
-}
-
 /// Strided runs between local memory and one grant. Constant once a link has prepared it, and a
 /// prepared transfer runs the same one many times.
 struct Batch {
@@ -91,6 +86,10 @@ class Job {
   const Batch& batch() const { return *batch_; }
   const std::shared_ptr<const Lease>& lease() const { return lease_; }
 
+  /// A carrier that is no NIC calls this before it drops a slice whose batch needs one.
+  void note_no_nic() { found_no_nic_ = true; }
+  bool found_no_nic() const { return found_no_nic_; }
+
  protected:
   /// Called once, with no lock held: when every byte has landed, or after a failure when local
   /// memory is touched no more.
@@ -101,6 +100,8 @@ class Job {
 
  private:
   friend class Backlog;
+
+  std::atomic<bool> found_no_nic_ = false;
 
   // The backlog's lock guards these.
   uint64_t turn_ = 0;

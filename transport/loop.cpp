@@ -4,12 +4,12 @@
 #include <boost/asio/posix/stream_descriptor.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/asio/strand.hpp>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/socket.h>
 
 #include <csignal>
+#include <deque>
 #include <mutex>
 #include <shared_mutex>
 #include <thread>
@@ -34,7 +34,8 @@ using Executor = asio::io_context::executor_type;
 constexpr auto kLinger = std::chrono::microseconds(100);
 
 void report(const Status& outcome) {
-  if (!outcome.ok()) warn(outcome.within("a transport task failed").message());
+  if (outcome.ok()) return;
+  static_cast<void>(attempt([&] { warn(outcome.within("a transport task failed").message()); }));
 }
 
 /// Lets one thread at a time run a one-thread loop's tasks.
@@ -45,7 +46,7 @@ class Turn {
   /// `handler`, as Asio should be given it.
   template <class Handler>
   auto bind(Handler handler) {
-    return asio::bind_allocator(std::pmr::polymorphic_allocator<std::byte>(recycler()),
+    return asio::bind_allocator(std::pmr::polymorphic_allocator<std::byte>(reserve()),
                                 [this, handler = std::move(handler)](auto... results) {
                                   std::unique_lock lock(mutex_, std::defer_lock);
                                   if (exclusive_) lock.lock();
@@ -136,16 +137,58 @@ struct Loop::State {
     }
   }
 
-  template <class Executor>
-  bool post(Executor& executor, Task task) {
+  void enqueue(Task task) { asio::post(context, turn.bind(std::move(task))); }
+
+  /// Calls `accept` unless the loop has stopped, and keeps it from stopping meanwhile.
+  template <class Accept>
+  bool unless_stopped(const Accept& accept) {
     if (process.inherited()) return false;
     const std::shared_lock lock(mutex);
-    if (!stopped) asio::post(executor, turn.bind(std::move(task)));
+    if (!stopped) accept();
     return !stopped;
   }
 };
 
+/// Asio's own strand calls the heap from a destructor, and so ends the process if that fails.
+class Loop::Strand : public std::enable_shared_from_this<Strand> {
+ public:
+  explicit Strand(State& loop) : loop_(loop) {}
+
+  bool post(Task task) {
+    return loop_.unless_stopped([&] {
+      const std::scoped_lock lock(mutex_);
+      tasks_.push_back(std::move(task));
+      if (!scheduled_) schedule();
+    });
+  }
+
+ private:
+  void schedule() {
+    loop_.enqueue([self = shared_from_this()] { self->run_one(); });
+    scheduled_ = true;
+  }
+
+  void run_one() {
+    std::unique_lock lock(mutex_);
+    {
+      const Task task = std::move(tasks_.front());
+      tasks_.pop_front();
+      lock.unlock();
+      report(attempt(task));
+    }
+    lock.lock();
+    scheduled_ = false;
+    if (!tasks_.empty()) schedule();
+  }
+
+  State& loop_;
+  std::mutex mutex_;
+  std::pmr::deque<Task> tasks_{reserve()};
+  bool scheduled_ = false;
+};
+
 Loop::Loop(const std::string& name, int threads) : state_(make_process_bound<State>(threads)) {
+  reserve();  // It is set aside while there is memory.
   const SignalBlock block;
   try {
     for (int i = 0; i < threads; ++i) {
@@ -165,7 +208,9 @@ Loop::~Loop() {
   if (!inherited()) stop();
 }
 
-bool Loop::post(Task task) { return state_->post(state_->context, std::move(task)); }
+bool Loop::post(Task task) {
+  return state_->unless_stopped([&] { state_->enqueue(std::move(task)); });
+}
 
 bool Loop::try_run(const Task& task) { return !inherited() && state_->turn.try_run(task); }
 
@@ -175,8 +220,8 @@ void Loop::expect_more() {
 }
 
 std::function<bool(Task)> Loop::make_strand() {
-  return [state = state_.get(), strand = asio::make_strand(state_->context)](Task task) {
-    return state->post(strand, std::move(task));
+  return [strand = std::make_shared<Strand>(*state_)](Task task) {
+    return strand->post(std::move(task));
   };
 }
 

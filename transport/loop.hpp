@@ -1,22 +1,18 @@
 #pragma once
 
-#include <boost/function.hpp>
-
 #include <functional>
 #include <memory>
 #include <string>
 
 #include <towline/common/descriptor.hpp>
 #include <towline/common/units.hpp>
+#include <towline/transport/task.hpp>
 
 namespace boost::asio {
 class io_context;
 }
 
 namespace towline {
-
-/// Unlike the standard's, it holds a shared pointer and one word more without calling the heap.
-using Task = boost::function<void()>;
 
 /// An Asio event loop and its threads. State that belongs to a one-thread loop is only touched by
 /// its tasks, and needs no lock, which is why sockets and queue pairs each belong to one.
@@ -27,7 +23,8 @@ class Loop {
   Loop& operator=(const Loop&) = delete;
   ~Loop();
 
-  /// From any thread. False, and the task is dropped, once the loop has stopped.
+  /// From any thread. False, and the task is dropped, once the loop has stopped. It works even
+  /// when the heap has run out.
   bool post(Task task);
 
   /// Runs `task` on this thread in place of a one-thread loop's own, which spares waking that.
@@ -57,6 +54,7 @@ class Loop {
   friend class Timer;
   friend class Watch;
   struct State;
+  class Strand;
 
   /// A forked child that destroyed it would unhook the parent's descriptors.
   std::shared_ptr<State> state_;

@@ -18,24 +18,28 @@ class StallWatch {
   template <class Path>
   void watch(const std::shared_ptr<Path>& path) {
     if (std::exchange(armed_, true)) return;
-    timer_.start(patience_ / kTicks, [this, path] {
+    const Task tick = [this, path] {
       if (reporting_) return;
       armed_ = false;
       if (!path->busy()) return;
       if (++idle_ticks_ <= kTicks) {
         watch(path);
-      } else {
-        path->fail({Code::kConnection, text("the peer was silent for ", format_duration(patience_),
-                                            " on the data path (frozen, or cut off)")});
+        return;
       }
-    });
+      path->fail(attempt([&] {
+        throw ConnectionError("the peer was silent for ", format_duration(patience_),
+                              " on the data path (frozen, or cut off)");
+      }));
+    };
+    const Status started = attempt([&] { timer_.start(patience_ / kTicks, tick); });
+    if (!started.ok()) path->fail(started);
   }
 
   /// Stops watching, and runs `report` a moment later. An owner that hangs up says why on the
   /// control channel, which is a better message than the data path's own, if it is given time.
-  void after_grace(Task report) {
+  void after_grace(const Task& report) {
     armed_ = reporting_ = true;
-    timer_.start(std::chrono::milliseconds(100), std::move(report));
+    if (!attempt([&] { timer_.start(std::chrono::milliseconds(100), report); }).ok()) report();
   }
 
   void progress() { idle_ticks_ = 0; }

@@ -14,10 +14,13 @@ class Countdown {
   void on_queued(const Status& outcome, const Marks& marks) {
     std::unique_lock lock(mutex_);
     if (!outcome.ok()) return;  // So no stream goes ahead: it waits for the end, and the error.
-    marks_.insert(marks_.end(), marks.begin(), marks.end());
-    if (--unqueued_ > 0 || marks_.empty()) return;
-    lock.unlock();
-    ended_.set_queued(marks_);
+    // Without memory for the marks, streams wait for the end too.
+    static_cast<void>(attempt([&] {
+      marks_.insert(marks_.end(), marks.begin(), marks.end());
+      if (--unqueued_ > 0 || marks_.empty()) return;
+      lock.unlock();
+      ended_.set_queued(marks_);
+    }));
   }
 
   void on_end(const Status& outcome) {
@@ -40,7 +43,7 @@ class Countdown {
 
 }  // namespace
 
-Transfer Transfer::all(std::vector<Transfer> parts, std::string context) {
+Transfer Transfer::all(std::vector<Transfer> parts, std::string context) try {
   struct Parts final : Work {
     std::vector<Transfer> transfers;
 
@@ -61,6 +64,11 @@ Transfer Transfer::all(std::vector<Transfer> parts, std::string context) {
   const auto work = std::make_shared<Parts>();
   work->transfers = std::move(parts);
   return {ended, work, work};
+} catch (...) {
+  // The caller gets no handle to wait with.
+  for (const Transfer& part : parts) part.request_stop();
+  for (const Transfer& part : parts) part.cancel();
+  throw;
 }
 
 }  // namespace towline

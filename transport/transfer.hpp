@@ -56,10 +56,13 @@ class Transfer : public Event {
   static Transfer all(std::vector<Transfer> parts, std::string context = {});
 
   /// The same transfer, by a handle that also holds `keeper`.
-  Transfer holding(std::shared_ptr<const void> keeper) const {
+  Transfer holding(std::shared_ptr<const void> keeper) const try {
     return {*this, work_,
             std::make_shared<std::array<std::shared_ptr<const void>, 2>>(
                 std::array{keeper_, std::move(keeper)})};
+  } catch (...) {
+    cancel();  // The caller gets no handle to wait with.
+    throw;
   }
 
   void set(Status) const = delete;

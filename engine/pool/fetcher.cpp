@@ -45,17 +45,11 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   const Event& ended() const { return ended_; }
 
   void start(const std::optional<Event>& gate) {
-    alive_ = loop_->keep_running();
-    owner_.running_.insert(shared_from_this());
-    if (owner_.closed_) {
-      stop(pool_closed());
-    } else if (!gate) {
-      advance();
-    } else {
-      when(*gate, [](Fetch& self, const Status& opened) {
-        opened.ok() ? self.advance() : self.stop(opened.within("its `after` failed"));
-      });
-    }
+    const Status status = attempt([&] {
+      alive_ = loop_->keep_running();
+      begin(gate);
+    });
+    if (!status.ok()) alive_ ? stop(status) : end(status);
   }
 
   void request_stop() override {
@@ -110,9 +104,25 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
           const auto running = loop.lock();
           if (!running) return;
           running->post([weak, then, outcome] {
-            if (const auto self = weak.lock(); self && self->alive_) then(*self, outcome);
+            const auto self = weak.lock();
+            if (!self || !self->alive_) return;
+            const Status status = attempt([&] { then(*self, outcome); });
+            if (!status.ok()) self->stop(status);
           });
         });
+  }
+
+  void begin(const std::optional<Event>& gate) {
+    owner_.running_.insert(shared_from_this());
+    if (owner_.closed_) {
+      stop(pool_closed());
+    } else if (!gate) {
+      advance();
+    } else {
+      when(*gate, [](Fetch& self, const Status& opened) {
+        opened.ok() ? self.advance() : self.stop(opened.within("its `after` failed"));
+      });
+    }
   }
 
   void advance() {
@@ -145,9 +155,18 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     }
     const Transfer read = peer->read_planned(
         record().grant(), {into_, std::move(plan), urgent_, {}, checksum_, once_});
+    std::list<Load> started;
+    try {
+      started.push_back({holder, std::move(taken), read});
+      when(read, [load = started.begin()](Fetch& self, const Status& outcome) {
+        self.unload(load, outcome);
+      });
+    } catch (...) {
+      read.cancel();  // Nothing else would wait for it before the fetch ends.
+      throw;
+    }
+    loads_.splice(loads_.end(), started);
     ++feed.loads;
-    const auto started = loads_.insert(loads_.end(), {holder, std::move(taken), read});
-    when(read, [started](Fetch& self, const Status& outcome) { self.unload(started, outcome); });
   }
 
   void dial(uint32_t holder, Feed& feed) {
@@ -158,6 +177,8 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     feed.dialing = true;
     when(owner_.roster_.dial(address_of(holder)), [holder](Fetch& self, const Status& outcome) {
       self.feeds_[holder].dialing = false;
+      // A dial's ResourceError can also mean that no backend suits this one holder.
+      if (is_local_failure(outcome) && outcome.code() != Code::kResource) self.stop(outcome);
       if (!outcome.ok()) self.lose(holder, outcome);
       self.advance();
     });
@@ -187,7 +208,9 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     const std::vector<size_t> wants = std::move(load->wants);
     loads_.erase(load);
     --feeds_[holder].loads;
-    if (!outcome.ok()) {
+    if (is_local_failure(outcome)) {
+      stop(outcome);  // No replica would fare better.
+    } else if (!outcome.ok()) {
       for (const size_t index : wants) put_back(index);
       lose(holder, outcome);
     } else if (progress_) {
@@ -223,10 +246,19 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
 
   void end_if_idle() {
     if (!alive_ || !loads_.empty() || (failure_.ok() && untaken_ > 0)) return;
+    end(failure_);
+  }
+
+  void end(Status outcome) {
     const auto self = shared_from_this();
     owner_.running_.erase(self);
     into_ = {};  // Before the event, so that whoever waits may free or resize the tensors.
-    ended_.set(failure_.within(text("cannot read ", record().describe())));
+    if (!outcome.ok()) {
+      // Without memory for the version's name, the failure goes without it.
+      static_cast<void>(
+          attempt([&] { outcome = outcome.within("cannot read ", record().describe()); }));
+    }
+    ended_.set(std::move(outcome));
     alive_ = nullptr;
   }
 
@@ -266,7 +298,10 @@ void Fetcher::close() {
   if (loop_->inherited()) return;
   loop_->post([this] {
     closed_ = true;
-    for (const auto& fetch : std::set(running_)) fetch->stop(pool_closed());
+    // A fetch that stops may leave the set.
+    for (auto next = running_.begin(); next != running_.end();) {
+      std::shared_ptr(*next++)->stop(pool_closed());
+    }
   });
   loop_->stop();
 }

@@ -147,7 +147,8 @@ class Mirrors::Mirror {
     constexpr size_t kWindow = 4;
     std::deque<Transfer> window;
     const std::shared_ptr<void> quiet(nullptr, [&](void* /*nothing*/) {
-      Transfer::all({window.begin(), window.end()}).cancel();
+      for (const Transfer& each : window) each.request_stop();
+      for (const Transfer& each : window) each.cancel();
     });
     for (; next_ < landed_.size(); window.pop_front()) {
       while (window.size() < kWindow && next_ + window.size() < landed_.size()) {

@@ -6,6 +6,12 @@
 
 namespace towline::pooling {
 
+bool is_local_failure(const Status& why) {
+  const Code code = why.code();
+  return !why.from_peer() && (code == Code::kResource || code == Code::kCancelled ||
+                              code == Code::kInvalidArgument || code == Code::kInternal);
+}
+
 std::optional<Peer> Roster::find(const std::string& address) {
   const std::scoped_lock lock(mutex_);
   const std::optional<Peer>& peer = contacts_[resolve(address)].peer;
@@ -66,6 +72,11 @@ void Roster::close() {
 }
 
 void Roster::report_loss(const std::string& address, const Status& why) {
+  if (is_local_failure(why)) {
+    if (!reported_local_failure_.exchange(true))
+      warn(why.within("using the other nodes").message());
+    return;
+  }
   std::unique_lock lock(mutex_);
   if (std::exchange(contacts_[resolve(address)].reported, true)) return;
   lock.unlock();

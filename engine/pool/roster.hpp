@@ -9,6 +9,10 @@
 
 namespace towline::pooling {
 
+/// Whether a failure to use a node arose in this process, such as a want of memory or a closed
+/// agent, and so says nothing about that node.
+bool is_local_failure(const Status& why);
+
 /// An agent's connections to a pool's nodes, made when they are first needed and again after a
 /// loss. Any thread may use it.
 class Roster {
@@ -32,7 +36,8 @@ class Roster {
   /// Hangs up, and dials no more.
   void close();
 
-  /// Warns that a node's work has gone to others, once for each time that it is lost.
+  /// Warns that a node's work has gone to others, once for each time that it is lost. For a local
+  /// failure the warning names no node as lost.
   void report_loss(const std::string& address, const Status& why);
 
  private:
@@ -51,6 +56,7 @@ class Roster {
   std::mutex mutex_;
   std::map<std::string, Contact> contacts_;
   std::atomic<bool> closed_ = false;
+  std::atomic<bool> reported_local_failure_ = false;
   /// The second is for nodes that failed last time, which would hold up the others.
   std::array<std::optional<Loop>, 2> dialers_;
 };

@@ -1,6 +1,7 @@
 #include <map>
 #include <mutex>
 
+#include <towline/common/error.hpp>
 #include <towline/common/process.hpp>
 #include <towline/storage/memory/pinned_ring.hpp>
 
@@ -38,7 +39,9 @@ Memory borrow_ring(Device& device) {
   std::shared_ptr<Allocation> ring = IdleRings::get().take(device);
   if (!ring) ring = Allocation::create(kRingBytes, Location::pinned(device));
   const auto give_back = [&device, ring, process = ProcessMark()](Allocation* /*same*/) {
-    if (!process.inherited()) IdleRings::get().put(device, ring);
+    if (process.inherited()) return;
+    // With no memory to list it, the ring is freed.
+    static_cast<void>(attempt([&] { IdleRings::get().put(device, ring); }));
   };
   return Memory(std::shared_ptr<Allocation>(ring.get(), give_back));
 }

@@ -127,7 +127,7 @@ struct Owner final : Loans {
     const bool writes = grant == kWritable;
     return std::make_shared<Loan>((writes ? writable : read_only).memory(), writes, std::any());
   }
-  std::vector<std::shared_ptr<const Loan>> all() override { return {}; }
+  std::pmr::vector<std::shared_ptr<const Loan>> all() override { return {}; }
 
   void admit(Line& line, SessionId session, bool joins) {
     const auto socket = std::make_shared<Descriptor>(line.take_theirs());

@@ -2,6 +2,7 @@
 
 #include <towline/common/codec.hpp>
 #include <towline/transport/address.hpp>
+#include <towline/transport/control/channel.hpp>
 #include <towline/transport/control/handshake.hpp>
 
 #include "support/backend_test.hpp"
@@ -110,6 +111,23 @@ TEST(Handshake, StrangersAreDroppedAndStallNoOne) {
   char byte = 0;
   EXPECT_EQ(::read(noisy.get(), &byte, 1), 0);
   EXPECT_EQ(::read(mute.get(), &byte, 1), 0);
+}
+
+TEST(Channels, OneThatCannotSendClosesInsteadOfLosingTheMessage) {
+  // A packet socket refuses a message above its buffer's size, and goes on receiving.
+  std::array<int, 2> ends{};
+  ASSERT_EQ(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()), 0);
+  const Descriptor far(ends[1]);
+  const int smallest = 1;
+  ASSERT_EQ(::setsockopt(ends[0], SOL_SOCKET, SO_SNDBUF, &smallest, sizeof smallest), 0);
+  Loop loop("test");
+  Channel channel(loop, Descriptor(ends[0]), 1000s);
+  const Event closed;
+  channel.start(
+      {[](const Message& /*message*/) {}, [closed](const Status& why) { closed.set(why); }});
+  channel.send({MessageKind::kNotice, 1, std::string(kMiB, 'x')});
+  EXPECT_ERROR(closed.wait(30s), ConnectionError, "Message too long");
+  channel.close("");
 }
 
 TEST(Notices, AreBoundedAndTheSenderIsTold) {

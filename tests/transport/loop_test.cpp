@@ -31,6 +31,23 @@ TEST(Loops, AreNotLentDuringATaskNorToOne) {
   loop.stop();
 }
 
+TEST(Loops, RunAStrandsTasksInOrderThoughOneThrows) {
+  Loop loop("test", 4);
+  const auto in_order = loop.make_strand();
+  std::vector<int> ran;
+  std::vector<int> posted;
+  for (int number = 0; number < 1000; ++number) {
+    posted.push_back(number);
+    in_order([&ran, number] {
+      ran.push_back(number);
+      if (number == 500) throw ResourceError("a task's own trouble");
+    });
+  }
+  loop.stop();
+  EXPECT_EQ(ran, posted);
+  EXPECT_FALSE(in_order([] { FAIL(); }));
+}
+
 TEST(Loops, HoldTheirOwnTasksBackWhileLent) {
   Loop loop("test");
   Timer timer(loop);

@@ -24,11 +24,11 @@ class Channel {
 
   void start(Handlers handlers);
 
-  /// Dropped once the channel has closed.
+  /// Dropped once the channel has closed. If it cannot be sent, the channel closes.
   void send(Message message);
 
   /// Tells the peer `farewell`, if that can be done without waiting, and hangs up.
-  void close(std::string farewell);
+  void close(std::string_view farewell);
 
  private:
   class State;

@@ -87,15 +87,12 @@ void Connection::handle(Message message) {
   if (message.kind != MessageKind::kReply && message.kind != MessageKind::kRefusal) {
     throw FormatError("message kind ", static_cast<uint32_t>(message.kind), " is unknown");
   }
+  const Status status =
+      message.kind == MessageKind::kReply ? Status() : Status::parse(message.body);
   std::unique_lock lock(mutex_);
   const auto awaited = awaited_.extract(message.id);
   lock.unlock();
-  if (!awaited) return;
-  if (message.kind == MessageKind::kReply) {
-    awaited.mapped()({}, std::move(message.body));
-  } else {
-    awaited.mapped()(Status::parse(message.body), {});
-  }
+  if (awaited) awaited.mapped()(status, status.ok() ? std::move(message.body) : std::string());
 }
 
 Transfer Connection::start(std::shared_ptr<Order>&& order, RunOptions options,
@@ -119,13 +116,14 @@ Transfer Connection::start(std::shared_ptr<Order>&& order, RunOptions options,
   if (refused.ok()) operations_.emplace(operation, GrantId{});
   lock.unlock();
 
-  if (!refused.ok()) {
-    operation->abort(refused);
-  } else {
-    operation->arm_deadline();
-    const bool open = !after || (after->done() && after->outcome().ok());
-    open ? resolve(operation) : resolve_after(*after, operation);
+  if (refused.ok()) {
+    refused = attempt([&] {
+      operation->arm_deadline();
+      const bool open = !after || (after->done() && after->outcome().ok());
+      open ? resolve(operation) : resolve_after(*after, operation);
+    });
   }
+  if (!refused.ok()) operation->abort(refused);
   return {operation->ended(), operation, std::move(keeper)};
 }
 
@@ -143,6 +141,12 @@ void Connection::resolve_after(const Event& gate, const OperationPtr& operation)
 }
 
 void Connection::resolve(const OperationPtr& operation) {
+  if (const Status status = attempt([&] { find_lease(operation); }); !status.ok()) {
+    operation->abort(status);
+  }
+}
+
+void Connection::find_lease(const OperationPtr& operation) {
   std::unique_lock lock(mutex_);
   const auto live = operations_.find(operation);
   if (live == operations_.end()) return;
@@ -162,10 +166,14 @@ void Connection::resolve(const OperationPtr& operation) {
 }
 
 void Connection::open(const std::string& name, size_t askers) {
-  request(MessageKind::kOpen, Encoder().put_string(route_.chosen_backend()).put_string(name).take(),
-          [self = shared_from_this(), name, askers](Status status, const std::string& body) {
-            self->opened(name, askers, std::move(status), body);
-          });
+  const Status asked = attempt([&] {
+    request(MessageKind::kOpen,
+            Encoder().put_string(route_.chosen_backend()).put_string(name).take(),
+            [self = shared_from_this(), name, askers](Status status, const std::string& body) {
+              self->opened(name, askers, std::move(status), body);
+            });
+  });
+  if (!asked.ok() && !attempt([&] { opened(name, askers, asked, {}); }).ok()) close(asked);
 }
 
 void Connection::tell(MessageKind kind, GrantId grant) {
@@ -248,7 +256,10 @@ void Connection::close(const Status& why) {
   route_.close(why);
   staging_.close();
   for (const auto& [operation, grant] : operations) operation->abort(why);
-  for (const auto& [id, on_reply] : awaited) on_reply(why, {});
+  for (const auto& request : awaited) {
+    // One that throws must not leave the others waiting.
+    static_cast<void>(attempt([&] { request.second(why, {}); }));
+  }
 }
 
 }  // namespace towline

@@ -44,7 +44,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   /// For an operation that has ended.
   void retire(const OperationPtr& operation);
 
-  /// `on_reply` runs once: on the control thread if the peer answers.
+  /// `on_reply` runs once: on the control thread if the peer answers. If this throws, it never
+  /// runs.
   void request(MessageKind kind, std::string body, OnReply on_reply);
   /// A `request` whose reply is in `answer`, unless that is null, when the event ends.
   Event ask_later(MessageKind kind, std::string body, std::shared_ptr<std::string> answer);
@@ -61,7 +62,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
  private:
   void handle(Message message);
   void resolve_after(const Event& gate, const OperationPtr& operation);
+  /// Launches the operation, now or once its lease has come, or else ends it.
   void resolve(const OperationPtr& operation);
+  void find_lease(const OperationPtr& operation);
   /// Asks on behalf of the first `askers` that wait.
   void open(const std::string& name, size_t askers);
   void opened(const std::string& name, size_t askers, Status status, std::string_view body);

@@ -15,10 +15,23 @@ void end_lease(Connection& connection, const Lease& lease) {
       buffers->unmap();
       if (const auto live = weak.lock()) live->tell(MessageKind::kUnmapped, grant);
     };
-    buffers->is_mapped() ? run_in_background(unmap) : unmap();
+    if (!buffers->is_mapped() || !attempt([&] { run_in_background(unmap); }).ok()) unmap();
   }
   connection.tell(MessageKind::kRelease, lease.grant);
 }
+
+/// A lease that tells the owner when it has been dropped.
+struct ReleasingLease : Lease {
+  explicit ReleasingLease(Connection& lessee) : connection(lessee.weak_from_this()) {}
+  ReleasingLease(const ReleasingLease&) = delete;
+  ReleasingLease& operator=(const ReleasingLease&) = delete;
+  ~ReleasingLease() {
+    if (const auto live = connection.lock())
+      static_cast<void>(attempt([&] { end_lease(*live, *this); }));
+  }
+
+  std::weak_ptr<Connection> connection;
+};
 
 }  // namespace
 
@@ -58,12 +71,16 @@ std::string LeaseOffer::serialize() && {
 }
 
 std::shared_ptr<const Lease> parse_lease(Connection& connection, std::string_view body) {
-  const std::shared_ptr<Lease> lease(new Lease, [weak = connection.weak_from_this()](Lease* spent) {
-    const std::unique_ptr<Lease> owned(spent);
-    if (const auto live = weak.lock()) end_lease(*live, *owned);
-  });
   Decoder in(body);
-  lease->grant = in.get<GrantId>();
+  const auto grant = in.get<GrantId>();
+  std::shared_ptr<Lease> lease;
+  try {
+    lease = std::make_shared<ReleasingLease>(connection);
+  } catch (const std::bad_alloc&) {
+    connection.tell(MessageKind::kRelease, grant);
+    throw;
+  }
+  lease->grant = grant;
   lease->writable = in.get<uint8_t>() != 0;
   lease->layout = Layout::parse(in.get_string());
   const std::string_view keys = in.get_string();

@@ -17,8 +17,7 @@ void Mailbox::put(std::string notice) {
     throw ResourceError("the data landed, but the notice did not: ", notices_.size(),
                         " notices are unread there (the peer must call next_notice)");
   }
-  bytes_ += footprint(notice);
-  notices_.push_back(std::move(notice));
+  bytes_ += footprint(notices_.emplace_back(std::move(notice)));
   changed_.notify_all();
 }
 

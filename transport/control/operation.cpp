@@ -20,9 +20,13 @@ void Operation::arm_deadline() {
   connection_->runtime().control().post([self = shared_from_this()] {
     if (const std::scoped_lock lock(self->mutex_); self->stage_ == Stage::kEnded) return;
     const Duration limit = self->options_.timeout.value_or(Duration{});
-    self->deadline_.emplace(self->connection_->runtime().control()).start(limit, [self, limit] {
-      self->abort({Code::kTimeout, text("it did not finish within ", format_duration(limit))});
+    const Status armed = attempt([&] {
+      self->deadline_.emplace(self->connection_->runtime().control()).start(limit, [self, limit] {
+        self->abort(
+            Status::of(Code::kTimeout, "it did not finish within ", format_duration(limit)));
+      });
     });
+    if (!armed.ok()) self->abort(armed);
   });
 }
 
@@ -41,8 +45,11 @@ void Operation::launch(std::shared_ptr<const Lease> lease) {
   const auto self = shared_from_this();
   const bool urgent = order_->is_urgent(batch_->plan.nbytes());
   if (batch_->passage) {
-    pipeline_ = Pipeline::start(connection_, batch_, std::exchange(lease_, nullptr), urgent,
-                                [self](const Status& status) { self->moved(status); });
+    const Status started = attempt([&] {
+      pipeline_ = Pipeline::start(connection_, batch_, std::exchange(lease_, nullptr), urgent,
+                                  [self](const Status& status) { self->moved(status); });
+    });
+    if (!started.ok()) moved(started);
   } else {
     tiny_ = connection_->route().submit(self, urgent) == Demand::kTiny;
   }
@@ -89,6 +96,15 @@ void Operation::audit_later(const Walker& rest) {
   }
 }
 
+template <class Then>
+void Operation::ask(MessageKind kind, const std::string& body, const Then& then) {
+  const Status asked = attempt([&] {
+    connection_->request(
+        kind, body, [then](const Status& verdict, const std::string& /*body*/) { then(verdict); });
+  });
+  if (!asked.ok()) then(asked);
+}
+
 void Operation::audit(Walker rest) {
   const auto self = shared_from_this();
   std::string part;
@@ -101,19 +117,16 @@ void Operation::audit(Walker rest) {
   const bool goes_on = !rest.done() && aborted_.ok();
   lock.unlock();
   if (goes_on) {
-    connection_->request(MessageKind::kAudit, std::move(part),
-                         [self](const Status& verdict, const std::string& /*body*/) {
-                           if (!verdict.ok()) self->abort(verdict);
-                         });
+    ask(MessageKind::kAudit, part, [self](const Status& verdict) {
+      if (!verdict.ok()) self->abort(verdict);
+    });
     audit_later(rest);
     return;
   }
   if (!leave_memory(true)) return;
   // Verdicts come in order, so the last one's means that all were good, or that this has ended.
-  connection_->request(MessageKind::kAudit, std::move(part),
-                       [self](const Status& verdict, const std::string& /*body*/) {
-                         verdict.ok() ? self->notify() : self->abort(verdict);
-                       });
+  ask(MessageKind::kAudit, part,
+      [self](const Status& verdict) { verdict.ok() ? self->notify() : self->abort(verdict); });
 }
 
 bool Operation::leave_memory(bool more_to_do) {
@@ -137,11 +150,9 @@ void Operation::notify() {
   // The owner may well revoke on seeing the notice, and that must not fail the transfer.
   notifying_ = true;
   lock.unlock();
-  connection_->request(
-      MessageKind::kNotice, *options_.notice,
-      [self = shared_from_this()](const Status& status, const std::string& /*body*/) {
-        self->finish(std::unique_lock(self->mutex_), status);
-      });
+  ask(MessageKind::kNotice, *options_.notice, [self = shared_from_this()](const Status& status) {
+    self->finish(std::unique_lock(self->mutex_), status);
+  });
 }
 
 void Operation::abort(const Status& why) {
@@ -169,6 +180,14 @@ void Operation::attend() {
   if (tiny_ && !connection_->runtime().control().inherited()) connection_->route().attend(ended_);
 }
 
+Status Operation::explain(const Status& failure) const try {
+  const bool read = direction_ == Direction::kRead;
+  return failure.within("cannot ", read ? "read " : "write ", quote(grant_),
+                        read ? " from " : " to ", connection_->address());
+} catch (const std::bad_alloc&) {
+  return failure;
+}
+
 void Operation::finish(std::unique_lock<std::mutex> lock, const Status& status) {
   if (std::exchange(stage_, Stage::kEnded) == Stage::kEnded) return;
   lock.unlock();
@@ -181,10 +200,7 @@ void Operation::finish(std::unique_lock<std::mutex> lock, const Status& status) 
   if (options_.timeout) runtime.control().post([self] { self->deadline_.reset(); });
   Counters& counters = runtime.counters();
   if (goal_ == Goal::kMove) ++(status.ok() ? counters.transfers_done : counters.transfers_failed);
-  const bool read = direction_ == Direction::kRead;
-  ended_.set(status.ok() ? status
-                         : status.within(text("cannot ", read ? "read " : "write ", quote(grant_),
-                                              read ? " from " : " to ", connection_->address())));
+  ended_.set(status.ok() ? status : explain(status));
   connection_->retire(self);
 }
 

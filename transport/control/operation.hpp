@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include <towline/transport/control/message.hpp>
 #include <towline/transport/control/order.hpp>
 #include <towline/transport/loop.hpp>
 
@@ -56,7 +57,12 @@ class Operation final : public Job,
   void audit(Walker rest);
   /// Lets go of local memory. False if it has been aborted, and so has now ended.
   bool leave_memory(bool more_to_do);
+  /// Asks the owner, and gives `then` the verdict, or the reason why it could not be asked.
+  template <class Then>
+  void ask(MessageKind kind, const std::string& body, const Then& then);
   void notify();
+  /// Says which transfer has failed, if there is memory for that.
+  Status explain(const Status& failure) const;
   void finish(std::unique_lock<std::mutex> lock, const Status& status);
 
   const std::shared_ptr<Connection> connection_;

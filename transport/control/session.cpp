@@ -18,8 +18,8 @@ class Session::LoanTable final : public Loans {
     return found == loans_.end() ? nullptr : found->second;
   }
 
-  std::vector<std::shared_ptr<const Loan>> all() override {
-    std::vector<std::shared_ptr<const Loan>> listed;
+  std::pmr::vector<std::shared_ptr<const Loan>> all() override {
+    std::pmr::vector<std::shared_ptr<const Loan>> listed(reserve());
     const std::scoped_lock lock(mutex_);
     listed.reserve(loans_.size());
     for (const auto& [grant, loan] : loans_) listed.push_back(loan);
@@ -128,9 +128,13 @@ void Session::handle(Message message) {
 }
 
 void Session::reply(uint64_t id, const Status& status, std::string body) {
-  const Status outcome = status.ok() ? Message::check_size(body.size()) : status;
-  channel_.send(outcome.ok() ? Message{MessageKind::kReply, id, std::move(body)}
-                             : Message{MessageKind::kRefusal, id, outcome.serialize()});
+  const Status sent = attempt([&] {
+    const Status outcome = status.ok() ? Message::check_size(body.size()) : status;
+    channel_.send(outcome.ok() ? Message{MessageKind::kReply, id, std::move(body)}
+                               : Message{MessageKind::kRefusal, id, outcome.serialize()});
+  });
+  // The peer would wait for the answer for as long as the heartbeats go on.
+  if (!sent.ok()) channel_.close(sent.message());
 }
 
 std::shared_ptr<void> Session::admit(const Message& request) {
@@ -231,20 +235,21 @@ Session::Finish Session::offer(const std::shared_ptr<Exposure>& exposure,
     if (made.exported && loan->writable) {
       written_by_nic_.insert(loan->memory.devices().begin(), loan->memory.devices().end());
     }
-    if (!made.mappable.empty()) mappable_.emplace(exposure->id(), std::move(made.mappable));
-    loans_->set(exposure->id(), std::move(loan));
     const auto first = inlets_.find({backend, 0});
     if (made.exported && first != inlets_.end()) first->second->announce(*made.exported);
-    return std::move(made).serialize();
+    if (!made.mappable.empty()) mappable_.emplace(exposure->id(), std::move(made.mappable));
+    std::string lease = std::move(made).serialize();
+    // Last, since a peer that is refused never releases the loan.
+    loans_->set(exposure->id(), std::move(loan));
+    return lease;
   };
 }
 
 void Session::let_go(GrantId unmapped) {
   auto found = mappable_.extract(unmapped);
   if (!found) return;
-  const auto buffers =
-      std::make_shared<decltype(mappable_)::mapped_type>(std::move(found.mapped()));
-  server_.runtime().workers().post([buffers] { buffers->clear(); });
+  server_.runtime().workers().post(
+      [buffers = std::move(found.mapped())]() mutable { buffers.clear(); });
 }
 
 void Session::open_ring(const Message& request) {
@@ -261,8 +266,9 @@ void Session::open_ring(const Message& request) {
     const std::shared_ptr<Exposure> ring = server_.expose_unnamed(borrow_ring(*device));
     return [this, check_ringless, id = ring->id(), lend = offer(ring, backend)] {
       check_ringless();
+      std::string lease = lend();
       ring_ = id;
-      return lend();
+      return lease;
     };
   });
 }
@@ -279,14 +285,17 @@ void Session::stage(const Message& request) {
   std::shared_ptr<const Loan> ring = loans_->find(ring_);
   asked->check(*grant, ring.get());
   DeviceLoop& devices = server_.runtime().devices();
-  devices.post(
-      [&devices, self = shared_from_this(), id = request.id, admitted, asked, grant, ring] {
-        const bool reads = asked->direction == Direction::kRead;
-        // The loans stay out until the device has finished, so a revoke waits for that.
-        devices.copy(
-            asked->plan, (reads ? grant : ring)->memory, (reads ? ring : grant)->memory, {},
-            [self, id, admitted, grant, ring](const Status& outcome) { self->reply(id, outcome); });
-      });
+  devices.post([&devices, self = shared_from_this(), id = request.id, admitted, asked, grant,
+                ring] {
+    const bool reads = asked->direction == Direction::kRead;
+    // The loans stay out until the device has finished, so a revoke waits for that.
+    const Status queued = attempt([&] {
+      devices.copy(
+          asked->plan, (reads ? grant : ring)->memory, (reads ? ring : grant)->memory, {},
+          [self, id, admitted, grant, ring](const Status& outcome) { self->reply(id, outcome); });
+    });
+    if (!queued.ok()) self->reply(id, queued);
+  });
 }
 
 void Session::audit(const Message& request) {

@@ -18,8 +18,6 @@ constexpr uint64_t kLeastChunks = 4;
 // urgent one or a cancel. Between GPUs it moves about this many times as much in the same time.
 constexpr uint64_t kMappedPerSlotByte = 16;
 
-bool is_for_want_of_nic(const Status& failure) { return failure.message() == no_nic().message(); }
-
 }  // namespace
 
 class Pipeline::Leg final : public Job, public std::enable_shared_from_this<Leg> {
@@ -60,17 +58,11 @@ class Pipeline::Leg final : public Job, public std::enable_shared_from_this<Leg>
 std::shared_ptr<Pipeline> Pipeline::start(std::shared_ptr<Connection> connection,
                                           std::shared_ptr<const Batch> batch,
                                           std::shared_ptr<const Lease> lease, bool urgent,
-                                          const OnMoved& on_moved) {
-  std::shared_ptr<Pipeline> made;
-  const Status status = attempt([&] {
-    made = std::make_shared<Pipeline>(std::move(connection), std::move(batch), std::move(lease),
-                                      urgent, on_moved);
-    if (!made->post([made] { made->begin(); })) throw CancelledError("the agent was closed");
-  });
-  if (status.ok()) return made;
-  made = nullptr;
-  on_moved(status);
-  return nullptr;
+                                          OnMoved on_moved) {
+  auto made = std::make_shared<Pipeline>(std::move(connection), std::move(batch), std::move(lease),
+                                         urgent, std::move(on_moved));
+  if (!made->post([made] { made->begin(); })) throw CancelledError("the agent was closed");
+  return made;
 }
 
 Pipeline::Pipeline(std::shared_ptr<Connection> connection, std::shared_ptr<const Batch> batch,
@@ -88,23 +80,21 @@ void Pipeline::begin() {
   passage_ = batch_->passage.value_or(Passage{});
   const Status ready = attempt([&] {
     connection_->closure().check();
-    if (!passage_.staged_here) return;
-    ring_ = connection_->staging().ring_here(batch_->direction, *batch_->local.devices().front());
+    if (passage_.staged_here) {
+      ring_ = connection_->staging().ring_here(batch_->direction, *batch_->local.devices().front());
+    }
+    loop_running_ = loop_.keep_running();
+    if (passage_.is_staged() || passage_.mapped_on != nullptr) {
+      cursor_ = Plan::Cursor(batch_->plan);
+      uncut_ = batch_->plan.nbytes();
+      connection_->staging().enlist(shared_from_this());
+      return;
+    }
+    const auto whole = std::make_shared<Leg>(shared_from_this(), std::deque{Step::kLink});
+    legs_.insert(whole);
+    advance(whole, {});
   });
-  if (!ready.ok()) {
-    fail(ready);
-    return;
-  }
-  loop_running_ = loop_.keep_running();
-  if (passage_.is_staged() || passage_.mapped_on != nullptr) {
-    cursor_ = Plan::Cursor(batch_->plan);
-    uncut_ = batch_->plan.nbytes();
-    connection_->staging().enlist(shared_from_this());
-    return;
-  }
-  const auto whole = std::make_shared<Leg>(shared_from_this(), std::deque{Step::kLink});
-  legs_.insert(whole);
-  advance(whole, {});
+  if (!ready.ok()) fail(ready);
 }
 
 uint64_t Pipeline::wanted_slot() const {
@@ -134,7 +124,7 @@ void Pipeline::fill(Region slot) {
 
 void Pipeline::advance(const LegPtr& leg, const Status& last_step) {
   leg->touches_local = leg->on_link = false;
-  if (!last_step.ok() && failure_.ok()) fail(last_step);
+  if (!last_step.ok() && failure_.ok()) fail(last_step, leg->found_no_nic());
   if (failure_.ok() && !leg->steps.empty()) {
     const Step step = leg->steps.front();
     leg->steps.pop_front();
@@ -207,9 +197,10 @@ void Pipeline::stop(const Status& why) {
   post([self = shared_from_this(), why] { self->fail(why); });
 }
 
-void Pipeline::fail(const Status& why) {
-  if (!on_moved_ || !(failure_.ok() || is_for_want_of_nic(failure_))) return;
+void Pipeline::fail(const Status& why, bool for_want_of_nic) {
+  if (!on_moved_ || !(failure_.ok() || wants_nic_)) return;
   failure_ = why;
+  wants_nic_ = for_want_of_nic;
   // An abandoned write could land in the peer's ring after its slot had gone to another leg.
   const bool must_land = !reads_ && passage_.staged_there;
   for (const LegPtr& leg : legs_) {
@@ -222,7 +213,7 @@ void Pipeline::fail(const Status& why) {
 
 void Pipeline::settle() {
   if (failure_.ok() && (uncut_ > 0 || !legs_.empty())) return;
-  if (is_for_want_of_nic(failure_) && passage_.needs_nic) {
+  if (wants_nic_ && passage_.needs_nic) {
     if (legs_.empty()) retry_without_nic();
     return;
   }
@@ -244,17 +235,21 @@ void Pipeline::retry_without_nic() {
                                                   std::shared_ptr<Batch> staged) {
     if (!self->on_moved_) return;
     self->failure_ = chosen;
+    self->wants_nic_ = false;
     self->batch_ = std::move(staged);
     chosen.ok() ? self->begin() : self->settle();
   };
-  const bool posted = connection_->runtime().workers().post(
-      [self = shared_from_this(), resume, staged = std::make_shared<Batch>(*batch_),
-       lease = lease_] {
-        const Status chosen =
-            attempt([&] { self->connection_->passages().choose(*staged, *lease, false); });
-        self->post([=] { resume(chosen, staged); });
-      });
-  if (!posted) resume({Code::kCancelled, "the agent was closed"}, nullptr);
+  const Status asked = attempt([&] {
+    const bool posted = connection_->runtime().workers().post(
+        [self = shared_from_this(), resume, staged = std::make_shared<Batch>(*batch_),
+         lease = lease_] {
+          const Status chosen =
+              attempt([&] { self->connection_->passages().choose(*staged, *lease, false); });
+          self->post([=] { resume(chosen, staged); });
+        });
+    if (!posted) throw CancelledError("the agent was closed");
+  });
+  if (!asked.ok()) resume(asked, nullptr);
 }
 
 void Pipeline::conclude() const {

@@ -22,11 +22,11 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   /// As `Job::moved`.
   using OnMoved = std::function<void(const Status&)>;
 
-  /// Null if it has ended already.
+  /// If it throws, `on_moved` is never called.
   static std::shared_ptr<Pipeline> start(std::shared_ptr<Connection> connection,
                                          std::shared_ptr<const Batch> batch,
                                          std::shared_ptr<const Lease> lease, bool urgent,
-                                         const OnMoved& on_moved);
+                                         OnMoved on_moved);
   Pipeline(std::shared_ptr<Connection> connection, std::shared_ptr<const Batch> batch,
            std::shared_ptr<const Lease> lease, bool urgent, OnMoved on_moved);
 
@@ -41,7 +41,8 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   /// The size of its next leg, or 0 if there will be none.
   uint64_t wanted_slot() const;
   void fill(Region slot);
-  void fail(const Status& why);
+  /// With `for_want_of_nic`, it starts again through the rings once every leg is back.
+  void fail(const Status& why, bool for_want_of_nic = false);
 
  private:
   enum class Step : uint8_t { kGather, kLink, kScatter, kCopyMapped, kVouch };
@@ -79,6 +80,8 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   uint64_t uncut_ = 0;
   std::set<LegPtr> legs_;
   Status failure_;
+  /// Whether the only failure so far is that the link has no NIC left.
+  bool wants_nic_ = false;
 };
 
 }  // namespace towline

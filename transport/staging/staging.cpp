@@ -64,30 +64,41 @@ bool Staging::feed_one(Queue& queue, Slots::Area area) {
   while (!queue.empty() && queue.front()->wanted_slot() == 0) queue.pop_front();
   if (queue.empty()) return false;
   const std::shared_ptr<Pipeline> first = queue.front();
-  if (first->needs_ring_there() && !ring_there()) {
-    ask_for_ring(first);
-    return false;
-  }
-  const std::optional<Region> slot = slots_.take(first->wanted_slot(), area);
-  if (slot) first->fill(*slot);
-  return slot.has_value();
+  std::optional<Region> slot;
+  const Status fed = attempt([&] {
+    if (first->needs_ring_there() && !ring_there()) {
+      ask_for_ring(first);
+      return;
+    }
+    slot = slots_.take(first->wanted_slot(), area);
+    if (slot) first->fill(*slot);
+  });
+  if (fed.ok()) return slot.has_value();
+  if (slot) slots_.give_back(*slot);
+  first->fail(fed);
+  return true;
 }
 
 void Staging::ask_for_ring(const std::shared_ptr<Pipeline>& asker) {
-  if (std::exchange(asking_for_ring_, true)) return;
+  if (asking_for_ring_) return;
   const std::string body =
       Encoder().put_string(connection_.route().chosen_backend()).put(asker->grant()).take();
+  const auto resume = [this, asker](const Status& status) {
+    asker->post([this, asker, status] {
+      asking_for_ring_ = false;
+      if (!status.ok()) asker->fail(status.within("the peer cannot stage its GPU's memory"));
+      feed();
+    });
+  };
   connection_.request(MessageKind::kRing, body,
-                      [this, asker](Status status, const std::string& reply) {
+                      [this, resume](Status status, const std::string& reply) {
                         if (status.ok())
                           status = attempt([&] { keep_ring(parse_lease(connection_, reply)); });
-                        asker->post([this, asker, status] {
-                          asking_for_ring_ = false;
-                          if (!status.ok())
-                            asker->fail(status.within("the peer cannot stage its GPU's memory"));
-                          feed();
-                        });
+                        // A ring that could not be kept is released by a task of the control loop.
+                        // This goes behind that, or the next request could pass it and be refused.
+                        connection_.runtime().control().post([resume, status] { resume(status); });
                       });
+  asking_for_ring_ = true;
 }
 
 void Staging::keep_ring(std::shared_ptr<const Lease> ring) {

@@ -43,7 +43,9 @@ Status IoList::pump(Call call) {
     } else if (errno == EAGAIN) {
       break;
     } else if (errno != EINTR) {
-      return {Code::kConnection, text("a data stream failed: ", errno_text(errno))};
+      // A fault is in this process's own memory, and says no more of the peer than a shortage.
+      const Code code = is_shortage(errno) || errno == EFAULT ? Code::kResource : Code::kConnection;
+      return Status::of(code, "a data stream failed: ", errno_text(errno));
     }
   }
   return {};

@@ -55,8 +55,11 @@ void Requester::abandon(const std::shared_ptr<Job>& job) {
   lane_.post([self = shared_from_this(), job] {
     for (Request& request : self->requests_) {
       if (request.slice.job != job || request.header.verb == Verb::kFetch) continue;
-      request.outgoing.detach(true);
-      request.incoming.detach(false);
+      const Status detached = attempt([&] {
+        request.outgoing.detach(true);
+        request.incoming.detach(false);
+      });
+      if (!detached.ok()) continue;  // With no spare buffer, the slice is waited for.
       Slice taken = request.slice;
       request.slice.job = nullptr;
       self->setup_.backlog->drop(std::move(taken));
@@ -70,8 +73,15 @@ void Requester::close() {
 
 void Requester::pump() {
   if (!socket_.is_open()) return;
-  Status status = receive_answers();
-  if (status.ok()) status = send_requests();
+  Status status;
+  const Status thrown = attempt([&] {
+    status = receive_answers();
+    if (status.ok()) status = send_requests();
+  });
+  if (!thrown.ok()) {
+    fail(thrown);
+    return;
+  }
   if (!status.ok()) {
     socket_.close();
     stalls_.after_grace([self = shared_from_this(), status] { self->fail(status); });
@@ -105,7 +115,9 @@ Status Requester::send_requests() {
         {.express = !express_, .carries_bulk = load_.has_bulk(), .max_bytes = kLargestSlice});
     if (!slice) return {};
     if (slice->job->batch().needs_nic()) {
-      setup_.backlog->drop(std::move(*slice), no_nic());
+      slice->job->note_no_nic();
+      setup_.backlog->drop(std::move(*slice),
+                           {Code::kConnection, "no NIC is left to reach the GPU's memory"});
       continue;
     }
 
@@ -116,10 +128,11 @@ Status Requester::send_requests() {
       setup_.backlog->land(std::move(*slice));
       continue;
     }
-    load_.add(*slice);
     const bool may_fetch =
         shortcut != nullptr && shortcut->is_fetched_from() && slice->setbacks == 0;
-    requests_.emplace_back(std::move(*slice), may_fetch, shortcut == nullptr);
+    const Status listed =
+        attempt([&] { requests_.emplace_back(*slice, may_fetch, shortcut == nullptr); });
+    listed.ok() ? load_.add(*slice) : setup_.backlog->drop(std::move(*slice), listed);
     if (outcome == Outcome::kSevered) {
       return {Code::kConnection, "the peer closed the connection (did it exit?)"};
     }
@@ -173,19 +186,16 @@ bool Requester::is_borrowing_for(const Job& job) const {
 }
 
 void Requester::ask_to_vouch(Slice&& borrowed) {
-  const auto held = make_recycled<std::pair<std::shared_ptr<Requester>, Slice>>(
-      shared_from_this(), std::move(borrowed));
-  const bool posted = lane_.post([held] {
-    auto& [self, slice] = *held;
+  const bool posted = lane_.post([self = shared_from_this(), slice = borrowed] {
     // An `abandon` that ran before this did not find it.
     if (self->shut_ || self->setup_.backlog->has_failed(*slice.job)) {
-      self->setup_.backlog->drop(std::move(slice));
-    } else {
-      self->requests_.emplace_back(std::move(slice));
-      self->pump();
+      self->setup_.backlog->drop(slice);
+      return;
     }
+    const Status listed = attempt([&] { self->requests_.emplace_back(slice); });
+    listed.ok() ? self->pump() : self->setup_.backlog->drop(slice, listed);
   });
-  if (!posted) setup_.backlog->drop(std::move(held->second));
+  if (!posted) setup_.backlog->drop(std::move(borrowed));
 }
 
 void Requester::fail(const Status& why) {

@@ -49,6 +49,13 @@ void Responder::shut() {
 
 void Responder::pump() {
   if (!socket_.is_open()) return;
+  Status status;
+  if (Status thrown = attempt([&] { status = take_turn(); }); !thrown.ok())
+    status = std::move(thrown);
+  if (!status.ok()) setup_.on_failure(status);
+}
+
+Status Responder::take_turn() {
   for (int steps = 0; steps < kStepsPerTurn; ++steps) {
     const bool sends = step_ == Step::kAcknowledge || (step_ == Step::kData && reads());
     Conduit* conduit = header_.verb == Verb::kBorrow && lane_.conduit ? &*lane_.conduit : nullptr;
@@ -58,15 +65,13 @@ void Responder::pump() {
     if (status.ok() && !io_.done()) {
       const Task again = [self = shared_from_this()] { self->pump(); };
       sends ? socket_.when_writable(again) : socket_.when_readable(again);
-      return;
+      return {};
     }
     if (status.ok()) status = next_step();
-    if (!status.ok()) {
-      setup_.on_failure(status);
-      return;
-    }
+    if (!status.ok()) return status;
   }
   start();
+  return {};
 }
 
 Status Responder::next_step() {

@@ -21,6 +21,7 @@ class Responder : public std::enable_shared_from_this<Responder> {
   enum class Step : uint8_t { kHeader, kRegions, kData, kAcknowledge };
 
   void pump();
+  Status take_turn();
   bool reads() const { return header_.verb == Verb::kRead || header_.verb == Verb::kBorrow; }
   bool writes() const { return header_.verb == Verb::kWrite || header_.verb == Verb::kFetch; }
   /// Sets up the step that follows a finished one.

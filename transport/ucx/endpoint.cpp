@@ -139,7 +139,7 @@ bool Endpoint::reap(Backlog& backlog) {
   return reaped;
 }
 
-void Endpoint::close(std::vector<Slice>& unfinished) {
+void Endpoint::close(std::pmr::vector<Slice>& unfinished) {
   const auto destroy_keys = [&] {
     unpacked_.clear();
     probe_key_ = {};

@@ -27,7 +27,7 @@ class Endpoint {
   bool feed(Backlog& backlog, Counters& counters);
 
   /// Gives up whatever is under way. Only destroying the worker makes sure that memory is quiet.
-  void close(std::vector<Slice>& unfinished);
+  void close(std::pmr::vector<Slice>& unfinished);
 
  private:
   /// A slice, or with no job the probe.
@@ -57,9 +57,9 @@ class Endpoint {
   Unpacked probe_key_;
   std::byte probed_{};
 
-  std::pmr::deque<Flight> flights_{recycler()};
+  std::pmr::deque<Flight> flights_{reserve()};
   /// Of all the flights, oldest first.
-  std::pmr::deque<Request> requests_{recycler()};
+  std::pmr::deque<Request> requests_{reserve()};
   Load load_;
 };
 

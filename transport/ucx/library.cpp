@@ -75,7 +75,7 @@ const Library& Library::get() {
 
 Status to_status(ucs_status_t status, std::string_view action, Code code) {
   if (status == UCS_OK) return {};
-  return {code, text("UCX cannot ", action, ": ", Library::get().status_string(status))};
+  return Status::of(code, "UCX cannot ", action, ": ", Library::get().status_string(status));
 }
 
 }  // namespace towline::ucx

@@ -39,7 +39,10 @@ void UcxLink::connect() {
   if (!status.ok()) shut();
   if (options_.nic.empty()) status.within("with no `nic`, ucx reaches only this host").check();
   status.check();
-  loop_.post([self = shared_from_this()] { self->worker_->run([self] { return self->step(); }); });
+  // Made here, where a failed allocation fails the connect, and not in the task.
+  std::function<bool()> each_round = [self = shared_from_this()] { return self->step(); };
+  loop_.post(
+      [worker = worker_, step = std::move(each_round)]() mutable { worker->run(std::move(step)); });
 }
 
 std::any UcxLink::import_keys(std::string_view keys, uint64_t size) {
@@ -79,7 +82,7 @@ void UcxLink::shut() {
   failed_ = true;
   stalls_.cancel();
   if (worker_->handle() == nullptr) return;
-  std::vector<Slice> unfinished;
+  std::pmr::vector<Slice> unfinished(reserve());
   for (Endpoint& endpoint : endpoints_) endpoint.close(unfinished);
   worker_->destroy();
   for (Slice& slice : unfinished) setup_.backlog->drop(std::move(slice));

@@ -13,6 +13,8 @@ constexpr uint64_t kSlabBytes = 2 * kRingBytes;
 
 BouncePool::Block BouncePool::take() {
   if (free_.empty()) {
+    // With room for every block, giving one back cannot fail.
+    free_.reserve((slabs_.size() + 1) * (kSlabBytes / kBlockBytes));
     const Memory memory(Allocation::create(kSlabBytes));
     const auto& slab = slabs_.emplace_back(
         memory, device_.registrations().acquire(memory.spans(), Access::kLocalWrite));

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include <towline/common/recycler.hpp>
+#include <towline/transport/reserve.hpp>
 #include <towline/transport/verbs/device.hpp>
 
 namespace towline::verbs {
@@ -49,7 +50,7 @@ class BounceRing {
 
  private:
   BouncePool& pool_;
-  std::pmr::deque<BouncePool::Block> blocks_{recycler()};
+  std::pmr::deque<BouncePool::Block> blocks_{reserve()};
   /// Counted from the start of the first block.
   uint64_t taken_ = 0;
   uint64_t freed_ = 0;

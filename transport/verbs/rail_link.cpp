@@ -86,9 +86,10 @@ void RailLink::pump() {
   }
 }
 
-void RailLink::later(std::function<void()> step) {
+void RailLink::later(Task step) {
   fabric_.loop.post([self = shared_from_this(), step = std::move(step)] {
-    if (!self->closed_) step();
+    if (self->closed_) return;
+    if (const Status status = attempt(step); !status.ok()) self->setup_.on_failure(status);
   });
 }
 
@@ -163,9 +164,12 @@ void RailLink::queue_failed(size_t index, const Status& why) {
     return;
   }
   ++fences_out_;
-  setup_.fence(index, [self, index, why](const Status& fence, const std::string& /*answer*/) {
-    if (fence.ok()) self->later([self, index, why] { self->fenced(index, why); });
+  const Status asked = attempt([&] {
+    setup_.fence(index, [self, index, why](const Status& fence, const std::string& /*answer*/) {
+      if (fence.ok()) self->later([self, index, why] { self->fenced(index, why); });
+    });
   });
+  if (!asked.ok()) setup_.on_failure(asked);
 }
 
 void RailLink::fenced(size_t index, const Status& why) {
@@ -213,7 +217,9 @@ void RailLink::close() {
       rail.retry.cancel();
       shut(rail);
       for (Slice& slice : std::exchange(rail.stranded, {})) backlog().drop(std::move(slice));
-      // For a connection that goes on over another backend.
+    }
+    // For a connection that goes on over another backend.
+    for (size_t index = 0; index < rails_.size(); ++index) {
       setup_.fence(index, [](const Status& /*fence*/, const std::string& /*answer*/) {});
     }
   });

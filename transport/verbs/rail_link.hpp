@@ -42,7 +42,7 @@ class RailLink final : public Link,
     std::array<std::shared_ptr<SendQueue>, 2> queues;
     int probes_out = 0;
     /// Unfinished when it died, and waiting for the fence.
-    std::vector<Slice> stranded;
+    std::pmr::vector<Slice> stranded{reserve()};
     bool tried = false;
     Backoff backoff;
     Timer retry;
@@ -53,8 +53,8 @@ class RailLink final : public Link,
   void probe_returned(size_t index) override;
   void queue_failed(size_t index, const Status& why) override;
 
-  /// Runs `step` on the loop, unless the link has closed by then.
-  void later(std::function<void()> step);
+  /// Runs `step` on the loop, unless the link has closed by then. If it throws, the link fails.
+  void later(Task step);
   void dial(size_t index);
   void attach(size_t index, RailEnd end, size_t remote_device);
   void fenced(size_t index, const Status& why);

@@ -45,8 +45,12 @@ void SendQueue::probe() {
 
 void SendQueue::pump() {
   if (!pair_) return;
-  Status status = busy() ? reap() : Status();
-  if (status.ok() && pair_) status = post_chains();
+  Status status;
+  const Status thrown = attempt([&] {
+    if (busy()) status = reap();
+    if (status.ok() && pair_) status = post_chains();
+  });
+  if (!thrown.ok()) status = thrown;
   if (!status.ok()) {
     fail(status);
   } else if (pair_ && busy()) {
@@ -230,7 +234,7 @@ void SendQueue::fail(const Status& why) {
   if (pair_) owner_.queue_failed(setup_.rail, why);
 }
 
-void SendQueue::shut(std::vector<Slice>& unfinished) {
+void SendQueue::shut(std::pmr::vector<Slice>& unfinished) {
   signal_.close();
   stalls_.cancel();
   pair_.reset();

@@ -51,7 +51,7 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   bool has_carried() const { return has_carried_; }
   /// Destroys the queue pair, after which local memory is quiet, and gives up the unfinished
   /// slices.
-  void shut(std::vector<Slice>& unfinished);
+  void shut(std::pmr::vector<Slice>& unfinished);
 
  private:
   friend StallWatch;
@@ -111,10 +111,10 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   Watch signal_;
   StallWatch stalls_;
 
-  std::pmr::deque<Slice> slices_{recycler()};
+  std::pmr::deque<Slice> slices_{reserve()};
   std::optional<Posting> posting_;
-  std::pmr::deque<Chain> posted_{recycler()};
-  std::pmr::deque<Bounced> bounced_{recycler()};
+  std::pmr::deque<Chain> posted_{reserve()};
+  std::pmr::deque<Bounced> bounced_{reserve()};
   size_t requests_out_ = 0;
   Load load_;
   uint64_t window_;
