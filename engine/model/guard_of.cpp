@@ -1,4 +1,5 @@
 #include <ATen/autocast_mode.h>
+#include <pthread.h>
 
 #include <map>
 
@@ -7,23 +8,46 @@
 namespace towline {
 namespace {
 
-/// Returns the guard that is kept for the model, after keeping `guard` if it is not null.
-std::shared_ptr<ModelGuard> exchange_guard(const ModelState& model,
-                                           std::shared_ptr<ModelGuard> guard) {
+/// The guards of the models that name none, by where each one's first tensor lies.
+class KeptGuards {
+ public:
   using Key = std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, int64_t>;
-  static std::mutex mutex;
-  static auto& guards = *new std::map<Key, std::shared_ptr<ModelGuard>>;
 
-  const NamedTensors& tensors = model.parameters.empty() ? model.buffers : model.parameters;
-  if (tensors.empty() || !tensors[0].second.has_storage()) return make_guard();
-  const at::Tensor& first = tensors[0].second;
-  const Key key(first.storage().getWeakStorageImpl(), first.storage_offset());
-  const std::scoped_lock lock(mutex);
-  std::erase_if(guards, [](const auto& entry) { return entry.first.first.expired(); });
-  std::shared_ptr<ModelGuard>& kept = guards[key];
-  if (guard || !kept) kept = guard ? std::move(guard) : make_guard();
-  return kept;
-}
+  static KeptGuards& get() {
+    static KeptGuards& kept = *new KeptGuards;
+    return kept;
+  }
+
+  static std::optional<Key> key_of(const ModelState& model) {
+    const NamedTensors& tensors = model.parameters.empty() ? model.buffers : model.parameters;
+    if (tensors.empty() || !tensors[0].second.has_storage()) return std::nullopt;
+    const at::Tensor& first = tensors[0].second;
+    return Key(first.storage().getWeakStorageImpl(), first.storage_offset());
+  }
+
+  /// Keeps `guard` if `replaces` is true or there is none yet. Returns the one that is kept.
+  std::shared_ptr<ModelGuard> keep(const Key& key, std::shared_ptr<ModelGuard> guard,
+                                   bool replaces) {
+    // A guard takes a lock of its own as it dies, so none may die under this one.
+    std::vector<std::shared_ptr<ModelGuard>> dropped{guard};
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(guards_, [&](const auto& entry) {
+      return entry.first.first.expired() && dropped.emplace_back(entry.second);
+    });
+    std::shared_ptr<ModelGuard>& kept = guards_[key];
+    if (replaces || !kept) dropped.push_back(std::exchange(kept, std::move(guard)));
+    return kept;
+  }
+
+ private:
+  KeptGuards() {
+    const auto unlock = [] { get().mutex_.unlock(); };
+    ::pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
+  }
+
+  std::mutex mutex_;
+  std::map<Key, std::shared_ptr<ModelGuard>> guards_;
+};
 
 }  // namespace
 
@@ -32,11 +56,14 @@ std::shared_ptr<ModelGuard> make_guard() {
 }
 
 std::shared_ptr<ModelGuard> guard_of(const ModelState& model) {
-  return model.guard ? model.guard : exchange_guard(model, nullptr);
+  if (model.guard) return model.guard;
+  const auto key = KeptGuards::key_of(model);
+  return key ? KeptGuards::get().keep(*key, make_guard(), false) : make_guard();
 }
 
 void keep_guard(const ModelState& model, const std::shared_ptr<ModelGuard>& guard) {
-  if (!model.guard) exchange_guard(model, guard);
+  if (model.guard) return;
+  if (const auto key = KeptGuards::key_of(model)) KeptGuards::get().keep(*key, guard, true);
 }
 
 }  // namespace towline

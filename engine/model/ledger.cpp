@@ -9,6 +9,15 @@ bool Ledger::layers_agree() const {
       lines_, [&](const Line& line) { return line.stamp && line.stamp == lines_[0].stamp; });
 }
 
+void Ledger::note_skipped(const std::vector<std::string>& patterns) {
+  for (const std::string& pattern : verdict().ok() ? std::vector<std::string>() : patterns) {
+    if (std::ranges::count(skipped_, pattern) > 0) continue;
+    throw IncompleteError(verdict().message(), "; a load that skips ", quote(pattern),
+                          " cannot mend that");
+  }
+  if (verdict().ok()) skipped_ = patterns;
+}
+
 std::vector<bool> Ledger::begin(const std::vector<std::string>& layers, const Stamp& next) {
   const bool resumes = !layers_agree();
   // A layer that the model has gained is taken to be like the others, so that the model stays as
@@ -26,7 +35,7 @@ std::vector<bool> Ledger::begin(const std::vector<std::string>& layers, const St
     lines.push_back({layer, stamp});
     outstanding.push_back(!resumes || stamp != next);
   }
-  // A reloader that skips the layers which differ has mended nothing until it has run.
+  // The new list may lack the layers that differ. The model is still torn until this load has run.
   if (resumes && fault_.empty()) {
     const std::string before = verdict().message();
     lines_ = std::move(lines);

@@ -26,6 +26,9 @@ class Ledger {
     bool operator==(const Stamp&) const = default;
   };
 
+  /// Notes the patterns of the tensors that a load is about to leave out. If an earlier load
+  /// failed, it throws IncompleteError for one which that load did not leave out too.
+  void note_skipped(const std::vector<std::string>& patterns);
   /// Takes `layers` for the model's, and says which of them are to be filled from `next`. That is
   /// all of them, unless this resumes a reload that failed.
   std::vector<bool> begin(const std::vector<std::string>& layers, const Stamp& next);
@@ -59,6 +62,7 @@ class Ledger {
   /// The whole model's number, while there are no lines.
   uint64_t number_ = 0;
   std::string fault_;
+  std::vector<std::string> skipped_;
   /// Every request asks for the verdict, so it is kept until the next change.
   mutable std::optional<Status> verdict_;
 };

@@ -77,9 +77,12 @@ struct ModelGuard::Gate {
   }
 
   bool can_join(Depth depth) const {
-    return is_this_thread_running() || std::ranges::any_of(requests, [&](const Request& open) {
-             return !open.is_queued && (open.depth < depth || (depth > kModel && !open.is_late));
-           });
+    const auto could_contain_it = [&](const Request& open) {
+      const bool is_further_out = open.depth < depth;
+      const bool is_open_to_any_part = depth > kModel && !open.is_late;
+      return !open.is_queued && (is_further_out || is_open_to_any_part);
+    };
+    return is_this_thread_running() || std::ranges::any_of(requests, could_contain_it);
   }
 
   Ticket add(Depth depth, bool is_queued) {
@@ -191,6 +194,14 @@ std::optional<ModelGuard::Ticket> ModelGuard::enter_nested(Depth depth) {
   const auto held = lock();
   if (!gate_->is_this_thread_running()) return std::nullopt;
   return gate_->add(depth, false);
+}
+
+ModelGuard::Ticket ModelGuard::join(Depth depth) {
+  auto held = lock();
+  const Ticket ticket = gate_->add(depth, false);
+  held.unlock();
+  drop_stale_caches(drop_caches_);
+  return ticket;
 }
 
 void ModelGuard::leave(Ticket ticket) {

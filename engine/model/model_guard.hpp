@@ -39,6 +39,9 @@ class ModelGuard {
   Ticket enter(Depth depth, bool makes_deferred = true);
   /// The same, but only if this thread has a request open, and so it never waits.
   std::optional<Ticket> enter_nested(Depth depth);
+  /// Opens one without waiting or checking, for work that is known to be part of a request which
+  /// is under way.
+  Ticket join(Depth depth);
   /// Any thread may end a request. A change also waits for the work that this thread's current
   /// streams have been given by now.
   void leave(Ticket ticket);

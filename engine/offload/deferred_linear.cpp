@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <mutex>
+#include <unordered_set>
 
 #include <towline/common/error.hpp>
 #include <towline/engine/offload/backward.hpp>
@@ -56,6 +57,17 @@ at::Tensor weight_gradient(const at::Tensor& input, const at::Tensor& gradient, 
   return row_major ? gradient.t().mm(cast) : cast.t().mm(gradient).t();
 }
 
+/// The weights for which a WeightWork exists, once for each.
+struct Awaiting {
+  static Awaiting& get() {
+    static Awaiting& all = *new Awaiting;
+    return all;
+  }
+
+  std::mutex mutex;
+  std::unordered_multiset<const c10::TensorImpl*> weights;
+};
+
 /// One weight's gradient, to be made at any time and on any thread.
 class WeightWork {
  public:
@@ -67,7 +79,17 @@ class WeightWork {
         versions_(version_of(input_), version_of(gradient_)),
         stream_(current_stream()),
         transposed_(recipient.transposed),
-        row_major_(row_major) {}
+        row_major_(row_major) {
+    const std::scoped_lock lock(Awaiting::get().mutex);
+    Awaiting::get().weights.insert(leaf_.unsafeGetTensorImpl());
+  }
+  WeightWork(const WeightWork&) = delete;
+  WeightWork& operator=(const WeightWork&) = delete;
+  ~WeightWork() {
+    auto& [mutex, weights] = Awaiting::get();
+    const std::scoped_lock lock(mutex);
+    weights.erase(weights.find(leaf_.unsafeGetTensorImpl()));
+  }
 
   /// At the end of the backward pass. A parameter's `grad` may have taken over the gradient's
   /// memory, and the next pass would add to it there.
@@ -162,6 +184,11 @@ struct DeferredLinear : torch::autograd::Function<DeferredLinear> {
 };
 
 }  // namespace
+
+bool awaits_gradient(const at::Tensor& weight) {
+  const std::scoped_lock lock(Awaiting::get().mutex);
+  return Awaiting::get().weights.contains(weight.unsafeGetTensorImpl());
+}
 
 at::Tensor deferred_linear(const at::Tensor& input, const at::Tensor& weight,
                            const std::optional<at::Tensor>& bias,

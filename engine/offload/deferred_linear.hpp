@@ -16,4 +16,7 @@ namespace towline {
 at::Tensor deferred_linear(const at::Tensor& input, const at::Tensor& weight,
                            const std::optional<at::Tensor>& bias, std::shared_ptr<WorkQueue> queue);
 
+/// Whether some queue still holds a part of the weight's gradient.
+bool awaits_gradient(const at::Tensor& weight);
+
 }  // namespace towline

@@ -153,6 +153,8 @@ class Streamer::State : public std::enable_shared_from_this<State> {
   }
 
   Status detach(bool restore) {
+    std::optional<ModelGuard::Change> last_update;
+    if (has_update_waiting()) last_update.emplace(*guard_).shut();
     const Turn turn(*this);
     if (!weights_) return {};
     Status outcome = stop();
@@ -211,6 +213,11 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     std::scoped_lock<std::recursive_mutex> lock_;
     bool& taken_;
   };
+
+  bool has_update_waiting() const {
+    const std::scoped_lock lock(mutex_);
+    return next_ != nullptr;
+  }
 
   void check_process() const {
     if (is_inherited())
@@ -391,6 +398,12 @@ class Streamer::State : public std::enable_shared_from_this<State> {
     if (Residency* residency = weights_->residency(block)) {
       if (const auto edited = residency->take_edit()) outcome = keep_edit(*edited);
       if (!outcome.ok()) ring_->discard(block);
+      if (const std::string* name = residency->find_lent(); name != nullptr && outcome.ok()) {
+        outcome = {Code::kInvalidArgument,
+                   text("a NumPy view of ", quote(*name), " has outlived its block's run, and its ",
+                        "memory is about to hold another block (copy it, or keep the weight ",
+                        "`resident`)")};
+      }
       weights_->put_away(block);
     }
     ring_->release();

@@ -50,6 +50,7 @@ void load_into(const Weights& weights, const ModelState& model, const LoadOption
   intake.prepare();
   const std::shared_ptr<ModelGuard> guard = guard_of(model);
   ModelGuard::Change change(*guard);
+  guard->ledger()->note_skipped(options.skip);
   change.shut();
   LoadObserver observer(*guard);
   fill_off_meta(model.all(), location, [&] { intake.run(observer); });

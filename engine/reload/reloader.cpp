@@ -134,7 +134,9 @@ void Reloader::State::reload(const Weights& weights, const ModelState& model,
                                  " (make the reloader after moving the model)");
     }
   }
-  std::vector<Layer> layers = outstanding(find_layers(model, weights, how), weights);
+  std::vector<Layer> layers = find_layers(model, weights, how);
+  guard_->ledger()->note_skipped(how.skip);
+  layers = outstanding(std::move(layers), weights);
   const auto exclusively = [&](Status refusal, const std::function<void()>& change) {
     turn.shut(std::move(refusal));
     try {

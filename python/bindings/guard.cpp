@@ -1,5 +1,3 @@
-#include <pybind11/functional.h>
-
 #include <towline/engine/model/guard_of.hpp>
 
 #include "bindings.hpp"
@@ -16,6 +14,9 @@ class OpenRequest {
     const std::optional<ModelGuard::Ticket> nested = guard_->enter_nested(depth);
     ticket_ = nested ? *nested : blocking([&] { return guard_->enter(depth, makes_deferred); });
   }
+  /// Joins a request that is under way.
+  OpenRequest(std::shared_ptr<ModelGuard> guard, ModelGuard::Depth depth)
+      : guard_(std::move(guard)), ticket_(guard_->join(depth)) {}
   OpenRequest(const OpenRequest&) = delete;
   OpenRequest& operator=(const OpenRequest&) = delete;
   ~OpenRequest() { close(); }
@@ -41,11 +42,19 @@ py::object call_module(const std::shared_ptr<ModelGuard>& guard, ModelGuard::Dep
   return py::reinterpret_steal<py::object>(result);
 }
 
-void between_requests(ModelGuard& guard, const std::function<void()>& body) {
-  ModelGuard::Change change(guard);
-  change.shut();
-  body();
-}
+/// Keeps requests and other changes out until `close`.
+class Pause {
+ public:
+  explicit Pause(std::shared_ptr<ModelGuard> guard) : guard_(std::move(guard)) {
+    blocking([&] { change_.emplace(*guard_).shut(); });
+  }
+
+  void close() { change_.reset(); }
+
+ private:
+  std::shared_ptr<ModelGuard> guard_;
+  std::optional<ModelGuard::Change> change_;
+};
 
 }  // namespace
 
@@ -53,12 +62,18 @@ void bind_guard(py::module_& module) {
   py::class_<ModelGuard, std::shared_ptr<ModelGuard>>(module, "ModelGuard")
       .def(py::init(&make_guard))
       .def("share_with", &ModelGuard::share_with, Blocks())
-      .def("between_requests", between_requests, Blocks())
       .def("is_whole", [](ModelGuard& guard) { return guard.ledger()->verdict().ok(); })
       .def("mark_whole", [](ModelGuard& guard) { guard.ledger()->reset(0); });
   py::class_<OpenRequest>(module, "OpenRequest")
       .def(py::init<std::shared_ptr<ModelGuard>, ModelGuard::Depth, bool>())
+      .def_static("joining",
+                  [](std::shared_ptr<ModelGuard> guard, ModelGuard::Depth depth) {
+                    return std::make_unique<OpenRequest>(std::move(guard), depth);
+                  })
       .def("close", &OpenRequest::close);
+  py::class_<Pause>(module, "Pause")
+      .def(py::init<std::shared_ptr<ModelGuard>>())
+      .def("close", &Pause::close);
   module.def("call_module", call_module);
   module.def("guard_of", guard_of);
 }

@@ -164,6 +164,8 @@ void bind_deferral(py::module_& module) {
 void bind_offload(py::module_& module) {
   module.def("is_streamed", is_movable);
   module.def("watch_alias", watch_alias);
+  module.def("note_borrower", note_borrower);
+  module.def("awaits_gradient", awaits_gradient);
   module.attr("SEES_EVERY_WRITE") = kSeesEveryWrite<>;
   bind_deferral(module);
   bind_options(module);

@@ -1,5 +1,10 @@
-"""Sees edits through `Tensor.data`, where PyTorch does not report them."""
+"""Tells the engine of the aliases of streamed weights that PyTorch does not report.
 
+Each function here wraps one attribute of `torch.Tensor` for the whole process. On the class the
+attribute is still PyTorch's own object, by which tensor subclasses recognise it.
+"""
+
+import types
 from typing import Any
 
 import torch
@@ -7,6 +12,7 @@ import torch
 from . import _core
 
 _DATA: Any = torch._C.TensorBase.data
+_NUMPY: Any = torch._C.TensorBase.numpy
 
 
 class _WatchedData:
@@ -14,7 +20,7 @@ class _WatchedData:
 
     def __get__(self, tensor: torch.Tensor | None, _kind: object = None) -> Any:
         if tensor is None:
-            return _DATA  # Tensor subclasses recognise the attribute by this object.
+            return _DATA
         alias = _DATA.__get__(tensor)
         if type(alias) is torch.Tensor:
             _core.watch_alias(alias)
@@ -25,5 +31,22 @@ class _WatchedData:
 
 
 def watch_data_aliases() -> None:
-    """From now on, for the whole process. An alias has a version count of its own."""
+    """An alias has a version count of its own, so its edits would go unseen."""
     torch.Tensor.data = _WatchedData()  # type: ignore[assignment]
+
+
+def _numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
+    array = _NUMPY(tensor, force=force)
+    if isinstance(base := getattr(array, "base", None), torch.Tensor):
+        _core.note_borrower(base)
+    return array
+
+
+class _WatchedNumpy:
+    def __get__(self, tensor: torch.Tensor | None, _kind: object = None) -> Any:
+        return _NUMPY if tensor is None else types.MethodType(_numpy, tensor)
+
+
+def watch_numpy_views() -> None:
+    """An array that is made while a block runs must not outlast the block's slot."""
+    torch.Tensor.numpy = _WatchedNumpy()  # type: ignore[assignment]

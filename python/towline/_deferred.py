@@ -3,7 +3,6 @@
 import functools
 import importlib
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,8 +14,6 @@ from ._errors import InvalidArgumentError
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 _CONV1D_HOME = "transformers.pytorch_utils"
-# The layers that have run, and so may have left gradients in their queues.
-_layers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _this_thread = threading.local()
 
 
@@ -28,26 +25,42 @@ def _run_piece(work: Callable[[], object]) -> None:
         _this_thread.is_working = was_working
 
 
-def _drain_before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """A step that is itself queued, or is made during backward, comes when the program meant it."""
+def _check_gradients(optimizer: torch.optim.Optimizer) -> None:
+    weights = (each for group in optimizer.param_groups for each in group["params"])
+    if any(map(_core.awaits_gradient, weights)):
+        raise InvalidArgumentError(
+            "a weight's gradient is still in a WorkQueue (call its `drain` after backward, before "
+            "the gradients are unscaled, clipped or used for a step)"
+        )
+
+
+def _before_step(optimizer: torch.optim.Optimizer, arguments: Any, keywords: Any) -> Any:
+    """Refuses a step that would miss gradients. Draining here would be too late for a scaler."""
+    # A step that is queued, or is made during backward, has the gradients that came before it.
     if getattr(_this_thread, "is_working", False) or torch._C._current_graph_task_id() != -1:
-        return
-    waiting = [layer for layer in list(_layers) if not layer.queue.empty()]
-    groups = optimizer.param_groups if waiting else ()
-    stepped = {id(parameter) for group in groups for parameter in group["params"]}
-    for layer in waiting:
-        if id(layer.weight) in stepped:
-            layer.queue.drain()
+        return None
+    closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
+    if not callable(closure):
+        _check_gradients(optimizer)
+        return None
+
+    def checked() -> Any:
+        loss = closure()
+        _check_gradients(optimizer)
+        return loss
+
+    if len(arguments) > 1:
+        return (arguments[0], checked, *arguments[2:]), keywords
+    return arguments, keywords | {"closure": checked}
 
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_drain_before_step)
+    register_optimizer_step_pre_hook(_before_step)
 
 
 def _linear(layer: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     _watch_optimizers()
-    _layers.add(layer)
     return _core.deferred_linear(inputs, weight, layer.bias, layer.queue._core)
 
 
@@ -81,7 +94,7 @@ class WorkQueue:
         return self._core.run_next()
 
     def drain(self) -> None:
-        """Runs them all. An optimiser's step does that itself, but clipping, for one, does not."""
+        """Runs them all. Call it before anything reads the gradients, or an optimiser raises."""
         self._core.drain()
 
     def empty(self) -> bool:

@@ -1,19 +1,27 @@
 """What the engine needs to fill live tensors from a version, for `pull` and for a reload."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from . import _core
 from ._arena import as_dict
+from ._guard import changing_model, changing_tensors, guard_of
 from ._loading.conversions import ModelMustPause
 from ._loading.record import Record, Rules
 from ._model import all_tensors, check_unsaved, leaving_meta, reshard, saved_tensors, sort_tensors
+from ._pipelines import model_in
 from ._slices import Positions, Sharded, Slices, checked_slices, localize
 
-Plan = tuple[_core.ModelState, _core.LoadOptions, Record | None]
+
+class Plan(NamedTuple):
+    state: _core.ModelState
+    options: _core.LoadOptions
+    # What the engine runs once the tensors are filled, before any request.
+    finish: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -29,8 +37,6 @@ class InPlace:
     # These stand for the module's own parameters, which under FSDP2 come and go.
     parameters: Mapping[str, torch.Tensor] | None = None
     dtypes: Mapping[str, torch.dtype] | None = None
-    # A module's. The engine finds that of a mapping by its first tensor.
-    guard: _core.ModelGuard | None = None
 
     def tensors(self, positions: Positions) -> dict[str, torch.Tensor]:
         """The plain tensors that this process holds. Adds to `positions` where the shards lie."""
@@ -38,41 +44,61 @@ class InPlace:
             return localize(saved_tensors(self.target, self.parameters), positions)
         return localize(as_dict(self.target), positions)
 
-    def plan(self, weights: _core.Weights, undoing: contextlib.ExitStack | None = None) -> Plan:
-        """`undoing` is as for `Record`. A mapping has no loader, and so no record."""
-        with contextlib.suppress(ModelMustPause):
-            return self._plan(weights, undoing, is_running=True)
-        plans = []
+    def guard(self) -> _core.ModelGuard:
+        if isinstance(self.target, torch.nn.Module):
+            return guard_of(model_in(self.target)[0]).core
+        return _core.guard_of(_core.ModelState(self.tensors({}), {}, {}, False, None))
 
-        def plan() -> None:
-            reshard(self.target)
-            plans.append(self._plan(weights, undoing, is_running=False))
+    @contextlib.contextmanager
+    def planned(
+        self, weights: _core.Weights, undoing: contextlib.ExitStack | None = None
+    ) -> Iterator[Plan]:
+        """Around the engine's call that loads `weights`. `undoing` is as for `Record`."""
+        if not isinstance(self.target, torch.nn.Module):
+            state, options, _ = self._plan(weights, undoing, is_running=True)
+            with changing_tensors(_core.guard_of(state), self.tensors({}).values()):
+                yield Plan(state, options, lambda: None)
+            return
+        with changing_model(*model_in(self.target)) as guard:
+            try:
+                state, options, record = self._plan(weights, undoing, is_running=True)
+            except ModelMustPause:
+                with contextlib.closing(_core.Pause(guard.core)):
+                    reshard(self.target)
+                    state, options, record = self._plan(weights, undoing, is_running=False)
+            assert record is not None
+            apply_effects = record.prepare_effects()
 
-        assert self.guard is not None
-        self.guard.between_requests(plan)
-        return plans[0]
+            def finish() -> None:
+                apply_effects()
+                if not self.skip:
+                    guard.mend_parts()
+
+            guard.hold_for_ungated_calls()
+            yield Plan(state, options, finish)
 
     def pull(self, weights: _core.Weights, where: _core.Location | None, *, fan_out: bool) -> None:
         """Fills the target once. Unlike a reload, that may untie tensors or give them memory."""
         reshard(self.target)
-        with contextlib.ExitStack() as undoing:
-            state, options, record = self.plan(weights, undoing)
-            options.fan_out = fan_out
-            finish = record.prepare_effects() if record else None
-            model = self.target if isinstance(self.target, torch.nn.Module) else None
+        model = self.target if isinstance(self.target, torch.nn.Module) else None
+        with contextlib.ExitStack() as undoing, self.planned(weights, undoing) as plan:
+            plan.options.fan_out = fan_out
             if model is None or not any(each.is_meta for each in all_tensors(model).values()):
-                _core.load_into(weights, state, options, where, finish)
-            else:  # It cannot be running, and its loader's effects need its views to have followed.
-                with leaving_meta(model):
-                    _core.load_into(weights, state, options, where, None)
+                _core.load_into(weights, plan.state, plan.options, where, plan.finish)
                 undoing.pop_all()
-                if finish:
-                    finish()
+                return
+            # A model on `meta` is not running, and its loader's effects may use its views, which
+            # follow only at the end of this block.
+            with leaving_meta(model):
+                _core.load_into(weights, plan.state, plan.options, where, None)
             undoing.pop_all()
+            with contextlib.closing(_core.Pause(self.guard())):
+                plan.finish()
 
     def _plan(
         self, weights: _core.Weights, undoing: contextlib.ExitStack | None, *, is_running: bool
-    ) -> Plan:
+    ) -> tuple[_core.ModelState, _core.LoadOptions, Record | None]:
+        """A mapping has no loader, and so no record."""
         positions: Positions = {}
         tensors = self.tensors(positions)
         slices = checked_slices(self.slices, tensors)
@@ -107,4 +133,5 @@ class InPlace:
             dtypes.get(k, v.dtype) != v.dtype for k, v in tensors.items() if k in by_hand
         )
         options.cast, options.skip, options.strict = self.cast or is_recast, list(self.skip), False
-        return _core.ModelState(tensors, {}, {}, record is not None, self.guard), options, record
+        guard = None if record is None else self.guard()
+        return _core.ModelState(tensors, {}, {}, record is not None, guard), options, record

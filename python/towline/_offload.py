@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 
 from . import _arguments, _core
-from ._aliases import watch_data_aliases
+from ._aliases import watch_data_aliases, watch_numpy_views
 from ._deferred import WorkQueue, checked_queue
 from ._errors import InvalidArgumentError
 from ._group import Group
-from ._guard import guard_of
+from ._guard import changing_model
 from ._initialize import Init, initializer
 from ._loading.names import Names
 from ._loading.record import Record, Rules
@@ -74,7 +74,11 @@ def offload(
         raise InvalidArgumentError(f"expected a towline.Group, not {type(group).__name__}")
     options = _core.OffloadOptions()
     rules = Rules(cast=bool(cast), strict=bool(strict), has_whole_tensors=False)
-    with contextlib.ExitStack() as undoing, contextlib.ExitStack() as following:
+    with (
+        contextlib.ExitStack() as guarding,
+        contextlib.ExitStack() as undoing,
+        contextlib.ExitStack() as following,
+    ):
         with _failing_on_every_rank(group):
             inner, callers = model_in(model, component)
             model = model if isinstance(model, torch.nn.Module) else inner
@@ -101,6 +105,9 @@ def offload(
             options.group = None if group is None else group._core
             options.all_gather = bool(all_gather)
 
+            guard = guarding.enter_context(changing_model(inner, callers))
+            if any(each is not None for each in (source, init, transform)):  # Values will change.
+                guarding.enter_context(contextlib.closing(_core.Pause(guard.core)))
             record = finish = None
             if source is not None:
                 stored = as_source(source)
@@ -127,23 +134,26 @@ def offload(
 
         devices = [parameter.device for parameter in model.parameters()]
         came_from = None if not devices or torch.device("meta") in devices else devices[0]
-        guard = guard_of(inner)
         state = _core.ModelState(parameters, buffers, unsaved, True, guard.core)
         core = _core.Streamer(state, options)
         undoing.pop_all()
-    guard.attach(callers)
-    follow_inner_tensors(model)
-    weights = source.weights if isinstance(source, FreshCheckpoint) else source
-    pool = weights._pool if isinstance(weights, Weights) else publish[0] if publish else None
-    connections = {each for each in (pool, group) if each is not None}
-    is_writable = source is None and not connections
-    if not _core.SEES_EVERY_WRITE or not (is_writable or all(t.is_cpu for t in tensors.values())):
-        watch_data_aliases()
-    streamer = Streamer(
-        core, model, chosen, came_from, connections, is_writable, tensors, rules, guard
-    )
-    if finish is not None:
-        finish()
+        following.close()
+        follow_inner_tensors(model)
+        weights = source.weights if isinstance(source, FreshCheckpoint) else source
+        pool = weights._pool if isinstance(weights, Weights) else publish[0] if publish else None
+        connections = {each for each in (pool, group) if each is not None}
+        is_writable = source is None and not connections
+        watch_numpy_views()
+        if not _core.SEES_EVERY_WRITE or not (
+            is_writable or all(t.is_cpu for t in tensors.values())
+        ):
+            watch_data_aliases()
+        streamer = Streamer(
+            core, model, chosen, came_from, connections, is_writable, tensors, rules, guard
+        )
+        if finish is not None:
+            finish()
+            guard.mend_parts()
     return streamer
 
 

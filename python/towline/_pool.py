@@ -1,8 +1,6 @@
 """The client of a weight pool."""
 
 import builtins
-import contextlib
-import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, overload
@@ -15,9 +13,7 @@ from ._arena import Arena, Tensors, as_dict, borrow, borrow_values
 from ._arguments import Device
 from ._errors import InvalidArgumentError
 from ._group import Group
-from ._guard import guard_of
 from ._in_place import InPlace
-from ._pipelines import model_in
 from ._slices import Positions, Sharded, Slices, localize
 from ._transport import Agent, Closing, Setting, close_at_exit
 from ._wrappers import is_dtensor
@@ -247,13 +243,7 @@ class Pool(Closing):
             source = weights.fan_out() if fan_out else weights
             return Arena(_core.Arena(source.pull(where or _arguments.location(None))))
         load = InPlace(into, slices, cast=bool(cast), strict=bool(strict))
-        with contextlib.ExitStack() as changing:
-            if isinstance(into, torch.nn.Module):
-                model, callers = model_in(into)
-                guard = guard_of(model)
-                changing.enter_context(guard.changing(callers))
-                load = dataclasses.replace(load, guard=guard.core)
-            load.pull(weights, where, fan_out=bool(fan_out))
+        load.pull(weights, where, fan_out=bool(fan_out))
         return into
 
     def list(self) -> builtins.list[VersionInfo]:

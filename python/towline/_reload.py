@@ -9,7 +9,8 @@ import torch
 
 from . import _arguments, _core
 from ._errors import InvalidArgumentError
-from ._guard import HOLD, guard_of
+from ._gates import hold
+from ._guard import guard_of
 from ._in_place import InPlace
 from ._model import Blocks, choose_blocks, reshard
 from ._pipelines import Pipeline, model_in
@@ -54,7 +55,6 @@ class Reloader(Closing):
             raise InvalidArgumentError(f"`transform` must be a function, not {transform!r}")
         model, callers = model_in(model, component)
         self._model = model
-        self._guard = guard_of(model) if isinstance(model, torch.nn.Module) else None
         self._settings = {
             "fan_out": bool(fan_out),
             "blocks": [] if blocks is None else list(choose_blocks(model, blocks)),
@@ -76,16 +76,14 @@ class Reloader(Closing):
         )
         tensors = load.tensors({})
         checked_slices(slices, tensors)
-        own = self._guard.core if self._guard else None
-        state = _core.ModelState(tensors, {}, {}, True, own)
+        self._guard = load.guard()
+        state = _core.ModelState(tensors, {}, {}, True, self._guard)
         self._core = _core.Reloader(state, bool(staged), bool(wait))
-        self._guard_core = _core.guard_of(state)
-        dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
-        self._load = dataclasses.replace(load, dtypes=dtypes, guard=self._guard_core)
+        self._load = dataclasses.replace(load, dtypes={k: v.dtype for k, v in tensors.items()})
         self._attachment = contextlib.ExitStack()
-        if self._guard is not None:
-            self._guard.attach(callers)
-            self._attachment.callback(self._guard.release)
+        if isinstance(model, torch.nn.Module):
+            self._attachment.callback(guard_of(model).release)
+            guard_of(model).attach(callers)
 
     def reload(self, weights: Weights) -> int:
         """Waits for the passes under way, loads `weights` and returns its version.
@@ -96,11 +94,9 @@ class Reloader(Closing):
         """
         if not isinstance(weights, Weights):
             raise InvalidArgumentError(f"expected a version such as pool[name], not {weights!r}")
-        with self._guard.changing() if self._guard else contextlib.nullcontext():
-            state, options, record = self._load.plan(weights._core)
+        with self._load.planned(weights._core) as (state, options, finish):
             for name, value in self._settings.items():
                 setattr(options, name, value)
-            finish = record.prepare_effects() if record else None
             self._core.reload(weights._core, state, options, self._when_quiet, finish)
         return weights.version
 
@@ -116,7 +112,7 @@ class Reloader(Closing):
         else needs this: another method, several calls, or the replay of a graph. Meanwhile no call
         of the model waits for a reload, on any thread.
         """
-        with contextlib.closing(_core.OpenRequest(self._guard_core, HOLD, True)):
+        with hold(self._guard):
             yield self.version
 
     @property

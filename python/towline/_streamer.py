@@ -15,8 +15,9 @@ from torch.utils.hooks import RemovableHandle
 from . import _arguments, _core
 from ._arena import Arena, Tensors, borrow_values
 from ._errors import InvalidArgumentError, NotFoundError
+from ._gates import hold
 from ._group import Group
-from ._guard import HOLD, Guard
+from ._guard import Guard
 from ._hooks import Hook
 from ._hooks import no_hook as no_hook  # Models that were pickled while streamed name it here.
 from ._loading.conversions import ModelMustPause
@@ -68,12 +69,16 @@ def rules_for(source: Source, rules: Rules) -> Rules:
 
 
 def streamer_of(model: torch.nn.Module | Pipeline, component: str | None = None) -> "Streamer":
-    """The streamer of `model`, or of the model that it wraps. `component` is as for `offload`."""
-    if not isinstance(model, torch.nn.Module):
-        model, _ = model_in(model, component)
-    _arguments.check_module(model)
-    for module in model.modules():
+    """The streamer of `model`, or of the model that it wraps. `component` is as for `offload`.
+
+    The calls of a pipeline that is given here are requests from now on.
+    """
+    inner, callers = model_in(model, component)
+    _arguments.check_module(inner)
+    for module in (model if isinstance(model, torch.nn.Module) else inner, *inner.modules()):
         if module in _streamers:
+            if callers:
+                _streamers[module]._guard.add_callers(callers)
             return _streamers[module]
     raise NotFoundError(f"this {type(model).__name__} is not being streamed")
 
@@ -126,6 +131,7 @@ class Streamer:
     ) -> None:
         self._core = core
         self._guard = guard
+        guard.attach()
         self._model = weakref.ref(model)
         self._modules = weakref.WeakSet(blocks.values())
         self._came_from = came_from
@@ -196,6 +202,7 @@ class Streamer:
             self._guard.refresh()
             with contextlib.suppress(ModelMustPause):  # The next pass then refuses a misfit.
                 prepare(is_running=True)
+            self._guard.hold_for_ungated_calls()
         if isinstance(source, Weights):
             self._connections.add(source._pool)
         self._core.update(prepare)
@@ -203,7 +210,7 @@ class Streamer:
     @contextlib.contextmanager
     def hold(self) -> Iterator[int | None]:
         """Makes one request of several calls, as `Reloader.hold` does, and gives the `version`."""
-        with contextlib.closing(_core.OpenRequest(self._guard.core, HOLD, True)):
+        with hold(self._guard.core):
             yield self.version
 
     def stats(self) -> dict[str, Any]:

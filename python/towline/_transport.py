@@ -9,8 +9,9 @@ from typing import Protocol, TypeVar
 import torch
 
 from . import _arguments, _core
-from ._arena import Tensors, borrow, borrowable
+from ._arena import Tensors, as_dict, borrow, borrowable
 from ._errors import InvalidArgumentError
+from ._views import note_writer, writers
 
 Rows = Sequence[int] | torch.Tensor
 Setting = str | int | float | Path | None
@@ -57,7 +58,8 @@ class Closing:
 class Grant:
     """Memory that peers can reach, until it is revoked, its `with` ends or its agent closes."""
 
-    def __init__(self, agent: "Agent", name: str, core: _core.Grant) -> None:
+    def __init__(self, agent: "Agent", name: str, core: _core.Grant, writable: bool) -> None:
+        self._is_writable = writable
         self._agent = agent
         self._core = core
         self.name = name
@@ -65,6 +67,9 @@ class Grant:
     def revoke(self) -> None:
         """Once this returns, no peer writes to the memory, and the name is free."""
         self._core.revoke()
+        if self._is_writable:
+            self._is_writable = False
+            writers.get(self._agent, {}).pop(self.name, None)
 
     def __enter__(self) -> "Grant":
         return self
@@ -206,7 +211,9 @@ class Peer(Closing):
     ) -> Prepared:
         """Plans a `read`. It waits for the peer, and raises what that refuses."""
         what = _what(remote_rows, local_rows, dim, urgent, checksum)
-        return Prepared(self, self._core.prepare(False, _name(name), borrow(into), what))
+        prepared = Prepared(self, self._core.prepare(False, _name(name), borrow(into), what))
+        note_writer(prepared, name, as_dict(into).values())
+        return prepared
 
     def prepare_write(
         self,
@@ -257,7 +264,10 @@ class Agent(Closing):
 
     def expose(self, name: str, tensors: Tensors, writable: bool = False) -> Grant:
         """Lets peers read `tensors`, and write them if `writable`. Resizing them is refused."""
-        return Grant(self, name, self._core.expose(_name(name), borrow(tensors), writable))
+        core = self._core.expose(_name(name), borrow(tensors), writable)
+        if writable:
+            note_writer(self, name, as_dict(tensors).values())
+        return Grant(self, name, core, writable)
 
     def connect(self, address: str) -> Peer:
         return Peer(self, self._core.connect(_arguments.text(address, "an address")))
@@ -273,6 +283,7 @@ class Agent(Closing):
     def close(self) -> None:
         """Fails the transfers under way, revokes every grant and disconnects."""
         self._core.close()
+        writers.pop(self, None)
 
     def __repr__(self) -> str:
         return f"<towline.Agent {self.address or 'that only dials'}>"

@@ -8,8 +8,8 @@ import torch
 
 from . import _arguments, _core
 from ._errors import InvalidArgumentError
+from ._gates import as_one_request
 from ._group import Group
-from ._guard import as_one_request
 from ._vae_exact import Splitter
 from ._vae_kinds import Call, adapt
 from ._vae_weights import WeightChecksum

@@ -20,6 +20,23 @@ from ._errors import InvalidArgumentError
 arenas: "weakref.WeakValueDictionary[int, Mapping[str, torch.Tensor]]" = (
     weakref.WeakValueDictionary()
 )
+# The storages that each agent's writable grants and each prepared read hold, by the grant's name.
+writers: "weakref.WeakKeyDictionary[object, dict[str, set[int]]]" = weakref.WeakKeyDictionary()
+
+
+def note_writer(holder: object, name: str, tensors: Iterable[torch.Tensor]) -> None:
+    writers.setdefault(holder, {})[name] = set(map(_core.storage_id, tensors))
+
+
+def _find_written(weights: Mapping[str, torch.Tensor]) -> list[tuple[torch.Tensor, str]]:
+    """A grant or a prepared read would go on writing to the memory that a weight has left."""
+    held = [item for grants in list(writers.values()) for item in list(grants.items())]
+    return [
+        (weight, f"{name!r} is held for writing by the grant or prepared read {grant!r}")
+        for grant, storages in held
+        for name, weight in weights.items()
+        if _core.storage_id(weight) in storages
+    ][:1]
 
 
 def meta_like(tensor: torch.Tensor) -> torch.Tensor:
@@ -166,6 +183,7 @@ def views_following(
             followers, stuck = [], []
             gc.collect()  # They may be garbage.
             followers, stuck = _sort_views(weights, apart, may_reshape)
+    stuck += _find_written(weights)
     if stuck and may_refuse:
         raise InvalidArgumentError(
             f"{stuck[0][1]}, which could not follow it to other memory (drop or clone that first)"

@@ -2,6 +2,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
+#include <array>
 #include <variant>
 
 #include <towline/common/error.hpp>
@@ -56,6 +57,24 @@ int64_t find_step(at::TensorList tensors, size_t first, int64_t dim) {
   return head.stride(dim);
 }
 
+/// Whether autograd would miss a change to one of the tensors in their view. That has the first
+/// one's version count, and a node that checks the others only if one of them needs a gradient.
+bool would_hide_changes(at::TensorList tensors, const at::Tensor& head) {
+  if (!at::GradMode::is_enabled() || head.is_inference() ||
+      std::ranges::any_of(tensors, &at::Tensor::requires_grad)) {
+    return false;
+  }
+  // PyTorch cannot compare two counts, but a VariableVersion is one pointer to its count.
+  const auto count_of = [](const at::Tensor& tensor) {
+    const c10::VariableVersion& count = tensor.unsafeGetTensorImpl()->version_counter();
+    static_assert(sizeof(count) == sizeof(uintptr_t));
+    return *reinterpret_cast<const std::array<std::byte, sizeof(count)>*>(&count);
+  };
+  return std::ranges::any_of(tensors, [&](const at::Tensor& tensor) {
+    return tensor.numel() != 0 && count_of(tensor) != count_of(head);
+  });
+}
+
 /// The view, or why there is none.
 std::variant<Joined, std::string> find_view(at::TensorList tensors, int64_t dim) {
   if (!std::ranges::all_of(tensors, is_plain)) return "not all are plain strided tensors";
@@ -84,6 +103,10 @@ std::variant<Joined, std::string> find_view(at::TensorList tensors, int64_t dim)
     }
   }
   if (View{{}, joined.shape, joined.strides}.may_overlap_itself()) return "they overlap";
+  if (would_hide_changes(tensors, head)) {
+    return "autograd would miss a change to them (freeze them before they are packed, or use "
+           "no_grad)";
+  }
   return joined;
 }
 

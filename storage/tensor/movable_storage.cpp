@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include <towline/storage/memory/checksum.hpp>
@@ -44,6 +45,8 @@ void MovableStorage::move_to(const Span& memory, Vigilance vigilance) {
   set_data_ptr_noswap(pointer_through(memory.owner, data_, device_));
   take_changed_count();
   watch();
+  const std::scoped_lock lock(aliases_mutex_);
+  borrowers_.clear();
 }
 
 void MovableStorage::withdraw(const std::string& absence) {
@@ -69,15 +72,27 @@ bool MovableStorage::take_write() {
 }
 
 void MovableStorage::watch_count(const c10::VariableVersion& count) {
-  const std::scoped_lock lock(counts_mutex_);
+  const std::scoped_lock lock(aliases_mutex_);
   std::erase_if(counts_, [](const auto& each) {
     return each.first.unique() && each.first.current_version() == each.second;
   });
   counts_.emplace_back(count, count.current_version());
 }
 
+void MovableStorage::lend_to(const at::Tensor& borrower) {
+  const std::scoped_lock lock(aliases_mutex_);
+  std::erase_if(borrowers_, [](const auto& each) { return each.expired(); });
+  borrowers_.emplace_back(borrower.getIntrusivePtr());
+}
+
+bool MovableStorage::is_lent() {
+  const std::scoped_lock lock(aliases_mutex_);
+  return is_ours() &&
+         !std::ranges::all_of(borrowers_, [](const auto& each) { return each.expired(); });
+}
+
 bool MovableStorage::take_changed_count() {
-  const std::scoped_lock lock(counts_mutex_);
+  const std::scoped_lock lock(aliases_mutex_);
   bool has_changed = false;
   for (auto& [count, seen] : counts_) {
     const uint32_t now = count.current_version();
@@ -105,6 +120,11 @@ void MovableStorage::before_write(c10::StorageImpl* storage) {
 void MovableStorage::watch() {
   writable_pointer_taken_ = false;
   if (hears_of_pointers()) call_before_write<c10::StorageImpl>(*this, before_write);
+}
+
+void note_borrower(const at::Tensor& borrower) {
+  if (!is_movable(borrower)) return;
+  dynamic_cast<MovableStorage&>(*borrower.storage().unsafeGetStorageImpl()).lend_to(borrower);
 }
 
 void watch_alias(const at::Tensor& alias) {

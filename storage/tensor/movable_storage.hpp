@@ -47,6 +47,11 @@ class MovableStorage final : public c10::StorageImpl {
   /// Makes `take_write` heed the version count of a tensor in it, where requests for a pointer
   /// cannot tell. Any thread may call it.
   void watch_count(const c10::VariableVersion& count);
+  /// Notes a tensor that lives as long as something holds the present address. Any thread may call
+  /// it.
+  void lend_to(const at::Tensor& borrower);
+  /// Whether one that was noted since the last move still lives.
+  bool is_lent();
 
  private:
   bool hears_of_pointers() const;
@@ -62,9 +67,10 @@ class MovableStorage final : public c10::StorageImpl {
   bool writable_pointer_taken_ = false;
   uint64_t checksum_before_ = 0;
 
-  std::mutex counts_mutex_;
+  std::mutex aliases_mutex_;
   /// Each count, and its value when it was last looked at.
   std::vector<std::pair<c10::VariableVersion, uint32_t>> counts_;
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> borrowers_;
 };
 
 /// Whether the tensor is in such a storage, which still moves.
@@ -78,5 +84,7 @@ inline bool is_movable(const at::Tensor& tensor) {
 /// `Tensor.data` gives an alias with a version count of its own. If `alias` is in such a storage,
 /// this makes its edits count as that storage's.
 void watch_alias(const at::Tensor& alias);
+/// If `borrower` is in such a storage, calls that storage's `lend_to`.
+void note_borrower(const at::Tensor& borrower);
 
 }  // namespace towline

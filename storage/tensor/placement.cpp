@@ -65,6 +65,24 @@ void set_storage(const at::Tensor& tensor, const c10::Storage& storage, caffe2::
   impl.set_storage_and_dtype(storage, dtype);
 }
 
+/// Gives neighbours in a storage one version count, as views of one tensor have. Autograd then
+/// notices a change to any of them in a `cat` of them. `cat` itself sees to those that need a
+/// gradient.
+void share_version_counts(const NamedTensors& tensors) {
+  std::unordered_map<const c10::StorageImpl*, c10::VariableVersion> counts;
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.requires_grad() || tensor.is_inference() || tensor.storage().use_count() == 1)
+      continue;
+    c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    const auto [known, is_first] =
+        counts.try_emplace(tensor.storage().unsafeGetStorageImpl(), impl.version_counter());
+    if (is_first) continue;
+    known->second.set_version(
+        std::max(known->second.current_version(), impl.version_counter().current_version()));
+    impl.set_version_counter(known->second);
+  }
+}
+
 /// What is to be the gradient of `tensor`, once that is like `next`.
 at::Tensor gradient_for(const at::Tensor& tensor, const at::Tensor& next) {
   const at::Tensor& gradient = tensor.is_leaf() ? tensor.grad() : at::Tensor();
@@ -150,6 +168,7 @@ NamedTensors make_tensors(const Layout& layout, const std::vector<Placement>& pl
   for (const auto& [name, view] : layout.entries()) {
     tensors.emplace_back(name, make_tensor(view, placements[tensors.size()]));
   }
+  share_version_counts(tensors);
   return tensors;
 }
 
@@ -175,6 +194,7 @@ void rebind(const NamedTensors& tensors, const Layout& layout,
     impl._set_conj(false);
     impl._set_neg(false);
   }
+  share_version_counts(tensors);
 }
 
 void copy_if_elsewhere(const NamedTensors& tensors, const TensorSet& set) {

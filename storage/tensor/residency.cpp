@@ -61,6 +61,15 @@ const std::string* Residency::find_replaced() const {
   return found == members_.end() ? nullptr : &found->name;
 }
 
+const std::string* Residency::find_lent() const {
+  for (const auto& storage : storages_) {
+    if (!storage->is_lent()) continue;
+    const auto user = std::ranges::find(members_, storage.get(), &Member::storage);
+    if (user != members_.end()) return &user->name;
+  }
+  return nullptr;
+}
+
 bool Residency::moves(const at::Tensor& tensor) const {
   return is_movable(tensor) && std::ranges::any_of(storages_, [&](const auto& storage) {
            return storage.get() == tensor.storage().unsafeGetStorageImpl();

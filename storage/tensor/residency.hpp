@@ -36,6 +36,9 @@ class Residency {
   /// The name of one that has, if any.
   const std::string* find_replaced() const;
 
+  /// The name of one whose address has been lent since `attach`, to a borrower that still lives.
+  const std::string* find_lent() const;
+
   /// Whether `tensor` is one of these, or a view of one.
   bool moves(const at::Tensor& tensor) const;
   /// The same views of `copy`, which is one span that holds the layout. It must move them all.

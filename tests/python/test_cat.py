@@ -165,3 +165,20 @@ def test_tensors_that_cannot_be_adjacent_are_named(adjacent, cause):
     tensors = {"a": torch.ones(2), "b": torch.ones(2), "half": torch.ones(2).half()}
     with pytest.raises(towline.Error, match=cause):
         towline.Arena.pack({**tensors, "whole": whole, "part": whole[1:]}, adjacent=adjacent)
+
+
+@pytest.mark.parametrize("frozen", ["before packing", "after packing"])
+def test_a_change_to_any_frozen_part_gives_no_wrong_gradient(frozen):
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2, bias=False) for name in "qk"})
+    model.requires_grad_(frozen != "before packing")
+    towline.Arena.adopt(model, adjacent=[("q.weight", "k.weight")])
+    parts = list(model.requires_grad_(False).parameters())
+    inputs, expected = torch.ones(2, requires_grad=True), torch.cat(parts).sum(0)
+    loss = (towline.cat(parts) @ inputs).sum()
+    parts[1].add_(1)
+    if frozen == "before packing":
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    else:
+        loss.backward()
+        assert torch.equal(inputs.grad, expected)

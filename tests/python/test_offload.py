@@ -616,3 +616,35 @@ def test_a_state_dict_is_filled_past_entries_that_hooks_add_elsewhere():
         for _ in range(2):
             state = model.state_dict()
             assert_same({name: state[name] for name in truth}, truth)
+
+
+def test_a_numpy_view_that_outlives_its_blocks_run_is_refused(resident, model):
+    towline.offload(model)
+    layer, kept = model.blocks[1][0], []
+    with layer.register_forward_hook(
+        lambda own, *_: kept.append(own.weight.detach().numpy().sum())
+    ):
+        assert torch.equal(model(X), resident(X))
+    with (
+        layer.register_forward_hook(lambda own, *_: kept.append(own.weight.detach().numpy()[0])),
+        pytest.raises(towline.InvalidArgumentError, match=r"NumPy view of 'blocks\.1\.0\.weight'"),
+    ):
+        model(X)
+    assert torch.equal(model(X), resident(X))
+
+
+@pytest.mark.parametrize("move", [towline.offload, towline.Arena.adopt])
+def test_a_weight_that_a_peer_may_write_cannot_leave_its_memory(model, move):
+    weight = model.blocks[1][0].weight
+    with towline.Agent("127.0.0.1:0") as agent:
+        with (
+            agent.expose("w", weight, writable=True),
+            pytest.raises(towline.InvalidArgumentError, match="is held for writing by"),
+        ):
+            move(model)
+        agent.expose("w", torch.ones(weight.shape))
+        prepared = agent.connect(agent.address).prepare_read("w", into=weight)
+        with pytest.raises(towline.InvalidArgumentError, match="is held for writing by"):
+            move(model)
+        del prepared
+        move(model)

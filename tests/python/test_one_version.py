@@ -52,8 +52,8 @@ class Model(nn.Module):
 
 class Yielding(Model):
     def generate(self):
-        yield self()
-        yield self()
+        first = self()
+        return (first | self() for _ in range(2))
 
 
 @pytest.fixture
@@ -91,6 +91,11 @@ CHANGES = {
     "staged": lambda model, weights: Reloader(model, staged=True).reload(weights),
     "pull": lambda model, weights: weights._pool.pull("m", weights.version, into=model),
 }
+OF_TENSORS = {
+    "reload": lambda model, weights: Reloader(dict(model.named_parameters())).reload(weights),
+    "pull": lambda model, weights: weights._pool.pull("m", 1, into=model.state_dict()),
+    "offload": towline.offload,
+}
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
@@ -110,6 +115,53 @@ def test_a_change_waits_for_a_request_that_began_before_it(
     assert getattr(model, call)(begin_change) == {0}
     changing[0].result(30)
     assert model() == {1}
+
+
+@pytest.mark.parametrize("change", OF_TENSORS.values(), ids=OF_TENSORS)
+@pytest.mark.parametrize("shared", [False, True])
+def test_any_change_of_a_guarded_models_tensors_waits(versions, threads, change, shared):
+    model, changing = Model(), []
+    Reloader(model)
+    other = Model() if shared else model
+    other.last.weight = model.last.weight
+
+    def begin_change():
+        changing.append(threads(change, other, versions[1]))
+        assert is_waiting(changing[0])
+
+    assert model(begin_change) == {0}
+    changing[0].result(30)
+    assert model.last() == {1}
+
+
+def test_detach_waits_to_make_an_update(versions, threads):
+    streamer, detaching = towline.offload(model := Model(), versions[1]), []
+
+    def update_and_detach():
+        streamer.update(versions[2])
+        detaching.append(threads(streamer.detach))
+        assert is_waiting(detaching[0])
+
+    assert model.generate(update_and_detach) == {1}
+    detaching[0].result(30)
+    assert model() == {2}
+
+
+def test_a_generate_that_was_looked_up_early_is_waited_for(versions, threads):
+    class Early(Model):
+        def generate(self, between):
+            return Model.forward(self) | (between() or set()) | self()
+
+    model, changing = Early(), []
+    generate = model.generate
+    reloader = Reloader(model)
+
+    def begin_change():
+        changing.append(threads(reloader.reload, versions[1]))
+        assert is_waiting(changing[0])
+
+    assert generate(begin_change) == {0}
+    assert changing[0].result(30) == 1
 
 
 def test_a_submodules_reloader_waits_for_the_whole_models_request(versions, threads, pool):
@@ -166,6 +218,36 @@ def test_a_generate_that_yields_is_one_request_on_any_threads(versions, threads)
     assert is_waiting(reloading := threads(reloader.reload, versions[1]))
     assert threads(list, steps).result(30) == [{0}]
     assert reloading.result(30) == 1
+    with reloader.hold():
+        assert is_waiting(reloading := threads(reloader.reload, versions[2]))
+        assert threads(lambda: list(model.generate())).result(30) == [{1}, {1}]
+    assert reloading.result(30) == 2
+
+
+class TwoModels(diffusers.DiffusionPipeline):
+    def __init__(self, text_encoder, unet):
+        super().__init__()
+        self.register_modules(text_encoder=text_encoder, unet=unet)
+
+    def __call__(self, between):
+        return [self.text_encoder(), self.unet.generate() | (between() or self.unet())]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_pipelines_call_guards_each_of_its_models(versions, threads, streamed):
+    pipe, changing = TwoModels(Model(), Model(1)), []
+    Reloader(pipe, component="text_encoder")
+    if streamed:
+        towline.offload(pipe.unet, versions[1])
+    change = towline.streamer_of(pipe).update if streamed else Reloader(pipe).reload
+
+    def begin_change():
+        changing.append(threads(change, versions[2]))
+        concurrent.futures.wait(changing, timeout=0.3)
+
+    assert pipe(begin_change) == [{0}, {1}]
+    changing[0].result(30)
+    assert pipe(lambda: None) == [{0}, {2}]
 
 
 def gpt2(seed):
@@ -269,6 +351,38 @@ def test_a_torn_model_does_not_run_until_all_of_it_is_loaded(versions, mend):
     assert model() == {2}
 
 
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_a_torn_model_is_not_mended_in_part_or_by_a_copy(versions, pool, mode):
+    pool.publish("part", Layer(2).state_dict())
+    with mode():
+        model = torn(versions)
+        model.load_state_dict({}, strict=False)
+    pool.pull("part", into=model.first)
+    for attempt in (
+        lambda: Reloader(model, skip=["blocks"]).reload(versions[2]),
+        lambda: copy.deepcopy(model),
+        model,
+    ):
+        with pytest.raises(towline.IncompleteError):
+            attempt()
+
+
+def test_a_whole_load_mends_a_torn_submodule_or_mapping(versions, pool):
+    def fail(layer, _tensors):
+        if layer in ("blocks.2", "2"):
+            raise towline.ConnectionError("the node has gone")
+
+    pool.publish("part", Model(1).blocks.state_dict())
+    reloader = Reloader(model := Model())
+    for target, weights in [(model.blocks, pool["part"]), (model.state_dict(), versions[1])]:
+        with pytest.raises(towline.ConnectionError):
+            Reloader(target, transform=fail).reload(weights)
+        with pytest.raises(towline.IncompleteError):
+            model()
+        reloader.reload(versions[2])
+        assert model() == {2}
+
+
 @pytest.mark.parametrize("how", ["pull", "update and detach"])
 @pytest.mark.usefixtures("over_tcp")
 def test_any_load_that_fails_part_way_stops_the_model(node, pool, versions, how):
@@ -343,6 +457,9 @@ def test_a_forked_child_runs_a_whole_model_and_never_hangs(versions, threads):
     assert in_forked_child(model) == {0}
     assert is_waiting(reloading := threads(reloader.reload, versions[1]))
     assert in_forked_child(model) == "IncompleteError"
+    assert in_forked_child(lambda: (model.load_state_dict(Model(3).state_dict()), model())[1]) == {
+        3
+    }
     go.set()
     assert (request.result(30), reloading.result(30)) == ({0}, 1)
     assert in_forked_child(lambda: reloader.reload(versions[2])) == "InvalidArgumentError"
@@ -377,9 +494,12 @@ def test_any_mixture_of_requests_and_changes(versions, threads, kind, seed):
         weights = versions[draw.randint(1, 3)]
         if kind == "source":
             return streamer.update(weights)
+        if draw.random() < 0.2:
+            return weights._pool.pull("m", weights.version, into=model)
         options = {"staged": draw.random() < 0.3, "wait": draw.random() < 0.8}
         transform = fail_at_last if draw.random() < 0.15 else None
-        reloader = Reloader(model, transform=transform, **options)
+        target = model if draw.random() < 0.8 or streamer else dict(model.named_parameters())
+        reloader = Reloader(target, transform=transform, **options)
         with reloader if draw.random() < 0.5 else contextlib.nullcontext():
             return reloader.reload(weights)
 

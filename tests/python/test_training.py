@@ -400,18 +400,23 @@ class TestDeferredLinear:
         assert torch.autograd.gradgradcheck(call, arguments)
 
 
-@pytest.mark.parametrize("step", ["at once", "queued"])
-def test_a_step_has_the_deferred_gradients_without_a_drain(resident, model, step):
-    queue, order = towline.WorkQueue(), []
-    towline.DeferredLinear.convert(model, queue)
-    for stack in (resident, model):
-        optimizer = torch.optim.SGD(stack.parameters(), lr=0.1)
-        stack(X).square().mean().backward()
-        if step == "queued" and stack is model:
-            queue.put(lambda own=optimizer: (own.step(), order.append("step")))
-            queue.put(lambda: order.append("later"))
-            queue.drain()
-            assert order == ["step", "later"]
-        else:
-            optimizer.step()
+@pytest.mark.parametrize("how", ["plain", "closure", "scaler"])
+def test_a_step_that_would_miss_deferred_gradients_is_refused(resident, model, how):
+    towline.DeferredLinear.convert(model, queue := towline.WorkQueue())
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler("cpu")
+
+    def backward():
+        loss = model(X).square().mean()
+        (scaler.scale(loss) if how == "scaler" else loss).backward()
+
+    steps = {
+        "plain": lambda: (backward(), optimizer.step()),
+        "closure": lambda: optimizer.step(backward),
+        "scaler": lambda: (backward(), scaler.step(optimizer)),
+    }
+    with pytest.raises(towline.InvalidArgumentError, match="still in a WorkQueue"):
+        steps[how]()
     assert_same(model.state_dict(), resident.state_dict())
+    torch.optim.SGD(resident.parameters(), lr=0.1).step()
+    queue.drain()
+    optimizer.step()

@@ -1,0 +1,207 @@
+"""Makes the calls of a module or a pipeline into requests of a model's guard."""
+
+import contextlib
+import functools
+import sys
+import threading
+import time
+import traceback
+import types
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch.nn import Module
+
+from . import _core
+from ._model import is_callable
+
+# The engine's depths of a hold, and of a call of the whole model. A submodule's is greater.
+HOLD, WHOLE_MODEL = 0, 1
+
+
+class Request(NamedTuple):
+    """What kind of request a call is."""
+
+    guard: _core.ModelGuard
+    depth: int
+    # Whether it first makes a streamer's update that is waiting.
+    makes_deferred: bool
+
+    def open(self) -> contextlib.closing[_core.OpenRequest]:
+        return contextlib.closing(_core.OpenRequest(*self))
+
+
+_requests: "weakref.WeakKeyDictionary[object, Request]" = weakref.WeakKeyDictionary()
+_gated_methods: set[object] = set()
+
+
+def hold(guard: _core.ModelGuard) -> contextlib.closing[_core.OpenRequest]:
+    return Request(guard, HOLD, makes_deferred=True).open()
+
+
+def as_one_request(called: Module) -> contextlib.AbstractContextManager[object]:
+    """Opens the request that a call of `called` would be, if it is gated."""
+    request = _requests.get(called)
+    return contextlib.nullcontext() if request is None else request.open()
+
+
+def entrances(model: Module) -> dict[Any, int]:
+    """The modules that programs call, each with its depth. A gate on every one would slow a pass.
+
+    They are the model, its outermost parts that can be called, and the parts that hold blocks.
+    """
+    paths: dict[tuple[str, ...], Module] = {(): model}
+    unopened = [((), model)]
+    holders: set[tuple[str, ...]] = set()
+    while unopened:
+        path, module = unopened.pop()
+        for name, child in module.named_children():
+            if name.isdigit():
+                holders.update(path[:end] for end in range(len(path) + 1))
+            paths[(*path, name)] = child
+            if not (name.isdigit() and is_callable(child)):  # Nothing inside a block is gated.
+                unopened.append(((*path, name), child))  # type: ignore[arg-type]
+
+    def is_outermost(path: tuple[str, ...]) -> bool:
+        return not any(is_callable(paths[path[:end]]) for end in range(1, len(path)))
+
+    return {model: WHOLE_MODEL} | {
+        module: WHOLE_MODEL + len(path)
+        for path, module in paths.items()
+        if path and is_callable(module) and (path in holders or is_outermost(path))
+        if any(each._parameters or each._buffers for each in module.modules())
+    }
+
+
+class _GatedCall(functools.partial[Any]):
+    """Makes each call of a module a request, hooks and all.
+
+    It goes where `Module.compile` puts its own wrapper, which copies and pickles leave out. Hooks
+    of its own would miss the end of a call that Ctrl-C stops.
+    """
+
+
+class _GatedGenerate(functools.partial[Any]):
+    """Stands for a `generate` that was set on the instance, as transformers sets a custom one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.args[-1],)
+
+
+def set_gate(called: Any, request: Request | None) -> bool:
+    """Gates `called`, or with None ungates it. Returns whether it had no gate until now."""
+    had_request = _requests.pop(called, None) if request is None else _requests.get(called)
+    if request is not None:
+        _requests[called] = request
+    if not isinstance(called, Module):
+        _gate_method(type(called), "__call__")
+        return had_request is None
+
+    module: Any = called
+    current, generate = module._compiled_call_impl, vars(module).get("generate")
+    was_gated = isinstance(current, _GatedCall)
+    compiled = current.args[-1] if was_gated else current
+    generate = generate.args[-1] if isinstance(generate, _GatedGenerate) else generate
+    if request is not None:
+        compiled = _GatedCall(_core.call_module, *request, weakref.ref(module), compiled)
+        _gate_method(type(module), "generate")
+        if callable(generate):
+            gated = _GatedGenerate(_call_as_request, weakref.ref(module), generate)
+            generate = functools.update_wrapper(gated, generate, updated=())
+    module._compiled_call_impl = compiled
+    if generate is not None:
+        vars(module)["generate"] = generate
+    return not was_gated
+
+
+def _gate_method(kind: type, name: str) -> None:
+    """Makes the method a request on the instances that are gated, and leaves the others alone.
+
+    The class is the one place where that can be done for `__call__`, and where it leaves copies and
+    pickles of the instance as they were.
+    """
+    owner = next((each for each in kind.__mro__ if name in vars(each)), None)
+    method = vars(owner)[name] if owner else None
+    if not isinstance(method, types.FunctionType) or method in _gated_methods:
+        return
+
+    @functools.wraps(method)
+    def gated(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return _call_as_request(lambda: self, method, self, *arguments, **keywords)
+
+    _gated_methods.add(gated)
+    setattr(owner, name, gated)
+
+
+def _call_as_request(
+    owner: Callable[[], object], function: Any, /, *arguments: Any, **keywords: Any
+) -> Any:
+    called = owner()
+    request = None if called is None else _requests.get(called)
+    if request is None:
+        return function(*arguments, **keywords)
+    with contextlib.ExitStack() as ending:
+        opened = ending.enter_context(request.open())
+        result = function(*arguments, **keywords)
+        if not isinstance(result, types.GeneratorType):
+            return result
+        ending.pop_all()
+        return _within(opened, request, result)
+
+
+def _within(
+    opened: _core.OpenRequest, request: Request, steps: Generator[Any, Any, Any]
+) -> Generator[Any, Any, Any]:
+    """A `generate` that yields is one request to its end, on whichever threads it is resumed."""
+    resume: Callable[[Any], Any] = steps.send
+    sent: Any = None
+    with contextlib.closing(opened), contextlib.closing(steps):
+        while True:
+            with contextlib.closing(_core.OpenRequest.joining(request.guard, request.depth)):
+                try:
+                    item = resume(sent)
+                except StopIteration as end:
+                    return end.value
+            try:
+                resume, sent = steps.send, (yield item)
+            except Exception as error:
+                resume, sent = steps.throw, error
+
+
+def _frames_on(thread: int) -> Iterator[types.FrameType]:
+    """From the innermost to the outermost."""
+    top = sys._current_frames().get(thread)
+    return (frame for frame, _ in (traceback.walk_stack(top) if top else ()))
+
+
+def hold_for_ungated_calls(
+    guard: _core.ModelGuard, gated: Iterable[object], newly: Iterable[object]
+) -> None:
+    """Keeps a hold until those calls end that are under way on other threads and passed no gate.
+
+    They began before the gates of `newly` were there, or are of a `generate` that was looked up
+    before its class was first gated.
+    """
+    new, every = set(map(id, newly)), set(map(id, gated))
+    selves = {"_wrapped_call_impl": new, "__call__": new, "generate": every}
+    calls = []
+    for thread in sys._current_frames().keys() - {threading.get_ident()}:
+        for frame in reversed(list(_frames_on(thread))):
+            if frame.f_code is _call_as_request.__code__:
+                break
+            ids = selves.get(frame.f_code.co_name)
+            if ids and id(frame.f_locals.get("self")) in ids:
+                calls.append((thread, frame))
+    if not calls:
+        return
+    is_held = threading.Event()
+
+    def keep_hold() -> None:
+        with contextlib.closing(_core.OpenRequest.joining(guard, HOLD)):
+            is_held.set()
+            while any(frame in _frames_on(thread) for thread, frame in calls):
+                time.sleep(0.005)
+
+    threading.Thread(target=keep_hold, name="towline-hold", daemon=True).start()
+    is_held.wait()
