@@ -66,7 +66,7 @@ def revoke(count: int) -> Iterator[Callable[[], object]]:
         grants = [owner.expose(f"g{index}", torch.ones(4)) for index in range(count)]
         for grant in grants:
             peer.read(grant.name, into).wait()
-        yield lambda: [grant.revoke() for grant in grants]
+        yield lambda: list(map(towline.Grant.revoke, grants))
 
 
 CASES: dict[str, tuple[Case, int]] = {

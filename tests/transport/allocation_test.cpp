@@ -120,6 +120,51 @@ TEST_P(FailedAllocations, EndAWrite) { sweep(Kind::kWrite, bulk(), false); }
 TEST_P(FailedAllocations, EndATinyRead) { sweep(Kind::kRead, {100}, true); }
 TEST_P(FailedAllocations, DoNotHoldUpACancel) { sweep(Kind::kCancelledRead, bulk(), false); }
 
+TEST_P(FailedAllocations, EndATransposingTransferAndFreeItsSlots) {
+  AgentOptions settings = options();
+  if (in_guest()) settings.nic = "rxe0";
+  const Agent owner(settings);
+  const Agent initiator(settings);
+  const int64_t side = in_guest() || test_device() != nullptr ? 40 : 400;
+  const TensorSet remote = shaped({side, side}, 0, "float64");
+  const TensorSet by_rows = shaped({side, side}, 0, "float64");
+  const View transposed{DType::named("float64"), {side, side}, {1, side}};
+  const TensorSet local(
+      std::make_shared<const Layout>(std::vector<Layout::Entry>{{"t0", transposed}}),
+      shaped({side, side}, 0, "float64").memory());
+  // The connection is kept where it can be, so that lost slots add up and stop a later transfer.
+  std::optional<Peer> peer;
+  uint64_t seed = 0;
+  const auto try_once = [&](bool writes, uint64_t spared, uint64_t count) {
+    SCOPED_TRACE(text(writes ? "a write" : "a read", " after ", spared, " allocations"));
+    fill(writes ? by_rows : remote, ++seed);
+    if (writes) by_rows.copy_to(local);
+    if (!peer || !peer->connected()) peer = initiator.connect(owner.address());
+    const Grant grant = owner.expose("w", remote, true);
+    const Trial trial = run_failing(spared, count, nullptr, [&](std::optional<Transfer>& transfer) {
+      transfer = writes ? peer->write("w", local) : peer->read("w", local);
+    });
+    if (trial.outcome.ok()) {
+      local.copy_to(by_rows);
+      EXPECT_TRUE(holds(writes ? remote : by_rows, seed));
+    } else {
+      EXPECT_THAT(trial.outcome.code(), AnyOf(Code::kResource, Code::kConnection))
+          << trial.outcome.message();
+    }
+    // This finds a hang-up that is still on its way, so that the next trial dials again.
+    const Transfer next = peer->read("w", local);
+    EXPECT_TRUE(eventually([&] { return next.done(); }));
+    grant.revoke();
+    return trial.faulted && !HasFailure();
+  };
+  for (const bool writes : {false, true}) {
+    for (const uint64_t count : {uint64_t{1}, FailingHeap::kAll}) {
+      if (count > 1 && test_device() != nullptr) continue;  // As in `sweep`.
+      for (uint64_t spared = 0; try_once(writes, spared, count);) ++spared;
+    }
+  }
+}
+
 ON_EVERY_BACKEND(FailedAllocations);
 ON_DEVICES(FailedAllocations, "tcp_simulated", "shm_simulated");
 
