@@ -18,7 +18,7 @@ class Task {
 
   template <class Body>
     requires(!std::same_as<Body, Task> && std::invocable<Body&>)
-  Task(Body body) {  // NOLINT(*-explicit-constructor)
+  Task(Body body) {  // NOLINT(*-explicit-constructor, *-unnecessary-value-param)
     if constexpr (sizeof(Body) <= 3 * sizeof(void*) && std::is_nothrow_copy_constructible_v<Body>) {
       call_ = std::move(body);
     } else {

@@ -184,11 +184,11 @@ def hold_for_ungated_calls(
     before its class was first gated.
     """
     new, every = set(map(id, newly)), set(map(id, gated))
-    selves = {"_wrapped_call_impl": new, "__call__": new, "generate": every}
+    selves = {"_wrapped_call_impl": new, "__call__": new, "gated": new, "generate": every}
     calls = []
     for thread in sys._current_frames().keys() - {threading.get_ident()}:
         for frame in reversed(list(_frames_on(thread))):
-            if frame.f_code is _call_as_request.__code__:
+            if frame.f_code is _call_as_request.__code__ and frame.f_locals.get("request"):
                 break
             ids = selves.get(frame.f_code.co_name)
             if ids and id(frame.f_locals.get("self")) in ids:

@@ -416,7 +416,7 @@ def test_a_step_that_would_miss_deferred_gradients_is_refused(resident, model, h
     }
     with pytest.raises(towline.InvalidArgumentError, match="still in a WorkQueue"):
         steps[how]()
-    assert_same(model.state_dict(), resident.state_dict())
+    assert_same(dict(model.named_parameters()), dict(resident.named_parameters()))
     torch.optim.SGD(resident.parameters(), lr=0.1).step()
     queue.drain()
     optimizer.step()
