@@ -1,0 +1,150 @@
+"""An edit to an offloaded weight takes effect before the next pass, or raises."""
+
+import copy
+import time
+
+import pytest
+import torch
+from models import Stack, X
+from tensors import assert_same
+
+import towline
+
+
+@pytest.fixture
+def resident():
+    return Stack().eval()
+
+
+@pytest.fixture
+def model(resident):
+    return copy.deepcopy(resident)
+
+
+# PyTorch counts no version for the last two, and only a newer one tells of the write at all.
+EDITS = [
+    pytest.param(lambda weight: weight.detach().mul_(2), id="counted"),
+    pytest.param(lambda weight: weight.data.mul_(2), id="data"),
+    pytest.param(lambda weight: weight.T.data[0].data.mul_(2), id="data of a view"),
+]
+
+
+@pytest.mark.parametrize("prefetch", [1, 9])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_to_a_pools_weights_is_refused(pool, resident, model, prefetch, edit):
+    towline.offload(model, publish=(pool, "m"), prefetch=prefetch)
+    layer = model.blocks[2][0]
+    with (
+        layer.register_forward_pre_hook(lambda *_: edit(layer.weight) is None or None),
+        pytest.raises(towline.Error, match=r"'blocks\.2\.0\.weight' was changed in place"),
+    ):
+        model(X)
+    assert torch.equal(model(X), resident(X))
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 9])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_to_host_memory_persists_whenever_it_is_made(resident, model, prefetch, edit):
+    streamer = towline.offload(model, prefetch=prefetch)
+    for stack in (model, resident):
+        stack.blocks[2][0].register_forward_pre_hook(
+            lambda own, _: edit(own.weight) is None or None
+        )
+    for between_passes in (0, 1, 3):
+        assert torch.equal(model(X), resident(X))
+        for stack in (model, resident):
+            edit(stack.blocks[between_passes][2].weight)
+    assert torch.equal(model(X), resident(X))
+    assert_same(model.state_dict(), resident.state_dict())
+    written = [each["bytes_written_back"] > 0 for each in streamer.stats()["by_block"].values()]
+    assert written == [False, False, True, False]
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 9])
+@pytest.mark.parametrize("address", ["numpy", "data", "grant"])
+@torch.no_grad()
+def test_an_edit_through_an_earlier_address_counts_in_the_next_pass(
+    resident, model, prefetch, address
+):
+    towline.offload(model, prefetch=prefetch)
+    weight, theirs = (stack.blocks[0][0].weight for stack in (model, resident))
+    with towline.Agent("127.0.0.1:0") as owner, towline.Agent("127.0.0.1:0") as writer:
+        alias = weight.detach().numpy() if address == "numpy" else weight.data
+        if address == "grant":
+            owner.expose("w", weight, writable=True)
+        for _ in range(3):
+            model(X)
+            time.sleep(0.05)  # Lets the prefetch for the next pass finish.
+            theirs.add_(1)
+            if address == "grant":
+                writer.connect(owner.address).write("w", theirs).wait()
+            else:
+                alias += 1
+            assert torch.equal(model(X), resident(X))
+
+
+@pytest.mark.parametrize("source", ["host", "pool"])
+def test_an_edit_to_a_parameter_of_inference_mode_is_seen(pool, source):
+    with torch.inference_mode():
+        model = Stack().eval()
+        resident = copy.deepcopy(model)
+        towline.offload(model, publish=(pool, "m") if source == "pool" else None)
+        for stack in (model, resident):
+            layer = stack.blocks[2][0]
+            layer.register_forward_pre_hook(lambda own, _: own.weight.add_(1) is None or None)
+        if source == "pool":
+            with pytest.raises(towline.Error, match="was changed in place"):
+                model(X)
+        else:
+            assert all(torch.equal(model(X), resident(X)) for _ in range(3))
+
+
+def test_a_state_dict_is_filled_past_entries_that_hooks_add_elsewhere():
+    def make():
+        return nn.Sequential(*(nn.Linear(4, 4) for _ in range(12)))
+
+    model, truth = make(), make().state_dict()
+    for block in model:
+        block.register_state_dict_post_hook(
+            lambda _module, state, prefix, _metadata: state.update({f"note.{prefix}": 1})
+        )
+    with towline.offload(model, truth, strict=False):
+        assert_same(
+            {k: v for k, v in model[3].state_dict().items() if k != "note."},
+            {"weight": truth["3.weight"], "bias": truth["3.bias"]},
+        )
+        for _ in range(2):
+            state = model.state_dict()
+            assert_same({name: state[name] for name in truth}, truth)
+
+
+def test_a_numpy_view_that_outlives_its_blocks_run_is_refused(resident, model):
+    towline.offload(model)
+    layer, kept = model.blocks[1][0], []
+    with layer.register_forward_hook(
+        lambda own, *_: kept.append(own.weight.detach().numpy().sum())
+    ):
+        assert torch.equal(model(X), resident(X))
+    with (
+        layer.register_forward_hook(lambda own, *_: kept.append(own.weight.detach().numpy()[0])),
+        pytest.raises(towline.InvalidArgumentError, match=r"NumPy view of 'blocks\.1\.0\.weight'"),
+    ):
+        model(X)
+    assert torch.equal(model(X), resident(X))
+
+
+@pytest.mark.parametrize("move", [towline.offload, towline.Arena.adopt])
+def test_a_weight_that_a_peer_may_write_cannot_leave_its_memory(model, move):
+    weight = model.blocks[1][0].weight
+    with towline.Agent("127.0.0.1:0") as agent:
+        with (
+            agent.expose("w", weight, writable=True),
+            pytest.raises(towline.InvalidArgumentError, match="is held for writing by"),
+        ):
+            move(model)
+        agent.expose("w", torch.ones(weight.shape))
+        prepared = agent.connect(agent.address).prepare_read("w", into=weight)
+        with pytest.raises(towline.InvalidArgumentError, match="is held for writing by"):
+            move(model)
+        del prepared
+        move(model)
