@@ -119,7 +119,8 @@ RecordedSource::Schedule RecordedSource::make_schedule(const Layout& wanted) con
     std::vector<Layout::Entry> inputs;
     for (uint64_t bytes = 0; next != computed.end(); ++next) {
       const Formula& formula = *formulas_.at(next->name);
-      if ((bytes += input_bytes_of(formula)) > largest) break;
+      bytes += input_bytes_of(formula);
+      if (bytes > largest) break;
       formula.add_inputs(next->name, inputs, batch.recipes);
       batch.outputs.push_back(*next);
     }

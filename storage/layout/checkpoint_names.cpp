@@ -101,7 +101,7 @@ std::optional<WeightsName> WeightsName::parse(std::string_view name) {
   }
   parsed.safetensors = *format == "safetensors";
   for (const std::string& word : words) {
-    if (&word != &*format) parsed.variant += parsed.variant.empty() ? word : '.' + word;
+    if (word != *format) parsed.variant += parsed.variant.empty() ? word : '.' + word;
   }
   return parsed;
 }

@@ -157,9 +157,9 @@ class ModelGuardStress : public ::testing::TestWithParam<unsigned> {};
 TEST_P(ModelGuardStress, NoRequestSeesTwoVersionsAndNoneHangs) {
   StressedModel model;
   {
-    std::vector<std::jthread> threads;
-    for (unsigned thread = 0; thread < 6; ++thread) {
-      threads.emplace_back([&model, seed = 100 * GetParam() + thread] {
+    std::array<std::jthread, 6> threads;
+    for (unsigned thread = 0; thread < threads.size(); ++thread) {
+      threads.at(thread) = std::jthread([&model, seed = 100 * GetParam() + thread] {
         std::mt19937 random(seed);
         for (int step = 0; step < 400; ++step) model.act(random);
       });

@@ -99,25 +99,6 @@ def test_an_edit_to_a_parameter_of_inference_mode_is_seen(pool, source):
             assert all(torch.equal(model(X), resident(X)) for _ in range(3))
 
 
-def test_a_state_dict_is_filled_past_entries_that_hooks_add_elsewhere():
-    def make():
-        return nn.Sequential(*(nn.Linear(4, 4) for _ in range(12)))
-
-    model, truth = make(), make().state_dict()
-    for block in model:
-        block.register_state_dict_post_hook(
-            lambda _module, state, prefix, _metadata: state.update({f"note.{prefix}": 1})
-        )
-    with towline.offload(model, truth, strict=False):
-        assert_same(
-            {k: v for k, v in model[3].state_dict().items() if k != "note."},
-            {"weight": truth["3.weight"], "bias": truth["3.bias"]},
-        )
-        for _ in range(2):
-            state = model.state_dict()
-            assert_same({name: state[name] for name in truth}, truth)
-
-
 def test_a_numpy_view_that_outlives_its_blocks_run_is_refused(resident, model):
     towline.offload(model)
     layer, kept = model.blocks[1][0], []

@@ -518,3 +518,22 @@ def test_a_weight_that_a_pass_uses_outside_its_block_becomes_resident(pool, capl
     assert torch.equal(model(X), newer(X))
     streamer.detach()
     assert_same(model.state_dict(), newer.state_dict())
+
+
+def test_a_state_dict_is_filled_past_entries_that_hooks_add_elsewhere():
+    def make():
+        return nn.Sequential(*(nn.Linear(4, 4) for _ in range(12)))
+
+    model, truth = make(), make().state_dict()
+    for block in model:
+        block.register_state_dict_post_hook(
+            lambda _module, state, prefix, _metadata: state.update({f"note.{prefix}": 1})
+        )
+    with towline.offload(model, truth, strict=False):
+        assert_same(
+            {k: v for k, v in model[3].state_dict().items() if k != "note."},
+            {"weight": truth["3.weight"], "bias": truth["3.bias"]},
+        )
+        for _ in range(2):
+            state = model.state_dict()
+            assert_same({name: state[name] for name in truth}, truth)
