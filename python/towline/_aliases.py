@@ -22,7 +22,7 @@ class _WatchedData:
         if tensor is None:
             return _DATA
         alias = _DATA.__get__(tensor)
-        if type(alias) is torch.Tensor:
+        if not torch.compiler.is_compiling() and type(alias) is torch.Tensor:
             _core.watch_alias(alias)
         return alias
 
@@ -37,6 +37,8 @@ def watch_data_aliases() -> None:
 
 def _numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
     array = _NUMPY(tensor, force=force)
+    if torch.compiler.is_compiling():
+        return array
     if isinstance(base := getattr(array, "base", None), torch.Tensor):
         _core.note_borrower(base)
     return array

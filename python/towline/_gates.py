@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch.nn import Module
 
 from . import _core
@@ -128,6 +129,8 @@ def _gate_method(kind: type, name: str) -> None:
 
     @functools.wraps(method)
     def gated(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling():  # A graph cannot open a request.
+            return method(self, *arguments, **keywords)
         return _call_as_request(lambda: self, method, self, *arguments, **keywords)
 
     _gated_methods.add(gated)

@@ -17,6 +17,7 @@ from torch import nn
 
 import towline
 from towline import Reloader
+from towline._aliases import watch_data_aliases
 
 X = torch.ones(1, 4)
 
@@ -514,3 +515,15 @@ def test_any_mixture_of_requests_and_changes(versions, threads, kind, seed):
     assert len(seen) > 100
     assert [each for each in seen if len(each) != 1] == []
     assert set().union(*seen) >= {1, 2, 3}
+
+
+def test_what_towline_wraps_can_still_be_compiled():
+    class Generating(nn.Linear):
+        def generate(self, x):
+            return self(x) + torch.from_numpy(x.numpy()) + self.bias.data
+
+    towline.offload(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    watch_data_aliases()
+    Reloader(model := Generating(4, 4))
+    compiled = torch.compile(model.generate, backend=lambda graph, _: graph, fullgraph=True)
+    assert torch.equal(compiled(X), model.generate(X))

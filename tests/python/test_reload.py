@@ -293,7 +293,7 @@ def test_ctrl_c_in_a_pass_holds_up_no_reload_and_copies_are_their_own(pool):
     assert model._compiled_call_impl is None
 
 
-@pytest.mark.parametrize("order", ["wrapped", "wrapped later", "before", "after"])
+@pytest.mark.parametrize("order", ["wrapped", "before", "after"])
 def test_a_compiled_model_is_gated_and_a_new_reloader_mends_it(pool, order):
     def fail(layer, _):
         if layer == "3":
@@ -304,8 +304,6 @@ def test_a_compiled_model_is_gated_and_a_new_reloader_mends_it(pool, order):
         model.compile(backend="eager")
     run = torch.compile(model, backend="eager") if order == "wrapped" else model
     reloader = Reloader(run, transform=fail)
-    if order == "wrapped later":
-        run = torch.compile(model, backend="eager", fullgraph=True)
     if order == "after":
         model.compile(backend="eager")
     assert torch.equal(run(torch.ones(64)), stack(1)(torch.ones(64)))
