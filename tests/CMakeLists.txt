@@ -98,8 +98,10 @@ target_compile_definitions(core_test
           TOWLINE_CUDA_STUB="$<$<BOOL:${TOWLINE_HAS_CUDA}>:${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so>")
 
 # A program of its own, since it replaces `new` and the recycler.
-towline_test(allocation_test SOURCES support/failing_heap.cpp transport/allocation_test.cpp
-             LINK towline::pool -Wl,--wrap=_ZN7towline8recyclerEv)
+if(NOT TOWLINE_SANITIZE MATCHES "thread|fuzzer")
+  towline_test(allocation_test SOURCES support/failing_heap.cpp transport/allocation_test.cpp
+               LINK towline::pool -Wl,--wrap=_ZN7towline8recyclerEv)
+endif()
 
 add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest_filter=*/shm)
 set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600 LABELS slow-when-sanitized)
