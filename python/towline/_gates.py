@@ -47,10 +47,11 @@ def as_one_request(called: Module) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if request is None else request.open()
 
 
-def entrances(model: Module) -> dict[Any, int]:
+def entrances(model: Module, *, with_blocks: bool) -> dict[Any, int]:
     """The modules that programs call, each with its depth. A gate on every one would slow a pass.
 
     They are the model, its outermost parts that can be called, and the parts that hold blocks.
+    Outermost parts that are blocks themselves count only `with_blocks`.
     """
     paths: dict[tuple[str, ...], Module] = {(): model}
     unopened = [((), model)]
@@ -71,6 +72,7 @@ def entrances(model: Module) -> dict[Any, int]:
         module: WHOLE_MODEL + len(path)
         for path, module in paths.items()
         if path and is_callable(module) and (path in holders or is_outermost(path))
+        if with_blocks or not path[-1].isdigit()
         if any(each._parameters or each._buffers for each in module.modules())
     }
 

@@ -53,6 +53,8 @@ class Guard:
         self.core = _core.ModelGuard()
         self._model = weakref.ref(model)
         self._users = 0
+        # How many of those are streamers, whose hooks already look after the blocks.
+        self._streamers = 0
         # The wrappers and pipelines through which the model is called.
         self._callers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._gated: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -70,9 +72,10 @@ class Guard:
     def is_whole(self) -> bool:
         return all(each.is_whole() for each in (self.core, *self.of_mappings))
 
-    def attach(self, callers: Iterable[object] = ()) -> None:
+    def attach(self, callers: Iterable[object] = (), *, is_streamer: bool = False) -> None:
         with _lock:
             self._users += 1
+            self._streamers += is_streamer
         self.add_callers(callers)
 
     def add_callers(self, callers: Iterable[object]) -> None:
@@ -85,9 +88,10 @@ class Guard:
         for other in others.union(self._overlapping()):
             self.core.share_with(other.core)
 
-    def release(self) -> None:
+    def release(self, *, is_streamer: bool = False) -> None:
         with _lock:
             self._users -= 1
+            self._streamers -= is_streamer
         self.refresh()
 
     def _overlapping(self) -> list["Guard"]:
@@ -115,7 +119,9 @@ class Guard:
             self._repair = None if self.is_whole() else _Repair(model, self)
             wanted: dict[Any, int] = {}
             if self._users or self._repair:
-                wanted = entrances(model) | dict.fromkeys(self._callers, WHOLE_MODEL)
+                with_blocks = self._users > self._streamers or self._repair is not None
+                wanted = entrances(model, with_blocks=with_blocks)
+                wanted |= dict.fromkeys(self._callers, WHOLE_MODEL)
             for called in set(self._gated) - wanted.keys():
                 del _depths[called][self]
                 _update_gate(called)

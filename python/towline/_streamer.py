@@ -131,7 +131,7 @@ class Streamer:
     ) -> None:
         self._core = core
         self._guard = guard
-        guard.attach()
+        guard.attach(is_streamer=True)
         self._model = weakref.ref(model)
         self._modules = weakref.WeakSet(blocks.values())
         self._came_from = came_from
@@ -239,7 +239,7 @@ class Streamer:
             _streamers.pop(model, None)
             vars(model).pop("_apply", None)
         if self._hooks:
-            self._guard.release()
+            self._guard.release(is_streamer=True)
         while self._hooks:
             self._hooks.pop().remove()
         streamed_blocks.difference_update(self._modules)
