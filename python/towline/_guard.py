@@ -161,10 +161,15 @@ def changing_model(model: Module, callers: Iterable[object] = ()) -> Iterator[Gu
 
 
 @contextlib.contextmanager
-def changing_tensors(core: _core.ModelGuard, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """The same for a mapping whose guard is `core`. Its tensors may be those of guarded models."""
+def changing_tensors(
+    core: _core.ModelGuard, tensors: Callable[[], Iterable[torch.Tensor]]
+) -> Iterator[None]:
+    """The same for a mapping whose guard is `core`. Its tensors may be those of guarded models.
+
+    `tensors` lists them, and is called only if some model is guarded.
+    """
     with contextlib.ExitStack() as attached:
-        for guard in _guards_with_any_of(lambda: _places_of(tensors)):
+        for guard in _guards_with_any_of(lambda: _places_of(tensors())):
             guard.of_mappings.add(core)
             guard.core.share_with(core)
             attached.callback(guard.release)

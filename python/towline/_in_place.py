@@ -56,7 +56,7 @@ class InPlace:
         """Around the engine's call that loads `weights`. `undoing` is as for `Record`."""
         if not isinstance(self.target, torch.nn.Module):
             state, options, _ = self._plan(weights, undoing, is_running=True)
-            with changing_tensors(_core.guard_of(state), self.tensors({}).values()):
+            with changing_tensors(_core.guard_of(state), lambda: self.tensors({}).values()):
                 yield Plan(state, options, lambda: None)
             return
         with changing_model(*model_in(self.target)) as guard:

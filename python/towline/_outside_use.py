@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from . import _core
-from ._hooks import Hook
+from ._hooks import Hook, surround
 from ._model import is_callable, saved_tensors
 
 _log = logging.getLogger("towline")
@@ -85,13 +85,7 @@ class OutsideUse:
         holders = {path[:end] for path in blocks for end, dot in enumerate(path) if dot == "."}
         for path in {"", *holders}:
             if is_callable(holder := model.get_submodule(path)):
-                self._hooks[path] = self._surround(holder, self._begin, self._end, path)
-
-    def _surround(self, module: Any, before: Any, after: Any, key: Any) -> list[RemovableHandle]:
-        return [
-            module.register_forward_pre_hook(Hook(before, key), prepend=True),
-            module.register_forward_hook(Hook(after, key), always_call=True),
-        ]
+                self._hooks[path] = surround(holder, self._begin, self._end, path)
 
     def _begin(self, path: str, *_: object) -> None:
         if torch.compiler.is_compiling() or self._caller not in (None, path):
@@ -99,7 +93,7 @@ class OutsideUse:
         self._stop_watching()  # Ctrl-C may have ended the last call.
         self._caller = path
         for index, block in enumerate(self._blocks):
-            self._block_hooks += self._surround(block(), self._release, self._watch, index)
+            self._block_hooks += surround(block(), self._release, self._watch, index)
             self._watch(index)
 
     def _end(self, path: str, _module: object, _arguments: object, result: object) -> None:

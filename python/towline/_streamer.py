@@ -18,7 +18,7 @@ from ._errors import InvalidArgumentError, NotFoundError
 from ._gates import hold
 from ._group import Group
 from ._guard import Guard
-from ._hooks import Hook
+from ._hooks import Hook, surround
 from ._hooks import no_hook as no_hook  # Models that were pickled while streamed name it here.
 from ._loading.conversions import ModelMustPause
 from ._loading.record import Rules
@@ -147,18 +147,13 @@ class Streamer:
         _streamers[model] = self
         streamed_blocks.update(self._modules)
         for index, block in enumerate(blocks.values()):
-            self._surround(block, *core.block_hooks(index, self))
+            self._hooks += surround(block, *core.block_hooks(index, self))
             after_state_dict: Any = block.register_state_dict_post_hook
             self._hooks.append(after_state_dict(Hook(self._fill_state_dict, index)))
         self._outside_use = None if writable else OutsideUse(core, model, blocks)
         if not writable:
             self._hooks.append(model.register_load_state_dict_pre_hook(Hook(_check_load)))
             vars(model)["_apply"] = functools.partial(_checked_apply, self._model)
-
-    def _surround(self, module: torch.nn.Module, before: Any, after: Any) -> None:
-        # Around the module's other hooks, which may use its weights.
-        self._hooks.append(module.register_forward_pre_hook(Hook(before), prepend=True))
-        self._hooks.append(module.register_forward_hook(Hook(after), always_call=True))
 
     def _fill_state_dict(
         self, block: int, _module: object, state: dict[str, Any], prefix: str, _metadata: object

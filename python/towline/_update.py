@@ -11,13 +11,8 @@ from ._errors import InvalidArgumentError
 from ._loading import values
 from ._loading.record import Record, Rules, lower
 from ._model import saved_tensors
-from ._views import meta_like
+from ._views import meta_like, view_key
 from ._wrappers import unwrap
-
-
-def _place_of(tensor: torch.Tensor) -> tuple[object, ...]:
-    where = _core.storage_id(tensor), tensor.storage_offset()
-    return *where, tensor.shape, tensor.stride(), tensor.dtype
 
 
 class Updater:
@@ -25,7 +20,7 @@ class Updater:
 
     def __init__(self, model: torch.nn.Module, streamed: Mapping[str, torch.Tensor]) -> None:
         self._model = weakref.ref(model)
-        self._slots = {name: (_place_of(each), meta_like(each)) for name, each in streamed.items()}
+        self._slots = {name: (view_key(each), meta_like(each)) for name, each in streamed.items()}
 
     def prepare(
         self, source: _core.Source, rules: Rules, *, is_running: bool = False
@@ -36,7 +31,7 @@ class Updater:
             raise InvalidArgumentError("the model has been deleted")
         record = Record(model, source, dataclasses.replace(rules, is_running=is_running))
         tensors = unwrap(saved_tensors(model))
-        names = {_place_of(each): name for name, each in tensors.items() if _core.is_streamed(each)}
+        names = {view_key(each): name for name, each in tensors.items() if _core.is_streamed(each)}
         for place in names.keys() - {place for place, _ in self._slots.values()}:
             raise InvalidArgumentError(
                 f"{names[place]!r} has become another view of a streamed weight, so it cannot be "

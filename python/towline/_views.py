@@ -43,6 +43,12 @@ def meta_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
+def view_key(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal for tensors that are the same view of one storage."""
+    storage = _core.storage_id(tensor) or id(tensor)
+    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     """From its first byte in its storage to past its last, gaps included."""
     start = int(tensor.storage_offset())

@@ -1,3 +1,4 @@
+import copy
 import os
 import shutil
 import signal
@@ -148,3 +149,16 @@ def start_command():
 @pytest.fixture
 def root():
     return Path(__file__).parents[2]
+
+
+@pytest.fixture
+def resident():
+    """The reference for `model`, which is never offloaded."""
+    from models import Stack  # That module takes seconds to import, and many tests do without it.
+
+    return Stack().eval()
+
+
+@pytest.fixture
+def model(resident):
+    return copy.deepcopy(resident)

@@ -10,17 +10,6 @@ from tensors import assert_same
 
 import towline
 
-
-@pytest.fixture
-def resident():
-    return Stack().eval()
-
-
-@pytest.fixture
-def model(resident):
-    return copy.deepcopy(resident)
-
-
 # PyTorch counts no version for the last two, and only a newer one tells of the write at all.
 EDITS = [
     pytest.param(lambda weight: weight.detach().mul_(2), id="counted"),

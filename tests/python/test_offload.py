@@ -24,16 +24,6 @@ import towline
 
 
 @pytest.fixture
-def resident():
-    return Stack().eval()
-
-
-@pytest.fixture
-def model(resident):
-    return copy.deepcopy(resident)
-
-
-@pytest.fixture
 def streamer(pool, resident, model):
     pool.publish("stack", resident.state_dict())
     return towline.offload(model, source=pool["stack"])

@@ -22,11 +22,6 @@ def resident():
     return Stack()
 
 
-@pytest.fixture
-def model(resident):
-    return copy.deepcopy(resident)
-
-
 def assert_same_gradients(model, resident):
     assert gradients(resident)
     assert_same(gradients(model), gradients(resident))

@@ -7,6 +7,7 @@ import torch
 
 from .. import _core
 from .._errors import MismatchError
+from .._views import view_key
 from .._wrappers import is_dtensor
 from .lowering import are_equal
 from .names import key_of
@@ -19,11 +20,9 @@ def find_ties(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
     for name, tensor in tensors.items():
         by_storage.setdefault(_core.storage_id(tensor) or id(tensor), []).append(name)
     by_view: dict[object, list[str]] = {}
-    for storage, names in by_storage.items():
+    for names in by_storage.values():
         for name in names if len(names) > 1 else ():
-            each = tensors[name]
-            view = storage, each.storage_offset(), each.shape, each.stride(), each.dtype
-            by_view.setdefault(view, []).append(name)
+            by_view.setdefault(view_key(tensors[name]), []).append(name)
     return [names for names in by_view.values() if len(names) > 1]
 
 
