@@ -1,13 +1,14 @@
 towline_library(pool
-  SOURCES pool/directory/directory.cpp pool/directory/etcd.cpp pool/directory/http.cpp
-          pool/directory/key_table.cpp pool/directory/lease_keeper.cpp
-          pool/directory/pool_address.cpp pool/directory/remote_table.cpp pool/assembly.cpp
-          pool/client.cpp pool/draft.cpp pool/fetcher.cpp pool/metrics.cpp pool/mirror.cpp
-          pool/monitor.cpp pool/node.cpp
-          pool/pinned_weights.cpp pool/plan_cache.cpp pool/pool.cpp pool/publish.cpp pool/record.cpp
-          pool/roster.cpp pool/routine.cpp pool/shelf.cpp pool/spread.cpp
-          pool/store/depot.cpp pool/store/heap.cpp pool/store/store.cpp pool/sweeper.cpp
-          pool/version_layout.cpp file_source.cpp source.cpp
+  SOURCES pool/base/routine.cpp pool/client/assembly.cpp pool/client/client.cpp
+          pool/client/draft.cpp pool/client/fetcher.cpp pool/client/mirror.cpp
+          pool/client/pinned_weights.cpp pool/client/plan_cache.cpp pool/client/pool.cpp
+          pool/client/publish.cpp pool/directory/directory.cpp pool/directory/etcd.cpp
+          pool/directory/http.cpp pool/directory/key_table.cpp pool/directory/lease_keeper.cpp
+          pool/directory/pool_address.cpp pool/directory/remote_table.cpp pool/node/metrics.cpp
+          pool/node/monitor.cpp pool/node/node.cpp pool/node/shelf.cpp pool/node/sweeper.cpp
+          pool/protocol/record.cpp pool/protocol/roster.cpp pool/protocol/spread.cpp
+          pool/protocol/version_layout.cpp store/depot.cpp store/heap.cpp store/store.cpp
+          file_source.cpp source.cpp
   HEADERS pool/monitor.hpp pool/node.hpp pool/options.hpp pool/pool.hpp pool/version_info.hpp
           pool/weights.hpp file_source.hpp source.hpp
   PUBLIC towline::transport

@@ -3,7 +3,7 @@
 #include <deque>
 
 #include <towline/engine/kv/ticket.hpp>
-#include <towline/engine/pool/roster.hpp>
+#include <towline/engine/pool/protocol/roster.hpp>
 
 namespace towline::kv {
 

@@ -1,7 +1,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <towline/engine/pool/node.hpp>
-#include <towline/engine/pool/store/store.hpp>
+#include <towline/engine/store/store.hpp>
 #include <towline/storage/tensor/arena.hpp>
 
 #include "bindings.hpp"

@@ -1,7 +1,7 @@
 // Versions that hold a checkpoint's files and metadata beside its tensors.
 
 #include <towline/common/file.hpp>
-#include <towline/engine/pool/draft.hpp>
+#include <towline/engine/pool/client/draft.hpp>
 #include <towline/engine/pool/node.hpp>
 #include <towline/storage/layout/safetensors.hpp>
 

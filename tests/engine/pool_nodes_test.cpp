@@ -6,7 +6,7 @@
 
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
-#include <towline/engine/pool/spread.hpp>
+#include <towline/engine/pool/protocol/spread.hpp>
 
 #include "support/ranks.hpp"
 #include "support/relay.hpp"

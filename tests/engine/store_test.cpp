@@ -1,8 +1,8 @@
 #include <towline/common/wait.hpp>
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
-#include <towline/engine/pool/store/heap.hpp>
-#include <towline/engine/pool/store/store.hpp>
+#include <towline/engine/store/heap.hpp>
+#include <towline/engine/store/store.hpp>
 
 #include "support/backend_test.hpp"
 #include "support/data_hold.hpp"

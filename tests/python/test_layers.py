@@ -53,7 +53,7 @@ def test_includes_point_down():
         ("cuda", "storage/cuda/|transport/nccl/"),
         ("nccl", "transport/nccl/"),
         ("boost/(asio|beast)", "transport/|engine/pool/"),
-        (f"{TORCH}|towline/storage/tensor/", "storage/tensor/|engine/(?!pool/|kv/)"),
+        (f"{TORCH}|towline/storage/tensor/", "storage/tensor/|engine/(?!pool/|store/|kv/)"),
         ("pybind11/", "python/"),
     ],
 )

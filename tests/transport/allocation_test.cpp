@@ -4,7 +4,7 @@
 
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
-#include <towline/engine/pool/roster.hpp>
+#include <towline/engine/pool/protocol/roster.hpp>
 #include <towline/transport/runtime.hpp>
 
 #include "support/backend_test.hpp"

@@ -5,7 +5,7 @@
 #include <towline/common/random.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/engine/pool/directory/directory.hpp>
-#include <towline/engine/pool/spread.hpp>
+#include <towline/engine/pool/protocol/spread.hpp>
 
 namespace towline::pooling {
 namespace {

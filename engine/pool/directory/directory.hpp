@@ -4,7 +4,7 @@
 
 #include <towline/common/process.hpp>
 #include <towline/engine/pool/directory/lease_keeper.hpp>
-#include <towline/engine/pool/record.hpp>
+#include <towline/engine/pool/protocol/record.hpp>
 #include <towline/transport/options.hpp>
 
 namespace towline::pooling {

@@ -1,8 +1,8 @@
 #include <utility>
 
 #include <towline/common/random.hpp>
+#include <towline/engine/pool/base/routine.hpp>
 #include <towline/engine/pool/directory/key_table.hpp>
-#include <towline/engine/pool/routine.hpp>
 
 namespace towline::pooling {
 

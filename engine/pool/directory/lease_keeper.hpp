@@ -2,8 +2,8 @@
 
 #include <map>
 
+#include <towline/engine/pool/base/routine.hpp>
 #include <towline/engine/pool/directory/key_store.hpp>
-#include <towline/engine/pool/routine.hpp>
 
 namespace towline::pooling {
 

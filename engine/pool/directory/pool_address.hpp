@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towline/engine/pool/directory/key_store.hpp>
-#include <towline/engine/pool/roster.hpp>
+#include <towline/engine/pool/protocol/roster.hpp>
 
 namespace towline::pooling {
 

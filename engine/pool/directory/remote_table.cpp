@@ -1,6 +1,6 @@
+#include <towline/engine/pool/base/routine.hpp>
 #include <towline/engine/pool/directory/remote_table.hpp>
-#include <towline/engine/pool/record.hpp>
-#include <towline/engine/pool/routine.hpp>
+#include <towline/engine/pool/protocol/record.hpp>
 
 namespace towline::pooling {
 namespace {

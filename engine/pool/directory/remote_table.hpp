@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towline/engine/pool/directory/key_table.hpp>
-#include <towline/engine/pool/roster.hpp>
+#include <towline/engine/pool/protocol/roster.hpp>
 
 // A KeyTable over `Peer::call`. A lease lasts as long as the connection that began it, whose
 // heartbeats renew it.

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <towline/engine/pool/client/fetcher.hpp>
+#include <towline/engine/pool/client/mirror.hpp>
+#include <towline/engine/pool/client/plan_cache.hpp>
+#include <towline/engine/pool/directory/directory.hpp>
+#include <towline/engine/pool/directory/pool_address.hpp>
+#include <towline/engine/pool/protocol/version_layout.hpp>
+
+namespace towline::pooling {
+
+/// What a Pool, its Weights and its drafts share. Any thread may use it.
+class Client {
+ public:
+  /// A forked child never destroys one that it inherits.
+  static std::shared_ptr<Client> connect(std::string_view address, Agent agent);
+  /// For `connect`.
+  Client(std::string_view address, Agent agent);
+
+  const PoolAddress& address() const { return address_; }
+  const Agent& agent() const { return roster_.agent(); }
+
+  // These throw in a forked child, and after `close`.
+  Roster& roster() { return checked(roster_); }
+  Directory& directory() { return checked(directory_); }
+  Fetcher& fetcher() { return checked(fetcher_); }
+  Mirrors& mirrors() { return checked(mirrors_); }
+  PlanCache& plans() { return checked(plans_); }
+
+  struct Reply {
+    Status status;
+    std::string body;
+  };
+  /// Makes a request of nodes, of all at once.
+  std::vector<Reply> ask_each(const std::vector<std::string>& addresses,
+                              const std::string& request);
+
+  /// The nodes that answer, after they have freed what they can.
+  std::vector<Vacancy> survey();
+
+  /// From a holder, unless the name's last was the same. Versions whose tensors are laid out alike
+  /// share one Layout, and so their plans.
+  VersionLayout layout_of(const Record& record);
+
+  /// The highest number that this client has seen the name have.
+  uint64_t highest(const std::string& name);
+  void saw(const VersionInfo& info);
+
+  void close();
+
+ private:
+  struct Memo {
+    uint64_t layout_digest = 0;
+    VersionLayout layout;
+  };
+
+  template <class Member>
+  Member& checked(Member& member) const {
+    if (process_.inherited()) {
+      throw InvalidArgumentError(
+          "this pool client belongs to the parent process (make one after the fork)");
+    }
+    if (closed_) pool_closed().check();
+    return member;
+  }
+
+  Memo& memo_of(const std::string& name);
+  std::string fetch_layout(const Record& record);
+
+  const ProcessMark process_;
+  const PoolAddress address_;
+  Roster roster_;
+  Directory directory_;
+  Fetcher fetcher_;
+  Mirrors mirrors_;
+  PlanCache plans_;
+  std::atomic<bool> closed_ = false;
+  std::mutex mutex_;
+  std::map<std::string, Memo> memos_;
+  /// Unlike a layout, a number cannot be fetched again from a directory that has lost it, so none
+  /// is ever dropped.
+  std::map<std::string, uint64_t> highest_;
+};
+
+}  // namespace towline::pooling

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <towline/engine/pool/client/client.hpp>
+#include <towline/engine/pool/pool.hpp>
+
+namespace towline::pooling {
+
+/// Room on the nodes for a version that nobody can see yet. Unless it is committed, the nodes free
+/// it when this is dropped or its process dies. One thread at a time.
+class Draft {
+ public:
+  /// `layout` is packed, and its first `tensors` entries are the tensors. `client` must outlive it.
+  Draft(Client& client, std::string name, const Layout& layout, uint64_t tensors,
+        const PublishOptions& options);
+
+  const Spread& spread() const { return spread_; }
+
+  /// Seals the shares, lists the version and applies the retention rule.
+  VersionInfo commit();
+
+ private:
+  void ask_holders(const std::string& request);
+
+  Client& client_;
+  const PublishOptions options_;
+  const Spread spread_;
+  std::vector<std::string> holders_;
+  Directory::ClaimPtr pin_;
+};
+
+/// Writes to every replica in a draft, and waits for that. `plan` goes from the offsets of `from`
+/// to the version's. It need not be the draft's own process that does.
+void write_draft(Roster& roster, const Spread& spread, const Plan& plan, const Memory& from,
+                 const PublishOptions& options);
+
+}  // namespace towline::pooling

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <towline/engine/pool/client/fetcher.hpp>
+#include <towline/engine/pool/directory/directory.hpp>
+
+namespace towline::pooling {
+
+/// A reader's copies of what it reads with fan-out, one for each name. Readers that want the same
+/// bytes of a version form a swarm, in the order that they came. Each reads from an earlier one, a
+/// chunk behind it, so all finish at nearly the same time and only the first few load the nodes.
+/// Any thread may use it.
+class Mirrors {
+ public:
+  /// All three must outlive it.
+  Mirrors(Roster& roster, Directory& directory, Fetcher& fetcher);
+  ~Mirrors();
+
+  /// New host memory of `size` bytes, filled by `plan` and served to later readers from the start.
+  /// It replaces the name's last, unless that is the same.
+  Memory fill(const std::shared_ptr<const Spread>& spread, const Plan& plan, uint64_t size);
+
+  void clear();
+
+ private:
+  class Mirror;
+  class Board;
+
+  Roster& roster_;
+  Directory& directory_;
+  Fetcher& fetcher_;
+  const std::shared_ptr<Board> board_;
+  std::once_flag served_;
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<Mirror>> by_name_;
+};
+
+}  // namespace towline::pooling

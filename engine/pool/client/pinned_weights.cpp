@@ -1,0 +1,131 @@
+#include <towline/engine/pool/client/pinned_weights.hpp>
+#include <towline/engine/pool/protocol/requests.hpp>
+#include <towline/storage/layout/checkpoint_writer.hpp>
+
+namespace towline::pooling {
+namespace {
+
+class PinnedWeights final : public Weights, public std::enable_shared_from_this<PinnedWeights> {
+ public:
+  PinnedWeights(std::shared_ptr<Client> client, Directory::Pinned pinned)
+      : client_(std::move(client)),
+        pin_(std::move(pinned.second)),
+        spread_(std::make_shared<const Spread>(std::move(pinned.first))),
+        contents_(client_->layout_of(record())),
+        layout_(contents_.tensors) {
+    client_->saw(record().info);
+  }
+
+  const VersionInfo& info() const override { return record().info; }
+  uint64_t id() const override { return static_cast<uint64_t>(record().content); }
+  const Layout& layout() const override { return *layout_; }
+  std::string describe() const override {
+    return text(record().describe(), " at ", client_->address().str());
+  }
+
+  std::map<std::string, std::string> files() const override {
+    return read_attached(&VersionLayout::files);
+  }
+  std::map<std::string, std::string> metadata() const override {
+    return read_attached(&VersionLayout::metadata);
+  }
+
+  std::shared_ptr<const Plan> plan(const std::shared_ptr<const Layout>& wanted,
+                                   const Recipes& recipes) const override {
+    std::shared_ptr<const Plan> plan;
+    const Status status = attempt([&] { plan = client_->plans().get(layout_, wanted, recipes); });
+    if (!status.ok()) status.within(text("cannot load from ", describe())).check();
+    return plan;
+  }
+
+  Transfer read(TensorSet into, const Recipes& recipes, ReadOptions options) const override {
+    into.memory().note_write();
+    return client_->fetcher()
+        .fetch(spread_, *plan(into.shared_layout(), recipes), into.memory(), std::move(options))
+        .holding(shared_from_this());
+  }
+
+  std::shared_ptr<const Source> fan_out(const Layout& wanted,
+                                        const Recipes& recipes) const override {
+    client_->address().check_reachable(client_->agent());
+    const auto packed = std::make_shared<const Layout>(pack_layout(wanted));
+    Memory copy = client_->mirrors().fill(spread_, *plan(packed, recipes), packed->nbytes());
+    return std::make_shared<LocalSource>(TensorSet(packed, std::move(copy)));
+  }
+
+  void save(const std::filesystem::path& path, const SaveOptions& options) const override {
+    write_checkpoint(
+        *layout_, [this](const Plan& plan, const Memory& into) { read_checked(plan, into); },
+        {contents_.stem(), metadata(), files()}, {path, options.max_shard_size, options.variant},
+        options.progress.get());
+  }
+
+  TensorSet map() const override {
+    if (layout_->nbytes() == 0) return TensorSet::allocate(layout_);
+    const Peer node = find_neighbour();
+    const std::string grant = node.call(
+        kNodeService, node_request(Verb::kGather).put_string(record().serialize()).take());
+    return {layout_, Memory(node.map(grant))};
+  }
+
+ private:
+  const Record& record() const { return spread_->record(); }
+
+  void read_checked(const Plan& plan, const Memory& into) const {
+    client_->fetcher().fetch(spread_, plan, into, {.checksum = true, .once = true}).finish();
+  }
+
+  std::string read_bytes(Region region) const {
+    if (region.size == 0) return {};
+    const Memory bytes(Allocation::create(region.size));
+    Plan plan;
+    plan.add({region.start, 0, region.size});
+    read_checked(plan, bytes);
+    return {reinterpret_cast<const char*>(bytes.spans()[0].data), region.size};
+  }
+
+  template <class Member>
+  std::map<std::string, std::string> read_attached(Member member) const try {
+    return (contents_.*member)([this](Region region) { return read_bytes(region); });
+  } catch (const FormatError& error) {
+    throw FormatError(describe(), " is damaged: ", error.what());
+  }
+
+  /// Every process on a host finds the same one, and a holder of the most before any other.
+  Peer find_neighbour() const {
+    std::vector<NodeRecord> nodes = client_->directory().nodes();
+    std::erase_if(nodes,
+                  [here = this_machine()](const NodeRecord& node) { return node.machine != here; });
+    std::ranges::stable_sort(nodes, std::greater{}, [&](const NodeRecord& node) {
+      const auto holder = std::ranges::find(record().holders, node.id, &Record::Holder::id);
+      return holder == record().holders.end() ? 0 : holder->extents;
+    });
+    std::string why =
+        "no node of the pool runs on this host (start one with `towline serve --join`)";
+    for (const NodeRecord& node : nodes) {
+      try {
+        Peer peer = client_->roster().connect(node.address);
+        if (peer.backend() == "shm") return peer;
+        why = text(peer.address(), " shares no memory with this process: ", peer.route());
+      } catch (const ConnectionError& error) {
+        why = error.what();
+      }
+    }
+    throw ResourceError("cannot map ", describe(), ": ", why);
+  }
+
+  const std::shared_ptr<Client> client_;
+  const Directory::ClaimPtr pin_;
+  const std::shared_ptr<const Spread> spread_;
+  const VersionLayout contents_;
+  const std::shared_ptr<const Layout> layout_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Weights> make_weights(std::shared_ptr<Client> client,
+                                            Directory::Pinned pinned) {
+  return std::make_shared<PinnedWeights>(std::move(client), std::move(pinned));
+}
+
+}  // namespace towline::pooling

@@ -1,0 +1,92 @@
+#include <towline/engine/pool/client/pinned_weights.hpp>
+#include <towline/engine/pool/client/publish.hpp>
+#include <towline/engine/pool/pool.hpp>
+
+namespace towline {
+namespace {
+
+uint64_t version_number(std::optional<uint64_t> version) {
+  if (version == 0) throw InvalidArgumentError("versions count from 1");
+  return version.value_or(0);
+}
+
+AgentOptions without_listener(AgentOptions options) {
+  options.listen.clear();
+  return options;
+}
+
+}  // namespace
+
+Pool::Pool(std::string_view address, Agent agent)
+    : client_(pooling::Client::connect(address, std::move(agent))) {}
+
+Pool::Pool(std::string_view address, AgentOptions options)
+    : Pool(address, Agent(without_listener(std::move(options)))) {}
+
+const Agent& Pool::agent() const { return client_->agent(); }
+
+Peer Pool::peer() const {
+  if (!client_->address().home().empty()) return client_->roster().connect({});
+  const std::vector<pooling::NodeRecord> nodes = client_->directory().nodes();
+  if (nodes.empty())
+    throw NotFoundError("no node has joined the pool at ", client_->address().str());
+  for (const pooling::NodeRecord& node : nodes) {
+    if (std::optional<Peer> peer = client_->roster().find(node.address)) return std::move(*peer);
+  }
+  return client_->roster().connect(nodes.front().address);
+}
+
+VersionInfo Pool::publish(const std::string& name, const TensorSet& tensors,
+                          const PublishOptions& options) const {
+  return publish(name, tensors.layout(), [&](const Write& write) { write(tensors); }, options);
+}
+
+VersionInfo Pool::publish(const std::string& name, const Checkpoint& checkpoint,
+                          const PublishOptions& options) const {
+  return publish_checkpoint(*client_, name, checkpoint, options);
+}
+
+VersionInfo Pool::publish(const std::string& name, const Layout& layout,
+                          const std::function<void(const Write&)>& write_all,
+                          const PublishOptions& options) const {
+  return publish_in_parts(*client_, name, layout, write_all, options);
+}
+
+VersionInfo Pool::publish(const std::string& name, const TensorSet& shards,
+                          const Positions& positions, const Group& group,
+                          const PublishOptions& options) const {
+  return publish_shards(*client_, name, shards, positions, group, options);
+}
+
+std::shared_ptr<const Weights> Pool::open(const std::string& name,
+                                          std::optional<uint64_t> version) const {
+  return make_weights(client_, client_->directory().pin(name, version_number(version)));
+}
+
+std::shared_ptr<const Weights> Pool::wait(const std::string& name, uint64_t after,
+                                          std::optional<Duration> timeout) const {
+  return make_weights(client_, client_->directory().pin_next(name, after, timeout));
+}
+
+std::vector<VersionInfo> Pool::list() const { return client_->directory().list(); }
+
+std::vector<VersionStatus> Pool::status(const std::string& name) const {
+  return client_->directory().status(name);
+}
+
+std::vector<NodeInfo> Pool::nodes() const {
+  std::vector<NodeInfo> nodes;
+  for (const auto& [node, capacity, free] : client_->survey()) {
+    nodes.push_back({client_->roster().resolve(node.address), capacity, capacity - free});
+  }
+  return nodes;
+}
+
+std::vector<VersionInfo> Pool::remove(const std::string& name,
+                                      std::optional<uint64_t> version) const {
+  return client_->directory().remove(name, version_number(version));
+}
+
+void Pool::close() const { client_->close(); }
+
+}  // namespace towline

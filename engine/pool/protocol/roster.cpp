@@ -1,0 +1,86 @@
+#include <utility>
+
+#include <towline/common/log.hpp>
+#include <towline/engine/pool/base/routine.hpp>
+#include <towline/engine/pool/protocol/roster.hpp>
+
+namespace towline::pooling {
+
+bool is_local_failure(const Status& why) {
+  const Code code = why.code();
+  return !why.from_peer() && (code == Code::kResource || code == Code::kCancelled ||
+                              code == Code::kInvalidArgument || code == Code::kInternal);
+}
+
+std::optional<Peer> Roster::find(const std::string& address) {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<Peer>& peer = contacts_[resolve(address)].peer;
+  return peer && peer->connected() ? peer : std::nullopt;
+}
+
+Event Roster::dial(const std::string& address) {
+  constexpr int kDialers = 4;
+  if (process_.inherited())
+    throw InvalidArgumentError("a forked child cannot use its parent's client");
+  const std::scoped_lock lock(mutex_);
+  Contact& contact = contacts_[resolve(address)];
+  if (contact.dialing) return *contact.dialing;
+  const Event done;
+  if (closed_ || (contact.peer && contact.peer->connected())) {
+    done.set(closed_ ? pool_closed() : Status());
+    return done.read_only();
+  }
+  std::optional<Loop>& dialers = dialers_.at(contact.failed && resolve(address) != home_ ? 1 : 0);
+  if (!dialers) dialers.emplace("towline-dial", kDialers);
+  dialers->post([this, done, to = resolve(address)] { run_dial(to, done); });
+  return contact.dialing.emplace(done.read_only());
+}
+
+void Roster::run_dial(const std::string& address, const Event& done) {
+  std::optional<Peer> peer;
+  const InterruptScope stoppable = heed_closing(closed_);
+  const Status outcome = closed_ ? pool_closed() : attempt([&] { peer = agent_.connect(address); });
+  {
+    const std::scoped_lock lock(mutex_);
+    Contact& contact = contacts_[address];
+    contact.peer.swap(peer);
+    contact.dialing.reset();
+    contact.failed = !outcome.ok();
+    contact.reported = contact.reported && contact.failed;
+  }
+  done.set(outcome);
+}
+
+Peer Roster::connect(const std::string& address) {
+  dial(address).wait();
+  std::optional<Peer> peer = find(address);
+  if (!peer) throw ConnectionError(resolve(address), " hung up as soon as it was reached");
+  return std::move(*peer);
+}
+
+void Roster::close() {
+  if (process_.inherited()) return;
+  std::unique_lock lock(mutex_);
+  if (closed_.exchange(true)) return;
+  lock.unlock();
+  for (std::optional<Loop>& dialers : dialers_) {
+    if (dialers) dialers->stop();
+  }
+  lock.lock();
+  const auto dropped = std::exchange(contacts_, {});
+  lock.unlock();
+}
+
+void Roster::report_loss(const std::string& address, const Status& why) {
+  if (is_local_failure(why)) {
+    if (!reported_local_failure_.exchange(true))
+      warn(why.within("using the other nodes").message());
+    return;
+  }
+  std::unique_lock lock(mutex_);
+  if (std::exchange(contacts_[resolve(address)].reported, true)) return;
+  lock.unlock();
+  warn(why.within(text("going on without the node at ", resolve(address))).message());
+}
+
+}  // namespace towline::pooling
