@@ -1,6 +1,7 @@
 #include <utility>
 #include <vector>
 
+#include <towline/common/log.hpp>
 #include <towline/common/process.hpp>
 #include <towline/common/recycler.hpp>
 #include <towline/common/wait.hpp>
@@ -9,6 +10,18 @@
 #include <towline/transport/event.hpp>
 
 namespace towline {
+
+namespace {
+
+/// Whoever ends an event is in the middle of other work, and the other callbacks must still run.
+template <class Callback, class... Arguments>
+void call_back(const Callback& callback, const Arguments&... arguments) {
+  const Status thrown = attempt([&] { callback(arguments...); });
+  if (thrown.ok()) return;
+  static_cast<void>(attempt([&] { warn(thrown.within("an event's callback threw").message()); }));
+}
+
+}  // namespace
 
 struct Event::State {
   ProcessMark process;
@@ -44,8 +57,8 @@ void Event::set(Status outcome) const {
     early_callbacks.swap(state->early_callbacks);
   }
   state->ended.notify_all();
-  for (const auto& callback : early_callbacks) callback(state->outcome, {});
-  for (const auto& callback : callbacks) callback(state->outcome);
+  for (const auto& callback : early_callbacks) call_back(callback, state->outcome, Marks());
+  for (const auto& callback : callbacks) call_back(callback, state->outcome);
 }
 
 void Event::set_queued(Marks marks) const {
@@ -57,7 +70,7 @@ void Event::set_queued(Marks marks) const {
   const auto callbacks = std::exchange(state->early_callbacks, {});
   lock.unlock();
   state->ended.notify_all();
-  for (const auto& callback : callbacks) callback({}, kept);
+  for (const auto& callback : callbacks) call_back(callback, Status(), kept);
 }
 
 void Event::set_at(Marks marks) const {

@@ -48,7 +48,8 @@ class Event {
 
   /// Calls `callback` on the thread that ends the event, or at once if it has ended.
   /// That may be a transport thread, or any that is starting or awaiting a transfer: the callback
-  /// must not block, throw, own a Towline handle, or take a lock that is held around such calls.
+  /// must not block, own a Towline handle, or take a lock that is held around such calls. A
+  /// std::exception that it throws there is logged.
   void on_end(std::function<void(const Status&)> callback) const;
 
   /// As `on_end`, but as soon as all that is left is for devices to reach some marks.

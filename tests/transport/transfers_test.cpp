@@ -233,6 +233,27 @@ TEST_P(Transfers, ADroppedTransferRunsOnAndHoldsItsMemory) {
   EXPECT_TRUE(holds(remote, 1));
 }
 
+TEST_P(Transfers, ACallbackThatThrowsHoldsUpNeitherOtherCallbacksNorLaterTransposes) {
+  const Agent owner(options());
+  const Grant grant = owner.expose("w", shaped({40, 40}, 1));
+  const Peer peer = Agent(options()).connect(owner.address());
+  const View by_columns{{}, {40, 40}, {1, 40}};
+  const TensorSet local = TensorSet::allocate(Layout({{"t0", by_columns}}), test_location());
+  // There are more rounds than the buffer for reordering has slots.
+  for (int round = 0; round < 6; ++round) {
+    const Event gate;
+    const Event called;
+    const Transfer read = peer.read("w", local, {.after = gate});
+    read.on_end([](const Status& /*outcome*/) { throw std::runtime_error("on purpose"); });
+    read.on_end([called](const Status& outcome) { called.set(outcome); });
+    gate.set();
+    called.wait(60s);
+  }
+  const TensorSet by_rows = shaped({40, 40});
+  local.copy_to(by_rows);
+  EXPECT_TRUE(holds(by_rows, 1));
+}
+
 ON_EVERY_BACKEND(Transfers);
 ON_DEVICES(Transfers, "shm_simulated", "tcp_simulated", "ucx_simulated", "verbs_simulated",
            "verbs_gpudirect", "tcp_standin");
