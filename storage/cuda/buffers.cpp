@@ -59,9 +59,10 @@ void Buffers::watch(uint64_t address) {
 void Buffers::sweep_while_watching() {
   while (true) {
     std::this_thread::sleep_for(kSweepPeriod);
-    const bool swept = attempt([&] { sweep(); }).ok();
+    // What a failed sweep has left is found by the next.
+    static_cast<void>(attempt([&] { sweep(); }));
     const std::scoped_lock lock(mutex_);
-    has_thread_ = swept && !watched_.empty();
+    has_thread_ = !watched_.empty();
     if (!has_thread_) return;
   }
 }

@@ -22,6 +22,8 @@ struct DriverControls {
   std::atomic<bool> remappable = false;
   /// Whether it has no memory left.
   std::atomic<bool> full = false;
+  /// How many of the next questions about an address fail.
+  std::atomic<int> failing_lookups = 0;
 
   /// The ordinal of this thread's current context, or -1.
   int (*current)();

@@ -203,6 +203,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* which, void** values,
                                 CUdeviceptr address) {
+  if (controls().failing_lookups > 0) return --controls().failing_lookups, CUDA_ERROR_OUT_OF_MEMORY;
   const address_space::Found found = address_space::find(address);
   const bool known = found.block.size != 0;
   const auto set = [&](unsigned index, auto value) {

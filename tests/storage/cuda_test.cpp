@@ -110,7 +110,7 @@ TEST_F(Adopted, PeersGetRightsToTheGrantedBytesAndNotToTheBuffer) {
   EXPECT_THAT(made_, ::testing::ElementsAre(granted, granted));
 }
 
-TEST_F(Adopted, ABufferThatANicHoldsIsLetGoWithNoFurtherCall) {
+TEST_F(Adopted, ABufferThatANicHoldsIsLetGoWithNoFurtherCallThoughASweepHasFailed) {
   const auto deregistered = std::make_shared<std::atomic<bool>>();
   RegistrationCache nic(
       [deregistered](Region region, Access /*access*/, Device* device) {
@@ -120,6 +120,8 @@ TEST_F(Adopted, ABufferThatANicHoldsIsLetGoWithNoFurtherCall) {
       UINT64_MAX);
   auto buffer = test_device()->allocate(kMiB);
   nic.acquire(Memory(cuda::adopt(0, buffer->region(), nullptr)).spans(), Access::kLocalWrite);
+  driver_controls().failing_lookups = 1;
+  EXPECT_TRUE(eventually([] { return driver_controls().failing_lookups == 0; }));
   EXPECT_FALSE(*deregistered);
   buffer = nullptr;
   EXPECT_TRUE(eventually([&] { return deregistered->load(); }));
