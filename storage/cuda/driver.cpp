@@ -42,6 +42,7 @@ Driver load_driver() {
   TOWLINE_BIND(driver.stream_create, cuStreamCreateWithPriority);
   TOWLINE_BIND(driver.stream_destroy, cuStreamDestroy);
   TOWLINE_BIND(driver.stream_is_capturing, cuStreamIsCapturing);
+  TOWLINE_BIND(driver.stream_synchronize, cuStreamSynchronize);
   TOWLINE_BIND(driver.stream_wait_event, cuStreamWaitEvent);
   TOWLINE_BIND(driver.event_create, cuEventCreate);
   TOWLINE_BIND(driver.event_destroy, cuEventDestroy);

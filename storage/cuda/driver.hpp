@@ -39,6 +39,7 @@ struct Driver {
   decltype(&cuStreamCreateWithPriority) stream_create;
   decltype(&cuStreamDestroy) stream_destroy;
   decltype(&cuStreamIsCapturing) stream_is_capturing;
+  decltype(&cuStreamSynchronize) stream_synchronize;
   decltype(&cuStreamWaitEvent) stream_wait_event;
   decltype(&cuEventCreate) event_create;
   decltype(&cuEventDestroy) event_destroy;

@@ -87,4 +87,9 @@ void GpuStream::wait(const Mark& mark) {
   }
 }
 
+void GpuStream::drain() noexcept {
+  const Context::Scope scope(gpu_.context());
+  Driver::get().stream_synchronize(handle_);
+}
+
 }  // namespace towline::cuda

@@ -16,6 +16,7 @@ class GpuStream final : public Stream {
   void copy(std::span<const Run> runs) override;
   std::shared_ptr<const Mark> mark() override;
   void wait(const Mark& mark) override;
+  void drain() noexcept override;
 
  private:
   /// What is captured does not run, so nothing outside the graph could be ordered by it.

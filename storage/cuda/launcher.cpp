@@ -69,10 +69,15 @@ void Launcher::copy(std::span<const Run> runs, Stream& stream) {
     runs = runs.subspan(some.size());
     Table table = take_table();
     const Status launched = attempt([&] { launch(some, table, stream); });
-    table.last_use = stream.mark();
-    const std::scoped_lock lock(mutex_);
-    tables_.push_back(std::move(table));
+    const Status kept = attempt([&] {
+      table.last_use = stream.mark();
+      const std::scoped_lock lock(mutex_);
+      tables_.push_back(table);
+    });
+    // The kernel reads the table, which is about to be freed.
+    if (!kept.ok()) stream.drain();
     launched.check();
+    kept.check();
   }
 }
 

@@ -91,7 +91,7 @@ Marks CopyQueue::copy(const Plan& plan, const Memory& source, const Memory& dest
     }
   } catch (const std::exception&) {
     for (const auto& [device, stream] : streams_) {
-      if (stream) static_cast<void>(attempt([&, &used = stream] { used->mark()->wait(); }));
+      if (stream) stream->drain();
     }
     throw;
   }

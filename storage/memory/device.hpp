@@ -40,7 +40,7 @@ inline void await(const Marks& marks) {
   for (const auto& mark : marks) mark->wait();
 }
 
-/// A queue of work that a device does in order. No call waits for that work.
+/// A queue of work that a device does in order. Only `drain` waits for that work.
 class Stream {
  public:
   virtual ~Stream() = default;
@@ -55,6 +55,9 @@ class Stream {
   virtual std::shared_ptr<const Mark> mark() = 0;
   /// Later work waits for the mark.
   virtual void wait(const Mark& mark) = 0;
+  /// Blocks until it has done the work that it has now, or the device has failed. Unlike waiting
+  /// for a mark, this needs no memory.
+  virtual void drain() noexcept = 0;
 };
 
 /// A processor with memory of its own, which the host cannot touch. It lasts as long as the

@@ -278,6 +278,10 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return in_context([] {});
 }
 
+CUresult cuStreamSynchronize(CUstream stream) {
+  return in_context([&] { queue_of(stream).drain(); });
+}
+
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   return in_context([&] {
     if (event->mark) queue_of(stream).wait(*event->mark);

@@ -132,6 +132,11 @@ void HostStream::wait(const Mark& mark) {
   launch([awaited = dynamic_cast<const HostMark&>(mark)] { awaited.wait(); });
 }
 
+void HostStream::drain() noexcept {
+  std::unique_lock lock(queue_->mutex);
+  queue_->changed.wait(lock, [&, given = queue_->given] { return queue_->done >= given; });
+}
+
 HostDevice& HostDevice::get(int ordinal) {
   static const auto kDevices = [] {
     address_space::find(0);  // So that its descriptor is open before a test counts them.

@@ -28,6 +28,7 @@ class HostStream final : public Stream {
   void copy(std::span<const Run> runs) override;
   std::shared_ptr<const Mark> mark() override;
   void wait(const Mark& mark) override;
+  void drain() noexcept override;
 
  private:
   struct Queue;
