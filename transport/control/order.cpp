@@ -1,3 +1,6 @@
+#include <atomic>
+
+#include <towline/common/log.hpp>
 #include <towline/transport/control/connection.hpp>
 #include <towline/transport/control/reordering.hpp>
 
@@ -38,9 +41,27 @@ Plan Order::plan(const Lease& lease) const {
   return lease.recent_plan.get(local_.shared_layout(), wanted, make);
 }
 
+std::shared_ptr<const ReorderPlan> Order::try_to_reorder(const Batch& batch,
+                                                         Connection& connection) try {
+  auto reorder = ReorderPlan::make(batch, connection, is_urgent(batch.plan.nbytes()));
+  lacks_buffer_ = false;
+  return reorder;
+} catch (const ResourceError& error) {
+  lacks_buffer_ = true;
+  if (static std::atomic_flag warned; !warned.test_and_set()) {
+    warn(text("transposing transfers move an element at a time while this lasts: ", error.what()));
+  }
+  return nullptr;
+}
+
 Order::Planned Order::batch_for(const Lease& lease, Connection& connection) {
   const std::scoped_lock lock(mutex_);
-  if (last_.batch && last_.batch->grant == lease.grant) return last_;
+  if (last_.batch && last_.batch->grant == lease.grant) {
+    if (lacks_buffer_) last_.reorder = try_to_reorder(*last_.batch, connection);
+    return last_;
+  }
+  last_ = {};
+  lacks_buffer_ = false;
   const auto batch = make_recycled<Batch>(direction_, lease.grant, local_.memory(), plan(lease));
   batch->once = once_;
   if (batch->plan.nbytes() == 0) return last_ = {batch, nullptr};
@@ -55,7 +76,7 @@ Order::Planned Order::batch_for(const Lease& lease, Connection& connection) {
     }
     return last_ = {batch, nullptr};
   }
-  auto reorder = ReorderPlan::make(*batch, connection, is_urgent(batch->plan.nbytes()));
+  auto reorder = try_to_reorder(*batch, connection);
   if (!reorder) connection.route().link().prepare(*batch);
   return last_ = {batch, std::move(reorder)};
 }

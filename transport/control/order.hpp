@@ -42,6 +42,8 @@ class Order {
 
  private:
   Plan plan(const Lease& lease) const;
+  /// Null if the batch is to move as it is.
+  std::shared_ptr<const ReorderPlan> try_to_reorder(const Batch& batch, Connection& connection);
 
   const Direction direction_;
   const std::string grant_;
@@ -54,6 +56,8 @@ class Order {
 
   std::mutex mutex_;
   Planned last_;
+  /// True when there was no memory to reorder that batch, so that its next run tries again.
+  bool lacks_buffer_ = false;
 };
 
 }  // namespace towline

@@ -1,8 +1,6 @@
 #include <algorithm>
-#include <atomic>
 #include <utility>
 
-#include <towline/common/log.hpp>
 #include <towline/storage/layout/transpose.hpp>
 #include <towline/transport/control/connection.hpp>
 #include <towline/transport/control/reordering.hpp>
@@ -36,14 +34,7 @@ std::shared_ptr<const ReorderPlan> ReorderPlan::make(const Batch& batch, Connect
 
   const auto plan = std::make_shared<ReorderPlan>();
   Link& link = connection.route().link();
-  try {
-    plan->buffer = connection.reorder_buffer(urgent).prepared(batch.direction, link);
-  } catch (const ResourceError& error) {
-    if (static std::atomic_flag warned; !warned.test_and_set()) {
-      warn(text("transposing transfers will move an element at a time: ", error.what()));
-    }
-    return nullptr;
-  }
+  plan->buffer = connection.reorder_buffer(urgent).prepared(batch.direction, link);
   for (const StridedCopy& copy : copies) {
     // Parts of a copy can join into one long piece, which needs no reordering.
     copy.is_fine_grained() ? copy.add_tiles(side, ReorderBuffer::kSlotBytes, plan->tiles)

@@ -13,7 +13,8 @@ class Connection;
 
 /// How a batch between host memories moves when part of it transposes.
 struct ReorderPlan {
-  /// Null if the link is better off with the batch as it is. May block, to register.
+  /// Null if the link is better off with the batch as it is. May block, to register. Throws
+  /// ResourceError if there is no memory for the buffer.
   static std::shared_ptr<const ReorderPlan> make(const Batch& batch, Connection& connection,
                                                  bool urgent);
 
