@@ -24,6 +24,7 @@ class Acceptor : public std::enable_shared_from_this<Acceptor> {
 
  private:
   void accept_next();
+  void take_caller();
 
   boost::asio::ip::tcp::acceptor acceptor_;
   Timer pause_;

@@ -201,6 +201,9 @@ Loop::Loop(const std::string& name, int threads) : state_(make_process_bound<Sta
   } catch (const std::system_error& error) {
     stop();
     throw ResourceError("cannot start a thread: ", error.what());
+  } catch (const std::bad_alloc&) {
+    stop();
+    throw;
   }
 }
 

@@ -1,3 +1,4 @@
+#include <boost/asio/bind_allocator.hpp>
 #include <boost/asio/read.hpp>
 #include <boost/asio/write.hpp>
 
@@ -28,10 +29,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
   Caller(Loop& loop, Tcp::socket socket, const AgentOptions& options, Done done)
       : socket_(std::move(socket)), timer_(loop), options_(options), done_(std::move(done)) {}
 
-  void start() {
-    timer_.start(options_.connect_timeout, [self = shared_from_this()] { self->drop(); });
-    receive(handshake_.dialer, &Caller::greet);
-  }
+  void start() { take(&Caller::await_greeting); }
 
   void drop() {
     error_code ignored;
@@ -40,10 +38,17 @@ class Caller : public std::enable_shared_from_this<Caller> {
   }
 
  private:
+  /// A step that throws hangs up, so that the dialer does not wait for its timeout.
+  void take(void (Caller::*step)()) {
+    if (!attempt([&] { (this->*step)(); }).ok()) drop();
+  }
+
   auto then(void (Caller::*step)()) {
-    return [self = shared_from_this(), step](error_code error, size_t /*bytes*/) {
-      ((*self).*(error || !self->socket_.is_open() ? &Caller::drop : step))();
-    };
+    return asio::bind_allocator(
+        std::pmr::polymorphic_allocator<std::byte>(reserve()),
+        [self = shared_from_this(), step](error_code error, size_t /*bytes*/) {
+          self->take(error || !self->socket_.is_open() ? &Caller::drop : step);
+        });
   }
 
   template <class Message>
@@ -54,6 +59,11 @@ class Caller : public std::enable_shared_from_this<Caller> {
   template <class Message>
   void send(const Message& message, void (Caller::*step)()) {
     asio::async_write(socket_, asio::buffer(&message, sizeof message), then(step));
+  }
+
+  void await_greeting() {
+    timer_.start(options_.connect_timeout, [self = shared_from_this()] { self->drop(); });
+    receive(handshake_.dialer, &Caller::greet);
   }
 
   void greet() {
@@ -117,9 +127,14 @@ class Listener::State : public std::enable_shared_from_this<State> {
 
   const Address& address() const { return address_; }
 
+  /// From any thread. The handler is made here, where a failed allocation can be thrown.
   void accept() {
-    acceptor_->accept(
-        [self = shared_from_this()](Tcp::socket socket) { self->screen(std::move(socket)); });
+    std::function handler = [self = shared_from_this()](Tcp::socket socket) {
+      self->screen(std::move(socket));
+    };
+    loop_.post([acceptor = acceptor_, handler = std::move(handler)]() mutable {
+      acceptor->accept(std::move(handler));
+    });
   }
 
   void close() {
@@ -155,7 +170,7 @@ class Listener::State : public std::enable_shared_from_this<State> {
 
 Listener::Listener(Loop& loop, const AgentOptions& options, Handler handler)
     : state_(std::make_shared<State>(loop, options, std::move(handler))) {
-  loop.post([state = state_] { state->accept(); });
+  state_->accept();
 }
 
 Listener::~Listener() = default;

@@ -89,28 +89,32 @@ void RailLink::pump() {
 void RailLink::later(Task step) {
   fabric_.loop.post([self = shared_from_this(), step = std::move(step)] {
     if (self->closed_) return;
-    if (const Status status = attempt(step); !status.ok()) self->setup_.on_failure(status);
+    const Status status = attempt(step);
+    if (status.ok()) return;
+    self->usable_.set(status);
+    self->setup_.on_failure(status);
+  });
+}
+
+void RailLink::on_mender(size_t index, Task step) {
+  fabric_.mender.post([self = shared_from_this(), index, step = std::move(step)] {
+    const Status status = attempt(step);
+    if (!status.ok()) self->later([self, index, status] { self->give_up(index, status); });
   });
 }
 
 // Making and connecting queue pairs can block, so those steps run on the mender's thread.
 void RailLink::dial(size_t index) {
-  const auto self = shared_from_this();
-  const auto on_mender = [self, index](std::function<void()> step) {
-    self->fabric_.mender.post([self, index, step = std::move(step)] {
-      const Status status = attempt(step);
-      if (!status.ok()) self->later([self, index, status] { self->give_up(index, status); });
-    });
-  };
-  on_mender([self, index, on_mender] {
-    const auto end = std::make_shared<RailEnd>(self->fabric_.devices[index]);
-    self->setup_.offer(index, end->offer(), [=](const Status& status, const std::string& answer) {
-      on_mender([=] {
-        status.check();
-        const size_t remote_device = end->connect(answer, self->fabric_.rail_patience());
-        self->later([=] { self->attach(index, std::move(*end), remote_device); });
-      });
-    });
+  on_mender(index, [this, index] {
+    const auto end = std::make_shared<RailEnd>(fabric_.devices[index]);
+    setup_.offer(index, end->offer(),
+                 [self = shared_from_this(), index, end](const Status& status, std::string answer) {
+                   self->on_mender(index, [self, index, end, status, answer = std::move(answer)] {
+                     status.check();
+                     const size_t remote = end->connect(answer, self->fabric_.rail_patience());
+                     self->later([=] { self->attach(index, std::move(*end), remote); });
+                   });
+                 });
   });
 }
 
@@ -220,7 +224,10 @@ void RailLink::close() {
     }
     // For a connection that goes on over another backend.
     for (size_t index = 0; index < rails_.size(); ++index) {
-      setup_.fence(index, [](const Status& /*fence*/, const std::string& /*answer*/) {});
+      // Without memory to ask, the owner keeps its idle end until the connection closes.
+      static_cast<void>(attempt([&] {
+        setup_.fence(index, [](const Status& /*fence*/, const std::string& /*answer*/) {});
+      }));
     }
   });
 }

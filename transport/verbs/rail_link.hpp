@@ -55,6 +55,8 @@ class RailLink final : public Link,
 
   /// Runs `step` on the loop, unless the link has closed by then. If it throws, the link fails.
   void later(Task step);
+  /// Runs `step` on the mender's thread. If it throws, that rail is given up.
+  void on_mender(size_t index, Task step);
   void dial(size_t index);
   void attach(size_t index, RailEnd end, size_t remote_device);
   void fenced(size_t index, const Status& why);

@@ -68,6 +68,7 @@ class Etcd final : public KeyStore {
         Json asked = span_of(ranges[index].prefix);
         if (ranges[index].pick != Range::Pick::kAll) asked["limit"] = 1;
         if (ranges[index].pick == Range::Pick::kLast) asked["sort_order"] = "DESCEND";
+        if (ranges[index].since != 0) asked["min_mod_revision"] = ranges[index].since + 1;
         reads.push_back({{"request_range", std::move(asked)}});
       }
       const Json answer = call("/v3/kv/txn", {{"success", std::move(reads)}});

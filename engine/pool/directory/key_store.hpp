@@ -25,6 +25,8 @@ class KeyStore {
 
     std::string prefix;
     Pick pick = Pick::kAll;
+    /// With `kAll`, only the keys that have changed after this revision.
+    Revision since = 0;
   };
 
   struct Item {

@@ -38,8 +38,11 @@ Event Roster::dial(const std::string& address) {
 
 void Roster::run_dial(const std::string& address, const Event& done) {
   std::optional<Peer> peer;
-  const InterruptScope stoppable = heed_closing(closed_);
-  const Status outcome = closed_ ? pool_closed() : attempt([&] { peer = agent_.connect(address); });
+  const Status outcome = attempt([&] {
+    if (closed_) pool_closed().check();
+    const InterruptScope stoppable = heed_closing(closed_);
+    peer = agent_.connect(address);
+  });
   {
     const std::scoped_lock lock(mutex_);
     Contact& contact = contacts_[address];
