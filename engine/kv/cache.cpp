@@ -73,20 +73,26 @@ class CacheState {
     if (!inherited()) book_->end(number, {Code::kCancelled, "the offer was cancelled"});
   }
 
-  std::shared_ptr<PullJob> start_pull(std::vector<std::string> tickets, Dims pages,
-                                      KvPullOptions options) {
+  std::shared_ptr<PullJob> make_pull(std::vector<std::string> tickets, Dims pages,
+                                     KvPullOptions options) {
     check_process();
     auto errands = share_out(std::move(tickets), home_.rank, ranks_, home_.heads.total);
     home_.memory.note_write();
-    auto job = std::make_shared<PullJob>(
+    return std::make_shared<PullJob>(
         home_, loop_,
         PullJob::Order{std::move(errands), std::move(pages), options.start, options.tokens,
                        gate_for(home_.memory, std::move(options.after)), options.timeout});
+  }
+
+  /// If it throws, the job never runs.
+  void start_pull(const std::shared_ptr<PullJob>& job) {
+    // The entry is made here, where a failure can be thrown.
+    Pulls entry{job};
     const std::unique_lock lock = lock_open();
-    loop_->post([this, job] {
-      job->run(*loop_, [this, place = pulls_.insert(job).first] { pulls_.erase(place); });
+    loop_->post([this, job, entry = std::move(entry)]() mutable {
+      pulls_.merge(entry);
+      job->run(*loop_, [this, place = pulls_.find(job)] { pulls_.erase(place); });
     });
-    return job;
   }
 
   void close() {
@@ -100,7 +106,10 @@ class CacheState {
       loop_->post([this] {
         lease_timer_.reset();
         leases_closed_ = true;
-        for (const auto& job : std::vector(pulls_.begin(), pulls_.end())) job->stop(cache_closed());
+        // A job that ends takes itself off the list.
+        for (auto next = pulls_.begin(); next != pulls_.end();) {
+          std::shared_ptr(*next++)->stop(cache_closed());
+        }
       });
       loop_->stop();
       grant_.reset();
@@ -109,6 +118,8 @@ class CacheState {
   }
 
  private:
+  using Pulls = std::set<std::shared_ptr<PullJob>>;
+
   void check_process() const {
     if (inherited()) throw InvalidArgumentError("a forked child cannot use its parent's KV cache");
   }
@@ -122,11 +133,16 @@ class CacheState {
 
   void watch_leases(Clock::time_point due) {
     if (leases_closed_ || due >= watched_) return;
-    watched_ = due;
-    lease_timer_.emplace(*loop_).start(due - Clock::now(), [this] {
-      watched_ = Clock::time_point::max();
-      if (const auto next = book_->lapse()) watch_leases(*next);
+    const Status armed = attempt([&] {
+      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it lasts until the leases are closed.
+      lease_timer_->start(due - Clock::now(), [this] {
+        watched_ = Clock::time_point::max();
+        if (const auto next = book_->lapse()) watch_leases(*next);
+      });
     });
+    watched_ = armed.ok() ? due : Clock::time_point::max();
+    // With no timer, an offer that nobody pulls would keep its pages for ever.
+    if (!armed.ok()) book_->end_all(armed.within("cannot time the offer's lease"));
   }
 
   const ProcessMark process_;
@@ -143,8 +159,8 @@ class CacheState {
   bool closed_ = false;
   std::optional<Grant> grant_;
 
-  std::set<std::shared_ptr<PullJob>> pulls_;
-  std::optional<Timer> lease_timer_;
+  Pulls pulls_;
+  std::optional<Timer> lease_timer_{std::in_place, *loop_};
   Clock::time_point watched_ = Clock::time_point::max();
   bool leases_closed_ = false;
 };
@@ -215,10 +231,13 @@ KvPull KvCache::pull(std::vector<std::string> tickets, Dims pages, KvPullOptions
   Dims written(used.begin(), used.end());
   check_distinct(written, "page");
 
-  const auto job = state_->start_pull(std::move(tickets), std::move(pages), std::move(options));
+  const auto job = state_->make_pull(std::move(tickets), std::move(pages), std::move(options));
   std::vector<Event> layers;
   for (const Event& layer : job->layers()) layers.push_back(layer.read_only());
-  return {Transfer(job->ended(), job, state_), std::move(layers), std::move(written)};
+  KvPull pull(Transfer(job->ended(), job, state_), std::move(layers), std::move(written));
+  // Last, since a caller who gets an exception has no handle to wait with.
+  state_->start_pull(job);
+  return pull;
 }
 
 const std::string& KvCache::origin() const { return state_->origin(); }

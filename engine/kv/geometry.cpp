@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 
 #include <towline/common/codec.hpp>
 #include <towline/engine/kv/geometry.hpp>
@@ -211,6 +212,32 @@ Plan PageMap::plan(size_t layer) const {
     }
   }
   return plan;
+}
+
+void PageMap::wipe(size_t layer, const Memory& destination) const {
+  Memory::Locator locator(destination);
+  const auto wipe_token = [&](const View& view, int64_t page, int64_t token) {
+    const int64_t together = view.strides[3] == 1 ? view.shape[3] : 1;
+    for (int64_t head = first_heads_[1]; head < first_heads_[1] + heads_; ++head) {
+      for (int64_t value = 0; value < view.shape[3]; value += together) {
+        const uint64_t element = page * view.strides[0] + token * view.strides[1] +
+                                 head * view.strides[2] + value * view.strides[3];
+        locator.each_part(
+            {view.offset + element * view.dtype.size(), together * view.dtype.size()},
+            [](std::span<std::byte> bytes) { std::memset(bytes.data(), 0, bytes.size()); });
+      }
+    }
+  };
+  for (size_t part = 0; part < geometries_[1].parts(); ++part) {
+    for (const auto& [length, starts] : runs_) {
+      const auto& [pages, tokens] = starts[1];
+      for (size_t run = 0; run < pages.size(); ++run) {
+        for (int64_t token = tokens[run]; token < tokens[run] + length; ++token) {
+          wipe_token(geometries_[1].view(layer, part), pages[run], token);
+        }
+      }
+    }
+  }
 }
 
 }  // namespace towline::kv

@@ -71,6 +71,8 @@ class PageMap {
   PageMap(const End& from, const End& to, int64_t heads, int64_t start, int64_t stop);
 
   Plan plan(size_t layer) const;
+  /// Zeroes what that plan writes, in host memory. It does not call the heap.
+  void wipe(size_t layer, const Memory& destination) const;
 
  private:
   /// Where runs of tokens begin.

@@ -90,14 +90,14 @@ std::pair<uint64_t, Event> OfferBook::add(std::optional<uint64_t> number, Dims p
   if (chosen <= last_) {
     throw InvalidArgumentError("an offer's number must be above ", last_, ", not ", chosen);
   }
-  last_ = chosen;
   entries_.emplace(chosen, std::move(entry));
-  std::vector<Event> due;
+  last_ = chosen;
+  decltype(expected_) due;
   while (!expected_.empty() && expected_.begin()->first <= chosen) {
-    due.push_back(expected_.extract(expected_.begin()).mapped());
+    due.insert(expected_.extract(expected_.begin()));
   }
   lock.unlock();
-  for (const Event& made : due) made.set();
+  for (const auto& [expected, made] : due) made.set();
   return {chosen, ended};
 }
 
@@ -119,7 +119,8 @@ void OfferBook::announce(uint64_t number, size_t first, size_t end,
 }
 
 void OfferBook::settle(const Entry& entry, const Status& outcome) {
-  const Status refusal{Code::kRevoked, outcome.ok() ? "the offer was pulled" : outcome.message()};
+  const Status refusal{Code::kRevoked,
+                       outcome.ok() ? "the offer was pulled" : std::string_view(outcome.message())};
   for (const Event& layer : entry.ready) layer.set(refusal);
   entry.ended.set(outcome);
 }
@@ -132,34 +133,42 @@ void OfferBook::end(uint64_t number, const Status& outcome) {
 }
 
 std::optional<Clock::time_point> OfferBook::lapse() {
-  std::vector<Entry> lapsed;
+  decltype(entries_) lapsed;
   std::optional<Clock::time_point> next;
   std::unique_lock lock(mutex_);
   const auto now = Clock::now();
   for (auto entry = entries_.begin(); entry != entries_.end();) {
     const Clock::time_point due = entry->second.renewed + entry->second.lease;
     if (due <= now) {
-      lapsed.push_back(std::move(entries_.extract(entry++).mapped()));
+      lapsed.insert(entries_.extract(entry++));
     } else {
       next = std::min(due, next.value_or(due));
       ++entry;
     }
   }
   lock.unlock();
-  for (const Entry& entry : lapsed) {
-    settle(entry, {Code::kTimeout,
-                   text("the offer's lease of ", format_duration(entry.lease), " has lapsed")});
+  for (const auto& [number, entry] : lapsed) {
+    const Status why = attempt([lease = entry.lease] {
+      throw TimeoutError("the offer's lease of ", format_duration(lease), " has lapsed");
+    });
+    settle(entry, {Code::kTimeout, why.message()});
   }
   return next;
+}
+
+void OfferBook::end_all(const Status& why) {
+  std::unique_lock lock(mutex_);
+  const auto entries = std::exchange(entries_, {});
+  lock.unlock();
+  for (const auto& [number, entry] : entries) settle(entry, why);
 }
 
 void OfferBook::close(const Status& why) {
   std::unique_lock lock(mutex_);
   closed_ = why;
-  const auto entries = std::exchange(entries_, {});
   const auto expected = std::exchange(expected_, {});
   lock.unlock();
-  for (const auto& [number, entry] : entries) settle(entry, why);
+  end_all(why);
   for (const auto& [number, made] : expected) made.set();
 }
 

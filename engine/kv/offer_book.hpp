@@ -25,6 +25,7 @@ class OfferBook : public std::enable_shared_from_this<OfferBook> {
   void end(uint64_t number, const Status& outcome);
   /// Ends those whose lease has run out, and says when the next one could.
   std::optional<Clock::time_point> lapse();
+  void end_all(const Status& why);
   /// Ends them all, and takes no more.
   void close(const Status& why);
 

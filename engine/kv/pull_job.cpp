@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <utility>
 
-#include <towline/common/log.hpp>
 #include <towline/engine/kv/protocol.hpp>
 #include <towline/engine/kv/pull_job.hpp>
 #include <towline/storage/layout/copy.hpp>
@@ -31,23 +30,22 @@ PullJob::PullJob(const Home& home, const std::shared_ptr<Loop>& loop, Order orde
 
 void PullJob::run(Loop& loop, Task on_end) {
   on_end_ = std::move(on_end);
-  running_ = loop.keep_running();
-  if (const std::optional<Duration> limit = order_.timeout) {
-    deadline_.emplace(loop).start(*limit, [weak = weak_from_this(), limit = *limit] {
-      if (const auto self = weak.lock()) {
-        self->stop({Code::kTimeout, text("it did not finish within ", format_duration(limit))});
-      }
-    });
-  }
   failure_ = attempt([&] {
-    for (const Errand& errand : order_.errands) {
-      Source& source = sources_.emplace_back();
-      source.errand = errand;
-      source.dialed = home_.roster.dial(errand.ticket.origin.address);
-      wake_after(source.dialed);
+    running_ = loop.keep_running();
+    if (const std::optional<Duration> limit = order_.timeout) {
+      deadline_.emplace(loop).start(*limit, [weak = weak_from_this(), limit = *limit] {
+        if (const auto self = weak.lock()) {
+          self->stop(attempt(
+              [&] { throw TimeoutError("it did not finish within ", format_duration(limit)); }));
+        }
+      });
     }
+    for (const Errand& errand : order_.errands) {
+      sources_.push_back({errand, home_.roster.dial(errand.ticket.origin.address)});
+      wake_after(sources_.back().dialed);
+    }
+    if (order_.gate) wake_after(*order_.gate);
   });
-  if (order_.gate) wake_after(*order_.gate);
   advance();
 }
 
@@ -91,7 +89,7 @@ std::optional<std::string> PullJob::collect(std::optional<Question>& question) {
 }
 
 void PullJob::advance() {
-  if (!running_) return;
+  if (ended_.done()) return;
   if (failure_.ok()) {
     failure_ = attempt([&] {
       for (Source& source : sources_) consult(source);
@@ -177,12 +175,13 @@ void PullJob::confirm() {
   }
   if (awaiting || landed == 0) return;
   confirming_ = landed;
-  finishing_ = settled_ + landed == layers_.size();
+  const bool finishes = settled_ + landed == layers_.size();
   for (Source& source : sources_) {
     const uint64_t number = source.errand.ticket.number;
     source.confirmation =
-        ask(source, finishing_ ? finish_request(source) : request(Verb::kConfirm, number).take());
+        ask(source, finishes ? finish_request(source) : request(Verb::kConfirm, number).take());
   }
+  finishing_ = finishes;
   if (sources_.empty()) confirm();
 }
 
@@ -200,14 +199,19 @@ void PullJob::launch() {
     const bool full = unconfirmed >= kWindowBytes && flights_.size() >= kLeastWindowLayers;
     if (full || std::ranges::any_of(sources_, lacks)) break;
     Flight& flight = flights_.emplace_back();
+    flight.reads.reserve(sources_.size());
     for (const Source& source : sources_) {
       if (!source.map || !source.peer) continue;
       Plan plan = source.map->plan(layer);
       if (plan.nbytes() == 0) continue;
       flight.nbytes += plan.nbytes();
       const bool urgent = plan.nbytes() * sources_.size() * layers_.size() <= kMostUrgent;
-      wake_after(flight.reads.emplace_back(source.peer->read_planned(
-          source.errand.ticket.origin.name(), {home_.memory, std::move(plan), urgent})));
+      const Transfer& read = flight.reads.emplace_back(source.peer->read_planned(
+          source.errand.ticket.origin.name(), {home_.memory, std::move(plan), urgent}));
+      const Status watched = attempt([&] { wake_after(read); });
+      // Nothing would say when this read is quiet, so it is waited for here.
+      if (!watched.ok()) read.cancel();
+      watched.check();
     }
     unconfirmed += flight.nbytes;
     idle = idle || flight.reads.empty();
@@ -225,10 +229,11 @@ void PullJob::wind_down() {
   }
   if (!quiet) return;
   for (const Source& source : sources_) {
-    if (!finishing_) give_up(source);
+    // An offer that cannot be told ends when its lease lapses.
+    if (!finishing_) static_cast<void>(attempt([&] { give_up(source); }));
   }
   if (const Status wiped = attempt([&] { wipe(); }); !wiped.ok()) {
-    warn(wiped.within("cannot wipe the pages of a pull that failed").message());
+    failure_ = failure_.within(wiped.within("its pages could not be wiped").message());
   }
   end();
 }
@@ -253,7 +258,12 @@ void PullJob::wipe() {
   Plan plan;
   for (size_t index = 0; index < flights_.size(); ++index) {
     for (const Source& source : sources_) {
-      const Plan read = source.map ? source.map->plan(settled_ + index) : Plan();
+      if (!source.map) continue;
+      if (!home_.memory.on_device()) {
+        source.map->wipe(settled_ + index, home_.memory);
+        continue;
+      }
+      const Plan read = source.map->plan(settled_ + index);
       for (Plan::Cursor cursor(read); !cursor.done();) {
         Run run = cursor.take(kZeros);
         run.source = run.source_stride = 0;

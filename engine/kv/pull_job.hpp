@@ -8,7 +8,7 @@
 namespace towline::kv {
 
 /// Fills one request's pages from its offers, a few layers at a time. It belongs to its cache's
-/// loop, and never blocks that but to wipe pages after a failure. Only the const members and
+/// loop, and blocks that only to clear up after a failure. Only the const members and
 /// `request_stop` are for other threads.
 class PullJob final : public Transfer::Work, public std::enable_shared_from_this<PullJob> {
  public:
@@ -52,11 +52,11 @@ class PullJob final : public Transfer::Work, public std::enable_shared_from_this
   struct Source {
     Errand errand;
     Event dialed;
-    std::optional<Peer> peer;
+    std::optional<Peer> peer = {};
     /// Claim and Await, one at a time.
-    std::optional<Question> question;
-    std::optional<Question> confirmation;
-    std::optional<PageMap> map;
+    std::optional<Question> question = {};
+    std::optional<Question> confirmation = {};
+    std::optional<PageMap> map = {};
     uint64_t ready = 0;
   };
 
