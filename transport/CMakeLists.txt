@@ -22,6 +22,7 @@ towline_library(transport
     remote_keys.cpp
     reserve.cpp
     runtime.cpp
+    stray_writes.cpp
     topology.cpp
     transfer.cpp
     window.cpp
@@ -53,6 +54,7 @@ towline_library(transport
     shm/backend.cpp
     shm/examine.cpp
     shm/grant_view.cpp
+    shm/guard_page.cpp
     shm/local_socket.cpp
     shm/neighbour.cpp
     staging/passages.cpp

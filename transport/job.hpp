@@ -8,6 +8,7 @@
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/layout.hpp>
 #include <towline/storage/layout/recent_plan.hpp>
+#include <towline/transport/stray_writes.hpp>
 
 // The work that the control layer hands to a backend.
 
@@ -20,7 +21,8 @@ enum class Direction : uint8_t { kRead, kWrite };
 
 class SharedBuffers;
 
-/// What the owner says of a grant that lies on a device, in whole or in part.
+/// What the owner says of a grant that lies on a device, in whole or in part, or that the link
+/// cannot reach for its gaps.
 struct DeviceGrant {
   /// Why the link cannot reach it. Empty if it can.
   std::string obstacle;
@@ -39,6 +41,7 @@ struct Lease {
   std::optional<DeviceGrant> on_device;
   /// Between this layout and a local one.
   mutable RecentPlan recent_plan;
+  mutable StrayWrites stray_writes;
 };
 
 /// A set of a link's rails, a bit for each.

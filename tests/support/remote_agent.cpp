@@ -2,12 +2,14 @@
 //
 //   expose NAME SIZE SEED         a writable tensor "t0"
 //   share NAME SIZE SEED          the same, in shared memory
+//   expose-part NAME SIZE SEED    the same as expose, in an allocation that holds more
 //   revoke NAME
 //   forget NAME                   drops the tensor, and says if it has been "freed" or is "kept"
 //   holds NAME SEED               waits for a notice, then "yes" or "no"
 //   flood ADDRESS NAME SIZE SEED  writes once, and then again and again until a write fails
 //   drain ADDRESS NAME SIZE SEED  the same with reads, which fail if they bring other bytes
 //   outcome                       waits for the flood or drain to end, and gives its error
+//   leftovers SEED                "clean" if each byte that was drained into is that seed's or zero
 //   become USER                   takes another user's id
 //   limit-descriptors COUNT
 
@@ -25,6 +27,20 @@
 
 namespace towline::test {
 namespace {
+
+Memory part_of(const Memory& whole, uint64_t size) {
+  Span span = whole.spans()[0];
+  span.size = size;
+  return Memory(std::vector{span});
+}
+
+bool holds_or_zero(const TensorSet& tensors, uint64_t seed) {
+  const TensorSet expected = TensorSet::allocate(tensors.shared_layout());
+  fill(expected, seed);
+  return std::ranges::equal(
+      on_host(tensors).bytes("t0"), expected.bytes("t0"),
+      [](std::byte found, std::byte wanted) { return found == wanted || found == std::byte{}; });
+}
 
 class Puppet {
  public:
@@ -45,6 +61,14 @@ class Puppet {
       grants_.emplace(name, agent_.expose(name, tensors_[name], true));
       return "ok";
     }
+    if (verb == "expose-part" && line >> name >> size >> seed) {
+      tensors_[name] = {shaped({size}).shared_layout(), part_of(shaped({2 * size}).memory(), size)};
+      fill(tensors_[name], seed);
+      grants_.emplace(name, agent_.expose(name, tensors_[name], true));
+      return "ok";
+    }
+    if (verb == "leftovers" && line >> seed)
+      return holds_or_zero(local_, seed) ? "clean" : "other bytes";
     if (verb == "revoke" && line >> name) return grants_.erase(name) == 1 ? "ok" : "no such grant";
     if (verb == "forget" && line >> name) {
       if (const auto found = tensors_.extract(name))
@@ -56,7 +80,8 @@ class Puppet {
       return holds(tensors_.at(name), seed) ? "yes" : "no";
     }
     if ((verb == "flood" || verb == "drain") && line >> address >> name >> size >> seed) {
-      repeat([peer = agent_.connect(address), verb, name, seed, local = shaped({size}, seed)] {
+      local_ = shaped({size}, seed);
+      repeat([peer = agent_.connect(address), verb, name, seed, local = local_] {
         if (verb == "flood") return peer.write(name, local).outcome();
         const Status read = peer.read(name, local).outcome();
         return !read.ok() || holds(local, seed) ? read : Status(Code::kInternal, "wrong bytes");
@@ -84,6 +109,7 @@ class Puppet {
   Agent agent_;
   std::map<std::string, Grant> grants_;
   std::map<std::string, TensorSet> tensors_;
+  TensorSet local_;
   std::weak_ptr<Allocation> forgotten_;
   std::future<std::string> flood_;
 };

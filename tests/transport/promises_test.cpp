@@ -116,6 +116,29 @@ TEST_P(Promises, ACancelledWriteNeverSendsTheBuffersNextContents) {
   EXPECT_TRUE(holds(pair.remote, 1));
 }
 
+TEST_P(Promises, ACancelledWriteCannotLandOnTheNextOne) {
+  if (backend() != "tcp" && backend() != "shm") GTEST_SKIP() << "a cancel waits for its slices";
+  const auto make = [] { return without_ptrace([] { return Agent(options()); }); };
+  const Agent owner = make();
+  const TensorSet remote = shaped({100'000});
+  const Grant grant = owner.expose("w", remote, true);
+  Relay relay(owner.address());
+  const Peer peer = without_ptrace([&] { return make().connect(relay.address()); });
+  peer.write("w", shaped({100'000}, 1)).wait();
+
+  relay.hold(true);
+  const Transfer stale = peer.write("w", shaped({100'000}, 2), {.urgent = false});
+  ASSERT_TRUE(eventually([&] { return relay.holds_data(); }));
+  stale.cancel();
+  const Transfer fresh = peer.write("w", shaped({100'000}, 3), {.urgent = true});
+  linger();
+  relay.release();
+  fresh.wait();
+  linger();
+  grant.revoke();
+  EXPECT_TRUE(holds(remote, 3));
+}
+
 TEST_P(Promises, ACancelSparesTheOtherTransfers) {
   HeldPair pair(options(), kLarge);
   const TensorSet before = shaped({kLarge});
@@ -208,6 +231,10 @@ TEST_P(Promises, AReadThroughALapsedLeaseNeverBringsTheNextContents) {
     fill(memory, 99);
     reader.thaw();
     EXPECT_THAT(reader.ask("outcome"), HasSubstr("cannot read 'w' from " + owner.address()));
+    // What UCX or a GPU copies through a mapping of its own is only kept from counting.
+    if (backend() != "ucx" && test_device() == nullptr) {
+      EXPECT_EQ(reader.ask(text("leftovers ", round)), "clean");
+    }
   }
 }
 

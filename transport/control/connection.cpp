@@ -152,6 +152,11 @@ void Connection::find_lease(const OperationPtr& operation) {
   if (live == operations_.end()) return;
   if (const auto held = leases_.find(operation->grant()); held != leases_.end()) {
     std::shared_ptr<const Lease> lease = held->second.lease;
+    if (const auto strays = operation->writes() ? lease->stray_writes.end() : std::nullopt) {
+      lock.unlock();
+      resolve_after(*strays, operation);
+      return;
+    }
     held->second.users.push_back(live->second);
     lock.unlock();
     operation->launch(std::move(lease));

@@ -28,6 +28,7 @@ class Operation final : public Job,
             RunOptions options, Goal goal);
 
   std::string_view grant() const { return grant_; }
+  bool writes() const { return direction_ == Direction::kWrite; }
   const Event& ended() const { return ended_; }
 
   /// Starts the clock, if it has a timeout.

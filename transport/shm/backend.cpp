@@ -67,7 +67,8 @@ class ShmBackend final : public Backend {
       : patience_(options.peer_timeout), lanes_("towline-shm", options, Lanes::Sends::kCopied) {}
 
   std::shared_ptr<Link> connect(const LinkSetup& setup) override {
-    const Offer offer{random_value<SocketName>(), lanes_.streams(), Neighbour::sample_address()};
+    auto guard = std::make_unique<GuardPage>();
+    const Offer offer{random_value<SocketName>(), lanes_.streams(), guard->address()};
     const Descriptor listener = listen_at(offer.name);
     const auto answer = Decoder(setup.exchange(Encoder().put(offer).take())).get<Answer>();
     while (const Descriptor caller = accept_from(listener)) {
@@ -77,7 +78,7 @@ class ShmBackend final : public Backend {
       if (sockets.size() != offer.streams + 1)
         throw_errno(EMFILE, "cannot take the peer's sockets");
       auto owner = std::make_shared<Neighbour>(process_behind(caller), std::move(sockets.front()),
-                                               answer.sample);
+                                               answer.sample, std::move(guard));
       sockets.erase(sockets.begin());
       if (answer.fetches == 0) owner->stop_fetches();
       return std::make_shared<ShmLink>(lanes_, std::move(sockets), std::move(owner), setup,

@@ -14,15 +14,15 @@ namespace towline::shm {
 /// Copies from the other process, in as few system calls as it can.
 class Neighbour::Gather {
  public:
-  explicit Gather(Neighbour& source) : source_(source) {}
+  /// With `guarded`, each system call starts by reading the other side's sample address.
+  explicit Gather(Neighbour& source, bool guarded = false) : source_(source), guarded_(guarded) {}
 
   bool failed() const { return failed_; }
 
   void add(void* into, Region from) {
     if (local_.count == IOV_MAX || remote_.count == IOV_MAX) flush();
-    local_.add(into, from.size);
-    remote_.add(from.pointer(), from.size);
-    bytes_ += from.size;
+    if (guarded_ && bytes_ == 0) list(&unused_, {source_.sample_, 1});
+    list(into, from);
     failed_ |= !source_.readable_;
   }
 
@@ -53,17 +53,28 @@ class Neighbour::Gather {
     }
   };
 
+  void list(void* into, Region from) {
+    local_.add(into, from.size);
+    remote_.add(from.pointer(), from.size);
+    bytes_ += from.size;
+  }
+
   Neighbour& source_;
+  const bool guarded_;
+  std::byte unused_{};
   List local_;
   List remote_;
   uint64_t bytes_ = 0;
   bool failed_ = false;
 };
 
-Neighbour::Neighbour(pid_t process, Descriptor lifeline, uint64_t sample)
+Neighbour::Neighbour(pid_t process, Descriptor lifeline, uint64_t sample,
+                     std::unique_ptr<GuardPage> guard)
     : process_(process),
       exited_(static_cast<int>(::syscall(SYS_pidfd_open, process, 0))),
-      lifeline_(std::move(lifeline)) {
+      lifeline_(std::move(lifeline)),
+      sample_(sample),
+      guard_(std::move(guard)) {
   std::byte copy{};
   Gather probe(*this);
   probe.add(&copy, {sample, 1});
@@ -98,7 +109,7 @@ Neighbour::Outcome Neighbour::read(const Slice& slice) {
 Neighbour::Outcome Neighbour::fetch(std::span<const iovec> into, std::span<const Region> sources) {
   // A request that was given up long ago must not bring in what its buffer holds by now.
   if (is_severed()) return Outcome::kSevered;
-  Gather gather(*this);
+  Gather gather(*this, true);
   uint64_t filled = 0;
   for (Region source : sources) {
     while (source.size > 0) {
@@ -116,8 +127,9 @@ Neighbour::Outcome Neighbour::fetch(std::span<const iovec> into, std::span<const
 
 Neighbour::Outcome Neighbour::conclude(Gather& gather) {
   gather.flush();
+  if (is_severed()) return Outcome::kSevered;
   if (gather.failed()) return readable_ ? Outcome::kUnable : Outcome::kDenied;
-  return is_severed() ? Outcome::kSevered : Outcome::kCopied;
+  return Outcome::kCopied;
 }
 
 bool Neighbour::is_severed() const {

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include <towline/common/descriptor.hpp>
+#include <towline/transport/shm/guard_page.hpp>
 #include <towline/transport/streams/shortcut.hpp>
 
 namespace towline::shm {
@@ -13,8 +14,10 @@ namespace towline::shm {
 /// socket before it reuses its memory, and a copy counts only if that is still open afterwards.
 class Neighbour final : public streams::Shortcut {
  public:
-  /// `sample` is the other side's `sample_address`.
-  Neighbour(pid_t process, Descriptor lifeline, uint64_t sample);
+  /// `sample` is an address to try reading: the owner's `sample_address`, or the initiator's guard
+  /// page. Only the initiator has a `guard`.
+  Neighbour(pid_t process, Descriptor lifeline, uint64_t sample,
+            std::unique_ptr<GuardPage> guard = nullptr);
 
   /// An address that another process can try to read.
   static uint64_t sample_address();
@@ -28,6 +31,7 @@ class Neighbour final : public streams::Shortcut {
   void stop_fetches() override { fetched_from_ = false; }
   Outcome fetch(std::span<const iovec> into, std::span<const Region> sources) override;
   void sever() override;
+  void abandon_fetches() override { guard_->shut(); }
 
  private:
   class Gather;
@@ -39,6 +43,8 @@ class Neighbour final : public streams::Shortcut {
   /// Turns readable when the process exits, after which its id may name another.
   const Descriptor exited_;
   const Descriptor lifeline_;
+  const uint64_t sample_;
+  const std::unique_ptr<GuardPage> guard_;
   std::atomic<bool> readable_ = true;
   std::atomic<bool> fetched_from_ = true;
 };

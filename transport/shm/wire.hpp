@@ -11,7 +11,7 @@ namespace towline::shm {
 struct Offer {
   SocketName name;
   uint64_t streams;
-  uint64_t sample;  ///< An address in the initiator, for the owner to try reading.
+  uint64_t sample;  ///< The initiator's guard page, which the owner also tries reading.
 };
 
 struct Answer {

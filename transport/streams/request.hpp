@@ -17,6 +17,8 @@ struct Request {
   /// Has no job once the request has been detached from the job's memory.
   Slice slice;
   std::shared_ptr<const Lease> lease;
+  /// Set when a write has been detached, and so may land after its transfer has ended.
+  std::shared_ptr<const void> stray;
   SliceHeader header{};
   std::pmr::vector<Region> regions{recycler()};
   std::pmr::vector<Region> sources{recycler()};

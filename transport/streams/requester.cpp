@@ -1,4 +1,7 @@
+#include <poll.h>
+
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include <towline/transport/streams/requester.hpp>
@@ -15,6 +18,22 @@ constexpr uint64_t kLargestSlice = 4 * kMiB;
 // A few times what sleeping and being woken would cost.
 constexpr auto kLongestPoll = std::chrono::microseconds(100);
 constexpr int kWaitsAfterVainPoll = 16;
+
+bool was_reset(int socket) {
+  pollfd watched{socket, 0, 0};
+  return ::poll(&watched, 1, 0) > 0;
+}
+
+/// For a read that its owner has fenced, which may have brought what the memory held after that.
+void wipe(const Slice& slice) {
+  for (Walker walker(slice); !walker.done();) {
+    const std::span local = walker.step().local;
+    std::memset(local.data(), 0, local.size());
+    walker.advance(local.size());
+  }
+}
+
+Status hung_up() { return {Code::kConnection, "the peer closed the connection (did it exit?)"}; }
 
 }  // namespace
 
@@ -56,6 +75,7 @@ void Requester::abandon(const std::shared_ptr<Job>& job) {
     for (Request& request : self->requests_) {
       if (request.slice.job != job || request.header.verb == Verb::kFetch) continue;
       const Status detached = attempt([&] {
+        if (request.header.verb == Verb::kWrite) request.stray = request.lease->stray_writes.add();
         request.outgoing.detach(true);
         request.incoming.detach(false);
       });
@@ -128,14 +148,13 @@ Status Requester::send_requests() {
       setup_.backlog->land(std::move(*slice));
       continue;
     }
+    if (outcome == Outcome::kSevered) wipe(*slice);
     const bool may_fetch =
         shortcut != nullptr && shortcut->is_fetched_from() && slice->setbacks == 0;
     const Status listed =
         attempt([&] { requests_.emplace_back(*slice, may_fetch, shortcut == nullptr); });
     listed.ok() ? load_.add(*slice) : setup_.backlog->drop(std::move(*slice), listed);
-    if (outcome == Outcome::kSevered) {
-      return {Code::kConnection, "the peer closed the connection (did it exit?)"};
-    }
+    if (outcome == Outcome::kSevered) return hung_up();
   }
   schedule();  // The lane's other streams get their turn first.
   return {};
@@ -148,7 +167,15 @@ Status Requester::receive_answers() {
     Request& request = requests_.front();
     const size_t before = request.incoming.size();
     Status status = request.incoming.receive(socket_.descriptor());
-    if (request.incoming.size() < before) stalls_.progress();
+    if (request.incoming.size() < before) {
+      stalls_.progress();
+      // An owner resets the socket before it reuses pages that it has spliced.
+      if (request.header.verb == Verb::kBorrow && request.slice.job &&
+          was_reset(socket_.descriptor())) {
+        wipe(request.slice);
+        return hung_up();
+      }
+    }
     if (!status.ok() || !request.incoming.done()) return status;
 
     if (request.answer != Acknowledgement::kDone && request.header.verb != Verb::kFetch) {
@@ -205,7 +232,11 @@ void Requester::fail(const Status& why) {
 }
 
 void Requester::shut() {
-  if (setup_.shortcut) setup_.shortcut->sever();
+  if (setup_.shortcut) {
+    setup_.shortcut->sever();
+    const auto is_fetch = [](const Request& each) { return each.header.verb == Verb::kFetch; };
+    if (std::ranges::any_of(requests_, is_fetch)) setup_.shortcut->abandon_fetches();
+  }
   socket_.close();
   stalls_.cancel();
   shut_ = true;

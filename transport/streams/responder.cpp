@@ -37,7 +37,9 @@ void Responder::start() {
 }
 
 void Responder::close() {
-  lane_.loop.post([self = shared_from_this()] { self->shut(); });
+  // The socket may hold spliced pages of any loan, so none goes back until it has been reset.
+  auto held = lane_.conduit ? setup_.loans->all() : decltype(setup_.loans->all())();
+  lane_.loop.post([self = shared_from_this(), held = std::move(held)] { self->shut(); });
 }
 
 void Responder::shut() {

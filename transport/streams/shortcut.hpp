@@ -30,6 +30,9 @@ class Shortcut {
 
   /// Once this returns, no copy that the other side has yet to finish counts.
   virtual void sever() = 0;
+  /// At the initiator, after `sever`: some fetches will never be answered. Once this returns, none
+  /// that the owner has yet to start brings any bytes.
+  virtual void abandon_fetches() = 0;
 };
 
 }  // namespace towline::streams

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include <towline/transport/event.hpp>
+
+namespace towline {
+
+/// The slices that are still on their way to one grant though their writes have ended. A later
+/// write waits for them, since another stream could carry it past them, and they would then
+/// overwrite it. Any thread may use it.
+class StrayWrites {
+ public:
+  /// Counts one slice for as long as the result lives.
+  std::shared_ptr<const void> add();
+  /// An event that ends when none is left. Empty if there is none now.
+  std::optional<Event> end();
+
+ private:
+  struct Group;
+
+  std::mutex mutex_;
+  std::weak_ptr<const Group> group_;
+  /// The group's event. Reaching it through the group could end that under the caller's locks.
+  std::optional<Event> landed_;
+};
+
+}  // namespace towline
