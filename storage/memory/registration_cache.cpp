@@ -96,9 +96,9 @@ struct RegistrationCache::State : std::enable_shared_from_this<State> {
   bool is_exact(Kind kind) const {
     return bounds == RemoteBounds::kExact && is_remote(kind.access);
   }
-  std::vector<Registration> cover(const Owners& owners, Kind kind);
+  std::vector<Registration> cover(const Owners& owners, Kind kind, Allocation* term);
   Found look_up(std::span<const Region> stretches, Kind kind);
-  void add(Region region, Kind kind, const Owners& owners);
+  void add(Region region, Kind kind, const Owners& owners, Allocation* term);
 };
 
 class RegistrationCache::Entry final : public Allocation::Dependent {
@@ -159,16 +159,19 @@ auto RegistrationCache::State::look_up(std::span<const Region> stretches, Kind k
   return found;
 }
 
-void RegistrationCache::State::add(Region region, Kind kind, const Owners& owners) {
+void RegistrationCache::State::add(Region region, Kind kind, const Owners& owners,
+                                   Allocation* term) {
   Device* device = kind.on_device != nullptr ? kind.on_device->device() : nullptr;
   const auto entry = std::make_shared<Entry>(weak_from_this(), kind, region,
                                              registrar(region, kind.access, device));
   for (const Span* span : owners.around(region)) span->owner->add_dependent(entry);
+  if (term != nullptr) term->add_dependent(entry);
   const std::scoped_lock lock(mutex);
   tables[kind].emplace(region.end(), Row{region, entry});
 }
 
-std::vector<Registration> RegistrationCache::State::cover(const Owners& owners, Kind kind) {
+std::vector<Registration> RegistrationCache::State::cover(const Owners& owners, Kind kind,
+                                                          Allocation* term) {
   std::unique_lock adding(registering, std::defer_lock);
   while (true) {
     auto [parts, missing, replaced] = look_up(owners.stretches(), kind);
@@ -179,7 +182,7 @@ std::vector<Registration> RegistrationCache::State::cover(const Owners& owners, 
       adding.lock();  // Then look again: whoever held it may have filled the gaps.
       continue;
     }
-    for (const Region& region : missing) add(region, kind, owners);
+    for (const Region& region : missing) add(region, kind, owners, term);
   }
 }
 
@@ -196,7 +199,8 @@ RegistrationCache::RegistrationCache(Registrar registrar, uint64_t max_region, R
   state_->bounds = bounds;
 }
 
-RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access access) {
+RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access access,
+                                            Allocation* term) {
   std::map<Kind, std::vector<const Span*>> by_kind;
   for (const Span& span : spans) {
     if (span.size == 0) continue;
@@ -205,8 +209,9 @@ RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access 
   }
   std::vector<Registration> parts;
   for (auto& [kind, some] : by_kind) {
-    std::ranges::move(state_->cover(Owners(std::move(some), kind, state_->is_exact(kind)), kind),
-                      std::back_inserter(parts));
+    std::ranges::move(
+        state_->cover(Owners(std::move(some), kind, state_->is_exact(kind)), kind, term),
+        std::back_inserter(parts));
   }
   if (by_kind.size() > 1) make_disjoint(parts);
   return RegisteredMemory(std::move(parts));

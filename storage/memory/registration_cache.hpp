@@ -62,7 +62,9 @@ class RegistrationCache {
   /// cached for another grant is replaced. Any other also takes in the gaps between spans whose
   /// pages touch. In a device's memory a registration stays within one allocation, and a local one
   /// takes all of that.
-  RegisteredMemory acquire(std::span<const Span> spans, Access access);
+  ///
+  /// The registrations that this call makes also leave the cache when `term` dies, if it is given.
+  RegisteredMemory acquire(std::span<const Span> spans, Access access, Allocation* term = nullptr);
 
  private:
   struct State;
