@@ -1,5 +1,7 @@
 #include <sys/socket.h>
 
+#include <algorithm>
+#include <deque>
 #include <utility>
 
 #include <towline/common/codec.hpp>
@@ -43,17 +45,15 @@ class Channel::State : public std::enable_shared_from_this<State> {
     if (const Status status = attempt(step); !status.ok()) close(status, status.message());
   }
 
-  void send(const Message& message) {
+  void send(Message message) {
     if (!socket_.is_open()) return;
-    if (outgoing_.size() - sent_ > Message::kMaxQueued) {
+    if (queued_bytes_ - sent_ > Message::kMaxQueued) {
       close(lost("left over ", format_bytes(Message::kMaxQueued), " of messages unread"), {});
       return;
     }
-    if (sent_ > outgoing_.size() / 2) outgoing_.erase(0, std::exchange(sent_, 0));
     const FrameHeader header{message.kind, static_cast<uint32_t>(message.body.size()), message.id};
-    // First, so that a failed allocation leaves no half of a frame.
-    outgoing_.reserve(outgoing_.size() + sizeof header + message.body.size());
-    outgoing_.append(reinterpret_cast<const char*>(&header), sizeof header).append(message.body);
+    outgoing_.push_back({header, std::move(message.body)});
+    queued_bytes_ += sizeof(Frame) + header.size;
     flush();
   }
 
@@ -69,6 +69,11 @@ class Channel::State : public std::enable_shared_from_this<State> {
   }
 
  private:
+  struct Frame {
+    FrameHeader header;
+    std::string body;
+  };
+
   void tick() {
     if (!socket_.is_open()) return;
     if (++silent_ticks_ > kTicksOfPatience) {
@@ -82,10 +87,22 @@ class Channel::State : public std::enable_shared_from_this<State> {
                  [self = shared_from_this()] { self->or_close([&] { self->tick(); }); });
   }
 
+  ssize_t send_rest_of(Frame& frame) {
+    const size_t of_header = std::min(sent_, sizeof frame.header);
+    const size_t of_body = sent_ - of_header;
+    std::array<iovec, 2> parts{
+        {{reinterpret_cast<char*>(&frame.header) + of_header, sizeof frame.header - of_header},
+         {frame.body.data() + of_body, frame.body.size() - of_body}}};
+    msghdr message{};
+    message.msg_iov = parts.data();
+    message.msg_iovlen = parts.size();
+    return ::sendmsg(socket_.descriptor(), &message, MSG_NOSIGNAL);
+  }
+
   void flush() {
-    while (sent_ < outgoing_.size()) {
-      const ssize_t put = ::send(socket_.descriptor(), outgoing_.data() + sent_,
-                                 outgoing_.size() - sent_, MSG_NOSIGNAL);
+    while (!outgoing_.empty()) {
+      Frame& first = outgoing_.front();
+      const ssize_t put = send_rest_of(first);
       if (put < 0 && errno == EAGAIN) {
         socket_.when_writable([self = shared_from_this()] {
           self->silent_ticks_ = 0;  // The peer is reading, and our pings are stuck behind this.
@@ -95,6 +112,10 @@ class Channel::State : public std::enable_shared_from_this<State> {
       }
       if (put >= 0) {
         sent_ += put;
+        if (sent_ < sizeof first.header + first.body.size()) continue;
+        queued_bytes_ -= sizeof(Frame) + first.body.size();
+        sent_ = 0;
+        outgoing_.pop_front();
       } else if (errno == EPIPE || errno == ECONNRESET) {
         break;  // `receive` finds that the peer has hung up, after any goodbye that explains it.
       } else if (errno != EINTR) {
@@ -102,8 +123,8 @@ class Channel::State : public std::enable_shared_from_this<State> {
         break;
       }
     }
-    std::string().swap(outgoing_);
-    sent_ = 0;
+    outgoing_.clear();
+    queued_bytes_ = sent_ = 0;
   }
 
   void receive() {
@@ -116,9 +137,8 @@ class Channel::State : public std::enable_shared_from_this<State> {
     }
     if (got > 0) {
       silent_ticks_ = 0;
-      incoming_.append(chunk.data(), got);
       try {
-        deliver();
+        deliver({chunk.data(), static_cast<size_t>(got)});
       } catch (const Error& error) {
         close(lost("broke the protocol: ", error.what()), error.what());
       }
@@ -127,23 +147,49 @@ class Channel::State : public std::enable_shared_from_this<State> {
         [self = shared_from_this()] { self->or_close([&] { self->receive(); }); });
   }
 
-  void deliver() {
-    std::string_view rest = incoming_;
-    while (socket_.is_open() && rest.size() >= sizeof(FrameHeader)) {
-      const auto header = Decoder(rest).get<FrameHeader>();
+  void deliver(std::string_view bytes) {
+    const auto take_until = [&](size_t end) {
+      const std::string_view part = bytes.substr(0, end - received_);
+      bytes.remove_prefix(part.size());
+      received_ += part.size();
+      return part;
+    };
+    while (socket_.is_open() && !bytes.empty()) {
+      if (const size_t at = received_; at < header_.size()) {
+        std::ranges::copy(take_until(header_.size()), header_.begin() + at);
+        if (received_ < header_.size()) return;
+      }
+      const auto header = Decoder({header_.data(), header_.size()}).get<FrameHeader>();
       Message::check_size(header.size).check();
-      if (rest.size() < sizeof header + header.size) break;
-      dispatch({header.kind, header.id, std::string(rest.substr(sizeof header, header.size))});
-      rest.remove_prefix(sizeof header + header.size);
+      add_to_body(take_until(sizeof header + header.size));
+      if (received_ < sizeof header + header.size) return;
+      received_ = 0;
+      incoming_.kind = header.kind;
+      incoming_.id = header.id;
+      dispatch(std::exchange(incoming_, {}));
     }
-    if (rest.size() != incoming_.size()) incoming_ = std::string(rest);
+  }
+
+  void add_to_body(std::string_view part) {
+    if (incoming_.cut_short) return;
+    std::string& body = incoming_.body;
+    try {
+      body.append(part);
+    } catch (const std::bad_alloc&) {
+      // A string holds this many bytes without the heap.
+      constexpr size_t kKept = sizeof(uint64_t);
+      body.resize(std::min(body.size(), kKept));
+      body.append(part.substr(0, kKept - body.size()));
+      incoming_.cut_short = true;
+    }
   }
 
   void dispatch(Message message) {
     if (message.kind == MessageKind::kPing) {
       send({MessageKind::kPong});
     } else if (message.kind == MessageKind::kGoodbye) {
-      close(lost("hung up: ", printable(message.body)), {});
+      close(lost("hung up: ", message.cut_short ? "its reason is lost" : printable(message.body)),
+            {});
     } else if (message.kind != MessageKind::kPong) {
       handlers_.on_message(std::move(message));
     }
@@ -154,8 +200,13 @@ class Channel::State : public std::enable_shared_from_this<State> {
   Duration patience_;
   Handlers handlers_;
   int silent_ticks_ = 0;
-  std::string incoming_;
-  std::string outgoing_;
+  /// The frame that is arriving, and how much of it has, with its header.
+  std::array<char, sizeof(FrameHeader)> header_{};
+  Message incoming_;
+  size_t received_ = 0;
+  /// The frames that wait, the memory that they take, and how much of the first has been sent.
+  std::pmr::deque<Frame> outgoing_{reserve()};
+  size_t queued_bytes_ = 0;
   size_t sent_ = 0;
 };
 
@@ -169,8 +220,8 @@ void Channel::start(Handlers handlers) {
 }
 
 void Channel::send(Message message) {
-  loop_.post([state = state_, message = std::move(message)] {
-    state->or_close([&] { state->send(message); });
+  loop_.post([state = state_, message = std::move(message)]() mutable {
+    state->or_close([&] { state->send(std::move(message)); });
   });
 }
 

@@ -9,7 +9,8 @@
 namespace towline {
 
 /// Framed messages on an authenticated socket, in order, with heartbeats. Its state belongs to the
-/// loop's thread, where the handlers run; any thread may call it.
+/// loop's thread, where the handlers run; any thread may call it. It keeps its place in the stream
+/// when the heap has run out, and then hands over messages that are `cut_short`.
 class Channel {
  public:
   struct Handlers {

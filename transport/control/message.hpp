@@ -52,6 +52,9 @@ struct Message {
   MessageKind kind = MessageKind::kPing;
   uint64_t id = 0;
   std::string body = {};
+  /// True when it arrived and there was no memory for its body, of which only the first eight bytes
+  /// are kept.
+  bool cut_short = false;
 
   static Status check_size(uint64_t size) {
     if (size <= kMaxBody) return {};
