@@ -78,6 +78,7 @@ towline_test(core_test
     transport/control_test.cpp
     transport/endurance_test.cpp
     transport/features_test.cpp
+    transport/gaps_test.cpp
     transport/group_test.cpp
     transport/limits_test.cpp
     transport/loop_test.cpp

@@ -12,6 +12,7 @@ towline_library(transport
     device_sample.cpp
     diagnosis.cpp
     event.cpp
+    footprint.cpp
     grant.cpp
     group.cpp
     locked_memory.cpp
@@ -59,6 +60,7 @@ towline_library(transport
     shm/neighbour.cpp
     staging/passages.cpp
     staging/pipeline.cpp
+    staging/session_ring.cpp
     staging/shared_buffers.cpp
     staging/slots.cpp
     staging/stage_request.cpp

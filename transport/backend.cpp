@@ -1,7 +1,24 @@
+#include <map>
+
 #include <towline/transport/backend.hpp>
 #include <towline/transport/event.hpp>
 
 namespace towline {
+
+std::set<const Allocation*> Granted::whole_allocations() const {
+  if (footprint) return {};
+  std::map<const Allocation*, std::vector<Region>> parts;
+  for (const Span& span : memory.spans()) {
+    if (span.owner->file() || span.owner->device() != nullptr) {
+      parts[span.owner.get()].push_back(span.region());
+    }
+  }
+  std::set<const Allocation*> whole;
+  for (auto& [owner, regions] : parts) {
+    if (merge_regions(std::move(regions)).front() == owner->region()) whole.insert(owner);
+  }
+  return whole;
+}
 
 std::string LinkSetup::exchange(std::string_view first_offer) const {
   const Event answered;

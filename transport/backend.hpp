@@ -1,12 +1,14 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string>
 
 #include <towline/common/descriptor.hpp>
 #include <towline/transport/backlog.hpp>
 #include <towline/transport/counters.hpp>
 #include <towline/transport/event.hpp>
+#include <towline/transport/footprint.hpp>
 #include <towline/transport/options.hpp>
 
 // What a backend implements. It follows RDMA: memory is exported as keys, slices are one-sided,
@@ -21,6 +23,26 @@ struct Loan {
   bool writable = false;
   /// From `Backend::export_memory`.
   std::any hold;
+  /// Null unless the memory has gaps, which the peer must not reach.
+  std::shared_ptr<const Footprint> footprint = {};
+
+  /// Whether the peer may need the owner's ring to reach it.
+  bool may_be_staged() const { return memory.on_device() || footprint; }
+};
+
+/// A grant, as a backend is asked to make it reachable.
+struct Granted {
+  Memory memory;
+  bool writable = false;
+  /// As in Loan.
+  std::shared_ptr<const Footprint> footprint = {};
+  /// An allocation of no bytes that dies when the grant is revoked. A key that depends on it does
+  /// not outlive the grant.
+  std::shared_ptr<Allocation> term = {};
+
+  /// The shared allocations, and those of devices, of which every byte is granted. A peer can be
+  /// given a mapping only of a whole allocation.
+  std::set<const Allocation*> whole_allocations() const;
 };
 
 /// The initiator's data path to one peer: carriers that take slices from the peer's backlog.
@@ -90,6 +112,9 @@ struct LinkSetup {
 struct Export {
   std::string keys;
   std::any hold;
+  /// Why keys cannot confine a peer to the grant, which then goes through the owner's ring. Empty
+  /// if they can.
+  std::string obstacle = {};
 };
 
 /// The owner's end of a link, or of one of its rails. Once made, it belongs to the control thread.
@@ -135,7 +160,7 @@ class Backend {
   /// May block, to find a route.
   virtual std::unique_ptr<Inlet> accept(const InletSetup& setup) = 0;
   /// May block, to register.
-  virtual Export export_memory(const Memory& memory, bool writable) = 0;
+  virtual Export export_memory(const Granted& granted) = 0;
 
   /// Probes whether the backend can move a device's memory where it lies, and says by what means;
   /// or throws the reason why not. Only memory that has passed is given to the calls above. May

@@ -36,7 +36,8 @@ constexpr auto kOptions = std::to_array<Option>({
     {"max_message_size", &O::max_message_size, "TOWLINE_MAX_MESSAGE_SIZE",
      "verbs, ucx: the largest request; 0 is 1 MiB or the port's limit"},
     {"gpu_path", &O::gpu_path, "TOWLINE_GPU_PATH",
-     "auto; direct, to insist on GPUDirect or CUDA IPC; no_ipc; or staged, to use neither"},
+     "auto; direct, to insist on GPUDirect or CUDA IPC; any_ipc; no_ipc; or staged, to use "
+     "neither"},
 });
 
 template <class Number>
@@ -92,7 +93,7 @@ AgentOptions complete_options(AgentOptions options) {
     throw InvalidArgumentError("streams must be 0 to ", O::kMaxStreams, ", not ", options.streams);
   }
   if (!options.allows_ipc() && options.gpu_path != "no_ipc" && options.gpu_path != "staged") {
-    throw InvalidArgumentError("gpu_path must be auto, direct, no_ipc or staged, not ",
+    throw InvalidArgumentError("gpu_path must be auto, direct, any_ipc, no_ipc or staged, not ",
                                quote(options.gpu_path));
   }
   if (options.max_peers < 1) {

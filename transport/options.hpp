@@ -30,7 +30,9 @@ struct AgentOptions {
   uint64_t max_message_size = 0;
   std::string gpu_path = "auto";
 
-  bool allows_ipc() const { return gpu_path == "auto" || gpu_path == "direct"; }
+  bool allows_ipc() const {
+    return gpu_path == "auto" || gpu_path == "direct" || gpu_path == "any_ipc";
+  }
 };
 
 /// One setting, for the interfaces that take settings by name.

@@ -8,11 +8,15 @@ namespace towline {
 std::string RemoteKeys::serialize(const Memory& memory, const RegisteredMemory& registered,
                                   const std::function<uint64_t(const Registration&)>& key_of) {
   Encoder out;
+  const std::span parts = registered.parts();
   for (const Span& span : memory.spans()) {
     for (uint64_t at = span.region().start; at < span.region().end();) {
-      const Registration& part = *registered.find(at);
-      const uint64_t end = std::min(part.region.end(), span.region().end());
-      out.put(Window{at, end - at, key_of(part)});
+      const auto part = std::ranges::upper_bound(
+          parts, at, {}, [](const Registration& each) { return each.region.end(); });
+      const uint64_t next = part == parts.end() ? UINT64_MAX : part->region.start;
+      const bool in_gap = at < next;
+      const uint64_t end = std::min(in_gap ? next : part->region.end(), span.region().end());
+      out.put(Window{at, end - at, in_gap ? 0 : key_of(*part)});
       at = end;
     }
   }

@@ -18,7 +18,8 @@ class RemoteKeys {
     uint64_t key;
   };
 
-  /// The windows of `memory`, end to end: one for each span and registration that meet.
+  /// The windows of `memory`, end to end: one for each span and registration that meet. Bytes
+  /// that are not registered get windows whose key is 0.
   static std::string serialize(const Memory& memory, const RegisteredMemory& registered,
                                const std::function<uint64_t(const Registration&)>& key_of);
 

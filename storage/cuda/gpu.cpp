@@ -94,9 +94,11 @@ std::shared_ptr<Stream> Gpu::current_stream() {
 }
 
 std::string Gpu::share(const Allocation& allocation) {
-  // A handle to a part of a buffer, such as scratch memory, would lead to the buffer's start.
+  // A handle to a part of a buffer, such as scratch memory, would lead to all of the buffer.
   const uint64_t start = allocation.region().start;
-  if (context_.ask_about(start, std::array{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR})[0] != start) {
+  const auto [buffer_start, buffer_size] = context_.ask_about(
+      start, std::array{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE});
+  if (buffer_start != start || buffer_size > align_up(allocation.size(), page_size())) {
     throw ResourceError("only a whole buffer of ", name(), " can be shared");
   }
   CUipcMemHandle handle{};

@@ -136,7 +136,8 @@ class Planner {
     match_names();
     uint64_t end = 0;
     for (const Layout::Extent& extent : destination_.extents()) {
-      const Region padding{end, extent.region.start - end};
+      Region padding{end, extent.region.start - end};
+      if (padding.size > 0 && source_has_gaps()) padding = {};
       end = extent.region.end();
       if (extent.entries.size() == 1) {
         add(extent.entries.front(), padding);
@@ -153,6 +154,15 @@ class Planner {
  private:
   const Entry& entry(size_t index) const { return destination_.entries()[index]; }
   bool by_rows() const { return rows_.source || rows_.destination; }
+
+  /// Joining runs across padding copies the source's bytes between them. In a strided tensor's gaps
+  /// those may be other data.
+  bool source_has_gaps() {
+    if (!source_has_gaps_) {
+      source_has_gaps_ = !std::ranges::all_of(source_.entries(), &View::is_dense, &Entry::view);
+    }
+    return *source_has_gaps_;
+  }
 
   const Recipe* recipe(size_t index) const { return stated_.empty() ? nullptr : stated_[index]; }
 
@@ -347,6 +357,7 @@ class Planner {
   const Recipes& recipes_;
   std::vector<const Entry*> matches_;  ///< The source of each destination entry, or null.
   std::vector<const Recipe*> stated_;  ///< The same for recipes, unless there are none.
+  std::optional<bool> source_has_gaps_;
   Plan plan_;
 };
 

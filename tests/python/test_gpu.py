@@ -362,8 +362,17 @@ def test_the_host_runs_ahead_of_a_streamed_model():
 
 
 @needs_gpu
-@pytest.mark.parametrize("expandable", [False, True])
-def test_another_process_maps_the_gpus_memory_where_cuda_allows(expandable):
+@pytest.mark.parametrize(
+    ("expandable", "gpu_path", "counted_in"),
+    [
+        (False, "any_ipc", "bytes_ipc"),
+        (True, "any_ipc", "bytes_staged"),
+        (False, "auto", "bytes_staged"),
+    ],
+)
+def test_another_process_maps_part_of_a_buffer_where_cuda_and_the_owner_allow(
+    expandable, gpu_path, counted_in
+):
     reader = """
         import sys, torch, towline
         agent, into = towline.Agent(None), torch.zeros(1 << 22, device="cuda")
@@ -373,14 +382,15 @@ def test_another_process_maps_the_gpus_memory_where_cuda_allows(expandable):
     """
     owner = """
         import subprocess, sys, torch, towline
-        agent = towline.Agent()
+        agent = towline.Agent(gpu_path=sys.argv[3])
         agent.expose("w", torch.arange(-5, 1 << 22, device="cuda").float()[5:])
         subprocess.run([sys.executable, "-c", sys.argv[1], agent.address, sys.argv[2]], check=True)
     """
     run_script(
         owner,
         textwrap.dedent(reader),
-        "bytes_staged" if expandable else "bytes_ipc",
+        counted_in,
+        gpu_path,
         PYTORCH_CUDA_ALLOC_CONF=f"expandable_segments:{expandable}",
     )
 

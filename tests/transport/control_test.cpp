@@ -81,9 +81,9 @@ TEST(Handshake, NamesWhatIsAtAWrongAddress) {
 
 TEST(Handshake, NamesAnotherWireVersion) {
   Greeting newer = Greeting::fresh();
-  newer.version = 2;
+  newer.version = 3;
   const Impostor future(Encoder().put(newer).take());
-  EXPECT_ERROR(dial(future.address()), MismatchError, "wire version is 2 and this build's is 1");
+  EXPECT_ERROR(dial(future.address()), MismatchError, "wire version is 3 and this build's is 2");
 }
 
 TEST(Handshake, TheListenerMustProveTheTokenAndNeverHearsIt) {

@@ -2,12 +2,14 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 
 #include <fstream>
 
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
 #include <towline/transport/shm/local_socket.hpp>
+#include <towline/transport/shm/neighbour.hpp>
 
 #include "support/backend_test.hpp"
 #include "support/child.hpp"
@@ -75,18 +77,58 @@ TEST(Shm, AGrantMayMixSharedAndOrdinaryMemoryInMoreFilesThanCanBeSent) {
   const std::vector<int64_t> sizes(300, 5000);
   std::vector<Span> spans;
   for (size_t i = 0; i < sizes.size(); ++i) {
-    const auto owner = Allocation::create(8192, i % 2 == 0 ? Sharing::kShared : Sharing::kPrivate);
-    spans.push_back({owner->data() + 100, 5000, owner});
+    const auto owner = Allocation::create(5000, i % 2 == 0 ? Sharing::kShared : Sharing::kPrivate);
+    spans.push_back({owner->data() + 100, 4900, owner});
+    spans.push_back({owner->data(), 100, owner});
   }
   const TensorSet local = scattered(sizes);
   const TensorSet remote(local.shared_layout(), Memory(std::move(spans)));
-  fill(remote, 1);
+  scattered(sizes, 1).copy_to(remote);
   const Agent owner(options_for("shm"));
   const Grant grant = owner.expose("w", remote);
   const Peer peer = Agent(options_for("shm")).connect(owner.address());
   peer.read("w", local).wait();
   EXPECT_TRUE(holds(local, 1));
   EXPECT_EQ(std::ranges::count(shared_mappings(), "r--s"), shm::Parcel::kMaxDescriptors);
+}
+
+TEST(Shm, SharedMemoryIsNotMappedUnlessAllOfItIsGranted) {
+  const auto shared = Allocation::create(8192, Sharing::kShared);
+  const TensorSet local = shaped({4096});
+  const TensorSet part(local.shared_layout(),
+                       Memory(std::vector<Span>{{shared->data(), 4096, shared}}));
+  fill(part, 1);
+  const View ends{{}, {2, 100}, {8092, 1}};
+  const Agent owner(options_for("shm"));
+  const Grant first = owner.expose("part", part);
+  const Grant second = owner.expose(
+      "ends",
+      {std::make_shared<const Layout>(std::vector<Layout::Entry>{{"t0", ends}}), Memory(shared)});
+  const Peer peer = Agent(options_for("shm")).connect(owner.address());
+  peer.read("part", local).wait();
+  peer.read("ends", shaped({2, 100})).wait();
+  EXPECT_TRUE(holds(local, 1));
+  EXPECT_THAT(shared_mappings(), ElementsAre("rw-s"));
+}
+
+TEST(Shm, AFetchThatWasAbandonedBringsNothingThoughTheOwnerHasYetToHear) {
+  // The owner's lifeline stays open, as if it had looked at that just before it froze.
+  auto [near, far] = shm::socket_pair(SOCK_SEQPACKET);
+  auto guard = std::make_unique<shm::GuardPage>();
+  shm::Neighbour at_owner(::getpid(), std::move(near), guard->address());
+  if (!at_owner.is_readable()) GTEST_SKIP() << "ptrace is denied";
+  const TensorSet source = shaped({100'000}, 1);
+  const TensorSet destination = shaped({100'000});
+  const iovec into{destination.bytes("t0").data(), 100'000};
+  const Region from = source.memory().spans()[0].region();
+  EXPECT_EQ(at_owner.fetch({&into, 1}, {&from, 1}), shm::Neighbour::Outcome::kCopied);
+
+  shm::Neighbour(::getpid(), {}, shm::Neighbour::sample_address(), std::move(guard))
+      .abandon_fetches();
+  const shm::GuardPage of_a_later_connection;
+  fill(source, 2);
+  EXPECT_NE(at_owner.fetch({&into, 1}, {&from, 1}), shm::Neighbour::Outcome::kCopied);
+  EXPECT_TRUE(holds(destination, 1));
 }
 
 TEST(Shm, APoolsVersionsAreMapped) {

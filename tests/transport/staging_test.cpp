@@ -89,6 +89,20 @@ TEST_P(EachPassage, EitherSideCanRuleOutMappingAndTheInitiatorCanInsistOnIt) {
   EXPECT_ERROR(Agent(with_gpu_path("tcp", "fast")), InvalidArgumentError, "not 'fast'");
 }
 
+TEST_P(EachPassage, PartOfABufferIsMappedOnlyIfItsOwnerAllowsThat) {
+  for (const std::string path : {"auto", "any_ipc"}) {
+    Child owner(with_gpu_path("shm", path));
+    ASSERT_EQ(owner.ask("expose-part w 1000 1"), "ok");
+    const Agent reader(options_for("shm"));
+    const Peer peer = reader.connect(owner.address());
+    const TensorSet local = shaped({1000});
+    peer.read("w", local).wait();
+    EXPECT_TRUE(holds(local, 1));
+    EXPECT_EQ(reader.stats().bytes_ipc, path == "auto" ? 0 : 1000);
+    EXPECT_THAT(peer.route(), HasSubstr(path == "auto" ? "would show the rest" : "take CUDA IPC"));
+  }
+}
+
 ON_EVERY_DEVICE(EachPassage);
 
 class Pipelines : public SimulatedTest {
@@ -215,6 +229,22 @@ TEST_F(StageRequests, TheOwnerRefusesWhatTheGrantDoesNotAllow) {
   EXPECT_THAT(answer(kRead, {0, 0, 8, uint64_t{1} << 61U, 0, 0}), HasSubstr("at most"));
   EXPECT_EQ(rogue.slice({id, streams::Verb::kRead, 0, 0, {0, 8}}, "", 8), "");
   EXPECT_TRUE(holds(memory, 1));
+}
+
+TEST_F(StageRequests, ARingShowsNothingOfItsLastUser) {
+  // These are all the rings that can be idle.
+  std::vector<Memory> used(32);
+  for (Memory& ring : used) {
+    ring = borrow_ring(device());
+    *ring.spans()[0].data = std::byte{1};
+  }
+  used.clear();
+  const Agent owner(options_for("tcp"));
+  const Grant grant = owner.expose("w", shaped({1000}, 1));
+  RoguePeer rogue(owner);
+  rogue.say(MessageKind::kRing, Encoder().put_string("tcp").put(rogue.open("w")).take());
+  const auto ring = Decoder(rogue.hear()).get<GrantId>();
+  EXPECT_EQ(rogue.slice({ring, streams::Verb::kRead, 0, 0, {0, 1}}, "", 1), std::string(1, '\0'));
 }
 
 /// On the guest's NICs, which take a simulated device's open memory as they would peer memory.

@@ -4,6 +4,8 @@
 
 #include <filesystem>
 
+#include <towline/transport/control/connection.hpp>
+#include <towline/transport/remote_keys.hpp>
 #include <towline/transport/verbs/backoff.hpp>
 #include <towline/transport/verbs/gid.hpp>
 
@@ -124,6 +126,104 @@ TEST_F(VerbsOnly, NeighboursWithOtherDataBetweenThemHaveKeysOfTheirOwn) {
   peer.write("w", packed(sizes, 2)).wait();
   EXPECT_TRUE(holds(remote, 2));
   EXPECT_EQ(owner.stats().registrations, sizes.size());
+}
+
+/// A peer that keeps the keys of a grant, and writes with them as it likes.
+class KeyKeeper {
+ public:
+  KeyKeeper(const AgentOptions& options, const Agent& owner, const std::string& name)
+      : runtime_(std::make_shared<Runtime>(options)),
+        connection_(Connection::dial(runtime_, Address::parse(owner.address()))) {
+    connection_->route().establish();
+    const auto copy = [this](const Lease& lease) {
+      lease_->keys = lease.keys;
+      return Plan();
+    };
+    connection_
+        ->start(std::make_shared<Order>(Direction::kRead, name, Memory(), copy, false), {}, {})
+        .wait();
+  }
+  KeyKeeper(const KeyKeeper&) = delete;
+  KeyKeeper& operator=(const KeyKeeper&) = delete;
+  ~KeyKeeper() {
+    connection_->close({Code::kCancelled, "the test has ended"});
+    runtime_->stop();
+  }
+
+  /// Writes zeros from the grant's start, all under the first key.
+  Status write(uint64_t size) {
+    const auto& keys = std::any_cast<const PortKeys&>(lease_->keys);
+    RemoteKeys::Window window = keys[0].value().windows()[0];
+    window.size = size;
+    const auto forged = std::make_shared<Lease>();
+    forged->keys = PortKeys{RemoteKeys(Encoder().put(window).take(), size)};
+    const auto batch = std::make_shared<Batch>(Direction::kWrite, GrantId{},
+                                               Memory(Allocation::create(size)), Plan());
+    batch->plan.add({0, 0, size});
+    connection_->route().link().prepare(*batch);
+    const auto job = std::make_shared<Write>(batch, forged);
+    connection_->route().submit(job, false);
+    return job->ended.outcome();
+  }
+
+ private:
+  /// As a link imports them, for each of the owner's ports.
+  using PortKeys = std::vector<std::optional<RemoteKeys>>;
+
+  struct Write final : Job {
+    Write(std::shared_ptr<const Batch> batch, std::shared_ptr<const Lease> lease) {
+      batch_ = std::move(batch);
+      lease_ = std::move(lease);
+    }
+    void moved(const Status& status) override { ended.set(status); }
+
+    Event ended;
+  };
+
+  std::shared_ptr<Runtime> runtime_;
+  std::shared_ptr<Connection> connection_;
+  std::shared_ptr<Lease> lease_ = std::make_shared<Lease>();
+};
+
+TEST_F(VerbsOnly, AKeyDiesWithItsGrant) {
+  const Agent owner(options_);
+  const TensorSet memory = shaped({1000}, 1);
+  const Grant grant = owner.expose("w", memory, true);
+  const Grant twin = owner.expose("twin", memory, true);
+  KeyKeeper keeper(options_, owner, "w");
+  const Peer honest = Agent(options_).connect(owner.address());
+  honest.write("twin", shaped({1000}, 2)).wait();
+  EXPECT_TRUE(keeper.write(1000).ok());
+  EXPECT_TRUE(holds(memory, 0));
+
+  grant.revoke();
+  honest.write("twin", shaped({1000}, 3)).wait();
+  twin.revoke();
+  EXPECT_THAT(keeper.write(1000).message(), ::testing::HasSubstr("remote access error"));
+  EXPECT_TRUE(holds(memory, 3));
+}
+
+TEST_F(VerbsOnly, AKeyStopsAtAGapAndManyGapsHaveNoKeys) {
+  const Agent owner(options_);
+  const TensorSet memory = shaped({100'000}, 1);
+  const auto rows = [&](int64_t count) {
+    const View view{{}, {count, 20}, {50, 1}};
+    return TensorSet(std::make_shared<const Layout>(std::vector<Layout::Entry>{{"t0", view}}),
+                     memory.memory());
+  };
+  const Grant few = owner.expose("few", rows(5), true);
+  EXPECT_THAT(KeyKeeper(options_, owner, "few").write(21).message(),
+              ::testing::HasSubstr("remote access error"));
+  EXPECT_TRUE(holds(memory, 1));
+  EXPECT_EQ(owner.stats().registrations, 5);
+
+  const Grant many = owner.expose("many", rows(2000));
+  const Peer peer = Agent(options_).connect(owner.address());
+  peer.read("many", shaped({2000, 20})).wait();
+  EXPECT_THAT(
+      peer.route(),
+      ::testing::HasSubstr("staged transfers take host memory here, a pinned ring (its strides"));
+  EXPECT_EQ(owner.stats().registrations, 5 + 1) << "the ring";
 }
 
 TEST_F(VerbsOnly, PagesGoOutInChains) {

@@ -36,19 +36,21 @@ std::string next_audit(Walker& walker, const Batch& batch) {
   return out.take();
 }
 
-void check_audit(Decoder request, const Memory& granted) {
+void check_audit(Decoder request, const Loan& loan) {
   const auto expected = request.get<uint64_t>();
   std::vector<Region> regions;
   uint64_t total = 0;
+  Footprint::Checker footprint(loan.footprint.get());
   while (!request.empty()) {
     const auto region = request.get<Region>();
-    if (!granted.holds(region) || region.size > kPartBytes - total) {
+    if (!loan.memory.holds(region) || !footprint.holds(region) ||
+        region.size > kPartBytes - total) {
       throw FormatError("the checksum covers bytes outside the grant, or too many");
     }
     total += region.size;
     regions.push_back(region);
   }
-  if (sum_of(granted, regions) != expected) {
+  if (sum_of(loan.memory, regions) != expected) {
     throw ChecksumError("the two sides' checksums differ, within the ", format_bytes(total),
                         " moved from offset ", regions.empty() ? 0 : regions.front().start,
                         " on (the path damaged them, or they changed meanwhile)");

@@ -10,19 +10,21 @@ Exposure::Exposure(GrantId id, std::string name, TensorSet tensors, bool writabl
       name_(std::move(name)),
       writable_(writable),
       ready_(std::move(ready)),
-      tensors_(std::move(tensors)) {}
+      contents_({std::move(tensors), Allocation::create(0)}) {}
 
-std::optional<TensorSet> Exposure::tensors() const {
+std::optional<Exposure::Contents> Exposure::contents() const {
   const std::scoped_lock lock(mutex_);
-  return tensors_;
+  return contents_;
 }
 
-std::shared_ptr<const Loan> Exposure::lend(SessionId session, std::any hold) {
-  auto loan = std::make_unique<Loan>(Memory(), writable_, std::move(hold));
+std::shared_ptr<const Loan> Exposure::lend(SessionId session,
+                                           std::shared_ptr<const Footprint> footprint,
+                                           std::any hold) {
+  auto loan = std::make_unique<Loan>(Memory(), writable_, std::move(hold), std::move(footprint));
   {
     const std::scoped_lock lock(mutex_);
-    if (!tensors_) return nullptr;
-    loan->memory = tensors_->memory();
+    if (!contents_) return nullptr;
+    loan->memory = contents_->tensors.memory();
     borrowers_.insert(session);
   }
   return {loan.release(), [self = shared_from_this(), session](Loan* returned) {
@@ -34,14 +36,15 @@ std::shared_ptr<const Loan> Exposure::lend(SessionId session, std::any hold) {
           }};
 }
 
-std::optional<TensorSet> Exposure::withdraw() {
+std::optional<Exposure::Contents> Exposure::withdraw() {
   const std::scoped_lock lock(mutex_);
-  return std::exchange(tensors_, std::nullopt);
+  return std::exchange(contents_, std::nullopt);
 }
 
-std::set<SessionId> Exposure::borrowers() const {
+std::optional<SessionId> Exposure::borrower_after(SessionId previous) const {
   const std::scoped_lock lock(mutex_);
-  return {borrowers_.begin(), borrowers_.end()};
+  const auto next = borrowers_.upper_bound(previous);
+  return next == borrowers_.end() ? std::nullopt : std::optional(*next);
 }
 
 bool Exposure::await_return(std::optional<Duration> timeout) {

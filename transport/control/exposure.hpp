@@ -14,6 +14,13 @@ namespace towline {
 /// Any thread may use it.
 class Exposure : public std::enable_shared_from_this<Exposure> {
  public:
+  /// What a grant holds until it is revoked.
+  struct Contents {
+    TensorSet tensors;
+    /// As in Granted.
+    std::shared_ptr<Allocation> term;
+  };
+
   Exposure(GrantId id, std::string name, TensorSet tensors, bool writable,
            std::optional<Event> ready = {});
 
@@ -24,16 +31,18 @@ class Exposure : public std::enable_shared_from_this<Exposure> {
   const std::optional<Event>& ready() const { return ready_; }
 
   /// Empty once withdrawn.
-  std::optional<TensorSet> tensors() const;
+  std::optional<Contents> contents() const;
 
   /// Null once withdrawn. The session is a borrower until the loan, which keeps `hold`, is
   /// destroyed.
-  std::shared_ptr<const Loan> lend(SessionId session, std::any hold);
+  std::shared_ptr<const Loan> lend(SessionId session, std::shared_ptr<const Footprint> footprint,
+                                   std::any hold);
 
   /// Makes no more loans, and gives up the tensors.
-  std::optional<TensorSet> withdraw();
+  std::optional<Contents> withdraw();
 
-  std::set<SessionId> borrowers() const;
+  /// The borrower with the lowest id above `previous`, or none. Walking them so needs no memory.
+  std::optional<SessionId> borrower_after(SessionId previous) const;
   /// False when `timeout` passes with a loan still out.
   bool await_return(std::optional<Duration> timeout);
 
@@ -44,7 +53,7 @@ class Exposure : public std::enable_shared_from_this<Exposure> {
   const std::optional<Event> ready_;
   mutable std::mutex mutex_;
   std::condition_variable returned_;
-  std::optional<TensorSet> tensors_;
+  std::optional<Contents> contents_;
   std::multiset<SessionId> borrowers_;
 };
 

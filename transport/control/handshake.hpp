@@ -16,7 +16,7 @@
 namespace towline {
 
 /// Changes whenever older builds would misread a message.
-inline constexpr uint32_t kWireVersion = 1;
+inline constexpr uint32_t kWireVersion = 2;
 
 enum class SessionId : uint64_t { kNone = 0 };
 

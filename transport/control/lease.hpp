@@ -4,8 +4,8 @@
 #include <towline/transport/runtime.hpp>
 
 // A lease on the wire: the grant's id, whether it is writable, its layout and the backend's keys.
-// For a grant on a device two strings follow: why the backend cannot reach it, in which case there
-// are no keys; and its SharedBuffers, if any.
+// For a grant that is on a device, or that the backend cannot reach, two strings follow: why it
+// cannot, in which case there are no keys; and the grant's SharedBuffers, if any.
 
 namespace towline {
 
@@ -15,12 +15,13 @@ class Connection;
 class LeaseOffer {
  public:
   /// May block, to register.
-  LeaseOffer(Runtime& runtime, const std::string& backend, GrantId grant, const TensorSet& tensors,
-             bool writable);
+  LeaseOffer(Runtime& runtime, const std::string& backend, GrantId grant, const Layout& layout,
+             const Granted& granted);
 
   /// With room for what an inlet adds to the keys.
   uint64_t size() const;
-  std::string serialize() &&;
+  /// Call it once.
+  std::string serialize();
 
   /// Empty if the backend cannot reach the grant.
   std::optional<Export> exported;
@@ -35,5 +36,7 @@ class LeaseOffer {
 /// The initiator's side. The owner has made a loan, so even a lease that fails to parse is
 /// released.
 std::shared_ptr<const Lease> parse_lease(Connection& connection, std::string_view body);
+/// Gives back a lease that was never used. `body` need only reach the end of the grant's id.
+void decline_lease(Connection& connection, std::string_view body);
 
 }  // namespace towline

@@ -15,21 +15,33 @@ Server::Server(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) 
 }
 
 void Server::admit(Authenticated caller, bool joins) {
-  if (!joins) {
-    // A new descriptor gets the lowest free number, so this one's says how many are in use.
-    constexpr uint64_t kHeadroom = 24;
-    const bool cramped = caller.socket.get() + kHeadroom > descriptor_limit();
-    const auto session = std::make_shared<Session>(*this, caller.session, std::move(caller.socket));
-    sessions_.emplace(caller.session, session);
-    ++runtime_->counters().peers_accepted;
-    session->start();
-    if (const int most = runtime_->options().max_peers; std::ssize(sessions_) > most) {
-      session->close(text("it has ", most, " peers already (raise its max_peers)"));
-    } else if (cramped) {
-      session->close("it has too many open files for another peer (raise its `ulimit -n`)");
+  const SessionId id = caller.session;
+  const Status status = attempt([&] {
+    if (!joins) {
+      start_session(std::move(caller));
+    } else if (const auto found = sessions_.find(id); found != sessions_.end()) {
+      found->second->adopt(std::move(caller.socket));
     }
-  } else if (const auto found = sessions_.find(caller.session); found != sessions_.end()) {
-    found->second->adopt(std::move(caller.socket));
+  });
+  if (status.ok()) return;
+  // The peer takes the socket to be in use, and must hear why it is not.
+  if (const auto found = sessions_.find(id); found != sessions_.end()) {
+    std::shared_ptr(found->second)->close(status.message());
+  }
+}
+
+void Server::start_session(Authenticated caller) {
+  // A new descriptor gets the lowest free number, so this one's says how many are in use.
+  constexpr uint64_t kHeadroom = 24;
+  const bool cramped = caller.socket.get() + kHeadroom > descriptor_limit();
+  const auto session = std::make_shared<Session>(*this, caller.session, std::move(caller.socket));
+  sessions_.emplace(caller.session, session);
+  ++runtime_->counters().peers_accepted;
+  session->start();
+  if (const int most = runtime_->options().max_peers; std::ssize(sessions_) > most) {
+    session->close(text("it has ", most, " peers already (raise its max_peers)"));
+  } else if (cramped) {
+    session->close("it has too many open files for another peer (raise its `ulimit -n`)");
   }
 }
 
@@ -68,11 +80,12 @@ std::shared_ptr<Exposure> Server::find_grant(std::string_view name) {
   return found->second;
 }
 
-void Server::with_borrowers(const std::shared_ptr<Exposure>& exposure,
-                            std::function<void(Session&)> action) {
+template <class Action>
+void Server::with_borrowers(const std::shared_ptr<Exposure>& exposure, Action action) {
   runtime_->control().post([this, exposure, action = std::move(action)] {
-    for (const SessionId borrower : exposure->borrowers()) {
-      if (const auto found = sessions_.find(borrower); found != sessions_.end()) {
+    for (auto borrower = exposure->borrower_after(SessionId::kNone); borrower;
+         borrower = exposure->borrower_after(*borrower)) {
+      if (const auto found = sessions_.find(*borrower); found != sessions_.end()) {
         action(*std::shared_ptr(found->second));
       }
     }
@@ -87,16 +100,18 @@ void Server::revoke(const std::shared_ptr<Exposure>& exposure) {
     if (found != grants_.end() && found->second == exposure) grants_.erase(found);
   }
   // Held to the end, so that freeing and deregistering happen here and not on the control thread.
-  const std::optional<TensorSet> tensors = exposure->withdraw();
-  if (exposure->borrowers().empty()) return;
+  const std::optional<Exposure::Contents> contents = exposure->withdraw();
+  if (!exposure->borrower_after(SessionId::kNone)) return;
 
   with_borrowers(exposure, [id = exposure->id()](Session& session) { session.recall(id); });
   const Duration patience = runtime_->options().revoke_timeout;
   if (exposure->await_return(patience)) return;
 
-  const std::string reason = text("the grant ", quote(exposure->name()), " was revoked, and this ",
-                                  "side did not let go within ", format_duration(patience));
-  with_borrowers(exposure, [reason](Session& session) { session.close(reason); });
+  const Status reason = attempt([&] {
+    throw RevokedError("the grant ", quote(exposure->name()), " was revoked, and this side did ",
+                       "not let go within ", format_duration(patience));
+  });
+  with_borrowers(exposure, [reason](Session& session) { session.close(reason.message()); });
   exposure->await_return(std::nullopt);
 }
 

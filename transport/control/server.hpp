@@ -28,7 +28,8 @@ class Server {
   std::shared_ptr<Exposure> expose_unnamed(const Memory& memory);
   /// Throws NotFoundError.
   std::shared_ptr<Exposure> find_grant(std::string_view name);
-  /// Recalls every lease, and fences the peers that do not answer in time.
+  /// Recalls every lease, and fences the peers that do not answer in time. It works even when the
+  /// heap has run out.
   void revoke(const std::shared_ptr<Exposure>& exposure);
 
   void add_service(std::string name, ServiceFactory factory);
@@ -48,8 +49,10 @@ class Server {
   void revoke_all();
 
  private:
-  void with_borrowers(const std::shared_ptr<Exposure>& exposure,
-                      std::function<void(Session&)> action);
+  void start_session(Authenticated caller);
+  /// Has the control thread call `action` on each session that has the grant on loan.
+  template <class Action>
+  void with_borrowers(const std::shared_ptr<Exposure>& exposure, Action action);
 
   std::shared_ptr<Runtime> runtime_;
   Mailbox mailbox_;

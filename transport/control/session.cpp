@@ -1,10 +1,10 @@
 #include <utility>
 
 #include <towline/common/codec.hpp>
-#include <towline/storage/memory/pinned_ring.hpp>
 #include <towline/transport/control/audit.hpp>
 #include <towline/transport/control/lease.hpp>
 #include <towline/transport/control/session.hpp>
+#include <towline/transport/staging/session_ring.hpp>
 #include <towline/transport/staging/stage_request.hpp>
 
 namespace towline {
@@ -29,8 +29,11 @@ class Session::LoanTable final : public Loans {
   /// Lends a grant, or takes it back when `loan` is null.
   void set(GrantId grant, std::shared_ptr<const Loan> loan) {
     const std::scoped_lock lock(mutex_);
-    loans_[grant].swap(loan);
-    if (!loans_[grant]) loans_.erase(grant);
+    if (loan) {
+      loans_[grant].swap(loan);
+    } else if (auto taken = loans_.extract(grant)) {
+      loan = std::move(taken.mapped());
+    }
   }
 
   void clear() {
@@ -87,6 +90,7 @@ void Session::handle(Message message) {
   if (closed_) return;
   const uint64_t id = message.id;
   const Status status = attempt([&] {
+    if (message.cut_short) throw std::bad_alloc();
     switch (message.kind) {
       case MessageKind::kLink:
         link(message);
@@ -133,8 +137,13 @@ void Session::reply(uint64_t id, const Status& status, std::string body) {
     channel_.send(outcome.ok() ? Message{MessageKind::kReply, id, std::move(body)}
                                : Message{MessageKind::kRefusal, id, outcome.serialize()});
   });
-  // The peer would wait for the answer for as long as the heartbeats go on.
-  if (!sent.ok()) channel_.close(sent.message());
+  if (sent.ok()) return;
+  // The peer would wait for an answer for as long as the heartbeats go on. This one is short enough
+  // to need no allocation.
+  const Status shortage(Code::kResource, "out of memory");
+  const Status refused =
+      attempt([&] { channel_.send({MessageKind::kRefusal, id, shortage.serialize()}); });
+  if (!refused.ok()) channel_.close(refused.message());
 }
 
 std::shared_ptr<void> Session::admit(const Message& request) {
@@ -154,8 +163,7 @@ void Session::answer_later(const Message& request, std::function<Finish()> work)
 
 void Session::answer_after(const Event& ready, const Message& request,
                            std::function<Finish()> work) {
-  deferred_.emplace(++last_deferred_, answering(request, std::move(work)));
-  const Task resume = [weak = weak_from_this(), number = last_deferred_] {
+  const Task resume = [weak = weak_from_this(), number = ++last_deferred_] {
     const auto self = weak.lock();
     if (!self) return;
     if (const auto found = self->deferred_.extract(number)) self->requests_(found.mapped());
@@ -163,6 +171,7 @@ void Session::answer_after(const Event& ready, const Message& request,
   ready.on_end([weak = server_.weak_runtime(), resume](const Status& /*outcome*/) {
     if (const auto runtime = weak.lock()) runtime->control().post(resume);
   });
+  deferred_.emplace(last_deferred_, answering(request, std::move(work)));
 }
 
 Task Session::answering(const Message& request, std::function<Finish()> work) {
@@ -224,23 +233,29 @@ Session::Finish Session::offer(const std::shared_ptr<Exposure>& exposure,
     return NotFoundError("it has just revoked ", quote(exposure->name()));
   };
   if (const std::optional<Event>& ready = exposure->ready()) ready->outcome().check();
-  const std::optional<TensorSet> tensors = exposure->tensors();
-  if (!tensors) throw revoked();
-  LeaseOffer made(server_.runtime(), backend, exposure->id(), *tensors, exposure->writable());
+  const std::optional<Exposure::Contents> contents = exposure->contents();
+  if (!contents) throw revoked();
+  const Layout& layout = contents->tensors.layout();
+  const Granted granted{contents->tensors.memory(), exposure->writable(), Footprint::of(layout),
+                        contents->term};
+  LeaseOffer made(server_.runtime(), backend, exposure->id(), layout, granted);
   // Lent only now, so that a lease is either refused here or recalled after this reply.
-  return [this, exposure, revoked, backend, made = std::move(made)]() mutable {
+  return [this, exposure, revoked, backend, footprint = granted.footprint,
+          made = std::move(made)]() mutable {
     Message::check_size(made.size()).check();
-    auto loan = exposure->lend(id_, made.exported ? made.exported->hold : std::any());
+    auto loan = exposure->lend(id_, footprint, made.exported ? made.exported->hold : std::any());
     if (!loan) throw revoked();
     if (made.exported && loan->writable) {
       written_by_nic_.insert(loan->memory.devices().begin(), loan->memory.devices().end());
     }
     const auto first = inlets_.find({backend, 0});
     if (made.exported && first != inlets_.end()) first->second->announce(*made.exported);
-    if (!made.mappable.empty()) mappable_.emplace(exposure->id(), std::move(made.mappable));
-    std::string lease = std::move(made).serialize();
-    // Last, since a peer that is refused never releases the loan.
+    std::string lease = made.serialize();
+    decltype(mappable_) mappable;
+    if (!made.mappable.empty()) mappable.emplace(exposure->id(), std::move(made.mappable));
+    // Nothing fails after this, since a peer that is refused never releases the loan.
     loans_->set(exposure->id(), std::move(loan));
+    mappable_.merge(mappable);
     return lease;
   };
 }
@@ -256,18 +271,20 @@ void Session::open_ring(const Message& request) {
   Decoder in(request.body);
   const std::string backend(in.get_string());
   const std::shared_ptr<const Loan> loan = loans_->find(in.get<GrantId>());
-  if (!loan || !loan->memory.on_device()) throw NotFoundError("no such grant is on a GPU");
+  if (!loan || !loan->may_be_staged()) throw NotFoundError("no such grant needs a ring");
   const auto check_ringless = [this] {
     if (loans_->find(ring_)) throw AccessError("this side has a ring already");
   };
   check_ringless();
-  Device* device = loan->memory.devices().front();
+  Device* device = loan->memory.on_device() ? loan->memory.devices().front() : nullptr;
   answer_later(request, [this, backend, device, check_ringless]() -> Finish {
-    const std::shared_ptr<Exposure> ring = server_.expose_unnamed(borrow_ring(*device));
-    return [this, check_ringless, id = ring->id(), lend = offer(ring, backend)] {
+    const auto pages = std::make_shared<SessionRing>(device);
+    const std::shared_ptr<Exposure> ring = server_.expose_unnamed(pages->memory());
+    return [this, check_ringless, pages, id = ring->id(), lend = offer(ring, backend)] {
       check_ringless();
       std::string lease = lend();
       ring_ = id;
+      ring_pages_ = pages;
       return lease;
     };
   });
@@ -285,11 +302,12 @@ void Session::stage(const Message& request) {
   std::shared_ptr<const Loan> ring = loans_->find(ring_);
   asked->check(*grant, ring.get());
   DeviceLoop& devices = server_.runtime().devices();
-  devices.post([&devices, self = shared_from_this(), id = request.id, admitted, asked, grant,
-                ring] {
+  devices.post([&devices, self = shared_from_this(), id = request.id, admitted, asked, grant, ring,
+                pages = ring_pages_.lock()] {
     const bool reads = asked->direction == Direction::kRead;
     // The loans stay out until the device has finished, so a revoke waits for that.
     const Status queued = attempt([&] {
+      if (grant->memory.on_device()) pages->pin_for(*grant->memory.devices().front());
       devices.copy(
           asked->plan, (reads ? grant : ring)->memory, (reads ? ring : grant)->memory, {},
           [self, id, admitted, grant, ring](const Status& outcome) { self->reply(id, outcome); });
@@ -303,7 +321,7 @@ void Session::audit(const Message& request) {
     Decoder in(body);
     const std::shared_ptr<const Loan> loan = loans_->find(in.get<GrantId>());
     if (!loan) throw RevokedError("the grant was revoked before its checksum was taken");
-    check_audit(in, loan->memory);
+    check_audit(in, *loan);
     return [] { return std::string(); };
   });
 }
@@ -331,9 +349,8 @@ void Session::call(Message request) {
 }
 
 void Session::answer_call_after(const Event& ready, DeferredCall call) {
-  deferred_calls_.emplace(++last_deferred_call_, std::move(call));
   const auto resume = [weak = weak_from_this(),
-                       number = last_deferred_call_](const Status& outcome) {
+                       number = ++last_deferred_call_](const Status& outcome) {
     const auto self = weak.lock();
     if (!self) return;
     self->calls_([self, number, outcome] {
@@ -349,6 +366,7 @@ void Session::answer_call_after(const Event& ready, DeferredCall call) {
   ready.on_end([weak = server_.weak_runtime(), resume](const Status& outcome) {
     if (const auto runtime = weak.lock()) runtime->control().post([=] { resume(outcome); });
   });
+  deferred_calls_.emplace(last_deferred_call_, std::move(call));
 }
 
 }  // namespace towline

@@ -8,6 +8,8 @@
 
 namespace towline {
 
+class SessionRing;
+
 /// The owner's side of one peer's Connection. It belongs to the control thread.
 class Session : public std::enable_shared_from_this<Session> {
  public:
@@ -66,8 +68,9 @@ class Session : public std::enable_shared_from_this<Session> {
   /// By backend and slot.
   std::map<std::pair<std::string, uint32_t>, std::unique_ptr<Inlet>> inlets_;
   std::shared_ptr<LoanTable> loans_;
-  /// The pinned ring that the peer has on loan, if any.
+  /// The ring that the peer has on loan, if any. That loan keeps the pages.
   GrantId ring_{};
+  std::weak_ptr<SessionRing> ring_pages_;
   /// The buffers of each grant that the peer may have mapped.
   std::multimap<GrantId, std::vector<std::shared_ptr<Allocation>>> mappable_;
   /// Those that the peer's NIC may have written to.

@@ -83,7 +83,7 @@ Agent Mesh::start_agent(Meeting& meeting, AgentOptions options) {
     // Every collective ends with a revoke, which must not cut off a rank that merely paused.
     options.revoke_timeout = std::max(options.revoke_timeout, options.peer_timeout);
     // And would end with an unmapping, which waits for the whole GPU.
-    if (options.gpu_path == "auto") options.gpu_path = "no_ipc";
+    if (options.gpu_path == "auto" || options.gpu_path == "any_ipc") options.gpu_path = "no_ipc";
     agent.emplace(std::move(options)).serve(std::string(kService), [inbox = inbox_] {
       return std::make_unique<LetterBox>(inbox);
     });

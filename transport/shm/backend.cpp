@@ -107,9 +107,7 @@ class ShmBackend final : public Backend {
     return std::make_unique<ShmInlet>(lanes_, setup, std::move(ours), initiator, label);
   }
 
-  Export export_memory(const Memory& memory, bool /*writable*/) override {
-    return export_grant(memory);
-  }
+  Export export_memory(const Granted& granted) override { return export_grant(granted); }
 
   bool stays_on_one_host() const override { return true; }
 

@@ -44,13 +44,14 @@ std::shared_ptr<const Descriptor> keep_if_spare(Descriptor file) {
 
 }  // namespace
 
-Export export_grant(const Memory& memory) {
+Export export_grant(const Granted& granted) {
+  const std::set<const Allocation*> whole = granted.whole_allocations();
   Encoder windows;
   Encoder files;
   std::vector<int> numbers;
-  for (const Span& span : memory.spans()) {
+  for (const Span& span : granted.memory.spans()) {
     uint64_t key = 0;
-    if (const Descriptor& file = span.owner->file()) {
+    if (const Descriptor& file = span.owner->file(); file && whole.contains(span.owner.get())) {
       const size_t index = std::ranges::find(numbers, file.get()) - numbers.begin();
       if (index == numbers.size() && index < Parcel::kMaxDescriptors) {
         numbers.push_back(file.get());

@@ -13,8 +13,9 @@
 
 namespace towline::shm {
 
-/// The keys without a label. The hold is the files' descriptor numbers.
-Export export_grant(const Memory& memory);
+/// The keys without a label. The hold is the files' descriptor numbers. A descriptor gives all of
+/// its file, so a file is left out unless all of it is granted.
+Export export_grant(const Granted& granted);
 
 /// Sends the files of an export that is about to be lent, if the socket has room, and labels it.
 void send_files(const Descriptor& socket, uint64_t label, Export& lent);

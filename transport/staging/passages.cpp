@@ -19,7 +19,7 @@ void Passages::choose(Batch& batch, const Lease& lease, bool nic_is_up) {
     const Status mapped = attempt([&] { lease.on_device->buffers->map(*reader); });
     if (mapped.ok()) {
       passage.mapped_on = reader;
-      note("CUDA IPC", false);
+      note("GPU transfers", "CUDA IPC", false);
       return;
     }
     unmapped = text("; no CUDA IPC: ", mapped.message());
@@ -56,20 +56,23 @@ void Passages::choose(Batch& batch, const Lease& lease, bool nic_is_up) {
   if (passage.staged_here) {
     connection_.staging().ring_here(batch.direction, *batch.local.devices().front());
   }
-  note(choice, passage.is_staged() && policy != "staged" && route.chosen_backend() == "verbs");
+  // A grant that goes through the owner's ring may be in host memory, and have too many gaps.
+  const bool uses_gpu = batch.local.on_device() || !passage.staged_there;
+  note(uses_gpu ? "GPU transfers" : "staged transfers", choice,
+       passage.is_staged() && policy != "staged" && route.chosen_backend() == "verbs");
 }
 
-void Passages::note(const std::string& choice, bool disappointing) {
+void Passages::note(std::string_view transfers, const std::string& choice, bool disappointing) {
   std::unique_lock lock(mutex_);
-  last_choice_ = choice;
+  last_choice_ = text("; ", transfers, " take ", choice);
   if (!disappointing || std::exchange(has_warned_, true)) return;
   lock.unlock();
-  warn(text("GPU transfers with ", connection_.address(), " take ", choice));
+  warn(text(transfers, " with ", connection_.address(), " take ", choice));
 }
 
 std::string Passages::describe() const {
   const std::scoped_lock lock(mutex_);
-  return last_choice_.empty() ? "" : text("; GPU transfers take ", last_choice_);
+  return last_choice_;
 }
 
 }  // namespace towline

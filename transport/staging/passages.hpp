@@ -20,7 +20,7 @@ class Passages {
   std::string describe() const;
 
  private:
-  void note(const std::string& choice, bool disappointing);
+  void note(std::string_view transfers, const std::string& choice, bool disappointing);
 
   Connection& connection_;
   mutable std::mutex mutex_;

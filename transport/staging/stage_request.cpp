@@ -30,12 +30,19 @@ StageRequest StageRequest::parse(std::string_view bytes) {
 
 void StageRequest::check(const Loan& lent, const Loan* ring) const {
   const bool reads = direction == Direction::kRead;
-  if (ring == nullptr || !lent.memory.on_device()) {
-    throw AccessError("a chunk needs a ring, and a grant on a GPU");
+  if (ring == nullptr || !lent.may_be_staged()) {
+    throw AccessError("a chunk needs a ring, and a grant that is on a GPU or has gaps");
   }
   if (!reads && !lent.writable) throw AccessError("the grant is read-only");
   if (!plan.fits((reads ? lent : *ring).memory.size(), (reads ? *ring : lent).memory.size())) {
     throw AccessError("a chunk lies outside the grant or the ring");
+  }
+  Footprint::Checker footprint(lent.footprint.get());
+  for (const Run& run : plan.runs()) {
+    if (!footprint.holds({reads ? run.source : run.destination, run.size}, run.count,
+                         reads ? run.source_stride : run.destination_stride)) {
+      throw AccessError("a chunk lies outside the grant's elements");
+    }
   }
 }
 

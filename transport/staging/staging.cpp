@@ -86,7 +86,7 @@ void Staging::ask_for_ring(const std::shared_ptr<Pipeline>& asker) {
   const auto resume = [this, asker](const Status& status) {
     asker->post([this, asker, status] {
       asking_for_ring_ = false;
-      if (!status.ok()) asker->fail(status.within("the peer cannot stage its GPU's memory"));
+      if (!status.ok()) asker->fail(status.within("the peer cannot stage its memory"));
       feed();
     });
   };

@@ -139,8 +139,11 @@ Status Responder::list_data() {
   if (header_.verb == Verb::kVouch) return {};
   if (loan_->memory.on_device()) return refusal("for a GPU's memory, which no stream can reach");
   Memory::Locator locator(loan_->memory);
+  Footprint::Checker footprint(loan_->footprint.get());
   for (const Region& region : std::span(regions_).first(header_.more + 1)) {
-    if (!loan_->memory.holds(region)) return refusal("for bytes outside the grant");
+    if (!loan_->memory.holds(region) || !footprint.holds(region)) {
+      return refusal("for bytes outside the grant");
+    }
     if (io_.size() + region.size > SliceHeader::kMaxBytes) return refusal("for too large a slice");
     locator.each_part(region,
                       [&](std::span<std::byte> part) { io_.append(part.data(), part.size()); });

@@ -31,7 +31,7 @@ class TcpBackend final : public Backend {
     return std::make_unique<TcpInlet>(lanes_, setup);
   }
 
-  Export export_memory(const Memory& /*memory*/, bool /*writable*/) override { return {}; }
+  Export export_memory(const Granted& /*granted*/) override { return {}; }
 
   void stop() override { lanes_.stop(); }
 

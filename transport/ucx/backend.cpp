@@ -42,11 +42,11 @@ class UcxBackend final : public Backend {
   }
 
   std::unique_ptr<Inlet> accept(const InletSetup& setup) override {
-    return std::make_unique<UcxInlet>(loop_, context_, export_memory(sample_, false), setup.loans);
+    return std::make_unique<UcxInlet>(loop_, context_, export_memory({sample_}), setup.loans);
   }
 
-  Export export_memory(const Memory& memory, bool writable) override {
-    return GrantKeys::export_memory(context_, memory, writable);
+  Export export_memory(const Granted& granted) override {
+    return GrantKeys::export_memory(context_, granted.memory, granted.writable);
   }
 
   std::string reach(Device& gpu) override {

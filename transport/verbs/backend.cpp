@@ -8,6 +8,22 @@
 namespace towline::verbs {
 namespace {
 
+// A key covers one range, so each piece of a strided tensor takes a registration, which is charged
+// for whole pages. Beyond these numbers, having the owner gather the pieces costs less.
+constexpr uint64_t kFewPieces = 256;
+constexpr uint64_t kLeastBytesPerKey = kMiB;
+
+std::vector<Span> spans_at(const Memory& memory, std::span<const Region> regions) {
+  std::vector<Span> spans;
+  Memory::Locator locator(memory);
+  for (const Region& region : regions) {
+    locator.each_part(region, [&](std::span<std::byte> part) {
+      spans.push_back({part.data(), part.size(), memory.spans()[locator.index()].owner});
+    });
+  }
+  return spans;
+}
+
 class VerbsBackend final : public Backend {
  public:
   VerbsBackend(std::vector<std::shared_ptr<Device>> devices, const AgentOptions& options,
@@ -25,14 +41,23 @@ class VerbsBackend final : public Backend {
   }
 
   /// On every port, so that a peer can move to any rail without asking.
-  Export export_memory(const Memory& memory, bool writable) override {
+  Export export_memory(const Granted& granted) override {
+    const Memory& memory = granted.memory;
+    std::vector<Span> pieces;
+    if (granted.footprint) {
+      const uint64_t most = std::max(kFewPieces, memory.size() / kLeastBytesPerKey);
+      const auto regions = granted.footprint->pieces(memory.size(), most);
+      if (!regions) return {{}, {}, "its strides leave too many gaps for each piece to have a key"};
+      pieces = spans_at(memory, *regions);
+    }
     Encoder keys;
     std::vector<RegisteredMemory> held;
     for (const auto& device : fabric_.devices) {
       std::string windows;
       const Status status = attempt([&] {
         held.push_back(device->registrations().acquire(
-            memory.spans(), writable ? Access::kRemoteWrite : Access::kRemoteRead));
+            granted.footprint ? pieces : memory.spans(),
+            granted.writable ? Access::kRemoteWrite : Access::kRemoteRead, granted.term.get()));
         windows = RemoteKeys::serialize(
             memory, held.back(), [](const Registration& part) { return memory_region(part).rkey; });
       });

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <towline/storage/layout/layout.hpp>
+
+namespace towline {
+
+/// The bytes of a layout that has gaps: bytes between a strided tensor's elements, which may hold
+/// other data. The padding between extents is no gap. Its size does not grow with the number of
+/// elements. Constant.
+class Footprint {
+ public:
+  /// Null for a layout that plainly has no gaps.
+  static std::shared_ptr<const Footprint> of(const Layout& layout);
+
+  /// All that is no gap among the first `size` bytes, in order. Empty if the tensors that have gaps
+  /// are in more than `most` pieces.
+  std::optional<std::vector<Region>> pieces(uint64_t size, uint64_t most) const;
+
+  /// Looks for gaps, fastest among the bytes of the tensor that it saw last. One thread at a time.
+  class Checker {
+   public:
+    /// A null `footprint` has no gaps.
+    explicit Checker(const Footprint* footprint) : footprint_(footprint) {}
+
+    /// Whether no gap lies in `count` regions like `first`, `stride` apart. They must be inside the
+    /// layout's memory.
+    bool holds(Region first, uint64_t count = 1, uint64_t stride = 0) {
+      return footprint_ == nullptr || footprint_->holds(first, count, stride, hint_);
+    }
+
+   private:
+    const Footprint* footprint_;
+    size_t hint_ = 0;
+  };
+
+ private:
+  /// What follows an offset.
+  struct Hit {
+    /// How many bytes there are with no gap. It is 0 in a gap.
+    uint64_t room = 0;
+    /// How many times that much is known to recur, at the stride that was asked about.
+    uint64_t repeats = 1;
+  };
+
+  struct Axis {
+    uint64_t stride;
+    uint64_t count;
+
+    auto operator<=>(const Axis&) const = default;
+  };
+
+  /// A piece that is repeated along some axes, smallest stride first.
+  struct Pattern {
+    std::vector<Axis> axes;
+    Region piece;
+
+    auto operator<=>(const Pattern&) const = default;
+    /// Takes out the axes that leave no gap, and joins those that continue each other.
+    void simplify();
+    /// `offset` counts from the piece's start, and only the first `depth` axes apply.
+    Hit find(uint64_t offset, size_t depth, uint64_t stride) const;
+    void list(uint64_t start, size_t depth, std::vector<Region>& into) const;
+  };
+
+  /// An extent that may have gaps.
+  struct Extent {
+    Region region;
+    std::vector<Pattern> patterns;
+  };
+
+  /// Joins patterns whose pieces touch, as those of a cache's keys and values do.
+  static void join(std::vector<Pattern>& patterns);
+  Hit find(uint64_t offset, uint64_t stride, size_t& hint) const;
+  bool holds(Region first, uint64_t count, uint64_t stride, size_t& hint) const;
+
+  std::vector<Extent> extents_;
+};
+
+}  // namespace towline
