@@ -52,7 +52,7 @@ void Connection::request(MessageKind kind, std::string body, OnReply on_reply) {
   const Status refused = closed_.ok() ? Message::check_size(body.size()) : closed_;
   const uint64_t id = ++last_request_;
   if (refused.ok()) {
-    awaited_.emplace(id, std::move(on_reply));
+    awaited_.emplace(id, Awaited{kind, std::move(on_reply)});
     lock.unlock();
     channel_.send({kind, id, std::move(body)});
   } else {
@@ -87,12 +87,27 @@ void Connection::handle(Message message) {
   if (message.kind != MessageKind::kReply && message.kind != MessageKind::kRefusal) {
     throw FormatError("message kind ", static_cast<uint32_t>(message.kind), " is unknown");
   }
-  const Status status =
-      message.kind == MessageKind::kReply ? Status() : Status::parse(message.body);
   std::unique_lock lock(mutex_);
-  const auto awaited = awaited_.extract(message.id);
+  const auto found = awaited_.find(message.id);
+  if (found == awaited_.end()) return;
+  Status status;
+  if (message.kind == MessageKind::kRefusal) {
+    const Status parsed = attempt([&] {
+      if (message.cut_short) throw std::bad_alloc();
+      status = Status::parse(message.body);
+    });
+    if (!parsed.ok()) status = parsed;
+  } else if (message.cut_short) {
+    // A lease can be given back by its id alone. Any other answer may stand for something that the
+    // owner keeps until the connection ends.
+    const MessageKind asked = found->second.kind;
+    if (asked != MessageKind::kOpen && asked != MessageKind::kRing) throw std::bad_alloc();
+    status = {Code::kResource, "out of memory"};
+  }
+  const auto awaited = awaited_.extract(found);
   lock.unlock();
-  if (awaited) awaited.mapped()(status, status.ok() ? std::move(message.body) : std::string());
+  if (message.cut_short && message.kind == MessageKind::kReply) decline_lease(*this, message.body);
+  awaited.mapped().on_reply(status, status.ok() ? std::move(message.body) : std::string());
 }
 
 Transfer Connection::start(std::shared_ptr<Order>&& order, RunOptions options,
@@ -163,8 +178,9 @@ void Connection::find_lease(const OperationPtr& operation) {
     return;
   }
   const std::string name(operation->grant());
-  std::vector<OperationPtr>& waiting = opening_[name];
-  waiting.push_back(operation);
+  std::list<OperationPtr> one{operation};
+  std::list<OperationPtr>& waiting = opening_[name];
+  waiting.splice(waiting.end(), one);
   if (waiting.size() > 1) return;
   lock.unlock();
   open(name, 1);
@@ -178,7 +194,7 @@ void Connection::open(const std::string& name, size_t askers) {
               self->opened(name, askers, std::move(status), body);
             });
   });
-  if (!asked.ok() && !attempt([&] { opened(name, askers, asked, {}); }).ok()) close(asked);
+  if (!asked.ok()) opened(name, askers, asked, {});
 }
 
 void Connection::tell(MessageKind kind, GrantId grant) {
@@ -188,27 +204,23 @@ void Connection::tell(MessageKind kind, GrantId grant) {
 
 void Connection::opened(const std::string& name, size_t askers, Status status,
                         std::string_view body) {
-  std::shared_ptr<const Lease> lease;
-  if (status.ok()) status = attempt([&] { lease = parse_lease(*this, body); });
+  // A lease that cannot be listed is released here, before anyone can ask for the next.
+  if (status.ok()) status = attempt([&] { list_lease(name, parse_lease(*this, body)); });
   std::unique_lock lock(mutex_);
-  auto entry = opening_.extract(name);
-  if (!entry) return;
-  std::vector<OperationPtr> answered = std::move(entry.mapped());
+  const auto entry = opening_.find(name);
+  if (entry == opening_.end()) return;
   // A refusal does not answer those that began after the question: the grant may be newer than it.
-  const size_t later = status.ok() ? 0 : answered.size() - askers;
-  if (later > 0)
-    opening_[name].assign(answered.begin() + std::ssize(answered) - later, answered.end());
-  if (status.ok() && !leases_.contains(name)) {
-    // Both entries are made before either is listed, so that neither is ever without the other.
-    Leases made;
-    made[name].lease = lease;
-    const auto by_id = leases_by_id_.emplace(lease->grant, leases_.end());
-    by_id->second = leases_.insert(made.extract(name)).position;
-  }
+  std::list<OperationPtr>& waiting = entry->second;
+  std::list<OperationPtr> answered;
+  answered.splice(
+      answered.end(), waiting, waiting.begin(),
+      status.ok() ? waiting.end() : std::next(waiting.begin(), static_cast<ptrdiff_t>(askers)));
+  const size_t later = waiting.size();
+  if (later == 0) opening_.erase(entry);
   lock.unlock();
 
   if (later > 0) open(name, later);
-  for (const OperationPtr& operation : std::span(answered).first(answered.size() - later)) {
+  for (const OperationPtr& operation : answered) {
     if (status.ok()) {
       in_order_([self = shared_from_this(), operation] { self->resolve(operation); });
     } else {
@@ -217,21 +229,31 @@ void Connection::opened(const std::string& name, size_t askers, Status status,
   }
 }
 
+void Connection::list_lease(const std::string& name, const std::shared_ptr<const Lease>& lease) {
+  const std::scoped_lock lock(mutex_);
+  if (!closed_.ok() || leases_.contains(name)) return;
+  // Both entries are made before either is listed, so that neither is ever without the other.
+  Leases made;
+  made[name].lease = lease;
+  const auto by_id = leases_by_id_.emplace(lease->grant, leases_.end());
+  by_id->second = leases_.insert(made.extract(name)).position;
+}
+
 void Connection::recall(GrantId grant) {
-  // Dropped outside the lock, since that sends the release.
-  std::vector<std::shared_ptr<const Lease>> recalled;
-  std::vector<OperationPtr> affected;
-  {
-    const std::scoped_lock lock(mutex_);
-    while (const auto by_id = leases_by_id_.extract(grant)) {
-      const HeldLease& held = by_id.mapped()->second;
-      recalled.push_back(held.lease);
-      for (const LeaseUser& user : held.users)
-        affected.push_back(user.operation->shared_from_this());
-      leases_.erase(by_id.mapped());
-    }
+  // These are dropped outside the lock, since that sends the release.
+  Leases ended;
+  std::unique_lock lock(mutex_);
+  while (const auto by_id = leases_by_id_.extract(grant)) {
+    recalled_.splice(recalled_.end(), by_id.mapped()->second.users);
+    ended.insert(leases_.extract(by_id.mapped()));
   }
-  for (const OperationPtr& operation : affected) operation->recall();
+  while (!recalled_.empty()) {
+    OperationPtr operation = recalled_.front().operation->shared_from_this();
+    recalled_.pop_front();
+    lock.unlock();
+    std::exchange(operation, nullptr)->recall();
+    lock.lock();
+  }
 }
 
 void Connection::retire(const OperationPtr& operation) {
@@ -261,6 +283,7 @@ void Connection::close(const Status& why) {
   const auto awaited = std::exchange(awaited_, {});
   const auto leases = std::exchange(leases_, {});
   leases_by_id_.clear();
+  recalled_.clear();
   const auto opening = std::exchange(opening_, {});
   lock.unlock();
 
@@ -271,7 +294,7 @@ void Connection::close(const Status& why) {
   for (const auto& [operation, user] : operations) operation->abort(why);
   for (const auto& request : awaited) {
     // One that throws must not leave the others waiting.
-    static_cast<void>(attempt([&] { request.second(why, {}); }));
+    static_cast<void>(attempt([&] { request.second.on_reply(why, {}); }));
   }
 }
 

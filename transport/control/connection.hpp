@@ -2,6 +2,7 @@
 
 #include <boost/intrusive/list.hpp>
 
+#include <list>
 #include <map>
 #include <unordered_map>
 
@@ -71,11 +72,18 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Operation* operation = nullptr;
   };
 
+  using LeaseUsers = boost::intrusive::list<LeaseUser, boost::intrusive::constant_time_size<false>>;
+
   struct HeldLease {
     std::shared_ptr<const Lease> lease;
-    boost::intrusive::list<LeaseUser, boost::intrusive::constant_time_size<false>> users;
+    LeaseUsers users;
   };
   using Leases = std::map<std::string, HeldLease, std::less<>>;
+
+  struct Awaited {
+    MessageKind kind;
+    OnReply on_reply;
+  };
 
   void handle(Message message);
   void resolve_after(const Event& gate, const OperationPtr& operation);
@@ -85,6 +93,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   /// Asks on behalf of the first `askers` that wait.
   void open(const std::string& name, size_t askers);
   void opened(const std::string& name, size_t askers, Status status, std::string_view body);
+  /// If it throws, nothing has changed.
+  void list_lease(const std::string& name, const std::shared_ptr<const Lease>& lease);
   void recall(GrantId grant);
 
   const std::shared_ptr<Runtime> runtime_;
@@ -102,13 +112,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Status closed_;
   bool close_when_idle_ = false;
   uint64_t last_request_ = 0;
-  std::map<uint64_t, OnReply> awaited_;
+  std::map<uint64_t, Awaited> awaited_;
   std::pmr::unordered_map<OperationPtr, LeaseUser> operations_{recycler()};
   /// By the grant's name, and by its id, so that a recall looks at no other lease or operation.
   Leases leases_;
   std::multimap<GrantId, Leases::iterator> leases_by_id_;
   /// Operations that wait for a lease, which has been asked for.
-  std::map<std::string, std::vector<OperationPtr>> opening_;
+  std::map<std::string, std::list<OperationPtr>> opening_;
+  /// Operations whose lease has been recalled, and that have yet to be told.
+  LeaseUsers recalled_;
 };
 
 }  // namespace towline
