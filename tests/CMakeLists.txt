@@ -100,8 +100,9 @@ target_compile_definitions(core_test
 
 # A program of its own, since it replaces `new` and the recycler.
 if(NOT TOWLINE_SANITIZE MATCHES "thread|fuzzer")
-  towline_test(allocation_test SOURCES support/failing_heap.cpp transport/allocation_test.cpp
-               LINK towline::pool -Wl,--wrap=_ZN7towline8recyclerEv)
+  towline_test(allocation_test
+    SOURCES engine/kv_allocation_test.cpp support/failing_heap.cpp transport/allocation_test.cpp
+    LINK towline::kv towline::pool -Wl,--wrap=_ZN7towline8recyclerEv)
 endif()
 
 add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest_filter=*/shm)
