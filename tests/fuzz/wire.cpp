@@ -97,6 +97,7 @@ class Fetcher final : public streams::Shortcut {
   bool is_fetched_from() const override { return true; }
   void stop_fetches() override {}
   void sever() override {}
+  void abandon_fetches() override {}
 
   Outcome fetch(std::span<const iovec> into, std::span<const Region> sources) override {
     uint64_t left = 0;
