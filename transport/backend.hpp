@@ -34,11 +34,11 @@ struct Loan {
 struct Granted {
   Memory memory;
   bool writable = false;
-  /// As in Loan.
+  /// The bytes of `memory` that are granted. Null if all of them are.
   std::shared_ptr<const Footprint> footprint = {};
-  /// An allocation of no bytes that dies when the grant is revoked. A key that depends on it does
-  /// not outlive the grant.
-  std::shared_ptr<Allocation> term = {};
+  /// The grant's lifetime, as an allocation of no bytes that dies when the grant is revoked. A key
+  /// that depends on it does not outlive the grant.
+  std::shared_ptr<Allocation> lifetime = {};
 
   /// The shared allocations, and those of devices, of which every byte is granted. A peer can be
   /// given a mapping only of a whole allocation.

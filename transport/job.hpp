@@ -21,9 +21,9 @@ enum class Direction : uint8_t { kRead, kWrite };
 
 class SharedBuffers;
 
-/// What the owner says of a grant that lies on a device, in whole or in part, or that the link
-/// cannot reach for its gaps.
-struct DeviceGrant {
+/// How a grant can be reached, if that may take more than its keys. The owner says this of a grant
+/// on a GPU, and of one in host memory that has too many gaps for the link.
+struct Reachability {
   /// Why the link cannot reach it. Empty if it can.
   std::string obstacle;
   /// Null unless this side may be able to map it.
@@ -38,7 +38,8 @@ struct Lease {
   Layout layout;
   /// From `Link::import_keys`, if the link can reach the grant.
   std::any keys;
-  std::optional<DeviceGrant> on_device;
+  /// Empty for host memory that the link reaches by its keys.
+  std::optional<Reachability> reachability;
   /// Between this layout and a local one.
   mutable RecentPlan recent_plan;
   mutable StrayWrites stray_writes;

@@ -76,7 +76,7 @@ Transfer Peer::write_planned(std::string grant, PlannedTransfer planned) const {
 std::shared_ptr<Allocation> Peer::map(std::string grant) const {
   const auto mapped = std::make_shared<std::shared_ptr<Allocation>>();
   const Order::Planning map_it = [mapped, connection = connection_.get()](const Lease& lease) {
-    if (lease.on_device) throw NotFoundError("it is on a GPU");
+    if (lease.reachability) throw NotFoundError("it is on a GPU");
     *mapped = connection->route().link().map(lease.keys);
     return Plan();
   };

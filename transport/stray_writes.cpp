@@ -22,7 +22,7 @@ std::shared_ptr<const void> StrayWrites::add() {
   return group;
 }
 
-std::optional<Event> StrayWrites::end() {
+std::optional<Event> StrayWrites::all_landed() {
   const std::scoped_lock lock(mutex_);
   return group_.expired() ? std::nullopt : landed_;
 }

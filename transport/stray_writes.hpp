@@ -13,10 +13,10 @@ namespace towline {
 /// overwrite it. Any thread may use it.
 class StrayWrites {
  public:
-  /// Counts one slice for as long as the result lives.
+  /// Counts some slices for as long as the result lives.
   std::shared_ptr<const void> add();
   /// An event that ends when none is left. Empty if there is none now.
-  std::optional<Event> end();
+  std::optional<Event> all_landed();
 
  private:
   struct Group;

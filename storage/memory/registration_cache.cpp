@@ -96,9 +96,9 @@ struct RegistrationCache::State : std::enable_shared_from_this<State> {
   bool is_exact(Kind kind) const {
     return bounds == RemoteBounds::kExact && is_remote(kind.access);
   }
-  std::vector<Registration> cover(const Owners& owners, Kind kind, Allocation* term);
+  std::vector<Registration> cover(const Owners& owners, Kind kind, Allocation* lifetime);
   Found look_up(std::span<const Region> stretches, Kind kind);
-  void add(Region region, Kind kind, const Owners& owners, Allocation* term);
+  void add(Region region, Kind kind, const Owners& owners, Allocation* lifetime);
 };
 
 class RegistrationCache::Entry final : public Allocation::Dependent {
@@ -160,18 +160,18 @@ auto RegistrationCache::State::look_up(std::span<const Region> stretches, Kind k
 }
 
 void RegistrationCache::State::add(Region region, Kind kind, const Owners& owners,
-                                   Allocation* term) {
+                                   Allocation* lifetime) {
   Device* device = kind.on_device != nullptr ? kind.on_device->device() : nullptr;
   const auto entry = std::make_shared<Entry>(weak_from_this(), kind, region,
                                              registrar(region, kind.access, device));
   for (const Span* span : owners.around(region)) span->owner->add_dependent(entry);
-  if (term != nullptr) term->add_dependent(entry);
+  if (lifetime != nullptr) lifetime->add_dependent(entry);
   const std::scoped_lock lock(mutex);
   tables[kind].emplace(region.end(), Row{region, entry});
 }
 
 std::vector<Registration> RegistrationCache::State::cover(const Owners& owners, Kind kind,
-                                                          Allocation* term) {
+                                                          Allocation* lifetime) {
   std::unique_lock adding(registering, std::defer_lock);
   while (true) {
     auto [parts, missing, replaced] = look_up(owners.stretches(), kind);
@@ -182,7 +182,7 @@ std::vector<Registration> RegistrationCache::State::cover(const Owners& owners, 
       adding.lock();  // Then look again: whoever held it may have filled the gaps.
       continue;
     }
-    for (const Region& region : missing) add(region, kind, owners, term);
+    for (const Region& region : missing) add(region, kind, owners, lifetime);
   }
 }
 
@@ -200,7 +200,7 @@ RegistrationCache::RegistrationCache(Registrar registrar, uint64_t max_region, R
 }
 
 RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access access,
-                                            Allocation* term) {
+                                            Allocation* lifetime) {
   std::map<Kind, std::vector<const Span*>> by_kind;
   for (const Span& span : spans) {
     if (span.size == 0) continue;
@@ -210,7 +210,7 @@ RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access 
   std::vector<Registration> parts;
   for (auto& [kind, some] : by_kind) {
     std::ranges::move(
-        state_->cover(Owners(std::move(some), kind, state_->is_exact(kind)), kind, term),
+        state_->cover(Owners(std::move(some), kind, state_->is_exact(kind)), kind, lifetime),
         std::back_inserter(parts));
   }
   if (by_kind.size() > 1) make_disjoint(parts);

@@ -63,8 +63,10 @@ class RegistrationCache {
   /// pages touch. In a device's memory a registration stays within one allocation, and a local one
   /// takes all of that.
   ///
-  /// The registrations that this call makes also leave the cache when `term` dies, if it is given.
-  RegisteredMemory acquire(std::span<const Span> spans, Access access, Allocation* term = nullptr);
+  /// The registrations that this call makes also leave the cache when `lifetime` dies, if it is
+  /// given.
+  RegisteredMemory acquire(std::span<const Span> spans, Access access,
+                           Allocation* lifetime = nullptr);
 
  private:
   struct State;

@@ -167,7 +167,7 @@ void Connection::find_lease(const OperationPtr& operation) {
   if (live == operations_.end()) return;
   if (const auto held = leases_.find(operation->grant()); held != leases_.end()) {
     std::shared_ptr<const Lease> lease = held->second.lease;
-    if (const auto strays = operation->writes() ? lease->stray_writes.end() : std::nullopt) {
+    if (const auto strays = operation->writes() ? lease->stray_writes.all_landed() : std::nullopt) {
       lock.unlock();
       resolve_after(*strays, operation);
       return;

@@ -17,8 +17,8 @@ class Exposure : public std::enable_shared_from_this<Exposure> {
   /// What a grant holds until it is revoked.
   struct Contents {
     TensorSet tensors;
-    /// As in Granted.
-    std::shared_ptr<Allocation> term;
+    /// An allocation of no bytes, whose death tells the keys that the grant has been revoked.
+    std::shared_ptr<Allocation> lifetime;
   };
 
   Exposure(GrantId id, std::string name, TensorSet tensors, bool writable,

@@ -10,7 +10,7 @@ namespace {
 // Unmapping can wait for all of this side's GPU, so a revoke must not wait for it. Until it hears
 // of that, the owner only keeps the buffers from being freed.
 void end_lease(Connection& connection, const Lease& lease) {
-  if (const auto buffers = lease.on_device ? lease.on_device->buffers : nullptr) {
+  if (const auto buffers = lease.reachability ? lease.reachability->buffers : nullptr) {
     const auto unmap = [weak = connection.weak_from_this(), buffers, grant = lease.grant] {
       buffers->unmap();
       if (const auto live = weak.lock()) live->tell(MessageKind::kUnmapped, grant);
@@ -41,7 +41,7 @@ void read_lease(Lease& lease, Link& link, std::string_view body) {
   lease.layout = Layout::parse(in.get_string());
   const std::string_view keys = in.get_string();
   if (!in.empty()) {
-    DeviceGrant& said = lease.on_device.emplace();
+    Reachability& said = lease.reachability.emplace();
     said.obstacle = printable(in.get_string());
     if (const std::string_view buffers = in.get_string(); !buffers.empty()) {
       said.buffers = std::make_shared<SharedBuffers>(buffers, lease.layout.nbytes());

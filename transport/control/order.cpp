@@ -65,7 +65,7 @@ Order::Planned Order::batch_for(const Lease& lease, Connection& connection) {
   const auto batch = make_recycled<Batch>(direction_, lease.grant, local_.memory(), plan(lease));
   batch->once = once_;
   if (batch->plan.nbytes() == 0) return last_ = {batch, nullptr};
-  if (batch->local.on_device() || lease.on_device) {
+  if (batch->local.on_device() || lease.reachability) {
     connection.passages().choose(*batch, lease);
     // A device reorders the side that is staged, so the link is given the other side's order.
     const Passage passage = batch->passage.value_or(Passage{});

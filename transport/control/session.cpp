@@ -237,7 +237,7 @@ Session::Finish Session::offer(const std::shared_ptr<Exposure>& exposure,
   if (!contents) throw revoked();
   const Layout& layout = contents->tensors.layout();
   const Granted granted{contents->tensors.memory(), exposure->writable(), Footprint::of(layout),
-                        contents->term};
+                        contents->lifetime};
   LeaseOffer made(server_.runtime(), backend, exposure->id(), layout, granted);
   // Lent only now, so that a lease is either refused here or recalled after this reply.
   return [this, exposure, revoked, backend, footprint = granted.footprint,

@@ -15,8 +15,8 @@ void Passages::choose(Batch& batch, const Lease& lease, bool nic_is_up) {
   std::string unmapped;
   Device* reader =
       batch.reads() && runtime.options().allows_ipc() ? batch.local.sole_device() : nullptr;
-  if (reader != nullptr && lease.on_device && lease.on_device->buffers) {
-    const Status mapped = attempt([&] { lease.on_device->buffers->map(*reader); });
+  if (reader != nullptr && lease.reachability && lease.reachability->buffers) {
+    const Status mapped = attempt([&] { lease.reachability->buffers->map(*reader); });
     if (mapped.ok()) {
       passage.mapped_on = reader;
       note("GPU transfers", "CUDA IPC", false);
@@ -41,13 +41,13 @@ void Passages::choose(Batch& batch, const Lease& lease, bool nic_is_up) {
     route.link().prepare(batch);
   }
   std::string there = "host memory";
-  if (lease.on_device) {
-    const std::string& obstacle = barred.empty() ? lease.on_device->obstacle : barred;
+  if (lease.reachability) {
+    const std::string& obstacle = barred.empty() ? lease.reachability->obstacle : barred;
     passage.staged_there = !obstacle.empty();
     there = obstacle.empty() ? "GPUDirect" : text("a pinned ring (", obstacle, ")");
   }
   passage.needs_nic = (batch.local.on_device() && !passage.staged_here) ||
-                      (lease.on_device && !passage.staged_there);
+                      (lease.reachability && !passage.staged_there);
 
   const std::string choice = text(here, " here, ", there, " there", unmapped);
   if (passage.is_staged() && policy == "direct") {

@@ -148,7 +148,7 @@ void Pipeline::take(const LegPtr& leg, Step step) {
       return reads_ ? copy_here(leg, leg->chunk->scatter, ring_->local, batch_->local)
                     : copy_there(leg, leg->chunk->scatter);
     case Step::kCopyMapped:
-      return copy_here(leg, leg->mapped, lease_->on_device->buffers->map(*passage_.mapped_on),
+      return copy_here(leg, leg->mapped, lease_->reachability->buffers->map(*passage_.mapped_on),
                        batch_->local);
     case Step::kVouch:
       return copy_there(leg, {});

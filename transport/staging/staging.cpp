@@ -102,7 +102,7 @@ void Staging::ask_for_ring(const std::shared_ptr<Pipeline>& asker) {
 }
 
 void Staging::keep_ring(std::shared_ptr<const Lease> ring) {
-  if (ring->on_device || ring->layout.nbytes() < kRingBytes) throw FormatError("it is no ring");
+  if (ring->reachability || ring->layout.nbytes() < kRingBytes) throw FormatError("it is no ring");
   const std::scoped_lock lock(mutex_);
   if (closed_) throw CancelledError("the connection was closed");
   ring_there_.swap(ring);

@@ -57,7 +57,7 @@ class VerbsBackend final : public Backend {
       const Status status = attempt([&] {
         held.push_back(device->registrations().acquire(
             granted.footprint ? pieces : memory.spans(),
-            granted.writable ? Access::kRemoteWrite : Access::kRemoteRead, granted.term.get()));
+            granted.writable ? Access::kRemoteWrite : Access::kRemoteRead, granted.lifetime.get()));
         windows = RemoteKeys::serialize(
             memory, held.back(), [](const Registration& part) { return memory_region(part).rkey; });
       });
