@@ -28,6 +28,8 @@ struct Reachability {
   std::string obstacle;
   /// Null unless this side may be able to map it.
   std::shared_ptr<SharedBuffers> buffers;
+  /// Whether any of it is in a GPU's memory.
+  bool on_gpu = false;
 };
 
 /// The initiator's right to a peer's grant. Dropping the last reference tells the owner that this

@@ -76,7 +76,9 @@ Transfer Peer::write_planned(std::string grant, PlannedTransfer planned) const {
 std::shared_ptr<Allocation> Peer::map(std::string grant) const {
   const auto mapped = std::make_shared<std::shared_ptr<Allocation>>();
   const Order::Planning map_it = [mapped, connection = connection_.get()](const Lease& lease) {
-    if (lease.reachability) throw NotFoundError("it is on a GPU");
+    if (const auto& said = lease.reachability) {
+      throw NotFoundError(said->on_gpu ? "it is on a GPU" : said->obstacle);
+    }
     *mapped = connection->route().link().map(lease.keys);
     return Plan();
   };

@@ -226,6 +226,21 @@ TEST_F(VerbsOnly, AKeyStopsAtAGapAndManyGapsHaveNoKeys) {
   EXPECT_EQ(owner.stats().registrations, 5 + 1) << "the ring";
 }
 
+TEST_F(VerbsOnly, InsistingOnADirectGpuPathLeavesHostTransfersAlone) {
+  const Agent owner(options_);
+  const View view{{}, {2000, 20}, {50, 1}};
+  const TensorSet rows(std::make_shared<const Layout>(std::vector<Layout::Entry>{{"t0", view}}),
+                       shaped({100'000}).memory());
+  shaped({2000, 20}, 1).copy_to(rows);
+  const Grant grant = owner.expose("w", rows);
+  options_.gpu_path = "direct";
+  const Agent reader(options_);
+  const TensorSet local = shaped({2000, 20});
+  reader.connect(owner.address()).read("w", local).wait();
+  EXPECT_TRUE(holds(local, 1));
+  EXPECT_EQ(reader.stats().bytes_staged, 2000 * 20);
+}
+
 TEST_F(VerbsOnly, PagesGoOutInChains) {
   const Agent owner(options_);
   const Agent reader(options_);

@@ -46,6 +46,7 @@ void read_lease(Lease& lease, Link& link, std::string_view body) {
     if (const std::string_view buffers = in.get_string(); !buffers.empty()) {
       said.buffers = std::make_shared<SharedBuffers>(buffers, lease.layout.nbytes());
     }
+    said.on_gpu = in.get<uint8_t>() != 0;
     if (!said.obstacle.empty()) return;
   }
   lease.keys = link.import_keys(keys, lease.layout.nbytes());
@@ -92,7 +93,11 @@ LeaseOffer::LeaseOffer(Runtime& runtime, const std::string& backend, GrantId gra
     for (const Span& span : memory.spans()) mappable.push_back(span.owner);
   }
   if (memory.on_device() || !exported) {
-    after_keys_ = Encoder().put_string(obstacle).put_string(buffers).take();
+    after_keys_ = Encoder()
+                      .put_string(obstacle)
+                      .put_string(buffers)
+                      .put(static_cast<uint8_t>(memory.on_device()))
+                      .take();
   }
   before_keys_ = Encoder()
                      .put(grant)

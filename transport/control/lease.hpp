@@ -5,7 +5,8 @@
 
 // A lease on the wire: the grant's id, whether it is writable, its layout and the backend's keys.
 // For a grant that is on a device, or that the backend cannot reach, two strings follow: why it
-// cannot, in which case there are no keys; and the grant's SharedBuffers, if any.
+// cannot, in which case there are no keys; and the grant's SharedBuffers, if any. Then a byte says
+// whether the grant is on a device.
 
 namespace towline {
 

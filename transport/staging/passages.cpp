@@ -50,14 +50,14 @@ void Passages::choose(Batch& batch, const Lease& lease, bool nic_is_up) {
                       (lease.reachability && !passage.staged_there);
 
   const std::string choice = text(here, " here, ", there, " there", unmapped);
-  if (passage.is_staged() && policy == "direct") {
+  const bool uses_gpu =
+      batch.local.on_device() || (lease.reachability && lease.reachability->on_gpu);
+  if (uses_gpu && passage.is_staged() && policy == "direct") {
     throw ResourceError("gpu_path is direct, but it would take ", choice);
   }
   if (passage.staged_here) {
     connection_.staging().ring_here(batch.direction, *batch.local.devices().front());
   }
-  // A grant that goes through the owner's ring may be in host memory, and have too many gaps.
-  const bool uses_gpu = batch.local.on_device() || !passage.staged_there;
   note(uses_gpu ? "GPU transfers" : "staged transfers", choice,
        passage.is_staged() && policy != "staged" && route.chosen_backend() == "verbs");
 }
