@@ -162,6 +162,32 @@ TEST_F(Pipelines, AFloodOfUrgentReadsSlowsBulkAndDoesNotStopIt) {
   peer_.close();
 }
 
+class StagedWrites : public SimulatedTest {};
+
+TEST_F(StagedWrites, ACancelledOneCannotLandOnTheNext) {
+  for (const std::string backend : {"shm", "tcp"}) {
+    const Agent owner(options_for(backend));
+    const TensorSet remote = on_host(shaped({100'000}));
+    const Grant grant = owner.expose("w", remote, true);
+    Relay relay(owner.address());
+    const Peer peer = Agent(options_for(backend)).connect(relay.address());
+    peer.write("w", shaped({100'000}, 1)).wait();
+    const TensorSet next = shaped({100'000}, 3);
+
+    relay.hold(true);
+    const Transfer stale = peer.write("w", shaped({100'000}, 2), {.urgent = false});
+    ASSERT_TRUE(eventually([&] { return relay.holds_data(); }));
+    stale.cancel();
+    const Transfer fresh = peer.write("w", next, {.urgent = true});
+    linger();
+    EXPECT_FALSE(fresh.done()) << backend;
+    relay.release();
+    fresh.wait();
+    grant.revoke();
+    EXPECT_TRUE(holds(remote, 3)) << backend;
+  }
+}
+
 class Mappings : public SimulatedTest {};
 
 TEST_F(Mappings, ARevokeDoesNotWaitForTheReadersDeviceToUnmap) {

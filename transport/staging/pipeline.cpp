@@ -203,6 +203,7 @@ void Pipeline::fail(const Status& why, bool for_want_of_nic) {
   wants_nic_ = for_want_of_nic;
   // An abandoned write could land in the peer's ring after its slot had gone to another leg.
   const bool must_land = !reads_ && passage_.staged_there;
+  if (!reads_ && !passage_.staged_there) hold_back_later_writes();
   for (const LegPtr& leg : legs_) {
     if (!leg->on_link) continue;
     must_land ? connection_->route().drain(leg, why) : connection_->route().stop(leg, why);
@@ -211,7 +212,16 @@ void Pipeline::fail(const Status& why, bool for_want_of_nic) {
   connection_->staging().feed();
 }
 
+// A write from this side's ring ends without waiting for the legs that are on the link.
+void Pipeline::hold_back_later_writes() {
+  if (std::ranges::none_of(legs_, &Leg::on_link)) return;
+  if (attempt([&] { stray_ = lease_->stray_writes.add(); }).ok()) return;
+  // With no memory to count those legs, the write waits for them.
+  for (const LegPtr& leg : legs_) leg->touches_local |= leg->on_link;
+}
+
 void Pipeline::settle() {
+  if (legs_.empty()) stray_ = nullptr;
   if (failure_.ok() && (uncut_ > 0 || !legs_.empty())) return;
   if (wants_nic_ && passage_.needs_nic) {
     if (legs_.empty()) retry_without_nic();

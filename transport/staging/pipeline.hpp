@@ -56,6 +56,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
                  const Memory& destination);
   void copy_there(const LegPtr& leg, Plan plan);
   void cross_link(const LegPtr& leg);
+  void hold_back_later_writes();
   void settle();
   void retry_without_nic();
   /// Every byte has landed.
@@ -74,6 +75,8 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   std::shared_ptr<const Lease> lease_;
   std::shared_ptr<const Batch> ring_;
   std::shared_ptr<void> loop_running_;
+  /// Holds back later writes to the grant while a failed write has legs on the link.
+  std::shared_ptr<const void> stray_;
 
   Passage passage_;
   Plan::Cursor cursor_;
