@@ -169,8 +169,10 @@ Status Requester::receive_answers() {
     Status status = request.incoming.receive(socket_.descriptor());
     if (request.incoming.size() < before) {
       stalls_.progress();
-      // An owner resets the socket before it reuses pages that it has spliced.
-      if (request.header.verb == Verb::kBorrow && request.slice.job &&
+      // An owner resets the socket before it reuses pages that it has spliced. A receive that ran
+      // dry would have failed on a reset socket, so only the one that ends the slice needs a look.
+      const bool ran_dry = status.ok() && !request.incoming.done();
+      if (!ran_dry && request.header.verb == Verb::kBorrow && request.slice.job &&
           was_reset(socket_.descriptor())) {
         wipe(request.slice);
         return hung_up();
