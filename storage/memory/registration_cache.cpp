@@ -97,22 +97,56 @@ struct RegistrationCache::State : std::enable_shared_from_this<State> {
     return bounds == RemoteBounds::kExact && is_remote(kind.access);
   }
   std::vector<Registration> cover(const Owners& owners, Kind kind, Allocation* lifetime);
-  Found look_up(std::span<const Region> stretches, Kind kind);
+  Found look_up(std::span<const Region> stretches, Kind kind, Allocation* lifetime);
   void add(Region region, Kind kind, const Owners& owners, Allocation* lifetime);
 };
 
-class RegistrationCache::Entry final : public Allocation::Dependent {
+class RegistrationCache::Entry final : public Allocation::Dependent,
+                                       public std::enable_shared_from_this<Entry> {
  public:
   Entry(std::weak_ptr<State> cache, Kind kind, Region region, std::shared_ptr<void> handle)
       : cache_(std::move(cache)), kind_(kind), region_(region), handle_(std::move(handle)) {}
 
   const std::shared_ptr<void>& handle() const { return handle_; }
 
-  void owner_died() noexcept override {
+  /// Keeps this in the cache while `lifetime` lives, or for null while its owners do. Call it under
+  /// the cache's mutex.
+  void keep_for(Allocation* lifetime) {
+    outlives_users_ |= lifetime == nullptr;
+    if (outlives_users_ || users_.contains(lifetime)) return;
+    auto user = std::make_shared<User>(weak_from_this(), lifetime);
+    lifetime->add_dependent(user);
+    users_.emplace(lifetime, std::move(user));
+  }
+
+  void owner_died() noexcept override { release(nullptr); }
+
+ private:
+  /// Tells an entry that one of the lifetimes that it is kept for has ended.
+  class User final : public Allocation::Dependent {
+   public:
+    User(std::weak_ptr<Entry> entry, const Allocation* lifetime)
+        : entry_(std::move(entry)), lifetime_(lifetime) {}
+
+    void owner_died() noexcept override {
+      if (const auto entry = entry_.lock()) entry->release(lifetime_);
+    }
+
+   private:
+    std::weak_ptr<Entry> entry_;
+    const Allocation* lifetime_;
+  };
+
+  /// Leaves the cache if `lifetime` was its last user. Null means that the memory is going.
+  void release(const Allocation* lifetime) noexcept {
     const auto cache = cache_.lock();
     // A forked child shares the parent's device: it must not deregister the parent's memory.
     if (!cache || cache->process.inherited()) return;
     const std::scoped_lock lock(cache->mutex);
+    if (lifetime != nullptr) {
+      users_.erase(lifetime);
+      if (outlives_users_ || !users_.empty()) return;
+    }
     const auto of_kind = cache->tables.find(kind_);
     if (of_kind == cache->tables.end()) return;
     State::Table& table = of_kind->second;
@@ -121,14 +155,16 @@ class RegistrationCache::Entry final : public Allocation::Dependent {
     if (table.empty()) cache->tables.erase(of_kind);
   }
 
- private:
   std::weak_ptr<State> cache_;
   Kind kind_;
   Region region_;
   std::shared_ptr<void> handle_;
+  std::map<const Allocation*, std::shared_ptr<User>> users_;
+  bool outlives_users_ = false;
 };
 
-auto RegistrationCache::State::look_up(std::span<const Region> stretches, Kind kind) -> Found {
+auto RegistrationCache::State::look_up(std::span<const Region> stretches, Kind kind,
+                                       Allocation* lifetime) -> Found {
   Found found;
   const std::scoped_lock lock(mutex);
   Table none;
@@ -152,6 +188,7 @@ auto RegistrationCache::State::look_up(std::span<const Region> stretches, Kind k
       }
       at = region.end();
       if (found.parts.empty() || found.parts.back().region != region) {
+        entry->keep_for(lifetime);
         found.parts.push_back({region, entry->handle()});
       }
     }
@@ -165,8 +202,8 @@ void RegistrationCache::State::add(Region region, Kind kind, const Owners& owner
   const auto entry = std::make_shared<Entry>(weak_from_this(), kind, region,
                                              registrar(region, kind.access, device));
   for (const Span* span : owners.around(region)) span->owner->add_dependent(entry);
-  if (lifetime != nullptr) lifetime->add_dependent(entry);
   const std::scoped_lock lock(mutex);
+  entry->keep_for(lifetime);
   tables[kind].emplace(region.end(), Row{region, entry});
 }
 
@@ -174,7 +211,7 @@ std::vector<Registration> RegistrationCache::State::cover(const Owners& owners, 
                                                           Allocation* lifetime) {
   std::unique_lock adding(registering, std::defer_lock);
   while (true) {
-    auto [parts, missing, replaced] = look_up(owners.stretches(), kind);
+    auto [parts, missing, replaced] = look_up(owners.stretches(), kind, lifetime);
     if (missing.empty()) return std::move(parts);
     parts.clear();
     replaced.clear();

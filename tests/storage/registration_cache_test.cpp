@@ -87,6 +87,24 @@ class CacheTest : public ::testing::Test {
                            kLimit};
 };
 
+TEST_F(CacheTest, ARegistrationStaysUntilTheLastLifetimeThatUsesItEnds) {
+  const std::vector spans{view(0, kStep)};
+  std::shared_ptr<Allocation> last;
+  for (int client = 0; client < 3; ++client) {
+    const auto lifetime = Allocation::create(0);
+    cache_.acquire(spans, Access::kRemoteWrite, lifetime.get());
+    last = lifetime;
+  }
+  EXPECT_EQ(made_.size(), 1);
+  EXPECT_EQ(live_, 1);
+  last.reset();
+  EXPECT_EQ(live_, 0);
+
+  cache_.acquire(spans, Access::kRemoteWrite);
+  cache_.acquire(spans, Access::kRemoteWrite, Allocation::create(0).get());
+  EXPECT_EQ(live_, 1) << "it was acquired with no lifetime";
+}
+
 TEST_F(CacheTest, RepeatsOverlapsAndEmptySpansCostOneRegistration) {
   acquire({view(0, 1000), view(0, 1000), view(500, 1000), view(kMiB, 0)});
   acquire({view(100, 100)});
