@@ -24,7 +24,7 @@ class Agent {
   const AgentOptions& options() const;
 
   /// Lets peers read `tensors`, and write them if `writable`. The grant holds their memory.
-  /// Bytes in the gaps of a strided tensor are part of the grant.
+  /// The layout's padding is part of the grant. Its gaps are not, nor is memory past its end.
   [[nodiscard]] Grant expose(std::string name, TensorSet tensors, bool writable = false) const;
 
   /// Blocks until the peer has proved the token and a backend has been agreed.

@@ -69,9 +69,15 @@ void Footprint::join(std::vector<Pattern>& patterns) {
   }
 }
 
-std::shared_ptr<const Footprint> Footprint::of(const Layout& layout) {
+std::shared_ptr<const Footprint> Footprint::of(const Layout& layout, uint64_t size) {
   Footprint made;
-  for (const auto& [region, entries] : layout.extents()) {
+  uint64_t end = 0;
+  for (const Layout::Extent& extent : layout.extents()) {
+    const auto& [region, entries] = extent;
+    if (end + layout.padding_before(extent).size < region.start) {
+      made.extents_.push_back({{end, region.start - end}, {}});
+    }
+    end = region.end();
     const auto is_plain = [&](size_t index) {
       return layout.entries()[index].view.is_contiguous();
     };
@@ -90,6 +96,7 @@ std::shared_ptr<const Footprint> Footprint::of(const Layout& layout) {
     // The patterns with no axes are first.
     if (patterns.front().piece != region) made.extents_.push_back({region, std::move(patterns)});
   }
+  if (end < size) made.extents_.push_back({{end, size - end}, {}});
   return made.extents_.empty() ? nullptr : std::make_shared<const Footprint>(std::move(made));
 }
 

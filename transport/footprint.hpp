@@ -8,13 +8,13 @@
 
 namespace towline {
 
-/// The bytes of a layout that has gaps: bytes between a strided tensor's elements, which may hold
-/// other data. The padding between extents is no gap. Its size does not grow with the number of
-/// elements. Constant.
+/// The bytes of a layout in memory that has gaps, which may hold other data. Gaps lie between a
+/// strided tensor's elements, and around the extents, except for the layout's padding. Its size
+/// does not grow with the number of elements. Constant.
 class Footprint {
  public:
-  /// Null for a layout that plainly has no gaps.
-  static std::shared_ptr<const Footprint> of(const Layout& layout);
+  /// Null if `layout` plainly leaves no gaps in a memory of `size` bytes.
+  static std::shared_ptr<const Footprint> of(const Layout& layout, uint64_t size);
 
   /// All that is no gap among the first `size` bytes, in order. Empty if the tensors that have gaps
   /// are in more than `most` pieces.
@@ -66,7 +66,7 @@ class Footprint {
     void list(uint64_t start, size_t depth, std::vector<Region>& into) const;
   };
 
-  /// An extent that may have gaps.
+  /// An extent that may have gaps; or with no patterns, a gap outside the extents.
   struct Extent {
     Region region;
     std::vector<Pattern> patterns;

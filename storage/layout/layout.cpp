@@ -30,6 +30,7 @@ Layout::Layout(std::vector<Entry> entries) : entries_(std::move(entries)) {
   }
   index_names();
   find_extents();
+  find_gaps();
 }
 
 size_t Layout::bucket_of(std::string_view name) const {
@@ -67,6 +68,36 @@ void Layout::find_extents() {
     last.region.size = std::max(last.region.end(), region.end()) - last.region.start;
     last.entries = {last.entries.data(), last.entries.size() + 1};
   }
+}
+
+void Layout::find_gaps() {
+  uint64_t end = 0;
+  for (const Extent& extent : extents_) {
+    if (end + padding_before(extent).size < extent.region.start) {
+      gapped_.push_back({end, extent.region.start - end});
+    }
+    end = extent.region.end();
+    const auto is_dense = [&](size_t index) { return entries_[index].view.is_dense(); };
+    const auto fills_extent = [&](size_t index) {
+      return entries_[index].view.region() == extent.region && is_dense(index);
+    };
+    if (!std::ranges::all_of(extent.entries, is_dense) &&
+        std::ranges::none_of(extent.entries, fills_extent)) {
+      gapped_.push_back(extent.region);
+    }
+  }
+}
+
+Region Layout::padding_before(const Extent& extent) const {
+  if (&extent == extents_.data()) return {};
+  const uint64_t end = std::prev(&extent)->region.end();
+  const Region between{end, extent.region.start - end};
+  return between.size < kAlignment ? between : Region{};
+}
+
+bool Layout::may_have_gap_in(Region region) const {
+  const auto next = std::ranges::upper_bound(gapped_, region.start, {}, &Region::end);
+  return next != gapped_.end() && next->start < region.end();
 }
 
 const Layout::Entry* Layout::find(std::string_view name, size_t likely) const {

@@ -10,10 +10,15 @@
 
 namespace towline {
 
+/// Each tensor, or group of aliases, of a packed layout starts on a multiple of this many bytes.
+/// Matrix kernels choose their code by alignment up to this size.
+inline constexpr uint64_t kAlignment = 256;
+
 /// Names, dtypes, shapes, strides and offsets of a set of tensors. Immutable, and always valid.
 ///
-/// Tensors that share bytes are aliases. Bytes that lie in no extent are padding, which a transfer
-/// may overwrite.
+/// Tensors that share bytes are aliases. Fewer than `kAlignment` bytes between two extents are
+/// padding, which a transfer may read and overwrite. Any other bytes that are no tensor's are gaps,
+/// which may hold other data.
 class Layout {
  public:
   struct Entry {
@@ -46,18 +51,26 @@ class Layout {
   /// Up to the end of the last extent.
   uint64_t nbytes() const { return extents_.empty() ? 0 : extents_.back().region.end(); }
 
+  /// The padding just before one of `extents()`. Empty if there is none, or a gap.
+  Region padding_before(const Extent& extent) const;
+  /// False if `region`, which ends within `nbytes()`, surely holds no gap.
+  bool may_have_gap_in(Region region) const;
+
   /// Null when there is no such tensor. It looks at the entry `likely` first.
   const Entry* find(std::string_view name, size_t likely = SIZE_MAX) const;
 
  private:
   void index_names();
   void find_extents();
+  void find_gaps();
   size_t bucket_of(std::string_view name) const;
 
   std::vector<Entry> entries_;
   std::vector<size_t> buckets_;  ///< Open addressing: an entry's index plus one, or zero.
   std::vector<size_t> by_offset_;
   std::vector<Extent> extents_;
+  /// In order: the gaps before extents, and the extents that may have gaps inside.
+  std::vector<Region> gapped_;
 };
 
 }  // namespace towline

@@ -4,10 +4,6 @@
 
 namespace towline {
 
-/// Each tensor, or group of aliases, of a packed layout starts on a multiple of this many bytes.
-/// Matrix kernels choose their code by alignment up to this size.
-inline constexpr uint64_t kAlignment = 256;
-
 /// The same tensors, laid out for one allocation: a section for each dtype, with the sections and
 /// the tensors in each in their given order.
 ///

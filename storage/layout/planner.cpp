@@ -45,8 +45,15 @@ View view_within(const Box& box, const Shard& shard) {
   return shard.view.slice(start, box.shape);
 }
 
-void add_shards(Plan& plan, std::span<const Shard> sources, const Shard& destination,
-                Region padding) {
+/// The destination's `padding`, if the run from `from` may be joined to the last across it. That
+/// copies as many bytes from just before `from`, and in a gap those may be other data.
+Region joinable(Region padding, const Layout& source, const View& from) {
+  if (padding.size == 0 || from.offset < padding.size) return {};
+  return source.may_have_gap_in({from.offset - padding.size, padding.size}) ? Region{} : padding;
+}
+
+void add_shards(Plan& plan, const Layout& layout, std::span<const Shard> sources,
+                const Shard& destination, Region padding) {
   const size_t rank = destination.view.shape.size();
   const auto check_shard = [&](const Shard& shard) {
     shard.view.validate();
@@ -74,7 +81,7 @@ void add_shards(Plan& plan, std::span<const Shard> sources, const Shard& destina
     const View from = view_within(boxes[index], sources[index]);
     const View to = view_within(boxes[index], destination);
     check_copyable(from, to);
-    plan.add(from, to, padding);
+    plan.add(from, to, joinable(padding, layout, from));
   }
 }
 
@@ -134,11 +141,8 @@ class Planner {
   Plan run() {
     if (rows_.destination) check_distinct(*rows_.destination, "row");
     match_names();
-    uint64_t end = 0;
     for (const Layout::Extent& extent : destination_.extents()) {
-      Region padding{end, extent.region.start - end};
-      if (padding.size > 0 && source_has_gaps()) padding = {};
-      end = extent.region.end();
+      const Region padding = destination_.padding_before(extent);
       if (extent.entries.size() == 1) {
         add(extent.entries.front(), padding);
       } else {
@@ -154,15 +158,6 @@ class Planner {
  private:
   const Entry& entry(size_t index) const { return destination_.entries()[index]; }
   bool by_rows() const { return rows_.source || rows_.destination; }
-
-  /// Joining runs across padding copies the source's bytes between them. In a strided tensor's gaps
-  /// those may be other data.
-  bool source_has_gaps() {
-    if (!source_has_gaps_) {
-      source_has_gaps_ = !std::ranges::all_of(source_.entries(), &View::is_dense, &Entry::view);
-    }
-    return *source_has_gaps_;
-  }
 
   const Recipe* recipe(size_t index) const { return stated_.empty() ? nullptr : stated_[index]; }
 
@@ -297,7 +292,8 @@ class Planner {
       naming(index, [&] { add_rows(matches_[index]->view, entry(index).view); });
     } else {
       check_pair(index);
-      plan_.add(matches_[index]->view, entry(index).view, padding);
+      const View& from = matches_[index]->view;
+      plan_.add(from, entry(index).view, joinable(padding, source_, from));
     }
   }
 
@@ -307,7 +303,7 @@ class Planner {
     if (is_one_block && !stated.position) {
       const View from = stated.parts[0].of(matches_[index]->view);
       check_copyable(from, to);
-      plan_.add(from, to, padding);
+      plan_.add(from, to, joinable(padding, source_, from));
       return;
     }
     const JoinedShards joined =
@@ -317,7 +313,7 @@ class Planner {
     const Dims& expected = stated.position ? stated.position->whole : to.shape;
     check_copyable({joined.dtype, joined.shape, {}}, {to.dtype, expected, {}});
     if (stated.position) stated.position->check(to.shape);
-    add_shards(plan_, joined.shards,
+    add_shards(plan_, source_, joined.shards,
                {to, stated.position ? stated.position->origin : Dims(to.shape.size())}, padding);
   }
 
@@ -357,7 +353,6 @@ class Planner {
   const Recipes& recipes_;
   std::vector<const Entry*> matches_;  ///< The source of each destination entry, or null.
   std::vector<const Recipe*> stated_;  ///< The same for recipes, unless there are none.
-  std::optional<bool> source_has_gaps_;
   Plan plan_;
 };
 

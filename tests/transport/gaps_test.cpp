@@ -1,6 +1,7 @@
 // The bytes between a strided tensor's elements are not granted.
 
 #include <towline/storage/layout/packing.hpp>
+#include <towline/storage/layout/planner.hpp>
 #include <towline/transport/footprint.hpp>
 
 #include "support/dice.hpp"
@@ -31,7 +32,7 @@ class Footprints : public ::testing::Test, protected Dice {
           view.strides.push_back(below(14));
         }
       }
-      view.offset = below(below(4) == 0 ? 100 : 6);
+      view.offset = below(below(4) == 0 ? 500 : 6);
       entries.push_back({text(count), view});
     }
     return Layout(std::move(entries));
@@ -39,9 +40,12 @@ class Footprints : public ::testing::Test, protected Dice {
 
   /// For each byte, whether it is an element's or padding.
   static std::vector<bool> granted_bytes(const Layout& layout) {
-    std::vector<bool> granted(layout.nbytes() + 3, true);
+    std::vector<bool> granted(layout.nbytes() + 3, false);
+    uint64_t end = 0;
     for (const Layout::Extent& extent : layout.extents()) {
-      for (uint64_t at = extent.region.start; at < extent.region.end(); ++at) granted[at] = false;
+      const bool is_padding = end > 0 && extent.region.start - end < kAlignment;
+      for (uint64_t at = end; at < extent.region.start; ++at) granted[at] = is_padding;
+      end = extent.region.end();
     }
     for (const auto& [name, view] : layout.entries()) {
       for (uint64_t element = 0; element < view.numel(); ++element) {
@@ -61,7 +65,7 @@ TEST_F(Footprints, HoldEveryElementAndNoGap) {
   for (int round = 0; round < 3000; ++round) {
     const Layout layout = random_layout();
     const std::vector<bool> granted = granted_bytes(layout);
-    const auto footprint = Footprint::of(layout);
+    const auto footprint = Footprint::of(layout, granted.size());
     Footprint::Checker checker(footprint.get());
     std::vector<Region> expected;
     for (uint64_t at = 0; at < granted.size(); ++at) {
@@ -92,10 +96,11 @@ TEST_F(Footprints, ViewsThatFillEachOthersGapsLeaveNone) {
     parts.push_back(
         {text(part), cache.slice({0, part / 2, 0, part % 2, 0}, {1'000'000, 1, 16, 1, 128})});
   }
-  EXPECT_EQ(Footprint::of(Layout(parts)), nullptr);
-  EXPECT_EQ(Footprint::of(Layout({{"transposed", {{}, {30, 20}, {1, 30}}}})), nullptr);
+  EXPECT_EQ(Footprint::of(Layout(parts), cache.region().size), nullptr);
+  EXPECT_EQ(Footprint::of(Layout({{"transposed", {{}, {30, 20}, {1, 30}}}}), 600), nullptr);
   parts.pop_back();
-  EXPECT_EQ(Footprint::of(Layout(parts))->pieces(cache.region().size, 1000), std::nullopt);
+  EXPECT_EQ(Footprint::of(Layout(parts), cache.region().size)->pieces(cache.region().size, 1000),
+            std::nullopt);
 }
 
 class Gaps : public BackendTest {};
@@ -134,6 +139,35 @@ TEST_P(Gaps, AreNotReadForTheSakeOfPadding) {
   EXPECT_EQ(reader.stats().bytes_read, 20);
 }
 
+/// Two tensors with a head, a hole and a tail around them in `memory`, which has 1000 bytes.
+TensorSet far_apart(const TensorSet& memory) {
+  return {std::make_shared<const Layout>(
+              std::vector<Layout::Entry>{{"t0", View::contiguous({}, {10}, 5)},
+                                         {"t1", View::contiguous({}, {10}, 15 + kAlignment)}}),
+          memory.memory()};
+}
+
+TEST_P(Gaps, BetweenTensorsThatLieFarApartAreNeitherReadNorWritten) {
+  const TensorSet remote = far_apart(shaped({1000}, 1));
+  const TensorSet local = far_apart(shaped({1000}, 2));
+  const Agent owner(options());
+  const Grant grant = owner.expose("w", remote, true);
+  const Agent initiator(options());
+  const Peer peer = initiator.connect(owner.address());
+  peer.read("w", local, {.checksum = true}).wait();
+  peer.write("w", local, {.checksum = true}).wait();
+  EXPECT_EQ(initiator.stats().bytes_read, 20);
+  EXPECT_EQ(initiator.stats().bytes_written, 20);
+}
+
+TEST_F(Footprints, AStridedTensorLeavesTheRunsOfOthersJoined) {
+  const Layout source({{"t0", View::contiguous({}, {10}, 0)},
+                       {"t1", View::contiguous({}, {10}, kAlignment)},
+                       {"column", {{}, {4}, {100}, 2 * kAlignment}},
+                       {"expanded", {{}, {4}, {0}, 4 * kAlignment}}});
+  EXPECT_EQ(plan_copy(source, pack_layout(source)).runs().front().size, kAlignment + 10);
+}
+
 ON_EVERY_BACKEND(Gaps);
 ON_DEVICES(Gaps, "shm_simulated", "tcp_simulated", "verbs_gpudirect");
 
@@ -156,6 +190,17 @@ TEST_F(GapsAtTheOwner, AreRefusedToAStreamAndToAChecksum) {
     EXPECT_THAT(rogue.hear(), ::testing::HasSubstr("outside the grant"));
   }
   EXPECT_TRUE(holds(matrix, 1));
+}
+
+TEST_F(GapsAtTheOwner, IncludeTheHeadTheTailAndALargeHole) {
+  const Grant grant = owner_.expose("w", far_apart(on_host(shaped({1000}, 1))));
+  for (const uint64_t offset : {4, 15, 270, 281, 999}) {
+    RoguePeer rogue(owner_);
+    const GrantId id = rogue.open("w");
+    EXPECT_EQ(rogue.slice({id, streams::Verb::kRead, 0, 0, {271, 10}}, "", 10).size(), 10);
+    EXPECT_EQ(rogue.slice({id, streams::Verb::kRead, 0, 0, {offset, 1}}, "", 1), "");
+    EXPECT_THAT(rogue.hear(), ::testing::HasSubstr("outside the grant"));
+  }
 }
 
 TEST_F(GapsAtTheOwner, AreRefusedToARingThatServesTheHostAndThenAGpu) {

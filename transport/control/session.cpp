@@ -236,7 +236,8 @@ Session::Finish Session::offer(const std::shared_ptr<Exposure>& exposure,
   const std::optional<Exposure::Contents> contents = exposure->contents();
   if (!contents) throw revoked();
   const Layout& layout = contents->tensors.layout();
-  const Granted granted{contents->tensors.memory(), exposure->writable(), Footprint::of(layout),
+  const Memory& memory = contents->tensors.memory();
+  const Granted granted{memory, exposure->writable(), Footprint::of(layout, memory.size()),
                         contents->lifetime};
   LeaseOffer made(server_.runtime(), backend, exposure->id(), layout, granted);
   // Lent only now, so that a lease is either refused here or recalled after this reply.
