@@ -15,6 +15,7 @@ std::set<const Allocation*> Granted::whole_allocations() const {
   }
   std::set<const Allocation*> whole;
   for (auto& [owner, regions] : parts) {
+    regions.insert(regions.end(), owner->padding().begin(), owner->padding().end());
     if (merge_regions(std::move(regions)).front() == owner->region()) whole.insert(owner);
   }
   return whole;

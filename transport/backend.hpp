@@ -40,8 +40,8 @@ struct Granted {
   /// that depends on it does not outlive the grant.
   std::shared_ptr<Allocation> lifetime = {};
 
-  /// The shared allocations, and those of devices, of which every byte is granted. A peer can be
-  /// given a mapping only of a whole allocation.
+  /// The shared allocations, and those of devices, of which every byte is granted or is the
+  /// allocation's own padding. A peer can be given a mapping only of a whole allocation.
   std::set<const Allocation*> whole_allocations() const;
 };
 

@@ -22,8 +22,17 @@ TensorSet::TensorSet(std::shared_ptr<const Layout> layout, Memory memory)
 }
 
 TensorSet TensorSet::allocate(std::shared_ptr<const Layout> layout, Location location) {
-  Memory memory(Allocation::create(layout->nbytes(), location));
-  return {std::move(layout), std::move(memory)};
+  const std::shared_ptr<Allocation> whole = Allocation::create(layout->nbytes(), location);
+  // Padding matters only in memory that a peer could map.
+  if (whole->file() || location.kind == Location::Kind::kDevice) {
+    std::vector<Region> padding;
+    for (const Layout::Extent& extent : layout->extents()) {
+      const Region hole = layout->padding_before(extent);
+      if (hole.size > 0) padding.push_back({whole->region().start + hole.start, hole.size});
+    }
+    whole->set_padding(std::move(padding));
+  }
+  return {std::move(layout), Memory(whole)};
 }
 
 TensorSet TensorSet::of_bytes(Memory memory) {

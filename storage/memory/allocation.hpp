@@ -73,6 +73,11 @@ class Allocation {
   /// For shared memory, the sealed file that it is the whole of.
   const Descriptor& file() const { return file_; }
 
+  /// The addresses in it that only align its tensors, and so hold nobody's data.
+  const std::vector<Region>& padding() const { return padding_; }
+  /// Only its maker may call this, before another thread can see the allocation.
+  void set_padding(std::vector<Region> padding) { padding_ = std::move(padding); }
+
   void add_dependent(std::weak_ptr<Dependent> dependent);
 
  private:
@@ -81,6 +86,7 @@ class Allocation {
   Device* device_ = nullptr;
   std::shared_ptr<const void> keeper_;
   Descriptor file_;
+  std::vector<Region> padding_;
   std::mutex mutex_;
   std::vector<std::weak_ptr<Dependent>> dependents_;
 };

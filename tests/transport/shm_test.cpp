@@ -111,6 +111,25 @@ TEST(Shm, SharedMemoryIsNotMappedUnlessAllOfItIsGranted) {
   EXPECT_THAT(shared_mappings(), ElementsAre("rw-s"));
 }
 
+TEST(Shm, AnArenaIsMappedOnceEachOfItsTensorsIsGranted) {
+  const TensorSet arena = scattered({1000, 3, 70}, 1).packed(Sharing::kShared);
+  const Span whole = arena.memory().spans()[0];
+  const Agent owner(options_for("shm"));
+  const Peer peer = Agent(options_for("shm")).connect(owner.address());
+  std::vector<int64_t> sizes;
+  std::vector<Span> spans;
+  for (const auto& [name, view] : arena.layout().entries()) {
+    EXPECT_THAT(shared_mappings(), ElementsAre("rw-s"));
+    sizes.push_back(view.shape[0]);
+    spans.push_back({whole.data + view.offset, view.region().size, whole.owner});
+    const TensorSet local = scattered(sizes);
+    const Grant grant = owner.expose(name, {local.shared_layout(), Memory(spans)});
+    peer.read(name, local).wait();
+    EXPECT_TRUE(std::ranges::equal(local.bytes(name), arena.bytes(name)));
+    EXPECT_EQ(std::ranges::count(shared_mappings(), "r--s"), sizes.size() == 3 ? 1 : 0);
+  }
+}
+
 TEST(Shm, AFetchThatWasAbandonedBringsNothingThoughTheOwnerHasYetToHear) {
   // The owner's lifeline stays open, as if it had looked at that just before it froze.
   auto [near, far] = shm::socket_pair(SOCK_SEQPACKET);
