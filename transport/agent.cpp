@@ -82,6 +82,8 @@ Grant Agent::expose(std::string name, TensorSet tensors, bool writable) const {
   return {{state_, &server}, server.expose(std::move(name), std::move(tensors), writable)};
 }
 
+void Agent::let_keys_outlive_grants() const { state_->runtime().let_keys_outlive_grants(); }
+
 Peer Agent::connect(std::string_view address) const {
   return {state_, state_->connect(Address::parse(address))};
 }

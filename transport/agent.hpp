@@ -42,7 +42,12 @@ class Agent {
   void close() const;
 
  private:
+  friend class Mesh;
   class State;
+
+  /// From now on a key lasts until its memory is freed or the agent closes, even if its grant has
+  /// been revoked. This is for an agent whose peers trust each other.
+  void let_keys_outlive_grants() const;
 
   std::shared_ptr<State> state_;
 };

@@ -37,7 +37,7 @@ struct Granted {
   /// The bytes of `memory` that are granted. Null if all of them are.
   std::shared_ptr<const Footprint> footprint = {};
   /// The grant's lifetime, as an allocation of no bytes that dies when the grant is revoked. A key
-  /// that depends on it does not outlive the grant.
+  /// that depends on it does not outlive the grant. Null if keys may outlive it.
   std::shared_ptr<Allocation> lifetime = {};
 
   /// The shared allocations, and those of devices, of which every byte is granted or is the

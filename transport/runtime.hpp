@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -44,6 +45,10 @@ class Runtime {
   /// Joins every thread. Every connection and session has been closed.
   void stop();
 
+  /// Whether a key stays valid after its grant has been revoked, as a group's does.
+  bool keys_outlive_grants() const { return keys_outlive_grants_; }
+  void let_keys_outlive_grants() { keys_outlive_grants_ = true; }
+
  private:
   AgentOptions options_;
   Counters counters_;
@@ -59,6 +64,7 @@ class Runtime {
   std::map<std::string, std::unique_ptr<Backend>, std::less<>> backends_;
   std::mutex probing_;
   std::map<std::pair<Backend*, Device*>, std::pair<Status, std::string>> probed_;
+  std::atomic<bool> keys_outlive_grants_ = false;
 };
 
 }  // namespace towline

@@ -2,6 +2,7 @@
 // be killed and frozen, are in tests/python.
 
 #include <towline/transport/group.hpp>
+#include <towline/transport/group/step.hpp>
 
 #include "support/backend_test.hpp"
 #include "support/ranks.hpp"
@@ -10,6 +11,34 @@ namespace towline::test {
 namespace {
 
 class Groups : public RanksTest {};
+
+TEST_P(Groups, OnlyTheFirstCollectiveOnSomeMemoryRegistersIt) {
+  if (backend() != "verbs") GTEST_SKIP() << "only the keys of verbs end with a grant";
+  Board board;
+  on_threads(2, [&](int rank) {
+    Mesh mesh(board, rank, 2, {options(), 100s});
+    const TensorSet slot = shaped({300'000}, 1);
+    const TensorSet into = shaped({100'000});
+    std::vector<uint64_t> counts;
+    for (const uint64_t offset : {0, 0, 50'000, 200'000}) {
+      const View shard = View::contiguous({}, {100'000}, offset);
+      const TensorSet mine(
+          std::make_shared<const Layout>(std::vector<Layout::Entry>{{"t0", shard}}), slot.memory());
+      std::vector<const TensorSet*> send(2);
+      send[1 - rank] = &mine;
+      Step::take(mesh, {0, 1}, [&](Step& step) {
+        step.trade("swap", send, [&](int from, const Layout* /*offered*/) {
+          return from == rank ? std::nullopt : std::optional(into);
+        });
+      });
+      EXPECT_TRUE(std::ranges::equal(on_host(into).bytes("t0"),
+                                     on_host(slot).bytes("t0").subspan(offset, 100'000)));
+      counts.push_back(mesh.agent().stats().registrations);
+    }
+    EXPECT_GT(counts.front(), 0);
+    EXPECT_EQ(counts.back(), counts.front());
+  });
+}
 
 TEST_P(Groups, EveryCollectiveFromEveryRoot) {
   const auto sizes_of = [](int rank) { return std::vector<int64_t>{rank * 100'003L, 7 - rank}; };

@@ -238,7 +238,7 @@ Session::Finish Session::offer(const std::shared_ptr<Exposure>& exposure,
   const Layout& layout = contents->tensors.layout();
   const Memory& memory = contents->tensors.memory();
   const Granted granted{memory, exposure->writable(), Footprint::of(layout, memory.size()),
-                        contents->lifetime};
+                        server_.runtime().keys_outlive_grants() ? nullptr : contents->lifetime};
   LeaseOffer made(server_.runtime(), backend, exposure->id(), layout, granted);
   // Lent only now, so that a lease is either refused here or recalled after this reply.
   return [this, exposure, revoked, backend, footprint = granted.footprint,

@@ -53,6 +53,8 @@ Mesh::Mesh(Meeting meeting, int rank, int size, GroupOptions options)
       inbox_(std::make_shared<Inbox>(size)),
       agent_(start_agent(meeting, std::move(options.agent))),
       rounds_{{"", std::vector<int>(size)}} {
+  // Each collective makes a grant, and must not register the same memory again.
+  agent_.let_keys_outlive_grants();
   std::iota(rounds_[0].members.begin(), rounds_[0].members.end(), 0);
   const Letter hello{Letter::Kind::kHello, "", Encoder().put<int32_t>(rank).take()};
   for (int step = 1; step < size; ++step) {

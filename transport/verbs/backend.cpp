@@ -44,7 +44,10 @@ class VerbsBackend final : public Backend {
   Export export_memory(const Granted& granted) override {
     const Memory& memory = granted.memory;
     std::vector<Span> pieces;
-    if (granted.footprint) {
+    // Keys that outlive a grant confine nobody to it, so one for all of the memory serves each
+    // part.
+    const bool avoids_gaps = granted.footprint && granted.lifetime;
+    if (avoids_gaps) {
       const uint64_t most = std::max(kFewPieces, memory.size() / kLeastBytesPerKey);
       const auto regions = granted.footprint->pieces(memory.size(), most);
       if (!regions) return {{}, {}, "its strides leave too many gaps for each piece to have a key"};
@@ -56,7 +59,7 @@ class VerbsBackend final : public Backend {
       std::string windows;
       const Status status = attempt([&] {
         held.push_back(device->registrations().acquire(
-            granted.footprint ? pieces : memory.spans(),
+            avoids_gaps ? pieces : memory.spans(),
             granted.writable ? Access::kRemoteWrite : Access::kRemoteRead, granted.lifetime.get()));
         windows = RemoteKeys::serialize(
             memory, held.back(), [](const Registration& part) { return memory_region(part).rkey; });
