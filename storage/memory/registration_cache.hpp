@@ -63,8 +63,8 @@ class RegistrationCache {
   /// pages touch. In a device's memory a registration stays within one allocation, and a local one
   /// takes all of that.
   ///
-  /// The registrations that this call makes also leave the cache when `lifetime` dies, if it is
-  /// given.
+  /// A registration also leaves the cache when the last `lifetime` that it was acquired for dies,
+  /// unless it was once acquired with none.
   RegisteredMemory acquire(std::span<const Span> spans, Access access,
                            Allocation* lifetime = nullptr);
 
