@@ -179,8 +179,7 @@ TEST_F(StagedWrites, ACancelledOneCannotLandOnTheNext) {
     ASSERT_TRUE(eventually([&] { return relay.holds_data(); }));
     stale.cancel();
     const Transfer fresh = peer.write("w", next, {.urgent = true});
-    linger();
-    EXPECT_FALSE(fresh.done()) << backend;
+    EXPECT_ERROR(fresh.wait(300ms), TimeoutError, "");
     relay.release();
     fresh.wait();
     grant.revoke();
