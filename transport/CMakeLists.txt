@@ -12,6 +12,7 @@ towline_library(transport
     device_sample.cpp
     diagnosis.cpp
     event.cpp
+    footprint.cpp
     grant.cpp
     group.cpp
     locked_memory.cpp
@@ -22,6 +23,7 @@ towline_library(transport
     remote_keys.cpp
     reserve.cpp
     runtime.cpp
+    stray_writes.cpp
     topology.cpp
     transfer.cpp
     window.cpp
@@ -53,10 +55,12 @@ towline_library(transport
     shm/backend.cpp
     shm/examine.cpp
     shm/grant_view.cpp
+    shm/guard_page.cpp
     shm/local_socket.cpp
     shm/neighbour.cpp
     staging/passages.cpp
     staging/pipeline.cpp
+    staging/session_ring.cpp
     staging/shared_buffers.cpp
     staging/slots.cpp
     staging/stage_request.cpp

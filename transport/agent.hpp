@@ -24,7 +24,7 @@ class Agent {
   const AgentOptions& options() const;
 
   /// Lets peers read `tensors`, and write them if `writable`. The grant holds their memory.
-  /// Bytes in the gaps of a strided tensor are part of the grant.
+  /// The layout's padding is part of the grant. Its gaps are not, nor is memory past its end.
   [[nodiscard]] Grant expose(std::string name, TensorSet tensors, bool writable = false) const;
 
   /// Blocks until the peer has proved the token and a backend has been agreed.
@@ -42,7 +42,12 @@ class Agent {
   void close() const;
 
  private:
+  friend class Mesh;
   class State;
+
+  /// From now on a key lasts until its memory is freed or the agent closes, even if its grant has
+  /// been revoked. This is for an agent whose peers trust each other.
+  void let_keys_outlive_grants() const;
 
   std::shared_ptr<State> state_;
 };

@@ -8,6 +8,7 @@
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/layout.hpp>
 #include <towline/storage/layout/recent_plan.hpp>
+#include <towline/transport/stray_writes.hpp>
 
 // The work that the control layer hands to a backend.
 
@@ -20,12 +21,15 @@ enum class Direction : uint8_t { kRead, kWrite };
 
 class SharedBuffers;
 
-/// What the owner says of a grant that lies on a device, in whole or in part.
-struct DeviceGrant {
+/// How a grant can be reached, if that may take more than its keys. The owner says this of a grant
+/// on a GPU, and of one in host memory that has too many gaps for the link.
+struct Reachability {
   /// Why the link cannot reach it. Empty if it can.
   std::string obstacle;
   /// Null unless this side may be able to map it.
   std::shared_ptr<SharedBuffers> buffers;
+  /// Whether any of it is in a GPU's memory.
+  bool on_gpu = false;
 };
 
 /// The initiator's right to a peer's grant. Dropping the last reference tells the owner that this
@@ -36,9 +40,11 @@ struct Lease {
   Layout layout;
   /// From `Link::import_keys`, if the link can reach the grant.
   std::any keys;
-  std::optional<DeviceGrant> on_device;
+  /// Empty for host memory that the link reaches by its keys.
+  std::optional<Reachability> reachability;
   /// Between this layout and a local one.
   mutable RecentPlan recent_plan;
+  mutable StrayWrites stray_writes;
 };
 
 /// A set of a link's rails, a bit for each.

@@ -62,7 +62,11 @@ class RegistrationCache {
   /// cached for another grant is replaced. Any other also takes in the gaps between spans whose
   /// pages touch. In a device's memory a registration stays within one allocation, and a local one
   /// takes all of that.
-  RegisteredMemory acquire(std::span<const Span> spans, Access access);
+  ///
+  /// A registration also leaves the cache when the last `lifetime` that it was acquired for dies,
+  /// unless it was once acquired with none.
+  RegisteredMemory acquire(std::span<const Span> spans, Access access,
+                           Allocation* lifetime = nullptr);
 
  private:
   struct State;

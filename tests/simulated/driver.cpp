@@ -203,6 +203,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* which, void** values,
                                 CUdeviceptr address) {
+  if (controls().failing_lookups > 0) return --controls().failing_lookups, CUDA_ERROR_OUT_OF_MEMORY;
   const address_space::Found found = address_space::find(address);
   const bool known = found.block.size != 0;
   const auto set = [&](unsigned index, auto value) {
@@ -275,6 +276,10 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   *status = stream == nullptr && controls().capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
                                                       : CU_STREAM_CAPTURE_STATUS_NONE;
   return in_context([] {});
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  return in_context([&] { queue_of(stream).drain(); });
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {

@@ -53,6 +53,8 @@ Mesh::Mesh(Meeting meeting, int rank, int size, GroupOptions options)
       inbox_(std::make_shared<Inbox>(size)),
       agent_(start_agent(meeting, std::move(options.agent))),
       rounds_{{"", std::vector<int>(size)}} {
+  // Each collective makes a grant, and must not register the same memory again.
+  agent_.let_keys_outlive_grants();
   std::iota(rounds_[0].members.begin(), rounds_[0].members.end(), 0);
   const Letter hello{Letter::Kind::kHello, "", Encoder().put<int32_t>(rank).take()};
   for (int step = 1; step < size; ++step) {
@@ -83,7 +85,7 @@ Agent Mesh::start_agent(Meeting& meeting, AgentOptions options) {
     // Every collective ends with a revoke, which must not cut off a rank that merely paused.
     options.revoke_timeout = std::max(options.revoke_timeout, options.peer_timeout);
     // And would end with an unmapping, which waits for the whole GPU.
-    if (options.gpu_path == "auto") options.gpu_path = "no_ipc";
+    if (options.gpu_path == "auto" || options.gpu_path == "any_ipc") options.gpu_path = "no_ipc";
     agent.emplace(std::move(options)).serve(std::string(kService), [inbox = inbox_] {
       return std::make_unique<LetterBox>(inbox);
     });

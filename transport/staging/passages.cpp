@@ -15,11 +15,11 @@ void Passages::choose(Batch& batch, const Lease& lease, bool nic_is_up) {
   std::string unmapped;
   Device* reader =
       batch.reads() && runtime.options().allows_ipc() ? batch.local.sole_device() : nullptr;
-  if (reader != nullptr && lease.on_device && lease.on_device->buffers) {
-    const Status mapped = attempt([&] { lease.on_device->buffers->map(*reader); });
+  if (reader != nullptr && lease.reachability && lease.reachability->buffers) {
+    const Status mapped = attempt([&] { lease.reachability->buffers->map(*reader); });
     if (mapped.ok()) {
       passage.mapped_on = reader;
-      note("CUDA IPC", false);
+      note("GPU transfers", "CUDA IPC", false);
       return;
     }
     unmapped = text("; no CUDA IPC: ", mapped.message());
@@ -41,35 +41,38 @@ void Passages::choose(Batch& batch, const Lease& lease, bool nic_is_up) {
     route.link().prepare(batch);
   }
   std::string there = "host memory";
-  if (lease.on_device) {
-    const std::string& obstacle = barred.empty() ? lease.on_device->obstacle : barred;
+  if (lease.reachability) {
+    const std::string& obstacle = barred.empty() ? lease.reachability->obstacle : barred;
     passage.staged_there = !obstacle.empty();
     there = obstacle.empty() ? "GPUDirect" : text("a pinned ring (", obstacle, ")");
   }
   passage.needs_nic = (batch.local.on_device() && !passage.staged_here) ||
-                      (lease.on_device && !passage.staged_there);
+                      (lease.reachability && !passage.staged_there);
 
   const std::string choice = text(here, " here, ", there, " there", unmapped);
-  if (passage.is_staged() && policy == "direct") {
+  const bool uses_gpu =
+      batch.local.on_device() || (lease.reachability && lease.reachability->on_gpu);
+  if (uses_gpu && passage.is_staged() && policy == "direct") {
     throw ResourceError("gpu_path is direct, but it would take ", choice);
   }
   if (passage.staged_here) {
     connection_.staging().ring_here(batch.direction, *batch.local.devices().front());
   }
-  note(choice, passage.is_staged() && policy != "staged" && route.chosen_backend() == "verbs");
+  note(uses_gpu ? "GPU transfers" : "staged transfers", choice,
+       passage.is_staged() && policy != "staged" && route.chosen_backend() == "verbs");
 }
 
-void Passages::note(const std::string& choice, bool disappointing) {
+void Passages::note(std::string_view transfers, const std::string& choice, bool disappointing) {
   std::unique_lock lock(mutex_);
-  last_choice_ = choice;
+  last_choice_ = text("; ", transfers, " take ", choice);
   if (!disappointing || std::exchange(has_warned_, true)) return;
   lock.unlock();
-  warn(text("GPU transfers with ", connection_.address(), " take ", choice));
+  warn(text(transfers, " with ", connection_.address(), " take ", choice));
 }
 
 std::string Passages::describe() const {
   const std::scoped_lock lock(mutex_);
-  return last_choice_.empty() ? "" : text("; GPU transfers take ", last_choice_);
+  return last_choice_;
 }
 
 }  // namespace towline
