@@ -20,7 +20,6 @@ from ._group import Group
 from ._guard import Guard
 from ._hooks import Hook, surround
 from ._hooks import no_hook as no_hook  # Models that were pickled while streamed name it here.
-from ._loading.conversions import ModelMustPause
 from ._loading.record import Rules
 from ._model import all_tensors
 from ._outside_use import OutsideUse
@@ -191,13 +190,12 @@ class Streamer:
         """
         if self._updater is None:
             raise InvalidArgumentError("only a model that streams from a source can change it")
-        rules = rules_for(source, self._rules)
-        prepare = functools.partial(self._updater.prepare, as_source(source), rules)
-        if self._hooks:
-            self._guard.refresh()
-            with contextlib.suppress(ModelMustPause):  # The next pass then refuses a misfit.
-                prepare(is_running=True)
-            self._guard.hold_for_ungated_calls()
+        stored = as_source(source)
+        if not self._hooks:
+            raise InvalidArgumentError("the streamer has been detached")
+        self._guard.refresh()
+        prepare = self._updater.check(stored, rules_for(source, self._rules))
+        self._guard.hold_for_ungated_calls()
         if isinstance(source, Weights):
             self._connections.add(source._pool)
         self._core.update(prepare)

@@ -1,5 +1,6 @@
 """A new version for a model that is being streamed."""
 
+import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping
@@ -9,10 +10,29 @@ import torch
 from . import _core
 from ._errors import InvalidArgumentError
 from ._loading import values
+from ._loading.conversions import ModelMustPause
 from ._loading.record import Record, Rules, lower
+from ._loading.state_dict import has_own_loader
 from ._model import saved_tensors
 from ._views import meta_like, view_key
 from ._wrappers import unwrap
+
+# The source of the blocks, and what loads the rest.
+Prepared = tuple[_core.Source, Callable[[], None]]
+
+
+def _outline(model: torch.nn.Module) -> list[tuple[object, ...]]:
+    """It changes when a tensor is added, replaced, rebound, edited or made resident."""
+    return [
+        (
+            name,
+            id(each),
+            view_key(each),
+            _core.is_streamed(each),
+            each.is_inference() or each._version,
+        )
+        for name, each in unwrap(saved_tensors(model)).items()
+    ]
 
 
 class Updater:
@@ -22,14 +42,34 @@ class Updater:
         self._model = weakref.ref(model)
         self._slots = {name: (view_key(each), meta_like(each)) for name, each in streamed.items()}
 
-    def prepare(
-        self, source: _core.Source, rules: Rules, *, is_running: bool = False
-    ) -> tuple[_core.Source, Callable[[], None]]:
-        """The source of the blocks, and what loads the rest. This changes nothing."""
+    def check(self, source: _core.Source, rules: Rules) -> Callable[[], Prepared]:
+        """Refuses a source that does not fit, where that can be told while the model runs.
+
+        The result prepares the update once no request is open. It records the loader again only if
+        the model has changed meanwhile.
+        """
+        outline, early = _outline(self._live_model()), None
+        with contextlib.suppress(ModelMustPause):
+            early = self._prepare(source, dataclasses.replace(rules, is_running=True))
+
+        def prepare() -> Prepared:
+            model = self._live_model()
+            if early is not None and not has_own_loader(model) and _outline(model) == outline:
+                return early
+            return self._prepare(source, rules)
+
+        return prepare
+
+    def _live_model(self) -> torch.nn.Module:
         model = self._model()
         if model is None:
             raise InvalidArgumentError("the model has been deleted")
-        record = Record(model, source, dataclasses.replace(rules, is_running=is_running))
+        return model
+
+    def _prepare(self, source: _core.Source, rules: Rules) -> Prepared:
+        """This changes nothing."""
+        model = self._live_model()
+        record = Record(model, source, rules)
         tensors = unwrap(saved_tensors(model))
         names = {view_key(each): name for name, each in tensors.items() if _core.is_streamed(each)}
         for place in names.keys() - {place for place, _ in self._slots.values()}:
