@@ -88,7 +88,7 @@ struct ModelGuard::Gate {
   Ticket add(Depth depth, bool is_queued) {
     const Ticket ticket = ++AllGuards::get().tickets;
     requests.push_back({ticket, this_thread(), depth, is_queued, is_shut});
-    if (depth == kModel) ++calls;
+    if (depth != kHold && depth <= kModel) ++calls;
     return ticket;
   }
 

@@ -16,13 +16,18 @@ namespace towline {
 /// end. But one that could be part of an open request joins it, or the two would deadlock:
 ///
 /// - Anything joins a request that its own thread has open.
-/// - On any thread, a call joins a hold, and a submodule's call joins any request.
+/// - On any thread, a call joins a request that is less deep, such as a hold or a `generate`, and a
+///   submodule's call joins any request.
 class ModelGuard {
  public:
-  /// What a request calls: nothing, for a hold; the model; or a submodule, one more for each level.
+  /// What a request calls, from the outside in. A submodule's depth is greater than `kModel`, and
+  /// grows with each level.
   using Depth = int;
   static constexpr Depth kHold = 0;
-  static constexpr Depth kModel = 1;
+  static constexpr Depth kPipeline = 1;
+  /// A method that calls the whole model many times.
+  static constexpr Depth kGenerate = 2;
+  static constexpr Depth kModel = 3;
 
   /// Names an open request.
   using Ticket = uint64_t;

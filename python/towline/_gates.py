@@ -15,10 +15,12 @@ import torch
 from torch.nn import Module
 
 from . import _core
+from ._compiled import OwnTensors, graph_inputs, leave_uncompiled
 from ._model import is_callable
 
-# The engine's depths of a hold, and of a call of the whole model. A submodule's is greater.
-HOLD, WHOLE_MODEL = 0, 1
+# The engine's depths of a hold, of a pipeline's call, and of a call of the whole model. Each level
+# of submodules adds two, since a module's `generate` is one less deep than its call.
+HOLD, PIPELINE, WHOLE_MODEL = 0, 1, 3
 
 
 class Request(NamedTuple):
@@ -31,6 +33,10 @@ class Request(NamedTuple):
 
     def open(self) -> contextlib.closing[_core.OpenRequest]:
         return contextlib.closing(_core.OpenRequest(*self))
+
+    def of_generate(self) -> "Request":
+        """The module's own calls join this one on any thread."""
+        return self._replace(depth=self.depth - 1)
 
 
 _requests: "weakref.WeakKeyDictionary[object, Request]" = weakref.WeakKeyDictionary()
@@ -69,7 +75,7 @@ def entrances(model: Module, *, with_blocks: bool) -> dict[Any, int]:
         return not any(is_callable(paths[path[:end]]) for end in range(1, len(path)))
 
     return {model: WHOLE_MODEL} | {
-        module: WHOLE_MODEL + len(path)
+        module: WHOLE_MODEL + 2 * len(path)
         for path, module in paths.items()
         if path and is_callable(module) and (path in holders or is_outermost(path))
         if with_blocks or not path[-1].isdigit()
@@ -131,10 +137,11 @@ def _gate_method(kind: type, name: str) -> None:
 
     @functools.wraps(method)
     def gated(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling():  # A graph cannot open a request.
+        if torch.compiler.is_dynamo_compiling():  # The graph as a whole is the request.
             return method(self, *arguments, **keywords)
-        return _call_as_request(lambda: self, method, self, *arguments, **keywords)
+        return _call_as_request(weakref.ref(self), method, self, *arguments, **keywords)
 
+    leave_uncompiled(gated)
     _gated_methods.add(gated)
     setattr(owner, name, gated)
 
@@ -146,6 +153,8 @@ def _call_as_request(
     request = None if called is None else _requests.get(called)
     if request is None:
         return function(*arguments, **keywords)
+    if isinstance(called, Module):
+        request = request.of_generate()
     with contextlib.ExitStack() as ending:
         opened = ending.enter_context(request.open())
         result = function(*arguments, **keywords)
@@ -174,6 +183,9 @@ def _within(
                 resume, sent = steps.throw, error
 
 
+leave_uncompiled(Request.open, Request.of_generate, _call_as_request, _within)
+
+
 def _frames_on(thread: int) -> Iterator[types.FrameType]:
     """From the innermost to the outermost."""
     top = sys._current_frames().get(thread)
@@ -181,12 +193,12 @@ def _frames_on(thread: int) -> Iterator[types.FrameType]:
 
 
 def hold_for_ungated_calls(
-    guard: _core.ModelGuard, gated: Iterable[object], newly: Iterable[object]
+    guard: _core.ModelGuard, gated: Iterable[object], newly: Iterable[object], tensors: OwnTensors
 ) -> None:
     """Keeps a hold until those calls end that are under way on other threads and passed no gate.
 
     They began before the gates of `newly` were there, or are of a `generate` that was looked up
-    before its class was first gated.
+    before its class was first gated, or are graphs that got `tensors` before those were known.
     """
     new, every = set(map(id, newly)), set(map(id, gated))
     selves = {"_wrapped_call_impl": new, "__call__": new, "gated": new, "generate": every}
@@ -196,7 +208,8 @@ def hold_for_ungated_calls(
             if frame.f_code is _call_as_request.__code__ and frame.f_locals.get("request"):
                 break
             ids = selves.get(frame.f_code.co_name)
-            if ids and id(frame.f_locals.get("self")) in ids:
+            is_ungated = ids and id(frame.f_locals.get("self")) in ids
+            if is_ungated or tensors.any_among(graph_inputs(frame)):
                 calls.append((thread, frame))
     if not calls:
         return

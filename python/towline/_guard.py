@@ -8,15 +8,16 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from . import _core
+from ._compiled import OwnTensors, gate_graphs
 from ._errors import IncompleteError
-from ._gates import WHOLE_MODEL, Request, entrances, hold_for_ungated_calls, set_gate
+from ._gates import PIPELINE, WHOLE_MODEL, Request, entrances, hold_for_ungated_calls, set_gate
 from ._hooks import Hook
 from ._model import all_tensors, saved_tensors
 
@@ -37,6 +38,11 @@ def _guards_with_any_of(places: Callable[[], set[tuple[int, object]]]) -> list["
         active = list(_active)
     storages = {storage for storage, _ in places()} - {0} if active else set()
     return [each for each in active if not storages.isdisjoint(at for at, _ in each.places())]
+
+
+def _guards_of_inputs(inputs: Sequence[object]) -> list[_core.ModelGuard]:
+    with _lock:
+        return [each.core for each in _active if each.tensors.any_among(inputs)]
 
 
 def guard_of(model: Module) -> "Guard":
@@ -61,6 +67,7 @@ class Guard:
         # The guards of mappings that have some of its tensors.
         self.of_mappings: set[_core.ModelGuard] = set()
         self._repair: _Repair | None = None
+        self.tensors = OwnTensors()
 
     def places(self) -> set[tuple[int, object]]:
         """Where its tensors lie. If the model has been deleted, those of the parts that live on."""
@@ -90,9 +97,17 @@ class Guard:
 
     def release(self, *, is_streamer: bool = False) -> None:
         with _lock:
+            needs_before = self._needs()
             self._users -= 1
             self._streamers -= is_streamer
-        self.refresh()
+            # A reload ends here, and its start has just put the gates in place.
+            if self._needs() != needs_before or self._repair or not self.is_whole():
+                self.refresh()
+
+    def _needs(self) -> tuple[bool, bool]:
+        """Whether the model needs gates, and whether its blocks do too."""
+        is_torn = self._repair is not None
+        return self._users > 0 or is_torn, self._users > self._streamers or is_torn
 
     def _overlapping(self) -> list["Guard"]:
         if len(_active) == (self in _active):
@@ -118,10 +133,14 @@ class Guard:
                 self._repair.close()
             self._repair = None if self.is_whole() else _Repair(model, self)
             wanted: dict[Any, int] = {}
-            if self._users or self._repair:
-                with_blocks = self._users > self._streamers or self._repair is not None
+            needs_gates, with_blocks = self._needs()
+            tensors = OwnTensors(model.modules() if needs_gates else ())
+            known, self.tensors = self.tensors, tensors
+            if needs_gates:
+                gate_graphs(_guards_of_inputs)
                 wanted = entrances(model, with_blocks=with_blocks)
-                wanted |= dict.fromkeys(self._callers, WHOLE_MODEL)
+                for each in self._callers:
+                    wanted[each] = WHOLE_MODEL if isinstance(each, Module) else PIPELINE
             for called in set(self._gated) - wanted.keys():
                 del _depths[called][self]
                 _update_gate(called)
@@ -130,12 +149,12 @@ class Guard:
             newly = list(filter(_update_gate, wanted))
             self._gated = weakref.WeakSet(wanted)
             (_active.add if wanted else _active.discard)(self)
-            if newly:
-                hold_for_ungated_calls(self.core, wanted, newly)
+            if newly or (wanted and not tensors.are_same_as(known)):
+                hold_for_ungated_calls(self.core, wanted, newly, tensors)
 
     def hold_for_ungated_calls(self) -> None:
         with _lock:
-            hold_for_ungated_calls(self.core, self._gated, ())
+            hold_for_ungated_calls(self.core, self._gated, (), OwnTensors())
 
 
 def _update_gate(called: object) -> bool:
@@ -144,8 +163,9 @@ def _update_gate(called: object) -> bool:
     if not depths:
         set_gate(called, None)
         return False
+    is_outermost = min(depths.values()) <= WHOLE_MODEL
     # Guards that gate the same call share their requests, so any of them will do.
-    request = Request(next(iter(depths)).core, max(depths.values()), WHOLE_MODEL in depths.values())
+    request = Request(next(iter(depths)).core, max(depths.values()), is_outermost)
     return set_gate(called, request)
 
 

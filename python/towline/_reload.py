@@ -32,8 +32,8 @@ class Reloader(Closing):
     During a reload, forward waits; or without `wait`, raises `IncompleteError`. With `staged` it
     goes on while a second copy loads, and then all of the model switches, or none.
 
-    If the model is called through `torch.compile(model)` or a diffusers pipeline, pass that. The
-    model of a pipeline is its transformer or UNet, or the `component` of that name.
+    If the model is called through a diffusers pipeline, pass that. The model of a pipeline is its
+    transformer or UNet, or the `component` of that name.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class Reloader(Closing):
         """Keeps the weights at the version that it gives.
 
         A call of the model, of its `generate` or of its pipeline holds them by itself. Anything
-        else needs this: another method, several calls, or the replay of a graph. Meanwhile no call
+        else needs this: another method, several calls, or a CUDA graph's replay. Meanwhile no call
         of the model waits for a reload, on any thread.
         """
         with hold(self._guard):

@@ -46,6 +46,18 @@ TEST(ModelGuardRules, ACallJoinsAHoldAndAPartJoinsAnyRequest) {
   }
 }
 
+TEST(ModelGuardRules, ACallJoinsAGenerateButAnotherGenerateQueues) {
+  for (const ModelGuard::Depth open : {ModelGuard::kPipeline, ModelGuard::kGenerate}) {
+    ModelGuard guard;
+    const ModelGuard::Ticket ticket = guard.enter(open);
+    WaitingChange change(guard);
+    EXPECT_TRUE(change.admits(ModelGuard::kModel));
+    EXPECT_EQ(change.admits(ModelGuard::kGenerate), open == ModelGuard::kPipeline);
+    EXPECT_FALSE(change.admits(ModelGuard::kPipeline));
+    guard.leave(ticket);
+  }
+}
+
 TEST(ModelGuardRules, CallsOfPartsThatOverlapCannotKeepAChangeWaiting) {
   ModelGuard guard;
   const ModelGuard::Ticket first = guard.enter(kPart);
@@ -100,6 +112,8 @@ class StressedModel {
           return request(guard, ModelGuard::kModel, kPart);
         case 4:
           return request(guard, kPart, kPart + 1);
+        case 5:
+          return request(guard, ModelGuard::kGenerate, ModelGuard::kModel);
         default:
           return request(guard, ModelGuard::kModel, std::nullopt);
       }

@@ -212,6 +212,55 @@ def test_an_update_waits_for_the_end_of_a_hold(versions, threads):
         assert (version, model()) == (2, {2})
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_generate_may_call_the_whole_model_on_other_threads(versions, threads, streamed, piped):
+    class Threaded(Model):
+        def generate(self, between):
+            seen = threads(self).result(30)
+            between()
+            return seen | threads(self).result(30)
+
+    class ThreadedPipeline(TwoModels):
+        def __call__(self, between):
+            return between() or threads(self.unet.generate, lambda: None).result(30)
+
+    model, changing = Threaded(1), []
+    given = ThreadedPipeline(Model(), model) if piped else model
+    change = towline.offload(given, versions[1]).update if streamed else Reloader(given).reload
+
+    def begin_change():
+        changing.append(threads(change, versions[2]))
+        assert is_waiting(changing[0]) != streamed
+
+    assert (given if piped else model.generate)(begin_change) == {1}
+    changing[0].result(30)
+    assert model() == {2}
+
+
+def test_an_update_records_the_loader_once_unless_the_model_changes(versions, monkeypatch):
+    records = []
+    make = towline._update.Record
+    monkeypatch.setattr(towline._update, "Record", lambda *all: records.append(0) or make(*all))
+    streamer = towline.offload(model := Model(), versions[1])
+    streamer.update(versions[2])
+    assert (model(), len(records)) == ({2}, 1)
+    with streamer.hold():
+        streamer.update(versions[3])
+        model.last = Layer(0)
+    assert (model(), len(records)) == ({3}, 3)
+
+
+def test_a_reload_works_out_the_gates_once(versions, monkeypatch):
+    reloader, searches = Reloader(Model()), []
+    find = towline._guard.entrances
+    monkeypatch.setattr(
+        towline._guard, "entrances", lambda *a, **k: searches.append(0) or find(*a, **k)
+    )
+    reloader.reload(versions[1])
+    assert len(searches) == 1
+
+
 def test_a_generate_that_yields_is_one_request_on_any_threads(versions, threads):
     model = Yielding()
     reloader, steps = Reloader(model), model.generate()
