@@ -1,6 +1,8 @@
 #include <pybind11/functional.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <set>
+
 #include <towline/engine/vae/decode.hpp>
 #include <towline/engine/vae/fingerprint.hpp>
 
@@ -46,6 +48,11 @@ void bind_vae(py::module_& module) {
 
   module.def("fingerprint", &vae::fingerprint, Blocks());
   module.def("fingerprint_values", &vae::fingerprint_values, Blocks());
+  module.def("band_heights", [](int64_t height, int ranks) {
+    std::set<int64_t> heights;
+    for (const vae::Range band : vae::plan_bands(height, ranks)) heights.insert(band.size);
+    return heights;
+  });
   module.def("decode_tiles", &vae::decode_tiles, Blocks());
   module.def("decode_patches", &vae::decode_patches, Blocks());
   module.def("decode_exact", &vae::decode_exact, Blocks());

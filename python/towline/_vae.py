@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NoReturn, get_args
 
 import torch
 
@@ -18,6 +18,22 @@ Mode = Literal["auto", "exact", "tile", "patch"]
 Choice = Literal["exact", "tile", "patch", "local"]
 
 _ATTRIBUTE = "_towline_parallel"
+
+
+class _RefusingBackward(torch.autograd.Function):
+    """Ties an image to one of the weights, so that a loss cannot leave them out in silence."""
+
+    @staticmethod
+    def forward(_context: Any, _weight: torch.Tensor, image: list[torch.Tensor]) -> torch.Tensor:
+        # An image that was an argument itself could not be changed in place afterwards.
+        return image[0].detach()
+
+    @staticmethod
+    def backward(_context: Any, *_gradients: torch.Tensor) -> NoReturn:
+        raise InvalidArgumentError(
+            "a shared decode records no gradients for the decoder's weights (undo() it to train "
+            "them, or else freeze them)"
+        )
 
 
 class ParallelVAE:
@@ -37,7 +53,7 @@ class ParallelVAE:
         self._group, self._mode, self._root, self._halo = group, mode, root, halo
         self._size = size
         self._weights = WeightChecksum(vae)
-        self._splitter = Splitter(vae, group)
+        self._splitter = Splitter(vae, group, size)
         self._chosen: Choice | None = None
         self._reason = ""
         self._hooks = adapt(vae, self._decode)
@@ -82,7 +98,11 @@ class ParallelVAE:
                 # In place of the decode's round, so that the others hear of it.
                 with self._group.round():
                     raise
-            return self._run(call, _core.Sharing(self._root, self._size, weights))
+            image = self._run(call, _core.Sharing(self._root, self._size, weights))
+        if self._chosen == "local" or not torch.is_grad_enabled():
+            return image
+        trained = self._weights.find_trainable()
+        return image if trained is None else _RefusingBackward.apply(trained, [image])
 
     def _choose(self, call: Call) -> tuple[Choice, str]:
         if not isinstance(call.latent, torch.Tensor):

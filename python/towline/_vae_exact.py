@@ -16,19 +16,21 @@ from . import _core
 from ._errors import InvalidArgumentError
 from ._group import Group
 from ._vae_kinds import Decode
-from ._vae_rules import Operation, Unsplittable, tensors_in
+from ._vae_rules import Operation, TorchCall, Unsplittable, tensors_in
+from ._vae_shapes import ShapesOnly, stand_in
 
 # One trial latent has this many rows, and the other at least as many as the real one. Both counts
 # are primes, so that no other dimension is taken for theirs.
 _FEW_ROWS = 5
 _TRIAL_COLUMNS = 4
 
-Watch = Callable[[Operation], None]
+Watch = Callable[[TorchCall], None]
 
 
 class Splitter:
-    def __init__(self, vae: Any, group: Group) -> None:
-        self._vae, self._group = vae, group
+    def __init__(self, vae: Any, group: Group, size: int | None) -> None:
+        self._vae, self._group, self._size = vae, group, size or group.size
+        # By state of the decoder and shape of the latent. It is empty where there is no obstacle.
         self._obstacles: dict[object, str] = {}
         # For each state of the decoder, the most rows that it has passed a trial with.
         self._tallest: dict[object, int] = {}
@@ -36,7 +38,7 @@ class Splitter:
     def find_obstacle(self, latent: torch.Tensor, decode: Decode) -> str:
         """Why `decode` cannot be split, if it cannot.
 
-        Trials on narrow latents involve no other rank, and give each the same answer.
+        Trials involve no other rank, and give each the same answer.
         """
         if latent.dim() != 4:
             return f"only latents of 4 dimensions are split by rows, and this has {latent.dim()}"
@@ -47,22 +49,22 @@ class Splitter:
             # Diffusers' attention layers leave their work to a `processor`.
             kinds.append((type(layer), layer.training, type(vars(layer).get("processor"))))
         state = tuple(kinds), latent.shape[1], latent.dtype, latent.device
-        if latent.shape[-2] <= self._tallest.get(state, -1):
-            return ""
-        rows = _first_prime_from(max(latent.shape[-2], _FEW_ROWS + 1))
-        key = state, rows
+        key = state, latent.shape
         if key not in self._obstacles:
             try:
-                self._try(latent, decode, rows)
-                self._tallest[state] = rows
-                return ""
+                if latent.shape[-2] > self._tallest.get(state, -1):
+                    rows = _first_prime_from(max(latent.shape[-2], _FEW_ROWS + 1))
+                    self._try_narrow(latent, decode, rows)
+                    self._tallest[state] = rows
+                self._try_real_size(latent, decode)
+                self._obstacles[key] = ""
             except InvalidArgumentError as error:
                 self._obstacles[key] = str(error)
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, ValueError, AssertionError) as error:
                 # Not remembered: the cause may pass, as weights of the wrong dtype do.
-                return f"{self._name_layer(error)} fails on a narrow latent: {error}"
+                return f"{self._name_layer(error)} fails on a trial latent: {error}"
         return self._obstacles[key]
 
     def decode(self, latent: torch.Tensor, decode: Decode, sharing: _core.Sharing) -> torch.Tensor:
@@ -74,26 +76,37 @@ class Splitter:
             self._tallest.clear()
             raise
 
-    def _try(self, latent: torch.Tensor, decode: Decode, most_rows: int) -> None:
-        """A decoder that does anything else with fewer rows would do it with a band, too."""
-        first: collections.deque[object] = collections.deque()
-
-        def record(operation: Operation) -> None:
-            first.append(operation.settings())
-
-        def compare(operation: Operation) -> None:
-            if not first or first.popleft() != operation.settings():
-                raise operation.refusal("in a way that depends on the number of rows")
-
+    def _try_narrow(self, latent: torch.Tensor, decode: Decode, most_rows: int) -> None:
+        """Shows whether each call can be split, at little cost in arithmetic."""
         alone = self._group._core.subgroup([self._group.rank])
         assert alone is not None
-        for rows, watch in ((most_rows, record), (_FEW_ROWS, compare)):
-            # A decoder that draws noise must draw the same in both trials, and no more for them.
-            with torch.random.fork_rng([latent.device] if latent.is_cuda else []):
-                narrow = latent.new_zeros(1, latent.shape[1], rows, _TRIAL_COLUMNS)
-                self._decode(alone, narrow, decode, _core.Sharing(None, None, None), watch)
-        if first:
-            raise InvalidArgumentError("what the decoder does depends on the number of rows")
+
+        def run(rows: int, watch: Watch) -> None:
+            narrow = latent.new_zeros(1, latent.shape[1], rows, _TRIAL_COLUMNS)
+            self._decode(alone, narrow, decode, _core.Sharing(None, None, None), watch)
+
+        _compare_calls(run, most_rows, [_FEW_ROWS], latent.device)
+
+    def _try_real_size(self, latent: torch.Tensor, decode: Decode) -> None:
+        """A decoder may change its calls above some area, which the latent has and a band lacks."""
+        *leading, height, columns = latent.shape
+
+        def run(rows: int, watch: Watch) -> None:
+            hollow = stand_in(latent, (*leading, rows, columns), latent.dtype)
+            with self._naming_layers(), torch.no_grad(), _eagerly(), ShapesOnly(hollow, watch):
+                decode(hollow)
+
+        if heights := _core.band_heights(height, self._size) - {height}:
+            _compare_calls(run, height, sorted(heights), latent.device)
+
+    @contextlib.contextmanager
+    def _naming_layers(self) -> Iterator[None]:
+        try:
+            yield
+        except Unsplittable as error:
+            raise InvalidArgumentError(
+                f"{self._name_layer(error)} cannot be split by rows: {error}"
+            ) from None
 
     def _decode(
         self,
@@ -106,13 +119,8 @@ class Splitter:
         def decode_band(rows: torch.Tensor, band: _core.Band) -> torch.Tensor:
             if latent.shape[-2] == 1:
                 return decode(rows)
-            try:
-                with _eagerly(), _Following(band, rows, watch) as following:
-                    image = decode(rows)
-            except Unsplittable as error:
-                raise InvalidArgumentError(
-                    f"{self._name_layer(error)} cannot be split by rows: {error}"
-                ) from None
+            with self._naming_layers(), _eagerly(), _Following(band, rows, watch) as following:
+                image = decode(rows)
             if not isinstance(image, torch.Tensor) or following.splits.get(image) != -2:
                 raise InvalidArgumentError(
                     "the decoder's result is not a tensor whose rows come from the latent's "
@@ -153,7 +161,7 @@ class _Following(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        operation = Operation(func, args, kwargs or {}, self.splits.get, self._band, self._rows)
+        operation = Operation(self._band, self._rows, func, args, kwargs or {}, self.splits.get)
         if not any(tensor in self.splits for tensor in operation.tensors):
             return operation.run()
         result, split = operation.run_on_band()
@@ -163,6 +171,29 @@ class _Following(TorchFunctionMode):
             for tensor in tensors_in([result]):
                 self.splits[tensor] = split
         return result
+
+
+def _compare_calls(
+    run: Callable[[int, Watch], None], most_rows: int, fewer: Sequence[int], device: torch.device
+) -> None:
+    """A decoder that does anything else with fewer rows would do it with a band, too."""
+    first: list[object] = []
+    expected: collections.deque[object] = collections.deque()
+
+    def record(call: TorchCall) -> None:
+        first.append(call.settings())
+
+    def compare(call: TorchCall) -> None:
+        if not expected or expected.popleft() != call.settings():
+            raise call.refusal("in a way that depends on the number of rows")
+
+    for rows in (most_rows, *fewer):
+        expected.extend(first)
+        # A decoder that draws noise must draw the same in all trials, and no more for them.
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            run(rows, record if rows == most_rows else compare)
+        if expected:
+            raise InvalidArgumentError("what the decoder does depends on the number of rows")
 
 
 def _first_prime_from(least: int) -> int:

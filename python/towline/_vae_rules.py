@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from . import _core
 from ._errors import InvalidArgumentError
@@ -33,8 +34,8 @@ def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
     return (value for value in _leaves(values) if isinstance(value, torch.Tensor))
 
 
-class Operation:
-    """One call of a PyTorch function, on a rank that has `rows` of the latent."""
+class TorchCall:
+    """One call of a PyTorch function."""
 
     def __init__(
         self,
@@ -42,11 +43,9 @@ class Operation:
         arguments: Sequence[Any],
         options: Mapping[str, Any],
         split_of: Callable[[torch.Tensor], int | None],
-        band: _core.Band,
-        rows: int,
     ) -> None:
         self._function, self._arguments, self._options = function, arguments, options
-        self.split_of, self.band, self.rows = split_of, band, rows
+        self.split_of = split_of
         self.tensors = list(tensors_in([*arguments, *options.values()]))
         name = function.__name__
         self.name: str = function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
@@ -54,14 +53,27 @@ class Operation:
     def run(self) -> Any:
         return self._function(*self._arguments, **self._options)
 
-    def run_on_band(self) -> Outcome:
+    def run_with(self, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """Makes the call with other tensors."""
+        given = list(self._arguments), dict(self._options)
+        arguments, options = tree_map_only(torch.Tensor, replace, given)
+        return self._function(*arguments, **options)
+
+    def find_rule(self) -> "Rule":
         rule = _find_rule(self.name)
         if rule is None:
             raise self.refusal("which is not known to keep to a band")
-        try:
-            return rule(self)
-        except InvalidArgumentError as error:
-            raise Unsplittable(error) from None
+        return rule
+
+    @property
+    def inspects(self) -> bool:
+        """Whether it only asks about a tensor."""
+        return _find_rule(self.name) is _inspect
+
+    @property
+    def converts(self) -> bool:
+        """Whether it gives its first tensor's values again, in any dtype and on any device."""
+        return _find_rule(self.name) is _convert
 
     def settings(self) -> object:
         """What of the call must not depend on the number of rows."""
@@ -72,7 +84,7 @@ class Operation:
         # A tensor that is neither the band's nor a parameter may have been made from its height.
         made = [
             each
-            for each in (() if _find_rule(self.name) is _convert else self.tensors)
+            for each in (() if self.converts else self.tensors)
             if self.split_of(each) is None and not isinstance(each, torch.nn.Parameter)
         ]
         return self.name, plain, _core.fingerprint_values(made)
@@ -96,6 +108,20 @@ class Operation:
 
     def refusal(self, why: str) -> Unsplittable:
         return Unsplittable(f"it calls {self.name}, {why}")
+
+
+class Operation(TorchCall):
+    """Such a call on a rank that has `rows` of the latent."""
+
+    def __init__(self, band: _core.Band, rows: int, *call: Any) -> None:
+        super().__init__(*call)
+        self.band, self.rows = band, rows
+
+    def run_on_band(self) -> Outcome:
+        try:
+            return self.find_rule()(self)
+        except InvalidArgumentError as error:
+            raise Unsplittable(error) from None
 
 
 Rule = Callable[[Operation], Outcome]

@@ -38,6 +38,12 @@ class WeightChecksum:
             self._fingerprints, self._checksum = fingerprints, int.from_bytes(digest, "little")
         return self._checksum
 
+    def find_trainable(self) -> torch.Tensor | None:
+        """One of the weights that requires a gradient, if any does."""
+        named = () if self.module is None else self.module.named_parameters()
+        used = (each for name, each in named if name.partition(".")[0] != self._unused)
+        return next((each for each in used if each.requires_grad), None)
+
     def _batches(self) -> Iterator[list[torch.Tensor]]:
         """The weights in a state dict's order. A batch ends with any that had to be fetched."""
         root = self.module

@@ -260,6 +260,48 @@ def test_a_decoder_that_changes_its_ways_above_some_height_is_split_only_below_i
             assert parallel.chosen == chosen
 
 
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("area", [lambda x: x.shape[2] * x.shape[3], lambda x: x.numel() // 4])
+def test_a_decoder_that_changes_its_ways_above_some_area_is_not_split_across_it(group, area, size):
+    layer = Calls(lambda x: x.tanh() if area(x) > 200 else x.sigmoid())
+    vae = holding(nn.Conv2d(4, 4, 3, padding=1), layer)
+    alone = copy.deepcopy(vae.decoder)
+    with towline.parallelize_vae(vae, group, size=size) as parallel:
+        # The last is so wide that each band is above the limit too.
+        for columns, chosen in [(12, "exact"), (20, "local"), (8, "exact"), (60, "exact")]:
+            latent = torch.randn(1, 4, 16, columns)
+            torch.testing.assert_close(vae.decoder(latent), alone(latent))
+            assert parallel.chosen == chosen
+    with pytest.raises(towline.InvalidArgumentError, match=r"'decoder\.1'.*the number of rows"):
+        decoded(vae, torch.randn(1, 4, 16, 20), group, "exact", size=size)
+
+
+def test_a_call_that_only_a_wide_latent_brings_on_is_found_before_the_decode(group):
+    vae = holding(Calls(lambda x: x.flip(2) if x.shape[3] > 10 else -x))
+    latent = torch.randn(1, 4, 8, 12)
+    with towline.parallelize_vae(vae, group) as parallel:
+        assert_same_bits(vae.decoder(latent), latent.flip(2))
+        assert "flip" in parallel.reason
+
+
+def test_making_only_a_large_tensor_contiguous_does_not_stop_a_split(group):
+    vae = holding(Calls(lambda x: -(x.contiguous() if x.numel() > 1000 else x)))
+    latent = torch.randn(1, 4, 16, 20)
+    assert_same_bits(decoded(vae, latent, group, "exact"), -latent)
+
+
+@pytest.mark.parametrize("mode", ["exact", "tile", "patch"])
+def test_a_loss_cannot_leave_the_decoders_weights_out_in_silence(group, mode):
+    vae, latent = kl(), torch.randn(1, 4, 9, 5)
+    other = torch.ones((), requires_grad=True)
+    with torch.enable_grad():
+        loss = decoded(vae, latent, group, mode).clamp_(-1, 1).sum() * other
+        with pytest.raises(towline.InvalidArgumentError, match="records no gradients"):
+            loss.backward()
+        vae.requires_grad_(False).encoder.requires_grad_()
+        assert not decoded(vae, latent, group, mode).requires_grad
+
+
 def test_torchscript_is_refused(group):
     vae, latent = holding(torch.jit.ScriptModule()), torch.randn(1, 4, 8, 8)
     with pytest.raises(towline.InvalidArgumentError, match=r"'decoder\.0' is TorchScript"):
@@ -375,7 +417,10 @@ def test_the_root_alone_or_a_subgroup_without_rank_0(group, mode):
     vae, latent = kl(), torch.randn(2, 4, 13, 9)
     everywhere = decoded(vae, latent, group, mode, size=2)
     calls = []
-    vae.decoder.register_forward_pre_hook(lambda _, given: calls.append(given[0].shape[-1] > 4))
+    # A trial's latent is narrow, or else one element that is expanded.
+    vae.decoder.register_forward_pre_hook(
+        lambda _, given: calls.append(given[0].shape[-1] > 4 and any(given[0].stride()))
+    )
     image = decoded(vae, latent, group, mode, size=2, root=3)
     assert_same_bits(image, everywhere if RANK == 3 else everywhere[:0])
     assert any(calls) == (RANK in (3, 0))
