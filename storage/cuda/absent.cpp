@@ -2,6 +2,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/storage/cuda/cuda.hpp>
+#include <towline/storage/cuda/queue_checksum.hpp>
 
 namespace towline::cuda {
 namespace {
@@ -25,6 +26,10 @@ const Framework* work_with(const Framework* /*framework*/) { return nullptr; }
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 std::shared_ptr<Allocation> adopt(int ordinal, Region /*region*/, std::shared_ptr<const void>) {
   refuse(ordinal);
+}
+
+void queue_checksum(Region /*bytes*/, Sums& /*sums*/, Stream& stream) {
+  refuse(stream.device().ordinal());
 }
 
 }  // namespace towline::cuda

@@ -3,6 +3,7 @@
 #include <towline/storage/cuda/cuda.hpp>
 #include <towline/storage/cuda/gpu.hpp>
 #include <towline/storage/cuda/gpu_stream.hpp>
+#include <towline/storage/cuda/queue_checksum.hpp>
 
 namespace towline::cuda {
 namespace {
@@ -39,6 +40,10 @@ const Framework* work_with(const Framework* framework) {
 
 std::shared_ptr<Allocation> adopt(int ordinal, Region region, std::shared_ptr<const void> keeper) {
   return gpu_at(ordinal).buffers().adopt(region, std::move(keeper));
+}
+
+void queue_checksum(Region bytes, Sums& sums, Stream& stream) {
+  gpu_at(stream.device().ordinal()).launcher().sum(bytes, sums, stream);
 }
 
 }  // namespace towline::cuda

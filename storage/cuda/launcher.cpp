@@ -1,4 +1,4 @@
-#include <scatter_image.hpp>
+#include <kernel_image.hpp>
 
 #include <algorithm>
 
@@ -21,9 +21,11 @@ Launcher::Launcher(Device& device, const Context& context) : device_(device), co
   loaded_ = attempt([&] {
     CUmodule module = nullptr;
     context.call("load the kernel (is this GPU among TOWLINE_CUDA_ARCHITECTURES?)",
-                 &Driver::module_load_data, &module, kScatterImage);
+                 &Driver::module_load_data, &module, kKernelImage);
     context.call("find the kernel", &Driver::module_get_function, &kernel_, module,
                  "towline_scatter");
+    context.call("find the kernel", &Driver::module_get_function, &sum_kernel_, module,
+                 "towline_sum");
   });
 }
 
@@ -74,6 +76,18 @@ void Launcher::copy(std::span<const Run> runs, Stream& stream) {
     tables_.push_back(std::move(table));
     launched.check();
   }
+}
+
+void Launcher::sum(Region bytes, Sums& sums, Stream& stream) {
+  loaded_.check();
+  // The blocks are few, since each sends a word across the bus, so each is as large as can be.
+  constexpr unsigned kSumThreads = 1024;
+  const uint64_t blocks = std::min(bytes.size / kTileBytes + 1, uint64_t{sums.size()});
+  uint64_t* results = sums.data();
+  std::array<void*, 3> arguments{&bytes.start, &bytes.size, static_cast<void*>(&results)};
+  context_.call("launch the kernel", &Driver::launch_kernel, sum_kernel_,
+                static_cast<unsigned>(blocks), 1U, 1U, kSumThreads, 1U, 1U, 0U,
+                static_cast<CUstream>(stream.handle()), arguments.data(), nullptr);
 }
 
 }  // namespace towline::cuda

@@ -4,19 +4,20 @@
 #include <mutex>
 
 #include <towline/storage/cuda/driver.hpp>
-#include <towline/storage/memory/device.hpp>
+#include <towline/storage/cuda/queue_checksum.hpp>
 
 namespace towline::cuda {
 
-/// Runs the gather/scatter kernel on one GPU. Any thread may use it.
+/// Runs the gather/scatter and checksum kernels on one GPU. Any thread may use it.
 class Launcher {
  public:
-  /// Loading the kernel waits for the GPU's work and holds up other threads' calls, so it is done
+  /// Loading the kernels waits for the GPU's work and holds up other threads' calls, so it is done
   /// now and not in mid-transfer. If it fails, only a copy that needs the kernel does.
   Launcher(Device& device, const Context& context);
 
   /// One launch for each 16,384 runs.
   void copy(std::span<const Run> runs, Stream& stream);
+  void sum(Region bytes, Sums& sums, Stream& stream);
 
  private:
   /// The kernel bisects its table, which across the bus would cost more than the copy. So a table
@@ -33,6 +34,7 @@ class Launcher {
   Device& device_;
   const Context& context_;
   CUfunction kernel_ = nullptr;
+  CUfunction sum_kernel_ = nullptr;
   Status loaded_;
   std::mutex mutex_;
   /// The least recently used first.

@@ -1,6 +1,6 @@
 // A libcuda whose GPUs are HostDevices, so that the CUDA layer runs where there is no GPU. It keeps
 // the rules in cuda.h that Towline depends on, and so shows that those are kept; not that they were
-// read rightly. The kernel runs as the host build of its own arithmetic.
+// read rightly. The kernels run as the host build of their own arithmetic.
 
 #pragma GCC visibility push(default)
 #include <cuda.h>
@@ -11,6 +11,7 @@
 
 #include <towline/common/codec.hpp>
 #include <towline/storage/cuda/scatter.hpp>
+#include <towline/storage/cuda/sum.hpp>
 
 #include "simulated/address_space.hpp"
 #include "simulated/controls.hpp"
@@ -32,6 +33,8 @@ struct CUevent_st {
   int ordinal;
   std::shared_ptr<const Mark> mark = {};
 };
+
+struct CUfunc_st {};
 
 struct CUmod_st {
   std::string_view image;
@@ -113,6 +116,22 @@ void run_kernel(uint64_t address, uint64_t rows, uint64_t tiles, unsigned blocks
         cuda::copy_tile(table.data(), rows, tile, thread, threads);
       }
     }
+  }
+}
+
+CUfunc_st sum_kernel;
+
+void run_sum_kernel(uint64_t address, uint64_t size, uint64_t results, unsigned blocks,
+                    unsigned threads) {
+  const auto bytes = HostDevice::resolve({address, size});
+  const auto sums = HostDevice::resolve({results, blocks * sizeof(uint64_t)});
+  for (unsigned block = 0; block < blocks; ++block) {
+    uint64_t sum = 0;
+    for (unsigned thread = 0; thread < threads; ++thread) {
+      sum += cuda::sum_share(reinterpret_cast<const unsigned char*>(bytes.get()), size,
+                             block * threads + thread, blocks * threads);
+    }
+    reinterpret_cast<uint64_t*>(sums.get())[block] = sum;
   }
 }
 
@@ -333,19 +352,21 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  *function = reinterpret_cast<CUfunction>(module);
+  *function =
+      std::string_view(name) == "towline_sum" ? &sum_kernel : reinterpret_cast<CUfunction>(module);
   const bool found = module->image.find(text(".entry ", name, '(')) != std::string_view::npos;
   return found ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
-CUresult cuLaunchKernel(CUfunction, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned,
-                        unsigned, unsigned, CUstream stream, void** arguments, void**) {
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned threads,
+                        unsigned, unsigned, unsigned, CUstream stream, void** arguments, void**) {
   if (blocks == 0) return CUDA_ERROR_INVALID_VALUE;
   ++controls().launches;
   const auto argument = [&](int index) { return *static_cast<uint64_t*>(arguments[index]); };
   return in_context([&] {
-    queue_of(stream).launch([=, table = argument(0), rows = argument(1), tiles = argument(2)] {
-      run_kernel(table, rows, tiles, blocks, threads);
+    const auto kernel = function == &sum_kernel ? run_sum_kernel : run_kernel;
+    queue_of(stream).launch([=, first = argument(0), second = argument(1), third = argument(2)] {
+      kernel(first, second, third, blocks, threads);
     });
   });
 }
