@@ -44,9 +44,10 @@ if(TOWLINE_TORCH)
   towline_library(engine TORCH
     SOURCES launch.cpp model/formula.cpp model/guard_of.cpp model/recorded_source.cpp
             model/source_checks.cpp model_state.cpp
-            offload/backward.cpp offload/deferred_linear.cpp
+            offload/backward.cpp offload/deferred_linear.cpp offload/home_edits.cpp
             offload/initializer.cpp offload/origin.cpp offload/partition.cpp
-            offload/placed_weights.cpp offload/streamer.cpp reload/intake.cpp
+            offload/placed_weights.cpp offload/streamer.cpp offload/streamer_blocks.cpp
+            offload/streamer_updates.cpp reload/intake.cpp
             reload/layers.cpp reload/load_into.cpp reload/reloader.cpp
             vae/band.cpp vae/decode.cpp vae/fingerprint.cpp vae/pixels.cpp
     HEADERS launch.hpp model/formula.hpp model/recorded_source.hpp model_state.hpp module.hpp

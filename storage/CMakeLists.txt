@@ -62,10 +62,12 @@ if(TOWLINE_TORCH)
       tensor/arena.cpp
       tensor/borrow.cpp
       tensor/cat.cpp
+      tensor/device_change.cpp
       tensor/devices.cpp
       tensor/movable_storage.cpp
       tensor/placement.cpp
       tensor/recent_layout.cpp
+      tensor/record_stream.cpp
       tensor/residency.cpp
       tensor/storages.cpp
       tensor/tensor_state.cpp

@@ -166,7 +166,6 @@ void bind_offload(py::module_& module) {
   module.def("watch_alias", watch_alias);
   module.def("note_borrower", note_borrower);
   module.def("awaits_gradient", awaits_gradient);
-  module.attr("SEES_EVERY_WRITE") = kSeesEveryWrite<>;
   bind_deferral(module);
   bind_options(module);
   bind_streamer(module);

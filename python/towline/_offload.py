@@ -144,9 +144,7 @@ def offload(
         connections = {each for each in (pool, group) if each is not None}
         is_writable = source is None and not connections
         watch_numpy_views()
-        if not _core.SEES_EVERY_WRITE or not (
-            is_writable or all(t.is_cpu for t in tensors.values())
-        ):
+        if not (is_writable or all(each.is_cpu for each in tensors.values())):
             watch_data_aliases()
         streamer = Streamer(
             core, model, chosen, came_from, connections, is_writable, tensors, rules, guard

@@ -5,6 +5,7 @@
 #include <towline/common/error.hpp>
 #include <towline/storage/cuda/cuda.hpp>
 #include <towline/storage/tensor/devices.hpp>
+#include <towline/storage/tensor/record_stream.hpp>
 
 namespace towline {
 namespace {
@@ -43,6 +44,7 @@ Device* to_device(c10::Device device) {
     throw InvalidArgumentError("the device ", device.str(), " is neither the CPU nor CUDA's");
   }
   cuda::work_with(&kPyTorch);
+  heed_record_stream();
   return &cuda::device((device.has_index() ? device : cuda_guard().getDevice()).index());
 }
 

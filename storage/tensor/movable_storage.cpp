@@ -20,13 +20,6 @@ struct RefusalFlag {
 
 template struct RefusalFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
-template <class Storage>
-void call_before_write(Storage& storage, [[maybe_unused]] void (*callback)(c10::StorageImpl*)) {
-  if constexpr (kSeesEveryWrite<Storage>) {
-    if (!storage.has_materializer()) storage.set_materializer(callback);
-  }
-}
-
 }  // namespace
 
 MovableStorage::MovableStorage(Region bytes, const Device* device, const std::string& absence)
@@ -37,14 +30,23 @@ MovableStorage::MovableStorage(Region bytes, const Device* device, const std::st
   withdraw(absence);
 }
 
-void MovableStorage::move_to(const Span& memory, Vigilance vigilance) {
+void MovableStorage::release_resources() {
+  trap_.clear();
+  c10::StorageImpl::release_resources();
+}
+
+void MovableStorage::move_to(const Span& memory, Vigilance vigilance,
+                             const std::shared_ptr<Stream>& stream) {
   if (!is_ours()) return;
   data_ = memory.data + bytes_.start;
   vigilance_ = vigilance;
+  stream_ = stream;
   refusal_flag(*this) = false;
+  trap_.clear();
   set_data_ptr_noswap(pointer_through(memory.owner, data_, device_));
-  take_changed_count();
   watch();
+  if (!is_followed_) return;
+  take_changed_count();
   const std::scoped_lock lock(aliases_mutex_);
   borrowers_.clear();
 }
@@ -53,26 +55,48 @@ void MovableStorage::withdraw(const std::string& absence) {
   if (!is_ours()) return;
   data_ = nullptr;
   writable_pointer_taken_ = false;
+  trap_.clear();
   set_data_ptr_noswap(c10::DataPtr(nullptr, to_torch(device_)));
   release_data_and_set_meta_custom_data_ptr_error_msg_(absence);
 }
 
 void MovableStorage::settle_in(const Span& memory) {
   refusal_flag(*this) = false;
-  vigilance_ = Vigilance::kSuspect;  // So that a watch which is still set takes no checksum.
   set_data_ptr_noswap(pointer_through(memory.owner, memory.data, device_));
 }
 
 bool MovableStorage::take_write() {
   if (!is_ours()) return false;
-  if (!hears_of_pointers()) return take_changed_count();
+  if (is_followed_) join_streams();
+  if (is_proven_on_device()) {
+    const bool was_changed = device_change_.take();
+    device_change_.end();
+    watch();
+    if (!take_changed_count()) return was_changed;
+    device_change_.forget();
+    return true;
+  }
   if (!writable_pointer_taken_) return false;
   watch();
   return vigilance_ == Vigilance::kSuspect || checksum() != checksum_before_;
 }
 
+void MovableStorage::note_stream(std::shared_ptr<Stream> stream) {
+  const std::scoped_lock lock(aliases_mutex_);
+  is_followed_ = true;
+  add_stream(other_streams_, std::move(stream));
+}
+
+void MovableStorage::join_streams() {
+  const std::scoped_lock lock(aliases_mutex_);
+  for (; stream_ && !other_streams_.empty(); other_streams_.pop_back()) {
+    stream_->wait(*other_streams_.back()->mark());
+  }
+}
+
 void MovableStorage::watch_count(const c10::VariableVersion& count) {
   const std::scoped_lock lock(aliases_mutex_);
+  is_followed_ = true;
   std::erase_if(counts_, [](const auto& each) {
     return each.first.unique() && each.first.current_version() == each.second;
   });
@@ -81,11 +105,13 @@ void MovableStorage::watch_count(const c10::VariableVersion& count) {
 
 void MovableStorage::lend_to(const at::Tensor& borrower) {
   const std::scoped_lock lock(aliases_mutex_);
+  is_followed_ = true;
   std::erase_if(borrowers_, [](const auto& each) { return each.expired(); });
   borrowers_.emplace_back(borrower.getIntrusivePtr());
 }
 
 bool MovableStorage::is_lent() {
+  if (!is_followed_) return false;
   const std::scoped_lock lock(aliases_mutex_);
   return is_ours() &&
          !std::ranges::all_of(borrowers_, [](const auto& each) { return each.expired(); });
@@ -101,10 +127,6 @@ bool MovableStorage::take_changed_count() {
   return has_changed;
 }
 
-bool MovableStorage::hears_of_pointers() const {
-  return kSeesEveryWrite<> && (vigilance_ == Vigilance::kSuspect || device_ == nullptr);
-}
-
 uint64_t MovableStorage::checksum() const {
   Checksum sum;
   sum.add({data_, bytes_.size});
@@ -114,24 +136,28 @@ uint64_t MovableStorage::checksum() const {
 void MovableStorage::before_write(c10::StorageImpl* storage) {
   auto& self = static_cast<MovableStorage&>(*storage);  // NOLINT(*-static-cast-downcast)
   self.writable_pointer_taken_ = true;
-  if (self.vigilance_ == Vigilance::kProve) self.checksum_before_ = self.checksum();
+  if (self.is_proven_on_device()) {
+    const Region bytes{reinterpret_cast<uintptr_t>(self.data_), self.bytes_.size};
+    if (bytes.size != 0) self.device_change_.begin(bytes, self.stream_);
+  } else if (self.vigilance_ == Vigilance::kProve) {
+    self.checksum_before_ = self.checksum();
+  }
 }
 
 void MovableStorage::watch() {
   writable_pointer_taken_ = false;
-  if (hears_of_pointers()) call_before_write<c10::StorageImpl>(*this, before_write);
+  trap_.set();
 }
 
 void note_borrower(const at::Tensor& borrower) {
-  if (!is_movable(borrower)) return;
-  dynamic_cast<MovableStorage&>(*borrower.storage().unsafeGetStorageImpl()).lend_to(borrower);
+  if (MovableStorage* storage = movable_storage_of(borrower)) storage->lend_to(borrower);
 }
 
 void watch_alias(const at::Tensor& alias) {
-  if (!is_movable(alias)) return;
+  MovableStorage* storage = movable_storage_of(alias);
+  if (storage == nullptr) return;
   const c10::VariableVersion& count = alias.unsafeGetTensorImpl()->version_counter();
-  if (!count.enabled()) return;
-  dynamic_cast<MovableStorage&>(*alias.storage().unsafeGetStorageImpl()).watch_count(count);
+  if (count.enabled()) storage->watch_count(count);
 }
 
 }  // namespace towline

@@ -3,22 +3,21 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/StorageImpl.h>
 
+#include <atomic>
 #include <mutex>
 
 #include <towline/storage/memory/memory.hpp>
+#include <towline/storage/tensor/device_change.hpp>
+#include <towline/storage/tensor/write_trap.hpp>
 
 namespace towline {
-
-/// Whether a storage can be told of each request for a writable pointer. Older PyTorch cannot.
-template <class Storage = c10::StorageImpl>
-inline constexpr bool kSeesEveryWrite = requires(Storage& storage) { storage.has_materializer(); };
 
 /// How closely to watch for writes.
 enum class Vigilance : uint8_t {
   /// A writable pointer counts as a write, though some kernels take one only to read.
   kSuspect,
-  /// Bytes must have changed too. That is only checked in host memory. Elsewhere only version
-  /// counts tell.
+  /// Bytes must have changed too. On a GPU that is known only when they are next asked about, but
+  /// version counts tell at once.
   kProve,
 };
 
@@ -30,10 +29,13 @@ class MovableStorage final : public c10::StorageImpl {
   /// For those `bytes` of a layout. To PyTorch it is always on `device`. It starts absent.
   MovableStorage(Region bytes, const Device* device, const std::string& absence);
 
+  void release_resources() override;
+
   const Region& bytes() const { return bytes_; }
 
-  /// `memory` holds the whole layout, and the device reaches it.
-  void move_to(const Span& memory, Vigilance vigilance);
+  /// `memory` holds the whole layout, and the device reaches it. On a GPU, `stream` is the one in
+  /// whose order the memory is this storage's.
+  void move_to(const Span& memory, Vigilance vigilance, const std::shared_ptr<Stream>& stream);
   /// Until it moves again, reading or writing it throws an error that says `absence`.
   void withdraw(const std::string& absence);
   /// Moves it for the last time, to `memory` that holds just its own bytes. It must be absent.
@@ -42,11 +44,19 @@ class MovableStorage final : public c10::StorageImpl {
   /// is then left alone.
   bool is_ours() { return _mutable_data_ptr_no_checks().get() == data_; }
 
-  /// Whether it has been written to since it moved, or since the last call.
+  /// Whether it has been written to since it moved, or since the last call. The stream's later work
+  /// waits for the streams that were noted.
   bool take_write();
-  /// Makes `take_write` heed the version count of a tensor in it, where requests for a pointer
-  /// cannot tell. Any thread may call it.
+  /// Whether a GPU has found a write that the last `take_write` could not yet know of. The next one
+  /// would say so too.
+  bool take_late_write() { return device_change_.take(); }
+  /// For a write that is known by other means, so that it is not reported again.
+  void forget_late_write() { device_change_.forget(); }
+  /// Makes `take_write` heed the version count of a tensor in it, where a GPU would answer late.
+  /// Any thread may call it.
   void watch_count(const c10::VariableVersion& count);
+  /// Notes a stream that uses the present memory. Any thread may call it.
+  void note_stream(std::shared_ptr<Stream> stream);
   /// Notes a tensor that lives as long as something holds the present address. Any thread may call
   /// it.
   void lend_to(const at::Tensor& borrower);
@@ -54,7 +64,8 @@ class MovableStorage final : public c10::StorageImpl {
   bool is_lent();
 
  private:
-  bool hears_of_pointers() const;
+  bool is_proven_on_device() const { return vigilance_ == Vigilance::kProve && device_ != nullptr; }
+  void join_streams();
   bool take_changed_count();
   uint64_t checksum() const;
   static void before_write(c10::StorageImpl* storage);
@@ -66,20 +77,28 @@ class MovableStorage final : public c10::StorageImpl {
   Vigilance vigilance_ = Vigilance::kSuspect;
   bool writable_pointer_taken_ = false;
   uint64_t checksum_before_ = 0;
+  std::shared_ptr<Stream> stream_;
+  DeviceChange device_change_;
+  WriteTrap trap_{*this, before_write};
 
+  /// False until one of the lists below is first used, which spares most storages the lock.
+  std::atomic<bool> is_followed_ = false;
   std::mutex aliases_mutex_;
+  std::vector<std::shared_ptr<Stream>> other_streams_;
   /// Each count, and its value when it was last looked at.
   std::vector<std::pair<c10::VariableVersion, uint32_t>> counts_;
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> borrowers_;
 };
 
-/// Whether the tensor is in such a storage, which still moves.
-inline bool is_movable(const at::Tensor& tensor) {
+/// The tensor's storage, if that is such a storage and still moves.
+inline MovableStorage* movable_storage_of(const at::Tensor& tensor) {
   auto* storage = tensor.has_storage()
                       ? dynamic_cast<MovableStorage*>(tensor.storage().unsafeGetStorageImpl())
                       : nullptr;
-  return storage != nullptr && storage->is_ours();
+  return storage != nullptr && storage->is_ours() ? storage : nullptr;
 }
+
+inline bool is_movable(const at::Tensor& tensor) { return movable_storage_of(tensor) != nullptr; }
 
 /// `Tensor.data` gives an alias with a version count of its own. If `alias` is in such a storage,
 /// this makes its edits count as that storage's.

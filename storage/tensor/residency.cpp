@@ -11,8 +11,8 @@
 namespace towline {
 
 Residency::Residency(const NamedTensors& tensors, const Layout& layout, const Adjacent& adjacent,
-                     const Device* device, std::string absence)
-    : nbytes_(layout.nbytes()), absence_(std::move(absence)) {
+                     Device* device, std::string absence)
+    : device_(device), nbytes_(layout.nbytes()), absence_(std::move(absence)) {
   const std::vector<Placement> placements = place(layout, adjacent, [&](Region bytes) {
     return c10::Storage(
         storages_.emplace_back(c10::make_intrusive<MovableStorage>(bytes, device, absence_)));
@@ -28,7 +28,8 @@ void Residency::attach(const Memory& memory, Vigilance vigilance) {
   if (memory.spans().size() != 1 || memory.size() < nbytes_) {
     throw InvalidArgumentError("the tensors need one span of ", nbytes_, " bytes");
   }
-  for (const auto& storage : storages_) storage->move_to(memory.spans().front(), vigilance);
+  const std::shared_ptr<Stream> stream = device_ != nullptr ? device_->current_stream() : nullptr;
+  for (const auto& storage : storages_) storage->move_to(memory.spans().front(), vigilance, stream);
   for (Member& member : members_) member.version = version_of(member.tensor);
   attached_ = true;
 }
@@ -43,17 +44,30 @@ std::optional<std::string> Residency::take_edit() {
   std::optional<std::string> edited;
   for (const auto& storage : storages_) {
     if (!storage->take_write()) continue;
-    const auto user = std::ranges::find(members_, storage.get(), &Member::storage);
-    if (user != members_.end()) edited = user->name;
+    if (const std::string* name = name_in(*storage)) edited = *name;
   }
   for (Member& member : members_) {
     const uint32_t version = version_of(member.tensor);
     if (std::exchange(member.version, version) != version && !member.replaced() &&
         is_movable(member.tensor)) {
       edited = member.name;
+      movable_storage_of(member.tensor)->forget_late_write();
     }
   }
   return edited;
+}
+
+std::optional<std::string> Residency::take_late_edit() {
+  for (const auto& storage : storages_) {
+    if (!storage->take_late_write()) continue;
+    if (const std::string* name = name_in(*storage)) return *name;
+  }
+  return std::nullopt;
+}
+
+const std::string* Residency::name_in(const MovableStorage& storage) const {
+  const auto user = std::ranges::find(members_, &storage, &Member::storage);
+  return user == members_.end() ? nullptr : &user->name;
 }
 
 const std::string* Residency::find_replaced() const {
@@ -64,8 +78,7 @@ const std::string* Residency::find_replaced() const {
 const std::string* Residency::find_lent() const {
   for (const auto& storage : storages_) {
     if (!storage->is_lent()) continue;
-    const auto user = std::ranges::find(members_, storage.get(), &Member::storage);
-    if (user != members_.end()) return &user->name;
+    if (const std::string* name = name_in(*storage)) return name;
   }
   return nullptr;
 }

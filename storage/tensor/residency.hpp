@@ -18,7 +18,7 @@ class Residency {
   /// Makes placeholders on `device` of the tensors, each shaped as its namesake in `layout`.
   /// `absence` is what their error says. If it throws, they are as they were.
   Residency(const NamedTensors& tensors, const Layout& layout, const Adjacent& adjacent,
-            const Device* device, std::string absence);
+            Device* device, std::string absence);
 
   /// Points the tensors into `memory`, which is one span that holds the layout. For a GPU it may
   /// be pinned host memory.
@@ -27,9 +27,11 @@ class Residency {
   void evict();
 
   /// The name of a tensor that has been changed in place since `attach` or the last call, if any.
-  /// Without `kSeesEveryWrite` it goes by version counts alone: the tensors' own, and those given
-  /// to `watch_alias`. No write is seen through a pointer that was taken earlier.
+  /// No write is seen through a pointer that was taken before `attach`.
   std::optional<std::string> take_edit();
+  /// With `kProve` on a GPU, a write that raised no version count is left for the next `take_edit`
+  /// to report. This waits for the GPU, and reports it instead.
+  std::optional<std::string> take_late_edit();
 
   /// Those that have not been replaced.
   NamedTensors tensors() const;
@@ -57,6 +59,9 @@ class Residency {
     bool replaced() const { return tensor.storage().unsafeGetStorageImpl() != storage; }
   };
 
+  const std::string* name_in(const MovableStorage& storage) const;
+
+  Device* device_;
   std::vector<c10::intrusive_ptr<MovableStorage>> storages_;
   std::vector<Member> members_;
   uint64_t nbytes_;

@@ -6,8 +6,10 @@
 
 #include <algorithm>
 #include <mutex>
+#include <thread>
 #include <unordered_map>
 
+#include <towline/common/background.hpp>
 #include <towline/common/error.hpp>
 #include <towline/common/prefetch.hpp>
 #include <towline/common/recycler.hpp>
@@ -64,10 +66,38 @@ void drop_owner(void* context) {
   OwnerAllocator(recycler()).delete_object(static_cast<Owner*>(context));
 }
 
+/// An owner, and the streams that must finish with its memory before it goes.
+struct OwnerInUse {
+  Owner owner;
+  std::vector<std::shared_ptr<Stream>> streams = {};
+  Marks ends = {};
+
+  /// Returns false while one of the streams is capturing a graph, and so cannot be marked. A device
+  /// that has failed has no work left.
+  bool mark_ends() {
+    std::erase_if(streams, [&](const auto& stream) {
+      return attempt([&] { ends.push_back(stream->mark()); }).code() != Code::kInvalidArgument;
+    });
+    return streams.empty();
+  }
+};
+
+void drop_owner_in_use(void* context) {
+  auto* used = static_cast<OwnerInUse*>(context);
+  used->mark_ends();
+  const auto wait_and_drop = [used] {
+    while (!used->mark_ends()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    static_cast<void>(attempt([&] { await(used->ends); }));
+    delete used;
+  };
+  if (!attempt([&] { run_in_background(wait_and_drop); }).ok()) wait_and_drop();
+}
+
 /// Under the registry's lock.
 Owner owner_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.mutable_data_ptr();
   if (const Owner* owner = pointer.cast_context<Owner>(drop_owner)) return *owner;
+  if (const auto* used = pointer.cast_context<OwnerInUse>(drop_owner_in_use)) return used->owner;
   void* data = pointer.get();
   if (const Device* device = to_device(pointer.device())) {
     return cuda::adopt(device->ordinal(), {reinterpret_cast<uintptr_t>(data), storage.nbytes()},
@@ -87,6 +117,30 @@ Owner owner_of(const c10::Storage& storage) {
 
 c10::DataPtr pointer_through(const Owner& owner, void* data, const Device* device) {
   return {data, OwnerAllocator(recycler()).new_object<Owner>(owner), drop_owner, to_torch(device)};
+}
+
+bool is_held_through_owner(const c10::Storage& storage) {
+  const std::scoped_lock lock(Registry::get().mutex);
+  const c10::DeleterFnPtr deleter =
+      storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get_deleter();
+  return deleter == drop_owner || deleter == drop_owner_in_use;
+}
+
+void keep_for_stream(const c10::Storage& storage, std::shared_ptr<Stream> stream) {
+  const std::scoped_lock lock(Registry::get().mutex);
+  c10::DataPtr& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  if (const Owner* owner = pointer.cast_context<Owner>(drop_owner)) {
+    pointer = {pointer.get(), new OwnerInUse{*owner}, drop_owner_in_use, pointer.device()};
+  }
+  auto* used = pointer.cast_context<OwnerInUse>(drop_owner_in_use);
+  if (used != nullptr) add_stream(used->streams, std::move(stream));
+}
+
+void add_stream(std::vector<std::shared_ptr<Stream>>& streams, std::shared_ptr<Stream> stream) {
+  const auto is_same = [&](const auto& each) {
+    return each->handle() == stream->handle() && &each->device() == &stream->device();
+  };
+  if (std::ranges::none_of(streams, is_same)) streams.push_back(std::move(stream));
 }
 
 std::shared_ptr<Allocation> ResizeLock::add(const c10::Storage& storage) {

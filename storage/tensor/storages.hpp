@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include <towline/storage/memory/allocation.hpp>
+#include <towline/storage/memory/device.hpp>
 
 // The bridge between PyTorch's storages and Allocations.
 
@@ -39,5 +39,15 @@ class ResizeLock {
 /// be on `device`, or for null on the CPU.
 c10::DataPtr pointer_through(const std::shared_ptr<Allocation>& owner, void* data,
                              const Device* device = nullptr);
+
+/// Whether the storage's pointer came from `pointer_through`.
+bool is_held_through_owner(const c10::Storage& storage);
+
+/// When such a storage lets go of its memory, the owner is kept until `stream` has done the work
+/// that it has by then. The thread that drops the storage does not wait for that.
+void keep_for_stream(const c10::Storage& storage, std::shared_ptr<Stream> stream);
+
+/// Adds `stream` to the list, unless that has it already.
+void add_stream(std::vector<std::shared_ptr<Stream>>& streams, std::shared_ptr<Stream> stream);
 
 }  // namespace towline

@@ -139,6 +139,47 @@ TEST_F(DeviceStreamer, AnEditOfASourcesWeightThroughDataIsRefused) {
   model_.run(streamer);
 }
 
+TEST_F(DeviceStreamer, AKernelsWriteToASourcesWeightIsRefusedByTheNextRunOrByDetach) {
+  model_.options.publish = {pool_, "m"};
+  Streamer streamer(model_.state, model_.options);
+  const auto launch = [&](int64_t addend) {
+    int64_t* last = model_[1].mutable_data_ptr<int64_t>() + 11;
+    const auto entered = test_device()->enter();
+    driver_controls().launch(nullptr, [last, addend] {
+      *reinterpret_cast<int64_t*>(driver_controls().resolve(last, sizeof(*last))) += addend;
+    });
+  };
+  for (int pass = 0; pass < 3; ++pass) streamer.run(1, [&] { launch(0); });
+  streamer.run(1, [&] { launch(1); });
+  EXPECT_ERROR(streamer.run(1, [] {}), Error, "'b.w' was changed in place");
+  model_.run(streamer);
+  streamer.run(1, [&] { launch(1); });
+  EXPECT_THAT(streamer.detach().message(), ::testing::HasSubstr("'b.w' was changed in place"));
+}
+
+TEST_F(DeviceStreamer, ASlotIsNotRefilledWhileARecordedStreamUsesIt) {
+  model_.options.prefetch = 0;
+  Streamer streamer(model_.state, model_.options);
+  const auto side = test_device()->make_stream();
+  const Event released;
+  int64_t seen = -1;
+  streamer.run(1, [&] {
+    side->wait(*test_device()->current_stream()->mark());
+    const auto entered = test_device()->enter();
+    driver_controls().launch(side->handle(), [&, first = model_[1].const_data_ptr()] {
+      released.wait();
+      seen = *reinterpret_cast<const int64_t*>(driver_controls().resolve(first, sizeof(seen)));
+    });
+    model_[1].record_stream(to_torch_stream(*side));
+  });
+  streamer.run(2, [] {});
+  const Event next_ran = Event::record(*test_device()->current_stream());
+  EXPECT_ERROR(next_ran.wait(50ms), TimeoutError, "");
+  released.set();
+  side->mark()->wait();
+  EXPECT_EQ(seen, 1);
+}
+
 TEST_F(DeviceStreamer, ItsPassesAreThoseOfTheModelsReloaders) {
   pool_.publish("m", borrow(model_.state.all()));
   Streamer streamer(model_.state, model_.options);

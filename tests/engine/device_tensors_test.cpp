@@ -2,9 +2,13 @@
 // copying them back. tests/python/test_gpu.py runs real models, where there is a GPU.
 
 #include <ATen/ops/equal.h>
+#include <torch/library.h>
+
+#include <thread>
 
 #include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
+#include <towline/storage/tensor/device_change.hpp>
 
 #include "support/backend_test.hpp"
 #include "support/device_values.hpp"
@@ -67,6 +71,53 @@ TEST_F(DeviceTensors, AnAllocatorsTensorIsHeldWithItsOwnPointerAndOrderedOnItsSt
   read.wait();
   EXPECT_EQ(frees_, 1);
   EXPECT_TRUE(at::equal(on_cpu(foreign_tensor(*buffer)), values(5)));
+}
+
+TEST_F(DeviceTensors, AChecksumOnTheDeviceCoversEachOfItsBytesAndNoOther) {
+  const auto buffer = test_device()->allocate(kMiB);
+  const auto stream = test_device()->make_stream();
+  const Region bytes{buffer->region().start + 3, 100'000};
+  DeviceChange change;
+  for (const uint64_t at : {0, 2, 3, 15, 16, 24, 50'001, 99'999, 100'000, 100'002, 100'003}) {
+    change.begin(bytes, stream);
+    const auto entered = test_device()->enter();
+    driver_controls().launch(stream->handle(), [byte = buffer->data() + at] {
+      *driver_controls().resolve(byte, 1) ^= std::byte{0x80};
+    });
+    change.end();
+    EXPECT_EQ(change.take(), at >= 3 && at < 100'003) << at;
+  }
+}
+
+TEST_F(DeviceTensors, RecordStreamKeepsMemoryUntilThatStreamHasFinished) {
+  Device* device = to_device(kGpu);
+  for (const Location where : {Location::on(device), Location::scratch(device)}) {
+    at::Tensor tensor = Arena::pack({{"t", values(0)}}, where)["t"];
+    const std::weak_ptr<Allocation> memory = borrow(tensor).memory().spans()[0].owner;
+    const auto stream = test_device()->make_stream();
+    tensor.record_stream(to_torch_stream(*stream));
+    EXPECT_EQ(borrow(tensor).memory().spans()[0].owner, memory.lock());
+    const Event released;
+    {
+      const auto entered = test_device()->enter();
+      driver_controls().launch(stream->handle(), [released] { released.wait(); });
+    }
+    tensor.reset();
+    std::this_thread::sleep_for(50ms);
+    EXPECT_FALSE(memory.expired());
+    released.set();
+    EXPECT_TRUE(eventually([&] { return memory.expired(); }));
+  }
+}
+
+TEST_F(DeviceTensors, RecordStreamOfAnotherTensorIsLeftToPyTorch) {
+  static int calls = 0;
+  torch::Library library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+  library.impl("record_stream", [](at::Tensor& /*tensor*/, c10::Stream /*stream*/) { ++calls; });
+  const auto buffer = to_device(kGpu)->allocate(kMiB);
+  const int before = calls;
+  foreign_tensor(*buffer).record_stream(to_torch_stream(*test_device()->current_stream()));
+  EXPECT_EQ(calls, before + 1);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """An edit to an offloaded weight takes effect before the next pass, or raises."""
 
 import copy
+import ctypes
 import time
 
 import pytest
@@ -10,11 +11,24 @@ from tensors import assert_same
 
 import towline
 
-# PyTorch counts no version for the last two, and only a newer one tells of the write at all.
+
+def write_through_pointer(weight):
+    ctypes.c_float.from_address(weight.data_ptr()).value += 1
+    return weight
+
+
+def write_through_numpy(weight):
+    weight.detach().numpy()[0] += 1
+    return weight
+
+
+# PyTorch counts a version only for the first.
 EDITS = [
     pytest.param(lambda weight: weight.detach().mul_(2), id="counted"),
     pytest.param(lambda weight: weight.data.mul_(2), id="data"),
     pytest.param(lambda weight: weight.T.data[0].data.mul_(2), id="data of a view"),
+    pytest.param(write_through_pointer, id="pointer"),
+    pytest.param(write_through_numpy, id="numpy"),
 ]
 
 
@@ -29,6 +43,16 @@ def test_an_edit_to_a_pools_weights_is_refused(pool, resident, model, prefetch, 
     ):
         model(X)
     assert torch.equal(model(X), resident(X))
+
+
+def test_a_pointer_that_only_reads_a_pools_weights_is_allowed(pool, resident, model):
+    towline.offload(model, publish=(pool, "m"))
+    addresses = []
+    model.blocks[2][0].register_forward_pre_hook(
+        lambda own, _: addresses.append(own.weight.data_ptr())
+    )
+    assert all(torch.equal(model(X), resident(X)) for _ in range(3))
+    assert len(addresses) == 3
 
 
 @pytest.mark.parametrize("prefetch", [0, 1, 9])

@@ -78,7 +78,6 @@ TEST_F(ResidencyTest, NoticesEachEditOnce) {
 }
 
 TEST_F(ResidencyTest, NoticesAWriteThatNoVersionCounts) {
-  if (!kSeesEveryWrite<>) GTEST_SKIP() << "this PyTorch does not report writes";
   residency_.attach(memory_, Vigilance::kProve);
   ASSERT_NE(bias_.mutable_data_ptr(), nullptr);
   EXPECT_EQ(residency_.take_edit(), std::nullopt) << "nothing was written";

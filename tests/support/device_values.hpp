@@ -18,6 +18,11 @@ inline at::Tensor on_cpu(const at::Tensor& tensor) {
 
 inline at::Tensor values(int64_t first) { return at::arange(first, first + 12).view({3, 4}); }
 
+/// As the stand-in for PyTorch's streams numbers it.
+inline c10::Stream to_torch_stream(const Stream& stream) {
+  return c10::Stream(c10::Stream::UNSAFE, kGpu, reinterpret_cast<c10::StreamId>(stream.handle()));
+}
+
 /// In place of PyTorch's, which needs CUDA's runtime.
 class StandInAllocator final : public c10::Allocator {
  public:

@@ -1,0 +1,49 @@
+#include <utility>
+
+#include <towline/common/error.hpp>
+#include <towline/storage/tensor/device_change.hpp>
+
+namespace towline {
+
+DeviceChange::~DeviceChange() {
+  if (summed_) static_cast<void>(attempt([&] { summed_->wait(); }));
+}
+
+void DeviceChange::begin(Region bytes, std::shared_ptr<Stream> stream) {
+  const std::scoped_lock lock(mutex_);
+  compare();
+  if (!pinned_) pinned_ = Allocation::create(sizeof(Checksums), Location::pinned(stream->device()));
+  if (summed_) stream->wait(*summed_);  // Checksums that were forgotten may be on another stream.
+  cuda::queue_checksum(bytes, checksums().before, *stream);
+  summed_ = stream->mark();
+  bytes_ = bytes;
+  stream_ = std::move(stream);
+}
+
+void DeviceChange::end() {
+  const std::scoped_lock lock(mutex_);
+  const std::shared_ptr<Stream> stream = std::exchange(stream_, nullptr);
+  if (!stream) return;
+  cuda::queue_checksum(bytes_, checksums().after, *stream);
+  summed_ = stream->mark();
+  is_pending_ = true;
+}
+
+bool DeviceChange::take() {
+  const std::scoped_lock lock(mutex_);
+  compare();
+  return std::exchange(has_changed_, false);
+}
+
+void DeviceChange::forget() {
+  const std::scoped_lock lock(mutex_);
+  is_pending_ = false;
+}
+
+void DeviceChange::compare() {
+  if (!std::exchange(is_pending_, false)) return;
+  summed_->wait();
+  has_changed_ |= checksums().before != checksums().after;
+}
+
+}  // namespace towline
