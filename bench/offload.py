@@ -6,6 +6,7 @@ model's first token.
 
 import argparse
 import copy
+import functools
 import re
 import statistics
 import subprocess
@@ -34,6 +35,7 @@ import towline
 CPU = torch.device("cpu")
 TINY_BLOCKS = 32
 TINY_PASSES = 10
+TABLES = ["streaming", "edited", "hooks", "first-token"]
 
 
 class Sample(NamedTuple):
@@ -138,6 +140,42 @@ class Streaming:
         self.row("tcp", 1, 8, training=False)
         self.row("tcp", 1, 8, training=False, budget="350MiB")
 
+    def edited_row(self, tokens: int) -> None:
+        """Beside a streamed model that is not edited, whose first block is fetched a pass ahead."""
+        contenders = self.stream("host"), self.stream("host")
+        edited, _ = contenders[1]
+        with torch.no_grad():
+            for parameter in edited.parameters():
+                parameter.mul_(1)
+        before: list[Sample] = []
+        after: list[Sample] = []
+        turns = list(zip(contenders, (before, after), strict=True))
+        for _ in range(self.samples):
+            for (model, streamer), samples in turns:
+                run = functools.partial(self.one_pass, model, tokens, training=False)
+                samples.append(self.sample(run, streamer))
+            turns.reverse()
+            if not torch.equal(before[-1].result, after[-1].result):
+                sys.exit("a pass of the edited model differs from the other's")
+        for _, streamer in contenders:
+            streamer.detach(restore=False)
+        pairs = list(zip(before, after, strict=True))
+        cells = [
+            str(tokens),
+            spread([each.seconds for each in before], 1e3),
+            spread([each.seconds for each in after], 1e3),
+            spread([b.seconds / a.seconds for a, b in pairs], 1, 3),
+            spread([b.cpu_seconds / a.cpu_seconds for a, b in pairs], 1, 3),
+            spread([(b.stalled - a.stalled) / a.seconds for a, b in pairs], 100, 1),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+    def edited_table(self, tokens: int) -> None:
+        print("\n| Tokens | Not edited, ms | Edited, ms | Ratio | Ratio of CPU times ", end="")
+        print(f"| Added stall, % |\n{'|---' * 6}|")
+        for each in (tokens, 8):
+            self.edited_row(each)
+
     def picture(self, path: Path, tokens: int) -> None:
         """Of a training step over a link that is too slow for its forward, but not its backward."""
         model, streamer = self.stream("tcp")
@@ -199,10 +237,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256, help="of a compute-bound pass")
     parser.add_argument("--samples", type=int, default=7)
     parser.add_argument("--picture", type=Path, help="only draw a trace, to this SVG or PNG file")
+    parser.add_argument("--only", choices=TABLES, help="measure just this table")
     arguments = parser.parse_args()
     if not setting.is_isolated():
         sys.exit(f"it needs a network namespace: {setting.isolate()}")
     torch.set_num_threads(1)
+    tables = [arguments.only] if arguments.only else TABLES
 
     with started([COMMAND, "serve", "--listen", "127.0.0.1:0"]) as (_, address):
         streaming = Streaming(address, arguments.layers, arguments.samples)
@@ -210,12 +250,17 @@ def main() -> None:
             return streaming.picture(arguments.picture, arguments.tokens)
         peers = {each.__name__: each.__version__ for each in (diffusers, accelerate)}
         print(", ".join(f"{key} {value}" for key, value in (setting.describe() | peers).items()))
-        streaming.table(arguments.tokens)
-    print("\n| Layers in a block | Resident, µs | Towline adds | diffusers adds ", end="")
-    print(f"| accelerate adds | Share of the lower |\n{'|---' * 6}|")
-    for layers in (1, 2, 6):
-        overhead_row(layers, 3 * arguments.samples)
-    first_token_table(5 * arguments.layers // 2, arguments.samples)
+        if "streaming" in tables:
+            streaming.table(arguments.tokens)
+        if "edited" in tables:
+            streaming.edited_table(arguments.tokens)
+    if "hooks" in tables:
+        print("\n| Layers in a block | Resident, µs | Towline adds | diffusers adds ", end="")
+        print(f"| accelerate adds | Share of the lower |\n{'|---' * 6}|")
+        for layers in (1, 2, 6):
+            overhead_row(layers, 3 * arguments.samples)
+    if "first-token" in tables:
+        first_token_table(5 * arguments.layers // 2, arguments.samples)
 
 
 if __name__ == "__main__":

@@ -283,6 +283,6 @@ def test_the_benchmark_runs(root, tmp_path):
     if "needs a network namespace" in done.stderr:
         pytest.skip(done.stderr)
     assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"^\| (?:Host|Pool|\d)", done.stdout, re.MULTILINE)) == 9
+    assert len(re.findall(r"^\| (?:Host|Pool|\d)", done.stdout, re.MULTILINE)) == 11
     subprocess.run([*command, "--picture", tmp_path / "trace.svg"], check=True)
     assert "backward" in (tmp_path / "trace.svg").read_text()
