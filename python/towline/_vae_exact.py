@@ -96,7 +96,8 @@ class Splitter:
             with self._naming_layers(), torch.no_grad(), _eagerly(), ShapesOnly(hollow, watch):
                 decode(hollow)
 
-        if heights := _core.band_heights(height, self._size) - {height}:
+        # An empty latent is left for the decode itself to refuse.
+        if latent.numel() and (heights := _core.band_heights(height, self._size) - {height}):
             _compare_calls(run, height, sorted(heights), latent.device)
 
     @contextlib.contextmanager
