@@ -244,16 +244,17 @@ def main() -> None:
     torch.set_num_threads(1)
     tables = [arguments.only] if arguments.only else TABLES
 
-    with started([COMMAND, "serve", "--listen", "127.0.0.1:0"]) as (_, address):
-        streaming = Streaming(address, arguments.layers, arguments.samples)
-        if arguments.picture:
-            return streaming.picture(arguments.picture, arguments.tokens)
-        peers = {each.__name__: each.__version__ for each in (diffusers, accelerate)}
-        print(", ".join(f"{key} {value}" for key, value in (setting.describe() | peers).items()))
-        if "streaming" in tables:
-            streaming.table(arguments.tokens)
-        if "edited" in tables:
-            streaming.edited_table(arguments.tokens)
+    peers = {each.__name__: each.__version__ for each in (diffusers, accelerate)}
+    print(", ".join(f"{key} {value}" for key, value in (setting.describe() | peers).items()))
+    if "streaming" in tables or "edited" in tables:
+        with started([COMMAND, "serve", "--listen", "127.0.0.1:0"]) as (_, address):
+            streaming = Streaming(address, arguments.layers, arguments.samples)
+            if arguments.picture:
+                return streaming.picture(arguments.picture, arguments.tokens)
+            if "streaming" in tables:
+                streaming.table(arguments.tokens)
+            if "edited" in tables:
+                streaming.edited_table(arguments.tokens)
     if "hooks" in tables:
         print("\n| Layers in a block | Resident, µs | Towline adds | diffusers adds ", end="")
         print(f"| accelerate adds | Share of the lower |\n{'|---' * 6}|")
