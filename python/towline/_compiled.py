@@ -31,12 +31,16 @@ FindGuards = Callable[[Sequence[object]], Iterable[_core.ModelGuard]]
 _is_gating = False
 
 
-def leave_uncompiled(*functions: Callable[..., Any]) -> None:
-    """Dynamo compiles what these call, and can trace through them, but starts no graph in them."""
+def leave_uncompiled(*functions: Callable[..., Any], with_callees: bool = False) -> None:
+    """Dynamo starts no graph in these, though it can trace through them from a caller.
+
+    Unlike `torch.compiler.disable`, this does not import Dynamo.
+    """
     frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if with_callees else default)
     for function in functions:
-        frames.set_code_exec_strategy(function.__code__, skip)
+        frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def gate_graphs(find_guards: FindGuards) -> None:

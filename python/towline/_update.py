@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from . import _core
+from ._compiled import leave_uncompiled
 from ._errors import InvalidArgumentError
 from ._loading import values
 from ._loading.conversions import ModelMustPause
@@ -58,6 +59,8 @@ class Updater:
                 return early
             return self._prepare(source, rules)
 
+        # The request that makes the update may have come from a compiled function.
+        leave_uncompiled(prepare, with_callees=True)
         return prepare
 
     def _live_model(self) -> torch.nn.Module:
@@ -107,4 +110,5 @@ class Updater:
             _core.read_into(rest, list(resident.items()), None)
             finish()
 
+        leave_uncompiled(load_rest, with_callees=True)
         return blocks, load_rest

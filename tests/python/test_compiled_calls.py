@@ -180,3 +180,16 @@ def test_the_processs_first_graph_and_first_guard_may_come_in_either_order(first
         assert torch.equal(calls[0], model(x))
     """
     run_script(body, first)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_a_compiled_call_makes_a_waiting_update_and_compiles_none_of_it(weights, elsewhere):
+    model = stack(0)
+    streamer = towline.offload(model, stack(1).state_dict())
+    run = compiled(lambda x: model(x) + 0, [])
+    assert torch.equal(run(X), stack(1)(X))
+    frames = torch._dynamo.utils.counters["frames"]["total"]
+    elsewhere(streamer.update, weights).result(30)
+    assert streamer.version is None
+    assert torch.equal(run(X), stack(2)(X))
+    assert torch._dynamo.utils.counters["frames"]["total"] == frames
