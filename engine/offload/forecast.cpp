@@ -47,9 +47,12 @@ void Forecast::look_ahead(size_t count, std::vector<size_t>& blocks) const {
   blocks.clear();
   Step before = before_;
   Step last = last_;
+  bool is_in_next_pass = false;
   for (size_t idle = 0; blocks.size() < count && idle < kHorizon; ++idle) {
     before = std::exchange(last, guess(before, last));
     const size_t block = visit_of(last).block;
+    is_in_next_pass |= before == 0 || begins_pass(visit_of(before), visit_of(last));
+    if (is_in_next_pass && hidden_.contains(block)) return;
     if (std::ranges::find(blocks, block) != blocks.end()) continue;
     blocks.push_back(block);
     idle = 0;

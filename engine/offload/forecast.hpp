@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 namespace towline {
@@ -13,6 +14,12 @@ struct Visit {
   size_t block;
   Phase phase = Phase::kForward;
 };
+
+/// Whether `next` is the first visit of a forward pass, as far as the order of the two can tell.
+inline bool begins_pass(Visit last, Visit next) {
+  return next.phase == Phase::kForward &&
+         (last.phase != Phase::kForward || next.block <= last.block);
+}
 
 /// Guesses which blocks run next. One thread at a time.
 ///
@@ -26,6 +33,8 @@ class Forecast {
   explicit Forecast(std::vector<size_t> blocks) : blocks_(std::move(blocks)) {}
 
   void note(Visit visit);
+  /// From now on `block` is out of sight until the pass that visits it has begun.
+  void hide_until_its_pass(size_t block) { hidden_.insert(block); }
 
   /// Sets `blocks` to the next `count` different ones, soonest first; or fewer, if no more are in
   /// sight.
@@ -40,6 +49,7 @@ class Forecast {
   Step guess(Step before, Step last) const;
 
   std::vector<size_t> blocks_;
+  std::unordered_set<size_t> hidden_;
   /// By the two steps before, of which the first may be none.
   std::unordered_map<uint64_t, Step> followers_;
   Step before_ = 0;

@@ -8,7 +8,7 @@ HomeEdits::HomeEdits(const PlacedWeights& weights, SlotRing& ring, const ModelGu
     : weights_(weights), ring_(ring), guard_(guard), is_exposed_(weights.plan().streamed.size()) {}
 
 const Memory& HomeEdits::acquire(Visit visit, const std::function<bool()>& meanwhile) {
-  if (is_any_exposed_ && begins_pass(visit)) drop_exposed_blocks();
+  if (is_any_exposed_ && is_first_of_pass(visit)) drop_exposed_blocks();
   last_visit_ = visit;
   if (take_edit(visit.block)) drop_all_blocks();
   const Memory& slot = ring_.acquire(visit, meanwhile);
@@ -20,11 +20,11 @@ const Memory& HomeEdits::acquire(Visit visit, const std::function<bool()>& meanw
 }
 
 /// Whether this is the first visit of a forward pass, as far as can be told.
-bool HomeEdits::begins_pass(Visit visit) {
+bool HomeEdits::is_first_of_pass(Visit visit) {
   if (visit.phase != Phase::kForward) return false;
   const uint64_t calls = guard_.calls();
   return std::exchange(calls_at_last_visit_, calls) != calls || !last_visit_ ||
-         last_visit_->phase != Phase::kForward || visit.block <= last_visit_->block;
+         begins_pass(*last_visit_, visit);
 }
 
 bool HomeEdits::take_edit(size_t block) {
@@ -32,6 +32,7 @@ bool HomeEdits::take_edit(size_t block) {
   if (residency == nullptr || !residency->take_edit()) return false;
   if (!std::exchange(is_any_exposed_, true)) calls_at_last_visit_ = guard_.calls();
   is_exposed_[block] = true;
+  ring_.fetch_only_within_pass(block);
   return true;
 }
 

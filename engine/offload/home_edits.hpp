@@ -16,7 +16,7 @@ class HomeEdits {
   const Memory& acquire(Visit visit, const std::function<bool()>& meanwhile);
 
  private:
-  bool begins_pass(Visit visit);
+  bool is_first_of_pass(Visit visit);
   bool take_edit(size_t block);
   void drop_exposed_blocks();
   void drop_all_blocks();

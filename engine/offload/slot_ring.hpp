@@ -39,7 +39,9 @@ class SlotRing {
 
   /// Drops a block whose bytes were changed on either side, so that it is fetched anew.
   void discard(size_t block);
-  /// Drops them all, and from now on takes the same blocks from `store`.
+  /// From now on the block is not fetched before the pass that needs it has begun.
+  void fetch_only_within_pass(size_t block) { forecast_.hide_until_its_pass(block); }
+  /// Drops all blocks, and from now on takes the same blocks from `store`.
   void change_store(std::shared_ptr<BlockStore> store);
 
   size_t slots() const { return slots_.size(); }

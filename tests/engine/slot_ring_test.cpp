@@ -124,6 +124,16 @@ TEST_F(SlotRingTest, AnOrderThatRepeatsIsLearntSoThatNoFetchIsWastedOrLate) {
   }
 }
 
+TEST_F(SlotRingTest, ABlockThatMayChangeBetweenPassesIsFetchedAheadOnlyWithinItsPass) {
+  SlotRing ring = make_ring(1);
+  fetched_for(ring, "01234");
+  ring.fetch_only_within_pass(3);
+  EXPECT_EQ(fetched_for(ring, "01234"), "23401");
+  ring.fetch_only_within_pass(0);
+  EXPECT_EQ(fetched_for(ring, "01234"), "234");
+  EXPECT_EQ(fetched_for(ring, "0"), "012");
+}
+
 TEST_F(SlotRingTest, TheFirstBackwardPassIsExpectedInReverse) {
   SlotRing ring = make_ring(1);
   fetched_for(ring, "01234e");
