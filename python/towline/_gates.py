@@ -34,10 +34,6 @@ class Request(NamedTuple):
     def open(self) -> contextlib.closing[_core.OpenRequest]:
         return contextlib.closing(_core.OpenRequest(*self))
 
-    def of_generate(self) -> "Request":
-        """The module's own calls join this one on any thread."""
-        return self._replace(depth=self.depth - 1)
-
 
 _requests: "weakref.WeakKeyDictionary[object, Request]" = weakref.WeakKeyDictionary()
 _gated_methods: set[object] = set()
@@ -146,22 +142,28 @@ def _gate_method(kind: type, name: str) -> None:
     setattr(owner, name, gated)
 
 
+def _request_of_method(called: object) -> Request | None:
+    """A module's `generate` is less deep than its call, so that its calls join it on any thread."""
+    request = None if called is None else _requests.get(called)
+    if request is None or not isinstance(called, Module):
+        return request
+    return request._replace(depth=request.depth - 1)
+
+
 def _call_as_request(
     owner: Callable[[], object], function: Any, /, *arguments: Any, **keywords: Any
 ) -> Any:
-    called = owner()
-    request = None if called is None else _requests.get(called)
+    request = _request_of_method(owner())
     if request is None:
         return function(*arguments, **keywords)
-    if isinstance(called, Module):
-        request = request.of_generate()
-    with contextlib.ExitStack() as ending:
-        opened = ending.enter_context(request.open())
+    # Dynamo would look at a context manager's frames, if it is compiling the function.
+    opened, result = _core.OpenRequest(*request), None
+    try:
         result = function(*arguments, **keywords)
+    finally:
         if not isinstance(result, types.GeneratorType):
-            return result
-        ending.pop_all()
-        return _within(opened, request, result)
+            opened.close()
+    return _within(opened, request, result) if isinstance(result, types.GeneratorType) else result
 
 
 def _within(
@@ -183,7 +185,8 @@ def _within(
                 resume, sent = steps.throw, error
 
 
-leave_uncompiled(Request.open, Request.of_generate, _call_as_request, _within)
+leave_uncompiled(_call_as_request, _within)
+leave_uncompiled(_request_of_method, with_callees=True)
 
 
 def _frames_on(thread: int) -> Iterator[types.FrameType]:

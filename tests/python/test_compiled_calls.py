@@ -193,3 +193,20 @@ def test_a_compiled_call_makes_a_waiting_update_and_compiles_none_of_it(weights,
     assert streamer.version is None
     assert torch.equal(run(X), stack(2)(X))
     assert torch._dynamo.utils.counters["frames"]["total"] == frames
+
+
+def test_dynamo_compiles_nothing_of_a_gate():
+    class Fresh(nn.Linear):
+        def generate(self, x):
+            return self(x) + 1
+
+    def frames_compiled():
+        torch.compiler.reset()
+        before = torch._dynamo.utils.counters["frames"]["total"]
+        compiled(model.generate, [])(X)
+        return torch._dynamo.utils.counters["frames"]["total"] - before
+
+    model = Fresh(4, 4)
+    assert frames_compiled() == 1
+    Reloader(model)
+    assert frames_compiled() == 1
