@@ -26,6 +26,11 @@ class ClientSocket::State {
 
   Tcp::socket& socket() { return socket_; }
 
+  void set_limit(Duration limit) {
+    limit_ = limit;
+    deadline_ = Clock::now() + limit;
+  }
+
   std::vector<Tcp::endpoint> look_up(const Address& address) const {
     ErrorCode error;
     const auto numeric = asio::ip::make_address(address.host, error);
@@ -82,8 +87,8 @@ class ClientSocket::State {
     } while (!turn(std::min(deadline_, Clock::now() + std::chrono::milliseconds(100))));
   }
 
-  const Duration limit_;
-  const Clock::time_point deadline_;
+  Duration limit_;
+  Clock::time_point deadline_;
   const bool interruptible_;
   size_t moved_ = 0;
   asio::io_context context_{1};
@@ -101,6 +106,8 @@ ClientSocket::ClientSocket(const Address& address, Duration limit, bool interrup
 }
 
 ClientSocket::~ClientSocket() = default;
+
+void ClientSocket::set_limit(Duration limit) { state_->set_limit(limit); }
 
 Address ClientSocket::remote() const {
   State::ErrorCode error;

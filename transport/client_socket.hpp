@@ -17,6 +17,9 @@ class ClientSocket {
   ClientSocket(const Address& address, Duration limit, bool interruptible = true);
   ~ClientSocket();
 
+  /// Moves the deadline to `limit` from now. It does not revive a socket that has timed out.
+  void set_limit(Duration limit);
+
   /// The far end, in numbers.
   Address remote() const;
 
