@@ -9,10 +9,12 @@ towline_library(pool
           pool/protocol/record.cpp pool/protocol/roster.cpp pool/protocol/spread.cpp
           pool/protocol/version_layout.cpp store/depot.cpp store/heap.cpp store/store.cpp
           file_source.cpp source.cpp
+          pool/directory/etcd_address.cpp pool/directory/etcd_cluster.cpp
+          pool/directory/etcd_member.cpp pool/directory/etcd_reply.cpp pool/directory/tls.cpp
   HEADERS pool/monitor.hpp pool/node.hpp pool/options.hpp pool/pool.hpp pool/version_info.hpp
           pool/weights.hpp file_source.hpp source.hpp
   PUBLIC towline::transport
-  PRIVATE OpenSSL::Crypto
+  PRIVATE OpenSSL::Crypto OpenSSL::SSL
   BUILD_ONLY Boost::headers nlohmann_json::nlohmann_json)
 
 towline_library(kv

@@ -5,7 +5,8 @@
 
 namespace towline::pooling {
 
-/// How a process finds a pool: "HOST:PORT" for the node that embeds the directory, or "etcd://...".
+/// How a process finds a pool: "HOST:PORT" for the node that embeds the directory, or an
+/// EtcdAddress.
 class PoolAddress {
  public:
   /// Throws InvalidArgumentError.
