@@ -57,6 +57,9 @@ EtcdReply EtcdMember::ask_logged_in(const HttpClient::Request& request) {
 EtcdReply EtcdMember::post(HttpClient::Request request, const std::string& token) try {
   // With this, a member that has no leader refuses at once and ends its watches.
   request.headers += "Grpc-Metadata-Hasleader: true\r\n";
+  // By this header etcd knows a request from its gateway. Without it, a request that has no token
+  // is taken to be from the user that the member's own certificate names.
+  request.headers += "Accept: application/json\r\n";
   if (!token.empty()) request.headers += text("Authorization: ", token, "\r\n");
   const std::string body = http_.post(request);
   return request.stream != nullptr ? EtcdReply::parse_watch(body) : EtcdReply::parse(body);
