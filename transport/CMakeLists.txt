@@ -20,6 +20,7 @@ towline_library(transport
     options.cpp
     peer.cpp
     prepared.cpp
+    reader_token.cpp
     remote_keys.cpp
     reserve.cpp
     runtime.cpp
@@ -101,6 +102,7 @@ towline_library(transport
     options.hpp
     peer.hpp
     prepared.hpp
+    reader_token.hpp
     service.hpp
     stats.hpp
     transfer.hpp

@@ -97,6 +97,10 @@ void Agent::serve(std::string name, ServiceFactory factory) const {
   state_->server().add_service(std::move(name), std::move(factory));
 }
 
+void Agent::serve_readers(std::string name, ServiceFactory factory) const {
+  state_->server().add_service(std::move(name), std::move(factory), true);
+}
+
 AgentStats Agent::stats() const {
   AgentStats stats;
   AgentStats::for_each([](auto /*name*/, uint64_t& to, const auto& from) { to = from; }, stats,

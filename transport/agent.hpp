@@ -35,6 +35,9 @@ class Agent {
 
   /// Answers peers' calls to `name`. If the services hold handles, call `close` when done.
   void serve(std::string name, ServiceFactory factory) const;
+  /// The same for peers that have only the readers' token (see reader_token.hpp). From the first
+  /// call on such peers are admitted, and can read every grant that is not writable.
+  void serve_readers(std::string name, ServiceFactory factory) const;
 
   AgentStats stats() const;
 

@@ -13,6 +13,8 @@ struct Authenticated {
   SessionId session = SessionId::kNone;
   /// The far end, in numbers: a host name may stand for several machines.
   Address remote;
+  /// True at the listener when the dialer proved only the readers' token.
+  bool reader = false;
 };
 
 /// Connects, and starts a session or joins one. Blocks for at most `options.connect_timeout`.

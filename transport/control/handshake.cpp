@@ -16,16 +16,18 @@ Greeting Greeting::fresh() { return {kMagic, kWireVersion, random_value<decltype
 
 bool Greeting::is_towline() const { return magic == kMagic; }
 
-Proof Handshake::prove(Side side, SessionId session, std::string_view token) const {
-  const std::string signed_bytes =
-      Encoder().put(side).put(dialer).put(listener).put(session).take();
-  Proof proof{session, {}};
-  if (HMAC(EVP_sha256(), token.data(), static_cast<int>(token.size()),
-           reinterpret_cast<const unsigned char*>(signed_bytes.data()), signed_bytes.size(),
-           proof.mac.data(), nullptr) == nullptr) {
+Mac sign(std::string_view key, std::string_view message) {
+  Mac mac{};
+  if (HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()),
+           reinterpret_cast<const unsigned char*>(message.data()), message.size(), mac.data(),
+           nullptr) == nullptr) {
     throw ResourceError("OpenSSL cannot compute HMAC-SHA-256");
   }
-  return proof;
+  return mac;
+}
+
+Proof Handshake::prove(Side side, SessionId session, std::string_view token) const {
+  return {session, sign(token, Encoder().put(side).put(dialer).put(listener).put(session).take())};
 }
 
 bool Handshake::verify(Side side, const Proof& proof, std::string_view token) const {

@@ -30,9 +30,14 @@ struct Greeting {
   bool is_towline() const;
 };
 
+using Mac = std::array<uint8_t, 32>;
+
+/// HMAC-SHA-256.
+Mac sign(std::string_view key, std::string_view message);
+
 struct Proof {
   SessionId session;
-  std::array<uint8_t, 32> mac;
+  Mac mac;
 };
 
 /// The two greetings of one socket, which every proof is bound to.

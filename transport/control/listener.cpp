@@ -9,6 +9,7 @@
 #include <towline/common/system.hpp>
 #include <towline/transport/acceptor.hpp>
 #include <towline/transport/control/listener.hpp>
+#include <towline/transport/control/token.hpp>
 
 namespace towline {
 namespace {
@@ -26,8 +27,13 @@ class Caller : public std::enable_shared_from_this<Caller> {
   /// Runs once; with no socket when the handshake failed.
   using Done = std::function<void(Authenticated, bool joins)>;
 
-  Caller(Loop& loop, Tcp::socket socket, const AgentOptions& options, Done done)
-      : socket_(std::move(socket)), timer_(loop), options_(options), done_(std::move(done)) {}
+  Caller(Loop& loop, Tcp::socket socket, const AgentOptions& options,
+         const std::string& reader_token, Done done)
+      : socket_(std::move(socket)),
+        timer_(loop),
+        options_(options),
+        reader_token_(reader_token),
+        done_(std::move(done)) {}
 
   void start() { take(&Caller::await_greeting); }
 
@@ -79,12 +85,14 @@ class Caller : public std::enable_shared_from_this<Caller> {
   void await_proof() { receive(proof_, &Caller::judge); }
 
   void judge() {
-    if (!handshake_.verify(Handshake::Side::kDialer, proof_, options_.token)) {
+    reader_ = !handshake_.verify(Handshake::Side::kDialer, proof_, options_.token);
+    const std::string& token = reader_ ? reader_token_ : options_.token;
+    if (reader_ && !handshake_.verify(Handshake::Side::kDialer, proof_, token)) {
       send(verdict_, &Caller::drop);
       return;
     }
     const SessionId session = joins() ? proof_.session : SessionId{random_value<uint64_t>() | 1U};
-    verdict_ = handshake_.prove(Handshake::Side::kListener, session, options_.token);
+    verdict_ = handshake_.prove(Handshake::Side::kListener, session, token);
     send(verdict_, &Caller::admit);
   }
 
@@ -93,7 +101,8 @@ class Caller : public std::enable_shared_from_this<Caller> {
     const Tcp::endpoint remote = socket_.remote_endpoint(error);
     finish({Descriptor(socket_.release(error)),
             verdict_.session,
-            {remote.address().to_string(), remote.port()}});
+            {remote.address().to_string(), remote.port()},
+            reader_});
   }
 
   void finish(Authenticated result) {
@@ -106,6 +115,9 @@ class Caller : public std::enable_shared_from_this<Caller> {
   Tcp::socket socket_;
   Timer timer_;
   const AgentOptions& options_;
+  /// It is the listener's, which `done_` keeps alive.
+  const std::string& reader_token_;
+  bool reader_ = false;
   Done done_;
   Handshake handshake_{};
   Proof proof_{};
@@ -119,6 +131,7 @@ class Listener::State : public std::enable_shared_from_this<State> {
   State(Loop& loop, const AgentOptions& options, Handler handler)
       : loop_(loop),
         options_(options),
+        reader_token_(derive_reader_token(options.token)),
         handler_(std::move(handler)),
         acceptor_(std::make_shared<Acceptor>(loop, Address::parse(options.listen, 0))),
         address_(options.advertise.empty()
@@ -150,7 +163,7 @@ class Listener::State : public std::enable_shared_from_this<State> {
       std::shared_ptr(callers_.begin()->second)->drop();
     }
     const auto caller = std::make_shared<Caller>(
-        loop_, std::move(socket), options_,
+        loop_, std::move(socket), options_, reader_token_,
         [self = shared_from_this(), turn = ++last_turn_](Authenticated result, bool joins) {
           self->callers_.erase(turn);
           if (result.socket) self->handler_(std::move(result), joins);
@@ -161,6 +174,7 @@ class Listener::State : public std::enable_shared_from_this<State> {
 
   Loop& loop_;
   const AgentOptions& options_;
+  const std::string reader_token_;
   Handler handler_;
   const std::shared_ptr<Acceptor> acceptor_;
   const Address address_;

@@ -20,7 +20,8 @@ void Server::admit(Authenticated caller, bool joins) {
     if (!joins) {
       start_session(std::move(caller));
     } else if (const auto found = sessions_.find(id); found != sessions_.end()) {
-      found->second->adopt(std::move(caller.socket));
+      if (found->second->is_reader() == caller.reader)
+        found->second->adopt(std::move(caller.socket));
     }
   });
   if (status.ok()) return;
@@ -34,7 +35,8 @@ void Server::start_session(Authenticated caller) {
   // A new descriptor gets the lowest free number, so this one's says how many are in use.
   constexpr uint64_t kHeadroom = 24;
   const bool cramped = caller.socket.get() + kHeadroom > descriptor_limit();
-  const auto session = std::make_shared<Session>(*this, caller.session, std::move(caller.socket));
+  const auto session =
+      std::make_shared<Session>(*this, caller.session, std::move(caller.socket), caller.reader);
   sessions_.emplace(caller.session, session);
   ++runtime_->counters().peers_accepted;
   session->start();
@@ -42,6 +44,8 @@ void Server::start_session(Authenticated caller) {
     session->close(text("it has ", most, " peers already (raise its max_peers)"));
   } else if (cramped) {
     session->close("it has too many open files for another peer (raise its `ulimit -n`)");
+  } else if (caller.reader && !serves_readers()) {
+    session->close("it is not a pool's node, and does not take the readers' token");
   }
 }
 
@@ -115,18 +119,28 @@ void Server::revoke(const std::shared_ptr<Exposure>& exposure) {
   exposure->await_return(std::nullopt);
 }
 
-void Server::add_service(std::string name, ServiceFactory factory) {
+void Server::add_service(std::string name, ServiceFactory factory, bool for_readers) {
   const std::scoped_lock lock(mutex_);
-  if (services_.contains(name)) {
+  auto& services = for_readers ? reader_services_ : services_;
+  if (services.contains(name)) {
     throw InvalidArgumentError("the service ", quote(name), " is already being served");
   }
-  services_.emplace(std::move(name), std::move(factory));
+  services.emplace(std::move(name), std::move(factory));
 }
 
-std::unique_ptr<Service> Server::make_service(std::string_view name) {
+bool Server::serves_readers() {
+  const std::scoped_lock lock(mutex_);
+  return !reader_services_.empty();
+}
+
+std::unique_ptr<Service> Server::make_service(std::string_view name, bool for_reader) {
   std::unique_lock lock(mutex_);
-  const auto found = services_.find(name);
-  if (found == services_.end()) throw NotFoundError("it is an agent, but serves no ", quote(name));
+  const auto& services = for_reader ? reader_services_ : services_;
+  const auto found = services.find(name);
+  if (found == services.end()) {
+    if (services_.contains(name)) throw AccessError("the readers' token cannot use ", quote(name));
+    throw NotFoundError("it is an agent, but serves no ", quote(name));
+  }
   const ServiceFactory factory = found->second;
   lock.unlock();
   return factory();
@@ -156,6 +170,7 @@ void Server::revoke_all() {
   std::unique_lock lock(mutex_);
   const auto grants = std::exchange(grants_, {});
   const auto services = std::exchange(services_, {});
+  const auto reader_services = std::exchange(reader_services_, {});
   lock.unlock();
   for (const auto& [name, exposure] : grants) exposure->withdraw();
 }

@@ -32,9 +32,10 @@ class Server {
   /// heap has run out.
   void revoke(const std::shared_ptr<Exposure>& exposure);
 
-  void add_service(std::string name, ServiceFactory factory);
-  /// Throws NotFoundError.
-  std::unique_ptr<Service> make_service(std::string_view name);
+  /// Peers that have only the readers' token have services of their own.
+  void add_service(std::string name, ServiceFactory factory, bool for_readers = false);
+  /// Throws NotFoundError, or AccessError for a service that is not for readers.
+  std::unique_ptr<Service> make_service(std::string_view name, bool for_reader);
 
   /// On the control thread: starts a session on the socket, or hands it to the one that it `joins`.
   void admit(Authenticated caller, bool joins);
@@ -49,6 +50,7 @@ class Server {
   void revoke_all();
 
  private:
+  bool serves_readers();
   void start_session(Authenticated caller);
   /// Has the control thread call `action` on each session that has the grant on loan.
   template <class Action>
@@ -63,6 +65,7 @@ class Server {
   uint64_t last_grant_ = 0;
   std::map<std::string, std::shared_ptr<Exposure>, std::less<>> grants_;
   std::map<std::string, ServiceFactory, std::less<>> services_;
+  std::map<std::string, ServiceFactory, std::less<>> reader_services_;
 
   std::string address_;
   std::optional<Listener> listener_;

@@ -47,9 +47,10 @@ class Session::LoanTable final : public Loans {
   std::map<GrantId, std::shared_ptr<const Loan>> loans_;
 };
 
-Session::Session(Server& server, SessionId id, Descriptor socket)
+Session::Session(Server& server, SessionId id, Descriptor socket, bool reader)
     : server_(server),
       id_(id),
+      reader_(reader),
       channel_(server.runtime().control(), std::move(socket),
                server.runtime().options().peer_timeout),
       loans_(std::make_shared<LoanTable>()),
@@ -111,6 +112,7 @@ void Session::handle(Message message) {
         stage(message);
         break;
       case MessageKind::kNotice:
+        if (reader_) throw AccessError("the readers' token cannot leave a notice");
         for (Device* device : written_by_nic_) device->flush_nic_writes();
         server_.mailbox().put(std::move(message.body));
         reply(id, {});
@@ -222,6 +224,10 @@ void Session::open(const Message& request) {
   Decoder in(request.body);
   const std::string backend(in.get_string());
   const std::shared_ptr<Exposure> exposure = server_.find_grant(in.get_string());
+  if (reader_ && exposure->writable()) {
+    throw AccessError("the readers' token cannot open the writable grant ",
+                      quote(exposure->name()));
+  }
   const auto work = [this, exposure, backend] { return offer(exposure, backend); };
   const std::optional<Event>& ready = exposure->ready();
   ready && !ready->done() ? answer_after(*ready, request, work) : answer_later(request, work);
@@ -335,7 +341,8 @@ void Session::call(Message request) {
       const std::string_view name = in.get_string();
       auto found = self->services_.find(name);
       if (found == self->services_.end()) {
-        found = self->services_.emplace(name, self->server_.make_service(name)).first;
+        found =
+            self->services_.emplace(name, self->server_.make_service(name, self->reader_)).first;
       }
       Service& service = *found->second;
       const std::string_view asked = in.get_string();

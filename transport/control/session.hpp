@@ -13,7 +13,10 @@ class SessionRing;
 /// The owner's side of one peer's Connection. It belongs to the control thread.
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  Session(Server& server, SessionId id, Descriptor socket);
+  Session(Server& server, SessionId id, Descriptor socket, bool reader);
+
+  /// Whether the peer proved only the readers' token.
+  bool is_reader() const { return reader_; }
 
   void start();
   /// Takes a data stream that joined this session.
@@ -63,6 +66,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   Server& server_;
   SessionId id_;
+  const bool reader_;
   Channel channel_;
   std::atomic<bool> closed_ = false;
   /// By backend and slot.

@@ -13,4 +13,7 @@ std::filesystem::path token_path(const AgentOptions& options);
 /// The token, without the white space around it. The per-user file is made on first use.
 std::string resolve_token(const AgentOptions& options);
 
+/// The readers' token that belongs to `token`. A readers' token gives itself.
+std::string derive_reader_token(std::string_view token);
+
 }  // namespace towline
