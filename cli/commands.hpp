@@ -28,8 +28,11 @@ struct Arguments {
   std::optional<uint64_t> size;
   std::optional<std::string> metrics;
   Duration drain_timeout = std::chrono::seconds(20);
-  uint64_t replicas = 1;
+  std::optional<std::string> data_dir;
+  std::optional<uint64_t> disk_capacity;
+  std::optional<uint64_t> replicas;
   std::optional<uint64_t> keep;
+  bool durable = false;
   bool nodes = false;
   bool json = false;
 };
@@ -39,6 +42,7 @@ void push(const Arguments& arguments);
 void pull(const Arguments& arguments);
 void list(const Arguments& arguments);
 void remove(const Arguments& arguments);
+void print_reader_token(const Arguments& arguments);
 void doctor(const Arguments& arguments);
 void bench(const Arguments& arguments);
 

@@ -29,17 +29,34 @@ void print_table(const std::vector<Row>& rows) {
 }
 
 std::string replicas_of(const VersionInfo& info) {
-  if (info.live_replicas == info.replicas) return std::to_string(info.replicas);
+  const char* where = info.durable ? " on disk" : "";
+  if (info.live_replicas >= info.replicas) return text(info.live_replicas, where);
   return text(info.live_replicas == 0 ? "lost: " : "short: ", info.live_replicas, " of ",
-              info.replicas);
+              info.replicas, where);
+}
+
+std::string state_of(const NodeInfo& node) {
+  if (node.draining) return "draining";
+  return node.repairing > 0 ? text("copying ", format_bytes(node.repairing)) : "ok";
 }
 
 void list_nodes(const Arguments& arguments) {
   Json list = Json::array();
-  std::vector<Row> rows{{"NODE", "USED", "CAPACITY"}};
-  for (const auto& [address, capacity, used] : Pool(arguments.pool, arguments.agent).nodes()) {
-    list.push_back({{"address", address}, {"used", used}, {"capacity", capacity}});
-    rows.push_back({printable(address), format_bytes(used), format_bytes(capacity)});
+  std::vector<Row> rows{
+      {"NODE", "USED", "RECLAIMABLE", "CAPACITY", "DISK USED", "DISK CAPACITY", "STATE"}};
+  for (const NodeInfo& node : Pool(arguments.pool, arguments.agent).nodes()) {
+    list.push_back({{"address", node.address},
+                    {"used", node.used},
+                    {"capacity", node.capacity},
+                    {"reclaimable", node.reclaimable},
+                    {"disk_used", node.disk_used},
+                    {"disk_capacity", node.disk_capacity},
+                    {"repairing", node.repairing},
+                    {"draining", node.draining}});
+    rows.push_back({printable(node.address), format_bytes(node.used),
+                    format_bytes(node.reclaimable), format_bytes(node.capacity),
+                    format_bytes(node.disk_used), format_bytes(node.disk_capacity),
+                    state_of(node)});
   }
   arguments.json ? print_json(list) : print_table(rows);
 }

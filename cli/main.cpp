@@ -23,14 +23,43 @@ class CommandLine {
     app_.require_subcommand(1);
     app_.footer("Peers share a secret: TOWLINE_TOKEN, or a per-user file made on first use.");
 
-    CLI::App* command = add("serve", "Hold checkpoints in memory for pool clients", serve);
+    add_serve();
+    add_pool_commands();
+    add_tools();
+  }
+
+  int run(int count, char** words) {
+    if (count > 0) arguments_.program = words[0];
+    try {
+      app_.parse(count, words);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : kUsageError;
+    } catch (const InvalidArgumentError& error) {
+      warn(error.what());
+      return kUsageError;
+    }
+    if (!std::cout.flush()) throw ResourceError("cannot write to standard output");
+    return 0;
+  }
+
+ private:
+  void add_serve() {
+    CLI::App* command = add("serve", "Run a node of a pool", serve);
     command
         ->add_option("checkpoints", arguments_.checkpoints,
                      "Checkpoints to start with, as for push")
         ->type_name("NAME=PATH");
     add_variant(*command, "Read this variant of the weights, such as fp16");
     add_size(*command, "--capacity", arguments_.capacity,
-             "The most to hold; by default 80% of memory");
+             "The most to hold in memory; by default 80% of it");
+    command
+        ->add_option("--data-dir", arguments_.data_dir,
+                     "The folder that keeps the node's state through a restart, or `none`; by "
+                     "default one under $XDG_STATE_HOME/towline")
+        ->type_name("PATH");
+    add_size(
+        *command, "--disk-capacity", arguments_.disk_capacity,
+        "The most to hold there; by default the capacity, or half the free space if that is less");
     command
         ->add_option("--join", arguments_.join,
                      "The pool to join, as for --pool; by default it begins one")
@@ -43,11 +72,13 @@ class CommandLine {
         ->add_option_function<double>(
             "--drain-timeout",
             [this](double seconds) { arguments_.drain_timeout = from_seconds(seconds); },
-            "How long SIGTERM waits for the node to fall out of use; by default 20")
+            "How long a stop waits for the node to fall out of use; by default 20")
         ->type_name("SECONDS");
     add_agent_options(*command, true);
+  }
 
-    command = add_client("push", "Publish a checkpoint as a name's newest version", push);
+  void add_pool_commands() {
+    CLI::App* command = add_client("push", "Publish a checkpoint as a name's newest version", push);
     add_name(*command);
     command
         ->add_option("path", arguments_.path,
@@ -55,7 +86,9 @@ class CommandLine {
         ->required();
     add_variant(*command, "Read this variant of the weights, such as fp16");
     add_count(*command, "--replicas", arguments_.replicas,
-              "How many nodes hold each byte; by default 1");
+              "How many nodes hold each byte; by default 1, and a second while there is room");
+    command->add_flag("--durable", arguments_.durable,
+                      "Return once the version would survive a power cut");
     add_count(*command, "--keep", arguments_.keep,
               "Remove all but this many of the newest versions");
 
@@ -79,7 +112,13 @@ class CommandLine {
     add_name(*command);
     add_count(*command, "--version", arguments_.version, "The version; by default all");
 
-    command = add("doctor", "Check this host, and say how to mend what is wrong", doctor);
+    command = add("reader-token", "Print a token that can read the pool, and not publish or remove",
+                  print_reader_token);
+    add_agent_options(*command, false);
+  }
+
+  void add_tools() {
+    CLI::App* command = add("doctor", "Check this host, and say how to mend what is wrong", doctor);
     command->add_option("address", arguments_.peer,
                         "Also try the path to the agent or node at HOST:PORT");
     command->add_flag("--json", arguments_.json, "Print JSON");
@@ -96,28 +135,15 @@ class CommandLine {
       peer->excludes(command->get_option(flag));
   }
 
-  int run(int count, char** words) {
-    if (count > 0) arguments_.program = words[0];
-    try {
-      app_.parse(count, words);
-    } catch (const CLI::ParseError& error) {
-      return app_.exit(error) == 0 ? 0 : kUsageError;
-    } catch (const InvalidArgumentError& error) {
-      warn(error.what());
-      return kUsageError;
-    }
-    if (!std::cout.flush()) throw ResourceError("cannot write to standard output");
-    return 0;
-  }
-
- private:
   CLI::App* add(const char* name, const char* help, void (*command)(const Arguments&)) {
     return app_.add_subcommand(name, help)->callback([this, command] { command(arguments_); });
   }
 
   CLI::App* add_client(const char* name, const char* help, void (*command)(const Arguments&)) {
     CLI::App* client = add(name, help, command);
-    client->add_option("--pool", arguments_.pool, "The first node's HOST:PORT, or etcd://HOST:PORT")
+    client
+        ->add_option("--pool", arguments_.pool,
+                     "The first node's HOST:PORT, or etcd[+https]://HOST:PORT")
         ->envname("TOWLINE_POOL")
         ->capture_default_str();
     client->add_flag("--json", arguments_.json, "Print JSON");

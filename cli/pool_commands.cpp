@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include <towline/engine/pool/pool.hpp>
+#include <towline/transport/reader_token.hpp>
 
 #include "commands.hpp"
 #include "hub.hpp"
@@ -29,7 +30,12 @@ void report(const Arguments& arguments, std::string_view verb, const VersionInfo
 VersionInfo send(const Pool& pool, const Checkpoint& checkpoint, const Arguments& arguments) {
   const Meter meter("pushing");
   return pool.publish(arguments.name, checkpoint,
-                      {arguments.replicas, arguments.keep, true, meter.progress()});
+                      {.replicas = arguments.replicas.value_or(1),
+                       .keep = arguments.keep,
+                       .checksum = true,
+                       .progress = meter.progress(),
+                       .durable = arguments.durable,
+                       .spare_copy = !arguments.replicas});
 }
 
 void save(const Weights& weights, const Arguments& arguments) {
@@ -61,6 +67,10 @@ void remove(const Arguments& arguments) {
     return;
   }
   for (const VersionInfo& info : infos) std::cout << "removed " << summary(info) << '\n';
+}
+
+void print_reader_token(const Arguments& arguments) {
+  std::cout << reader_token(arguments.agent) << '\n';
 }
 
 }  // namespace towline::cli

@@ -1,6 +1,5 @@
 #include <sys/resource.h>
 
-#include <csignal>
 #include <utility>
 
 #include <towline/common/log.hpp>
@@ -39,16 +38,23 @@ std::vector<std::pair<std::string, Checkpoint>> open_checkpoints(const Arguments
 /// The checkpoints' files are closed again when this returns.
 PoolNode start_node(const AgentOptions& options, const Arguments& arguments) {
   const auto checkpoints = open_checkpoints(arguments);
+  NodeOptions node{arguments.capacity, arguments.join, {}, arguments.disk_capacity};
+  if (arguments.data_dir) {
+    if (arguments.data_dir->empty())
+      throw InvalidArgumentError("--data-dir is empty (give a path, or `none`)");
+    node.data_dir = *arguments.data_dir == "none" ? "" : expand_home(*arguments.data_dir);
+  }
   const Meter meter("loading");
-  return {options, arguments.capacity, arguments.join, checkpoints, meter.progress().get()};
+  return {node, options, checkpoints, meter.progress().get()};
 }
 
-void drain(PoolNode& node, Duration timeout) try {
-  if (node.drain({})) return;
-  inform(text("draining for up to ", format_duration(timeout), ", until nothing here is in use"));
+void drain(PoolNode& node, Duration timeout) {
   if (!node.drain(timeout)) warn("stopping while this node is still in use");
-} catch (const CancelledError&) {
-  Stops::take();
+  if (const size_t lost = node.at_stake().size(); lost > 0) {
+    throw ResourceError("this stop loses ",
+                        lost == 1 ? "the version" : text("the ", lost, " versions"),
+                        " named above");
+  }
 }
 
 }  // namespace
@@ -67,7 +73,8 @@ void serve(const Arguments& arguments) {
   if (!metrics.empty()) monitor.emplace(node, metrics);
   announce("listening", node.address());
   if (monitor) announce("metrics", monitor->address());
-  if (Stops::take() == SIGTERM) drain(node, arguments.drain_timeout);
+  Stops::take_first();
+  drain(node, arguments.drain_timeout);
 }
 
 }  // namespace towline::cli

@@ -1,6 +1,7 @@
 #include "stops.hpp"
 
 #include <semaphore.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
@@ -11,15 +12,20 @@ namespace towline::cli {
 namespace {
 
 std::atomic<int> pending_stop = 0;
+std::atomic<bool> next_kills = false;
 sem_t stop_arrived;
 
 void die_of(int number) {
   static_cast<void>(std::signal(number, SIG_DFL));
+  sigset_t only{};
+  ::sigaddset(&only, number);
+  ::pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
   static_cast<void>(std::raise(number));
+  ::_exit(128 + number);  // A container's first process is not killed by its own signal.
 }
 
 void note_stop(int number) {
-  if (pending_stop.exchange(number) != 0) die_of(number);
+  if (pending_stop.exchange(number) != 0 || next_kills) die_of(number);
   ::sem_post(&stop_arrived);
 }
 
@@ -45,6 +51,12 @@ Stops::Stops() : scope_(throw_if_stopped) {
 int Stops::take() {
   while (pending_stop == 0) ::sem_wait(&stop_arrived);
   return pending_stop.exchange(0);
+}
+
+void Stops::take_first() {
+  while (pending_stop == 0) ::sem_wait(&stop_arrived);
+  next_kills = true;
+  pending_stop = 0;
 }
 
 void Stops::obey() {

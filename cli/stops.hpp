@@ -13,6 +13,9 @@ class Stops {
   /// Waits for one, and takes it.
   static int take();
 
+  /// The same, but any later one kills the process at once.
+  static void take_first();
+
   /// Dies of the one that has not been taken, if any, as a shell expects.
   static void obey();
 

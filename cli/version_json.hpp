@@ -11,7 +11,8 @@ namespace towline::cli {
 inline Json to_json(const VersionInfo& info) {
   return {{"name", info.name},         {"version", info.version},
           {"tensors", info.tensors},   {"nbytes", info.nbytes},
-          {"replicas", info.replicas}, {"live_replicas", info.live_replicas}};
+          {"replicas", info.replicas}, {"live_replicas", info.live_replicas},
+          {"durable", info.durable}};
 }
 
 inline void print_json_list(const std::vector<VersionInfo>& infos) {

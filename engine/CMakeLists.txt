@@ -1,20 +1,26 @@
 towline_library(pool
-  SOURCES pool/base/routine.cpp pool/client/assembly.cpp pool/client/client.cpp
-          pool/client/draft.cpp pool/client/fetcher.cpp pool/client/mirror.cpp
-          pool/client/pinned_weights.cpp pool/client/plan_cache.cpp pool/client/pool.cpp
-          pool/client/publish.cpp pool/directory/directory.cpp pool/directory/etcd.cpp
-          pool/directory/http.cpp pool/directory/key_table.cpp pool/directory/lease_keeper.cpp
-          pool/directory/pool_address.cpp pool/directory/remote_table.cpp pool/node/metrics.cpp
-          pool/node/monitor.cpp pool/node/node.cpp pool/node/shelf.cpp pool/node/sweeper.cpp
-          pool/protocol/record.cpp pool/protocol/roster.cpp pool/protocol/spread.cpp
-          pool/protocol/version_layout.cpp store/depot.cpp store/heap.cpp store/store.cpp
-          file_source.cpp source.cpp
-          pool/directory/etcd_address.cpp pool/directory/etcd_cluster.cpp
-          pool/directory/etcd_member.cpp pool/directory/etcd_reply.cpp pool/directory/tls.cpp
+  SOURCES pool/base/job_pool.cpp pool/base/quota.cpp pool/base/routine.cpp pool/client/assembly.cpp
+          pool/client/client.cpp pool/client/draft.cpp pool/client/fetcher.cpp
+          pool/client/mirror.cpp pool/client/pinned_weights.cpp pool/client/plan_cache.cpp
+          pool/client/pool.cpp pool/client/publish.cpp pool/client/relocation.cpp
+          pool/client/windows.cpp pool/directory/directory.cpp pool/directory/directory_versions.cpp
+          pool/directory/etcd.cpp pool/directory/etcd_address.cpp pool/directory/etcd_cluster.cpp
+          pool/directory/etcd_member.cpp pool/directory/etcd_reply.cpp pool/directory/http.cpp
+          pool/directory/key_database.cpp pool/directory/key_table.cpp pool/directory/keys.cpp
+          pool/directory/lease_keeper.cpp pool/directory/listings.cpp
+          pool/directory/pool_address.cpp pool/directory/remote_table.cpp pool/directory/tls.cpp
+          pool/node/copier.cpp pool/node/data_folder.cpp pool/node/drainer.cpp pool/node/evictor.cpp
+          pool/node/metrics.cpp pool/node/monitor.cpp pool/node/node.cpp pool/node/node_context.cpp
+          pool/node/node_server.cpp pool/node/node_window.cpp pool/node/repairer.cpp
+          pool/node/served_checkpoint.cpp pool/node/share_file.cpp pool/node/share_table.cpp
+          pool/node/sweeper.cpp pool/node/upkeep.cpp pool/protocol/coverage.cpp
+          pool/protocol/node_calls.cpp pool/protocol/placement.cpp pool/protocol/record.cpp
+          pool/protocol/roster.cpp pool/protocol/spread.cpp pool/protocol/version_layout.cpp
+          store/depot.cpp store/heap.cpp store/store.cpp file_source.cpp source.cpp
   HEADERS pool/monitor.hpp pool/node.hpp pool/options.hpp pool/pool.hpp pool/version_info.hpp
           pool/weights.hpp file_source.hpp source.hpp
   PUBLIC towline::transport
-  PRIVATE OpenSSL::Crypto OpenSSL::SSL
+  PRIVATE OpenSSL::Crypto OpenSSL::SSL SQLite::SQLite3
   BUILD_ONLY Boost::headers nlohmann_json::nlohmann_json)
 
 towline_library(kv

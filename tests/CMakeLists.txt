@@ -57,6 +57,8 @@ towline_test(core_test
     engine/pool_checkpoint_test.cpp
     engine/pool_directory_test.cpp
     engine/pool_nodes_test.cpp
+    engine/pool_placement_test.cpp
+    engine/pool_restart_test.cpp
     engine/pool_test.cpp
     engine/sharded_store_test.cpp
     engine/slot_ring_test.cpp

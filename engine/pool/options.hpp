@@ -18,6 +18,10 @@ struct PublishOptions {
   bool checksum = false;
   /// Counts the bytes of every replica.
   std::shared_ptr<Progress> progress = {};
+  /// The publish returns once the version is on its holders' disks, and it stays there.
+  bool durable = false;
+  /// With one replica, the nodes make a second copy in the background while they have room for it.
+  bool spare_copy = true;
 };
 
 /// For a read from a pool.

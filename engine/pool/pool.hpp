@@ -51,8 +51,10 @@ class Pool {
   std::shared_ptr<const Weights> open(const std::string& name,
                                       std::optional<uint64_t> version = std::nullopt) const;
 
-  /// Pins the newest version once there is one above `after`. It waits through an outage of the
-  /// directory of up to six times `peer_timeout`. Throws TimeoutError.
+  /// Pins the newest version once it is above `after` and can be read. If this client has seen
+  /// version `after`, and the pool has lost its numbering since, any newer version will do. It
+  /// waits through an outage of the directory of up to six times `peer_timeout`. Throws
+  /// TimeoutError.
   std::shared_ptr<const Weights> wait(const std::string& name, uint64_t after = 0,
                                       std::optional<Duration> timeout = std::nullopt) const;
 

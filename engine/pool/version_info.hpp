@@ -17,10 +17,13 @@ struct VersionInfo {
   uint64_t tensors = 0;
   /// The size of one copy, with any files and metadata.
   uint64_t nbytes = 0;
-  /// The copies that were made of each extent.
+  /// The copies of each extent that the publisher asked for.
   uint64_t replicas = 1;
-  /// The fewest that are left of any extent, as `Pool::list` finds them. With none, it is lost.
+  /// The fewest copies that any extent has on running nodes, as `Pool::list` finds them. A spare
+  /// copy counts. With none, the version cannot be read until a node brings it back.
   uint64_t live_replicas = 1;
+  /// Whether its copies are on disk.
+  bool durable = false;
 
   bool operator==(const VersionInfo&) const = default;
 };
@@ -38,7 +41,18 @@ struct VersionStatus {
 struct NodeInfo {
   std::string address;
   uint64_t capacity = 0;
+  /// The memory that a new version cannot have.
   uint64_t used = 0;
+  /// The memory that is in use besides, and gives way to a new version. It holds spare copies, and
+  /// what is also on disk.
+  uint64_t reclaimable = 0;
+  /// Zero for a node that has no data folder.
+  uint64_t disk_capacity = 0;
+  uint64_t disk_used = 0;
+  /// The bytes that it has yet to receive of the copies that it is making.
+  uint64_t repairing = 0;
+  /// Whether it is stopping. It then takes nothing new.
+  bool draining = false;
 };
 
 }  // namespace towline

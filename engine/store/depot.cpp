@@ -22,7 +22,7 @@ using Keyed = std::vector<std::pair<std::string, Stored>>;
 
 struct Depot::Slab final : Heap::Slab {
   const uint64_t id = random_value<uint64_t>();
-  std::shared_ptr<void> room;
+  Quota::ChargePtr room;
   std::mutex mutex;
   /// By clerk.
   std::map<uint64_t, Grant> grants;
@@ -216,10 +216,12 @@ std::shared_ptr<Depot::Room> Depot::open(const std::string& name) {
 
 std::shared_ptr<Depot::Slab> Depot::make_slab(const std::string& name, uint64_t least) {
   // Each slab takes a descriptor, so they grow with the node's use.
-  const uint64_t usual = std::max(64 * kMiB, (shelf_.capacity() - shelf_.free()) / 8);
-  const uint64_t size = std::max(least, align_down(std::min(usual, shelf_.free()), kAlignment));
+  const pooling::Room room = memory_.room();
+  const uint64_t usual = std::max(64 * kMiB, room.used / 8);
+  const uint64_t spare = room.free() >= least ? room.free() : room.available();
+  const uint64_t size = std::max(least, align_down(std::min(usual, spare), kAlignment));
   auto slab = std::make_shared<Slab>();
-  slab->room = shelf_.charge(name, size);
+  slab->room = take_(name, size);
   slab->memory = Memory(Allocation::create(size, Sharing::kShared));
   return slab;
 }

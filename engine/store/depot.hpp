@@ -1,14 +1,21 @@
 #pragma once
 
-#include <towline/engine/pool/node/shelf.hpp>
+#include <map>
+
+#include <towline/engine/pool/base/quota.hpp>
+#include <towline/transport/agent.hpp>
 
 namespace towline::pooling {
 
 /// A node's part of every store. Any thread may use it.
 class Depot {
  public:
-  /// Slabs count against the shelf's capacity.
-  Depot(Agent agent, Shelf& shelf) : agent_(std::move(agent)), shelf_(shelf) {}
+  /// Takes memory for a store's slab, or throws ResourceError.
+  using TakeMemory = std::function<Quota::ChargePtr(const std::string& name, uint64_t size)>;
+
+  /// `memory` is the quota that `take` takes from, and must outlive it.
+  Depot(Agent agent, const Quota& memory, TakeMemory take)
+      : agent_(std::move(agent)), memory_(memory), take_(std::move(take)) {}
 
   /// For one peer. The depot must outlive it.
   std::unique_ptr<Service> make_service();
@@ -29,7 +36,8 @@ class Depot {
   std::shared_ptr<Slab> make_slab(const std::string& name, uint64_t least);
 
   const Agent agent_;
-  Shelf& shelf_;
+  const Quota& memory_;
+  const TakeMemory take_;
   std::mutex mutex_;
   std::map<std::string, std::weak_ptr<Room>> rooms_;
 };

@@ -1,6 +1,7 @@
 #include <towline/engine/file_source.hpp>
 #include <towline/engine/offload/blocks.hpp>
 #include <towline/engine/pool/pool.hpp>
+#include <towline/transport/reader_token.hpp>
 
 #include "bindings.hpp"
 
@@ -39,11 +40,26 @@ void bind_pool(py::module_& module) {
       .def_readonly("tensors", &VersionInfo::tensors)
       .def_readonly("nbytes", &VersionInfo::nbytes)
       .def_readonly("replicas", &VersionInfo::replicas)
-      .def_readonly("live_replicas", &VersionInfo::live_replicas);
+      .def_readonly("live_replicas", &VersionInfo::live_replicas)
+      .def_readonly("durable", &VersionInfo::durable);
   py::class_<NodeInfo>(module, "NodeInfo")
       .def_property_readonly("address", [](const NodeInfo& info) { return to_str(info.address); })
       .def_readonly("capacity", &NodeInfo::capacity)
-      .def_readonly("used", &NodeInfo::used);
+      .def_readonly("used", &NodeInfo::used)
+      .def_readonly("reclaimable", &NodeInfo::reclaimable)
+      .def_readonly("disk_capacity", &NodeInfo::disk_capacity)
+      .def_readonly("disk_used", &NodeInfo::disk_used)
+      .def_readonly("repairing", &NodeInfo::repairing)
+      .def_readonly("draining", &NodeInfo::draining);
+  py::class_<PublishOptions>(module, "PublishOptions")
+      .def(py::init(
+          [](std::optional<uint64_t> replicas, std::optional<uint64_t> keep, bool durable) {
+            return PublishOptions{.replicas = replicas.value_or(1),
+                                  .keep = keep,
+                                  .durable = durable,
+                                  .spare_copy = !replicas};
+          }));
+  module.def("reader_token", [](const Agent& agent) { return reader_token(agent.options()); });
 
   // Sources have only const members, so the casts that pybind11's holders need change nothing.
   py::class_<Source, std::shared_ptr<Source>>(module, "Source", Handle())
@@ -91,20 +107,18 @@ void bind_pool(py::module_& module) {
       .def("peer", &Pool::peer, Blocks())
       .def(
           "publish",
-          [](const Pool& pool, const std::string& name, const TensorSet& tensors, uint64_t replicas,
-             std::optional<uint64_t> keep) {
-            return pool.publish(name, tensors, {replicas, keep});
-          },
+          [](const Pool& pool, const std::string& name, const TensorSet& tensors,
+             const PublishOptions& options) { return pool.publish(name, tensors, options); },
           Blocks())
       .def(
           "publish_shards",
           [](const Pool& pool, const std::string& name, const TensorSet& shards,
              const std::map<std::string, std::pair<Dims, Dims>>& stated, const Group& group,
-             uint64_t replicas, std::optional<uint64_t> keep) {
+             const PublishOptions& options) {
             Positions positions;
             for (const auto& [tensor, where] : stated)
               positions[tensor] = {where.first, where.second};
-            return pool.publish(name, shards, positions, group, {replicas, keep});
+            return pool.publish(name, shards, positions, group, options);
           },
           Blocks())
       .def(

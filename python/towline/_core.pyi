@@ -145,11 +145,22 @@ class VersionInfo:
     nbytes: int
     replicas: int
     live_replicas: int
+    durable: bool
 
 class NodeInfo:
     address: str
     capacity: int
     used: int
+    reclaimable: int
+    disk_capacity: int
+    disk_used: int
+    repairing: int
+    draining: bool
+
+class PublishOptions:
+    def __init__(self, replicas: int | None, keep: int | None, durable: bool, /) -> None: ...
+
+def reader_token(agent: Agent, /) -> str: ...
 
 class Source:
     def __init__(self, tensors: TensorSet, /) -> None: ...
@@ -171,17 +182,14 @@ class Weights(Source):
 class Pool:
     def __init__(self, address: str, agent: Agent, /) -> None: ...
     def peer(self) -> Peer: ...
-    def publish(
-        self, name: str, tensors: TensorSet, replicas: int, keep: int | None, /
-    ) -> VersionInfo: ...
+    def publish(self, name: str, tensors: TensorSet, options: PublishOptions, /) -> VersionInfo: ...
     def publish_shards(
         self,
         name: str,
         shards: TensorSet,
         positions: dict[str, tuple[list[int], list[int]]],
         group: Group,
-        replicas: int,
-        keep: int | None,
+        options: PublishOptions,
         /,
     ) -> VersionInfo: ...
     def wait(self, name: str, after: int, timeout: float | None, /) -> Weights: ...

@@ -31,24 +31,40 @@ class VersionInfo:
     nbytes: int
     replicas: int = 1
     live_replicas: int = 1
+    durable: bool = False
 
 
 @dataclass(frozen=True)
 class NodeInfo:
-    """One node of a pool, with its sizes in bytes."""
+    """One node of a pool, with its sizes in bytes.
+
+    `used` is the memory that a new version cannot have. `reclaimable` is in use besides, and gives
+    way to one. `repairing` is what the node has yet to receive of the copies that it is making.
+    """
 
     address: str
     capacity: int
     used: int
+    reclaimable: int = 0
+    disk_capacity: int = 0
+    disk_used: int = 0
+    repairing: int = 0
+    draining: bool = False
 
 
-def _info(core: _core.VersionInfo) -> VersionInfo:
-    return VersionInfo(*(getattr(core, field.name) for field in fields(VersionInfo)))
+_Info = TypeVar("_Info", VersionInfo, NodeInfo)
+
+
+def _copied(kind: type[_Info], core: _core.VersionInfo | _core.NodeInfo) -> _Info:
+    return kind(*(getattr(core, field.name) for field in fields(kind)))
+
+
+def _count(value: int | None, what: str) -> int | None:
+    return None if value is None else _arguments.whole_number(value, what, least=1)
 
 
 def _identify(name: str, version: int | None) -> tuple[str, int | None]:
-    number = None if version is None else _arguments.whole_number(version, "a version", least=1)
-    return _arguments.text(name, "a name"), number
+    return _arguments.text(name, "a name"), _count(version, "a version")
 
 
 class Weights:
@@ -57,7 +73,7 @@ class Weights:
     def __init__(self, pool: "Pool", core: _core.Weights) -> None:
         self._pool = pool
         self._core = core
-        info = _info(core.info)
+        info = _copied(VersionInfo, core.info)
         self.name, self.version, self.nbytes = info.name, info.version, info.nbytes
 
     def specs(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
@@ -124,13 +140,16 @@ class Pool(Closing):
         name: str,
         tensors: Sharded,
         *,
-        replicas: int = 1,
+        replicas: int | None = None,
         keep: int | None = None,
+        durable: bool = False,
         group: Group | None = None,
     ) -> int:
         """Copies `tensors` to the pool, whole or not at all, and returns the new version.
 
-        `replicas` nodes hold each byte. With `keep`, all but that many of the newest versions go.
+        `replicas` nodes hold each byte. By default one does, and the nodes make a second copy while
+        they have room. With `keep`, all but that many of the newest versions go. With `durable`, it
+        returns once the version would survive a power cut.
 
         With a `group`, each of its ranks calls this with the tensors that it has: DTensors,
         `Shard`s or whole ones. DTensors that span all of `torch.distributed`'s ranks need none.
@@ -140,20 +159,21 @@ class Pool(Closing):
         group = group or self._group_of(tensors)
         positions: Positions = {}
 
-        def checked() -> tuple[str, _core.TensorSet, int, int | None]:
+        def checked() -> tuple[str, _core.TensorSet, _core.PublishOptions]:
             local = tensors if isinstance(tensors, Arena) else localize(as_dict(tensors), positions)
+            options = _count(replicas, "`replicas`"), _count(keep, "`keep`"), bool(durable)
             return (
                 _arguments.text(name, "a name"),
                 borrow_values(local),
-                _arguments.whole_number(replicas, "`replicas`", least=1),
-                None if keep is None else _arguments.whole_number(keep, "`keep`", least=1),
+                _core.PublishOptions(*options),
             )
 
         if group is not None:
             with group.round():
-                name, shards, replicas, keep = checked()
-                where = positions, group._core
-                return self._core.publish_shards(name, shards, *where, replicas, keep).version
+                name, shards, options = checked()
+                return self._core.publish_shards(
+                    name, shards, positions, group._core, options
+                ).version
         arguments = checked()
         if positions:
             raise InvalidArgumentError(
@@ -182,7 +202,9 @@ class Pool(Closing):
         return self.open(name)
 
     def __contains__(self, name: str) -> bool:
-        return any(info.name == name for info in self.list())
+        """Whether the name has a version, and its newest can be read."""
+        copies = [info.live_replicas for info in self.list() if info.name == name]
+        return bool(copies) and copies[-1] > 0
 
     @overload
     def pull(
@@ -248,15 +270,19 @@ class Pool(Closing):
 
     def list(self) -> builtins.list[VersionInfo]:
         """Every version, by name and then number."""
-        return [_info(info) for info in self._core.list()]
+        return [_copied(VersionInfo, info) for info in self._core.list()]
 
     def nodes(self) -> builtins.list[NodeInfo]:
         """The nodes that answer."""
-        return [NodeInfo(node.address, node.capacity, node.used) for node in self._core.nodes()]
+        return [_copied(NodeInfo, node) for node in self._core.nodes()]
 
     def remove(self, name: str, version: int | None = None) -> builtins.list[VersionInfo]:
         """Removes `version`, or all of the name's, and returns what went."""
-        return [_info(info) for info in self._core.remove(*_identify(name, version))]
+        return [_copied(VersionInfo, info) for info in self._core.remove(*_identify(name, version))]
+
+    def reader_token(self) -> str:
+        """A token with which other processes can read this pool, and not publish or remove."""
+        return _core.reader_token(self.agent._core)
 
     def close(self) -> None:
         """Cancels its reads and gives up its pins. An agent that was given stays open."""

@@ -28,7 +28,7 @@ class CheckpointVersions : public ::testing::Test {
 
 TEST_F(CheckpointVersions, ReadersSeeOnlyTheTensorsWhetherItWasServedOrPushed) {
   const Checkpoint checkpoint(folder_.path());
-  const PoolNode node(options_, std::nullopt, {}, {{"m", checkpoint}}, nullptr);
+  const PoolNode node(NodeOptions(), options_, {{"m", checkpoint}});
   const Pool pool(node.address(), Agent(options_));
   EXPECT_EQ(pool.publish("m", checkpoint).tensors, 3);
   for (const uint64_t version : {1, 2}) {

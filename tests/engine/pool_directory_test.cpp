@@ -3,10 +3,12 @@
 #include <future>
 
 #include <towline/common/system.hpp>
-#include <towline/engine/pool/directory/directory.hpp>
+#include <towline/engine/pool/directory/listings.hpp>
 #include <towline/engine/pool/directory/pool_address.hpp>
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
+#include <towline/engine/pool/protocol/requests.hpp>
+#include <towline/transport/reader_token.hpp>
 
 #include "support/etcd.hpp"
 #include "support/ranks.hpp"
@@ -91,9 +93,10 @@ using Numbers = std::vector<uint64_t>;
 TEST_P(Directories, RetentionSparesWhatIsPinned) {
   const Pool pool = connect();
   const Pool reader = connect();
-  const uint64_t size = pool.publish("a/b%", model(1)).nbytes;
+  const uint64_t size = pool.publish("a/b%", model(1), {.spare_copy = false}).nbytes;
   const auto pinned = reader.open("a/b%");
-  for (uint64_t seed = 2; seed <= 9; ++seed) pool.publish("a/b%", model(seed), {.keep = 2});
+  for (uint64_t seed = 2; seed <= 9; ++seed)
+    pool.publish("a/b%", model(seed), {.keep = 2, .spare_copy = false});
   EXPECT_EQ(numbers_in(pool), (Numbers{8, 9}));
   EXPECT_ERROR(pool.open("a"), NotFoundError, "no 'a' (it has 'a/b%')");
   EXPECT_EQ(used(pool), 3 * size);
@@ -149,7 +152,7 @@ TEST_P(Directories, WithoutItAWaitEndsAndFanOutReadsFromTheNodes) {
 
 TEST_P(Directories, ALostNodeLeavesVersionsShortOfReplicas) {
   const Pool pool = connect();
-  pool.publish("once", model(1));
+  pool.publish("once", model(1), {.spare_copy = false});
   pool.publish("twice", model(2), {.replicas = 2});
   nodes_[0] = nullptr;
   const std::vector<VersionInfo> listed = pool.list();
@@ -186,25 +189,114 @@ TEST_P(Directories, AfterItLosesItsKeysTheNodesAnnounceWhatTheyHold) {
   EXPECT_TRUE(holds(next.get()->pull(), 4));
 }
 
-TEST_P(Directories, AnAnnouncementNeitherUndoesARemovalNorHidesANewerVersion) {
-  const pooling::PoolAddress address(address_);
-  pooling::Roster roster(Agent(options()), address.home());
-  pooling::Directory directory(address.open(roster), options());
-  const auto record = [](const std::string& name, uint64_t number) {
+/// The directory as a node that holds nothing sees it.
+struct BareNode {
+  BareNode(const std::string& pool, const AgentOptions& options)
+      : address(pool),
+        roster(Agent(options), address.home()),
+        directory(address.open(roster), options) {}
+
+  /// A version that some directory before this one had.
+  static pooling::Record old_version(const std::string& name, uint64_t number) {
     pooling::Record made = pooling::Record::draft(name, Layout(), "", 1);
     made.info.version = number;
-    made.holders = {{{}, "127.0.0.1:1", 1}};
+    made.published = 1;
+    made.epoch = pooling::Epoch{2};
     return made;
-  };
-  const pooling::Record old = record("w", 7);
-  EXPECT_TRUE(directory.announce(old));
-  directory.remove("w", 0);
-  EXPECT_TRUE(directory.announce(old));
-  EXPECT_THAT(directory.list(), ::testing::IsEmpty());
+  }
+  bool announce(const pooling::Record& record) { return listings.announce(record); }
+
+  const pooling::PoolAddress address;
+  pooling::Roster roster;
+  pooling::Directory directory;
+  pooling::Listings listings{directory, {}};
+};
+
+TEST_P(Directories, AnAnnouncementDoesNotUndoARemoval) {
+  BareNode late(address_, options());
+  const pooling::Record old = BareNode::old_version("w", 7);
+  EXPECT_TRUE(late.announce(old));
+  late.directory.remove("w", 0);
+  EXPECT_FALSE(late.announce(old));
+  EXPECT_THAT(late.directory.list(), ::testing::IsEmpty());
   EXPECT_EQ(connect().publish("w", model(1)).version, 8);
 
-  EXPECT_EQ(connect().publish("fresh", model(1)).version, 1);
-  EXPECT_FALSE(directory.announce(record("fresh", 7)));
+  const pooling::Record removed = BareNode::old_version("x", 3);
+  EXPECT_TRUE(late.announce(removed));
+  late.listings.retract(removed);
+  EXPECT_FALSE(late.announce(removed));
+  EXPECT_EQ(numbers_in(connect()), Numbers{8});
+}
+
+TEST_P(Directories, WhatWasPublishedBeforeAnAnnouncementMovesAboveIt) {
+  const Pool pool = connect();
+  for (const uint64_t seed : {1, 2}) pool.publish("w", model(seed));
+  BareNode late(address_, options());
+  for (const uint64_t number : {1, 7, 2})
+    EXPECT_TRUE(late.announce(BareNode::old_version("w", number)));
+  EXPECT_EQ(numbers_in(pool), (Numbers{1, 2, 7, 8, 9}));
+  pool.nodes();  // They sweep, and must free nothing.
+  EXPECT_TRUE(holds(pool.open("w", 8)->pull(), 1));
+  EXPECT_TRUE(holds(pool.open("w")->pull(), 2));
+  EXPECT_EQ(connect().publish("w", model(3)).version, 10);
+}
+
+TEST_P(Directories, OneThatGoesBackToABackupGetsTheLaterVersionsAgain) {
+  const Pool pool = connect();
+  pool.publish("w", model(1));
+  const BareNode admin(address_, options());
+  pooling::KeyStore& store = admin.directory.store();
+  const std::string history = store.read({{"history/"}}).ranges[0][0].value;
+  for (const uint64_t seed : {2, 3}) pool.publish("w", model(seed), {.replicas = 2});
+  pooling::keys::Transaction backup;
+  const auto versions = store.read({{"versions/"}}).ranges[0];
+  for (const auto& item : versions) {
+    if (!item.key.ends_with('1')) backup.unlist(item, pooling::Record::parse(item.value).epoch);
+  }
+  ASSERT_TRUE(backup.put("history/w/", history).write(store));
+  ASSERT_TRUE(eventually([&] { return numbers_in(pool) == Numbers{1, 2, 3}; }));
+  EXPECT_TRUE(holds(pool.wait("w", 2)->pull(), 3));
+
+  pool.remove("w", 1);
+  pool.nodes();  // They sweep, and must not announce it.
+  EXPECT_EQ(numbers_in(pool), (Numbers{2, 3}));
+}
+
+TEST_P(Directories, ManyVersionsGoAtOnce) {
+  const Pool pool = connect();
+  for (int count = 0; count < 100; ++count) pool.publish(count % 2 == 0 ? "a" : "b", packed({8}));
+  EXPECT_EQ(pool.remove("a").size(), 50);
+  pool.publish("b", packed({8}), {.keep = 2});
+  EXPECT_EQ(numbers_in(pool), (Numbers{50, 51}));
+  pool.remove("b", 51);
+  EXPECT_EQ(pool.open("b")->info().version, 50);
+}
+
+TEST_P(Directories, TheReadersTokenOnlyReads) {
+  const Pool pool = connect();
+  pool.publish("w", model(1));
+  AgentOptions reading = options();
+  reading.token = reader_token(options());
+  const Pool reader(address_, Agent(reading));
+  const auto weights = reader.wait("w");
+  EXPECT_TRUE(holds(weights->fan_out(weights->layout())->pull(), 1));
+  EXPECT_EQ(pool.status("w")[0].pins, 1);
+  EXPECT_ERROR(reader.publish("w", model(2)), AccessError, "the readers' token cannot publish");
+  EXPECT_ERROR(reader.remove("w"), AccessError, "cannot remove a version");
+  EXPECT_ERROR(PoolNode(reading, 1000, address_), AccessError, "cannot run a node");
+
+  // The nodes refuse too, whatever the client does.
+  const Peer node = Agent(reading).connect(nodes_[0]->address());
+  EXPECT_ERROR(node.call(pooling::kNodeService, pooling::node_request(pooling::Verb::kSeal).take()),
+               AccessError, "cannot change what a node holds");
+  EXPECT_ERROR(node.call("pool-store", ""), AccessError, "cannot use 'pool-store'");
+  if (!etcd_) {
+    EXPECT_ERROR(BareNode(address_, reading).directory.remove("w", 1), AccessError,
+                 "cannot change the pool's directory");
+  }
+  const Agent plain(options());
+  EXPECT_THROW(Agent(reading).connect(plain.address()), Error);
+  EXPECT_EQ(numbers_in(pool), Numbers{1});
 }
 
 TEST_P(Directories, OneOfAnotherFormatIsRefusedBeforeAnythingIsWritten) {
@@ -223,7 +315,7 @@ TEST_P(Directories, OneOfAnotherFormatIsRefusedBeforeAnythingIsWritten) {
 
 TEST_P(Directories, ARecordOfFormatTwoStillOpens) {
   const Pool pool = connect();
-  pool.publish("w", model(1));
+  pool.publish("w", model(1), {.spare_copy = false});
   const pooling::PoolAddress address(address_);
   pooling::Roster roster(Agent(options()), address.home());
   const auto store = address.open(roster);
@@ -232,8 +324,8 @@ TEST_P(Directories, ARecordOfFormatTwoStillOpens) {
   Encoder old;
   old.put<uint8_t>(2).put_string("w").put<uint64_t>(1).put<uint64_t>(2).put(record.info.nbytes);
   old.put<uint64_t>(1).put(record.content).put(record.layout_digest).put(record.extent_size);
-  for (const auto& holder : record.holders) {
-    old.put(holder.id).put_string(holder.address).put(holder.extents);
+  for (const auto& share : record.shares) {
+    old.put(share.node).put_string(share.address).put<uint64_t>(share.arc.count);
   }
   store->write({}, {{item.key, old.take()}});
 
@@ -284,13 +376,13 @@ TEST(PoolAddresses, AWrongOneIsNamed) {
 
 TEST(PoolRecords, AnotherFormatOrDamageIsRefused) {
   pooling::Record record = pooling::Record::draft("w", packed({200'000}).layout(), "", 2);
-  record.holders = {{{}, "a:1", 4}, {{}, "b:1", 4}};
+  record.shares = {{{}, "a:1", {0, 4}, true}, {{}, "b:1", {3, 4}}};
   std::string bytes = record.serialize();
   EXPECT_EQ(pooling::Record::parse(bytes).serialize(), bytes);
   ++bytes[0];
   EXPECT_ERROR(pooling::Record::parse(bytes), MismatchError,
-               "version 3 and the other's is 4 (run the same Towline");
-  record.holders[1].extents = 3;
+               "version 4 and the other's is 5 (run the same Towline");
+  record.shares[1].arc.count = 5;
   EXPECT_ERROR(pooling::Record::parse(record.serialize()), FormatError, "damaged");
 }
 

@@ -1,12 +1,9 @@
 // Pools of several nodes: placement, failover, shards, mapping and fan-out.
 
 #include <deque>
-#include <random>
-#include <set>
 
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
-#include <towline/engine/pool/protocol/spread.hpp>
 
 #include "support/ranks.hpp"
 #include "support/relay.hpp"
@@ -26,31 +23,6 @@ struct Cluster {
 
   std::vector<std::unique_ptr<PoolNode>> nodes;
 };
-
-TEST(Spreads, EachExtentIsOnDifferentNodesAndEachSlotIsUsedOnce) {
-  std::mt19937_64 dice(1);
-  for (int round = 0; round < 200; ++round) {
-    std::vector<pooling::Vacancy> vacancies(1 + dice() % 9);
-    const auto size = static_cast<int64_t>(dice() % (40 * kMiB));
-    for (auto& vacancy : vacancies) vacancy.capacity = vacancy.free = size + dice() % (400 * kMiB);
-    const Layout layout({{"w", View::contiguous({}, {size})}});
-    auto record = pooling::Record::draft("w", layout, "", 1 + dice() % vacancies.size());
-    apportion(record, vacancies);
-    const pooling::Spread spread(pooling::Record::parse(record.serialize()));
-    std::vector<uint32_t> filled(record.holders.size());
-    for (uint64_t extent = 0; extent < record.extents(); ++extent) {
-      std::set<uint32_t> holders;
-      for (const auto [holder, slot] : spread.replicas_of(extent)) {
-        holders.insert(holder);
-        ASSERT_EQ(slot, filled[holder]++);
-      }
-      ASSERT_EQ(holders.size(), record.info.replicas);
-    }
-    uint64_t held = 0;
-    for (size_t holder = 0; holder < filled.size(); ++holder) held += spread.share_size(holder);
-    ASSERT_EQ(held, size * record.info.replicas);
-  }
-}
 
 class Clusters : public RanksTest {};
 
@@ -165,7 +137,7 @@ TEST(FanOut, ALaterReaderNeedsNoNodeAndOneWhoseForerunnersWentNeedsNoReader) {
 TEST(Mapping, OneCopyIsGatheredAndAWriteStaysInItsProcess) {
   const Cluster cluster(options_for("shm"), {10 * kMiB, 10 * kMiB});
   const Pool pool(cluster.address(), options_for("shm"));
-  pool.publish("w", packed({2 * kMiB}, 1));
+  pool.publish("w", packed({2 * kMiB}, 1), {.spare_copy = false});
   std::array<TensorSet, 3> mapped;
   on_threads(3, [&](int index) {
     mapped.at(index) = Pool(cluster.address(), options_for("shm")).open("w")->map();

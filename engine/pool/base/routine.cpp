@@ -27,6 +27,18 @@ InterruptScope heed_closing(const std::atomic<bool>& closed) {
   });
 }
 
+InterruptScope give_up_after(Duration limit) {
+  return InterruptScope([limit, deadline = Clock::now() + limit] {
+    if (Clock::now() >= deadline) throw TimeoutError("no answer within ", format_duration(limit));
+  });
+}
+
+Status attempt_unless_interrupted(const std::function<void()>& body) {
+  Status outcome = attempt(body);
+  if (outcome.code() == Code::kCancelled) heed_interrupts_now();
+  return outcome;
+}
+
 Routine::Routine(const std::string& name, Duration pause, std::function<void()> chore)
     : thread_(name) {
   thread_.post([this, pause, chore = std::move(chore)] { run(pause, chore); });

@@ -11,6 +11,7 @@
 namespace towline::pooling {
 
 inline Status pool_closed() { return {Code::kCancelled, "the pool was closed"}; }
+inline Status node_stopping() { return {Code::kConnection, "the node is stopping"}; }
 
 /// Waits for at most `timeout`, and throws if `event` fails.
 void wait_at_most(const Event& event, Duration timeout);
@@ -19,6 +20,10 @@ Status outcome_of(const Event& event);
 
 /// While it lives, this thread's waits also throw `pool_closed` once `closed` is true.
 InterruptScope heed_closing(const std::atomic<bool>& closed);
+/// While it lives, this thread's waits also throw TimeoutError once `limit` has passed.
+InterruptScope give_up_after(Duration limit);
+/// As `attempt`, but an interruption of this thread is thrown.
+Status attempt_unless_interrupted(const std::function<void()>& body);
 
 /// A chore that a thread of its own does at once, and again after each pause or poke.
 /// Any thread may use it, and one at a time may stop it.

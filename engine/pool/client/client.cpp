@@ -1,8 +1,7 @@
 #include <algorithm>
 
-#include <towline/common/random.hpp>
 #include <towline/engine/pool/client/client.hpp>
-#include <towline/engine/pool/protocol/requests.hpp>
+#include <towline/transport/reader_token.hpp>
 
 namespace towline::pooling {
 
@@ -10,7 +9,7 @@ Client::Client(std::string_view address, Agent agent)
     : address_(address),
       roster_(std::move(agent), address_.home()),
       directory_(address_.open(roster_), roster_.agent().options()),
-      fetcher_(roster_),
+      fetcher_(roster_, directory_),
       mirrors_(roster_, directory_, fetcher_) {}
 
 std::shared_ptr<Client> Client::connect(std::string_view address, Agent agent) {
@@ -27,69 +26,27 @@ void Client::close() {
   roster_.close();
 }
 
-std::vector<Client::Reply> Client::ask_each(const std::vector<std::string>& addresses,
-                                            const std::string& request) {
-  std::vector<Event> steps;
-  steps.reserve(addresses.size());
-  for (const std::string& address : addresses) steps.push_back(roster().dial(address));
-  std::vector<std::shared_ptr<std::string>> answers;
-  for (size_t index = 0; index < addresses.size(); ++index) {
-    answers.push_back(std::make_shared<std::string>());
-    if (!outcome_of(steps[index]).ok()) continue;
-    if (const std::optional<Peer> peer = roster_.find(addresses[index])) {
-      steps[index] = peer->ask(kNodeService, request, answers[index]);
-    } else {
-      steps[index] = {};
-      steps[index].set({Code::kConnection, text(roster_.resolve(addresses[index]), " hung up")});
-    }
-  }
-  std::vector<Reply> replies;
-  for (size_t index = 0; index < addresses.size(); ++index) {
-    Status status = outcome_of(steps[index]);
-    replies.push_back({std::move(status), std::move(*answers[index])});
-  }
-  return replies;
+void Client::check_may(std::string_view action) const {
+  if (is_reader_token(agent().options().token)) refuse_reader(action);
 }
 
-std::vector<Vacancy> Client::survey() {
+std::vector<Vacancy> Client::survey(Sweep sweep) {
   directory().flush();
-  const std::vector<NodeRecord> nodes = directory_.nodes();
-  std::vector<std::string> addresses;
-  addresses.reserve(nodes.size());
-  for (const NodeRecord& node : nodes) addresses.push_back(node.address);
-  const std::vector<Reply> replies = ask_each(addresses, node_request(Verb::kSweep).take());
-  std::vector<Vacancy> vacancies;
-  for (size_t index = 0; index < nodes.size(); ++index) {
-    if (!replies[index].status.ok()) continue;
-    Decoder in(replies[index].body);
-    vacancies.push_back({nodes[index], in.get<uint64_t>(), in.get<uint64_t>()});
-  }
-  if (vacancies.empty() && !replies.empty()) replies.front().status.check();
-  for (size_t index = 0; index < nodes.size(); ++index) {
-    if (!replies[index].status.ok()) roster_.report_loss(addresses[index], replies[index].status);
-  }
-  return vacancies;
+  return pooling::survey(roster_, directory_.nodes(), sweep);
 }
 
-std::string Client::fetch_layout(const Record& record) {
-  std::vector<Record::Holder> holders = record.holders;
-  // Those at hand first, and otherwise any, so that readers do not all ask one node.
-  std::ranges::rotate(holders, holders.begin() + random_value<uint16_t>() % std::ssize(holders));
-  std::vector<std::string> addresses;
-  for (const Record::Holder& holder : holders) {
-    addresses.insert(roster_.find(holder.address) ? addresses.begin() : addresses.end(),
-                     holder.address);
-  }
-  Status failure;
-  for (const std::string& address : addresses) {
-    Reply reply =
-        std::move(ask_each({address}, node_request(Verb::kLayout).put(record.content).take())[0]);
-    if (reply.status.ok() && digest_of(reply.body) == record.layout_digest)
-      return std::move(reply.body);
-    failure = reply.status.ok() ? Status(Code::kFormat, "its layout is damaged")
-                                : explain_loss(record, roster_.resolve(address), reply.status);
-  }
-  failure.within(text("cannot open ", record.describe())).check();
+std::string Client::find_layout(LiveSpread& spread) {
+  Relocation relocation(roster(), directory_, spread);
+  Status first_failure;
+  do {
+    std::string layout;
+    const Status outcome = attempt_unless_interrupted(
+        [&] { layout = fetch_layout(roster_, relocation.spread().record()); });
+    if (outcome.ok()) return layout;
+    if (first_failure.ok()) first_failure = outcome;
+    if (outcome.code() != Code::kConnection && outcome.code() != Code::kNotFound) outcome.check();
+  } while (relocation.search());
+  first_failure.check();
   return {};
 }
 
@@ -99,12 +56,14 @@ Client::Memo& Client::memo_of(const std::string& name) {
   return memos_[name];
 }
 
-VersionLayout Client::layout_of(const Record& record) {
+VersionLayout Client::layout_of(LiveSpread& spread) {
+  const std::shared_ptr<const Spread> opened = spread.get();
+  const Record& record = opened->record();
   std::unique_lock lock(mutex_);
   const Memo last = memo_of(record.info.name);
   if (last.layout.tensors && last.layout_digest == record.layout_digest) return last.layout;
   lock.unlock();
-  Layout whole = Layout::parse(fetch_layout(record));
+  Layout whole = Layout::parse(find_layout(spread));
   if (whole.nbytes() != record.info.nbytes) {
     throw FormatError("the pool's record of ", record.describe(), " is damaged");
   }
@@ -124,14 +83,26 @@ VersionLayout Client::layout_of(const Record& record) {
 
 uint64_t Client::highest(const std::string& name) {
   const std::scoped_lock lock(mutex_);
-  const auto found = highest_.find(name);
-  return found == highest_.end() ? 0 : found->second;
+  return numbers_[name].highest;
 }
 
-void Client::saw(const VersionInfo& info) {
+std::optional<Directory::Sighting> Client::sighting(const std::string& name, uint64_t number) {
   const std::scoped_lock lock(mutex_);
-  uint64_t& highest = highest_[info.name];
-  highest = std::max(highest, info.version);
+  for (const auto& [version, seen] : numbers_[name].opened) {
+    if (version == number) return seen;
+  }
+  return std::nullopt;
+}
+
+void Client::saw(const VersionInfo& info, std::optional<Directory::Sighting> opened) {
+  constexpr size_t kRemembered = 16;
+  const std::scoped_lock lock(mutex_);
+  Numbers& numbers = numbers_[info.name];
+  numbers.highest = std::max(numbers.highest, info.version);
+  if (!opened) return;
+  std::erase_if(numbers.opened, [&](const auto& seen) { return seen.first == info.version; });
+  numbers.opened.emplace_front(info.version, *opened);
+  if (numbers.opened.size() > kRemembered) numbers.opened.pop_back();
 }
 
 }  // namespace towline::pooling

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <list>
+
 #include <towline/engine/pool/client/fetcher.hpp>
 #include <towline/engine/pool/client/mirror.hpp>
 #include <towline/engine/pool/client/plan_cache.hpp>
@@ -27,24 +29,21 @@ class Client {
   Mirrors& mirrors() { return checked(mirrors_); }
   PlanCache& plans() { return checked(plans_); }
 
-  struct Reply {
-    Status status;
-    std::string body;
-  };
-  /// Makes a request of nodes, of all at once.
-  std::vector<Reply> ask_each(const std::vector<std::string>& addresses,
-                              const std::string& request);
+  /// Throws AccessError, which says that it cannot `action`, if it has only the readers' token.
+  void check_may(std::string_view action) const;
 
-  /// The nodes that answer, after they have freed what they can.
-  std::vector<Vacancy> survey();
+  /// The nodes that answer.
+  std::vector<Vacancy> survey(Sweep sweep = Sweep::kOnce);
 
   /// From a holder, unless the name's last was the same. Versions whose tensors are laid out alike
   /// share one Layout, and so their plans.
-  VersionLayout layout_of(const Record& record);
+  VersionLayout layout_of(LiveSpread& spread);
 
   /// The highest number that this client has seen the name have.
   uint64_t highest(const std::string& name);
-  void saw(const VersionInfo& info);
+  /// What it last saw under this number, if that was lately.
+  std::optional<Directory::Sighting> sighting(const std::string& name, uint64_t number);
+  void saw(const VersionInfo& info, std::optional<Directory::Sighting> opened = std::nullopt);
 
   void close();
 
@@ -52,6 +51,12 @@ class Client {
   struct Memo {
     uint64_t layout_digest = 0;
     VersionLayout layout;
+  };
+
+  struct Numbers {
+    uint64_t highest = 0;
+    /// The versions that were opened last, the latest first.
+    std::list<std::pair<uint64_t, Directory::Sighting>> opened;
   };
 
   template <class Member>
@@ -65,7 +70,7 @@ class Client {
   }
 
   Memo& memo_of(const std::string& name);
-  std::string fetch_layout(const Record& record);
+  std::string find_layout(LiveSpread& spread);
 
   const ProcessMark process_;
   const PoolAddress address_;
@@ -79,7 +84,7 @@ class Client {
   std::map<std::string, Memo> memos_;
   /// Unlike a layout, a number cannot be fetched again from a directory that has lost it, so none
   /// is ever dropped.
-  std::map<std::string, uint64_t> highest_;
+  std::map<std::string, Numbers> numbers_;
 };
 
 }  // namespace towline::pooling

@@ -10,21 +10,20 @@ namespace towline::pooling {
 class Draft {
  public:
   /// `layout` is packed, and its first `tensors` entries are the tensors. `client` must outlive it.
-  Draft(Client& client, std::string name, const Layout& layout, uint64_t tensors,
+  Draft(Client& client, const std::string& name, const Layout& layout, uint64_t tensors,
         const PublishOptions& options);
 
-  const Spread& spread() const { return spread_; }
+  const Spread& spread() const { return *spread_; }
 
   /// Seals the shares, lists the version and applies the retention rule.
   VersionInfo commit();
 
  private:
-  void ask_holders(const std::string& request);
+  std::vector<NodeReply> tell_holders(const std::string& request);
 
   Client& client_;
   const PublishOptions options_;
-  const Spread spread_;
-  std::vector<std::string> holders_;
+  std::unique_ptr<const Spread> spread_;
   Directory::ClaimPtr pin_;
 };
 

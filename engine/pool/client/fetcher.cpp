@@ -7,39 +7,33 @@
 #include <towline/common/steps.hpp>
 #include <towline/engine/pool/base/routine.hpp>
 #include <towline/engine/pool/client/fetcher.hpp>
+#include <towline/engine/pool/client/windows.hpp>
 
 namespace towline::pooling {
 
-Status explain_loss(const Record& record, const std::string& holder, const Status& why) {
-  if (why.code() != Code::kNotFound && why.code() != Code::kRevoked) return why;
-  return {Code::kNotFound,
-          text(record.describe(), " is gone from ", holder, ": the node restarted, or the version ",
-               "was removed while this reader was out of touch (open the name again)")};
-}
-
 class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_from_this<Fetch> {
  public:
-  Fetch(Fetcher& owner, std::shared_ptr<const Spread> spread, const Plan& plan, Memory into,
+  Fetch(Fetcher& owner, std::shared_ptr<LiveSpread> live, const Plan& plan, Memory into,
         const ReadOptions& options)
       : owner_(owner),
         loop_(owner.loop_),
-        spread_(std::move(spread)),
+        live_(std::move(live)),
+        spread_(live_->get()),
         into_(std::move(into)),
         untaken_(plan.nbytes()),
         urgent_(plan.nbytes() <= 4 * kMiB),
-        checksum_(options.checksum),
-        once_(options.once),
-        progress_(options.progress) {
-    if (progress_) progress_->total += plan.nbytes();
+        options_{{}, options.checksum, options.progress, options.once} {
+    if (options_.progress) options_.progress->total += plan.nbytes();
     for (auto& [extent, part] : plan.split(Plan::Side::kSource, record().extent_size)) {
       const auto replicas = spread_->replicas_of(extent);
-      const uint32_t preferred = replicas[(extent + owner.salt_) % replicas.size()].holder;
-      for (const Spread::Replica replica : replicas) {
-        Feed& feed = feeds_[replica.holder];
-        (replica.holder == preferred ? feed.own : feed.others).push_back(wants_.size());
+      for (const Spread::Replica& replica : replicas) {
+        const bool preferred = &replica == &replicas[(extent + owner.salt_) % replicas.size()];
+        Feed& feed = feeds_[replica.share];
+        (preferred ? feed.own : feed.others).push_back(wants_.size());
       }
-      wants_.push_back({extent, std::move(part)});
+      wants_.push_back({{extent, std::move(part)}});
     }
+    set_aside_stranded({Code::kNotFound, "no running node holds all of it"});
   }
 
   const Event& ended() const { return ended_; }
@@ -61,18 +55,18 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   void stop(const Status& why) {
     if (failure_.ok()) failure_ = why;
     for (const Load& load : loads_) load.transfer.request_stop();
+    // A read through windows that has not begun never will, and one that has is waited for.
+    stopped_ = true;
+    if (in_windows_ && !windows_claimed_.exchange(true)) in_windows_ = false;
     end_if_idle();
   }
 
  private:
-  /// What is to be read of one extent.
-  struct Want {
-    uint64_t extent;
-    Plan plan;
+  struct Want : ExtentPart {
     bool taken = false;
   };
 
-  /// One holder. It takes its own wants from the first on, and then the others' from the last back.
+  /// One share. It takes its own wants from the first on, and then the others' from the last back.
   struct Feed {
     std::deque<size_t> own;
     std::deque<size_t> others;
@@ -83,7 +77,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   };
 
   struct Load {
-    uint32_t holder;
+    uint32_t share;
     std::vector<size_t> wants;
     Transfer transfer;
   };
@@ -92,8 +86,8 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   static constexpr int kLoadsEach = 2;
 
   const Record& record() const { return spread_->record(); }
-  std::string address_of(uint32_t holder) const {
-    return owner_.roster_.resolve(record().holders[holder].address);
+  std::string address_of(uint32_t share) const {
+    return owner_.roster_.resolve(record().shares[share].address);
   }
 
   /// Calls `then` on the loop, unless this has ended by then.
@@ -126,22 +120,23 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   }
 
   void advance() {
+    if (in_windows_) return;
     const Status status = attempt([&] {
       // In rounds, or the first holder would take two loads of a small read and leave none.
       for (int round = 1; round <= kLoadsEach; ++round) {
-        for (auto& [holder, feed] : feeds_) {
-          if (failure_.ok() && feed.lost.ok() && feed.loads < round) load(holder, feed);
+        for (auto& [share, feed] : feeds_) {
+          if (failure_.ok() && feed.lost.ok() && feed.loads < round) load(share, feed);
         }
       }
     });
     status.ok() ? end_if_idle() : stop(status);
   }
 
-  void load(uint32_t holder, Feed& feed) {
+  void load(uint32_t share, Feed& feed) {
     if (untaken_ == 0 || feed.dialing) return;
-    const std::optional<Peer> peer = owner_.roster_.find(address_of(holder));
+    const std::optional<Peer> peer = owner_.roster_.find(address_of(share));
     if (!peer) {
-      if (feed.loads == 0) dial(holder, feed);
+      if (feed.loads == 0) dial(share, feed);
       return;
     }
     std::vector<size_t> taken = take(feed);
@@ -150,14 +145,15 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     for (const size_t index : taken) {
       const Want& want = wants_[index];
       const auto replicas = spread_->replicas_of(want.extent);
-      spread_->add_in_share(plan, want.plan, Plan::Side::kSource, want.extent,
-                            *std::ranges::find(replicas, holder, &Spread::Replica::holder));
+      add_in_slot(plan, want.plan, Plan::Side::kSource, record(), want.extent,
+                  std::ranges::find(replicas, share, &Spread::Replica::share)->slot);
     }
-    const Transfer read = peer->read_planned(
-        record().grant(), {into_, std::move(plan), urgent_, {}, checksum_, once_});
+    const Transfer read =
+        peer->read_planned(record().grant(record().shares[share].arc),
+                           {into_, std::move(plan), urgent_, {}, options_.checksum, options_.once});
     std::list<Load> started;
     try {
-      started.push_back({holder, std::move(taken), read});
+      started.push_back({share, std::move(taken), read});
       when(read, [load = started.begin()](Fetch& self, const Status& outcome) {
         self.unload(load, outcome);
       });
@@ -169,17 +165,17 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     ++feed.loads;
   }
 
-  void dial(uint32_t holder, Feed& feed) {
+  void dial(uint32_t share, Feed& feed) {
     if (std::exchange(feed.dialed, true)) {
-      lose(holder, {Code::kConnection, text(address_of(holder), " hung up")});
+      lose(share, {Code::kConnection, text(address_of(share), " hung up")});
       return;
     }
     feed.dialing = true;
-    when(owner_.roster_.dial(address_of(holder)), [holder](Fetch& self, const Status& outcome) {
-      self.feeds_[holder].dialing = false;
+    when(owner_.roster_.dial(address_of(share)), [share](Fetch& self, const Status& outcome) {
+      self.feeds_[share].dialing = false;
       // A dial's ResourceError can also mean that no backend suits this one holder.
       if (is_local_failure(outcome) && outcome.code() != Code::kResource) self.stop(outcome);
-      if (!outcome.ok()) self.lose(holder, outcome);
+      if (!outcome.ok()) self.lose(share, outcome);
       self.advance();
     });
   }
@@ -187,8 +183,8 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   std::vector<size_t> take(Feed& feed) {
     // Loads shrink as the end nears, so that the holders finish together.
     const uint64_t limit =
-        record().info.replicas == 1
-            ? (progress_ ? kStepBytes : UINT64_MAX)
+        !spread_->is_redundant()
+            ? (options_.progress ? kStepBytes : UINT64_MAX)
             : std::clamp(untaken_ / (2 * kLoadsEach * feeds_.size()), 256 * kKiB, kStepBytes);
     std::vector<size_t> taken;
     for (uint64_t size = 0; size < limit && !(feed.own.empty() && feed.others.empty());) {
@@ -204,17 +200,17 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   }
 
   void unload(std::list<Load>::iterator load, const Status& outcome) {
-    const uint32_t holder = load->holder;
+    const uint32_t share = load->share;
     const std::vector<size_t> wants = std::move(load->wants);
     loads_.erase(load);
-    --feeds_[holder].loads;
+    --feeds_[share].loads;
     if (is_local_failure(outcome)) {
       stop(outcome);  // No replica would fare better.
     } else if (!outcome.ok()) {
       for (const size_t index : wants) put_back(index);
-      lose(holder, outcome);
-    } else if (progress_) {
-      for (const size_t index : wants) progress_->done += wants_[index].plan.nbytes();
+      lose(share, outcome);
+    } else if (options_.progress) {
+      for (const size_t index : wants) options_.progress->done += wants_[index].plan.nbytes();
     }
     advance();
   }
@@ -224,29 +220,66 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     want.taken = false;
     untaken_ += want.plan.nbytes();
     for (const Spread::Replica replica : spread_->replicas_of(want.extent)) {
-      feeds_[replica.holder].own.push_front(index);
+      feeds_[replica.share].own.push_front(index);
     }
   }
 
-  void lose(uint32_t holder, const Status& why) {
-    if (!failure_.ok()) return;
-    Status& lost = feeds_[holder].lost;
-    if (lost.ok()) lost = explain_loss(record(), address_of(holder), why);
-    const auto is_stranded = [&](const Want& want) {
-      return !want.taken &&
-             std::ranges::none_of(spread_->replicas_of(want.extent),
-                                  [&](auto replica) { return feeds_[replica.holder].lost.ok(); });
-    };
-    if (std::ranges::any_of(wants_, is_stranded)) {
-      stop(lost);
-    } else {
-      owner_.roster_.report_loss(address_of(holder), lost);
+  void lose(uint32_t share, const Status& why) {
+    if (!failure_.ok() || in_windows_) return;
+    Status& lost = feeds_[share].lost;
+    if (lost.ok()) lost = explain_loss(record(), address_of(share), why);
+    if (!lacks_share(why)) unreachable_.insert(record().shares[share].address);
+    if (!set_aside_stranded(lost)) {
+      if (!lacks_share(why)) owner_.roster_.report_loss(address_of(share), lost);
+    } else if (!lacks_share(why) && why.code() != Code::kConnection) {
+      stop(lost);  // The share is where it was, and would fail in the same way through a window.
     }
+  }
+
+  /// Returns whether there were any wants that no share is left to give.
+  bool set_aside_stranded(const Status& why) {
+    const size_t before = stranded_.size();
+    const auto can_give = [&](Spread::Replica replica) { return feeds_[replica.share].lost.ok(); };
+    for (Want& want : wants_) {
+      if (want.taken || std::ranges::any_of(spread_->replicas_of(want.extent), can_give)) continue;
+      stranded_.push_back(want);
+      want.taken = true;
+      untaken_ -= want.plan.nbytes();
+      why_stranded_ = why;
+    }
+    return stranded_.size() > before;
+  }
+
+  void read_stranded() {
+    std::ranges::sort(stranded_, {}, &ExtentPart::extent);
+    const Event read = owner_.window_reads_.run([weak = weak_from_this()] {
+      const auto self = weak.lock();
+      if (!self || self->windows_claimed_.exchange(true)) return;
+      const InterruptScope stoppable = heed_closing(self->stopped_);
+      Fetcher& owner = self->owner_;
+      read_through_windows(owner.roster_, {owner.roster_, owner.directory_, *self->live_},
+                           std::move(self->stranded_), self->into_, self->options_,
+                           self->unreachable_, self->why_stranded_);
+    });
+    in_windows_ = true;
+    const Status watched = attempt([&] {
+      when(read, [](Fetch& self, const Status& outcome) {
+        self.end(self.failure_.ok() ? outcome : self.failure_);
+      });
+    });
+    if (watched.ok()) return;
+    stopped_ = true;
+    static_cast<void>(read.outcome());  // Nothing else would wait for it before the fetch ends.
+    end(watched);
   }
 
   void end_if_idle() {
-    if (!alive_ || !loads_.empty() || (failure_.ok() && untaken_ > 0)) return;
-    end(failure_);
+    if (!alive_ || in_windows_ || !loads_.empty() || (failure_.ok() && untaken_ > 0)) return;
+    if (!failure_.ok() || stranded_.empty()) {
+      end(failure_);
+    } else if (const Status begun = attempt([&] { read_stranded(); }); !begun.ok()) {
+      end(begun);
+    }
   }
 
   void end(Status outcome) {
@@ -264,28 +297,37 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
 
   Fetcher& owner_;
   const std::shared_ptr<Loop> loop_;
+  const std::shared_ptr<LiveSpread> live_;
   const std::shared_ptr<const Spread> spread_;
   const Event ended_;
   Memory into_;
   std::vector<Want> wants_;
   uint64_t untaken_;
   const bool urgent_;
-  const bool checksum_;
-  const bool once_;
-  const std::shared_ptr<Progress> progress_;
+  const ReadOptions options_;
   std::map<uint32_t, Feed> feeds_;
   std::list<Load> loads_;
   Status failure_;
+
+  // While `in_windows_`, the job that reads through them has the first three.
+  std::vector<ExtentPart> stranded_;
+  std::set<std::string> unreachable_;
+  Status why_stranded_;
+  bool in_windows_ = false;
+  std::atomic<bool> windows_claimed_ = false;
+  std::atomic<bool> stopped_ = false;
+
   /// From its start to its end.
   std::shared_ptr<void> alive_;
 };
 
-Fetcher::Fetcher(Roster& roster)
+Fetcher::Fetcher(Roster& roster, Directory& directory)
     : roster_(roster),
+      directory_(directory),
       salt_(random_value<uint32_t>()),
       loop_(std::make_shared<Loop>("towline-fetch")) {}
 
-Transfer Fetcher::fetch(std::shared_ptr<const Spread> spread, const Plan& plan, Memory into,
+Transfer Fetcher::fetch(std::shared_ptr<LiveSpread> spread, const Plan& plan, Memory into,
                         ReadOptions options) {
   std::optional<Event> after = gate_for(into, std::move(options.after));
   const auto fetch =
@@ -304,6 +346,7 @@ void Fetcher::close() {
     }
   });
   loop_->stop();
+  window_reads_.stop();
 }
 
 }  // namespace towline::pooling

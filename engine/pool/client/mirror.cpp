@@ -4,6 +4,7 @@
 #include <towline/common/random.hpp>
 #include <towline/engine/pool/client/mirror.hpp>
 #include <towline/storage/memory/checksum.hpp>
+#include <towline/transport/reader_token.hpp>
 
 namespace towline::pooling {
 namespace {
@@ -100,17 +101,17 @@ class Mirrors::Mirror {
   const std::string& swarm() const { return swarm_; }
   const Memory& memory() const { return memory_; }
 
-  void fill(const std::shared_ptr<const Spread>& spread) {
+  void fill(const std::shared_ptr<LiveSpread>& spread) {
     // A whole chain of readers that have gone would otherwise be tried, each for a timeout.
     constexpr size_t kMaxTries = 3;
-    const Record& record = spread->record();
+    const Record record = spread->get()->record();
     std::vector<std::string> earlier;
     std::tie(earlier, membership_) = owner_.directory_.join_swarm(
         swarm_, Advert{agent().address(), owner_.board_->service, grant_.name()}.serialize());
     // As many chains as the holders can feed at full speed, given that there may be a swarm for
     // each like part of the version.
     const size_t chains = std::max<uint64_t>(
-        1, record.holders.size() * memory_.size() / std::max<uint64_t>(record.info.nbytes, 1));
+        1, record.addresses().size() * memory_.size() / std::max<uint64_t>(record.info.nbytes, 1));
     for (size_t back = chains; back <= earlier.size() && back < chains + kMaxTries; ++back) {
       if (follow(Advert::parse(earlier[earlier.size() - back]))) return;
     }
@@ -180,16 +181,19 @@ Mirrors::Mirrors(Roster& roster, Directory& directory, Fetcher& fetcher)
 
 Mirrors::~Mirrors() = default;
 
-Memory Mirrors::fill(const std::shared_ptr<const Spread>& spread, const Plan& plan, uint64_t size) {
+Memory Mirrors::fill(const std::shared_ptr<LiveSpread>& spread, const Plan& plan, uint64_t size) {
   std::call_once(served_, [&] {
     roster_.agent().serve(board_->service,
                           [board = board_] { return std::make_unique<Board::Desk>(board); });
   });
+  const Record record = spread->get()->record();
   const auto replace = [&](std::shared_ptr<Mirror> mirror) {
     const std::scoped_lock lock(mutex_);
-    return std::exchange(by_name_[spread->record().info.name], std::move(mirror));
+    return std::exchange(by_name_[record.info.name], std::move(mirror));
   };
-  std::string swarm = swarm_of(spread->record(), plan, size);
+  std::string swarm = swarm_of(record, plan, size);
+  // Agents with different tokens cannot connect to each other.
+  if (is_reader_token(roster_.agent().options().token)) swarm += "-reader";
   std::shared_ptr<Mirror> mirror = replace(nullptr);
   if (!mirror || mirror->swarm() != swarm) {
     mirror = nullptr;  // First, so that there are never two.

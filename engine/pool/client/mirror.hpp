@@ -17,7 +17,7 @@ class Mirrors {
 
   /// New host memory of `size` bytes, filled by `plan` and served to later readers from the start.
   /// It replaces the name's last, unless that is the same.
-  Memory fill(const std::shared_ptr<const Spread>& spread, const Plan& plan, uint64_t size);
+  Memory fill(const std::shared_ptr<LiveSpread>& spread, const Plan& plan, uint64_t size);
 
   void clear();
 

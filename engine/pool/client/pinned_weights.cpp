@@ -9,18 +9,19 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
  public:
   PinnedWeights(std::shared_ptr<Client> client, Directory::Pinned pinned)
       : client_(std::move(client)),
-        pin_(std::move(pinned.second)),
-        spread_(std::make_shared<const Spread>(std::move(pinned.first))),
-        contents_(client_->layout_of(record())),
+        pin_(std::move(pinned.pin)),
+        record_(std::move(pinned.record)),
+        spread_(std::make_shared<LiveSpread>(record_)),
+        contents_(client_->layout_of(*spread_)),
         layout_(contents_.tensors) {
-    client_->saw(record().info);
+    client_->saw(record_.info, pinned.sighting);
   }
 
-  const VersionInfo& info() const override { return record().info; }
-  uint64_t id() const override { return static_cast<uint64_t>(record().content); }
+  const VersionInfo& info() const override { return record_.info; }
+  uint64_t id() const override { return static_cast<uint64_t>(record_.content); }
   const Layout& layout() const override { return *layout_; }
   std::string describe() const override {
-    return text(record().describe(), " at ", client_->address().str());
+    return text(record_.describe(), " at ", client_->address().str());
   }
 
   std::map<std::string, std::string> files() const override {
@@ -63,14 +64,19 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   TensorSet map() const override {
     if (layout_->nbytes() == 0) return TensorSet::allocate(layout_);
     const Peer node = find_neighbour();
-    const std::string grant = node.call(
-        kNodeService, node_request(Verb::kGather).put_string(record().serialize()).take());
-    return {layout_, Memory(node.map(grant))};
+    const std::string request = node_request(Verb::kGather).put_string(record_.serialize()).take();
+    // The share that it names may give way to a new version just then. It then gathers another
+    // copy.
+    for (bool retried = false;; retried = true) {
+      const std::string grant = node.call(kNodeService, request);
+      std::shared_ptr<Allocation> mapped;
+      const Status outcome = attempt_unless_interrupted([&] { mapped = node.map(grant); });
+      if (outcome.ok()) return {layout_, Memory(mapped)};
+      if (retried || !lacks_share(outcome)) outcome.check();
+    }
   }
 
  private:
-  const Record& record() const { return spread_->record(); }
-
   void read_checked(const Plan& plan, const Memory& into) const {
     client_->fetcher().fetch(spread_, plan, into, {.checksum = true, .once = true}).finish();
   }
@@ -91,14 +97,15 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
     throw FormatError(describe(), " is damaged: ", error.what());
   }
 
-  /// Every process on a host finds the same one, and a holder of the most before any other.
+  /// Every process on a host finds the same one, and a holder before any other.
   Peer find_neighbour() const {
     std::vector<NodeRecord> nodes = client_->directory().nodes();
     std::erase_if(nodes,
                   [here = this_machine()](const NodeRecord& node) { return node.machine != here; });
     std::ranges::stable_sort(nodes, std::greater{}, [&](const NodeRecord& node) {
-      const auto holder = std::ranges::find(record().holders, node.id, &Record::Holder::id);
-      return holder == record().holders.end() ? 0 : holder->extents;
+      const auto share = std::ranges::find(record_.shares, node.address, &Record::Share::address);
+      // It goes by the order of the shares, which a later copy does not change.
+      return std::pair(!node.leaving, record_.shares.end() - share);
     });
     std::string why =
         "no node of the pool runs on this host (start one with `towline serve --join`)";
@@ -116,7 +123,9 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
 
   const std::shared_ptr<Client> client_;
   const Directory::ClaimPtr pin_;
-  const std::shared_ptr<const Spread> spread_;
+  /// As it was opened. Its shares may have moved since.
+  const Record record_;
+  const std::shared_ptr<LiveSpread> spread_;
   const VersionLayout contents_;
   const std::shared_ptr<const Layout> layout_;
 };

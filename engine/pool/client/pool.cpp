@@ -65,7 +65,8 @@ std::shared_ptr<const Weights> Pool::open(const std::string& name,
 
 std::shared_ptr<const Weights> Pool::wait(const std::string& name, uint64_t after,
                                           std::optional<Duration> timeout) const {
-  return make_weights(client_, client_->directory().pin_next(name, after, timeout));
+  return make_weights(
+      client_, client_->directory().pin_next(name, after, client_->sighting(name, after), timeout));
 }
 
 std::vector<VersionInfo> Pool::list() const { return client_->directory().list(); }
@@ -76,14 +77,18 @@ std::vector<VersionStatus> Pool::status(const std::string& name) const {
 
 std::vector<NodeInfo> Pool::nodes() const {
   std::vector<NodeInfo> nodes;
-  for (const auto& [node, capacity, free] : client_->survey()) {
-    nodes.push_back({client_->roster().resolve(node.address), capacity, capacity - free});
+  for (const auto& [node, load] : client_->survey()) {
+    const auto& [memory, disk, incoming] = load;
+    nodes.push_back({client_->roster().resolve(node.address), memory.capacity,
+                     memory.used - memory.reclaimable, memory.reclaimable, disk.capacity, disk.used,
+                     incoming, node.leaving});
   }
   return nodes;
 }
 
 std::vector<VersionInfo> Pool::remove(const std::string& name,
                                       std::optional<uint64_t> version) const {
+  client_->check_may("remove a version");
   return client_->directory().remove(name, version_number(version));
 }
 

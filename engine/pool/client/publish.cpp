@@ -92,7 +92,8 @@ VersionInfo publish_shards(Client& client, const std::string& name, const Tensor
   VersionInfo info;
   group.run([&] {
     group.agree(text("publish ", quote(name), " with ", options.replicas, " replicas, keeping ",
-                     options.keep ? std::to_string(*options.keep) : "all"));
+                     options.keep ? std::to_string(*options.keep) : "all",
+                     options.durable ? ", durably" : ""));
     const Manifest mine = Manifest::of(shards.shared_layout(), positions);
     std::vector<Manifest> manifests;
     for (const TensorSet& each : group.gather(as_tensor(mine.serialize()), 0)) {

@@ -39,78 +39,94 @@ class Directory {
 
   Directory(std::shared_ptr<KeyStore> store, const AgentOptions& options);
 
+  /// The longest that one watch lasts.
+  static constexpr Duration kLongestWatch = std::chrono::seconds(30);
+
   /// How soon a lapse or a change is noticed, where nothing tells of it.
   static Duration period(const AgentOptions& options);
 
-  /// Throws unless the store answers, and is empty or of this build's format.
+  /// Throws unless the store answers, and is empty or of a format that this build reads.
   void ping();
   /// Waits until the claims that were dropped are gone.
   void flush() { keeper_.flush(); }
+  /// Has the claims put back soon, if they have lapsed.
+  void restore_claims() { keeper_.check(); }
   /// Gives up every claim, and ends `pin_next`.
   void close() {
     closed_ = true;
     keeper_.close();
   }
 
-  /// Throws MismatchError, and writes nothing, if the store is of another format.
-  ClaimPtr register_node(const NodeRecord& node);
+  /// The node is a member until `close`. Throws MismatchError, and writes nothing, if the store is
+  /// of a later format, or nodes of an earlier one still use it.
+  void register_node(const NodeRecord& node);
+  /// It does not wait.
+  void update_node(const NodeRecord& node);
   std::vector<NodeRecord> nodes();
 
   /// Keeps nodes from freeing a draft.
   ClaimPtr pin_draft(ContentId content);
-  /// Makes the draft its name's newest version, numbered above `floor`, and gives the number.
-  /// Throws if `pin` has ever lapsed, since nodes may then have freed it.
-  uint64_t commit(Record draft, const Claim& pin, uint64_t floor = 0);
+  /// Makes the draft its name's newest version, numbered above `floor`, and gives the number. All
+  /// but the `keep` newest are removed. Throws if `pin` has ever lapsed, since nodes may then have
+  /// freed the draft.
+  uint64_t commit(Record draft, const Claim& pin, uint64_t floor = 0,
+                  std::optional<uint64_t> keep = std::nullopt);
 
-  using Pinned = std::pair<Record, ClaimPtr>;
+  /// What a number meant when a client saw it.
+  struct Sighting {
+    ContentId content{};
+    /// The directory's, at that time.
+    Epoch epoch = Epoch::kNone;
+  };
+  struct Pinned {
+    Record record;
+    Sighting sighting;
+    ClaimPtr pin;
+  };
   /// A `version` of 0 is the newest. Throws NotFoundError.
   Pinned pin(const std::string& name, uint64_t version);
-  /// Waits for a version above `after`, and through a short outage of the store. Throws
-  /// TimeoutError.
-  Pinned pin_next(const std::string& name, uint64_t after, std::optional<Duration> timeout);
+  /// Waits until the newest version can be read, and is above `after` or newer than what was `seen`
+  /// under that number. It waits through a short outage of the store. Throws TimeoutError.
+  Pinned pin_next(const std::string& name, uint64_t after, std::optional<Sighting> seen,
+                  std::optional<Duration> timeout);
+  /// Every version or draft that some process has pinned.
+  std::set<ContentId> pinned();
+  bool has_pins();
 
+  /// The name's records by number, or everyone's.
+  std::vector<Record> records(const std::optional<std::string>& name = std::nullopt);
+  /// The record that lists this content now, if one does.
+  std::optional<Record> find(const std::string& name, ContentId content);
   std::vector<VersionInfo> list();
   /// Throws NotFoundError.
   std::vector<VersionStatus> status(const std::string& name);
   /// A `version` of 0 is all of them. Throws NotFoundError.
   std::vector<VersionInfo> remove(const std::string& name, uint64_t version);
-  /// Removes all but the newest `count`.
-  void retain(const std::string& name, uint64_t count);
-
-  /// What a node needs to know of what it holds.
-  struct Census {
-    struct Use {
-      bool wanted = false;
-      /// The version that it is listed as, or 0.
-      uint64_t number = 0;
-    };
-
-    /// Differs after the store has lost its keys.
-    std::string epoch;
-    std::vector<Use> uses;
-  };
-  Census census(const std::vector<ContentId>& contents);
-  /// Every version or draft that some process has pinned.
-  std::set<ContentId> pinned();
-  /// Returns when a version has come or gone since the revision that the last call gave.
-  Revision await_listing(Revision seen);
-  /// Lists again a version that the store has lost, unless another holder has. False if the name
-  /// has been published since with a number that is no higher.
-  bool announce(const Record& record);
 
   /// Adds a reader to a swarm, and gives the adverts of those before it, earliest first.
   /// Where the store cannot be reached, there are none.
   std::pair<std::vector<std::string>, ClaimPtr> join_swarm(const std::string& swarm,
                                                            std::string advert);
 
+  /// For a Listings.
+  KeyStore& store() const { return *store_; }
+
  private:
-  ClaimPtr claim(const std::string& folder, std::string value,
-                 const std::vector<KeyStore::Guard>& guards = {},
+  /// A version's key, if it has one, and the store when the search began.
+  struct Lookup {
+    std::optional<KeyStore::Item> item;
+    Epoch epoch;
+    Revision revision;
+  };
+
+  ClaimPtr claim(const std::string& folder, const std::vector<KeyStore::Guard>& guards = {},
                  LeaseKeeper::AfterLapse after_lapse = LeaseKeeper::AfterLapse::kRestore);
-  /// Nothing if the version has been removed since it was read.
-  std::optional<Pinned> try_pin(const KeyStore::Item& version);
+  Lookup look_up(const std::string& name, uint64_t version);
+  /// Nothing if the version has changed since it was read.
+  std::optional<Pinned> try_pin(const Lookup& found);
   std::vector<KeyStore::Item> read(KeyStore::Range range);
-  std::vector<VersionInfo> unlist(std::span<const KeyStore::Item> versions);
+  /// Removes these versions, whose keys begin with `prefix`.
+  void unlist(const std::string& prefix, std::vector<KeyStore::Item> versions);
   [[noreturn]] void throw_missing(const std::string& name, uint64_t version);
 
   const std::shared_ptr<KeyStore> store_;

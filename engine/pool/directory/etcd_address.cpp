@@ -64,7 +64,7 @@ EtcdAddress EtcdAddress::parse(std::string_view spelled) {
   constexpr uint16_t kPort = 2379;
   const bool has_tls = spelled.starts_with(kTlsScheme);
   const std::string_view rest = spelled.substr((has_tls ? kTlsScheme : kScheme).size());
-  const std::string_view place = rest.substr(0, rest.find('?'));
+  const std::string_view place = rest.substr(0, rest.rfind('?'));
   EtcdSettings settings = parse_etcd_settings(rest.substr(std::min(place.size() + 1, rest.size())));
   check_etcd_settings(settings, has_tls);
 

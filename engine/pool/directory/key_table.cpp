@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include <towline/common/random.hpp>
@@ -6,41 +7,73 @@
 
 namespace towline::pooling {
 
-// From the clock, so that no revision seen before a restart means something after it.
-KeyTable::KeyTable()
-    : revision_(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1)),
-      forgotten_(revision_) {}
+KeyTable::KeyTable(std::unique_ptr<KeyDatabase> database)
+    : database_(std::move(database)),
+      // From the clock, so that no revision seen before a restart means something after it.
+      revision_(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1)),
+      forgotten_(revision_) {
+  if (!database_) return;
+  for (auto& [key, bytes] : database_->take_keys()) {
+    values_.emplace(key, Value{std::move(bytes), revision_, LeaseId::kNone});
+  }
+  restored_ = !values_.empty();
+}
 
 KeyStore::Snapshot KeyTable::read(const std::vector<Range>& ranges) {
   const std::scoped_lock lock(mutex_);
   Snapshot snapshot{revision_, {}};
   for (const Range& range : ranges) {
-    auto first = values_.lower_bound(range.prefix);
-    auto end = first;
-    while (end != values_.end() && end->first.starts_with(range.prefix)) {
-      ++end;
-      if (range.pick == Range::Pick::kFirst) break;
-    }
-    if (range.pick == Range::Pick::kLast && first != end) first = std::prev(end);
     std::vector<Item>& items = snapshot.ranges.emplace_back();
-    for (; first != end; ++first)
-      items.push_back({first->first, first->second.bytes, first->second.revision});
+    auto next = values_.lower_bound(range.prefix);
+    const auto in_range = [&] {
+      return next != values_.end() && next->first.starts_with(range.prefix);
+    };
+    // What follows a prefix that is read from its end is ASCII.
+    if (range.pick == Range::Pick::kLast && in_range()) {
+      next = std::prev(values_.upper_bound(range.prefix + '\xff'));
+    }
+    for (; in_range(); ++next) {
+      const auto& [key, value] = *next;
+      if (value.revision > range.since) items.push_back({key, value.bytes, value.revision});
+      if (range.pick != Range::Pick::kAll) break;
+    }
   }
   return snapshot;
 }
 
-std::optional<KeyStore::Revision> KeyTable::write(const std::vector<Guard>& guards,
-                                                  const std::vector<Change>& changes) {
-  std::unique_lock lock(mutex_);
+bool KeyTable::admits(const std::vector<Guard>& guards, const std::vector<Change>& changes) const {
   for (const Guard& guard : guards) {
     const auto found = values_.find(guard.key);
-    if ((found == values_.end() ? 0 : found->second.revision) != guard.revision)
-      return std::nullopt;
+    if ((found == values_.end() ? 0 : found->second.revision) != guard.revision) return false;
   }
   for (const Change& change : changes) {
     if (change.lease != LeaseId::kNone && !leases_.contains(change.lease)) {
       throw NotFoundError("the lease has lapsed");
     }
+  }
+  return true;
+}
+
+std::vector<KeyStore::Change> KeyTable::lasting(const std::vector<Change>& changes) const {
+  std::vector<Change> kept;
+  for (const Change& change : changes) {
+    const auto old = values_.find(change.key);
+    const bool was_kept = old != values_.end() && old->second.lease == LeaseId::kNone;
+    if (change.value ? change.lease == LeaseId::kNone : was_kept) kept.push_back(change);
+  }
+  return kept;
+}
+
+std::optional<KeyStore::Revision> KeyTable::write(const std::vector<Guard>& guards,
+                                                  const std::vector<Change>& changes) {
+  std::unique_lock writing(writing_, std::defer_lock);
+  if (std::ranges::count(changes, LeaseId::kNone, &Change::lease) > 0) writing.lock();
+  std::unique_lock lock(mutex_);
+  if (!admits(guards, changes)) return std::nullopt;
+  if (const auto kept = database_ ? lasting(changes) : std::vector<Change>(); !kept.empty()) {
+    lock.unlock();
+    database_->write(kept);
+    lock.lock();
   }
   return apply(changes, std::move(lock));
 }
@@ -84,6 +117,7 @@ bool KeyTable::renew_lease(LeaseId lease) {
 }
 
 void KeyTable::end_lease(LeaseId lease) {
+  const std::scoped_lock writing(writing_);
   std::unique_lock lock(mutex_);
   const auto ended = leases_.extract(lease);
   if (!ended) return;
@@ -110,7 +144,7 @@ void KeyTable::await_change(const std::string& prefix, Revision seen, Duration t
 }
 
 void KeyTable::close() {
-  const Status why{Code::kConnection, "the node is stopping"};
+  const Status why = node_stopping();
   std::unique_lock lock(mutex_);
   closed_ = why;
   const auto watches = std::exchange(watches_, {});

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <set>
 
-#include <towline/engine/pool/directory/key_store.hpp>
+#include <towline/engine/pool/directory/key_database.hpp>
 #include <towline/transport/event.hpp>
 
 namespace towline::pooling {
@@ -13,7 +13,12 @@ namespace towline::pooling {
 /// The store in this process's memory. Its leases last until they are ended.
 class KeyTable final : public KeyStore {
  public:
-  KeyTable();
+  /// With a `database`, the keys that have no lease begin as it has them, and each change to them
+  /// is there before anyone can see it.
+  explicit KeyTable(std::unique_ptr<KeyDatabase> database = nullptr);
+
+  /// Whether it began with keys from its database.
+  bool is_restored() const { return restored_; }
 
   Snapshot read(const std::vector<Range>& ranges) override;
   std::optional<Revision> write(const std::vector<Guard>& guards,
@@ -35,9 +40,18 @@ class KeyTable final : public KeyStore {
     LeaseId lease;
   };
 
+  /// Throws if a lease has lapsed.
+  bool admits(const std::vector<Guard>& guards, const std::vector<Change>& changes) const;
+  /// Those of `changes` that the database must have.
+  std::vector<Change> lasting(const std::vector<Change>& changes) const;
   /// Unlocks, and then ends the watches.
   Revision apply(const std::vector<Change>& changes, std::unique_lock<std::mutex> lock);
 
+  /// Held across the wait for the disk, so that the write's guards stay true. Reads go on
+  /// meanwhile, and so do writes that only put leased keys, such as pins.
+  std::mutex writing_;
+  const std::unique_ptr<KeyDatabase> database_;
+  bool restored_ = false;
   std::mutex mutex_;
   Revision revision_;
   std::map<std::string, Value> values_;

@@ -42,17 +42,26 @@ std::optional<KeyStore::Revision> LeaseKeeper::hold(const std::string& key, std:
   }
 }
 
+void LeaseKeeper::update(const std::string& key, std::string value) {
+  {
+    const std::scoped_lock lock(mutex_);
+    held_.at(key) = value;
+    queued_.push_back({key, std::move(value)});
+  }
+  routine_.poke();
+}
+
 void LeaseKeeper::release(const std::string& key) {
   {
     const std::scoped_lock lock(mutex_);
     held_.erase(key);
-    released_.push_back(key);
+    queued_.push_back({key});
   }
   routine_.poke();
 }
 
 void LeaseKeeper::flush() {
-  if (const std::scoped_lock lock(mutex_); released_.empty()) return;
+  if (const std::scoped_lock lock(mutex_); queued_.empty()) return;
   routine_.poke().wait();
 }
 
@@ -67,7 +76,7 @@ void LeaseKeeper::keep() {
   lock.lock();
   lease_ = lease;
   if (lease == LeaseId::kNone) {
-    released_.clear();
+    queued_.clear();
     if (!std::exchange(wanted_, false) && held_.empty()) return;
     for (const auto& [key, value] : held_) changes.push_back({key, value});
     lock.unlock();
@@ -78,11 +87,12 @@ void LeaseKeeper::keep() {
     lease_ = lease;
     return;
   }
-  for (const std::string& key : released_) changes.push_back({key});
+  changes = queued_;
+  for (KeyStore::Change& change : changes) change.lease = change.value ? lease : LeaseId::kNone;
   lock.unlock();
   store_.write_in_batches(changes);
   lock.lock();
-  released_.erase(released_.begin(), released_.begin() + std::ssize(changes));
+  queued_.erase(queued_.begin(), queued_.begin() + std::ssize(changes));
 }
 
 void LeaseKeeper::close() {

@@ -21,9 +21,13 @@ class LeaseKeeper {
   std::optional<KeyStore::Revision> hold(const std::string& key, std::string value,
                                          const std::vector<KeyStore::Guard>& guards = {},
                                          AfterLapse after_lapse = AfterLapse::kRestore);
+  /// Gives a key that is restored another value soon. It does not wait.
+  void update(const std::string& key, std::string value);
+  /// Looks for a lapse now, and not at the end of the period. It does not wait.
+  void check() { routine_.poke(); }
   /// Deletes the key soon. It does not wait.
   void release(const std::string& key);
-  /// Waits for the deletions, if there are any.
+  /// Waits for the updates and deletions, if there are any.
   void flush();
 
   /// Ends the lease, if the store can be reached.
@@ -40,7 +44,8 @@ class LeaseKeeper {
   bool wanted_ = false;
   /// Those to restore.
   std::map<std::string, std::string> held_;
-  std::vector<std::string> released_;
+  /// The updates and deletions that are yet to be written.
+  std::vector<KeyStore::Change> queued_;
   /// It alone begins leases, restores and deletes.
   Routine routine_;
 };

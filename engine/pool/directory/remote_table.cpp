@@ -1,6 +1,7 @@
 #include <towline/engine/pool/base/routine.hpp>
+#include <towline/engine/pool/directory/keys.hpp>
 #include <towline/engine/pool/directory/remote_table.hpp>
-#include <towline/engine/pool/protocol/record.hpp>
+#include <towline/engine/pool/protocol/requests.hpp>
 
 namespace towline::pooling {
 namespace {
@@ -17,9 +18,14 @@ enum class TableVerb : uint8_t {
   kWatch,       ///< Prefix, revision. Answered after a change.
 };
 
+bool is_for_readers(const KeyStore::Change& change) {
+  return (change.key.starts_with(keys::kPins) || change.key.starts_with(keys::kReaders)) &&
+         (!change.value || change.lease != LeaseId::kNone);
+}
+
 class TableService final : public Service {
  public:
-  explicit TableService(KeyTable& table) : table_(table) {}
+  TableService(KeyTable& table, bool for_reader) : table_(table), for_reader_(for_reader) {}
   TableService(const TableService&) = delete;
   TableService& operator=(const TableService&) = delete;
   ~TableService() override {
@@ -55,7 +61,8 @@ class TableService final : public Service {
   std::string read(Decoder& in) {
     std::vector<KeyStore::Range> ranges;
     while (!in.empty())
-      ranges.push_back({std::string(in.get_string()), in.get<KeyStore::Range::Pick>()});
+      ranges.push_back(
+          {std::string(in.get_string()), in.get<KeyStore::Range::Pick>(), in.get<Revision>()});
     const KeyStore::Snapshot snapshot = table_.read(ranges);
     Encoder out;
     out.put(snapshot.revision);
@@ -78,11 +85,13 @@ class TableService final : public Service {
       change.key = in.get_string();
       change.lease = in.get<LeaseId>();
       if (in.get<uint8_t>() != 0) change.value = in.get_string();
+      if (for_reader_ && !is_for_readers(change)) refuse_reader("change the pool's directory");
     }
     return Encoder().put(table_.write(guards, changes).value_or(0)).take();
   }
 
   KeyTable& table_;
+  const bool for_reader_;
   std::set<LeaseId> leases_;
 };
 
@@ -92,7 +101,7 @@ class RemoteTable final : public KeyStore {
 
   Snapshot read(const std::vector<Range>& ranges) override {
     Encoder out = request(TableVerb::kRead);
-    for (const Range& range : ranges) out.put_string(range.prefix).put(range.pick);
+    for (const Range& range : ranges) out.put_string(range.prefix).put(range.pick).put(range.since);
     const std::string answer = home().call(kTableService, out.take());
     Decoder in(answer);
     Snapshot snapshot{in.get<Revision>(), std::vector<std::vector<Item>>(ranges.size())};
@@ -172,8 +181,8 @@ class RemoteTable final : public KeyStore {
 
 }  // namespace
 
-std::unique_ptr<Service> make_table_service(KeyTable& table) {
-  return std::make_unique<TableService>(table);
+std::unique_ptr<Service> make_table_service(KeyTable& table, bool for_reader) {
+  return std::make_unique<TableService>(table, for_reader);
 }
 
 std::unique_ptr<KeyStore> open_remote_table(Roster& roster) {

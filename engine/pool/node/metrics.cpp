@@ -27,10 +27,31 @@ std::string format_metrics(const PoolNode& node) {
     declare(name, "gauge", help);
     sample(name, value);
   };
+  const auto counter = [&](std::string_view name, std::string_view help, uint64_t value) {
+    declare(name, "counter", help);
+    sample(name, value);
+  };
   gauge("node_healthy", "0 while the node drains or cannot reach the directory, else 1.",
         node.health().ok() ? 1 : 0);
   gauge("node_capacity_bytes", "The most that the node may hold.", report.capacity);
-  gauge("node_used_bytes", "What the node holds.", report.used);
+  gauge("node_used_bytes", "The memory that a new version cannot have.", report.used);
+  gauge("node_reclaimable_bytes", "The memory that is in use, and gives way to a new version.",
+        report.reclaimable);
+  gauge("node_disk_capacity_bytes", "The most that the data folder may hold.",
+        report.disk_capacity);
+  gauge("node_disk_used_bytes", "What the data folder holds.", report.disk_used);
+  gauge("node_draining", "1 while the node drains, else 0.", report.draining ? 1 : 0);
+  gauge("node_repairing_bytes", "What the node has yet to receive of the copies that it is making.",
+        report.repairing);
+  gauge("node_short_versions", "The versions that lack replicas, of those that this node repairs.",
+        report.short_versions);
+  gauge("node_damaged_versions", "The versions that have a damaged extent on this node's disk.",
+        report.damaged_versions);
+  counter("node_copied_bytes_total", "What the node has copied from other nodes.", report.copied);
+  counter("node_served_from_disk_bytes_total", "What the node has served from its disk.",
+          report.served_from_disk);
+  counter("node_mended_extents_total", "The damaged extents that the node has taken from replicas.",
+          report.mended_extents);
 
   // Names that are spelled alike once they are escaped must not make the same series twice.
   std::map<std::string, uint64_t> by_label;
@@ -41,9 +62,7 @@ std::string format_metrics(const PoolNode& node) {
 
   AgentStats::for_each(
       [&](std::string_view name, uint64_t count) {
-        const std::string series = text("agent_", name, "_total");
-        declare(series, "counter", text("The ", name, " of the node's agent."));
-        sample(series, count);
+        counter(text("agent_", name, "_total"), text("The ", name, " of the node's agent."), count);
       },
       report.stats);
   return page;

@@ -2,23 +2,62 @@
 #include <utility>
 
 #include <towline/common/log.hpp>
+#include <towline/common/random.hpp>
 #include <towline/engine/pool/node/sweeper.hpp>
 
 namespace towline::pooling {
+namespace {
 
-Sweeper::Sweeper(Shelf& shelf, Directory& directory, const AgentOptions& options)
-    : shelf_(shelf),
-      directory_(directory),
-      grace_(options.peer_timeout),
-      sweeping_("towline-sweep", Directory::period(options), [this] { run(); }),
-      watching_("towline-watch", Directory::period(options) / 10, [this] { watch(); }) {}
+/// Enters a new share where its order says.
+void insert_share(std::vector<Record::Share>& shares, Record::Share share, const CopyOrder& order) {
+  const auto before = std::ranges::find_if(shares, [&](const Record::Share& other) {
+    return other.node == order.before_node && other.arc == order.before_arc;
+  });
+  const bool found = before != shares.end();
+  const auto entered = shares.insert(before, std::move(share));
+  if (found && order.supersedes != 0) std::rotate(entered + 1, entered + 2, shares.end());
+}
 
-void Sweeper::watch() {
-  const Status outcome =
-      attempt([&] { seen_ = directory_.await_listing(std::exchange(seen_, 0)); });
+/// A move that has not finished leaves a node with a share that lies within another. Until the
+/// outer one is surplus, the inner one gives way to new versions.
+void demote_nested(const Record& record, std::map<Arc, Role>& roles) {
+  for (auto& [inner, role] : roles) {
+    for (const auto& [outer, outer_role] : roles) {
+      const uint64_t start = (inner.first + record.extents() - outer.first) % record.extents();
+      const bool nested = inner.count < outer.count && start + inner.count <= outer.count;
+      if (nested && role == Role::kReplica && outer_role != Role::kSurplus) role = Role::kSpare;
+    }
+  }
+}
+
+}  // namespace
+
+Sweeper::Sweeper(NodeContext& node, bool restarted)
+    : node_(node),
+      restarted_(restarted),
+      sweeping_("towline-sweep", node.period, [this] { run(); }),
+      watching_versions_("towline-watch", node.period / 10, [this] { watch_versions(); }),
+      watching_members_("towline-watch", node.period / 10, [this] { watch_members(); }) {}
+
+void Sweeper::watch_versions() {
+  const Status outcome = attempt([&] {
+    versions_seen_ = node_.listings.await_change(keys::kChanged, std::exchange(versions_seen_, 0));
+  });
   if (outcome.ok()) sweep();
   const std::scoped_lock lock(contact_mutex_);
   contact_ = outcome;
+}
+
+void Sweeper::watch_members() {
+  const auto seen = node_.listings.await_change(keys::kNodes, std::exchange(members_seen_, 0));
+  std::vector<NodeRecord> nodes = node_.directory.nodes();
+  if (std::ranges::count(nodes, node_.self.id, &NodeRecord::id) == 0) {
+    node_.directory.restore_claims();
+  } else {
+    node_.set_members(std::move(nodes));
+    members_seen_ = seen;
+  }
+  sweep();
 }
 
 Status Sweeper::contact() const {
@@ -32,54 +71,181 @@ Event Sweeper::sweep() {
 }
 
 void Sweeper::stop() {
-  watching_.stop();
+  watching_members_.stop();
+  watching_versions_.stop();
   sweeping_.stop();
 }
 
 void Sweeper::run() {
-  const bool stale = stale_.exchange(false);
-  // Before the census: whatever is held by now was pinned first, so the census cannot miss that.
-  const std::vector<Record> records = shelf_.records();
-  std::vector<ContentId> contents;
-  contents.reserve(records.size());
-  for (const Record& record : records) contents.push_back(record.content);
-  if (!stale && std::ranges::equal(contents, listed_)) return;
-
-  Directory::Census census;
+  pending_.merge(node_.shares.take_touched());
+  if (!stale_.exchange(false) && pending_.empty()) return;
   try {
-    for (census = directory_.census(contents); census.epoch != epoch_;
-         census = directory_.census(contents)) {
-      if (!epoch_.empty()) announce(records);
-      epoch_ = census.epoch;
+    // Other holders may be changing the same records, and the pause lets one of them win.
+    for (int round = 0; !catch_up(); round = std::min(round + 1, 100)) {
+      pause_interruptibly(std::chrono::microseconds(round * random_value<uint8_t>()));
     }
   } catch (...) {
     stale_ = true;
     throw;
   }
-  std::erase_if(spared_, [](const auto& spared) { return spared.second < Clock::now(); });
-  listed_.clear();
-  for (size_t index = 0; index < contents.size(); ++index) {
-    const auto [wanted, number] = census.uses[index];
-    if (number != 0) {
-      listed_.insert(contents[index]);
-      shelf_.set_number(contents[index], number);
-    } else if (!wanted && !spared_.contains(contents[index])) {
-      shelf_.drop(contents[index]);
-    }
-  }
 }
 
-void Sweeper::announce(std::vector<Record> records) {
-  // The newest first, so that an old version is not taken for it meanwhile.
-  std::ranges::sort(records, std::greater{},
-                    [](const Record& record) { return record.info.version; });
-  for (const Record& record : records) {
-    spared_[record.content] = Clock::now() + grace_;
-    if (listed_.contains(record.content) && !directory_.announce(record)) {
-      warn(text("dropping ", record.describe(), ": the name was published anew while the pool's ",
-                "directory did not know of it"));
+bool Sweeper::catch_up() {
+  const Listings::Changes changes = node_.listings.changes_since(swept_);
+  const auto look_at = [&](uint8_t bucket) {
+    for (const ContentId content : node_.shares.contents_in(bucket)) pending_.insert(content);
+  };
+  const bool registered_anew = changes.registration != registration_;
+  if (registered_anew || changes.registration.member == 0) note_registration(changes.registration);
+  if (const auto members = node_.members();
+      std::exchange(members_, members) != members || registered_anew) {
+    for (int bucket = 0; bucket <= UINT8_MAX; ++bucket) look_at(bucket);
+  }
+  std::ranges::for_each(changes.buckets, look_at);
+  swept_ = changes.revision;
+  if (retract_) {
+    for (const Record& record : removed_) node_.listings.retract(record);
+    retract_ = false;
+  }
+
+  // The holdings are found before their uses are read. Whatever is held by now was pinned first, so
+  // that read cannot miss the pin.
+  std::vector<Holding> holdings;
+  std::erase_if(pending_, [&](ContentId content) {
+    std::optional<Holding> holding = node_.shares.find(content);
+    if (holding) holdings.push_back(std::move(*holding));
+    return !holding;
+  });
+  // The newest is announced first, so that an old version is not taken for it meanwhile.
+  std::ranges::sort(holdings, std::greater{},
+                    [](const Holding& each) { return each.record->info.version; });
+  bool done = true;
+  for (std::span rest(holdings); !rest.empty();) {
+    const std::span batch = rest.first(std::min(rest.size(), Listings::kMaxUses));
+    rest = rest.subspan(batch.size());
+    std::vector<const Record*> records;
+    for (const Holding& holding : batch) records.push_back(holding.record.get());
+    const auto uses = node_.listings.uses_of(records, changes.registration);
+    if (!uses) return false;
+    for (size_t index = 0; index < batch.size(); ++index) {
+      // It goes at the end of this turn, since it keeps the memory of what is dropped.
+      const Holding holding = std::move(batch[index]);
+      const Listings::Use& use = (*uses)[index];
+      done =
+          (use.listed ? follow_listed(holding, use) : follow_unlisted(holding, use.pinned)) && done;
     }
   }
+  return done;
+}
+
+void Sweeper::note_registration(Listings::Registration registration) {
+  const auto now = Clock::now();
+  if (registration_ || restarted_) settles_at_ = now + 2 * node_.period;
+  // A pin that was seen before has longer to come back than one that there may have been.
+  const auto is_unlisted = [](const Holding& holding) { return holding.record->info.version == 0; };
+  for (const Holding& holding : node_.shares.select(is_unlisted)) {
+    // A draft's pin is not put back after a lapse.
+    if (holding.record->epoch == Epoch::kNone && registration_) continue;
+    kept_until_[holding.record->content] = now + node_.agent.options().peer_timeout;
+  }
+  retract_ = retract_ || (registration_ && registration_->epoch != registration.epoch);
+  registration_ = registration;
+}
+
+Record Sweeper::corrected(Record record, const Holding& holding) const {
+  const NodeRecord& self = node_.self;
+  // After a restart, the entries at this address are those of the node before.
+  std::erase_if(record.shares, [&](const Record::Share& share) {
+    return share.address == self.address && !holding.copies.contains(share.arc);
+  });
+  for (const auto& [arc, copy] : holding.copies) {
+    Record::Share own{self.id, self.address, arc, copy.file || copy.can_reread, copy.is_damaged()};
+    const auto entered = std::ranges::find_if(record.shares, [&](const Record::Share& share) {
+      return share.address == own.address && share.arc == own.arc;
+    });
+    if (entered != record.shares.end()) {
+      *entered = std::move(own);
+    } else {
+      insert_share(record.shares, std::move(own), copy.order.value_or(CopyOrder{}));
+    }
+  }
+  // Only the first holder that stays forgets the absent ones, so that the others need not contend.
+  const Record staying = staying_part(record, *members_);
+  if (Clock::now() < settles_at() || staying.shares.empty() || staying.shares[0].node != self.id)
+    return record;
+  return record.where([&](const Record::Share& share) {
+    const auto member = std::ranges::find(*members_, share.address, &NodeRecord::address);
+    // A node that has only just joined may be missing from the list, and enters its share again.
+    if (member != members_->end() && member->id == share.node) return true;
+    return fewest_copies(staying, share.arc) < record.info.replicas;
+  });
+}
+
+bool Sweeper::follow_listed(const Holding& holding, const Listings::Use& use) {
+  const Record& listed = use.listed.value();
+  Record record = corrected(listed, holding);
+  if (record.shares != listed.shares && !node_.listings.update(record, use.revision)) return false;
+  const ContentId content = record.content;
+  const Record staying = staying_part(record, *members_);
+  const uint64_t nodes = std::ranges::count(*members_, false, &NodeRecord::leaving);
+  const bool is_short =
+      !staying.shares.empty() && staying.shares[0].node == node_.self.id &&
+      fewest_copies(staying, record.whole()) < std::min(record.wanted_copies(), nodes);
+  std::map<Arc, Role> roles;
+  for (const auto& [arc, copy] : holding.copies) roles[arc] = role_of(staying, node_.self.id, arc);
+  demote_nested(record, roles);
+  note(holding, std::move(record));
+  node_.shares.edit(content, [&](Holding& held) {
+    held.short_since =
+        is_short ? held.short_since.value_or(Clock::now()) : std::optional<Clock::time_point>();
+    for (auto& [arc, copy] : held.copies) {
+      const auto role = roles.find(arc);
+      if (role == roles.end()) continue;
+      copy.order.reset();
+      if (std::exchange(copy.role, role->second) != role->second) copy.role_since = Clock::now();
+    }
+  });
+  node_.shares.drop_if_empty(content);
+  pending_.erase(content);
+  kept_until_.erase(content);
+  return true;
+}
+
+bool Sweeper::follow_unlisted(const Holding& holding, bool pinned) {
+  constexpr size_t kRemembered = 1024;
+  const ContentId content = holding.record->content;
+  if (holding.record->info.version != 0 && !holding.copies.empty()) {
+    // The other holders enter their own shares.
+    const auto is_own = [&](const Record::Share& share) {
+      return share.address == node_.self.address;
+    };
+    Record record = corrected(holding.record->where(is_own), holding);
+    if (node_.listings.announce(record)) return false;
+    record.shares.clear();
+    if (!record.adopted) removed_.push_back(record);
+    if (removed_.size() > kRemembered) removed_.pop_front();
+    record = *holding.record;
+    record.info.version = 0;
+    // Should the directory be lost, the file must not bring the version back.
+    if (pinned || Clock::now() < settles_at()) note(holding, std::move(record));
+    node_.shares.edit(content, [](Holding& held) { held.short_since.reset(); });
+  }
+  if (const auto kept = kept_until_.find(content); kept != kept_until_.end()) {
+    if (!pinned && Clock::now() < kept->second) return true;
+    kept_until_.erase(kept);
+  }
+  if (!pinned && Clock::now() >= settles_at()) node_.shares.drop(content);
+  return true;
+}
+
+void Sweeper::note(const Holding& holding, Record record) {
+  for (const auto& [arc, copy] : holding.copies) {
+    if (!copy.file) continue;
+    const Status stamped = attempt([&, &file = *copy.file] { file.stamp(record); });
+    if (!stamped.ok()) warn(stamped.message());
+  }
+  const auto current = std::make_shared<const Record>(std::move(record));
+  node_.shares.edit(current->content, [&](Holding& held) { held.record = current; });
 }
 
 }  // namespace towline::pooling

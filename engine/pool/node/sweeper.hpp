@@ -1,46 +1,67 @@
 #pragma once
 
-#include <set>
+#include <deque>
 
-#include <towline/engine/pool/directory/directory.hpp>
-#include <towline/engine/pool/node/shelf.hpp>
+#include <towline/engine/pool/node/node_context.hpp>
 
 namespace towline::pooling {
 
-/// Keeps a node's shelf and the directory in step. It frees what is neither listed nor pinned, but
-/// never while the directory is out of reach; and when the directory has lost its keys, it lists
-/// the node's versions again. Any thread may use it. Its state belongs to its routines.
+/// Keeps a node's shares and the directory in step. It enters the shares in their records, and
+/// frees what is neither listed nor pinned, but never while the directory is out of reach. When the
+/// directory has lost its keys, it lists the node's versions again.
+/// Any thread may use it. Its state belongs to its routines.
 class Sweeper {
  public:
-  /// `shelf` and `directory` must outlive it.
-  Sweeper(Shelf& shelf, Directory& directory, const AgentOptions& options);
+  /// The node must have registered, and must outlive it. `restarted` says that it or its directory
+  /// began with what an earlier run left.
+  Sweeper(NodeContext& node, bool restarted);
+  ~Sweeper() { stop(); }
 
   /// Ends when a sweep that had not begun is over.
   Event sweep();
   void stop();
 
+  /// After an outage of the directory, nodes and pins have until then to come back.
+  Clock::time_point settles_at() const { return settles_at_; }
   /// How the last attempt to reach the directory went.
   Status contact() const;
 
  private:
-  void watch();
+  void watch_versions();
+  void watch_members();
   void run();
-  void announce(std::vector<Record> records);
+  /// False if it has to begin again.
+  bool catch_up();
+  void note_registration(Listings::Registration registration);
+  // These two return false if the directory has changed meanwhile.
+  bool follow_listed(const Holding& holding, const Listings::Use& use);
+  bool follow_unlisted(const Holding& holding, bool pinned);
+  /// The record with this node's shares as they are, and without those that others have replaced.
+  Record corrected(Record record, const Holding& holding) const;
+  void note(const Holding& holding, Record record);
 
-  Shelf& shelf_;
-  Directory& directory_;
-  const Duration grace_;
-  /// Otherwise a sweep asks nothing while all that is held is listed.
+  NodeContext& node_;
+  const bool restarted_;
+  /// True when the directory may have changed. While it is false, a sweep can skip reading that.
   std::atomic<bool> stale_ = true;
-  std::string epoch_;
-  std::set<ContentId> listed_;
-  /// Until when each of those that were held as the keys were lost is kept, for its pins to return.
-  std::map<ContentId, Clock::time_point> spared_;
-  Directory::Revision seen_ = 0;
+  std::atomic<Clock::time_point> settles_at_ = {};
+  std::optional<Listings::Registration> registration_;
+  Directory::Revision swept_ = 0;
+  std::shared_ptr<const std::vector<NodeRecord>> members_;
+  /// The contents that the next sweep looks at. Unlisted ones stay here until they are freed.
+  std::set<ContentId> pending_;
+  /// Until when each unlisted content is kept for the pins that it had before an outage.
+  std::map<ContentId, Clock::time_point> kept_until_;
+  /// The latest removals, for a directory that loses its keys while some holder has not heard.
+  std::deque<Record> removed_;
+  bool retract_ = false;
+  Directory::Revision versions_seen_ = 0;
+  Directory::Revision members_seen_ = 0;
   mutable std::mutex contact_mutex_;
   Status contact_;
   Routine sweeping_;
-  Routine watching_;
+  Routine watching_versions_;
+  Routine watching_members_;
 };
 
 }  // namespace towline::pooling

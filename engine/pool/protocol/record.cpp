@@ -16,6 +16,38 @@ void check_version(int ours, int theirs) {
                       " (run the same Towline on both)");
 }
 
+uint8_t flags_of(bool first, bool second = false, bool third = false) {
+  return (first ? 1 : 0) + (second ? 2 : 0) + (third ? 4 : 0);
+}
+
+bool has_flag(unsigned flags, unsigned index) { return (flags >> index & 1U) != 0; }
+
+/// Formats 2 and 3 give each holder a count of extents. The counts lie end to end round the circle.
+void parse_counted_shares(Decoder& in, Record& record) {
+  for (uint64_t start = 0; !in.empty();) {
+    Record::Share share{in.get<NodeId>(), std::string(in.get_string()), {}};
+    const uint64_t count = std::min(in.get<uint64_t>(), Record::kMaxExtents + 1);
+    share.arc = {static_cast<uint32_t>(start % record.extents()), static_cast<uint32_t>(count)};
+    start += count;
+    record.shares.push_back(std::move(share));
+  }
+}
+
+void parse_flags_and_shares(Decoder& in, Record& record) {
+  record.epoch = in.get<Epoch>();
+  const auto flags = in.get<uint8_t>();
+  record.info.durable = has_flag(flags, 0);
+  record.spare_copy = has_flag(flags, 1);
+  record.adopted = has_flag(flags, 2);
+  while (!in.empty()) {
+    Record::Share share{in.get<NodeId>(), std::string(in.get_string()), in.get<Arc>()};
+    const auto state = in.get<uint8_t>();
+    share.survives_restart = has_flag(state, 0);
+    share.damaged = has_flag(state, 1);
+    record.shares.push_back(std::move(share));
+  }
+}
+
 }  // namespace
 
 Encoder versioned() {
@@ -30,6 +62,10 @@ Decoder past_version(std::string_view bytes) {
   return in;
 }
 
+Decoder past_stored_version(std::string_view bytes) {
+  return bytes.starts_with('\2') ? Decoder(bytes.substr(1)) : past_version(bytes);
+}
+
 std::string hex(uint64_t number) {
   return text(std::hex, std::setfill('0'), std::setw(16), number);
 }
@@ -40,13 +76,25 @@ uint64_t digest_of(std::string_view bytes) {
   return sum.value();
 }
 
+uint64_t wall_time() {
+  return std::chrono::system_clock::now().time_since_epoch() / std::chrono::milliseconds(1);
+}
+
 std::string NodeRecord::serialize() const {
-  return versioned().put(id).put_string(address).put_string(machine).take();
+  return versioned()
+      .put(id)
+      .put_string(address)
+      .put_string(machine)
+      .put(capacity)
+      .put(disk_capacity)
+      .put(flags_of(leaving))
+      .take();
 }
 
 NodeRecord NodeRecord::parse(std::string_view bytes) {
   Decoder in = past_version(bytes);
-  return {in.get<NodeId>(), std::string(in.get_string()), std::string(in.get_string())};
+  return {in.get<NodeId>(),   std::string(in.get_string()), std::string(in.get_string()),
+          in.get<uint64_t>(), in.get<uint64_t>(),           has_flag(in.get<uint8_t>(), 0)};
 }
 
 std::string this_machine() {
@@ -72,8 +120,7 @@ Record Record::draft(std::string name, const Layout& layout, std::string_view se
           digest_of(serialized),
           extent_size_for(size),
           {},
-          static_cast<uint64_t>(std::chrono::system_clock::now().time_since_epoch() /
-                                std::chrono::milliseconds(1))};
+          wall_time()};
 }
 
 std::string Record::serialize() const {
@@ -81,8 +128,11 @@ std::string Record::serialize() const {
   out.put(kRecordFormat);
   out.put_string(info.name).put(info.version).put(info.tensors).put(info.nbytes).put(info.replicas);
   out.put(content).put(layout_digest).put(extent_size).put(published);
-  for (const Holder& holder : holders)
-    out.put(holder.id).put_string(holder.address).put(holder.extents);
+  out.put(epoch).put(flags_of(info.durable, spare_copy, adopted));
+  for (const Share& share : shares) {
+    out.put(share.node).put_string(share.address).put(share.arc);
+    out.put(flags_of(share.survives_restart, share.damaged));
+  }
   return out.take();
 }
 
@@ -90,7 +140,7 @@ Record Record::parse(std::string_view bytes) {
   constexpr uint8_t kUndatedFormat = 2;
   Decoder in(bytes);
   const auto format = in.get<uint8_t>();
-  if (format != kUndatedFormat) check_version(kRecordFormat, format);
+  if (format < kUndatedFormat || format > kRecordFormat) check_version(kRecordFormat, format);
   Record record{{std::string(in.get_string()), in.get<uint64_t>(), in.get<uint64_t>(),
                  in.get<uint64_t>(), in.get<uint64_t>()},
                 in.get<ContentId>(),
@@ -98,19 +148,33 @@ Record Record::parse(std::string_view bytes) {
                 in.get<uint64_t>(),
                 {}};
   if (format != kUndatedFormat) record.published = in.get<uint64_t>();
-  const uint64_t replicas = record.info.live_replicas = record.info.replicas;
-  bool valid = std::has_single_bit(record.extent_size) && record.extents() <= kMaxExtents;
-  uint64_t held = 0;
-  while (valid && !in.empty()) {
-    record.holders.push_back({in.get<NodeId>(), std::string(in.get_string()), in.get<uint64_t>()});
-    valid = record.holders.back().extents <= record.extents();
-    held += record.holders.back().extents;
-  }
-  if (!valid || replicas == 0 || replicas > record.holders.size() ||
-      held != replicas * record.extents()) {
+  record.info.live_replicas = record.info.replicas;
+  if (!std::has_single_bit(record.extent_size) || record.extents() > kMaxExtents ||
+      record.info.replicas == 0) {
     throw FormatError("the pool's record of ", record.describe(), " is damaged");
   }
+  (format == kRecordFormat ? parse_flags_and_shares : parse_counted_shares)(in, record);
+  for (const Share& share : record.shares) record.checked(share.arc);
   return record;
+}
+
+Arc Record::checked(Arc arc) const {
+  if (arc.first >= extents() || arc.count == 0 || arc.count > extents()) {
+    throw FormatError("the pool's record of ", describe(), " is damaged");
+  }
+  return arc;
+}
+
+std::set<std::string> Record::addresses() const {
+  std::set<std::string> found;
+  for (const Share& share : shares) found.insert(share.address);
+  return found;
+}
+
+Record Record::where(const std::function<bool(const Share&)>& keep) const {
+  Record kept = *this;
+  std::erase_if(kept.shares, std::not_fn(keep));
+  return kept;
 }
 
 }  // namespace towline::pooling

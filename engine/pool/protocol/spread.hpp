@@ -5,48 +5,46 @@
 #include <towline/engine/pool/protocol/record.hpp>
 #include <towline/storage/layout/plan.hpp>
 
+// Where a version's bytes lie. The extents step round the circle by the golden ratio, so any range
+// of them is spread over the arcs as evenly as the whole is. A share is one allocation, which holds
+// the extents of its arc in the version's order. An extent's position in it is its slot.
+
 namespace towline::pooling {
 
-/// A node that could hold extents.
-struct Vacancy {
-  NodeRecord node;
-  uint64_t capacity = 0;
-  uint64_t free = 0;
-};
+bool arc_contains(const Record& record, Arc arc, uint64_t place);
+/// The extents on `arc`, by slot.
+std::vector<uint32_t> extents_on(const Record& record, Arc arc);
+/// The bytes of the version that are `extent`.
+Region extent_region(const Record& record, uint64_t extent);
+uint64_t share_size(const Record& record, Arc arc);
 
-/// Gives `record` holders, with extents in proportion to their capacity as far as they have room.
-/// Throws ResourceError.
-void apportion(Record& record, std::span<const Vacancy> vacancies);
+/// Adds to `plan` a part whose `side` lies in `extent`, with that side moved to the offsets of
+/// `slot`.
+void add_in_slot(Plan& plan, const Plan& part, Plan::Side side, const Record& record,
+                 uint64_t extent, uint64_t slot);
 
-/// Where each extent of a version lies, which follows from its record alone. A holder's extents are
-/// its share: one allocation, in the version's order. Any range of extents is spread over the
-/// holders as evenly as the whole is.
+/// The shares and slots of each extent, worked out from a record.
 class Spread {
  public:
   struct Replica {
-    /// An index into the record's holders.
-    uint32_t holder;
-    /// The extent's place in the share.
+    /// An index into the record's shares.
+    uint32_t share;
     uint32_t slot;
   };
 
   explicit Spread(Record record);
 
   const Record& record() const { return record_; }
-  /// On different holders.
+  /// In the order of the shares. There may be none.
   std::span<const Replica> replicas_of(uint64_t extent) const;
-  uint64_t share_size(size_t holder) const;
-  /// The fewest replicas that any extent has on the holders that are `alive`.
-  uint64_t fewest_replicas(const std::vector<bool>& alive) const;
-
-  /// Adds to `plan` a part whose `side` lies in `extent`, with that side moved to a share's
-  /// offsets.
-  void add_in_share(Plan& plan, const Plan& part, Plan::Side side, uint64_t extent,
-                    Replica replica) const;
+  /// Whether any extent has more than one replica.
+  bool is_redundant() const { return replicas_.size() > record_.extents(); }
 
  private:
   Record record_;
   std::vector<Replica> replicas_;
+  /// Where each extent's replicas start, and then their number.
+  std::vector<uint32_t> starts_;
 };
 
 }  // namespace towline::pooling

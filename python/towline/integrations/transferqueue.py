@@ -81,7 +81,7 @@ def _use_pool(address: str, options: dict[str, Any]) -> tuple[_Site, object]:
     if token := os.environ.get("TOWLINE_TOKEN"):
         options.setdefault("token", token)
     with Pool(address, **options) as pool:
-        site = _Site([node.address for node in pool.nodes()], options)
+        site = _Site([node.address for node in pool.nodes() if not node.draining], options)
     return site, site.open()
 
 

@@ -1,0 +1,66 @@
+#include <algorithm>
+#include <utility>
+
+#include <towline/engine/pool/base/routine.hpp>
+#include <towline/engine/pool/client/relocation.hpp>
+#include <towline/engine/pool/protocol/coverage.hpp>
+
+namespace towline::pooling {
+
+Relocation::Relocation(Roster& roster, Directory& directory, LiveSpread& live)
+    : roster_(roster),
+      directory_(directory),
+      live_(live),
+      spread_(live.get()),
+      known_(spread_->record().addresses()) {
+  note_progress();
+}
+
+void Relocation::note_progress() {
+  deadline_ = Clock::now() + roster_.agent().options().peer_timeout;
+  searches_ = 0;
+}
+
+bool Relocation::search() {
+  // The second search finds a share that moved while the first was asking.
+  constexpr int kPromptSearches = 2;
+  if (++searches_ > 1 && Clock::now() >= deadline_) return false;
+  if (searches_ > kPromptSearches) {
+    pause_interruptibly(Directory::period(roster_.agent().options()) / 10);
+  }
+  return locate() || searches_ <= kPromptSearches;
+}
+
+bool Relocation::locate() {
+  const Record& record = spread_->record();
+  const Duration limit = 2 * Directory::period(roster_.agent().options());
+  std::optional<Record> listed;
+  std::set<std::string> members;
+  const Status reached = attempt_unless_interrupted([&] {
+    const InterruptScope briefly = give_up_after(limit);
+    listed = directory_.find(record.info.name, record.content);
+    for (const NodeRecord& node : directory_.nodes()) members.insert(node.address);
+  });
+  if (listed) known_.merge(listed->addresses());
+  std::set<std::string> asked = known_;
+  asked.merge(members);
+  Holders holders = ask_holders(roster_, record, asked, limit);
+  known_.merge(holders.all.addresses());
+  const bool whole = fewest_copies(holders.all, record.whole()) > 0;
+  spread_ = std::make_shared<const Spread>(std::move(holders.all));
+  if (whole) {
+    live_.set(spread_);
+    return std::exchange(incomplete_, false);
+  }
+  incomplete_ = true;
+  const auto is_silent = [&](const std::string& address) {
+    return holders.silent.contains(address);
+  };
+  // With no record to say which holders return, any may.
+  if (!listed) return !reached.ok() || std::ranges::any_of(known_, is_silent);
+  return std::ranges::any_of(listed->shares, [&](const Record::Share& share) {
+    return share.survives_restart && is_silent(share.address);
+  });
+}
+
+}  // namespace towline::pooling

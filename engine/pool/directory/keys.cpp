@@ -1,0 +1,64 @@
+#include <towline/engine/pool/directory/keys.hpp>
+
+namespace towline::pooling::keys {
+
+std::string folder(std::string_view name) {
+  std::string escaped;
+  for (const char letter : name) {
+    escaped += letter == '/' ? "%2F" : letter == '%' ? "%25" : std::string(1, letter);
+  }
+  return escaped + '/';
+}
+
+Epoch epoch_in(const Found& found) {
+  if (const int format = found.empty() ? kFormat : Decoder(found[0].value).get<uint8_t>();
+      format < 2 || format > kFormat) {
+    throw MismatchError("the pool's directory is of version ", format, " and this side's is ",
+                        int{kFormat},
+                        " (run the Towline that began it, or use another FOLDER in etcd)");
+  }
+  return Epoch{number_in(found)};
+}
+
+Transaction& Transaction::guard(std::string key, KeyStore::Revision revision) {
+  guards_.push_back({std::move(key), revision});
+  return *this;
+}
+
+Transaction& Transaction::put(const std::string& key, std::string value) {
+  changes_[key] = std::move(value);
+  return *this;
+}
+
+Transaction& Transaction::put_history(std::string_view name, const History& numbers) {
+  return put(history(name), versioned().put(numbers).take());
+}
+
+Transaction& Transaction::list(const Record& record) {
+  touch(record.content);
+  put(listed(record.content), versioned().put(record.info.version).take());
+  return put(version(record.info.name, record.info.version), record.serialize());
+}
+
+Transaction& Transaction::unlist(const KeyStore::Item& item, Epoch epoch) {
+  const Record record = Record::parse(item.value);
+  const ContentId content = record.content;
+  // Its holders would otherwise take it for one that this epoch has never heard of.
+  if (record.epoch != epoch) put(announced(content), versioned().take());
+  touch(content);
+  changes_[item.key] = changes_[listed(content)] = std::nullopt;
+  return guard(item.key, item.revision);
+}
+
+void Transaction::touch(ContentId content) {
+  put(kChanged + hex(content).substr(0, 2), versioned().put(bucket_of(content)).take());
+}
+
+std::optional<KeyStore::Revision> Transaction::write(KeyStore& store) const {
+  std::vector<KeyStore::Change> changes;
+  changes.reserve(changes_.size());
+  for (const auto& [key, value] : changes_) changes.push_back({key, value});
+  return store.write(guards_, changes);
+}
+
+}  // namespace towline::pooling::keys

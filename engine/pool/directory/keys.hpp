@@ -1,0 +1,86 @@
+#pragma once
+
+#include <map>
+
+#include <towline/engine/pool/directory/key_store.hpp>
+#include <towline/engine/pool/protocol/record.hpp>
+
+// The directory's keys and their values. docs/wire.md describes them.
+
+namespace towline::pooling::keys {
+
+using Found = std::vector<KeyStore::Item>;
+
+/// The first key that is written. It tells a store from any before it, and which format it has.
+inline constexpr const char* kEpoch = "epoch";
+inline constexpr const char* kNodes = "nodes/";
+inline constexpr const char* kVersions = "versions/";
+inline constexpr const char* kChanged = "changed/";
+inline constexpr const char* kPins = "pins/";
+inline constexpr const char* kReaders = "readers/";
+
+/// `name` as a folder that lies within no other name's.
+std::string folder(std::string_view name);
+
+inline std::string node(NodeId id) { return kNodes + hex(static_cast<uint64_t>(id)); }
+inline std::string versions_of(std::string_view name) { return kVersions + folder(name); }
+inline std::string version(std::string_view name, uint64_t number) {
+  return versions_of(name) + hex(number);
+}
+inline std::string history(std::string_view name) { return "history/" + folder(name); }
+/// Its value is the version's number.
+inline std::string listed(ContentId id) { return "uses/" + hex(id) + "/!listed"; }
+inline std::string pins_of(ContentId id) { return kPins + hex(id) + '/'; }
+/// It outlasts a removal, which a holder that comes late must not undo.
+inline std::string announced(ContentId id) { return "announced/" + hex(id) + '/'; }
+
+/// Contents fall into 256 buckets. A bucket's key is written with every change to a version in it,
+/// so that a node can find what has changed without reading all that it holds.
+inline uint8_t bucket_of(ContentId id) { return static_cast<uint64_t>(id) >> 56U; }
+
+inline KeyStore::Revision revision_of(const Found& found) {
+  return found.empty() ? 0 : found[0].revision;
+}
+/// Zero if the key is absent.
+inline uint64_t number_in(const Found& found) {
+  return found.empty() ? 0 : past_stored_version(found[0].value).get<uint64_t>();
+}
+/// Throws MismatchError for a format that this build cannot read.
+Epoch epoch_in(const Found& found);
+
+/// A name's numbers. It outlasts the versions, so that a number never names two contents.
+struct History {
+  uint64_t last = 0;
+  /// The first that was committed to this store, and not announced; or 0.
+  uint64_t first_committed = 0;
+
+  static History in(const Found& found) {
+    return found.empty() ? History{} : past_stored_version(found[0].value).get<History>();
+  }
+};
+
+/// One write to the store, in which no key occurs twice.
+class Transaction {
+ public:
+  /// How many versions one may list or unlist, beside a few other changes.
+  static constexpr size_t kMaxVersions = KeyStore::kMaxBatch / 4 - 2;
+
+  Transaction& guard(std::string key, KeyStore::Revision revision);
+  Transaction& put(const std::string& key, std::string value);
+  Transaction& put_history(std::string_view name, const History& numbers);
+  /// Puts the record under its number.
+  Transaction& list(const Record& record);
+  /// Deletes the record that `item` holds, unless that has changed. `epoch` is the store's.
+  Transaction& unlist(const KeyStore::Item& item, Epoch epoch);
+
+  /// Nothing if a guard failed.
+  std::optional<KeyStore::Revision> write(KeyStore& store) const;
+
+ private:
+  void touch(ContentId content);
+
+  std::vector<KeyStore::Guard> guards_;
+  std::map<std::string, std::optional<std::string>> changes_;
+};
+
+}  // namespace towline::pooling::keys

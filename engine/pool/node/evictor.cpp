@@ -1,0 +1,111 @@
+#include <utility>
+
+#include <towline/engine/pool/node/evictor.hpp>
+#include <towline/storage/layout/copy.hpp>
+
+namespace towline::pooling {
+
+Quota::ChargePtr Evictor::take(Quota& quota, const std::string& name, uint64_t size) {
+  if (Quota::ChargePtr taken = quota.try_take(size)) return taken;
+  if (size > quota.room().available()) return quota.take(name, size);
+  ++waiting_;
+  const std::unique_lock lock(making_room_);
+  --waiting_;
+  for (std::optional<Victim> victim; (victim = node_.shares.next_victim(quota.medium(), victim));) {
+    if (Quota::ChargePtr taken = quota.try_take(size)) return taken;
+    evict(*victim, quota.medium());
+  }
+  return quota.take(name, size);
+}
+
+void Evictor::evict(const Victim& victim, Quota::Medium medium) {
+  ShareTable& shares = node_.shares;
+  const auto edit = [&](const auto& change) { shares.edit(victim.content, victim.arc, change); };
+  if (victim.kind == Victim::Kind::kSpare) {
+    std::shared_ptr<const Record> record;
+    shares.edit(victim.content, [&](const Holding& holding) { record = holding.record; });
+    if (!record || give_up(*record, victim.arc, record->info.replicas)) return;
+    // The next sweep finds out what it is, and until then it is not offered as room.
+    edit([](HeldCopy& copy) { copy.role = Role::kReplica; });
+    shares.touch(victim.content);
+  } else if (medium == Quota::Medium::kMemory) {
+    edit([](HeldCopy& copy) { copy.paged_out = Clock::now(); });
+    shares.exchange(victim.content, victim.arc, nullptr);
+  } else {
+    std::shared_ptr<ShareFile> file;
+    // A drain relies on the files that it has found or written.
+    edit([&](HeldCopy& copy) {
+      if (!node_.leaving) file.swap(copy.file);
+    });
+    shares.touch(victim.content);
+    if (file) file->remove();
+  }
+}
+
+void Evictor::in_background(const std::function<void()>& work) {
+  const auto check = [this] {
+    if (waiting_ > 0) throw CancelledError("it gave way to a new version");
+  };
+  check();
+  const std::shared_lock lock(making_room_);
+  const InterruptScope yielding(check);
+  work();
+}
+
+bool Evictor::give_up(const Record& record, Arc arc, uint64_t copies) {
+  bool was_retiring = true;
+  node_.shares.edit(record.content, arc,
+                    [&](HeldCopy& copy) { was_retiring = std::exchange(copy.retiring, true); });
+  if (was_retiring) return false;
+  bool covered = false;
+  const Status asked = attempt([&] {
+    std::set<std::string> addresses = node_.staying_addresses(record);
+    addresses.erase(node_.self.address);
+    Record others = ask_holders(node_.roster, record, addresses, node_.patience).dependable;
+    for (const HeldShare& own : node_.held_shares(record.content)) {
+      if (own.dependable != 0) others.shares.push_back({node_.self.id, {}, own.arc});
+    }
+    covered = fewest_copies_beside(others, arc, node_.self.id) >= copies;
+  });
+  if (covered) {
+    node_.shares.drop(record.content, arc);
+  } else {
+    node_.shares.edit(record.content, arc, [](HeldCopy& copy) { copy.retiring = false; });
+  }
+  asked.check();
+  return covered;
+}
+
+void save_share(NodeContext& node, Evictor& evictor, const Holding& holding, Arc arc) {
+  const Record& record = *holding.record;
+  const HeldCopy& copy = holding.copies.at(arc);
+  const Memory& memory = copy.memory.value();
+  DataFolder& folder = node.data_folder();
+  // Memory that was adopted may be in many pieces, or on a device.
+  const auto staging = Allocation::create(record.extent_size);
+  const auto bytes_of = [&](const ShareFile& file, uint64_t slot) {
+    Plan plan;
+    plan.add({slot * record.extent_size, 0, file.slot_size(slot)});
+    copy_now(plan, memory, Memory(staging));
+    return std::span(staging->data(), plan.nbytes());
+  };
+  node.shares.touch(record.content);
+  if (copy.file) {
+    const Status mended = attempt_unless_interrupted([&] {
+      for (const uint32_t slot : copy.file->damaged_slots())
+        copy.file->mend(slot, bytes_of(*copy.file, slot));
+    });
+    if (mended.ok()) return;
+    node.shares.edit(record.content, arc, [](HeldCopy& held) { held.file = nullptr; });
+    copy.file->remove();
+  }
+  const auto file = folder.create_share(
+      holding.header(arc), evictor.take(folder.quota(), record.info.name, memory.size()));
+  for (uint64_t slot = 0; slot < arc.count; ++slot) file->write(slot, bytes_of(*file, slot));
+  file->commit();
+  if (!node.shares.edit(record.content, arc, [&](HeldCopy& held) { held.file = file; }))
+    file->remove();
+  node.shares.touch(record.content);
+}
+
+}  // namespace towline::pooling

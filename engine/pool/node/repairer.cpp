@@ -1,0 +1,149 @@
+#include <algorithm>
+#include <utility>
+
+#include <towline/common/log.hpp>
+#include <towline/engine/pool/node/repairer.hpp>
+#include <towline/engine/pool/protocol/placement.hpp>
+
+namespace towline::pooling {
+namespace {
+
+std::vector<NodeRecord> staying_nodes(std::vector<NodeRecord> nodes) {
+  std::erase_if(nodes, [](const NodeRecord& node) { return node.leaving; });
+  return nodes;
+}
+
+}  // namespace
+
+Repairer::Repairer(NodeContext& node, Sweeper& sweeper)
+    : node_(node),
+      sweeper_(sweeper),
+      routine_("towline-repair", node.period / 4, [this] { run(); }) {}
+
+void Repairer::run() {
+  if (node_.leaving || Clock::now() < sweeper_.settles_at() || !sweeper_.contact().ok()) return;
+  repair_all();
+  // The repairs and spare copies that its arrival allows come first.
+  if (!rebalanced_ && Clock::now() - started_ > 3 * node_.period) rebalance();
+}
+
+void Repairer::repair_all() {
+  // The delay lets a node that is restarting come back, and a burst of publishes pass.
+  const auto due = Clock::now() - node_.period;
+  std::vector<Holding> holdings = node_.shares.select(
+      [&](const Holding& holding) { return holding.short_since && *holding.short_since < due; });
+  std::set<ContentId> contents;
+  for (Holding& holding : holdings) {
+    contents.insert(holding.record->content);
+    holding.copies.clear();  // They would keep the memory of what is removed meanwhile.
+  }
+  std::erase_if(reported_, [&](ContentId content) { return !contents.contains(content); });
+  const auto members = node_.members();
+  const bool same = std::ranges::includes(last_short_, contents) && members == last_members_;
+  last_short_ = contents;
+  last_members_ = members;
+  if (holdings.empty() || (same && Clock::now() < next_try_)) return;
+  pause_ = same ? std::min(2 * pause_, 16 * node_.period) : node_.period;
+  next_try_ = Clock::now() + pause_;
+
+  std::vector<Vacancy> vacancies =
+      survey(node_.roster, staying_nodes(*members), Sweep::kOnce, node_.patience);
+  // Replicas come before spare copies, and newer versions before older ones.
+  for (const bool spares : {false, true}) {
+    for (auto next = holdings.rbegin(); next != holdings.rend() && !node_.leaving; ++next) {
+      if (node_.members() != members) return;
+      std::optional<Holding> holding = node_.shares.find(next->record->content);
+      if (!holding || !holding->short_since) continue;
+      holding->copies.clear();
+      const Record& record = *holding->record;
+      if (!repair(*holding, spares ? record.wanted_copies() : record.info.replicas, vacancies))
+        continue;
+      sweeper_.sweep().wait();
+      pause_ = node_.period;
+    }
+  }
+}
+
+bool Repairer::repair(const Holding& holding, uint64_t copies, std::vector<Vacancy>& vacancies) {
+  const Record& record = *holding.record;
+  const auto members = node_.members();
+  const Record sources = staying_part(record, *members);
+  const uint64_t fewest = fewest_copies(sources, record.whole());
+  // A holder that drains or has damage is seeing to its own share.
+  const auto is_busy = [&](const Record::Share& share) {
+    const auto node = std::ranges::find(*members, share.node, &NodeRecord::id);
+    return node != members->end() && (node->leaving || share.damaged);
+  };
+  if (fewest == 0 || fewest >= copies || std::ranges::any_of(record.shares, is_busy)) return false;
+
+  const bool spare = copies > record.info.replicas;
+  Record planned = sources;
+  std::vector<Vacancy> left = vacancies;
+  const auto shares = plan_copies(planned, record.whole(), copies, left, !spare);
+  const uint64_t reached = fewest_copies(planned, record.whole());
+  if (reached < copies && spare) return false;  // A part of a spare copy saves nothing.
+  if (reached < std::min<uint64_t>(copies, vacancies.size()) &&
+      reported_.insert(record.content).second) {
+    warn(text("cannot repair ", record.describe(), ": the other nodes have no room for it"));
+  }
+  if (shares.empty()) return false;
+  vacancies = std::move(left);
+
+  if (!spare)
+    inform(
+        text("repairing ", record.describe(), ", which has ", fewest, " of ", copies, " replicas"));
+  std::vector<NodeCall> calls;
+  for (const Record::Share& share : shares) {
+    calls.push_back(copy_call(share.address, sources, {.arc = share.arc, .displaces = !spare}));
+  }
+  for (const NodeReply& reply : call_nodes(node_.roster, calls)) {
+    if (reply.status.ok()) continue;
+    if (!spare) warn(reply.status.within("could not yet repair ", record.describe()).message());
+    return false;
+  }
+  if (!spare) inform(text(record.describe(), " has ", reached, " of ", copies, " replicas again"));
+  return true;
+}
+
+void Repairer::rebalance() {
+  const std::vector<NodeRecord> nodes = staying_nodes(*node_.members());
+  if (nodes.size() < 2) {
+    rebalanced_ = !nodes.empty();
+    return;
+  }
+  const std::vector<Vacancy> vacancies = survey(node_.roster, nodes, Sweep::kOnce, node_.patience);
+  const auto self =
+      std::ranges::find(vacancies, node_.self.id, [](const Vacancy& each) { return each.node.id; });
+  const auto is_copying = [](const Vacancy& each) { return each.load.incoming > 0; };
+  if (self == vacancies.end() || std::ranges::any_of(vacancies, is_copying)) return;
+  std::vector<Record> records = node_.directory.records();
+  for (Record& record : records) {
+    const Record staying = staying_part(record, nodes);
+    record = staying.where([&](const Record::Share& share) {
+      return role_of(staying, share.node, share.arc) != Role::kSurplus;
+    });
+  }
+  std::ranges::stable_sort(records, std::greater{}, &Record::published);
+  rebalanced_ = true;
+  uint64_t moved = 0;
+  for (const auto& [version, from, arc] : plan_moves(records, nodes, *self, joined_)) {
+    const Record& record = records[version];
+    const auto copy = [&, &share = from](const std::string& address, Arc part,
+                                         uint32_t supersedes) {
+      const NodeCall call = copy_call(address, record,
+                                      {.arc = part,
+                                       .before_node = share.node,
+                                       .before_arc = share.arc,
+                                       .supersedes = supersedes});
+      return !node_.leaving && call_nodes(node_.roster, {&call, 1})[0].status.ok();
+    };
+    // A share is dropped whole, so its node first makes a new one of the part that it keeps.
+    const Arc rest{(arc.first + arc.count) % record.whole().count, from.arc.count - arc.count};
+    if (rest.count > 0 && !copy(from.address, rest, 0)) continue;
+    if (copy(node_.self.address, arc, 1)) moved += share_size(record, arc);
+  }
+  if (moved > 0)
+    inform(text("took ", format_bytes(moved), " from the other nodes, as this node's part"));
+}
+
+}  // namespace towline::pooling

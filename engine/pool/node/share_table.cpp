@@ -1,0 +1,236 @@
+#include <algorithm>
+#include <utility>
+
+#include <towline/engine/pool/directory/keys.hpp>
+#include <towline/engine/pool/node/share_table.hpp>
+
+namespace towline::pooling {
+namespace {
+
+bool is_mappable(const Memory& memory) {
+  const std::span spans = memory.spans();
+  return spans.size() == 1 && spans[0].owner->file() && spans[0].size == spans[0].owner->size();
+}
+
+std::optional<Victim::Kind> eviction_of(const Record& record, const HeldCopy& copy,
+                                        Quota::Medium medium) {
+  using enum Victim::Kind;
+  const bool extra = copy.role != Role::kReplica;
+  const bool in_memory = medium == Quota::Medium::kMemory;
+  if (!copy.sealed || (in_memory ? !copy.memory : !copy.file)) return std::nullopt;
+  if (in_memory && record.info.durable && copy.is_on_disk()) return extra ? kNeedless : kCached;
+  if (!in_memory && !record.info.durable && copy.memory) return kNeedless;
+  return extra ? std::optional(kSpare) : std::nullopt;
+}
+
+}  // namespace
+
+std::unique_ptr<Resident> Resident::allocate(uint64_t size, Quota::ChargePtr charge) {
+  // Below this, mapping costs a reader more than copying.
+  constexpr uint64_t kLeastShared = kMiB;
+  auto resident = std::make_unique<Resident>();
+  resident->charge = std::move(charge);
+  resident->memory =
+      Memory(Allocation::create(size, size < kLeastShared ? Sharing::kPrivate : Sharing::kShared));
+  return resident;
+}
+
+std::span<std::byte> Resident::bytes() const {
+  return {memory.size() == 0 ? nullptr : memory.spans()[0].data, memory.size()};
+}
+
+void ShareTable::refresh(Entry& entry) {
+  forget_victims(entry);
+  const Record& record = *entry.holding.record;
+  for (auto& held : entry.holding.copies) {
+    HeldCopy& copy = held.second;
+    const std::unique_ptr<Resident>& resident = entry.residents[held.first];
+    copy.memory = resident ? std::optional(resident->memory) : std::nullopt;
+    const auto offer = [&](Quota::Medium medium) {
+      const auto kind = eviction_of(record, copy, medium);
+      if (!kind) return false;
+      const Victim victim{*kind, record.published, record.content, held.first};
+      entry.victims.emplace_back(medium, victim);
+      return victims_[medium].insert(victim).second;
+    };
+    if (resident) resident->charge->set_reclaimable(offer(Quota::Medium::kMemory));
+    if (copy.file) copy.file->set_reclaimable(offer(Quota::Medium::kDisk));
+  }
+}
+
+void ShareTable::forget_victims(Entry& entry) {
+  for (const auto& [medium, victim] : std::exchange(entry.victims, {}))
+    victims_[medium].erase(victim);
+}
+
+std::optional<Victim> ShareTable::next_victim(Quota::Medium medium,
+                                              const std::optional<Victim>& after) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = victims_.find(medium);
+  if (found == victims_.end()) return std::nullopt;
+  const auto next = after ? found->second.upper_bound(*after) : found->second.begin();
+  return next == found->second.end() ? std::nullopt : std::optional(*next);
+}
+
+void ShareTable::add(Holding version, Arc arc, HeldCopy copy, std::unique_ptr<Resident> resident) {
+  const ContentId content = version.record->content;
+  version.copies.clear();
+  std::unique_lock lock(mutex_);
+  Entry& entry = entries_.try_emplace(content, Entry{version}).first->second;
+  if (!entry.holding.layout) entry.holding = std::move(version);
+  touched_.insert(content);
+  if (entry.holding.copies.try_emplace(arc, copy).second) {
+    entry.residents[arc] = std::move(resident);
+    refresh(entry);
+    return;
+  }
+  lock.unlock();
+  if (copy.file) copy.file->remove();
+}
+
+std::optional<Holding> ShareTable::find(ContentId content) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(content);
+  return found == entries_.end() ? std::nullopt : std::optional(found->second.holding);
+}
+
+std::vector<Holding> ShareTable::select(const std::function<bool(const Holding&)>& wanted) const {
+  std::vector<Holding> found;
+  std::unique_lock lock(mutex_);
+  for (const auto& [content, entry] : entries_) {
+    if (wanted(entry.holding)) found.push_back(entry.holding);
+  }
+  lock.unlock();
+  std::ranges::sort(found, {}, [](const Holding& holding) {
+    return std::pair(holding.record->published, holding.record->info.version);
+  });
+  return found;
+}
+
+std::vector<Holding> ShareTable::select_copies(
+    const std::function<bool(const Record&, const HeldCopy&)>& wanted) const {
+  std::vector<Holding> found = select([&](const Holding& holding) {
+    return std::ranges::any_of(
+        holding.copies, [&](const auto& held) { return wanted(*holding.record, held.second); });
+  });
+  for (Holding& holding : found) {
+    std::erase_if(holding.copies,
+                  [&](const auto& held) { return !wanted(*holding.record, held.second); });
+  }
+  return found;
+}
+
+std::vector<ContentId> ShareTable::contents_in(uint8_t bucket) const {
+  std::vector<ContentId> contents;
+  const std::scoped_lock lock(mutex_);
+  for (auto next = entries_.lower_bound(ContentId{uint64_t{bucket} << 56U});
+       next != entries_.end() && keys::bucket_of(next->first) == bucket; ++next) {
+    contents.push_back(next->first);
+  }
+  return contents;
+}
+
+std::set<ContentId> ShareTable::take_touched() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(touched_, {});
+}
+
+void ShareTable::touch(ContentId content) {
+  const std::scoped_lock lock(mutex_);
+  touched_.insert(content);
+}
+
+std::map<std::string, uint64_t> ShareTable::bytes_by_name() const {
+  const std::scoped_lock lock(mutex_);
+  std::map<std::string, uint64_t> bytes;
+  for (const auto& [content, entry] : entries_) {
+    uint64_t& total = bytes[entry.holding.record->info.name];
+    for (const auto& [arc, resident] : entry.residents)
+      total += resident ? resident->memory.size() : 0;
+    if (entry.whole) total += entry.whole->memory.size();
+  }
+  return bytes;
+}
+
+void ShareTable::edit(ContentId content, const std::function<void(Holding&)>& change) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(content);
+  if (found == entries_.end()) return;
+  change(found->second.holding);
+  refresh(found->second);
+}
+
+bool ShareTable::edit(ContentId content, Arc arc, const std::function<void(HeldCopy&)>& change) {
+  bool held = false;
+  edit(content, [&](Holding& holding) {
+    const auto found = holding.copies.find(arc);
+    held = found != holding.copies.end();
+    if (held) change(found->second);
+  });
+  return held;
+}
+
+std::unique_ptr<Resident> ShareTable::exchange(ContentId content, Arc arc,
+                                               std::unique_ptr<Resident> resident) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(content);
+  if (found != entries_.end() && found->second.holding.copies.contains(arc)) {
+    found->second.residents[arc].swap(resident);
+    refresh(found->second);
+  }
+  return resident;
+}
+
+std::optional<ShareTable::Whole> ShareTable::find_whole(ContentId content) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(content);
+  if (found == entries_.end()) return std::nullopt;
+  const Holding& holding = found->second.holding;
+  const std::unique_ptr<Resident>& whole = found->second.whole;
+  for (const auto& [arc, copy] : holding.copies) {
+    if (arc.count == holding.record->extents() && copy.memory && is_mappable(*copy.memory)) {
+      return Whole{holding.record->grant(arc), Transfer::all({}).read_only()};
+    }
+  }
+  if (!whole || !whole->grant || !whole->filling || whole->filling->failed()) return std::nullopt;
+  return Whole{whole->grant->name(), whole->filling->read_only()};
+}
+
+void ShareTable::set_whole(const Record& record, std::unique_ptr<Resident> whole) {
+  Entry fresh{{std::make_shared<const Record>(record)}};
+  const std::scoped_lock lock(mutex_);
+  entries_.try_emplace(record.content, std::move(fresh)).first->second.whole.swap(whole);
+  touched_.insert(record.content);
+}
+
+void ShareTable::drop(ContentId content) {
+  std::unique_lock lock(mutex_);
+  const auto dropped = entries_.extract(content);
+  if (!dropped) return;
+  forget_victims(dropped.mapped());
+  lock.unlock();
+  for (const auto& [arc, copy] : dropped.mapped().holding.copies) {
+    if (copy.file) copy.file->remove();
+  }
+}
+
+void ShareTable::drop(ContentId content, Arc arc) {
+  std::unique_lock lock(mutex_);
+  const auto found = entries_.find(content);
+  if (found == entries_.end()) return;
+  const auto resident = found->second.residents.extract(arc);
+  const auto copy = found->second.holding.copies.extract(arc);
+  refresh(found->second);
+  touched_.insert(content);
+  lock.unlock();
+  if (copy && copy.mapped().file) copy.mapped().file->remove();
+}
+
+void ShareTable::drop_if_empty(ContentId content) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(content);
+  if (found == entries_.end() || touched_.contains(content)) return;
+  if (found->second.holding.copies.empty() && !found->second.whole) entries_.erase(found);
+}
+
+}  // namespace towline::pooling

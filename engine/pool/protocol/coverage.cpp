@@ -1,0 +1,75 @@
+#include <algorithm>
+
+#include <towline/engine/pool/protocol/coverage.hpp>
+#include <towline/engine/pool/protocol/spread.hpp>
+
+namespace towline::pooling {
+namespace {
+
+Record part_on(const Record& record, std::span<const NodeRecord> nodes, bool with_leaving) {
+  std::set<NodeId> counted;
+  for (const NodeRecord& node : nodes) {
+    if (with_leaving || !node.leaving) counted.insert(node.id);
+  }
+  return record.where(
+      [&](const Record::Share& share) { return !share.damaged && counted.contains(share.node); });
+}
+
+}  // namespace
+
+std::vector<Stretch> stretches_of(const Record& record, Arc arc) {
+  const uint32_t places = record.whole().count;
+  std::set<uint32_t> cuts{0, places, arc.first, (arc.first + arc.count) % places};
+  for (const Record::Share& share : record.shares) {
+    cuts.insert({share.arc.first, (share.arc.first + share.arc.count) % places});
+  }
+  std::vector<Stretch> stretches;
+  for (auto cut = cuts.begin(); *cut < places; ++cut) {
+    if (!arc_contains(record, arc, *cut)) continue;
+    Stretch& stretch = stretches.emplace_back();
+    stretch.arc = {*cut, *std::next(cut) - *cut};
+    for (const Record::Share& share : record.shares) {
+      if (arc_contains(record, share.arc, *cut)) stretch.holders.insert(share.node);
+    }
+  }
+  return stretches;
+}
+
+uint64_t fewest_copies(const Record& record, Arc arc) {
+  uint64_t fewest = UINT64_MAX;
+  for (const Stretch& stretch : stretches_of(record, arc)) {
+    fewest = std::min<uint64_t>(fewest, stretch.holders.size());
+  }
+  return fewest;
+}
+
+uint64_t fewest_copies_beside(const Record& record, Arc arc, NodeId node) {
+  uint64_t fewest = UINT64_MAX;
+  for (const Stretch& stretch : stretches_of(record, arc)) {
+    if (!stretch.holders.contains(node))
+      fewest = std::min<uint64_t>(fewest, stretch.holders.size());
+  }
+  return fewest;
+}
+
+Record live_part(const Record& record, std::span<const NodeRecord> nodes) {
+  return part_on(record, nodes, true);
+}
+
+Record staying_part(const Record& record, std::span<const NodeRecord> nodes) {
+  return part_on(record, nodes, false);
+}
+
+Role role_of(const Record& record, NodeId node, Arc arc) {
+  if (record.adopted) return Role::kReplica;
+  Record earlier = record;
+  const auto self = std::ranges::find_if(earlier.shares, [&](const Record::Share& share) {
+    return share.node == node && share.arc == arc;
+  });
+  earlier.shares.erase(self, earlier.shares.end());
+  const uint64_t copies = fewest_copies_beside(earlier, arc, node);
+  if (copies < record.info.replicas) return Role::kReplica;
+  return copies < record.wanted_copies() ? Role::kSpare : Role::kSurplus;
+}
+
+}  // namespace towline::pooling

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <span>
+
+#include <towline/engine/pool/protocol/requests.hpp>
+#include <towline/engine/pool/protocol/roster.hpp>
+
+// The calls that clients and nodes both make of nodes. They wait for the answers, and heed the
+// thread's InterruptScope.
+
+namespace towline::pooling {
+
+struct NodeCall {
+  std::string address;
+  std::string request;
+};
+
+struct NodeReply {
+  Status status;
+  std::string body;
+};
+
+/// Makes all the calls at once. A node that has not answered within `limit` gets a TimeoutError.
+std::vector<NodeReply> call_nodes(Roster& roster, std::span<const NodeCall> calls,
+                                  std::optional<Duration> limit = std::nullopt);
+
+/// A node, and the room that it has.
+struct Vacancy {
+  NodeRecord node;
+  NodeLoad load;
+
+  /// The room that counts for a version's shares.
+  Room& room_for(const Record& record) { return record.info.durable ? load.disk : load.memory; }
+  const Room& room_for(const Record& record) const {
+    return record.info.durable ? load.disk : load.memory;
+  }
+};
+
+/// Those of `nodes` that answer. Throws if none does.
+std::vector<Vacancy> survey(Roster& roster, std::span<const NodeRecord> nodes, Sweep sweep,
+                            std::optional<Duration> limit = std::nullopt);
+
+/// What some nodes say that they hold of a version.
+struct Holders {
+  /// The version's record, with those shares.
+  Record all;
+  /// The same with only the shares that are sound, and that their nodes mean to keep.
+  Record dependable;
+  /// The addresses that did not answer.
+  std::set<std::string> silent;
+};
+Holders ask_holders(Roster& roster, const Record& record, const std::set<std::string>& addresses,
+                    Duration limit);
+
+/// The call that has the node at `address` copy an arc from the shares of `sources`.
+NodeCall copy_call(std::string address, const Record& sources, const CopyOrder& order);
+
+/// A version's serialised layout, from any of its holders.
+std::string fetch_layout(Roster& roster, const Record& record);
+
+/// Whether a node that failed like this was reached, and had no such share in memory.
+inline bool lacks_share(const Status& why) {
+  return why.code() == Code::kNotFound || why.code() == Code::kRevoked;
+}
+
+/// `why` a holder could not serve, with what it means if the holder lacks the version.
+Status explain_loss(const Record& record, const std::string& holder, const Status& why);
+
+}  // namespace towline::pooling

@@ -1,0 +1,206 @@
+#include <algorithm>
+#include <map>
+#include <queue>
+
+#include <towline/engine/pool/protocol/coverage.hpp>
+#include <towline/engine/pool/protocol/placement.hpp>
+#include <towline/engine/pool/protocol/spread.hpp>
+
+namespace towline::pooling {
+namespace {
+
+void check_node_count(const Record& draft, std::span<const Vacancy> vacancies) {
+  const VersionInfo& info = draft.info;
+  const uint64_t able = std::ranges::count_if(
+      vacancies, [&](const Vacancy& each) { return !info.durable || each.node.disk_capacity > 0; });
+  if (info.replicas <= able) return;
+  throw ResourceError(quote(info.name), " needs ", info.replicas,
+                      info.replicas == 1 ? " node" : " nodes",
+                      info.durable ? " with a data folder" : "",
+                      ", one for each replica, and the pool has ", able, " that can be reached (",
+                      able < vacancies.size() ? "give the nodes a --data-dir)"
+                                              : "start more with `towline serve --join`)");
+}
+
+[[noreturn]] void throw_full(const Record& draft, std::span<const Vacancy> vacancies) {
+  const VersionInfo& info = draft.info;
+  uint64_t free = 0;
+  uint64_t capacity = 0;
+  for (const Vacancy& node : vacancies) {
+    free += node.room_for(draft).available();
+    capacity += node.room_for(draft).capacity;
+  }
+  throw ResourceError(
+      info.durable ? "the pool's disks are full: " : "the pool is full: ", quote(info.name),
+      " needs ", format_bytes(info.nbytes),
+      info.replicas == 1 ? ""
+                         : text(" for each of ", info.replicas, " replicas, on different nodes"),
+      ", and ", format_bytes(free), " of ", format_bytes(capacity),
+      " are free (remove old versions, ",
+      info.durable ? "free some disk space, raise --disk-capacity, " : "", "or add a node)");
+}
+
+/// How many places from the start of `arc` fit in `bytes`.
+uint32_t places_within(const Record& record, Arc arc, uint64_t bytes) {
+  if (share_size(record, arc) <= bytes) return arc.count;
+  return static_cast<uint32_t>(bytes / record.extent_size);
+}
+
+double fullness(const Room& room) {
+  return static_cast<double>(room.used) / static_cast<double>(room.capacity);
+}
+
+std::vector<Record::Share> join_neighbours(std::vector<Record::Share> shares) {
+  std::ranges::sort(shares, {},
+                    [](const Record::Share& share) { return std::pair(share.node, share.arc); });
+  std::vector<Record::Share> joined;
+  for (Record::Share& share : shares) {
+    if (!joined.empty() && joined.back().node == share.node &&
+        joined.back().arc.first + joined.back().arc.count == share.arc.first) {
+      joined.back().arc.count += share.arc.count;
+    } else {
+      joined.push_back(std::move(share));
+    }
+  }
+  return joined;
+}
+
+/// The bytes that each node holds beyond its part by capacity, and that part.
+struct Balance {
+  double excess = 0;
+  double fair = 0;
+};
+
+std::map<NodeId, Balance> balances_of(std::span<const Record> records,
+                                      std::span<const NodeRecord> nodes) {
+  std::map<NodeId, Balance> balances;
+  double total = 0;
+  for (const Record& record : records) {
+    for (const Record::Share& share : record.shares) {
+      const auto size = static_cast<double>(share_size(record, share.arc));
+      balances[share.node].excess += size;
+      total += size;
+    }
+  }
+  double capacity = 1;
+  for (const NodeRecord& node : nodes) capacity += static_cast<double>(node.capacity);
+  for (const NodeRecord& node : nodes) {
+    Balance& balance = balances[node.id];
+    balance.fair = total * static_cast<double>(node.capacity) / capacity;
+    balance.excess -= balance.fair;
+  }
+  return balances;
+}
+
+/// How many places of `arc` to move for about `amount` bytes. A share is cut only for a good part
+/// of it, since its node has to copy the rest.
+uint32_t places_to_move(const Record& record, Arc arc, double amount) {
+  if (static_cast<double>(share_size(record, arc)) <= 1.25 * amount) return arc.count;
+  const uint32_t count = places_within(record, arc, static_cast<uint64_t>(amount));
+  return count >= arc.count / 16 ? count : 0;
+}
+
+}  // namespace
+
+void apportion(Record& draft, std::span<const Vacancy> vacancies) {
+  check_node_count(draft, vacancies);
+  std::vector<uint32_t> counts(vacancies.size());
+  // Each extent goes to the node with the highest claim, as seats do by Sainte-Laguë's method.
+  std::priority_queue<std::tuple<uint64_t, uint64_t, size_t>> claims;
+  const auto claim = [&](size_t index) {
+    if (draft.info.durable && vacancies[index].node.disk_capacity == 0) return;
+    const Room& room = vacancies[index].room_for(draft);
+    if (counts[index] < places_within(draft, draft.whole(), room.available())) {
+      claims.emplace(room.capacity / (2 * counts[index] + 1), room.available(), index);
+    }
+  };
+  for (size_t index = 0; index < vacancies.size(); ++index) claim(index);
+  uint64_t left = draft.extents() * draft.info.replicas;
+  for (; left > 0 && !claims.empty(); --left) {
+    const size_t winner = std::get<2>(claims.top());
+    claims.pop();
+    ++counts[winner];
+    claim(winner);
+  }
+  if (left > 0) throw_full(draft, vacancies);
+  // The arcs lie end to end, a lap for each replica. None is longer than a lap, so the copies of a
+  // place are on different nodes.
+  draft.shares.clear();
+  uint32_t start = 0;
+  for (size_t index = 0; index < vacancies.size(); ++index) {
+    if (counts[index] == 0) continue;
+    const NodeRecord& node = vacancies[index].node;
+    draft.shares.push_back({node.id, node.address, {start, counts[index]}, draft.info.durable});
+    start = (start + counts[index]) % draft.whole().count;
+  }
+}
+
+std::vector<Record::Share> plan_copies(Record& held, Arc arc, uint64_t copies,
+                                       std::span<Vacancy> vacancies, bool displaces) {
+  // A long arc is cut, so that several nodes share it.
+  const auto longest = static_cast<uint32_t>(held.extents() / (2 * vacancies.size() + 1) + 1);
+  const auto fitting = [&](const Vacancy& node, Arc wanted) -> uint32_t {
+    const Room& room = node.room_for(held);
+    if (room.capacity == 0) return 0;
+    return places_within(held, wanted, displaces ? room.available() : room.free());
+  };
+  std::vector<Record::Share> planned;
+  const auto add_copy = [&](const Stretch& stretch) {
+    for (Arc rest = stretch.arc; rest.count > 0;) {
+      Arc part{rest.first, std::min(rest.count, longest)};
+      Vacancy* best = nullptr;
+      for (Vacancy& node : vacancies) {
+        if (stretch.holders.contains(node.node.id) || fitting(node, part) == 0) continue;
+        if (best == nullptr || fullness(node.room_for(held)) < fullness(best->room_for(held))) {
+          best = &node;
+        }
+      }
+      if (best == nullptr) return;
+      part.count = fitting(*best, part);
+      best->room_for(held).used += share_size(held, part);
+      held.shares.push_back(planned.emplace_back(best->node.id, best->node.address, part));
+      rest = {rest.first + part.count, rest.count - part.count};
+    }
+  };
+  for (uint64_t copy = 0; copy < copies; ++copy) {
+    for (const Stretch& stretch : stretches_of(held, arc)) {
+      if (stretch.holders.size() == copy) add_copy(stretch);
+    }
+  }
+  return join_neighbours(std::move(planned));
+}
+
+std::vector<ShareMove> plan_moves(std::span<const Record> records,
+                                  std::span<const NodeRecord> nodes, Vacancy joiner,
+                                  uint64_t joined) {
+  std::map<NodeId, Balance> balances = balances_of(records, nodes);
+  Balance& own = balances[joiner.node.id];
+  std::vector<ShareMove> moves;
+  if (-own.excess < own.fair / 4) return moves;
+  for (size_t version = 0; version < records.size(); ++version) {
+    const Record& record = records[version];
+    if (record.adopted || record.published >= joined) continue;
+    Room& room = joiner.room_for(record);
+    Record taken =
+        record.where([&](const Record::Share& share) { return share.node == joiner.node.id; });
+    for (const Record::Share& share : record.shares) {
+      Balance& donor = balances[share.node];
+      if (own.excess >= 0 || donor.excess <= 0 || room.capacity == 0) continue;
+      // In a large pool each donor has little excess, so a few give more than that.
+      const double amount = std::min(-own.excess, std::max(donor.excess, donor.fair / 8));
+      const Arc arc{share.arc.first, places_to_move(record, share.arc, amount)};
+      if (arc.count == 0 || share_size(record, arc) > room.free()) continue;
+      const auto is_new = [](const Stretch& stretch) { return stretch.holders.empty(); };
+      if (!std::ranges::all_of(stretches_of(taken, arc), is_new)) continue;
+      moves.push_back({version, share, arc});
+      taken.shares.push_back({joiner.node.id, {}, arc});
+      const uint64_t size = share_size(record, arc);
+      room.used += size;
+      own.excess += static_cast<double>(size);
+      donor.excess -= static_cast<double>(size);
+    }
+  }
+  return moves;
+}
+
+}  // namespace towline::pooling

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <towline/engine/pool/protocol/node_calls.hpp>
+
+// Which nodes get which arcs. These functions only calculate.
+
+namespace towline::pooling {
+
+/// Gives a draft its shares, in proportion to the nodes' capacities and within their room.
+/// Throws ResourceError.
+void apportion(Record& draft, std::span<const Vacancy> vacancies);
+
+/// New shares that bring each extent on `arc` up to `copies` holders, as far as there is room.
+/// They are added to `held` and charged to `vacancies`. If `displaces`, reclaimable room counts.
+std::vector<Record::Share> plan_copies(Record& held, Arc arc, uint64_t copies,
+                                       std::span<Vacancy> vacancies, bool displaces);
+
+/// The start or the whole of a share, which is to move to another node.
+struct ShareMove {
+  /// An index into the records.
+  size_t version;
+  Record::Share from;
+  Arc arc;
+};
+
+/// What `joiner` should take from `nodes`, so that it holds about as much for its capacity as they
+/// do. Only versions that were published before `joined` move.
+std::vector<ShareMove> plan_moves(std::span<const Record> records,
+                                  std::span<const NodeRecord> nodes, Vacancy joiner,
+                                  uint64_t joined);
+
+}  // namespace towline::pooling
