@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import uuid
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,14 @@ def pytest_runtest_setup(item):
         pytest.skip("runs with --full")
 
 
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory, monkeypatch):
+    """Where this test's nodes keep their data by default."""
+    folder = tmp_path_factory.getbasetemp() / f"state-{uuid.uuid4().hex}"
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    return folder
+
+
 @pytest.fixture
 def over_tcp(monkeypatch):
     """For a test in which a frozen owner must hold up reads. On `shm` they need no owner."""
@@ -39,9 +48,9 @@ def over_tcp(monkeypatch):
 class Node:
     """A `towline` process that listens."""
 
-    def __init__(self, *arguments, listen="127.0.0.1:0", verb="serve"):
+    def __init__(self, *arguments, listen="127.0.0.1:0", verb="serve", **options):
         command = [COMMAND, verb, *arguments, "--listen", listen]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
         ready = self.process.stdout.readline()
         assert ready.startswith("listening on ")
         self.address = ready.split()[-1]
@@ -52,6 +61,11 @@ class Node:
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
+
+    def stop(self, how=signal.SIGTERM):
+        """Gives its exit status."""
+        self.process.send_signal(how)
+        return self.process.wait(60)
 
     def kill(self):
         self.process.kill()

@@ -34,7 +34,7 @@ def test_ls_shows_the_nodes_and_what_is_short_of_replicas(start_node, command, t
     others = [start_node("--capacity", "20MB", "--join", first.address) for _ in range(2)]
     at = "--pool", first.address
     towline.save(filled(1), tmp_path)
-    assert command("push", "once", tmp_path, *at).returncode == 0
+    assert command("push", "once", tmp_path, "--replicas", 1, *at).returncode == 0
     for _ in range(3):
         assert command("push", "twice", tmp_path, "--replicas", 2, "--keep", 1, *at).returncode == 0
     nodes = json.loads(command("ls", "--nodes", "--json", *at).stdout)
@@ -43,15 +43,17 @@ def test_ls_shows_the_nodes_and_what_is_short_of_replicas(start_node, command, t
         assert node["used"] / node["capacity"] == pytest.approx(3 * 1.6 / 50, rel=0.1)
 
     others[0].kill()
-    eventually(lambda: "short" in command("ls", *at).stdout)
-    assert [line.split(None, 5)[::5] for line in command("ls", *at).stdout.splitlines()[1:]] == [
-        ["once", "lost: 0 of 1"],
-        ["twice", "short: 1 of 2"],
-    ]
+
+    def shown():
+        return [line.split(None, 5)[::5] for line in command("ls", *at).stdout.splitlines()[1:]]
+
+    eventually(lambda: shown() == [["once", "lost: 0 of 1"], ["twice", "2"]])
     assert command("pull", "twice", "-o", tmp_path / "out", *at).returncode == 0
     assert_same(towline.load(tmp_path / "out"), filled(1))
     refused = command("push", "thrice", tmp_path, "--replicas", 3, *at)
     assert "needs 3 nodes, one for each replica, and the pool has 2" in refused.stderr
+    others[1].kill()
+    eventually(lambda: shown()[1] == ["twice", "short: 1 of 2"])
 
 
 def test_a_pool_in_etcd_outlives_a_member_and_a_node(start_etcd, start_node):
@@ -65,8 +67,8 @@ def test_a_pool_in_etcd_outlives_a_member_and_a_node(start_etcd, start_node):
         assert towline.Pool(address + "/below").list() == []
         members[0].send_signal(signal.SIGSTOP)
         nodes[0].kill()
-        eventually(lambda: pool.list()[0].live_replicas == 1)
-        time.sleep(2)  # The pin has now outlasted a lease.
+        time.sleep(8)  # The pin has now outlasted a lease.
+        eventually(lambda: pool.list()[0].live_replicas == 2)
         model = filled(-1)
         towline.Reloader(model).reload(pinned)
         assert_same(model, filled(0))

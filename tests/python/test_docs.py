@@ -89,7 +89,9 @@ def test_the_python_reference_is_whole():
     assert [each for each in wanted if each not in page("python.md")] == []
 
 
-@pytest.mark.parametrize("verb", ["serve", "push", "pull", "ls", "rm", "doctor", "bench"])
+@pytest.mark.parametrize(
+    "verb", ["serve", "push", "pull", "ls", "rm", "reader-token", "doctor", "bench"]
+)
 def test_the_commands_reference_is_whole(command, verb):
     own, settings = command(verb, "--help").stdout.split("Transport:")
     for flag in set(re.findall(r"--[\w-]+", own)) - {"--help"}:

@@ -174,7 +174,7 @@ class Member:
 
     def turn_login_on(self):
         """The roles are those of docs/etcd.md."""
-        pins = [("READWRITE", FOLDER + each) for each in ("pins/", "readers/", "uses/")]
+        pins = [("READWRITE", FOLDER + each) for each in ("pins/", "readers/")]
         roles = {
             "root": [],
             "writer": [("READWRITE", FOLDER)],

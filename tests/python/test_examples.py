@@ -63,6 +63,7 @@ def test_gpt2_decodes_what_another_process_prefilled(root):
         ("handoff", "As they"),
         ("transferqueue", "`tcp`"),
         ("growth", "Revoking"),
+        ("restarts", "One bare sync"),
         ("transposing", "Images to channels-last, fp32 | `tcp`"),
     ],
 )

@@ -46,8 +46,8 @@ def scrape(node):
     return found
 
 
-def begin_draining(node):
-    node.process.terminate()
+def begin_draining(node, how=signal.SIGTERM):
+    node.process.send_signal(how)
     eventually(lambda: ask(node, "/health") == (503, "the node is draining\n"))
 
 
@@ -107,9 +107,11 @@ def test_a_node_is_unhealthy_while_the_directory_is_out(node, start_node, start_
     eventually(lambda: ask(joined, "/health")[0] == 200)
 
 
-def test_sigterm_lets_a_pull_finish(node, pool, start_command, over_tcp, tmp_path):
+def test_sigterm_lets_a_pull_finish(start_watched, start_command, over_tcp, tmp_path):
+    node = start_watched("--data-dir", tmp_path / "data", "--drain-timeout", "600")
     tensors = {"w": torch.randn(4 << 20)}
-    pool.publish("m", tensors)
+    with towline.Pool(node.address) as pool:
+        pool.publish("m", tensors)
     with Relay(node.address, hold=True) as relay:
         pull = start_command("pull", "m", "-o", tmp_path, "--pool", relay.address)
         assert relay.reached.wait(60)
@@ -121,17 +123,24 @@ def test_sigterm_lets_a_pull_finish(node, pool, start_command, over_tcp, tmp_pat
 
 
 @pytest.mark.parametrize("directory", ["embedded", "etcd"])
-def test_a_draining_node_takes_nothing_new(start_node, start_watched, start_etcd, directory):
+def test_a_draining_node_takes_nothing_new(
+    start_node, start_watched, start_etcd, command, tmp_path, directory
+):
     address = start_etcd(1)[1] if directory == "etcd" else None
     staying = start_node(*(["--join", address] if address else []))
     address = address or staying.address
-    leaving = start_watched("--join", address, "--drain-timeout", "600")
     old, new = torch.randn(1 << 20), torch.randn(1 << 20)
+    towline.save(old, tmp_path / "old")
+    # Only this node has the checkpoint, so a reader of that keeps it in use.
+    leaving = start_watched(f"m={tmp_path / 'old'}", "--join", address, "--drain-timeout", "600")
     with towline.Pool(address) as pool:
-        pool.publish("m", old)
         pinned = pool["m"]
         begin_draining(leaving)
-        eventually(lambda: [each.address for each in pool.nodes()] == [staying.address])
+        eventually(
+            lambda: [each.address for each in pool.nodes() if each.draining] == [leaving.address]
+        )
+        assert command("ls", "--nodes", "--pool", address).stdout.count("draining") == 1
+        assert scrape(leaving)["towline_node_draining",] == 1
         pool.publish("m", new)
         elsewhere = pool["m"]
         into = torch.zeros_like(old)
@@ -143,25 +152,43 @@ def test_a_draining_node_takes_nothing_new(start_node, start_watched, start_etcd
         assert torch.equal(into, new)
 
 
-@pytest.mark.parametrize("how", ["its timeout", "a second signal", "SIGINT", "no directory"])
-def test_a_node_that_stays_in_use_can_still_stop(node, pool, start_watched, how):
+@pytest.mark.parametrize("how", ["its timeout", "a second signal", "Ctrl-C twice", "no directory"])
+def test_a_node_that_stays_in_use_can_still_stop(node, pool, start_watched, tmp_path, how):
     timeout = "0.2" if how == "its timeout" else "600"
-    joined = start_watched("--join", node.address, "--drain-timeout", timeout)
-    pool.publish("m", torch.zeros(1 << 20), replicas=2)
+    towline.save(torch.zeros(1 << 20), tmp_path)
+    joined = start_watched(f"m={tmp_path}", "--join", node.address, "--drain-timeout", timeout)
     pinned = pool["m"]
     if how == "its timeout":
-        joined.process.terminate()
-    elif how == "SIGINT":
-        joined.process.send_signal(signal.SIGINT)
-    elif how == "a second signal":
-        begin_draining(joined)
-        joined.process.terminate()
-    else:
+        assert joined.stop() == 0
+    elif how == "no directory":
         node.kill()
         begin_draining(joined)
         pinned.read(torch.ones(1 << 20))
         pool.close()
-    assert joined.process.wait(60) == 0
+        assert joined.process.wait(60) == 0
+    else:
+        number = signal.SIGINT if how == "Ctrl-C twice" else signal.SIGTERM
+        begin_draining(joined, number)
+        assert joined.stop(number) == -number
+
+
+def test_metrics_show_repair_and_the_disk(node, pool, start_watched, tmp_path):
+    joined = [
+        start_watched("--join", node.address, "--data-dir", tmp_path / str(n)) for n in range(2)
+    ]
+    pool.publish("m", torch.zeros(1 << 20), replicas=2, durable=True)
+    assert scrape(joined[0])["towline_node_disk_used_bytes",] == 4 << 20
+    joined.pop().kill()
+    eventually(lambda: scrape(joined[0])["towline_node_short_versions",] == 1)
+    newcomer = start_watched("--join", node.address, "--data-dir", tmp_path / "new")
+    eventually(lambda: scrape(joined[0])["towline_node_short_versions",] == 0)
+    found = scrape(newcomer)
+    assert (
+        found["towline_node_copied_bytes_total",]
+        == found["towline_node_disk_used_bytes",]
+        == 4 << 20
+    )
+    assert found["towline_node_repairing_bytes",] == 0
 
 
 def test_a_frozen_directory_does_not_outlast_the_drain_timeout(node, start_node):

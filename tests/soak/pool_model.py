@@ -1,0 +1,175 @@
+"""What a pool has promised, and the publisher and readers that hold it to that."""
+
+import collections
+import contextlib
+import dataclasses
+import random
+import threading
+import time
+
+import torch
+
+import towline
+
+KEEP = 3
+# The versions of the first are removed one by one, and those of the others by `keep`.
+NAMES = "removed", "kept", "policy"
+KINDS = [{}, {"replicas": 1}, {"replicas": 2}, {"durable": True}, {"replicas": 2, "durable": True}]
+
+
+def contents(seed):
+    size = random.Random(seed).choice([1, 1000, 100_000, 400_000])
+    return {"w": torch.arange(size, dtype=torch.int32) * 31 + seed}
+
+
+def seed_of(weights):
+    """Reads a version, which must be the whole of what one publish wrote."""
+    [(dtype, shape)] = weights.specs().values()
+    into = {"w": torch.zeros(shape, dtype=dtype)}
+    weights.read(into)
+    seed = int(into["w"][0])
+    assert torch.equal(into["w"], contents(seed)["w"]), f"{weights} has wrong bytes"
+    return seed
+
+
+@dataclasses.dataclass
+class Version:
+    seed: int
+    options: dict
+    # Whether a fault has come that it was not promised to survive.
+    may_be_lost: bool = False
+    removal_begun: bool = False
+
+
+class Model:
+    """Its methods are called with `lock` held."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
+        self.acknowledged = {name: {} for name in NAMES}
+        self.removed = set()
+        self.seeds = {}
+        self.counts = collections.Counter()
+
+    def saw(self, name, number, seed):
+        assert self.seeds.setdefault((name, number), seed) == seed, (
+            f"{name} {number} was used twice"
+        )
+
+    def check(self, pool):
+        """Raises a towline.Error or a LookupError for what may yet come right."""
+        infos = pool.list()
+        for name, versions in self.acknowledged.items():
+            listed = {info.version: info for info in infos if info.name == name}
+            assert not {(name, number) for number in listed} & self.removed, (
+                f"one of {name} came back"
+            )
+            # A publish that failed may have counted for `keep`.
+            first_kept = sorted(listed)[-KEEP] if name != "removed" and len(listed) >= KEEP else 0
+            for number, version in list(versions.items()):
+                if number < first_kept:
+                    assert number not in listed, f"`keep` left {name} {number}"
+                    self.removed.add((name, number))
+                    del versions[number]
+                elif version.removal_begun or (
+                    version.may_be_lost and not self.has_copy(listed, number)
+                ):
+                    continue
+                elif not self.has_copy(listed, number):
+                    raise LookupError(f"{name} {number} is lost: {version}, {listed.get(number)}")
+                else:
+                    self.read_back(pool, name, number, version)
+
+    @staticmethod
+    def has_copy(listed, number):
+        return number in listed and listed[number].live_replicas > 0
+
+    def read_back(self, pool, name, number, version):
+        with contextlib.suppress(*[towline.Error] * version.may_be_lost):
+            self.saw(name, number, seed_of(pool.open(name, number)))
+            self.counts["versions checked"] += 1
+
+    def expect(self, fault, two_copies):
+        """Notes what a crash, or damage to a file, is allowed to take."""
+        for name, versions in self.acknowledged.items():
+            for number, version in versions.items():
+                on_disk = fault == "crash" and version.options.get("durable")
+                version.may_be_lost |= not (on_disk or (name, number) in two_copies)
+
+
+class Client(threading.Thread):
+    """Does its `work` over and over. Towline's errors are counted, and any other ends the soak."""
+
+    def __init__(self, model, connect, seed):
+        super().__init__(daemon=True)
+        self.model, self.pool, self.dice = model, connect(), random.Random(seed)
+        self.failure = None
+
+    def run(self):
+        try:
+            while True:
+                try:
+                    self.work()
+                except towline.Error:
+                    self.model.counts[f"{type(self).__name__} errors"] += 1
+                time.sleep(0.1)
+        except Exception as error:
+            self.failure = error
+
+
+class Publisher(Client):
+    seed = 0
+    # While a node is being killed, what has no second copy yet may go with it.
+    in_crash = False
+
+    def work(self):
+        with self.model.lock:
+            name = self.dice.choice(NAMES)
+            listed = [info.version for info in self.pool.list() if info.name == name]
+            if name == "removed" and len(listed) > KEEP:
+                self.remove(name, self.dice.choice(listed))
+            else:
+                self.publish(name, self.dice.choice(KINDS))
+
+    def publish(self, name, options):
+        self.seed += 1
+        keep = None if name == "removed" else KEEP
+        number = self.pool.publish(name, contents(self.seed), keep=keep, **options)
+        self.model.saw(name, number, self.seed)
+        versions = self.model.acknowledged[name]
+        assert number > max(versions, default=0), f"{name} {number} is not the highest"
+        promised = options.get("durable") or options.get("replicas") == 2
+        versions[number] = Version(self.seed, options, self.in_crash and not promised)
+        self.model.counts["publishes"] += 1
+
+    def remove(self, name, number):
+        versions = self.model.acknowledged[name]
+        if number in versions:
+            versions[number].removal_begun = True
+        self.pool.remove(name, number)
+        versions.pop(number, None)
+        self.model.removed.add((name, number))
+        self.model.counts["removals"] += 1
+
+
+class Worker(Client):
+    """Follows a name as a worker does, and reads an old version again from time to time."""
+
+    newest, pinned = 0, None
+
+    def work(self):
+        with contextlib.suppress(towline.TimeoutError):
+            weights = self.pool.wait("policy", after=self.newest, timeout=0.2)
+            assert weights.version > self.newest
+            self.read(weights)
+            self.newest = weights.version
+            if self.pinned is None or self.dice.random() < 0.1:
+                self.pinned = weights
+        if pinned := self.pinned:
+            self.pinned = None  # It stays so if the version is lost.
+            self.read(pinned)
+            self.pinned = pinned
+
+    def read(self, weights):
+        self.model.saw("policy", weights.version, seed_of(weights))
+        self.model.counts["reads"] += 1
