@@ -76,6 +76,7 @@ class Network(contextlib.ExitStack):
         return host
 
     def serve(self, host: Host, *arguments: str) -> tuple["subprocess.Popen[str]", str]:
-        """Starts a pool node there."""
+        """Starts a pool node there, which keeps nothing."""
         command = [*host.prefix, str(COMMAND), "serve", "--listen", host.ip, *arguments]
+        command += ["--data-dir", "none"]
         return self.enter_context(started(command))

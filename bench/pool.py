@@ -107,23 +107,23 @@ def measure_fan_out(network: Network, size: int, samples: int) -> None:
 def measure_nodes(network: Network, size: int, samples: int) -> None:
     model = make_model(size)
     into = {name: torch.zeros_like(tensor) for name, tensor in model.items()}
-    _, first = network.serve(network.add_host(MEGABITS))
-    pool = network.enter_context(towline.Pool(first, "tcp"))
-    pool.publish("1 node", model)
+    alone, first = (network.serve(network.add_host(MEGABITS))[1] for _ in range(2))
+    single, pool = (network.enter_context(towline.Pool(each, "tcp")) for each in (alone, first))
+    single.publish("1 node", model)
     for _ in range(2):
         network.serve(network.add_host(MEGABITS), "--join", first)
-    pool.publish("3 nodes", model)
+    pool.publish("3 nodes", model, replicas=1)
     pool.publish("3 nodes, 2 replicas", model, replicas=2)
 
-    def case(name: str) -> Callable[[], Sample]:
+    def case(source: towline.Pool, name: str) -> Callable[[], Sample]:
         def run() -> Sample:
-            sample = timed(lambda: pool.pull(name, into=into))
+            sample = timed(lambda: source.pull(name, into=into))
             check(into, model)
             return sample
 
         return run
 
-    cases = {info.name: case(info.name) for info in pool.list()}
+    cases = {info.name: case(each, info.name) for each in (single, pool) for info in each.list()}
     one, *more = compare(f"{size // MIB} MiB to one reader", cases, samples)
     print("\nTimes one node's rate:", ", ".join(f"{one / seconds:.2f}" for seconds in more))
 
