@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include <towline/storage/tensor/placement.hpp>
+#include <towline/storage/tensor/storages.hpp>
 
 #include "bindings.hpp"
 
@@ -68,6 +69,8 @@ std::vector<std::pair<py::object, bool>> find_views(const std::unordered_set<uin
 
 void bind_views(py::module_& module) {
   module.def("storage_id", storage_id);
+  module.def("is_borrowed",
+             [](const at::Tensor& tensor) { return ResizeLock::is_locked(tensor.storage()); });
   module.def("has_other_users", has_other_users);
   module.def("find_views", find_views);
   module.def("rebind_view", rebind_view);

@@ -11,6 +11,7 @@ import torch
 from . import _arguments, _core
 from ._arena import Tensors, as_dict, borrow, borrowable
 from ._errors import InvalidArgumentError
+from ._shared_memory import refuse_moves_of_borrowed_storages
 from ._views import note_writer, writers
 
 Rows = Sequence[int] | torch.Tensor
@@ -256,6 +257,7 @@ class Agent(Closing):
         options.update(listen=listen or "", backend=backend, advertise=advertise, token=token)
         self._core = _core.Agent(settings(options))
         close_at_exit(self._core)
+        refuse_moves_of_borrowed_storages()
 
     @property
     def address(self) -> str:

@@ -24,8 +24,13 @@ using Owner = std::shared_ptr<Allocation>;
 
 /// Guards changes to storages, which PyTorch itself does not lock.
 struct Registry {
+  struct Locks {
+    size_t count;
+    bool was_resizable;
+  };
+
   std::mutex mutex;
-  boost::unordered_flat_map<const c10::StorageImpl*, size_t> resize_locks;
+  boost::unordered_flat_map<const c10::StorageImpl*, Locks> resize_locks;
   std::unordered_map<c10::DeleterFnPtr, bool> is_libshm;
 
   Registry() {
@@ -147,12 +152,20 @@ std::shared_ptr<Allocation> ResizeLock::add(const c10::Storage& storage) {
   c10::StorageImpl* impl = storage.unsafeGetStorageImpl();
   Registry& registry = Registry::get();
   const std::scoped_lock lock(registry.mutex);
-  if (impl->resizable() || registry.resize_locks.contains(impl)) {
-    storages_.push_back(storage.getWeakStorageImpl());
-    ++registry.resize_locks[impl];
-    impl->set_resizable(false);
-  }
+  Registry::Locks& locks =
+      registry.resize_locks.try_emplace(impl, Registry::Locks{0, false}).first->second;
+  storages_.push_back(storage.getWeakStorageImpl());
+  ++locks.count;
+  locks.was_resizable = locks.was_resizable || impl->resizable();
+  impl->set_resizable(false);
   return owner_of(storage);
+}
+
+bool ResizeLock::is_locked(const c10::Storage& storage) {
+  Registry& registry = Registry::get();
+  const std::scoped_lock lock(registry.mutex);
+  const auto found = registry.resize_locks.find(storage.unsafeGetStorageImpl());
+  return found != registry.resize_locks.end() && found->second.count > 0;
 }
 
 ResizeLock::~ResizeLock() {
@@ -166,9 +179,9 @@ ResizeLock::~ResizeLock() {
     const auto weak = std::move(storages_[index]);
     c10::StorageImpl* impl = weak._unsafe_get_target();
     const auto found = registry.resize_locks.find(impl);
-    if (--found->second > 0) continue;
+    if (--found->second.count > 0) continue;
+    if (found->second.was_resizable && impl->allocator() != nullptr) impl->set_resizable(true);
     registry.resize_locks.erase(found);
-    if (impl->allocator() != nullptr) impl->set_resizable(true);
   }
 }
 

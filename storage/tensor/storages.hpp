@@ -31,6 +31,9 @@ class ResizeLock {
   /// ignores a pointer that is not its allocator's own; see `cuda::adopt`.
   std::shared_ptr<Allocation> add(const c10::Storage& storage);
 
+  /// Whether any lock has the storage, as it does while a grant or a transfer uses its memory.
+  static bool is_locked(const c10::Storage& storage);
+
  private:
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
 };

@@ -183,19 +183,24 @@ def test_a_grant_outlives_its_handle_and_its_tensor(owner, peer, make):
 
 
 @pytest.mark.parametrize("origin", ["torch", "numpy", "safetensors"])
-def test_a_grant_keeps_its_memory_when_the_storage_moves(owner, peer, tmp_path, origin):
+def test_a_granted_tensor_cannot_move_to_shared_memory(owner, peer, tmp_path, origin):
     tensor = torch.ones(10_000_000)
     if origin == "numpy":
         tensor = torch.from_numpy(tensor.numpy().copy())
     elif origin == "safetensors":
         towline.save({"w": tensor}, tmp_path)
         tensor = safetensors.torch.load_file(tmp_path / "model.safetensors")["w"]
-    owner.expose("w", tensor)
-    tensor.share_memory_()
-    gc.collect()
     into = torch.zeros(10_000_000)
-    peer.read("w", into=into).wait()
-    assert into.sum() == 10_000_000
+    with owner.expose("w", tensor):
+        with pytest.raises(towline.InvalidArgumentError, match="old memory"):
+            tensor.share_memory_()
+        tensor.zero_()[0] = 7
+        peer.read("w", into=into).wait()
+        assert into.sum() == 7
+    with owner.expose("w", tensor.share_memory_()):
+        tensor.share_memory_()[0] = 8
+        peer.read("w", into=into).wait()
+        assert into.sum() == 8
 
 
 def test_a_numpy_view_goes_on_forbidding_a_resize(owner):
