@@ -23,6 +23,10 @@ from workloads import MIB
 import towline
 
 
+def serve_command(data_dir: Path | str) -> list[str]:
+    return [str(COMMAND), "serve", "--listen", "127.0.0.1:0", "--data-dir", str(data_dir)]
+
+
 def until(condition: Callable[[], object]) -> float:
     while not condition():
         time.sleep(0.01)
@@ -61,9 +65,8 @@ def measure_repair(network: Network, size: int, samples: int) -> None:
     link = [read_rate() for _ in range(samples)]
     alone = [size / repair(lambda: time.sleep(0.02)) for _ in range(samples)]
     beside, kept = map(list, zip(*(repair_beside_a_reader() for _ in range(samples)), strict=True))
-    print(
-        f"\n| {size // MIB} MiB, links of {MEGABITS} Mb/s | MB/s | against the first |\n|---|--:|--:|"
-    )
+    title = f"{size // MIB} MiB, links of {MEGABITS} Mb/s"
+    print(f"\n| {title} | MB/s | against the first |\n|---|--:|--:|")
     rows = {
         "A reader alone": link,
         "A repair alone": alone,
@@ -71,9 +74,8 @@ def measure_repair(network: Network, size: int, samples: int) -> None:
         "That repair": beside,
     }
     for name, taken in rows.items():
-        print(
-            f"| {name} | {spread(taken, 1e-6, 1)} | {statistics.median(taken) / statistics.median(link):.2f} |"
-        )
+        ratio = statistics.median(taken) / statistics.median(link)
+        print(f"| {name} | {spread(taken, 1e-6, 1)} | {ratio:.2f} |")
 
 
 def read_directly(path: Path, threads: int) -> None:
@@ -92,16 +94,7 @@ def read_directly(path: Path, threads: int) -> None:
 
 
 def measure_start(folder: Path, size: int, samples: int) -> None:
-    serve = [
-        COMMAND,
-        "serve",
-        "--listen",
-        "127.0.0.1:0",
-        "--data-dir",
-        folder,
-        "--metrics",
-        "127.0.0.1:7701",
-    ]
+    serve = [*serve_command(folder), "--metrics", "127.0.0.1:7701"]
     with started(serve) as (_, address), towline.Pool(address) as pool:
         pool.publish("w", make_model(size), durable=True)
     [file] = folder.glob("shares/*")
@@ -132,15 +125,7 @@ def measure_publishes(folder: Path, size: int, samples: int) -> None:
             addresses: list[str] = []
             for data_dir in data_dirs:
                 join = ["--join", addresses[0]] if addresses else []
-                command = [
-                    COMMAND,
-                    "serve",
-                    "--listen",
-                    "127.0.0.1:0",
-                    "--data-dir",
-                    data_dir,
-                    *join,
-                ]
+                command = [*serve_command(data_dir), *join]
                 addresses.append(stack.enter_context(started(command))[1])
             return stack.enter_context(towline.Pool(addresses[0]))
 

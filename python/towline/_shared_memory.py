@@ -1,4 +1,4 @@
-"""Refuses to move a storage to shared memory while a grant or a transfer uses its present memory."""
+"""Refuses to move a storage to shared memory while a grant or a transfer uses its memory."""
 
 import functools
 from collections.abc import Callable

@@ -60,7 +60,7 @@ class Restarts : public BackendTest {
  protected:
   AgentOptions brisk() const {
     AgentOptions brisk = options();
-    if (GetParam() != "verbs") brisk.peer_timeout = 2s;
+    if (!GetParam().starts_with("verbs")) brisk.peer_timeout = 2s;
     return brisk;
   }
 
@@ -337,6 +337,7 @@ TEST_P(Restarts, AFullPoolFirstDropsWhatKeepWould) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Restarts, ::testing::Values("shm", "tcp"), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(OnDevice, Restarts, ::testing::Values("verbs_simulated"), name_of_backend);
 
 TEST(DataFolders, OneThatIsInUseOrOfAnotherFormatIsRefused) {
   RestartableNode first(options_for("tcp"), {});

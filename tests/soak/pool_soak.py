@@ -168,7 +168,7 @@ class Soak(contextlib.ExitStack):
         self.come_back(self.nodes[index])
 
     def kill_in_mid_write(self, index):
-        """While a durable publish or a drain has a file half written, if one does within a second."""
+        """Waits for up to a second for a durable publish or a drain to begin a file."""
         self.expect_crash()
         if self.dice.random() < 0.5:
             self.nodes[index].process.terminate()
@@ -198,7 +198,7 @@ class Soak(contextlib.ExitStack):
         filler.unlink(missing_ok=True)
 
     def damage(self, index):
-        """While the node is down. Its load finds that, so it is not the one that is short of memory."""
+        """The node must load its files to find the damage, so the last node is left out."""
         index %= len(self.nodes) - 1
         self.expect_crash()
         with self.model.lock:  # What is published now could have its only file here.
