@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include <towline/common/codec.hpp>
 #include <towline/transport/control/connection.hpp>
 #include <towline/transport/remote_keys.hpp>
 #include <towline/transport/verbs/backoff.hpp>
