@@ -78,19 +78,24 @@ def measure_repair(network: Network, size: int, samples: int) -> None:
         print(f"| {name} | {spread(taken, 1e-6, 1)} | {ratio:.2f} |")
 
 
-def read_directly(path: Path, threads: int) -> None:
-    """Past the page cache, into a buffer that each thread reuses."""
-    step = 8 * MIB
-
-    def read_part(first: int) -> None:
-        with mmap.mmap(-1, step) as buffer:
-            for offset in range(first * step, path.stat().st_size, threads * step):
-                os.preadv(descriptor, [buffer], offset)
-
+def read_directly(path: Path, threads: int, keep: bool = False) -> Sample:
+    """Past the page cache. Each thread reuses one buffer, or with `keep` all goes to new memory."""
+    step, size = 8 * MIB, path.stat().st_size
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
-    with concurrent.futures.ThreadPoolExecutor(threads) as readers:
-        list(readers.map(read_part, range(threads)))
+    with (
+        mmap.mmap(-1, size + step if keep else threads * step) as memory,
+        memoryview(memory) as pages,
+    ):
+
+        def read_part(first: int) -> None:
+            for offset in range(first * step, size, threads * step):
+                start = offset if keep else first * step
+                os.preadv(descriptor, [pages[start : start + step]], offset)
+
+        with concurrent.futures.ThreadPoolExecutor(threads) as readers:
+            sample = timed(lambda: list(readers.map(read_part, range(threads))))
     os.close(descriptor)
+    return sample
 
 
 def measure_start(folder: Path, size: int, samples: int) -> None:
@@ -111,8 +116,9 @@ def measure_start(folder: Path, size: int, samples: int) -> None:
             return until(is_loaded) - began, 0
 
     cases = {
-        "A bare direct read": lambda: timed(lambda: read_directly(file, 1)),
-        "The same on 6 threads": lambda: timed(lambda: read_directly(file, 6)),
+        "A bare direct read": lambda: read_directly(file, 1),
+        "The same on 6 threads": lambda: read_directly(file, 6),
+        "The same into new shared memory": lambda: read_directly(file, 6, keep=True),
         "A node, from its launch until all is in memory": start,
     }
     compare(f"{size // MIB} MiB from disk", cases, samples)

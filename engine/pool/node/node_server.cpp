@@ -45,14 +45,18 @@ class NodeServer::Requests final : public Service {
         return server.sweep(in.get<Sweep>());
       case Verb::kReserve: {
         const Record record = Record::parse(in.get_string());
-        return server.drafts_.run(
+        return server.run_for_draft(
+            server.may_wait_to_reserve(record),
             [&server, record, layout = std::string(in.get_string())]() mutable {
               server.reserve(record, std::move(layout));
             });
       }
-      case Verb::kSeal:
-        return server.drafts_.run(
-            [&server, content = in.get<ContentId>()] { server.seal(content); });
+      case Verb::kSeal: {
+        const auto content = in.get<ContentId>();
+        const std::optional<Holding> draft = server.node_.shares.find(content);
+        return server.run_for_draft(server.node_.leaving || (draft && draft->record->info.durable),
+                                    [&server, content] { server.seal(content); });
+      }
       case Verb::kGather:
         return server.gather(Record::parse(in.get_string()), for_reader_);
       case Verb::kCopy: {
@@ -142,6 +146,17 @@ Event NodeServer::sweep(Sweep how) {
     pause_until(std::max(sweeper_.settles_at(), opens_at_));
     sweeper_.sweep().wait();
   });
+}
+
+std::optional<Event> NodeServer::run_for_draft(bool may_wait, std::function<void()> work) {
+  if (may_wait) return drafts_.run(std::move(work));
+  work();
+  return std::nullopt;
+}
+
+bool NodeServer::may_wait_to_reserve(const Record& record) const {
+  return record.info.durable || record.info.nbytes > node_.memory.room().free() ||
+         Clock::now() < opens_at_;
 }
 
 void NodeServer::reserve(const Record& record, std::string layout) {

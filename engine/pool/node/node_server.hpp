@@ -33,6 +33,9 @@ class NodeServer {
   class Requests;
 
   Event sweep(Sweep how);
+  /// Does the work as a job if it `may_wait` for a disk or another node, and otherwise at once.
+  std::optional<Event> run_for_draft(bool may_wait, std::function<void()> work);
+  bool may_wait_to_reserve(const Record& record) const;
   void reserve(const Record& record, std::string layout);
   void seal(ContentId content);
   /// Ends when the node has a whole copy.

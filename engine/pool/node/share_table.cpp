@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <towline/common/background.hpp>
 #include <towline/engine/pool/directory/keys.hpp>
 #include <towline/engine/pool/node/share_table.hpp>
 
@@ -30,8 +31,11 @@ std::unique_ptr<Resident> Resident::allocate(uint64_t size, Quota::ChargePtr cha
   constexpr uint64_t kLeastShared = kMiB;
   auto resident = std::make_unique<Resident>();
   resident->charge = std::move(charge);
-  resident->memory =
-      Memory(Allocation::create(size, size < kLeastShared ? Sharing::kPrivate : Sharing::kShared));
+  auto pages = Allocation::create(size, size < kLeastShared ? Sharing::kPrivate : Sharing::kShared);
+  // A publish would otherwise wait while the version that it replaces is unmapped. That is several
+  // times quicker than filling new memory, so the node does not outgrow its capacity meanwhile.
+  if (size >= kLeastShared) pages = {slow_to_free(pages), pages.get()};
+  resident->memory = Memory(pages);
   return resident;
 }
 

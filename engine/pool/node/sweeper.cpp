@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <towline/common/background.hpp>
 #include <towline/common/log.hpp>
 #include <towline/common/random.hpp>
 #include <towline/engine/pool/node/sweeper.hpp>
@@ -77,6 +78,7 @@ void Sweeper::stop() {
 }
 
 void Sweeper::run() {
+  forbid_slow_frees();  // Publishers wait for sweeps.
   pending_.merge(node_.shares.take_touched());
   if (!stale_.exchange(false) && pending_.empty()) return;
   try {
