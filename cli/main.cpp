@@ -5,6 +5,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/common/log.hpp>
+#include <towline/common/system.hpp>
 #include <towline/engine/pool/version_info.hpp>
 
 #include "commands.hpp"
@@ -19,6 +20,9 @@ class CommandLine {
  public:
   CommandLine() {
     arguments_.pool = arguments_.agent.listen = text("127.0.0.1:", kDefaultPoolPort);
+    // CLI11 would apply the variable for each of the other commands too, after this one's flag.
+    if (std::string pool = environment("TOWLINE_POOL"); !pool.empty())
+      arguments_.pool = std::move(pool);
     app_.set_version_flag("--version", "towline " TOWLINE_VERSION);
     app_.require_subcommand(1);
     app_.footer("Peers share a secret: TOWLINE_TOKEN, or a per-user file made on first use.");
@@ -141,11 +145,10 @@ class CommandLine {
 
   CLI::App* add_client(const char* name, const char* help, void (*command)(const Arguments&)) {
     CLI::App* client = add(name, help, command);
-    client
-        ->add_option("--pool", arguments_.pool,
-                     "The first node's HOST:PORT, or etcd[+https]://HOST:PORT")
-        ->envname("TOWLINE_POOL")
-        ->capture_default_str();
+    client->add_option("--pool", arguments_.pool,
+                       text("The first node's HOST:PORT, or etcd[+https]://HOST:PORT; by default "
+                            "$TOWLINE_POOL, or 127.0.0.1:",
+                            kDefaultPoolPort));
     client->add_flag("--json", arguments_.json, "Print JSON");
     add_agent_options(*client, false);
     return client;

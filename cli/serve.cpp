@@ -1,5 +1,6 @@
 #include <sys/resource.h>
 
+#include <csignal>
 #include <utility>
 
 #include <towline/common/log.hpp>
@@ -73,6 +74,8 @@ void serve(const Arguments& arguments) {
   if (!metrics.empty()) monitor.emplace(node, metrics);
   announce("listening", node.address());
   if (monitor) announce("metrics", monitor->address());
+  // Ctrl-C also ends the `tee` that reads the log, and the drain must outlive that.
+  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   Stops::take_first();
   drain(node, arguments.drain_timeout);
 }

@@ -25,6 +25,8 @@ void die_of(int number) {
 }
 
 void note_stop(int number) {
+  // A terminal that closes may send two hang-ups, and neither means that the user is impatient.
+  if (number == SIGHUP && (pending_stop != 0 || next_kills)) return;
   if (pending_stop.exchange(number) != 0 || next_kills) die_of(number);
   ::sem_post(&stop_arrived);
 }
@@ -40,8 +42,8 @@ Stops::Stops() : scope_(throw_if_stopped) {
   struct sigaction action{};
   action.sa_handler = note_stop;
   action.sa_flags = SA_RESTART;
-  for (const int number : {SIGINT, SIGTERM}) {
-    // A shell has its background jobs ignore Ctrl-C.
+  for (const int number : {SIGHUP, SIGINT, SIGTERM}) {
+    // A shell has its background jobs ignore Ctrl-C, and `nohup` has a command ignore SIGHUP.
     struct sigaction inherited{};
     ::sigaction(number, nullptr, &inherited);
     if (inherited.sa_handler != SIG_IGN) ::sigaction(number, &action, nullptr);

@@ -4,8 +4,8 @@
 
 namespace towline::cli {
 
-/// From its making on, SIGINT and SIGTERM make the main thread's waits throw, so that it can clear
-/// up. A second one, while the first has not been taken, kills the process. There is one.
+/// From its making on, SIGHUP, SIGINT and SIGTERM make the main thread's waits throw, so that it
+/// can clear up. A second one, while the first has not been taken, kills the process. There is one.
 class Stops {
  public:
   Stops();

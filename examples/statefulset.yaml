@@ -65,7 +65,7 @@ spec:
         name: data
       spec:
         accessModes: [ReadWriteOnce]
-        # By default a node uses at most half of its disk.
+        # Durable versions can take as much as the node's capacity, and a stop as much again.
         resources: {requests: {storage: 100Gi}}
 ---
 apiVersion: policy/v1

@@ -23,7 +23,7 @@ struct NodeOptions {
   /// empty if that has port 0.
   std::optional<std::filesystem::path> data_dir = {};
   /// The most bytes of versions in that folder. The default is the lesser of `capacity` and half of
-  /// the space that is free.
+  /// the space that is free, and a drain may exceed that default.
   std::optional<uint64_t> disk_capacity = {};
 };
 

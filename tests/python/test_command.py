@@ -98,3 +98,17 @@ def test_bench_says_what_is_wrong(node, command):
         result = command("bench", impostor.address)
     assert (result.returncode, result.stdout) == (1, "")
     assert "wrong bytes" in result.stderr
+
+
+def test_the_pool_flag_wins_over_the_variable(start_node, command, tmp_path):
+    named, other = start_node(), start_node()
+    towline.save(torch.ones(1), tmp_path / "in")
+    out = tmp_path / "out"
+    for words in (
+        ["push", "m", tmp_path / "in"],
+        ["ls", "m"],
+        ["pull", "m", "-o", out],
+        ["rm", "m"],
+    ):
+        assert command(*words, "--pool", named.address, TOWLINE_POOL=other.address).returncode == 0
+        assert "no 'm'" in command("ls", "m", TOWLINE_POOL=other.address).stderr

@@ -213,6 +213,27 @@ def test_a_stop_that_loses_a_version_names_it_and_fails(start_node):
         )
 
 
+def test_a_stop_may_exceed_the_default_disk_capacity(embedded):
+    with embedded.add("--capacity", "2.5MiB").connect() as pool:
+        for value in (1, 2, 3, 4):
+            pool.publish("m", step(value), durable=value <= 2)
+    embedded.restart(0)
+    with embedded.connect() as pool:
+        for value in (1, 2, 3, 4):
+            assert_same(pool.pull("m", value), step(value))
+
+
+def test_a_terminal_that_closes_loses_nothing(start_node, tmp_path):
+    node = start_node("--data-dir", tmp_path, stderr=subprocess.PIPE)
+    with towline.Pool(node.address) as pool:
+        pool.publish("m", step(1))
+    node.process.stderr.close()
+    node.process.send_signal(signal.SIGHUP)
+    assert node.stop(signal.SIGHUP) == 0
+    with towline.Pool(start_node("--data-dir", tmp_path).address) as pool:
+        assert_same(pool.pull("m"), step(1))
+
+
 def test_the_default_folder_is_named_for_the_address_and_private(embedded, state_home, command):
     port = embedded.add().address.rpartition(":")[2]
     [folder] = (state_home / "towline").iterdir()

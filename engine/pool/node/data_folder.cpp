@@ -95,6 +95,7 @@ DataFolder::DataFolder(const std::filesystem::path& path, std::optional<uint64_t
                        uint64_t memory_capacity)
     : path_(std::filesystem::absolute(path)),
       lock_(open_and_lock(path_)),
+      has_given_capacity_(capacity.has_value()),
       quota_(
           Quota::Medium::kDisk,
           capacity ? *capacity : std::min(memory_capacity, half_the_room(path_ / kSharesFolder))) {}

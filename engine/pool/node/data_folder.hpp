@@ -24,6 +24,8 @@ class DataFolder {
   std::filesystem::path directory_file() const { return path_ / "directory.sqlite"; }
 
   Quota& quota() { return quota_; }
+  /// Whether the node was given the quota's capacity, which is otherwise only a default.
+  bool has_given_capacity() const { return has_given_capacity_; }
   /// As the quota has it, but with no more capacity than the disk has room for.
   Room room() const;
 
@@ -38,6 +40,7 @@ class DataFolder {
  private:
   const std::filesystem::path path_;
   const Descriptor lock_;
+  const bool has_given_capacity_;
   Quota quota_;
 };
 

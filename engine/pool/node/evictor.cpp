@@ -99,8 +99,11 @@ void save_share(NodeContext& node, Evictor& evictor, const Holding& holding, Arc
     node.shares.edit(record.content, arc, [](HeldCopy& held) { held.file = nullptr; });
     copy.file->remove();
   }
-  const auto file = folder.create_share(
-      holding.header(arc), evictor.take(folder.quota(), record.info.name, memory.size()));
+  // A node that stops would rather pass a bound that nobody asked for than lose a version.
+  Quota::ChargePtr charge = node.leaving && !folder.has_given_capacity()
+                                ? folder.quota().count(memory.size())
+                                : evictor.take(folder.quota(), record.info.name, memory.size());
+  const auto file = folder.create_share(holding.header(arc), std::move(charge));
   for (uint64_t slot = 0; slot < arc.count; ++slot) file->write(slot, bytes_of(*file, slot));
   file->commit();
   if (!node.shares.edit(record.content, arc, [&](HeldCopy& held) { held.file = file; }))

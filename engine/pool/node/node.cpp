@@ -51,6 +51,11 @@ bool restore_and_register(pooling::NodeContext& node) {
   if (any)
     inform(text("found ", format_bytes(restored), " of versions in ",
                 quote(node.folder->path().native())));
+  if (any && node.table && !node.table->is_restored()) {
+    warn(
+        "beginning a new pool with those versions (if this node belongs to another, restart it "
+        "with --join)");
+  }
   node.directory.register_node(node.self);
   node.set_members(node.directory.nodes());
   return any || (node.table && node.table->is_restored());

@@ -131,6 +131,7 @@ ShareFile::~ShareFile() {
 }
 
 void ShareFile::describe(const Header& header, uint64_t header_size) {
+  name_ = header.record.info.name;
   extent_size_ = header.record.extent_size;
   size_ = share_size(header.record, header.arc);
   data_start_ = align_up(kDiskBlock + sizeof(HeaderSeal) + header_size, kDiskBlock);
@@ -269,7 +270,9 @@ bool ShareFile::read_checked(const Descriptor& file, uint64_t first, uint64_t co
     const std::scoped_lock lock(mutex_);
     if (!charge_) throw NotFoundError("the share has been removed");
     damaged_slots_.insert(slot);
-    if (!damaged_.exchange(true)) warn(text(quote(path().native()), " is damaged"));
+    if (!damaged_.exchange(true))
+      warn(text("this node's part of a version of ", quote(name_), " is damaged, in ",
+                quote(path().native())));
   }
   return sound;
 }

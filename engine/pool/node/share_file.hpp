@@ -81,6 +81,7 @@ class ShareFile {
 
   /// Without the suffix.
   std::filesystem::path stem_;
+  std::string name_;
   uint64_t extent_size_ = 0;
   uint64_t size_ = 0;
   uint64_t data_start_ = 0;

@@ -14,12 +14,12 @@ void check_node_count(const Record& draft, std::span<const Vacancy> vacancies) {
   const uint64_t able = std::ranges::count_if(
       vacancies, [&](const Vacancy& each) { return !info.durable || each.node.disk_capacity > 0; });
   if (info.replicas <= able) return;
-  throw ResourceError(quote(info.name), " needs ", info.replicas,
-                      info.replicas == 1 ? " node" : " nodes",
-                      info.durable ? " with a data folder" : "",
-                      ", one for each replica, and the pool has ", able, " that can be reached (",
-                      able < vacancies.size() ? "give the nodes a --data-dir)"
-                                              : "start more with `towline serve --join`)");
+  throw ResourceError(
+      quote(info.name), " needs ", info.replicas, info.replicas == 1 ? " node" : " nodes",
+      info.durable ? " with a data folder" : "", ", one for each replica, and the pool has ", able,
+      " that can be reached and are not draining (",
+      able < vacancies.size() ? "give the nodes a --data-dir)"
+                              : "start more with `towline serve --join`)");
 }
 
 [[noreturn]] void throw_full(const Record& draft, std::span<const Vacancy> vacancies) {
