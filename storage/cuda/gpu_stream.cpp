@@ -87,6 +87,7 @@ void GpuStream::wait(const Mark& mark) {
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): where there is a stream, the driver has been loaded.
 void GpuStream::drain() noexcept {
   const Context::Scope scope(gpu_.context());
   Driver::get().stream_synchronize(handle_);

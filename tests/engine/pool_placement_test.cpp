@@ -74,8 +74,8 @@ TEST(Placements, EachExtentIsOnDifferentNodesAndEachSlotIsUsedOnce) {
 
 TEST(Placements, RepairsRestoreEachCopyOnceAndTheRecordStaysSmall) {
   std::mt19937_64 dice(2);
-  std::vector<Vacancy> vacancies;
-  for (uint64_t id = 0; id < 5; ++id) vacancies.push_back(vacancy(id, kGiB));
+  std::vector<Vacancy> vacancies(5);
+  for (uint64_t id = 0; id < 5; ++id) vacancies[id] = vacancy(id, kGiB);
   Record record = placed(50 * kMiB + 1, 2, vacancies);
   for (uint64_t newcomer = 5; newcomer < 300; ++newcomer) {
     Vacancy& lost = vacancies[dice() % vacancies.size()];
@@ -113,6 +113,7 @@ TEST(Placements, ANodeThatJoinsTakesAboutItsPart) {
   for (const uint64_t count : {1, 2, 40}) {
     std::vector<Vacancy> vacancies;
     std::vector<pooling::NodeRecord> nodes;
+    nodes.reserve(count + 1);
     for (uint64_t id = 0; id < count; ++id)
       nodes.push_back(vacancies.emplace_back(vacancy(id, 8 * kGiB)).node);
     const std::vector records{placed(4 * kGiB, 1, vacancies)};

@@ -92,6 +92,7 @@ TEST_F(Footprints, HoldEveryElementAndNoGap) {
 TEST_F(Footprints, ViewsThatFillEachOthersGapsLeaveNone) {
   const View cache = View::contiguous({}, {1'000'000, 2, 16, 2, 128});
   std::vector<Layout::Entry> parts;
+  parts.reserve(4);
   for (int64_t part = 0; part < 4; ++part) {
     parts.push_back(
         {text(part), cache.slice({0, part / 2, 0, part % 2, 0}, {1'000'000, 1, 16, 1, 128})});

@@ -153,8 +153,9 @@ class KeyKeeper {
 
   /// Writes zeros from the grant's start, all under the first key.
   Status write(uint64_t size) {
-    const auto& keys = std::any_cast<const PortKeys&>(lease_->keys);
-    RemoteKeys::Window window = keys[0].value().windows()[0];
+    const std::optional<RemoteKeys>& keys = std::any_cast<const PortKeys&>(lease_->keys)[0];
+    if (!keys) throw NotFoundError("the lease has no keys for the first port");
+    RemoteKeys::Window window = keys->windows()[0];
     window.size = size;
     const auto forged = std::make_shared<Lease>();
     forged->keys = PortKeys{RemoteKeys(Encoder().put(window).take(), size)};

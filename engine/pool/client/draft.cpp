@@ -61,7 +61,7 @@ void place(Client& client, Record& draft, std::optional<uint64_t> keep) {
   // Just after the directory's restart, some nodes have yet to register and others free nothing.
   client.survey(Sweep::kPatient);
   std::vector<Vacancy> vacancies = open_vacancies(client);
-  if (keep >= 2 && !try_apportion(draft, vacancies)) {
+  if (keep && *keep >= 2 && !try_apportion(draft, vacancies)) {
     remove_ahead(client, draft, *keep, vacancies);
     vacancies = open_vacancies(client);
   }

@@ -97,12 +97,11 @@ Directory::Lookup Directory::look_up(const std::string& name, uint64_t version) 
           keys::epoch_in(found[0]), revision};
 }
 
-std::optional<Directory::Pinned> Directory::try_pin(const Lookup& found) {
-  const KeyStore::Item& item = found.item.value();
-  Record record = Record::parse(item.value);
-  ClaimPtr held = claim(keys::pins_of(record.content), {{item.key, item.revision}});
+std::optional<Directory::Pinned> Directory::try_pin(const KeyStore::Item& version, Epoch epoch) {
+  Record record = Record::parse(version.value);
+  ClaimPtr held = claim(keys::pins_of(record.content), {{version.key, version.revision}});
   if (!held) return std::nullopt;
-  const Sighting sighting{record.content, found.epoch};
+  const Sighting sighting{record.content, epoch};
   return Pinned{std::move(record), sighting, std::move(held)};
 }
 
@@ -110,7 +109,7 @@ Directory::Pinned Directory::pin(const std::string& name, uint64_t version) {
   while (true) {
     const Lookup found = look_up(name, version);
     if (!found.item) throw_missing(name, version);
-    if (auto pinned = try_pin(found)) return std::move(*pinned);
+    if (auto pinned = try_pin(*found.item, found.epoch)) return std::move(*pinned);
   }
 }
 
@@ -127,14 +126,14 @@ Directory::Pinned Directory::pin_next(const std::string& name, uint64_t after,
       out_since.reset();
       const auto newest =
           found.item ? std::optional(Record::parse(found.item->value)) : std::nullopt;
-      if (!newest || !is_later(*newest, found.epoch, after, seen)) {
+      if (!found.item || !newest || !is_later(*newest, found.epoch, after, seen)) {
         if (left() > Duration::zero()) {
           store_->await_change(keys::versions_of(name), found.revision, left());
           continue;
         }
       } else if (fewest_copies(live_part(*newest, nodes()), newest->whole()) == 0) {
         obstacle = text(" (no running node holds all of ", newest->describe(), ")");
-      } else if (auto pinned = try_pin(found)) {
+      } else if (auto pinned = try_pin(*found.item, found.epoch)) {
         return std::move(*pinned);
       } else {
         continue;

@@ -123,7 +123,7 @@ class Directory {
                  LeaseKeeper::AfterLapse after_lapse = LeaseKeeper::AfterLapse::kRestore);
   Lookup look_up(const std::string& name, uint64_t version);
   /// Nothing if the version has changed since it was read.
-  std::optional<Pinned> try_pin(const Lookup& found);
+  std::optional<Pinned> try_pin(const KeyStore::Item& version, Epoch epoch);
   std::vector<KeyStore::Item> read(KeyStore::Range range);
   /// Removes these versions, whose keys begin with `prefix`.
   void unlist(const std::string& prefix, std::vector<KeyStore::Item> versions);

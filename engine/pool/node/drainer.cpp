@@ -60,6 +60,7 @@ bool Drainer::drain(Duration timeout) {
 std::vector<VersionInfo> Drainer::at_stake() const {
   const std::scoped_lock lock(mutex_);
   std::vector<VersionInfo> infos;
+  infos.reserve(at_stake_.size());
   for (const auto& [content, info] : at_stake_) infos.push_back(info);
   std::ranges::sort(infos, {},
                     [](const VersionInfo& info) { return std::tie(info.name, info.version); });

@@ -79,7 +79,8 @@ bool Evictor::give_up(const Record& record, Arc arc, uint64_t copies) {
 void save_share(NodeContext& node, Evictor& evictor, const Holding& holding, Arc arc) {
   const Record& record = *holding.record;
   const HeldCopy& copy = holding.copies.at(arc);
-  const Memory& memory = copy.memory.value();
+  if (!copy.memory) throw NotFoundError("the share is not in memory");
+  const Memory& memory = *copy.memory;
   DataFolder& folder = node.data_folder();
   // Memory that was adopted may be in many pieces, or on a device.
   const auto staging = Allocation::create(record.extent_size);

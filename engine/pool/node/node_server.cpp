@@ -19,6 +19,11 @@ Memory under_new_owner(const Memory& memory) {
   return Memory(std::move(spans));
 }
 
+[[noreturn]] void throw_freed() {
+  throw ConnectionError("the node has freed the draft, since the pool's directory lost touch with ",
+                        "its publisher (publish it again)");
+}
+
 void pause_until(Clock::time_point moment) {
   while (Clock::now() < moment) pause_interruptibly(std::chrono::milliseconds(20));
 }
@@ -187,14 +192,9 @@ void NodeServer::reserve(const Record& record, std::string layout) {
 }
 
 void NodeServer::seal(ContentId content) {
-  const auto throw_freed = [] {
-    throw ConnectionError(
-        "the node has freed the draft, since the pool's directory lost touch with ",
-        "its publisher (publish it again)");
-  };
   const std::optional<Holding> draft = node_.shares.find(content);
   if (!draft || draft->copies.size() != 1) throw_freed();
-  const auto& [arc, copy] = *draft.value().copies.begin();
+  const auto& [arc, copy] = *draft->copies.begin();
   if (copy.sealed) return;
   // It is out of the table meanwhile, since revoking may wait.
   std::unique_ptr<Resident> resident = node_.shares.exchange(content, arc, nullptr);
@@ -202,7 +202,7 @@ void NodeServer::seal(ContentId content) {
     resident->grant.reset();
     if (copy.file) copy.file->write(0, resident->bytes());
     resident->grant =
-        node_.agent.expose(draft.value().record->grant(arc), TensorSet::of_bytes(resident->memory));
+        node_.agent.expose(draft->record->grant(arc), TensorSet::of_bytes(resident->memory));
   }
   if (copy.file) copy.file->commit();
   node_.shares.exchange(content, arc, std::move(resident));

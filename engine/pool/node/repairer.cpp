@@ -93,6 +93,7 @@ bool Repairer::repair(const Holding& holding, uint64_t copies, std::vector<Vacan
     inform(
         text("repairing ", record.describe(), ", which has ", fewest, " of ", copies, " replicas"));
   std::vector<NodeCall> calls;
+  calls.reserve(shares.size());
   for (const Record::Share& share : shares) {
     calls.push_back(copy_call(share.address, sources, {.arc = share.arc, .displaces = !spare}));
   }

@@ -133,8 +133,9 @@ bool Sweeper::catch_up() {
       // It goes at the end of this turn, since it keeps the memory of what is dropped.
       const Holding holding = std::move(batch[index]);
       const Listings::Use& use = (*uses)[index];
-      done =
-          (use.listed ? follow_listed(holding, use) : follow_unlisted(holding, use.pinned)) && done;
+      done = (use.listed ? follow_listed(holding, *use.listed, use.revision)
+                         : follow_unlisted(holding, use.pinned)) &&
+             done;
     }
   }
   return done;
@@ -183,10 +184,10 @@ Record Sweeper::corrected(Record record, const Holding& holding) const {
   });
 }
 
-bool Sweeper::follow_listed(const Holding& holding, const Listings::Use& use) {
-  const Record& listed = use.listed.value();
+bool Sweeper::follow_listed(const Holding& holding, const Record& listed,
+                            Directory::Revision revision) {
   Record record = corrected(listed, holding);
-  if (record.shares != listed.shares && !node_.listings.update(record, use.revision)) return false;
+  if (record.shares != listed.shares && !node_.listings.update(record, revision)) return false;
   const ContentId content = record.content;
   const Record staying = staying_part(record, *members_);
   const uint64_t nodes = std::ranges::count(*members_, false, &NodeRecord::leaving);

@@ -34,7 +34,7 @@ class Sweeper {
   bool catch_up();
   void note_registration(Listings::Registration registration);
   // These two return false if the directory has changed meanwhile.
-  bool follow_listed(const Holding& holding, const Listings::Use& use);
+  bool follow_listed(const Holding& holding, const Record& listed, Directory::Revision revision);
   bool follow_unlisted(const Holding& holding, bool pinned);
   /// The record with this node's shares as they are, and without those that others have replaced.
   Record corrected(Record record, const Holding& holding) const;

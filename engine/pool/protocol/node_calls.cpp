@@ -66,6 +66,7 @@ Holders ask_holders(Roster& roster, const Record& record, const std::set<std::st
                     Duration limit) {
   const std::string request = node_request(Verb::kShares).put(record.content).take();
   std::vector<NodeCall> calls;
+  calls.reserve(addresses.size());
   for (const std::string& address : addresses) calls.push_back({address, request});
   const std::vector<NodeReply> replies = call_nodes(roster, calls, limit);
   const Record bare = record.where([](const Record::Share&) { return false; });
