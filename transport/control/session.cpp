@@ -11,40 +11,52 @@ namespace towline {
 
 /// Backend threads look loans up, hence the lock.
 class Session::LoanTable final : public Loans {
+  struct Lent {
+    std::shared_ptr<const Loan> loan;
+    /// A peer's release of one lease can arrive after it has been given the next.
+    uint64_t leases = 0;
+  };
+
  public:
   std::shared_ptr<const Loan> find(GrantId grant) override {
     const std::scoped_lock lock(mutex_);
     const auto found = loans_.find(grant);
-    return found == loans_.end() ? nullptr : found->second;
+    return found == loans_.end() ? nullptr : found->second.loan;
   }
 
   std::pmr::vector<std::shared_ptr<const Loan>> all() override {
     std::pmr::vector<std::shared_ptr<const Loan>> listed(reserve());
     const std::scoped_lock lock(mutex_);
     listed.reserve(loans_.size());
-    for (const auto& [grant, loan] : loans_) listed.push_back(loan);
+    for (const auto& [grant, lent] : loans_) listed.push_back(lent.loan);
     return listed;
   }
 
-  /// Lends a grant, or takes it back when `loan` is null.
-  void set(GrantId grant, std::shared_ptr<const Loan> loan) {
+  void lend(GrantId grant, std::shared_ptr<const Loan> loan) {
     const std::scoped_lock lock(mutex_);
-    if (loan) {
-      loans_[grant].swap(loan);
-    } else if (auto taken = loans_.extract(grant)) {
-      loan = std::move(taken.mapped());
-    }
+    Lent& lent = loans_[grant];
+    lent.loan.swap(loan);
+    ++lent.leases;
+  }
+
+  void release(GrantId grant) {
+    std::shared_ptr<const Loan> ended;
+    const std::scoped_lock lock(mutex_);
+    const auto found = loans_.find(grant);
+    if (found == loans_.end() || --found->second.leases > 0) return;
+    ended = std::move(found->second.loan);
+    loans_.erase(found);
   }
 
   void clear() {
-    std::map<GrantId, std::shared_ptr<const Loan>> loans;
+    std::map<GrantId, Lent> loans;
     const std::scoped_lock lock(mutex_);
     loans.swap(loans_);
   }
 
  private:
   std::mutex mutex_;
-  std::map<GrantId, std::shared_ptr<const Loan>> loans_;
+  std::map<GrantId, Lent> loans_;
 };
 
 Session::Session(Server& server, SessionId id, Descriptor socket, bool reader)
@@ -121,7 +133,7 @@ void Session::handle(Message message) {
         call(std::move(message));
         break;
       case MessageKind::kRelease:
-        loans_->set(GrantId{id}, nullptr);
+        loans_->release(GrantId{id});
         break;
       case MessageKind::kUnmapped:
         let_go(GrantId{id});
@@ -261,7 +273,7 @@ Session::Finish Session::offer(const std::shared_ptr<Exposure>& exposure,
     decltype(mappable_) mappable;
     if (!made.mappable.empty()) mappable.emplace(exposure->id(), std::move(made.mappable));
     // Nothing fails after this, since a peer that is refused never releases the loan.
-    loans_->set(exposure->id(), std::move(loan));
+    loans_->lend(exposure->id(), std::move(loan));
     mappable_.merge(mappable);
     return lease;
   };
