@@ -17,7 +17,8 @@ def _refusing(share: Callable[..., Any]) -> Callable[..., Any]:
         if _core.is_borrowed(whole) and not storage.is_shared():
             raise InvalidArgumentError(
                 "cannot move a tensor to shared memory while a grant or a transfer holds it, "
-                "since peers would go on with the old memory (call share_memory_() first)"
+                "since peers would go on with the old memory (call share_memory_() before "
+                "exposing it, or revoke the grant)"
             )
         return share(storage, *arguments, **options)
 

@@ -27,6 +27,9 @@ struct Registry {
   struct Locks {
     size_t count;
     bool was_resizable;
+    /// How many of the locks were made by `process`, the last one to add any.
+    size_t own_count = 0;
+    ProcessMark process = {};
   };
 
   std::mutex mutex;
@@ -156,6 +159,11 @@ std::shared_ptr<Allocation> ResizeLock::add(const c10::Storage& storage) {
       registry.resize_locks.try_emplace(impl, Registry::Locks{0, false}).first->second;
   storages_.push_back(storage.getWeakStorageImpl());
   ++locks.count;
+  if (locks.process.inherited()) {
+    locks.process = {};
+    locks.own_count = 0;
+  }
+  if (!process_.inherited()) ++locks.own_count;
   locks.was_resizable = locks.was_resizable || impl->resizable();
   impl->set_resizable(false);
   return owner_of(storage);
@@ -165,7 +173,8 @@ bool ResizeLock::is_locked(const c10::Storage& storage) {
   Registry& registry = Registry::get();
   const std::scoped_lock lock(registry.mutex);
   const auto found = registry.resize_locks.find(storage.unsafeGetStorageImpl());
-  return found != registry.resize_locks.end() && found->second.count > 0;
+  return found != registry.resize_locks.end() && found->second.own_count > 0 &&
+         !found->second.process.inherited();
 }
 
 ResizeLock::~ResizeLock() {
@@ -179,6 +188,7 @@ ResizeLock::~ResizeLock() {
     const auto weak = std::move(storages_[index]);
     c10::StorageImpl* impl = weak._unsafe_get_target();
     const auto found = registry.resize_locks.find(impl);
+    if (!process_.inherited()) --found->second.own_count;
     if (--found->second.count > 0) continue;
     if (found->second.was_resizable && impl->allocator() != nullptr) impl->set_resizable(true);
     registry.resize_locks.erase(found);

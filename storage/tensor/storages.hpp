@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include <towline/common/process.hpp>
 #include <towline/storage/memory/device.hpp>
 
 // The bridge between PyTorch's storages and Allocations.
@@ -32,10 +33,12 @@ class ResizeLock {
   std::shared_ptr<Allocation> add(const c10::Storage& storage);
 
   /// Whether any lock has the storage, as it does while a grant or a transfer uses its memory.
+  /// A lock that was inherited through a fork does not count, since its user is in the parent.
   static bool is_locked(const c10::Storage& storage);
 
  private:
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
+  const ProcessMark process_;
 };
 
 /// A pointer that holds `owner`, and in which `ResizeLock::add` finds it again. PyTorch takes it to

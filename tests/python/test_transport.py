@@ -203,6 +203,23 @@ def test_a_granted_tensor_cannot_move_to_shared_memory(owner, peer, tmp_path, or
         assert into.sum() == 8
 
 
+def test_a_forked_data_loader_reads_a_granted_tensor(owner, peer):
+    tensor, into = torch.arange(8.0).view(4, 2), torch.zeros(4, 2)
+    owner.expose("w", tensor)
+    loader = torch.utils.data.DataLoader(
+        torch.utils.data.TensorDataset(tensor),
+        batch_size=None,  # Each item is then a view of the granted storage.
+        num_workers=1,
+        timeout=60,
+        multiprocessing_context="fork",
+    )
+    assert [row.tolist() for (row,) in loader] == tensor.tolist()
+    with pytest.raises(towline.InvalidArgumentError, match="before exposing it, or revoke the"):
+        tensor.share_memory_()
+    peer.read("w", into=into).wait()
+    assert torch.equal(into, tensor)
+
+
 def test_a_numpy_view_goes_on_forbidding_a_resize(owner):
     tensor = torch.ones(1000)
     view = tensor.numpy()
