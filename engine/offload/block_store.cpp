@@ -42,8 +42,11 @@ Transfer HostStore::fetch(size_t block, const Memory& into, std::optional<Event>
   return read(block, into, std::move(after));
 }
 
-Transfer HostStore::write(size_t block, const Memory& from, const std::optional<Event>& after) {
-  return copier_.copy(plans_[block], from, copies_[block], after);
+Transfer HostStore::write(size_t block, const Memory& from, const std::optional<Event>& after,
+                          std::span<const Region> parts) {
+  Plan plan;
+  for (const Region& part : parts) plan.add(Run{part.start, part.start, part.size});
+  return copier_.copy(parts.empty() ? plans_[block] : plan, from, copies_[block], after);
 }
 
 uint64_t HostStore::host_bytes() const {

@@ -67,8 +67,10 @@ class HostStore final : public BlockStore {
   void close() override;
 
   const Memory& copy_of(size_t block) const { return copies_[block]; }
-  /// Replaces a block's copy with the start of `from`, once `after` has ended.
-  Transfer write(size_t block, const Memory& from, const std::optional<Event>& after);
+  /// Replaces a block's copy with the start of `from`, once `after` has ended. If there are any
+  /// `parts`, it replaces only those.
+  Transfer write(size_t block, const Memory& from, const std::optional<Event>& after,
+                 std::span<const Region> parts = {});
 
  private:
   std::vector<Memory> copies_;

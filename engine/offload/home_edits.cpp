@@ -19,6 +19,21 @@ const Memory& HomeEdits::acquire(Visit visit, const std::function<bool()>& meanw
   return ring_.acquire(visit);
 }
 
+Vigilance HomeEdits::vigilance(size_t block) const {
+  return is_exposed_[block] ? Vigilance::kRecord : Vigilance::kSuspect;
+}
+
+void HomeEdits::write_back(size_t block) {
+  HostStore& home = *weights_.home();
+  if (!is_exposed_[block]) return ring_.write_back(home);
+  const auto [regions, conflict] = weights_.residency(block)->edits_against(home.copy_of(block));
+  if (!regions.empty()) ring_.write_back(home, regions);
+  if (conflict == nullptr) return;
+  throw InvalidArgumentError(quote(*conflict), " was changed while its block ran, and in the same ",
+                             "pass through an address that was taken earlier. Only the edit ",
+                             "through that address is kept (make it between passes)");
+}
+
 /// Whether this is the first visit of a forward pass, as far as can be told.
 bool HomeEdits::is_first_of_pass(Visit visit) {
   if (visit.phase != Phase::kForward) return false;

@@ -14,6 +14,11 @@ class HomeEdits {
 
   /// `SlotRing::acquire`, after dropping the copies that may be stale.
   const Memory& acquire(Visit visit, const std::function<bool()>& meanwhile);
+  /// How to watch the block while it runs, so that `write_back` can do its work.
+  Vigilance vigilance(size_t block) const;
+  /// Copies home the edits that were made to the acquired block while it ran, and keeps those that
+  /// were made to its home since it was fetched. Throws if one tensor has both.
+  void write_back(size_t block);
 
  private:
   bool is_first_of_pass(Visit visit);

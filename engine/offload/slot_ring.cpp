@@ -120,11 +120,13 @@ const Memory& SlotRing::acquire(Visit visit, const std::function<bool()>& meanwh
   return slot != nullptr ? slot->memory : kNoSlot;
 }
 
-void SlotRing::write_back(HostStore& home) {
+void SlotRing::write_back(HostStore& home, std::span<const Region> parts) {
   if (!running_ || running_->slot == nullptr) return;
   auto& [lap, slot, stream] = *running_;
   const Moment& computed = lap.written_from.emplace(Moment::now(stream.get()));
-  const Transfer write = home.write(lap.visit.block, slot->memory, computed.on_device);
+  lap.bytes_written = parts.empty() ? lap.bytes : 0;
+  for (const Region& part : parts) lap.bytes_written += part.size;
+  const Transfer write = home.write(lap.visit.block, slot->memory, computed.on_device, parts);
   stream ? write.wait_on(*stream) : write.outcome().check();
 }
 

@@ -33,7 +33,8 @@ class SlotRing {
   /// A block that is not streamed has no slot, and is only timed.
   const Memory& acquire(Visit visit, const std::function<bool()>& meanwhile = {});
   /// Copies the acquired block to `home`, before any later work of the stream. Then `release` it.
-  void write_back(HostStore& home);
+  /// If there are any `parts`, it copies only those.
+  void write_back(HostStore& home, std::span<const Region> parts = {});
   /// The slot is refilled when that stream has done the work that it has now.
   void release();
 

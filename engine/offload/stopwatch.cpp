@@ -55,7 +55,7 @@ void Stopwatch::count(const Lap& lap) {
   if (started > last_end_) until(started, kStall);
   until(lap.written_from.value_or(lap.ended).time(),
         lap.visit.phase == Phase::kForward ? kForward : kBackward);
-  if (lap.written_from) until(lap.ended.time(), kWriteBack, lap.bytes);
+  if (lap.written_from) until(lap.ended.time(), kWriteBack, lap.bytes_written);
   if (lap.resumed > last_end_) until(lap.resumed, kStall);
 }
 

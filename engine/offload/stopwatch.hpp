@@ -40,6 +40,7 @@ class Stopwatch {
     /// When the host's wait ended. A device's ends with the arrival.
     Clock::time_point granted = {};
     std::optional<Moment> written_from = {};
+    uint64_t bytes_written = 0;
     Moment ended = {};
     /// When the host had begun the next fetch, and compute there could go on.
     Clock::time_point resumed = {};

@@ -104,7 +104,7 @@ Status Streamer::State::stop() {
     Residency* residency = weights_->residency(block);
     if (residency == nullptr) continue;
     outcome = attempt([&] {
-      if (const auto edited = residency->take_late_edit()) keep_edit(*edited).check();
+      if (const auto edited = residency->take_late_edit()) keep_edit(block, *edited).check();
     });
   }
   guard_->defer(this, nullptr);

@@ -99,7 +99,7 @@ void Streamer::State::load(Visit visit) {
     warn(text("the offloaded parameter ", quote(*name), " was given new data, as a cast does. ",
               "It and any like it are resident from now on, outside the budget"));
   }
-  residency->attach(slot, home_edits_ ? Vigilance::kSuspect : Vigilance::kProve);
+  residency->attach(slot, home_edits_ ? home_edits_->vigilance(visit.block) : Vigilance::kProve);
 }
 
 void Streamer::State::watch_backward(int number) {
@@ -132,12 +132,12 @@ Status Streamer::State::finish_block() {
   if (Residency* residency = weights_->residency(block)) {
     std::optional<std::string> edited;
     outcome = attempt([&] { edited = residency->take_edit(); });
-    if (edited) outcome = keep_edit(*edited);
+    if (edited) outcome = keep_edit(block, *edited);
     if (!outcome.ok()) ring_->discard(block);
     if (const std::string* name = residency->find_lent(); name != nullptr && outcome.ok()) {
       outcome = {Code::kInvalidArgument,
-                 text("a NumPy view of ", quote(*name), " has outlived its block's run, and its ",
-                      "memory is about to hold another block (copy it, or keep the weight ",
+                 text("a DLPack or NumPy view of ", quote(*name), " has outlived its block's run, ",
+                      "and its memory is about to hold another block (copy it, or keep the weight ",
                       "`resident`)")};
     }
     weights_->put_away(block);
@@ -146,10 +146,10 @@ Status Streamer::State::finish_block() {
   return outcome;
 }
 
-Status Streamer::State::keep_edit(const std::string& name) {
-  if (HostStore* home = weights_->home()) {
-    return attempt([&] { ring_->write_back(*home); })
-        .within(text("cannot keep the change to ", quote(name)));
+Status Streamer::State::keep_edit(size_t block, const std::string& name) {
+  if (home_edits_) {
+    return attempt([&] { home_edits_->write_back(block); })
+        .within(text("cannot keep a change to the block ", quote(names_[block])));
   }
   return {Code::kInvalidArgument,
           text("the offloaded parameter ", quote(name), " was changed in place, and the change ",

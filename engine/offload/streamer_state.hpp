@@ -104,7 +104,7 @@ class Streamer::State : public std::enable_shared_from_this<State> {
   /// Leaves whichever block is running, unless another thread still needs it.
   Status take_over();
   Status finish_block();
-  Status keep_edit(const std::string& name);
+  Status keep_edit(size_t block, const std::string& name);
 
   bool has_update_waiting() const;
   void check_no_update_since(uint64_t updates) const;

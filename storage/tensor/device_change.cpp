@@ -16,8 +16,18 @@ void DeviceChange::begin(Region bytes, std::shared_ptr<Stream> stream) {
   if (summed_) stream->wait(*summed_);  // Checksums that were forgotten may be on another stream.
   cuda::queue_checksum(bytes, checksums().before, *stream);
   summed_ = stream->mark();
+  const std::shared_ptr<Stream> writer = stream->device().current_stream();
+  if (writer->handle() != stream->handle()) writer->wait(*summed_);
   bytes_ = bytes;
   stream_ = std::move(stream);
+}
+
+bool DeviceChange::differs_from_start(Region bytes) {
+  const std::scoped_lock lock(mutex_);
+  cuda::queue_checksum(bytes, checksums().after, *stream_);
+  summed_ = stream_->mark();
+  summed_->wait();
+  return checksums().before != checksums().after;
 }
 
 void DeviceChange::end() {

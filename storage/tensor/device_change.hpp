@@ -16,7 +16,11 @@ class DeviceChange {
   DeviceChange& operator=(const DeviceChange&) = delete;
   ~DeviceChange();
 
+  /// The work that this thread gives its current stream from now on comes after the first point.
   void begin(Region bytes, std::shared_ptr<Stream> stream);
+  /// Whether `bytes` now differ from what `begin` found. It waits for the GPU. They must be as many
+  /// as those, and equally aligned. Call it only between `begin` and `end`.
+  bool differs_from_start(Region bytes);
   /// Does nothing without a `begin`.
   void end();
   /// Whether the bytes changed before an `end` that has not been asked about. It waits for that.

@@ -40,6 +40,7 @@ void MovableStorage::move_to(const Span& memory, Vigilance vigilance,
   if (!is_ours()) return;
   data_ = memory.data + bytes_.start;
   vigilance_ = vigilance;
+  has_record_ = false;
   stream_ = stream;
   refusal_flag(*this) = false;
   trap_.clear();
@@ -78,7 +79,14 @@ bool MovableStorage::take_write() {
   }
   if (!writable_pointer_taken_) return false;
   watch();
-  return vigilance_ == Vigilance::kSuspect || checksum() != checksum_before_;
+  return vigilance_ != Vigilance::kProve || checksum(data_) != checksum_before_;
+}
+
+bool MovableStorage::differs_from_record(const std::byte* layout) {
+  if (bytes_.size == 0) return false;
+  const std::byte* data = layout + bytes_.start;
+  if (device_ == nullptr) return checksum(data) != checksum_before_;
+  return device_change_.differs_from_start({reinterpret_cast<uintptr_t>(data), bytes_.size});
 }
 
 void MovableStorage::note_stream(std::shared_ptr<Stream> stream) {
@@ -127,20 +135,25 @@ bool MovableStorage::take_changed_count() {
   return has_changed;
 }
 
-uint64_t MovableStorage::checksum() const {
+uint64_t MovableStorage::checksum(const std::byte* data) const {
   Checksum sum;
-  sum.add({data_, bytes_.size});
+  sum.add({data, bytes_.size});
   return sum.value();
 }
 
 void MovableStorage::before_write(c10::StorageImpl* storage) {
   auto& self = static_cast<MovableStorage&>(*storage);  // NOLINT(*-static-cast-downcast)
   self.writable_pointer_taken_ = true;
-  if (self.is_proven_on_device()) {
-    const Region bytes{reinterpret_cast<uintptr_t>(self.data_), self.bytes_.size};
-    if (bytes.size != 0) self.device_change_.begin(bytes, self.stream_);
-  } else if (self.vigilance_ == Vigilance::kProve) {
-    self.checksum_before_ = self.checksum();
+  if (self.vigilance_ == Vigilance::kSuspect || self.has_record_) return;
+  self.record();
+  self.has_record_ = self.vigilance_ == Vigilance::kRecord;
+}
+
+void MovableStorage::record() {
+  if (device_ == nullptr) {
+    checksum_before_ = checksum(data_);
+  } else if (bytes_.size != 0) {
+    device_change_.begin({reinterpret_cast<uintptr_t>(data_), bytes_.size}, stream_);
   }
 }
 

@@ -16,6 +16,8 @@ namespace towline {
 enum class Vigilance : uint8_t {
   /// A writable pointer counts as a write, though some kernels take one only to read.
   kSuspect,
+  /// The same, but a checksum is taken before the first such pointer is given out.
+  kRecord,
   /// Bytes must have changed too. On a GPU that is known only when they are next asked about, but
   /// version counts tell at once.
   kProve,
@@ -47,6 +49,11 @@ class MovableStorage final : public c10::StorageImpl {
   /// Whether it has been written to since it moved, or since the last call. The stream's later work
   /// waits for the streams that were noted.
   bool take_write();
+  /// Whether a checksum has been taken for `kRecord` since it moved.
+  bool has_record() const { return has_record_; }
+  /// Whether its bytes in a copy of the whole `layout` differ from that checksum. On a
+  /// GPU it waits for the stream.
+  bool differs_from_record(const std::byte* layout);
   /// Whether a GPU has found a write that the last `take_write` could not yet know of. The next one
   /// would say so too.
   bool take_late_write() { return device_change_.take(); }
@@ -67,7 +74,8 @@ class MovableStorage final : public c10::StorageImpl {
   bool is_proven_on_device() const { return vigilance_ == Vigilance::kProve && device_ != nullptr; }
   void join_streams();
   bool take_changed_count();
-  uint64_t checksum() const;
+  uint64_t checksum(const std::byte* data) const;
+  void record();
   static void before_write(c10::StorageImpl* storage);
   void watch();
 
@@ -76,6 +84,7 @@ class MovableStorage final : public c10::StorageImpl {
   std::byte* data_ = nullptr;
   Vigilance vigilance_ = Vigilance::kSuspect;
   bool writable_pointer_taken_ = false;
+  bool has_record_ = false;
   uint64_t checksum_before_ = 0;
   std::shared_ptr<Stream> stream_;
   DeviceChange device_change_;

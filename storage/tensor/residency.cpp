@@ -31,6 +31,7 @@ void Residency::attach(const Memory& memory, Vigilance vigilance) {
   const std::shared_ptr<Stream> stream = device_ != nullptr ? device_->current_stream() : nullptr;
   for (const auto& storage : storages_) storage->move_to(memory.spans().front(), vigilance, stream);
   for (Member& member : members_) member.version = version_of(member.tensor);
+  start_ = memory.spans().front().data;
   attached_ = true;
 }
 
@@ -63,6 +64,19 @@ std::optional<std::string> Residency::take_late_edit() {
     if (const std::string* name = name_in(*storage)) return *name;
   }
   return std::nullopt;
+}
+
+Residency::Edits Residency::edits_against(const Memory& origin) const {
+  Edits edits;
+  for (const auto& storage : storages_) {
+    if (!storage->has_record() || !storage->differs_from_record(start_)) continue;
+    if (storage->differs_from_record(origin.spans().front().data)) {
+      edits.conflict = name_in(*storage);
+    } else {
+      edits.regions.push_back(storage->bytes());
+    }
+  }
+  return edits;
 }
 
 const std::string* Residency::name_in(const MovableStorage& storage) const {

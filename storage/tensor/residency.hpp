@@ -33,6 +33,16 @@ class Residency {
   /// to report. This waits for the GPU, and reports it instead.
   std::optional<std::string> take_late_edit();
 
+  struct Edits {
+    /// The bytes of the storages that were changed here alone.
+    std::vector<Region> regions;
+    /// The name of a tensor that was changed on both sides, if any.
+    const std::string* conflict = nullptr;
+  };
+  /// After an `attach` with `kRecord`, says what may be copied back to `origin`, from which the
+  /// attached memory was filled, and which the program may have changed since.
+  Edits edits_against(const Memory& origin) const;
+
   /// Those that have not been replaced.
   NamedTensors tensors() const;
   /// The name of one that has, if any.
@@ -65,6 +75,8 @@ class Residency {
   std::vector<c10::intrusive_ptr<MovableStorage>> storages_;
   std::vector<Member> members_;
   uint64_t nbytes_;
+  /// Where the layout starts while it is attached.
+  const std::byte* start_ = nullptr;
   std::string absence_;
   bool attached_ = false;
 };

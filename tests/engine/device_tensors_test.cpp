@@ -89,6 +89,28 @@ TEST_F(DeviceTensors, AChecksumOnTheDeviceCoversEachOfItsBytesAndNoOther) {
   }
 }
 
+TEST_F(DeviceTensors, AWriteOnAnotherStreamComesAfterTheFirstChecksum) {
+  const auto buffer = test_device()->allocate(kMiB);
+  const auto checker = test_device()->make_stream();
+  const auto writer = test_device()->make_stream();
+  const auto entered = test_device()->enter();
+  const Event released;
+  const Event written;
+  driver_controls().launch(checker->handle(), [released] { released.wait(); });
+  DeviceChange change;
+  use_stream_(writer->handle());
+  change.begin(buffer->region(), checker);
+  use_stream_(nullptr);
+  driver_controls().launch(writer->handle(), [written, byte = buffer->data()] {
+    *driver_controls().resolve(byte, 1) ^= std::byte{0x80};
+    written.set();
+  });
+  EXPECT_ERROR(written.wait(50ms), TimeoutError, "");
+  released.set();
+  written.wait();
+  EXPECT_TRUE(change.differs_from_start(buffer->region()));
+}
+
 TEST_F(DeviceTensors, RecordStreamKeepsMemoryUntilThatStreamHasFinished) {
   Device* device = to_device(kGpu);
   for (const Location where : {Location::on(device), Location::scratch(device)}) {

@@ -96,6 +96,50 @@ def test_an_edit_through_an_earlier_address_counts_in_the_next_pass(
             assert torch.equal(model(X), resident(X))
 
 
+def identities():
+    """Each layer is a block, and gives back its input until it is edited."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3))).requires_grad_(False)
+    for layer in model:
+        layer.weight.copy_(torch.eye(8))
+        layer.bias.zero_()
+    return model
+
+
+@pytest.mark.parametrize("address", ["numpy", "grant"])
+@pytest.mark.parametrize(
+    ("in_block", "added"),
+    [
+        pytest.param(lambda layer: layer.bias.numpy().sum(), 0, id="bias read"),
+        pytest.param(lambda layer: layer.weight.numpy().sum(), 0, id="weight read"),
+        pytest.param(lambda layer: layer.bias.add_(1), 1, id="bias edited"),
+        pytest.param(lambda layer: layer.weight.add_(1), None, id="weight edited"),
+    ],
+)
+def test_a_write_back_keeps_an_edit_through_an_earlier_address(address, in_block, added):
+    towline.offload(model := identities())
+    layer = model[2]
+    with towline.Agent("127.0.0.1:0") as owner, towline.Agent("127.0.0.1:0") as writer:
+        if address == "grant":
+            owner.expose("w", layer.weight, writable=True)
+        else:
+            kept = layer.weight.numpy()
+
+        def edit_both(*_):
+            if address == "grant":
+                writer.connect(owner.address).write("w", 2 * torch.eye(8)).wait()
+            else:
+                kept[:] *= 2
+            in_block(layer)
+
+        with layer.register_forward_pre_hook(edit_both):
+            if added is None:
+                with pytest.raises(towline.InvalidArgumentError, match=r"'2\.weight' was changed"):
+                    model(X)
+            else:
+                model(X)
+    assert torch.equal(model(X), 2 * X + (added or 0))
+
+
 @pytest.mark.parametrize("source", ["host", "pool"])
 def test_an_edit_to_a_parameter_of_inference_mode_is_seen(pool, source):
     with torch.inference_mode():
