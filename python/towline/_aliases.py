@@ -5,6 +5,7 @@ attribute is still PyTorch's own object, by which tensor subclasses recognise it
 """
 
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from . import _core
 
 _DATA: Any = torch._C.TensorBase.data
 _NUMPY: Any = torch._C.TensorBase.numpy
+_DLPACK: Any = torch.Tensor.__dlpack__
+
+# By identity, the tensors that DLPack capsules hold. Each lives as long as its capsule's consumer.
+exported: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
 class _WatchedData:
@@ -52,3 +57,23 @@ class _WatchedNumpy:
 def watch_numpy_views() -> None:
     """An array that is made while a block runs must not outlast the block's slot."""
     torch.Tensor.numpy = _WatchedNumpy()  # type: ignore[assignment]
+
+
+def _dlpack(tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+    if torch.compiler.is_compiling() or tensor.requires_grad or not _core.storage_id(tensor):
+        return _DLPACK(tensor, *arguments, **keywords)
+    alias = tensor.detach()
+    capsule = _DLPACK(alias, *arguments, **keywords)
+    exported[id(alias)] = alias
+    _core.note_borrower(alias)
+    return capsule
+
+
+class _WatchedDlpack:
+    def __get__(self, tensor: torch.Tensor | None, _kind: object = None) -> Any:
+        return _DLPACK if tensor is None else types.MethodType(_dlpack, tensor)
+
+
+def watch_dlpack_views() -> None:
+    """Unlike `numpy`, an export leaves no mark on its storage, so it must be seen as it is made."""
+    torch.Tensor.__dlpack__ = _WatchedDlpack()  # type: ignore[assignment, method-assign]

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from . import _core
+from ._aliases import exported, watch_dlpack_views
 from ._errors import InvalidArgumentError
 
 # The tensors of each arena that lives, by the arena's identity. They stay in their arena.
@@ -22,6 +23,8 @@ arenas: "weakref.WeakValueDictionary[int, Mapping[str, torch.Tensor]]" = (
 )
 # The storages that each agent's writable grants and each prepared read hold, by the grant's name.
 writers: "weakref.WeakKeyDictionary[object, dict[str, set[int]]]" = weakref.WeakKeyDictionary()
+
+watch_dlpack_views()
 
 
 def note_writer(holder: object, name: str, tensors: Iterable[torch.Tensor]) -> None:
@@ -132,6 +135,9 @@ def _sort_views(
         if storage := _core.storage_id(weight):
             by_storage.setdefault(storage, {})[name] = weight
     found = {id(view): (view, unseen) for view, unseen in _find_views(set(by_storage))}
+    for view in list(exported.values()):
+        if _core.storage_id(view) in by_storage:
+            found[id(view)] = view, True
     indices = {storage: _RangeIndex(named) for storage, named in by_storage.items()}
     followers, stuck = [], []
     for view, has_unseen_holder in (found[key] for key in found.keys() - staying):
@@ -140,7 +146,9 @@ def _sort_views(
             continue
         # NumPy marks the storage so, and holds a view where the collector cannot see.
         is_fixed = has_unseen_holder and not view.untyped_storage().resizable()
-        if is_fixed and not _is_local_variable(view):
+        if id(view) in exported:
+            stuck.append((view, f"{names[0]!r} has a DLPack view"))
+        elif is_fixed and not _is_local_variable(view):
             stuck.append((view, f"{names[0]!r} has a NumPy view"))
         elif follower := _follower(view, [weights[name] for name in names], may_reshape):
             followers.append(follower)

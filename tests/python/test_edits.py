@@ -4,6 +4,7 @@ import copy
 import ctypes
 import time
 
+import numpy as np
 import pytest
 import torch
 from models import Stack, X
@@ -169,6 +170,25 @@ def test_a_numpy_view_that_outlives_its_blocks_run_is_refused(resident, model):
     ):
         model(X)
     assert torch.equal(model(X), resident(X))
+
+
+@pytest.mark.parametrize("source", ["host", "mapping"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_dlpack_view_that_outlives_its_blocks_run_is_refused(source, mode):
+    towline.offload(model := identities(), None if source == "host" else identities().state_dict())
+    layer, kept = model[1], []
+    with (
+        mode(),
+        layer.register_forward_pre_hook(lambda *_: kept.append(np.from_dlpack(layer.weight).sum())),
+    ):
+        assert (model(X).tolist(), kept) == (X.tolist(), [8])
+    with (
+        mode(),
+        layer.register_forward_pre_hook(lambda *_: kept.append(np.from_dlpack(layer.weight[1:]))),
+        pytest.raises(towline.InvalidArgumentError, match=r"DLPack or NumPy view of '1\.weight'"),
+    ):
+        model(X)
+    assert torch.equal(model(X), X)
 
 
 @pytest.mark.parametrize("move", [towline.offload, towline.Arena.adopt])

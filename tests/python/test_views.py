@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import pytest
 import torch
 from loads import OFF_META
@@ -94,13 +95,15 @@ def test_views_follow_when_the_collector_is_frozen():
 
 
 @pytest.mark.parametrize("move", [towline.offload, towline.Arena.adopt])
-@pytest.mark.parametrize("kind", ["flat", "numpy"])
+@pytest.mark.parametrize("kind", ["flat", "numpy", "dlpack"])
 @torch.no_grad()
 def test_a_view_that_cannot_follow_is_named(move, kind):
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     if kind == "flat":
         held = nn.utils.parameters_to_vector(model[1].parameters())
         nn.utils.vector_to_parameters(held, model[1].parameters())
+    elif kind == "dlpack":
+        held = np.from_dlpack(model[1].weight.detach())
     else:
         held = model[1].weight.detach().numpy()
     expected, address = model(X), model[1].weight.data_ptr()
