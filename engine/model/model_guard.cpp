@@ -76,6 +76,12 @@ struct ModelGuard::Gate {
     });
   }
 
+  bool is_this_thread_in_a_call() const {
+    return std::ranges::any_of(requests, [self = this_thread()](const Request& open) {
+      return open.depth >= kModel && open.thread == self;
+    });
+  }
+
   bool can_join(Depth depth) const {
     const auto could_contain_it = [&](const Request& open) {
       const bool is_further_out = open.depth < depth;
@@ -87,8 +93,8 @@ struct ModelGuard::Gate {
 
   Ticket add(Depth depth, bool is_queued) {
     const Ticket ticket = ++AllGuards::get().tickets;
+    if (depth != kHold && (depth <= kModel || !is_this_thread_in_a_call())) ++calls;
     requests.push_back({ticket, this_thread(), depth, is_queued, is_shut});
-    if (depth != kHold && depth <= kModel) ++calls;
     return ticket;
   }
 

@@ -206,3 +206,14 @@ def test_a_weight_that_a_peer_may_write_cannot_leave_its_memory(model, move):
             move(model)
         del prepared
         move(model)
+
+
+def test_an_edit_between_the_calls_of_two_parts_counts_in_the_second():
+    model = torch.nn.ModuleDict({"encoder": identities(), "decoder": identities()})
+    towline.offload(model)
+    kept = model.decoder[0].weight.numpy()
+    for scale in (2, 4, 8):
+        hidden = model.encoder(X)
+        time.sleep(0.05)  # Lets the prefetch for the decoder finish.
+        kept *= 2
+        assert torch.equal(model.decoder(hidden), scale * X)
