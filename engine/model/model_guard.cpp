@@ -244,6 +244,11 @@ uint64_t ModelGuard::calls() const {
   return gate_->calls;
 }
 
+bool ModelGuard::is_changed_by_this_thread() const {
+  const auto held = lock();
+  return gate_->changer == this_thread();
+}
+
 void ModelGuard::watch(Device* device) {
   const auto held = lock();
   gate_->add_device(device);

@@ -52,8 +52,10 @@ class ModelGuard {
   void leave(Ticket ticket);
   /// Ends the latest request that this thread opened. Returns false if it has none.
   bool leave_latest();
-  /// How many calls of the whole model have begun.
+  /// How many calls have begun: of the whole model, or of a part from outside any other call.
   uint64_t calls() const;
+  /// Whether this thread has a `Change` of this model, or of one that shares its requests.
+  bool is_changed_by_this_thread() const;
 
   /// Notes a device on which the model runs.
   void watch(Device* device);

@@ -62,6 +62,7 @@ void bind_guard(py::module_& module) {
   py::class_<ModelGuard, std::shared_ptr<ModelGuard>>(module, "ModelGuard")
       .def(py::init(&make_guard))
       .def("share_with", &ModelGuard::share_with, Blocks())
+      .def("is_changed_by_this_thread", &ModelGuard::is_changed_by_this_thread)
       .def("is_whole", [](ModelGuard& guard) { return guard.ledger()->verdict().ok(); })
       .def("mark_whole", [](ModelGuard& guard) { guard.ledger()->reset(0); });
   py::class_<OpenRequest>(module, "OpenRequest")

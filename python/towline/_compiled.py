@@ -19,8 +19,8 @@ import torch
 
 from . import _core
 
-# A graph may be any part of a model, on any thread, so it is deeper than every submodule.
-_GRAPH_DEPTH = 1 << 20
+# The depth of what may be any part of a request, on any thread. It is deeper than every submodule.
+ANY_PART = 1 << 20
 # How Dynamo starts the name of the global variable through which a function calls its graph.
 _GRAPH_PREFIX = "__compiled_fn"
 _DYNAMO = "torch._dynamo"
@@ -65,7 +65,7 @@ def _gate_graphs(find_guards: FindGuards) -> None:
         def run_graph(*inputs: Any, **keywords: Any) -> Any:
             with contextlib.ExitStack() as requests:
                 for guard in find_guards(inputs):
-                    requests.callback(_core.OpenRequest(guard, _GRAPH_DEPTH, False).close)
+                    requests.callback(_core.OpenRequest(guard, ANY_PART, False).close)
                 return value(*inputs, **keywords)
 
         return torch.compiler.disable(run_graph)

@@ -15,7 +15,7 @@ import torch
 from torch.nn import Module
 
 from . import _core
-from ._compiled import OwnTensors, graph_inputs, leave_uncompiled
+from ._compiled import ANY_PART, OwnTensors, graph_inputs, leave_uncompiled
 from ._model import is_callable
 
 # The engine's depths of a hold, of a pipeline's call, and of a call of the whole model. Each level
@@ -37,6 +37,25 @@ class Request(NamedTuple):
 
 _requests: "weakref.WeakKeyDictionary[object, Request]" = weakref.WeakKeyDictionary()
 _gated_methods: set[object] = set()
+
+
+class _Planning(threading.local):
+    """Whether this thread is working out what a model's loader would do."""
+
+    is_under_way = False
+
+
+planning = _Planning()
+
+
+@contextlib.contextmanager
+def planning_a_load() -> Iterator[None]:
+    """Lets this thread call `state_dict` and `load_state_dict` past the gates."""
+    before, planning.is_under_way = planning.is_under_way, True
+    try:
+        yield
+    finally:
+        planning.is_under_way = before
 
 
 def hold(guard: _core.ModelGuard) -> contextlib.closing[_core.OpenRequest]:
@@ -87,8 +106,8 @@ class _GatedCall(functools.partial[Any]):
     """
 
 
-class _GatedGenerate(functools.partial[Any]):
-    """Stands for a `generate` that was set on the instance, as transformers sets a custom one."""
+class _GatedAttribute(functools.partial[Any]):
+    """Stands for a method that was set on the instance, such as a compiled `forward`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self.args[-1],)
@@ -100,60 +119,89 @@ def set_gate(called: Any, request: Request | None) -> bool:
     if request is not None:
         _requests[called] = request
     if not isinstance(called, Module):
-        _gate_method(type(called), "__call__")
+        gate_method(type(called), "__call__", _call_as_request)
         return had_request is None
 
     module: Any = called
-    current, generate = module._compiled_call_impl, vars(module).get("generate")
+    current = module._compiled_call_impl
     was_gated = isinstance(current, _GatedCall)
     compiled = current.args[-1] if was_gated else current
-    generate = generate.args[-1] if isinstance(generate, _GatedGenerate) else generate
+    is_model = request is not None and request.makes_deferred  # That of a part makes no update.
     if request is not None:
         compiled = _GatedCall(_core.call_module, *request, weakref.ref(module), compiled)
-        _gate_method(type(module), "generate")
-        if callable(generate):
-            gated = _GatedGenerate(_call_as_request, weakref.ref(module), generate)
-            generate = functools.update_wrapper(gated, generate, updated=())
+        gate_method(type(module), "generate", _call_as_request)
+        gate_method(type(module), "state_dict", _call_as_request)
+    # PyTorch's own classes are everywhere, and Dynamo knows their `forward` by its file.
+    if is_model and not _owner_of(type(module), "forward").__module__.startswith("torch."):
+        gate_method(type(module), "forward", _call_as_request)
     module._compiled_call_impl = compiled
-    if generate is not None:
-        vars(module)["generate"] = generate
+    _gate_attribute(module, "generate", is_wanted=request is not None)
+    # PyTorch's compilers keep objects of their own there, and expect to find them again.
+    if not type(module).__module__.startswith(("torch.jit.", "torch._dynamo.")):
+        _gate_attribute(module, "forward", is_wanted=is_model)
     return not was_gated
 
 
-def _gate_method(kind: type, name: str) -> None:
-    """Makes the method a request on the instances that are gated, and leaves the others alone.
+def _gate_attribute(module: Module, name: str, *, is_wanted: bool) -> None:
+    own = vars(module).get(name)
+    own = own.args[-1] if isinstance(own, _GatedAttribute) else own
+    if not callable(own):
+        return
+    if is_wanted:
+        gated = _GatedAttribute(_call_as_request, weakref.ref(module), name, own)
+        own = functools.update_wrapper(gated, own, updated=())
+    vars(module)[name] = own
+
+
+def _owner_of(kind: type, name: str) -> type:
+    """The class that defines the attribute, or else `object`."""
+    return next((each for each in kind.__mro__ if name in vars(each)), object)
+
+
+def gate_method(kind: type, name: str, gate: Callable[..., Any]) -> None:
+    """Passes the method's calls to `gate`, which must leave alone the instances that are not gated.
+
+    That gets a weak reference to the instance, the name, the method and then its arguments.
 
     The class is the one place where that can be done for `__call__`, and where it leaves copies and
     pickles of the instance as they were.
     """
-    owner = next((each for each in kind.__mro__ if name in vars(each)), None)
-    method = vars(owner)[name] if owner else None
+    owner = _owner_of(kind, name)
+    method = vars(owner).get(name)
     if not isinstance(method, types.FunctionType) or method in _gated_methods:
         return
+    is_dynamo_compiling, weak_reference = torch.compiler.is_dynamo_compiling, weakref.ref
+    _gate, _name, _method = gate, name, method
 
-    @functools.wraps(method)
     def gated(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # The graph as a whole is the request.
-            return method(self, *arguments, **keywords)
-        return _call_as_request(weakref.ref(self), method, self, *arguments, **keywords)
+        if is_dynamo_compiling():  # The graph as a whole is the request.
+            return _method(self, *arguments, **keywords)
+        return _gate(weak_reference(self), _name, _method, self, *arguments, **keywords)
 
-    leave_uncompiled(gated)
-    _gated_methods.add(gated)
-    setattr(owner, name, gated)
+    # TorchScript reads the method's source, but looks up its names in the wrapper's globals and
+    # closure. So the wrapper gets the method's globals, and keeps its own names out of the way.
+    wrapper = types.FunctionType(gated.__code__, method.__globals__, closure=gated.__closure__)
+    leave_uncompiled(wrapper)
+    _gated_methods.add(wrapper)
+    setattr(owner, name, functools.update_wrapper(wrapper, method))
 
 
-def _request_of_method(called: object) -> Request | None:
-    """A module's `generate` is less deep than its call, so that its calls join it on any thread."""
+def _request_of_method(called: object, name: str) -> Request | None:
     request = None if called is None else _requests.get(called)
-    if request is None or not isinstance(called, Module):
-        return request
-    return request._replace(depth=request.depth - 1)
+    if request is None:
+        return None
+    if name == "generate":  # It is less deep than a call, so that its calls join it on any thread.
+        return request._replace(depth=request.depth - 1)
+    if name == "state_dict":
+        is_part_of_load = planning.is_under_way or request.guard.is_changed_by_this_thread()
+        return None if is_part_of_load else request._replace(depth=ANY_PART)
+    return request
 
 
 def _call_as_request(
-    owner: Callable[[], object], function: Any, /, *arguments: Any, **keywords: Any
+    owner: Callable[[], object], name: str, function: Any, /, *arguments: Any, **keywords: Any
 ) -> Any:
-    request = _request_of_method(owner())
+    request = None if torch.compiler.is_dynamo_compiling() else _request_of_method(owner(), name)
     if request is None:
         return function(*arguments, **keywords)
     # Dynamo would look at a context manager's frames, if it is compiling the function.
@@ -204,7 +252,8 @@ def hold_for_ungated_calls(
     before its class was first gated, or are graphs that got `tensors` before those were known.
     """
     new, every = set(map(id, newly)), set(map(id, gated))
-    selves = {"_wrapped_call_impl": new, "__call__": new, "gated": new, "generate": every}
+    selves = dict.fromkeys(("_wrapped_call_impl", "__call__", "forward", "gated"), new)
+    selves["generate"] = every
     calls = []
     for thread in sys._current_frames().keys() - {threading.get_ident()}:
         for frame in reversed(list(_frames_on(thread))):

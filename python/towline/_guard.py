@@ -15,9 +15,18 @@ import torch
 from torch.nn import Module
 
 from . import _core
-from ._compiled import OwnTensors, gate_graphs
+from ._compiled import OwnTensors, gate_graphs, leave_uncompiled
 from ._errors import IncompleteError
-from ._gates import PIPELINE, WHOLE_MODEL, Request, entrances, hold_for_ungated_calls, set_gate
+from ._gates import (
+    PIPELINE,
+    WHOLE_MODEL,
+    Request,
+    entrances,
+    gate_method,
+    hold_for_ungated_calls,
+    planning,
+    set_gate,
+)
 from ._hooks import Hook
 from ._model import all_tensors, saved_tensors
 
@@ -138,6 +147,8 @@ class Guard:
             known, self.tensors = self.tensors, tensors
             if needs_gates:
                 gate_graphs(_guards_of_inputs)
+                for kind in (Module, type(model)):
+                    gate_method(kind, "load_state_dict", _load_between_requests)
                 wanted = entrances(model, with_blocks=with_blocks)
                 for each in self._callers:
                     wanted[each] = WHOLE_MODEL if isinstance(each, Module) else PIPELINE
@@ -197,6 +208,45 @@ def changing_tensors(
         yield
 
 
+def _guards_reached_by(module: Module) -> list[Guard]:
+    """Those of the module, of its parts and of the models that have any of its tensors."""
+    if not _active:
+        return []
+    modules, tensors = list(module.modules()), [*module.parameters(), *module.buffers()]
+    with _lock:
+        guards = {guard for each in modules for guard in _depths.get(each, ())}
+        guards.update(each for each in _active if each.tensors.any_among(tensors))
+    return sorted(guards, key=id)  # Two threads must pause them in the same order.
+
+
+def _pause(guard: Guard) -> contextlib.AbstractContextManager[object]:
+    """Keeps the model's requests out, unless this thread is doing so already."""
+    if guard.core.is_changed_by_this_thread():
+        return contextlib.nullcontext()
+    guard.hold_for_ungated_calls()
+    return contextlib.closing(_core.Pause(guard.core))
+
+
+def _load_between_requests(
+    _owner: object, _name: str, load: Any, module: Module, /, *arguments: Any, **keywords: Any
+) -> Any:
+    """Stands for `load_state_dict`. Afterwards the weights are no longer a version of a pool."""
+    reached = [] if planning.is_under_way else _guards_reached_by(module)
+    guards = [each for each in reached if not each.core.is_changed_by_this_thread()]
+    with contextlib.ExitStack() as paused:
+        for guard in guards:
+            paused.enter_context(_pause(guard))
+        try:
+            return load(module, *arguments, **keywords)
+        finally:  # PyTorch copies the tensors that match before it reports those that do not.
+            for guard in filter(Guard.is_whole, guards):
+                for core in (guard.core, *guard.of_mappings):
+                    core.mark_whole()
+
+
+leave_uncompiled(_load_between_requests, with_callees=True)
+
+
 class _Repair:
     """Lets a torn model run again once `load_state_dict` has rewritten all of its tensors."""
 
@@ -216,7 +266,7 @@ class _Repair:
         if self._guard.is_whole() or (has_uncounted and keys.missing_keys):
             return
         if self._counts.items().isdisjoint(counts.items()):
-            with contextlib.closing(_core.Pause(self._guard.core)):
+            with _pause(self._guard):
                 self._guard.core.mark_whole()
                 self._guard.mend_parts()
 

@@ -108,16 +108,17 @@ class Reloader(Closing):
     def hold(self) -> Iterator[int | None]:
         """Keeps the weights at the version that it gives.
 
-        A call of the model, of its `generate` or of its pipeline holds them by itself. Anything
-        else needs this: another method, several calls, or a CUDA graph's replay. Meanwhile no call
-        of the model waits for a reload, on any thread.
+        A call of the model, of its `forward` or `generate`, or of its pipeline holds them by
+        itself. Anything else needs this: another method, several calls, or a CUDA graph's replay.
+        Meanwhile no call of the model waits for a reload, on any thread.
         """
         with hold(self._guard):
             yield self.version
 
     @property
     def version(self) -> int | None:
-        """That of every layer: 0 before the model's first reload, and `None` while they differ."""
+        """That of every layer: 0 before the model's first reload and after a `load_state_dict`,
+        and `None` while they differ."""
         return self._core.version()
 
     def versions(self) -> dict[str, int | None]:

@@ -186,7 +186,7 @@ class Streamer:
         """Gives the model what its loader would from `source`. No request sees both versions.
 
         On the thread that runs the model, it is done at once if no request is open. Otherwise the
-        model's next request does it.
+        model's next request, or its `state_dict`, does it.
         """
         if self._updater is None:
             raise InvalidArgumentError("only a model that streams from a source can change it")

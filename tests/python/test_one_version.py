@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import inspect
 import multiprocessing
 import pickle
 import random
@@ -450,6 +451,133 @@ def test_any_load_that_fails_part_way_stops_the_model(node, pool, versions, how)
             streamer.detach()
     with pytest.raises(towline.IncompleteError, match="mix two versions"):
         model()
+
+
+def values_in(state):
+    return set(torch.cat(list(state.values())).tolist())
+
+
+def test_a_torn_model_cannot_be_saved(versions):
+    model = torn(versions)
+    for module in (model, model.first, nn.Sequential(model)):
+        with pytest.raises(towline.IncompleteError, match="half reloaded"):
+            module.state_dict()
+    model.load_state_dict(Model(2).state_dict())
+    assert values_in(model.state_dict()) == {2}
+
+
+@pytest.mark.parametrize("staged", [False, True, None])
+def test_the_load_that_mends_a_model_may_read_its_state_dict(versions, staged):
+    model, sizes = torn(versions), []
+
+    def read(*_):
+        sizes.append(len(model.state_dict()))
+
+    if staged is None:
+        model.register_load_state_dict_pre_hook(read)
+        model.load_state_dict(Model(2).state_dict())
+    else:
+        Reloader(model, staged=staged, transform=read).reload(versions[2])
+    assert (model(), set(sizes)) == ({2}, {5})
+
+
+def test_a_load_hook_may_read_a_torn_models_state_dict_in_a_reload(versions):
+    model = torn(versions)
+    model.register_load_state_dict_pre_hook(lambda own, *_: own.state_dict() and None)
+    Reloader(model).reload(versions[2])
+    assert model() == {2}
+
+
+@pytest.mark.parametrize("through", ["itself", "a parent", "a part"])
+def test_load_state_dict_waits_for_requests_and_resets_the_version(versions, threads, through):
+    model, loading = Model(), []
+    reloader = Reloader(model)
+    reloader.reload(versions[1])
+    target, new = {
+        "itself": (model, Model(2)),
+        "a parent": (nn.Sequential(model), nn.Sequential(Model(2))),
+        "a part": (model.blocks, Model(2).blocks),
+    }[through]
+
+    def begin_load():
+        loading.append(threads(target.load_state_dict, new.state_dict()))
+        assert is_waiting(loading[0])
+
+    assert model.generate(begin_load) == {1}
+    loading[0].result(30)
+    assert (model(), reloader.version) == ({1, 2} if through == "a part" else {2}, 0)
+    assert (reloader.reload(versions[1]), model()) == (1, {1})
+
+
+def test_load_state_dict_is_refused_inside_a_request(versions):
+    reloader = Reloader(model := Model())
+    reloader.reload(versions[1])
+    with pytest.raises(towline.InvalidArgumentError, match="holds the weights"):
+        model.generate(lambda: model.load_state_dict(Model(2).state_dict()))
+    assert (model(), reloader.version) == ({1}, 1)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+@pytest.mark.parametrize("how", ["plain", "compiled", "of the instance"])
+def test_a_call_of_forward_is_one_request(versions, threads, how):
+    class Direct(Model):
+        def forward(self, between):
+            seen = self.first()
+            between()
+            return seen | self.last()
+
+    model, changing = Direct(), []
+    if how == "of the instance":
+        model.forward = model.forward
+    signature = inspect.signature(model.forward)
+    reloader = Reloader(model)
+    assert inspect.signature(model.forward) == signature
+    forward = torch.compile(model.forward, backend="eager") if how == "compiled" else model.forward
+
+    @torch.compiler.disable
+    def begin_change():
+        changing.append(threads(reloader.reload, versions[1]))
+        assert is_waiting(changing[0])
+
+    assert forward(begin_change) == {0}
+    changing[0].result(30)
+    assert forward(lambda: None) == {1}
+
+
+class Rectified(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return nn.functional.relu(self.layer(x))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_class_whose_forward_is_gated_can_be_scripted():
+    Reloader(Rectified())
+    other = Rectified()
+    assert torch.equal(torch.jit.script(other)(X), other(X))
+
+
+def test_a_class_whose_forward_is_gated_can_be_traced_and_exported():
+    Reloader(gated := Rectified())
+    other = Rectified()
+    assert torch.equal(torch.fx.symbolic_trace(other)(X), other(X))
+    assert torch.equal(torch.export.export(gated, (X,)).module()(X), gated(X))
+    for called in (gated, gated.forward):
+        assert torch.equal(torch.compile(called, backend="eager", fullgraph=True)(X), gated(X))
+
+
+def test_state_dict_makes_an_update_that_is_waiting(versions, threads):
+    streamer = towline.offload(model := Model(), versions[1])
+    threads(streamer.update, versions[2]).result(30)
+    assert (values_in(model.state_dict()), streamer.version) == ({2}, 2)
+    with streamer.hold():
+        streamer.update(versions[3])
+        assert values_in(model.state_dict()) == {2}
+    assert values_in(model.state_dict()) == {3}
 
 
 def test_a_pull_leaves_no_gate_behind(pool, versions):

@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from .. import _core
 from .._errors import MismatchError, NotFoundError
+from .._gates import planning_a_load
 from .._model import saved_tensors
 from .._slices import Positions
 from .._wrappers import is_dtensor, is_wrapper, unwrap
@@ -59,6 +60,7 @@ class Record:
     With `undoing` it may untie and recast the model's tensors, and puts there how to undo that.
     """
 
+    @planning_a_load()
     def __init__(
         self,
         model: Module,
