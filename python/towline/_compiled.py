@@ -44,19 +44,22 @@ def leave_uncompiled(*functions: Callable[..., Any], with_callees: bool = False)
 
 
 def gate_graphs(find_guards: FindGuards) -> None:
-    """Gates every graph in the process, for good. Only the first call does anything."""
-    global _is_gating
+    """Gates every graph in the process, for good. After a failure, the next call tries again."""
     if _is_gating:
         return
-    _is_gating = True
     if _DYNAMO in sys.modules:
         _gate_graphs(find_guards)
-    else:  # Importing Dynamo takes seconds, which a program that compiles nothing should not pay.
+    elif not any(isinstance(each, _AfterImport) for each in sys.meta_path):
+        # Importing Dynamo takes seconds, which a program that compiles nothing should not pay.
         sys.meta_path.insert(0, _AfterImport(functools.partial(_gate_graphs, find_guards)))
 
 
 def _gate_graphs(find_guards: FindGuards) -> None:
+    global _is_gating
     from torch._dynamo import utils
+
+    if _is_gating:  # Another thread was importing Dynamo, and has done it.
+        return
 
     def gated(name: str, value: Any) -> Any:
         if not name.startswith(_GRAPH_PREFIX):
@@ -77,6 +80,7 @@ def _gate_graphs(find_guards: FindGuards) -> None:
         for each in of_function:
             if each.name in each.scope:
                 each.scope[each.name] = gated(each.name, each.scope[each.name])
+    _is_gating = True
 
 
 def graph_inputs(frame: types.FrameType) -> Sequence[object]:
@@ -115,7 +119,7 @@ class OwnTensors:
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
-    """Makes a call as soon as Dynamo has been imported."""
+    """Makes a call as soon as Dynamo has been imported, and then leaves `sys.meta_path`."""
 
     def __init__(self, call: Callable[[], object]) -> None:
         self._call = call
@@ -132,6 +136,8 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
         def execute_and_call(module: types.ModuleType) -> None:
             execute(module)
+            # Another thread may be going through the list, so that is not changed in place.
+            sys.meta_path = [each for each in sys.meta_path if each is not self]
             self._call()
 
         spec.loader.exec_module = execute_and_call

@@ -7,6 +7,9 @@ import inspect
 import multiprocessing
 import pickle
 import random
+import subprocess
+import sys
+import textwrap
 import threading
 import time
 
@@ -704,3 +707,31 @@ def test_what_towline_wraps_can_still_be_compiled():
     Reloader(model := Generating(4, 4))
     compiled = torch.compile(model.generate, backend=lambda graph, _: graph, fullgraph=True)
     assert torch.equal(compiled(X), model.generate(X))
+
+
+def test_the_gating_of_graphs_is_tried_again_and_leaves_no_import_hook():
+    program = """
+        import contextlib, sys
+        from towline import _compiled
+
+        def hooks():
+            return sum(isinstance(each, _compiled._AfterImport) for each in sys.meta_path)
+
+        gate, _compiled._gate_graphs = _compiled._gate_graphs, lambda _: print("not gated")
+        for _ in range(2):
+            _compiled.gate_graphs(list)
+        print(hooks())
+        import torch._dynamo
+        print(hooks())
+        _compiled._gate_graphs = gate
+        from torch._dynamo.utils import CleanupHook
+        create = CleanupHook.create
+        del CleanupHook.create
+        with contextlib.suppress(AttributeError):
+            _compiled.gate_graphs(list)
+        CleanupHook.create = staticmethod(create)
+        _compiled.gate_graphs(list)
+        print(CleanupHook.create is not create)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], text=True)
+    assert printed.splitlines() == ["1", "not gated", "0", "True"]
