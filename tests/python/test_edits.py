@@ -4,6 +4,7 @@ import copy
 import ctypes
 import time
 
+import numpy as np
 import pytest
 import torch
 from models import Stack, X
@@ -96,6 +97,50 @@ def test_an_edit_through_an_earlier_address_counts_in_the_next_pass(
             assert torch.equal(model(X), resident(X))
 
 
+def identities():
+    """Each layer is a block, and gives back its input until it is edited."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3))).requires_grad_(False)
+    for layer in model:
+        layer.weight.copy_(torch.eye(8))
+        layer.bias.zero_()
+    return model
+
+
+@pytest.mark.parametrize("address", ["numpy", "grant"])
+@pytest.mark.parametrize(
+    ("in_block", "added"),
+    [
+        pytest.param(lambda layer: layer.bias.numpy().sum(), 0, id="bias read"),
+        pytest.param(lambda layer: layer.weight.numpy().sum(), 0, id="weight read"),
+        pytest.param(lambda layer: layer.bias.add_(1), 1, id="bias edited"),
+        pytest.param(lambda layer: layer.weight.add_(1), None, id="weight edited"),
+    ],
+)
+def test_a_write_back_keeps_an_edit_through_an_earlier_address(address, in_block, added):
+    towline.offload(model := identities())
+    layer = model[2]
+    with towline.Agent("127.0.0.1:0") as owner, towline.Agent("127.0.0.1:0") as writer:
+        if address == "grant":
+            owner.expose("w", layer.weight, writable=True)
+        else:
+            kept = layer.weight.numpy()
+
+        def edit_both(*_):
+            if address == "grant":
+                writer.connect(owner.address).write("w", 2 * torch.eye(8)).wait()
+            else:
+                kept[:] *= 2
+            in_block(layer)
+
+        with layer.register_forward_pre_hook(edit_both):
+            if added is None:
+                with pytest.raises(towline.InvalidArgumentError, match=r"'2\.weight' was changed"):
+                    model(X)
+            else:
+                model(X)
+    assert torch.equal(model(X), 2 * X + (added or 0))
+
+
 @pytest.mark.parametrize("source", ["host", "pool"])
 def test_an_edit_to_a_parameter_of_inference_mode_is_seen(pool, source):
     with torch.inference_mode():
@@ -127,6 +172,25 @@ def test_a_numpy_view_that_outlives_its_blocks_run_is_refused(resident, model):
     assert torch.equal(model(X), resident(X))
 
 
+@pytest.mark.parametrize("source", ["host", "mapping"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_dlpack_view_that_outlives_its_blocks_run_is_refused(source, mode):
+    towline.offload(model := identities(), None if source == "host" else identities().state_dict())
+    layer, kept = model[1], []
+    with (
+        mode(),
+        layer.register_forward_pre_hook(lambda *_: kept.append(np.from_dlpack(layer.weight).sum())),
+    ):
+        assert (model(X).tolist(), kept) == (X.tolist(), [8])
+    with (
+        mode(),
+        layer.register_forward_pre_hook(lambda *_: kept.append(np.from_dlpack(layer.weight[1:]))),
+        pytest.raises(towline.InvalidArgumentError, match=r"DLPack or NumPy view of '1\.weight'"),
+    ):
+        model(X)
+    assert torch.equal(model(X), X)
+
+
 @pytest.mark.parametrize("move", [towline.offload, towline.Arena.adopt])
 def test_a_weight_that_a_peer_may_write_cannot_leave_its_memory(model, move):
     weight = model.blocks[1][0].weight
@@ -142,3 +206,14 @@ def test_a_weight_that_a_peer_may_write_cannot_leave_its_memory(model, move):
             move(model)
         del prepared
         move(model)
+
+
+def test_an_edit_between_the_calls_of_two_parts_counts_in_the_second():
+    model = torch.nn.ModuleDict({"encoder": identities(), "decoder": identities()})
+    towline.offload(model)
+    kept = model.decoder[0].weight.numpy()
+    for scale in (2, 4, 8):
+        hidden = model.encoder(X)
+        time.sleep(0.05)  # Lets the prefetch for the decoder finish.
+        kept *= 2
+        assert torch.equal(model.decoder(hidden), scale * X)
