@@ -224,7 +224,10 @@ def test_a_stop_may_exceed_the_default_disk_capacity(embedded):
 
 
 def test_a_terminal_that_closes_loses_nothing(start_node, tmp_path):
-    node = start_node("--data-dir", tmp_path, stderr=subprocess.PIPE)
+    def as_without_nohup():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+    node = start_node("--data-dir", tmp_path, stderr=subprocess.PIPE, preexec_fn=as_without_nohup)
     with towline.Pool(node.address) as pool:
         pool.publish("m", step(1))
     node.process.stderr.close()
