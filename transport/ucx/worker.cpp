@@ -24,8 +24,9 @@ Worker::Worker(Loop& loop, const Context& context) : loop_(loop), context_(conte
   ucp_worker_attr_t granted{};
   granted.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE | UCP_WORKER_ATTR_FIELD_ADDRESS;
   to_status(ucp.worker_query(made, &granted), "query a worker").check();
-  address_.assign(reinterpret_cast<const char*>(granted.address), granted.address_length);
-  ucp.worker_release_address(made, granted.address);
+  const std::shared_ptr<ucp_address_t> address(
+      granted.address, [&](ucp_address_t* spent) { ucp.worker_release_address(made, spent); });
+  address_.assign(reinterpret_cast<const char*>(address.get()), granted.address_length);
   if (granted.thread_mode == UCS_THREAD_MODE_SINGLE) {
     throw ResourceError("this UCX lets no worker change threads (build it with --enable-mt)");
   }
