@@ -76,7 +76,7 @@ void serve(const Arguments& arguments) {
   if (monitor) announce("metrics", monitor->address());
   // Ctrl-C also ends the `tee` that reads the log, and the drain must outlive that.
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
-  Stops::take_first();
+  Stops::take();
   drain(node, arguments.drain_timeout);
 }
 

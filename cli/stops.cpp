@@ -50,12 +50,7 @@ Stops::Stops() : scope_(throw_if_stopped) {
   }
 }
 
-int Stops::take() {
-  while (pending_stop == 0) ::sem_wait(&stop_arrived);
-  return pending_stop.exchange(0);
-}
-
-void Stops::take_first() {
+void Stops::take() {
   while (pending_stop == 0) ::sem_wait(&stop_arrived);
   next_kills = true;
   pending_stop = 0;

@@ -10,11 +10,8 @@ class Stops {
  public:
   Stops();
 
-  /// Waits for one, and takes it.
-  static int take();
-
-  /// The same, but any later one kills the process at once.
-  static void take_first();
+  /// Waits for one, and takes it. Any later one kills the process at once.
+  static void take();
 
   /// Dies of the one that has not been taken, if any, as a shell expects.
   static void obey();

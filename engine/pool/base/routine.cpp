@@ -12,6 +12,12 @@ void wait_at_most(const Event& event, Duration timeout) {
   }
 }
 
+void pause_until(Clock::time_point moment) {
+  while (Clock::now() < moment) {
+    pause_interruptibly(std::min<Duration>(moment - Clock::now(), std::chrono::milliseconds(20)));
+  }
+}
+
 Status outcome_of(const Event& event) {
   try {
     event.wait();

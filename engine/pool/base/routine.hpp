@@ -15,6 +15,8 @@ inline Status node_stopping() { return {Code::kConnection, "the node is stopping
 
 /// Waits for at most `timeout`, and throws if `event` fails.
 void wait_at_most(const Event& event, Duration timeout);
+/// Sleeps until `moment`, and heeds the thread's InterruptScope.
+void pause_until(Clock::time_point moment);
 /// Waits. The event's own failure is returned, and only an interruption is thrown.
 Status outcome_of(const Event& event);
 

@@ -64,10 +64,7 @@ class ShareCopy {
       first += count;
       const auto now = Clock::now();
       const auto rested = now + std::chrono::duration_cast<Duration>((now - start) * kRestPerWork);
-      while (gentle && first < extents_.size() && Clock::now() < rested) {
-        pause_interruptibly(
-            std::min<Duration>(rested - Clock::now(), std::chrono::milliseconds(20)));
-      }
+      if (gentle && first < extents_.size()) pause_until(rested);
       heed_interrupts_now();
     }
   }

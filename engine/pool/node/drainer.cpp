@@ -121,12 +121,7 @@ Drainer::Failures Drainer::secure_all(Pass pass) {
 }
 
 bool Drainer::is_on_other_disks(const Record& record, Arc arc, const Pass& pass) {
-  std::set<std::string> addresses = record.addresses();
-  std::erase_if(addresses, [&](const std::string& address) {
-    return address == node_.self.address || pass.silent.contains(address);
-  });
-  Holders holders = ask_holders(node_.roster, record, addresses, node_.patience);
-  holders.silent.insert(pass.silent.begin(), pass.silent.end());
+  Holders holders = ask_others(record, record.addresses(), pass);
   // For a node that has stopped already, the record is the last word.
   std::ranges::copy_if(record.shares, std::back_inserter(holders.all.shares),
                        [&](const Record::Share& share) {
@@ -173,12 +168,19 @@ Record Drainer::confirmed_copies(const Holding& holding, Pass& pass) {
   if (const auto recipients = recipients_.find(record.content); recipients != recipients_.end()) {
     addresses.insert(recipients->second.begin(), recipients->second.end());
   }
+  Holders holders = ask_others(record, std::move(addresses), pass);
+  pass.silent.merge(holders.silent);
+  return std::move(holders.dependable);
+}
+
+Holders Drainer::ask_others(const Record& record, std::set<std::string> addresses,
+                            const Pass& pass) {
   std::erase_if(addresses, [&](const std::string& address) {
     return address == node_.self.address || pass.silent.contains(address);
   });
   Holders holders = ask_holders(node_.roster, record, addresses, node_.patience);
-  pass.silent.merge(holders.silent);
-  return std::move(holders.dependable);
+  holders.silent.insert(pass.silent.begin(), pass.silent.end());
+  return holders;
 }
 
 void Drainer::hand_over(const Holding& holding, std::span<const Arc> arcs, Record others,

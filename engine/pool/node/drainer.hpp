@@ -44,6 +44,8 @@ class Drainer {
   bool is_on_other_disks(const Record& record, Arc arc, const Pass& pass);
   /// Returns why it could not, if a share is then neither elsewhere nor on disk.
   Status secure(const Holding& holding, Pass& pass);
+  /// A node that has been silent in this pass is not asked again, and counts as silent.
+  Holders ask_others(const Record& record, std::set<std::string> addresses, const Pass& pass);
   /// The shares that other nodes confirm.
   Record confirmed_copies(const Holding& holding, Pass& pass);
   void hand_over(const Holding& holding, std::span<const Arc> arcs, Record others, uint64_t copies,

@@ -24,10 +24,6 @@ Memory under_new_owner(const Memory& memory) {
                         "its publisher (publish it again)");
 }
 
-void pause_until(Clock::time_point moment) {
-  while (Clock::now() < moment) pause_interruptibly(std::chrono::milliseconds(20));
-}
-
 bool is_for_readers(Verb verb) {
   return verb == Verb::kSweep || verb == Verb::kLayout || verb == Verb::kGather ||
          verb == Verb::kShares || verb == Verb::kReadWindow || verb == Verb::kCloseWindow;

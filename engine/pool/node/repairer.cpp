@@ -56,7 +56,7 @@ void Repairer::repair_all() {
       if (!holding || !holding->short_since) continue;
       holding->copies.clear();
       const Record& record = *holding->record;
-      if (!repair(*holding, spares ? record.wanted_copies() : record.info.replicas, vacancies))
+      if (!repair(record, spares ? record.wanted_copies() : record.info.replicas, vacancies))
         continue;
       sweeper_.sweep().wait();
       pause_ = node_.period;
@@ -64,8 +64,7 @@ void Repairer::repair_all() {
   }
 }
 
-bool Repairer::repair(const Holding& holding, uint64_t copies, std::vector<Vacancy>& vacancies) {
-  const Record& record = *holding.record;
+bool Repairer::repair(const Record& record, uint64_t copies, std::vector<Vacancy>& vacancies) {
   const auto members = node_.members();
   const Record sources = staying_part(record, *members);
   const uint64_t fewest = fewest_copies(sources, record.whole());
