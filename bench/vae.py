@@ -21,7 +21,7 @@ from rigs import peak_memory
 from workloads import MIB
 
 import towline
-from towline._vae_weights import WeightChecksum
+from towline._vae.weights import WeightChecksum
 
 # Returns the image on rank 0.
 Contender = Callable[[], torch.Tensor | None]

@@ -4,8 +4,8 @@
 
 #include <towline/common/error.hpp>
 #include <towline/engine/pool/version_info.hpp>
-#include <towline/transport/address.hpp>
 #include <towline/transport/diagnosis.hpp>
+#include <towline/transport/io/address.hpp>
 
 #include "commands.hpp"
 #include "json.hpp"

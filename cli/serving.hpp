@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include <towline/engine/pool/version_info.hpp>
-#include <towline/transport/address.hpp>
+#include <towline/transport/io/address.hpp>
 #include <towline/transport/options.hpp>
 
 // What the commands that listen have in common.

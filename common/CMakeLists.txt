@@ -3,5 +3,7 @@ towline_library(common
           units.cpp wait.cpp
   HEADERS descriptor.hpp error.hpp log.hpp progress.hpp text.hpp units.hpp wait.hpp
   PUBLIC Threads::Threads)
+# codec.hpp, which every layer includes, reflects with Boost.PFR.
+target_link_libraries(towline_common PUBLIC $<BUILD_INTERFACE:Boost::headers>)
 string(COMPARE NOTEQUAL "${TOWLINE_SANITIZE}" "" sanitized)
 target_compile_definitions(towline_common PUBLIC $<BUILD_INTERFACE:TOWLINE_SANITIZED=${sanitized}>)

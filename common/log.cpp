@@ -1,6 +1,8 @@
 #include <atomic>
+#include <cstdlib>
 #include <iostream>
 
+#include <towline/common/debug.hpp>
 #include <towline/common/error.hpp>
 #include <towline/common/log.hpp>
 
@@ -24,7 +26,18 @@ void log_at(LogLevel level, std::string_view message) {
   }
 }
 
+bool environment_asks_for_debug() noexcept {
+  const char* level = std::getenv("TOWLINE_LOG");
+  return level != nullptr && std::string_view(level) == "debug";
+}
+
 }  // namespace
+
+std::atomic<bool> debug_log_is_on = environment_asks_for_debug();
+
+void set_debug_log(bool on) { debug_log_is_on.store(on, std::memory_order_relaxed); }
+
+void write_debug_line(std::string_view message) { log_at(LogLevel::kDebug, message); }
 
 void set_log_sink(LogSink sink) {
   auto* const installed = new Installed{std::move(sink)};  // NOLINT(*-owning-memory)

@@ -4,13 +4,15 @@
 
 #include <array>
 #include <cerrno>
+#include <type_traits>
 
-#include <towline/common/codec.hpp>
+#include <towline/common/error.hpp>
 
 namespace towline {
 
 /// From the kernel's generator: fit for secrets.
-template <Plain T>
+template <class T>
+  requires std::has_unique_object_representations_v<T>
 T random_value() {
   T value;
   if (::getentropy(&value, sizeof value) != 0) throw_errno(errno, "cannot get random bytes");

@@ -4,7 +4,7 @@
 #include <towline/common/system.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/engine/launch.hpp>
-#include <towline/transport/client_socket.hpp>
+#include <towline/transport/io/client_socket.hpp>
 
 namespace towline {
 namespace {

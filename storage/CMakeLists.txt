@@ -52,7 +52,7 @@ towline_library(storage
     memory/region.hpp
     memory/run.hpp
   PUBLIC towline::common
-  BUILD_ONLY Boost::headers nlohmann_json::nlohmann_json)
+  BUILD_ONLY nlohmann_json::nlohmann_json)
 target_include_directories(towline_storage SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 add_subdirectory(cuda)
 
@@ -79,7 +79,6 @@ if(TOWLINE_TORCH)
       tensor/devices.hpp
       tensor/tensors.hpp
     PUBLIC towline::storage LibTorch::cpu
-    PRIVATE ${CMAKE_DL_LIBS}
-    BUILD_ONLY Boost::headers)
+    PRIVATE ${CMAKE_DL_LIBS})
   target_precompile_headers(towline_tensor PRIVATE <ATen/core/Tensor.h>)
 endif()

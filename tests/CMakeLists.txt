@@ -45,65 +45,70 @@ add_subdirectory(soak)
 
 towline_test(core_test
   SOURCES
+    common/codec_test.cpp
     common/log_test.cpp
     common/units_test.cpp
     common/wait_test.cpp
-    engine/blocks_test.cpp
-    engine/budget_test.cpp
-    engine/device_slots_test.cpp
-    engine/kv_test.cpp
-    engine/model_guard_test.cpp
-    engine/node_service_test.cpp
-    engine/pool_checkpoint_test.cpp
-    engine/pool_directory_test.cpp
-    engine/pool_nodes_test.cpp
-    engine/pool_placement_test.cpp
-    engine/pool_restart_test.cpp
-    engine/pool_test.cpp
-    engine/sharded_store_test.cpp
-    engine/slot_ring_test.cpp
-    engine/store_test.cpp
-    engine/vae_exchange_test.cpp
-    engine/vae_plan_test.cpp
-    engine/work_queue_test.cpp
-    storage/bulk_copier_test.cpp
-    storage/checkpoint_test.cpp
-    storage/cuda_test.cpp
-    storage/device_copy_test.cpp
-    storage/layout_test.cpp
-    storage/planner_test.cpp
-    storage/properties_test.cpp
-    storage/recipe_test.cpp
-    storage/registration_cache_test.cpp
+    engine/kv/kv_test.cpp
+    engine/model/model_guard_test.cpp
+    engine/offload/blocks_test.cpp
+    engine/offload/budget_test.cpp
+    engine/offload/device_slots_test.cpp
+    engine/offload/sharded_store_test.cpp
+    engine/offload/slot_ring_test.cpp
+    engine/offload/work_queue_test.cpp
+    engine/pool/checkpoint_test.cpp
+    engine/pool/directory_test.cpp
+    engine/pool/node_service_test.cpp
+    engine/pool/nodes_test.cpp
+    engine/pool/placement_test.cpp
+    engine/pool/pool_test.cpp
+    engine/pool/restart_test.cpp
+    engine/store/store_test.cpp
+    engine/vae/exchange_test.cpp
+    engine/vae/plan_test.cpp
+    storage/cuda/cuda_test.cpp
+    storage/layout/checkpoint_test.cpp
+    storage/layout/device_copy_test.cpp
+    storage/layout/layout_test.cpp
+    storage/layout/planner_test.cpp
+    storage/layout/properties_test.cpp
+    storage/layout/recipe_test.cpp
+    storage/memory/bulk_copier_test.cpp
+    storage/memory/registration_cache_test.cpp
     support/heap_calls.cpp
-    transport/backlog_test.cpp
-    transport/control_test.cpp
-    transport/endurance_test.cpp
-    transport/features_test.cpp
-    transport/gaps_test.cpp
-    transport/group_test.cpp
-    transport/limits_test.cpp
-    transport/loop_test.cpp
-    transport/nccl_test.cpp
-    transport/ordering_test.cpp
-    transport/promises_test.cpp
-    transport/rails_test.cpp
-    transport/shm_test.cpp
-    transport/staging_test.cpp
-    transport/tcp_test.cpp
-    transport/topology_test.cpp
-    transport/transfers_test.cpp
-    transport/ucx_test.cpp
-    transport/verbs_test.cpp
+    transport/api/endurance_test.cpp
+    transport/api/features_test.cpp
+    transport/api/promises_test.cpp
+    transport/api/transfers_test.cpp
+    transport/backend/backlog_test.cpp
+    transport/backend/topology_test.cpp
+    transport/backends/rails_test.cpp
+    transport/backends/shm_test.cpp
+    transport/backends/tcp_test.cpp
+    transport/backends/ucx_test.cpp
+    transport/backends/verbs_test.cpp
+    transport/control/control_test.cpp
+    transport/control/limits_test.cpp
+    transport/group/group_test.cpp
+    transport/group/nccl_test.cpp
+    transport/initiator/ordering_test.cpp
+    transport/initiator/staging_test.cpp
+    transport/io/loop_test.cpp
+    transport/rpc/typed_call_test.cpp
+    transport/target/gaps_test.cpp
   LINK towline::guard towline::kv towline::offload towline::pool towline::vae)
 target_compile_definitions(core_test
-  PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/topologies"
+  PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/backend/topologies"
           TOWLINE_CUDA_STUB="$<$<BOOL:${TOWLINE_HAS_CUDA}>:${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so>")
 
 # A program of its own, since it replaces `new` and the recycler.
 if(NOT TOWLINE_SANITIZE MATCHES "thread|fuzzer")
   towline_test(allocation_test
-    SOURCES engine/kv_allocation_test.cpp support/failing_heap.cpp transport/allocation_test.cpp
+    SOURCES
+      engine/kv/kv_allocation_test.cpp
+      support/failing_heap.cpp
+      transport/api/allocation_test.cpp
     LINK towline::kv towline::pool -Wl,--wrap=_ZN7towline8recyclerEv)
 endif()
 
@@ -135,9 +140,13 @@ endif()
 
 if(TOWLINE_TORCH)
   towline_test(tensor_test
-    SOURCES engine/device_reload_test.cpp engine/device_streamer_test.cpp
-            engine/device_tensors_test.cpp engine/recorded_source_test.cpp
-            storage/residency_test.cpp storage/slicing_test.cpp
+    SOURCES
+      engine/model/recorded_source_test.cpp
+      engine/offload/device_streamer_test.cpp
+      engine/reload/device_reload_test.cpp
+      storage/tensor/device_tensors_test.cpp
+      storage/tensor/residency_test.cpp
+      storage/tensor/slicing_test.cpp
     LINK towline::engine)
   add_dependencies(tensor_test torch_streams)
   add_test(NAME example.stream_module COMMAND stream_module tcp)

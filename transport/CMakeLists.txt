@@ -1,49 +1,64 @@
 towline_library(transport
   SOURCES
-    acceptor.cpp
-    address.cpp
-    agent.cpp
-    backend.cpp
-    backlog.cpp
-    catalog.cpp
-    client_socket.cpp
-    copier.cpp
-    device_loop.cpp
-    device_sample.cpp
-    diagnosis.cpp
-    event.cpp
-    footprint.cpp
-    grant.cpp
-    group.cpp
-    locked_memory.cpp
-    loop.cpp
-    options.cpp
-    peer.cpp
-    prepared.cpp
-    reader_token.cpp
-    remote_keys.cpp
-    reserve.cpp
-    runtime.cpp
-    stray_writes.cpp
-    topology.cpp
-    transfer.cpp
-    window.cpp
+    api/agent.cpp
+    api/copier.cpp
+    api/diagnosis.cpp
+    api/event.cpp
+    api/grant.cpp
+    api/group.cpp
+    api/options.cpp
+    api/peer.cpp
+    api/prepared.cpp
+    api/reader_token.cpp
+    api/transfer.cpp
+    api/window.cpp
+    backend/backend.cpp
+    backend/backlog.cpp
+    backend/device_sample.cpp
+    backend/footprint.cpp
+    backend/locked_memory.cpp
+    backend/remote_keys.cpp
+    backend/stray_writes.cpp
+    backend/topology.cpp
+    backends/catalog.cpp
+    backends/shm/backend.cpp
+    backends/shm/examine.cpp
+    backends/shm/grant_view.cpp
+    backends/shm/guard_page.cpp
+    backends/shm/local_socket.cpp
+    backends/shm/peer_process.cpp
+    backends/socket/ends.cpp
+    backends/socket/io_list.cpp
+    backends/socket/lanes.cpp
+    backends/socket/request.cpp
+    backends/socket/requester.cpp
+    backends/socket/responder.cpp
+    backends/socket/splice_pipe.cpp
+    backends/tcp/backend.cpp
+    backends/ucx/backend.cpp
+    backends/ucx/context.cpp
+    backends/ucx/endpoint.cpp
+    backends/ucx/library.cpp
+    backends/ucx/link.cpp
+    backends/ucx/worker.cpp
+    backends/verbs/backend.cpp
+    backends/verbs/bounce_ring.cpp
+    backends/verbs/device.cpp
+    backends/verbs/examine.cpp
+    backends/verbs/fabric.cpp
+    backends/verbs/gid.cpp
+    backends/verbs/library.cpp
+    backends/verbs/ports.cpp
+    backends/verbs/queue_pair.cpp
+    backends/verbs/rail_end.cpp
+    backends/verbs/rail_link.cpp
+    backends/verbs/send_queue.cpp
     control/audit.cpp
     control/channel.cpp
-    control/connection.cpp
     control/dialer.cpp
-    control/exposure.cpp
     control/handshake.cpp
-    control/lease.cpp
-    control/listener.cpp
-    control/mailbox.cpp
-    control/operation.cpp
-    control/order.cpp
-    control/reorder_buffer.cpp
-    control/reordering.cpp
-    control/route.cpp
-    control/server.cpp
-    control/session.cpp
+    control/shared_buffers.cpp
+    control/stage_request.cpp
     control/token.cpp
     group/all_reduce.cpp
     group/arithmetic.cpp
@@ -53,45 +68,31 @@ towline_library(transport
     group/mesh.cpp
     group/on_nccl.cpp
     group/step.cpp
-    shm/backend.cpp
-    shm/examine.cpp
-    shm/grant_view.cpp
-    shm/guard_page.cpp
-    shm/local_socket.cpp
-    shm/neighbour.cpp
-    staging/passages.cpp
-    staging/pipeline.cpp
-    staging/session_ring.cpp
-    staging/shared_buffers.cpp
-    staging/slots.cpp
-    staging/stage_request.cpp
-    staging/staging.cpp
-    streams/conduit.cpp
-    streams/ends.cpp
-    streams/io_list.cpp
-    streams/lanes.cpp
-    streams/request.cpp
-    streams/requester.cpp
-    streams/responder.cpp
-    tcp/backend.cpp
-    ucx/backend.cpp
-    ucx/context.cpp
-    ucx/endpoint.cpp
-    ucx/library.cpp
-    ucx/link.cpp
-    ucx/worker.cpp
-    verbs/backend.cpp
-    verbs/bounce_ring.cpp
-    verbs/device.cpp
-    verbs/examine.cpp
-    verbs/fabric.cpp
-    verbs/gid.cpp
-    verbs/library.cpp
-    verbs/ports.cpp
-    verbs/queue_pair.cpp
-    verbs/rail_end.cpp
-    verbs/rail_link.cpp
-    verbs/send_queue.cpp
+    initiator/connection.cpp
+    initiator/device_path_selector.cpp
+    initiator/lease.cpp
+    initiator/operation.cpp
+    initiator/pipeline.cpp
+    initiator/reorder_buffer.cpp
+    initiator/reordering.cpp
+    initiator/route.cpp
+    initiator/slots.cpp
+    initiator/staging.cpp
+    initiator/transfer_spec.cpp
+    io/acceptor.cpp
+    io/address.cpp
+    io/client_socket.cpp
+    io/device_loop.cpp
+    io/loop.cpp
+    io/reserve.cpp
+    runtime/runtime.cpp
+    target/exposure.cpp
+    target/lease_offer.cpp
+    target/listener.cpp
+    target/mailbox.cpp
+    target/server.cpp
+    target/session.cpp
+    target/session_ring.cpp
   HEADERS
     agent.hpp
     copier.hpp
@@ -108,14 +109,13 @@ towline_library(transport
     transfer.hpp
     window.hpp
   PUBLIC towline::storage
-  PRIVATE OpenSSL::Crypto ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS}
-  BUILD_ONLY Boost::headers)
+  PRIVATE OpenSSL::Crypto ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(towline_transport SYSTEM PRIVATE
   ${HWLOC_INCLUDE_DIR} ${IBVERBS_INCLUDE_DIR} ${UCX_INCLUDE_DIR})
 if(TOWLINE_HAS_NCCL)
-  target_sources(towline_transport PRIVATE nccl/communicator.cpp nccl/library.cpp)
+  target_sources(towline_transport PRIVATE group/nccl/communicator.cpp group/nccl/library.cpp)
   target_include_directories(towline_transport SYSTEM PRIVATE
     ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
 else()
-  target_sources(towline_transport PRIVATE nccl/absent.cpp)
+  target_sources(towline_transport PRIVATE group/nccl/absent.cpp)
 endif()

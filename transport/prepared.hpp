@@ -7,7 +7,7 @@
 namespace towline {
 
 class Connection;
-class Order;
+class TransferSpec;
 
 /// The TransferOptions that every run of a prepared transfer shares.
 struct PrepareOptions {
@@ -37,11 +37,11 @@ class Prepared {
  private:
   friend class Peer;
   Prepared(std::shared_ptr<const void> agent, std::shared_ptr<Connection> connection,
-           std::shared_ptr<Order> order);
+           std::shared_ptr<TransferSpec> order);
 
   std::shared_ptr<const void> agent_;
   std::shared_ptr<Connection> connection_;
-  std::shared_ptr<Order> order_;
+  std::shared_ptr<TransferSpec> order_;
 };
 
 }  // namespace towline

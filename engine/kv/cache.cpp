@@ -34,14 +34,14 @@ class CacheState {
  public:
   CacheState(Agent agent, const Geometry& geometry, Memory memory, const KvCacheOptions& options)
       : ranks_(options.ranks),
-        roster_(std::move(agent), {}),
-        home_{geometry, std::move(memory), heads_of(geometry, options), options.rank, roster_},
-        origin_{roster_.agent().address(), random_value<uint64_t>(), home_.heads},
+        peers_(std::move(agent), {}),
+        home_{geometry, std::move(memory), heads_of(geometry, options), options.rank, peers_},
+        origin_{peers_.agent().address(), random_value<uint64_t>(), home_.heads},
         written_origin_(origin_.str()),
         book_(std::make_shared<OfferBook>(geometry)) {
     // Now, since a pull may come before the first offer.
     if (origin_.address.empty()) return;
-    roster_.agent().serve(origin_.name(), [book = book_] { return book->make_service(); });
+    peers_.agent().serve(origin_.name(), [book = book_] { return book->make_service(); });
   }
   CacheState(const CacheState&) = delete;
   CacheState& operator=(const CacheState&) = delete;
@@ -57,7 +57,7 @@ class CacheState {
       throw InvalidArgumentError("cannot offer pages: the agent does not listen");
     }
     if (!grant_)
-      grant_ = roster_.agent().expose(origin_.name(), {geometry().layout(), home_.memory});
+      grant_ = peers_.agent().expose(origin_.name(), {geometry().layout(), home_.memory});
     const Duration lease = std::min(options.lease, kLongestWait);
     auto added = book_->add(options.number, std::move(pages), tokens, lease);
     loop_->post([this, due = Clock::now() + lease] { watch_leases(due); });
@@ -113,7 +113,7 @@ class CacheState {
       });
       loop_->stop();
       grant_.reset();
-      roster_.close();
+      peers_.close();
     });
   }
 
@@ -147,7 +147,7 @@ class CacheState {
 
   const ProcessMark process_;
   const int64_t ranks_;
-  pooling::Roster roster_;
+  pooling::PeerCache peers_;
   const PullJob::Home home_;
   const Origin origin_;
   const std::string written_origin_;

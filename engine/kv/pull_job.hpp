@@ -2,8 +2,8 @@
 
 #include <deque>
 
+#include <towline/engine/base/peer_cache.hpp>
 #include <towline/engine/kv/ticket.hpp>
-#include <towline/engine/pool/protocol/roster.hpp>
 
 namespace towline::kv {
 
@@ -18,7 +18,7 @@ class PullJob final : public Transfer::Work, public std::enable_shared_from_this
     Memory memory;
     Heads heads;
     int64_t rank;
-    pooling::Roster& roster;
+    pooling::PeerCache& roster;
   };
 
   struct Order {

@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include <towline/engine/model/block_index.hpp>
 #include <towline/engine/model/source_checks.hpp>
-#include <towline/engine/offload/block_index.hpp>
 #include <towline/engine/reload/layers.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 

@@ -1,5 +1,5 @@
 #include <towline/engine/model/guard_of.hpp>
-#include <towline/engine/reload/intake.hpp>
+#include <towline/engine/reload/layer_loader.hpp>
 #include <towline/engine/reload/load_into.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
@@ -27,7 +27,7 @@ void fill_off_meta(const NamedTensors& tensors, std::optional<Location> location
 }
 
 /// Marks the model as torn once the first of its values is about to change.
-class LoadObserver final : public Intake::Observer {
+class LoadObserver final : public LayerLoader::Observer {
  public:
   explicit LoadObserver(ModelGuard& guard) : guard_(guard) {}
 
@@ -46,7 +46,7 @@ class LoadObserver final : public Intake::Observer {
 void load_into(const Weights& weights, const ModelState& model, const LoadOptions& options,
                std::optional<Location> location, const std::function<void()>& when_loaded) {
   const bool needs_buffers = options.cast || options.transform || !options.formulas.empty();
-  Intake intake(weights, find_layers(model, weights, options, needs_buffers), options);
+  LayerLoader intake(weights, find_layers(model, weights, options, needs_buffers), options);
   intake.prepare();
   const std::shared_ptr<ModelGuard> guard = guard_of(model);
   ModelGuard::Change change(*guard);

@@ -2,7 +2,7 @@
 #include <atomic>
 
 #include <towline/engine/model/guard_of.hpp>
-#include <towline/engine/reload/intake.hpp>
+#include <towline/engine/reload/layer_loader.hpp>
 #include <towline/engine/reload/reloader.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
@@ -41,7 +41,7 @@ class ProgressMeter {
 };
 
 /// Records what an intake does: to the model, or with `staged` bytes, to a copy.
-class ReloadObserver final : public Intake::Observer {
+class ReloadObserver final : public LayerLoader::Observer {
  public:
   ReloadObserver(ModelGuard& guard, ProgressMeter& progress, Ledger::Stamp stamp,
                  std::optional<uint64_t> staged)
@@ -158,7 +158,7 @@ void Reloader::State::reload(const Weights& weights, const ModelState& model,
 
 void Reloader::State::reload_in_place(const Weights& weights, std::vector<Layer> layers,
                                       const LoadOptions& how, const Exclusively& exclusively) {
-  Intake intake(weights, std::move(layers), how);
+  LayerLoader intake(weights, std::move(layers), how);
   progress_.begin(intake.expected());
   intake.prepare();
   ReloadObserver observer(*guard_, progress_, stamp_of(weights), std::nullopt);
@@ -179,7 +179,7 @@ void Reloader::State::reload_staged(const Weights& weights, const std::vector<La
     layer.tensors = make_tensors(copy.layout(), place(copy));
     staged += copy.memory().size();
   }
-  Intake intake(weights, std::move(stand_ins), how);
+  LayerLoader intake(weights, std::move(stand_ins), how);
   progress_.begin(intake.expected());
   intake.prepare();
   ReloadObserver observer(*guard_, progress_, stamp_of(weights), staged);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towline/engine/pool/protocol/record.hpp>
+#include <towline/engine/base/pool_format.hpp>
 
 // What a store's clients ask of a node. A request is `kFormat`, a StoreVerb, the store's name and
 // the arguments. A hold keeps some blocks from being reused, until it ends or its connection does.

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include <towline/engine/pool/protocol/roster.hpp>
+#include <towline/engine/base/peer_cache.hpp>
 #include <towline/engine/store/heap.hpp>
 #include <towline/engine/store/protocol.hpp>
 #include <towline/engine/store/store.hpp>
@@ -169,7 +169,7 @@ class Store::State {
     return visits;
   }
 
-  pooling::Roster roster;
+  pooling::PeerCache roster;
   Heap heap{make_batch_slab};
 
  private:

@@ -11,7 +11,8 @@ namespace {
 
 std::shared_ptr<Stream> stream_from(py::handle given) {
   if (given.is_none()) {
-    const py::object current = py::module_::import("towline._arguments").attr("device")("cuda");
+    const py::object current =
+        py::module_::import("towline._common.arguments").attr("device")("cuda");
     return to_device(current.cast<c10::Device>())->current_stream();
   }
   if (!THPStream_Check(given.ptr())) {

@@ -10,8 +10,8 @@ py::str to_str(std::string_view raw) {
 }
 
 void set_python_error(const Error& error) {
-  const py::object type =
-      py::module_::import("towline._errors").attr("for_code")(static_cast<int>(error.code()));
+  const py::object type = py::module_::import("towline._common.errors")
+                              .attr("for_code")(static_cast<int>(error.code()));
   py::set_error(type, to_str(error.what()));
 }
 

@@ -1,11 +1,8 @@
 """Moves named tensors between processes and machines, and tells compute when they are ready."""
 
 from . import _torch_check  # noqa: F401 - first: it loads the libraries that the extension needs
-from ._arena import Arena, cat, load, merge_regions, save
 from ._build import VERSION as __version__
-from ._core import Event, Transfer
-from ._deferred import DeferredLinear, WorkQueue
-from ._errors import (
+from ._common.errors import (
     AccessError,
     CancelledError,
     ChecksumError,
@@ -21,18 +18,21 @@ from ._errors import (
     RevokedError,
     TimeoutError,
 )
-from ._group import Group
-from ._initialize import initialize
-from ._kv import KvCache, KvOffer, KvPull
-from ._model import meta_parameters
-from ._offload import offload
-from ._pool import NodeInfo, Pool, VersionInfo, Weights
-from ._pretrained import from_pretrained
-from ._reload import Reloader
-from ._slices import Fused, Shard, Slice, Stacked
-from ._streamer import Streamer, streamer_of
-from ._transport import Agent, Grant, Peer, Prepared
-from ._vae import ParallelVAE, parallelize_vae
+from ._core import Event, Transfer
+from ._kv.cache import KvCache, KvOffer, KvPull
+from ._offload.deferred import DeferredLinear, WorkQueue
+from ._offload.initialize import initialize
+from ._offload.offload import offload
+from ._offload.pretrained import from_pretrained
+from ._offload.streamer import Streamer, streamer_of
+from ._pool.pool import NodeInfo, Pool, VersionInfo, Weights
+from ._reload.reloader import Reloader
+from ._storage.arena import Arena, cat, load, merge_regions, save
+from ._storage.modules import meta_parameters
+from ._storage.slices import Fused, Shard, Slice, Stacked
+from ._transport.agent import Agent, Grant, Peer, Prepared
+from ._transport.group import Group
+from ._vae.decode import ParallelVAE, parallelize_vae
 
 __all__ = [
     "AccessError",

@@ -103,13 +103,13 @@ std::string Gpu::share(const Allocation& allocation) {
   }
   CUipcMemHandle handle{};
   context_.call("share memory", &Driver::ipc_get_mem_handle, &handle, start);
-  return Encoder().put(handle).take();
+  return encode(std::to_array(handle.reserved));
 }
 
 std::shared_ptr<Allocation> Gpu::open(std::string_view handle, uint64_t size) {
   CUdeviceptr address = 0;
   context_.call("map a peer's memory", &Driver::ipc_open_mem_handle, &address,
-                Decoder(handle).get<CUipcMemHandle>(),
+                std::bit_cast<CUipcMemHandle>(decode<std::array<char, CU_IPC_HANDLE_SIZE>>(handle)),
                 unsigned{CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS});
   return std::make_shared<Allocation>(*this, Region{address, size},
                                       context_.releasing(&Driver::ipc_close_mem_handle, address));

@@ -35,7 +35,7 @@ void MovableStorage::release_resources() {
   c10::StorageImpl::release_resources();
 }
 
-void MovableStorage::move_to(const Span& memory, Vigilance vigilance,
+void MovableStorage::move_to(const Span& memory, WriteDetection vigilance,
                              const std::shared_ptr<Stream>& stream) {
   if (!is_ours()) return;
   data_ = memory.data + bytes_.start;
@@ -79,7 +79,7 @@ bool MovableStorage::take_write() {
   }
   if (!writable_pointer_taken_) return false;
   watch();
-  return vigilance_ != Vigilance::kProve || checksum(data_) != checksum_before_;
+  return vigilance_ != WriteDetection::kProve || checksum(data_) != checksum_before_;
 }
 
 bool MovableStorage::differs_from_record(const std::byte* layout) {
@@ -144,9 +144,9 @@ uint64_t MovableStorage::checksum(const std::byte* data) const {
 void MovableStorage::before_write(c10::StorageImpl* storage) {
   auto& self = static_cast<MovableStorage&>(*storage);  // NOLINT(*-static-cast-downcast)
   self.writable_pointer_taken_ = true;
-  if (self.vigilance_ == Vigilance::kSuspect || self.has_record_) return;
+  if (self.vigilance_ == WriteDetection::kSuspect || self.has_record_) return;
   self.record();
-  self.has_record_ = self.vigilance_ == Vigilance::kRecord;
+  self.has_record_ = self.vigilance_ == WriteDetection::kRecord;
 }
 
 void MovableStorage::record() {

@@ -13,7 +13,7 @@
 namespace towline {
 
 /// How closely to watch for writes.
-enum class Vigilance : uint8_t {
+enum class WriteDetection : uint8_t {
   /// A writable pointer counts as a write, though some kernels take one only to read.
   kSuspect,
   /// The same, but a checksum is taken before the first such pointer is given out.
@@ -37,7 +37,7 @@ class MovableStorage final : public c10::StorageImpl {
 
   /// `memory` holds the whole layout, and the device reaches it. On a GPU, `stream` is the one in
   /// whose order the memory is this storage's.
-  void move_to(const Span& memory, Vigilance vigilance, const std::shared_ptr<Stream>& stream);
+  void move_to(const Span& memory, WriteDetection vigilance, const std::shared_ptr<Stream>& stream);
   /// Until it moves again, reading or writing it throws an error that says `absence`.
   void withdraw(const std::string& absence);
   /// Moves it for the last time, to `memory` that holds just its own bytes. It must be absent.
@@ -71,7 +71,9 @@ class MovableStorage final : public c10::StorageImpl {
   bool is_lent();
 
  private:
-  bool is_proven_on_device() const { return vigilance_ == Vigilance::kProve && device_ != nullptr; }
+  bool is_proven_on_device() const {
+    return vigilance_ == WriteDetection::kProve && device_ != nullptr;
+  }
   void join_streams();
   bool take_changed_count();
   uint64_t checksum(const std::byte* data) const;
@@ -82,7 +84,7 @@ class MovableStorage final : public c10::StorageImpl {
   const Region bytes_;
   const Device* const device_;
   std::byte* data_ = nullptr;
-  Vigilance vigilance_ = Vigilance::kSuspect;
+  WriteDetection vigilance_ = WriteDetection::kSuspect;
   bool writable_pointer_taken_ = false;
   bool has_record_ = false;
   uint64_t checksum_before_ = 0;

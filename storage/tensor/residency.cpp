@@ -24,7 +24,7 @@ Residency::Residency(const NamedTensors& tensors, const Layout& layout, const Ad
   }
 }
 
-void Residency::attach(const Memory& memory, Vigilance vigilance) {
+void Residency::attach(const Memory& memory, WriteDetection vigilance) {
   if (memory.spans().size() != 1 || memory.size() < nbytes_) {
     throw InvalidArgumentError("the tensors need one span of ", nbytes_, " bytes");
   }

@@ -22,7 +22,7 @@ class Residency {
 
   /// Points the tensors into `memory`, which is one span that holds the layout. For a GPU it may
   /// be pinned host memory.
-  void attach(const Memory& memory, Vigilance vigilance = Vigilance::kSuspect);
+  void attach(const Memory& memory, WriteDetection vigilance = WriteDetection::kSuspect);
   /// Makes placeholders of them again, and lets go of the memory.
   void evict();
 

@@ -6,14 +6,14 @@
 #include <algorithm>
 #include <array>
 
+#include <towline/transport/backends/shm/grant_view.hpp>
+#include <towline/transport/backends/socket/ends.hpp>
+#include <towline/transport/backends/ucx/grant_keys.hpp>
 #include <towline/transport/control/audit.hpp>
 #include <towline/transport/control/message.hpp>
-#include <towline/transport/control/server.hpp>
+#include <towline/transport/control/shared_buffers.hpp>
 #include <towline/transport/group/inbox.hpp>
-#include <towline/transport/shm/grant_view.hpp>
-#include <towline/transport/staging/shared_buffers.hpp>
-#include <towline/transport/streams/ends.hpp>
-#include <towline/transport/ucx/grant_keys.hpp>
+#include <towline/transport/target/server.hpp>
 
 #include "fuzz/target.hpp"
 #include "simulated/host_device.hpp"
@@ -92,7 +92,7 @@ class Echo final : public Service {
 };
 
 /// Stands in for another process, and checks what it is asked to fetch.
-class Fetcher final : public streams::Shortcut {
+class Fetcher final : public sockets::DirectCopier {
   Outcome read(const Slice& /*slice*/) override { return Outcome::kUnable; }
   bool is_fetched_from() const override { return true; }
   void stop_fetches() override {}
@@ -115,7 +115,7 @@ class Fetcher final : public streams::Shortcut {
 };
 
 /// Its tensors are on the heap, where a sanitizer sees a byte out of bounds.
-struct Owner final : Loans {
+struct Owner final : TargetLeases {
   Owner() {
     server.expose("ro", read_only, false);
     server.expose("rw", writable, true);
@@ -124,11 +124,12 @@ struct Owner final : Loans {
     server.add_service("echo", [] { return std::make_unique<Echo>(); });
   }
 
-  std::shared_ptr<const Loan> find(GrantId grant) override {
+  std::shared_ptr<const TargetLease> find(GrantId grant) override {
     const bool writes = grant == kWritable;
-    return std::make_shared<Loan>((writes ? writable : read_only).memory(), writes, std::any());
+    return std::make_shared<TargetLease>((writes ? writable : read_only).memory(), writes,
+                                         std::any());
   }
-  std::pmr::vector<std::shared_ptr<const Loan>> all() override { return {}; }
+  std::pmr::vector<std::shared_ptr<const TargetLease>> all() override { return {}; }
 
   void admit(Line& line, SessionId session, bool joins) {
     const auto socket = std::make_shared<Descriptor>(line.take_theirs());
@@ -174,13 +175,13 @@ struct Owner final : Loans {
 
   void serve_fetches(std::string_view input) {
     Line stream;
-    const auto slot = std::make_shared<std::weak_ptr<streams::Responder>>();
-    const auto responder = std::make_shared<streams::Responder>(
+    const auto slot = std::make_shared<std::weak_ptr<sockets::Responder>>();
+    const auto responder = std::make_shared<sockets::Responder>(
         lane, stream.take_theirs(),
-        InletSetup{0,
-                   "",
-                   {std::shared_ptr<void>(), this},
-                   [slot](const Status&) { slot->lock()->close(); }},
+        TargetEndpointSetup{0,
+                            "",
+                            {std::shared_ptr<void>(), this},
+                            [slot](const Status&) { slot->lock()->close(); }},
         std::make_shared<Fetcher>());
     *slot = responder;
     responder->start();
@@ -195,7 +196,7 @@ struct Owner final : Loans {
   const std::shared_ptr<Runtime> runtime =
       std::make_shared<Runtime>(AgentOptions{.backend = "tcp", .token = "fuzz", .streams = 1});
   Server server{runtime};
-  streams::Lane lane{"fetches", false};
+  sockets::Lane lane{"fetches", false};
   uint64_t sessions = 0;
 };
 
@@ -277,8 +278,8 @@ std::vector<std::string> seeds() {
   staged.put(static_cast<uint8_t>(kRing)).put(uint8_t{3}).put_string(ring_request());
   const std::string buffer = Encoder().put_string("handle").put(uint64_t{300}).take();
 
-  using streams::SliceHeader;
-  using streams::Verb;
+  using sockets::SliceHeader;
+  using sockets::Verb;
   Encoder slices;
   slices.put(kSlices).put(SliceHeader{kReadOnly, Verb::kRead, 0, 1, {90, 20}}).put(Region{0, 128});
   slices.put(SliceHeader{kWritable, Verb::kWrite, 0, 0, {56, 8}}).put(uint64_t{1});

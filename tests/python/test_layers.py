@@ -46,7 +46,7 @@ def test_includes_point_down():
 @pytest.mark.parametrize(
     ("library", "home"),
     [
-        (f"towline/{BACKENDS}", f"{BACKENDS}|transport/catalog.cpp"),
+        (f"towline/{BACKENDS}", f"{BACKENDS}|transport/backends/catalog.cpp"),
         ("towline/transport/control/", "transport/"),
         ("infiniband/", "transport/verbs/"),
         ("uc[pst]/", "transport/ucx/"),

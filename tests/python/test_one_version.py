@@ -21,7 +21,7 @@ from torch import nn
 
 import towline
 from towline import Reloader
-from towline._aliases import watch_data_aliases
+from towline._storage.aliases import watch_data_aliases
 
 X = torch.ones(1, 4)
 
@@ -244,8 +244,10 @@ def test_a_generate_may_call_the_whole_model_on_other_threads(versions, threads,
 
 def test_an_update_records_the_loader_once_unless_the_model_changes(versions, monkeypatch):
     records = []
-    make = towline._update.Record
-    monkeypatch.setattr(towline._update, "Record", lambda *all: records.append(0) or make(*all))
+    make = towline._offload.update.Record
+    monkeypatch.setattr(
+        towline._offload.update, "Record", lambda *all: records.append(0) or make(*all)
+    )
     streamer = towline.offload(model := Model(), versions[1])
     streamer.update(versions[2])
     assert (model(), len(records)) == ({2}, 1)
@@ -257,9 +259,9 @@ def test_an_update_records_the_loader_once_unless_the_model_changes(versions, mo
 
 def test_a_reload_works_out_the_gates_once(versions, monkeypatch):
     reloader, searches = Reloader(Model()), []
-    find = towline._guard.entrances
+    find = towline._model.guard.entrances
     monkeypatch.setattr(
-        towline._guard, "entrances", lambda *a, **k: searches.append(0) or find(*a, **k)
+        towline._model.guard, "entrances", lambda *a, **k: searches.append(0) or find(*a, **k)
     )
     reloader.reload(versions[1])
     assert len(searches) == 1

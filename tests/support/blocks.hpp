@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towline/engine/offload/block_store.hpp>
+#include <towline/engine/offload/placement/block_store.hpp>
 
 #include "support/patterns.hpp"
 

@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 
 #include <towline/common/error.hpp>
-#include <towline/transport/address.hpp>
+#include <towline/transport/io/address.hpp>
 
 #include "support/machine.hpp"
 

@@ -8,9 +8,10 @@
 
 #include <array>
 
+#include <towline/common/codec.hpp>
 #include <towline/common/random.hpp>
-#include <towline/transport/address.hpp>
-#include <towline/transport/shm/wire.hpp>
+#include <towline/transport/backends/shm/wire.hpp>
+#include <towline/transport/io/address.hpp>
 
 namespace towline::test {
 namespace {

@@ -4,9 +4,9 @@
 #include <sys/socket.h>
 
 #include <towline/common/codec.hpp>
+#include <towline/transport/backends/socket/wire.hpp>
 #include <towline/transport/control/dialer.hpp>
 #include <towline/transport/control/message.hpp>
-#include <towline/transport/streams/wire.hpp>
 
 #include "support/backend_test.hpp"
 
@@ -31,7 +31,7 @@ class RoguePeer {
   }
 
   /// The answer to a slice; shorter than `expected` if the owner hangs up.
-  std::string slice(const streams::SliceHeader& header, const std::string& data, size_t expected) {
+  std::string slice(const sockets::SliceHeader& header, const std::string& data, size_t expected) {
     put(stream_, Encoder().put(header).take() + data);
     return get(stream_, expected);
   }

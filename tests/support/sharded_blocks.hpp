@@ -1,7 +1,7 @@
 #pragma once
 
-#include <towline/engine/offload/sharded_store.hpp>
-#include <towline/engine/offload/slot_ring.hpp>
+#include <towline/engine/offload/placement/sharded_store.hpp>
+#include <towline/engine/offload/schedule/slot_ring.hpp>
 
 #include "support/blocks.hpp"
 #include "support/expect.hpp"

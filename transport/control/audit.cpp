@@ -18,7 +18,7 @@ uint64_t sum_of(const Memory& memory, std::span<const Region> regions) {
 
 }  // namespace
 
-std::string next_audit(Walker& walker, const Batch& batch) {
+std::string next_audit(SegmentCursor& walker, const Batch& batch) {
   std::vector<Region> here;
   std::vector<Region> regions;
   for (uint64_t room = kPartBytes;
@@ -36,7 +36,7 @@ std::string next_audit(Walker& walker, const Batch& batch) {
   return out.take();
 }
 
-void check_audit(Decoder request, const Loan& loan) {
+void check_audit(Decoder request, const TargetLease& loan) {
   const auto expected = request.get<uint64_t>();
   std::vector<Region> regions;
   uint64_t total = 0;

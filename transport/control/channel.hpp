@@ -4,7 +4,7 @@
 #include <memory>
 
 #include <towline/transport/control/message.hpp>
-#include <towline/transport/loop.hpp>
+#include <towline/transport/io/loop.hpp>
 
 namespace towline {
 

@@ -1,6 +1,6 @@
 #include <towline/common/error.hpp>
-#include <towline/transport/client_socket.hpp>
 #include <towline/transport/control/dialer.hpp>
+#include <towline/transport/io/client_socket.hpp>
 
 namespace towline {
 namespace {

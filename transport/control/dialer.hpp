@@ -1,8 +1,8 @@
 #pragma once
 
 #include <towline/common/descriptor.hpp>
-#include <towline/transport/address.hpp>
 #include <towline/transport/control/handshake.hpp>
+#include <towline/transport/io/address.hpp>
 #include <towline/transport/options.hpp>
 
 namespace towline {

@@ -2,6 +2,7 @@
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
 
+#include <towline/common/codec.hpp>
 #include <towline/common/random.hpp>
 #include <towline/transport/control/handshake.hpp>
 

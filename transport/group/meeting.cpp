@@ -10,8 +10,8 @@
 #include <towline/common/random.hpp>
 #include <towline/common/system.hpp>
 #include <towline/common/wait.hpp>
-#include <towline/transport/address.hpp>
 #include <towline/transport/group/meeting.hpp>
+#include <towline/transport/io/address.hpp>
 
 namespace towline {
 namespace {

@@ -6,7 +6,7 @@
 #include <towline/transport/group.hpp>
 #include <towline/transport/group/inbox.hpp>
 #include <towline/transport/group/meeting.hpp>
-#include <towline/transport/nccl/communicator.hpp>
+#include <towline/transport/group/nccl/communicator.hpp>
 
 namespace towline {
 

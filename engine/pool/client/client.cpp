@@ -7,10 +7,10 @@ namespace towline::pooling {
 
 Client::Client(std::string_view address, Agent agent)
     : address_(address),
-      roster_(std::move(agent), address_.home()),
-      directory_(address_.open(roster_), roster_.agent().options()),
-      fetcher_(roster_, directory_),
-      mirrors_(roster_, directory_, fetcher_) {}
+      peers_(std::move(agent), address_.home()),
+      directory_(address_.open(peers_), peers_.agent().options()),
+      fetcher_(peers_, directory_),
+      mirrors_(peers_, directory_, fetcher_) {}
 
 std::shared_ptr<Client> Client::connect(std::string_view address, Agent agent) {
   auto client = make_process_bound<Client>(address, std::move(agent));
@@ -23,7 +23,7 @@ void Client::close() {
   fetcher_.close();
   mirrors_.clear();
   directory_.close();
-  roster_.close();
+  peers_.close();
 }
 
 void Client::check_may(std::string_view action) const {
@@ -32,16 +32,16 @@ void Client::check_may(std::string_view action) const {
 
 std::vector<Vacancy> Client::survey(Sweep sweep) {
   directory().flush();
-  return pooling::survey(roster_, directory_.nodes(), sweep);
+  return pooling::survey(peers_, directory_.nodes(), sweep);
 }
 
-std::string Client::find_layout(LiveSpread& spread) {
+std::string Client::find_layout(LiveExtentMap& spread) {
   Relocation relocation(roster(), directory_, spread);
   Status first_failure;
   do {
     std::string layout;
     const Status outcome = attempt_unless_interrupted(
-        [&] { layout = fetch_layout(roster_, relocation.spread().record()); });
+        [&] { layout = fetch_layout(peers_, relocation.spread().record()); });
     if (outcome.ok()) return layout;
     if (first_failure.ok()) first_failure = outcome;
     if (outcome.code() != Code::kConnection && outcome.code() != Code::kNotFound) outcome.check();
@@ -56,8 +56,8 @@ Client::Memo& Client::memo_of(const std::string& name) {
   return memos_[name];
 }
 
-VersionLayout Client::layout_of(LiveSpread& spread) {
-  const std::shared_ptr<const Spread> opened = spread.get();
+VersionLayout Client::layout_of(LiveExtentMap& spread) {
+  const std::shared_ptr<const ExtentMap> opened = spread.get();
   const Record& record = opened->record();
   std::unique_lock lock(mutex_);
   const Memo last = memo_of(record.info.name);

@@ -20,10 +20,10 @@ class Client {
   Client(std::string_view address, Agent agent);
 
   const PoolAddress& address() const { return address_; }
-  const Agent& agent() const { return roster_.agent(); }
+  const Agent& agent() const { return peers_.agent(); }
 
   // These throw in a forked child, and after `close`.
-  Roster& roster() { return checked(roster_); }
+  PeerCache& roster() { return checked(peers_); }
   Directory& directory() { return checked(directory_); }
   Fetcher& fetcher() { return checked(fetcher_); }
   Mirrors& mirrors() { return checked(mirrors_); }
@@ -37,7 +37,7 @@ class Client {
 
   /// From a holder, unless the name's last was the same. Versions whose tensors are laid out alike
   /// share one Layout, and so their plans.
-  VersionLayout layout_of(LiveSpread& spread);
+  VersionLayout layout_of(LiveExtentMap& spread);
 
   /// The highest number that this client has seen the name have.
   uint64_t highest(const std::string& name);
@@ -70,11 +70,11 @@ class Client {
   }
 
   Memo& memo_of(const std::string& name);
-  std::string find_layout(LiveSpread& spread);
+  std::string find_layout(LiveExtentMap& spread);
 
   const ProcessMark process_;
   const PoolAddress address_;
-  Roster roster_;
+  PeerCache peers_;
   Directory directory_;
   Fetcher fetcher_;
   Mirrors mirrors_;

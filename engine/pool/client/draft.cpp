@@ -22,7 +22,7 @@ bool try_apportion(Record& draft, std::span<const Vacancy> vacancies) {
 /// Adds to `vacancies` the room that a version's removal would give.
 void credit_removal(std::span<Vacancy> vacancies, const Record& version) {
   for (Vacancy& vacancy : vacancies) {
-    Room& room = vacancy.room_for(version);
+    QuotaUsage& room = vacancy.room_for(version);
     for (const Record::Share& share : version.shares) {
       if (share.node != vacancy.node.id ||
           role_of(version, share.node, share.arc) != Role::kReplica)
@@ -76,12 +76,12 @@ Status first_failure(std::span<const NodeReply> replies) {
 }
 
 /// The plans that write to each share, in its offsets. With `in_steps`, each is kStepBytes or so.
-std::map<uint32_t, std::vector<Plan>> plans_by_share(const Spread& spread, const Plan& plan,
+std::map<uint32_t, std::vector<Plan>> plans_by_share(const ExtentMap& spread, const Plan& plan,
                                                      bool in_steps) {
   const Record& record = spread.record();
   std::map<uint32_t, std::vector<Plan>> plans;
   for (const auto& [extent, part] : plan.split(Plan::Side::kDestination, record.extent_size)) {
-    for (const Spread::Replica replica : spread.replicas_of(extent)) {
+    for (const ExtentMap::Replica replica : spread.replicas_of(extent)) {
       std::vector<Plan>& steps = plans[replica.share];
       if (steps.empty() || (in_steps && steps.back().nbytes() >= kStepBytes)) steps.emplace_back();
       add_in_slot(steps.back(), part, Plan::Side::kDestination, record, extent, replica.slot);
@@ -108,7 +108,7 @@ Draft::Draft(Client& client, const std::string& name, const Layout& layout, uint
     record.spare_copy = options.spare_copy;
     place(client, record, options.keep);
     pin_ = client.directory().pin_draft(record.content);
-    spread_ = std::make_unique<const Spread>(record);
+    spread_ = std::make_unique<const ExtentMap>(record);
     const Status refusal = first_failure(tell_holders(
         node_request(Verb::kReserve).put_string(record.serialize()).put_string(serialized).take()));
     if (refusal.ok()) return;
@@ -139,7 +139,7 @@ VersionInfo Draft::commit() {
   return info;
 }
 
-void write_draft(Roster& roster, const Spread& spread, const Plan& plan, const Memory& from,
+void write_draft(PeerCache& roster, const ExtentMap& spread, const Plan& plan, const Memory& from,
                  const PublishOptions& options) {
   const Record& record = spread.record();
   auto plans = plans_by_share(spread, plan, options.progress != nullptr);

@@ -13,7 +13,7 @@ class Draft {
   Draft(Client& client, const std::string& name, const Layout& layout, uint64_t tensors,
         const PublishOptions& options);
 
-  const Spread& spread() const { return *spread_; }
+  const ExtentMap& spread() const { return *spread_; }
 
   /// Seals the shares, lists the version and applies the retention rule.
   VersionInfo commit();
@@ -23,13 +23,13 @@ class Draft {
 
   Client& client_;
   const PublishOptions options_;
-  std::unique_ptr<const Spread> spread_;
+  std::unique_ptr<const ExtentMap> spread_;
   Directory::ClaimPtr pin_;
 };
 
 /// Writes to every replica in a draft, and waits for that. `plan` goes from the offsets of `from`
 /// to the version's. It need not be the draft's own process that does.
-void write_draft(Roster& roster, const Spread& spread, const Plan& plan, const Memory& from,
+void write_draft(PeerCache& roster, const ExtentMap& spread, const Plan& plan, const Memory& from,
                  const PublishOptions& options);
 
 }  // namespace towline::pooling

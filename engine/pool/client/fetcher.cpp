@@ -5,7 +5,7 @@
 
 #include <towline/common/random.hpp>
 #include <towline/common/steps.hpp>
-#include <towline/engine/pool/base/routine.hpp>
+#include <towline/engine/base/periodic_task.hpp>
 #include <towline/engine/pool/client/fetcher.hpp>
 #include <towline/engine/pool/client/windows.hpp>
 
@@ -13,7 +13,7 @@ namespace towline::pooling {
 
 class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_from_this<Fetch> {
  public:
-  Fetch(Fetcher& owner, std::shared_ptr<LiveSpread> live, const Plan& plan, Memory into,
+  Fetch(Fetcher& owner, std::shared_ptr<LiveExtentMap> live, const Plan& plan, Memory into,
         const ReadOptions& options)
       : owner_(owner),
         loop_(owner.loop_),
@@ -26,7 +26,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     if (options_.progress) options_.progress->total += plan.nbytes();
     for (auto& [extent, part] : plan.split(Plan::Side::kSource, record().extent_size)) {
       const auto replicas = spread_->replicas_of(extent);
-      for (const Spread::Replica& replica : replicas) {
+      for (const ExtentMap::Replica& replica : replicas) {
         const bool preferred = &replica == &replicas[(extent + owner.salt_) % replicas.size()];
         Feed& feed = feeds_[replica.share];
         (preferred ? feed.own : feed.others).push_back(wants_.size());
@@ -87,7 +87,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
 
   const Record& record() const { return spread_->record(); }
   std::string address_of(uint32_t share) const {
-    return owner_.roster_.resolve(record().shares[share].address);
+    return owner_.peers_.resolve(record().shares[share].address);
   }
 
   /// Calls `then` on the loop, unless this has ended by then.
@@ -134,7 +134,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
 
   void load(uint32_t share, Feed& feed) {
     if (untaken_ == 0 || feed.dialing) return;
-    const std::optional<Peer> peer = owner_.roster_.find(address_of(share));
+    const std::optional<Peer> peer = owner_.peers_.find(address_of(share));
     if (!peer) {
       if (feed.loads == 0) dial(share, feed);
       return;
@@ -146,7 +146,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
       const Want& want = wants_[index];
       const auto replicas = spread_->replicas_of(want.extent);
       add_in_slot(plan, want.plan, Plan::Side::kSource, record(), want.extent,
-                  std::ranges::find(replicas, share, &Spread::Replica::share)->slot);
+                  std::ranges::find(replicas, share, &ExtentMap::Replica::share)->slot);
     }
     const Transfer read =
         peer->read_planned(record().grant(record().shares[share].arc),
@@ -171,7 +171,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
       return;
     }
     feed.dialing = true;
-    when(owner_.roster_.dial(address_of(share)), [share](Fetch& self, const Status& outcome) {
+    when(owner_.peers_.dial(address_of(share)), [share](Fetch& self, const Status& outcome) {
       self.feeds_[share].dialing = false;
       // A dial's ResourceError can also mean that no backend suits this one holder.
       if (is_local_failure(outcome) && outcome.code() != Code::kResource) self.stop(outcome);
@@ -219,7 +219,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     Want& want = wants_[index];
     want.taken = false;
     untaken_ += want.plan.nbytes();
-    for (const Spread::Replica replica : spread_->replicas_of(want.extent)) {
+    for (const ExtentMap::Replica replica : spread_->replicas_of(want.extent)) {
       feeds_[replica.share].own.push_front(index);
     }
   }
@@ -230,7 +230,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     if (lost.ok()) lost = explain_loss(record(), address_of(share), why);
     if (!lacks_share(why)) unreachable_.insert(record().shares[share].address);
     if (!set_aside_stranded(lost)) {
-      if (!lacks_share(why)) owner_.roster_.report_loss(address_of(share), lost);
+      if (!lacks_share(why)) owner_.peers_.report_loss(address_of(share), lost);
     } else if (!lacks_share(why) && why.code() != Code::kConnection) {
       stop(lost);  // The share is where it was, and would fail in the same way through a window.
     }
@@ -239,7 +239,9 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   /// Returns whether there were any wants that no share is left to give.
   bool set_aside_stranded(const Status& why) {
     const size_t before = stranded_.size();
-    const auto can_give = [&](Spread::Replica replica) { return feeds_[replica.share].lost.ok(); };
+    const auto can_give = [&](ExtentMap::Replica replica) {
+      return feeds_[replica.share].lost.ok();
+    };
     for (Want& want : wants_) {
       if (want.taken || std::ranges::any_of(spread_->replicas_of(want.extent), can_give)) continue;
       stranded_.push_back(want);
@@ -257,7 +259,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
       if (!self || self->windows_claimed_.exchange(true)) return;
       const InterruptScope stoppable = heed_closing(self->stopped_);
       Fetcher& owner = self->owner_;
-      read_through_windows(owner.roster_, {owner.roster_, owner.directory_, *self->live_},
+      read_through_windows(owner.peers_, {owner.peers_, owner.directory_, *self->live_},
                            std::move(self->stranded_), self->into_, self->options_,
                            self->unreachable_, self->why_stranded_);
     });
@@ -297,8 +299,8 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
 
   Fetcher& owner_;
   const std::shared_ptr<Loop> loop_;
-  const std::shared_ptr<LiveSpread> live_;
-  const std::shared_ptr<const Spread> spread_;
+  const std::shared_ptr<LiveExtentMap> live_;
+  const std::shared_ptr<const ExtentMap> spread_;
   const Event ended_;
   Memory into_;
   std::vector<Want> wants_;
@@ -321,13 +323,13 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   std::shared_ptr<void> alive_;
 };
 
-Fetcher::Fetcher(Roster& roster, Directory& directory)
-    : roster_(roster),
+Fetcher::Fetcher(PeerCache& roster, Directory& directory)
+    : peers_(roster),
       directory_(directory),
       salt_(random_value<uint32_t>()),
       loop_(std::make_shared<Loop>("towline-fetch")) {}
 
-Transfer Fetcher::fetch(std::shared_ptr<LiveSpread> spread, const Plan& plan, Memory into,
+Transfer Fetcher::fetch(std::shared_ptr<LiveExtentMap> spread, const Plan& plan, Memory into,
                         ReadOptions options) {
   std::optional<Event> after = gate_for(into, std::move(options.after));
   const auto fetch =

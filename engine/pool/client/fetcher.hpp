@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include <towline/engine/pool/base/job_pool.hpp>
+#include <towline/engine/base/job_pool.hpp>
 #include <towline/engine/pool/client/relocation.hpp>
 #include <towline/engine/pool/options.hpp>
 
@@ -15,11 +15,11 @@ namespace towline::pooling {
 class Fetcher {
  public:
   /// Both must outlive it.
-  Fetcher(Roster& roster, Directory& directory);
+  Fetcher(PeerCache& roster, Directory& directory);
   ~Fetcher() { close(); }
 
   /// `plan` goes from the version's offsets to those of `into`.
-  Transfer fetch(std::shared_ptr<LiveSpread> spread, const Plan& plan, Memory into,
+  Transfer fetch(std::shared_ptr<LiveExtentMap> spread, const Plan& plan, Memory into,
                  ReadOptions options = {});
 
   /// Cancels the reads, present and future.
@@ -28,7 +28,7 @@ class Fetcher {
  private:
   class Fetch;
 
-  Roster& roster_;
+  PeerCache& peers_;
   Directory& directory_;
   /// Turns each reader to other replicas than the next.
   const uint32_t salt_;

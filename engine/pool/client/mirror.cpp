@@ -1,6 +1,7 @@
 #include <deque>
 #include <utility>
 
+#include <towline/common/codec.hpp>
 #include <towline/common/random.hpp>
 #include <towline/engine/pool/client/mirror.hpp>
 #include <towline/storage/memory/checksum.hpp>
@@ -101,7 +102,7 @@ class Mirrors::Mirror {
   const std::string& swarm() const { return swarm_; }
   const Memory& memory() const { return memory_; }
 
-  void fill(const std::shared_ptr<LiveSpread>& spread) {
+  void fill(const std::shared_ptr<LiveExtentMap>& spread) {
     // A whole chain of readers that have gone would otherwise be tried, each for a timeout.
     constexpr size_t kMaxTries = 3;
     const Record record = spread->get()->record();
@@ -121,7 +122,7 @@ class Mirrors::Mirror {
   }
 
  private:
-  const Agent& agent() const { return owner_.roster_.agent(); }
+  const Agent& agent() const { return owner_.peers_.agent(); }
 
   /// False if the reader cannot give the rest.
   bool follow(const Advert& reader) {
@@ -173,18 +174,16 @@ class Mirrors::Mirror {
   Directory::ClaimPtr membership_;
 };
 
-Mirrors::Mirrors(Roster& roster, Directory& directory, Fetcher& fetcher)
-    : roster_(roster),
-      directory_(directory),
-      fetcher_(fetcher),
-      board_(std::make_shared<Board>()) {}
+Mirrors::Mirrors(PeerCache& roster, Directory& directory, Fetcher& fetcher)
+    : peers_(roster), directory_(directory), fetcher_(fetcher), board_(std::make_shared<Board>()) {}
 
 Mirrors::~Mirrors() = default;
 
-Memory Mirrors::fill(const std::shared_ptr<LiveSpread>& spread, const Plan& plan, uint64_t size) {
+Memory Mirrors::fill(const std::shared_ptr<LiveExtentMap>& spread, const Plan& plan,
+                     uint64_t size) {
   std::call_once(served_, [&] {
-    roster_.agent().serve(board_->service,
-                          [board = board_] { return std::make_unique<Board::Desk>(board); });
+    peers_.agent().serve(board_->service,
+                         [board = board_] { return std::make_unique<Board::Desk>(board); });
   });
   const Record record = spread->get()->record();
   const auto replace = [&](std::shared_ptr<Mirror> mirror) {
@@ -193,7 +192,7 @@ Memory Mirrors::fill(const std::shared_ptr<LiveSpread>& spread, const Plan& plan
   };
   std::string swarm = swarm_of(record, plan, size);
   // Agents with different tokens cannot connect to each other.
-  if (is_reader_token(roster_.agent().options().token)) swarm += "-reader";
+  if (is_reader_token(peers_.agent().options().token)) swarm += "-reader";
   std::shared_ptr<Mirror> mirror = replace(nullptr);
   if (!mirror || mirror->swarm() != swarm) {
     mirror = nullptr;  // First, so that there are never two.

@@ -12,12 +12,12 @@ namespace towline::pooling {
 class Mirrors {
  public:
   /// All three must outlive it.
-  Mirrors(Roster& roster, Directory& directory, Fetcher& fetcher);
+  Mirrors(PeerCache& roster, Directory& directory, Fetcher& fetcher);
   ~Mirrors();
 
   /// New host memory of `size` bytes, filled by `plan` and served to later readers from the start.
   /// It replaces the name's last, unless that is the same.
-  Memory fill(const std::shared_ptr<LiveSpread>& spread, const Plan& plan, uint64_t size);
+  Memory fill(const std::shared_ptr<LiveExtentMap>& spread, const Plan& plan, uint64_t size);
 
   void clear();
 
@@ -25,7 +25,7 @@ class Mirrors {
   class Mirror;
   class Board;
 
-  Roster& roster_;
+  PeerCache& peers_;
   Directory& directory_;
   Fetcher& fetcher_;
   const std::shared_ptr<Board> board_;

@@ -11,7 +11,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
       : client_(std::move(client)),
         pin_(std::move(pinned.pin)),
         record_(std::move(pinned.record)),
-        spread_(std::make_shared<LiveSpread>(record_)),
+        spread_(std::make_shared<LiveExtentMap>(record_)),
         contents_(client_->layout_of(*spread_)),
         layout_(contents_.tensors) {
     client_->saw(record_.info, pinned.sighting);
@@ -125,7 +125,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   const Directory::ClaimPtr pin_;
   /// As it was opened. Its shares may have moved since.
   const Record record_;
-  const std::shared_ptr<LiveSpread> spread_;
+  const std::shared_ptr<LiveExtentMap> spread_;
   const VersionLayout contents_;
   const std::shared_ptr<const Layout> layout_;
 };

@@ -111,7 +111,7 @@ VersionInfo publish_shards(Client& client, const std::string& name, const Tensor
 
     const std::string told = from_first(group, orders.take());
     Decoder in(told);
-    const Spread spread(Record::parse(in.get_string()));
+    const ExtentMap spread(Record::parse(in.get_string()));
     const Layout whole = Layout::parse(in.get_string());
     for (int rank = 0; rank < group.rank(); ++rank) in.get_string();
     write_draft(client.roster(), spread, plan_duties(mine, in.get_string(), whole), shards.memory(),

@@ -1,14 +1,14 @@
 #include <algorithm>
 #include <utility>
 
-#include <towline/engine/pool/base/routine.hpp>
+#include <towline/engine/base/periodic_task.hpp>
 #include <towline/engine/pool/client/relocation.hpp>
 #include <towline/engine/pool/protocol/coverage.hpp>
 
 namespace towline::pooling {
 
-Relocation::Relocation(Roster& roster, Directory& directory, LiveSpread& live)
-    : roster_(roster),
+Relocation::Relocation(PeerCache& roster, Directory& directory, LiveExtentMap& live)
+    : peers_(roster),
       directory_(directory),
       live_(live),
       spread_(live.get()),
@@ -17,7 +17,7 @@ Relocation::Relocation(Roster& roster, Directory& directory, LiveSpread& live)
 }
 
 void Relocation::note_progress() {
-  deadline_ = Clock::now() + roster_.agent().options().peer_timeout;
+  deadline_ = Clock::now() + peers_.agent().options().peer_timeout;
   searches_ = 0;
 }
 
@@ -26,14 +26,14 @@ bool Relocation::search() {
   constexpr int kPromptSearches = 2;
   if (++searches_ > 1 && Clock::now() >= deadline_) return false;
   if (searches_ > kPromptSearches) {
-    pause_interruptibly(Directory::period(roster_.agent().options()) / 10);
+    pause_interruptibly(Directory::period(peers_.agent().options()) / 10);
   }
   return locate() || searches_ <= kPromptSearches;
 }
 
 bool Relocation::locate() {
   const Record& record = spread_->record();
-  const Duration limit = 2 * Directory::period(roster_.agent().options());
+  const Duration limit = 2 * Directory::period(peers_.agent().options());
   std::optional<Record> listed;
   std::set<std::string> members;
   const Status reached = attempt_unless_interrupted([&] {
@@ -44,10 +44,10 @@ bool Relocation::locate() {
   if (listed) known_.merge(listed->addresses());
   std::set<std::string> asked = known_;
   asked.merge(members);
-  Holders holders = ask_holders(roster_, record, asked, limit);
+  Holders holders = ask_holders(peers_, record, asked, limit);
   known_.merge(holders.all.addresses());
   const bool whole = fewest_copies(holders.all, record.whole()) > 0;
-  spread_ = std::make_shared<const Spread>(std::move(holders.all));
+  spread_ = std::make_shared<const ExtentMap>(std::move(holders.all));
   if (whole) {
     live_.set(spread_);
     return std::exchange(incomplete_, false);

@@ -1,29 +1,30 @@
 #pragma once
 
 #include <towline/engine/pool/directory/directory.hpp>
+#include <towline/engine/pool/protocol/extent_map.hpp>
 #include <towline/engine/pool/protocol/node_calls.hpp>
-#include <towline/engine/pool/protocol/spread.hpp>
 
 namespace towline::pooling {
 
 /// Where a version was last found. Its shares move while readers have it open, as nodes drain, join
 /// and repair. Any thread may use it.
-class LiveSpread {
+class LiveExtentMap {
  public:
-  explicit LiveSpread(Record record) : latest_(std::make_shared<const Spread>(std::move(record))) {}
+  explicit LiveExtentMap(Record record)
+      : latest_(std::make_shared<const ExtentMap>(std::move(record))) {}
 
-  std::shared_ptr<const Spread> get() const {
+  std::shared_ptr<const ExtentMap> get() const {
     const std::scoped_lock lock(mutex_);
     return latest_;
   }
-  void set(std::shared_ptr<const Spread> spread) {
+  void set(std::shared_ptr<const ExtentMap> spread) {
     const std::scoped_lock lock(mutex_);
     latest_.swap(spread);
   }
 
  private:
   mutable std::mutex mutex_;
-  std::shared_ptr<const Spread> latest_;
+  std::shared_ptr<const ExtentMap> latest_;
 };
 
 /// One read's search for a version that is not where it was. It asks the nodes themselves, since a
@@ -31,10 +32,10 @@ class LiveSpread {
 class Relocation {
  public:
   /// All three must outlive it.
-  Relocation(Roster& roster, Directory& directory, LiveSpread& live);
+  Relocation(PeerCache& roster, Directory& directory, LiveExtentMap& live);
 
   /// The shares to try.
-  const Spread& spread() const { return *spread_; }
+  const ExtentMap& spread() const { return *spread_; }
 
   /// Looks for the shares again, and returns whether another try is worth making. It waits for up
   /// to `peer_timeout` for a node that will bring its share back.
@@ -46,10 +47,10 @@ class Relocation {
   /// Returns whether a holder that is away may come back, or has just done so.
   bool locate();
 
-  Roster& roster_;
+  PeerCache& peers_;
   Directory& directory_;
-  LiveSpread& live_;
-  std::shared_ptr<const Spread> spread_;
+  LiveExtentMap& live_;
+  std::shared_ptr<const ExtentMap> spread_;
   /// The addresses at which the version has been seen.
   std::set<std::string> known_;
   Clock::time_point deadline_;

@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <deque>
 
+#include <towline/common/codec.hpp>
 #include <towline/common/random.hpp>
-#include <towline/engine/pool/base/routine.hpp>
+#include <towline/engine/base/periodic_task.hpp>
 #include <towline/engine/pool/client/windows.hpp>
 
 namespace towline::pooling {
@@ -53,9 +54,9 @@ bool is_busy(const Status& why) { return why.code() == Code::kResource && why.fr
 /// Reads what it can from the shares of one spread.
 class WindowReader {
  public:
-  WindowReader(Roster& roster, const Spread& spread, const Memory& into, const ReadOptions& options,
-               std::set<std::string> unreachable)
-      : roster_(roster),
+  WindowReader(PeerCache& roster, const ExtentMap& spread, const Memory& into,
+               const ReadOptions& options, std::set<std::string> unreachable)
+      : peers_(roster),
         spread_(spread),
         record_(spread.record()),
         into_(into),
@@ -88,7 +89,7 @@ class WindowReader {
     std::vector<ExtentPart*> parts = {};
   };
 
-  bool is_usable(Spread::Replica replica) const {
+  bool is_usable(ExtentMap::Replica replica) const {
     return !unreachable_.contains(record_.shares[replica.share].address) &&
            !failed_.contains(replica.share) && !bad_slots_.contains({replica.share, replica.slot});
   }
@@ -97,9 +98,9 @@ class WindowReader {
     std::vector<Batch> batches;
     std::map<uint32_t, size_t> filling;
     for (ExtentPart& part : parts) {
-      std::vector<Spread::Replica> usable;
+      std::vector<ExtentMap::Replica> usable;
       std::ranges::copy_if(spread_.replicas_of(part.extent), std::back_inserter(usable),
-                           [&](Spread::Replica replica) { return is_usable(replica); });
+                           [&](ExtentMap::Replica replica) { return is_usable(replica); });
       if (usable.empty()) continue;
       const auto [share, slot] = usable[part.extent % usable.size()];
       const uint64_t most = suspect_.contains(share) ? 1 : slots_per_window(record_);
@@ -120,7 +121,7 @@ class WindowReader {
     if (failed_.contains(batch.share)) return nullptr;
     std::unique_ptr<Window> window;
     const Status outcome = attempt_unless_interrupted([&] {
-      window = std::make_unique<Window>(roster_.connect(share.address), Verb::kReadWindow, record_,
+      window = std::make_unique<Window>(peers_.connect(share.address), Verb::kReadWindow, record_,
                                         share.arc, batch.slots);
     });
     if (!outcome.ok()) note_failure(batch, outcome, why);
@@ -150,10 +151,10 @@ class WindowReader {
 
   void note_failure(const Batch& batch, const Status& outcome, Status& why) {
     if (is_local_failure(outcome)) outcome.check();
-    why = explain_loss(record_, roster_.resolve(record_.shares[batch.share].address), outcome);
+    why = explain_loss(record_, peers_.resolve(record_.shares[batch.share].address), outcome);
     if (is_busy(outcome)) {
       busy_since_ = busy_since_.value_or(Clock::now());
-      if (Clock::now() - *busy_since_ > 6 * roster_.agent().options().peer_timeout) outcome.check();
+      if (Clock::now() - *busy_since_ > 6 * peers_.agent().options().peer_timeout) outcome.check();
       pause_interruptibly(kPauseWhenBusy);
     } else if (outcome.code() != Code::kChecksum) {
       failed_.insert(batch.share);
@@ -164,8 +165,8 @@ class WindowReader {
     }
   }
 
-  Roster& roster_;
-  const Spread& spread_;
+  PeerCache& peers_;
+  const ExtentMap& spread_;
   const Record& record_;
   const Memory& into_;
   const ReadOptions& options_;
@@ -192,7 +193,7 @@ void write_window(const Peer& node, const Record& record, Arc arc, std::span<con
 
 }  // namespace
 
-void read_through_windows(Roster& roster, Relocation relocation, std::vector<ExtentPart> parts,
+void read_through_windows(PeerCache& roster, Relocation relocation, std::vector<ExtentPart> parts,
                           const Memory& into, const ReadOptions& options,
                           const std::set<std::string>& unreachable, Status why) {
   for (std::set<std::string> skipped = unreachable;; skipped.clear()) {

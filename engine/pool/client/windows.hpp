@@ -17,7 +17,7 @@ struct ExtentPart {
 /// Reads parts that no share in memory could give, from wherever they are now. It does not try the
 /// `unreachable` addresses before a search has found them again. If it finds no share at all, it
 /// throws `why`.
-void read_through_windows(Roster& roster, Relocation relocation, std::vector<ExtentPart> parts,
+void read_through_windows(PeerCache& roster, Relocation relocation, std::vector<ExtentPart> parts,
                           const Memory& into, const ReadOptions& options,
                           const std::set<std::string>& unreachable, Status why);
 

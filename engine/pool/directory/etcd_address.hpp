@@ -4,7 +4,7 @@
 #include <vector>
 
 #include <towline/engine/pool/directory/tls.hpp>
-#include <towline/transport/address.hpp>
+#include <towline/transport/io/address.hpp>
 
 namespace towline::pooling {
 

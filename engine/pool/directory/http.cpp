@@ -3,7 +3,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/engine/pool/directory/http.hpp>
-#include <towline/transport/client_socket.hpp>
+#include <towline/transport/io/client_socket.hpp>
 
 namespace towline::pooling {
 

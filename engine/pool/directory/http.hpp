@@ -8,7 +8,7 @@
 
 #include <towline/common/units.hpp>
 #include <towline/engine/pool/directory/tls.hpp>
-#include <towline/transport/address.hpp>
+#include <towline/transport/io/address.hpp>
 
 namespace towline::pooling {
 

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include <towline/common/random.hpp>
-#include <towline/engine/pool/base/routine.hpp>
+#include <towline/engine/base/periodic_task.hpp>
 #include <towline/engine/pool/directory/key_table.hpp>
 
 namespace towline::pooling {

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include <towline/engine/pool/base/routine.hpp>
+#include <towline/engine/base/periodic_task.hpp>
 #include <towline/engine/pool/directory/key_store.hpp>
 
 namespace towline::pooling {
@@ -47,7 +47,7 @@ class LeaseKeeper {
   /// The updates and deletions that are yet to be written.
   std::vector<KeyStore::Change> queued_;
   /// It alone begins leases, restores and deletes.
-  Routine routine_;
+  PeriodicTask routine_;
 };
 
 }  // namespace towline::pooling

@@ -37,7 +37,7 @@ PoolAddress::PoolAddress(std::string_view spelled) : spelled_(checked_spelling(t
 
 std::string PoolAddress::home() const { return EtcdAddress::has_scheme(spelled_) ? "" : spelled_; }
 
-std::shared_ptr<KeyStore> PoolAddress::open(Roster& roster) const {
+std::shared_ptr<KeyStore> PoolAddress::open(PeerCache& roster) const {
   if (!home().empty()) return open_remote_table(roster);
   return open_etcd(EtcdAddress::parse(spelled_), roster.agent().options());
 }

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <towline/engine/base/peer_cache.hpp>
 #include <towline/engine/pool/directory/key_store.hpp>
-#include <towline/engine/pool/protocol/roster.hpp>
 
 namespace towline::pooling {
 
@@ -13,10 +13,10 @@ class PoolAddress {
   explicit PoolAddress(std::string_view spelled);
 
   const std::string& str() const { return spelled_; }
-  /// For a Roster. Empty with etcd.
+  /// For a PeerCache. Empty with etcd.
   std::string home() const;
   /// It does not connect yet. `roster` must outlive it.
-  std::shared_ptr<KeyStore> open(Roster& roster) const;
+  std::shared_ptr<KeyStore> open(PeerCache& roster) const;
   /// Throws unless the pool's other members could reach `agent`.
   void check_reachable(const Agent& agent) const;
 

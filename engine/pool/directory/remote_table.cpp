@@ -1,4 +1,4 @@
-#include <towline/engine/pool/base/routine.hpp>
+#include <towline/engine/base/periodic_task.hpp>
 #include <towline/engine/pool/directory/keys.hpp>
 #include <towline/engine/pool/directory/remote_table.hpp>
 #include <towline/engine/pool/protocol/requests.hpp>
@@ -97,7 +97,7 @@ class TableService final : public Service {
 
 class RemoteTable final : public KeyStore {
  public:
-  explicit RemoteTable(Roster& roster) : roster_(roster) {}
+  explicit RemoteTable(PeerCache& roster) : peers_(roster) {}
 
   Snapshot read(const std::vector<Range>& ranges) override {
     Encoder out = request(TableVerb::kRead);
@@ -171,9 +171,9 @@ class RemoteTable final : public KeyStore {
 
  private:
   static Encoder request(TableVerb verb) { return std::move(versioned().put(verb)); }
-  Peer home() { return roster_.connect({}); }
+  Peer home() { return peers_.connect({}); }
 
-  Roster& roster_;
+  PeerCache& peers_;
   std::mutex mutex_;
   std::map<LeaseId, Peer> leases_;
   std::map<std::string, std::pair<Revision, Event>> watches_;
@@ -185,7 +185,7 @@ std::unique_ptr<Service> make_table_service(KeyTable& table, bool for_reader) {
   return std::make_unique<TableService>(table, for_reader);
 }
 
-std::unique_ptr<KeyStore> open_remote_table(Roster& roster) {
+std::unique_ptr<KeyStore> open_remote_table(PeerCache& roster) {
   return std::make_unique<RemoteTable>(roster);
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <towline/engine/base/peer_cache.hpp>
 #include <towline/engine/pool/directory/key_table.hpp>
-#include <towline/engine/pool/protocol/roster.hpp>
 
 // A KeyTable over `Peer::call`. A lease lasts as long as the connection that began it, whose
 // heartbeats renew it.
@@ -15,6 +15,6 @@ inline constexpr std::string_view kTableService = "pool";
 std::unique_ptr<Service> make_table_service(KeyTable& table, bool for_reader);
 
 /// The table at the roster's home. `roster` must outlive it.
-std::unique_ptr<KeyStore> open_remote_table(Roster& roster);
+std::unique_ptr<KeyStore> open_remote_table(PeerCache& roster);
 
 }  // namespace towline::pooling

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include <towline/transport/client_socket.hpp>
+#include <towline/transport/io/client_socket.hpp>
 
 namespace towline::pooling {
 

@@ -11,7 +11,7 @@ class ShareCopy {
       : node_(node),
         order_(order),
         record_(sources),
-        sources_(std::make_shared<LiveSpread>(sources)),
+        sources_(std::make_shared<LiveExtentMap>(sources)),
         extents_(extents_on(sources, sources.checked(order.arc))),
         size_(share_size(sources, order.arc)),
         left_(size_) {
@@ -86,7 +86,7 @@ class ShareCopy {
   NodeContext& node_;
   const CopyOrder& order_;
   const Record& record_;
-  const std::shared_ptr<LiveSpread> sources_;
+  const std::shared_ptr<LiveExtentMap> sources_;
   const std::vector<uint32_t> extents_;
   const uint64_t size_;
   uint64_t left_;

@@ -11,7 +11,7 @@
 #include <towline/common/parse.hpp>
 #include <towline/common/system.hpp>
 #include <towline/engine/pool/node/data_folder.hpp>
-#include <towline/transport/address.hpp>
+#include <towline/transport/io/address.hpp>
 
 namespace towline::pooling {
 namespace {
@@ -100,8 +100,8 @@ DataFolder::DataFolder(const std::filesystem::path& path, std::optional<uint64_t
           Quota::Medium::kDisk,
           capacity ? *capacity : std::min(memory_capacity, half_the_room(path_ / kSharesFolder))) {}
 
-Room DataFolder::room() const {
-  Room room = quota_.room();
+QuotaUsage DataFolder::room() const {
+  QuotaUsage room = quota_.room();
   if (const auto free = free_disk_space(path_))
     room.capacity = std::min(room.capacity, room.used + *free);
   return room;

@@ -27,7 +27,7 @@ class DataFolder {
   /// Whether the node was given the quota's capacity, which is otherwise only a default.
   bool has_given_capacity() const { return has_given_capacity_; }
   /// As the quota has it, but with no more capacity than the disk has room for.
-  Room room() const;
+  QuotaUsage room() const;
 
   /// Calls `visit` for each share that earlier runs left. Call it once.
   void open_shares(const std::function<void(ShareFile::Header, std::shared_ptr<ShareFile>)>& visit);

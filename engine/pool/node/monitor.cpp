@@ -9,7 +9,7 @@
 #include <towline/common/process.hpp>
 #include <towline/engine/pool/monitor.hpp>
 #include <towline/engine/pool/node/metrics.hpp>
-#include <towline/transport/acceptor.hpp>
+#include <towline/transport/io/acceptor.hpp>
 
 namespace towline {
 namespace {

@@ -11,7 +11,7 @@
 #include <towline/engine/pool/node/served_checkpoint.hpp>
 #include <towline/engine/pool/node/upkeep.hpp>
 #include <towline/engine/store/protocol.hpp>
-#include <towline/transport/address.hpp>
+#include <towline/transport/io/address.hpp>
 
 namespace towline {
 namespace {
@@ -206,7 +206,7 @@ class PoolNode::State {
 
   pooling::NodeContext node_;
   pooling::Evictor evictor_;
-  pooling::Depot depot_;
+  pooling::StoreServer depot_;
   pooling::Sweeper sweeper_;
   pooling::Drainer drainer_;
   pooling::NodeServer server_;

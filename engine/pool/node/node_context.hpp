@@ -37,7 +37,7 @@ struct NodeContext {
   const Duration patience;
   /// Null unless the directory is embedded here.
   const std::shared_ptr<KeyTable> table;
-  Roster roster;
+  PeerCache roster;
   Directory directory;
   Listings listings;
   Fetcher fetcher;

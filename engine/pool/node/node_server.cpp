@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <towline/common/codec.hpp>
 #include <towline/common/random.hpp>
 #include <towline/engine/pool/node/copier.hpp>
 #include <towline/engine/pool/node/node_server.hpp>
@@ -128,7 +129,8 @@ void NodeServer::stop() {
 }
 
 NodeLoad NodeServer::load() const {
-  NodeLoad load{node_.memory.room(), node_.folder ? node_.folder->room() : Room{}, node_.repairing};
+  NodeLoad load{node_.memory.room(), node_.folder ? node_.folder->room() : QuotaUsage{},
+                node_.repairing};
   load.memory.used = std::max(load.memory.used - std::min(load.memory.used, depot_.idle()),
                               load.memory.reclaimable);
   return load;
@@ -238,7 +240,7 @@ ShareTable::Whole NodeServer::begin_gathering(const Record& record) {
   Plan everything;
   everything.add({0, 0, record.info.nbytes});
   const Transfer& filling = whole->filling.emplace(
-      node_.fetcher.fetch(std::make_shared<LiveSpread>(record), everything, whole->memory));
+      node_.fetcher.fetch(std::make_shared<LiveExtentMap>(record), everything, whole->memory));
   ShareTable::Whole begun{text(record.grant(record.whole()), '/', hex(random_value<uint64_t>())),
                           filling.read_only()};
   whole->grant = node_.agent.expose(begun.grant, TensorSet::of_bytes(whole->memory));

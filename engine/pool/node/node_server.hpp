@@ -1,8 +1,8 @@
 #pragma once
 
-#include <towline/engine/pool/base/job_pool.hpp>
+#include <towline/engine/base/job_pool.hpp>
 #include <towline/engine/pool/node/drainer.hpp>
-#include <towline/engine/store/depot.hpp>
+#include <towline/engine/store/store_server.hpp>
 
 namespace towline::pooling {
 
@@ -10,8 +10,8 @@ namespace towline::pooling {
 class NodeServer {
  public:
   /// All must outlive it. It reserves nothing before `opens_at`.
-  NodeServer(NodeContext& node, Depot& depot, Evictor& evictor, Sweeper& sweeper, Drainer& drainer,
-             Clock::time_point opens_at)
+  NodeServer(NodeContext& node, StoreServer& depot, Evictor& evictor, Sweeper& sweeper,
+             Drainer& drainer, Clock::time_point opens_at)
       : node_(node),
         depot_(depot),
         evictor_(evictor),
@@ -45,7 +45,7 @@ class NodeServer {
   std::string describe_shares(ContentId content) const;
 
   NodeContext& node_;
-  Depot& depot_;
+  StoreServer& depot_;
   Evictor& evictor_;
   Sweeper& sweeper_;
   Drainer& drainer_;

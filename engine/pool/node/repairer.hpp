@@ -31,7 +31,7 @@ class Repairer {
   Clock::time_point next_try_;
   /// Those that the log has said cannot be repaired.
   std::set<ContentId> reported_;
-  Routine routine_;
+  PeriodicTask routine_;
 };
 
 }  // namespace towline::pooling

@@ -4,13 +4,14 @@
 #include <deque>
 #include <future>
 
+#include <towline/common/codec.hpp>
 #include <towline/common/file.hpp>
 #include <towline/common/log.hpp>
 #include <towline/common/random.hpp>
 #include <towline/common/system.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/engine/pool/node/share_file.hpp>
-#include <towline/engine/pool/protocol/spread.hpp>
+#include <towline/engine/pool/protocol/extent_map.hpp>
 
 namespace towline::pooling {
 namespace {

@@ -6,7 +6,7 @@
 #include <span>
 
 #include <towline/common/descriptor.hpp>
-#include <towline/engine/pool/base/quota.hpp>
+#include <towline/engine/base/quota.hpp>
 #include <towline/engine/pool/protocol/record.hpp>
 #include <towline/storage/layout/plan.hpp>
 

@@ -59,9 +59,9 @@ class Sweeper {
   Directory::Revision members_seen_ = 0;
   mutable std::mutex contact_mutex_;
   Status contact_;
-  Routine sweeping_;
-  Routine watching_versions_;
-  Routine watching_members_;
+  PeriodicTask sweeping_;
+  PeriodicTask watching_versions_;
+  PeriodicTask watching_members_;
 };
 
 }  // namespace towline::pooling

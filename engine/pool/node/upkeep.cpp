@@ -50,7 +50,7 @@ void Upkeep::mend(const Holding& holding, Arc arc) {
     return;
   }
   const std::vector<uint32_t> extents = extents_on(record, arc);
-  const auto sources = std::make_shared<LiveSpread>(record);
+  const auto sources = std::make_shared<LiveExtentMap>(record);
   const auto buffer = Allocation::create(record.extent_size);
   const Status outcome = attempt_unless_interrupted([&] {
     for (const uint32_t slot : copy.file->damaged_slots()) {

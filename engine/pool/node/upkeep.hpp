@@ -19,7 +19,7 @@ class Upkeep {
   NodeContext& node_;
   Evictor& evictor_;
   Clock::time_point next_mend_;
-  Routine routine_;
+  PeriodicTask routine_;
 };
 
 }  // namespace towline::pooling

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include <towline/engine/pool/protocol/coverage.hpp>
-#include <towline/engine/pool/protocol/spread.hpp>
+#include <towline/engine/pool/protocol/extent_map.hpp>
 
 namespace towline::pooling {
 namespace {

@@ -1,12 +1,13 @@
 #include <algorithm>
 
+#include <towline/common/codec.hpp>
 #include <towline/common/random.hpp>
-#include <towline/engine/pool/base/routine.hpp>
+#include <towline/engine/base/periodic_task.hpp>
 #include <towline/engine/pool/protocol/node_calls.hpp>
 
 namespace towline::pooling {
 
-std::vector<NodeReply> call_nodes(Roster& roster, std::span<const NodeCall> calls,
+std::vector<NodeReply> call_nodes(PeerCache& roster, std::span<const NodeCall> calls,
                                   std::optional<Duration> limit) {
   // Connecting and answering each have the limit, so that a node that cannot be reached does not
   // use up the others' time.
@@ -43,7 +44,7 @@ std::vector<NodeReply> call_nodes(Roster& roster, std::span<const NodeCall> call
   return replies;
 }
 
-std::vector<Vacancy> survey(Roster& roster, std::span<const NodeRecord> nodes, Sweep sweep,
+std::vector<Vacancy> survey(PeerCache& roster, std::span<const NodeRecord> nodes, Sweep sweep,
                             std::optional<Duration> limit) {
   const std::string request = node_request(Verb::kSweep).put(sweep).take();
   std::vector<NodeCall> calls;
@@ -62,7 +63,7 @@ std::vector<Vacancy> survey(Roster& roster, std::span<const NodeRecord> nodes, S
   return vacancies;
 }
 
-Holders ask_holders(Roster& roster, const Record& record, const std::set<std::string>& addresses,
+Holders ask_holders(PeerCache& roster, const Record& record, const std::set<std::string>& addresses,
                     Duration limit) {
   const std::string request = node_request(Verb::kShares).put(record.content).take();
   std::vector<NodeCall> calls;
@@ -92,7 +93,7 @@ NodeCall copy_call(std::string address, const Record& sources, const CopyOrder& 
           node_request(Verb::kCopy).put_string(sources.serialize()).put(order).take()};
 }
 
-std::string fetch_layout(Roster& roster, const Record& record) {
+std::string fetch_layout(PeerCache& roster, const Record& record) {
   const std::set<std::string> holders = record.addresses();
   std::vector addresses(holders.begin(), holders.end());
   Status failure{Code::kNotFound, "no running node holds it"};

@@ -2,8 +2,8 @@
 
 #include <span>
 
+#include <towline/engine/base/peer_cache.hpp>
 #include <towline/engine/pool/protocol/requests.hpp>
-#include <towline/engine/pool/protocol/roster.hpp>
 
 // The calls that clients and nodes both make of nodes. They wait for the answers, and heed the
 // thread's InterruptScope.
@@ -21,7 +21,7 @@ struct NodeReply {
 };
 
 /// Makes all the calls at once. A node that has not answered within `limit` gets a TimeoutError.
-std::vector<NodeReply> call_nodes(Roster& roster, std::span<const NodeCall> calls,
+std::vector<NodeReply> call_nodes(PeerCache& roster, std::span<const NodeCall> calls,
                                   std::optional<Duration> limit = std::nullopt);
 
 /// A node, and the room that it has.
@@ -30,14 +30,16 @@ struct Vacancy {
   NodeLoad load;
 
   /// The room that counts for a version's shares.
-  Room& room_for(const Record& record) { return record.info.durable ? load.disk : load.memory; }
-  const Room& room_for(const Record& record) const {
+  QuotaUsage& room_for(const Record& record) {
+    return record.info.durable ? load.disk : load.memory;
+  }
+  const QuotaUsage& room_for(const Record& record) const {
     return record.info.durable ? load.disk : load.memory;
   }
 };
 
 /// Those of `nodes` that answer. Throws if none does.
-std::vector<Vacancy> survey(Roster& roster, std::span<const NodeRecord> nodes, Sweep sweep,
+std::vector<Vacancy> survey(PeerCache& roster, std::span<const NodeRecord> nodes, Sweep sweep,
                             std::optional<Duration> limit = std::nullopt);
 
 /// What some nodes say that they hold of a version.
@@ -49,14 +51,14 @@ struct Holders {
   /// The addresses that did not answer.
   std::set<std::string> silent;
 };
-Holders ask_holders(Roster& roster, const Record& record, const std::set<std::string>& addresses,
+Holders ask_holders(PeerCache& roster, const Record& record, const std::set<std::string>& addresses,
                     Duration limit);
 
 /// The call that has the node at `address` copy an arc from the shares of `sources`.
 NodeCall copy_call(std::string address, const Record& sources, const CopyOrder& order);
 
 /// A version's serialised layout, from any of its holders.
-std::string fetch_layout(Roster& roster, const Record& record);
+std::string fetch_layout(PeerCache& roster, const Record& record);
 
 /// Whether a node that failed like this was reached, and had no such share in memory.
 inline bool lacks_share(const Status& why) {

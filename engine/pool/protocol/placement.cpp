@@ -3,8 +3,8 @@
 #include <queue>
 
 #include <towline/engine/pool/protocol/coverage.hpp>
+#include <towline/engine/pool/protocol/extent_map.hpp>
 #include <towline/engine/pool/protocol/placement.hpp>
-#include <towline/engine/pool/protocol/spread.hpp>
 
 namespace towline::pooling {
 namespace {
@@ -46,7 +46,7 @@ uint32_t places_within(const Record& record, Arc arc, uint64_t bytes) {
   return static_cast<uint32_t>(bytes / record.extent_size);
 }
 
-double fullness(const Room& room) {
+double fullness(const QuotaUsage& room) {
   return static_cast<double>(room.used) / static_cast<double>(room.capacity);
 }
 
@@ -109,7 +109,7 @@ void apportion(Record& draft, std::span<const Vacancy> vacancies) {
   std::priority_queue<std::tuple<uint64_t, uint64_t, size_t>> claims;
   const auto claim = [&](size_t index) {
     if (draft.info.durable && vacancies[index].node.disk_capacity == 0) return;
-    const Room& room = vacancies[index].room_for(draft);
+    const QuotaUsage& room = vacancies[index].room_for(draft);
     if (counts[index] < places_within(draft, draft.whole(), room.available())) {
       claims.emplace(room.capacity / (2 * counts[index] + 1), room.available(), index);
     }
@@ -140,7 +140,7 @@ std::vector<Record::Share> plan_copies(Record& held, Arc arc, uint64_t copies,
   // A long arc is cut, so that several nodes share it.
   const auto longest = static_cast<uint32_t>(held.extents() / (2 * vacancies.size() + 1) + 1);
   const auto fitting = [&](const Vacancy& node, Arc wanted) -> uint32_t {
-    const Room& room = node.room_for(held);
+    const QuotaUsage& room = node.room_for(held);
     if (room.capacity == 0) return 0;
     return places_within(held, wanted, displaces ? room.available() : room.free());
   };
@@ -180,7 +180,7 @@ std::vector<ShareMove> plan_moves(std::span<const Record> records,
   for (size_t version = 0; version < records.size(); ++version) {
     const Record& record = records[version];
     if (record.adopted || record.published >= joined) continue;
-    Room& room = joiner.room_for(record);
+    QuotaUsage& room = joiner.room_for(record);
     Record taken =
         record.where([&](const Record::Share& share) { return share.node == joiner.node.id; });
     for (const Record::Share& share : record.shares) {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <fstream>
-#include <iomanip>
 
+#include <towline/common/codec.hpp>
 #include <towline/common/random.hpp>
 #include <towline/common/units.hpp>
 #include <towline/engine/pool/protocol/record.hpp>
@@ -9,12 +9,6 @@
 
 namespace towline::pooling {
 namespace {
-
-void check_version(int ours, int theirs) {
-  if (ours == theirs) return;
-  throw MismatchError("one side's pool protocol is version ", ours, " and the other's is ", theirs,
-                      " (run the same Towline on both)");
-}
 
 uint8_t flags_of(bool first, bool second = false, bool third = false) {
   return (first ? 1 : 0) + (second ? 2 : 0) + (third ? 4 : 0);
@@ -49,26 +43,6 @@ void parse_flags_and_shares(Decoder& in, Record& record) {
 }
 
 }  // namespace
-
-Encoder versioned() {
-  Encoder out;
-  out.put(kFormat);
-  return out;
-}
-
-Decoder past_version(std::string_view bytes) {
-  Decoder in(bytes);
-  check_version(kFormat, in.get<uint8_t>());
-  return in;
-}
-
-Decoder past_stored_version(std::string_view bytes) {
-  return bytes.starts_with('\2') ? Decoder(bytes.substr(1)) : past_version(bytes);
-}
-
-std::string hex(uint64_t number) {
-  return text(std::hex, std::setfill('0'), std::setw(16), number);
-}
 
 uint64_t digest_of(std::string_view bytes) {
   Checksum sum;

@@ -4,7 +4,7 @@
 #include <set>
 #include <vector>
 
-#include <towline/common/codec.hpp>
+#include <towline/engine/base/pool_format.hpp>
 #include <towline/engine/pool/version_info.hpp>
 #include <towline/storage/layout/layout.hpp>
 
@@ -13,15 +13,6 @@
 
 namespace towline::pooling {
 
-/// Changes whenever older builds would misread such a value or a request.
-inline constexpr uint8_t kFormat = 3;
-
-/// An Encoder that has put `kFormat`, and a Decoder that has checked it.
-Encoder versioned();
-Decoder past_version(std::string_view bytes);
-/// The same for a value that outlasts the nodes, which a build of format 2 may have written.
-Decoder past_stored_version(std::string_view bytes);
-
 /// Names a version's bytes. It is drawn at random, or for a served checkpoint is its checksum.
 enum class ContentId : uint64_t {};
 /// Drawn at each start of a node, so that what it held before is not taken to be there still.
@@ -29,8 +20,6 @@ enum class NodeId : uint64_t {};
 /// Drawn for each directory that begins empty.
 enum class Epoch : uint64_t { kNone };
 
-/// Sixteen digits, which sort as the numbers do.
-std::string hex(uint64_t number);
 inline std::string hex(ContentId id) { return hex(static_cast<uint64_t>(id)); }
 
 uint64_t digest_of(std::string_view bytes);
@@ -57,7 +46,7 @@ struct NodeRecord {
 
 std::string this_machine();
 
-/// A version's extents lie on a circle that has one place for each (see Spread). An arc is some
+/// A version's extents lie on a circle that has one place for each (see ExtentMap). An arc is some
 /// neighbouring places, and may run on past the last one to the first.
 struct Arc {
   uint32_t first = 0;

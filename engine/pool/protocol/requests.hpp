@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towline/common/units.hpp>
-#include <towline/engine/pool/base/quota.hpp>
+#include <towline/engine/base/quota.hpp>
 #include <towline/engine/pool/protocol/record.hpp>
 
 // What clients and other nodes ask of a node, through `Peer::call`. A request is `kFormat`, a Verb
@@ -41,8 +41,8 @@ enum class Sweep : uint8_t {
 
 /// A node's answer to kSweep.
 struct NodeLoad {
-  Room memory;
-  Room disk;
+  QuotaUsage memory;
+  QuotaUsage disk;
   /// The bytes that it has yet to receive of the copies that it is making.
   uint64_t incoming = 0;
 };

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import _core
-from .._errors import MismatchError
+from .._common.errors import MismatchError
 
 # Trainers and library releases rewrite these, and none of them changes what the model computes.
 _BOOKKEEPING = {

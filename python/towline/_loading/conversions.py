@@ -11,8 +11,8 @@ import torch
 from torch.nn import Module
 
 from .. import _core
-from .._errors import CancelledError, ConnectionError, ResourceError, TimeoutError
-from .._wrappers import unwrap
+from .._common.errors import CancelledError, ConnectionError, ResourceError, TimeoutError
+from .._storage.wrappers import unwrap
 from .libraries import Loaded, StubFolder, library_of, load_on_placeholders, own_tensors
 from .on_meta import LoadedTensors
 from .placeholders import Placeholder, Question

@@ -20,7 +20,7 @@ import torch
 from torch.nn import Module
 
 from .. import _core
-from .._errors import MismatchError, NotFoundError
+from .._common.errors import MismatchError, NotFoundError
 from .placeholders import Placeholder, Recording
 from .values import Value
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from .. import _core
-from .._errors import InvalidArgumentError
+from .._common.errors import InvalidArgumentError
 from .values import Cast, Constant, Join, Read, Result, Step, Value, aten, is_plannable, narrow
 
 # Two tensors are compared in pieces of about this many elements, to bound the memory.

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._views import dense_like
-from .._wrappers import is_wrapper, rewrap, unwrap
+from .._storage.views import dense_like
+from .._storage.wrappers import is_wrapper, rewrap, unwrap
 from .libraries import Loaded, own_tensors
 from .lowering import evaluate
 from .placeholders import Placeholder

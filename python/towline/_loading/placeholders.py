@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _core
-from .._errors import InvalidArgumentError
-from .._views import byte_range, dense_like, is_dense, meta_like
+from .._common.errors import InvalidArgumentError
+from .._storage.views import byte_range, dense_like, is_dense, meta_like
 from . import values
 from .lowering import are_equal, evaluate
 from .values import Result, Step, Value, aten

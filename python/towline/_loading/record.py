@@ -10,11 +10,11 @@ import torch
 from torch.nn import Module
 
 from .. import _core
-from .._errors import MismatchError, NotFoundError
-from .._gates import planning_a_load
-from .._model import saved_tensors
-from .._slices import Positions
-from .._wrappers import is_dtensor, is_wrapper, unwrap
+from .._common.errors import MismatchError, NotFoundError
+from .._model.gates import planning_a_load
+from .._storage.modules import saved_tensors
+from .._storage.slices import Positions
+from .._storage.wrappers import is_dtensor, is_wrapper, unwrap
 from . import values
 from .configs import check_config
 from .conversions import Conversion, ModelMustPause, convert, loader_call

@@ -14,8 +14,8 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import _core
-from .._errors import InvalidArgumentError, MismatchError
-from .._wrappers import is_dtensor, is_wrapper, rewrap, unwrap
+from .._common.errors import InvalidArgumentError, MismatchError
+from .._storage.wrappers import is_dtensor, is_wrapper, rewrap, unwrap
 from . import values
 from .lowering import to_formula
 from .names import key_of

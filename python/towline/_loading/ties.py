@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 
 from .. import _core
-from .._errors import MismatchError
-from .._views import view_key
-from .._wrappers import is_dtensor
+from .._common.errors import MismatchError
+from .._storage.views import view_key
+from .._storage.wrappers import is_dtensor
 from .lowering import are_equal
 from .names import key_of
 from .values import Value

@@ -16,11 +16,12 @@ from transfer_queue.storage.clients.base import StorageClientFactory, StorageKVC
 from transfer_queue.storage.managers.base import KVStorageManager, StorageManagerFactory
 from transfer_queue.utils import serial_utils
 
-from .. import _arguments, _core
-from .._arena import borrow_values, cat
-from .._errors import InvalidArgumentError
-from .._pool import Pool
-from .._transport import Agent, close_at_exit, settings
+from .. import _core
+from .._common import arguments as _arguments
+from .._common.errors import InvalidArgumentError
+from .._pool.pool import Pool
+from .._storage.arena import borrow_values, cat
+from .._transport.agent import Agent, close_at_exit, settings
 
 NAME = "Towline"
 _TENSOR, _ENCODED = 0, 1

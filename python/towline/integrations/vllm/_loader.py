@@ -13,9 +13,9 @@ from vllm.distributed import get_tp_group, model_parallel_is_initialized
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from ... import _arguments
-from ..._errors import InvalidArgumentError
-from ..._pool import Pool, Weights
+from ..._common import arguments as _arguments
+from ..._common.errors import InvalidArgumentError
+from ..._pool.pool import Pool, Weights
 
 _log = init_logger("vllm.towline")
 

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.request import Request
 
-from ..._errors import FormatError
+from ..._common.errors import FormatError
 
 
 @dataclass(frozen=True)

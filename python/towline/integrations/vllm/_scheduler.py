@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from vllm.config import KVTransferConfig
 from vllm.v1.request import Request, RequestStatus
 
-from ..._errors import FormatError
-from ..._kv import KvCache
+from ..._common.errors import FormatError
+from ..._kv.cache import KvCache
 from ._messages import Fill, Greeting, Handoff, Lend, Orders, digest_prompt
 
 _PREFILLED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)

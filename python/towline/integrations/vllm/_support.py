@@ -6,7 +6,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVQuantMode, MLAAttentionSpec
 
-from ..._errors import InvalidArgumentError
+from ..._common.errors import InvalidArgumentError
 
 # These store a token where the cache's shape says. Others, such as the CPU's, may shuffle a block.
 _BY_TOKEN = frozenset(

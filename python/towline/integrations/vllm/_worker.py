@@ -10,9 +10,9 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig, MLAAttentionSpec
 
-from ..._errors import Error, InvalidArgumentError, MismatchError
-from ..._kv import KvCache, KvOffer, KvPull
-from ..._transport import Agent
+from ..._common.errors import Error, InvalidArgumentError, MismatchError
+from ..._kv.cache import KvCache, KvOffer, KvPull
+from ..._transport.agent import Agent
 from ._messages import Fill, Greeting, Lend
 from ._support import describe_blocks
 

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <towline/common/codec.hpp>
+
+// The pool and the store run on the same nodes, so they share one protocol version.
+
+namespace towline::pooling {
+
+/// Changes whenever older builds would misread such a value or a request.
+inline constexpr uint8_t kFormat = 3;
+
+/// An Encoder that has put `kFormat`, and a Decoder that has checked it.
+Encoder versioned();
+Decoder past_version(std::string_view bytes);
+/// The same for a value that outlasts the nodes, which a build of format 2 may have written.
+Decoder past_stored_version(std::string_view bytes);
+
+/// Throws MismatchError, with both numbers, unless they are equal.
+void check_version(int ours, int theirs);
+
+/// The first field of every request to a node.
+struct FormatHeader {
+  uint8_t format = kFormat;
+
+  void check() const { check_version(kFormat, format); }
+};
+
+/// Writes a number for a key or a grant's name, as sixteen digits that sort as the numbers do.
+std::string hex(uint64_t number);
+
+}  // namespace towline::pooling

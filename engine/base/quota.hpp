@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+
+namespace towline::pooling {
+
+/// A node's memory or disk at one moment, in bytes.
+struct QuotaUsage {
+  uint64_t capacity = 0;
+  /// It can exceed the capacity, after a restart with a smaller one.
+  uint64_t used = 0;
+  /// The part of `used` that gives way to a new version.
+  uint64_t reclaimable = 0;
+
+  uint64_t free() const { return capacity - std::min(used, capacity); }
+  /// What a new version could have.
+  uint64_t available() const { return capacity - std::min(used - reclaimable, capacity); }
+};
+
+/// Counts a node's memory or disk against its capacity. Any thread may use it.
+class Quota {
+ public:
+  /// Some of the capacity, which is given back when this is destroyed. One thread at a time.
+  class Charge {
+   public:
+    Charge(const Charge&) = delete;
+    Charge& operator=(const Charge&) = delete;
+    ~Charge();
+
+    void set_reclaimable(bool reclaimable);
+
+   private:
+    friend class Quota;
+    explicit Charge(Quota& quota) : quota_(quota) {}
+
+    Quota& quota_;
+    uint64_t size_ = 0;
+    bool reclaimable_ = false;
+  };
+  using ChargePtr = std::unique_ptr<Charge>;
+
+  enum class Medium : uint8_t { kMemory, kDisk };
+
+  /// It must outlive its charges.
+  Quota(Medium medium, uint64_t capacity) : medium_(medium), room_{capacity} {}
+
+  Medium medium() const { return medium_; }
+  QuotaUsage room() const;
+
+  /// Returns null unless `size` bytes are free.
+  ChargePtr try_take(uint64_t size);
+  /// Throws ResourceError, which names `name`, unless they are.
+  ChargePtr take(const std::string& name, uint64_t size);
+  /// For bytes that are in use already, whatever the capacity.
+  ChargePtr count(uint64_t size);
+
+ private:
+  ChargePtr charge(uint64_t size, bool only_if_free);
+
+  const Medium medium_;
+  mutable std::mutex mutex_;
+  QuotaUsage room_;
+};
+
+}  // namespace towline::pooling

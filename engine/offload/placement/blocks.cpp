@@ -1,0 +1,97 @@
+#include <map>
+#include <set>
+
+#include <towline/common/error.hpp>
+#include <towline/engine/model/block_index.hpp>
+#include <towline/engine/offload/blocks.hpp>
+
+namespace towline {
+namespace {
+
+/// Looks up each module that `name` lies in, outermost first.
+template <class Paths>
+auto find_ancestor(const Paths& paths, std::string_view name) {
+  for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
+    if (const auto found = paths.find(name.substr(0, dot)); found != paths.end()) return found;
+  }
+  return paths.end();
+}
+
+}  // namespace
+
+std::vector<std::string> find_blocks(std::span<const ModuleInfo> modules) {
+  // Siblings differ only in a final number, as "h.3" and "h.4" do.
+  const auto family = [](const ModuleInfo& module) {
+    return std::pair(module.path.substr(0, module.path.find_last_not_of("0123456789") + 1),
+                     module.type);
+  };
+  const auto is_numbered = [&](const ModuleInfo& module) {
+    const std::string stem = family(module).first;
+    return stem.empty() || stem.ends_with('.');
+  };
+  std::map<std::pair<std::string, std::string>, size_t> sizes;
+  for (const ModuleInfo& module : modules) ++sizes[family(module)];
+
+  std::set<std::string_view> callable;
+  for (const ModuleInfo& module : modules) callable.insert(module.path);
+
+  std::set<std::string, std::less<>> chosen;
+  std::set<std::string> stacks;
+  for (const ModuleInfo& module : modules) {
+    if (!is_numbered(module) || sizes[family(module)] == 1) continue;
+    chosen.insert(module.path);
+    stacks.insert(family(module).first);
+  }
+  // A member of a list needs no sibling like it. But one that holds a stack is taken whole only if
+  // its own list has repeated members too, since it may be most of the model.
+  const bool has_repeats = !chosen.empty();
+  for (const ModuleInfo& module : modules) {
+    const std::string list = family(module).first;
+    const bool is_listed = !list.empty() && !callable.contains(list.substr(0, list.size() - 1));
+    const auto inner = stacks.lower_bound(module.path + '.');
+    const bool holds_stack = inner != stacks.end() && inner->starts_with(module.path + '.');
+    if (is_numbered(module) && (is_listed || !has_repeats) &&
+        (!holds_stack || stacks.contains(list))) {
+      chosen.insert(module.path);
+    }
+  }
+  std::vector<std::string> blocks;
+  for (const ModuleInfo& module : modules) {
+    if (chosen.contains(module.path) && find_ancestor(chosen, module.path) == chosen.end()) {
+      blocks.push_back(module.path);
+    }
+  }
+  return blocks;
+}
+
+std::vector<size_t> entries_named(const Layout& layout, const std::string& pattern) {
+  const std::string components = '.' + pattern + '.';
+  std::vector<size_t> found;
+  for (size_t index = 0; index < layout.entries().size(); ++index) {
+    if (('.' + layout.entries()[index].name + '.').find(components) != std::string::npos)
+      found.push_back(index);
+  }
+  if (found.empty()) throw NotFoundError("no tensor's name has ", quote(pattern), " in it");
+  return found;
+}
+
+BlockIndex::BlockIndex(const std::vector<std::string>& blocks) {
+  for (const std::string& block : blocks) {
+    if (!positions_.emplace(block, positions_.size()).second) {
+      throw InvalidArgumentError("the block ", quote(block), " is listed twice");
+    }
+  }
+  for (const std::string& block : blocks) {
+    if (const auto outer = find_ancestor(positions_, block); outer != positions_.end()) {
+      throw InvalidArgumentError("the block ", quote(block), " lies inside ", quote(outer->first));
+    }
+  }
+}
+
+std::optional<size_t> BlockIndex::block_of(std::string_view name) const {
+  const auto found = find_ancestor(positions_, name);
+  if (found == positions_.end()) return std::nullopt;
+  return found->second;
+}
+
+}  // namespace towline

@@ -1,0 +1,116 @@
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include <towline/common/error.hpp>
+#include <towline/common/units.hpp>
+#include <towline/engine/offload/placement/budget.hpp>
+
+namespace towline {
+namespace {
+
+uint64_t sum(std::span<const uint64_t> sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), uint64_t{0});
+}
+
+/// The choices that are left once a slot's size is fixed: any larger block must stay.
+struct Slotting {
+  /// The blocks' sizes, with 0 for those.
+  std::vector<uint64_t> candidates;
+  size_t slots;
+  /// With every candidate streamed.
+  uint64_t least;
+
+  Slotting(const MemoryNeeds& needs, uint64_t slot_bytes, size_t prefetch)
+      : candidates(needs.blocks) {
+    std::ranges::replace_if(candidates, [&](uint64_t size) { return size > slot_bytes; }, 0);
+    const size_t count = candidates.size() - std::ranges::count(candidates, 0);
+    slots = count == 0 ? 0 : std::min(prefetch, count - 1) + 1;
+    least = needs.fixed + sum(needs.blocks) - sum(candidates) +
+            (slots + needs.scratch_slots) * slot_bytes;
+  }
+
+  /// Keeps as many blocks as `spare` bytes hold.
+  MemoryPlan plan(uint64_t spare) const {
+    MemoryPlan chosen{choose_evenly(candidates, spare)};
+    for (size_t block = 0; block < candidates.size(); ++block) {
+      chosen.streamed[block] = candidates[block] != 0 && !chosen.streamed[block];
+    }
+    chosen.slots = std::min<size_t>(slots, std::ranges::count(chosen.streamed, true));
+    return chosen;
+  }
+};
+
+std::vector<Slotting> all_slottings(const MemoryNeeds& needs, size_t prefetch) {
+  std::set<uint64_t> sizes(needs.blocks.begin(), needs.blocks.end());
+  sizes.insert(0);
+  std::vector<Slotting> slottings;
+  slottings.reserve(sizes.size());
+  for (const uint64_t size : sizes) slottings.emplace_back(needs, size, prefetch);
+  return slottings;
+}
+
+/// The one that streams the fewest bytes, if any fits.
+std::optional<MemoryPlan> best_plan(const MemoryNeeds& needs, uint64_t budget, size_t prefetch) {
+  std::optional<MemoryPlan> best;
+  uint64_t fewest = UINT64_MAX;
+  for (const Slotting& slotting : all_slottings(needs, prefetch)) {
+    if (slotting.least > budget) continue;
+    MemoryPlan plan = slotting.plan(budget - slotting.least);
+    uint64_t moved = 0;
+    for (size_t block = 0; block < needs.blocks.size(); ++block) {
+      if (plan.streamed[block]) moved += needs.blocks[block];
+    }
+    if (moved >= fewest) continue;
+    fewest = moved;
+    best = std::move(plan);
+  }
+  return best;
+}
+
+}  // namespace
+
+MemoryPlan plan_memory(const MemoryNeeds& needs, std::optional<uint64_t> budget,
+                       std::optional<size_t> prefetch) {
+  const uint64_t largest = needs.blocks.empty() ? 0 : std::ranges::max(needs.blocks);
+  if (!budget) return Slotting(needs, largest, prefetch.value_or(1)).plan(0);
+
+  const size_t fewest = prefetch.value_or(0);
+  const std::vector<Slotting> tightest = all_slottings(needs, fewest);
+  check_budget("budget", *budget, std::ranges::min(tightest, {}, &Slotting::least).least);
+  constexpr uint64_t kRoomyBlocks = 6;
+  const bool roomy = *budget - needs.fixed >= kRoomyBlocks * largest;
+  for (size_t ahead = prefetch.value_or(roomy ? 2 : 1);; --ahead) {
+    if (auto plan = best_plan(needs, *budget, ahead)) return std::move(*plan);
+  }
+}
+
+std::vector<bool> choose_evenly(std::span<const uint64_t> sizes, uint64_t room) {
+  const auto total = static_cast<double>(sum(sizes));
+  const double share = total == 0 ? 0 : static_cast<double>(room) / total;
+  std::vector<bool> chosen(sizes.size());
+  // Each block earns its share of the room, and one is taken when the earnings pay for half.
+  double earned = 0;
+  const auto take = [&](size_t index) {
+    if (chosen[index] || sizes[index] == 0 || sizes[index] > room) return;
+    chosen[index] = true;
+    room -= sizes[index];
+    earned -= static_cast<double>(sizes[index]);
+  };
+  for (size_t index = 0; index < sizes.size(); ++index) {
+    const auto size = static_cast<double>(sizes[index]);
+    earned += share * size;
+    if (2 * earned > size) take(index);
+  }
+  for (size_t index = 0; index < sizes.size(); ++index) take(index);
+  return chosen;
+}
+
+void check_budget(const char* what, uint64_t budget, uint64_t least) {
+  if (budget >= least) return;
+  throw InvalidArgumentError("a ", what, " of ", format_bytes(budget),
+                             " is too small: the minimum is ", format_bytes(least), " (", least,
+                             " bytes)");
+}
+
+}  // namespace towline

@@ -1,0 +1,94 @@
+#include <ATen/core/grad_mode.h>
+
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include <towline/engine/offload/placement/origin.hpp>
+#include <towline/storage/tensor/borrow.hpp>
+#include <towline/storage/tensor/placement.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
+
+namespace towline {
+
+Origin::Loan::Loan(NamedTensors tensors, std::optional<TensorSet> room)
+    : tensors_(only_on_meta(std::move(tensors))) {
+  if (!room) room = TensorSet::allocate(pack_layout(describe(tensors_)));
+  rebind(tensors_, room->layout(), place(*room));
+}
+
+Origin::Loan::~Loan() { rebind_to_meta(tensors_); }
+
+Origin::Origin(const ModelState& model, Partition& parts, const OffloadOptions& options,
+               Location host)
+    : parts_(parts), options_(options), host_(host) {
+  if (options.init) {
+    outside_blocks_.emplace(parts.outside_blocks());
+    options.init->run("");
+  } else {
+    const NamedTensors empty = only_on_meta(options.source ? model.unsaved : model.all());
+    if (!empty.empty()) {
+      throw InvalidArgumentError("tensor ", quote(empty.front().first), " is on the meta device, ",
+                                 "so the model needs a source that holds it, or `init`");
+    }
+  }
+  if (!options.transform) return;
+  for (Part& part : parts.all()) {
+    with_values(part, [&] { transformed_.push_back(transform(model, part)); });
+  }
+}
+
+void Origin::with_values(const Part& part, const std::function<void()>& use,
+                         std::optional<TensorSet> room) const {
+  std::optional<Loan> loan;
+  if (options_.init && !part.path.empty()) {
+    loan.emplace(part.tensors, std::move(room));
+    options_.init->run(part.path);
+  }
+  use();
+}
+
+TensorSet Origin::transform(const ModelState& model, Part& part) const {
+  std::unordered_set<const c10::TensorImpl*> parameters;
+  for (const auto& named : model.parameters) parameters.insert(named.second.unsafeGetTensorImpl());
+  // A tied parameter is transformed once, under the first of its names.
+  std::unordered_map<const c10::TensorImpl*, at::Tensor> results;
+  NamedTensors values = part.tensors;
+  const at::NoGradGuard no_gradients;
+  for (auto& [name, tensor] : values) {
+    if (!parameters.contains(tensor.unsafeGetTensorImpl())) continue;
+    at::Tensor& result = results[tensor.unsafeGetTensorImpl()];
+    if (!result.defined()) result = options_.transform(name, tensor.detach());
+    tensor = result;
+  }
+  values = resolved(std::move(values));
+  part.lay_out(values);
+  TensorSet copy = TensorSet::allocate(part.packed, host_);
+  borrow(values).copy_to(copy);
+  return copy;
+}
+
+void Origin::fill(size_t part, const TensorSet& into) {
+  const Part& chosen = parts_.all()[part];
+  if (!transformed_.empty()) {
+    std::exchange(transformed_[part], {}).copy_to(into);
+  } else if (options_.source && part < parts_.saved().size()) {
+    options_.source->read(into, std::nullopt).finish();
+  } else {
+    with_values(chosen, [&] { borrow(chosen.tensors).copy_to(into); });
+  }
+}
+
+TensorSet Origin::take(size_t part) {
+  if (!transformed_.empty()) return std::exchange(transformed_[part], {});
+  const Part& chosen = parts_.all()[part];
+  TensorSet copy = TensorSet::allocate(chosen.packed, host_);
+  if (options_.init) {
+    with_values(chosen, [&] { copy_if_elsewhere(chosen.tensors, copy); }, copy);
+  } else {
+    fill(part, copy);
+  }
+  return copy;
+}
+
+}  // namespace towline

@@ -1,0 +1,147 @@
+"""Handing a request's KV pages from prefill to decode."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _core
+from .._common import arguments as _arguments
+from .._common.errors import InvalidArgumentError
+from .._core import KvOffer as KvOffer
+from .._core import KvPull as KvPull
+from .._storage.arena import borrow
+from .._transport.agent import Agent, Closing, Rows, close_at_exit
+
+Layer = torch.Tensor | Sequence[torch.Tensor]
+
+
+def _name_tensors(
+    layers: Iterable[Layer] | Mapping[str, Layer],
+) -> tuple[dict[str, torch.Tensor], int]:
+    """In order, and how many make a layer."""
+    if not isinstance(layers, Iterable):
+        raise InvalidArgumentError(f"a cache is a sequence of layers, not {type(layers).__name__}")
+    named = layers.items() if isinstance(layers, Mapping) else enumerate(layers)
+    tensors: dict[str, Any] = {}
+    counts = set()
+    for name, layer in named:
+        parts = layer if isinstance(layer, list | tuple) else [layer]
+        counts.add(len(parts))
+        for index, part in enumerate(parts):
+            tensors[f"layers[{name}]" + (f"[{index}]" if parts is layer else "")] = part
+    if len(counts) != 1:
+        raise InvalidArgumentError("a cache has one or more layers, each of as many tensors")
+    return tensors, counts.pop()
+
+
+def _pages(pages: Rows) -> bytes:
+    packed = _arguments.rows(pages, "`pages`")
+    if packed is None:
+        raise InvalidArgumentError("`pages` must be a sequence of page numbers, not None")
+    return packed
+
+
+def _optional(value: int | None, what: str, least: int = 0) -> int | None:
+    return None if value is None else _arguments.whole_number(value, what, least)
+
+
+class KvCache(Closing):
+    """One rank's paged KV cache, which lends pages and fills its own from another's.
+
+    A layer is a tensor, or a tuple such as (keys, values). `layout` has a letter for each of their
+    dimensions: `p` the page, `t` the token within it, `h` the head, `d` the rest, and `k` keys or
+    values. There need be no `k` or `h`.
+
+    `ranks` have the model's `heads` in order, and share them if they outnumber them. The two sides
+    of a hand-off may differ in ranks, page size and layout.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        layers: Iterable[Layer] | Mapping[str, Layer],
+        layout: str = "kpthd",
+        *,
+        rank: int = 0,
+        ranks: int = 1,
+        heads: int | None = None,
+    ) -> None:
+        if not isinstance(agent, Agent):
+            raise InvalidArgumentError(f"expected a towline.Agent, not {type(agent).__name__}")
+        tensors, each = _name_tensors(layers)
+        self._core = _core.KvCache(
+            agent._core,
+            borrow(tensors),
+            _arguments.text(layout, "`layout`"),
+            each,
+            _arguments.whole_number(rank, "`rank`"),
+            _arguments.whole_number(ranks, "`ranks`", least=1),
+            _optional(heads, "`heads`", least=1),
+        )
+        close_at_exit(self._core)
+
+    def offer(
+        self,
+        pages: Rows,
+        tokens: int,
+        *,
+        lease: float = 30.0,
+        layerwise: bool = False,
+        number: int | None = None,
+    ) -> KvOffer:
+        """Lends the first `tokens` tokens of `pages`, which must not change until the offer ends.
+
+        It ends when every decode rank has pulled, when one fails or dies, or after `lease` seconds
+        with no layer announced and no word from a reader. With `layerwise`, each layer waits for
+        its `announce`. A `number` must be above the cache's last: see `ticket`.
+        """
+        seconds = _arguments.seconds(lease)
+        if seconds is None:
+            raise InvalidArgumentError("a lease is a number of seconds, not None")
+        count = _arguments.whole_number(tokens, "`tokens`")
+        chosen = _optional(number, "`number`", least=1)
+        return self._core.offer(_pages(pages), count, seconds, bool(layerwise), chosen)
+
+    def pull(
+        self,
+        tickets: str | Iterable[str],
+        pages: Rows,
+        *,
+        start: int = 0,
+        tokens: int | None = None,
+        after: _core.Event | None = None,
+        timeout: float | None = None,
+    ) -> KvPull:
+        """Starts filling tokens `start` to `tokens`, by default the offer's last.
+
+        `pages` is the request's page table from its first token. Each decode rank passes a ticket
+        from every prefill rank. With `tokens=0` it only gives the offers back.
+
+        Wrong pages or tickets raise here. Anything else fails the pull, and ends the offers.
+        """
+        if not isinstance(after, _core.Event | None):
+            raise InvalidArgumentError(f"`after` is a towline.Event, not {type(after).__name__}")
+        return self._core.pull(
+            _arguments.names(tickets, "`tickets`"),
+            _pages(pages),
+            _arguments.whole_number(start, "`start`"),
+            _optional(tokens, "`tokens`"),
+            _arguments.seconds(timeout),
+            after,
+        )
+
+    @property
+    def origin(self) -> str:
+        """What all of this cache's tickets have in common."""
+        return self._core.origin
+
+    @staticmethod
+    def ticket(origin: str, number: int) -> str:
+        """The one that the offer of that `number` will have. A pull waits for that offer."""
+        known = _arguments.text(origin, "an origin"), _arguments.whole_number(number, "`number`", 1)
+        return _core.KvCache.ticket(*known)
+
+    def close(self) -> None:
+        """Cancels its offers and pulls. The agent stays open."""
+        self._core.close()

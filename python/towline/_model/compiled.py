@@ -1,0 +1,145 @@
+"""Makes requests of the graphs that `torch.compile` builds.
+
+Dynamo traces a module's `forward` into its caller's graph, and so goes past the module's gate. A
+call that does not fit in one graph is left to Python, and passes the gate as usual. So it is enough
+that a graph is a request of each model whose tensors it is given.
+"""
+
+import contextlib
+import functools
+import importlib.abc
+import importlib.machinery
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _core
+
+# The depth of what may be any part of a request, on any thread. It is deeper than every submodule.
+ANY_PART = 1 << 20
+# How Dynamo starts the name of the global variable through which a function calls its graph.
+_GRAPH_PREFIX = "__compiled_fn"
+_DYNAMO = "torch._dynamo"
+
+# Gives the guards of the models that own any of a graph's inputs.
+FindGuards = Callable[[Sequence[object]], Iterable[_core.ModelGuard]]
+
+_is_gating = False
+
+
+def leave_uncompiled(*functions: Callable[..., Any], with_callees: bool = False) -> None:
+    """Dynamo starts no graph in these, though it can trace through them from a caller.
+
+    Unlike `torch.compiler.disable`, this does not import Dynamo.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if with_callees else default)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def gate_graphs(find_guards: FindGuards) -> None:
+    """Gates every graph in the process, for good. After a failure, the next call tries again."""
+    if _is_gating:
+        return
+    if _DYNAMO in sys.modules:
+        _gate_graphs(find_guards)
+    elif not any(isinstance(each, _AfterImport) for each in sys.meta_path):
+        # Importing Dynamo takes seconds, which a program that compiles nothing should not pay.
+        sys.meta_path.insert(0, _AfterImport(functools.partial(_gate_graphs, find_guards)))
+
+
+def _gate_graphs(find_guards: FindGuards) -> None:
+    global _is_gating
+    from torch._dynamo import utils
+
+    if _is_gating:  # Another thread was importing Dynamo, and has done it.
+        return
+
+    def gated(name: str, value: Any) -> Any:
+        if not name.startswith(_GRAPH_PREFIX):
+            return value
+
+        def run_graph(*inputs: Any, **keywords: Any) -> Any:
+            with contextlib.ExitStack() as requests:
+                for guard in find_guards(inputs):
+                    requests.callback(_core.OpenRequest(guard, ANY_PART, False).close)
+                return value(*inputs, **keywords)
+
+        return torch.compiler.disable(run_graph)
+
+    hooks: Any = utils.CleanupHook
+    install = hooks.create
+    hooks.create = staticmethod(lambda scope, name, value: install(scope, name, gated(name, value)))
+    for of_function in list(utils.CleanupManager.instance.values.values()):
+        for each in of_function:
+            if each.name in each.scope:
+                each.scope[each.name] = gated(each.name, each.scope[each.name])
+    _is_gating = True
+
+
+def graph_inputs(frame: types.FrameType) -> Sequence[object]:
+    """What the graph was given, if the frame is that of a graph's call."""
+    # Dynamo wraps each graph in a function that takes `*args`.
+    names = frame.f_back.f_code.co_names if frame.f_back and frame.f_code.co_name == "_fn" else ()
+    is_graph = any(name.startswith(_GRAPH_PREFIX) for name in names)
+    inputs: Sequence[object] = frame.f_locals.get("args", ()) if is_graph else ()
+    return inputs
+
+
+class OwnTensors:
+    """Recognises a model's parameters and buffers, and keeps neither them nor the model alive."""
+
+    def __init__(self, modules: Iterable[torch.nn.Module] = ()) -> None:
+        # A weak reference to a tensor would make `swap_tensors` refuse it.
+        self._places = {
+            id(tensor): (weakref.ref(module), name)
+            for module in modules
+            for tensors in (module._parameters, module._buffers)
+            for name, tensor in tensors.items()
+            if tensor is not None
+        }
+
+    def are_same_as(self, other: "OwnTensors") -> bool:
+        return self._places.keys() == other._places.keys()
+
+    def any_among(self, inputs: Sequence[object]) -> bool:
+        for number in filter(self._places.__contains__, map(id, inputs)):
+            # A tensor that was replaced may have left its id to another.
+            holder, name = self._places[number]
+            module = holder()
+            if module is not None and id(getattr(module, name, None)) == number:
+                return True
+        return False
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Makes a call as soon as Dynamo has been imported, and then leaves `sys.meta_path`."""
+
+    def __init__(self, call: Callable[[], object]) -> None:
+        self._call = call
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, _target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec: Any = (
+            importlib.machinery.PathFinder.find_spec(name, path) if name == _DYNAMO else None
+        )
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_call(module: types.ModuleType) -> None:
+            execute(module)
+            # Another thread may be going through the list, so that is not changed in place.
+            sys.meta_path = [each for each in sys.meta_path if each is not self]
+            self._call()
+
+        spec.loader.exec_module = execute_and_call
+        found: importlib.machinery.ModuleSpec = spec
+        return found

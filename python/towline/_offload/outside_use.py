@@ -1,0 +1,140 @@
+"""Finds the streamed weights that a model uses outside their blocks, as RWKV and DiT do."""
+
+import logging
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
+
+from .. import _core
+from .._model.hooks import Hook, surround
+from .._storage.modules import is_callable, saved_tensors
+
+_log = logging.getLogger("towline")
+
+# For each storage that is being watched, by its id: the function that makes its tensors resident.
+_keepers: dict[int, Callable[[torch.Tensor], None]] = {}
+
+
+class _Watched(torch.Tensor):
+    """A weight that is without values, or a view of one. A call that needs them gets them."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            try:
+                result = function(*arguments, **keywords)
+            except RuntimeError as error:
+                absent = list(filter(_is_absent, tree_leaves((arguments, keywords))))
+                if not absent:
+                    raise
+                for tensor in absent:
+                    if _is_absent(tensor):
+                        _keepers[_core.storage_id(tensor)](tensor)
+                del error
+                return function(*arguments, **keywords)
+        for each in filter(_is_absent, tree_leaves(result)):
+            if type(each) is torch.Tensor:
+                each.__class__ = _Watched
+        return result
+
+
+class _WatchedParameter(_Watched, torch.nn.Parameter):
+    pass
+
+
+def _is_absent(each: object) -> bool:
+    is_watched = isinstance(each, torch.Tensor) and _core.storage_id(each) in _keepers
+    return is_watched and _core.is_streamed(each)  # type: ignore[arg-type]
+
+
+_WATCHED: dict[Any, Any] = {torch.nn.Parameter: _WatchedParameter, torch.Tensor: _Watched}
+_ORDINARY = {watched: ordinary for ordinary, watched in _WATCHED.items()}
+
+
+class OutsideUse:
+    """Watches the first call of each module that holds blocks. Later calls cost nothing.
+
+    Such a weight is made resident when it is first needed. It holds the model weakly.
+    """
+
+    def __init__(
+        self,
+        core: _core.Streamer,
+        model: torch.nn.Module,
+        blocks: Mapping[str, torch.nn.Module],
+    ) -> None:
+        self._core = core
+        self._blocks = [weakref.ref(block) for block in blocks.values()]
+        self._paths = list(blocks)
+        self._has_warned = False
+        self._weights = [
+            {name: each for name, each in saved_tensors(block).items() if _core.is_streamed(each)}
+            for block in blocks.values()
+        ]
+        # The module whose call is being watched, and the hooks that last as long as that does.
+        self._caller: str | None = None
+        self._block_hooks: list[RemovableHandle] = []
+        self._hooks: dict[str, list[RemovableHandle]] = {}
+        holders = {path[:end] for path in blocks for end, dot in enumerate(path) if dot == "."}
+        for path in {"", *holders}:
+            if is_callable(holder := model.get_submodule(path)):
+                self._hooks[path] = surround(holder, self._begin, self._end, path)
+
+    def _begin(self, path: str, *_: object) -> None:
+        if torch.compiler.is_compiling() or self._caller not in (None, path):
+            return
+        self._stop_watching()  # Ctrl-C may have ended the last call.
+        self._caller = path
+        for index, block in enumerate(self._blocks):
+            self._block_hooks += surround(block(), self._release, self._watch, index)
+            self._watch(index)
+
+    def _end(self, path: str, _module: object, _arguments: object, result: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._caller == path:
+            self._stop_watching()
+        if result is not None:  # It is None after an exception.
+            for hook in self._hooks.pop(path, ()):
+                hook.remove()
+
+    def _watch(self, block: int, *_: object) -> None:
+        for name, weight in self._weights[block].items():
+            if type(weight) in _WATCHED and _core.is_streamed(weight):
+                weight.__class__ = _WATCHED[type(weight)]
+                _keepers[_core.storage_id(weight)] = Hook(self._keep_resident, block, name)
+
+    def _release(self, block: int, *_: object) -> None:
+        for weight in self._weights[block].values():
+            weight.__class__ = _ORDINARY.get(type(weight), type(weight))
+            _keepers.pop(_core.storage_id(weight), None)
+
+    def _keep_resident(self, block: int, name: str, tensor: torch.Tensor) -> None:
+        self._core.keep_resident(block, tensor)
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "%r is used outside its block. It and any like it are resident from now on, "
+                "outside any budget (to have them counted, name them in `resident`)",
+                f"{self._paths[block]}.{name}",
+            )
+
+    def _stop_watching(self) -> None:
+        while self._block_hooks:
+            self._block_hooks.pop().remove()
+        for block in range(len(self._blocks)) if self._caller is not None else ():
+            self._release(block)
+        self._caller = None
+
+    def close(self) -> None:
+        self._stop_watching()
+        while self._hooks:
+            for hook in self._hooks.popitem()[1]:
+                hook.remove()

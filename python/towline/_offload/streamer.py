@@ -1,0 +1,270 @@
+"""A streamer's hooks on a model. The schedule is the engine's."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from .. import _core
+from .._common import arguments as _arguments
+from .._common.errors import InvalidArgumentError, NotFoundError
+from .._loading.record import Rules
+from .._model.gates import hold
+from .._model.guard import Guard
+from .._model.hooks import Hook, surround
+from .._model.hooks import (
+    no_hook as no_hook,  # Models that were pickled while streamed name it here.
+)
+from .._model.pipelines import Pipeline, model_in
+from .._pool.pool import Pool, Weights
+from .._storage.arena import Arena, Tensors, borrow_values
+from .._storage.modules import all_tensors
+from .._storage.views import views_following
+from .._storage.wrappers import follow_inner_tensors, rewrap, unwrap
+from .._transport.group import Group
+from .outside_use import OutsideUse
+from .update import Updater
+
+
+@dataclasses.dataclass(frozen=True)
+class FreshCheckpoint:
+    """The checkpoint from which `from_pretrained` has just made a model."""
+
+    core: _core.Source
+    # The version that it is, if it is in a pool.
+    weights: Weights | None
+
+
+Source = Weights | Tensors | FreshCheckpoint
+
+streamed_blocks: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+_streamers: "weakref.WeakKeyDictionary[torch.nn.Module, Streamer]" = weakref.WeakKeyDictionary()
+
+
+def as_source(source: Source) -> _core.Source:
+    if isinstance(source, Weights):
+        return source._core
+    if isinstance(source, FreshCheckpoint):
+        return source.core
+    if not isinstance(source, Mapping):
+        raise InvalidArgumentError(
+            f"a source is pool[name] or a mapping of tensors, not {type(source).__name__}"
+        )
+    return _core.Source(borrow_values(source if isinstance(source, Arena) else unwrap(source)))
+
+
+def rules_for(source: Source, rules: Rules) -> Rules:
+    """`rules`, with what `source` says of itself that the engine's form of it does not."""
+    return dataclasses.replace(
+        rules,
+        is_fresh=isinstance(source, FreshCheckpoint),
+        is_checkpoint=isinstance(source, Arena) and source._is_checkpoint,
+        metadata=getattr(source, "_metadata", None),
+    )
+
+
+def streamer_of(model: torch.nn.Module | Pipeline, component: str | None = None) -> "Streamer":
+    """The streamer of `model`, or of the model that it wraps. `component` is as for `offload`.
+
+    The calls of a pipeline that is given here are requests from now on.
+    """
+    inner, callers = model_in(model, component)
+    _arguments.check_module(inner)
+    for module in (model if isinstance(model, torch.nn.Module) else inner, *inner.modules()):
+        if module in _streamers:
+            if callers:
+                _streamers[module]._guard.add_callers(callers)
+            return _streamers[module]
+    raise NotFoundError(f"this {type(model).__name__} is not being streamed")
+
+
+def _check_load(model: torch.nn.Module, state: Any, prefix: str, metadata: Any, *_: object) -> None:
+    """Else `load_state_dict` would fill the resident tensors before it failed."""
+    if metadata.get("assign_to_params_buffers"):
+        return
+    for name, parameter in model.named_parameters(prefix.removesuffix(".")):
+        if name in state and any(map(_core.is_streamed, unwrap({name: parameter}).values())):
+            raise InvalidArgumentError(
+                f"cannot load into {name!r}, which is streamed from elsewhere (call the "
+                "streamer's `update`, or detach it)"
+            )
+
+
+def _checked_apply(
+    model: "weakref.ref[torch.nn.Module]", convert: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    """Stands for `Module._apply`. A cast or a move would change some tensors before it failed."""
+    module: Any = model()
+    streamed = {name: each for name, each in all_tensors(module).items() if _core.is_streamed(each)}
+    for name, tensor in {each.dtype: (name, each) for name, each in streamed.items()}.values():
+        probe = torch.empty(1, dtype=tensor.dtype, device=tensor.device)
+        converted = convert(probe)
+        if (converted.dtype, converted.device) != (probe.dtype, probe.device):
+            raise InvalidArgumentError(
+                f"cannot cast or move {name!r}, which is streamed from elsewhere (choose the dtype "
+                "and the device when the model is loaded, or detach the streamer)"
+            )
+    return type(module)._apply(module, convert, *arguments, **keywords)
+
+
+class Streamer:
+    """Streams a model's blocks for as long as its hooks are on the model. See `offload`."""
+
+    # The hooks keep this alive, out of the garbage collector's sight, so it holds the model weakly.
+
+    def __init__(
+        self,
+        core: _core.Streamer,
+        model: torch.nn.Module,
+        blocks: Mapping[str, torch.nn.Module],
+        came_from: torch.device | None,
+        connections: set[Pool | Group],
+        writable: bool,
+        tensors: Mapping[str, torch.Tensor],
+        rules: Rules,
+        guard: Guard,
+    ) -> None:
+        self._core = core
+        self._guard = guard
+        guard.attach(is_streamer=True)
+        self._model = weakref.ref(model)
+        self._modules = weakref.WeakSet(blocks.values())
+        self._came_from = came_from
+        self._runs_on = next((each.device for each in model.parameters()), came_from)
+        self._connections = connections
+        self._hooks: list[RemovableHandle] = []
+        self._rules = dataclasses.replace(rules, dtypes={k: v.dtype for k, v in tensors.items()})
+        self._streamed = {name: each for name, each in tensors.items() if _core.is_streamed(each)}
+        self._updater = Updater(model, self._streamed) if core.has_source() else None
+        # The prefix of the last block that went into a state dict.
+        self._last_filled = ""
+        self.blocks = list(blocks)
+        _streamers[model] = self
+        streamed_blocks.update(self._modules)
+        for index, block in enumerate(blocks.values()):
+            self._hooks += surround(block, *core.block_hooks(index, self))
+            after_state_dict: Any = block.register_state_dict_post_hook
+            self._hooks.append(after_state_dict(Hook(self._fill_state_dict, index)))
+        self._outside_use = None if writable else OutsideUse(core, model, blocks)
+        if not writable:
+            self._hooks.append(model.register_load_state_dict_pre_hook(Hook(_check_load)))
+            vars(model)["_apply"] = functools.partial(_checked_apply, self._model)
+
+    def _fill_state_dict(
+        self, block: int, _module: object, state: dict[str, Any], prefix: str, _metadata: object
+    ) -> None:
+        # The block's entries are the newest, but for any that a hook has added under other names.
+        # Stopping at those of the block before spares each block a search of the whole dict.
+        keys = []
+        for key in reversed(state):
+            if key.startswith(prefix):
+                keys.append(key)
+            elif self._last_filled and key.startswith(self._last_filled):
+                break
+        if keys:
+            self._last_filled = prefix
+        own = {
+            key: value
+            for key in reversed(keys)
+            # With `keep_vars`, the caller wants the parameters themselves.
+            if isinstance(value := state[key], torch.Tensor)
+            and not isinstance(value, torch.nn.Parameter)
+        }
+        if copies := dict(self._core.copy_values(block, list(unwrap(own).items()))):
+            state.update({key: rewrap(key, value, copies) for key, value in own.items()})
+
+    @property
+    def version(self) -> int | None:
+        """The version in a pool that the model runs on, if it does."""
+        return self._core.version()
+
+    def update(self, source: Source) -> None:
+        """Gives the model what its loader would from `source`. No request sees both versions.
+
+        On the thread that runs the model, it is done at once if no request is open. Otherwise the
+        model's next request, or its `state_dict`, does it.
+        """
+        if self._updater is None:
+            raise InvalidArgumentError("only a model that streams from a source can change it")
+        stored = as_source(source)
+        if not self._hooks:
+            raise InvalidArgumentError("the streamer has been detached")
+        self._guard.refresh()
+        prepare = self._updater.check(stored, rules_for(source, self._rules))
+        self._guard.hold_for_ungated_calls()
+        if isinstance(source, Weights):
+            self._connections.add(source._pool)
+        self._core.update(prepare)
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[int | None]:
+        """Makes one request of several calls, as `Reloader.hold` does, and gives the `version`."""
+        with hold(self._guard.core):
+            yield self.version
+
+    def stats(self) -> dict[str, Any]:
+        """Memory held, bytes moved and seconds spent: in all, and under `by_block` for each."""
+        return self._core.stats()
+
+    def save_trace(self, path: _arguments.Path) -> None:
+        """Writes the latest transfers, computes and stalls as JSON that Perfetto opens."""
+        self._core.save_trace(_arguments.path(path))
+
+    def detach(self, restore: bool = True) -> None:
+        """Removes the hooks, and gives each tensor its values in a storage of its own.
+
+        With `restore=False`, blocks that are not in host memory go to `meta` instead. They also do,
+        with a warning, when their source is lost; `Pool.pull(name, into=model)` fills them again.
+        """
+        model = self._model() if self._hooks else None
+        if self._outside_use is not None:
+            self._outside_use.close()
+        with views_following(self._weights_to_move(model), may_refuse=False):
+            failure = self._core.detach(bool(restore))
+            if model is not None:
+                self._move_back_new_tensors(model)
+        if model is not None:
+            follow_inner_tensors(model)
+            _streamers.pop(model, None)
+            vars(model).pop("_apply", None)
+        if self._hooks:
+            self._guard.release(is_streamer=True)
+        while self._hooks:
+            self._hooks.pop().remove()
+        streamed_blocks.difference_update(self._modules)
+        self._modules.clear()
+        self._connections.clear()
+        if failure:
+            warnings.warn(failure, RuntimeWarning, stacklevel=2)
+
+    def _weights_to_move(self, model: torch.nn.Module | None) -> dict[str, torch.Tensor]:
+        """The model's tensors. A parameter that was rebound to a view of one is only a view."""
+        streamed, self._streamed = self._streamed, {}
+        own = {} if model is None else all_tensors(model)
+        resident = {name: each for name, each in own.items() if not _core.is_streamed(each)}
+        return resident | {k: v for k, v in streamed.items() if _core.is_streamed(v)}
+
+    def _move_back_new_tensors(self, model: torch.nn.Module) -> None:
+        """Those that the model has been given since `offload` are still where it ran."""
+        if self._came_from in (None, self._runs_on):
+            return
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            if tensor.device == self._runs_on:
+                tensor.data = tensor.data.to(self._came_from)
+
+    def __repr__(self) -> str:
+        return f"<towline.Streamer of {len(self.blocks)} blocks>"
+
+    def __enter__(self) -> "Streamer":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # A model that came on meta may not fit in memory, so it goes back there.
+        self.detach(restore=self._came_from is not None)

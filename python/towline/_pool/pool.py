@@ -1,0 +1,292 @@
+"""The client of a weight pool."""
+
+import builtins
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar, overload
+
+import torch
+import torch.distributed as dist
+
+from .. import _core
+from .._common import arguments as _arguments
+from .._common.arguments import Device
+from .._common.errors import InvalidArgumentError
+from .._loading.in_place import InPlace
+from .._storage.arena import Arena, Tensors, as_dict, borrow, borrow_values
+from .._storage.slices import Positions, Sharded, Slices, localize
+from .._storage.wrappers import is_dtensor
+from .._transport.agent import Agent, Closing, Setting, close_at_exit
+from .._transport.group import Group
+
+_Into = TypeVar("_Into", bound=torch.nn.Module | Sharded)
+
+
+@dataclass(frozen=True)
+class VersionInfo:
+    """One version of one name in a pool. With no `live_replicas` of some part, it is lost."""
+
+    name: str
+    version: int
+    tensors: int
+    nbytes: int
+    replicas: int = 1
+    live_replicas: int = 1
+    durable: bool = False
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    """One node of a pool, with its sizes in bytes.
+
+    `used` is the memory that a new version cannot have. `reclaimable` is in use besides, and gives
+    way to one. `repairing` is what the node has yet to receive of the copies that it is making.
+    """
+
+    address: str
+    capacity: int
+    used: int
+    reclaimable: int = 0
+    disk_capacity: int = 0
+    disk_used: int = 0
+    repairing: int = 0
+    draining: bool = False
+
+
+_Info = TypeVar("_Info", VersionInfo, NodeInfo)
+
+
+def _copied(kind: type[_Info], core: _core.VersionInfo | _core.NodeInfo) -> _Info:
+    return kind(*(getattr(core, field.name) for field in fields(kind)))
+
+
+def _count(value: int | None, what: str) -> int | None:
+    return None if value is None else _arguments.whole_number(value, what, least=1)
+
+
+def _identify(name: str, version: int | None) -> tuple[str, int | None]:
+    return _arguments.text(name, "a name"), _count(version, "a version")
+
+
+class Weights:
+    """One version in a pool. The nodes keep it while this lives, even if it is removed."""
+
+    def __init__(self, pool: "Pool", core: _core.Weights) -> None:
+        self._pool = pool
+        self._core = core
+        info = _copied(VersionInfo, core.info)
+        self.name, self.version, self.nbytes = info.name, info.version, info.nbytes
+
+    def specs(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """Each tensor's dtype and shape, as `Arena.empty` takes them."""
+        listed = self._core.entries()
+        return {name: (getattr(torch, dtype), shape) for name, dtype, shape, *_ in listed}
+
+    def files(self) -> dict[str, bytes]:
+        """Reads the configuration and tokenizer files of the checkpoint that it was made from."""
+        return self._core.files()
+
+    def metadata(self) -> dict[str, str]:
+        """Reads that checkpoint's safetensors metadata."""
+        return self._core.metadata()
+
+    def read(self, into: Tensors) -> None:
+        """Fills each tensor of `into` from its namesake."""
+        self._core.read(borrow(into))
+
+    def map(self) -> Arena:
+        """Maps the one copy that a node on this host keeps for every process that asks.
+
+        A write copies the page for this process alone. The tensors outlast the version and node.
+        """
+        return Arena(_core.Arena(self._core.map()))
+
+    def __repr__(self) -> str:
+        return f"<towline.Weights {self.name!r} version {self.version}>"
+
+
+class Pool(Closing):
+    """A client of a pool: at the `HOST:PORT` of the node that began it, or at `etcd://HOST:PORT`.
+
+    After a lost connection, the next call reconnects. It makes an agent of its own from `backend`
+    and `options`, unless it is given one. For fan-out, that must `listen`.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        backend: str = "auto",
+        *,
+        agent: Agent | None = None,
+        listen: str | None = None,
+        advertise: str | None = None,
+        token: str | None = None,
+        **options: Setting,
+    ) -> None:
+        if agent is not None and (backend != "auto" or listen or advertise or token or options):
+            raise InvalidArgumentError("give the backend and other options to the agent itself")
+        self._owns_agent = agent is None
+        self.agent = agent or Agent(listen, backend, advertise=advertise, token=token, **options)
+        self._core = _core.Pool(_arguments.text(address, "an address"), self.agent._core)
+        self._world: Group | None = None
+        close_at_exit(self._core)
+
+    @property
+    def backend(self) -> str:
+        """What moves the bytes from the first node: `shm`, `verbs`, `tcp` or `ucx`."""
+        return self._core.peer().backend
+
+    def publish(
+        self,
+        name: str,
+        tensors: Sharded,
+        *,
+        replicas: int | None = None,
+        keep: int | None = None,
+        durable: bool = False,
+        group: Group | None = None,
+    ) -> int:
+        """Copies `tensors` to the pool, whole or not at all, and returns the new version.
+
+        `replicas` nodes hold each byte. By default one does, and the nodes make a second copy while
+        they have room. With `keep`, all but that many of the newest versions go. With `durable`, it
+        returns once the version would survive a power cut.
+
+        With a `group`, each of its ranks calls this with the tensors that it has: DTensors,
+        `Shard`s or whole ones. DTensors that span all of `torch.distributed`'s ranks need none.
+        """
+        if not isinstance(group, Group | None):
+            raise InvalidArgumentError(f"`group` must be a towline.Group, not {group!r}")
+        group = group or self._group_of(tensors)
+        positions: Positions = {}
+
+        def checked() -> tuple[str, _core.TensorSet, _core.PublishOptions]:
+            local = tensors if isinstance(tensors, Arena) else localize(as_dict(tensors), positions)
+            options = _count(replicas, "`replicas`"), _count(keep, "`keep`"), bool(durable)
+            return (
+                _arguments.text(name, "a name"),
+                borrow_values(local),
+                _core.PublishOptions(*options),
+            )
+
+        if group is not None:
+            with group.round():
+                name, shards, options = checked()
+                return self._core.publish_shards(
+                    name, shards, positions, group._core, options
+                ).version
+        arguments = checked()
+        if positions:
+            raise InvalidArgumentError(
+                f"{next(iter(positions))!r} is a shard: pass the `group` of the ranks that publish"
+            )
+        return self._core.publish(*arguments).version
+
+    def _group_of(self, tensors: Any) -> Group | None:
+        values: Iterable[Any] = as_dict(tensors).values()
+        meshes = (each.device_mesh for each in values if is_dtensor(each))
+        if not any(mesh.size() == dist.get_world_size() for mesh in meshes):
+            return None
+        self._world = self._world or Group.from_torch()
+        return self._world
+
+    def open(self, name: str, version: int | None = None) -> Weights:
+        """Pins `version`, or the one that is newest now."""
+        return Weights(self, self._core.open(*_identify(name, version)))
+
+    def wait(self, name: str, after: int = 0, *, timeout: float | None = None) -> Weights:
+        """Pins the newest version, as soon as there is one above `after`."""
+        known = _arguments.text(name, "a name"), _arguments.whole_number(after, "`after`")
+        return Weights(self, self._core.wait(*known, _arguments.seconds(timeout)))
+
+    def __getitem__(self, name: str) -> Weights:
+        return self.open(name)
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the name has a version, and its newest can be read."""
+        copies = [info.live_replicas for info in self.list() if info.name == name]
+        return bool(copies) and copies[-1] > 0
+
+    @overload
+    def pull(
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        into: None = None,
+        fan_out: bool = False,
+        device: Device | None = None,
+        pinned: bool = False,
+    ) -> Arena: ...
+    @overload
+    def pull(
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        into: _Into,
+        slices: Slices | None = None,
+        cast: bool = False,
+        fan_out: bool = False,
+        device: Device | None = None,
+        pinned: bool = False,
+        strict: bool = True,
+    ) -> _Into: ...
+    def pull(
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        into: _Into | None = None,
+        slices: Slices | None = None,
+        cast: bool = False,
+        fan_out: bool = False,
+        device: Device | None = None,
+        pinned: bool = False,
+        strict: bool = True,
+    ) -> Arena | _Into:
+        """Reads a version into a new arena, or in place into a module or a mapping.
+
+        A module gets what its own loader would give it. The version may not have more blocks than
+        the module, or more tensors in a layer, unless `strict` is false or there are `slices`.
+
+        `slices` says which part of the version fills a tensor of `into`, and a DTensor or a `Shard`
+        takes its own part. With `cast`, dtypes may differ. With `fan_out`, readers that want the
+        same bytes get them from each other, and this client keeps a copy in host memory for them.
+
+        `device` and `pinned` place new memory: the arena, or that for tensors on `meta`. By default
+        those go where the others are. A mismatch changes nothing. A transfer that fails leaves the
+        values of `into` undefined, and a module then refuses to run until it is loaded again.
+        """
+        where = _arguments.location_if_given(device, pinned)
+        weights = self.open(name, version)._core
+        if into is None:
+            if slices is not None or cast:
+                raise InvalidArgumentError("`slices` and `cast` need tensors to pull `into`")
+            source = weights.fan_out() if fan_out else weights
+            return Arena(_core.Arena(source.pull(where or _arguments.location(None))))
+        load = InPlace(into, slices, cast=bool(cast), strict=bool(strict))
+        load.pull(weights, where, fan_out=bool(fan_out))
+        return into
+
+    def list(self) -> builtins.list[VersionInfo]:
+        """Every version, by name and then number."""
+        return [_copied(VersionInfo, info) for info in self._core.list()]
+
+    def nodes(self) -> builtins.list[NodeInfo]:
+        """The nodes that answer."""
+        return [_copied(NodeInfo, node) for node in self._core.nodes()]
+
+    def remove(self, name: str, version: int | None = None) -> builtins.list[VersionInfo]:
+        """Removes `version`, or all of the name's, and returns what went."""
+        return [_copied(VersionInfo, info) for info in self._core.remove(*_identify(name, version))]
+
+    def reader_token(self) -> str:
+        """A token with which other processes can read this pool, and not publish or remove."""
+        return _core.reader_token(self.agent._core)
+
+    def close(self) -> None:
+        """Cancels its reads and gives up its pins. An agent that was given stays open."""
+        self._core.close()
+        if self._owns_agent:
+            self.agent.close()

@@ -1,0 +1,211 @@
+"""Where each kind of VAE is hooked, and how it tiles."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _core
+
+Decode = Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclasses.dataclass
+class Call:
+    """A decode that a VAE was asked for, in terms that are the same for every kind."""
+
+    latent: torch.Tensor
+    whole: Decode  # Without tiling.
+    tile: Decode
+    alone: Decode  # What the call would have done, tiling or not.
+    tiling: _core.Tiling
+    tiling_enabled: bool = False
+    must_tile: bool = False
+    finish_tiles: Decode = lambda image: image
+    obstacle: str = ""  # To any sharing.
+    is_a_tile: bool = False  # Perhaps, of a VAE that stitches them itself.
+
+    @property
+    def exceeds_tile(self) -> bool:
+        sizes = self.tiling.rows.size, self.tiling.columns.size
+        lengths = self.latent.shape[-2:]
+        return any(length > size for length, size in zip(lengths, sizes, strict=False))
+
+    @property
+    def would_tile(self) -> bool:
+        return self.tiling_enabled and self.exceeds_tile
+
+
+Share = Callable[[Call], Any]
+
+
+class Hook:
+    """Stands in for a method of one object, and is given that method with each call."""
+
+    def __init__(self, target: object, name: str, body: Callable[..., Any]) -> None:
+        self._slots, self._name, self._body = vars(target), name, body
+        self._was_own = name in self._slots
+        self.__wrapped__ = getattr(target, name)
+        self.active = True
+        self._slots[name] = self
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if not self.active:
+            return self.__wrapped__(*arguments, **options)
+        # A compiled caller must not trace into it. Importing dynamo to be sure takes seconds.
+        body = torch.compiler.disable(self._body) if "torch._dynamo" in sys.modules else self._body
+        return body(self.__wrapped__, *arguments, **options)
+
+    def remove(self) -> None:
+        # If another library has wrapped it since, it stays where it is and passes calls on.
+        self.active = False
+        if self._slots.get(self._name) is not self:
+            return
+        if self._was_own:
+            self._slots[self._name] = self.__wrapped__
+        else:
+            del self._slots[self._name]
+
+
+def adapt(vae: Any, share: Share) -> list[Hook]:
+    """Sends the VAE's decodes to `share`.
+
+    `decode` itself is left alone, and with it batch slicing and other libraries' hooks.
+    """
+    # A subclass that decodes or tiles in its own way is not of its base's kind.
+    methods = (getattr(type(vae), name, None) for name in ("_decode", "tiled_decode"))
+    owners = {getattr(method, "__qualname__", "").partition(".")[0] for method in methods}
+    if owners in ({"AutoencoderKL"}, {"AutoencoderKLFlux2"}):
+        return _Diffusers(vae, share).hooks
+    if owners == {"AutoencoderKLWan"}:
+        return _Wan(vae, share).hooks
+    body = functools.partial(_call_decoder, vae, share)
+    if isinstance(vae.decoder, torch.nn.Module):
+        return [Hook(vae.decoder, "forward", body)]
+    return [Hook(vae, "decoder", body)]
+
+
+def _call_decoder(
+    vae: object, share: Share, decoder: Callable[..., Any], *arguments: Any, **options: Any
+) -> Any:
+    if arguments:
+        latent, *rest = arguments
+        others = [*rest, *options.values()]
+
+        def decode(part: torch.Tensor) -> Any:
+            return decoder(part, *rest, **options)
+
+    else:
+        name = next(iter(options), "")
+        latent, *others = options.values() or [None]
+
+        def decode(part: torch.Tensor) -> Any:
+            return decoder(**{**options, name: part})
+
+    call = Call(latent, decode, decode, decode, _tiling_of(vae))
+    call.is_a_tile = bool(getattr(vae, "use_tiling", False))
+    if not all(isinstance(other, bool | int | float | str | None) for other in others):
+        call.obstacle = "the decoder was given more than a latent and plain settings"
+    return share(call)
+
+
+def _tiling_of(vae: object) -> _core.Tiling:
+    """The tiles of an `AutoencoderKL`, or its usual ones for a VAE that names none."""
+
+    def setting(name: str, default: Any) -> Any:
+        value = getattr(vae, name, None)
+        return value if isinstance(value, int | type(default)) else default
+
+    size, overlap = setting("tile_latent_min_size", 64), setting("tile_overlap_factor", 0.25)
+    blend = keep = None
+    if pixels := setting("tile_sample_min_size", 0):
+        blend = int(pixels * overlap)
+        keep = pixels - blend
+    axis = _core.TileAxis(size, int(size * (1 - overlap)), blend, keep)
+    return _core.Tiling(axis, axis, False)
+
+
+class _Diffusers:
+    """`AutoencoderKL`, whose `_decode` either decodes or hands over to `tiled_decode`."""
+
+    def __init__(self, vae: Any, share: Share) -> None:
+        self._vae, self._share = vae, share
+        self._module = sys.modules[type(vae)._decode.__module__]
+        self._untiled = vae._decode
+        self.hooks = [
+            Hook(vae, "_decode", functools.partial(self._decode, False)),
+            Hook(vae, "tiled_decode", functools.partial(self._decode, True)),
+        ]
+
+    def _decode(
+        self, must_tile: bool, method: Callable[..., Any], z: torch.Tensor, return_dict: bool = True
+    ) -> Any:
+        def alone(latent: torch.Tensor) -> Any:
+            self.hooks[1].active = False
+            try:
+                return method(latent, return_dict=False)[0]
+            finally:
+                self.hooks[1].active = True
+
+        call = Call(z, self._whole, self._tile, alone, self._tiling())
+        call.tiling_enabled, call.must_tile = self._vae.use_tiling, must_tile
+        call.finish_tiles = self._finish_tiles
+        image = self._share(call)
+        return self._module.DecoderOutput(sample=image) if return_dict else (image,)
+
+    def _whole(self, latent: torch.Tensor) -> Any:
+        enabled, self._vae.use_tiling = self._vae.use_tiling, False
+        try:
+            return self._untiled(latent, return_dict=False)[0]
+        finally:
+            self._vae.use_tiling = enabled
+
+    def _tile(self, latent: torch.Tensor) -> Any:
+        return self._whole(latent)
+
+    def _tiling(self) -> _core.Tiling:
+        return _tiling_of(self._vae)
+
+    def _finish_tiles(self, image: torch.Tensor) -> torch.Tensor:
+        return image
+
+
+class _Wan(_Diffusers):
+    """Wan's video VAE. It decodes a frame at a time, and blends before it unfolds and clamps."""
+
+    def _tile(self, latent: torch.Tensor) -> Any:
+        vae = self._vae
+        vae.clear_cache()
+        try:
+            frames = [
+                vae.decoder(
+                    vae.post_quant_conv(frame),
+                    feat_cache=vae._feat_map,
+                    feat_idx=[0],
+                    first_chunk=index == 0,
+                )
+                for index, frame in enumerate(latent.split(1, dim=2))
+            ]
+        finally:
+            vae.clear_cache()
+        return torch.cat(frames, dim=2)
+
+    def _tiling(self) -> _core.Tiling:
+        vae = self._vae
+        ratio, folded = vae.spatial_compression_ratio, vae.config.patch_size or 1
+
+        def axis(size: int, stride: int) -> _core.TileAxis:
+            keep = stride // folded
+            return _core.TileAxis(size // ratio, stride // ratio, size // folded - keep, keep)
+
+        rows = axis(vae.tile_sample_min_height, vae.tile_sample_stride_height)
+        columns = axis(vae.tile_sample_min_width, vae.tile_sample_stride_width)
+        return _core.Tiling(rows, columns, True)
+
+    def _finish_tiles(self, image: torch.Tensor) -> torch.Tensor:
+        if self._vae.config.patch_size is not None:
+            image = self._module.unpatchify(image, patch_size=self._vae.config.patch_size)
+        return image.clamp(-1.0, 1.0)

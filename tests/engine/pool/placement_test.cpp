@@ -1,0 +1,131 @@
+// Which nodes get which extents: at a publish, in a repair, and when a node joins.
+
+#include <random>
+
+#include <towline/engine/pool/protocol/coverage.hpp>
+#include <towline/engine/pool/protocol/extent_map.hpp>
+#include <towline/engine/pool/protocol/placement.hpp>
+
+#include "support/expect.hpp"
+
+namespace towline::test {
+namespace {
+
+using pooling::Record;
+using pooling::Role;
+using pooling::Vacancy;
+
+Vacancy vacancy(uint64_t id, uint64_t capacity) {
+  return {{pooling::NodeId{id}, text("node", id), {}, capacity}, {{capacity}, {}}};
+}
+
+Record placed(uint64_t size, uint64_t replicas, std::span<const Vacancy> vacancies) {
+  const Layout layout({{"w", View::contiguous({}, {static_cast<int64_t>(size)})}});
+  Record record = Record::draft("w", layout, "", replicas);
+  apportion(record, vacancies);
+  return record;
+}
+
+/// The fewest nodes that hold any extent, counted one extent at a time.
+uint64_t counted_copies(const Record& record) {
+  const pooling::ExtentMap spread(record);
+  uint64_t fewest = UINT64_MAX;
+  for (uint64_t extent = 0; extent < record.extents(); ++extent) {
+    std::set<pooling::NodeId> nodes;
+    for (const auto replica : spread.replicas_of(extent))
+      nodes.insert(record.shares[replica.share].node);
+    fewest = std::min<uint64_t>(fewest, nodes.size());
+  }
+  return fewest;
+}
+
+uint64_t bytes_held(const Record& record) {
+  uint64_t held = 0;
+  for (const Record::Share& share : record.shares) held += share_size(record, share.arc);
+  return held;
+}
+
+TEST(Placements, EachExtentIsOnDifferentNodesAndEachSlotIsUsedOnce) {
+  std::mt19937_64 dice(1);
+  for (int round = 0; round < 200; ++round) {
+    const uint64_t size = dice() % (40 * kMiB);
+    std::vector<Vacancy> vacancies;
+    for (uint64_t id = 1 + dice() % 9; id > 0; --id)
+      vacancies.push_back(vacancy(id, size + dice() % (400 * kMiB)));
+    const Record record =
+        Record::parse(placed(size, 1 + dice() % vacancies.size(), vacancies).serialize());
+    const pooling::ExtentMap spread(record);
+    std::vector<std::vector<uint32_t>> slots(record.shares.size());
+    for (uint32_t extent = 0; extent < record.extents(); ++extent) {
+      for (const auto [share, slot] : spread.replicas_of(extent)) {
+        ASSERT_EQ(slot, slots[share].size());
+        slots[share].push_back(extent);
+      }
+    }
+    for (size_t share = 0; share < slots.size(); ++share) {
+      ASSERT_EQ(slots[share], extents_on(record, record.shares[share].arc));
+      ASSERT_EQ(role_of(record, record.shares[share].node, record.shares[share].arc),
+                Role::kReplica);
+    }
+    ASSERT_EQ(counted_copies(record), record.info.replicas);
+    ASSERT_EQ(bytes_held(record), size * record.info.replicas);
+  }
+}
+
+TEST(Placements, RepairsRestoreEachCopyOnceAndTheRecordStaysSmall) {
+  std::mt19937_64 dice(2);
+  std::vector<Vacancy> vacancies(5);
+  for (uint64_t id = 0; id < 5; ++id) vacancies[id] = vacancy(id, kGiB);
+  Record record = placed(50 * kMiB + 1, 2, vacancies);
+  for (uint64_t newcomer = 5; newcomer < 300; ++newcomer) {
+    Vacancy& lost = vacancies[dice() % vacancies.size()];
+    record = record.where([&](const Record::Share& share) { return share.node != lost.node.id; });
+    ASSERT_EQ(fewest_copies(record, record.whole()), counted_copies(record));
+    lost = vacancy(newcomer, kGiB);
+    Record planned = record;
+    for (const auto& share : plan_copies(planned, record.whole(), 2, vacancies, true))
+      record.shares.push_back(share);
+    ASSERT_EQ(counted_copies(record), 2);
+    ASSERT_EQ(bytes_held(record), 2 * record.info.nbytes);
+    ASSERT_LT(record.shares.size(), 40);
+  }
+}
+
+TEST(Placements, OnlyAReplicaTakesReclaimableRoom) {
+  std::vector vacancies{vacancy(1, 10 * kMiB), vacancy(2, 0)};
+  Record record = placed(8 * kMiB, 1, vacancies);
+  vacancies[1].load.memory = {10 * kMiB, 10 * kMiB, 8 * kMiB};
+  EXPECT_THAT(plan_copies(record, record.whole(), 2, vacancies, false), ::testing::IsEmpty());
+  EXPECT_EQ(plan_copies(record, record.whole(), 2, vacancies, true).size(), 1);
+}
+
+TEST(Placements, ALaterShareIsSpareOrSurplus) {
+  Record record = placed(kMiB, 1, std::vector{vacancy(1, kGiB)});
+  record.spare_copy = true;
+  record.shares.push_back({pooling::NodeId{2}, "b", record.whole()});
+  EXPECT_EQ(role_of(record, pooling::NodeId{2}, record.whole()), Role::kSpare);
+  EXPECT_EQ(role_of(record, pooling::NodeId{3}, {1, 2}), Role::kSurplus);
+  record.shares[0].arc.count -= 1;
+  EXPECT_EQ(role_of(record, pooling::NodeId{2}, record.whole()), Role::kReplica);
+}
+
+TEST(Placements, ANodeThatJoinsTakesAboutItsPart) {
+  for (const uint64_t count : {1, 2, 40}) {
+    std::vector<Vacancy> vacancies;
+    std::vector<pooling::NodeRecord> nodes;
+    nodes.reserve(count + 1);
+    for (uint64_t id = 0; id < count; ++id)
+      nodes.push_back(vacancies.emplace_back(vacancy(id, 8 * kGiB)).node);
+    const std::vector records{placed(4 * kGiB, 1, vacancies)};
+    const Vacancy joiner = vacancy(count, 8 * kGiB);
+    nodes.push_back(joiner.node);
+    EXPECT_THAT(plan_moves(records, nodes, joiner, records[0].published), ::testing::IsEmpty());
+    uint64_t moved = 0;
+    for (const auto& move : plan_moves(records, nodes, joiner, UINT64_MAX))
+      moved += share_size(records[0], move.arc);
+    EXPECT_NEAR(static_cast<double>(moved * (count + 1)) / (4.0 * kGiB), 1, 0.1) << count;
+  }
+}
+
+}  // namespace
+}  // namespace towline::test

@@ -1,0 +1,27 @@
+#include <towline/transport/grant.hpp>
+#include <towline/transport/target/server.hpp>
+
+namespace towline {
+
+Grant::Grant(std::shared_ptr<Server> server, std::shared_ptr<Exposure> exposure)
+    : server_(std::move(server)), exposure_(std::move(exposure)) {}
+
+Grant& Grant::operator=(Grant&& other) noexcept {
+  Grant replaced(std::move(other));
+  std::swap(server_, replaced.server_);
+  std::swap(exposure_, replaced.exposure_);
+  std::swap(kept_, replaced.kept_);
+  return *this;
+}
+
+Grant::~Grant() {
+  if (!kept_) revoke();
+}
+
+const std::string& Grant::name() const { return exposure_->name(); }
+
+void Grant::revoke() const {
+  if (server_) server_->revoke(exposure_);
+}
+
+}  // namespace towline

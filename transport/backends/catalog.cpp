@@ -1,0 +1,21 @@
+#include <array>
+
+#include <towline/transport/backends/catalog.hpp>
+#include <towline/transport/backends/shm/backend.hpp>
+#include <towline/transport/backends/tcp/backend.hpp>
+#include <towline/transport/backends/ucx/backend.hpp>
+#include <towline/transport/backends/verbs/backend.hpp>
+
+namespace towline {
+
+std::span<const CatalogRow> backend_catalog() {
+  static constexpr auto kRows = std::to_array<CatalogRow>({
+      {"shm", shm::make_backend, shm::examine},
+      {"verbs", verbs::make_backend, verbs::examine},
+      {"tcp", tcp::make_backend, nullptr},
+      {"ucx", ucx::make_backend, ucx::examine, false},
+  });
+  return kRows;
+}
+
+}  // namespace towline

@@ -1,0 +1,150 @@
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+
+#include <array>
+#include <climits>
+
+#include <towline/storage/memory/bulk_copier.hpp>
+#include <towline/transport/backends/shm/grant_view.hpp>
+#include <towline/transport/backends/shm/peer_process.hpp>
+
+namespace towline::shm {
+
+/// Copies from the other process, in as few system calls as it can.
+class PeerProcess::Gather {
+ public:
+  /// With `guarded`, each system call starts by reading the other side's sample address.
+  explicit Gather(PeerProcess& source, bool guarded = false) : source_(source), guarded_(guarded) {}
+
+  bool failed() const { return failed_; }
+
+  void add(void* into, Region from) {
+    if (local_.count == IOV_MAX || remote_.count == IOV_MAX) flush();
+    if (guarded_ && bytes_ == 0) list(&unused_, {source_.sample_, 1});
+    list(into, from);
+    failed_ |= !source_.readable_;
+  }
+
+  void flush() {
+    if (bytes_ > 0 && !failed_) {
+      const ssize_t copied = ::process_vm_readv(source_.process_, local_.parts.data(), local_.count,
+                                                remote_.parts.data(), remote_.count, 0);
+      failed_ = copied != static_cast<ssize_t>(bytes_);
+      // A fault is about these pages, such as a driver's. Anything else is about the process.
+      if (copied < 0 && errno != EFAULT && errno != ENOMEM) source_.readable_ = false;
+    }
+    local_.count = remote_.count = bytes_ = 0;
+  }
+
+ private:
+  struct List {
+    std::array<iovec, IOV_MAX> parts;
+    size_t count = 0;
+
+    void add(void* data, size_t size) {
+      iovec* last = count == 0 ? nullptr : &parts[count - 1];
+      if (last != nullptr && reinterpret_cast<uintptr_t>(last->iov_base) + last->iov_len ==
+                                 reinterpret_cast<uintptr_t>(data)) {
+        last->iov_len += size;
+      } else {
+        parts[count++] = {data, size};
+      }
+    }
+  };
+
+  void list(void* into, Region from) {
+    local_.add(into, from.size);
+    remote_.add(from.pointer(), from.size);
+    bytes_ += from.size;
+  }
+
+  PeerProcess& source_;
+  const bool guarded_;
+  std::byte unused_{};
+  List local_;
+  List remote_;
+  uint64_t bytes_ = 0;
+  bool failed_ = false;
+};
+
+PeerProcess::PeerProcess(pid_t process, Descriptor lifeline, uint64_t sample,
+                         std::unique_ptr<GuardPage> guard)
+    : process_(process),
+      exited_(static_cast<int>(::syscall(SYS_pidfd_open, process, 0))),
+      lifeline_(std::move(lifeline)),
+      sample_(sample),
+      guard_(std::move(guard)) {
+  std::byte copy{};
+  Gather probe(*this);
+  probe.add(&copy, {sample, 1});
+  probe.flush();
+  readable_ = !probe.failed();
+}
+
+uint64_t PeerProcess::sample_address() {
+  static constexpr std::byte kSample{};
+  return reinterpret_cast<uintptr_t>(&kSample);
+}
+
+PeerProcess::Outcome PeerProcess::read(const Slice& slice) {
+  const auto& view = std::any_cast<const GrantView&>(slice.job->lease()->keys);
+  const BulkCopier copier(slice.job->batch().plan.nbytes());
+  const bool maps = !slice.job->batch().once || !readable_;
+  Gather gather(*this);
+  for (SegmentCursor walker(slice); !walker.done() && !gather.failed();) {
+    const auto [local, remote] = walker.step();
+    const auto [at_owner, mapped] = view.at(remote);
+    const uint64_t size = std::min(local.size(), at_owner.size);
+    if (mapped != nullptr && maps) {
+      copier.copy(local.data(), mapped, size);
+    } else {
+      gather.add(local.data(), {at_owner.start, size});
+    }
+    walker.advance(size);
+  }
+  return conclude(gather);
+}
+
+PeerProcess::Outcome PeerProcess::fetch(std::span<const iovec> into,
+                                        std::span<const Region> sources) {
+  // A request that was given up long ago must not bring in what its buffer holds by now.
+  if (is_severed()) return Outcome::kSevered;
+  Gather gather(*this, true);
+  uint64_t filled = 0;
+  for (Region source : sources) {
+    while (source.size > 0) {
+      const uint64_t size = std::min(source.size, into.front().iov_len - filled);
+      gather.add(static_cast<std::byte*>(into.front().iov_base) + filled, {source.start, size});
+      source = {source.start + size, source.size - size};
+      filled += size;
+      if (filled < into.front().iov_len) continue;
+      into = into.subspan(1);
+      filled = 0;
+    }
+  }
+  return conclude(gather);
+}
+
+PeerProcess::Outcome PeerProcess::conclude(Gather& gather) {
+  gather.flush();
+  if (is_severed()) return Outcome::kSevered;
+  if (gather.failed()) return readable_ ? Outcome::kUnable : Outcome::kDenied;
+  return Outcome::kCopied;
+}
+
+bool PeerProcess::is_severed() const {
+  std::atomic_thread_fence(std::memory_order_acquire);  // The copy comes before the question.
+  std::array<pollfd, 2> watched{{{lifeline_.get(), POLLRDHUP, 0}, {exited_.get(), POLLIN, 0}}};
+  while (true) {
+    const int ready = ::poll(watched.data(), watched.size(), 0);
+    if (ready >= 0 || errno != EINTR) return ready != 0;
+  }
+}
+
+void PeerProcess::sever() {
+  ::shutdown(lifeline_.get(), SHUT_RDWR);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+}  // namespace towline::shm

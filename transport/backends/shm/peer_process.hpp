@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+
+#include <towline/common/descriptor.hpp>
+#include <towline/transport/backends/shm/guard_page.hpp>
+#include <towline/transport/backends/socket/direct_copier.hpp>
+
+namespace towline::shm {
+
+/// The other process of a link, as a place to copy from. Any thread may use it.
+///
+/// A copy is one-sided, so its source cannot stop it. Instead the source shuts the `lifeline`
+/// socket before it reuses its memory, and a copy counts only if that is still open afterwards.
+class PeerProcess final : public sockets::DirectCopier {
+ public:
+  /// `sample` is an address to try reading: the owner's `sample_address`, or the initiator's guard
+  /// page. Only the initiator has a `guard`.
+  PeerProcess(pid_t process, Descriptor lifeline, uint64_t sample,
+              std::unique_ptr<GuardPage> guard = nullptr);
+
+  /// An address that another process can try to read.
+  static uint64_t sample_address();
+
+  const Descriptor& lifeline() const { return lifeline_; }
+  /// Whether the system lets this process read the other's ordinary memory.
+  bool is_readable() const { return readable_; }
+
+  Outcome read(const Slice& slice) override;
+  bool is_fetched_from() const override { return fetched_from_; }
+  void stop_fetches() override { fetched_from_ = false; }
+  Outcome fetch(std::span<const iovec> into, std::span<const Region> sources) override;
+  void sever() override;
+  void abandon_fetches() override { guard_->shut(); }
+
+ private:
+  class Gather;
+
+  bool is_severed() const;
+  Outcome conclude(Gather& gather);
+
+  const pid_t process_;
+  /// Turns readable when the process exits, after which its id may name another.
+  const Descriptor exited_;
+  const Descriptor lifeline_;
+  const uint64_t sample_;
+  const std::unique_ptr<GuardPage> guard_;
+  std::atomic<bool> readable_ = true;
+  std::atomic<bool> fetched_from_ = true;
+};
+
+}  // namespace towline::shm

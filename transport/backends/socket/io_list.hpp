@@ -1,0 +1,45 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include <towline/common/error.hpp>
+#include <towline/common/recycler.hpp>
+#include <towline/transport/backends/socket/splice_pipe.hpp>
+
+namespace towline::sockets {
+
+/// Scattered bytes that are still to be sent or received on a non-blocking socket.
+class IoList {
+ public:
+  void append(const void* data, size_t size);
+  void clear();
+
+  bool done() const { return next_ == parts_.size(); }
+  /// Bytes still to move.
+  size_t size() const { return size_; }
+  std::span<const iovec> parts() const { return std::span(parts_).subspan(next_); }
+
+  /// Each moves bytes until the list is done or the socket would block.
+  Status send(int socket, SplicePipe* conduit = nullptr);
+  Status receive(int socket);
+
+  /// Swaps what is left for a buffer of the list's own, so that the memory can be let go while the
+  /// stream stays in step. With `keep_contents`, the bytes are copied into it.
+  void detach(bool keep_contents);
+
+ private:
+  template <class Call>
+  Status pump(Call call);
+  void advance(size_t bytes);
+
+  std::pmr::vector<iovec> parts_{recycler()};
+  size_t next_ = 0;
+  size_t size_ = 0;
+  std::vector<std::byte> own_;
+};
+
+}  // namespace towline::sockets

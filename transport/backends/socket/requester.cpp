@@ -1,0 +1,253 @@
+#include <poll.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include <towline/transport/backends/socket/requester.hpp>
+
+namespace towline::sockets {
+namespace {
+
+// Enough to cover a round trip at 100 Gb/s, and little enough that the streams end together.
+constexpr uint64_t kWindowBytes = 4 * kMiB;
+constexpr size_t kWindowSlices = 256;
+// Large slices take fewer requests. They also keep two copying threads from contending for the lock
+// of one page table, which covers 2 MiB.
+constexpr uint64_t kLargestSlice = 4 * kMiB;
+// A few times what sleeping and being woken would cost.
+constexpr auto kLongestPoll = std::chrono::microseconds(100);
+constexpr int kWaitsAfterVainPoll = 16;
+
+bool was_reset(int socket) {
+  pollfd watched{socket, 0, 0};
+  return ::poll(&watched, 1, 0) > 0;
+}
+
+/// For a read that its owner has fenced, which may have brought what the memory held after that.
+void wipe(const Slice& slice) {
+  for (SegmentCursor walker(slice); !walker.done();) {
+    const std::span local = walker.step().local;
+    std::memset(local.data(), 0, local.size());
+    walker.advance(local.size());
+  }
+}
+
+Status hung_up() { return {Code::kConnection, "the peer closed the connection (did it exit?)"}; }
+
+}  // namespace
+
+Requester::Requester(Loop& lane, Descriptor socket, std::shared_ptr<Requester> express, Setup setup)
+    : lane_(lane),
+      socket_(lane, std::move(socket)),
+      stalls_(lane, setup.patience),
+      express_(std::move(express)),
+      setup_(std::move(setup)) {}
+
+void Requester::wake() {
+  resting_ = false;
+  schedule();
+}
+
+void Requester::wake_here() {
+  resting_ = false;
+  if (!lane_.try_run([this] { pump(); })) schedule();
+}
+
+void Requester::attend(const Event& ended) {
+  if (waits_to_skip_ > 0) {
+    --waits_to_skip_;
+    return;
+  }
+  for (const auto limit = Clock::now() + kLongestPoll; !ended.done();) {
+    if (Clock::now() > limit) {
+      waits_to_skip_ = kWaitsAfterVainPoll;
+      return;
+    }
+    lane_.try_run([this] { pump(); });
+  }
+}
+
+void Requester::schedule() { wakeup_.request<&Requester::pump>(lane_, *this); }
+
+void Requester::abandon(const std::shared_ptr<Job>& job) {
+  lane_.post([self = shared_from_this(), job] {
+    for (Request& request : self->requests_) {
+      if (request.slice.job != job || request.header.verb == Verb::kFetch) continue;
+      const Status detached = attempt([&] {
+        if (request.header.verb == Verb::kWrite) request.stray = request.lease->stray_writes.add();
+        request.outgoing.detach(true);
+        request.incoming.detach(false);
+      });
+      if (!detached.ok()) continue;  // With no spare buffer, the slice is waited for.
+      Slice taken = request.slice;
+      request.slice.job = nullptr;
+      self->setup_.backlog->drop(std::move(taken));
+    }
+  });
+}
+
+void Requester::close() {
+  lane_.post([self = shared_from_this()] { self->shut(); });
+}
+
+void Requester::pump() {
+  if (!socket_.is_open()) return;
+  Status status;
+  const Status thrown = attempt([&] {
+    status = receive_answers();
+    if (status.ok()) status = send_requests();
+  });
+  if (!thrown.ok()) {
+    fail(thrown);
+    return;
+  }
+  if (!status.ok()) {
+    socket_.close();
+    stalls_.after_grace([self = shared_from_this(), status] { self->fail(status); });
+    return;
+  }
+  if (requests_.empty()) return;
+  const Task again = [self = shared_from_this()] { self->pump(); };
+  if (sent_ < requests_.size()) socket_.when_writable(again);
+  if (sent_ > 0) socket_.when_readable(again);
+  stalls_.watch(shared_from_this());
+}
+
+bool Requester::has_room() const {
+  // However large a slice is, the next is asked for while it is still on its way.
+  return requests_.size() < 2 || (load_.bytes() < kWindowBytes && requests_.size() < kWindowSlices);
+}
+
+Status Requester::send_requests() {
+  using Outcome = DirectCopier::Outcome;
+  DirectCopier* shortcut = setup_.shortcut.get();
+  for (uint64_t copied = 0; copied < Backlog::kSliceBytes;) {
+    for (; sent_ < requests_.size(); ++sent_) {
+      IoList& outgoing = requests_[sent_].outgoing;
+      const size_t before = outgoing.size();
+      Status status = outgoing.send(socket_.descriptor());
+      if (outgoing.size() < before) stalls_.progress();
+      if (!status.ok() || !outgoing.done()) return status;
+    }
+    if (resting_ || !has_room()) return {};
+    std::optional<Slice> slice = setup_.backlog->take(
+        {.express = !express_, .carries_bulk = load_.has_bulk(), .max_bytes = kLargestSlice});
+    if (!slice) return {};
+    if (slice->job->batch().needs_nic()) {
+      slice->job->note_no_nic();
+      setup_.backlog->drop(std::move(*slice),
+                           {Code::kConnection, "no NIC is left to reach the GPU's memory"});
+      continue;
+    }
+
+    const bool direct = shortcut != nullptr && slice->job->batch().reads();
+    const Outcome outcome = direct ? shortcut->read(*slice) : Outcome::kUnable;
+    if (outcome == Outcome::kCopied) {
+      copied += std::max(slice->bytes, Backlog::kSliceBytes / kWindowSlices);
+      setup_.backlog->land(std::move(*slice));
+      continue;
+    }
+    if (outcome == Outcome::kSevered) wipe(*slice);
+    const bool may_fetch =
+        shortcut != nullptr && shortcut->is_fetched_from() && slice->setbacks == 0;
+    const Status listed =
+        attempt([&] { requests_.emplace_back(*slice, may_fetch, shortcut == nullptr); });
+    listed.ok() ? load_.add(*slice) : setup_.backlog->drop(std::move(*slice), listed);
+    if (outcome == Outcome::kSevered) return hung_up();
+  }
+  schedule();  // The lane's other streams get their turn first.
+  return {};
+}
+
+Status Requester::receive_answers() {
+  // Half a window at most, so that new requests go out before the owner runs dry.
+  uint64_t received = 0;
+  while (sent_ > 0 && received < kWindowBytes / 2) {
+    Request& request = requests_.front();
+    const size_t before = request.incoming.size();
+    Status status = request.incoming.receive(socket_.descriptor());
+    if (request.incoming.size() < before) {
+      stalls_.progress();
+      // An owner resets the socket before it reuses pages that it has spliced. A receive that ran
+      // dry would have failed on a reset socket, so only the one that ends the slice needs a look.
+      const bool ran_dry = status.ok() && !request.incoming.done();
+      if (!ran_dry && request.header.verb == Verb::kBorrow && request.slice.job &&
+          was_reset(socket_.descriptor())) {
+        wipe(request.slice);
+        return hung_up();
+      }
+    }
+    if (!status.ok() || !request.incoming.done()) return status;
+
+    if (request.answer != Acknowledgement::kDone && request.header.verb != Verb::kFetch) {
+      return {Code::kConnection, "the peer broke the protocol: an answer is damaged"};
+    }
+    if (request.header.verb != Verb::kVouch) received += request.slice.bytes;
+    conclude_oldest();
+  }
+  return {};
+}
+
+void Requester::conclude_oldest() {
+  const Verb verb = requests_.front().header.verb;
+  const Acknowledgement answer = requests_.front().answer;
+  Slice slice = std::move(requests_.front().slice);
+  requests_.pop_front();
+  --sent_;
+  if (verb != Verb::kVouch) load_.remove(slice);
+  if (!slice.job) return;
+  if (answer == Acknowledgement::kDenied) setup_.shortcut->stop_fetches();
+  if (answer != Acknowledgement::kDone) {
+    setup_.backlog->put_back(std::move(slice), {Code::kAccess, "the peer cannot fetch it"});
+  } else if (verb == Verb::kBorrow && !is_borrowing_for(*slice.job)) {
+    express_->ask_to_vouch(std::move(slice));
+  } else {
+    setup_.backlog->land(std::move(slice));
+  }
+}
+
+// The job cannot end before that later slice is vouched for, which covers all that came before it.
+bool Requester::is_borrowing_for(const Job& job) const {
+  return std::ranges::any_of(requests_, [&](const Request& request) {
+    return request.slice.job.get() == &job && request.header.verb == Verb::kBorrow;
+  });
+}
+
+void Requester::ask_to_vouch(Slice&& borrowed) {
+  const bool posted = lane_.post([self = shared_from_this(), slice = borrowed] {
+    // An `abandon` that ran before this did not find it.
+    if (self->shut_ || self->setup_.backlog->has_failed(*slice.job)) {
+      self->setup_.backlog->drop(slice);
+      return;
+    }
+    const Status listed = attempt([&] { self->requests_.emplace_back(slice); });
+    listed.ok() ? self->pump() : self->setup_.backlog->drop(slice, listed);
+  });
+  if (!posted) setup_.backlog->drop(std::move(borrowed));
+}
+
+void Requester::fail(const Status& why) {
+  setup_.on_failure(why);
+  setup_.backlog->close(why);
+  shut();
+}
+
+void Requester::shut() {
+  if (setup_.shortcut) {
+    setup_.shortcut->sever();
+    const auto is_fetch = [](const Request& each) { return each.header.verb == Verb::kFetch; };
+    if (std::ranges::any_of(requests_, is_fetch)) setup_.shortcut->abandon_fetches();
+  }
+  socket_.close();
+  stalls_.cancel();
+  shut_ = true;
+  sent_ = 0;
+  while (!requests_.empty()) {
+    Slice slice = std::move(requests_.front().slice);
+    requests_.pop_front();
+    if (slice.job) setup_.backlog->drop(std::move(slice));
+  }
+}
+
+}  // namespace towline::sockets

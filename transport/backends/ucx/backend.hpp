@@ -1,0 +1,14 @@
+#pragma once
+
+#include <towline/transport/backend/backend.hpp>
+#include <towline/transport/diagnosis.hpp>
+
+namespace towline::ucx {
+
+/// UCP puts and gets, on the devices that were asked for and no others.
+std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& counters);
+
+/// Which UCX is installed.
+Findings examine(const AgentOptions& options);
+
+}  // namespace towline::ucx

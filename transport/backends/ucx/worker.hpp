@@ -1,0 +1,41 @@
+#pragma once
+
+#include <towline/transport/backends/ucx/context.hpp>
+#include <towline/transport/io/loop.hpp>
+
+namespace towline::ucx {
+
+/// A UCP worker, which sleeps on a loop when it has nothing to do. Each link and each inlet has one
+/// of its own, because destroying a worker is the only way to be sure that UCX has stopped moving
+/// one peer's bytes. Until `run` it belongs to the thread that made it, and then to the loop's.
+class Worker : public std::enable_shared_from_this<Worker> {
+ public:
+  Worker(Loop& loop, const Context& context);
+
+  ucp_worker_h handle() const { return worker_.get(); }
+  /// What a peer makes an endpoint from.
+  const std::string& address() const { return address_; }
+
+  /// Makes progress on this thread until `done`. False when `limit` passes first.
+  bool progress_until(const std::function<bool()>& done, Duration limit);
+
+  /// From now on makes progress whenever there is any to make, and calls `step` after each round.
+  /// `step` says whether it gave UCX more to do.
+  void run(std::function<bool()> step);
+  /// Makes progress now.
+  void pump();
+
+  /// From then on UCX touches no memory on this worker's behalf. Not from within `step`.
+  void destroy();
+
+ private:
+  Loop& loop_;
+  std::shared_ptr<ucp_context> context_;
+  Handle<ucp_worker> worker_;
+  std::string address_;
+  std::optional<Watch> signal_;
+  std::function<bool()> step_;
+  bool yielded_ = false;
+};
+
+}  // namespace towline::ucx

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <deque>
+
+#include <towline/common/recycler.hpp>
+#include <towline/transport/backends/verbs/device.hpp>
+#include <towline/transport/io/reserve.hpp>
+
+namespace towline::verbs {
+
+/// Registered blocks that all of a port's rings draw on. It grows to the most that were ever in use
+/// at once, so idle peers pin nothing. One thread at a time.
+class BouncePool {
+ public:
+  struct Block {
+    std::span<std::byte> bytes;
+    const RegisteredMemory* registered;
+  };
+
+  explicit BouncePool(Device& device) : device_(device) {}
+
+  /// Throws when it has to grow and cannot register.
+  Block take();
+  void give_back(const Block& block) { free_.push_back(block); }
+
+ private:
+  Device& device_;
+  std::deque<std::pair<Memory, RegisteredMemory>> slabs_;
+  std::vector<Block> free_;
+};
+
+/// Registered memory that one queue pair copies small tensors through, which costs less than a
+/// registration each. Space is freed in the order that it was taken. It belongs to its pool's
+/// thread.
+class BounceRing {
+ public:
+  struct Space {
+    std::span<std::byte> bytes;
+    uint32_t key = 0;
+  };
+
+  explicit BounceRing(BouncePool& pool) : pool_(pool) {}
+
+  /// At most `wanted` bytes; none when the ring is full.
+  Space take(uint64_t wanted);
+  /// Frees the oldest `size` bytes.
+  void free(uint64_t size);
+  /// Frees everything. The NIC must be done with it.
+  void clear();
+
+ private:
+  BouncePool& pool_;
+  std::pmr::deque<BouncePool::Block> blocks_{reserve()};
+  /// Counted from the start of the first block.
+  uint64_t taken_ = 0;
+  uint64_t freed_ = 0;
+};
+
+}  // namespace towline::verbs

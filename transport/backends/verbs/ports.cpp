@@ -1,0 +1,91 @@
+#include <algorithm>
+
+#include <towline/common/parse.hpp>
+#include <towline/common/system.hpp>
+#include <towline/transport/backend/backend.hpp>
+#include <towline/transport/backends/verbs/ports.hpp>
+
+namespace towline::verbs {
+namespace {
+
+using Ports = std::vector<std::shared_ptr<Device>>;
+
+/// The device's active ports; only the one `wanted`, unless that is 0.
+Ports open_active(ibv_device* device, int wanted, const AgentOptions& options, Counters& counters) {
+  // iWARP and EFA devices have no queue pairs of the kind that this backend connects.
+  if (device->transport_type != IBV_TRANSPORT_IB) return {};
+  const auto [context, port_count] = open_device(device);
+  Ports ports;
+  for (int number = 1; number <= port_count; ++number) {
+    if ((wanted == 0 || wanted == number) && is_port_active(context.get(), number)) {
+      ports.push_back(std::make_shared<Device>(context, number, options, counters));
+    }
+  }
+  return ports;
+}
+
+std::pair<std::string, int> parse_port(const std::string& spelled) {
+  const size_t colon = spelled.find(':');
+  if (colon == std::string::npos) return {spelled, 0};
+  const int port = to_number<int>(spelled.substr(colon + 1)).value_or(0);
+  if (port < 1) throw InvalidArgumentError("the NIC ", quote(spelled), " is not NAME or NAME:PORT");
+  return {spelled.substr(0, colon), port};
+}
+
+std::string_view name_of(const ibv_device* device) { return device->name; }
+
+}  // namespace
+
+DeviceList::DeviceList() {
+  int count = 0;
+  owned.reset(Library::get().get_device_list(&count));
+  if (!owned || count == 0) throw NotFoundError("there is no RDMA device");
+  devices.assign(owned.get(), owned.get() + count);
+  std::ranges::sort(devices, {}, name_of);
+}
+
+std::pair<std::shared_ptr<ibv_context>, uint8_t> open_device(ibv_device* device) {
+  const Library& ibv = Library::get();
+  const std::shared_ptr<ibv_context> context = Handle<ibv_context>(ibv.open_device(device));
+  ibv_device_attr limits{};
+  if (const int reason = context ? ibv.query_device(context.get(), &limits) : errno) {
+    throw ResourceError("cannot open ", device->name, ": ", errno_text(reason));
+  }
+  return {context, limits.phys_port_cnt};
+}
+
+Ports open_ports(const AgentOptions& options, Counters& counters) {
+  const DeviceList list;
+  const std::vector<ibv_device*>& devices = list.devices;
+  const auto none = [&](std::string_view which) {
+    std::string names;
+    for (const ibv_device* device : devices) names += text(names.empty() ? "" : ", ", device->name);
+    return ResourceError("no active InfiniBand or RoCE port", which, " (the devices are ", names,
+                         ")");
+  };
+
+  Ports ports;
+  for (const std::string& wanted : split_list(options.nic)) {
+    const auto [name, port] = parse_port(wanted);
+    const auto found = std::ranges::find(devices, name, name_of);
+    const Ports opened =
+        found == devices.end() ? Ports() : open_active(*found, port, options, counters);
+    if (opened.empty()) throw none(text(" is named ", quote(wanted)));
+    ports.insert(ports.end(), opened.begin(), opened.end());
+  }
+  if (ports.empty()) {
+    Status first_failure;
+    for (ibv_device* device : devices) {
+      const Status status = attempt([&] {
+        std::ranges::move(open_active(device, 0, options, counters), std::back_inserter(ports));
+      });
+      if (first_failure.ok()) first_failure = status;
+    }
+    if (ports.empty()) first_failure.check();
+    if (ports.empty()) throw none("");
+  }
+  ports.resize(std::min<size_t>(ports.size(), LinkSetup::kSlots));
+  return ports;
+}
+
+}  // namespace towline::verbs

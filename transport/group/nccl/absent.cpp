@@ -1,0 +1,28 @@
+// Stands for this folder in a build without NCCL. No Communicator can be made.
+
+#include <towline/transport/group/nccl/communicator.hpp>
+
+namespace towline::nccl {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw ResourceError("Towline was built without NCCL (build it where nccl.h and nvcc are)");
+}
+
+}  // namespace
+
+std::string version() { refuse(); }
+void make_id(Device&, std::span<std::byte>) { refuse(); }
+bool can_reduce(DType) { return false; }
+
+Communicator::Communicator(Device& device, std::span<const std::byte>, int, int, const Watch&)
+    : device_(device) {
+  refuse();
+}
+
+void Communicator::exchange(std::span<const Parcel>, std::span<const Parcel>, const Watch&) {
+  refuse();
+}
+void Communicator::all_reduce(const TensorSet&, Reduction, const Watch&) { refuse(); }
+
+}  // namespace towline::nccl

@@ -1,0 +1,301 @@
+#include <utility>
+
+#include <towline/common/codec.hpp>
+#include <towline/transport/initiator/connection.hpp>
+#include <towline/transport/initiator/lease.hpp>
+#include <towline/transport/target/mailbox.hpp>
+
+namespace towline {
+
+std::shared_ptr<Connection> Connection::dial(const std::shared_ptr<Runtime>& runtime,
+                                             const Address& address) {
+  Authenticated dialed;
+  try {
+    dialed = towline::dial(address, SessionId::kNone, runtime->options());
+  } catch (const Error&) {
+    Status::current().within(text("cannot connect to ", address.str())).check();
+  }
+  auto self = std::make_shared<Connection>(runtime, address.str(), std::move(dialed));
+  self->channel_.start({[self](Message message) { self->handle(std::move(message)); },
+                        [self](const Status& why) { self->close(why); }});
+  return self;
+}
+
+Connection::Connection(std::shared_ptr<Runtime> runtime, std::string address, Authenticated dialed)
+    : runtime_(std::move(runtime)),
+      address_(std::move(address)),
+      remote_(std::move(dialed.remote)),
+      session_(dialed.session),
+      channel_(runtime_->control(), std::move(dialed.socket), runtime_->options().peer_timeout),
+      route_(*this, *runtime_),
+      passages_(*this),
+      staging_(*this),
+      in_order_(runtime_->workers().make_strand()) {}
+
+Descriptor Connection::open_stream() const {
+  return towline::dial(remote_, session_, runtime_->options()).socket;
+}
+
+bool Connection::is_open() const {
+  if (runtime_->control().inherited()) return false;
+  const std::scoped_lock lock(mutex_);
+  return closed_.ok();
+}
+
+Status Connection::closure() const {
+  const std::scoped_lock lock(mutex_);
+  return closed_;
+}
+
+void Connection::request(MessageKind kind, std::string body, OnReply on_reply) {
+  std::unique_lock lock(mutex_);
+  const Status refused = closed_.ok() ? Message::check_size(body.size()) : closed_;
+  const uint64_t id = ++last_request_;
+  if (refused.ok()) {
+    awaited_.emplace(id, Awaited{kind, std::move(on_reply)});
+    lock.unlock();
+    channel_.send({kind, id, std::move(body)});
+  } else {
+    lock.unlock();
+    on_reply(refused, {});
+  }
+}
+
+Event Connection::ask_later(MessageKind kind, std::string body,
+                            std::shared_ptr<std::string> answer) {
+  runtime_->check_process();
+  const Event answered;
+  request(kind, std::move(body),
+          [this, answered, answer = std::move(answer)](const Status& status, std::string reply) {
+            if (answer) *answer = std::move(reply);
+            answered.set(status.within(address_));
+          });
+  return answered.read_only();
+}
+
+std::string Connection::ask(MessageKind kind, std::string body) {
+  const auto answer = std::make_shared<std::string>();
+  ask_later(kind, std::move(body), answer).wait();
+  return std::move(*answer);
+}
+
+void Connection::handle(Message message) {
+  if (message.kind == MessageKind::kRecall) {
+    recall(GrantId{message.id});
+    return;
+  }
+  if (message.kind != MessageKind::kReply && message.kind != MessageKind::kRefusal) {
+    throw FormatError("message kind ", static_cast<uint32_t>(message.kind), " is unknown");
+  }
+  std::unique_lock lock(mutex_);
+  const auto found = awaited_.find(message.id);
+  if (found == awaited_.end()) return;
+  Status status;
+  if (message.kind == MessageKind::kRefusal) {
+    const Status parsed = attempt([&] {
+      if (message.cut_short) throw std::bad_alloc();
+      status = Status::parse(message.body);
+    });
+    if (!parsed.ok()) status = parsed;
+  } else if (message.cut_short) {
+    // A lease can be given back by its id alone. Any other answer may stand for something that the
+    // owner keeps until the connection ends.
+    const MessageKind asked = found->second.kind;
+    if (asked != MessageKind::kOpen && asked != MessageKind::kRing) throw std::bad_alloc();
+    status = {Code::kResource, "out of memory"};
+  }
+  const auto awaited = awaited_.extract(found);
+  lock.unlock();
+  if (message.cut_short && message.kind == MessageKind::kReply) decline_lease(*this, message.body);
+  awaited.mapped().on_reply(status, status.ok() ? std::move(message.body) : std::string());
+}
+
+Transfer Connection::start(std::shared_ptr<TransferSpec>&& order, RunOptions options,
+                           std::shared_ptr<const void> keeper, Operation::Goal goal) {
+  runtime_->check_process();
+  if (options.notice && options.notice->size() > Mailbox::kMaxNotice) {
+    throw InvalidArgumentError("a notice holds at most ", format_bytes(Mailbox::kMaxNotice),
+                               ", not ", options.notice->size(), " bytes");
+  }
+  std::optional<Event> after = std::exchange(options.after, std::nullopt);
+  if (goal == Operation::Goal::kMove && order->waits_for_streams()) {
+    after = gate_for(order->memory(), std::move(after));
+  }
+  const auto operation =
+      make_recycled<Operation>(shared_from_this(), std::move(order), std::move(options), goal);
+  std::unique_lock lock(mutex_);
+  Status refused = closed_;
+  if (operations_.size() >= kMaxOperations) {
+    refused = {Code::kResource, text(kMaxOperations, " transfers to it are under way already")};
+  }
+  if (refused.ok()) operations_[operation].operation = operation.get();
+  lock.unlock();
+
+  if (refused.ok()) {
+    refused = attempt([&] {
+      operation->arm_deadline();
+      const bool open = !after || (after->done() && after->outcome().ok());
+      open ? resolve(operation) : resolve_after(*after, operation);
+    });
+  }
+  if (!refused.ok()) operation->abort(refused);
+  return {operation->ended(), operation, std::move(keeper)};
+}
+
+void Connection::resolve_after(const Event& gate, const OperationPtr& operation) {
+  // Through a worker: the gate may open on a thread that must not plan or register.
+  gate.on_end([self = weak_from_this(), weak = std::weak_ptr(operation)](const Status& outcome) {
+    const auto connection = self.lock();
+    const auto gated = weak.lock();
+    if (!connection || !gated) return;
+    connection->in_order_([=] {
+      outcome.ok() ? connection->resolve(gated)
+                   : gated->abort(outcome.within("its `after` failed"));
+    });
+  });
+}
+
+void Connection::resolve(const OperationPtr& operation) {
+  if (const Status status = attempt([&] { find_lease(operation); }); !status.ok()) {
+    operation->abort(status);
+  }
+}
+
+void Connection::find_lease(const OperationPtr& operation) {
+  std::unique_lock lock(mutex_);
+  const auto live = operations_.find(operation);
+  if (live == operations_.end()) return;
+  if (const auto held = leases_.find(operation->grant()); held != leases_.end()) {
+    std::shared_ptr<const Lease> lease = held->second.lease;
+    if (const auto strays = operation->writes() ? lease->stray_writes.all_landed() : std::nullopt) {
+      lock.unlock();
+      resolve_after(*strays, operation);
+      return;
+    }
+    held->second.users.push_back(live->second);
+    lock.unlock();
+    operation->launch(std::move(lease));
+    return;
+  }
+  const std::string name(operation->grant());
+  std::list<OperationPtr> one{operation};
+  std::list<OperationPtr>& waiting = opening_[name];
+  waiting.splice(waiting.end(), one);
+  if (waiting.size() > 1) return;
+  lock.unlock();
+  open(name, 1);
+}
+
+void Connection::open(const std::string& name, size_t askers) {
+  const Status asked = attempt([&] {
+    request(MessageKind::kOpen,
+            Encoder().put_string(route_.chosen_backend()).put_string(name).take(),
+            [self = shared_from_this(), name, askers](Status status, const std::string& body) {
+              self->opened(name, askers, std::move(status), body);
+            });
+  });
+  if (!asked.ok()) opened(name, askers, asked, {});
+}
+
+void Connection::tell(MessageKind kind, GrantId grant) {
+  // After a failure requests may still be in flight: the owner must fence, not take our word.
+  if (is_open()) channel_.send({kind, static_cast<uint64_t>(grant)});
+}
+
+void Connection::opened(const std::string& name, size_t askers, Status status,
+                        std::string_view body) {
+  // A lease that cannot be listed is released here, before anyone can ask for the next.
+  if (status.ok()) status = attempt([&] { list_lease(name, parse_lease(*this, body)); });
+  std::unique_lock lock(mutex_);
+  const auto entry = opening_.find(name);
+  if (entry == opening_.end()) return;
+  // A refusal does not answer those that began after the question: the grant may be newer than it.
+  std::list<OperationPtr>& waiting = entry->second;
+  std::list<OperationPtr> answered;
+  answered.splice(
+      answered.end(), waiting, waiting.begin(),
+      status.ok() ? waiting.end() : std::next(waiting.begin(), static_cast<ptrdiff_t>(askers)));
+  const size_t later = waiting.size();
+  if (later == 0) opening_.erase(entry);
+  lock.unlock();
+
+  if (later > 0) open(name, later);
+  for (const OperationPtr& operation : answered) {
+    if (status.ok()) {
+      in_order_([self = shared_from_this(), operation] { self->resolve(operation); });
+    } else {
+      operation->abort(status);
+    }
+  }
+}
+
+void Connection::list_lease(const std::string& name, const std::shared_ptr<const Lease>& lease) {
+  const std::scoped_lock lock(mutex_);
+  if (!closed_.ok() || leases_.contains(name)) return;
+  // Both entries are made before either is listed, so that neither is ever without the other.
+  Leases made;
+  made[name].lease = lease;
+  const auto by_id = leases_by_id_.emplace(lease->grant, leases_.end());
+  by_id->second = leases_.insert(made.extract(name)).position;
+}
+
+void Connection::recall(GrantId grant) {
+  // These are dropped outside the lock, since that sends the release.
+  Leases ended;
+  std::unique_lock lock(mutex_);
+  while (const auto by_id = leases_by_id_.extract(grant)) {
+    recalled_.splice(recalled_.end(), by_id.mapped()->second.users);
+    ended.insert(leases_.extract(by_id.mapped()));
+  }
+  while (!recalled_.empty()) {
+    OperationPtr operation = recalled_.front().operation->shared_from_this();
+    recalled_.pop_front();
+    lock.unlock();
+    std::exchange(operation, nullptr)->recall();
+    lock.lock();
+  }
+}
+
+void Connection::retire(const OperationPtr& operation) {
+  std::unique_lock lock(mutex_);
+  operations_.erase(operation);
+  const bool unwanted = close_when_idle_;
+  lock.unlock();
+  if (unwanted) close_when_idle();
+}
+
+void Connection::close_when_idle() {
+  if (runtime_->control().inherited()) return;
+  std::unique_lock lock(mutex_);
+  close_when_idle_ = true;
+  const bool idle = operations_.empty();
+  lock.unlock();
+  if (idle) close({Code::kCancelled, "the connection was closed"});
+}
+
+void Connection::close(const Status& why) {
+  if (runtime_->control().inherited()) return;
+  std::unique_lock lock(mutex_);
+  if (!closed_.ok()) return;
+  closed_ = why;
+  const auto operations = std::move(operations_);
+  operations_.clear();
+  const auto awaited = std::exchange(awaited_, {});
+  const auto leases = std::exchange(leases_, {});
+  leases_by_id_.clear();
+  recalled_.clear();
+  const auto opening = std::exchange(opening_, {});
+  lock.unlock();
+
+  channel_.close(why.message());
+  route_.close(why);
+  staging_.close();
+  for (ReorderBuffer& buffer : reorder_buffers_) buffer.close();
+  for (const auto& [operation, user] : operations) operation->abort(why);
+  for (const auto& request : awaited) {
+    // One that throws must not leave the others waiting.
+    static_cast<void>(attempt([&] { request.second.on_reply(why, {}); }));
+  }
+}
+
+}  // namespace towline

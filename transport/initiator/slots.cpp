@@ -1,0 +1,25 @@
+#include <algorithm>
+
+#include <towline/storage/memory/pinned_ring.hpp>
+#include <towline/transport/initiator/slots.hpp>
+
+namespace towline {
+
+std::optional<Region> Slots::take(uint64_t size, Area area) {
+  // It also bounds how many there are to search.
+  constexpr uint64_t kSpacing = 64 * kKiB;
+  constexpr uint64_t kBulkBytes = kRingBytes - kChunkBytes;
+  Region slot{area == Area::kReserve ? kBulkBytes : 0, size};
+  for (const auto& [taken, whose] : taken_) {
+    if (slot.overlaps(taken)) slot.start = align_up(taken.end(), kSpacing);
+  }
+  if (slot.end() > (area == Area::kBulk ? kBulkBytes : kRingBytes)) return std::nullopt;
+  taken_.emplace(slot, area);
+  return slot;
+}
+
+bool Slots::has_bulk() const {
+  return std::ranges::any_of(taken_, [](const auto& each) { return each.second == Area::kBulk; });
+}
+
+}  // namespace towline

@@ -1,0 +1,85 @@
+#include <algorithm>
+#include <utility>
+
+#include <towline/transport/io/device_loop.hpp>
+
+namespace towline {
+namespace {
+
+// A poll comes after an eighth of the time waited so far, within these bounds.
+constexpr Duration kSoonestPoll = std::chrono::microseconds(5);
+constexpr Duration kLatestPoll = std::chrono::microseconds(200);
+
+}  // namespace
+
+DeviceLoop::~DeviceLoop() {
+  if (!inherited()) stop();
+}
+
+void DeviceLoop::when_reached(Marks marks, OnEnd on_end) {
+  watch({std::move(marks), std::move(on_end)});
+}
+
+std::optional<Marks> DeviceLoop::copy(const Plan& plan, const Memory& source,
+                                      const Memory& destination, const Marks& after, OnEnd on_end) {
+  CopyQueue& queue = queues_.at(!source.on_device() ? 0 : !destination.on_device() ? 1 : 2);
+  // Listed first, since nothing may fail between queueing the copy and watching for its end.
+  Awaited& awaited = watch({{}, std::move(on_end), {source, destination}});
+  awaited.outcome = attempt([&] { awaited.marks = queue.copy(plan, source, destination, after); });
+  if (!awaited.outcome.ok()) return std::nullopt;
+  try {
+    return awaited.marks;
+  } catch (const std::bad_alloc&) {
+    return std::nullopt;
+  }
+}
+
+auto DeviceLoop::watch(Awaited awaited) -> Awaited& {
+  last_change_ = Clock::now();
+  poll_by(last_change_ + kSoonestPoll);
+  return awaited_.emplace_back(std::move(awaited));
+}
+
+void DeviceLoop::poll_by(Clock::time_point latest) {
+  if (next_poll_ <= latest) return;
+  timer_.start(latest - Clock::now(), [this] { poll(); });
+  next_poll_ = latest;
+}
+
+void DeviceLoop::poll() {
+  // Behind a mark that has not been reached, the rest of its stream's need no asking.
+  std::pmr::map<const void*, uint64_t> unreached(reserve());
+  const auto is_reached = [&](const std::shared_ptr<const Mark>& mark) {
+    uint64_t& first = unreached.try_emplace(mark->order(), UINT64_MAX).first->second;
+    if (mark->serial() >= first) return false;
+    if (mark->reached()) return true;
+    first = mark->serial();
+    return false;
+  };
+  std::list<Awaited> ended;
+  for (auto next = awaited_.begin(); next != awaited_.end();) {
+    const auto each = next++;
+    // After one device has failed, another's copy may still be running.
+    std::erase_if(each->marks, [&](const auto& mark) {
+      bool over = true;
+      if (Status asked = attempt([&] { over = is_reached(mark); }); !asked.ok()) {
+        each->outcome = std::move(asked);
+      }
+      return over;
+    });
+    if (each->marks.empty()) ended.splice(ended.end(), awaited_, each);
+  }
+
+  const auto now = Clock::now();
+  if (!ended.empty()) last_change_ = now;
+  next_poll_ = Clock::time_point::max();
+  if (!awaited_.empty()) {
+    poll_by(now + std::clamp((now - last_change_) / 8, kSoonestPoll, kLatestPoll));
+  }
+  for (; !ended.empty(); ended.pop_front()) {
+    ended.front().held = {};
+    ended.front().on_end(ended.front().outcome);
+  }
+}
+
+}  // namespace towline

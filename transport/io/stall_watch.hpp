@@ -1,0 +1,59 @@
+#pragma once
+
+#include <utility>
+
+#include <towline/common/error.hpp>
+#include <towline/transport/io/loop.hpp>
+
+namespace towline {
+
+/// Notices a data path that has work and makes no progress, which heartbeats on the control channel
+/// cannot. It costs nothing while the path is idle. It belongs to its loop.
+class StallWatch {
+ public:
+  StallWatch(Loop& loop, Duration patience) : timer_(loop), patience_(patience) {}
+
+  /// Call whenever the path has work. `path` owns this watch, and has `bool busy()` and
+  /// `void fail(const Status&)`.
+  template <class Path>
+  void watch(const std::shared_ptr<Path>& path) {
+    if (std::exchange(armed_, true)) return;
+    const Task tick = [this, path] {
+      if (reporting_) return;
+      armed_ = false;
+      if (!path->busy()) return;
+      if (++idle_ticks_ <= kTicks) {
+        watch(path);
+        return;
+      }
+      path->fail(attempt([&] {
+        throw ConnectionError("the peer was silent for ", format_duration(patience_),
+                              " on the data path (frozen, or cut off)");
+      }));
+    };
+    const Status started = attempt([&] { timer_.start(patience_ / kTicks, tick); });
+    if (!started.ok()) path->fail(started);
+  }
+
+  /// Stops watching, and runs `report` a moment later. An owner that hangs up says why on the
+  /// control channel, which is a better message than the data path's own, if it is given time.
+  void after_grace(const Task& report) {
+    armed_ = reporting_ = true;
+    if (!attempt([&] { timer_.start(std::chrono::milliseconds(100), report); }).ok()) report();
+  }
+
+  void progress() { idle_ticks_ = 0; }
+  void cancel() { timer_.cancel(); }
+
+ private:
+  // Counting ticks, a process that was itself paused blames no one.
+  static constexpr int kTicks = 4;
+
+  Timer timer_;
+  Duration patience_;
+  bool armed_ = false;
+  bool reporting_ = false;
+  int idle_ticks_ = 0;
+};
+
+}  // namespace towline

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <boost/function.hpp>
+
+#include <concepts>
+#include <type_traits>
+
+#include <towline/transport/io/reserve.hpp>
+
+namespace towline {
+
+/// Work for a loop. A task that was lost could leave a transfer waiting for ever, so neither making
+/// nor copying one depends on the heap: a small body is held in place, and a larger one is moved to
+/// the reserve, where the task's copies share it.
+class Task {
+ public:
+  Task() = default;
+
+  template <class Body>
+    requires(!std::same_as<Body, Task> && std::invocable<Body&>)
+  Task(Body body) {  // NOLINT(*-explicit-constructor, *-unnecessary-value-param)
+    if constexpr (sizeof(Body) <= 3 * sizeof(void*) && std::is_nothrow_copy_constructible_v<Body>) {
+      call_ = std::move(body);
+    } else {
+      call_ = [held = make_in_reserve<Body>(std::move(body))] { (*held)(); };
+    }
+  }
+
+  void operator()() const { call_(); }
+
+ private:
+  /// Unlike the standard's, it holds a shared pointer and one word more without calling the heap.
+  boost::function<void()> call_;
+};
+
+}  // namespace towline

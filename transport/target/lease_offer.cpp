@@ -1,0 +1,71 @@
+#include <towline/common/codec.hpp>
+#include <towline/transport/control/shared_buffers.hpp>
+#include <towline/transport/target/lease_offer.hpp>
+
+namespace towline {
+namespace {
+
+/// CUDA shares only whole buffers, so a mapping of any other grant would show more than that.
+bool fills_its_buffers(const GrantedMemory& granted) {
+  const std::set<const Allocation*> whole = granted.whole_allocations();
+  return std::ranges::all_of(granted.memory.spans(), [&](const Span& span) {
+    return span.owner->device() == nullptr || whole.contains(span.owner.get());
+  });
+}
+
+}  // namespace
+
+LeaseOffer::LeaseOffer(Runtime& runtime, const std::string& backend, GrantId grant,
+                       const Layout& layout, const GrantedMemory& granted) {
+  Backend& exporter = runtime.backend(backend);
+  const Memory& memory = granted.memory;
+  std::string obstacle;
+  std::string buffers;
+  if (memory.on_device()) {
+    obstacle = attempt([&] {
+                 runtime.reach(backend, memory);
+                 exported = exporter.export_memory(granted);
+               }).message();
+  } else {
+    exported = exporter.export_memory(granted);
+  }
+  if (exported && !exported->obstacle.empty()) {
+    obstacle = std::move(exported->obstacle);
+    exported.reset();
+  }
+  if (memory.on_device() && exporter.stays_on_one_host() && runtime.options().allows_ipc()) {
+    if (runtime.options().gpu_path == "any_ipc" || fills_its_buffers(granted)) {
+      buffers = SharedBuffers::describe(memory);
+    } else if (!obstacle.empty()) {
+      obstacle +=
+          ", and CUDA IPC would show the rest of the grant's buffer (expose an arena, or set the "
+          "owner's gpu_path to any_ipc)";
+    }
+  }
+  if (!buffers.empty()) {
+    for (const Span& span : memory.spans()) mappable.push_back(span.owner);
+  }
+  if (memory.on_device() || !exported) {
+    after_keys_ = Encoder()
+                      .put_string(obstacle)
+                      .put_string(buffers)
+                      .put(static_cast<uint8_t>(memory.on_device()))
+                      .take();
+  }
+  before_keys_ = Encoder()
+                     .put(grant)
+                     .put(static_cast<uint8_t>(granted.writable))
+                     .put_string(layout.serialize())
+                     .take();
+}
+
+uint64_t LeaseOffer::size() const {
+  return before_keys_.size() + (exported ? exported->keys.size() : 0) + after_keys_.size() + kKiB;
+}
+
+std::string LeaseOffer::serialize() {
+  return std::move(before_keys_) + Encoder().put_string(exported ? exported->keys : "").take() +
+         after_keys_;
+}
+
+}  // namespace towline
