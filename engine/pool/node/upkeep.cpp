@@ -52,20 +52,22 @@ void Upkeep::mend(const Holding& holding, Arc arc) {
   const std::vector<uint32_t> extents = extents_on(record, arc);
   const auto sources = std::make_shared<LiveExtentMap>(record);
   const auto buffer = Allocation::create(record.extent_size);
-  const Status outcome = attempt_unless_interrupted([&] {
-    for (const uint32_t slot : copy.file->damaged_slots()) {
-      const Region extent = extent_region(record, extents[slot]);
-      Plan plan;
-      plan.add({extent.start, 0, extent.size});
-      node_.fetcher.fetch(sources, plan, Memory(buffer), {.checksum = true, .once = true}).finish();
-      copy.file->mend(slot, {buffer->data(), extent.size});
-      ++node_.mended_extents;
-    }
-  });
-  if (outcome.ok()) {
+  // If no replica can give an extent now, this throws and a later run tries again. The share is
+  // dropped only when its own file does not take the bytes.
+  Status written;
+  for (const uint32_t slot : copy.file->damaged_slots()) {
+    const Region extent = extent_region(record, extents[slot]);
+    Plan plan;
+    plan.add({extent.start, 0, extent.size});
+    node_.fetcher.fetch(sources, plan, Memory(buffer), {.checksum = true, .once = true}).finish();
+    written = attempt([&] { copy.file->mend(slot, {buffer->data(), extent.size}); });
+    if (!written.ok()) break;
+    ++node_.mended_extents;
+  }
+  if (written.ok()) {
     inform(text("mended this node's part of ", record.describe(), " from a replica"));
   } else if (evictor_.give_up(record, arc, 1)) {
-    warn(outcome.within("dropped this node's damaged part of ", record.describe()).message());
+    warn(written.within("dropped this node's damaged part of ", record.describe()).message());
   }
   node_.shares.touch(record.content);
 }
