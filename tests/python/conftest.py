@@ -22,6 +22,9 @@ def pytest_configure(config):
         if not name.startswith("TOWLINE_TEST_"):
             del os.environ[name]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    # The scripts that tests run in other processes import the same helpers.
+    folders = [str(Path(__file__).parent / "support"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     os.environ["TOWLINE_TOKEN"] = "test"
     os.environ["TOWLINE_BACKEND"] = os.environ.get("TOWLINE_TEST_BACKEND", "auto")
 

@@ -99,10 +99,10 @@ def test_a_build_without_cuda_runs_the_rest(root, tmp_path):
 
 def test_the_pool_and_the_streamer_on_rdma(root):
     tests = [
-        "tests/python/test_pool.py::test_every_dtype_and_view_comes_back",
-        "tests/python/test_offload.py::test_a_model_on_meta_equals_the_resident_one",
-        "tests/python/test_pretrained.py::test_fused_experts_stream_with_no_copy_beyond_the_transfer",
-        "tests/python/test_offload.py::test_a_killed_node_leaves_the_model_detachable",
+        "tests/python/pool/test_pool.py::test_every_dtype_and_view_comes_back",
+        "tests/python/offload/test_offload.py::test_a_model_on_meta_equals_the_resident_one",
+        "tests/python/loading/test_pretrained.py::test_fused_experts_stream_with_no_copy_beyond_the_transfer",
+        "tests/python/offload/test_offload.py::test_a_killed_node_leaves_the_model_detachable",
     ]
     command = ["env", "TOWLINE_TEST_BACKEND=verbs", sys.executable, "-m", "pytest", *tests]
     status = subprocess.run([root / "tests/in-guest", *command], cwd=root).returncode

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-sys.path.append(str(Path(__file__).parents[1] / "python"))
+sys.path.append(str(Path(__file__).parents[1] / "python/support"))
 from launching import COMMAND, free_ports
 from pool_model import Model, Publisher, Worker
 

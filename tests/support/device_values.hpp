@@ -3,6 +3,7 @@
 #include <ATen/ops/arange.h>
 
 #include <towline/storage/tensor/arena.hpp>
+#include <towline/storage/tensor/devices.hpp>
 
 #include "support/device_test.hpp"
 
@@ -44,6 +45,7 @@ class TorchDeviceTest : public MemoryTest {
     ASSERT_NE(use_stream_, nullptr);
     static StandInAllocator allocator;
     c10::SetAllocator(c10::kCUDA, &allocator);
+    to_device(kGpu);  // From this call on, Towline asks PyTorch for the current stream.
   }
 
   /// Makes a stream of the driver's this thread's current one.

@@ -85,7 +85,7 @@ def test_real_models_are_bit_equal_from_each_source(pool, name, source):
 
 
 def test_sharded_and_distributed_tensors_on_three_ranks(root):
-    tests = root / "tests/python/offload_on_ranks.py"
+    tests = root / "tests/python/offload/offload_on_ranks.py"
     printed = torchrun("-m", "pytest", "-qx", "-p", "no:cacheprovider", tests, timeout=600)
     assert len(re.findall(r"\d+ passed", printed)) == 3, printed
 

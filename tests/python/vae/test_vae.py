@@ -9,7 +9,7 @@ from PIL import Image
 
 
 def test_every_mode_on_four_ranks(root):
-    tests = root / "tests/python/vae_on_ranks.py"
+    tests = root / "tests/python/vae/vae_on_ranks.py"
     printed = torchrun("-m", "pytest", "-qx", "-p", "no:cacheprovider", tests, ranks=4, timeout=600)
     assert len(re.findall(r"\d+ passed in", printed)) == 4, printed
 

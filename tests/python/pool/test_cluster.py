@@ -247,7 +247,7 @@ def test_closing_ends_a_wait_and_a_forked_child_is_told(node, pool):
 
 def test_losing_any_of_three_hosts_changes_no_output(root):
     command = [sys.executable, HERE / "pool_on_hosts.py"]
-    environment = {**os.environ, "PYTHONPATH": str(root / "bench")}
+    environment = {**os.environ, "PYTHONPATH": f"{root}/bench:{root}/tests/python/support"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     if "needs a network namespace" in result.stderr:
         pytest.skip(result.stderr)

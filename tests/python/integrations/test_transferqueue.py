@@ -10,9 +10,10 @@ def test_the_backend_on_ray(root):
         import sys, pytest, setting
         if not setting.is_isolated():
             sys.exit(f"it needs a network namespace: {setting.isolate()}")
-        sys.exit(pytest.main(["-p", "no:cacheprovider", "tests/python/transferqueue_on_ray.py"]))
+        sys.exit(pytest.main(["-p", "no:cacheprovider", "tests/python/integrations/transferqueue_on_ray.py"]))
     """
-    environment = {**os.environ, "PYTHONPATH": str(root / "bench"), "RAY_USAGE_STATS_ENABLED": "0"}
+    path = f"{root}/bench:{root}/tests/python/support"
+    environment = {**os.environ, "PYTHONPATH": path, "RAY_USAGE_STATS_ENABLED": "0"}
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=root, env=environment, capture_output=True, text=True
     )

@@ -308,7 +308,7 @@ def test_checkpoints_of_torchao_and_bitsandbytes(node, command, root, tmp_path):
                 with pytest.raises(towline.MismatchError, match="outside its parameters"):
                     towline.streamer_of(model).update(pool[name])
     """
-    path = f"{tmp_path}/site:{root}/tests/python"
+    path = f"{tmp_path}/site:{root}/tests/python/support"
     run_script(script, node.address, tmp_path, PYTHONPATH=path, TORCHDYNAMO_DISABLE="1")
 
 
