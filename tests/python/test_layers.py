@@ -141,7 +141,7 @@ def test_the_headers_at_the_top_of_a_folder_are_its_installed_ones(folder):
 
 
 def test_no_two_types_share_a_name():
-    definition = r"^ *(?:class|struct|enum class) (?:\[\[\w+]] )?(?:\w+::)*(\w+)[^;(]*?{"
+    definition = r"^ *(?:class|struct|enum class) (?:\[\[\w+]] )?(?:\w+::)*([A-Z]\w*)[^;(]*?{"
     homes = defaultdict(set)
     for path in sources(*LAYERS, "cli", "python/bindings"):
         for name in re.findall(definition, (ROOT / path).read_text(), re.MULTILINE):

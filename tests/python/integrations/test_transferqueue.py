@@ -10,7 +10,8 @@ def test_the_backend_on_ray(root):
         import sys, pytest, setting
         if not setting.is_isolated():
             sys.exit(f"it needs a network namespace: {setting.isolate()}")
-        sys.exit(pytest.main(["-p", "no:cacheprovider", "tests/python/integrations/transferqueue_on_ray.py"]))
+        tests = "tests/python/integrations/transferqueue_on_ray.py"
+        sys.exit(pytest.main(["-p", "no:cacheprovider", tests]))
     """
     path = f"{root}/bench:{root}/tests/python/support"
     environment = {**os.environ, "PYTHONPATH": path, "RAY_USAGE_STATS_ENABLED": "0"}
