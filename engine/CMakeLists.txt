@@ -95,13 +95,14 @@ towline_library(guard
 
 towline_library(offload
   SOURCES
+    model/block_index.cpp
     offload/placement/block_store.cpp
-    offload/placement/blocks.cpp
     offload/placement/budget.cpp
+    offload/placement/find_blocks.cpp
     offload/placement/sharded_store.cpp
-    offload/schedule/forecast.cpp
+    offload/schedule/block_predictor.cpp
     offload/schedule/slot_ring.cpp
-    offload/stats/stopwatch.cpp
+    offload/stats/block_timer.cpp
     offload/stats/timeline.cpp
     offload/training/work_queue.cpp
   HEADERS
@@ -128,12 +129,12 @@ if(TOWLINE_TORCH)
       model/recorded_source.cpp
       model/source_checks.cpp
       model_state.cpp
+      offload/placement/initial_values.cpp
       offload/placement/initializer.cpp
-      offload/placement/origin.cpp
       offload/placement/partition.cpp
       offload/placement/placed_weights.cpp
-      offload/schedule/home_edits.cpp
-      offload/streamer/blocks.cpp
+      offload/schedule/host_edit_tracker.cpp
+      offload/streamer/block_runs.cpp
       offload/streamer/streamer.cpp
       offload/streamer/updates.cpp
       offload/training/backward.cpp

@@ -26,7 +26,7 @@ std::string toggle_prefix(const std::string& name, const std::string& prefix) {
 
 void check_can_fill(const Source& source, const Layout& wanted) {
   attempt([&] { plan_copy(source.layout(), wanted); })
-      .within(text("cannot load from ", source.describe()))
+      .within("cannot load from ", source.describe())
       .check();
 }
 

@@ -62,7 +62,7 @@ if(TOWLINE_TORCH)
       tensor/arena.cpp
       tensor/borrow.cpp
       tensor/cat.cpp
-      tensor/device_change.cpp
+      tensor/device_write_detector.cpp
       tensor/devices.cpp
       tensor/movable_storage.cpp
       tensor/placement.cpp
@@ -72,6 +72,7 @@ if(TOWLINE_TORCH)
       tensor/storages.cpp
       tensor/tensor_state.cpp
       tensor/tensors.cpp
+      tensor/torch_internals.cpp
     HEADERS
       tensor/arena.hpp
       tensor/borrow.hpp

@@ -147,6 +147,7 @@ if(TOWLINE_TORCH)
       storage/tensor/device_tensors_test.cpp
       storage/tensor/residency_test.cpp
       storage/tensor/slicing_test.cpp
+      storage/tensor/torch_internals_test.cpp
     LINK towline::engine)
   add_dependencies(tensor_test torch_streams)
   add_test(NAME example.stream_module COMMAND stream_module tcp)

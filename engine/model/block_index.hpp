@@ -13,6 +13,15 @@ namespace towline {
 /// none.
 std::vector<size_t> entries_named(const Layout& layout, const std::string& pattern);
 
+/// Looks up each module that `name` lies in, outermost first.
+template <class Paths>
+auto find_ancestor(const Paths& paths, std::string_view name) {
+  for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
+    if (const auto found = paths.find(name.substr(0, dot)); found != paths.end()) return found;
+  }
+  return paths.end();
+}
+
 /// Tells which block a tensor is in, by its name.
 class BlockIndex {
  public:

@@ -16,11 +16,11 @@ void each_tensor(const c10::IValue& value, const Visit& visit) {
 }
 
 /// The values of a formula's variables. Each is dropped at its last use, to bound the memory.
-class Variables {
+class FormulaValues {
  public:
-  Variables(const Formula& formula, c10::Device device) : device_(device) {
+  FormulaValues(const Formula& formula, c10::Device device) : device_(device) {
     const auto count = [this](const at::Tensor& tensor) {
-      ++slots_[tensor.unsafeGetTensorImpl()].uses;
+      ++values_[tensor.unsafeGetTensorImpl()].uses;
     };
     for (const Formula::Step& step : formula.steps) {
       for (const c10::IValue& argument : step.arguments) each_tensor(argument, count);
@@ -29,17 +29,17 @@ class Variables {
   }
 
   void set(const at::Tensor& variable, const at::Tensor& value) {
-    Slot& slot = slots_[variable.unsafeGetTensorImpl()];
-    if (slot.uses > 0) slot.value = value;
+    VariableValue& held = values_[variable.unsafeGetTensorImpl()];
+    if (held.uses > 0) held.value = value;
   }
 
   at::Tensor use(const at::Tensor& tensor) {
     if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
     if (!tensor.is_meta()) return tensor.to(device_);
-    Slot& slot = slots_[tensor.unsafeGetTensorImpl()];
-    if (!slot.value.defined())
+    VariableValue& held = values_[tensor.unsafeGetTensorImpl()];
+    if (!held.value.defined())
       throw InvalidArgumentError("a formula uses a variable that is unset");
-    return --slot.uses > 0 ? slot.value : std::exchange(slot.value, {});
+    return --held.uses > 0 ? held.value : std::exchange(held.value, {});
   }
 
   c10::IValue substitute(const c10::IValue& argument) {
@@ -52,16 +52,16 @@ class Variables {
   }
 
  private:
-  struct Slot {
+  struct VariableValue {
     size_t uses = 0;
     at::Tensor value;
   };
 
   const c10::Device device_;
-  std::unordered_map<const c10::TensorImpl*, Slot> slots_;
+  std::unordered_map<const c10::TensorImpl*, VariableValue> values_;
 };
 
-void run_step(const Formula::Step& step, Variables& variables) try {
+void run_step(const Formula::Step& step, FormulaValues& variables) try {
   std::vector<c10::IValue> stack;
   stack.reserve(step.arguments.size());
   for (const c10::IValue& argument : step.arguments)
@@ -96,7 +96,7 @@ at::Tensor Formula::evaluate(std::span<const at::Tensor> values, c10::Device dev
   const c10::InferenceMode no_gradients;
   // The steps were recorded after any autocast, and must not be cast again.
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  Variables variables(*this, device);
+  FormulaValues variables(*this, device);
   for (size_t index = 0; index < inputs.size(); ++index) {
     variables.set(inputs[index].variable, values[index]);
   }

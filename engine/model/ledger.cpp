@@ -5,8 +5,9 @@
 namespace towline {
 
 bool Ledger::layers_agree() const {
-  return std::ranges::all_of(
-      lines_, [&](const Line& line) { return line.stamp && line.stamp == lines_[0].stamp; });
+  return std::ranges::all_of(stamps_, [&](const LayerStamp& entry) {
+    return entry.stamp && entry.stamp == stamps_[0].stamp;
+  });
 }
 
 void Ledger::note_skipped(const std::vector<std::string>& patterns) {
@@ -22,39 +23,35 @@ std::vector<bool> Ledger::begin(const std::vector<std::string>& layers, const St
   const bool resumes = !layers_agree();
   // A layer that the model has gained is taken to be like the others, so that the model stays as
   // whole as it was.
-  std::optional<Stamp> of_newcomer;
-  if (!resumes) of_newcomer = lines_.empty() ? Stamp{number_} : lines_[0].stamp;
+  std::optional<Stamp> for_new_layer;
+  if (!resumes) for_new_layer = stamps_.empty() ? Stamp{number_} : stamps_[0].stamp;
 
-  std::vector<Line> lines;
+  std::vector<LayerStamp> stamps;
   std::unordered_map<std::string, size_t> by_layer;
   std::vector<bool> outstanding;
   for (const std::string& layer : layers) {
     const auto known = by_layer_.find(layer);
-    const auto stamp = known != by_layer_.end() ? lines_[known->second].stamp : of_newcomer;
-    by_layer.emplace(layer, lines.size());
-    lines.push_back({layer, stamp});
+    const auto stamp = known != by_layer_.end() ? stamps_[known->second].stamp : for_new_layer;
+    by_layer.emplace(layer, stamps.size());
+    stamps.push_back({layer, stamp});
     outstanding.push_back(!resumes || stamp != next);
   }
   // The new list may lack the layers that differ. The model is still torn until this load has run.
-  if (resumes && fault_.empty()) {
-    const std::string before = verdict().message();
-    lines_ = std::move(lines);
-    if (layers_agree()) fault_ = before;
-  } else {
-    lines_ = std::move(lines);
-  }
+  const std::string torn = resumes && fault_.empty() ? verdict().message() : std::string();
+  stamps_ = std::move(stamps);
+  if (!torn.empty() && layers_agree()) fault_ = torn;
   by_layer_ = std::move(by_layer);
   verdict_.reset();
   return outstanding;
 }
 
 void Ledger::tear(const std::string& layer) {
-  lines_[by_layer_.at(layer)].stamp.reset();
+  stamps_[by_layer_.at(layer)].stamp.reset();
   verdict_.reset();
 }
 
 void Ledger::fill(const std::string& layer, const Stamp& stamp) {
-  lines_[by_layer_.at(layer)].stamp = stamp;
+  stamps_[by_layer_.at(layer)].stamp = stamp;
   verdict_.reset();
 }
 
@@ -72,8 +69,8 @@ void Ledger::reset(uint64_t number) {
 
 std::vector<LayerVersion> Ledger::versions() const {
   std::vector<LayerVersion> versions;
-  versions.reserve(lines_.size());
-  for (const auto& [layer, stamp] : lines_) {
+  versions.reserve(stamps_.size());
+  for (const auto& [layer, stamp] : stamps_) {
     versions.emplace_back(layer, stamp ? std::optional(stamp->number) : std::nullopt);
   }
   return versions;
@@ -81,29 +78,31 @@ std::vector<LayerVersion> Ledger::versions() const {
 
 std::optional<uint64_t> Ledger::version() const {
   if (!fault_.empty() || !layers_agree()) return std::nullopt;
-  return lines_.empty() ? number_ : lines_[0].stamp.value_or(Stamp()).number;
+  return stamps_.empty() ? number_ : stamps_[0].stamp.value_or(Stamp()).number;
 }
 
-const Status& Ledger::verdict() const { return verdict_ ? *verdict_ : verdict_.emplace(judge()); }
+const Status& Ledger::verdict() const {
+  return verdict_ ? *verdict_ : verdict_.emplace(make_verdict());
+}
 
-Status Ledger::judge() const {
+Status Ledger::make_verdict() const {
   if (!fault_.empty()) return {Code::kIncomplete, fault_};
   if (layers_agree()) return {};
-  std::string said;
-  for (auto first = lines_.begin(); first != lines_.end();) {
+  std::string summary;
+  for (auto first = stamps_.begin(); first != stamps_.end();) {
     const std::optional<Stamp>& stamp = first->stamp;
-    const auto past =
-        std::find_if(first, lines_.end(), [&](const Line& line) { return line.stamp != stamp; });
-    said += text(said.empty() ? "" : ", ",
-                 !stamp               ? "a mixture"
-                 : stamp->number == 0 ? "the first values"
-                                      : text("version ", stamp->number),
-                 " in ", quote(first->layer),
-                 past - first > 1 ? " to " + quote(std::prev(past)->layer) : "");
+    const auto past = std::find_if(first, stamps_.end(),
+                                   [&](const LayerStamp& entry) { return entry.stamp != stamp; });
+    summary += text(summary.empty() ? "" : ", ",
+                    !stamp               ? "a mixture"
+                    : stamp->number == 0 ? "the first values"
+                                         : text("version ", stamp->number),
+                    " in ", quote(first->layer),
+                    past - first > 1 ? " to " + quote(std::prev(past)->layer) : "");
     first = past;
   }
   return {Code::kIncomplete,
-          text("the model is half reloaded, with ", said, " (reload again to resume)")};
+          text("the model is half reloaded, with ", summary, " (reload again to resume)")};
 }
 
 }  // namespace towline

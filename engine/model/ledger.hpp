@@ -49,15 +49,15 @@ class Ledger {
   const Status& verdict() const;
 
  private:
-  struct Line {
+  struct LayerStamp {
     std::string layer;
     std::optional<Stamp> stamp;
   };
 
   bool layers_agree() const;
-  Status judge() const;
+  Status make_verdict() const;
 
-  std::vector<Line> lines_;
+  std::vector<LayerStamp> stamps_;
   std::unordered_map<std::string, size_t> by_layer_;
   /// The whole model's number, while there are no lines.
   uint64_t number_ = 0;

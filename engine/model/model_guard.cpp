@@ -23,42 +23,42 @@ ThreadNumber this_thread() {
 
 /// One lock serves every guard, so that two can come to share a gate, and a fork finds all of them
 /// in a consistent state. It is held only for bookkeeping.
-struct AllGuards {
-  static AllGuards& get() {
-    static AllGuards& all = *new AllGuards;  // Threads may outlive the program's statics.
+struct GuardGlobals {
+  static GuardGlobals& get() {
+    static GuardGlobals& all = *new GuardGlobals;  // Threads may outlive the program's statics.
     return all;
   }
 
-  AllGuards() {
+  GuardGlobals() {
     ::pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
                      [] {
                        std::construct_at(&get().changed);  // Its waiters were the parent's.
-                       get().forker = this_thread();
+                       get().forking_thread = this_thread();
                        get().mutex.unlock();
                      });
   }
 
   std::mutex mutex;
   std::condition_variable changed;
-  ThreadNumber forker = kNoThread;
+  ThreadNumber forking_thread = kNoThread;
   ModelGuard::Ticket tickets = 0;
   std::atomic<uint64_t> changes = 0;
 };
 
 void wait_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& ready) {
-  if (!ready()) wait_interruptibly(AllGuards::get().changed, lock, std::nullopt, ready);
+  if (!ready()) wait_interruptibly(GuardGlobals::get().changed, lock, std::nullopt, ready);
 }
 
 void drop_stale_caches(const std::function<void()>& drop) {
   thread_local uint64_t changes_seen = 0;
-  const uint64_t changes = AllGuards::get().changes;
+  const uint64_t changes = GuardGlobals::get().changes;
   if (drop && std::exchange(changes_seen, changes) != changes) drop();
 }
 
 }  // namespace
 
-struct ModelGuard::Gate {
-  struct Request {
+struct ModelGuard::RequestTable {
+  struct GuardedRequest {
     Ticket ticket;
     ThreadNumber thread;
     Depth depth;
@@ -68,22 +68,22 @@ struct ModelGuard::Gate {
     bool is_late;
   };
 
-  bool is_any_running() const { return !std::ranges::all_of(requests, &Request::is_queued); }
+  bool is_any_running() const { return !std::ranges::all_of(requests, &GuardedRequest::is_queued); }
 
   bool is_this_thread_running() const {
-    return std::ranges::any_of(requests, [self = this_thread()](const Request& open) {
+    return std::ranges::any_of(requests, [self = this_thread()](const GuardedRequest& open) {
       return !open.is_queued && open.thread == self;
     });
   }
 
   bool is_this_thread_in_a_call() const {
-    return std::ranges::any_of(requests, [self = this_thread()](const Request& open) {
+    return std::ranges::any_of(requests, [self = this_thread()](const GuardedRequest& open) {
       return open.depth >= kModel && open.thread == self;
     });
   }
 
   bool can_join(Depth depth) const {
-    const auto could_contain_it = [&](const Request& open) {
+    const auto could_contain_it = [&](const GuardedRequest& open) {
       const bool is_further_out = open.depth < depth;
       const bool is_open_to_any_part = depth > kModel && !open.is_late;
       return !open.is_queued && (is_further_out || is_open_to_any_part);
@@ -92,20 +92,20 @@ struct ModelGuard::Gate {
   }
 
   Ticket add(Depth depth, bool is_queued) {
-    const Ticket ticket = ++AllGuards::get().tickets;
+    const Ticket ticket = ++GuardGlobals::get().tickets;
     if (depth != kHold && (depth <= kModel || !is_this_thread_in_a_call())) ++calls;
     requests.push_back({ticket, this_thread(), depth, is_queued, is_shut});
     return ticket;
   }
 
   bool is_queued(Ticket ticket) const {
-    const auto found = std::ranges::find(requests, ticket, &Request::ticket);
+    const auto found = std::ranges::find(requests, ticket, &GuardedRequest::ticket);
     return found != requests.end() && found->is_queued;
   }
 
   void remove(Ticket ticket) {
-    std::erase_if(requests, [&](const Request& open) { return open.ticket == ticket; });
-    if (is_shut) AllGuards::get().changed.notify_all();
+    std::erase_if(requests, [&](const GuardedRequest& open) { return open.ticket == ticket; });
+    if (is_shut) GuardGlobals::get().changed.notify_all();
   }
 
   void add_mark(const std::shared_ptr<const Mark>& mark) {
@@ -118,9 +118,10 @@ struct ModelGuard::Gate {
   }
 
   /// In a forked child, forgets the threads that did not come along.
-  void settle_after_fork() {
-    std::erase_if(requests,
-                  [](const Request& open) { return open.thread != AllGuards::get().forker; });
+  void reset_after_fork() {
+    std::erase_if(requests, [](const GuardedRequest& open) {
+      return open.thread != GuardGlobals::get().forking_thread;
+    });
     for (ModelGuard* guard : is_shut ? guards : std::vector<ModelGuard*>()) {
       guard->ledger_.set_fault(
           "this process was forked while the model's weights were being changed (load it again)");
@@ -134,7 +135,7 @@ struct ModelGuard::Gate {
   }
 
   std::vector<ModelGuard*> guards;
-  std::vector<Request> requests = {};
+  std::vector<GuardedRequest> requests = {};
   uint64_t calls = 0;
   /// The thread that has a Change, if any.
   ThreadNumber changer = kNoThread;
@@ -148,27 +149,28 @@ struct ModelGuard::Gate {
 };
 
 ModelGuard::ModelGuard(std::function<void()> drop_caches)
-    : drop_caches_(std::move(drop_caches)), gate_(std::make_shared<Gate>(std::vector{this})) {}
+    : drop_caches_(std::move(drop_caches)),
+      table_(std::make_shared<RequestTable>(std::vector{this})) {}
 
 ModelGuard::~ModelGuard() {
   const auto held = lock();
-  std::erase(gate_->guards, this);
+  std::erase(table_->guards, this);
 }
 
 std::unique_lock<std::mutex> ModelGuard::lock() const {
-  std::unique_lock held(AllGuards::get().mutex);
-  if (gate_->process.inherited()) gate_->settle_after_fork();
+  std::unique_lock held(GuardGlobals::get().mutex);
+  if (table_->process.inherited()) table_->reset_after_fork();
   return held;
 }
 
 ModelGuard::Ticket ModelGuard::enter(Depth depth, bool makes_deferred) {
   auto held = lock();
-  if (gate_->is_shut && gate_->changer == this_thread()) {
+  if (table_->is_shut && table_->changer == this_thread()) {
     // A load hook may call a submodule.
     if (depth > kModel) return 0;
     throw InvalidArgumentError("the model cannot run inside its own reload");
   }
-  if (makes_deferred && !gate_->deferred.empty() && !gate_->can_join(depth)) {
+  if (makes_deferred && !table_->deferred.empty() && !table_->can_join(depth)) {
     held.unlock();
     {
       Change change(*this);
@@ -183,14 +185,14 @@ ModelGuard::Ticket ModelGuard::enter(Depth depth, bool makes_deferred) {
 }
 
 ModelGuard::Ticket ModelGuard::admit(std::unique_lock<std::mutex>& held, Depth depth) {
-  const Ticket ticket = gate_->add(depth, gate_->is_shut && !gate_->can_join(depth));
+  const Ticket ticket = table_->add(depth, table_->is_shut && !table_->can_join(depth));
   try {
-    wait_until(held, [&] { return !gate_->is_queued(ticket) || !gate_->refusal.ok(); });
-    if (gate_->is_queued(ticket)) gate_->refusal.check();
-    for (const ModelGuard* guard : gate_->guards) guard->ledger_.verdict().check();
+    wait_until(held, [&] { return !table_->is_queued(ticket) || !table_->refusal.ok(); });
+    if (table_->is_queued(ticket)) table_->refusal.check();
+    for (const ModelGuard* guard : table_->guards) guard->ledger_.verdict().check();
   } catch (...) {
     if (!held) held.lock();
-    gate_->remove(ticket);
+    table_->remove(ticket);
     throw;
   }
   return ticket;
@@ -198,13 +200,13 @@ ModelGuard::Ticket ModelGuard::admit(std::unique_lock<std::mutex>& held, Depth d
 
 std::optional<ModelGuard::Ticket> ModelGuard::enter_nested(Depth depth) {
   const auto held = lock();
-  if (!gate_->is_this_thread_running()) return std::nullopt;
-  return gate_->add(depth, false);
+  if (!table_->is_this_thread_running()) return std::nullopt;
+  return table_->add(depth, false);
 }
 
 ModelGuard::Ticket ModelGuard::join(Depth depth) {
   auto held = lock();
-  const Ticket ticket = gate_->add(depth, false);
+  const Ticket ticket = table_->add(depth, false);
   held.unlock();
   drop_stale_caches(drop_caches_);
   return ticket;
@@ -212,8 +214,8 @@ ModelGuard::Ticket ModelGuard::join(Depth depth) {
 
 void ModelGuard::leave(Ticket ticket) {
   auto held = lock();
-  if (!gate_->devices.empty()) {
-    const std::vector<Device*> devices = gate_->devices;
+  if (!table_->devices.empty()) {
+    const std::vector<Device*> devices = table_->devices;
     held.unlock();
     Marks work;
     // A stream that is capturing a graph runs nothing. A device that has failed has no work left,
@@ -222,16 +224,16 @@ void ModelGuard::leave(Ticket ticket) {
       static_cast<void>(attempt([&] { work.push_back(device->current_stream()->mark()); }));
     }
     held.lock();
-    for (const auto& mark : work) gate_->add_mark(mark);
+    for (const auto& mark : work) table_->add_mark(mark);
   }
-  gate_->remove(ticket);
+  table_->remove(ticket);
 }
 
 bool ModelGuard::leave_latest() {
   Ticket latest = 0;
   {
     const auto held = lock();
-    for (const Gate::Request& open : gate_->requests) {
+    for (const RequestTable::GuardedRequest& open : table_->requests) {
       if (open.thread == this_thread()) latest = std::max(latest, open.ticket);
     }
   }
@@ -241,42 +243,42 @@ bool ModelGuard::leave_latest() {
 
 uint64_t ModelGuard::calls() const {
   const auto held = lock();
-  return gate_->calls;
+  return table_->calls;
 }
 
 bool ModelGuard::is_changed_by_this_thread() const {
   const auto held = lock();
-  return gate_->changer == this_thread();
+  return table_->changer == this_thread();
 }
 
 void ModelGuard::watch(Device* device) {
   const auto held = lock();
-  gate_->add_device(device);
+  table_->add_device(device);
 }
 
 bool ModelGuard::watches(Device* device) const {
   const auto held = lock();
-  return std::ranges::count(gate_->devices, device) > 0;
+  return std::ranges::count(table_->devices, device) > 0;
 }
 
 void ModelGuard::share_with(ModelGuard& other) {
   other.lock().unlock();  // After a fork, that settles its gate.
   auto held = lock();
   wait_until(held, [&] {
-    const auto is_free = [](const Gate& gate) {
-      return gate.changer == kNoThread || gate.changer == this_thread();
+    const auto is_free = [](const RequestTable& table) {
+      return table.changer == kNoThread || table.changer == this_thread();
     };
-    return gate_ == other.gate_ || (is_free(*gate_) && is_free(*other.gate_));
+    return table_ == other.table_ || (is_free(*table_) && is_free(*other.table_));
   });
-  if (gate_ == other.gate_) return;
+  if (table_ == other.table_) return;
   // The gate that this thread is changing, if any, is the one to keep.
-  const bool keeps_own = gate_->changer != kNoThread;
-  const std::shared_ptr<Gate> kept = keeps_own ? gate_ : other.gate_;
-  const std::shared_ptr<Gate> dropped = keeps_own ? other.gate_ : gate_;
+  const bool keeps_own = table_->changer != kNoThread;
+  const std::shared_ptr<RequestTable> kept = keeps_own ? table_ : other.table_;
+  const std::shared_ptr<RequestTable> dropped = keeps_own ? other.table_ : table_;
   if (dropped->changer != kNoThread) {
     throw InvalidArgumentError("two models cannot be joined while both are being reloaded");
   }
-  for (ModelGuard* guard : dropped->guards) kept->guards.emplace_back(guard)->gate_ = kept;
+  for (ModelGuard* guard : dropped->guards) kept->guards.emplace_back(guard)->table_ = kept;
   kept->requests.insert(kept->requests.end(), dropped->requests.begin(), dropped->requests.end());
   kept->deferred.merge(dropped->deferred);
   for (Device* device : dropped->devices) kept->add_device(device);
@@ -285,66 +287,67 @@ void ModelGuard::share_with(ModelGuard& other) {
 
 ModelGuard::Change::Change(ModelGuard& guard) : guard_(guard) {
   auto held = guard_.lock();
-  if (guard_.gate_->is_this_thread_running()) {
+  if (guard_.table_->is_this_thread_running()) {
     throw InvalidArgumentError("this thread holds the weights, so it cannot reload them");
   }
-  if (guard_.gate_->changer == this_thread()) {
+  if (guard_.table_->changer == this_thread()) {
     throw InvalidArgumentError("the model is being reloaded already");
   }
-  wait_until(held, [&] { return guard_.gate_->changer == kNoThread; });
-  guard_.gate_->changer = this_thread();
+  wait_until(held, [&] { return guard_.table_->changer == kNoThread; });
+  guard_.table_->changer = this_thread();
 }
 
 void ModelGuard::Change::shut(Status refusal) {
   auto held = guard_.lock();
-  guard_.gate_->is_shut = true;
-  guard_.gate_->refusal = std::move(refusal);
-  wait_until(held, [&] { return !guard_.gate_->is_any_running(); });
-  const auto marks = std::exchange(guard_.gate_->marks, {});
+  guard_.table_->is_shut = true;
+  guard_.table_->refusal = std::move(refusal);
+  wait_until(held, [&] { return !guard_.table_->is_any_running(); });
+  const auto marks = std::exchange(guard_.table_->marks, {});
   held.unlock();
   for (const auto& [stream, mark] : marks) mark->wait();
 }
 
 ModelGuard::Change::~Change() {
   auto held = guard_.lock();
-  Gate& gate = *guard_.gate_;
-  if (std::exchange(gate.is_shut, false)) ++AllGuards::get().changes;
-  gate.changer = kNoThread;
-  gate.refusal = {};
-  for (Gate::Request& request : gate.requests) request.is_queued = request.is_late = false;
-  AllGuards::get().changed.notify_all();
+  RequestTable& table = *guard_.table_;
+  if (std::exchange(table.is_shut, false)) ++GuardGlobals::get().changes;
+  table.changer = kNoThread;
+  table.refusal = {};
+  for (RequestTable::GuardedRequest& request : table.requests)
+    request.is_queued = request.is_late = false;
+  GuardGlobals::get().changed.notify_all();
   held.unlock();
   drop_stale_caches(guard_.drop_caches_);
 }
 
 void ModelGuard::defer(const void* owner, std::function<void()> change) {
   const auto held = lock();
-  gate_->deferred.erase(owner);
-  if (change) gate_->deferred.emplace(owner, std::move(change));
+  table_->deferred.erase(owner);
+  if (change) table_->deferred.emplace(owner, std::move(change));
 }
 
 void ModelGuard::make_deferred(Change& change) {
   auto held = lock();
-  if (gate_->deferred.empty()) return;  // Another thread has made them.
+  if (table_->deferred.empty()) return;  // Another thread has made them.
   held.unlock();
   change.shut();
   held.lock();
-  auto due = std::exchange(gate_->deferred, {});
+  auto due = std::exchange(table_->deferred, {});
   held.unlock();
   try {
     while (!due.empty()) due.extract(due.begin()).mapped()();
   } catch (...) {
     held.lock();
-    gate_->deferred.merge(due);
+    table_->deferred.merge(due);
     throw;
   }
 }
 
 void ModelGuard::make_deferred_if_idle() {
   auto held = lock();
-  if (!gate_->requests.empty() || gate_->changer != kNoThread) return;
-  gate_->changer = this_thread();
-  gate_->is_shut = true;
+  if (!table_->requests.empty() || table_->changer != kNoThread) return;
+  table_->changer = this_thread();
+  table_->is_shut = true;
   held.unlock();
   Change change(*this, std::adopt_lock);
   make_deferred(change);

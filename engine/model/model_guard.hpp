@@ -110,14 +110,14 @@ class ModelGuard {
   void check_whole();
 
  private:
-  struct Gate;
+  struct RequestTable;
 
   std::unique_lock<std::mutex> lock() const;
   Ticket admit(std::unique_lock<std::mutex>& held, Depth depth);
   void make_deferred(Change& change);
 
   const std::function<void()> drop_caches_;
-  std::shared_ptr<Gate> gate_;
+  std::shared_ptr<RequestTable> table_;
   Ledger ledger_;
 };
 

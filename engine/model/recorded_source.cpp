@@ -2,8 +2,8 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
-#include <deque>
 
+#include <towline/engine/base/read_ahead.hpp>
 #include <towline/engine/model/recorded_source.hpp>
 #include <towline/storage/layout/joined_shards.hpp>
 #include <towline/storage/layout/planner.hpp>
@@ -12,21 +12,6 @@
 
 namespace towline {
 namespace {
-
-/// Reads that are under way, oldest first. Dropping them stops them.
-struct ReadsInFlight : std::deque<Transfer> {
-  ReadsInFlight() = default;
-  ReadsInFlight(const ReadsInFlight&) = delete;
-  ReadsInFlight& operator=(const ReadsInFlight&) = delete;
-  ~ReadsInFlight() {
-    for (const Transfer& read : *this) read.cancel();
-  }
-
-  void await_oldest() {
-    front().wait();
-    pop_front();
-  }
-};
 
 std::vector<at::Tensor> tensors_of(const TensorSet& set) {
   std::vector<at::Tensor> tensors;
@@ -65,7 +50,7 @@ Layout RecordedSource::make_layout() const {
   const auto view_of = [&](const std::string& name, const Recipe& recipe) {
     JoinedShards joined;
     attempt([&] { joined = join_parts(source, recipe.parts, recipe.dim); })
-        .within(text("cannot load ", quote(name), " from ", describe()))
+        .within("cannot load ", quote(name), " from ", describe())
         .check();
     const View& first = joined.shards.front().view;
     return joined.shards.size() == 1 ? first
@@ -89,24 +74,21 @@ Layout RecordedSource::make_layout() const {
   return Layout(std::move(entries));
 }
 
-RecordedSource::Schedule RecordedSource::make_schedule(const Layout& wanted) const {
+RecordedSource::ReadSchedule RecordedSource::make_schedule(const Layout& wanted) const {
   plan_copy(layout_, wanted);  // It throws for a missing tensor or a mismatch.
-  Schedule schedule;
+  ReadSchedule schedule;
   std::vector<Layout::Entry> direct;
   std::vector<Layout::Entry> computed;
   uint64_t largest = 0;
   for (const Layout::Extent& extent : wanted.extents()) {
-    const auto entry = [&](size_t index) -> const Layout::Entry& {
-      return wanted.entries()[index];
-    };
     // A tied tensor is filled once, under the first of its names that this source has.
     std::vector<View> filled;
     for (const size_t index : extent.entries) {
-      const auto& [name, view] = entry(index);
+      const auto& [name, view] = wanted.entries()[index];
       if (layout_.find(name) == nullptr || std::ranges::count(filled, view) != 0) continue;
       filled.push_back(view);
       const auto formula = formulas_.find(name);
-      (formula == formulas_.end() ? direct : computed).push_back(entry(index));
+      (formula == formulas_.end() ? direct : computed).push_back({name, view});
       if (formula != formulas_.end()) largest = std::max(largest, input_bytes_of(*formula->second));
       if (const Recipes::Entry* found = recipes_.find(name)) schedule.recipes[name] = found->second;
     }
@@ -115,7 +97,7 @@ RecordedSource::Schedule RecordedSource::make_schedule(const Layout& wanted) con
 
   // Small tensors share a read, as far as they fit in the buffer that the largest one needs.
   for (auto next = computed.begin(); next != computed.end();) {
-    Batch& batch = schedule.batches.emplace_back();
+    FormulaBatch& batch = schedule.batches.emplace_back();
     std::vector<Layout::Entry> inputs;
     for (uint64_t bytes = 0; next != computed.end(); ++next) {
       const Formula& formula = *formulas_.at(next->name);
@@ -130,42 +112,39 @@ RecordedSource::Schedule RecordedSource::make_schedule(const Layout& wanted) con
   return schedule;
 }
 
-std::pair<std::shared_ptr<const RecordedSource::Schedule>, bool> RecordedSource::schedule_for(
-    const std::shared_ptr<const Layout>& wanted) const {
-  const std::scoped_lock lock(mutex_);
-  if (const auto found = schedules_.find(wanted); found != schedules_.end()) {
-    return {found->second, true};
-  }
-  std::erase_if(schedules_, [](const auto& known) { return known.first.expired(); });
-  const auto schedule = std::make_shared<const Schedule>(make_schedule(*wanted));
-  schedules_.emplace(wanted, schedule);
-  return {schedule, false};
-}
-
 uint64_t RecordedSource::scratch_bytes(const Layout& wanted) const {
-  const Schedule schedule = make_schedule(wanted);
+  const ReadSchedule schedule = make_schedule(wanted);
   return std::min(schedule.batches.size(), buffers_.size()) * schedule.input_bytes;
 }
 
 Transfer RecordedSource::read(TensorSet into, std::optional<Event> after) const {
-  const auto [schedule, is_repeat] = schedule_for(into.shared_layout());
+  std::unique_lock lock(mutex_);
+  std::shared_ptr<const ReadSchedule>& cached = schedules_[into.shared_layout()];
+  const bool is_repeat = cached != nullptr;
+  if (!is_repeat) {
+    std::erase_if(schedules_, [](const auto& known) { return known.first.expired(); });
+    cached = std::make_shared<const ReadSchedule>(make_schedule(into.layout()));
+  }
+  const std::shared_ptr<const ReadSchedule> schedule = cached;
+  lock.unlock();
   if (schedule->batches.empty()) {
     return base_->read_parts({schedule->direct, into.memory()}, schedule->recipes,
                              std::move(after));
   }
   into.memory().note_write();
-  return copier_.run([this, schedule = schedule, is_repeat = is_repeat,
-                      memory = into.memory()] { fill(*schedule, memory, is_repeat); },
-                     into.memory(), after);
+  return copier_.run(
+      [this, schedule, is_repeat, memory = into.memory()] { fill(*schedule, memory, is_repeat); },
+      into.memory(), after);
 }
 
-void RecordedSource::fill(const Schedule& schedule, const Memory& into, bool keeps_buffers) const {
+void RecordedSource::fill(const ReadSchedule& schedule, const Memory& into,
+                          bool keeps_buffers) const {
   Device* device = into.sole_device();
   if (device != nullptr) use_side_stream(*device);
   // A layout that is read only once may hold an embedding, whose buffer would be too large to keep.
-  std::array<Memory, 2> passing;
-  std::array<Memory, 2>& buffers = keeps_buffers ? buffers_ : passing;
-  const std::vector<Batch>& batches = schedule.batches;
+  std::array<Memory, 2> temporary;
+  std::array<Memory, 2>& buffers = keeps_buffers ? buffers_ : temporary;
+  const std::vector<FormulaBatch>& batches = schedule.batches;
   const auto inputs_of = [&](size_t batch) {
     Memory& buffer = buffers[batch % buffers.size()];
     if (buffer.size() < batches[batch].inputs->nbytes() || buffer.sole_device() != device) {
@@ -174,23 +153,20 @@ void RecordedSource::fill(const Schedule& schedule, const Memory& into, bool kee
     }
     return TensorSet(batches[batch].inputs, buffer);
   };
-  ReadsInFlight reads;
-  const auto start = [&](size_t batch) {
-    if (batch >= batches.size()) return;
-    reads.push_back(base_->read_parts(inputs_of(batch), batches[batch].recipes, std::nullopt));
+  // Read 0 is the direct one, and read n brings the inputs of batch n - 1. The direct read must end
+  // first, since it treats the computed tensors as padding that it may overwrite.
+  const auto start = [&](size_t number) {
+    if (number == 0) return base_->read_parts({schedule.direct, into}, schedule.recipes, {});
+    return base_->read_parts(inputs_of(number - 1), batches[number - 1].recipes, {});
   };
-  reads.push_back(base_->read_parts({schedule.direct, into}, schedule.recipes, std::nullopt));
-  start(0);
-  // To the direct read, the computed tensors are padding that it may overwrite. So it ends first.
-  reads.await_oldest();
-  for (size_t batch = 0; batch < batches.size(); ++batch) {
-    start(batch + 1);
-    reads.await_oldest();
-    compute(batches[batch], inputs_of(batch), into);
-  }
+  const auto finish = [&](const Transfer& transfer, size_t number) {
+    transfer.wait();
+    if (number > 0) compute(batches[number - 1], inputs_of(number - 1), into);
+  };
+  ReadAhead<Transfer>(1 + batches.size()).run(buffers.size(), start, finish);
 }
 
-void RecordedSource::compute(const Batch& batch, const TensorSet& inputs,
+void RecordedSource::compute(const FormulaBatch& batch, const TensorSet& inputs,
                              const Memory& into) const {
   const c10::InferenceMode no_gradients;
   const std::vector<at::Tensor> values = tensors_of(inputs);

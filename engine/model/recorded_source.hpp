@@ -28,35 +28,33 @@ class RecordedSource final : public Source {
 
  private:
   /// Tensors whose formulas' inputs are read together.
-  struct Batch {
+  struct FormulaBatch {
     std::vector<Layout::Entry> outputs;
     std::shared_ptr<const Layout> inputs;
     Recipes recipes;
   };
 
   /// How the tensors of one destination's layout are filled.
-  struct Schedule {
+  struct ReadSchedule {
     std::shared_ptr<const Layout> direct;
     Recipes recipes;
-    std::vector<Batch> batches;
+    std::vector<FormulaBatch> batches;
     /// Of the largest batch.
     uint64_t input_bytes = 0;
   };
 
   Layout make_layout() const;
-  Schedule make_schedule(const Layout& wanted) const;
-  /// The second is true if this layout has been read before.
-  std::pair<std::shared_ptr<const Schedule>, bool> schedule_for(
-      const std::shared_ptr<const Layout>& wanted) const;
-  void fill(const Schedule& schedule, const Memory& into, bool keeps_buffers) const;
-  void compute(const Batch& batch, const TensorSet& inputs, const Memory& into) const;
+  ReadSchedule make_schedule(const Layout& wanted) const;
+  void fill(const ReadSchedule& schedule, const Memory& into, bool keeps_buffers) const;
+  void compute(const FormulaBatch& batch, const TensorSet& inputs, const Memory& into) const;
 
   const std::shared_ptr<const Source> base_;
   const Recipes recipes_;
   const Formulas formulas_;
   const Layout layout_;
   mutable std::mutex mutex_;
-  mutable std::map<std::weak_ptr<const Layout>, std::shared_ptr<const Schedule>, std::owner_less<>>
+  mutable std::map<std::weak_ptr<const Layout>, std::shared_ptr<const ReadSchedule>,
+                   std::owner_less<>>
       schedules_;
   /// Where inputs land. Blocks that are streamed reuse them, so that a NIC registers them once.
   /// Only the copier's thread touches them.

@@ -18,7 +18,7 @@ class ModuleTree {
     for (const std::string_view name : names) {
       size_t start = 0;
       for (size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', start)) {
-        Node& node = modules_[name.substr(0, start)];
+        ModuleNode& node = modules_[name.substr(0, start)];
         node.has_children = true;
         node.is_stack |= is_index(name.substr(start, dot - start));
         start = dot + 1;
@@ -31,7 +31,7 @@ class ModuleTree {
     for (size_t start = 0;;) {
       const auto found = modules_.find(name.substr(0, start));
       if (found == modules_.end()) return false;
-      const Node& node = found->second;
+      const ModuleNode& node = found->second;
       const size_t dot = name.find('.', start);
       const std::string_view next = name.substr(start, dot - start);
       const auto is_extended = [&](std::string_view tensor) { return next.starts_with(tensor); };
@@ -46,13 +46,13 @@ class ModuleTree {
   }
 
  private:
-  struct Node {
+  struct ModuleNode {
     bool has_children = false;
     bool is_stack = false;
     std::vector<std::string_view> tensors;
   };
 
-  std::unordered_map<std::string_view, Node> modules_;
+  std::unordered_map<std::string_view, ModuleNode> modules_;
 };
 
 std::vector<std::string> names_in(const NamedTensors& tensors) {

@@ -7,6 +7,8 @@
 
 namespace towline {
 
+class StreamerState;
+
 /// Runs a model with only some of its blocks in memory. Any thread may call it, but one block runs
 /// at a time.
 ///
@@ -110,8 +112,6 @@ class Streamer {
   Status detach(bool restore = true);
 
  private:
-  class State;
-
   template <class Result>
   static std::vector<at::Tensor> tensors_in(const Result& result) {
     std::vector<at::Tensor> found;
@@ -128,7 +128,7 @@ class Streamer {
     return found;
   }
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<StreamerState> state_;
 };
 
 }  // namespace towline

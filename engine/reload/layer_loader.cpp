@@ -2,8 +2,8 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
-#include <deque>
 
+#include <towline/engine/base/read_ahead.hpp>
 #include <towline/engine/reload/layer_loader.hpp>
 #include <towline/storage/layout/joined_shards.hpp>
 #include <towline/storage/tensor/arena.hpp>
@@ -19,11 +19,9 @@ namespace {
 Dims shape_at(const Layout& source, const std::string& name, const at::Tensor& tensor,
               const Recipes& recipes) {
   const Recipes::Entry* found = recipes.find(name);
-  if (found == nullptr) return source.find(name)->view.shape;
-  const Recipe& recipe = found->second;
-  if (recipe.position) return tensor.sizes().vec();
-  if (recipe.parts.empty()) return source.find(name)->view.shape;
-  return join_parts(source, recipe.parts, recipe.dim).shape;
+  if (found != nullptr && found->second.position) return tensor.sizes().vec();
+  if (found == nullptr || found->second.parts.empty()) return source.find(name)->view.shape;
+  return join_parts(source, found->second.parts, found->second.dim).shape;
 }
 
 /// What `buffer` holds for the layer's tensors, under the model's names, with formulas worked out.
@@ -65,16 +63,18 @@ std::vector<at::Tensor> match_values(const Layer& layer, const NamedTensors& arr
   return values;
 }
 
-std::string spell(c10::ScalarType dtype, c10::IntArrayRef shape) {
+std::string type_text(c10::ScalarType dtype, c10::IntArrayRef shape) {
   return text(to_dtype(dtype).name(), format_dims(shape.vec()));
 }
 
-std::string spell(const at::Tensor& tensor) { return spell(tensor.scalar_type(), tensor.sizes()); }
+std::string type_text(const at::Tensor& tensor) {
+  return type_text(tensor.scalar_type(), tensor.sizes());
+}
 
 void check_result(const std::string& name, const Formula& formula, const at::Tensor& tensor) {
   if (formula.dtype == tensor.scalar_type() && formula.result.sizes() == tensor.sizes()) return;
-  throw MismatchError("tensor ", quote(name), " is ", spell(tensor), " in the model, and its ",
-                      "loader makes it ", spell(formula.dtype, formula.result.sizes()));
+  throw MismatchError("tensor ", quote(name), " is ", type_text(tensor), " in the model, and its ",
+                      "loader makes it ", type_text(formula.dtype, formula.result.sizes()));
 }
 
 void check_transformed(const Layer& layer, const std::vector<at::Tensor>& values, bool cast) {
@@ -87,8 +87,8 @@ void check_transformed(const Layer& layer, const std::vector<at::Tensor>& values
                           quote(layer.names[index]), " (if it is derived, skip it)");
     }
     if (value.sizes() != tensor.sizes() || (value.dtype() != tensor.dtype() && !cast)) {
-      throw MismatchError("tensor ", quote(layer.names[index]), " is ", spell(tensor),
-                          " in the model and ", spell(value), " after the transform");
+      throw MismatchError("tensor ", quote(layer.names[index]), " is ", type_text(tensor),
+                          " in the model and ", type_text(value), " after the transform");
     }
   }
 }
@@ -116,25 +116,29 @@ void assign(const Layer& layer, const std::vector<at::Tensor>& values) {
 }  // namespace
 
 /// A layer on its way. Dropping it stops that.
-struct LayerLoader::Arrival {
-  explicit Arrival(const Delivery& what) : delivery(what) {}
-  Arrival(const Arrival&) = delete;
-  Arrival& operator=(const Arrival&) = delete;
-  ~Arrival() { Transfer::all(std::move(reads)).cancel(); }
+struct LayerLoader::LayerReads {
+  LayerReads() = default;
+  LayerReads(LayerReads&&) = default;
+  ~LayerReads() {
+    for (const Transfer& transfer : transfers) transfer.request_stop();
+    for (const Transfer& transfer : transfers) transfer.cancel();
+  }
 
-  const Delivery& delivery;
   TensorSet buffer;
-  std::vector<Transfer> reads;
+  std::vector<Transfer> transfers;
 };
 
 LayerLoader::LayerLoader(const Weights& weights, std::vector<Layer> layers,
                          const LoadOptions& options)
     : weights_(weights), options_(options) {
-  for (Layer& layer : layers) deliveries_.push_back(plan(std::move(layer)));
+  for (Layer& layer : layers) {
+    largest_layer_ = std::max(largest_layer_, layer.nbytes);
+    expected_ += plans_.emplace_back(make_plan(std::move(layer))).nbytes;
+  }
 }
 
-LayerLoader::Delivery LayerLoader::plan(Layer layer) const {
-  Delivery delivery;
+LayerLoader::LayerPlan LayerLoader::make_plan(Layer layer) const {
+  LayerPlan plan;
   std::vector<Layout::Entry> buffered;
   for (const auto& [name, tensor] : layer.tensors) {
     if (const auto found = layer.formulas.find(name); found != layer.formulas.end()) {
@@ -143,84 +147,75 @@ LayerLoader::Delivery LayerLoader::plan(Layer layer) const {
       continue;
     }
     const bool may_differ = options_.cast || options_.transform;
-    const Layout::Entry* origin =
+    const Layout::Entry* stored =
         may_differ ? find_ingredient(weights_.layout(), name, layer.recipes) : nullptr;
     const Recipes::Entry* recipe = layer.recipes.find(name);
     const bool is_stated = recipe != nullptr && !recipe->second.parts.empty();
-    if (options_.transform && origin != nullptr) {
+    if (options_.transform && stored != nullptr) {
       buffered.push_back(
-          {name, View::contiguous(origin->view.dtype,
+          {name, View::contiguous(stored->view.dtype,
                                   shape_at(weights_.layout(), name, tensor, layer.recipes))});
-    } else if (origin != nullptr && origin->view.dtype != to_dtype(tensor.scalar_type())) {
-      buffered.push_back({name, View::contiguous(origin->view.dtype, tensor.sizes().vec())});
+    } else if (stored != nullptr && stored->view.dtype != to_dtype(tensor.scalar_type())) {
+      buffered.push_back({name, View::contiguous(stored->view.dtype, tensor.sizes().vec())});
     } else if (!options_.transform || is_stated) {
-      delivery.direct.emplace_back(name, tensor);
+      plan.direct.emplace_back(name, tensor);
     }
   }
-  delivery.buffered = std::make_shared<const Layout>(pack_separately(std::move(buffered)));
-  const auto direct = std::make_shared<const Layout>(describe(delivery.direct));
-  for (const auto& wanted : {direct, delivery.buffered}) {
+  plan.buffered = std::make_shared<const Layout>(pack_separately(std::move(buffered)));
+  const auto direct = std::make_shared<const Layout>(describe(plan.direct));
+  for (const auto& wanted : {direct, plan.buffered}) {
     if (wanted->entries().empty()) continue;
     weights_.plan(wanted, layer.recipes);
-    for (const Layout::Extent& extent : wanted->extents()) delivery.nbytes += extent.region.size;
+    for (const Layout::Extent& extent : wanted->extents()) plan.nbytes += extent.region.size;
   }
-  delivery.layer = std::move(layer);
-  return delivery;
-}
-
-uint64_t LayerLoader::expected() const {
-  uint64_t total = 0;
-  for (const Delivery& delivery : deliveries_) total += delivery.nbytes;
-  return total;
-}
-
-uint64_t LayerLoader::extra_for(const Delivery& delivery) const {
-  return delivery.buffered->nbytes() + (options_.transform ? delivery.layer.nbytes : 0);
+  plan.layer = std::move(layer);
+  return plan;
 }
 
 void LayerLoader::prepare() {
   if (!options_.fan_out) return;
   std::vector<Layout::Entry> entries;
   Recipes recipes;
-  for (const Delivery& delivery : deliveries_) {
-    const Layer& layer = delivery.layer;
-    for (const auto& [name, tensor] : delivery.direct) {
+  for (const LayerPlan& plan : plans_) {
+    const Layer& layer = plan.layer;
+    for (const auto& [name, tensor] : plan.direct) {
       // One that the source lacks is filled through another that overlaps it.
       if (find_ingredient(weights_.layout(), name, layer.recipes) == nullptr) continue;
       entries.push_back(describe({{name, tensor}}).entries().front());
     }
-    entries.insert(entries.end(), delivery.buffered->entries().begin(),
-                   delivery.buffered->entries().end());
+    entries.insert(entries.end(), plan.buffered->entries().begin(), plan.buffered->entries().end());
     for (const auto& [name, recipe] : layer.recipes.entries()) recipes[name] = recipe;
   }
-  mirror_ = weights_.fan_out(pack_separately(std::move(entries)), recipes);
+  local_copy_ = weights_.fan_out(pack_separately(std::move(entries)), recipes);
 }
 
-Transfer LayerLoader::read(const Delivery& delivery, TensorSet into) const {
-  return mirror_ ? mirror_->read(std::move(into), std::nullopt)
-                 : weights_.read(std::move(into), delivery.layer.recipes, {});
-}
-
-void LayerLoader::start(Arrival& arrival, Observer& observer) const {
-  const Delivery& delivery = arrival.delivery;
-  if (!delivery.buffered->entries().empty()) {
-    // New for each layer, since a transform may keep what it is given.
-    const Location where =
-        Location::scratch(to_device(delivery.layer.tensors.front().second.device()));
-    arrival.buffer = TensorSet::allocate(delivery.buffered, where);
-    arrival.reads.push_back(read(delivery, arrival.buffer));
+LayerLoader::LayerReads LayerLoader::start(const LayerPlan& plan,
+                                           const LoadCallbacks& callbacks) const {
+  LayerReads reads;
+  const auto read = [&](TensorSet into) {
+    reads.transfers.push_back(local_copy_ ? local_copy_->read(std::move(into), std::nullopt)
+                                          : weights_.read(std::move(into), plan.layer.recipes, {}));
+  };
+  if (!plan.buffered->entries().empty()) {
+    // Each layer gets a new buffer, since a transform may keep the tensors that it is given.
+    const Location where = Location::scratch(to_device(plan.layer.tensors.front().second.device()));
+    reads.buffer = TensorSet::allocate(plan.buffered, where);
+    read(reads.buffer);
   }
-  if (delivery.direct.empty()) return;
-  TensorSet into = borrow(delivery.direct);
-  observer.on_touch(delivery.layer);
-  arrival.reads.push_back(read(delivery, std::move(into)));
+  if (!plan.direct.empty()) {
+    TensorSet into = borrow(plan.direct);
+    callbacks.on_touch(plan.layer);
+    read(std::move(into));
+  }
+  return reads;
 }
 
-void LayerLoader::land(const Arrival& arrival, uint64_t extra, Observer& observer) const {
-  const Layer& layer = arrival.delivery.layer;
-  for (const Transfer& transfer : arrival.reads) transfer.wait();
-  if (options_.transform || !layer.formulas.empty() || !arrival.buffer.layout().entries().empty()) {
-    const NamedTensors arrived = unpack_buffer(layer, arrival.buffer);
+void LayerLoader::finish(const LayerPlan& plan, const LayerReads& reads, uint64_t extra,
+                         const LoadCallbacks& callbacks) const {
+  const Layer& layer = plan.layer;
+  for (const Transfer& transfer : reads.transfers) transfer.wait();
+  if (options_.transform || !layer.formulas.empty() || !reads.buffer.layout().entries().empty()) {
+    const NamedTensors arrived = unpack_buffer(layer, reads.buffer);
     const at::NoGradGuard no_gradients;
     const NamedTensors made =
         options_.transform ? options_.transform(layer.name, arrived) : NamedTensors();
@@ -230,34 +225,33 @@ void LayerLoader::land(const Arrival& arrival, uint64_t extra, Observer& observe
       const auto shares = [&](const auto& named) { return named.second.is_alias_of(value); };
       if (std::ranges::none_of(arrived, shares)) extra += value.nbytes();
     }
-    observer.on_extra(extra);
-    observer.on_touch(layer);
+    callbacks.on_extra(extra);
+    callbacks.on_touch(layer);
     assign(layer, values);
   }
-  observer.on_loaded(layer, arrival.delivery.nbytes);
+  callbacks.on_loaded(layer, plan.nbytes);
 }
 
-void LayerLoader::run(Observer& observer) {
-  uint64_t largest = 0;
-  for (const Delivery& delivery : deliveries_) largest = std::max(largest, delivery.layer.nbytes);
-  // The next layer travels while one lands, if that takes no more than two layers' memory.
-  std::deque<Arrival> arrivals;
-  const auto has_room_for = [&](const Delivery& next) {
-    return arrivals.empty() ||
-           (arrivals.size() == 1 &&
-            extra_for(arrivals[0].delivery) + next.buffered->nbytes() <= 2 * largest);
-  };
+void LayerLoader::run(const LoadCallbacks& callbacks) const {
+  ReadAhead<LayerReads> window(plans_.size());
+  const auto buffer_bytes = [&](size_t index) { return plans_[index].buffered->nbytes(); };
   uint64_t extra = 0;
-  for (auto next = deliveries_.begin(); next != deliveries_.end() || !arrivals.empty();) {
-    for (; next != deliveries_.end() && has_room_for(*next); ++next) {
-      observer.on_extra(extra += next->buffered->nbytes());
-      start(arrivals.emplace_back(*next), observer);
-    }
-    land(arrivals.front(), extra, observer);
-    extra -= arrivals.front().delivery.buffered->nbytes();
-    arrivals.pop_front();
-    observer.on_extra(extra);
-  }
+  // The next layer is read while one is finished, if that takes no more than two layers' memory.
+  const auto has_room = [&](size_t next) {
+    const uint64_t transformed = options_.transform ? plans_[next - 1].layer.nbytes : 0;
+    return window.in_flight().size() == 1 &&
+           extra + transformed + buffer_bytes(next) <= 2 * largest_layer_;
+  };
+  window.run(
+      has_room,
+      [&](size_t index) {
+        callbacks.on_extra(extra += buffer_bytes(index));
+        return start(plans_[index], callbacks);
+      },
+      [&](const LayerReads& reads, size_t index) {
+        finish(plans_[index], reads, extra, callbacks);
+        callbacks.on_extra(extra -= buffer_bytes(index));
+      });
 }
 
 }  // namespace towline

@@ -9,16 +9,10 @@ namespace towline {
 /// straight into its place. One thread at a time.
 class LayerLoader {
  public:
-  /// Told on the thread that calls `run`.
-  class Observer {
-   public:
-    virtual ~Observer() = default;
-    /// Its values are about to change.
-    virtual void on_touch(const Layer& /*layer*/) {}
-    /// They have, on their device too.
-    virtual void on_loaded(const Layer& /*layer*/, uint64_t /*received*/) {}
-    /// What buffers and a transform's results take now.
-    virtual void on_extra(uint64_t /*bytes*/) {}
+  struct LoadCallbacks {
+    std::function<void(const Layer&)> on_touch;
+    std::function<void(const Layer&, uint64_t received)> on_loaded = [](auto&&...) {};
+    std::function<void(uint64_t bytes)> on_extra = [](auto&&...) {};
   };
 
   /// Moves nothing. Throws, naming the tensor, unless the version can fill each, or leaves it to a
@@ -26,34 +20,35 @@ class LayerLoader {
   LayerLoader(const Weights& weights, std::vector<Layer> layers, const LoadOptions& options);
 
   /// The bytes that are to be received.
-  uint64_t expected() const;
+  uint64_t expected() const { return expected_; }
 
   /// With fan-out, receives everything into host memory. It changes no tensor.
   void prepare();
   /// After `prepare`. However it ends, nothing is still being written.
-  void run(Observer& observer);
+  void run(const LoadCallbacks& callbacks) const;
 
  private:
   /// How one layer's values arrive.
-  struct Delivery {
+  struct LayerPlan {
     Layer layer;
     NamedTensors direct = {};
     /// Packed: the others that the source has, as it has them; and the inputs of formulas.
     std::shared_ptr<const Layout> buffered = {};
     uint64_t nbytes = 0;
   };
-  struct Arrival;
+  struct LayerReads;
 
-  Delivery plan(Layer layer) const;
-  uint64_t extra_for(const Delivery& delivery) const;
-  Transfer read(const Delivery& delivery, TensorSet into) const;
-  void start(Arrival& arrival, Observer& observer) const;
-  void land(const Arrival& arrival, uint64_t extra, Observer& observer) const;
+  LayerPlan make_plan(Layer layer) const;
+  LayerReads start(const LayerPlan& plan, const LoadCallbacks& callbacks) const;
+  void finish(const LayerPlan& plan, const LayerReads& reads, uint64_t extra,
+              const LoadCallbacks& callbacks) const;
 
   const Weights& weights_;
   const LoadOptions& options_;
-  std::vector<Delivery> deliveries_;
-  std::shared_ptr<const Source> mirror_;
+  std::vector<LayerPlan> plans_;
+  uint64_t expected_ = 0;
+  uint64_t largest_layer_ = 0;
+  std::shared_ptr<const Source> local_copy_;
 };
 
 }  // namespace towline

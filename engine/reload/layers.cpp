@@ -22,17 +22,10 @@ std::string_view up_to_a_number(std::string_view name) {
   return module_of(name);
 }
 
-void check_recipes_are_for(const Layout& model, const Recipes& recipes) {
-  for (const auto& [name, recipe] : recipes.entries()) {
-    if (model.find(name) == nullptr)
-      throw NotFoundError("there is a slice for ", quote(name), ", but no such tensor to fill");
-  }
-}
-
-void name_nameless(std::vector<Excerpt>& parts, const std::string& name) {
+void fill_in_names(std::vector<Excerpt>& parts, const std::string& name) {
   for (Excerpt& part : parts) {
     if (part.name.empty() && part.parts.empty()) part.name = name;
-    name_nameless(part.parts, name);
+    fill_in_names(part.parts, name);
   }
 }
 
@@ -44,9 +37,9 @@ bool cut_alike(const std::vector<Excerpt>& first, const std::vector<Excerpt>& se
   });
 }
 
-class Sorter {
+class LayerGrouper {
  public:
-  Sorter(const ModelState& model, const Source& source, const LoadOptions& options)
+  LayerGrouper(const ModelState& model, const Source& source, const LoadOptions& options)
       : source_(source.layout()),
         options_(options),
         layout_(describe(model.all())),
@@ -58,7 +51,10 @@ class Sorter {
         (name(0).empty() || source_.entries()[0].name.empty())) {
       asked_[0].first = source_.entries()[0].name;
     }
-    check_recipes_are_for(layout_, options.recipes);
+    for (const auto& [tensor, slices] : options.recipes.entries()) {
+      if (layout_.find(tensor) != nullptr) continue;
+      throw NotFoundError("there is a slice for ", quote(tensor), ", but no such tensor to fill");
+    }
     if (!model.matched && options.recipes.entries().empty() && options.formulas.empty() &&
         options.skip.empty()) {
       if (options.strict) check_all_used(source, model);
@@ -104,7 +100,7 @@ class Sorter {
   void join(const Layout::Extent& extent) {
     if (extent.entries.size() == 1) return;
     const size_t leader = std::ranges::min(extent.entries);
-    const auto merit = [&](size_t index) {
+    const auto priority = [&](size_t index) {
       return std::tuple(bool{wanted_[index]}, is_stated(index),
                         options_.formulas.contains(name(index)),
                         source_.find(asked_[index].first) != nullptr, ~index);
@@ -112,7 +108,8 @@ class Sorter {
     for (const size_t index : extent.entries) {
       leaders_[index] = leader;
       for (const size_t other : extent.entries) {
-        if (!wanted_[index] || view(other) != view(index) || merit(other) <= merit(index)) continue;
+        if (!wanted_[index] || view(other) != view(index) || priority(other) <= priority(index))
+          continue;
         if (is_stated(index) && (recipe(index)->dim != recipe(other)->dim ||
                                  !cut_alike(recipe(index)->parts, recipe(other)->parts))) {
           throw MismatchError(quote(name(other)), " and ", quote(name(index)),
@@ -136,7 +133,7 @@ class Sorter {
         formula != options_.formulas.end()) {
       layer.formulas[asked] = formula->second;
     } else if (const Recipe* stated = recipe(index)) {
-      name_nameless((layer.recipes[asked] = *stated).parts, asked);
+      fill_in_names((layer.recipes[asked] = *stated).parts, asked);
     }
   }
 
@@ -152,7 +149,7 @@ class Sorter {
 
 std::vector<Layer> find_layers(const ModelState& model, const Source& source,
                                const LoadOptions& options, bool apart) {
-  return Sorter(model, source, options).run(apart);
+  return LayerGrouper(model, source, options).run(apart);
 }
 
 }  // namespace towline

@@ -14,9 +14,9 @@ void fill_off_meta(const NamedTensors& tensors, std::optional<Location> location
                    const std::function<void()>& fill) {
   const NamedTensors on_meta = only_on_meta(tensors);
   if (!on_meta.empty()) {
-    const TensorSet room = TensorSet::allocate(
+    const TensorSet memory = TensorSet::allocate(
         pack_layout(describe(on_meta)), location ? *location : Location::on(device_of(tensors)));
-    rebind(on_meta, room.layout(), place(room));
+    rebind(on_meta, memory.layout(), place(memory));
   }
   try {
     fill();
@@ -26,34 +26,23 @@ void fill_off_meta(const NamedTensors& tensors, std::optional<Location> location
   }
 }
 
-/// Marks the model as torn once the first of its values is about to change.
-class LoadObserver final : public LayerLoader::Observer {
- public:
-  explicit LoadObserver(ModelGuard& guard) : guard_(guard) {}
-
-  void on_touch(const Layer& /*layer*/) override {
-    guard_.ledger()->set_fault(
-        "a pull into the model failed part-way, so its weights mix two "
-        "versions (load all of it again)");
-  }
-
- private:
-  ModelGuard& guard_;
-};
-
 }  // namespace
 
 void load_into(const Weights& weights, const ModelState& model, const LoadOptions& options,
                std::optional<Location> location, const std::function<void()>& when_loaded) {
   const bool needs_buffers = options.cast || options.transform || !options.formulas.empty();
-  LayerLoader intake(weights, find_layers(model, weights, options, needs_buffers), options);
-  intake.prepare();
+  LayerLoader loader(weights, find_layers(model, weights, options, needs_buffers), options);
+  loader.prepare();
   const std::shared_ptr<ModelGuard> guard = guard_of(model);
   ModelGuard::Change change(*guard);
   guard->ledger()->note_skipped(options.skip);
   change.shut();
-  LoadObserver observer(*guard);
-  fill_off_meta(model.all(), location, [&] { intake.run(observer); });
+  const auto mark_torn = [&](const Layer& /*layer*/) {
+    guard->ledger()->set_fault(
+        "a pull into the model failed part-way, so its weights mix two "
+        "versions (load all of it again)");
+  };
+  fill_off_meta(model.all(), location, [&] { loader.run({.on_touch = mark_torn}); });
   if (when_loaded) when_loaded();
   guard->ledger()->reset(0);
 }

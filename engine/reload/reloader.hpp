@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+
 #include <towline/engine/model/ledger.hpp>
 #include <towline/engine/model_state.hpp>
 #include <towline/engine/pool/weights.hpp>
@@ -31,7 +33,6 @@ class Reloader {
  public:
   /// The model must be on the devices that it is to run on.
   explicit Reloader(const ModelState& model, ReloadOptions options = {});
-  ~Reloader();
 
   /// A pass: from `enter` to `leave` on one thread, the weights are one version and do not change.
   /// That covers the work which the thread's current streams have been given by `leave`.
@@ -61,9 +62,15 @@ class Reloader {
   std::optional<uint64_t> version() const;
 
  private:
-  class State;
+  void note_held(uint64_t bytes);
 
-  std::unique_ptr<State> state_;
+  const ReloadOptions options_;
+  const std::shared_ptr<ModelGuard> guard_;
+  /// Tells this reloader from all others in the ledger's stamps.
+  const uint64_t number_;
+  /// Guards `progress_`, which the reloading thread writes and any thread may read.
+  mutable std::mutex mutex_;
+  ReloadProgress progress_;
 };
 
 }  // namespace towline

@@ -14,13 +14,13 @@ struct ArenaTensors final : VersionCounts {
 
 /// `set`, but a write to it counts as a change of each of its `views`.
 TensorSet counting_writes(const TensorSet& set, const NamedTensors& views) {
-  const auto lender = std::make_shared<ArenaTensors>();
-  lender->memory = set.memory();
-  lender->reserve(views.size());
-  for (const auto& [name, view] : views) lender->add(view);
+  const auto counts = std::make_shared<ArenaTensors>();
+  counts->memory = set.memory();
+  counts->reserve(views.size());
+  for (const auto& [name, view] : views) counts->add(view);
   const std::span spans = set.memory().spans();
   if (spans.empty()) return set;
-  return {set.shared_layout(), Memory({spans.begin(), spans.end()}, lender)};
+  return {set.shared_layout(), Memory({spans.begin(), spans.end()}, counts)};
 }
 
 }  // namespace
@@ -50,7 +50,7 @@ Arena Arena::adopt(const NamedTensors& tensors, std::optional<Location> location
   rebind(tensors, layout, place(arena.set_, find_adjacent(layout.entries(), adjacent)));
   // A tensor and the arena's view of it share a version count, as a tensor and its views do.
   for (const auto& [name, tensor] : tensors) {
-    const c10::VariableVersion& count = tensor.unsafeGetTensorImpl()->version_counter();
+    const c10::VariableVersion& count = count_of(tensor);
     if (count.enabled()) arena[name].unsafeGetTensorImpl()->set_version_counter(count);
   }
   arena.set_ = counting_writes(arena.set_, arena.views_);
@@ -62,7 +62,7 @@ Arena Arena::empty(const std::vector<Spec>& specs, Location location, const Adja
   for (const Spec& spec : specs) {
     attempt(
         [&] { entries.push_back({spec.name, View::contiguous(to_dtype(spec.dtype), spec.shape)}); })
-        .within(text("tensor ", quote(spec.name)))
+        .within("tensor ", quote(spec.name))
         .check();
   }
   const Adjacent lists = find_adjacent(entries, adjacent);

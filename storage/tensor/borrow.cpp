@@ -54,17 +54,18 @@ void set_view(View& view, const at::Tensor& tensor) {
 }
 
 /// Lays tensors end to end in their given order, with those that overlap in memory overlapping.
-class Arranger {
+class LayoutBuilder {
  public:
   /// Part of the result's bytes, and the tensor whose storage they are in.
-  struct Stretch {
+  struct StorageRange {
     Region addresses;
     size_t tensor;
   };
 
   /// `on_view` sees each tensor's name and view. `base_of` gives the address of its storage.
   template <class OnView, class BaseOf>
-  Arranger(std::span<const TensorRef> tensors, bool meta_allowed, OnView on_view, BaseOf base_of)
+  LayoutBuilder(std::span<const TensorRef> tensors, bool meta_allowed, OnView on_view,
+                BaseOf base_of)
       : tensors_(tensors), offsets_(tensors.size()) {
     found_.reserve(tensors.size());
     View view;
@@ -102,7 +103,7 @@ class Arranger {
     return Layout(std::move(entries));
   }
 
-  const std::vector<Stretch>& stretches() const { return stretches_; }
+  const std::vector<StorageRange>& ranges() const { return ranges_; }
 
  private:
   [[noreturn]] static void refuse(std::string_view name, std::string_view cause) {
@@ -112,20 +113,20 @@ class Arranger {
   void arrange() {
     // A heap hands out long ascending runs, which a merge sort profits from and a quicksort does
     // not.
-    if (found_.size() > 1) std::ranges::stable_sort(found_, {}, &Stretch::addresses);
+    if (found_.size() > 1) std::ranges::stable_sort(found_, {}, &StorageRange::addresses);
     // Runs of overlapping tensors, each under the position of the first that was given.
-    std::vector<std::span<const Stretch>> clusters(offsets_.size());
+    std::vector<std::span<const StorageRange>> clusters(offsets_.size());
     for (auto first = found_.begin(); first != found_.end();) {
       uint64_t end = first->addresses.end();
       auto last = first + 1;
       for (; last != found_.end() && last->addresses.start < end; ++last) {
         end = std::max(end, last->addresses.end());
       }
-      const std::span<const Stretch> cluster(first, last);
-      clusters[std::ranges::min(cluster, {}, &Stretch::tensor).tensor] = cluster;
+      const std::span<const StorageRange> cluster(first, last);
+      clusters[std::ranges::min(cluster, {}, &StorageRange::tensor).tensor] = cluster;
       first = last;
     }
-    stretches_.reserve(found_.size());
+    ranges_.reserve(found_.size());
     uint64_t offset = 0;
     for (const auto cluster : clusters) {
       if (cluster.empty()) continue;
@@ -134,7 +135,7 @@ class Arranger {
       for (const auto& [addresses, tensor] : cluster) {
         offsets_[tensor] = offset + (addresses.start - start);
         if (addresses.end() <= end) continue;
-        stretches_.push_back({{end, addresses.end() - end}, tensor});
+        ranges_.push_back({{end, addresses.end() - end}, tensor});
         end = addresses.end();
       }
       offset += end - start;
@@ -143,8 +144,8 @@ class Arranger {
 
   std::span<const TensorRef> tensors_;
   std::vector<uint64_t> offsets_;
-  std::vector<Stretch> found_;
-  std::vector<Stretch> stretches_;
+  std::vector<StorageRange> found_;
+  std::vector<StorageRange> ranges_;
 };
 
 struct BorrowedTensors final : VersionCounts {
@@ -165,26 +166,26 @@ std::vector<TensorRef> refer_to(const NamedTensors& tensors) {
 }  // namespace
 
 TensorSet borrow(std::span<const TensorRef> tensors) {
-  const auto lender = make_recycled<BorrowedTensors>();
-  lender->reserve(tensors.size());
+  const auto borrowed = make_recycled<BorrowedTensors>();
+  borrowed->reserve(tensors.size());
   std::vector<std::shared_ptr<Allocation>> owners(tensors.size());
   RecentLayout& recent = RecentLayout::for_count(tensors.size());
   RecentLayout::Comparison comparison(recent);
-  const Arranger arranger(
+  const LayoutBuilder builder(
       tensors, false, [&](std::string_view name, const View& view) { comparison.next(name, view); },
       [&](const at::Tensor& tensor, size_t index) {
-        owners[index] = lender->resize_lock.add(tensor.storage());
-        lender->add(tensor);
+        owners[index] = borrowed->resize_lock.add(tensor.storage());
+        borrowed->add(tensor);
         if (tensor.is_cuda() && owners[index]->device() == nullptr) {
           // An offloaded weight in pinned memory, for which no transfer would wait on a stream.
           to_device(tensor.device())->current_stream()->mark()->wait();
         }
         return address_of(tensor);
       });
-  if (!comparison.is_equal_at(arranger.offsets())) recent = RecentLayout(arranger.layout());
+  if (!comparison.is_equal_at(builder.offsets())) recent = RecentLayout(builder.layout());
   std::vector<Span> spans;
-  spans.reserve(arranger.stretches().size());
-  for (const auto& [addresses, tensor] : arranger.stretches()) {
+  spans.reserve(builder.ranges().size());
+  for (const auto& [addresses, tensor] : builder.ranges()) {
     spans.push_back(
         {static_cast<std::byte*>(addresses.pointer()), addresses.size, std::move(owners[tensor])});
   }
@@ -192,7 +193,7 @@ TensorSet borrow(std::span<const TensorRef> tensors) {
     const Location where = Location::on(to_device(tensors[0].tensor->device()));
     spans.push_back({nullptr, 0, Allocation::create(0, where)});
   }
-  return {recent.layout(), Memory(std::move(spans), lender)};
+  return {recent.layout(), Memory(std::move(spans), borrowed)};
 }
 
 TensorSet borrow(const NamedTensors& tensors) { return borrow(refer_to(tensors)); }
@@ -209,7 +210,7 @@ Layout describe(const NamedTensors& tensors) {
     if (added) next += tensor.storage().nbytes();
     return base->second;
   };
-  return Arranger(refer_to(tensors), true, [](auto&&...) {}, base_of).layout();
+  return LayoutBuilder(refer_to(tensors), true, [](auto&&...) {}, base_of).layout();
 }
 
 }  // namespace towline

@@ -2,7 +2,6 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
-#include <array>
 #include <variant>
 
 #include <towline/common/error.hpp>
@@ -10,12 +9,13 @@
 #include <towline/storage/tensor/cat.hpp>
 #include <towline/storage/tensor/tensor_state.hpp>
 #include <towline/storage/tensor/tensors.hpp>
+#include <towline/storage/tensor/torch_internals.hpp>
 
 namespace towline {
 namespace {
 
 /// The view that holds all the tensors, from the start of the first that has elements.
-struct Joined {
+struct JoinedView {
   Dims shape;
   Dims strides;
   size_t first;
@@ -64,19 +64,13 @@ bool would_hide_changes(at::TensorList tensors, const at::Tensor& head) {
       std::ranges::any_of(tensors, &at::Tensor::requires_grad)) {
     return false;
   }
-  // PyTorch cannot compare two counts, but a VariableVersion is one pointer to its count.
-  const auto count_of = [](const at::Tensor& tensor) {
-    const c10::VariableVersion& count = tensor.unsafeGetTensorImpl()->version_counter();
-    static_assert(sizeof(count) == sizeof(uintptr_t));
-    return *reinterpret_cast<const std::array<std::byte, sizeof(count)>*>(&count);
-  };
   return std::ranges::any_of(tensors, [&](const at::Tensor& tensor) {
-    return tensor.numel() != 0 && count_of(tensor) != count_of(head);
+    return tensor.numel() != 0 && !is_same_count(count_of(tensor), count_of(head));
   });
 }
 
 /// The view, or why there is none.
-std::variant<Joined, std::string> find_view(at::TensorList tensors, int64_t dim) {
+std::variant<JoinedView, std::string> find_view(at::TensorList tensors, int64_t dim) {
   if (!std::ranges::all_of(tensors, is_plain)) return "not all are plain strided tensors";
   const auto* const filled = std::ranges::find_if(tensors, &at::Tensor::numel);
   const size_t first = filled == tensors.end() ? 0 : filled - tensors.begin();
@@ -88,7 +82,7 @@ std::variant<Joined, std::string> find_view(at::TensorList tensors, int64_t dim)
     if (!difference.empty()) return text("tensor ", index, ' ', difference);
   }
 
-  Joined joined{head.sizes().vec(), head.strides().vec(), first, dim};
+  JoinedView joined{head.sizes().vec(), head.strides().vec(), first, dim};
   const int64_t step = joined.strides[dim] = find_step(tensors, first, dim);
   int64_t& length = joined.shape[dim] = 0;
   for (size_t index = 0; index < tensors.size(); length += tensors[index++].size(dim)) {
@@ -112,7 +106,7 @@ std::variant<Joined, std::string> find_view(at::TensorList tensors, int64_t dim)
 
 struct CatView : torch::autograd::Function<CatView> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, at::TensorList tensors,
-                            const Joined& joined) {
+                            const JoinedView& joined) {
     // Saved so that backward refuses a change to any of them, and not only to the first.
     context->save_for_backward(tensors.vec());
     context->saved_data["dim"] = joined.dim;
@@ -139,7 +133,8 @@ at::Tensor cat(at::TensorList tensors, int64_t dim, Copying copy) try {
   if (tensors.empty()) throw InvalidArgumentError("there are no tensors to join");
   if (copy == Copying::kAlways) return at::cat(tensors, dim);
   const auto found = find_view(tensors, dim);
-  if (const Joined* joined = std::get_if<Joined>(&found)) return CatView::apply(tensors, *joined);
+  if (const JoinedView* joined = std::get_if<JoinedView>(&found))
+    return CatView::apply(tensors, *joined);
   if (copy == Copying::kIfNeeded) return at::cat(tensors, dim);
   throw InvalidArgumentError("cannot join the tensors without a copy: ",
                              std::get<std::string>(found));

@@ -44,7 +44,7 @@ Device* to_device(c10::Device device) {
     throw InvalidArgumentError("the device ", device.str(), " is neither the CPU nor CUDA's");
   }
   cuda::work_with(&kPyTorch);
-  heed_record_stream();
+  hook_record_stream();
   return &cuda::device((device.has_index() ? device : cuda_guard().getDevice()).index());
 }
 

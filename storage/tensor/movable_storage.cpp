@@ -5,29 +5,18 @@
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/movable_storage.hpp>
 #include <towline/storage/tensor/storages.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
+#include <towline/storage/tensor/torch_internals.hpp>
 
 namespace towline {
-namespace {
 
-// Older PyTorch can make a storage refuse access, but has no call that undoes it. An explicit
-// instantiation is the one place in which the language lets the private flag be named.
-bool& refusal_flag(c10::StorageImpl& storage);
-
-template <bool c10::StorageImpl::* kFlag>
-struct RefusalFlag {
-  friend bool& refusal_flag(c10::StorageImpl& storage) { return storage.*kFlag; }
-};
-
-template struct RefusalFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
-
-}  // namespace
-
-MovableStorage::MovableStorage(Region bytes, const Device* device, const std::string& absence)
+MovableStorage::MovableStorage(Region bytes, const Device* device, const std::string& evicted_error)
     : c10::StorageImpl(use_byte_size_t{}, static_cast<int64_t>(bytes.size),
                        c10::DataPtr(nullptr, to_torch(device)), nullptr, /*resizable=*/false),
       bytes_(bytes),
       device_(device) {
-  withdraw(absence);
+  [[maybe_unused]] static const bool kChecked = (check_data_access(), true);
+  evict(evicted_error);
 }
 
 void MovableStorage::release_resources() {
@@ -35,63 +24,63 @@ void MovableStorage::release_resources() {
   c10::StorageImpl::release_resources();
 }
 
-void MovableStorage::move_to(const Span& memory, WriteDetection vigilance,
+void MovableStorage::move_to(const Span& memory, WriteDetection detection,
                              const std::shared_ptr<Stream>& stream) {
-  if (!is_ours()) return;
+  if (!is_managed()) return;
   data_ = memory.data + bytes_.start;
-  vigilance_ = vigilance;
-  has_record_ = false;
+  detection_ = detection;
+  has_baseline_ = false;
   stream_ = stream;
-  refusal_flag(*this) = false;
+  allow_data_access(*this);
   trap_.clear();
   set_data_ptr_noswap(pointer_through(memory.owner, data_, device_));
   watch();
-  if (!is_followed_) return;
+  if (!has_aliases_) return;
   take_changed_count();
   const std::scoped_lock lock(aliases_mutex_);
-  borrowers_.clear();
+  external_views_.clear();
 }
 
-void MovableStorage::withdraw(const std::string& absence) {
-  if (!is_ours()) return;
+void MovableStorage::evict(const std::string& evicted_error) {
+  if (!is_managed()) return;
   data_ = nullptr;
   writable_pointer_taken_ = false;
   trap_.clear();
   set_data_ptr_noswap(c10::DataPtr(nullptr, to_torch(device_)));
-  release_data_and_set_meta_custom_data_ptr_error_msg_(absence);
+  release_data_and_set_meta_custom_data_ptr_error_msg_(evicted_error);
 }
 
-void MovableStorage::settle_in(const Span& memory) {
-  refusal_flag(*this) = false;
+void MovableStorage::make_permanent(const Span& memory) {
+  allow_data_access(*this);
   set_data_ptr_noswap(pointer_through(memory.owner, memory.data, device_));
 }
 
 bool MovableStorage::take_write() {
-  if (!is_ours()) return false;
-  if (is_followed_) join_streams();
-  if (is_proven_on_device()) {
-    const bool was_changed = device_change_.take();
-    device_change_.end();
+  if (!is_managed()) return false;
+  if (has_aliases_) join_streams();
+  if (compares_on_device()) {
+    const bool was_changed = device_writes_.take();
+    device_writes_.end();
     watch();
     if (!take_changed_count()) return was_changed;
-    device_change_.forget();
+    device_writes_.forget();
     return true;
   }
   if (!writable_pointer_taken_) return false;
   watch();
-  return vigilance_ != WriteDetection::kProve || checksum(data_) != checksum_before_;
+  return detection_ != WriteDetection::kChangedBytes || checksum(data_) != baseline_;
 }
 
-bool MovableStorage::differs_from_record(const std::byte* layout) {
+bool MovableStorage::differs_from_baseline(const std::byte* layout) {
   if (bytes_.size == 0) return false;
   const std::byte* data = layout + bytes_.start;
-  if (device_ == nullptr) return checksum(data) != checksum_before_;
-  return device_change_.differs_from_start({reinterpret_cast<uintptr_t>(data), bytes_.size});
+  if (device_ == nullptr) return checksum(data) != baseline_;
+  return device_writes_.differs_from_start({reinterpret_cast<uintptr_t>(data), bytes_.size});
 }
 
 void MovableStorage::note_stream(std::shared_ptr<Stream> stream) {
   const std::scoped_lock lock(aliases_mutex_);
-  is_followed_ = true;
+  has_aliases_ = true;
   add_stream(other_streams_, std::move(stream));
 }
 
@@ -104,25 +93,25 @@ void MovableStorage::join_streams() {
 
 void MovableStorage::watch_count(const c10::VariableVersion& count) {
   const std::scoped_lock lock(aliases_mutex_);
-  is_followed_ = true;
+  has_aliases_ = true;
   std::erase_if(counts_, [](const auto& each) {
     return each.first.unique() && each.first.current_version() == each.second;
   });
   counts_.emplace_back(count, count.current_version());
 }
 
-void MovableStorage::lend_to(const at::Tensor& borrower) {
+void MovableStorage::add_external_view(const at::Tensor& view) {
   const std::scoped_lock lock(aliases_mutex_);
-  is_followed_ = true;
-  std::erase_if(borrowers_, [](const auto& each) { return each.expired(); });
-  borrowers_.emplace_back(borrower.getIntrusivePtr());
+  has_aliases_ = true;
+  std::erase_if(external_views_, [](const auto& each) { return each.expired(); });
+  external_views_.emplace_back(view.getIntrusivePtr());
 }
 
-bool MovableStorage::is_lent() {
-  if (!is_followed_) return false;
+bool MovableStorage::has_external_view() {
+  if (!has_aliases_) return false;
   const std::scoped_lock lock(aliases_mutex_);
-  return is_ours() &&
-         !std::ranges::all_of(borrowers_, [](const auto& each) { return each.expired(); });
+  return is_managed() &&
+         !std::ranges::all_of(external_views_, [](const auto& each) { return each.expired(); });
 }
 
 bool MovableStorage::take_changed_count() {
@@ -144,16 +133,16 @@ uint64_t MovableStorage::checksum(const std::byte* data) const {
 void MovableStorage::before_write(c10::StorageImpl* storage) {
   auto& self = static_cast<MovableStorage&>(*storage);  // NOLINT(*-static-cast-downcast)
   self.writable_pointer_taken_ = true;
-  if (self.vigilance_ == WriteDetection::kSuspect || self.has_record_) return;
-  self.record();
-  self.has_record_ = self.vigilance_ == WriteDetection::kRecord;
+  if (self.detection_ == WriteDetection::kWritablePointer || self.has_baseline_) return;
+  self.take_baseline();
+  self.has_baseline_ = self.detection_ == WriteDetection::kPointerWithBaseline;
 }
 
-void MovableStorage::record() {
+void MovableStorage::take_baseline() {
   if (device_ == nullptr) {
-    checksum_before_ = checksum(data_);
+    baseline_ = checksum(data_);
   } else if (bytes_.size != 0) {
-    device_change_.begin({reinterpret_cast<uintptr_t>(data_), bytes_.size}, stream_);
+    device_writes_.begin({reinterpret_cast<uintptr_t>(data_), bytes_.size}, stream_);
   }
 }
 
@@ -162,15 +151,13 @@ void MovableStorage::watch() {
   trap_.set();
 }
 
-void note_borrower(const at::Tensor& borrower) {
-  if (MovableStorage* storage = movable_storage_of(borrower)) storage->lend_to(borrower);
+void note_borrower(const at::Tensor& view) {
+  if (MovableStorage* storage = movable_storage_of(view)) storage->add_external_view(view);
 }
 
 void watch_alias(const at::Tensor& alias) {
   MovableStorage* storage = movable_storage_of(alias);
-  if (storage == nullptr) return;
-  const c10::VariableVersion& count = alias.unsafeGetTensorImpl()->version_counter();
-  if (count.enabled()) storage->watch_count(count);
+  if (storage != nullptr && count_of(alias).enabled()) storage->watch_count(count_of(alias));
 }
 
 }  // namespace towline

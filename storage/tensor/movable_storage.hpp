@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include <towline/storage/memory/memory.hpp>
-#include <towline/storage/tensor/device_change.hpp>
+#include <towline/storage/tensor/device_write_detector.hpp>
 #include <towline/storage/tensor/write_trap.hpp>
 
 namespace towline {
@@ -15,12 +15,12 @@ namespace towline {
 /// How closely to watch for writes.
 enum class WriteDetection : uint8_t {
   /// A writable pointer counts as a write, though some kernels take one only to read.
-  kSuspect,
+  kWritablePointer,
   /// The same, but a checksum is taken before the first such pointer is given out.
-  kRecord,
+  kPointerWithBaseline,
   /// Bytes must have changed too. On a GPU that is known only when they are next asked about, but
   /// version counts tell at once.
-  kProve,
+  kChangedBytes,
 };
 
 /// A storage whose bytes move, or are absent for a time. Every view of it follows, those that
@@ -29,7 +29,7 @@ enum class WriteDetection : uint8_t {
 class MovableStorage final : public c10::StorageImpl {
  public:
   /// For those `bytes` of a layout. To PyTorch it is always on `device`. It starts absent.
-  MovableStorage(Region bytes, const Device* device, const std::string& absence);
+  MovableStorage(Region bytes, const Device* device, const std::string& evicted_error);
 
   void release_resources() override;
 
@@ -37,28 +37,28 @@ class MovableStorage final : public c10::StorageImpl {
 
   /// `memory` holds the whole layout, and the device reaches it. On a GPU, `stream` is the one in
   /// whose order the memory is this storage's.
-  void move_to(const Span& memory, WriteDetection vigilance, const std::shared_ptr<Stream>& stream);
-  /// Until it moves again, reading or writing it throws an error that says `absence`.
-  void withdraw(const std::string& absence);
+  void move_to(const Span& memory, WriteDetection detection, const std::shared_ptr<Stream>& stream);
+  /// Until it moves again, reading or writing it throws an error that says `evicted_error`.
+  void evict(const std::string& evicted_error);
   /// Moves it for the last time, to `memory` that holds just its own bytes. It must be absent.
-  void settle_in(const Span& memory);
+  void make_permanent(const Span& memory);
   /// False once it has settled, or the program has swapped its memory, as `share_memory_` does. It
   /// is then left alone.
-  bool is_ours() { return _mutable_data_ptr_no_checks().get() == data_; }
+  bool is_managed() { return _mutable_data_ptr_no_checks().get() == data_; }
 
   /// Whether it has been written to since it moved, or since the last call. The stream's later work
   /// waits for the streams that were noted.
   bool take_write();
-  /// Whether a checksum has been taken for `kRecord` since it moved.
-  bool has_record() const { return has_record_; }
+  /// Whether a checksum has been taken for `kPointerWithBaseline` since it moved.
+  bool has_baseline() const { return has_baseline_; }
   /// Whether its bytes in a copy of the whole `layout` differ from that checksum. On a
   /// GPU it waits for the stream.
-  bool differs_from_record(const std::byte* layout);
+  bool differs_from_baseline(const std::byte* layout);
   /// Whether a GPU has found a write that the last `take_write` could not yet know of. The next one
   /// would say so too.
-  bool take_late_write() { return device_change_.take(); }
+  bool take_late_write() { return device_writes_.take(); }
   /// For a write that is known by other means, so that it is not reported again.
-  void forget_late_write() { device_change_.forget(); }
+  void forget_late_write() { device_writes_.forget(); }
   /// Makes `take_write` heed the version count of a tensor in it, where a GPU would answer late.
   /// Any thread may call it.
   void watch_count(const c10::VariableVersion& count);
@@ -66,39 +66,39 @@ class MovableStorage final : public c10::StorageImpl {
   void note_stream(std::shared_ptr<Stream> stream);
   /// Notes a tensor that lives as long as something holds the present address. Any thread may call
   /// it.
-  void lend_to(const at::Tensor& borrower);
+  void add_external_view(const at::Tensor& view);
   /// Whether one that was noted since the last move still lives.
-  bool is_lent();
+  bool has_external_view();
 
  private:
-  bool is_proven_on_device() const {
-    return vigilance_ == WriteDetection::kProve && device_ != nullptr;
+  bool compares_on_device() const {
+    return detection_ == WriteDetection::kChangedBytes && device_ != nullptr;
   }
   void join_streams();
   bool take_changed_count();
   uint64_t checksum(const std::byte* data) const;
-  void record();
+  void take_baseline();
   static void before_write(c10::StorageImpl* storage);
   void watch();
 
   const Region bytes_;
   const Device* const device_;
   std::byte* data_ = nullptr;
-  WriteDetection vigilance_ = WriteDetection::kSuspect;
+  WriteDetection detection_ = WriteDetection::kWritablePointer;
   bool writable_pointer_taken_ = false;
-  bool has_record_ = false;
-  uint64_t checksum_before_ = 0;
+  bool has_baseline_ = false;
+  uint64_t baseline_ = 0;
   std::shared_ptr<Stream> stream_;
-  DeviceChange device_change_;
+  DeviceWriteDetector device_writes_;
   WriteTrap trap_{*this, before_write};
 
   /// False until one of the lists below is first used, which spares most storages the lock.
-  std::atomic<bool> is_followed_ = false;
+  std::atomic<bool> has_aliases_ = false;
   std::mutex aliases_mutex_;
   std::vector<std::shared_ptr<Stream>> other_streams_;
   /// Each count, and its value when it was last looked at.
   std::vector<std::pair<c10::VariableVersion, uint32_t>> counts_;
-  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> borrowers_;
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> external_views_;
 };
 
 /// The tensor's storage, if that is such a storage and still moves.
@@ -106,7 +106,7 @@ inline MovableStorage* movable_storage_of(const at::Tensor& tensor) {
   auto* storage = tensor.has_storage()
                       ? dynamic_cast<MovableStorage*>(tensor.storage().unsafeGetStorageImpl())
                       : nullptr;
-  return storage != nullptr && storage->is_ours() ? storage : nullptr;
+  return storage != nullptr && storage->is_managed() ? storage : nullptr;
 }
 
 inline bool is_movable(const at::Tensor& tensor) { return movable_storage_of(tensor) != nullptr; }
@@ -114,7 +114,7 @@ inline bool is_movable(const at::Tensor& tensor) { return movable_storage_of(ten
 /// `Tensor.data` gives an alias with a version count of its own. If `alias` is in such a storage,
 /// this makes its edits count as that storage's.
 void watch_alias(const at::Tensor& alias);
-/// If `borrower` is in such a storage, calls that storage's `lend_to`.
-void note_borrower(const at::Tensor& borrower);
+/// If `view` is in such a storage, calls that storage's `add_external_view`.
+void note_borrower(const at::Tensor& view);
 
 }  // namespace towline

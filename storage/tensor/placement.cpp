@@ -12,6 +12,7 @@
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/placement.hpp>
 #include <towline/storage/tensor/storages.hpp>
+#include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
 namespace {
@@ -77,8 +78,7 @@ void share_version_counts(const NamedTensors& tensors) {
     const auto [known, is_first] =
         counts.try_emplace(tensor.storage().unsafeGetStorageImpl(), impl.version_counter());
     if (is_first) continue;
-    known->second.set_version(
-        std::max(known->second.current_version(), impl.version_counter().current_version()));
+    known->second.set_version(std::max(known->second.current_version(), version_of(tensor)));
     impl.set_version_counter(known->second);
   }
 }

@@ -24,7 +24,7 @@ void record_any_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream
 
 }  // namespace
 
-void heed_record_stream() {
+void hook_record_stream() {
   // Every call passes this key on its way to a backend, and PyTorch has no kernel there for this
   // operator. The registration is never destroyed, since that would take it back.
   [[maybe_unused]] static const torch::Library* const kRegistration = [] {

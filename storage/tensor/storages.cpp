@@ -23,8 +23,8 @@ namespace {
 using Owner = std::shared_ptr<Allocation>;
 
 /// Guards changes to storages, which PyTorch itself does not lock.
-struct Registry {
-  struct Locks {
+struct StorageRegistry {
+  struct ResizeLockCount {
     size_t count;
     bool was_resizable;
     /// How many of the locks were made by `process`, the last one to add any.
@@ -33,10 +33,10 @@ struct Registry {
   };
 
   std::mutex mutex;
-  boost::unordered_flat_map<const c10::StorageImpl*, Locks> resize_locks;
+  boost::unordered_flat_map<const c10::StorageImpl*, ResizeLockCount> resize_locks;
   std::unordered_map<c10::DeleterFnPtr, bool> is_libshm;
 
-  Registry() {
+  StorageRegistry() {
     // A fork takes the newer lock first, and this one is held around calls to the recycler.
     recycler();
     const auto unlock = [] { get().mutex.unlock(); };
@@ -44,8 +44,8 @@ struct Registry {
   }
 
   /// Never destroyed: transfers may end while the process exits.
-  static Registry& get() {
-    static auto* const kRegistry = new Registry;
+  static StorageRegistry& get() {
+    static auto* const kRegistry = new StorageRegistry;
     return *kRegistry;
   }
 };
@@ -59,9 +59,10 @@ bool is_shared_or_pinned(const c10::Storage& storage, const c10::DataPtr& pointe
     return true;
   }
   // The "file_system" sharing strategy lives in a library that only Python loads.
-  const auto [known, added] = Registry::get().is_libshm.emplace(pointer.get_deleter(), false);
-  if (Dl_info home{}; added && ::dladdr(reinterpret_cast<void*>(known->first), &home) != 0) {
-    known->second = std::string_view(home.dli_fname).ends_with("libshm.so");
+  const auto [known, added] =
+      StorageRegistry::get().is_libshm.emplace(pointer.get_deleter(), false);
+  if (Dl_info library{}; added && ::dladdr(reinterpret_cast<void*>(known->first), &library) != 0) {
+    known->second = std::string_view(library.dli_fname).ends_with("libshm.so");
   }
   return known->second;
 }
@@ -128,14 +129,14 @@ c10::DataPtr pointer_through(const Owner& owner, void* data, const Device* devic
 }
 
 bool is_held_through_owner(const c10::Storage& storage) {
-  const std::scoped_lock lock(Registry::get().mutex);
+  const std::scoped_lock lock(StorageRegistry::get().mutex);
   const c10::DeleterFnPtr deleter =
       storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get_deleter();
   return deleter == drop_owner || deleter == drop_owner_in_use;
 }
 
 void keep_for_stream(const c10::Storage& storage, std::shared_ptr<Stream> stream) {
-  const std::scoped_lock lock(Registry::get().mutex);
+  const std::scoped_lock lock(StorageRegistry::get().mutex);
   c10::DataPtr& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
   if (const Owner* owner = pointer.cast_context<Owner>(drop_owner)) {
     pointer = {pointer.get(), new OwnerInUse{*owner}, drop_owner_in_use, pointer.device()};
@@ -153,10 +154,11 @@ void add_stream(std::vector<std::shared_ptr<Stream>>& streams, std::shared_ptr<S
 
 std::shared_ptr<Allocation> ResizeLock::add(const c10::Storage& storage) {
   c10::StorageImpl* impl = storage.unsafeGetStorageImpl();
-  Registry& registry = Registry::get();
+  StorageRegistry& registry = StorageRegistry::get();
   const std::scoped_lock lock(registry.mutex);
-  Registry::Locks& locks =
-      registry.resize_locks.try_emplace(impl, Registry::Locks{0, false}).first->second;
+  StorageRegistry::ResizeLockCount& locks =
+      registry.resize_locks.try_emplace(impl, StorageRegistry::ResizeLockCount{0, false})
+          .first->second;
   storages_.push_back(storage.getWeakStorageImpl());
   ++locks.count;
   if (locks.process.inherited()) {
@@ -170,7 +172,7 @@ std::shared_ptr<Allocation> ResizeLock::add(const c10::Storage& storage) {
 }
 
 bool ResizeLock::is_locked(const c10::Storage& storage) {
-  Registry& registry = Registry::get();
+  StorageRegistry& registry = StorageRegistry::get();
   const std::scoped_lock lock(registry.mutex);
   const auto found = registry.resize_locks.find(storage.unsafeGetStorageImpl());
   return found != registry.resize_locks.end() && found->second.own_count > 0 &&
@@ -178,7 +180,7 @@ bool ResizeLock::is_locked(const c10::Storage& storage) {
 }
 
 ResizeLock::~ResizeLock() {
-  Registry& registry = Registry::get();
+  StorageRegistry& registry = StorageRegistry::get();
   const std::scoped_lock lock(registry.mutex);
   for (size_t index = 0; index < storages_.size(); ++index) {
     if (const size_t ahead = index + kPrefetchLead; ahead < storages_.size()) {

@@ -21,8 +21,7 @@ void note_change(const NamedTensors& tensors) {
 }
 
 void VersionCounts::add(const at::Tensor& tensor) {
-  const c10::VariableVersion& count = tensor.unsafeGetTensorImpl()->version_counter();
-  if (count.enabled()) counts_.push_back(count);
+  if (count_of(tensor).enabled()) counts_.push_back(count_of(tensor));
 }
 
 void VersionCounts::note_write() const {

@@ -19,10 +19,14 @@ inline NamedTensors only_on_meta(NamedTensors tensors) {
   return tensors;
 }
 
+/// Returns the handle of the tensor's version count, which its views share.
+inline const c10::VariableVersion& count_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->version_counter();
+}
+
 /// PyTorch's count of the in-place changes to it. A tensor made under inference mode has none.
 inline uint32_t version_of(const at::Tensor& tensor) {
-  const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
-  return counter.enabled() ? counter.current_version() : 0;
+  return count_of(tensor).enabled() ? count_of(tensor).current_version() : 0;
 }
 
 /// Makes autograd refuse a backward pass through the values that they have had until now.

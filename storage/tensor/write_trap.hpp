@@ -12,11 +12,11 @@ namespace towline {
 /// It calls back once for each `set`, and each trap serves one storage.
 #if __has_include(<c10/core/StorageMaterializer.h>)
 
-class WriteTrap {
+class MaterializerTrap {
  public:
   using Callback = void (*)(c10::StorageImpl*);
 
-  WriteTrap(c10::StorageImpl& storage, Callback callback)
+  MaterializerTrap(c10::StorageImpl& storage, Callback callback)
       : storage_(storage), callback_(callback) {}
 
   void set() {
@@ -30,16 +30,18 @@ class WriteTrap {
   const Callback callback_;
 };
 
+using WriteTrap = MaterializerTrap;
+
 #else
 
 // Older PyTorch has no such callback, but it asks a storage's allocator for a copy when the storage
 // is copy-on-write and shared. So the trap is that allocator, and the other sharer. Its copy is the
 // storage's own pointer again.
-class WriteTrap final : c10::Allocator {
+class CopyOnWriteTrap final : c10::Allocator {
  public:
   using Callback = void (*)(c10::StorageImpl*);
 
-  WriteTrap(c10::StorageImpl& storage, Callback callback)
+  CopyOnWriteTrap(c10::StorageImpl& storage, Callback callback)
       : storage_(storage), callback_(callback) {}
 
   void set() {
@@ -83,6 +85,8 @@ class WriteTrap final : c10::Allocator {
   const std::unique_ptr<Sharers, c10::DeleterFnPtr> sharers_{
       new Sharers({nullptr, c10::detail::deleteNothing}), c10::impl::cow::cow_deleter};
 };
+
+using WriteTrap = CopyOnWriteTrap;
 
 #endif
 

@@ -52,13 +52,13 @@ class SourceStore final : public BlockStore {
 /// Blocks in this process's host memory: their only copies, or a cache in front of another store.
 class HostStore final : public BlockStore {
  public:
-  /// `copies` has each block's bytes, or none for a block that is to come from `beyond`.
+  /// `copies` has each block's bytes, or none for a block that is to come from `backing`.
   HostStore(BlockLayouts layouts, std::vector<Memory> copies,
-            std::shared_ptr<BlockStore> beyond = nullptr);
+            std::shared_ptr<BlockStore> backing = nullptr);
 
   /// Copies as many of the blocks as `budget` holds. They stay for good, since a pass takes all in
   /// turn, and so would find none in a cache of the latest.
-  static std::shared_ptr<HostStore> cache(const std::shared_ptr<BlockStore>& beyond,
+  static std::shared_ptr<HostStore> cache(const std::shared_ptr<BlockStore>& backing,
                                           uint64_t budget, Location location);
 
   Transfer read(size_t block, const Memory& into, std::optional<Event> after) override;
@@ -75,7 +75,7 @@ class HostStore final : public BlockStore {
  private:
   std::vector<Memory> copies_;
   std::vector<Plan> plans_;
-  std::shared_ptr<BlockStore> beyond_;
+  std::shared_ptr<BlockStore> backing_;
   Copier copier_;
 };
 

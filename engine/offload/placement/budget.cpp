@@ -14,14 +14,14 @@ uint64_t sum(std::span<const uint64_t> sizes) {
 }
 
 /// The choices that are left once a slot's size is fixed: any larger block must stay.
-struct Slotting {
+struct SlotSizeChoice {
   /// The blocks' sizes, with 0 for those.
   std::vector<uint64_t> candidates;
   size_t slots;
   /// With every candidate streamed.
   uint64_t least;
 
-  Slotting(const MemoryNeeds& needs, uint64_t slot_bytes, size_t prefetch)
+  SlotSizeChoice(const MemoryNeeds& needs, uint64_t slot_bytes, size_t prefetch)
       : candidates(needs.blocks) {
     std::ranges::replace_if(candidates, [&](uint64_t size) { return size > slot_bytes; }, 0);
     const size_t count = candidates.size() - std::ranges::count(candidates, 0);
@@ -41,22 +41,22 @@ struct Slotting {
   }
 };
 
-std::vector<Slotting> all_slottings(const MemoryNeeds& needs, size_t prefetch) {
+std::vector<SlotSizeChoice> all_slot_sizes(const MemoryNeeds& needs, size_t prefetch) {
   std::set<uint64_t> sizes(needs.blocks.begin(), needs.blocks.end());
   sizes.insert(0);
-  std::vector<Slotting> slottings;
-  slottings.reserve(sizes.size());
-  for (const uint64_t size : sizes) slottings.emplace_back(needs, size, prefetch);
-  return slottings;
+  std::vector<SlotSizeChoice> choices;
+  choices.reserve(sizes.size());
+  for (const uint64_t size : sizes) choices.emplace_back(needs, size, prefetch);
+  return choices;
 }
 
 /// The one that streams the fewest bytes, if any fits.
 std::optional<MemoryPlan> best_plan(const MemoryNeeds& needs, uint64_t budget, size_t prefetch) {
   std::optional<MemoryPlan> best;
   uint64_t fewest = UINT64_MAX;
-  for (const Slotting& slotting : all_slottings(needs, prefetch)) {
-    if (slotting.least > budget) continue;
-    MemoryPlan plan = slotting.plan(budget - slotting.least);
+  for (const SlotSizeChoice& choice : all_slot_sizes(needs, prefetch)) {
+    if (choice.least > budget) continue;
+    MemoryPlan plan = choice.plan(budget - choice.least);
     uint64_t moved = 0;
     for (size_t block = 0; block < needs.blocks.size(); ++block) {
       if (plan.streamed[block]) moved += needs.blocks[block];
@@ -73,11 +73,11 @@ std::optional<MemoryPlan> best_plan(const MemoryNeeds& needs, uint64_t budget, s
 MemoryPlan plan_memory(const MemoryNeeds& needs, std::optional<uint64_t> budget,
                        std::optional<size_t> prefetch) {
   const uint64_t largest = needs.blocks.empty() ? 0 : std::ranges::max(needs.blocks);
-  if (!budget) return Slotting(needs, largest, prefetch.value_or(1)).plan(0);
+  if (!budget) return SlotSizeChoice(needs, largest, prefetch.value_or(1)).plan(0);
 
   const size_t fewest = prefetch.value_or(0);
-  const std::vector<Slotting> tightest = all_slottings(needs, fewest);
-  check_budget("budget", *budget, std::ranges::min(tightest, {}, &Slotting::least).least);
+  const std::vector<SlotSizeChoice> tightest = all_slot_sizes(needs, fewest);
+  check_budget("budget", *budget, std::ranges::min(tightest, {}, &SlotSizeChoice::least).least);
   constexpr uint64_t kRoomyBlocks = 6;
   const bool roomy = *budget - needs.fixed >= kRoomyBlocks * largest;
   for (size_t ahead = prefetch.value_or(roomy ? 2 : 1);; --ahead) {

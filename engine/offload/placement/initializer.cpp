@@ -71,7 +71,7 @@ Arena initialize(const ModelState& model, const std::vector<std::string>& blocks
   };
   try {
     fill("", parts.outside_blocks());
-    for (const Part& block : parts.blocks()) fill(block.path, block.tensors);
+    for (const ModelPart& block : parts.blocks()) fill(block.path, block.tensors);
     reclaim(tensors);
   } catch (...) {
     rebind_to_meta(tensors);

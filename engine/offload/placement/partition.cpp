@@ -20,31 +20,31 @@ std::vector<size_t> assign_blocks(const ModelState& model, const Layout& layout,
                                   const std::vector<std::string>& resident) {
   const size_t none = blocks.size();
   const BlockIndex index(blocks);
-  std::vector<size_t> homes;
+  std::vector<size_t> owners;
   for (const auto& [name, tensor] : model.parameters) {
-    homes.push_back(index.block_of(name).value_or(none));
+    owners.push_back(index.block_of(name).value_or(none));
   }
   for (const auto& [name, tensor] : model.buffers) {
-    homes.push_back(is_quantised_weight(tensor) ? index.block_of(name).value_or(none) : none);
+    owners.push_back(is_quantised_weight(tensor) ? index.block_of(name).value_or(none) : none);
   }
-  std::set<size_t> inhabited(homes.begin(), homes.end());
+  std::set<size_t> non_empty(owners.begin(), owners.end());
   for (const auto& [name, tensor] : model.unsaved) {
-    inhabited.insert(index.block_of(name).value_or(none));
+    non_empty.insert(index.block_of(name).value_or(none));
   }
   for (size_t block = 0; block < blocks.size(); ++block) {
-    if (!inhabited.contains(block)) {
+    if (!non_empty.contains(block)) {
       throw InvalidArgumentError("the model has no parameters in ", quote(blocks[block]));
     }
   }
   for (const std::string& pattern : resident) {
-    for (const size_t i : entries_named(layout, pattern)) homes[i] = none;
+    for (const size_t i : entries_named(layout, pattern)) owners[i] = none;
   }
 
-  std::vector<size_t> assigned(homes.size(), none);
+  std::vector<size_t> assigned(owners.size(), none);
   for (const Layout::Extent& extent : layout.extents()) {
-    const size_t home = homes[extent.entries.front()];
-    if (std::ranges::all_of(extent.entries, [&](size_t i) { return homes[i] == home; })) {
-      for (const size_t i : extent.entries) assigned[i] = home;
+    const size_t owner = owners[extent.entries.front()];
+    if (std::ranges::all_of(extent.entries, [&](size_t i) { return owners[i] == owner; })) {
+      for (const size_t i : extent.entries) assigned[i] = owner;
     }
   }
   return assigned;
@@ -64,9 +64,9 @@ std::vector<size_t> source_order(const NamedTensors& tensors, const Layout* sour
 
 }  // namespace
 
-void Part::lay_out(const NamedTensors& like) {
-  loose = std::make_shared<const Layout>(describe(like));
-  packed = std::make_shared<const Layout>(pack_layout(*loose, adjacent));
+void ModelPart::lay_out(const NamedTensors& like) {
+  original = std::make_shared<const Layout>(describe(like));
+  packed = std::make_shared<const Layout>(pack_layout(*original, adjacent));
 }
 
 Partition::Partition(const ModelState& model, const std::vector<std::string>& blocks,
@@ -74,10 +74,10 @@ Partition::Partition(const ModelState& model, const std::vector<std::string>& bl
                      const std::vector<std::string>& resident)
     : parts_(blocks.size() + 2) {
   const Layout layout = describe(model.all());
-  const std::vector<size_t> homes = assign_blocks(model, layout, blocks, resident);
+  const std::vector<size_t> owners = assign_blocks(model, layout, blocks, resident);
   const NamedTensors tensors = source != nullptr ? model.named_as_in(*source) : model.all();
   for (const size_t index : source_order(tensors, source)) {
-    parts_[homes[index]].tensors.push_back(tensors[index]);
+    parts_[owners[index]].tensors.push_back(tensors[index]);
   }
   parts_.back().tensors = model.unsaved;
 
@@ -85,12 +85,12 @@ Partition::Partition(const ModelState& model, const std::vector<std::string>& bl
     return layout.find(name) - layout.entries().data();
   };
   for (std::vector<std::string>& list : find_adjacent(layout.entries(), adjacent)) {
-    Part& part = parts_[homes[index_of(list.front())]];
+    ModelPart& part = parts_[owners[index_of(list.front())]];
     for (std::string& name : list) name = tensors[index_of(name)].first;
     part.adjacent.push_back(std::move(list));
   }
   for (size_t block = 0; block < blocks.size(); ++block) parts_[block].path = blocks[block];
-  for (Part& part : parts_) part.lay_out(part.tensors);
+  for (ModelPart& part : parts_) part.lay_out(part.tensors);
 }
 
 NamedTensors Partition::outside_blocks() const {

@@ -8,14 +8,14 @@
 namespace towline {
 
 /// Tensors of a model that move together.
-struct Part {
+struct ModelPart {
   /// A block's path; otherwise empty.
   std::string path;
   /// Under the names that the source has for them, if there is one.
   NamedTensors tensors;
   Adjacent adjacent;
   /// As the tensors came, and as they are packed.
-  std::shared_ptr<const Layout> loose;
+  std::shared_ptr<const Layout> original;
   std::shared_ptr<const Layout> packed;
 
   /// Takes both layouts from `like`, which has a namesake of each tensor.
@@ -34,15 +34,15 @@ class Partition {
             const std::vector<std::string>& resident = {});
 
   /// The blocks, then the other tensors that belong in a checkpoint, then those that do not.
-  std::span<Part> all() { return parts_; }
-  std::span<const Part> all() const { return parts_; }
-  std::span<const Part> saved() const { return all().first(parts_.size() - 1); }
-  std::span<const Part> blocks() const { return all().first(parts_.size() - 2); }
+  std::span<ModelPart> all() { return parts_; }
+  std::span<const ModelPart> all() const { return parts_; }
+  std::span<const ModelPart> saved() const { return all().first(parts_.size() - 1); }
+  std::span<const ModelPart> blocks() const { return all().first(parts_.size() - 2); }
   /// The tensors of the last two.
   NamedTensors outside_blocks() const;
 
  private:
-  std::vector<Part> parts_;
+  std::vector<ModelPart> parts_;
 };
 
 }  // namespace towline

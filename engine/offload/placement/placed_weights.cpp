@@ -40,10 +40,10 @@ Device* device_with_values(const ModelState& model, Device* otherwise) {
 }
 
 /// The parts' packed layouts, one after another.
-Layout join_layouts(std::span<const Part> parts) {
+Layout join_layouts(std::span<const ModelPart> parts) {
   std::vector<Layout::Entry> entries;
   uint64_t start = 0;
-  for (const Part& part : parts) {
+  for (const ModelPart& part : parts) {
     for (const Layout::Entry& entry : part.packed->entries()) {
       entries.emplace_back(entry).view.offset += start;
     }
@@ -67,10 +67,10 @@ std::string describe_sharding(const MemoryPlan& plan, const OffloadOptions& opti
 PlacedWeights::PlacedWeights(const ModelState& model, const OffloadOptions& options)
     : parts_(check_and_partition(model, options)),
       model_(model),
-      as_given_(model.matched ? Layout() : describe(model.all())),
+      original_layout_(model.matched ? Layout() : describe(model.all())),
       strict_(options.strict),
       device_(options.device ? to_device(*options.device) : device_of(model.parameters)),
-      came_from_(device_with_values(model, options.init ? nullptr : device_)),
+      original_device_(device_with_values(model, options.init ? nullptr : device_)),
       host_(device_ != nullptr ? Location::pinned(*device_) : Location()),
       residencies_(options.blocks.size()),
       source_(options.group ? nullptr : options.source),
@@ -83,23 +83,25 @@ PlacedWeights::PlacedWeights(const ModelState& model, const OffloadOptions& opti
     }
   }
   if (options.source) {
-    for (const Part& part : parts_.saved()) check_can_fill(*options.source, *part.packed);
+    for (const ModelPart& part : parts_.saved()) check_can_fill(*options.source, *part.packed);
     check_model_of(*options.source);
   }
-  Origin origin(model, parts_, options, has_source_ ? Location() : host_);
+  InitialValues initial(model, parts_, options, has_source_ ? Location() : host_);
   plan_layouts(options);
-  if (options.publish) publish(*options.publish, origin);
-  fill(options, origin);
+  if (options.publish) publish(*options.publish, initial);
+  fill(options, initial);
   add_cache();
 }
 
 void PlacedWeights::plan_layouts(const OffloadOptions& options) {
   const uint64_t unit = device_ != nullptr ? kDevicePage : kAlignment;
-  const auto size_of = [](const Part& part) { return align_up(part.packed->nbytes(), kAlignment); };
+  const auto size_of = [](const ModelPart& part) {
+    return align_up(part.packed->nbytes(), kAlignment);
+  };
   // NCCL lands the shards in memory of its own.
   MemoryNeeds needs{.blocks = {},
                     .scratch_slots = options.all_gather && device_ != nullptr ? 1U : 0U};
-  for (const Part& part : parts_.all()) {
+  for (const ModelPart& part : parts_.all()) {
     if (part.path.empty()) {
       needs.fixed += size_of(part);
     } else {
@@ -107,18 +109,18 @@ void PlacedWeights::plan_layouts(const OffloadOptions& options) {
     }
   }
   uint64_t scratch = 0;
-  for (const Part& block : parts_.blocks()) {
+  for (const ModelPart& block : parts_.blocks()) {
     if (source_) scratch = std::max(scratch, source_->scratch_bytes(*block.packed));
   }
   needs.fixed = align_up(needs.fixed + scratch, unit);
   plan_ = plan_memory(needs, options.budget, options.prefetch);
 
   uint64_t held_on_host = 0;
-  for (const Part& block : parts_.blocks()) {
+  for (const ModelPart& block : parts_.blocks()) {
     streamed_.push_back(plan_.streamed[streamed_.size()] ? block.packed : nullptr);
     if (streamed_.back() && !has_source_) held_on_host += block.packed->nbytes();
   }
-  for (const Part& part : parts_.all()) {
+  for (const ModelPart& part : parts_.all()) {
     const bool resident = !is_streamed(packed_.size());
     packed_.push_back(resident && must_pack(part, options));
     if (resident) resident_bytes_ += size_of(part);
@@ -130,13 +132,13 @@ void PlacedWeights::plan_layouts(const OffloadOptions& options) {
 }
 
 /// Otherwise a resident part stays in the memory that it has.
-bool PlacedWeights::must_pack(const Part& part, const OffloadOptions& options) const {
+bool PlacedWeights::must_pack(const ModelPart& part, const OffloadOptions& options) const {
   const bool is_saved = &part != &parts_.all().back();
   if (is_saved && (options.source || options.publish || options.transform)) return true;
   const auto must_move = [&](const auto& named) {
     // An arena's tensor, or a view of a flat buffer, would keep the blocks' old memory alive.
     const c10::Storage& storage = named.second.storage();
-    return !storage.resizable() || storage.nbytes() > part.loose->nbytes() ||
+    return !storage.resizable() || storage.nbytes() > part.original->nbytes() ||
            (options.device && named.second.device() != to_torch(device_));
   };
   const auto is_nearby = [&](const auto& named) {
@@ -147,36 +149,37 @@ bool PlacedWeights::must_pack(const Part& part, const OffloadOptions& options) c
           std::ranges::all_of(part.tensors, is_nearby));
 }
 
-void PlacedWeights::publish(const OffloadOptions::Publication& publication, Origin& origin) {
+void PlacedWeights::publish(const OffloadOptions::Publication& publication,
+                            InitialValues& initial) {
   const auto& [pool, name] = publication;
   const VersionInfo made =
       pool.publish(name, join_layouts(parts_.saved()), [&](const Pool::Write& write) {
-        for (size_t part = 0; part < parts_.saved().size(); ++part) write(origin.take(part));
+        for (size_t part = 0; part < parts_.saved().size(); ++part) write(initial.take(part));
       });
   source_ = pool.open(name, made.version);
 }
 
-void PlacedWeights::fill(const OffloadOptions& options, Origin& origin) {
+void PlacedWeights::fill(const OffloadOptions& options, InitialValues& initial) {
   std::vector<std::shared_ptr<const Layout>> layouts;
-  for (const Part& part : parts_.all()) {
+  for (const ModelPart& part : parts_.all()) {
     layouts.push_back(packed_[layouts.size()] ? part.packed : TensorSet().shared_layout());
   }
-  rooms_ = TensorSet::allocate_together(layouts, Location::on(device_));
+  resident_memory_ = TensorSet::allocate_together(layouts, Location::on(device_));
   if (options.group) {
     options.group->agree(describe_sharding(plan_, options));
     shards_ = std::make_shared<ShardedStore>(streamed_, options.blocks, *options.group, device_);
   }
 
-  std::vector<Memory> homes(streamed_.size());
-  for (size_t part = 0; part < rooms_.size(); ++part) {
+  std::vector<Memory> host_copies(streamed_.size());
+  for (size_t part = 0; part < resident_memory_.size(); ++part) {
     if (packed_[part] && source_ && part < parts_.saved().size()) {
-      source_->read(rooms_[part], std::nullopt).finish();
+      source_->read(resident_memory_[part], std::nullopt).finish();
     } else if (packed_[part]) {
-      origin.fill(part, rooms_[part]);
+      initial.fill(part, resident_memory_[part]);
     } else if (is_streamed(part) && shards_) {
-      shards_->keep(part, origin.take(part));
+      shards_->keep(part, initial.take(part));
     } else if (is_streamed(part) && !source_) {
-      homes[part] = origin.take(part).memory();
+      host_copies[part] = initial.take(part).memory();
     }
   }
 
@@ -186,7 +189,7 @@ void PlacedWeights::fill(const OffloadOptions& options, Origin& origin) {
   } else if (source_) {
     store_ = std::make_shared<SourceStore>(streamed_, source_);
   } else {
-    store_ = home_ = std::make_shared<HostStore>(streamed_, std::move(homes));
+    store_ = host_store_ = std::make_shared<HostStore>(streamed_, std::move(host_copies));
   }
 }
 
@@ -200,42 +203,44 @@ void PlacedWeights::commit(const OffloadOptions& options) {
       if (device_ != nullptr) use_side_stream(*device_);
     });
   }
-  for (size_t index = 0; index < rooms_.size(); ++index) {
-    const Part& part = parts_.all()[index];
-    if (packed_[index]) rebind(part.tensors, *part.packed, place(rooms_[index], part.adjacent));
+  for (size_t index = 0; index < resident_memory_.size(); ++index) {
+    const ModelPart& part = parts_.all()[index];
+    if (packed_[index])
+      rebind(part.tensors, *part.packed, place(resident_memory_[index], part.adjacent));
     if (!is_streamed(index)) continue;
     residencies_[index] = std::make_unique<Residency>(
         part.tensors, *part.packed, part.adjacent, device_,
         text("the block ", quote(part.path), " is offloaded: its parameters have values only ",
              "while it runs (keep those that are needed `resident`, take the model's ",
              "state_dict(), or detach the streamer)"));
-    put_away(index);
+    unload(index);
   }
-  rooms_.clear();
+  resident_memory_.clear();
   shards_ = nullptr;
 }
 
-void PlacedWeights::put_away(size_t block) const {
-  home_ ? residencies_[block]->attach(home_->copy_of(block)) : residencies_[block]->evict();
+void PlacedWeights::unload(size_t block) const {
+  host_store_ ? residencies_[block]->attach(host_store_->copy_of(block))
+              : residencies_[block]->evict();
 }
 
 NamedTensors PlacedWeights::copy_values(size_t block, NamedTensors tensors) const {
-  if (home_ || !residencies_[block]) return {};
+  if (host_store_ || !residencies_[block]) return {};
   std::erase_if(tensors,
-                [&](const auto& named) { return !residencies_[block]->moves(named.second); });
+                [&](const auto& named) { return !residencies_[block]->manages(named.second); });
   if (tensors.empty()) return {};
   return Residency::views_in(store_->pull(block).memory(), tensors);
 }
 
 void PlacedWeights::keep_resident(size_t block, const at::Tensor& tensor) {
-  if (home_ || !residencies_[block] || !residencies_[block]->moves(tensor)) return;
-  resident_bytes_ += Residency::settle(tensor, store_->pull(block).memory());
+  if (host_store_ || !residencies_[block] || !residencies_[block]->manages(tensor)) return;
+  resident_bytes_ += Residency::make_resident(tensor, store_->pull(block).memory());
 }
 
 void PlacedWeights::check_model_of(const Source& source) const {
   if (model_.matched) return;
   if (strict_) check_all_used(source, model_);
-  check_ties(source, model_.named_as_in(source.layout()), as_given_);
+  check_ties(source, model_.named_as_in(source.layout()), original_layout_);
 }
 
 void PlacedWeights::check_blocks_in(const Source& source) const {
@@ -245,7 +250,7 @@ void PlacedWeights::check_blocks_in(const Source& source) const {
   }
 }
 
-void PlacedWeights::check_successor(const Source& source) const {
+void PlacedWeights::check_new_source(const Source& source) const {
   check_blocks_in(source);
   for (size_t index = 0; index < parts_.saved().size(); ++index) {
     // The program may have resized a resident tensor.
@@ -257,7 +262,7 @@ void PlacedWeights::check_successor(const Source& source) const {
 void PlacedWeights::change_source(std::shared_ptr<const Source> source) {
   source_ = std::move(source);
   store_ = std::make_shared<SourceStore>(streamed_, source_);
-  for (const Part& part : parts_.saved()) note_change(part.tensors);
+  for (const ModelPart& part : parts_.saved()) note_change(part.tensors);
 }
 
 void PlacedWeights::reload_resident() {
@@ -272,16 +277,16 @@ void PlacedWeights::reload_resident() {
 void PlacedWeights::restore_block(size_t block) {
   Residency& residency = *residencies_[block];
   if (has_source_) residency.attach(store_->pull(block).memory());
-  const Status unpacked =
-      attempt([&] { unpack(residency.tensors(), *parts_.blocks()[block].loose, came_from_); });
+  const Status unpacked = attempt(
+      [&] { unpack(residency.tensors(), *parts_.blocks()[block].original, original_device_); });
   if (has_source_) residency.evict();
   unpacked.check();
   residencies_[block] = nullptr;
 }
 
-Status PlacedWeights::give_back(bool restore) {
+Status PlacedWeights::return_to_model(bool restore) {
   // From here on only its tensors hold a block's home, so each is freed once it has been copied.
-  if (home_) store_ = home_ = nullptr;
+  if (host_store_) store_ = host_store_ = nullptr;
   const bool keeps_blocks = restore || !has_source_;
   Status outcome;
   try {
@@ -289,17 +294,18 @@ Status PlacedWeights::give_back(bool restore) {
       if (residencies_[block]) restore_block(block);
     }
   } catch (const Error&) {
-    outcome = Status::current().within(
-        text("offloaded blocks are left ", has_source_ ? "on the meta device" : "in host memory"));
+    outcome = Status::current().within("offloaded blocks are left ",
+                                       has_source_ ? "on the meta device" : "in host memory");
   }
   abandon();
 
   for (size_t index = 0; index < packed_.size(); ++index) {
-    const Part& part = parts_.all()[index];
+    const ModelPart& part = parts_.all()[index];
     if (!keeps_blocks && !part.path.empty() && !is_streamed(index)) {
       rebind_to_meta(part.tensors);
     } else if (packed_[index]) {
-      const Status unpacked = attempt([&] { unpack(part.tensors, *part.loose, came_from_); });
+      const Status unpacked =
+          attempt([&] { unpack(part.tensors, *part.original, original_device_); });
       if (!unpacked.ok()) outcome = unpacked.within("resident tensors are left where they ran");
     }
   }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towline/engine/offload/placement/budget.hpp>
-#include <towline/engine/offload/placement/origin.hpp>
+#include <towline/engine/offload/placement/initial_values.hpp>
 #include <towline/engine/offload/placement/sharded_store.hpp>
 #include <towline/storage/tensor/residency.hpp>
 
@@ -23,14 +23,14 @@ class PlacedWeights {
   uint64_t resident_bytes() const { return resident_bytes_; }
   const std::shared_ptr<BlockStore>& store() const { return store_; }
   /// The same, if it holds the blocks' only values, which may then be changed. Otherwise null.
-  HostStore* home() const { return home_.get(); }
+  HostStore* host_store() const { return host_store_.get(); }
   /// The one that `store` reads from, if any.
   const std::shared_ptr<const Source>& source() const { return source_; }
 
   /// Null for a block that is resident.
   Residency* residency(size_t block) const { return residencies_[block].get(); }
   /// Points a streamed block's tensors at its home, or with none makes placeholders of them.
-  void put_away(size_t block) const;
+  void unload(size_t block) const;
   /// Host copies of those of `tensors` that are without values while the block is put away.
   NamedTensors copy_values(size_t block, NamedTensors tensors) const;
   /// Gives one such tensor its values for good, outside the budget.
@@ -39,7 +39,7 @@ class PlacedWeights {
   /// Throws unless the streamed blocks can come from `source` in place of the present one.
   void check_blocks_in(const Source& source) const;
   /// The same, for all of the model's tensors.
-  void check_successor(const Source& source) const;
+  void check_new_source(const Source& source) const;
   /// Puts it in that place, with no cache, and with the resident tensors as they were.
   void change_source(std::shared_ptr<const Source> source);
   void reload_resident();
@@ -49,27 +49,27 @@ class PlacedWeights {
   /// Gives the tensors storages of their own, where they came from. Without `restore`, blocks that
   /// have no home go to `meta` instead. Returns what went amiss. If it is interrupted, call it
   /// again.
-  Status give_back(bool restore);
+  Status return_to_model(bool restore);
   /// Copies nothing: blocks with a home stay in it, and other streamed ones go to `meta`.
   void abandon();
 
  private:
   void check_model_of(const Source& source) const;
   void plan_layouts(const OffloadOptions& options);
-  void publish(const OffloadOptions::Publication& publication, Origin& origin);
-  void fill(const OffloadOptions& options, Origin& origin);
+  void publish(const OffloadOptions::Publication& publication, InitialValues& initial);
+  void fill(const OffloadOptions& options, InitialValues& initial);
   bool is_streamed(size_t part) const { return part < streamed_.size() && streamed_[part]; }
-  bool must_pack(const Part& part, const OffloadOptions& options) const;
+  bool must_pack(const ModelPart& part, const OffloadOptions& options) const;
   void restore_block(size_t block);
 
   Partition parts_;
   const ModelState model_;
   /// Shows the ties of a model that is filled by name. Placeholders could not be described.
-  const Layout as_given_;
+  const Layout original_layout_;
   const bool strict_;
   /// Where the model runs, and where its values were and go back to. Null for the host.
   Device* const device_;
-  Device* const came_from_;
+  Device* const original_device_;
   const Location host_;
   MemoryPlan plan_;
   BlockLayouts streamed_;
@@ -77,11 +77,11 @@ class PlacedWeights {
   uint64_t cache_bytes_ = 0;
   /// By part: whether it is resident in an arena of ours, and until `commit` its place there.
   std::vector<bool> packed_;
-  std::vector<TensorSet> rooms_;
+  std::vector<TensorSet> resident_memory_;
   std::vector<std::unique_ptr<Residency>> residencies_;
   std::shared_ptr<const Source> source_;
   std::shared_ptr<BlockStore> store_;
-  std::shared_ptr<HostStore> home_;
+  std::shared_ptr<HostStore> host_store_;
   std::shared_ptr<ShardedStore> shards_;
   /// Whether the blocks are read from a source, a pool or shards, and so have no home.
   const bool has_source_;

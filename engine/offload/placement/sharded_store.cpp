@@ -11,10 +11,6 @@ Region shard_of(uint64_t nbytes, int rank, int ranks) {
   return {start, std::min(each, nbytes - start)};
 }
 
-Layout::Entry bytes_named(const std::string& name, Region bytes) {
-  return {name, View::contiguous({}, {static_cast<int64_t>(bytes.size)}, bytes.start)};
-}
-
 uint64_t checksum_of(const TensorSet& values) {
   Checksum sum;
   const std::string layout = values.layout().serialize();
@@ -39,13 +35,14 @@ ShardedStore::ShardedStore(BlockLayouts layouts, std::vector<std::string> names,
     const auto& layout = this->layouts()[block];
     if (!layout) continue;
     for (int rank = 0; rank < group_.size(); ++rank) {
-      const Region bytes = shard_of(layout->nbytes(), rank, group_.size());
-      shards_[block].push_back(
-          std::make_shared<const Layout>(std::vector{bytes_named(names_[block], bytes)}));
+      const auto [start, size] = shard_of(layout->nbytes(), rank, group_.size());
+      const Layout::Entry bytes{names_[block],
+                                View::contiguous({}, {static_cast<int64_t>(size)}, start)};
+      shards_[block].push_back(std::make_shared<const Layout>(std::vector{bytes}));
     }
     own.push_back(shards_[block][group_.rank()]->entries().front());
   }
-  mine_ = TensorSet::allocate(
+  own_shards_ = TensorSet::allocate(
       pack_separately(std::move(own)),
       device != nullptr ? Location::pinned(*device, Sharing::kShared) : Sharing::kShared);
 }
@@ -64,12 +61,12 @@ void ShardedStore::keep(size_t block, const TensorSet& values) {
   group_.agree(text("offload on weights whose block ", quote(names_[block]), " has the checksum ",
                     std::hex, checksum_of(values)));
   const auto& shard = shards_[block][group_.rank()];
-  const Layout::Entry& place = *mine_.layout().find(names_[block]);
+  const Layout::Entry& place = *own_shards_.layout().find(names_[block]);
   TensorSet(shard, values.memory())
-      .copy_to({std::make_shared<const Layout>(std::vector{place}), mine_.memory()});
+      .copy_to({std::make_shared<const Layout>(std::vector{place}), own_shards_.memory()});
 }
 
-void ShardedStore::open() { window_.emplace(group_.share(mine_)); }
+void ShardedStore::open() { window_.emplace(group_.share(own_shards_)); }
 
 void ShardedStore::gather_from_now_on(const std::function<void()>& prepare) {
   gatherer_ = std::make_unique<Loop>("towline-gather");
@@ -92,7 +89,7 @@ Transfer ShardedStore::read(size_t block, const Memory& into, std::optional<Even
       const int rank = (group_.rank() + step) % group_.size();
       const TensorSet shard(shards_[block][rank], into);
       if (shard.layout().nbytes() == 0) continue;
-      parts.push_back(rank == group_.rank() ? copier_.copy(mine_, shard, after)
+      parts.push_back(rank == group_.rank() ? copier_.copy(own_shards_, shard, after)
                                             : window_->read(rank, shard, {.after = after}));
     }
   } catch (...) {
@@ -106,10 +103,11 @@ Transfer ShardedStore::fetch(size_t block, const Memory& into, std::optional<Eve
   if (!gatherer_) return read(block, into, std::move(after));
   // It cannot be stopped, since the other ranks' would then never end.
   const Event ended;
-  const bool posted = gatherer_->post([this, block, into, gate = gate_for(into, after), ended] {
-    if (failure_.ok()) failure_ = attempt([&] { gather(block, into, gate); });
-    ended.set(failure_);
-  });
+  const bool posted =
+      gatherer_->post([this, block, into, start_after = gate_for(into, after), ended] {
+        if (failure_.ok()) failure_ = attempt([&] { gather(block, into, start_after); });
+        ended.set(failure_);
+      });
   if (!posted) throw InvalidArgumentError("the shards belong to the parent process");
   return {ended, {}};
 }
@@ -119,7 +117,7 @@ void ShardedStore::gather(size_t block, const Memory& into, const std::optional<
   try {
     if (after) after->outcome().check();
     for (const auto& shard : shards_[block]) places.emplace_back(shard, into);
-    mine_.copy_to(places[group_.rank()]);
+    own_shards_.copy_to(places[group_.rank()]);
   } catch (...) {
     group_.refuse(Status::current());
     throw;

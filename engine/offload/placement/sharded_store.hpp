@@ -33,7 +33,7 @@ class ShardedStore final : public BlockStore {
 
   Transfer read(size_t block, const Memory& into, std::optional<Event> after) override;
   Transfer fetch(size_t block, const Memory& into, std::optional<Event> after) override;
-  uint64_t host_bytes() const override { return mine_.memory().size(); }
+  uint64_t host_bytes() const override { return own_shards_.memory().size(); }
   void close() override;
 
  private:
@@ -43,7 +43,7 @@ class ShardedStore final : public BlockStore {
   const Group group_;
   /// By block and then rank: one tensor of bytes with the block's name, where it lies in the block.
   std::vector<std::vector<std::shared_ptr<const Layout>>> shards_;
-  TensorSet mine_;
+  TensorSet own_shards_;
   std::optional<Window> window_;
   Copier copier_;
   /// The gathering thread's, until it has stopped.

@@ -19,8 +19,8 @@ std::vector<size_t> streamed_blocks(const BlockLayouts& layouts) {
 SlotRing::SlotRing(std::shared_ptr<BlockStore> store, size_t slots, Device* device)
     : store_(std::move(store)),
       device_(device),
-      forecast_(streamed_blocks(store_->layouts())),
-      stopwatch_(store_->layouts().size()) {
+      predictor_(streamed_blocks(store_->layouts())),
+      timer_(store_->layouts().size()) {
   const std::vector<size_t> blocks = streamed_blocks(store_->layouts());
   if (slots == 0 && !blocks.empty()) throw InvalidArgumentError("streaming takes a slot");
   uint64_t largest = 0;
@@ -28,34 +28,34 @@ SlotRing::SlotRing(std::shared_ptr<BlockStore> store, size_t slots, Device* devi
   while (slots_.size() < std::min(slots, blocks.size())) {
     slots_.push_back({Memory(Allocation::create(largest, Location::on(device)))});
   }
-  forecast_.look_ahead(slots_.size(), upcoming_);
+  predictor_.look_ahead(slots_.size(), upcoming_);
 }
 
 SlotRing::~SlotRing() {
   upcoming_.clear();
   release();
-  for (Slot& slot : slots_) clear(slot);
-  for (const Slot& slot : slots_) {
+  for (BlockSlot& slot : slots_) clear(slot);
+  for (const BlockSlot& slot : slots_) {
     if (slot.computed) static_cast<void>(slot.computed->outcome());
   }
 }
 
-void SlotRing::clear(Slot& slot) {
+void SlotRing::clear(BlockSlot& slot) {
   // One that has been used may still be queued, but the slot's next fetch comes after its compute.
-  if (slot.fetch) slot.fetch->arrival.cancel();
+  if (slot.fetch) slot.fetch->transfer.cancel();
   slot.fetch.reset();
   slot.block.reset();
 }
 
-SlotRing::Slot* SlotRing::find(size_t block) {
-  const auto found = std::ranges::find(slots_, std::optional(block), &Slot::block);
+SlotRing::BlockSlot* SlotRing::find(size_t block) {
+  const auto found = std::ranges::find(slots_, std::optional(block), &BlockSlot::block);
   return found == slots_.end() ? nullptr : &*found;
 }
 
 /// Sees that a block of `window` has a slot, taking that of a block which is not in it.
-SlotRing::Slot& SlotRing::fetch(size_t block, std::span<const size_t> window) {
-  if (Slot* found = find(block)) return *found;
-  Slot& slot = *std::ranges::min_element(slots_, {}, [&](const Slot& each) {
+SlotRing::BlockSlot& SlotRing::fetch(size_t block, std::span<const size_t> window) {
+  if (BlockSlot* found = find(block)) return *found;
+  BlockSlot& slot = *std::ranges::min_element(slots_, {}, [&](const BlockSlot& each) {
     return !each.block ? 0 : std::ranges::find(window, *each.block) == window.end() ? 1 : 2;
   });
   clear(slot);
@@ -74,23 +74,21 @@ void SlotRing::fetch_ahead(std::span<const size_t> window) try {
 } catch (const Error&) {  // NOLINT(bugprone-empty-catch): `acquire` tries again, and reports it.
 }
 
-void SlotRing::prefetch() { fetch_ahead(upcoming_); }
-
-SlotRing::Slot& SlotRing::await_block(Stopwatch::Lap& lap, Stream* stream,
-                                      const std::function<bool()>& meanwhile) {
+SlotRing::BlockSlot& SlotRing::await_block(BlockTimer::RunTimes& times, Stream* stream,
+                                           const std::function<bool()>& idle_work) {
   // A prefetch that failed earlier says nothing about the store as it is now.
-  for (Slot& slot : slots_) {
-    if (slot.fetch && slot.fetch->arrival.failed()) {
+  for (BlockSlot& slot : slots_) {
+    if (slot.fetch && slot.fetch->transfer.failed()) {
       clear(slot);
     }
   }
-  forecast_.note(lap.visit);
-  forecast_.look_ahead(slots_.size(), upcoming_);
-  window_.assign(1, lap.visit.block);
+  predictor_.record(times.run);
+  predictor_.look_ahead(slots_.size(), upcoming_);
+  window_.assign(1, times.run.block);
   for (const size_t block : upcoming_) {
-    if (block != lap.visit.block && window_.size() < slots_.size()) window_.push_back(block);
+    if (block != times.run.block && window_.size() < slots_.size()) window_.push_back(block);
   }
-  Slot& slot = fetch(lap.visit.block, window_);
+  BlockSlot& slot = fetch(times.run.block, window_);
   fetch_ahead(window_);
 
   if (!slot.fetch) {
@@ -98,57 +96,57 @@ SlotRing::Slot& SlotRing::await_block(Stopwatch::Lap& lap, Stream* stream,
     if (slot.computed && stream != nullptr) slot.computed->wait_on(*stream);
     return slot;
   }
-  const Transfer& arrival = slot.fetch->arrival;
-  if (meanwhile && !arrival.done() && meanwhile()) {
-    while (!arrival.done() && meanwhile()) continue;
-    lap.worked = Moment::now(stream);
+  const Transfer& transfer = slot.fetch->transfer;
+  if (idle_work && !transfer.done() && idle_work()) {
+    while (!transfer.done() && idle_work()) continue;
+    times.idle_work_ended = StreamTime::now(stream);
   }
-  stream != nullptr ? arrival.wait_on(*stream) : arrival.wait();
-  lap.fetch = std::exchange(slot.fetch, std::nullopt);
+  stream != nullptr ? transfer.wait_on(*stream) : transfer.wait();
+  times.fetch = std::exchange(slot.fetch, std::nullopt);
   return slot;
 }
 
-const Memory& SlotRing::acquire(Visit visit, const std::function<bool()>& meanwhile) {
+const Memory& SlotRing::acquire(BlockRun run, const std::function<bool()>& idle_work) {
   static const Memory kNoSlot;
   std::shared_ptr<Stream> stream = device_ != nullptr ? device_->current_stream() : nullptr;
-  const auto& layout = store_->layouts()[visit.block];
-  Stopwatch::Lap lap{visit, layout ? layout->nbytes() : 0, Moment::now(stream.get())};
-  Slot* slot = nullptr;
-  if (layout) slot = &await_block(lap, stream.get(), meanwhile);
-  if (!stream) lap.granted = Clock::now();
-  running_.emplace(std::move(lap), slot, std::move(stream));
+  const auto& layout = store_->layouts()[run.block];
+  BlockTimer::RunTimes times{run, layout ? layout->nbytes() : 0, StreamTime::now(stream.get())};
+  BlockSlot* slot = nullptr;
+  if (layout) slot = &await_block(times, stream.get(), idle_work);
+  if (!stream) times.ready = Clock::now();
+  acquired_.emplace(std::move(times), slot, std::move(stream));
   return slot != nullptr ? slot->memory : kNoSlot;
 }
 
-void SlotRing::write_back(HostStore& home, std::span<const Region> parts) {
-  if (!running_ || running_->slot == nullptr) return;
-  auto& [lap, slot, stream] = *running_;
-  const Moment& computed = lap.written_from.emplace(Moment::now(stream.get()));
-  lap.bytes_written = parts.empty() ? lap.bytes : 0;
-  for (const Region& part : parts) lap.bytes_written += part.size;
-  const Transfer write = home.write(lap.visit.block, slot->memory, computed.on_device, parts);
+void SlotRing::write_back(HostStore& store, std::span<const Region> parts) {
+  if (!acquired_ || acquired_->slot == nullptr) return;
+  auto& [times, slot, stream] = *acquired_;
+  const StreamTime& computed = times.write_back_began.emplace(StreamTime::now(stream.get()));
+  times.bytes_written = parts.empty() ? times.bytes : 0;
+  for (const Region& part : parts) times.bytes_written += part.size;
+  const Transfer write = store.write(times.run.block, slot->memory, computed.on_device, parts);
   stream ? write.wait_on(*stream) : write.outcome().check();
 }
 
 void SlotRing::release() {
-  if (!running_) return;
-  auto [lap, slot, stream] = std::move(*running_);
-  running_.reset();
+  if (!acquired_) return;
+  auto [times, slot, stream] = std::move(*acquired_);
+  acquired_.reset();
   const Status marked =
-      attempt([&lap = lap, &stream = stream] { lap.ended = Moment::now(stream.get()); });
-  if (!marked.ok()) lap.ended.on_device.emplace().set(marked);
-  if (slot != nullptr) slot->computed = lap.ended.on_device;
+      attempt([&times = times, &stream = stream] { times.ended = StreamTime::now(stream.get()); });
+  if (!marked.ok()) times.ended.on_device.emplace().set(marked);
+  if (slot != nullptr) slot->computed = times.ended.on_device;
   if (slot != nullptr) prefetch();
-  if (!stream) lap.resumed = Clock::now();
-  if (marked.ok()) stopwatch_.add(std::move(lap));
+  if (!stream) times.resumed = Clock::now();
+  if (marked.ok()) timer_.add(std::move(times));
 }
 
 void SlotRing::discard(size_t block) {
-  if (Slot* slot = find(block)) clear(*slot);
+  if (BlockSlot* slot = find(block)) clear(*slot);
 }
 
 void SlotRing::change_store(std::shared_ptr<BlockStore> store) {
-  for (Slot& slot : slots_) clear(slot);
+  for (BlockSlot& slot : slots_) clear(slot);
   store_ = std::move(store);
 }
 

@@ -9,7 +9,7 @@
 namespace towline {
 namespace {
 
-void count(const Timeline::Entry& entry, BlockStats& stats) {
+void count(const Timeline::TimedActivity& entry, BlockStats& stats) {
   using enum Timeline::Activity;
   const Duration length = entry.end - entry.begin;
   switch (entry.activity) {
@@ -41,7 +41,7 @@ double to_microseconds(Duration duration) {
 
 }  // namespace
 
-void Timeline::add(const Entry& entry) {
+void Timeline::add(const TimedActivity& entry) {
   count(entry, blocks_[entry.block]);
   count(entry, total_);
   if (kept_.size() < kKept) {

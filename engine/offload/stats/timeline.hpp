@@ -13,7 +13,7 @@ class Timeline {
  public:
   enum class Activity : uint8_t { kTransfer, kForward, kBackward, kStall, kDeferred, kWriteBack };
 
-  struct Entry {
+  struct TimedActivity {
     Activity activity;
     size_t block;
     Clock::time_point begin;
@@ -26,7 +26,7 @@ class Timeline {
 
   explicit Timeline(size_t blocks) : blocks_(blocks) {}
 
-  void add(const Entry& entry);
+  void add(const TimedActivity& entry);
 
   const std::vector<BlockStats>& by_block() const { return blocks_; }
   const BlockStats& total() const { return total_; }
@@ -39,7 +39,7 @@ class Timeline {
   std::vector<BlockStats> blocks_;
   BlockStats total_;
   /// A ring, once it is full.
-  std::vector<Entry> kept_;
+  std::vector<TimedActivity> kept_;
   size_t oldest_ = 0;
 };
 

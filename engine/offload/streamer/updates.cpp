@@ -1,25 +1,26 @@
 #include <towline/engine/model/recorded_source.hpp>
-#include <towline/engine/offload/streamer/state.hpp>
+#include <towline/engine/offload/streamer/streamer_state.hpp>
 #include <towline/engine/offload/training/backward.hpp>
 #include <towline/engine/pool/weights.hpp>
 
 namespace towline {
 
-void Streamer::State::update(const std::shared_ptr<const Source>& source) {
+void StreamerState::update(const std::shared_ptr<const Source>& source) {
   check_process();
   {
-    const Turn turn(*this);
+    const NonReentrantLock exclusive(*this);
     check_attached();
     if (!source) throw InvalidArgumentError("there is no source to update from");
-    weights_->check_successor(*source);
+    weights_->check_new_source(*source);
   }
-  update([this, source] { return Update{source, [this] { weights_->reload_resident(); }}; });
+  update(
+      [this, source] { return Streamer::Update{source, [this] { weights_->reload_resident(); }}; });
 }
 
-void Streamer::State::update(std::function<Update()> prepare) {
+void StreamerState::update(std::function<Streamer::Update()> prepare) {
   check_process();
   {
-    const Turn turn(*this);
+    const NonReentrantLock exclusive(*this);
     check_attached();
     next_ = std::move(prepare);
     defer_update();
@@ -29,12 +30,12 @@ void Streamer::State::update(std::function<Update()> prepare) {
   guard_->make_deferred_if_idle();
 }
 
-std::shared_ptr<const Source> Streamer::State::source() const {
+std::shared_ptr<const Source> StreamerState::source() const {
   const std::scoped_lock lock(mutex_);
   return weights_ ? weights_->source() : nullptr;
 }
 
-std::optional<uint64_t> Streamer::State::version() const {
+std::optional<uint64_t> StreamerState::version() const {
   std::shared_ptr<const Source> stored = source();
   if (const auto recorded = std::dynamic_pointer_cast<const RecordedSource>(stored)) {
     stored = recorded->base();
@@ -43,30 +44,30 @@ std::optional<uint64_t> Streamer::State::version() const {
   return weights != nullptr ? std::optional(weights->info().version) : std::nullopt;
 }
 
-bool Streamer::State::has_update_waiting() const {
+bool StreamerState::has_update_waiting() const {
   const std::scoped_lock lock(mutex_);
   return next_ != nullptr;
 }
 
-void Streamer::State::check_no_update_since(uint64_t updates) const {
+void StreamerState::check_no_update_since(uint64_t updates) const {
   if (updates == updates_) return;
   throw InvalidArgumentError("the weights were updated between a forward pass and its backward");
 }
 
-void Streamer::State::defer_update() {
+void StreamerState::defer_update() {
   guard_->defer(this, [weak = weak_from_this()] {
-    if (const std::shared_ptr<State> state = weak.lock()) state->make_update();
+    if (const std::shared_ptr<StreamerState> state = weak.lock()) state->make_update();
   });
 }
 
-void Streamer::State::make_update() {
+void StreamerState::make_update() {
   check_process();
-  const Turn turn(*this);
+  const NonReentrantLock exclusive(*this);
   if (!ring_ || !next_) return;
   if (current_backward()) return defer_update();  // This request is only a recomputation.
   try {
-    take_over().check();
-    const Update next = prepare_update();
+    finish_previous_block().check();
+    const Streamer::Update next = prepare_update();
     begin_update(next);
     ring_->change_store(weights_->store());
     next.load_rest();
@@ -81,22 +82,22 @@ void Streamer::State::make_update() {
   ring_->prefetch();
 }
 
-Status Streamer::State::make_last_update() {
+Status StreamerState::make_last_update() {
   if (!next_) return {};
-  const char* harm = "the last update was not made";
+  const char* consequence = "the last update was not made";
   const Status updated = attempt([&] {
-    const Update next = prepare_update();
-    harm = "the resident tensors mix two versions";
+    const Streamer::Update next = prepare_update();
+    consequence = "the resident tensors mix two versions";
     begin_update(next);
     next.load_rest();
     note_whole();
   });
   next_ = nullptr;
-  return updated.ok() ? updated : updated.within(harm);
+  return updated.within(consequence);
 }
 
-Streamer::Update Streamer::State::prepare_update() try {
-  Update next = next_();
+Streamer::Update StreamerState::prepare_update() try {
+  Streamer::Update next = next_();
   weights_->check_blocks_in(*next.blocks);
   return next;
 } catch (...) {
@@ -104,14 +105,14 @@ Streamer::Update Streamer::State::prepare_update() try {
   throw;
 }
 
-void Streamer::State::begin_update(const Update& next) {
+void StreamerState::begin_update(const Streamer::Update& next) {
   guard_->ledger()->set_fault(
       "an update failed part-way, so the weights mix two versions (load all of them again)");
   ++updates_;
   weights_->change_source(next.blocks);
 }
 
-void Streamer::State::note_whole() const {
+void StreamerState::note_whole() const {
   const uint64_t number = version().value_or(0);
   guard_->ledger()->reset(number);
 }

@@ -10,9 +10,10 @@
 namespace towline {
 namespace {
 
-class CallFirst final : public torch::autograd::FunctionPreHook {
+class NodePreHook final : public torch::autograd::FunctionPreHook {
  public:
-  explicit CallFirst(std::shared_ptr<const std::function<void()>> hook) : hook_(std::move(hook)) {}
+  explicit NodePreHook(std::shared_ptr<const std::function<void()>> hook)
+      : hook_(std::move(hook)) {}
 
   torch::autograd::variable_list operator()(
       const torch::autograd::variable_list& gradients) override {
@@ -26,7 +27,7 @@ class CallFirst final : public torch::autograd::FunctionPreHook {
 
 bool is_hooked(const torch::autograd::Node& node) {
   return std::ranges::any_of(node.pre_hooks(), [](const auto& hook) {
-    return dynamic_cast<const CallFirst*>(hook.get()) != nullptr;
+    return dynamic_cast<const NodePreHook*>(hook.get()) != nullptr;
   });
 }
 
@@ -68,7 +69,7 @@ void hook_nodes(at::TensorList outputs, uint64_t first, c10::Device device,
     const bool is_inside = node->sequence_nr() >= first;
     if (is_inside) pending.push_back(node);
     if (runs_on(*node, device) && (is_inside || !is_hooked(*node))) {
-      node->add_pre_hook(std::make_unique<CallFirst>(is_inside ? for_inside : for_beyond));
+      node->add_pre_hook(std::make_unique<NodePreHook>(is_inside ? for_inside : for_beyond));
     }
   };
   for (const at::Tensor& output : outputs) {

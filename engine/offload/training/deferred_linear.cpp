@@ -25,7 +25,7 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 /// Where a weight's gradient ends up, and the queue on its way.
-struct Recipient final : torch::CustomClassHolder {
+struct GradientTarget final : torch::CustomClassHolder {
   at::Tensor leaf;
   bool transposed = false;
   std::shared_ptr<WorkQueue> queue;
@@ -57,10 +57,10 @@ at::Tensor weight_gradient(const at::Tensor& input, const at::Tensor& gradient, 
   return row_major ? gradient.t().mm(cast) : cast.t().mm(gradient).t();
 }
 
-/// The weights for which a WeightWork exists, once for each.
-struct Awaiting {
-  static Awaiting& get() {
-    static Awaiting& all = *new Awaiting;
+/// The weights for which a DeferredGradient exists, once for each.
+struct PendingGradients {
+  static PendingGradients& get() {
+    static PendingGradients& all = *new PendingGradients;
     return all;
   }
 
@@ -69,24 +69,24 @@ struct Awaiting {
 };
 
 /// One weight's gradient, to be made at any time and on any thread.
-class WeightWork {
+class DeferredGradient {
  public:
-  WeightWork(const Recipient& recipient, const at::Tensor& input, const at::Tensor& gradient,
-             bool row_major)
-      : leaf_(recipient.leaf),
+  DeferredGradient(const GradientTarget& target, const at::Tensor& input,
+                   const at::Tensor& gradient, bool row_major)
+      : leaf_(target.leaf),
         input_(input.detach()),
         gradient_(gradient.detach()),
         versions_(version_of(input_), version_of(gradient_)),
         stream_(current_stream()),
-        transposed_(recipient.transposed),
+        transposed_(target.transposed),
         row_major_(row_major) {
-    const std::scoped_lock lock(Awaiting::get().mutex);
-    Awaiting::get().weights.insert(leaf_.unsafeGetTensorImpl());
+    const std::scoped_lock lock(PendingGradients::get().mutex);
+    PendingGradients::get().weights.insert(leaf_.unsafeGetTensorImpl());
   }
-  WeightWork(const WeightWork&) = delete;
-  WeightWork& operator=(const WeightWork&) = delete;
-  ~WeightWork() {
-    auto& [mutex, weights] = Awaiting::get();
+  DeferredGradient(const DeferredGradient&) = delete;
+  DeferredGradient& operator=(const DeferredGradient&) = delete;
+  ~DeferredGradient() {
+    auto& [mutex, weights] = PendingGradients::get();
     const std::scoped_lock lock(mutex);
     weights.erase(weights.find(leaf_.unsafeGetTensorImpl()));
   }
@@ -146,16 +146,16 @@ class WeightWork {
 struct DeferredLinear : torch::autograd::Function<DeferredLinear> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias,
-                            const c10::intrusive_ptr<Recipient>& recipient) {
+                            const c10::intrusive_ptr<GradientTarget>& target) {
     context->save_for_backward({input, weight});
-    context->saved_data["recipient"] = c10::IValue::make_capsule(recipient);
+    context->saved_data["recipient"] = c10::IValue::make_capsule(target);
     context->saved_data["has_bias"] = bias.has_value();
     return at::linear(input, weight, bias);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const auto recipient =
-        c10::static_intrusive_pointer_cast<Recipient>(context->saved_data["recipient"].toCapsule());
+    const auto target = c10::static_intrusive_pointer_cast<GradientTarget>(
+        context->saved_data["recipient"].toCapsule());
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& input = saved[0];
     const at::Tensor& weight = saved[1];
@@ -169,13 +169,13 @@ struct DeferredLinear : torch::autograd::Function<DeferredLinear> {
       results[2] = gradient;  // Autograd sums it to the bias's shape.
     }
     if (!context->needs_input_grad(1)) return results;
-    if (recipient->can_wait(input)) {
+    if (target->can_wait(input)) {
       const auto work =
-          std::make_shared<WeightWork>(*recipient, input, gradient, weight.is_contiguous());
+          std::make_shared<DeferredGradient>(*target, input, gradient, weight.is_contiguous());
       at_backward_end([weak = std::weak_ptr(work)] {
         if (const auto waiting = weak.lock()) waiting->copy_shared_gradient();
       });
-      recipient->queue->put([work] { work->run(); });
+      target->queue->put([work] { work->run(); });
     } else {
       results[1] = weight_gradient(input, gradient, weight.is_contiguous());
     }
@@ -186,8 +186,8 @@ struct DeferredLinear : torch::autograd::Function<DeferredLinear> {
 }  // namespace
 
 bool awaits_gradient(const at::Tensor& weight) {
-  const std::scoped_lock lock(Awaiting::get().mutex);
-  return Awaiting::get().weights.contains(weight.unsafeGetTensorImpl());
+  const std::scoped_lock lock(PendingGradients::get().mutex);
+  return PendingGradients::get().weights.contains(weight.unsafeGetTensorImpl());
 }
 
 at::Tensor deferred_linear(const at::Tensor& input, const at::Tensor& weight,
@@ -199,19 +199,19 @@ at::Tensor deferred_linear(const at::Tensor& input, const at::Tensor& weight,
   if (!is_usual || !at::GradMode::is_enabled() || !weight.requires_grad()) {
     return at::linear(input, weight, bias);
   }
-  const auto recipient = c10::make_intrusive<Recipient>();
-  recipient->transposed = !weight.is_leaf() && weight.is_view();
-  recipient->leaf = recipient->transposed ? at::Tensor(weight._base()) : weight;
-  recipient->queue = std::move(queue);
-  if (!recipient->leaf.is_leaf() || !recipient->leaf.requires_grad() ||
-      (recipient->transposed && !is_transpose(weight, recipient->leaf))) {
+  const auto target = c10::make_intrusive<GradientTarget>();
+  target->transposed = !weight.is_leaf() && weight.is_view();
+  target->leaf = target->transposed ? at::Tensor(weight._base()) : weight;
+  target->queue = std::move(queue);
+  if (!target->leaf.is_leaf() || !target->leaf.requires_grad() ||
+      (target->transposed && !is_transpose(weight, target->leaf))) {
     return at::linear(input, weight, bias);
   }
   // Reshaped out here: a view that was made in the function could not be changed in place.
   std::vector<int64_t> shape = input.sizes().vec();
   shape.back() = weight.size(0);
   const at::Tensor rows = input.reshape({-1, input.size(-1)});
-  return DeferredLinear::apply(rows, weight, bias, recipient).view(shape);
+  return DeferredLinear::apply(rows, weight, bias, target).view(shape);
 }
 
 }  // namespace towline

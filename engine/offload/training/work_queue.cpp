@@ -20,8 +20,8 @@ void WorkQueue::put(Work work) {
 bool WorkQueue::run_next() { return run_beyond(0); }
 
 bool WorkQueue::try_run_next() {
-  const std::unique_lock turn(running_, std::try_to_lock);
-  return turn && run_next();
+  const std::unique_lock running(running_, std::try_to_lock);
+  return running && run_next();
 }
 
 void WorkQueue::drain() {
@@ -29,7 +29,7 @@ void WorkQueue::drain() {
 }
 
 bool WorkQueue::run_beyond(size_t kept) {
-  const std::scoped_lock turn(running_);
+  const std::scoped_lock running(running_);
   std::unique_lock lock(mutex_);
   if (pieces_.size() <= kept) return false;
   const Work work = std::move(pieces_.front());

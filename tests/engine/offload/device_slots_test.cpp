@@ -27,9 +27,9 @@ class Streamed {
     ring.release();
   }
 
-  TensorSet compute(SlotRing& ring, Visit visit, const std::function<void()>& before = [] {}) {
+  TensorSet compute(SlotRing& ring, BlockRun run, const std::function<void()>& before = [] {}) {
     const Memory copy(Allocation::create(ring.slot_bytes(), Location::pinned(*test_device())));
-    TensorSet slot(layouts_[visit.block], ring.acquire(visit));
+    TensorSet slot(layouts_[run.block], ring.acquire(run));
     before();
     queue_copy(*test_device()->current_stream(), slot,
                seen_.emplace_back(slot.shared_layout(), copy));
@@ -73,7 +73,7 @@ TEST_P(DeviceSlots, ForwardAndBackwardThroughAPinnedCache) {
   SlotRing ring(HostStore::cache(store_of(pool.open("w")), 2'000'000, pinned), 2, test_device());
   for (size_t step = 0; step < 30; ++step) {
     const size_t turn = step % 10;
-    compute(ring, turn < 5 ? Visit{turn} : Visit{9 - turn, Phase::kBackward});
+    compute(ring, turn < 5 ? BlockRun{turn} : BlockRun{9 - turn, Phase::kBackward});
     ring.release();
   }
   expect_every_block_was_whole();
@@ -83,19 +83,19 @@ TEST_P(DeviceSlots, ForwardAndBackwardThroughAPinnedCache) {
 
 TEST_P(DeviceSlots, AChangeIsAtHomeForTheStreamsNextWorkAndForLaterFetches) {
   const Location pinned = Location::pinned(*test_device());
-  const auto home = home_of(layouts_, pinned);
-  const TensorSet at_home(home->layouts()[1], home->copy_of(1));
-  const TensorSet changed = pinned_like(at_home, 2);
-  const std::array seen{pinned_like(at_home), pinned_like(at_home)};
+  const auto store = home_of(layouts_, pinned);
+  const TensorSet host_copy(store->layouts()[1], store->copy_of(1));
+  const TensorSet changed = pinned_like(host_copy, 2);
+  const std::array seen{pinned_like(host_copy), pinned_like(host_copy)};
   const auto stream = test_device()->current_stream();
-  SlotRing ring(home, 1, test_device());
+  SlotRing ring(store, 1, test_device());
 
   queue_copy(*stream, changed, compute(ring, {1}));
-  ring.write_back(*home);
+  ring.write_back(*store);
   ring.release();
-  queue_copy(*stream, at_home, seen[0]);
+  queue_copy(*stream, host_copy, seen[0]);
   run(ring, 4);
-  queue_copy(*stream, {at_home.shared_layout(), ring.acquire({1})}, seen[1]);
+  queue_copy(*stream, {host_copy.shared_layout(), ring.acquire({1})}, seen[1]);
   ring.release();
 
   expect_every_block_was_whole();
@@ -106,14 +106,14 @@ TEST_P(DeviceSlots, AChangeIsAtHomeForTheStreamsNextWorkAndForLaterFetches) {
 
 ON_EVERY_DEVICE(DeviceSlots);
 
-class Gates : public SimulatedTest, public Streamed {
+class SlotEvents : public SimulatedTest, public Streamed {
  protected:
   static std::shared_ptr<Source> pinned_source() {
     return std::make_shared<LocalSource>(weights(Location::pinned(device())));
   }
 };
 
-TEST_F(Gates, ComputeWaitsForACopyThatIsHeldUp) {
+TEST_F(SlotEvents, ComputeWaitsForACopyThatIsHeldUp) {
   const auto source = pinned_source();
   // The first fetches come after this stream's work, and compute runs on another.
   const auto loading = std::make_shared<HostStream>(device());
@@ -130,7 +130,7 @@ TEST_F(Gates, ComputeWaitsForACopyThatIsHeldUp) {
   EXPECT_GT(ring.timeline().total().stall_time, Duration{});
 }
 
-TEST_F(Gates, ACopyWaitsForSlowCompute) {
+TEST_F(SlotEvents, ACopyWaitsForSlowCompute) {
   for (const auto& source :
        {pinned_source(), std::shared_ptr<Source>(new LocalSource(weights({})))}) {
     SlotRing ring = ring_on(source);
@@ -143,27 +143,27 @@ TEST_F(Gates, ACopyWaitsForSlowCompute) {
 }
 
 // As at the end of a backward pass. Otherwise a copy would also follow the thread's own stream.
-TEST_F(Gates, CopiesWaitForComputeThoughAnotherStreamIsCurrentByThen) {
-  const auto home = home_of(layouts_, Location::pinned(device()));
-  const TensorSet at_home(layouts_[1], home->copy_of(1));
-  const TensorSet changed = pinned_like(at_home, 2);
+TEST_F(SlotEvents, CopiesWaitForComputeThoughAnotherStreamIsCurrentByThen) {
+  const auto store = home_of(layouts_, Location::pinned(device()));
+  const TensorSet host_copy(layouts_[1], store->copy_of(1));
+  const TensorSet changed = pinned_like(host_copy, 2);
   const auto computing = std::make_shared<HostStream>(device());
-  SlotRing ring(home, 1, &device());
+  SlotRing ring(store, 1, &device());
   for (const size_t block : {0, 1}) {
     HostDevice::use(computing);
     const TensorSet slot = compute(
         ring, {block}, [&] { computing->launch([] { std::this_thread::sleep_for(50ms); }); });
     if (block == 1) queue_copy(*computing, changed, slot);
     HostDevice::use(nullptr);
-    if (block == 1) ring.write_back(*home);
+    if (block == 1) ring.write_back(*store);
     ring.release();
   }
   computing->mark()->wait();
   expect_every_block_was_whole();
-  EXPECT_TRUE(holds(at_home, 2));
+  EXPECT_TRUE(holds(host_copy, 2));
 }
 
-TEST_F(Gates, TheHostQueuesWholePassesWithoutWaitingForTheDevice) {
+TEST_F(SlotEvents, TheHostQueuesWholePassesWithoutWaitingForTheDevice) {
   SlotRing ring = ring_on(pinned_source());
   const uint64_t synchronisations = device().synchronisations;
   const StreamHold hold(device().default_stream());
@@ -174,7 +174,7 @@ TEST_F(Gates, TheHostQueuesWholePassesWithoutWaitingForTheDevice) {
   expect_every_block_was_whole();
 }
 
-TEST_F(Gates, OtherWorkIsQueuedAheadOfTheWaitForABlock) {
+TEST_F(SlotEvents, OtherWorkIsQueuedAheadOfTheWaitForABlock) {
   const auto loading = std::make_shared<HostStream>(device());
   const StreamHold hold(*loading);
   SlotRing ring = ring_on(pinned_source());
@@ -193,7 +193,7 @@ TEST_F(Gates, OtherWorkIsQueuedAheadOfTheWaitForABlock) {
   hold.release();
 }
 
-TEST_F(Gates, TheSlotsOutlastTheComputeThatIsQueued) {
+TEST_F(SlotEvents, TheSlotsOutlastTheComputeThatIsQueued) {
   {
     SlotRing ring = ring_on(pinned_source(), 4);
     run(ring, 1,

@@ -8,7 +8,7 @@
 
 #include <towline/storage/tensor/arena.hpp>
 #include <towline/storage/tensor/borrow.hpp>
-#include <towline/storage/tensor/device_change.hpp>
+#include <towline/storage/tensor/device_write_detector.hpp>
 
 #include "support/backend_test.hpp"
 #include "support/device_values.hpp"
@@ -77,7 +77,7 @@ TEST_F(DeviceTensors, AChecksumOnTheDeviceCoversEachOfItsBytesAndNoOther) {
   const auto buffer = test_device()->allocate(kMiB);
   const auto stream = test_device()->make_stream();
   const Region bytes{buffer->region().start + 3, 100'000};
-  DeviceChange change;
+  DeviceWriteDetector change;
   for (const uint64_t at : {0, 2, 3, 15, 16, 24, 50'001, 99'999, 100'000, 100'002, 100'003}) {
     change.begin(bytes, stream);
     const auto entered = test_device()->enter();
@@ -97,7 +97,7 @@ TEST_F(DeviceTensors, AWriteOnAnotherStreamComesAfterTheFirstChecksum) {
   const Event released;
   const Event written;
   driver_controls().launch(checker->handle(), [released] { released.wait(); });
-  DeviceChange change;
+  DeviceWriteDetector change;
   use_stream_(writer->handle());
   change.begin(buffer->region(), checker);
   use_stream_(nullptr);

@@ -67,8 +67,9 @@ TEST_F(ResidencyTest, CrossesToMetaAndBack) {
 }
 
 TEST_F(ResidencyTest, NoticesEachEditOnce) {
-  for (const WriteDetection vigilance : {WriteDetection::kSuspect, WriteDetection::kProve}) {
-    residency_.attach(memory_, vigilance);
+  for (const WriteDetection detection :
+       {WriteDetection::kWritablePointer, WriteDetection::kChangedBytes}) {
+    residency_.attach(memory_, detection);
     EXPECT_GT(bias_.sum().item<double>(), 0);
     EXPECT_EQ(residency_.take_edit(), std::nullopt);
     bias_.add_(1);
@@ -78,13 +79,13 @@ TEST_F(ResidencyTest, NoticesEachEditOnce) {
 }
 
 TEST_F(ResidencyTest, NoticesAWriteThatNoVersionCounts) {
-  residency_.attach(memory_, WriteDetection::kProve);
+  residency_.attach(memory_, WriteDetection::kChangedBytes);
   ASSERT_NE(bias_.mutable_data_ptr(), nullptr);
   EXPECT_EQ(residency_.take_edit(), std::nullopt) << "nothing was written";
   *bias_.mutable_data_ptr<float>() = 5;
   EXPECT_EQ(residency_.take_edit(), "bias");
 
-  residency_.attach(memory_, WriteDetection::kSuspect);
+  residency_.attach(memory_, WriteDetection::kWritablePointer);
   ASSERT_NE(weight_.mutable_data_ptr(), nullptr);
   EXPECT_EQ(residency_.take_edit(), "weight");
 }

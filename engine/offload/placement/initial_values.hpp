@@ -10,11 +10,12 @@ namespace towline {
 ///
 /// Tensors on `meta` have memory only while they are needed, and are on `meta` again once this has
 /// gone. The parts and the options must outlive it.
-class Origin {
+class InitialValues {
  public:
   /// A transform decides the layouts, so with one this makes every part at once and lays it out
   /// anew. `host` is where parts are packed in host memory.
-  Origin(const ModelState& model, Partition& parts, const OffloadOptions& options, Location host);
+  InitialValues(const ModelState& model, Partition& parts, const OffloadOptions& options,
+                Location host);
 
   /// Copies a part's values to tensors of the same names.
   void fill(size_t part, const TensorSet& into);
@@ -23,27 +24,27 @@ class Origin {
 
  private:
   /// Gives host memory to those of the tensors that are on `meta`, for as long as it lives: new
-  /// memory, or their namesakes' in `room`.
-  class Loan {
+  /// memory, or their namesakes' in `memory`.
+  class TemporaryStorage {
    public:
-    explicit Loan(NamedTensors tensors, std::optional<TensorSet> room = std::nullopt);
-    Loan(const Loan&) = delete;
-    Loan& operator=(const Loan&) = delete;
-    ~Loan();
+    explicit TemporaryStorage(NamedTensors tensors, std::optional<TensorSet> memory = std::nullopt);
+    TemporaryStorage(const TemporaryStorage&) = delete;
+    TemporaryStorage& operator=(const TemporaryStorage&) = delete;
+    ~TemporaryStorage();
 
    private:
     NamedTensors tensors_;
   };
 
   /// Calls `use` while the part's own tensors have values.
-  void with_values(const Part& part, const std::function<void()>& use,
-                   std::optional<TensorSet> room = std::nullopt) const;
-  TensorSet transform(const ModelState& model, Part& part) const;
+  void with_values(const ModelPart& part, const std::function<void()>& use,
+                   std::optional<TensorSet> memory = std::nullopt) const;
+  TensorSet transform(const ModelState& model, ModelPart& part) const;
 
   const Partition& parts_;
   const OffloadOptions& options_;
   const Location host_;
-  std::optional<Loan> outside_blocks_;
+  std::optional<TemporaryStorage> outside_blocks_;
   std::vector<TensorSet> transformed_;
 };
 

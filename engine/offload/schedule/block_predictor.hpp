@@ -5,7 +5,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include <towline/engine/offload/stats/visit.hpp>
+#include <towline/engine/offload/stats/block_run.hpp>
 
 namespace towline {
 
@@ -15,14 +15,14 @@ namespace towline {
 /// alone. So it learns a decoder that loops, a block that is shared or skipped, and the turn from
 /// forward to backward. Failing that, it expects the given order, wrapping; or backward, its
 /// reverse.
-class Forecast {
+class BlockPredictor {
  public:
   /// The blocks that can be visited, in rising order. There is at least one.
-  explicit Forecast(std::vector<size_t> blocks) : blocks_(std::move(blocks)) {}
+  explicit BlockPredictor(std::vector<size_t> blocks) : blocks_(std::move(blocks)) {}
 
-  void note(Visit visit);
+  void record(BlockRun run);
   /// From now on `block` is out of sight until the pass that visits it has begun.
-  void hide_until_its_pass(size_t block) { hidden_.insert(block); }
+  void predict_only_within_pass(size_t block) { within_pass_only_.insert(block); }
 
   /// Sets `blocks` to the next `count` different ones, soonest first; or fewer, if no more are in
   /// sight.
@@ -30,18 +30,18 @@ class Forecast {
 
  private:
   /// A visit, and how many like it came straight before. 0 is none.
-  using Step = uint32_t;
+  using RunKey = uint32_t;
 
-  static Step first_of(Visit visit);
-  static Visit visit_of(Step step);
-  Step guess(Step before, Step last) const;
+  static RunKey key_of(BlockRun run);
+  static BlockRun run_of(RunKey key);
+  RunKey predict(RunKey before, RunKey last) const;
 
   std::vector<size_t> blocks_;
-  std::unordered_set<size_t> hidden_;
+  std::unordered_set<size_t> within_pass_only_;
   /// By the two steps before, of which the first may be none.
-  std::unordered_map<uint64_t, Step> followers_;
-  Step before_ = 0;
-  Step last_ = 0;
+  std::unordered_map<uint64_t, RunKey> successors_;
+  RunKey before_ = 0;
+  RunKey last_ = 0;
 };
 
 }  // namespace towline

@@ -4,23 +4,24 @@
 #include <unordered_set>
 #include <utility>
 
-#include <towline/engine/offload/placement/origin.hpp>
+#include <towline/engine/offload/placement/initial_values.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/placement.hpp>
 #include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
 
-Origin::Loan::Loan(NamedTensors tensors, std::optional<TensorSet> room)
+InitialValues::TemporaryStorage::TemporaryStorage(NamedTensors tensors,
+                                                  std::optional<TensorSet> memory)
     : tensors_(only_on_meta(std::move(tensors))) {
-  if (!room) room = TensorSet::allocate(pack_layout(describe(tensors_)));
-  rebind(tensors_, room->layout(), place(*room));
+  if (!memory) memory = TensorSet::allocate(pack_layout(describe(tensors_)));
+  rebind(tensors_, memory->layout(), place(*memory));
 }
 
-Origin::Loan::~Loan() { rebind_to_meta(tensors_); }
+InitialValues::TemporaryStorage::~TemporaryStorage() { rebind_to_meta(tensors_); }
 
-Origin::Origin(const ModelState& model, Partition& parts, const OffloadOptions& options,
-               Location host)
+InitialValues::InitialValues(const ModelState& model, Partition& parts,
+                             const OffloadOptions& options, Location host)
     : parts_(parts), options_(options), host_(host) {
   if (options.init) {
     outside_blocks_.emplace(parts.outside_blocks());
@@ -33,22 +34,22 @@ Origin::Origin(const ModelState& model, Partition& parts, const OffloadOptions& 
     }
   }
   if (!options.transform) return;
-  for (Part& part : parts.all()) {
+  for (ModelPart& part : parts.all()) {
     with_values(part, [&] { transformed_.push_back(transform(model, part)); });
   }
 }
 
-void Origin::with_values(const Part& part, const std::function<void()>& use,
-                         std::optional<TensorSet> room) const {
-  std::optional<Loan> loan;
+void InitialValues::with_values(const ModelPart& part, const std::function<void()>& use,
+                                std::optional<TensorSet> memory) const {
+  std::optional<TemporaryStorage> storage;
   if (options_.init && !part.path.empty()) {
-    loan.emplace(part.tensors, std::move(room));
+    storage.emplace(part.tensors, std::move(memory));
     options_.init->run(part.path);
   }
   use();
 }
 
-TensorSet Origin::transform(const ModelState& model, Part& part) const {
+TensorSet InitialValues::transform(const ModelState& model, ModelPart& part) const {
   std::unordered_set<const c10::TensorImpl*> parameters;
   for (const auto& named : model.parameters) parameters.insert(named.second.unsafeGetTensorImpl());
   // A tied parameter is transformed once, under the first of its names.
@@ -68,8 +69,8 @@ TensorSet Origin::transform(const ModelState& model, Part& part) const {
   return copy;
 }
 
-void Origin::fill(size_t part, const TensorSet& into) {
-  const Part& chosen = parts_.all()[part];
+void InitialValues::fill(size_t part, const TensorSet& into) {
+  const ModelPart& chosen = parts_.all()[part];
   if (!transformed_.empty()) {
     std::exchange(transformed_[part], {}).copy_to(into);
   } else if (options_.source && part < parts_.saved().size()) {
@@ -79,9 +80,9 @@ void Origin::fill(size_t part, const TensorSet& into) {
   }
 }
 
-TensorSet Origin::take(size_t part) {
+TensorSet InitialValues::take(size_t part) {
   if (!transformed_.empty()) return std::exchange(transformed_[part], {});
-  const Part& chosen = parts_.all()[part];
+  const ModelPart& chosen = parts_.all()[part];
   TensorSet copy = TensorSet::allocate(chosen.packed, host_);
   if (options_.init) {
     with_values(chosen, [&] { copy_if_elsewhere(chosen.tensors, copy); }, copy);

@@ -1,15 +1,15 @@
 #include <utility>
 
 #include <towline/common/error.hpp>
-#include <towline/storage/tensor/device_change.hpp>
+#include <towline/storage/tensor/device_write_detector.hpp>
 
 namespace towline {
 
-DeviceChange::~DeviceChange() {
+DeviceWriteDetector::~DeviceWriteDetector() {
   if (summed_) static_cast<void>(attempt([&] { summed_->wait(); }));
 }
 
-void DeviceChange::begin(Region bytes, std::shared_ptr<Stream> stream) {
+void DeviceWriteDetector::begin(Region bytes, std::shared_ptr<Stream> stream) {
   const std::scoped_lock lock(mutex_);
   compare();
   if (!pinned_) pinned_ = Allocation::create(sizeof(Checksums), Location::pinned(stream->device()));
@@ -22,7 +22,7 @@ void DeviceChange::begin(Region bytes, std::shared_ptr<Stream> stream) {
   stream_ = std::move(stream);
 }
 
-bool DeviceChange::differs_from_start(Region bytes) {
+bool DeviceWriteDetector::differs_from_start(Region bytes) {
   const std::scoped_lock lock(mutex_);
   cuda::queue_checksum(bytes, checksums().after, *stream_);
   summed_ = stream_->mark();
@@ -30,7 +30,7 @@ bool DeviceChange::differs_from_start(Region bytes) {
   return checksums().before != checksums().after;
 }
 
-void DeviceChange::end() {
+void DeviceWriteDetector::end() {
   const std::scoped_lock lock(mutex_);
   const std::shared_ptr<Stream> stream = std::exchange(stream_, nullptr);
   if (!stream) return;
@@ -39,18 +39,18 @@ void DeviceChange::end() {
   is_pending_ = true;
 }
 
-bool DeviceChange::take() {
+bool DeviceWriteDetector::take() {
   const std::scoped_lock lock(mutex_);
   compare();
   return std::exchange(has_changed_, false);
 }
 
-void DeviceChange::forget() {
+void DeviceWriteDetector::forget() {
   const std::scoped_lock lock(mutex_);
   is_pending_ = false;
 }
 
-void DeviceChange::compare() {
+void DeviceWriteDetector::compare() {
   if (!std::exchange(is_pending_, false)) return;
   summed_->wait();
   has_changed_ |= checksums().before != checksums().after;

@@ -9,12 +9,12 @@ namespace towline {
 /// Finds out whether a GPU's bytes change between two points in a stream. The GPU takes the
 /// checksums, and the answer is asked for much later, so that the host can run ahead. Any thread
 /// may call it.
-class DeviceChange {
+class DeviceWriteDetector {
  public:
-  DeviceChange() = default;
-  DeviceChange(const DeviceChange&) = delete;
-  DeviceChange& operator=(const DeviceChange&) = delete;
-  ~DeviceChange();
+  DeviceWriteDetector() = default;
+  DeviceWriteDetector(const DeviceWriteDetector&) = delete;
+  DeviceWriteDetector& operator=(const DeviceWriteDetector&) = delete;
+  ~DeviceWriteDetector();
 
   /// The work that this thread gives its current stream from now on comes after the first point.
   void begin(Region bytes, std::shared_ptr<Stream> stream);
