@@ -5,7 +5,7 @@
 
 namespace towline {
 
-/// The tensors of a checkpoint, read from its files each time, on a thread of this source's.
+/// A source that reads a checkpoint's tensors from its files each time, on a thread of its own.
 class FileSource final : public Source {
  public:
   explicit FileSource(Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)) {}
@@ -22,7 +22,7 @@ class FileSource final : public Source {
 
  private:
   const Checkpoint checkpoint_;
-  /// It is last, so that its thread ends before the files are closed.
+  /// This member is last, so that its thread ends before the files are closed.
   Copier copier_;
 };
 

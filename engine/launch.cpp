@@ -52,7 +52,7 @@ Number launcher_number(const std::string& name) {
   throw InvalidArgumentError(name, " is ", quote(value), ", which is not a number in range");
 }
 
-/// c10d would wait for this too, but cannot be interrupted.
+/// Blocks until the store accepts connections. c10d would wait too, but cannot be interrupted.
 void await_listener(const Address& address, Duration timeout) {
   const auto deadline = Clock::now() + timeout;
   while (true) {
@@ -86,8 +86,8 @@ Group join_launched_group(const GroupOptions& options) {
   where.multiTenant = true;
   where.waitWorkers = false;
   where.timeout = std::chrono::ceil<std::chrono::milliseconds>(options.timeout);
-  // Kept for good: were rank 0 to serve a new store for a second group, a quicker rank could still
-  // reach the old one.
+  // The store is never destroyed. If rank 0 served a new store for a second group, a quicker rank
+  // could still reach the old one.
   static const auto* const kStore = on_store([&] {
     const std::string host = launcher_variable("MASTER_ADDR");
     if (!where.isServer) await_listener({host, where.port}, options.timeout);

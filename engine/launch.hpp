@@ -6,7 +6,8 @@
 
 namespace towline {
 
-/// Forms a group of the ranks that share `store`. They may do so many times, in the same order.
+/// Forms a group of the ranks that share `store`. The ranks may form many groups, as long as all
+/// form them in the same order.
 Group join_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                  const GroupOptions& options = {});
 

@@ -10,27 +10,27 @@ class ModelGuard;
 /// A model's live tensors, under every name that each has.
 struct ModelState {
   NamedTensors parameters;
-  /// Those that belong in a checkpoint.
+  /// The buffers that belong in a checkpoint.
   NamedTensors buffers = {};
   /// A first path component that a checkpoint may lack or add, such as "transformer".
   std::string prefix = {};
-  /// The tensors that no source fills, but which go to a device with the rest: the other buffers,
-  /// and an adapter's weights.
+  /// The tensors that no source fills, but which move to a device with the rest. These are the
+  /// other buffers, and an adapter's weights.
   NamedTensors unsaved = {};
-  /// True when the names have been matched with the source by the caller, who has then also seen to
-  /// ties and to the source's unused tensors. The Python package does that with the model's loader.
+  /// True when the caller has matched the names with the source, and has also checked the ties and
+  /// the source's unused tensors. The Python package does that with the model's own loader.
   bool matched = false;
-  /// What keeps the model's requests and its reloads apart. By default, all states that start with
-  /// the same tensor share one.
+  /// The guard that keeps the model's requests and its reloads apart. By default, all states that
+  /// start with the same tensor share one guard.
   std::shared_ptr<ModelGuard> guard = {};
 
-  /// Parameters, then buffers.
+  /// Returns the parameters, followed by the buffers.
   NamedTensors all() const;
-  /// The same, each under the name that `source` has for it.
+  /// Returns the tensors of `all`, each under the name that `source` has for it.
   NamedTensors named_as_in(const Layout& source) const;
 };
 
-/// `name` without the first path component `prefix` if it has that, and otherwise with it.
+/// Removes the first path component `prefix` from `name`, or adds it if `name` lacks it.
 std::string toggle_prefix(const std::string& name, const std::string& prefix);
 
 /// Throws, naming the source, the tensor and the field, unless `source` can fill `wanted`.

@@ -6,8 +6,8 @@
 #include <towline/engine/offload/blocks.hpp>
 #include <towline/engine/offload/streamer.hpp>
 
-// torch::nn::Module in the engine's terms. Inline, so that only programs that use modules pay for
-// their headers.
+// These functions adapt a torch::nn::Module to the engine. They are inline, so that only programs
+// that use modules pay for compiling the modules' headers.
 
 namespace towline {
 
@@ -15,7 +15,7 @@ inline ModelState state_of(const torch::nn::Module& module) {
   return {module.named_parameters().pairs(), module.named_buffers().pairs()};
 }
 
-/// The paths of the module's repeated blocks.
+/// Returns the paths of the module's repeated blocks.
 inline std::vector<std::string> blocks_of(const torch::nn::Module& module) {
   std::vector<ModuleInfo> modules;
   for (const auto& item : module.named_modules("", false)) {
@@ -27,7 +27,7 @@ inline std::vector<std::string> blocks_of(const torch::nn::Module& module) {
   return find_blocks(modules);
 }
 
-/// A Streamer for `module`, which finds the repeated blocks unless `options` lists them.
+/// Makes a Streamer for `module`. It finds the repeated blocks unless `options` lists them.
 inline Streamer offload(const torch::nn::Module& module, OffloadOptions options = {}) {
   if (options.blocks.empty()) options.blocks = blocks_of(module);
   return {state_of(module), options};

@@ -8,28 +8,29 @@
 
 namespace towline {
 
-/// Named tensors that do not change, and can be read at any time. Any thread may use one.
+/// A set of named tensors that do not change, and can be read at any time. Any thread may use a
+/// source.
 class Source {
  public:
   virtual ~Source() = default;
 
   virtual const Layout& layout() const = 0;
 
-  /// For messages: "version 3 of 'gpt2' at node0:7700".
+  /// Returns a description for messages, such as "version 3 of 'gpt2' at node0:7700".
   virtual std::string describe() const = 0;
 
-  /// Fills each tensor of `into` from its namesake, once `after` has ended.
+  /// Fills each tensor of `into` from the source's tensor of the same name, once `after` has ended.
   virtual Transfer read(TensorSet into, std::optional<Event> after) const = 0;
 
-  /// The same, but a tensor that has a recipe is made as that says. A source that does not override
-  /// this takes no recipes.
+  /// Works as `read` does, but builds a tensor that has a recipe as the recipe says. A source that
+  /// does not override this function throws if it is given any recipe.
   virtual Transfer read_parts(TensorSet into, const Recipes& recipes,
                               std::optional<Event> after) const;
 
-  /// The memory that a read of `wanted` takes beside its destination, and on the same device.
+  /// Returns the memory that a read of `wanted` takes beside its destination, on the same device.
   virtual uint64_t scratch_bytes(const Layout& /*wanted*/) const { return 0; }
 
-  /// A copy of the `wanted` tensors, or of all, packed in one new allocation.
+  /// Returns a copy of the `wanted` tensors, or of all tensors, packed in one new allocation.
   TensorSet pull(const Layout& wanted, Location location = {}) const {
     TensorSet copy = TensorSet::allocate(pack_layout(wanted), location);
     read(copy, std::nullopt).finish();
@@ -38,7 +39,7 @@ class Source {
   TensorSet pull(Location location = {}) const { return pull(layout(), location); }
 };
 
-/// Tensors in this process's memory, or its devices'.
+/// A source whose tensors are in this process's host or device memory.
 class LocalSource final : public Source {
  public:
   explicit LocalSource(TensorSet tensors) : tensors_(std::move(tensors)) {}

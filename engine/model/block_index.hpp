@@ -9,11 +9,11 @@
 
 namespace towline {
 
-/// The entries in whose name `pattern` is found, as whole components. Throws NotFoundError for
-/// none.
+/// Returns the indices of the entries whose names contain `pattern` as whole path components.
+/// Throws NotFoundError if there is none.
 std::vector<size_t> entries_named(const Layout& layout, const std::string& pattern);
 
-/// Looks up each module that `name` lies in, outermost first.
+/// Finds the outermost module in `paths` that contains `name`. Returns `paths.end()` if none does.
 template <class Paths>
 auto find_ancestor(const Paths& paths, std::string_view name) {
   for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
@@ -22,13 +22,16 @@ auto find_ancestor(const Paths& paths, std::string_view name) {
   return paths.end();
 }
 
-/// Tells which block a tensor is in, by its name.
+/// Maps a tensor's name to the block that contains the tensor.
+///
+/// `Partition` and `find_layers` each build one, on the thread that makes a streamer or starts a
+/// load. It never changes afterwards, so any thread may read it.
 class BlockIndex {
  public:
   /// Throws InvalidArgumentError when a block is listed twice, or lies inside another.
   explicit BlockIndex(const std::vector<std::string>& blocks);
 
-  /// The block's position in the list, if a block holds `name`.
+  /// Returns the list position of the block that contains `name`, if any block does.
   std::optional<size_t> block_of(std::string_view name) const;
 
  private:

@@ -7,7 +7,7 @@
 namespace towline {
 namespace {
 
-/// Calls `visit` on each tensor that `value` is or lists.
+/// Calls `visit` on `value` if it is a tensor, or on each tensor in it if it is a list.
 template <class Visit>
 void each_tensor(const c10::IValue& value, const Visit& visit) {
   if (value.isTensor()) visit(value.toTensor());
@@ -15,7 +15,7 @@ void each_tensor(const c10::IValue& value, const Visit& visit) {
   for (const c10::IValue& item : value.toListRef()) each_tensor(item, visit);
 }
 
-/// The values of a formula's variables. Each is dropped at its last use, to bound the memory.
+/// The values of a formula's variables. Each value is dropped at its last use, to bound the memory.
 class FormulaValues {
  public:
   FormulaValues(const Formula& formula, c10::Device device) : device_(device) {

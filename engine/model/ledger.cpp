@@ -21,8 +21,8 @@ void Ledger::note_skipped(const std::vector<std::string>& patterns) {
 
 std::vector<bool> Ledger::begin(const std::vector<std::string>& layers, const Stamp& next) {
   const bool resumes = !layers_agree();
-  // A layer that the model has gained is taken to be like the others, so that the model stays as
-  // whole as it was.
+  // A layer that the model has gained gets the other layers' stamp, so that a whole model stays
+  // whole.
   std::optional<Stamp> for_new_layer;
   if (!resumes) for_new_layer = stamps_.empty() ? Stamp{number_} : stamps_[0].stamp;
 
@@ -36,7 +36,8 @@ std::vector<bool> Ledger::begin(const std::vector<std::string>& layers, const St
     stamps.push_back({layer, stamp});
     outstanding.push_back(!resumes || stamp != next);
   }
-  // The new list may lack the layers that differ. The model is still torn until this load has run.
+  // The new list may lack the layers that differ. The model must still count as torn until this
+  // load has run, so the old verdict becomes a fault.
   const std::string torn = resumes && fault_.empty() ? verdict().message() : std::string();
   stamps_ = std::move(stamps);
   if (!torn.empty() && layers_agree()) fault_ = torn;

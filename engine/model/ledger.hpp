@@ -9,43 +9,49 @@
 
 namespace towline {
 
-/// A layer, and the version that it holds: 0 before any reload, and none while it is half written.
+/// A layer's name, and the version that the layer holds. The version is 0 before any reload, and
+/// empty while the layer is half written.
 using LayerVersion = std::pair<std::string, std::optional<uint64_t>>;
 
-/// Which of a model's layers hold which version. One thread at a time.
+/// Records which version each of a model's layers holds. Only one thread may use it at a time.
 class Ledger {
  public:
-  /// What a layer was filled from.
+  /// Identifies the values that a layer was filled with.
   struct Stamp {
     uint64_t number = 0;
-    /// Tells apart versions of different names or pools that have the same number.
+    /// Distinguishes versions that have the same number but different names or pools.
     uint64_t id = 0;
-    /// Tells apart reloaders, whose slices and transforms may make different values of one version.
+    /// Distinguishes reloaders, whose slices and transforms may make different values of one
+    /// version.
     uint64_t loader = 0;
 
     bool operator==(const Stamp&) const = default;
   };
 
-  /// Notes the patterns of the tensors that a load is about to leave out. If an earlier load
-  /// failed, it throws IncompleteError for one which that load did not leave out too.
+  /// Records the patterns of the tensors that a load is about to skip. If an earlier load failed,
+  /// this throws IncompleteError for a pattern that the failed load did not skip too.
   void note_skipped(const std::vector<std::string>& patterns);
-  /// Takes `layers` for the model's, and says which of them are to be filled from `next`. That is
-  /// all of them, unless this resumes a reload that failed.
+  /// Makes `layers` the model's list of layers, and returns which of them must be filled from
+  /// `next`. All of them must, unless this call resumes a reload that failed.
   std::vector<bool> begin(const std::vector<std::string>& layers, const Stamp& next);
+  /// Records that a layer is being overwritten, and so holds no whole version.
   void tear(const std::string& layer);
+  /// Records that a layer now holds the values of `stamp`.
   void fill(const std::string& layer, const Stamp& stamp);
 
   /// Marks the model as unfit to run, whatever its layers hold, until `end_fault` or `reset`.
   void set_fault(std::string why);
   void end_fault();
-  /// Records that all of the model holds the version `number`.
+  /// Records that the whole model holds the version `number`.
   void reset(uint64_t number);
 
-  /// In the model's order. It is empty unless a reload made the last change.
+  /// Returns each layer's version, in the model's order. The result is empty unless a reload made
+  /// the last change.
   std::vector<LayerVersion> versions() const;
-  /// The number that all layers hold, if they hold the same.
+  /// Returns the version that all layers hold, or nothing if they differ or a fault is set.
   std::optional<uint64_t> version() const;
-  /// An IncompleteError that says which layers hold which version, unless they hold the same.
+  /// Returns ok if the model may run. Otherwise returns an IncompleteError that gives the fault, or
+  /// says which layers hold which version.
   const Status& verdict() const;
 
  private:
@@ -59,11 +65,11 @@ class Ledger {
 
   std::vector<LayerStamp> stamps_;
   std::unordered_map<std::string, size_t> by_layer_;
-  /// The whole model's number, while there are no lines.
+  /// The whole model's version, which applies while `stamps_` is empty.
   uint64_t number_ = 0;
   std::string fault_;
   std::vector<std::string> skipped_;
-  /// Every request asks for the verdict, so it is kept until the next change.
+  /// The cached verdict. Every request asks for it, so it is kept until the next change.
   mutable std::optional<Status> verdict_;
 };
 

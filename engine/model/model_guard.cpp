@@ -11,7 +11,8 @@
 namespace towline {
 namespace {
 
-/// Unlike a thread's id, this is never reused. A request may outlive the thread that opened it.
+/// A number for a thread. Unlike a thread's id it is never reused, which matters because a request
+/// may outlive the thread that opened it.
 using ThreadNumber = uint64_t;
 constexpr ThreadNumber kNoThread = 0;
 
@@ -21,18 +22,19 @@ ThreadNumber this_thread() {
   return number;
 }
 
-/// One lock serves every guard, so that two can come to share a gate, and a fork finds all of them
-/// in a consistent state. It is held only for bookkeeping.
+/// The state that all guards share. One lock serves every guard, so that two guards can merge their
+/// request tables, and a fork finds all guards in a consistent state. The lock is held only for
+/// bookkeeping.
 struct GuardGlobals {
   static GuardGlobals& get() {
-    static GuardGlobals& all = *new GuardGlobals;  // Threads may outlive the program's statics.
+    static GuardGlobals& all = *new GuardGlobals;  // Threads may outlive the statics.
     return all;
   }
 
   GuardGlobals() {
     ::pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
                      [] {
-                       std::construct_at(&get().changed);  // Its waiters were the parent's.
+                       std::construct_at(&get().changed);  // The waiters were the parent's.
                        get().forking_thread = this_thread();
                        get().mutex.unlock();
                      });
@@ -57,14 +59,16 @@ void drop_stale_caches(const std::function<void()>& drop) {
 
 }  // namespace
 
+/// The open requests and the change in progress, for one guard or for all the guards that
+/// `share_with` has merged. The lock in GuardGlobals protects it.
 struct ModelGuard::RequestTable {
   struct GuardedRequest {
     Ticket ticket;
     ThreadNumber thread;
     Depth depth;
     bool is_queued;
-    /// True if it got in past a waiting change. Only deeper calls may join it in turn, or calls
-    /// that overlap could keep the change waiting for ever.
+    /// True if the request was admitted past a waiting change. Only deeper calls may join such a
+    /// request, since otherwise overlapping calls could keep the change waiting for ever.
     bool is_late;
   };
 
@@ -117,7 +121,7 @@ struct ModelGuard::RequestTable {
     if (device != nullptr && std::ranges::count(devices, device) == 0) devices.push_back(device);
   }
 
-  /// In a forked child, forgets the threads that did not come along.
+  /// In a forked child, drops the requests and the change of the threads that were not copied.
   void reset_after_fork() {
     std::erase_if(requests, [](const GuardedRequest& open) {
       return open.thread != GuardGlobals::get().forking_thread;
@@ -130,7 +134,7 @@ struct ModelGuard::RequestTable {
     is_shut = false;
     refusal = {};
     devices.clear();
-    static_cast<void>(new auto(std::exchange(marks, {})));  // They are the parent's to destroy.
+    static_cast<void>(new auto(std::exchange(marks, {})));  // The parent destroys the marks.
     process = {};
   }
 
@@ -143,7 +147,7 @@ struct ModelGuard::RequestTable {
   Status refusal = {};
   std::map<const void*, std::function<void()>> deferred = {};
   std::vector<Device*> devices = {};
-  /// The end of the last request's work, on each stream.
+  /// Maps each stream to the mark at the end of the last request's work on it.
   std::map<const void*, std::shared_ptr<const Mark>> marks = {};
   ProcessMark process = {};
 };
@@ -218,8 +222,8 @@ void ModelGuard::leave(Ticket ticket) {
     const std::vector<Device*> devices = table_->devices;
     held.unlock();
     Marks work;
-    // A stream that is capturing a graph runs nothing. A device that has failed has no work left,
-    // and says so at its next use.
+    // A failure to mark is ignored. A stream that is capturing a graph runs nothing, and a device
+    // that has failed has no work left and reports the failure at its next use.
     for (Device* device : devices) {
       static_cast<void>(attempt([&] { work.push_back(device->current_stream()->mark()); }));
     }
@@ -262,7 +266,7 @@ bool ModelGuard::watches(Device* device) const {
 }
 
 void ModelGuard::share_with(ModelGuard& other) {
-  other.lock().unlock();  // After a fork, that settles its gate.
+  other.lock().unlock();  // After a fork, locking resets the other guard's table.
   auto held = lock();
   wait_until(held, [&] {
     const auto is_free = [](const RequestTable& table) {
@@ -271,7 +275,7 @@ void ModelGuard::share_with(ModelGuard& other) {
     return table_ == other.table_ || (is_free(*table_) && is_free(*other.table_));
   });
   if (table_ == other.table_) return;
-  // The gate that this thread is changing, if any, is the one to keep.
+  // If this thread is changing one of the two models, that model's table is kept.
   const bool keeps_own = table_->changer != kNoThread;
   const std::shared_ptr<RequestTable> kept = keeps_own ? table_ : other.table_;
   const std::shared_ptr<RequestTable> dropped = keeps_own ? other.table_ : table_;
@@ -328,7 +332,7 @@ void ModelGuard::defer(const void* owner, std::function<void()> change) {
 
 void ModelGuard::make_deferred(Change& change) {
   auto held = lock();
-  if (table_->deferred.empty()) return;  // Another thread has made them.
+  if (table_->deferred.empty()) return;  // Another thread has made the changes.
   held.unlock();
   change.shut();
   held.lock();

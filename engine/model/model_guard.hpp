@@ -9,27 +9,29 @@
 
 namespace towline {
 
-/// Keeps a model's requests and the changes to its weights apart, and knows which version the model
-/// holds. All reloaders and streamers of one model share one. Any thread may call it.
+/// Keeps a model's requests from overlapping the changes to its weights, and knows which version
+/// the model holds. All reloaders and streamers of one model share one guard. Any thread may call
+/// it.
 ///
-/// Any number of requests may be open. New ones queue behind a change that is waiting for those to
-/// end. But one that could be part of an open request joins it, or the two would deadlock:
+/// Any number of requests may be open. A change waits for the open requests to end, and new
+/// requests queue behind the change. But a call that could be part of an open request joins that
+/// request, because the two would otherwise deadlock:
 ///
-/// - Anything joins a request that its own thread has open.
-/// - On any thread, a call joins a request that is less deep, such as a hold or a `generate`, and a
-///   submodule's call joins any request.
+/// - Any call joins a request that its own thread has open.
+/// - On any thread, a call joins a request that is less deep, such as a hold or a `generate`, and
+///   a submodule's call joins any request.
 class ModelGuard {
  public:
-  /// What a request calls, from the outside in. A submodule's depth is greater than `kModel`, and
-  /// grows with each level.
+  /// How far inside the model a request's call is. A submodule's depth is greater than `kModel`,
+  /// and grows with each level.
   using Depth = int;
   static constexpr Depth kHold = 0;
   static constexpr Depth kPipeline = 1;
-  /// A method that calls the whole model many times.
+  /// The depth of a method that calls the whole model many times.
   static constexpr Depth kGenerate = 2;
   static constexpr Depth kModel = 3;
 
-  /// Names an open request.
+  /// Identifies an open request.
   using Ticket = uint64_t;
 
   /// A thread calls `drop_caches` before its first request after a change of any model.
@@ -38,30 +40,33 @@ class ModelGuard {
   ModelGuard& operator=(const ModelGuard&) = delete;
   ~ModelGuard();
 
-  /// Opens a request, during which the weights are one version. With `makes_deferred`, one that
-  /// joins none first makes the deferred changes. It throws IncompleteError if the model holds
-  /// parts of two versions.
+  /// Opens a request, during which the weights are one version. With `makes_deferred`, a request
+  /// that joins no other first makes the deferred changes. Throws IncompleteError if the model
+  /// holds parts of two versions.
   Ticket enter(Depth depth, bool makes_deferred = true);
-  /// The same, but only if this thread has a request open, and so it never waits.
+  /// Opens a request only if this thread has one open already, and so never waits.
   std::optional<Ticket> enter_nested(Depth depth);
-  /// Opens one without waiting or checking, for work that is known to be part of a request which
-  /// is under way.
+  /// Opens a request without waiting or checking. Use it for work that is known to be part of a
+  /// request which is under way.
   Ticket join(Depth depth);
-  /// Any thread may end a request. A change also waits for the work that this thread's current
-  /// streams have been given by now.
+  /// Ends a request, on any thread. A later change also waits for the work that this thread's
+  /// current streams have been given so far.
   void leave(Ticket ticket);
   /// Ends the latest request that this thread opened. Returns false if it has none.
   bool leave_latest();
-  /// How many calls have begun: of the whole model, or of a part from outside any other call.
+  /// Returns how many calls have begun. It counts calls of the whole model, and calls of a
+  /// submodule that were made outside any other call.
   uint64_t calls() const;
-  /// Whether this thread has a `Change` of this model, or of one that shares its requests.
+  /// Returns true if this thread has a `Change` of this model, or of a model that shares its
+  /// requests.
   bool is_changed_by_this_thread() const;
 
-  /// Notes a device on which the model runs.
+  /// Records a device on which the model runs, so that a change waits for that device's work.
   void watch(Device* device);
   bool watches(Device* device) const;
-  /// For models that have weights in common. From now on, the requests of each exclude the changes
-  /// of both, and neither runs while one is torn.
+  /// Merges the requests of two models that have weights in common. From then on, the requests of
+  /// each model exclude the changes of both, and neither runs while one holds parts of two
+  /// versions.
   void share_with(ModelGuard& other);
 
   /// The right to change the weights, which one thread has at a time.
@@ -72,11 +77,11 @@ class ModelGuard {
     explicit Change(ModelGuard& guard);
     Change(const Change&) = delete;
     Change& operator=(const Change&) = delete;
-    /// Admits the requests that have queued, before any later change.
+    /// Admits the requests that have queued, ahead of any later change.
     ~Change();
 
-    /// Returns once no request is running, on any device. New ones throw `refusal`; or if that is
-    /// ok, they queue.
+    /// Blocks until no request is running on the host or on any device. New requests throw
+    /// `refusal`, or queue if `refusal` is ok.
     void shut(Status refusal = {});
 
    private:
@@ -86,13 +91,13 @@ class ModelGuard {
     ModelGuard& guard_;
   };
 
-  /// Leaves `change` for a later request to make, in place of any that `owner` left before. An
-  /// empty one only takes that back.
+  /// Leaves `change` for a later request to make, and replaces any change that `owner` left before.
+  /// An empty `change` only withdraws the earlier one.
   void defer(const void* owner, std::function<void()> change);
   /// Makes the deferred changes now, unless a request is open or a change is under way.
   void make_deferred_if_idle();
 
-  /// The ledger, which is locked for as long as this lives.
+  /// Gives access to the ledger, and holds the guard's lock for as long as it lives.
   class LockedLedger {
    public:
     Ledger* operator->() const { return &ledger_; }

@@ -19,7 +19,7 @@ std::vector<at::Tensor> tensors_of(const TensorSet& set) {
   return tensors;
 }
 
-/// The tensor does not keep `memory` alive.
+/// Returns a tensor over `view`'s bytes in `memory`. The tensor does not keep `memory` alive.
 at::Tensor tensor_at(const Memory& memory, const View& view) {
   Memory::Locator locator(memory);
   std::byte* data = locator.at(view.offset).data();
@@ -75,7 +75,7 @@ Layout RecordedSource::make_layout() const {
 }
 
 RecordedSource::ReadSchedule RecordedSource::make_schedule(const Layout& wanted) const {
-  plan_copy(layout_, wanted);  // It throws for a missing tensor or a mismatch.
+  plan_copy(layout_, wanted);  // This throws for a missing tensor or a mismatch.
   ReadSchedule schedule;
   std::vector<Layout::Entry> direct;
   std::vector<Layout::Entry> computed;
@@ -141,7 +141,8 @@ void RecordedSource::fill(const ReadSchedule& schedule, const Memory& into,
                           bool keeps_buffers) const {
   Device* device = into.sole_device();
   if (device != nullptr) use_side_stream(*device);
-  // A layout that is read only once may hold an embedding, whose buffer would be too large to keep.
+  // Only a layout that is read again keeps its buffers. A layout that is read once may hold an
+  // embedding, whose buffer would be too large to keep.
   std::array<Memory, 2> temporary;
   std::array<Memory, 2>& buffers = keeps_buffers ? buffers_ : temporary;
   const std::vector<FormulaBatch>& batches = schedule.batches;
@@ -179,7 +180,7 @@ void RecordedSource::compute(const FormulaBatch& batch, const TensorSet& inputs,
       unused = unused.subspan(formula.inputs.size());
     }
   });
-  // After a failure too, since nothing may touch the memory once the transfer has ended.
+  // The wait follows a failure too, since nothing may touch the memory after the transfer ends.
   for (Device* device : into.devices()) device->current_stream()->mark()->wait();
   computed.check();
 }

@@ -8,10 +8,12 @@
 
 namespace towline {
 
-/// Another source's tensors, as a model's loader would make them. Any thread may use it.
+/// A source that gives another source's tensors as a model's loader would make them. Any thread may
+/// use it.
 ///
-/// A tensor with a recipe, or with a namesake in the other source, is read straight into its place.
-/// One with a formula is computed on a thread of this source's, while the next one's inputs arrive.
+/// A tensor that has a recipe, or whose name the base source has, is read straight into its place.
+/// A tensor that has a formula is computed on this source's own thread, while the inputs of the
+/// next one arrive.
 class RecordedSource final : public Source {
  public:
   /// Throws, naming the tensor, unless `base` has what the recipes and formulas need.
@@ -19,7 +21,7 @@ class RecordedSource final : public Source {
 
   const std::shared_ptr<const Source>& base() const { return base_; }
 
-  /// An entry's offset is that of its first part in the other source, so that tensors which are
+  /// An entry's offset is that of its first part in the base source, so that tensors which are
   /// packed in the order of their offsets are read in few runs.
   const Layout& layout() const override { return layout_; }
   std::string describe() const override { return base_->describe(); }
@@ -34,12 +36,12 @@ class RecordedSource final : public Source {
     Recipes recipes;
   };
 
-  /// How the tensors of one destination's layout are filled.
+  /// The reads and computations that fill the tensors of one destination layout.
   struct ReadSchedule {
     std::shared_ptr<const Layout> direct;
     Recipes recipes;
     std::vector<FormulaBatch> batches;
-    /// Of the largest batch.
+    /// The size of the largest batch's inputs.
     uint64_t input_bytes = 0;
   };
 
@@ -52,18 +54,19 @@ class RecordedSource final : public Source {
   const Recipes recipes_;
   const Formulas formulas_;
   const Layout layout_;
+  /// Guards `schedules_`, which caches the schedule of each destination layout that is still alive.
   mutable std::mutex mutex_;
   mutable std::map<std::weak_ptr<const Layout>, std::shared_ptr<const ReadSchedule>,
                    std::owner_less<>>
       schedules_;
-  /// Where inputs land. Blocks that are streamed reuse them, so that a NIC registers them once.
-  /// Only the copier's thread touches them.
+  /// The two buffers that receive inputs in turn. Streamed blocks reuse them, so that a NIC
+  /// registers them once. Only the copier's thread touches them.
   mutable std::array<Memory, 2> buffers_;
-  /// It is last, so that its thread ends before the other members go.
+  /// This member is last, so that its thread ends before the other members are destroyed.
   Copier copier_;
 };
 
-/// Reads a formula's inputs from `source`, and gives its value on the host.
+/// Reads a formula's inputs from `source`, and returns the formula's value on the host.
 at::Tensor evaluate(const Source& source, const Formula& formula);
 
 }  // namespace towline

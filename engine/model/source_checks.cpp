@@ -11,7 +11,8 @@ bool is_index(std::string_view component) {
   return !component.empty() && component.find_first_not_of("0123456789") == std::string_view::npos;
 }
 
-/// The modules that a model's names imply. A module's path ends in a dot, and the root's is empty.
+/// The modules that a model's tensor names imply. A module's path ends in a dot, and the root's
+/// path is empty.
 class ModuleTree {
  public:
   explicit ModuleTree(const std::vector<std::string>& names) {

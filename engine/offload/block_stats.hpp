@@ -4,20 +4,21 @@
 
 namespace towline {
 
-/// Where one block's time went, or all the blocks'.
+/// The counts and times of one block, or their totals over all blocks.
 struct BlockStats {
-  /// Forward and backward.
+  /// The number of forward and backward runs.
   uint64_t runs = 0;
-  /// Those that were then used, and their bytes.
+  /// The number of fetches that a run then used, and their bytes.
   uint64_t fetches = 0;
   uint64_t bytes_fetched = 0;
   uint64_t bytes_written_back = 0;
-  /// In which one of those fetches was moving.
+  /// The time during which one of those fetches was moving bytes.
   Duration transfer_time{};
   Duration compute_time{};
-  /// In which compute waited: for the block, for its write-back, or while the next fetch was begun.
+  /// The time that compute waited for the block, for its write-back, or for the next fetch to be
+  /// started.
   Duration stall_time{};
-  /// In which it would have waited, and ran deferred work instead.
+  /// The time that compute would have waited, and spent on deferred work instead.
   Duration deferred_time{};
 };
 

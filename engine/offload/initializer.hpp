@@ -7,21 +7,21 @@
 
 namespace towline {
 
-/// Makes a model's first values, block by block.
+/// Makes a model's initial values, block by block.
 struct Initializer {
-  /// Fills the tensors of the block at that path in place; or for "", those in no block. That comes
-  /// first, while the blocks are still on `meta`.
+  /// Fills in place the tensors of the block at the given path. For the path "" it fills the
+  /// tensors that are in no block. That call comes first, while the blocks are still on `meta`.
   std::function<void(const std::string& block)> fill;
   uint64_t seed = 0;
 
-  /// Calls `fill` with no gradients, and with the generators of the CPU and `device` seeded by
-  /// `seed` and the path. So a block's values depend on no other block. The generators are then
-  /// put back as they were.
+  /// Calls `fill` with gradients off, and with the generators of the CPU and `device` seeded from
+  /// `seed` and the path, so that a block's values depend on no other block. Afterwards it restores
+  /// the generators' states.
   void run(const std::string& block, const Device* device = nullptr) const;
 };
 
-/// Gives the model's tensors that are on `meta` a place in one new arena, and fills them there.
-/// If it throws, they are on `meta` again. `adjacent` holds patterns for `find_adjacent`.
+/// Gives the model's tensors that are on `meta` a place in one new arena, and fills them there. If
+/// this throws, the tensors are on `meta` again. `adjacent` holds patterns for `find_adjacent`.
 Arena initialize(const ModelState& model, const std::vector<std::string>& blocks,
                  const Initializer& initializer, Location location = {},
                  const Adjacent& adjacent = {});

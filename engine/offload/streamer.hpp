@@ -9,49 +9,51 @@ namespace towline {
 
 class StreamerState;
 
-/// Runs a model with only some of its blocks in memory. Any thread may call it, but one block runs
-/// at a time.
+/// Runs a model with only some of its blocks in memory. Any thread may call it, but only one block
+/// runs at a time.
 ///
 /// A block's weights are in a slot between `enter` and `leave`, and again while autograd runs the
-/// block's part of a backward pass. At other times those that were offloaded to host memory are
-/// there, and others are placeholders, which have a shape and no values. Buffers, and weights that
-/// are tied across blocks or lie in none, are never streamed.
+/// block's part of a backward pass. At other times, weights that were offloaded to host memory
+/// point there, and other weights are placeholders, which have a shape and no values. Buffers are
+/// never streamed, nor are weights that are tied across blocks or lie in no block.
 class Streamer {
  public:
   struct Stats : BlockStats {
     uint64_t slots = 0;
-    /// Of one slot.
+    /// The size of one slot.
     uint64_t slot_bytes = 0;
-    /// Of the tensors that are not streamed.
+    /// The bytes of the tensors that are not streamed.
     uint64_t resident_bytes = 0;
-    /// Of the blocks, shards and cache in host memory.
+    /// The bytes of the blocks, shards and cache in host memory.
     uint64_t host_bytes = 0;
-    /// By block.
+    /// Whether each block is streamed, and each block's own stats.
     std::vector<bool> streamed = {};
     std::vector<BlockStats> blocks = {};
   };
 
-  /// With a source or `init`, the tensors may be on `meta`. If it throws, the model is unchanged.
+  /// With a source or `init`, the model's tensors may be on `meta`. If the constructor throws, the
+  /// model is unchanged.
   Streamer(const ModelState& model, const OffloadOptions& options);
   Streamer(Streamer&&) noexcept;
-  /// Copies nothing, and waits for other ranks only in the all-gathers that it has begun. Blocks in
-  /// host memory stay there, and other streamed ones go to `meta`.
+  /// Copies nothing, and waits for other ranks only in the all-gathers that have begun. Blocks in
+  /// host memory stay there, and the other streamed blocks go to `meta`.
   ~Streamer();
 
   const std::vector<std::string>& blocks() const;
 
-  /// Waits for a block and gives its weights their slot. On a GPU it is the current stream that
-  /// waits, and the block must run there. After an error it can be called again. A block that this
-  /// thread entered and never left is left first.
+  /// Waits for a block, and points its weights at their slot. On a GPU the current stream does the
+  /// waiting, and the block must run on that stream. After an error, `enter` can be called again. A
+  /// block that this thread entered and never left is left first.
   void enter(size_t block);
 
-  /// Frees the slot for the next fetch, and makes autograd bring the block back for what leads to
-  /// its `outputs`. Does nothing unless this thread is in `block`. A change to the weights is
-  /// written back to host memory; if they came from elsewhere, it is dropped and this throws.
+  /// Frees the slot for the next fetch, and makes autograd bring the block back for the nodes that
+  /// lead to `outputs`. Does nothing unless this thread is in `block`. A change to the weights is
+  /// written back to host memory. If the weights came from elsewhere, the change is dropped and
+  /// this throws.
   void leave(size_t block, at::TensorList outputs = {});
 
-  /// `body()`, between `enter` and `leave`. A result that is a tensor, or a list or tuple of them,
-  /// is the block's outputs.
+  /// Calls `body()` between `enter` and `leave`. If the result is a tensor, or a list or tuple of
+  /// tensors, those are the block's outputs.
   template <class Body>
   auto run(size_t block, Body&& body) {
     enter(block);
@@ -71,44 +73,45 @@ class Streamer {
   }
 
   /// Takes every tensor's values from `source` from now on, but never changes them during a pass.
-  /// It is done at once on the thread that runs the model, if that is between passes, and otherwise
-  /// by the next `begin_pass`. After a failure no block runs until one of those has succeeded.
+  /// If the caller is the thread that runs the model and no pass is open, the update is made at
+  /// once. Otherwise the next `begin_pass` makes it. After a failure, no block runs until an
+  /// `update` or a `begin_pass` has succeeded.
   void update(const std::shared_ptr<const Source>& source);
 
-  /// An update for a model whose state may be more, or other, than the tensors that it began with.
+  /// An update for a model whose state may differ from the tensors that the streamer began with.
   struct Update {
-    /// It has a namesake of each tensor that is streamed.
+    /// The new source, which has a tensor of the same name for each streamed tensor.
     std::shared_ptr<const Source> blocks;
     /// Loads everything else, while no block can run.
     std::function<void()> load_rest;
   };
-  /// The same, but `prepare` is called only when no pass is open, right before the change. If it
-  /// throws, nothing has changed and the update is dropped.
+  /// Works as `update` does, but calls `prepare` right before the change, when no pass is open. If
+  /// `prepare` throws, nothing has changed and the update is dropped.
   void update_with(std::function<Update()> prepare);
 
-  /// These say when this thread is in a pass of the whole model. Passes nest, and each must be
-  /// ended. They are the passes of the model's reloaders too.
+  /// These two calls mark where this thread begins and ends a pass of the whole model. Passes nest,
+  /// and each must be ended. The model's reloaders wait for the same passes.
   void begin_pass();
   void end_pass();
-  /// The source in use, if there is one.
+  /// Returns the source in use, or null if there is none.
   std::shared_ptr<const Source> source() const;
-  /// Its number, if it is a version in a pool.
+  /// Returns the source's version number, if the source is a version in a pool.
   std::optional<uint64_t> version() const;
 
-  /// Host copies of those of `tensors` that are the block's placeholders, or views of them.
+  /// Returns host copies of those of `tensors` that are the block's placeholders, or views of them.
   NamedTensors copy_values(size_t block, const NamedTensors& tensors);
-  /// Makes one such tensor resident for good, outside the budget. It is for a weight that the model
-  /// turns out to use outside its block.
+  /// Makes one of the block's placeholders resident for good, outside the budget. Use it for a
+  /// weight that the model turns out to use outside its block.
   void keep_resident(size_t block, const at::Tensor& tensor);
 
   Stats stats() const;
-  /// The latest runs and transfers, in the Trace Event Format, which Perfetto opens.
+  /// Writes the latest runs and transfers in the Trace Event Format, which Perfetto opens.
   void save_trace(const std::filesystem::path& path) const;
 
-  /// Ends the streaming, for good. Each tensor that was packed gets a storage of its own and its
-  /// strides back, on the device that it came from. Without `restore`, blocks that are not in host
-  /// memory go to `meta` instead. It returns what went amiss without stopping it: a source that
-  /// failed, which also leaves blocks on `meta`, or a change that could not be kept.
+  /// Ends the streaming for good. Each tensor that was packed gets back its strides and a storage
+  /// of its own, on the device that it came from. Without `restore`, blocks that are not in host
+  /// memory go to `meta` instead. Returns any failure that did not stop the call, such as a change
+  /// that could not be kept, or a source that failed, which leaves blocks on `meta`.
   Status detach(bool restore = true);
 
  private:

@@ -6,10 +6,11 @@
 
 namespace towline {
 
-/// Work that can wait, such as weight gradients. Any thread may use it.
+/// A queue of work that can wait, such as weight gradients. Any thread may use it.
 ///
-/// Pieces run in the order that they were put, one at a time, on the thread of whichever call runs
-/// them. One that throws is gone, its error leaves that call, and the rest stay queued.
+/// Pieces of work run one at a time, in the order that they were put, on the thread of whichever
+/// call runs them. If a piece throws, it is dropped, that call throws the error, and the other
+/// pieces stay queued.
 class WorkQueue {
  public:
   using Work = std::function<void()>;
@@ -17,14 +18,15 @@ class WorkQueue {
   /// Throws InvalidArgumentError for a capacity of 0.
   explicit WorkQueue(size_t capacity, bool enabled = true);
 
-  /// Queues `work`, then runs the oldest while there are more than `capacity`. While the queue is
-  /// disabled, that runs them all.
+  /// Queues `work`, and then runs the oldest pieces until at most `capacity` are left. While the
+  /// queue is disabled, this runs all pieces.
   void put(Work work);
-  /// False if there was none.
+  /// Runs the oldest piece. Returns false if the queue is empty.
   bool run_next();
-  /// The same, but also false while another thread is running a piece, where that would wait.
+  /// Works as `run_next` does, but returns false instead of waiting while another thread is running
+  /// a piece.
   bool try_run_next();
-  /// Returns once all have run, even one that another thread had started.
+  /// Blocks until all pieces have run, including a piece that another thread had started.
   void drain();
 
   size_t size() const;
@@ -32,15 +34,15 @@ class WorkQueue {
   size_t capacity() const { return capacity_; }
 
   bool enabled() const;
-  /// Leaves what is queued as it is.
+  /// Enables or disables the queue. Pieces that are already queued stay queued.
   void set_enabled(bool enabled);
 
  private:
-  /// Runs the oldest, if more than `kept` are queued.
+  /// Runs the oldest piece, if more than `kept` are queued.
   bool run_beyond(size_t kept);
 
   const size_t capacity_;
-  /// Held while a piece runs, which may itself call in.
+  /// This lock is held while a piece runs. It is recursive, because a piece may call the queue.
   std::recursive_mutex running_;
   mutable std::mutex mutex_;
   std::deque<Work> pieces_;

@@ -15,7 +15,8 @@
 namespace towline {
 namespace {
 
-/// The shape that `name` has at the source, as its recipe cuts and joins it. The planner checks it.
+/// Returns the shape that `name` has at the source, once its recipe has cut and joined it. The
+/// planner checks that shape later.
 Dims shape_at(const Layout& source, const std::string& name, const at::Tensor& tensor,
               const Recipes& recipes) {
   const Recipes::Entry* found = recipes.find(name);
@@ -24,7 +25,8 @@ Dims shape_at(const Layout& source, const std::string& name, const at::Tensor& t
   return join_parts(source, found->second.parts, found->second.dim).shape;
 }
 
-/// What `buffer` holds for the layer's tensors, under the model's names, with formulas worked out.
+/// Returns the tensors that `buffer` holds for the layer, under the model's names, and evaluates
+/// those that have formulas.
 NamedTensors unpack_buffer(const Layer& layer, const TensorSet& buffer) {
   const NamedTensors received = make_tensors(buffer.layout(), place(buffer));
   auto next = received.begin();
@@ -43,7 +45,8 @@ NamedTensors unpack_buffer(const Layer& layer, const TensorSet& buffer) {
   return arrived;
 }
 
-/// A value for each of the layer's tensors that has one in `arrived` or `made`.
+/// Returns a value for each of the layer's tensors, from `made` or else from `arrived`. The value
+/// is undefined if neither has one.
 std::vector<at::Tensor> match_values(const Layer& layer, const NamedTensors& arrived,
                                      const NamedTensors& made) {
   std::unordered_map<std::string_view, size_t> numbers;
@@ -93,7 +96,7 @@ void check_transformed(const Layer& layer, const std::vector<at::Tensor>& values
   }
 }
 
-/// Returns once the device has done it.
+/// Copies each defined value to its tensor in the layer, and blocks until the device has finished.
 void assign(const Layer& layer, const std::vector<at::Tensor>& values) {
   NamedTensors from;
   NamedTensors to;
@@ -115,7 +118,7 @@ void assign(const Layer& layer, const std::vector<at::Tensor>& values) {
 
 }  // namespace
 
-/// A layer on its way. Dropping it stops that.
+/// The reads in flight for one layer, and their buffer. The destructor cancels the reads.
 struct LayerLoader::LayerReads {
   LayerReads() = default;
   LayerReads(LayerReads&&) = default;
@@ -179,7 +182,7 @@ void LayerLoader::prepare() {
   for (const LayerPlan& plan : plans_) {
     const Layer& layer = plan.layer;
     for (const auto& [name, tensor] : plan.direct) {
-      // One that the source lacks is filled through another that overlaps it.
+      // A tensor that the source lacks is filled through another tensor that overlaps it.
       if (find_ingredient(weights_.layout(), name, layer.recipes) == nullptr) continue;
       entries.push_back(describe({{name, tensor}}).entries().front());
     }

@@ -5,34 +5,43 @@
 
 namespace towline {
 
-/// Brings one version into layers. A tensor that needs no cast, formula or transform is read
-/// straight into its place. One thread at a time.
+/// Reads one version of a model into the model's layers. A tensor that needs no cast, formula or
+/// transform is read straight into its place, and the others go through a buffer.
+///
+/// `Reloader::reload` and `load_into` each make a loader for one load. They use it on their
+/// caller's thread, where the callbacks and any transform run too.
 class LayerLoader {
  public:
   struct LoadCallbacks {
+    /// This is called just before a layer's values start to change, perhaps twice for one layer.
     std::function<void(const Layer&)> on_touch;
+    /// This is called once a layer has its new values, on its device too.
     std::function<void(const Layer&, uint64_t received)> on_loaded = [](auto&&...) {};
+    /// This is called with the bytes that buffers and a transform's results now take.
     std::function<void(uint64_t bytes)> on_extra = [](auto&&...) {};
   };
 
-  /// Moves nothing. Throws, naming the tensor, unless the version can fill each, or leaves it to a
-  /// transform. `weights` and `options` must outlive it.
+  /// Plans the reads, and moves no bytes. Throws, naming the tensor, unless each tensor can be
+  /// filled from the version or is left to a transform. `weights` and `options` must outlive the
+  /// loader.
   LayerLoader(const Weights& weights, std::vector<Layer> layers, const LoadOptions& options);
 
-  /// The bytes that are to be received.
+  /// Returns the number of bytes that the load will receive.
   uint64_t expected() const { return expected_; }
 
-  /// With fan-out, receives everything into host memory. It changes no tensor.
+  /// With fan-out, receives everything into host memory. Otherwise does nothing. No tensor changes.
   void prepare();
-  /// After `prepare`. However it ends, nothing is still being written.
+  /// Loads the layers in order. Call `prepare` first. Whether this returns or throws, nothing is
+  /// still being written afterwards.
   void run(const LoadCallbacks& callbacks) const;
 
  private:
-  /// How one layer's values arrive.
+  /// How one layer's tensors are read. The tensors in `direct` are read straight into place.
   struct LayerPlan {
     Layer layer;
     NamedTensors direct = {};
-    /// Packed: the others that the source has, as it has them; and the inputs of formulas.
+    /// The packed layout of the layer's buffer. It holds the other tensors as the source has them,
+    /// and the inputs of formulas.
     std::shared_ptr<const Layout> buffered = {};
     uint64_t nbytes = 0;
   };

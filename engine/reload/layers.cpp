@@ -29,7 +29,7 @@ void fill_in_names(std::vector<Excerpt>& parts, const std::string& name) {
   }
 }
 
-/// Whether they take the same blocks, whatever tensors they take them from.
+/// Returns true if both lists make the same cuts, whichever tensors they cut.
 bool cut_alike(const std::vector<Excerpt>& first, const std::vector<Excerpt>& second) {
   return std::ranges::equal(first, second, [](const Excerpt& one, const Excerpt& other) {
     return one.cuts == other.cuts && one.dim == other.dim && one.stacks == other.stacks &&
@@ -37,6 +37,7 @@ bool cut_alike(const std::vector<Excerpt>& first, const std::vector<Excerpt>& se
   });
 }
 
+/// Checks a load's options against the model and the source, and groups the tensors into layers.
 class LayerGrouper {
  public:
   LayerGrouper(const ModelState& model, const Source& source, const LoadOptions& options)
@@ -46,7 +47,7 @@ class LayerGrouper {
         asked_(model.named_as_in(source_)),
         wanted_(asked_.size(), true),
         leaders_(asked_.size()) {
-    // As for the planner, a lone tensor needs no name on either side.
+    // A lone tensor needs no name on either side, as in the planner.
     if (asked_.size() == 1 && source_.entries().size() == 1 &&
         (name(0).empty() || source_.entries()[0].name.empty())) {
       asked_[0].first = source_.entries()[0].name;
@@ -96,7 +97,8 @@ class LayerGrouper {
     return block ? options_.blocks[*block] : module_of(tensor);
   }
 
-  /// Tensors that share bytes go with the first of them. Of a tied one's names, the best is kept.
+  /// Puts tensors that share bytes in the layer of the first of them. A tied tensor is loaded under
+  /// only one of its names, which is the one with the highest priority.
   void join(const Layout::Extent& extent) {
     if (extent.entries.size() == 1) return;
     const size_t leader = std::ranges::min(extent.entries);

@@ -5,22 +5,25 @@
 
 namespace towline {
 
-/// Tensors that are loaded together. No other layer shares their bytes.
+/// A group of tensors that are loaded together. No other layer shares their bytes.
 struct Layer {
   std::string name;
-  /// Under the names to ask the source for. One that is tied is here once.
+  /// The tensors, under the names to ask the source for. A tied tensor appears once.
   NamedTensors tensors = {};
-  /// The model's name for each.
+  /// The model's name for each of `tensors`.
   std::vector<std::string> names = {};
-  /// By the names in `tensors`.
+  /// The recipes and formulas, keyed by the names in `tensors`.
   Recipes recipes = {};
   Formulas formulas = {};
   uint64_t nbytes = 0;
 };
 
-/// In the model's order; or without `apart`, all as one.
-/// Throws NotFoundError for a recipe or a skip that no tensor answers to, and MismatchError if the
-/// source is not this model's.
+/// Groups a model's tensors into layers, in the model's order. Without `apart`, all tensors form
+/// one layer. `Reloader::reload` and `load_into` call this on their caller's thread, and pass the
+/// result to a LayerLoader.
+///
+/// Throws NotFoundError for a recipe or a skip pattern that matches no tensor, and MismatchError if
+/// the source is not this model's.
 std::vector<Layer> find_layers(const ModelState& model, const Source& source,
                                const LoadOptions& options, bool apart = true);
 

@@ -9,7 +9,8 @@
 namespace towline {
 namespace {
 
-/// Gives memory to the tensors that are on `meta`, and takes it back if `fill` throws.
+/// Gives memory to the tensors that are on `meta`, and calls `fill`. If that throws, those tensors
+/// go back to `meta`.
 void fill_off_meta(const NamedTensors& tensors, std::optional<Location> location,
                    const std::function<void()>& fill) {
   const NamedTensors on_meta = only_on_meta(tensors);

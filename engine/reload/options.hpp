@@ -6,26 +6,29 @@
 
 namespace towline {
 
-/// How a model's tensors get their values from a version.
+/// Options for how a model's tensors get their values from a version.
 struct LoadOptions {
-  /// By the model's names.
+  /// The recipes, keyed by the model's tensor names.
   Recipes recipes = {};
-  /// Whether a tensor may have another dtype than its source. Such a one is received into a buffer.
+  /// If true, a tensor may have another dtype than its source. Such a tensor is received into a
+  /// buffer, and then cast.
   bool cast = false;
-  /// See `Weights::fan_out`. The whole copy arrives before any tensor changes.
+  /// If true, the load uses `Weights::fan_out`. The whole copy arrives before any tensor changes.
   bool fan_out = false;
-  /// Tensors to leave as they are: those in whose name one of these is found, as whole components.
+  /// Patterns for the tensors to leave as they are. A pattern matches a name that contains it as
+  /// whole components.
   std::vector<std::string> skip = {};
-  /// The paths of the layers. By default, a tensor's layer is its path up to the first number in
-  /// it, or else the module that it is in.
+  /// The paths of the layers. By default, a tensor's layer is its path up to the first number, or
+  /// the module that holds the tensor if the path has no number.
   std::vector<std::string> blocks = {};
-  /// Gets what the source has for one layer, in the source's dtypes and shapes, and gives values
-  /// for any of the layer's tensors. The rest take what arrived.
+  /// A function that gets one layer's tensors in the source's dtypes and shapes, and returns values
+  /// for any of the layer's tensors. The other tensors take the values that arrived.
   std::function<NamedTensors(const std::string& layer, const NamedTensors& arrived)> transform = {};
-  /// By the model's names. A tensor that has one needs no recipe.
+  /// The formulas, keyed by the model's tensor names. A tensor that has a formula needs no recipe.
   Formulas formulas = {};
-  /// Whether it is an error that the version has more blocks than the model, or more tensors in one
-  /// of its layers. With recipes or `skip`, it is taken that a part is wanted.
+  /// If true, it is an error for the version to have more blocks than the model, or more tensors in
+  /// one of the model's layers. With recipes or `skip` there is no such check, since only a part is
+  /// wanted.
   bool strict = true;
 };
 

@@ -43,6 +43,7 @@ struct StagedLayers {
     }
   }
 
+  /// Copies the staged values into the model's own tensors. No pass may be running.
   void copy_to_model(ModelGuard& guard, Ledger::Stamp stamp) const {
     // All are borrowed first, so that nothing but a failing device can stop the switch halfway.
     std::vector<TensorSet> places;

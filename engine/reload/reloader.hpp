@@ -10,37 +10,42 @@
 namespace towline {
 
 struct ReloadOptions {
-  /// Loads a second copy while passes go on, and then switches to it all at once, or not at all.
+  /// If true, a reload fills a second copy while passes go on, and then switches to that copy all
+  /// at once, or not at all.
   bool staged = false;
-  /// Whether a pass waits for a reload that is under way. Otherwise it throws IncompleteError.
+  /// If true, a pass waits for a reload that is under way. Otherwise the pass throws
+  /// IncompleteError.
   bool wait = true;
 };
 
-/// Of the reload under way, or else of the last.
+/// The progress of the reload that is under way, or else of the last reload.
 struct ReloadProgress {
-  /// To be received, and received into the model or its staged copy so far.
+  /// The bytes that the reload will receive, and the bytes that it has received so far into the
+  /// model or its staged copy.
   uint64_t bytes_expected = 0;
   uint64_t bytes_loaded = 0;
-  /// Held beside the model's own tensors, on their devices: now, and at the most.
+  /// The bytes that the reload holds beside the model's own tensors, on their devices, and the most
+  /// that it has held.
   uint64_t bytes_held = 0;
   uint64_t peak_bytes_held = 0;
 };
 
 /// Gives a live model new values in place, layer by layer. No pass sees two versions, and no tensor
 /// moves. The reloaders and streamers of one model share its passes and its version. Any thread may
-/// call it.
+/// call a reloader.
 class Reloader {
  public:
   /// The model must be on the devices that it is to run on.
   explicit Reloader(const ModelState& model, ReloadOptions options = {});
 
-  /// A pass: from `enter` to `leave` on one thread, the weights are one version and do not change.
-  /// That covers the work which the thread's current streams have been given by `leave`.
-  /// After a reload has failed halfway, `enter` throws IncompleteError until one succeeds.
+  /// These two calls begin and end a pass on one thread. During a pass the weights are one version,
+  /// and do not change. The pass covers the work that the thread's current streams have been given
+  /// by the time of `leave`. After a reload has failed halfway, `enter` throws IncompleteError
+  /// until a reload succeeds.
   void enter();
   void leave();
 
-  /// `body()`, as a pass.
+  /// Calls `body()` as one pass.
   template <class Body>
   auto run(Body&& body) {
     enter();
@@ -48,17 +53,19 @@ class Reloader {
     return body();
   }
 
-  /// Waits for the passes under way, runs `when_quiet`, loads, and runs `when_loaded` before any
-  /// pass can begin. A mismatch changes nothing, unless only a transform can show it. After a
-  /// failure, this reloader's next reload of the same version goes on with the layers that lack it.
+  /// Waits for the open passes, runs `when_quiet`, loads the version, and runs `when_loaded` before
+  /// any pass can begin. A mismatch changes nothing, unless only a transform can reveal it. After a
+  /// failure, this reloader's next reload of the same version loads only the layers that lack it.
   void reload(const Weights& weights, const ModelState& model, const LoadOptions& how = {},
               const std::function<void()>& when_quiet = {},
               const std::function<void()>& when_loaded = {});
 
   ReloadProgress progress() const;
-  /// In the model's order. Empty before the first reload.
+  /// Returns each layer's version, in the model's order. The result is empty before the first
+  /// reload.
   std::vector<LayerVersion> versions() const;
-  /// That of all layers: 0 before any reload, and none while they differ.
+  /// Returns the version that all layers hold. It is 0 before any reload, and empty while they
+  /// differ.
   std::optional<uint64_t> version() const;
 
  private:
@@ -66,7 +73,7 @@ class Reloader {
 
   const ReloadOptions options_;
   const std::shared_ptr<ModelGuard> guard_;
-  /// Tells this reloader from all others in the ledger's stamps.
+  /// Distinguishes this reloader from all others in the ledger's stamps.
   const uint64_t number_;
   /// Guards `progress_`, which the reloading thread writes and any thread may read.
   mutable std::mutex mutex_;

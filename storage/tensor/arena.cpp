@@ -12,7 +12,7 @@ struct ArenaTensors final : VersionCounts {
   Memory memory;
 };
 
-/// `set`, but a write to it counts as a change of each of its `views`.
+/// Returns `set` with one difference: a write to it raises the version count of each of `views`.
 TensorSet counting_writes(const TensorSet& set, const NamedTensors& views) {
   const auto counts = std::make_shared<ArenaTensors>();
   counts->memory = set.memory();

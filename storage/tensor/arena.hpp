@@ -8,8 +8,9 @@
 
 namespace towline {
 
-/// Named tensors in one allocation, so that one registration serves them all. See `pack_layout` for
-/// where each lies. Copies share the memory, and each tensor keeps it alive.
+/// Named tensors in one allocation, so that one registration serves them all. `pack_layout` decides
+/// where each tensor lies. Copies of an arena share its memory, and each tensor keeps the memory
+/// alive.
 class Arena {
  public:
   struct Spec {
@@ -18,33 +19,34 @@ class Arena {
     Dims shape;
   };
 
-  // In these three, `adjacent` holds patterns for `find_adjacent`.
+  // In the next three functions, `adjacent` holds patterns for `find_adjacent`.
 
-  /// A copy of `tensors`: by default, on the device that they are on.
+  /// Copies `tensors` into a new arena, which by default is on the tensors' own device.
   static Arena pack(const NamedTensors& tensors, std::optional<Location> location = {},
                     const Adjacent& adjacent = {});
   /// Packs `tensors`, then points each of them into the arena, so that they keep their identity.
   static Arena adopt(const NamedTensors& tensors, std::optional<Location> location = {},
                      const Adjacent& adjacent = {});
-  /// Zeroed row-major tensors. Ordinary host memory is only taken as it is written.
+  /// Makes an arena of zeroed row-major tensors. Ordinary host memory is committed only as it is
+  /// written.
   static Arena empty(const std::vector<Spec>& specs, Location location = {},
                      const Adjacent& adjacent = {});
 
-  /// Views of tensors that are already in one allocation, as a pull or a load gives them. They
-  /// must have been packed with these `lists` adjacent.
+  /// Makes views of tensors that are already in one allocation, such as a pull or a load gives. The
+  /// tensors must have been packed with the same `lists` adjacent.
   explicit Arena(TensorSet tensors, const Adjacent& lists = {});
 
-  /// In the order given.
+  /// Returns the tensors, in the order that they were given.
   const NamedTensors& tensors() const { return views_; }
-  /// Throws NotFoundError.
+  /// Returns the tensor of that name, or throws NotFoundError.
   const at::Tensor& operator[](std::string_view name) const;
 
-  /// Padding included.
+  /// Returns the arena's size, including padding.
   uint64_t nbytes() const { return set_.memory().size(); }
-  /// The addresses to register: one region, or none when there are no bytes.
+  /// Returns the addresses to register. There is one region, or none when the arena has no bytes.
   std::vector<Region> regions() const;
 
-  /// So that an arena can be passed wherever the transport takes tensors.
+  /// This conversion lets an arena be passed wherever the transport takes tensors.
   operator TensorSet() const { return set_; }  // NOLINT(google-explicit-constructor)
 
  private:
@@ -52,7 +54,7 @@ class Arena {
   NamedTensors views_;
 };
 
-/// `tensors`, with any lazy conjugate or negation replaced by a copy that has it applied.
+/// Returns `tensors`, with each lazy conjugate or negation replaced by a copy that has it applied.
 NamedTensors resolved(NamedTensors tensors);
 
 }  // namespace towline

@@ -35,7 +35,7 @@ void check_movable(const at::Tensor& tensor, bool meta_allowed) {
   }
 }
 
-/// Reuses the memory that `view` has.
+/// Sets `view` to the tensor's dtype, shape and strides, and reuses the memory that `view` has.
 void set_view(View& view, const at::Tensor& tensor) {
   view.dtype = to_dtype(tensor.scalar_type());
   view.shape.assign(tensor.sizes().begin(), tensor.sizes().end());
@@ -43,8 +43,8 @@ void set_view(View& view, const at::Tensor& tensor) {
   view.validate();
 }
 
-/// Each tensor's objects lie beside its data, so each is a miss in the caches and the TLB. Asking
-/// for those further on lets the misses overlap.
+/// Prefetches the objects of the tensors that come later. Each tensor's objects lie beside its
+/// data, so each is a miss in the caches and the TLB, and prefetching lets the misses overlap.
 [[gnu::always_inline]] inline void prefetch_ahead(std::span<const TensorRef> rest) {
   const auto impl_at = [&](size_t index) { return rest[index].tensor->unsafeGetTensorImpl(); };
   if (rest.size() > 2 * kPrefetchLead) prefetch(impl_at(2 * kPrefetchLead));
@@ -53,16 +53,18 @@ void set_view(View& view, const at::Tensor& tensor) {
   }
 }
 
-/// Lays tensors end to end in their given order, with those that overlap in memory overlapping.
+/// Lays tensors end to end in their given order. Tensors that overlap in memory overlap in the
+/// layout too.
 class LayoutBuilder {
  public:
-  /// Part of the result's bytes, and the tensor whose storage they are in.
+  /// A range of the result's bytes, and the index of the tensor whose storage holds it.
   struct StorageRange {
     Region addresses;
     size_t tensor;
   };
 
-  /// `on_view` sees each tensor's name and view. `base_of` gives the address of its storage.
+  /// Calls `on_view` with each tensor's name and view. `base_of` must return the address of a
+  /// tensor's storage.
   template <class OnView, class BaseOf>
   LayoutBuilder(std::span<const TensorRef> tensors, bool meta_allowed, OnView on_view,
                 BaseOf base_of)
@@ -111,10 +113,11 @@ class LayoutBuilder {
   }
 
   void arrange() {
-    // A heap hands out long ascending runs, which a merge sort profits from and a quicksort does
-    // not.
+    // The heap hands out addresses in long ascending runs, on which a merge sort is faster than a
+    // quicksort.
     if (found_.size() > 1) std::ranges::stable_sort(found_, {}, &StorageRange::addresses);
-    // Runs of overlapping tensors, each under the position of the first that was given.
+    // Each cluster is a run of overlapping tensors, stored at the index of the first that was
+    // given.
     std::vector<std::span<const StorageRange>> clusters(offsets_.size());
     for (auto first = found_.begin(); first != found_.end();) {
       uint64_t end = first->addresses.end();
@@ -177,7 +180,8 @@ TensorSet borrow(std::span<const TensorRef> tensors) {
         owners[index] = borrowed->resize_lock.add(tensor.storage());
         borrowed->add(tensor);
         if (tensor.is_cuda() && owners[index]->device() == nullptr) {
-          // An offloaded weight in pinned memory, for which no transfer would wait on a stream.
+          // This is an offloaded weight in pinned memory. No transfer would wait on a stream for
+          // host memory, so the wait is here.
           to_device(tensor.device())->current_stream()->mark()->wait();
         }
         return address_of(tensor);
@@ -201,7 +205,7 @@ TensorSet borrow(const NamedTensors& tensors) { return borrow(refer_to(tensors))
 TensorSet borrow(const at::Tensor& tensor) { return borrow(std::array{TensorRef{"", &tensor}}); }
 
 Layout describe(const NamedTensors& tensors) {
-  // Storages on meta get made-up addresses, above any real one.
+  // Storages on `meta` get made-up addresses, above any real address.
   uint64_t next = uint64_t{1} << 63U;
   std::unordered_map<const c10::StorageImpl*, uint64_t> bases;
   const auto base_of = [&](const at::Tensor& tensor, size_t /*index*/) {

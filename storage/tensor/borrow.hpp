@@ -5,10 +5,11 @@
 
 namespace towline {
 
-/// CPU and CUDA tensors as the transport takes them, where they lie. Until the result and its
-/// copies are gone, their memory stays allocated and their storages cannot be resized. Each thread
-/// keeps the layouts of up to seven sets, so that borrowing a like one is quick. Throws
-/// InvalidArgumentError, naming the tensor, for one that is not plain strided memory.
+/// Describes CPU and CUDA tensors for the transport, without copying them. Until the result and its
+/// copies are destroyed, the tensors' memory stays allocated and their storages cannot be resized.
+/// Each thread caches the layouts of up to seven sets, so that borrowing a similar set again is
+/// quick. Throws InvalidArgumentError, naming the tensor, for a tensor that is not plain strided
+/// memory.
 TensorSet borrow(const NamedTensors& tensors);
 
 /// A name and a tensor that need only outlive the call.
@@ -17,13 +18,13 @@ struct TensorRef {
   const at::Tensor* tensor;
 };
 
-/// The same, for a caller that would have to copy its tensors' names and handles.
+/// Borrows tensors by reference, which saves the caller from copying their names and handles.
 TensorSet borrow(std::span<const TensorRef> tensors);
 
-/// One tensor, with an empty name.
+/// Borrows one tensor, under an empty name.
 TensorSet borrow(const at::Tensor& tensor);
 
-/// The layout that `borrow` would give. It takes tensors on `meta` too.
+/// Returns the layout that `borrow` would give. Unlike `borrow`, it accepts tensors on `meta`.
 Layout describe(const NamedTensors& tensors);
 
 }  // namespace towline

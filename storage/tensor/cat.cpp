@@ -14,7 +14,7 @@
 namespace towline {
 namespace {
 
-/// The view that holds all the tensors, from the start of the first that has elements.
+/// The view that covers all the tensors. It starts at the first tensor that has elements.
 struct JoinedView {
   Dims shape;
   Dims strides;
@@ -22,7 +22,8 @@ struct JoinedView {
   int64_t dim;
 };
 
-/// Why `tensor` cannot follow `first` in a view, wherever it lies. Empty if it can.
+/// Returns why `tensor` cannot follow `first` in one view, whatever its offset. The result is empty
+/// if it can.
 std::string_view find_difference(const at::Tensor& first, const at::Tensor& tensor, int64_t dim) {
   if (tensor.dtype() != first.dtype()) return "has another dtype";
   if (tensor.dim() != first.dim()) return "has another shape";
@@ -42,8 +43,9 @@ std::string_view find_difference(const at::Tensor& first, const at::Tensor& tens
   return {};
 }
 
-/// A tensor of size 1 along `dim` can state any stride there. If all are, and the second lies just
-/// past the first, it is that distance.
+/// Returns the joined view's stride along `dim`. A tensor of size 1 along `dim` can state any
+/// stride there. If all have size 1, and the second lies just past the first, the stride is the
+/// distance between those two.
 int64_t find_step(at::TensorList tensors, size_t first, int64_t dim) {
   for (const at::Tensor& tensor : tensors) {
     if (tensor.numel() != 0 && tensor.size(dim) > 1) return tensor.stride(dim);
@@ -57,8 +59,9 @@ int64_t find_step(at::TensorList tensors, size_t first, int64_t dim) {
   return head.stride(dim);
 }
 
-/// Whether autograd would miss a change to one of the tensors in their view. That has the first
-/// one's version count, and a node that checks the others only if one of them needs a gradient.
+/// Returns true if autograd would miss a change to one of the tensors in their joined view. The
+/// view has the first tensor's version count, and its node checks the other tensors only if one of
+/// them needs a gradient.
 bool would_hide_changes(at::TensorList tensors, const at::Tensor& head) {
   if (!at::GradMode::is_enabled() || head.is_inference() ||
       std::ranges::any_of(tensors, &at::Tensor::requires_grad)) {
@@ -69,7 +72,7 @@ bool would_hide_changes(at::TensorList tensors, const at::Tensor& head) {
   });
 }
 
-/// The view, or why there is none.
+/// Returns the joined view, or the reason why there is none.
 std::variant<JoinedView, std::string> find_view(at::TensorList tensors, int64_t dim) {
   if (!std::ranges::all_of(tensors, is_plain)) return "not all are plain strided tensors";
   const auto* const filled = std::ranges::find_if(tensors, &at::Tensor::numel);
@@ -107,7 +110,8 @@ std::variant<JoinedView, std::string> find_view(at::TensorList tensors, int64_t 
 struct CatView : torch::autograd::Function<CatView> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, at::TensorList tensors,
                             const JoinedView& joined) {
-    // Saved so that backward refuses a change to any of them, and not only to the first.
+    // The tensors are saved so that backward refuses a change to any of them, not only to the
+    // first.
     context->save_for_backward(tensors.vec());
     context->saved_data["dim"] = joined.dim;
     return tensors[joined.first].as_strided(joined.shape, joined.strides);
@@ -122,7 +126,7 @@ struct CatView : torch::autograd::Function<CatView> {
       parts.push_back(gradients[0].narrow(dim, start, tensor.size(dim)));
       start += tensor.size(dim);
     }
-    parts.emplace_back();  // For `joined`.
+    parts.emplace_back();  // The argument `joined` has no gradient.
     return parts;
   }
 };

@@ -6,11 +6,11 @@ namespace towline {
 
 enum class Copying : uint8_t { kIfNeeded, kAlways, kNever };
 
-/// `at::cat`, but a view where the tensors are neighbours in one storage along `dim`. Either way
-/// each gets its part of the gradient. A view that needs a gradient cannot be changed in place.
-/// If none needs one, autograd notices a change between forward and backward only in the first.
-/// Throws InvalidArgumentError if they cannot be joined, or with the reason if kNever cannot be
-/// met.
+/// Works as `at::cat` does, but returns a view when the tensors are adjacent along `dim` in one
+/// storage. Either way each tensor gets its part of the gradient. A view that needs a gradient
+/// cannot be changed in place. If no tensor needs a gradient, autograd notices a change between
+/// forward and backward only in the first tensor. Throws InvalidArgumentError if the tensors cannot
+/// be joined, or with the reason if `copy` is kNever and a copy is needed.
 at::Tensor cat(at::TensorList tensors, int64_t dim = 0, Copying copy = Copying::kIfNeeded);
 
 }  // namespace towline

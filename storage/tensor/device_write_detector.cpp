@@ -13,7 +13,7 @@ void DeviceWriteDetector::begin(Region bytes, std::shared_ptr<Stream> stream) {
   const std::scoped_lock lock(mutex_);
   compare();
   if (!pinned_) pinned_ = Allocation::create(sizeof(Checksums), Location::pinned(stream->device()));
-  if (summed_) stream->wait(*summed_);  // Checksums that were forgotten may be on another stream.
+  if (summed_) stream->wait(*summed_);  // A forgotten checksum may still be on another stream.
   cuda::queue_checksum(bytes, checksums().before, *stream);
   summed_ = stream->mark();
   const std::shared_ptr<Stream> writer = stream->device().current_stream();

@@ -6,9 +6,11 @@
 
 namespace towline {
 
-/// Finds out whether a GPU's bytes change between two points in a stream. The GPU takes the
-/// checksums, and the answer is asked for much later, so that the host can run ahead. Any thread
-/// may call it.
+/// Finds out whether a GPU's bytes change between two points in a stream. The GPU computes a
+/// checksum at each point, and the answer is asked for much later, so that the host can run ahead.
+///
+/// Each MovableStorage owns a detector. It calls `begin` on whichever thread asks PyTorch for a
+/// writable pointer, and the rest under the streamer's lock, so the detector has a lock of its own.
 class DeviceWriteDetector {
  public:
   DeviceWriteDetector() = default;
@@ -16,14 +18,17 @@ class DeviceWriteDetector {
   DeviceWriteDetector& operator=(const DeviceWriteDetector&) = delete;
   ~DeviceWriteDetector();
 
-  /// The work that this thread gives its current stream from now on comes after the first point.
+  /// Queues the first checksum on `stream`. Work that this thread queues on its current stream from
+  /// now on comes after that checksum.
   void begin(Region bytes, std::shared_ptr<Stream> stream);
-  /// Whether `bytes` now differ from what `begin` found. It waits for the GPU. They must be as many
-  /// as those, and equally aligned. Call it only between `begin` and `end`.
+  /// Returns true if `bytes` now differ from the bytes that `begin` found, and waits for the GPU to
+  /// tell. Both regions must have the same size and alignment. Call it only between `begin` and
+  /// `end`.
   bool differs_from_start(Region bytes);
-  /// Does nothing without a `begin`.
+  /// Queues the second checksum. Does nothing unless `begin` was called.
   void end();
-  /// Whether the bytes changed before an `end` that has not been asked about. It waits for that.
+  /// Returns true if the bytes changed before an `end` whose answer has not been taken yet. It
+  /// waits for that `end`'s checksum.
   bool take();
   /// Drops the answer for the latest `end`.
   void forget();
@@ -40,9 +45,9 @@ class DeviceWriteDetector {
   std::mutex mutex_;
   std::shared_ptr<Allocation> pinned_;
   Region bytes_;
-  /// Only between `begin` and `end`.
+  /// The stream of the checksums. It is set only between `begin` and `end`.
   std::shared_ptr<Stream> stream_;
-  /// Comes after the last write to `pinned_`.
+  /// A mark that comes after the GPU's last write to `pinned_`.
   std::shared_ptr<const Mark> summed_;
   bool is_pending_ = false;
   bool has_changed_ = false;

@@ -10,7 +10,8 @@
 namespace towline {
 namespace {
 
-// By way of the guard, so that this links to no CUDA library of PyTorch's.
+// CUDA is reached through PyTorch's device guard, so that Towline links to none of PyTorch's CUDA
+// libraries.
 const c10::impl::DeviceGuardImplInterface& cuda_guard() {
   if (!c10::impl::hasDeviceGuardImpl(c10::kCUDA)) throw ResourceError("this PyTorch has no CUDA");
   return *c10::impl::getDeviceGuardImpl(c10::kCUDA);

@@ -17,7 +17,7 @@
 namespace towline {
 namespace {
 
-/// Where each list of adjacent tensors ends, by where it starts.
+/// Maps the start offset of each list of adjacent tensors to the list's end offset.
 std::unordered_map<uint64_t, uint64_t> find_list_ends(const Layout& layout,
                                                       const Adjacent& adjacent) {
   std::unordered_map<uint64_t, uint64_t> ends;
@@ -34,7 +34,7 @@ std::unordered_map<uint64_t, uint64_t> find_list_ends(const Layout& layout,
   return ends;
 }
 
-/// How far before an extent its storage must start, for the widest of its dtypes to be aligned.
+/// Returns how far before an extent its storage must start, for its widest dtype to be aligned.
 uint64_t lead_of(const Layout& layout, const Layout::Extent& extent) {
   const auto width = [&](size_t index) { return layout.entries()[index].view.dtype.size(); };
   const size_t widest = std::ranges::max(extent.entries, {}, width);
@@ -54,10 +54,12 @@ at::Tensor make_tensor(const View& view, Placement placement) {
   return tensor;
 }
 
-// `set_data` would do, but that it refuses to cross between meta and a real device.
+// Gives the tensor another storage. `set_data` would do this, but it refuses to cross between
+// `meta` and a real device.
 void set_storage(const at::Tensor& tensor, const c10::Storage& storage, caffe2::TypeMeta dtype) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  // The node that adds up its gradients lives as long as any old graph, and remembers both.
+  // The tensor's gradient accumulator is dropped, because it remembers the device and the dtype,
+  // and lives as long as any old graph.
   if (auto* autograd = torch::autograd::impl::get_autograd_meta(tensor);
       autograd != nullptr && (impl.device() != storage.device() || impl.dtype() != dtype)) {
     autograd->grad_accumulator_.reset();
@@ -66,8 +68,8 @@ void set_storage(const at::Tensor& tensor, const c10::Storage& storage, caffe2::
   impl.set_storage_and_dtype(storage, dtype);
 }
 
-/// Gives neighbours in a storage one version count, as views of one tensor have. Autograd then
-/// notices a change to any of them in a `cat` of them. `cat` itself sees to those that need a
+/// Gives tensors that share a storage one version count, as views of one tensor have. Autograd then
+/// notices a change to any of them in a `cat` of them. `cat` itself handles the tensors that need a
 /// gradient.
 void share_version_counts(const NamedTensors& tensors) {
   std::unordered_map<const c10::StorageImpl*, c10::VariableVersion> counts;
@@ -83,7 +85,7 @@ void share_version_counts(const NamedTensors& tensors) {
   }
 }
 
-/// What is to be the gradient of `tensor`, once that is like `next`.
+/// Returns the gradient that `tensor` should have once it is rebound to be like `next`.
 at::Tensor gradient_for(const at::Tensor& tensor, const at::Tensor& next) {
   const at::Tensor& gradient = tensor.is_leaf() ? tensor.grad() : at::Tensor();
   if (!gradient.defined() || tensor.sizes() != next.sizes() || tensor.dtype() != next.dtype()) {
@@ -92,7 +94,8 @@ at::Tensor gradient_for(const at::Tensor& tensor, const at::Tensor& next) {
   return gradient.to(next.device());
 }
 
-/// The same tensors, each extent by itself, with the strides that packing took from them.
+/// Returns a layout of the same tensors in which each extent stands by itself, and has the strides
+/// that it had before packing.
 Layout with_gaps(const Layout& packed, const Layout& before) {
   std::vector<Layout::Entry> entries = packed.entries();
   uint64_t end = 0;
@@ -214,15 +217,17 @@ void rebind_view(const at::Tensor& view, const at::Tensor& base, int64_t offset,
   const Dims strides = like.strides().vec();
   set_storage(view, base.storage(), like.dtype());
   c10::TensorImpl& impl = *view.unsafeGetTensorImpl();
-  // A tensor from `detach` or `.data` refuses a change of its layout, lest its base miss that.
+  // A tensor from `detach` or `.data` refuses a change of layout by default, since its base would
+  // not follow.
   impl.set_allow_tensor_metadata_change(true);
   impl.set_sizes_and_strides(shape, strides, offset);
-  // Autograd then makes the view's node again, which remembers the device and the dtype.
+  // Raising the version makes autograd rebuild the view's node, which remembers the device and the
+  // dtype.
   if (is_new_kind && view.is_view() && !view.is_inference()) impl.bump_version();
 }
 
 void rebind_to_meta(const NamedTensors& tensors) {
-  // The old storages are kept as keys, so that aliases find the same new one.
+  // The old storages are kept alive as keys, so that aliases find the same new storage.
   std::unordered_map<const c10::StorageImpl*, std::pair<c10::Storage, c10::Storage>> made;
   for (const auto& [name, tensor] : tensors) {
     if (tensor.is_meta()) continue;

@@ -25,8 +25,9 @@ void record_any_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream
 }  // namespace
 
 void hook_record_stream() {
-  // Every call passes this key on its way to a backend, and PyTorch has no kernel there for this
-  // operator. The registration is never destroyed, since that would take it back.
+  // Every call passes the BackendSelect key on its way to a backend, and PyTorch has no kernel
+  // there for this operator. The library is never destroyed, since that would undo the
+  // registration.
   [[maybe_unused]] static const torch::Library* const kRegistration = [] {
     auto* library = new torch::Library(torch::Library::IMPL, "aten",
                                        c10::DispatchKey::BackendSelect, __FILE__, __LINE__);

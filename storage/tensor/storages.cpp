@@ -22,12 +22,13 @@ namespace {
 
 using Owner = std::shared_ptr<Allocation>;
 
-/// Guards changes to storages, which PyTorch itself does not lock.
+/// The process's record of locked storages. Its mutex also guards changes to storages, which
+/// PyTorch itself does not lock.
 struct StorageRegistry {
   struct ResizeLockCount {
     size_t count;
     bool was_resizable;
-    /// How many of the locks were made by `process`, the last one to add any.
+    /// The number of the locks that were made by `process`, the last process to add any.
     size_t own_count = 0;
     ProcessMark process = {};
   };
@@ -37,13 +38,14 @@ struct StorageRegistry {
   std::unordered_map<c10::DeleterFnPtr, bool> is_libshm;
 
   StorageRegistry() {
-    // A fork takes the newer lock first, and this one is held around calls to the recycler.
+    // The recycler is made first. A fork takes the newer lock first, and this registry's lock is
+    // held around calls to the recycler.
     recycler();
     const auto unlock = [] { get().mutex.unlock(); };
     ::pthread_atfork([] { get().mutex.lock(); }, unlock, unlock);
   }
 
-  /// Never destroyed: transfers may end while the process exits.
+  /// The registry is never destroyed, because transfers may end while the process exits.
   static StorageRegistry& get() {
     static auto* const kRegistry = new StorageRegistry;
     return *kRegistry;
@@ -75,14 +77,14 @@ void drop_owner(void* context) {
   OwnerAllocator(recycler()).delete_object(static_cast<Owner*>(context));
 }
 
-/// An owner, and the streams that must finish with its memory before it goes.
+/// An owner, and the streams that must finish with its memory before the owner is dropped.
 struct OwnerInUse {
   Owner owner;
   std::vector<std::shared_ptr<Stream>> streams = {};
   Marks ends = {};
 
-  /// Returns false while one of the streams is capturing a graph, and so cannot be marked. A device
-  /// that has failed has no work left.
+  /// Marks the end of each stream's work. Returns false while a stream is capturing a graph, and so
+  /// cannot be marked. A device that has failed needs no mark, since it has no work left.
   bool mark_ends() {
     std::erase_if(streams, [&](const auto& stream) {
       return attempt([&] { ends.push_back(stream->mark()); }).code() != Code::kInvalidArgument;
@@ -102,7 +104,8 @@ void drop_owner_in_use(void* context) {
   if (!attempt([&] { run_in_background(wait_and_drop); }).ok()) wait_and_drop();
 }
 
-/// Under the registry's lock.
+/// Returns the Allocation behind a storage, and makes one if need be. The caller holds the
+/// registry's lock.
 Owner owner_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.mutable_data_ptr();
   if (const Owner* owner = pointer.cast_context<Owner>(drop_owner)) return *owner;
@@ -186,7 +189,8 @@ ResizeLock::~ResizeLock() {
     if (const size_t ahead = index + kPrefetchLead; ahead < storages_.size()) {
       prefetch(storages_[ahead]._unsafe_get_target());
     }
-    // A weak reference keeps the object in place. Taking a strong one could need Python's lock.
+    // A weak reference keeps the object in place. Taking a strong reference could need Python's
+    // lock.
     const auto weak = std::move(storages_[index]);
     c10::StorageImpl* impl = weak._unsafe_get_target();
     const auto found = registry.resize_locks.find(impl);

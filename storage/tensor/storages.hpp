@@ -7,14 +7,18 @@
 #include <towline/common/process.hpp>
 #include <towline/storage/memory/device.hpp>
 
-// The bridge between PyTorch's storages and Allocations.
+// This file ties PyTorch's storages to Towline's Allocations. `borrow`, `place`, MovableStorage and
+// the `record_stream` hook call it. Any thread may, and a ResizeLock is often destroyed on the
+// thread that ends a transfer.
 
 namespace towline {
 
-/// While it lives, the storages that were added cannot be resized. It does not keep them alive.
+/// Keeps the storages that were added to it from being resized, for as long as it lives. It does
+/// not keep the storages alive.
 ///
-/// It borrows the flag that `Tensor.numpy()` also clears, since `resize_(0)` heeds nothing else. So
-/// a NumPy view that is first taken under the lock does not guard its storage afterwards.
+/// It clears the `resizable` flag, which is the only thing that `resize_(0)` checks.
+/// `Tensor.numpy()` clears the same flag, so a NumPy view that is first taken under the lock does
+/// not protect its storage afterwards.
 class ResizeLock {
  public:
   ResizeLock() = default;
@@ -22,18 +26,21 @@ class ResizeLock {
   ResizeLock& operator=(const ResizeLock&) = delete;
   ~ResizeLock();
 
-  /// Returns the Allocation behind a storage.
+  /// Locks a storage, and returns the Allocation behind it.
   ///
-  /// The memory changes hands: from then on the storage holds it through the Allocation. So it
-  /// outlives any transfer whatever becomes of the storage, and its registrations stay cached until
-  /// it is really freed. Shared and pinned memory are the exceptions, since PyTorch must find its
-  /// own pointer in their storages. They are held through the storage, by an Allocation that lasts
-  /// as long as its users. A GPU's memory is held through the storage too, since `record_stream`
-  /// ignores a pointer that is not its allocator's own; see `cuda::adopt`.
+  /// From then on the storage holds its memory through the Allocation. So the memory outlives any
+  /// transfer, whatever becomes of the storage, and its registrations stay cached until it is
+  /// really freed.
+  ///
+  /// Shared and pinned memory are exceptions, since PyTorch must find its own pointer in their
+  /// storages. Their Allocation holds the storage instead, and lasts as long as its users. A GPU's
+  /// memory is held that way too, since `record_stream` ignores a pointer that is not its
+  /// allocator's own; see `cuda::adopt`.
   std::shared_ptr<Allocation> add(const c10::Storage& storage);
 
-  /// Whether any lock has the storage, as it does while a grant or a transfer uses its memory.
-  /// A lock that was inherited through a fork does not count, since its user is in the parent.
+  /// Returns true if any lock holds the storage, as one does while a grant or a transfer uses its
+  /// memory. A lock that was inherited through a fork does not count, since its user is in the
+  /// parent.
   static bool is_locked(const c10::Storage& storage);
 
  private:
@@ -41,19 +48,20 @@ class ResizeLock {
   const ProcessMark process_;
 };
 
-/// A pointer that holds `owner`, and in which `ResizeLock::add` finds it again. PyTorch takes it to
-/// be on `device`, or for null on the CPU.
+/// Returns a pointer to `data` that keeps `owner` alive, and in which `ResizeLock::add` finds
+/// `owner` again. PyTorch sees the pointer as being on `device`, or on the CPU if `device` is null.
 c10::DataPtr pointer_through(const std::shared_ptr<Allocation>& owner, void* data,
                              const Device* device = nullptr);
 
-/// Whether the storage's pointer came from `pointer_through`.
+/// Returns true if the storage's pointer came from `pointer_through`.
 bool is_held_through_owner(const c10::Storage& storage);
 
-/// When such a storage lets go of its memory, the owner is kept until `stream` has done the work
-/// that it has by then. The thread that drops the storage does not wait for that.
+/// Makes a storage whose pointer came from `pointer_through` wait for `stream`. When the storage
+/// lets go of its memory, the owner is kept until `stream` has done the work queued on it by then.
+/// The thread that drops the storage does not wait.
 void keep_for_stream(const c10::Storage& storage, std::shared_ptr<Stream> stream);
 
-/// Adds `stream` to the list, unless that has it already.
+/// Adds `stream` to the list, unless the list has it already.
 void add_stream(std::vector<std::shared_ptr<Stream>>& streams, std::shared_ptr<Stream> stream);
 
 }  // namespace towline

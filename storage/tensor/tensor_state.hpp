@@ -3,15 +3,17 @@
 #include <towline/storage/memory/memory.hpp>
 #include <towline/storage/tensor/tensors.hpp>
 
-// What PyTorch keeps about a tensor, beside its bytes and their layout.
+// These functions read and change what PyTorch keeps about a tensor beside its bytes and their
+// layout, such as its version count. `borrow`, Arena, Residency, `cat`, the streamer and the
+// loaders call them on the caller's thread. They take no lock.
 
 namespace towline {
 
-/// Whether it is a conjugate or a negation that has not been applied to its bytes.
+/// Returns true if the tensor has a conjugation or negation that has not been applied to its bytes.
 inline bool is_lazy(const at::Tensor& tensor) { return tensor.is_conj() || tensor.is_neg(); }
 
-/// Whether an autograd function of ours can take it: it is strided, and neither a subclass nor
-/// under forward-mode or `torch.func`.
+/// Returns true if Towline's autograd functions can take the tensor. It must be strided, not a
+/// subclass, and not under forward-mode autograd or `torch.func`.
 bool is_plain(const at::Tensor& tensor);
 
 inline NamedTensors only_on_meta(NamedTensors tensors) {
@@ -24,16 +26,18 @@ inline const c10::VariableVersion& count_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->version_counter();
 }
 
-/// PyTorch's count of the in-place changes to it. A tensor made under inference mode has none.
+/// Returns PyTorch's count of the in-place changes to the tensor. Returns 0 for a tensor that was
+/// made under inference mode, which has no count.
 inline uint32_t version_of(const at::Tensor& tensor) {
   return count_of(tensor).enabled() ? count_of(tensor).current_version() : 0;
 }
 
-/// Makes autograd refuse a backward pass through the values that they have had until now.
+/// Raises the tensors' version counts, so that autograd refuses a backward pass through their old
+/// values.
 void note_change(const NamedTensors& tensors);
 
-/// Does the same whenever the memory that it lends is overwritten. It holds the tensors' version
-/// counts, and not the tensors.
+/// Raises tensors' version counts whenever a transfer overwrites their memory. It holds the counts,
+/// and not the tensors.
 class VersionCounts : public MemoryLender {
  public:
   void reserve(size_t count) { counts_.reserve(count); }
@@ -44,7 +48,8 @@ class VersionCounts : public MemoryLender {
   mutable std::vector<c10::VariableVersion> counts_;
 };
 
-/// Makes an ordinary tensor of one that was made under inference mode, so that its edits count.
+/// Turns a tensor that was made under inference mode into an ordinary one, so that its edits are
+/// counted.
 void give_version_count(const at::Tensor& tensor);
 
 }  // namespace towline

@@ -6,7 +6,8 @@
 namespace towline {
 namespace {
 
-/// By ScalarType. Matched by name, so that each PyTorch release gets the types that it has.
+/// Returns the table from ScalarType to DType. Types are matched by name, so that each PyTorch
+/// release gets the types that it has.
 const std::vector<std::optional<DType>>& dtypes() {
   static const auto kTable = [] {
     std::vector<std::optional<DType>> table(static_cast<size_t>(c10::ScalarType::Undefined));

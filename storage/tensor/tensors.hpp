@@ -10,7 +10,7 @@
 
 namespace towline {
 
-/// Tensors by name, in an order that matters.
+/// A list of named tensors, whose order matters.
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
 /// Throws InvalidArgumentError for a quantised type, whose scales are not among its bytes.

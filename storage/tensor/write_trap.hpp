@@ -8,8 +8,12 @@
 
 namespace towline {
 
-/// Has PyTorch say when a storage is next asked for a writable pointer, before it gives that out.
-/// It calls back once for each `set`, and each trap serves one storage.
+/// A WriteTrap has PyTorch call back when a storage is next asked for a writable pointer, before
+/// the pointer is given out. It calls back once for each `set`. There is one implementation for a
+/// PyTorch that has materializers, and one for older releases.
+///
+/// Each MovableStorage owns a trap, which it sets and clears under the streamer's lock. The
+/// callback runs on whichever thread asks for the pointer.
 #if __has_include(<c10/core/StorageMaterializer.h>)
 
 class MaterializerTrap {
@@ -22,7 +26,7 @@ class MaterializerTrap {
   void set() {
     if (!storage_.has_materializer()) storage_.set_materializer(callback_);
   }
-  /// Call it when the storage is about to get another pointer.
+  /// Disarms the trap. Call it when the storage is about to get another pointer.
   void clear() { storage_.clear_materializer(); }
 
  private:
@@ -35,8 +39,8 @@ using WriteTrap = MaterializerTrap;
 #else
 
 // Older PyTorch has no such callback, but it asks a storage's allocator for a copy when the storage
-// is copy-on-write and shared. So the trap is that allocator, and the other sharer. Its copy is the
-// storage's own pointer again.
+// is copy-on-write and shared. So this trap acts as that allocator, and as the other sharer. The
+// "copy" that it returns is the storage's own pointer.
 class CopyOnWriteTrap final : c10::Allocator {
  public:
   using Callback = void (*)(c10::StorageImpl*);
@@ -52,7 +56,7 @@ class CopyOnWriteTrap final : c10::Allocator {
         {data, sharers_.get(), c10::impl::cow::cow_deleter, storage_.device()});
     storage_.set_allocator(this);
   }
-  /// Call it when the storage is about to get another pointer.
+  /// Disarms the trap. Call it when the storage is about to get another pointer.
   void clear() {
     if (storage_.allocator() == this) storage_.set_allocator(nullptr);
     own_.clear();
@@ -73,7 +77,8 @@ class CopyOnWriteTrap final : c10::Allocator {
     callback_(&storage_);
     return std::move(pointer);
   }
-  /// `_lazy_clone` asks this first, and its clone would take the trap for an ordinary allocator.
+  /// Refuses `_lazy_clone`, which calls this first. A clone would mistake the trap for an ordinary
+  /// allocator.
   bool is_simple_data_ptr(const c10::DataPtr& /*pointer*/) const override {
     TORCH_CHECK(false, "an offloaded weight cannot be cloned lazily");
   }

@@ -4,10 +4,13 @@
 
 namespace towline {
 
-/// Each block's packed layout, or null for one that is not streamed.
+/// Each block's packed layout, or null for a block that is not streamed.
 using BlockLayouts = std::vector<std::shared_ptr<const Layout>>;
 
-/// Where blocks are kept while they are not running. One thread at a time.
+/// Holds the streamed blocks while they are not running.
+///
+/// PlacedWeights chooses and fills the store, and SlotRing fetches from it. Both call it on
+/// whichever thread holds the streamer's lock, so only one thread uses it at a time.
 class BlockStore {
  public:
   explicit BlockStore(BlockLayouts layouts) : layouts_(std::move(layouts)) {}
@@ -19,23 +22,24 @@ class BlockStore {
 
   /// Fills the start of `into` with a block, once `after` has ended.
   virtual Transfer read(size_t block, const Memory& into, std::optional<Event> after) = 0;
-  /// A `read` that is part of the schedule, which every rank of a collective store must share.
+  /// Reads a block as part of the prefetch schedule. If the store is collective, every rank must
+  /// make the same fetches.
   virtual Transfer fetch(size_t block, const Memory& into, std::optional<Event> after) {
     return read(block, into, std::move(after));
   }
-  /// How much of this process's host memory holds blocks.
+  /// Returns the bytes of this process's host memory that hold blocks.
   virtual uint64_t host_bytes() const { return 0; }
-  /// Returns once no other rank needs this store. Call it when no fetch is under way.
+  /// Blocks until no other rank needs this store. Call it when no fetch is under way.
   virtual void close() {}
 
-  /// A block, in a new allocation.
+  /// Returns a copy of a block in a new allocation.
   TensorSet pull(size_t block, Location location = {});
 
  private:
   const BlockLayouts layouts_;
 };
 
-/// Blocks that are read from a source each time.
+/// A store that reads each block from a source every time.
 class SourceStore final : public BlockStore {
  public:
   SourceStore(BlockLayouts layouts, std::shared_ptr<const Source> source)
@@ -49,15 +53,16 @@ class SourceStore final : public BlockStore {
   std::shared_ptr<const Source> source_;
 };
 
-/// Blocks in this process's host memory: their only copies, or a cache in front of another store.
+/// A store in this process's host memory. It holds either the blocks' only copies, or a cache in
+/// front of a backing store.
 class HostStore final : public BlockStore {
  public:
-  /// `copies` has each block's bytes, or none for a block that is to come from `backing`.
+  /// `copies` holds each block's bytes, or empty memory for a block that is to come from `backing`.
   HostStore(BlockLayouts layouts, std::vector<Memory> copies,
             std::shared_ptr<BlockStore> backing = nullptr);
 
-  /// Copies as many of the blocks as `budget` holds. They stay for good, since a pass takes all in
-  /// turn, and so would find none in a cache of the latest.
+  /// Makes a cache with as many blocks as `budget` holds. The cache is filled once, because a model
+  /// runs its blocks in a cycle, and an LRU cache would always miss.
   static std::shared_ptr<HostStore> cache(const std::shared_ptr<BlockStore>& backing,
                                           uint64_t budget, Location location);
 
@@ -67,8 +72,8 @@ class HostStore final : public BlockStore {
   void close() override;
 
   const Memory& copy_of(size_t block) const { return copies_[block]; }
-  /// Replaces a block's copy with the start of `from`, once `after` has ended. If there are any
-  /// `parts`, it replaces only those.
+  /// Overwrites a block's copy with the start of `from`, once `after` has ended. If `parts` is not
+  /// empty, only those regions are written.
   Transfer write(size_t block, const Memory& from, const std::optional<Event>& after,
                  std::span<const Region> parts = {});
 

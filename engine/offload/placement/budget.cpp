@@ -13,12 +13,12 @@ uint64_t sum(std::span<const uint64_t> sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), uint64_t{0});
 }
 
-/// The choices that are left once a slot's size is fixed: any larger block must stay.
+/// What follows from choosing one size for the slots. Any larger block must stay resident.
 struct SlotSizeChoice {
-  /// The blocks' sizes, with 0 for those.
+  /// The blocks' sizes, with 0 for each block that is too large for a slot.
   std::vector<uint64_t> candidates;
   size_t slots;
-  /// With every candidate streamed.
+  /// The bytes that the model needs when every candidate is streamed.
   uint64_t least;
 
   SlotSizeChoice(const MemoryNeeds& needs, uint64_t slot_bytes, size_t prefetch)
@@ -30,7 +30,7 @@ struct SlotSizeChoice {
             (slots + needs.scratch_slots) * slot_bytes;
   }
 
-  /// Keeps as many blocks as `spare` bytes hold.
+  /// Returns a plan that keeps as many candidates resident as `spare` bytes hold.
   MemoryPlan plan(uint64_t spare) const {
     MemoryPlan chosen{choose_evenly(candidates, spare)};
     for (size_t block = 0; block < candidates.size(); ++block) {
@@ -50,7 +50,7 @@ std::vector<SlotSizeChoice> all_slot_sizes(const MemoryNeeds& needs, size_t pref
   return choices;
 }
 
-/// The one that streams the fewest bytes, if any fits.
+/// Returns the plan that streams the fewest bytes, if any plan fits the budget.
 std::optional<MemoryPlan> best_plan(const MemoryNeeds& needs, uint64_t budget, size_t prefetch) {
   std::optional<MemoryPlan> best;
   uint64_t fewest = UINT64_MAX;
@@ -89,7 +89,8 @@ std::vector<bool> choose_evenly(std::span<const uint64_t> sizes, uint64_t room) 
   const auto total = static_cast<double>(sum(sizes));
   const double share = total == 0 ? 0 : static_cast<double>(room) / total;
   std::vector<bool> chosen(sizes.size());
-  // Each block earns its share of the room, and one is taken when the earnings pay for half.
+  // Each block adds its share of the room to a credit. A block is chosen when the credit covers
+  // half of its size.
   double earned = 0;
   const auto take = [&](size_t index) {
     if (chosen[index] || sizes[index] == 0 || sizes[index] > room) return;

@@ -29,8 +29,8 @@ std::vector<std::string> find_blocks(std::span<const ModuleInfo> modules) {
     chosen.insert(module.path);
     stacks.insert(family(module).first);
   }
-  // A member of a list needs no sibling like it. But one that holds a stack is taken whole only if
-  // its own list has repeated members too, since it may be most of the model.
+  // A member of a list is a block even without a sibling like it. But a member that holds a stack
+  // may be most of the model, so it is taken whole only if its own list has repeated members too.
   const bool has_repeats = !chosen.empty();
   for (const ModuleInfo& module : modules) {
     const std::string list = family(module).first;

@@ -5,26 +5,30 @@
 
 namespace towline {
 
-/// Gives the first values of a model's parts: the source's, or the model's own after any `init`
-/// and `transform`. Ask for the parts in order, each once at most. One thread at a time.
+/// Supplies the initial values of a model's parts. They come from the source if there is one, and
+/// otherwise from the model itself, after any `init` and `transform`.
 ///
-/// Tensors on `meta` have memory only while they are needed, and are on `meta` again once this has
-/// gone. The parts and the options must outlive it.
+/// Only the constructor of PlacedWeights uses this class, on the thread that makes the streamer. It
+/// must ask for the parts in order, and for each part at most once. The parts and the options must
+/// outlive this object.
+///
+/// Tensors on `meta` have memory only while they are needed, and are on `meta` again once this
+/// object is destroyed.
 class InitialValues {
  public:
-  /// A transform decides the layouts, so with one this makes every part at once and lays it out
-  /// anew. `host` is where parts are packed in host memory.
+  /// A transform decides the parts' layouts, so with a transform this makes every part at once and
+  /// lays it out again. `host` is the kind of host memory in which parts are packed.
   InitialValues(const ModelState& model, Partition& parts, const OffloadOptions& options,
                 Location host);
 
-  /// Copies a part's values to tensors of the same names.
+  /// Copies a part's values to the tensors of the same names in `into`.
   void fill(size_t part, const TensorSet& into);
-  /// A part, packed in host memory of its own.
+  /// Returns a part's values, packed in a host allocation of their own.
   TensorSet take(size_t part);
 
  private:
-  /// Gives host memory to those of the tensors that are on `meta`, for as long as it lives: new
-  /// memory, or their namesakes' in `memory`.
+  /// Gives host memory to those of `tensors` that are on `meta`, for as long as this object lives.
+  /// The memory is new, or else that of the tensors with the same names in `memory`.
   class TemporaryStorage {
    public:
     explicit TemporaryStorage(NamedTensors tensors, std::optional<TensorSet> memory = std::nullopt);

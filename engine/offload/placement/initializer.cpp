@@ -11,7 +11,7 @@
 namespace towline {
 namespace {
 
-/// Seeds a device's default generator, for as long as it lives.
+/// Seeds a device's default generator, and restores the generator's state when it is destroyed.
 class SeedScope {
  public:
   SeedScope(c10::Device device, uint64_t seed)
@@ -58,7 +58,8 @@ Arena initialize(const ModelState& model, const std::vector<std::string>& blocks
   const Adjacent lists = find_adjacent(described.entries(), adjacent);
   const TensorSet set = TensorSet::allocate(pack_layout(described, lists), location);
   const std::vector<Placement> placements = place(set, lists);
-  // For an initializer that assigns new data to a tensor, in place of filling it.
+  // An initializer may assign new data to a tensor instead of filling it. This copies such data
+  // into the arena, and points the tensor there again.
   const auto reclaim = [&](const NamedTensors& part) {
     copy_if_elsewhere(part, set);
     rebind(part, set.layout(), placements);

@@ -14,7 +14,8 @@ bool is_quantised_weight(const at::Tensor& buffer) {
   return buffer.element_size() == 1 || c10::isIntegralType(buffer.scalar_type(), false);
 }
 
-/// The block of each tensor in `ModelState::all()`, or `blocks.size()` for none.
+/// Returns the block of each tensor in `ModelState::all()`, or `blocks.size()` for a tensor that is
+/// in no block.
 std::vector<size_t> assign_blocks(const ModelState& model, const Layout& layout,
                                   const std::vector<std::string>& blocks,
                                   const std::vector<std::string>& resident) {
@@ -50,7 +51,8 @@ std::vector<size_t> assign_blocks(const ModelState& model, const Layout& layout,
   return assigned;
 }
 
-/// Packed in the source's order, a block is as few runs as the source allows.
+/// Returns the tensors' indices in the order of their offsets in `source`. A block that is packed
+/// in this order is read in as few runs as the source allows.
 std::vector<size_t> source_order(const NamedTensors& tensors, const Layout* source) {
   std::vector<size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);

@@ -7,25 +7,27 @@
 
 namespace towline {
 
-/// Tensors of a model that move together.
+/// A group of a model's tensors that move together.
 struct ModelPart {
-  /// A block's path; otherwise empty.
+  /// The block's path, or empty if this part is not a block.
   std::string path;
-  /// Under the names that the source has for them, if there is one.
+  /// The part's tensors, under the source's names for them if there is a source.
   NamedTensors tensors;
   Adjacent adjacent;
-  /// As the tensors came, and as they are packed.
+  /// The tensors' layout as the model gave them, and their layout once they are packed.
   std::shared_ptr<const Layout> original;
   std::shared_ptr<const Layout> packed;
 
-  /// Takes both layouts from `like`, which has a namesake of each tensor.
+  /// Sets both layouts from `like`, which has a tensor of the same name for each of `tensors`.
   void lay_out(const NamedTensors& like);
 };
 
-/// Sorts a model's tensors into its blocks and the rest.
+/// Sorts a model's tensors into one part for each block, and two parts for the rest. PlacedWeights
+/// and `initialize` each make one on their caller's thread. It has no lock of its own.
 ///
-/// A block's part holds its weights, unless they overlap a tensor that is not one of them. Weights
-/// are parameters, and the buffers that quantised layers use: saved matrices of integers or bytes.
+/// A block's part holds the block's weights, except those that overlap a tensor outside the part.
+/// Weights are the parameters, and the buffers that quantised layers use, which are saved matrices
+/// of integers or bytes.
 class Partition {
  public:
   /// `adjacent` holds patterns for `find_adjacent`, and `resident` is as in OffloadOptions.
@@ -33,12 +35,13 @@ class Partition {
             const Layout* source = nullptr, const Adjacent& adjacent = {},
             const std::vector<std::string>& resident = {});
 
-  /// The blocks, then the other tensors that belong in a checkpoint, then those that do not.
+  /// Returns the blocks, then a part with the other tensors that belong in a checkpoint, then a
+  /// part with the tensors that do not.
   std::span<ModelPart> all() { return parts_; }
   std::span<const ModelPart> all() const { return parts_; }
   std::span<const ModelPart> saved() const { return all().first(parts_.size() - 1); }
   std::span<const ModelPart> blocks() const { return all().first(parts_.size() - 2); }
-  /// The tensors of the last two.
+  /// Returns the tensors of the last two parts.
   NamedTensors outside_blocks() const;
 
  private:

@@ -9,7 +9,7 @@
 namespace towline {
 namespace {
 
-/// What a GPU's driver rounds each allocation up to.
+/// A GPU's driver rounds each allocation up to a multiple of this size.
 constexpr uint64_t kDevicePage = 2 * kMiB;
 
 Partition check_and_partition(const ModelState& model, const OffloadOptions& options) {
@@ -31,7 +31,7 @@ Partition check_and_partition(const ModelState& model, const OffloadOptions& opt
           options.adjacent, options.resident};
 }
 
-/// Where the parameters' values are, if they have any.
+/// Returns the device that holds the parameters' values, or `otherwise` if all are on `meta`.
 Device* device_with_values(const ModelState& model, Device* otherwise) {
   for (const auto& [name, tensor] : model.parameters) {
     if (!tensor.is_meta()) return to_device(tensor.device());
@@ -39,7 +39,7 @@ Device* device_with_values(const ModelState& model, Device* otherwise) {
   return otherwise;
 }
 
-/// The parts' packed layouts, one after another.
+/// Returns the parts' packed layouts, laid end to end.
 Layout join_layouts(std::span<const ModelPart> parts) {
   std::vector<Layout::Entry> entries;
   uint64_t start = 0;
@@ -52,7 +52,7 @@ Layout join_layouts(std::span<const ModelPart> parts) {
   return Layout(std::move(entries));
 }
 
-/// What all ranks must agree on.
+/// Describes the choices on which all ranks must agree.
 std::string describe_sharding(const MemoryPlan& plan, const OffloadOptions& options) {
   std::string blocks;
   for (const bool streamed : plan.streamed) blocks += streamed ? 's' : 'r';
@@ -76,7 +76,8 @@ PlacedWeights::PlacedWeights(const ModelState& model, const OffloadOptions& opti
       source_(options.group ? nullptr : options.source),
       has_source_(options.source || options.publish || options.group) {
   for (const auto& [name, tensor] : model.parameters) {
-    // Moving it could fail when the model was half changed.
+    // A gradient on another device is refused now, because moving it could fail when the model was
+    // half changed.
     if (tensor.is_leaf() && tensor.grad().defined() && tensor.device() != to_torch(device_)) {
       throw InvalidArgumentError("the parameter ", quote(name), " has a gradient on ",
                                  tensor.grad().device().str(), " (clear the gradients first)");
@@ -98,7 +99,7 @@ void PlacedWeights::plan_layouts(const OffloadOptions& options) {
   const auto size_of = [](const ModelPart& part) {
     return align_up(part.packed->nbytes(), kAlignment);
   };
-  // NCCL lands the shards in memory of its own.
+  // NCCL receives the shards into memory of its own, which takes one more slot.
   MemoryNeeds needs{.blocks = {},
                     .scratch_slots = options.all_gather && device_ != nullptr ? 1U : 0U};
   for (const ModelPart& part : parts_.all()) {
@@ -131,7 +132,8 @@ void PlacedWeights::plan_layouts(const OffloadOptions& options) {
   if (has_source_) cache_bytes_ = *options.host_budget - held_on_host;
 }
 
-/// Otherwise a resident part stays in the memory that it has.
+/// Returns true if a resident part must be copied to a new arena. Otherwise the part stays in the
+/// memory that it has.
 bool PlacedWeights::must_pack(const ModelPart& part, const OffloadOptions& options) const {
   const bool is_saved = &part != &parts_.all().back();
   if (is_saved && (options.source || options.publish || options.transform)) return true;
@@ -285,7 +287,8 @@ void PlacedWeights::restore_block(size_t block) {
 }
 
 Status PlacedWeights::return_to_model(bool restore) {
-  // From here on only its tensors hold a block's home, so each is freed once it has been copied.
+  // From here on only a block's tensors hold its host copy, so each copy is freed as soon as the
+  // block has been restored.
   if (host_store_) store_ = host_store_ = nullptr;
   const bool keeps_blocks = restore || !has_source_;
   Status outcome;

@@ -84,7 +84,7 @@ Transfer ShardedStore::read(size_t block, const Memory& into, std::optional<Even
   if (!window_) throw InvalidArgumentError("the shards are not open");
   std::vector<Transfer> parts;
   try {
-    // Each rank starts at its neighbour, so that no one is asked by all at once.
+    // Each rank starts with the next rank, so that the ranks do not all read from one at once.
     for (int step = 1; step <= group_.size(); ++step) {
       const int rank = (group_.rank() + step) % group_.size();
       const TensorSet shard(shards_[block][rank], into);
@@ -101,7 +101,7 @@ Transfer ShardedStore::read(size_t block, const Memory& into, std::optional<Even
 
 Transfer ShardedStore::fetch(size_t block, const Memory& into, std::optional<Event> after) {
   if (!gatherer_) return read(block, into, std::move(after));
-  // It cannot be stopped, since the other ranks' would then never end.
+  // The transfer cannot be cancelled, since the other ranks' all-gathers would then never end.
   const Event ended;
   const bool posted =
       gatherer_->post([this, block, into, start_after = gate_for(into, after), ended] {

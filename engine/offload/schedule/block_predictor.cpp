@@ -7,7 +7,7 @@ namespace towline {
 namespace {
 
 constexpr uint32_t kRepeatsCounted = 256;
-/// How many visits with no new block the forecast looks past.
+/// The predictor gives up after this many predicted runs in a row that bring no new block.
 constexpr size_t kHorizon = 16;
 
 uint64_t pair_key(uint32_t before, uint32_t last) { return uint64_t{before} << 32U | last; }

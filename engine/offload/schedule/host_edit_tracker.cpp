@@ -19,7 +19,7 @@ const Memory& HostEditTracker::acquire(BlockRun run, const std::function<bool()>
   last_run_ = run;
   if (take_edit(run.block)) drop_all_blocks();
   const Memory& slot = ring_.acquire(run, idle_work);
-  // The work that ran meanwhile may have edited this very block.
+  // The idle work may have edited this very block, which must then be fetched again.
   if (!idle_work || !take_edit(run.block)) return slot;
   ring_.release();
   drop_all_blocks();
@@ -42,7 +42,7 @@ void HostEditTracker::write_back(size_t block) {
                              "through that address is kept (make it between passes)");
 }
 
-/// Whether this is the first visit of a forward pass, as far as can be told.
+/// Returns true if `run` appears to be the first run of a forward pass.
 bool HostEditTracker::is_first_of_pass(BlockRun run) {
   if (run.phase != Phase::kForward) return false;
   const uint64_t calls = guard_.calls();
@@ -59,8 +59,9 @@ bool HostEditTracker::take_edit(size_t block) {
   return true;
 }
 
-/// A block that was changed at home may have been prefetched before. An optimiser changes them all,
-/// and the changes are taken now so that those fetched from here on do not look stale.
+/// Drops every fetched block, since any of them may have been prefetched before its host copy was
+/// edited. An optimiser edits all blocks, so all edits are taken now, and blocks that are fetched
+/// from here on do not look stale.
 void HostEditTracker::drop_all_blocks() {
   for (size_t block = 0; block < is_exposed_.size(); ++block) {
     take_edit(block);

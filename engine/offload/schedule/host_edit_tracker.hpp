@@ -6,18 +6,21 @@
 
 namespace towline {
 
-/// Keeps a block from running on a copy that was fetched before the program edited its home in host
-/// memory. One thread at a time. The arguments must outlive it.
+/// Keeps a block from running on a stale slot, which was filled before the program edited the
+/// block's copy in host memory.
+///
+/// StreamerState has a tracker only while the blocks' only values are in host memory, and calls it
+/// on whichever thread holds the streamer's lock. The constructor's arguments must outlive it.
 class HostEditTracker {
  public:
   HostEditTracker(const PlacedWeights& weights, SlotRing& ring, const ModelGuard& guard);
 
-  /// `SlotRing::acquire`, after dropping the copies that may be stale.
+  /// Drops the fetched copies that may be stale, and then calls `SlotRing::acquire`.
   const Memory& acquire(BlockRun run, const std::function<bool()>& idle_work);
-  /// How to watch the block while it runs, so that `write_back` can do its work.
+  /// Returns how the block must be watched for writes while it runs, so that `write_back` can work.
   WriteDetection write_detection(size_t block) const;
-  /// Copies home the edits that were made to the acquired block while it ran, and keeps those that
-  /// were made to its home since it was fetched. Throws if one tensor has both.
+  /// Copies to host memory the edits that were made to the acquired block while it ran. Edits that
+  /// were made to the host copy since the fetch are kept. Throws if one tensor has both kinds.
   void write_back(size_t block);
 
  private:
@@ -28,7 +31,8 @@ class HostEditTracker {
   const PlacedWeights& weights_;
   SlotRing& ring_;
   const ModelGuard& guard_;
-  /// By block: whether the program may hold the address of its home.
+  /// Whether each block is exposed, which means that the program may hold the address of the
+  /// block's host copy.
   std::vector<bool> is_exposed_;
   bool is_any_exposed_ = false;
   std::optional<BlockRun> last_run_;

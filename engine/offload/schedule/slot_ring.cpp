@@ -41,7 +41,8 @@ SlotRing::~SlotRing() {
 }
 
 void SlotRing::clear(BlockSlot& slot) {
-  // One that has been used may still be queued, but the slot's next fetch comes after its compute.
+  // A fetch that a run has used may still be queued on a device. It needs no cancelling, since the
+  // slot's next fetch comes after that run's compute.
   if (slot.fetch) slot.fetch->transfer.cancel();
   slot.fetch.reset();
   slot.block.reset();
@@ -52,14 +53,15 @@ SlotRing::BlockSlot* SlotRing::find(size_t block) {
   return found == slots_.end() ? nullptr : &*found;
 }
 
-/// Sees that a block of `window` has a slot, taking that of a block which is not in it.
+/// Returns the slot of `block`, which is one of `window`. If the block has no slot, this starts a
+/// fetch into an empty slot, or else into the slot of a block outside `window`.
 SlotRing::BlockSlot& SlotRing::fetch(size_t block, std::span<const size_t> window) {
   if (BlockSlot* found = find(block)) return *found;
   BlockSlot& slot = *std::ranges::min_element(slots_, {}, [&](const BlockSlot& each) {
     return !each.block ? 0 : std::ranges::find(window, *each.block) == window.end() ? 1 : 2;
   });
   clear(slot);
-  // If compute's end could not be marked, the fetch still comes after this thread's stream.
+  // If the end of compute could not be marked, the fetch still comes after this thread's stream.
   if (slot.computed && slot.computed->failed()) {
     slot.computed.reset();
   }
@@ -76,7 +78,7 @@ void SlotRing::fetch_ahead(std::span<const size_t> window) try {
 
 SlotRing::BlockSlot& SlotRing::await_block(BlockTimer::RunTimes& times, Stream* stream,
                                            const std::function<bool()>& idle_work) {
-  // A prefetch that failed earlier says nothing about the store as it is now.
+  // A prefetch that failed earlier is tried again, since the store may have recovered.
   for (BlockSlot& slot : slots_) {
     if (slot.fetch && slot.fetch->transfer.failed()) {
       clear(slot);
@@ -92,7 +94,7 @@ SlotRing::BlockSlot& SlotRing::await_block(BlockTimer::RunTimes& times, Stream* 
   fetch_ahead(window_);
 
   if (!slot.fetch) {
-    // It was waited for at its first use, but perhaps by another stream.
+    // The block's first use waited for the fetch, but that use may have been on another stream.
     if (slot.computed && stream != nullptr) slot.computed->wait_on(*stream);
     return slot;
   }

@@ -9,56 +9,61 @@
 
 namespace towline {
 
-/// Streams blocks through a few slots of memory, ahead of compute. One thread at a time.
+/// Streams blocks through a few slots of memory, ahead of compute. StreamerState owns the ring. It
+/// and HostEditTracker call the ring on whichever thread holds the streamer's lock, which is the
+/// model's thread in a forward pass and may be one of autograd's in a backward pass.
 ///
-/// Two events guard each slot: compute waits for the block's arrival, and the next fetch into the
-/// slot waits for compute. What is fetched is the BlockPredictor's guess; a wrong one costs a
+/// Two events guard each slot. Compute waits for the block's fetch, and the next fetch into the
+/// slot waits for compute. The BlockPredictor chooses what to fetch, and a wrong prediction costs a
 /// stall.
 ///
-/// On a device both waits are the streams', as far as the store allows, so the host runs ahead.
+/// On a device the streams do both waits, as far as the store allows, so the host runs ahead.
 class SlotRing {
  public:
-  /// Each slot is one allocation, as large as the largest of the store's blocks. They are on
-  /// `device`, or if that is null on the host.
+  /// Each slot is one allocation, as large as the largest of the store's blocks. The slots are on
+  /// `device`, or on the host if `device` is null.
   SlotRing(std::shared_ptr<BlockStore> store, size_t slots, Device* device = nullptr);
   SlotRing(const SlotRing&) = delete;
   SlotRing& operator=(const SlotRing&) = delete;
   ~SlotRing();
 
-  /// Starts fetching the blocks that are expected next. A failure shows when one is needed.
+  /// Starts fetching the blocks that are expected next. A failure is reported only when the block
+  /// is acquired.
   void prefetch() { fetch_ahead(upcoming_); }
 
-  /// Returns the block's slot, for this thread and its current stream to use until `release`. That
-  /// must come before the next `acquire`. After an error, calling it again tries again.
+  /// Returns the block's slot, which this thread and its current stream may use until `release`.
+  /// Call `release` before the next `acquire`. After an error, another call tries the fetch again.
   ///
-  /// While the block has not arrived, it calls `idle_work` for as long as that returns true.
-  /// A block that is not streamed has no slot, and is only timed.
+  /// While the block has not arrived, this calls `idle_work` for as long as that returns true. A
+  /// block that is not streamed has no slot, and is only timed.
   const Memory& acquire(BlockRun run, const std::function<bool()>& idle_work = {});
-  /// Copies the acquired block to `store`, before any later work of the stream. Then `release` it.
-  /// If there are any `parts`, it copies only those.
+  /// Copies the acquired block to `store`, ahead of any later work on its stream. If `parts` is not
+  /// empty, only those regions are copied. Call `release` next.
   void write_back(HostStore& store, std::span<const Region> parts = {});
-  /// The slot is refilled when that stream has done the work that it has now.
+  /// Gives up the acquired block. Its slot is refilled once the block's stream has done the work
+  /// that is queued on it now.
   void release();
 
-  /// Drops a block whose bytes were changed on either side, so that it is fetched anew.
+  /// Drops a block from its slot, so that it is fetched again. Call it when the bytes in the slot
+  /// or in the store have changed.
   void discard(size_t block);
   /// From now on the block is not fetched before the pass that needs it has begun.
   void fetch_only_within_pass(size_t block) { predictor_.predict_only_within_pass(block); }
-  /// Drops all blocks, and from now on takes the same blocks from `store`.
+  /// Drops all fetched blocks, and fetches from `store` from now on. It must hold the same blocks.
   void change_store(std::shared_ptr<BlockStore> store);
 
   size_t slots() const { return slots_.size(); }
   uint64_t slot_bytes() const { return slots_.empty() ? 0 : slots_.front().memory.size(); }
-  /// A run of a block counts once compute has finished it.
+  /// Returns the record of the runs so far. A run is counted once its compute has finished.
   const Timeline& timeline() { return timer_.timeline(); }
 
  private:
   struct BlockSlot {
     Memory memory;
     std::optional<size_t> block = {};
-    /// Until the block's first use.
+    /// The fetch that fills the slot. It is kept until the block's first use.
     std::optional<BlockTimer::BlockFetch> fetch = {};
-    /// On a device, the end of the last compute on it.
+    /// On a device, the event that marks the end of the last compute on this slot.
     std::optional<Event> computed = {};
   };
 
@@ -79,7 +84,8 @@ class SlotRing {
   Device* device_;
   std::vector<BlockSlot> slots_;
   BlockPredictor predictor_;
-  /// What the slots are to hold once the running block has left, and until then.
+  /// `upcoming_` lists the blocks that the slots should hold once the running block is released.
+  /// `window_` lists the blocks that they should hold until then.
   std::vector<size_t> upcoming_;
   std::vector<size_t> window_;
   std::optional<AcquiredBlock> acquired_;

@@ -45,7 +45,7 @@ void BlockTimer::count(const RunTimes& times) {
     started = std::max(started, last_arrival_);
   }
 
-  // A device's times are learnt by polling, and so may come slightly out of order.
+  // A device's times are learnt by polling, and so may be slightly out of order.
   last_end_ = std::max(last_end_, times.requested.time());
   const auto until = [&](Clock::time_point end, Timeline::Activity activity, uint64_t size = 0) {
     const auto begin = std::exchange(last_end_, std::max(last_end_, end));

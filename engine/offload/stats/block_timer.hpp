@@ -8,41 +8,45 @@
 
 namespace towline {
 
-/// A time on the host, or the one at which a device gets to the work that it has now.
+/// A time on the host, or the time at which a device's stream finishes the work that was queued on
+/// it when this object was made.
 struct StreamTime {
   Clock::time_point on_host;
   std::optional<Event> on_device = {};
 
-  /// `stream` is null for the host.
+  /// Returns the present point of `stream`, or the host's time if `stream` is null.
   static StreamTime now(Stream* stream);
   bool is_reached() const { return !on_device || on_device->done(); }
   Clock::time_point time() const;
 };
 
-/// Turns the moments of each run of a block into a Timeline, once a device has reached them.
-/// One thread at a time.
+/// Turns the times of each run of a block into a Timeline, once the device has reached them.
+/// SlotRing owns the timer, and calls it on whichever thread holds the streamer's lock.
 class BlockTimer {
  public:
+  /// The transfer that fills a slot, the time at which it was queued, and the event that it waits
+  /// for.
   struct BlockFetch {
     Transfer transfer;
     Clock::time_point queued;
     std::optional<Event> after;
   };
 
+  /// The points in time of one run of a block, in the order that they occur.
   struct RunTimes {
     BlockRun run;
     uint64_t bytes;
     StreamTime requested;
-    /// The end of any work that was done meanwhile.
+    /// The end of any idle work that ran while the block was on its way.
     std::optional<StreamTime> idle_work_ended = {};
-    /// Only the first use of a fetch has it.
+    /// The fetch that brought the block. It is set only for the first run that uses the fetch.
     std::optional<BlockFetch> fetch = {};
-    /// When the host's wait ended. A device's ends with the arrival.
+    /// The time at which the host's wait for the block ended. A device's wait ends with the fetch.
     Clock::time_point ready = {};
     std::optional<StreamTime> write_back_began = {};
     uint64_t bytes_written = 0;
     StreamTime ended = {};
-    /// When the host had begun the next fetch, and compute there could go on.
+    /// The time at which the host had started the next fetch, and could go on computing.
     Clock::time_point resumed = {};
   };
 

@@ -8,7 +8,9 @@
 
 namespace towline {
 
-/// Adds up what a streamer did and when, and keeps the latest of it. One thread at a time.
+/// Adds up a streamer's activities for each block, and keeps the latest ones for a trace.
+/// BlockTimer adds to it, and StreamerState reads it for `stats` and `save_trace`. Both do so on
+/// whichever thread holds the streamer's lock.
 class Timeline {
  public:
   enum class Activity : uint8_t { kTransfer, kForward, kBackward, kStall, kDeferred, kWriteBack };
@@ -21,7 +23,7 @@ class Timeline {
     uint64_t bytes = 0;
   };
 
-  /// How many entries a trace holds at most. A run of a block makes about four.
+  /// The most activities that a trace holds. One run of a block makes about four.
   static constexpr size_t kKept = 32'768;
 
   explicit Timeline(size_t blocks) : blocks_(blocks) {}
@@ -31,14 +33,15 @@ class Timeline {
   const std::vector<BlockStats>& by_block() const { return blocks_; }
   const BlockStats& total() const { return total_; }
 
-  /// In the Trace Event Format, which Perfetto opens: a track for compute and one for transfers.
-  /// Times are the monotonic clock's, so the traces of one host's processes line up.
+  /// Returns the kept activities in the Trace Event Format, which Perfetto opens. There is one
+  /// track for compute and one for transfers. Times come from the monotonic clock, so the traces of
+  /// one host's processes line up.
   std::string to_trace(std::span<const std::string> block_names) const;
 
  private:
   std::vector<BlockStats> blocks_;
   BlockStats total_;
-  /// A ring, once it is full.
+  /// The latest activities. Once the vector is full, it is a ring that starts at `oldest_`.
   std::vector<TimedActivity> kept_;
   size_t oldest_ = 0;
 };

@@ -22,7 +22,7 @@ void StreamerState::leave(size_t block, at::TensorList outputs) {
     return;
   }
   const NonReentrantLock exclusive(*this);
-  at::autocast::clear_cache();  // It would keep a cast copy of every block.
+  at::autocast::clear_cache();  // The cache would keep a cast copy of every block.
   if (std::ranges::any_of(outputs, &at::Tensor::requires_grad)) {
     const auto reload_block = [block, updates = updates_](StreamerState& state) {
       state.check_no_update_since(updates);
@@ -37,7 +37,7 @@ void StreamerState::leave(size_t block, at::TensorList outputs) {
     hook_nodes(outputs, running_->first_node, to_torch(weights_->device()),
                for_autograd(reload_block), for_autograd(leave_block));
   }
-  // In a backward pass this was a recomputation, whose nodes are about to run.
+  // In a backward pass this run was a recomputation, whose nodes are about to need the block.
   if (running_ && !running_->backward) finish_block().check();
 }
 
@@ -58,7 +58,8 @@ std::function<void()> StreamerState::for_autograd(std::function<void(StreamerSta
     const std::shared_ptr<StreamerState> state = weak.lock();
     if (!state) return;
     const auto body = [&] {
-      // The work would be waiting for this thread, and holding the lock.
+      // The deferred work holds the streamer's lock while it waits for this thread, so taking the
+      // lock would deadlock.
       if (state->worker_ != std::thread::id()) {
         throw InvalidArgumentError("deferred work cannot run backward through a streamed block");
       }

@@ -24,7 +24,8 @@ void StreamerState::update(std::function<Streamer::Update()> prepare) {
     check_attached();
     next_ = std::move(prepare);
     defer_update();
-    // A program that calls the blocks one by one may be in a pass, and only its thread can tell.
+    // A program that calls the blocks one by one may be in the middle of a pass, so the update is
+    // made at once only on the thread that runs the blocks.
     if (runner_ != std::this_thread::get_id() || is_in_use()) return;
   }
   guard_->make_deferred_if_idle();

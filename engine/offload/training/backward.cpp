@@ -31,7 +31,8 @@ bool is_hooked(const torch::autograd::Node& node) {
   });
 }
 
-/// Another device's nodes run on another thread, alongside this one's.
+/// Returns true if the node runs on `device`. Another device's nodes run on another thread, at the
+/// same time as this device's.
 bool runs_on(const torch::autograd::Node& node, c10::Device device) {
   for (uint32_t input = 0; input < node.num_inputs(); ++input) {
     if (node.input_metadata(input).device() == device) return true;
@@ -61,7 +62,8 @@ void hook_nodes(at::TensorList outputs, uint64_t first, c10::Device device,
   std::unordered_set<const torch::autograd::Node*> seen;
   std::vector<torch::autograd::Node*> pending;
   const auto reach = [&](torch::autograd::Node* node) {
-    // Each thread numbers its own nodes, and a recomputation runs on a thread of autograd's.
+    // Only this thread's nodes are hooked. Each thread numbers its own nodes, and a recomputation
+    // runs on one of autograd's threads.
     if (node == nullptr || node->thread_id() != at::RecordFunction::currentThreadId() ||
         node->sequence_nr() >= next_node_number() || !seen.insert(node).second) {
       return;

@@ -6,22 +6,25 @@
 #include <memory>
 #include <optional>
 
-// What the streamer needs of autograd.
+// These functions wrap the parts of autograd's engine that StreamerState and `deferred_linear` use.
+// Each works on the calling thread's autograd state. The callbacks run on the threads of a backward
+// pass.
 
 namespace towline {
 
-/// The number of the backward pass that this thread is working for, if any.
+/// Returns the id of the backward pass that this thread is working for, if there is one.
 std::optional<int> current_backward();
 
-/// Calls `callback` when that pass has ended well. The result expires when it has ended in any way.
+/// Has autograd call `callback` when the current backward pass has succeeded. The result expires
+/// when the pass ends, whether or not it succeeded.
 std::weak_ptr<void> at_backward_end(std::function<void()> callback);
 
-/// The number that this thread's next autograd node gets.
+/// Returns the sequence number that this thread's next autograd node will get.
 uint64_t next_node_number();
 
 /// Makes autograd call `inside` before each node on `device` that leads to `outputs`, and that this
-/// thread has made from number `first` on. Before the earlier nodes that feed those, it calls
-/// `beyond`, unless they have been hooked already.
+/// thread made with a sequence number of `first` or more. Autograd calls `beyond` before the
+/// earlier nodes that feed those nodes, unless they have been hooked already.
 void hook_nodes(at::TensorList outputs, uint64_t first, c10::Device device,
                 std::function<void()> inside, std::function<void()> beyond);
 

@@ -24,7 +24,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-/// Where a weight's gradient ends up, and the queue on its way.
+/// The leaf that receives a weight's gradient, and the queue in which the work waits.
 struct GradientTarget final : torch::CustomClassHolder {
   at::Tensor leaf;
   bool transposed = false;
@@ -36,7 +36,7 @@ struct GradientTarget final : torch::CustomClassHolder {
         (chosen_inputs != nullptr && !chosen_inputs->empty())) {
       return false;
     }
-    // An input that is itself a streamed weight would have gone.
+    // An input that is itself a streamed weight would be gone by the time that the work ran.
     if (is_movable(input)) return false;
     const auto node = torch::autograd::impl::grad_accumulator(leaf);
     return node && node->tensor_pre_hooks().empty() && node->pre_hooks().empty() &&
@@ -51,13 +51,14 @@ bool is_transpose(const at::Tensor& view, const at::Tensor& base) {
          view.size(1) == base.size(0) && view.stride(1) == base.stride(0);
 }
 
-/// By the product that PyTorch chooses for a weight of that order, so that the bits are the same.
+/// Computes a weight's gradient. It uses the product that PyTorch chooses for a weight with that
+/// memory order, so that the bits are the same.
 at::Tensor weight_gradient(const at::Tensor& input, const at::Tensor& gradient, bool row_major) {
-  const at::Tensor cast = input.to(gradient.scalar_type()).conj();  // As autocast did.
+  const at::Tensor cast = input.to(gradient.scalar_type()).conj();  // Autocast did this.
   return row_major ? gradient.t().mm(cast) : cast.t().mm(gradient).t();
 }
 
-/// The weights for which a DeferredGradient exists, once for each.
+/// The weights that have deferred gradients. A weight appears once for each DeferredGradient.
 struct PendingGradients {
   static PendingGradients& get() {
     static PendingGradients& all = *new PendingGradients;
@@ -68,7 +69,7 @@ struct PendingGradients {
   std::unordered_multiset<const c10::TensorImpl*> weights;
 };
 
-/// One weight's gradient, to be made at any time and on any thread.
+/// The work that computes one weight's gradient. It may run at any time, and on any thread.
 class DeferredGradient {
  public:
   DeferredGradient(const GradientTarget& target, const at::Tensor& input,
@@ -91,8 +92,9 @@ class DeferredGradient {
     weights.erase(weights.find(leaf_.unsafeGetTensorImpl()));
   }
 
-  /// At the end of the backward pass. A parameter's `grad` may have taken over the gradient's
-  /// memory, and the next pass would add to it there.
+  /// Copies the output's gradient if its memory is shared. This runs at the end of the backward
+  /// pass, because a parameter's `grad` may have taken over that memory, and the next pass would
+  /// add to it there.
   void copy_shared_gradient() {
     const std::scoped_lock lock(mutex_);
     if (gradient_.storage().use_count() == 1 || version_of(gradient_) != versions_.second) return;
@@ -207,7 +209,8 @@ at::Tensor deferred_linear(const at::Tensor& input, const at::Tensor& weight,
       (target->transposed && !is_transpose(weight, target->leaf))) {
     return at::linear(input, weight, bias);
   }
-  // Reshaped out here: a view that was made in the function could not be changed in place.
+  // The reshape is outside the autograd function, because a view that was made inside could not be
+  // changed in place.
   std::vector<int64_t> shape = input.sizes().vec();
   shape.back() = weight.size(0);
   const at::Tensor rows = input.reshape({-1, input.size(-1)});

@@ -13,7 +13,8 @@ namespace {
 
 constexpr ModelGuard::Depth kPart = ModelGuard::kModel + 1;
 
-/// Has a change wait for the open requests, and refuse new ones so that a test can see which join.
+/// Starts a change that waits for the open requests. It refuses new requests, so that a test can
+/// see which of them join.
 class WaitingChange {
  public:
   explicit WaitingChange(ModelGuard& guard)
@@ -23,7 +24,7 @@ class WaitingChange {
     while (admits(ModelGuard::kHold)) std::this_thread::yield();
   }
 
-  /// Whether a request on another thread gets in.
+  /// Returns true if a request on another thread is admitted.
   bool admits(ModelGuard::Depth depth) {
     const auto request = [&] { return attempt([&] { guard_.leave(guard_.enter(depth)); }).ok(); };
     return std::async(std::launch::async, request).get();
@@ -91,11 +92,12 @@ TEST(ModelGuardRules, AnotherReloaderStartsAFailedReloadAnew) {
   EXPECT_THAT(ledger.verdict().message(), ::testing::HasSubstr("the first values in 'b'"));
 }
 
-/// Its weights are plain numbers, so ThreadSanitizer reports any pass that overlaps a change.
+/// A model whose weights are plain numbers, so that ThreadSanitizer reports any pass that overlaps
+/// a change.
 class StressedModel {
  public:
   void act(std::mt19937& random) {
-    // A model that has the same weights, and whose guard comes and goes.
+    // This guard stands for a short-lived model that has the same weights.
     ModelGuard passing;
     ModelGuard& guard = random() % 4 == 0 ? passing : guard_;
     guard.share_with(guard_);

@@ -1,4 +1,5 @@
-// Sources that compute tensors or read them from files, and the checks that a source is a model's.
+// Tests of sources that compute tensors or read them from files, and of the checks that a source
+// belongs to a model.
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
@@ -21,7 +22,7 @@ namespace {
 
 at::Tensor counting(int64_t first) { return at::arange(first, first + 64).to(c10::kFloat); }
 
-/// The source's tensor `name`, times three, in `double`.
+/// Returns a formula that multiplies the source's tensor `name` by three, and casts it to `double`.
 std::shared_ptr<const Formula> tripled(const std::string& name) {
   const auto variable = [] { return at::empty({64}, at::TensorOptions(c10::kMeta)); };
   Formula formula{

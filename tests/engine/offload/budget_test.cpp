@@ -8,7 +8,7 @@
 namespace towline::test {
 namespace {
 
-/// "s" for each streamed block and "r" for each resident one, then the number of slots.
+/// Returns "s" for each streamed block and "r" for each resident one, then the number of slots.
 std::string spell(const MemoryPlan& plan) {
   std::string spelled;
   for (const bool streamed : plan.streamed) spelled += streamed ? 's' : 'r';

@@ -1,4 +1,4 @@
-// The slot ring's two gates, where compute and copies are both queued on a device.
+// Tests of the two events that guard each slot, with compute and copies both queued on a device.
 
 #include <towline/engine/offload/schedule/slot_ring.hpp>
 #include <towline/engine/pool/node.hpp>
@@ -10,7 +10,8 @@
 namespace towline::test {
 namespace {
 
-/// Five unequal blocks. Compute is a copy of the slot, which is checked when all of it is done.
+/// A fixture with five unequal blocks. A block's compute copies its slot, and the copies are
+/// checked when all compute is done.
 class Streamed {
  protected:
   static TensorSet weights(Location location) {
@@ -21,7 +22,7 @@ class Streamed {
     return {store_of(source), prefetch + 1, test_device()};
   }
 
-  /// `before` queues whatever is to make compute slow.
+  /// Runs one block. `before` queues any work that is meant to make the compute slow.
   void run(SlotRing& ring, size_t block, const std::function<void()>& before = [] {}) {
     compute(ring, {block}, before);
     ring.release();
@@ -42,7 +43,8 @@ class Streamed {
     seen_.clear();
   }
 
-  /// Made before the test's memory is chosen, and so on the host.
+  /// These layouts are made before the test's memory is chosen, and so come from tensors on the
+  /// host.
   const BlockLayouts layouts_ = block_each(weights({}).layout());
   std::vector<TensorSet> seen_;
 };
@@ -142,7 +144,8 @@ TEST_F(SlotEvents, ACopyWaitsForSlowCompute) {
   }
 }
 
-// As at the end of a backward pass. Otherwise a copy would also follow the thread's own stream.
+// The current stream changes like this at the end of a backward pass. Without the change, a copy
+// would also follow the thread's own stream.
 TEST_F(SlotEvents, CopiesWaitForComputeThoughAnotherStreamIsCurrentByThen) {
   const auto store = home_of(layouts_, Location::pinned(device()));
   const TensorSet host_copy(layouts_[1], store->copy_of(1));

@@ -1,4 +1,5 @@
-// A whole Streamer on the stand-in driver, whose streams are asynchronous. Compute is a copy.
+// Tests of a whole Streamer on the stand-in driver, whose streams are asynchronous. A copy stands
+// in for compute.
 
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/equal.h>
@@ -53,7 +54,7 @@ struct ReadsItsWeight : torch::autograd::Function<ReadsItsWeight> {
   }
 };
 
-/// Three blocks, and three tensors that stay resident. Tensor `i` holds `values(i)`.
+/// A model with three blocks, and three tensors that stay resident. Tensor `i` holds `values(i)`.
 struct ThreeBlocks {
   const ModelState state{
       {{"a.w", values(0)}, {"b.w", values(1)}, {"c.w", values(2)}, {"head", values(3)}},
@@ -244,7 +245,8 @@ TEST_F(DeviceStreamer, InitializedTransformedAndAdjacent) {
                             .transform = [](auto&&, const at::Tensor& t) { return t.to(at::kInt); },
                             .adjacent = {{"q", "k"}}});
   streamer.run(1, [&] {
-    // Views of CUDA tensors are CUDA's operators, so the storage is inspected in their place.
+    // Making a view of a CUDA tensor needs CUDA's operators, so the test inspects the storage
+    // instead.
     const at::Tensor q = state.parameters[2].second;
     const at::Tensor k = state.parameters[3].second;
     EXPECT_TRUE(k.is_alias_of(q));

@@ -40,7 +40,7 @@ TEST_P(Shards, RanksThatGatherDifferentBlocksGetAnErrorAndNoMixture) {
     ShardedBlocks blocks(group, test_device());
     blocks.store->gather_from_now_on([] {});
     const Memory slot(Allocation::create(ShardedBlocks::kBytes, test_location()));
-    // These two are of one size.
+    // The ranks fetch different blocks, which have the same size.
     EXPECT_ERROR(blocks.store->fetch(2 * group.rank(), slot, {}).wait(), MismatchError,
                  "sends no tensor");
     EXPECT_ERROR(blocks.store->fetch(1, slot, {}).wait(), MismatchError, "");

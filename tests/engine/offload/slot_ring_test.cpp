@@ -41,12 +41,12 @@ class FaultySource final : public Source {
   mutable std::vector<std::jthread> delays_;
 };
 
-/// Five unequal blocks, each one of the tensors "t0" to "t4".
+/// A fixture with five unequal blocks, each of which is one of the tensors "t0" to "t4".
 class SlotRingTest : public ::testing::Test {
  protected:
   SlotRing make_ring(size_t prefetch) { return {store_, prefetch + 1}; }
 
-  /// The block must be in its slot from the start of compute to its end.
+  /// Runs a block, and checks that it is in its slot from the start of compute to the end.
   void run(SlotRing& ring, size_t block, Duration compute = {},
            Phase phase = Phase::kForward) const {
     const TensorSet slot(store_->layouts()[block], ring.acquire({block, phase}));
@@ -56,7 +56,7 @@ class SlotRingTest : public ::testing::Test {
     ring.release();
   }
 
-  /// Runs blocks "0" to "4" forward, and "a" to "e" backward. Returns those that were fetched.
+  /// Runs blocks "0" to "4" forward, and "a" to "e" backward. Returns the blocks that were fetched.
   std::string fetched_for(SlotRing& ring, std::string_view visits) const {
     source_->asked.clear();
     for (const char visit : visits) {
@@ -112,7 +112,8 @@ TEST_F(SlotRingTest, BlocksMayBeSkippedRepeatedOrReordered) {
 }
 
 TEST_F(SlotRingTest, AnOrderThatRepeatsIsLearntSoThatNoFetchIsWastedOrLate) {
-  // What a pass fetches is what it runs, two blocks ahead, less those that are still in a slot.
+  // A pass fetches the blocks that it runs, two blocks ahead, except those that are still in a
+  // slot.
   for (const auto& [pass, fetches] : {std::pair("024", "402"),
                                       {"43210", "21043"},
                                       {"0011122", "201"},

@@ -1,4 +1,5 @@
-// Reloads on the stand-in driver, whose streams are asynchronous. Compute is a kernel that reads.
+// Tests of reloads on the stand-in driver, whose streams are asynchronous. A kernel that reads the
+// weights stands in for compute.
 
 #include <ATen/ops/equal.h>
 

@@ -1,5 +1,5 @@
-// PyTorch's CUDA tensors, on the stand-in driver. No operator can run there, so values are read by
-// copying them back. tests/python/test_gpu.py runs real models, where there is a GPU.
+// Tests of PyTorch's CUDA tensors on the stand-in driver. No operator can run there, so values are
+// read by copying them back. tests/python/test_gpu.py runs real models where there is a GPU.
 
 #include <ATen/ops/equal.h>
 #include <torch/library.h>
@@ -18,7 +18,8 @@ namespace {
 
 class DeviceTensors : public TorchDeviceTest {
  protected:
-  /// As PyTorch's allocator would make it: part of a buffer, with a deleter of its own.
+  /// Makes a tensor as PyTorch's allocator would, in part of a buffer and with a deleter of its
+  /// own.
   at::Tensor foreign_tensor(const Allocation& buffer) {
     c10::DataPtr pointer(buffer.data() + 512, this, count_free, kGpu);
     at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(

@@ -1,4 +1,4 @@
-// The planner against PyTorch's own slicing, on seeded random shapes and strides.
+// These tests compare the planner with PyTorch's own slicing, on seeded random shapes and strides.
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/tensor.h>
@@ -22,8 +22,8 @@ class Slicing : public ::testing::Test, protected Dice {
     return shape;
   }
 
-  /// A view of `shape` with its dimensions in any order and perhaps gaps, and the storage that it
-  /// is in. No two elements of any such storage are equal.
+  /// Returns a view of `shape`, with its dimensions in any order and perhaps with gaps, and the
+  /// storage that holds it. No two elements of any such storage are equal.
   std::pair<at::Tensor, at::Tensor> random_view(const Dims& shape) {
     Dims strides(shape.size());
     int64_t reach = below(4) == 0 ? 2 : 1;
@@ -37,8 +37,8 @@ class Slicing : public ::testing::Test, protected Dice {
     return {storage.as_strided(shape, strides, offset), storage};
   }
 
-  /// Runs `plan`; and `reference` on a copy of the destination's storage. The storages must agree,
-  /// gaps included.
+  /// Runs `plan`, and runs `reference` on a copy of the destination's storage. The two storages
+  /// must agree, gaps included.
   template <class Reference>
   static void expect_same(const Plan& plan, const TensorSet& from, const at::Tensor& into,
                           const at::Tensor& storage, Reference reference) {
