@@ -108,14 +108,14 @@ TEST_P(DeviceSlots, AChangeIsAtHomeForTheStreamsNextWorkAndForLaterFetches) {
 
 ON_EVERY_DEVICE(DeviceSlots);
 
-class SlotEvents : public SimulatedTest, public Streamed {
+class Gates : public SimulatedTest, public Streamed {
  protected:
   static std::shared_ptr<Source> pinned_source() {
     return std::make_shared<LocalSource>(weights(Location::pinned(device())));
   }
 };
 
-TEST_F(SlotEvents, ComputeWaitsForACopyThatIsHeldUp) {
+TEST_F(Gates, ComputeWaitsForACopyThatIsHeldUp) {
   const auto source = pinned_source();
   // The first fetches come after this stream's work, and compute runs on another.
   const auto loading = std::make_shared<HostStream>(device());
@@ -132,7 +132,7 @@ TEST_F(SlotEvents, ComputeWaitsForACopyThatIsHeldUp) {
   EXPECT_GT(ring.timeline().total().stall_time, Duration{});
 }
 
-TEST_F(SlotEvents, ACopyWaitsForSlowCompute) {
+TEST_F(Gates, ACopyWaitsForSlowCompute) {
   for (const auto& source :
        {pinned_source(), std::shared_ptr<Source>(new LocalSource(weights({})))}) {
     SlotRing ring = ring_on(source);
@@ -146,7 +146,7 @@ TEST_F(SlotEvents, ACopyWaitsForSlowCompute) {
 
 // The current stream changes like this at the end of a backward pass. Without the change, a copy
 // would also follow the thread's own stream.
-TEST_F(SlotEvents, CopiesWaitForComputeThoughAnotherStreamIsCurrentByThen) {
+TEST_F(Gates, CopiesWaitForComputeThoughAnotherStreamIsCurrentByThen) {
   const auto store = home_of(layouts_, Location::pinned(device()));
   const TensorSet host_copy(layouts_[1], store->copy_of(1));
   const TensorSet changed = pinned_like(host_copy, 2);
@@ -166,7 +166,7 @@ TEST_F(SlotEvents, CopiesWaitForComputeThoughAnotherStreamIsCurrentByThen) {
   EXPECT_TRUE(holds(host_copy, 2));
 }
 
-TEST_F(SlotEvents, TheHostQueuesWholePassesWithoutWaitingForTheDevice) {
+TEST_F(Gates, TheHostQueuesWholePassesWithoutWaitingForTheDevice) {
   SlotRing ring = ring_on(pinned_source());
   const uint64_t synchronisations = device().synchronisations;
   const StreamHold hold(device().default_stream());
@@ -177,7 +177,7 @@ TEST_F(SlotEvents, TheHostQueuesWholePassesWithoutWaitingForTheDevice) {
   expect_every_block_was_whole();
 }
 
-TEST_F(SlotEvents, OtherWorkIsQueuedAheadOfTheWaitForABlock) {
+TEST_F(Gates, OtherWorkIsQueuedAheadOfTheWaitForABlock) {
   const auto loading = std::make_shared<HostStream>(device());
   const StreamHold hold(*loading);
   SlotRing ring = ring_on(pinned_source());
@@ -196,7 +196,7 @@ TEST_F(SlotEvents, OtherWorkIsQueuedAheadOfTheWaitForABlock) {
   hold.release();
 }
 
-TEST_F(SlotEvents, TheSlotsOutlastTheComputeThatIsQueued) {
+TEST_F(Gates, TheSlotsOutlastTheComputeThatIsQueued) {
   {
     SlotRing ring = ring_on(pinned_source(), 4);
     run(ring, 1,
