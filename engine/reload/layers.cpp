@@ -22,21 +22,14 @@ std::string_view up_to_a_number(std::string_view name) {
   return module_of(name);
 }
 
-void check_recipes_are_for(const Layout& model, const Recipes& recipes) {
-  for (const auto& [name, recipe] : recipes.entries()) {
-    if (model.find(name) == nullptr)
-      throw NotFoundError("there is a slice for ", quote(name), ", but no such tensor to fill");
-  }
-}
-
-void name_nameless(std::vector<Excerpt>& parts, const std::string& name) {
+void fill_in_names(std::vector<Excerpt>& parts, const std::string& name) {
   for (Excerpt& part : parts) {
     if (part.name.empty() && part.parts.empty()) part.name = name;
-    name_nameless(part.parts, name);
+    fill_in_names(part.parts, name);
   }
 }
 
-/// Whether they take the same blocks, whatever tensors they take them from.
+/// Returns true if both lists make the same cuts, whichever tensors they cut.
 bool cut_alike(const std::vector<Excerpt>& first, const std::vector<Excerpt>& second) {
   return std::ranges::equal(first, second, [](const Excerpt& one, const Excerpt& other) {
     return one.cuts == other.cuts && one.dim == other.dim && one.stacks == other.stacks &&
@@ -44,21 +37,25 @@ bool cut_alike(const std::vector<Excerpt>& first, const std::vector<Excerpt>& se
   });
 }
 
-class Sorter {
+/// Checks a load's options against the model and the source, and groups the tensors into layers.
+class LayerGrouper {
  public:
-  Sorter(const ModelState& model, const Source& source, const LoadOptions& options)
+  LayerGrouper(const ModelState& model, const Source& source, const LoadOptions& options)
       : source_(source.layout()),
         options_(options),
         layout_(describe(model.all())),
         asked_(model.named_as_in(source_)),
         wanted_(asked_.size(), true),
         leaders_(asked_.size()) {
-    // As for the planner, a lone tensor needs no name on either side.
+    // A lone tensor needs no name on either side, as in the planner.
     if (asked_.size() == 1 && source_.entries().size() == 1 &&
         (name(0).empty() || source_.entries()[0].name.empty())) {
       asked_[0].first = source_.entries()[0].name;
     }
-    check_recipes_are_for(layout_, options.recipes);
+    for (const auto& [tensor, slices] : options.recipes.entries()) {
+      if (layout_.find(tensor) != nullptr) continue;
+      throw NotFoundError("there is a slice for ", quote(tensor), ", but no such tensor to fill");
+    }
     if (!model.matched && options.recipes.entries().empty() && options.formulas.empty() &&
         options.skip.empty()) {
       if (options.strict) check_all_used(source, model);
@@ -100,11 +97,12 @@ class Sorter {
     return block ? options_.blocks[*block] : module_of(tensor);
   }
 
-  /// Tensors that share bytes go with the first of them. Of a tied one's names, the best is kept.
+  /// Puts tensors that share bytes in the layer of the first of them. A tied tensor is loaded under
+  /// only one of its names, which is the one with the highest priority.
   void join(const Layout::Extent& extent) {
     if (extent.entries.size() == 1) return;
     const size_t leader = std::ranges::min(extent.entries);
-    const auto merit = [&](size_t index) {
+    const auto priority = [&](size_t index) {
       return std::tuple(bool{wanted_[index]}, is_stated(index),
                         options_.formulas.contains(name(index)),
                         source_.find(asked_[index].first) != nullptr, ~index);
@@ -112,7 +110,8 @@ class Sorter {
     for (const size_t index : extent.entries) {
       leaders_[index] = leader;
       for (const size_t other : extent.entries) {
-        if (!wanted_[index] || view(other) != view(index) || merit(other) <= merit(index)) continue;
+        if (!wanted_[index] || view(other) != view(index) || priority(other) <= priority(index))
+          continue;
         if (is_stated(index) && (recipe(index)->dim != recipe(other)->dim ||
                                  !cut_alike(recipe(index)->parts, recipe(other)->parts))) {
           throw MismatchError(quote(name(other)), " and ", quote(name(index)),
@@ -136,7 +135,7 @@ class Sorter {
         formula != options_.formulas.end()) {
       layer.formulas[asked] = formula->second;
     } else if (const Recipe* stated = recipe(index)) {
-      name_nameless((layer.recipes[asked] = *stated).parts, asked);
+      fill_in_names((layer.recipes[asked] = *stated).parts, asked);
     }
   }
 
@@ -152,7 +151,7 @@ class Sorter {
 
 std::vector<Layer> find_layers(const ModelState& model, const Source& source,
                                const LoadOptions& options, bool apart) {
-  return Sorter(model, source, options).run(apart);
+  return LayerGrouper(model, source, options).run(apart);
 }
 
 }  // namespace towline

@@ -2,7 +2,6 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
-#include <array>
 #include <variant>
 
 #include <towline/common/error.hpp>
@@ -10,19 +9,21 @@
 #include <towline/storage/tensor/cat.hpp>
 #include <towline/storage/tensor/tensor_state.hpp>
 #include <towline/storage/tensor/tensors.hpp>
+#include <towline/storage/tensor/torch_internals.hpp>
 
 namespace towline {
 namespace {
 
-/// The view that holds all the tensors, from the start of the first that has elements.
-struct Joined {
+/// The view that covers all the tensors. It starts at the first tensor that has elements.
+struct JoinedView {
   Dims shape;
   Dims strides;
   size_t first;
   int64_t dim;
 };
 
-/// Why `tensor` cannot follow `first` in a view, wherever it lies. Empty if it can.
+/// Returns why `tensor` cannot follow `first` in one view, whatever its offset. The result is empty
+/// if it can.
 std::string_view find_difference(const at::Tensor& first, const at::Tensor& tensor, int64_t dim) {
   if (tensor.dtype() != first.dtype()) return "has another dtype";
   if (tensor.dim() != first.dim()) return "has another shape";
@@ -42,8 +43,9 @@ std::string_view find_difference(const at::Tensor& first, const at::Tensor& tens
   return {};
 }
 
-/// A tensor of size 1 along `dim` can state any stride there. If all are, and the second lies just
-/// past the first, it is that distance.
+/// Returns the joined view's stride along `dim`. A tensor of size 1 along `dim` can state any
+/// stride there. If all have size 1, and the second lies just past the first, the stride is the
+/// distance between those two.
 int64_t find_step(at::TensorList tensors, size_t first, int64_t dim) {
   for (const at::Tensor& tensor : tensors) {
     if (tensor.numel() != 0 && tensor.size(dim) > 1) return tensor.stride(dim);
@@ -57,26 +59,21 @@ int64_t find_step(at::TensorList tensors, size_t first, int64_t dim) {
   return head.stride(dim);
 }
 
-/// Whether autograd would miss a change to one of the tensors in their view. That has the first
-/// one's version count, and a node that checks the others only if one of them needs a gradient.
+/// Returns true if autograd would miss a change to one of the tensors in their joined view. The
+/// view has the first tensor's version count, and its node checks the other tensors only if one of
+/// them needs a gradient.
 bool would_hide_changes(at::TensorList tensors, const at::Tensor& head) {
   if (!at::GradMode::is_enabled() || head.is_inference() ||
       std::ranges::any_of(tensors, &at::Tensor::requires_grad)) {
     return false;
   }
-  // PyTorch cannot compare two counts, but a VariableVersion is one pointer to its count.
-  const auto count_of = [](const at::Tensor& tensor) {
-    const c10::VariableVersion& count = tensor.unsafeGetTensorImpl()->version_counter();
-    static_assert(sizeof(count) == sizeof(uintptr_t));
-    return *reinterpret_cast<const std::array<std::byte, sizeof(count)>*>(&count);
-  };
   return std::ranges::any_of(tensors, [&](const at::Tensor& tensor) {
-    return tensor.numel() != 0 && count_of(tensor) != count_of(head);
+    return tensor.numel() != 0 && !is_same_count(count_of(tensor), count_of(head));
   });
 }
 
-/// The view, or why there is none.
-std::variant<Joined, std::string> find_view(at::TensorList tensors, int64_t dim) {
+/// Returns the joined view, or the reason why there is none.
+std::variant<JoinedView, std::string> find_view(at::TensorList tensors, int64_t dim) {
   if (!std::ranges::all_of(tensors, is_plain)) return "not all are plain strided tensors";
   const auto* const filled = std::ranges::find_if(tensors, &at::Tensor::numel);
   const size_t first = filled == tensors.end() ? 0 : filled - tensors.begin();
@@ -88,7 +85,7 @@ std::variant<Joined, std::string> find_view(at::TensorList tensors, int64_t dim)
     if (!difference.empty()) return text("tensor ", index, ' ', difference);
   }
 
-  Joined joined{head.sizes().vec(), head.strides().vec(), first, dim};
+  JoinedView joined{head.sizes().vec(), head.strides().vec(), first, dim};
   const int64_t step = joined.strides[dim] = find_step(tensors, first, dim);
   int64_t& length = joined.shape[dim] = 0;
   for (size_t index = 0; index < tensors.size(); length += tensors[index++].size(dim)) {
@@ -112,8 +109,9 @@ std::variant<Joined, std::string> find_view(at::TensorList tensors, int64_t dim)
 
 struct CatView : torch::autograd::Function<CatView> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, at::TensorList tensors,
-                            const Joined& joined) {
-    // Saved so that backward refuses a change to any of them, and not only to the first.
+                            const JoinedView& joined) {
+    // The tensors are saved so that backward refuses a change to any of them, not only to the
+    // first.
     context->save_for_backward(tensors.vec());
     context->saved_data["dim"] = joined.dim;
     return tensors[joined.first].as_strided(joined.shape, joined.strides);
@@ -128,7 +126,7 @@ struct CatView : torch::autograd::Function<CatView> {
       parts.push_back(gradients[0].narrow(dim, start, tensor.size(dim)));
       start += tensor.size(dim);
     }
-    parts.emplace_back();  // For `joined`.
+    parts.emplace_back();  // The argument `joined` has no gradient.
     return parts;
   }
 };
@@ -139,7 +137,8 @@ at::Tensor cat(at::TensorList tensors, int64_t dim, Copying copy) try {
   if (tensors.empty()) throw InvalidArgumentError("there are no tensors to join");
   if (copy == Copying::kAlways) return at::cat(tensors, dim);
   const auto found = find_view(tensors, dim);
-  if (const Joined* joined = std::get_if<Joined>(&found)) return CatView::apply(tensors, *joined);
+  if (const JoinedView* joined = std::get_if<JoinedView>(&found))
+    return CatView::apply(tensors, *joined);
   if (copy == Copying::kIfNeeded) return at::cat(tensors, dim);
   throw InvalidArgumentError("cannot join the tensors without a copy: ",
                              std::get<std::string>(found));

@@ -10,7 +10,8 @@
 namespace towline {
 namespace {
 
-// By way of the guard, so that this links to no CUDA library of PyTorch's.
+// CUDA is reached through PyTorch's device guard, so that Towline links to none of PyTorch's CUDA
+// libraries.
 const c10::impl::DeviceGuardImplInterface& cuda_guard() {
   if (!c10::impl::hasDeviceGuardImpl(c10::kCUDA)) throw ResourceError("this PyTorch has no CUDA");
   return *c10::impl::getDeviceGuardImpl(c10::kCUDA);
@@ -44,7 +45,7 @@ Device* to_device(c10::Device device) {
     throw InvalidArgumentError("the device ", device.str(), " is neither the CPU nor CUDA's");
   }
   cuda::work_with(&kPyTorch);
-  heed_record_stream();
+  hook_record_stream();
   return &cuda::device((device.has_index() ? device : cuda_guard().getDevice()).index());
 }
 

@@ -22,30 +22,32 @@ namespace {
 
 using Owner = std::shared_ptr<Allocation>;
 
-/// Guards changes to storages, which PyTorch itself does not lock.
-struct Registry {
-  struct Locks {
+/// The process's record of locked storages. Its mutex also guards changes to storages, which
+/// PyTorch itself does not lock.
+struct StorageRegistry {
+  struct ResizeLockCount {
     size_t count;
     bool was_resizable;
-    /// How many of the locks were made by `process`, the last one to add any.
+    /// The number of the locks that were made by `process`, the last process to add any.
     size_t own_count = 0;
     ProcessMark process = {};
   };
 
   std::mutex mutex;
-  boost::unordered_flat_map<const c10::StorageImpl*, Locks> resize_locks;
+  boost::unordered_flat_map<const c10::StorageImpl*, ResizeLockCount> resize_locks;
   std::unordered_map<c10::DeleterFnPtr, bool> is_libshm;
 
-  Registry() {
-    // A fork takes the newer lock first, and this one is held around calls to the recycler.
+  StorageRegistry() {
+    // The recycler is made first. A fork takes the newer lock first, and this registry's lock is
+    // held around calls to the recycler.
     recycler();
     const auto unlock = [] { get().mutex.unlock(); };
     ::pthread_atfork([] { get().mutex.lock(); }, unlock, unlock);
   }
 
-  /// Never destroyed: transfers may end while the process exits.
-  static Registry& get() {
-    static auto* const kRegistry = new Registry;
+  /// The registry is never destroyed, because transfers may end while the process exits.
+  static StorageRegistry& get() {
+    static auto* const kRegistry = new StorageRegistry;
     return *kRegistry;
   }
 };
@@ -59,9 +61,10 @@ bool is_shared_or_pinned(const c10::Storage& storage, const c10::DataPtr& pointe
     return true;
   }
   // The "file_system" sharing strategy lives in a library that only Python loads.
-  const auto [known, added] = Registry::get().is_libshm.emplace(pointer.get_deleter(), false);
-  if (Dl_info home{}; added && ::dladdr(reinterpret_cast<void*>(known->first), &home) != 0) {
-    known->second = std::string_view(home.dli_fname).ends_with("libshm.so");
+  const auto [known, added] =
+      StorageRegistry::get().is_libshm.emplace(pointer.get_deleter(), false);
+  if (Dl_info library{}; added && ::dladdr(reinterpret_cast<void*>(known->first), &library) != 0) {
+    known->second = std::string_view(library.dli_fname).ends_with("libshm.so");
   }
   return known->second;
 }
@@ -74,14 +77,14 @@ void drop_owner(void* context) {
   OwnerAllocator(recycler()).delete_object(static_cast<Owner*>(context));
 }
 
-/// An owner, and the streams that must finish with its memory before it goes.
+/// An owner, and the streams that must finish with its memory before the owner is dropped.
 struct OwnerInUse {
   Owner owner;
   std::vector<std::shared_ptr<Stream>> streams = {};
   Marks ends = {};
 
-  /// Returns false while one of the streams is capturing a graph, and so cannot be marked. A device
-  /// that has failed has no work left.
+  /// Marks the end of each stream's work. Returns false while a stream is capturing a graph, and so
+  /// cannot be marked. A device that has failed needs no mark, since it has no work left.
   bool mark_ends() {
     std::erase_if(streams, [&](const auto& stream) {
       return attempt([&] { ends.push_back(stream->mark()); }).code() != Code::kInvalidArgument;
@@ -101,7 +104,8 @@ void drop_owner_in_use(void* context) {
   if (!attempt([&] { run_in_background(wait_and_drop); }).ok()) wait_and_drop();
 }
 
-/// Under the registry's lock.
+/// Returns the Allocation behind a storage, and makes one if need be. The caller holds the
+/// registry's lock.
 Owner owner_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.mutable_data_ptr();
   if (const Owner* owner = pointer.cast_context<Owner>(drop_owner)) return *owner;
@@ -128,14 +132,14 @@ c10::DataPtr pointer_through(const Owner& owner, void* data, const Device* devic
 }
 
 bool is_held_through_owner(const c10::Storage& storage) {
-  const std::scoped_lock lock(Registry::get().mutex);
+  const std::scoped_lock lock(StorageRegistry::get().mutex);
   const c10::DeleterFnPtr deleter =
       storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get_deleter();
   return deleter == drop_owner || deleter == drop_owner_in_use;
 }
 
 void keep_for_stream(const c10::Storage& storage, std::shared_ptr<Stream> stream) {
-  const std::scoped_lock lock(Registry::get().mutex);
+  const std::scoped_lock lock(StorageRegistry::get().mutex);
   c10::DataPtr& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
   if (const Owner* owner = pointer.cast_context<Owner>(drop_owner)) {
     pointer = {pointer.get(), new OwnerInUse{*owner}, drop_owner_in_use, pointer.device()};
@@ -153,10 +157,11 @@ void add_stream(std::vector<std::shared_ptr<Stream>>& streams, std::shared_ptr<S
 
 std::shared_ptr<Allocation> ResizeLock::add(const c10::Storage& storage) {
   c10::StorageImpl* impl = storage.unsafeGetStorageImpl();
-  Registry& registry = Registry::get();
+  StorageRegistry& registry = StorageRegistry::get();
   const std::scoped_lock lock(registry.mutex);
-  Registry::Locks& locks =
-      registry.resize_locks.try_emplace(impl, Registry::Locks{0, false}).first->second;
+  StorageRegistry::ResizeLockCount& locks =
+      registry.resize_locks.try_emplace(impl, StorageRegistry::ResizeLockCount{0, false})
+          .first->second;
   storages_.push_back(storage.getWeakStorageImpl());
   ++locks.count;
   if (locks.process.inherited()) {
@@ -170,7 +175,7 @@ std::shared_ptr<Allocation> ResizeLock::add(const c10::Storage& storage) {
 }
 
 bool ResizeLock::is_locked(const c10::Storage& storage) {
-  Registry& registry = Registry::get();
+  StorageRegistry& registry = StorageRegistry::get();
   const std::scoped_lock lock(registry.mutex);
   const auto found = registry.resize_locks.find(storage.unsafeGetStorageImpl());
   return found != registry.resize_locks.end() && found->second.own_count > 0 &&
@@ -178,13 +183,14 @@ bool ResizeLock::is_locked(const c10::Storage& storage) {
 }
 
 ResizeLock::~ResizeLock() {
-  Registry& registry = Registry::get();
+  StorageRegistry& registry = StorageRegistry::get();
   const std::scoped_lock lock(registry.mutex);
   for (size_t index = 0; index < storages_.size(); ++index) {
     if (const size_t ahead = index + kPrefetchLead; ahead < storages_.size()) {
       prefetch(storages_[ahead]._unsafe_get_target());
     }
-    // A weak reference keeps the object in place. Taking a strong one could need Python's lock.
+    // A weak reference keeps the object in place. Taking a strong reference could need Python's
+    // lock.
     const auto weak = std::move(storages_[index]);
     c10::StorageImpl* impl = weak._unsafe_get_target();
     const auto found = registry.resize_locks.find(impl);

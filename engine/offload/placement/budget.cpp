@@ -13,15 +13,15 @@ uint64_t sum(std::span<const uint64_t> sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), uint64_t{0});
 }
 
-/// The choices that are left once a slot's size is fixed: any larger block must stay.
-struct Slotting {
-  /// The blocks' sizes, with 0 for those.
+/// What follows from choosing one size for the slots. Any larger block must stay resident.
+struct SlotSizeChoice {
+  /// The blocks' sizes, with 0 for each block that is too large for a slot.
   std::vector<uint64_t> candidates;
   size_t slots;
-  /// With every candidate streamed.
+  /// The bytes that the model needs when every candidate is streamed.
   uint64_t least;
 
-  Slotting(const MemoryNeeds& needs, uint64_t slot_bytes, size_t prefetch)
+  SlotSizeChoice(const MemoryNeeds& needs, uint64_t slot_bytes, size_t prefetch)
       : candidates(needs.blocks) {
     std::ranges::replace_if(candidates, [&](uint64_t size) { return size > slot_bytes; }, 0);
     const size_t count = candidates.size() - std::ranges::count(candidates, 0);
@@ -30,7 +30,7 @@ struct Slotting {
             (slots + needs.scratch_slots) * slot_bytes;
   }
 
-  /// Keeps as many blocks as `spare` bytes hold.
+  /// Returns a plan that keeps as many candidates resident as `spare` bytes hold.
   MemoryPlan plan(uint64_t spare) const {
     MemoryPlan chosen{choose_evenly(candidates, spare)};
     for (size_t block = 0; block < candidates.size(); ++block) {
@@ -41,22 +41,22 @@ struct Slotting {
   }
 };
 
-std::vector<Slotting> all_slottings(const MemoryNeeds& needs, size_t prefetch) {
+std::vector<SlotSizeChoice> all_slot_sizes(const MemoryNeeds& needs, size_t prefetch) {
   std::set<uint64_t> sizes(needs.blocks.begin(), needs.blocks.end());
   sizes.insert(0);
-  std::vector<Slotting> slottings;
-  slottings.reserve(sizes.size());
-  for (const uint64_t size : sizes) slottings.emplace_back(needs, size, prefetch);
-  return slottings;
+  std::vector<SlotSizeChoice> choices;
+  choices.reserve(sizes.size());
+  for (const uint64_t size : sizes) choices.emplace_back(needs, size, prefetch);
+  return choices;
 }
 
-/// The one that streams the fewest bytes, if any fits.
+/// Returns the plan that streams the fewest bytes, if any plan fits the budget.
 std::optional<MemoryPlan> best_plan(const MemoryNeeds& needs, uint64_t budget, size_t prefetch) {
   std::optional<MemoryPlan> best;
   uint64_t fewest = UINT64_MAX;
-  for (const Slotting& slotting : all_slottings(needs, prefetch)) {
-    if (slotting.least > budget) continue;
-    MemoryPlan plan = slotting.plan(budget - slotting.least);
+  for (const SlotSizeChoice& choice : all_slot_sizes(needs, prefetch)) {
+    if (choice.least > budget) continue;
+    MemoryPlan plan = choice.plan(budget - choice.least);
     uint64_t moved = 0;
     for (size_t block = 0; block < needs.blocks.size(); ++block) {
       if (plan.streamed[block]) moved += needs.blocks[block];
@@ -73,11 +73,11 @@ std::optional<MemoryPlan> best_plan(const MemoryNeeds& needs, uint64_t budget, s
 MemoryPlan plan_memory(const MemoryNeeds& needs, std::optional<uint64_t> budget,
                        std::optional<size_t> prefetch) {
   const uint64_t largest = needs.blocks.empty() ? 0 : std::ranges::max(needs.blocks);
-  if (!budget) return Slotting(needs, largest, prefetch.value_or(1)).plan(0);
+  if (!budget) return SlotSizeChoice(needs, largest, prefetch.value_or(1)).plan(0);
 
   const size_t fewest = prefetch.value_or(0);
-  const std::vector<Slotting> tightest = all_slottings(needs, fewest);
-  check_budget("budget", *budget, std::ranges::min(tightest, {}, &Slotting::least).least);
+  const std::vector<SlotSizeChoice> tightest = all_slot_sizes(needs, fewest);
+  check_budget("budget", *budget, std::ranges::min(tightest, {}, &SlotSizeChoice::least).least);
   constexpr uint64_t kRoomyBlocks = 6;
   const bool roomy = *budget - needs.fixed >= kRoomyBlocks * largest;
   for (size_t ahead = prefetch.value_or(roomy ? 2 : 1);; --ahead) {
@@ -89,7 +89,8 @@ std::vector<bool> choose_evenly(std::span<const uint64_t> sizes, uint64_t room) 
   const auto total = static_cast<double>(sum(sizes));
   const double share = total == 0 ? 0 : static_cast<double>(room) / total;
   std::vector<bool> chosen(sizes.size());
-  // Each block earns its share of the room, and one is taken when the earnings pay for half.
+  // Each block adds its share of the room to a credit. A block is chosen when the credit covers
+  // half of its size.
   double earned = 0;
   const auto take = [&](size_t index) {
     if (chosen[index] || sizes[index] == 0 || sizes[index] > room) return;

@@ -10,9 +10,10 @@
 namespace towline {
 namespace {
 
-class CallFirst final : public torch::autograd::FunctionPreHook {
+class NodePreHook final : public torch::autograd::FunctionPreHook {
  public:
-  explicit CallFirst(std::shared_ptr<const std::function<void()>> hook) : hook_(std::move(hook)) {}
+  explicit NodePreHook(std::shared_ptr<const std::function<void()>> hook)
+      : hook_(std::move(hook)) {}
 
   torch::autograd::variable_list operator()(
       const torch::autograd::variable_list& gradients) override {
@@ -26,11 +27,12 @@ class CallFirst final : public torch::autograd::FunctionPreHook {
 
 bool is_hooked(const torch::autograd::Node& node) {
   return std::ranges::any_of(node.pre_hooks(), [](const auto& hook) {
-    return dynamic_cast<const CallFirst*>(hook.get()) != nullptr;
+    return dynamic_cast<const NodePreHook*>(hook.get()) != nullptr;
   });
 }
 
-/// Another device's nodes run on another thread, alongside this one's.
+/// Returns true if the node runs on `device`. Another device's nodes run on another thread, at the
+/// same time as this device's.
 bool runs_on(const torch::autograd::Node& node, c10::Device device) {
   for (uint32_t input = 0; input < node.num_inputs(); ++input) {
     if (node.input_metadata(input).device() == device) return true;
@@ -60,7 +62,8 @@ void hook_nodes(at::TensorList outputs, uint64_t first, c10::Device device,
   std::unordered_set<const torch::autograd::Node*> seen;
   std::vector<torch::autograd::Node*> pending;
   const auto reach = [&](torch::autograd::Node* node) {
-    // Each thread numbers its own nodes, and a recomputation runs on a thread of autograd's.
+    // Only this thread's nodes are hooked. Each thread numbers its own nodes, and a recomputation
+    // runs on one of autograd's threads.
     if (node == nullptr || node->thread_id() != at::RecordFunction::currentThreadId() ||
         node->sequence_nr() >= next_node_number() || !seen.insert(node).second) {
       return;
@@ -68,7 +71,7 @@ void hook_nodes(at::TensorList outputs, uint64_t first, c10::Device device,
     const bool is_inside = node->sequence_nr() >= first;
     if (is_inside) pending.push_back(node);
     if (runs_on(*node, device) && (is_inside || !is_hooked(*node))) {
-      node->add_pre_hook(std::make_unique<CallFirst>(is_inside ? for_inside : for_beyond));
+      node->add_pre_hook(std::make_unique<NodePreHook>(is_inside ? for_inside : for_beyond));
     }
   };
   for (const at::Tensor& output : outputs) {

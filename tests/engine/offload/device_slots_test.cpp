@@ -1,4 +1,4 @@
-// The slot ring's two gates, where compute and copies are both queued on a device.
+// Tests of the two events that guard each slot, with compute and copies both queued on a device.
 
 #include <towline/engine/offload/schedule/slot_ring.hpp>
 #include <towline/engine/pool/node.hpp>
@@ -10,7 +10,8 @@
 namespace towline::test {
 namespace {
 
-/// Five unequal blocks. Compute is a copy of the slot, which is checked when all of it is done.
+/// A fixture with five unequal blocks. A block's compute copies its slot, and the copies are
+/// checked when all compute is done.
 class Streamed {
  protected:
   static TensorSet weights(Location location) {
@@ -21,15 +22,15 @@ class Streamed {
     return {store_of(source), prefetch + 1, test_device()};
   }
 
-  /// `before` queues whatever is to make compute slow.
+  /// Runs one block. `before` queues any work that is meant to make the compute slow.
   void run(SlotRing& ring, size_t block, const std::function<void()>& before = [] {}) {
     compute(ring, {block}, before);
     ring.release();
   }
 
-  TensorSet compute(SlotRing& ring, Visit visit, const std::function<void()>& before = [] {}) {
+  TensorSet compute(SlotRing& ring, BlockRun run, const std::function<void()>& before = [] {}) {
     const Memory copy(Allocation::create(ring.slot_bytes(), Location::pinned(*test_device())));
-    TensorSet slot(layouts_[visit.block], ring.acquire(visit));
+    TensorSet slot(layouts_[run.block], ring.acquire(run));
     before();
     queue_copy(*test_device()->current_stream(), slot,
                seen_.emplace_back(slot.shared_layout(), copy));
@@ -42,7 +43,8 @@ class Streamed {
     seen_.clear();
   }
 
-  /// Made before the test's memory is chosen, and so on the host.
+  /// These layouts are made before the test's memory is chosen, and so come from tensors on the
+  /// host.
   const BlockLayouts layouts_ = block_each(weights({}).layout());
   std::vector<TensorSet> seen_;
 };
@@ -73,7 +75,7 @@ TEST_P(DeviceSlots, ForwardAndBackwardThroughAPinnedCache) {
   SlotRing ring(HostStore::cache(store_of(pool.open("w")), 2'000'000, pinned), 2, test_device());
   for (size_t step = 0; step < 30; ++step) {
     const size_t turn = step % 10;
-    compute(ring, turn < 5 ? Visit{turn} : Visit{9 - turn, Phase::kBackward});
+    compute(ring, turn < 5 ? BlockRun{turn} : BlockRun{9 - turn, Phase::kBackward});
     ring.release();
   }
   expect_every_block_was_whole();
@@ -83,19 +85,19 @@ TEST_P(DeviceSlots, ForwardAndBackwardThroughAPinnedCache) {
 
 TEST_P(DeviceSlots, AChangeIsAtHomeForTheStreamsNextWorkAndForLaterFetches) {
   const Location pinned = Location::pinned(*test_device());
-  const auto home = home_of(layouts_, pinned);
-  const TensorSet at_home(home->layouts()[1], home->copy_of(1));
-  const TensorSet changed = pinned_like(at_home, 2);
-  const std::array seen{pinned_like(at_home), pinned_like(at_home)};
+  const auto store = home_of(layouts_, pinned);
+  const TensorSet host_copy(store->layouts()[1], store->copy_of(1));
+  const TensorSet changed = pinned_like(host_copy, 2);
+  const std::array seen{pinned_like(host_copy), pinned_like(host_copy)};
   const auto stream = test_device()->current_stream();
-  SlotRing ring(home, 1, test_device());
+  SlotRing ring(store, 1, test_device());
 
   queue_copy(*stream, changed, compute(ring, {1}));
-  ring.write_back(*home);
+  ring.write_back(*store);
   ring.release();
-  queue_copy(*stream, at_home, seen[0]);
+  queue_copy(*stream, host_copy, seen[0]);
   run(ring, 4);
-  queue_copy(*stream, {at_home.shared_layout(), ring.acquire({1})}, seen[1]);
+  queue_copy(*stream, {host_copy.shared_layout(), ring.acquire({1})}, seen[1]);
   ring.release();
 
   expect_every_block_was_whole();
@@ -142,25 +144,26 @@ TEST_F(Gates, ACopyWaitsForSlowCompute) {
   }
 }
 
-// As at the end of a backward pass. Otherwise a copy would also follow the thread's own stream.
+// The current stream changes like this at the end of a backward pass. Without the change, a copy
+// would also follow the thread's own stream.
 TEST_F(Gates, CopiesWaitForComputeThoughAnotherStreamIsCurrentByThen) {
-  const auto home = home_of(layouts_, Location::pinned(device()));
-  const TensorSet at_home(layouts_[1], home->copy_of(1));
-  const TensorSet changed = pinned_like(at_home, 2);
+  const auto store = home_of(layouts_, Location::pinned(device()));
+  const TensorSet host_copy(layouts_[1], store->copy_of(1));
+  const TensorSet changed = pinned_like(host_copy, 2);
   const auto computing = std::make_shared<HostStream>(device());
-  SlotRing ring(home, 1, &device());
+  SlotRing ring(store, 1, &device());
   for (const size_t block : {0, 1}) {
     HostDevice::use(computing);
     const TensorSet slot = compute(
         ring, {block}, [&] { computing->launch([] { std::this_thread::sleep_for(50ms); }); });
     if (block == 1) queue_copy(*computing, changed, slot);
     HostDevice::use(nullptr);
-    if (block == 1) ring.write_back(*home);
+    if (block == 1) ring.write_back(*store);
     ring.release();
   }
   computing->mark()->wait();
   expect_every_block_was_whole();
-  EXPECT_TRUE(holds(at_home, 2));
+  EXPECT_TRUE(holds(host_copy, 2));
 }
 
 TEST_F(Gates, TheHostQueuesWholePassesWithoutWaitingForTheDevice) {
