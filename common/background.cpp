@@ -11,7 +11,7 @@ namespace {
 
 thread_local bool slow_frees_forbidden = false;
 
-struct Chores {
+struct BackgroundQueue {
   ProcessMark process;
   std::mutex mutex;
   /// The first is the one that is running.
@@ -31,23 +31,23 @@ struct Chores {
 
 /// Never destroyed: their thread may be at work while the process exits. A forked child has its
 /// own.
-Chores& own_chores() {
-  static std::atomic<Chores*> current = new Chores;
-  Chores* found = current;
+BackgroundQueue& background_queue() {
+  static std::atomic<BackgroundQueue*> current = new BackgroundQueue;
+  BackgroundQueue* found = current;
   if (!found->process.inherited()) return *found;
-  auto fresh = std::make_unique<Chores>();
+  auto fresh = std::make_unique<BackgroundQueue>();
   return current.compare_exchange_strong(found, fresh.get()) ? *fresh.release() : *found;
 }
 
 }  // namespace
 
 void run_in_background(std::function<void()> task) {
-  Chores& chores = own_chores();
-  std::unique_lock lock(chores.mutex);
-  chores.tasks.push_back(std::move(task));
-  if (chores.tasks.size() > 1) return;
+  BackgroundQueue& queue = background_queue();
+  std::unique_lock lock(queue.mutex);
+  queue.tasks.push_back(std::move(task));
+  if (queue.tasks.size() > 1) return;
   lock.unlock();
-  const auto run = [&chores] { chores.run(); };
+  const auto run = [&queue] { queue.run(); };
   if (!attempt([&] { std::thread(run).detach(); }).ok()) run();
 }
 

@@ -19,6 +19,12 @@ namespace {
 constexpr std::string_view kPartStart = ".towline-";
 constexpr const char* kPartEnd = ".part";
 
+/// Throws the error that fits `errno`: "<action> '<path>': <reason>".
+[[noreturn]] void fail_on(const std::filesystem::path& path, std::string_view action) {
+  const int reason = errno;
+  throw_errno(reason, text(action, ' ', quote(path.native())));
+}
+
 /// Returns the name of a part file's lock, or nothing for any other file.
 std::optional<std::string> lock_of_part(const std::string& name) {
   if (!name.starts_with(kPartStart) || !name.ends_with(kPartEnd)) return std::nullopt;
@@ -40,10 +46,7 @@ InputFile::InputFile(std::filesystem::path path)
       // Without O_NONBLOCK, opening a named pipe would wait for a writer.
       descriptor_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
   struct stat status{};
-  if (!descriptor_ || ::fstat(descriptor_.get(), &status) != 0) {
-    const int reason = errno;
-    throw_errno(reason, text("cannot open ", quote(path_.native())));
-  }
+  if (!descriptor_ || ::fstat(descriptor_.get(), &status) != 0) fail_on(path_, "cannot open");
   if (!S_ISREG(status.st_mode)) throw FormatError(quote(path_.native()), " is not a regular file");
   size_ = status.st_size;
   modified_ = status.st_mtim;
@@ -57,16 +60,13 @@ void InputFile::read(uint64_t offset, std::span<std::byte> into) const {
     if (got > 0) {
       into = into.subspan(got);
       offset += got;
-    } else if (const int reason = errno; reason != EINTR) {
-      throw_errno(reason, text("cannot read ", quote(path_.native())));
+    } else if (errno != EINTR) {
+      fail_on(path_, "cannot read");
     }
   }
   // A write sets the time before it changes any byte, so this check comes after the read.
   struct stat status{};
-  if (::fstat(descriptor_.get(), &status) != 0) {
-    const int reason = errno;
-    throw_errno(reason, text("cannot read ", quote(path_.native())));
-  }
+  if (::fstat(descriptor_.get(), &status) != 0) fail_on(path_, "cannot read");
   if (std::cmp_not_equal(status.st_size, size_) || status.st_mtim.tv_sec != modified_.tv_sec ||
       status.st_mtim.tv_nsec != modified_.tv_nsec) {
     throw FormatError(quote(path_.native()), " was changed while it was being read");
@@ -87,11 +87,8 @@ PartNames::PartNames(const std::filesystem::path& folder) {
         ::open((prefix_ + kPartEnd).c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
     // Where the file system has no locks, nobody else gets one either, and so nothing is removed.
     while (lock_ && ::flock(lock_.get(), LOCK_EX) != 0 && errno == EINTR) continue;
-    if (!lock_ || ::stat((prefix_ + kPartEnd).c_str(), &status) != 0) {
-      const int reason = errno;
-      if (!lock_ || reason != ENOENT) {
-        throw_errno(reason, text("cannot write in ", quote(folder.native())));
-      }
+    if (!lock_ || (::stat((prefix_ + kPartEnd).c_str(), &status) != 0 && errno != ENOENT)) {
+      fail_on(folder, "cannot write in");
     }
   }
 }
@@ -165,18 +162,12 @@ void OutputFile::commit_if_absent() {
   if (::link(draft_.c_str(), path_.c_str()) != 0 && errno != EEXIST) fail();
 }
 
-void OutputFile::fail() const {
-  const int reason = errno;
-  throw_errno(reason, text("cannot write ", quote(path_.native())));
-}
+void OutputFile::fail() const { fail_on(path_, "cannot write"); }
 
 std::vector<std::string> list_folder(const std::filesystem::path& folder) {
   // Not directory_iterator: LibTorch exports an older build of it, which would mix with ours.
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(::opendir(folder.c_str()), ::closedir);
-  if (!listing) {
-    const int reason = errno;
-    throw_errno(reason, text("cannot list ", quote(folder.native())));
-  }
+  if (!listing) fail_on(folder, "cannot list");
   std::vector<std::string> names;
   while (const dirent* item = ::readdir(listing.get())) names.emplace_back(item->d_name);
   std::erase_if(names, [](const std::string& name) { return name == "." || name == ".."; });

@@ -28,6 +28,13 @@ class SharedLibrary {
     if (slot == nullptr) throw ResourceError(file_, " lacks ", name, " (", oldest_, " has it)");
   }
 
+  template <class Function>
+  Function* require(const char* name) const {
+    Function* function = nullptr;
+    bind(function, name);
+    return function;
+  }
+
  private:
   void* module_;
   const char* file_;

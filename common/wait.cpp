@@ -9,7 +9,7 @@ namespace {
 constexpr Duration kCheckPeriod = std::chrono::milliseconds(100);
 
 thread_local const InterruptScope* innermost = nullptr;
-thread_local Clock::time_point last_heeded;
+thread_local Clock::time_point last_check;
 
 }  // namespace
 
@@ -46,20 +46,20 @@ bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::
 }
 
 void heed_interrupts() {
-  if (innermost == nullptr || Clock::now() - last_heeded < kCheckPeriod) return;
-  last_heeded = Clock::now();
+  if (innermost == nullptr || Clock::now() - last_check < kCheckPeriod) return;
+  last_check = Clock::now();
   heed_interrupts_now();
 }
 
 void heed_interrupts_now() {
   // A check may run a signal handler, whose own waits are no part of the call that it interrupts.
-  const struct Hidden {
+  const struct HiddenScopes {
     const InterruptScope* scope = std::exchange(innermost, nullptr);
 
-    Hidden() = default;
-    Hidden(const Hidden&) = delete;
-    Hidden& operator=(const Hidden&) = delete;
-    ~Hidden() { innermost = scope; }
+    HiddenScopes() = default;
+    HiddenScopes(const HiddenScopes&) = delete;
+    HiddenScopes& operator=(const HiddenScopes&) = delete;
+    ~HiddenScopes() { innermost = scope; }
   } hidden;
   if (hidden.scope != nullptr) hidden.scope->check();
 }

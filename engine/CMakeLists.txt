@@ -12,7 +12,6 @@ towline_library(pool
     pool/client/fetcher.cpp
     pool/client/mirror.cpp
     pool/client/pinned_weights.cpp
-    pool/client/plan_cache.cpp
     pool/client/pool.cpp
     pool/client/publish.cpp
     pool/client/relocation.cpp

@@ -15,9 +15,11 @@ towline_library(storage
     layout/overlap.cpp
     layout/packing.cpp
     layout/plan.cpp
+    layout/plan_cache.cpp
     layout/planner.cpp
     layout/read_plan.cpp
     layout/recipe.cpp
+    layout/ring_pipeline.cpp
     layout/row_major_stream.cpp
     layout/safetensors.cpp
     layout/safetensors_header.cpp

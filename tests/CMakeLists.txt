@@ -70,10 +70,13 @@ towline_test(core_test
     storage/cuda/cuda_test.cpp
     storage/layout/checkpoint_test.cpp
     storage/layout/device_copy_test.cpp
+    storage/layout/layout_bytes_test.cpp
     storage/layout/layout_test.cpp
+    storage/layout/plan_cache_test.cpp
     storage/layout/planner_test.cpp
     storage/layout/properties_test.cpp
     storage/layout/recipe_test.cpp
+    storage/layout/ring_pipeline_test.cpp
     storage/memory/bulk_copier_test.cpp
     storage/memory/registration_cache_test.cpp
     support/heap_calls.cpp

@@ -26,7 +26,7 @@ add_custom_target(towline_kernel DEPENDS kernel_image.hpp)
 add_dependencies(towline_storage towline_kernel)
 
 target_sources(towline_storage PRIVATE
-  buffers.cpp cuda.cpp driver.cpp gpu.cpp gpu_stream.cpp launcher.cpp)
+  adopted_buffers.cpp cuda.cpp driver.cpp gpu.cpp gpu_stream.cpp kernel_launcher.cpp)
 target_include_directories(towline_storage SYSTEM PRIVATE
   ${CUDAToolkit_INCLUDE_DIRS} ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(towline_storage PRIVATE ${CMAKE_DL_LIBS})

@@ -6,6 +6,15 @@
 #include <memory>
 
 #include <towline/common/error.hpp>
+#include <towline/common/shared_library.hpp>
+
+// cuda.h turns a name such as cuMemAlloc into the name of the version that it declares, so the name
+// is expanded before it is quoted.
+#define TOWLINE_QUOTE(symbol) #symbol
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define TOWLINE_DRIVER_FUNCTION(member, function) \
+  decltype(&function) member = library.require<decltype(function)>(TOWLINE_QUOTE(function))
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace towline::cuda {
 
@@ -14,47 +23,49 @@ struct Driver {
   /// Throws when it is not installed, or finds no GPU.
   static const Driver& get();
 
-  decltype(&cuGetErrorString) get_error_string;
-  decltype(&cuDeviceGetCount) device_get_count;
-  decltype(&cuDeviceGet) device_get;
-  decltype(&cuDeviceGetAttribute) device_get_attribute;
-  decltype(&cuDeviceGetPCIBusId) device_get_pci_bus_id;
-  decltype(&cuDevicePrimaryCtxRetain) primary_context_retain;
-  decltype(&cuCtxPushCurrent) context_push;
-  decltype(&cuCtxPopCurrent) context_pop;
-  decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
-  decltype(&cuMemAlloc) mem_alloc;
-  decltype(&cuMemFree) mem_free;
-  decltype(&cuMemHostRegister) mem_host_register;
-  decltype(&cuMemHostUnregister) mem_host_unregister;
-  decltype(&cuMemsetD8Async) memset_async;
-  decltype(&cuMemcpyAsync) memcpy_async;
-  decltype(&cuPointerGetAttributes) pointer_get_attributes;
-  decltype(&cuPointerSetAttribute) pointer_set_attribute;
-  decltype(&cuMemGetHandleForAddressRange) mem_get_handle_for_address_range;
-  decltype(&cuFlushGPUDirectRDMAWrites) flush_rdma_writes;
-  decltype(&cuIpcGetMemHandle) ipc_get_mem_handle;
-  decltype(&cuIpcOpenMemHandle) ipc_open_mem_handle;
-  decltype(&cuIpcCloseMemHandle) ipc_close_mem_handle;
-  decltype(&cuStreamCreateWithPriority) stream_create;
-  decltype(&cuStreamDestroy) stream_destroy;
-  decltype(&cuStreamIsCapturing) stream_is_capturing;
-  decltype(&cuStreamSynchronize) stream_synchronize;
-  decltype(&cuStreamWaitEvent) stream_wait_event;
-  decltype(&cuEventCreate) event_create;
-  decltype(&cuEventDestroy) event_destroy;
-  decltype(&cuEventRecord) event_record;
-  decltype(&cuEventQuery) event_query;
-  decltype(&cuEventSynchronize) event_synchronize;
-  decltype(&cuModuleLoadData) module_load_data;
-  decltype(&cuModuleGetFunction) module_get_function;
-  decltype(&cuLaunchKernel) launch_kernel;
+  SharedLibrary library{"libcuda.so.1", "a driver for CUDA 12"};
+  TOWLINE_DRIVER_FUNCTION(get_error_string, cuGetErrorString);
+  TOWLINE_DRIVER_FUNCTION(device_get_count, cuDeviceGetCount);
+  TOWLINE_DRIVER_FUNCTION(device_get, cuDeviceGet);
+  TOWLINE_DRIVER_FUNCTION(device_get_attribute, cuDeviceGetAttribute);
+  TOWLINE_DRIVER_FUNCTION(device_get_pci_bus_id, cuDeviceGetPCIBusId);
+  TOWLINE_DRIVER_FUNCTION(primary_context_retain, cuDevicePrimaryCtxRetain);
+  TOWLINE_DRIVER_FUNCTION(context_push, cuCtxPushCurrent);
+  TOWLINE_DRIVER_FUNCTION(context_pop, cuCtxPopCurrent);
+  TOWLINE_DRIVER_FUNCTION(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
+  TOWLINE_DRIVER_FUNCTION(mem_alloc, cuMemAlloc);
+  TOWLINE_DRIVER_FUNCTION(mem_free, cuMemFree);
+  TOWLINE_DRIVER_FUNCTION(mem_host_register, cuMemHostRegister);
+  TOWLINE_DRIVER_FUNCTION(mem_host_unregister, cuMemHostUnregister);
+  TOWLINE_DRIVER_FUNCTION(memset_async, cuMemsetD8Async);
+  TOWLINE_DRIVER_FUNCTION(memcpy_async, cuMemcpyAsync);
+  TOWLINE_DRIVER_FUNCTION(pointer_get_attributes, cuPointerGetAttributes);
+  TOWLINE_DRIVER_FUNCTION(pointer_set_attribute, cuPointerSetAttribute);
+  TOWLINE_DRIVER_FUNCTION(mem_get_handle_for_address_range, cuMemGetHandleForAddressRange);
+  TOWLINE_DRIVER_FUNCTION(flush_rdma_writes, cuFlushGPUDirectRDMAWrites);
+  TOWLINE_DRIVER_FUNCTION(ipc_get_mem_handle, cuIpcGetMemHandle);
+  TOWLINE_DRIVER_FUNCTION(ipc_open_mem_handle, cuIpcOpenMemHandle);
+  TOWLINE_DRIVER_FUNCTION(ipc_close_mem_handle, cuIpcCloseMemHandle);
+  TOWLINE_DRIVER_FUNCTION(stream_create, cuStreamCreateWithPriority);
+  TOWLINE_DRIVER_FUNCTION(stream_destroy, cuStreamDestroy);
+  TOWLINE_DRIVER_FUNCTION(stream_is_capturing, cuStreamIsCapturing);
+  TOWLINE_DRIVER_FUNCTION(stream_synchronize, cuStreamSynchronize);
+  TOWLINE_DRIVER_FUNCTION(stream_wait_event, cuStreamWaitEvent);
+  TOWLINE_DRIVER_FUNCTION(event_create, cuEventCreate);
+  TOWLINE_DRIVER_FUNCTION(event_destroy, cuEventDestroy);
+  TOWLINE_DRIVER_FUNCTION(event_record, cuEventRecord);
+  TOWLINE_DRIVER_FUNCTION(event_query, cuEventQuery);
+  TOWLINE_DRIVER_FUNCTION(event_synchronize, cuEventSynchronize);
+  TOWLINE_DRIVER_FUNCTION(module_load_data, cuModuleLoadData);
+  TOWLINE_DRIVER_FUNCTION(module_get_function, cuModuleGetFunction);
+  TOWLINE_DRIVER_FUNCTION(launch_kernel, cuLaunchKernel);
+  TOWLINE_DRIVER_FUNCTION(init, cuInit);
 };
 
 /// One GPU's primary context. It is never released. Any thread may use it.
-class Context {
+class PrimaryContext {
  public:
-  explicit Context(int ordinal);
+  explicit PrimaryContext(int ordinal);
 
   int ordinal() const { return ordinal_; }
   CUdevice device() const { return device_; }
@@ -69,7 +80,7 @@ class Context {
   /// graph capture imposes. None of those calls is part of any graph.
   class Scope {
    public:
-    explicit Scope(const Context& context) noexcept;
+    explicit Scope(const PrimaryContext& context) noexcept;
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
     ~Scope();
@@ -89,7 +100,7 @@ class Context {
 
   /// Owns a handle: calls `release(arguments...)` when the last copy of the result is gone.
   template <class Function, class... Arguments>
-  std::shared_ptr<void> releasing(Function Driver::* release, Arguments... arguments) const {
+  std::shared_ptr<void> release_guard(Function Driver::* release, Arguments... arguments) const {
     return {nullptr, [this, release, arguments...](void* /*nothing*/) {
               const Scope scope(*this);
               (Driver::get().*release)(arguments...);
@@ -98,8 +109,8 @@ class Context {
 
   /// What the driver knows of an address: zeros, for one that it does not know.
   template <size_t kCount>
-  std::array<uint64_t, kCount> ask_about(uint64_t address,
-                                         std::array<CUpointer_attribute, kCount> which) const {
+  std::array<uint64_t, kCount> pointer_attributes(
+      uint64_t address, std::array<CUpointer_attribute, kCount> which) const {
     std::array<uint64_t, kCount> values{};  // Those of a narrower type fill the low bytes.
     std::array<void*, kCount> places{};
     for (size_t index = 0; index < kCount; ++index) places.at(index) = &values.at(index);

@@ -33,12 +33,12 @@ std::shared_ptr<Allocation> Gpu::allocate(uint64_t size) {
                   std::max(size, align_up(size, page_size())));
   };
   if (!attempt(ask).ok()) {
-    if (const Framework* lender = framework) lender->empty_cache();
+    if (const Framework* library = framework) library->empty_cache();
     buffers_.sweep();
     ask();
   }
   auto made = std::make_shared<Allocation>(*this, Region{address, size},
-                                           context_.releasing(&Driver::mem_free, address));
+                                           context_.release_guard(&Driver::mem_free, address));
   const std::shared_ptr<Stream> stream = make_stream();
   clear(made->region(), *stream);
   stream->mark()->wait();
@@ -46,12 +46,12 @@ std::shared_ptr<Allocation> Gpu::allocate(uint64_t size) {
 }
 
 std::shared_ptr<Allocation> Gpu::allocate_scratch(uint64_t size) {
-  const Framework* lender = framework;
-  if (lender == nullptr) return Allocation::create(size, Location::on(this));
-  const std::shared_ptr<void> lent = lender->allocate(ordinal(), size);
-  const Region region{reinterpret_cast<uintptr_t>(lent.get()), size};
+  const Framework* library = framework;
+  if (library == nullptr) return Allocation::create(size, Location::on(this));
+  const std::shared_ptr<void> scratch = library->allocate(ordinal(), size);
+  const Region region{reinterpret_cast<uintptr_t>(scratch.get()), size};
   clear(region, *current_stream());
-  return std::make_shared<Allocation>(*this, region, lent);
+  return std::make_shared<Allocation>(*this, region, scratch);
 }
 
 void Gpu::clear(Region region, Stream& stream) const {
@@ -63,14 +63,14 @@ std::shared_ptr<void> Gpu::pin(Region region) {
   context_.call(text("pin ", format_bytes(region.size)), &Driver::mem_host_register,
                 region.pointer(), region.size,
                 unsigned{CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP});
-  auto pinned = context_.releasing(&Driver::mem_host_unregister, region.pointer());
+  auto pinned = context_.release_guard(&Driver::mem_host_unregister, region.pointer());
   if (!reaches(region)) throw ResourceError(name(), " sees pinned memory at other addresses");
   return pinned;
 }
 
 bool Gpu::reaches(Region region) {
   return std::ranges::all_of(std::array{region.start, region.end() - 1}, [&](uint64_t address) {
-    const auto [type, seen_at] = context_.ask_about(
+    const auto [type, seen_at] = context_.pointer_attributes(
         address, std::array{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_POINTER});
     return type == CU_MEMORYTYPE_HOST && seen_at == address;
   });
@@ -83,20 +83,20 @@ std::shared_ptr<Stream> Gpu::make_stream() {
   context_.call("make a stream", &Driver::stream_create, &made, unsigned{CU_STREAM_NON_BLOCKING},
                 kFirst);
   return std::make_shared<GpuStream>(*this, made,
-                                     context_.releasing(&Driver::stream_destroy, made));
+                                     context_.release_guard(&Driver::stream_destroy, made));
 }
 
 std::shared_ptr<Stream> Gpu::current_stream() {
-  const Framework* lender = framework;
+  const Framework* library = framework;
   return std::make_shared<GpuStream>(
       *this,
-      lender != nullptr ? static_cast<CUstream>(lender->current_stream(ordinal())) : nullptr);
+      library != nullptr ? static_cast<CUstream>(library->current_stream(ordinal())) : nullptr);
 }
 
 std::string Gpu::share(const Allocation& allocation) {
   // A handle to a part of a buffer, such as scratch memory, would lead to all of the buffer.
   const uint64_t start = allocation.region().start;
-  const auto [buffer_start, buffer_size] = context_.ask_about(
+  const auto [buffer_start, buffer_size] = context_.pointer_attributes(
       start, std::array{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE});
   if (buffer_start != start || buffer_size > align_up(allocation.size(), page_size())) {
     throw ResourceError("only a whole buffer of ", name(), " can be shared");
@@ -111,13 +111,13 @@ std::shared_ptr<Allocation> Gpu::open(std::string_view handle, uint64_t size) {
   context_.call("map a peer's memory", &Driver::ipc_open_mem_handle, &address,
                 std::bit_cast<CUipcMemHandle>(decode<std::array<char, CU_IPC_HANDLE_SIZE>>(handle)),
                 unsigned{CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS});
-  return std::make_shared<Allocation>(*this, Region{address, size},
-                                      context_.releasing(&Driver::ipc_close_mem_handle, address));
+  return std::make_shared<Allocation>(
+      *this, Region{address, size}, context_.release_guard(&Driver::ipc_close_mem_handle, address));
 }
 
 Descriptor Gpu::offer_to_nic(Region region) {
   buffers_.watch(region.start);
-  const Context::Scope scope(context_);
+  const PrimaryContext::Scope scope(context_);
   // Otherwise a cudaMemcpy can return before its bytes are where a NIC would read them. Memory from
   // cuMemCreate refuses the attribute, and can still be registered.
   const unsigned always = 1;

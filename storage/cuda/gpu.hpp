@@ -2,9 +2,9 @@
 
 #include <atomic>
 
-#include <towline/storage/cuda/buffers.hpp>
+#include <towline/storage/cuda/adopted_buffers.hpp>
 #include <towline/storage/cuda/cuda.hpp>
-#include <towline/storage/cuda/launcher.hpp>
+#include <towline/storage/cuda/kernel_launcher.hpp>
 
 namespace towline::cuda {
 
@@ -14,9 +14,9 @@ class Gpu final : public Device {
 
   explicit Gpu(int ordinal);
 
-  const Context& context() const { return context_; }
-  Buffers& buffers() { return buffers_; }
-  Launcher& launcher() { return launcher_; }
+  const PrimaryContext& context() const { return context_; }
+  AdoptedBuffers& buffers() { return buffers_; }
+  KernelLauncher& launcher() { return launcher_; }
 
   std::string name() const override { return text("cuda:", ordinal()); }
   int ordinal() const override { return context_.ordinal(); }
@@ -29,7 +29,9 @@ class Gpu final : public Device {
 
   std::shared_ptr<Stream> make_stream() override;
   std::shared_ptr<Stream> current_stream() override;
-  std::shared_ptr<void> enter() override { return std::make_shared<Context::Scope>(context_); }
+  std::shared_ptr<void> enter() override {
+    return std::make_shared<PrimaryContext::Scope>(context_);
+  }
 
   std::string share(const Allocation& allocation) override;
   std::shared_ptr<Allocation> open(std::string_view handle, uint64_t size) override;
@@ -40,9 +42,9 @@ class Gpu final : public Device {
  private:
   void clear(Region region, Stream& stream) const;
 
-  const Context context_;
-  Buffers buffers_;
-  Launcher launcher_;
+  const PrimaryContext context_;
+  AdoptedBuffers buffers_;
+  KernelLauncher launcher_;
   const bool must_flush_;
 };
 

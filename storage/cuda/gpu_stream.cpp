@@ -11,17 +11,17 @@ constexpr size_t kFewRuns = 4;
 
 class GpuMark final : public Mark {
  public:
-  GpuMark(const Context& context, CUstream stream) : context_(context), stream_(stream) {
+  GpuMark(const PrimaryContext& context, CUstream stream) : context_(context), stream_(stream) {
     context.call("make an event", &Driver::event_create, &event_,
                  unsigned{CU_EVENT_DISABLE_TIMING});
-    owned_ = context.releasing(&Driver::event_destroy, event_);
+    owned_ = context.release_guard(&Driver::event_destroy, event_);
     context.call("record an event", &Driver::event_record, event_, stream);
   }
 
   CUevent event() const { return event_; }
 
   bool reached() const override {
-    const Context::Scope scope(context_);
+    const PrimaryContext::Scope scope(context_);
     const CUresult result = Driver::get().event_query(event_);
     if (result == CUDA_ERROR_NOT_READY) return false;
     context_.check(result, "finish the work");
@@ -38,7 +38,7 @@ class GpuMark final : public Mark {
   }
 
  private:
-  const Context& context_;
+  const PrimaryContext& context_;
   CUstream stream_;
   CUevent event_ = nullptr;
   std::shared_ptr<void> owned_;
@@ -89,7 +89,7 @@ void GpuStream::wait(const Mark& mark) {
 
 // NOLINTNEXTLINE(bugprone-exception-escape): where there is a stream, the driver has been loaded.
 void GpuStream::drain() noexcept {
-  const Context::Scope scope(gpu_.context());
+  const PrimaryContext::Scope scope(gpu_.context());
   Driver::get().stream_synchronize(handle_);
 }
 

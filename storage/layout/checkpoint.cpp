@@ -17,21 +17,21 @@ namespace {
 namespace fs = std::filesystem;
 
 /// A tensor and the file that holds it.
-struct Stored {
+struct StoredTensor {
   std::shared_ptr<const ShardFile> file;
   const Layout::Entry* entry;
 };
 
-std::vector<Stored> list_file(const fs::path& path) {
+std::vector<StoredTensor> list_file(const fs::path& path) {
   const auto file = std::make_shared<const ShardFile>(path);
-  std::vector<Stored> stored;
+  std::vector<StoredTensor> stored;
   for (const Layout::Entry& entry : file->layout().entries()) stored.push_back({file, &entry});
   return stored;
 }
 
-std::vector<Stored> list_index(const fs::path& path) {
+std::vector<StoredTensor> list_index(const fs::path& path) {
   std::map<std::string, std::shared_ptr<const ShardFile>> files;
-  std::vector<Stored> stored;
+  std::vector<StoredTensor> stored;
   for (const auto& [name, shard] : read_shard_index(path)) {
     auto& file = files[shard];
     if (!file) file = std::make_shared<const ShardFile>(path.parent_path() / shard);
@@ -44,7 +44,7 @@ std::vector<Stored> list_index(const fs::path& path) {
   }
   // transformers loads all that the shards hold, whether or not the index lists it.
   std::set<std::string_view> names;
-  for (const Stored& tensor : stored) names.insert(tensor.entry->name);
+  for (const StoredTensor& tensor : stored) names.insert(tensor.entry->name);
   for (const auto& [shard, file] : files) {
     for (const Layout::Entry& entry : file->layout().entries()) {
       if (names.insert(entry.name).second) stored.push_back({file, &entry});
@@ -53,7 +53,7 @@ std::vector<Stored> list_index(const fs::path& path) {
   return stored;
 }
 
-bool same_contents(const Stored& first, const Stored& second) {
+bool same_contents(const StoredTensor& first, const StoredTensor& second) {
   const View& a = first.entry->view;
   const View& b = second.entry->view;
   if (a.dtype != b.dtype || a.shape != b.shape) return false;
@@ -68,16 +68,17 @@ bool same_contents(const Stored& first, const Stored& second) {
 }
 
 /// Lays the tensors end to end, each tied one on its twin, and packs that.
-Layout lay_out(const std::vector<Stored>& stored) {
+Layout lay_out(const std::vector<StoredTensor>& stored) {
   std::vector<Layout::Entry> entries;
   std::unordered_map<std::string_view, size_t> earlier;
   uint64_t end = 0;
-  for (const Stored& tensor : stored) {
+  for (const StoredTensor& tensor : stored) {
     Layout::Entry entry = *tensor.entry;
     const auto tie = tensor.file->ties().find(entry.name);
-    const auto twin = tie == tensor.file->ties().end() ? earlier.end() : earlier.find(tie->second);
-    if (twin != earlier.end() && same_contents(tensor, stored[twin->second])) {
-      entry.view = entries[twin->second].view;
+    const auto tied_to =
+        tie == tensor.file->ties().end() ? earlier.end() : earlier.find(tie->second);
+    if (tied_to != earlier.end() && same_contents(tensor, stored[tied_to->second])) {
+      entry.view = entries[tied_to->second].view;
     } else {
       entry.view.offset = end;
       end = entry.view.region().end();
@@ -90,9 +91,9 @@ Layout lay_out(const std::vector<Stored>& stored) {
 
 /// A file is a shard if an index beside it lists it among others, or if its name says so.
 void refuse_shard(const fs::path& file, const WeightsName& name, const FolderListing& beside) {
-  if (name.kind == WeightsName::Kind::kIndex) return;
+  if (name.kind == WeightsFileKind::kIndex) return;
   for (const WeightsName& other : weights_among(beside.names)) {
-    if (other.kind != WeightsName::Kind::kIndex || !other.safetensors) continue;
+    if (other.kind != WeightsFileKind::kIndex || !other.safetensors) continue;
     const fs::path index = file.parent_path() / other.name;
     std::set<std::string> shards;
     // A damaged index of other weights is no reason to refuse this file.
@@ -129,13 +130,13 @@ std::map<std::string, InputFile> open_carried(const fs::path& folder, const Fold
 
 }  // namespace
 
-struct Checkpoint::State {
-  State(fs::path given, const fs::path& file)
+struct Checkpoint::OpenCheckpoint {
+  OpenCheckpoint(fs::path given, const fs::path& file)
       : path(std::move(given)),
         stored(file.extension() == ".json" ? list_index(file) : list_file(file)),
         layout(lay_out(stored)) {
     const ShardFile* last = nullptr;
-    for (const Stored& tensor : stored) {
+    for (const StoredTensor& tensor : stored) {
       if (std::exchange(last, tensor.file.get()) == tensor.file.get()) continue;
       metadata.insert(last->metadata().begin(), last->metadata().end());
     }
@@ -153,7 +154,7 @@ struct Checkpoint::State {
       if (padding) {
         std::ranges::fill(part, std::byte{});
       } else {
-        const Stored& tensor = stored[extent->entries.front()];
+        const StoredTensor& tensor = stored[extent->entries.front()];
         tensor.file->read(tensor.entry->view.offset + (offset - region.start), part);
         ++extent;
       }
@@ -164,7 +165,7 @@ struct Checkpoint::State {
 
   fs::path path;
   /// In the order of the layout's entries.
-  std::vector<Stored> stored;
+  std::vector<StoredTensor> stored;
   Layout layout;
   std::string stem;
   std::map<std::string, std::string> metadata;
@@ -184,7 +185,7 @@ Checkpoint::Checkpoint(const fs::path& path, std::string_view variant) {
   } else {
     name = WeightsName::parse(path.filename().native());
   }
-  auto state = std::make_shared<State>(path, is_folder ? folder / name->name : path);
+  auto state = std::make_shared<OpenCheckpoint>(path, is_folder ? folder / name->name : path);
   if (!is_folder && name) {
     if (!variant.empty() && name->variant != variant) {
       throw InvalidArgumentError(quote(path.native()), " is not of the variant ", quote(variant),
@@ -204,7 +205,7 @@ Checkpoint Checkpoint::tensors_only(const fs::path& path) {
   std::error_code ignored;
   const fs::path file =
       fs::is_directory(path, ignored) ? path / FolderListing::of(path).choose({}).name : path;
-  return Checkpoint(std::make_shared<const State>(path, file));
+  return Checkpoint(std::make_shared<const OpenCheckpoint>(path, file));
 }
 
 const fs::path& Checkpoint::path() const { return state_->path; }

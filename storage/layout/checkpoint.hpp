@@ -49,11 +49,11 @@ class Checkpoint {
             Progress* progress = nullptr) const;
 
  private:
-  struct State;
+  struct OpenCheckpoint;
 
-  explicit Checkpoint(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+  explicit Checkpoint(std::shared_ptr<const OpenCheckpoint> state) : state_(std::move(state)) {}
 
-  std::shared_ptr<const State> state_;
+  std::shared_ptr<const OpenCheckpoint> state_;
 };
 
 }  // namespace towline

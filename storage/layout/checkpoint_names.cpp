@@ -12,8 +12,6 @@
 namespace towline {
 namespace {
 
-using NameKind = WeightsName::Kind;
-
 bool is_one_of(std::string_view word, std::initializer_list<std::string_view> words) {
   return std::ranges::find(words, word) != words.end();
 }
@@ -49,7 +47,7 @@ std::vector<std::string> split_at_dots(const std::string& name) {
 }
 
 template <class Test>
-std::vector<WeightsName> those_where(std::vector<WeightsName> weights, Test test) {
+std::vector<WeightsName> filtered(std::vector<WeightsName> weights, Test test) {
   std::erase_if(weights, [&](const WeightsName& each) { return !test(each); });
   return weights;
 }
@@ -58,9 +56,10 @@ std::vector<WeightsName> those_where(std::vector<WeightsName> weights, Test test
 /// diffusers the index.
 std::optional<WeightsName> find_standard(const std::vector<WeightsName>& weights,
                                          std::string_view variant, bool diffusers) {
-  std::array order{
-      std::pair(kModelStem, NameKind::kSingle), std::pair(kModelStem, NameKind::kIndex),
-      std::pair(kDiffusersStem, NameKind::kIndex), std::pair(kDiffusersStem, NameKind::kSingle)};
+  std::array order{std::pair(kModelStem, WeightsFileKind::kSingle),
+                   std::pair(kModelStem, WeightsFileKind::kIndex),
+                   std::pair(kDiffusersStem, WeightsFileKind::kIndex),
+                   std::pair(kDiffusersStem, WeightsFileKind::kSingle)};
   if (diffusers) std::ranges::rotate(order, order.begin() + 2);
   for (const auto& [stem, kind] : order) {
     for (const WeightsName& each : weights) {
@@ -81,14 +80,14 @@ std::optional<WeightsName> WeightsName::parse(std::string_view name) {
   WeightsName parsed;
   std::string rest = parsed.name = name;
   if (const auto shards = cut_shard_numbers(rest)) {
-    parsed.kind = Kind::kShard;
+    parsed.kind = WeightsFileKind::kShard;
     parsed.shards = *shards;
   }
   std::vector<std::string> words = split_at_dots(rest);
   parsed.stem = words.front();
   words.erase(words.begin());
   if (!words.empty() && words.back() == "json" && std::erase(words, "index") != 0) {
-    parsed.kind = Kind::kIndex;
+    parsed.kind = WeightsFileKind::kIndex;
     words.pop_back();
   }
   const auto is_format = [](std::string_view word) {
@@ -96,7 +95,8 @@ std::optional<WeightsName> WeightsName::parse(std::string_view name) {
   };
   // An index has its variant on either side of its format.
   const auto format = std::find_if(words.rbegin(), words.rend(), is_format);
-  if (format == words.rend() || (parsed.kind != Kind::kIndex && format != words.rbegin())) {
+  if (format == words.rend() ||
+      (parsed.kind != WeightsFileKind::kIndex && format != words.rbegin())) {
     return std::nullopt;
   }
   parsed.safetensors = *format == "safetensors";
@@ -151,7 +151,7 @@ void FolderListing::refuse_adapter_beside_model() const {
   const std::vector<WeightsName> weights = weights_among(names);
   const auto adapter = std::ranges::find(weights, kAdapterStem, &WeightsName::stem);
   auto model = std::ranges::find_if(weights, [](const WeightsName& each) {
-    return each.is_model() && each.kind != NameKind::kShard;
+    return each.is_model() && each.kind != WeightsFileKind::kShard;
   });
   if (model == weights.end()) model = std::ranges::find_if(weights, &WeightsName::is_model);
   if (adapter == weights.end() || model == weights.end()) return;
@@ -171,15 +171,15 @@ void FolderListing::refuse_pipeline() const {
 
 WeightsName FolderListing::choose(std::string_view variant) const {
   const std::vector<WeightsName> all = weights_among(names);
-  const auto readable = those_where(all, [&](const WeightsName& each) {
+  const auto readable = filtered(all, [&](const WeightsName& each) {
     return each.safetensors && (variant.empty() || each.variant == variant);
   });
   if (auto standard = find_standard(readable, variant, diffusers)) return std::move(*standard);
   refuse_pipeline();
   refuse_adapter_beside_model();
 
-  const auto others = those_where(
-      all, [](const WeightsName& each) { return each.is_model() && !each.safetensors; });
+  const auto others =
+      filtered(all, [](const WeightsName& each) { return each.is_model() && !each.safetensors; });
   if (readable.empty() && !variant.empty()) {
     throw NotFoundError(quote(place), " holds no safetensors file of the variant ", quote(variant));
   }
@@ -188,19 +188,19 @@ WeightsName FolderListing::choose(std::string_view variant) const {
         quote(place), " holds no safetensors file",
         others.empty() ? "" : text(" (convert ", quote(others[0].name), " to safetensors)"));
   }
-  const auto of_kind = [&](NameKind kind) {
-    return those_where(readable, [&](const WeightsName& each) { return each.kind == kind; });
+  const auto of_kind = [&](WeightsFileKind kind) {
+    return filtered(readable, [&](const WeightsName& each) { return each.kind == kind; });
   };
-  const std::vector<WeightsName> indexes = of_kind(NameKind::kIndex);
-  if (const auto shards = of_kind(NameKind::kShard); indexes.empty() && !shards.empty()) {
+  const std::vector<WeightsName> indexes = of_kind(WeightsFileKind::kIndex);
+  if (const auto shards = of_kind(WeightsFileKind::kShard); indexes.empty() && !shards.empty()) {
     throw NotFoundError(quote(place), " holds the shard ", quote(shards[0].name),
                         " but no .safetensors.index.json");
   }
-  std::vector<WeightsName> found = those_where(readable, [](const WeightsName& each) {
-    return each.kind != NameKind::kShard &&
+  std::vector<WeightsName> found = filtered(readable, [](const WeightsName& each) {
+    return each.kind != WeightsFileKind::kShard &&
            (each.stem == kModelStem || each.stem == kDiffusersStem);
   });
-  if (found.empty()) found = indexes.empty() ? of_kind(NameKind::kSingle) : indexes;
+  if (found.empty()) found = indexes.empty() ? of_kind(WeightsFileKind::kSingle) : indexes;
   if (found.size() > 1) {
     throw InvalidArgumentError(quote(place), " holds several checkpoints, such as ",
                                quote(found[0].name), " and ", quote(found[1].name),

@@ -18,14 +18,16 @@ inline constexpr std::string_view kDiffusersLoraStem = "pytorch_lora_weights";
 /// Whether some loader looks for safetensors files of this stem.
 bool is_known_stem(std::string_view stem);
 
+enum class WeightsFileKind : uint8_t { kSingle, kShard, kIndex };
+
 /// The parts of a name such as "model.fp16-00001-of-00002.safetensors".
 struct WeightsName {
-  enum class Kind : uint8_t { kSingle, kShard, kIndex };
+  using Kind = WeightsFileKind;
 
   std::string name;
   std::string stem;
   std::string variant;
-  Kind kind = Kind::kSingle;
+  WeightsFileKind kind = WeightsFileKind::kSingle;
   /// For a shard, the number of shards that its name states.
   uint64_t shards = 0;
   /// False for a pickle, or another framework's format.

@@ -15,12 +15,12 @@ namespace towline {
 namespace {
 
 using Entry = Layout::Entry;
-using Part = std::vector<const Entry*>;
+using ShardTensors = std::vector<const Entry*>;
 
 uint64_t stored_size(const Entry& entry) { return entry.view.numel() * entry.view.dtype.size(); }
 
-std::vector<Part> split(const Layout& layout, uint64_t max_size) {
-  std::vector<Part> parts(1);
+std::vector<ShardTensors> split(const Layout& layout, uint64_t max_size) {
+  std::vector<ShardTensors> parts(1);
   uint64_t size = 0;
   for (const Entry& entry : layout.entries()) {
     if (!parts.back().empty() && size + stored_size(entry) > max_size) {
@@ -51,16 +51,16 @@ std::map<std::string, std::string> find_ties(const Layout& layout) {
 struct PlannedFile {
   std::filesystem::path path;
   std::string start;
-  Part tensors = {};
+  ShardTensors tensors = {};
   /// The file whose mode it takes, if it replaces none of its own name.
   std::optional<std::filesystem::path> predecessor = {};
 };
 
-PlannedFile plan_weights(std::filesystem::path path, const Part& part,
+PlannedFile plan_weights(std::filesystem::path path, const ShardTensors& part,
                          const std::map<std::string, std::string>& ties,
                          const std::map<std::string, std::string>& metadata) {
   // The format allows no padding, so the widest elements go first to keep all of them aligned.
-  Part by_width = part;
+  ShardTensors by_width = part;
   std::ranges::stable_sort(by_width, std::greater{},
                            [](const Entry* entry) { return entry->view.dtype.size(); });
   std::map<const Entry*, uint64_t> offsets;
@@ -74,7 +74,7 @@ PlannedFile plan_weights(std::filesystem::path path, const Part& part,
         {entry->name, View::contiguous(entry->view.dtype, entry->view.shape, offsets[entry])});
     if (const auto tie = ties.find(entry->name); tie != ties.end()) header.ties.insert(*tie);
   }
-  return {std::move(path), Encoder().put_string(header.serialize()).take(), std::move(by_width)};
+  return {std::move(path), encode(header.serialize()), std::move(by_width)};
 }
 
 uint64_t stored_size(const Layout& layout) {
@@ -86,7 +86,7 @@ uint64_t stored_size(const Layout& layout) {
 /// The weights come first, and then the index that makes a checkpoint of them.
 std::vector<PlannedFile> plan_folder(const Layout& layout, const Attachments& attachments,
                                      const CheckpointTarget& target, const TargetFolder& folder) {
-  const std::vector<Part> parts = split(layout, target.max_shard_size.value_or(UINT64_MAX));
+  const std::vector<ShardTensors> parts = split(layout, target.max_shard_size.value_or(UINT64_MAX));
   const std::vector<std::string> names = folder.weights_names(parts.size());
   const auto ties = find_ties(layout);
   std::vector<PlannedFile> files;

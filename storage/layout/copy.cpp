@@ -1,47 +1,27 @@
-#include <array>
-#include <optional>
 #include <utility>
 
-#include <towline/common/error.hpp>
 #include <towline/storage/layout/chunk.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
+#include <towline/storage/layout/ring_pipeline.hpp>
 #include <towline/storage/layout/transpose.hpp>
 #include <towline/storage/memory/pinned_ring.hpp>
 
 namespace towline {
 namespace {
 
-/// Brings a plan's source through a ring, one chunk ahead of whatever empties it.
-/// `empty` returns the end of any work that it leaves running.
-bool pass_through_ring(const Plan& plan, const Memory& source, const Memory& ring,
-                       const std::atomic<bool>& cancelled,
-                       const std::function<Marks(const Chunk&)>& empty) {
-  constexpr uint64_t kSlots = kRingBytes / kChunkBytes;
-  std::array<Marks, kSlots> busy;
+/// Gathers a plan's source into `ring`, a chunk at a time, and passes each chunk to `drain`.
+/// Returns false if `cancelled` turned true first.
+bool gather_through_ring(const Plan& plan, const Memory& source, const Memory& ring,
+                         const std::atomic<bool>& cancelled,
+                         const std::function<Marks(const Plan& scatter)>& drain) {
   Plan::Cursor cursor(plan);
-  CopyQueue filler;
-  Status outcome = attempt([&] {
-    std::optional<Chunk> ahead;
-    for (uint64_t index = 0; ahead || (!cursor.done() && !cancelled); ++index) {
-      const std::optional<Chunk> behind = std::exchange(ahead, std::nullopt);
-      if (!cursor.done() && !cancelled) {
-        Marks& slot = busy.at(index % kSlots);
-        await(slot);
-        ahead.emplace(cursor, Region{index % kSlots * kChunkBytes, kChunkBytes});
-        slot = filler.copy(ahead->gather, source, ring);
-      }
-      if (behind) {
-        Marks& slot = busy.at((index - 1) % kSlots);
-        await(slot);
-        slot = empty(*behind);
-      }
-    }
-  });
-  for (const Marks& slot : busy) {
-    if (Status drained = attempt([&] { await(slot); }); outcome.ok()) outcome = std::move(drained);
-  }
-  outcome.check();
+  CopyQueue queue;
+  const auto gather = [&](Region slot) {
+    Chunk chunk(cursor, slot);
+    return FilledSlot{std::move(chunk.scatter), queue.copy(chunk.gather, source, ring)};
+  };
+  run_ring_pipeline([&] { return !cursor.done() && !cancelled; }, gather, drain);
   return cursor.done();
 }
 
@@ -75,8 +55,8 @@ bool copy_now(const Plan& plan, const Memory& source, const Memory& destination,
   const Memory ring = borrow_ring(*(source.on_device() ? source : destination).devices().front());
   const Plan ordered =
       in_order_of(source.on_device() ? Plan::Side::kDestination : Plan::Side::kSource, plan);
-  return pass_through_ring(ordered, source, ring, cancelled, [&](const Chunk& chunk) {
-    return queue.copy(chunk.scatter, ring, destination);
+  return gather_through_ring(ordered, source, ring, cancelled, [&](const Plan& scatter) {
+    return queue.copy(scatter, ring, destination);
   });
 }
 
@@ -90,8 +70,8 @@ void read_on_host(const Memory& memory, std::span<const Region> regions,
   Plan plan;
   for (const Region& region : regions) plan.add({region.start, plan.nbytes(), region.size});
   const Memory ring = borrow_ring(*memory.devices().front());
-  pass_through_ring(plan, memory, ring, false, [&](const Chunk& chunk) {
-    Memory::Locator(ring).each_part(chunk.bytes, visit);
+  gather_through_ring(plan, memory, ring, false, [&](const Plan& scatter) {
+    Memory::Locator(ring).each_part({scatter.runs().front().source, scatter.nbytes()}, visit);
     return Marks();
   });
 }

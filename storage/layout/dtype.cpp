@@ -7,14 +7,14 @@
 namespace towline {
 namespace {
 
-struct Row {
+struct DTypeInfo {
   std::string_view name;
   uint8_t size;
   std::string_view safetensors = {};
 };
 
 // A row's position is its id on the wire: append only.
-constexpr auto kRows = std::to_array<Row>({
+constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {"uint8", 1, "U8"},
     {"uint16", 2, "U16"},
     {"uint32", 4, "U32"},
@@ -60,10 +60,10 @@ constexpr auto kRows = std::to_array<Row>({
     {"int7", 1},
 });
 
-std::optional<DType> search(std::string_view name, std::string_view Row::* column) {
-  const auto* found = std::ranges::find(kRows, name, column);
-  if (name.empty() || found == kRows.end()) return std::nullopt;
-  return DType::from_id(static_cast<uint8_t>(found - kRows.begin()));
+std::optional<DType> search(std::string_view name, std::string_view DTypeInfo::* column) {
+  const auto* found = std::ranges::find(kDTypes, name, column);
+  if (name.empty() || found == kDTypes.end()) return std::nullopt;
+  return DType::from_id(static_cast<uint8_t>(found - kDTypes.begin()));
 }
 
 }  // namespace
@@ -73,19 +73,19 @@ DType DType::named(std::string_view name) {
   throw InvalidArgumentError("there is no dtype ", quote(name));
 }
 
-std::optional<DType> DType::find(std::string_view name) { return search(name, &Row::name); }
+std::optional<DType> DType::find(std::string_view name) { return search(name, &DTypeInfo::name); }
 
 std::optional<DType> DType::from_safetensors(std::string_view name) {
-  return search(name, &Row::safetensors);
+  return search(name, &DTypeInfo::safetensors);
 }
 
 DType DType::from_id(uint8_t id) {
-  if (id >= kRows.size()) throw FormatError("dtype number ", int{id}, " is unknown");
+  if (id >= kDTypes.size()) throw FormatError("dtype number ", int{id}, " is unknown");
   return DType(id);
 }
 
-std::string_view DType::name() const { return kRows[id_].name; }
-std::string_view DType::safetensors_name() const { return kRows[id_].safetensors; }
-uint64_t DType::size() const { return kRows[id_].size; }
+std::string_view DType::name() const { return kDTypes[id_].name; }
+std::string_view DType::safetensors_name() const { return kDTypes[id_].safetensors; }
+uint64_t DType::size() const { return kDTypes[id_].size; }
 
 }  // namespace towline

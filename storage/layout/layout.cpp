@@ -11,7 +11,7 @@ constexpr uint8_t kFormatVersion = 1;
 
 Layout::Entry parse_entry(Decoder& in) {
   Layout::Entry entry;
-  entry.name = in.get_string();
+  entry.name = in.get<std::string_view>();
   entry.view.dtype = DType::from_id(in.get<uint8_t>());
   entry.view.offset = in.get<uint64_t>();
   for (auto rank = in.get<uint8_t>(); rank > 0; --rank) {
@@ -110,7 +110,7 @@ std::string Layout::serialize() const {
   Encoder out;
   out.put(kFormatVersion).put<uint64_t>(entries_.size());
   for (const auto& [name, view] : entries_) {
-    out.put_string(name).put(view.dtype.id()).put(view.offset);
+    out.put(name).put(view.dtype.id()).put(view.offset);
     out.put(static_cast<uint8_t>(view.shape.size()));
     for (size_t dim = 0; dim < view.shape.size(); ++dim) {
       out.put(view.shape[dim]).put(view.strides[dim]);

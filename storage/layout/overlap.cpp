@@ -9,9 +9,9 @@ namespace towline {
 namespace {
 
 /// Disjoint sets of the numbers below a count.
-class LinkedSets {
+class DisjointSets {
  public:
-  explicit LinkedSets(size_t count) : parents_(count) {
+  explicit DisjointSets(size_t count) : parents_(count) {
     std::iota(parents_.begin(), parents_.end(), 0);
   }
 
@@ -33,7 +33,7 @@ class LinkedSets {
 };
 
 /// A view's position in a list, and the range of columns that it lies in.
-struct Footprint {
+struct ViewColumns {
   Region columns;
   size_t position;
 };
@@ -41,7 +41,7 @@ struct Footprint {
 /// Takes memory for a matrix whose rows are as long as the views' outermost strides allow. Views
 /// in different columns share nothing, however many rows they have. Where the views do not fit such
 /// a matrix, all get the same columns.
-std::vector<Footprint> find_footprints(const std::vector<const View*>& views) {
+std::vector<ViewColumns> find_columns(const std::vector<const View*>& views) {
   uint64_t pitch = 0;
   uint64_t origin = UINT64_MAX;
   bool fits = true;
@@ -52,26 +52,26 @@ std::vector<Footprint> find_footprints(const std::vector<const View*>& views) {
     fits = fits && !view->may_overlap_itself();
   }
   pitch = std::max<uint64_t>(pitch, 1);
-  std::vector<Footprint> footprints;
-  footprints.reserve(views.size());
+  std::vector<ViewColumns> by_columns;
+  by_columns.reserve(views.size());
   for (const View* view : views) {
     Region columns{(view->offset - origin) % pitch, view->dtype.size()};
     for (size_t dim = 0; dim < view->shape.size(); ++dim) {
       columns.size += (view->shape[dim] - 1) * (view->strides[dim] * view->dtype.size() % pitch);
     }
     fits = fits && columns.end() <= pitch;
-    footprints.push_back({columns, footprints.size()});
+    by_columns.push_back({columns, by_columns.size()});
   }
-  for (Footprint& footprint : footprints) {
-    if (!fits) footprint.columns = {0, 1};
+  for (ViewColumns& each : by_columns) {
+    if (!fits) each.columns = {0, 1};
   }
-  std::ranges::sort(footprints, {}, &Footprint::columns);
-  return footprints;
+  std::ranges::sort(by_columns, {}, &ViewColumns::columns);
+  return by_columns;
 }
 
 /// Walks the pieces of all of `members` in order of offset, and links those that meet.
-void link_by_pieces(const std::vector<const View*>& views, std::span<const Footprint> members,
-                    LinkedSets& sets) {
+void link_by_pieces(const std::vector<const View*>& views, std::span<const ViewColumns> members,
+                    DisjointSets& sets) {
   std::vector<Plan> plans(members.size());
   std::vector<Plan::Cursor> cursors;
   cursors.reserve(members.size());
@@ -112,12 +112,12 @@ std::vector<std::vector<size_t>> group_by_overlap(const std::vector<Layout::Entr
   std::vector<const View*> views;
   views.reserve(indices.size());
   for (const size_t index : indices) views.push_back(&entries[index].view);
-  LinkedSets sets(views.size());
-  const std::vector<Footprint> footprints = find_footprints(views);
-  for (auto first = footprints.begin(); first != footprints.end();) {
+  DisjointSets sets(views.size());
+  const std::vector<ViewColumns> by_columns = find_columns(views);
+  for (auto first = by_columns.begin(); first != by_columns.end();) {
     uint64_t end = first->columns.end();
     auto last = first + 1;
-    for (; last != footprints.end() && last->columns.start < end; ++last) {
+    for (; last != by_columns.end() && last->columns.start < end; ++last) {
       end = std::max(end, last->columns.end());
     }
     if (last - first > 1) link_by_pieces(views, {first, last}, sets);

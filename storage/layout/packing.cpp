@@ -15,10 +15,11 @@ namespace {
 
 using Entries = std::vector<Layout::Entry>;
 /// Indices of entries that share bytes, in their given order.
-using Group = std::vector<size_t>;
+using AliasGroup = std::vector<size_t>;
 
 /// Splits an extent's entries into those that are linked by common bytes.
-void add_groups(const Entries& entries, const Layout::Extent& extent, std::vector<Group>& groups) {
+void add_groups(const Entries& entries, const Layout::Extent& extent,
+                std::vector<AliasGroup>& groups) {
   const auto fills_extent = [&](size_t index) {
     return entries[index].view.region() == extent.region && entries[index].view.is_dense();
   };
@@ -26,7 +27,8 @@ void add_groups(const Entries& entries, const Layout::Extent& extent, std::vecto
     groups.emplace_back(extent.entries.begin(), extent.entries.end());
     return;
   }
-  for (Group& group : group_by_overlap(entries, extent.entries)) groups.push_back(std::move(group));
+  for (AliasGroup& group : group_by_overlap(entries, extent.entries))
+    groups.push_back(std::move(group));
 }
 
 /// Whether two views step over the same elements in the same way, as a tensor and its transpose do.
@@ -41,14 +43,14 @@ bool same_elements(const View& first, const View& second) {
   return first == second || (!first.may_overlap_itself() && steps(first) == steps(second));
 }
 
-bool is_one_tensor(const Entries& entries, const Group& group) {
+bool is_one_tensor(const Entries& entries, const AliasGroup& group) {
   const View& first = entries[group.front()].view;
   return std::ranges::all_of(group,
                              [&](size_t i) { return same_elements(first, entries[i].view); });
 }
 
 /// Moves a group's views to `start` or just past it, and returns where they end.
-uint64_t place(Entries& entries, const Group& group, uint64_t start) {
+uint64_t place(Entries& entries, const AliasGroup& group, uint64_t start) {
   const View& first = entries[group.front()].view;
   const bool compact = is_one_tensor(entries, group);
   uint64_t lowest = first.offset;
@@ -82,7 +84,7 @@ using Chain = std::vector<size_t>;
 /// The chain of each group that is in one, by the group's position.
 using Chains = std::map<size_t, std::shared_ptr<const Chain>>;
 
-Chains find_chains(const Entries& entries, const std::vector<Group>& groups,
+Chains find_chains(const Entries& entries, const std::vector<AliasGroup>& groups,
                    const Adjacent& adjacent) {
   if (adjacent.empty()) return {};
   std::unordered_map<std::string_view, size_t> positions;
@@ -121,13 +123,13 @@ Chains find_chains(const Entries& entries, const std::vector<Group>& groups,
   return chains;
 }
 
-Layout place_all(Entries entries, std::vector<Group> groups, const Adjacent& adjacent) {
+Layout place_all(Entries entries, std::vector<AliasGroup> groups, const Adjacent& adjacent) {
   std::array<size_t, 256> section{};
   for (size_t index = entries.size(); index-- > 0;) {
     section.at(entries[index].view.dtype.id()) = index;
   }
-  for (Group& group : groups) std::ranges::sort(group);
-  std::ranges::sort(groups, {}, [&](const Group& group) {
+  for (AliasGroup& group : groups) std::ranges::sort(group);
+  std::ranges::sort(groups, {}, [&](const AliasGroup& group) {
     return std::pair(section.at(entries[group.front()].view.dtype.id()), group.front());
   });
   const Chains chains = find_chains(entries, groups, adjacent);
@@ -159,7 +161,7 @@ Layout place_all(Entries entries, std::vector<Group> groups, const Adjacent& adj
 
 Layout pack_layout(const Layout& layout, const Adjacent& adjacent) {
   const Entries& entries = layout.entries();
-  std::vector<Group> groups;
+  std::vector<AliasGroup> groups;
   for (const Layout::Extent& extent : layout.extents()) add_groups(entries, extent, groups);
   for (size_t index = 0; index < entries.size(); ++index) {
     if (entries[index].view.numel() == 0) groups.push_back({index});
@@ -168,7 +170,7 @@ Layout pack_layout(const Layout& layout, const Adjacent& adjacent) {
 }
 
 Layout pack_separately(Entries entries, const Adjacent& adjacent) {
-  std::vector<Group> groups;
+  std::vector<AliasGroup> groups;
   for (size_t index = 0; index < entries.size(); ++index) {
     entries[index].view.validate();
     groups.push_back({index});

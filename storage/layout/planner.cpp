@@ -159,7 +159,9 @@ class Planner {
   const Entry& entry(size_t index) const { return destination_.entries()[index]; }
   bool by_rows() const { return rows_.source || rows_.destination; }
 
-  const Recipe* recipe(size_t index) const { return stated_.empty() ? nullptr : stated_[index]; }
+  const Recipe* recipe(size_t index) const {
+    return matched_recipes_.empty() ? nullptr : matched_recipes_[index];
+  }
 
   void match_names() {
     const auto& from = source_.entries();
@@ -173,7 +175,7 @@ class Planner {
     for (size_t index = 0, likely = 0; index < to.size(); ++index) {
       if (!recipes_.entries().empty()) {
         const Recipes::Entry* found = recipes_.find(to[index].name, likely);
-        stated_.push_back(found == nullptr ? nullptr : &found->second);
+        matched_recipes_.push_back(found == nullptr ? nullptr : &found->second);
         if (found != nullptr) likely = found - recipes_.entries().data() + 1;
       }
       const Recipe* stated = recipe(index);
@@ -271,7 +273,7 @@ class Planner {
   }
 
   template <class Body>
-  void naming(size_t index, Body body) const {
+  void with_tensor_name(size_t index, Body body) const {
     const Status status = attempt(body);
     if (status.ok()) return;
     const std::string& name = entry(index).name.empty() ? matches_[index]->name : entry(index).name;
@@ -279,7 +281,7 @@ class Planner {
   }
 
   void check_pair(size_t index) const {
-    naming(index, [&] { check_copyable(matches_[index]->view, entry(index).view); });
+    with_tensor_name(index, [&] { check_copyable(matches_[index]->view, entry(index).view); });
   }
 
   void add(size_t index, Region padding) {
@@ -287,9 +289,9 @@ class Planner {
       if (wanted_ == Wanted::kDestination)
         throw_missing_tensor(entry(index).name, source_, "source");
     } else if (const Recipe* stated = recipe(index)) {
-      naming(index, [&] { add_recipe(*stated, index, padding); });
+      with_tensor_name(index, [&] { add_recipe(*stated, index, padding); });
     } else if (by_rows()) {
-      naming(index, [&] { add_rows(matches_[index]->view, entry(index).view); });
+      with_tensor_name(index, [&] { add_rows(matches_[index]->view, entry(index).view); });
     } else {
       check_pair(index);
       const View& from = matches_[index]->view;
@@ -351,8 +353,8 @@ class Planner {
   Wanted wanted_;
   const Rows& rows_;
   const Recipes& recipes_;
-  std::vector<const Entry*> matches_;  ///< The source of each destination entry, or null.
-  std::vector<const Recipe*> stated_;  ///< The same for recipes, unless there are none.
+  std::vector<const Entry*> matches_;           ///< The source of each destination entry, or null.
+  std::vector<const Recipe*> matched_recipes_;  ///< The same for recipes, unless there are none.
   Plan plan_;
 };
 

@@ -1,10 +1,9 @@
-#include <array>
-
 #include <towline/common/error.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
 #include <towline/storage/layout/read_plan.hpp>
+#include <towline/storage/layout/ring_pipeline.hpp>
 #include <towline/storage/memory/pinned_ring.hpp>
 
 namespace towline {
@@ -54,22 +53,18 @@ class PlanReader {
 
   void read_to_device(const Plan& plan) const {
     const Memory ring = borrow_ring(*into_.devices().front());
-    std::array<Marks, kRingBytes / kChunkBytes> busy;
+    const std::map<uint64_t, Plan> parts = plan.split(Plan::Side::kSource, kChunkBytes);
+    auto next = parts.begin();
     CopyQueue queue;
-    Status outcome = attempt([&] {
-      size_t slot = 0;
-      for (const auto& [window, part] : plan.split(Plan::Side::kSource, kChunkBytes)) {
-        await(busy.at(slot));
-        const Plan staged = stage(part, regions_to_read(part), ring, slot * kChunkBytes);
-        busy.at(slot) = queue.copy(staged, ring, into_);
-        slot = (slot + 1) % busy.size();
-        count(part.nbytes());
-      }
-    });
-    for (const Marks& marks : busy) {
-      if (Status ended = attempt([&] { await(marks); }); outcome.ok()) outcome = std::move(ended);
-    }
-    outcome.check();
+    const auto read_part = [&](Region slot) {
+      const Plan& part = next++->second;
+      return FilledSlot{stage(part, regions_to_read(part), ring, slot.start)};
+    };
+    run_ring_pipeline([&] { return next != parts.end(); }, read_part,
+                      [&](const Plan& scatter) {
+                        count(scatter.nbytes());
+                        return queue.copy(scatter, ring, into_);
+                      });
   }
 
  private:

@@ -37,7 +37,7 @@ SafetensorsHeader ShardFile::read_header() {
   const std::string start = file_.read(0, std::min<uint64_t>(file_.size(), 32));
   refuse_lookalikes(start);
   if (start.size() < kPrefix) throw FormatError("it is cut short, at ", start.size(), " bytes");
-  const auto size = Decoder(start).get<uint64_t>();
+  const auto size = decode<uint64_t>(start);
   if (size > SafetensorsHeader::kMaxSize) {
     throw FormatError("it is not a safetensors file: its header would be ", format_bytes(size));
   }

@@ -8,7 +8,7 @@ namespace towline {
 namespace {
 
 using Axes = StridedCopy::Axes;
-using Axis = StridedCopy::Axis;
+using CopyAxis = StridedCopy::CopyAxis;
 
 /// From this size on, a piece is worth moving by itself in any order.
 constexpr uint64_t kLeastCoarsePiece = kKiB;
@@ -19,12 +19,12 @@ constexpr uint64_t kLongRun = 256;
 /// Sorts the axes, drops those of one step, and fuses those that step as one on both sides.
 StridedCopy simplified(StridedCopy copy) {
   Axes given = std::exchange(copy.axes, {});
-  std::sort(given.begin(), given.end(), [](const Axis& first, const Axis& second) {
+  std::sort(given.begin(), given.end(), [](const CopyAxis& first, const CopyAxis& second) {
     return std::tie(first.destination, first.source) < std::tie(second.destination, second.source);
   });
-  for (const Axis& axis : given) {
+  for (const CopyAxis& axis : given) {
     if (axis.count == 1) continue;
-    const Axis inner = copy.axes.empty() ? Axis{copy.size, 1, 1} : copy.axes.back();
+    const CopyAxis inner = copy.axes.empty() ? CopyAxis{copy.size, 1, 1} : copy.axes.back();
     if (axis.source == inner.count * inner.source &&
         axis.destination == inner.count * inner.destination) {
       (copy.axes.empty() ? copy.size : copy.axes.back().count) *= axis.count;
@@ -36,7 +36,7 @@ StridedCopy simplified(StridedCopy copy) {
 }
 
 Axes sorted_for(Plan::Side side, Axes axes) {
-  std::sort(axes.begin(), axes.end(), [side](const Axis& first, const Axis& second) {
+  std::sort(axes.begin(), axes.end(), [side](const CopyAxis& first, const CopyAxis& second) {
     return first.stride(side) < second.stride(side);
   });
   return axes;
@@ -52,7 +52,7 @@ size_t greatest(const Axes& axes, const Measure& measure) {
   return best;
 }
 
-void add_repeated(Plan& plan, Run run, std::span<const Axis> outer) {
+void add_repeated(Plan& plan, Run run, std::span<const CopyAxis> outer) {
   if (outer.empty()) {
     plan.add(run);
     return;
@@ -88,8 +88,9 @@ std::pair<StridedCopy, size_t> first_copy(std::span<const Run> runs) {
   size_t taken = 1;
   while (taken < runs.size() && runs[taken].source >= first.source &&
          runs[taken].destination > first.destination) {
-    const Axis inner = copy.axes.back();
-    Axis outer{1, runs[taken].source - first.source, runs[taken].destination - first.destination};
+    const CopyAxis inner = copy.axes.back();
+    CopyAxis outer{1, runs[taken].source - first.source,
+                   runs[taken].destination - first.destination};
     const auto repeats_again = [&] {
       const size_t start = outer.count * taken;
       const uint64_t source = outer.count * outer.source;
@@ -115,7 +116,7 @@ bool absorb(StridedCopy& copy, const StridedCopy& next) {
   if (next.size != copy.size || next.source < copy.source || next.destination <= copy.destination) {
     return false;
   }
-  const Axis step{2, next.source - copy.source, next.destination - copy.destination};
+  const CopyAxis step{2, next.source - copy.source, next.destination - copy.destination};
   for (size_t index = 0; index < copy.axes.size(); ++index) {
     const auto [count, source, destination] = copy.axes[index];
     if (step.source != count * source || step.destination != count * destination) continue;
@@ -149,19 +150,19 @@ StridedCopy StridedCopy::between(const View& from, const View& to) {
 
 uint64_t StridedCopy::pieces() const {
   uint64_t count = 1;
-  for (const Axis& axis : axes) count *= axis.count;
+  for (const CopyAxis& axis : axes) count *= axis.count;
   return count;
 }
 
 Region StridedCopy::region(Plan::Side side) const {
   Region bytes{side == Plan::Side::kSource ? source : destination, size};
-  for (const Axis& axis : axes) bytes.size += (axis.count - 1) * axis.stride(side);
+  for (const CopyAxis& axis : axes) bytes.size += (axis.count - 1) * axis.stride(side);
   return bytes;
 }
 
 uint64_t StridedCopy::contiguous_bytes(Plan::Side side) const {
   uint64_t length = size;
-  for (const Axis& axis : sorted_for(side, axes)) {
+  for (const CopyAxis& axis : sorted_for(side, axes)) {
     if (axis.stride(side) == length) length *= axis.count;
   }
   return length;
@@ -170,7 +171,7 @@ uint64_t StridedCopy::contiguous_bytes(Plan::Side side) const {
 bool StridedCopy::transposes() const {
   return size < kLeastCoarsePiece && std::any_of(
                                          axes.begin(), axes.end(),
-                                         [&](const Axis& axis) {
+                                         [&](const CopyAxis& axis) {
                                            return axis.source != 0 &&
                                                   axis.source < axes.front().source;
                                          });
@@ -199,7 +200,7 @@ void StridedCopy::split(Plan::Side side, uint64_t unit,
       visit({source + done, destination + done, std::min(size - done, room_at(done))});
     }
   } else {
-    const size_t outer = greatest(axes, [side](const Axis& axis) { return axis.stride(side); });
+    const size_t outer = greatest(axes, [side](const CopyAxis& axis) { return axis.stride(side); });
     const uint64_t count = axes[outer].count;
     const uint64_t stride = axes[outer].stride(side);
     const uint64_t each = whole.size - (count - 1) * stride;
@@ -227,7 +228,7 @@ void StridedCopy::add_tiles(Plan::Side side, uint64_t limit,
   constexpr uint64_t kBias = 64;
   constexpr uint64_t kVectorSteps = 16;
   const auto other = side == Plan::Side::kSource ? Plan::Side::kDestination : Plan::Side::kSource;
-  const size_t cut = greatest(axes, [&](const Axis& axis) {
+  const size_t cut = greatest(axes, [&](const CopyAxis& axis) {
     return axis.count * std::min(axis.stride(side), kBias * axis.stride(other));
   });
   const uint64_t count = axes[cut].count;
@@ -241,7 +242,7 @@ std::pair<StridedCopy, StridedCopy> StridedCopy::through_buffer(Plan::Side side,
   StridedCopy in{source, offset, size};
   StridedCopy out{offset, destination, size};
   uint64_t packed = size;
-  for (const Axis& axis : sorted_for(side, axes)) {
+  for (const CopyAxis& axis : sorted_for(side, axes)) {
     if (axis.source == 0 && side == Plan::Side::kSource) {  // It is expanded, and is stored once.
       out.axes.push_back(axis);
       continue;
@@ -260,7 +261,7 @@ void StridedCopy::add_to(Plan& plan, Region padding) const {
   }
   Axes order = axes;
   if (transposes()) {
-    const auto along = order.begin() + greatest(axes, [](const Axis& axis) {
+    const auto along = order.begin() + greatest(axes, [](const CopyAxis& axis) {
                          return std::min(axis.count, kLongRun);
                        });
     std::rotate(order.begin(), along, along + 1);

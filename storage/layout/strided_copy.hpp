@@ -14,7 +14,7 @@ namespace towline {
 /// and transposing it quickly both need to see all of its dimensions at once.
 struct StridedCopy {
   /// One dimension, with its strides in bytes.
-  struct Axis {
+  struct CopyAxis {
     uint64_t count = 1;
     uint64_t source = 0;
     uint64_t destination = 0;
@@ -22,9 +22,9 @@ struct StridedCopy {
     uint64_t stride(Plan::Side side) const {
       return side == Plan::Side::kSource ? source : destination;
     }
-    bool operator==(const Axis&) const = default;
+    bool operator==(const CopyAxis&) const = default;
   };
-  using Axes = boost::container::small_vector<Axis, 4>;
+  using Axes = boost::container::small_vector<CopyAxis, 4>;
 
   /// The offsets of the first piece, and the bytes in each.
   uint64_t source = 0;

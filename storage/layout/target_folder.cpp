@@ -56,9 +56,10 @@ TargetFolder::TargetFolder(const CheckpointTarget& target, const Layout& layout,
   if (replaces_config_ || (is_model && !attachments.stem.empty())) listing_.refuse_pipeline();
   // A folder has one config.json, and so one model. But bare tensors replace the other library's
   // file only if that is an earlier version of theirs.
-  const WeightsName* rival = stem_ == kDiffusersStem ? find(kModelStem) : nullptr;
-  replaces_rival_ = replaces_config_ ||
-                    (rival != nullptr && is_later_version(layout, path_ / rival->name) == true);
+  const WeightsName* other_library = stem_ == kDiffusersStem ? find(kModelStem) : nullptr;
+  replaces_other_library_ =
+      replaces_config_ ||
+      (other_library != nullptr && is_later_version(layout, path_ / other_library->name) == true);
 }
 
 std::string_view TargetFolder::choose_stem(const Layout& layout,
@@ -89,15 +90,16 @@ std::string_view TargetFolder::choose_stem(const Layout& layout,
 const WeightsName* TargetFolder::find(std::string_view stem) const {
   const auto found = std::ranges::find_if(old_, [&](const WeightsName& each) {
     return each.safetensors && each.stem == stem && each.variant == variant_ &&
-           each.kind != WeightsName::Kind::kShard;
+           each.kind != WeightsFileKind::kShard;
   });
   return found == old_.end() ? nullptr : &*found;
 }
 
 bool TargetFolder::is_replaced(const WeightsName& weights) const {
-  const bool rival =
-      replaces_rival_ && (weights.stem == kModelStem || weights.stem == kDiffusersStem);
-  return weights.safetensors && weights.variant == variant_ && (weights.stem == stem_ || rival);
+  const bool other_library =
+      replaces_other_library_ && (weights.stem == kModelStem || weights.stem == kDiffusersStem);
+  return weights.safetensors && weights.variant == variant_ &&
+         (weights.stem == stem_ || other_library);
 }
 
 std::vector<std::string> TargetFolder::weights_names(size_t count) const {
@@ -126,7 +128,7 @@ bool TargetFolder::takes(std::string_view file) const {
 std::optional<std::filesystem::path> TargetFolder::old_weights() const {
   std::optional<std::filesystem::path> found;
   for (const WeightsName& each : old_) {
-    if (!is_replaced(each) || each.kind == WeightsName::Kind::kIndex) continue;
+    if (!is_replaced(each) || each.kind == WeightsFileKind::kIndex) continue;
     if (!found || each.stem == stem_) found = path_ / each.name;
   }
   return found;
@@ -134,7 +136,7 @@ std::optional<std::filesystem::path> TargetFolder::old_weights() const {
 
 void TargetFolder::remove_old_indexes() const {
   for (const WeightsName& each : old_) {
-    if (is_replaced(each) && each.kind == WeightsName::Kind::kIndex) remove_file(path_ / each.name);
+    if (is_replaced(each) && each.kind == WeightsFileKind::kIndex) remove_file(path_ / each.name);
   }
 }
 
@@ -155,7 +157,7 @@ void TargetFolder::warn_of_old_files(const std::set<std::string>& written) const
                        (stem_ == kDiffusersStem && each.stem == kModelStem);
     // transformers applies an adapter that it finds beside a model.
     const bool is_applied = stem_ == kModelStem && each.stem == kAdapterStem;
-    if ((alike || is_applied) && !is_replaced(each) && each.kind != WeightsName::Kind::kShard)
+    if ((alike || is_applied) && !is_replaced(each) && each.kind != WeightsFileKind::kShard)
       note(each.name);
   }
   for (const std::string& name : listing_.names) {

@@ -46,7 +46,7 @@ class TargetFolder {
   /// Whether the checkpoint is a model with a config.json of its own.
   bool replaces_config_ = false;
   /// Whether it also replaces the weights under the other library's name.
-  bool replaces_rival_ = false;
+  bool replaces_other_library_ = false;
 };
 
 }  // namespace towline

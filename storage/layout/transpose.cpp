@@ -15,8 +15,8 @@ namespace {
 /// destination along a column.
 struct Plane {
   uint64_t size;
-  StridedCopy::Axis rows;
-  StridedCopy::Axis columns;
+  StridedCopy::CopyAxis rows;
+  StridedCopy::CopyAxis columns;
 };
 
 using CopyPlane = void (*)(std::byte* to, const std::byte* from, Plane plane);
@@ -28,8 +28,8 @@ void copy_by_pieces(std::byte* to, const std::byte* from, Plane plane) {
   constexpr uint64_t kMostOuterSteps = 64;
   const uint64_t size = kSize == 0 ? plane.size : kSize;
   const bool along_rows = plane.columns.count > plane.rows.count;
-  const StridedCopy::Axis inner = along_rows ? plane.columns : plane.rows;
-  const StridedCopy::Axis outer = along_rows ? plane.rows : plane.columns;
+  const StridedCopy::CopyAxis inner = along_rows ? plane.columns : plane.rows;
+  const StridedCopy::CopyAxis outer = along_rows ? plane.rows : plane.columns;
   const uint64_t height = std::min(outer.count, kMostOuterSteps);
   const uint64_t width = kTilePieces / height;
   for (uint64_t top = 0; top < outer.count; top += height) {
@@ -50,12 +50,12 @@ void copy_by_pieces(std::byte* to, const std::byte* from, Plane plane) {
 #ifdef __SSE2__
 // NOLINTBEGIN(portability-simd-intrinsics)
 
-struct Vector {
+struct SseVector {
   __m128i bits;
 };
 
 template <uint64_t kSize>
-std::pair<Vector, Vector> interleave(__m128i first, __m128i second) {
+std::pair<SseVector, SseVector> interleave(__m128i first, __m128i second) {
   if constexpr (kSize == 1) {
     return {{_mm_unpacklo_epi8(first, second)}, {_mm_unpackhi_epi8(first, second)}};
   } else if constexpr (kSize == 2) {
@@ -71,15 +71,15 @@ std::pair<Vector, Vector> interleave(__m128i first, __m128i second) {
 template <uint64_t kSize>
 [[gnu::always_inline]] inline void transpose_square(std::byte* to, uint64_t to_pitch,
                                                     const std::byte* from, uint64_t from_pitch) {
-  constexpr uint64_t kSide = sizeof(Vector) / kSize;
-  std::array<Vector, kSide> rows;
+  constexpr uint64_t kSide = sizeof(SseVector) / kSize;
+  std::array<SseVector, kSide> rows;
 #pragma GCC unroll 16
   for (uint64_t row = 0; row < kSide; ++row) {
     rows[row].bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + row * from_pitch));
   }
 #pragma GCC unroll 4
   for (uint64_t round = 1; round < kSide; round *= 2) {
-    std::array<Vector, kSide> mixed;
+    std::array<SseVector, kSide> mixed;
 #pragma GCC unroll 8
     for (uint64_t row = 0; row < kSide / 2; ++row) {
       const auto [low, high] = interleave<kSize>(rows[row].bits, rows[row + kSide / 2].bits);
@@ -100,7 +100,7 @@ template <uint64_t kSize>
 /// For a transpose that is at least a square each way. At its edges, squares overlap.
 template <uint64_t kSize>
 void transpose_by_squares(std::byte* to, const std::byte* from, Plane plane) {
-  constexpr uint64_t kSide = sizeof(Vector) / kSize;
+  constexpr uint64_t kSide = sizeof(SseVector) / kSize;
   constexpr uint64_t kTileRows = std::min<uint64_t>(256 / kSize, 128);
   constexpr uint64_t kRowBytes = 128;
   constexpr uint64_t kTileColumns = kRowBytes / kSize;
@@ -144,7 +144,7 @@ template <uint64_t kSize>
 CopyPlane loop_of_size([[maybe_unused]] const Plane& plane) {
 #ifdef __SSE2__
   if (plane.rows.destination == kSize && plane.columns.source == kSize &&
-      std::min(plane.rows.count, plane.columns.count) * kSize >= sizeof(Vector)) {
+      std::min(plane.rows.count, plane.columns.count) * kSize >= sizeof(SseVector)) {
     return transpose_by_squares<kSize>;
   }
 #endif
@@ -193,7 +193,7 @@ Plane take_plane(uint64_t size, StridedCopy::Axes& axes) {
 }
 
 void copy_planes(std::byte* to, const std::byte* from, CopyPlane loop, const Plane& plane,
-                 std::span<const StridedCopy::Axis> outer) {
+                 std::span<const StridedCopy::CopyAxis> outer) {
   if (outer.empty()) {
     loop(to, from, plane);
     return;

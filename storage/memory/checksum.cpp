@@ -5,11 +5,11 @@
 
 namespace towline {
 
-struct Checksum::State {
+struct Checksum::HashState {
   XXH3_state_t hash;
 };
 
-Checksum::Checksum() : state_(std::make_unique<State>()) { XXH3_64bits_reset(&state_->hash); }
+Checksum::Checksum() : state_(std::make_unique<HashState>()) { XXH3_64bits_reset(&state_->hash); }
 
 Checksum::~Checksum() = default;
 

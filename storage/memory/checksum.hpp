@@ -17,9 +17,9 @@ class Checksum {
   uint64_t value() const;
 
  private:
-  struct State;
+  struct HashState;
 
-  std::unique_ptr<State> state_;
+  std::unique_ptr<HashState> state_;
 };
 
 }  // namespace towline

@@ -25,17 +25,17 @@ Memory::Memory(std::vector<Span> spans, std::shared_ptr<const MemoryLender> lend
     }
     starts.push_back(starts.back() + span.size);
   }
-  state_ = std::make_shared<State>(
-      State{std::move(spans), std::move(starts), std::move(lender), std::move(devices), on_host});
+  table_ = std::make_shared<SpanTable>(SpanTable{std::move(spans), std::move(starts),
+                                                 std::move(lender), std::move(devices), on_host});
 }
 
 std::span<const Span> Memory::spans() const {
-  if (!state_) return {};
-  return state_->spans;
+  if (!table_) return {};
+  return table_->spans;
 }
 
 void Memory::Locator::seek(uint64_t offset) {
-  const std::vector<uint64_t>& starts = memory_->state_->starts;
+  const std::vector<uint64_t>& starts = memory_->table_->starts;
   if (offset == starts[index_ + 1]) {
     ++index_;
   } else {

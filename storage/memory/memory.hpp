@@ -39,19 +39,19 @@ class Memory {
 
   /// Each public call that writes to its caller's memory calls this once, before it returns.
   void note_write() const {
-    if (state_ && state_->lender) state_->lender->note_write();
+    if (table_ && table_->lender) table_->lender->note_write();
   }
 
-  uint64_t size() const { return state_ ? state_->starts.back() : 0; }
+  uint64_t size() const { return table_ ? table_->starts.back() : 0; }
   std::span<const Span> spans() const;
   /// Those that hold any of it. For no bytes, those that would have.
   std::span<Device* const> devices() const {
-    return state_ ? state_->devices : std::span<Device* const>();
+    return table_ ? table_->devices : std::span<Device* const>();
   }
   bool on_device() const { return !devices().empty(); }
   /// The device that holds all of it, or null.
   Device* sole_device() const {
-    return devices().size() == 1 && !state_->on_host ? devices().front() : nullptr;
+    return devices().size() == 1 && !table_->on_host ? devices().front() : nullptr;
   }
   /// Whether `offsets`, which may be any numbers at all, name bytes of this memory.
   bool holds(Region offsets) const {
@@ -66,10 +66,10 @@ class Memory {
 
     /// The bytes from `offset`, which is below `size()`, to the end of its span.
     std::span<std::byte> at(uint64_t offset) {
-      const State& state = *memory_->state_;
-      if (offset < state.starts[index_] || offset >= state.starts[index_ + 1]) seek(offset);
-      return {state.spans[index_].data + (offset - state.starts[index_]),
-              state.starts[index_ + 1] - offset};
+      const SpanTable& table = *memory_->table_;
+      if (offset < table.starts[index_] || offset >= table.starts[index_ + 1]) seek(offset);
+      return {table.spans[index_].data + (offset - table.starts[index_]),
+              table.starts[index_ + 1] - offset};
     }
 
     /// Calls `visit` on each stretch of `offsets` that is contiguous in memory.
@@ -94,7 +94,7 @@ class Memory {
   };
 
  private:
-  struct State {
+  struct SpanTable {
     std::vector<Span> spans;
     std::vector<uint64_t> starts;  ///< Of each span, then the total size.
     std::shared_ptr<const MemoryLender> lender;
@@ -102,7 +102,7 @@ class Memory {
     bool on_host;
   };
 
-  std::shared_ptr<const State> state_;
+  std::shared_ptr<const SpanTable> table_;
 };
 
 }  // namespace towline

@@ -14,17 +14,18 @@ bool is_remote(Access access) {
 
 /// Registrations that can stand in for each other: those for one kind of access, in host memory or
 /// in one allocation of a device.
-struct Kind {
+struct RegistrationKind {
   Access access;
   const Allocation* on_device = nullptr;
 
-  auto operator<=>(const Kind&) const = default;
+  auto operator<=>(const RegistrationKind&) const = default;
 };
 
 /// The allocations behind some spans of one kind, by where those lie.
-class Owners {
+class SpanOwners {
  public:
-  Owners(std::vector<const Span*> spans, Kind kind, bool exact) : ordered_(std::move(spans)) {
+  SpanOwners(std::vector<const Span*> spans, RegistrationKind kind, bool exact)
+      : ordered_(std::move(spans)) {
     const bool whole = kind.on_device != nullptr && !is_remote(kind.access);
     std::vector<Region> regions;
     regions.reserve(ordered_.size());
@@ -32,16 +33,16 @@ class Owners {
       regions.push_back(whole ? span->owner->region() : span->region());
     }
     std::ranges::sort(ordered_, {}, start_of);
-    stretches_ = merge_regions(std::move(regions), exact ? 1 : page_size());
+    merged_ = merge_regions(std::move(regions), exact ? 1 : page_size());
   }
 
   /// The spans' union. Each of its pages holds bytes of an owner, so it stays mapped with them.
-  std::span<const Region> stretches() const { return stretches_; }
+  std::span<const Region> merged() const { return merged_; }
 
   /// The spans of every stretch that `region` meets.
   std::span<const Span* const> around(Region region) const {
-    const auto first = std::ranges::upper_bound(stretches_, region.start, {}, &Region::end);
-    const auto last = std::ranges::lower_bound(stretches_, region.end(), {}, &Region::end);
+    const auto first = std::ranges::upper_bound(merged_, region.start, {}, &Region::end);
+    const auto last = std::ranges::lower_bound(merged_, region.end(), {}, &Region::end);
     return {std::ranges::lower_bound(ordered_, first->start, {}, start_of),
             std::ranges::lower_bound(ordered_, last->end(), {}, start_of)};
   }
@@ -50,7 +51,7 @@ class Owners {
   static uint64_t start_of(const Span* span) { return span->region().start; }
 
   std::vector<const Span*> ordered_;
-  std::vector<Region> stretches_;
+  std::vector<Region> merged_;
 };
 
 /// Two allocations may describe the same memory of a device.
@@ -67,20 +68,20 @@ void make_disjoint(std::vector<Registration>& parts) {
 
 }  // namespace
 
-struct RegistrationCache::State : std::enable_shared_from_this<State> {
-  struct Row {
+struct RegistrationCache::RegistrationIndex : std::enable_shared_from_this<RegistrationIndex> {
+  struct RegisteredRange {
     Region region;
-    std::shared_ptr<Entry> entry;
+    std::shared_ptr<CachedRegistration> entry;
   };
 
   /// Disjoint rows by where they end, so that `upper_bound(address)` finds the one to look at.
-  using Table = std::map<uint64_t, Row>;
+  using RangeTable = std::map<uint64_t, RegisteredRange>;
 
-  struct Found {
+  struct RangeLookup {
     std::vector<Registration> parts;
     std::vector<Region> missing;  ///< None is above `max_region`.
     /// Entries that were too wide. They are deregistered with this, when no lock is held.
-    std::vector<std::shared_ptr<Entry>> replaced;
+    std::vector<std::shared_ptr<CachedRegistration>> replaced;
   };
 
   Registrar registrar;
@@ -91,20 +92,23 @@ struct RegistrationCache::State : std::enable_shared_from_this<State> {
   /// evictions, which only need `mutex`, must go on.
   std::mutex registering;
   std::mutex mutex;
-  std::map<Kind, Table> tables;
+  std::map<RegistrationKind, RangeTable> tables;
 
-  bool is_exact(Kind kind) const {
+  bool is_exact(RegistrationKind kind) const {
     return bounds == RemoteBounds::kExact && is_remote(kind.access);
   }
-  std::vector<Registration> cover(const Owners& owners, Kind kind, Allocation* lifetime);
-  Found look_up(std::span<const Region> stretches, Kind kind, Allocation* lifetime);
-  void add(Region region, Kind kind, const Owners& owners, Allocation* lifetime);
+  std::vector<Registration> cover(const SpanOwners& owners, RegistrationKind kind,
+                                  Allocation* lifetime);
+  RangeLookup look_up(std::span<const Region> merged, RegistrationKind kind, Allocation* lifetime);
+  void add(Region region, RegistrationKind kind, const SpanOwners& owners, Allocation* lifetime);
 };
 
-class RegistrationCache::Entry final : public Allocation::Dependent,
-                                       public std::enable_shared_from_this<Entry> {
+class RegistrationCache::CachedRegistration final
+    : public Allocation::Dependent,
+      public std::enable_shared_from_this<CachedRegistration> {
  public:
-  Entry(std::weak_ptr<State> cache, Kind kind, Region region, std::shared_ptr<void> handle)
+  CachedRegistration(std::weak_ptr<RegistrationIndex> cache, RegistrationKind kind, Region region,
+                     std::shared_ptr<void> handle)
       : cache_(std::move(cache)), kind_(kind), region_(region), handle_(std::move(handle)) {}
 
   const std::shared_ptr<void>& handle() const { return handle_; }
@@ -114,7 +118,7 @@ class RegistrationCache::Entry final : public Allocation::Dependent,
   void keep_for(Allocation* lifetime) {
     outlives_users_ |= lifetime == nullptr;
     if (outlives_users_ || users_.contains(lifetime)) return;
-    auto user = std::make_shared<User>(weak_from_this(), lifetime);
+    auto user = std::make_shared<LifetimeWatcher>(weak_from_this(), lifetime);
     lifetime->add_dependent(user);
     users_.emplace(lifetime, std::move(user));
   }
@@ -123,9 +127,9 @@ class RegistrationCache::Entry final : public Allocation::Dependent,
 
  private:
   /// Tells an entry that one of the lifetimes that it is kept for has ended.
-  class User final : public Allocation::Dependent {
+  class LifetimeWatcher final : public Allocation::Dependent {
    public:
-    User(std::weak_ptr<Entry> entry, const Allocation* lifetime)
+    LifetimeWatcher(std::weak_ptr<CachedRegistration> entry, const Allocation* lifetime)
         : entry_(std::move(entry)), lifetime_(lifetime) {}
 
     void owner_died() noexcept override {
@@ -133,7 +137,7 @@ class RegistrationCache::Entry final : public Allocation::Dependent,
     }
 
    private:
-    std::weak_ptr<Entry> entry_;
+    std::weak_ptr<CachedRegistration> entry_;
     const Allocation* lifetime_;
   };
 
@@ -149,28 +153,29 @@ class RegistrationCache::Entry final : public Allocation::Dependent,
     }
     const auto of_kind = cache->tables.find(kind_);
     if (of_kind == cache->tables.end()) return;
-    State::Table& table = of_kind->second;
+    RegistrationIndex::RangeTable& table = of_kind->second;
     const auto found = table.find(region_.end());
     if (found != table.end() && found->second.entry.get() == this) table.erase(found);
     if (table.empty()) cache->tables.erase(of_kind);
   }
 
-  std::weak_ptr<State> cache_;
-  Kind kind_;
+  std::weak_ptr<RegistrationIndex> cache_;
+  RegistrationKind kind_;
   Region region_;
   std::shared_ptr<void> handle_;
-  std::map<const Allocation*, std::shared_ptr<User>> users_;
+  std::map<const Allocation*, std::shared_ptr<LifetimeWatcher>> users_;
   bool outlives_users_ = false;
 };
 
-auto RegistrationCache::State::look_up(std::span<const Region> stretches, Kind kind,
-                                       Allocation* lifetime) -> Found {
-  Found found;
+auto RegistrationCache::RegistrationIndex::look_up(std::span<const Region> merged,
+                                                   RegistrationKind kind, Allocation* lifetime)
+    -> RangeLookup {
+  RangeLookup found;
   const std::scoped_lock lock(mutex);
-  Table none;
+  RangeTable none;
   const auto of_kind = tables.find(kind);
-  Table& table = of_kind == tables.end() ? none : of_kind->second;
-  for (const Region& wanted : stretches) {
+  RangeTable& table = of_kind == tables.end() ? none : of_kind->second;
+  for (const Region& wanted : merged) {
     for (uint64_t at = wanted.start; at < wanted.end();) {
       const auto next = table.upper_bound(at);
       const uint64_t cached = next == table.end() ? UINT64_MAX : next->second.region.start;
@@ -196,22 +201,23 @@ auto RegistrationCache::State::look_up(std::span<const Region> stretches, Kind k
   return found;
 }
 
-void RegistrationCache::State::add(Region region, Kind kind, const Owners& owners,
-                                   Allocation* lifetime) {
+void RegistrationCache::RegistrationIndex::add(Region region, RegistrationKind kind,
+                                               const SpanOwners& owners, Allocation* lifetime) {
   Device* device = kind.on_device != nullptr ? kind.on_device->device() : nullptr;
-  const auto entry = std::make_shared<Entry>(weak_from_this(), kind, region,
-                                             registrar(region, kind.access, device));
+  const auto entry = std::make_shared<CachedRegistration>(weak_from_this(), kind, region,
+                                                          registrar(region, kind.access, device));
   for (const Span* span : owners.around(region)) span->owner->add_dependent(entry);
   const std::scoped_lock lock(mutex);
   entry->keep_for(lifetime);
-  tables[kind].emplace(region.end(), Row{region, entry});
+  tables[kind].emplace(region.end(), RegisteredRange{region, entry});
 }
 
-std::vector<Registration> RegistrationCache::State::cover(const Owners& owners, Kind kind,
-                                                          Allocation* lifetime) {
+std::vector<Registration> RegistrationCache::RegistrationIndex::cover(const SpanOwners& owners,
+                                                                      RegistrationKind kind,
+                                                                      Allocation* lifetime) {
   std::unique_lock adding(registering, std::defer_lock);
   while (true) {
-    auto [parts, missing, replaced] = look_up(owners.stretches(), kind, lifetime);
+    auto [parts, missing, replaced] = look_up(owners.merged(), kind, lifetime);
     if (missing.empty()) return std::move(parts);
     parts.clear();
     replaced.clear();
@@ -230,15 +236,15 @@ const Registration* RegisteredMemory::find(uint64_t address) const {
 }
 
 RegistrationCache::RegistrationCache(Registrar registrar, uint64_t max_region, RemoteBounds bounds)
-    : state_(std::make_shared<State>()) {
-  state_->registrar = std::move(registrar);
-  state_->max_region = max_region;
-  state_->bounds = bounds;
+    : index_(std::make_shared<RegistrationIndex>()) {
+  index_->registrar = std::move(registrar);
+  index_->max_region = max_region;
+  index_->bounds = bounds;
 }
 
 RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access access,
                                             Allocation* lifetime) {
-  std::map<Kind, std::vector<const Span*>> by_kind;
+  std::map<RegistrationKind, std::vector<const Span*>> by_kind;
   for (const Span& span : spans) {
     if (span.size == 0) continue;
     by_kind[{access, span.owner->device() != nullptr ? span.owner.get() : nullptr}].push_back(
@@ -247,7 +253,7 @@ RegisteredMemory RegistrationCache::acquire(std::span<const Span> spans, Access 
   std::vector<Registration> parts;
   for (auto& [kind, some] : by_kind) {
     std::ranges::move(
-        state_->cover(Owners(std::move(some), kind, state_->is_exact(kind)), kind, lifetime),
+        index_->cover(SpanOwners(std::move(some), kind, index_->is_exact(kind)), kind, lifetime),
         std::back_inserter(parts));
   }
   if (by_kind.size() > 1) make_disjoint(parts);

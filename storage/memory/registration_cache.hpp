@@ -69,10 +69,10 @@ class RegistrationCache {
                            Allocation* lifetime = nullptr);
 
  private:
-  struct State;
-  class Entry;
+  struct RegistrationIndex;
+  class CachedRegistration;
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<RegistrationIndex> index_;
 };
 
 }  // namespace towline

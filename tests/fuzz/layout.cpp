@@ -35,7 +35,7 @@ void exercise(std::string_view input) {
   std::vector<Layout> layouts;
   accepts([&] {
     for (Decoder in(input); layouts.size() < 2;) {
-      const std::string_view bytes = in.get_string();
+      const auto bytes = in.get<std::string_view>();
       require(layouts.emplace_back(Layout::parse(bytes)).serialize() == bytes,
               "a layout is written as it was read");
     }
@@ -63,10 +63,7 @@ std::vector<std::string> seeds() {
                     {"tied", {half, {4, 8}, {1, 5}, 16}},
                     {"b", {{}, {3}, {0}, 0}},
                     {"empty", View::contiguous(half, {0, 2})}});
-  const auto pair = [](const Layout& first, const Layout& second) {
-    return Encoder().put_string(first.serialize()).put_string(second.serialize()).take();
-  };
-  return {pair(plain, plain), pair(odd, plain), pair(plain, odd)};
+  return {encode(plain, plain), encode(odd, plain), encode(plain, odd)};
 }
 
 }  // namespace towline::fuzz

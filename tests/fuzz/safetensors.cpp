@@ -34,7 +34,7 @@ void exercise(std::string_view input) {
   load(input);
   // Again with the header's length put right, which few changes would leave it.
   if (const size_t end = input.find('\xff'); end != std::string_view::npos) {
-    load(Encoder().put_string(input.substr(0, end)).take().append(input.substr(end + 1)));
+    load(encode(input.substr(0, end)).append(input.substr(end + 1)));
   }
   accepts([&] {
     for (const auto& [name, file] : parse_shard_index(input)) {
@@ -54,7 +54,7 @@ std::vector<std::string> seeds() {
        {"empty", View::contiguous({}, {0}, 17)}},
       {{"tied", "a"}}}.serialize();
   const std::string data = "12345678123456789";
-  return {Encoder().put_string(header).take() + data, header + '\xff' + data,
+  return {encode(header) + data, header + '\xff' + data,
           R"({"x":{"dtype":"F4","shape":[2,4],"data_offsets":[0,4]},"__metadata__":null})"
           "\xff"
           "1234",

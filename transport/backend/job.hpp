@@ -7,7 +7,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/layout.hpp>
-#include <towline/storage/layout/recent_plan.hpp>
+#include <towline/storage/layout/plan_cache.hpp>
 #include <towline/transport/backend/stray_writes.hpp>
 
 // The work that the control layer hands to a backend.
@@ -43,7 +43,7 @@ struct Lease {
   /// Empty for host memory that the link reaches by its keys.
   std::optional<Reachability> reachability;
   /// Between this layout and a local one.
-  mutable RecentPlan recent_plan;
+  mutable PlanCache plans;
   mutable StrayWrites stray_writes;
 };
 

@@ -34,12 +34,7 @@ Plan TransferSpec::plan(const Lease& lease) const {
   }
   if (planning_) return planning_(lease);
   const Wanted wanted = reads ? Wanted::kDestination : Wanted::kSource;
-  const auto make = [&] {
-    return reads ? plan_copy(lease.layout, local_.layout(), wanted, rows_)
-                 : plan_copy(local_.layout(), lease.layout, wanted, rows_);
-  };
-  if (rows_.source || rows_.destination) return make();
-  return lease.recent_plan.get(local_.shared_layout(), wanted, make);
+  return lease.plans.copy(lease.layout, local_.shared_layout(), wanted, rows_);
 }
 
 std::shared_ptr<const ReorderPlan> TransferSpec::try_to_reorder(const Batch& batch,

@@ -4,10 +4,10 @@
 
 #include <towline/engine/pool/client/fetcher.hpp>
 #include <towline/engine/pool/client/mirror.hpp>
-#include <towline/engine/pool/client/plan_cache.hpp>
 #include <towline/engine/pool/directory/directory.hpp>
 #include <towline/engine/pool/directory/pool_address.hpp>
 #include <towline/engine/pool/protocol/version_layout.hpp>
+#include <towline/storage/layout/plan_cache.hpp>
 
 namespace towline::pooling {
 

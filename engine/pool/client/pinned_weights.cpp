@@ -34,7 +34,8 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   std::shared_ptr<const Plan> plan(const std::shared_ptr<const Layout>& wanted,
                                    const Recipes& recipes) const override {
     std::shared_ptr<const Plan> plan;
-    const Status status = attempt([&] { plan = client_->plans().get(layout_, wanted, recipes); });
+    const Status status =
+        attempt([&] { plan = client_->plans().reshard(layout_, wanted, recipes); });
     if (!status.ok()) status.within(text("cannot load from ", describe())).check();
     return plan;
   }

@@ -89,7 +89,7 @@ TEST_F(CheckpointReads, AFileThatIsReplacedIsStillReadAndOneThatIsRewrittenIsNot
 }
 
 TEST(CheckpointNames, EverySpellingOfShardsAndVariantsIsUnderstood) {
-  using Kind = WeightsName::Kind;
+  using Kind = WeightsFileKind;
   for (const auto& [name, variant, kind] : std::vector<std::tuple<std::string, std::string, Kind>>{
            {"model.safetensors", "", Kind::kSingle},
            {"model.fp16.safetensors", "fp16", Kind::kSingle},

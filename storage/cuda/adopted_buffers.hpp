@@ -13,9 +13,10 @@ namespace towline::cuda {
 /// An Allocation for each `cudaMalloc` buffer that others' tensors have been seen in. No one says
 /// when such a buffer is freed, so each is known by its id, which the driver never uses twice. Any
 /// thread may use it.
-class Buffers {
+class AdoptedBuffers {
  public:
-  Buffers(Device& device, const Context& context) : device_(device), context_(context) {}
+  AdoptedBuffers(Device& device, const PrimaryContext& context)
+      : device_(device), context_(context) {}
 
   /// See `cuda::adopt`.
   std::shared_ptr<Allocation> adopt(Region region, std::shared_ptr<const void> keeper);
@@ -31,7 +32,7 @@ class Buffers {
   std::shared_ptr<Allocation> find_or_add(uint64_t id, Region buffer);
 
   Device& device_;
-  const Context& context_;
+  const PrimaryContext& context_;
   std::mutex mutex_;
   Clock::time_point last_sweep_;
   std::map<uint64_t, std::shared_ptr<Allocation>> by_id_;

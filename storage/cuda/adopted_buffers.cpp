@@ -1,7 +1,7 @@
 #include <thread>
 
 #include <towline/common/error.hpp>
-#include <towline/storage/cuda/buffers.hpp>
+#include <towline/storage/cuda/adopted_buffers.hpp>
 
 namespace towline::cuda {
 namespace {
@@ -10,8 +10,9 @@ constexpr auto kSweepPeriod = std::chrono::seconds(1);
 
 }  // namespace
 
-std::shared_ptr<Allocation> Buffers::adopt(Region region, std::shared_ptr<const void> keeper) {
-  const auto [id, start, size, is_plain] = context_.ask_about(
+std::shared_ptr<Allocation> AdoptedBuffers::adopt(Region region,
+                                                  std::shared_ptr<const void> keeper) {
+  const auto [id, start, size, is_plain] = context_.pointer_attributes(
       region.start,
       std::array{CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
                  CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE});
@@ -24,7 +25,7 @@ std::shared_ptr<Allocation> Buffers::adopt(Region region, std::shared_ptr<const 
   return {both, both->second.get()};
 }
 
-std::shared_ptr<Allocation> Buffers::find_or_add(uint64_t id, Region buffer) {
+std::shared_ptr<Allocation> AdoptedBuffers::find_or_add(uint64_t id, Region buffer) {
   std::unique_lock lock(mutex_);
   std::shared_ptr<Allocation>& known = by_id_[id];
   if (!known) known = std::make_shared<Allocation>(device_, buffer, nullptr);
@@ -35,18 +36,20 @@ std::shared_ptr<Allocation> Buffers::find_or_add(uint64_t id, Region buffer) {
   return found;
 }
 
-void Buffers::sweep() {
+void AdoptedBuffers::sweep() {
   const std::scoped_lock lock(mutex_);
   last_sweep_ = Clock::now();
   std::erase_if(by_id_, [&](const auto& known) {
-    return context_.ask_about(known.second->region().start,
-                              std::array{CU_POINTER_ATTRIBUTE_BUFFER_ID})[0] != known.first;
+    return context_.pointer_attributes(known.second->region().start,
+                                       std::array{CU_POINTER_ATTRIBUTE_BUFFER_ID})[0] !=
+           known.first;
   });
   std::erase_if(watched_, [&](uint64_t id) { return !by_id_.contains(id); });
 }
 
-void Buffers::watch(uint64_t address) {
-  const uint64_t id = context_.ask_about(address, std::array{CU_POINTER_ATTRIBUTE_BUFFER_ID})[0];
+void AdoptedBuffers::watch(uint64_t address) {
+  const uint64_t id =
+      context_.pointer_attributes(address, std::array{CU_POINTER_ATTRIBUTE_BUFFER_ID})[0];
   const std::scoped_lock lock(mutex_);
   if (!by_id_.contains(id)) return;
   watched_.insert(id);
@@ -56,7 +59,7 @@ void Buffers::watch(uint64_t address) {
   has_thread_ = true;
 }
 
-void Buffers::sweep_while_watching() {
+void AdoptedBuffers::sweep_while_watching() {
   while (true) {
     std::this_thread::sleep_for(kSweepPeriod);
     // What a failed sweep has left is found by the next.

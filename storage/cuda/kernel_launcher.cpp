@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include <towline/storage/cuda/launcher.hpp>
+#include <towline/storage/cuda/kernel_launcher.hpp>
 #include <towline/storage/cuda/scatter.hpp>
 
 namespace towline::cuda {
@@ -17,7 +17,8 @@ constexpr uint64_t kMostBlocksOverBus = 64;
 
 }  // namespace
 
-Launcher::Launcher(Device& device, const Context& context) : device_(device), context_(context) {
+KernelLauncher::KernelLauncher(Device& device, const PrimaryContext& context)
+    : device_(device), context_(context) {
   loaded_ = attempt([&] {
     CUmodule module = nullptr;
     context.call("load the kernel (is this GPU among TOWLINE_CUDA_ARCHITECTURES?)",
@@ -30,46 +31,46 @@ Launcher::Launcher(Device& device, const Context& context) : device_(device), co
 }
 
 // It never waits for one that is busy, since that may be queued behind any amount of compute.
-Launcher::Table Launcher::take_table() {
+KernelLauncher::RunTable KernelLauncher::take_table() {
   std::unique_lock lock(mutex_);
   const auto idle =
-      std::ranges::find_if(tables_, [](const Table& each) { return each.last_use->reached(); });
+      std::ranges::find_if(tables_, [](const RunTable& each) { return each.last_use->reached(); });
   if (idle == tables_.end()) {
     lock.unlock();
     constexpr uint64_t kBytes = kTableRows * sizeof(TiledRun);
     return {Allocation::create(kBytes, Location::pinned(device_)), device_.allocate(kBytes)};
   }
-  Table table = std::move(*idle);
+  RunTable table = std::move(*idle);
   tables_.erase(idle);
   return table;
 }
 
-void Launcher::launch(std::span<const Run> runs, const Table& table, Stream& stream) {
-  auto* row = reinterpret_cast<TiledRun*>(table.filled->data());
+void KernelLauncher::launch(std::span<const Run> runs, const RunTable& table, Stream& stream) {
+  auto* row = reinterpret_cast<TiledRun*>(table.on_host->data());
   uint64_t tiles = 0;
   for (const Run& run : runs) {
     *row++ = {run, tiles};
     tiles += tile_count(run);
   }
   uint64_t rows = runs.size();
-  CUdeviceptr address = table.read->region().start;
+  CUdeviceptr address = table.on_gpu->region().start;
   auto* const handle = static_cast<CUstream>(stream.handle());
   const bool over_bus =
       device_.reaches({runs[0].source, 1}) || device_.reaches({runs[0].destination, 1});
   const uint64_t blocks = std::min(tiles, over_bus ? kMostBlocksOverBus : kMostBlocks);
-  context_.call("copy", &Driver::memcpy_async, address, table.filled->region().start,
+  context_.call("copy", &Driver::memcpy_async, address, table.on_host->region().start,
                 rows * sizeof(TiledRun), handle);
   std::array<void*, 3> arguments{&address, &rows, &tiles};
   context_.call("launch the kernel", &Driver::launch_kernel, kernel_, static_cast<unsigned>(blocks),
                 1U, 1U, kThreads, 1U, 1U, 0U, handle, arguments.data(), nullptr);
 }
 
-void Launcher::copy(std::span<const Run> runs, Stream& stream) {
+void KernelLauncher::copy(std::span<const Run> runs, Stream& stream) {
   while (!runs.empty()) {
     loaded_.check();
     const std::span some = runs.first(std::min(runs.size(), kTableRows));
     runs = runs.subspan(some.size());
-    Table table = take_table();
+    RunTable table = take_table();
     const Status launched = attempt([&] { launch(some, table, stream); });
     const Status kept = attempt([&] {
       table.last_use = stream.mark();
@@ -83,7 +84,7 @@ void Launcher::copy(std::span<const Run> runs, Stream& stream) {
   }
 }
 
-void Launcher::sum(Region bytes, Sums& sums, Stream& stream) {
+void KernelLauncher::sum(Region bytes, Sums& sums, Stream& stream) {
   loaded_.check();
   // The blocks are few, since each sends a word across the bus, so each is as large as can be.
   constexpr unsigned kSumThreads = 1024;

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+
+#include <towline/storage/layout/plan.hpp>
+#include <towline/storage/memory/device.hpp>
+
+// The pipeline of every blocking copy that goes through a pinned ring. `copy_now`, `read_on_host`
+// and `read_plan` run it on their caller's thread. The transport's transfers cannot block a thread,
+// so they have a `Pipeline` of their own.
+
+namespace towline {
+
+/// One slot of the ring, as the first stage leaves it.
+struct FilledSlot {
+  /// The copy from the ring's offsets to the destination's.
+  Plan scatter;
+  /// The marks that end the device's work on the slot. It is empty if no such work is running.
+  Marks busy = {};
+};
+
+/// While `has_more` returns true, calls `fill` for the next slot of a ring of `kRingBytes`. It then
+/// passes each slot's `scatter` to `drain`, in order. `drain` returns the marks of any work that it
+/// leaves running. The two stages overlap, and however this ends, no work is left running.
+void run_ring_pipeline(const std::function<bool()>& has_more,
+                       const std::function<FilledSlot(Region slot)>& fill,
+                       const std::function<Marks(const Plan& scatter)>& drain);
+
+}  // namespace towline
