@@ -2,14 +2,20 @@ towline_library(storage
   SOURCES
     layout/adjacent.cpp
     layout/box.cpp
-    layout/carried_files.cpp
-    layout/checkpoint.cpp
-    layout/checkpoint_names.cpp
-    layout/checkpoint_writer.cpp
     layout/chunk.cpp
     layout/copy.cpp
     layout/copy_queue.cpp
     layout/dtype.cpp
+    layout/files/carried_files.cpp
+    layout/files/checkpoint.cpp
+    layout/files/checkpoint_names.cpp
+    layout/files/checkpoint_writer.cpp
+    layout/files/read_plan.cpp
+    layout/files/row_major_stream.cpp
+    layout/files/safetensors.cpp
+    layout/files/safetensors_header.cpp
+    layout/files/shard_file.cpp
+    layout/files/target_folder.cpp
     layout/joined_shards.cpp
     layout/layout.cpp
     layout/overlap.cpp
@@ -17,15 +23,9 @@ towline_library(storage
     layout/plan.cpp
     layout/plan_cache.cpp
     layout/planner.cpp
-    layout/read_plan.cpp
     layout/recipe.cpp
     layout/ring_pipeline.cpp
-    layout/row_major_stream.cpp
-    layout/safetensors.cpp
-    layout/safetensors_header.cpp
-    layout/shard_file.cpp
     layout/strided_copy.cpp
-    layout/target_folder.cpp
     layout/tensor_set.cpp
     layout/transpose.cpp
     layout/view.cpp

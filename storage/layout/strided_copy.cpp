@@ -169,12 +169,10 @@ uint64_t StridedCopy::contiguous_bytes(Plan::Side side) const {
 }
 
 bool StridedCopy::transposes() const {
-  return size < kLeastCoarsePiece && std::any_of(
-                                         axes.begin(), axes.end(),
-                                         [&](const CopyAxis& axis) {
-                                           return axis.source != 0 &&
-                                                  axis.source < axes.front().source;
-                                         });
+  const auto is_inner_at_source = [&](const CopyAxis& axis) {
+    return axis.source != 0 && axis.source < axes.front().source;
+  };
+  return size < kLeastCoarsePiece && std::any_of(axes.begin(), axes.end(), is_inner_at_source);
 }
 
 bool StridedCopy::is_fine_grained() const {

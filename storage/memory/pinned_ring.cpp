@@ -8,40 +8,28 @@
 namespace towline {
 namespace {
 
-class IdleRings {
- public:
-  /// Never destroyed: transfers may end while the process exits.
-  static IdleRings& get() {
-    static auto* const kRings = new IdleRings;
-    return *kRings;
-  }
-
-  std::shared_ptr<Allocation> take(Device& device) {
-    const std::scoped_lock lock(mutex_);
-    auto found = rings_.extract(&device);
-    return found ? std::move(found.mapped()) : nullptr;
-  }
-
-  void put(Device& device, const std::shared_ptr<Allocation>& ring) {
-    constexpr size_t kMostIdle = 32;
-    const std::scoped_lock lock(mutex_);
-    if (rings_.size() < kMostIdle) rings_.emplace(&device, ring);
-  }
-
- private:
-  std::mutex mutex_;
-  std::multimap<Device*, std::shared_ptr<Allocation>> rings_;
+struct IdleRings {
+  std::mutex mutex;
+  std::multimap<Device*, std::shared_ptr<Allocation>> by_device;
 };
+
+constexpr size_t kMostIdleRings = 32;
 
 }  // namespace
 
 Memory borrow_ring(Device& device) {
-  std::shared_ptr<Allocation> ring = IdleRings::get().take(device);
-  if (!ring) ring = Allocation::create(kRingBytes, Location::pinned(device));
+  // The list is never destroyed, since transfers may end while the process exits.
+  static auto* const kIdle = new IdleRings;
+  std::unique_lock lock(kIdle->mutex);
+  const auto idle = kIdle->by_device.extract(&device);
+  lock.unlock();
+  const auto ring = idle ? idle.mapped() : Allocation::create(kRingBytes, Location::pinned(device));
   const auto give_back = [&device, ring, process = ProcessMark()](Allocation* /*same*/) {
     if (process.inherited()) return;
+    const std::scoped_lock listing(kIdle->mutex);
+    if (kIdle->by_device.size() >= kMostIdleRings) return;
     // With no memory to list it, the ring is freed.
-    static_cast<void>(attempt([&] { IdleRings::get().put(device, ring); }));
+    static_cast<void>(attempt([&] { kIdle->by_device.emplace(&device, ring); }));
   };
   return Memory(std::shared_ptr<Allocation>(ring.get(), give_back));
 }

@@ -4,8 +4,8 @@
 
 #include <towline/common/codec.hpp>
 #include <towline/common/descriptor.hpp>
+#include <towline/storage/layout/files/safetensors_header.hpp>
 #include <towline/storage/layout/safetensors.hpp>
-#include <towline/storage/layout/safetensors_header.hpp>
 
 #include "fuzz/target.hpp"
 

@@ -3,10 +3,10 @@
 #include <fstream>
 
 #include <towline/common/file.hpp>
-#include <towline/storage/layout/carried_files.hpp>
 #include <towline/storage/layout/checkpoint.hpp>
-#include <towline/storage/layout/checkpoint_names.hpp>
 #include <towline/storage/layout/copy.hpp>
+#include <towline/storage/layout/files/carried_files.hpp>
+#include <towline/storage/layout/files/checkpoint_names.hpp>
 #include <towline/storage/layout/planner.hpp>
 #include <towline/storage/layout/safetensors.hpp>
 

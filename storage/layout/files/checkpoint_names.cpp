@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include <towline/common/error.hpp>
 #include <towline/common/file.hpp>
 #include <towline/common/parse.hpp>
-#include <towline/storage/layout/carried_files.hpp>
-#include <towline/storage/layout/checkpoint_names.hpp>
+#include <towline/storage/layout/files/carried_files.hpp>
+#include <towline/storage/layout/files/checkpoint_names.hpp>
 
 namespace towline {
 namespace {
@@ -32,18 +33,6 @@ std::optional<uint64_t> cut_shard_numbers(std::string& name) {
   const auto count = to_number<uint64_t>(std::string_view(name).substr(second, end - second));
   if (count) name.erase(start, end - start);
   return count;
-}
-
-std::vector<std::string> split_at_dots(const std::string& name) {
-  std::vector<std::string> words(1);
-  for (const char letter : name) {
-    if (letter == '.') {
-      words.emplace_back();
-    } else {
-      words.back().push_back(letter);
-    }
-  }
-  return words;
 }
 
 template <class Test>
@@ -76,14 +65,16 @@ bool is_known_stem(std::string_view stem) {
 }
 
 std::optional<WeightsName> WeightsName::parse(std::string_view name) {
-  if (name.starts_with('.')) return std::nullopt;  // Such as the "._" files that macOS leaves.
+  // Hidden files, such as the "._" files that macOS leaves, are not weights.
+  if (name.empty() || name.starts_with('.')) return std::nullopt;
   WeightsName parsed;
   std::string rest = parsed.name = name;
   if (const auto shards = cut_shard_numbers(rest)) {
     parsed.kind = WeightsFileKind::kShard;
     parsed.shards = *shards;
   }
-  std::vector<std::string> words = split_at_dots(rest);
+  std::vector<std::string> words;
+  for (const auto word : std::views::split(rest, '.')) words.emplace_back(word.begin(), word.end());
   parsed.stem = words.front();
   words.erase(words.begin());
   if (!words.empty() && words.back() == "json" && std::erase(words, "index") != 0) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towline/common/file.hpp>
-#include <towline/storage/layout/safetensors_header.hpp>
+#include <towline/storage/layout/files/safetensors_header.hpp>
 
 namespace towline {
 

@@ -6,10 +6,10 @@
 #include <towline/common/codec.hpp>
 #include <towline/common/file.hpp>
 #include <towline/common/wait.hpp>
-#include <towline/storage/layout/checkpoint_writer.hpp>
-#include <towline/storage/layout/row_major_stream.hpp>
-#include <towline/storage/layout/safetensors_header.hpp>
-#include <towline/storage/layout/target_folder.hpp>
+#include <towline/storage/layout/files/checkpoint_writer.hpp>
+#include <towline/storage/layout/files/row_major_stream.hpp>
+#include <towline/storage/layout/files/safetensors_header.hpp>
+#include <towline/storage/layout/files/target_folder.hpp>
 
 namespace towline {
 namespace {

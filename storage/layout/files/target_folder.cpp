@@ -5,7 +5,7 @@
 #include <towline/common/error.hpp>
 #include <towline/common/log.hpp>
 #include <towline/storage/layout/checkpoint.hpp>
-#include <towline/storage/layout/target_folder.hpp>
+#include <towline/storage/layout/files/target_folder.hpp>
 
 namespace towline {
 namespace {

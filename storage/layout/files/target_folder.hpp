@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include <towline/storage/layout/checkpoint_names.hpp>
-#include <towline/storage/layout/checkpoint_writer.hpp>
+#include <towline/storage/layout/files/checkpoint_names.hpp>
+#include <towline/storage/layout/files/checkpoint_writer.hpp>
 
 namespace towline {
 

@@ -2,7 +2,7 @@
 
 #include <towline/common/wait.hpp>
 #include <towline/storage/layout/copy.hpp>
-#include <towline/storage/layout/row_major_stream.hpp>
+#include <towline/storage/layout/files/row_major_stream.hpp>
 
 namespace towline {
 namespace {

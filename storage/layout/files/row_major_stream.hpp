@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towline/storage/layout/checkpoint_writer.hpp>
+#include <towline/storage/layout/files/checkpoint_writer.hpp>
 
 namespace towline {
 

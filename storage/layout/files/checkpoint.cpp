@@ -4,12 +4,12 @@
 
 #include <towline/common/error.hpp>
 #include <towline/common/wait.hpp>
-#include <towline/storage/layout/carried_files.hpp>
 #include <towline/storage/layout/checkpoint.hpp>
-#include <towline/storage/layout/checkpoint_names.hpp>
+#include <towline/storage/layout/files/carried_files.hpp>
+#include <towline/storage/layout/files/checkpoint_names.hpp>
+#include <towline/storage/layout/files/read_plan.hpp>
+#include <towline/storage/layout/files/shard_file.hpp>
 #include <towline/storage/layout/packing.hpp>
-#include <towline/storage/layout/read_plan.hpp>
-#include <towline/storage/layout/shard_file.hpp>
 
 namespace towline {
 namespace {

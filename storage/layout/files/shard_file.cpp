@@ -1,6 +1,6 @@
 #include <towline/common/codec.hpp>
 #include <towline/common/units.hpp>
-#include <towline/storage/layout/shard_file.hpp>
+#include <towline/storage/layout/files/shard_file.hpp>
 
 namespace towline {
 namespace {

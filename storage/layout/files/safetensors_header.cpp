@@ -6,7 +6,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/common/units.hpp>
-#include <towline/storage/layout/safetensors_header.hpp>
+#include <towline/storage/layout/files/safetensors_header.hpp>
 
 namespace towline {
 namespace {
@@ -136,24 +136,12 @@ void check_coverage(const std::vector<Layout::Entry>& tensors, uint64_t data_siz
   }
 }
 
-/// Ties are a hint, which the loader checks against the bytes. One that is unreadable is ignored.
-std::map<std::string, std::string> parse_ties(const Json& metadata) {
-  std::map<std::string, std::string> ties;
-  const Json& spelled = member(metadata, kTies);
-  if (!spelled.is_string()) return ties;
-  const Json listed = Json::parse(spelled.get<std::string>(), nullptr, false);
-  if (!listed.is_object()) return ties;
-  for (const auto& tie : listed.items()) {
-    if (tie.value().is_string()) ties[tie.key()] = tie.value();
-  }
-  return ties;
-}
-
-std::map<std::string, std::string> parse_metadata(const Json& metadata) {
+/// Returns the members of `object` that are strings, or none if it is not an object.
+std::map<std::string, std::string> string_members(const Json& object) {
   std::map<std::string, std::string> strings;
-  if (!metadata.is_object()) return strings;
-  for (const auto& item : metadata.items()) {
-    if (item.value().is_string() && item.key() != kTies) strings[item.key()] = item.value();
+  if (!object.is_object()) return strings;
+  for (const auto& item : object.items()) {
+    if (item.value().is_string()) strings[item.key()] = item.value();
   }
   return strings;
 }
@@ -197,8 +185,11 @@ SafetensorsHeader SafetensorsHeader::parse(std::string_view json, uint64_t data_
     }
   }
   check_coverage(header.tensors, data_size);
-  header.ties = parse_ties(member(root, kMetadata));
-  header.metadata = parse_metadata(member(root, kMetadata));
+  header.metadata = string_members(member(root, kMetadata));
+  // Ties are a hint, which the loader checks against the bytes. An unreadable list is ignored.
+  if (const auto ties = header.metadata.extract(kTies)) {
+    header.ties = string_members(Json::parse(ties.mapped(), nullptr, false));
+  }
   return header;
 }
 

@@ -2,7 +2,7 @@
 #include <towline/common/wait.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
-#include <towline/storage/layout/read_plan.hpp>
+#include <towline/storage/layout/files/read_plan.hpp>
 #include <towline/storage/layout/ring_pipeline.hpp>
 #include <towline/storage/memory/pinned_ring.hpp>
 

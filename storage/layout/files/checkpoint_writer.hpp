@@ -5,7 +5,7 @@
 #include <optional>
 
 #include <towline/common/progress.hpp>
-#include <towline/storage/layout/carried_files.hpp>
+#include <towline/storage/layout/files/carried_files.hpp>
 #include <towline/storage/layout/layout.hpp>
 #include <towline/storage/layout/plan.hpp>
 

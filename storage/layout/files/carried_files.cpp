@@ -4,8 +4,8 @@
 #include <array>
 
 #include <towline/common/error.hpp>
-#include <towline/storage/layout/carried_files.hpp>
-#include <towline/storage/layout/checkpoint_names.hpp>
+#include <towline/storage/layout/files/carried_files.hpp>
+#include <towline/storage/layout/files/checkpoint_names.hpp>
 
 namespace towline {
 namespace {

@@ -1,7 +1,7 @@
 #include <towline/storage/layout/checkpoint.hpp>
-#include <towline/storage/layout/checkpoint_writer.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
+#include <towline/storage/layout/files/checkpoint_writer.hpp>
 #include <towline/storage/layout/safetensors.hpp>
 
 namespace towline {
