@@ -10,9 +10,9 @@
 #include <towline/common/error.hpp>
 #include <towline/common/parse.hpp>
 #include <towline/common/system.hpp>
-#include <towline/storage/layout/carried_files.hpp>
-#include <towline/storage/layout/checkpoint_names.hpp>
-#include <towline/storage/layout/shard_file.hpp>
+#include <towline/storage/layout/files/carried_files.hpp>
+#include <towline/storage/layout/files/checkpoint_names.hpp>
+#include <towline/storage/layout/files/shard_file.hpp>
 
 #include "child.hpp"
 

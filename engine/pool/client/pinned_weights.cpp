@@ -1,6 +1,6 @@
 #include <towline/engine/pool/client/pinned_weights.hpp>
 #include <towline/engine/pool/protocol/requests.hpp>
-#include <towline/storage/layout/checkpoint_writer.hpp>
+#include <towline/storage/layout/files/checkpoint_writer.hpp>
 
 namespace towline::pooling {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <towline/common/codec.hpp>
 #include <towline/engine/pool/protocol/version_layout.hpp>
-#include <towline/storage/layout/checkpoint_names.hpp>
-#include <towline/storage/layout/safetensors_header.hpp>
+#include <towline/storage/layout/files/checkpoint_names.hpp>
+#include <towline/storage/layout/files/safetensors_header.hpp>
 
 namespace towline::pooling {
 namespace {
