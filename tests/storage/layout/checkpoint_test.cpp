@@ -3,10 +3,10 @@
 #include <fstream>
 
 #include <towline/common/file.hpp>
-#include <towline/storage/layout/carried_files.hpp>
 #include <towline/storage/layout/checkpoint.hpp>
-#include <towline/storage/layout/checkpoint_names.hpp>
 #include <towline/storage/layout/copy.hpp>
+#include <towline/storage/layout/files/carried_files.hpp>
+#include <towline/storage/layout/files/checkpoint_names.hpp>
 #include <towline/storage/layout/planner.hpp>
 #include <towline/storage/layout/safetensors.hpp>
 
@@ -89,7 +89,7 @@ TEST_F(CheckpointReads, AFileThatIsReplacedIsStillReadAndOneThatIsRewrittenIsNot
 }
 
 TEST(CheckpointNames, EverySpellingOfShardsAndVariantsIsUnderstood) {
-  using Kind = WeightsName::Kind;
+  using Kind = WeightsFileKind;
   for (const auto& [name, variant, kind] : std::vector<std::tuple<std::string, std::string, Kind>>{
            {"model.safetensors", "", Kind::kSingle},
            {"model.fp16.safetensors", "fp16", Kind::kSingle},

@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include <towline/storage/layout/checkpoint_names.hpp>
-#include <towline/storage/layout/checkpoint_writer.hpp>
+#include <towline/storage/layout/files/checkpoint_names.hpp>
+#include <towline/storage/layout/files/checkpoint_writer.hpp>
 
 namespace towline {
 
@@ -46,7 +46,7 @@ class TargetFolder {
   /// Whether the checkpoint is a model with a config.json of its own.
   bool replaces_config_ = false;
   /// Whether it also replaces the weights under the other library's name.
-  bool replaces_rival_ = false;
+  bool replaces_other_library_ = false;
 };
 
 }  // namespace towline
