@@ -53,7 +53,7 @@ void set_python_error(const Error& error);
 /// or negation is worked out instead of being refused.
 TensorSet to_tensor_set(py::handle tensors, bool values_only);
 
-/// From what `_arguments.rows` gives.
+/// From what `arguments.rows` gives.
 Dims to_dims(std::string_view packed);
 
 /// An agent's options by name, as text.

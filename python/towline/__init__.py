@@ -1,6 +1,9 @@
 """Moves named tensors between processes and machines, and tells compute when they are ready."""
 
 from . import _torch_check  # noqa: F401 - first: it loads the libraries that the extension needs
+
+# isort: split
+from . import _old_pickles  # noqa: F401 - it is imported for its effect
 from ._build import VERSION as __version__
 from ._common.errors import (
     AccessError,

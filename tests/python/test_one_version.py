@@ -714,7 +714,7 @@ def test_what_towline_wraps_can_still_be_compiled():
 def test_the_gating_of_graphs_is_tried_again_and_leaves_no_import_hook():
     program = """
         import contextlib, sys
-        from towline import _compiled
+        from towline._model import compiled as _compiled
 
         def hooks():
             return sum(isinstance(each, _compiled._AfterImport) for each in sys.meta_path)

@@ -1,0 +1,1 @@
+"""Hands a request's KV pages from a prefill worker to a decode worker."""

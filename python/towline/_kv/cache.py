@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
+from .._common.closing import Closing, close_at_exit
 from .._common.errors import InvalidArgumentError
 from .._core import KvOffer as KvOffer
 from .._core import KvPull as KvPull
 from .._storage.arena import borrow
-from .._transport.agent import Agent, Closing, Rows, close_at_exit
+from .._transport.agent import Agent, Rows
 
 Layer = torch.Tensor | Sequence[torch.Tensor]
 
@@ -36,14 +37,14 @@ def _name_tensors(
 
 
 def _pages(pages: Rows) -> bytes:
-    packed = _arguments.rows(pages, "`pages`")
+    packed = arguments.rows(pages, "`pages`")
     if packed is None:
         raise InvalidArgumentError("`pages` must be a sequence of page numbers, not None")
     return packed
 
 
 def _optional(value: int | None, what: str, least: int = 0) -> int | None:
-    return None if value is None else _arguments.whole_number(value, what, least)
+    return None if value is None else arguments.whole_number(value, what, least)
 
 
 class KvCache(Closing):
@@ -73,10 +74,10 @@ class KvCache(Closing):
         self._core = _core.KvCache(
             agent._core,
             borrow(tensors),
-            _arguments.text(layout, "`layout`"),
+            arguments.text(layout, "`layout`"),
             each,
-            _arguments.whole_number(rank, "`rank`"),
-            _arguments.whole_number(ranks, "`ranks`", least=1),
+            arguments.whole_number(rank, "`rank`"),
+            arguments.whole_number(ranks, "`ranks`", least=1),
             _optional(heads, "`heads`", least=1),
         )
         close_at_exit(self._core)
@@ -96,10 +97,10 @@ class KvCache(Closing):
         with no layer announced and no word from a reader. With `layerwise`, each layer waits for
         its `announce`. A `number` must be above the cache's last: see `ticket`.
         """
-        seconds = _arguments.seconds(lease)
+        seconds = arguments.seconds(lease)
         if seconds is None:
             raise InvalidArgumentError("a lease is a number of seconds, not None")
-        count = _arguments.whole_number(tokens, "`tokens`")
+        count = arguments.whole_number(tokens, "`tokens`")
         chosen = _optional(number, "`number`", least=1)
         return self._core.offer(_pages(pages), count, seconds, bool(layerwise), chosen)
 
@@ -123,11 +124,11 @@ class KvCache(Closing):
         if not isinstance(after, _core.Event | None):
             raise InvalidArgumentError(f"`after` is a towline.Event, not {type(after).__name__}")
         return self._core.pull(
-            _arguments.names(tickets, "`tickets`"),
+            arguments.names(tickets, "`tickets`"),
             _pages(pages),
-            _arguments.whole_number(start, "`start`"),
+            arguments.whole_number(start, "`start`"),
             _optional(tokens, "`tokens`"),
-            _arguments.seconds(timeout),
+            arguments.seconds(timeout),
             after,
         )
 
@@ -139,7 +140,7 @@ class KvCache(Closing):
     @staticmethod
     def ticket(origin: str, number: int) -> str:
         """The one that the offer of that `number` will have. A pull waits for that offer."""
-        known = _arguments.text(origin, "an origin"), _arguments.whole_number(number, "`number`", 1)
+        known = arguments.text(origin, "an origin"), arguments.whole_number(number, "`number`", 1)
         return _core.KvCache.ticket(*known)
 
     def close(self) -> None:

@@ -1,0 +1,1 @@
+"""Runs or trains a model with only some of its blocks in memory, and streams the rest."""

@@ -10,7 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.errors import InvalidArgumentError
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
@@ -35,12 +35,12 @@ def _check_gradients(optimizer: torch.optim.Optimizer) -> None:
         )
 
 
-def _before_step(optimizer: torch.optim.Optimizer, arguments: Any, keywords: Any) -> Any:
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     """Refuses a step that would miss gradients. Draining here would be too late for a scaler."""
     # A step that is queued, or is made during backward, has the gradients that came before it.
     if getattr(_this_thread, "is_working", False) or torch._C._current_graph_task_id() != -1:
         return None
-    closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         _check_gradients(optimizer)
         return None
@@ -50,9 +50,9 @@ def _before_step(optimizer: torch.optim.Optimizer, arguments: Any, keywords: Any
         _check_gradients(optimizer)
         return loss
 
-    if len(arguments) > 1:
-        return (arguments[0], checked, *arguments[2:]), keywords
-    return arguments, keywords | {"closure": checked}
+    if len(args) > 1:
+        return (args[0], checked, *args[2:]), kwargs
+    return args, kwargs | {"closure": checked}
 
 
 @functools.cache
@@ -72,7 +72,7 @@ class WorkQueue:
     """
 
     def __init__(self, capacity: int = 16, *, enabled: bool = True) -> None:
-        self.capacity = _arguments.whole_number(capacity, "capacity", least=1)
+        self.capacity = arguments.whole_number(capacity, "capacity", least=1)
         self._core = _core.WorkQueue(self.capacity, bool(enabled))
 
     @property
@@ -132,7 +132,7 @@ class DeferredLinear(torch.nn.Linear):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: _arguments.Device | None = None,
+        device: arguments.Device | None = None,
         dtype: torch.dtype | None = None,
         *,
         queue: WorkQueue,
@@ -147,7 +147,7 @@ class DeferredLinear(torch.nn.Linear):
     def convert(model: _Module, queue: WorkQueue) -> _Module:
         """Makes each `nn.Linear` in `model` defer, in place; and each of transformers' `Conv1D`."""
         checked_queue(queue)
-        _arguments.check_module(model)
+        arguments.check_module(model)
         for module in model.modules():
             kind = type(module)
             if kind is torch.nn.Linear:

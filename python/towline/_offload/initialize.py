@@ -8,7 +8,7 @@ from operator import attrgetter
 import torch
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.errors import InvalidArgumentError
 from .._storage.arena import Arena
 from .._storage.modules import Blocks, choose_blocks, leaving_meta, tensors_in_blocks
@@ -44,7 +44,7 @@ def initializer(
         if path == last:  # A block's `init` also fills its buffers, and the weights that it shares.
             check.expect_filled("")
 
-    return _core.Initializer(fill, _arguments.whole_number(seed, "seed"))
+    return _core.Initializer(fill, arguments.whole_number(seed, "seed"))
 
 
 class _FillCheck:
@@ -83,7 +83,7 @@ def initialize(
     *,
     blocks: Blocks | None = None,
     adjacent: Iterable[Iterable[str]] = (),
-    device: _arguments.Device | None = None,
+    device: arguments.Device | None = None,
     pinned: bool = False,
     shared: bool = False,
 ) -> Arena:
@@ -96,6 +96,6 @@ def initialize(
     chosen = choose_blocks(model, blocks)
     state = _core.ModelState(*tensors_in_blocks(model, chosen), True, None)
     fill = initializer(model, chosen, init, seed)
-    where = _arguments.location(device, pinned, shared), _arguments.adjacent(adjacent)
+    where = arguments.location(device, pinned, shared), arguments.adjacent(adjacent)
     with leaving_meta(model):
         return Arena(_core.initialize(state, list(chosen), fill, *where))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.errors import InvalidArgumentError
 from .._loading.names import Names
 from .._loading.record import Record, Rules
@@ -33,7 +33,7 @@ def offload(
     *,
     blocks: Blocks | None = None,
     resident: Iterable[str] = (),
-    device: _arguments.Device | None = None,
+    device: arguments.Device | None = None,
     budget: int | str | None = None,
     host_budget: int | str | None = None,
     publish: tuple[Pool, str] | None = None,
@@ -85,15 +85,15 @@ def offload(
             model = model if isinstance(model, torch.nn.Module) else inner
             chosen = choose_blocks(model, blocks)
             options.blocks = list(chosen)
-            options.resident = _arguments.names(resident, "`resident`")
-            options.device = where = None if device is None else _arguments.device(device)
+            options.resident = arguments.names(resident, "`resident`")
+            options.device = where = None if device is None else arguments.device(device)
             _check_model(model, where, transform)
             if prefetch is not None:
-                options.prefetch = _arguments.whole_number(prefetch, "prefetch")
+                options.prefetch = arguments.whole_number(prefetch, "prefetch")
             if budget is not None:
-                options.budget = _arguments.size(budget, "budget")
+                options.budget = arguments.size(budget, "budget")
             if host_budget is not None:
-                options.host_budget = _arguments.size(host_budget, "host_budget")
+                options.host_budget = arguments.size(host_budget, "host_budget")
             if publish is not None:
                 options.publish = _as_publication(publish)
             if init is not None:
@@ -102,7 +102,7 @@ def offload(
                 options.transform = _checked_transform(transform)
             if deferred is not None:
                 options.deferred = checked_queue(deferred)._core
-            options.adjacent = _arguments.adjacent(adjacent)
+            options.adjacent = arguments.adjacent(adjacent)
             options.group = None if group is None else group._core
             options.all_gather = bool(all_gather)
 
@@ -197,7 +197,7 @@ def _check_model(
 def _as_publication(publish: object) -> _core.Publication:
     match publish:
         case (Pool() as pool, name):
-            return _core.Publication(pool._core, _arguments.text(name, "a name"))
+            return _core.Publication(pool._core, arguments.text(name, "a name"))
     raise InvalidArgumentError(f"`publish` is (pool, name), not {publish!r}")
 
 

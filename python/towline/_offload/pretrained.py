@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.errors import InvalidArgumentError, NotFoundError
 from .._loading.conversions import LoaderCall, read_conversion, remember
+from .._loading.hub import HUB_OPTIONS, find_folder
 from .._loading.libraries import StubFolder, library_of, load_on_placeholders
 from .._loading.lowering import stored_values
 from .._loading.on_meta import LoadedTensors
 from .._loading.record import Record, Rules
-from .._pool.hub import HUB_OPTIONS, find_folder
 from .._pool.pool import Weights
 from .._storage.modules import find_blocks, leaving_meta, saved_tensors
 from .._storage.wrappers import unwrap
@@ -41,10 +41,10 @@ _REFUSED = {
 
 def from_pretrained(
     kind: Any,
-    source: Weights | _arguments.Path,
+    source: Weights | arguments.Path,
     *,
     stream: bool = True,
-    device: _arguments.Device | None = None,
+    device: arguments.Device | None = None,
     strict: bool = True,
     **options: Any,
 ) -> Any:
@@ -77,7 +77,7 @@ def from_pretrained(
     streaming = {name: options.pop(name) for name in _STREAMING & options.keys()}
     if streaming and not stream:
         raise InvalidArgumentError(f"`{min(streaming)}` is for streaming, and `stream` is false")
-    where = None if device is None else _arguments.device(device)
+    where = None if device is None else arguments.device(device)
 
     with torch.inference_mode(False):  # The model may outlive that mode.
         model, stored = _load_on_meta(kind, library, source, options, where)
@@ -89,14 +89,14 @@ def from_pretrained(
     tensors = {k: v for k, v in unwrap(saved_tensors(model)).items() if k not in record.kept}
     with leaving_meta(model):
         whole = record.lower(tensors).source(stored)
-        _core.read_into(whole, list(tensors.items()), _arguments.location(where))
+        _core.read_into(whole, list(tensors.items()), arguments.location(where))
     for tensor in (*model.parameters(), *model.buffers()) if where else ():
         if tensor.device != where:
             tensor.data = tensor.data.to(where)
     return model
 
 
-def _load_companion(kind: Any, source: Weights | _arguments.Path, options: Any) -> Any:
+def _load_companion(kind: Any, source: Weights | arguments.Path, options: Any) -> Any:
     if not isinstance(source, Weights):
         return kind.from_pretrained(source, **options)
     files = source.files()
@@ -112,7 +112,7 @@ def _load_companion(kind: Any, source: Weights | _arguments.Path, options: Any) 
 def _load_on_meta(
     kind: Any,
     library: str,
-    source: Weights | _arguments.Path,
+    source: Weights | arguments.Path,
     options: Mapping[str, Any],
     device: torch.device | None,
 ) -> tuple[torch.nn.Module, _core.Source]:

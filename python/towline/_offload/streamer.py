@@ -13,15 +13,12 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.errors import InvalidArgumentError, NotFoundError
 from .._loading.record import Rules
 from .._model.gates import hold
 from .._model.guard import Guard
 from .._model.hooks import Hook, surround
-from .._model.hooks import (
-    no_hook as no_hook,  # Models that were pickled while streamed name it here.
-)
 from .._model.pipelines import Pipeline, model_in
 from .._pool.pool import Pool, Weights
 from .._storage.arena import Arena, Tensors, borrow_values
@@ -76,7 +73,7 @@ def streamer_of(model: torch.nn.Module | Pipeline, component: str | None = None)
     The calls of a pipeline that is given here are requests from now on.
     """
     inner, callers = model_in(model, component)
-    _arguments.check_module(inner)
+    arguments.check_module(inner)
     for module in (model if isinstance(model, torch.nn.Module) else inner, *inner.modules()):
         if module in _streamers:
             if callers:
@@ -98,7 +95,7 @@ def _check_load(model: torch.nn.Module, state: Any, prefix: str, metadata: Any, 
 
 
 def _checked_apply(
-    model: "weakref.ref[torch.nn.Module]", convert: Any, *arguments: Any, **keywords: Any
+    model: "weakref.ref[torch.nn.Module]", convert: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Stands for `Module._apply`. A cast or a move would change some tensors before it failed."""
     module: Any = model()
@@ -111,7 +108,7 @@ def _checked_apply(
                 f"cannot cast or move {name!r}, which is streamed from elsewhere (choose the dtype "
                 "and the device when the model is loaded, or detach the streamer)"
             )
-    return type(module)._apply(module, convert, *arguments, **keywords)
+    return type(module)._apply(module, convert, *args, **kwargs)
 
 
 class Streamer:
@@ -213,9 +210,9 @@ class Streamer:
         """Memory held, bytes moved and seconds spent: in all, and under `by_block` for each."""
         return self._core.stats()
 
-    def save_trace(self, path: _arguments.Path) -> None:
+    def save_trace(self, path: arguments.Path) -> None:
         """Writes the latest transfers, computes and stalls as JSON that Perfetto opens."""
-        self._core.save_trace(_arguments.path(path))
+        self._core.save_trace(arguments.path(path))
 
     def detach(self, restore: bool = True) -> None:
         """Removes the hooks, and gives each tensor its values in a storage of its own.

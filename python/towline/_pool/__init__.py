@@ -1,0 +1,1 @@
+"""The client of a weight pool, which publishes and reads versions of named weights."""

@@ -9,14 +9,15 @@ import torch
 import torch.distributed as dist
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.arguments import Device
+from .._common.closing import Closing, close_at_exit
 from .._common.errors import InvalidArgumentError
 from .._loading.in_place import InPlace
 from .._storage.arena import Arena, Tensors, as_dict, borrow, borrow_values
 from .._storage.slices import Positions, Sharded, Slices, localize
 from .._storage.wrappers import is_dtensor
-from .._transport.agent import Agent, Closing, Setting, close_at_exit
+from .._transport.agent import Agent, Setting
 from .._transport.group import Group
 
 _Into = TypeVar("_Into", bound=torch.nn.Module | Sharded)
@@ -61,11 +62,11 @@ def _copied(kind: type[_Info], core: _core.VersionInfo | _core.NodeInfo) -> _Inf
 
 
 def _count(value: int | None, what: str) -> int | None:
-    return None if value is None else _arguments.whole_number(value, what, least=1)
+    return None if value is None else arguments.whole_number(value, what, least=1)
 
 
 def _identify(name: str, version: int | None) -> tuple[str, int | None]:
-    return _arguments.text(name, "a name"), _count(version, "a version")
+    return arguments.text(name, "a name"), _count(version, "a version")
 
 
 class Weights:
@@ -127,7 +128,7 @@ class Pool(Closing):
             raise InvalidArgumentError("give the backend and other options to the agent itself")
         self._owns_agent = agent is None
         self.agent = agent or Agent(listen, backend, advertise=advertise, token=token, **options)
-        self._core = _core.Pool(_arguments.text(address, "an address"), self.agent._core)
+        self._core = _core.Pool(arguments.text(address, "an address"), self.agent._core)
         self._world: Group | None = None
         close_at_exit(self._core)
 
@@ -164,7 +165,7 @@ class Pool(Closing):
             local = tensors if isinstance(tensors, Arena) else localize(as_dict(tensors), positions)
             options = _count(replicas, "`replicas`"), _count(keep, "`keep`"), bool(durable)
             return (
-                _arguments.text(name, "a name"),
+                arguments.text(name, "a name"),
                 borrow_values(local),
                 _core.PublishOptions(*options),
             )
@@ -175,12 +176,12 @@ class Pool(Closing):
                 return self._core.publish_shards(
                     name, shards, positions, group._core, options
                 ).version
-        arguments = checked()
+        name, whole, options = checked()
         if positions:
             raise InvalidArgumentError(
                 f"{next(iter(positions))!r} is a shard: pass the `group` of the ranks that publish"
             )
-        return self._core.publish(*arguments).version
+        return self._core.publish(name, whole, options).version
 
     def _group_of(self, tensors: Any) -> Group | None:
         values: Iterable[Any] = as_dict(tensors).values()
@@ -196,8 +197,8 @@ class Pool(Closing):
 
     def wait(self, name: str, after: int = 0, *, timeout: float | None = None) -> Weights:
         """Pins the newest version, as soon as there is one above `after`."""
-        known = _arguments.text(name, "a name"), _arguments.whole_number(after, "`after`")
-        return Weights(self, self._core.wait(*known, _arguments.seconds(timeout)))
+        known = arguments.text(name, "a name"), arguments.whole_number(after, "`after`")
+        return Weights(self, self._core.wait(*known, arguments.seconds(timeout)))
 
     def __getitem__(self, name: str) -> Weights:
         return self.open(name)
@@ -258,13 +259,13 @@ class Pool(Closing):
         those go where the others are. A mismatch changes nothing. A transfer that fails leaves the
         values of `into` undefined, and a module then refuses to run until it is loaded again.
         """
-        where = _arguments.location_if_given(device, pinned)
+        where = arguments.location_if_given(device, pinned)
         weights = self.open(name, version)._core
         if into is None:
             if slices is not None or cast:
                 raise InvalidArgumentError("`slices` and `cast` need tensors to pull `into`")
             source = weights.fan_out() if fan_out else weights
-            return Arena(_core.Arena(source.pull(where or _arguments.location(None))))
+            return Arena(_core.Arena(source.pull(where or arguments.location(None))))
         load = InPlace(into, slices, cast=bool(cast), strict=bool(strict))
         load.pull(weights, where, fan_out=bool(fan_out))
         return into

@@ -1,0 +1,1 @@
+"""Loads a new version of the weights in place, into a model that is serving."""

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
+from .._common.closing import Closing
 from .._common.errors import InvalidArgumentError
 from .._loading.in_place import InPlace
 from .._model.gates import hold
@@ -17,7 +18,6 @@ from .._model.pipelines import Pipeline, model_in
 from .._pool.pool import Weights
 from .._storage.modules import Blocks, choose_blocks, reshard
 from .._storage.slices import Sharded, Slices, checked_slices
-from .._transport.agent import Closing
 
 _Named = Mapping[str, torch.Tensor]
 LayerTransform = Callable[[str, dict[str, torch.Tensor]], _Named | None]
@@ -65,7 +65,7 @@ class Reloader(Closing):
         self._sharded = None
         if isinstance(model, torch.nn.Module) and reshard(model):
             self._sharded = dict[str, torch.Tensor](model.named_parameters(remove_duplicate=False))
-        skipped = _arguments.names(skip, "`skip`")
+        skipped = arguments.names(skip, "`skip`")
         load = InPlace(
             model,
             slices,

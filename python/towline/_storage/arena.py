@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.arguments import Device
 from .._common.errors import InvalidArgumentError, NotFoundError
 from .modules import sort_tensors
@@ -53,8 +53,8 @@ class Arena(Mapping[str, torch.Tensor]):
 
         Dense ones keep their strides, and aliases stay aliases.
         """
-        where = _arguments.location_if_given(device, pinned, shared)
-        return cls(_core.Arena.pack(as_dict(tensors), where, _arguments.adjacent(adjacent)))
+        where = arguments.location_if_given(device, pinned, shared)
+        return cls(_core.Arena.pack(as_dict(tensors), where, arguments.adjacent(adjacent)))
 
     @classmethod
     def adopt(
@@ -76,8 +76,8 @@ class Arena(Mapping[str, torch.Tensor]):
             tensors = parameters | buffers | unsaved
         else:
             tensors = model
-        named, lists = as_dict(tensors), _arguments.adjacent(adjacent)
-        where = _arguments.location_if_given(device, pinned, shared)
+        named, lists = as_dict(tensors), arguments.adjacent(adjacent)
+        where = arguments.location_if_given(device, pinned, shared)
         with views_following({k: v for k, v in named.items() if torch.is_tensor(v)}):
             return cls(_core.Arena.adopt(named, where, lists))
 
@@ -98,12 +98,12 @@ class Arena(Mapping[str, torch.Tensor]):
         for name, spec in specs.items():
             match spec:
                 case (torch.dtype() as dtype, Sequence() as shape):
-                    sizes = [_arguments.whole_number(n, f"a size of {name!r}") for n in shape]
+                    sizes = [arguments.whole_number(n, f"a size of {name!r}") for n in shape]
                     triples.append((name, dtype, sizes))
                 case _:
                     raise InvalidArgumentError(f"{name!r} needs a (dtype, shape), not {spec!r}")
-        where = _arguments.location(device, pinned, shared)
-        return cls(_core.Arena.empty(triples, where, _arguments.adjacent(adjacent)))
+        where = arguments.location(device, pinned, shared)
+        return cls(_core.Arena.empty(triples, where, arguments.adjacent(adjacent)))
 
     @property
     def nbytes(self) -> int:
@@ -159,26 +159,26 @@ def borrow_values(tensors: Tensors) -> _core.TensorSet:
 
 
 def load(
-    path: _arguments.Path,
+    path: arguments.Path,
     *,
     device: Device | None = None,
     pinned: bool = False,
     shared: bool = False,
 ) -> Arena:
     """Reads a safetensors file, a shard index, or a folder that holds either."""
-    where = _arguments.location(device, pinned, shared)
-    arena = Arena(_core.Arena(_core.load(_arguments.path(path), where)))
+    where = arguments.location(device, pinned, shared)
+    arena = Arena(_core.Arena(_core.load(arguments.path(path), where)))
     place = Path(os.fsdecode(path))
     arena._is_checkpoint = ((place if place.is_dir() else place.parent) / "config.json").is_file()
     return arena
 
 
 def save(
-    tensors: Tensors, path: _arguments.Path, *, max_shard_size: int | str | None = None
+    tensors: Tensors, path: arguments.Path, *, max_shard_size: int | str | None = None
 ) -> None:
     """Writes a `.safetensors` file; or, for any other path, a folder that may hold shards."""
-    limit = None if max_shard_size is None else _arguments.size(max_shard_size, "max_shard_size")
-    _core.save(borrow_values(tensors), _arguments.path(path), limit)
+    limit = None if max_shard_size is None else arguments.size(max_shard_size, "max_shard_size")
+    _core.save(borrow_values(tensors), arguments.path(path), limit)
 
 
 def cat(tensors: Iterable[torch.Tensor], dim: int = 0, copy: bool | None = None) -> torch.Tensor:
@@ -192,12 +192,12 @@ def cat(tensors: Iterable[torch.Tensor], dim: int = 0, copy: bool | None = None)
         raise InvalidArgumentError("expected a sequence of tensors")
     if not isinstance(copy, bool | None):
         raise InvalidArgumentError(f"`copy` is True, False or None, not {copy!r}")
-    return _core.cat(listed, _arguments.whole_number(dim, "dim", least=-64), copy)
+    return _core.cat(listed, arguments.whole_number(dim, "dim", least=-64), copy)
 
 
 def merge_regions(regions: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     """The union of `(address, size)` ranges, as the fewest ranges, in order."""
-    number = _arguments.whole_number
+    number = arguments.whole_number
     return _core.merge_regions(
         [(number(at, "an address"), number(n, "a size")) for at, n in regions]
     )

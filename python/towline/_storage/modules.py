@@ -8,7 +8,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.errors import InvalidArgumentError
 from .views import views_following
 from .wrappers import follow_inner_tensors, unwrap
@@ -94,7 +94,7 @@ def tensors_in_blocks(
 
 def choose_blocks(model: Any, blocks: Blocks | None) -> dict[str, torch.nn.Module]:
     """Those that the caller means, by path. The default is the model's repeated blocks."""
-    _arguments.check_module(model)
+    arguments.check_module(model)
     modules = dict(model.named_modules())
     paths = {module: path for path, module in modules.items()}
     if blocks is None:

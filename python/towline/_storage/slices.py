@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.errors import InvalidArgumentError
 from .wrappers import is_dtensor, unwrap
 
@@ -17,7 +17,7 @@ Positions = dict[str, tuple[list[int], list[int]]]
 
 
 def _dim(dim: int) -> int:
-    return _arguments.whole_number(dim, "a dimension", least=-64)
+    return arguments.whole_number(dim, "a dimension", least=-64)
 
 
 class Slice:
@@ -27,18 +27,18 @@ class Slice:
     """
 
     def __init__(self, name: str | None = None) -> None:
-        self._name = "" if name is None else _arguments.text(name, "a tensor's name")
+        self._name = "" if name is None else arguments.text(name, "a tensor's name")
         self._cuts: tuple[_Cut, ...] = ()
 
     def narrow(self, dim: int, start: int, length: int) -> "Slice":
         """As `torch.narrow`."""
-        number = _arguments.whole_number
+        number = arguments.whole_number
         where = _dim(dim), number(start, "a start"), number(length, "a length")
         return self._cut(methodcaller("narrow", *where))
 
     def select(self, dim: int, index: int) -> "Slice":
         """As `torch.select`: one expert of those that are packed along `dim`, say."""
-        chosen = _arguments.whole_number(index, "an index", least=-(2**63))
+        chosen = arguments.whole_number(index, "an index", least=-(2**63))
         return self._cut(methodcaller("select", _dim(dim), chosen))
 
     def split(self, dim: int, rank: int, ranks: int, *, heads: int | None = None) -> "Slice":
@@ -47,7 +47,7 @@ class Slice:
         With `heads`, the dimension is that many equal heads and none is cut. Ranks that outnumber
         the heads share them, as they do a model's KV heads.
         """
-        number = _arguments.whole_number
+        number = arguments.whole_number
         whole = None if heads is None else number(heads, "a number of heads", least=1)
         share = number(rank, "a rank"), number(ranks, "`ranks`", 1)
         return self._cut(methodcaller("split", _dim(dim), *share, whole))
@@ -96,8 +96,8 @@ class Shard:
                 "a shard's offset and shape have a number for each dimension"
             )
         self.tensor = tensor
-        self.offset = [_arguments.whole_number(index, "a shard's offset") for index in offset]
-        self.shape = [_arguments.whole_number(size, "a size") for size in shape]
+        self.offset = [arguments.whole_number(index, "a shard's offset") for index in offset]
+        self.shape = [arguments.whole_number(size, "a size") for size in shape]
 
 
 Recipe = Slice | Fused | str
@@ -167,6 +167,6 @@ def checked_slices(slices: Slices | None, names: Iterable[str]) -> dict[str, Sli
     for name, recipe in (slices or {}).items():
         if not isinstance(recipe, Recipe):
             raise InvalidArgumentError(f"{name!r} needs a Slice, a Fused or a name, not {recipe!r}")
-        name = _arguments.text(name, "a name in `slices`")
+        name = arguments.text(name, "a name in `slices`")
         checked[name] = Slice(recipe) if isinstance(recipe, str) else recipe
     return checked

@@ -1,15 +1,13 @@
 """Agents, grants and peers."""
 
-import atexit
-import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, TypeVar
 
 import torch
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
+from .._common.closing import Closing, close_at_exit
 from .._common.errors import InvalidArgumentError
 from .._storage.arena import Tensors, as_dict, borrow, borrowable
 from .._storage.views import note_writer, writers
@@ -17,44 +15,12 @@ from .shared_memory import refuse_moves_of_borrowed_storages
 
 Rows = Sequence[int] | torch.Tensor
 Setting = str | int | float | Path | None
-_Self = TypeVar("_Self", bound="Closing")
-
-
-class _Closable(Protocol):
-    def close(self) -> None: ...
-
-
-_to_close: "weakref.WeakSet[_Closable]" = weakref.WeakSet()
-
-
-def close_at_exit(core: _Closable) -> None:
-    """Transport threads may need the interpreter to free a tensor, so they must end before it."""
-    _to_close.add(core)
-
-
-@atexit.register
-def _close_all() -> None:
-    for core in list(_to_close):
-        core.close()
 
 
 def settings(options: Mapping[str, Setting]) -> dict[str, str]:
     if options.get("token") is not None:
-        _arguments.text(options["token"], "the token")
+        arguments.text(options["token"], "the token")
     return {name: str(value) for name, value in options.items() if value is not None}
-
-
-class Closing:
-    """A `with` block that closes the object when it ends."""
-
-    def close(self) -> None:
-        raise NotImplementedError
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class Grant:
@@ -87,9 +53,9 @@ def _what(
     if whole and urgent is None and not checksum:
         return None
     return _core.PrepareOptions(
-        _arguments.rows(remote_rows, "remote_rows"),
-        _arguments.rows(local_rows, "local_rows"),
-        _arguments.whole_number(dim, "dim", least=-64),
+        arguments.rows(remote_rows, "remote_rows"),
+        arguments.rows(local_rows, "local_rows"),
+        arguments.whole_number(dim, "dim", least=-64),
         None if urgent is None else bool(urgent),
         bool(checksum),
     )
@@ -104,11 +70,11 @@ def _when(
         raise InvalidArgumentError(f"a notice is bytes, not {type(notice).__name__}")
     if not isinstance(after, _core.Event | None):
         raise InvalidArgumentError(f"`after` is a towline.Event, not {type(after).__name__}")
-    return notice, after, _arguments.seconds(timeout)
+    return notice, after, arguments.seconds(timeout)
 
 
 def _name(name: str) -> str:
-    return name if type(name) is str and name.isascii() else _arguments.text(name, "a grant's name")
+    return name if type(name) is str and name.isascii() else arguments.text(name, "a grant's name")
 
 
 class Prepared:
@@ -273,11 +239,11 @@ class Agent(Closing):
         return Grant(self, name, core, writable)
 
     def connect(self, address: str) -> Peer:
-        return Peer(self, self._core.connect(_arguments.text(address, "an address")))
+        return Peer(self, self._core.connect(arguments.text(address, "an address")))
 
     def next_notice(self, timeout: float | None = None) -> bytes:
         """The oldest notice that a peer's transfer left. Raises TimeoutError if none comes."""
-        return self._core.next_notice(_arguments.seconds(timeout))
+        return self._core.next_notice(arguments.seconds(timeout))
 
     def stats(self) -> dict[str, int]:
         """Counts since the agent started."""

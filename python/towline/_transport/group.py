@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
+from .._common.closing import Closing, close_at_exit
 from .._common.errors import Error, InvalidArgumentError, code_of
 from .._storage.arena import Arena, Tensors, borrow, borrow_values
-from .agent import Closing, Setting, close_at_exit, settings
+from .agent import Setting, settings
 
 _REDUCTIONS = ("sum", "min", "max")  # In the order of `Reduction` in transport/group.hpp.
 
@@ -47,8 +48,8 @@ class Group(Closing):
         With `nccl` on every rank, collectives whose tensors are all on the ranks' current GPUs go
         by NCCL. Without it, those take the transport as any others do.
         """
-        _arguments.seconds(timeout)
-        how = settings(options), timeout, _arguments.device("cuda") if nccl else None
+        arguments.seconds(timeout)
+        how = settings(options), timeout, arguments.device("cuda") if nccl else None
         if process_group is None and not dist.is_initialized():
             return cls(_core.Group.join_launched(*how))
         ranks = dist.group.WORLD if process_group is None else process_group
@@ -157,7 +158,7 @@ class Group(Closing):
             raise
 
     def _rank(self, rank: int) -> int:
-        number = _arguments.whole_number(rank, "a rank")
+        number = arguments.whole_number(rank, "a rank")
         if number >= self.size:
             raise InvalidArgumentError(f"a group of {self.size} has no rank {number}")
         return number

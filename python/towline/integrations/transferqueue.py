@@ -17,11 +17,12 @@ from transfer_queue.storage.managers.base import KVStorageManager, StorageManage
 from transfer_queue.utils import serial_utils
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
+from .._common.closing import close_at_exit
 from .._common.errors import InvalidArgumentError
 from .._pool.pool import Pool
 from .._storage.arena import borrow_values, cat
-from .._transport.agent import Agent, close_at_exit, settings
+from .._transport.agent import Agent, settings
 
 NAME = "Towline"
 _TENSOR, _ENCODED = 0, 1
@@ -95,7 +96,7 @@ def _bootstrap(conf: Any) -> object:
         raise InvalidArgumentError("`capacity` is for new nodes; those of a `pool` have their own")
     Agent(None, **options).close()  # A wrong setting is named here, and not in an actor.
     if pool is None:
-        size = None if capacity is None else _arguments.size(capacity, "`capacity`")
+        size = None if capacity is None else arguments.size(capacity, "`capacity`")
         site, holder = _start_nodes(options, size)
     else:
         site, holder = _use_pool(pool, options)

@@ -13,7 +13,7 @@ from vllm.distributed import get_tp_group, model_parallel_is_initialized
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from ..._common import arguments as _arguments
+from ..._common import arguments
 from ..._common.errors import InvalidArgumentError
 from ..._pool.pool import Pool, Weights
 
@@ -32,7 +32,7 @@ class TowlineLoader(DefaultModelLoader):
         self._address = settings.pop("pool", os.environ.get("TOWLINE_POOL", "127.0.0.1:7700"))
         self._name = settings.pop("name", None)
         self._version = settings.pop("version", None)
-        self._batch_bytes = _arguments.whole_number(
+        self._batch_bytes = arguments.whole_number(
             settings.pop("batch_bytes", 256 << 20), "`batch_bytes`", least=1
         )
         self._settings = settings

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.errors import NotFoundError
 
 # The library's own arguments that say how to download.
@@ -15,10 +15,10 @@ HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_down
 
 
 def find_folder(
-    source: _arguments.Path, subfolder: str, variant: str, options: Mapping[str, Any]
+    source: arguments.Path, subfolder: str, variant: str, options: Mapping[str, Any]
 ) -> Path:
     """`source` itself, or the hub's copy of what a loader needs from `subfolder`."""
-    folder = Path(os.fsdecode(_arguments.path(source)))
+    folder = Path(os.fsdecode(arguments.path(source)))
     if folder.is_dir():
         return folder.absolute()
     if not isinstance(source, str) or folder.exists():
