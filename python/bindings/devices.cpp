@@ -36,8 +36,8 @@ void bind_devices(py::module_& module) {
       .def_static(
           "record", [](py::handle stream) { return Event::record(*stream_from(stream)); },
           py::arg("stream") = py::none(),
-          "An event that ends when the CUDA stream, by default the current one, has done the work "
-          "that it has now.")
+          "Returns an event that ends when the CUDA stream, by default the current one, has done "
+          "the work that it has now.")
       .def(
           "wait_on",
           [](const Event& event, py::handle stream, std::optional<double> timeout) {
@@ -45,8 +45,8 @@ void bind_devices(py::module_& module) {
             blocking([&] { event.wait_on(*waiter, to_duration(timeout)); });
           },
           py::arg("stream") = py::none(), py::arg("timeout") = py::none(),
-          "Makes the stream's later work wait for the event. This thread waits only for what no "
-          "GPU has been given yet, such as bytes that are still on the network.");
+          "Makes the stream's later work wait for the event. This thread waits only for work that "
+          "no GPU has been given yet, such as bytes that are still on the network.");
 }
 
 }  // namespace towline::python

@@ -5,20 +5,26 @@
 namespace towline::python {
 
 void bind_kv(py::module_& module) {
-  py::class_<KvOffer, Event>(module, "KvOffer", Handle(),
-                             "Pages that are lent. Once it has ended, they may be reused.")
-      .def_property_readonly("ticket", &KvOffer::ticket, "For decode: a short line of text.")
+  py::class_<KvOffer, Event>(
+      module, "KvOffer", Handle(),
+      "An offer of pages to decode. The pages may be reused once the offer has ended.")
+      .def_property_readonly("ticket", &KvOffer::ticket,
+                             "A short line of text, which decode passes to `pull`.")
       .def("announce", &KvOffer::announce, py::arg("layer"), py::arg("after") = py::none(),
            Blocks(),
-           "Lets a layer be read, after `after` and the work that the current stream has now.")
-      .def("cancel", &KvOffer::cancel, Blocks(), "Takes the pages back at once.");
-  py::class_<KvPull, Transfer>(module, "KvPull", Handle(), "The filling of a request's pages.")
+           "Lets a layer be read, once `after` has ended and the current stream has done the work "
+           "that it has now.")
+      .def("cancel", &KvOffer::cancel, Blocks(),
+           "Ends the offer at once, so that the pages can be reused.");
+  py::class_<KvPull, Transfer>(module, "KvPull", Handle(),
+                               "A transfer that fills a request's pages.")
       .def(
           "layer", [](const KvPull& pull, size_t index) { return pull.layer(index); },
-          py::arg("index"), "The event of that layer's being in place.")
-      .def("request_stop", &KvPull::request_stop, Blocks(), "As `cancel`, but does not wait.")
+          py::arg("index"), "Returns an event that ends when that layer has arrived.")
+      .def("request_stop", &KvPull::request_stop, Blocks(),
+           "Stops the pull as `cancel` does, but does not wait for it to end.")
       .def("failed_pages", &KvPull::failed_pages,
-           "Once it has failed, the pages that it was to write; otherwise none.");
+           "Returns the pages that the pull was to write if it has failed, and otherwise none.");
   py::class_<KvCache>(module, "KvCache", Handle())
       .def(py::init([](const Agent& agent, const TensorSet& layers, std::string layout,
                        size_t tensors_per_layer, int64_t rank, int64_t ranks,

@@ -43,27 +43,21 @@ void collect_tensors(py::handle value, std::vector<at::Tensor>& found, int depth
   }
 }
 
-/// A module's forward pre-hook and forward hook, which run no Python. They keep `owner` alive, and
-/// with it the streamer.
-template <class Before, class After>
-py::tuple make_hooks(const py::object& owner, Before before, After after) {
-  // NOLINTBEGIN(bugprone-exception-escape): moving a closure copies `owner`, under the GIL.
-  return py::make_tuple(
-      py::cpp_function(
-          [owner, before](py::handle /*module*/, py::handle /*arguments*/) { blocking(before); }),
-      py::cpp_function([owner, after](py::handle /*module*/, py::handle /*arguments*/,
-                                      py::handle result) { after(result); }));
-  // NOLINTEND(bugprone-exception-escape)
-}
-
+/// Returns a block's forward pre-hook and forward hook, which run no Python. They keep `owner`
+/// alive, and with it the streamer.
 py::tuple block_hooks(Streamer& streamer, size_t block, const py::object& owner) {
-  return make_hooks(
-      owner, [&streamer, block] { streamer.enter(block); },
-      [&streamer, block](py::handle result) {
-        std::vector<at::Tensor> outputs;
-        if (c10::GradMode::is_enabled()) collect_tensors(result, outputs);
-        blocking([&] { streamer.leave(block, outputs); });
-      });
+  // NOLINTBEGIN(bugprone-exception-escape): moving a closure copies `owner`, under the GIL.
+  const auto before = [owner, &streamer, block](py::handle /*module*/, py::handle /*arguments*/) {
+    blocking([&] { streamer.enter(block); });
+  };
+  const auto after = [owner, &streamer, block](py::handle /*module*/, py::handle /*arguments*/,
+                                               py::handle result) {
+    std::vector<at::Tensor> outputs;
+    if (c10::GradMode::is_enabled()) collect_tensors(result, outputs);
+    blocking([&] { streamer.leave(block, outputs); });
+  };
+  // NOLINTEND(bugprone-exception-escape)
+  return py::make_tuple(py::cpp_function(before), py::cpp_function(after));
 }
 
 using PreparedUpdate = std::pair<std::shared_ptr<Source>, std::function<void()>>;

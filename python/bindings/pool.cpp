@@ -31,26 +31,32 @@ Texts metadata_of(const Source& source) {
   return beside_tensors(source, [](const auto& holder) -> Texts { return holder.metadata(); });
 }
 
+py::dict fields_of(const VersionInfo& info) {
+  using py::arg;
+  return py::dict(arg("name") = to_str(info.name), arg("version") = info.version,
+                  arg("tensors") = info.tensors, arg("nbytes") = info.nbytes,
+                  arg("replicas") = info.replicas, arg("live_replicas") = info.live_replicas,
+                  arg("durable") = info.durable);
+}
+
+py::dict fields_of(const NodeInfo& info) {
+  using py::arg;
+  return py::dict(arg("address") = to_str(info.address), arg("capacity") = info.capacity,
+                  arg("used") = info.used, arg("reclaimable") = info.reclaimable,
+                  arg("disk_capacity") = info.disk_capacity, arg("disk_used") = info.disk_used,
+                  arg("repairing") = info.repairing, arg("draining") = info.draining);
+}
+
+template <class Query>
+py::list list_fields(Query query) {
+  py::list listed;
+  for (const auto& info : blocking(query)) listed.append(fields_of(info));
+  return listed;
+}
+
 }  // namespace
 
 void bind_pool(py::module_& module) {
-  py::class_<VersionInfo>(module, "VersionInfo")
-      .def_property_readonly("name", [](const VersionInfo& info) { return to_str(info.name); })
-      .def_readonly("version", &VersionInfo::version)
-      .def_readonly("tensors", &VersionInfo::tensors)
-      .def_readonly("nbytes", &VersionInfo::nbytes)
-      .def_readonly("replicas", &VersionInfo::replicas)
-      .def_readonly("live_replicas", &VersionInfo::live_replicas)
-      .def_readonly("durable", &VersionInfo::durable);
-  py::class_<NodeInfo>(module, "NodeInfo")
-      .def_property_readonly("address", [](const NodeInfo& info) { return to_str(info.address); })
-      .def_readonly("capacity", &NodeInfo::capacity)
-      .def_readonly("used", &NodeInfo::used)
-      .def_readonly("reclaimable", &NodeInfo::reclaimable)
-      .def_readonly("disk_capacity", &NodeInfo::disk_capacity)
-      .def_readonly("disk_used", &NodeInfo::disk_used)
-      .def_readonly("repairing", &NodeInfo::repairing)
-      .def_readonly("draining", &NodeInfo::draining);
   py::class_<PublishOptions>(module, "PublishOptions")
       .def(py::init(
           [](std::optional<uint64_t> replicas, std::optional<uint64_t> keep, bool durable) {
@@ -91,7 +97,8 @@ void bind_pool(py::module_& module) {
           Blocks())
       .def("pull", py::overload_cast<Location>(&Source::pull, py::const_), Blocks());
   py::class_<Weights, Source, std::shared_ptr<Weights>>(module, "Weights", Handle())
-      .def_property_readonly("info", [](const Weights& weights) { return weights.info(); })
+      .def_property_readonly("info",
+                             [](const Weights& weights) { return fields_of(weights.info()); })
       .def("map", &Weights::map, Blocks())
       .def(
           "fan_out",
@@ -108,7 +115,9 @@ void bind_pool(py::module_& module) {
       .def(
           "publish",
           [](const Pool& pool, const std::string& name, const TensorSet& tensors,
-             const PublishOptions& options) { return pool.publish(name, tensors, options); },
+             const PublishOptions& options) {
+            return pool.publish(name, tensors, options).version;
+          },
           Blocks())
       .def(
           "publish_shards",
@@ -118,7 +127,7 @@ void bind_pool(py::module_& module) {
             Positions positions;
             for (const auto& [tensor, where] : stated)
               positions[tensor] = {where.first, where.second};
-            return pool.publish(name, shards, positions, group, options);
+            return pool.publish(name, shards, positions, group, options).version;
           },
           Blocks())
       .def(
@@ -134,10 +143,13 @@ void bind_pool(py::module_& module) {
             return std::const_pointer_cast<Weights>(pool.open(name, version));
           },
           Blocks())
-      .def("list", &Pool::list, Blocks())
-      .def("nodes", &Pool::nodes, Blocks())
+      .def("list", [](const Pool& pool) { return list_fields([&] { return pool.list(); }); })
+      .def("nodes", [](const Pool& pool) { return list_fields([&] { return pool.nodes(); }); })
       .def("close", &Pool::close, Blocks())
-      .def("remove", &Pool::remove, Blocks());
+      .def("remove",
+           [](const Pool& pool, const std::string& name, std::optional<uint64_t> version) {
+             return list_fields([&] { return pool.remove(name, version); });
+           });
 
   module.def("find_blocks", [](const std::vector<std::pair<std::string, std::string>>& pairs) {
     std::vector<ModuleInfo> modules;

@@ -1,5 +1,3 @@
-#include "record.hpp"
-
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
@@ -8,6 +6,7 @@
 #include <towline/storage/tensor/borrow.hpp>
 
 #include "bindings.hpp"
+#include "lowered_record.hpp"
 
 namespace towline::python {
 namespace {
@@ -59,20 +58,19 @@ void bind_record(py::module_& module) {
         formula.result = result;
         formula.dtype = dtype;
       });
-  py::class_<Record>(module, "Record")
+  py::class_<LoweredRecord>(module, "LoweredRecord")
       .def(py::init())
-      .def("add_recipe", [](Record& record, const std::string& name,
+      .def("add_recipe", [](LoweredRecord& record, const std::string& name,
                             const Excerpt& excerpt) { record.recipes[name].parts = {excerpt}; })
       .def("add_formula",
-           [](Record& record, const std::string& name, const std::shared_ptr<Formula>& formula) {
-             record.formulas[name] = formula;
-           })
-      .def(
-          "source",
-          [](const Record& record, const std::shared_ptr<Source>& base) -> std::shared_ptr<Source> {
-            if (record.recipes.entries().empty() && record.formulas.empty()) return base;
-            return std::make_shared<RecordedSource>(base, record.recipes, record.formulas);
-          });
+           [](LoweredRecord& record, const std::string& name,
+              const std::shared_ptr<Formula>& formula) { record.formulas[name] = formula; })
+      .def("source",
+           [](const LoweredRecord& record,
+              const std::shared_ptr<Source>& base) -> std::shared_ptr<Source> {
+             if (record.recipes.entries().empty() && record.formulas.empty()) return base;
+             return std::make_shared<RecordedSource>(base, record.recipes, record.formulas);
+           });
   module.def("evaluate", evaluate, Blocks());
   module.def("check_can_fill", [](const Source& source, const NamedTensors& tensors) {
     check_can_fill(source, describe(tensors));

@@ -5,7 +5,7 @@
 #include <towline/engine/reload/reloader.hpp>
 
 #include "bindings.hpp"
-#include "record.hpp"
+#include "lowered_record.hpp"
 
 namespace towline::python {
 namespace {
@@ -22,9 +22,10 @@ py::dict progress_of(const Reloader& reloader) {
 
 void bind_reload(py::module_& module) {
   py::class_<LoadOptions>(module, "LoadOptions")
-      .def(py::init())
+      // `LoadRecord` has checked for unused tensors already.
+      .def(py::init([] { return LoadOptions{.strict = false}; }))
       .def("set_record",
-           [](LoadOptions& options, const Record& record) {
+           [](LoadOptions& options, const LoweredRecord& record) {
              options.recipes = record.recipes;
              options.formulas = record.formulas;
            })
@@ -32,7 +33,6 @@ void bind_reload(py::module_& module) {
            [](LoadOptions& options, const std::string& name, Dims origin, Dims whole) {
              options.recipes[name].position = {std::move(origin), std::move(whole)};
            })
-      .def_readwrite("strict", &LoadOptions::strict)
       .def_readwrite("cast", &LoadOptions::cast)
       .def_readwrite("fan_out", &LoadOptions::fan_out)
       .def_readwrite("skip", &LoadOptions::skip)

@@ -67,7 +67,20 @@ Arena empty_arena(const std::vector<std::tuple<py::object, py::object, Dims>>& t
   return blocking([&] { return Arena::empty(specs, location, adjacent); });
 }
 
-void bind_arena(py::module_& module) {
+}  // namespace
+
+TensorSet to_tensor_set(py::handle tensors, bool values_only) {
+  if (!PyDict_Check(tensors.ptr())) return tensors.cast<TensorSet>();
+  const auto mapping = py::reinterpret_borrow<py::dict>(tensors);
+  const std::vector<TensorRef> references = refer_to(mapping);
+  const auto tensor_of = [](const TensorRef& each) -> const at::Tensor& { return *each.tensor; };
+  if (values_only && std::ranges::any_of(references, is_lazy, tensor_of)) {
+    return borrow(resolved(to_tensors(mapping)));
+  }
+  return borrow(references);
+}
+
+void bind_tensors(py::module_& module) {
   module.def("borrow", [](py::handle tensors) { return to_tensor_set(tensors, false); });
   module.def("borrow_values", [](py::handle tensors) { return to_tensor_set(tensors, true); });
   module.def("int64_bytes", [](const at::Tensor& tensor) {
@@ -101,9 +114,6 @@ void bind_arena(py::module_& module) {
         }
         return regions;
       });
-}
-
-void bind_model(py::module_& module) {
   py::class_<ModelState>(module, "ModelState")
       .def(py::init([](const py::dict& parameters, const py::dict& buffers, const py::dict& unsaved,
                        bool matched, std::shared_ptr<ModelGuard> guard) {
@@ -116,24 +126,6 @@ void bind_model(py::module_& module) {
   py::class_<Initializer>(module, "Initializer")
       .def(py::init<std::function<void(const std::string&)>, uint64_t>());
   module.def("initialize", initialize, Blocks());
-}
-
-}  // namespace
-
-TensorSet to_tensor_set(py::handle tensors, bool values_only) {
-  if (!PyDict_Check(tensors.ptr())) return tensors.cast<TensorSet>();
-  const auto mapping = py::reinterpret_borrow<py::dict>(tensors);
-  const std::vector<TensorRef> references = refer_to(mapping);
-  const auto tensor_of = [](const TensorRef& each) -> const at::Tensor& { return *each.tensor; };
-  if (values_only && std::ranges::any_of(references, is_lazy, tensor_of)) {
-    return borrow(resolved(to_tensors(mapping)));
-  }
-  return borrow(references);
-}
-
-void bind_tensors(py::module_& module) {
-  bind_arena(module);
-  bind_model(module);
 }
 
 }  // namespace towline::python

@@ -42,15 +42,18 @@ void wait_for(const Awaited& awaited, std::optional<double> timeout) {
 
 void bind_events(py::module_& module) {
   constexpr const char* kWaitHelp =
-      "Returns once it has ended well, or raises its error. A timeout only stops the waiting.";
-  py::class_<Event>(module, "Event", Handle(), "One-shot readiness, which a transfer can wait for.")
+      "Waits for the end, and raises the error if there was one. A timeout stops only the waiting.";
+  py::class_<Event>(module, "Event", Handle(),
+                    "An event that ends once, and that a transfer can wait for.")
       .def(py::init())
       .def(
-          "set", [](const Event& event) { event.set(); }, Blocks(), "Marks the event as ready.")
-      .def("done", &Event::done, "Whether it has ended, well or not.")
+          "set", [](const Event& event) { event.set(); }, Blocks(), "Ends the event successfully.")
+      .def("done", &Event::done,
+           "Returns whether the event has ended, with success or with an error.")
       .def("wait", wait_for<Event>, py::arg("timeout") = py::none(), kWaitHelp);
   py::class_<Transfer, Event>(module, "Transfer", Handle(),
-                              "A copy under way. If dropped, it runs on and holds its tensors.")
+                              "A copy that is under way. If this object is dropped, the copy goes "
+                              "on and keeps its tensors alive.")
       .def("wait", wait_for<Transfer>, py::arg("timeout") = py::none(), kWaitHelp)
       .def("cancel", &Transfer::cancel, Blocks(),
            "Stops the transfer, and returns once its tensors are safe to reuse.");

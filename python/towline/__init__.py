@@ -21,8 +21,8 @@ from ._common.errors import (
     RevokedError,
     TimeoutError,
 )
-from ._core import Event, Transfer
-from ._kv.cache import KvCache, KvOffer, KvPull
+from ._core import Event, KvOffer, KvPull, Transfer
+from ._kv.cache import KvCache
 from ._offload.deferred import DeferredLinear, WorkQueue
 from ._offload.initialize import initialize
 from ._offload.offload import offload

@@ -244,9 +244,9 @@ def test_a_generate_may_call_the_whole_model_on_other_threads(versions, threads,
 
 def test_an_update_records_the_loader_once_unless_the_model_changes(versions, monkeypatch):
     records = []
-    make = towline._offload.update.Record
+    make = towline._offload.update.LoadRecord
     monkeypatch.setattr(
-        towline._offload.update, "Record", lambda *all: records.append(0) or make(*all)
+        towline._offload.update, "LoadRecord", lambda *all: records.append(0) or make(*all)
     )
     streamer = towline.offload(model := Model(), versions[1])
     streamer.update(versions[2])
@@ -259,9 +259,9 @@ def test_an_update_records_the_loader_once_unless_the_model_changes(versions, mo
 
 def test_a_reload_works_out_the_gates_once(versions, monkeypatch):
     reloader, searches = Reloader(Model()), []
-    find = towline._model.guard.entrances
+    find = towline._model.gates.entry_points
     monkeypatch.setattr(
-        towline._model.guard, "entrances", lambda *a, **k: searches.append(0) or find(*a, **k)
+        towline._model.gates, "entry_points", lambda *a, **k: searches.append(0) or find(*a, **k)
     )
     reloader.reload(versions[1])
     assert len(searches) == 1

@@ -25,6 +25,10 @@ def whole_number(value: SupportsIndex, what: str, least: int = 0) -> int:
     return number
 
 
+def optional_number(value: SupportsIndex | None, what: str, least: int = 0) -> int | None:
+    return None if value is None else whole_number(value, what, least)
+
+
 def size(value: int | str, what: str) -> int:
     return _core.parse_bytes(value) if isinstance(value, str) else whole_number(value, what)
 
@@ -76,6 +80,19 @@ def rows(value: Any, what: str) -> bytes | None:
 def check_module(model: object) -> None:
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
+
+
+def check_instance(value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise InvalidArgumentError(
+            f"expected a towline.{kind.__name__}, not {type(value).__name__}"
+        )
+
+
+def after(value: _core.Event | None) -> _core.Event | None:
+    if not isinstance(value, _core.Event | None):
+        raise InvalidArgumentError(f"`after` is a towline.Event, not {type(value).__name__}")
+    return value
 
 
 def adjacent(value: Iterable[Iterable[str]]) -> list[list[str]]:

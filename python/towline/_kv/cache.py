@@ -9,8 +9,7 @@ from .. import _core
 from .._common import arguments
 from .._common.closing import Closing, close_at_exit
 from .._common.errors import InvalidArgumentError
-from .._core import KvOffer as KvOffer
-from .._core import KvPull as KvPull
+from .._core import KvOffer, KvPull
 from .._storage.arena import borrow
 from .._transport.agent import Agent, Rows
 
@@ -43,10 +42,6 @@ def _pages(pages: Rows) -> bytes:
     return packed
 
 
-def _optional(value: int | None, what: str, least: int = 0) -> int | None:
-    return None if value is None else arguments.whole_number(value, what, least)
-
-
 class KvCache(Closing):
     """One rank's paged KV cache, which lends pages and fills its own from another's.
 
@@ -68,8 +63,7 @@ class KvCache(Closing):
         ranks: int = 1,
         heads: int | None = None,
     ) -> None:
-        if not isinstance(agent, Agent):
-            raise InvalidArgumentError(f"expected a towline.Agent, not {type(agent).__name__}")
+        arguments.check_instance(agent, Agent)
         tensors, each = _name_tensors(layers)
         self._core = _core.KvCache(
             agent._core,
@@ -78,7 +72,7 @@ class KvCache(Closing):
             each,
             arguments.whole_number(rank, "`rank`"),
             arguments.whole_number(ranks, "`ranks`", least=1),
-            _optional(heads, "`heads`", least=1),
+            arguments.optional_number(heads, "`heads`", least=1),
         )
         close_at_exit(self._core)
 
@@ -101,7 +95,7 @@ class KvCache(Closing):
         if seconds is None:
             raise InvalidArgumentError("a lease is a number of seconds, not None")
         count = arguments.whole_number(tokens, "`tokens`")
-        chosen = _optional(number, "`number`", least=1)
+        chosen = arguments.optional_number(number, "`number`", least=1)
         return self._core.offer(_pages(pages), count, seconds, bool(layerwise), chosen)
 
     def pull(
@@ -121,15 +115,13 @@ class KvCache(Closing):
 
         Wrong pages or tickets raise here. Anything else fails the pull, and ends the offers.
         """
-        if not isinstance(after, _core.Event | None):
-            raise InvalidArgumentError(f"`after` is a towline.Event, not {type(after).__name__}")
         return self._core.pull(
             arguments.names(tickets, "`tickets`"),
             _pages(pages),
             arguments.whole_number(start, "`start`"),
-            _optional(tokens, "`tokens`"),
+            arguments.optional_number(tokens, "`tokens`"),
             arguments.seconds(timeout),
-            after,
+            arguments.after(after),
         )
 
     @property

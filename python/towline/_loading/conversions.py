@@ -13,10 +13,10 @@ from torch.nn import Module
 from .. import _core
 from .._common.errors import CancelledError, ConnectionError, ResourceError, TimeoutError
 from .._storage.wrappers import unwrap
-from .libraries import Loaded, StubFolder, library_of, load_on_placeholders, own_tensors
+from .libraries import LibraryLoad, StubFolder, library_of, load_on_placeholders, named_tensors
 from .on_meta import LoadedTensors
-from .placeholders import Placeholder, Question
-from .values import Cast, Value
+from .placeholders import Placeholder, ValueCheck
+from .values import Cast, LazyValue
 
 _log = logging.getLogger("towline")
 
@@ -29,7 +29,7 @@ class ModelMustPause(Exception):
 class Conversion:
     """What a library makes of one layout of a source, under the model's names."""
 
-    values: dict[str, Value] = field(default_factory=dict)
+    values: dict[str, LazyValue] = field(default_factory=dict)
     # The tensors that it keeps in float32, whatever dtype is asked for.
     in_float32: set[str] = field(default_factory=set)
     # What it gives the tensors that it does not expect from the source.
@@ -42,7 +42,7 @@ class Conversion:
     unexpected: list[str] = field(default_factory=list)
     # The path of a module that keeps values of the source where no later load would replace them.
     derived: str | None = None
-    questions: list[Question] = field(default_factory=list)
+    value_checks: list[ValueCheck] = field(default_factory=list)
 
 
 @dataclass
@@ -54,25 +54,25 @@ class LoaderCall:
 
 
 @dataclass
-class _Memo:
+class _CachedConversion:
     call: LoaderCall | None = None
     key: object = None
     # None also where the library could not load that layout.
     conversion: Conversion | None = None
 
 
-_memos: "weakref.WeakKeyDictionary[Module, _Memo]" = weakref.WeakKeyDictionary()
+_cache: "weakref.WeakKeyDictionary[Module, _CachedConversion]" = weakref.WeakKeyDictionary()
 
 
-def read_conversion(loaded: Loaded, tensors: LoadedTensors) -> Conversion:
+def read_conversion(loaded: LibraryLoad, tensors: LoadedTensors) -> Conversion:
     """The tensors that the library found missing are left out."""
     conversion = Conversion(
         missing=loaded.missing,
         unexpected=loaded.unexpected,
         derived=tensors.find_derived(),
-        questions=loaded.recording.questions,
+        value_checks=loaded.recording.value_checks,
     )
-    for name, module, leaf, tensor in own_tensors(loaded.model):
+    for name, module, leaf, tensor in named_tensors(loaded.model):
         for part, inner in unwrap({name: loaded.recording.stand_in(tensor)}).items():
             stand_in = loaded.recording.stand_in(inner)
             if leaf in module._non_persistent_buffers_set:
@@ -86,18 +86,18 @@ def read_conversion(loaded: Loaded, tensors: LoadedTensors) -> Conversion:
 
 
 def remember(model: Module, call: LoaderCall, source: _core.Source, made: Conversion) -> None:
-    _memos[model] = _Memo(call, (source.entries(), None), made)
+    _cache[model] = _CachedConversion(call, (source.entries(), None), made)
 
 
 def loader_call(model: Module) -> LoaderCall | None:
     """None unless `towline.from_pretrained` made the model."""
-    return _memos[model].call if model in _memos else None
+    return _cache[model].call if model in _cache else None
 
 
 def convert(
     model: Module,
     source: _core.Source,
-    stored: Mapping[str, Value],
+    stored: Mapping[str, LazyValue],
     dtype: torch.dtype,
     is_running: bool,
 ) -> Conversion | None:
@@ -106,30 +106,30 @@ def convert(
     For a model that the program built, the library loads in `dtype`. The casts to that are left
     out again, since it is for the caller to allow them.
     """
-    memo = _memos.setdefault(model, _Memo())
-    key = source.entries(), None if memo.call else dtype
-    known = memo.conversion
-    if memo.key == key and (known is None or all(ask(source) for ask in known.questions)):
+    cached = _cache.setdefault(model, _CachedConversion())
+    key = source.entries(), None if cached.call else dtype
+    known = cached.conversion
+    if cached.key == key and (known is None or all(check(source) for check in known.value_checks)):
         return known
     # The library makes the dtype that it loads in the whole process's default for a moment.
-    if is_running and (memo.call or dtype != torch.get_default_dtype()):
+    if is_running and (cached.call or dtype != torch.get_default_dtype()):
         raise ModelMustPause
     try:
-        memo.conversion = _record(model, memo.call, source, stored, dtype)
+        cached.conversion = _record(model, cached.call, source, stored, dtype)
     except (CancelledError, ConnectionError, MemoryError, ResourceError, TimeoutError):
         raise  # These say nothing of what the library can load.
     except Exception as error:
         _log.info("%s.from_pretrained cannot load %s: %s", type(model), source.describe(), error)
-        memo.conversion = None
-    memo.key = key
-    return memo.conversion
+        cached.conversion = None
+    cached.key = key
+    return cached.conversion
 
 
 def _record(
     model: Any,
     call: LoaderCall | None,
     source: _core.Source,
-    stored: Mapping[str, Value],
+    stored: Mapping[str, LazyValue],
     dtype: torch.dtype,
 ) -> Conversion:
     library = library_of(type(model))

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._common import arguments
 from .._common.errors import NotFoundError
+from .libraries import STEMS
 
 # The library's own arguments that say how to download.
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
@@ -36,8 +37,7 @@ def find_folder(
 
     inside = f"{glob.escape(subfolder)}/" if subfolder else ""
     suffix = f".{glob.escape(variant)}" if variant else ""
-    stems = ("model", "diffusion_pytorch_model")
-    patterns = [f"{inside}*.json", *(f"{inside}{stem}{suffix}.safetensors" for stem in stems)]
+    patterns = [f"{inside}*.json", *(f"{inside}{s}{suffix}.safetensors" for s in STEMS.values())]
     folder = download([*patterns, "*.py"] if options.get("trust_remote_code") else patterns)
     for index in (folder / subfolder).glob(f"*.safetensors.index{suffix}.json"):
         shards = set(json.loads(index.read_bytes())["weight_map"].values())

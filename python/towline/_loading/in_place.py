@@ -10,21 +10,14 @@ import torch
 from .. import _core
 from .._model.guard import changing_model, changing_tensors, guard_of
 from .._model.pipelines import model_in
+from .._storage import modules
 from .._storage.arena import as_dict
-from .._storage.modules import (
-    all_tensors,
-    check_unsaved,
-    leaving_meta,
-    reshard,
-    saved_tensors,
-    sort_tensors,
-)
 from .._storage.slices import Positions, Sharded, Slices, checked_slices, localize
 from .conversions import ModelMustPause
-from .record import Record, Rules
+from .record import LoadRecord, LoadRules
 
 
-class Plan(NamedTuple):
+class PreparedLoad(NamedTuple):
     state: _core.ModelState
     options: _core.LoadOptions
     # What the engine runs once the tensors are filled, before any request.
@@ -32,7 +25,7 @@ class Plan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class InPlace:
+class InPlaceLoad:
     """A module or a mapping, and how it is to be filled. The fields are as for `Reloader`."""
 
     target: torch.nn.Module | Sharded
@@ -48,7 +41,7 @@ class InPlace:
     def tensors(self, positions: Positions) -> dict[str, torch.Tensor]:
         """The plain tensors that this process holds. Adds to `positions` where the shards lie."""
         if isinstance(self.target, torch.nn.Module):
-            return localize(saved_tensors(self.target, self.parameters), positions)
+            return localize(modules.saved_tensors(self.target, self.parameters), positions)
         return localize(as_dict(self.target), positions)
 
     def guard(self) -> _core.ModelGuard:
@@ -58,75 +51,75 @@ class InPlace:
 
     @contextlib.contextmanager
     def planned(
-        self, weights: _core.Weights, undoing: contextlib.ExitStack | None = None
-    ) -> Iterator[Plan]:
+        self, weights: _core.Weights, rollback: contextlib.ExitStack | None = None
+    ) -> Iterator[PreparedLoad]:
         """Around the engine's call that loads `weights`. `undoing` is as for `Record`."""
         if not isinstance(self.target, torch.nn.Module):
-            state, options, _ = self._plan(weights, undoing, is_running=True)
+            state, options, _ = self._plan(weights, rollback, is_running=True)
             with changing_tensors(_core.guard_of(state), lambda: self.tensors({}).values()):
-                yield Plan(state, options, lambda: None)
+                yield PreparedLoad(state, options, lambda: None)
             return
         with changing_model(*model_in(self.target)) as guard:
             try:
-                state, options, record = self._plan(weights, undoing, is_running=True)
+                state, options, record = self._plan(weights, rollback, is_running=True)
             except ModelMustPause:
                 with contextlib.closing(_core.Pause(guard.core)):
-                    reshard(self.target)
-                    state, options, record = self._plan(weights, undoing, is_running=False)
+                    modules.reshard(self.target)
+                    state, options, record = self._plan(weights, rollback, is_running=False)
             assert record is not None
             apply_effects = record.prepare_effects()
 
             def finish() -> None:
                 apply_effects()
                 if not self.skip:
-                    guard.mend_parts()
+                    guard.mark_parts_whole()
 
             guard.hold_for_ungated_calls()
-            yield Plan(state, options, finish)
+            yield PreparedLoad(state, options, finish)
 
     def pull(self, weights: _core.Weights, where: _core.Location | None, *, fan_out: bool) -> None:
         """Fills the target once. Unlike a reload, that may untie tensors or give them memory."""
-        reshard(self.target)
+        modules.reshard(self.target)
         model = self.target if isinstance(self.target, torch.nn.Module) else None
-        with contextlib.ExitStack() as undoing, self.planned(weights, undoing) as plan:
+        with contextlib.ExitStack() as rollback, self.planned(weights, rollback) as plan:
             plan.options.fan_out = fan_out
-            if model is None or not any(each.is_meta for each in all_tensors(model).values()):
+            if model is None or not any(t.is_meta for t in modules.all_tensors(model).values()):
                 _core.load_into(weights, plan.state, plan.options, where, plan.finish)
-                undoing.pop_all()
+                rollback.pop_all()
                 return
             # A model on `meta` is not running, and its loader's effects may use its views, which
             # follow only at the end of this block.
-            with leaving_meta(model):
+            with modules.leaving_meta(model):
                 _core.load_into(weights, plan.state, plan.options, where, None)
-            undoing.pop_all()
+            rollback.pop_all()
             with contextlib.closing(_core.Pause(self.guard())):
                 plan.finish()
 
     def _plan(
-        self, weights: _core.Weights, undoing: contextlib.ExitStack | None, *, is_running: bool
-    ) -> tuple[_core.ModelState, _core.LoadOptions, Record | None]:
+        self, weights: _core.Weights, rollback: contextlib.ExitStack | None, *, is_running: bool
+    ) -> tuple[_core.ModelState, _core.LoadOptions, LoadRecord | None]:
         """A mapping has no loader, and so no record."""
         positions: Positions = {}
         tensors = self.tensors(positions)
         slices = checked_slices(self.slices, tensors)
-        record, made = None, _core.Record()
+        record, made = None, _core.LoweredRecord()
         if isinstance(self.target, torch.nn.Module):
-            rules = Rules(
+            rules = LoadRules(
                 cast=self.cast and not self.has_transform,
                 strict=self.strict and self.slices is None,
                 is_running=is_running,
                 skip=self.skip,
-                is_by_hand=lambda name: self.has_transform or name in slices,
+                is_caller_filled=lambda name: self.has_transform or name in slices,
                 dtypes=None if self.has_transform else self.dtypes,
             )
-            record = Record(self.target, weights, rules, undoing, self.parameters)
-            check_unsaved(sort_tensors(self.target)[2])
+            record = LoadRecord(self.target, weights, rules, rollback, self.parameters)
+            modules.check_unsaved(modules.classify_tensors(self.target)[2])
             # The record may have untied some.
-            tensors = self.tensors(positions) if undoing else tensors
+            tensors = self.tensors(positions) if rollback else tensors
             tensors = {k: v for k, v in tensors.items() if k not in record.kept}
             made = record.lower(tensors, positions, but=record.tied_to(slices))
         for name, recipe in slices.items():
-            made.add_recipe(name, recipe._excerpt(record.namesake(name) if record else ""))
+            made.add_recipe(name, recipe._excerpt(record.stored_name(name) if record else ""))
 
         options = _core.LoadOptions()
         options.set_record(made)
@@ -135,10 +128,10 @@ class InPlace:
                 options.set_position(name, offset, shape)
         dtypes = self.dtypes or {}
         # A record has the casts of the tensors that it fills, and the engine casts the others.
-        by_hand = tensors if record is None or self.has_transform else record.tied_to(slices)
+        caller_filled = tensors if record is None or self.has_transform else record.tied_to(slices)
         is_recast = any(
-            dtypes.get(k, v.dtype) != v.dtype for k, v in tensors.items() if k in by_hand
+            dtypes.get(k, v.dtype) != v.dtype for k, v in tensors.items() if k in caller_filled
         )
-        options.cast, options.skip, options.strict = self.cast or is_recast, list(self.skip), False
+        options.cast, options.skip = self.cast or is_recast, list(self.skip)
         guard = None if record is None else self.guard()
         return _core.ModelState(tensors, {}, {}, record is not None, guard), options, record

@@ -22,21 +22,21 @@ from torch.nn import Module
 from .. import _core
 from .._common.errors import MismatchError, NotFoundError
 from .placeholders import Placeholder, Recording
-from .values import Value
+from .values import LazyValue
 
 _BASES = {
     "transformers": ("transformers.modeling_utils", "PreTrainedModel"),
     "diffusers": ("diffusers.models.modeling_utils", "ModelMixin"),
 }
-_STEMS = {"transformers": "model", "diffusers": "diffusion_pytorch_model"}
+STEMS = {"transformers": "model", "diffusers": "diffusion_pytorch_model"}
 # The libraries change settings of the whole process as they load, and so does this module.
-_one_at_a_time = threading.RLock()
+_loading_lock = threading.RLock()
 
 
 def library_of(kind: type) -> str | None:
     """The library that a model's class, or one of its `Auto` classes, comes from."""
-    homes = (each.__module__.partition(".")[0] for each in kind.__mro__)
-    return next((home for home in homes if home in _BASES), None)
+    packages = (each.__module__.partition(".")[0] for each in kind.__mro__)
+    return next((package for package in packages if package in _BASES), None)
 
 
 def is_library_model(model: Module) -> bool:
@@ -58,17 +58,17 @@ class StubFolder:
             (self.path / name).write_bytes(contents)
 
     def list_tensors(
-        self, library: str, stored: Mapping[str, Value], metadata: Mapping[str, str]
+        self, library: str, stored: Mapping[str, LazyValue], metadata: Mapping[str, str]
     ) -> None:
         from safetensors.torch import save_file
 
         empty = {name: torch.empty(0, dtype=value.dtype) for name, value in stored.items()}
-        path = self.path / f"{_STEMS[library]}.safetensors"
+        path = self.path / f"{STEMS[library]}.safetensors"
         save_file(empty, path, {"format": "pt", **metadata})
 
 
 @dataclass
-class Loaded:
+class LibraryLoad:
     """A model as its library loaded it, with placeholders for the tensors that it took."""
 
     model: Module
@@ -93,7 +93,7 @@ def _is_in(folder: Path, file: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _feeding_transformers(folder: Path, take: Callable[[Any], Any]) -> Iterator[None]:
+def _patching_transformers(folder: Path, take: Callable[[Any], Any]) -> Iterator[None]:
     from transformers import PreTrainedModel
 
     original, thread = PreTrainedModel._load_pretrained_model, threading.get_ident()
@@ -119,7 +119,7 @@ def _feeding_transformers(folder: Path, take: Callable[[Any], Any]) -> Iterator[
 
 
 @contextlib.contextmanager
-def _feeding_diffusers(folder: Path, take: Callable[[Any], Any]) -> Iterator[None]:
+def _patching_diffusers(folder: Path, take: Callable[[Any], Any]) -> Iterator[None]:
     from diffusers.models import model_loading_utils, modeling_utils
 
     original = model_loading_utils.load_state_dict
@@ -140,8 +140,8 @@ def load_on_placeholders(
     folder: Path,
     options: Mapping[str, Any],
     source: _core.Source,
-    stored: Mapping[str, Value],
-) -> Iterator[Loaded]:
+    stored: Mapping[str, LazyValue],
+) -> Iterator[LibraryLoad]:
     """Calls `kind.from_pretrained(folder, **options)`, where `stored` stands for the weights."""
     recording, taken = Recording(source), set[str]()
 
@@ -155,23 +155,24 @@ def load_on_placeholders(
         return {name: recording.placeholder(stored[name]) for name in sorted(names)}
 
     is_transformers = library_of(kind) == "transformers"
-    feeding = _feeding_transformers if is_transformers else _feeding_diffusers
+    patching = _patching_transformers if is_transformers else _patching_diffusers
     try:
         with (
-            _one_at_a_time,
-            feeding(folder, take),
+            _loading_lock,
+            patching(folder, take),
             recording.allowing_subclasses(),
             recording.running(),
         ):
             model, report = kind.from_pretrained(str(folder), output_loading_info=True, **options)
         if not taken:
             raise MismatchError(f"{kind.__name__} did not read the weights of {source.describe()}")
-        yield Loaded(model, recording, set(report["missing_keys"]), [*report["unexpected_keys"]])
+        missing, unexpected = set(report["missing_keys"]), list(report["unexpected_keys"])
+        yield LibraryLoad(model, recording, missing, unexpected)
     finally:
         recording.close()
 
 
-def own_tensors(model: Module) -> Iterator[tuple[str, Module, str, torch.Tensor]]:
+def named_tensors(model: Module) -> Iterator[tuple[str, Module, str, torch.Tensor]]:
     """Each parameter and buffer under each of its names, with its module and its attribute."""
     for path, module in model.named_modules(remove_duplicate=False):
         for leaf, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):

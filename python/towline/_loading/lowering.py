@@ -8,20 +8,21 @@ from torch.utils._pytree import tree_map_only
 
 from .. import _core
 from .._common.errors import InvalidArgumentError
-from .values import Cast, Constant, Join, Read, Result, Step, Value, aten, is_plannable, narrow
+from . import values
+from .values import Cast, Constant, Join, LazyValue, OpCall, OpResult, Read, aten
 
 # Two tensors are compared in pieces of about this many elements, to bound the memory.
 _COMPARED_AT_ONCE = 1 << 22
 
 
-def stored_values(source: _core.Source) -> dict[str, Value]:
+def stored_values(source: _core.Source) -> dict[str, LazyValue]:
     return {
         name: Read(getattr(torch, dtype), shape, name, address, strides)
         for name, dtype, shape, strides, address in source.entries()
     }
 
 
-def to_excerpt(value: Value) -> _core.Excerpt:
+def to_excerpt(value: LazyValue) -> _core.Excerpt:
     if isinstance(value, Join):
         return _core.Excerpt.join(list(map(to_excerpt, value.parts)), value.dim, False)
     assert isinstance(value, Read)
@@ -32,33 +33,34 @@ def to_excerpt(value: Value) -> _core.Excerpt:
 class _FormulaWriter:
     def __init__(self) -> None:
         self.formula = _core.Formula()
-        self._variables: dict[Value, torch.Tensor] = {}
-        self._results: dict[Step, list[torch.Tensor]] = {}
+        self._variables: dict[LazyValue, torch.Tensor] = {}
+        self._results: dict[OpCall, list[torch.Tensor]] = {}
 
-    def variable(self, value: Value) -> torch.Tensor:
+    def variable(self, value: LazyValue) -> torch.Tensor:
         if value not in self._variables:
             self._variables[value] = self._define(value)
         return self._variables[value]
 
-    def _define(self, value: Value) -> torch.Tensor:
+    def _define(self, value: LazyValue) -> torch.Tensor:
         if isinstance(value, Constant):
             return _values_of(value)
-        if isinstance(value, Result):
+        if isinstance(value, OpResult):
             variable = self._run(value.step)[value.index]
         elif isinstance(value, Cast):
-            [variable] = self._run(Step(aten._to_copy.default, (value.of,), {"dtype": value.dtype}))
-        elif isinstance(value, Join) and not is_plannable(value):
-            [variable] = self._run(Step(aten.cat.default, (value.parts, value.dim), {}))
+            cast = OpCall(aten._to_copy.default, (value.of,), {"dtype": value.dtype})
+            [variable] = self._run(cast)
+        elif isinstance(value, Join) and not values.is_plannable(value):
+            [variable] = self._run(OpCall(aten.cat.default, (value.parts, value.dim), {}))
         else:
             variable = torch.empty(0, device="meta")
         variable.data = torch.empty(value.shape, dtype=value.dtype, device="meta")
-        if is_plannable(value):
+        if values.is_plannable(value):
             self.formula.add_input(variable, to_excerpt(value))
         return variable
 
-    def _run(self, step: Step) -> list[torch.Tensor]:
+    def _run(self, step: OpCall) -> list[torch.Tensor]:
         if step not in self._results:
-            given, named = tree_map_only(Value, self.variable, (step.arguments, step.keywords))
+            given, named = tree_map_only(LazyValue, self.variable, (step.arguments, step.keywords))
             self._results[step] = [torch.empty(0, device="meta") for _ in range(step.results)]
             schema = step.operator._schema
             self.formula.add_step(
@@ -75,7 +77,7 @@ def _values_of(value: Constant) -> torch.Tensor:
     return value.tensor.detach().clone() if value.may_change else value.tensor
 
 
-def to_formula(value: Value) -> _core.Formula:
+def to_formula(value: LazyValue) -> _core.Formula:
     writer = _FormulaWriter()
     # The engine makes the last cast as it writes the result, with no copy in between.
     uncast = value.of if isinstance(value, Cast) else value
@@ -83,12 +85,12 @@ def to_formula(value: Value) -> _core.Formula:
     return writer.formula
 
 
-def evaluate(source: _core.Source, values: Any) -> Any:
+def evaluate(source: _core.Source, tree: Any) -> Any:
     """`values`, with a real tensor on the CPU in place of each value in it."""
-    return tree_map_only(Value, lambda value: _core.evaluate(source, to_formula(value)), values)
+    return tree_map_only(LazyValue, lambda value: _core.evaluate(source, to_formula(value)), tree)
 
 
-def is_same(first: Value, second: Value) -> bool:
+def is_same(first: LazyValue, second: LazyValue) -> bool:
     """Whether they are the very same bytes of the source, which can be told without reading it."""
     if first.dtype != second.dtype or first.shape != second.shape:
         return False
@@ -100,7 +102,7 @@ def is_same(first: Value, second: Value) -> bool:
     return first is second
 
 
-def are_equal(source: _core.Source, first: Value, second: Value) -> bool:
+def are_equal(source: _core.Source, first: LazyValue, second: LazyValue) -> bool:
     """As `torch.equal`. It stops reading at the first difference."""
     if first.shape != second.shape:
         return False
@@ -111,7 +113,7 @@ def are_equal(source: _core.Source, first: Value, second: Value) -> bool:
     rows = max(1, _COMPARED_AT_ONCE // math.prod(first.shape[1:]))
     for start in range(0, first.shape[0], rows):
         length = min(rows, first.shape[0] - start)
-        pieces = [narrow(each, 0, start, length) for each in (first, second)]
+        pieces = [values.narrow(each, 0, start, length) for each in (first, second)]
         if not torch.equal(*evaluate(source, pieces)):
             return False
     return True

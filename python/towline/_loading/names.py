@@ -51,7 +51,7 @@ def innermost(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
-class Names:
+class ModelNames:
     """A model's names. A name is *bare* when it has none of the wrappers' parts."""
 
     def __init__(self, model: torch.nn.Module, tensors: Iterable[str]) -> None:
@@ -131,8 +131,5 @@ class Names:
         lead = f"{self.prefix}."
         other = bare.removeprefix(lead) if bare.startswith(lead) else lead + bare
         keys = [key_of(self._translate(each, self._paths)) for each in (bare, other)]
-        return (
-            keys[1]
-            if self.prefix and keys[0] not in self._keys and keys[1] in self._keys
-            else keys[0]
-        )
+        takes_other = self.prefix and keys[0] not in self._keys and keys[1] in self._keys
+        return keys[1] if takes_other else keys[0]

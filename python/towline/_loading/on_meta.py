@@ -8,12 +8,12 @@ import torch
 from .. import _core
 from .._storage.views import dense_like
 from .._storage.wrappers import is_wrapper, rewrap, unwrap
-from .libraries import Loaded, own_tensors
+from .libraries import LibraryLoad, named_tensors
 from .lowering import evaluate
 from .placeholders import Placeholder
 from .state_dict import has_extra_state
 
-_OURS = ("_storage", "_meta", "_is_param")
+_INTERNAL = ("_storage", "_meta", "_is_param")
 # bitsandbytes keeps a weight's scales this many attributes away from its module.
 _DEEPEST = 6
 
@@ -26,10 +26,10 @@ def _tensors_within(holder: Any, seen: set[int], depth: int = 0) -> Iterator[tup
     seen.add(id(holder))
     for key, item in list(items.items() if isinstance(items, dict) else enumerate(items)):
         if isinstance(item, torch.Tensor):
-            if key not in _OURS:
+            if key not in _INTERNAL:
                 yield items, key
                 yield from _tensors_within(item, seen, depth + 1)
-        elif _may_hold_tensors(item) and key not in _OURS:
+        elif _may_hold_tensors(item) and key not in _INTERNAL:
             yield from _tensors_within(item, seen, depth + 1)
 
 
@@ -43,11 +43,11 @@ def _may_hold_tensors(item: object) -> bool:
 class LoadedTensors:
     """The placeholders in a model that a library has loaded."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LibraryLoad) -> None:
         self._model, self._recording = loaded.model, loaded.recording
         self._saved = [
             (name, module, leaf, tensor)
-            for name, module, leaf, tensor in own_tensors(loaded.model)
+            for name, module, leaf, tensor in named_tensors(loaded.model)
             if leaf not in module._non_persistent_buffers_set
         ]
         plain = unwrap({name: tensor for name, _, _, tensor in self._saved})
@@ -76,9 +76,8 @@ class LoadedTensors:
     def find_derived(self) -> str | None:
         """A module that keeps values of the source outside its state dict, if any does."""
         for path, _, _, other in self._others:
-            if self._base_of(other) is None and not has_extra_state(
-                self._model.get_submodule(path)
-            ):
+            module = self._model.get_submodule(path)
+            if self._base_of(other) is None and not has_extra_state(module):
                 return path
         return None
 
@@ -93,7 +92,7 @@ class LoadedTensors:
         for name, module, leaf, tensor in self._saved:
             if (new := self._on_meta(name, tensor)) is not tensor:
                 vars(new).update(
-                    {k: v for k, v in vars(tensor).items() if k not in _OURS} | vars(new)
+                    {k: v for k, v in vars(tensor).items() if k not in _INTERNAL} | vars(new)
                 )
                 setattr(module, leaf, new)
 

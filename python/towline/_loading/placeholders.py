@@ -17,21 +17,21 @@ from .._common.errors import InvalidArgumentError
 from .._storage.views import byte_range, dense_like, is_dense, meta_like
 from . import values
 from .lowering import are_equal, evaluate
-from .values import Result, Step, Value, aten
+from .values import LazyValue, OpCall, OpResult, aten
 
 _CPU = torch.device("cpu")
 # As `.data` does, these give a way to write to a tensor that leaves its version count alone.
 _UNCOUNTED = ("numpy", "__array__", "data_ptr", "untyped_storage")
 # Asks a source again what the loader asked, and says whether the answer is the same.
-Question = Callable[[_core.Source], bool]
+ValueCheck = Callable[[_core.Source], bool]
 
 
 @dataclass(eq=False)
-class _Storage:
+class _LazyStorage:
     """What a placeholder and its views hold: `value`, laid out densely with `strides`."""
 
     recording: "Recording"
-    value: Value
+    value: LazyValue
     strides: values.Dims
     # It is also seen as another dtype, and such a view would miss a write.
     is_sealed: bool = False
@@ -41,7 +41,7 @@ class Placeholder(torch.Tensor):
     """Has a dtype, a shape and strides. If it outlives its recording, each use reads the source."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _storage: _Storage
+    _storage: _LazyStorage
     # Where it lies in that storage.
     _meta: torch.Tensor
 
@@ -64,12 +64,14 @@ class Placeholder(torch.Tensor):
             return cls(first._storage, first._meta, first.device)
         first = next(each for each in tree_leaves((arguments, keywords)) if isinstance(each, cls))
         with torch._C.DisableTorchFunction():
-            return first._storage.recording.note(operator, arguments, keywords or {}, first.device)
+            return first._storage.recording.record(
+                operator, arguments, keywords or {}, first.device
+            )
 
-    def value(self) -> Value:
+    def value(self) -> LazyValue:
         return values.view_of(self._storage.value, self._storage.strides, self._meta)
 
-    def assign(self, new: Value) -> None:
+    def assign(self, new: LazyValue) -> None:
         storage = self._storage
         if storage.is_sealed:
             raise InvalidArgumentError(
@@ -96,10 +98,10 @@ class Placeholder(torch.Tensor):
         self._storage, self._meta = other._storage, other._meta
 
     def tolist(self) -> Any:
-        return self._storage.recording.reveal(self).tolist()
+        return self._storage.recording.materialize(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self._storage.recording.reveal(self).numpy()
+        array = self._storage.recording.materialize(self).numpy()
         array.flags.writeable = False  # It is a copy, so a write would be lost.
         return array
 
@@ -117,11 +119,11 @@ class Recording:
 
     def __init__(self, source: _core.Source) -> None:
         self._source = source
-        self.questions: list[Question] = []
+        self.value_checks: list[ValueCheck] = []
         self._is_open = True
         # Real tensors whose changes are only noted: by their identity, and by their storage.
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._by_storage: dict[int, list[tuple[torch.Tensor, _Storage]]] = {}
+        self._by_storage: dict[int, list[tuple[torch.Tensor, _LazyStorage]]] = {}
         # The loader has made these empty or zero, so their memory need not be kept.
         self._blank: MutableMapping[torch.Tensor, None] = WeakIdKeyDictionary()
 
@@ -155,13 +157,13 @@ class Recording:
         self._stand_ins.clear()
         self._by_storage.clear()
 
-    def placeholder(self, value: Value, like: Any = None, device: Any = _CPU) -> Placeholder:
+    def placeholder(self, value: LazyValue, like: Any = None, device: Any = _CPU) -> Placeholder:
         """A new tensor that holds `value`. It is row-major, or has the strides of `like`."""
         meta = torch.empty(value.shape, dtype=value.dtype, device="meta") if like is None else like
-        made: Placeholder = Placeholder(_Storage(self, value, meta.stride()), meta, device)
+        made: Placeholder = Placeholder(_LazyStorage(self, value, meta.stride()), meta, device)
         return made
 
-    def shield(self, real: torch.Tensor, value: Value) -> Placeholder:
+    def make_stand_in(self, real: torch.Tensor, value: LazyValue) -> Placeholder:
         """Gives `real`, and every view of it, a stand-in that holds `value`."""
         device = _CPU if real.is_meta else real.device
         stand_in = self.placeholder(value, dense_like(real), device)
@@ -199,44 +201,45 @@ class Recording:
         if not isinstance(found, Placeholder):
             base = tensor if tensor._base is None else tensor._base
             is_blank = base in self._blank and base._version == 0
-            self.shield(base, values.zeros(base.dtype, base.shape) if is_blank else _copy(base))
+            value = values.zeros(base.dtype, base.shape) if is_blank else _copy(base)
+            self.make_stand_in(base, value)
             found = self.stand_in(tensor)
         if not isinstance(found, Placeholder):
             raise InvalidArgumentError("the model's loader writes to a view of a tensor with gaps")
         return found
 
-    def shielded(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def stand_ins(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each real tensor that has a stand-in, with that."""
         return list(self._stand_ins.values())
 
-    def value_of(self, tensor: torch.Tensor) -> Value:
+    def value_of(self, tensor: torch.Tensor) -> LazyValue:
         found = self.stand_in(tensor)
         return found.value() if isinstance(found, Placeholder) else _copy(found)
 
-    def reveal(self, tensor: Placeholder) -> torch.Tensor:
+    def materialize(self, tensor: Placeholder) -> torch.Tensor:
         with torch._C.DisableTorchFunction():
-            shown: torch.Tensor = self._ask(torch.clone, (tensor,), {})
+            shown: torch.Tensor = self._run_on_values(torch.clone, (tensor,), {})
         return shown
 
-    def note(self, operator: Any, arguments: Any, keywords: Any, device: torch.device) -> Any:
+    def record(self, operator: Any, arguments: Any, keywords: Any, device: torch.device) -> Any:
         """Takes the place of a call of `operator`."""
         if operator is aten.equal.default:
             pair = [self.value_of(each) for each in arguments]
             equal = are_equal(self._source, *pair)
-            self.questions.append(lambda source: are_equal(source, *pair) == equal)
+            self.value_checks.append(lambda source: are_equal(source, *pair) == equal)
             return equal
         if operator._schema.is_mutable:
-            return self._note_write(operator, arguments, keywords)
+            return self._record_write(operator, arguments, keywords)
         if not self._is_open or torch.Tag.nondeterministic_seeded in operator.tags:
-            return self._ask(operator, arguments, keywords)
+            return self._run_on_values(operator, arguments, keywords)
         try:
             results = _on_meta(operator, arguments, keywords)
         except RuntimeError:
             # The operator needs values, as `item` does. A call that is wrong fails with them too.
-            return self._ask(operator, arguments, keywords)
-        return self._note_results(operator, arguments, keywords, results, device)
+            return self._run_on_values(operator, arguments, keywords)
+        return self._record_results(operator, arguments, keywords, results, device)
 
-    def _note_results(
+    def _record_results(
         self, operator: Any, arguments: Any, keywords: Any, results: Any, device: torch.device
     ) -> Any:
         metas = [each for each in tree_leaves(results) if isinstance(each, torch.Tensor)]
@@ -253,32 +256,32 @@ class Recording:
                     torch.Tensor, lambda meta: Placeholder(first._storage, meta, device), results
                 )
             dense = values.call(aten.contiguous.default, first.shape, first.value())
-            step = Step(operator, (dense, *arguments[1:]), keywords)
+            step = OpCall(operator, (dense, *arguments[1:]), keywords)
             other = self.placeholder(
-                Result(results.dtype, tuple(results.shape), step), None, device
+                OpResult(results.dtype, tuple(results.shape), step), None, device
             )
             first._storage.is_sealed = other._storage.is_sealed = True
             return other
         given, named = tree_map_only(torch.Tensor, self.value_of, (arguments, keywords))
         if simple := _simplified(operator, given, results):
             return self.placeholder(simple, results, device)
-        step = Step(operator, tuple(given), named, len(metas))
+        step = OpCall(operator, tuple(given), named, len(metas))
         indices = iter(range(len(metas)))
 
         def result(meta: torch.Tensor) -> Placeholder:
-            value = Result(meta.dtype, tuple(meta.shape), step, next(indices))
+            value = OpResult(meta.dtype, tuple(meta.shape), step, next(indices))
             return self.placeholder(value, dense_like(meta), device)
 
         return tree_map_only(torch.Tensor, result, results)
 
-    def _note_write(self, operator: Any, arguments: Any, keywords: Any) -> Any:
+    def _record_write(self, operator: Any, arguments: Any, keywords: Any) -> Any:
         schema = operator._schema
         given = dict(zip((each.name for each in schema.arguments), arguments, strict=False))
         given |= keywords
         written = [each.name for each in schema.arguments if each.is_write]
         target = given[written[0]]
         if not self._is_open and not isinstance(target, Placeholder):
-            shown = tree_map_only(Placeholder, self.reveal, (arguments, keywords))
+            shown = tree_map_only(Placeholder, self.materialize, (arguments, keywords))
             return operator(*shown[0], **shown[1])
         if operator is aten.resize_.default and list(target.shape) == list(given["size"]):
             return target  # PyTorch's observers do this to every buffer that they load.
@@ -297,13 +300,13 @@ class Recording:
             return target
         given = tree_map_only(torch.Tensor, self.value_of, given)
         given[written[0]] = values.call(aten.clone.default, shape, stand_in.value())
-        new = Result(target.dtype, shape, Step(operator, (), given))
+        new = OpResult(target.dtype, shape, OpCall(operator, (), given))
         if torch.Tag.nondeterministic_seeded in operator.tags:  # Each fetch would draw anew.
             new = values.constant(evaluate(self._source, new))
         stand_in.assign(new)
         return target
 
-    def _ask(self, operator: Any, arguments: Any, keywords: Any) -> Any:
+    def _run_on_values(self, operator: Any, arguments: Any, keywords: Any) -> Any:
         """Calls `operator` on real values."""
         given = tree_map_only(torch.Tensor, self.value_of, (arguments, keywords))
 
@@ -314,11 +317,11 @@ class Recording:
         first = answer(self._source)
         if self._is_open:
             kept = tree_map_only(torch.Tensor, torch.clone, first)
-            self.questions.append(lambda source: _are_same_answers(answer(source), kept))
+            self.value_checks.append(lambda source: _are_same_answers(answer(source), kept))
         return first
 
 
-def _copy(tensor: torch.Tensor) -> Value:
+def _copy(tensor: torch.Tensor) -> LazyValue:
     return values.constant(tensor.detach().clone())
 
 
@@ -335,7 +338,7 @@ def _on_meta(operator: Any, arguments: Any, keywords: Any) -> Any:
     return operator(*given, **(named | {"device": "meta"} if "device" in named else named))
 
 
-def _simplified(operator: Any, given: Any, result: Any) -> Value | None:
+def _simplified(operator: Any, given: Any, result: Any) -> LazyValue | None:
     """The result, if the operator only moves or casts its arguments' elements."""
     if operator in (aten._to_copy.default, aten.clone.default):
         return values.cast(given[0], result.dtype)

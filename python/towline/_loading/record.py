@@ -18,12 +18,12 @@ from .._storage.wrappers import is_dtensor, is_wrapper, unwrap
 from . import values
 from .configs import check_config
 from .conversions import Conversion, ModelMustPause, convert, loader_call
-from .libraries import is_library_model, own_tensors
+from .libraries import is_library_model, named_tensors
 from .lowering import stored_values, to_excerpt, to_formula
-from .names import Names, innermost, key_of
-from .state_dict import Effect, Outcome, has_own_loader, record_load_state_dict
-from .ties import find_ties, settle_tie
-from .values import Box, Cast, Read, Value
+from .names import ModelNames, innermost, key_of
+from .state_dict import Effect, StateDictOutcome, StateDictRecorder, has_own_loader
+from .ties import find_ties, resolve_tie
+from .values import Cast, IndexBox, LazyValue, Read
 
 _log = logging.getLogger("towline")
 # The unused tensors that were last logged for each model, so that a reload does not repeat them.
@@ -31,7 +31,7 @@ _logged: "weakref.WeakKeyDictionary[Module, list[str]]" = weakref.WeakKeyDiction
 
 
 @dataclass(frozen=True)
-class Rules:
+class LoadRules:
     """How a model is to be loaded."""
 
     cast: bool = False
@@ -41,7 +41,7 @@ class Rules:
     skip: Sequence[str] = ()
     # Whether the caller fills the tensor of that name by slices or by a transform. It then gets its
     # namesake as it is stored, whatever its shape.
-    is_by_hand: Callable[[str], bool] = lambda _: False
+    is_caller_filled: Callable[[str], bool] = lambda _: False
     # The tensors' dtypes at set-up. One that has been cast since gets its values cast too.
     dtypes: Mapping[str, torch.dtype] | None = None
     # Whether the model is its library's own result, which needs no `load_state_dict` after that.
@@ -54,7 +54,7 @@ class Rules:
     metadata: object = None
 
 
-class Record:
+class LoadRecord:
     """Moves no tensor, and reads only what the loader asks about.
 
     With `undoing` it may untie and recast the model's tensors, and puts there how to undo that.
@@ -65,17 +65,17 @@ class Record:
         self,
         model: Module,
         source: _core.Source,
-        rules: Rules,
-        undoing: contextlib.ExitStack | None = None,
+        rules: LoadRules,
+        rollback: contextlib.ExitStack | None = None,
         parameters: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
         self._model, self._source, self._rules = model, source, rules
-        self._parameters, self._undoing = parameters, undoing
+        self._parameters, self._rollback = parameters, rollback
         self._has_own_loader = not rules.is_fresh and has_own_loader(model)
         if rules.is_running and self._has_own_loader:
             raise ModelMustPause  # Its hooks may change its attributes for a moment.
         self._find_tensors()
-        self._names = Names(model, self._tensors)
+        self._names = ModelNames(model, self._tensors)
         self._stored = stored_values(source)
         self._by_name = self._names.match(self._stored)
         self._conversion: Conversion | None = None
@@ -84,7 +84,7 @@ class Record:
         self._given_adapters = set(map(self._names.adapter_of, given))
 
         state = self._convert()
-        untied = [self._settle(names, state) for names in self._ties]
+        untied = [self._resolve_tie(names, state) for names in self._ties]
         if any(untied):
             self._find_tensors()
         outcome = self._load(state)
@@ -92,7 +92,7 @@ class Record:
         self.values = outcome.values
         self.kept: set[str] = set()
         self._effects = outcome.effects
-        self._account_for_the_rest(outcome)
+        self._resolve_unwritten(outcome)
         self._check_unused(outcome)
 
     def _find_tensors(self) -> None:
@@ -107,7 +107,7 @@ class Record:
             else:
                 self._tensors.update(unwrap({name: tensor}))
         self._ties = find_ties(self._tensors)
-        self._by_hand = self.tied_to(filter(self._rules.is_by_hand, self._tensors))
+        self._caller_filled = self.tied_to(filter(self._rules.is_caller_filled, self._tensors))
 
     def _is_skipped(self, name: str) -> bool:
         return any(f".{pattern}." in f".{name}." for pattern in self._rules.skip)
@@ -117,7 +117,7 @@ class Record:
         adapter = self._names.adapter_of(name)
         return adapter is not None and adapter not in self._given_adapters
 
-    def _lacks_any(self, state: Mapping[str, Value], *, or_differs: bool) -> bool:
+    def _lacks_any(self, state: Mapping[str, LazyValue], *, or_differs: bool) -> bool:
         """Whether copying by name would leave a tensor without values."""
 
         def fits(name: str) -> bool:
@@ -126,13 +126,15 @@ class Record:
                 return self._is_skipped(name) or self._is_own_adapter(name)
             return not or_differs or value.shape == self._tensors[name].shape
 
-        lacking = {name for name in self._tensors if name not in self._by_hand and not fits(name)}
+        lacking = {
+            name for name in self._tensors if name not in self._caller_filled and not fits(name)
+        }
         for names in self._ties:
             if not lacking.issuperset(names):
                 lacking.difference_update(names)
         return bool(lacking)
 
-    def _convert(self) -> dict[str, Value]:
+    def _convert(self) -> dict[str, LazyValue]:
         """The state dict to load: as the model's library converts it, if that is called for."""
         inner, by_name = innermost(self._model), dict(self._by_name)
         if not is_library_model(inner):
@@ -146,7 +148,7 @@ class Record:
             self._rules.is_fresh
             or self._lacks_any(by_name, or_differs=True)
             or by_name.keys() - map(key_of, self._tensors)
-            or (not self._by_hand and is_checkpoint)
+            or (not self._caller_filled and is_checkpoint)
         ):
             return by_name
         # A model that has values is loaded in the default dtype, so that it need not pause.
@@ -163,46 +165,46 @@ class Record:
                 "(make the model anew with towline.from_pretrained)"
             )
         self._conversion = conversion
-        if self._undoing is not None and call is None:
-            _match_library(inner, conversion, dtype, self._undoing)
+        if self._rollback is not None and call is None:
+            _match_library(inner, conversion, dtype, self._rollback)
         # The rest is for tensors, hooks and extra state that the library knows nothing of.
         refused = [*conversion.missing, *(conversion.defaults if self._rules.is_fresh else ())]
         missing = self._names.match(dict.fromkeys(refused))
         rest = {key: value for key, value in by_name.items() if key not in missing}
         return rest | self._names.match(conversion.values)
 
-    def _settle(self, names: list[str], state: dict[str, Value]) -> bool:
+    def _resolve_tie(self, names: list[str], state: dict[str, LazyValue]) -> bool:
         wanted = [name for name in names if not self._is_skipped(name)]
-        return settle_tie(self._model, wanted, state, self._source, self._undoing)
+        return resolve_tie(self._model, wanted, state, self._source, self._rollback)
 
-    def _load(self, state: dict[str, Value]) -> Outcome:
+    def _load(self, state: dict[str, LazyValue]) -> StateDictOutcome:
         if self._has_own_loader or (
             not self._rules.is_fresh and self._lacks_any(state, or_differs=False)
         ):
-            unread = self._by_hand | set(filter(self._is_skipped, self._tensors))
-            return record_load_state_dict(
-                self._model, self._source, state, self._tensors, unread, self._rules.metadata
-            )
+            unread = self._caller_filled | set(filter(self._is_skipped, self._tensors))
+            recorder = StateDictRecorder(self._model, self._source, self._tensors, unread)
+            return recorder.run(dict(state), self._rules.metadata)
         # `load_state_dict` would only copy by name, and doing that here is far quicker.
-        outcome, keys = Outcome(), set()
+        outcome, keys = StateDictOutcome(), set()
         for name, tensor in self._tensors.items():
             keys.add(key := key_of(name))
             if (value := state.get(key)) is None:
                 outcome.missing.add(key)
-            elif name not in self._by_hand:
-                is_scalar = tensor.dim() == 0 and value.shape == (1,)
-                outcome.values[name] = values.cut(value, Box((0,), (), ())) if is_scalar else value
+            elif name not in self._caller_filled:
+                if tensor.dim() == 0 and value.shape == (1,):
+                    value = values.cut(value, IndexBox((0,), (), ()))
+                outcome.values[name] = value
         outcome.unexpected = [key for key in state if key not in keys]
         return outcome
 
-    def _account_for_the_rest(self, outcome: Outcome) -> None:
+    def _resolve_unwritten(self, outcome: StateDictOutcome) -> None:
         for names in self._ties:
             if found := [self.values[name] for name in names if name in self.values]:
                 self.values.update(dict.fromkeys(names, found[0]))
         defaults = self._names.match(self._conversion.defaults) if self._conversion else {}
         for name, tensor in self._tensors.items():
             key = key_of(name)
-            if name in self.values or name in self._by_hand or self._is_skipped(name):
+            if name in self.values or name in self._caller_filled or self._is_skipped(name):
                 continue
             # A part of a tensor subclass is missing if the whole is.
             is_missing = key in outcome.missing or key.rpartition(".")[0] in outcome.missing
@@ -242,7 +244,7 @@ class Record:
             "the model's loader takes"
         )
 
-    def _check_unused(self, outcome: Outcome) -> None:
+    def _check_unused(self, outcome: StateDictOutcome) -> None:
         unused = outcome.unexpected
         if conversion := self._conversion:
             # What the library neither converted nor reported, it knows to ignore.
@@ -269,15 +271,15 @@ class Record:
         given = set(names)
         return given.union(*(tie for tie in self._ties if given.intersection(tie)))
 
-    def namesake(self, name: str) -> str:
+    def stored_name(self, name: str) -> str:
         """The name under which the source stores the model's tensor `name`."""
         value = self._by_name.get(key_of(name))
         return value.name if isinstance(value, Read) else name
 
-    def value_for(self, name: str, dtype: torch.dtype) -> Value | None:
+    def value_for(self, name: str, dtype: torch.dtype) -> LazyValue | None:
         """In `dtype` if it may be cast. Otherwise the engine finds any mismatch, and names it."""
         value = self.values.get(name)
-        if value is None and name in self._by_hand:
+        if value is None and name in self._caller_filled:
             return self._by_name.get(key_of(name))
         if isinstance(value, Cast) and value.implicit:
             value = value.of
@@ -289,21 +291,21 @@ class Record:
         tensors: Mapping[str, torch.Tensor],
         positions: Positions | None = None,
         but: Container[str] = (),
-    ) -> _core.Record:
+    ) -> _core.LoweredRecord:
         """The engine's form of it for `tensors`, of which those with `positions` are shards."""
         wanted = {}
         for name, tensor in tensors.items():
             if name not in but and (value := self.value_for(name, tensor.dtype)) is not None:
                 if positions and name in positions and not values.is_plannable(value):
                     origin, whole = positions[name]
-                    is_whole = list(value.shape) == whole
-                    value = values.cut(value, Box.at(origin, tensor.shape)) if is_whole else value
+                    if list(value.shape) == whole:
+                        value = values.cut(value, IndexBox.at(origin, tensor.shape))
                 wanted[name] = value
         return lower(wanted)
 
     def prepare_effects(self) -> Effect:
         """Reads what the loader leaves beside the tensors. The result gives it to the model."""
-        prepared = [] if self._by_hand else [effect() for effect in self._effects]
+        prepared = [] if self._caller_filled else [effect() for effect in self._effects]
 
         def apply() -> None:
             # They may read the tensors that were filled by hand, which are only now loaded.
@@ -313,8 +315,8 @@ class Record:
         return apply
 
 
-def lower(wanted: Mapping[str, Value]) -> _core.Record:
-    record = _core.Record()
+def lower(wanted: Mapping[str, LazyValue]) -> _core.LoweredRecord:
+    record = _core.LoweredRecord()
     for name, value in wanted.items():
         if not values.is_plannable(value):
             record.add_formula(name, to_formula(value))
@@ -324,19 +326,19 @@ def lower(wanted: Mapping[str, Value]) -> _core.Record:
 
 
 def _match_library(
-    model: Module, conversion: Conversion, dtype: torch.dtype, undoing: contextlib.ExitStack
+    model: Module, conversion: Conversion, dtype: torch.dtype, rollback: contextlib.ExitStack
 ) -> None:
     """Makes a model that was built on `meta` like its library's, where building cannot.
 
     A library keeps some modules in float32, and computes buffers that a cast of the model rounds.
     """
-    tensors = list(own_tensors(model))
+    tensors = list(named_tensors(model))
     is_on_meta = any(tensor.is_meta for *_, tensor in tensors)
     for name, module, leaf, tensor in tensors:
         if name in conversion.in_float32 and tensor.is_meta and tensor.dtype == dtype:
-            undoing.callback(setattr, tensor, "data", tensor.data)
+            rollback.callback(setattr, tensor, "data", tensor.data)
             tensor.data = tensor.data.float()
         own = conversion.unsaved.get(name)
         if own is not None and is_on_meta and (tensor.is_meta or tensor.dtype != own.dtype):
-            undoing.callback(setattr, module, leaf, tensor)
+            rollback.callback(setattr, module, leaf, tensor)
             setattr(module, leaf, own.clone() if tensor.is_meta else own.to(tensor.device))

@@ -20,7 +20,7 @@ from . import values
 from .lowering import to_formula
 from .names import key_of
 from .placeholders import Placeholder, Recording
-from .values import Value
+from .values import LazyValue
 
 _HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 # These hooks look after memory and change no value. They would not work on placeholders.
@@ -38,18 +38,18 @@ Effect = Callable[[], object]
 
 
 @dataclass
-class Outcome:
+class StateDictOutcome:
     """What `load_state_dict` would do."""
 
     # By the model's names, for the tensors that it would write.
-    values: dict[str, Value] = field(default_factory=dict)
+    values: dict[str, LazyValue] = field(default_factory=dict)
     missing: set[str] = field(default_factory=set)
     unexpected: list[str] = field(default_factory=list)
     # Each reads what it needs from the source, and gives a change to make beside the tensors.
     effects: list[Callable[[], Effect]] = field(default_factory=list)
 
 
-def _home_of(code: Any) -> str:
+def _module_of(code: Any) -> str:
     """The module that defines a hook or a method."""
     code = getattr(code, "hook", code)
     return f"{getattr(getattr(code, 'func', code), '__module__', '')}."
@@ -66,7 +66,7 @@ def has_own_loader(model: Module) -> bool:
         code += [module._load_from_state_dict, type(module).set_extra_state]
         for hooks in _HOOKS:
             code += getattr(module, hooks).values()
-    return not all(_home_of(each).startswith(_PLAIN) for each in code)
+    return not all(_module_of(each).startswith(_PLAIN) for each in code)
 
 
 def _attributes_of(module: Module) -> list[Any]:
@@ -96,26 +96,27 @@ def _apply(container: Any, before: Any, after: Any) -> None:
         container.update(after)
 
 
-class _Run:
-    """One call of `load_state_dict`. See `record_load_state_dict`."""
+class StateDictRecorder:
+    """Records one call of `load_state_dict`."""
 
     def __init__(
         self,
         model: Module,
         source: _core.Source,
         tensors: Mapping[str, torch.Tensor],
-        by_hand: Set[str],
+        caller_filled: Set[str],
     ) -> None:
-        self._model, self._source, self._tensors, self._by_hand = model, source, tensors, by_hand
+        self._model, self._source = model, source
+        self._tensors, self._caller_filled = tensors, caller_filled
         self._recording = Recording(source)
-        self._outcome = Outcome()
-        self._before: dict[int, Value] = {}
+        self._outcome = StateDictOutcome()
+        self._before: dict[int, LazyValue] = {}
         self._extra_states: list[tuple[Module, Any]] = []
 
-    def run(self, state: dict[str, Value], metadata: object) -> Outcome:
+    def run(self, state: dict[str, LazyValue], metadata: object) -> StateDictOutcome:
         recording, outcome = self._recording, self._outcome
         try:
-            self._shield_tensors(state)
+            self._make_stand_ins(state)
             given: Any = OrderedDict((k, recording.placeholder(v)) for k, v in state.items())
             given._metadata = metadata
             # An override of `load_state_dict` need not return what PyTorch's reports.
@@ -139,28 +140,30 @@ class _Run:
             recording.close()
         return outcome
 
-    def _shield(self, tensor: torch.Tensor, may_change: bool = True) -> Placeholder:
+    def _stand_in_for(self, tensor: torch.Tensor, may_change: bool = True) -> Placeholder:
         known = self._recording.stand_in(tensor) if id(tensor) in self._before else None
         if isinstance(known, Placeholder):
             return known
         value = self._before[id(tensor)] = values.constant(tensor, may_change)
         if not is_dtensor(tensor):
-            return self._recording.shield(tensor, value)
+            return self._recording.make_stand_in(tensor, value)
         self._recording.replace(tensor, stand_in := self._recording.placeholder(value))
         return stand_in
 
-    def _shield_tensors(self, state: dict[str, Value]) -> None:
+    def _make_stand_ins(self, state: dict[str, LazyValue]) -> None:
         """Takes out of `state` the keys that `load_state_dict` would not understand."""
         for name, tensor in self._tensors.items():
             # What is loaded by hand is read only afterwards, and so with its new values.
-            self._shield(tensor, may_change=name not in self._by_hand)
-            if name in self._by_hand:
+            self._stand_in_for(tensor, may_change=name not in self._caller_filled)
+            if name in self._caller_filled:
                 state.pop(key_of(name), None)
         named = self._model.named_parameters(remove_duplicate=False)
         for name, tensor in itertools.chain(named, self._model.named_buffers()):
             if not is_wrapper(tensor) or self._tensors.get(name) is tensor:
                 continue
-            parts = {part: self._shield(inner) for part, inner in unwrap({name: tensor}).items()}
+            parts = {
+                part: self._stand_in_for(inner) for part, inner in unwrap({name: tensor}).items()
+            }
             whole = parts[name] if is_dtensor(tensor) and name in parts else None
             self._recording.replace(tensor, rewrap(name, tensor, parts) if whole is None else whole)
             for part, stand_in in parts.items():
@@ -171,26 +174,26 @@ class _Run:
             held = itertools.chain(vars(module).values(), module._buffers.values())
             for tensor in (each for each in held if type(each) is torch.Tensor):
                 if _core.storage_id(tensor) and self._recording.stand_in(tensor) is tensor:
-                    self._shield(tensor)
+                    self._stand_in_for(tensor)
 
     @contextlib.contextmanager
     def _instrumented(self) -> Iterator[None]:
         """Takes out the hooks that only keep books, and holds back each module's extra state."""
-        with contextlib.ExitStack() as undoing:
+        with contextlib.ExitStack() as rollback:
             for module in self._model.modules():
                 own = vars(module)
                 for name in _HOOKS:
                     hooks = own[name].items()
-                    kept = {k: v for k, v in hooks if not _home_of(v).startswith(_BOOKKEEPING)}
+                    kept = {k: v for k, v in hooks if not _module_of(v).startswith(_BOOKKEEPING)}
                     if len(kept) < len(hooks):
-                        undoing.callback(own.__setitem__, name, own[name])
+                        rollback.callback(own.__setitem__, name, own[name])
                         own[name] = OrderedDict(kept)
                 if has_extra_state(module):
-                    undoing.callback(own.pop, "set_extra_state")
-                    own["set_extra_state"] = functools.partial(self._hold_back, module)
+                    rollback.callback(own.pop, "set_extra_state")
+                    own["set_extra_state"] = functools.partial(self._defer_extra_state, module)
             yield
 
-    def _hold_back(self, module: Module, state: Any) -> None:
+    def _defer_extra_state(self, module: Module, state: Any) -> None:
         self._extra_states.append((module, state))
 
     @contextlib.contextmanager
@@ -220,12 +223,12 @@ class _Run:
         for name, tensor in self._tensors.items():
             if (value := recording.value_of(tensor)) is self._before[id(tensor)]:
                 continue
-            if name in self._by_hand:
+            if name in self._caller_filled:
                 raise InvalidArgumentError(
                     f"a load hook changes {name!r}, which `slices` or `transform` fills"
                 )
             outcome.values[name] = value
-        for real, stand_in in recording.shielded():
+        for real, stand_in in recording.stand_ins():
             is_other = id(real) not in saved and isinstance(stand_in, Placeholder)
             if is_other and recording.value_of(real) is not self._before.get(id(real)):
                 self._add_effect(functools.partial(_overwrite, real), stand_in.clone())
@@ -254,7 +257,7 @@ class _Run:
         self._outcome.effects.append(prepare)
 
     def _maker_of(self, tensor: Placeholder) -> Callable[[_core.Source], Callable[[], Any]]:
-        for real, stand_in in self._recording.shielded():
+        for real, stand_in in self._recording.stand_ins():
             is_plain = isinstance(stand_in, Placeholder) and not is_wrapper(real)
             if is_plain and tensor.is_view_of(stand_in):  # type: ignore[arg-type]
                 make_view = functools.partial(_view_like, real, tensor)
@@ -281,18 +284,3 @@ def _overwrite(tensor: torch.Tensor, new: torch.Tensor) -> None:
 def _view_like(base: torch.Tensor, view: Placeholder) -> torch.Tensor:
     offset = base.storage_offset() + view.storage_offset()
     return base.detach().as_strided(view.shape, view.stride(), offset)
-
-
-def record_load_state_dict(
-    model: Module,
-    source: _core.Source,
-    state: Mapping[str, Value],
-    tensors: Mapping[str, torch.Tensor],
-    by_hand: Set[str],
-    metadata: object,
-) -> Outcome:
-    """What `model.load_state_dict(state)` would do to its `tensors`, but for those `by_hand`.
-
-    No other thread may be running the model, since hooks may change its attributes for a moment.
-    """
-    return _Run(model, source, tensors, by_hand).run(dict(state), metadata)

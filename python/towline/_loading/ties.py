@@ -11,7 +11,7 @@ from .._storage.views import view_key
 from .._storage.wrappers import is_dtensor
 from .lowering import are_equal
 from .names import key_of
-from .values import Value
+from .values import LazyValue
 
 
 def find_ties(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
@@ -26,12 +26,12 @@ def find_ties(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
     return [names for names in by_view.values() if len(names) > 1]
 
 
-def settle_tie(
+def resolve_tie(
     model: torch.nn.Module,
     names: list[str],
-    state: dict[str, Value],
+    state: dict[str, LazyValue],
     source: _core.Source,
-    undoing: contextlib.ExitStack | None,
+    rollback: contextlib.ExitStack | None,
 ) -> bool:
     """Gives one tensor's `names` one value in `state`, or else unties those that differ there.
 
@@ -48,10 +48,10 @@ def settle_tie(
             group.append(name)
             state[key_of(name)] = state[key_of(group[0])]
     for group in groups[1:]:
-        slots = [_slot_of(model, name) for name in group]
-        others = [_slot_of(model, name) for name in names if name not in group]
+        slots = [_attribute_of(model, name) for name in group]
+        others = [_attribute_of(model, name) for name in names if name not in group]
         tied = None if None in slots else getattr(*slots[0])  # type: ignore[misc]
-        if undoing is None or tied is None or is_dtensor(tied) or set(slots) & set(others):
+        if rollback is None or tied is None or is_dtensor(tied) or set(slots) & set(others):
             raise MismatchError(
                 f"{groups[0][0]!r} and {group[0]!r} are tied in the model, but differ in "
                 f"{source.describe()} (build the model with them untied)"
@@ -60,12 +60,12 @@ def settle_tie(
         if isinstance(tied, torch.nn.Parameter):
             own = torch.nn.Parameter(own, tied.requires_grad)
         for owner, leaf in filter(None, slots):
-            undoing.callback(setattr, owner, leaf, getattr(owner, leaf))
+            rollback.callback(setattr, owner, leaf, getattr(owner, leaf))
             setattr(owner, leaf, own)
     return len(groups) > 1
 
 
-def _slot_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str] | None:
+def _attribute_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str] | None:
     """The module that holds the tensor, and its attribute. None for a part of a tensor subclass."""
     path, _, leaf = name.rpartition(".")
     owner = model

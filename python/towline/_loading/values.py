@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 @dataclass(eq=False)
-class Value:
+class LazyValue:
     """A tensor's values, whatever its strides. It never changes."""
 
     dtype: torch.dtype
@@ -25,7 +25,7 @@ class Value:
 
 
 @dataclass(eq=False)
-class Read(Value):
+class Read(LazyValue):
     """A view of the source's tensor `name`, which starts at the byte `address` of the source."""
 
     name: str
@@ -36,21 +36,21 @@ class Read(Value):
 
 
 @dataclass(eq=False)
-class Join(Value):
+class Join(LazyValue):
     dim: int
-    parts: list[Value]
+    parts: list[LazyValue]
 
 
 @dataclass(eq=False)
-class Cast(Value):
+class Cast(LazyValue):
     """It is `implicit` when no code asked for it, and `copy_` found another dtype."""
 
-    of: Value
+    of: LazyValue
     implicit: bool = False
 
 
 @dataclass(eq=False)
-class Step:
+class OpCall:
     """A call of an operator, with values in place of its tensors."""
 
     operator: Any
@@ -60,13 +60,13 @@ class Step:
 
 
 @dataclass(eq=False)
-class Result(Value):
-    step: Step
+class OpResult(LazyValue):
+    step: OpCall
     index: int = 0
 
 
 @dataclass(eq=False)
-class Constant(Value):
+class Constant(LazyValue):
     """A real tensor. If it `may_change`, whoever keeps its values must copy them."""
 
     tensor: torch.Tensor
@@ -74,7 +74,7 @@ class Constant(Value):
 
 
 @dataclass(frozen=True)
-class Box:
+class IndexBox:
     """A block of a tensor, with its dimensions in any order.
 
     `dims` has the tensor's dimension for each of the block's, or None for one of size 1.
@@ -85,7 +85,7 @@ class Box:
     shape: Dims
 
     @classmethod
-    def at(cls, origin: Sequence[int], shape: Sequence[int]) -> "Box":
+    def at(cls, origin: Sequence[int], shape: Sequence[int]) -> "IndexBox":
         return cls(tuple(origin), tuple(range(len(shape))), tuple(shape))
 
     @property
@@ -99,17 +99,17 @@ def constant(tensor: torch.Tensor, may_change: bool = False) -> Constant:
     return Constant(tensor.dtype, tuple(tensor.shape), tensor, may_change)
 
 
-def call(operator: Any, shape: Sequence[int], first: Value, *arguments: Any) -> Value:
+def call(operator: Any, shape: Sequence[int], first: LazyValue, *arguments: Any) -> LazyValue:
     """The result of an operator that keeps the dtype of its first argument."""
-    return Result(first.dtype, tuple(shape), Step(operator, (first, *arguments), {}))
+    return OpResult(first.dtype, tuple(shape), OpCall(operator, (first, *arguments), {}))
 
 
-def zeros(dtype: torch.dtype, shape: Sequence[int]) -> Value:
+def zeros(dtype: torch.dtype, shape: Sequence[int]) -> LazyValue:
     keywords = {"dtype": dtype, "device": torch.device("cpu")}
-    return Result(dtype, tuple(shape), Step(aten.zeros.default, (list(shape),), keywords))
+    return OpResult(dtype, tuple(shape), OpCall(aten.zeros.default, (list(shape),), keywords))
 
 
-def is_plannable(value: Value) -> bool:
+def is_plannable(value: LazyValue) -> bool:
     """Whether it is made only of the source's bytes."""
     if isinstance(value, Join):
         return all(map(is_plannable, value.parts))
@@ -121,7 +121,7 @@ def _is_widening(narrow: torch.dtype, wide: torch.dtype) -> bool:
     return floats and narrow.itemsize < wide.itemsize
 
 
-def cast(value: Value, dtype: torch.dtype, implicit: bool = False) -> Value:
+def cast(value: LazyValue, dtype: torch.dtype, implicit: bool = False) -> LazyValue:
     if value.dtype == dtype:
         return value
     if isinstance(value, Cast) and _is_widening(value.of.dtype, value.dtype):
@@ -129,7 +129,7 @@ def cast(value: Value, dtype: torch.dtype, implicit: bool = False) -> Value:
     return Cast(dtype, value.shape, value, implicit)
 
 
-def join(parts: Sequence[Value], dim: int) -> Value:
+def join(parts: Sequence[LazyValue], dim: int) -> LazyValue:
     """As `torch.cat`, for parts of one dtype that are not empty."""
     first = parts[0]
     if len(parts) == 1:
@@ -138,7 +138,7 @@ def join(parts: Sequence[Value], dim: int) -> Value:
     if len(casts) == len(parts) and len({part.of.dtype for part in casts}) == 1:
         implicit = all(part.implicit for part in casts)
         return cast(join([part.of for part in casts], dim), first.dtype, implicit)
-    flat: list[Value] = []
+    flat: list[LazyValue] = []
     for part in parts:
         flat += part.parts if isinstance(part, Join) and part.dim == dim else [part]
     size = sum(part.shape[dim] for part in flat)
@@ -149,18 +149,18 @@ def _with(dims: Dims, dim: int, value: int) -> Dims:
     return (*dims[:dim], value, *dims[dim + 1 :])
 
 
-def narrow(value: Value, dim: int, start: int, length: int) -> Value:
+def narrow(value: LazyValue, dim: int, start: int, length: int) -> LazyValue:
     origin = _with((0,) * len(value.shape), dim, start)
-    return cut(value, Box.at(origin, _with(value.shape, dim, length)))
+    return cut(value, IndexBox.at(origin, _with(value.shape, dim, length)))
 
 
-def unsqueeze(value: Value, dim: int) -> Value:
+def unsqueeze(value: LazyValue, dim: int) -> LazyValue:
     rank = len(value.shape)
     dims = (*range(dim), None, *range(dim, rank))
-    return cut(value, Box((0,) * rank, dims, (*value.shape[:dim], 1, *value.shape[dim:])))
+    return cut(value, IndexBox((0,) * rank, dims, (*value.shape[:dim], 1, *value.shape[dim:])))
 
 
-def cut(value: Value, box: Box) -> Value:
+def cut(value: LazyValue, box: IndexBox) -> LazyValue:
     """The part of `value` that lies in `box`."""
     if box.shape == value.shape and all(dim in (None, at) for at, dim in enumerate(box.dims)):
         return value
@@ -188,11 +188,11 @@ def _restrided(read: Read, shape: Dims, strides: Dims, offset: int) -> Read:
     return dataclasses.replace(read, shape=shape, strides=strides, offset=offset, is_whole=False)
 
 
-def _permuted(value: Value, order: list[int]) -> Value:
+def _permuted(value: LazyValue, order: list[int]) -> LazyValue:
     return call(aten.permute.default, [value.shape[dim] for dim in order], value, order)
 
 
-def _cut_parts(whole: Join, box: Box) -> Value:
+def _cut_parts(whole: Join, box: IndexBox) -> LazyValue:
     start = box.origin[whole.dim]
     end = start + box.lengths[whole.dim]
     along = box.dims.index(whole.dim) if whole.dim in box.dims else None
@@ -201,12 +201,13 @@ def _cut_parts(whole: Join, box: Box) -> Value:
         first, past = max(start, at), min(end, at + part.shape[whole.dim])
         if first < past:
             shape = box.shape if along is None else _with(box.shape, along, past - first)
-            parts.append(cut(part, Box(_with(box.origin, whole.dim, first - at), box.dims, shape)))
+            origin = _with(box.origin, whole.dim, first - at)
+            parts.append(cut(part, IndexBox(origin, box.dims, shape)))
         at += part.shape[whole.dim]
     return join(parts, along or 0)
 
 
-def _find_box(whole: Value, strides: Dims, view: torch.Tensor) -> Box | None:
+def _find_box(whole: LazyValue, strides: Dims, view: torch.Tensor) -> IndexBox | None:
     """Which block `view` is of a dense tensor with those `strides`, if it is a block."""
     by_stride = {stride: dim for dim, stride in enumerate(strides) if whole.shape[dim] > 1}
     steps = [step for size, step in zip(view.shape, view.stride(), strict=True) if size > 1]
@@ -217,19 +218,19 @@ def _find_box(whole: Value, strides: Dims, view: torch.Tensor) -> Box | None:
         origin[by_stride[stride]], rest = divmod(rest, stride)
     pairs = zip(view.shape, view.stride(), strict=True)
     dims = tuple(by_stride[step] if size > 1 else None for size, step in pairs)
-    box = Box(tuple(origin), dims, tuple(view.shape))
+    box = IndexBox(tuple(origin), dims, tuple(view.shape))
     ends = zip(box.origin, box.lengths, whole.shape, strict=True)
     return box if all(start + length <= size for start, length, size in ends) else None
 
 
-def _flattened(whole: Value, strides: Dims) -> Value:
+def _flattened(whole: LazyValue, strides: Dims) -> LazyValue:
     """The elements as they would lie in memory with those `strides`."""
     ordered = _permuted(whole, sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
     dense = call(aten.contiguous.default, ordered.shape, ordered)
     return call(aten.view.default, [math.prod(whole.shape)], dense, [-1])
 
 
-def view_of(whole: Value, strides: Dims, view: torch.Tensor) -> Value:
+def view_of(whole: LazyValue, strides: Dims, view: torch.Tensor) -> LazyValue:
     """The values of `view`, if its storage holds `whole` densely with those `strides`."""
     shape = tuple(view.shape)
     if shape == whole.shape and view.stride() == strides:
@@ -251,7 +252,9 @@ def view_of(whole: Value, strides: Dims, view: torch.Tensor) -> Value:
     return call(aten.as_strided.default, shape, rest, list(shape), list(view.stride()))
 
 
-def overwrite(whole: Value, strides: Dims, view: torch.Tensor, new: Value) -> tuple[Value, Dims]:
+def overwrite(
+    whole: LazyValue, strides: Dims, view: torch.Tensor, new: LazyValue
+) -> tuple[LazyValue, Dims]:
     """What that storage holds, and with which strides, once `view` has been given `new` values."""
     if view.numel() == 0:
         return whole, strides
@@ -259,7 +262,7 @@ def overwrite(whole: Value, strides: Dims, view: torch.Tensor, new: Value) -> tu
         back = tuple(
             box.dims.index(dim) if dim in box.dims else None for dim in range(len(strides))
         )
-        block = cut(new, Box((0,) * len(new.shape), back, box.lengths))
+        block = cut(new, IndexBox((0,) * len(new.shape), back, box.lengths))
         return _splice(whole, box.origin, block), strides
     flat = _flattened(whole, strides)
     own = call(aten.clone.default, flat.shape, flat)
@@ -267,7 +270,7 @@ def overwrite(whole: Value, strides: Dims, view: torch.Tensor, new: Value) -> tu
     return call(aten.as_strided_scatter.default, flat.shape, own, new, *where), (1,)
 
 
-def _splice(whole: Value, origin: Dims, block: Value) -> Value:
+def _splice(whole: LazyValue, origin: Dims, block: LazyValue) -> LazyValue:
     if block.shape == whole.shape:
         return block
     dim = next(dim for dim, size in enumerate(whole.shape) if size != block.shape[dim])

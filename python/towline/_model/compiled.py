@@ -92,12 +92,12 @@ def graph_inputs(frame: types.FrameType) -> Sequence[object]:
     return inputs
 
 
-class OwnTensors:
+class TensorIdentities:
     """Recognises a model's parameters and buffers, and keeps neither them nor the model alive."""
 
     def __init__(self, modules: Iterable[torch.nn.Module] = ()) -> None:
         # A weak reference to a tensor would make `swap_tensors` refuse it.
-        self._places = {
+        self._holders = {
             id(tensor): (weakref.ref(module), name)
             for module in modules
             for tensors in (module._parameters, module._buffers)
@@ -105,13 +105,13 @@ class OwnTensors:
             if tensor is not None
         }
 
-    def are_same_as(self, other: "OwnTensors") -> bool:
-        return self._places.keys() == other._places.keys()
+    def are_same_as(self, other: "TensorIdentities") -> bool:
+        return self._holders.keys() == other._holders.keys()
 
     def any_among(self, inputs: Sequence[object]) -> bool:
-        for number in filter(self._places.__contains__, map(id, inputs)):
+        for number in filter(self._holders.__contains__, map(id, inputs)):
             # A tensor that was replaced may have left its id to another.
-            holder, name = self._places[number]
+            holder, name = self._holders[number]
             module = holder()
             if module is not None and id(getattr(module, name, None)) == number:
                 return True

@@ -16,14 +16,14 @@ from torch.nn import Module
 
 from .. import _core
 from .._storage.modules import is_callable
-from .compiled import ANY_PART, OwnTensors, graph_inputs, leave_uncompiled
+from .compiled import ANY_PART, TensorIdentities, graph_inputs, leave_uncompiled
 
 # The engine's depths of a hold, of a pipeline's call, and of a call of the whole model. Each level
 # of submodules adds two, since a module's `generate` is one less deep than its call.
 HOLD, PIPELINE, WHOLE_MODEL = 0, 1, 3
 
 
-class Request(NamedTuple):
+class RequestKind(NamedTuple):
     """What kind of request a call is."""
 
     guard: _core.ModelGuard
@@ -35,7 +35,7 @@ class Request(NamedTuple):
         return contextlib.closing(_core.OpenRequest(*self))
 
 
-_requests: "weakref.WeakKeyDictionary[object, Request]" = weakref.WeakKeyDictionary()
+_requests: "weakref.WeakKeyDictionary[object, RequestKind]" = weakref.WeakKeyDictionary()
 _gated_methods: set[object] = set()
 
 
@@ -59,7 +59,7 @@ def planning_a_load() -> Iterator[None]:
 
 
 def hold(guard: _core.ModelGuard) -> contextlib.closing[_core.OpenRequest]:
-    return Request(guard, HOLD, makes_deferred=True).open()
+    return RequestKind(guard, HOLD, makes_deferred=True).open()
 
 
 def as_one_request(called: Module) -> contextlib.AbstractContextManager[object]:
@@ -68,7 +68,7 @@ def as_one_request(called: Module) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if request is None else request.open()
 
 
-def entrances(model: Module, *, with_blocks: bool) -> dict[Any, int]:
+def entry_points(model: Module, *, with_blocks: bool) -> dict[Any, int]:
     """The modules that programs call, each with its depth. A gate on every one would slow a pass.
 
     They are the model, its outermost parts that can be called, and the parts that hold blocks.
@@ -113,7 +113,7 @@ class _GatedAttribute(functools.partial[Any]):
         return functools.partial, (self.args[-1],)
 
 
-def set_gate(called: Any, request: Request | None) -> bool:
+def set_gate(called: Any, request: RequestKind | None) -> bool:
     """Gates `called`, or with None ungates it. Returns whether it had no gate until now."""
     had_request = _requests.pop(called, None) if request is None else _requests.get(called)
     if request is not None:
@@ -186,7 +186,7 @@ def gate_method(kind: type, name: str, gate: Callable[..., Any]) -> None:
     setattr(owner, name, functools.update_wrapper(wrapper, method))
 
 
-def _request_of_method(called: object, name: str) -> Request | None:
+def _request_of_method(called: object, name: str) -> RequestKind | None:
     request = None if called is None else _requests.get(called)
     if request is None:
         return None
@@ -211,11 +211,12 @@ def _call_as_request(
     finally:
         if not isinstance(result, types.GeneratorType):
             opened.close()
-    return _within(opened, request, result) if isinstance(result, types.GeneratorType) else result
+    is_generator = isinstance(result, types.GeneratorType)
+    return _generator_as_request(opened, request, result) if is_generator else result
 
 
-def _within(
-    opened: _core.OpenRequest, request: Request, steps: Generator[Any, Any, Any]
+def _generator_as_request(
+    opened: _core.OpenRequest, request: RequestKind, steps: Generator[Any, Any, Any]
 ) -> Generator[Any, Any, Any]:
     """A `generate` that yields is one request to its end, on whichever threads it is resumed."""
     resume: Callable[[Any], Any] = steps.send
@@ -233,7 +234,7 @@ def _within(
                 resume, sent = steps.throw, error
 
 
-leave_uncompiled(_call_as_request, _within)
+leave_uncompiled(_call_as_request, _generator_as_request)
 leave_uncompiled(_request_of_method, with_callees=True)
 
 
@@ -244,7 +245,10 @@ def _frames_on(thread: int) -> Iterator[types.FrameType]:
 
 
 def hold_for_ungated_calls(
-    guard: _core.ModelGuard, gated: Iterable[object], newly: Iterable[object], tensors: OwnTensors
+    guard: _core.ModelGuard,
+    gated: Iterable[object],
+    newly: Iterable[object],
+    tensors: TensorIdentities,
 ) -> None:
     """Keeps a hold until those calls end that are under way on other threads and passed no gate.
 

@@ -10,7 +10,7 @@ def no_hook(*_: object) -> None:
     """What a hook of ours is in a copy of the model. Pickles name it, so it must stay here."""
 
 
-class Hook(functools.partial[None]):
+class TransientHook(functools.partial[None]):
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (no_hook,)
 
@@ -21,6 +21,6 @@ def surround(module: Any, before: Any, after: Any, *leading: object) -> list[Rem
     Each function gets `leading` before PyTorch's arguments, and `after` runs on an error too.
     """
     return [
-        module.register_forward_pre_hook(Hook(before, *leading), prepend=True),
-        module.register_forward_hook(Hook(after, *leading), always_call=True),
+        module.register_forward_pre_hook(TransientHook(before, *leading), prepend=True),
+        module.register_forward_hook(TransientHook(after, *leading), always_call=True),
     ]

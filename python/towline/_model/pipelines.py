@@ -8,7 +8,7 @@ import torch
 from .._common.errors import InvalidArgumentError
 
 
-class Pipeline(Protocol):
+class DiffusersPipeline(Protocol):
     """A diffusers pipeline."""
 
     @property

@@ -14,7 +14,7 @@ from .._common import arguments
 from .._common.errors import InvalidArgumentError
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
-_CONV1D_HOME = "transformers.pytorch_utils"
+_CONV1D_MODULE = "transformers.pytorch_utils"
 _this_thread = threading.local()
 
 
@@ -118,12 +118,6 @@ class WorkQueue:
         return f"<towline.WorkQueue with {len(self)} of {self.capacity}>"
 
 
-def checked_queue(queue: object) -> WorkQueue:
-    if not isinstance(queue, WorkQueue):
-        raise InvalidArgumentError(f"expected a towline.WorkQueue, not {type(queue).__name__}")
-    return queue
-
-
 class DeferredLinear(torch.nn.Linear):
     """A linear layer whose backward leaves the weight's gradient in `queue`."""
 
@@ -138,7 +132,8 @@ class DeferredLinear(torch.nn.Linear):
         queue: WorkQueue,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.queue = checked_queue(queue)
+        arguments.check_instance(queue, WorkQueue)
+        self.queue = queue
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return _linear(self, input, self.weight)
@@ -146,13 +141,13 @@ class DeferredLinear(torch.nn.Linear):
     @staticmethod
     def convert(model: _Module, queue: WorkQueue) -> _Module:
         """Makes each `nn.Linear` in `model` defer, in place; and each of transformers' `Conv1D`."""
-        checked_queue(queue)
+        arguments.check_instance(queue, WorkQueue)
         arguments.check_module(model)
         for module in model.modules():
             kind = type(module)
             if kind is torch.nn.Linear:
                 module.__class__ = DeferredLinear
-            elif (kind.__module__, kind.__name__) == (_CONV1D_HOME, "Conv1D"):
+            elif (kind.__module__, kind.__name__) == (_CONV1D_MODULE, "Conv1D"):
                 module.__class__ = _deferred_conv1d()
             if type(module).__module__ == __name__:
                 module.queue = queue  # type: ignore[assignment]
@@ -166,7 +161,7 @@ def _deferred_conv1d() -> type[torch.nn.Module]:
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
         return _linear(self, x, self.weight.t())
 
-    base = importlib.import_module(_CONV1D_HOME).Conv1D
+    base = importlib.import_module(_CONV1D_MODULE).Conv1D
     return type("DeferredConv1D", (base,), {"forward": forward, "__module__": __name__})
 
 

@@ -35,7 +35,7 @@ def initializer(
     last = ["", *blocks][-1]
 
     def fill(path: str) -> None:
-        check.mark_newcomers(path)
+        check.mark_materialized(path)
         for module in groups[path]:
             if module in wanted:
                 init(module)
@@ -60,7 +60,7 @@ class _FillCheck:
         }
         self._marked: dict[str, dict[str, torch.Tensor]] = {}
 
-    def mark_newcomers(self, path: str) -> None:
+    def mark_materialized(self, path: str) -> None:
         self._marked[path] = {k: v for k, v in self._waiting.items() if not v.is_meta}
         for name, tensor in self._marked[path].items():
             del self._waiting[name]

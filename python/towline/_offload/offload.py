@@ -8,18 +8,18 @@ import torch
 from .. import _core
 from .._common import arguments
 from .._common.errors import InvalidArgumentError
-from .._loading.names import Names
-from .._loading.record import Record, Rules
+from .._loading.names import ModelNames
+from .._loading.record import LoadRecord, LoadRules
 from .._loading.state_dict import has_extra_state
 from .._model.guard import changing_model
-from .._model.pipelines import Pipeline, model_in
+from .._model.pipelines import DiffusersPipeline, model_in
 from .._pool.pool import Pool, Weights
 from .._storage.aliases import watch_data_aliases, watch_numpy_views
 from .._storage.modules import Blocks, check_unsaved, choose_blocks, tensors_in_blocks
 from .._storage.views import views_following
 from .._storage.wrappers import follow_inner_tensors, is_dtensor, is_wrapper, unwrap
 from .._transport.group import Group
-from .deferred import WorkQueue, checked_queue
+from .deferred import WorkQueue
 from .initialize import Init, initializer
 from .streamer import FreshCheckpoint, Source, Streamer, as_source, rules_for, streamed_blocks
 
@@ -27,7 +27,7 @@ Transform = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 def offload(
-    model: torch.nn.Module | Pipeline,
+    model: torch.nn.Module | DiffusersPipeline,
     source: Source | None = None,
     prefetch: int | None = None,
     *,
@@ -71,13 +71,13 @@ def offload(
 
     Of a diffusers pipeline, this streams the transformer or UNet, or the `component` of that name.
     """
-    if not isinstance(group, Group | None):
-        raise InvalidArgumentError(f"expected a towline.Group, not {type(group).__name__}")
+    if group is not None:
+        arguments.check_instance(group, Group)
     options = _core.OffloadOptions()
-    rules = Rules(cast=bool(cast), strict=bool(strict), has_whole_tensors=False)
+    rules = LoadRules(cast=bool(cast), strict=bool(strict), has_whole_tensors=False)
     with (
         contextlib.ExitStack() as guarding,
-        contextlib.ExitStack() as undoing,
+        contextlib.ExitStack() as rollback,
         contextlib.ExitStack() as following,
     ):
         with _failing_on_every_rank(group):
@@ -88,8 +88,7 @@ def offload(
             options.resident = arguments.names(resident, "`resident`")
             options.device = where = None if device is None else arguments.device(device)
             _check_model(model, where, transform)
-            if prefetch is not None:
-                options.prefetch = arguments.whole_number(prefetch, "prefetch")
+            options.prefetch = arguments.optional_number(prefetch, "prefetch")
             if budget is not None:
                 options.budget = arguments.size(budget, "budget")
             if host_budget is not None:
@@ -101,7 +100,8 @@ def offload(
             if transform is not None:
                 options.transform = _checked_transform(transform)
             if deferred is not None:
-                options.deferred = checked_queue(deferred)._core
+                arguments.check_instance(deferred, WorkQueue)
+                options.deferred = deferred._core
             options.adjacent = arguments.adjacent(adjacent)
             options.group = None if group is None else group._core
             options.all_gather = bool(all_gather)
@@ -112,7 +112,7 @@ def offload(
             record = finish = None
             if source is not None:
                 stored = as_source(source)
-                record = Record(model, stored, rules_for(source, rules), undoing)
+                record = LoadRecord(model, stored, rules_for(source, rules), rollback)
             parameters, buffers, unsaved = tensors_in_blocks(model, chosen)
             if init is None:
                 check_unsaved(unsaved)
@@ -126,7 +126,7 @@ def offload(
                 buffers |= _extra_states(model)
             if source is not None or publish is not None:
                 # An adapter's weights stay, to be trained and to outlast a new version of the base.
-                options.resident += filter(Names(model, ()).is_adapter, parameters)
+                options.resident += filter(ModelNames(model, ()).is_adapter, parameters)
             # A mapping may be the model's own state dict, which must keep its values.
             staying = unwrap(source).values() if isinstance(source, Mapping) else ()
             following.enter_context(
@@ -134,10 +134,10 @@ def offload(
             )
 
         devices = [parameter.device for parameter in model.parameters()]
-        came_from = None if not devices or torch.device("meta") in devices else devices[0]
+        original_device = None if not devices or torch.device("meta") in devices else devices[0]
         state = _core.ModelState(parameters, buffers, unsaved, True, guard.core)
         core = _core.Streamer(state, options)
-        undoing.pop_all()
+        rollback.pop_all()
         following.close()
         follow_inner_tensors(model)
         weights = source.weights if isinstance(source, FreshCheckpoint) else source
@@ -148,11 +148,11 @@ def offload(
         if not (is_writable or all(each.is_cpu for each in tensors.values())):
             watch_data_aliases()
         streamer = Streamer(
-            core, model, chosen, came_from, connections, is_writable, tensors, rules, guard
+            core, model, chosen, original_device, connections, is_writable, tensors, rules, guard
         )
         if finish is not None:
             finish()
-            guard.mend_parts()
+            guard.mark_parts_whole()
     return streamer
 
 

@@ -10,16 +10,16 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from .. import _core
-from .._model.hooks import Hook, surround
+from .._model.hooks import TransientHook, surround
 from .._storage.modules import is_callable, saved_tensors
 
 _log = logging.getLogger("towline")
 
 # For each storage that is being watched, by its id: the function that makes its tensors resident.
-_keepers: dict[int, Callable[[torch.Tensor], None]] = {}
+_on_first_use: dict[int, Callable[[torch.Tensor], None]] = {}
 
 
-class _Watched(torch.Tensor):
+class _WatchedTensor(torch.Tensor):
     """A weight that is without values, or a view of one. A call that needs them gets them."""
 
     @classmethod
@@ -36,29 +36,29 @@ class _Watched(torch.Tensor):
                     raise
                 for tensor in absent:
                     if _is_absent(tensor):
-                        _keepers[_core.storage_id(tensor)](tensor)
+                        _on_first_use[_core.storage_id(tensor)](tensor)
                 del error
                 return function(*arguments, **keywords)
         for each in filter(_is_absent, tree_leaves(result)):
             if type(each) is torch.Tensor:
-                each.__class__ = _Watched
+                each.__class__ = _WatchedTensor
         return result
 
 
-class _WatchedParameter(_Watched, torch.nn.Parameter):
+class _WatchedParameter(_WatchedTensor, torch.nn.Parameter):
     pass
 
 
 def _is_absent(each: object) -> bool:
-    is_watched = isinstance(each, torch.Tensor) and _core.storage_id(each) in _keepers
+    is_watched = isinstance(each, torch.Tensor) and _core.storage_id(each) in _on_first_use
     return is_watched and _core.is_streamed(each)  # type: ignore[arg-type]
 
 
-_WATCHED: dict[Any, Any] = {torch.nn.Parameter: _WatchedParameter, torch.Tensor: _Watched}
+_WATCHED: dict[Any, Any] = {torch.nn.Parameter: _WatchedParameter, torch.Tensor: _WatchedTensor}
 _ORDINARY = {watched: ordinary for ordinary, watched in _WATCHED.items()}
 
 
-class OutsideUse:
+class OutsideUseWatcher:
     """Watches the first call of each module that holds blocks. Later calls cost nothing.
 
     Such a weight is made resident when it is first needed. It holds the model weakly.
@@ -109,12 +109,14 @@ class OutsideUse:
         for name, weight in self._weights[block].items():
             if type(weight) in _WATCHED and _core.is_streamed(weight):
                 weight.__class__ = _WATCHED[type(weight)]
-                _keepers[_core.storage_id(weight)] = Hook(self._keep_resident, block, name)
+                _on_first_use[_core.storage_id(weight)] = TransientHook(
+                    self._keep_resident, block, name
+                )
 
     def _release(self, block: int, *_: object) -> None:
         for weight in self._weights[block].values():
             weight.__class__ = _ORDINARY.get(type(weight), type(weight))
-            _keepers.pop(_core.storage_id(weight), None)
+            _on_first_use.pop(_core.storage_id(weight), None)
 
     def _keep_resident(self, block: int, name: str, tensor: torch.Tensor) -> None:
         self._core.keep_resident(block, tensor)

@@ -17,7 +17,7 @@ from .._loading.hub import HUB_OPTIONS, find_folder
 from .._loading.libraries import StubFolder, library_of, load_on_placeholders
 from .._loading.lowering import stored_values
 from .._loading.on_meta import LoadedTensors
-from .._loading.record import Record, Rules
+from .._loading.record import LoadRecord, LoadRules
 from .._pool.pool import Weights
 from .._storage.modules import find_blocks, leaving_meta, saved_tensors
 from .._storage.wrappers import unwrap
@@ -62,7 +62,7 @@ def from_pretrained(
         issubclass(kind, torch.nn.Module) or any("AutoModel" in c.__name__ for c in kind.__mro__)
     )
     if library == "transformers" and not is_model:
-        return _load_companion(kind, source, options)
+        return _load_non_model(kind, source, options)
     if not is_model or library is None:
         given = repr(kind) if isinstance(kind, type | str) else f"a {type(kind).__name__}"
         raise InvalidArgumentError(
@@ -85,7 +85,7 @@ def from_pretrained(
         origin = FreshCheckpoint(stored, source if isinstance(source, Weights) else None)
         offload(model, origin, device=where, cast=True, strict=strict, **streaming)
         return model
-    record = Record(model, stored, Rules(cast=True, strict=bool(strict), is_fresh=True))
+    record = LoadRecord(model, stored, LoadRules(cast=True, strict=bool(strict), is_fresh=True))
     tensors = {k: v for k, v in unwrap(saved_tensors(model)).items() if k not in record.kept}
     with leaving_meta(model):
         whole = record.lower(tensors).source(stored)
@@ -96,7 +96,7 @@ def from_pretrained(
     return model
 
 
-def _load_companion(kind: Any, source: Weights | arguments.Path, options: Any) -> Any:
+def _load_non_model(kind: Any, source: Weights | arguments.Path, options: Any) -> Any:
     if not isinstance(source, Weights):
         return kind.from_pretrained(source, **options)
     files = source.files()

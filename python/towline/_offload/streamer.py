@@ -15,18 +15,18 @@ from torch.utils.hooks import RemovableHandle
 from .. import _core
 from .._common import arguments
 from .._common.errors import InvalidArgumentError, NotFoundError
-from .._loading.record import Rules
+from .._loading.record import LoadRules
 from .._model.gates import hold
-from .._model.guard import Guard
-from .._model.hooks import Hook, surround
-from .._model.pipelines import Pipeline, model_in
+from .._model.guard import ModuleGuard
+from .._model.hooks import TransientHook, surround
+from .._model.pipelines import DiffusersPipeline, model_in
 from .._pool.pool import Pool, Weights
 from .._storage.arena import Arena, Tensors, borrow_values
 from .._storage.modules import all_tensors
 from .._storage.views import views_following
 from .._storage.wrappers import follow_inner_tensors, rewrap, unwrap
 from .._transport.group import Group
-from .outside_use import OutsideUse
+from .outside_use import OutsideUseWatcher
 from .update import Updater
 
 
@@ -57,7 +57,7 @@ def as_source(source: Source) -> _core.Source:
     return _core.Source(borrow_values(source if isinstance(source, Arena) else unwrap(source)))
 
 
-def rules_for(source: Source, rules: Rules) -> Rules:
+def rules_for(source: Source, rules: LoadRules) -> LoadRules:
     """`rules`, with what `source` says of itself that the engine's form of it does not."""
     return dataclasses.replace(
         rules,
@@ -67,7 +67,9 @@ def rules_for(source: Source, rules: Rules) -> Rules:
     )
 
 
-def streamer_of(model: torch.nn.Module | Pipeline, component: str | None = None) -> "Streamer":
+def streamer_of(
+    model: torch.nn.Module | DiffusersPipeline, component: str | None = None
+) -> "Streamer":
     """The streamer of `model`, or of the model that it wraps. `component` is as for `offload`.
 
     The calls of a pipeline that is given here are requests from now on.
@@ -121,20 +123,20 @@ class Streamer:
         core: _core.Streamer,
         model: torch.nn.Module,
         blocks: Mapping[str, torch.nn.Module],
-        came_from: torch.device | None,
+        original_device: torch.device | None,
         connections: set[Pool | Group],
         writable: bool,
         tensors: Mapping[str, torch.Tensor],
-        rules: Rules,
-        guard: Guard,
+        rules: LoadRules,
+        guard: ModuleGuard,
     ) -> None:
         self._core = core
         self._guard = guard
         guard.attach(is_streamer=True)
         self._model = weakref.ref(model)
         self._modules = weakref.WeakSet(blocks.values())
-        self._came_from = came_from
-        self._runs_on = next((each.device for each in model.parameters()), came_from)
+        self._original_device = original_device
+        self._compute_device = next((each.device for each in model.parameters()), original_device)
         self._connections = connections
         self._hooks: list[RemovableHandle] = []
         self._rules = dataclasses.replace(rules, dtypes={k: v.dtype for k, v in tensors.items()})
@@ -148,10 +150,10 @@ class Streamer:
         for index, block in enumerate(blocks.values()):
             self._hooks += surround(block, *core.block_hooks(index, self))
             after_state_dict: Any = block.register_state_dict_post_hook
-            self._hooks.append(after_state_dict(Hook(self._fill_state_dict, index)))
-        self._outside_use = None if writable else OutsideUse(core, model, blocks)
+            self._hooks.append(after_state_dict(TransientHook(self._fill_state_dict, index)))
+        self._outside_use = None if writable else OutsideUseWatcher(core, model, blocks)
         if not writable:
-            self._hooks.append(model.register_load_state_dict_pre_hook(Hook(_check_load)))
+            self._hooks.append(model.register_load_state_dict_pre_hook(TransientHook(_check_load)))
             vars(model)["_apply"] = functools.partial(_checked_apply, self._model)
 
     def _fill_state_dict(
@@ -250,11 +252,11 @@ class Streamer:
 
     def _move_back_new_tensors(self, model: torch.nn.Module) -> None:
         """Those that the model has been given since `offload` are still where it ran."""
-        if self._came_from in (None, self._runs_on):
+        if self._original_device in (None, self._compute_device):
             return
         for tensor in itertools.chain(model.parameters(), model.buffers()):
-            if tensor.device == self._runs_on:
-                tensor.data = tensor.data.to(self._came_from)
+            if tensor.device == self._compute_device:
+                tensor.data = tensor.data.to(self._original_device)
 
     def __repr__(self) -> str:
         return f"<towline.Streamer of {len(self.blocks)} blocks>"
@@ -264,4 +266,4 @@ class Streamer:
 
     def __exit__(self, *exception: object) -> None:
         # A model that came on meta may not fit in memory, so it goes back there.
-        self.detach(restore=self._came_from is not None)
+        self.detach(restore=self._original_device is not None)

@@ -11,7 +11,7 @@ from .. import _core
 from .._common.errors import InvalidArgumentError
 from .._loading import values
 from .._loading.conversions import ModelMustPause
-from .._loading.record import Record, Rules, lower
+from .._loading.record import LoadRecord, LoadRules, lower
 from .._loading.state_dict import has_own_loader
 from .._model.compiled import leave_uncompiled
 from .._storage.modules import saved_tensors
@@ -19,10 +19,10 @@ from .._storage.views import meta_like, view_key
 from .._storage.wrappers import unwrap
 
 # The source of the blocks, and what loads the rest.
-Prepared = tuple[_core.Source, Callable[[], None]]
+PreparedUpdate = tuple[_core.Source, Callable[[], None]]
 
 
-def _outline(model: torch.nn.Module) -> list[tuple[object, ...]]:
+def _tensor_states(model: torch.nn.Module) -> list[tuple[object, ...]]:
     """It changes when a tensor is added, replaced, rebound, edited or made resident."""
     return [
         (
@@ -43,19 +43,19 @@ class Updater:
         self._model = weakref.ref(model)
         self._slots = {name: (view_key(each), meta_like(each)) for name, each in streamed.items()}
 
-    def check(self, source: _core.Source, rules: Rules) -> Callable[[], Prepared]:
+    def check(self, source: _core.Source, rules: LoadRules) -> Callable[[], PreparedUpdate]:
         """Refuses a source that does not fit, where that can be told while the model runs.
 
         The result prepares the update once no request is open. It records the loader again only if
         the model has changed meanwhile.
         """
-        outline, early = _outline(self._live_model()), None
+        states, early = _tensor_states(self._live_model()), None
         with contextlib.suppress(ModelMustPause):
             early = self._prepare(source, dataclasses.replace(rules, is_running=True))
 
-        def prepare() -> Prepared:
+        def prepare() -> PreparedUpdate:
             model = self._live_model()
-            if early is not None and not has_own_loader(model) and _outline(model) == outline:
+            if early is not None and not has_own_loader(model) and _tensor_states(model) == states:
                 return early
             return self._prepare(source, rules)
 
@@ -69,10 +69,10 @@ class Updater:
             raise InvalidArgumentError("the model has been deleted")
         return model
 
-    def _prepare(self, source: _core.Source, rules: Rules) -> Prepared:
+    def _prepare(self, source: _core.Source, rules: LoadRules) -> PreparedUpdate:
         """This changes nothing."""
         model = self._live_model()
-        record = Record(model, source, rules)
+        record = LoadRecord(model, source, rules)
         tensors = unwrap(saved_tensors(model))
         names = {view_key(each): name for name, each in tensors.items() if _core.is_streamed(each)}
         for place in names.keys() - {place for place, _ in self._slots.values()}:

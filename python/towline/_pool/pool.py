@@ -1,8 +1,9 @@
 """The client of a weight pool."""
 
 import builtins
+import contextlib
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
 import torch
@@ -13,7 +14,7 @@ from .._common import arguments
 from .._common.arguments import Device
 from .._common.closing import Closing, close_at_exit
 from .._common.errors import InvalidArgumentError
-from .._loading.in_place import InPlace
+from .._loading.in_place import InPlaceLoad
 from .._storage.arena import Arena, Tensors, as_dict, borrow, borrow_values
 from .._storage.slices import Positions, Sharded, Slices, localize
 from .._storage.wrappers import is_dtensor
@@ -54,19 +55,8 @@ class NodeInfo:
     draining: bool = False
 
 
-_Info = TypeVar("_Info", VersionInfo, NodeInfo)
-
-
-def _copied(kind: type[_Info], core: _core.VersionInfo | _core.NodeInfo) -> _Info:
-    return kind(*(getattr(core, field.name) for field in fields(kind)))
-
-
-def _count(value: int | None, what: str) -> int | None:
-    return None if value is None else arguments.whole_number(value, what, least=1)
-
-
 def _identify(name: str, version: int | None) -> tuple[str, int | None]:
-    return arguments.text(name, "a name"), _count(version, "a version")
+    return arguments.text(name, "a name"), arguments.optional_number(version, "a version", least=1)
 
 
 class Weights:
@@ -75,7 +65,7 @@ class Weights:
     def __init__(self, pool: "Pool", core: _core.Weights) -> None:
         self._pool = pool
         self._core = core
-        info = _copied(VersionInfo, core.info)
+        info = VersionInfo(**core.info)
         self.name, self.version, self.nbytes = info.name, info.version, info.nbytes
 
     def specs(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
@@ -160,28 +150,19 @@ class Pool(Closing):
             raise InvalidArgumentError(f"`group` must be a towline.Group, not {group!r}")
         group = group or self._group_of(tensors)
         positions: Positions = {}
-
-        def checked() -> tuple[str, _core.TensorSet, _core.PublishOptions]:
+        with contextlib.nullcontext() if group is None else group.round():
             local = tensors if isinstance(tensors, Arena) else localize(as_dict(tensors), positions)
-            options = _count(replicas, "`replicas`"), _count(keep, "`keep`"), bool(durable)
-            return (
-                arguments.text(name, "a name"),
-                borrow_values(local),
-                _core.PublishOptions(*options),
-            )
-
-        if group is not None:
-            with group.round():
-                name, shards, options = checked()
-                return self._core.publish_shards(
-                    name, shards, positions, group._core, options
-                ).version
-        name, whole, options = checked()
+            copies = arguments.optional_number(replicas, "`replicas`", least=1)
+            kept = arguments.optional_number(keep, "`keep`", least=1)
+            options = _core.PublishOptions(copies, kept, bool(durable))
+            name, values = arguments.text(name, "a name"), borrow_values(local)
+            if group is not None:
+                return self._core.publish_shards(name, values, positions, group._core, options)
         if positions:
             raise InvalidArgumentError(
                 f"{next(iter(positions))!r} is a shard: pass the `group` of the ranks that publish"
             )
-        return self._core.publish(name, whole, options).version
+        return self._core.publish(name, values, options)
 
     def _group_of(self, tensors: Any) -> Group | None:
         values: Iterable[Any] = as_dict(tensors).values()
@@ -266,21 +247,21 @@ class Pool(Closing):
                 raise InvalidArgumentError("`slices` and `cast` need tensors to pull `into`")
             source = weights.fan_out() if fan_out else weights
             return Arena(_core.Arena(source.pull(where or arguments.location(None))))
-        load = InPlace(into, slices, cast=bool(cast), strict=bool(strict))
+        load = InPlaceLoad(into, slices, cast=bool(cast), strict=bool(strict))
         load.pull(weights, where, fan_out=bool(fan_out))
         return into
 
     def list(self) -> builtins.list[VersionInfo]:
         """Every version, by name and then number."""
-        return [_copied(VersionInfo, info) for info in self._core.list()]
+        return [VersionInfo(**info) for info in self._core.list()]
 
     def nodes(self) -> builtins.list[NodeInfo]:
         """The nodes that answer."""
-        return [_copied(NodeInfo, node) for node in self._core.nodes()]
+        return [NodeInfo(**node) for node in self._core.nodes()]
 
     def remove(self, name: str, version: int | None = None) -> builtins.list[VersionInfo]:
         """Removes `version`, or all of the name's, and returns what went."""
-        return [_copied(VersionInfo, info) for info in self._core.remove(*_identify(name, version))]
+        return [VersionInfo(**info) for info in self._core.remove(*_identify(name, version))]
 
     def reader_token(self) -> str:
         """A token with which other processes can read this pool, and not publish or remove."""

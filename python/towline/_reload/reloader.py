@@ -11,10 +11,10 @@ from .. import _core
 from .._common import arguments
 from .._common.closing import Closing
 from .._common.errors import InvalidArgumentError
-from .._loading.in_place import InPlace
+from .._loading.in_place import InPlaceLoad
 from .._model.gates import hold
 from .._model.guard import guard_of
-from .._model.pipelines import Pipeline, model_in
+from .._model.pipelines import DiffusersPipeline, model_in
 from .._pool.pool import Weights
 from .._storage.modules import Blocks, choose_blocks, reshard
 from .._storage.slices import Sharded, Slices, checked_slices
@@ -39,7 +39,7 @@ class Reloader(Closing):
 
     def __init__(
         self,
-        model: torch.nn.Module | Sharded | Pipeline,
+        model: torch.nn.Module | Sharded | DiffusersPipeline,
         *,
         component: str | None = None,
         slices: Slices | None = None,
@@ -66,7 +66,7 @@ class Reloader(Closing):
         if isinstance(model, torch.nn.Module) and reshard(model):
             self._sharded = dict[str, torch.Tensor](model.named_parameters(remove_duplicate=False))
         skipped = arguments.names(skip, "`skip`")
-        load = InPlace(
+        load = InPlaceLoad(
             model,
             slices,
             cast=bool(cast),

@@ -11,7 +11,7 @@ from .. import _core
 from .._common import arguments
 from .._common.arguments import Device
 from .._common.errors import InvalidArgumentError, NotFoundError
-from .modules import sort_tensors
+from .modules import classify_tensors
 from .views import arenas, views_following
 
 Tensors = torch.Tensor | Mapping[str, torch.Tensor]
@@ -72,7 +72,7 @@ class Arena(Mapping[str, torch.Tensor]):
         """
         tensors: Tensors
         if isinstance(model, torch.nn.Module):
-            parameters, buffers, unsaved = sort_tensors(model)
+            parameters, buffers, unsaved = classify_tensors(model)
             tensors = parameters | buffers | unsaved
         else:
             tensors = model

@@ -26,7 +26,7 @@ def reshard(model: object) -> bool:
     return bool(sharded)
 
 
-def sort_tensors(model: torch.nn.Module) -> tuple[_Named, _Named, _Named]:
+def classify_tensors(model: torch.nn.Module) -> tuple[_Named, _Named, _Named]:
     """Parameters, the buffers that a checkpoint holds, and those that it does not."""
     parameters: _Named = {}
     buffers: _Named = {}
@@ -46,13 +46,13 @@ def sort_tensors(model: torch.nn.Module) -> tuple[_Named, _Named, _Named]:
 
 def saved_tensors(model: torch.nn.Module, parameters: Mapping[str, Any] | None = None) -> _Named:
     """Those that belong in a checkpoint. Any `parameters` stand for the model's own."""
-    own, buffers, _ = sort_tensors(model)
+    own, buffers, _ = classify_tensors(model)
     return {**(parameters or own), **buffers}
 
 
 def all_tensors(model: torch.nn.Module) -> _Named:
     """Its parameters and buffers, unwrapped."""
-    parameters, buffers, unsaved = sort_tensors(model)
+    parameters, buffers, unsaved = classify_tensors(model)
     return unwrap(parameters | buffers | unsaved)
 
 
@@ -87,7 +87,7 @@ def tensors_in_blocks(
     )
     parameters, buffers, unsaved = (
         unwrap({name: tensor for name, tensor in kind.items() if not name.startswith(repeats)})
-        for kind in sort_tensors(model)
+        for kind in classify_tensors(model)
     )
     return parameters, buffers, unsaved
 

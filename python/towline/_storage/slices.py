@@ -9,6 +9,7 @@ import torch
 
 from .. import _core
 from .._common import arguments
+from .._common.arguments import whole_number
 from .._common.errors import InvalidArgumentError
 from .wrappers import is_dtensor, unwrap
 
@@ -17,7 +18,7 @@ Positions = dict[str, tuple[list[int], list[int]]]
 
 
 def _dim(dim: int) -> int:
-    return arguments.whole_number(dim, "a dimension", least=-64)
+    return whole_number(dim, "a dimension", least=-64)
 
 
 class Slice:
@@ -32,13 +33,12 @@ class Slice:
 
     def narrow(self, dim: int, start: int, length: int) -> "Slice":
         """As `torch.narrow`."""
-        number = arguments.whole_number
-        where = _dim(dim), number(start, "a start"), number(length, "a length")
+        where = _dim(dim), whole_number(start, "a start"), whole_number(length, "a length")
         return self._cut(methodcaller("narrow", *where))
 
     def select(self, dim: int, index: int) -> "Slice":
         """As `torch.select`: one expert of those that are packed along `dim`, say."""
-        chosen = arguments.whole_number(index, "an index", least=-(2**63))
+        chosen = whole_number(index, "an index", least=-(2**63))
         return self._cut(methodcaller("select", _dim(dim), chosen))
 
     def split(self, dim: int, rank: int, ranks: int, *, heads: int | None = None) -> "Slice":
@@ -47,9 +47,8 @@ class Slice:
         With `heads`, the dimension is that many equal heads and none is cut. Ranks that outnumber
         the heads share them, as they do a model's KV heads.
         """
-        number = arguments.whole_number
-        whole = None if heads is None else number(heads, "a number of heads", least=1)
-        share = number(rank, "a rank"), number(ranks, "`ranks`", 1)
+        whole = arguments.optional_number(heads, "a number of heads", least=1)
+        share = whole_number(rank, "a rank"), whole_number(ranks, "`ranks`", 1)
         return self._cut(methodcaller("split", _dim(dim), *share, whole))
 
     def _cut(self, cut: _Cut) -> "Slice":
@@ -57,8 +56,8 @@ class Slice:
         narrower._cuts = (*self._cuts, cut)
         return narrower
 
-    def _excerpt(self, namesake: str) -> _core.Excerpt:
-        excerpt = _core.Excerpt(self._name or namesake)
+    def _excerpt(self, default_name: str) -> _core.Excerpt:
+        excerpt = _core.Excerpt(self._name or default_name)
         for cut in self._cuts:
             excerpt = cut(excerpt)
         return excerpt
@@ -76,8 +75,8 @@ class Fused:
         self._parts = [Slice(part) if isinstance(part, str) else part for part in parts]
         self._dim = _dim(dim)
 
-    def _excerpt(self, namesake: str) -> _core.Excerpt:
-        parts = [part._excerpt(namesake) for part in self._parts]
+    def _excerpt(self, default_name: str) -> _core.Excerpt:
+        parts = [part._excerpt(default_name) for part in self._parts]
         return _core.Excerpt.join(parts, self._dim, self._stacks)
 
 
@@ -96,8 +95,8 @@ class Shard:
                 "a shard's offset and shape have a number for each dimension"
             )
         self.tensor = tensor
-        self.offset = [arguments.whole_number(index, "a shard's offset") for index in offset]
-        self.shape = [arguments.whole_number(size, "a size") for size in shape]
+        self.offset = [whole_number(index, "a shard's offset") for index in offset]
+        self.shape = [whole_number(size, "a size") for size in shape]
 
 
 Recipe = Slice | Fused | str

@@ -56,9 +56,8 @@ def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     """From its first byte in its storage to past its last, gaps included."""
     start = int(tensor.storage_offset())
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return start * tensor.itemsize, (
-        start + reach + 1 if tensor.numel() else start
-    ) * tensor.itemsize
+    end = start + reach + 1 if tensor.numel() else start
+    return start * tensor.itemsize, end * tensor.itemsize
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -126,7 +125,7 @@ class _RangeIndex:
         ]
 
 
-def _sort_views(
+def _classify_views(
     weights: Mapping[str, torch.Tensor], staying: set[int], may_reshape: bool
 ) -> tuple[list[_Follower], list[tuple[torch.Tensor, str]]]:
     """The views that can follow their weights; and the others, each with what to say of it."""
@@ -192,11 +191,11 @@ def views_following(
         apart = {*map(id, weights.values()), *map(id, staying)}
         for arena in list(arenas.values()):
             apart.update(map(id, arena._tensors.values()))  # type: ignore[attr-defined]
-        followers, stuck = _sort_views(weights, apart, may_reshape)
+        followers, stuck = _classify_views(weights, apart, may_reshape)
         if stuck:
             followers, stuck = [], []
             gc.collect()  # They may be garbage.
-            followers, stuck = _sort_views(weights, apart, may_reshape)
+            followers, stuck = _classify_views(weights, apart, may_reshape)
     stuck += _find_written(weights)
     if stuck and may_refuse:
         raise InvalidArgumentError(

@@ -46,7 +46,7 @@ class Grant:
         self.revoke()
 
 
-def _what(
+def _prepare_options(
     remote_rows: Rows | None, local_rows: Rows | None, dim: int, urgent: bool | None, checksum: bool
 ) -> _core.PrepareOptions | None:
     whole = remote_rows is None and local_rows is None and type(dim) is int and not dim
@@ -61,16 +61,14 @@ def _what(
     )
 
 
-def _when(
+def _run_options(
     notice: bytes | None, after: _core.Event | None, timeout: float | None
 ) -> tuple[bytes | None, _core.Event | None, float | None]:
     if notice is None and after is None and timeout is None:
         return None, None, None
     if not isinstance(notice, bytes | bytearray | None):
         raise InvalidArgumentError(f"a notice is bytes, not {type(notice).__name__}")
-    if not isinstance(after, _core.Event | None):
-        raise InvalidArgumentError(f"`after` is a towline.Event, not {type(after).__name__}")
-    return notice, after, arguments.seconds(timeout)
+    return notice, arguments.after(after), arguments.seconds(timeout)
 
 
 def _name(name: str) -> str:
@@ -92,7 +90,7 @@ class Prepared:
         timeout: float | None = None,
     ) -> _core.Transfer:
         """Starts one run. See `Peer.read`."""
-        return self._core.run(*_when(notice, after, timeout))
+        return self._core.run(*_run_options(notice, after, timeout))
 
 
 class Peer(Closing):
@@ -141,9 +139,9 @@ class Peer(Closing):
 
         With CUDA tensors, it also waits for the work that the current stream has now.
         """
-        what = _what(remote_rows, local_rows, dim, urgent, checksum)
+        options = _prepare_options(remote_rows, local_rows, dim, urgent, checksum)
         return self._core.start(
-            False, _name(name), borrowable(into), what, *_when(notice, after, timeout)
+            False, _name(name), borrowable(into), options, *_run_options(notice, after, timeout)
         )
 
     def write(
@@ -161,9 +159,9 @@ class Peer(Closing):
         checksum: bool = False,
     ) -> _core.Transfer:
         """Starts copying each tensor to its namesake in a writable grant. See `read`."""
-        what = _what(remote_rows, local_rows, dim, urgent, checksum)
+        options = _prepare_options(remote_rows, local_rows, dim, urgent, checksum)
         return self._core.start(
-            True, _name(name), borrowable(tensors), what, *_when(notice, after, timeout)
+            True, _name(name), borrowable(tensors), options, *_run_options(notice, after, timeout)
         )
 
     def prepare_read(
@@ -178,8 +176,8 @@ class Peer(Closing):
         checksum: bool = False,
     ) -> Prepared:
         """Plans a `read`. It waits for the peer, and raises what that refuses."""
-        what = _what(remote_rows, local_rows, dim, urgent, checksum)
-        prepared = Prepared(self, self._core.prepare(False, _name(name), borrow(into), what))
+        options = _prepare_options(remote_rows, local_rows, dim, urgent, checksum)
+        prepared = Prepared(self, self._core.prepare(False, _name(name), borrow(into), options))
         note_writer(prepared, name, as_dict(into).values())
         return prepared
 
@@ -195,8 +193,8 @@ class Peer(Closing):
         checksum: bool = False,
     ) -> Prepared:
         """Plans a `write`. Each run sends what the tensors hold at the time."""
-        what = _what(remote_rows, local_rows, dim, urgent, checksum)
-        return Prepared(self, self._core.prepare(True, _name(name), borrow(tensors), what))
+        options = _prepare_options(remote_rows, local_rows, dim, urgent, checksum)
+        return Prepared(self, self._core.prepare(True, _name(name), borrow(tensors), options))
 
     def close(self) -> None:
         """Fails the transfers under way and disconnects."""

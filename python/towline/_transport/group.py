@@ -94,8 +94,8 @@ class Group(Closing):
         with self._checking():
             root = self._rank(root)
             mine = borrow_values(tensors)
-            places = self._places(into if root == self.rank else None)
-        received = self._core.gather(mine, root, places)
+            destinations = self._destinations(into if root == self.rank else None)
+        received = self._core.gather(mine, root, destinations)
         return _results(tensors, received, into) if root == self.rank else None
 
     @overload
@@ -110,8 +110,8 @@ class Group(Closing):
         """Each rank's tensors, whatever their shapes: in new memory, or in `into[rank]`."""
         with self._checking():
             mine = borrow_values(tensors)
-            places = self._places(into)
-        return _results(tensors, self._core.all_gather(mine, places), into)
+            destinations = self._destinations(into)
+        return _results(tensors, self._core.all_gather(mine, destinations), into)
 
     def all_reduce(self, tensors: Tensors, op: Literal["sum", "min", "max"] = "sum") -> None:
         """Combines the ranks' tensors in place. Every rank gets the same bits."""
@@ -163,7 +163,7 @@ class Group(Closing):
             raise InvalidArgumentError(f"a group of {self.size} has no rank {number}")
         return number
 
-    def _places(self, into: Sequence[Tensors] | None) -> list[_core.TensorSet]:
+    def _destinations(self, into: Sequence[Tensors] | None) -> list[_core.TensorSet]:
         if into is not None and len(into) != self.size:
             raise InvalidArgumentError(f"`into` has {len(into)} entries for {self.size} ranks")
         return [] if into is None else [borrow(each) for each in into]

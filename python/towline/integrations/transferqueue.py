@@ -28,7 +28,7 @@ NAME = "Towline"
 _TENSOR, _ENCODED = 0, 1
 
 
-class _Site:
+class _StoreSpec:
     """Where the values are. It travels in TransferQueue's configuration, whose log omits the token.
 
     Unpickling it imports this module, so a process that joins later has the backend too.
@@ -46,7 +46,7 @@ class _Site:
         return agent, store
 
 
-class _Node:
+class _NodeActor:
     """A Ray actor that is a pool's node."""
 
     def __init__(self, options: dict[str, Any], capacity: int | None) -> None:
@@ -57,16 +57,16 @@ class _Node:
     def address(self) -> str:
         return self._node.address
 
-    def keep(self, site: _Site) -> None:
+    def keep(self, spec: _StoreSpec) -> None:
         """Its own values last as long as it does, whoever else is connected."""
-        site.nodes = [self._node.address]
-        self._client = site.open()
+        spec.nodes = [self._node.address]
+        self._client = spec.open()
 
 
-def _start_nodes(options: dict[str, Any], capacity: int | None) -> tuple[_Site, object]:
+def _start_nodes(options: dict[str, Any], capacity: int | None) -> tuple[_StoreSpec, object]:
     options.setdefault("token", secrets.token_hex(32))
     actors = [
-        ray.remote(_Node)
+        ray.remote(_NodeActor)
         .options(
             num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(host["NodeID"], False)
         )
@@ -74,17 +74,17 @@ def _start_nodes(options: dict[str, Any], capacity: int | None) -> tuple[_Site, 
         for host in ray.nodes()
         if host["Alive"]
     ]
-    site = _Site(ray.get([actor.address.remote() for actor in actors]), options)
-    ray.get([actor.keep.remote(site) for actor in actors])
-    return site, actors
+    spec = _StoreSpec(ray.get([actor.address.remote() for actor in actors]), options)
+    ray.get([actor.keep.remote(spec) for actor in actors])
+    return spec, actors
 
 
-def _use_pool(address: str, options: dict[str, Any]) -> tuple[_Site, object]:
+def _use_pool(address: str, options: dict[str, Any]) -> tuple[_StoreSpec, object]:
     if token := os.environ.get("TOWLINE_TOKEN"):
         options.setdefault("token", token)
     with Pool(address, **options) as pool:
-        site = _Site([node.address for node in pool.nodes() if not node.draining], options)
-    return site, site.open()
+        spec = _StoreSpec([node.address for node in pool.nodes() if not node.draining], options)
+    return spec, spec.open()
 
 
 def _bootstrap(conf: Any) -> object:
@@ -97,10 +97,10 @@ def _bootstrap(conf: Any) -> object:
     Agent(None, **options).close()  # A wrong setting is named here, and not in an actor.
     if pool is None:
         size = None if capacity is None else arguments.size(capacity, "`capacity`")
-        site, holder = _start_nodes(options, size)
+        spec, holder = _start_nodes(options, size)
     else:
-        site, holder = _use_pool(pool, options)
-    conf.backend[NAME] = OmegaConf.create({"site": site}, flags={"allow_objects": True})
+        spec, holder = _use_pool(pool, options)
+    conf.backend[NAME] = OmegaConf.create({"site": spec}, flags={"allow_objects": True})
     return holder
 
 
@@ -130,11 +130,11 @@ class TowlineClient(StorageKVClient):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        if not isinstance(site := config.get("site"), _Site):
+        if not isinstance(spec := config.get("site"), _StoreSpec):
             raise InvalidArgumentError(
                 "pass the Towline section that `transfer_queue.init` returned"
             )
-        self.agent, self._store = site.open()
+        self.agent, self._store = spec.open()
 
     def put(self, keys: list[str], values: list[Any]) -> None:
         latest = dict(zip(keys, values, strict=True))

@@ -12,7 +12,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
-from ._messages import Greeting, Orders
+from ._messages import StepOrders, WorkerHandshake
 from ._scheduler import SchedulerSide
 from ._support import check_supported
 from ._worker import WorkerSide
@@ -49,8 +49,8 @@ class TowlineConnector(KVConnectorBase_V1):
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Greeting]) -> None:
-        self._scheduler.meet(list(metadata.values()))
+    def set_xfer_handshake_metadata(self, metadata: dict[int, WorkerHandshake]) -> None:
+        self._scheduler.set_workers(list(metadata.values()))
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.admit(request)
@@ -65,7 +65,7 @@ class TowlineConnector(KVConnectorBase_V1):
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         table = blocks.get_block_ids()[0] if num_external_tokens else []
-        self._scheduler.fill(request, table, num_external_tokens)
+        self._scheduler.order_pull(request, table, num_external_tokens)
 
     def request_finished(
         self, request: Request, block_ids: list[int]
@@ -73,7 +73,7 @@ class TowlineConnector(KVConnectorBase_V1):
         params = self._scheduler.finish(request, block_ids)
         return params is not None, params
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepOrders:
         return self._scheduler.take_orders()
 
     # In each worker.
@@ -81,19 +81,19 @@ class TowlineConnector(KVConnectorBase_V1):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches)
 
-    def get_handshake_metadata(self) -> Greeting:
-        return self._worker.greeting
+    def get_handshake_metadata(self) -> WorkerHandshake:
+        return self._worker.handshake
 
-    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+    def bind_connector_metadata(self, connector_metadata: StepOrders) -> None:
         super().bind_connector_metadata(connector_metadata)
         # Any later, and decode would wait for this step's forward pass too.
-        for lend in connector_metadata.lends:
-            self._worker.lend(lend)
+        for order in connector_metadata.offers:
+            self._worker.offer(order)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        orders: Orders = self._get_connector_metadata()
-        for fill in orders.fills:
-            self._worker.fill(fill)
+        orders: StepOrders = self._get_connector_metadata()
+        for order in orders.pulls:
+            self._worker.pull(order)
         for tickets in orders.declines:
             self._worker.decline(tickets)
 

@@ -15,7 +15,7 @@ from ..._common.errors import FormatError
 
 
 @dataclass(frozen=True)
-class Greeting(KVConnectorHandshakeMetadata):
+class WorkerHandshake(KVConnectorHandshakeMetadata):
     """From each worker to its scheduler, once."""
 
     origin: str | None  # None from one that only decodes.
@@ -24,7 +24,7 @@ class Greeting(KVConnectorHandshakeMetadata):
 
 
 @dataclass(frozen=True)
-class Lend:
+class OfferOrder:
     request_id: str
     number: int
     blocks: list[int]
@@ -32,7 +32,7 @@ class Lend:
 
 
 @dataclass(frozen=True)
-class Fill:
+class PullOrder:
     """With a `refusal` nothing is read, and the load is reported as failed for that reason."""
 
     request_id: str
@@ -44,11 +44,11 @@ class Fill:
 
 
 @dataclass
-class Orders(KVConnectorMetadata):
+class StepOrders(KVConnectorMetadata):
     """From the scheduler to every worker, on each step."""
 
-    lends: list[Lend] = field(default_factory=list)
-    fills: list[Fill] = field(default_factory=list)
+    offers: list[OfferOrder] = field(default_factory=list)
+    pulls: list[PullOrder] = field(default_factory=list)
     declines: list[list[str]] = field(default_factory=list)
 
 

@@ -15,7 +15,7 @@ _BY_TOKEN = frozenset(
 )
 
 
-def _obstacles(config: VllmConfig, caches: KVCacheConfig) -> Iterator[str]:
+def _unsupported_features(config: VllmConfig, caches: KVCacheConfig) -> Iterator[str]:
     parallel = config.parallel_config
     if parallel.pipeline_parallel_size > 1:
         yield "pipeline parallelism"
@@ -40,8 +40,8 @@ def _obstacles(config: VllmConfig, caches: KVCacheConfig) -> Iterator[str]:
 
 
 def check_supported(config: VllmConfig, caches: KVCacheConfig) -> None:
-    for obstacle in _obstacles(config, caches):
-        raise InvalidArgumentError(f"TowlineConnector does not support {obstacle}")
+    for feature in _unsupported_features(config, caches):
+        raise InvalidArgumentError(f"TowlineConnector does not support {feature}")
 
 
 def describe_blocks(config: VllmConfig, layers: list[str], page_size: int) -> tuple[str, int]:

@@ -11,9 +11,10 @@ from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig, MLAAttentionSpec
 
 from ..._common.errors import Error, InvalidArgumentError, MismatchError
-from ..._kv.cache import KvCache, KvOffer, KvPull
+from ..._core import KvOffer, KvPull
+from ..._kv.cache import KvCache
 from ..._transport.agent import Agent
-from ._messages import Fill, Greeting, Lend
+from ._messages import OfferOrder, PullOrder, WorkerHandshake
 from ._support import describe_blocks
 
 # Only names under `vllm` reach its log.
@@ -33,11 +34,11 @@ class WorkerSide:
     def __init__(
         self, config: VllmConfig, caches: KVCacheConfig, tensors: Mapping[str, torch.Tensor]
     ) -> None:
-        lends = config.kv_transfer_config.is_kv_producer
+        is_producer = config.kv_transfer_config.is_kv_producer
         settings = dict(config.kv_transfer_config.kv_connector_extra_config)
         self._lease = _take_seconds(settings, "lease", 30.0)
         self._timeout = _take_seconds(settings, "timeout", 60.0)
-        if not lends:
+        if not is_producer:
             settings["listen"] = None
 
         [group] = caches.kv_cache_groups
@@ -59,30 +60,30 @@ class WorkerSide:
             ranks=config.parallel_config.tensor_parallel_size,
             heads=1 if latent else config.model_config.get_total_num_kv_heads(),
         )
-        origin = self._cache.origin if lends else None
-        self.greeting = Greeting(origin, *describe_blocks(config, names, page_size))
+        origin = self._cache.origin if is_producer else None
+        self.handshake = WorkerHandshake(origin, *describe_blocks(config, names, page_size))
 
         self._offers: dict[str, KvOffer] = {}
-        self._pulls: dict[str, tuple[Fill, KvPull]] = {}
+        self._pulls: dict[str, tuple[PullOrder, KvPull]] = {}
         self._declines: list[KvPull] = []
-        self._returned: set[str] = set()
-        self._filled: set[str] = set()
+        self._offers_ended: set[str] = set()
+        self._pulls_ended: set[str] = set()
         self._invalid: set[int] = set()
 
     def _pages(self, blocks: list[int]) -> list[int]:
         count = self._pages_per_block
         return [block * count + index for block in blocks for index in range(count)]
 
-    def lend(self, order: Lend) -> None:
+    def offer(self, order: OfferOrder) -> None:
         try:
             self._offers[order.request_id] = self._cache.offer(
                 self._pages(order.blocks), order.tokens, lease=self._lease, number=order.number
             )
         except Error as error:
             _log.warning("Cannot offer the blocks of %s: %s", order.request_id, error)
-            self._returned.add(order.request_id)
+            self._offers_ended.add(order.request_id)
 
-    def fill(self, order: Fill) -> None:
+    def pull(self, order: PullOrder) -> None:
         try:
             if order.refusal:
                 raise MismatchError(order.refusal)
@@ -102,10 +103,10 @@ class WorkerSide:
         with contextlib.suppress(Error):  # The lease covers what cannot be given back.
             self._declines.append(self._cache.pull(tickets, [], tokens=0, timeout=self._timeout))
 
-    def _fail(self, order: Fill, error: Error) -> None:
+    def _fail(self, order: PullOrder, error: Error) -> None:
         _log.warning("Cannot load the blocks of %s: %s", order.request_id, error)
         self._invalid.update(order.blocks[order.start // self._block_size :])
-        self._filled.add(order.request_id)
+        self._pulls_ended.add(order.request_id)
         self.decline(order.tickets)  # It may have ended before it reached prefill.
 
     def collect(self, finished: set[str]) -> tuple[set[str], set[str]]:
@@ -114,7 +115,7 @@ class WorkerSide:
         for request_id, offer in list(self._offers.items()):
             if offer.done():
                 del self._offers[request_id]
-                self._returned.add(request_id)
+                self._offers_ended.add(request_id)
                 try:
                     offer.wait()
                 except Error as error:
@@ -124,13 +125,13 @@ class WorkerSide:
                 pull.request_stop()
             if pull.done():
                 del self._pulls[request_id]
-                self._filled.add(request_id)
+                self._pulls_ended.add(request_id)
                 try:
                     pull.wait()
                 except Error as error:
                     self._fail(order, error)
-        ended = self._returned, self._filled
-        self._returned, self._filled = set(), set()
+        ended = self._offers_ended, self._pulls_ended
+        self._offers_ended, self._pulls_ended = set(), set()
         return ended
 
     def take_invalid_blocks(self) -> set[int]:

@@ -5,7 +5,7 @@
 namespace towline::python {
 
 /// How a model's tensors are made from a source's. Those that have no entry take their namesakes.
-struct Record {
+struct LoweredRecord {
   Recipes recipes;
   Formulas formulas;
 };
