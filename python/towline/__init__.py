@@ -1,6 +1,9 @@
 """Moves named tensors between processes and machines, and tells compute when they are ready."""
 
 from . import _torch_check  # noqa: F401 - first: it loads the libraries that the extension needs
+
+# isort: split
+from . import _old_pickles  # noqa: F401 - it is imported for its effect
 from ._build import VERSION as __version__
 from ._common.errors import (
     AccessError,
@@ -18,8 +21,8 @@ from ._common.errors import (
     RevokedError,
     TimeoutError,
 )
-from ._core import Event, Transfer
-from ._kv.cache import KvCache, KvOffer, KvPull
+from ._core import Event, KvOffer, KvPull, Transfer
+from ._kv.cache import KvCache
 from ._offload.deferred import DeferredLinear, WorkQueue
 from ._offload.initialize import initialize
 from ._offload.offload import offload

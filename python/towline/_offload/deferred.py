@@ -10,11 +10,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.errors import InvalidArgumentError
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
-_CONV1D_HOME = "transformers.pytorch_utils"
+_CONV1D_MODULE = "transformers.pytorch_utils"
 _this_thread = threading.local()
 
 
@@ -35,12 +35,12 @@ def _check_gradients(optimizer: torch.optim.Optimizer) -> None:
         )
 
 
-def _before_step(optimizer: torch.optim.Optimizer, arguments: Any, keywords: Any) -> Any:
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     """Refuses a step that would miss gradients. Draining here would be too late for a scaler."""
     # A step that is queued, or is made during backward, has the gradients that came before it.
     if getattr(_this_thread, "is_working", False) or torch._C._current_graph_task_id() != -1:
         return None
-    closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         _check_gradients(optimizer)
         return None
@@ -50,9 +50,9 @@ def _before_step(optimizer: torch.optim.Optimizer, arguments: Any, keywords: Any
         _check_gradients(optimizer)
         return loss
 
-    if len(arguments) > 1:
-        return (arguments[0], checked, *arguments[2:]), keywords
-    return arguments, keywords | {"closure": checked}
+    if len(args) > 1:
+        return (args[0], checked, *args[2:]), kwargs
+    return args, kwargs | {"closure": checked}
 
 
 @functools.cache
@@ -72,7 +72,7 @@ class WorkQueue:
     """
 
     def __init__(self, capacity: int = 16, *, enabled: bool = True) -> None:
-        self.capacity = _arguments.whole_number(capacity, "capacity", least=1)
+        self.capacity = arguments.whole_number(capacity, "capacity", least=1)
         self._core = _core.WorkQueue(self.capacity, bool(enabled))
 
     @property
@@ -118,12 +118,6 @@ class WorkQueue:
         return f"<towline.WorkQueue with {len(self)} of {self.capacity}>"
 
 
-def checked_queue(queue: object) -> WorkQueue:
-    if not isinstance(queue, WorkQueue):
-        raise InvalidArgumentError(f"expected a towline.WorkQueue, not {type(queue).__name__}")
-    return queue
-
-
 class DeferredLinear(torch.nn.Linear):
     """A linear layer whose backward leaves the weight's gradient in `queue`."""
 
@@ -132,13 +126,14 @@ class DeferredLinear(torch.nn.Linear):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: _arguments.Device | None = None,
+        device: arguments.Device | None = None,
         dtype: torch.dtype | None = None,
         *,
         queue: WorkQueue,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.queue = checked_queue(queue)
+        arguments.check_instance(queue, WorkQueue)
+        self.queue = queue
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return _linear(self, input, self.weight)
@@ -146,13 +141,13 @@ class DeferredLinear(torch.nn.Linear):
     @staticmethod
     def convert(model: _Module, queue: WorkQueue) -> _Module:
         """Makes each `nn.Linear` in `model` defer, in place; and each of transformers' `Conv1D`."""
-        checked_queue(queue)
-        _arguments.check_module(model)
+        arguments.check_instance(queue, WorkQueue)
+        arguments.check_module(model)
         for module in model.modules():
             kind = type(module)
             if kind is torch.nn.Linear:
                 module.__class__ = DeferredLinear
-            elif (kind.__module__, kind.__name__) == (_CONV1D_HOME, "Conv1D"):
+            elif (kind.__module__, kind.__name__) == (_CONV1D_MODULE, "Conv1D"):
                 module.__class__ = _deferred_conv1d()
             if type(module).__module__ == __name__:
                 module.queue = queue  # type: ignore[assignment]
@@ -166,7 +161,7 @@ def _deferred_conv1d() -> type[torch.nn.Module]:
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
         return _linear(self, x, self.weight.t())
 
-    base = importlib.import_module(_CONV1D_HOME).Conv1D
+    base = importlib.import_module(_CONV1D_MODULE).Conv1D
     return type("DeferredConv1D", (base,), {"forward": forward, "__module__": __name__})
 
 

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
+from .._common.closing import Closing
 from .._common.errors import InvalidArgumentError
-from .._loading.in_place import InPlace
+from .._loading.in_place import InPlaceLoad
 from .._model.gates import hold
 from .._model.guard import guard_of
-from .._model.pipelines import Pipeline, model_in
+from .._model.pipelines import DiffusersPipeline, model_in
 from .._pool.pool import Weights
 from .._storage.modules import Blocks, choose_blocks, reshard
 from .._storage.slices import Sharded, Slices, checked_slices
-from .._transport.agent import Closing
 
 _Named = Mapping[str, torch.Tensor]
 LayerTransform = Callable[[str, dict[str, torch.Tensor]], _Named | None]
@@ -39,7 +39,7 @@ class Reloader(Closing):
 
     def __init__(
         self,
-        model: torch.nn.Module | Sharded | Pipeline,
+        model: torch.nn.Module | Sharded | DiffusersPipeline,
         *,
         component: str | None = None,
         slices: Slices | None = None,
@@ -65,8 +65,8 @@ class Reloader(Closing):
         self._sharded = None
         if isinstance(model, torch.nn.Module) and reshard(model):
             self._sharded = dict[str, torch.Tensor](model.named_parameters(remove_duplicate=False))
-        skipped = _arguments.names(skip, "`skip`")
-        load = InPlace(
+        skipped = arguments.names(skip, "`skip`")
+        load = InPlaceLoad(
             model,
             slices,
             cast=bool(cast),

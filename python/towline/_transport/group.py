@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
+from .._common.closing import Closing, close_at_exit
 from .._common.errors import Error, InvalidArgumentError, code_of
 from .._storage.arena import Arena, Tensors, borrow, borrow_values
-from .agent import Closing, Setting, close_at_exit, settings
+from .agent import Setting, settings
 
 _REDUCTIONS = ("sum", "min", "max")  # In the order of `Reduction` in transport/group.hpp.
 
@@ -47,8 +48,8 @@ class Group(Closing):
         With `nccl` on every rank, collectives whose tensors are all on the ranks' current GPUs go
         by NCCL. Without it, those take the transport as any others do.
         """
-        _arguments.seconds(timeout)
-        how = settings(options), timeout, _arguments.device("cuda") if nccl else None
+        arguments.seconds(timeout)
+        how = settings(options), timeout, arguments.device("cuda") if nccl else None
         if process_group is None and not dist.is_initialized():
             return cls(_core.Group.join_launched(*how))
         ranks = dist.group.WORLD if process_group is None else process_group
@@ -93,8 +94,8 @@ class Group(Closing):
         with self._checking():
             root = self._rank(root)
             mine = borrow_values(tensors)
-            places = self._places(into if root == self.rank else None)
-        received = self._core.gather(mine, root, places)
+            destinations = self._destinations(into if root == self.rank else None)
+        received = self._core.gather(mine, root, destinations)
         return _results(tensors, received, into) if root == self.rank else None
 
     @overload
@@ -109,8 +110,8 @@ class Group(Closing):
         """Each rank's tensors, whatever their shapes: in new memory, or in `into[rank]`."""
         with self._checking():
             mine = borrow_values(tensors)
-            places = self._places(into)
-        return _results(tensors, self._core.all_gather(mine, places), into)
+            destinations = self._destinations(into)
+        return _results(tensors, self._core.all_gather(mine, destinations), into)
 
     def all_reduce(self, tensors: Tensors, op: Literal["sum", "min", "max"] = "sum") -> None:
         """Combines the ranks' tensors in place. Every rank gets the same bits."""
@@ -157,12 +158,12 @@ class Group(Closing):
             raise
 
     def _rank(self, rank: int) -> int:
-        number = _arguments.whole_number(rank, "a rank")
+        number = arguments.whole_number(rank, "a rank")
         if number >= self.size:
             raise InvalidArgumentError(f"a group of {self.size} has no rank {number}")
         return number
 
-    def _places(self, into: Sequence[Tensors] | None) -> list[_core.TensorSet]:
+    def _destinations(self, into: Sequence[Tensors] | None) -> list[_core.TensorSet]:
         if into is not None and len(into) != self.size:
             raise InvalidArgumentError(f"`into` has {len(into)} entries for {self.size} ranks")
         return [] if into is None else [borrow(each) for each in into]
