@@ -27,3 +27,11 @@ template <class MakeLine>
     if (::towline::debug_log_is_on.load(std::memory_order_relaxed)) [[unlikely]] \
       ::towline::log_debug([&] { return ::towline::text(__VA_ARGS__); });        \
   } while (false)
+
+/// Logs one step of the transfer whose `Job::trace_id` is `id`. A transfer that began while the
+/// debug log was off has the id 0, and logs nothing.
+#define TOWLINE_TRACE(id, ...)                           \
+  do {                                                   \
+    if ((id) != 0) [[unlikely]]                          \
+      TOWLINE_DEBUG("transfer ", id, ": ", __VA_ARGS__); \
+  } while (false)

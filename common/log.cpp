@@ -1,3 +1,5 @@
+#include <strings.h>
+
 #include <atomic>
 #include <cstdlib>
 #include <iostream>
@@ -10,16 +12,16 @@ namespace towline {
 namespace {
 
 /// A list without a lock, which a fork could leave held.
-struct Installed {
+struct InstalledSink {
   LogSink sink;
-  const Installed* replaced = nullptr;
+  const InstalledSink* replaced = nullptr;
 };
 
-std::atomic<const Installed*> newest_sink = nullptr;
+std::atomic<const InstalledSink*> newest_sink = nullptr;
 
 void log_at(LogLevel level, std::string_view message) {
   const std::string line = printable(message);
-  if (const Installed* installed = newest_sink; installed != nullptr && installed->sink) {
+  if (const InstalledSink* installed = newest_sink; installed != nullptr && installed->sink) {
     static_cast<void>(attempt([&] { installed->sink(level, line); }));
   } else {
     std::cerr << text("towline: ", line, '\n');
@@ -28,7 +30,12 @@ void log_at(LogLevel level, std::string_view message) {
 
 bool environment_asks_for_debug() noexcept {
   const char* level = std::getenv("TOWLINE_LOG");
-  return level != nullptr && std::string_view(level) == "debug";
+  if (level == nullptr || *level == '\0') return false;
+  if (::strcasecmp(level, "debug") == 0) return true;
+  static_cast<void>(attempt([&] {
+    warn(text("TOWLINE_LOG is ignored: it must be debug or empty, not ", quote(level)));
+  }));
+  return false;
 }
 
 }  // namespace
@@ -40,7 +47,7 @@ void set_debug_log(bool on) { debug_log_is_on.store(on, std::memory_order_relaxe
 void write_debug_line(std::string_view message) { log_at(LogLevel::kDebug, message); }
 
 void set_log_sink(LogSink sink) {
-  auto* const installed = new Installed{std::move(sink)};  // NOLINT(*-owning-memory)
+  auto* const installed = new InstalledSink{std::move(sink)};  // NOLINT(*-owning-memory)
   installed->replaced = newest_sink.exchange(installed);
 }
 

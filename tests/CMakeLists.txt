@@ -77,6 +77,7 @@ towline_test(core_test
     storage/memory/bulk_copier_test.cpp
     storage/memory/registration_cache_test.cpp
     support/heap_calls.cpp
+    transport/api/debug_log_test.cpp
     transport/api/endurance_test.cpp
     transport/api/features_test.cpp
     transport/api/promises_test.cpp
@@ -90,6 +91,7 @@ towline_test(core_test
     transport/backends/verbs_test.cpp
     transport/control/control_test.cpp
     transport/control/limits_test.cpp
+    transport/control/requests_bytes_test.cpp
     transport/group/group_test.cpp
     transport/group/nccl_test.cpp
     transport/initiator/ordering_test.cpp

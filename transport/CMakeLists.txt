@@ -53,12 +53,11 @@ towline_library(transport
     backends/verbs/rail_end.cpp
     backends/verbs/rail_link.cpp
     backends/verbs/send_queue.cpp
-    control/audit.cpp
     control/channel.cpp
     control/dialer.cpp
     control/handshake.cpp
+    control/requests.cpp
     control/shared_buffers.cpp
-    control/stage_request.cpp
     control/token.cpp
     group/all_reduce.cpp
     group/arithmetic.cpp
@@ -75,8 +74,8 @@ towline_library(transport
     initiator/pipeline.cpp
     initiator/reorder_buffer.cpp
     initiator/reordering.cpp
+    initiator/ring_allocator.cpp
     initiator/route.cpp
-    initiator/slots.cpp
     initiator/staging.cpp
     initiator/transfer_spec.cpp
     io/acceptor.cpp
@@ -86,10 +85,10 @@ towline_library(transport
     io/loop.cpp
     io/reserve.cpp
     runtime/runtime.cpp
-    target/exposure.cpp
+    target/exposed_grant.cpp
     target/lease_offer.cpp
     target/listener.cpp
-    target/mailbox.cpp
+    target/notice_queue.cpp
     target/server.cpp
     target/session.cpp
     target/session_ring.cpp

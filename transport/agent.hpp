@@ -46,13 +46,13 @@ class Agent {
 
  private:
   friend class Mesh;
-  class State;
+  class AgentState;
 
   /// From now on a key lasts until its memory is freed or the agent closes, even if its grant has
   /// been revoked. This is for an agent whose peers trust each other.
   void let_keys_outlive_grants() const;
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<AgentState> state_;
 };
 
 }  // namespace towline

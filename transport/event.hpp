@@ -61,13 +61,13 @@ class Event {
   Event read_only() const;
 
  private:
-  struct State;
+  struct EventState;
 
   /// A transfer that a forked child inherits will never end there.
   Status check_process() const;
   void await(std::optional<Duration> timeout, bool or_queued) const;
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<EventState> state_;
   bool settable_ = true;
 };
 

@@ -5,7 +5,7 @@
 
 namespace towline {
 
-class Exposure;
+class ExposedGrant;
 class Server;
 
 /// Memory that an agent lets its peers reach by name. Destroying the handle revokes it.
@@ -27,10 +27,10 @@ class Grant {
 
  private:
   friend class Agent;
-  Grant(std::shared_ptr<Server> server, std::shared_ptr<Exposure> exposure);
+  Grant(std::shared_ptr<Server> server, std::shared_ptr<ExposedGrant> exposed);
 
   std::shared_ptr<Server> server_;
-  std::shared_ptr<Exposure> exposure_;
+  std::shared_ptr<ExposedGrant> exposed_;
   bool kept_ = false;
 };
 

@@ -37,11 +37,11 @@ class Prepared {
  private:
   friend class Peer;
   Prepared(std::shared_ptr<const void> agent, std::shared_ptr<Connection> connection,
-           std::shared_ptr<TransferSpec> order);
+           std::shared_ptr<TransferSpec> spec);
 
   std::shared_ptr<const void> agent_;
   std::shared_ptr<Connection> connection_;
-  std::shared_ptr<TransferSpec> order_;
+  std::shared_ptr<TransferSpec> spec_;
 };
 
 }  // namespace towline

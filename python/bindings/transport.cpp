@@ -2,9 +2,12 @@
 #include <towline/transport/agent.hpp>
 
 #include "bindings.hpp"
+#include "log.hpp"
 
 namespace towline::python {
 namespace {
+
+using LogsAndBlocks = py::call_guard<FollowLogLevel, Blocking>;
 
 void bind_storage(py::module_& module) {
   const py::class_<TensorSet> opaque(module, "TensorSet");
@@ -100,7 +103,7 @@ void bind_prepared(py::module_& module) {
              std::optional<Event> after, std::optional<double> timeout) {
             return prepared.run({std::move(notice), std::move(after), to_duration(timeout)});
           },
-          Blocks());
+          LogsAndBlocks());
 }
 
 Agent make_agent(const Settings& settings) {
@@ -116,6 +119,9 @@ Dims to_dims(std::string_view packed) {
 }
 
 AgentOptions to_agent_options(const Settings& settings) {
+  // The settings of every agent, pool and group pass through here, perhaps without the GIL.
+  const py::gil_scoped_acquire held;
+  const FollowLogLevel following;
   AgentOptions options;
   for (const auto& [name, value] : settings) set_option(options, name, value);
   return options;
@@ -130,7 +136,7 @@ void bind_transport(py::module_& module) {
       .def_property_readonly("address", &Peer::address)
       .def_property_readonly("backend", &Peer::backend)
       .def_property_readonly("route", [](const Peer& peer) { return to_str(peer.route()); })
-      .def("start", start)
+      .def("start", start, py::call_guard<FollowLogLevel>())
       .def("prepare", prepare, Blocks())
       .def("close", &Peer::close, Blocks());
   py::class_<Agent>(module, "Agent", Handle())
@@ -143,7 +149,7 @@ void bind_transport(py::module_& module) {
             grant.keep();
             return grant;
           },
-          Blocks())
+          LogsAndBlocks())
       .def("connect", &Agent::connect, Blocks())
       .def("next_notice",
            [](const Agent& agent, std::optional<double> timeout) {

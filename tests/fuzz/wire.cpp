@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <array>
 
+#include <towline/common/codec.hpp>
 #include <towline/transport/backends/shm/grant_view.hpp>
 #include <towline/transport/backends/socket/ends.hpp>
 #include <towline/transport/backends/ucx/grant_keys.hpp>
-#include <towline/transport/control/audit.hpp>
 #include <towline/transport/control/message.hpp>
 #include <towline/transport/control/shared_buffers.hpp>
 #include <towline/transport/group/inbox.hpp>
@@ -38,14 +38,14 @@ std::string frame(MessageKind kind, std::string_view body, uint64_t id = 1) {
 }
 
 std::string link_request() {
-  return Encoder().put_string("tcp").put(uint32_t{0}).put_string("").take();
+  return Encoder().put(std::string("tcp")).put(uint32_t{0}).put(std::string()).take();
 }
 
 std::string open_request(std::string_view name) {
-  return Encoder().put_string("tcp").put_string(name).take();
+  return Encoder().put(std::string("tcp")).put(name).take();
 }
 
-std::string ring_request() { return Encoder().put_string("tcp").put(kOnDevice).take(); }
+std::string ring_request() { return Encoder().put(std::string("tcp")).put(kOnDevice).take(); }
 
 /// Our end of a socket, whose other end the product has.
 class Line {
@@ -158,7 +158,7 @@ struct Owner final : TargetLeases {
         for (Decoder in(input); !in.empty();) {
           const auto kind = static_cast<MessageKind>(in.get<uint8_t>());
           const auto id = in.get<uint8_t>();
-          control.say(frame(kind, in.get_string(), id));
+          control.say(frame(kind, in.get<std::string_view>(), id));
         }
       });
       control.catch_up();
@@ -169,7 +169,7 @@ struct Owner final : TargetLeases {
       stream.hang_up();
     }
     control.hang_up();
-    while (accepts([&] { server.mailbox().take(Duration{}); })) {
+    while (accepts([&] { server.notices().take(Duration{}); })) {
     }
   }
 
@@ -181,7 +181,8 @@ struct Owner final : TargetLeases {
         TargetEndpointSetup{0,
                             "",
                             {std::shared_ptr<void>(), this},
-                            [slot](const Status&) { slot->lock()->close(); }},
+                            [slot](const Status&) { slot->lock()->close(); },
+                            "fuzz"},
         std::make_shared<Fetcher>());
     *slot = responder;
     responder->start();
@@ -250,8 +251,8 @@ void exercise(std::string_view input) {
 std::vector<std::string> seeds() {
   using enum MessageKind;
   const std::string call = Encoder()
-                               .put_string("echo")
-                               .put_string(Letter{Letter::Kind::kDone, "1/", "x"}.serialize())
+                               .put(std::string("echo"))
+                               .put(Letter{Letter::Kind::kDone, "1/", "x"}.serialize())
                                .take();
   const std::string audit = Encoder().put(kReadOnly).put(uint64_t{7}).put(Region{90, 20}).take();
   const std::vector<std::pair<MessageKind, std::string>> messages{{kPing, ""},
@@ -268,15 +269,15 @@ std::vector<std::string> seeds() {
   listed.put(kMessages);
   for (const auto& [kind, body] : messages) {
     frames += frame(kind, body);
-    listed.put(static_cast<uint8_t>(kind)).put(uint8_t{2}).put_string(body);
+    listed.put(static_cast<uint8_t>(kind)).put(uint8_t{2}).put(body);
   }
 
   const std::string chunk =
       Encoder().put(kOnDevice).put(Direction::kRead).put(Run{4, 64, 10, 3, 30, 10}).take();
   Encoder staged;
-  staged.put(kStaged).put(static_cast<uint8_t>(kStage)).put(uint8_t{2}).put_string(chunk);
-  staged.put(static_cast<uint8_t>(kRing)).put(uint8_t{3}).put_string(ring_request());
-  const std::string buffer = Encoder().put_string("handle").put(uint64_t{300}).take();
+  staged.put(kStaged).put(static_cast<uint8_t>(kStage)).put(uint8_t{2}).put(chunk);
+  staged.put(static_cast<uint8_t>(kRing)).put(uint8_t{3}).put(ring_request());
+  const std::string buffer = Encoder().put(std::string("handle")).put(uint64_t{300}).take();
 
   using sockets::SliceHeader;
   using sockets::Verb;
@@ -293,12 +294,12 @@ std::vector<std::string> seeds() {
   return {frames,
           listed.take(),
           staged.take(),
-          Encoder().put(kKeys).put_string(buffer).put(uint64_t{0}).put(Region{8, 128}).take(),
+          Encoder().put(kKeys).put(buffer).put(uint64_t{0}).put(Region{8, 128}).take(),
           slices.take(),
           fetches.take(),
           char{kStranger} + Encoder().put(Greeting::fresh()).put(Proof{}).take() + frames,
           char{kKeys} + window,
-          Encoder().put(kKeys).put_string(window).put_string(file).put_string("").take(),
+          Encoder().put(kKeys).put(window).put(file).put(std::string()).take(),
           char{kKeys} + std::string("[fe80::1%eth0]:7700")};
 }
 

@@ -17,16 +17,17 @@ class RoguePeer {
  public:
   explicit RoguePeer(const Agent& owner) {
     const Address address = Address::parse(owner.address());
-    Authenticated control = dial(address, SessionId::kNone, options_for("tcp"));
+    AuthenticatedSocket control = dial(address, SessionId::kNone, options_for("tcp"));
     control_ = blocking(std::move(control.socket));
-    ask(MessageKind::kLink, Encoder().put_string("tcp").put(uint32_t{0}).put_string("").take());
+    ask(MessageKind::kLink,
+        Encoder().put(std::string("tcp")).put(uint32_t{0}).put(std::string()).take());
     // The first stream is the express one, which never splices.
     express_ = dial(address, control.session, options_for("tcp")).socket;
     stream_ = blocking(dial(address, control.session, options_for("tcp")).socket);
   }
 
   GrantId open(const std::string& name) {
-    return Decoder(ask(MessageKind::kOpen, Encoder().put_string("tcp").put_string(name).take()))
+    return Decoder(ask(MessageKind::kOpen, Encoder().put(std::string("tcp")).put(name).take()))
         .get<GrantId>();
   }
 

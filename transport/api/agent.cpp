@@ -1,4 +1,5 @@
 #include <shared_mutex>
+#include <utility>
 
 #include <towline/transport/agent.hpp>
 #include <towline/transport/initiator/connection.hpp>
@@ -8,9 +9,9 @@ namespace towline {
 
 /// Only users' handles own this, never a task or callback, so no loop thread ever has to join
 /// itself.
-class Agent::State {
+class Agent::AgentState {
  public:
-  explicit State(AgentOptions options)
+  explicit AgentState(AgentOptions options)
       : runtime_(std::make_shared<Runtime>(std::move(options))), server_(runtime_) {}
 
   Runtime& runtime() { return *runtime_; }
@@ -40,11 +41,9 @@ class Agent::State {
     if (runtime_->control().inherited()) return;
     std::call_once(closed_, [&] {
       server_.close();
-      std::vector<std::weak_ptr<Connection>> connections;
-      {
-        const std::scoped_lock lock(mutex_);
-        connections.swap(connections_);
-      }
+      std::unique_lock lock(mutex_);
+      const auto connections = std::exchange(connections_, {});
+      lock.unlock();
       for (const auto& weak : connections) {
         if (const auto live = weak.lock()) live->close({Code::kCancelled, "the agent was closed"});
       }
@@ -54,10 +53,10 @@ class Agent::State {
     });
   }
 
-  static void destroy(State* state) {
+  static void destroy(AgentState* state) {
     // A forked child leaves its copy alone: the sockets and devices are still the parent's.
     if (state->runtime_->control().inherited()) return;
-    const std::unique_ptr<State> owned(state);
+    const std::unique_ptr<AgentState> owned(state);
     owned->close();
   }
 
@@ -70,7 +69,8 @@ class Agent::State {
   std::vector<std::weak_ptr<Connection>> connections_;
 };
 
-Agent::Agent(AgentOptions options) : state_(new State(std::move(options)), State::destroy) {}
+Agent::Agent(AgentOptions options)
+    : state_(new AgentState(std::move(options)), AgentState::destroy) {}
 
 const std::string& Agent::address() const { return state_->server().address(); }
 
@@ -90,7 +90,7 @@ Peer Agent::connect(std::string_view address) const {
 
 std::string Agent::next_notice(std::optional<Duration> timeout) const {
   state_->runtime().check_process();
-  return state_->server().mailbox().take(timeout);
+  return state_->server().notices().take(timeout);
 }
 
 void Agent::serve(std::string name, ServiceFactory factory) const {

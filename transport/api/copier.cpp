@@ -13,7 +13,7 @@ namespace {
 constexpr uint64_t kLargestInline = 64 * kKiB;
 
 /// Whoever claims it first, the copying thread or a canceller, ends it.
-struct Copy final : Transfer::Work {
+struct LocalCopy final : Transfer::Work {
   Memory from;
   Memory into;
   Plan plan;
@@ -24,12 +24,12 @@ struct Copy final : Transfer::Work {
   std::atomic<bool> claimed = false;
   std::atomic<bool> cancelled = false;
 
-  Copy(Memory source, Memory destination, Plan planned)
+  LocalCopy(Memory source, Memory destination, Plan planned)
       : from(std::move(source)),
         into(std::move(destination)),
         plan(std::move(planned)),
         by_device(CopyQueue::is_direct(from, into)) {}
-  Copy(std::function<void()> filling, Memory destination)
+  LocalCopy(std::function<void()> filling, Memory destination)
       : into(std::move(destination)), fill(std::move(filling)) {}
 
   static Status cancellation() { return {Code::kCancelled, "the copy was cancelled"}; }
@@ -75,8 +75,8 @@ struct Copy final : Transfer::Work {
   }
 };
 
-Transfer start_copy(const std::shared_ptr<DeviceLoop>& copier, const std::shared_ptr<Copy>& copy,
-                    const std::optional<Event>& after) {
+Transfer start_copy(const std::shared_ptr<DeviceLoop>& copier,
+                    const std::shared_ptr<LocalCopy>& copy, const std::optional<Event>& after) {
   const auto start = [copy, weak = std::weak_ptr(copier)](const Status& opened,
                                                           const Marks& marks = {}) {
     const auto loop = weak.lock();
@@ -121,12 +121,12 @@ Transfer Copier::copy(const Plan& plan, const Memory& from, const Memory& into,
     ended.set();
     return {ended, {}};
   }
-  return start_copy(loop_, std::make_shared<Copy>(from, into, plan), after);
+  return start_copy(loop_, std::make_shared<LocalCopy>(from, into, plan), after);
 }
 
 Transfer Copier::run(std::function<void()> fill, const Memory& into,
                      const std::optional<Event>& after) const {
-  return start_copy(loop_, std::make_shared<Copy>(std::move(fill), into), after);
+  return start_copy(loop_, std::make_shared<LocalCopy>(std::move(fill), into), after);
 }
 
 }  // namespace towline

@@ -16,7 +16,7 @@ namespace {
 
 using enum Finding::Verdict;
 
-constexpr const char* kMendBackend = "see to the findings above, or choose another backend";
+constexpr const char* kBackendAdvice = "see to the findings above, or choose another backend";
 
 /// Adds to `found` what `look` does, and as a problem what it throws. False if it threw.
 bool examine(Findings& found, const char* topic, const std::function<void()>& look,
@@ -79,7 +79,7 @@ Backend* choose_for_other_hosts(Runtime& runtime, Findings& found) {
     } else if (!backend->stays_on_one_host()) {
       found.push_back({surprising ? kProblem : kFine, "backend",
                        text("to other hosts: ", name, passed_over),
-                       surprising ? kMendBackend : ""});
+                       surprising ? kBackendAdvice : ""});
       return backend;
     }
   }
@@ -165,7 +165,8 @@ Findings diagnose_host(const AgentOptions& options) {
 
   std::unique_ptr<Runtime> runtime;
   if (!examine(
-          found, "backend", [&] { runtime = std::make_unique<Runtime>(complete); }, kMendBackend)) {
+          found, "backend", [&] { runtime = std::make_unique<Runtime>(complete); },
+          kBackendAdvice)) {
     examine_gpus(nullptr, found);
     return found;
   }

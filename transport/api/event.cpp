@@ -23,7 +23,7 @@ void call_back(const Callback& callback, const Arguments&... arguments) {
 
 }  // namespace
 
-struct Event::State {
+struct Event::EventState {
   ProcessMark process;
   std::mutex mutex;
   std::condition_variable ended;
@@ -34,7 +34,7 @@ struct Event::State {
   std::vector<std::function<void(const Status&, const Marks&)>> early_callbacks;
 };
 
-Event::Event() : state_(make_recycled<State>()) {}
+Event::Event() : state_(make_recycled<EventState>()) {}
 
 Event Event::record(Stream& stream) {
   const Event event;
@@ -45,17 +45,14 @@ Event Event::record(Stream& stream) {
 void Event::set(Status outcome) const {
   if (!settable_) throw InvalidArgumentError("this event cannot be set: it ends by itself");
   // A waiter may destroy this handle as soon as it wakes.
-  const std::shared_ptr<State> state = state_;
-  decltype(State::callbacks) callbacks;
-  decltype(State::early_callbacks) early_callbacks;
-  {
-    const std::scoped_lock lock(state->mutex);
-    if (state->ended_at) return;
-    state->ended_at = Clock::now();
-    state->outcome = std::move(outcome);
-    callbacks.swap(state->callbacks);
-    early_callbacks.swap(state->early_callbacks);
-  }
+  const std::shared_ptr<EventState> state = state_;
+  std::unique_lock lock(state->mutex);
+  if (state->ended_at) return;
+  state->ended_at = Clock::now();
+  state->outcome = std::move(outcome);
+  const auto callbacks = std::exchange(state->callbacks, {});
+  const auto early_callbacks = std::exchange(state->early_callbacks, {});
+  lock.unlock();
   state->ended.notify_all();
   for (const auto& callback : early_callbacks) call_back(callback, state->outcome, Marks());
   for (const auto& callback : callbacks) call_back(callback, state->outcome);
@@ -63,7 +60,7 @@ void Event::set(Status outcome) const {
 
 void Event::set_queued(Marks marks) const {
   if (!settable_) throw InvalidArgumentError("this event cannot be set: it ends by itself");
-  const std::shared_ptr<State> state = state_;
+  const std::shared_ptr<EventState> state = state_;
   std::unique_lock lock(state->mutex);
   if (state->ended_at || state->marks) return;
   const Marks& kept = state->marks.emplace(std::move(marks));
@@ -134,13 +131,12 @@ std::optional<Clock::time_point> Event::ended_at() const {
 }
 
 void Event::on_end(std::function<void(const Status&)> callback) const {
-  {
-    const std::scoped_lock lock(state_->mutex);
-    if (!state_->ended_at) {
-      state_->callbacks.push_back(std::move(callback));
-      return;
-    }
+  std::unique_lock lock(state_->mutex);
+  if (!state_->ended_at) {
+    state_->callbacks.push_back(std::move(callback));
+    return;
   }
+  lock.unlock();
   callback(state_->outcome);
 }
 

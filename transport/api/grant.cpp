@@ -3,13 +3,13 @@
 
 namespace towline {
 
-Grant::Grant(std::shared_ptr<Server> server, std::shared_ptr<Exposure> exposure)
-    : server_(std::move(server)), exposure_(std::move(exposure)) {}
+Grant::Grant(std::shared_ptr<Server> server, std::shared_ptr<ExposedGrant> exposed)
+    : server_(std::move(server)), exposed_(std::move(exposed)) {}
 
 Grant& Grant::operator=(Grant&& other) noexcept {
   Grant replaced(std::move(other));
   std::swap(server_, replaced.server_);
-  std::swap(exposure_, replaced.exposure_);
+  std::swap(exposed_, replaced.exposed_);
   std::swap(kept_, replaced.kept_);
   return *this;
 }
@@ -18,10 +18,10 @@ Grant::~Grant() {
   if (!kept_) revoke();
 }
 
-const std::string& Grant::name() const { return exposure_->name(); }
+const std::string& Grant::name() const { return exposed_->name(); }
 
 void Grant::revoke() const {
-  if (server_) server_->revoke(exposure_);
+  if (server_) server_->revoke(exposed_);
 }
 
 }  // namespace towline

@@ -1,4 +1,3 @@
-#include <towline/common/codec.hpp>
 #include <towline/transport/initiator/connection.hpp>
 #include <towline/transport/peer.hpp>
 
@@ -33,10 +32,6 @@ Transfer start_planned(const std::shared_ptr<const void>& agent, Connection& con
       {.after = std::move(planned.after)}, agent);
 }
 
-std::string encode_call(std::string_view service, std::string_view request) {
-  return Encoder().put_string(service).put_string(request).take();
-}
-
 }  // namespace
 
 Peer::Peer(std::shared_ptr<const void> agent, const std::shared_ptr<Connection>& connection)
@@ -47,7 +42,7 @@ Peer::Peer(std::shared_ptr<const void> agent, const std::shared_ptr<Connection>&
 const std::string& Peer::address() const { return connection_->address(); }
 std::string Peer::backend() const { return connection_->route().backend(); }
 std::string Peer::route() const {
-  return connection_->route().describe() + connection_->passages().describe();
+  return connection_->route().describe() + connection_->device_paths().describe();
 }
 bool Peer::connected() const { return connection_->is_open(); }
 bool Peer::registers_memory() const { return connection_->route().link().registers_memory(); }
@@ -104,13 +99,14 @@ Prepared Peer::prepare_write(std::string grant, TensorSet from, PrepareOptions o
 }
 
 std::string Peer::call(std::string_view service, std::string_view request) const {
-  return connection_->ask(MessageKind::kCall, encode_call(service, request));
+  const auto answer = std::make_shared<std::string>();
+  ask(service, request, answer).wait();
+  return std::move(*answer);
 }
 
 Event Peer::ask(std::string_view service, std::string_view request,
                 std::shared_ptr<std::string> answer) const {
-  return connection_->ask_later(MessageKind::kCall, encode_call(service, request),
-                                std::move(answer));
+  return connection_->call({service, request}, std::move(answer));
 }
 
 void Peer::send(std::string_view service, std::string_view request) const {

@@ -56,10 +56,8 @@ Transfer Transfer::all(std::vector<Transfer> parts, std::string context) try {
   if (parts.empty()) ended.set();
   const auto countdown = std::make_shared<Countdown>(ended, parts.size(), std::move(context));
   for (const Transfer& part : parts) {
-    part.on_queued([countdown](const Status& outcome, const Marks& marks) {
-      countdown->on_queued(outcome, marks);
-    });
-    part.on_end([countdown](const Status& outcome) { countdown->on_end(outcome); });
+    part.on_queued(std::bind_front(&Countdown::on_queued, countdown));
+    part.on_end(std::bind_front(&Countdown::on_end, countdown));
   }
   const auto work = std::make_shared<Parts>();
   work->transfers = std::move(parts);

@@ -148,6 +148,7 @@ struct TargetEndpointSetup {
   std::shared_ptr<TargetLeases> loans;
   /// Ends the session.
   std::function<void(Status)> on_failure;
+  std::string peer;
 };
 
 /// One way to move bytes. Any thread may use it.

@@ -87,6 +87,7 @@ struct Batch {
 class Job {
  public:
   virtual ~Job() = default;
+  uint64_t trace_id = 0;
 
   /// Both hold for as long as a slice is out.
   const Batch& batch() const { return *batch_; }

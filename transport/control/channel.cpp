@@ -12,7 +12,7 @@ namespace towline {
 namespace {
 
 // Silence is counted in ticks, not time, so a process that was itself paused blames no one.
-constexpr int kTicksOfPatience = 5;
+constexpr int kTicksUntilTimeout = 5;
 constexpr size_t kReadSize = 64 * kKiB;
 
 template <class... Parts>
@@ -27,10 +27,10 @@ Status socket_failure(int reason) {
 
 }  // namespace
 
-class Channel::State : public std::enable_shared_from_this<State> {
+class Channel::ChannelState : public std::enable_shared_from_this<ChannelState> {
  public:
-  State(Loop& loop, Descriptor socket, Duration patience)
-      : socket_(loop, std::move(socket)), timer_(loop), patience_(patience) {}
+  ChannelState(Loop& loop, Descriptor socket, Duration timeout)
+      : socket_(loop, std::move(socket)), timer_(loop), timeout_(timeout) {}
 
   void start(Handlers handlers) {
     handlers_ = std::move(handlers);
@@ -40,8 +40,8 @@ class Channel::State : public std::enable_shared_from_this<State> {
 
   /// Runs one of the channel's steps. One that throws has lost a message or a wake-up, for which
   /// someone would wait for ever, so the channel closes.
-  template <class Step>
-  void or_close(const Step& step) {
+  template <class Action>
+  void or_close(const Action& step) {
     if (const Status status = attempt(step); !status.ok()) close(status, status.message());
   }
 
@@ -57,11 +57,11 @@ class Channel::State : public std::enable_shared_from_this<State> {
     flush();
   }
 
-  void close(const Status& why, const std::string& farewell) {
+  void close(const Status& why, const std::string& goodbye) {
     if (!socket_.is_open()) return;
     const Handlers handlers = std::exchange(handlers_, {});
-    if (!farewell.empty()) {
-      static_cast<void>(attempt([&] { send({MessageKind::kGoodbye, 0, farewell}); }));
+    if (!goodbye.empty()) {
+      static_cast<void>(attempt([&] { send({MessageKind::kGoodbye, 0, goodbye}); }));
     }
     socket_.close();
     timer_.cancel();
@@ -76,14 +76,14 @@ class Channel::State : public std::enable_shared_from_this<State> {
 
   void tick() {
     if (!socket_.is_open()) return;
-    if (++silent_ticks_ > kTicksOfPatience) {
-      const std::string silence = text("was silent for ", format_duration(patience_));
+    if (++silent_ticks_ > kTicksUntilTimeout) {
+      const std::string silence = text("was silent for ", format_duration(timeout_));
       close(lost(silence, " (frozen, or cut off)"), text("this side ", silence));
       return;
     }
     if (silent_ticks_ > 1) send({MessageKind::kPing});
     if (!socket_.is_open()) return;
-    timer_.start(patience_ / kTicksOfPatience,
+    timer_.start(timeout_ / kTicksUntilTimeout,
                  [self = shared_from_this()] { self->or_close([&] { self->tick(); }); });
   }
 
@@ -159,7 +159,7 @@ class Channel::State : public std::enable_shared_from_this<State> {
         std::ranges::copy(take_until(header_.size()), header_.begin() + at);
         if (received_ < header_.size()) return;
       }
-      const auto header = Decoder({header_.data(), header_.size()}).get<FrameHeader>();
+      const auto header = decode<FrameHeader>({header_.data(), header_.size()});
       Message::check_size(header.size).check();
       add_to_body(take_until(sizeof header + header.size));
       if (received_ < sizeof header + header.size) return;
@@ -171,7 +171,7 @@ class Channel::State : public std::enable_shared_from_this<State> {
   }
 
   void add_to_body(std::string_view part) {
-    if (incoming_.cut_short) return;
+    if (incoming_.truncated) return;
     std::string& body = incoming_.body;
     try {
       body.append(part);
@@ -180,7 +180,7 @@ class Channel::State : public std::enable_shared_from_this<State> {
       constexpr size_t kKept = sizeof(uint64_t);
       body.resize(std::min(body.size(), kKept));
       body.append(part.substr(0, kKept - body.size()));
-      incoming_.cut_short = true;
+      incoming_.truncated = true;
     }
   }
 
@@ -188,7 +188,7 @@ class Channel::State : public std::enable_shared_from_this<State> {
     if (message.kind == MessageKind::kPing) {
       send({MessageKind::kPong});
     } else if (message.kind == MessageKind::kGoodbye) {
-      close(lost("hung up: ", message.cut_short ? "its reason is lost" : printable(message.body)),
+      close(lost("hung up: ", message.truncated ? "its reason is lost" : printable(message.body)),
             {});
     } else if (message.kind != MessageKind::kPong) {
       handlers_.on_message(std::move(message));
@@ -197,7 +197,7 @@ class Channel::State : public std::enable_shared_from_this<State> {
 
   Watch socket_;
   Timer timer_;
-  Duration patience_;
+  Duration timeout_;
   Handlers handlers_;
   int silent_ticks_ = 0;
   /// The frame that is arriving, and how much of it has, with its header.
@@ -210,8 +210,8 @@ class Channel::State : public std::enable_shared_from_this<State> {
   size_t sent_ = 0;
 };
 
-Channel::Channel(Loop& loop, Descriptor socket, Duration patience)
-    : loop_(loop), state_(std::make_shared<State>(loop, std::move(socket), patience)) {}
+Channel::Channel(Loop& loop, Descriptor socket, Duration timeout)
+    : loop_(loop), state_(std::make_shared<ChannelState>(loop, std::move(socket), timeout)) {}
 
 void Channel::start(Handlers handlers) {
   loop_.post([state = state_, handlers = std::move(handlers)]() mutable {
@@ -225,8 +225,8 @@ void Channel::send(Message message) {
   });
 }
 
-void Channel::close(std::string_view farewell) {
-  loop_.post([state = state_, why = Status(Code::kCancelled, farewell)] {
+void Channel::close(std::string_view goodbye) {
+  loop_.post([state = state_, why = Status(Code::kCancelled, goodbye)] {
     state->close(why, why.message());
   });
 }

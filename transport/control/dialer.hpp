@@ -8,7 +8,7 @@
 namespace towline {
 
 /// A socket whose two ends have proved the token.
-struct Authenticated {
+struct AuthenticatedSocket {
   Descriptor socket;
   SessionId session = SessionId::kNone;
   /// The far end, in numbers: a host name may stand for several machines.
@@ -18,6 +18,6 @@ struct Authenticated {
 };
 
 /// Connects, and starts a session or joins one. Blocks for at most `options.connect_timeout`.
-Authenticated dial(const Address& address, SessionId join, const AgentOptions& options);
+AuthenticatedSocket dial(const Address& address, SessionId join, const AgentOptions& options);
 
 }  // namespace towline

@@ -27,11 +27,11 @@ Mac sign(std::string_view key, std::string_view message) {
   return mac;
 }
 
-Proof Handshake::prove(Side side, SessionId session, std::string_view token) const {
-  return {session, sign(token, Encoder().put(side).put(dialer).put(listener).put(session).take())};
+Proof Handshake::prove(HandshakeSide side, SessionId session, std::string_view token) const {
+  return {session, sign(token, encode(side, *this, session))};
 }
 
-bool Handshake::verify(Side side, const Proof& proof, std::string_view token) const {
+bool Handshake::verify(HandshakeSide side, const Proof& proof, std::string_view token) const {
   const Proof expected = prove(side, proof.session, token);
   return CRYPTO_memcmp(expected.mac.data(), proof.mac.data(), proof.mac.size()) == 0;
 }

@@ -20,7 +20,7 @@ inline constexpr uint32_t kWireVersion = 2;
 
 enum class SessionId : uint64_t { kNone = 0 };
 
-/// The same in every wire version, so that any two builds can tell each other apart.
+/// The same in every wire version, so that any two builds can send_lease_message each other apart.
 struct Greeting {
   std::array<char, 8> magic;
   uint32_t version;
@@ -40,15 +40,15 @@ struct Proof {
   Mac mac;
 };
 
+enum class HandshakeSide : uint8_t { kDialer, kListener };
+
 /// The two greetings of one socket, which every proof is bound to.
 struct Handshake {
-  enum class Side : uint8_t { kDialer, kListener };
-
   Greeting dialer;
   Greeting listener;
 
-  Proof prove(Side side, SessionId session, std::string_view token) const;
-  bool verify(Side side, const Proof& proof, std::string_view token) const;
+  Proof prove(HandshakeSide side, SessionId session, std::string_view token) const;
+  bool verify(HandshakeSide side, const Proof& proof, std::string_view token) const;
 };
 
 }  // namespace towline

@@ -16,8 +16,8 @@ enum class MessageKind : uint32_t {
   kGoodbye,  ///< Body: why the sender is hanging up.
 
   // Requests from the initiator. Each gets a kReply or a kRefusal with its id.
-  kLink,    ///< Body: backend name, slot, offer. Reply: the inlet's answer.
-  kFence,   ///< Body: backend name, slot. Reply: nothing, once that inlet has been destroyed.
+  kLink,    ///< Body: backend name, slot, offer. Reply: the endpoint's answer.
+  kFence,   ///< Body: backend name, slot. Reply: nothing, once that endpoint has been destroyed.
   kOpen,    ///< Body: backend name, a grant's name. Reply: see lease.hpp.
   kAudit,   ///< Body: see audit.hpp.
   kNotice,  ///< Body: the notice.
@@ -54,7 +54,7 @@ struct Message {
   std::string body = {};
   /// True when it arrived and there was no memory for its body, of which only the first eight bytes
   /// are kept.
-  bool cut_short = false;
+  bool truncated = false;
 
   static Status check_size(uint64_t size) {
     if (size <= kMaxBody) return {};

@@ -1,35 +1,30 @@
 #include <algorithm>
 
-#include <towline/common/codec.hpp>
 #include <towline/transport/control/shared_buffers.hpp>
 
 namespace towline {
 
 std::string SharedBuffers::describe(const Memory& memory) {
   std::map<const Allocation*, uint64_t> numbers;
-  Encoder buffers;
-  Encoder parts;
+  SharedBufferList list;
   for (const Span& span : memory.spans()) {
     const Allocation& owner = *span.owner;
     if (owner.device() == nullptr) return {};
     const auto [number, added] = numbers.emplace(&owner, numbers.size());
-    if (added && !attempt([&] { buffers.put_string(owner.device()->share(owner)); }).ok())
-      return {};
-    if (added) buffers.put(owner.size());
-    parts.put(Part{number->second, {span.region().start - owner.region().start, span.size}});
+    std::string handle;
+    if (added && !attempt([&] { handle = owner.device()->share(owner); }).ok()) return {};
+    if (added) list.buffers.value.push_back({std::move(handle), owner.size()});
+    list.parts.push_back({number->second, {span.region().start - owner.region().start, span.size}});
   }
-  return Encoder().put_string(buffers.take()).take() + parts.take();
+  return encode(list);
 }
 
-SharedBuffers::SharedBuffers(std::string_view described, uint64_t size) {
-  Decoder in(described);
-  for (Decoder listed(in.get_string()); !listed.empty();) {
-    buffers_.push_back({std::string(listed.get_string()), listed.get<uint64_t>()});
-  }
-  while (!in.empty()) {
-    const auto [buffer, offsets] = parts_.emplace_back(in.get<Part>());
-    if (buffer >= buffers_.size() || offsets.start > buffers_[buffer].size ||
-        offsets.size > buffers_[buffer].size - offsets.start) {
+SharedBuffers::SharedBuffers(std::string_view described, uint64_t size)
+    : described_(decode<SharedBufferList>(described)) {
+  const std::vector<SharedBuffer>& buffers = described_.buffers.value;
+  for (const auto& [buffer, offsets] : described_.parts) {
+    if (buffer >= buffers.size() || offsets.start > buffers[buffer].size ||
+        offsets.size > buffers[buffer].size - offsets.start) {
       throw FormatError("the grant's parts lie outside its buffers");
     }
     size -= std::min(size, offsets.size);
@@ -39,11 +34,12 @@ SharedBuffers::SharedBuffers(std::string_view described, uint64_t size) {
 
 Memory SharedBuffers::open(Device& device) const {
   std::vector<std::shared_ptr<Allocation>> opened;
-  opened.reserve(buffers_.size());
-  for (const auto& [handle, size] : buffers_) opened.push_back(device.open(handle, size));
+  opened.reserve(described_.buffers.value.size());
+  for (const auto& [handle, size] : described_.buffers.value)
+    opened.push_back(device.open(handle, size));
   std::vector<Span> spans;
-  spans.reserve(parts_.size());
-  for (const auto& [buffer, offsets] : parts_) {
+  spans.reserve(described_.parts.size());
+  for (const auto& [buffer, offsets] : described_.parts) {
     spans.push_back({opened[buffer]->data() + offsets.start, offsets.size, opened[buffer]});
   }
   return Memory(std::move(spans));

@@ -3,11 +3,29 @@
 #include <map>
 #include <mutex>
 
-#include <towline/common/error.hpp>
+#include <towline/common/codec.hpp>
 #include <towline/storage/memory/device.hpp>
 #include <towline/storage/memory/memory.hpp>
 
 namespace towline {
+
+/// One device allocation, with the CUDA IPC handle by which another process opens it.
+struct SharedBuffer {
+  std::string handle;
+  uint64_t size = 0;
+};
+
+/// A range of offsets in one shared buffer, which is given by its index in the list.
+struct SharedBufferPart {
+  uint64_t buffer = 0;
+  Region offsets;
+};
+
+/// The description of a mappable grant on the wire. The parts, laid end to end, are the grant.
+struct SharedBufferList {
+  Nested<Trailing<SharedBuffer>> buffers;
+  Trailing<SharedBufferPart> parts;
+};
 
 /// A grant on a GPU of this host, as another process maps it. Any thread may use it.
 ///
@@ -27,21 +45,9 @@ class SharedBuffers {
   void unmap();
 
  private:
-  struct Buffer {
-    std::string handle;
-    uint64_t size;
-  };
-
-  struct Part {
-    uint64_t buffer;
-    Region offsets;
-  };
-
   Memory open(Device& device) const;
 
-  std::vector<Buffer> buffers_;
-  /// End to end, they are the grant.
-  std::vector<Part> parts_;
+  const SharedBufferList described_;
   std::mutex mutex_;
   std::map<Device*, std::pair<Status, Memory>> mapped_;
 };

@@ -1,15 +1,14 @@
 #include <utility>
 
-#include <towline/common/codec.hpp>
+#include <towline/common/debug.hpp>
 #include <towline/transport/initiator/connection.hpp>
 #include <towline/transport/initiator/lease.hpp>
-#include <towline/transport/target/mailbox.hpp>
 
 namespace towline {
 
 std::shared_ptr<Connection> Connection::dial(const std::shared_ptr<Runtime>& runtime,
                                              const Address& address) {
-  Authenticated dialed;
+  AuthenticatedSocket dialed;
   try {
     dialed = towline::dial(address, SessionId::kNone, runtime->options());
   } catch (const Error&) {
@@ -21,25 +20,20 @@ std::shared_ptr<Connection> Connection::dial(const std::shared_ptr<Runtime>& run
   return self;
 }
 
-Connection::Connection(std::shared_ptr<Runtime> runtime, std::string address, Authenticated dialed)
+Connection::Connection(std::shared_ptr<Runtime> runtime, std::string address,
+                       AuthenticatedSocket dialed)
     : runtime_(std::move(runtime)),
       address_(std::move(address)),
       remote_(std::move(dialed.remote)),
       session_(dialed.session),
       channel_(runtime_->control(), std::move(dialed.socket), runtime_->options().peer_timeout),
       route_(*this, *runtime_),
-      passages_(*this),
+      device_paths_(*this),
       staging_(*this),
-      in_order_(runtime_->workers().make_strand()) {}
+      strand_(runtime_->workers().make_strand()) {}
 
 Descriptor Connection::open_stream() const {
   return towline::dial(remote_, session_, runtime_->options()).socket;
-}
-
-bool Connection::is_open() const {
-  if (runtime_->control().inherited()) return false;
-  const std::scoped_lock lock(mutex_);
-  return closed_.ok();
 }
 
 Status Connection::closure() const {
@@ -47,12 +41,12 @@ Status Connection::closure() const {
   return closed_;
 }
 
-void Connection::request(MessageKind kind, std::string body, OnReply on_reply) {
+void Connection::send_request(MessageKind kind, std::string body, OnReply on_reply) {
   std::unique_lock lock(mutex_);
   const Status refused = closed_.ok() ? Message::check_size(body.size()) : closed_;
   const uint64_t id = ++last_request_;
   if (refused.ok()) {
-    awaited_.emplace(id, Awaited{kind, std::move(on_reply)});
+    pending_.emplace(id, PendingRequest{kind, std::move(on_reply)});
     lock.unlock();
     channel_.send({kind, id, std::move(body)});
   } else {
@@ -61,22 +55,15 @@ void Connection::request(MessageKind kind, std::string body, OnReply on_reply) {
   }
 }
 
-Event Connection::ask_later(MessageKind kind, std::string body,
-                            std::shared_ptr<std::string> answer) {
+Event Connection::call(const CallRequest& body, std::shared_ptr<std::string> answer) {
   runtime_->check_process();
   const Event answered;
-  request(kind, std::move(body),
+  request(body,
           [this, answered, answer = std::move(answer)](const Status& status, std::string reply) {
             if (answer) *answer = std::move(reply);
             answered.set(status.within(address_));
           });
   return answered.read_only();
-}
-
-std::string Connection::ask(MessageKind kind, std::string body) {
-  const auto answer = std::make_shared<std::string>();
-  ask_later(kind, std::move(body), answer).wait();
-  return std::move(*answer);
 }
 
 void Connection::handle(Message message) {
@@ -88,41 +75,41 @@ void Connection::handle(Message message) {
     throw FormatError("message kind ", static_cast<uint32_t>(message.kind), " is unknown");
   }
   std::unique_lock lock(mutex_);
-  const auto found = awaited_.find(message.id);
-  if (found == awaited_.end()) return;
+  const auto found = pending_.find(message.id);
+  if (found == pending_.end()) return;
   Status status;
   if (message.kind == MessageKind::kRefusal) {
     const Status parsed = attempt([&] {
-      if (message.cut_short) throw std::bad_alloc();
+      if (message.truncated) throw std::bad_alloc();
       status = Status::parse(message.body);
     });
     if (!parsed.ok()) status = parsed;
-  } else if (message.cut_short) {
+  } else if (message.truncated) {
     // A lease can be given back by its id alone. Any other answer may stand for something that the
     // owner keeps until the connection ends.
     const MessageKind asked = found->second.kind;
     if (asked != MessageKind::kOpen && asked != MessageKind::kRing) throw std::bad_alloc();
     status = {Code::kResource, "out of memory"};
   }
-  const auto awaited = awaited_.extract(found);
+  const auto awaited = pending_.extract(found);
   lock.unlock();
-  if (message.cut_short && message.kind == MessageKind::kReply) decline_lease(*this, message.body);
+  if (message.truncated && message.kind == MessageKind::kReply) decline_lease(*this, message.body);
   awaited.mapped().on_reply(status, status.ok() ? std::move(message.body) : std::string());
 }
 
-Transfer Connection::start(std::shared_ptr<TransferSpec>&& order, RunOptions options,
+Transfer Connection::start(std::shared_ptr<TransferSpec>&& spec, RunOptions options,
                            std::shared_ptr<const void> keeper, Operation::Goal goal) {
   runtime_->check_process();
-  if (options.notice && options.notice->size() > Mailbox::kMaxNotice) {
-    throw InvalidArgumentError("a notice holds at most ", format_bytes(Mailbox::kMaxNotice),
+  if (options.notice && options.notice->size() > NoticeRequest::kMaxBytes) {
+    throw InvalidArgumentError("a notice holds at most ", format_bytes(NoticeRequest::kMaxBytes),
                                ", not ", options.notice->size(), " bytes");
   }
   std::optional<Event> after = std::exchange(options.after, std::nullopt);
-  if (goal == Operation::Goal::kMove && order->waits_for_streams()) {
-    after = gate_for(order->memory(), std::move(after));
+  if (goal == Operation::Goal::kMove && spec->waits_for_streams()) {
+    after = gate_for(spec->memory(), std::move(after));
   }
   const auto operation =
-      make_recycled<Operation>(shared_from_this(), std::move(order), std::move(options), goal);
+      make_recycled<Operation>(shared_from_this(), std::move(spec), std::move(options), goal);
   std::unique_lock lock(mutex_);
   Status refused = closed_;
   if (operations_.size() >= kMaxOperations) {
@@ -135,6 +122,7 @@ Transfer Connection::start(std::shared_ptr<TransferSpec>&& order, RunOptions opt
     refused = attempt([&] {
       operation->arm_deadline();
       const bool open = !after || (after->done() && after->outcome().ok());
+      if (!open) TOWLINE_TRACE(operation->trace_id, "waiting for its gate");
       open ? resolve(operation) : resolve_after(*after, operation);
     });
   }
@@ -148,7 +136,7 @@ void Connection::resolve_after(const Event& gate, const OperationPtr& operation)
     const auto connection = self.lock();
     const auto gated = weak.lock();
     if (!connection || !gated) return;
-    connection->in_order_([=] {
+    connection->strand_([=] {
       outcome.ok() ? connection->resolve(gated)
                    : gated->abort(outcome.within("its `after` failed"));
     });
@@ -156,9 +144,8 @@ void Connection::resolve_after(const Event& gate, const OperationPtr& operation)
 }
 
 void Connection::resolve(const OperationPtr& operation) {
-  if (const Status status = attempt([&] { find_lease(operation); }); !status.ok()) {
-    operation->abort(status);
-  }
+  const Status status = attempt([&] { find_lease(operation); });
+  if (!status.ok()) operation->abort(status);
 }
 
 void Connection::find_lease(const OperationPtr& operation) {
@@ -169,14 +156,17 @@ void Connection::find_lease(const OperationPtr& operation) {
     std::shared_ptr<const Lease> lease = held->second.lease;
     if (const auto strays = operation->writes() ? lease->stray_writes.all_landed() : std::nullopt) {
       lock.unlock();
+      TOWLINE_TRACE(operation->trace_id, "waiting for cancelled writes to the grant to land");
       resolve_after(*strays, operation);
       return;
     }
     held->second.users.push_back(live->second);
     lock.unlock();
+    TOWLINE_TRACE(operation->trace_id, "holds a lease on grant ", number_of(lease->grant));
     operation->launch(std::move(lease));
     return;
   }
+  TOWLINE_TRACE(operation->trace_id, "lease requested");
   const std::string name(operation->grant());
   std::list<OperationPtr> one{operation};
   std::list<OperationPtr>& waiting = opening_[name];
@@ -186,23 +176,22 @@ void Connection::find_lease(const OperationPtr& operation) {
   open(name, 1);
 }
 
-void Connection::open(const std::string& name, size_t askers) {
+void Connection::open(const std::string& name, size_t waiters) {
   const Status asked = attempt([&] {
-    request(MessageKind::kOpen,
-            Encoder().put_string(route_.chosen_backend()).put_string(name).take(),
-            [self = shared_from_this(), name, askers](Status status, const std::string& body) {
-              self->opened(name, askers, std::move(status), body);
+    request(OpenRequest{route_.chosen_backend(), name},
+            [self = shared_from_this(), name, waiters](Status status, const std::string& body) {
+              self->opened(name, waiters, std::move(status), body);
             });
   });
-  if (!asked.ok()) opened(name, askers, asked, {});
+  if (!asked.ok()) opened(name, waiters, asked, {});
 }
 
-void Connection::tell(MessageKind kind, GrantId grant) {
+void Connection::send_lease_message(MessageKind kind, GrantId grant) {
   // After a failure requests may still be in flight: the owner must fence, not take our word.
-  if (is_open()) channel_.send({kind, static_cast<uint64_t>(grant)});
+  if (is_open()) channel_.send({kind, number_of(grant)});
 }
 
-void Connection::opened(const std::string& name, size_t askers, Status status,
+void Connection::opened(const std::string& name, size_t waiters, Status status,
                         std::string_view body) {
   // A lease that cannot be listed is released here, before anyone can ask for the next.
   if (status.ok()) status = attempt([&] { list_lease(name, parse_lease(*this, body)); });
@@ -214,7 +203,7 @@ void Connection::opened(const std::string& name, size_t askers, Status status,
   std::list<OperationPtr> answered;
   answered.splice(
       answered.end(), waiting, waiting.begin(),
-      status.ok() ? waiting.end() : std::next(waiting.begin(), static_cast<ptrdiff_t>(askers)));
+      status.ok() ? waiting.end() : std::next(waiting.begin(), static_cast<ptrdiff_t>(waiters)));
   const size_t later = waiting.size();
   if (later == 0) opening_.erase(entry);
   lock.unlock();
@@ -222,7 +211,7 @@ void Connection::opened(const std::string& name, size_t askers, Status status,
   if (later > 0) open(name, later);
   for (const OperationPtr& operation : answered) {
     if (status.ok()) {
-      in_order_([self = shared_from_this(), operation] { self->resolve(operation); });
+      strand_([self = shared_from_this(), operation] { self->resolve(operation); });
     } else {
       operation->abort(status);
     }
@@ -280,7 +269,7 @@ void Connection::close(const Status& why) {
   closed_ = why;
   const auto operations = std::move(operations_);
   operations_.clear();
-  const auto awaited = std::exchange(awaited_, {});
+  const auto awaited = std::exchange(pending_, {});
   const auto leases = std::exchange(leases_, {});
   leases_by_id_.clear();
   recalled_.clear();

@@ -10,7 +10,7 @@ void DevicePathSelector::choose(Batch& batch, const Lease& lease, bool nic_is_up
   Runtime& runtime = connection_.runtime();
   Route& route = connection_.route();
   const std::string& policy = runtime.options().gpu_path;
-  DevicePath& passage = batch.passage.emplace();
+  DevicePath& path = batch.passage.emplace();
 
   std::string unmapped;
   Device* reader =
@@ -18,8 +18,8 @@ void DevicePathSelector::choose(Batch& batch, const Lease& lease, bool nic_is_up
   if (reader != nullptr && lease.reachability && lease.reachability->buffers) {
     const Status mapped = attempt([&] { lease.reachability->buffers->map(*reader); });
     if (mapped.ok()) {
-      passage.mapped_on = reader;
-      note("GPU transfers", "CUDA IPC", false);
+      path.mapped_on = reader;
+      record_choice("GPU transfers", "CUDA IPC", false);
       return;
     }
     unmapped = text("; no CUDA IPC: ", mapped.message());
@@ -35,7 +35,7 @@ void DevicePathSelector::choose(Batch& batch, const Lease& lease, bool nic_is_up
       here = text("GPUDirect (", runtime.reach(route.chosen_backend(), batch.local), ")");
       route.link().prepare(batch);
     });
-    passage.staged_here = !direct.ok();
+    path.staged_here = !direct.ok();
     if (!direct.ok()) here = text("a pinned ring (", direct.message(), ")");
   } else {
     route.link().prepare(batch);
@@ -43,30 +43,30 @@ void DevicePathSelector::choose(Batch& batch, const Lease& lease, bool nic_is_up
   std::string there = "host memory";
   if (lease.reachability) {
     const std::string& obstacle = barred.empty() ? lease.reachability->obstacle : barred;
-    passage.staged_there = !obstacle.empty();
+    path.staged_there = !obstacle.empty();
     there = obstacle.empty() ? "GPUDirect" : text("a pinned ring (", obstacle, ")");
   }
-  passage.needs_nic = (batch.local.on_device() && !passage.staged_here) ||
-                      (lease.reachability && !passage.staged_there);
+  path.needs_nic =
+      (batch.local.on_device() && !path.staged_here) || (lease.reachability && !path.staged_there);
 
   const std::string choice = text(here, " here, ", there, " there", unmapped);
   const bool uses_gpu =
       batch.local.on_device() || (lease.reachability && lease.reachability->on_gpu);
-  if (uses_gpu && passage.is_staged() && policy == "direct") {
+  if (uses_gpu && path.is_staged() && policy == "direct") {
     throw ResourceError("gpu_path is direct, but it would take ", choice);
   }
-  if (passage.staged_here) {
-    connection_.staging().ring_here(batch.direction, *batch.local.devices().front());
+  if (path.staged_here) {
+    connection_.staging().local_ring(batch.direction, *batch.local.devices().front());
   }
-  note(uses_gpu ? "GPU transfers" : "staged transfers", choice,
-       passage.is_staged() && policy != "staged" && route.chosen_backend() == "verbs");
+  record_choice(uses_gpu ? "GPU transfers" : "staged transfers", choice,
+                path.is_staged() && policy != "staged" && route.chosen_backend() == "verbs");
 }
 
-void DevicePathSelector::note(std::string_view transfers, const std::string& choice,
-                              bool disappointing) {
+void DevicePathSelector::record_choice(std::string_view transfers, const std::string& choice,
+                                       bool is_slow_path) {
   std::unique_lock lock(mutex_);
   last_choice_ = text("; ", transfers, " take ", choice);
-  if (!disappointing || std::exchange(has_warned_, true)) return;
+  if (!is_slow_path || std::exchange(has_warned_, true)) return;
   lock.unlock();
   warn(text(transfers, " with ", connection_.address(), " take ", choice));
 }

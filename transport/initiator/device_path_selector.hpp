@@ -20,7 +20,7 @@ class DevicePathSelector {
   std::string describe() const;
 
  private:
-  void note(std::string_view transfers, const std::string& choice, bool disappointing);
+  void record_choice(std::string_view transfers, const std::string& choice, bool is_slow_path);
 
   Connection& connection_;
   mutable std::mutex mutex_;

@@ -1,5 +1,4 @@
 #include <towline/common/background.hpp>
-#include <towline/common/codec.hpp>
 #include <towline/transport/control/shared_buffers.hpp>
 #include <towline/transport/initiator/connection.hpp>
 #include <towline/transport/initiator/lease.hpp>
@@ -13,11 +12,11 @@ void end_lease(Connection& connection, const Lease& lease) {
   if (const auto buffers = lease.reachability ? lease.reachability->buffers : nullptr) {
     const auto unmap = [weak = connection.weak_from_this(), buffers, grant = lease.grant] {
       buffers->unmap();
-      if (const auto live = weak.lock()) live->tell(MessageKind::kUnmapped, grant);
+      if (const auto live = weak.lock()) live->send_lease_message(MessageKind::kUnmapped, grant);
     };
     if (!buffers->is_mapped() || !attempt([&] { run_in_background(unmap); }).ok()) unmap();
   }
-  connection.tell(MessageKind::kRelease, lease.grant);
+  connection.send_lease_message(MessageKind::kRelease, lease.grant);
 }
 
 /// A lease that tells the owner when it has been dropped.
@@ -34,29 +33,23 @@ struct ReleasingLease : Lease {
   std::weak_ptr<Connection> connection;
 };
 
-void read_lease(Lease& lease, Link& link, std::string_view body) {
-  Decoder in(body);
-  lease.grant = in.get<GrantId>();
-  lease.writable = in.get<uint8_t>() != 0;
-  lease.layout = Layout::parse(in.get_string());
-  const std::string_view keys = in.get_string();
-  if (!in.empty()) {
-    Reachability& said = lease.reachability.emplace();
-    said.obstacle = printable(in.get_string());
-    if (const std::string_view buffers = in.get_string(); !buffers.empty()) {
-      said.buffers = std::make_shared<SharedBuffers>(buffers, lease.layout.nbytes());
-    }
-    said.on_gpu = in.get<uint8_t>() != 0;
-    if (!said.obstacle.empty()) return;
-  }
-  lease.keys = link.import_keys(keys, lease.layout.nbytes());
-}
-
 }  // namespace
 
 std::shared_ptr<const Lease> parse_lease(Connection& connection, std::string_view body) try {
+  const auto reply = decode<LeaseReply>(body);
   const auto lease = std::make_shared<ReleasingLease>();
-  read_lease(*lease, connection.route().link(), body);
+  lease->grant = reply.grant;
+  lease->writable = reply.writable;
+  lease->layout = Layout::parse(reply.layout);
+  const uint64_t size = lease->layout.nbytes();
+  if (const auto& said = reply.reachability) {
+    const auto buffers =
+        said->buffers.empty() ? nullptr : std::make_shared<SharedBuffers>(said->buffers, size);
+    lease->reachability = Reachability{printable(said->obstacle), buffers, said->on_gpu};
+  }
+  if (!reply.reachability || reply.reachability->obstacle.empty()) {
+    lease->keys = connection.route().link().import_keys(reply.keys, size);
+  }
   lease->connection = connection.weak_from_this();
   return lease;
 } catch (const std::exception&) {
@@ -65,9 +58,9 @@ std::shared_ptr<const Lease> parse_lease(Connection& connection, std::string_vie
 }
 
 void decline_lease(Connection& connection, std::string_view body) {
-  const auto grant = Decoder(body).get<GrantId>();
-  connection.tell(MessageKind::kUnmapped, grant);
-  connection.tell(MessageKind::kRelease, grant);
+  const auto grant = decode<GrantId>(body);
+  connection.send_lease_message(MessageKind::kUnmapped, grant);
+  connection.send_lease_message(MessageKind::kRelease, grant);
 }
 
 }  // namespace towline

@@ -1,25 +1,50 @@
+#include <atomic>
 #include <utility>
 
-#include <towline/transport/control/audit.hpp>
+#include <towline/common/debug.hpp>
 #include <towline/transport/initiator/connection.hpp>
 #include <towline/transport/initiator/pipeline.hpp>
 #include <towline/transport/initiator/reordering.hpp>
 
 namespace towline {
+namespace {
 
-Operation::Operation(std::shared_ptr<Connection> connection, std::shared_ptr<TransferSpec> order,
+/// The last id that the debug log gave to a transfer of this process.
+std::atomic<uint64_t> last_trace_id = 0;
+
+std::string describe_path(const std::optional<DevicePath>& path) {
+  if (!path) return ", host memory";
+  return text(path->mapped_on != nullptr ? ", CUDA IPC" : "", path->needs_nic ? ", GPUDirect" : "",
+              path->staged_here ? ", staged here" : "",
+              path->staged_there ? ", staged at the target" : "");
+}
+
+}  // namespace
+
+Operation::Operation(std::shared_ptr<Connection> connection, std::shared_ptr<TransferSpec> spec,
                      RunOptions options, Goal goal)
     : connection_(std::move(connection)),
-      direction_(order->direction()),
-      grant_(order->grant(), recycler()),
+      direction_(spec->direction()),
+      grant_(spec->grant(), recycler()),
       options_(std::move(options)),
       goal_(goal),
-      order_(std::move(order)) {}
+      spec_(std::move(spec)) {
+  if (!debug_log_is_on.load(std::memory_order_relaxed)) return;
+  trace_id = ++last_trace_id;
+  began_ = Clock::now();
+  TOWLINE_TRACE(trace_id,
+                goal == Goal::kMove ? "submitted: " : "submitted for planning: ", describe());
+}
+
+std::string Operation::describe() const {
+  return text(writes() ? "write " : "read ", quote(grant_), writes() ? " to " : " from ",
+              connection_->address());
+}
 
 void Operation::arm_deadline() {
   if (!options_.timeout) return;
   connection_->runtime().control().post([self = shared_from_this()] {
-    if (const std::scoped_lock lock(self->mutex_); self->stage_ == Stage::kEnded) return;
+    if (const std::scoped_lock lock(self->mutex_); self->phase_ == OperationPhase::kEnded) return;
     const Duration limit = self->options_.timeout.value_or(Duration{});
     const Status armed = attempt([&] {
       self->deadline_.emplace(self->connection_->runtime().control()).start(limit, [self, limit] {
@@ -33,13 +58,13 @@ void Operation::arm_deadline() {
 
 void Operation::launch(std::shared_ptr<const Lease> lease) {
   std::unique_lock lock(mutex_);
-  if (stage_ != Stage::kWaiting) return;
-  stage_ = Stage::kBusy;
+  if (phase_ != OperationPhase::kWaiting) return;
+  phase_ = OperationPhase::kBusy;
   lock.unlock();
 
   std::shared_ptr<const ReorderPlan> reorder;
   const Status planned = attempt([&] {
-    TransferSpec::Planned made = order_->batch_for(*lease, *connection_);
+    TransferSpec::Planned made = spec_->batch_for(*lease, *connection_);
     batch_ = std::move(made.batch);
     if (goal_ == Goal::kMove) reorder = std::move(made.reorder);
   });
@@ -48,45 +73,44 @@ void Operation::launch(std::shared_ptr<const Lease> lease) {
     moved(planned);
     return;
   }
-  const auto self = shared_from_this();
-  const bool urgent = order_->is_urgent(batch_->plan.nbytes());
+  const bool urgent = spec_->is_urgent(batch_->plan.nbytes());
+  TOWLINE_TRACE(trace_id, "planned: bytes ", batch_->plan.nbytes(), ", runs ",
+                batch_->plan.runs().size(), urgent ? ", urgent" : ", bulk",
+                reorder ? ", reordered" : "", describe_path(batch_->passage));
   if (batch_->passage) {
-    const Status started = attempt([&] {
-      pipeline_ = Pipeline::start(connection_, batch_, std::exchange(lease_, nullptr), urgent,
-                                  [self](const Status& status) { self->moved(status); });
-    });
-    if (!started.ok()) moved(started);
+    std::shared_ptr<Pipeline> pipeline;
+    const Status made = make_split(pipeline, urgent);
+    made.ok() ? pipeline->start() : moved(made);
   } else if (reorder) {
-    start_reordering(std::move(reorder), urgent);
+    std::shared_ptr<Reordering> reordering;
+    const Status made = make_split(reordering, urgent);
+    // The plan holds local memory, so this function must not hold it when the transfer ends.
+    if (!made.ok()) reorder = nullptr;
+    made.ok() ? reordering->start(std::move(reorder)) : moved(made);
   } else {
-    tiny_ = connection_->route().submit(self, urgent) == WakeScope::kTiny;
+    tiny_ = connection_->route().submit(shared_from_this(), urgent) == WakeScope::kTiny;
   }
   lock.lock();
-  if (stage_ != Stage::kBusy || has_moved_) return;
-  stage_ = Stage::kQueued;
+  if (phase_ != OperationPhase::kBusy || has_moved_) return;
+  phase_ = OperationPhase::kQueued;
   const Status aborted = aborted_;
   lock.unlock();
   if (!aborted.ok()) stop_moving(aborted);
 }
 
-void Operation::start_reordering(std::shared_ptr<const ReorderPlan> plan, bool urgent) {
-  std::shared_ptr<Reordering> made;
-  const Status status = attempt([&] {
-    made = std::make_shared<Reordering>(
-        connection_, batch_, plan, std::exchange(lease_, nullptr), urgent,
+template <class Split>
+Status Operation::make_split(std::shared_ptr<Split>& made, bool urgent) {
+  return attempt([&] {
+    split_ = made = std::make_shared<Split>(
+        connection_, batch_, std::exchange(lease_, nullptr), urgent, trace_id,
         [self = shared_from_this()](const Status& outcome) { self->moved(outcome); });
   });
-  plan = nullptr;  // It holds local memory, and the transfer may end before this returns.
-  reordering_ = made;
-  made ? made->start() : moved(status);
 }
 
 void Operation::stop_moving(const Status& why) {
-  if (reordering_) {
-    if (const auto running = reordering_->lock()) running->stop(why);
-  } else if (!pipeline_) {
+  if (!split_) {
     connection_->route().stop(shared_from_this(), why);
-  } else if (const auto running = pipeline_->lock()) {
+  } else if (const auto running = split_->lock()) {
     running->stop(why);
   }
 }
@@ -94,7 +118,7 @@ void Operation::stop_moving(const Status& why) {
 void Operation::moved(const Status& status) {
   lease_ = nullptr;
   std::unique_lock lock(mutex_);
-  stage_ = Stage::kBusy;
+  phase_ = OperationPhase::kBusy;
   has_moved_ = true;
   if (!status.ok() || goal_ == Goal::kPlanOnly) {
     finish(std::move(lock), aborted_.ok() ? status : Status(aborted_));
@@ -103,34 +127,35 @@ void Operation::moved(const Status& status) {
   lock.unlock();
   Runtime& runtime = connection_->runtime();
   const uint64_t bytes = batch_->plan.nbytes();
+  TOWLINE_TRACE(trace_id, "landed: ", format_bytes(bytes));
   (batch_->reads() ? runtime.counters().bytes_read : runtime.counters().bytes_written) += bytes;
-  if (bytes == 0 || !order_->wants_checksum()) {
-    if (leave_memory(options_.notice.has_value())) notify();
+  if (bytes == 0 || !spec_->wants_checksum()) {
+    if (release_memory(options_.notice.has_value())) notify();
   } else {
-    audit_later({*batch_, Plan::Cursor(batch_->plan), bytes});
+    checksum_later({*batch_, Plan::Cursor(batch_->plan), bytes});
   }
 }
 
-void Operation::audit_later(const SegmentCursor& rest) {
+void Operation::checksum_later(const SegmentCursor& rest) {
   if (!connection_->runtime().workers().post(
-          [self = shared_from_this(), rest] { self->audit(rest); })) {
+          [self = shared_from_this(), rest] { self->checksum(rest); })) {
     finish(std::unique_lock(mutex_), {Code::kCancelled, "the agent was closed"});
   }
 }
 
-template <class Then>
-void Operation::ask(MessageKind kind, const std::string& body, const Then& then) {
+template <class Request, class Then>
+void Operation::ask(const Request& request, const Then& then) {
   const Status asked = attempt([&] {
-    connection_->request(
-        kind, body, [then](const Status& verdict, const std::string& /*body*/) { then(verdict); });
+    connection_->request(request,
+                         [then](const Status& reply, const std::string& /*body*/) { then(reply); });
   });
   if (!asked.ok()) then(asked);
 }
 
-void Operation::audit(SegmentCursor rest) {
+void Operation::checksum(SegmentCursor rest) {
   const auto self = shared_from_this();
-  std::string part;
-  const Status summed = attempt([&] { part = next_audit(rest, *batch_); });
+  ChecksumRequest part{};
+  const Status summed = attempt([&] { part = ChecksumRequest::for_next_part(rest, *batch_); });
   std::unique_lock lock(mutex_);
   if (!summed.ok()) {
     finish(std::move(lock), summed);
@@ -138,25 +163,25 @@ void Operation::audit(SegmentCursor rest) {
   }
   const bool goes_on = !rest.done() && aborted_.ok();
   lock.unlock();
+  TOWLINE_TRACE(trace_id, "asking the target to verify a checksum");
   if (goes_on) {
-    ask(MessageKind::kAudit, part, [self](const Status& verdict) {
-      if (!verdict.ok()) self->abort(verdict);
+    ask(part, [self](const Status& reply) {
+      if (!reply.ok()) self->abort(reply);
     });
-    audit_later(rest);
+    checksum_later(rest);
     return;
   }
-  if (!leave_memory(true)) return;
+  if (!release_memory(true)) return;
   // Verdicts come in order, so the last one's means that all were good, or that this has ended.
-  ask(MessageKind::kAudit, part,
-      [self](const Status& verdict) { verdict.ok() ? self->notify() : self->abort(verdict); });
+  ask(part, [self](const Status& reply) { reply.ok() ? self->notify() : self->abort(reply); });
 }
 
-bool Operation::leave_memory(bool more_to_do) {
+bool Operation::release_memory(bool more_to_do) {
   batch_ = nullptr;
-  order_ = nullptr;
+  spec_ = nullptr;
   std::unique_lock lock(mutex_);
   if (more_to_do && aborted_.ok()) {
-    stage_ = Stage::kWaiting;
+    phase_ = OperationPhase::kWaiting;
     return true;
   }
   finish(std::move(lock), more_to_do ? Status(aborted_) : Status());
@@ -165,25 +190,27 @@ bool Operation::leave_memory(bool more_to_do) {
 
 void Operation::notify() {
   std::unique_lock lock(mutex_);
-  if (stage_ == Stage::kEnded || !options_.notice) {
+  if (phase_ == OperationPhase::kEnded || !options_.notice) {
     finish(std::move(lock), {});
     return;
   }
   // The owner may well revoke on seeing the notice, and that must not fail the transfer.
   notifying_ = true;
   lock.unlock();
-  ask(MessageKind::kNotice, *options_.notice, [self = shared_from_this()](const Status& status) {
+  TOWLINE_TRACE(trace_id, "sending the notice");
+  ask(NoticeRequest{{*options_.notice}}, [self = shared_from_this()](const Status& status) {
     self->finish(std::unique_lock(self->mutex_), status);
   });
 }
 
 void Operation::abort(const Status& why) {
   std::unique_lock lock(mutex_);
-  if (stage_ == Stage::kWaiting) {
+  if (phase_ != OperationPhase::kEnded) TOWLINE_TRACE(trace_id, "stopping: ", why.message());
+  if (phase_ == OperationPhase::kWaiting) {
     finish(std::move(lock), why);
-  } else if (stage_ != Stage::kEnded && aborted_.ok()) {
+  } else if (phase_ != OperationPhase::kEnded && aborted_.ok()) {
     aborted_ = why;
-    const bool queued = stage_ == Stage::kQueued;
+    const bool queued = phase_ == OperationPhase::kQueued;
     lock.unlock();
     if (queued) stop_moving(why);
   }
@@ -203,25 +230,25 @@ void Operation::attend() {
 }
 
 Status Operation::explain(const Status& failure) const try {
-  const bool read = direction_ == Direction::kRead;
-  return failure.within("cannot ", read ? "read " : "write ", quote(grant_),
-                        read ? " from " : " to ", connection_->address());
+  return failure.within("cannot ", describe());
 } catch (const std::bad_alloc&) {
   return failure;
 }
 
 void Operation::finish(std::unique_lock<std::mutex> lock, const Status& status) {
-  if (std::exchange(stage_, Stage::kEnded) == Stage::kEnded) return;
+  if (std::exchange(phase_, OperationPhase::kEnded) == OperationPhase::kEnded) return;
   lock.unlock();
   // Before the event, so that whoever waits may free or resize the tensors.
   batch_ = nullptr;
-  order_ = nullptr;
+  spec_ = nullptr;
 
   const auto self = shared_from_this();
   Runtime& runtime = connection_->runtime();
   if (options_.timeout) runtime.control().post([self] { self->deadline_.reset(); });
   Counters& counters = runtime.counters();
   if (goal_ == Goal::kMove) ++(status.ok() ? counters.transfers_done : counters.transfers_failed);
+  TOWLINE_TRACE(trace_id, "ended after ", (Clock::now() - began_) / std::chrono::microseconds(1),
+                " us: ", status.ok() ? "ok" : status.message());
   ended_.set(status.ok() ? status : explain(status));
   connection_->retire(self);
 }

@@ -2,15 +2,13 @@
 
 #include <mutex>
 
-#include <towline/transport/control/message.hpp>
 #include <towline/transport/initiator/transfer_spec.hpp>
 #include <towline/transport/io/loop.hpp>
 
 namespace towline {
 
 class Connection;
-class Pipeline;
-class Reordering;
+class SplitTransfer;
 
 /// The state behind one Transfer. Any thread may use it.
 ///
@@ -24,7 +22,7 @@ class Operation final : public Job,
   enum class Goal : uint8_t { kMove, kPlanOnly };
 
   /// `options.after` is the connection's business.
-  Operation(std::shared_ptr<Connection> connection, std::shared_ptr<TransferSpec> order,
+  Operation(std::shared_ptr<Connection> connection, std::shared_ptr<TransferSpec> spec,
             RunOptions options, Goal goal);
 
   std::string_view grant() const { return grant_; }
@@ -45,7 +43,7 @@ class Operation final : public Job,
   void attend() override;
 
  private:
-  enum class Stage : uint8_t {
+  enum class OperationPhase : uint8_t {
     kWaiting,
     kBusy,    ///< Being planned or summed.
     kQueued,  ///< In the backlog, a pipeline or a reordering.
@@ -53,17 +51,22 @@ class Operation final : public Job,
   };
 
   void moved(const Status& status) override;
-  void start_reordering(std::shared_ptr<const ReorderPlan> plan, bool urgent);
+  /// Creates a Pipeline or a Reordering in `made`, and gives it the lease. Returns why it could
+  /// not.
+  template <class Split>
+  Status make_split(std::shared_ptr<Split>& made, bool urgent);
   void stop_moving(const Status& why);
   /// Sums one part on a worker, which others may then have.
-  void audit_later(const SegmentCursor& rest);
-  void audit(SegmentCursor rest);
+  void checksum_later(const SegmentCursor& rest);
+  void checksum(SegmentCursor rest);
   /// Lets go of local memory. False if it has been aborted, and so has now ended.
-  bool leave_memory(bool more_to_do);
-  /// Asks the owner, and gives `then` the verdict, or the reason why it could not be asked.
-  template <class Then>
-  void ask(MessageKind kind, const std::string& body, const Then& then);
+  bool release_memory(bool more_to_do);
+  /// Asks the owner, and gives `then` the reply, or the reason why it could not be asked.
+  template <class Request, class Then>
+  void ask(const Request& request, const Then& then);
   void notify();
+  /// Returns words such as "read 'w' from HOST:PORT".
+  std::string describe() const;
   /// Says which transfer has failed, if there is memory for that.
   Status explain(const Status& failure) const;
   void finish(std::unique_lock<std::mutex> lock, const Status& status);
@@ -74,17 +77,19 @@ class Operation final : public Job,
   const RunOptions options_;
   const Goal goal_;
   const Event ended_;
+  /// When the transfer was submitted. It is set only if the debug log follows this transfer.
+  Clock::time_point began_;
   std::optional<Timer> deadline_;  ///< Belongs to the control thread.
 
   std::atomic<bool> tiny_ = false;
 
   std::mutex mutex_;
-  Stage stage_ = Stage::kWaiting;
+  OperationPhase phase_ = OperationPhase::kWaiting;
   /// Only touched by whoever has made it busy or ended, as is the batch.
-  std::shared_ptr<TransferSpec> order_;
-  /// Either is set before it is queued.
-  std::optional<std::weak_ptr<Pipeline>> pipeline_;
-  std::optional<std::weak_ptr<Reordering>> reordering_;
+  std::shared_ptr<TransferSpec> spec_;
+  /// The pipeline or reordering that moves the batch, if any. It is set before the phase is
+  /// kQueued.
+  std::optional<std::weak_ptr<SplitTransfer>> split_;
   bool has_moved_ = false;
   bool notifying_ = false;
   Status aborted_;

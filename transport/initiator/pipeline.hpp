@@ -3,88 +3,85 @@
 #include <deque>
 #include <set>
 
-#include <towline/transport/backend/job.hpp>
-#include <towline/transport/io/device_loop.hpp>
+#include <towline/storage/layout/chunk.hpp>
+#include <towline/transport/initiator/connection.hpp>
+#include <towline/transport/initiator/split_transfer.hpp>
 
 namespace towline {
 
-class Connection;
-
-/// One run of a batch that has a DevicePath. It is cut into legs, which take their steps
+/// One run of a batch that has a DevicePath. It is cut into legs, which run_step their steps
 /// independently, so that the steps overlap:
 ///
 ///     gather into the source's ring  ->  the link  ->  scatter from the destination's ring
 ///
 /// A side that the link can reach has no ring and no such step. It belongs to the runtime's device
 /// loop, but for `start`, `stop` and `post`.
-class Pipeline : public std::enable_shared_from_this<Pipeline> {
+class Pipeline final : public SplitTransfer, public std::enable_shared_from_this<Pipeline> {
+  enum class PipelineStep : uint8_t { kGather, kLink, kScatter, kCopyMapped, kConfirmLease };
+
+  struct PipelineLegFields {
+    /// The steps that have not been started.
+    std::deque<PipelineStep> steps{PipelineStep::kLink};
+    /// A staged leg moves `chunk`, and a mapped leg moves `mapped`. Any other leg moves the whole
+    /// batch.
+    std::optional<Chunk> chunk;
+    Plan mapped;
+    // These two flags describe the step that is running.
+    bool touches_local = false;
+    bool on_link = false;
+  };
+
+  using PipelineLeg = Leg<Pipeline, PipelineLegFields>;
+  using LegPtr = std::shared_ptr<PipelineLeg>;
+
  public:
-  /// As `Job::moved`.
-  using OnMoved = std::function<void(const Status&)>;
+  using SplitTransfer::SplitTransfer;
 
-  /// If it throws, `on_moved` is never called.
-  static std::shared_ptr<Pipeline> start(std::shared_ptr<Connection> connection,
-                                         std::shared_ptr<const Batch> batch,
-                                         std::shared_ptr<const Lease> lease, bool urgent,
-                                         OnMoved on_moved);
-  Pipeline(std::shared_ptr<Connection> connection, std::shared_ptr<const Batch> batch,
-           std::shared_ptr<const Lease> lease, bool urgent, OnMoved on_moved);
-
-  /// Starts no more steps, and ends with `why` once none touches local memory.
-  void stop(const Status& why);
+  void start();
+  void stop(const Status& why) override;
+  /// Reports that a leg's step has ended. Any thread may call it.
+  void on_leg_moved(const LegPtr& leg, const Status& status);
   bool post(Task task) { return loop_.post(std::move(task)); }
 
   // For Staging.
   bool is_urgent() const { return urgent_; }
   GrantId grant() const { return grant_; }
-  bool needs_ring_there() const { return passage_.staged_there; }
+  bool needs_remote_ring() const { return path_.staged_there; }
   /// The size of its next leg, or 0 if there will be none.
   uint64_t wanted_slot() const;
-  void fill(Region slot);
-  /// With `for_want_of_nic`, it starts again through the rings once every leg is back.
-  void fail(const Status& why, bool for_want_of_nic = false);
+  void start_leg(Region slot);
+  /// With `found_no_nic`, it starts again through the rings once every leg is back.
+  void fail(const Status& why, bool found_no_nic = false);
 
  private:
-  enum class Step : uint8_t { kGather, kLink, kScatter, kCopyMapped, kVouch };
-  class Leg;
-  using LegPtr = std::shared_ptr<Leg>;
-
   void begin();
   void advance(const LegPtr& leg, const Status& last_step);
-  void take(const LegPtr& leg, Step step);
-  void copy_here(const LegPtr& leg, const Plan& plan, const Memory& source,
-                 const Memory& destination);
-  void copy_there(const LegPtr& leg, Plan plan);
+  void run_step(const LegPtr& leg, PipelineStep step);
+  void copy_locally(const LegPtr& leg, const Plan& plan, const Memory& source,
+                    const Memory& destination);
+  void copy_at_target(const LegPtr& leg, const Plan& plan);
   void cross_link(const LegPtr& leg);
   void hold_back_later_writes();
   void settle();
   void retry_without_nic();
   /// Every byte has landed.
-  void conclude() const;
+  void record_success() const;
 
-  const std::shared_ptr<Connection> connection_;
-  DeviceLoop& loop_;
-  const bool urgent_;
-  const bool reads_;
-  const GrantId grant_;
+  DeviceLoop& loop_ = connection_->runtime().devices();
+  const bool reads_ = batch_->reads();
+  const GrantId grant_ = batch_->grant;
 
-  /// Both null once it has ended.
-  std::shared_ptr<const Batch> batch_;
-  OnMoved on_moved_;
-  /// Held until the last leg is back, which after a failure may be later.
-  std::shared_ptr<const Lease> lease_;
   std::shared_ptr<const Batch> ring_;
   std::shared_ptr<void> loop_running_;
   /// Holds back later writes to the grant while a failed write has legs on the link.
   std::shared_ptr<const void> stray_;
 
-  DevicePath passage_;
+  DevicePath path_;
   Plan::Cursor cursor_;
-  uint64_t uncut_ = 0;
+  uint64_t unassigned_bytes_ = 0;
   std::set<LegPtr> legs_;
-  Status failure_;
   /// Whether the only failure so far is that the link has no NIC left.
-  bool wants_nic_ = false;
+  bool lacks_nic_ = false;
 };
 
 }  // namespace towline

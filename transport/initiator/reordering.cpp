@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <utility>
 
+#include <towline/common/debug.hpp>
 #include <towline/storage/layout/transpose.hpp>
-#include <towline/transport/initiator/connection.hpp>
 #include <towline/transport/initiator/reordering.hpp>
 
 namespace towline {
@@ -34,7 +34,8 @@ std::shared_ptr<const ReorderPlan> ReorderPlan::make(const Batch& batch, Connect
 
   const auto plan = std::make_shared<ReorderPlan>();
   Link& link = connection.route().link();
-  plan->buffer = connection.reorder_buffer(urgent).prepared(batch.direction, link);
+  plan->buffer =
+      connection.reorder_buffer(urgent).prepared(batch.direction, link, ReorderBuffer::allocate);
   for (const StridedCopy& copy : copies) {
     // Parts of a copy can join into one long piece, which needs no reordering.
     copy.is_fine_grained() ? copy.add_tiles(side, ReorderBuffer::kSlotBytes, plan->tiles)
@@ -50,61 +51,20 @@ std::shared_ptr<const ReorderPlan> ReorderPlan::make(const Batch& batch, Connect
   return plan;
 }
 
-/// What crosses the link at one time: the tiles in one slot, or the whole of the direct batch.
-class Reordering::Leg final : public Job, public std::enable_shared_from_this<Leg> {
- public:
-  Leg(std::shared_ptr<Reordering> owner, std::shared_ptr<const Batch> batch)
-      : owner_(std::move(owner)) {
-    batch_ = std::move(batch);
-    lease_ = owner_->lease_;
-  }
-
-  Reordering& owner() const { return *owner_; }
-
-  void unload() {
-    batch_ = nullptr;
-    lease_ = nullptr;
-  }
-
-  Region slot;
-  /// The copies between the slot and local memory, and their size.
-  std::vector<StridedCopy> copies;
-  uint64_t bytes = 0;
-  /// Whether the link has finished with it. The owner's lock guards this.
-  bool is_back = false;
-
- private:
-  void moved(const Status& status) override {
-    unload();
-    owner_->on_back(shared_from_this(), status);
-  }
-
-  const std::shared_ptr<Reordering> owner_;
-};
-
-Reordering::Reordering(std::shared_ptr<Connection> connection, std::shared_ptr<const Batch> batch,
-                       std::shared_ptr<const ReorderPlan> plan, std::shared_ptr<const Lease> lease,
-                       bool urgent, OnMoved on_moved)
-    : connection_(std::move(connection)),
-      buffer_(connection_->reorder_buffer(urgent)),
-      urgent_(urgent),
-      batch_(std::move(batch)),
-      plan_(std::move(plan)),
-      lease_(std::move(lease)),
-      on_moved_(std::move(on_moved)),
-      unstarted_(plan_->tiles) {}
-
-void Reordering::start() {
+void Reordering::start(std::shared_ptr<const ReorderPlan>&& plan) {
+  plan_ = std::move(plan);
+  unstarted_ = plan_->tiles;
   LegPtr direct;
   const Status begun = attempt([&] {
-    buffer_.enlist(shared_from_this());
-    if (plan_->direct) direct = std::make_shared<Leg>(shared_from_this(), plan_->direct);
+    buffer_.enqueue(shared_from_this());
+    if (plan_->direct) direct = std::make_shared<ReorderLeg>(shared_from_this(), Region());
+    if (direct) direct->load(plan_->direct, lease_);
   });
   // The direct leg takes the place of this call in the count.
   direct ? send(direct) : end_part({}, begun);
 }
 
-bool Reordering::fill(Region slot) {
+bool Reordering::start_leg(Region slot) {
   std::unique_lock lock(mutex_);
   size_t count = 0;
   for (uint64_t used = 0; count < unstarted_.size(); ++count) {
@@ -133,8 +93,8 @@ Reordering::LegPtr Reordering::make_leg(std::span<const StridedCopy> tiles, Regi
   const auto batch = std::make_shared<Batch>(*plan_->buffer);
   batch->grant = batch_->grant;
   batch->once = batch_->once;
-  auto leg = std::make_shared<Leg>(shared_from_this(), batch);
-  leg->slot = slot;
+  auto leg = std::make_shared<ReorderLeg>(shared_from_this(), slot);
+  leg->load(batch, lease_);
   leg->copies.reserve(tiles.size());
   for (const StridedCopy& tile : tiles) {
     const auto [in, out] = tile.through_buffer(side_of_grant(*batch), slot.start + leg->bytes);
@@ -147,7 +107,9 @@ Reordering::LegPtr Reordering::make_leg(std::span<const StridedCopy> tiles, Regi
 
 void Reordering::reorder(const LegPtr& leg) {
   const auto work = [leg] {
-    Reordering& self = leg->owner();
+    Reordering& self = *leg->owner;
+    TOWLINE_TRACE(self.trace_id, "slot ", leg->slot.start, ": reordering ",
+                  format_bytes(leg->bytes));
     const bool reads = self.batch_->reads();
     const Memory& local = self.batch_->local;
     const Memory& buffer = self.plan_->buffer->local;
@@ -156,12 +118,7 @@ void Reordering::reorder(const LegPtr& leg) {
         copy_strided(copy, reads ? buffer : local, reads ? local : buffer);
       }
     });
-    if (copied.ok() && !reads) {
-      self.send(leg);
-    } else {
-      leg->unload();
-      self.end_part(leg->slot, copied);
-    }
+    copied.ok() && !reads ? self.send(leg) : self.end_leg(*leg, copied);
   };
   // A link that registers no memory has threads that copy, and the one that has just brought a tile
   // still has it in its cache.
@@ -173,30 +130,33 @@ void Reordering::reorder(const LegPtr& leg) {
   const Status posted = attempt([&] {
     if (!connection_->runtime().workers().post(work)) throw CancelledError("the agent was closed");
   });
-  if (posted.ok()) return;
-  leg->unload();
-  end_part(leg->slot, posted);
+  if (!posted.ok()) end_leg(*leg, posted);
 }
 
 void Reordering::send(const LegPtr& leg) {
   const Status queued = attempt([&] { connection_->route().submit(leg, urgent_); });
   // A leg can only be stopped once it has been submitted, so it is not listed until now.
   std::unique_lock lock(mutex_);
-  if (leg->is_back) return;
+  if (leg->has_moved) return;
   on_link_.push_back(leg);
   const Status failure = failure_.ok() ? queued : failure_;
   lock.unlock();
   if (!failure.ok()) connection_->route().stop(leg, failure);
 }
 
-void Reordering::on_back(const LegPtr& leg, const Status& status) {
+void Reordering::on_leg_moved(const LegPtr& leg, const Status& status) {
   {
     const std::scoped_lock lock(mutex_);
-    leg->is_back = true;
+    leg->has_moved = true;
     on_link_.erase(std::remove(on_link_.begin(), on_link_.end(), leg), on_link_.end());
   }
   const bool has_arrived = status.ok() && batch_->reads() && !leg->copies.empty();
   has_arrived ? reorder(leg) : end_part(leg->slot, status);
+}
+
+void Reordering::end_leg(ReorderLeg& leg, const Status& status) {
+  leg.unload();
+  end_part(leg.slot, status);
 }
 
 void Reordering::end_part(Region slot, const Status& status) {
@@ -204,7 +164,7 @@ void Reordering::end_part(Region slot, const Status& status) {
   std::unique_lock lock(mutex_);
   --under_way_;
   settle(std::move(lock));
-  if (slot.size > 0) buffer_.give_back(slot);
+  if (slot.size > 0) buffer_.release(slot);
 }
 
 void Reordering::stop(const Status& why) {

@@ -10,7 +10,7 @@ namespace towline {
 class Connection;
 
 /// A connection's data path: its backlog, and the link that drains it. When that link has no
-/// carrier left and the backend was left to `auto`, a spare one on `tcp` drains the same backlog
+/// carrier left and the backend was left to `auto`, a fallback one on `tcp` drains the same backlog
 /// until the first has mended. Any thread may use it.
 class Route {
  public:
@@ -26,7 +26,7 @@ class Route {
   const std::string& chosen_backend() const { return chosen_.backend; }
 
   /// What is in use now.
-  std::string backend() const;
+  std::string backend() const { return in_use().backend; }
   std::string describe() const;
 
   WakeScope submit(const std::shared_ptr<Job>& job, bool urgent);
@@ -45,28 +45,28 @@ class Route {
     std::shared_ptr<Link> link;
   };
 
-  const Path& in_use() const { return on_spare_ ? spare_ : chosen_; }
+  const Path& in_use() const { return on_fallback_ ? fallback_ : chosen_; }
   /// Links `backend`, and keeps it in `path`. Throws the reason why not.
   void connect(Path& path, const std::string& backend);
   LinkSetup setup_for(const std::string& backend);
   // These run on the control thread.
   void reach_changed(const Status& lost);
-  void use_spare();
+  void use_fallback();
 
   Connection& connection_;
   Runtime& runtime_;
   const std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
-  std::atomic<bool> on_spare_ = false;
+  std::atomic<bool> on_fallback_ = false;
   // These belong to the control thread.
-  Timer patience_;
-  bool dialing_spare_ = false;
+  Timer recovery_timer_;
+  bool dialing_fallback_ = false;
 
   mutable std::mutex mutex_;
   Status closed_;
   /// Each is set once.
   Path chosen_;
-  Path spare_;
-  std::string passed_over_;
+  Path fallback_;
+  std::string skipped_backends_;
   /// Why the chosen link carries nothing now.
   Status lost_;
 };

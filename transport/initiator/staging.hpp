@@ -1,11 +1,10 @@
 #pragma once
 
-#include <array>
 #include <deque>
 #include <mutex>
 
-#include <towline/transport/backend/job.hpp>
-#include <towline/transport/initiator/slots.hpp>
+#include <towline/transport/initiator/bounce_buffer.hpp>
+#include <towline/transport/initiator/ring_allocator.hpp>
 
 namespace towline {
 
@@ -25,39 +24,36 @@ class Staging {
   // Any thread may call these.
 
   /// The local ring, as a batch with no plan that the link has prepared. May block, the first time.
-  std::shared_ptr<const Batch> ring_here(Direction direction, Device& device);
+  std::shared_ptr<const Batch> local_ring(Direction direction, Device& device);
   /// The connection has closed: gives up the rings.
   void close();
 
   // The rest belong to the runtime's device loop.
 
   /// Gives the pipeline slots, in its turn, for as long as it wants them.
-  void enlist(std::shared_ptr<Pipeline> pipeline);
-  void give_back(Region slot);
+  void enqueue(std::shared_ptr<Pipeline> pipeline);
+  void release(Region slot);
   /// Hands out what slots there are. Call it too when a pipeline has stopped wanting any.
-  void feed();
+  void assign_slots();
   /// Null until a pipeline has needed it.
-  std::shared_ptr<const Lease> ring_there() const;
+  std::shared_ptr<const Lease> remote_ring() const;
 
  private:
   using Queue = std::deque<std::shared_ptr<Pipeline>>;
 
   /// False if no pipeline wants a slot, or the first cannot have one yet.
-  bool feed_one(Queue& queue, Slots::Area area);
-  void ask_for_ring(const std::shared_ptr<Pipeline>& asker);
+  bool assign_one_slot(Queue& queue, RingAllocator::Area area);
+  void ask_for_ring(const std::shared_ptr<Pipeline>& requester);
   void keep_ring(std::shared_ptr<const Lease> ring);
 
   Connection& connection_;
+  BounceBuffer local_ring_;
 
   mutable std::mutex mutex_;
   bool closed_ = false;
-  std::shared_ptr<const Lease> ring_there_;
-  /// By direction. Both are the same memory.
-  std::array<std::shared_ptr<const Batch>, 2> ring_here_;
-  /// Held while those are made.
-  std::mutex making_ring_;
+  std::shared_ptr<const Lease> remote_ring_;
 
-  Slots slots_;
+  RingAllocator slots_;
   Queue urgent_;
   Queue bulk_;
   bool asking_for_ring_ = false;

@@ -67,11 +67,11 @@ TransferSpec::Planned TransferSpec::batch_for(const Lease& lease, Connection& co
   batch->once = once_;
   if (batch->plan.nbytes() == 0) return last_ = {batch, nullptr};
   if (batch->local.on_device() || lease.reachability) {
-    connection.passages().choose(*batch, lease);
+    connection.device_paths().choose(*batch, lease);
     // A device reorders the side that is staged, so the link is given the other side's order.
-    const DevicePath passage = batch->passage.value_or(DevicePath{});
-    if (passage.staged_here != passage.staged_there) {
-      const bool from_a_ring = passage.staged_there == batch->reads();
+    const DevicePath path = batch->passage.value_or(DevicePath{});
+    if (path.staged_here != path.staged_there) {
+      const bool from_a_ring = path.staged_there == batch->reads();
       batch->plan = in_order_of(from_a_ring ? Plan::Side::kDestination : Plan::Side::kSource,
                                 std::move(batch->plan));
     }

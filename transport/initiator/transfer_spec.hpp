@@ -38,7 +38,7 @@ class TransferSpec {
     std::shared_ptr<const ReorderPlan> reorder;
   };
 
-  /// Plans and registers, unless that has been done for the same exposure. Throws for a mismatch.
+  /// Plans and registers, unless that has been done for the same exposed. Throws for a mismatch.
   Planned batch_for(const Lease& lease, Connection& connection);
 
  private:

@@ -1,4 +1,3 @@
-#include <towline/common/codec.hpp>
 #include <towline/transport/control/shared_buffers.hpp>
 #include <towline/transport/target/lease_offer.hpp>
 
@@ -16,11 +15,13 @@ bool fills_its_buffers(const GrantedMemory& granted) {
 }  // namespace
 
 LeaseOffer::LeaseOffer(Runtime& runtime, const std::string& backend, GrantId grant,
-                       const Layout& layout, const GrantedMemory& granted) {
+                       const Layout& layout, const GrantedMemory& granted)
+    : grant_(grant), writable_(granted.writable), layout_(layout.serialize()) {
   Backend& exporter = runtime.backend(backend);
   const Memory& memory = granted.memory;
-  std::string obstacle;
-  std::string buffers;
+  std::string& obstacle = reachability_.obstacle;
+  std::string& buffers = reachability_.buffers;
+  reachability_.on_gpu = memory.on_device();
   if (memory.on_device()) {
     obstacle = attempt([&] {
                  runtime.reach(backend, memory);
@@ -45,27 +46,17 @@ LeaseOffer::LeaseOffer(Runtime& runtime, const std::string& backend, GrantId gra
   if (!buffers.empty()) {
     for (const Span& span : memory.spans()) mappable.push_back(span.owner);
   }
-  if (memory.on_device() || !exported) {
-    after_keys_ = Encoder()
-                      .put_string(obstacle)
-                      .put_string(buffers)
-                      .put(static_cast<uint8_t>(memory.on_device()))
-                      .take();
-  }
-  before_keys_ = Encoder()
-                     .put(grant)
-                     .put(static_cast<uint8_t>(granted.writable))
-                     .put_string(layout.serialize())
-                     .take();
 }
 
 uint64_t LeaseOffer::size() const {
-  return before_keys_.size() + (exported ? exported->keys.size() : 0) + after_keys_.size() + kKiB;
+  return layout_.size() + (exported ? exported->keys.size() : 0) + encode(reachability_).size() +
+         kKiB;
 }
 
-std::string LeaseOffer::serialize() {
-  return std::move(before_keys_) + Encoder().put_string(exported ? exported->keys : "").take() +
-         after_keys_;
+LeaseReply LeaseOffer::reply() const {
+  LeaseReply made{grant_, writable_, layout_, exported ? exported->keys : std::string_view(), {}};
+  if (reachability_.on_gpu || !exported) made.reachability.emplace(reachability_);
+  return made;
 }
 
 }  // namespace towline

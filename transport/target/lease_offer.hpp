@@ -1,12 +1,8 @@
 #pragma once
 
 #include <towline/storage/layout/tensor_set.hpp>
+#include <towline/transport/control/requests.hpp>
 #include <towline/transport/runtime/runtime.hpp>
-
-// A lease on the wire: the grant's id, whether it is writable, its layout and the backend's keys.
-// For a grant that is on a device, or that the backend cannot reach, two strings follow: why it
-// cannot, in which case there are no keys; and the grant's SharedBuffers, if any. Then a byte says
-// whether the grant is on a device.
 
 namespace towline {
 
@@ -17,10 +13,10 @@ class LeaseOffer {
   LeaseOffer(Runtime& runtime, const std::string& backend, GrantId grant, const Layout& layout,
              const GrantedMemory& granted);
 
-  /// With room for what an inlet adds to the keys.
+  /// With room for what an endpoint adds to the keys.
   uint64_t size() const;
-  /// Call it once.
-  std::string serialize();
+  /// Returns the reply, which points into this object.
+  LeaseReply reply() const;
 
   /// Empty if the backend cannot reach the grant.
   std::optional<ExportedKeys> exported;
@@ -28,8 +24,10 @@ class LeaseOffer {
   std::vector<std::shared_ptr<Allocation>> mappable;
 
  private:
-  std::string before_keys_;
-  std::string after_keys_;
+  GrantId grant_;
+  bool writable_;
+  std::string layout_;
+  ReachabilityReply reachability_;
 };
 
 }  // namespace towline

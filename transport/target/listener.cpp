@@ -2,13 +2,11 @@
 #include <boost/asio/read.hpp>
 #include <boost/asio/write.hpp>
 
-#include <map>
 #include <utility>
 
 #include <towline/common/random.hpp>
 #include <towline/common/system.hpp>
 #include <towline/transport/control/token.hpp>
-#include <towline/transport/io/acceptor.hpp>
 #include <towline/transport/target/listener.hpp>
 
 namespace towline {
@@ -19,23 +17,25 @@ using Tcp = asio::ip::tcp;
 using boost::system::error_code;
 
 /// Sockets in mid-handshake.
-constexpr uint64_t kMaxCallers = 1024;
+constexpr uint64_t kMaxHandshakes = 1024;
+
+}  // namespace
 
 /// The listener's side of one handshake.
-class Caller : public std::enable_shared_from_this<Caller> {
+class IncomingHandshake : public std::enable_shared_from_this<IncomingHandshake> {
  public:
   /// Runs once; with no socket when the handshake failed.
-  using Done = std::function<void(Authenticated, bool joins)>;
+  using Done = std::function<void(AuthenticatedSocket, bool joins)>;
 
-  Caller(Loop& loop, Tcp::socket socket, const AgentOptions& options,
-         const std::string& reader_token, Done done)
+  IncomingHandshake(Loop& loop, Tcp::socket socket, const AgentOptions& options,
+                    const std::string& reader_token, Done done)
       : socket_(std::move(socket)),
         timer_(loop),
         options_(options),
         reader_token_(reader_token),
         done_(std::move(done)) {}
 
-  void start() { take(&Caller::await_greeting); }
+  void start() { take(&IncomingHandshake::await_greeting); }
 
   void drop() {
     error_code ignored;
@@ -45,31 +45,31 @@ class Caller : public std::enable_shared_from_this<Caller> {
 
  private:
   /// A step that throws hangs up, so that the dialer does not wait for its timeout.
-  void take(void (Caller::*step)()) {
+  void take(void (IncomingHandshake::*step)()) {
     if (!attempt([&] { (this->*step)(); }).ok()) drop();
   }
 
-  auto then(void (Caller::*step)()) {
+  auto then(void (IncomingHandshake::*step)()) {
     return asio::bind_allocator(
         std::pmr::polymorphic_allocator<std::byte>(reserve()),
         [self = shared_from_this(), step](error_code error, size_t /*bytes*/) {
-          self->take(error || !self->socket_.is_open() ? &Caller::drop : step);
+          self->take(error || !self->socket_.is_open() ? &IncomingHandshake::drop : step);
         });
   }
 
   template <class Message>
-  void receive(Message& message, void (Caller::*step)()) {
+  void receive(Message& message, void (IncomingHandshake::*step)()) {
     asio::async_read(socket_, asio::buffer(&message, sizeof message), then(step));
   }
 
   template <class Message>
-  void send(const Message& message, void (Caller::*step)()) {
+  void send(const Message& message, void (IncomingHandshake::*step)()) {
     asio::async_write(socket_, asio::buffer(&message, sizeof message), then(step));
   }
 
   void await_greeting() {
     timer_.start(options_.connect_timeout, [self = shared_from_this()] { self->drop(); });
-    receive(handshake_.dialer, &Caller::greet);
+    receive(handshake_.dialer, &IncomingHandshake::greet);
   }
 
   void greet() {
@@ -79,33 +79,34 @@ class Caller : public std::enable_shared_from_this<Caller> {
     }
     handshake_.listener = Greeting::fresh();
     const bool same_version = handshake_.dialer.version == kWireVersion;
-    send(handshake_.listener, same_version ? &Caller::await_proof : &Caller::drop);
+    send(handshake_.listener,
+         same_version ? &IncomingHandshake::await_proof : &IncomingHandshake::drop);
   }
 
-  void await_proof() { receive(proof_, &Caller::judge); }
+  void await_proof() { receive(proof_, &IncomingHandshake::check_proof); }
 
-  void judge() {
-    reader_ = !handshake_.verify(Handshake::Side::kDialer, proof_, options_.token);
+  void check_proof() {
+    reader_ = !handshake_.verify(HandshakeSide::kDialer, proof_, options_.token);
     const std::string& token = reader_ ? reader_token_ : options_.token;
-    if (reader_ && !handshake_.verify(Handshake::Side::kDialer, proof_, token)) {
-      send(verdict_, &Caller::drop);
+    if (reader_ && !handshake_.verify(HandshakeSide::kDialer, proof_, token)) {
+      send(reply_, &IncomingHandshake::drop);
       return;
     }
     const SessionId session = joins() ? proof_.session : SessionId{random_value<uint64_t>() | 1U};
-    verdict_ = handshake_.prove(Handshake::Side::kListener, session, token);
-    send(verdict_, &Caller::admit);
+    reply_ = handshake_.prove(HandshakeSide::kListener, session, token);
+    send(reply_, &IncomingHandshake::admit);
   }
 
   void admit() {
     error_code error;
     const Tcp::endpoint remote = socket_.remote_endpoint(error);
     finish({Descriptor(socket_.release(error)),
-            verdict_.session,
+            reply_.session,
             {remote.address().to_string(), remote.port()},
             reader_});
   }
 
-  void finish(Authenticated result) {
+  void finish(AuthenticatedSocket result) {
     timer_.cancel();
     if (done_) std::exchange(done_, nullptr)(std::move(result), joins());
   }
@@ -121,76 +122,48 @@ class Caller : public std::enable_shared_from_this<Caller> {
   Done done_;
   Handshake handshake_{};
   Proof proof_{};
-  Proof verdict_{};
-};
-
-}  // namespace
-
-class Listener::State : public std::enable_shared_from_this<State> {
- public:
-  State(Loop& loop, const AgentOptions& options, Handler handler)
-      : loop_(loop),
-        options_(options),
-        reader_token_(derive_reader_token(options.token)),
-        handler_(std::move(handler)),
-        acceptor_(std::make_shared<Acceptor>(loop, Address::parse(options.listen, 0))),
-        address_(options.advertise.empty()
-                     ? acceptor_->address()
-                     : Address::parse(options.advertise, acceptor_->address().port)) {}
-
-  const Address& address() const { return address_; }
-
-  /// From any thread. The handler is made here, where a failed allocation can be thrown.
-  void accept() {
-    std::function handler = [self = shared_from_this()](Tcp::socket socket) {
-      self->screen(std::move(socket));
-    };
-    loop_.post([acceptor = acceptor_, handler = std::move(handler)]() mutable {
-      acceptor->accept(std::move(handler));
-    });
-  }
-
-  void close() {
-    acceptor_->close();
-    for (const auto& [turn, caller] : std::exchange(callers_, {})) caller->drop();
-  }
-
- private:
-  void screen(Tcp::socket socket) {
-    // Strangers must not use up the descriptors. One with the token is done in two round trips, so
-    // the oldest is the likeliest to be a stranger.
-    if (callers_.size() >= std::min(kMaxCallers, descriptor_limit() / 4)) {
-      std::shared_ptr(callers_.begin()->second)->drop();
-    }
-    const auto caller = std::make_shared<Caller>(
-        loop_, std::move(socket), options_, reader_token_,
-        [self = shared_from_this(), turn = ++last_turn_](Authenticated result, bool joins) {
-          self->callers_.erase(turn);
-          if (result.socket) self->handler_(std::move(result), joins);
-        });
-    callers_.emplace(last_turn_, caller);
-    caller->start();
-  }
-
-  Loop& loop_;
-  const AgentOptions& options_;
-  const std::string reader_token_;
-  Handler handler_;
-  const std::shared_ptr<Acceptor> acceptor_;
-  const Address address_;
-  uint64_t last_turn_ = 0;
-  std::map<uint64_t, std::shared_ptr<Caller>> callers_;
+  Proof reply_{};
 };
 
 Listener::Listener(Loop& loop, const AgentOptions& options, Handler handler)
-    : state_(std::make_shared<State>(loop, options, std::move(handler))) {
-  state_->accept();
+    : loop_(loop),
+      options_(options),
+      reader_token_(derive_reader_token(options.token)),
+      handler_(std::move(handler)),
+      acceptor_(std::make_shared<Acceptor>(loop, Address::parse(options.listen, 0))),
+      address_(options.advertise.empty()
+                   ? acceptor_->address()
+                   : Address::parse(options.advertise, acceptor_->address().port)) {}
+
+void Listener::start() {
+  // The handler is made here, where a failed allocation can be thrown.
+  std::function handler = [self = shared_from_this()](Tcp::socket socket) {
+    self->start_handshake(std::move(socket));
+  };
+  loop_.post([acceptor = acceptor_, handler = std::move(handler)]() mutable {
+    acceptor->accept(std::move(handler));
+  });
 }
 
-Listener::~Listener() = default;
+void Listener::close() {
+  acceptor_->close();
+  for (const auto& [number, handshake] : std::exchange(handshakes_, {})) handshake->drop();
+}
 
-const Address& Listener::address() const { return state_->address(); }
-
-void Listener::close() { state_->close(); }
+void Listener::start_handshake(Tcp::socket socket) {
+  // Strangers must not use up the descriptors. One with the token is done in two round trips, so
+  // the oldest is the likeliest to be a stranger.
+  if (handshakes_.size() >= std::min(kMaxHandshakes, descriptor_limit() / 4)) {
+    std::shared_ptr(handshakes_.begin()->second)->drop();
+  }
+  const auto handshake = std::make_shared<IncomingHandshake>(
+      loop_, std::move(socket), options_, reader_token_,
+      [self = shared_from_this(), number = ++last_number_](AuthenticatedSocket result, bool joins) {
+        self->handshakes_.erase(number);
+        if (result.socket) self->handler_(std::move(result), joins);
+      });
+  handshakes_.emplace(last_number_, handshake);
+  handshake->start();
+}
 
 }  // namespace towline

@@ -9,42 +9,45 @@ namespace towline {
 
 Server::Server(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {
   if (runtime_->options().listen.empty()) return;
-  listener_.emplace(runtime_->control(), runtime_->options(),
-                    [this](Authenticated caller, bool joins) { admit(std::move(caller), joins); });
+  listener_ = std::make_shared<Listener>(runtime_->control(), runtime_->options(),
+                                         std::bind_front(&Server::admit, this));
   address_ = listener_->address().str();
+  listener_->start();
 }
 
-void Server::admit(Authenticated caller, bool joins) {
-  const SessionId id = caller.session;
+void Server::admit(AuthenticatedSocket incoming, bool joins) {
+  const SessionId id = incoming.session;
   const Status status = attempt([&] {
     if (!joins) {
-      start_session(std::move(caller));
-    } else if (const auto found = sessions_.find(id); found != sessions_.end()) {
-      if (found->second->is_reader() == caller.reader)
-        found->second->adopt(std::move(caller.socket));
+      start_session(std::move(incoming));
+    } else if (const auto session = find_session(id);
+               session && session->is_reader() == incoming.reader) {
+      session->adopt(std::move(incoming.socket));
     }
   });
-  if (status.ok()) return;
-  // The peer takes the socket to be in use, and must hear why it is not.
-  if (const auto found = sessions_.find(id); found != sessions_.end()) {
-    std::shared_ptr(found->second)->close(status.message());
-  }
+  // The initiator believes that the socket is in use, and must hear why it is not.
+  if (const auto session = status.ok() ? nullptr : find_session(id))
+    session->close(status.message());
 }
 
-void Server::start_session(Authenticated caller) {
+std::shared_ptr<Session> Server::find_session(SessionId id) const {
+  const auto found = sessions_.find(id);
+  return found == sessions_.end() ? nullptr : found->second;
+}
+
+void Server::start_session(AuthenticatedSocket incoming) {
   // A new descriptor gets the lowest free number, so this one's says how many are in use.
   constexpr uint64_t kHeadroom = 24;
-  const bool cramped = caller.socket.get() + kHeadroom > descriptor_limit();
-  const auto session =
-      std::make_shared<Session>(*this, caller.session, std::move(caller.socket), caller.reader);
-  sessions_.emplace(caller.session, session);
+  const bool lacks_descriptors = incoming.socket.get() + kHeadroom > descriptor_limit();
+  const auto session = std::make_shared<Session>(*this, std::move(incoming));
+  sessions_.emplace(session->id(), session);
   ++runtime_->counters().peers_accepted;
   session->start();
   if (const int most = runtime_->options().max_peers; std::ssize(sessions_) > most) {
     session->close(text("it has ", most, " peers already (raise its max_peers)"));
-  } else if (cramped) {
+  } else if (lacks_descriptors) {
     session->close("it has too many open files for another peer (raise its `ulimit -n`)");
-  } else if (caller.reader && !serves_readers()) {
+  } else if (session->is_reader() && !serves_readers()) {
     session->close("it is not a pool's node, and does not take the readers' token");
   }
 }
@@ -54,7 +57,7 @@ void Server::forget(SessionId session) {
   ++runtime_->counters().peers_gone;
 }
 
-std::shared_ptr<Exposure> Server::expose(std::string name, TensorSet tensors, bool writable) {
+std::shared_ptr<ExposedGrant> Server::expose(std::string name, TensorSet tensors, bool writable) {
   runtime_->check_process();
   if (address_.empty()) {
     throw InvalidArgumentError("cannot expose ", quote(name), ": the agent does not listen");
@@ -65,19 +68,19 @@ std::shared_ptr<Exposure> Server::expose(std::string name, TensorSet tensors, bo
   if (grants_.contains(name)) {
     throw InvalidArgumentError(quote(name), " is already exposed (revoke it first)");
   }
-  auto exposure = std::make_shared<Exposure>(GrantId{++last_grant_}, name, std::move(tensors),
-                                             writable, std::move(ready));
-  grants_.emplace(std::move(name), exposure);
-  return exposure;
+  auto exposed = std::make_shared<ExposedGrant>(GrantId{++last_grant_}, name, std::move(tensors),
+                                                writable, std::move(ready));
+  grants_.emplace(std::move(name), exposed);
+  return exposed;
 }
 
-std::shared_ptr<Exposure> Server::expose_unnamed(const Memory& memory) {
+std::shared_ptr<ExposedGrant> Server::expose_unnamed(const Memory& memory) {
   TensorSet whole = TensorSet::of_bytes(memory);
   const std::scoped_lock lock(mutex_);
-  return std::make_shared<Exposure>(GrantId{++last_grant_}, "", std::move(whole), true);
+  return std::make_shared<ExposedGrant>(GrantId{++last_grant_}, "", std::move(whole), true);
 }
 
-std::shared_ptr<Exposure> Server::find_grant(std::string_view name) {
+std::shared_ptr<ExposedGrant> Server::find_grant(std::string_view name) {
   const std::scoped_lock lock(mutex_);
   const auto found = grants_.find(name);
   if (found == grants_.end()) throw NotFoundError("it exposes nothing named ", quote(name));
@@ -85,38 +88,35 @@ std::shared_ptr<Exposure> Server::find_grant(std::string_view name) {
 }
 
 template <class Action>
-void Server::with_borrowers(const std::shared_ptr<Exposure>& exposure, Action action) {
-  runtime_->control().post([this, exposure, action = std::move(action)] {
-    for (auto borrower = exposure->borrower_after(SessionId::kNone); borrower;
-         borrower = exposure->borrower_after(*borrower)) {
-      if (const auto found = sessions_.find(*borrower); found != sessions_.end()) {
-        action(*std::shared_ptr(found->second));
-      }
+void Server::for_each_holder(const std::shared_ptr<ExposedGrant>& exposed, Action action) {
+  runtime_->control().post([this, exposed, action = std::move(action)] {
+    for (auto holder = exposed->holder_after(SessionId::kNone); holder;
+         holder = exposed->holder_after(*holder)) {
+      if (const auto session = find_session(*holder)) action(*session);
     }
   });
 }
 
-void Server::revoke(const std::shared_ptr<Exposure>& exposure) {
+void Server::revoke(const std::shared_ptr<ExposedGrant>& exposed) {
   if (runtime_->control().inherited()) return;
   {
     const std::scoped_lock lock(mutex_);
-    const auto found = grants_.find(exposure->name());
-    if (found != grants_.end() && found->second == exposure) grants_.erase(found);
+    const auto found = grants_.find(exposed->name());
+    if (found != grants_.end() && found->second == exposed) grants_.erase(found);
   }
   // Held to the end, so that freeing and deregistering happen here and not on the control thread.
-  const std::optional<Exposure::Contents> contents = exposure->withdraw();
-  if (!exposure->borrower_after(SessionId::kNone)) return;
+  const std::optional<ExposedGrant::Contents> contents = exposed->withdraw();
+  if (!exposed->holder_after(SessionId::kNone)) return;
 
-  with_borrowers(exposure, [id = exposure->id()](Session& session) { session.recall(id); });
-  const Duration patience = runtime_->options().revoke_timeout;
-  if (exposure->await_return(patience)) return;
+  for_each_holder(exposed, [id = exposed->id()](Session& session) { session.recall(id); });
+  const Duration timeout = runtime_->options().revoke_timeout;
+  if (exposed->await_release(timeout)) return;
 
-  const Status reason = attempt([&] {
-    throw RevokedError("the grant ", quote(exposure->name()), " was revoked, and this side did ",
-                       "not let go within ", format_duration(patience));
-  });
-  with_borrowers(exposure, [reason](Session& session) { session.close(reason.message()); });
-  exposure->await_return(std::nullopt);
+  const Status reason = Status::of(Code::kRevoked, "the grant ", quote(exposed->name()),
+                                   " was revoked, and this side did ", "not let go within ",
+                                   format_duration(timeout));
+  for_each_holder(exposed, [reason](Session& session) { session.close(reason.message()); });
+  exposed->await_release(kLongestWait);
 }
 
 void Server::add_service(std::string name, ServiceFactory factory, bool for_readers) {
@@ -163,7 +163,7 @@ void Server::close() {
     closed.set();
   });
   static_cast<void>(closed.outcome());
-  mailbox_.close();
+  notices_.close();
 }
 
 void Server::revoke_all() {
@@ -172,7 +172,7 @@ void Server::revoke_all() {
   const auto services = std::exchange(services_, {});
   const auto reader_services = std::exchange(reader_services_, {});
   lock.unlock();
-  for (const auto& [name, exposure] : grants) exposure->withdraw();
+  for (const auto& [name, exposed] : grants) exposed->withdraw();
 }
 
 }  // namespace towline

@@ -4,9 +4,9 @@
 
 #include <towline/transport/runtime/runtime.hpp>
 #include <towline/transport/service.hpp>
-#include <towline/transport/target/exposure.hpp>
+#include <towline/transport/target/exposed_grant.hpp>
 #include <towline/transport/target/listener.hpp>
-#include <towline/transport/target/mailbox.hpp>
+#include <towline/transport/target/notice_queue.hpp>
 
 namespace towline {
 
@@ -21,16 +21,16 @@ class Server {
   const std::string& address() const { return address_; }
   Runtime& runtime() { return *runtime_; }
   std::weak_ptr<Runtime> weak_runtime() const { return runtime_; }
-  Mailbox& mailbox() { return mailbox_; }
+  NoticeQueue& notices() { return notices_; }
 
-  std::shared_ptr<Exposure> expose(std::string name, TensorSet tensors, bool writable);
+  std::shared_ptr<ExposedGrant> expose(std::string name, TensorSet tensors, bool writable);
   /// A writable grant that no name leads to, for one session to lend.
-  std::shared_ptr<Exposure> expose_unnamed(const Memory& memory);
+  std::shared_ptr<ExposedGrant> expose_unnamed(const Memory& memory);
   /// Throws NotFoundError.
-  std::shared_ptr<Exposure> find_grant(std::string_view name);
+  std::shared_ptr<ExposedGrant> find_grant(std::string_view name);
   /// Recalls every lease, and fences the peers that do not answer in time. It works even when the
   /// heap has run out.
-  void revoke(const std::shared_ptr<Exposure>& exposure);
+  void revoke(const std::shared_ptr<ExposedGrant>& exposed);
 
   /// Peers that have only the readers' token have services of their own.
   void add_service(std::string name, ServiceFactory factory, bool for_readers = false);
@@ -38,7 +38,7 @@ class Server {
   std::unique_ptr<Service> make_service(std::string_view name, bool for_reader);
 
   /// On the control thread: starts a session on the socket, or hands it to the one that it `joins`.
-  void admit(Authenticated caller, bool joins);
+  void admit(AuthenticatedSocket incoming, bool joins);
   /// On the control thread, when a session has closed.
   void forget(SessionId session);
 
@@ -51,24 +51,26 @@ class Server {
 
  private:
   bool serves_readers();
-  void start_session(Authenticated caller);
-  /// Has the control thread call `action` on each session that has the grant on loan.
+  /// Returns null if there is no such session. It runs on the control thread.
+  std::shared_ptr<Session> find_session(SessionId id) const;
+  void start_session(AuthenticatedSocket incoming);
+  /// Has the control thread call `action` on each session that has the grant on lease.
   template <class Action>
-  void with_borrowers(const std::shared_ptr<Exposure>& exposure, Action action);
+  void for_each_holder(const std::shared_ptr<ExposedGrant>& exposed, Action action);
 
   std::shared_ptr<Runtime> runtime_;
-  Mailbox mailbox_;
+  NoticeQueue notices_;
   std::map<SessionId, std::shared_ptr<Session>> sessions_;
 
   std::mutex mutex_;
   bool closed_ = false;
   uint64_t last_grant_ = 0;
-  std::map<std::string, std::shared_ptr<Exposure>, std::less<>> grants_;
+  std::map<std::string, std::shared_ptr<ExposedGrant>, std::less<>> grants_;
   std::map<std::string, ServiceFactory, std::less<>> services_;
   std::map<std::string, ServiceFactory, std::less<>> reader_services_;
 
   std::string address_;
-  std::optional<Listener> listener_;
+  std::shared_ptr<Listener> listener_;
 };
 
 }  // namespace towline

@@ -1,97 +1,104 @@
 #include <utility>
 
-#include <towline/common/codec.hpp>
-#include <towline/transport/control/audit.hpp>
-#include <towline/transport/control/stage_request.hpp>
+#include <towline/common/debug.hpp>
+#include <towline/transport/control/requests.hpp>
 #include <towline/transport/target/lease_offer.hpp>
 #include <towline/transport/target/session.hpp>
 #include <towline/transport/target/session_ring.hpp>
 
+/// Writes a debug line about this session.
+#define TOWLINE_TRACE_SESSION(...) TOWLINE_DEBUG("peer ", peer_, ": ", __VA_ARGS__)
+
 namespace towline {
 
-/// Backend threads look loans up, hence the lock.
+/// Backend threads look leases up, hence the lock.
 class Session::LeaseTable final : public TargetLeases {
-  struct Lent {
-    std::shared_ptr<const TargetLease> loan;
+  struct CountedLease {
+    std::shared_ptr<const TargetLease> lease;
     /// A peer's release of one lease can arrive after it has been given the next.
-    uint64_t leases = 0;
+    uint64_t count = 0;
   };
 
  public:
   std::shared_ptr<const TargetLease> find(GrantId grant) override {
     const std::scoped_lock lock(mutex_);
-    const auto found = loans_.find(grant);
-    return found == loans_.end() ? nullptr : found->second.loan;
+    const auto found = leases_.find(grant);
+    return found == leases_.end() ? nullptr : found->second.lease;
   }
 
   std::pmr::vector<std::shared_ptr<const TargetLease>> all() override {
     std::pmr::vector<std::shared_ptr<const TargetLease>> listed(reserve());
     const std::scoped_lock lock(mutex_);
-    listed.reserve(loans_.size());
-    for (const auto& [grant, lent] : loans_) listed.push_back(lent.loan);
+    listed.reserve(leases_.size());
+    for (const auto& [grant, counted] : leases_) listed.push_back(counted.lease);
     return listed;
   }
 
-  void lend(GrantId grant, std::shared_ptr<const TargetLease> loan) {
+  void add(GrantId grant, std::shared_ptr<const TargetLease> lease) {
     const std::scoped_lock lock(mutex_);
-    Lent& lent = loans_[grant];
-    lent.loan.swap(loan);
-    ++lent.leases;
+    CountedLease& counted = leases_[grant];
+    counted.lease.swap(lease);
+    ++counted.count;
   }
 
   void release(GrantId grant) {
     std::shared_ptr<const TargetLease> ended;
     const std::scoped_lock lock(mutex_);
-    const auto found = loans_.find(grant);
-    if (found == loans_.end() || --found->second.leases > 0) return;
-    ended = std::move(found->second.loan);
-    loans_.erase(found);
+    const auto found = leases_.find(grant);
+    if (found == leases_.end() || --found->second.count > 0) return;
+    ended = std::move(found->second.lease);
+    leases_.erase(found);
   }
 
   void clear() {
-    std::map<GrantId, Lent> loans;
+    std::map<GrantId, CountedLease> leases;
     const std::scoped_lock lock(mutex_);
-    loans.swap(loans_);
+    leases.swap(leases_);
   }
 
  private:
   std::mutex mutex_;
-  std::map<GrantId, Lent> loans_;
+  std::map<GrantId, CountedLease> leases_;
 };
 
-Session::Session(Server& server, SessionId id, Descriptor socket, bool reader)
+Session::Session(Server& server, AuthenticatedSocket incoming)
     : server_(server),
-      id_(id),
-      reader_(reader),
-      channel_(server.runtime().control(), std::move(socket),
+      id_(incoming.session),
+      reader_(incoming.reader),
+      peer_(incoming.remote.str()),
+      channel_(server.runtime().control(), std::move(incoming.socket),
                server.runtime().options().peer_timeout),
-      loans_(std::make_shared<LeaseTable>()),
+      leases_(std::make_shared<LeaseTable>()),
       requests_(server.runtime().workers().make_strand()),
       calls_(server.runtime().workers().make_strand()) {}
 
 void Session::start() {
+  TOWLINE_TRACE_SESSION("session opened", reader_ ? " for a reader" : "");
   const auto self = shared_from_this();
   channel_.start({[self](Message message) { self->handle(std::move(message)); },
                   [self](const Status& why) { self->close(why.message()); }});
 }
 
 void Session::adopt(Descriptor stream) {
-  for (const auto& [slot, inlet] : inlets_) {
-    if (stream) inlet->adopt(stream);
+  for (const auto& [slot, endpoint] : endpoints_) {
+    if (stream) endpoint->adopt(stream);
   }
 }
 
 void Session::recall(GrantId grant) {
-  if (loans_->find(grant)) channel_.send({MessageKind::kRecall, static_cast<uint64_t>(grant)});
+  if (!leases_->find(grant)) return;
+  TOWLINE_TRACE_SESSION("recalling grant ", number_of(grant));
+  channel_.send({MessageKind::kRecall, number_of(grant)});
 }
 
 void Session::close(const std::string& reason) {
   if (closed_.exchange(true)) return;
+  TOWLINE_TRACE_SESSION("session closed: ", reason);
   channel_.close(reason);
-  inlets_.clear();  // The fence comes before the loans go back.
-  loans_->clear();
+  endpoints_.clear();  // The fence comes before the leases go back.
+  leases_->clear();
   deferred_.clear();
-  while (!mappable_.empty()) let_go(mappable_.begin()->first);
+  while (!mappable_.empty()) release_mapped_buffers(mappable_.begin()->first);
   calls_([self = shared_from_this()] {
     self->deferred_calls_.clear();
     self->services_.clear();
@@ -103,41 +110,29 @@ void Session::handle(Message message) {
   if (closed_) return;
   const uint64_t id = message.id;
   const Status status = attempt([&] {
-    if (message.cut_short) throw std::bad_alloc();
+    if (message.truncated) throw std::bad_alloc();
     switch (message.kind) {
-      case MessageKind::kLink:
-        link(message);
-        break;
-      case MessageKind::kFence:
-        fence(message);
-        break;
-      case MessageKind::kAudit:
-        audit(message);
-        break;
-      case MessageKind::kOpen:
-        open(message);
-        break;
-      case MessageKind::kRing:
-        open_ring(message);
-        break;
-      case MessageKind::kStage:
-        stage(message);
-        break;
-      case MessageKind::kNotice:
-        if (reader_) throw AccessError("the readers' token cannot leave a notice");
-        for (Device* device : written_by_nic_) device->flush_nic_writes();
-        server_.mailbox().put(std::move(message.body));
-        reply(id, {});
-        break;
-      case MessageKind::kCall:
-        call(std::move(message));
-        break;
+      case LinkRequest::kKind:
+        return link(message);
+      case FenceRequest::kKind:
+        return fence(message);
+      case ChecksumRequest::kKind:
+        return verify_checksum(message);
+      case OpenRequest::kKind:
+        return open(message);
+      case RingRequest::kKind:
+        return open_ring(message);
+      case StageRequest::kKind:
+        return stage(message);
+      case NoticeRequest::kKind:
+        return take_notice(std::move(message));
+      case CallRequest::kKind:
+        return call(std::move(message));
       case MessageKind::kRelease:
-        loans_->release(GrantId{id});
-        break;
+        TOWLINE_TRACE_SESSION("released grant ", message.id);
+        return leases_->release(GrantId{message.id});
       case MessageKind::kUnmapped:
-        let_go(GrantId{id});
-        break;
+        return release_mapped_buffers(GrantId{message.id});
       default:
         throw FormatError("message kind ", static_cast<uint32_t>(message.kind), " is unknown");
     }
@@ -145,7 +140,16 @@ void Session::handle(Message message) {
   if (!status.ok()) reply(id, status);
 }
 
+void Session::take_notice(Message request) {
+  if (reader_) throw AccessError("the readers' token cannot leave a notice");
+  TOWLINE_TRACE_SESSION("notice of ", format_bytes(request.body.size()));
+  for (Device* device : written_by_nic_) device->flush_nic_writes();
+  server_.notices().put(std::move(request.body));
+  reply(request.id, {});
+}
+
 void Session::reply(uint64_t id, const Status& status, std::string body) {
+  if (!status.ok()) TOWLINE_TRACE_SESSION("refused a request: ", status.message());
   const Status sent = attempt([&] {
     const Status outcome = status.ok() ? Message::check_size(body.size()) : status;
     channel_.send(outcome.ok() ? Message{MessageKind::kReply, id, std::move(body)}
@@ -171,27 +175,23 @@ std::shared_ptr<void> Session::admit(const Message& request) {
   return {nullptr, [self = shared_from_this(), cost](void*) { self->unanswered_bytes_ -= cost; }};
 }
 
-void Session::answer_later(const Message& request, std::function<Finish()> work) {
-  requests_(answering(request, std::move(work)));
-}
-
-void Session::answer_after(const Event& ready, const Message& request,
-                           std::function<Finish()> work) {
-  const Task resume = [weak = weak_from_this(), number = ++last_deferred_] {
-    const auto self = weak.lock();
-    if (!self) return;
-    if (const auto found = self->deferred_.extract(number)) self->requests_(found.mapped());
-  };
-  ready.on_end([weak = server_.weak_runtime(), resume](const Status& /*outcome*/) {
-    if (const auto runtime = weak.lock()) runtime->control().post(resume);
+template <class Resume>
+void Session::resume_after(const Event& ready, Resume resume) {
+  ready.on_end([weak_runtime = server_.weak_runtime(), weak = weak_from_this(),
+                resume](const Status& outcome) {
+    if (const auto runtime = weak_runtime.lock()) {
+      runtime->control().post([weak, resume, outcome] {
+        if (const auto self = weak.lock()) resume(self, outcome);
+      });
+    }
   });
-  deferred_.emplace(last_deferred_, answering(request, std::move(work)));
 }
 
-Task Session::answering(const Message& request, std::function<Finish()> work) {
+void Session::answer_later(const Message& request, std::function<Finish()> work,
+                           const std::optional<Event>& ready) {
   Runtime& runtime = server_.runtime();
-  return [&runtime, self = shared_from_this(), id = request.id, admitted = admit(request),
-          work = std::move(work)] {
+  Task task = [&runtime, self = shared_from_this(), id = request.id, admitted = admit(request),
+               work = std::move(work)] {
     if (self->closed_) return;
     Finish finish;
     const Status prepared = attempt([&] { finish = work(); });
@@ -202,85 +202,94 @@ Task Session::answering(const Message& request, std::function<Finish()> work) {
       self->reply(id, status, std::move(body));
     });
   };
+  if (!ready || ready->done()) {
+    requests_(std::move(task));
+    return;
+  }
+  resume_after(*ready, [number = ++last_deferred_](const auto& self, const Status& /*outcome*/) {
+    if (const auto found = self->deferred_.extract(number)) self->requests_(found.mapped());
+  });
+  deferred_.emplace(last_deferred_, std::move(task));
 }
 
 void Session::link(const Message& request) {
-  Decoder in(request.body);
-  const std::string name(in.get_string());
-  const auto slot = in.get<uint32_t>();
-  if (slot >= LinkSetup::kSlots) throw FormatError("a link has ", LinkSetup::kSlots, " slots");
+  const auto asked = decode<LinkRequest>(request.body);
+  if (asked.slot >= LinkSetup::kSlots)
+    throw FormatError("a link has ", LinkSetup::kSlots, " slots");
   const auto on_failure = [&control = server_.runtime().control(),
                            weak = weak_from_this()](const Status& why) {
     control.post([weak, why] {
       if (const auto self = weak.lock()) self->close(why.message());
     });
   };
-  const TargetEndpointSetup setup{slot, std::string(in.get_string()), loans_, on_failure};
-  answer_later(request, [this, name, setup]() -> Finish {
+  const TargetEndpointSetup setup{asked.slot, asked.offer, leases_, on_failure, peer_};
+  answer_later(request, [this, name = asked.backend, setup]() -> Finish {
     const auto made = std::make_shared<std::unique_ptr<TargetEndpoint>>(
         server_.runtime().backend(name).accept(setup));
     return [this, key = std::pair(name, setup.slot), made] {
-      return (inlets_[key] = std::move(*made))->answer();
+      TOWLINE_TRACE_SESSION("link set up on ", key.first, ", slot ", key.second);
+      return (endpoints_[key] = std::move(*made))->answer();
     };
   });
 }
 
 void Session::fence(const Message& request) {
-  Decoder in(request.body);
-  const std::string name(in.get_string());
-  inlets_.erase({name, in.get<uint32_t>()});
+  const auto asked = decode<FenceRequest>(request.body);
+  endpoints_.erase({asked.backend, asked.slot});
+  TOWLINE_TRACE_SESSION("fenced ", asked.backend, ", slot ", asked.slot);
   reply(request.id, {});
 }
 
 void Session::open(const Message& request) {
-  Decoder in(request.body);
-  const std::string backend(in.get_string());
-  const std::shared_ptr<Exposure> exposure = server_.find_grant(in.get_string());
-  if (reader_ && exposure->writable()) {
-    throw AccessError("the readers' token cannot open the writable grant ",
-                      quote(exposure->name()));
+  const auto asked = decode<OpenRequest>(request.body);
+  const std::shared_ptr<ExposedGrant> exposed = server_.find_grant(asked.grant);
+  if (reader_ && exposed->writable()) {
+    throw AccessError("the readers' token cannot open the writable grant ", quote(exposed->name()));
   }
-  const auto work = [this, exposure, backend] { return offer(exposure, backend); };
-  const std::optional<Event>& ready = exposure->ready();
-  ready && !ready->done() ? answer_after(*ready, request, work) : answer_later(request, work);
+  answer_later(
+      request, [this, exposed, backend = asked.backend] { return offer(exposed, backend); },
+      exposed->ready());
 }
 
-Session::Finish Session::offer(const std::shared_ptr<Exposure>& exposure,
+Session::Finish Session::offer(const std::shared_ptr<ExposedGrant>& exposed,
                                const std::string& backend) {
-  const auto revoked = [exposure] {
-    return NotFoundError("it has just revoked ", quote(exposure->name()));
+  const auto revoked = [exposed] {
+    return NotFoundError("it has just revoked ", quote(exposed->name()));
   };
-  if (const std::optional<Event>& ready = exposure->ready()) ready->outcome().check();
-  const std::optional<Exposure::Contents> contents = exposure->contents();
+  if (const std::optional<Event>& ready = exposed->ready()) ready->outcome().check();
+  const std::optional<ExposedGrant::Contents> contents = exposed->contents();
   if (!contents) throw revoked();
   const Layout& layout = contents->tensors.layout();
   const Memory& memory = contents->tensors.memory();
   const GrantedMemory granted{
-      memory, exposure->writable(), Footprint::of(layout, memory.size()),
+      memory, exposed->writable(), Footprint::of(layout, memory.size()),
       server_.runtime().keys_outlive_grants() ? nullptr : contents->lifetime};
-  LeaseOffer made(server_.runtime(), backend, exposure->id(), layout, granted);
-  // Lent only now, so that a lease is either refused here or recalled after this reply.
-  return [this, exposure, revoked, backend, footprint = granted.footprint,
+  LeaseOffer made(server_.runtime(), backend, exposed->id(), layout, granted);
+  // CountedLease only now, so that a lease is either refused here or recalled after this reply.
+  return [this, exposed, revoked, backend, footprint = granted.footprint,
           made = std::move(made)]() mutable {
     Message::check_size(made.size()).check();
-    auto loan = exposure->lend(id_, footprint, made.exported ? made.exported->hold : std::any());
-    if (!loan) throw revoked();
-    if (made.exported && loan->writable) {
-      written_by_nic_.insert(loan->memory.devices().begin(), loan->memory.devices().end());
+    auto lease =
+        exposed->add_lease(id_, footprint, made.exported ? made.exported->hold : std::any());
+    if (!lease) throw revoked();
+    if (made.exported && lease->writable) {
+      written_by_nic_.insert(lease->memory.devices().begin(), lease->memory.devices().end());
     }
-    const auto first = inlets_.find({backend, 0});
-    if (made.exported && first != inlets_.end()) first->second->announce(*made.exported);
-    std::string lease = made.serialize();
+    const auto first = endpoints_.find({backend, 0});
+    if (made.exported && first != endpoints_.end()) first->second->announce(*made.exported);
+    std::string body = encode(made.reply());
     decltype(mappable_) mappable;
-    if (!made.mappable.empty()) mappable.emplace(exposure->id(), std::move(made.mappable));
-    // Nothing fails after this, since a peer that is refused never releases the loan.
-    loans_->lend(exposure->id(), std::move(loan));
+    if (!made.mappable.empty()) mappable.emplace(exposed->id(), std::move(made.mappable));
+    // Nothing fails after this, since a peer that is refused never releases the lease.
+    leases_->add(exposed->id(), std::move(lease));
     mappable_.merge(mappable);
-    return lease;
+    TOWLINE_TRACE_SESSION("opened grant ", number_of(exposed->id()), ", ",
+                          exposed->name().empty() ? "the ring" : quote(exposed->name()));
+    return body;
   };
 }
 
-void Session::let_go(GrantId unmapped) {
+void Session::release_mapped_buffers(GrantId unmapped) {
   auto found = mappable_.extract(unmapped);
   if (!found) return;
   server_.runtime().workers().post(
@@ -288,104 +297,101 @@ void Session::let_go(GrantId unmapped) {
 }
 
 void Session::open_ring(const Message& request) {
-  Decoder in(request.body);
-  const std::string backend(in.get_string());
-  const std::shared_ptr<const TargetLease> loan = loans_->find(in.get<GrantId>());
-  if (!loan || !loan->may_be_staged()) throw NotFoundError("no such grant needs a ring");
+  const auto asked = decode<RingRequest>(request.body);
+  const std::shared_ptr<const TargetLease> lease = leases_->find(asked.grant);
+  if (!lease || !lease->may_be_staged()) throw NotFoundError("no such grant needs a ring");
   const auto check_ringless = [this] {
-    if (loans_->find(ring_)) throw AccessError("this side has a ring already");
+    if (leases_->find(ring_)) throw AccessError("this side has a ring already");
   };
   check_ringless();
-  Device* device = loan->memory.on_device() ? loan->memory.devices().front() : nullptr;
-  answer_later(request, [this, backend, device, check_ringless]() -> Finish {
+  Device* device = lease->memory.on_device() ? lease->memory.devices().front() : nullptr;
+  answer_later(request, [this, backend = asked.backend, device, check_ringless]() -> Finish {
     const auto pages = std::make_shared<SessionRing>(device);
-    const std::shared_ptr<Exposure> ring = server_.expose_unnamed(pages->memory());
-    return [this, check_ringless, pages, id = ring->id(), lend = offer(ring, backend)] {
+    const std::shared_ptr<ExposedGrant> ring = server_.expose_unnamed(pages->memory());
+    return [this, check_ringless, pages, id = ring->id(), finish_offer = offer(ring, backend)] {
       check_ringless();
-      std::string lease = lend();
+      std::string body = finish_offer();
       ring_ = id;
       ring_pages_ = pages;
-      return lease;
+      return body;
     };
   });
 }
 
 void Session::stage(const Message& request) {
   std::shared_ptr<void> admitted = admit(request);
-  const auto asked = std::make_shared<const StageRequest>(StageRequest::parse(request.body));
-  std::shared_ptr<const TargetLease> grant = loans_->find(asked->grant);
+  const auto asked = StageRequest::decode_bounded(request.body);
+  const bool reads = asked.direction == Direction::kRead;
+  Plan plan = asked.to_plan();
+  TOWLINE_TRACE_SESSION("staging ", format_bytes(plan.nbytes()), reads ? " from" : " to", " grant ",
+                        number_of(asked.grant));
+  std::shared_ptr<const TargetLease> grant = leases_->find(asked.grant);
   if (!grant) throw RevokedError("the grant was revoked during the transfer");
-  if (asked->plan.nbytes() == 0) {
+  if (plan.nbytes() == 0) {
     reply(request.id, {});
     return;
   }
-  std::shared_ptr<const TargetLease> ring = loans_->find(ring_);
-  asked->check(*grant, ring.get());
+  std::shared_ptr<const TargetLease> ring = leases_->find(ring_);
+  asked.check(plan, *grant, ring.get());
   DeviceLoop& devices = server_.runtime().devices();
-  devices.post([&devices, self = shared_from_this(), id = request.id, admitted, asked, grant, ring,
-                pages = ring_pages_.lock()] {
-    const bool reads = asked->direction == Direction::kRead;
-    // The loans stay out until the device has finished, so a revoke waits for that.
+  devices.post([&devices, self = shared_from_this(), id = request.id, admitted, reads,
+                plan = std::move(plan), grant, ring, pages = ring_pages_.lock()] {
+    // The leases stay out until the device has finished, so a revoke waits for that.
     const Status queued = attempt([&] {
       if (grant->memory.on_device()) pages->pin_for(*grant->memory.devices().front());
       devices.copy(
-          asked->plan, (reads ? grant : ring)->memory, (reads ? ring : grant)->memory, {},
+          plan, (reads ? grant : ring)->memory, (reads ? ring : grant)->memory, {},
           [self, id, admitted, grant, ring](const Status& outcome) { self->reply(id, outcome); });
     });
     if (!queued.ok()) self->reply(id, queued);
   });
 }
 
-void Session::audit(const Message& request) {
+void Session::verify_checksum(const Message& request) {
   answer_later(request, [this, body = request.body]() -> Finish {
-    Decoder in(body);
-    const std::shared_ptr<const TargetLease> loan = loans_->find(in.get<GrantId>());
-    if (!loan) throw RevokedError("the grant was revoked before its checksum was taken");
-    check_audit(in, *loan);
+    const auto asked = decode<ChecksumRequest>(body);
+    TOWLINE_TRACE_SESSION("verifying a checksum of grant ", number_of(asked.grant));
+    const std::shared_ptr<const TargetLease> lease = leases_->find(asked.grant);
+    if (!lease) throw RevokedError("the grant was revoked before its checksum was taken");
+    asked.verify(*lease);
     return [] { return std::string(); };
   });
 }
 
 void Session::call(Message request) {
   std::shared_ptr<void> admitted = admit(request);
-  calls_([self = shared_from_this(), request = std::move(request), admitted] {
+  calls_([this, self = shared_from_this(), request = std::move(request), admitted] {
     const Status status = attempt([&] {
-      Decoder in(request.body);
-      const std::string_view name = in.get_string();
-      auto found = self->services_.find(name);
-      if (found == self->services_.end()) {
+      const auto asked = decode<CallRequest>(request.body);
+      TOWLINE_TRACE_SESSION("call to ", quote(asked.service));
+      auto found = services_.find(asked.service);
+      if (found == services_.end()) {
         found =
-            self->services_.emplace(name, self->server_.make_service(name, self->reader_)).first;
+            services_.emplace(asked.service, server_.make_service(asked.service, reader_)).first;
       }
       Service& service = *found->second;
-      const std::string_view asked = in.get_string();
-      if (const std::optional<Event> ready = service.defer(asked)) {
-        self->answer_call_after(*ready, {request.id, &service, std::string(asked), admitted});
+      if (const std::optional<Event> ready = service.defer(asked.request)) {
+        answer_call_after(
+            *ready, [this, id = request.id, &service, kept = std::string(asked.request),
+                     admitted](const Status& outcome) {
+              std::string answer;
+              const Status answered =
+                  outcome.ok() ? attempt([&] { answer = service.answer(kept); }) : outcome;
+              reply(id, answered, std::move(answer));
+            });
       } else {
-        self->reply(request.id, {}, service.answer(asked));
+        reply(request.id, {}, service.answer(asked.request));
       }
     });
-    if (!status.ok()) self->reply(request.id, status);
+    if (!status.ok()) reply(request.id, status);
   });
 }
 
 void Session::answer_call_after(const Event& ready, DeferredCall call) {
-  const auto resume = [weak = weak_from_this(),
-                       number = ++last_deferred_call_](const Status& outcome) {
-    const auto self = weak.lock();
-    if (!self) return;
+  resume_after(ready, [number = ++last_deferred_call_](const auto& self, const Status& outcome) {
     self->calls_([self, number, outcome] {
-      const auto found = self->deferred_calls_.extract(number);
-      if (!found) return;
-      const DeferredCall& due = found.mapped();
-      std::string answer;
-      const Status status =
-          outcome.ok() ? attempt([&] { answer = due.service->answer(due.request); }) : outcome;
-      self->reply(due.id, status, std::move(answer));
+      if (const auto found = self->deferred_calls_.extract(number)) found.mapped()(outcome);
     });
-  };
-  ready.on_end([weak = server_.weak_runtime(), resume](const Status& outcome) {
-    if (const auto runtime = weak.lock()) runtime->control().post([=] { resume(outcome); });
   });
   deferred_calls_.emplace(last_deferred_call_, std::move(call));
 }

@@ -13,8 +13,9 @@ class SessionRing;
 /// The owner's side of one peer's Connection. It belongs to the control thread.
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  Session(Server& server, SessionId id, Descriptor socket, bool reader);
+  Session(Server& server, AuthenticatedSocket incoming);
 
+  SessionId id() const { return id_; }
   /// Whether the peer proved only the readers' token.
   bool is_reader() const { return reader_; }
 
@@ -23,42 +24,37 @@ class Session : public std::enable_shared_from_this<Session> {
   void adopt(Descriptor stream);
   /// Asks the peer to release a grant, if it holds it.
   void recall(GrantId grant);
-  /// Fences the peer, telling it why, and returns its loans.
+  /// Fences the peer, telling it why, and returns its leases.
   void close(const std::string& reason);
 
  private:
   class LeaseTable;
-  /// Only touched through `calls_`.
-  using Services = std::map<std::string, std::unique_ptr<Service>, std::less<>>;
-
-  struct DeferredCall {
-    uint64_t id;
-    Service* service;
-    std::string request;
-    std::shared_ptr<void> admitted;
-  };
-
+  /// Answers a call that its service deferred, given the outcome of the event that it waited for.
+  using DeferredCall = std::function<void(const Status&)>;
   /// The last step of a request, on the control thread. It returns the reply.
   using Finish = std::function<std::string()>;
 
   void handle(Message message);
   /// Counts a request against the peer's allowance while the result lives, or throws.
   std::shared_ptr<void> admit(const Message& request);
-  /// Runs `work`, which may block, on a worker.
-  void answer_later(const Message& request, std::function<Finish()> work);
-  /// The same, once `ready` has ended. No thread waits for that.
-  void answer_after(const Event& ready, const Message& request, std::function<Finish()> work);
-  Task answering(const Message& request, std::function<Finish()> work);
+  /// Runs `work`, which may block, on a worker once `ready` has ended. No thread waits for `ready`.
+  void answer_later(const Message& request, std::function<Finish()> work,
+                    const std::optional<Event>& ready = {});
+  /// Calls `resume(session, outcome)` on the control thread once `ready` has ended, if the session
+  /// still exists.
+  template <class Resume>
+  void resume_after(const Event& ready, Resume resume);
   void link(const Message& request);
   void fence(const Message& request);
   void open(const Message& request);
   /// On a worker: makes the grant reachable. What it returns lends it.
-  Finish offer(const std::shared_ptr<Exposure>& exposure, const std::string& backend);
+  Finish offer(const std::shared_ptr<ExposedGrant>& exposed, const std::string& backend);
   void open_ring(const Message& request);
   void stage(const Message& request);
   /// Off this thread, since freeing a tensor can need an interpreter's lock.
-  void let_go(GrantId unmapped);
-  void audit(const Message& request);
+  void release_mapped_buffers(GrantId unmapped);
+  void verify_checksum(const Message& request);
+  void take_notice(Message request);
   void call(Message request);
   /// Through `calls_`.
   void answer_call_after(const Event& ready, DeferredCall call);
@@ -67,12 +63,14 @@ class Session : public std::enable_shared_from_this<Session> {
   Server& server_;
   SessionId id_;
   const bool reader_;
+  /// The address that the initiator dialed from, for the debug log.
+  const std::string peer_;
   Channel channel_;
   std::atomic<bool> closed_ = false;
   /// By backend and slot.
-  std::map<std::pair<std::string, uint32_t>, std::unique_ptr<TargetEndpoint>> inlets_;
-  std::shared_ptr<LeaseTable> loans_;
-  /// The ring that the peer has on loan, if any. That loan keeps the pages.
+  std::map<std::pair<std::string, uint32_t>, std::unique_ptr<TargetEndpoint>> endpoints_;
+  std::shared_ptr<LeaseTable> leases_;
+  /// The ring that the peer has on lease, if any. That lease keeps the pages.
   GrantId ring_{};
   std::weak_ptr<SessionRing> ring_pages_;
   /// The buffers of each grant that the peer may have mapped.
@@ -87,7 +85,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::function<bool(Task)> requests_;
   std::function<bool(Task)> calls_;
   std::atomic<uint64_t> unanswered_bytes_ = 0;
-  Services services_;
+  std::map<std::string, std::unique_ptr<Service>, std::less<>> services_;
   /// By a number of their own. Only touched through `calls_`.
   std::map<uint64_t, DeferredCall> deferred_calls_;
   uint64_t last_deferred_call_ = 0;

@@ -309,14 +309,15 @@ TEST(Listeners, OneThatStartsWhileTheHeapHasRunOutListensOnceItIsBack) {
   const Event started;
   const Event admitted;
   const FailingHeap heap(0, FailingHeap::kAll, "listening");
-  Listener listener(loop, options,
-                    [&](Authenticated /*caller*/, bool /*joins*/) { admitted.set(); });
+  const auto listener = std::make_shared<Listener>(
+      loop, options, [&](AuthenticatedSocket /*incoming*/, bool /*joins*/) { admitted.set(); });
+  listener->start();
   loop.post([&] { started.set(); });
   started.wait();
   EXPECT_TRUE(FailingHeap::mend());
-  EXPECT_NO_THROW(dial(listener.address(), SessionId::kNone, options));
+  EXPECT_NO_THROW(dial(listener->address(), SessionId::kNone, options));
   EXPECT_TRUE(eventually([&] { return admitted.done(); }));
-  loop.post([&] { listener.close(); });
+  loop.post([&] { listener->close(); });
   loop.stop();
 }
 
@@ -347,7 +348,7 @@ TEST_F(CopyQueues, LeaveNothingRunningWhenTheHeapRunsOut) {
   EXPECT_GT(errors, 1);
 }
 
-TEST(Orders, OneThatHadNoMemoryToReorderTriesAgainOnItsNextRun) {
+TEST(TransferSpecs, OneThatHadNoMemoryToReorderTriesAgainOnItsNextRun) {
   const Agent owner(options_for("tcp"));
   const auto runtime = std::make_shared<Runtime>(options_for("tcp"));
   const auto connection = Connection::dial(runtime, Address::parse(owner.address()));

@@ -95,10 +95,10 @@ TEST(Handshake, TheListenerMustProveTheTokenAndNeverHearsIt) {
 TEST(Handshake, AProofFitsOneSocketAndOneSide) {
   const Handshake first{Greeting::fresh(), Greeting::fresh()};
   const Handshake replayed{first.dialer, Greeting::fresh()};
-  const Proof proof = first.prove(Handshake::Side::kDialer, SessionId::kNone, "t");
-  EXPECT_TRUE(first.verify(Handshake::Side::kDialer, proof, "t"));
-  EXPECT_FALSE(replayed.verify(Handshake::Side::kDialer, proof, "t"));
-  EXPECT_FALSE(first.verify(Handshake::Side::kListener, proof, "t"));
+  const Proof proof = first.prove(HandshakeSide::kDialer, SessionId::kNone, "t");
+  EXPECT_TRUE(first.verify(HandshakeSide::kDialer, proof, "t"));
+  EXPECT_FALSE(replayed.verify(HandshakeSide::kDialer, proof, "t"));
+  EXPECT_FALSE(first.verify(HandshakeSide::kListener, proof, "t"));
 }
 
 TEST(Handshake, StrangersAreDroppedAndStallNoOne) {

@@ -170,7 +170,7 @@ TEST_F(Limits, APeerThatDoesNotReadItsAnswersIsCutOff) {
   owner_.serve("echo", [go] { return std::make_unique<Echo>(go); });
   RoguePeer rogue(owner_);
   const std::string call =
-      Encoder().put_string("echo").put_string(std::string(8 * kMiB, 'x')).take();
+      Encoder().put(std::string("echo")).put(std::string(8 * kMiB, 'x')).take();
   int sent = 0;
   while (sent < 1000 && rogue.say(MessageKind::kCall, call)) ++sent;
   EXPECT_GE(sent, 64);
@@ -184,7 +184,7 @@ TEST_F(Limits, RequestsThatPileUpAreRefusedAndStallNoOne) {
   owner_.serve("echo", [go] { return std::make_unique<Echo>(go); });
   RoguePeer rogue(owner_);
   const std::string call =
-      Encoder().put_string("echo").put_string(std::string(8 * kMiB, 'x')).take();
+      Encoder().put(std::string("echo")).put(std::string(8 * kMiB, 'x')).take();
   for (int sent = 0; sent < 64; ++sent) rogue.say(MessageKind::kCall, call);
   EXPECT_THAT(rogue.hear(), HasSubstr("over 512.0 MiB of this side's requests await an answer"));
   expect_others_are_served();

@@ -1,7 +1,6 @@
 // Which passage a device's memory takes, and what is particular to each.
 
 #include <towline/storage/memory/pinned_ring.hpp>
-#include <towline/transport/control/stage_request.hpp>
 
 #include "support/backend_test.hpp"
 #include "support/child.hpp"
@@ -19,9 +18,9 @@ AgentOptions with_gpu_path(const std::string& backend, std::string path) {
   return options;
 }
 
-class EachPassage : public DeviceTest {};
+class EachDevicePath : public DeviceTest {};
 
-TEST_P(EachPassage, EitherSideMayBeHostDeviceOrBothAndLargerThanTheRing) {
+TEST_P(EachDevicePath, EitherSideMayBeHostDeviceOrBothAndLargerThanTheRing) {
   const std::vector<int64_t> sizes{kRingBytes + 1, 3, 70'001};
   const auto mixed = [&] {
     const TensorSet all = scattered(sizes);
@@ -50,7 +49,7 @@ TEST_P(EachPassage, EitherSideMayBeHostDeviceOrBothAndLargerThanTheRing) {
   EXPECT_THAT(peer.route(), HasSubstr("; GPU transfers take a pinned ring (tcp cannot reach "));
 }
 
-TEST_P(EachPassage, OnOneHostAReadIsMappedAndAWriteIsStaged) {
+TEST_P(EachDevicePath, OnOneHostAReadIsMappedAndAWriteIsStaged) {
   Child owner(options_for("shm"));
   ASSERT_EQ(owner.ask("expose w 3000000 1"), "ok");
   const Agent initiator(options_for("shm"));
@@ -71,7 +70,7 @@ TEST_P(EachPassage, OnOneHostAReadIsMappedAndAWriteIsStaged) {
   EXPECT_TRUE(holds(local, 3));
 }
 
-TEST_P(EachPassage, EitherSideCanRuleOutMappingAndTheInitiatorCanInsistOnIt) {
+TEST_P(EachDevicePath, EitherSideCanRuleOutMappingAndTheInitiatorCanInsistOnIt) {
   for (const bool by_owner : {false, true}) {
     Child owner(with_gpu_path("shm", by_owner ? "staged" : "auto"));
     ASSERT_EQ(owner.ask("expose w 1000 1"), "ok");
@@ -89,7 +88,7 @@ TEST_P(EachPassage, EitherSideCanRuleOutMappingAndTheInitiatorCanInsistOnIt) {
   EXPECT_ERROR(Agent(with_gpu_path("tcp", "fast")), InvalidArgumentError, "not 'fast'");
 }
 
-TEST_P(EachPassage, PartOfABufferIsMappedOnlyIfItsOwnerAllowsThat) {
+TEST_P(EachDevicePath, PartOfABufferIsMappedOnlyIfItsOwnerAllowsThat) {
   for (const std::string path : {"auto", "any_ipc"}) {
     Child owner(with_gpu_path("shm", path));
     ASSERT_EQ(owner.ask("expose-part w 1000 1"), "ok");
@@ -103,7 +102,7 @@ TEST_P(EachPassage, PartOfABufferIsMappedOnlyIfItsOwnerAllowsThat) {
   }
 }
 
-ON_EVERY_DEVICE(EachPassage);
+ON_EVERY_DEVICE(EachDevicePath);
 
 class Pipelines : public SimulatedTest {
  protected:
@@ -208,7 +207,7 @@ TEST_F(Mappings, ARevokeDoesNotWaitForTheReadersDeviceToUnmap) {
   EXPECT_TRUE(eventually([&] { return owner.ask("forget w") == "freed"; }));
 }
 
-TEST_F(Mappings, AMappedReadCountsOnlyOnceTheOwnerHasVouchedForIt) {
+TEST_F(Mappings, AMappedReadCountsOnlyOnceTheTargetHasConfirmedTheLease) {
   Child owner(options_for("shm"));
   ASSERT_EQ(owner.ask("expose w 1000 1"), "ok");
   const Peer peer = Agent(options_for("shm")).connect(owner.address());
@@ -235,7 +234,7 @@ TEST_F(StageRequests, TheOwnerRefusesWhatTheGrantDoesNotAllow) {
     return rogue.hear();
   };
   const auto ring = [&] {
-    rogue.say(MessageKind::kRing, Encoder().put_string("tcp").put(id).take());
+    rogue.say(MessageKind::kRing, Encoder().put(std::string("tcp")).put(id).take());
     return rogue.hear();
   };
   using enum Direction;
@@ -267,7 +266,7 @@ TEST_F(StageRequests, ARingShowsNothingOfItsLastUser) {
   const Agent owner(options_for("tcp"));
   const Grant grant = owner.expose("w", shaped({1000}, 1));
   RoguePeer rogue(owner);
-  rogue.say(MessageKind::kRing, Encoder().put_string("tcp").put(rogue.open("w")).take());
+  rogue.say(MessageKind::kRing, Encoder().put(std::string("tcp")).put(rogue.open("w")).take());
   const auto ring = Decoder(rogue.hear()).get<GrantId>();
   EXPECT_EQ(rogue.slice({ring, sockets::Verb::kRead, 0, 0, {0, 1}}, "", 1), std::string(1, '\0'));
 }

@@ -172,12 +172,12 @@ TEST_F(Footprints, AStridedTensorLeavesTheRunsOfOthersJoined) {
 ON_EVERY_BACKEND(Gaps);
 ON_DEVICES(Gaps, "shm_simulated", "tcp_simulated", "verbs_gpudirect");
 
-class GapsAtTheOwner : public SimulatedTest {
+class GapsAtTheTarget : public SimulatedTest {
  protected:
   Agent owner_{options_for("tcp")};
 };
 
-TEST_F(GapsAtTheOwner, AreRefusedToAStreamAndToAChecksum) {
+TEST_F(GapsAtTheTarget, AreRefusedToAStreamAndToAChecksum) {
   const TensorSet matrix = on_host(shaped({4, 50}, 1));
   const Grant grant = owner_.expose("w", columns_of(matrix, 20), true);
   for (const sockets::Verb verb : {sockets::Verb::kRead, sockets::Verb::kWrite}) {
@@ -193,7 +193,7 @@ TEST_F(GapsAtTheOwner, AreRefusedToAStreamAndToAChecksum) {
   EXPECT_TRUE(holds(matrix, 1));
 }
 
-TEST_F(GapsAtTheOwner, IncludeTheHeadTheTailAndALargeHole) {
+TEST_F(GapsAtTheTarget, IncludeTheHeadTheTailAndALargeHole) {
   const Grant grant = owner_.expose("w", far_apart(on_host(shaped({1000}, 1))));
   for (const uint64_t offset : {4, 15, 270, 281, 999}) {
     RoguePeer rogue(owner_);
@@ -204,12 +204,12 @@ TEST_F(GapsAtTheOwner, IncludeTheHeadTheTailAndALargeHole) {
   }
 }
 
-TEST_F(GapsAtTheOwner, AreRefusedToARingThatServesTheHostAndThenAGpu) {
+TEST_F(GapsAtTheTarget, AreRefusedToARingThatServesTheHostAndThenAGpu) {
   const Grant host = owner_.expose("host", columns_of(on_host(shaped({4, 50}, 1)), 20));
   const Grant gpu = owner_.expose("gpu", columns_of(shaped({4, 50}, 2), 20));
   RoguePeer rogue(owner_);
   const std::array ids{rogue.open("host"), rogue.open("gpu")};
-  rogue.say(MessageKind::kRing, Encoder().put_string("tcp").put(ids[0]).take());
+  rogue.say(MessageKind::kRing, Encoder().put(std::string("tcp")).put(ids[0]).take());
   rogue.hear();
   for (const GrantId id : ids) {
     const auto answer = [&](const towline::Run& run) {

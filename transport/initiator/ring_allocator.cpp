@@ -1,11 +1,11 @@
 #include <algorithm>
 
 #include <towline/storage/memory/pinned_ring.hpp>
-#include <towline/transport/initiator/slots.hpp>
+#include <towline/transport/initiator/ring_allocator.hpp>
 
 namespace towline {
 
-std::optional<Region> Slots::take(uint64_t size, Area area) {
+std::optional<Region> RingAllocator::take(uint64_t size, Area area) {
   // It also bounds how many there are to search.
   constexpr uint64_t kSpacing = 64 * kKiB;
   constexpr uint64_t kBulkBytes = kRingBytes - kChunkBytes;
@@ -18,7 +18,7 @@ std::optional<Region> Slots::take(uint64_t size, Area area) {
   return slot;
 }
 
-bool Slots::has_bulk() const {
+bool RingAllocator::has_bulk() const {
   return std::ranges::any_of(taken_, [](const auto& each) { return each.second == Area::kBulk; });
 }
 

@@ -10,9 +10,9 @@
 
 namespace towline {
 
-/// The owner's record of one grant: its tensors, and which sessions have them on loan.
+/// The owner's record of one grant: its tensors, and which sessions have them on lease.
 /// Any thread may use it.
-class Exposure : public std::enable_shared_from_this<Exposure> {
+class ExposedGrant : public std::enable_shared_from_this<ExposedGrant> {
  public:
   /// What a grant holds until it is revoked.
   struct Contents {
@@ -21,8 +21,8 @@ class Exposure : public std::enable_shared_from_this<Exposure> {
     std::shared_ptr<Allocation> lifetime;
   };
 
-  Exposure(GrantId id, std::string name, TensorSet tensors, bool writable,
-           std::optional<Event> ready = {});
+  ExposedGrant(GrantId id, std::string name, TensorSet tensors, bool writable,
+               std::optional<Event> ready = {});
 
   GrantId id() const { return id_; }
   const std::string& name() const { return name_; }
@@ -33,19 +33,19 @@ class Exposure : public std::enable_shared_from_this<Exposure> {
   /// Empty once withdrawn.
   std::optional<Contents> contents() const;
 
-  /// Null once withdrawn. The session is a borrower until the loan, which keeps `hold`, is
+  /// Null once withdrawn. The session is a holder until the lease, which keeps `hold`, is
   /// destroyed.
-  std::shared_ptr<const TargetLease> lend(SessionId session,
-                                          std::shared_ptr<const Footprint> footprint,
-                                          std::any hold);
+  std::shared_ptr<const TargetLease> add_lease(SessionId session,
+                                               std::shared_ptr<const Footprint> footprint,
+                                               std::any hold);
 
-  /// Makes no more loans, and gives up the tensors.
+  /// Makes no more leases, and gives up the tensors.
   std::optional<Contents> withdraw();
 
-  /// The borrower with the lowest id above `previous`, or none. Walking them so needs no memory.
-  std::optional<SessionId> borrower_after(SessionId previous) const;
-  /// False when `timeout` passes with a loan still out.
-  bool await_return(std::optional<Duration> timeout);
+  /// The holder with the lowest id above `previous`, or none. Walking them so needs no memory.
+  std::optional<SessionId> holder_after(SessionId previous) const;
+  /// False when `timeout` passes with a lease still out.
+  bool await_release(Duration timeout);
 
  private:
   const GrantId id_;
@@ -53,9 +53,9 @@ class Exposure : public std::enable_shared_from_this<Exposure> {
   const bool writable_;
   const std::optional<Event> ready_;
   mutable std::mutex mutex_;
-  std::condition_variable returned_;
+  std::condition_variable released_;
   std::optional<Contents> contents_;
-  std::multiset<SessionId> borrowers_;
+  std::multiset<SessionId> holders_;
 };
 
 }  // namespace towline

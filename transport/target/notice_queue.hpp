@@ -11,10 +11,8 @@
 namespace towline {
 
 /// The notices that wait for an agent's program. Any thread may use it.
-class Mailbox {
+class NoticeQueue {
  public:
-  static constexpr uint64_t kMaxNotice = kMiB;
-
   /// Throws ResourceError when too many are waiting.
   void put(std::string notice);
 

@@ -1,6 +1,6 @@
 #include <towline/common/error.hpp>
 #include <towline/common/wait.hpp>
-#include <towline/transport/target/mailbox.hpp>
+#include <towline/transport/target/notice_queue.hpp>
 
 namespace towline {
 namespace {
@@ -11,7 +11,7 @@ uint64_t footprint(const std::string& notice) { return sizeof(std::string) + not
 
 }  // namespace
 
-void Mailbox::put(std::string notice) {
+void NoticeQueue::put(std::string notice) {
   const std::scoped_lock lock(mutex_);
   if (bytes_ + footprint(notice) > kMaxBytes) {
     throw ResourceError("the data landed, but the notice did not: ", notices_.size(),
@@ -21,7 +21,7 @@ void Mailbox::put(std::string notice) {
   changed_.notify_all();
 }
 
-std::string Mailbox::take(std::optional<Duration> timeout) {
+std::string NoticeQueue::take(std::optional<Duration> timeout) {
   std::unique_lock lock(mutex_);
   if (!wait_interruptibly(changed_, lock, timeout, [&] { return closed_ || !notices_.empty(); })) {
     throw TimeoutError("no notice came within ", format_duration(timeout.value_or(Duration{})));
@@ -33,7 +33,7 @@ std::string Mailbox::take(std::optional<Duration> timeout) {
   return notice;
 }
 
-void Mailbox::close() {
+void NoticeQueue::close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
   changed_.notify_all();
