@@ -4,7 +4,8 @@
 
 #include <towline/common/error.hpp>
 
-// The debug log follows each transfer step by step. Any thread may write to it.
+// The debug log follows each transfer step by step. The transport's initiator, target and backends
+// write to it through the macros below, from any thread.
 
 namespace towline {
 

@@ -11,7 +11,7 @@
 namespace towline {
 namespace {
 
-/// A list without a lock, which a fork could leave held.
+/// The sinks form a list without a lock, because a fork could leave a lock held.
 struct InstalledSink {
   LogSink sink;
   const InstalledSink* replaced = nullptr;

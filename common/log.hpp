@@ -4,21 +4,22 @@
 #include <functional>
 #include <string_view>
 
-// What happens where no caller is there to hear of it. Any thread may make these calls.
+// The log reports events that no caller is there to hear of. Any thread may make these calls.
 
 namespace towline {
 
 enum class LogLevel : uint8_t {
-  kInfo,     ///< Something has mended, or is going as it was asked to.
+  kInfo,     ///< Something has recovered, or is going as it was asked to.
   kWarning,  ///< Something has failed, or will be slower than it could be.
-  kDebug,    ///< One step of a transfer. These are off unless they are asked for.
+  kDebug,    ///< The line is one step of a transfer. Such lines are off by default.
 };
 
-/// Takes one line, with no control character in it. Towline's own threads call it, several at once
-/// and with locks held: it must not block for long, or call Towline. What it throws is dropped.
+/// A sink receives one line at a time, with no control character in it. Towline's own threads call
+/// it, several at once and with locks held, so it must not block for long or call Towline.
+/// Exceptions from it are dropped.
 using LogSink = std::function<void(LogLevel level, std::string_view message)>;
 
-/// Replaces the process's sink. An empty one is the default, which writes to standard error.
+/// Replaces the process's sink. An empty sink restores the default, which writes to standard error.
 /// A call of the old sink may still be under way, so no sink is ever destroyed.
 void set_log_sink(LogSink sink);
 

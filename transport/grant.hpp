@@ -8,7 +8,7 @@ namespace towline {
 class ExposedGrant;
 class Server;
 
-/// Memory that an agent lets its peers reach by name. Destroying the handle revokes it.
+/// A grant is memory that an agent lets its peers reach by name. Destroying the handle revokes it.
 class Grant {
  public:
   Grant(Grant&&) = default;
@@ -17,12 +17,14 @@ class Grant {
 
   const std::string& name() const;
 
-  /// Once this returns, no peer writes to the memory, a read that overlapped the call has failed or
-  /// holds the old bytes whole, and the name is free. A peer that does not let go within
-  /// `revoke_timeout` is disconnected. Any thread may call it, any number of times.
+  /// Revokes the grant. Once this returns, no peer writes to the memory, a read that overlapped the
+  /// call has failed or holds the old bytes whole, and the name is free. A peer that does not
+  /// release the grant within `revoke_timeout` is disconnected. Any thread may call this, any
+  /// number of times.
   void revoke() const;
 
-  /// Makes the grant outlast this handle: until `revoke`, or until the agent closes.
+  /// Makes the grant outlast this handle. It then lasts until `revoke` is called or the agent
+  /// closes.
   void keep() { kept_ = true; }
 
  private:

@@ -9,7 +9,7 @@
 
 namespace towline {
 
-/// An agent's settings. `option_table` describes each.
+/// The settings of an agent. `option_table` describes each of them.
 struct AgentOptions {
   static constexpr int kMaxStreams = 64;
 
@@ -35,26 +35,28 @@ struct AgentOptions {
   }
 };
 
-/// One setting, for the interfaces that take settings by name.
+/// The description of one setting, for the interfaces that take settings by name.
 struct Option {
   std::string_view name;
   std::variant<std::string AgentOptions::*, int AgentOptions::*, uint64_t AgentOptions::*,
                Duration AgentOptions::*>
       field;
-  /// Stands in for the default. Empty for a setting that only the program may choose.
+  /// The environment variable that replaces the default. It is empty for a setting that only the
+  /// program may choose.
   std::string_view variable;
   std::string_view help;
 };
 
 std::span<const Option> option_table();
 
-/// Sets one option from text. Times are in seconds; sizes may have a unit.
+/// Sets one option from text. Times are in seconds, and sizes may have a unit.
 void set_option(AgentOptions& options, std::string_view name, std::string_view value);
 
-/// One option as text, which `set_option` takes.
+/// Returns one option as text, in the form that `set_option` accepts.
 std::string spell_option(const AgentOptions& options, const Option& option);
 
-/// `options`, with the environment filling in those left at their default, and checked.
+/// Fills in from the environment the options that were left at their default, checks them all, and
+/// returns the result.
 AgentOptions complete_options(AgentOptions options);
 
 }  // namespace towline

@@ -13,59 +13,64 @@ namespace towline {
 struct PlannedTransfer {
   Memory local;
   Plan plan;
-  /// Whether it passes the transfers that are not.
+  /// True if the transfer goes ahead of the transfers that are not urgent.
   bool urgent = false;
-  /// All that it waits for. For a device's memory, get it from `gate_for`.
+  /// The only thing that the transfer waits for. For a device's memory, get it from `gate_for`.
   std::optional<Event> after = {};
-  /// As in TransferOptions.
+  /// This has the meaning of `TransferOptions::checksum`.
   bool checksum = false;
-  /// Whether these bytes will not be read again. On `shm` they are then not mapped, if they can be
-  /// copied otherwise, so that they do not count towards this process's resident size.
+  /// True if these bytes will not be read again. The backend `shm` then avoids mapping them if it
+  /// can copy them another way, so that they do not count towards this process's resident size.
   bool once = false;
 };
 
-/// A connection to another agent. Any thread may use it. It closes once the last copy is gone and
-/// its transfers have ended. After the peer is lost, everything fails with the reason.
+/// A peer is a connection to another agent. Any thread may use it. The connection closes once the
+/// last copy of the handle is gone and its transfers have ended. After the other agent is lost,
+/// every call and transfer fails with the reason.
 class Peer {
  public:
   const std::string& address() const;
-  /// "shm", "verbs", "tcp" or "ucx": the one in use now.
+  /// Returns the backend that is in use now: "shm", "verbs", "tcp" or "ucx".
   std::string backend() const;
-  /// The devices or sockets in use now, and why any better backend was passed over or is down.
-  /// Then, if any transfer has involved a GPU, how the last to be planned reaches it.
+  /// Describes the devices or sockets in use now, and why any better backend was passed over or is
+  /// down. If a transfer has involved a GPU, this also says how the last one to be planned reaches
+  /// the GPU.
   std::string route() const;
   bool connected() const;
-  /// Whether local memory is registered at its first transfer, so that it pays to reuse some.
+  /// Returns true if local memory is registered at its first transfer, so that it pays to reuse
+  /// buffers.
   bool registers_memory() const;
 
-  /// Fills each tensor of `into` from the tensor of the same name in the peer's grant.
-  /// It does not wait for the peer: an unknown name or a mismatch fails the transfer, before any
+  /// Fills each tensor of `into` from the tensor of the same name in the peer's grant. The call
+  /// does not wait for the peer, so an unknown name or a mismatch fails the transfer, before any
   /// byte moves. The transfer holds `into`'s memory until it ends.
   Transfer read(std::string grant, TensorSet into, TransferOptions options = {}) const;
 
   /// Copies each tensor of `from` to the tensor of the same name in the peer's writable grant.
   Transfer write(std::string grant, TensorSet from, TransferOptions options = {}) const;
 
-  /// The same by offsets. A plan that reaches outside either side fails the transfer.
+  /// These read and write by offsets instead of names. A plan that reaches outside either side
+  /// fails the transfer.
   Transfer read_planned(std::string grant, PlannedTransfer planned) const;
   Transfer write_planned(std::string grant, PlannedTransfer planned) const;
 
   /// Maps a grant that is the whole of a shared allocation on this host, or throws the reason why
-  /// not. The pages are the owner's until they are written to, which only this process sees.
-  /// The mapping outlasts the grant and the peer.
+  /// it cannot. The pages are the owner's until this process writes to them, and only this process
+  /// sees its writes. The mapping outlasts the grant and the peer.
   std::shared_ptr<Allocation> map(std::string grant) const;
 
-  /// Plans a `read` or `write` to be run many times. Waits for the peer, and throws what the
-  /// transfer would fail with before any byte moved.
+  /// These plan a `read` or a `write` that is to be run many times. They wait for the peer, and
+  /// throw any error that the transfer would meet before its first byte moved.
   Prepared prepare_read(std::string grant, TensorSet into, PrepareOptions options = {}) const;
   Prepared prepare_write(std::string grant, TensorSet from, PrepareOptions options = {}) const;
 
   /// Asks the peer's Service of that name, and waits for its answer.
   std::string call(std::string_view service, std::string_view request) const;
-  /// As `call`, in order with it, but does not wait. `answer` is filled before the event ends.
+  /// Sends a request like `call`, and in order with calls, but does not wait. `answer` is filled
+  /// before the event ends.
   Event ask(std::string_view service, std::string_view request,
             std::shared_ptr<std::string> answer = nullptr) const;
-  /// As `ask`, but the answer and any error are dropped.
+  /// Sends a request like `ask`, but drops the answer and any error.
   void send(std::string_view service, std::string_view request) const;
 
   /// Fails the transfers under way and disconnects.

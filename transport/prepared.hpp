@@ -29,9 +29,9 @@ struct RunOptions {
 /// local tensors and its connection, and does not hold up a revoke. Any thread may use it.
 class Prepared {
  public:
-  /// Starts one run. If the grant's name has been exposed anew, it is planned again first.
-  /// A repeat does not call the heap, but for a notice, a checksum, a shut gate, strides to reorder
-  /// or a device.
+  /// Starts one run. If the grant's name has been exposed anew, the transfer is planned again
+  /// first. A repeated run does not allocate, unless it has a notice, a checksum, a gate that is
+  /// still shut, strides to reorder or a device.
   Transfer run(RunOptions options = {}) const;
 
  private:

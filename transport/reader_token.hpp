@@ -7,11 +7,11 @@
 
 namespace towline {
 
-/// The readers' token that belongs to the token of `options`. It cannot be turned back into that
-/// token. Only agents that call `Agent::serve_readers`, as a pool's nodes do, accept it.
+/// Returns the readers' token that belongs to the token of `options`. The full token cannot be
+/// derived from it. Only agents that call `Agent::serve_readers`, as a pool's nodes do, accept it.
 std::string reader_token(const AgentOptions& options);
 
-/// Whether `token` has the form that `reader_token` gives.
+/// Returns true if `token` has the form that `reader_token` gives.
 bool is_reader_token(std::string_view token);
 
 }  // namespace towline

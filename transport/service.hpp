@@ -9,19 +9,22 @@
 
 namespace towline {
 
-/// Answers one peer's `Peer::call`s: small requests about tensors, never the tensors themselves.
+/// A service answers one peer's `Peer::call`s. These are small requests about tensors, and never
+/// carry the tensors themselves.
 ///
-/// Each peer gets an instance of its own. It is called on a worker thread, one request at a time,
-/// and destroyed there when the peer goes, which frees whatever it held for that peer.
+/// Each peer gets an instance of its own. The instance is called on a worker thread, one request at
+/// a time. It is destroyed on a worker when the peer goes, which frees whatever it held for that
+/// peer.
 class Service {
  public:
   virtual ~Service() = default;
 
-  /// Comes first for each request. With an event, `answer` waits until that has ended well, and its
-  /// failure is the answer. No thread waits meanwhile, and later requests pass this one.
+  /// Is called before `answer` for each request. If it returns an event, `answer` is called only
+  /// once that event has succeeded, and if the event fails, the caller gets its error. No thread
+  /// waits meanwhile, and later requests may be answered before this one.
   virtual std::optional<Event> defer(std::string_view /*request*/) { return std::nullopt; }
 
-  /// An exception reaches the caller with its type and message.
+  /// Returns the reply to a request. An exception reaches the caller with its type and message.
   virtual std::string answer(std::string_view request) = 0;
 };
 

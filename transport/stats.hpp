@@ -4,32 +4,33 @@
 
 namespace towline {
 
-/// Counts since an agent started. Bytes and transfers are those that it began itself.
+/// The counts since an agent started. Bytes and transfers are counted only by the agent that began
+/// the transfer.
 template <class Count>
 struct BasicStats {
   Count transfers_done{};
   Count transfers_failed{};
   Count bytes_read{};
   Count bytes_written{};
-  /// Of those, the bytes from or to a GPU: through a pinned ring on either side, by a NIC alone, or
-  /// through a mapping of the peer's memory.
+  /// These count the part of the bytes above that came from or went to a GPU: through a pinned ring
+  /// on either side, by a NIC alone, or through a mapping of the peer's memory.
   Count bytes_staged{};
   Count bytes_gpudirect{};
   Count bytes_ipc{};
-  /// Memory regions registered with a device.
+  /// The number of memory regions that were registered with a device.
   Count registrations{};
   Count work_requests{};
-  /// Calls that posted a chain of work requests.
+  /// The number of calls that posted a chain of work requests.
   Count doorbells{};
   Count completions{};
-  /// Times that a rail to some peer died, and that one came back.
+  /// The number of times that a rail to some peer died, and that a rail came back.
   Count rails_lost{};
   Count rails_rejoined{};
-  /// Peers that have connected to it, and those of them that have gone.
+  /// The number of peers that have connected to this agent, and how many of them have gone.
   Count peers_accepted{};
   Count peers_gone{};
 
-  /// Calls `visit(name, field of each...)` for every field.
+  /// Calls `visit(name, fields...)` for every count, with that field of each of `stats`.
   template <class Visit, class... Stats>
   static void for_each(Visit visit, Stats&... stats) {
     visit("transfers_done", stats.transfers_done...);

@@ -10,52 +10,56 @@
 namespace towline {
 
 struct TransferOptions {
-  /// Moves only these rows of each tensor: `remote_rows[i]` pairs with `local_rows[i]`.
-  /// A side without a list takes part with all of its rows, in order.
+  /// If these are given, only these rows of each tensor move, and `remote_rows[i]` pairs with
+  /// `local_rows[i]`. A side without a list takes part with all of its rows, in order.
   std::optional<Dims> remote_rows = {};
   std::optional<Dims> local_rows = {};
   /// The dimension that rows are counted along.
   int64_t dim = 0;
-  /// Handed to the peer's `next_notice` once the data has landed.
+  /// The bytes that the peer's `next_notice` returns once the data has landed.
   std::optional<std::string> notice = {};
-  /// Nothing moves before this has ended. If it fails, so does the transfer.
+  /// Nothing moves before this event has ended. If the event fails, so does the transfer.
   std::optional<Event> after = {};
-  /// The deadline, counted from the call. A dead or frozen peer is an error without it too.
-  /// As after a cancel, what only a stalled peer or path could finish is waited for until that
-  /// error.
+  /// The deadline, counted from the call. A dead or frozen peer is an error even without one. Work
+  /// that only a stalled peer or path could finish is waited for until that error, as it is after a
+  /// cancel.
   std::optional<Duration> timeout = {};
-  /// Whether it passes the transfers that are not. By default, those of up to 4 MiB are.
+  /// True if the transfer goes ahead of the transfers that are not urgent. By default, a transfer
+  /// of up to 4 MiB is urgent.
   std::optional<bool> urgent = {};
-  /// Compares checksums of both sides once the data has landed, and before the notice is sent.
-  /// A difference, from the path or from a source that changed meanwhile, is a ChecksumError.
+  /// If true, the checksums of both sides are compared once the data has landed, and before the
+  /// notice is sent. A difference is a ChecksumError, whether the path caused it or the source
+  /// changed meanwhile.
   bool checksum = false;
 };
 
-/// A copy under way, and the event of its end.
+/// A transfer is a copy that is under way, and the event of its end.
 ///
-/// Ended well, its bytes are in the destination. Ended in any way, it touches local memory no more;
-/// after a failure the destination is undefined. Dropping the handle lets the transfer run on.
+/// Once it has succeeded, its bytes are in the destination. Once it has ended in any way, it no
+/// longer touches local memory. After a failure the destination is undefined. Dropping the handle
+/// lets the transfer run on.
 class Transfer : public Event {
  public:
-  /// What carries a transfer out.
+  /// The interface of the object that carries a transfer out.
   class Work {
    public:
     virtual ~Work() = default;
-    /// Makes the transfer end soon. From any thread.
+    /// Makes the transfer end soon. Any thread may call it.
     virtual void request_stop() = 0;
-    /// The calling thread is about to sleep until the end, and may be of more use for a moment.
+    /// Is called by a thread that is about to sleep until the transfer ends. It may use that thread
+    /// for a moment to make progress.
     virtual void attend() {}
   };
 
-  /// The handle holds `keeper`.
+  /// Creates a handle that keeps `keeper` alive.
   Transfer(const Event& ended, std::weak_ptr<Work> work, std::shared_ptr<const void> keeper = {})
       : Event(ended.read_only()), keeper_(std::move(keeper)), work_(std::move(work)) {}
 
-  /// One that ends when all of `parts` have, with the first failure, led by any `context`.
-  /// Cancelling it cancels them.
+  /// Returns a transfer that ends when all of `parts` have ended. It fails with the first failure,
+  /// whose message is prefixed by any `context`. Cancelling it cancels the parts.
   static Transfer all(std::vector<Transfer> parts, std::string context = {});
 
-  /// The same transfer, by a handle that also holds `keeper`.
+  /// Returns another handle to the same transfer, which also keeps `keeper` alive.
   Transfer holding(std::shared_ptr<const void> keeper) const try {
     return {*this, work_,
             std::make_shared<std::array<std::shared_ptr<const void>, 2>>(
@@ -67,7 +71,8 @@ class Transfer : public Event {
 
   void set(Status) const = delete;
 
-  /// As `Event::wait`. For a small transfer it first polls, for a tenth of a millisecond at most.
+  /// Works like `Event::wait`. For a small transfer it first polls, for at most a tenth of a
+  /// millisecond.
   void wait(std::optional<Duration> timeout = std::nullopt) const {
     if (const auto work = work_.lock()) work->attend();
     Event::wait(timeout);
@@ -85,7 +90,7 @@ class Transfer : public Event {
     static_cast<void>(outcome());
   }
 
-  /// Waits; and if the wait is interrupted, cancels before the exception leaves.
+  /// Waits for the end. If the wait is interrupted, this cancels the transfer before it rethrows.
   void finish() const {
     try {
       wait();

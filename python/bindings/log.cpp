@@ -9,13 +9,13 @@
 
 #include "bindings.hpp"
 
-// A thread that logs may hold a lock that the GIL's holder is waiting for. So messages reach
-// Python by way of the background thread.
+// This file sends Towline's log to the Python logger "towline". A thread that logs may hold a lock
+// that the GIL's holder is waiting for, so messages reach Python by way of the background thread.
 
 namespace towline::python {
 namespace {
 
-/// Only the background thread touches it.
+/// Only the background thread touches this flag.
 bool interpreter_is_ending = false;
 
 // These are set once, at import. The Python objects are never freed.
@@ -83,7 +83,8 @@ void send_log_to_python() {
   root_logger = get_logger().release();
   level_attribute = PyUnicode_InternFromString("level");
   environment_wants_debug = debug_log_is_on;
-  // Exit handlers run last to first, so this comes after Towline's others and before `logging`'s.
+  // Exit handlers run last to first, so this one runs after Towline's others and before that of
+  // `logging`.
   py::module_::import("atexit").attr("register")(py::cpp_function(stop_logging));
   const py::module_ multiprocessing = py::module_::import("multiprocessing.util");
   flush_as_a_child_ends(multiprocessing);

@@ -1,5 +1,5 @@
-// What a stranger or a token holder can send to a live owner, and the parsers of what an owner
-// sends back. The first byte says which.
+// This fuzzes what a stranger or a token holder can send to a live target, and the parsers of what
+// a target sends back. The input's first byte selects the mode.
 
 #include <sys/socket.h>
 
@@ -47,7 +47,7 @@ std::string open_request(std::string_view name) {
 
 std::string ring_request() { return Encoder().put(std::string("tcp")).put(kOnDevice).take(); }
 
-/// Our end of a socket, whose other end the product has.
+/// A socket pair, of which the fuzzer has one end and the product has the other.
 class Line {
  public:
   Line() {
@@ -63,7 +63,7 @@ class Line {
     ::send(ours_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
   }
 
-  /// Waits until the owner has dealt with every request so far.
+  /// Waits until the target has dealt with every request so far.
   void catch_up() const {
     say(frame(MessageKind::kAudit, "", kLastId));
     for (FrameHeader header{}; header.id != kLastId;) {
@@ -73,7 +73,7 @@ class Line {
     }
   }
 
-  /// Waits until the owner has hung up too.
+  /// Hangs up, and waits until the target has hung up too.
   void hang_up() const {
     ::shutdown(ours_.get(), SHUT_WR);
     for (std::array<char, 4096> sink; ::read(ours_.get(), sink.data(), sink.size()) > 0;) {
@@ -114,7 +114,8 @@ class Fetcher final : public sockets::DirectCopier {
   }
 };
 
-/// Its tensors are on the heap, where a sanitizer sees a byte out of bounds.
+/// The target under test. Its tensors are on the heap, where a sanitizer sees any access out of
+/// bounds.
 struct Owner final : TargetLeases {
   Owner() {
     server.expose("ro", read_only, false);

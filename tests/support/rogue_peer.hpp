@@ -12,7 +12,7 @@
 
 namespace towline::test {
 
-/// A token holder that speaks the protocol by hand, and so can break its rules.
+/// An initiator that has the token and speaks the protocol by hand, and so can break its rules.
 class RoguePeer {
  public:
   explicit RoguePeer(const Agent& owner) {
@@ -21,7 +21,7 @@ class RoguePeer {
     control_ = blocking(std::move(control.socket));
     ask(MessageKind::kLink,
         Encoder().put(std::string("tcp")).put(uint32_t{0}).put(std::string()).take());
-    // The first stream is the express one, which never splices.
+    // The first stream carries the urgent slices, and never splices.
     express_ = dial(address, control.session, options_for("tcp")).socket;
     stream_ = blocking(dial(address, control.session, options_for("tcp")).socket);
   }
@@ -31,7 +31,7 @@ class RoguePeer {
         .get<GrantId>();
   }
 
-  /// The answer to a slice; shorter than `expected` if the owner hangs up.
+  /// Sends a slice and returns the answer, which is shorter than `expected` if the target hangs up.
   std::string slice(const sockets::SliceHeader& header, const std::string& data, size_t expected) {
     put(stream_, Encoder().put(header).take() + data);
     return get(stream_, expected);
@@ -45,7 +45,7 @@ class RoguePeer {
     return got < 0 && errno == ECONNRESET;
   }
 
-  /// Each is false once the owner has hung up.
+  /// These two send a control message. They return false once the target has hung up.
   bool say_header(MessageKind kind, uint32_t size) {
     return put(control_, Encoder().put(kind).put(size).put(uint64_t{1}).take());
   }
@@ -53,7 +53,7 @@ class RoguePeer {
     return say_header(kind, body.size()) && put(control_, body);
   }
 
-  /// The body of the next control message.
+  /// Returns the body of the next control message.
   std::string hear() {
     const std::string header = get(control_, 16);
     return get(control_, Decoder(std::string_view(header).substr(4)).get<uint32_t>());

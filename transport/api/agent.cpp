@@ -7,8 +7,8 @@
 
 namespace towline {
 
-/// Only users' handles own this, never a task or callback, so no loop thread ever has to join
-/// itself.
+/// The runtime, the target side and the connections of one agent. Only users' handles own this,
+/// never a task or a callback, so no loop thread ever has to join itself.
 class Agent::AgentState {
  public:
   explicit AgentState(AgentOptions options)

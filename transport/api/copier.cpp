@@ -12,12 +12,13 @@ namespace {
 /// Up to this size, copying takes less time than waking a thread does.
 constexpr uint64_t kLargestInline = 64 * kKiB;
 
-/// Whoever claims it first, the copying thread or a canceller, ends it.
+/// One copy within this process. The copying thread and a canceller race to set `claimed`, and the
+/// winner ends the copy.
 struct LocalCopy final : Transfer::Work {
   Memory from;
   Memory into;
   Plan plan;
-  /// When there is one, it takes the place of `from` and the plan.
+  /// If this function is set, it runs in place of a copy from `from` by the plan.
   std::function<void()> fill;
   bool by_device = false;
   Event ended;
@@ -103,7 +104,8 @@ Transfer start_copy(const std::shared_ptr<DeviceLoop>& copier,
 Copier::Copier() : loop_(std::make_shared<DeviceLoop>("towline-copy")) {}
 
 Copier::~Copier() {
-  // Here, because a gate's callback could otherwise drop the last reference on the loop's thread.
+  // The loop is stopped here, because a gate's callback could otherwise drop the last reference on
+  // the loop's own thread.
   if (!loop_->inherited()) loop_->stop();
 }
 

@@ -18,7 +18,7 @@ using enum Finding::Verdict;
 
 constexpr const char* kBackendAdvice = "see to the findings above, or choose another backend";
 
-/// Adds to `found` what `look` does, and as a problem what it throws. False if it threw.
+/// Runs `look`, and adds whatever it throws to `found` as a problem. Returns false if it threw.
 bool examine(Findings& found, const char* topic, const std::function<void()>& look,
              const char* mend = "") {
   const Status status = attempt(look);
@@ -50,7 +50,7 @@ Finding examine_open_files() {
   return {kNote, "open files", text(limit, ", too few for hundreds of peers"), "ulimit -n 65536"};
 }
 
-/// `file` lists its choices, with the one in force in brackets.
+/// Reads a huge-page setting. `file` lists its choices, and the choice in force is in brackets.
 Finding examine_huge_pages(std::string_view memory, std::string_view file,
                            std::string_view wanted) {
   const std::string path = text("/sys/kernel/mm/transparent_hugepage/", file);
@@ -66,7 +66,7 @@ Finding examine_huge_pages(std::string_view memory, std::string_view file,
           text("echo ", wanted, " > ", path)};
 }
 
-/// The first that starts, and can reach other hosts. Null if there is none.
+/// Returns the first backend that starts and can reach other hosts, or null if there is none.
 Backend* choose_for_other_hosts(Runtime& runtime, Findings& found) {
   std::string passed_over;
   bool surprising = false;
@@ -130,7 +130,7 @@ void examine_gpus(Backend* to_other_hosts, Findings& found) {
   }
 }
 
-/// The shortest of a few. Any agent answers a call, if only with a refusal.
+/// Returns the shortest of a few round trips. Any agent answers a call, if only with a refusal.
 Duration time_round_trip(const Peer& peer) {
   Duration shortest = Duration::max();
   for (int round = 0; round < 10; ++round) {

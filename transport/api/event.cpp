@@ -13,7 +13,8 @@ namespace towline {
 
 namespace {
 
-/// Whoever ends an event is in the middle of other work, and the other callbacks must still run.
+/// Runs a callback, and logs what it throws. The thread that ends an event is in the middle of
+/// other work, and the other callbacks must still run.
 template <class Callback, class... Arguments>
 void call_back(const Callback& callback, const Arguments&... arguments) {
   const Status thrown = attempt([&] { callback(arguments...); });
@@ -28,9 +29,9 @@ struct Event::EventState {
   std::mutex mutex;
   std::condition_variable ended;
   std::optional<Clock::time_point> ended_at;
-  Status outcome;  ///< Constant once `ended_at` is set.
+  Status outcome;  ///< The outcome is constant once `ended_at` is set.
   std::vector<std::function<void(const Status&)>> callbacks;
-  std::optional<Marks> marks;  ///< Constant once set.
+  std::optional<Marks> marks;  ///< The marks are constant once they are set.
   std::vector<std::function<void(const Status&, const Marks&)>> early_callbacks;
 };
 
@@ -77,7 +78,7 @@ void Event::set_at(Marks marks) const {
   }
   const Event self = *this;
   self.set_queued(marks);
-  // Never destroyed: an event can be pending while the process exits.
+  // The watcher is never destroyed, because an event can be pending while the process exits.
   static auto* const kWatcher = new DeviceLoop("towline-events");
   const bool posted = kWatcher->post([self, marks = std::move(marks)] {
     const Status watched = attempt([&] {
@@ -113,7 +114,7 @@ void Event::wait(std::optional<Duration> timeout) const {
 void Event::wait_on(Stream& stream, std::optional<Duration> timeout) const {
   await(timeout, true);
   on_queued([&](const Status& outcome, const Marks& marks) {
-    outcome.check();  // By now it is called at once, and so may throw.
+    outcome.check();  // By now this callback runs at once, and so it may throw.
     for (const auto& mark : marks) stream.wait(*mark);
   });
 }

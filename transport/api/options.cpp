@@ -80,7 +80,7 @@ std::string spell_option(const AgentOptions& options, const Option& option) {
 
 AgentOptions complete_options(AgentOptions options) {
   const AgentOptions defaults;
-  // A file that the program names goes before the environment's token.
+  // A token file that the program names takes precedence over the environment's token.
   const bool has_own_file = !options.token_file.empty();
   for (const Option& option : kOptions) {
     if (option.name == "token" && has_own_file) continue;

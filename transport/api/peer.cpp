@@ -36,7 +36,8 @@ Transfer start_planned(const std::shared_ptr<const void>& agent, Connection& con
 
 Peer::Peer(std::shared_ptr<const void> agent, const std::shared_ptr<Connection>& connection)
     : agent_(std::move(agent)),
-      // A count of its own, so that the last Peer is known while transfers still hold the original.
+      // Peers share a reference count of their own, so that the last Peer is noticed even while
+      // transfers still hold the connection.
       connection_(connection.get(), [connection](Connection*) { connection->close_when_idle(); }) {}
 
 const std::string& Peer::address() const { return connection_->address(); }

@@ -5,7 +5,8 @@
 namespace towline {
 namespace {
 
-/// Counts the parts down. Any thread may report to it.
+/// Counts down the parts of `Transfer::all`, and ends its event after the last. Any thread may
+/// report to it.
 class Countdown {
  public:
   Countdown(Event ended, size_t parts, std::string context)
@@ -13,8 +14,9 @@ class Countdown {
 
   void on_queued(const Status& outcome, const Marks& marks) {
     std::unique_lock lock(mutex_);
-    if (!outcome.ok()) return;  // So no stream goes ahead: it waits for the end, and the error.
-    // Without memory for the marks, streams wait for the end too.
+    // After a failure no stream goes ahead. It waits for the end, and gets the error.
+    if (!outcome.ok()) return;
+    // If there is no memory for the marks, streams wait for the end too.
     static_cast<void>(attempt([&] {
       marks_.insert(marks_.end(), marks.begin(), marks.end());
       if (--unqueued_ > 0 || marks_.empty()) return;

@@ -11,7 +11,8 @@
 namespace towline {
 namespace {
 
-// Silence is counted in ticks, not time, so a process that was itself paused blames no one.
+// Silence is counted in ticks and not in time, so a process that was itself paused does not blame
+// its peer.
 constexpr int kTicksUntilTimeout = 5;
 constexpr size_t kReadSize = 64 * kKiB;
 
@@ -38,8 +39,8 @@ class Channel::ChannelState : public std::enable_shared_from_this<ChannelState> 
     receive();
   }
 
-  /// Runs one of the channel's steps. One that throws has lost a message or a wake-up, for which
-  /// someone would wait for ever, so the channel closes.
+  /// Runs `step`, and closes the channel if it throws. A step that throws has lost a message or a
+  /// wake-up, for which someone would wait for ever.
   template <class Action>
   void or_close(const Action& step) {
     if (const Status status = attempt(step); !status.ok()) close(status, status.message());
@@ -105,7 +106,8 @@ class Channel::ChannelState : public std::enable_shared_from_this<ChannelState> 
       const ssize_t put = send_rest_of(first);
       if (put < 0 && errno == EAGAIN) {
         socket_.when_writable([self = shared_from_this()] {
-          self->silent_ticks_ = 0;  // The peer is reading, and our pings are stuck behind this.
+          // The peer is reading, and our pings are queued behind this frame.
+          self->silent_ticks_ = 0;
           self->or_close([&] { self->flush(); });
         });
         return;
@@ -200,11 +202,12 @@ class Channel::ChannelState : public std::enable_shared_from_this<ChannelState> 
   Duration timeout_;
   Handlers handlers_;
   int silent_ticks_ = 0;
-  /// The frame that is arriving, and how much of it has, with its header.
+  /// The header and the body of the frame that is arriving, and how many of its bytes have arrived.
   std::array<char, sizeof(FrameHeader)> header_{};
   Message incoming_;
   size_t received_ = 0;
-  /// The frames that wait, the memory that they take, and how much of the first has been sent.
+  /// The frames that wait to be sent, the memory that they take, and how many bytes of the first
+  /// have been sent.
   std::pmr::deque<Frame> outgoing_{reserve()};
   size_t queued_bytes_ = 0;
   size_t sent_ = 0;

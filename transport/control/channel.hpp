@@ -8,15 +8,18 @@
 
 namespace towline {
 
-/// Framed messages on an authenticated socket, in order, with heartbeats. Its state belongs to the
-/// loop's thread, where the handlers run; any thread may call it. It keeps its place in the stream
-/// when the heap has run out, and then hands over messages that are `truncated`.
+/// A channel sends and receives framed messages in order on an authenticated socket, and exchanges
+/// heartbeats. The initiator's Connection and the target's Session each own one. Any thread may
+/// call it. Its state belongs to the loop's thread (the control thread), where the handlers run.
+///
+/// When the heap has run out, the channel keeps its place in the stream, and delivers messages that
+/// are marked `truncated`.
 class Channel {
  public:
   struct Handlers {
-    /// An exception closes the channel.
+    /// Receives each message but heartbeats and goodbyes. An exception from it closes the channel.
     std::function<void(Message)> on_message;
-    /// Runs once, after which both handlers are dropped.
+    /// Runs once, when the channel closes. Both handlers are then dropped.
     std::function<void(Status)> on_close;
   };
 
@@ -25,10 +28,11 @@ class Channel {
 
   void start(Handlers handlers);
 
-  /// Dropped once the channel has closed. If it cannot be sent, the channel closes.
+  /// Queues a message. The message is dropped if the channel has closed. If it cannot be sent, the
+  /// channel closes.
   void send(Message message);
 
-  /// Tells the peer `goodbye`, if that can be done without waiting, and hangs up.
+  /// Sends `goodbye` to the peer, if that can be done without waiting, and hangs up.
   void close(std::string_view goodbye);
 
  private:

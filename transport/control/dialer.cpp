@@ -20,7 +20,8 @@ Message send_and_receive(ClientSocket& socket, const Message& ours) try {
 }  // namespace
 
 AuthenticatedSocket dial(const Address& address, SessionId join, const AgentOptions& options) try {
-  // A stream may be dialed where errors become values, which would swallow an interruption.
+  // Only a new session's dial can be interrupted. A stream may be dialed where errors become
+  // values, which would swallow the interruption.
   ClientSocket socket(address, options.connect_timeout, join == SessionId::kNone);
   Address remote = socket.remote();
   Handshake handshake{Greeting::fresh(), {}};

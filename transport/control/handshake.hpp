@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-// How every socket starts:
+// Every socket starts with this exchange:
 //
 //   dialer    -> Greeting
 //   listener  -> Greeting
@@ -15,12 +15,13 @@
 
 namespace towline {
 
-/// Changes whenever older builds would misread a message.
+/// The version of the protocol. It changes whenever older builds would misread a message.
 inline constexpr uint32_t kWireVersion = 2;
 
 enum class SessionId : uint64_t { kNone = 0 };
 
-/// The same in every wire version, so that any two builds can send_lease_message each other apart.
+/// The first message of each side. It is the same in every wire version, so that any two builds can
+/// tell that they differ.
 struct Greeting {
   std::array<char, 8> magic;
   uint32_t version;
@@ -32,9 +33,10 @@ struct Greeting {
 
 using Mac = std::array<uint8_t, 32>;
 
-/// HMAC-SHA-256.
+/// Returns the HMAC-SHA-256 of `message` under `key`.
 Mac sign(std::string_view key, std::string_view message);
 
+/// The second message of each side, which shows that the sender has the token.
 struct Proof {
   SessionId session;
   Mac mac;
@@ -42,7 +44,8 @@ struct Proof {
 
 enum class HandshakeSide : uint8_t { kDialer, kListener };
 
-/// The two greetings of one socket, which every proof is bound to.
+/// The two greetings of one socket, to which every proof is bound. `dial` uses one on the dialing
+/// thread, and the Listener uses one on the control thread.
 struct Handshake {
   Greeting dialer;
   Greeting listener;

@@ -6,37 +6,41 @@
 #include <towline/common/error.hpp>
 #include <towline/common/units.hpp>
 
+// These types are the frames of the control channel, and requests.hpp has their bodies. Channel
+// reads and writes them on the control thread, for the initiator's Connection and the target's
+// Session.
+
 namespace towline {
 
-/// What a control message says. The values cross the wire: append only.
+/// The kind of a control message. The values cross the wire, so new ones may only be appended.
 enum class MessageKind : uint32_t {
-  // Either way.
-  kPing,  ///< Asks for a kPong.
+  // Either side sends these.
+  kPing,  ///< A ping asks for a kPong.
   kPong,
-  kGoodbye,  ///< Body: why the sender is hanging up.
+  kGoodbye,  ///< The body says why the sender is hanging up.
 
-  // Requests from the initiator. Each gets a kReply or a kRefusal with its id.
-  kLink,    ///< Body: backend name, slot, offer. Reply: the endpoint's answer.
-  kFence,   ///< Body: backend name, slot. Reply: nothing, once that endpoint has been destroyed.
-  kOpen,    ///< Body: backend name, a grant's name. Reply: see lease.hpp.
-  kAudit,   ///< Body: see audit.hpp.
-  kNotice,  ///< Body: the notice.
-  kCall,    ///< Body: service name, request. Reply: the service's answer.
+  // The initiator sends these requests. The target answers each with a kReply or a kRefusal that
+  // has the request's id.
+  kLink,    ///< The body is a LinkRequest.
+  kFence,   ///< The body is a FenceRequest.
+  kOpen,    ///< The body is an OpenRequest.
+  kAudit,   ///< The body is a ChecksumRequest.
+  kNotice,  ///< The body is a NoticeRequest.
+  kCall,    ///< The body is a CallRequest.
   kReply,
-  kRefusal,  ///< Body: a Code, then the message.
+  kRefusal,  ///< The body is a Code, and then the error's message.
 
-  // Ending a lease. The id is the grant's.
-  kRecall,   ///< From the owner: the grant is being revoked.
-  kRelease,  ///< From the initiator: nothing is in flight for it, and nothing more will be.
+  // These two end a lease. They have no body, and their id is the grant's.
+  kRecall,   ///< The target says that the grant is being revoked.
+  kRelease,  ///< The initiator has nothing in flight for the lease, and will send no more.
 
-  // Requests about a grant that lies on a device.
-  kRing,      ///< Body: backend name, grant id. Reply: as to kOpen, for the session's pinned ring.
-  kStage,     ///< Body: a StageRequest. Reply: nothing, once that copy is complete.
-  kUnmapped,  ///< From the initiator, for the grant with this id: it has none of its buffers
-              ///< mapped.
+  // The initiator sends these about a grant that is on a device or has gaps.
+  kRing,      ///< The body is a RingRequest.
+  kStage,     ///< The body is a StageRequest.
+  kUnmapped,  ///< The initiator has no buffer mapped of the grant with this id.
 };
 
-/// What goes before a body of `size` bytes.
+/// The header that precedes a body of `size` bytes on the socket.
 struct FrameHeader {
   MessageKind kind;
   uint32_t size;
@@ -44,16 +48,17 @@ struct FrameHeader {
 };
 
 struct Message {
-  /// Enough for the layout of a million tensors.
+  /// The largest body, which is enough for the layout of a million tensors.
   static constexpr uint64_t kMaxBody = 256 * kMiB;
-  /// How much may wait to be sent to one peer, and how much of one peer's may wait for an answer.
+  /// The limit on the bytes that wait to be sent to one peer, and also on the bytes of one peer's
+  /// requests that wait for an answer.
   static constexpr uint64_t kMaxQueued = 2 * kMaxBody;
 
   MessageKind kind = MessageKind::kPing;
   uint64_t id = 0;
   std::string body = {};
-  /// True when it arrived and there was no memory for its body, of which only the first eight bytes
-  /// are kept.
+  /// True if there was no memory for the body when the message arrived. Only the body's first eight
+  /// bytes are kept then.
   bool truncated = false;
 
   static Status check_size(uint64_t size) {

@@ -8,7 +8,8 @@
 namespace towline {
 namespace {
 
-// Small enough that the two sides sum at the same time, and that a revoke is not kept waiting.
+// A part is small enough that the two sides sum at the same time, and that a revoke is not kept
+// waiting.
 constexpr uint64_t kPartBytes = 16 * kMiB;
 constexpr size_t kPartRegions = 16'384;
 

@@ -27,19 +27,23 @@ struct SharedBufferList {
   Trailing<SharedBufferPart> parts;
 };
 
-/// A grant on a GPU of this host, as another process maps it. Any thread may use it.
+/// The initiator's mapping of a grant that is on a GPU of this host. `parse_lease` creates one on
+/// the control thread. DevicePathSelector maps it on the planning thread, and Pipeline reads
+/// through it on the device thread. Any thread may use it.
 ///
 /// The mapping is only read. It cannot be taken back from a frozen process, so a write through it
-/// could land after a revoke; a read is simply not counted unless the grant is lent afterwards.
+/// could land after a revoke. A read counts only if the target confirms the lease afterwards.
 class SharedBuffers {
  public:
-  /// At the owner. Empty unless all of `memory` can be shared.
+  /// Returns an encoded SharedBufferList, or an empty string unless all of `memory` can be shared.
+  /// LeaseOffer calls it at the target, on a worker.
   static std::string describe(const Memory& memory);
 
   /// Throws FormatError unless the description covers `size` bytes.
   SharedBuffers(std::string_view described, uint64_t size);
 
-  /// The grant as that device sees it, or throws the reason why it cannot. Each device tries once.
+  /// Returns the grant as `device` sees it, or throws the reason why the device cannot map it. Each
+  /// device tries only once.
   Memory map(Device& device);
   bool is_mapped();
   void unmap();

@@ -15,7 +15,7 @@ void prepare_per_user_file(const fs::path& path) {
   std::error_code error;
   if (!fs::exists(path, error)) {
     make_folder(path.parent_path());
-    // Of several processes that start together, one wins and all read its token.
+    // If several processes start together, one creates the file and all read its token.
     OutputFile file(path, 0600);
     for (const uint64_t word : random_value<std::array<uint64_t, 4>>()) {
       file.write(text(std::hex, std::setfill('0'), std::setw(16), word));
@@ -31,7 +31,8 @@ void prepare_per_user_file(const fs::path& path) {
 
 std::string read_token_file(const AgentOptions& options) {
   const fs::path path = token_path(options);
-  // The rights of a file that was named are its owner's business: mounted secrets are often 0644.
+  // The permissions of a file that the user named are not checked, since mounted secrets are often
+  // 0644.
   if (options.token_file.empty()) prepare_per_user_file(path);
   const InputFile file(path);
   const std::string contents = file.read(0, file.size());

@@ -85,8 +85,8 @@ void Connection::handle(Message message) {
     });
     if (!parsed.ok()) status = parsed;
   } else if (message.truncated) {
-    // A lease can be given back by its id alone. Any other answer may stand for something that the
-    // owner keeps until the connection ends.
+    // A lease can be released by its id alone. Any other lost reply may stand for something that
+    // the target keeps until the connection ends, so the connection is closed.
     const MessageKind asked = found->second.kind;
     if (asked != MessageKind::kOpen && asked != MessageKind::kRing) throw std::bad_alloc();
     status = {Code::kResource, "out of memory"};
@@ -131,7 +131,8 @@ Transfer Connection::start(std::shared_ptr<TransferSpec>&& spec, RunOptions opti
 }
 
 void Connection::resolve_after(const Event& gate, const OperationPtr& operation) {
-  // Through a worker: the gate may open on a thread that must not plan or register.
+  // The operation resumes on a worker, because the gate may open on a thread that must not plan or
+  // register.
   gate.on_end([self = weak_from_this(), weak = std::weak_ptr(operation)](const Status& outcome) {
     const auto connection = self.lock();
     const auto gated = weak.lock();
@@ -187,7 +188,8 @@ void Connection::open(const std::string& name, size_t waiters) {
 }
 
 void Connection::send_lease_message(MessageKind kind, GrantId grant) {
-  // After a failure requests may still be in flight: the owner must fence, not take our word.
+  // After a failure, slices may still be in flight, so the target must fence this side and not rely
+  // on a release.
   if (is_open()) channel_.send({kind, number_of(grant)});
 }
 
@@ -198,7 +200,8 @@ void Connection::opened(const std::string& name, size_t waiters, Status status,
   std::unique_lock lock(mutex_);
   const auto entry = opening_.find(name);
   if (entry == opening_.end()) return;
-  // A refusal does not answer those that began after the question: the grant may be newer than it.
+  // A refusal does not answer the operations that began after the request was sent, since the grant
+  // may have been exposed in between.
   std::list<OperationPtr>& waiting = entry->second;
   std::list<OperationPtr> answered;
   answered.splice(
@@ -229,7 +232,7 @@ void Connection::list_lease(const std::string& name, const std::shared_ptr<const
 }
 
 void Connection::recall(GrantId grant) {
-  // These are dropped outside the lock, since that sends the release.
+  // The leases are dropped outside the lock, since dropping one sends its release.
   Leases ended;
   std::unique_lock lock(mutex_);
   while (const auto by_id = leases_by_id_.extract(grant)) {
@@ -282,7 +285,7 @@ void Connection::close(const Status& why) {
   for (ReorderBuffer& buffer : reorder_buffers_) buffer.close();
   for (const auto& [operation, user] : operations) operation->abort(why);
   for (const auto& request : awaited) {
-    // One that throws must not leave the others waiting.
+    // A callback that throws must not leave the other requests waiting.
     static_cast<void>(attempt([&] { request.second.on_reply(why, {}); }));
   }
 }

@@ -17,58 +17,62 @@
 
 namespace towline {
 
-/// The state behind a Peer: a control channel, a route, and the leases on the peer's grants.
-/// Callers submit on their own threads, to spare small transfers a hop, so it has a lock; nothing
-/// is called with that lock held.
+/// A connection is the initiator's side of a session, and the state behind a Peer. It holds the
+/// control channel, the route, and the leases on the target's grants.
+///
+/// Peer and Prepared start transfers on the user's thread, which spares a small transfer a change
+/// of thread. Replies and recalls arrive on the control thread, and a transfer that had to wait is
+/// launched on a worker. So the connection has a lock, and calls nothing while it holds that lock.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   using OnReply = std::function<void(Status, std::string body)>;
   using OperationPtr = std::shared_ptr<Operation>;
 
-  /// Transfers that have been started and have not ended.
+  /// The limit on transfers that have been started and have not ended.
   static constexpr size_t kMaxOperations = size_t{1} << 20U;
 
-  /// Blocks until the channel is up. It then lives until it is closed.
+  /// Blocks until the control channel is up. The connection then lives until it is closed.
   static std::shared_ptr<Connection> dial(const std::shared_ptr<Runtime>& runtime,
                                           const Address& address);
   Connection(std::shared_ptr<Runtime> runtime, std::string address, AuthenticatedSocket dialed);
 
   const std::string& address() const { return address_; }
   Runtime& runtime() const { return *runtime_; }
-  /// Establish it before any `start`.
+  /// Returns the route, which must be established before any call of `start`.
   Route& route() { return route_; }
   DevicePathSelector& device_paths() { return device_paths_; }
   Staging& staging() { return staging_; }
-  /// Urgent transfers have a buffer of their own, so that they never wait for a bulk one's slot.
+  /// Returns a buffer for transposing. Urgent transfers have their own, so that they never wait for
+  /// a bulk transfer's slot.
   ReorderBuffer& reorder_buffer(bool urgent) { return reorder_buffers_.at(urgent ? 1 : 0); }
   bool is_open() const { return !runtime_->control().inherited() && closure().ok(); }
-  /// Why it has closed, if it has.
+  /// Returns why the connection has closed, or an ok status while it is open.
   Status closure() const;
 
-  /// The transfer's handle holds `keeper`.
+  /// Submits a transfer, and returns a handle that keeps `keeper` alive.
   Transfer start(std::shared_ptr<TransferSpec>&& spec, RunOptions options,
                  std::shared_ptr<const void> keeper, Operation::Goal goal = Operation::Goal::kMove);
-  /// For an operation that has ended.
+  /// Forgets an operation that has ended.
   void retire(const OperationPtr& operation);
 
-  /// `on_reply` runs once: on the control thread if the peer answers. If this throws, it never
-  /// runs.
+  /// Sends one of the requests of control/requests.hpp. `on_reply` runs once, and does so on the
+  /// control thread if the target answers. If this call throws, `on_reply` never runs.
   template <class Request>
   void request(const Request& body, OnReply on_reply) {
     send_request(Request::kKind, encode(body), std::move(on_reply));
   }
   /// Calls a service of the target. Unless `answer` is null, it is filled before the event ends.
   Event call(const CallRequest& body, std::shared_ptr<std::string> answer);
-  /// Tells the owner that it has let go of a grant, unless the connection has failed.
+  /// Sends kRelease or kUnmapped for a grant, unless the connection has failed.
   void send_lease_message(MessageKind kind, GrantId grant);
-  /// Blocks, to dial a socket that joins this session.
+  /// Dials a data socket that joins this session. It blocks.
   Descriptor open_stream() const;
 
   void close(const Status& why);
   void close_when_idle();
 
  private:
-  /// A live operation's place among the users of a lease. Destroying it takes it off their list.
+  /// A live operation's entry in the list of a lease's users. Destroying the entry unlinks it.
   struct LeaseUser : boost::intrusive::list_base_hook<
                          boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
     Operation* operation = nullptr;
@@ -89,14 +93,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void send_request(MessageKind kind, std::string body, OnReply on_reply);
   void handle(Message message);
+  /// Calls `resolve` on a worker once `gate` has succeeded, or aborts the operation if it fails.
   void resolve_after(const Event& gate, const OperationPtr& operation);
-  /// Launches the operation, now or once its lease has come, or else ends it.
+  /// Launches the operation, now or once its lease has arrived, or else ends it.
   void resolve(const OperationPtr& operation);
   void find_lease(const OperationPtr& operation);
-  /// Asks on behalf of the first `waiters` that wait.
+  /// Requests a lease on behalf of the first `waiters` operations that wait for it.
   void open(const std::string& name, size_t waiters);
   void opened(const std::string& name, size_t waiters, Status status, std::string_view body);
-  /// If it throws, nothing has changed.
+  /// Adds a lease to both indexes. If this throws, nothing has changed.
   void list_lease(const std::string& name, const std::shared_ptr<const Lease>& lease);
   void recall(GrantId grant);
 
@@ -109,6 +114,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   DevicePathSelector device_paths_;
   Staging staging_;
   std::array<ReorderBuffer, 2> reorder_buffers_;
+  /// Runs tasks on the workers in order, so that transfers that had to wait keep their order.
   const std::function<bool(Task)> strand_;
 
   mutable std::mutex mutex_;
@@ -117,12 +123,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   uint64_t last_request_ = 0;
   std::map<uint64_t, PendingRequest> pending_;
   std::pmr::unordered_map<OperationPtr, LeaseUser> operations_{recycler()};
-  /// By the grant's name, and by its id, so that a recall looks at no other lease or operation.
+  /// The leases, indexed by the grant's name and by its id, so that a recall looks at no other
+  /// lease or operation.
   Leases leases_;
   std::multimap<GrantId, Leases::iterator> leases_by_id_;
-  /// Operations that wait for a lease, which has been asked for.
+  /// The operations that wait for a lease that has been requested, by the grant's name.
   std::map<std::string, std::list<OperationPtr>> opening_;
-  /// Operations whose lease has been recalled, and that have yet to be told.
+  /// The operations whose lease has been recalled, and that have yet to be told.
   LeaseUsers recalled_;
 };
 

@@ -8,15 +8,17 @@ namespace towline {
 
 class Connection;
 
-/// Chooses how one connection's batches reach the memory of devices. Any thread may use it.
+/// Chooses how one connection's batches reach device memory: by CUDA IPC, by GPUDirect or through
+/// pinned rings. TransferSpec calls it while it plans, on the user's thread or on a worker.
+/// Pipeline calls it on a worker when the NICs have failed. Any thread may use it.
 class DevicePathSelector {
  public:
-  /// `connection` owns this.
+  /// `connection` owns the selector.
   explicit DevicePathSelector(Connection& connection) : connection_(connection) {}
 
-  /// Picks the most direct passage that works, and prepares the link for it. May block.
+  /// Gives the batch the most direct path that works, and prepares the link for it. It may block.
   void choose(Batch& batch, const Lease& lease, bool nic_is_up = true);
-  /// The last choice, as an addition to the route's description.
+  /// Returns the last choice, as text to append to the route's description.
   std::string describe() const;
 
  private:

@@ -6,8 +6,8 @@
 namespace towline {
 namespace {
 
-// Unmapping can wait for all of this side's GPU, so a revoke must not wait for it. Until it hears
-// of that, the owner only keeps the buffers from being freed.
+// Unmapping can wait for all of this side's GPU, so a revoke must not wait for it. Until the target
+// gets kUnmapped, it only keeps the buffers from being freed.
 void end_lease(Connection& connection, const Lease& lease) {
   if (const auto buffers = lease.reachability ? lease.reachability->buffers : nullptr) {
     const auto unmap = [weak = connection.weak_from_this(), buffers, grant = lease.grant] {
@@ -19,7 +19,7 @@ void end_lease(Connection& connection, const Lease& lease) {
   connection.send_lease_message(MessageKind::kRelease, lease.grant);
 }
 
-/// A lease that tells the owner when it has been dropped.
+/// A lease that tells the target when it has been dropped.
 struct ReleasingLease : Lease {
   ReleasingLease() = default;
   ReleasingLease(const ReleasingLease&) = delete;
@@ -29,7 +29,7 @@ struct ReleasingLease : Lease {
       static_cast<void>(attempt([&] { end_lease(*live, *this); }));
   }
 
-  /// Empty until all of the lease has been read.
+  /// The connection is set only once the whole reply has been parsed.
   std::weak_ptr<Connection> connection;
 };
 

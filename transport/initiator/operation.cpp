@@ -172,7 +172,8 @@ void Operation::checksum(SegmentCursor rest) {
     return;
   }
   if (!release_memory(true)) return;
-  // Verdicts come in order, so the last one's means that all were good, or that this has ended.
+  // Replies come in order, so when the last arrives, all were good or the operation has already
+  // ended.
   ask(part, [self](const Status& reply) { reply.ok() ? self->notify() : self->abort(reply); });
 }
 
@@ -194,7 +195,7 @@ void Operation::notify() {
     finish(std::move(lock), {});
     return;
   }
-  // The owner may well revoke on seeing the notice, and that must not fail the transfer.
+  // The target may well revoke the grant on seeing the notice, and that must not fail the transfer.
   notifying_ = true;
   lock.unlock();
   TOWLINE_TRACE(trace_id, "sending the notice");
@@ -238,7 +239,8 @@ Status Operation::explain(const Status& failure) const try {
 void Operation::finish(std::unique_lock<std::mutex> lock, const Status& status) {
   if (std::exchange(phase_, OperationPhase::kEnded) == OperationPhase::kEnded) return;
   lock.unlock();
-  // Before the event, so that whoever waits may free or resize the tensors.
+  // The memory is dropped before the event ends, so that whoever waits may free or resize the
+  // tensors.
   batch_ = nullptr;
   spec_ = nullptr;
 

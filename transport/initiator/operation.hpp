@@ -10,18 +10,20 @@ namespace towline {
 class Connection;
 class SplitTransfer;
 
-/// The state behind one Transfer. Any thread may use it.
+/// An operation is the state behind one Transfer, from its submission to its end. Connection
+/// creates it on the user's thread, and launches it there or on a worker. The Backlog reports its
+/// end on a backend's thread, and checksums are computed on workers. Any thread may use it.
 ///
-/// While its memory is being moved or summed, only whoever does that can say when it is quiet, so
-/// an abort is passed on. At any other time (gated, looking up the grant, awaiting the owner's
-/// word) an abort ends it at once.
+/// While its memory is being moved or summed, only the code that does so knows when it has stopped,
+/// so an abort is passed on to that code. While the operation waits for its gate, its lease or a
+/// reply from the target, an abort ends it at once.
 class Operation final : public Job,
                         public Transfer::Work,
                         public std::enable_shared_from_this<Operation> {
  public:
   enum class Goal : uint8_t { kMove, kPlanOnly };
 
-  /// `options.after` is the connection's business.
+  /// The operation ignores `options.after`, which the connection waits for.
   Operation(std::shared_ptr<Connection> connection, std::shared_ptr<TransferSpec> spec,
             RunOptions options, Goal goal);
 
@@ -29,15 +31,16 @@ class Operation final : public Job,
   bool writes() const { return direction_ == Direction::kWrite; }
   const Event& ended() const { return ended_; }
 
-  /// Starts the clock, if it has a timeout.
+  /// Starts the deadline's timer, if the transfer has a timeout.
   void arm_deadline();
 
-  /// Plans, and joins the backlog; or starts a pipeline or a reordering that does.
+  /// Plans the batch, and then queues it in the backlog, or starts a Pipeline or a Reordering for
+  /// it.
   void launch(std::shared_ptr<const Lease> lease);
 
-  /// Ends with `why` as soon as memory is quiet, unless the work is complete first.
+  /// Ends with `why` as soon as nothing touches local memory, unless the work is complete first.
   void abort(const Status& why);
-  /// Its grant is being revoked. Aborts, unless only the notice is left.
+  /// Aborts because the grant is being revoked, unless only the notice is left.
   void recall();
   void request_stop() override;
   void attend() override;
@@ -45,29 +48,31 @@ class Operation final : public Job,
  private:
   enum class OperationPhase : uint8_t {
     kWaiting,
-    kBusy,    ///< Being planned or summed.
-    kQueued,  ///< In the backlog, a pipeline or a reordering.
+    kBusy,    ///< The batch is being planned or summed.
+    kQueued,  ///< The batch is in the backlog, a pipeline or a reordering.
     kEnded,
   };
 
   void moved(const Status& status) override;
-  /// Creates a Pipeline or a Reordering in `made`, and gives it the lease. Returns why it could
-  /// not.
+  /// Creates a Pipeline or a Reordering in `made`, and hands it the lease.
   template <class Split>
   Status make_split(std::shared_ptr<Split>& made, bool urgent);
   void stop_moving(const Status& why);
-  /// Sums one part on a worker, which others may then have.
+  /// Sums the next part on a worker. Each part is a task of its own, so that other work gets its
+  /// turn.
   void checksum_later(const SegmentCursor& rest);
   void checksum(SegmentCursor rest);
-  /// Lets go of local memory. False if it has been aborted, and so has now ended.
+  /// Drops the references to local memory. Returns true if there is more to do. Otherwise, or if
+  /// the operation has been aborted, it ends the operation and returns false.
   bool release_memory(bool more_to_do);
-  /// Asks the owner, and gives `then` the reply, or the reason why it could not be asked.
+  /// Sends a request to the target, and calls `then` with the outcome, or with the reason why it
+  /// could not be sent.
   template <class Request, class Then>
   void ask(const Request& request, const Then& then);
   void notify();
   /// Returns words such as "read 'w' from HOST:PORT".
   std::string describe() const;
-  /// Says which transfer has failed, if there is memory for that.
+  /// Prefixes a failure with the transfer's description, if there is memory for that.
   Status explain(const Status& failure) const;
   void finish(std::unique_lock<std::mutex> lock, const Status& status);
 
@@ -79,13 +84,14 @@ class Operation final : public Job,
   const Event ended_;
   /// When the transfer was submitted. It is set only if the debug log follows this transfer.
   Clock::time_point began_;
-  std::optional<Timer> deadline_;  ///< Belongs to the control thread.
+  std::optional<Timer> deadline_;  ///< The timer belongs to the control thread.
 
+  /// True if the batch is so small that a waiting thread should poll the link for it.
   std::atomic<bool> tiny_ = false;
 
   std::mutex mutex_;
   OperationPhase phase_ = OperationPhase::kWaiting;
-  /// Only touched by whoever has made it busy or ended, as is the batch.
+  /// Only the thread that has made the phase kBusy or kEnded touches the spec and the batch.
   std::shared_ptr<TransferSpec> spec_;
   /// The pipeline or reordering that moves the batch, if any. It is set before the phase is
   /// kQueued.

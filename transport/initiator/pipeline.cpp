@@ -12,8 +12,9 @@ namespace {
 // A transfer of a few megabytes is still cut in four, so that its steps overlap too.
 constexpr uint64_t kLeastChunk = 256 * kKiB;
 constexpr uint64_t kLeastChunks = 4;
-// A mapped read needs no ring, but takes slots as turns, so that little is ever queued ahead of an
-// urgent one or a cancel. Between GPUs it moves about this many times as much in the same time.
+// A mapped read needs no ring, but still takes slots in turn, so that little is ever queued ahead
+// of an urgent read or a cancel. Between GPUs it moves about this many times as much in the same
+// time.
 constexpr uint64_t kMappedPerSlotByte = 16;
 
 }  // namespace
@@ -159,7 +160,7 @@ void Pipeline::fail(const Status& why, bool found_no_nic) {
   if (!on_moved_ || !(failure_.ok() || lacks_nic_)) return;
   failure_ = why;
   lacks_nic_ = found_no_nic;
-  // An abandoned write could land in the peer's ring after its slot had gone to another leg.
+  // An abandoned write could land in the target's ring after its slot had gone to another leg.
   const bool must_land = !reads_ && path_.staged_there;
   if (!reads_ && !path_.staged_there) hold_back_later_writes();
   for (const LegPtr& leg : legs_) {
@@ -170,7 +171,8 @@ void Pipeline::fail(const Status& why, bool found_no_nic) {
   connection_->staging().assign_slots();
 }
 
-// A write from this side's ring ends without waiting for the legs that are on the link.
+// A failed write from this side's ring ends without waiting for the legs that are on the link, so
+// later writes to the grant must wait for those legs.
 void Pipeline::hold_back_later_writes() {
   if (std::ranges::none_of(legs_, &PipelineLeg::on_link)) return;
   if (attempt([&] { stray_ = lease_->stray_writes.add(); }).ok()) return;
@@ -196,7 +198,8 @@ void Pipeline::settle() {
   std::exchange(on_moved_, nullptr)(outcome);
 }
 
-// The route has moved to its spare, which can carry only what is staged. All of it is sent again.
+// The route has fallen back to `tcp`, which can carry only staged bytes. The whole batch is sent
+// again.
 void Pipeline::retry_without_nic() {
   TOWLINE_TRACE(trace_id, "no NIC is left, so starting again through the rings");
   unassigned_bytes_ = 0;

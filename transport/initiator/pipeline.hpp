@@ -9,13 +9,16 @@
 
 namespace towline {
 
-/// One run of a batch that has a DevicePath. It is cut into legs, which run_step their steps
-/// independently, so that the steps overlap:
+/// A pipeline moves a batch that has a DevicePath. It cuts the batch into legs that take their
+/// steps independently, so that the steps of different legs overlap:
 ///
 ///     gather into the source's ring  ->  the link  ->  scatter from the destination's ring
 ///
-/// A side that the link can reach has no ring and no such step. It belongs to the runtime's device
-/// loop, but for `start`, `stop` and `post`.
+/// A side that the link can reach has no ring and no such step. A read through CUDA IPC instead
+/// copies from the mapping, and then confirms the lease.
+///
+/// An Operation starts the pipeline, and the connection's Staging gives it slots. It belongs to the
+/// device thread, but any thread may call `start`, `stop`, `on_leg_moved` and `post`.
 class Pipeline final : public SplitTransfer, public std::enable_shared_from_this<Pipeline> {
   enum class PipelineStep : uint8_t { kGather, kLink, kScatter, kCopyMapped, kConfirmLease };
 
@@ -43,18 +46,20 @@ class Pipeline final : public SplitTransfer, public std::enable_shared_from_this
   void on_leg_moved(const LegPtr& leg, const Status& status);
   bool post(Task task) { return loop_.post(std::move(task)); }
 
-  // For Staging.
+  // Staging calls the functions below.
   bool is_urgent() const { return urgent_; }
   GrantId grant() const { return grant_; }
   bool needs_remote_ring() const { return path_.staged_there; }
-  /// The size of its next leg, or 0 if there will be none.
+  /// Returns the size of the slot that the next leg needs, or 0 if there will be no more legs.
   uint64_t wanted_slot() const;
   void start_leg(Region slot);
-  /// With `found_no_nic`, it starts again through the rings once every leg is back.
+  /// Stops the legs. If `found_no_nic` is true, the pipeline starts again through the rings once
+  /// every leg has ended.
   void fail(const Status& why, bool found_no_nic = false);
 
  private:
   void begin();
+  /// Starts the leg's next step, or ends the leg, given the outcome of its last step.
   void advance(const LegPtr& leg, const Status& last_step);
   void run_step(const LegPtr& leg, PipelineStep step);
   void copy_locally(const LegPtr& leg, const Plan& plan, const Memory& source,
@@ -62,25 +67,27 @@ class Pipeline final : public SplitTransfer, public std::enable_shared_from_this
   void copy_at_target(const LegPtr& leg, const Plan& plan);
   void cross_link(const LegPtr& leg);
   void hold_back_later_writes();
+  /// Ends the transfer, or retries it, if no leg stands in the way.
   void settle();
   void retry_without_nic();
-  /// Every byte has landed.
+  /// Flushes the NIC's writes to devices and counts the bytes, once all have landed.
   void record_success() const;
 
   DeviceLoop& loop_ = connection_->runtime().devices();
   const bool reads_ = batch_->reads();
   const GrantId grant_ = batch_->grant;
 
+  /// The local ring, if this side is staged.
   std::shared_ptr<const Batch> ring_;
   std::shared_ptr<void> loop_running_;
-  /// Holds back later writes to the grant while a failed write has legs on the link.
+  /// This token holds back later writes to the grant while a failed write has legs on the link.
   std::shared_ptr<const void> stray_;
 
   DevicePath path_;
   Plan::Cursor cursor_;
   uint64_t unassigned_bytes_ = 0;
   std::set<LegPtr> legs_;
-  /// Whether the only failure so far is that the link has no NIC left.
+  /// True if the only failure so far is that the link has no NIC left.
   bool lacks_nic_ = false;
 };
 

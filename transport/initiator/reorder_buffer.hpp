@@ -11,19 +11,21 @@ namespace towline {
 
 class Reordering;
 
-/// Host memory in which a connection's transposing transfers take turns, a slot at a time. It is
-/// made on first use. Any thread may use it.
+/// The bounce buffer in which a connection's transposing transfers take turns, a slot at a time. A
+/// Reordering calls it on whichever thread starts the transfer or ends a leg. Any thread may use
+/// it.
 class ReorderBuffer : public BounceBuffer {
  public:
   static constexpr size_t kSlots = 4;
-  /// Small enough that a slot is still in the cache when it is reordered.
+  /// A slot is small enough that it is still in the CPU's cache when it is reordered.
   static constexpr uint64_t kSlotBytes = kMiB;
 
   ReorderBuffer();
 
   static Memory allocate() { return Memory(Allocation::create(kSlots * kSlotBytes)); }
 
-  /// Gives `transfer` slots, after those that came before it, for as long as it wants them.
+  /// Gives `transfer` slots for as long as it needs them, once the earlier transfers have had
+  /// theirs.
   void enqueue(std::shared_ptr<Reordering> transfer);
   void release(Region slot);
 
@@ -33,8 +35,8 @@ class ReorderBuffer : public BounceBuffer {
   std::mutex mutex_;
   boost::container::static_vector<Region, kSlots> free_;
   std::deque<std::shared_ptr<Reordering>> waiting_;
-  /// One thread hands out slots at a time, so that a slot which comes straight back causes no
-  /// recursion.
+  /// True while a thread assigns slots. Only one does so at a time, so that a slot which comes
+  /// straight back causes no recursion.
   bool is_assigning_ = false;
 };
 

@@ -60,7 +60,7 @@ void Reordering::start(std::shared_ptr<const ReorderPlan>&& plan) {
     if (plan_->direct) direct = std::make_shared<ReorderLeg>(shared_from_this(), Region());
     if (direct) direct->load(plan_->direct, lease_);
   });
-  // The direct leg takes the place of this call in the count.
+  // The direct leg takes the place of this call in `under_way_`.
   direct ? send(direct) : end_part({}, begun);
 }
 
@@ -120,8 +120,8 @@ void Reordering::reorder(const LegPtr& leg) {
     });
     copied.ok() && !reads ? self.send(leg) : self.end_leg(*leg, copied);
   };
-  // A link that registers no memory has threads that copy, and the one that has just brought a tile
-  // still has it in its cache.
+  // A link that registers no memory has threads that copy, and the thread that has just received a
+  // tile still has it in its cache.
   const bool is_in_cache = batch_->reads() && !connection_->route().link().registers_memory();
   if (is_in_cache || leg->bytes <= kMostReorderedInline) {
     work();

@@ -10,23 +10,27 @@
 
 namespace towline {
 
-/// How a batch between host memories moves when part of it transposes.
+/// A reorder plan says how a batch between host memories moves when part of it transposes.
+/// TransferSpec makes it while it plans, and keeps it for later runs.
 struct ReorderPlan {
-  /// Null if the link is better off with the batch as it is. May block, to register. Throws
-  /// ResourceError if there is no memory for the buffer.
+  /// Returns null if the link moves the batch faster as it is. It may block, to register the
+  /// buffer. Throws ResourceError if there is no memory for the buffer.
   static std::shared_ptr<const ReorderPlan> make(const Batch& batch, Connection& connection,
                                                  bool urgent);
 
-  /// The parts that go through the buffer. Each fits in a slot.
+  /// The parts of the batch that go through the buffer. Each fits in a slot.
   std::vector<StridedCopy> tiles;
   std::shared_ptr<const Batch> buffer;
-  /// What goes straight to its place. Null if nothing does.
+  /// The part of the batch that goes straight to its place. It is null if there is no such part.
   std::shared_ptr<const Batch> direct;
 };
 
-/// One run of a batch that has a ReorderPlan. The link moves each tile between the grant and a slot
-/// of the connection's buffer, in the grant's order and so in long pieces. The tile is transposed
-/// between the slot and local memory while others are on the link. Any thread may use it.
+/// A reordering moves a batch that has a ReorderPlan. The link moves each tile between the grant
+/// and a slot of the connection's ReorderBuffer, in the grant's order and so in long pieces. A tile
+/// is transposed between its slot and local memory while other tiles are on the link.
+///
+/// An Operation starts the reordering, and the ReorderBuffer gives it slots. Any thread may use it.
+/// A large tile may be transposed on a worker, and any other on the thread that has it in hand.
 class Reordering final : public SplitTransfer, public std::enable_shared_from_this<Reordering> {
   /// A leg carries the tiles of one slot, or else the whole of the plan's direct batch.
   struct ReorderLegFields {
@@ -47,7 +51,8 @@ class Reordering final : public SplitTransfer, public std::enable_shared_from_th
   void stop(const Status& why) override;
   void on_leg_moved(const LegPtr& leg, const Status& status);
 
-  /// For the buffer: takes a slot, to be given back. Returns whether it wants another.
+  /// Starts a leg in a slot from the ReorderBuffer, and later releases the slot. Returns true if
+  /// the transfer needs another slot.
   bool start_leg(Region slot);
 
  private:
@@ -56,7 +61,7 @@ class Reordering final : public SplitTransfer, public std::enable_shared_from_th
   void send(const LegPtr& leg);
   /// Ends a leg that may still hold its batch and the lease.
   void end_leg(ReorderLeg& leg, const Status& status);
-  /// Ends one of the things that `under_way_` counts.
+  /// Ends one of the parts that `under_way_` counts, and releases its slot if it has one.
   void end_part(Region slot, const Status& status);
   void settle(std::unique_lock<std::mutex> lock);
 
@@ -67,7 +72,7 @@ class Reordering final : public SplitTransfer, public std::enable_shared_from_th
   /// This lock guards the members below it, and also `on_moved_` and `failure_`.
   std::mutex mutex_;
   std::span<const StridedCopy> unstarted_;
-  /// The legs that have begun and not ended, and the call of `start`.
+  /// The number of legs that have begun and not ended, plus one for the call of `start`.
   size_t under_way_ = 1;
   boost::container::static_vector<LegPtr, ReorderBuffer::kSlots + 1> on_link_;
 };

@@ -6,7 +6,7 @@
 namespace towline {
 
 std::optional<Region> RingAllocator::take(uint64_t size, Area area) {
-  // It also bounds how many there are to search.
+  // Slots start at multiples of this, which also bounds how many there are to search.
   constexpr uint64_t kSpacing = 64 * kKiB;
   constexpr uint64_t kBulkBytes = kRingBytes - kChunkBytes;
   Region slot{area == Area::kReserve ? kBulkBytes : 0, size};

@@ -7,14 +7,15 @@
 
 namespace towline {
 
-/// Shares out the offsets of a pinned ring, so that many small chunks can be under way at once.
-/// One thread at a time.
+/// Allocates slots in a pinned ring, so that many small chunks can be under way at once. Staging
+/// owns one, and uses it only on the device thread. It has no lock.
 class RingAllocator {
  public:
-  /// The ring's last chunk is kept for what is urgent.
+  /// The part of the ring that a slot may come from. The last chunk is the reserve, which is kept
+  /// for urgent transfers.
   enum class Area : uint8_t { kBulk, kReserve, kAll };
 
-  /// The first gap there that holds `size` bytes.
+  /// Returns the first free range of `area` that holds `size` bytes, or nothing if there is none.
   std::optional<Region> take(uint64_t size, Area area);
   void release(Region slot) { taken_.erase(slot); }
   bool has_bulk() const;

@@ -7,7 +7,7 @@
 namespace towline {
 namespace {
 
-/// It needs no keys, so it can serve the leases that were opened for any other backend.
+/// This backend needs no keys, so it can serve the leases that were opened for any other backend.
 constexpr std::string_view kFallbackBackend = "tcp";
 
 }  // namespace
@@ -71,7 +71,8 @@ void Route::establish() {
       failure = Status::current();
     }
     if (!connection_.is_open()) break;
-    // Lacking the hardware, another host, or the peer's choice of backend needs no warning.
+    // No warning is needed if the hardware is missing, the peer is on another host, or the peer
+    // chose another backend.
     surprising |= failure.code() != Code::kNotFound && failure.code() != Code::kMismatch;
     const std::scoped_lock lock(mutex_);
     skipped_backends_ +=

@@ -9,32 +9,36 @@ namespace towline {
 
 class Connection;
 
-/// A connection's data path: its backlog, and the link that drains it. When that link has no
-/// carrier left and the backend was left to `auto`, a fallback one on `tcp` drains the same backlog
-/// until the first has mended. Any thread may use it.
+/// A route is a connection's data path: its backlog, and the link that drains the backlog. If that
+/// link has no carrier left and the backend is `auto`, a fallback link on `tcp` drains the same
+/// backlog until the first link has recovered.
+///
+/// `Agent::connect` establishes the route on the user's thread. Operation, Pipeline and Reordering
+/// submit jobs from any thread. The control thread switches between the two links.
 class Route {
  public:
   /// `connection` owns this route.
   Route(Connection& connection, Runtime& runtime);
 
-  /// Blocks until the best backend that works on both sides is linked. Before any other call but
-  /// `close`.
+  /// Blocks until the best backend that works on both sides is linked. Only `close` may be called
+  /// before it.
   void establish();
 
-  /// The link that was chosen, which plans are prepared for and keys are imported by.
+  /// Returns the link that `establish` chose. Batches are prepared for this link, and it imports
+  /// the keys.
   Link& link() const { return *chosen_.link; }
   const std::string& chosen_backend() const { return chosen_.backend; }
 
-  /// What is in use now.
+  /// These describe the link that is in use now, which may be the fallback.
   std::string backend() const { return in_use().backend; }
   std::string describe() const;
 
   WakeScope submit(const std::shared_ptr<Job>& job, bool urgent);
-  /// As `Link::attend`.
+  /// Calls `Link::attend` on the link that is in use.
   void attend(const Event& ended) const { in_use().link->attend(ended); }
-  /// Ends a job early with `why`, sparing the others.
+  /// Ends one job early with `why`, and leaves the other jobs alone.
   void stop(const std::shared_ptr<Job>& job, const Status& why);
-  /// The same, but its slices that are out are left to land.
+  /// Ends a job like `stop`, but lets its slices that are in flight land.
   void drain(const std::shared_ptr<Job>& job, const Status& why) { backlog_->fail(job, why); }
   /// Ends every job, present and future.
   void close(const Status& why);
@@ -46,10 +50,10 @@ class Route {
   };
 
   const Path& in_use() const { return on_fallback_ ? fallback_ : chosen_; }
-  /// Links `backend`, and keeps it in `path`. Throws the reason why not.
+  /// Connects a link on `backend` and stores it in `path`, or throws the reason why it cannot.
   void connect(Path& path, const std::string& backend);
   LinkSetup setup_for(const std::string& backend);
-  // These run on the control thread.
+  // These two run on the control thread.
   void reach_changed(const Status& lost);
   void use_fallback();
 
@@ -57,17 +61,18 @@ class Route {
   Runtime& runtime_;
   const std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
   std::atomic<bool> on_fallback_ = false;
-  // These belong to the control thread.
+  // These two belong to the control thread. The timer closes the connection if no link works in
+  // time.
   Timer recovery_timer_;
   bool dialing_fallback_ = false;
 
   mutable std::mutex mutex_;
   Status closed_;
-  /// Each is set once.
+  /// Each of the two paths is set once.
   Path chosen_;
   Path fallback_;
   std::string skipped_backends_;
-  /// Why the chosen link carries nothing now.
+  /// Why the chosen link carries nothing now. It is ok while that link works.
   Status lost_;
 };
 

@@ -38,7 +38,8 @@ void Staging::release(Region slot) {
 
 void Staging::assign_slots() {
   using enum RingAllocator::Area;
-  // Bulk is slowed and never stopped: until it has a slot, urgent legs keep out of its part.
+  // Bulk transfers are slowed and never stopped. Until one has a slot, urgent legs keep out of the
+  // bulk area.
   const bool starved = !slots_.has_bulk() && !assign_one_slot(bulk_, kBulk) && !bulk_.empty();
   while (assign_one_slot(urgent_, starved ? kReserve : kAll)) {
   }
@@ -80,7 +81,8 @@ void Staging::ask_for_ring(const std::shared_ptr<Pipeline>& requester) {
                         if (status.ok())
                           status = attempt([&] { keep_ring(parse_lease(connection_, reply)); });
                         // A ring that could not be kept is released by a task of the control loop.
-                        // This goes behind that, or the next request could pass it and be refused.
+                        // This task is queued behind that one, or the next request could pass the
+                        // release and be refused.
                         connection_.runtime().control().post([resume, status] { resume(status); });
                       });
   asking_for_ring_ = true;

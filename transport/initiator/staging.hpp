@@ -11,37 +11,41 @@ namespace towline {
 class Connection;
 class Pipeline;
 
-/// What one connection needs to move the memory of devices: a pinned ring at each end, made on
-/// first use, and the pipelines that take turns in them. A chunk has the same slot in both rings.
+/// Staging holds what one connection needs to move device memory: a pinned ring at each end, made
+/// on first use, and the queues of pipelines that take turns in the rings. A chunk has the same
+/// slot in both rings. Pipeline calls it on the device thread, and DevicePathSelector has the local
+/// ring made while a batch is planned.
 ///
-/// No ring is shared between connections, so a peer that stalls holds up no other, and a write of
-/// its that lands late can harm no one.
+/// No ring is shared between connections. So a peer that stalls holds up no other peer, and a write
+/// that lands late cannot harm another peer's transfer.
 class Staging {
  public:
-  /// `connection` owns this.
+  /// `connection` owns this object.
   explicit Staging(Connection& connection) : connection_(connection) {}
 
-  // Any thread may call these.
+  // Any thread may call these two.
 
-  /// The local ring, as a batch with no plan that the link has prepared. May block, the first time.
+  /// Returns the local ring, as a batch with no plan that the link has prepared. The first call may
+  /// block.
   std::shared_ptr<const Batch> local_ring(Direction direction, Device& device);
-  /// The connection has closed: gives up the rings.
+  /// Drops both rings, once the connection has closed.
   void close();
 
-  // The rest belong to the runtime's device loop.
+  // The rest belong to the device thread.
 
-  /// Gives the pipeline slots, in its turn, for as long as it wants them.
+  /// Gives the pipeline slots, in its turn, for as long as it needs them.
   void enqueue(std::shared_ptr<Pipeline> pipeline);
   void release(Region slot);
-  /// Hands out what slots there are. Call it too when a pipeline has stopped wanting any.
+  /// Hands out the free slots. Call it also when a pipeline has stopped needing slots.
   void assign_slots();
-  /// Null until a pipeline has needed it.
+  /// Returns the lease on the target's ring, or null until a pipeline has needed it.
   std::shared_ptr<const Lease> remote_ring() const;
 
  private:
   using Queue = std::deque<std::shared_ptr<Pipeline>>;
 
-  /// False if no pipeline wants a slot, or the first cannot have one yet.
+  /// Gives a slot to the first pipeline of `queue`. Returns false if no pipeline needs one, or if
+  /// the first cannot have one yet.
   bool assign_one_slot(Queue& queue, RingAllocator::Area area);
   void ask_for_ring(const std::shared_ptr<Pipeline>& requester);
   void keep_ring(std::shared_ptr<const Lease> ring);

@@ -12,15 +12,16 @@ namespace towline {
 
 struct ReorderPlan;
 
-/// What a transfer is to move, and the batch last planned for that. A prepared transfer's runs
-/// share one. Any thread may use it.
+/// A spec says what a transfer is to move, and caches the batch that was last planned for it. Peer
+/// creates one for each transfer, and all the runs of a prepared transfer share one. Operation has
+/// it plan on the user's thread or on a worker. Any thread may use it.
 class TransferSpec {
  public:
   TransferSpec(Direction direction, std::string grant, TensorSet local, PrepareOptions options);
 
-  /// Makes a plan without matching names, or throws.
+  /// A function that makes a plan without matching tensors by name, or throws.
   using Planning = std::function<Plan(const Lease&)>;
-  /// For a caller that has planned, and that waits for its own streams.
+  /// Creates a spec for a caller that makes its own plan, and that waits for its own streams.
   TransferSpec(Direction direction, std::string grant, Memory local, Planning planning, bool urgent,
                bool checksum = false, bool once = false);
 
@@ -33,17 +34,18 @@ class TransferSpec {
 
   struct Planned {
     std::shared_ptr<const Batch> batch;
-    /// Null unless the batch transposes between host memories. The link has then prepared this
-    /// plan's batches, and not the whole.
+    /// The reorder plan, which is null unless the batch transposes between host memories. The link
+    /// has then prepared that plan's batches, and not the whole batch.
     std::shared_ptr<const ReorderPlan> reorder;
   };
 
-  /// Plans and registers, unless that has been done for the same exposed. Throws for a mismatch.
+  /// Plans the batch and registers its memory, unless that has been done for the same grant id.
+  /// Throws for a mismatch.
   Planned batch_for(const Lease& lease, Connection& connection);
 
  private:
   Plan plan(const Lease& lease) const;
-  /// Null if the batch is to move as it is.
+  /// Returns null if the batch is to move as it is.
   std::shared_ptr<const ReorderPlan> try_to_reorder(const Batch& batch, Connection& connection);
 
   const Direction direction_;
@@ -57,7 +59,7 @@ class TransferSpec {
 
   std::mutex mutex_;
   Planned last_;
-  /// True when there was no memory to reorder that batch, so that its next run tries again.
+  /// True if there was no memory to reorder the cached batch, so that its next run tries again.
   bool lacks_buffer_ = false;
 };
 

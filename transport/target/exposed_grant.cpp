@@ -28,7 +28,8 @@ std::shared_ptr<const TargetLease> ExposedGrant::add_lease(
     holders_.insert(session);
   }
   return {lease.release(), [self = shared_from_this(), session](TargetLease* released) {
-            // First, so that the memory is free again by the time that `revoke` returns.
+            // The lease is destroyed first, so that the memory is free by the time that `revoke`
+            // returns.
             std::default_delete<TargetLease>()(released);
             const std::scoped_lock lock(self->mutex_);
             self->holders_.erase(self->holders_.find(session));

@@ -10,14 +10,16 @@
 
 namespace towline {
 
-/// The owner's record of one grant: its tensors, and which sessions have them on lease.
-/// Any thread may use it.
+/// The target's record of one grant: its tensors, and which sessions hold leases on it. Server
+/// creates and revokes it on the user's thread. Session reads it on a worker, and adds leases on
+/// the control thread. Any thread may use it.
 class ExposedGrant : public std::enable_shared_from_this<ExposedGrant> {
  public:
-  /// What a grant holds until it is revoked.
+  /// The things that a grant keeps alive until it is revoked.
   struct Contents {
     TensorSet tensors;
-    /// An allocation of no bytes, whose death tells the keys that the grant has been revoked.
+    /// An allocation of no bytes. Its destruction tells the registration cache that the grant has
+    /// been revoked.
     std::shared_ptr<Allocation> lifetime;
   };
 
@@ -27,24 +29,25 @@ class ExposedGrant : public std::enable_shared_from_this<ExposedGrant> {
   GrantId id() const { return id_; }
   const std::string& name() const { return name_; }
   bool writable() const { return writable_; }
-  /// The end of the work that was writing the tensors on a device when they were exposed.
+  /// Returns the event of the device work that was writing the tensors when they were exposed.
   const std::optional<Event>& ready() const { return ready_; }
 
-  /// Empty once withdrawn.
+  /// Returns the contents, or nothing once the grant has been withdrawn.
   std::optional<Contents> contents() const;
 
-  /// Null once withdrawn. The session is a holder until the lease, which keeps `hold`, is
-  /// destroyed.
+  /// Returns a lease that keeps `hold` alive, or null once the grant has been withdrawn. The
+  /// session counts as a holder until the lease is destroyed.
   std::shared_ptr<const TargetLease> add_lease(SessionId session,
                                                std::shared_ptr<const Footprint> footprint,
                                                std::any hold);
 
-  /// Makes no more leases, and gives up the tensors.
+  /// Refuses all later leases, and hands the contents to the caller.
   std::optional<Contents> withdraw();
 
-  /// The holder with the lowest id above `previous`, or none. Walking them so needs no memory.
+  /// Returns the holder with the lowest id above `previous`, if any. Walking the holders in this
+  /// way needs no allocation.
   std::optional<SessionId> holder_after(SessionId previous) const;
-  /// False when `timeout` passes with a lease still out.
+  /// Blocks until every lease has been destroyed. Returns false if `timeout` passes first.
   bool await_release(Duration timeout);
 
  private:

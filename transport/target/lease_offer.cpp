@@ -4,7 +4,8 @@
 namespace towline {
 namespace {
 
-/// CUDA shares only whole buffers, so a mapping of any other grant would show more than that.
+/// Returns true if the grant covers all of its device buffers. CUDA shares only whole buffers, so a
+/// mapping of any other grant would show more than was granted.
 bool fills_its_buffers(const GrantedMemory& granted) {
   const std::set<const Allocation*> whole = granted.whole_allocations();
   return std::ranges::all_of(granted.memory.spans(), [&](const Span& span) {

@@ -6,21 +6,22 @@
 
 namespace towline {
 
-/// The owner's side.
+/// A lease offer exports a grant through a backend, and holds the parts of the LeaseReply. Session
+/// creates one on a worker, and turns it into the reply on the control thread.
 class LeaseOffer {
  public:
-  /// May block, to register.
+  /// Exports the grant. It may block, to register the memory.
   LeaseOffer(Runtime& runtime, const std::string& backend, GrantId grant, const Layout& layout,
              const GrantedMemory& granted);
 
-  /// With room for what an endpoint adds to the keys.
+  /// Returns a bound on the reply's size, with room for what an endpoint adds to the keys.
   uint64_t size() const;
   /// Returns the reply, which points into this object.
   LeaseReply reply() const;
 
-  /// Empty if the backend cannot reach the grant.
+  /// The backend's keys. They are absent if the backend cannot reach the grant.
   std::optional<ExportedKeys> exported;
-  /// What must not be freed until the peer has sent kUnmapped.
+  /// The allocations that must not be freed until the initiator has sent kUnmapped.
   std::vector<std::shared_ptr<Allocation>> mappable;
 
  private:

@@ -16,7 +16,7 @@ namespace asio = boost::asio;
 using Tcp = asio::ip::tcp;
 using boost::system::error_code;
 
-/// Sockets in mid-handshake.
+/// The limit on sockets that are in mid-handshake.
 constexpr uint64_t kMaxHandshakes = 1024;
 
 }  // namespace
@@ -24,7 +24,7 @@ constexpr uint64_t kMaxHandshakes = 1024;
 /// The listener's side of one handshake.
 class IncomingHandshake : public std::enable_shared_from_this<IncomingHandshake> {
  public:
-  /// Runs once; with no socket when the handshake failed.
+  /// Is called once, at the end. The result has no socket if the handshake failed.
   using Done = std::function<void(AuthenticatedSocket, bool joins)>;
 
   IncomingHandshake(Loop& loop, Tcp::socket socket, const AgentOptions& options,
@@ -44,7 +44,7 @@ class IncomingHandshake : public std::enable_shared_from_this<IncomingHandshake>
   }
 
  private:
-  /// A step that throws hangs up, so that the dialer does not wait for its timeout.
+  /// Runs a step, and hangs up if it throws, so that the dialer does not wait for its timeout.
   void take(void (IncomingHandshake::*step)()) {
     if (!attempt([&] { (this->*step)(); }).ok()) drop();
   }
@@ -116,7 +116,7 @@ class IncomingHandshake : public std::enable_shared_from_this<IncomingHandshake>
   Tcp::socket socket_;
   Timer timer_;
   const AgentOptions& options_;
-  /// It is the listener's, which `done_` keeps alive.
+  /// This string belongs to the listener, which `done_` keeps alive.
   const std::string& reader_token_;
   bool reader_ = false;
   Done done_;
@@ -151,8 +151,8 @@ void Listener::close() {
 }
 
 void Listener::start_handshake(Tcp::socket socket) {
-  // Strangers must not use up the descriptors. One with the token is done in two round trips, so
-  // the oldest is the likeliest to be a stranger.
+  // Strangers must not use up the descriptors. A dialer with the token is done in two round trips,
+  // so the oldest handshake is the likeliest to be a stranger's.
   if (handshakes_.size() >= std::min(kMaxHandshakes, descriptor_limit() / 4)) {
     std::shared_ptr(handshakes_.begin()->second)->drop();
   }

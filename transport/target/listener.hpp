@@ -11,23 +11,24 @@ namespace towline {
 
 class IncomingHandshake;
 
-/// Accepts sockets, and passes on those that prove the token in time. It belongs to its loop's
-/// thread, but for the constructor and `address`.
+/// The listener accepts sockets, and passes to its handler those that prove the token in time.
+/// Server creates and starts it on the user's thread. It then belongs to its loop's thread (the
+/// control thread), though any thread may call `address`.
 class Listener : public std::enable_shared_from_this<Listener> {
  public:
-  /// `joins` is true for a data stream of an existing session.
+  /// Receives each authenticated socket. `joins` is true for a data stream of an existing session.
   using Handler = std::function<void(AuthenticatedSocket, bool joins)>;
 
   /// Binds `options.listen`, or throws. `options` must outlive the loop's threads.
   Listener(Loop& loop, const AgentOptions& options, Handler handler);
 
-  /// What peers should dial.
+  /// Returns the address that peers should dial.
   const Address& address() const { return address_; }
 
   /// Starts accepting. The loop then keeps the listener alive until `close`.
   void start();
 
-  /// Also drops the sockets that are in mid-handshake.
+  /// Stops accepting, and drops the sockets that are in mid-handshake.
   void close();
 
  private:

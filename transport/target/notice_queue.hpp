@@ -10,13 +10,15 @@
 
 namespace towline {
 
-/// The notices that wait for an agent's program. Any thread may use it.
+/// The queue of notices that wait for an agent's program. Session adds to it on the control thread,
+/// and `Agent::next_notice` takes from it on the user's thread. Any thread may use it.
 class NoticeQueue {
  public:
-  /// Throws ResourceError when too many are waiting.
+  /// Adds a notice. Throws ResourceError if too many bytes of notices are waiting.
   void put(std::string notice);
 
-  /// Throws TimeoutError; or CancelledError once closed and empty.
+  /// Blocks for the oldest notice. Throws TimeoutError, or CancelledError once the queue is closed
+  /// and empty.
   std::string take(std::optional<Duration> timeout);
 
   void close();

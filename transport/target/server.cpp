@@ -36,7 +36,7 @@ std::shared_ptr<Session> Server::find_session(SessionId id) const {
 }
 
 void Server::start_session(AuthenticatedSocket incoming) {
-  // A new descriptor gets the lowest free number, so this one's says how many are in use.
+  // A new descriptor gets the lowest free number, so this socket's number says how many are in use.
   constexpr uint64_t kHeadroom = 24;
   const bool lacks_descriptors = incoming.socket.get() + kHeadroom > descriptor_limit();
   const auto session = std::make_shared<Session>(*this, std::move(incoming));
@@ -104,7 +104,8 @@ void Server::revoke(const std::shared_ptr<ExposedGrant>& exposed) {
     const auto found = grants_.find(exposed->name());
     if (found != grants_.end() && found->second == exposed) grants_.erase(found);
   }
-  // Held to the end, so that freeing and deregistering happen here and not on the control thread.
+  // The contents are held to the end, so that they are freed and deregistered here and not on the
+  // control thread.
   const std::optional<ExposedGrant::Contents> contents = exposed->withdraw();
   if (!exposed->holder_after(SessionId::kNone)) return;
 

@@ -12,8 +12,10 @@ namespace towline {
 
 class Session;
 
-/// The side of an agent that peers reach: its grants, notices and services. Any thread may call it;
-/// the listener and the sessions belong to the control thread. It outlives the runtime's threads.
+/// The server is the target side of an agent: its grants, notices, services and sessions. Agent and
+/// Grant call it on the user's thread, and Session calls it on the control thread and on workers.
+/// The listener and the sessions belong to the control thread. The server outlives the runtime's
+/// threads.
 class Server {
  public:
   explicit Server(std::shared_ptr<Runtime> runtime);
@@ -24,29 +26,31 @@ class Server {
   NoticeQueue& notices() { return notices_; }
 
   std::shared_ptr<ExposedGrant> expose(std::string name, TensorSet tensors, bool writable);
-  /// A writable grant that no name leads to, for one session to lend.
+  /// Returns a writable grant that no name leads to. A session uses one for its ring.
   std::shared_ptr<ExposedGrant> expose_unnamed(const Memory& memory);
-  /// Throws NotFoundError.
+  /// Returns the grant with this name, or throws NotFoundError.
   std::shared_ptr<ExposedGrant> find_grant(std::string_view name);
   /// Recalls every lease, and fences the peers that do not answer in time. It works even when the
   /// heap has run out.
   void revoke(const std::shared_ptr<ExposedGrant>& exposed);
 
-  /// Peers that have only the readers' token have services of their own.
+  /// Registers a service. Peers that have only the readers' token have a separate set of services.
   void add_service(std::string name, ServiceFactory factory, bool for_readers = false);
-  /// Throws NotFoundError, or AccessError for a service that is not for readers.
+  /// Creates one peer's instance of a service. Throws NotFoundError, or AccessError if a reader
+  /// asks for a service that is not for readers.
   std::unique_ptr<Service> make_service(std::string_view name, bool for_reader);
 
-  /// On the control thread: starts a session on the socket, or hands it to the one that it `joins`.
+  /// Starts a session on the socket, or hands the socket to the session that it `joins`. It runs on
+  /// the control thread.
   void admit(AuthenticatedSocket incoming, bool joins);
-  /// On the control thread, when a session has closed.
+  /// Removes a session that has closed. It runs on the control thread.
   void forget(SessionId session);
 
-  /// Throws once closed.
+  /// Throws CancelledError once the server has closed.
   void check_open();
   /// Stops listening and ends every session.
   void close();
-  /// After the runtime has stopped.
+  /// Drops every grant and service. Call it after the runtime has stopped.
   void revoke_all();
 
  private:
@@ -54,7 +58,7 @@ class Server {
   /// Returns null if there is no such session. It runs on the control thread.
   std::shared_ptr<Session> find_session(SessionId id) const;
   void start_session(AuthenticatedSocket incoming);
-  /// Has the control thread call `action` on each session that has the grant on lease.
+  /// Has the control thread call `action` on each session that holds a lease on the grant.
   template <class Action>
   void for_each_holder(const std::shared_ptr<ExposedGrant>& exposed, Action action);
 

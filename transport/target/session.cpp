@@ -11,11 +11,11 @@
 
 namespace towline {
 
-/// Backend threads look leases up, hence the lock.
+/// The leases that one initiator holds. It has a lock because backends' threads look leases up.
 class Session::LeaseTable final : public TargetLeases {
   struct CountedLease {
     std::shared_ptr<const TargetLease> lease;
-    /// A peer's release of one lease can arrive after it has been given the next.
+    /// Leases are counted, because the release of one can arrive after the next has been given.
     uint64_t count = 0;
   };
 
@@ -95,7 +95,7 @@ void Session::close(const std::string& reason) {
   if (closed_.exchange(true)) return;
   TOWLINE_TRACE_SESSION("session closed: ", reason);
   channel_.close(reason);
-  endpoints_.clear();  // The fence comes before the leases go back.
+  endpoints_.clear();  // The initiator is fenced before its leases are dropped.
   leases_->clear();
   deferred_.clear();
   while (!mappable_.empty()) release_mapped_buffers(mappable_.begin()->first);
@@ -156,8 +156,8 @@ void Session::reply(uint64_t id, const Status& status, std::string body) {
                                : Message{MessageKind::kRefusal, id, outcome.serialize()});
   });
   if (sent.ok()) return;
-  // The peer would wait for an answer for as long as the heartbeats go on. This one is short enough
-  // to need no allocation.
+  // Without an answer, the initiator would wait for as long as the heartbeats go on. This refusal
+  // is short enough to need no allocation.
   const Status shortage(Code::kResource, "out of memory");
   const Status refused =
       attempt([&] { channel_.send({MessageKind::kRefusal, id, shortage.serialize()}); });
@@ -265,7 +265,8 @@ Session::Finish Session::offer(const std::shared_ptr<ExposedGrant>& exposed,
       memory, exposed->writable(), Footprint::of(layout, memory.size()),
       server_.runtime().keys_outlive_grants() ? nullptr : contents->lifetime};
   LeaseOffer made(server_.runtime(), backend, exposed->id(), layout, granted);
-  // CountedLease only now, so that a lease is either refused here or recalled after this reply.
+  // The lease is created only in this last step, so that it is either refused here or recalled
+  // after this reply.
   return [this, exposed, revoked, backend, footprint = granted.footprint,
           made = std::move(made)]() mutable {
     Message::check_size(made.size()).check();
@@ -280,7 +281,7 @@ Session::Finish Session::offer(const std::shared_ptr<ExposedGrant>& exposed,
     std::string body = encode(made.reply());
     decltype(mappable_) mappable;
     if (!made.mappable.empty()) mappable.emplace(exposed->id(), std::move(made.mappable));
-    // Nothing fails after this, since a peer that is refused never releases the lease.
+    // Nothing may fail after this, since an initiator that is refused never releases the lease.
     leases_->add(exposed->id(), std::move(lease));
     mappable_.merge(mappable);
     TOWLINE_TRACE_SESSION("opened grant ", number_of(exposed->id()), ", ",
@@ -336,7 +337,7 @@ void Session::stage(const Message& request) {
   DeviceLoop& devices = server_.runtime().devices();
   devices.post([&devices, self = shared_from_this(), id = request.id, admitted, reads,
                 plan = std::move(plan), grant, ring, pages = ring_pages_.lock()] {
-    // The leases stay out until the device has finished, so a revoke waits for that.
+    // The leases are held until the device has finished, so a revoke waits for the copy.
     const Status queued = attempt([&] {
       if (grant->memory.on_device()) pages->pin_for(*grant->memory.devices().front());
       devices.copy(

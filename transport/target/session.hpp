@@ -10,32 +10,36 @@ namespace towline {
 
 class SessionRing;
 
-/// The owner's side of one peer's Connection. It belongs to the control thread.
+/// A session is the target's side of one initiator's Connection. It answers the requests of the
+/// control channel, and holds the initiator's endpoints and leases. Server creates and calls it on
+/// the control thread, to which it belongs. Work that may block runs on workers, and staging copies
+/// run on the device thread.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   Session(Server& server, AuthenticatedSocket incoming);
 
   SessionId id() const { return id_; }
-  /// Whether the peer proved only the readers' token.
+  /// Returns true if the initiator proved only the readers' token.
   bool is_reader() const { return reader_; }
 
   void start();
-  /// Takes a data stream that joined this session.
+  /// Hands a data stream that has joined this session to the endpoint that wants it.
   void adopt(Descriptor stream);
-  /// Asks the peer to release a grant, if it holds it.
+  /// Asks the initiator to release a grant, if it holds a lease on that grant.
   void recall(GrantId grant);
-  /// Fences the peer, telling it why, and returns its leases.
+  /// Tells the initiator why the session ends, fences it, and drops its leases.
   void close(const std::string& reason);
 
  private:
   class LeaseTable;
   /// Answers a call that its service deferred, given the outcome of the event that it waited for.
   using DeferredCall = std::function<void(const Status&)>;
-  /// The last step of a request, on the control thread. It returns the reply.
+  /// The last step of a request, which runs on the control thread and returns the reply's body.
   using Finish = std::function<std::string()>;
 
   void handle(Message message);
-  /// Counts a request against the peer's allowance while the result lives, or throws.
+  /// Counts a request against the limit on unanswered bytes for as long as the result lives. Throws
+  /// ResourceError if that limit is reached.
   std::shared_ptr<void> admit(const Message& request);
   /// Runs `work`, which may block, on a worker once `ready` has ended. No thread waits for `ready`.
   void answer_later(const Message& request, std::function<Finish()> work,
@@ -47,17 +51,19 @@ class Session : public std::enable_shared_from_this<Session> {
   void link(const Message& request);
   void fence(const Message& request);
   void open(const Message& request);
-  /// On a worker: makes the grant reachable. What it returns lends it.
+  /// Exports the grant, on a worker. The step that it returns creates the lease.
   Finish offer(const std::shared_ptr<ExposedGrant>& exposed, const std::string& backend);
   void open_ring(const Message& request);
   void stage(const Message& request);
-  /// Off this thread, since freeing a tensor can need an interpreter's lock.
+  /// Drops the buffers on a worker, since freeing a tensor can need an interpreter's lock.
   void release_mapped_buffers(GrantId unmapped);
   void verify_checksum(const Message& request);
   void take_notice(Message request);
   void call(Message request);
-  /// Through `calls_`.
+  /// Runs `call` through `calls_` once `ready` has ended. It must itself be called through
+  /// `calls_`.
   void answer_call_after(const Event& ready, DeferredCall call);
+  /// Sends the reply to a request, or a refusal if `status` is an error. Any thread may call it.
   void reply(uint64_t id, const Status& status, std::string body = {});
 
   Server& server_;
@@ -67,26 +73,28 @@ class Session : public std::enable_shared_from_this<Session> {
   const std::string peer_;
   Channel channel_;
   std::atomic<bool> closed_ = false;
-  /// By backend and slot.
+  /// The target's ends of the initiator's links, by backend and slot.
   std::map<std::pair<std::string, uint32_t>, std::unique_ptr<TargetEndpoint>> endpoints_;
   std::shared_ptr<LeaseTable> leases_;
-  /// The ring that the peer has on lease, if any. That lease keeps the pages.
+  /// The ring on which the initiator holds a lease, if any. That lease keeps the pages alive.
   GrantId ring_{};
   std::weak_ptr<SessionRing> ring_pages_;
-  /// The buffers of each grant that the peer may have mapped.
+  /// The buffers of each grant that the initiator may have mapped.
   std::multimap<GrantId, std::vector<std::shared_ptr<Allocation>>> mappable_;
-  /// Those that the peer's NIC may have written to.
+  /// The devices that the initiator's NIC may have written to.
   std::set<Device*> written_by_nic_;
-  /// Requests that wait for an event, by a number of their own.
+  /// The requests that wait for an event, each under a number of its own.
   std::map<uint64_t, Task> deferred_;
   uint64_t last_deferred_ = 0;
-  /// Requests run in order, and calls in an order of their own. So one peer never has more than
-  /// two of the workers.
+  /// These are two strands on the workers. Requests run in order on one, and service calls on the
+  /// other, so one initiator never occupies more than two workers.
   std::function<bool(Task)> requests_;
   std::function<bool(Task)> calls_;
   std::atomic<uint64_t> unanswered_bytes_ = 0;
+  /// The initiator's instances of services, by name. Only tasks of `calls_` touch them.
   std::map<std::string, std::unique_ptr<Service>, std::less<>> services_;
-  /// By a number of their own. Only touched through `calls_`.
+  /// The calls that wait for an event, each under a number of its own. Only tasks of `calls_` touch
+  /// them.
   std::map<uint64_t, DeferredCall> deferred_calls_;
   uint64_t last_deferred_call_ = 0;
 };

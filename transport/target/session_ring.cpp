@@ -10,7 +10,7 @@ SessionRing::SessionRing(Device* device)
     : pages_(device != nullptr ? borrow_ring(*device).spans().front().owner
                                : Allocation::create(kRingBytes)),
       is_pinned_(device != nullptr) {
-  // A borrowed ring holds what its last user moved.
+  // A ring from the pool still holds the bytes that its last user moved.
   if (is_pinned_) std::memset(pages_->data(), 0, pages_->size());
 }
 
@@ -20,7 +20,7 @@ Memory SessionRing::memory() {
 
 void SessionRing::pin_for(Device& device) {
   if (is_pinned_) return;
-  // A pair drops its second first, so the pages are unpinned before they are unmapped.
+  // A pair destroys its second member first, so the pages are unpinned before they are unmapped.
   late_pin_ =
       slow_to_free(std::make_shared<std::pair<std::shared_ptr<Allocation>, std::shared_ptr<void>>>(
           pages_, device.pin(pages_->region())));

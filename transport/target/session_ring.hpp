@@ -5,15 +5,16 @@
 
 namespace towline {
 
-/// The ring that an owner lends to one peer. It starts as zeros, since the peer can read all of it.
+/// The staging ring that a target gives to one initiator. It starts as zeros, since the initiator
+/// can read all of it. Session creates it on a worker, and copies through it on the device thread.
 class SessionRing : public std::enable_shared_from_this<SessionRing> {
  public:
-  /// Pinned for `device`, unless that is null. May block.
+  /// Creates a ring that is pinned for `device`, unless that is null. It may block.
   explicit SessionRing(Device* device);
 
-  /// It keeps this ring alive.
+  /// Returns the ring's memory, which keeps the ring alive.
   Memory memory();
-  /// Pins a ring that was made for a grant in host memory. On the device thread.
+  /// Pins a ring that was created for a grant in host memory. It runs on the device thread.
   void pin_for(Device& device);
 
  private:

@@ -26,7 +26,8 @@ class FailedAllocations : public AllocationTest {
  protected:
   enum class Kind : uint8_t { kRead, kWrite, kCancelledRead };
 
-  /// Fails `count` allocations from the first on, then from the second on, and so on to the last.
+  /// Fails `count` allocations starting at the first, then starting at the second, and so on to the
+  /// last.
   static void sweep(Kind kind, uint64_t count, const std::vector<int64_t>& sizes, bool urgent) {
     const Agent owner(on_one_rail());
     const Agent initiator(on_one_rail());
@@ -43,14 +44,14 @@ class FailedAllocations : public AllocationTest {
       // An emulated NIC takes too long to connect each time.
       if (!in_guest() || !peer || !peer->connected()) peer = initiator.connect(owner.address());
       const Grant grant = owner.expose("w", remote, true);
-      if (urgent) peer->prepare_read("w", local);  // So that it has its lease.
+      if (urgent) peer->prepare_read("w", local);  // Preparing fetches the lease beforehand.
       const Event gate;
       TransferOptions how{.notice = "a notice that is too long to be stored in place",
                           .after = gate,
                           .timeout = 100s,
                           .urgent = urgent,
                           .checksum = true};
-      if (urgent) gate.set();  // So that it starts on the caller's thread.
+      if (urgent) gate.set();  // With its gate open, the transfer starts on the caller's thread.
       const auto [faulted, outcome] =
           run_failing(spared, count, nullptr, [&](std::optional<Transfer>& transfer) {
             transfer = writes ? peer->write("w", local, std::move(how))
@@ -66,7 +67,7 @@ class FailedAllocations : public AllocationTest {
       } else if (kind != Kind::kCancelledRead || outcome.code() != Code::kCancelled) {
         ++errors;
         EXPECT_TRUE(faulted) << outcome.message();
-        // The owner hangs up if it cannot answer.
+        // The target hangs up if it cannot answer.
         ASSERT_THAT(outcome.code(), AnyOf(Code::kResource, Code::kConnection)) << outcome.message();
       }
       fill(local, seed + 1);
@@ -87,8 +88,8 @@ class FailedAllocations : public AllocationTest {
     EXPECT_TRUE(holds(local, 1));
   }
 
-  /// First one allocation fails, and then all from that one on. A simulated device needs the heap
-  /// to say when its copies have ended, so it gets only the first.
+  /// Sweeps with one failed allocation, and then with all failing from that one on. A simulated
+  /// device needs the heap to say when its copies have ended, so it gets only the first sweep.
   static void sweep(Kind kind, const std::vector<int64_t>& sizes, bool urgent) {
     sweep(kind, 1, sizes, urgent);
     if (test_device() == nullptr) sweep(kind, FailingHeap::kAll, sizes, urgent);
@@ -151,7 +152,7 @@ TEST_P(FailedAllocations, WhileALeaseOpensEndOnlyTheTransfersThatWaitForIt) {
   uint64_t errors = 0;
   for_each_fault([&](uint64_t spared, uint64_t count) {
     const Grant grant = owner.expose(name, remote);
-    // Neither moves a byte. The second is asked for again if the first is refused.
+    // Neither transfer moves a byte. The second asks for the lease again if the first is refused.
     std::optional<Transfer> first;
     const auto [faulted, outcome] =
         run_failing(spared, count, nullptr, [&](std::optional<Transfer>& second) {
@@ -167,7 +168,7 @@ TEST_P(FailedAllocations, WhileALeaseOpensEndOnlyTheTransfersThatWaitForIt) {
       peer.read(name, local).wait();
       EXPECT_TRUE(holds(local, 1));
     }
-    // A loan that was lost on the way would have the peer fenced here.
+    // A lease that was lost on the way would have the peer fenced here.
     grant.revoke();
     EXPECT_EQ(peer.read(name, nothing).outcome().code(), Code::kNotFound);
     return faulted;
@@ -233,7 +234,7 @@ TEST_P(FailedAllocations, EndAConnectAndLeaveThePortListening) {
     EXPECT_THAT(outcome.message(), ::testing::Not(HasSubstr(" within ")));
     errors += outcome.ok() ? 0 : 1;
     if (!peer) return faulted;
-    // The owner may yet fail to take the last stream, and then hangs up.
+    // The target may yet fail to take the last stream, and then hangs up.
     const TensorSet local = scattered({1000});
     const Status read = peer->read("w", local).outcome();
     EXPECT_TRUE(read.ok() ? holds(local, 1) : faulted && read.code() == Code::kConnection)
@@ -329,7 +330,8 @@ TEST_F(CopyQueues, LeaveNothingRunningWhenTheHeapRunsOut) {
   const TensorSet other = pinned_like(source);
   const Plan plan = plan_copy(source.layout(), destination.layout());
   CopyQueue queue;
-  // The stream's thread starts here, and so does not take the name of the one that fails.
+  // The stream's thread starts here, and so does not inherit the name of the thread whose
+  // allocations fail.
   await(queue.copy(plan, source.memory(), other.memory()));
   const Duration usual = device().delay.exchange(20ms);
   uint64_t errors = 0;

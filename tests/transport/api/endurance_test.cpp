@@ -1,4 +1,4 @@
-// Odd memory, odd addresses and long use, on every backend.
+// These tests cover odd memory, odd addresses and long use, on every backend.
 
 #include <malloc.h>
 #include <sys/mman.h>
@@ -13,13 +13,15 @@ namespace {
 
 class Endurance : public BackendTest {
  protected:
-  /// Whether the backend registers memory with something.
+  /// Returns true if the backend registers memory.
   static bool registers() { return backend() == "verbs" || backend() == "ucx"; }
-  /// Each step on a simulated device has a delay.
+  /// Returns how often to repeat a step. A simulated device gets fewer rounds, since each of its
+  /// steps has a delay.
   static int rounds(int full) { return test_device() != nullptr ? full / 100 : repeats(full); }
 };
 
-/// One byte tensor "t0" of `rows` MiB, which are all the same memory but for the last.
+/// Returns one byte tensor "t0" with `rows` rows of 1 MiB. All rows but the last are the same
+/// memory.
 TensorSet folded(int64_t rows, const TensorSet& most, const TensorSet& last) {
   std::vector<Span> spans(rows - 1, most.memory().spans()[0]);
   spans.push_back(last.memory().spans()[0]);
@@ -28,7 +30,7 @@ TensorSet folded(int64_t rows, const TensorSet& most, const TensorSet& last) {
           Memory(std::move(spans))};
 }
 
-/// New pages at the addresses of `place`, under an owner of their own.
+/// Maps new pages at the addresses of `place`, and returns them under a new allocation.
 TensorSet remapped(const TensorSet& place) {
   const Span& span = place.memory().spans()[0];
   EXPECT_EQ(::mmap(span.data, span.size, PROT_READ | PROT_WRITE,
@@ -38,7 +40,7 @@ TensorSet remapped(const TensorSet& place) {
           Memory(std::make_shared<Allocation>(span.data, span.size, nullptr))};
 }
 
-// Registration.
+// The next tests are about registration.
 
 TEST_P(Endurance, TheSameTensorTwiceOverlappingViewsAndAnEmptyOne) {
   const auto views = std::make_shared<Layout>(
@@ -121,7 +123,8 @@ TEST_P(Endurance, ManyCyclesLeakNothing) {
   // A sanitizer keeps freed memory aside, and finds leaks by itself.
   if (TOWLINE_SANITIZED) return;
   EXPECT_LT(::mallinfo2().uordblks, heap + 128 * kKiB);
-  if (test_device() != nullptr) return;  // Its streams are threads, whose stacks come and go.
+  // A simulated device's streams are threads, whose stacks come and go.
+  if (test_device() != nullptr) return;
   EXPECT_LT(process_status("VmData"), mapped + 2048);
 }
 
@@ -145,7 +148,7 @@ TEST_P(Endurance, APlainUserNeedsNoLockedMemoryOrIsToldTheLimit) {
                          : "it landed");
 }
 
-// Wrong path.
+// The next tests are about taking a wrong or wasteful path.
 
 TEST_P(Endurance, OverIpv6AndOnASecondAddress) {
   for (const std::string host : {"127.0.0.2", "[::1]"}) {
@@ -199,7 +202,7 @@ TEST_P(Endurance, AnIdleAgentSleeps) {
   EXPECT_LT(usage().second - wakeups, 100) << "a thread polls";
 }
 
-// Mismatch.
+// The next tests are about mismatched layouts and large offsets.
 
 TEST_P(Endurance, AnotherPageSizeIsRefusedThoughTheBytesWouldFit) {
   const Agent owner(options());

@@ -1,4 +1,4 @@
-// Prepared transfers, checksums and urgency, on every backend.
+// These tests cover prepared transfers, checksums and urgency, on every backend.
 
 #include <sys/mman.h>
 
@@ -149,7 +149,7 @@ TEST_P(Features, ASmallReadPassesASaturatingPull) {
 ON_EVERY_BACKEND(Features);
 ON_DEVICES(Features, "tcp_simulated");
 
-/// The backends whose bytes a relay can see.
+/// These tests run on the backends whose bytes a relay can see.
 class Relayed : public BackendTest {
  protected:
   const TensorSet remote_ = shaped({kLarge}, 1);
@@ -174,7 +174,8 @@ TEST_P(Relayed, AChecksumCatchesAFlippedBit) {
   EXPECT_ERROR(peer_.write("w", local_, {.checksum = true}).wait(), ChecksumError, "differ");
 }
 
-// On tcp the sockets hold the owner's very pages, and the reader hears of neither recall nor fence.
+// On tcp the sockets hold the target's own pages, and the reader hears of neither the recall nor
+// the fence.
 TEST_P(Relayed, SplicedPagesThatWereReusedDoNotPassForTheOldOnes) {
   AgentOptions hasty = options();
   hasty.revoke_timeout = 50ms;

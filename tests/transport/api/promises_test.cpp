@@ -1,4 +1,4 @@
-// The transport's promises, under faults, on every backend.
+// These tests check the transport's promises under faults, on every backend.
 
 #include <algorithm>
 
@@ -37,7 +37,7 @@ struct HeldPair {
   Peer peer;
 };
 
-/// Time for bytes to land, if any were still able to.
+/// Sleeps long enough for bytes to land, if any still can.
 void linger() { std::this_thread::sleep_for(in_guest() ? 2s : 200ms); }
 
 // Done means landed.
@@ -51,12 +51,13 @@ TEST_P(Promises, AWriteToAFrozenPeerIsPendingOrWhole) {
   owner.freeze();
   const Transfer write = peer.write("w", shaped({kLarge}, 2));
   linger();
-  // A NIC lands the bytes without its process. A socket's buffer is not landing.
+  // A NIC lands the bytes without help from its process. Bytes in a socket's buffer have not
+  // landed.
   EXPECT_TRUE(uses_nic() || !write.done());
   owner.thaw();
   write.wait();
-  // On its own, so that waiting for it cannot hide a false success. It shows ThreadSanitizer an
-  // ordering that otherwise runs only through this process.
+  // The notice is a separate transfer, so that waiting for it cannot hide a false success. It shows
+  // ThreadSanitizer an ordering that otherwise runs only through this process.
   peer.write("w", {}, {.notice = ""}).wait();
   EXPECT_EQ(owner.ask("holds w 2"), "yes");
 }
@@ -231,7 +232,8 @@ TEST_P(Promises, AReadThroughALapsedLeaseNeverBringsTheNextContents) {
     fill(memory, 99);
     reader.thaw();
     EXPECT_THAT(reader.ask("outcome"), HasSubstr("cannot read 'w' from " + owner.address()));
-    // What UCX or a GPU copies through a mapping of its own is only kept from counting.
+    // Bytes that UCX or a GPU copies through its own mapping cannot be stopped. The read only
+    // fails.
     if (backend() != "ucx" && test_device() == nullptr) {
       EXPECT_EQ(reader.ask(text("leftovers ", round)), "clean");
     }
@@ -282,7 +284,8 @@ TEST_P(Promises, AKilledPeerIsNamedAndItsSuccessorWorks) {
       std::vector<Transfer> reads;
       while (reads.size() < locals.size()) reads.push_back(peer.read("w", locals[reads.size()]));
       owner.kill();
-      const auto read_on = [&] {  // In case those all beat the kill.
+      // This keeps reading, in case all the reads above ended before the kill.
+      const auto read_on = [&] {
         for (size_t count = 0; count < 1000; ++count) {
           reads.back().wait(60s);
           reads.back() = peer.read("w", locals.back());
@@ -313,7 +316,7 @@ TEST_P(Promises, AnOwnerOutlivesAWriterThatIsKilledOrFrozen) {
     ASSERT_EQ(writer.ask(text("flood ", owner.address(), " w ", kLarge, " 2")), "ok");
     frozen ? writer.freeze() : writer.kill();
     EXPECT_TRUE(eventually([&] { return open_descriptors().size() == descriptors + 1; }));
-    grant.revoke();  // Until then, the write that failed has the right to land.
+    grant.revoke();  // Until the revoke, the write that failed may still land.
     grant = owner.expose("w", memory, true);
     bystander.write("w", shaped({kLarge}, 3)).wait();
     writer.thaw();

@@ -1,4 +1,4 @@
-// What every backend must be able to move.
+// These tests check what every backend must be able to move.
 
 #include <algorithm>
 #include <numeric>
@@ -167,14 +167,14 @@ TEST_P(Transfers, RefusalsComeBeforeAnyByteAndSpareTheLink) {
   EXPECT_TRUE(holds(subset, 1));
 }
 
-/// A matrix of zeros that is stored column by column.
+/// Returns a matrix of zeros that is stored column by column.
 TensorSet by_columns(int64_t rows, int64_t columns) {
   const View view{DType::named("float64"), {rows, columns}, {1, rows}};
   return {std::make_shared<const Layout>(std::vector<Layout::Entry>{{"t0", view}}),
           shaped({columns, rows}, 0, "float64").memory()};
 }
 
-/// Whether a matrix holds what `fill` gives a row-major one.
+/// Returns true if a matrix holds the values that `fill` gives a row-major matrix.
 bool holds_by_rows(const TensorSet& matrix, uint64_t seed) {
   const TensorSet rows = shaped(matrix.layout().entries()[0].view.shape, 0, "float64");
   matrix.copy_to(rows);

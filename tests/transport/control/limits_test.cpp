@@ -1,4 +1,5 @@
-// The stated limits: real use stays well inside them, and what passes one is refused.
+// These tests check the documented limits: real use stays well inside them, and whatever exceeds
+// one is refused.
 
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -127,7 +128,7 @@ TEST_F(Limits, AFloodOfStrangersTakesFewDescriptorsAndStallsNoOne) {
   while (strangers.size() < 400) strangers.push_back(connect_loopback(owner.address()));
   const TensorSet local = shaped({1000});
   AgentOptions hurried = options_for("tcp");
-  hurried.connect_timeout = 20s;  // Less than the owner gives a stranger.
+  hurried.connect_timeout = 20s;  // This is less time than the target gives a stranger.
   Agent(hurried).connect(owner.address()).read("w", local).wait();
   EXPECT_TRUE(holds(local, 1));
 }

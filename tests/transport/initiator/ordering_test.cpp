@@ -1,4 +1,4 @@
-// How transfers and streams wait for each other.
+// These tests check how transfers and streams wait for each other.
 
 #include <towline/transport/copier.hpp>
 

@@ -1,4 +1,4 @@
-// Which passage a device's memory takes, and what is particular to each.
+// These tests check which path a device's memory takes, and what is particular to each path.
 
 #include <towline/storage/memory/pinned_ring.hpp>
 
@@ -256,7 +256,7 @@ TEST_F(StageRequests, TheOwnerRefusesWhatTheGrantDoesNotAllow) {
 }
 
 TEST_F(StageRequests, ARingShowsNothingOfItsLastUser) {
-  // These are all the rings that can be idle.
+  // This borrows every ring that can be idle.
   std::vector<Memory> used(32);
   for (Memory& ring : used) {
     ring = borrow_ring(device());
@@ -271,7 +271,8 @@ TEST_F(StageRequests, ARingShowsNothingOfItsLastUser) {
   EXPECT_EQ(rogue.slice({ring, sockets::Verb::kRead, 0, 0, {0, 1}}, "", 1), std::string(1, '\0'));
 }
 
-/// On the guest's NICs, which take a simulated device's open memory as they would peer memory.
+/// These tests run on the guest's NICs, which register a simulated device's memory as they would a
+/// GPU's peer memory.
 class GpuDirect : public MemoryTest {
  protected:
   void SetUp() override {

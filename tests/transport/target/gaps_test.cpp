@@ -10,7 +10,7 @@
 namespace towline::test {
 namespace {
 
-/// The first `width` columns of a matrix of bytes.
+/// Returns the first `width` columns of a matrix of bytes.
 TensorSet columns_of(const TensorSet& matrix, int64_t width) {
   const View& whole = matrix.layout().entries()[0].view;
   return {std::make_shared<const Layout>(
@@ -38,7 +38,7 @@ class Footprints : public ::testing::Test, protected Dice {
     return Layout(std::move(entries));
   }
 
-  /// For each byte, whether it is an element's or padding.
+  /// Returns, for each byte, whether it belongs to an element or to padding.
   static std::vector<bool> granted_bytes(const Layout& layout) {
     std::vector<bool> granted(layout.nbytes() + 3, false);
     uint64_t end = 0;
@@ -140,7 +140,8 @@ TEST_P(Gaps, AreNotReadForTheSakeOfPadding) {
   EXPECT_EQ(reader.stats().bytes_read, 20);
 }
 
-/// Two tensors with a head, a hole and a tail around them in `memory`, which has 1000 bytes.
+/// Returns two tensors in `memory`, which has 1000 bytes, with a head before them, a hole between
+/// them and a tail after them.
 TensorSet far_apart(const TensorSet& memory) {
   return {std::make_shared<const Layout>(
               std::vector<Layout::Entry>{{"t0", View::contiguous({}, {10}, 5)},
