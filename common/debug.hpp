@@ -4,7 +4,8 @@
 
 #include <towline/common/error.hpp>
 
-// The debug log follows each transfer step by step. Any thread may write to it.
+// The debug log follows each transfer step by step. The transport's initiator, target and backends
+// write to it through the macros below, from any thread.
 
 namespace towline {
 
@@ -26,4 +27,12 @@ template <class MakeLine>
   do {                                                                           \
     if (::towline::debug_log_is_on.load(std::memory_order_relaxed)) [[unlikely]] \
       ::towline::log_debug([&] { return ::towline::text(__VA_ARGS__); });        \
+  } while (false)
+
+/// Logs one step of the transfer whose `Job::trace_id` is `id`. A transfer that began while the
+/// debug log was off has the id 0, and logs nothing.
+#define TOWLINE_TRACE(id, ...)                           \
+  do {                                                   \
+    if ((id) != 0) [[unlikely]]                          \
+      TOWLINE_DEBUG("transfer ", id, ": ", __VA_ARGS__); \
   } while (false)

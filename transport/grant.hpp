@@ -5,10 +5,10 @@
 
 namespace towline {
 
-class Exposure;
+class ExposedGrant;
 class Server;
 
-/// Memory that an agent lets its peers reach by name. Destroying the handle revokes it.
+/// A grant is memory that an agent lets its peers reach by name. Destroying the handle revokes it.
 class Grant {
  public:
   Grant(Grant&&) = default;
@@ -17,20 +17,22 @@ class Grant {
 
   const std::string& name() const;
 
-  /// Once this returns, no peer writes to the memory, a read that overlapped the call has failed or
-  /// holds the old bytes whole, and the name is free. A peer that does not let go within
-  /// `revoke_timeout` is disconnected. Any thread may call it, any number of times.
+  /// Revokes the grant. Once this returns, no peer writes to the memory, a read that overlapped the
+  /// call has failed or holds the old bytes whole, and the name is free. A peer that does not
+  /// release the grant within `revoke_timeout` is disconnected. Any thread may call this, any
+  /// number of times.
   void revoke() const;
 
-  /// Makes the grant outlast this handle: until `revoke`, or until the agent closes.
+  /// Makes the grant outlast this handle. It then lasts until `revoke` is called or the agent
+  /// closes.
   void keep() { kept_ = true; }
 
  private:
   friend class Agent;
-  Grant(std::shared_ptr<Server> server, std::shared_ptr<Exposure> exposure);
+  Grant(std::shared_ptr<Server> server, std::shared_ptr<ExposedGrant> exposed);
 
   std::shared_ptr<Server> server_;
-  std::shared_ptr<Exposure> exposure_;
+  std::shared_ptr<ExposedGrant> exposed_;
   bool kept_ = false;
 };
 

@@ -13,7 +13,8 @@ namespace towline {
 
 namespace {
 
-/// Whoever ends an event is in the middle of other work, and the other callbacks must still run.
+/// Runs a callback, and logs what it throws. The thread that ends an event is in the middle of
+/// other work, and the other callbacks must still run.
 template <class Callback, class... Arguments>
 void call_back(const Callback& callback, const Arguments&... arguments) {
   const Status thrown = attempt([&] { callback(arguments...); });
@@ -23,18 +24,18 @@ void call_back(const Callback& callback, const Arguments&... arguments) {
 
 }  // namespace
 
-struct Event::State {
+struct Event::EventState {
   ProcessMark process;
   std::mutex mutex;
   std::condition_variable ended;
   std::optional<Clock::time_point> ended_at;
-  Status outcome;  ///< Constant once `ended_at` is set.
+  Status outcome;  ///< The outcome is constant once `ended_at` is set.
   std::vector<std::function<void(const Status&)>> callbacks;
-  std::optional<Marks> marks;  ///< Constant once set.
+  std::optional<Marks> marks;  ///< The marks are constant once they are set.
   std::vector<std::function<void(const Status&, const Marks&)>> early_callbacks;
 };
 
-Event::Event() : state_(make_recycled<State>()) {}
+Event::Event() : state_(make_recycled<EventState>()) {}
 
 Event Event::record(Stream& stream) {
   const Event event;
@@ -45,17 +46,14 @@ Event Event::record(Stream& stream) {
 void Event::set(Status outcome) const {
   if (!settable_) throw InvalidArgumentError("this event cannot be set: it ends by itself");
   // A waiter may destroy this handle as soon as it wakes.
-  const std::shared_ptr<State> state = state_;
-  decltype(State::callbacks) callbacks;
-  decltype(State::early_callbacks) early_callbacks;
-  {
-    const std::scoped_lock lock(state->mutex);
-    if (state->ended_at) return;
-    state->ended_at = Clock::now();
-    state->outcome = std::move(outcome);
-    callbacks.swap(state->callbacks);
-    early_callbacks.swap(state->early_callbacks);
-  }
+  const std::shared_ptr<EventState> state = state_;
+  std::unique_lock lock(state->mutex);
+  if (state->ended_at) return;
+  state->ended_at = Clock::now();
+  state->outcome = std::move(outcome);
+  const auto callbacks = std::exchange(state->callbacks, {});
+  const auto early_callbacks = std::exchange(state->early_callbacks, {});
+  lock.unlock();
   state->ended.notify_all();
   for (const auto& callback : early_callbacks) call_back(callback, state->outcome, Marks());
   for (const auto& callback : callbacks) call_back(callback, state->outcome);
@@ -63,7 +61,7 @@ void Event::set(Status outcome) const {
 
 void Event::set_queued(Marks marks) const {
   if (!settable_) throw InvalidArgumentError("this event cannot be set: it ends by itself");
-  const std::shared_ptr<State> state = state_;
+  const std::shared_ptr<EventState> state = state_;
   std::unique_lock lock(state->mutex);
   if (state->ended_at || state->marks) return;
   const Marks& kept = state->marks.emplace(std::move(marks));
@@ -80,7 +78,7 @@ void Event::set_at(Marks marks) const {
   }
   const Event self = *this;
   self.set_queued(marks);
-  // Never destroyed: an event can be pending while the process exits.
+  // The watcher is never destroyed, because an event can be pending while the process exits.
   static auto* const kWatcher = new DeviceLoop("towline-events");
   const bool posted = kWatcher->post([self, marks = std::move(marks)] {
     const Status watched = attempt([&] {
@@ -116,7 +114,7 @@ void Event::wait(std::optional<Duration> timeout) const {
 void Event::wait_on(Stream& stream, std::optional<Duration> timeout) const {
   await(timeout, true);
   on_queued([&](const Status& outcome, const Marks& marks) {
-    outcome.check();  // By now it is called at once, and so may throw.
+    outcome.check();  // By now this callback runs at once, and so it may throw.
     for (const auto& mark : marks) stream.wait(*mark);
   });
 }
@@ -134,13 +132,12 @@ std::optional<Clock::time_point> Event::ended_at() const {
 }
 
 void Event::on_end(std::function<void(const Status&)> callback) const {
-  {
-    const std::scoped_lock lock(state_->mutex);
-    if (!state_->ended_at) {
-      state_->callbacks.push_back(std::move(callback));
-      return;
-    }
+  std::unique_lock lock(state_->mutex);
+  if (!state_->ended_at) {
+    state_->callbacks.push_back(std::move(callback));
+    return;
   }
+  lock.unlock();
   callback(state_->outcome);
 }
 

@@ -3,45 +3,55 @@
 #include <map>
 #include <mutex>
 
-#include <towline/common/error.hpp>
+#include <towline/common/codec.hpp>
 #include <towline/storage/memory/device.hpp>
 #include <towline/storage/memory/memory.hpp>
 
 namespace towline {
 
-/// A grant on a GPU of this host, as another process maps it. Any thread may use it.
+/// One device allocation, with the CUDA IPC handle by which another process opens it.
+struct SharedBuffer {
+  std::string handle;
+  uint64_t size = 0;
+};
+
+/// A range of offsets in one shared buffer, which is given by its index in the list.
+struct SharedBufferPart {
+  uint64_t buffer = 0;
+  Region offsets;
+};
+
+/// The description of a mappable grant on the wire. The parts, laid end to end, are the grant.
+struct SharedBufferList {
+  Nested<Trailing<SharedBuffer>> buffers;
+  Trailing<SharedBufferPart> parts;
+};
+
+/// The initiator's mapping of a grant that is on a GPU of this host. `parse_lease` creates one on
+/// the control thread. DevicePathSelector maps it on the planning thread, and Pipeline reads
+/// through it on the device thread. Any thread may use it.
 ///
 /// The mapping is only read. It cannot be taken back from a frozen process, so a write through it
-/// could land after a revoke; a read is simply not counted unless the grant is lent afterwards.
+/// could land after a revoke. A read counts only if the target confirms the lease afterwards.
 class SharedBuffers {
  public:
-  /// At the owner. Empty unless all of `memory` can be shared.
+  /// Returns an encoded SharedBufferList, or an empty string unless all of `memory` can be shared.
+  /// LeaseOffer calls it at the target, on a worker.
   static std::string describe(const Memory& memory);
 
   /// Throws FormatError unless the description covers `size` bytes.
   SharedBuffers(std::string_view described, uint64_t size);
 
-  /// The grant as that device sees it, or throws the reason why it cannot. Each device tries once.
+  /// Returns the grant as `device` sees it, or throws the reason why the device cannot map it. Each
+  /// device tries only once.
   Memory map(Device& device);
   bool is_mapped();
   void unmap();
 
  private:
-  struct Buffer {
-    std::string handle;
-    uint64_t size;
-  };
-
-  struct Part {
-    uint64_t buffer;
-    Region offsets;
-  };
-
   Memory open(Device& device) const;
 
-  std::vector<Buffer> buffers_;
-  /// End to end, they are the grant.
-  std::vector<Part> parts_;
+  const SharedBufferList described_;
   std::mutex mutex_;
   std::map<Device*, std::pair<Status, Memory>> mapped_;
 };

@@ -1,4 +1,5 @@
-// The stated limits: real use stays well inside them, and what passes one is refused.
+// These tests check the documented limits: real use stays well inside them, and whatever exceeds
+// one is refused.
 
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -127,7 +128,7 @@ TEST_F(Limits, AFloodOfStrangersTakesFewDescriptorsAndStallsNoOne) {
   while (strangers.size() < 400) strangers.push_back(connect_loopback(owner.address()));
   const TensorSet local = shaped({1000});
   AgentOptions hurried = options_for("tcp");
-  hurried.connect_timeout = 20s;  // Less than the owner gives a stranger.
+  hurried.connect_timeout = 20s;  // This is less time than the target gives a stranger.
   Agent(hurried).connect(owner.address()).read("w", local).wait();
   EXPECT_TRUE(holds(local, 1));
 }
@@ -170,7 +171,7 @@ TEST_F(Limits, APeerThatDoesNotReadItsAnswersIsCutOff) {
   owner_.serve("echo", [go] { return std::make_unique<Echo>(go); });
   RoguePeer rogue(owner_);
   const std::string call =
-      Encoder().put_string("echo").put_string(std::string(8 * kMiB, 'x')).take();
+      Encoder().put(std::string("echo")).put(std::string(8 * kMiB, 'x')).take();
   int sent = 0;
   while (sent < 1000 && rogue.say(MessageKind::kCall, call)) ++sent;
   EXPECT_GE(sent, 64);
@@ -184,7 +185,7 @@ TEST_F(Limits, RequestsThatPileUpAreRefusedAndStallNoOne) {
   owner_.serve("echo", [go] { return std::make_unique<Echo>(go); });
   RoguePeer rogue(owner_);
   const std::string call =
-      Encoder().put_string("echo").put_string(std::string(8 * kMiB, 'x')).take();
+      Encoder().put(std::string("echo")).put(std::string(8 * kMiB, 'x')).take();
   for (int sent = 0; sent < 64; ++sent) rogue.say(MessageKind::kCall, call);
   EXPECT_THAT(rogue.hear(), HasSubstr("over 512.0 MiB of this side's requests await an answer"));
   expect_others_are_served();

@@ -10,7 +10,7 @@
 namespace towline::test {
 namespace {
 
-/// The first `width` columns of a matrix of bytes.
+/// Returns the first `width` columns of a matrix of bytes.
 TensorSet columns_of(const TensorSet& matrix, int64_t width) {
   const View& whole = matrix.layout().entries()[0].view;
   return {std::make_shared<const Layout>(
@@ -38,7 +38,7 @@ class Footprints : public ::testing::Test, protected Dice {
     return Layout(std::move(entries));
   }
 
-  /// For each byte, whether it is an element's or padding.
+  /// Returns, for each byte, whether it belongs to an element or to padding.
   static std::vector<bool> granted_bytes(const Layout& layout) {
     std::vector<bool> granted(layout.nbytes() + 3, false);
     uint64_t end = 0;
@@ -140,7 +140,8 @@ TEST_P(Gaps, AreNotReadForTheSakeOfPadding) {
   EXPECT_EQ(reader.stats().bytes_read, 20);
 }
 
-/// Two tensors with a head, a hole and a tail around them in `memory`, which has 1000 bytes.
+/// Returns two tensors in `memory`, which has 1000 bytes, with a head before them, a hole between
+/// them and a tail after them.
 TensorSet far_apart(const TensorSet& memory) {
   return {std::make_shared<const Layout>(
               std::vector<Layout::Entry>{{"t0", View::contiguous({}, {10}, 5)},
@@ -172,12 +173,12 @@ TEST_F(Footprints, AStridedTensorLeavesTheRunsOfOthersJoined) {
 ON_EVERY_BACKEND(Gaps);
 ON_DEVICES(Gaps, "shm_simulated", "tcp_simulated", "verbs_gpudirect");
 
-class GapsAtTheOwner : public SimulatedTest {
+class GapsAtTheTarget : public SimulatedTest {
  protected:
   Agent owner_{options_for("tcp")};
 };
 
-TEST_F(GapsAtTheOwner, AreRefusedToAStreamAndToAChecksum) {
+TEST_F(GapsAtTheTarget, AreRefusedToAStreamAndToAChecksum) {
   const TensorSet matrix = on_host(shaped({4, 50}, 1));
   const Grant grant = owner_.expose("w", columns_of(matrix, 20), true);
   for (const sockets::Verb verb : {sockets::Verb::kRead, sockets::Verb::kWrite}) {
@@ -193,7 +194,7 @@ TEST_F(GapsAtTheOwner, AreRefusedToAStreamAndToAChecksum) {
   EXPECT_TRUE(holds(matrix, 1));
 }
 
-TEST_F(GapsAtTheOwner, IncludeTheHeadTheTailAndALargeHole) {
+TEST_F(GapsAtTheTarget, IncludeTheHeadTheTailAndALargeHole) {
   const Grant grant = owner_.expose("w", far_apart(on_host(shaped({1000}, 1))));
   for (const uint64_t offset : {4, 15, 270, 281, 999}) {
     RoguePeer rogue(owner_);
@@ -204,12 +205,12 @@ TEST_F(GapsAtTheOwner, IncludeTheHeadTheTailAndALargeHole) {
   }
 }
 
-TEST_F(GapsAtTheOwner, AreRefusedToARingThatServesTheHostAndThenAGpu) {
+TEST_F(GapsAtTheTarget, AreRefusedToARingThatServesTheHostAndThenAGpu) {
   const Grant host = owner_.expose("host", columns_of(on_host(shaped({4, 50}, 1)), 20));
   const Grant gpu = owner_.expose("gpu", columns_of(shaped({4, 50}, 2), 20));
   RoguePeer rogue(owner_);
   const std::array ids{rogue.open("host"), rogue.open("gpu")};
-  rogue.say(MessageKind::kRing, Encoder().put_string("tcp").put(ids[0]).take());
+  rogue.say(MessageKind::kRing, Encoder().put(std::string("tcp")).put(ids[0]).take());
   rogue.hear();
   for (const GrantId id : ids) {
     const auto answer = [&](const towline::Run& run) {
