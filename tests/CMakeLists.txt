@@ -83,6 +83,7 @@ towline_test(core_test
     transport/api/transfers_test.cpp
     transport/backend/backlog_test.cpp
     transport/backend/topology_test.cpp
+    transport/backends/backend_bytes_test.cpp
     transport/backends/rails_test.cpp
     transport/backends/shm_test.cpp
     transport/backends/tcp_test.cpp

@@ -14,25 +14,20 @@ towline_library(transport
     api/window.cpp
     backend/backend.cpp
     backend/backlog.cpp
-    backend/device_sample.cpp
     backend/footprint.cpp
     backend/locked_memory.cpp
     backend/remote_keys.cpp
-    backend/stray_writes.cpp
     backend/topology.cpp
     backends/catalog.cpp
     backends/shm/backend.cpp
-    backends/shm/examine.cpp
     backends/shm/grant_view.cpp
-    backends/shm/guard_page.cpp
+    backends/shm/host_check.cpp
     backends/shm/local_socket.cpp
     backends/shm/peer_process.cpp
-    backends/socket/ends.cpp
     backends/socket/io_list.cpp
-    backends/socket/lanes.cpp
-    backends/socket/request.cpp
     backends/socket/requester.cpp
     backends/socket/responder.cpp
+    backends/socket/slice_request.cpp
     backends/socket/splice_pipe.cpp
     backends/tcp/backend.cpp
     backends/ucx/backend.cpp
@@ -44,13 +39,11 @@ towline_library(transport
     backends/verbs/backend.cpp
     backends/verbs/bounce_ring.cpp
     backends/verbs/device.cpp
-    backends/verbs/examine.cpp
-    backends/verbs/fabric.cpp
     backends/verbs/gid.cpp
+    backends/verbs/host_check.cpp
     backends/verbs/library.cpp
     backends/verbs/ports.cpp
     backends/verbs/queue_pair.cpp
-    backends/verbs/rail_end.cpp
     backends/verbs/rail_link.cpp
     backends/verbs/send_queue.cpp
     control/audit.cpp

@@ -7,8 +7,8 @@
 #include <array>
 
 #include <towline/transport/backends/shm/grant_view.hpp>
-#include <towline/transport/backends/socket/ends.hpp>
-#include <towline/transport/backends/ucx/grant_keys.hpp>
+#include <towline/transport/backends/socket/responder.hpp>
+#include <towline/transport/backends/ucx/wire.hpp>
 #include <towline/transport/control/audit.hpp>
 #include <towline/transport/control/message.hpp>
 #include <towline/transport/control/shared_buffers.hpp>
@@ -94,9 +94,9 @@ class Echo final : public Service {
 /// Stands in for another process, and checks what it is asked to fetch.
 class Fetcher final : public sockets::DirectCopier {
   Outcome read(const Slice& /*slice*/) override { return Outcome::kUnable; }
-  bool is_fetched_from() const override { return true; }
+  bool target_can_fetch() const override { return true; }
   void stop_fetches() override {}
-  void sever() override {}
+  void fence() override {}
   void abandon_fetches() override {}
 
   Outcome fetch(std::span<const iovec> into, std::span<const Region> sources) override {
@@ -215,10 +215,10 @@ void parse_keys(std::string_view input) {
   const auto walk = [](const RemoteKeys& keys) {
     for (uint64_t at = 0; at < kSize; ++at) require(keys.at(at).size > 0, "a window has bytes");
   };
-  accepts([&] { walk(RemoteKeys(input, kSize)); });
-  accepts([&] { walk(ucx::GrantKeys(Decoder(input), kSize).windows); });
+  accepts([&] { walk(RemoteKeys(decode<KeyWindows>(input), kSize)); });
+  accepts([&] { walk(ucx::UcxGrantKeys(decode<ucx::UcxKeys>(input), kSize).windows); });
   accepts([&] {
-    const shm::GrantView view(input, kSize, Descriptor());
+    const shm::GrantView view(decode<shm::ShmKeys>(input), kSize, Descriptor());
     for (uint64_t at = 0; at < kSize; ++at) require(view.at(at).mapped == nullptr, "no file came");
   });
   accepts([&] { SharedBuffers(input, kSize).unmap(); });
@@ -279,16 +279,20 @@ std::vector<std::string> seeds() {
   const std::string buffer = Encoder().put_string("handle").put(uint64_t{300}).take();
 
   using sockets::SliceHeader;
-  using sockets::Verb;
+  using sockets::SliceOpcode;
   Encoder slices;
-  slices.put(kSlices).put(SliceHeader{kReadOnly, Verb::kRead, 0, 1, {90, 20}}).put(Region{0, 128});
-  slices.put(SliceHeader{kWritable, Verb::kWrite, 0, 0, {56, 8}}).put(uint64_t{1});
-  slices.put(SliceHeader{kReadOnly, Verb::kBorrow, 0, 0, {0, 128}});
-  slices.put(SliceHeader{kReadOnly, Verb::kVouch, 0, 0, {}});
+  slices.put(kSlices)
+      .put(SliceHeader{kReadOnly, SliceOpcode::kRead, 0, 1, {90, 20}})
+      .put(Region{0, 128});
+  slices.put(SliceHeader{kWritable, SliceOpcode::kWrite, 0, 0, {56, 8}}).put(uint64_t{1});
+  slices.put(SliceHeader{kReadOnly, SliceOpcode::kSplicedRead, 0, 0, {0, 128}});
+  slices.put(SliceHeader{kReadOnly, SliceOpcode::kConfirmLease, 0, 0, {}});
   Encoder fetches;
-  fetches.put(kFetches).put(SliceHeader{kWritable, Verb::kFetch, 2, 1, {50, 20}}).put(Region{0, 4});
+  fetches.put(kFetches)
+      .put(SliceHeader{kWritable, SliceOpcode::kFetch, 2, 1, {50, 20}})
+      .put(Region{0, 4});
   fetches.put(Region{4096, 14}).put(Region{8192, 10});
-  const std::string window = Encoder().put(RemoteKeys::Window{4096, 128, 1}).take();
+  const std::string window = Encoder().put(KeyWindow{4096, 128, 1}).take();
   const std::string file = Encoder().put(Region{4000, 300}).take();
   return {frames,
           listed.take(),

@@ -106,7 +106,7 @@ void Relay::forward(int from, int to, int number, bool answers) {
 bool Relay::forward_control(int to, std::span<char> chunk) {
   const std::scoped_lock answer_waits(control_mutex_);
   const std::string mark =
-      Encoder().put_string("shm").put(uint32_t{0}).put(uint64_t{sizeof(shm::Offer)}).take();
+      Encoder().put_string("shm").put(uint32_t{0}).put(uint64_t{sizeof(shm::ShmOffer)}).take();
   const size_t found = std::string_view(chunk.data(), chunk.size()).find(mark);
   if (found == std::string_view::npos) return send_all(to, chunk);
 
@@ -116,7 +116,7 @@ bool Relay::forward_control(int to, std::span<char> chunk) {
                    &chunk[found + mark.size()]);
   if (!send_all(to, chunk) || !is_readable(listener, 60'000)) return false;
   const Descriptor owner = shm::accept_from(listener);
-  auto parcel = is_readable(owner, 60'000) ? shm::receive_parcel(owner) : std::nullopt;
+  auto parcel = is_readable(owner, 60'000) ? shm::receive_descriptors(owner) : std::nullopt;
   if (!parcel) return false;
   std::vector<int> numbers{parcel->descriptors[0].get()};
   std::vector<Descriptor> theirs;
@@ -125,7 +125,7 @@ bool Relay::forward_control(int to, std::span<char> chunk) {
     join(std::move(near), std::move(parcel->descriptors[number]), number);
     numbers.push_back(theirs.emplace_back(std::move(far)).get());
   }
-  return shm::send_parcel(shm::connect_to(name), parcel->label, numbers);
+  return shm::send_descriptors(shm::connect_to(name), parcel->label, numbers);
 }
 
 }  // namespace towline::test

@@ -69,7 +69,7 @@ class Link {
   virtual void prepare(Batch& /*batch*/) {}
 
   /// The backlog has work. A tiny job may be started, and even ended, before this returns.
-  virtual void wake(WakeScope demand) = 0;
+  virtual void wake(WakeScope scope) = 0;
   /// A thread is about to wait for a tiny job, and may be kept for a moment to see to it.
   virtual void attend(const Event& /*ended*/) {}
   /// Another link has taken over: takes no more slices until it is woken.
@@ -128,7 +128,7 @@ class TargetEndpoint {
   /// May take a socket that joined the session.
   virtual void adopt(Descriptor& /*stream*/) {}
   /// `lent` is about to go to the peer. Sends ahead whatever its keys cannot hold.
-  virtual void announce(ExportedKeys& /*lent*/) {}
+  virtual void announce(ExportedKeys& /*exported*/) {}
 };
 
 /// The grants that one peer holds. Any thread may use it.
@@ -148,6 +148,7 @@ struct TargetEndpointSetup {
   std::shared_ptr<TargetLeases> loans;
   /// Ends the session.
   std::function<void(Status)> on_failure;
+  std::string peer;
 };
 
 /// One way to move bytes. Any thread may use it.

@@ -14,7 +14,7 @@ namespace towline {
 /// What one carrier (a stream, a queue pair, an endpoint) may be given next.
 struct SliceLimits {
   /// Takes only urgent slices, so that none ever waits behind bulk in its queue.
-  bool express = false;
+  bool urgent_only = false;
   /// Has bulk in flight, and so takes no urgent slice.
   bool carries_bulk = false;
   size_t max_pieces = 1024;
@@ -28,7 +28,7 @@ struct SliceLimits {
 /// Who should be woken for a new job.
 enum class WakeScope : uint8_t {
   kTiny,  ///< The only urgent job, and so small that starting it costs less than waking a thread.
-  kExpress,  ///< The only urgent job, and one slice: one express carrier is enough.
+  kUrgentCarrier,  ///< The only urgent job, and one slice: one express carrier is enough.
   kAll,
 };
 
@@ -66,7 +66,7 @@ class Backlog {
   /// `job` has a batch that is not empty.
   WakeScope add(const std::shared_ptr<Job>& job, bool urgent);
 
-  std::optional<Slice> take(const SliceLimits& appetite);
+  std::optional<Slice> take(const SliceLimits& limits);
 
   /// Its bytes are in the destination.
   void land(Slice slice);
@@ -93,9 +93,9 @@ class Backlog {
 
   Queue& queue_for(const Job& job);
   /// The one whose first job is the oldest that the carrier may take. Null if there is none.
-  static Queue* find(Queues& queues, const SliceLimits& appetite);
-  static Slice cut(Queue& queue, const SliceLimits& appetite);
-  void settle(std::unique_lock<std::mutex> lock, Job& job, const Status& failure = {});
+  static Queue* oldest_queue(Queues& queues, const SliceLimits& limits);
+  static Slice cut(Queue& queue, const SliceLimits& limits);
+  void end_if_done(std::unique_lock<std::mutex> lock, Job& job, const Status& failure = {});
 
   std::mutex mutex_;
   Queues urgent_;

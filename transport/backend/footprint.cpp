@@ -5,8 +5,8 @@
 namespace towline {
 
 void Footprint::Pattern::simplify() {
-  std::vector<Axis> kept;
-  for (const Axis& axis : axes) {
+  std::vector<PatternAxis> kept;
+  for (const PatternAxis& axis : axes) {
     if (kept.empty() && axis.stride <= piece.size) {
       piece.size += (axis.count - 1) * axis.stride;
     } else if (!kept.empty() && axis.stride % kept.back().stride == 0 &&
@@ -21,15 +21,15 @@ void Footprint::Pattern::simplify() {
 
 auto Footprint::Pattern::find(uint64_t offset, size_t depth, uint64_t stride) const -> Hit {
   if (depth == 0) return {offset < piece.size ? piece.size - offset : 0};
-  uint64_t reach = piece.size;
-  for (const Axis& inner : std::span(axes).first(depth - 1)) {
-    reach += (inner.count - 1) * inner.stride;
+  uint64_t inner_bytes = piece.size;
+  for (const PatternAxis& inner : std::span(axes).first(depth - 1)) {
+    inner_bytes += (inner.count - 1) * inner.stride;
   }
   // More than one step can reach the offset only where the tensor's rows interleave.
-  const Axis& axis = axes[depth - 1];
+  const PatternAxis& axis = axes[depth - 1];
   for (uint64_t steps = std::min(offset / axis.stride + 1, axis.count); steps > 0; --steps) {
     const uint64_t rest = offset - (steps - 1) * axis.stride;
-    if (rest >= reach) break;
+    if (rest >= inner_bytes) break;
     Hit hit = find(rest, depth - 1, stride);
     if (hit.room == 0) continue;
     if (stride != 0 && stride % axis.stride == 0) {
@@ -103,12 +103,12 @@ std::shared_ptr<const Footprint> Footprint::of(const Layout& layout, uint64_t si
 std::optional<std::vector<Region>> Footprint::pieces(uint64_t size, uint64_t most) const {
   std::vector<Region> listed;
   uint64_t end = 0;
-  for (const Extent& extent : extents_) {
+  for (const GappedExtent& extent : extents_) {
     listed.push_back({end, extent.region.start - end});
     end = extent.region.end();
     for (const Pattern& pattern : extent.patterns) {
       uint64_t count = 1;
-      for (const Axis& axis : pattern.axes) count *= axis.count;
+      for (const PatternAxis& axis : pattern.axes) count *= axis.count;
       if (count > most) return std::nullopt;
       most -= count;
       pattern.list(pattern.piece.start, pattern.axes.size(), listed);
@@ -120,7 +120,7 @@ std::optional<std::vector<Region>> Footprint::pieces(uint64_t size, uint64_t mos
 
 auto Footprint::find(uint64_t offset, uint64_t stride, size_t& hint) const -> Hit {
   const auto extent = std::ranges::upper_bound(
-      extents_, offset, {}, [](const Extent& each) { return each.region.end(); });
+      extents_, offset, {}, [](const GappedExtent& each) { return each.region.end(); });
   if (extent == extents_.end()) return {UINT64_MAX - offset};
   if (offset < extent->region.start) return {extent->region.start - offset};
   const std::vector<Pattern>& patterns = extent->patterns;

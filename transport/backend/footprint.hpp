@@ -46,16 +46,16 @@ class Footprint {
     uint64_t repeats = 1;
   };
 
-  struct Axis {
+  struct PatternAxis {
     uint64_t stride;
     uint64_t count;
 
-    auto operator<=>(const Axis&) const = default;
+    auto operator<=>(const PatternAxis&) const = default;
   };
 
   /// A piece that is repeated along some axes, smallest stride first.
   struct Pattern {
-    std::vector<Axis> axes;
+    std::vector<PatternAxis> axes;
     Region piece;
 
     auto operator<=>(const Pattern&) const = default;
@@ -67,7 +67,7 @@ class Footprint {
   };
 
   /// An extent that may have gaps; or with no patterns, a gap outside the extents.
-  struct Extent {
+  struct GappedExtent {
     Region region;
     std::vector<Pattern> patterns;
   };
@@ -77,7 +77,7 @@ class Footprint {
   Hit find(uint64_t offset, uint64_t stride, size_t& hint) const;
   bool holds(Region first, uint64_t count, uint64_t stride, size_t& hint) const;
 
-  std::vector<Extent> extents_;
+  std::vector<GappedExtent> extents_;
 };
 
 }  // namespace towline

@@ -87,6 +87,7 @@ struct Batch {
 class Job {
  public:
   virtual ~Job() = default;
+  uint64_t trace_id = 0;
 
   /// Both hold for as long as a slice is out.
   const Batch& batch() const { return *batch_; }
@@ -110,8 +111,8 @@ class Job {
   std::atomic<bool> found_no_nic_ = false;
 
   // The backlog's lock guards these.
-  uint64_t turn_ = 0;
-  uint64_t unlanded_ = 0;
+  uint64_t sequence_ = 0;
+  uint64_t bytes_left_ = 0;
   size_t slices_out_ = 0;
   Status failure_;
   bool urgent_ = false;
@@ -125,19 +126,19 @@ struct Slice {
   uint64_t bytes = 0;
   bool urgent = false;
   /// How many paths have given it up.
-  int setbacks = 0;
+  int retries = 0;
 };
 
 /// Walks bytes of a batch in steps that are contiguous in local memory and in the grant.
 /// The batch must outlive it.
 class SegmentCursor {
  public:
-  struct Step {
+  struct ContiguousSegment {
     std::span<std::byte> local;
     uint64_t remote;  ///< An offset into the grant.
   };
 
-  struct Offsets {
+  struct SegmentOffsets {
     uint64_t local;
     uint64_t remote;
     uint64_t size;
@@ -151,14 +152,14 @@ class SegmentCursor {
   bool done() const { return left_ == 0; }
 
   /// What is left of the plan's piece, which may cross spans.
-  Offsets offsets() const {
+  SegmentOffsets offsets() const {
     const Piece piece = cursor_.piece();
     const uint64_t size = std::min(piece.size, left_);
-    return batch_->reads() ? Offsets{piece.destination, piece.source, size}
-                           : Offsets{piece.source, piece.destination, size};
+    return batch_->reads() ? SegmentOffsets{piece.destination, piece.source, size}
+                           : SegmentOffsets{piece.source, piece.destination, size};
   }
 
-  Step step() {
+  ContiguousSegment step() {
     const auto [local, remote, size] = offsets();
     const std::span bytes = locator_.at(local);
     return {bytes.first(std::min(size, bytes.size())), remote};

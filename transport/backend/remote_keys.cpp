@@ -1,13 +1,12 @@
 #include <algorithm>
 
-#include <towline/common/codec.hpp>
 #include <towline/transport/backend/remote_keys.hpp>
 
 namespace towline {
 
-std::string RemoteKeys::serialize(const Memory& memory, const RegisteredMemory& registered,
-                                  const std::function<uint64_t(const Registration&)>& key_of) {
-  Encoder out;
+KeyWindows list_windows(const Memory& memory, const RegisteredMemory& registered,
+                        const std::function<uint64_t(const Registration&)>& key_of) {
+  KeyWindows windows;
   const std::span parts = registered.parts();
   for (const Span& span : memory.spans()) {
     for (uint64_t at = span.region().start; at < span.region().end();) {
@@ -16,26 +15,25 @@ std::string RemoteKeys::serialize(const Memory& memory, const RegisteredMemory& 
       const uint64_t next = part == parts.end() ? UINT64_MAX : part->region.start;
       const bool in_gap = at < next;
       const uint64_t end = std::min(in_gap ? next : part->region.end(), span.region().end());
-      out.put(Window{at, end - at, in_gap ? 0 : key_of(*part)});
+      windows.push_back({at, end - at, in_gap ? 0 : key_of(*part)});
       at = end;
     }
   }
-  return out.take();
+  return windows;
 }
 
-RemoteKeys::RemoteKeys(std::string_view serialized, uint64_t size) {
+RemoteKeys::RemoteKeys(std::vector<KeyWindow> windows, uint64_t size)
+    : windows_(std::move(windows)) {
   uint64_t end = 0;
-  for (Decoder in(serialized); !in.empty();) {
-    const auto window = in.get<Window>();
+  for (const KeyWindow& window : windows_) {
     if (end + window.size <= end) throw FormatError("the grant's keys are damaged");
     end += window.size;
-    windows_.push_back(window);
     ends_.push_back(end);
   }
   if (end < size) throw FormatError("the grant's keys do not cover its layout");
 }
 
-RemoteKeys::Placed RemoteKeys::around(uint64_t offset) const {
+PlacedWindow RemoteKeys::around(uint64_t offset) const {
   const size_t index = std::ranges::upper_bound(ends_, offset) - ends_.begin();
   return {ends_[index] - windows_[index].size, windows_[index]};
 }

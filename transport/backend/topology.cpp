@@ -74,15 +74,16 @@ size_t Topology::node_count() const {
   return hwloc_get_nbobjs_by_type(machine_.get(), HWLOC_OBJ_NUMANODE);
 }
 
-Distance Topology::distance(std::string_view nic, const Place& place) const {
+Distance Topology::distance(std::string_view nic, const MemoryPlace& place) const {
   hwloc_obj_t found = find_nic(machine_.get(), nic);
   if (found == nullptr) return Distance::kMachine;
   return std::visit([&](const auto& to) { return distance_to(machine_.get(), found, to); }, place);
 }
 
-Rails Topology::nearest(std::span<const std::string> nics, std::span<const Place> places) const {
+Rails Topology::nearest(std::span<const std::string> nics,
+                        std::span<const MemoryPlace> places) const {
   Rails chosen = places.empty() ? kAllRails : 0;
-  for (const Place& place : places) {
+  for (const MemoryPlace& place : places) {
     Distance least = Distance::kMachine;
     Rails at_least = 0;
     for (size_t rail = 0; rail < nics.size(); ++rail) {
@@ -96,9 +97,9 @@ Rails Topology::nearest(std::span<const std::string> nics, std::span<const Place
   return chosen;
 }
 
-std::vector<Topology::Place> Topology::locate(const Memory& memory) const {
+std::vector<Topology::MemoryPlace> Topology::locate(const Memory& memory) const {
   constexpr uint64_t kSamples = 4;
-  std::vector<Place> places;
+  std::vector<MemoryPlace> places;
   for (const Device* device : memory.devices()) places.emplace_back(PciDevice{device->bus_id()});
   if (!places.empty()) return places;
   const Bitmap nodes(hwloc_bitmap_alloc());

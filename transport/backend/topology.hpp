@@ -22,7 +22,7 @@ class Topology {
   struct PciDevice {
     std::string bus_id;
   };
-  using Place = std::variant<NumaNode, PciDevice>;
+  using MemoryPlace = std::variant<NumaNode, PciDevice>;
 
   /// The last thing that bytes must cross, nearest first.
   enum class Distance : uint8_t {
@@ -39,14 +39,14 @@ class Topology {
   size_t node_count() const;
 
   /// `nic` is an RDMA device or a network interface.
-  Distance distance(std::string_view nic, const Place& place) const;
+  Distance distance(std::string_view nic, const MemoryPlace& place) const;
 
   /// For each place, the `nics` that are nearest to it. All of them when there is no place.
-  Rails nearest(std::span<const std::string> nics, std::span<const Place> places) const;
+  Rails nearest(std::span<const std::string> nics, std::span<const MemoryPlace> places) const;
 
   /// The devices that hold the memory; or else the nodes that a sample of its pages are on. Pages
   /// never touched are on none.
-  std::vector<Place> locate(const Memory& memory) const;
+  std::vector<MemoryPlace> locate(const Memory& memory) const;
 
  private:
   std::shared_ptr<hwloc_topology> machine_;

@@ -295,7 +295,7 @@ TEST(Revoking, FencesAPeerThatKeepsItsLeaseThoughTheHeapHasRunOut) {
   const Agent owner(hasty);
   const Grant grant = owner.expose("w", shaped({100}, 1));
   RoguePeer rogue(owner);
-  const sockets::SliceHeader read{rogue.open("w"), sockets::Verb::kRead, 0, 0, {0, 8}};
+  const sockets::SliceHeader read{rogue.open("w"), sockets::SliceOpcode::kRead, 0, 0, {0, 8}};
   ASSERT_EQ(rogue.slice(read, "", 8).size(), 8);
   const Trial trial =
       run_failing(0, FailingHeap::kAll, nullptr, [&](auto& /*transfer*/) { grant.revoke(); });

@@ -1,3 +1,4 @@
+#include <towline/common/log.hpp>
 #include <towline/transport/backend/backlog.hpp>
 
 #include "support/expect.hpp"
@@ -28,7 +29,7 @@ class Backlogs : public ::testing::Test {
   }
 
   /// With no job when there is none.
-  Slice take(const SliceLimits& appetite = {}) { return backlog_.take(appetite).value_or(Slice{}); }
+  Slice take(const SliceLimits& limits = {}) { return backlog_.take(limits).value_or(Slice{}); }
 
   const Status cut_{Code::kConnection, "cut"};
   Backlog backlog_;
@@ -57,11 +58,11 @@ TEST_F(Backlogs, SlicesStayLargeWhileAnotherJobWaits) {
 
 TEST_F(Backlogs, UrgentSlicesPassBulkAndNeverQueueBehindIt) {
   const auto bulk = add(100, false);
-  EXPECT_EQ(take({.express = true}).job, nullptr);
+  EXPECT_EQ(take({.urgent_only = true}).job, nullptr);
   EXPECT_EQ(take().job, bulk);
   const auto urgent = add(2, true);
   EXPECT_EQ(take({.carries_bulk = true}).job, nullptr);
-  EXPECT_EQ(take({.express = true}).job, urgent);
+  EXPECT_EQ(take({.urgent_only = true}).job, urgent);
   EXPECT_EQ(take().job, urgent);
   EXPECT_EQ(take({.carries_bulk = true}).job, bulk);
 }
@@ -116,6 +117,20 @@ TEST_F(Backlogs, AJobStaysOnItsNearRailsWhileOneIsAlive) {
   EXPECT_EQ(take({.rail = 0b010, .alive = 0b111}).job, right);
   EXPECT_EQ(take({.rail = 0b100, .alive = 0b111}).job, nullptr);
   EXPECT_EQ(take({.rail = 0b100, .alive = 0b110}).job, left);
+}
+
+TEST_F(Backlogs, TheDebugLogFollowsEachSlice) {
+  add(2, false)->trace_id = 7;
+  ::testing::internal::CaptureStderr();
+  set_debug_log(true);
+  backlog_.put_back(take(), cut_);
+  backlog_.land(take());
+  backlog_.drop(take(), cut_);
+  set_debug_log(false);
+  const std::string log = ::testing::internal::GetCapturedStderr();
+  for (const char* event : {"was taken", "was put back: cut", "landed", "was dropped: cut"}) {
+    EXPECT_THAT(log, ::testing::HasSubstr(text("transfer 7: a slice of 1048576 bytes ", event)));
+  }
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace {
 using enum Topology::Distance;
 using Node = Topology::NumaNode;
 using Pci = Topology::PciDevice;
-using Places = std::vector<Topology::Place>;
+using Places = std::vector<Topology::MemoryPlace>;
 
 TEST(Topologies, ANicIsNearTheNodeAndTheGpuOfItsOwnSocket) {
   const Topology machine(TOWLINE_TOPOLOGIES "/proliant-sl390s.xml");

@@ -89,7 +89,7 @@ TEST(Shm, AGrantMayMixSharedAndOrdinaryMemoryInMoreFilesThanCanBeSent) {
   const Peer peer = Agent(options_for("shm")).connect(owner.address());
   peer.read("w", local).wait();
   EXPECT_TRUE(holds(local, 1));
-  EXPECT_EQ(std::ranges::count(shared_mappings(), "r--s"), shm::Parcel::kMaxDescriptors);
+  EXPECT_EQ(std::ranges::count(shared_mappings(), "r--s"), shm::DescriptorMessage::kMaxDescriptors);
 }
 
 TEST(Shm, SharedMemoryIsNotMappedUnlessAllOfItIsGranted) {
@@ -134,19 +134,19 @@ TEST(Shm, AFetchThatWasAbandonedBringsNothingThoughTheOwnerHasYetToHear) {
   // The owner's lifeline stays open, as if it had looked at that just before it froze.
   auto [near, far] = shm::socket_pair(SOCK_SEQPACKET);
   auto guard = std::make_unique<shm::GuardPage>();
-  shm::PeerProcess at_owner(::getpid(), std::move(near), guard->address());
-  if (!at_owner.is_readable()) GTEST_SKIP() << "ptrace is denied";
+  shm::PeerProcess at_target(::getpid(), std::move(near), guard->address());
+  if (!at_target.is_readable()) GTEST_SKIP() << "ptrace is denied";
   const TensorSet source = shaped({100'000}, 1);
   const TensorSet destination = shaped({100'000});
   const iovec into{destination.bytes("t0").data(), 100'000};
   const Region from = source.memory().spans()[0].region();
-  EXPECT_EQ(at_owner.fetch({&into, 1}, {&from, 1}), shm::PeerProcess::Outcome::kCopied);
+  EXPECT_EQ(at_target.fetch({&into, 1}, {&from, 1}), shm::PeerProcess::Outcome::kCopied);
 
   shm::PeerProcess(::getpid(), {}, shm::PeerProcess::sample_address(), std::move(guard))
       .abandon_fetches();
   const shm::GuardPage of_a_later_connection;
   fill(source, 2);
-  EXPECT_NE(at_owner.fetch({&into, 1}, {&from, 1}), shm::PeerProcess::Outcome::kCopied);
+  EXPECT_NE(at_target.fetch({&into, 1}, {&from, 1}), shm::PeerProcess::Outcome::kCopied);
   EXPECT_TRUE(holds(destination, 1));
 }
 

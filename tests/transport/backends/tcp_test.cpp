@@ -1,5 +1,6 @@
 // What the tcp backend adds: the owner itself refuses requests outside a live grant.
 
+#include <towline/common/log.hpp>
 #include <towline/transport/backends/socket/splice_pipe.hpp>
 
 #include "support/rogue_peer.hpp"
@@ -7,12 +8,12 @@
 namespace towline::test {
 namespace {
 
-using enum sockets::Verb;
+using enum sockets::SliceOpcode;
 
 class TcpOwner : public ::testing::Test {
  protected:
   void expect_refused(const sockets::SliceHeader& header, const std::string& reason) {
-    EXPECT_EQ(rogue_.slice(header, std::string(header.verb == kWrite ? 8 : 0, 'x'), 1), "");
+    EXPECT_EQ(rogue_.slice(header, std::string(header.opcode == kWrite ? 8 : 0, 'x'), 1), "");
     EXPECT_THAT(rogue_.hear(), ::testing::HasSubstr(reason));
     EXPECT_TRUE(holds(memory_, 1));
   }
@@ -26,6 +27,17 @@ class TcpOwner : public ::testing::Test {
 TEST_F(TcpOwner, ServesAGoodSlice) {
   const std::string answer = rogue_.slice({rogue_.open("w"), kRead, 0, 0, {92, 8}}, "", 8);
   EXPECT_TRUE(std::ranges::equal(std::as_bytes(std::span(answer)), memory_.bytes("t0").last(8)));
+}
+
+TEST_F(TcpOwner, LogsEachSliceThatItServes) {
+  const GrantId id = rogue_.open("w");
+  ::testing::internal::CaptureStderr();
+  set_debug_log(true);
+  rogue_.slice({id, kRead, 0, 0, {92, 8}}, "", 8);
+  set_debug_log(false);
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(),
+              ::testing::ContainsRegex(
+                  text("peer .*: reads 8 bytes of grant ", static_cast<uint64_t>(id))));
 }
 
 TEST_F(TcpOwner, RefusesAGrantThatWasNotOpened) {
@@ -58,13 +70,13 @@ TEST_F(TcpOwner, RefusesAChecksumOfBytesPastTheEnd) {
   EXPECT_THAT(rogue_.hear(), ::testing::HasSubstr("outside the grant"));
 }
 
-TEST_F(TcpOwner, VouchesOnlyForAGrantThatIsStillLent) {
+TEST_F(TcpOwner, ConfirmsOnlyALeaseThatIsStillHeld) {
   const GrantId id = rogue_.open("w");
-  EXPECT_EQ(rogue_.slice({id, kVouch, 0, 0, {}}, "", 1), "\1");
+  EXPECT_EQ(rogue_.slice({id, kConfirmLease, 0, 0, {}}, "", 1), "\1");
   rogue_.say(MessageKind::kRelease, "");
   rogue_.say(MessageKind::kNotice, "");
   rogue_.hear();
-  expect_refused({id, kVouch, 0, 0, {}}, "does not hold");
+  expect_refused({id, kConfirmLease, 0, 0, {}}, "does not hold");
 }
 
 TEST_F(TcpOwner, FencesAPeerThatIgnoresARecall) {
@@ -75,7 +87,8 @@ TEST_F(TcpOwner, FencesAPeerThatIgnoresARecall) {
 
 TEST_F(TcpOwner, AFenceDropsTheSplicedPagesThatAreQueuedThoughAChildSharesTheSocket) {
   const Grant large = owner_.expose("large", shaped({32 * kMiB}, 2));
-  ASSERT_EQ(rogue_.slice({rogue_.open("large"), kBorrow, 0, 0, {0, 32 * kMiB}}, "", 1).size(), 1);
+  ASSERT_EQ(rogue_.slice({rogue_.open("large"), kSplicedRead, 0, 0, {0, 32 * kMiB}}, "", 1).size(),
+            1);
   constexpr int kFirstCopy = 256;
   std::array<Descriptor, kFirstCopy> as_after_a_fork;
   for (int number = 0; number < kFirstCopy; ++number) {

@@ -4,7 +4,6 @@
 
 #include <filesystem>
 
-#include <towline/common/codec.hpp>
 #include <towline/transport/backend/remote_keys.hpp>
 #include <towline/transport/backends/verbs/backoff.hpp>
 #include <towline/transport/backends/verbs/gid.hpp>
@@ -45,11 +44,11 @@ TEST(GidChoice, RailsEndOnTheirOwnSubnetAndSpreadOverEquals) {
   using enum Gid::Type;
   const std::vector own{gid(0, kInfiniBand, "fe80::1"), gid(1, kRoceV2, "::ffff:10.0.0.2"),
                         gid(1, kRoceV2, "::ffff:10.0.1.2"), gid(1, kRoceV2, "::ffff:10.0.1.3")};
-  EXPECT_EQ(choose_partner(own, gid(1, kRoceV2, "::ffff:10.0.0.9"), 5), 1);
-  EXPECT_EQ(choose_partner(own, gid(1, kRoceV2, "::ffff:10.0.1.9"), 0), 2);
-  EXPECT_EQ(choose_partner(own, gid(1, kRoceV2, "::ffff:10.0.1.9"), 1), 3);
-  EXPECT_EQ(choose_partner(own, gid(1, kRoceV2, "::ffff:10.9.9.9"), 3), 1);
-  EXPECT_EQ(choose_partner(own, gid(0, kInfiniBand, "fe80::7"), 2), 0);
+  EXPECT_EQ(choose_target_port(own, gid(1, kRoceV2, "::ffff:10.0.0.9"), 5), 1);
+  EXPECT_EQ(choose_target_port(own, gid(1, kRoceV2, "::ffff:10.0.1.9"), 0), 2);
+  EXPECT_EQ(choose_target_port(own, gid(1, kRoceV2, "::ffff:10.0.1.9"), 1), 3);
+  EXPECT_EQ(choose_target_port(own, gid(1, kRoceV2, "::ffff:10.9.9.9"), 3), 1);
+  EXPECT_EQ(choose_target_port(own, gid(0, kInfiniBand, "fe80::7"), 2), 0);
 }
 
 TEST(RailBackoff, OnlyARailThatKeepsDyingYoungIsKeptOut) {
@@ -109,7 +108,7 @@ TEST_F(VerbsOnly, SmallTensorsShareAFewRegistrations) {
   EXPECT_EQ(reader.stats().registrations, 1) << "the bounce ring";
 }
 
-TEST_F(VerbsOnly, NeighboursWithOtherDataBetweenThemHaveKeysOfTheirOwn) {
+TEST_F(VerbsOnly, TensorsWithOtherDataBetweenThemHaveKeysOfTheirOwn) {
   const std::vector<int64_t> sizes(20, 1000);
   const TensorSet apart = scattered(sizes);
   const auto heap = Allocation::create(sizes.size() * 2048);
@@ -156,10 +155,10 @@ class KeyKeeper {
   Status write(uint64_t size) {
     const std::optional<RemoteKeys>& keys = std::any_cast<const PortKeys&>(lease_->keys)[0];
     if (!keys) throw NotFoundError("the lease has no keys for the first port");
-    RemoteKeys::Window window = keys->windows()[0];
+    KeyWindow window = keys->windows()[0];
     window.size = size;
     const auto forged = std::make_shared<Lease>();
-    forged->keys = PortKeys{RemoteKeys(Encoder().put(window).take(), size)};
+    forged->keys = PortKeys{RemoteKeys({window}, size)};
     const auto batch = std::make_shared<Batch>(Direction::kWrite, GrantId{},
                                                Memory(Allocation::create(size)), Plan());
     batch->plan.add({0, 0, size});

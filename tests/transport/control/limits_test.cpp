@@ -138,7 +138,7 @@ TEST_F(Limits, APeerThatDoesNotReadItsDataStallsNoOne) {
     RoguePeer& rogue = rogues.emplace_back(owner_);
     const GrantId grant = rogue.open("w");
     for (int asked = 0; asked < 64; ++asked) {
-      rogue.slice({grant, sockets::Verb::kRead, 0, 0, {0, kMiB}}, "", 0);
+      rogue.slice({grant, sockets::SliceOpcode::kRead, 0, 0, {0, kMiB}}, "", 0);
     }
   }
   expect_others_are_served();

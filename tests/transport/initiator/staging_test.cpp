@@ -252,7 +252,7 @@ TEST_F(StageRequests, TheOwnerRefusesWhatTheGrantDoesNotAllow) {
     EXPECT_THAT(answer(kRead, run), HasSubstr("outside"));
   }
   EXPECT_THAT(answer(kRead, {0, 0, 8, uint64_t{1} << 61U, 0, 0}), HasSubstr("at most"));
-  EXPECT_EQ(rogue.slice({id, sockets::Verb::kRead, 0, 0, {0, 8}}, "", 8), "");
+  EXPECT_EQ(rogue.slice({id, sockets::SliceOpcode::kRead, 0, 0, {0, 8}}, "", 8), "");
   EXPECT_TRUE(holds(memory, 1));
 }
 
@@ -269,7 +269,8 @@ TEST_F(StageRequests, ARingShowsNothingOfItsLastUser) {
   RoguePeer rogue(owner);
   rogue.say(MessageKind::kRing, Encoder().put_string("tcp").put(rogue.open("w")).take());
   const auto ring = Decoder(rogue.hear()).get<GrantId>();
-  EXPECT_EQ(rogue.slice({ring, sockets::Verb::kRead, 0, 0, {0, 1}}, "", 1), std::string(1, '\0'));
+  EXPECT_EQ(rogue.slice({ring, sockets::SliceOpcode::kRead, 0, 0, {0, 1}}, "", 1),
+            std::string(1, '\0'));
 }
 
 /// On the guest's NICs, which take a simulated device's open memory as they would peer memory.

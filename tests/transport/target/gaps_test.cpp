@@ -180,13 +180,14 @@ class GapsAtTheOwner : public SimulatedTest {
 TEST_F(GapsAtTheOwner, AreRefusedToAStreamAndToAChecksum) {
   const TensorSet matrix = on_host(shaped({4, 50}, 1));
   const Grant grant = owner_.expose("w", columns_of(matrix, 20), true);
-  for (const sockets::Verb verb : {sockets::Verb::kRead, sockets::Verb::kWrite}) {
+  for (const sockets::SliceOpcode verb :
+       {sockets::SliceOpcode::kRead, sockets::SliceOpcode::kWrite}) {
     RoguePeer rogue(owner_);
     const GrantId id = rogue.open("w");
-    EXPECT_EQ(rogue.slice({id, sockets::Verb::kRead, 0, 0, {50, 20}}, "", 20).size(), 20);
+    EXPECT_EQ(rogue.slice({id, sockets::SliceOpcode::kRead, 0, 0, {50, 20}}, "", 20).size(), 20);
     rogue.say(MessageKind::kAudit, Encoder().put(id).put(uint64_t{0}).put(Region{70, 1}).take());
     EXPECT_THAT(rogue.hear(), ::testing::HasSubstr("outside the grant"));
-    const std::string data(verb == sockets::Verb::kWrite ? 21 : 0, 'x');
+    const std::string data(verb == sockets::SliceOpcode::kWrite ? 21 : 0, 'x');
     EXPECT_EQ(rogue.slice({id, verb, 0, 0, {50, 21}}, data, 1), "");
     EXPECT_THAT(rogue.hear(), ::testing::HasSubstr("outside the grant"));
   }
@@ -198,8 +199,8 @@ TEST_F(GapsAtTheOwner, IncludeTheHeadTheTailAndALargeHole) {
   for (const uint64_t offset : {4, 15, 270, 281, 999}) {
     RoguePeer rogue(owner_);
     const GrantId id = rogue.open("w");
-    EXPECT_EQ(rogue.slice({id, sockets::Verb::kRead, 0, 0, {271, 10}}, "", 10).size(), 10);
-    EXPECT_EQ(rogue.slice({id, sockets::Verb::kRead, 0, 0, {offset, 1}}, "", 1), "");
+    EXPECT_EQ(rogue.slice({id, sockets::SliceOpcode::kRead, 0, 0, {271, 10}}, "", 10).size(), 10);
+    EXPECT_EQ(rogue.slice({id, sockets::SliceOpcode::kRead, 0, 0, {offset, 1}}, "", 1), "");
     EXPECT_THAT(rogue.hear(), ::testing::HasSubstr("outside the grant"));
   }
 }

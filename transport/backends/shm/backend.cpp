@@ -6,7 +6,8 @@
 #include <towline/transport/backends/shm/grant_view.hpp>
 #include <towline/transport/backends/shm/peer_process.hpp>
 #include <towline/transport/backends/shm/wire.hpp>
-#include <towline/transport/backends/socket/ends.hpp>
+#include <towline/transport/backends/socket/stream_link.hpp>
+#include <towline/transport/backends/socket/stream_target_endpoint.hpp>
 
 namespace towline::shm {
 namespace {
@@ -15,14 +16,13 @@ using sockets::Lanes;
 
 class ShmLink final : public sockets::StreamLink {
  public:
-  ShmLink(Lanes& lanes, std::vector<Descriptor> sockets, std::shared_ptr<PeerProcess> owner,
-          const LinkSetup& setup, Duration patience)
-      : StreamLink(lanes, std::move(sockets), {setup.backlog, owner, patience, setup.on_failure}),
-        owner_(std::move(owner)) {}
+  ShmLink(Lanes& lanes, std::vector<Descriptor> sockets, std::shared_ptr<PeerProcess> target,
+          const LinkSetup& setup)
+      : StreamLink(lanes, std::move(sockets), setup, target), target_(std::move(target)) {}
 
   std::string describe() const override {
-    const bool reads = owner_->is_readable();
-    const bool writes = owner_->is_fetched_from();
+    const bool reads = target_->is_readable();
+    const bool writes = target_->target_can_fetch();
     if (reads && writes) return text(StreamLink::describe(), ", direct copies");
     return text(StreamLink::describe(), ", ", reads ? "" : "reads of memory that is not shared",
                 reads || writes ? "" : " and ", writes ? "" : "writes",
@@ -30,7 +30,7 @@ class ShmLink final : public sockets::StreamLink {
   }
 
   std::any import_keys(std::string_view keys, uint64_t size) override {
-    return GrantView(keys, size, owner_->lifeline());
+    return GrantView(decode<ShmKeys>(keys), size, target_->fence_socket());
   }
 
   std::shared_ptr<Allocation> map(const std::any& keys) override {
@@ -38,7 +38,7 @@ class ShmLink final : public sockets::StreamLink {
   }
 
  private:
-  std::shared_ptr<PeerProcess> owner_;
+  std::shared_ptr<PeerProcess> target_;
 };
 
 class ShmTargetEndpoint final : public sockets::StreamTargetEndpoint {
@@ -51,47 +51,46 @@ class ShmTargetEndpoint final : public sockets::StreamTargetEndpoint {
 
   std::string answer() const override {
     const uint64_t fetches = initiator_->is_readable() ? 1 : 0;
-    return Encoder().put(Answer{label_, fetches, PeerProcess::sample_address()}).take();
+    return encode(ShmAnswer{label_, fetches, PeerProcess::sample_address()});
   }
 
-  void announce(ExportedKeys& lent) override {
-    send_files(initiator_->lifeline(), ++parcels_, lent);
+  void announce(ExportedKeys& exported) override {
+    send_files(initiator_->fence_socket(), ++last_label_, exported);
   }
 
  private:
   std::shared_ptr<PeerProcess> initiator_;
   uint64_t label_;
-  uint64_t parcels_ = 0;
+  uint64_t last_label_ = 0;
 };
 
 class ShmBackend final : public Backend {
  public:
   explicit ShmBackend(const AgentOptions& options)
-      : patience_(options.peer_timeout), lanes_("towline-shm", options, Lanes::Sends::kCopied) {}
+      : lanes_("towline-shm", options, Lanes::SendMode::kCopied) {}
 
   std::shared_ptr<Link> connect(const LinkSetup& setup) override {
     auto guard = std::make_unique<GuardPage>();
-    const Offer offer{random_value<SocketName>(), lanes_.streams(), guard->address()};
+    const ShmOffer offer{random_value<SocketName>(), lanes_.streams(), guard->address()};
     const Descriptor listener = listen_at(offer.name);
-    const auto answer = Decoder(setup.exchange(Encoder().put(offer).take())).get<Answer>();
+    const auto answer = decode<ShmAnswer>(setup.exchange(encode(offer)));
     while (const Descriptor caller = accept_from(listener)) {
-      std::optional<Parcel> parcel = receive_parcel(caller);
-      if (!parcel || parcel->label != answer.label) continue;
-      std::vector<Descriptor>& sockets = parcel->descriptors;
+      std::optional<DescriptorMessage> message = receive_descriptors(caller);
+      if (!message || message->label != answer.label) continue;
+      std::vector<Descriptor>& sockets = message->descriptors;
       if (sockets.size() != offer.streams + 1)
         throw_errno(EMFILE, "cannot take the peer's sockets");
-      auto owner = std::make_shared<PeerProcess>(process_behind(caller), std::move(sockets.front()),
-                                                 answer.sample, std::move(guard));
+      auto target = std::make_shared<PeerProcess>(
+          process_behind(caller), std::move(sockets.front()), answer.sample, std::move(guard));
       sockets.erase(sockets.begin());
-      if (answer.fetches == 0) owner->stop_fetches();
-      return std::make_shared<ShmLink>(lanes_, std::move(sockets), std::move(owner), setup,
-                                       patience_);
+      if (answer.fetches == 0) target->stop_fetches();
+      return std::make_shared<ShmLink>(lanes_, std::move(sockets), std::move(target), setup);
     }
     throw ConnectionError("the peer's local socket did not arrive");
   }
 
   std::unique_ptr<TargetEndpoint> accept(const TargetEndpointSetup& setup) override {
-    const auto offer = Decoder(setup.offer).get<Offer>();
+    const auto offer = decode<ShmOffer>(setup.offer);
     if (offer.streams > AgentOptions::kMaxStreams + 1) throw FormatError("too many streams");
     const Descriptor handover = connect_to(offer.name);
     std::vector<Descriptor> ours;
@@ -103,7 +102,7 @@ class ShmBackend final : public Backend {
       numbers.push_back(theirs.emplace_back(std::move(far)).get());
     }
     const auto label = random_value<uint64_t>();
-    if (!send_parcel(handover, label, numbers)) throw_errno(errno, "cannot pass sockets");
+    if (!send_descriptors(handover, label, numbers)) throw_errno(errno, "cannot pass sockets");
     const auto initiator = std::make_shared<PeerProcess>(process_behind(handover),
                                                          std::move(ours.front()), offer.sample);
     ours.erase(ours.begin());
@@ -119,7 +118,6 @@ class ShmBackend final : public Backend {
   void stop() override { lanes_.stop(); }
 
  private:
-  Duration patience_;
   Lanes lanes_;
 };
 

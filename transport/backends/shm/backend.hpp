@@ -10,6 +10,6 @@ namespace towline::shm {
 std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& counters);
 
 /// Whether ptrace is allowed, as a child process finds.
-Findings examine(const AgentOptions& options);
+Findings check_host(const AgentOptions& options);
 
 }  // namespace towline::shm

@@ -46,55 +46,49 @@ std::shared_ptr<const Descriptor> keep_if_spare(Descriptor file) {
 
 ExportedKeys export_grant(const GrantedMemory& granted) {
   const std::set<const Allocation*> whole = granted.whole_allocations();
-  Encoder windows;
-  Encoder files;
+  ShmKeys keys;
   std::vector<int> numbers;
   for (const Span& span : granted.memory.spans()) {
     uint64_t key = 0;
     if (const Descriptor& file = span.owner->file(); file && whole.contains(span.owner.get())) {
       const size_t index = std::ranges::find(numbers, file.get()) - numbers.begin();
-      if (index == numbers.size() && index < Parcel::kMaxDescriptors) {
+      if (index == numbers.size() && index < DescriptorMessage::kMaxDescriptors) {
         numbers.push_back(file.get());
-        files.put(span.owner->region());
+        keys.files.value.push_back(span.owner->region());
       }
       if (index < numbers.size()) key = index + 1;
     }
-    windows.put(RemoteKeys::Window{span.region().start, span.size, key});
+    keys.windows.value.push_back({span.region().start, span.size, key});
   }
-  return {Encoder().put_string(windows.take()).put_string(files.take()).take(), std::move(numbers)};
+  return {encode(keys), std::move(numbers)};
 }
 
-void send_files(const Descriptor& socket, uint64_t label, ExportedKeys& lent) {
-  if (send_parcel(socket, label, std::any_cast<const std::vector<int>&>(lent.hold))) {
-    lent.keys += Encoder().put(label).take();
+void send_files(const Descriptor& socket, uint64_t label, ExportedKeys& exported) {
+  if (send_descriptors(socket, label, std::any_cast<const std::vector<int>&>(exported.hold))) {
+    exported.keys += encode(label);
   }
 }
 
-GrantView::GrantView(std::string_view keys, uint64_t size, const Descriptor& socket)
-    : GrantView(Decoder(keys), size, socket) {}
-
-GrantView::GrantView(Decoder keys, uint64_t size, const Descriptor& socket)
-    : windows_(keys.get_string(), size) {
-  for (Decoder files(keys.get_string()); !files.empty();) {
-    files_.push_back({files.get<Region>(), nullptr});
-  }
-  for (const RemoteKeys::Window& window : windows_.windows()) {
+GrantView::GrantView(ShmKeys keys, uint64_t size, const Descriptor& socket)
+    : windows_(std::move(keys.windows.value), size) {
+  for (const Region& file : keys.files.value) files_.push_back({file, nullptr});
+  for (const KeyWindow& window : windows_.windows()) {
     if (window.key == 0) continue;
-    const Region file = window.key <= files_.size() ? files_[window.key - 1].at_owner : Region{};
+    const Region file = window.key <= files_.size() ? files_[window.key - 1].at_target : Region{};
     if (window.size > file.size || window.address - file.start > file.size - window.size) {
       throw FormatError("the grant's keys point outside its files");
     }
   }
-  if (keys.empty()) return;
-  const auto label = keys.get<uint64_t>();
-  std::optional<Parcel> parcel = receive_parcel(socket);
-  while (parcel && parcel->label != label) parcel = receive_parcel(socket);
-  for (size_t i = 0; parcel && i < std::min(files_.size(), parcel->descriptors.size()); ++i) {
-    files_[i].mapping = map_file(parcel->descriptors[i], files_[i].at_owner.size);
+  if (!keys.label) return;
+  std::optional<DescriptorMessage> message = receive_descriptors(socket);
+  while (message && message->label != *keys.label) message = receive_descriptors(socket);
+  if (!message) return;
+  for (size_t i = 0; i < std::min(files_.size(), message->descriptors.size()); ++i) {
+    files_[i].mapping = map_file(message->descriptors[i], files_[i].at_target.size);
   }
-  if (parcel && windows_.windows().size() == 1 && files_.size() == 1 && files_[0].mapping &&
-      files_[0].at_owner.size == size) {
-    sole_file_ = keep_if_spare(std::move(parcel->descriptors[0]));
+  if (windows_.windows().size() == 1 && files_.size() == 1 && files_[0].mapping &&
+      files_[0].at_target.size == size) {
+    sole_file_ = keep_if_spare(std::move(message->descriptors[0]));
   }
 }
 
@@ -102,7 +96,7 @@ std::shared_ptr<Allocation> GrantView::map_privately() const {
   if (!sole_file_) {
     throw ResourceError("it is not one piece of shared memory, or too many files are open here");
   }
-  const uint64_t size = files_[0].at_owner.size;
+  const uint64_t size = files_[0].at_target.size;
   void* base = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
                       sole_file_->get(), 0);
   if (base == MAP_FAILED) throw_errno(errno, text("cannot map ", format_bytes(size)));
@@ -110,12 +104,12 @@ std::shared_ptr<Allocation> GrantView::map_privately() const {
       base, size, std::shared_ptr<void>(base, [size](void* start) { ::munmap(start, size); }));
 }
 
-GrantView::Place GrantView::at(uint64_t offset) const {
-  const RemoteKeys::Window window = windows_.at(offset);
-  const File* file = window.key == 0 ? nullptr : &files_[window.key - 1];
+GrantView::SourceRange GrantView::at(uint64_t offset) const {
+  const KeyWindow window = windows_.at(offset);
+  const SharedFile* file = window.key == 0 ? nullptr : &files_[window.key - 1];
   const bool mapped = file != nullptr && file->mapping;
   return {{window.address, window.size},
-          mapped ? file->mapping.get() + (window.address - file->at_owner.start) : nullptr};
+          mapped ? file->mapping.get() + (window.address - file->at_target.start) : nullptr};
 }
 
 }  // namespace towline::shm

@@ -1,7 +1,12 @@
 #pragma once
 
+#include <sys/mman.h>
+
 #include <atomic>
-#include <cstdint>
+#include <cerrno>
+
+#include <towline/common/error.hpp>
+#include <towline/storage/memory/allocation.hpp>
 
 namespace towline::shm {
 
@@ -10,18 +15,26 @@ namespace towline::shm {
 /// fetch can start, however long ago the owner decided on it. Any thread may use it.
 class GuardPage {
  public:
-  GuardPage();
+  GuardPage() : page_(::mmap(nullptr, page_size(), PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
+    if (page_ == MAP_FAILED) throw_errno(errno, "cannot map a page");
+  }
   GuardPage(const GuardPage&) = delete;
   GuardPage& operator=(const GuardPage&) = delete;
-  ~GuardPage();
+  ~GuardPage() {
+    // x
+    if (!is_protected_) ::munmap(page_, page_size());
+  }
 
   uint64_t address() const { return reinterpret_cast<uintptr_t>(page_); }
   /// Makes the address unreadable for as long as the process lasts. It takes no memory.
-  void shut();
+  void protect() {
+    is_protected_ = true;
+    ::mprotect(page_, page_size(), PROT_NONE);
+  }
 
  private:
   void* page_;
-  std::atomic<bool> is_shut_ = false;
+  std::atomic<bool> is_protected_ = false;
 };
 
 }  // namespace towline::shm

@@ -28,17 +28,18 @@ Descriptor at_name(SocketName name, Call call) {
 }
 
 /// A message of one label, with room for descriptors.
-struct Envelope {
-  explicit Envelope(uint64_t& label) : body{&label, sizeof label} {
-    message.msg_iov = &body;
-    message.msg_iovlen = 1;
-    message.msg_control = control.data();
-    message.msg_controllen = control.size();
+struct ScmRightsBuffer {
+  explicit ScmRightsBuffer(uint64_t& label) : body{&label, sizeof label} {
+    header.msg_iov = &body;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
   }
 
   iovec body;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(Parcel::kMaxDescriptors * sizeof(int))> control{};
-  msghdr message{};
+  alignas(cmsghdr)
+      std::array<char, CMSG_SPACE(DescriptorMessage::kMaxDescriptors * sizeof(int))> control{};
+  msghdr header{};
 };
 
 }  // namespace
@@ -74,30 +75,30 @@ pid_t process_behind(const Descriptor& socket) {
   return credentials.pid;
 }
 
-bool send_parcel(const Descriptor& socket, uint64_t label, std::span<const int> descriptors) {
-  if (descriptors.empty() || descriptors.size() > Parcel::kMaxDescriptors) return false;
-  Envelope envelope(label);
-  envelope.message.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
+bool send_descriptors(const Descriptor& socket, uint64_t label, std::span<const int> descriptors) {
+  if (descriptors.empty() || descriptors.size() > DescriptorMessage::kMaxDescriptors) return false;
+  ScmRightsBuffer buffer(label);
+  buffer.header.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
   const cmsghdr header{CMSG_LEN(descriptors.size_bytes()), SOL_SOCKET, SCM_RIGHTS};
-  std::memcpy(envelope.control.data(), &header, sizeof header);
-  std::memcpy(envelope.control.data() + CMSG_LEN(0), descriptors.data(), descriptors.size_bytes());
-  return ::sendmsg(socket.get(), &envelope.message, MSG_NOSIGNAL | MSG_DONTWAIT) > 0;
+  std::memcpy(buffer.control.data(), &header, sizeof header);
+  std::memcpy(buffer.control.data() + CMSG_LEN(0), descriptors.data(), descriptors.size_bytes());
+  return ::sendmsg(socket.get(), &buffer.header, MSG_NOSIGNAL | MSG_DONTWAIT) > 0;
 }
 
-std::optional<Parcel> receive_parcel(const Descriptor& socket) {
-  Parcel parcel;
-  Envelope envelope(parcel.label);
-  if (::recvmsg(socket.get(), &envelope.message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT) <= 0) {
+std::optional<DescriptorMessage> receive_descriptors(const Descriptor& socket) {
+  DescriptorMessage message;
+  ScmRightsBuffer buffer(message.label);
+  if (::recvmsg(socket.get(), &buffer.header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT) <= 0) {
     return std::nullopt;
   }
-  const cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
-  if (header == nullptr || header->cmsg_type != SCM_RIGHTS) return parcel;
+  const cmsghdr* header = CMSG_FIRSTHDR(&buffer.header);
+  if (header == nullptr || header->cmsg_type != SCM_RIGHTS) return message;
   for (size_t at = CMSG_LEN(0); at + sizeof(int) <= header->cmsg_len; at += sizeof(int)) {
     int number = 0;
-    std::memcpy(&number, envelope.control.data() + at, sizeof number);
-    parcel.descriptors.emplace_back(number);
+    std::memcpy(&number, buffer.control.data() + at, sizeof number);
+    message.descriptors.emplace_back(number);
   }
-  return parcel;
+  return message;
 }
 
 }  // namespace towline::shm

@@ -28,7 +28,7 @@ std::pair<Descriptor, Descriptor> socket_pair(int type);
 pid_t process_behind(const Descriptor& socket);
 
 /// Descriptors, under a number that the receiver can tell them by.
-struct Parcel {
+struct DescriptorMessage {
   static constexpr size_t kMaxDescriptors = 128;
 
   uint64_t label = 0;
@@ -36,8 +36,8 @@ struct Parcel {
 };
 
 /// False when the socket is full or closed.
-bool send_parcel(const Descriptor& socket, uint64_t label, std::span<const int> descriptors);
+bool send_descriptors(const Descriptor& socket, uint64_t label, std::span<const int> descriptors);
 /// Descriptors that this process has no room for are missing from the end.
-std::optional<Parcel> receive_parcel(const Descriptor& socket);
+std::optional<DescriptorMessage> receive_descriptors(const Descriptor& socket);
 
 }  // namespace towline::shm

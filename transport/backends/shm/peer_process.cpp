@@ -12,10 +12,11 @@
 namespace towline::shm {
 
 /// Copies from the other process, in as few system calls as it can.
-class PeerProcess::Gather {
+class PeerProcess::VectoredRead {
  public:
   /// With `guarded`, each system call starts by reading the other side's sample address.
-  explicit Gather(PeerProcess& source, bool guarded = false) : source_(source), guarded_(guarded) {}
+  explicit VectoredRead(PeerProcess& source, bool guarded = false)
+      : source_(source), guarded_(guarded) {}
 
   bool failed() const { return failed_; }
 
@@ -38,7 +39,7 @@ class PeerProcess::Gather {
   }
 
  private:
-  struct List {
+  struct IovecList {
     std::array<iovec, IOV_MAX> parts;
     size_t count = 0;
 
@@ -62,21 +63,21 @@ class PeerProcess::Gather {
   PeerProcess& source_;
   const bool guarded_;
   std::byte unused_{};
-  List local_;
-  List remote_;
+  IovecList local_;
+  IovecList remote_;
   uint64_t bytes_ = 0;
   bool failed_ = false;
 };
 
-PeerProcess::PeerProcess(pid_t process, Descriptor lifeline, uint64_t sample,
+PeerProcess::PeerProcess(pid_t process, Descriptor fence_socket, uint64_t sample,
                          std::unique_ptr<GuardPage> guard)
     : process_(process),
       exited_(static_cast<int>(::syscall(SYS_pidfd_open, process, 0))),
-      lifeline_(std::move(lifeline)),
+      fence_socket_(std::move(fence_socket)),
       sample_(sample),
       guard_(std::move(guard)) {
   std::byte copy{};
-  Gather probe(*this);
+  VectoredRead probe(*this);
   probe.add(&copy, {sample, 1});
   probe.flush();
   readable_ = !probe.failed();
@@ -91,31 +92,31 @@ PeerProcess::Outcome PeerProcess::read(const Slice& slice) {
   const auto& view = std::any_cast<const GrantView&>(slice.job->lease()->keys);
   const BulkCopier copier(slice.job->batch().plan.nbytes());
   const bool maps = !slice.job->batch().once || !readable_;
-  Gather gather(*this);
-  for (SegmentCursor walker(slice); !walker.done() && !gather.failed();) {
-    const auto [local, remote] = walker.step();
-    const auto [at_owner, mapped] = view.at(remote);
-    const uint64_t size = std::min(local.size(), at_owner.size);
+  VectoredRead reads(*this);
+  for (SegmentCursor cursor(slice); !cursor.done() && !reads.failed();) {
+    const auto [local, remote] = cursor.step();
+    const auto [at_target, mapped] = view.at(remote);
+    const uint64_t size = std::min(local.size(), at_target.size);
     if (mapped != nullptr && maps) {
       copier.copy(local.data(), mapped, size);
     } else {
-      gather.add(local.data(), {at_owner.start, size});
+      reads.add(local.data(), {at_target.start, size});
     }
-    walker.advance(size);
+    cursor.advance(size);
   }
-  return conclude(gather);
+  return finish_copy(reads);
 }
 
 PeerProcess::Outcome PeerProcess::fetch(std::span<const iovec> into,
                                         std::span<const Region> sources) {
   // A request that was given up long ago must not bring in what its buffer holds by now.
-  if (is_severed()) return Outcome::kSevered;
-  Gather gather(*this, true);
+  if (is_fenced()) return Outcome::kFenced;
+  VectoredRead reads(*this, true);
   uint64_t filled = 0;
   for (Region source : sources) {
     while (source.size > 0) {
       const uint64_t size = std::min(source.size, into.front().iov_len - filled);
-      gather.add(static_cast<std::byte*>(into.front().iov_base) + filled, {source.start, size});
+      reads.add(static_cast<std::byte*>(into.front().iov_base) + filled, {source.start, size});
       source = {source.start + size, source.size - size};
       filled += size;
       if (filled < into.front().iov_len) continue;
@@ -123,27 +124,27 @@ PeerProcess::Outcome PeerProcess::fetch(std::span<const iovec> into,
       filled = 0;
     }
   }
-  return conclude(gather);
+  return finish_copy(reads);
 }
 
-PeerProcess::Outcome PeerProcess::conclude(Gather& gather) {
-  gather.flush();
-  if (is_severed()) return Outcome::kSevered;
-  if (gather.failed()) return readable_ ? Outcome::kUnable : Outcome::kDenied;
+PeerProcess::Outcome PeerProcess::finish_copy(VectoredRead& reads) {
+  reads.flush();
+  if (is_fenced()) return Outcome::kFenced;
+  if (reads.failed()) return readable_ ? Outcome::kUnable : Outcome::kDenied;
   return Outcome::kCopied;
 }
 
-bool PeerProcess::is_severed() const {
+bool PeerProcess::is_fenced() const {
   std::atomic_thread_fence(std::memory_order_acquire);  // The copy comes before the question.
-  std::array<pollfd, 2> watched{{{lifeline_.get(), POLLRDHUP, 0}, {exited_.get(), POLLIN, 0}}};
+  std::array<pollfd, 2> watched{{{fence_socket_.get(), POLLRDHUP, 0}, {exited_.get(), POLLIN, 0}}};
   while (true) {
     const int ready = ::poll(watched.data(), watched.size(), 0);
     if (ready >= 0 || errno != EINTR) return ready != 0;
   }
 }
 
-void PeerProcess::sever() {
-  ::shutdown(lifeline_.get(), SHUT_RDWR);
+void PeerProcess::fence() {
+  ::shutdown(fence_socket_.get(), SHUT_RDWR);
   std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 

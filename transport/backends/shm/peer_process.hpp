@@ -16,37 +16,37 @@ class PeerProcess final : public sockets::DirectCopier {
  public:
   /// `sample` is an address to try reading: the owner's `sample_address`, or the initiator's guard
   /// page. Only the initiator has a `guard`.
-  PeerProcess(pid_t process, Descriptor lifeline, uint64_t sample,
+  PeerProcess(pid_t process, Descriptor fence_socket, uint64_t sample,
               std::unique_ptr<GuardPage> guard = nullptr);
 
   /// An address that another process can try to read.
   static uint64_t sample_address();
 
-  const Descriptor& lifeline() const { return lifeline_; }
+  const Descriptor& fence_socket() const { return fence_socket_; }
   /// Whether the system lets this process read the other's ordinary memory.
   bool is_readable() const { return readable_; }
 
   Outcome read(const Slice& slice) override;
-  bool is_fetched_from() const override { return fetched_from_; }
-  void stop_fetches() override { fetched_from_ = false; }
+  bool target_can_fetch() const override { return target_can_fetch_; }
+  void stop_fetches() override { target_can_fetch_ = false; }
   Outcome fetch(std::span<const iovec> into, std::span<const Region> sources) override;
-  void sever() override;
-  void abandon_fetches() override { guard_->shut(); }
+  void fence() override;
+  void abandon_fetches() override { guard_->protect(); }
 
  private:
-  class Gather;
+  class VectoredRead;
 
-  bool is_severed() const;
-  Outcome conclude(Gather& gather);
+  bool is_fenced() const;
+  Outcome finish_copy(VectoredRead& reads);
 
   const pid_t process_;
   /// Turns readable when the process exits, after which its id may name another.
   const Descriptor exited_;
-  const Descriptor lifeline_;
+  const Descriptor fence_socket_;
   const uint64_t sample_;
   const std::unique_ptr<GuardPage> guard_;
   std::atomic<bool> readable_ = true;
-  std::atomic<bool> fetched_from_ = true;
+  std::atomic<bool> target_can_fetch_ = true;
 };
 
 }  // namespace towline::shm

@@ -12,9 +12,9 @@ class DirectCopier {
  public:
   enum class Outcome : uint8_t {
     kCopied,
-    kUnable,   ///< The stream must carry these bytes.
-    kDenied,   ///< And all later ones that are not mapped.
-    kSevered,  ///< The other side may have reused its memory, so what was copied is void.
+    kUnable,  ///< The stream must carry these bytes.
+    kDenied,  ///< And all later ones that are not mapped.
+    kFenced,  ///< The other side may have reused its memory, so what was copied is void.
   };
 
   virtual ~DirectCopier() = default;
@@ -22,14 +22,14 @@ class DirectCopier {
   /// At the initiator: carries out a slice of a read.
   virtual Outcome read(const Slice& slice) = 0;
   /// At the initiator: whether the owner can fetch writes, and the news that it no longer can.
-  virtual bool is_fetched_from() const = 0;
+  virtual bool target_can_fetch() const = 0;
   virtual void stop_fetches() = 0;
 
   /// At the owner: fills `into` from as many bytes at the initiator's `sources`.
   virtual Outcome fetch(std::span<const iovec> into, std::span<const Region> sources) = 0;
 
   /// Once this returns, no copy that the other side has yet to finish counts.
-  virtual void sever() = 0;
+  virtual void fence() = 0;
   /// At the initiator, after `sever`: some fetches will never be answered. Once this returns, none
   /// that the owner has yet to start brings any bytes.
   virtual void abandon_fetches() = 0;

@@ -39,7 +39,7 @@ Status IoList::pump(Call call) {
     if (moved > 0) {
       advance(moved);
     } else if (moved == 0 || errno == ECONNRESET || errno == EPIPE) {
-      return {Code::kConnection, "the peer closed the connection (did it exit?)"};
+      return hung_up();
     } else if (errno == EAGAIN) {
       break;
     } else if (errno != EINTR) {
@@ -51,11 +51,12 @@ Status IoList::pump(Call call) {
   return {};
 }
 
-Status IoList::send(int socket, SplicePipe* conduit) {
+Status IoList::send(int socket, SplicePipe* splice_pipe) {
   return pump([&](msghdr* message) {
     const ssize_t spliced =
-        conduit == nullptr ? 0
-                           : conduit->send(socket, {message->msg_iov, message->msg_iovlen}, size_);
+        splice_pipe == nullptr
+            ? 0
+            : splice_pipe->send(socket, {message->msg_iov, message->msg_iovlen}, size_);
     return spliced != 0 ? spliced : ::sendmsg(socket, message, MSG_NOSIGNAL);
   });
 }

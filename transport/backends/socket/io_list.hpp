@@ -12,6 +12,11 @@
 
 namespace towline::sockets {
 
+/// x
+inline Status hung_up() {
+  return {Code::kConnection, "the peer closed the connection (did it exit?)"};
+}
+
 /// Scattered bytes that are still to be sent or received on a non-blocking socket.
 class IoList {
  public:
@@ -24,7 +29,7 @@ class IoList {
   std::span<const iovec> parts() const { return std::span(parts_).subspan(next_); }
 
   /// Each moves bytes until the list is done or the socket would block.
-  Status send(int socket, SplicePipe* conduit = nullptr);
+  Status send(int socket, SplicePipe* splice_pipe = nullptr);
   Status receive(int socket);
 
   /// Swaps what is left for a buffer of the list's own, so that the memory can be let go while the

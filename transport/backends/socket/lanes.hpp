@@ -1,5 +1,8 @@
 #pragma once
 
+#include <sched.h>
+
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <optional>
@@ -12,31 +15,53 @@ namespace towline::sockets {
 
 /// A thread for streams. The express one carries only urgent slices, which are never spliced.
 struct Lane {
-  Lane(const std::string& name, bool is_express) : express(is_express), loop(name) {}
+  Lane(const std::string& name, bool is_urgent_only) : urgent_only(is_urgent_only), loop(name) {}
 
-  const bool express;
-  std::optional<SplicePipe> conduit;
+  const bool urgent_only;
+  std::optional<SplicePipe> splice_pipe;
   Loop loop;
 };
 
 /// The lanes that all of a backend's streams share. A stream stays on one.
 class Lanes {
  public:
-  enum class Sends : uint8_t { kCopied, kSpliced };
+  enum class SendMode : uint8_t { kCopied, kSpliced };
 
-  Lanes(const std::string& name, const AgentOptions& options, Sends sends);
+  Lanes(const std::string& name, const AgentOptions& options, SendMode sends)
+      : stall_timeout_(options.peer_timeout) {
+    const int bulk = options.streams > 0 ? options.streams : default_streams();
+    for (int i = 0; i <= bulk; ++i) {
+      Lane& lane = lanes_.emplace_back(name, i == 0);
+      if (!lane.urgent_only && sends == SendMode::kSpliced) lane.splice_pipe.emplace();
+    }
+  }
 
   /// How many streams a link has.
   size_t streams() const { return lanes_.size(); }
   /// Where a peer's bulk streams start, so that peers spread over the lanes.
-  size_t take_turn() { return turn_++; }
-  Lane& at(size_t turn, size_t stream);
+  size_t next_offset() { return next_offset_++; }
+  /// x
+  Lane& at(size_t offset, size_t stream) {
+    return lanes_[stream == 0 ? 0 : 1 + (offset + stream) % (lanes_.size() - 1)];
+  }
+  /// x
+  Duration stall_timeout() const { return stall_timeout_; }
 
-  void stop();
+  void stop() {
+    for (Lane& lane : lanes_) lane.loop.stop();
+  }
 
  private:
+  /// x
+  static int default_streams() {
+    cpu_set_t usable;
+    if (::sched_getaffinity(0, sizeof usable, &usable) != 0) return 2;
+    return std::clamp(CPU_COUNT(&usable), 1, 4);
+  }
+
+  const Duration stall_timeout_;
   std::deque<Lane> lanes_;
-  std::atomic<size_t> turn_ = 0;
+  std::atomic<size_t> next_offset_ = 0;
 };
 
 }  // namespace towline::sockets

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include <towline/common/debug.hpp>
 #include <towline/transport/backends/socket/requester.hpp>
 
 namespace towline::sockets {
@@ -17,7 +18,7 @@ constexpr size_t kWindowSlices = 256;
 constexpr uint64_t kLargestSlice = 4 * kMiB;
 // A few times what sleeping and being woken would cost.
 constexpr auto kLongestPoll = std::chrono::microseconds(100);
-constexpr int kWaitsAfterVainPoll = 16;
+constexpr int kWaitsAfterFailedPoll = 16;
 
 bool was_reset(int socket) {
   pollfd watched{socket, 0, 0};
@@ -26,42 +27,42 @@ bool was_reset(int socket) {
 
 /// For a read that its owner has fenced, which may have brought what the memory held after that.
 void wipe(const Slice& slice) {
-  for (SegmentCursor walker(slice); !walker.done();) {
-    const std::span local = walker.step().local;
+  for (SegmentCursor cursor(slice); !cursor.done();) {
+    const std::span local = cursor.step().local;
     std::memset(local.data(), 0, local.size());
-    walker.advance(local.size());
+    cursor.advance(local.size());
   }
 }
 
-Status hung_up() { return {Code::kConnection, "the peer closed the connection (did it exit?)"}; }
-
 }  // namespace
 
-Requester::Requester(Loop& lane, Descriptor socket, std::shared_ptr<Requester> express, Setup setup)
+Requester::Requester(Loop& lane, Descriptor socket, std::shared_ptr<Requester> urgent_stream,
+                     LinkSetup setup, std::shared_ptr<DirectCopier> copier, Duration stall_timeout)
     : lane_(lane),
       socket_(lane, std::move(socket)),
-      stalls_(lane, setup.patience),
-      express_(std::move(express)),
-      setup_(std::move(setup)) {}
+      stalls_(lane, stall_timeout),
+      urgent_stream_(std::move(urgent_stream)),
+      setup_(std::move(setup)),
+      copier_(std::move(copier)) {}
 
 void Requester::wake() {
-  resting_ = false;
+  paused_ = false;
   schedule();
 }
 
 void Requester::wake_here() {
-  resting_ = false;
+  paused_ = false;
   if (!lane_.try_run([this] { pump(); })) schedule();
 }
 
-void Requester::attend(const Event& ended) {
+void Requester::busy_poll(const Event& ended) {
   if (waits_to_skip_ > 0) {
     --waits_to_skip_;
     return;
   }
   for (const auto limit = Clock::now() + kLongestPoll; !ended.done();) {
     if (Clock::now() > limit) {
-      waits_to_skip_ = kWaitsAfterVainPoll;
+      waits_to_skip_ = kWaitsAfterFailedPoll;
       return;
     }
     lane_.try_run([this] { pump(); });
@@ -72,10 +73,10 @@ void Requester::schedule() { wakeup_.request<&Requester::pump>(lane_, *this); }
 
 void Requester::abandon(const std::shared_ptr<Job>& job) {
   lane_.post([self = shared_from_this(), job] {
-    for (Request& request : self->requests_) {
-      if (request.slice.job != job || request.header.verb == Verb::kFetch) continue;
+    for (SliceRequest& request : self->requests_) {
+      if (request.slice.job != job || request.header.opcode == kFetch) continue;
       const Status detached = attempt([&] {
-        if (request.header.verb == Verb::kWrite) request.stray = request.lease->stray_writes.add();
+        if (request.header.opcode == kWrite) request.stray = request.lease->stray_writes.add();
         request.outgoing.detach(true);
         request.incoming.detach(false);
       });
@@ -116,12 +117,12 @@ void Requester::pump() {
 
 bool Requester::has_room() const {
   // However large a slice is, the next is asked for while it is still on its way.
-  return requests_.size() < 2 || (load_.bytes() < kWindowBytes && requests_.size() < kWindowSlices);
+  return requests_.size() < 2 ||
+         (in_flight_.bytes() < kWindowBytes && requests_.size() < kWindowSlices);
 }
 
 Status Requester::send_requests() {
   using Outcome = DirectCopier::Outcome;
-  DirectCopier* shortcut = setup_.shortcut.get();
   for (uint64_t copied = 0; copied < Backlog::kSliceBytes;) {
     for (; sent_ < requests_.size(); ++sent_) {
       IoList& outgoing = requests_[sent_].outgoing;
@@ -130,9 +131,10 @@ Status Requester::send_requests() {
       if (outgoing.size() < before) stalls_.progress();
       if (!status.ok() || !outgoing.done()) return status;
     }
-    if (resting_ || !has_room()) return {};
-    std::optional<Slice> slice = setup_.backlog->take(
-        {.express = !express_, .carries_bulk = load_.has_bulk(), .max_bytes = kLargestSlice});
+    if (paused_ || !has_room()) return {};
+    std::optional<Slice> slice = setup_.backlog->take({.urgent_only = !urgent_stream_,
+                                                       .carries_bulk = in_flight_.has_bulk(),
+                                                       .max_bytes = kLargestSlice});
     if (!slice) return {};
     if (slice->job->batch().needs_nic()) {
       slice->job->note_no_nic();
@@ -141,20 +143,18 @@ Status Requester::send_requests() {
       continue;
     }
 
-    const bool direct = shortcut != nullptr && slice->job->batch().reads();
-    const Outcome outcome = direct ? shortcut->read(*slice) : Outcome::kUnable;
+    const bool direct = copier_ && slice->job->batch().reads();
+    const Outcome outcome = direct ? copier_->read(*slice) : Outcome::kUnable;
     if (outcome == Outcome::kCopied) {
       copied += std::max(slice->bytes, Backlog::kSliceBytes / kWindowSlices);
       setup_.backlog->land(std::move(*slice));
       continue;
     }
-    if (outcome == Outcome::kSevered) wipe(*slice);
-    const bool may_fetch =
-        shortcut != nullptr && shortcut->is_fetched_from() && slice->setbacks == 0;
-    const Status listed =
-        attempt([&] { requests_.emplace_back(*slice, may_fetch, shortcut == nullptr); });
-    listed.ok() ? load_.add(*slice) : setup_.backlog->drop(std::move(*slice), listed);
-    if (outcome == Outcome::kSevered) return hung_up();
+    if (outcome == Outcome::kFenced) wipe(*slice);
+    const bool may_fetch = copier_ && copier_->target_can_fetch() && slice->retries == 0;
+    const Status listed = attempt([&] { requests_.emplace_back(*slice, may_fetch, !copier_); });
+    listed.ok() ? in_flight_.add(*slice) : setup_.backlog->drop(std::move(*slice), listed);
+    if (outcome == Outcome::kFenced) return hung_up();
   }
   schedule();  // The lane's other streams get their turn first.
   return {};
@@ -164,7 +164,7 @@ Status Requester::receive_answers() {
   // Half a window at most, so that new requests go out before the owner runs dry.
   uint64_t received = 0;
   while (sent_ > 0 && received < kWindowBytes / 2) {
-    Request& request = requests_.front();
+    SliceRequest& request = requests_.front();
     const size_t before = request.incoming.size();
     Status status = request.incoming.receive(socket_.descriptor());
     if (request.incoming.size() < before) {
@@ -172,7 +172,7 @@ Status Requester::receive_answers() {
       // An owner resets the socket before it reuses pages that it has spliced. A receive that ran
       // dry would have failed on a reset socket, so only the one that ends the slice needs a look.
       const bool ran_dry = status.ok() && !request.incoming.done();
-      if (!ran_dry && request.header.verb == Verb::kBorrow && request.slice.job &&
+      if (!ran_dry && request.header.opcode == kSplicedRead && request.slice.job &&
           was_reset(socket_.descriptor())) {
         wipe(request.slice);
         return hung_up();
@@ -180,42 +180,42 @@ Status Requester::receive_answers() {
     }
     if (!status.ok() || !request.incoming.done()) return status;
 
-    if (request.answer != Acknowledgement::kDone && request.header.verb != Verb::kFetch) {
+    if (request.answer != Acknowledgement::kDone && request.header.opcode != kFetch) {
       return {Code::kConnection, "the peer broke the protocol: an answer is damaged"};
     }
-    if (request.header.verb != Verb::kVouch) received += request.slice.bytes;
-    conclude_oldest();
+    if (request.header.opcode != kConfirmLease) received += request.slice.bytes;
+    complete_oldest();
   }
   return {};
 }
 
-void Requester::conclude_oldest() {
-  const Verb verb = requests_.front().header.verb;
+void Requester::complete_oldest() {
+  const SliceOpcode opcode = requests_.front().header.opcode;
   const Acknowledgement answer = requests_.front().answer;
   Slice slice = std::move(requests_.front().slice);
   requests_.pop_front();
   --sent_;
-  if (verb != Verb::kVouch) load_.remove(slice);
+  if (opcode != kConfirmLease) in_flight_.remove(slice);
   if (!slice.job) return;
-  if (answer == Acknowledgement::kDenied) setup_.shortcut->stop_fetches();
+  if (answer == Acknowledgement::kDenied) copier_->stop_fetches();
   if (answer != Acknowledgement::kDone) {
     setup_.backlog->put_back(std::move(slice), {Code::kAccess, "the peer cannot fetch it"});
-  } else if (verb == Verb::kBorrow && !is_borrowing_for(*slice.job)) {
-    express_->ask_to_vouch(std::move(slice));
+  } else if (opcode == kSplicedRead && !has_spliced_read_for(*slice.job)) {
+    urgent_stream_->confirm_lease(std::move(slice));
   } else {
     setup_.backlog->land(std::move(slice));
   }
 }
 
 // The job cannot end before that later slice is vouched for, which covers all that came before it.
-bool Requester::is_borrowing_for(const Job& job) const {
-  return std::ranges::any_of(requests_, [&](const Request& request) {
-    return request.slice.job.get() == &job && request.header.verb == Verb::kBorrow;
+bool Requester::has_spliced_read_for(const Job& job) const {
+  return std::ranges::any_of(requests_, [&](const SliceRequest& request) {
+    return request.slice.job.get() == &job && request.header.opcode == kSplicedRead;
   });
 }
 
-void Requester::ask_to_vouch(Slice&& borrowed) {
-  const bool posted = lane_.post([self = shared_from_this(), slice = borrowed] {
+void Requester::confirm_lease(Slice&& spliced) {
+  const bool posted = lane_.post([self = shared_from_this(), slice = spliced] {
     // An `abandon` that ran before this did not find it.
     if (self->shut_ || self->setup_.backlog->has_failed(*slice.job)) {
       self->setup_.backlog->drop(slice);
@@ -224,20 +224,21 @@ void Requester::ask_to_vouch(Slice&& borrowed) {
     const Status listed = attempt([&] { self->requests_.emplace_back(slice); });
     listed.ok() ? self->pump() : self->setup_.backlog->drop(slice, listed);
   });
-  if (!posted) setup_.backlog->drop(std::move(borrowed));
+  if (!posted) setup_.backlog->drop(std::move(spliced));
 }
 
 void Requester::fail(const Status& why) {
+  TOWLINE_DEBUG("link to ", setup_.peer, ": a stream failed: ", why.message());
   setup_.on_failure(why);
   setup_.backlog->close(why);
   shut();
 }
 
 void Requester::shut() {
-  if (setup_.shortcut) {
-    setup_.shortcut->sever();
-    const auto is_fetch = [](const Request& each) { return each.header.verb == Verb::kFetch; };
-    if (std::ranges::any_of(requests_, is_fetch)) setup_.shortcut->abandon_fetches();
+  if (copier_) {
+    copier_->fence();
+    const auto is_fetch = [](const SliceRequest& each) { return each.header.opcode == kFetch; };
+    if (std::ranges::any_of(requests_, is_fetch)) copier_->abandon_fetches();
   }
   socket_.close();
   stalls_.cancel();

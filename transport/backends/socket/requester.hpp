@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include <towline/transport/backends/socket/direct_copier.hpp>
-#include <towline/transport/backends/socket/request.hpp>
+#include <towline/transport/backends/socket/slice_request.hpp>
 #include <towline/transport/event.hpp>
 #include <towline/transport/io/stall_watch.hpp>
 #include <towline/transport/io/wakeup.hpp>
@@ -13,24 +13,16 @@ namespace towline::sockets {
 /// The initiator's end of one stream. Its state belongs to its lane; any thread may call it.
 class Requester : public std::enable_shared_from_this<Requester> {
  public:
-  struct Setup {
-    std::shared_ptr<Backlog> backlog;
-    /// Null between hosts.
-    std::shared_ptr<DirectCopier> shortcut;
-    Duration patience;
-    /// Runs when the socket breaks, or moves nothing for `patience` while it has work.
-    std::function<void(Status)> on_failure;
-  };
-
   /// `express` is the link's express stream, or null if this is that one.
-  Requester(Loop& lane, Descriptor socket, std::shared_ptr<Requester> express, Setup setup);
+  Requester(Loop& lane, Descriptor socket, std::shared_ptr<Requester> urgent_stream,
+            LinkSetup setup, std::shared_ptr<DirectCopier> copier, Duration stall_timeout);
 
   void wake();
   /// Does so on this thread, if the lane is free.
   void wake_here();
   /// Polls for answers on this thread, until `ended` has or a moment has passed.
-  void attend(const Event& ended);
-  void rest() { resting_ = true; }
+  void busy_poll(const Event& ended);
+  void pause() { paused_ = true; }
   /// Lets go of a failed job's memory at once: its slices run to their end on spare buffers.
   /// Those that the owner is to fetch can only be waited for.
   void abandon(const std::shared_ptr<Job>& job);
@@ -45,27 +37,28 @@ class Requester : public std::enable_shared_from_this<Requester> {
   bool has_room() const;
   Status send_requests();
   Status receive_answers();
-  void conclude_oldest();
-  bool is_borrowing_for(const Job& job) const;
+  void complete_oldest();
+  bool has_spliced_read_for(const Job& job) const;
   /// On the express stream, where it waits behind no later job's bytes.
-  void ask_to_vouch(Slice&& borrowed);
+  void confirm_lease(Slice&& spliced);
   void fail(const Status& why);
   void shut();
 
   Loop& lane_;
   Watch socket_;
   StallWatch stalls_;
-  const std::shared_ptr<Requester> express_;
-  const Setup setup_;
+  const std::shared_ptr<Requester> urgent_stream_;
+  const LinkSetup setup_;
+  const std::shared_ptr<DirectCopier> copier_;
   Wakeup wakeup_;
-  std::atomic<bool> resting_ = false;
+  std::atomic<bool> paused_ = false;
   /// How many waits are to sleep at once, since polling did not pay the last time.
   std::atomic<int> waits_to_skip_ = 0;
 
   /// Unanswered, oldest first, and how many of them have been sent whole.
-  std::pmr::deque<Request> requests_{recycler()};
+  std::pmr::deque<SliceRequest> requests_{recycler()};
   size_t sent_ = 0;
-  InFlightSlices load_;
+  InFlightSlices in_flight_;
   bool shut_ = false;
 };
 

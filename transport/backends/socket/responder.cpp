@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
+#include <towline/common/debug.hpp>
 #include <towline/transport/backends/socket/responder.hpp>
 
 namespace towline::sockets {
 namespace {
 
 // Steps before the lane's other streams get their turn.
-constexpr int kStepsPerTurn = 12;
+constexpr int kPhasesPerTurn = 12;
 
 Status refusal(std::string_view what) { return {Code::kAccess, text("this side asked ", what)}; }
 
@@ -24,11 +25,11 @@ void drop_unsent(int socket) {
 }  // namespace
 
 Responder::Responder(Lane& lane, Descriptor socket, TargetEndpointSetup setup,
-                     std::shared_ptr<DirectCopier> shortcut)
+                     std::shared_ptr<DirectCopier> copier)
     : lane_(lane),
       socket_(lane.loop, std::move(socket)),
       setup_(std::move(setup)),
-      shortcut_(std::move(shortcut)) {
+      copier_(std::move(copier)) {
   io_.append(&header_, sizeof header_);
 }
 
@@ -38,7 +39,7 @@ void Responder::start() {
 
 void Responder::close() {
   // The socket may hold spliced pages of any loan, so none goes back until it has been reset.
-  auto held = lane_.conduit ? setup_.loans->all() : decltype(setup_.loans->all())();
+  auto held = lane_.splice_pipe ? setup_.loans->all() : decltype(setup_.loans->all())();
   lane_.loop.post([self = shared_from_this(), held = std::move(held)] { self->shut(); });
 }
 
@@ -46,7 +47,7 @@ void Responder::shut() {
   if (has_spliced_ && socket_.is_open()) drop_unsent(socket_.descriptor());
   socket_.close();
   io_.clear();
-  loan_ = nullptr;
+  lease_ = nullptr;
 }
 
 void Responder::pump() {
@@ -58,47 +59,48 @@ void Responder::pump() {
 }
 
 Status Responder::take_turn() {
-  for (int steps = 0; steps < kStepsPerTurn; ++steps) {
-    const bool sends = step_ == Step::kAcknowledge || (step_ == Step::kData && reads());
-    SplicePipe* conduit =
-        header_.verb == Verb::kBorrow && lane_.conduit ? &*lane_.conduit : nullptr;
-    has_spliced_ |= conduit != nullptr;
+  for (int phases = 0; phases < kPhasesPerTurn; ++phases) {
+    const bool sends =
+        phase_ == ResponderPhase::kAcknowledge || (phase_ == ResponderPhase::kData && reads());
+    SplicePipe* splice_pipe =
+        header_.opcode == kSplicedRead && lane_.splice_pipe ? &*lane_.splice_pipe : nullptr;
+    has_spliced_ |= splice_pipe != nullptr;
     Status status =
-        sends ? io_.send(socket_.descriptor(), conduit) : io_.receive(socket_.descriptor());
+        sends ? io_.send(socket_.descriptor(), splice_pipe) : io_.receive(socket_.descriptor());
     if (status.ok() && !io_.done()) {
       const Task again = [self = shared_from_this()] { self->pump(); };
       sends ? socket_.when_writable(again) : socket_.when_readable(again);
       return {};
     }
-    if (status.ok()) status = next_step();
+    if (status.ok()) status = next_phase();
     if (!status.ok()) return status;
   }
   start();
   return {};
 }
 
-Status Responder::next_step() {
+Status Responder::next_phase() {
   io_.clear();
-  loan_ = nullptr;
-  if (step_ == Step::kHeader) return expect_regions();
-  if (step_ == Step::kRegions) {
-    step_ = Step::kData;
+  lease_ = nullptr;
+  if (phase_ == ResponderPhase::kHeader) return expect_regions();
+  if (phase_ == ResponderPhase::kRegions) {
+    phase_ = ResponderPhase::kData;
     const Status listed = list_data();
-    return listed.ok() && header_.verb == Verb::kFetch ? fetch() : listed;
+    return listed.ok() && header_.opcode == kFetch ? fetch() : listed;
   }
-  if (step_ == Step::kData && !reads()) {
+  if (phase_ == ResponderPhase::kData && !reads()) {
     acknowledge(Acknowledgement::kDone);
   } else {
     io_.append(&header_, sizeof header_);
-    step_ = Step::kHeader;
-    if (lane_.express) lane_.loop.expect_more();
+    phase_ = ResponderPhase::kHeader;
+    if (lane_.urgent_only) lane_.loop.expect_more();
   }
   return {};
 }
 
 Status Responder::expect_regions() {
-  const bool fetches = header_.verb == Verb::kFetch;
-  if (header_.verb > Verb::kVouch || (fetches && !shortcut_) ||
+  const bool fetches = header_.opcode == kFetch;
+  if (header_.opcode > kConfirmLease || (fetches && !copier_) ||
       header_.more >= SliceHeader::kMaxRegions ||
       header_.sources > (fetches ? SliceHeader::kMaxRegions : 0)) {
     return refusal("in a way that the protocol does not allow");
@@ -106,7 +108,7 @@ Status Responder::expect_regions() {
   regions_.resize(1 + header_.more + header_.sources);
   regions_[0] = header_.first;
   io_.append(regions_.data() + 1, (regions_.size() - 1) * sizeof(Region));
-  step_ = Step::kRegions;
+  phase_ = ResponderPhase::kRegions;
   return {};
 }
 
@@ -116,8 +118,8 @@ Status Responder::fetch() {
   for (const Region& source : sources) total += std::min(source.size, SliceHeader::kMaxBytes + 1);
   if (total != io_.size()) return refusal("for a fetch whose two sides differ in size");
   using enum DirectCopier::Outcome;
-  const DirectCopier::Outcome outcome = shortcut_->fetch(io_.parts(), sources);
-  if (outcome == kSevered) return {Code::kConnection, "this side hung up"};
+  const DirectCopier::Outcome outcome = copier_->fetch(io_.parts(), sources);
+  if (outcome == kFenced) return {Code::kConnection, "this side hung up"};
   const auto failure = outcome == kDenied ? Acknowledgement::kDenied : Acknowledgement::kUnable;
   acknowledge(outcome == kCopied ? Acknowledgement::kDone : failure);
   return {};
@@ -125,30 +127,30 @@ Status Responder::fetch() {
 
 void Responder::acknowledge(Acknowledgement answer) {
   io_.clear();
-  loan_ = nullptr;
+  lease_ = nullptr;
   answer_ = answer;
   io_.append(&answer_, sizeof answer_);
-  step_ = Step::kAcknowledge;
+  phase_ = ResponderPhase::kAcknowledge;
 }
 
 Status Responder::list_data() {
-  loan_ = setup_.loans->find(header_.grant);
-  if (!loan_) return refusal("for a grant that it does not hold");
-  if (writes() && !loan_->writable) {
-    return refusal("to write to a read-only grant");
-  }
-  if (header_.verb == Verb::kVouch) return {};
-  if (loan_->memory.on_device()) return refusal("for a GPU's memory, which no stream can reach");
-  Memory::Locator locator(loan_->memory);
-  Footprint::Checker footprint(loan_->footprint.get());
+  lease_ = setup_.loans->find(header_.grant);
+  if (!lease_) return refusal("for a grant that it does not hold");
+  if (writes() && !lease_->writable) return refusal("to write to a read-only grant");
+  if (header_.opcode == kConfirmLease) return {};
+  if (lease_->memory.on_device()) return refusal("for a GPU's memory, which no stream can reach");
+  Memory::Locator locator(lease_->memory);
+  Footprint::Checker footprint(lease_->footprint.get());
   for (const Region& region : std::span(regions_).first(header_.more + 1)) {
-    if (!loan_->memory.holds(region) || !footprint.holds(region)) {
+    if (!lease_->memory.holds(region) || !footprint.holds(region)) {
       return refusal("for bytes outside the grant");
     }
     if (io_.size() + region.size > SliceHeader::kMaxBytes) return refusal("for too large a slice");
     locator.each_part(region,
                       [&](std::span<std::byte> part) { io_.append(part.data(), part.size()); });
   }
+  TOWLINE_DEBUG("peer ", setup_.peer, ": ", reads() ? "reads " : "writes ", io_.size(),
+                " bytes of grant ", static_cast<uint64_t>(header_.grant));
   return {};
 }
 

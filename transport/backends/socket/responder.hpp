@@ -13,20 +13,20 @@ class Responder : public std::enable_shared_from_this<Responder> {
  public:
   /// `shortcut` is null between hosts.
   Responder(Lane& lane, Descriptor socket, TargetEndpointSetup setup,
-            std::shared_ptr<DirectCopier> shortcut);
+            std::shared_ptr<DirectCopier> copier);
 
   void start();
   void close();
 
  private:
-  enum class Step : uint8_t { kHeader, kRegions, kData, kAcknowledge };
+  enum class ResponderPhase : uint8_t { kHeader, kRegions, kData, kAcknowledge };
 
   void pump();
   Status take_turn();
-  bool reads() const { return header_.verb == Verb::kRead || header_.verb == Verb::kBorrow; }
-  bool writes() const { return header_.verb == Verb::kWrite || header_.verb == Verb::kFetch; }
+  bool reads() const { return header_.opcode == kRead || header_.opcode == kSplicedRead; }
+  bool writes() const { return header_.opcode == kWrite || header_.opcode == kFetch; }
   /// Sets up the step that follows a finished one.
-  Status next_step();
+  Status next_phase();
   Status expect_regions();
   Status list_data();
   Status fetch();
@@ -36,9 +36,9 @@ class Responder : public std::enable_shared_from_this<Responder> {
   Lane& lane_;
   Watch socket_;
   TargetEndpointSetup setup_;
-  std::shared_ptr<DirectCopier> shortcut_;
+  std::shared_ptr<DirectCopier> copier_;
 
-  Step step_ = Step::kHeader;
+  ResponderPhase phase_ = ResponderPhase::kHeader;
   bool has_spliced_ = false;
   IoList io_;
   SliceHeader header_{};
@@ -46,7 +46,7 @@ class Responder : public std::enable_shared_from_this<Responder> {
   std::vector<Region> regions_;
   Acknowledgement answer_ = Acknowledgement::kDone;
   /// Held for as long as `io_` points into its memory.
-  std::shared_ptr<const TargetLease> loan_;
+  std::shared_ptr<const TargetLease> lease_;
 };
 
 }  // namespace towline::sockets

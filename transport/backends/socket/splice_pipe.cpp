@@ -37,32 +37,33 @@ bool is_worth_splicing(std::span<const iovec> parts) {
 
 }  // namespace
 
-SplicePipe::SplicePipe() : drain_(::open("/dev/null", O_WRONLY | O_CLOEXEC)) {
+SplicePipe::SplicePipe() : dev_null_(::open("/dev/null", O_WRONLY | O_CLOEXEC)) {
   std::array<int, 2> ends{-1, -1};
-  const bool made = drain_ && ::pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) == 0;
-  exit_ = Descriptor(ends[0]);
-  entry_ = Descriptor(ends[1]);
+  const bool made = dev_null_ && ::pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) == 0;
+  read_end_ = Descriptor(ends[0]);
+  write_end_ = Descriptor(ends[1]);
   // A user who has too many pipes gets tiny ones, which would be slower than copying.
-  if (!made || ::fcntl(entry_.get(), F_SETPIPE_SZ, kPipeBytes) < 0) give_up("cannot have a pipe");
+  if (!made || ::fcntl(write_end_.get(), F_SETPIPE_SZ, kPipeBytes) < 0)
+    disable("cannot have a pipe");
 }
 
-void SplicePipe::give_up(std::string_view what) {
+void SplicePipe::disable(std::string_view what) {
   const int reason = errno;
   if (static std::atomic_flag warned; !warned.test_and_set()) {
     warn(text("tcp will copy what it could splice: ", what, ": ", errno_text(reason)));
   }
-  for (Descriptor* descriptor : {&entry_, &exit_, &drain_}) *descriptor = {};
+  for (Descriptor* descriptor : {&write_end_, &read_end_, &dev_null_}) *descriptor = {};
 }
 
 ssize_t SplicePipe::send(int socket, std::span<const iovec> parts, size_t total) {
-  if (!entry_ || !is_worth_splicing(parts)) return 0;
-  const ssize_t lent = ::vmsplice(entry_.get(), parts.data(), parts.size(), SPLICE_F_NONBLOCK);
-  if (lent < 0 && (errno == EPERM || errno == ENOSYS)) give_up("vmsplice is denied");
-  if (lent <= 0) return 0;  // Such as for a driver's memory.
-  const unsigned flags = SPLICE_F_NONBLOCK | (std::cmp_less(lent, total) ? SPLICE_F_MORE : 0);
-  const ssize_t sent = ::splice(exit_.get(), nullptr, socket, nullptr, lent, flags);
+  if (!write_end_ || !is_worth_splicing(parts)) return 0;
+  const ssize_t piped = ::vmsplice(write_end_.get(), parts.data(), parts.size(), SPLICE_F_NONBLOCK);
+  if (piped < 0 && (errno == EPERM || errno == ENOSYS)) disable("vmsplice is denied");
+  if (piped <= 0) return 0;  // Such as for a driver's memory.
+  const unsigned flags = SPLICE_F_NONBLOCK | (std::cmp_less(piped, total) ? SPLICE_F_MORE : 0);
+  const ssize_t sent = ::splice(read_end_.get(), nullptr, socket, nullptr, piped, flags);
   const int reason = errno;
-  discard(lent - std::max<ssize_t>(sent, 0));
+  discard(piped - std::max<ssize_t>(sent, 0));
   errno = reason;
   return sent >= 0 || reason == EAGAIN ? sent : 0;
 }
@@ -70,8 +71,9 @@ ssize_t SplicePipe::send(int socket, std::span<const iovec> parts, size_t total)
 void SplicePipe::discard(ssize_t bytes) {
   if (bytes == 0) return;
   // What stayed in the pipe would go to the next socket.
-  if (::splice(exit_.get(), nullptr, drain_.get(), nullptr, bytes, SPLICE_F_NONBLOCK) != bytes) {
-    give_up("cannot empty its pipe");
+  if (::splice(read_end_.get(), nullptr, dev_null_.get(), nullptr, bytes, SPLICE_F_NONBLOCK) !=
+      bytes) {
+    disable("cannot empty its pipe");
   }
 }
 

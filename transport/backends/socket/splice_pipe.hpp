@@ -25,11 +25,11 @@ class SplicePipe {
 
  private:
   void discard(ssize_t bytes);
-  void give_up(std::string_view what);
+  void disable(std::string_view what);
 
-  Descriptor entry_;
-  Descriptor exit_;
-  Descriptor drain_;
+  Descriptor write_end_;
+  Descriptor read_end_;
+  Descriptor dev_null_;
 };
 
 }  // namespace towline::sockets

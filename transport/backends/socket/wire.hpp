@@ -21,7 +21,8 @@
 
 namespace towline::sockets {
 
-enum class Verb : uint16_t { kRead, kWrite, kFetch, kBorrow, kVouch };
+enum class SliceOpcode : uint16_t { kRead, kWrite, kFetch, kSplicedRead, kConfirmLease };
+using enum SliceOpcode;
 
 enum class Acknowledgement : uint8_t {
   kDone = 1,
@@ -34,10 +35,12 @@ struct SliceHeader {
   static constexpr uint64_t kMaxBytes = 64 * kMiB;
 
   GrantId grant;
-  Verb verb;
+  SliceOpcode opcode;
   uint16_t sources;  ///< For a fetch, how many Regions of addresses follow those of the grant.
   uint32_t more;     ///< How many Regions of the grant follow the first.
   Region first;      ///< Offsets into the grant.
 };
+
+static_assert(sizeof(SliceHeader) == 32, "it is sent as it lies in memory, so it has no padding");
 
 }  // namespace towline::sockets

@@ -1,4 +1,5 @@
-#include <towline/transport/backends/socket/ends.hpp>
+#include <towline/transport/backends/socket/stream_link.hpp>
+#include <towline/transport/backends/socket/stream_target_endpoint.hpp>
 #include <towline/transport/backends/tcp/backend.hpp>
 
 namespace towline::tcp {
@@ -15,16 +16,13 @@ class TcpTargetEndpoint final : public sockets::StreamTargetEndpoint {
 class TcpBackend final : public Backend {
  public:
   explicit TcpBackend(const AgentOptions& options)
-      : patience_(options.peer_timeout),
-        lanes_("towline-tcp", options, sockets::Lanes::Sends::kSpliced) {}
+      : lanes_("towline-tcp", options, sockets::Lanes::SendMode::kSpliced) {}
 
   std::shared_ptr<Link> connect(const LinkSetup& setup) override {
     setup.exchange({});
     std::vector<Descriptor> sockets(lanes_.streams());
     for (Descriptor& socket : sockets) socket = setup.open_stream();
-    return std::make_shared<sockets::StreamLink>(
-        lanes_, std::move(sockets),
-        sockets::Requester::Setup{setup.backlog, nullptr, patience_, setup.on_failure});
+    return std::make_shared<sockets::StreamLink>(lanes_, std::move(sockets), setup);
   }
 
   std::unique_ptr<TargetEndpoint> accept(const TargetEndpointSetup& setup) override {
@@ -36,7 +34,6 @@ class TcpBackend final : public Backend {
   void stop() override { lanes_.stop(); }
 
  private:
-  Duration patience_;
   sockets::Lanes lanes_;
 };
 

@@ -1,3 +1,4 @@
+#include <towline/common/debug.hpp>
 #include <towline/transport/backends/ucx/backend.hpp>
 #include <towline/transport/backends/ucx/link.hpp>
 
@@ -8,10 +9,12 @@ namespace {
 /// the requests, to set those up.
 class UcxTargetEndpoint final : public TargetEndpoint {
  public:
-  UcxTargetEndpoint(Loop& loop, const Context& context, const ExportedKeys& sample,
-                    std::shared_ptr<TargetLeases> loans)
-      : loop_(loop), worker_(std::make_shared<Worker>(loop, context)), loans_(std::move(loans)) {
-    answer_ = Encoder().put_string(worker_->address()).put_string(sample.keys).take();
+  UcxTargetEndpoint(Loop& loop, const UcxContext& context, const ExportedKeys& sample,
+                    std::shared_ptr<TargetLeases> leases)
+      : loop_(loop),
+        worker_(std::make_shared<UcxWorker>(loop, context)),
+        leases_(std::move(leases)) {
+    answer_ = encode(UcxAnswer{worker_->address(), sample.keys});
     loop.post([worker = worker_] { worker->run([] { return false; }); });
   }
   UcxTargetEndpoint(const UcxTargetEndpoint&) = delete;
@@ -19,60 +22,64 @@ class UcxTargetEndpoint final : public TargetEndpoint {
 
   /// UCX knows nothing of loans, so they are all held until it has stopped.
   ~UcxTargetEndpoint() override {
-    loop_.post([worker = std::move(worker_), held = loans_->all()] { worker->destroy(); });
+    loop_.post([worker = std::move(worker_), held = leases_->all()] { worker->destroy(); });
   }
 
   std::string answer() const override { return answer_; }
 
  private:
   Loop& loop_;
-  std::shared_ptr<Worker> worker_;
-  std::shared_ptr<TargetLeases> loans_;
+  std::shared_ptr<UcxWorker> worker_;
+  std::shared_ptr<TargetLeases> leases_;
   std::string answer_;
 };
 
 class UcxBackend final : public Backend {
  public:
-  UcxBackend(const AgentOptions& options, Counters& counters)
-      : options_(options), counters_(counters), context_(options, counters) {}
+  UcxBackend(const AgentOptions& options, Counters& counters) : context_(options, counters) {}
 
   std::shared_ptr<Link> connect(const LinkSetup& setup) override {
-    auto link = std::make_shared<UcxLink>(loop_, context_, options_, counters_, setup);
+    auto link = std::make_shared<UcxLink>(loop_, context_, setup);
     link->connect();
     return link;
   }
 
   std::unique_ptr<TargetEndpoint> accept(const TargetEndpointSetup& setup) override {
+    TOWLINE_DEBUG("peer ", setup.peer, ": making a worker on ", context_.describe());
     return std::make_unique<UcxTargetEndpoint>(loop_, context_, export_memory({sample_}),
                                                setup.loans);
   }
 
   ExportedKeys export_memory(const GrantedMemory& granted) override {
-    return GrantKeys::export_memory(context_, granted.memory, granted.writable);
+    RegisteredMemory registered = context_.registrations().acquire(
+        granted.memory.spans(), granted.writable ? Access::kRemoteWrite : Access::kRemoteRead);
+    const std::span parts = registered.parts();
+    const auto index_of = [&](const Registration& part) { return &part - parts.data(); };
+    UcxKeys keys{{list_windows(granted.memory, registered, index_of)}, {}};
+    for (const Registration& part : parts) keys.packed.push_back(mapping_of(part).packed_key);
+    return {encode(keys), std::move(registered)};
   }
 
   std::string reach(Device& gpu) override {
-    std::string means = context_.reach(gpu);
+    std::string means = context_.probe_gpudirect(gpu);
     // With a GPU's copies pending, arming a worker crashes a thread that has no CUDA context.
     loop_.post([this, &gpu] {
-      if (!entered_) entered_ = gpu.enter();
+      if (!cuda_context_) cuda_context_ = gpu.enter();
     });
     return means;
   }
 
   void stop() override {
-    loop_.post([this] { entered_ = nullptr; });
+    loop_.post([this] { cuda_context_ = nullptr; });
     loop_.stop();
   }
 
  private:
-  const AgentOptions& options_;
-  Counters& counters_;
-  Context context_;
+  UcxContext context_;
   /// For peers to probe.
   const Memory sample_{Allocation::create(1)};
   /// Belongs to the loop's thread.
-  std::shared_ptr<void> entered_;
+  std::shared_ptr<void> cuda_context_;
   Loop loop_{"towline-ucx"};
 };
 
@@ -82,9 +89,9 @@ std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& cou
   return std::make_unique<UcxBackend>(options, counters);
 }
 
-Findings examine(const AgentOptions& options) {
+Findings check_host(const AgentOptions& options) {
   std::string what;
-  const Status loaded = attempt([&] { what = Library::get().get_version_string(); });
+  const Status loaded = attempt([&] { what = ucp().get_version_string(); });
   if (loaded.ok()) return {{Finding::Verdict::kFine, "UCX", what}};
   if (options.backend != "ucx") {
     return {{Finding::Verdict::kFine, "UCX",

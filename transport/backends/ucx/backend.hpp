@@ -9,6 +9,6 @@ namespace towline::ucx {
 std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& counters);
 
 /// Which UCX is installed.
-Findings examine(const AgentOptions& options);
+Findings check_host(const AgentOptions& options);
 
 }  // namespace towline::ucx

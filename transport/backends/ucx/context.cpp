@@ -11,7 +11,7 @@ namespace {
 
 constexpr uint64_t kLeastLocked = 32 * kMiB;
 
-struct Choice {
+struct TransportSelection {
   std::string devices;
   std::string transports;
   bool rdma = false;
@@ -24,32 +24,32 @@ bool handles_gpus() {
   unsigned major = 0;
   unsigned minor = 0;
   unsigned patch = 0;
-  Library::get().get_version(&major, &minor, &patch);
+  ucp().get_version(&major, &minor, &patch);
   return std::pair(major, minor) >= std::pair(1U, 19U);
 }
 
 /// Left to itself, UCX would listen on every interface. With no device named it gets none, and
 /// reaches only this host, through shared memory.
-Choice choose_devices(const AgentOptions& options) {
+TransportSelection select_transports(const AgentOptions& options) {
   const std::string wanted = options.nic.empty() ? environment("UCX_NET_DEVICES") : options.nic;
-  Choice choice{{}, environment("UCX_TLS")};
-  bool& rdma = choice.rdma;
+  TransportSelection selection{{}, environment("UCX_TLS")};
+  bool& rdma = selection.rdma;
   bool sockets = false;
   for (std::string name : split_list(wanted)) {
     if (exists("/sys/class/infiniband/" + name)) name += ":1";
     const bool has_port = name.find(':') != std::string::npos;
     rdma |= has_port || name == "all";
     sockets |= !has_port;
-    choice.devices += text(choice.devices.empty() ? "" : ",", name);
+    selection.devices += text(selection.devices.empty() ? "" : ",", name);
   }
-  if (choice.transports.empty()) {
-    choice.transports = rdma ? (sockets ? "rc,tcp" : "rc") : (sockets ? "tcp" : "sysv");
+  if (selection.transports.empty()) {
+    selection.transports = rdma ? (sockets ? "rc,tcp" : "rc") : (sockets ? "tcp" : "sysv");
     // It is only through this transport that UCX knows a GPU's memory.
     if (rdma && options.gpu_path != "staged" && exists("/dev/nvidiactl") && handles_gpus()) {
-      choice.transports += ",cuda_copy";
+      selection.transports += ",cuda_copy";
     }
   }
-  return choice;
+  return selection;
 }
 
 uint64_t or_else(uint64_t setting, uint64_t otherwise) {
@@ -58,18 +58,18 @@ uint64_t or_else(uint64_t setting, uint64_t otherwise) {
 
 }  // namespace
 
-Context::Context(const AgentOptions& options, Counters& counters)
-    : counters_(counters),
+UcxContext::UcxContext(const AgentOptions& options, Counters& counters)
+    : options_(options),
+      counters_(counters),
       max_message_(or_else(options.max_message_size, Backlog::kSliceBytes)),
       registrations_(
           [this](Region region, Access access, Device* gpu) { return map(region, access, gpu); },
           or_else(options.max_region_size, UINT64_MAX), RemoteBounds::kLoose) {
-  const Library& ucp = Library::get();
-  const auto [devices, transports, rdma] = choose_devices(options);
+  const auto [devices, transports, rdma] = select_transports(options);
   rdma_ = rdma;
   const std::string path =
       printable(text(transports, " on ", devices.empty() ? "this host" : devices));
-  description_ = text("UCX ", ucp.get_version_string(), ", ", path);
+  description_ = text("UCX ", ucp().get_version_string(), ", ", path);
 
   // Short of its buffers, UCX fails in ways that name no cause.
   if (const auto limit = rdma ? locked_memory_limit() : std::nullopt;
@@ -79,10 +79,10 @@ Context::Context(const AgentOptions& options, Counters& counters)
   }
 
   ucp_config_t* read = nullptr;
-  to_status(ucp.config_read(nullptr, nullptr, &read), "read its settings").check();
-  const Handle<ucp_config_t> config(read);
+  to_status(ucp().config_read(nullptr, nullptr, &read), "read its settings").check();
+  const UcxHandle<ucp_config_t> config(read);
   const auto set = [&](const char* name, const std::string& value) {
-    to_status(ucp.config_modify(config.get(), name, value.c_str()), text("set ", name)).check();
+    to_status(ucp().config_modify(config.get(), name, value.c_str()), text("set ", name)).check();
   };
   set("NET_DEVICES", devices);
   set("TLS", transports);
@@ -99,18 +99,18 @@ Context::Context(const AgentOptions& options, Counters& counters)
   wanted.features = UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP;
   wanted.mt_workers_shared = 1;
   ucp_context_h made = nullptr;
-  to_status(ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, &wanted, config.get(), &made),
+  to_status(ucp().init_version(UCP_API_MAJOR, UCP_API_MINOR, &wanted, config.get(), &made),
             "start " + path)
       .check();
-  handle_ = Handle<ucp_context>(made);
+  handle_ = UcxHandle<ucp_context>(made);
 }
 
-std::string Context::reach(Device& gpu) const {
+std::string UcxContext::probe_gpudirect(Device& gpu) const {
   if (!rdma_) throw NotFoundError("it has no RDMA device");
   if (!handles_gpus()) throw ResourceError("that takes UCX 1.19 or later");
   ucp_context_attr_t found{};
   found.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
-  to_status(Library::get().context_query(handle_.get(), &found), "list its memory types").check();
+  to_status(ucp().context_query(handle_.get(), &found), "list its memory types").check();
   if ((found.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) == 0) {
     throw ResourceError("this UCX has no CUDA support, or UCX_TLS leaves out cuda_copy");
   }
@@ -124,31 +124,31 @@ std::string Context::reach(Device& gpu) const {
               " to use");  // It does not say if it did.
 }
 
-std::shared_ptr<void> Context::map(Region region, Access access, Device* gpu) const {
+std::shared_ptr<void> UcxContext::map(Region region, Access access, Device* gpu) const {
   const std::shared_ptr<void> entered = gpu != nullptr ? gpu->enter() : nullptr;
-  const Library& ucp = Library::get();
   ucp_mem_map_params_t wanted{};
   wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
   wanted.address = region.pointer();
   wanted.length = region.size;
   wanted.memory_type = gpu != nullptr ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
-  auto made = std::make_unique<Mapping>();
-  const Status mapped = to_status(ucp.mem_map(handle_.get(), &wanted, &made->memory),
+  auto made = std::make_unique<UcxMapping>();
+  const Status mapped = to_status(ucp().mem_map(handle_.get(), &wanted, &made->memory),
                                   text("register ", format_bytes(region.size)));
   if (const auto limit = mapped.ok() || gpu != nullptr ? std::nullopt : locked_memory_limit()) {
     throw ResourceError(mapped.message(), "; ", describe_locked_memory_limit(*limit));
   }
   mapped.check();
   ++counters_.registrations;
-  const std::shared_ptr<Mapping> mapping(made.release(), [context = handle_](Mapping* spent) {
-    Library::get().mem_unmap(context.get(), std::unique_ptr<Mapping>(spent)->memory);
+  const std::shared_ptr<UcxMapping> mapping(made.release(), [context = handle_](UcxMapping* spent) {
+    ucp().mem_unmap(context.get(), std::unique_ptr<UcxMapping>(spent)->memory);
   });
   if (access == Access::kRemoteRead || access == Access::kRemoteWrite) {
     void* packed = nullptr;
     size_t size = 0;
-    to_status(ucp.rkey_pack(handle_.get(), mapping->memory, &packed, &size), "pack a key").check();
-    const std::shared_ptr<void> buffer(packed, ucp.rkey_buffer_release);
+    to_status(ucp().rkey_pack(handle_.get(), mapping->memory, &packed, &size), "pack a key")
+        .check();
+    const std::shared_ptr<void> buffer(packed, ucp().rkey_buffer_release);
     mapping->packed_key.assign(static_cast<const char*>(packed), size);
   }
   return mapping;

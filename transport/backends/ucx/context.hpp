@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include <towline/storage/memory/registration_cache.hpp>
 #include <towline/transport/backend/backend.hpp>
 #include <towline/transport/backends/ucx/library.hpp>
@@ -9,22 +7,24 @@
 namespace towline::ucx {
 
 /// What the handle of one of a Context's registrations points to.
-struct Mapping {
+struct UcxMapping {
   ucp_mem_h memory = nullptr;
   /// For peers to unpack. Empty for local access.
   std::string packed_key;
 };
 
-inline const Mapping& mapping_of(const Registration& registration) {
-  return *static_cast<const Mapping*>(registration.handle.get());
+inline const UcxMapping& mapping_of(const Registration& registration) {
+  return *static_cast<const UcxMapping*>(registration.handle.get());
 }
 
 /// UCX on the chosen devices, and the memory registered with it. Any thread may use it.
-class Context {
+class UcxContext {
  public:
-  Context(const AgentOptions& options, Counters& counters);
+  UcxContext(const AgentOptions& options, Counters& counters);
 
   const std::shared_ptr<ucp_context>& handle() const { return handle_; }
+  const AgentOptions& options() const { return options_; }
+  Counters& counters() const { return counters_; }
   RegistrationCache& registrations() { return registrations_; }
   /// The most bytes in one put or get.
   uint64_t max_message() const { return max_message_; }
@@ -32,11 +32,12 @@ class Context {
   const std::string& describe() const { return description_; }
 
   /// See `Backend::reach`.
-  std::string reach(Device& gpu) const;
+  std::string probe_gpudirect(Device& gpu) const;
 
  private:
   std::shared_ptr<void> map(Region region, Access access, Device* gpu) const;
 
+  const AgentOptions& options_;
   Counters& counters_;
   std::string description_;
   bool rdma_ = false;

@@ -10,8 +10,7 @@ namespace towline::ucx {
 /// state belongs to the loop's thread; any thread may call it.
 class UcxLink final : public Link, public std::enable_shared_from_this<UcxLink> {
  public:
-  UcxLink(Loop& loop, Context& context, const AgentOptions& options, Counters& counters,
-          LinkSetup setup);
+  UcxLink(Loop& loop, UcxContext& context, LinkSetup setup);
 
   /// Blocks until both endpoints have read a byte, or throws the reason.
   void connect();
@@ -20,7 +19,7 @@ class UcxLink final : public Link, public std::enable_shared_from_this<UcxLink> 
   bool registers_memory() const override { return true; }
   std::any import_keys(std::string_view keys, uint64_t size) override;
   void prepare(Batch& batch) override;
-  void wake(WakeScope demand) override;
+  void wake(WakeScope scope) override;
   void close() override;
 
  private:
@@ -28,19 +27,17 @@ class UcxLink final : public Link, public std::enable_shared_from_this<UcxLink> 
 
   bool busy() const;
   void pump() { worker_->pump(); }
-  bool step();
+  bool reap_and_post();
   void fail(const Status& why);
   void shut();
 
   Loop& loop_;
-  Context& context_;
-  const AgentOptions& options_;
-  Counters& counters_;
+  UcxContext& context_;
   const LinkSetup setup_;
   Wakeup wakeup_;
 
-  std::shared_ptr<Worker> worker_;
-  std::deque<Endpoint> endpoints_;
+  std::shared_ptr<UcxWorker> worker_;
+  std::deque<UcxEndpoint> endpoints_;
   StallWatch stalls_;
   bool failed_ = false;
 };

@@ -12,54 +12,53 @@ constexpr int kRoundsPerTurn = 32;
 
 }  // namespace
 
-Worker::Worker(Loop& loop, const Context& context) : loop_(loop), context_(context.handle()) {
-  const Library& ucp = Library::get();
+UcxWorker::UcxWorker(Loop& loop, const UcxContext& context)
+    : loop_(loop), context_(context.handle()) {
   ucp_worker_params_t wanted{};
   wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   wanted.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   ucp_worker_h made = nullptr;
-  to_status(ucp.worker_create(context_.get(), &wanted, &made), "make a worker").check();
+  to_status(ucp().worker_create(context_.get(), &wanted, &made), "make a worker").check();
   worker_.reset(made);
 
   ucp_worker_attr_t granted{};
   granted.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE | UCP_WORKER_ATTR_FIELD_ADDRESS;
-  to_status(ucp.worker_query(made, &granted), "query a worker").check();
+  to_status(ucp().worker_query(made, &granted), "query a worker").check();
   const std::shared_ptr<ucp_address_t> address(
-      granted.address, [&](ucp_address_t* spent) { ucp.worker_release_address(made, spent); });
+      granted.address, [&](ucp_address_t* spent) { ucp().worker_release_address(made, spent); });
   address_.assign(reinterpret_cast<const char*>(address.get()), granted.address_length);
   if (granted.thread_mode == UCS_THREAD_MODE_SINGLE) {
     throw ResourceError("this UCX lets no worker change threads (build it with --enable-mt)");
   }
 
   int signal = -1;
-  to_status(ucp.worker_get_efd(made, &signal), "wait for events").check();
+  to_status(ucp().worker_get_efd(made, &signal), "wait for events").check();
   Descriptor copy(::fcntl(signal, F_DUPFD_CLOEXEC, 0));
   if (!copy) throw_errno(errno, "cannot watch a UCX worker");
-  signal_.emplace(loop, std::move(copy));
+  event_watch_.emplace(loop, std::move(copy));
 }
 
-bool Worker::progress_until(const std::function<bool()>& done, Duration limit) {
+bool UcxWorker::progress_until(const std::function<bool()>& done, Duration limit) {
   for (const auto deadline = Clock::now() + limit; !done();) {
     if (Clock::now() > deadline) return false;
-    if (Library::get().worker_progress(handle()) == 0) {
+    if (ucp().worker_progress(handle()) == 0) {
       std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
   }
   return true;
 }
 
-void Worker::run(std::function<bool()> step) {
-  step_ = std::move(step);
+void UcxWorker::run(std::function<bool()> each_round) {
+  each_round_ = std::move(each_round);
   pump();
 }
 
-void Worker::pump() {
-  const Library& ucp = Library::get();
+void UcxWorker::pump() {
   for (int round = 0; round < kRoundsPerTurn; ++round) {
-    if (!worker_ || !signal_ || !step_) return;
-    const bool progressed = ucp.worker_progress(handle()) != 0;
-    if (step_() || progressed || ucp.worker_arm(handle()) == UCS_ERR_BUSY) continue;
-    signal_->when_readable([self = shared_from_this()] { self->pump(); });
+    if (!worker_ || !event_watch_ || !each_round_) return;
+    const bool progressed = ucp().worker_progress(handle()) != 0;
+    if (each_round_() || progressed || ucp().worker_arm(handle()) == UCS_ERR_BUSY) continue;
+    event_watch_->when_readable([self = shared_from_this()] { self->pump(); });
     return;
   }
   if (std::exchange(yielded_, true)) return;
@@ -69,10 +68,10 @@ void Worker::pump() {
   });
 }
 
-void Worker::destroy() {
-  if (signal_) signal_->close();
+void UcxWorker::destroy() {
+  if (event_watch_) event_watch_->close();
   worker_.reset();
-  step_ = nullptr;
+  each_round_ = nullptr;
 }
 
 }  // namespace towline::ucx

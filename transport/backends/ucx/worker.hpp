@@ -8,9 +8,9 @@ namespace towline::ucx {
 /// A UCP worker, which sleeps on a loop when it has nothing to do. Each link and each inlet has one
 /// of its own, because destroying a worker is the only way to be sure that UCX has stopped moving
 /// one peer's bytes. Until `run` it belongs to the thread that made it, and then to the loop's.
-class Worker : public std::enable_shared_from_this<Worker> {
+class UcxWorker : public std::enable_shared_from_this<UcxWorker> {
  public:
-  Worker(Loop& loop, const Context& context);
+  UcxWorker(Loop& loop, const UcxContext& context);
 
   ucp_worker_h handle() const { return worker_.get(); }
   /// What a peer makes an endpoint from.
@@ -21,7 +21,7 @@ class Worker : public std::enable_shared_from_this<Worker> {
 
   /// From now on makes progress whenever there is any to make, and calls `step` after each round.
   /// `step` says whether it gave UCX more to do.
-  void run(std::function<bool()> step);
+  void run(std::function<bool()> each_round);
   /// Makes progress now.
   void pump();
 
@@ -31,10 +31,10 @@ class Worker : public std::enable_shared_from_this<Worker> {
  private:
   Loop& loop_;
   std::shared_ptr<ucp_context> context_;
-  Handle<ucp_worker> worker_;
+  UcxHandle<ucp_worker> worker_;
   std::string address_;
-  std::optional<Watch> signal_;
-  std::function<bool()> step_;
+  std::optional<Watch> event_watch_;
+  std::function<bool()> each_round_;
   bool yielded_ = false;
 };
 

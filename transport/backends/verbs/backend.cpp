@@ -1,4 +1,4 @@
-#include <towline/common/codec.hpp>
+#include <towline/common/debug.hpp>
 #include <towline/common/log.hpp>
 #include <towline/transport/backend/locked_memory.hpp>
 #include <towline/transport/backends/verbs/backend.hpp>
@@ -24,20 +24,57 @@ std::vector<Span> spans_at(const Memory& memory, std::span<const Region> regions
   return spans;
 }
 
+/// x
+class RailTargetEndpoint final : public TargetEndpoint {
+ public:
+  RailTargetEndpoint(const std::shared_ptr<VerbsDevice>& device, uint32_t index,
+                     const RailOffer& offer, Duration ack_timeout)
+      : index_(index),
+        urgent_(device, QueuePairRole::kTarget),
+        bulk_(device, QueuePairRole::kTarget) {
+    urgent_.connect(offer.urgent.value, ack_timeout);
+    bulk_.connect(offer.bulk.value, ack_timeout);
+  }
+
+  std::string answer() const override {
+    return encode(RailAnswer{index_, {urgent_.address()}, {bulk_.address()}});
+  }
+
+ private:
+  uint32_t index_;
+  QueuePair urgent_;
+  QueuePair bulk_;
+};
+
 class VerbsBackend final : public Backend {
  public:
-  VerbsBackend(std::vector<std::shared_ptr<Device>> devices, const AgentOptions& options,
+  VerbsBackend(std::vector<std::shared_ptr<VerbsDevice>> devices, const AgentOptions& options,
                Counters& counters)
-      : fabric_(std::move(devices), options, counters) {}
+      : resources_(std::move(devices), options, counters) {}
 
   std::shared_ptr<Link> connect(const LinkSetup& setup) override {
-    auto link = std::make_shared<RailLink>(fabric_, setup);
+    auto link = std::make_shared<RailLink>(resources_, setup);
     link->connect();
     return link;
   }
 
   std::unique_ptr<TargetEndpoint> accept(const TargetEndpointSetup& setup) override {
-    return accept_rail(fabric_.devices, setup, fabric_.rail_patience());
+    const auto& devices = resources_.devices;
+    const auto offer = decode<RailOffer>(setup.offer);
+    const Gid initiator{.type = offer.gid_type, .address = offer.gid};
+    std::vector<Gid> active;
+    std::vector<uint32_t> indices;
+    for (uint32_t index = 0; index < devices.size(); ++index) {
+      if (!devices[index]->is_active()) continue;
+      active.push_back(devices[index]->gid());
+      indices.push_back(index);
+    }
+    if (active.empty()) throw ConnectionError("all of the peer's ports are down");
+    const uint32_t chosen = indices[choose_target_port(active, initiator, setup.slot)];
+    TOWLINE_DEBUG("peer ", setup.peer, ": accepting rail ", setup.slot, " on ",
+                  devices[chosen]->describe());
+    return std::make_unique<RailTargetEndpoint>(devices[chosen], chosen, offer,
+                                                resources_.rail_timeout());
   }
 
   /// On every port, so that a peer can move to any rail without asking.
@@ -53,37 +90,36 @@ class VerbsBackend final : public Backend {
       if (!regions) return {{}, {}, "its strides leave too many gaps for each piece to have a key"};
       pieces = spans_at(memory, *regions);
     }
-    Encoder keys;
+    VerbsKeys keys;
     std::vector<RegisteredMemory> held;
-    for (const auto& device : fabric_.devices) {
-      std::string windows;
+    for (const auto& device : resources_.devices) {
+      KeyWindows& windows = keys.emplace_back().value;
       const Status status = attempt([&] {
         held.push_back(device->registrations().acquire(
             avoids_gaps ? pieces : memory.spans(),
             granted.writable ? Access::kRemoteWrite : Access::kRemoteRead, granted.lifetime.get()));
-        windows = RemoteKeys::serialize(
-            memory, held.back(), [](const Registration& part) { return memory_region(part).rkey; });
+        windows = list_windows(memory, held.back(),
+                               [](const Registration& part) { return memory_region(part).rkey; });
       });
       // A NIC that has broken down must not keep the grant from the others, or from tcp.
       if (status.code() != Code::kConnection) status.check();
-      keys.put_string(windows);
     }
-    return {keys.take(), std::move(held)};
+    return {encode(keys), std::move(held)};
   }
 
-  std::string reach(towline::Device& gpu) override {
+  std::string reach(Device& gpu) override {
     std::string means;
-    for (const auto& device : fabric_.devices) means = device->reach(gpu);
+    for (const auto& device : resources_.devices) means = device->probe_gpudirect(gpu);
     return means;
   }
 
   void stop() override {
-    fabric_.mender.stop();
-    fabric_.loop.stop();
+    resources_.setup_loop.stop();
+    resources_.loop.stop();
   }
 
  private:
-  Fabric fabric_;
+  VerbsResources resources_;
 };
 
 }  // namespace
@@ -94,7 +130,7 @@ std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& cou
   if (options.backend == "auto" && limit && *limit < kLeastLockedForAuto) {
     throw ResourceError(describe_locked_memory_limit(*limit));
   }
-  const auto fork_status = Library::get().is_fork_initialized;
+  const auto fork_status = ibv().is_fork_initialized;
   if (fork_status != nullptr && fork_status() == IBV_FORK_DISABLED) {
     warn(
         "on this kernel a fork can make RDMA use stale pages (set RDMAV_FORK_SAFE=1, or use Linux "

@@ -13,6 +13,6 @@ inline constexpr uint64_t kLeastLockedForAuto = kGiB;
 std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& counters);
 
 /// Every device, port and GID, and the locked-memory limit.
-Findings examine(const AgentOptions& options);
+Findings check_host(const AgentOptions& options);
 
 }  // namespace towline::verbs

@@ -23,12 +23,12 @@ class Backoff {
   /// stalls slices each time that it rejoins, and so is kept out for ever longer.
   void died(Clock::time_point now, bool carried) {
     const bool sound = carried || now - up_since_ > probation_;
-    penalty_ = sound ? Duration{} : std::min(4 * penalty_ + kFirst, kLongestHopeless);
+    penalty_ = sound ? Duration{} : std::min(4 * penalty_ + kFirst, kLongestUnproven);
     pause_ = {};
   }
 
   Duration next() {
-    pause_ = std::clamp(2 * pause_, kFirst, has_worked_ ? kLongest : kLongestHopeless);
+    pause_ = std::clamp(2 * pause_, kFirst, has_worked_ ? kLongest : kLongestUnproven);
     return std::max(pause_, penalty_);
   }
 
@@ -36,7 +36,7 @@ class Backoff {
   static constexpr Duration kFirst = std::chrono::milliseconds(250);
   static constexpr Duration kLongest = std::chrono::seconds(4);
   // For a port that has never reached this peer, and most likely is on another network.
-  static constexpr Duration kLongestHopeless = std::chrono::seconds(60);
+  static constexpr Duration kLongestUnproven = std::chrono::seconds(60);
 
   Duration probation_;
   Clock::time_point up_since_;

@@ -11,7 +11,7 @@ constexpr uint64_t kSlabBytes = 2 * kRingBytes;
 
 }  // namespace
 
-BouncePool::Block BouncePool::take() {
+BouncePool::BounceBlock BouncePool::take() {
   if (free_.empty()) {
     // With room for every block, giving one back cannot fail.
     free_.reserve((slabs_.size() + 1) * (kSlabBytes / kBlockBytes));
@@ -22,12 +22,12 @@ BouncePool::Block BouncePool::take() {
       free_.push_back({{memory.spans()[0].data + at, kBlockBytes}, &slab.second});
     }
   }
-  const Block block = free_.back();
+  const BounceBlock block = free_.back();
   free_.pop_back();
   return block;
 }
 
-BounceRing::Space BounceRing::take(uint64_t wanted) {
+BounceRing::BounceSpace BounceRing::take(uint64_t wanted) {
   if (taken_ == kRingBytes) return {};
   if (taken_ == blocks_.size() * kBlockBytes) blocks_.push_back(pool_.take());
   const std::span rest = blocks_.back().bytes.subspan(taken_ % kBlockBytes);
@@ -48,7 +48,7 @@ void BounceRing::free(uint64_t size) {
 }
 
 void BounceRing::clear() {
-  for (const BouncePool::Block& block : blocks_) pool_.give_back(block);
+  for (const BouncePool::BounceBlock& block : blocks_) pool_.give_back(block);
   blocks_.clear();
   taken_ = freed_ = 0;
 }

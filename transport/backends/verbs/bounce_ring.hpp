@@ -12,21 +12,21 @@ namespace towline::verbs {
 /// at once, so idle peers pin nothing. One thread at a time.
 class BouncePool {
  public:
-  struct Block {
+  struct BounceBlock {
     std::span<std::byte> bytes;
     const RegisteredMemory* registered;
   };
 
-  explicit BouncePool(Device& device) : device_(device) {}
+  explicit BouncePool(VerbsDevice& device) : device_(device) {}
 
   /// Throws when it has to grow and cannot register.
-  Block take();
-  void give_back(const Block& block) { free_.push_back(block); }
+  BounceBlock take();
+  void give_back(const BounceBlock& block) { free_.push_back(block); }
 
  private:
-  Device& device_;
+  VerbsDevice& device_;
   std::deque<std::pair<Memory, RegisteredMemory>> slabs_;
-  std::vector<Block> free_;
+  std::vector<BounceBlock> free_;
 };
 
 /// Registered memory that one queue pair copies small tensors through, which costs less than a
@@ -34,7 +34,7 @@ class BouncePool {
 /// thread.
 class BounceRing {
  public:
-  struct Space {
+  struct BounceSpace {
     std::span<std::byte> bytes;
     uint32_t key = 0;
   };
@@ -42,7 +42,7 @@ class BounceRing {
   explicit BounceRing(BouncePool& pool) : pool_(pool) {}
 
   /// At most `wanted` bytes; none when the ring is full.
-  Space take(uint64_t wanted);
+  BounceSpace take(uint64_t wanted);
   /// Frees the oldest `size` bytes.
   void free(uint64_t size);
   /// Frees everything. The NIC must be done with it.
@@ -50,7 +50,7 @@ class BounceRing {
 
  private:
   BouncePool& pool_;
-  std::pmr::deque<BouncePool::Block> blocks_{reserve()};
+  std::pmr::deque<BouncePool::BounceBlock> blocks_{reserve()};
   /// Counted from the start of the first block.
   uint64_t taken_ = 0;
   uint64_t freed_ = 0;

@@ -30,15 +30,15 @@ uint64_t capped(uint64_t limit, uint64_t wanted) {
 
 }  // namespace
 
-Device::Device(std::shared_ptr<ibv_context> context, uint8_t port_number,
-               const AgentOptions& options, Counters& counters)
+VerbsDevice::VerbsDevice(std::shared_ptr<ibv_context> context, uint8_t port_number,
+                         const AgentOptions& options, Counters& counters)
     : name_(context->device->name), port_number_(port_number) {
-  const Library& ibv = Library::get();
-  if (const int reason = ibv.query_device(context.get(), &limits_)) fail("query limits", reason);
-  if (const int reason = ibv.query_port(context.get(), port_number, &port_)) fail("query", reason);
-  ibv_pd* domain = ibv.alloc_pd(context.get());
+  if (const int reason = ibv().query_device(context.get(), &limits_)) fail("query limits", reason);
+  if (const int reason = ibv().query_port(context.get(), port_number, &port_))
+    fail("query", reason);
+  ibv_pd* domain = ibv().alloc_pd(context.get());
   if (domain == nullptr) fail("make a protection domain", errno);
-  domain_ = {domain, [kept = std::move(context)](ibv_pd* pd) { Release()(pd); }};
+  domain_ = {domain, [kept = std::move(context)](ibv_pd* pd) { VerbsDeleter()(pd); }};
   attempt(
       [&] { gid_ = choose_gid(read_gids(domain->context, port_number, port_), options.gid_index); })
       .within(name_)
@@ -46,7 +46,7 @@ Device::Device(std::shared_ptr<ibv_context> context, uint8_t port_number,
   // A larger request gains no speed, and a cancel has to wait for it.
   max_message_ = capped(std::min<uint64_t>(port_.max_msg_sz, kMiB), options.max_message_size);
   registrations_ = std::make_unique<RegistrationCache>(
-      [this, &counters](Region region, Access access, towline::Device* gpu) {
+      [this, &counters](Region region, Access access, Device* gpu) {
         auto handle = gpu != nullptr ? register_dma_buf(*gpu, region, access) : nullptr;
         // A GPU's address leads the kernel to the peer memory module, if that is loaded.
         if (!handle) handle = register_region(region, access);
@@ -56,19 +56,18 @@ Device::Device(std::shared_ptr<ibv_context> context, uint8_t port_number,
       capped(limits_.max_mr_size, options.max_region_size));
 }
 
-bool Device::is_active() const { return is_port_active(context(), port_number_); }
+bool VerbsDevice::is_active() const { return is_port_active(context(), port_number_); }
 
 bool is_port_active(ibv_context* context, uint8_t port_number) {
   ibv_port_attr port{};
-  return Library::get().query_port(context, port_number, &port) == 0 &&
-         port.state == IBV_PORT_ACTIVE;
+  return ibv().query_port(context, port_number, &port) == 0 && port.state == IBV_PORT_ACTIVE;
 }
 
 std::vector<Gid> read_gids(ibv_context* context, uint8_t port_number, const ibv_port_attr& port) {
   std::vector<Gid> table;
   for (int index = 0; index < port.gid_tbl_len; ++index) {
     ibv_gid_entry entry{};
-    if (Library::get().query_gid(context, port_number, index, &entry, 0, sizeof entry) != 0) {
+    if (ibv().query_gid(context, port_number, index, &entry, 0, sizeof entry) != 0) {
       continue;  // Tables have holes where addresses were removed.
     }
     Gid& gid = table.emplace_back(index);
@@ -79,10 +78,10 @@ std::vector<Gid> read_gids(ibv_context* context, uint8_t port_number, const ibv_
   return table;
 }
 
-std::shared_ptr<void> Device::register_region(Region region, Access access) const {
+std::shared_ptr<void> VerbsDevice::register_region(Region region, Access access) const {
   // Relaxed ordering is an optional flag: a device or kernel without it ignores it.
-  ibv_mr* registered = Library::get().reg_mr(domain(), region.pointer(), region.size, region.start,
-                                             access_flags(access) | IBV_ACCESS_RELAXED_ORDERING);
+  ibv_mr* registered = ibv().reg_mr(domain(), region.pointer(), region.size, region.start,
+                                    access_flags(access) | IBV_ACCESS_RELAXED_ORDERING);
   if (registered == nullptr) {
     const int reason = errno;
     // A port with its cable out can still register, and a want of memory is no rail's fault.
@@ -94,22 +93,22 @@ std::shared_ptr<void> Device::register_region(Region region, Access access) cons
   return own(registered);
 }
 
-std::shared_ptr<void> Device::register_dma_buf(towline::Device& gpu, Region region,
-                                               Access access) const {
+std::shared_ptr<void> VerbsDevice::register_dma_buf(Device& gpu, Region region,
+                                                    Access access) const {
   const Region pages = whole_pages(region);
   const Descriptor file = gpu.offer_to_nic(pages);
-  if (!file || Library::get().reg_dmabuf_mr == nullptr) return nullptr;
-  ibv_mr* registered = Library::get().reg_dmabuf_mr(
+  if (!file || ibv().reg_dmabuf_mr == nullptr) return nullptr;
+  ibv_mr* registered = ibv().reg_dmabuf_mr(
       domain(), region.start - pages.start, region.size, region.start, file.get(),
       static_cast<int>(access_flags(access) | IBV_ACCESS_RELAXED_ORDERING));
   return registered != nullptr ? own(registered) : nullptr;
 }
 
-std::shared_ptr<void> Device::own(ibv_mr* registered) const {
-  return std::shared_ptr<ibv_mr>(registered, [kept = domain_](ibv_mr* mr) { Release()(mr); });
+std::shared_ptr<void> VerbsDevice::own(ibv_mr* registered) const {
+  return std::shared_ptr<ibv_mr>(registered, [kept = domain_](ibv_mr* mr) { VerbsDeleter()(mr); });
 }
 
-std::string Device::reach(towline::Device& gpu) const {
+std::string VerbsDevice::probe_gpudirect(Device& gpu) const {
   const Region sample = sample_of(gpu);
   if (register_dma_buf(gpu, sample, Access::kRemoteWrite)) return "dma-buf";
   attempt([&] { register_region(sample, Access::kRemoteWrite); })
@@ -118,11 +117,11 @@ std::string Device::reach(towline::Device& gpu) const {
   return "peer memory";
 }
 
-std::string Device::describe() const {
+std::string VerbsDevice::describe() const {
   return text(name_, " port ", int{port_number_}, ", ", gid_.describe());
 }
 
-void Device::fail(std::string_view action, int reason) const {
+void VerbsDevice::fail(std::string_view action, int reason) const {
   const auto limit = locked_memory_limit();
   throw ResourceError("cannot ", action, " on ", name_, ": ",
                       limit && (reason == ENOMEM || (reason == EPERM && *limit == 0))

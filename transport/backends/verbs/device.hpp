@@ -12,10 +12,10 @@
 namespace towline::verbs {
 
 /// One active port of one NIC, and the memory registered with it. Any thread may use it.
-class Device {
+class VerbsDevice {
  public:
-  Device(std::shared_ptr<ibv_context> context, uint8_t port_number, const AgentOptions& options,
-         Counters& counters);
+  VerbsDevice(std::shared_ptr<ibv_context> context, uint8_t port_number,
+              const AgentOptions& options, Counters& counters);
 
   const std::string& name() const { return name_; }
   /// Asks the device, since links come and go.
@@ -31,7 +31,7 @@ class Device {
   RegistrationCache& registrations() { return *registrations_; }
 
   /// Registers a sample of the GPU's memory, and says how: "dma-buf" or "peer memory". Or throws.
-  std::string reach(towline::Device& gpu) const;
+  std::string probe_gpudirect(Device& gpu) const;
 
   /// "mlx5_0 port 1, GID 3 (RoCE v2, 10.0.0.1)".
   std::string describe() const;
@@ -42,7 +42,7 @@ class Device {
  private:
   std::shared_ptr<void> register_region(Region region, Access access) const;
   /// Null where the GPU, the kernel or the NIC has no dma-buf.
-  std::shared_ptr<void> register_dma_buf(towline::Device& gpu, Region region, Access access) const;
+  std::shared_ptr<void> register_dma_buf(Device& gpu, Region region, Access access) const;
   std::shared_ptr<void> own(ibv_mr* registered) const;
 
   std::string name_;

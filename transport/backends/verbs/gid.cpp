@@ -50,12 +50,13 @@ Gid choose_gid(std::span<const Gid> table, int wanted) {
   throw ResourceError("the port has no GID ", wanted, "; it has ", listed);
 }
 
-size_t choose_partner(std::span<const Gid> own, const Gid& caller, size_t rail) {
+size_t choose_target_port(std::span<const Gid> own, const Gid& initiator, size_t rail) {
   // A GID does not tell its mask, so a subnet is taken to be the usual /24 or /64.
-  const size_t prefix = is_ipv4(caller) ? 15 : 8;
+  const size_t prefix = is_ipv4(initiator) ? 15 : 8;
   const auto fit = [&](const Gid& gid) {
-    if ((gid.type == Gid::Type::kInfiniBand) != (caller.type == Gid::Type::kInfiniBand)) return 0;
-    return std::equal(gid.address.begin(), gid.address.begin() + prefix, caller.address.begin())
+    if ((gid.type == Gid::Type::kInfiniBand) != (initiator.type == Gid::Type::kInfiniBand))
+      return 0;
+    return std::equal(gid.address.begin(), gid.address.begin() + prefix, initiator.address.begin())
                ? 2
                : 1;
   };

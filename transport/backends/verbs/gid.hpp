@@ -26,6 +26,6 @@ Gid choose_gid(std::span<const Gid> table, int wanted);
 /// Which of the `own` ports, of which there is at least one, a peer's rail should end at: one on
 /// the caller's subnet if there is any, else one of its link layer. Rails are dealt out among
 /// equals.
-size_t choose_partner(std::span<const Gid> own, const Gid& caller, size_t rail);
+size_t choose_target_port(std::span<const Gid> own, const Gid& initiator, size_t rail);
 
 }  // namespace towline::verbs

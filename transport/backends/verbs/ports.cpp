@@ -8,7 +8,7 @@
 namespace towline::verbs {
 namespace {
 
-using Ports = std::vector<std::shared_ptr<Device>>;
+using Ports = std::vector<std::shared_ptr<VerbsDevice>>;
 
 /// The device's active ports; only the one `wanted`, unless that is 0.
 Ports open_active(ibv_device* device, int wanted, const AgentOptions& options, Counters& counters) {
@@ -18,7 +18,7 @@ Ports open_active(ibv_device* device, int wanted, const AgentOptions& options, C
   Ports ports;
   for (int number = 1; number <= port_count; ++number) {
     if ((wanted == 0 || wanted == number) && is_port_active(context.get(), number)) {
-      ports.push_back(std::make_shared<Device>(context, number, options, counters));
+      ports.push_back(std::make_shared<VerbsDevice>(context, number, options, counters));
     }
   }
   return ports;
@@ -38,17 +38,16 @@ std::string_view name_of(const ibv_device* device) { return device->name; }
 
 DeviceList::DeviceList() {
   int count = 0;
-  owned.reset(Library::get().get_device_list(&count));
+  owned.reset(ibv().get_device_list(&count));
   if (!owned || count == 0) throw NotFoundError("there is no RDMA device");
   devices.assign(owned.get(), owned.get() + count);
   std::ranges::sort(devices, {}, name_of);
 }
 
 std::pair<std::shared_ptr<ibv_context>, uint8_t> open_device(ibv_device* device) {
-  const Library& ibv = Library::get();
-  const std::shared_ptr<ibv_context> context = Handle<ibv_context>(ibv.open_device(device));
+  const std::shared_ptr<ibv_context> context = VerbsHandle<ibv_context>(ibv().open_device(device));
   ibv_device_attr limits{};
-  if (const int reason = context ? ibv.query_device(context.get(), &limits) : errno) {
+  if (const int reason = context ? ibv().query_device(context.get(), &limits) : errno) {
     throw ResourceError("cannot open ", device->name, ": ", errno_text(reason));
   }
   return {context, limits.phys_port_cnt};

@@ -9,7 +9,7 @@ struct DeviceList {
   /// Throws NotFoundError if there is none.
   DeviceList();
 
-  Handle<ibv_device*> owned;
+  VerbsHandle<ibv_device*> owned;
   /// By name, so that like machines pair like ports.
   std::vector<ibv_device*> devices;
 };
@@ -19,6 +19,7 @@ std::pair<std::shared_ptr<ibv_context>, uint8_t> open_device(ibv_device* device)
 
 /// Opens the ports that `options.nic` names, each of which must work; or else all that do.
 /// Throws when that leaves none: NotFoundError if the machine has no RDMA device at all.
-std::vector<std::shared_ptr<Device>> open_ports(const AgentOptions& options, Counters& counters);
+std::vector<std::shared_ptr<VerbsDevice>> open_ports(const AgentOptions& options,
+                                                     Counters& counters);
 
 }  // namespace towline::verbs

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include <towline/common/codec.hpp>
+#include <towline/common/debug.hpp>
 #include <towline/common/log.hpp>
 #include <towline/transport/backend/local_keys.hpp>
 #include <towline/transport/backends/verbs/rail_link.hpp>
@@ -11,13 +11,14 @@ namespace {
 using namespace std::chrono_literals;
 
 // How long `connect` waits for the other rails, once one works.
-constexpr Duration kStragglers = 250ms;
+constexpr Duration kWaitForOtherRails = 250ms;
 
 }  // namespace
 
-RailLink::RailLink(Fabric& fabric, LinkSetup setup) : fabric_(fabric), setup_(std::move(setup)) {
-  while (rails_.size() < fabric.devices.size()) {
-    rails_.emplace_back(fabric.loop, 4 * fabric.rail_patience());
+RailLink::RailLink(VerbsResources& resources, LinkSetup setup)
+    : resources_(resources), setup_(std::move(setup)) {
+  while (rails_.size() < resources.devices.size()) {
+    rails_.emplace_back(resources.loop, 4 * resources.rail_timeout());
   }
 }
 
@@ -32,12 +33,12 @@ void RailLink::connect() {
     return true;
   };
   try {
-    const Duration limit = fabric_.options.connect_timeout;
+    const Duration limit = resources_.options.connect_timeout;
     if (!ends_within(usable_, limit)) {
       throw ConnectionError("no RDMA answer within ", format_duration(limit), " on ",
-                            fabric_.describe(kAllRails));
+                            resources_.describe(kAllRails));
     }
-    ends_within(all_tried_, kStragglers);
+    ends_within(all_tried_, kWaitForOtherRails);
   } catch (...) {
     close();
     throw;
@@ -46,28 +47,27 @@ void RailLink::connect() {
 
 std::string RailLink::describe() const {
   const Rails alive = alive_;
-  const std::string up = fabric_.describe(alive);
-  const std::string down = fabric_.describe(~alive);
+  const std::string up = resources_.describe(alive);
+  const std::string down = resources_.describe(~alive);
   return down.empty() ? up : text(up, up.empty() ? "" : "; ", "down: ", down);
 }
 
 std::any RailLink::import_keys(std::string_view keys, uint64_t size) {
-  GrantKeys imported;
-  for (Decoder in(keys); !in.empty();) {
+  KeysByPort imported;
+  for (Nested<KeyWindows>& windows : decode<VerbsKeys>(keys)) {
     std::optional<RemoteKeys>& of_port = imported.emplace_back();
-    if (const std::string_view windows = in.get_string(); !windows.empty())
-      of_port.emplace(windows, size);
+    if (!windows.value.empty()) of_port.emplace(std::move(windows.value), size);
   }
   return imported;
 }
 
 void RailLink::prepare(Batch& batch) {
-  batch.near = fabric_.nearest(batch.local);
-  const auto keys = std::make_shared<LocalKeys::element_type>(rails_.size());
+  batch.near = resources_.nearest(batch.local);
+  const auto keys = std::make_shared<RegistrationsByRail::element_type>(rails_.size());
   // On the caller's thread, since the loop's must keep every link's queues fed.
   for (size_t index = 0; index < rails_.size(); ++index) {
     if ((batch.near & alive_ & (Rails{1} << index)) == 0) continue;
-    Device& device = *fabric_.devices[index];
+    VerbsDevice& device = *resources_.devices[index];
     const Status status =
         attempt([&] { (*keys)[index] = register_local(batch, device.registrations()); });
     if (status.code() != Code::kConnection) status.check();
@@ -75,7 +75,9 @@ void RailLink::prepare(Batch& batch) {
   batch.hold = keys;
 }
 
-void RailLink::wake(WakeScope /*demand*/) { wakeup_.request<&RailLink::pump>(fabric_.loop, *this); }
+void RailLink::wake(WakeScope /*scope*/) {
+  wakeup_.request<&RailLink::pump>(resources_.loop, *this);
+}
 
 void RailLink::pump() {
   ++turn_;
@@ -86,8 +88,8 @@ void RailLink::pump() {
   }
 }
 
-void RailLink::later(Task step) {
-  fabric_.loop.post([self = shared_from_this(), step = std::move(step)] {
+void RailLink::on_posting_loop(Task step) {
+  resources_.loop.post([self = shared_from_this(), step = std::move(step)] {
     if (self->closed_) return;
     const Status status = attempt(step);
     if (status.ok()) return;
@@ -96,40 +98,48 @@ void RailLink::later(Task step) {
   });
 }
 
-void RailLink::on_mender(size_t index, Task step) {
-  fabric_.mender.post([self = shared_from_this(), index, step = std::move(step)] {
+void RailLink::on_setup_loop(size_t index, Task step) {
+  resources_.setup_loop.post([self = shared_from_this(), index, step = std::move(step)] {
     const Status status = attempt(step);
-    if (!status.ok()) self->later([self, index, status] { self->give_up(index, status); });
+    if (!status.ok())
+      self->on_posting_loop([self, index, status] { self->retry_later(index, status); });
   });
 }
 
 // Making and connecting queue pairs can block, so those steps run on the mender's thread.
 void RailLink::dial(size_t index) {
-  on_mender(index, [this, index] {
-    const auto end = std::make_shared<RailEnd>(fabric_.devices[index]);
-    setup_.offer(index, end->offer(),
-                 [self = shared_from_this(), index, end](const Status& status, std::string answer) {
-                   self->on_mender(index, [self, index, end, status, answer = std::move(answer)] {
-                     status.check();
-                     const size_t remote = end->connect(answer, self->fabric_.rail_patience());
-                     self->later([=] { self->attach(index, std::move(*end), remote); });
-                   });
-                 });
+  on_setup_loop(index, [this, index] {
+    const std::shared_ptr<VerbsDevice>& device = resources_.devices[index];
+    if (!device->is_active()) throw ConnectionError(device->describe(), " is down");
+    const auto pairs = std::make_shared<RailPairs>();
+    for (auto& pair : *pairs) pair = std::make_unique<QueuePair>(device, QueuePairRole::kInitiator);
+    const auto& [urgent, bulk] = *pairs;
+    const Gid& gid = device->gid();
+    const RailOffer offer{gid.address, gid.type, {urgent->address()}, {bulk->address()}};
+    const auto self = shared_from_this();
+    setup_.offer(index, encode(offer), [=](const Status& status, std::string reply) {
+      self->on_setup_loop(index, [=, reply = std::move(reply)] {
+        status.check();
+        const auto answer = decode<RailAnswer>(reply);
+        (*pairs)[0]->connect(answer.urgent.value, self->resources_.rail_timeout());
+        (*pairs)[1]->connect(answer.bulk.value, self->resources_.rail_timeout());
+        self->on_posting_loop([=] { self->attach(index, std::move(*pairs), answer.port_index); });
+      });
+    });
   });
 }
 
-void RailLink::attach(size_t index, RailEnd end, size_t remote_device) {
+void RailLink::attach(size_t index, RailPairs pairs, size_t target_port) {
   Rail& rail = rails_[index];
   const Status status = attempt([&] {
     for (const size_t kind : {0, 1}) {
       rail.queues.at(kind) = std::make_shared<SendQueue>(
-          fabric_.loop, end.take_pair(kind), fabric_.bounce_pools[index],
-          static_cast<Owner&>(*this), fabric_.counters,
-          SendQueue::Setup{index, remote_device, kind == 0, fabric_.options.peer_timeout});
+          resources_, std::move(pairs.at(kind)), static_cast<SendQueueOwner&>(*this),
+          SendQueueSetup{index, target_port, kind == 0});
     }
   });
   if (!status.ok()) {
-    give_up(index, status);
+    retry_later(index, status);
     return;
   }
   rail.probes_out = 2;
@@ -140,14 +150,16 @@ void RailLink::probe_returned(size_t index) {
   Rail& rail = rails_[index];
   if (--rail.probes_out > 0) return;
   alive_ |= Rails{1} << index;
+  TOWLINE_DEBUG("link to ", setup_.peer, ": rail ", index, " is up on ",
+                resources_.devices[index]->describe());
   if (rail.backoff.has_worked()) {
-    ++fabric_.counters.rails_rejoined;
-    inform(
-        text("the rail to ", setup_.peer, " on ", fabric_.devices[index]->describe(), " is back"));
+    ++resources_.counters.rails_rejoined;
+    inform(text("the rail to ", setup_.peer, " on ", resources_.devices[index]->describe(),
+                " is back"));
   }
   rail.backoff.came_up(Clock::now());
-  conclude(index, {});
-  if (std::exchange(out_of_reach_, false)) setup_.on_reach({});
+  record_attempt(index, {});
+  if (std::exchange(unreachable_, false)) setup_.on_reach({});
   wake(WakeScope::kAll);
 }
 
@@ -155,9 +167,10 @@ void RailLink::queue_failed(size_t index, const Status& why) {
   const auto self = shared_from_this();
   const Rails rail = Rails{1} << index;
   if ((alive_.fetch_and(~rail) & rail) == 0) {
-    give_up(index, why);
+    retry_later(index, why);
     return;
   }
+  TOWLINE_DEBUG("link to ", setup_.peer, ": rail ", index, " failed: ", why.message());
   Rail& dead = rails_[index];
   dead.backoff.died(Clock::now(), std::ranges::any_of(dead.queues, &SendQueue::has_carried));
   shut(dead);
@@ -170,36 +183,37 @@ void RailLink::queue_failed(size_t index, const Status& why) {
   ++fences_out_;
   const Status asked = attempt([&] {
     setup_.fence(index, [self, index, why](const Status& fence, const std::string& /*answer*/) {
-      if (fence.ok()) self->later([self, index, why] { self->fenced(index, why); });
+      if (fence.ok()) self->on_posting_loop([self, index, why] { self->fenced(index, why); });
     });
   });
   if (!asked.ok()) setup_.on_failure(asked);
 }
 
 void RailLink::fenced(size_t index, const Status& why) {
-  ++fabric_.counters.rails_lost;
+  ++resources_.counters.rails_lost;
   warn(text("lost a rail to ", setup_.peer, ": ", why.message()));
   for (Slice& slice : std::exchange(rails_[index].stranded, {})) {
     backlog().put_back(std::move(slice), why);
   }
   if (--fences_out_ == 0 && alive_ == 0) {
-    out_of_reach_ = true;
+    unreachable_ = true;
     setup_.on_reach(why);
   }
-  give_up(index, why);
+  retry_later(index, why);
   pump();
 }
 
-void RailLink::give_up(size_t index, const Status& why) {
+void RailLink::retry_later(size_t index, const Status& why) {
+  TOWLINE_DEBUG("link to ", setup_.peer, ": will redial rail ", index, ": ", why.message());
   Rail& rail = rails_[index];
   shut(rail);
-  conclude(index, why);
+  record_attempt(index, why);
   rail.retry.start(rail.backoff.next(), [self = shared_from_this(), index] {
     if (!self->closed_) self->dial(index);
   });
 }
 
-void RailLink::conclude(size_t index, const Status& outcome) {
+void RailLink::record_attempt(size_t index, const Status& outcome) {
   rails_[index].tried = true;
   const bool last = std::ranges::all_of(rails_, &Rail::tried);
   if (outcome.ok() || last) usable_.set(outcome);
@@ -213,7 +227,7 @@ void RailLink::shut(Rail& rail) {
 }
 
 void RailLink::close() {
-  later([this] {
+  on_posting_loop([this] {
     closed_ = true;
     alive_ = 0;
     for (size_t index = 0; index < rails_.size(); ++index) {

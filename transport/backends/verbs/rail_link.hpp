@@ -1,10 +1,9 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 
 #include <towline/transport/backends/verbs/backoff.hpp>
-#include <towline/transport/backends/verbs/fabric.hpp>
+#include <towline/transport/backends/verbs/resources.hpp>
 #include <towline/transport/backends/verbs/send_queue.hpp>
 #include <towline/transport/event.hpp>
 #include <towline/transport/io/wakeup.hpp>
@@ -19,10 +18,10 @@ namespace towline::verbs {
 /// then tried again, at growing intervals. Its state belongs to the loop's thread; any thread may
 /// call it.
 class RailLink final : public Link,
-                       private SendQueue::Owner,
+                       private SendQueueOwner,
                        public std::enable_shared_from_this<RailLink> {
  public:
-  RailLink(Fabric& fabric, LinkSetup setup);
+  RailLink(VerbsResources& resources, LinkSetup setup);
 
   /// Blocks until some rail works, or throws the reason why none does.
   void connect();
@@ -31,10 +30,13 @@ class RailLink final : public Link,
   bool registers_memory() const override { return true; }
   std::any import_keys(std::string_view keys, uint64_t size) override;
   void prepare(Batch& batch) override;
-  void wake(WakeScope demand) override;
+  void wake(WakeScope scope) override;
   void close() override;
 
  private:
+  /// x
+  using RailPairs = std::array<std::unique_ptr<QueuePair>, 2>;
+
   struct Rail {
     Rail(Loop& loop, Duration probation) : backoff(probation), retry(loop) {}
 
@@ -54,18 +56,18 @@ class RailLink final : public Link,
   void queue_failed(size_t index, const Status& why) override;
 
   /// Runs `step` on the loop, unless the link has closed by then. If it throws, the link fails.
-  void later(Task step);
+  void on_posting_loop(Task step);
   /// Runs `step` on the mender's thread. If it throws, that rail is given up.
-  void on_mender(size_t index, Task step);
+  void on_setup_loop(size_t index, Task step);
   void dial(size_t index);
-  void attach(size_t index, RailEnd end, size_t remote_device);
+  void attach(size_t index, RailPairs pairs, size_t target_port);
   void fenced(size_t index, const Status& why);
-  void give_up(size_t index, const Status& why);
-  void conclude(size_t index, const Status& outcome);
+  void retry_later(size_t index, const Status& why);
+  void record_attempt(size_t index, const Status& outcome);
   void pump();
   void shut(Rail& rail);
 
-  Fabric& fabric_;
+  VerbsResources& resources_;
   const LinkSetup setup_;
   /// Ends when a rail first works, or all have failed; and when all have been tried.
   const Event usable_;
@@ -77,7 +79,7 @@ class RailLink final : public Link,
   size_t turn_ = 0;
   size_t fences_out_ = 0;
   /// Whether the control layer has been told that no rail is left.
-  bool out_of_reach_ = false;
+  bool unreachable_ = false;
   bool closed_ = false;
 };
 

@@ -22,21 +22,21 @@ ibv_sge segment(const std::byte* data, uint64_t size, uint32_t key) {
 
 }  // namespace
 
-SendQueue::SendQueue(Loop& loop, std::unique_ptr<QueuePair> pair, BouncePool& pool, Owner& owner,
-                     Counters& counters, Setup setup)
+SendQueue::SendQueue(VerbsResources& resources, std::unique_ptr<QueuePair> pair,
+                     SendQueueOwner& owner, SendQueueSetup setup)
     : owner_(owner),
-      counters_(counters),
+      counters_(resources.counters),
       setup_(setup),
-      ring_(pool),
+      ring_(resources.bounce_pools[setup.rail]),
       pair_(std::move(pair)),
-      signal_(loop, pair_->completion_signal()),
-      stalls_(loop, setup.patience),
+      completion_watch_(resources.loop, pair_->completion_descriptor()),
+      stalls_(resources.loop, resources.options.peer_timeout),
       window_(kLeastWindow),
       max_message_(pair_->device().max_message()) {}
 
 void SendQueue::probe() {
   if (!pair_) return;
-  Chain chain{Chain::Ends::kProbe};
+  Chain chain{ChainEnd::kProbe};
   add_request(chain, IBV_WR_RDMA_READ, {}, {});
   requests_[0].num_sge = 0;  // With no bytes, it needs no key.
   const Status status = post(chain);
@@ -55,7 +55,7 @@ void SendQueue::pump() {
     fail(status);
   } else if (pair_ && busy()) {
     stalls_.watch(shared_from_this());
-    signal_.when_readable([self = shared_from_this()] { self->pump(); });
+    completion_watch_.when_readable([self = shared_from_this()] { self->pump(); });
   }
 }
 
@@ -75,7 +75,7 @@ Status SendQueue::reap() {
 void SendQueue::retire(const Chain& chain) {
   stalls_.progress();
   requests_out_ -= chain.requests;
-  if (chain.ends == Chain::Ends::kProbe) {
+  if (chain.ends == ChainEnd::kProbe) {
     owner_.probe_returned(setup_.rail);
     return;
   }
@@ -86,10 +86,10 @@ void SendQueue::retire(const Chain& chain) {
     if (destination != nullptr) std::memcpy(destination, bytes.data(), bytes.size());
     ring_.free(bytes.size());
   }
-  if (chain.ends != Chain::Ends::kSlice) return;
+  if (chain.ends != ChainEnd::kSlice) return;
   Slice slice = std::move(slices_.front());
   slices_.pop_front();
-  load_.remove(slice);
+  in_flight_.remove(slice);
   has_carried_ |= slice.bytes > kLargestMtu;
   const bool quick = Clock::now() - chain.posted_at < kLongestDrain;
   window_ =
@@ -99,18 +99,17 @@ void SendQueue::retire(const Chain& chain) {
 
 Status SendQueue::take_slice() {
   const Rails rail = Rails{1} << setup_.rail;
-  while (!posting_ && load_.bytes() < window_ && (owner_.alive() & rail) != 0) {
+  while (!posting_ && in_flight_.bytes() < window_ && (owner_.alive() & rail) != 0) {
     std::optional<Slice> slice = owner_.backlog().take(
-        {setup_.express, load_.has_bulk(), kChainPieces, rail, owner_.alive()});
+        {setup_.urgent_only, in_flight_.has_bulk(), kChainPieces, rail, owner_.alive()});
     if (!slice) break;
     Status usable = attempt([&] {
       const Batch& batch = slice->job->batch();
-      auto& local = std::any_cast<const LocalKeys&>(batch.hold)->at(setup_.rail);
+      auto& local = std::any_cast<const RegistrationsByRail&>(batch.hold)->at(setup_.rail);
       const RegisteredMemory& registered =
           local ? *local : local.emplace(register_local(batch, pair_->device().registrations()));
-      const auto& remote = std::any_cast<const GrantKeys&>(slice->job->lease()->keys);
-      const auto* keys =
-          setup_.remote_device < remote.size() ? &remote[setup_.remote_device] : nullptr;
+      const auto& remote = std::any_cast<const KeysByPort&>(slice->job->lease()->keys);
+      const auto* keys = setup_.target_port < remote.size() ? &remote[setup_.target_port] : nullptr;
       if (keys == nullptr || !*keys) throw ConnectionError("the peer's port has broken down");
       posting_.emplace(SegmentCursor(*slice), batch.reads(), &registered, &**keys);
     });
@@ -119,7 +118,7 @@ Status SendQueue::take_slice() {
       owner_.backlog().drop(std::move(*slice), usable);
       continue;
     }
-    load_.add(*slice);
+    in_flight_.add(*slice);
     slices_.push_back(std::move(*slice));
     if (rail_is_at_fault) return usable;
   }
@@ -135,14 +134,14 @@ Status SendQueue::post_chains() {
     Chain chain;
     // Growing the ring can fail. Without it no write can be flushed, so that ends the link.
     status = attempt([&] {
-      while (!posting.walker.done()) {
+      while (!posting.cursor.done()) {
         if (chain.requests + 1 == longest || !add_piece(posting, chain)) return;
       }
-      if (add_flush(posting, chain)) chain.ends = Chain::Ends::kSlice;
+      if (add_flush(posting, chain)) chain.ends = ChainEnd::kSlice;
     });
     if (!status.ok()) return status;
     if (chain.requests == 0) break;  // The ring is full until a chain completes.
-    if (chain.ends == Chain::Ends::kSlice) posting_.reset();
+    if (chain.ends == ChainEnd::kSlice) posting_.reset();
     counters_.work_requests += chain.requests;
     ++counters_.doorbells;
     status = post(chain);
@@ -152,31 +151,34 @@ Status SendQueue::post_chains() {
 }
 
 bool SendQueue::locate(Posting& posting) {
-  const auto address = reinterpret_cast<uintptr_t>(posting.walker.step().local.data());
-  const Span& span = posting.walker.span();
+  const auto address = reinterpret_cast<uintptr_t>(posting.cursor.step().local.data());
+  const Span& span = posting.cursor.span();
   if (is_bounced(span)) return false;
   const Registration& part = *posting.local->find(address);
   const uint64_t start = std::max(span.region().start, part.region.start);
   const uint64_t end = std::min(span.region().end(), part.region.end());
-  posting.here = {posting.walker.offsets().local - (address - start),
-                  {start, end - start, memory_region(part).lkey}};
+  posting.local_window = {posting.cursor.offsets().local - (address - start),
+                          {start, end - start, memory_region(part).lkey}};
   return true;
 }
 
 inline bool SendQueue::add_piece(Posting& posting, Chain& chain) {
-  const auto [local, remote, most] = posting.walker.offsets();
-  if (!posting.there.holds(remote)) posting.there = posting.remote->around(remote);
-  RemoteKeys::Window there = posting.there.from(remote);
-  there.size = std::min(there.size, max_message_);
-  if (!posting.here.holds(local) && !locate(posting)) return add_bounced(posting, chain, there);
-  const RemoteKeys::Window here = posting.here.from(local);
-  const auto size = static_cast<uint32_t>(std::min(most, std::min(here.size, there.size)));
-  add_data(posting, chain, {here.address, size, static_cast<uint32_t>(here.key)}, there);
+  const auto [local, remote, most] = posting.cursor.offsets();
+  if (!posting.remote_window.holds(remote)) posting.remote_window = posting.remote->around(remote);
+  KeyWindow remote_window = posting.remote_window.from(remote);
+  remote_window.size = std::min(remote_window.size, max_message_);
+  if (!posting.local_window.holds(local) && !locate(posting))
+    return add_bounced(posting, chain, remote_window);
+  const KeyWindow local_window = posting.local_window.from(local);
+  const auto size =
+      static_cast<uint32_t>(std::min(most, std::min(local_window.size, remote_window.size)));
+  add_data(posting, chain, {local_window.address, size, static_cast<uint32_t>(local_window.key)},
+           remote_window);
   return true;
 }
 
-bool SendQueue::add_bounced(Posting& posting, Chain& chain, RemoteKeys::Window remote) {
-  const std::span local = posting.walker.step().local;
+bool SendQueue::add_bounced(Posting& posting, Chain& chain, KeyWindow remote) {
+  const std::span local = posting.cursor.step().local;
   const auto [bytes, key] = ring_.take(std::min(local.size(), remote.size));
   if (bytes.empty()) return false;
   if (!posting.reads) std::memcpy(bytes.data(), local.data(), bytes.size());
@@ -186,10 +188,9 @@ bool SendQueue::add_bounced(Posting& posting, Chain& chain, RemoteKeys::Window r
   return true;
 }
 
-inline void SendQueue::add_data(Posting& posting, Chain& chain, ibv_sge local,
-                                RemoteKeys::Window remote) {
+inline void SendQueue::add_data(Posting& posting, Chain& chain, ibv_sge local, KeyWindow remote) {
   add_request(chain, posting.reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, local, remote);
-  posting.walker.advance(local.length);
+  posting.cursor.advance(local.length);
   if (!posting.reads) posting.unflushed = remote;
 }
 
@@ -197,7 +198,7 @@ inline void SendQueue::add_data(Posting& posting, Chain& chain, ibv_sge local,
 // A read cannot pass them there, so once one returns, no notice or release sent by TCP can either.
 bool SendQueue::add_flush(Posting& posting, Chain& chain) {
   if (!posting.unflushed) return true;
-  const RemoteKeys::Window written = *posting.unflushed;
+  const KeyWindow written = *posting.unflushed;
   const auto [bytes, key] = ring_.take(1);
   if (bytes.empty()) return false;
   bounced_.push_back({bytes, nullptr});
@@ -207,7 +208,7 @@ bool SendQueue::add_flush(Posting& posting, Chain& chain) {
 }
 
 inline void SendQueue::add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local,
-                                   RemoteKeys::Window remote) {
+                                   KeyWindow remote) {
   const size_t index = chain.requests++;
   segments_[index] = local;
   ibv_send_wr& request = requests_[index];
@@ -235,7 +236,7 @@ void SendQueue::fail(const Status& why) {
 }
 
 void SendQueue::shut(std::pmr::vector<Slice>& unfinished) {
-  signal_.close();
+  completion_watch_.close();
   stalls_.cancel();
   pair_.reset();
   ring_.clear();

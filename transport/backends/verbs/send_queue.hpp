@@ -4,45 +4,44 @@
 
 #include <towline/transport/backend/backend.hpp>
 #include <towline/transport/backend/remote_keys.hpp>
-#include <towline/transport/backends/verbs/bounce_ring.hpp>
 #include <towline/transport/backends/verbs/queue_pair.hpp>
+#include <towline/transport/backends/verbs/resources.hpp>
 #include <towline/transport/io/stall_watch.hpp>
 
 namespace towline::verbs {
 
 /// A lease's keys: those of each of the owner's devices, but for any that has broken down.
-using GrantKeys = std::vector<std::optional<RemoteKeys>>;
+using KeysByPort = std::vector<std::optional<RemoteKeys>>;
 
 /// A batch's hold: its registrations on each rail. Those of a far rail are made when it is first
 /// used, by the loop's thread.
-using LocalKeys = std::shared_ptr<std::vector<std::optional<RegisteredMemory>>>;
+using RegistrationsByRail = std::shared_ptr<std::vector<std::optional<RegisteredMemory>>>;
+
+/// What it carries slices for.
+class SendQueueOwner {
+ public:
+  virtual ~SendQueueOwner() = default;
+  virtual Backlog& backlog() = 0;
+  /// It takes slices only while its rail is among these.
+  virtual Rails alive() const = 0;
+  virtual void probe_returned(size_t rail) = 0;
+  /// Must lead to `shut`.
+  virtual void queue_failed(size_t rail, const Status& why) = 0;
+};
+
+struct SendQueueSetup {
+  size_t rail;
+  size_t target_port;
+  bool urgent_only;
+};
 
 /// Feeds one queue pair with slices. Work requests go out in chains: one doorbell for each, and one
 /// completion, on its last request. It belongs to the loop's thread.
 class SendQueue : public std::enable_shared_from_this<SendQueue> {
  public:
-  /// What it carries slices for.
-  class Owner {
-   public:
-    virtual ~Owner() = default;
-    virtual Backlog& backlog() = 0;
-    /// It takes slices only while its rail is among these.
-    virtual Rails alive() const = 0;
-    virtual void probe_returned(size_t rail) = 0;
-    /// Must lead to `shut`.
-    virtual void queue_failed(size_t rail, const Status& why) = 0;
-  };
-
-  struct Setup {
-    size_t rail;
-    size_t remote_device;
-    bool express;
-    Duration patience;
-  };
-
   /// `owner` lives until it has called `shut`.
-  SendQueue(Loop& loop, std::unique_ptr<QueuePair> pair, BouncePool& pool, Owner& owner,
-            Counters& counters, Setup setup);
+  SendQueue(VerbsResources& resources, std::unique_ptr<QueuePair> pair, SendQueueOwner& owner,
+            SendQueueSetup setup);
 
   /// Sends an empty read, to learn whether the path works.
   void probe();
@@ -60,15 +59,15 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
 
   /// The newest slice, while some of it is still to be posted.
   struct Posting {
-    SegmentCursor walker;
+    SegmentCursor cursor;
     bool reads;
     const RegisteredMemory* local;
     const RemoteKeys* remote;
     /// Where the last piece lay on each side, and most likely the next does.
-    RemoteKeys::Placed here = {};
-    RemoteKeys::Placed there = {};
+    PlacedWindow local_window = {};
+    PlacedWindow remote_window = {};
     /// The last place written, until it has been read back.
-    std::optional<RemoteKeys::Window> unflushed = {};
+    std::optional<KeyWindow> unflushed = {};
   };
 
   /// Bytes in the bounce ring, and where a read's must go on to.
@@ -77,10 +76,11 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
     std::byte* destination;
   };
 
-  struct Chain {
-    enum class Ends : uint8_t { kNothing, kSlice, kProbe };
+  /// x
+  enum class ChainEnd : uint8_t { kNothing, kSlice, kProbe };
 
-    Ends ends = Ends::kNothing;
+  struct Chain {
+    ChainEnd ends = ChainEnd::kNothing;
     size_t requests = 0;
     size_t bounced = 0;
     Clock::time_point posted_at = {};
@@ -94,21 +94,21 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   Status take_slice();
   /// Each is false when the bounce ring is full.
   bool add_piece(Posting& posting, Chain& chain);
-  bool add_bounced(Posting& posting, Chain& chain, RemoteKeys::Window remote);
+  bool add_bounced(Posting& posting, Chain& chain, KeyWindow remote);
   bool add_flush(Posting& posting, Chain& chain);
   /// Finds the registration that holds the next piece. False for one that must be bounced.
   static bool locate(Posting& posting);
-  void add_data(Posting& posting, Chain& chain, ibv_sge local, RemoteKeys::Window remote);
-  void add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local, RemoteKeys::Window remote);
+  void add_data(Posting& posting, Chain& chain, ibv_sge local, KeyWindow remote);
+  void add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local, KeyWindow remote);
   Status post(Chain chain);
   void fail(const Status& why);
 
-  Owner& owner_;
+  SendQueueOwner& owner_;
   Counters& counters_;
-  const Setup setup_;
+  const SendQueueSetup setup_;
   BounceRing ring_;
   std::unique_ptr<QueuePair> pair_;
-  Watch signal_;
+  Watch completion_watch_;
   StallWatch stalls_;
 
   std::pmr::deque<Slice> slices_{reserve()};
@@ -116,7 +116,7 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   std::pmr::deque<Chain> posted_{reserve()};
   std::pmr::deque<Bounced> bounced_{reserve()};
   size_t requests_out_ = 0;
-  InFlightSlices load_;
+  InFlightSlices in_flight_;
   uint64_t window_;
   const uint64_t max_message_;
   bool has_carried_ = false;

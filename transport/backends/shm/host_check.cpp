@@ -26,7 +26,7 @@ bool may_read_another_process() {
 
 }  // namespace
 
-Findings examine(const AgentOptions& /*options*/) {
+Findings check_host(const AgentOptions& /*options*/) {
   if (may_read_another_process()) {
     return {{Finding::Verdict::kFine, "ptrace", "allowed, so shm copies each byte once"}};
   }

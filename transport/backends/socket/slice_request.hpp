@@ -6,13 +6,13 @@
 namespace towline::sockets {
 
 /// One slice as it goes over a stream. Its lists point into it, so it cannot move.
-struct Request {
+struct SliceRequest {
   /// Where it gains by it, a write becomes a fetch and a read a borrow, if they may.
-  Request(Slice taken, bool may_fetch, bool may_borrow);
+  SliceRequest(Slice taken, bool may_fetch, bool may_splice);
   /// Asks the owner to vouch for a slice that was borrowed, and has arrived.
-  explicit Request(Slice borrowed);
-  Request(const Request&) = delete;
-  Request& operator=(const Request&) = delete;
+  explicit SliceRequest(Slice spliced);
+  SliceRequest(const SliceRequest&) = delete;
+  SliceRequest& operator=(const SliceRequest&) = delete;
 
   /// Has no job once the request has been detached from the job's memory.
   Slice slice;

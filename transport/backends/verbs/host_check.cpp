@@ -7,11 +7,11 @@ namespace {
 
 using enum Finding::Verdict;
 
-void examine_port(ibv_context* context, uint8_t number, const AgentOptions& options,
-                  Findings& found) {
+void check_port(ibv_context* context, uint8_t number, const AgentOptions& options,
+                Findings& found) {
   const std::string name = text(context->device->name, " port ", int{number});
   ibv_port_attr port{};
-  if (Library::get().query_port(context, number, &port) != 0 || port.state != IBV_PORT_ACTIVE) {
+  if (ibv().query_port(context, number, &port) != 0 || port.state != IBV_PORT_ACTIVE) {
     found.push_back({kNote, "RDMA", text(name, " is not active"),
                      "check its cable, and bring up its interface or start a subnet manager"});
     return;
@@ -30,7 +30,7 @@ void examine_port(ibv_context* context, uint8_t number, const AgentOptions& opti
   }
 }
 
-void examine_device(ibv_device* device, const AgentOptions& options, Findings& found) {
+void check_device(ibv_device* device, const AgentOptions& options, Findings& found) {
   if (device->transport_type != IBV_TRANSPORT_IB) {
     found.push_back(
         {kNote, "RDMA",
@@ -40,7 +40,7 @@ void examine_device(ibv_device* device, const AgentOptions& options, Findings& f
   const Status status = attempt([&] {
     const auto [context, port_count] = open_device(device);
     for (uint8_t index = 0; index < port_count; ++index)
-      examine_port(context.get(), index + 1, options, found);
+      check_port(context.get(), index + 1, options, found);
   });
   if (!status.ok()) {
     found.push_back({kProblem, "RDMA", status.message(),
@@ -48,7 +48,7 @@ void examine_device(ibv_device* device, const AgentOptions& options, Findings& f
   }
 }
 
-Finding examine_locked_memory(bool has_devices) {
+Finding check_locked_memory(bool has_devices) {
   const std::optional<uint64_t> limit = locked_memory_limit();
   if (!limit) return {kFine, "locked memory", "unlimited"};
   const std::string size = format_bytes(*limit);
@@ -63,18 +63,18 @@ Finding examine_locked_memory(bool has_devices) {
 
 }  // namespace
 
-Findings examine(const AgentOptions& options) {
+Findings check_host(const AgentOptions& options) {
   Findings found;
   const Status listed = attempt([&] {
     const DeviceList list;
-    for (ibv_device* device : list.devices) examine_device(device, options, found);
+    for (ibv_device* device : list.devices) check_device(device, options, found);
   });
   if (!listed.ok()) {
     found.push_back({kNote, "RDMA", listed.message(),
                      "if this host has an RDMA NIC, install rdma-core with its providers, and load "
                      "the NIC's driver"});
   }
-  found.push_back(examine_locked_memory(listed.ok()));
+  found.push_back(check_locked_memory(listed.ok()));
   return found;
 }
 

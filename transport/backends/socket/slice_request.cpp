@@ -1,4 +1,4 @@
-#include <towline/transport/backends/socket/request.hpp>
+#include <towline/transport/backends/socket/slice_request.hpp>
 
 namespace towline::sockets {
 namespace {
@@ -10,37 +10,37 @@ static_assert(SliceLimits{}.max_pieces <= SliceHeader::kMaxRegions);
 
 }  // namespace
 
-Request::Request(Slice taken, bool may_fetch, bool may_borrow)
+SliceRequest::SliceRequest(Slice taken, bool may_fetch, bool may_splice)
     : slice(std::move(taken)), lease(slice.job->lease()) {
-  for (SegmentCursor walker(slice); !walker.done();) {
-    const auto [local, remote] = walker.step();
+  for (SegmentCursor cursor(slice); !cursor.done();) {
+    const auto [local, remote] = cursor.step();
     append_region(regions, {remote, local.size()});
     append_region(sources, {reinterpret_cast<uintptr_t>(local.data()), local.size()});
-    walker.advance(local.size());
+    cursor.advance(local.size());
   }
-  header = {lease->grant, slice.job->batch().reads() ? Verb::kRead : Verb::kWrite, 0,
+  header = {lease->grant, slice.job->batch().reads() ? kRead : kWrite, 0,
             static_cast<uint32_t>(regions.size() - 1), regions.front()};
   outgoing.append(&header, sizeof header);
   outgoing.append(regions.data() + 1, header.more * sizeof(Region));
-  if (header.verb == Verb::kWrite) {
+  if (header.opcode == kWrite) {
     incoming.append(&answer, sizeof answer);
     if (may_fetch && slice.bytes >= kLeastFetched && sources.size() <= SliceHeader::kMaxRegions) {
-      header.verb = Verb::kFetch;
+      header.opcode = kFetch;
       header.sources = static_cast<uint16_t>(sources.size());
       outgoing.append(sources.data(), sources.size() * sizeof(Region));
       return;
     }
   }
-  IoList& data = header.verb == Verb::kRead ? incoming : outgoing;
+  IoList& data = header.opcode == kRead ? incoming : outgoing;
   for (const Region& local : sources) data.append(local.pointer(), local.size);
   // Vouching takes a round trip more, which an urgent slice cannot spare.
-  if (header.verb == Verb::kRead && may_borrow && !slice.urgent) header.verb = Verb::kBorrow;
+  if (header.opcode == kRead && may_splice && !slice.urgent) header.opcode = kSplicedRead;
 }
 
-Request::Request(Slice borrowed)
-    : slice(std::move(borrowed)),
+SliceRequest::SliceRequest(Slice spliced)
+    : slice(std::move(spliced)),
       lease(slice.job->lease()),
-      header{lease->grant, Verb::kVouch, 0, 0, {}} {
+      header{lease->grant, kConfirmLease, 0, 0, {}} {
   outgoing.append(&header, sizeof header);
   incoming.append(&answer, sizeof answer);
 }
