@@ -251,7 +251,7 @@ TEST_F(StageRequests, TheOwnerRefusesWhatTheGrantDoesNotAllow) {
     EXPECT_THAT(answer(kRead, run), HasSubstr("outside"));
   }
   EXPECT_THAT(answer(kRead, {0, 0, 8, uint64_t{1} << 61U, 0, 0}), HasSubstr("at most"));
-  EXPECT_EQ(rogue.slice({id, sockets::Verb::kRead, 0, 0, {0, 8}}, "", 8), "");
+  EXPECT_EQ(rogue.slice({id, sockets::SliceOpcode::kRead, 0, 0, {0, 8}}, "", 8), "");
   EXPECT_TRUE(holds(memory, 1));
 }
 
@@ -268,7 +268,8 @@ TEST_F(StageRequests, ARingShowsNothingOfItsLastUser) {
   RoguePeer rogue(owner);
   rogue.say(MessageKind::kRing, Encoder().put(std::string("tcp")).put(rogue.open("w")).take());
   const auto ring = Decoder(rogue.hear()).get<GrantId>();
-  EXPECT_EQ(rogue.slice({ring, sockets::Verb::kRead, 0, 0, {0, 1}}, "", 1), std::string(1, '\0'));
+  EXPECT_EQ(rogue.slice({ring, sockets::SliceOpcode::kRead, 0, 0, {0, 1}}, "", 1),
+            std::string(1, '\0'));
 }
 
 /// These tests run on the guest's NICs, which register a simulated device's memory as they would a
