@@ -56,7 +56,7 @@ towline_library(pool
     pool/protocol/record.cpp
     pool/protocol/version_layout.cpp
     source.cpp
-    store/heap.cpp
+    store/slab_allocator.cpp
     store/store.cpp
     store/store_server.cpp
   HEADERS
@@ -76,7 +76,7 @@ towline_library(kv
   SOURCES
     kv/cache.cpp
     kv/geometry.cpp
-    kv/offer_book.cpp
+    kv/offer_table.cpp
     kv/pull_job.cpp
     kv/ticket.cpp
   HEADERS

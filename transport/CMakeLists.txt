@@ -62,12 +62,12 @@ towline_library(transport
     control/token.cpp
     group/all_reduce.cpp
     group/arithmetic.cpp
-    group/deliveries.cpp
-    group/inbox.cpp
-    group/meeting.cpp
+    group/bootstrap.cpp
+    group/collective.cpp
+    group/gather_as_made.cpp
     group/mesh.cpp
     group/on_nccl.cpp
-    group/step.cpp
+    group/rank_message_queue.cpp
     initiator/connection.cpp
     initiator/device_path_selector.cpp
     initiator/lease.cpp
@@ -85,6 +85,8 @@ towline_library(transport
     io/device_loop.cpp
     io/loop.cpp
     io/reserve.cpp
+    io/task_thread.cpp
+    io/thread_pool.cpp
     runtime/runtime.cpp
     target/exposure.cpp
     target/lease_offer.cpp

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towline/engine/base/periodic_task.hpp>
+#include <towline/transport/io/thread_pool.hpp>
 
 namespace towline::pooling {
 
@@ -9,7 +10,8 @@ namespace towline::pooling {
 /// start with the first job. Any thread may use it, and one at a time may stop it.
 class JobPool {
  public:
-  JobPool(std::string name, int threads) : name_(std::move(name)), count_(threads) {}
+  JobPool(std::string thread_name, size_t max_threads)
+      : threads_(std::move(thread_name), max_threads) {}
   ~JobPool() { stop(); }
 
   /// The event ends with the job's outcome. Jobs begin in order.
@@ -19,11 +21,8 @@ class JobPool {
   void stop();
 
  private:
-  const std::string name_;
-  const int count_;
-  std::mutex mutex_;
   std::atomic<bool> stopping_ = false;
-  std::optional<Loop> threads_;
+  ThreadPool threads_;
 };
 
 }  // namespace towline::pooling

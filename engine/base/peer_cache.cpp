@@ -14,26 +14,25 @@ bool is_local_failure(const Status& why) {
 
 std::optional<Peer> PeerCache::find(const std::string& address) {
   const std::scoped_lock lock(mutex_);
-  const std::optional<Peer>& peer = contacts_[resolve(address)].peer;
+  const std::optional<Peer>& peer = peers_[resolve(address)].peer;
   return peer && peer->connected() ? peer : std::nullopt;
 }
 
 Event PeerCache::dial(const std::string& address) {
-  constexpr int kDialers = 4;
   if (process_.inherited())
     throw InvalidArgumentError("a forked child cannot use its parent's client");
   const std::scoped_lock lock(mutex_);
-  Contact& contact = contacts_[resolve(address)];
-  if (contact.dialing) return *contact.dialing;
+  CachedPeer& cached = peers_[resolve(address)];
+  if (cached.dialing) return *cached.dialing;
   const Event done;
-  if (closed_ || (contact.peer && contact.peer->connected())) {
-    done.set(closed_ ? pool_closed() : Status());
-    return done.read_only();
+  if (!closed_ && cached.peer && cached.peer->connected()) {
+    done.set();
+  } else if (dialers_.post([this, done, to = resolve(address)] { run_dial(to, done); })) {
+    cached.dialing = done.read_only();
+  } else {
+    done.set(pool_closed());
   }
-  std::optional<Loop>& dialers = dialers_.at(contact.failed && resolve(address) != home_ ? 1 : 0);
-  if (!dialers) dialers.emplace("towline-dial", kDialers);
-  dialers->post([this, done, to = resolve(address)] { run_dial(to, done); });
-  return contact.dialing.emplace(done.read_only());
+  return done.read_only();
 }
 
 void PeerCache::run_dial(const std::string& address, const Event& done) {
@@ -45,11 +44,10 @@ void PeerCache::run_dial(const std::string& address, const Event& done) {
   });
   {
     const std::scoped_lock lock(mutex_);
-    Contact& contact = contacts_[address];
-    contact.peer.swap(peer);
-    contact.dialing.reset();
-    contact.failed = !outcome.ok();
-    contact.reported = contact.reported && contact.failed;
+    CachedPeer& cached = peers_[address];
+    cached.peer.swap(peer);
+    cached.dialing.reset();
+    if (outcome.ok()) cached.loss_reported = false;
   }
   done.set(outcome);
 }
@@ -62,15 +60,10 @@ Peer PeerCache::connect(const std::string& address) {
 }
 
 void PeerCache::close() {
-  if (process_.inherited()) return;
+  if (process_.inherited() || closed_.exchange(true)) return;
+  dialers_.stop();
   std::unique_lock lock(mutex_);
-  if (closed_.exchange(true)) return;
-  lock.unlock();
-  for (std::optional<Loop>& dialers : dialers_) {
-    if (dialers) dialers->stop();
-  }
-  lock.lock();
-  const auto dropped = std::exchange(contacts_, {});
+  const auto dropped = std::exchange(peers_, {});
   lock.unlock();
 }
 
@@ -81,7 +74,7 @@ void PeerCache::report_loss(const std::string& address, const Status& why) {
     return;
   }
   std::unique_lock lock(mutex_);
-  if (std::exchange(contacts_[resolve(address)].reported, true)) return;
+  if (std::exchange(peers_[resolve(address)].loss_reported, true)) return;
   lock.unlock();
   warn(why.within(text("going on without the node at ", resolve(address))).message());
 }

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 
 #include <towline/common/process.hpp>
 #include <towline/transport/agent.hpp>
-#include <towline/transport/io/loop.hpp>
+#include <towline/transport/io/thread_pool.hpp>
 
 namespace towline::pooling {
 
@@ -41,11 +42,10 @@ class PeerCache {
   void report_loss(const std::string& address, const Status& why);
 
  private:
-  struct Contact {
+  struct CachedPeer {
     std::optional<Peer> peer;
     std::optional<Event> dialing;
-    bool failed = false;
-    bool reported = false;
+    bool loss_reported = false;
   };
 
   void run_dial(const std::string& address, const Event& done);
@@ -54,11 +54,10 @@ class PeerCache {
   const Agent agent_;
   const std::string home_;
   std::mutex mutex_;
-  std::map<std::string, Contact> contacts_;
+  std::map<std::string, CachedPeer> peers_;
   std::atomic<bool> closed_ = false;
   std::atomic<bool> reported_local_failure_ = false;
-  /// The second is for nodes that failed last time, which would hold up the others.
-  std::array<std::optional<Loop>, 2> dialers_;
+  ThreadPool dialers_{"towline-dial", kMaxDialers};
 };
 
 }  // namespace towline::pooling

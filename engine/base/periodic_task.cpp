@@ -45,23 +45,23 @@ Status attempt_unless_interrupted(const std::function<void()>& body) {
   return outcome;
 }
 
-PeriodicTask::PeriodicTask(const std::string& name, Duration pause, std::function<void()> chore)
+PeriodicTask::PeriodicTask(const std::string& name, Duration pause, std::function<void()> task)
     : thread_(name) {
-  thread_.post([this, pause, chore = std::move(chore)] { run(pause, chore); });
+  thread_.post([this, pause, task = std::move(task)] { run(pause, task); });
 }
 
-void PeriodicTask::run(Duration pause, const std::function<void()>& chore) {
+void PeriodicTask::run(Duration pause, const std::function<void()>& task) {
   const InterruptScope stoppable = heed_closing(stopping_);
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    const std::optional<Event> poked = std::exchange(poked_, std::nullopt);
+    const std::optional<Event> triggered = std::exchange(triggered_, std::nullopt);
     lock.unlock();
-    const Status outcome = attempt(chore);
-    if (poked) poked->set(outcome);
+    const Status outcome = attempt(task);
+    if (triggered) triggered->set(outcome);
     lock.lock();
-    changed_.wait_for(lock, pause, [&] { return stopping_ || poked_; });
+    changed_.wait_for(lock, pause, [&] { return stopping_ || triggered_; });
   }
-  const std::optional<Event> unserved = std::exchange(poked_, std::nullopt);
+  const std::optional<Event> unserved = std::exchange(triggered_, std::nullopt);
   lock.unlock();
   if (unserved) unserved->set(pool_closed());
 }
@@ -73,9 +73,9 @@ Event PeriodicTask::poke() {
     refused.set(pool_closed());
     return refused.read_only();
   }
-  if (!poked_) poked_.emplace();
+  if (!triggered_) triggered_.emplace();
   changed_.notify_one();
-  return poked_->read_only();
+  return triggered_->read_only();
 }
 
 void PeriodicTask::stop() {

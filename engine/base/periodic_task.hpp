@@ -32,7 +32,7 @@ Status attempt_unless_interrupted(const std::function<void()>& body);
 class PeriodicTask {
  public:
   /// What `chore` throws goes to those who poked, and otherwise waits for the next run to mend.
-  PeriodicTask(const std::string& name, Duration pause, std::function<void()> chore);
+  PeriodicTask(const std::string& name, Duration pause, std::function<void()> task);
   ~PeriodicTask() { stop(); }
 
   /// Ends as the next run to begin does.
@@ -42,11 +42,11 @@ class PeriodicTask {
   void stop();
 
  private:
-  void run(Duration pause, const std::function<void()>& chore);
+  void run(Duration pause, const std::function<void()>& task);
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::optional<Event> poked_;
+  std::optional<Event> triggered_;
   std::atomic<bool> stopping_ = false;
   Loop thread_;
 };

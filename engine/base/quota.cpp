@@ -8,33 +8,30 @@ namespace towline::pooling {
 
 Quota::Charge::~Charge() {
   const std::scoped_lock lock(quota_.mutex_);
-  quota_.room_.used -= size_;
-  if (reclaimable_) quota_.room_.reclaimable -= size_;
+  quota_.usage_.used -= size_;
+  if (reclaimable_) quota_.usage_.reclaimable -= size_;
 }
 
 void Quota::Charge::set_reclaimable(bool reclaimable) {
   if (std::exchange(reclaimable_, reclaimable) == reclaimable) return;
   const std::scoped_lock lock(quota_.mutex_);
-  uint64_t& total = quota_.room_.reclaimable;
+  uint64_t& total = quota_.usage_.reclaimable;
   total = reclaimable ? total + size_ : total - size_;
 }
 
 QuotaUsage Quota::room() const {
   const std::scoped_lock lock(mutex_);
-  return room_;
+  return usage_;
 }
 
 Quota::ChargePtr Quota::charge(uint64_t size, bool only_if_free) {
   ChargePtr charge(new Charge(*this));
   const std::scoped_lock lock(mutex_);
-  if (only_if_free && size > room_.free()) return nullptr;
-  room_.used += size;
+  if (only_if_free && size > usage_.free()) return nullptr;
+  usage_.used += size;
   charge->size_ = size;
   return charge;
 }
-
-Quota::ChargePtr Quota::try_take(uint64_t size) { return charge(size, true); }
-Quota::ChargePtr Quota::count(uint64_t size) { return charge(size, false); }
 
 Quota::ChargePtr Quota::take(const std::string& name, uint64_t size) {
   if (ChargePtr taken = try_take(size)) return taken;

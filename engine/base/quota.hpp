@@ -44,24 +44,24 @@ class Quota {
   enum class Medium : uint8_t { kMemory, kDisk };
 
   /// It must outlive its charges.
-  Quota(Medium medium, uint64_t capacity) : medium_(medium), room_{capacity} {}
+  Quota(Medium medium, uint64_t capacity) : medium_(medium), usage_{capacity} {}
 
   Medium medium() const { return medium_; }
   QuotaUsage room() const;
 
   /// Returns null unless `size` bytes are free.
-  ChargePtr try_take(uint64_t size);
+  ChargePtr try_take(uint64_t size) { return charge(size, true); }
   /// Throws ResourceError, which names `name`, unless they are.
   ChargePtr take(const std::string& name, uint64_t size);
   /// For bytes that are in use already, whatever the capacity.
-  ChargePtr count(uint64_t size);
+  ChargePtr count(uint64_t size) { return charge(size, false); }
 
  private:
   ChargePtr charge(uint64_t size, bool only_if_free);
 
   const Medium medium_;
   mutable std::mutex mutex_;
-  QuotaUsage room_;
+  QuotaUsage usage_;
 };
 
 }  // namespace towline::pooling

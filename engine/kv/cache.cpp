@@ -1,9 +1,10 @@
 #include <algorithm>
+#include <set>
 
 #include <towline/common/process.hpp>
 #include <towline/common/random.hpp>
 #include <towline/engine/kv/cache.hpp>
-#include <towline/engine/kv/offer_book.hpp>
+#include <towline/engine/kv/offer_table.hpp>
 #include <towline/engine/kv/pull_job.hpp>
 #include <towline/storage/layout/planner.hpp>
 
@@ -35,53 +36,52 @@ class CacheState {
   CacheState(Agent agent, const Geometry& geometry, Memory memory, const KvCacheOptions& options)
       : ranks_(options.ranks),
         peers_(std::move(agent), {}),
-        home_{geometry, std::move(memory), heads_of(geometry, options), options.rank, peers_},
-        origin_{peers_.agent().address(), random_value<uint64_t>(), home_.heads},
-        written_origin_(origin_.str()),
-        book_(std::make_shared<OfferBook>(geometry)) {
+        local_{geometry, std::move(memory), heads_of(geometry, options), options.rank, peers_},
+        source_{peers_.agent().address(), random_value<uint64_t>(), local_.heads},
+        offers_(std::make_shared<OfferTable>(geometry)) {
     // Now, since a pull may come before the first offer.
-    if (origin_.address.empty()) return;
-    peers_.agent().serve(origin_.name(), [book = book_] { return book->make_service(); });
+    if (source_.address.empty()) return;
+    peers_.agent().serve(source_.name(), [offers = offers_] { return offers->make_service(); });
   }
   CacheState(const CacheState&) = delete;
   CacheState& operator=(const CacheState&) = delete;
   ~CacheState() { close(); }
 
   bool inherited() const { return process_.inherited(); }
-  const Geometry& geometry() const { return home_.geometry; }
-  const std::string& origin() const { return written_origin_; }
+  const Geometry& geometry() const { return local_.geometry; }
+  const std::string& origin() const { return origin_; }
 
   std::pair<uint64_t, Event> add_offer(Dims pages, int64_t tokens, const KvOfferOptions& options) {
     const std::unique_lock lock = lock_open();
-    if (origin_.address.empty()) {
+    if (source_.address.empty()) {
       throw InvalidArgumentError("cannot offer pages: the agent does not listen");
     }
     if (!grant_)
-      grant_ = peers_.agent().expose(origin_.name(), {geometry().layout(), home_.memory});
+      grant_ = peers_.agent().expose(source_.name(), {geometry().layout(), local_.memory});
     const Duration lease = std::min(options.lease, kLongestWait);
-    auto added = book_->add(options.number, std::move(pages), tokens, lease);
+    auto added = offers_->add(options.number, std::move(pages), tokens, lease);
     loop_->post([this, due = Clock::now() + lease] { watch_leases(due); });
     return added;
   }
 
   void announce(uint64_t number, size_t first, size_t end, std::optional<Event> after) {
     check_process();
-    book_->announce(number, first, end, gate_for(home_.memory, std::move(after)));
+    offers_->announce(number, first, end, gate_for(local_.memory, std::move(after)));
   }
 
   void cancel(uint64_t number) {
-    if (!inherited()) book_->end(number, {Code::kCancelled, "the offer was cancelled"});
+    if (!inherited()) offers_->end(number, {Code::kCancelled, "the offer was cancelled"});
   }
 
   std::shared_ptr<PullJob> make_pull(std::vector<std::string> tickets, Dims pages,
                                      KvPullOptions options) {
     check_process();
-    auto errands = share_out(std::move(tickets), home_.rank, ranks_, home_.heads.total);
-    home_.memory.note_write();
+    auto assignments = assign_heads(std::move(tickets), local_.rank, ranks_, local_.heads.total);
+    local_.memory.note_write();
     return std::make_shared<PullJob>(
-        home_, loop_,
-        PullJob::Order{std::move(errands), std::move(pages), options.start, options.tokens,
-                       gate_for(home_.memory, std::move(options.after)), options.timeout});
+        local_, loop_,
+        PullSpec{std::move(assignments), std::move(pages), options.start, options.tokens,
+                 gate_for(local_.memory, std::move(options.after)), options.timeout});
   }
 
   /// If it throws, the job never runs.
@@ -102,10 +102,9 @@ class CacheState {
         const std::scoped_lock lock(mutex_);
         closed_ = true;
       }
-      book_->close(cache_closed());
+      offers_->close(cache_closed());
       loop_->post([this] {
         lease_timer_.reset();
-        leases_closed_ = true;
         // A job that ends takes itself off the list.
         for (auto next = pulls_.begin(); next != pulls_.end();) {
           std::shared_ptr(*next++)->stop(cache_closed());
@@ -132,26 +131,25 @@ class CacheState {
   }
 
   void watch_leases(Clock::time_point due) {
-    if (leases_closed_ || due >= watched_) return;
+    if (!lease_timer_ || due >= timer_due_) return;
     const Status armed = attempt([&] {
-      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it lasts until the leases are closed.
       lease_timer_->start(due - Clock::now(), [this] {
-        watched_ = Clock::time_point::max();
-        if (const auto next = book_->lapse()) watch_leases(*next);
+        timer_due_ = Clock::time_point::max();
+        if (const auto next = offers_->expire_leases()) watch_leases(*next);
       });
     });
-    watched_ = armed.ok() ? due : Clock::time_point::max();
+    timer_due_ = armed.ok() ? due : Clock::time_point::max();
     // With no timer, an offer that nobody pulls would keep its pages for ever.
-    if (!armed.ok()) book_->end_all(armed.within("cannot time the offer's lease"));
+    if (!armed.ok()) offers_->end_all(armed.within("cannot time the offer's lease"));
   }
 
   const ProcessMark process_;
   const int64_t ranks_;
   pooling::PeerCache peers_;
-  const PullJob::Home home_;
-  const Origin origin_;
-  const std::string written_origin_;
-  const std::shared_ptr<OfferBook> book_;
+  const LocalCache local_;
+  const OfferSource source_;
+  const std::string origin_ = text(source_);
+  const std::shared_ptr<OfferTable> offers_;
   const std::shared_ptr<Loop> loop_ = std::make_shared<Loop>("towline-kv");
 
   std::once_flag closing_;
@@ -160,9 +158,8 @@ class CacheState {
   std::optional<Grant> grant_;
 
   Pulls pulls_;
-  std::optional<Timer> lease_timer_{std::in_place, *loop_};
-  Clock::time_point watched_ = Clock::time_point::max();
-  bool leases_closed_ = false;
+  std::unique_ptr<Timer> lease_timer_ = std::make_unique<Timer>(*loop_);
+  Clock::time_point timer_due_ = Clock::time_point::max();
 };
 
 }  // namespace kv

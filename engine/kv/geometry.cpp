@@ -10,6 +10,11 @@ namespace {
 
 constexpr std::string_view kCanonical = "pthd";
 
+struct EncodedGeometry {
+  uint64_t parts = 0;
+  std::string_view layout;
+};
+
 void check_order(std::string_view order) {
   const auto times = [&](char letter) { return std::ranges::count(order, letter); };
   if (times('p') != 1 || times('t') != 1 || times('d') != 1 || times('k') > 1 || times('h') > 1 ||
@@ -94,14 +99,13 @@ Geometry Geometry::of(const Layout& tensors, std::string_view order, size_t tens
 }
 
 std::string Geometry::serialize() const {
-  return Encoder().put<uint64_t>(parts_).put_string(layout_->serialize()).take();
+  return encode(EncodedGeometry{parts_, layout_->serialize()});
 }
 
 Geometry Geometry::parse(std::string_view bytes) {
-  Decoder in(bytes);
-  const auto parts = in.get<uint64_t>();
+  const auto [parts, layout] = decode<EncodedGeometry>(bytes);
   try {
-    return {Layout::parse(in.get_string()), parts};
+    return {Layout::parse(layout), parts};
   } catch (const InvalidArgumentError& error) {
     throw FormatError("the description of its cache is damaged: ", error.what());
   }
@@ -141,23 +145,24 @@ void Geometry::check_fillable_from(const Geometry& source) const {
   }
 }
 
-PageMap::PageMap(const End& from, const End& to, int64_t heads, int64_t start, int64_t stop)
+PageMap::PageMap(const CacheSide& from, const CacheSide& to, int64_t heads, int64_t start,
+                 int64_t stop)
     : geometries_{from.geometry, to.geometry},
       first_heads_{from.first_head, to.first_head},
       heads_(heads) {
   to.geometry.check_fillable_from(from.geometry);
   const std::array ends{&from, &to};
-  for (const End* end : ends) {
+  for (const CacheSide* end : ends) {
     end->geometry.pages_of(end->table, start, stop);
     if (end->first_head + heads > end->geometry.heads()) {
       throw MismatchError("its cache has fewer heads than its ticket says");
     }
   }
-  const auto page_at = [](const End& end, int64_t token) {
+  const auto page_at = [](const CacheSide& end, int64_t token) {
     return end.table[token / end.geometry.page_size()];
   };
   const auto length_at = [&](int64_t token) {
-    const auto room = [&](const End& end) {
+    const auto room = [&](const CacheSide& end) {
       return end.geometry.page_size() - token % end.geometry.page_size();
     };
     return std::min({room(from), room(to), stop - token});
@@ -169,7 +174,7 @@ PageMap::PageMap(const End& from, const End& to, int64_t heads, int64_t start, i
   }
   std::ranges::sort(order);
   for (const auto& [source_page, token] : order) {
-    std::array<Starts, 2>& starts = runs_[length_at(token)];
+    std::array<RunStarts, 2>& starts = runs_[length_at(token)];
     for (size_t side = 0; side < ends.size(); ++side) {
       starts.at(side).pages.push_back(page_at(*ends.at(side), token));
       starts.at(side).tokens.push_back(token % ends.at(side)->geometry.page_size());
@@ -177,7 +182,7 @@ PageMap::PageMap(const End& from, const End& to, int64_t heads, int64_t start, i
   }
 }
 
-Dims PageMap::Starts::offsets_in(const View& view) const {
+Dims PageMap::RunStarts::offsets_in(const View& view) const {
   const auto [page_step, token_step] = steps_of(view);
   Dims offsets(pages.size());
   for (size_t index = 0; index < offsets.size(); ++index) {

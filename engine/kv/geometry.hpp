@@ -59,7 +59,7 @@ class Geometry {
 /// How some tokens and heads of a request go from one cache's pages to another's.
 class PageMap {
  public:
-  struct End {
+  struct CacheSide {
     Geometry geometry;
     /// The request's pages, from token 0.
     const Dims& table;
@@ -68,7 +68,7 @@ class PageMap {
   };
 
   /// Throws as `pages_of` and `check_fillable_from` do.
-  PageMap(const End& from, const End& to, int64_t heads, int64_t start, int64_t stop);
+  PageMap(const CacheSide& from, const CacheSide& to, int64_t heads, int64_t start, int64_t stop);
 
   Plan plan(size_t layer) const;
   /// Zeroes what that plan writes, in host memory. It does not call the heap.
@@ -76,7 +76,7 @@ class PageMap {
 
  private:
   /// Where runs of tokens begin.
-  struct Starts {
+  struct RunStarts {
     Dims pages;
     Dims tokens;
 
@@ -87,7 +87,7 @@ class PageMap {
   std::array<int64_t, 2> first_heads_;
   int64_t heads_;
   /// Runs that cross no page on either side, by their length.
-  std::map<int64_t, std::array<Starts, 2>> runs_;
+  std::map<int64_t, std::array<RunStarts, 2>> runs_;
 };
 
 }  // namespace towline::kv

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <utility>
 
-#include <towline/engine/kv/protocol.hpp>
 #include <towline/engine/kv/pull_job.hpp>
 #include <towline/storage/layout/copy.hpp>
+#include <towline/transport/initiator/urgency.hpp>
 
 namespace towline::kv {
 namespace {
@@ -11,28 +11,25 @@ namespace {
 /// Enough unconfirmed bytes to fill any link for a round trip, and few enough to wipe quickly.
 constexpr uint64_t kWindowBytes = 64 * kMiB;
 constexpr size_t kLeastWindowLayers = 2;
-/// Of a whole pull. Urgent transfers share one stream, so a large one is faster without.
-constexpr uint64_t kMostUrgent = 4 * kMiB;
 
-/// For a request or a read that has ended.
-void check_answer(const Event& ended) {
-  const Status outcome = ended.outcome();
+/// Returns whether a request or a read has ended well, and throws if it has failed.
+bool has_succeeded(const Event& event) {
+  if (!event.done()) return false;
+  const Status outcome = event.outcome();
   if (outcome.code() == Code::kNotFound) {
     throw RevokedError("the cache that made the offer has gone (", outcome.message(), ")");
   }
   outcome.check();
+  return true;
 }
 
 }  // namespace
-
-PullJob::PullJob(const Home& home, const std::shared_ptr<Loop>& loop, Order order)
-    : home_(home), loop_(loop), order_(std::move(order)), layers_(home.geometry.layers()) {}
 
 void PullJob::run(Loop& loop, Task on_end) {
   on_end_ = std::move(on_end);
   failure_ = attempt([&] {
     running_ = loop.keep_running();
-    if (const std::optional<Duration> limit = order_.timeout) {
+    if (const std::optional<Duration> limit = spec_.timeout) {
       deadline_.emplace(loop).start(*limit, [weak = weak_from_this(), limit = *limit] {
         if (const auto self = weak.lock()) {
           self->stop(attempt(
@@ -40,11 +37,11 @@ void PullJob::run(Loop& loop, Task on_end) {
         }
       });
     }
-    for (const Errand& errand : order_.errands) {
-      sources_.push_back({errand, home_.roster.dial(errand.ticket.origin.address)});
-      wake_after(sources_.back().dialed);
+    for (const PullAssignment& assignment : spec_.assignments) {
+      offers_.push_back({assignment, local_.peers.dial(assignment.ticket.source.address)});
+      wake_after(offers_.back().dialed);
     }
-    if (order_.gate) wake_after(*order_.gate);
+    if (spec_.gate) wake_after(*spec_.gate);
   });
   advance();
 }
@@ -72,165 +69,162 @@ void PullJob::wake_after(const Event& event) {
   });
 }
 
-PullJob::Question PullJob::ask(const Source& source, const std::string& request) {
-  if (!source.peer) throw ConnectionError(source.errand.ticket.origin.address, " has hung up");
-  const auto answer = std::make_shared<std::string>();
-  const Event answered = source.peer->ask(source.errand.ticket.origin.name(), request, answer);
-  wake_after(answered);
-  return {answered, answer};
-}
-
-std::optional<std::string> PullJob::collect(std::optional<Question>& question) {
-  if (!question || !question->answered.done()) return std::nullopt;
-  const Question asked = std::move(*question);
-  question.reset();
-  check_answer(asked.answered);
-  return std::move(*asked.answer);
+template <class Request>
+rpc::PendingReply<typename Request::Reply> PullJob::ask(const RemoteOffer& offer,
+                                                        const Request& request) {
+  const OfferSource& source = offer.assignment.ticket.source;
+  if (!offer.peer) throw ConnectionError(source.address, " has hung up");
+  auto reply = OfferApi(source.name()).ask(*offer.peer, request);
+  wake_after(reply.answered());
+  return reply;
 }
 
 void PullJob::advance() {
   if (ended_.done()) return;
   if (failure_.ok()) {
     failure_ = attempt([&] {
-      for (Source& source : sources_) consult(source);
+      for (RemoteOffer& offer : offers_) poll_offer(offer);
       confirm();
-      launch();
+      fill_window();
     });
   }
   if (!failure_.ok()) {
     wind_down();
-  } else if (settled_ == layers_.size()) {
+  } else if (window_.finished() == layers_.size()) {
     end();
   }
 }
 
-void PullJob::consult(Source& source) {
-  const Ticket& ticket = source.errand.ticket;
-  if (!source.peer) {
-    if (!source.dialed.done()) return;
-    source.dialed.outcome().check();
-    source.peer = home_.roster.find(ticket.origin.address);
-    source.question = ask(source, request(Verb::kClaim, ticket.number).take());
+void PullJob::poll_offer(RemoteOffer& offer) {
+  const Ticket& ticket = offer.assignment.ticket;
+  if (!offer.peer) {
+    if (!offer.dialed.done()) return;
+    offer.dialed.outcome().check();
+    offer.peer = local_.peers.find(ticket.source.address);
+    offer.claim = ask(offer, ClaimOffer{ticket.number});
   }
-  if (const std::optional<std::string> answer = collect(source.question)) {
-    Decoder in(*answer);
-    source.ready = std::min<uint64_t>(in.get<uint64_t>(), layers_.size());
-    if (!source.map) take_claim(source, in.rest());
+  if (offer.claim && has_succeeded(offer.claim->answered())) {
+    map_pages(offer, offer.claim->get());
+    offer.claim.reset();
   }
-  if (source.map && !source.question && source.ready < layers_.size()) {
-    source.question = ask(source, request(Verb::kAwait, ticket.number).put(source.ready).take());
+  if (offer.next_layer && has_succeeded(offer.next_layer->answered())) {
+    offer.ready = offer.next_layer->get();
+    offer.next_layer.reset();
+  }
+  if (offer.map && !offer.next_layer && offer.ready < layers_.size()) {
+    offer.next_layer = ask(offer, AwaitLayer{ticket.number, offer.ready});
   }
 }
 
-void PullJob::take_claim(Source& source, std::string_view answer) {
-  Decoder in(answer);
-  const auto offered = in.get<int64_t>();
-  const Geometry geometry = Geometry::parse(in.get_string());
-  Dims table;
-  while (!in.empty()) table.push_back(in.get<int64_t>());
-
-  if (offered != offered_.value_or(offered)) {
+void PullJob::map_pages(RemoteOffer& offer, const ClaimReply& claimed) {
+  const Geometry geometry = Geometry::parse(claimed.geometry);
+  const int64_t offered = claimed.tokens;
+  if (offered != offered_tokens_.value_or(offered)) {
     throw MismatchError("the offers differ in their number of tokens");
   }
-  offered_ = offered;
-  const int64_t stop = order_.stop.value_or(offered);
-  if (offered < std::max(stop, order_.start)) {
-    throw MismatchError("the offer has ", offered, " tokens, and ", std::max(stop, order_.start),
+  offered_tokens_ = offered;
+  const int64_t stop = spec_.stop.value_or(offered);
+  if (offered < std::max(stop, spec_.start)) {
+    throw MismatchError("the offer has ", offered, " tokens, and ", std::max(stop, spec_.start),
                         " were asked for");
   }
-  const Heads& heads = source.errand.heads;
+  const Heads& heads = offer.assignment.heads;
   const auto within = [&](const Heads& held) {
     return heads.count == 0 ? 0 : heads.first - held.first;
   };
-  source.map.emplace(PageMap::End{geometry, table, within(source.errand.ticket.origin.heads)},
-                     PageMap::End{home_.geometry, order_.table, within(home_.heads)}, heads.count,
-                     order_.start, stop);
-  if (heads.count == 0 || order_.start == stop) source.ready = layers_.size();
-}
-
-std::string PullJob::finish_request(const Source& source) const {
-  Encoder out = request(Verb::kFinish, source.errand.ticket.number);
-  return out.put(home_.rank).put(source.errand.readers).take() +
-         (failure_.ok() ? "" : failure_.serialize());
+  const Heads& theirs = offer.assignment.ticket.source.heads;
+  offer.map =
+      PageMap({geometry, claimed.pages, within(theirs)},
+              {local_.geometry, spec_.table, within(local_.heads)}, heads.count, spec_.start, stop);
+  // With nothing to read, there is no layer to wait for.
+  offer.ready = heads.count == 0 || spec_.start == stop ? layers_.size() : claimed.ready;
 }
 
 void PullJob::confirm() {
-  for (Source& source : sources_) collect(source.confirmation);
-  const auto awaits = [](const Source& source) { return source.confirmation.has_value(); };
-  const bool awaiting = std::ranges::any_of(sources_, awaits);
+  bool awaiting = false;
+  for (const RemoteOffer& offer : offers_) {
+    if (offer.confirmation && !has_succeeded(*offer.confirmation)) awaiting = true;
+  }
   for (; !awaiting && confirming_ > 0; --confirming_) {
-    flights_.pop_front();
-    // The last layer's event comes with the pull's own.
-    if (++settled_ < layers_.size()) layers_[settled_ - 1].set();
+    window_.pop();
+    // The last layer's event is set in `end`, together with the pull's own.
+    if (window_.finished() < layers_.size()) layers_[window_.finished() - 1].set();
   }
 
+  // Every read is checked, even behind one that is still running, so that a failure is seen at
+  // once.
   size_t landed = 0;
-  for (size_t index = 0; index < flights_.size(); ++index) {
-    bool done = true;
-    for (const Transfer& read : flights_[index].reads) {
-      if (read.done()) check_answer(read);
-      done = done && read.done() && read.outcome().ok();
-    }
-    if (done && landed == index) ++landed;
+  bool all_landed = true;
+  for (const LayerReads& layer : window_.in_flight()) {
+    for (const Transfer& read : layer.reads) all_landed &= has_succeeded(read);
+    if (all_landed) ++landed;
   }
   if (awaiting || landed == 0) return;
   confirming_ = landed;
-  const bool finishes = settled_ + landed == layers_.size();
-  for (Source& source : sources_) {
-    const uint64_t number = source.errand.ticket.number;
-    source.confirmation =
-        ask(source, finishes ? finish_request(source) : request(Verb::kConfirm, number).take());
+  const bool finishes = window_.finished() + landed == layers_.size();
+  for (RemoteOffer& offer : offers_) {
+    const uint64_t number = offer.assignment.ticket.number;
+    const FinishPull finish{number, local_.rank, offer.assignment.readers, {}};
+    offer.confirmation =
+        finishes ? ask(offer, finish).answered() : ask(offer, ConfirmReads{number}).answered();
   }
   finishing_ = finishes;
-  if (sources_.empty()) confirm();
+  if (offers_.empty()) confirm();
 }
 
-void PullJob::launch() {
-  if (order_.gate) {
-    if (!order_.gate->done()) return;
-    order_.gate->outcome().within("its `after` failed").check();
-    order_.gate.reset();
+void PullJob::fill_window() {
+  if (spec_.gate) {
+    if (!spec_.gate->done()) return;
+    spec_.gate->outcome().within("its `after` failed").check();
+    spec_.gate.reset();
   }
   uint64_t unconfirmed = 0;
-  for (const Flight& flight : flights_) unconfirmed += flight.nbytes;
-  bool idle = false;
-  for (size_t layer = settled_ + flights_.size(); layer < layers_.size(); ++layer) {
-    const auto lacks = [&](const Source& source) { return !source.map || source.ready <= layer; };
-    const bool full = unconfirmed >= kWindowBytes && flights_.size() >= kLeastWindowLayers;
-    if (full || std::ranges::any_of(sources_, lacks)) break;
-    Flight& flight = flights_.emplace_back();
-    flight.reads.reserve(sources_.size());
-    for (const Source& source : sources_) {
-      if (!source.map || !source.peer) continue;
-      Plan plan = source.map->plan(layer);
-      if (plan.nbytes() == 0) continue;
-      flight.nbytes += plan.nbytes();
-      const bool urgent = plan.nbytes() * sources_.size() * layers_.size() <= kMostUrgent;
-      const Transfer& read = flight.reads.emplace_back(source.peer->read_planned(
-          source.errand.ticket.origin.name(), {home_.memory, std::move(plan), urgent}));
-      const Status watched = attempt([&] { wake_after(read); });
-      // Nothing would say when this read is quiet, so it is waited for here.
-      if (!watched.ok()) read.cancel();
-      watched.check();
-    }
-    unconfirmed += flight.nbytes;
-    idle = idle || flight.reads.empty();
+  for (const LayerReads& layer : window_.in_flight()) unconfirmed += layer.nbytes;
+  const auto can_start = [&](size_t layer) {
+    const auto has_layer = [&](const RemoteOffer& offer) { return offer.ready > layer; };
+    return (unconfirmed < kWindowBytes || window_.in_flight().size() < kLeastWindowLayers) &&
+           std::ranges::all_of(offers_, has_layer);
+  };
+  bool any_empty = false;
+  window_.fill(can_start, [&](size_t layer) {
+    LayerReads started = start_layer(layer);
+    unconfirmed += started.nbytes;
+    any_empty |= started.reads.empty();
+    return started;
+  });
+  if (any_empty) confirm();  // A layer with no reads has no event that would wake the job.
+}
+
+// If this throws, or the window cannot take the result, the layer's reads are cancelled at once.
+PullJob::LayerReads PullJob::start_layer(size_t layer) {
+  layers_started_ = layer + 1;
+  LayerReads started;
+  started.reads.reserve(offers_.size());
+  for (const RemoteOffer& offer : offers_) {
+    if (!offer.map || !offer.peer) continue;
+    Plan plan = offer.map->plan(layer);
+    if (plan.nbytes() == 0) continue;
+    started.nbytes += plan.nbytes();
+    const bool urgent = is_urgent_by_default(plan.nbytes() * offers_.size() * layers_.size());
+    started.reads.push_back(offer.peer->read_planned(offer.assignment.ticket.source.name(),
+                                                     {local_.memory, std::move(plan), urgent}));
+    wake_after(started.reads.back());
   }
-  if (idle) confirm();  // No read will wake it for those.
+  return started;
 }
 
 void PullJob::wind_down() {
   bool quiet = true;
-  for (const Flight& flight : flights_) {
-    for (const Transfer& read : flight.reads) {
+  for (const LayerReads& layer : window_.in_flight()) {
+    for (const Transfer& read : layer.reads) {
       read.request_stop();
       quiet = quiet && read.done();
     }
   }
   if (!quiet) return;
-  for (const Source& source : sources_) {
+  for (const RemoteOffer& offer : offers_) {
     // An offer that cannot be told ends when its lease lapses.
-    if (!finishing_) static_cast<void>(attempt([&] { give_up(source); }));
+    if (!finishing_) static_cast<void>(attempt([&] { send_failure(offer); }));
   }
   if (const Status wiped = attempt([&] { wipe(); }); !wiped.ok()) {
     failure_ = failure_.within(wiped.within("its pages could not be wiped").message());
@@ -238,32 +232,31 @@ void PullJob::wind_down() {
   end();
 }
 
-/// It may outlast this job, since the source may still be being dialled.
-void PullJob::give_up(const Source& source) const {
-  const Task tell = [&roster = home_.roster, origin = source.errand.ticket.origin,
-                     request = finish_request(source)] {
-    if (const std::optional<Peer> peer = roster.find(origin.address))
-      peer->send(origin.name(), request);
+// The source may still be being dialed, so the task that tells it may outlive this job.
+void PullJob::send_failure(const RemoteOffer& offer) const {
+  const Task send = [&local = local_, assignment = offer.assignment,
+                     status = failure_.serialize()] {
+    const auto& [source, number] = assignment.ticket;
+    if (const std::optional<Peer> peer = local.peers.find(source.address)) {
+      OfferApi(source.name())
+          .send(*peer, FinishPull{number, local.rank, assignment.readers, {status}});
+    }
   };
-  if (source.dialed.done()) {
-    tell();
-  } else {
-    post_after(source.dialed, tell);
-  }
+  offer.dialed.done() ? send() : post_after(offer.dialed, send);
 }
 
 /// What was read and not confirmed may be another request's, if the offer had ended meanwhile.
 void PullJob::wipe() {
   constexpr uint64_t kZeros = kMiB;
   Plan plan;
-  for (size_t index = 0; index < flights_.size(); ++index) {
-    for (const Source& source : sources_) {
-      if (!source.map) continue;
-      if (!home_.memory.on_device()) {
-        source.map->wipe(settled_ + index, home_.memory);
+  for (size_t layer = window_.finished(); layer < layers_started_; ++layer) {
+    for (const RemoteOffer& offer : offers_) {
+      if (!offer.map) continue;
+      if (!local_.memory.on_device()) {
+        offer.map->wipe(layer, local_.memory);
         continue;
       }
-      const Plan read = source.map->plan(settled_ + index);
+      const Plan read = offer.map->plan(layer);
       for (Plan::Cursor cursor(read); !cursor.done();) {
         Run run = cursor.take(kZeros);
         run.source = run.source_stride = 0;
@@ -271,15 +264,15 @@ void PullJob::wipe() {
       }
     }
   }
-  if (plan.nbytes() > 0) copy_now(plan, Memory(Allocation::create(kZeros)), home_.memory);
+  if (plan.nbytes() > 0) copy_now(plan, Memory(Allocation::create(kZeros)), local_.memory);
 }
 
 void PullJob::end() {
   const auto self = shared_from_this();
   const std::shared_ptr<void> running = std::exchange(running_, nullptr);
   deadline_.reset();
-  flights_.clear();
-  sources_.clear();
+  window_.in_flight().clear();
+  offers_.clear();
   const Status outcome = failure_.within("cannot pull the request's pages");
   for (const Event& layer : layers_) layer.set(outcome);
   ended_.set(outcome);

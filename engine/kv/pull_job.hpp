@@ -1,105 +1,121 @@
 #pragma once
 
-#include <deque>
-
 #include <towline/engine/base/peer_cache.hpp>
+#include <towline/engine/base/read_ahead.hpp>
+#include <towline/engine/kv/protocol.hpp>
 #include <towline/engine/kv/ticket.hpp>
+#include <towline/transport/io/loop.hpp>
+#include <towline/transport/io/scoped_transfers.hpp>
 
 namespace towline::kv {
 
-/// Fills one request's pages from its offers, a few layers at a time. It belongs to its cache's
-/// loop, and blocks that only to clear up after a failure. Only the const members and
-/// `request_stop` are for other threads.
+/// The cache that a pull fills. It outlives every pull that is running.
+struct LocalCache {
+  Geometry geometry;
+  Memory memory;
+  Heads heads;
+  int64_t rank;
+  pooling::PeerCache& peers;
+};
+
+/// The arguments of one pull.
+struct PullSpec {
+  std::vector<PullAssignment> assignments;
+  /// The request's page table, from its first token.
+  Dims table;
+  /// The pull fills tokens `start` up to `stop`. With no `stop`, it goes to the end of the offers.
+  int64_t start = 0;
+  std::optional<int64_t> stop;
+  /// No page is written before this event has ended.
+  std::optional<Event> gate;
+  std::optional<Duration> timeout;
+};
+
+/// Fills one request's pages from its offers, a few layers at a time. `KvCache::pull` makes one.
+///
+/// It claims each offer, reads the layers as they become ready, and confirms the reads with the
+/// offer. After a failure it zeroes whatever it has read and not confirmed.
+///
+/// It runs on its cache's loop, and blocks that thread only to clean up after a failure. Other
+/// threads may call only `request_stop` and the const members.
 class PullJob final : public Transfer::Work, public std::enable_shared_from_this<PullJob> {
  public:
-  /// What a cache lends its pulls. It outlasts their runs.
-  struct Home {
-    Geometry geometry;
-    Memory memory;
-    Heads heads;
-    int64_t rank;
-    pooling::PeerCache& roster;
-  };
+  PullJob(const LocalCache& local, const std::shared_ptr<Loop>& loop, PullSpec spec)
+      : local_(local), loop_(loop), spec_(std::move(spec)) {}
 
-  struct Order {
-    std::vector<Errand> errands;
-    Dims table;
-    int64_t start = 0;
-    /// With none, as many as were offered.
-    std::optional<int64_t> stop;
-    std::optional<Event> gate;
-    std::optional<Duration> timeout;
-  };
-
-  PullJob(const Home& home, const std::shared_ptr<Loop>& loop, Order order);
-
-  /// `on_end` runs on the loop, once `ended` has.
+  /// Starts the pull. `on_end` runs on the loop, after `ended` has been set.
   void run(Loop& loop, Task on_end);
+  /// Makes the pull fail with `why`, unless it has failed already.
   void stop(const Status& why);
   void request_stop() override;
 
   const Event& ended() const { return ended_; }
-  /// Each ends well once that layer is in place, or else when `ended` fails.
+  /// Returns an event for each layer. It ends well once that layer is in place, or else fails when
+  /// the pull does.
   const std::vector<Event>& layers() const { return layers_; }
 
  private:
-  /// A request whose answer is awaited.
-  struct Question {
-    Event answered;
-    std::shared_ptr<std::string> answer;
-  };
-
-  struct Source {
-    Errand errand;
+  /// The pull's progress with one offer.
+  struct RemoteOffer {
+    PullAssignment assignment;
     Event dialed;
     std::optional<Peer> peer = {};
-    /// Claim and Await, one at a time.
-    std::optional<Question> question = {};
-    std::optional<Question> confirmation = {};
+    /// The requests whose replies are awaited. `confirmation` is a ConfirmReads or a FinishPull.
+    std::optional<rpc::PendingReply<ClaimReply>> claim = {};
+    std::optional<rpc::PendingReply<ReadyLayers>> next_layer = {};
+    std::optional<Event> confirmation = {};
+    /// This is made from the claim's reply.
     std::optional<PageMap> map = {};
-    uint64_t ready = 0;
+    ReadyLayers ready = 0;
   };
 
-  struct Flight {
-    std::vector<Transfer> reads;
+  /// One layer's reads, from all of the offers.
+  struct LayerReads {
+    ScopedTransfers reads;
     uint64_t nbytes = 0;
   };
 
+  /// Does whatever has become possible. It runs each time that an awaited event ends.
   void advance();
   void post_after(const Event& event, Task task) const;
   void wake_after(const Event& event);
-  Question ask(const Source& source, const std::string& request);
-  /// The answer, once it has come. Throws a refusal.
-  static std::optional<std::string> collect(std::optional<Question>& question);
+  template <class Request>
+  rpc::PendingReply<typename Request::Reply> ask(const RemoteOffer& offer, const Request& request);
 
-  void consult(Source& source);
-  void take_claim(Source& source, std::string_view answer);
+  /// Claims the offer once it has been dialed, and then keeps asking for its next layer.
+  void poll_offer(RemoteOffer& offer);
+  void map_pages(RemoteOffer& offer, const ClaimReply& claimed);
+  /// Finishes the layers that have been confirmed, and asks to confirm those that have landed
+  /// since.
   void confirm();
-  void launch();
-  std::string finish_request(const Source& source) const;
+  void fill_window();
+  LayerReads start_layer(size_t layer);
 
+  /// Stops the reads. Once they have ended, it tells the offers, wipes the pages and ends the pull.
   void wind_down();
-  void give_up(const Source& source) const;
+  void send_failure(const RemoteOffer& offer) const;
   void wipe();
   void end();
 
-  const Home& home_;
+  const LocalCache& local_;
   const std::weak_ptr<Loop> loop_;
-  Order order_;
+  PullSpec spec_;
   const Event ended_;
-  const std::vector<Event> layers_;
+  const std::vector<Event> layers_ = std::vector<Event>(local_.geometry.layers());
 
-  std::vector<Source> sources_;
-  std::optional<int64_t> offered_;
-  /// The layers from `settled_` on that have been started. They count once they are confirmed.
-  std::deque<Flight> flights_;
-  size_t settled_ = 0;
-  /// How many of the flights the confirmations that are awaited vouch for.
+  std::vector<RemoteOffer> offers_;
+  std::optional<int64_t> offered_tokens_;
+  /// The layers that are being read. A layer leaves the window once it has been confirmed.
+  ReadAhead<LayerReads> window_{layers_.size()};
+  /// The number of layers whose reads have begun, with any layer that threw as it was started.
+  size_t layers_started_ = 0;
+  /// The number of layers, from the window's first, that the awaited confirmations cover.
   size_t confirming_ = 0;
-  /// Whether those end the pull.
+  /// True once those confirmations are the FinishPull requests.
   bool finishing_ = false;
   Status failure_;
   std::optional<Timer> deadline_;
+  /// Keeps the loop from stopping until the pull has ended.
   std::shared_ptr<void> running_;
   Task on_end_;
 };

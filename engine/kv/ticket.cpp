@@ -1,3 +1,5 @@
+#include <boost/pfr/core.hpp>
+
 #include <algorithm>
 
 #include <towline/common/error.hpp>
@@ -8,13 +10,25 @@ namespace {
 
 constexpr std::string_view kTicketMark = "towline-kv";
 
+/// Calls `visit` on each field of `value` in order, and on the fields of a field that is a struct.
+/// Each is one word of a ticket.
+template <class T, class Visitor>
+void for_each_word(T& value, const Visitor& visit) {
+  if constexpr (std::is_aggregate_v<T>) {
+    boost::pfr::for_each_field(value, [&](auto& field) { for_each_word(field, visit); });
+  } else {
+    visit(value);
+  }
+}
+
 /// The heads that one rank takes from each ticket that it reads, by the ticket's index.
-std::map<size_t, Heads> cover(const std::vector<Ticket>& tickets, Heads wanted, int64_t rank) {
+std::map<size_t, Heads> heads_by_ticket(const std::vector<Ticket>& tickets, Heads wanted,
+                                        int64_t rank) {
   std::map<size_t, Heads> taken;
   for (int64_t head = wanted.first; head < wanted.end();) {
     std::vector<size_t> holders;
     for (size_t index = 0; index < tickets.size(); ++index) {
-      const Heads& held = tickets[index].origin.heads;
+      const Heads& held = tickets[index].source.heads;
       if (held.first <= head && head < held.end()) holders.push_back(index);
     }
     if (holders.empty()) {
@@ -22,7 +36,7 @@ std::map<size_t, Heads> cover(const std::vector<Ticket>& tickets, Heads wanted, 
                           " (pass one from each prefill rank)");
     }
     const size_t chosen = holders[rank % holders.size()];
-    const int64_t end = std::min(wanted.end(), tickets[chosen].origin.heads.end());
+    const int64_t end = std::min(wanted.end(), tickets[chosen].source.heads.end());
     taken[chosen] = {head, end - head, wanted.total};
     head = end;
   }
@@ -31,11 +45,12 @@ std::map<size_t, Heads> cover(const std::vector<Ticket>& tickets, Heads wanted, 
 
 }  // namespace
 
-std::string Origin::name() const { return text("kv-", id); }
+std::string OfferSource::name() const { return text("kv-", id); }
 
-std::string Origin::str() const {
-  return text(kTicketMark, ' ', kFormat, ' ', address, ' ', id, ' ', heads.first, ' ', heads.count,
-              ' ', heads.total);
+std::ostream& operator<<(std::ostream& out, const OfferSource& source) {
+  out << kTicketMark << ' ' << kFormat;
+  for_each_word(source, [&](const auto& word) { out << ' ' << word; });
+  return out;
 }
 
 std::string Ticket::str(std::string_view origin, uint64_t number) {
@@ -53,47 +68,46 @@ Ticket Ticket::parse(std::string_view written) {
                         " (run the same Towline on both)");
   }
   Ticket ticket;
-  Heads& heads = ticket.origin.heads;
-  in >> ticket.origin.address >> ticket.origin.id >> heads.first >> heads.count >> heads.total >>
-      ticket.number;
-  if (!in || str(ticket.origin.str(), ticket.number) != written || heads.first < 0 ||
+  for_each_word(ticket, [&](auto& word) { in >> word; });
+  const Heads& heads = ticket.source.heads;
+  if (!in || str(text(ticket.source), ticket.number) != written || heads.first < 0 ||
       heads.count < 0 || heads.first > heads.total || heads.count > heads.total - heads.first) {
     throw FormatError(quote(written.substr(0, kShown)), " is not a ticket");
   }
   return ticket;
 }
 
-std::vector<Errand> share_out(std::vector<std::string> written, int64_t rank, int64_t ranks,
-                              int64_t total_heads) {
+std::vector<PullAssignment> assign_heads(std::vector<std::string> written, int64_t rank,
+                                         int64_t ranks, int64_t total_heads) {
   std::ranges::sort(written);
   std::vector<Ticket> tickets;
   for (const std::string& each : written) {
-    const int64_t total = tickets.emplace_back(Ticket::parse(each)).origin.heads.total;
+    const int64_t total = tickets.emplace_back(Ticket::parse(each)).source.heads.total;
     if (total != total_heads) {
       throw MismatchError("the number of KV heads is ", total, " in the ticket and ", total_heads,
                           " here (give each side its `ranks`, and `heads` if they share some)");
     }
   }
-  const auto cache_of = [](const Ticket& ticket) { return ticket.origin.id; };
+  const auto cache_of = [](const Ticket& ticket) { return ticket.source.id; };
   if (std::ranges::adjacent_find(tickets, {}, cache_of) != tickets.end()) {
     throw InvalidArgumentError("two tickets are from one cache (pass one from each prefill rank)");
   }
   std::vector<int64_t> readers(tickets.size());
   std::map<size_t, Heads> own;
   for (int64_t other = 0; other < ranks; ++other) {
-    auto taken = cover(tickets, Heads::of_rank(other, ranks, total_heads), other);
+    auto taken = heads_by_ticket(tickets, Heads::of_rank(other, ranks, total_heads), other);
     for (const auto& [index, heads] : taken) ++readers[index];
     if (other == rank) own = std::move(taken);
   }
-  std::vector<Errand> errands;
+  std::vector<PullAssignment> assignments;
   for (size_t index = 0; index < tickets.size(); ++index) {
     if (const auto found = own.find(index); found != own.end()) {
-      errands.push_back({tickets[index], found->second, readers[index]});
+      assignments.push_back({tickets[index], found->second, readers[index]});
     } else if (readers[index] == 0 && static_cast<int64_t>(index) % ranks == rank) {
-      errands.push_back({tickets[index], {}, 1});
+      assignments.push_back({tickets[index], {}, 1});
     }
   }
-  return errands;
+  return assignments;
 }
 
 }  // namespace towline::kv

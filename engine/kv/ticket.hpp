@@ -8,7 +8,7 @@ namespace towline::kv {
 inline constexpr int kFormat = 1;
 
 /// A cache that makes offers.
-struct Origin {
+struct OfferSource {
   std::string address;
   /// Drawn at random, so that no ticket is taken for one of a later process at the same address.
   uint64_t id = 0;
@@ -16,12 +16,14 @@ struct Origin {
 
   /// Of the cache's grant, and of its service.
   std::string name() const;
-  /// Printable ASCII, if the address is.
-  std::string str() const;
 };
 
+/// Writes the start of the cache's tickets, which `KvCache::origin` returns. It is printable ASCII
+/// if the address is.
+std::ostream& operator<<(std::ostream& out, const OfferSource& source);
+
 struct Ticket {
-  Origin origin;
+  OfferSource source;
   uint64_t number = 0;
 
   static std::string str(std::string_view origin, uint64_t number);
@@ -30,7 +32,7 @@ struct Ticket {
 };
 
 /// What one decode rank has to do with one offer.
-struct Errand {
+struct PullAssignment {
   Ticket ticket;
   /// None, if no rank needs the offer and this one is to say so.
   Heads heads;
@@ -40,7 +42,7 @@ struct Errand {
 
 /// Each head of `rank` comes from one offer. Every rank works out the same sharing from the same
 /// tickets, in any order, so ranks need not talk. Throws MismatchError if a head is in none.
-std::vector<Errand> share_out(std::vector<std::string> tickets, int64_t rank, int64_t ranks,
-                              int64_t total_heads);
+std::vector<PullAssignment> assign_heads(std::vector<std::string> tickets, int64_t rank,
+                                         int64_t ranks, int64_t total_heads);
 
 }  // namespace towline::kv

@@ -5,6 +5,16 @@
 
 namespace towline {
 
+/// The result of `Store::get`.
+struct StoreBatch {
+  /// The values, named "0", "1" and so on in the keys' order. They are contiguous, and grouped by
+  /// dtype. Their memory is reused once its allocation has been dropped.
+  TensorSet values;
+  std::vector<uint8_t> tags;
+  /// The lists of values that lie end to end.
+  Adjacent adjacent;
+};
+
 /// Tensors by key on a pool's nodes, for data that is rewritten all the time. Unlike versions they
 /// have no replicas, and reuse memory that stays registered on both sides.
 ///
@@ -19,17 +29,11 @@ class Store {
   /// value or its new one, whole, whatever fails.
   void put(const TensorSet& values, const std::vector<uint8_t>& tags) const;
 
-  struct Batch {
-    /// Contiguous and grouped by dtype, in the keys' order and named "0", "1" and so on. Their
-    /// memory is reused once its allocation is dropped.
-    TensorSet values;
-    std::vector<uint8_t> tags;
-    Adjacent adjacent;
-  };
+  using Batch = StoreBatch;
 
   /// A copy. Each `column` keys in a row lie end to end if they have one dtype.
   /// Throws NotFoundError.
-  Batch get(const std::vector<std::string>& keys, size_t column = 1) const;
+  StoreBatch get(const std::vector<std::string>& keys, size_t column = 1) const;
 
   /// Keys with no value are passed over.
   void erase(const std::vector<std::string>& keys) const;
@@ -38,9 +42,9 @@ class Store {
   void close() const;
 
  private:
-  class State;
+  struct StoreClient;
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<StoreClient> state_;
 };
 
 }  // namespace towline

@@ -1,159 +1,132 @@
 #include <unordered_map>
 #include <utility>
 
-#include <towline/common/codec.hpp>
 #include <towline/common/random.hpp>
-#include <towline/engine/store/heap.hpp>
 #include <towline/engine/store/protocol.hpp>
 #include <towline/engine/store/store_server.hpp>
 #include <towline/storage/layout/packing.hpp>
+#include <towline/transport/rpc/typed_service.hpp>
 
 namespace towline::pooling {
 namespace {
 
-struct Stored {
-  /// The node does not read it.
+struct StoredValue {
   std::string description;
-  std::shared_ptr<const Heap::Block> block;
+  std::shared_ptr<const SlabBlock> block;
 };
 
-using Keyed = std::vector<std::pair<std::string, Stored>>;
+/// The values of one hold, with their keys. A look-up leaves the keys empty.
+using HeldValues = std::vector<std::pair<std::string, StoredValue>>;
 
-}  // namespace
-
-struct StoreServer::Slab final : Heap::Slab {
+struct GrantedSlab final : Slab {
   const uint64_t id = random_value<uint64_t>();
-  Quota::ChargePtr room;
+  Quota::ChargePtr charge;
   std::mutex mutex;
-  /// By clerk.
+  /// Maps the id of each `StoreService` that has used this slab to its grant.
   std::map<uint64_t, Grant> grants;
 };
 
+}  // namespace
+
 /// One store's values on this node.
-class StoreServer::Room {
- public:
-  explicit Room(Heap::Grow grow) : heap_(std::move(grow)) {}
+struct StoreServer::StoreShard {
+  explicit StoreShard(SlabAllocator::MakeSlab make_slab) : allocator(std::move(make_slab)) {}
 
-  Heap& heap() { return heap_; }
-
-  void put(Keyed values) {
-    const std::scoped_lock lock(mutex_);
-    for (auto& [key, value] : values) std::swap(values_[key], value);
-  }
-
-  Keyed find(Decoder& keys) {
-    Keyed found;
-    const std::scoped_lock lock(mutex_);
-    while (!keys.empty()) {
-      const std::string key(keys.get_string());
-      const auto value = values_.find(key);
-      if (value == values_.end()) throw NotFoundError("the store has no value for ", quote(key));
-      found.emplace_back(std::string(), value->second);
-    }
-    return found;
-  }
-
-  void erase(Decoder& keys) {
-    const std::scoped_lock lock(mutex_);
-    while (!keys.empty()) values_.erase(std::string(keys.get_string()));
-  }
-
- private:
-  Heap heap_;
-  std::mutex mutex_;
-  std::unordered_map<std::string, Stored> values_;
+  SlabAllocator allocator;
+  /// Guards `values`.
+  std::mutex mutex;
+  std::unordered_map<std::string, StoredValue> values;
 };
 
-class StoreServer::StoreService final : public Service {
+/// Answers one client's requests, and owns its holds.
+class StoreServer::StoreService final : public rpc::TypedService<StoreService, StoreApi> {
  public:
-  explicit StoreService(StoreServer& depot) : depot_(depot) {}
+  explicit StoreService(StoreServer& server) : server_(server) {}
   StoreService(const StoreService&) = delete;
   StoreService& operator=(const StoreService&) = delete;
 
-  /// Before the holds end, so that no late write lands in a block that is reused.
+  /// Revokes the grants before the holds end, so that no late write lands in a reused block.
   ~StoreService() override { revoke_grants(); }
 
-  std::string answer(std::string_view request) override {
-    Decoder in = past_version(request);
-    const auto verb = in.get<StoreVerb>();
-    const std::string name(in.get_string());
-    std::shared_ptr<Room>& room = rooms_[name];
-    if (!room) room = depot_.open(name);
-    switch (verb) {
-      case StoreVerb::kOpen:
-        return {};
-      case StoreVerb::kReserve:
-        return hold(reserve(*room, in), false);
-      case StoreVerb::kLookUp:
-        return hold(room->find(in), true);
-      case StoreVerb::kCommit:
-        room->put(take_hold(in));
-        free_abandoned();
-        return {};
-      case StoreVerb::kRelease:
-        take_hold(in);
-        free_abandoned();
-        return {};
-      case StoreVerb::kAbandon:
-        abandoned_.push_back(take_hold(in));
-        free_abandoned();
-        return {};
-      case StoreVerb::kErase:
-        room->erase(in);
-        return {};
-    }
-    throw FormatError("the node does not know this request");
-  }
+  void handle(const OpenStore& request) { open(request.store); }
 
- private:
-  Keyed reserve(Room& room, Decoder& in) {
-    Keyed drafts;
-    while (!in.empty()) {
-      std::string key(in.get_string());
-      std::string description(in.get_string());
-      const auto size = in.get<uint64_t>();
+  ReserveValues::Reply handle(ReserveValues request) {
+    StoreShard& shard = open(request.store);
+    HeldValues reserved;
+    for (auto& [key, description, size] : request.values) {
       if (size > INT64_MAX) throw FormatError("a value cannot have ", size, " bytes");
-      drafts.emplace_back(std::move(key), Stored{std::move(description), take_block(room, size)});
+      reserved.emplace_back(key, StoredValue{std::move(description), allocate(shard, size)});
     }
-    return drafts;
+    ReserveValues::Reply reply{++last_hold_, {}};
+    for (const auto& [key, value] : reserved) reply.items.push_back(locate(*value.block));
+    holds_.emplace(reply.hold, std::move(reserved));
+    return reply;
   }
 
-  std::shared_ptr<const Heap::Block> take_block(Room& room, uint64_t size) {
-    try {
-      return room.heap().take(size);
-    } catch (const ResourceError&) {
-      depot_.trim();
-      return room.heap().take(size);
+  /// The reply's descriptions point into the hold.
+  LookUpValues::Reply handle(const LookUpValues& request) {
+    StoreShard& shard = open(request.store);
+    HeldValues found;
+    std::unique_lock lock(shard.mutex);
+    for (const std::string_view key : request.keys) {
+      const auto value = shard.values.find(std::string(key));
+      if (value == shard.values.end())
+        throw NotFoundError("the store has no value for ", quote(key));
+      found.emplace_back(std::string(), value->second);
     }
+    lock.unlock();
+    LookUpValues::Reply reply{++last_hold_, {}};
+    for (const auto& [key, value] : found) {
+      reply.items.push_back({value.description, locate(*value.block)});
+    }
+    holds_.emplace(reply.hold, std::move(found));
+    return reply;
   }
 
-  std::string hold(Keyed values, bool described) {
-    Encoder out;
-    out.put(++last_hold_);
-    for (const auto& [key, value] : values) {
-      if (described) out.put_string(value.description);
-      out.put(Place{grant_on(value.block->slab), value.block->region.start});
-    }
-    holds_.emplace(last_hold_, std::move(values));
-    return out.take();
+  void handle(const EraseValues& request) {
+    StoreShard& shard = open(request.store);
+    const std::scoped_lock lock(shard.mutex);
+    for (const std::string_view key : request.keys) shard.values.erase(std::string(key));
   }
 
-  Keyed take_hold(Decoder& in) {
-    auto ended = holds_.extract(in.get<uint64_t>());
+  template <HoldOutcome kOutcome>
+  void handle(const EndHold<kOutcome>& request) {
+    StoreShard& shard = open(request.store);
+    auto ended = holds_.extract(request.hold);
     if (!ended) throw NotFoundError("the node has no such hold");
-    return std::move(ended.mapped());
-  }
-
-  /// Once that would fail no other call of this peer's.
-  void free_abandoned() {
+    if constexpr (kOutcome == HoldOutcome::kCommit) {
+      // The old values take the new ones' place in the hold, and so are freed outside the lock.
+      const std::scoped_lock lock(shard.mutex);
+      for (auto& [key, value] : ended.mapped()) std::swap(shard.values[key], value);
+    } else if constexpr (kOutcome == HoldOutcome::kAbandon) {
+      abandoned_.push_back(std::move(ended.mapped()));
+    }
+    // Revoking the grants would fail this peer's other calls, so that waits until it has no hold.
     if (abandoned_.empty() || !holds_.empty()) return;
     revoke_grants();
     abandoned_.clear();
   }
 
+ private:
+  StoreShard& open(std::string_view store) {
+    const std::string name(store);
+    std::shared_ptr<StoreShard>& shard = shards_[name];
+    if (!shard) shard = server_.open(name);
+    return *shard;
+  }
+
+  std::shared_ptr<const SlabBlock> allocate(StoreShard& shard, uint64_t size) {
+    try {
+      return shard.allocator.allocate(size);
+    } catch (const ResourceError&) {
+      server_.trim();
+      return shard.allocator.allocate(size);
+    }
+  }
+
   void revoke_grants() {
     for (const auto& [id, weak] : std::exchange(granted_, {})) {
-      const std::shared_ptr<Slab> slab = weak.lock();
+      const std::shared_ptr<GrantedSlab> slab = weak.lock();
       if (!slab) continue;
       std::unique_lock lock(slab->mutex);
       const auto revoked = slab->grants.extract(id_);
@@ -161,70 +134,71 @@ class StoreServer::StoreService final : public Service {
     }
   }
 
-  uint64_t grant_on(const std::shared_ptr<Heap::Slab>& of_heap) {
-    const auto slab = std::static_pointer_cast<Slab>(of_heap);
-    const uint64_t grant = slab->id ^ id_;
-    if (granted_.contains(slab->id)) return grant;
-    Grant made =
-        depot_.agent_.expose(slab_grant_name(grant), TensorSet::of_bytes(slab->memory), true);
+  /// Returns where the client finds `block`, and grants it the block's slab if that is new to it.
+  ValueLocation locate(const SlabBlock& block) {
+    const auto slab = std::static_pointer_cast<GrantedSlab>(block.slab);
+    const ValueLocation location{slab->id ^ id_, block.region.start};
+    if (granted_.contains(slab->id)) return location;
+    Grant made = server_.agent_.expose(slab_grant_name(location.grant),
+                                       TensorSet::of_bytes(slab->memory), true);
     std::erase_if(granted_, [](const auto& each) { return each.second.expired(); });
     granted_.emplace(slab->id, slab);
     const std::scoped_lock lock(slab->mutex);
     slab->grants.emplace(id_, std::move(made));
-    return grant;
+    return location;
   }
 
-  StoreServer& depot_;
+  StoreServer& server_;
   const uint64_t id_ = random_value<uint64_t>();
-  std::map<std::string, std::shared_ptr<Room>> rooms_;
-  std::map<uint64_t, std::weak_ptr<Slab>> granted_;
+  std::map<std::string, std::shared_ptr<StoreShard>> shards_;
+  std::map<uint64_t, std::weak_ptr<GrantedSlab>> granted_;
   uint64_t last_hold_ = 0;
-  std::map<uint64_t, Keyed> holds_;
-  std::vector<Keyed> abandoned_;
+  std::map<uint64_t, HeldValues> holds_;
+  std::vector<HeldValues> abandoned_;
 };
 
 std::unique_ptr<Service> StoreServer::make_service() {
   return std::make_unique<StoreService>(*this);
 }
 
-std::vector<std::shared_ptr<StoreServer::Room>> StoreServer::rooms() {
-  std::vector<std::shared_ptr<Room>> live;
+std::vector<std::shared_ptr<StoreServer::StoreShard>> StoreServer::shards() {
+  std::vector<std::shared_ptr<StoreShard>> live;
   const std::scoped_lock lock(mutex_);
-  for (const auto& [name, weak] : rooms_) {
-    if (auto room = weak.lock()) live.push_back(std::move(room));
+  for (const auto& [name, weak] : shards_) {
+    if (auto shard = weak.lock()) live.push_back(std::move(shard));
   }
   return live;
 }
 
 uint64_t StoreServer::idle() {
   uint64_t bytes = 0;
-  for (const auto& room : rooms()) bytes += room->heap().idle();
+  for (const auto& shard : shards()) bytes += shard->allocator.idle();
   return bytes;
 }
 
 void StoreServer::trim() {
-  for (const auto& room : rooms()) room->heap().trim();
+  for (const auto& shard : shards()) shard->allocator.trim();
 }
 
-std::shared_ptr<StoreServer::Room> StoreServer::open(const std::string& name) {
+std::shared_ptr<StoreServer::StoreShard> StoreServer::open(const std::string& name) {
   const std::scoped_lock lock(mutex_);
-  std::erase_if(rooms_, [](const auto& each) { return each.second.expired(); });
-  std::shared_ptr<Room> room = rooms_[name].lock();
-  if (!room) {
-    rooms_[name] = room =
-        std::make_shared<Room>([this, name](uint64_t least) { return make_slab(name, least); });
+  std::erase_if(shards_, [](const auto& each) { return each.second.expired(); });
+  std::shared_ptr<StoreShard> shard = shards_[name].lock();
+  if (!shard) {
+    shards_[name] = shard = std::make_shared<StoreShard>(
+        [this, name](uint64_t least) { return make_slab(name, least); });
   }
-  return room;
+  return shard;
 }
 
-std::shared_ptr<StoreServer::Slab> StoreServer::make_slab(const std::string& name, uint64_t least) {
+std::shared_ptr<Slab> StoreServer::make_slab(const std::string& name, uint64_t least) {
   // Each slab takes a descriptor, so they grow with the node's use.
-  const QuotaUsage room = memory_.room();
-  const uint64_t usual = std::max(64 * kMiB, room.used / 8);
-  const uint64_t spare = room.free() >= least ? room.free() : room.available();
+  const QuotaUsage usage = memory_.room();
+  const uint64_t usual = std::max(64 * kMiB, usage.used / 8);
+  const uint64_t spare = usage.free() >= least ? usage.free() : usage.available();
   const uint64_t size = std::max(least, align_down(std::min(usual, spare), kAlignment));
-  auto slab = std::make_shared<Slab>();
-  slab->room = take_(name, size);
+  auto slab = std::make_shared<GrantedSlab>();
+  slab->charge = take_(name, size);
   slab->memory = Memory(Allocation::create(size, Sharing::kShared));
   return slab;
 }

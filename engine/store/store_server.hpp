@@ -3,6 +3,7 @@
 #include <map>
 
 #include <towline/engine/base/quota.hpp>
+#include <towline/engine/store/slab_allocator.hpp>
 #include <towline/transport/agent.hpp>
 
 namespace towline::pooling {
@@ -24,22 +25,21 @@ class StoreServer {
   uint64_t idle();
   void trim();
   /// Whether any store has a client here.
-  bool is_used() { return !rooms().empty(); }
+  bool is_used() { return !shards().empty(); }
 
  private:
   class StoreService;
-  class Room;
-  struct Slab;
+  struct StoreShard;
 
-  std::vector<std::shared_ptr<Room>> rooms();
-  std::shared_ptr<Room> open(const std::string& name);
+  std::vector<std::shared_ptr<StoreShard>> shards();
+  std::shared_ptr<StoreShard> open(const std::string& name);
   std::shared_ptr<Slab> make_slab(const std::string& name, uint64_t least);
 
   const Agent agent_;
   const Quota& memory_;
   const TakeMemory take_;
   std::mutex mutex_;
-  std::map<std::string, std::weak_ptr<Room>> rooms_;
+  std::map<std::string, std::weak_ptr<StoreShard>> shards_;
 };
 
 }  // namespace towline::pooling

@@ -12,7 +12,7 @@
 #include <towline/transport/control/audit.hpp>
 #include <towline/transport/control/message.hpp>
 #include <towline/transport/control/shared_buffers.hpp>
-#include <towline/transport/group/inbox.hpp>
+#include <towline/transport/group/rank_message.hpp>
 #include <towline/transport/target/server.hpp>
 
 #include "fuzz/target.hpp"
@@ -87,7 +87,7 @@ class Line {
 
 class Echo final : public Service {
   std::string answer(std::string_view request) override {
-    return Letter::parse(request).serialize();
+    return encode(decode<RankMessage>(request));
   }
 };
 
@@ -251,7 +251,7 @@ std::vector<std::string> seeds() {
   using enum MessageKind;
   const std::string call = Encoder()
                                .put_string("echo")
-                               .put_string(Letter{Letter::Kind::kDone, "1/", "x"}.serialize())
+                               .put_string(encode(RankMessage{RankMessageKind::kDone, "1/", "x"}))
                                .take();
   const std::string audit = Encoder().put(kReadOnly).put(uint64_t{7}).put(Region{90, 20}).take();
   const std::vector<std::pair<MessageKind, std::string>> messages{{kPing, ""},

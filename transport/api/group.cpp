@@ -3,13 +3,12 @@
 #include <set>
 
 #include <towline/storage/layout/packing.hpp>
-#include <towline/transport/group/all_reduce.hpp>
-#include <towline/transport/group/on_nccl.hpp>
+#include <towline/transport/group/collective.hpp>
 
 namespace towline {
 namespace {
 
-using Offers = std::vector<const TensorSet*>;
+using SendList = Collective::SendList;
 
 void check_rank(int rank, int size) {
   if (rank < 0 || rank >= size) {
@@ -24,10 +23,13 @@ std::vector<int> all_ranks(int rank, int size) {
   return ranks;
 }
 
-std::optional<TensorSet> nothing(int /*from*/, const Layout* /*offered*/) { return std::nullopt; }
+std::optional<TensorSet> receive_nothing(int /*from*/, const Layout* /*offered*/) {
+  return std::nullopt;
+}
 
 /// Receives from every rank into `into`, which if it is empty gets new arenas where `mine` is.
-Step::Receive from_all(std::vector<TensorSet>& into, int size, const TensorSet& mine) {
+Collective::Receive receive_from_all(std::vector<TensorSet>& into, int size,
+                                     const TensorSet& mine) {
   const bool given = !into.empty();
   if (given && std::ssize(into) != size) {
     throw InvalidArgumentError("`into` has ", into.size(), " entries for ", size, " ranks");
@@ -49,7 +51,7 @@ Group::Group(Rendezvous& rendezvous, int rank, int size, const GroupOptions& opt
     : members_(all_ranks(rank, size)), rank_(rank) {
   mesh_ = std::make_shared<Mesh>(rendezvous, rank, size, options);
   if (options.nccl == nullptr) return;
-  Step::take(*mesh_, members_, [&](Step& step) { start_nccl(step, *mesh_, size, *options.nccl); });
+  Collective::run(*mesh_, members_, [&](Collective& step) { step.start_nccl(*options.nccl); });
 }
 
 Group::Group(std::shared_ptr<Mesh> mesh, std::vector<int> members)
@@ -79,68 +81,55 @@ std::optional<Group> Group::subgroup(const std::vector<int>& ranks) const {
 void Group::barrier() const { agree("barrier"); }
 
 void Group::agree(const std::string& call) const {
-  Step::take(*mesh_, members_, [&](Step& step) { step.meet(call); });
+  Collective::run(*mesh_, members_, [&](Collective& step) { step.barrier(call); });
 }
 
 void Group::broadcast(const TensorSet& tensors, int root) const {
-  Step::take(*mesh_, members_, [&](Step& step) {
+  Collective::run(*mesh_, members_, [&](Collective& step) {
     check_rank(root, size());
-    Offers send(size(), rank_ == root ? &tensors : nullptr);
-    send[rank_] = nullptr;
     if (rank_ != root) tensors.memory().note_write();
-    step.trade(text("broadcast from ", root), send, [&](int from, const Layout* /*offered*/) {
-      return from == root && rank_ != root ? std::optional(tensors) : std::nullopt;
-    });
+    step.broadcast(text("broadcast from ", root), tensors, root);
   });
 }
 
 std::vector<TensorSet> Group::gather(const TensorSet& mine, int root,
                                      std::vector<TensorSet> into) const {
-  Step::take(*mesh_, members_, [&](Step& step) {
+  Collective::run(*mesh_, members_, [&](Collective& step) {
     check_rank(root, size());
-    Offers send(size());
+    SendList send(size());
     send[root] = &mine;
     if (rank_ != root) into.clear();
-    step.trade(text("gather to ", root), send,
-               rank_ == root ? from_all(into, size(), mine) : nothing);
+    step.exchange(text("gather to ", root), send,
+                  rank_ == root ? receive_from_all(into, size(), mine) : receive_nothing);
   });
   return into;
 }
 
 std::vector<TensorSet> Group::all_gather(const TensorSet& mine, std::vector<TensorSet> into) const {
-  Step::take(*mesh_, members_, [&](Step& step) {
-    step.trade("all_gather", Offers(size(), &mine), from_all(into, size(), mine));
+  Collective::run(*mesh_, members_, [&](Collective& step) {
+    step.exchange("all_gather", SendList(size(), &mine), receive_from_all(into, size(), mine));
   });
   return into;
 }
 
 void Group::gather_as_made(int root, const std::function<std::optional<TensorSet>()>& make,
                            const std::function<TensorSet()>& places) const {
-  Step::take(*mesh_, members_, [&](Step& step) {
+  Collective::run(*mesh_, members_, [&](Collective& step) {
     check_rank(root, size());
     const std::string call = text("gather_as_made to ", root);
-    if (rank_ == root) {
-      step.take_deliveries(call, make, [&] {
-        TensorSet given = places();
-        given.memory().note_write();
-        return given;
-      });
-    } else {
-      step.deliver(call, root, make);
-    }
+    rank_ == root ? step.receive_pieces(call, make, places) : step.send_pieces(call, root, make);
   });
 }
 
 void Group::all_reduce(const TensorSet& tensors, Reduction reduction) const {
   tensors.memory().note_write();
-  Step::take(*mesh_, members_,
-             [&](Step& step) { towline::all_reduce(step, rank_, size(), tensors, reduction); });
+  Collective::run(*mesh_, members_, [&](Collective& step) { step.all_reduce(tensors, reduction); });
 }
 
 void Group::exchange(const std::map<int, TensorSet>& send, const std::map<int, TensorSet>& receive,
                      const std::function<void()>& meanwhile) const {
-  Step::take(*mesh_, members_, [&](Step& step) {
-    Offers offers(size());
+  Collective::run(*mesh_, members_, [&](Collective& step) {
+    SendList offers(size());
     for (const auto& [from, tensors] : receive) {
       check_rank(from, size());
       tensors.memory().note_write();
@@ -152,15 +141,15 @@ void Group::exchange(const std::map<int, TensorSet>& send, const std::map<int, T
     const auto place_for = [&](int from, const Layout* /*offered*/) {
       return receive.contains(from) ? std::optional(receive.at(from)) : std::nullopt;
     };
-    step.trade("exchange", offers, place_for, meanwhile);
+    step.exchange("exchange", offers, place_for, meanwhile);
   });
 }
 
 Window Group::share(TensorSet mine) const {
   std::optional<Grant> grant;
-  Step::take(*mesh_, members_, [&](Step& step) {
+  Collective::run(*mesh_, members_, [&](Collective& step) {
     grant = mesh_->agent().expose(text(step.name(), "window"), std::move(mine));
-    step.meet("share");
+    step.barrier("share");
   });
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the step has made it, or thrown.
   return {mesh_, members_, std::move(*grant)};
@@ -168,11 +157,11 @@ Window Group::share(TensorSet mine) const {
 
 std::shared_ptr<void> Group::reserve_for(std::thread::id thread) const {
   mesh_->reserve_for(thread);
-  return {nullptr, [mesh = mesh_](void* /*nothing*/) { mesh->reserve_for({}); }};
+  return {nullptr, [mesh = mesh_](void* /*receive_nothing*/) { mesh->reserve_for({}); }};
 }
 
 void Group::refuse(const Status& why) const {
-  mesh_->report(members_, mesh_->next_step(members_), why, Code::kRank);
+  mesh_->report_failure(members_, mesh_->next_step(members_), why, Code::kRank);
 }
 
 void Group::run(const std::function<void()>& body) const {
@@ -191,11 +180,11 @@ void Group::enter_round() const { mesh_->enter_round(members_); }
 void Group::leave_round(const Status& outcome) const {
   mesh_->check_in_round(members_);
   if (!outcome.ok()) {
-    mesh_->report(members_, mesh_->leave_round(), outcome, Code::kRank);
+    mesh_->report_failure(members_, mesh_->leave_round(), outcome, Code::kRank);
     return;
   }
   try {
-    Step::take(*mesh_, members_, [&](Step& step) { step.meet("the round's end"); });
+    Collective::run(*mesh_, members_, [&](Collective& step) { step.barrier("the round's end"); });
   } catch (const std::exception&) {
     leave_round(Status::current());
     throw;

@@ -1,9 +1,8 @@
 #include <towline/storage/layout/packing.hpp>
 #include <towline/storage/layout/planner.hpp>
 #include <towline/storage/memory/checksum.hpp>
-#include <towline/transport/group/all_reduce.hpp>
 #include <towline/transport/group/arithmetic.hpp>
-#include <towline/transport/group/on_nccl.hpp>
+#include <towline/transport/group/collective.hpp>
 
 namespace towline {
 namespace {
@@ -14,7 +13,7 @@ constexpr uint64_t kLargestWhole = 64 * kKiB;
 TensorSet flatten(const TensorSet& tensors, Location location) {
   std::vector<Layout::Entry> entries;
   for (const auto& [name, view] : tensors.layout().entries()) {
-    check_reducible(view.dtype);
+    reducer_for(view.dtype);  // This throws now for a dtype that cannot be reduced.
     entries.push_back({name, View::contiguous(view.dtype, view.shape)});
   }
   TensorSet flat = TensorSet::allocate(pack_separately(std::move(entries)), location);
@@ -24,7 +23,7 @@ TensorSet flatten(const TensorSet& tensors, Location location) {
 }
 
 /// One of `count` nearly equal parts of each tensor. It has no padding, which would be other parts.
-TensorSet share(const TensorSet& flat, uint64_t index, uint64_t count) {
+TensorSet shard_of(const TensorSet& flat, uint64_t index, uint64_t count) {
   std::vector<Layout::Entry> entries;
   std::vector<Span> spans;
   uint64_t offset = 0;
@@ -43,7 +42,7 @@ TensorSet share(const TensorSet& flat, uint64_t index, uint64_t count) {
   return {std::make_shared<Layout>(std::move(entries)), Memory(std::move(spans))};
 }
 
-std::string describe(const Layout& layout, Reduction reduction) {
+std::string describe_reduction(const Layout& layout, Reduction reduction) {
   constexpr std::array kNames{"sum", "min", "max"};
   const std::string call = text("all_reduce (", kNames.at(static_cast<size_t>(reduction)), ") on ");
   if (layout.entries().size() == 1) {
@@ -63,12 +62,13 @@ std::string describe(const Layout& layout, Reduction reduction) {
 
 }  // namespace
 
-void all_reduce(Step& step, int rank, int size, const TensorSet& tensors, Reduction reduction) {
-  const bool asks_nccl = step.could_reduce_on_nccl();
+void Collective::all_reduce(const TensorSet& tensors, Reduction reduction) {
+  // NCCL would need another communicator to reduce over fewer than all ranks.
+  const bool asks_nccl = mesh_.started_nccl() && size() == mesh_.size();
   Device* device = asks_nccl ? tensors.memory().sole_device() : nullptr;
   TensorSet flat = flatten(tensors, Location::scratch(device));
-  const std::string call = describe(flat.layout(), reduction);
-  if (asks_nccl && all_reduce_on_nccl(step, call, flat, reduction)) {
+  const std::string call = describe_reduction(flat.layout(), reduction);
+  if (asks_nccl && all_reduce_on_nccl(call, flat, reduction)) {
     flat.copy_to(tensors);
     return;
   }
@@ -76,31 +76,29 @@ void all_reduce(Step& step, int rank, int size, const TensorSet& tensors, Reduct
   uint64_t bytes = 0;
   for (const auto& entry : flat.layout().entries()) bytes += entry.view.region().size;
   const bool whole = bytes <= kLargestWhole;
-  std::vector<TensorSet> shares;
-  shares.reserve(size);
-  for (int index = 0; index < (whole ? 1 : size); ++index) {
-    shares.push_back(share(flat, index, whole ? 1 : size));
-  }
-  const TensorSet& mine = shares[whole ? 0 : rank];
+  const int count = whole ? 1 : size();
+  std::vector<TensorSet> shards(count);
+  for (int index = 0; index < count; ++index) shards[index] = shard_of(flat, index, count);
+  const TensorSet& mine = shards[whole ? 0 : self_];
 
-  std::vector<const TensorSet*> send(size);
-  for (int to = 0; to < size; ++to) send[to] = to == rank ? nullptr : &shares[whole ? 0 : to];
-  std::vector<TensorSet> terms(size, mine);
-  step.trade(call, send, [&](int from, const Layout* /*offered*/) -> std::optional<TensorSet> {
-    if (from == rank) return std::nullopt;
+  SendList send(size());
+  for (int to = 0; to < size(); ++to) send[to] = to == self_ ? nullptr : &shards[whole ? 0 : to];
+  std::vector<TensorSet> terms(size(), mine);
+  exchange(call, send, [&](int from, const Layout* /*offered*/) -> std::optional<TensorSet> {
+    if (from == self_) return std::nullopt;
     return terms[from] = TensorSet::allocate(pack_layout(mine.layout()));
   });
   for (const auto& [name, view] : mine.layout().entries()) {
     std::vector<const std::byte*> parts;
-    parts.reserve(size);
+    parts.reserve(size());
     for (const TensorSet& term : terms) parts.push_back(term.bytes(name).data());
-    reduce(parts, mine.bytes(name), view.dtype, reduction);
+    reducer_for(view.dtype)(parts, mine.bytes(name), reduction);
   }
 
   if (!whole) {
-    for (int to = 0; to < size; ++to) send[to] = to == rank ? nullptr : &mine;
-    step.trade(call, send, [&](int from, const Layout* /*offered*/) {
-      return from == rank ? std::nullopt : std::optional(shares[from]);
+    for (int to = 0; to < size(); ++to) send[to] = to == self_ ? nullptr : &mine;
+    exchange(call, send, [&](int from, const Layout* /*offered*/) {
+      return from == self_ ? std::nullopt : std::optional(shards[from]);
     });
   }
   flat.copy_to(tensors);

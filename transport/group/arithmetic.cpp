@@ -67,7 +67,7 @@ void reduce_bools(std::span<const std::byte* const> terms, std::span<std::byte> 
   reduce_as<uint8_t>(terms, result, reduction == Reduction::kMin ? reduction : Reduction::kMax);
 }
 
-using Reducer = decltype(&reduce_bools);
+}  // namespace
 
 Reducer reducer_for(DType dtype) {
   static constexpr auto kReducers = std::to_array<std::pair<std::string_view, Reducer>>({
@@ -86,15 +86,6 @@ Reducer reducer_for(DType dtype) {
     if (name == dtype.name()) return reducer;
   }
   throw InvalidArgumentError("all_reduce cannot do arithmetic on ", dtype.name());
-}
-
-}  // namespace
-
-void check_reducible(DType dtype) { reducer_for(dtype); }
-
-void reduce(std::span<const std::byte* const> terms, std::span<std::byte> result, DType dtype,
-            Reduction reduction) {
-  reducer_for(dtype)(terms, result, reduction);
 }
 
 }  // namespace towline

@@ -1,39 +1,34 @@
 #include <algorithm>
-#include <numeric>
 
-#include <towline/common/codec.hpp>
 #include <towline/storage/memory/checksum.hpp>
 #include <towline/transport/group/mesh.hpp>
+#include <towline/transport/rpc/typed_service.hpp>
 
 namespace towline {
 namespace {
 
-constexpr std::string_view kService = "towline.group";
-
-/// Takes one rank's letters. It is destroyed after the last, when that rank's connection ends.
-class LetterBox final : public Service {
+/// Queues one rank's messages. It is destroyed after the last, when that rank's connection ends.
+class RankMessageService final : public rpc::TypedService<RankMessageService, RankApi> {
  public:
-  explicit LetterBox(std::shared_ptr<Inbox> inbox) : inbox_(std::move(inbox)) {}
-  LetterBox(const LetterBox&) = delete;
-  LetterBox& operator=(const LetterBox&) = delete;
-  ~LetterBox() override {
-    if (sender_) inbox_->leave(*sender_);
+  explicit RankMessageService(std::shared_ptr<RankMessageQueue> queue) : queue_(std::move(queue)) {}
+  RankMessageService(const RankMessageService&) = delete;
+  RankMessageService& operator=(const RankMessageService&) = delete;
+  ~RankMessageService() override {
+    if (sender_) queue_->leave(*sender_);
   }
 
-  std::string answer(std::string_view request) override {
-    Letter letter = Letter::parse(request);
-    if (letter.kind == Letter::Kind::kHello && !sender_) {
-      const auto rank = Decoder(letter.body).get<int32_t>();
-      inbox_->join(rank);
+  void handle(RankMessage message) {
+    if (message.kind == RankMessageKind::kHello && !sender_) {
+      const int rank = decode<RankHello>(message.body).rank;
+      queue_->join(rank);
       sender_ = rank;
-    } else if (letter.kind != Letter::Kind::kFlush && sender_) {
-      inbox_->put(*sender_, std::move(letter));
+    } else if (message.kind != RankMessageKind::kFlush && sender_) {
+      queue_->put(*sender_, std::move(message));
     }
-    return {};
   }
 
  private:
-  std::shared_ptr<Inbox> inbox_;
+  const std::shared_ptr<RankMessageQueue> queue_;
   std::optional<int> sender_;
 };
 
@@ -45,39 +40,37 @@ std::vector<int> sorted(std::vector<int> ranks) {
 }  // namespace
 
 Mesh::Mesh(Rendezvous& rendezvous, int rank, int size, const GroupOptions& options)
-    : Mesh(Meeting(rendezvous, rank, size, options.timeout), rank, size, options) {}
+    : Mesh(Bootstrap(rendezvous, rank, size, options.timeout), rank, size, options) {}
 
-Mesh::Mesh(Meeting meeting, int rank, int size, GroupOptions options)
+Mesh::Mesh(Bootstrap bootstrap, int rank, int size, GroupOptions options)
     : rank_(rank),
       timeout_(options.timeout),
-      inbox_(std::make_shared<Inbox>(size)),
-      agent_(start_agent(meeting, std::move(options.agent))),
-      rounds_{{"", std::vector<int>(size)}} {
+      queue_(std::make_shared<RankMessageQueue>(size)),
+      agent_(start_agent(bootstrap, std::move(options.agent))) {
   // Each collective makes a grant, and must not register the same memory again.
   agent_.let_keys_outlive_grants();
-  std::iota(rounds_[0].members.begin(), rounds_[0].members.end(), 0);
-  const Letter hello{Letter::Kind::kHello, "", Encoder().put<int32_t>(rank).take()};
-  for (int step = 1; step < size; ++step) {
-    const int other = (rank + step) % size;  // So that they do not all start at one.
+  const RankMessage hello{RankMessageKind::kHello, "", encode(RankHello{rank})};
+  for (int distance = 1; distance < size; ++distance) {
+    const int other = (rank + distance) % size;  // So that they do not all start at one.
     try {
       peers_.emplace(other, agent_.connect(addresses_[other]));
-      peer(other).call(kService, hello.serialize());
+      kRankApi.call(peer(other), hello);
     } catch (const Error&) {
       Status::current().within(text("rank ", other)).check();
     }
   }
   for (const auto& [other, connection] : peers_) {
-    meeting.await(other, [&, &other = other, &connection = connection] {
+    bootstrap.await(other, [&, &other = other, &connection = connection] {
       const bool connected = connection.connected();
-      if (inbox_->has_joined(other)) return true;
+      if (queue_->has_joined(other)) return true;
       if (!connected) throw ConnectionError("rank ", other, " left while the group was forming");
       return false;
     });
   }
 }
 
-Agent Mesh::start_agent(Meeting& meeting, AgentOptions options) {
-  const std::string listen = meeting.choose_listen();
+Agent Mesh::start_agent(Bootstrap& bootstrap, AgentOptions options) {
+  const std::string listen = bootstrap.choose_listen();
   if (options.listen == AgentOptions().listen || options.listen.empty()) options.listen = listen;
   std::optional<Agent> agent;
   const Status started = attempt([&] {
@@ -86,11 +79,11 @@ Agent Mesh::start_agent(Meeting& meeting, AgentOptions options) {
     options.revoke_timeout = std::max(options.revoke_timeout, options.peer_timeout);
     // And would end with an unmapping, which waits for the whole GPU.
     if (options.gpu_path == "auto" || options.gpu_path == "any_ipc") options.gpu_path = "no_ipc";
-    agent.emplace(std::move(options)).serve(std::string(kService), [inbox = inbox_] {
-      return std::make_unique<LetterBox>(inbox);
+    agent.emplace(std::move(options)).serve(std::string(kRankApi.name()), [queue = queue_] {
+      return std::make_unique<RankMessageService>(queue);
     });
   });
-  addresses_ = meeting.share_addresses(agent ? agent->address() : "", started);
+  addresses_ = bootstrap.share_addresses(agent ? agent->address() : "", started);
   return agent.value();  // NOLINT(bugprone-unchecked-optional-access): else sharing has thrown.
 }
 
@@ -102,7 +95,7 @@ std::string Mesh::next_step(const std::vector<int>& members) {
   }
   raised_ = {};
   Round& round = rounds_.back();
-  if (!std::ranges::includes(round.members, sorted(members))) {
+  if (rounds_.size() > 1 && !std::ranges::includes(round.members, sorted(members))) {
     throw InvalidArgumentError("inside a round, only its group and that group's subgroups work");
   }
   Checksum id;
@@ -127,25 +120,23 @@ std::string Mesh::leave_round() {
   return name;
 }
 
-void Mesh::post(int rank, const Letter& letter) const {
-  peer(rank).send(kService, letter.serialize());
+void Mesh::send_to_all(const std::vector<int>& members, const RankMessage& message) const {
+  for (const int member : members) {
+    if (member != rank_) kRankApi.send(peer(member), message);
+  }
 }
 
-std::map<int, std::string> Mesh::collect(const std::vector<int>& members, Letter::Kind kind,
+std::map<int, std::string> Mesh::collect(const std::vector<int>& members, RankMessageKind kind,
                                          const std::string& step) {
   std::vector<int> others = members;
   std::erase(others, rank_);
-  std::vector<std::string> bodies;
-  raise(inbox_->collect(others, kind, step, timeout_, bodies));
-  std::map<int, std::string> by_rank;
-  for (size_t i = 0; i < others.size(); ++i) by_rank.emplace(others[i], std::move(bodies[i]));
-  return by_rank;
+  std::map<int, std::string> bodies;
+  raise(queue_->collect(others, kind, step, timeout_, bodies));
+  return bodies;
 }
 
-void Mesh::check_failure(const std::string& step) { raise(inbox_->failure_of(step)); }
-
-void Mesh::check_trouble(const std::vector<int>& members, const std::string& step) {
-  raise(inbox_->trouble(members, step));
+void Mesh::check_failure(const std::vector<int>& members, const std::string& step) {
+  raise(queue_->failure(members, step));
 }
 
 void Mesh::raise(const Status& failure) {
@@ -154,14 +145,12 @@ void Mesh::raise(const Status& failure) {
   failure.check();
 }
 
-void Mesh::report(const std::vector<int>& members, const std::string& step, const Status& failure,
-                  Code code) {
+void Mesh::report_failure(const std::vector<int>& members, const std::string& step,
+                          const Status& failure, Code code) {
   const bool known = !raised_.ok() && failure.code() == raised_.code();
   const Status told =
       known ? raised_ : Status(code, text("rank ", rank_, " failed: ", failure.message()));
-  for (const int member : members) {
-    if (member != rank_) post(member, {Letter::Kind::kFailure, step, told.serialize()});
-  }
+  send_to_all(members, {RankMessageKind::kFailure, step, told.serialize()});
 }
 
 std::shared_ptr<nccl::Communicator> Mesh::nccl() const {
@@ -182,13 +171,13 @@ void Mesh::set_nccl(std::shared_ptr<nccl::Communicator> communicator, std::strin
 
 void Mesh::close() {
   std::call_once(closed_, [&] {
-    const Letter flush{Letter::Kind::kFlush};
+    const RankMessage flush{RankMessageKind::kFlush};
     // Hanging up could lose the last letters, which the others may still need.
     for (const auto& [other, connection] : peers_) {
       if (!connection.connected()) continue;
-      static_cast<void>(attempt([&, &to = connection] { to.call(kService, flush.serialize()); }));
+      static_cast<void>(attempt([&, &to = connection] { kRankApi.call(to, flush); }));
     }
-    inbox_->close();
+    queue_->close();
     if (started_nccl()) set_nccl(nullptr, "no NCCL (the group was closed)");
     agent_.close();
   });

@@ -4,9 +4,9 @@
 
 #include <towline/transport/agent.hpp>
 #include <towline/transport/group.hpp>
-#include <towline/transport/group/inbox.hpp>
-#include <towline/transport/group/meeting.hpp>
+#include <towline/transport/group/bootstrap.hpp>
 #include <towline/transport/group/nccl/communicator.hpp>
+#include <towline/transport/group/rank_message_queue.hpp>
 
 namespace towline {
 
@@ -38,25 +38,23 @@ class Mesh {
   /// Throws unless the innermost round is of these ranks.
   void check_in_round(const std::vector<int>& members) const;
 
-  void post(int rank, const Letter& letter) const;
+  void send_to_all(const std::vector<int>& members, const RankMessage& message) const;
   /// That letter's body from each of the other `members`, by rank. Throws what `Inbox` fails with.
-  std::map<int, std::string> collect(const std::vector<int>& members, Letter::Kind kind,
+  std::map<int, std::string> collect(const std::vector<int>& members, RankMessageKind kind,
                                      const std::string& step);
   /// Whether that rank's letter is here to be collected.
-  bool has_arrived(int rank, Letter::Kind kind, const std::string& step) const {
-    return inbox_->holds(rank, kind, step);
+  bool has_arrived(int rank, RankMessageKind kind, const std::string& step) const {
+    return queue_->holds(rank, kind, step);
   }
-  /// Throws what another rank has reported about the step, if anything.
-  void check_failure(const std::string& step);
-  /// The same, and also if one of the `members` has gone.
-  void check_trouble(const std::vector<int>& members, const std::string& step);
+  /// Throws if the group is closed, another rank has failed the step, or one of `members` has gone.
+  void check_failure(const std::vector<int>& members, const std::string& step);
   /// Throws `failure`, whose message says which rank it is about.
   void raise(const Status& failure);
   /// Tells the other `members` that the step has failed here. If the last step ended in `raise`
   /// with this kind of failure, that is passed on. Any other is put down to this rank, under
   /// `code`.
-  void report(const std::vector<int>& members, const std::string& step, const Status& failure,
-              Code code);
+  void report_failure(const std::vector<int>& members, const std::string& step,
+                      const Status& failure, Code code);
 
   /// Whether the ranks ask each other, in each trade, if it can go by NCCL.
   bool started_nccl() const { return !nccl_route().empty(); }
@@ -75,18 +73,18 @@ class Mesh {
     std::map<uint64_t, uint64_t> steps_taken = {};
   };
 
-  Mesh(Meeting meeting, int rank, int size, GroupOptions options);
+  Mesh(Bootstrap bootstrap, int rank, int size, GroupOptions options);
   /// Also fills in the addresses.
-  Agent start_agent(Meeting& meeting, AgentOptions options);
+  Agent start_agent(Bootstrap& bootstrap, AgentOptions options);
 
   const int rank_;
   const Duration timeout_;
-  const std::shared_ptr<Inbox> inbox_;
+  const std::shared_ptr<RankMessageQueue> queue_;
   std::vector<std::string> addresses_;
   Agent agent_;
   std::map<int, Peer> peers_;
   /// The first stands for no round at all.
-  std::vector<Round> rounds_;
+  std::vector<Round> rounds_ = std::vector<Round>(1);
   /// What `raise` has thrown since the last step began.
   Status raised_;
   std::atomic<std::thread::id> reserved_for_;

@@ -1,70 +1,100 @@
+// This file has the parts of `Collective` that use NCCL. NCCL is given only scratch memory, so an
+// abort leaves no tensor half written, and no kernel at work on one.
+
+#include <towline/common/log.hpp>
 #include <towline/storage/layout/packing.hpp>
-#include <towline/transport/group/on_nccl.hpp>
+#include <towline/transport/group/collective.hpp>
 
 namespace towline {
 
-void start_nccl(Step& step, Mesh& mesh, int size, Device& device) {
+void Collective::start_nccl(Device& device) {
   const TensorSet id = TensorSet::allocate(Layout({{"", View::contiguous({}, {nccl::kIdBytes})}}));
-  const bool first = mesh.rank() == 0;
-  std::vector<const TensorSet*> send(size, first ? &id : nullptr);
-  send[0] = nullptr;
   const std::string version = nccl::version();
-  if (first) nccl::make_id(device, id.bytes(""));
-  step.trade("the start of NCCL", send, [&](int from, const Layout* /*offered*/) {
-    return from == 0 && !first ? std::optional(id) : std::nullopt;
-  });
-  const auto made =
-      std::make_shared<nccl::Communicator>(device, id.bytes(""), mesh.rank(), size, step.watch());
-  step.meet("the start of NCCL");
-  mesh.set_nccl(made, text(version, " on ", device.name()));
+  if (self_ == 0) nccl::make_id(device, id.bytes(""));
+  broadcast("the start of NCCL", id, 0);
+  auto made =
+      std::make_shared<nccl::Communicator>(device, id.bytes(""), self_, size(), abort_check());
+  barrier("the start of NCCL");
+  mesh_.set_nccl(std::move(made), text(version, " on ", device.name()));
 }
 
-bool trade_on_nccl(Step& step, const std::vector<const TensorSet*>& send,
-                   std::span<const Step::Arrival> arrivals) {
-  const auto is_on = [&](Device& device) {
-    return std::ranges::all_of(send,
-                               [&](const TensorSet* each) {
-                                 return each == nullptr || each->memory().sole_device() == &device;
-                               }) &&
-           std::ranges::all_of(arrivals, [&](const Step::Arrival& each) {
-             return each.into.memory().sole_device() == &device;
-           });
-  };
-  const auto communicator = step.agree_on_nccl(is_on);
+std::shared_ptr<nccl::Communicator> Collective::agree_on_nccl(
+    const std::function<bool(Device&)>& fits) {
+  // The body of a kReady message is one of these two words, or "cannot".
+  constexpr std::string_view kCan = "can";
+  constexpr std::string_view kAborted = "aborted";
+  const std::shared_ptr<nccl::Communicator> communicator = mesh_.nccl();
+  offered_nccl_ = communicator && fits(communicator->device());
+  const std::string_view mine = offered_nccl_ ? kCan : communicator ? "cannot" : kAborted;
+  bool agreed = offered_nccl_;
+  for (const auto& [rank, theirs] : swap_messages(RankMessageKind::kReady, mine)) {
+    if (theirs == kAborted) drop_nccl(text("rank ", rank, " aborted it"));
+    agreed &= theirs == kCan;
+  }
+  offered_nccl_ = false;
+  used_nccl_ |= agreed;
+  return agreed ? communicator : nullptr;
+}
+
+bool Collective::exchange_on_nccl(const SendList& send, std::span<const IncomingTensors> incoming) {
+  const auto communicator = agree_on_nccl([&](Device& device) {
+    const auto is_on_gpu = [&](const TensorSet* tensors) {
+      return tensors == nullptr || tensors->memory().sole_device() == &device;
+    };
+    return std::ranges::all_of(send, is_on_gpu) &&
+           std::ranges::all_of(incoming, [&](const auto& each) { return is_on_gpu(&each.into); });
+  });
   if (!communicator) return false;
 
   const Location scratch = Location::scratch(&communicator->device());
   std::map<const TensorSet*, Memory> packed;
-  std::vector<nccl::Communicator::Parcel> outgoing;
-  for (int to = 0; to < std::ssize(send); ++to) {
-    if (send[to] == nullptr || to == step.self()) continue;
+  std::vector<nccl::Communicator::RankBuffer> sends;
+  for (int to = 0; to < size(); ++to) {
+    if (send[to] == nullptr || to == self_) continue;
     if (!packed.contains(send[to])) packed[send[to]] = send[to]->packed(scratch).memory();
-    outgoing.push_back({step.members()[to], packed[send[to]]});
+    sends.push_back({members_[to], packed[send[to]]});
   }
   std::vector<TensorSet> landed;
-  std::vector<nccl::Communicator::Parcel> incoming;
-  for (const Step::Arrival& arrival : arrivals) {
-    landed.push_back(TensorSet::allocate(pack_layout(arrival.offered), scratch));
-    incoming.push_back({step.members()[arrival.from], landed.back().memory()});
+  std::vector<nccl::Communicator::RankBuffer> receives;
+  for (const IncomingTensors& each : incoming) {
+    landed.push_back(TensorSet::allocate(pack_layout(each.offered), scratch));
+    receives.push_back({members_[each.from], landed.back().memory()});
   }
-  communicator->exchange(outgoing, incoming, step.watch());
+  communicator->exchange(sends, receives, abort_check());
   for (size_t index = 0; index < landed.size(); ++index)
-    landed[index].copy_to(arrivals[index].into);
+    landed[index].copy_to(incoming[index].into);
   return true;
 }
 
-bool all_reduce_on_nccl(Step& step, const std::string& call, const TensorSet& flat,
-                        Reduction reduction) {
-  const auto communicator = step.start_part_on_nccl(call, [&](Device& device) {
+bool Collective::all_reduce_on_nccl(const std::string& call, const TensorSet& flat,
+                                    Reduction reduction) {
+  send_offers(call);
+  collect_offers(call);
+  const auto communicator = agree_on_nccl([&](Device& device) {
+    const auto takes = [](const Layout::Entry& entry) {
+      return nccl::can_reduce(entry.view.dtype);
+    };
     return flat.memory().sole_device() == &device &&
-           std::ranges::all_of(flat.layout().entries(), [](const Layout::Entry& entry) {
-             return nccl::can_reduce(entry.view.dtype);
-           });
+           std::ranges::all_of(flat.layout().entries(), takes);
   });
   if (!communicator) return false;
-  communicator->all_reduce(flat, reduction, step.watch());
-  step.finish_part();
+  communicator->all_reduce(flat, reduction, abort_check());
+  finish_exchange();
   return true;
+}
+
+nccl::Communicator::AbortCheck Collective::abort_check() {
+  return [this, start = Clock::now()] {
+    mesh_.check_failure(members_, name_);
+    if (Clock::now() - start < mesh_.timeout()) return;
+    throw TimeoutError("NCCL did not finish within ", format_duration(mesh_.timeout()));
+  };
+}
+
+void Collective::drop_nccl(std::string_view why) {
+  if (!mesh_.nccl()) return;
+  mesh_.set_nccl(nullptr, text("no NCCL (aborted after: ", why, ")"));
+  warn(text("rank ", mesh_.rank(), " goes on with ", mesh_.nccl_route()));
 }
 
 }  // namespace towline

@@ -8,7 +8,8 @@
 
 namespace towline {
 
-Acceptor::Acceptor(Loop& loop, const Address& wanted) : acceptor_(loop.context()), pause_(loop) {
+Acceptor::Acceptor(Loop& loop, const Address& wanted)
+    : acceptor_(loop.context()), retry_timer_(loop) {
   namespace ip = boost::asio::ip;
   try {
     const auto found =
@@ -43,12 +44,12 @@ void Acceptor::accept_next() {
       Socket::wait_read,
       boost::asio::bind_allocator(std::pmr::polymorphic_allocator<std::byte>(reserve()),
                                   [self = shared_from_this()](boost::system::error_code /*error*/) {
-                                    self->take_caller();
+                                    self->accept_one();
                                   }));
 }
 
 // Asio's asynchronous accept drops its handler if there is no memory for the new socket.
-void Acceptor::take_caller() {
+void Acceptor::accept_one() {
   if (!acceptor_.is_open()) return;
   boost::system::error_code error;
   // A caller for whom there is no memory is hung up on.
@@ -62,8 +63,8 @@ void Acceptor::take_caller() {
   }));
   // Most likely it is out of descriptors, which trying again at once would only spin on.
   const auto pause = [&] {
-    pause_.start(std::chrono::milliseconds(100),
-                 [self = shared_from_this()] { self->accept_next(); });
+    retry_timer_.start(std::chrono::milliseconds(100),
+                       [self = shared_from_this()] { self->accept_next(); });
   };
   if (!error || error == boost::asio::error::would_block || !attempt(pause).ok()) accept_next();
 }
@@ -73,7 +74,7 @@ void Acceptor::close() {
   // A forked child would otherwise keep the port listening.
   ::shutdown(acceptor_.native_handle(), SHUT_RDWR);
   acceptor_.close(ignored);
-  pause_.cancel();
+  retry_timer_.cancel();
   handler_ = nullptr;
 }
 

@@ -24,10 +24,10 @@ class Acceptor : public std::enable_shared_from_this<Acceptor> {
 
  private:
   void accept_next();
-  void take_caller();
+  void accept_one();
 
   boost::asio::ip::tcp::acceptor acceptor_;
-  Timer pause_;
+  Timer retry_timer_;
   Address address_;
   std::function<void(Socket)> handler_;
 };

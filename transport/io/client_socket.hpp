@@ -30,9 +30,9 @@ class ClientSocket {
   Descriptor release();
 
  private:
-  class State;
+  struct SocketState;
 
-  std::unique_ptr<State> state_;
+  std::unique_ptr<SocketState> state_;
 };
 
 }  // namespace towline

@@ -12,10 +12,6 @@ constexpr Duration kLatestPoll = std::chrono::microseconds(200);
 
 }  // namespace
 
-DeviceLoop::~DeviceLoop() {
-  if (!inherited()) stop();
-}
-
 void DeviceLoop::when_reached(Marks marks, OnEnd on_end) {
   watch({std::move(marks), std::move(on_end)});
 }
@@ -24,20 +20,17 @@ std::optional<Marks> DeviceLoop::copy(const Plan& plan, const Memory& source,
                                       const Memory& destination, const Marks& after, OnEnd on_end) {
   CopyQueue& queue = queues_.at(!source.on_device() ? 0 : !destination.on_device() ? 1 : 2);
   // Listed first, since nothing may fail between queueing the copy and watching for its end.
-  Awaited& awaited = watch({{}, std::move(on_end), {source, destination}});
-  awaited.outcome = attempt([&] { awaited.marks = queue.copy(plan, source, destination, after); });
-  if (!awaited.outcome.ok()) return std::nullopt;
-  try {
-    return awaited.marks;
-  } catch (const std::bad_alloc&) {
-    return std::nullopt;
-  }
+  PendingMarks& pending = watch({{}, std::move(on_end), {source, destination}});
+  pending.outcome = attempt([&] { pending.marks = queue.copy(plan, source, destination, after); });
+  std::optional<Marks> marks;  // This stays empty if there is no memory to copy the marks.
+  if (pending.outcome.ok()) static_cast<void>(attempt([&] { marks = pending.marks; }));
+  return marks;
 }
 
-auto DeviceLoop::watch(Awaited awaited) -> Awaited& {
+auto DeviceLoop::watch(PendingMarks pending) -> PendingMarks& {
   last_change_ = Clock::now();
   poll_by(last_change_ + kSoonestPoll);
-  return awaited_.emplace_back(std::move(awaited));
+  return pending_.emplace_back(std::move(pending));
 }
 
 void DeviceLoop::poll_by(Clock::time_point latest) {
@@ -56,8 +49,8 @@ void DeviceLoop::poll() {
     first = mark->serial();
     return false;
   };
-  std::list<Awaited> ended;
-  for (auto next = awaited_.begin(); next != awaited_.end();) {
+  std::list<PendingMarks> ended;
+  for (auto next = pending_.begin(); next != pending_.end();) {
     const auto each = next++;
     // After one device has failed, another's copy may still be running.
     std::erase_if(each->marks, [&](const auto& mark) {
@@ -67,13 +60,13 @@ void DeviceLoop::poll() {
       }
       return over;
     });
-    if (each->marks.empty()) ended.splice(ended.end(), awaited_, each);
+    if (each->marks.empty()) ended.splice(ended.end(), pending_, each);
   }
 
   const auto now = Clock::now();
   if (!ended.empty()) last_change_ = now;
   next_poll_ = Clock::time_point::max();
-  if (!awaited_.empty()) {
+  if (!pending_.empty()) {
     poll_by(now + std::clamp((now - last_change_) / 8, kSoonestPoll, kLatestPoll));
   }
   for (; !ended.empty(); ended.pop_front()) {

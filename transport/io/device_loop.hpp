@@ -21,7 +21,7 @@ class DeviceLoop : public Loop {
   using OnEnd = std::function<void(const Status&)>;
 
   explicit DeviceLoop(const std::string& name) : Loop(name), timer_(*this) {}
-  ~DeviceLoop();
+  ~DeviceLoop() { stop(); }
 
   // These are for the loop's own tasks. `on_end` runs later, on the loop, unless they throw.
 
@@ -33,21 +33,21 @@ class DeviceLoop : public Loop {
                             const Marks& after, OnEnd on_end);
 
  private:
-  struct Awaited {
+  struct PendingMarks {
     Marks marks;
     OnEnd on_end;
     std::array<Memory, 2> held = {};
     Status outcome = {};
   };
 
-  Awaited& watch(Awaited awaited);
+  PendingMarks& watch(PendingMarks pending);
   void poll_by(Clock::time_point latest);
   void poll();
 
   Timer timer_;
   Clock::time_point next_poll_ = Clock::time_point::max();
   Clock::time_point last_change_;
-  std::list<Awaited> awaited_;
+  std::list<PendingMarks> pending_;
   /// To devices, from them, and between them. Each has engines of its own.
   std::array<CopyQueue, 3> queues_;
 };

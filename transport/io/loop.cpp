@@ -5,10 +5,8 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/socket.h>
 
-#include <csignal>
 #include <deque>
 #include <mutex>
 #include <shared_mutex>
@@ -16,12 +14,11 @@
 #include <utility>
 #include <vector>
 
-#include <towline/common/background.hpp>
 #include <towline/common/error.hpp>
-#include <towline/common/log.hpp>
 #include <towline/common/process.hpp>
 #include <towline/common/recycler.hpp>
 #include <towline/transport/io/loop.hpp>
+#include <towline/transport/io/task_thread.hpp>
 
 namespace towline {
 namespace {
@@ -31,17 +28,12 @@ using boost::system::error_code;
 using Executor = asio::io_context::executor_type;
 
 // Polling for longer than this would cost more than the wake-up that it saves.
-constexpr auto kLinger = std::chrono::microseconds(100);
-
-void report(const Status& outcome) {
-  if (outcome.ok()) return;
-  static_cast<void>(attempt([&] { warn(outcome.within("a transport task failed").message()); }));
-}
+constexpr auto kPollTime = std::chrono::microseconds(100);
 
 /// Lets one thread at a time run a one-thread loop's tasks.
-class Turn {
+class TaskLock {
  public:
-  explicit Turn(bool exclusive) : exclusive_(exclusive) {}
+  explicit TaskLock(bool exclusive) : exclusive_(exclusive) {}
 
   /// `handler`, as Asio should be given it.
   template <class Handler>
@@ -50,64 +42,38 @@ class Turn {
                                 [this, handler = std::move(handler)](auto... results) {
                                   std::unique_lock lock(mutex_, std::defer_lock);
                                   if (exclusive_) lock.lock();
-                                  const Inside inside;
+                                  const TaskScope in_task;
                                   handler(results...);
                                 });
   }
 
   bool try_run(const Task& task) {
-    if (Inside::depth > 0 || !exclusive_) return false;
+    if (TaskScope::depth > 0 || !exclusive_) return false;
     const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock || !lendable_) return false;
-    const Inside inside;
-    report(attempt(task));
+    if (!lock || !accepts_callers_) return false;
+    const TaskScope in_task;
+    log_task_failure(attempt(task));
     return true;
   }
 
   /// What a borrower starts needs the loop's own thread to finish it.
-  void stop_lending() {
+  void refuse_callers() {
     const std::scoped_lock lock(mutex_);
-    lendable_ = false;
+    accepts_callers_ = false;
   }
 
  private:
-  struct Inside {
-    static inline thread_local int depth = 0;
-
-    Inside() { ++depth; }
-    Inside(const Inside&) = delete;
-    Inside& operator=(const Inside&) = delete;
-    ~Inside() { --depth; }
-  };
-
   const bool exclusive_;
   std::mutex mutex_;
-  bool lendable_ = true;
-};
-
-/// Threads that start while it lives leave the host program's signals to the host program.
-class SignalBlock {
- public:
-  SignalBlock() {
-    sigset_t blocked;
-    sigfillset(&blocked);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF}) sigdelset(&blocked, fault);
-    ::pthread_sigmask(SIG_BLOCK, &blocked, &before_);
-  }
-  SignalBlock(const SignalBlock&) = delete;
-  SignalBlock& operator=(const SignalBlock&) = delete;
-  ~SignalBlock() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
+  bool accepts_callers_ = true;
 };
 
 }  // namespace
 
-struct Loop::State {
-  Turn turn;
+struct Loop::LoopState {
+  TaskLock task_lock;
   asio::io_context context;
-  asio::executor_work_guard<asio::io_context::executor_type> work = asio::make_work_guard(context);
+  asio::executor_work_guard<Executor> work = asio::make_work_guard(context);
   ProcessMark process;
   std::vector<std::thread> threads;
   std::shared_mutex mutex;
@@ -115,29 +81,22 @@ struct Loop::State {
 
   // These belong to the loop's own thread.
   Clock::time_point last_expected;
-  bool lingers = false;
+  bool polling = false;
 
-  explicit State(int count) : turn(count == 1), context(count) {}
+  explicit LoopState(int count) : task_lock(count == 1), context(count) {}
 
   bool step() {
-    if (!lingers) return context.run_one() > 0;
+    if (!polling) return context.run_one() > 0;
     context.poll_one();
-    lingers = lingers && Clock::now() < last_expected + kLinger;
+    polling = polling && Clock::now() < last_expected + kPollTime;
     return true;
   }
 
   void run() {
-    while (true) {
-      const Status status = attempt([&] {
-        while (step()) {
-        }
-      });
-      if (status.ok()) return;
-      report(status);
-    }
+    for (bool more = true; more;) log_task_failure(attempt([&] { more = step(); }));
   }
 
-  void enqueue(Task task) { asio::post(context, turn.bind(std::move(task))); }
+  void enqueue(Task task) { asio::post(context, task_lock.bind(std::move(task))); }
 
   /// Calls `accept` unless the loop has stopped, and keeps it from stopping meanwhile.
   template <class Accept>
@@ -152,7 +111,7 @@ struct Loop::State {
 /// Asio's own strand calls the heap from a destructor, and so ends the process if that fails.
 class Loop::Strand : public std::enable_shared_from_this<Strand> {
  public:
-  explicit Strand(State& loop) : loop_(loop) {}
+  explicit Strand(LoopState& loop) : loop_(loop) {}
 
   bool post(Task task) {
     return loop_.unless_stopped([&] {
@@ -174,52 +133,41 @@ class Loop::Strand : public std::enable_shared_from_this<Strand> {
       const Task task = std::move(tasks_.front());
       tasks_.pop_front();
       lock.unlock();
-      report(attempt(task));
+      log_task_failure(attempt(task));
     }
     lock.lock();
     scheduled_ = false;
     if (!tasks_.empty()) schedule();
   }
 
-  State& loop_;
+  LoopState& loop_;
   std::mutex mutex_;
   std::pmr::deque<Task> tasks_{reserve()};
   bool scheduled_ = false;
 };
 
-Loop::Loop(const std::string& name, int threads) : state_(make_process_bound<State>(threads)) {
+Loop::Loop(const std::string& name, int threads) : state_(make_process_bound<LoopState>(threads)) {
   reserve();  // It is set aside while there is memory.
-  const SignalBlock block;
+  state_->threads.reserve(threads);
   try {
-    for (int i = 0; i < threads; ++i) {
-      state_->threads.emplace_back([state = state_.get(), name] {
-        ::pthread_setname_np(::pthread_self(), name.c_str());
-        forbid_slow_frees();
-        state->run();
-      });
+    while (std::ssize(state_->threads) < threads) {
+      state_->threads.push_back(start_task_thread(name, [state = state_.get()] { state->run(); }));
     }
-  } catch (const std::system_error& error) {
-    stop();
-    throw ResourceError("cannot start a thread: ", error.what());
-  } catch (const std::bad_alloc&) {
+  } catch (...) {
     stop();
     throw;
   }
-}
-
-Loop::~Loop() {
-  if (!inherited()) stop();
 }
 
 bool Loop::post(Task task) {
   return state_->unless_stopped([&] { state_->enqueue(std::move(task)); });
 }
 
-bool Loop::try_run(const Task& task) { return !inherited() && state_->turn.try_run(task); }
+bool Loop::try_run(const Task& task) { return !inherited() && state_->task_lock.try_run(task); }
 
 void Loop::expect_more() {
   const auto now = Clock::now();
-  state_->lingers = now < std::exchange(state_->last_expected, now) + 2 * kLinger;
+  state_->polling = now < std::exchange(state_->last_expected, now) + 2 * kPollTime;
 }
 
 std::function<bool(Task)> Loop::make_strand() {
@@ -233,8 +181,8 @@ std::shared_ptr<void> Loop::keep_running() {
 }
 
 void Loop::stop() {
-  if (!state_->work.owns_work()) return;
-  state_->turn.stop_lending();
+  if (inherited() || !state_->work.owns_work()) return;
+  state_->task_lock.refuse_callers();
   state_->work.reset();
   for (std::thread& thread : state_->threads) thread.join();
   {
@@ -250,64 +198,60 @@ bool Loop::inherited() const { return state_->process.inherited(); }
 
 asio::io_context& Loop::context() { return state_->context; }
 
-struct Timer::State {
+struct Timer::TimerState {
   asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Executor> timer;
-  Turn& turn;
+  TaskLock& task_lock;
 
-  explicit State(Loop& loop) : timer(loop.context()), turn(loop.state_->turn) {}
+  explicit TimerState(Loop& loop) : timer(loop.context()), task_lock(loop.state_->task_lock) {}
 };
 
-Timer::Timer(Loop& loop) : state_(make_recycled<State>(loop)) {}
-
-Timer::~Timer() = default;
+Timer::Timer(Loop& loop) : state_(make_recycled<TimerState>(loop)) {}
 
 void Timer::start(Duration delay, Task task) {
   state_->timer.expires_after(delay);
-  state_->timer.async_wait(state_->turn.bind([task = std::move(task)](error_code error) {
+  state_->timer.async_wait(state_->task_lock.bind([task = std::move(task)](error_code error) {
     if (!error) task();
   }));
 }
 
 void Timer::cancel() { state_->timer.cancel(); }
 
-struct Watch::State : std::enable_shared_from_this<State> {
+struct Watch::WatchState : std::enable_shared_from_this<WatchState> {
   using Stream = asio::posix::basic_stream_descriptor<Executor>;
 
   Stream stream;
-  Turn& turn;
+  TaskLock& task_lock;
   bool reading = false;
   bool writing = false;
 
-  explicit State(Loop& loop) : stream(loop.context()), turn(loop.state_->turn) {}
+  explicit WatchState(Loop& loop) : stream(loop.context()), task_lock(loop.state_->task_lock) {}
 
-  void await(Stream::wait_type kind, bool State::* pending, Task task) {
+  void await(Stream::wait_type kind, bool WatchState::* pending, Task task) {
     if (!stream.is_open() || std::exchange(this->*pending, true)) return;
-    stream.async_wait(
-        kind, turn.bind([self = shared_from_this(), pending, task = std::move(task)](error_code) {
-          (*self).*pending = false;
-          if (self->stream.is_open()) task();
-        }));
+    stream.async_wait(kind, task_lock.bind([self = shared_from_this(), pending,
+                                            task = std::move(task)](error_code) {
+      (*self).*pending = false;
+      if (self->stream.is_open()) task();
+    }));
   }
 };
 
-Watch::Watch(Loop& loop, Descriptor descriptor) : state_(std::make_shared<State>(loop)) {
+Watch::Watch(Loop& loop, Descriptor descriptor) : state_(std::make_shared<WatchState>(loop)) {
   ::fcntl(descriptor.get(), F_SETFL, ::fcntl(descriptor.get(), F_GETFL) | O_NONBLOCK);
   state_->stream.assign(descriptor.get());
   descriptor.release();
 }
-
-Watch::~Watch() = default;
 
 int Watch::descriptor() const { return state_->stream.native_handle(); }
 
 bool Watch::is_open() const { return state_->stream.is_open(); }
 
 void Watch::when_readable(Task task) {
-  state_->await(State::Stream::wait_read, &State::reading, std::move(task));
+  state_->await(WatchState::Stream::wait_read, &WatchState::reading, std::move(task));
 }
 
 void Watch::when_writable(Task task) {
-  state_->await(State::Stream::wait_write, &State::writing, std::move(task));
+  state_->await(WatchState::Stream::wait_write, &WatchState::writing, std::move(task));
 }
 
 void Watch::close() {

@@ -21,7 +21,7 @@ class Loop {
   explicit Loop(const std::string& name, int threads = 1);
   Loop(const Loop&) = delete;
   Loop& operator=(const Loop&) = delete;
-  ~Loop();
+  ~Loop() { stop(); }
 
   /// From any thread. False, and the task is dropped, once the loop has stopped. It works even
   /// when the heap has run out.
@@ -53,11 +53,11 @@ class Loop {
  private:
   friend class Timer;
   friend class Watch;
-  struct State;
+  struct LoopState;
   class Strand;
 
   /// A forked child that destroyed it would unhook the parent's descriptors.
-  std::shared_ptr<State> state_;
+  std::shared_ptr<LoopState> state_;
 };
 
 /// A one-shot timer. It belongs to its loop.
@@ -66,23 +66,21 @@ class Timer {
   explicit Timer(Loop& loop);
   Timer(const Timer&) = delete;
   Timer& operator=(const Timer&) = delete;
-  ~Timer();
 
   /// Replaces any earlier task. One that was already due may still run.
   void start(Duration delay, Task task);
   void cancel();
 
  private:
-  struct State;
+  struct TimerState;
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<TimerState> state_;
 };
 
 /// A non-blocking descriptor, and waits for its readiness. It belongs to its loop.
 class Watch {
  public:
   Watch(Loop& loop, Descriptor descriptor);
-  ~Watch();
 
   int descriptor() const;
   bool is_open() const;
@@ -96,9 +94,9 @@ class Watch {
   void close();
 
  private:
-  struct State;
+  struct WatchState;
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<WatchState> state_;
 };
 
 }  // namespace towline

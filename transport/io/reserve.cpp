@@ -8,10 +8,10 @@
 namespace towline {
 namespace {
 
-class Reserve final : public std::pmr::memory_resource {
+class ReserveResource final : public std::pmr::memory_resource {
   void* do_allocate(size_t size, size_t alignment) override {
     try {
-      return usual_->allocate(size, alignment);
+      return recycler_->allocate(size, alignment);
     } catch (const std::bad_alloc&) {
       const std::scoped_lock lock(mutex_);
       return pool_.allocate(size, alignment);
@@ -21,7 +21,7 @@ class Reserve final : public std::pmr::memory_resource {
   void do_deallocate(void* block, size_t size, size_t alignment) override {
     const auto start = reinterpret_cast<uintptr_t>(bytes_.data());
     if (reinterpret_cast<uintptr_t>(block) - start >= bytes_.size()) {
-      usual_->deallocate(block, size, alignment);
+      recycler_->deallocate(block, size, alignment);
       return;
     }
     const std::scoped_lock lock(mutex_);
@@ -30,7 +30,7 @@ class Reserve final : public std::pmr::memory_resource {
 
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 
-  std::pmr::memory_resource* usual_ = recycler();
+  std::pmr::memory_resource* recycler_ = recycler();
   /// Left untouched, so that its pages cost nothing until they are needed.
   std::array<std::byte, kMiB> bytes_;
   std::mutex mutex_;
@@ -44,7 +44,7 @@ class Reserve final : public std::pmr::memory_resource {
 
 std::pmr::memory_resource* reserve() {
   // Never destroyed: transfers may end while the process exits.
-  static auto* const kReserve = new Reserve;
+  static auto* const kReserve = new ReserveResource;
   return kReserve;
 }
 

@@ -11,7 +11,7 @@ namespace towline {
 /// cannot. It costs nothing while the path is idle. It belongs to its loop.
 class StallWatch {
  public:
-  StallWatch(Loop& loop, Duration patience) : timer_(loop), patience_(patience) {}
+  StallWatch(Loop& loop, Duration timeout) : timer_(loop), timeout_(timeout) {}
 
   /// Call whenever the path has work. `path` owns this watch, and has `bool busy()` and
   /// `void fail(const Status&)`.
@@ -27,11 +27,11 @@ class StallWatch {
         return;
       }
       path->fail(attempt([&] {
-        throw ConnectionError("the peer was silent for ", format_duration(patience_),
+        throw ConnectionError("the peer was silent for ", format_duration(timeout_),
                               " on the data path (frozen, or cut off)");
       }));
     };
-    const Status started = attempt([&] { timer_.start(patience_ / kTicks, tick); });
+    const Status started = attempt([&] { timer_.start(timeout_ / kTicks, tick); });
     if (!started.ok()) path->fail(started);
   }
 
@@ -50,7 +50,7 @@ class StallWatch {
   static constexpr int kTicks = 4;
 
   Timer timer_;
-  Duration patience_;
+  Duration timeout_;
   bool armed_ = false;
   bool reporting_ = false;
   int idle_ticks_ = 0;

@@ -3,6 +3,7 @@
 #include <boost/function.hpp>
 
 #include <concepts>
+#include <memory>
 #include <type_traits>
 
 #include <towline/transport/io/reserve.hpp>
@@ -22,7 +23,8 @@ class Task {
     if constexpr (sizeof(Body) <= 3 * sizeof(void*) && std::is_nothrow_copy_constructible_v<Body>) {
       call_ = std::move(body);
     } else {
-      call_ = [held = make_in_reserve<Body>(std::move(body))] { (*held)(); };
+      const std::pmr::polymorphic_allocator<Body> allocator(reserve());
+      call_ = [held = std::allocate_shared<Body>(allocator, std::move(body))] { (*held)(); };
     }
   }
 

@@ -73,12 +73,6 @@ DeviceLoop& Runtime::devices() {
   return devices_ ? *devices_ : devices_.emplace("towline-device");
 }
 
-void Runtime::dial_in_background(Task task) {
-  const std::scoped_lock lock(mutex_);
-  if (stopping_) return;
-  (dialers_ ? *dialers_ : dialers_.emplace("towline-dialer", kWorkers)).post(std::move(task));
-}
-
 void Runtime::check_process() const {
   if (control_.inherited()) {
     throw InvalidArgumentError(
@@ -95,7 +89,7 @@ void Runtime::stop() {
     for (const auto& [name, backend] : backends_) started.push_back(backend.get());
     stopping_ = true;
   }
-  if (dialers_) dialers_->stop();
+  dialers_.stop();
   for (Backend* backend : started) backend->stop();
   workers_.stop();
   if (devices_) devices_->stop();

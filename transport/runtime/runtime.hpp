@@ -6,6 +6,7 @@
 
 #include <towline/transport/backend/backend.hpp>
 #include <towline/transport/io/device_loop.hpp>
+#include <towline/transport/io/thread_pool.hpp>
 
 namespace towline {
 
@@ -25,7 +26,7 @@ class Runtime {
 
   /// For what waits on a peer's workers, and so must not hold ours. It starts on first use.
   /// The task is dropped if the agent is closing.
-  void dial_in_background(Task task);
+  void dial_in_background(Task task) { dialers_.post(std::move(task)); }
 
   /// Copies to and from devices. It starts on first use, and throws if the agent is closing.
   DeviceLoop& devices();
@@ -59,7 +60,7 @@ class Runtime {
   std::mutex starting_;
   std::mutex mutex_;
   bool stopping_ = false;
-  std::optional<Loop> dialers_;
+  ThreadPool dialers_{"towline-dialer", kMaxDialers};
   std::optional<DeviceLoop> devices_;
   std::map<std::string, std::unique_ptr<Backend>, std::less<>> backends_;
   std::mutex probing_;

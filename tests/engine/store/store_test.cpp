@@ -1,7 +1,7 @@
 #include <towline/common/wait.hpp>
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
-#include <towline/engine/store/heap.hpp>
+#include <towline/engine/store/slab_allocator.hpp>
 #include <towline/engine/store/store.hpp>
 
 #include "support/backend_test.hpp"
@@ -33,7 +33,7 @@ class Stores : public BackendTest {
 
   /// Under the keys' names, for `holds`.
   static TensorSet get(const Store& store, const std::vector<std::string>& keys) {
-    const Store::Batch batch = store.get(keys, keys.size());
+    const StoreBatch batch = store.get(keys, keys.size());
     EXPECT_EQ(batch.tags, std::vector<uint8_t>(keys.size(), 7));
     std::vector<Layout::Entry> entries = batch.values.layout().entries();
     for (size_t index = 0; index < keys.size(); ++index) entries[index].name = keys[index];
@@ -155,29 +155,29 @@ TEST_P(HeldStores, AnInterruptedPutGivesItsRoomBack) {
 
 INSTANTIATE_TEST_SUITE_P(, HeldStores, ::testing::Values("tcp"), name_of_backend);
 
-class Heaps : public ::testing::Test, protected Dice {};
+class SlabAllocators : public ::testing::Test, protected Dice {};
 
-TEST_F(Heaps, BlocksNeverOverlapAndFreeOnesAreJoined) {
-  std::vector<std::weak_ptr<pooling::Heap::Slab>> slabs;
-  pooling::Heap heap([&](uint64_t least) {
-    auto slab = std::make_shared<pooling::Heap::Slab>();
+TEST_F(SlabAllocators, BlocksNeverOverlapAndFreeOnesAreJoined) {
+  std::vector<std::weak_ptr<pooling::Slab>> slabs;
+  pooling::SlabAllocator allocator([&](uint64_t least) {
+    auto slab = std::make_shared<pooling::Slab>();
     slab->memory = Memory(Allocation::create(std::max(least, kMiB)));
     slabs.push_back(slab);
     return slab;
   });
-  std::vector<std::shared_ptr<const pooling::Heap::Block>> blocks(40);
+  std::vector<std::shared_ptr<const pooling::SlabBlock>> blocks(40);
   for (int round = 0; round < 2000; ++round) {
     const uint64_t size = below(10'000);
-    const auto taken = heap.take(size);
+    const auto taken = allocator.allocate(size);
     ASSERT_GE(taken->region.size, size);
     ASSERT_TRUE(taken->slab->memory.holds(taken->region));
     for (const auto& other : blocks) ASSERT_FALSE(other && other->region.overlaps(taken->region));
     blocks[below(40)] = taken;
   }
   blocks.clear();
-  heap.take(kMiB);
+  allocator.allocate(kMiB);
   ASSERT_EQ(slabs.size(), 1);
-  heap.take(2 * kMiB);
+  allocator.allocate(2 * kMiB);
   EXPECT_TRUE(slabs[0].expired());
 }
 

@@ -2,7 +2,7 @@
 // be killed and frozen, are in tests/python.
 
 #include <towline/transport/group.hpp>
-#include <towline/transport/group/step.hpp>
+#include <towline/transport/group/collective.hpp>
 
 #include "support/backend_test.hpp"
 #include "support/ranks.hpp"
@@ -26,8 +26,8 @@ TEST_P(Groups, OnlyTheFirstCollectiveOnSomeMemoryRegistersIt) {
           std::make_shared<const Layout>(std::vector<Layout::Entry>{{"t0", shard}}), slot.memory());
       std::vector<const TensorSet*> send(2);
       send[1 - rank] = &mine;
-      Step::take(mesh, {0, 1}, [&](Step& step) {
-        step.trade("swap", send, [&](int from, const Layout* /*offered*/) {
+      Collective::run(mesh, {0, 1}, [&](Collective& step) {
+        step.exchange("swap", send, [&](int from, const Layout* /*offered*/) {
           return from == rank ? std::nullopt : std::optional(into);
         });
       });

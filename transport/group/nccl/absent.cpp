@@ -15,14 +15,15 @@ std::string version() { refuse(); }
 void make_id(Device&, std::span<std::byte>) { refuse(); }
 bool can_reduce(DType) { return false; }
 
-Communicator::Communicator(Device& device, std::span<const std::byte>, int, int, const Watch&)
+Communicator::Communicator(Device& device, std::span<const std::byte>, int, int, const AbortCheck&)
     : device_(device) {
   refuse();
 }
 
-void Communicator::exchange(std::span<const Parcel>, std::span<const Parcel>, const Watch&) {
+void Communicator::exchange(std::span<const RankBuffer>, std::span<const RankBuffer>,
+                            const AbortCheck&) {
   refuse();
 }
-void Communicator::all_reduce(const TensorSet&, Reduction, const Watch&) { refuse(); }
+void Communicator::all_reduce(const TensorSet&, Reduction, const AbortCheck&) { refuse(); }
 
 }  // namespace towline::nccl

@@ -26,28 +26,29 @@ bool can_reduce(DType dtype);
 /// aborted the communicator, which can then only be destroyed.
 class Communicator {
  public:
-  using Watch = std::function<void()>;
+  using AbortCheck = std::function<void()>;
 
   /// One allocation of the device, and the rank that it goes to or comes from.
-  struct Parcel {
+  struct RankBuffer {
     int rank;
     Memory bytes;
   };
 
   Communicator(Device& device, std::span<const std::byte> id, int rank, int size,
-               const Watch& watch);
+               const AbortCheck& check_abort);
 
   Device& device() const { return device_; }
 
-  void exchange(std::span<const Parcel> send, std::span<const Parcel> receive, const Watch& watch);
+  void exchange(std::span<const RankBuffer> send, std::span<const RankBuffer> receive,
+                const AbortCheck& check_abort);
   /// In place, on row-major tensors in one allocation of the device.
-  void all_reduce(const TensorSet& tensors, Reduction reduction, const Watch& watch);
+  void all_reduce(const TensorSet& tensors, Reduction reduction, const AbortCheck& check_abort);
 
  private:
   /// Fuses what `post` asks for into one operation, and waits for it.
-  void run(const std::function<void(void* stream)>& post, const Watch& watch);
+  void run(const AbortCheck& check_abort, const std::function<void(void* stream)>& post);
   /// Until NCCL has no call in progress, and `done`.
-  void poll(const std::function<bool()>& done, const Watch& watch);
+  void poll(const std::function<bool()>& done, const AbortCheck& check_abort);
 
   Device& device_;
   std::shared_ptr<ncclComm> handle_;

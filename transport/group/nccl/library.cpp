@@ -2,36 +2,31 @@
 #include <towline/transport/group/nccl/library.hpp>
 
 namespace towline::nccl {
-namespace {
 
-Library load() {
+NcclLibrary::NcclLibrary() {
   const SharedLibrary module("libnccl.so.2", "NCCL 2.14");
-  Library library{};
-  module.bind(library.get_version, "ncclGetVersion");
-  module.bind(library.get_error_string, "ncclGetErrorString");
-  module.bind(library.get_last_error, "ncclGetLastError");
-  module.bind(library.get_unique_id, "ncclGetUniqueId");
-  module.bind(library.init_rank, "ncclCommInitRankConfig");
-  module.bind(library.get_async_error, "ncclCommGetAsyncError");
-  module.bind(library.abort, "ncclCommAbort");
-  module.bind(library.group_start, "ncclGroupStart");
-  module.bind(library.group_end, "ncclGroupEnd");
-  module.bind(library.send, "ncclSend");
-  module.bind(library.receive, "ncclRecv");
-  module.bind(library.all_reduce, "ncclAllReduce");
-  return library;
+  module.bind(get_version, "ncclGetVersion");
+  module.bind(get_error_string, "ncclGetErrorString");
+  module.bind(get_last_error, "ncclGetLastError");
+  module.bind(get_unique_id, "ncclGetUniqueId");
+  module.bind(init_rank, "ncclCommInitRankConfig");
+  module.bind(get_async_error, "ncclCommGetAsyncError");
+  module.bind(abort, "ncclCommAbort");
+  module.bind(group_start, "ncclGroupStart");
+  module.bind(group_end, "ncclGroupEnd");
+  module.bind(send, "ncclSend");
+  module.bind(receive, "ncclRecv");
+  module.bind(all_reduce, "ncclAllReduce");
 }
 
-}  // namespace
-
-const Library& Library::get() {
-  static const Library kLibrary = load();
+const NcclLibrary& nccl_library() {
+  static const NcclLibrary kLibrary;
   return kLibrary;
 }
 
 void check(ncclResult_t result, std::string_view action) {
   if (result == ncclSuccess || result == ncclInProgress) return;
-  const Library& library = Library::get();
+  const NcclLibrary& library = nccl_library();
   const char* detail = library.get_last_error(nullptr);
   const bool detailed = detail != nullptr && *detail != '\0';
   throw Error(result == ncclRemoteError ? Code::kConnection : Code::kResource,

@@ -7,9 +7,8 @@
 namespace towline::nccl {
 
 /// libnccl, loaded at run time. In a process that has loaded PyTorch, it is PyTorch's copy.
-struct Library {
-  /// Throws NotFoundError when it is not installed.
-  static const Library& get();
+struct NcclLibrary {
+  NcclLibrary();
 
   decltype(&ncclGetVersion) get_version;
   decltype(&ncclGetErrorString) get_error_string;
@@ -24,6 +23,9 @@ struct Library {
   decltype(&ncclRecv) receive;
   decltype(&ncclAllReduce) all_reduce;
 };
+
+/// Loads the library on first use. Throws NotFoundError when it is not installed.
+const NcclLibrary& nccl_library();
 
 /// Throws "NCCL cannot <action>: <reason>", unless the call has succeeded or is in progress.
 void check(ncclResult_t result, std::string_view action);

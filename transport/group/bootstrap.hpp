@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towline/common/random.hpp>
 #include <towline/transport/group.hpp>
 
 namespace towline {
@@ -9,9 +10,9 @@ namespace towline {
 /// The store may hold the keys of earlier meetings, some of them cut short by a crash. So rank 0
 /// draws a name for this one, and hands it to each rank under a number that that rank has just
 /// drawn.
-class Meeting {
+class Bootstrap {
  public:
-  Meeting(Rendezvous& rendezvous, int rank, int size, Duration limit);
+  Bootstrap(Rendezvous& rendezvous, int rank, int size, Duration limit);
 
   /// Comes first. Where this rank should listen for the others, wherever they turn out to be.
   std::string choose_listen();
@@ -23,16 +24,14 @@ class Meeting {
   void await(int rank, const std::function<bool()>& ready) const;
 
  private:
-  void learn_name();
-  void welcome(int rank);
-  std::vector<std::string> share(const std::string& topic, const std::string& mine);
+  std::vector<std::string> all_gather(const std::string& topic, const std::string& mine);
 
   Rendezvous& rendezvous_;
   int rank_;
   int size_;
   Duration limit_;
-  std::string name_;
-  bool all_here_ = false;
+  std::string prefix_ = text(random_value<uint64_t>());
+  bool all_joined_ = false;
   Clock::time_point start_ = Clock::now();
 };
 

@@ -1,6 +1,7 @@
 // The two sides of a gather in which the ranks write to the root as they go.
 
-#include <towline/transport/group/step.hpp>
+#include <towline/transport/group/collective.hpp>
+#include <towline/transport/io/scoped_transfers.hpp>
 
 namespace towline {
 namespace {
@@ -13,11 +14,12 @@ const Layout::Entry& place_of(const std::string& name, const Layout& places) {
 
 }  // namespace
 
-void Step::take_deliveries(const std::string& call, const Make& make,
-                           const std::function<TensorSet()>& places) {
+void Collective::receive_pieces(const std::string& call, const Make& make,
+                                const std::function<TensorSet()>& places) {
   std::optional<TensorSet> piece = make();
   const TensorSet all = places();
-  post_offers(call, std::vector(members_.size(), &all), true);
+  all.memory().note_write();
+  send_offers(call, SendList(size(), &all), true);
   for (; piece; piece = make()) {
     // One at a time, since what lies between two places is not padding.
     for (const Layout::Entry& entry : piece->layout().entries()) {
@@ -25,42 +27,38 @@ void Step::take_deliveries(const std::string& call, const Make& make,
       piece->copy_to({std::make_shared<Layout>(one), all.memory()});
     }
     piece.reset();
-    mesh_.check_trouble(members_, part_);
+    mesh_.check_failure(members_, exchange_name_);
   }
   collect_offers(call);
-  finish_part();
+  finish_exchange();
 }
 
-void Step::deliver(const std::string& call, int root, const Make& make) {
-  post_offers(call, std::vector<const TensorSet*>(members_.size()));
+void Collective::send_pieces(const std::string& call, int root, const Make& make) {
+  send_offers(call);
   std::string grant;
   std::optional<Layout> places;
   std::vector<TensorSet> ready;
-  std::vector<Transfer> writes;
+  ScopedTransfers writes;
   const auto write_ready = [&] {
     if (!places) {
-      const std::vector<Offer> offers = collect_offers(call);
-      grant = offers[root].grant;
-      places = Layout::parse(offers[root].layout);
+      const CollectiveOffer offer = collect_offers(call)[root];
+      grant = offer.grant;
+      places = Layout::parse(offer.layout);
     }
     for (TensorSet& piece : std::exchange(ready, {})) {
       for (const Layout::Entry& entry : piece.layout().entries()) place_of(entry.name, *places);
       writes.push_back(mesh_.peer(members_[root]).write(grant, std::move(piece)));
     }
   };
-  try {
-    while (std::optional<TensorSet> piece = make()) {
-      ready.push_back(std::move(*piece));
-      mesh_.check_trouble(members_, part_);
-      if (places || mesh_.has_arrived(members_[root], Letter::Kind::kOffer, part_)) write_ready();
-    }
-    write_ready();
-    for (const Transfer& write : writes) concerning(root, [&] { write.wait(); }, "to");
-  } catch (...) {
-    for (const Transfer& write : writes) write.cancel();
-    throw;
+  while (std::optional<TensorSet> piece = make()) {
+    ready.push_back(std::move(*piece));
+    mesh_.check_failure(members_, exchange_name_);
+    if (places || mesh_.has_arrived(members_[root], RankMessageKind::kOffer, exchange_name_))
+      write_ready();
   }
-  finish_part();
+  write_ready();
+  for (const Transfer& write : writes) attribute_to(root, [&] { write.wait(); }, "to");
+  finish_exchange();
 }
 
 }  // namespace towline

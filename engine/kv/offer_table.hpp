@@ -11,9 +11,9 @@ namespace towline::kv {
 
 /// The offers of one cache that have not ended. Any thread may use it. It holds no handle, so a
 /// service may be its last owner.
-class OfferBook : public std::enable_shared_from_this<OfferBook> {
+class OfferTable : public std::enable_shared_from_this<OfferTable> {
  public:
-  explicit OfferBook(const Geometry& geometry)
+  explicit OfferTable(const Geometry& geometry)
       : layers_(geometry.layers()), geometry_(geometry.serialize()) {}
 
   /// Gives the offer's number, by default the next, and the event of its end.
@@ -24,7 +24,7 @@ class OfferBook : public std::enable_shared_from_this<OfferBook> {
   /// Unless it has ended.
   void end(uint64_t number, const Status& outcome);
   /// Ends those whose lease has run out, and says when the next one could.
-  std::optional<Clock::time_point> lapse();
+  std::optional<Clock::time_point> expire_leases();
   void end_all(const Status& why);
   /// Ends them all, and takes no more.
   void close(const Status& why);
@@ -33,9 +33,9 @@ class OfferBook : public std::enable_shared_from_this<OfferBook> {
   std::unique_ptr<Service> make_service();
 
  private:
-  class Desk;
+  class OfferService;
 
-  struct Entry {
+  struct OpenOffer {
     Dims pages;
     int64_t tokens = 0;
     Duration lease;
@@ -46,15 +46,15 @@ class OfferBook : public std::enable_shared_from_this<OfferBook> {
   };
 
   /// Under the lock. Renews the lease. Throws RevokedError.
-  Entry& touch(uint64_t number);
-  static void settle(const Entry& entry, const Status& outcome);
+  OpenOffer& renew(uint64_t number);
+  static void set_events(const OpenOffer& offer, const Status& outcome);
 
   const size_t layers_;
   const std::string geometry_;
   std::mutex mutex_;
   Status closed_;
   uint64_t last_ = 0;
-  std::map<uint64_t, Entry> entries_;
+  std::map<uint64_t, OpenOffer> offers_;
   /// Offers that were asked for before they were made.
   std::map<uint64_t, Event> expected_;
 };

@@ -9,31 +9,31 @@
 
 namespace towline::pooling {
 
+/// One long-lived allocation, which an allocator cuts into blocks. Its maker may derive from it.
+struct Slab {
+  virtual ~Slab() = default;
+
+  Memory memory;
+};
+
+/// A part of a slab. It starts on a multiple of `kAlignment`, and holds what its last user left.
+struct SlabBlock {
+  std::shared_ptr<Slab> slab;
+  Region region;
+};
+
 /// Hands out parts of a few long-lived allocations, which so stay registered, mapped and paged in.
 /// Any thread may use it.
-class Heap {
+class SlabAllocator {
  public:
-  /// What a heap grows by. Its owner may derive from it.
-  struct Slab {
-    virtual ~Slab() = default;
-
-    Memory memory;
-  };
-
-  /// It starts on a multiple of `kAlignment`, and holds what its last user left there.
-  struct Block {
-    std::shared_ptr<Slab> slab;
-    Region region;
-  };
-
   /// Makes a slab of at least that many bytes, or throws.
-  using Grow = std::function<std::shared_ptr<Slab>(uint64_t)>;
+  using MakeSlab = std::function<std::shared_ptr<Slab>(uint64_t)>;
 
-  explicit Heap(Grow grow) : grow_(std::move(grow)) {}
+  explicit SlabAllocator(MakeSlab make_slab) : make_slab_(std::move(make_slab)) {}
 
   /// It is free again when it is dropped, which may be after the heap is. Before the heap grows, it
   /// lets go of the slabs that are wholly free.
-  std::shared_ptr<const Block> take(uint64_t size);
+  std::shared_ptr<const SlabBlock> allocate(uint64_t size);
 
   /// The bytes of those slabs, and letting go of them now.
   uint64_t idle();
@@ -42,9 +42,9 @@ class Heap {
  private:
   class FreeList;
 
-  const Grow grow_;
+  const MakeSlab make_slab_;
   /// Held through `take`, so that threads which find no room together add one slab.
-  std::mutex taking_;
+  std::mutex allocating_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<FreeList>> lists_;
 };

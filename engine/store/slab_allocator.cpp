@@ -3,13 +3,13 @@
 
 #include <towline/common/process.hpp>
 #include <towline/common/units.hpp>
-#include <towline/engine/store/heap.hpp>
+#include <towline/engine/store/slab_allocator.hpp>
 #include <towline/storage/layout/packing.hpp>
 
 namespace towline::pooling {
 
 /// One slab's free stretches. The best fit is taken, and neighbours are joined.
-class Heap::FreeList : public std::enable_shared_from_this<FreeList> {
+class SlabAllocator::FreeList : public std::enable_shared_from_this<FreeList> {
  public:
   explicit FreeList(std::shared_ptr<Slab> slab) : slab_(std::move(slab)) {
     add({0, slab_->memory.size()});
@@ -22,44 +22,42 @@ class Heap::FreeList : public std::enable_shared_from_this<FreeList> {
   }
 
   /// Null if nothing fits.
-  std::shared_ptr<const Block> take(uint64_t size) {
+  std::shared_ptr<const SlabBlock> allocate(uint64_t size) {
     const std::scoped_lock lock(mutex_);
     const auto fit = by_size_.lower_bound({size, 0});
     if (fit == by_size_.end()) return nullptr;
     const Region found = remove(by_start_.find(fit->second));
     if (found.size > size) add({found.start + size, found.size - size});
-    return {new Block{slab_, {found.start, size}}, [self = shared_from_this()](const Block* block) {
-              const std::unique_ptr<const Block> owned(block);
-              if (!self->process_.inherited()) self->give_back(owned->region);
+    return {new SlabBlock{slab_, {found.start, size}},
+            [self = shared_from_this()](const SlabBlock* block) {
+              const std::unique_ptr<const SlabBlock> owned(block);
+              if (!self->process_.inherited()) self->release(owned->region);
             }};
   }
 
  private:
-  using Stretch = std::map<uint64_t, uint64_t>::iterator;
+  using FreeRange = std::map<uint64_t, uint64_t>::iterator;
 
-  void give_back(Region freed) {
+  void release(Region freed) {
     const std::scoped_lock lock(mutex_);
-    if (const auto next = by_start_.find(freed.end()); next != by_start_.end()) {
-      freed.size += remove(next).size;
+    const auto next = by_start_.lower_bound(freed.start);
+    if (next != by_start_.begin() && std::prev(next)->first + std::prev(next)->second == freed.start) {
+      const Region before = remove(std::prev(next));
+      freed = {before.start, before.size + freed.size};
     }
-    if (const auto later = by_start_.lower_bound(freed.start); later != by_start_.begin()) {
-      if (const auto last = std::prev(later); last->first + last->second == freed.start) {
-        const Region before = remove(last);
-        freed = {before.start, before.size + freed.size};
-      }
-    }
+    if (next != by_start_.end() && next->first == freed.end()) freed.size += remove(next).size;
     add(freed);
   }
 
-  void add(Region stretch) {
-    by_start_.emplace(stretch.start, stretch.size);
-    by_size_.emplace(stretch.size, stretch.start);
+  void add(Region range) {
+    by_start_.emplace(range.start, range.size);
+    by_size_.emplace(range.size, range.start);
   }
 
-  Region remove(Stretch stretch) {
-    const Region removed{stretch->first, stretch->second};
+  Region remove(FreeRange range) {
+    const Region removed{range->first, range->second};
     by_size_.erase({removed.size, removed.start});
-    by_start_.erase(stretch);
+    by_start_.erase(range);
     return removed;
   }
 
@@ -70,30 +68,30 @@ class Heap::FreeList : public std::enable_shared_from_this<FreeList> {
   std::set<std::pair<uint64_t, uint64_t>> by_size_;
 };
 
-std::shared_ptr<const Heap::Block> Heap::take(uint64_t size) {
+std::shared_ptr<const SlabBlock> SlabAllocator::allocate(uint64_t size) {
   size = align_up(std::max<uint64_t>(size, 1), kAlignment);
-  const std::scoped_lock one_at_a_time(taking_);
+  const std::scoped_lock one_at_a_time(allocating_);
   std::unique_lock lock(mutex_);
   for (const auto& list : lists_) {
-    if (auto block = list->take(size)) return block;
+    if (auto block = list->allocate(size)) return block;
   }
   lock.unlock();
   trim();
-  const auto grown = std::make_shared<FreeList>(grow_(size));
-  auto block = grown->take(size);
+  const auto grown = std::make_shared<FreeList>(make_slab_(size));
+  auto block = grown->allocate(size);
   lock.lock();
   lists_.push_back(grown);
   return block;
 }
 
-uint64_t Heap::idle() {
+uint64_t SlabAllocator::idle() {
   uint64_t bytes = 0;
   const std::scoped_lock lock(mutex_);
   for (const auto& list : lists_) bytes += list->idle();
   return bytes;
 }
 
-void Heap::trim() {
+void SlabAllocator::trim() {
   std::vector<std::shared_ptr<FreeList>> dropped;  // Outside the lock, since a slab may revoke.
   const std::scoped_lock lock(mutex_);
   dropped = lists_;
