@@ -7,6 +7,7 @@ towline_library(pool
     base/quota.cpp
     file_source.cpp
     pool/client/assembly.cpp
+    pool/client/bounce_transfer.cpp
     pool/client/client.cpp
     pool/client/draft.cpp
     pool/client/fetcher.cpp
@@ -15,8 +16,7 @@ towline_library(pool
     pool/client/plan_cache.cpp
     pool/client/pool.cpp
     pool/client/publish.cpp
-    pool/client/relocation.cpp
-    pool/client/windows.cpp
+    pool/client/share_locator.cpp
     pool/directory/directory.cpp
     pool/directory/directory_versions.cpp
     pool/directory/etcd.cpp
@@ -33,22 +33,22 @@ towline_library(pool
     pool/directory/pool_address.cpp
     pool/directory/remote_table.cpp
     pool/directory/tls.cpp
-    pool/node/copier.cpp
     pool/node/data_folder.cpp
     pool/node/drainer.cpp
     pool/node/evictor.cpp
     pool/node/metrics.cpp
     pool/node/monitor.cpp
     pool/node/node.cpp
+    pool/node/node_bounce_buffer.cpp
     pool/node/node_context.cpp
     pool/node/node_server.cpp
-    pool/node/node_window.cpp
     pool/node/repairer.cpp
     pool/node/served_checkpoint.cpp
+    pool/node/share_copy.cpp
     pool/node/share_file.cpp
+    pool/node/share_maintainer.cpp
+    pool/node/share_reconciler.cpp
     pool/node/share_table.cpp
-    pool/node/sweeper.cpp
-    pool/node/upkeep.cpp
     pool/protocol/coverage.cpp
     pool/protocol/extent_map.cpp
     pool/protocol/node_calls.cpp

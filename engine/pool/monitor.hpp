@@ -16,9 +16,9 @@ class NodeMonitor {
   const std::string& address() const;
 
  private:
-  class State;
+  class MonitorState;
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<MonitorState> state_;
 };
 
 }  // namespace towline

@@ -93,9 +93,9 @@ class PoolNode {
   std::vector<VersionInfo> at_stake() const;
 
  private:
-  class State;
+  class NodeState;
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<NodeState> state_;
 };
 
 }  // namespace towline

@@ -11,22 +11,34 @@ namespace towline::pooling {
 namespace {
 
 /// An entry of a rank's manifest.
-struct Offer {
+struct RankShard {
   size_t rank;
   size_t entry;
 };
 
+/// Where a shard begins along one dimension, and the whole tensor's size along it.
+struct ShardDimension {
+  int64_t origin;
+  int64_t whole;
+};
+
+/// A ShardManifest on the wire. It lists every dimension of each entry of the layout, in order.
+struct ManifestMessage {
+  std::string layout;
+  Trailing<ShardDimension> dimensions;
+};
+
 class Assembler {
  public:
-  explicit Assembler(std::span<const Manifest> ranks) : ranks_(ranks), loads_(ranks.size()) {
+  explicit Assembler(std::span<const ShardManifest> ranks) : ranks_(ranks), loads_(ranks.size()) {
     std::unordered_map<std::string_view, size_t> numbers;
     for (size_t rank = 0; rank < ranks.size(); ++rank) {
       const auto& entries = ranks[rank].layout->entries();
-      duties_.emplace_back((entries.size() + 7) / 8, '\0');
+      write_masks_.emplace_back((entries.size() + 7) / 8, '\0');
       for (size_t entry = 0; entry < entries.size(); ++entry) {
-        const auto [found, added] = numbers.emplace(entries[entry].name, offers_.size());
-        if (added) offers_.emplace_back();
-        offers_[found->second].push_back({rank, entry});
+        const auto [found, added] = numbers.emplace(entries[entry].name, shards_.size());
+        if (added) shards_.emplace_back();
+        shards_[found->second].push_back({rank, entry});
       }
     }
   }
@@ -36,96 +48,95 @@ class Assembler {
     // Each starts where the last ended, unless it is tied; packing then keeps the ties.
     uint64_t end = 0;
     std::map<std::pair<size_t, uint64_t>, size_t> by_place;
-    for (size_t tensor = 0; tensor < offers_.size(); ++tensor) {
-      std::vector<Offer>& offers = offers_[tensor];
-      const Offer first = offers.front();
-      attempt([&] { check_alike(offers); })
-          .within(text("tensor ", quote(entry(first).name)))
-          .check();
+    for (size_t tensor = 0; tensor < shards_.size(); ++tensor) {
+      std::vector<RankShard>& shards = shards_[tensor];
+      const RankShard first = shards.front();
+      const std::string context = "tensor " + quote(entry(first).name);
+      attempt([&] { check_alike(shards); }).within(context).check();
       entries.push_back(
           {entry(first).name, View::contiguous(view(first).dtype, position(first).whole, end)});
-      std::erase_if(offers, [&](Offer offer) { return view(offer).numel() == 0; });
-      if (!offers.empty()) {
+      std::erase_if(shards, [&](RankShard shard) { return view(shard).numel() == 0; });
+      if (!shards.empty()) {
         const size_t twin =
-            by_place.try_emplace({offers[0].rank, view(offers[0]).offset}, tensor).first->second;
-        if (twin != tensor && are_tied(offers_[twin], offers)) {
+            by_place.try_emplace({shards[0].rank, view(shards[0]).offset}, tensor).first->second;
+        if (twin != tensor && are_tied(shards_[twin], shards)) {
           entries.back().view = entries[twin].view;
           continue;
         }
       }
       View& whole = entries.back().view;
-      attempt([&] { assign(offers, whole.numel()); })
-          .within(text("tensor ", quote(entry(first).name)))
-          .check();
+      attempt([&] { assign(shards, whole.numel()); }).within(context).check();
       end = align_up(end + whole.region().size, kAlignment);
     }
-    return {pack_layout(Layout(std::move(entries))), std::move(duties_)};
+    return {pack_layout(Layout(std::move(entries))), std::move(write_masks_)};
   }
 
  private:
-  const Layout::Entry& entry(Offer offer) const {
-    return ranks_[offer.rank].layout->entries()[offer.entry];
+  const Layout::Entry& entry(RankShard shard) const {
+    return ranks_[shard.rank].layout->entries()[shard.entry];
   }
-  const View& view(Offer offer) const { return entry(offer).view; }
-  const Position& position(Offer offer) const { return ranks_[offer.rank].positions[offer.entry]; }
+  const View& view(RankShard shard) const { return entry(shard).view; }
+  const Position& position(RankShard shard) const {
+    return ranks_[shard.rank].positions[shard.entry];
+  }
 
-  void check_alike(const std::vector<Offer>& offers) const {
-    const auto spell = [&](Offer offer) {
-      return text(view(offer).dtype.name(), format_dims(position(offer).whole), " on rank ",
-                  offer.rank);
+  void check_alike(const std::vector<RankShard>& shards) const {
+    const auto spell = [&](RankShard shard) {
+      return text(view(shard).dtype.name(), format_dims(position(shard).whole), " on rank ",
+                  shard.rank);
     };
-    for (const Offer offer : offers) {
-      if (view(offer).dtype != view(offers[0]).dtype ||
-          position(offer).whole != position(offers[0]).whole) {
-        throw MismatchError("it is ", spell(offers[0]), " and ", spell(offer));
+    for (const RankShard shard : shards) {
+      if (view(shard).dtype != view(shards[0]).dtype ||
+          position(shard).whole != position(shards[0]).whole) {
+        throw MismatchError("it is ", spell(shards[0]), " and ", spell(shard));
       }
     }
   }
 
-  bool are_tied(const std::vector<Offer>& first, const std::vector<Offer>& second) const {
-    return std::ranges::equal(first, second, [&](Offer one, Offer other) {
+  bool are_tied(const std::vector<RankShard>& first, const std::vector<RankShard>& second) const {
+    return std::ranges::equal(first, second, [&](RankShard one, RankShard other) {
       return one.rank == other.rank && view(one) == view(other) && position(one) == position(other);
     });
   }
 
-  void assign(const std::vector<Offer>& offers, uint64_t numel) {
-    std::map<Box, Offer> writers;
-    for (const Offer offer : offers) {
-      Offer& writer =
-          writers.try_emplace({position(offer).origin, view(offer).shape}, offer).first->second;
+  void assign(const std::vector<RankShard>& shards, uint64_t numel) {
+    std::map<Box, RankShard> writers;
+    for (const RankShard shard : shards) {
+      RankShard& writer =
+          writers.try_emplace({position(shard).origin, view(shard).shape}, shard).first->second;
       // Whole tensors may differ by rank, as running statistics do, and must be of one rank's
       // state.
-      if (view(offer).numel() < numel && loads_[offer.rank] < loads_[writer.rank]) writer = offer;
+      if (view(shard).numel() < numel && loads_[shard.rank] < loads_[writer.rank]) writer = shard;
     }
     std::vector<Box> boxes;
     for (const auto& [box, writer] : writers) {
       boxes.push_back(box);
       loads_[writer.rank] += box.numel() * view(writer).dtype.size();
-      char& bits = duties_[writer.rank][writer.entry / 8];
+      char& bits = write_masks_[writer.rank][writer.entry / 8];
       bits = static_cast<char>(static_cast<uint8_t>(bits) | 1U << writer.entry % 8);
     }
     check_cover(boxes, numel);
   }
 
-  std::span<const Manifest> ranks_;
+  std::span<const ShardManifest> ranks_;
   /// For each tensor, in order of rank.
-  std::vector<std::vector<Offer>> offers_;
+  std::vector<std::vector<RankShard>> shards_;
   std::vector<uint64_t> loads_;
-  std::vector<std::string> duties_;
+  std::vector<std::string> write_masks_;
 };
 
 }  // namespace
 
-Manifest Manifest::of(std::shared_ptr<const Layout> layout, const Positions& positions) {
+ShardManifest ShardManifest::of(std::shared_ptr<const Layout> layout, const Positions& positions) {
   for (const auto& [name, position] : positions) {
     const Layout::Entry* entry = layout->find(name);
     if (entry == nullptr)
       throw NotFoundError("there is a position for ", quote(name), " but no such tensor");
     attempt([&] { position.check(entry->view.shape); })
-        .within(text("tensor ", quote(entry->name)))
+        .within("tensor ", quote(entry->name))
         .check();
   }
-  Manifest manifest{std::move(layout), {}};
+  ShardManifest manifest{std::move(layout), {}};
   for (const auto& [name, view] : manifest.layout->entries()) {
     const auto found = positions.find(name);
     manifest.positions.push_back(
@@ -134,38 +145,41 @@ Manifest Manifest::of(std::shared_ptr<const Layout> layout, const Positions& pos
   return manifest;
 }
 
-std::string Manifest::serialize() const {
-  Encoder out;
-  out.put_string(layout->serialize());
+std::string ShardManifest::serialize() const {
+  ManifestMessage message{layout->serialize(), {}};
   for (const auto& [origin, whole] : positions) {
-    for (size_t dim = 0; dim < origin.size(); ++dim) out.put(origin[dim]).put(whole[dim]);
+    for (size_t dim = 0; dim < origin.size(); ++dim)
+      message.dimensions.push_back({origin[dim], whole[dim]});
   }
-  return out.take();
+  return encode(message);
 }
 
-Manifest Manifest::parse(std::string_view bytes) {
-  Decoder in(bytes);
-  Manifest manifest{std::make_shared<const Layout>(Layout::parse(in.get_string())), {}};
+ShardManifest ShardManifest::parse(std::string_view bytes) {
+  const auto [layout, dimensions] = decode<ManifestMessage>(bytes);
+  ShardManifest manifest{std::make_shared<const Layout>(Layout::parse(layout)), {}};
+  auto next = dimensions.begin();
   for (const auto& [name, view] : manifest.layout->entries()) {
     Position& position = manifest.positions.emplace_back();
-    for (size_t dim = 0; dim < view.shape.size(); ++dim) {
-      position.origin.push_back(in.get<int64_t>());
-      position.whole.push_back(in.get<int64_t>());
+    for (size_t dim = 0; dim < view.shape.size(); ++dim, ++next) {
+      if (next == dimensions.end()) throw FormatError("the message ends early");
+      position.origin.push_back(next->origin);
+      position.whole.push_back(next->whole);
     }
     position.check(view.shape);
   }
   return manifest;
 }
 
-Assembly Assembly::of(std::span<const Manifest> ranks) { return Assembler(ranks).run(); }
+Assembly Assembly::of(std::span<const ShardManifest> ranks) { return Assembler(ranks).run(); }
 
-Plan plan_duties(const Manifest& mine, std::string_view duties, const Layout& whole) {
+Plan Assembly::plan_writes(const ShardManifest& mine, size_t rank) const {
+  if (rank >= write_masks.size()) throw FormatError("the message ends early");
   Plan plan;
   const auto& entries = mine.layout->entries();
   for (size_t index = 0; index < entries.size(); ++index) {
-    if ((static_cast<uint8_t>(duties.at(index / 8)) & 1U << index % 8) == 0) continue;
+    if ((static_cast<uint8_t>(write_masks[rank].at(index / 8)) & 1U << index % 8) == 0) continue;
     const auto& [name, view] = entries[index];
-    plan.add(view, whole.find(name, index)->view.slice(mine.positions[index].origin, view.shape));
+    plan.add(view, layout.find(name, index)->view.slice(mine.positions[index].origin, view.shape));
   }
   return plan;
 }

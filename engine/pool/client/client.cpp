@@ -30,43 +30,41 @@ void Client::check_may(std::string_view action) const {
   if (is_reader_token(agent().options().token)) refuse_reader(action);
 }
 
-std::vector<Vacancy> Client::survey(Sweep sweep) {
+std::vector<NodeCapacity> Client::query_capacities(SweepMode sweep) {
   directory().flush();
-  return pooling::survey(peers_, directory_.nodes(), sweep);
+  return pooling::query_capacities(peers_, directory_.nodes(), sweep);
 }
 
-std::string Client::find_layout(LiveExtentMap& spread) {
-  Relocation relocation(roster(), directory_, spread);
+std::string Client::find_layout(LiveExtentMap& extent_map) {
+  ShareLocator locator(peers(), directory_, extent_map);
   Status first_failure;
   do {
     std::string layout;
     const Status outcome = attempt_unless_interrupted(
-        [&] { layout = fetch_layout(peers_, relocation.spread().record()); });
+        [&] { layout = fetch_layout(peers_, locator.extent_map().record()); });
     if (outcome.ok()) return layout;
     if (first_failure.ok()) first_failure = outcome;
     if (outcome.code() != Code::kConnection && outcome.code() != Code::kNotFound) outcome.check();
-  } while (relocation.search());
+  } while (locator.search());
   first_failure.check();
   return {};
 }
 
-Client::Memo& Client::memo_of(const std::string& name) {
-  constexpr size_t kMaxMemos = 64;
-  if (memos_.size() >= kMaxMemos && !memos_.contains(name)) memos_.clear();
-  return memos_[name];
+Client::CachedLayout& Client::cached_layout(const std::string& name) {
+  constexpr size_t kMaxLayouts = 64;
+  if (layouts_.size() >= kMaxLayouts && !layouts_.contains(name)) layouts_.clear();
+  return layouts_[name];
 }
 
-VersionLayout Client::layout_of(LiveExtentMap& spread) {
-  const std::shared_ptr<const ExtentMap> opened = spread.get();
+VersionLayout Client::layout_of(LiveExtentMap& extent_map) {
+  const std::shared_ptr<const ExtentMap> opened = extent_map.get();
   const Record& record = opened->record();
   std::unique_lock lock(mutex_);
-  const Memo last = memo_of(record.info.name);
+  const CachedLayout last = cached_layout(record.info.name);
   if (last.layout.tensors && last.layout_digest == record.layout_digest) return last.layout;
   lock.unlock();
-  Layout whole = Layout::parse(find_layout(spread));
-  if (whole.nbytes() != record.info.nbytes) {
-    throw FormatError("the pool's record of ", record.describe(), " is damaged");
-  }
+  Layout whole = Layout::parse(find_layout(extent_map));
+  record.check(whole.nbytes() == record.info.nbytes);
   VersionLayout layout;
   attempt([&] { layout = VersionLayout::of(std::move(whole), record.info.tensors); })
       .within(text("cannot open ", record.describe()))
@@ -75,9 +73,7 @@ VersionLayout Client::layout_of(LiveExtentMap& spread) {
     layout.tensors = last.layout.tensors;
   }
   lock.lock();
-  Memo& memo = memo_of(record.info.name);
-  memo.layout_digest = record.layout_digest;
-  memo.layout = layout;
+  cached_layout(record.info.name) = {record.layout_digest, layout};
   return layout;
 }
 
@@ -97,7 +93,7 @@ std::optional<Directory::Sighting> Client::sighting(const std::string& name, uin
 void Client::saw(const VersionInfo& info, std::optional<Directory::Sighting> opened) {
   constexpr size_t kRemembered = 16;
   const std::scoped_lock lock(mutex_);
-  Numbers& numbers = numbers_[info.name];
+  SeenVersions& numbers = numbers_[info.name];
   numbers.highest = std::max(numbers.highest, info.version);
   if (!opened) return;
   std::erase_if(numbers.opened, [&](const auto& seen) { return seen.first == info.version; });

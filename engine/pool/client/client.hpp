@@ -23,7 +23,7 @@ class Client {
   const Agent& agent() const { return peers_.agent(); }
 
   // These throw in a forked child, and after `close`.
-  PeerCache& roster() { return checked(peers_); }
+  PeerCache& peers() { return checked(peers_); }
   Directory& directory() { return checked(directory_); }
   Fetcher& fetcher() { return checked(fetcher_); }
   Mirrors& mirrors() { return checked(mirrors_); }
@@ -33,11 +33,11 @@ class Client {
   void check_may(std::string_view action) const;
 
   /// The nodes that answer.
-  std::vector<Vacancy> survey(Sweep sweep = Sweep::kOnce);
+  std::vector<NodeCapacity> query_capacities(SweepMode sweep = SweepMode::kOnce);
 
   /// From a holder, unless the name's last was the same. Versions whose tensors are laid out alike
   /// share one Layout, and so their plans.
-  VersionLayout layout_of(LiveExtentMap& spread);
+  VersionLayout layout_of(LiveExtentMap& extent_map);
 
   /// The highest number that this client has seen the name have.
   uint64_t highest(const std::string& name);
@@ -48,12 +48,12 @@ class Client {
   void close();
 
  private:
-  struct Memo {
+  struct CachedLayout {
     uint64_t layout_digest = 0;
     VersionLayout layout;
   };
 
-  struct Numbers {
+  struct SeenVersions {
     uint64_t highest = 0;
     /// The versions that were opened last, the latest first.
     std::list<std::pair<uint64_t, Directory::Sighting>> opened;
@@ -69,8 +69,8 @@ class Client {
     return member;
   }
 
-  Memo& memo_of(const std::string& name);
-  std::string find_layout(LiveExtentMap& spread);
+  CachedLayout& cached_layout(const std::string& name);
+  std::string find_layout(LiveExtentMap& extent_map);
 
   const ProcessMark process_;
   const PoolAddress address_;
@@ -81,10 +81,10 @@ class Client {
   PlanCache plans_;
   std::atomic<bool> closed_ = false;
   std::mutex mutex_;
-  std::map<std::string, Memo> memos_;
+  std::map<std::string, CachedLayout> layouts_;
   /// Unlike a layout, a number cannot be fetched again from a directory that has lost it, so none
   /// is ever dropped.
-  std::map<std::string, Numbers> numbers_;
+  std::map<std::string, SeenVersions> numbers_;
 };
 
 }  // namespace towline::pooling

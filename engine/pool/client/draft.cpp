@@ -1,31 +1,31 @@
 #include <algorithm>
 
 #include <towline/common/steps.hpp>
+#include <towline/engine/pool/client/bounce_transfer.hpp>
 #include <towline/engine/pool/client/draft.hpp>
-#include <towline/engine/pool/client/windows.hpp>
 #include <towline/engine/pool/protocol/coverage.hpp>
 #include <towline/engine/pool/protocol/placement.hpp>
 
 namespace towline::pooling {
 namespace {
 
-std::vector<Vacancy> open_vacancies(Client& client) {
-  std::vector<Vacancy> vacancies = client.survey();
-  std::erase_if(vacancies, [](const Vacancy& each) { return each.node.leaving; });
-  return vacancies;
+std::vector<NodeCapacity> open_nodes(Client& client) {
+  std::vector<NodeCapacity> candidates = client.query_capacities();
+  std::erase_if(candidates, [](const NodeCapacity& each) { return each.node.leaving; });
+  return candidates;
 }
 
-bool try_apportion(Record& draft, std::span<const Vacancy> vacancies) {
-  return attempt([&] { apportion(draft, vacancies); }).ok();
+bool try_assign_shares(Record& draft, std::span<const NodeCapacity> candidates) {
+  return attempt([&] { assign_shares(draft, candidates); }).ok();
 }
 
 /// Adds to `vacancies` the room that a version's removal would give.
-void credit_removal(std::span<Vacancy> vacancies, const Record& version) {
-  for (Vacancy& vacancy : vacancies) {
-    QuotaUsage& room = vacancy.room_for(version);
+void credit_removal(std::span<NodeCapacity> candidates, const Record& version) {
+  for (NodeCapacity& candidate : candidates) {
+    QuotaUsage& room = candidate.room_for(version);
     for (const Record::Share& share : version.shares) {
-      if (share.node != vacancy.node.id ||
-          role_of(version, share.node, share.arc) != Role::kReplica)
+      if (share.node != candidate.node.id ||
+          role_of(version, share.node, share.arc) != ShareRole::kReplica)
         continue;
       room.reclaimable = std::min(room.used, room.reclaimable + share_size(version, share.arc));
     }
@@ -33,7 +33,8 @@ void credit_removal(std::span<Vacancy> vacancies, const Record& version) {
 }
 
 /// Removes the oldest versions that `keep` would remove anyway, if that makes room for the draft.
-void remove_ahead(Client& client, Record draft, uint64_t keep, std::vector<Vacancy> vacancies) {
+void remove_ahead(Client& client, Record draft, uint64_t keep,
+                  std::vector<NodeCapacity> candidates) {
   Directory& directory = client.directory();
   const std::vector<Record> listed = directory.records(draft.info.name);
   const std::vector<NodeRecord> nodes = directory.nodes();
@@ -45,8 +46,8 @@ void remove_ahead(Client& client, Record draft, uint64_t keep, std::vector<Vacan
   for (const Record& old : std::span(listed).first(listed.size() - keep + 1)) {
     if (pinned.contains(old.content)) continue;
     numbers.push_back(old.info.version);
-    credit_removal(vacancies, staying_part(old, nodes));
-    if (!try_apportion(draft, vacancies)) continue;
+    credit_removal(candidates, staying_part(old, nodes));
+    if (!try_assign_shares(draft, candidates)) continue;
     for (const uint64_t number : numbers) {
       const Status outcome =
           attempt_unless_interrupted([&] { directory.remove(draft.info.name, number); });
@@ -57,31 +58,24 @@ void remove_ahead(Client& client, Record draft, uint64_t keep, std::vector<Vacan
 }
 
 void place(Client& client, Record& draft, std::optional<uint64_t> keep) {
-  if (try_apportion(draft, open_vacancies(client))) return;
+  if (try_assign_shares(draft, open_nodes(client))) return;
   // Just after the directory's restart, some nodes have yet to register and others free nothing.
-  client.survey(Sweep::kPatient);
-  std::vector<Vacancy> vacancies = open_vacancies(client);
-  if (keep && *keep >= 2 && !try_apportion(draft, vacancies)) {
-    remove_ahead(client, draft, *keep, vacancies);
-    vacancies = open_vacancies(client);
+  client.query_capacities(SweepMode::kPatient);
+  std::vector<NodeCapacity> candidates = open_nodes(client);
+  if (keep && *keep >= 2 && !try_assign_shares(draft, candidates)) {
+    remove_ahead(client, draft, *keep, candidates);
+    candidates = open_nodes(client);
   }
-  apportion(draft, vacancies);
-}
-
-Status first_failure(std::span<const NodeReply> replies) {
-  for (const NodeReply& reply : replies) {
-    if (!reply.status.ok()) return reply.status;
-  }
-  return {};
+  assign_shares(draft, candidates);
 }
 
 /// The plans that write to each share, in its offsets. With `in_steps`, each is kStepBytes or so.
-std::map<uint32_t, std::vector<Plan>> plans_by_share(const ExtentMap& spread, const Plan& plan,
+std::map<uint32_t, std::vector<Plan>> plans_by_share(const ExtentMap& extent_map, const Plan& plan,
                                                      bool in_steps) {
-  const Record& record = spread.record();
+  const Record& record = extent_map.record();
   std::map<uint32_t, std::vector<Plan>> plans;
   for (const auto& [extent, part] : plan.split(Plan::Side::kDestination, record.extent_size)) {
-    for (const ExtentMap::Replica replica : spread.replicas_of(extent)) {
+    for (const ExtentMap::Replica replica : extent_map.replicas_of(extent)) {
       std::vector<Plan>& steps = plans[replica.share];
       if (steps.empty() || (in_steps && steps.back().nbytes() >= kStepBytes)) steps.emplace_back();
       add_in_slot(steps.back(), part, Plan::Side::kDestination, record, extent, replica.slot);
@@ -91,6 +85,16 @@ std::map<uint32_t, std::vector<Plan>> plans_by_share(const ExtentMap& spread, co
 }
 
 }  // namespace
+
+template <class Request>
+Status Draft::call_holders(const Request& request) {
+  std::vector<NodeCall> calls;
+  for (const auto& share : extent_map_->record().shares) calls.emplace_back(share.address, request);
+  for (const NodeReply& reply : call_nodes(client_.peers(), calls)) {
+    if (!reply.status.ok()) return reply.status;
+  }
+  return {};
+}
 
 Draft::Draft(Client& client, const std::string& name, const Layout& layout, uint64_t tensors,
              const PublishOptions& options)
@@ -108,51 +112,42 @@ Draft::Draft(Client& client, const std::string& name, const Layout& layout, uint
     record.spare_copy = options.spare_copy;
     place(client, record, options.keep);
     pin_ = client.directory().pin_draft(record.content);
-    spread_ = std::make_unique<const ExtentMap>(record);
-    const Status refusal = first_failure(tell_holders(
-        node_request(Verb::kReserve).put_string(record.serialize()).put_string(serialized).take()));
+    extent_map_ = std::make_unique<const ExtentMap>(record);
+    const Status refusal = call_holders(ReserveShareRequest{record, serialized});
     if (refusal.ok()) return;
     if (placement == kPlacements) refusal.check();
     pin_ = nullptr;
   }
 }
 
-std::vector<NodeReply> Draft::tell_holders(const std::string& request) {
-  std::vector<NodeCall> calls;
-  for (const Record::Share& share : spread_->record().shares)
-    calls.push_back({share.address, request});
-  return call_nodes(client_.roster(), calls);
-}
-
 VersionInfo Draft::commit() {
-  const Record& record = spread_->record();
+  const Record& record = extent_map_->record();
   VersionInfo info = record.info;
-  first_failure(tell_holders(node_request(Verb::kSeal).put(record.content).take())).check();
+  call_holders(SealShareRequest{record.content}).check();
   info.version =
       client_.directory().commit(record, *pin_, client_.highest(info.name), options_.keep);
   client_.saw(info);
   pin_ = nullptr;
   // The holders learn the number now, in case the directory is lost. The version stands even if
   // they do not.
-  static_cast<void>(
-      attempt([&] { tell_holders(node_request(Verb::kSweep).put(Sweep::kOnce).take()); }));
+  static_cast<void>(attempt([&] { call_holders(SweepRequest{SweepMode::kOnce}).check(); }));
   return info;
 }
 
-void write_draft(PeerCache& roster, const ExtentMap& spread, const Plan& plan, const Memory& from,
-                 const PublishOptions& options) {
-  const Record& record = spread.record();
-  auto plans = plans_by_share(spread, plan, options.progress != nullptr);
-  for (const auto& [share, steps] : plans) roster.dial(record.shares[share].address);
-  std::map<uint32_t, Peer> peers;
+void write_draft(PeerCache& peers, const ExtentMap& extent_map, const Plan& plan,
+                 const Memory& from, const PublishOptions& options) {
+  const Record& record = extent_map.record();
+  auto plans = plans_by_share(extent_map, plan, options.progress != nullptr);
+  for (const auto& [share, steps] : plans) peers.dial(record.shares[share].address);
+  std::map<uint32_t, Peer> holders;
   for (const auto& [share, steps] : plans)
-    peers.emplace(share, roster.connect(record.shares[share].address));
+    holders.emplace(share, peers.connect(record.shares[share].address));
   const std::optional<Event> computed = gate_for(from);
   std::vector<Transfer> writes;
   for (auto& [share, steps] : plans) {
     for (Plan& step : steps) {
       const uint64_t bytes = step.nbytes();
-      writes.push_back(peers.at(share).write_planned(
+      writes.push_back(holders.at(share).write_planned(
           record.grant(record.shares[share].arc),
           {from, record.info.durable ? step : std::move(step), false, computed, options.checksum}));
       if (!options.progress) continue;
@@ -175,7 +170,8 @@ void write_draft(PeerCache& roster, const ExtentMap& spread, const Plan& plan, c
         const PlannedTransfer planned{from, step, false, computed, options.checksum};
         const uint32_t index = share;
         outcome = attempt_unless_interrupted([&] {
-          write_through_windows(peers.at(index), record, record.shares[index].arc, planned);
+          write_through_bounce_buffers(holders.at(index), record, record.shares[index].arc,
+                                       planned);
         });
         if (options.progress) options.progress->done += step.nbytes();
       }

@@ -13,23 +13,25 @@ class Draft {
   Draft(Client& client, const std::string& name, const Layout& layout, uint64_t tensors,
         const PublishOptions& options);
 
-  const ExtentMap& spread() const { return *spread_; }
+  const ExtentMap& extent_map() const { return *extent_map_; }
 
   /// Seals the shares, lists the version and applies the retention rule.
   VersionInfo commit();
 
  private:
-  std::vector<NodeReply> tell_holders(const std::string& request);
+  /// Sends `request` to the node of each share, and returns the first failure.
+  template <class Request>
+  Status call_holders(const Request& request);
 
   Client& client_;
   const PublishOptions options_;
-  std::unique_ptr<const ExtentMap> spread_;
+  std::unique_ptr<const ExtentMap> extent_map_;
   Directory::ClaimPtr pin_;
 };
 
 /// Writes to every replica in a draft, and waits for that. `plan` goes from the offsets of `from`
 /// to the version's. It need not be the draft's own process that does.
-void write_draft(PeerCache& roster, const ExtentMap& spread, const Plan& plan, const Memory& from,
-                 const PublishOptions& options);
+void write_draft(PeerCache& peers, const ExtentMap& extent_map, const Plan& plan,
+                 const Memory& from, const PublishOptions& options);
 
 }  // namespace towline::pooling

@@ -6,32 +6,34 @@
 #include <towline/common/random.hpp>
 #include <towline/common/steps.hpp>
 #include <towline/engine/base/periodic_task.hpp>
+#include <towline/engine/pool/client/bounce_transfer.hpp>
 #include <towline/engine/pool/client/fetcher.hpp>
-#include <towline/engine/pool/client/windows.hpp>
+#include <towline/transport/initiator/urgency.hpp>
 
 namespace towline::pooling {
 
-class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_from_this<Fetch> {
+class Fetcher::VersionRead final : public Transfer::Work,
+                                   public std::enable_shared_from_this<VersionRead> {
  public:
-  Fetch(Fetcher& owner, std::shared_ptr<LiveExtentMap> live, const Plan& plan, Memory into,
-        const ReadOptions& options)
+  VersionRead(Fetcher& owner, std::shared_ptr<LiveExtentMap> live, const Plan& plan, Memory into,
+              const ReadOptions& options)
       : owner_(owner),
         loop_(owner.loop_),
         live_(std::move(live)),
-        spread_(live_->get()),
+        extent_map_(live_->get()),
         into_(std::move(into)),
         untaken_(plan.nbytes()),
-        urgent_(plan.nbytes() <= 4 * kMiB),
+        urgent_(is_urgent_by_default(plan.nbytes())),
         options_{{}, options.checksum, options.progress, options.once} {
     if (options_.progress) options_.progress->total += plan.nbytes();
     for (auto& [extent, part] : plan.split(Plan::Side::kSource, record().extent_size)) {
-      const auto replicas = spread_->replicas_of(extent);
+      const auto replicas = extent_map_->replicas_of(extent);
       for (const ExtentMap::Replica& replica : replicas) {
         const bool preferred = &replica == &replicas[(extent + owner.salt_) % replicas.size()];
-        Feed& feed = feeds_[replica.share];
-        (preferred ? feed.own : feed.others).push_back(wants_.size());
+        ShareQueue& queue = queues_[replica.share];
+        (preferred ? queue.own : queue.others).push_back(parts_.size());
       }
-      wants_.push_back({{extent, std::move(part)}});
+      parts_.push_back({{extent, std::move(part)}});
     }
     set_aside_stranded({Code::kNotFound, "no running node holds all of it"});
   }
@@ -54,38 +56,38 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
 
   void stop(const Status& why) {
     if (failure_.ok()) failure_ = why;
-    for (const Load& load : loads_) load.transfer.request_stop();
+    for (const ShareRead& read : reads_) read.transfer.request_stop();
     // A read through windows that has not begun never will, and one that has is waited for.
     stopped_ = true;
-    if (in_windows_ && !windows_claimed_.exchange(true)) in_windows_ = false;
+    if (bouncing_ && !bounce_claimed_.exchange(true)) bouncing_ = false;
     end_if_idle();
   }
 
  private:
-  struct Want : ExtentPart {
+  struct QueuedPart : ExtentPart {
     bool taken = false;
   };
 
   /// One share. It takes its own wants from the first on, and then the others' from the last back.
-  struct Feed {
+  struct ShareQueue {
     std::deque<size_t> own;
     std::deque<size_t> others;
-    int loads = 0;
+    int in_flight = 0;
     bool dialed = false;
     bool dialing = false;
     Status lost;
   };
 
-  struct Load {
+  struct ShareRead {
     uint32_t share;
-    std::vector<size_t> wants;
+    std::vector<size_t> parts;
     Transfer transfer;
   };
 
   /// One moves while the next waits behind it, so that no link falls idle.
-  static constexpr int kLoadsEach = 2;
+  static constexpr int kReadsPerShare = 2;
 
-  const Record& record() const { return spread_->record(); }
+  const Record& record() const { return extent_map_->record(); }
   std::string address_of(uint32_t share) const {
     return owner_.peers_.resolve(record().shares[share].address);
   }
@@ -113,120 +115,120 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
     } else if (!gate) {
       advance();
     } else {
-      when(*gate, [](Fetch& self, const Status& opened) {
+      when(*gate, [](VersionRead& self, const Status& opened) {
         opened.ok() ? self.advance() : self.stop(opened.within("its `after` failed"));
       });
     }
   }
 
   void advance() {
-    if (in_windows_) return;
+    if (bouncing_) return;
     const Status status = attempt([&] {
       // In rounds, or the first holder would take two loads of a small read and leave none.
-      for (int round = 1; round <= kLoadsEach; ++round) {
-        for (auto& [share, feed] : feeds_) {
-          if (failure_.ok() && feed.lost.ok() && feed.loads < round) load(share, feed);
+      for (int round = 1; round <= kReadsPerShare; ++round) {
+        for (auto& [share, queue] : queues_) {
+          if (failure_.ok() && queue.lost.ok() && queue.in_flight < round) start_read(share, queue);
         }
       }
     });
     status.ok() ? end_if_idle() : stop(status);
   }
 
-  void load(uint32_t share, Feed& feed) {
-    if (untaken_ == 0 || feed.dialing) return;
+  void start_read(uint32_t share, ShareQueue& queue) {
+    if (untaken_ == 0 || queue.dialing) return;
     const std::optional<Peer> peer = owner_.peers_.find(address_of(share));
     if (!peer) {
-      if (feed.loads == 0) dial(share, feed);
+      if (queue.in_flight == 0) dial(share, queue);
       return;
     }
-    std::vector<size_t> taken = take(feed);
+    std::vector<size_t> taken = take(queue);
     if (taken.empty()) return;
     Plan plan;
     for (const size_t index : taken) {
-      const Want& want = wants_[index];
-      const auto replicas = spread_->replicas_of(want.extent);
-      add_in_slot(plan, want.plan, Plan::Side::kSource, record(), want.extent,
+      const QueuedPart& part = parts_[index];
+      const auto replicas = extent_map_->replicas_of(part.extent);
+      add_in_slot(plan, part.plan, Plan::Side::kSource, record(), part.extent,
                   std::ranges::find(replicas, share, &ExtentMap::Replica::share)->slot);
     }
     const Transfer read =
         peer->read_planned(record().grant(record().shares[share].arc),
                            {into_, std::move(plan), urgent_, {}, options_.checksum, options_.once});
-    std::list<Load> started;
+    std::list<ShareRead> started;
     try {
       started.push_back({share, std::move(taken), read});
-      when(read, [load = started.begin()](Fetch& self, const Status& outcome) {
-        self.unload(load, outcome);
+      when(read, [entry = started.begin()](VersionRead& self, const Status& outcome) {
+        self.finish_read(entry, outcome);
       });
     } catch (...) {
       read.cancel();  // Nothing else would wait for it before the fetch ends.
       throw;
     }
-    loads_.splice(loads_.end(), started);
-    ++feed.loads;
+    reads_.splice(reads_.end(), started);
+    ++queue.in_flight;
   }
 
-  void dial(uint32_t share, Feed& feed) {
-    if (std::exchange(feed.dialed, true)) {
-      lose(share, {Code::kConnection, text(address_of(share), " hung up")});
+  void dial(uint32_t share, ShareQueue& queue) {
+    if (std::exchange(queue.dialed, true)) {
+      fail_share(share, {Code::kConnection, text(address_of(share), " hung up")});
       return;
     }
-    feed.dialing = true;
-    when(owner_.peers_.dial(address_of(share)), [share](Fetch& self, const Status& outcome) {
-      self.feeds_[share].dialing = false;
+    queue.dialing = true;
+    when(owner_.peers_.dial(address_of(share)), [share](VersionRead& self, const Status& outcome) {
+      self.queues_[share].dialing = false;
       // A dial's ResourceError can also mean that no backend suits this one holder.
       if (is_local_failure(outcome) && outcome.code() != Code::kResource) self.stop(outcome);
-      if (!outcome.ok()) self.lose(share, outcome);
+      if (!outcome.ok()) self.fail_share(share, outcome);
       self.advance();
     });
   }
 
-  std::vector<size_t> take(Feed& feed) {
+  std::vector<size_t> take(ShareQueue& queue) {
     // Loads shrink as the end nears, so that the holders finish together.
     const uint64_t limit =
-        !spread_->is_redundant()
+        !extent_map_->is_redundant()
             ? (options_.progress ? kStepBytes : UINT64_MAX)
-            : std::clamp(untaken_ / (2 * kLoadsEach * feeds_.size()), 256 * kKiB, kStepBytes);
+            : std::clamp(untaken_ / (2 * kReadsPerShare * queues_.size()), 256 * kKiB, kStepBytes);
     std::vector<size_t> taken;
-    for (uint64_t size = 0; size < limit && !(feed.own.empty() && feed.others.empty());) {
-      const size_t index = feed.own.empty() ? feed.others.back() : feed.own.front();
-      feed.own.empty() ? feed.others.pop_back() : feed.own.pop_front();
-      if (std::exchange(wants_[index].taken, true)) continue;
+    for (uint64_t size = 0; size < limit && !(queue.own.empty() && queue.others.empty());) {
+      const size_t index = queue.own.empty() ? queue.others.back() : queue.own.front();
+      queue.own.empty() ? queue.others.pop_back() : queue.own.pop_front();
+      if (std::exchange(parts_[index].taken, true)) continue;
       taken.push_back(index);
-      size += wants_[index].plan.nbytes();
-      untaken_ -= wants_[index].plan.nbytes();
+      size += parts_[index].plan.nbytes();
+      untaken_ -= parts_[index].plan.nbytes();
     }
     std::ranges::sort(taken);
     return taken;
   }
 
-  void unload(std::list<Load>::iterator load, const Status& outcome) {
-    const uint32_t share = load->share;
-    const std::vector<size_t> wants = std::move(load->wants);
-    loads_.erase(load);
-    --feeds_[share].loads;
+  void finish_read(std::list<ShareRead>::iterator read, const Status& outcome) {
+    const uint32_t share = read->share;
+    const std::vector<size_t> parts = std::move(read->parts);
+    reads_.erase(read);
+    --queues_[share].in_flight;
     if (is_local_failure(outcome)) {
       stop(outcome);  // No replica would fare better.
     } else if (!outcome.ok()) {
-      for (const size_t index : wants) put_back(index);
-      lose(share, outcome);
+      for (const size_t index : parts) requeue(index);
+      fail_share(share, outcome);
     } else if (options_.progress) {
-      for (const size_t index : wants) options_.progress->done += wants_[index].plan.nbytes();
+      for (const size_t index : parts) options_.progress->done += parts_[index].plan.nbytes();
     }
     advance();
   }
 
-  void put_back(size_t index) {
-    Want& want = wants_[index];
-    want.taken = false;
-    untaken_ += want.plan.nbytes();
-    for (const ExtentMap::Replica replica : spread_->replicas_of(want.extent)) {
-      feeds_[replica.share].own.push_front(index);
+  void requeue(size_t index) {
+    QueuedPart& part = parts_[index];
+    part.taken = false;
+    untaken_ += part.plan.nbytes();
+    for (const ExtentMap::Replica replica : extent_map_->replicas_of(part.extent)) {
+      queues_[replica.share].own.push_front(index);
     }
   }
 
-  void lose(uint32_t share, const Status& why) {
-    if (!failure_.ok() || in_windows_) return;
-    Status& lost = feeds_[share].lost;
+  void fail_share(uint32_t share, const Status& why) {
+    if (!failure_.ok() || bouncing_) return;
+    Status& lost = queues_[share].lost;
     if (lost.ok()) lost = explain_loss(record(), address_of(share), why);
     if (!lacks_share(why)) unreachable_.insert(record().shares[share].address);
     if (!set_aside_stranded(lost)) {
@@ -240,13 +242,14 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   bool set_aside_stranded(const Status& why) {
     const size_t before = stranded_.size();
     const auto can_give = [&](ExtentMap::Replica replica) {
-      return feeds_[replica.share].lost.ok();
+      return queues_[replica.share].lost.ok();
     };
-    for (Want& want : wants_) {
-      if (want.taken || std::ranges::any_of(spread_->replicas_of(want.extent), can_give)) continue;
-      stranded_.push_back(want);
-      want.taken = true;
-      untaken_ -= want.plan.nbytes();
+    for (QueuedPart& part : parts_) {
+      if (part.taken || std::ranges::any_of(extent_map_->replicas_of(part.extent), can_give))
+        continue;
+      stranded_.push_back(part);
+      part.taken = true;
+      untaken_ -= part.plan.nbytes();
       why_stranded_ = why;
     }
     return stranded_.size() > before;
@@ -254,18 +257,18 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
 
   void read_stranded() {
     std::ranges::sort(stranded_, {}, &ExtentPart::extent);
-    const Event read = owner_.window_reads_.run([weak = weak_from_this()] {
+    const Event read = owner_.bounce_reads_.run([weak = weak_from_this()] {
       const auto self = weak.lock();
-      if (!self || self->windows_claimed_.exchange(true)) return;
+      if (!self || self->bounce_claimed_.exchange(true)) return;
       const InterruptScope stoppable = heed_closing(self->stopped_);
       Fetcher& owner = self->owner_;
-      read_through_windows(owner.peers_, {owner.peers_, owner.directory_, *self->live_},
-                           std::move(self->stranded_), self->into_, self->options_,
-                           self->unreachable_, self->why_stranded_);
+      read_through_bounce_buffers(owner.peers_, {owner.peers_, owner.directory_, *self->live_},
+                                  std::move(self->stranded_), self->into_, self->options_,
+                                  self->unreachable_, self->why_stranded_);
     });
-    in_windows_ = true;
+    bouncing_ = true;
     const Status watched = attempt([&] {
-      when(read, [](Fetch& self, const Status& outcome) {
+      when(read, [](VersionRead& self, const Status& outcome) {
         self.end(self.failure_.ok() ? outcome : self.failure_);
       });
     });
@@ -276,7 +279,7 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   }
 
   void end_if_idle() {
-    if (!alive_ || in_windows_ || !loads_.empty() || (failure_.ok() && untaken_ > 0)) return;
+    if (!alive_ || bouncing_ || !reads_.empty() || (failure_.ok() && untaken_ > 0)) return;
     if (!failure_.ok() || stranded_.empty()) {
       end(failure_);
     } else if (const Status begun = attempt([&] { read_stranded(); }); !begun.ok()) {
@@ -300,40 +303,40 @@ class Fetcher::Fetch final : public Transfer::Work, public std::enable_shared_fr
   Fetcher& owner_;
   const std::shared_ptr<Loop> loop_;
   const std::shared_ptr<LiveExtentMap> live_;
-  const std::shared_ptr<const ExtentMap> spread_;
+  const std::shared_ptr<const ExtentMap> extent_map_;
   const Event ended_;
   Memory into_;
-  std::vector<Want> wants_;
+  std::vector<QueuedPart> parts_;
   uint64_t untaken_;
   const bool urgent_;
   const ReadOptions options_;
-  std::map<uint32_t, Feed> feeds_;
-  std::list<Load> loads_;
+  std::map<uint32_t, ShareQueue> queues_;
+  std::list<ShareRead> reads_;
   Status failure_;
 
   // While `in_windows_`, the job that reads through them has the first three.
   std::vector<ExtentPart> stranded_;
   std::set<std::string> unreachable_;
   Status why_stranded_;
-  bool in_windows_ = false;
-  std::atomic<bool> windows_claimed_ = false;
+  bool bouncing_ = false;
+  std::atomic<bool> bounce_claimed_ = false;
   std::atomic<bool> stopped_ = false;
 
   /// From its start to its end.
   std::shared_ptr<void> alive_;
 };
 
-Fetcher::Fetcher(PeerCache& roster, Directory& directory)
-    : peers_(roster),
+Fetcher::Fetcher(PeerCache& peers, Directory& directory)
+    : peers_(peers),
       directory_(directory),
       salt_(random_value<uint32_t>()),
       loop_(std::make_shared<Loop>("towline-fetch")) {}
 
-Transfer Fetcher::fetch(std::shared_ptr<LiveExtentMap> spread, const Plan& plan, Memory into,
+Transfer Fetcher::fetch(std::shared_ptr<LiveExtentMap> extent_map, const Plan& plan, Memory into,
                         ReadOptions options) {
   std::optional<Event> after = gate_for(into, std::move(options.after));
   const auto fetch =
-      std::make_shared<Fetch>(*this, std::move(spread), plan, std::move(into), options);
+      std::make_shared<VersionRead>(*this, std::move(extent_map), plan, std::move(into), options);
   if (!loop_->post([fetch, gate = std::move(after)] { fetch->start(gate); })) pool_closed().check();
   return {fetch->ended(), fetch};
 }
@@ -348,7 +351,7 @@ void Fetcher::close() {
     }
   });
   loop_->stop();
-  window_reads_.stop();
+  bounce_reads_.stop();
 }
 
 }  // namespace towline::pooling

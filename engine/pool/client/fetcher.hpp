@@ -3,7 +3,7 @@
 #include <set>
 
 #include <towline/engine/base/job_pool.hpp>
-#include <towline/engine/pool/client/relocation.hpp>
+#include <towline/engine/pool/client/share_locator.hpp>
 #include <towline/engine/pool/options.hpp>
 
 namespace towline::pooling {
@@ -15,27 +15,27 @@ namespace towline::pooling {
 class Fetcher {
  public:
   /// Both must outlive it.
-  Fetcher(PeerCache& roster, Directory& directory);
+  Fetcher(PeerCache& peers, Directory& directory);
   ~Fetcher() { close(); }
 
   /// `plan` goes from the version's offsets to those of `into`.
-  Transfer fetch(std::shared_ptr<LiveExtentMap> spread, const Plan& plan, Memory into,
+  Transfer fetch(std::shared_ptr<LiveExtentMap> extent_map, const Plan& plan, Memory into,
                  ReadOptions options = {});
 
   /// Cancels the reads, present and future.
   void close();
 
  private:
-  class Fetch;
+  class VersionRead;
 
   PeerCache& peers_;
   Directory& directory_;
   /// Turns each reader to other replicas than the next.
   const uint32_t salt_;
   const std::shared_ptr<Loop> loop_;
-  std::set<std::shared_ptr<Fetch>> running_;
+  std::set<std::shared_ptr<VersionRead>> running_;
   bool closed_ = false;
-  JobPool window_reads_{"towline-window", 4};
+  JobPool bounce_reads_{"towline-window", 4};
 };
 
 }  // namespace towline::pooling

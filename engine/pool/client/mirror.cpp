@@ -1,31 +1,15 @@
-#include <deque>
 #include <utility>
 
-#include <towline/common/codec.hpp>
 #include <towline/common/random.hpp>
+#include <towline/engine/base/read_ahead.hpp>
 #include <towline/engine/pool/client/mirror.hpp>
+#include <towline/engine/pool/protocol/mirror_messages.hpp>
 #include <towline/storage/memory/checksum.hpp>
 #include <towline/transport/reader_token.hpp>
+#include <towline/transport/rpc/typed_service.hpp>
 
 namespace towline::pooling {
 namespace {
-
-/// Where a reader serves its mirror. A request names the grant and a chunk, and is answered once
-/// that has landed.
-struct Advert {
-  std::string address;
-  std::string service;
-  std::string grant;
-
-  std::string serialize() const {
-    return versioned().put_string(address).put_string(service).put_string(grant).take();
-  }
-  static Advert parse(std::string_view bytes) {
-    Decoder in = past_version(bytes);
-    return {std::string(in.get_string()), std::string(in.get_string()),
-            std::string(in.get_string())};
-  }
-};
 
 std::string swarm_of(const Record& record, const Plan& plan, uint64_t size) {
   Checksum sum;
@@ -37,45 +21,46 @@ std::string swarm_of(const Record& record, const Plan& plan, uint64_t size) {
 }  // namespace
 
 /// Which chunks have landed. It holds no handle, so a service may be its last owner.
-class Mirrors::Board {
+class Mirrors::ChunkProgress {
  public:
-  class Desk final : public Service {
-   public:
-    explicit Desk(std::shared_ptr<Board> board) : board_(std::move(board)) {}
-
-    std::optional<Event> defer(std::string_view request) override {
-      Decoder in = past_version(request);
-      const std::string grant(in.get_string());
-      const auto chunk = in.get<uint64_t>();
-      const std::scoped_lock lock(board_->mutex_);
-      const auto found = board_->landed_.find(grant);
-      if (found == board_->landed_.end() || chunk >= found->second.size()) {
-        throw NotFoundError("the reader has moved on to another version");
-      }
-      return found->second[chunk];
-    }
-
-    std::string answer(std::string_view /*request*/) override { return {}; }
-
-   private:
-    std::shared_ptr<Board> board_;
-  };
-
   const std::string service = "pool-reader-" + hex(random_value<uint64_t>());
 
-  void post(const std::string& grant, std::vector<Event> landed) {
+  void add(const std::string& grant, std::vector<Event> landed) {
     const std::scoped_lock lock(mutex_);
     landed_.emplace(grant, std::move(landed));
   }
 
-  void withdraw(const std::string& grant) {
+  void remove(const std::string& grant) {
     const std::scoped_lock lock(mutex_);
     landed_.erase(grant);
+  }
+
+  Event landed(const std::string& grant, uint64_t chunk) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = landed_.find(grant);
+    if (found == landed_.end() || chunk >= found->second.size()) {
+      throw NotFoundError("the reader has moved on to another version");
+    }
+    return found->second[chunk];
   }
 
  private:
   std::mutex mutex_;
   std::map<std::string, std::vector<Event>> landed_;
+};
+
+/// Answers one later reader, on the agent's workers.
+class Mirrors::MirrorService final : public rpc::TypedService<MirrorService, MirrorApi> {
+ public:
+  explicit MirrorService(std::shared_ptr<ChunkProgress> progress)
+      : progress_(std::move(progress)) {}
+
+  Event start(const AwaitChunkRequest& asked) {
+    return progress_->landed(asked.grant, asked.chunk);
+  }
+
+ private:
+  const std::shared_ptr<ChunkProgress> progress_;
 };
 
 /// One thread fills it, and then any may read its memory.
@@ -90,34 +75,35 @@ class Mirrors::Mirror {
         memory_(Allocation::create(size)),
         grant_(agent().expose("mirror@" + hex(random_value<uint64_t>()),
                               TensorSet::of_bytes(memory_))) {
-    owner_.board_->post(grant_.name(), landed_);
+    owner_.progress_->add(grant_.name(), landed_);
   }
   Mirror(const Mirror&) = delete;
   Mirror& operator=(const Mirror&) = delete;
   ~Mirror() {
-    owner_.board_->withdraw(grant_.name());
+    owner_.progress_->remove(grant_.name());
     for (const Event& chunk : landed_) chunk.set({Code::kCancelled, "the reader gave up"});
   }
 
   const std::string& swarm() const { return swarm_; }
   const Memory& memory() const { return memory_; }
 
-  void fill(const std::shared_ptr<LiveExtentMap>& spread) {
+  void fill(const std::shared_ptr<LiveExtentMap>& extent_map) {
     // A whole chain of readers that have gone would otherwise be tried, each for a timeout.
     constexpr size_t kMaxTries = 3;
-    const Record record = spread->get()->record();
+    const Record record = extent_map->get()->record();
     std::vector<std::string> earlier;
     std::tie(earlier, membership_) = owner_.directory_.join_swarm(
-        swarm_, Advert{agent().address(), owner_.board_->service, grant_.name()}.serialize());
+        swarm_,
+        encode(MirrorAddress{{}, agent().address(), owner_.progress_->service, grant_.name()}));
     // As many chains as the holders can feed at full speed, given that there may be a swarm for
     // each like part of the version.
     const size_t chains = std::max<uint64_t>(
         1, record.addresses().size() * memory_.size() / std::max<uint64_t>(record.info.nbytes, 1));
     for (size_t back = chains; back <= earlier.size() && back < chains + kMaxTries; ++back) {
-      if (follow(Advert::parse(earlier[earlier.size() - back]))) return;
+      if (follow(earlier[earlier.size() - back])) return;
     }
     stream([&](uint64_t chunk) {
-      return owner_.fetcher_.fetch(spread, parts_[chunk], memory_);
+      return owner_.fetcher_.fetch(extent_map, parts_[chunk], memory_);
     }).check();
   }
 
@@ -125,38 +111,34 @@ class Mirrors::Mirror {
   const Agent& agent() const { return owner_.peers_.agent(); }
 
   /// False if the reader cannot give the rest.
-  bool follow(const Advert& reader) {
+  bool follow(std::string_view stored_address) {
+    decode<FormatHeader>(stored_address).check();
+    const auto reader = decode<MirrorAddress>(stored_address);
     std::optional<Peer> peer;
     try {
-      peer = agent().connect(reader.address);
+      peer = agent().connect(reader.agent);
     } catch (const Error&) {
       return false;
     }
-    return stream([&](uint64_t chunk) {
-             const uint64_t start = chunk * chunk_size_;
-             Plan plan;
-             plan.add({start, start, std::min(chunk_size_, memory_.size() - start)});
-             const Event there =
-                 peer->ask(reader.service, versioned().put_string(reader.grant).put(chunk).take());
-             return peer->read_planned(reader.grant, {memory_, std::move(plan), false, there});
-           })
-        .ok();
+    const auto read = [&](uint64_t chunk) {
+      const uint64_t start = chunk * chunk_size_;
+      Plan plan = plan_range(start, start, std::min(chunk_size_, memory_.size() - start));
+      const auto landed =
+          MirrorApi(reader.service).ask(*peer, AwaitChunkRequest{reader.grant, chunk});
+      return peer->read_planned(reader.grant, {memory_, std::move(plan), false, landed.answered()});
+    };
+    return stream(read).ok();
   }
 
   /// Reads the chunks that have not landed, in order. Returns the failure that stopped it.
   Status stream(const std::function<Transfer(uint64_t chunk)>& read) {
     // More would fill no link better, and would hold back the readers that follow.
-    constexpr size_t kWindow = 4;
-    std::deque<Transfer> window;
-    const std::shared_ptr<void> quiet(nullptr, [&](void* /*nothing*/) {
-      for (const Transfer& each : window) each.request_stop();
-      for (const Transfer& each : window) each.cancel();
-    });
-    for (; next_ < landed_.size(); window.pop_front()) {
-      while (window.size() < kWindow && next_ + window.size() < landed_.size()) {
-        window.push_back(read(next_ + window.size()));
-      }
-      if (Status outcome = outcome_of(window.front()); !outcome.ok()) return outcome;
+    constexpr size_t kDepth = 4;
+    ReadAhead<Transfer> reads(landed_.size() - next_);
+    for (const uint64_t first = next_; next_ < landed_.size(); reads.pop()) {
+      reads.fill([&](size_t /*next*/) { return reads.in_flight().size() < kDepth; },
+                 [&](size_t number) { return read(first + number); });
+      if (Status outcome = outcome_of(reads.in_flight().front()); !outcome.ok()) return outcome;
       landed_[next_++].set();
     }
     parts_.clear();
@@ -174,18 +156,20 @@ class Mirrors::Mirror {
   Directory::ClaimPtr membership_;
 };
 
-Mirrors::Mirrors(PeerCache& roster, Directory& directory, Fetcher& fetcher)
-    : peers_(roster), directory_(directory), fetcher_(fetcher), board_(std::make_shared<Board>()) {}
+Mirrors::Mirrors(PeerCache& peers, Directory& directory, Fetcher& fetcher)
+    : peers_(peers),
+      directory_(directory),
+      fetcher_(fetcher),
+      progress_(std::make_shared<ChunkProgress>()) {}
 
-Mirrors::~Mirrors() = default;
-
-Memory Mirrors::fill(const std::shared_ptr<LiveExtentMap>& spread, const Plan& plan,
+Memory Mirrors::fill(const std::shared_ptr<LiveExtentMap>& extent_map, const Plan& plan,
                      uint64_t size) {
   std::call_once(served_, [&] {
-    peers_.agent().serve(board_->service,
-                         [board = board_] { return std::make_unique<Board::Desk>(board); });
+    peers_.agent().serve(progress_->service, [progress = progress_] {
+      return std::make_unique<MirrorService>(progress);
+    });
   });
-  const Record record = spread->get()->record();
+  const Record record = extent_map->get()->record();
   const auto replace = [&](std::shared_ptr<Mirror> mirror) {
     const std::scoped_lock lock(mutex_);
     return std::exchange(by_name_[record.info.name], std::move(mirror));
@@ -197,7 +181,7 @@ Memory Mirrors::fill(const std::shared_ptr<LiveExtentMap>& spread, const Plan& p
   if (!mirror || mirror->swarm() != swarm) {
     mirror = nullptr;  // First, so that there are never two.
     mirror = std::make_shared<Mirror>(*this, std::move(swarm), plan, size);
-    mirror->fill(spread);
+    mirror->fill(extent_map);
   }
   replace(mirror);
   return mirror->memory();

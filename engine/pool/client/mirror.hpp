@@ -12,23 +12,23 @@ namespace towline::pooling {
 class Mirrors {
  public:
   /// All three must outlive it.
-  Mirrors(PeerCache& roster, Directory& directory, Fetcher& fetcher);
-  ~Mirrors();
+  Mirrors(PeerCache& peers, Directory& directory, Fetcher& fetcher);
 
   /// New host memory of `size` bytes, filled by `plan` and served to later readers from the start.
   /// It replaces the name's last, unless that is the same.
-  Memory fill(const std::shared_ptr<LiveExtentMap>& spread, const Plan& plan, uint64_t size);
+  Memory fill(const std::shared_ptr<LiveExtentMap>& extent_map, const Plan& plan, uint64_t size);
 
   void clear();
 
  private:
   class Mirror;
-  class Board;
+  class ChunkProgress;
+  class MirrorService;
 
   PeerCache& peers_;
   Directory& directory_;
   Fetcher& fetcher_;
-  const std::shared_ptr<Board> board_;
+  const std::shared_ptr<ChunkProgress> progress_;
   std::once_flag served_;
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Mirror>> by_name_;

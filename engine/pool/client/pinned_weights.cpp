@@ -11,8 +11,8 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
       : client_(std::move(client)),
         pin_(std::move(pinned.pin)),
         record_(std::move(pinned.record)),
-        spread_(std::make_shared<LiveExtentMap>(record_)),
-        contents_(client_->layout_of(*spread_)),
+        extent_map_(std::make_shared<LiveExtentMap>(record_)),
+        contents_(client_->layout_of(*extent_map_)),
         layout_(contents_.tensors) {
     client_->saw(record_.info, pinned.sighting);
   }
@@ -42,7 +42,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   Transfer read(TensorSet into, const Recipes& recipes, ReadOptions options) const override {
     into.memory().note_write();
     return client_->fetcher()
-        .fetch(spread_, *plan(into.shared_layout(), recipes), into.memory(), std::move(options))
+        .fetch(extent_map_, *plan(into.shared_layout(), recipes), into.memory(), std::move(options))
         .holding(shared_from_this());
   }
 
@@ -50,7 +50,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
                                         const Recipes& recipes) const override {
     client_->address().check_reachable(client_->agent());
     const auto packed = std::make_shared<const Layout>(pack_layout(wanted));
-    Memory copy = client_->mirrors().fill(spread_, *plan(packed, recipes), packed->nbytes());
+    Memory copy = client_->mirrors().fill(extent_map_, *plan(packed, recipes), packed->nbytes());
     return std::make_shared<LocalSource>(TensorSet(packed, std::move(copy)));
   }
 
@@ -63,12 +63,12 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
 
   TensorSet map() const override {
     if (layout_->nbytes() == 0) return TensorSet::allocate(layout_);
-    const Peer node = find_neighbour();
-    const std::string request = node_request(Verb::kGather).put_string(record_.serialize()).take();
+    const Peer node = connect_local_node();
     // The share that it names may give way to a new version just then. It then gathers another
     // copy.
     for (bool retried = false;; retried = true) {
-      const std::string grant = node.call(kNodeService, request);
+      const auto name = kNodeApi.call(node, GatherVersionRequest{record_});
+      const std::string grant(name.begin(), name.end());
       std::shared_ptr<Allocation> mapped;
       const Status outcome = attempt_unless_interrupted([&] { mapped = node.map(grant); });
       if (outcome.ok()) return {layout_, Memory(mapped)};
@@ -78,15 +78,13 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
 
  private:
   void read_checked(const Plan& plan, const Memory& into) const {
-    client_->fetcher().fetch(spread_, plan, into, {.checksum = true, .once = true}).finish();
+    client_->fetcher().fetch(extent_map_, plan, into, {.checksum = true, .once = true}).finish();
   }
 
   std::string read_bytes(Region region) const {
     if (region.size == 0) return {};
     const Memory bytes(Allocation::create(region.size));
-    Plan plan;
-    plan.add({region.start, 0, region.size});
-    read_checked(plan, bytes);
+    read_checked(plan_range(region.start, 0, region.size), bytes);
     return {reinterpret_cast<const char*>(bytes.spans()[0].data), region.size};
   }
 
@@ -98,7 +96,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   }
 
   /// Every process on a host finds the same one, and a holder before any other.
-  Peer find_neighbour() const {
+  Peer connect_local_node() const {
     std::vector<NodeRecord> nodes = client_->directory().nodes();
     std::erase_if(nodes,
                   [here = this_machine()](const NodeRecord& node) { return node.machine != here; });
@@ -111,7 +109,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
         "no node of the pool runs on this host (start one with `towline serve --join`)";
     for (const NodeRecord& node : nodes) {
       try {
-        Peer peer = client_->roster().connect(node.address);
+        Peer peer = client_->peers().connect(node.address);
         if (peer.backend() == "shm") return peer;
         why = text(peer.address(), " shares no memory with this process: ", peer.route());
       } catch (const ConnectionError& error) {
@@ -125,7 +123,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   const Directory::ClaimPtr pin_;
   /// As it was opened. Its shares may have moved since.
   const Record record_;
-  const std::shared_ptr<LiveExtentMap> spread_;
+  const std::shared_ptr<LiveExtentMap> extent_map_;
   const VersionLayout contents_;
   const std::shared_ptr<const Layout> layout_;
 };

@@ -1,5 +1,4 @@
 #include <towline/engine/pool/client/pinned_weights.hpp>
-#include <towline/engine/pool/client/publish.hpp>
 #include <towline/engine/pool/pool.hpp>
 
 namespace towline {
@@ -26,36 +25,14 @@ Pool::Pool(std::string_view address, AgentOptions options)
 const Agent& Pool::agent() const { return client_->agent(); }
 
 Peer Pool::peer() const {
-  if (!client_->address().home().empty()) return client_->roster().connect({});
+  if (!client_->address().home().empty()) return client_->peers().connect({});
   const std::vector<pooling::NodeRecord> nodes = client_->directory().nodes();
   if (nodes.empty())
     throw NotFoundError("no node has joined the pool at ", client_->address().str());
   for (const pooling::NodeRecord& node : nodes) {
-    if (std::optional<Peer> peer = client_->roster().find(node.address)) return std::move(*peer);
+    if (std::optional<Peer> peer = client_->peers().find(node.address)) return std::move(*peer);
   }
-  return client_->roster().connect(nodes.front().address);
-}
-
-VersionInfo Pool::publish(const std::string& name, const TensorSet& tensors,
-                          const PublishOptions& options) const {
-  return publish(name, tensors.layout(), [&](const Write& write) { write(tensors); }, options);
-}
-
-VersionInfo Pool::publish(const std::string& name, const Checkpoint& checkpoint,
-                          const PublishOptions& options) const {
-  return publish_checkpoint(*client_, name, checkpoint, options);
-}
-
-VersionInfo Pool::publish(const std::string& name, const Layout& layout,
-                          const std::function<void(const Write&)>& write_all,
-                          const PublishOptions& options) const {
-  return publish_in_parts(*client_, name, layout, write_all, options);
-}
-
-VersionInfo Pool::publish(const std::string& name, const TensorSet& shards,
-                          const Positions& positions, const Group& group,
-                          const PublishOptions& options) const {
-  return publish_shards(*client_, name, shards, positions, group, options);
+  return client_->peers().connect(nodes.front().address);
 }
 
 std::shared_ptr<const Weights> Pool::open(const std::string& name,
@@ -77,9 +54,9 @@ std::vector<VersionStatus> Pool::status(const std::string& name) const {
 
 std::vector<NodeInfo> Pool::nodes() const {
   std::vector<NodeInfo> nodes;
-  for (const auto& [node, load] : client_->survey()) {
+  for (const auto& [node, load] : client_->query_capacities()) {
     const auto& [memory, disk, incoming] = load;
-    nodes.push_back({client_->roster().resolve(node.address), memory.capacity,
+    nodes.push_back({client_->peers().resolve(node.address), memory.capacity,
                      memory.used - memory.reclaimable, memory.reclaimable, disk.capacity, disk.used,
                      incoming, node.leaving});
   }

@@ -3,10 +3,13 @@
 
 #include <towline/common/steps.hpp>
 #include <towline/engine/pool/client/assembly.hpp>
-#include <towline/engine/pool/client/publish.hpp>
+#include <towline/engine/pool/client/draft.hpp>
 
-namespace towline::pooling {
+namespace towline {
 namespace {
+
+using pooling::Draft;
+using pooling::ShardManifest;
 
 TensorSet as_tensor(std::string_view bytes) {
   TensorSet tensor = TensorSet::of_bytes(Memory(Allocation::create(bytes.size())));
@@ -20,13 +23,13 @@ std::string_view as_text(const TensorSet& tensor) {
 }
 
 /// Rank 0's `bytes`.
-std::string from_first(const Group& group, std::string_view bytes) {
-  const TensorSet size = as_tensor(Encoder().put<uint64_t>(bytes.size()).take());
+std::string broadcast_bytes(const Group& group, std::string_view bytes) {
+  const TensorSet size = as_tensor(encode<uint64_t>(bytes.size()));
   group.broadcast(size, 0);
   const TensorSet told =
       group.rank() == 0
           ? as_tensor(bytes)
-          : TensorSet::of_bytes(Memory(Allocation::create(Decoder(as_text(size)).get<uint64_t>())));
+          : TensorSet::of_bytes(Memory(Allocation::create(decode<uint64_t>(as_text(size)))));
   group.broadcast(told, 0);
   return std::string(as_text(told));
 }
@@ -46,15 +49,20 @@ void check_written(const Layout& layout, std::vector<Region> written) {
 
 }  // namespace
 
-VersionInfo publish_in_parts(Client& client, const std::string& name, const Layout& layout,
-                             const std::function<void(const Pool::Write&)>& write_all,
-                             const PublishOptions& options) {
+VersionInfo Pool::publish(const std::string& name, const TensorSet& tensors,
+                          const PublishOptions& options) const {
+  return publish(name, tensors.layout(), [&](const Write& write) { write(tensors); }, options);
+}
+
+VersionInfo Pool::publish(const std::string& name, const Layout& layout,
+                          const std::function<void(const Write&)>& write_all,
+                          const PublishOptions& options) const {
   const Layout packed = pack_layout(layout);
-  Draft draft(client, name, packed, packed.entries().size(), options);
+  Draft draft(*client_, name, packed, packed.entries().size(), options);
   std::vector<Region> written;
   write_all([&](const TensorSet& part) {
-    write_draft(client.roster(), draft.spread(), plan_copy(part.layout(), packed, Wanted::kSource),
-                part.memory(), options);
+    write_draft(client_->peers(), draft.extent_map(),
+                plan_copy(part.layout(), packed, Wanted::kSource), part.memory(), options);
     for (const Layout::Entry& entry : part.layout().entries()) {
       // A lone tensor needs no name.
       const Layout::Entry* found = packed.find(entry.name);
@@ -65,64 +73,58 @@ VersionInfo publish_in_parts(Client& client, const std::string& name, const Layo
   return draft.commit();
 }
 
-VersionInfo publish_checkpoint(Client& client, const std::string& name,
-                               const Checkpoint& checkpoint, PublishOptions options) {
+VersionInfo Pool::publish(const std::string& name, const Checkpoint& checkpoint,
+                          const PublishOptions& options) const {
   constexpr uint64_t kBufferBytes = 32 * kMiB;
-  const CheckpointImage image(checkpoint);
+  const pooling::CheckpointImage image(checkpoint);
   const uint64_t size = image.layout().nbytes();
   // It is counted here, since each write knows the total of its own part only.
-  const std::shared_ptr<Progress> progress = std::exchange(options.progress, nullptr);
-  Draft draft(client, name, image.layout(), image.tensors(), options);
+  PublishOptions uncounted = options;
+  const std::shared_ptr<Progress> progress = std::exchange(uncounted.progress, nullptr);
+  Draft draft(*client_, name, image.layout(), image.tensors(), uncounted);
   if (progress) progress->total += size * options.replicas;
   const Memory buffer(Allocation::create(std::min(size, kBufferBytes)));
   const auto send = [&](uint64_t offset, uint64_t length) {
     image.read({offset, length}, buffer);
-    Plan plan;
-    plan.add({0, offset, length});
-    write_draft(client.roster(), draft.spread(), plan, buffer, options);
+    write_draft(client_->peers(), draft.extent_map(), pooling::plan_range(0, offset, length),
+                buffer, uncounted);
     if (progress) progress->done += length * options.replicas;
   };
   in_steps(size, nullptr, send, kBufferBytes);
   return draft.commit();
 }
 
-VersionInfo publish_shards(Client& client, const std::string& name, const TensorSet& shards,
-                           const Positions& positions, const Group& group,
-                           const PublishOptions& options) {
+VersionInfo Pool::publish(const std::string& name, const TensorSet& shards,
+                          const Positions& positions, const Group& group,
+                          const PublishOptions& options) const {
   VersionInfo info;
   group.run([&] {
     group.agree(text("publish ", quote(name), " with ", options.replicas, " replicas, keeping ",
                      options.keep ? std::to_string(*options.keep) : "all",
                      options.durable ? ", durably" : ""));
-    const Manifest mine = Manifest::of(shards.shared_layout(), positions);
-    std::vector<Manifest> manifests;
+    const ShardManifest mine = ShardManifest::of(shards.shared_layout(), positions);
+    std::vector<ShardManifest> manifests;
     for (const TensorSet& each : group.gather(as_tensor(mine.serialize()), 0)) {
-      manifests.push_back(Manifest::parse(as_text(each)));
+      manifests.push_back(ShardManifest::parse(as_text(each)));
     }
     std::optional<Draft> draft;
-    Encoder orders;
+    std::string sent;
     if (group.rank() == 0) {
-      const Assembly assembly = Assembly::of(manifests);
-      draft.emplace(client, name, assembly.layout, assembly.layout.entries().size(), options);
-      orders.put_string(draft->spread().record().serialize())
-          .put_string(assembly.layout.serialize());
-      for (const std::string& duties : assembly.duties) orders.put_string(duties);
+      auto assembly = pooling::Assembly::of(manifests);
+      draft.emplace(*client_, name, assembly.layout, assembly.layout.entries().size(), options);
+      sent = encode(pooling::DraftAssignment{draft->extent_map().record(), std::move(assembly)});
     }
 
-    const std::string told = from_first(group, orders.take());
-    Decoder in(told);
-    const ExtentMap spread(Record::parse(in.get_string()));
-    const Layout whole = Layout::parse(in.get_string());
-    for (int rank = 0; rank < group.rank(); ++rank) in.get_string();
-    write_draft(client.roster(), spread, plan_duties(mine, in.get_string(), whole), shards.memory(),
-                options);
+    const auto [record, assembly] = decode<pooling::DraftAssignment>(broadcast_bytes(group, sent));
+    write_draft(client_->peers(), pooling::ExtentMap(record),
+                assembly.plan_writes(mine, group.rank()), shards.memory(), options);
     group.barrier();
 
-    info = spread.record().info;
+    info = record.info;
     const uint64_t number = draft ? draft->commit().version : 0;
-    info.version = Decoder(from_first(group, Encoder().put(number).take())).get<uint64_t>();
+    info.version = decode<uint64_t>(broadcast_bytes(group, encode(number)));
   });
   return info;
 }
 
-}  // namespace towline::pooling
+}  // namespace towline

@@ -108,13 +108,13 @@ QuotaUsage DataFolder::room() const {
 }
 
 void DataFolder::open_shares(
-    const std::function<void(ShareFile::Header, std::shared_ptr<ShareFile>)>& visit) {
+    const std::function<void(ShareFileHeader, std::shared_ptr<ShareFile>)>& visit) {
   for (const std::string& name : list_folder(path_ / kSharesFolder)) {
     const std::filesystem::path path = path_ / kSharesFolder / name;
     if (name.ends_with(ShareFile::kPartSuffix)) ::unlink(path.c_str());
     if (!name.ends_with(ShareFile::kSuffix)) continue;
     try {
-      ShareFile::Header header;
+      ShareFileHeader header;
       auto file = std::make_shared<ShareFile>(path, header, quota_);
       visit(std::move(header), std::move(file));
     } catch (const FormatError& damage) {
@@ -125,7 +125,7 @@ void DataFolder::open_shares(
   }
 }
 
-std::shared_ptr<ShareFile> DataFolder::create_share(ShareFile::Header header,
+std::shared_ptr<ShareFile> DataFolder::create_share(ShareFileHeader header,
                                                     Quota::ChargePtr charge) const {
   header.record.shares.clear();
   return std::make_shared<ShareFile>(path_ / kSharesFolder, header, std::move(charge));

@@ -30,8 +30,8 @@ class DataFolder {
   QuotaUsage room() const;
 
   /// Calls `visit` for each share that earlier runs left. Call it once.
-  void open_shares(const std::function<void(ShareFile::Header, std::shared_ptr<ShareFile>)>& visit);
-  std::shared_ptr<ShareFile> create_share(ShareFile::Header header, Quota::ChargePtr charge) const;
+  void open_shares(const std::function<void(ShareFileHeader, std::shared_ptr<ShareFile>)>& visit);
+  std::shared_ptr<ShareFile> create_share(ShareFileHeader header, Quota::ChargePtr charge) const;
 
   /// The number under which a checkpoint that was given to the node was last listed, or 0.
   uint64_t served_number(ContentId content) const;

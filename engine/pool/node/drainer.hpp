@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towline/engine/pool/node/evictor.hpp>
-#include <towline/engine/pool/node/sweeper.hpp>
+#include <towline/engine/pool/node/share_reconciler.hpp>
 
 namespace towline::pooling {
 
@@ -10,24 +10,28 @@ namespace towline::pooling {
 class Drainer {
  public:
   /// All must outlive it. `has_stores` says whether any store has a client on the node.
-  Drainer(NodeContext& node, Evictor& evictor, Sweeper& sweeper, std::function<bool()> has_stores)
-      : node_(node), evictor_(evictor), sweeper_(sweeper), has_stores_(std::move(has_stores)) {}
+  Drainer(NodeContext& node, Evictor& evictor, ShareReconciler& reconciler,
+          std::function<bool()> has_stores)
+      : node_(node),
+        evictor_(evictor),
+        reconciler_(reconciler),
+        has_stores_(std::move(has_stores)) {}
 
   /// As `PoolNode::drain`.
   bool drain(Duration timeout);
   std::vector<VersionInfo> at_stake() const;
 
   /// Does the same for a draft that is sealed while the node is leaving. Throws if it cannot.
-  void secure_draft(ContentId content);
+  void preserve_draft(ContentId content);
 
  private:
   /// One round over the node's versions.
-  struct Pass {
+  struct DrainPass {
     /// How many copies other nodes must have, or else the share must be on this node's disk.
     uint64_t copies = 1;
     /// Whether a share that is on disk is handed over too, so that it can be read meanwhile.
     bool even_from_disk = false;
-    std::optional<std::vector<Vacancy>> vacancies = {};
+    std::optional<std::vector<NodeCapacity>> candidates = {};
     std::set<std::string> silent = {};
     /// The versions that readers cannot get whole from other nodes.
     std::set<ContentId> only_here = {};
@@ -38,28 +42,28 @@ class Drainer {
   using Failures = std::vector<std::pair<std::shared_ptr<const Record>, Status>>;
 
   /// A version may be there twice: with its replicas, and with its other copies.
-  std::vector<Holding> in_order_of_need() const;
-  Failures secure_all(Pass pass);
+  std::vector<HeldVersion> in_order_of_need() const;
+  Failures preserve_all(DrainPass pass);
   /// Whether other nodes have written these extents, as they do when all stop together.
-  bool is_on_other_disks(const Record& record, Arc arc, const Pass& pass);
+  bool is_on_other_disks(const Record& record, Arc arc, const DrainPass& pass);
   /// Returns why it could not, if a share is then neither elsewhere nor on disk.
-  Status secure(const Holding& holding, Pass& pass);
+  Status preserve(const HeldVersion& version, DrainPass& pass);
   /// A node that has been silent in this pass is not asked again, and counts as silent.
-  Holders ask_others(const Record& record, std::set<std::string> addresses, const Pass& pass);
+  Holders ask_others(const Record& record, std::set<std::string> addresses, const DrainPass& pass);
   /// The shares that other nodes confirm.
-  Record confirmed_copies(const Holding& holding, Pass& pass);
-  void hand_over(const Holding& holding, std::span<const Arc> arcs, Record others, uint64_t copies,
-                 Pass& pass);
-  void keep_on_disk(const Holding& holding, Arc arc, Pass& pass);
+  Record confirmed_copies(const HeldVersion& version, DrainPass& pass);
+  void hand_over(const HeldVersion& version, std::span<const Arc> arcs, Record others,
+                 uint64_t copies, DrainPass& pass);
+  void keep_on_disk(const HeldVersion& version, Arc arc, DrainPass& pass);
   bool is_needed();
 
   NodeContext& node_;
   Evictor& evictor_;
-  Sweeper& sweeper_;
+  ShareReconciler& reconciler_;
   const std::function<bool()> has_stores_;
 
   /// Held through each pass, and guards the three after it.
-  std::mutex securing_;
+  std::mutex pass_mutex_;
   /// The nodes that were given a part of each version, which its record may not show yet.
   std::map<ContentId, std::set<std::string>> recipients_;
   std::set<std::shared_ptr<ShareFile>> checked_;
@@ -67,7 +71,7 @@ class Drainer {
   std::set<ContentId> elsewhere_;
 
   mutable std::mutex mutex_;
-  std::map<ContentId, VersionInfo> at_stake_;
+  std::vector<VersionInfo> at_stake_;
 };
 
 }  // namespace towline::pooling

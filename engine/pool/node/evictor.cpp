@@ -21,12 +21,12 @@ Quota::ChargePtr Evictor::take(Quota& quota, const std::string& name, uint64_t s
 void Evictor::evict(const Victim& victim, Quota::Medium medium) {
   ShareTable& shares = node_.shares;
   const auto edit = [&](const auto& change) { shares.edit(victim.content, victim.arc, change); };
-  if (victim.kind == Victim::Kind::kSpare) {
+  if (victim.kind == Victim::EvictionKind::kSpare) {
     std::shared_ptr<const Record> record;
-    shares.edit(victim.content, [&](const Holding& holding) { record = holding.record; });
-    if (!record || give_up(*record, victim.arc, record->info.replicas)) return;
+    shares.edit(victim.content, [&](const HeldVersion& version) { record = version.record; });
+    if (!record || drop_if_replicated(*record, victim.arc, record->info.replicas)) return;
     // The next sweep finds out what it is, and until then it is not offered as room.
-    edit([](HeldCopy& copy) { copy.role = Role::kReplica; });
+    edit([](HeldCopy& copy) { copy.role = ShareRole::kReplica; });
     shares.touch(victim.content);
   } else if (medium == Quota::Medium::kMemory) {
     edit([](HeldCopy& copy) { copy.paged_out = Clock::now(); });
@@ -52,7 +52,7 @@ void Evictor::in_background(const std::function<void()>& work) {
   work();
 }
 
-bool Evictor::give_up(const Record& record, Arc arc, uint64_t copies) {
+bool Evictor::drop_if_replicated(const Record& record, Arc arc, uint64_t copies) {
   bool was_retiring = true;
   node_.shares.edit(record.content, arc,
                     [&](HeldCopy& copy) { was_retiring = std::exchange(copy.retiring, true); });
@@ -61,11 +61,11 @@ bool Evictor::give_up(const Record& record, Arc arc, uint64_t copies) {
   const Status asked = attempt([&] {
     std::set<std::string> addresses = node_.staying_addresses(record);
     addresses.erase(node_.self.address);
-    Record others = ask_holders(node_.roster, record, addresses, node_.patience).dependable;
-    for (const HeldShare& own : node_.held_shares(record.content)) {
+    Record others = ask_holders(node_.peers, record, addresses, node_.reply_timeout).dependable;
+    for (const ShareStatus& own : node_.held_shares(record.content)) {
       if (own.dependable != 0) others.shares.push_back({node_.self.id, {}, own.arc});
     }
-    covered = fewest_copies_beside(others, arc, node_.self.id) >= copies;
+    covered = fewest_copies(others, arc, node_.self.id) >= copies;
   });
   if (covered) {
     node_.shares.drop(record.content, arc);
@@ -76,27 +76,26 @@ bool Evictor::give_up(const Record& record, Arc arc, uint64_t copies) {
   return covered;
 }
 
-void save_share(NodeContext& node, Evictor& evictor, const Holding& holding, Arc arc) {
-  const Record& record = *holding.record;
-  const HeldCopy& copy = holding.copies.at(arc);
+void save_share(NodeContext& node, Evictor& evictor, const HeldVersion& version, Arc arc) {
+  const Record& record = *version.record;
+  const HeldCopy& copy = version.copies.at(arc);
   if (!copy.memory) throw NotFoundError("the share is not in memory");
   const Memory& memory = *copy.memory;
   DataFolder& folder = node.data_folder();
   // Memory that was adopted may be in many pieces, or on a device.
   const auto staging = Allocation::create(record.extent_size);
   const auto bytes_of = [&](const ShareFile& file, uint64_t slot) {
-    Plan plan;
-    plan.add({slot * record.extent_size, 0, file.slot_size(slot)});
+    const Plan plan = plan_range(slot * record.extent_size, 0, file.slot_size(slot));
     copy_now(plan, memory, Memory(staging));
     return std::span(staging->data(), plan.nbytes());
   };
   node.shares.touch(record.content);
   if (copy.file) {
-    const Status mended = attempt_unless_interrupted([&] {
+    const Status repaired = attempt_unless_interrupted([&] {
       for (const uint32_t slot : copy.file->damaged_slots())
-        copy.file->mend(slot, bytes_of(*copy.file, slot));
+        copy.file->repair_slot(slot, bytes_of(*copy.file, slot));
     });
-    if (mended.ok()) return;
+    if (repaired.ok()) return;
     node.shares.edit(record.content, arc, [](HeldCopy& held) { held.file = nullptr; });
     copy.file->remove();
   }
@@ -104,7 +103,7 @@ void save_share(NodeContext& node, Evictor& evictor, const Holding& holding, Arc
   Quota::ChargePtr charge = node.leaving && !folder.has_given_capacity()
                                 ? folder.quota().count(memory.size())
                                 : evictor.take(folder.quota(), record.info.name, memory.size());
-  const auto file = folder.create_share(holding.header(arc), std::move(charge));
+  const auto file = folder.create_share(version.header(arc), std::move(charge));
   for (uint64_t slot = 0; slot < arc.count; ++slot) file->write(slot, bytes_of(*file, slot));
   file->commit();
   if (!node.shares.edit(record.content, arc, [&](HeldCopy& held) { held.file = file; }))

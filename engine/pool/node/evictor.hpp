@@ -22,7 +22,7 @@ class Evictor {
 
   /// Drops a share, once other nodes have confirmed that they keep `copies` of each of its extents.
   /// Two nodes that ask each other at the same time both keep theirs.
-  bool give_up(const Record& record, Arc arc, uint64_t copies);
+  bool drop_if_replicated(const Record& record, Arc arc, uint64_t copies);
 
  private:
   void evict(const Victim& victim, Quota::Medium medium);
@@ -35,6 +35,6 @@ class Evictor {
 };
 
 /// Writes a share that is in memory to the data folder, or mends the file that it has.
-void save_share(NodeContext& node, Evictor& evictor, const Holding& holding, Arc arc);
+void save_share(NodeContext& node, Evictor& evictor, const HeldVersion& version, Arc arc);
 
 }  // namespace towline::pooling

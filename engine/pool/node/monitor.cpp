@@ -20,11 +20,11 @@ namespace http = boost::beast::http;
 class Scrape : public std::enable_shared_from_this<Scrape> {
  public:
   Scrape(const PoolNode& node, Loop& loop, Acceptor::Socket socket)
-      : node_(node), socket_(std::move(socket)), patience_(loop) {}
+      : node_(node), socket_(std::move(socket)), deadline_(loop) {}
 
   void start() {
     const auto self = shared_from_this();
-    patience_.start(std::chrono::seconds(10), [self] { self->drop(); });
+    deadline_.start(std::chrono::seconds(10), [self] { self->drop(); });
     http::async_read(socket_, unparsed_, request_, [self](boost::system::error_code error, size_t) {
       if (error || !attempt([&] { self->answer(); }).ok()) self->drop();
     });
@@ -33,7 +33,7 @@ class Scrape : public std::enable_shared_from_this<Scrape> {
   void drop() {
     boost::system::error_code ignored;
     socket_.close(ignored);
-    patience_.cancel();
+    deadline_.cancel();
   }
 
  private:
@@ -65,7 +65,7 @@ class Scrape : public std::enable_shared_from_this<Scrape> {
 
   const PoolNode& node_;
   Acceptor::Socket socket_;
-  Timer patience_;
+  Timer deadline_;
   boost::beast::flat_buffer unparsed_;
   http::request<http::empty_body> request_;
   http::response<http::string_body> response_;
@@ -73,9 +73,9 @@ class Scrape : public std::enable_shared_from_this<Scrape> {
 
 }  // namespace
 
-class NodeMonitor::State {
+class NodeMonitor::MonitorState {
  public:
-  State(const PoolNode& node, const Address& listen)
+  MonitorState(const PoolNode& node, const Address& listen)
       : acceptor_(std::make_shared<Acceptor>(loop_, listen)), address_(acceptor_->address().str()) {
     loop_.post([this, &node] {
       acceptor_->accept([this, &node](Acceptor::Socket socket) {
@@ -89,10 +89,10 @@ class NodeMonitor::State {
       });
     });
   }
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
+  MonitorState(const MonitorState&) = delete;
+  MonitorState& operator=(const MonitorState&) = delete;
 
-  ~State() {
+  ~MonitorState() {
     loop_.post([this] {
       acceptor_->close();
       keep_newest(0);
@@ -116,7 +116,7 @@ class NodeMonitor::State {
 };
 
 NodeMonitor::NodeMonitor(const PoolNode& node, std::string_view listen)
-    : state_(make_process_bound<State>(node, Address::parse(listen))) {}
+    : state_(make_process_bound<MonitorState>(node, Address::parse(listen))) {}
 
 const std::string& NodeMonitor::address() const { return state_->address(); }
 

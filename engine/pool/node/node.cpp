@@ -9,16 +9,16 @@
 #include <towline/engine/pool/node/node_server.hpp>
 #include <towline/engine/pool/node/repairer.hpp>
 #include <towline/engine/pool/node/served_checkpoint.hpp>
-#include <towline/engine/pool/node/upkeep.hpp>
+#include <towline/engine/pool/node/share_maintainer.hpp>
 #include <towline/engine/store/protocol.hpp>
 #include <towline/transport/io/address.hpp>
 
 namespace towline {
 namespace {
 
+using pooling::AdoptedVersion;
 using pooling::HeldCopy;
-using pooling::Holding;
-using pooling::OwnVersion;
+using pooling::HeldVersion;
 using pooling::Record;
 
 uint64_t default_capacity() {
@@ -40,11 +40,10 @@ bool restore_and_register(pooling::NodeContext& node) {
   bool any = false;
   if (node.folder) {
     node.folder->open_shares(
-        [&](pooling::ShareFile::Header header, std::shared_ptr<pooling::ShareFile> file) {
+        [&](pooling::ShareFileHeader header, std::shared_ptr<pooling::ShareFile> file) {
           restored += share_size(header.record, header.arc);
           any = true;
-          node.shares.add({std::make_shared<const Record>(std::move(header.record)),
-                           std::make_shared<const std::string>(std::move(header.layout))},
+          node.shares.add(HeldVersion::of(std::move(header.record), std::move(header.layout)),
                           header.arc, {.file = std::move(file)}, nullptr);
         });
   }
@@ -71,27 +70,27 @@ Clock::time_point opening_time(const pooling::NodeContext& node) {
 
 }  // namespace
 
-class PoolNode::State {
+class PoolNode::NodeState {
  public:
-  State(AgentOptions options, uint64_t capacity, std::unique_ptr<pooling::DataFolder> folder,
-        const std::optional<pooling::PoolAddress>& joined)
+  NodeState(AgentOptions options, uint64_t capacity, std::unique_ptr<pooling::DataFolder> folder,
+            const std::optional<pooling::PoolAddress>& joined)
       : node_(std::move(options), capacity, std::move(folder), joined),
         evictor_(node_),
-        depot_(node_.agent, node_.memory,
-               [this](const std::string& name, uint64_t size) {
-                 return evictor_.take(node_.memory, name, size);
-               }),
-        sweeper_(node_, restore_and_register(node_)),
-        drainer_(node_, evictor_, sweeper_, [this] { return depot_.is_used(); }),
-        server_(node_, depot_, evictor_, sweeper_, drainer_, opening_time(node_)) {}
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
+        stores_(node_.agent, node_.memory,
+                [this](const std::string& name, uint64_t size) {
+                  return evictor_.take(node_.memory, name, size);
+                }),
+        reconciler_(node_, restore_and_register(node_)),
+        drainer_(node_, evictor_, reconciler_, [this] { return stores_.is_used(); }),
+        server_(node_, stores_, evictor_, reconciler_, drainer_, opening_time(node_)) {}
+  NodeState(const NodeState&) = delete;
+  NodeState& operator=(const NodeState&) = delete;
 
-  ~State() {
+  ~NodeState() {
     repairer_.reset();
-    upkeep_.reset();
+    maintainer_.reset();
     server_.stop();
-    sweeper_.stop();
+    reconciler_.stop();
     node_.directory.close();
     node_.fetcher.close();
     if (node_.table) node_.table->close();
@@ -101,58 +100,57 @@ class PoolNode::State {
   const Agent& agent() const { return node_.agent; }
   pooling::Drainer& drainer() { return drainer_; }
 
-  void serve(const std::string& joined, const std::vector<OwnVersion>& versions) {
-    serve_all(pooling::kNodeService,
+  void serve(const std::string& joined, const std::vector<AdoptedVersion>& versions) {
+    serve_all(pooling::kNodeApi.name(),
               [this](bool for_reader) { return server_.make_service(for_reader); });
     node_.agent.serve(std::string(pooling::kStoreService),
-                      [this] { return depot_.make_service(); });
-    sweeper_.sweep().wait();
+                      [this] { return stores_.make_service(); });
+    reconciler_.sweep().wait();
     std::map<std::string, uint64_t> counts;
-    for (const OwnVersion& version : versions) adopt(version, ++counts[version.name]);
+    for (const AdoptedVersion& version : versions) adopt(version, ++counts[version.name]);
     serve_all(pooling::kTableService, [this, joined](bool for_reader) {
       if (!node_.table)
         throw InvalidArgumentError("it is a node of the pool at ", joined, " (use that address)");
       return make_table_service(*node_.table, for_reader);
     });
-    upkeep_.emplace(node_, evictor_);
-    repairer_.emplace(node_, sweeper_);
+    maintainer_.emplace(node_, evictor_);
+    repairer_.emplace(node_, reconciler_);
   }
 
   /// An `ordinal` counts the versions of its name that the node was started with.
-  VersionInfo adopt(const OwnVersion& version, uint64_t ordinal = 0) {
+  VersionInfo adopt(const AdoptedVersion& version, uint64_t ordinal = 0) {
     node_.check_open();
-    const auto layout = std::make_shared<const std::string>(version.entries.layout().serialize());
-    Record record = Record::draft(version.name, version.entries.layout(), *layout, 1);
+    std::string layout = version.entries.layout().serialize();
+    Record record = Record::draft(version.name, version.entries.layout(), layout, 1);
     record.info.tensors = version.tensors;
     record.content = version.content.value_or(record.content);
     record.adopted = true;
     record.shares = {
         {node_.self.id, node_.self.address, record.whole(), version.content.has_value()}};
     node_.directory.flush();
-    sweeper_.sweep().wait();
+    reconciler_.sweep().wait();
     auto pin = node_.directory.pin_draft(record.content);
     // The data folder has it if the files were away at the last stop.
     node_.shares.drop(record.content);
-    auto resident = std::make_unique<pooling::Resident>();
+    auto resident = std::make_unique<pooling::ResidentMemory>();
     resident->charge = server_.take_memory(version.name, record.info.nbytes);
     resident->memory = version.entries.memory();
-    resident->grant =
-        node_.agent.expose(record.grant(record.whole()), TensorSet::of_bytes(resident->memory));
-    node_.shares.add({std::make_shared<const Record>(record), layout}, record.whole(),
+    resident->expose(node_.agent, record.grant(record.whole()));
+    node_.shares.add(HeldVersion::of(record, std::move(layout)), record.whole(),
                      {.can_reread = version.can_reread}, std::move(resident));
     record.info.version =
         ordinal == 0 ? node_.directory.commit(record, *pin) : offer(record, *pin, ordinal);
     pin = nullptr;
     node_.directory.flush();
-    sweeper_.sweep().wait();
+    reconciler_.sweep().wait();
     return record.info;
   }
 
   NodeReport report() {
     const auto [memory, disk, incoming] = server_.load();
-    const auto lacks_replicas = [members = node_.members()](const Holding& holding) {
-      const Record& record = *holding.record;
-      return holding.short_since &&
+    const auto lacks_replicas = [members = node_.members()](const HeldVersion& version) {
+      const Record& record = *version.record;
+      return version.short_since &&
              fewest_copies(live_part(record, *members), record.whole()) < record.info.replicas;
     };
     const auto has_damage = [](const Record& /*record*/, const HeldCopy& copy) {
@@ -176,7 +174,7 @@ class PoolNode::State {
 
   Status health() {
     if (node_.leaving) return {Code::kCancelled, "the node is draining"};
-    return sweeper_.contact().within("cannot reach the pool's directory");
+    return reconciler_.contact().within("cannot reach the pool's directory");
   }
 
  private:
@@ -206,12 +204,12 @@ class PoolNode::State {
 
   pooling::NodeContext node_;
   pooling::Evictor evictor_;
-  pooling::StoreServer depot_;
-  pooling::Sweeper sweeper_;
+  pooling::StoreServer stores_;
+  pooling::ShareReconciler reconciler_;
   pooling::Drainer drainer_;
   pooling::NodeServer server_;
   // These two start once the checkpoints have their memory.
-  std::optional<pooling::Upkeep> upkeep_;
+  std::optional<pooling::ShareMaintainer> maintainer_;
   std::optional<pooling::Repairer> repairer_;
 };
 
@@ -226,18 +224,18 @@ PoolNode::PoolNode(const NodeOptions& node, AgentOptions agent,
                     ? nullptr
                     : std::make_unique<pooling::DataFolder>(path, node.disk_capacity, capacity);
   // Loading comes before listening, so that no client finds the node without its names.
-  const std::vector<OwnVersion> versions =
+  const std::vector<AdoptedVersion> versions =
       pooling::load_checkpoints(checkpoints, capacity, progress);
-  state_ = make_process_bound<State>(std::move(agent), capacity, std::move(folder), joined);
+  state_ = make_process_bound<NodeState>(std::move(agent), capacity, std::move(folder), joined);
   state_->serve(joined ? joined->str() : "", versions);
 }
 
 PoolNode::PoolNode(AgentOptions options, std::optional<uint64_t> capacity, std::string_view join,
                    const Checkpoints& checkpoints) {
   const std::optional<pooling::PoolAddress> joined = pool_to_join(join);
-  state_ = make_process_bound<State>(std::move(options), capacity.value_or(default_capacity()),
-                                     nullptr, joined);
-  std::vector<OwnVersion> versions;
+  state_ = make_process_bound<NodeState>(std::move(options), capacity.value_or(default_capacity()),
+                                         nullptr, joined);
+  std::vector<AdoptedVersion> versions;
   for (const auto& [name, tensors] : checkpoints) {
     versions.push_back({name, tensors, tensors.layout().entries().size()});
   }

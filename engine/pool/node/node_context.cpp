@@ -29,12 +29,12 @@ NodeContext::NodeContext(AgentOptions options, uint64_t capacity, std::unique_pt
       self{random_value<NodeId>(), joined ? agent.address() : "", this_machine(), capacity,
            folder ? folder->quota().room().capacity : 0},
       period(Directory::period(agent.options())),
-      patience(agent.options().peer_timeout / 2),
+      reply_timeout(agent.options().peer_timeout / 2),
       table(joined ? nullptr : open_table(folder.get())),
-      roster(agent, joined ? joined->home() : agent.address()),
-      directory(joined ? joined->open(roster) : table, agent.options()),
+      peers(agent, joined ? joined->home() : agent.address()),
+      directory(joined ? joined->open(peers) : table, agent.options()),
       listings(directory, self.id),
-      fetcher(roster, directory),
+      fetcher(peers, directory),
       memory(Quota::Medium::kMemory, capacity),
       members_(std::make_shared<const std::vector<NodeRecord>>()) {
   if (is_reader_token(agent.options().token)) refuse_reader("run a node");
@@ -62,15 +62,15 @@ std::set<std::string> NodeContext::staying_addresses(const Record& record) const
   return staying;
 }
 
-std::vector<HeldShare> NodeContext::held_shares(ContentId content) const {
-  const std::optional<Holding> holding = shares.find(content);
+std::vector<ShareStatus> NodeContext::held_shares(ContentId content) const {
+  const std::optional<HeldVersion> version = shares.find(content);
   // The flag is read after the table, so that a drain which begins now finds each share that is
   // vouched for.
   const bool staying = !leaving;
-  std::vector<HeldShare> held;
-  if (!holding) return held;
-  for (const auto& [arc, copy] : holding->copies) {
-    const bool sound = holding->record->info.durable ? copy.is_on_disk() : !copy.is_damaged();
+  std::vector<ShareStatus> held;
+  if (!version) return held;
+  for (const auto& [arc, copy] : version->copies) {
+    const bool sound = version->record->info.durable ? copy.is_on_disk() : !copy.is_damaged();
     if (copy.sealed) held.push_back({arc, staying && sound && !copy.retiring, copy.is_on_disk()});
   }
   return held;

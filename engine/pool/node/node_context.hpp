@@ -22,7 +22,7 @@ struct NodeContext {
   std::set<std::string> staying_addresses(const Record& record) const;
 
   /// The node's sealed shares of a version.
-  std::vector<HeldShare> held_shares(ContentId content) const;
+  std::vector<ShareStatus> held_shares(ContentId content) const;
 
   /// Throws once the node is leaving.
   void check_open() const;
@@ -34,10 +34,10 @@ struct NodeContext {
   const NodeRecord self;
   const Duration period;
   /// How long another node has to answer a small request.
-  const Duration patience;
+  const Duration reply_timeout;
   /// Null unless the directory is embedded here.
   const std::shared_ptr<KeyTable> table;
-  PeerCache roster;
+  PeerCache peers;
   Directory directory;
   Listings listings;
   Fetcher fetcher;

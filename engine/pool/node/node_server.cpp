@@ -1,10 +1,10 @@
 #include <algorithm>
 
-#include <towline/common/codec.hpp>
 #include <towline/common/random.hpp>
-#include <towline/engine/pool/node/copier.hpp>
+#include <towline/engine/pool/node/node_bounce_buffer.hpp>
 #include <towline/engine/pool/node/node_server.hpp>
-#include <towline/engine/pool/node/node_window.hpp>
+#include <towline/engine/pool/node/share_copy.hpp>
+#include <towline/transport/rpc/typed_service.hpp>
 
 namespace towline::pooling {
 namespace {
@@ -25,129 +25,128 @@ Memory under_new_owner(const Memory& memory) {
                         "its publisher (publish it again)");
 }
 
-bool is_for_readers(Verb verb) {
-  return verb == Verb::kSweep || verb == Verb::kLayout || verb == Verb::kGather ||
-         verb == Verb::kShares || verb == Verb::kReadWindow || verb == Verb::kCloseWindow;
-}
+/// A reply that keeps the bytes that it points to alive.
+struct SharedReplyBytes : TrailingBytes {
+  std::shared_ptr<const std::string> owner;
+};
 
 }  // namespace
 
 /// One peer's requests. Those that may take long are jobs, which `defer` starts.
-class NodeServer::Requests final : public Service {
+class NodeServer::NodeService final : public rpc::TypedService<NodeService, NodeApi> {
  public:
-  Requests(NodeServer& server, bool for_reader) : server_(server), for_reader_(for_reader) {}
+  NodeService(NodeServer& server, bool for_reader) : server_(server), for_reader_(for_reader) {}
 
-  std::optional<Event> defer(std::string_view request) override {
-    Decoder in = past_version(request);
-    const auto verb = in.get<Verb>();
-    if (for_reader_ && !is_for_readers(verb)) refuse_reader("change what a node holds");
-    NodeServer& server = server_;
-    switch (verb) {
-      case Verb::kSweep:
-        return server.sweep(in.get<Sweep>());
-      case Verb::kReserve: {
-        const Record record = Record::parse(in.get_string());
-        return server.run_for_draft(
-            server.may_wait_to_reserve(record),
-            [&server, record, layout = std::string(in.get_string())]() mutable {
-              server.reserve(record, std::move(layout));
-            });
-      }
-      case Verb::kSeal: {
-        const auto content = in.get<ContentId>();
-        const std::optional<Holding> draft = server.node_.shares.find(content);
-        return server.run_for_draft(server.node_.leaving || (draft && draft->record->info.durable),
-                                    [&server, content] { server.seal(content); });
-      }
-      case Verb::kGather:
-        return server.gather(Record::parse(in.get_string()), for_reader_);
-      case Verb::kCopy: {
-        const Record sources = Record::parse(in.get_string());
-        return server.copy(sources, in.get<CopyOrder>());
-      }
-      case Verb::kReadWindow:
-        return server.window_jobs_.run([window = add_window(in)] { window->open_to_read(); });
-      case Verb::kWriteWindow:
-        add_window(in)->open_to_write();
-        return std::nullopt;
-      case Verb::kCloseWindow:
-        return close_window(in);
-      case Verb::kLayout:
-      case Verb::kShares:
-        return std::nullopt;
-    }
-    throw FormatError("the node does not know this request");
+  Event start(const SweepRequest& request) { return server_.sweep(request.mode); }
+  NodeLoad handle(const SweepRequest& /*request*/) { return server_.load(); }
+
+  std::optional<Event> start(const ReserveShareRequest& request) {
+    check_may_write();
+    const VersionInfo& info = request.draft.info;
+    const bool may_wait = info.durable || info.nbytes > node_.memory.room().free() ||
+                          Clock::now() < server_.opens_at_;
+    return server_.run_for_draft(may_wait, [&server = server_, draft = request.draft,
+                                            layout = std::string(request.layout)]() mutable {
+      server.reserve(draft, std::move(layout));
+    });
   }
 
-  std::string answer(std::string_view request) override {
-    Decoder in = past_version(request);
-    const auto verb = in.get<Verb>();
-    const ShareTable& shares = server_.node_.shares;
-    if (verb == Verb::kSweep) return Encoder().put(server_.load()).take();
-    if (verb == Verb::kShares) return server_.describe_shares(in.get<ContentId>());
-    if (verb == Verb::kLayout) {
-      const std::optional<Holding> holding = shares.find(in.get<ContentId>());
-      if (!holding || !holding->layout) throw NotFoundError("it holds no such version");
-      return *holding->layout;
-    }
-    if (verb == Verb::kGather) {
-      const auto whole = shares.find_whole(Record::parse(in.get_string()).content);
-      if (!whole || !whole->filled.done()) throw NotFoundError("it was freed as it was gathered");
-      return whole->grant;
-    }
-    return {};
+  std::optional<Event> start(const SealShareRequest& request) {
+    check_may_write();
+    const std::optional<HeldVersion> draft = node_.shares.find(request.content);
+    return server_.run_for_draft(node_.leaving || (draft && draft->record->info.durable),
+                                 [&server = server_, request] { server.seal(request.content); });
   }
 
- private:
-  std::shared_ptr<NodeWindow> add_window(Decoder& in) {
-    const auto window = std::make_shared<NodeWindow>(server_.node_, server_.windows_, in);
-    return windows_[window->id()] = window;
+  SharedReplyBytes handle(const GetLayoutRequest& request) {
+    const std::optional<HeldVersion> version = node_.shares.find(request.content);
+    if (!version || !version->layout) throw NotFoundError("it holds no such version");
+    return {{*version->layout}, version->layout};
   }
 
-  std::optional<Event> close_window(Decoder& in) {
-    const auto closed = windows_.extract(in.get<uint64_t>());
-    if (!closed && !in.empty()) throw NotFoundError("it has no such window");
+  Event start(const GatherVersionRequest& asked) {
+    return server_.gather(asked.record, for_reader_);
+  }
+  Trailing<char> handle(const GatherVersionRequest& asked) {
+    const auto whole = node_.shares.find_mappable(asked.record.content);
+    if (!whole || !whole->filled.done()) throw NotFoundError("it was freed as it was gathered");
+    return {whole->grant.begin(), whole->grant.end()};
+  }
+
+  Event start(const CopyShareRequest& request) {
+    check_may_write();
+    return server_.copy(request.sources, request.spec);
+  }
+
+  ShareList handle(const ListSharesRequest& request) {
+    return {node_.self.id, node_.held_shares(request.content)};
+  }
+
+  Event start(const OpenReadBufferRequest& request) {
+    return server_.disk_jobs_.run(
+        [buffer = add_buffer(request.buffer)] { buffer->open_to_read(); });
+  }
+
+  void handle(const OpenWriteBufferRequest& request) {
+    check_may_write();
+    add_buffer(request.buffer)->open_to_write();
+  }
+
+  std::optional<Event> start(CloseBufferRequest request) {
+    const auto closed = buffers_.extract(request.id);
+    if (!closed && !request.written.empty()) throw NotFoundError("it has no such window");
     if (!closed) return std::nullopt;
     // Revoking waits for the peer, so it is a job even when nothing was written.
-    return server_.window_jobs_.run(
-        [window = std::move(closed.mapped()), runs = std::string(in.rest())] {
-          if (!runs.empty()) window->store(Decoder(runs));
+    return server_.disk_jobs_.run(
+        [buffer = std::move(closed.mapped()), runs = std::move(request.written)] {
+          if (!runs.empty()) buffer->store(runs);
         });
   }
 
+ private:
+  void check_may_write() const {
+    if (for_reader_) refuse_reader("change what a node holds");
+  }
+
+  std::shared_ptr<NodeBounceBuffer> add_buffer(const BounceBufferSpec& spec) {
+    return buffers_[spec.id] =
+               std::make_shared<NodeBounceBuffer>(node_, server_.bounce_quota_, spec);
+  }
+
   NodeServer& server_;
+  NodeContext& node_ = server_.node_;
   const bool for_reader_;
-  std::map<uint64_t, std::shared_ptr<NodeWindow>> windows_;
+  std::map<uint64_t, std::shared_ptr<NodeBounceBuffer>> buffers_;
 };
 
 std::unique_ptr<Service> NodeServer::make_service(bool for_reader) {
-  return std::make_unique<Requests>(*this, for_reader);
+  return std::make_unique<NodeService>(*this, for_reader);
 }
 
 void NodeServer::stop() {
-  for (JobPool* jobs : {&waits_, &copies_, &hand_overs_, &drafts_, &window_jobs_}) jobs->stop();
+  for (JobPool* jobs : {&waits_, &copies_, &hand_overs_, &drafts_, &disk_jobs_}) jobs->stop();
 }
 
 NodeLoad NodeServer::load() const {
   NodeLoad load{node_.memory.room(), node_.folder ? node_.folder->room() : QuotaUsage{},
                 node_.repairing};
-  load.memory.used = std::max(load.memory.used - std::min(load.memory.used, depot_.idle()),
+  load.memory.used = std::max(load.memory.used - std::min(load.memory.used, stores_.idle()),
                               load.memory.reclaimable);
   return load;
 }
 
 Quota::ChargePtr NodeServer::take_memory(const std::string& name, uint64_t size) {
-  if (size > node_.memory.room().free()) depot_.trim();
+  if (size > node_.memory.room().free()) stores_.trim();
   return evictor_.take(node_.memory, name, size);
 }
 
-Event NodeServer::sweep(Sweep how) {
-  if (how == Sweep::kNone) return Transfer::all({}).read_only();
-  if (how == Sweep::kOnce) return sweeper_.sweep();
+Event NodeServer::sweep(SweepMode how) {
+  if (how == SweepMode::kNone) return Transfer::all({}).read_only();
+  if (how == SweepMode::kOnce) return reconciler_.sweep();
   return waits_.run([this] {
-    sweeper_.sweep().wait();
-    pause_until(std::max(sweeper_.settles_at(), opens_at_));
-    sweeper_.sweep().wait();
+    reconciler_.sweep().wait();
+    pause_until(std::max(reconciler_.settles_at(), opens_at_));
+    reconciler_.sweep().wait();
   });
 }
 
@@ -157,19 +156,13 @@ std::optional<Event> NodeServer::run_for_draft(bool may_wait, std::function<void
   return std::nullopt;
 }
 
-bool NodeServer::may_wait_to_reserve(const Record& record) const {
-  return record.info.durable || record.info.nbytes > node_.memory.room().free() ||
-         Clock::now() < opens_at_;
-}
-
 void NodeServer::reserve(const Record& record, std::string layout) {
   pause_until(opens_at_);
   node_.check_open();
   const auto share = std::ranges::find(record.shares, node_.self.id, &Record::Share::node);
   if (share == record.shares.end())
     throw ConnectionError("the node has just restarted (publish again)");
-  const Holding draft{std::make_shared<const Record>(record),
-                      std::make_shared<const std::string>(std::move(layout))};
+  const auto draft = HeldVersion::of(record, std::move(layout));
   const uint64_t size = share_size(record, share->arc);
   HeldCopy copy{.sealed = false};
   if (record.info.durable) {
@@ -177,9 +170,9 @@ void NodeServer::reserve(const Record& record, std::string layout) {
     copy.file = folder.create_share(draft.header(share->arc),
                                     evictor_.take(folder.quota(), record.info.name, size));
   }
-  std::unique_ptr<Resident> resident;
+  std::unique_ptr<ResidentMemory> resident;
   try {
-    resident = Resident::allocate(size, take_memory(record.info.name, size));
+    resident = ResidentMemory::allocate(size, take_memory(record.info.name, size));
     resident->grant = node_.agent.expose(
         record.grant(share->arc), TensorSet::of_bytes(under_new_owner(resident->memory)), true);
   } catch (const ResourceError&) {
@@ -190,17 +183,16 @@ void NodeServer::reserve(const Record& record, std::string layout) {
 }
 
 void NodeServer::seal(ContentId content) {
-  const std::optional<Holding> draft = node_.shares.find(content);
+  const std::optional<HeldVersion> draft = node_.shares.find(content);
   if (!draft || draft->copies.size() != 1) throw_freed();
   const auto& [arc, copy] = *draft->copies.begin();
   if (copy.sealed) return;
   // It is out of the table meanwhile, since revoking may wait.
-  std::unique_ptr<Resident> resident = node_.shares.exchange(content, arc, nullptr);
+  std::unique_ptr<ResidentMemory> resident = node_.shares.exchange(content, arc, nullptr);
   if (resident) {
     resident->grant.reset();
     if (copy.file) copy.file->write(0, resident->bytes());
-    resident->grant =
-        node_.agent.expose(draft->record->grant(arc), TensorSet::of_bytes(resident->memory));
+    resident->expose(node_.agent, draft->record->grant(arc));
   }
   if (copy.file) copy.file->commit();
   node_.shares.exchange(content, arc, std::move(resident));
@@ -208,7 +200,7 @@ void NodeServer::seal(ContentId content) {
     if (copy.file) copy.file->remove();
     throw_freed();
   }
-  if (node_.leaving) drainer_.secure_draft(content);
+  if (node_.leaving) drainer_.preserve_draft(content);
 }
 
 Event NodeServer::gather(const Record& asked, bool for_reader) {
@@ -218,7 +210,7 @@ Event NodeServer::gather(const Record& asked, bool for_reader) {
     // Other processes will map the copy, so a reader's word for what it is does not count.
     std::optional<Record> record = asked;
     if (for_reader) {
-      const std::optional<Holding> held = node_.shares.find(asked.content);
+      const std::optional<HeldVersion> held = node_.shares.find(asked.content);
       record = held ? *held->record : node_.directory.find(asked.info.name, asked.content);
     }
     if (!record) refuse_reader("have a node gather a version that has been removed");
@@ -230,38 +222,30 @@ Event NodeServer::gather(const Record& asked, bool for_reader) {
   return gathered;
 }
 
-ShareTable::Whole NodeServer::begin_gathering(const Record& record) {
+ShareTable::MappableCopy NodeServer::begin_gathering(const Record& record) {
   const std::scoped_lock one_at_a_time(gathering_);
-  if (auto found = node_.shares.find_whole(record.content)) return std::move(*found);
-  node_.shares.set_whole(record, nullptr);  // It frees one that could not be filled.
-  auto whole = std::make_unique<Resident>();
+  if (auto found = node_.shares.find_mappable(record.content)) return std::move(*found);
+  node_.shares.set_gathered(record, nullptr);  // It frees one that could not be filled.
+  auto whole = std::make_unique<ResidentMemory>();
   whole->charge = take_memory(record.info.name, record.info.nbytes);
   whole->memory = Memory(Allocation::create(record.info.nbytes, Sharing::kShared));
-  Plan everything;
-  everything.add({0, 0, record.info.nbytes});
+  const Plan everything = plan_range(0, 0, record.info.nbytes);
   const Transfer& filling = whole->filling.emplace(
       node_.fetcher.fetch(std::make_shared<LiveExtentMap>(record), everything, whole->memory));
-  ShareTable::Whole begun{text(record.grant(record.whole()), '/', hex(random_value<uint64_t>())),
-                          filling.read_only()};
-  whole->grant = node_.agent.expose(begun.grant, TensorSet::of_bytes(whole->memory));
-  node_.shares.set_whole(record, std::move(whole));
+  ShareTable::MappableCopy begun{
+      text(record.grant(record.whole()), '/', hex(random_value<uint64_t>())), filling.read_only()};
+  whole->expose(node_.agent, begun.grant);
+  node_.shares.set_gathered(record, std::move(whole));
   return begun;
 }
 
-Event NodeServer::copy(const Record& sources, CopyOrder order) {
-  return (order.urgent != 0 ? hand_overs_ : copies_).run([this, sources, order] {
-    if (share_size(sources, sources.checked(order.arc)) > node_.memory.room().free()) depot_.trim();
-    copy_share(node_, evictor_, sources, order);
+Event NodeServer::copy(const Record& sources, CopySpec spec) {
+  return (spec.urgent != 0 ? hand_overs_ : copies_).run([this, sources, spec] {
+    if (share_size(sources, sources.checked(spec.arc)) > node_.memory.room().free()) stores_.trim();
+    copy_share(node_, evictor_, sources, spec);
     // The share is entered in the record now, or else when the directory is back.
-    static_cast<void>(attempt([&] { sweeper_.sweep().wait(node_.period); }));
+    static_cast<void>(attempt([&] { reconciler_.sweep().wait(node_.period); }));
   });
-}
-
-std::string NodeServer::describe_shares(ContentId content) const {
-  Encoder out;
-  out.put(node_.self.id);
-  for (const HeldShare& share : node_.held_shares(content)) out.put(share);
-  return out.take();
 }
 
 }  // namespace towline::pooling

@@ -10,12 +10,12 @@ namespace towline::pooling {
 class NodeServer {
  public:
   /// All must outlive it. It reserves nothing before `opens_at`.
-  NodeServer(NodeContext& node, StoreServer& depot, Evictor& evictor, Sweeper& sweeper,
+  NodeServer(NodeContext& node, StoreServer& stores, Evictor& evictor, ShareReconciler& reconciler,
              Drainer& drainer, Clock::time_point opens_at)
       : node_(node),
-        depot_(depot),
+        stores_(stores),
         evictor_(evictor),
-        sweeper_(sweeper),
+        reconciler_(reconciler),
         drainer_(drainer),
         opens_at_(opens_at) {}
 
@@ -30,32 +30,30 @@ class NodeServer {
   void stop();
 
  private:
-  class Requests;
+  class NodeService;
 
-  Event sweep(Sweep how);
+  Event sweep(SweepMode how);
   /// Does the work as a job if it `may_wait` for a disk or another node, and otherwise at once.
   std::optional<Event> run_for_draft(bool may_wait, std::function<void()> work);
-  bool may_wait_to_reserve(const Record& record) const;
   void reserve(const Record& record, std::string layout);
   void seal(ContentId content);
   /// Ends when the node has a whole copy.
   Event gather(const Record& asked, bool for_reader);
-  ShareTable::Whole begin_gathering(const Record& record);
-  Event copy(const Record& sources, CopyOrder order);
-  std::string describe_shares(ContentId content) const;
+  ShareTable::MappableCopy begin_gathering(const Record& record);
+  Event copy(const Record& sources, CopySpec spec);
 
   NodeContext& node_;
-  StoreServer& depot_;
+  StoreServer& stores_;
   Evictor& evictor_;
-  Sweeper& sweeper_;
+  ShareReconciler& reconciler_;
   Drainer& drainer_;
   const Clock::time_point opens_at_;
   /// The windows' memory comes on top of the node's capacity.
-  Quota windows_{Quota::Medium::kMemory, 16 * kWindowBytes};
+  Quota bounce_quota_{Quota::Medium::kMemory, 16 * kBounceBufferBytes};
   /// Held through `begin_gathering`, so that processes which ask together get one copy.
   std::mutex gathering_;
   // Jobs wait for other nodes' jobs only in the pools above their own, so they cannot deadlock.
-  JobPool window_jobs_{"towline-disk", 4};
+  JobPool disk_jobs_{"towline-disk", 4};
   JobPool hand_overs_{"towline-copy", 2};
   JobPool copies_{"towline-copy", 1};
   JobPool drafts_{"towline-draft", 4};

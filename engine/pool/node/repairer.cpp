@@ -15,13 +15,14 @@ std::vector<NodeRecord> staying_nodes(std::vector<NodeRecord> nodes) {
 
 }  // namespace
 
-Repairer::Repairer(NodeContext& node, Sweeper& sweeper)
+Repairer::Repairer(NodeContext& node, ShareReconciler& reconciler)
     : node_(node),
-      sweeper_(sweeper),
-      routine_("towline-repair", node.period / 4, [this] { run(); }) {}
+      reconciler_(reconciler),
+      task_("towline-repair", node.period / 4, [this] { run(); }) {}
 
 void Repairer::run() {
-  if (node_.leaving || Clock::now() < sweeper_.settles_at() || !sweeper_.contact().ok()) return;
+  if (node_.leaving || Clock::now() < reconciler_.settles_at() || !reconciler_.contact().ok())
+    return;
   repair_all();
   // The repairs and spare copies that its arrival allows come first.
   if (!rebalanced_ && Clock::now() - started_ > 3 * node_.period) rebalance();
@@ -30,41 +31,43 @@ void Repairer::run() {
 void Repairer::repair_all() {
   // The delay lets a node that is restarting come back, and a burst of publishes pass.
   const auto due = Clock::now() - node_.period;
-  std::vector<Holding> holdings = node_.shares.select(
-      [&](const Holding& holding) { return holding.short_since && *holding.short_since < due; });
+  std::vector<HeldVersion> versions = node_.shares.select([&](const HeldVersion& version) {
+    return version.short_since && *version.short_since < due;
+  });
   std::set<ContentId> contents;
-  for (Holding& holding : holdings) {
-    contents.insert(holding.record->content);
-    holding.copies.clear();  // They would keep the memory of what is removed meanwhile.
+  for (HeldVersion& version : versions) {
+    contents.insert(version.record->content);
+    version.copies.clear();  // They would keep the memory of what is removed meanwhile.
   }
   std::erase_if(reported_, [&](ContentId content) { return !contents.contains(content); });
   const auto members = node_.members();
   const bool same = std::ranges::includes(last_short_, contents) && members == last_members_;
   last_short_ = contents;
   last_members_ = members;
-  if (holdings.empty() || (same && Clock::now() < next_try_)) return;
+  if (versions.empty() || (same && Clock::now() < next_try_)) return;
   pause_ = same ? std::min(2 * pause_, 16 * node_.period) : node_.period;
   next_try_ = Clock::now() + pause_;
 
-  std::vector<Vacancy> vacancies =
-      survey(node_.roster, staying_nodes(*members), Sweep::kOnce, node_.patience);
+  std::vector<NodeCapacity> candidates =
+      query_capacities(node_.peers, staying_nodes(*members), SweepMode::kOnce, node_.reply_timeout);
   // Replicas come before spare copies, and newer versions before older ones.
   for (const bool spares : {false, true}) {
-    for (auto next = holdings.rbegin(); next != holdings.rend() && !node_.leaving; ++next) {
+    for (auto next = versions.rbegin(); next != versions.rend() && !node_.leaving; ++next) {
       if (node_.members() != members) return;
-      std::optional<Holding> holding = node_.shares.find(next->record->content);
-      if (!holding || !holding->short_since) continue;
-      holding->copies.clear();
-      const Record& record = *holding->record;
-      if (!repair(record, spares ? record.wanted_copies() : record.info.replicas, vacancies))
+      std::optional<HeldVersion> version = node_.shares.find(next->record->content);
+      if (!version || !version->short_since) continue;
+      version->copies.clear();
+      const Record& record = *version->record;
+      if (!repair(record, spares ? record.wanted_copies() : record.info.replicas, candidates))
         continue;
-      sweeper_.sweep().wait();
+      reconciler_.sweep().wait();
       pause_ = node_.period;
     }
   }
 }
 
-bool Repairer::repair(const Record& record, uint64_t copies, std::vector<Vacancy>& vacancies) {
+bool Repairer::repair(const Record& record, uint64_t copies,
+                      std::vector<NodeCapacity>& candidates) {
   const auto members = node_.members();
   const Record sources = staying_part(record, *members);
   const uint64_t fewest = fewest_copies(sources, record.whole());
@@ -77,16 +80,16 @@ bool Repairer::repair(const Record& record, uint64_t copies, std::vector<Vacancy
 
   const bool spare = copies > record.info.replicas;
   Record planned = sources;
-  std::vector<Vacancy> left = vacancies;
+  std::vector<NodeCapacity> left = candidates;
   const auto shares = plan_copies(planned, record.whole(), copies, left, !spare);
   const uint64_t reached = fewest_copies(planned, record.whole());
   if (reached < copies && spare) return false;  // A part of a spare copy saves nothing.
-  if (reached < std::min<uint64_t>(copies, vacancies.size()) &&
+  if (reached < std::min<uint64_t>(copies, candidates.size()) &&
       reported_.insert(record.content).second) {
     warn(text("cannot repair ", record.describe(), ": the other nodes have no room for it"));
   }
   if (shares.empty()) return false;
-  vacancies = std::move(left);
+  candidates = std::move(left);
 
   if (!spare)
     inform(
@@ -94,9 +97,10 @@ bool Repairer::repair(const Record& record, uint64_t copies, std::vector<Vacancy
   std::vector<NodeCall> calls;
   calls.reserve(shares.size());
   for (const Record::Share& share : shares) {
-    calls.push_back(copy_call(share.address, sources, {.arc = share.arc, .displaces = !spare}));
+    calls.emplace_back(share.address,
+                       CopyShareRequest{sources, {.arc = share.arc, .displaces = !spare}});
   }
-  for (const NodeReply& reply : call_nodes(node_.roster, calls)) {
+  for (const NodeReply& reply : call_nodes(node_.peers, calls)) {
     if (reply.status.ok()) continue;
     if (!spare) warn(reply.status.within("could not yet repair ", record.describe()).message());
     return false;
@@ -111,16 +115,17 @@ void Repairer::rebalance() {
     rebalanced_ = !nodes.empty();
     return;
   }
-  const std::vector<Vacancy> vacancies = survey(node_.roster, nodes, Sweep::kOnce, node_.patience);
-  const auto self =
-      std::ranges::find(vacancies, node_.self.id, [](const Vacancy& each) { return each.node.id; });
-  const auto is_copying = [](const Vacancy& each) { return each.load.incoming > 0; };
-  if (self == vacancies.end() || std::ranges::any_of(vacancies, is_copying)) return;
+  const std::vector<NodeCapacity> candidates =
+      query_capacities(node_.peers, nodes, SweepMode::kOnce, node_.reply_timeout);
+  const auto self = std::ranges::find(candidates, node_.self.id,
+                                      [](const NodeCapacity& each) { return each.node.id; });
+  const auto is_copying = [](const NodeCapacity& each) { return each.load.incoming > 0; };
+  if (self == candidates.end() || std::ranges::any_of(candidates, is_copying)) return;
   std::vector<Record> records = node_.directory.records();
   for (Record& record : records) {
     const Record staying = staying_part(record, nodes);
     record = staying.where([&](const Record::Share& share) {
-      return role_of(staying, share.node, share.arc) != Role::kSurplus;
+      return role_of(staying, share.node, share.arc) != ShareRole::kSurplus;
     });
   }
   std::ranges::stable_sort(records, std::greater{}, &Record::published);
@@ -130,12 +135,9 @@ void Repairer::rebalance() {
     const Record& record = records[version];
     const auto copy = [&, &share = from](const std::string& address, Arc part,
                                          uint32_t supersedes) {
-      const NodeCall call = copy_call(address, record,
-                                      {.arc = part,
-                                       .before_node = share.node,
-                                       .before_arc = share.arc,
-                                       .supersedes = supersedes});
-      return !node_.leaving && call_nodes(node_.roster, {&call, 1})[0].status.ok();
+      const NodeCall call(address,
+                          CopyShareRequest{record, {part, share.node, share.arc, supersedes}});
+      return !node_.leaving && call_nodes(node_.peers, {&call, 1})[0].status.ok();
     };
     // A share is dropped whole, so its node first makes a new one of the part that it keeps.
     const Arc rest{(arc.first + arc.count) % record.whole().count, from.arc.count - arc.count};

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towline/engine/pool/node/sweeper.hpp>
+#include <towline/engine/pool/node/share_reconciler.hpp>
 
 namespace towline::pooling {
 
@@ -10,17 +10,17 @@ namespace towline::pooling {
 class Repairer {
  public:
   /// Both must outlive it.
-  Repairer(NodeContext& node, Sweeper& sweeper);
+  Repairer(NodeContext& node, ShareReconciler& reconciler);
 
  private:
   void run();
   void repair_all();
   /// Brings the version up to `copies`, and returns whether it had anything copied.
-  bool repair(const Record& record, uint64_t copies, std::vector<Vacancy>& vacancies);
+  bool repair(const Record& record, uint64_t copies, std::vector<NodeCapacity>& candidates);
   void rebalance();
 
   NodeContext& node_;
-  Sweeper& sweeper_;
+  ShareReconciler& reconciler_;
   const uint64_t joined_ = wall_time();
   const Clock::time_point started_ = Clock::now();
   bool rebalanced_ = false;
@@ -31,7 +31,7 @@ class Repairer {
   Clock::time_point next_try_;
   /// Those that the log has said cannot be repaired.
   std::set<ContentId> reported_;
-  PeriodicTask routine_;
+  PeriodicTask task_;
 };
 
 }  // namespace towline::pooling

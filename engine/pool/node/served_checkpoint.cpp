@@ -1,6 +1,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <map>
 
 #include <towline/common/file.hpp>
 #include <towline/common/steps.hpp>
@@ -26,23 +27,19 @@ std::vector<std::filesystem::path> files_of(const Checkpoint& checkpoint) {
 }
 
 /// The size and time of change of each.
-std::string describe_files(std::span<const std::filesystem::path> files) {
-  Encoder out;
+auto stat_files(std::span<const std::filesystem::path> files) {
+  std::map<std::filesystem::path, std::array<int64_t, 3>> found;
   for (const std::filesystem::path& file : files) {
     if (struct stat status{}; ::stat(file.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
-      out.put_string(file.native())
-          .put(status.st_size)
-          .put(status.st_mtim.tv_sec)
-          .put(status.st_mtim.tv_nsec);
+      found[file] = {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
     }
   }
-  return out.take();
+  return found;
 }
 
 ContentId content_of(const std::string& name, uint64_t ordinal, const TensorSet& entries) {
   Checksum sum;
-  const std::string heading =
-      Encoder().put_string(name).put(ordinal).put_string(entries.layout().serialize()).take();
+  const std::string heading = encode(name, ordinal, entries.layout());
   sum.add(std::as_bytes(std::span(heading)));
   for (const Span& span : entries.memory().spans()) {
     in_steps(span.size, nullptr,
@@ -53,7 +50,7 @@ ContentId content_of(const std::string& name, uint64_t ordinal, const TensorSet&
 
 }  // namespace
 
-std::vector<OwnVersion> load_checkpoints(
+std::vector<AdoptedVersion> load_checkpoints(
     const std::vector<std::pair<std::string, Checkpoint>>& checkpoints, uint64_t capacity,
     Progress* progress) {
   std::vector<CheckpointImage> images;
@@ -67,17 +64,17 @@ std::vector<OwnVersion> load_checkpoints(
     }
     free -= size;
   }
-  std::vector<OwnVersion> loaded;
+  std::vector<AdoptedVersion> loaded;
   for (const CheckpointImage& image : images) {
     const auto& [name, checkpoint] = checkpoints[loaded.size()];
     const std::vector<std::filesystem::path> files = files_of(checkpoint);
-    const auto can_reread = [files, before = describe_files(files)] {
-      return describe_files(files) == before;
+    const auto can_reread = [files, before = stat_files(files)] {
+      return stat_files(files) == before;
     };
     TensorSet entries = TensorSet::allocate(Layout(image.layout().entries()), Sharing::kShared);
     image.read({0, image.layout().nbytes()}, entries.memory(), progress);
     const ContentId content =
-        content_of(name, std::ranges::count(loaded, name, &OwnVersion::name), entries);
+        content_of(name, std::ranges::count(loaded, name, &AdoptedVersion::name), entries);
     loaded.push_back({name, std::move(entries), image.tensors(), content, can_reread});
   }
   return loaded;

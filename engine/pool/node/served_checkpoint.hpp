@@ -7,7 +7,7 @@
 namespace towline::pooling {
 
 /// A version that a node brings along, whole and in its own memory.
-struct OwnVersion {
+struct AdoptedVersion {
   std::string name;
   TensorSet entries;
   /// How many of the first entries are tensors.
@@ -20,7 +20,7 @@ struct OwnVersion {
 
 /// Reads the checkpoints that a node is started with. If they exceed `capacity` together, it throws
 /// ResourceError and reads no tensor.
-std::vector<OwnVersion> load_checkpoints(
+std::vector<AdoptedVersion> load_checkpoints(
     const std::vector<std::pair<std::string, Checkpoint>>& checkpoints, uint64_t capacity,
     Progress* progress);
 

@@ -1,7 +1,6 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <deque>
 #include <future>
 
 #include <towline/common/codec.hpp>
@@ -10,6 +9,7 @@
 #include <towline/common/random.hpp>
 #include <towline/common/system.hpp>
 #include <towline/common/wait.hpp>
+#include <towline/engine/base/read_ahead.hpp>
 #include <towline/engine/pool/node/share_file.hpp>
 #include <towline/engine/pool/protocol/extent_map.hpp>
 
@@ -20,17 +20,24 @@ namespace {
 constexpr uint64_t kDiskBlock = 4096;
 
 /// It lies before the header at the front of the file, and after the copy at the end.
-struct HeaderSeal {
+struct HeaderChecksum {
   uint64_t size = 0;
   uint64_t checksum = 0;
 };
 
+/// The file's first bytes, which say under which number the version was last listed.
 struct NumberStamp {
   uint64_t number = 0;
   Epoch epoch = Epoch::kNone;
   uint64_t checksum = 0;
 
-  uint64_t expected() const { return digest_of(Encoder().put(number).put(epoch).take()); }
+  uint64_t expected() const { return digest_of(encode(number, epoch)); }
+};
+
+/// The header as it is stored, with a checksum for each slot.
+struct StoredShareHeader {
+  ShareFileHeader share;
+  Trailing<uint64_t> checksums;
 };
 
 uint64_t checksum_of(std::span<const std::byte> bytes) {
@@ -41,10 +48,10 @@ std::span<const std::byte> bytes_in(const std::string& text) {
   return std::as_bytes(std::span(text));
 }
 
-std::string stamp_bytes(std::pair<uint64_t, Epoch> stamp) {
-  NumberStamp stored{stamp.first, stamp.second};
-  stored.checksum = stored.expected();
-  return Encoder().put(stored).take();
+std::string encode_stamp(const Record& record) {
+  NumberStamp stamp{record.info.version, record.epoch};
+  stamp.checksum = stamp.expected();
+  return encode(stamp);
 }
 
 /// Returns how many bytes it read before the end of the file or an error.
@@ -65,14 +72,14 @@ uint64_t read_at(const Descriptor& file, uint64_t offset, std::span<std::byte> i
 }
 
 std::string read_header(const InputFile& file) {
-  constexpr uint64_t kSeal = sizeof(HeaderSeal);
+  constexpr uint64_t kSumSize = sizeof(HeaderChecksum);
   for (const bool front : {true, false}) {
-    if (file.size() < kDiskBlock + kSeal) break;
-    const uint64_t seal_at = front ? kDiskBlock : file.size() - kSeal;
-    const auto seal = Decoder(file.read(seal_at, kSeal)).get<HeaderSeal>();
-    if (seal.size > file.size() - kDiskBlock - kSeal) continue;
-    std::string header = file.read(front ? seal_at + kSeal : seal_at - seal.size, seal.size);
-    if (digest_of(header) == seal.checksum) return header;
+    if (file.size() < kDiskBlock + kSumSize) break;
+    const uint64_t sum_at = front ? kDiskBlock : file.size() - kSumSize;
+    const auto sum = decode<HeaderChecksum>(file.read(sum_at, kSumSize));
+    if (sum.size > file.size() - kDiskBlock - kSumSize) continue;
+    std::string header = file.read(front ? sum_at + kSumSize : sum_at - sum.size, sum.size);
+    if (digest_of(header) == sum.checksum) return header;
   }
   throw FormatError(quote(file.path().native()), " is too damaged to tell what it holds");
 }
@@ -87,21 +94,17 @@ void sync_folder(const std::filesystem::path& folder) {
   }
 }
 
-ShareFile::ShareFile(const std::filesystem::path& folder, const Header& header,
+ShareFile::ShareFile(const std::filesystem::path& folder, const ShareFileHeader& header,
                      Quota::ChargePtr charge)
     : stem_(folder / text(hex(header.record.content), '-', hex(random_value<uint64_t>()))),
-      header_(Encoder()
-                  .put_string(header.record.serialize())
-                  .put_string(header.layout)
-                  .put(header.arc)
-                  .take()),
+      header_(encode(header)),
       written_(header.arc.count),
       checksums_(header.arc.count),
       charge_(std::move(charge)) {
   const uint64_t header_size = header_.size() + checksums_.size() * sizeof(uint64_t);
-  describe(header, header_size);
+  set_geometry(header, header_size);
   const uint64_t total =
-      data_start_ + align_up(size_, kDiskBlock) + header_size + sizeof(HeaderSeal);
+      data_start_ + align_up(size_, kDiskBlock) + header_size + sizeof(HeaderChecksum);
   const Descriptor file = open_to_write(O_CREAT | O_EXCL);
   if (const int reason = ::posix_fallocate(file.get(), 0, static_cast<off_t>(total)); reason != 0) {
     remove();
@@ -109,21 +112,21 @@ ShareFile::ShareFile(const std::filesystem::path& folder, const Header& header,
   }
 }
 
-ShareFile::ShareFile(std::filesystem::path path, Header& header, Quota& disk) : committed_(true) {
+ShareFile::ShareFile(std::filesystem::path path, ShareFileHeader& header, Quota& disk)
+    : committed_(true) {
   const InputFile file(path);
   stem_ = path.replace_extension();
   const std::string stored = read_header(file);
-  Decoder in(stored);
-  header.record = Record::parse(in.get_string());
-  header.layout = in.get_string();
-  header.arc = header.record.checked(in.get<Arc>());
-  for (uint32_t slot = 0; slot < header.arc.count; ++slot) checksums_.push_back(in.get<uint64_t>());
+  auto [share, checksums] = decode<StoredShareHeader>(stored);
+  share.record.check(checksums.size() == share.record.checked(share.arc).count);
+  header = std::move(share);
+  checksums_ = std::move(checksums);
   // Without a sound stamp, the number comes from the directory.
-  auto stamp = Decoder(file.read(0, sizeof(NumberStamp))).get<NumberStamp>();
+  auto stamp = decode<NumberStamp>(file.read(0, sizeof(NumberStamp)));
   if (stamp.checksum != stamp.expected()) stamp = {};
   header.record.info.version = stamp.number;
   header.record.epoch = stamp.epoch;
-  describe(header, stored.size());
+  set_geometry(header, stored.size());
   charge_ = disk.count(size_);
 }
 
@@ -131,12 +134,12 @@ ShareFile::~ShareFile() {
   if (!committed_) remove();
 }
 
-void ShareFile::describe(const Header& header, uint64_t header_size) {
+void ShareFile::set_geometry(const ShareFileHeader& header, uint64_t header_size) {
   name_ = header.record.info.name;
   extent_size_ = header.record.extent_size;
   size_ = share_size(header.record, header.arc);
-  data_start_ = align_up(kDiskBlock + sizeof(HeaderSeal) + header_size, kDiskBlock);
-  stamp_ = {header.record.info.version, header.record.epoch};
+  data_start_ = align_up(kDiskBlock + sizeof(HeaderChecksum) + header_size, kDiskBlock);
+  stamp_ = encode_stamp(header.record);
 }
 
 std::filesystem::path ShareFile::path() const {
@@ -149,34 +152,31 @@ Descriptor ShareFile::open_to_read() const {
   return file;
 }
 
+void ShareFile::throw_cannot_write() const {
+  const int reason = errno;
+  throw_errno(reason, text("cannot write ", quote(path().native())));
+}
+
 Descriptor ShareFile::open_to_write(int flags) const {
-  const std::filesystem::path name = path();
-  Descriptor file(::open(name.c_str(), O_WRONLY | O_CLOEXEC | flags, 0600));
-  if (!file) {
-    const int reason = errno;
-    throw_errno(reason, text("cannot write ", quote(name.native())));
-  }
+  Descriptor file(::open(path().c_str(), O_WRONLY | O_CLOEXEC | flags, 0600));
+  if (!file) throw_cannot_write();
   return file;
 }
 
-void ShareFile::put(const Descriptor& file, uint64_t offset,
-                    std::span<const std::byte> bytes) const {
+void ShareFile::write_at(const Descriptor& file, uint64_t offset,
+                         std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
     const ssize_t done =
         ::pwrite(file.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
-    if (done >= 0) {
-      bytes = bytes.subspan(done);
-      offset += done;
-    } else if (const int reason = errno; reason != EINTR) {
-      throw_errno(reason, text("cannot write ", quote(path().native())));
-    }
+    if (done < 0 && errno == EINTR) continue;
+    if (done < 0) throw_cannot_write();
+    bytes = bytes.subspan(done);
+    offset += done;
   }
 }
 
 void ShareFile::sync(const Descriptor& file) const {
-  if (::fdatasync(file.get()) == 0) return;
-  const int reason = errno;
-  throw_errno(reason, text("cannot write ", quote(path().native())));
+  if (::fdatasync(file.get()) != 0) throw_cannot_write();
 }
 
 void ShareFile::write(uint64_t first, std::span<const std::byte> bytes) {
@@ -192,7 +192,7 @@ void ShareFile::write_slots(uint64_t first, std::span<const std::byte> bytes) {
     const std::span part = bytes.first(slot_size(slot));
     const uint64_t offset = data_start_ + slot * extent_size_;
     checksums_.at(slot) = checksum_of(part);
-    put(file, offset, part);
+    write_at(file, offset, part);
     // The disk begins now, and not at the commit.
     ::sync_file_range(file.get(), static_cast<off_t>(offset), std::ssize(part),
                       SYNC_FILE_RANGE_WRITE);
@@ -201,8 +201,8 @@ void ShareFile::write_slots(uint64_t first, std::span<const std::byte> bytes) {
   }
 }
 
-void ShareFile::patch(std::span<const uint32_t> slots, const Memory& window, const Plan& plan) {
-  const Memory merged(Allocation::create(window.size()));
+void ShareFile::patch(std::span<const uint32_t> slots, const Memory& buffer, const Plan& plan) {
+  const Memory merged(Allocation::create(buffer.size()));
   const auto slot_in = [&](size_t index) {
     return std::span(merged.spans()[0].data + index * extent_size_, slot_size(slots[index]));
   };
@@ -216,42 +216,38 @@ void ShareFile::patch(std::span<const uint32_t> slots, const Memory& window, con
     }
   }
   Plan::Cursor cursor(plan);
-  copy_pieces(cursor, window, merged);
+  copy_pieces(cursor, buffer, merged);
   for (size_t index = 0; index < slots.size(); ++index) write_slots(slots[index], slot_in(index));
 }
 
 void ShareFile::commit() {
   const std::scoped_lock writing(writing_);
   if (committed_) return;
-  Encoder sums;
   for (uint64_t slot = 0; slot < checksums_.size(); ++slot) {
     if (!written_[slot]) checksums_[slot] = digest_of(std::string(slot_size(slot), '\0'));
-    sums.put(checksums_[slot]);
   }
-  const std::string header = header_ + sums.take();
-  const std::string seal = Encoder().put(HeaderSeal{header.size(), digest_of(header)}).take();
+  const std::string header = header_ + encode(checksums_);
+  const std::string sum = encode(HeaderChecksum{header.size(), digest_of(header)});
   const Descriptor file = open_to_write();
-  put(file, 0, bytes_in(stamp_bytes(stamp_)));
-  put(file, kDiskBlock, bytes_in(seal + header));
-  put(file, data_start_ + align_up(size_, kDiskBlock), bytes_in(header + seal));
+  write_at(file, 0, bytes_in(stamp_));
+  write_at(file, kDiskBlock, bytes_in(sum + header));
+  write_at(file, data_start_ + align_up(size_, kDiskBlock), bytes_in(header + sum));
   sync(file);
   ::posix_fadvise(file.get(), 0, 0, POSIX_FADV_DONTNEED);
-  if (::rename(path().c_str(), (stem_.native() + std::string(kSuffix)).c_str()) != 0) {
-    const int reason = errno;
-    throw_errno(reason, text("cannot write ", quote(path().native())));
-  }
+  const std::string name = stem_.native() + std::string(kSuffix);
+  if (::rename(path().c_str(), name.c_str()) != 0) throw_cannot_write();
   committed_ = true;
   header_ = std::string();
   sync_folder(stem_.parent_path());
 }
 
 void ShareFile::stamp(const Record& record) {
-  const std::pair wanted(record.info.version, record.epoch);
+  const std::string wanted = encode_stamp(record);
   const std::scoped_lock writing(writing_);
   if (stamp_ == wanted) return;
   if (committed_) {
     const Descriptor file = open_to_write();
-    put(file, 0, bytes_in(stamp_bytes(wanted)));
+    write_at(file, 0, bytes_in(wanted));
     sync(file);
   }
   stamp_ = wanted;
@@ -300,14 +296,14 @@ bool ShareFile::scan(std::byte* into) {
                         into == nullptr ? scratch->data() : into + first * extent_size_);
   };
   bool sound = true;
-  std::deque<std::future<bool>> reads;
-  for (uint64_t first = 0; first < checksums_.size() || !reads.empty(); reads.pop_front()) {
+  const auto start = [&](size_t number) {
+    return std::async(std::launch::async, read_from, number * step);
+  };
+  ReadAhead<std::future<bool>> reads((checksums_.size() + step - 1) / step);
+  reads.run(kReadsAtOnce, start, [&](std::future<bool>& read, size_t /*number*/) {
     heed_interrupts();
-    for (; first < checksums_.size() && reads.size() < kReadsAtOnce; first += step) {
-      reads.push_back(std::async(std::launch::async, read_from, first));
-    }
-    sound = reads.front().get() && sound;
-  }
+    sound = read.get() && sound;
+  });
   return sound;
 }
 
@@ -316,12 +312,12 @@ std::set<uint32_t> ShareFile::damaged_slots() const {
   return damaged_slots_;
 }
 
-void ShareFile::mend(uint32_t slot, std::span<const std::byte> bytes) {
+void ShareFile::repair_slot(uint32_t slot, std::span<const std::byte> bytes) {
   if (checksum_of(bytes) != checksums_.at(slot)) {
     throw ChecksumError("another node's copy of the extent differs from this one's checksum");
   }
   const Descriptor file = open_to_write();
-  put(file, data_start_ + slot * extent_size_, bytes);
+  write_at(file, data_start_ + slot * extent_size_, bytes);
   sync(file);
   const std::scoped_lock lock(mutex_);
   damaged_slots_.erase(slot);

@@ -12,28 +12,29 @@
 
 namespace towline::pooling {
 
+/// What a node must know of a share to serve it.
+struct ShareFileHeader {
+  /// It has no shares. Its number is 0 unless the version was listed when it was last seen.
+  Record record;
+  std::string layout;
+  Arc arc;
+};
+
 /// A share in a node's data folder, with a checksum for each extent. docs/wire.md has the format.
 /// It keeps no descriptor open. Any thread may use it, and long calls heed its InterruptScope.
 class ShareFile {
  public:
-  /// What a node must know of a share to serve it.
-  struct Header {
-    /// It has no shares. Its number is 0 unless the version was listed when it was last seen.
-    Record record;
-    std::string layout;
-    Arc arc;
-  };
-
   /// How the names of committed files end, and of the others.
   static constexpr std::string_view kSuffix = ".share";
   static constexpr std::string_view kPartSuffix = ".part";
 
   /// Makes a file of zeros in `folder`, and has the disk set its room aside. Unless it is
   /// committed, it goes when this does. Throws ResourceError if the disk is full.
-  ShareFile(const std::filesystem::path& folder, const Header& header, Quota::ChargePtr charge);
+  ShareFile(const std::filesystem::path& folder, const ShareFileHeader& header,
+            Quota::ChargePtr charge);
   /// Opens a committed file, fills `header`, and counts the share against `disk`. Throws
   /// FormatError if neither copy of its header is sound.
-  ShareFile(std::filesystem::path path, Header& header, Quota& disk);
+  ShareFile(std::filesystem::path path, ShareFileHeader& header, Quota& disk);
   ShareFile(const ShareFile&) = delete;
   ShareFile& operator=(const ShareFile&) = delete;
   ~ShareFile();
@@ -42,7 +43,7 @@ class ShareFile {
   void write(uint64_t first, std::span<const std::byte> bytes);
   /// Changes only what `plan` copies from `window`, in which `slots` lie end to end. The plan has
   /// the window's offsets on both sides.
-  void patch(std::span<const uint32_t> slots, const Memory& window, const Plan& plan);
+  void patch(std::span<const uint32_t> slots, const Memory& buffer, const Plan& plan);
   /// Returns once the file would survive a power cut.
   void commit();
 
@@ -59,7 +60,7 @@ class ShareFile {
   std::set<uint32_t> damaged_slots() const;
   bool is_damaged() const { return damaged_; }
   /// Puts a damaged slot right. Throws ChecksumError unless these are its bytes.
-  void mend(uint32_t slot, std::span<const std::byte> bytes);
+  void repair_slot(uint32_t slot, std::span<const std::byte> bytes);
 
   uint64_t slot_size(uint64_t slot) const {
     return std::min(extent_size_, size_ - slot * extent_size_);
@@ -69,12 +70,14 @@ class ShareFile {
   void remove();
 
  private:
-  void describe(const Header& header, uint64_t header_size);
+  void set_geometry(const ShareFileHeader& header, uint64_t header_size);
   /// Empty if the file cannot be read. Throws if the process is short of descriptors or memory.
   Descriptor open_to_read() const;
   Descriptor open_to_write(int flags = 0) const;
-  void put(const Descriptor& file, uint64_t offset, std::span<const std::byte> bytes) const;
+  void write_at(const Descriptor& file, uint64_t offset, std::span<const std::byte> bytes) const;
   void sync(const Descriptor& file) const;
+  /// Throws the error for `errno`, with the file's name.
+  [[noreturn]] void throw_cannot_write() const;
   void write_slots(uint64_t first, std::span<const std::byte> bytes);
   /// Reads neighbouring slots, and notes those that are damaged. Returns whether none is.
   bool read_checked(const Descriptor& file, uint64_t first, uint64_t count, std::byte* into);
@@ -95,8 +98,8 @@ class ShareFile {
   std::string header_;
   std::vector<bool> written_;
   /// They do not change after the commit.
-  std::vector<uint64_t> checksums_;
-  std::pair<uint64_t, Epoch> stamp_;
+  Trailing<uint64_t> checksums_;
+  std::string stamp_;
 
   mutable std::mutex mutex_;
   std::set<uint32_t> damaged_slots_;

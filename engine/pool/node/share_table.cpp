@@ -13,10 +13,10 @@ bool is_mappable(const Memory& memory) {
   return spans.size() == 1 && spans[0].owner->file() && spans[0].size == spans[0].owner->size();
 }
 
-std::optional<Victim::Kind> eviction_of(const Record& record, const HeldCopy& copy,
-                                        Quota::Medium medium) {
-  using enum Victim::Kind;
-  const bool extra = copy.role != Role::kReplica;
+std::optional<Victim::EvictionKind> eviction_of(const Record& record, const HeldCopy& copy,
+                                                Quota::Medium medium) {
+  using enum Victim::EvictionKind;
+  const bool extra = copy.role != ShareRole::kReplica;
   const bool in_memory = medium == Quota::Medium::kMemory;
   if (!copy.sealed || (in_memory ? !copy.memory : !copy.file)) return std::nullopt;
   if (in_memory && record.info.durable && copy.is_on_disk()) return extra ? kNeedless : kCached;
@@ -26,10 +26,10 @@ std::optional<Victim::Kind> eviction_of(const Record& record, const HeldCopy& co
 
 }  // namespace
 
-std::unique_ptr<Resident> Resident::allocate(uint64_t size, Quota::ChargePtr charge) {
+std::unique_ptr<ResidentMemory> ResidentMemory::allocate(uint64_t size, Quota::ChargePtr charge) {
   // Below this, mapping costs a reader more than copying.
   constexpr uint64_t kLeastShared = kMiB;
-  auto resident = std::make_unique<Resident>();
+  auto resident = std::make_unique<ResidentMemory>();
   resident->charge = std::move(charge);
   auto pages = Allocation::create(size, size < kLeastShared ? Sharing::kPrivate : Sharing::kShared);
   // A publish would otherwise wait while the version that it replaces is unmapped. That is several
@@ -39,16 +39,16 @@ std::unique_ptr<Resident> Resident::allocate(uint64_t size, Quota::ChargePtr cha
   return resident;
 }
 
-std::span<std::byte> Resident::bytes() const {
+std::span<std::byte> ResidentMemory::bytes() const {
   return {memory.size() == 0 ? nullptr : memory.spans()[0].data, memory.size()};
 }
 
-void ShareTable::refresh(Entry& entry) {
+void ShareTable::refresh(VersionEntry& entry) {
   forget_victims(entry);
-  const Record& record = *entry.holding.record;
-  for (auto& held : entry.holding.copies) {
+  const Record& record = *entry.version.record;
+  for (auto& held : entry.version.copies) {
     HeldCopy& copy = held.second;
-    const std::unique_ptr<Resident>& resident = entry.residents[held.first];
+    const std::unique_ptr<ResidentMemory>& resident = entry.residents[held.first];
     copy.memory = resident ? std::optional(resident->memory) : std::nullopt;
     const auto offer = [&](Quota::Medium medium) {
       const auto kind = eviction_of(record, copy, medium);
@@ -62,7 +62,7 @@ void ShareTable::refresh(Entry& entry) {
   }
 }
 
-void ShareTable::forget_victims(Entry& entry) {
+void ShareTable::forget_victims(VersionEntry& entry) {
   for (const auto& [medium, victim] : std::exchange(entry.victims, {}))
     victims_[medium].erase(victim);
 }
@@ -76,14 +76,15 @@ std::optional<Victim> ShareTable::next_victim(Quota::Medium medium,
   return next == found->second.end() ? std::nullopt : std::optional(*next);
 }
 
-void ShareTable::add(Holding version, Arc arc, HeldCopy copy, std::unique_ptr<Resident> resident) {
+void ShareTable::add(HeldVersion version, Arc arc, HeldCopy copy,
+                     std::unique_ptr<ResidentMemory> resident) {
   const ContentId content = version.record->content;
   version.copies.clear();
   std::unique_lock lock(mutex_);
-  Entry& entry = entries_.try_emplace(content, Entry{version}).first->second;
-  if (!entry.holding.layout) entry.holding = std::move(version);
+  VersionEntry& entry = entries_.try_emplace(content, VersionEntry{version}).first->second;
+  if (!entry.version.layout) entry.version = std::move(version);
   touched_.insert(content);
-  if (entry.holding.copies.try_emplace(arc, copy).second) {
+  if (entry.version.copies.try_emplace(arc, copy).second) {
     entry.residents[arc] = std::move(resident);
     refresh(entry);
     return;
@@ -92,34 +93,35 @@ void ShareTable::add(Holding version, Arc arc, HeldCopy copy, std::unique_ptr<Re
   if (copy.file) copy.file->remove();
 }
 
-std::optional<Holding> ShareTable::find(ContentId content) const {
+std::optional<HeldVersion> ShareTable::find(ContentId content) const {
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(content);
-  return found == entries_.end() ? std::nullopt : std::optional(found->second.holding);
+  return found == entries_.end() ? std::nullopt : std::optional(found->second.version);
 }
 
-std::vector<Holding> ShareTable::select(const std::function<bool(const Holding&)>& wanted) const {
-  std::vector<Holding> found;
+std::vector<HeldVersion> ShareTable::select(
+    const std::function<bool(const HeldVersion&)>& wanted) const {
+  std::vector<HeldVersion> found;
   std::unique_lock lock(mutex_);
   for (const auto& [content, entry] : entries_) {
-    if (wanted(entry.holding)) found.push_back(entry.holding);
+    if (wanted(entry.version)) found.push_back(entry.version);
   }
   lock.unlock();
-  std::ranges::sort(found, {}, [](const Holding& holding) {
-    return std::pair(holding.record->published, holding.record->info.version);
+  std::ranges::sort(found, {}, [](const HeldVersion& version) {
+    return std::pair(version.record->published, version.record->info.version);
   });
   return found;
 }
 
-std::vector<Holding> ShareTable::select_copies(
+std::vector<HeldVersion> ShareTable::select_copies(
     const std::function<bool(const Record&, const HeldCopy&)>& wanted) const {
-  std::vector<Holding> found = select([&](const Holding& holding) {
+  std::vector<HeldVersion> found = select([&](const HeldVersion& version) {
     return std::ranges::any_of(
-        holding.copies, [&](const auto& held) { return wanted(*holding.record, held.second); });
+        version.copies, [&](const auto& held) { return wanted(*version.record, held.second); });
   });
-  for (Holding& holding : found) {
-    std::erase_if(holding.copies,
-                  [&](const auto& held) { return !wanted(*holding.record, held.second); });
+  for (HeldVersion& version : found) {
+    std::erase_if(version.copies,
+                  [&](const auto& held) { return !wanted(*version.record, held.second); });
   }
   return found;
 }
@@ -148,7 +150,7 @@ std::map<std::string, uint64_t> ShareTable::bytes_by_name() const {
   const std::scoped_lock lock(mutex_);
   std::map<std::string, uint64_t> bytes;
   for (const auto& [content, entry] : entries_) {
-    uint64_t& total = bytes[entry.holding.record->info.name];
+    uint64_t& total = bytes[entry.version.record->info.name];
     for (const auto& [arc, resident] : entry.residents)
       total += resident ? resident->memory.size() : 0;
     if (entry.whole) total += entry.whole->memory.size();
@@ -156,52 +158,52 @@ std::map<std::string, uint64_t> ShareTable::bytes_by_name() const {
   return bytes;
 }
 
-void ShareTable::edit(ContentId content, const std::function<void(Holding&)>& change) {
+void ShareTable::edit(ContentId content, const std::function<void(HeldVersion&)>& change) {
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(content);
   if (found == entries_.end()) return;
-  change(found->second.holding);
+  change(found->second.version);
   refresh(found->second);
 }
 
 bool ShareTable::edit(ContentId content, Arc arc, const std::function<void(HeldCopy&)>& change) {
   bool held = false;
-  edit(content, [&](Holding& holding) {
-    const auto found = holding.copies.find(arc);
-    held = found != holding.copies.end();
+  edit(content, [&](HeldVersion& version) {
+    const auto found = version.copies.find(arc);
+    held = found != version.copies.end();
     if (held) change(found->second);
   });
   return held;
 }
 
-std::unique_ptr<Resident> ShareTable::exchange(ContentId content, Arc arc,
-                                               std::unique_ptr<Resident> resident) {
+std::unique_ptr<ResidentMemory> ShareTable::exchange(ContentId content, Arc arc,
+                                                     std::unique_ptr<ResidentMemory> resident) {
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(content);
-  if (found != entries_.end() && found->second.holding.copies.contains(arc)) {
+  if (found != entries_.end() && found->second.version.copies.contains(arc)) {
     found->second.residents[arc].swap(resident);
     refresh(found->second);
   }
   return resident;
 }
 
-std::optional<ShareTable::Whole> ShareTable::find_whole(ContentId content) const {
+std::optional<ShareTable::MappableCopy> ShareTable::find_mappable(ContentId content) const {
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(content);
   if (found == entries_.end()) return std::nullopt;
-  const Holding& holding = found->second.holding;
-  const std::unique_ptr<Resident>& whole = found->second.whole;
-  for (const auto& [arc, copy] : holding.copies) {
-    if (arc.count == holding.record->extents() && copy.memory && is_mappable(*copy.memory)) {
-      return Whole{holding.record->grant(arc), Transfer::all({}).read_only()};
+  const HeldVersion& version = found->second.version;
+  const std::unique_ptr<ResidentMemory>& whole = found->second.whole;
+  for (const auto& [arc, copy] : version.copies) {
+    if (arc.count == version.record->extents() && copy.memory && is_mappable(*copy.memory)) {
+      return MappableCopy{version.record->grant(arc), Transfer::all({}).read_only()};
     }
   }
   if (!whole || !whole->grant || !whole->filling || whole->filling->failed()) return std::nullopt;
-  return Whole{whole->grant->name(), whole->filling->read_only()};
+  return MappableCopy{whole->grant->name(), whole->filling->read_only()};
 }
 
-void ShareTable::set_whole(const Record& record, std::unique_ptr<Resident> whole) {
-  Entry fresh{{std::make_shared<const Record>(record)}};
+void ShareTable::set_gathered(const Record& record, std::unique_ptr<ResidentMemory> whole) {
+  VersionEntry fresh{{std::make_shared<const Record>(record)}};
   const std::scoped_lock lock(mutex_);
   entries_.try_emplace(record.content, std::move(fresh)).first->second.whole.swap(whole);
   touched_.insert(record.content);
@@ -213,7 +215,7 @@ void ShareTable::drop(ContentId content) {
   if (!dropped) return;
   forget_victims(dropped.mapped());
   lock.unlock();
-  for (const auto& [arc, copy] : dropped.mapped().holding.copies) {
+  for (const auto& [arc, copy] : dropped.mapped().version.copies) {
     if (copy.file) copy.file->remove();
   }
 }
@@ -223,7 +225,7 @@ void ShareTable::drop(ContentId content, Arc arc) {
   const auto found = entries_.find(content);
   if (found == entries_.end()) return;
   const auto resident = found->second.residents.extract(arc);
-  const auto copy = found->second.holding.copies.extract(arc);
+  const auto copy = found->second.version.copies.extract(arc);
   refresh(found->second);
   touched_.insert(content);
   lock.unlock();
@@ -234,7 +236,7 @@ void ShareTable::drop_if_empty(ContentId content) {
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(content);
   if (found == entries_.end() || touched_.contains(content)) return;
-  if (found->second.holding.copies.empty() && !found->second.whole) entries_.erase(found);
+  if (found->second.version.copies.empty() && !found->second.whole) entries_.erase(found);
 }
 
 }  // namespace towline::pooling

@@ -10,11 +10,15 @@
 namespace towline::pooling {
 
 /// Bytes in a node's memory. They are revoked, freed and given back to the quota, in that order.
-struct Resident {
+struct ResidentMemory {
   /// New memory, which peers on this host can map unless it is small.
-  static std::unique_ptr<Resident> allocate(uint64_t size, Quota::ChargePtr charge);
+  static std::unique_ptr<ResidentMemory> allocate(uint64_t size, Quota::ChargePtr charge);
 
   std::span<std::byte> bytes() const;
+  /// Exposes `memory` under `name`, and keeps the grant.
+  void expose(const Agent& agent, std::string name, bool writable = false) {
+    grant = agent.expose(std::move(name), TensorSet::of_bytes(memory), writable);
+  }
 
   Quota::ChargePtr charge;
   Memory memory;
@@ -28,7 +32,7 @@ struct HeldCopy {
   bool sealed = true;
   /// True while the node is making sure that it may drop it.
   bool retiring = false;
-  Role role = Role::kReplica;
+  ShareRole role = ShareRole::kReplica;
   /// When it got that role, and when it last gave its memory to another version.
   Clock::time_point role_since = {};
   std::optional<Clock::time_point> paged_out = {};
@@ -38,14 +42,14 @@ struct HeldCopy {
   /// For a checkpoint that the node was started with: whether its files are still the same.
   std::function<bool()> can_reread = {};
   /// Where it goes in the record, until it is there.
-  std::optional<CopyOrder> order = {};
+  std::optional<CopySpec> copy_spec = {};
 
   bool is_on_disk() const { return file && !file->is_damaged(); }
   bool is_damaged() const { return !memory && file && file->is_damaged(); }
 };
 
 /// What a node has of one version or draft.
-struct Holding {
+struct HeldVersion {
   /// As the directory last had it. The number is 0 for a draft, and after a removal.
   std::shared_ptr<const Record> record;
   /// Null if the node has only gathered the version for mapping.
@@ -54,19 +58,24 @@ struct Holding {
   /// Since when the version has lacked copies, if this node is the one to see to that.
   std::optional<Clock::time_point> short_since = {};
 
+  static HeldVersion of(Record record, std::string layout) {
+    return {std::make_shared<const Record>(std::move(record)),
+            std::make_shared<const std::string>(std::move(layout))};
+  }
+
   /// For a file of the share on `arc`.
-  ShareFile::Header header(Arc arc) const { return {*record, *layout, arc}; }
+  ShareFileHeader header(Arc arc) const { return {*record, *layout, arc}; }
 };
 
 /// A share that can give its room in memory, or on disk, to a new version. The least goes first.
 struct Victim {
-  enum class Kind : uint8_t {
+  enum class EvictionKind : uint8_t {
     kNeedless,  ///< It leaves this medium only: a durable spare's memory, or another share's file.
     kSpare,     ///< The whole share goes.
     kCached,    ///< A durable replica leaves the memory, and is served from disk.
   };
 
-  Kind kind;
+  EvictionKind kind;
   uint64_t published;
   ContentId content;
   Arc arc;
@@ -80,13 +89,13 @@ class ShareTable {
  public:
   /// Adds a share of `version`, whose other copies are ignored. If the node has that share already,
   /// the new one is freed.
-  void add(Holding version, Arc arc, HeldCopy copy, std::unique_ptr<Resident> resident);
+  void add(HeldVersion version, Arc arc, HeldCopy copy, std::unique_ptr<ResidentMemory> resident);
 
-  std::optional<Holding> find(ContentId content) const;
+  std::optional<HeldVersion> find(ContentId content) const;
   /// Those that `wanted` accepts, the earliest published first. It is called under the lock.
-  std::vector<Holding> select(const std::function<bool(const Holding&)>& wanted) const;
+  std::vector<HeldVersion> select(const std::function<bool(const HeldVersion&)>& wanted) const;
   /// The same for those with a copy that `wanted` accepts. They come with only such copies.
-  std::vector<Holding> select_copies(
+  std::vector<HeldVersion> select_copies(
       const std::function<bool(const Record&, const HeldCopy&)>& wanted) const;
   std::vector<ContentId> contents_in(uint8_t bucket) const;
   std::optional<Victim> next_victim(Quota::Medium medium, const std::optional<Victim>& after) const;
@@ -97,22 +106,22 @@ class ShareTable {
   std::map<std::string, uint64_t> bytes_by_name() const;
 
   // These two call `change` under the lock, unless what it would change is gone.
-  void edit(ContentId content, const std::function<void(Holding&)>& change);
+  void edit(ContentId content, const std::function<void(HeldVersion&)>& change);
   bool edit(ContentId content, Arc arc, const std::function<void(HeldCopy&)>& change);
 
   /// Gives a share other memory, or none, and returns what it had. If the share is gone, it returns
   /// `resident`.
-  std::unique_ptr<Resident> exchange(ContentId content, Arc arc,
-                                     std::unique_ptr<Resident> resident);
+  std::unique_ptr<ResidentMemory> exchange(ContentId content, Arc arc,
+                                           std::unique_ptr<ResidentMemory> resident);
 
   /// A copy of the whole version that processes on this host can map.
-  struct Whole {
+  struct MappableCopy {
     std::string grant;
     Event filled;
   };
-  std::optional<Whole> find_whole(ContentId content) const;
+  std::optional<MappableCopy> find_mappable(ContentId content) const;
   /// Replaces the copy that was gathered for that.
-  void set_whole(const Record& record, std::unique_ptr<Resident> whole);
+  void set_gathered(const Record& record, std::unique_ptr<ResidentMemory> whole);
 
   // These delete the files too.
   void drop(ContentId content);
@@ -121,20 +130,20 @@ class ShareTable {
   void drop_if_empty(ContentId content);
 
  private:
-  struct Entry {
-    Holding holding;
-    std::map<Arc, std::unique_ptr<Resident>> residents = {};
-    std::unique_ptr<Resident> whole = {};
+  struct VersionEntry {
+    HeldVersion version;
+    std::map<Arc, std::unique_ptr<ResidentMemory>> residents = {};
+    std::unique_ptr<ResidentMemory> whole = {};
     /// Its members of `victims_`.
     std::vector<std::pair<Quota::Medium, Victim>> victims = {};
   };
 
   /// Brings each copy's `memory` up to date, and what may be evicted.
-  void refresh(Entry& entry);
-  void forget_victims(Entry& entry);
+  void refresh(VersionEntry& entry);
+  void forget_victims(VersionEntry& entry);
 
   mutable std::mutex mutex_;
-  std::map<ContentId, Entry> entries_;
+  std::map<ContentId, VersionEntry> entries_;
   std::map<Quota::Medium, std::set<Victim>> victims_;
   std::set<ContentId> touched_;
 };

@@ -17,37 +17,29 @@ Record part_on(const Record& record, std::span<const NodeRecord> nodes, bool wit
 
 }  // namespace
 
-std::vector<Stretch> stretches_of(const Record& record, Arc arc) {
+std::vector<CoverageSegment> segments_of(const Record& record, Arc arc) {
   const uint32_t places = record.whole().count;
   std::set<uint32_t> cuts{0, places, arc.first, (arc.first + arc.count) % places};
   for (const Record::Share& share : record.shares) {
     cuts.insert({share.arc.first, (share.arc.first + share.arc.count) % places});
   }
-  std::vector<Stretch> stretches;
+  std::vector<CoverageSegment> segments;
   for (auto cut = cuts.begin(); *cut < places; ++cut) {
     if (!arc_contains(record, arc, *cut)) continue;
-    Stretch& stretch = stretches.emplace_back();
-    stretch.arc = {*cut, *std::next(cut) - *cut};
+    CoverageSegment& segment = segments.emplace_back();
+    segment.arc = {*cut, *std::next(cut) - *cut};
     for (const Record::Share& share : record.shares) {
-      if (arc_contains(record, share.arc, *cut)) stretch.holders.insert(share.node);
+      if (arc_contains(record, share.arc, *cut)) segment.holders.insert(share.node);
     }
   }
-  return stretches;
+  return segments;
 }
 
-uint64_t fewest_copies(const Record& record, Arc arc) {
+uint64_t fewest_copies(const Record& record, Arc arc, std::optional<NodeId> beside) {
   uint64_t fewest = UINT64_MAX;
-  for (const Stretch& stretch : stretches_of(record, arc)) {
-    fewest = std::min<uint64_t>(fewest, stretch.holders.size());
-  }
-  return fewest;
-}
-
-uint64_t fewest_copies_beside(const Record& record, Arc arc, NodeId node) {
-  uint64_t fewest = UINT64_MAX;
-  for (const Stretch& stretch : stretches_of(record, arc)) {
-    if (!stretch.holders.contains(node))
-      fewest = std::min<uint64_t>(fewest, stretch.holders.size());
+  for (const CoverageSegment& segment : segments_of(record, arc)) {
+    if (beside && segment.holders.contains(*beside)) continue;
+    fewest = std::min<uint64_t>(fewest, segment.holders.size());
   }
   return fewest;
 }
@@ -60,16 +52,16 @@ Record staying_part(const Record& record, std::span<const NodeRecord> nodes) {
   return part_on(record, nodes, false);
 }
 
-Role role_of(const Record& record, NodeId node, Arc arc) {
-  if (record.adopted) return Role::kReplica;
+ShareRole role_of(const Record& record, NodeId node, Arc arc) {
+  if (record.adopted) return ShareRole::kReplica;
   Record earlier = record;
   const auto self = std::ranges::find_if(earlier.shares, [&](const Record::Share& share) {
     return share.node == node && share.arc == arc;
   });
   earlier.shares.erase(self, earlier.shares.end());
-  const uint64_t copies = fewest_copies_beside(earlier, arc, node);
-  if (copies < record.info.replicas) return Role::kReplica;
-  return copies < record.wanted_copies() ? Role::kSpare : Role::kSurplus;
+  const uint64_t copies = fewest_copies(earlier, arc, node);
+  if (copies < record.info.replicas) return ShareRole::kReplica;
+  return copies < record.wanted_copies() ? ShareRole::kSpare : ShareRole::kSurplus;
 }
 
 }  // namespace towline::pooling

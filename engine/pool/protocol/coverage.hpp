@@ -11,18 +11,16 @@
 namespace towline::pooling {
 
 /// An arc within which no share begins or ends, and the nodes that hold it.
-struct Stretch {
+struct CoverageSegment {
   Arc arc;
   std::set<NodeId> holders;
 };
 
 /// The stretches that make up `arc`. None runs on past the circle's last place.
-std::vector<Stretch> stretches_of(const Record& record, Arc arc);
+std::vector<CoverageSegment> segments_of(const Record& record, Arc arc);
 
 /// The fewest nodes that hold any one extent on `arc`.
-uint64_t fewest_copies(const Record& record, Arc arc);
-/// The same, but the extents that `node` holds are passed over. With none left it is UINT64_MAX.
-uint64_t fewest_copies_beside(const Record& record, Arc arc, NodeId node);
+uint64_t fewest_copies(const Record& record, Arc arc, std::optional<NodeId> beside = {});
 
 /// The record with only the undamaged shares of `nodes`.
 Record live_part(const Record& record, std::span<const NodeRecord> nodes);
@@ -30,13 +28,13 @@ Record live_part(const Record& record, std::span<const NodeRecord> nodes);
 Record staying_part(const Record& record, std::span<const NodeRecord> nodes);
 
 /// What a share adds to the shares before it in the record.
-enum class Role : uint8_t {
+enum class ShareRole : uint8_t {
   kReplica,  ///< It is among the copies that the publisher asked for.
   kSpare,    ///< It is among the second copies, and gives way when a new version needs its room.
   kSurplus,  ///< It adds nothing that is wanted.
 };
 
 /// A share that `record` does not have is taken to come last.
-Role role_of(const Record& record, NodeId node, Arc arc);
+ShareRole role_of(const Record& record, NodeId node, Arc arc);
 
 }  // namespace towline::pooling

@@ -23,6 +23,13 @@ uint64_t share_size(const Record& record, Arc arc);
 void add_in_slot(Plan& plan, const Plan& part, Plan::Side side, const Record& record,
                  uint64_t extent, uint64_t slot);
 
+/// Returns a plan that copies one contiguous range.
+inline Plan plan_range(uint64_t source, uint64_t destination, uint64_t size) {
+  Plan plan;
+  plan.add({source, destination, size});
+  return plan;
+}
+
 /// The shares and slots of each extent, worked out from a record.
 class ExtentMap {
  public:

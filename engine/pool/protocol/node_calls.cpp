@@ -7,7 +7,7 @@
 
 namespace towline::pooling {
 
-std::vector<NodeReply> call_nodes(PeerCache& roster, std::span<const NodeCall> calls,
+std::vector<NodeReply> call_nodes(PeerCache& peers, std::span<const NodeCall> calls,
                                   std::optional<Duration> limit) {
   // Connecting and answering each have the limit, so that a node that cannot be reached does not
   // use up the others' time.
@@ -18,21 +18,21 @@ std::vector<NodeReply> call_nodes(PeerCache& roster, std::span<const NodeCall> c
         attempt([&] { step.wait(std::max(deadline - Clock::now(), Duration::zero())); });
     if (step.done()) return step.outcome();
     if (waited.code() != Code::kTimeout) waited.check();
-    return {Code::kTimeout, text(roster.resolve(call.address), " did not answer in time")};
+    return {Code::kTimeout, text(peers.resolve(call.address), " did not answer in time")};
   };
   std::vector<Event> steps;
-  for (const NodeCall& call : calls) steps.push_back(roster.dial(call.address));
+  for (const NodeCall& call : calls) steps.push_back(peers.dial(call.address));
   std::vector<NodeReply> replies(calls.size());
   std::vector<std::shared_ptr<std::string>> answers(calls.size());
   for (size_t index = 0; index < calls.size(); ++index) {
     const NodeCall& call = calls[index];
     replies[index].status = await(steps[index], call);
     if (!replies[index].status.ok()) continue;
-    if (const std::optional<Peer> peer = roster.find(call.address)) {
+    if (const std::optional<Peer> peer = peers.find(call.address)) {
       answers[index] = std::make_shared<std::string>();
-      steps[index] = peer->ask(kNodeService, call.request, answers[index]);
+      steps[index] = peer->ask(kNodeApi.name(), call.request, answers[index]);
     } else {
-      replies[index].status = {Code::kConnection, text(roster.resolve(call.address), " hung up")};
+      replies[index].status = {Code::kConnection, text(peers.resolve(call.address), " hung up")};
     }
   }
   deadline = Clock::now() + limit.value_or(kLongestWait);
@@ -44,32 +44,31 @@ std::vector<NodeReply> call_nodes(PeerCache& roster, std::span<const NodeCall> c
   return replies;
 }
 
-std::vector<Vacancy> survey(PeerCache& roster, std::span<const NodeRecord> nodes, Sweep sweep,
-                            std::optional<Duration> limit) {
-  const std::string request = node_request(Verb::kSweep).put(sweep).take();
+std::vector<NodeCapacity> query_capacities(PeerCache& peers, std::span<const NodeRecord> nodes,
+                                           SweepMode sweep, std::optional<Duration> limit) {
   std::vector<NodeCall> calls;
-  for (const NodeRecord& node : nodes) calls.push_back({node.address, request});
-  const std::vector<NodeReply> replies = call_nodes(roster, calls, limit);
-  std::vector<Vacancy> vacancies;
+  for (const NodeRecord& node : nodes) calls.emplace_back(node.address, SweepRequest{sweep});
+  const std::vector<NodeReply> replies = call_nodes(peers, calls, limit);
+  std::vector<NodeCapacity> candidates;
   for (size_t index = 0; index < nodes.size(); ++index) {
     if (!replies[index].status.ok()) continue;
-    vacancies.push_back({nodes[index], Decoder(replies[index].body).get<NodeLoad>()});
+    candidates.push_back({nodes[index], decode<SweepRequest::Reply>(replies[index].body)});
   }
-  if (vacancies.empty() && !replies.empty()) replies.front().status.check();
+  if (candidates.empty() && !replies.empty()) replies.front().status.check();
   for (size_t index = 0; index < nodes.size(); ++index) {
     const Status& status = replies[index].status;
-    if (!status.ok()) roster.report_loss(nodes[index].address, status);
+    if (!status.ok()) peers.report_loss(nodes[index].address, status);
   }
-  return vacancies;
+  return candidates;
 }
 
-Holders ask_holders(PeerCache& roster, const Record& record, const std::set<std::string>& addresses,
+Holders ask_holders(PeerCache& peers, const Record& record, const std::set<std::string>& addresses,
                     Duration limit) {
-  const std::string request = node_request(Verb::kShares).put(record.content).take();
   std::vector<NodeCall> calls;
   calls.reserve(addresses.size());
-  for (const std::string& address : addresses) calls.push_back({address, request});
-  const std::vector<NodeReply> replies = call_nodes(roster, calls, limit);
+  for (const auto& address : addresses)
+    calls.emplace_back(address, ListSharesRequest{record.content});
+  const std::vector<NodeReply> replies = call_nodes(peers, calls, limit);
   const Record bare = record.where([](const Record::Share&) { return false; });
   Holders holders{bare, bare, {}};
   for (size_t index = 0; index < calls.size(); ++index) {
@@ -77,9 +76,8 @@ Holders ask_holders(PeerCache& roster, const Record& record, const std::set<std:
       holders.silent.insert(calls[index].address);
       continue;
     }
-    Decoder in(replies[index].body);
-    for (const auto node = in.get<NodeId>(); !in.empty();) {
-      const auto held = in.get<HeldShare>();
+    const auto [node, shares] = decode<ListSharesRequest::Reply>(replies[index].body);
+    for (const ShareStatus& held : shares) {
       holders.all.shares.push_back(
           {node, calls[index].address, record.checked(held.arc), held.survives_restart != 0});
       if (held.dependable != 0) holders.dependable.shares.push_back(holders.all.shares.back());
@@ -88,12 +86,7 @@ Holders ask_holders(PeerCache& roster, const Record& record, const std::set<std:
   return holders;
 }
 
-NodeCall copy_call(std::string address, const Record& sources, const CopyOrder& order) {
-  return {std::move(address),
-          node_request(Verb::kCopy).put_string(sources.serialize()).put(order).take()};
-}
-
-std::string fetch_layout(PeerCache& roster, const Record& record) {
+std::string fetch_layout(PeerCache& peers, const Record& record) {
   const std::set<std::string> holders = record.addresses();
   std::vector addresses(holders.begin(), holders.end());
   Status failure{Code::kNotFound, "no running node holds it"};
@@ -102,16 +95,16 @@ std::string fetch_layout(PeerCache& roster, const Record& record) {
     std::ranges::rotate(addresses,
                         addresses.begin() + random_value<uint16_t>() % std::ssize(addresses));
     std::ranges::stable_partition(
-        addresses, [&](const std::string& address) { return roster.find(address).has_value(); });
+        addresses, [&](const std::string& address) { return peers.find(address).has_value(); });
   }
   for (const std::string& address : addresses) {
-    const NodeCall call{address, node_request(Verb::kLayout).put(record.content).take()};
-    NodeReply reply = std::move(call_nodes(roster, {&call, 1})[0]);
+    const NodeCall call(address, GetLayoutRequest{record.content});
+    NodeReply reply = std::move(call_nodes(peers, {&call, 1})[0]);
     if (reply.status.ok() && digest_of(reply.body) == record.layout_digest) {
       return std::move(reply.body);
     }
     failure = reply.status.ok() ? Status(Code::kFormat, "its layout is damaged")
-                                : explain_loss(record, roster.resolve(address), reply.status);
+                                : explain_loss(record, peers.resolve(address), reply.status);
   }
   failure.within(text("cannot open ", record.describe())).check();
   return {};

@@ -11,6 +11,10 @@
 namespace towline::pooling {
 
 struct NodeCall {
+  template <class Request>
+  NodeCall(std::string node, const Request& typed)
+      : address(std::move(node)), request(NodeApi::bytes_of(typed)) {}
+
   std::string address;
   std::string request;
 };
@@ -21,11 +25,11 @@ struct NodeReply {
 };
 
 /// Makes all the calls at once. A node that has not answered within `limit` gets a TimeoutError.
-std::vector<NodeReply> call_nodes(PeerCache& roster, std::span<const NodeCall> calls,
+std::vector<NodeReply> call_nodes(PeerCache& peers, std::span<const NodeCall> calls,
                                   std::optional<Duration> limit = std::nullopt);
 
 /// A node, and the room that it has.
-struct Vacancy {
+struct NodeCapacity {
   NodeRecord node;
   NodeLoad load;
 
@@ -39,8 +43,9 @@ struct Vacancy {
 };
 
 /// Those of `nodes` that answer. Throws if none does.
-std::vector<Vacancy> survey(PeerCache& roster, std::span<const NodeRecord> nodes, Sweep sweep,
-                            std::optional<Duration> limit = std::nullopt);
+std::vector<NodeCapacity> query_capacities(PeerCache& peers, std::span<const NodeRecord> nodes,
+                                           SweepMode sweep,
+                                           std::optional<Duration> limit = std::nullopt);
 
 /// What some nodes say that they hold of a version.
 struct Holders {
@@ -51,14 +56,11 @@ struct Holders {
   /// The addresses that did not answer.
   std::set<std::string> silent;
 };
-Holders ask_holders(PeerCache& roster, const Record& record, const std::set<std::string>& addresses,
+Holders ask_holders(PeerCache& peers, const Record& record, const std::set<std::string>& addresses,
                     Duration limit);
 
-/// The call that has the node at `address` copy an arc from the shares of `sources`.
-NodeCall copy_call(std::string address, const Record& sources, const CopyOrder& order);
-
 /// A version's serialised layout, from any of its holders.
-std::string fetch_layout(PeerCache& roster, const Record& record);
+std::string fetch_layout(PeerCache& peers, const Record& record);
 
 /// Whether a node that failed like this was reached, and had no such share in memory.
 inline bool lacks_share(const Status& why) {

@@ -9,24 +9,25 @@
 namespace towline::pooling {
 namespace {
 
-void check_node_count(const Record& draft, std::span<const Vacancy> vacancies) {
+void check_node_count(const Record& draft, std::span<const NodeCapacity> candidates) {
   const VersionInfo& info = draft.info;
-  const uint64_t able = std::ranges::count_if(
-      vacancies, [&](const Vacancy& each) { return !info.durable || each.node.disk_capacity > 0; });
+  const uint64_t able = std::ranges::count_if(candidates, [&](const NodeCapacity& each) {
+    return !info.durable || each.node.disk_capacity > 0;
+  });
   if (info.replicas <= able) return;
   throw ResourceError(
       quote(info.name), " needs ", info.replicas, info.replicas == 1 ? " node" : " nodes",
       info.durable ? " with a data folder" : "", ", one for each replica, and the pool has ", able,
       " that can be reached and are not draining (",
-      able < vacancies.size() ? "give the nodes a --data-dir)"
-                              : "start more with `towline serve --join`)");
+      able < candidates.size() ? "give the nodes a --data-dir)"
+                               : "start more with `towline serve --join`)");
 }
 
-[[noreturn]] void throw_full(const Record& draft, std::span<const Vacancy> vacancies) {
+[[noreturn]] void throw_full(const Record& draft, std::span<const NodeCapacity> candidates) {
   const VersionInfo& info = draft.info;
   uint64_t free = 0;
   uint64_t capacity = 0;
-  for (const Vacancy& node : vacancies) {
+  for (const NodeCapacity& node : candidates) {
     free += node.room_for(draft).available();
     capacity += node.room_for(draft).capacity;
   }
@@ -50,7 +51,7 @@ double fullness(const QuotaUsage& room) {
   return static_cast<double>(room.used) / static_cast<double>(room.capacity);
 }
 
-std::vector<Record::Share> join_neighbours(std::vector<Record::Share> shares) {
+std::vector<Record::Share> merge_adjacent(std::vector<Record::Share> shares) {
   std::ranges::sort(shares, {},
                     [](const Record::Share& share) { return std::pair(share.node, share.arc); });
   std::vector<Record::Share> joined;
@@ -66,14 +67,14 @@ std::vector<Record::Share> join_neighbours(std::vector<Record::Share> shares) {
 }
 
 /// The bytes that each node holds beyond its part by capacity, and that part.
-struct Balance {
+struct NodeBalance {
   double excess = 0;
   double fair = 0;
 };
 
-std::map<NodeId, Balance> balances_of(std::span<const Record> records,
-                                      std::span<const NodeRecord> nodes) {
-  std::map<NodeId, Balance> balances;
+std::map<NodeId, NodeBalance> balances_of(std::span<const Record> records,
+                                          std::span<const NodeRecord> nodes) {
+  std::map<NodeId, NodeBalance> balances;
   double total = 0;
   for (const Record& record : records) {
     for (const Record::Share& share : record.shares) {
@@ -85,7 +86,7 @@ std::map<NodeId, Balance> balances_of(std::span<const Record> records,
   double capacity = 1;
   for (const NodeRecord& node : nodes) capacity += static_cast<double>(node.capacity);
   for (const NodeRecord& node : nodes) {
-    Balance& balance = balances[node.id];
+    NodeBalance& balance = balances[node.id];
     balance.fair = total * static_cast<double>(node.capacity) / capacity;
     balance.excess -= balance.fair;
   }
@@ -102,19 +103,19 @@ uint32_t places_to_move(const Record& record, Arc arc, double amount) {
 
 }  // namespace
 
-void apportion(Record& draft, std::span<const Vacancy> vacancies) {
-  check_node_count(draft, vacancies);
-  std::vector<uint32_t> counts(vacancies.size());
+void assign_shares(Record& draft, std::span<const NodeCapacity> candidates) {
+  check_node_count(draft, candidates);
+  std::vector<uint32_t> counts(candidates.size());
   // Each extent goes to the node with the highest claim, as seats do by Sainte-Laguë's method.
   std::priority_queue<std::tuple<uint64_t, uint64_t, size_t>> claims;
   const auto claim = [&](size_t index) {
-    if (draft.info.durable && vacancies[index].node.disk_capacity == 0) return;
-    const QuotaUsage& room = vacancies[index].room_for(draft);
+    if (draft.info.durable && candidates[index].node.disk_capacity == 0) return;
+    const QuotaUsage& room = candidates[index].room_for(draft);
     if (counts[index] < places_within(draft, draft.whole(), room.available())) {
       claims.emplace(room.capacity / (2 * counts[index] + 1), room.available(), index);
     }
   };
-  for (size_t index = 0; index < vacancies.size(); ++index) claim(index);
+  for (size_t index = 0; index < candidates.size(); ++index) claim(index);
   uint64_t left = draft.extents() * draft.info.replicas;
   for (; left > 0 && !claims.empty(); --left) {
     const size_t winner = std::get<2>(claims.top());
@@ -122,35 +123,35 @@ void apportion(Record& draft, std::span<const Vacancy> vacancies) {
     ++counts[winner];
     claim(winner);
   }
-  if (left > 0) throw_full(draft, vacancies);
+  if (left > 0) throw_full(draft, candidates);
   // The arcs lie end to end, a lap for each replica. None is longer than a lap, so the copies of a
   // place are on different nodes.
   draft.shares.clear();
   uint32_t start = 0;
-  for (size_t index = 0; index < vacancies.size(); ++index) {
+  for (size_t index = 0; index < candidates.size(); ++index) {
     if (counts[index] == 0) continue;
-    const NodeRecord& node = vacancies[index].node;
+    const NodeRecord& node = candidates[index].node;
     draft.shares.push_back({node.id, node.address, {start, counts[index]}, draft.info.durable});
     start = (start + counts[index]) % draft.whole().count;
   }
 }
 
 std::vector<Record::Share> plan_copies(Record& held, Arc arc, uint64_t copies,
-                                       std::span<Vacancy> vacancies, bool displaces) {
+                                       std::span<NodeCapacity> candidates, bool displaces) {
   // A long arc is cut, so that several nodes share it.
-  const auto longest = static_cast<uint32_t>(held.extents() / (2 * vacancies.size() + 1) + 1);
-  const auto fitting = [&](const Vacancy& node, Arc wanted) -> uint32_t {
+  const auto longest = static_cast<uint32_t>(held.extents() / (2 * candidates.size() + 1) + 1);
+  const auto fitting = [&](const NodeCapacity& node, Arc wanted) -> uint32_t {
     const QuotaUsage& room = node.room_for(held);
     if (room.capacity == 0) return 0;
     return places_within(held, wanted, displaces ? room.available() : room.free());
   };
   std::vector<Record::Share> planned;
-  const auto add_copy = [&](const Stretch& stretch) {
-    for (Arc rest = stretch.arc; rest.count > 0;) {
+  const auto add_copy = [&](const CoverageSegment& segment) {
+    for (Arc rest = segment.arc; rest.count > 0;) {
       Arc part{rest.first, std::min(rest.count, longest)};
-      Vacancy* best = nullptr;
-      for (Vacancy& node : vacancies) {
-        if (stretch.holders.contains(node.node.id) || fitting(node, part) == 0) continue;
+      NodeCapacity* best = nullptr;
+      for (NodeCapacity& node : candidates) {
+        if (segment.holders.contains(node.node.id) || fitting(node, part) == 0) continue;
         if (best == nullptr || fullness(node.room_for(held)) < fullness(best->room_for(held))) {
           best = &node;
         }
@@ -163,18 +164,18 @@ std::vector<Record::Share> plan_copies(Record& held, Arc arc, uint64_t copies,
     }
   };
   for (uint64_t copy = 0; copy < copies; ++copy) {
-    for (const Stretch& stretch : stretches_of(held, arc)) {
-      if (stretch.holders.size() == copy) add_copy(stretch);
+    for (const CoverageSegment& segment : segments_of(held, arc)) {
+      if (segment.holders.size() == copy) add_copy(segment);
     }
   }
-  return join_neighbours(std::move(planned));
+  return merge_adjacent(std::move(planned));
 }
 
 std::vector<ShareMove> plan_moves(std::span<const Record> records,
-                                  std::span<const NodeRecord> nodes, Vacancy joiner,
+                                  std::span<const NodeRecord> nodes, NodeCapacity joiner,
                                   uint64_t joined) {
-  std::map<NodeId, Balance> balances = balances_of(records, nodes);
-  Balance& own = balances[joiner.node.id];
+  std::map<NodeId, NodeBalance> balances = balances_of(records, nodes);
+  NodeBalance& own = balances[joiner.node.id];
   std::vector<ShareMove> moves;
   if (-own.excess < own.fair / 4) return moves;
   for (size_t version = 0; version < records.size(); ++version) {
@@ -184,14 +185,14 @@ std::vector<ShareMove> plan_moves(std::span<const Record> records,
     Record taken =
         record.where([&](const Record::Share& share) { return share.node == joiner.node.id; });
     for (const Record::Share& share : record.shares) {
-      Balance& donor = balances[share.node];
+      NodeBalance& donor = balances[share.node];
       if (own.excess >= 0 || donor.excess <= 0 || room.capacity == 0) continue;
       // In a large pool each donor has little excess, so a few give more than that.
       const double amount = std::min(-own.excess, std::max(donor.excess, donor.fair / 8));
       const Arc arc{share.arc.first, places_to_move(record, share.arc, amount)};
       if (arc.count == 0 || share_size(record, arc) > room.free()) continue;
-      const auto is_new = [](const Stretch& stretch) { return stretch.holders.empty(); };
-      if (!std::ranges::all_of(stretches_of(taken, arc), is_new)) continue;
+      const auto is_new = [](const CoverageSegment& segment) { return segment.holders.empty(); };
+      if (!std::ranges::all_of(segments_of(taken, arc), is_new)) continue;
       moves.push_back({version, share, arc});
       taken.shares.push_back({joiner.node.id, {}, arc});
       const uint64_t size = share_size(record, arc);

@@ -10,35 +10,70 @@
 namespace towline::pooling {
 namespace {
 
-uint8_t flags_of(bool first, bool second = false, bool third = false) {
+/// The fields with which a stored record of every format begins.
+struct RecordPrefix {
+  uint8_t format;
+  std::string name;
+  uint64_t version, tensors, nbytes, replicas;
+  ContentId content;
+  uint64_t layout_digest, extent_size;
+};
+
+/// A share in formats 2 and 3. Its arc begins where that of the share before it ends.
+struct CountedShare {
+  NodeId node;
+  std::string address;
+  uint64_t count;
+};
+
+/// A share in format 4.
+struct StoredShare {
+  NodeId node;
+  std::string address;
+  Arc arc;
+  uint8_t flags;
+};
+
+/// The fields that follow the prefix in format 3. Format 2 has only the shares.
+struct RecordBodyV3 {
+  uint64_t published;
+  Trailing<CountedShare> shares;
+};
+
+/// The fields that follow the prefix in format 4.
+struct RecordBodyV4 {
+  uint64_t published;
+  Epoch epoch;
+  uint8_t flags;
+  Trailing<StoredShare> shares;
+};
+
+uint8_t flags_of(bool first, bool second, bool third = false) {
   return (first ? 1 : 0) + (second ? 2 : 0) + (third ? 4 : 0);
 }
 
 bool has_flag(unsigned flags, unsigned index) { return (flags >> index & 1U) != 0; }
 
-/// Formats 2 and 3 give each holder a count of extents. The counts lie end to end round the circle.
-void parse_counted_shares(Decoder& in, Record& record) {
-  for (uint64_t start = 0; !in.empty();) {
-    Record::Share share{in.get<NodeId>(), std::string(in.get_string()), {}};
-    const uint64_t count = std::min(in.get<uint64_t>(), Record::kMaxExtents + 1);
-    share.arc = {static_cast<uint32_t>(start % record.extents()), static_cast<uint32_t>(count)};
+void set_body(Record& record, RecordBodyV3 body) {
+  record.published = body.published;
+  uint64_t start = 0;
+  for (auto& [node, address, stored_count] : body.shares) {
+    const uint64_t count = std::min(stored_count, Record::kMaxExtents + 1);
+    const Arc arc{static_cast<uint32_t>(start % record.extents()), static_cast<uint32_t>(count)};
+    record.shares.push_back({node, std::move(address), record.checked(arc)});
     start += count;
-    record.shares.push_back(std::move(share));
   }
 }
 
-void parse_flags_and_shares(Decoder& in, Record& record) {
-  record.epoch = in.get<Epoch>();
-  const auto flags = in.get<uint8_t>();
-  record.info.durable = has_flag(flags, 0);
-  record.spare_copy = has_flag(flags, 1);
-  record.adopted = has_flag(flags, 2);
-  while (!in.empty()) {
-    Record::Share share{in.get<NodeId>(), std::string(in.get_string()), in.get<Arc>()};
-    const auto state = in.get<uint8_t>();
-    share.survives_restart = has_flag(state, 0);
-    share.damaged = has_flag(state, 1);
-    record.shares.push_back(std::move(share));
+void set_body(Record& record, RecordBodyV4 body) {
+  record.published = body.published;
+  record.epoch = body.epoch;
+  record.info.durable = has_flag(body.flags, 0);
+  record.spare_copy = has_flag(body.flags, 1);
+  record.adopted = has_flag(body.flags, 2);
+  for (auto& [node, address, arc, flags] : body.shares) {
+    record.shares.push_back(
+        {node, std::move(address), record.checked(arc), has_flag(flags, 0), has_flag(flags, 1)});
   }
 }
 
@@ -55,20 +90,16 @@ uint64_t wall_time() {
 }
 
 std::string NodeRecord::serialize() const {
-  return versioned()
-      .put(id)
-      .put_string(address)
-      .put_string(machine)
-      .put(capacity)
-      .put(disk_capacity)
-      .put(flags_of(leaving))
-      .take();
+  return std::apply([](const auto&... fields) { return encode(FormatHeader(), fields...); },
+                    boost::pfr::structure_tie(*this));
 }
 
 NodeRecord NodeRecord::parse(std::string_view bytes) {
-  Decoder in = past_version(bytes);
-  return {in.get<NodeId>(),   std::string(in.get_string()), std::string(in.get_string()),
-          in.get<uint64_t>(), in.get<uint64_t>(),           has_flag(in.get<uint8_t>(), 0)};
+  Decoder in(bytes);
+  in.get<FormatHeader>().check();
+  NodeRecord node;
+  boost::pfr::for_each_field(node, [&]<class Field>(Field& field) { field = in.get<Field>(); });
+  return node;
 }
 
 std::string this_machine() {
@@ -98,44 +129,39 @@ Record Record::draft(std::string name, const Layout& layout, std::string_view se
 }
 
 std::string Record::serialize() const {
-  Encoder out;
-  out.put(kRecordFormat);
-  out.put_string(info.name).put(info.version).put(info.tensors).put(info.nbytes).put(info.replicas);
-  out.put(content).put(layout_digest).put(extent_size).put(published);
-  out.put(epoch).put(flags_of(info.durable, spare_copy, adopted));
-  for (const Share& share : shares) {
-    out.put(share.node).put_string(share.address).put(share.arc);
-    out.put(flags_of(share.survives_restart, share.damaged));
+  RecordBodyV4 body{published, epoch, flags_of(info.durable, spare_copy, adopted), {}};
+  for (const auto& [node, address, arc, survives_restart, damaged] : shares) {
+    body.shares.push_back({node, address, arc, flags_of(survives_restart, damaged)});
   }
-  return out.take();
+  return encode(RecordPrefix{kRecordFormat, info.name, info.version, info.tensors, info.nbytes,
+                             info.replicas, content, layout_digest, extent_size},
+                body);
 }
 
 Record Record::parse(std::string_view bytes) {
-  constexpr uint8_t kUndatedFormat = 2;
+  const auto format = decode<uint8_t>(bytes);
+  if (format < 2 || format > kRecordFormat) check_version(kRecordFormat, format);
   Decoder in(bytes);
-  const auto format = in.get<uint8_t>();
-  if (format < kUndatedFormat || format > kRecordFormat) check_version(kRecordFormat, format);
-  Record record{{std::string(in.get_string()), in.get<uint64_t>(), in.get<uint64_t>(),
-                 in.get<uint64_t>(), in.get<uint64_t>()},
-                in.get<ContentId>(),
-                in.get<uint64_t>(),
-                in.get<uint64_t>(),
+  auto [_, name, version, tensors, nbytes, replicas, content, digest, extent_size] =
+      in.get<RecordPrefix>();
+  Record record{{std::move(name), version, tensors, nbytes, replicas, replicas},
+                content,
+                digest,
+                extent_size,
                 {}};
-  if (format != kUndatedFormat) record.published = in.get<uint64_t>();
-  record.info.live_replicas = record.info.replicas;
-  if (!std::has_single_bit(record.extent_size) || record.extents() > kMaxExtents ||
-      record.info.replicas == 0) {
-    throw FormatError("the pool's record of ", record.describe(), " is damaged");
-  }
-  (format == kRecordFormat ? parse_flags_and_shares : parse_counted_shares)(in, record);
-  for (const Share& share : record.shares) record.checked(share.arc);
+  record.check(std::has_single_bit(extent_size) && record.extents() <= kMaxExtents && replicas > 0);
+  if (format == 2) set_body(record, RecordBodyV3{0, in.get<Trailing<CountedShare>>()});
+  if (format == 3) set_body(record, in.get<RecordBodyV3>());
+  if (format == 4) set_body(record, in.get<RecordBodyV4>());
   return record;
 }
 
+void Record::check(bool sound) const {
+  if (!sound) throw FormatError("the pool's record of ", describe(), " is damaged");
+}
+
 Arc Record::checked(Arc arc) const {
-  if (arc.first >= extents() || arc.count == 0 || arc.count > extents()) {
-    throw FormatError("the pool's record of ", describe(), " is damaged");
-  }
+  check(arc.first < extents() && arc.count > 0 && arc.count <= extents());
   return arc;
 }
 

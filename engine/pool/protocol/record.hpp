@@ -105,6 +105,8 @@ struct Record {
   /// At least one.
   uint64_t extents() const { return info.nbytes == 0 ? 1 : (info.nbytes - 1) / extent_size + 1; }
   Arc whole() const { return {0, static_cast<uint32_t>(extents())}; }
+  /// Throws FormatError unless `sound` is true.
+  void check(bool sound) const;
   /// Throws FormatError unless `arc` lies on this version's circle.
   Arc checked(Arc arc) const;
   /// How many copies the nodes keep if they have room.

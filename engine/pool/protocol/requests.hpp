@@ -3,87 +3,147 @@
 #include <towline/common/units.hpp>
 #include <towline/engine/base/quota.hpp>
 #include <towline/engine/pool/protocol/record.hpp>
+#include <towline/storage/memory/run.hpp>
+#include <towline/transport/rpc/interface.hpp>
 
-// What clients and other nodes ask of a node, through `Peer::call`. A request is `kFormat`, a Verb
-// and its arguments. Tensors never travel here: the node exposes a grant, and the transport moves
-// them. docs/wire.md has the fields.
+// These are the requests that a pool's node serves. Clients and other nodes send them from any
+// thread, mostly through node_calls.hpp, and NodeServer answers them. No tensor travels in a
+// message: the node exposes a grant, and the transport moves the bytes.
 
 namespace towline::pooling {
-
-inline constexpr std::string_view kNodeService = "pool-node";
-
-/// Append only.
-enum class Verb : uint8_t {
-  kSweep,        ///< Gives a NodeLoad, once the node has caught up with the directory.
-  kReserve,      ///< Makes the node's share of a draft.
-  kSeal,         ///< Makes that share read-only, and writes it to disk if the version is durable.
-  kLayout,       ///< Gives a version's layout.
-  kGather,       ///< Gives the grant on a whole copy in shared memory, once the node has one.
-  kCopy,         ///< Has the node copy an arc from the version's holders, and enter it as a share.
-  kShares,       ///< Gives the node's id, and a HeldShare for each of its shares of a version.
-  kReadWindow,   ///< Exposes some slots of a share, which need not be in memory.
-  kWriteWindow,  ///< Exposes a buffer for some slots of a draft's share that is on disk only.
-  kCloseWindow,  ///< Frees a window, after writing the given runs of it to the share.
-};
-
-inline Encoder node_request(Verb verb) { return std::move(versioned().put(verb)); }
 
 [[noreturn]] inline void refuse_reader(std::string_view action) {
   throw AccessError("the readers' token cannot ", action, " (use the pool's own token)");
 }
 
-/// The argument of kSweep: what the node does before it answers.
-enum class Sweep : uint8_t {
-  kOnce,     ///< It catches up with the directory, and frees what it can.
-  kPatient,  ///< The same, but after an outage it first gives nodes and pins time to come back.
-  kNone,     ///< Nothing, so that it answers while the directory is out too.
-};
-
-/// A node's answer to kSweep.
+/// How full and how busy a node is.
 struct NodeLoad {
   QuotaUsage memory;
   QuotaUsage disk;
-  /// The bytes that it has yet to receive of the copies that it is making.
+  /// The bytes that the node has yet to receive for the copies that it is making.
   uint64_t incoming = 0;
 };
 
-/// The arguments of kCopy, after the record.
-struct CopyOrder {
+enum class SweepMode : uint8_t {
+  kOnce,     ///< The node catches up with the directory, and frees what it can.
+  kPatient,  ///< As kOnce, but after an outage it first gives nodes and pins time to come back.
+  kNone,     ///< The node does not sweep, so it answers even while the directory is unreachable.
+};
+
+/// Has the node reconcile its shares with the directory, and then report its load.
+struct SweepRequest {
+  using Reply = NodeLoad;
+  SweepMode mode{};
+};
+
+/// Has the node allocate its share of a draft. A share in memory is exposed as a writable grant.
+struct ReserveShareRequest {
+  using Reply = rpc::NoReply;
+  Record draft;
+  std::string_view layout;
+};
+
+/// Makes the node's share of a draft read-only, and puts it on disk if the version is durable.
+struct SealShareRequest {
+  using Reply = rpc::NoReply;
+  ContentId content{};
+};
+
+/// Asks for a version's serialised layout.
+struct GetLayoutRequest {
+  using Reply = TrailingBytes;
+  ContentId content{};
+};
+
+/// Has the node gather a whole version in shared memory. The reply is the name of its grant.
+struct GatherVersionRequest {
+  using Reply = Trailing<char>;
+  Record record;
+};
+
+/// Says which arc a node is to copy, how, and where the new share goes in the record.
+struct CopySpec {
   Arc arc = {};
-  /// The share that the new one goes before in the record. If there is none such, it goes last.
+  /// The new share is listed before this node's share on `before_arc`, or last if there is none.
   NodeId before_node{};
   Arc before_arc = {};
-  /// 1 if that share then goes last, where it is surplus.
+  /// 1 if that older share then moves to the end of the record, where it is surplus.
   uint32_t supersedes = 0;
-  /// 1 if other versions' spare copies give way to it.
+  /// 1 if the copy may evict other versions' spare copies.
   uint16_t displaces = 0;
-  /// 1 if it runs at full speed, whoever else is reading.
+  /// 1 if the copy runs at full speed even while the pool has readers.
   uint16_t urgent = 0;
 };
 
-/// A part of the answer to kShares.
-struct HeldShare {
+/// Has the node copy an arc from the shares of `sources`, and enter the new share in the record.
+struct CopyShareRequest {
+  using Reply = rpc::NoReply;
+  Record sources;
+  CopySpec spec;
+};
+
+/// What a node reports of one of its sealed shares.
+struct ShareStatus {
   Arc arc;
-  /// 1 if another node may drop its own copy on the strength of this one.
+  /// 1 if another node may rely on this share, and drop its own copy.
   uint16_t dependable = 0;
-  /// 1 if the node will have it again after a restart.
+  /// 1 if the node will have the share again after a restart.
   uint16_t survives_restart = 0;
 };
 
-/// A window is a grant on a buffer that stands in for some slots of a share, which lie in it end to
-/// end. The client draws its id. It holds at most this much, or else one slot.
-inline constexpr uint64_t kWindowBytes = 16 * kMiB;
+struct ShareList {
+  NodeId node{};
+  Trailing<ShareStatus> shares;
+};
 
-/// The arguments that open a window. The slots follow, each a `uint32_t`, in rising order.
-struct WindowOrder {
+/// Asks which shares of a version the node holds.
+struct ListSharesRequest {
+  using Reply = ShareList;
+  ContentId content{};
+};
+
+/// Describes a bounce buffer: a temporary grant on a node that holds some slots of a share, end to
+/// end. It lets a client reach a share that is on disk. Grant names and errors call it a "window".
+struct BounceBufferSpec {
+  /// The client draws the id at random, and the grant is named after it.
   uint64_t id = 0;
   ContentId content{};
   Arc arc;
+  /// The slots are in rising order.
+  Trailing<uint32_t> slots;
 };
 
-inline std::string window_grant(uint64_t id) { return "window@" + hex(id); }
-inline uint64_t slots_per_window(const Record& record) {
-  return std::max<uint64_t>(1, kWindowBytes / record.extent_size);
+/// Has the node fill a bounce buffer from a sealed share, and expose it.
+struct OpenReadBufferRequest {
+  using Reply = rpc::NoReply;
+  BounceBufferSpec buffer;
+};
+
+/// Has the node expose a writable bounce buffer for a draft's share that is on disk only.
+struct OpenWriteBufferRequest {
+  using Reply = rpc::NoReply;
+  BounceBufferSpec buffer;
+};
+
+/// Frees a bounce buffer, after storing in the share the runs that the client has written to it.
+struct CloseBufferRequest {
+  using Reply = rpc::NoReply;
+  uint64_t id = 0;
+  Trailing<Run> written = {};
+};
+
+using NodeApi =
+    rpc::Interface<FormatHeader, SweepRequest, ReserveShareRequest, SealShareRequest,
+                   GetLayoutRequest, GatherVersionRequest, CopyShareRequest, ListSharesRequest,
+                   OpenReadBufferRequest, OpenWriteBufferRequest, CloseBufferRequest>;
+inline constexpr NodeApi kNodeApi("pool-node");
+
+/// A bounce buffer holds at most this many bytes, or one slot if that is larger.
+inline constexpr uint64_t kBounceBufferBytes = 16 * kMiB;
+
+inline std::string bounce_grant(uint64_t id) { return "window@" + hex(id); }
+inline uint64_t slots_per_buffer(const Record& record) {
+  return std::max<uint64_t>(1, kBounceBufferBytes / record.extent_size);
 }
 
 }  // namespace towline::pooling

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include <towline/common/codec.hpp>
+#include <towline/engine/pool/protocol/extent_map.hpp>
 #include <towline/engine/pool/protocol/version_layout.hpp>
 #include <towline/storage/layout/checkpoint_names.hpp>
 #include <towline/storage/layout/safetensors_header.hpp>
@@ -16,6 +17,11 @@ constexpr std::string_view kFileEntry = "\001file/";
 /// Nearly every checkpoint has just this, so it takes no entry.
 std::map<std::string, std::string> usual_metadata() { return {{"format", "pt"}}; }
 
+struct MetadataPair {
+  std::string key;
+  std::string value;
+};
+
 }  // namespace
 
 CheckpointImage::CheckpointImage(Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)) {
@@ -27,9 +33,9 @@ CheckpointImage::CheckpointImage(Checkpoint checkpoint) : checkpoint_(std::move(
   };
   attach(text(kStemEntry, checkpoint_.stem()), {});
   if (checkpoint_.metadata() != usual_metadata()) {
-    Encoder pairs;
-    for (const auto& [key, value] : checkpoint_.metadata()) pairs.put_string(key).put_string(value);
-    attach(std::string(kMetadataEntry), pairs.take());
+    Trailing<MetadataPair> pairs;
+    for (const auto& [key, value] : checkpoint_.metadata()) pairs.push_back({key, value});
+    attach(std::string(kMetadataEntry), encode(pairs));
   }
   for (const auto& [name, contents] : checkpoint_.files()) attach(text(kFileEntry, name), contents);
   layout_ = Layout(std::move(entries));
@@ -38,9 +44,7 @@ CheckpointImage::CheckpointImage(Checkpoint checkpoint) : checkpoint_(std::move(
 void CheckpointImage::read(Region part, const Memory& into, Progress* progress) const {
   const uint64_t tail_start = checkpoint_.layout().nbytes();
   const uint64_t split = std::clamp(tail_start, part.start, part.end());
-  Plan plan;
-  plan.add({part.start, 0, split - part.start});
-  checkpoint_.read(plan, into, false, progress);
+  checkpoint_.read(plan_range(part.start, 0, split - part.start), into, false, progress);
   if (split == part.end()) return;
   const auto rest = std::as_bytes(std::span(tail_)).subspan(split - tail_start, part.end() - split);
   std::ranges::copy(rest, into.spans()[0].data + (split - part.start));
@@ -73,20 +77,18 @@ std::string VersionLayout::stem() const {
   return {};
 }
 
-std::map<std::string, std::string> VersionLayout::metadata(const Fetch& fetch) const {
+std::map<std::string, std::string> VersionLayout::metadata(const ReadRegion& fetch) const {
   if (attachments.empty()) return {};
   const auto found = attachments.find(std::string(kMetadataEntry));
   if (found == attachments.end()) return usual_metadata();
-  const std::string bytes = fetch(found->second);
   std::map<std::string, std::string> pairs;
-  for (Decoder in(bytes); !in.empty();) {
-    const std::string key(in.get_string());
-    pairs[key] = in.get_string();
+  for (auto& [key, value] : decode<Trailing<MetadataPair>>(fetch(found->second))) {
+    pairs[key] = std::move(value);
   }
   return pairs;
 }
 
-std::map<std::string, std::string> VersionLayout::files(const Fetch& fetch) const {
+std::map<std::string, std::string> VersionLayout::files(const ReadRegion& fetch) const {
   std::map<std::string, std::string> contents;
   for (const auto& [entry, region] : attachments) {
     if (!entry.starts_with(kFileEntry)) continue;

@@ -34,15 +34,15 @@ class CheckpointImage {
 /// A version's layout as its readers use it.
 struct VersionLayout {
   /// Returns the bytes of a part of the version.
-  using Fetch = std::function<std::string(Region)>;
+  using ReadRegion = std::function<std::string(Region)>;
 
   /// Throws FormatError unless the entries after the first `tensors` can be attachments.
   static VersionLayout of(Layout whole, uint64_t tensors);
 
   // These three are as in `Checkpoint`. They throw FormatError for what no checkpoint could hold.
   std::string stem() const;
-  std::map<std::string, std::string> metadata(const Fetch& fetch) const;
-  std::map<std::string, std::string> files(const Fetch& fetch) const;
+  std::map<std::string, std::string> metadata(const ReadRegion& fetch) const;
+  std::map<std::string, std::string> files(const ReadRegion& fetch) const;
 
   std::shared_ptr<const Layout> tensors;
   std::map<std::string, Region> attachments;

@@ -287,8 +287,8 @@ TEST_P(Directories, TheReadersTokenOnlyReads) {
 
   // The nodes refuse too, whatever the client does.
   const Peer node = Agent(reading).connect(nodes_[0]->address());
-  EXPECT_ERROR(node.call(pooling::kNodeService, pooling::node_request(pooling::Verb::kSeal).take()),
-               AccessError, "cannot change what a node holds");
+  EXPECT_ERROR(pooling::kNodeApi.call(node, pooling::SealShareRequest()), AccessError,
+               "cannot change what a node holds");
   EXPECT_ERROR(node.call("pool-store", ""), AccessError, "cannot use 'pool-store'");
   if (!etcd_) {
     EXPECT_ERROR(BareNode(address_, reading).directory.remove("w", 1), AccessError,

@@ -11,28 +11,28 @@
 namespace towline::test {
 namespace {
 
+using pooling::NodeCapacity;
 using pooling::Record;
-using pooling::Role;
-using pooling::Vacancy;
+using pooling::ShareRole;
 
-Vacancy vacancy(uint64_t id, uint64_t capacity) {
+NodeCapacity candidate(uint64_t id, uint64_t capacity) {
   return {{pooling::NodeId{id}, text("node", id), {}, capacity}, {{capacity}, {}}};
 }
 
-Record placed(uint64_t size, uint64_t replicas, std::span<const Vacancy> vacancies) {
+Record placed(uint64_t size, uint64_t replicas, std::span<const NodeCapacity> candidates) {
   const Layout layout({{"w", View::contiguous({}, {static_cast<int64_t>(size)})}});
   Record record = Record::draft("w", layout, "", replicas);
-  apportion(record, vacancies);
+  assign_shares(record, candidates);
   return record;
 }
 
 /// The fewest nodes that hold any extent, counted one extent at a time.
 uint64_t counted_copies(const Record& record) {
-  const pooling::ExtentMap spread(record);
+  const pooling::ExtentMap extent_map(record);
   uint64_t fewest = UINT64_MAX;
   for (uint64_t extent = 0; extent < record.extents(); ++extent) {
     std::set<pooling::NodeId> nodes;
-    for (const auto replica : spread.replicas_of(extent))
+    for (const auto replica : extent_map.replicas_of(extent))
       nodes.insert(record.shares[replica.share].node);
     fewest = std::min<uint64_t>(fewest, nodes.size());
   }
@@ -49,15 +49,15 @@ TEST(Placements, EachExtentIsOnDifferentNodesAndEachSlotIsUsedOnce) {
   std::mt19937_64 dice(1);
   for (int round = 0; round < 200; ++round) {
     const uint64_t size = dice() % (40 * kMiB);
-    std::vector<Vacancy> vacancies;
+    std::vector<NodeCapacity> candidates;
     for (uint64_t id = 1 + dice() % 9; id > 0; --id)
-      vacancies.push_back(vacancy(id, size + dice() % (400 * kMiB)));
+      candidates.push_back(candidate(id, size + dice() % (400 * kMiB)));
     const Record record =
-        Record::parse(placed(size, 1 + dice() % vacancies.size(), vacancies).serialize());
-    const pooling::ExtentMap spread(record);
+        Record::parse(placed(size, 1 + dice() % candidates.size(), candidates).serialize());
+    const pooling::ExtentMap extent_map(record);
     std::vector<std::vector<uint32_t>> slots(record.shares.size());
     for (uint32_t extent = 0; extent < record.extents(); ++extent) {
-      for (const auto [share, slot] : spread.replicas_of(extent)) {
+      for (const auto [share, slot] : extent_map.replicas_of(extent)) {
         ASSERT_EQ(slot, slots[share].size());
         slots[share].push_back(extent);
       }
@@ -65,7 +65,7 @@ TEST(Placements, EachExtentIsOnDifferentNodesAndEachSlotIsUsedOnce) {
     for (size_t share = 0; share < slots.size(); ++share) {
       ASSERT_EQ(slots[share], extents_on(record, record.shares[share].arc));
       ASSERT_EQ(role_of(record, record.shares[share].node, record.shares[share].arc),
-                Role::kReplica);
+                ShareRole::kReplica);
     }
     ASSERT_EQ(counted_copies(record), record.info.replicas);
     ASSERT_EQ(bytes_held(record), size * record.info.replicas);
@@ -74,16 +74,16 @@ TEST(Placements, EachExtentIsOnDifferentNodesAndEachSlotIsUsedOnce) {
 
 TEST(Placements, RepairsRestoreEachCopyOnceAndTheRecordStaysSmall) {
   std::mt19937_64 dice(2);
-  std::vector<Vacancy> vacancies(5);
-  for (uint64_t id = 0; id < 5; ++id) vacancies[id] = vacancy(id, kGiB);
-  Record record = placed(50 * kMiB + 1, 2, vacancies);
+  std::vector<NodeCapacity> candidates(5);
+  for (uint64_t id = 0; id < 5; ++id) candidates[id] = candidate(id, kGiB);
+  Record record = placed(50 * kMiB + 1, 2, candidates);
   for (uint64_t newcomer = 5; newcomer < 300; ++newcomer) {
-    Vacancy& lost = vacancies[dice() % vacancies.size()];
+    NodeCapacity& lost = candidates[dice() % candidates.size()];
     record = record.where([&](const Record::Share& share) { return share.node != lost.node.id; });
     ASSERT_EQ(fewest_copies(record, record.whole()), counted_copies(record));
-    lost = vacancy(newcomer, kGiB);
+    lost = candidate(newcomer, kGiB);
     Record planned = record;
-    for (const auto& share : plan_copies(planned, record.whole(), 2, vacancies, true))
+    for (const auto& share : plan_copies(planned, record.whole(), 2, candidates, true))
       record.shares.push_back(share);
     ASSERT_EQ(counted_copies(record), 2);
     ASSERT_EQ(bytes_held(record), 2 * record.info.nbytes);
@@ -92,32 +92,32 @@ TEST(Placements, RepairsRestoreEachCopyOnceAndTheRecordStaysSmall) {
 }
 
 TEST(Placements, OnlyAReplicaTakesReclaimableRoom) {
-  std::vector vacancies{vacancy(1, 10 * kMiB), vacancy(2, 0)};
-  Record record = placed(8 * kMiB, 1, vacancies);
-  vacancies[1].load.memory = {10 * kMiB, 10 * kMiB, 8 * kMiB};
-  EXPECT_THAT(plan_copies(record, record.whole(), 2, vacancies, false), ::testing::IsEmpty());
-  EXPECT_EQ(plan_copies(record, record.whole(), 2, vacancies, true).size(), 1);
+  std::vector candidates{candidate(1, 10 * kMiB), candidate(2, 0)};
+  Record record = placed(8 * kMiB, 1, candidates);
+  candidates[1].load.memory = {10 * kMiB, 10 * kMiB, 8 * kMiB};
+  EXPECT_THAT(plan_copies(record, record.whole(), 2, candidates, false), ::testing::IsEmpty());
+  EXPECT_EQ(plan_copies(record, record.whole(), 2, candidates, true).size(), 1);
 }
 
 TEST(Placements, ALaterShareIsSpareOrSurplus) {
-  Record record = placed(kMiB, 1, std::vector{vacancy(1, kGiB)});
+  Record record = placed(kMiB, 1, std::vector{candidate(1, kGiB)});
   record.spare_copy = true;
   record.shares.push_back({pooling::NodeId{2}, "b", record.whole()});
-  EXPECT_EQ(role_of(record, pooling::NodeId{2}, record.whole()), Role::kSpare);
-  EXPECT_EQ(role_of(record, pooling::NodeId{3}, {1, 2}), Role::kSurplus);
+  EXPECT_EQ(role_of(record, pooling::NodeId{2}, record.whole()), ShareRole::kSpare);
+  EXPECT_EQ(role_of(record, pooling::NodeId{3}, {1, 2}), ShareRole::kSurplus);
   record.shares[0].arc.count -= 1;
-  EXPECT_EQ(role_of(record, pooling::NodeId{2}, record.whole()), Role::kReplica);
+  EXPECT_EQ(role_of(record, pooling::NodeId{2}, record.whole()), ShareRole::kReplica);
 }
 
 TEST(Placements, ANodeThatJoinsTakesAboutItsPart) {
   for (const uint64_t count : {1, 2, 40}) {
-    std::vector<Vacancy> vacancies;
+    std::vector<NodeCapacity> candidates;
     std::vector<pooling::NodeRecord> nodes;
     nodes.reserve(count + 1);
     for (uint64_t id = 0; id < count; ++id)
-      nodes.push_back(vacancies.emplace_back(vacancy(id, 8 * kGiB)).node);
-    const std::vector records{placed(4 * kGiB, 1, vacancies)};
-    const Vacancy joiner = vacancy(count, 8 * kGiB);
+      nodes.push_back(candidates.emplace_back(candidate(id, 8 * kGiB)).node);
+    const std::vector records{placed(4 * kGiB, 1, candidates)};
+    const NodeCapacity joiner = candidate(count, 8 * kGiB);
     nodes.push_back(joiner.node);
     EXPECT_THAT(plan_moves(records, nodes, joiner, records[0].published), ::testing::IsEmpty());
     uint64_t moved = 0;

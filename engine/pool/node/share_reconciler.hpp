@@ -10,12 +10,12 @@ namespace towline::pooling {
 /// frees what is neither listed nor pinned, but never while the directory is out of reach. When the
 /// directory has lost its keys, it lists the node's versions again.
 /// Any thread may use it. Its state belongs to its routines.
-class Sweeper {
+class ShareReconciler {
  public:
   /// The node must have registered, and must outlive it. `restarted` says that it or its directory
   /// began with what an earlier run left.
-  Sweeper(NodeContext& node, bool restarted);
-  ~Sweeper() { stop(); }
+  ShareReconciler(NodeContext& node, bool restarted);
+  ~ShareReconciler() { stop(); }
 
   /// Ends when a sweep that had not begun is over.
   Event sweep();
@@ -34,11 +34,12 @@ class Sweeper {
   bool catch_up();
   void note_registration(Listings::Registration registration);
   // These two return false if the directory has changed meanwhile.
-  bool follow_listed(const Holding& holding, const Record& listed, Directory::Revision revision);
-  bool follow_unlisted(const Holding& holding, bool pinned);
+  bool reconcile_listed(const HeldVersion& version, const Record& listed,
+                        Directory::Revision revision);
+  bool reconcile_unlisted(const HeldVersion& version, bool pinned);
   /// The record with this node's shares as they are, and without those that others have replaced.
-  Record corrected(Record record, const Holding& holding) const;
-  void note(const Holding& holding, Record record);
+  Record with_own_shares(Record record, const HeldVersion& version) const;
+  void store_record(const HeldVersion& version, Record record);
 
   NodeContext& node_;
   const bool restarted_;

@@ -2,26 +2,26 @@
 #include <utility>
 
 #include <towline/engine/base/periodic_task.hpp>
-#include <towline/engine/pool/client/relocation.hpp>
+#include <towline/engine/pool/client/share_locator.hpp>
 #include <towline/engine/pool/protocol/coverage.hpp>
 
 namespace towline::pooling {
 
-Relocation::Relocation(PeerCache& roster, Directory& directory, LiveExtentMap& live)
-    : peers_(roster),
+ShareLocator::ShareLocator(PeerCache& peers, Directory& directory, LiveExtentMap& live)
+    : peers_(peers),
       directory_(directory),
       live_(live),
-      spread_(live.get()),
-      known_(spread_->record().addresses()) {
+      extent_map_(live.get()),
+      known_(extent_map_->record().addresses()) {
   note_progress();
 }
 
-void Relocation::note_progress() {
+void ShareLocator::note_progress() {
   deadline_ = Clock::now() + peers_.agent().options().peer_timeout;
   searches_ = 0;
 }
 
-bool Relocation::search() {
+bool ShareLocator::search() {
   // The second search finds a share that moved while the first was asking.
   constexpr int kPromptSearches = 2;
   if (++searches_ > 1 && Clock::now() >= deadline_) return false;
@@ -31,8 +31,8 @@ bool Relocation::search() {
   return locate() || searches_ <= kPromptSearches;
 }
 
-bool Relocation::locate() {
-  const Record& record = spread_->record();
+bool ShareLocator::locate() {
+  const Record& record = extent_map_->record();
   const Duration limit = 2 * Directory::period(peers_.agent().options());
   std::optional<Record> listed;
   std::set<std::string> members;
@@ -47,9 +47,9 @@ bool Relocation::locate() {
   Holders holders = ask_holders(peers_, record, asked, limit);
   known_.merge(holders.all.addresses());
   const bool whole = fewest_copies(holders.all, record.whole()) > 0;
-  spread_ = std::make_shared<const ExtentMap>(std::move(holders.all));
+  extent_map_ = std::make_shared<const ExtentMap>(std::move(holders.all));
   if (whole) {
-    live_.set(spread_);
+    live_.set(extent_map_);
     return std::exchange(incomplete_, false);
   }
   incomplete_ = true;

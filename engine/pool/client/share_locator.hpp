@@ -17,9 +17,9 @@ class LiveExtentMap {
     const std::scoped_lock lock(mutex_);
     return latest_;
   }
-  void set(std::shared_ptr<const ExtentMap> spread) {
+  void set(std::shared_ptr<const ExtentMap> extent_map) {
     const std::scoped_lock lock(mutex_);
-    latest_.swap(spread);
+    latest_.swap(extent_map);
   }
 
  private:
@@ -29,13 +29,13 @@ class LiveExtentMap {
 
 /// One read's search for a version that is not where it was. It asks the nodes themselves, since a
 /// pinned version may be unlisted, and the directory may be out. One thread at a time.
-class Relocation {
+class ShareLocator {
  public:
   /// All three must outlive it.
-  Relocation(PeerCache& roster, Directory& directory, LiveExtentMap& live);
+  ShareLocator(PeerCache& peers, Directory& directory, LiveExtentMap& live);
 
   /// The shares to try.
-  const ExtentMap& spread() const { return *spread_; }
+  const ExtentMap& extent_map() const { return *extent_map_; }
 
   /// Looks for the shares again, and returns whether another try is worth making. It waits for up
   /// to `peer_timeout` for a node that will bring its share back.
@@ -50,7 +50,7 @@ class Relocation {
   PeerCache& peers_;
   Directory& directory_;
   LiveExtentMap& live_;
-  std::shared_ptr<const ExtentMap> spread_;
+  std::shared_ptr<const ExtentMap> extent_map_;
   /// The addresses at which the version has been seen.
   std::set<std::string> known_;
   Clock::time_point deadline_;

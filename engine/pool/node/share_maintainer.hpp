@@ -6,20 +6,20 @@ namespace towline::pooling {
 
 /// Looks after a node's own shares in the background. It drops those that are surplus, mends
 /// damaged files, and loads what is only on disk while memory is free. Any thread may use it.
-class Upkeep {
+class ShareMaintainer {
  public:
   /// Both must outlive it.
-  Upkeep(NodeContext& node, Evictor& evictor);
+  ShareMaintainer(NodeContext& node, Evictor& evictor);
 
  private:
   void run();
-  void mend(const Holding& holding, Arc arc);
-  void page_in(const Holding& holding, Arc arc);
+  void repair_file(const HeldVersion& version, Arc arc);
+  void page_in(const HeldVersion& version, Arc arc);
 
   NodeContext& node_;
   Evictor& evictor_;
-  Clock::time_point next_mend_;
-  PeriodicTask routine_;
+  Clock::time_point next_repair_;
+  PeriodicTask task_;
 };
 
 }  // namespace towline::pooling

@@ -4,43 +4,44 @@
 #include <towline/common/background.hpp>
 #include <towline/common/log.hpp>
 #include <towline/common/random.hpp>
-#include <towline/engine/pool/node/sweeper.hpp>
+#include <towline/engine/pool/node/share_reconciler.hpp>
 
 namespace towline::pooling {
 namespace {
 
 /// Enters a new share where its order says.
-void insert_share(std::vector<Record::Share>& shares, Record::Share share, const CopyOrder& order) {
+void insert_share(std::vector<Record::Share>& shares, Record::Share share, const CopySpec& spec) {
   const auto before = std::ranges::find_if(shares, [&](const Record::Share& other) {
-    return other.node == order.before_node && other.arc == order.before_arc;
+    return other.node == spec.before_node && other.arc == spec.before_arc;
   });
   const bool found = before != shares.end();
   const auto entered = shares.insert(before, std::move(share));
-  if (found && order.supersedes != 0) std::rotate(entered + 1, entered + 2, shares.end());
+  if (found && spec.supersedes != 0) std::rotate(entered + 1, entered + 2, shares.end());
 }
 
 /// A move that has not finished leaves a node with a share that lies within another. Until the
 /// outer one is surplus, the inner one gives way to new versions.
-void demote_nested(const Record& record, std::map<Arc, Role>& roles) {
+void demote_nested(const Record& record, std::map<Arc, ShareRole>& roles) {
   for (auto& [inner, role] : roles) {
     for (const auto& [outer, outer_role] : roles) {
       const uint64_t start = (inner.first + record.extents() - outer.first) % record.extents();
       const bool nested = inner.count < outer.count && start + inner.count <= outer.count;
-      if (nested && role == Role::kReplica && outer_role != Role::kSurplus) role = Role::kSpare;
+      if (nested && role == ShareRole::kReplica && outer_role != ShareRole::kSurplus)
+        role = ShareRole::kSpare;
     }
   }
 }
 
 }  // namespace
 
-Sweeper::Sweeper(NodeContext& node, bool restarted)
+ShareReconciler::ShareReconciler(NodeContext& node, bool restarted)
     : node_(node),
       restarted_(restarted),
       sweeping_("towline-sweep", node.period, [this] { run(); }),
       watching_versions_("towline-watch", node.period / 10, [this] { watch_versions(); }),
       watching_members_("towline-watch", node.period / 10, [this] { watch_members(); }) {}
 
-void Sweeper::watch_versions() {
+void ShareReconciler::watch_versions() {
   const Status outcome = attempt([&] {
     versions_seen_ = node_.listings.await_change(keys::kChanged, std::exchange(versions_seen_, 0));
   });
@@ -49,7 +50,7 @@ void Sweeper::watch_versions() {
   contact_ = outcome;
 }
 
-void Sweeper::watch_members() {
+void ShareReconciler::watch_members() {
   const auto seen = node_.listings.await_change(keys::kNodes, std::exchange(members_seen_, 0));
   std::vector<NodeRecord> nodes = node_.directory.nodes();
   if (std::ranges::count(nodes, node_.self.id, &NodeRecord::id) == 0) {
@@ -61,23 +62,23 @@ void Sweeper::watch_members() {
   sweep();
 }
 
-Status Sweeper::contact() const {
+Status ShareReconciler::contact() const {
   const std::scoped_lock lock(contact_mutex_);
   return contact_;
 }
 
-Event Sweeper::sweep() {
+Event ShareReconciler::sweep() {
   stale_ = true;
   return sweeping_.poke();
 }
 
-void Sweeper::stop() {
+void ShareReconciler::stop() {
   watching_members_.stop();
   watching_versions_.stop();
   sweeping_.stop();
 }
 
-void Sweeper::run() {
+void ShareReconciler::run() {
   forbid_slow_frees();  // Publishers wait for sweeps.
   pending_.merge(node_.shares.take_touched());
   if (!stale_.exchange(false) && pending_.empty()) return;
@@ -92,7 +93,7 @@ void Sweeper::run() {
   }
 }
 
-bool Sweeper::catch_up() {
+bool ShareReconciler::catch_up() {
   const Listings::Changes changes = node_.listings.changes_since(swept_);
   const auto look_at = [&](uint8_t bucket) {
     for (const ContentId content : node_.shares.contents_in(bucket)) pending_.insert(content);
@@ -112,56 +113,58 @@ bool Sweeper::catch_up() {
 
   // The holdings are found before their uses are read. Whatever is held by now was pinned first, so
   // that read cannot miss the pin.
-  std::vector<Holding> holdings;
+  std::vector<HeldVersion> versions;
   std::erase_if(pending_, [&](ContentId content) {
-    std::optional<Holding> holding = node_.shares.find(content);
-    if (holding) holdings.push_back(std::move(*holding));
-    return !holding;
+    std::optional<HeldVersion> version = node_.shares.find(content);
+    if (version) versions.push_back(std::move(*version));
+    return !version;
   });
   // The newest is announced first, so that an old version is not taken for it meanwhile.
-  std::ranges::sort(holdings, std::greater{},
-                    [](const Holding& each) { return each.record->info.version; });
+  std::ranges::sort(versions, std::greater{},
+                    [](const HeldVersion& each) { return each.record->info.version; });
   bool done = true;
-  for (std::span rest(holdings); !rest.empty();) {
+  for (std::span rest(versions); !rest.empty();) {
     const std::span batch = rest.first(std::min(rest.size(), Listings::kMaxUses));
     rest = rest.subspan(batch.size());
     std::vector<const Record*> records;
-    for (const Holding& holding : batch) records.push_back(holding.record.get());
+    for (const HeldVersion& version : batch) records.push_back(version.record.get());
     const auto uses = node_.listings.uses_of(records, changes.registration);
     if (!uses) return false;
     for (size_t index = 0; index < batch.size(); ++index) {
       // It goes at the end of this turn, since it keeps the memory of what is dropped.
-      const Holding holding = std::move(batch[index]);
+      const HeldVersion version = std::move(batch[index]);
       const Listings::Use& use = (*uses)[index];
-      done = (use.listed ? follow_listed(holding, *use.listed, use.revision)
-                         : follow_unlisted(holding, use.pinned)) &&
+      done = (use.listed ? reconcile_listed(version, *use.listed, use.revision)
+                         : reconcile_unlisted(version, use.pinned)) &&
              done;
     }
   }
   return done;
 }
 
-void Sweeper::note_registration(Listings::Registration registration) {
+void ShareReconciler::note_registration(Listings::Registration registration) {
   const auto now = Clock::now();
   if (registration_ || restarted_) settles_at_ = now + 2 * node_.period;
   // A pin that was seen before has longer to come back than one that there may have been.
-  const auto is_unlisted = [](const Holding& holding) { return holding.record->info.version == 0; };
-  for (const Holding& holding : node_.shares.select(is_unlisted)) {
+  const auto is_unlisted = [](const HeldVersion& version) {
+    return version.record->info.version == 0;
+  };
+  for (const HeldVersion& version : node_.shares.select(is_unlisted)) {
     // A draft's pin is not put back after a lapse.
-    if (holding.record->epoch == Epoch::kNone && registration_) continue;
-    kept_until_[holding.record->content] = now + node_.agent.options().peer_timeout;
+    if (version.record->epoch == Epoch::kNone && registration_) continue;
+    kept_until_[version.record->content] = now + node_.agent.options().peer_timeout;
   }
   retract_ = retract_ || (registration_ && registration_->epoch != registration.epoch);
   registration_ = registration;
 }
 
-Record Sweeper::corrected(Record record, const Holding& holding) const {
+Record ShareReconciler::with_own_shares(Record record, const HeldVersion& version) const {
   const NodeRecord& self = node_.self;
   // After a restart, the entries at this address are those of the node before.
   std::erase_if(record.shares, [&](const Record::Share& share) {
-    return share.address == self.address && !holding.copies.contains(share.arc);
+    return share.address == self.address && !version.copies.contains(share.arc);
   });
-  for (const auto& [arc, copy] : holding.copies) {
+  for (const auto& [arc, copy] : version.copies) {
     Record::Share own{self.id, self.address, arc, copy.file || copy.can_reread, copy.is_damaged()};
     const auto entered = std::ranges::find_if(record.shares, [&](const Record::Share& share) {
       return share.address == own.address && share.arc == own.arc;
@@ -169,7 +172,7 @@ Record Sweeper::corrected(Record record, const Holding& holding) const {
     if (entered != record.shares.end()) {
       *entered = std::move(own);
     } else {
-      insert_share(record.shares, std::move(own), copy.order.value_or(CopyOrder{}));
+      insert_share(record.shares, std::move(own), copy.copy_spec.value_or(CopySpec{}));
     }
   }
   // Only the first holder that stays forgets the absent ones, so that the others need not contend.
@@ -184,9 +187,9 @@ Record Sweeper::corrected(Record record, const Holding& holding) const {
   });
 }
 
-bool Sweeper::follow_listed(const Holding& holding, const Record& listed,
-                            Directory::Revision revision) {
-  Record record = corrected(listed, holding);
+bool ShareReconciler::reconcile_listed(const HeldVersion& version, const Record& listed,
+                                       Directory::Revision revision) {
+  Record record = with_own_shares(listed, version);
   if (record.shares != listed.shares && !node_.listings.update(record, revision)) return false;
   const ContentId content = record.content;
   const Record staying = staying_part(record, *members_);
@@ -194,17 +197,17 @@ bool Sweeper::follow_listed(const Holding& holding, const Record& listed,
   const bool is_short =
       !staying.shares.empty() && staying.shares[0].node == node_.self.id &&
       fewest_copies(staying, record.whole()) < std::min(record.wanted_copies(), nodes);
-  std::map<Arc, Role> roles;
-  for (const auto& [arc, copy] : holding.copies) roles[arc] = role_of(staying, node_.self.id, arc);
+  std::map<Arc, ShareRole> roles;
+  for (const auto& [arc, copy] : version.copies) roles[arc] = role_of(staying, node_.self.id, arc);
   demote_nested(record, roles);
-  note(holding, std::move(record));
-  node_.shares.edit(content, [&](Holding& held) {
+  store_record(version, std::move(record));
+  node_.shares.edit(content, [&](HeldVersion& held) {
     held.short_since =
         is_short ? held.short_since.value_or(Clock::now()) : std::optional<Clock::time_point>();
     for (auto& [arc, copy] : held.copies) {
       const auto role = roles.find(arc);
       if (role == roles.end()) continue;
-      copy.order.reset();
+      copy.copy_spec.reset();
       if (std::exchange(copy.role, role->second) != role->second) copy.role_since = Clock::now();
     }
   });
@@ -214,24 +217,24 @@ bool Sweeper::follow_listed(const Holding& holding, const Record& listed,
   return true;
 }
 
-bool Sweeper::follow_unlisted(const Holding& holding, bool pinned) {
+bool ShareReconciler::reconcile_unlisted(const HeldVersion& version, bool pinned) {
   constexpr size_t kRemembered = 1024;
-  const ContentId content = holding.record->content;
-  if (holding.record->info.version != 0 && !holding.copies.empty()) {
+  const ContentId content = version.record->content;
+  if (version.record->info.version != 0 && !version.copies.empty()) {
     // The other holders enter their own shares.
     const auto is_own = [&](const Record::Share& share) {
       return share.address == node_.self.address;
     };
-    Record record = corrected(holding.record->where(is_own), holding);
+    Record record = with_own_shares(version.record->where(is_own), version);
     if (node_.listings.announce(record)) return false;
     record.shares.clear();
     if (!record.adopted) removed_.push_back(record);
     if (removed_.size() > kRemembered) removed_.pop_front();
-    record = *holding.record;
+    record = *version.record;
     record.info.version = 0;
     // Should the directory be lost, the file must not bring the version back.
-    if (pinned || Clock::now() < settles_at()) note(holding, std::move(record));
-    node_.shares.edit(content, [](Holding& held) { held.short_since.reset(); });
+    if (pinned || Clock::now() < settles_at()) store_record(version, std::move(record));
+    node_.shares.edit(content, [](HeldVersion& held) { held.short_since.reset(); });
   }
   if (const auto kept = kept_until_.find(content); kept != kept_until_.end()) {
     if (!pinned && Clock::now() < kept->second) return true;
@@ -241,14 +244,14 @@ bool Sweeper::follow_unlisted(const Holding& holding, bool pinned) {
   return true;
 }
 
-void Sweeper::note(const Holding& holding, Record record) {
-  for (const auto& [arc, copy] : holding.copies) {
+void ShareReconciler::store_record(const HeldVersion& version, Record record) {
+  for (const auto& [arc, copy] : version.copies) {
     if (!copy.file) continue;
     const Status stamped = attempt([&, &file = *copy.file] { file.stamp(record); });
     if (!stamped.ok()) warn(stamped.message());
   }
   const auto current = std::make_shared<const Record>(std::move(record));
-  node_.shares.edit(current->content, [&](Holding& held) { held.record = current; });
+  node_.shares.edit(current->content, [&](HeldVersion& held) { held.record = current; });
 }
 
 }  // namespace towline::pooling

@@ -1,5 +1,5 @@
 #include <towline/common/steps.hpp>
-#include <towline/engine/pool/node/copier.hpp>
+#include <towline/engine/pool/node/share_copy.hpp>
 
 namespace towline::pooling {
 namespace {
@@ -7,13 +7,13 @@ namespace {
 /// One copy, from the taking of its room to its entry in the table.
 class ShareCopy {
  public:
-  ShareCopy(NodeContext& node, const Record& sources, const CopyOrder& order)
+  ShareCopy(NodeContext& node, const Record& sources, const CopySpec& spec)
       : node_(node),
-        order_(order),
+        spec_(spec),
         record_(sources),
         sources_(std::make_shared<LiveExtentMap>(sources)),
-        extents_(extents_on(sources, sources.checked(order.arc))),
-        size_(share_size(sources, order.arc)),
+        extents_(extents_on(sources, sources.checked(spec.arc))),
+        size_(share_size(sources, spec.arc)),
         left_(size_) {
     node_.repairing += left_;
   }
@@ -25,12 +25,12 @@ class ShareCopy {
   uint64_t size() const { return size_; }
 
   void run(Quota::ChargePtr charge) {
-    const Holding version{std::make_shared<const Record>(record_),
-                          std::make_shared<const std::string>(fetch_layout(node_.roster, record_))};
-    HeldCopy copy{.role = order_.displaces != 0 ? Role::kReplica : Role::kSpare, .order = order_};
-    std::unique_ptr<Resident> resident;
+    const auto version = HeldVersion::of(record_, fetch_layout(node_.peers, record_));
+    HeldCopy copy{.role = spec_.displaces != 0 ? ShareRole::kReplica : ShareRole::kSpare,
+                  .copy_spec = spec_};
+    std::unique_ptr<ResidentMemory> resident;
     if (record_.info.durable) {
-      copy.file = node_.data_folder().create_share(version.header(order_.arc), std::move(charge));
+      copy.file = node_.data_folder().create_share(version.header(spec_.arc), std::move(charge));
       const Memory buffer(
           Allocation::create(std::min(size_, std::max(kStepBytes, record_.extent_size))));
       in_batches([&](uint64_t first, uint64_t count) {
@@ -39,13 +39,12 @@ class ShareCopy {
       });
       copy.file->commit();
     } else {
-      resident = Resident::allocate(size_, std::move(charge));
+      resident = ResidentMemory::allocate(size_, std::move(charge));
       in_batches(
           [&](uint64_t first, uint64_t count) { fetch(first, count, resident->memory, first); });
-      resident->grant =
-          node_.agent.expose(record_.grant(order_.arc), TensorSet::of_bytes(resident->memory));
+      resident->expose(node_.agent, record_.grant(spec_.arc));
     }
-    node_.shares.add(version, order_.arc, std::move(copy), std::move(resident));
+    node_.shares.add(version, spec_.arc, std::move(copy), std::move(resident));
   }
 
  private:
@@ -55,16 +54,16 @@ class ShareCopy {
     constexpr double kRestPerWork = 7.0 / 3;
     for (uint64_t first = 0; first < extents_.size();) {
       node_.check_open();
-      const bool gentle = order_.urgent == 0 && node_.directory.has_pins();
+      const bool throttled = spec_.urgent == 0 && node_.directory.has_pins();
       const uint64_t most =
-          std::max<uint64_t>(1, (gentle ? kStepBytes / 8 : kStepBytes) / record_.extent_size);
+          std::max<uint64_t>(1, (throttled ? kStepBytes / 8 : kStepBytes) / record_.extent_size);
       const uint64_t count = std::min(most, extents_.size() - first);
       const auto start = Clock::now();
       move(first, count);
       first += count;
       const auto now = Clock::now();
       const auto rested = now + std::chrono::duration_cast<Duration>((now - start) * kRestPerWork);
-      if (gentle && first < extents_.size()) pause_until(rested);
+      if (throttled && first < extents_.size()) pause_until(rested);
       heed_interrupts_now();
     }
   }
@@ -84,7 +83,7 @@ class ShareCopy {
   }
 
   NodeContext& node_;
-  const CopyOrder& order_;
+  const CopySpec& spec_;
   const Record& record_;
   const std::shared_ptr<LiveExtentMap> sources_;
   const std::vector<uint32_t> extents_;
@@ -94,13 +93,12 @@ class ShareCopy {
 
 }  // namespace
 
-void copy_share(NodeContext& node, Evictor& evictor, const Record& sources,
-                const CopyOrder& order) {
+void copy_share(NodeContext& node, Evictor& evictor, const Record& sources, const CopySpec& spec) {
   node.check_open();
-  if (const auto held = node.shares.find(sources.content); held && held->copies.contains(order.arc))
+  if (const auto held = node.shares.find(sources.content); held && held->copies.contains(spec.arc))
     return;
-  ShareCopy copy(node, sources, order);
-  if (order.displaces != 0) {
+  ShareCopy copy(node, sources, spec);
+  if (spec.displaces != 0) {
     copy.run(evictor.take(copy.quota(), sources.info.name, copy.size()));
     return;
   }

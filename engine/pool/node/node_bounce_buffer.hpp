@@ -6,27 +6,24 @@ namespace towline::pooling {
 
 /// A node's end of a window (see requests.hpp). Destroying it revokes the grant. One thread at a
 /// time.
-class NodeWindow {
+class NodeBounceBuffer {
  public:
   /// Reads the arguments of a request to open one. `budget` bounds the memory of all windows, and
   /// ResourceError is thrown while it is used up.
-  NodeWindow(NodeContext& node, Quota& budget, Decoder& in);
-
-  uint64_t id() const { return order_.id; }
+  NodeBounceBuffer(NodeContext& node, Quota& budget, BounceBufferSpec spec);
 
   /// Fills it from the share, and exposes it. Throws ChecksumError if an extent is damaged.
   void open_to_read();
   void open_to_write();
   /// Writes to the share what these runs of the publisher's plan put in it.
-  void store(Decoder runs);
+  void store(std::span<const Run> runs);
 
  private:
   NodeContext& node_;
-  const WindowOrder order_;
+  const BounceBufferSpec spec_;
   HeldCopy copy_;
   uint64_t extent_size_ = 0;
-  std::vector<uint32_t> slots_;
-  Resident buffer_;
+  ResidentMemory buffer_;
 };
 
 }  // namespace towline::pooling
