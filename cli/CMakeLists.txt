@@ -1,6 +1,6 @@
 add_executable(towline
-  bench.cpp child.cpp doctor.cpp hub.cpp list.cpp main.cpp meter.cpp pool_commands.cpp serve.cpp
-  stops.cpp)
+  bench.cpp child_process.cpp doctor.cpp hub.cpp list.cpp main.cpp pool_commands.cpp
+  progress_bar.cpp serve.cpp stop_signals.cpp)
 target_link_libraries(towline PRIVATE towline::pool CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(towline PRIVATE TOWLINE_VERSION="${PROJECT_VERSION}")
 

@@ -9,7 +9,7 @@
 #include "commands.hpp"
 #include "json.hpp"
 #include "serving.hpp"
-#include "stops.hpp"
+#include "stop_signals.hpp"
 
 namespace towline::cli {
 namespace {
@@ -34,7 +34,7 @@ std::span<uint64_t> words_of(const TensorSet& tensors) {
   return {reinterpret_cast<uint64_t*>(bytes.data()), bytes.size() / sizeof(uint64_t)};
 }
 
-void offer(const Arguments& arguments) {
+void run_bench_server(const Arguments& arguments) {
   const uint64_t size = arguments.size.value_or(256 * kMiB);
   if (size < kMiB) throw InvalidArgumentError("--size must be at least 1 MiB");
   const auto rows = static_cast<int64_t>(align_down(size / kRowBytes, kRowsInAPage));
@@ -47,10 +47,10 @@ void offer(const Arguments& arguments) {
   const std::array grants{agent.expose(kRows, count), agent.expose(kSource, source),
                           agent.expose(kSink, allocate_words({rows, kRowWords}), true)};
   announce("listening", agent.address());
-  Stops::take();
+  StopSignals::wait();
 }
 
-struct Result {
+struct BenchResult {
   std::string name;
   uint64_t bytes;
   /// In seconds, and in order.
@@ -60,9 +60,9 @@ struct Result {
 };
 
 /// The dialler's side. Every byte that is read is checked, outside the timing.
-class Trials {
+class BenchClient {
  public:
-  explicit Trials(Peer peer) : peer_(std::move(peer)) {
+  explicit BenchClient(Peer peer) : peer_(std::move(peer)) {
     const TensorSet count = allocate_words({1});
     const Status asked = peer_.read(kRows, count).outcome();
     if (asked.code() == Code::kNotFound) {
@@ -73,26 +73,26 @@ class Trials {
     local_ = allocate_words({rows_, kRowWords});
   }
 
-  Result read_whole() {
+  BenchResult read_whole() {
     Dims all(rows_);
     std::iota(all.begin(), all.end(), 0);
     return read("read", all, all, {}, 7);
   }
 
   /// Only the first is checked, by checksums.
-  Result write_whole() {
+  BenchResult write_whole() {
     std::iota(words_of(local_).begin(), words_of(local_).end(), random_value<uint64_t>());
     peer_.write(kSink, local_, {.checksum = true}).wait();
     return sample("write", rows_, 7, [&] { return timed(&Peer::write, kSink, {}); });
   }
 
-  Result read_pages() {
+  BenchResult read_pages() {
     const Dims remote = scattered_pages();
     const Dims local = scattered_pages();
     return read("pages", remote, local, {remote, local}, 7);
   }
 
-  Result ping() { return read("ping", {0}, {0}, {Dims{0}, Dims{0}}, 2001); }
+  BenchResult ping() { return read("ping", {0}, {0}, {Dims{0}, Dims{0}}, 2001); }
 
  private:
   /// The rows of a quarter of the pages.
@@ -114,8 +114,8 @@ class Trials {
     return to_seconds(Clock::now() - began);
   }
 
-  Result read(std::string name, const Dims& remote, const Dims& local,
-              const TransferOptions& options, size_t most) {
+  BenchResult read(std::string name, const Dims& remote, const Dims& local,
+                   const TransferOptions& options, size_t most) {
     const auto row = [&](int64_t at) {
       return words_of(local_).subspan(at * kRowWords, kRowWords);
     };
@@ -132,10 +132,10 @@ class Trials {
     });
   }
 
-  static Result sample(std::string name, int64_t rows, size_t most,
-                       const std::function<double()>& take) {
+  static BenchResult sample(std::string name, int64_t rows, size_t most,
+                            const std::function<double()>& take) {
     take();  // To warm up, and register.
-    Result result{std::move(name), static_cast<uint64_t>(rows * kRowBytes), {}};
+    BenchResult result{std::move(name), static_cast<uint64_t>(rows * kRowBytes), {}};
     const auto limit = Clock::now() + kLongestTrial;
     do {
       heed_interrupts();
@@ -151,7 +151,7 @@ class Trials {
   std::mt19937_64 random_;
 };
 
-void print_result(const Result& result) {
+void print_result(const BenchResult& result) {
   std::cout << std::left << std::setw(6) << result.name << std::right << std::setw(10)
             << format_bytes(result.bytes) << std::fixed << std::setprecision(3) << std::setw(10)
             << static_cast<double>(result.bytes) / result.median() / 1e9 << " GB/s" << std::setw(11)
@@ -164,17 +164,17 @@ void print_result(const Result& result) {
 
 void bench(const Arguments& arguments) {
   if (!arguments.peer) {
-    offer(arguments);
+    run_bench_server(arguments);
     return;
   }
   AgentOptions options = arguments.agent;
   options.listen.clear();
   const Peer peer = Agent(options).connect(Address::parse(*arguments.peer, kDefaultPoolPort).str());
-  Trials trials(peer);
+  BenchClient client(peer);
   Json results;
-  for (const auto trial :
-       {&Trials::read_whole, &Trials::write_whole, &Trials::read_pages, &Trials::ping}) {
-    const Result result = (trials.*trial)();
+  for (const auto trial : {&BenchClient::read_whole, &BenchClient::write_whole,
+                           &BenchClient::read_pages, &BenchClient::ping}) {
+    const BenchResult result = (client.*trial)();
     if (!arguments.json) print_result(result);
     results[result.name] = {{"bytes", result.bytes},
                             {"seconds", result.median()},

@@ -14,7 +14,7 @@
 #include <towline/storage/layout/checkpoint_names.hpp>
 #include <towline/storage/layout/shard_file.hpp>
 
-#include "child.hpp"
+#include "child_process.hpp"
 
 namespace towline::cli {
 namespace {
@@ -30,8 +30,8 @@ struct HubPath {
 };
 
 bool is_hub_word(const std::string& word) {
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.';
+  const auto is_plain = [](unsigned char character) {
+    return std::isalnum(character) != 0 || character == '_' || character == '-' || character == '.';
   };
   return !word.empty() && word[0] != '.' && word[0] != '-' && std::ranges::all_of(word, is_plain);
 }
@@ -77,9 +77,9 @@ std::string cause_in(const std::string& errors) {
 /// A pattern of `hf download --include` that matches only `name`.
 std::string literal_pattern(const std::string& name) {
   std::string pattern;
-  for (const char letter : name) {
-    const bool special = letter == '*' || letter == '?' || letter == '[';
-    pattern += special ? std::string{'[', letter, ']'} : std::string{letter};
+  for (const char character : name) {
+    const bool special = character == '*' || character == '?' || character == '[';
+    pattern += special ? std::string{'[', character, ']'} : std::string{character};
   }
   return pattern;
 }
@@ -178,8 +178,8 @@ WeightsName choose_on_hub(const HubPath& path, const FolderListing& listing,
 /// It reads the setting as huggingface_hub does.
 bool is_hub_offline() {
   std::string value = environment("HF_HUB_OFFLINE");
-  for (char& letter : value)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  for (char& character : value)
+    character = static_cast<char>(std::tolower(static_cast<unsigned char>(character)));
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 

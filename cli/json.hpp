@@ -4,7 +4,16 @@
 
 #include <iostream>
 
-namespace towline::cli {
+#include <towline/engine/pool/version_info.hpp>
+
+namespace towline {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionInfo, name, version, tensors, nbytes, replicas,
+                                   live_replicas, durable)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeInfo, address, used, capacity, reclaimable, disk_used,
+                                   disk_capacity, repairing, draining)
+
+namespace cli {
 
 using Json = nlohmann::json;
 
@@ -12,4 +21,5 @@ inline void print_json(const Json& value) {
   std::cout << value.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n';
 }
 
-}  // namespace towline::cli
+}  // namespace cli
+}  // namespace towline

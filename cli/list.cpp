@@ -5,7 +5,7 @@
 #include <towline/engine/pool/pool.hpp>
 
 #include "commands.hpp"
-#include "version_json.hpp"
+#include "json.hpp"
 
 namespace towline::cli {
 namespace {
@@ -41,24 +41,16 @@ std::string state_of(const NodeInfo& node) {
 }
 
 void list_nodes(const Arguments& arguments) {
-  Json list = Json::array();
+  const std::vector<NodeInfo> nodes = Pool(arguments.pool, arguments.agent).nodes();
   std::vector<Row> rows{
       {"NODE", "USED", "RECLAIMABLE", "CAPACITY", "DISK USED", "DISK CAPACITY", "STATE"}};
-  for (const NodeInfo& node : Pool(arguments.pool, arguments.agent).nodes()) {
-    list.push_back({{"address", node.address},
-                    {"used", node.used},
-                    {"capacity", node.capacity},
-                    {"reclaimable", node.reclaimable},
-                    {"disk_used", node.disk_used},
-                    {"disk_capacity", node.disk_capacity},
-                    {"repairing", node.repairing},
-                    {"draining", node.draining}});
+  for (const NodeInfo& node : nodes) {
     rows.push_back({printable(node.address), format_bytes(node.used),
                     format_bytes(node.reclaimable), format_bytes(node.capacity),
                     format_bytes(node.disk_used), format_bytes(node.disk_capacity),
                     state_of(node)});
   }
-  arguments.json ? print_json(list) : print_table(rows);
+  arguments.json ? print_json(nodes) : print_table(rows);
 }
 
 Row version_heading() { return {"NAME", "VERSION", "TENSORS", "SIZE", "REPLICAS"}; }
@@ -70,13 +62,9 @@ Row row_of(const VersionInfo& info) {
 
 void list_versions(const Arguments& arguments) {
   const std::vector<VersionInfo> infos = Pool(arguments.pool, arguments.agent).list();
-  if (arguments.json) {
-    print_json_list(infos);
-    return;
-  }
   std::vector<Row> rows{version_heading()};
   for (const VersionInfo& info : infos) rows.push_back(row_of(info));
-  print_table(rows);
+  arguments.json ? print_json(infos) : print_table(rows);
 }
 
 /// In seconds. It is never negative, even if the publisher's clock is ahead of this one.
@@ -95,7 +83,7 @@ std::string format_age(std::optional<double> age) {
 }
 
 Json status_json(const VersionStatus& version) {
-  Json fields = to_json(version.info);
+  Json fields = version.info;
   const std::optional<double> age = age_of(version);
   fields["age"] = age ? Json(*age) : Json();
   fields["pins"] = version.pins;

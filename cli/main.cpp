@@ -9,7 +9,7 @@
 #include <towline/engine/pool/version_info.hpp>
 
 #include "commands.hpp"
-#include "stops.hpp"
+#include "stop_signals.hpp"
 
 namespace towline::cli {
 namespace {
@@ -49,29 +49,21 @@ class CommandLine {
  private:
   void add_serve() {
     CLI::App* command = add("serve", "Run a node of a pool", serve);
-    command
-        ->add_option("checkpoints", arguments_.checkpoints,
-                     "Checkpoints to start with, as for push")
-        ->type_name("NAME=PATH");
+    add_value(*command, "checkpoints", "NAME=PATH", arguments_.checkpoints,
+              "Checkpoints to start with, as for push");
     add_variant(*command, "Read this variant of the weights, such as fp16");
     add_size(*command, "--capacity", arguments_.capacity,
              "The most to hold in memory; by default 80% of it");
-    command
-        ->add_option("--data-dir", arguments_.data_dir,
-                     "The folder that keeps the node's state through a restart, or `none`; by "
-                     "default one under $XDG_STATE_HOME/towline")
-        ->type_name("PATH");
+    add_value(*command, "--data-dir", "PATH", arguments_.data_dir,
+              "The folder that keeps the node's state through a restart, or `none`; by "
+              "default one under $XDG_STATE_HOME/towline");
     add_size(
         *command, "--disk-capacity", arguments_.disk_capacity,
         "The most to hold there; by default the capacity, or half the free space if that is less");
-    command
-        ->add_option("--join", arguments_.join,
-                     "The pool to join, as for --pool; by default it begins one")
-        ->type_name("ADDRESS");
-    command
-        ->add_option("--metrics", arguments_.metrics,
-                     "Answer HTTP there, at /metrics and /health, with no token")
-        ->type_name("HOST:PORT");
+    add_value(*command, "--join", "ADDRESS", arguments_.join,
+              "The pool to join, as for --pool; by default it begins one");
+    add_value(*command, "--metrics", "HOST:PORT", arguments_.metrics,
+              "Answer HTTP there, at /metrics and /health, with no token");
     command
         ->add_option_function<double>(
             "--drain-timeout",
@@ -159,7 +151,12 @@ class CommandLine {
   }
 
   void add_variant(CLI::App& command, const char* help) {
-    command.add_option("--variant", arguments_.variant, help)->type_name("VARIANT");
+    add_value(command, "--variant", "VARIANT", arguments_.variant, help);
+  }
+
+  static void add_value(CLI::App& command, const char* flag, const char* type, auto& value,
+                        const char* help) {
+    command.add_option(flag, value, help)->type_name(type);
   }
 
   template <class Count>
@@ -201,12 +198,12 @@ class CommandLine {
 }  // namespace towline::cli
 
 int main(int count, char** words) try {
-  const towline::cli::Stops stops;
+  const towline::cli::StopSignals signals;
   const int status = towline::cli::CommandLine().run(count, words);
-  towline::cli::Stops::obey();
+  towline::cli::StopSignals::die_if_pending();
   return status;
 } catch (const std::exception& error) {
-  towline::cli::Stops::obey();
+  towline::cli::StopSignals::die_if_pending();
   towline::warn(error.what());
   return 1;
 }

@@ -5,8 +5,8 @@
 
 #include "commands.hpp"
 #include "hub.hpp"
-#include "meter.hpp"
-#include "version_json.hpp"
+#include "json.hpp"
+#include "progress_bar.hpp"
 
 namespace towline::cli {
 namespace {
@@ -19,7 +19,7 @@ std::string summary(const VersionInfo& info) {
 void report(const Arguments& arguments, std::string_view verb, const VersionInfo& info,
             const std::string& backend) {
   if (arguments.json) {
-    Json fields = to_json(info);
+    Json fields = info;
     fields["backend"] = backend;
     print_json(fields);
   } else {
@@ -28,19 +28,19 @@ void report(const Arguments& arguments, std::string_view verb, const VersionInfo
 }
 
 VersionInfo send(const Pool& pool, const Checkpoint& checkpoint, const Arguments& arguments) {
-  const Meter meter("pushing");
+  const ProgressBar bar("pushing");
   return pool.publish(arguments.name, checkpoint,
                       {.replicas = arguments.replicas.value_or(1),
                        .keep = arguments.keep,
                        .checksum = true,
-                       .progress = meter.progress(),
+                       .progress = bar.progress(),
                        .durable = arguments.durable,
                        .spare_copy = !arguments.replicas});
 }
 
 void save(const Weights& weights, const Arguments& arguments) {
-  const Meter meter("pulling");
-  weights.save(arguments.path, {arguments.max_shard_size, arguments.variant, meter.progress()});
+  const ProgressBar bar("pulling");
+  weights.save(arguments.path, {arguments.max_shard_size, arguments.variant, bar.progress()});
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ void remove(const Arguments& arguments) {
   const std::vector<VersionInfo> infos =
       Pool(arguments.pool, arguments.agent).remove(arguments.name, arguments.version);
   if (arguments.json) {
-    print_json_list(infos);
+    print_json(infos);
     return;
   }
   for (const VersionInfo& info : infos) std::cout << "removed " << summary(info) << '\n';

@@ -9,9 +9,9 @@
 
 #include "commands.hpp"
 #include "hub.hpp"
-#include "meter.hpp"
+#include "progress_bar.hpp"
 #include "serving.hpp"
-#include "stops.hpp"
+#include "stop_signals.hpp"
 
 namespace towline::cli {
 namespace {
@@ -45,8 +45,8 @@ PoolNode start_node(const AgentOptions& options, const Arguments& arguments) {
       throw InvalidArgumentError("--data-dir is empty (give a path, or `none`)");
     node.data_dir = *arguments.data_dir == "none" ? "" : expand_home(*arguments.data_dir);
   }
-  const Meter meter("loading");
-  return {node, options, checkpoints, meter.progress().get()};
+  const ProgressBar bar("loading");
+  return {node, options, checkpoints, bar.progress().get()};
 }
 
 void drain(PoolNode& node, Duration timeout) {
@@ -76,7 +76,7 @@ void serve(const Arguments& arguments) {
   if (monitor) announce("metrics", monitor->address());
   // Ctrl-C also ends the `tee` that reads the log, and the drain must outlive that.
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
-  Stops::take();
+  StopSignals::wait();
   drain(node, arguments.drain_timeout);
 }
 

@@ -58,6 +58,7 @@ towline_test(core_test
     engine/offload/slot_ring_test.cpp
     engine/offload/work_queue_test.cpp
     engine/pool/checkpoint_test.cpp
+    engine/pool/directory_bytes_test.cpp
     engine/pool/directory_test.cpp
     engine/pool/node_service_test.cpp
     engine/pool/nodes_test.cpp

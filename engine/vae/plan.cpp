@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include <towline/common/error.hpp>
@@ -64,6 +65,31 @@ std::pair<int, int> choose_grid(int64_t height, int64_t width, int ranks) {
 
 }  // namespace
 
+Tiling tiling_by_overlap(std::optional<int64_t> size, std::optional<double> overlap,
+                         std::optional<int64_t> pixels) {
+  TileAxis axis;
+  const double part =
+      overlap.value_or(1 - static_cast<double>(axis.stride) / static_cast<double>(axis.size));
+  if (!(std::abs(part) < 1e6)) throw InvalidArgumentError("tiles cannot overlap by ", part);
+  // Both products are truncated, as diffusers truncates them.
+  axis.size = size.value_or(axis.size);
+  axis.stride = static_cast<int64_t>(static_cast<double>(axis.size) * (1 - part));
+  if (pixels && *pixels != 0) {
+    axis.blend = static_cast<int64_t>(static_cast<double>(*pixels) * part);
+    axis.keep = *pixels - *axis.blend;
+  }
+  return {axis, axis};
+}
+
+Tiling tiling_by_pixels(std::array<int64_t, 2> size, std::array<int64_t, 2> stride, int64_t scale,
+                        int64_t fold) {
+  if (scale < 1 || fold < 1) throw InvalidArgumentError("a VAE's scale must be positive");
+  const auto axis = [&](int64_t length, int64_t step) {
+    return TileAxis{length / scale, step / scale, length / fold - step / fold, step / fold};
+  };
+  return {axis(size[0], stride[0]), axis(size[1], stride[1]), /*trim=*/true};
+}
+
 std::vector<Piece> plan_tiles(int64_t height, int64_t width, const Tiling& tiling, int ranks) {
   const auto& [down, across, trim] = tiling;
   check_axis(down);
@@ -120,6 +146,38 @@ std::vector<Piece> plan_patches(int64_t height, int64_t width, const Patching& p
 
 std::vector<Range> plan_bands(int64_t height, int ranks) {
   return split_evenly(height, std::clamp<int64_t>(height / 2, 1, ranks));
+}
+
+DecodePlan plan_decode(const DecodeRequest& request, const std::vector<int64_t>& shape,
+                       DecodeMode wanted, std::optional<int64_t> halo, bool has_root,
+                       const std::function<std::string()>& try_bands) {
+  using enum DecodeMode;
+  if (!request.tiled_by.empty() && (has_root || wanted == kTile)) {
+    throw InvalidArgumentError("a ", request.tiled_by,
+                               " stitches its tiles itself, on every rank: ",
+                               "with its tiling enabled, use neither `root` nor mode 'tile'");
+  }
+  std::string obstacle = request.obstacle;
+  if (obstacle.empty()) {
+    // A latent with too few dimensions is left for the decode to refuse, on every rank.
+    const int64_t height = shape.size() > 1 ? shape.end()[-2] : 1;
+    const int64_t width = shape.size() > 1 ? shape.back() : 1;
+    const auto& [down, across, trim] = request.tiling;
+    const bool exceeds_tile = height > down.size || width > across.size;
+    const bool may_tile = wanted == kTile || (wanted == kAuto && request.tiling_enabled);
+    if (request.must_tile || (may_tile && exceeds_tile)) {
+      return {.mode = kTile, .in_tiles = true, .tiling = request.tiling};
+    }
+    if (wanted == kTile) return {.mode = kTile, .tiling = {{height, height}, {width, width}}};
+    const int64_t overlap = std::max(down.size - down.stride, across.size - across.stride);
+    if (wanted == kPatch) return {.mode = kPatch, .patching = {halo, overlap}};
+    obstacle = try_bands();
+    if (obstacle.empty()) return {kExact};
+  }
+  if (wanted == kAuto) return {kLocal, std::move(obstacle)};
+  throw InvalidArgumentError("cannot decode in mode '",
+                             kDecodeModeNames.at(static_cast<size_t>(wanted)), "': ", obstacle,
+                             "; 'auto' would decode locally");
 }
 
 }  // namespace towline::vae

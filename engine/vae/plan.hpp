@@ -1,7 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
 // Who decodes which part of a latent. Every rank works out the same plan from the latent's size.
@@ -55,6 +58,18 @@ struct Tiling {
   bool trim = false;
 };
 
+/// Returns the square tiles of diffusers' `AutoencoderKL`. They are `size` wide in the latent and
+/// `pixels` wide in the image, and overlap by the fraction `overlap`. A missing setting takes
+/// TileAxis's default. Throws InvalidArgumentError for an overlap that is NaN or absurdly large.
+Tiling tiling_by_overlap(std::optional<int64_t> size, std::optional<double> overlap,
+                         std::optional<int64_t> pixels);
+
+/// Returns the tiles of diffusers' `AutoencoderKLWan`, from their `size` and `stride` in the
+/// image's rows and columns. One row of the latent makes `scale` rows of the image, and one row of
+/// the decoder's result makes `fold`. Throws InvalidArgumentError unless both factors are positive.
+Tiling tiling_by_pixels(std::array<int64_t, 2> size, std::array<int64_t, 2> stride, int64_t scale,
+                        int64_t fold);
+
 /// Row by row. The largest go out first, each to the rank with the least so far, so rank 0 has the
 /// first. Throws InvalidArgumentError for a stride that would leave gaps or get nowhere.
 std::vector<Piece> plan_tiles(int64_t height, int64_t width, const Tiling& tiling, int ranks);
@@ -77,5 +92,44 @@ std::vector<Piece> plan_patches(int64_t height, int64_t width, const Patching& p
 /// Nearly equal runs of rows, of at least two each so that a band's rows are never taken for a
 /// dimension to broadcast. There are fewer than `ranks` if need be, and always one.
 std::vector<Range> plan_bands(int64_t height, int ranks);
+
+/// How ranks share a decode. docs/vae.md describes the modes. Only a request can be `kAuto`, and
+/// only a plan can be `kLocal`.
+enum class DecodeMode : uint8_t { kAuto, kExact, kTile, kPatch, kLocal };
+inline constexpr std::array kDecodeModeNames{"auto", "exact", "tile", "patch", "local"};
+
+/// One call of a VAE's decode: what the VAE would do alone, and how the user wants it shared.
+struct DecodeRequest {
+  Tiling tiling;
+  /// True if the VAE would tile a latent that exceeds one tile.
+  bool tiling_enabled = false;
+  /// True if the caller asked for tiles, however small the latent is.
+  bool must_tile = false;
+  /// The name of the VAE's type if the VAE cuts and stitches tiles itself, so that this latent may
+  /// be one of them. Otherwise it is empty.
+  std::string tiled_by = {};
+  /// The reason why no mode can share this decode, or empty if there is none.
+  std::string obstacle = {};
+};
+
+/// The mode that applies to a request, and the arguments of that mode's function in decode.hpp.
+struct DecodePlan {
+  DecodeMode mode = DecodeMode::kLocal;
+  /// For `kLocal`, the reason why the decode is not shared.
+  std::string reason = {};
+  /// True if the VAE's own tiles are used. In `kTile` it is false when the latent fits in one tile,
+  /// and is decoded whole.
+  bool in_tiles = false;
+  Tiling tiling = {};
+  Patching patching = {};
+};
+
+/// Chooses the mode for a latent of `shape`, given the `wanted` mode, a `halo` for patches, and
+/// whether one root alone gets the image. It calls `try_bands` only if the choice is otherwise
+/// `kExact`. That function returns the reason why the decoder cannot be split by rows, or an empty
+/// string. Throws InvalidArgumentError if the wanted mode cannot be used.
+DecodePlan plan_decode(const DecodeRequest& request, const std::vector<int64_t>& shape,
+                       DecodeMode wanted, std::optional<int64_t> halo, bool has_root,
+                       const std::function<std::string()>& try_bands);
 
 }  // namespace towline::vae

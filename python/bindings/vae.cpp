@@ -11,21 +11,24 @@
 namespace towline::python {
 
 void bind_vae(py::module_& module) {
-  using Number = std::optional<int64_t>;
   using Pair = std::array<int64_t, 2>;
   using Weight = std::optional<at::Tensor>;
 
   py::class_<vae::Sharing>(module, "Sharing")
       .def(py::init<std::optional<int>, std::optional<int>, std::optional<uint64_t>>());
-  py::class_<vae::TileAxis>(module, "TileAxis")
-      .def(py::init<int64_t, int64_t, Number, Number>())
-      .def_readonly("size", &vae::TileAxis::size)
-      .def_readonly("stride", &vae::TileAxis::stride);
-  py::class_<vae::Tiling>(module, "Tiling")
-      .def(py::init<vae::TileAxis, vae::TileAxis, bool>())
-      .def_readonly("rows", &vae::Tiling::rows)
-      .def_readonly("columns", &vae::Tiling::columns);
-  py::class_<vae::Patching>(module, "Patching").def(py::init<Number, int64_t>());
+  const py::class_<vae::Tiling> opaque_tiling(module, "Tiling");
+  py::class_<vae::DecodeRequest>(module, "DecodeRequest")
+      .def(py::init<vae::Tiling, bool, bool>())
+      .def_readwrite("tiled_by", &vae::DecodeRequest::tiled_by)
+      .def_readwrite("obstacle", &vae::DecodeRequest::obstacle);
+  py::enum_<vae::DecodeMode> modes(module, "DecodeMode");
+  for (uint8_t mode = 0; const char* name : vae::kDecodeModeNames) {
+    modes.value(name, vae::DecodeMode{mode++});
+  }
+  py::class_<vae::DecodePlan>(module, "DecodePlan")
+      .def_readonly("mode", &vae::DecodePlan::mode)
+      .def_readonly("reason", &vae::DecodePlan::reason)
+      .def_readonly("in_tiles", &vae::DecodePlan::in_tiles);
 
   py::class_<vae::Band>(module, "Band", Handle())
       .def(
@@ -53,8 +56,18 @@ void bind_vae(py::module_& module) {
     for (const vae::Range band : vae::plan_bands(height, ranks)) heights.insert(band.size);
     return heights;
   });
-  module.def("decode_tiles", &vae::decode_tiles, Blocks());
-  module.def("decode_patches", &vae::decode_patches, Blocks());
+  module.def("tiling_by_overlap", &vae::tiling_by_overlap);
+  module.def("tiling_by_pixels", &vae::tiling_by_pixels);
+  module.def("plan_decode", &vae::plan_decode);
+  module.def(
+      "decode_pieces",
+      [](const Group& group, const at::Tensor& latent, const vae::Decode& decode,
+         const vae::DecodePlan& plan, const vae::Sharing& sharing) {
+        return plan.mode == vae::DecodeMode::kPatch
+                   ? vae::decode_patches(group, latent, decode, plan.patching, sharing)
+                   : vae::decode_tiles(group, latent, decode, plan.tiling, sharing);
+      },
+      Blocks());
   module.def("decode_exact", &vae::decode_exact, Blocks());
   module.def("decode_locally", &vae::decode_locally, Blocks());
 }

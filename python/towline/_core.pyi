@@ -377,18 +377,21 @@ class Streamer:
 class Sharing:
     def __init__(self, root: int | None, size: int | None, weights: int | None, /) -> None: ...
 
-class TileAxis:
-    size: int
-    stride: int
-    def __init__(self, size: int, stride: int, blend: int | None, keep: int | None, /) -> None: ...
+class Tiling: ...
 
-class Tiling:
-    rows: TileAxis
-    columns: TileAxis
-    def __init__(self, rows: TileAxis, columns: TileAxis, trim: bool, /) -> None: ...
+class DecodeRequest:
+    tiled_by: str
+    obstacle: str
+    def __init__(self, tiling: Tiling, tiling_enabled: bool, must_tile: bool, /) -> None: ...
 
-class Patching:
-    def __init__(self, halo: int | None, tile_overlap: int, /) -> None: ...
+class DecodeMode:
+    __members__: dict[str, DecodeMode]
+    name: str
+
+class DecodePlan:
+    mode: DecodeMode
+    reason: str
+    in_tiles: bool
 
 class Band:
     def conv2d(
@@ -420,11 +423,19 @@ _Decode = Callable[[torch.Tensor], torch.Tensor]
 def fingerprint(tensors: list[torch.Tensor], /) -> int: ...
 def fingerprint_values(tensors: list[torch.Tensor], /) -> list[int]: ...
 def band_heights(height: int, ranks: int, /) -> set[int]: ...
-def decode_tiles(
-    group: Group, latent: torch.Tensor, decode: _Decode, tiling: Tiling, sharing: Sharing, /
-) -> torch.Tensor: ...
-def decode_patches(
-    group: Group, latent: torch.Tensor, decode: _Decode, patching: Patching, sharing: Sharing, /
+def tiling_by_overlap(size: int | None, overlap: float | None, pixels: int | None, /) -> Tiling: ...
+def tiling_by_pixels(size: list[int], stride: list[int], scale: int, fold: int, /) -> Tiling: ...
+def plan_decode(
+    request: DecodeRequest,
+    shape: list[int],
+    wanted: DecodeMode,
+    halo: int | None,
+    has_root: bool,
+    try_bands: Callable[[], str],
+    /,
+) -> DecodePlan: ...
+def decode_pieces(
+    group: Group, latent: torch.Tensor, decode: _Decode, plan: DecodePlan, sharing: Sharing, /
 ) -> torch.Tensor: ...
 def decode_exact(
     group: Group,

@@ -34,15 +34,15 @@ Duration Directory::period(const AgentOptions& options) {
   return std::min<Duration>(options.peer_timeout / 4, std::chrono::seconds(1));
 }
 
-keys::Found Directory::read(KeyStore::Range range) {
+keys::Found Directory::read(KeyStore::PrefixRange range) {
   return std::move(store_->read({std::move(range)}).ranges[0]);
 }
 
-Directory::ClaimPtr Directory::claim(const std::string& folder,
-                                     const std::vector<KeyStore::Guard>& guards,
-                                     LeaseKeeper::AfterLapse after_lapse) {
+Directory::ClaimPtr Directory::put_leased(const std::string& folder,
+                                          const std::vector<KeyStore::Guard>& guards,
+                                          OnLeaseExpiry on_expiry) {
   std::string key = folder + hex(random_value<uint64_t>());
-  const auto revision = keeper_.hold(key, versioned().take(), guards, after_lapse);
+  const auto revision = keeper_.put(key, keys::empty_value(), guards, on_expiry);
   return revision ? std::make_unique<const Claim>(keeper_, std::move(key), *revision) : nullptr;
 }
 
@@ -55,9 +55,9 @@ void Directory::register_node(const NodeRecord& node) {
     // Builds of the earlier format refuse the directory from here on.
     attempt([&] { nodes(); }).within("stop the pool's older nodes first").check();
     store_->write({{keys::kEpoch, found[0].revision}},
-                  {{keys::kEpoch, versioned().put(epoch).take()}});
+                  {{.key = keys::kEpoch, .value = keys::encode_value(epoch)}});
   }
-  keeper_.hold(keys::node(node.id), node.serialize());
+  keeper_.put(keys::node(node.id), node.serialize());
 }
 
 void Directory::update_node(const NodeRecord& node) {
@@ -80,7 +80,7 @@ std::vector<NodeRecord> Directory::nodes() {
 }
 
 Directory::ClaimPtr Directory::pin_draft(ContentId content) {
-  return claim(keys::pins_of(content), {}, LeaseKeeper::AfterLapse::kForget);
+  return put_leased(keys::pins_of(content), {}, OnLeaseExpiry::kForget);
 }
 
 Directory::Lookup Directory::look_up(const std::string& name, uint64_t version) {
@@ -91,7 +91,7 @@ Directory::Lookup Directory::look_up(const std::string& name, uint64_t version) 
   keys::Found& items = found[1];
   if (version == 0 && !items.empty()) {
     items = read({keys::version(name, keys::History::in(items).last)});
-    if (items.empty()) items = read({keys::versions_of(name), KeyStore::Range::Pick::kLast});
+    if (items.empty()) items = read({keys::versions_of(name), KeyStore::WhichKeys::kLast});
   }
   return {items.empty() ? std::nullopt : std::optional(std::move(items[0])),
           keys::epoch_in(found[0]), revision};
@@ -99,7 +99,7 @@ Directory::Lookup Directory::look_up(const std::string& name, uint64_t version) 
 
 std::optional<Directory::Pinned> Directory::try_pin(const KeyStore::Item& version, Epoch epoch) {
   Record record = Record::parse(version.value);
-  ClaimPtr held = claim(keys::pins_of(record.content), {{version.key, version.revision}});
+  ClaimPtr held = put_leased(keys::pins_of(record.content), {{version.key, version.revision}});
   if (!held) return std::nullopt;
   const Sighting sighting{record.content, epoch};
   return Pinned{std::move(record), sighting, std::move(held)};
@@ -164,7 +164,7 @@ std::set<ContentId> Directory::pinned() {
   return contents;
 }
 
-bool Directory::has_pins() { return !read({keys::kPins, KeyStore::Range::Pick::kFirst}).empty(); }
+bool Directory::has_pins() { return !read({keys::kPins, KeyStore::WhichKeys::kFirst}).empty(); }
 
 std::pair<std::vector<std::string>, Directory::ClaimPtr> Directory::join_swarm(
     const std::string& swarm, std::string advert) {
@@ -174,8 +174,7 @@ std::pair<std::vector<std::string>, Directory::ClaimPtr> Directory::join_swarm(
   ClaimPtr member;
   keys::Found readers;
   try {
-    const auto revision =
-        keeper_.hold(key, std::move(advert), {{key, 0}}, LeaseKeeper::AfterLapse::kForget);
+    const auto revision = keeper_.put(key, std::move(advert), {{key, 0}}, OnLeaseExpiry::kForget);
     member = std::make_unique<const Claim>(keeper_, key, revision.value_or(0));
     readers = read({folder});
   } catch (const ConnectionError&) {
@@ -184,7 +183,7 @@ std::pair<std::vector<std::string>, Directory::ClaimPtr> Directory::join_swarm(
   std::ranges::sort(readers, {}, &KeyStore::Item::revision);
   std::vector<std::string> earlier;
   for (KeyStore::Item& reader : readers) {
-    if (reader.revision < member->unbroken().revision) earlier.push_back(std::move(reader.value));
+    if (reader.revision < member->unexpired().revision) earlier.push_back(std::move(reader.value));
   }
   return {std::move(earlier), std::move(member)};
 }

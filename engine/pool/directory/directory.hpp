@@ -27,7 +27,7 @@ class Directory {
     }
 
     /// Holds unless the key has lapsed, even for a moment.
-    KeyStore::Guard unbroken() const { return {key_, revision_}; }
+    KeyStore::Guard unexpired() const { return {key_, revision_}; }
 
    private:
     LeaseKeeper& keeper_;
@@ -119,12 +119,12 @@ class Directory {
     Revision revision;
   };
 
-  ClaimPtr claim(const std::string& folder, const std::vector<KeyStore::Guard>& guards = {},
-                 LeaseKeeper::AfterLapse after_lapse = LeaseKeeper::AfterLapse::kRestore);
+  ClaimPtr put_leased(const std::string& folder, const std::vector<KeyStore::Guard>& guards = {},
+                      OnLeaseExpiry on_expiry = OnLeaseExpiry::kRestore);
   Lookup look_up(const std::string& name, uint64_t version);
   /// Nothing if the version has changed since it was read.
   std::optional<Pinned> try_pin(const KeyStore::Item& version, Epoch epoch);
-  std::vector<KeyStore::Item> read(KeyStore::Range range);
+  std::vector<KeyStore::Item> read(KeyStore::PrefixRange range);
   /// Removes these versions, whose keys begin with `prefix`.
   void unlist(const std::string& prefix, std::vector<KeyStore::Item> versions);
   [[noreturn]] void throw_missing(const std::string& name, uint64_t version);

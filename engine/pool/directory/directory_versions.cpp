@@ -21,8 +21,8 @@ VersionInfo info_of(const Record& record, std::span<const NodeRecord> nodes) {
 uint64_t Directory::commit(Record draft, const Claim& pin, uint64_t floor,
                            std::optional<uint64_t> keep) {
   const std::string& name = draft.info.name;
-  const KeyStore::Guard pinned = pin.unbroken();
-  std::vector<KeyStore::Range> ranges{
+  const KeyStore::Guard pinned = pin.unexpired();
+  std::vector<KeyStore::PrefixRange> ranges{
       {keys::history(name)}, {keys::listed(draft.content)}, {pinned.key}, {keys::kEpoch}};
   if (keep) ranges.push_back({keys::versions_of(name)});
   keys::Found outdated;
@@ -40,8 +40,8 @@ uint64_t Directory::commit(Record draft, const Claim& pin, uint64_t floor,
     if (history.first_committed == 0) history.first_committed = history.last;
     draft.epoch = keys::epoch_in(found[3]);
     keys::Transaction listing;
-    listing.guard(keys::history(name), keys::revision_of(found[0]));
-    listing.guard(pinned.key, pinned.revision).put_history(name, history).list(draft);
+    listing.put_history(name, history, keys::revision_of(found[0]));
+    listing.guard(pinned.key, pinned.revision).list(draft);
     if (keep) {
       outdated = std::move(found[4]);
       outdated.resize(outdated.size() - std::min(outdated.size(), *keep - 1));
@@ -62,15 +62,12 @@ void Directory::unlist(const std::string& prefix, keys::Found versions) {
   std::set<ContentId> contents;
   for (const KeyStore::Item& item : versions) contents.insert(Record::parse(item.value).content);
   while (!versions.empty()) {
-    const size_t rest =
-        versions.size() - std::min(versions.size(), keys::Transaction::kMaxVersions);
+    const size_t count = std::min(versions.size(), keys::Transaction::kMaxVersions);
     const Epoch epoch = keys::epoch_in(read({keys::kEpoch}));
     keys::Transaction removal;
-    for (const KeyStore::Item& item : std::span(versions).first(versions.size() - rest)) {
-      removal.unlist(item, epoch);
-    }
+    for (const KeyStore::Item& item : std::span(versions).first(count)) removal.unlist(item, epoch);
     if (removal.write(*store_)) {
-      versions.erase(versions.begin(), versions.end() - static_cast<ptrdiff_t>(rest));
+      versions.erase(versions.begin(), versions.begin() + static_cast<ptrdiff_t>(count));
       continue;
     }
     // A node has changed one of the records meanwhile.
@@ -123,7 +120,7 @@ std::vector<VersionStatus> Directory::status(const std::string& name) {
   if (listed.empty()) throw_missing(name, 0);
   const std::vector<NodeRecord> running = nodes();
   std::vector<VersionStatus> found;
-  std::vector<KeyStore::Range> ranges;
+  std::vector<KeyStore::PrefixRange> ranges;
   for (const Record& record : listed) {
     VersionStatus& version = found.emplace_back();
     version.info = info_of(record, running);
@@ -138,7 +135,7 @@ std::vector<VersionStatus> Directory::status(const std::string& name) {
 
 void Directory::throw_missing(const std::string& name, uint64_t version) {
   constexpr size_t kLongest = 200;
-  if (const auto newest = read({keys::versions_of(name), KeyStore::Range::Pick::kLast});
+  if (const auto newest = read({keys::versions_of(name), KeyStore::WhichKeys::kLast});
       version != 0 && !newest.empty()) {
     throw NotFoundError("the pool has no version ", version, " of ", quote(name),
                         " (the newest is ", Record::parse(newest[0].value).info.version, ")");

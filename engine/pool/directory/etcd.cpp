@@ -28,21 +28,21 @@ std::string from_base64(std::string_view coded) {
   return bytes;
 }
 
-class Etcd final : public KeyStore {
+class EtcdStore final : public KeyStore {
  public:
-  Etcd(const EtcdAddress& address, const AgentOptions& options)
+  EtcdStore(const EtcdAddress& address, const AgentOptions& options)
       : folder_(address.folder),
         cluster_(address, options),
         lease_seconds_(std::llround(std::ceil(to_seconds(options.peer_timeout)))) {}
 
-  Snapshot read(const std::vector<Range>& ranges) override {
+  Snapshot read(const std::vector<PrefixRange>& ranges) override {
     Snapshot snapshot;
     for (size_t first = 0; first == 0 || first < ranges.size(); first += kMaxBatch) {
       Json reads = Json::array();
       for (size_t index = first; index < std::min(ranges.size(), first + kMaxBatch); ++index) {
         Json asked = span_of(ranges[index].prefix);
-        if (ranges[index].pick != Range::Pick::kAll) asked["limit"] = 1;
-        if (ranges[index].pick == Range::Pick::kLast) asked["sort_order"] = "DESCEND";
+        if (ranges[index].which != WhichKeys::kAll) asked["limit"] = 1;
+        if (ranges[index].which == WhichKeys::kLast) asked["sort_order"] = "DESCEND";
         if (ranges[index].since != 0) asked["min_mod_revision"] = ranges[index].since + 1;
         reads.push_back({{"request_range", std::move(asked)}});
       }
@@ -63,17 +63,17 @@ class Etcd final : public KeyStore {
   }
 
   std::optional<Revision> write(const std::vector<Guard>& guards,
-                                const std::vector<Change>& changes) override {
+                                const std::vector<KeyChange>& changes) override {
     Json compares = Json::array();
     for (const Guard& guard : guards) {
       compares.push_back(
           {{"key", key_of(guard.key)}, {"target", "MOD"}, {"mod_revision", guard.revision}});
     }
     Json writes = Json::array();
-    for (const Change& change : changes) {
+    for (const KeyChange& change : changes) {
       Json asked = {{"key", key_of(change.key)}};
       if (change.value)
-        asked.update({{"value", to_base64(*change.value)}, {"lease", spell(change.lease)}});
+        asked.update({{"value", to_base64(*change.value)}, {"lease", decimal(change.lease)}});
       writes.push_back({{change.value ? "request_put" : "request_delete_range", std::move(asked)}});
     }
     const Json answer = cluster_.call(
@@ -90,12 +90,12 @@ class Etcd final : public KeyStore {
 
   bool renew_lease(LeaseId lease) override {
     const Json answer =
-        cluster_.call("/v3/lease/keepalive", {{"ID", spell(lease)}}, "renew a lease");
+        cluster_.call("/v3/lease/keepalive", {{"ID", decimal(lease)}}, "renew a lease");
     return number_field(field(answer, "result"), "TTL") > 0;
   }
 
   void end_lease(LeaseId lease) override {
-    cluster_.call("/v3/lease/revoke", {{"ID", spell(lease)}}, "end a lease");
+    cluster_.call("/v3/lease/revoke", {{"ID", decimal(lease)}}, "end a lease");
   }
 
   void await_change(const std::string& prefix, Revision seen, Duration timeout) override {
@@ -105,7 +105,7 @@ class Etcd final : public KeyStore {
   }
 
  private:
-  static std::string spell(LeaseId lease) { return std::to_string(static_cast<int64_t>(lease)); }
+  static std::string decimal(LeaseId lease) { return std::to_string(static_cast<int64_t>(lease)); }
   std::string key_of(const std::string& key) const { return to_base64(folder_ + key); }
 
   /// A prefix ends in a character of ours, which has a successor.
@@ -115,7 +115,7 @@ class Etcd final : public KeyStore {
     return {{"key", key_of(prefix)}, {"range_end", to_base64(end)}};
   }
 
-  static std::string describe(const std::vector<Change>& changes) {
+  static std::string describe(const std::vector<KeyChange>& changes) {
     if (changes.empty()) return "write";
     return text("write ", quote(changes[0].key), changes.size() > 1 ? " and other keys" : "");
   }
@@ -128,7 +128,7 @@ class Etcd final : public KeyStore {
 }  // namespace
 
 std::unique_ptr<KeyStore> open_etcd(const EtcdAddress& address, const AgentOptions& options) {
-  return std::make_unique<Etcd>(address, options);
+  return std::make_unique<EtcdStore>(address, options);
 }
 
 }  // namespace towline::pooling

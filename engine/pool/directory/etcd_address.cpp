@@ -56,14 +56,14 @@ void check_etcd_settings(EtcdSettings& settings, bool has_tls) {
 
 }  // namespace
 
-bool EtcdAddress::has_scheme(std::string_view spelled) {
-  return spelled.starts_with(kScheme) || spelled.starts_with(kTlsScheme);
+bool EtcdAddress::has_scheme(std::string_view written) {
+  return written.starts_with(kScheme) || written.starts_with(kTlsScheme);
 }
 
-EtcdAddress EtcdAddress::parse(std::string_view spelled) {
+EtcdAddress EtcdAddress::parse(std::string_view written) {
   constexpr uint16_t kPort = 2379;
-  const bool has_tls = spelled.starts_with(kTlsScheme);
-  const std::string_view rest = spelled.substr((has_tls ? kTlsScheme : kScheme).size());
+  const bool has_tls = written.starts_with(kTlsScheme);
+  const std::string_view rest = written.substr((has_tls ? kTlsScheme : kScheme).size());
   const std::string_view place = rest.substr(0, rest.rfind('?'));
   EtcdSettings settings = parse_etcd_settings(rest.substr(std::min(place.size() + 1, rest.size())));
   check_etcd_settings(settings, has_tls);

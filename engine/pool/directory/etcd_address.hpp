@@ -21,10 +21,10 @@ struct EtcdAddress {
   static constexpr std::string_view kScheme = "etcd://";
   static constexpr std::string_view kTlsScheme = "etcd+https://";
 
-  static bool has_scheme(std::string_view spelled);
+  static bool has_scheme(std::string_view written);
 
   /// Throws InvalidArgumentError. It opens no file.
-  static EtcdAddress parse(std::string_view spelled);
+  static EtcdAddress parse(std::string_view written);
 
   std::vector<Address> members;
   /// What every key begins with.

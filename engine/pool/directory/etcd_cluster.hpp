@@ -24,14 +24,14 @@ class EtcdCluster {
   void watch(const Json& request, Duration timeout);
 
  private:
-  Json ask(HttpClient::Request request, std::string_view action);
+  Json ask(HttpRequest request, std::string_view action);
   [[noreturn]] void throw_refusal(const EtcdMember& member, const EtcdReply& reply,
                                   std::string_view action) const;
 
   const std::string folder_;
   const std::string user_;
   /// How long one member has to answer.
-  const Duration patience_;
+  const Duration member_timeout_;
   /// How long an election is waited for, and how long one watch lasts.
   const Duration longest_wait_;
   std::deque<EtcdMember> members_;

@@ -27,12 +27,9 @@ std::string login_request(const EtcdLogin& login) {
 EtcdMember::EtcdMember(Address address, std::optional<TlsFiles> tls, EtcdLogin login)
     : http_(std::move(address), std::move(tls)), login_(std::move(login)) {}
 
-EtcdReply EtcdMember::ask(const HttpClient::Request& request) {
-  return login_.user.empty() ? post(request, "") : ask_logged_in(request);
-}
-
-EtcdReply EtcdMember::ask_logged_in(const HttpClient::Request& request) {
-  using enum EtcdReply::Kind;
+EtcdReply EtcdMember::ask(const HttpRequest& request) {
+  if (login_.user.empty()) return post(request, "");
+  using enum EtcdOutcome;
   // A change of the roles can make even a new token stale.
   constexpr int kMostLogins = 3;
   std::optional<std::string> token = kept_token();
@@ -40,21 +37,21 @@ EtcdReply EtcdMember::ask_logged_in(const HttpClient::Request& request) {
     if (!token) {
       const std::string json = login_request(login_);
       EtcdReply reply = post({"/v3/auth/authenticate", {}, json, request.limit}, "");
-      if (reply.kind != kAnswer && reply.kind != kLoginIsOff) return reply;
+      if (reply.outcome != kAnswer && reply.outcome != kLoginIsOff) return reply;
       token = printable(string_field(reply.answer, "token"));
       keep_token(token);
       ++logins;
     }
     EtcdReply reply = post(request, *token);
     // Early releases of 3.4 refuse a watch whose token is stale as if it lacked permission.
-    const bool is_stale = reply.kind == kNeedsLogin ||
-                          (reply.kind == kDenied && request.stream != nullptr && logins == 0);
+    const bool is_stale = reply.outcome == kNeedsLogin ||
+                          (reply.outcome == kDenied && request.stream != nullptr && logins == 0);
     if (!is_stale || logins == kMostLogins) return reply;
     keep_token(std::nullopt);
   }
 }
 
-EtcdReply EtcdMember::post(HttpClient::Request request, const std::string& token) try {
+EtcdReply EtcdMember::post(HttpRequest request, const std::string& token) try {
   // With this, a member that has no leader refuses at once and ends its watches.
   request.headers += "Grpc-Metadata-Hasleader: true\r\n";
   // By this header etcd knows a request from its gateway. Without it, a request that has no token
@@ -68,7 +65,7 @@ EtcdReply EtcdMember::post(HttpClient::Request request, const std::string& token
   // A token names a place in etcd's log. A member that was rebuilt with a shorter log does not
   // refuse such a token, but waits in silence to reach that place.
   if (error.code() == Code::kTimeout && request.stream == nullptr) keep_token(std::nullopt);
-  return {EtcdReply::Kind::kWrongMember, error.what()};
+  return {EtcdOutcome::kWrongMember, error.what()};
 }
 
 std::optional<std::string> EtcdMember::kept_token() {

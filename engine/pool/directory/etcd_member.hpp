@@ -15,11 +15,10 @@ class EtcdMember {
 
   /// Logs in first where that is needed, and again if the token is refused. A member that cannot
   /// be reached gives a reply of `kWrongMember`. A request with a stream is taken for a watch.
-  EtcdReply ask(const HttpClient::Request& request);
+  EtcdReply ask(const HttpRequest& request);
 
  private:
-  EtcdReply ask_logged_in(const HttpClient::Request& request);
-  EtcdReply post(HttpClient::Request request, const std::string& token);
+  EtcdReply post(HttpRequest request, const std::string& token);
   std::optional<std::string> kept_token();
   void keep_token(std::optional<std::string> token);
 

@@ -6,9 +6,9 @@ namespace {
 
 /// gRPC's codes are too coarse for these, and some differ between releases of etcd. Its own clients
 /// tell them by their words too.
-std::optional<EtcdReply::Kind> kind_by_words(std::string_view why) {
-  using enum EtcdReply::Kind;
-  static constexpr std::pair<std::string_view, EtcdReply::Kind> kPhrases[] = {
+std::optional<EtcdOutcome> outcome_by_words(std::string_view why) {
+  using enum EtcdOutcome;
+  static constexpr std::pair<std::string_view, EtcdOutcome> kPhrases[] = {
       {"not supported for learner", kWrongMember}, {"proposal dropped", kUnavailable},
       {"context deadline exceeded", kUnavailable}, {"invalid auth token", kNeedsLogin},
       {"user name is empty", kNeedsLogin},         {"revision of auth store is old", kNeedsLogin},
@@ -16,14 +16,14 @@ std::optional<EtcdReply::Kind> kind_by_words(std::string_view why) {
       {"authentication failed", kWrongPassword},   {"permission denied", kDenied},
       {"CommonName of client", kNamedCertificate},
   };
-  for (const auto& [phrase, kind] : kPhrases) {
-    if (why.find(phrase) != std::string_view::npos) return kind;
+  for (const auto& [phrase, outcome] : kPhrases) {
+    if (why.find(phrase) != std::string_view::npos) return outcome;
   }
   return std::nullopt;
 }
 
-EtcdReply::Kind kind_by_grpc_code(const Json& code) {
-  using enum EtcdReply::Kind;
+EtcdOutcome outcome_by_grpc_code(const Json& code) {
+  using enum EtcdOutcome;
   // These are CANCELLED, as by a member that is stopping, DEADLINE_EXCEEDED and UNAVAILABLE.
   if (code == 1 || code == 4 || code == 14) return kUnavailable;
   if (code == 5) return kNotFound;
@@ -50,27 +50,29 @@ int64_t number_field(const Json& object, const char* name) {
 EtcdReply EtcdReply::parse(std::string_view body) {
   Json answer = Json::parse(body, nullptr, false);
   if (answer.contains("header") || answer.contains("result")) {
-    return {Kind::kAnswer, {}, std::move(answer)};
+    return {EtcdOutcome::kAnswer, {}, std::move(answer)};
   }
   // A stream's error is one level down.
   const Json& failure = field(answer, "error").is_object() ? answer["error"] : answer;
   if (std::string why = printable(string_field(failure, "message")); !why.empty()) {
     const Json& code = field(failure, failure.contains("code") ? "code" : "grpc_code");
-    return {kind_by_words(why).value_or(kind_by_grpc_code(code)), std::move(why)};
+    return {outcome_by_words(why).value_or(outcome_by_grpc_code(code)), std::move(why)};
   }
   // This refusal comes before the gateway, and is not JSON.
-  if (kind_by_words(body) == Kind::kNamedCertificate) return {Kind::kNamedCertificate, {}};
-  return {Kind::kWrongMember,
+  if (outcome_by_words(body) == EtcdOutcome::kNamedCertificate)
+    return {EtcdOutcome::kNamedCertificate, {}};
+  return {EtcdOutcome::kWrongMember,
           "it is not the JSON gateway of etcd 3.4 or later (is --enable-grpc-gateway on?)"};
 }
 
 EtcdReply EtcdReply::parse_watch(std::string_view body) {
   const std::string_view first = body.substr(0, body.find('\n'));
   EtcdReply reply = parse(first);
-  if (reply.kind != Kind::kAnswer) return reply;
+  if (reply.outcome != EtcdOutcome::kAnswer) return reply;
   // A watch that is refused is begun and cancelled in one line.
   std::string why = printable(string_field(field(reply.answer, "result"), "cancel_reason"));
-  if (!why.empty()) return {kind_by_words(why).value_or(Kind::kOtherRefusal), std::move(why)};
+  if (!why.empty())
+    return {outcome_by_words(why).value_or(EtcdOutcome::kOtherRefusal), std::move(why)};
   // The next line has events, or says why the watch has ended.
   const std::string_view rest = body.substr(std::min(first.size() + 1, body.size()));
   return rest.starts_with(R"({"error")") ? parse(rest.substr(0, rest.find('\n'))) : reply;

@@ -9,9 +9,9 @@ namespace towline::pooling {
 
 namespace http = boost::beast::http;
 
-class HttpClient::Connection {
+class HttpConnection {
  public:
-  Connection(const Address& server, const std::optional<TlsFiles>& tls, Duration limit)
+  HttpConnection(const Address& server, const std::optional<TlsFiles>& tls, Duration limit)
       : socket_(server, limit) {
     if (tls) tls_.emplace(socket_, *tls, server.host);
   }
@@ -22,7 +22,7 @@ class HttpClient::Connection {
   /// wait out its limit.
   bool is_reusable() const { return Clock::now() < reusable_until_; }
 
-  std::string exchange(std::string_view message, const Stream* stream) {
+  std::string exchange(std::string_view message, const HttpStreamLimit* stream) {
     reusable_until_ = {};
     const auto bytes = std::as_bytes(std::span(message));
     tls_ ? tls_->send(bytes) : socket_.send(bytes);
@@ -46,7 +46,7 @@ class HttpClient::Connection {
  private:
   using Parser = http::response_parser<http::string_body>;
 
-  void follow(Parser& parser, const Stream& stream) try {
+  void follow(Parser& parser, const HttpStreamLimit& stream) try {
     socket_.set_limit(stream.until - Clock::now());
     while (!parser.is_done() && !stream.is_enough(parser.get().body())) receive_some(parser);
   } catch (const TimeoutError&) {
@@ -82,7 +82,7 @@ HttpClient::HttpClient(Address server, std::optional<TlsFiles> tls)
 
 HttpClient::~HttpClient() = default;
 
-std::string HttpClient::post(const Request& request) {
+std::string HttpClient::post(const HttpRequest& request) {
   const auto start = Clock::now();
   Duration limit = request.limit;
   // A stream uses its connection up, so it leaves the kept ones to the short requests.
@@ -94,19 +94,20 @@ std::string HttpClient::post(const Request& request) {
       limit -= Clock::now() - start;  // The server may have restarted since the last request.
     }
   }
-  return post_on(std::make_unique<Connection>(server_, tls_, limit), request);
+  return post_on(std::make_unique<HttpConnection>(server_, tls_, limit), request);
 }
 
-std::unique_ptr<HttpClient::Connection> HttpClient::take_idle() {
+std::unique_ptr<HttpConnection> HttpClient::take_idle() {
   const std::scoped_lock lock(mutex_);
   std::erase_if(idle_, [](const auto& connection) { return !connection->is_reusable(); });
   if (idle_.empty()) return nullptr;
-  std::unique_ptr<Connection> connection = std::move(idle_.back());
+  std::unique_ptr<HttpConnection> connection = std::move(idle_.back());
   idle_.pop_back();
   return connection;
 }
 
-std::string HttpClient::post_on(std::unique_ptr<Connection> connection, const Request& request) {
+std::string HttpClient::post_on(std::unique_ptr<HttpConnection> connection,
+                                const HttpRequest& request) {
   constexpr size_t kMostIdle = 4;
   std::string body = connection->exchange(
       text("POST ", request.path, " HTTP/1.1\r\nHost: ", server_.str(),

@@ -13,7 +13,7 @@ namespace {
 
 /// SQLite notices damage to its own structures, but not to the bytes in a row.
 int64_t row_checksum(std::string_view key, std::string_view value) {
-  return static_cast<int64_t>(digest_of(Encoder().put_string(key).put_string(value).take()));
+  return static_cast<int64_t>(digest_of(encode(key, value)));
 }
 
 std::string column_bytes(sqlite3_stmt* row, int column) {
@@ -79,13 +79,13 @@ void KeyDatabase::load() {
   }
 }
 
-void KeyDatabase::write(std::span<const KeyStore::Change> changes) {
+void KeyDatabase::write(std::span<const KeyStore::KeyChange> changes) {
   const Statement put = prepare("REPLACE INTO keys VALUES (?, ?, ?)");
   const Statement erase = prepare("DELETE FROM keys WHERE key = ?");
   const int32_t next = writes_ == INT32_MAX ? 0 : writes_ + 1;
   execute("BEGIN");
   try {
-    for (const auto& [key, value, lease] : changes) {
+    for (const auto& [key, lease, value] : changes) {
       sqlite3_stmt* step = value ? put.get() : erase.get();
       checked(sqlite3_bind_blob64(step, 1, key.data(), key.size(), SQLITE_STATIC));
       if (value) {

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <span>
 
 #include <towline/common/descriptor.hpp>
 #include <towline/engine/pool/directory/key_store.hpp>
@@ -26,7 +27,7 @@ class KeyDatabase {
   bool has_gone_back() const { return gone_back_; }
 
   /// Makes all the changes or none, and returns once they are on disk.
-  void write(std::span<const KeyStore::Change> changes);
+  void write(std::span<const KeyStore::KeyChange> changes);
 
  private:
   using Statement = std::unique_ptr<sqlite3_stmt, int (*)(sqlite3_stmt*)>;

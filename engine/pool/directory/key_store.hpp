@@ -1,10 +1,10 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
+#include <towline/common/codec.hpp>
 #include <towline/common/units.hpp>
 
 namespace towline::pooling {
@@ -20,11 +20,11 @@ class KeyStore {
   /// The most guards, and the most changes, in one `write`.
   static constexpr size_t kMaxBatch = 128;
 
-  struct Range {
-    enum class Pick : uint8_t { kAll, kFirst, kLast };
+  enum class WhichKeys : uint8_t { kAll, kFirst, kLast };
 
+  struct PrefixRange {
     std::string prefix;
-    Pick pick = Pick::kAll;
+    WhichKeys which = WhichKeys::kAll;
     /// With `kAll`, only the keys that have changed after this revision.
     Revision since = 0;
   };
@@ -39,7 +39,7 @@ class KeyStore {
   struct Snapshot {
     Revision revision = 0;
     /// For each range, in order of key.
-    std::vector<std::vector<Item>> ranges;
+    Trailing<std::vector<Item>> ranges;
   };
 
   struct Guard {
@@ -48,32 +48,23 @@ class KeyStore {
     Revision revision = 0;
   };
 
-  struct Change {
+  struct KeyChange {
     std::string key;
-    /// With none, the key is deleted.
-    std::optional<std::string> value = {};
     /// The key goes when this does.
     LeaseId lease = LeaseId::kNone;
+    /// With none, the key is deleted.
+    std::optional<std::string> value = {};
   };
 
   virtual ~KeyStore() = default;
 
   /// Up to `kMaxBatch` ranges are read at one revision, and any others no earlier.
-  virtual Snapshot read(const std::vector<Range>& ranges) = 0;
+  virtual Snapshot read(const std::vector<PrefixRange>& ranges) = 0;
 
   /// Makes all the changes and gives their revision; or if a guard fails, makes none.
   /// Throws NotFoundError if a lease has lapsed.
   virtual std::optional<Revision> write(const std::vector<Guard>& guards,
-                                        const std::vector<Change>& changes) = 0;
-
-  /// Any number of changes, which need not be made at once.
-  void write_in_batches(std::span<const Change> changes) {
-    while (!changes.empty()) {
-      const auto batch = changes.first(std::min(changes.size(), kMaxBatch));
-      write({}, {batch.begin(), batch.end()});
-      changes = changes.subspan(batch.size());
-    }
-  }
+                                        const std::vector<KeyChange>& changes) = 0;
 
   /// It lapses soon after this process dies or freezes, or unless it is renewed.
   virtual LeaseId begin_lease() = 0;

@@ -11,7 +11,7 @@ KeyTable::KeyTable(std::unique_ptr<KeyDatabase> database)
     : database_(std::move(database)),
       // From the clock, so that no revision seen before a restart means something after it.
       revision_(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1)),
-      forgotten_(revision_) {
+      oldest_known_(revision_) {
   if (!database_) return;
   for (auto& [key, bytes] : database_->take_keys()) {
     values_.emplace(key, Value{std::move(bytes), revision_, LeaseId::kNone});
@@ -19,34 +19,35 @@ KeyTable::KeyTable(std::unique_ptr<KeyDatabase> database)
   restored_ = !values_.empty();
 }
 
-KeyStore::Snapshot KeyTable::read(const std::vector<Range>& ranges) {
+KeyStore::Snapshot KeyTable::read(const std::vector<PrefixRange>& ranges) {
   const std::scoped_lock lock(mutex_);
   Snapshot snapshot{revision_, {}};
-  for (const Range& range : ranges) {
+  for (const PrefixRange& range : ranges) {
     std::vector<Item>& items = snapshot.ranges.emplace_back();
     auto next = values_.lower_bound(range.prefix);
     const auto in_range = [&] {
       return next != values_.end() && next->first.starts_with(range.prefix);
     };
     // What follows a prefix that is read from its end is ASCII.
-    if (range.pick == Range::Pick::kLast && in_range()) {
+    if (range.which == WhichKeys::kLast && in_range()) {
       next = std::prev(values_.upper_bound(range.prefix + '\xff'));
     }
     for (; in_range(); ++next) {
       const auto& [key, value] = *next;
       if (value.revision > range.since) items.push_back({key, value.bytes, value.revision});
-      if (range.pick != Range::Pick::kAll) break;
+      if (range.which != WhichKeys::kAll) break;
     }
   }
   return snapshot;
 }
 
-bool KeyTable::admits(const std::vector<Guard>& guards, const std::vector<Change>& changes) const {
+bool KeyTable::guards_hold(const std::vector<Guard>& guards,
+                           const std::vector<KeyChange>& changes) const {
   for (const Guard& guard : guards) {
     const auto found = values_.find(guard.key);
     if ((found == values_.end() ? 0 : found->second.revision) != guard.revision) return false;
   }
-  for (const Change& change : changes) {
+  for (const KeyChange& change : changes) {
     if (change.lease != LeaseId::kNone && !leases_.contains(change.lease)) {
       throw NotFoundError("the lease has lapsed");
     }
@@ -54,9 +55,10 @@ bool KeyTable::admits(const std::vector<Guard>& guards, const std::vector<Change
   return true;
 }
 
-std::vector<KeyStore::Change> KeyTable::lasting(const std::vector<Change>& changes) const {
-  std::vector<Change> kept;
-  for (const Change& change : changes) {
+std::vector<KeyStore::KeyChange> KeyTable::changes_to_persist(
+    const std::vector<KeyChange>& changes) const {
+  std::vector<KeyChange> kept;
+  for (const KeyChange& change : changes) {
     const auto old = values_.find(change.key);
     const bool was_kept = old != values_.end() && old->second.lease == LeaseId::kNone;
     if (change.value ? change.lease == LeaseId::kNone : was_kept) kept.push_back(change);
@@ -65,12 +67,13 @@ std::vector<KeyStore::Change> KeyTable::lasting(const std::vector<Change>& chang
 }
 
 std::optional<KeyStore::Revision> KeyTable::write(const std::vector<Guard>& guards,
-                                                  const std::vector<Change>& changes) {
-  std::unique_lock writing(writing_, std::defer_lock);
-  if (std::ranges::count(changes, LeaseId::kNone, &Change::lease) > 0) writing.lock();
+                                                  const std::vector<KeyChange>& changes) {
+  std::unique_lock writing(write_mutex_, std::defer_lock);
+  if (std::ranges::count(changes, LeaseId::kNone, &KeyChange::lease) > 0) writing.lock();
   std::unique_lock lock(mutex_);
-  if (!admits(guards, changes)) return std::nullopt;
-  if (const auto kept = database_ ? lasting(changes) : std::vector<Change>(); !kept.empty()) {
+  if (!guards_hold(guards, changes)) return std::nullopt;
+  if (const auto kept = database_ ? changes_to_persist(changes) : std::vector<KeyChange>();
+      !kept.empty()) {
     lock.unlock();
     database_->write(kept);
     lock.lock();
@@ -78,12 +81,12 @@ std::optional<KeyStore::Revision> KeyTable::write(const std::vector<Guard>& guar
   return apply(changes, std::move(lock));
 }
 
-KeyStore::Revision KeyTable::apply(const std::vector<Change>& changes,
+KeyStore::Revision KeyTable::apply(const std::vector<KeyChange>& changes,
                                    std::unique_lock<std::mutex> lock) {
   constexpr size_t kRemembered = 4096;
   const Revision revision = ++revision_;
   std::vector<Event> due;
-  for (const Change& change : changes) {
+  for (const KeyChange& change : changes) {
     if (const auto old = values_.extract(change.key)) {
       const auto lease = leases_.find(old.mapped().lease);
       if (lease != leases_.end()) lease->second.erase(change.key);
@@ -98,7 +101,7 @@ KeyStore::Revision KeyTable::apply(const std::vector<Change>& changes,
       if (found != watches_.end()) due.push_back(watches_.extract(found).mapped());
     }
   }
-  for (; recent_.size() > kRemembered; recent_.pop_front()) forgotten_ = recent_.front().first;
+  for (; recent_.size() > kRemembered; recent_.pop_front()) oldest_known_ = recent_.front().first;
   lock.unlock();
   for (const Event& watch : due) watch.set();
   return revision;
@@ -117,18 +120,18 @@ bool KeyTable::renew_lease(LeaseId lease) {
 }
 
 void KeyTable::end_lease(LeaseId lease) {
-  const std::scoped_lock writing(writing_);
+  const std::scoped_lock writing(write_mutex_);
   std::unique_lock lock(mutex_);
   const auto ended = leases_.extract(lease);
   if (!ended) return;
-  std::vector<Change> deletions;
+  std::vector<KeyChange> deletions;
   for (const std::string& key : ended.mapped()) deletions.push_back({key});
   apply(deletions, std::move(lock));
 }
 
 Event KeyTable::watch(const std::string& prefix, Revision seen) {
   const std::scoped_lock lock(mutex_);
-  bool changed = seen < forgotten_ || seen > revision_;
+  bool changed = seen < oldest_known_ || seen > revision_;
   for (auto change = recent_.rbegin(); !changed && change != recent_.rend() && change->first > seen;
        ++change) {
     changed = change->second.starts_with(prefix);

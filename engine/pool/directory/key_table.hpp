@@ -20,9 +20,9 @@ class KeyTable final : public KeyStore {
   /// Whether it began with keys from its database.
   bool is_restored() const { return restored_; }
 
-  Snapshot read(const std::vector<Range>& ranges) override;
+  Snapshot read(const std::vector<PrefixRange>& ranges) override;
   std::optional<Revision> write(const std::vector<Guard>& guards,
-                                const std::vector<Change>& changes) override;
+                                const std::vector<KeyChange>& changes) override;
   LeaseId begin_lease() override;
   bool renew_lease(LeaseId lease) override;
   void end_lease(LeaseId lease) override;
@@ -41,24 +41,24 @@ class KeyTable final : public KeyStore {
   };
 
   /// Throws if a lease has lapsed.
-  bool admits(const std::vector<Guard>& guards, const std::vector<Change>& changes) const;
+  bool guards_hold(const std::vector<Guard>& guards, const std::vector<KeyChange>& changes) const;
   /// Those of `changes` that the database must have.
-  std::vector<Change> lasting(const std::vector<Change>& changes) const;
+  std::vector<KeyChange> changes_to_persist(const std::vector<KeyChange>& changes) const;
   /// Unlocks, and then ends the watches.
-  Revision apply(const std::vector<Change>& changes, std::unique_lock<std::mutex> lock);
+  Revision apply(const std::vector<KeyChange>& changes, std::unique_lock<std::mutex> lock);
 
   /// Held across the wait for the disk, so that the write's guards stay true. Reads go on
   /// meanwhile, and so do writes that only put leased keys, such as pins.
-  std::mutex writing_;
+  std::mutex write_mutex_;
   const std::unique_ptr<KeyDatabase> database_;
   bool restored_ = false;
   std::mutex mutex_;
   Revision revision_;
   std::map<std::string, Value> values_;
   std::map<LeaseId, std::set<std::string>> leases_;
-  /// The keys that have changed since `forgotten_`.
+  /// The keys that have changed since `oldest_known_`.
   std::deque<std::pair<Revision, std::string>> recent_;
-  Revision forgotten_;
+  Revision oldest_known_;
   /// By prefix.
   std::map<std::string, Event, std::less<>> watches_;
   Status closed_;

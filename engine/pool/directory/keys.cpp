@@ -4,14 +4,14 @@ namespace towline::pooling::keys {
 
 std::string folder(std::string_view name) {
   std::string escaped;
-  for (const char letter : name) {
-    escaped += letter == '/' ? "%2F" : letter == '%' ? "%25" : std::string(1, letter);
+  for (const char character : name) {
+    escaped += character == '/' ? "%2F" : character == '%' ? "%25" : std::string(1, character);
   }
   return escaped + '/';
 }
 
 Epoch epoch_in(const Found& found) {
-  if (const int format = found.empty() ? kFormat : Decoder(found[0].value).get<uint8_t>();
+  if (const int format = found.empty() ? kFormat : decode<FormatHeader>(found[0].value).format;
       format < 2 || format > kFormat) {
     throw MismatchError("the pool's directory is of version ", format, " and this side's is ",
                         int{kFormat},
@@ -30,13 +30,14 @@ Transaction& Transaction::put(const std::string& key, std::string value) {
   return *this;
 }
 
-Transaction& Transaction::put_history(std::string_view name, const History& numbers) {
-  return put(history(name), versioned().put(numbers).take());
+Transaction& Transaction::put_history(std::string_view name, const History& numbers,
+                                      KeyStore::Revision seen) {
+  return guard(history(name), seen).put(history(name), encode_value(numbers));
 }
 
 Transaction& Transaction::list(const Record& record) {
-  touch(record.content);
-  put(listed(record.content), versioned().put(record.info.version).take());
+  mark_changed(record.content);
+  put(listed(record.content), encode_value(record.info.version));
   return put(version(record.info.name, record.info.version), record.serialize());
 }
 
@@ -44,20 +45,20 @@ Transaction& Transaction::unlist(const KeyStore::Item& item, Epoch epoch) {
   const Record record = Record::parse(item.value);
   const ContentId content = record.content;
   // Its holders would otherwise take it for one that this epoch has never heard of.
-  if (record.epoch != epoch) put(announced(content), versioned().take());
-  touch(content);
+  if (record.epoch != epoch) put(announced(content), empty_value());
+  mark_changed(content);
   changes_[item.key] = changes_[listed(content)] = std::nullopt;
   return guard(item.key, item.revision);
 }
 
-void Transaction::touch(ContentId content) {
-  put(kChanged + hex(content).substr(0, 2), versioned().put(bucket_of(content)).take());
+void Transaction::mark_changed(ContentId content) {
+  put(kChanged + hex(content).substr(0, 2), encode_value(bucket_of(content)));
 }
 
 std::optional<KeyStore::Revision> Transaction::write(KeyStore& store) const {
-  std::vector<KeyStore::Change> changes;
+  std::vector<KeyStore::KeyChange> changes;
   changes.reserve(changes_.size());
-  for (const auto& [key, value] : changes_) changes.push_back({key, value});
+  for (const auto& [key, value] : changes_) changes.push_back({.key = key, .value = value});
   return store.write(guards_, changes);
 }
 

@@ -38,12 +38,34 @@ inline std::string announced(ContentId id) { return "announced/" + hex(id) + '/'
 /// so that a node can find what has changed without reading all that it holds.
 inline uint8_t bucket_of(ContentId id) { return static_cast<uint64_t>(id) >> 56U; }
 
+/// The value of any key that does not hold a record.
+template <class T>
+struct StoredValue {
+  FormatHeader header;
+  T value;
+};
+
+/// The value of a key whose presence is all that matters.
+inline std::string empty_value() { return encode(FormatHeader()); }
+
+template <class T>
+std::string encode_value(const T& value) {
+  return encode(StoredValue<T>{{}, value});
+}
+
+/// Reads a value of this format or of format 2, which is the same. Throws MismatchError otherwise.
+template <class T>
+T decode_value(std::string_view bytes) {
+  if (const auto header = decode<FormatHeader>(bytes); header.format != 2) header.check();
+  return decode<StoredValue<T>>(bytes).value;
+}
+
 inline KeyStore::Revision revision_of(const Found& found) {
   return found.empty() ? 0 : found[0].revision;
 }
 /// Zero if the key is absent.
 inline uint64_t number_in(const Found& found) {
-  return found.empty() ? 0 : past_stored_version(found[0].value).get<uint64_t>();
+  return found.empty() ? 0 : decode_value<uint64_t>(found[0].value);
 }
 /// Throws MismatchError for a format that this build cannot read.
 Epoch epoch_in(const Found& found);
@@ -55,7 +77,7 @@ struct History {
   uint64_t first_committed = 0;
 
   static History in(const Found& found) {
-    return found.empty() ? History{} : past_stored_version(found[0].value).get<History>();
+    return found.empty() ? History{} : decode_value<History>(found[0].value);
   }
 };
 
@@ -67,7 +89,7 @@ class Transaction {
 
   Transaction& guard(std::string key, KeyStore::Revision revision);
   Transaction& put(const std::string& key, std::string value);
-  Transaction& put_history(std::string_view name, const History& numbers);
+  Transaction& put_history(std::string_view name, const History& numbers, KeyStore::Revision seen);
   /// Puts the record under its number.
   Transaction& list(const Record& record);
   /// Deletes the record that `item` holds, unless that has changed. `epoch` is the store's.
@@ -77,7 +99,7 @@ class Transaction {
   std::optional<KeyStore::Revision> write(KeyStore& store) const;
 
  private:
-  void touch(ContentId content);
+  void mark_changed(ContentId content);
 
   std::vector<KeyStore::Guard> guards_;
   std::map<std::string, std::optional<std::string>> changes_;

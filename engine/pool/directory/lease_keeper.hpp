@@ -7,24 +7,24 @@
 
 namespace towline::pooling {
 
+enum class OnLeaseExpiry : uint8_t { kRestore, kForget };
+
 /// The keys that last only while this process does. It renews their lease, and after a lapse takes
 /// a new one and puts them back. Any thread may use it.
 class LeaseKeeper {
  public:
-  enum class AfterLapse : uint8_t { kRestore, kForget };
-
   /// `store` must outlive it.
   LeaseKeeper(KeyStore& store, Duration period);
   ~LeaseKeeper() { close(); }
 
   /// Puts a key that no other call names, unless a guard fails, and gives its revision.
-  std::optional<KeyStore::Revision> hold(const std::string& key, std::string value,
-                                         const std::vector<KeyStore::Guard>& guards = {},
-                                         AfterLapse after_lapse = AfterLapse::kRestore);
+  std::optional<KeyStore::Revision> put(const std::string& key, std::string value,
+                                        const std::vector<KeyStore::Guard>& guards = {},
+                                        OnLeaseExpiry on_expiry = OnLeaseExpiry::kRestore);
   /// Gives a key that is restored another value soon. It does not wait.
   void update(const std::string& key, std::string value);
   /// Looks for a lapse now, and not at the end of the period. It does not wait.
-  void check() { routine_.poke(); }
+  void check() { renewer_.poke(); }
   /// Deletes the key soon. It does not wait.
   void release(const std::string& key);
   /// Waits for the updates and deletions, if there are any.
@@ -35,19 +35,19 @@ class LeaseKeeper {
 
  private:
   KeyStore::LeaseId current_lease();
-  void keep();
+  void renew_and_write();
 
   KeyStore& store_;
   std::mutex mutex_;
   KeyStore::LeaseId lease_ = KeyStore::LeaseId::kNone;
-  /// A `hold` waits for a lease.
-  bool wanted_ = false;
+  /// A `put` waits for a lease.
+  bool lease_wanted_ = false;
   /// Those to restore.
-  std::map<std::string, std::string> held_;
+  std::map<std::string, std::string> restorable_;
   /// The updates and deletions that are yet to be written.
-  std::vector<KeyStore::Change> queued_;
+  std::vector<KeyStore::KeyChange> queued_;
   /// It alone begins leases, restores and deletes.
-  PeriodicTask routine_;
+  PeriodicTask renewer_;
 };
 
 }  // namespace towline::pooling

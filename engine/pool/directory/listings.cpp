@@ -8,8 +8,8 @@ namespace towline::pooling {
 namespace {
 
 void begin_epoch(KeyStore& store, const keys::Found& last) {
-  store.write({{keys::kEpoch, keys::revision_of(last)}},
-              {{keys::kEpoch, versioned().put(random_value<uint64_t>() | 1U).take()}});
+  const std::string value = keys::encode_value(Epoch{random_value<uint64_t>() | 1U});
+  store.write({{keys::kEpoch, keys::revision_of(last)}}, {{.key = keys::kEpoch, .value = value}});
 }
 
 Listings::Registration registration_in(const std::vector<keys::Found>& found) {
@@ -26,14 +26,14 @@ Listings::Revision Listings::await_change(const char* folder, Revision seen) {
 Listings::Changes Listings::changes_since(Revision seen) {
   while (true) {
     const auto [revision, found] = store_.read(
-        {{keys::kEpoch}, {keys::node(self_)}, {keys::kChanged, KeyStore::Range::Pick::kAll, seen}});
+        {{keys::kEpoch}, {keys::node(self_)}, {keys::kChanged, KeyStore::WhichKeys::kAll, seen}});
     if (found[0].empty()) {
       begin_epoch(store_, {});
       continue;
     }
     Changes changes{registration_in(found), revision, {}};
     for (const KeyStore::Item& item : found[2]) {
-      changes.buckets.push_back(past_version(item.value).get<uint8_t>());
+      changes.buckets.push_back(keys::decode_value<uint8_t>(item.value));
     }
     return changes;
   }
@@ -42,10 +42,10 @@ Listings::Changes Listings::changes_since(Revision seen) {
 std::optional<std::vector<Listings::Use>> Listings::uses_of(std::span<const Record* const> versions,
                                                             Registration registration) {
   // These are one read, since a content passes from pinned to listed and back with no gap.
-  std::vector<KeyStore::Range> ranges{{keys::kEpoch}, {keys::node(self_)}};
+  std::vector<KeyStore::PrefixRange> ranges{{keys::kEpoch}, {keys::node(self_)}};
   for (const Record* version : versions) {
     ranges.push_back({keys::listed(version->content)});
-    ranges.push_back({keys::pins_of(version->content), KeyStore::Range::Pick::kFirst});
+    ranges.push_back({keys::pins_of(version->content), KeyStore::WhichKeys::kFirst});
   }
   const auto found = store_.read(ranges).ranges;
   if (registration_in(found) != registration) return std::nullopt;
@@ -98,21 +98,23 @@ bool Listings::announce(Record record) {
       continue;
     }
     const bool overtaken = history.first_committed != 0 && history.first_committed <= number;
-    if ((overtaken || !found[4].empty()) && make_way(record, epoch, found[1])) continue;
+    if ((overtaken || !found[4].empty()) && renumber_later_versions(record, epoch, found[1]))
+      continue;
     if (!found[4].empty()) {
       ++number;  // An earlier version, from yet another epoch, has it.
       continue;
     }
     history.last = std::max(history.last, number);
     keys::Transaction listing;
-    listing.guard(keys::history(name), keys::revision_of(found[1]));
-    listing.guard(keys::kEpoch, keys::revision_of(found[0])).put_history(name, history);
-    listing.put(keys::announced(record.content), versioned().take()).list(record);
+    listing.put_history(name, history, keys::revision_of(found[1]));
+    listing.guard(keys::kEpoch, keys::revision_of(found[0]));
+    listing.put(keys::announced(record.content), keys::empty_value()).list(record);
     if (listing.write(store_)) return true;
   }
 }
 
-bool Listings::make_way(const Record& record, Epoch epoch, const keys::Found& history) {
+bool Listings::renumber_later_versions(const Record& record, Epoch epoch,
+                                       const keys::Found& history) {
   const std::string& name = record.info.name;
   keys::Found later = std::move(store_.read({{keys::versions_of(name)}}).ranges[0]);
   std::erase_if(later, [&](const KeyStore::Item& item) {
@@ -135,7 +137,7 @@ bool Listings::make_way(const Record& record, Epoch epoch, const keys::Found& hi
     moved.epoch = epoch;
     if (later.size() == 1) numbers.first_committed = moved.info.version;
     keys::Transaction move;
-    move.guard(keys::history(name), revision).put_history(name, numbers);
+    move.put_history(name, numbers, revision);
     const auto written = move.unlist(later.back(), epoch).list(moved).write(store_);
     if (!written) break;
     revision = *written;
@@ -152,8 +154,8 @@ void Listings::retract(const Record& record) {
     keys::History history = keys::History::in(found[0]);
     history.last = std::max(history.last, record.info.version);
     keys::Transaction removal;
-    removal.guard(keys::history(name), keys::revision_of(found[0])).put_history(name, history);
-    removal.put(keys::announced(record.content), versioned().take());
+    removal.put_history(name, history, keys::revision_of(found[0]));
+    removal.put(keys::announced(record.content), keys::empty_value());
     if (const uint64_t number = keys::number_in(found[1]); number != 0) {
       const auto listed = store_.read({{keys::version(name, number)}}).ranges[0];
       for (const KeyStore::Item& item : listed) removal.unlist(item, Epoch::kNone);
@@ -191,8 +193,8 @@ uint64_t Listings::offer(Record record, const Directory::Claim& pin, uint64_t or
   }
   if (last != content || found[1].empty()) {
     keys::Transaction note;
-    note.put(served, versioned().put(content).take());
-    note.put(keys::announced(content), versioned().take()).write(store_);
+    note.put(served, keys::encode_value(content));
+    note.put(keys::announced(content), keys::empty_value()).write(store_);
   }
   return keys::number_in(store_.read({{keys::listed(content)}}).ranges[0]);
 }

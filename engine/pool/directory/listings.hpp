@@ -64,7 +64,7 @@ class Listings {
 
  private:
   /// Renumbers what must lie above `record`. False if there is none such.
-  bool make_way(const Record& record, Epoch epoch, const keys::Found& history);
+  bool renumber_later_versions(const Record& record, Epoch epoch, const keys::Found& history);
 
   Directory& directory_;
   KeyStore& store_;

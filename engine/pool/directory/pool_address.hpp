@@ -10,18 +10,18 @@ namespace towline::pooling {
 class PoolAddress {
  public:
   /// Throws InvalidArgumentError.
-  explicit PoolAddress(std::string_view spelled);
+  explicit PoolAddress(std::string_view written);
 
-  const std::string& str() const { return spelled_; }
+  const std::string& str() const { return written_; }
   /// For a PeerCache. Empty with etcd.
   std::string home() const;
-  /// It does not connect yet. `roster` must outlive it.
-  std::shared_ptr<KeyStore> open(PeerCache& roster) const;
+  /// It does not connect yet. `peers` must outlive it.
+  std::shared_ptr<KeyStore> open(PeerCache& peers) const;
   /// Throws unless the pool's other members could reach `agent`.
   void check_reachable(const Agent& agent) const;
 
  private:
-  std::string spelled_;
+  std::string written_;
 };
 
 }  // namespace towline::pooling

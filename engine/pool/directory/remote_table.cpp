@@ -1,29 +1,24 @@
+#include <algorithm>
+
 #include <towline/engine/base/periodic_task.hpp>
 #include <towline/engine/pool/directory/keys.hpp>
 #include <towline/engine/pool/directory/remote_table.hpp>
 #include <towline/engine/pool/protocol/requests.hpp>
+#include <towline/transport/rpc/typed_service.hpp>
 
 namespace towline::pooling {
 namespace {
 
-using Revision = KeyStore::Revision;
 using LeaseId = KeyStore::LeaseId;
 
-/// Append only.
-enum class TableVerb : uint8_t {
-  kRead,        ///< Ranges -> revision, and for each range a count and its items.
-  kWrite,       ///< A count and that many guards, then changes -> revision, or 0.
-  kBeginLease,  ///< -> lease.
-  kEndLease,    ///< Lease.
-  kWatch,       ///< Prefix, revision. Answered after a change.
-};
+constexpr TableApi kTable(kTableService);
 
-bool is_for_readers(const KeyStore::Change& change) {
+bool is_for_readers(const KeyStore::KeyChange& change) {
   return (change.key.starts_with(keys::kPins) || change.key.starts_with(keys::kReaders)) &&
          (!change.value || change.lease != LeaseId::kNone);
 }
 
-class TableService final : public Service {
+class TableService final : public rpc::TypedService<TableService, TableApi> {
  public:
   TableService(KeyTable& table, bool for_reader) : table_(table), for_reader_(for_reader) {}
   TableService(const TableService&) = delete;
@@ -32,64 +27,24 @@ class TableService final : public Service {
     for (const LeaseId lease : leases_) table_.end_lease(lease);
   }
 
-  std::optional<Event> defer(std::string_view request) override {
-    Decoder in = past_version(request);
-    if (in.get<TableVerb>() != TableVerb::kWatch) return std::nullopt;
-    const std::string prefix(in.get_string());
-    return table_.watch(prefix, in.get<Revision>());
+  KeyStore::Snapshot handle(const ReadKeys& request) { return table_.read(request.ranges); }
+
+  KeyStore::Revision handle(const WriteKeys& request) {
+    if (for_reader_ && !std::ranges::all_of(request.changes, is_for_readers)) {
+      refuse_reader("change the pool's directory");
+    }
+    return table_.write(request.guards, request.changes).value_or(0);
   }
 
-  std::string answer(std::string_view request) override {
-    Decoder in = past_version(request);
-    switch (in.get<TableVerb>()) {
-      case TableVerb::kRead:
-        return read(in);
-      case TableVerb::kWrite:
-        return write(in);
-      case TableVerb::kBeginLease:
-        return Encoder().put(*leases_.insert(table_.begin_lease()).first).take();
-      case TableVerb::kEndLease:
-        if (const auto lease = leases_.extract(in.get<LeaseId>())) table_.end_lease(lease.value());
-        return {};
-      case TableVerb::kWatch:
-        return {};
-    }
-    throw FormatError("the directory does not know this request");
+  LeaseId handle(BeginKeyLease /*request*/) { return *leases_.insert(table_.begin_lease()).first; }
+
+  void handle(EndKeyLease request) {
+    if (leases_.erase(request.lease) != 0) table_.end_lease(request.lease);
   }
+
+  Event start(const WatchKeys& request) { return table_.watch(request.prefix, request.seen); }
 
  private:
-  std::string read(Decoder& in) {
-    std::vector<KeyStore::Range> ranges;
-    while (!in.empty())
-      ranges.push_back(
-          {std::string(in.get_string()), in.get<KeyStore::Range::Pick>(), in.get<Revision>()});
-    const KeyStore::Snapshot snapshot = table_.read(ranges);
-    Encoder out;
-    out.put(snapshot.revision);
-    for (const auto& items : snapshot.ranges) {
-      out.put<uint64_t>(items.size());
-      for (const auto& item : items)
-        out.put_string(item.key).put_string(item.value).put(item.revision);
-    }
-    return out.take();
-  }
-
-  std::string write(Decoder& in) {
-    std::vector<KeyStore::Guard> guards;
-    for (auto left = in.get<uint64_t>(); left > 0; --left) {
-      guards.push_back({std::string(in.get_string()), in.get<Revision>()});
-    }
-    std::vector<KeyStore::Change> changes;
-    while (!in.empty()) {
-      KeyStore::Change& change = changes.emplace_back();
-      change.key = in.get_string();
-      change.lease = in.get<LeaseId>();
-      if (in.get<uint8_t>() != 0) change.value = in.get_string();
-      if (for_reader_ && !is_for_readers(change)) refuse_reader("change the pool's directory");
-    }
-    return Encoder().put(table_.write(guards, changes).value_or(0)).take();
-  }
-
   KeyTable& table_;
   const bool for_reader_;
   std::set<LeaseId> leases_;
@@ -97,40 +52,23 @@ class TableService final : public Service {
 
 class RemoteTable final : public KeyStore {
  public:
-  explicit RemoteTable(PeerCache& roster) : peers_(roster) {}
+  explicit RemoteTable(PeerCache& peers) : peers_(peers) {}
 
-  Snapshot read(const std::vector<Range>& ranges) override {
-    Encoder out = request(TableVerb::kRead);
-    for (const Range& range : ranges) out.put_string(range.prefix).put(range.pick).put(range.since);
-    const std::string answer = home().call(kTableService, out.take());
-    Decoder in(answer);
-    Snapshot snapshot{in.get<Revision>(), std::vector<std::vector<Item>>(ranges.size())};
-    for (std::vector<Item>& items : snapshot.ranges) {
-      for (auto left = in.get<uint64_t>(); left > 0; --left) {
-        items.push_back(
-            {std::string(in.get_string()), std::string(in.get_string()), in.get<Revision>()});
-      }
-    }
+  Snapshot read(const std::vector<PrefixRange>& ranges) override {
+    Snapshot snapshot = kTable.call(home(), ReadKeys{ranges});
+    if (snapshot.ranges.size() < ranges.size()) throw FormatError("the message ends early");
     return snapshot;
   }
 
   std::optional<Revision> write(const std::vector<Guard>& guards,
-                                const std::vector<Change>& changes) override {
-    Encoder out = request(TableVerb::kWrite);
-    out.put<uint64_t>(guards.size());
-    for (const Guard& guard : guards) out.put_string(guard.key).put(guard.revision);
-    for (const Change& change : changes) {
-      out.put_string(change.key).put(change.lease).put<uint8_t>(change.value ? 1 : 0);
-      if (change.value) out.put_string(*change.value);
-    }
-    const auto revision = Decoder(home().call(kTableService, out.take())).get<Revision>();
+                                const std::vector<KeyChange>& changes) override {
+    const Revision revision = kTable.call(home(), WriteKeys{guards, changes});
     return revision == 0 ? std::nullopt : std::optional(revision);
   }
 
   LeaseId begin_lease() override {
     Peer peer = home();
-    const auto lease =
-        Decoder(peer.call(kTableService, request(TableVerb::kBeginLease).take())).get<LeaseId>();
+    const LeaseId lease = kTable.call(peer, BeginKeyLease());
     const std::scoped_lock lock(mutex_);
     std::erase_if(leases_, [](const auto& held) { return !held.second.connected(); });
     leases_.emplace(lease, std::move(peer));
@@ -149,7 +87,7 @@ class RemoteTable final : public KeyStore {
     lock.unlock();
     if (!ended) return;
     // It ends with the connection anyway, so a frozen node need not hold up a close.
-    wait_at_most(ended.mapped().ask(kTableService, request(TableVerb::kEndLease).put(lease).take()),
+    wait_at_most(kTable.ask(ended.mapped(), EndKeyLease{lease}).answered(),
                  std::chrono::seconds(1));
   }
 
@@ -160,8 +98,7 @@ class RemoteTable final : public KeyStore {
     std::erase_if(watches_, [](const auto& watch) { return watch.second.second.done(); });
     auto found = watches_.find(prefix);
     if (found == watches_.end() || found->second.first > seen) {
-      const Event changed =
-          peer.ask(kTableService, request(TableVerb::kWatch).put_string(prefix).put(seen).take());
+      const Event changed = kTable.ask(peer, WatchKeys{prefix, seen}).answered();
       found = watches_.insert_or_assign(prefix, std::pair(seen, changed)).first;
     }
     const Event changed = found->second.second;
@@ -170,7 +107,6 @@ class RemoteTable final : public KeyStore {
   }
 
  private:
-  static Encoder request(TableVerb verb) { return std::move(versioned().put(verb)); }
   Peer home() { return peers_.connect({}); }
 
   PeerCache& peers_;
@@ -185,8 +121,8 @@ std::unique_ptr<Service> make_table_service(KeyTable& table, bool for_reader) {
   return std::make_unique<TableService>(table, for_reader);
 }
 
-std::unique_ptr<KeyStore> open_remote_table(PeerCache& roster) {
-  return std::make_unique<RemoteTable>(roster);
+std::unique_ptr<KeyStore> open_remote_table(PeerCache& peers) {
+  return std::make_unique<RemoteTable>(peers);
 }
 
 }  // namespace towline::pooling

@@ -1,6 +1,7 @@
 #include <openssl/err.h>
 #include <openssl/x509v3.h>
 
+#include <algorithm>
 #include <array>
 #include <utility>
 #include <vector>
@@ -90,18 +91,11 @@ std::shared_ptr<SSL_CTX> load_context(const TlsFiles& files) {
 
 /// Whether the server sent one of the alerts by which servers refuse a client's certificate.
 bool is_certificate_alert(int reason) {
-  switch (reason - SSL_AD_REASON_OFFSET) {
-    case SSL_AD_BAD_CERTIFICATE:
-    case SSL_AD_CERTIFICATE_EXPIRED:
-    case SSL_AD_CERTIFICATE_REQUIRED:
-    case SSL_AD_CERTIFICATE_REVOKED:
-    case SSL_AD_CERTIFICATE_UNKNOWN:
-    case SSL_AD_UNKNOWN_CA:
-    case SSL_AD_UNSUPPORTED_CERTIFICATE:
-      return true;
-    default:
-      return false;
-  }
+  constexpr std::array kAlerts{SSL_AD_BAD_CERTIFICATE,        SSL_AD_CERTIFICATE_EXPIRED,
+                               SSL_AD_CERTIFICATE_REQUIRED,   SSL_AD_CERTIFICATE_REVOKED,
+                               SSL_AD_CERTIFICATE_UNKNOWN,    SSL_AD_UNKNOWN_CA,
+                               SSL_AD_UNSUPPORTED_CERTIFICATE};
+  return std::ranges::count(kAlerts, reason - SSL_AD_REASON_OFFSET) > 0;
 }
 
 }  // namespace

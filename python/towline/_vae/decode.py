@@ -1,8 +1,9 @@
 """Shares a VAE's decode among the ranks of a group."""
 
 import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn, get_args
+from typing import Any, Literal, NoReturn, cast, get_args
 
 import torch
 
@@ -11,14 +12,17 @@ from .._common import arguments as _arguments
 from .._common.errors import InvalidArgumentError
 from .._model.gates import as_one_request
 from .._transport.group import Group
-from .exact import Splitter
-from .kinds import Call, adapt
+from .adapters import DecodeCall, adapt
+from .exact import RowSplitter
 from .weights import WeightChecksum
 
 Mode = Literal["auto", "exact", "tile", "patch"]
 Choice = Literal["exact", "tile", "patch", "local"]
+# The group, mode, size, root and halo that `parallelize_vae` was given.
+_Settings = tuple[Group, Mode, int | None, int | None, int | None]
 
 _ATTRIBUTE = "_towline_parallel"
+_NEEDS_GRADIENT = "the latent requires a gradient, and a shared decode records none"
 
 
 class _RefusingBackward(torch.autograd.Function):
@@ -40,21 +44,11 @@ class _RefusingBackward(torch.autograd.Function):
 class ParallelVAE:
     """What `parallelize_vae` did to a VAE. A `with` block undoes it when it ends."""
 
-    def __init__(
-        self,
-        vae: Any,
-        group: Group,
-        mode: Mode,
-        size: int | None,
-        root: int | None,
-        halo: int | None,
-    ) -> None:
-        self._vae = vae
-        self._arguments = group, mode, size, root, halo
-        self._group, self._mode, self._root, self._halo = group, mode, root, halo
-        self._size = size
+    def __init__(self, vae: Any, settings: _Settings) -> None:
+        self._vae, self._settings = vae, settings
+        self._group, self._mode, self._size, self._root, self._halo = settings
         self._weights = WeightChecksum(vae)
-        self._splitter = Splitter(vae, group, size)
+        self._splitter = RowSplitter(vae, self._group, self._size)
         self._chosen: Choice | None = None
         self._reason = ""
         self._hooks = adapt(vae, self._decode)
@@ -86,69 +80,46 @@ class ParallelVAE:
     def __repr__(self) -> str:
         return f"<towline.ParallelVAE {self._mode} on {self._group!r}>"
 
-    def _decode(self, call: Call) -> Any:
+    def _decode(self, call: DecodeCall) -> Any:
         with contextlib.ExitStack() as request:
             try:
                 # No reload or update may come between the checksum and the decode.
                 for module in (self._weights.module, self._vae.decoder):
                     if isinstance(module, torch.nn.Module):
                         request.enter_context(as_one_request(module))
-                self._chosen, self._reason = self._choose(call)
+                plan = self._plan(call)
+                self._chosen, self._reason = cast(Choice, plan.mode.name), plan.reason
                 weights = self._weights.take() if self._group.size > 1 else None
             except BaseException:
                 # In place of the decode's round, so that the others hear of it.
                 with self._group.round():
                     raise
-            image = self._run(call, _core.Sharing(self._root, self._size, weights))
+            image = self._run(call, plan, _core.Sharing(self._root, self._size, weights))
         if self._chosen == "local" or not torch.is_grad_enabled():
             return image
         trained = self._weights.find_trainable()
         return image if trained is None else _RefusingBackward.apply(trained, [image])
 
-    def _choose(self, call: Call) -> tuple[Choice, str]:
+    def _plan(self, call: DecodeCall) -> _core.DecodePlan:
+        """Gathers the facts from which the engine chooses the mode and the tiles."""
         if not isinstance(call.latent, torch.Tensor):
             raise InvalidArgumentError(f"a latent is a tensor, not {type(call.latent).__name__}")
-        if call.is_a_tile and (self._root is not None or self._mode == "tile"):
-            raise InvalidArgumentError(
-                f"a {type(self._vae).__name__} stitches its tiles itself, on every rank: with its "
-                "tiling enabled, use neither `root` nor mode 'tile'"
-            )
-        obstacle = call.obstacle
         if call.latent.requires_grad and torch.is_grad_enabled():
-            obstacle = "the latent requires a gradient, and a shared decode records none"
-        if not obstacle:
-            if call.must_tile or (self._mode == "auto" and call.would_tile):
-                return "tile", ""
-            if self._mode in ("tile", "patch"):
-                return self._mode, ""
-            obstacle = self._splitter.find_obstacle(call.latent, call.whole)
-            if not obstacle:
-                return "exact", ""
-        if self._mode != "auto":
-            raise InvalidArgumentError(
-                f"cannot decode in mode {self._mode!r}: {obstacle}; 'auto' would decode locally"
-            )
-        return "local", obstacle
+            call.request.obstacle = _NEEDS_GRADIENT
+        wanted = _core.DecodeMode.__members__[self._mode], self._halo, self._root is not None
+        try_bands = functools.partial(self._splitter.find_obstacle, call.latent, call.whole)
+        return _core.plan_decode(call.request, list(call.latent.shape), *wanted, try_bands)
 
-    def _run(self, call: Call, sharing: _core.Sharing) -> Any:
-        where = self._group._core, call.latent
+    def _run(self, call: DecodeCall, plan: _core.DecodePlan, sharing: _core.Sharing) -> Any:
         if self._chosen == "exact":
             return self._splitter.decode(call.latent, call.whole, sharing)
         if self._chosen == "local":
             return self._run_locally(call, sharing)
-        if self._chosen == "patch":
-            axes = call.tiling.rows, call.tiling.columns
-            patching = _core.Patching(self._halo, max(axis.size - axis.stride for axis in axes))
-            return _core.decode_patches(*where, _checked(call.whole), patching, sharing)
-        if call.must_tile or call.exceeds_tile:
-            tiles = _core.decode_tiles(*where, _checked(call.tile), call.tiling, sharing)
-            return call.finish_tiles(tiles)
-        lengths = call.latent.shape[-2:] if call.latent.dim() > 1 else (1, 1)
-        rows, columns = (_core.TileAxis(length, length, None, None) for length in lengths)
-        one_tile = _core.Tiling(rows, columns, False)
-        return _core.decode_tiles(*where, _checked(call.whole), one_tile, sharing)
+        decode = _checked(call.tile if plan.in_tiles else call.whole)
+        image = _core.decode_pieces(self._group._core, call.latent, decode, plan, sharing)
+        return call.finish_tiles(image) if plan.in_tiles else image
 
-    def _run_locally(self, call: Call, sharing: _core.Sharing) -> Any:
+    def _run_locally(self, call: DecodeCall, sharing: _core.Sharing) -> Any:
         """A result that is not a tensor, such as frames and their cache, is returned as it is."""
         results = []
 
@@ -198,9 +169,10 @@ def parallelize_vae(
     if not callable(getattr(vae, "decoder", None)) or not hasattr(vae, "__dict__"):
         raise InvalidArgumentError(f"a {type(vae).__name__} has no `decoder` to take over")
     earlier: ParallelVAE | None = vars(vae).get(_ATTRIBUTE)
+    settings = group, mode, size, root, halo
     if earlier is None:
-        return ParallelVAE(vae, group, mode, size, root, halo)
-    if earlier._arguments != (group, mode, size, root, halo):
+        return ParallelVAE(vae, settings)
+    if earlier._settings != settings:
         raise InvalidArgumentError(
             f"this VAE is already parallel with other arguments, as {earlier!r}: undo() that first"
         )

@@ -15,9 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _core
 from .._common.errors import InvalidArgumentError
 from .._transport.group import Group
-from .kinds import Decode
-from .rules import Operation, TorchCall, Unsplittable, tensors_in
-from .shapes import ShapesOnly, stand_in
+from .adapters import Decode
+from .rules import BandCall, TorchCall, Unsplittable, tensors_in
+from .shapes import ShapesOnly, placeholder_like
 
 # One trial latent has this many rows, and the other at least as many as the real one. Both counts
 # are primes, so that no other dimension is taken for theirs.
@@ -27,7 +27,7 @@ _TRIAL_COLUMNS = 4
 Watch = Callable[[TorchCall], None]
 
 
-class Splitter:
+class RowSplitter:
     def __init__(self, vae: Any, group: Group, size: int | None) -> None:
         self._vae, self._group, self._size = vae, group, size or group.size
         # By state of the decoder and shape of the latent. It is empty where there is no obstacle.
@@ -92,9 +92,9 @@ class Splitter:
         *leading, height, columns = latent.shape
 
         def run(rows: int, watch: Watch) -> None:
-            hollow = stand_in(latent, (*leading, rows, columns), latent.dtype)
-            with self._naming_layers(), torch.no_grad(), _eagerly(), ShapesOnly(hollow, watch):
-                decode(hollow)
+            placeholder = placeholder_like(latent, (*leading, rows, columns), latent.dtype)
+            with self._naming_layers(), torch.no_grad(), _eagerly(), ShapesOnly(placeholder, watch):
+                decode(placeholder)
 
         # An empty latent is left for the decode itself to refuse.
         if latent.numel() and (heights := _core.band_heights(height, self._size) - {height}):
@@ -120,9 +120,9 @@ class Splitter:
         def decode_band(rows: torch.Tensor, band: _core.Band) -> torch.Tensor:
             if latent.shape[-2] == 1:
                 return decode(rows)
-            with self._naming_layers(), _eagerly(), _Following(band, rows, watch) as following:
+            with self._naming_layers(), _eagerly(), _OnBand(band, rows, watch) as on_band:
                 image = decode(rows)
-            if not isinstance(image, torch.Tensor) or following.splits.get(image) != -2:
+            if not isinstance(image, torch.Tensor) or on_band.splits.get(image) != -2:
                 raise InvalidArgumentError(
                     "the decoder's result is not a tensor whose rows come from the latent's "
                     "through PyTorch's own functions"
@@ -147,7 +147,7 @@ class Splitter:
         return "the decoder"
 
 
-class _Following(TorchFunctionMode):
+class _OnBand(TorchFunctionMode):
     """Sees each PyTorch call of this thread, and knows in which dimension each tensor is split."""
 
     def __init__(self, band: _core.Band, rows: torch.Tensor, watch: Watch | None) -> None:
@@ -162,13 +162,13 @@ class _Following(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        operation = Operation(self._band, self._rows, func, args, kwargs or {}, self.splits.get)
-        if not any(tensor in self.splits for tensor in operation.tensors):
-            return operation.run()
-        result, split = operation.run_on_band()
+        call = BandCall(self._band, self._rows, func, args, kwargs or {}, self.splits.get)
+        if not any(tensor in self.splits for tensor in call.tensors):
+            return call.run()
+        result, split = call.run_on_band()
         if split is not None:
             if self._watch:
-                self._watch(operation)
+                self._watch(call)
             for tensor in tensors_in([result]):
                 self.splits[tensor] = split
         return result

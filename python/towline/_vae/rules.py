@@ -110,7 +110,7 @@ class TorchCall:
         return Unsplittable(f"it calls {self.name}, {why}")
 
 
-class Operation(TorchCall):
+class BandCall(TorchCall):
     """Such a call on a rank that has `rows` of the latent."""
 
     def __init__(self, band: _core.Band, rows: int, *call: Any) -> None:
@@ -124,48 +124,48 @@ class Operation(TorchCall):
             raise Unsplittable(error) from None
 
 
-Rule = Callable[[Operation], Outcome]
+Rule = Callable[[BandCall], Outcome]
 
 
-def _inspect(operation: Operation) -> Outcome:
-    return operation.run(), None
+def _inspect(call: BandCall) -> Outcome:
+    return call.run(), None
 
 
-def _common_split(operation: Operation) -> int:
-    splits = set(map(operation.split_of, operation.tensors)) - {None}
+def _common_split(call: BandCall) -> int:
+    splits = set(map(call.split_of, call.tensors)) - {None}
     split = splits.pop()
     assert split is not None
-    for tensor in operation.tensors:
-        spread = tensor.dim() >= -split and tensor.shape[split] != 1
-        if splits or (spread and operation.split_of(tensor) is None):
-            raise operation.refusal("with a tensor that differs by row, and is not the band's")
+    for tensor in call.tensors:
+        varies = tensor.dim() >= -split and tensor.shape[split] != 1
+        if splits or (varies and call.split_of(tensor) is None):
+            raise call.refusal("with a tensor that differs by row, and is not the band's")
     return split
 
 
-def _pointwise(operation: Operation) -> Outcome:
-    split, result = _common_split(operation), operation.run()
+def _pointwise(call: BandCall) -> Outcome:
+    split, result = _common_split(call), call.run()
     if isinstance(result, bool | tuple):
-        raise operation.refusal("whose answer would be the band's")
+        raise call.refusal("whose answer would be the band's")
     return result, split
 
 
-def _convert(operation: Operation) -> Outcome:
+def _convert(call: BandCall) -> Outcome:
     """Any further tensor only lends its dtype and device."""
-    split = operation.split_of(operation.tensors[0])
-    return operation.run(), split
+    split = call.split_of(call.tensors[0])
+    return call.run(), split
 
 
 def _at_inference(position: int) -> Rule:
-    def rule(operation: Operation) -> Outcome:
-        is_dropout = "dropout" in operation.name
-        if operation.argument(position, "training", True) and not (
-            is_dropout and operation.argument(1, "p") == 0
+    def rule(call: BandCall) -> Outcome:
+        is_dropout = "dropout" in call.name
+        if call.argument(position, "training", True) and not (
+            is_dropout and call.argument(1, "p") == 0
         ):
-            raise operation.refusal("as in training (call eval() on the VAE)")
-        tensor, split = operation.input()
+            raise call.refusal("as in training (call eval() on the VAE)")
+        tensor, split = call.input()
         if not is_dropout and tensor.dim() + split < 2:
-            raise operation.refusal("with rows for channels")
-        return operation.run(), split
+            raise call.refusal("with rows for channels")
+        return call.run(), split
 
     return rule
 
@@ -173,61 +173,61 @@ def _at_inference(position: int) -> Rule:
 def _along(position: int, default: int | None = None) -> Rule:
     """For a function that works along the dimensions given at `position`, and keeps them."""
 
-    def rule(operation: Operation) -> Outcome:
-        split, count = _common_split(operation), operation.tensors[0].dim()
-        dims = operation.argument(position, "dim", operation.argument(position, "axis", default))
+    def rule(call: BandCall) -> Outcome:
+        split, count = _common_split(call), call.tensors[0].dim()
+        dims = call.argument(position, "dim", call.argument(position, "axis", default))
         dims = [dims] if type(dims) is int else dims
         if (
             not isinstance(dims, list | tuple)
             or not dims
             or split % count in (dim % count for dim in dims)
         ):
-            raise operation.refusal("across the rows")
-        result = operation.run()
+            raise call.refusal("across the rows")
+        result = call.run()
         if any(tensor.dim() != count for tensor in tensors_in([result])):
-            raise operation.refusal("and drops a dimension")
+            raise call.refusal("and drops a dimension")
         return result, split
 
     return rule
 
 
-def _on_last_dimensions(operation: Operation) -> Outcome:
-    _, split = operation.input()
-    count = 1 if operation.name == "linear" else len(operation.argument(1, "normalized_shape"))
+def _on_last_dimensions(call: BandCall) -> Outcome:
+    _, split = call.input()
+    count = 1 if call.name == "linear" else len(call.argument(1, "normalized_shape"))
     if -split <= count:
-        raise operation.refusal("across the rows")
-    return operation.run(), split
+        raise call.refusal("across the rows")
+    return call.run(), split
 
 
-def _reshape(operation: Operation) -> Outcome:
+def _reshape(call: BandCall) -> Outcome:
     """The rows must stay outermost in some dimension, with as many elements before it."""
-    tensor, split = operation.input()
-    result = operation.run()
+    tensor, split = call.input()
+    result = call.run()
     before = math.prod(tensor.shape[:split])
     for dim in range(-result.dim(), 0):
-        if math.prod(result.shape[:dim]) == before and result.shape[dim] % operation.rows == 0:
+        if math.prod(result.shape[:dim]) == before and result.shape[dim] % call.rows == 0:
             return result, dim
-    raise operation.refusal("and folds the rows into other dimensions")
+    raise call.refusal("and folds the rows into other dimensions")
 
 
-def _transpose(operation: Operation) -> Outcome:
-    tensor, split = operation.input()
+def _transpose(call: BandCall) -> Outcome:
+    tensor, split = call.input()
     count = tensor.dim()
-    first, second = operation.argument(1, "dim0") % count, operation.argument(2, "dim1") % count
+    first, second = call.argument(1, "dim0") % count, call.argument(2, "dim1") % count
     moved = {first: second, second: first}.get(split % count, split % count)
-    return operation.run(), moved - count
+    return call.run(), moved - count
 
 
-def _permute(operation: Operation) -> Outcome:
-    tensor, split = operation.input()
-    result, count = operation.run(), tensor.dim()
-    return result, [dim % count for dim in operation.rest("dims")].index(split % count) - count
+def _permute(call: BandCall) -> Outcome:
+    tensor, split = call.input()
+    result, count = call.run(), tensor.dim()
+    return result, [dim % count for dim in call.rest("dims")].index(split % count) - count
 
 
-def _image(operation: Operation) -> torch.Tensor:
-    tensor, split = operation.input()
+def _image(call: BandCall) -> torch.Tensor:
+    tensor, split = call.input()
     if split != -2 or tensor.dim() != 4:
-        raise operation.refusal("on a tensor that is not a batch of bands")
+        raise call.refusal("on a tensor that is not a batch of bands")
     return tensor
 
 
@@ -235,56 +235,56 @@ def _pair(value: Any) -> tuple[Any, Any]:
     return (value[0], value[-1]) if isinstance(value, list | tuple) else (value, value)
 
 
-def _pixel_shuffle(operation: Operation) -> Outcome:
-    _image(operation)
-    return operation.run(), -2
+def _pixel_shuffle(call: BandCall) -> Outcome:
+    _image(call)
+    return call.run(), -2
 
 
-def _interpolate(operation: Operation) -> Outcome:
-    _image(operation)
-    mode, factor = operation.argument(3, "mode"), _pair(operation.argument(2, "scale_factor"))[0]
+def _interpolate(call: BandCall) -> Outcome:
+    _image(call)
+    mode, factor = call.argument(3, "mode"), _pair(call.argument(2, "scale_factor"))[0]
     if mode not in ("nearest", "nearest-exact"):
-        raise operation.refusal(f"in mode {mode!r}, which mixes rows")
+        raise call.refusal(f"in mode {mode!r}, which mixes rows")
     if factor is None or factor != int(factor):
-        raise operation.refusal("without a whole scale_factor")
-    return operation.run(), -2
+        raise call.refusal("without a whole scale_factor")
+    return call.run(), -2
 
 
-def _conv2d(operation: Operation) -> Outcome:
-    image = _image(operation)
-    weight, bias = operation.argument(1, "weight"), operation.argument(2, "bias")
-    stride = _pair(operation.argument(3, "stride", 1))
-    padding = operation.argument(4, "padding", 0)
-    dilation = _pair(operation.argument(5, "dilation", 1))
+def _conv2d(call: BandCall) -> Outcome:
+    image = _image(call)
+    weight, bias = call.argument(1, "weight"), call.argument(2, "bias")
+    stride = _pair(call.argument(3, "stride", 1))
+    padding = call.argument(4, "padding", 0)
+    dilation = _pair(call.argument(5, "dilation", 1))
     if padding == "same":
         if weight.shape[-1] % 2 == 0:
-            raise operation.refusal("with padding='same' and an even kernel")
+            raise call.refusal("with padding='same' and an even kernel")
         padding = [size // 2 * gap for size, gap in zip(weight.shape[2:], dilation, strict=True)]
     padding = _pair(0 if padding == "valid" else padding)
-    groups = operation.argument(6, "groups", 1)
-    return operation.band.conv2d(image, weight, bias, stride, padding, dilation, groups), -2
+    groups = call.argument(6, "groups", 1)
+    return call.band.conv2d(image, weight, bias, stride, padding, dilation, groups), -2
 
 
-def _group_norm(operation: Operation) -> Outcome:
-    tensor, split = operation.input()
+def _group_norm(call: BandCall) -> Outcome:
+    tensor, split = call.input()
     if tensor.dim() + split < 2:
-        raise operation.refusal("with rows for channels")
-    groups, eps = operation.argument(1, "num_groups"), operation.argument(4, "eps", 1e-5)
-    weight, bias = operation.argument(2, "weight"), operation.argument(3, "bias")
-    return operation.band.group_norm(tensor, groups, weight, bias, eps), split
+        raise call.refusal("with rows for channels")
+    groups, eps = call.argument(1, "num_groups"), call.argument(4, "eps", 1e-5)
+    weight, bias = call.argument(2, "weight"), call.argument(3, "bias")
+    return call.band.group_norm(tensor, groups, weight, bias, eps), split
 
 
-def _attention(operation: Operation) -> Outcome:
+def _attention(call: BandCall) -> Outcome:
     for position, name in enumerate(["attn_mask", "dropout_p", "is_causal"], start=3):
-        given = operation.argument(position, name)
+        given = call.argument(position, name)
         if isinstance(given, torch.Tensor) or given:
-            raise operation.refusal(f"with {name}")
-    query, key, value = (operation.argument(*each) for each in enumerate(["query", "key", "value"]))
-    if any(operation.split_of(tensor) != -2 for tensor in (query, key, value)):
-        raise operation.refusal("among something other than the image's positions")
-    if operation.argument(7, "enable_gqa"):
-        raise operation.refusal("with enable_gqa")
-    return operation.band.attention(query, key, value, operation.argument(6, "scale")), -2
+            raise call.refusal(f"with {name}")
+    query, key, value = (call.argument(*each) for each in enumerate(["query", "key", "value"]))
+    if any(call.split_of(tensor) != -2 for tensor in (query, key, value)):
+        raise call.refusal("among something other than the image's positions")
+    if call.argument(7, "enable_gqa"):
+        raise call.refusal("with enable_gqa")
+    return call.band.attention(query, key, value, call.argument(6, "scale")), -2
 
 
 _RULES: dict[str, Rule] = {

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .rules import TorchCall, tensors_in
 
 
-def stand_in(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def placeholder_like(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Zeros on the device of `like`, which take the memory of one."""
     return like.new_zeros((), dtype=dtype).expand(shape)
 
@@ -70,6 +70,6 @@ def _run_on_meta(call: TorchCall, first: torch.Tensor) -> Any:
     def from_meta(result: torch.Tensor) -> torch.Tensor:
         # A call that works in place returns its argument.
         original: torch.Tensor | None = originals.get(result)
-        return stand_in(first, result.shape, result.dtype) if original is None else original
+        return placeholder_like(first, result.shape, result.dtype) if original is None else original
 
     return tree_map_only(torch.Tensor, from_meta, call.run_with(to_meta))

@@ -193,8 +193,8 @@ TEST_P(Directories, AfterItLosesItsKeysTheNodesAnnounceWhatTheyHold) {
 struct BareNode {
   BareNode(const std::string& pool, const AgentOptions& options)
       : address(pool),
-        roster(Agent(options), address.home()),
-        directory(address.open(roster), options) {}
+        peers(Agent(options), address.home()),
+        directory(address.open(peers), options) {}
 
   /// A version that some directory before this one had.
   static pooling::Record old_version(const std::string& name, uint64_t number) {
@@ -207,7 +207,7 @@ struct BareNode {
   bool announce(const pooling::Record& record) { return listings.announce(record); }
 
   const pooling::PoolAddress address;
-  pooling::PeerCache roster;
+  pooling::PeerCache peers;
   pooling::Directory directory;
   pooling::Listings listings{directory, {}};
 };
@@ -301,9 +301,9 @@ TEST_P(Directories, TheReadersTokenOnlyReads) {
 
 TEST_P(Directories, OneOfAnotherFormatIsRefusedBeforeAnythingIsWritten) {
   const pooling::PoolAddress address(address_);
-  pooling::PeerCache roster(Agent(options()), address.home());
-  const auto store = address.open(roster);
-  store->write({}, {{"epoch", std::string(9, pooling::kFormat + 1)}});
+  pooling::PeerCache peers(Agent(options()), address.home());
+  const auto store = address.open(peers);
+  store->write({}, {{.key = "epoch", .value = std::string(9, pooling::kFormat + 1)}});
   const auto revision = store->read({{"epoch"}}).revision;
 
   const std::string both =
@@ -317,17 +317,17 @@ TEST_P(Directories, ARecordOfFormatTwoStillOpens) {
   const Pool pool = connect();
   pool.publish("w", model(1), {.spare_copy = false});
   const pooling::PoolAddress address(address_);
-  pooling::PeerCache roster(Agent(options()), address.home());
-  const auto store = address.open(roster);
+  pooling::PeerCache peers(Agent(options()), address.home());
+  const auto store = address.open(peers);
   const pooling::KeyStore::Item item = store->read({{"versions/"}}).ranges[0][0];
   const pooling::Record record = pooling::Record::parse(item.value);
-  Encoder old;
-  old.put<uint8_t>(2).put_string("w").put<uint64_t>(1).put<uint64_t>(2).put(record.info.nbytes);
-  old.put<uint64_t>(1).put(record.content).put(record.layout_digest).put(record.extent_size);
+  std::string old =
+      encode(uint8_t{2}, record.info.name, uint64_t{1}, uint64_t{2}, record.info.nbytes,
+             uint64_t{1}, record.content, record.layout_digest, record.extent_size);
   for (const auto& share : record.shares) {
-    old.put(share.node).put_string(share.address).put<uint64_t>(share.arc.count);
+    old += encode(share.node, share.address, uint64_t{share.arc.count});
   }
-  store->write({}, {{item.key, old.take()}});
+  store->write({}, {{.key = item.key, .value = old}});
 
   EXPECT_THAT(pool.list(), ::testing::ElementsAre(record.info));
   EXPECT_EQ(pool.status("w")[0].published, std::nullopt);

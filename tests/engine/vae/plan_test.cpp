@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include <towline/engine/vae/plan.hpp>
 
 #include "support/expect.hpp"
@@ -69,6 +71,56 @@ TEST(VaePlans, PatchesFormTheSquarestGridWithAHalo) {
   EXPECT_EQ(plan_patches(20, 30, {.halo = 1}, 6)[4].decoded, (Box{{9, 11}, {9, 12}}));
   EXPECT_EQ(plan_patches(1, 2, {}, 4).size(), 2);
   EXPECT_ERROR(plan_patches(8, 8, {.halo = -1}, 2), InvalidArgumentError, "negative");
+}
+
+TEST(VaePlans, DiffusersSettingsBecomeTiles) {
+  const auto fields = [](const TileAxis& axis) {
+    return std::tuple(axis.size, axis.stride, axis.blend.value_or(-1), axis.keep.value_or(-1));
+  };
+  EXPECT_EQ(fields(tiling_by_overlap({}, {}, {}).rows), std::tuple(64, 48, -1, -1));
+  EXPECT_EQ(fields(tiling_by_overlap(32, {}, 0).rows), std::tuple(32, 24, -1, -1));
+  EXPECT_EQ(fields(tiling_by_overlap(64, 0.3, 512).columns), std::tuple(64, 44, 153, 359));
+  EXPECT_ERROR(tiling_by_overlap(64, std::nan(""), 512), InvalidArgumentError, "cannot overlap");
+
+  const Tiling wan = tiling_by_pixels({256, 128}, {192, 112}, 16, 2);
+  EXPECT_EQ(fields(wan.rows), std::tuple(16, 12, 32, 96));
+  EXPECT_EQ(fields(wan.columns), std::tuple(8, 7, 8, 56));
+  EXPECT_TRUE(wan.trim);
+  EXPECT_ERROR(tiling_by_pixels({8, 8}, {8, 8}, 0, 1), InvalidArgumentError, "must be positive");
+}
+
+/// Plans the decode of a latent of `height` rows and 8 columns, which `try_bands` cannot refuse.
+DecodePlan plan_for(const DecodeRequest& request, DecodeMode wanted, int64_t height) {
+  return plan_decode(request, {1, 4, height, 8}, wanted, 3, false, [] { return ""; });
+}
+
+TEST(VaePlans, TheModeFollowsFromTheVaeAndTheLatent) {
+  using enum DecodeMode;
+  const Tiling tiling{{8, 6}, {8, 4}};
+  EXPECT_EQ(plan_for({tiling}, kAuto, 9).mode, kExact);
+  EXPECT_EQ(plan_for({.tiling = tiling, .tiling_enabled = true}, kAuto, 8).mode, kExact);
+  EXPECT_TRUE(plan_for({.tiling = tiling, .tiling_enabled = true}, kAuto, 9).in_tiles);
+  EXPECT_EQ(plan_for({.tiling = tiling, .tiling_enabled = true}, kExact, 9).mode, kExact);
+  EXPECT_TRUE(plan_for({.tiling = tiling, .must_tile = true}, kPatch, 8).in_tiles);
+  EXPECT_TRUE(plan_for({tiling}, kTile, 9).in_tiles);
+
+  const DecodePlan whole = plan_for({tiling}, kTile, 8);
+  EXPECT_EQ(std::pair(whole.mode, whole.in_tiles), std::pair(kTile, false));
+  EXPECT_EQ(plan_tiles(8, 8, whole.tiling, 2).size(), 1);
+  const DecodePlan patches = plan_for({tiling}, kPatch, 9);
+  EXPECT_EQ(patches.mode, kPatch);
+  EXPECT_EQ(patches.patching.halo, 3);
+  EXPECT_EQ(patches.patching.tile_overlap, 4);
+}
+
+TEST(VaePlans, AnObstacleMakesAutoLocalAndOtherModesFail) {
+  using enum DecodeMode;
+  const DecodeRequest blocked{.tiling = {}, .must_tile = true, .obstacle = "a mask"};
+  EXPECT_EQ(plan_for(blocked, kAuto, 8).mode, kLocal);
+  EXPECT_ERROR(plan_for(blocked, kPatch, 8), InvalidArgumentError, "in mode 'patch': a mask");
+  EXPECT_EQ(plan_decode({}, {8, 8}, kAuto, {}, false, [] { return "flip"; }).reason, "flip");
+  EXPECT_ERROR(plan_for({.tiling = {}, .tiled_by = "Tiny"}, kTile, 8), InvalidArgumentError,
+               "a Tiny stitches its tiles itself");
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "stops.hpp"
+#include "stop_signals.hpp"
 
 #include <semaphore.h>
 #include <unistd.h>
@@ -37,7 +37,7 @@ void throw_if_stopped() {
 
 }  // namespace
 
-Stops::Stops() : scope_(throw_if_stopped) {
+StopSignals::StopSignals() : scope_(throw_if_stopped) {
   ::sem_init(&stop_arrived, 0, 0);
   struct sigaction action{};
   action.sa_handler = note_stop;
@@ -50,13 +50,13 @@ Stops::Stops() : scope_(throw_if_stopped) {
   }
 }
 
-void Stops::take() {
+void StopSignals::wait() {
   while (pending_stop == 0) ::sem_wait(&stop_arrived);
   next_kills = true;
   pending_stop = 0;
 }
 
-void Stops::obey() {
+void StopSignals::die_if_pending() {
   if (pending_stop != 0) die_of(pending_stop);
 }
 

@@ -14,32 +14,18 @@ Decode = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclasses.dataclass
-class Call:
+class DecodeCall:
     """A decode that a VAE was asked for, in terms that are the same for every kind."""
 
     latent: torch.Tensor
     whole: Decode  # Without tiling.
     tile: Decode
     alone: Decode  # What the call would have done, tiling or not.
-    tiling: _core.Tiling
-    tiling_enabled: bool = False
-    must_tile: bool = False
+    request: _core.DecodeRequest
     finish_tiles: Decode = lambda image: image
-    obstacle: str = ""  # To any sharing.
-    is_a_tile: bool = False  # Perhaps, of a VAE that stitches them itself.
-
-    @property
-    def exceeds_tile(self) -> bool:
-        sizes = self.tiling.rows.size, self.tiling.columns.size
-        lengths = self.latent.shape[-2:]
-        return any(length > size for length, size in zip(lengths, sizes, strict=False))
-
-    @property
-    def would_tile(self) -> bool:
-        return self.tiling_enabled and self.exceeds_tile
 
 
-Share = Callable[[Call], Any]
+SharedDecode = Callable[[DecodeCall], Any]
 
 
 class Hook:
@@ -70,7 +56,7 @@ class Hook:
             del self._slots[self._name]
 
 
-def adapt(vae: Any, share: Share) -> list[Hook]:
+def adapt(vae: Any, share: SharedDecode) -> list[Hook]:
     """Sends the VAE's decodes to `share`.
 
     `decode` itself is left alone, and with it batch slicing and other libraries' hooks.
@@ -79,9 +65,9 @@ def adapt(vae: Any, share: Share) -> list[Hook]:
     methods = (getattr(type(vae), name, None) for name in ("_decode", "tiled_decode"))
     owners = {getattr(method, "__qualname__", "").partition(".")[0] for method in methods}
     if owners in ({"AutoencoderKL"}, {"AutoencoderKLFlux2"}):
-        return _Diffusers(vae, share).hooks
+        return _KLAdapter(vae, share).hooks
     if owners == {"AutoencoderKLWan"}:
-        return _Wan(vae, share).hooks
+        return _WanAdapter(vae, share).hooks
     body = functools.partial(_call_decoder, vae, share)
     if isinstance(vae.decoder, torch.nn.Module):
         return [Hook(vae.decoder, "forward", body)]
@@ -89,7 +75,7 @@ def adapt(vae: Any, share: Share) -> list[Hook]:
 
 
 def _call_decoder(
-    vae: object, share: Share, decoder: Callable[..., Any], *arguments: Any, **options: Any
+    vae: object, share: SharedDecode, decoder: Callable[..., Any], *arguments: Any, **options: Any
 ) -> Any:
     if arguments:
         latent, *rest = arguments
@@ -105,33 +91,29 @@ def _call_decoder(
         def decode(part: torch.Tensor) -> Any:
             return decoder(**{**options, name: part})
 
-    call = Call(latent, decode, decode, decode, _tiling_of(vae))
-    call.is_a_tile = bool(getattr(vae, "use_tiling", False))
+    request = _core.DecodeRequest(_tiling_of(vae), False, False)
+    if getattr(vae, "use_tiling", False):
+        request.tiled_by = type(vae).__name__
     if not all(isinstance(other, bool | int | float | str | None) for other in others):
-        call.obstacle = "the decoder was given more than a latent and plain settings"
-    return share(call)
+        request.obstacle = "the decoder was given more than a latent and plain settings"
+    return share(DecodeCall(latent, decode, decode, decode, request))
 
 
 def _tiling_of(vae: object) -> _core.Tiling:
-    """The tiles of an `AutoencoderKL`, or its usual ones for a VAE that names none."""
+    """Reads the tile settings of an `AutoencoderKL`. Another VAE may lack any of them."""
 
-    def setting(name: str, default: Any) -> Any:
+    def setting(name: str, kind: type = int) -> Any:
         value = getattr(vae, name, None)
-        return value if isinstance(value, int | type(default)) else default
+        return value if isinstance(value, int | kind) else None
 
-    size, overlap = setting("tile_latent_min_size", 64), setting("tile_overlap_factor", 0.25)
-    blend = keep = None
-    if pixels := setting("tile_sample_min_size", 0):
-        blend = int(pixels * overlap)
-        keep = pixels - blend
-    axis = _core.TileAxis(size, int(size * (1 - overlap)), blend, keep)
-    return _core.Tiling(axis, axis, False)
+    size, pixels = setting("tile_latent_min_size"), setting("tile_sample_min_size")
+    return _core.tiling_by_overlap(size, setting("tile_overlap_factor", float), pixels)
 
 
-class _Diffusers:
+class _KLAdapter:
     """`AutoencoderKL`, whose `_decode` either decodes or hands over to `tiled_decode`."""
 
-    def __init__(self, vae: Any, share: Share) -> None:
+    def __init__(self, vae: Any, share: SharedDecode) -> None:
         self._vae, self._share = vae, share
         self._module = sys.modules[type(vae)._decode.__module__]
         self._untiled = vae._decode
@@ -150,10 +132,10 @@ class _Diffusers:
             finally:
                 self.hooks[1].active = True
 
-        call = Call(z, self._whole, self._tile, alone, self._tiling())
-        call.tiling_enabled, call.must_tile = self._vae.use_tiling, must_tile
-        call.finish_tiles = self._finish_tiles
-        image = self._share(call)
+        request = _core.DecodeRequest(self._tiling(), bool(self._vae.use_tiling), must_tile)
+        image = self._share(
+            DecodeCall(z, self._whole, self._tile, alone, request, self._finish_tiles)
+        )
         return self._module.DecoderOutput(sample=image) if return_dict else (image,)
 
     def _whole(self, latent: torch.Tensor) -> Any:
@@ -173,7 +155,7 @@ class _Diffusers:
         return image
 
 
-class _Wan(_Diffusers):
+class _WanAdapter(_KLAdapter):
     """Wan's video VAE. It decodes a frame at a time, and blends before it unfolds and clamps."""
 
     def _tile(self, latent: torch.Tensor) -> Any:
@@ -195,15 +177,10 @@ class _Wan(_Diffusers):
 
     def _tiling(self) -> _core.Tiling:
         vae = self._vae
-        ratio, folded = vae.spatial_compression_ratio, vae.config.patch_size or 1
-
-        def axis(size: int, stride: int) -> _core.TileAxis:
-            keep = stride // folded
-            return _core.TileAxis(size // ratio, stride // ratio, size // folded - keep, keep)
-
-        rows = axis(vae.tile_sample_min_height, vae.tile_sample_stride_height)
-        columns = axis(vae.tile_sample_min_width, vae.tile_sample_stride_width)
-        return _core.Tiling(rows, columns, True)
+        size = [vae.tile_sample_min_height, vae.tile_sample_min_width]
+        stride = [vae.tile_sample_stride_height, vae.tile_sample_stride_width]
+        scale, fold = vae.spatial_compression_ratio, vae.config.patch_size or 1
+        return _core.tiling_by_pixels(size, stride, scale, fold)
 
     def _finish_tiles(self, image: torch.Tensor) -> torch.Tensor:
         if self._vae.config.patch_size is not None:

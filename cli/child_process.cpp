@@ -1,4 +1,4 @@
-#include "child.hpp"
+#include "child_process.hpp"
 
 #include <fcntl.h>
 #include <spawn.h>

@@ -10,12 +10,12 @@
 namespace towline::cli {
 
 /// Shows a step's progress on standard error while it lives, if that is a terminal.
-class Meter {
+class ProgressBar {
  public:
-  explicit Meter(std::string step);
-  Meter(const Meter&) = delete;
-  Meter& operator=(const Meter&) = delete;
-  ~Meter();
+  explicit ProgressBar(std::string step);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
 
   /// Null where nothing is shown.
   const std::shared_ptr<Progress>& progress() const { return progress_; }

@@ -1,4 +1,4 @@
-#include "meter.hpp"
+#include "progress_bar.hpp"
 
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -23,7 +23,7 @@ size_t terminal_width() {
 
 }  // namespace
 
-Meter::Meter(std::string step) : step_(std::move(step)) {
+ProgressBar::ProgressBar(std::string step) : step_(std::move(step)) {
   if (::isatty(STDERR_FILENO) == 0 || environment("TERM") == "dumb") return;
   set_log_sink([](LogLevel /*level*/, std::string_view message) {
     std::cerr << text(kClearLine, "towline: ", message, '\n');
@@ -40,14 +40,14 @@ Meter::Meter(std::string step) : step_(std::move(step)) {
   });
 }
 
-Meter::~Meter() {
+ProgressBar::~ProgressBar() {
   if (!progress_) return;
   ticker_ = {};
   draw('\n');
   set_log_sink({});
 }
 
-void Meter::draw(char end) const {
+void ProgressBar::draw(char end) const {
   constexpr uint64_t kCells = 20;
   const uint64_t done = progress_->done;
   const uint64_t total = std::max<uint64_t>(progress_->total, done);
