@@ -79,8 +79,6 @@ class Encoder {
   template <class T>
   Encoder& put(const T& value);
 
-  Encoder& put_string(std::string_view value) { return put(value); }
-
   std::string take() { return std::move(bytes_); }
 
  private:
@@ -99,8 +97,6 @@ class Decoder {
     read(value);
     return value;
   }
-
-  std::string_view get_string() { return take(get<uint64_t>()); }
 
   bool empty() const { return rest_.empty(); }
   std::string_view rest() const { return rest_; }

@@ -9,12 +9,6 @@ namespace towline::pooling {
 /// Changes whenever older builds would misread such a value or a request.
 inline constexpr uint8_t kFormat = 3;
 
-/// An Encoder that has put `kFormat`, and a Decoder that has checked it.
-Encoder versioned();
-Decoder past_version(std::string_view bytes);
-/// The same for a value that outlasts the nodes, which a build of format 2 may have written.
-Decoder past_stored_version(std::string_view bytes);
-
 /// Throws MismatchError, with both numbers, unless they are equal.
 void check_version(int ours, int theirs);
 

@@ -14,13 +14,13 @@ namespace {
 
 Status cache_closed() { return {Code::kCancelled, "the KV cache was closed"}; }
 
-Heads heads_of(const Geometry& geometry, const KvCacheOptions& options) {
+HeadRange heads_of(const Geometry& geometry, const KvCacheOptions& options) {
   constexpr int64_t kMostRanks = 65536;
   if (options.rank < 0 || options.rank >= options.ranks || options.ranks > kMostRanks) {
     throw InvalidArgumentError("there is no rank ", options.rank, " among ", options.ranks);
   }
   const int64_t total = options.heads.value_or(geometry.heads() * options.ranks);
-  const Heads heads = Heads::of_rank(options.rank, options.ranks, total);
+  const HeadRange heads = HeadRange::of_rank(options.rank, options.ranks, total);
   if (heads.count != geometry.heads()) {
     throw InvalidArgumentError("rank ", options.rank, " of ", options.ranks, " has ", heads.count,
                                " of ", total, " heads, and its cache has ", geometry.heads());

@@ -49,7 +49,7 @@ std::pair<uint64_t, uint64_t> steps_of(const View& view) {
 
 }  // namespace
 
-Heads Heads::of_rank(int64_t rank, int64_t ranks, int64_t total) {
+HeadRange HeadRange::of_rank(int64_t rank, int64_t ranks, int64_t total) {
   const Excerpt excerpt{{}, {Excerpt::Split{0, rank, ranks, total}}};
   const View share = excerpt.of(View::contiguous({}, {total}));
   return {static_cast<int64_t>(share.offset), share.shape[0], total};

@@ -8,14 +8,14 @@
 namespace towline::kv {
 
 /// Some of a model's KV heads.
-struct Heads {
+struct HeadRange {
   int64_t first = 0;
   int64_t count = 0;
   /// The model's.
   int64_t total = 0;
 
   /// One rank's, as `Excerpt::Split` cuts them.
-  static Heads of_rank(int64_t rank, int64_t ranks, int64_t total);
+  static HeadRange of_rank(int64_t rank, int64_t ranks, int64_t total);
 
   int64_t end() const { return first + count; }
 };

@@ -128,11 +128,11 @@ void PullJob::map_pages(RemoteOffer& offer, const ClaimReply& claimed) {
     throw MismatchError("the offer has ", offered, " tokens, and ", std::max(stop, spec_.start),
                         " were asked for");
   }
-  const Heads& heads = offer.assignment.heads;
-  const auto within = [&](const Heads& held) {
+  const HeadRange& heads = offer.assignment.heads;
+  const auto within = [&](const HeadRange& held) {
     return heads.count == 0 ? 0 : heads.first - held.first;
   };
-  const Heads& theirs = offer.assignment.ticket.source.heads;
+  const HeadRange& theirs = offer.assignment.ticket.source.heads;
   offer.map =
       PageMap({geometry, claimed.pages, within(theirs)},
               {local_.geometry, spec_.table, within(local_.heads)}, heads.count, spec_.start, stop);
@@ -155,7 +155,7 @@ void PullJob::confirm() {
   // once.
   size_t landed = 0;
   bool all_landed = true;
-  for (const LayerReads& layer : window_.in_flight()) {
+  for (const LayerTransfers& layer : window_.in_flight()) {
     for (const Transfer& read : layer.reads) all_landed &= has_succeeded(read);
     if (all_landed) ++landed;
   }
@@ -179,7 +179,7 @@ void PullJob::fill_window() {
     spec_.gate.reset();
   }
   uint64_t unconfirmed = 0;
-  for (const LayerReads& layer : window_.in_flight()) unconfirmed += layer.nbytes;
+  for (const LayerTransfers& layer : window_.in_flight()) unconfirmed += layer.nbytes;
   const auto can_start = [&](size_t layer) {
     const auto has_layer = [&](const RemoteOffer& offer) { return offer.ready > layer; };
     return (unconfirmed < kWindowBytes || window_.in_flight().size() < kLeastWindowLayers) &&
@@ -187,7 +187,7 @@ void PullJob::fill_window() {
   };
   bool any_empty = false;
   window_.fill(can_start, [&](size_t layer) {
-    LayerReads started = start_layer(layer);
+    LayerTransfers started = start_layer(layer);
     unconfirmed += started.nbytes;
     any_empty |= started.reads.empty();
     return started;
@@ -196,9 +196,9 @@ void PullJob::fill_window() {
 }
 
 // If this throws, or the window cannot take the result, the layer's reads are cancelled at once.
-PullJob::LayerReads PullJob::start_layer(size_t layer) {
+PullJob::LayerTransfers PullJob::start_layer(size_t layer) {
   layers_started_ = layer + 1;
-  LayerReads started;
+  LayerTransfers started;
   started.reads.reserve(offers_.size());
   for (const RemoteOffer& offer : offers_) {
     if (!offer.map || !offer.peer) continue;
@@ -215,7 +215,7 @@ PullJob::LayerReads PullJob::start_layer(size_t layer) {
 
 void PullJob::wind_down() {
   bool quiet = true;
-  for (const LayerReads& layer : window_.in_flight()) {
+  for (const LayerTransfers& layer : window_.in_flight()) {
     for (const Transfer& read : layer.reads) {
       read.request_stop();
       quiet = quiet && read.done();

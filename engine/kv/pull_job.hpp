@@ -13,7 +13,7 @@ namespace towline::kv {
 struct LocalCache {
   Geometry geometry;
   Memory memory;
-  Heads heads;
+  HeadRange heads;
   int64_t rank;
   pooling::PeerCache& peers;
 };
@@ -70,7 +70,7 @@ class PullJob final : public Transfer::Work, public std::enable_shared_from_this
   };
 
   /// One layer's reads, from all of the offers.
-  struct LayerReads {
+  struct LayerTransfers {
     ScopedTransfers reads;
     uint64_t nbytes = 0;
   };
@@ -89,7 +89,7 @@ class PullJob final : public Transfer::Work, public std::enable_shared_from_this
   /// since.
   void confirm();
   void fill_window();
-  LayerReads start_layer(size_t layer);
+  LayerTransfers start_layer(size_t layer);
 
   /// Stops the reads. Once they have ended, it tells the offers, wipes the pages and ends the pull.
   void wind_down();
@@ -106,7 +106,7 @@ class PullJob final : public Transfer::Work, public std::enable_shared_from_this
   std::vector<RemoteOffer> offers_;
   std::optional<int64_t> offered_tokens_;
   /// The layers that are being read. A layer leaves the window once it has been confirmed.
-  ReadAhead<LayerReads> window_{layers_.size()};
+  ReadAhead<LayerTransfers> window_{layers_.size()};
   /// The number of layers whose reads have begun, with any layer that threw as it was started.
   size_t layers_started_ = 0;
   /// The number of layers, from the window's first, that the awaited confirmations cover.

@@ -22,13 +22,13 @@ void for_each_word(T& value, const Visitor& visit) {
 }
 
 /// The heads that one rank takes from each ticket that it reads, by the ticket's index.
-std::map<size_t, Heads> heads_by_ticket(const std::vector<Ticket>& tickets, Heads wanted,
-                                        int64_t rank) {
-  std::map<size_t, Heads> taken;
+std::map<size_t, HeadRange> heads_by_ticket(const std::vector<Ticket>& tickets, HeadRange wanted,
+                                            int64_t rank) {
+  std::map<size_t, HeadRange> taken;
   for (int64_t head = wanted.first; head < wanted.end();) {
     std::vector<size_t> holders;
     for (size_t index = 0; index < tickets.size(); ++index) {
-      const Heads& held = tickets[index].source.heads;
+      const HeadRange& held = tickets[index].source.heads;
       if (held.first <= head && head < held.end()) holders.push_back(index);
     }
     if (holders.empty()) {
@@ -69,7 +69,7 @@ Ticket Ticket::parse(std::string_view written) {
   }
   Ticket ticket;
   for_each_word(ticket, [&](auto& word) { in >> word; });
-  const Heads& heads = ticket.source.heads;
+  const HeadRange& heads = ticket.source.heads;
   if (!in || str(text(ticket.source), ticket.number) != written || heads.first < 0 ||
       heads.count < 0 || heads.first > heads.total || heads.count > heads.total - heads.first) {
     throw FormatError(quote(written.substr(0, kShown)), " is not a ticket");
@@ -93,9 +93,9 @@ std::vector<PullAssignment> assign_heads(std::vector<std::string> written, int64
     throw InvalidArgumentError("two tickets are from one cache (pass one from each prefill rank)");
   }
   std::vector<int64_t> readers(tickets.size());
-  std::map<size_t, Heads> own;
+  std::map<size_t, HeadRange> own;
   for (int64_t other = 0; other < ranks; ++other) {
-    auto taken = heads_by_ticket(tickets, Heads::of_rank(other, ranks, total_heads), other);
+    auto taken = heads_by_ticket(tickets, HeadRange::of_rank(other, ranks, total_heads), other);
     for (const auto& [index, heads] : taken) ++readers[index];
     if (other == rank) own = std::move(taken);
   }

@@ -12,7 +12,7 @@ struct OfferSource {
   std::string address;
   /// Drawn at random, so that no ticket is taken for one of a later process at the same address.
   uint64_t id = 0;
-  Heads heads;
+  HeadRange heads;
 
   /// Of the cache's grant, and of its service.
   std::string name() const;
@@ -35,7 +35,7 @@ struct Ticket {
 struct PullAssignment {
   Ticket ticket;
   /// None, if no rank needs the offer and this one is to say so.
-  Heads heads;
+  HeadRange heads;
   /// How many ranks have an errand with it.
   int64_t readers = 0;
 };

@@ -8,7 +8,7 @@
 namespace towline {
 
 namespace pooling {
-class Client;
+class PoolClient;
 }
 
 /// A client of a pool. Copies are the same client, and any thread may use one.
@@ -74,7 +74,7 @@ class Pool {
   void close() const;
 
  private:
-  std::shared_ptr<pooling::Client> client_;
+  std::shared_ptr<pooling::PoolClient> client_;
 };
 
 }  // namespace towline

@@ -41,7 +41,8 @@ class SlabAllocator::FreeList : public std::enable_shared_from_this<FreeList> {
   void release(Region freed) {
     const std::scoped_lock lock(mutex_);
     const auto next = by_start_.lower_bound(freed.start);
-    if (next != by_start_.begin() && std::prev(next)->first + std::prev(next)->second == freed.start) {
+    if (next != by_start_.begin() &&
+        std::prev(next)->first + std::prev(next)->second == freed.start) {
       const Region before = remove(std::prev(next));
       freed = {before.start, before.size + freed.size};
     }

@@ -32,8 +32,8 @@ Range near(Range band, Range other, int64_t depth) {
 
 }  // namespace
 
-void swap_borders(const Group& group, std::span<const Range> bands, const Edges& own,
-                  const Edges& beyond, const std::function<void()>& meanwhile) {
+void swap_borders(const Group& group, std::span<const Range> bands, const HaloRows& own,
+                  const HaloRows& beyond, const std::function<void()>& meanwhile) {
   const Range mine = bands[group.rank()];
   const int64_t depth = count_rows(beyond.top);
   std::map<int, TensorSet> send;

@@ -10,7 +10,7 @@
 
 namespace towline::vae {
 
-struct Edges {
+struct HaloRows {
   TensorSet top;
   TensorSet bottom;
 };
@@ -18,8 +18,8 @@ struct Edges {
 /// Fills `beyond` with the rows above and below this rank's band, from however many ranks hold
 /// them. Rows outside the image are left alone. All ranks' `beyond` are equally deep, and `own` has
 /// as many of the band's first and last rows, or all if it is thinner. `meanwhile` is `exchange`'s.
-void swap_borders(const Group& group, std::span<const Range> bands, const Edges& own,
-                  const Edges& beyond, const std::function<void()>& meanwhile);
+void swap_borders(const Group& group, std::span<const Range> bands, const HaloRows& own,
+                  const HaloRows& beyond, const std::function<void()>& meanwhile);
 
 /// Fills every rank's `whole` from the bands.
 void gather_bands(const Group& group, std::span<const Range> bands, const TensorSet& mine,

@@ -20,18 +20,18 @@ namespace py = pybind11;
 void check_signals();
 
 /// For a call that may wait: other Python threads run meanwhile, and Ctrl-C ends the wait.
-class Blocking {
+class WithoutGil {
  private:
   py::gil_scoped_release released_;
   InterruptScope interruptible_{check_signals};
 };
 
-using Blocks = py::call_guard<Blocking>;
+using Blocks = py::call_guard<WithoutGil>;
 
 /// For the blocking part of a call that also needs the GIL.
 template <class Body>
 auto blocking(Body body) {
-  const Blocking scope;
+  const WithoutGil scope;
   return body();
 }
 

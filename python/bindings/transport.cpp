@@ -7,7 +7,7 @@
 namespace towline::python {
 namespace {
 
-using LogsAndBlocks = py::call_guard<FollowLogLevel, Blocking>;
+using LogsAndBlocks = py::call_guard<FollowLogLevel, WithoutGil>;
 
 void bind_storage(py::module_& module) {
   const py::class_<TensorSet> opaque(module, "TensorSet");
@@ -81,7 +81,7 @@ Transfer start(const Peer& peer, bool write, std::string grant, py::handle tenso
                           to_duration(timeout),
                           what.urgent,
                           what.checksum};
-  const Blocking scope;
+  const WithoutGil scope;
   return (peer.*(write ? &Peer::write : &Peer::read))(std::move(grant), std::move(local),
                                                       std::move(options));
 }

@@ -5,8 +5,8 @@
 
 namespace towline {
 
-Box Box::meet(const Box& other) const {
-  Box common = *this;
+TensorBox TensorBox::meet(const TensorBox& other) const {
+  TensorBox common = *this;
   for (size_t dim = 0; dim < origin.size(); ++dim) {
     const int64_t end = std::min(origin[dim] + shape[dim], other.origin[dim] + other.shape[dim]);
     common.origin[dim] = std::max(origin[dim], other.origin[dim]);
@@ -15,30 +15,33 @@ Box Box::meet(const Box& other) const {
   return common;
 }
 
-uint64_t Box::numel() const {
+uint64_t TensorBox::numel() const {
   uint64_t count = 1;
   for (const int64_t size : shape) count *= size;
   return count;
 }
 
-void check_cover(std::span<const Box> boxes, uint64_t numel) {
-  std::vector<const Box*> sorted;
+void check_cover(std::span<const TensorBox> boxes, uint64_t numel) {
+  std::vector<const TensorBox*> sorted;
   uint64_t covered = 0;
-  for (const Box& box : boxes) {
+  for (const TensorBox& box : boxes) {
     if (!box.empty()) sorted.push_back(&box);
     covered += box.numel();
   }
   // A sweep along the first dimension that is split, so that a box meets only its neighbours.
   const size_t rank = sorted.empty() ? 0 : sorted[0]->origin.size();
   size_t dim = 0;
-  const auto is_split = [&](const Box* box) { return box->origin[dim] != sorted[0]->origin[dim]; };
+  const auto is_split = [&](const TensorBox* box) {
+    return box->origin[dim] != sorted[0]->origin[dim];
+  };
   while (dim < rank && std::ranges::none_of(sorted, is_split)) ++dim;
-  if (dim < rank) std::ranges::sort(sorted, {}, [&](const Box* box) { return box->origin[dim]; });
+  if (dim < rank)
+    std::ranges::sort(sorted, {}, [&](const TensorBox* box) { return box->origin[dim]; });
   for (auto first = sorted.begin(); first != sorted.end(); ++first) {
     for (auto second = first + 1; second != sorted.end(); ++second) {
-      const Box& box = **first;
+      const TensorBox& box = **first;
       if (dim < rank && (*second)->origin[dim] >= box.origin[dim] + box.shape[dim]) break;
-      if (const Box twice = box.meet(**second); !twice.empty()) {
+      if (const TensorBox twice = box.meet(**second); !twice.empty()) {
         throw MismatchError("two shards hold the element at ", format_dims(twice.origin));
       }
     }

@@ -7,20 +7,20 @@
 namespace towline {
 
 /// A block of elements, in the whole tensor's coordinates.
-struct Box {
+struct TensorBox {
   Dims origin;
   Dims shape;
 
   /// What both hold. They have the same number of dimensions.
-  Box meet(const Box& other) const;
+  TensorBox meet(const TensorBox& other) const;
   uint64_t numel() const;
   bool empty() const { return numel() == 0; }
 
-  auto operator<=>(const Box&) const = default;
+  auto operator<=>(const TensorBox&) const = default;
 };
 
 /// For `boxes` inside a block of `numel` elements: throws MismatchError unless each of those is in
 /// exactly one.
-void check_cover(std::span<const Box> boxes, uint64_t numel);
+void check_cover(std::span<const TensorBox> boxes, uint64_t numel);
 
 }  // namespace towline

@@ -7,7 +7,7 @@ struct PlanCache::CachedPlan {
   Plan plan;
   /// The layout that is recognised by identity. The cache does not keep it alive.
   std::weak_ptr<const Layout> layout;
-  Wanted wanted;
+  TensorsOf wanted;
   // Only `reshard` sets the fields below.
   uint64_t weight = 0;
   std::shared_ptr<const Layout> destination = {};
@@ -15,15 +15,15 @@ struct PlanCache::CachedPlan {
 };
 
 Plan PlanCache::copy(const Layout& remote, const std::shared_ptr<const Layout>& local,
-                     Wanted wanted, const Rows& rows) {
+                     TensorsOf wanted, const RowSelection& rows) {
   const size_t tensors = local->entries().size();
   const bool cacheable = tensors >= kFewestTensors && !rows.source && !rows.destination;
   if (const auto cached = cacheable ? find({}, local) : nullptr;
       cached && cached->wanted == wanted) {
     return cached->plan;
   }
-  Plan plan = wanted == Wanted::kDestination ? plan_copy(remote, *local, wanted, rows)
-                                             : plan_copy(*local, remote, wanted, rows);
+  Plan plan = wanted == TensorsOf::kDestination ? plan_copy(remote, *local, wanted, rows)
+                                                : plan_copy(*local, remote, wanted, rows);
   // A plan that is larger than the layouts costs too much to keep.
   if (cacheable && plan.runs().size() <= tensors) insert({}, {plan, local, wanted});
   return plan;
@@ -41,7 +41,7 @@ std::shared_ptr<const Plan> PlanCache::reshard(const std::shared_ptr<const Layou
       (cached->destination != destination && cached->destination->entries() != tensors)) {
     Plan plan = plan_reshard(*source, *destination, recipes);
     const uint64_t weight = tensors.size() + plan.runs().size() + 1;
-    cached = insert(slot, {std::move(plan), source, Wanted::kDestination, weight, destination,
+    cached = insert(slot, {std::move(plan), source, TensorsOf::kDestination, weight, destination,
                            recipes.entries()});
   }
   return {cached, &cached->plan};

@@ -26,8 +26,8 @@ class PlanCache {
   ///
   /// An agent holds many leases, so this keeps only the last plan, and no layout. A copy of few
   /// tensors, or of chosen rows, bypasses the cache and its lock.
-  Plan copy(const Layout& remote, const std::shared_ptr<const Layout>& local, Wanted wanted,
-            const Rows& rows);
+  Plan copy(const Layout& remote, const std::shared_ptr<const Layout>& local, TensorsOf wanted,
+            const RowSelection& rows);
 
   /// Returns what `plan_reshard` would. It keeps a plan for each layer of a model.
   ///

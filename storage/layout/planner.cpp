@@ -37,9 +37,9 @@ void check_copyable(const View& source, const View& destination) {
   }
 }
 
-Box box_of(const Shard& shard) { return {shard.origin, shard.view.shape}; }
+TensorBox box_of(const Shard& shard) { return {shard.origin, shard.view.shape}; }
 
-View view_within(const Box& box, const Shard& shard) {
+View view_within(const TensorBox& box, const Shard& shard) {
   Dims start = box.origin;
   for (size_t dim = 0; dim < start.size(); ++dim) start[dim] -= shard.origin[dim];
   return shard.view.slice(start, box.shape);
@@ -68,8 +68,8 @@ void add_shards(Plan& plan, const Layout& layout, std::span<const Shard> sources
     throw MismatchError("the destination's elements share memory (clone it first)");
   }
 
-  const Box wanted = box_of(destination);
-  std::vector<Box> boxes;
+  const TensorBox wanted = box_of(destination);
+  std::vector<TensorBox> boxes;
   boxes.reserve(sources.size());
   for (const Shard& source : sources) {
     check_shard(source);
@@ -130,8 +130,8 @@ class FilledEntries {
 /// Plans one `plan_copy` or `plan_reshard`.
 class Planner {
  public:
-  Planner(const Layout& source, const Layout& destination, Wanted wanted, const Rows& rows,
-          const Recipes& recipes)
+  Planner(const Layout& source, const Layout& destination, TensorsOf wanted,
+          const RowSelection& rows, const Recipes& recipes)
       : source_(source),
         destination_(destination),
         wanted_(wanted),
@@ -185,7 +185,7 @@ class Planner {
         matches_.push_back(&find_source(stated->parts.front().first_name(), index));
       }
     }
-    for (size_t index = 0; wanted_ != Wanted::kDestination && index < from.size(); ++index) {
+    for (size_t index = 0; wanted_ != TensorsOf::kDestination && index < from.size(); ++index) {
       if (destination_.find(from[index].name, index) == nullptr) {
         throw_missing_tensor(from[index].name, destination_, "destination");
       }
@@ -286,7 +286,7 @@ class Planner {
 
   void add(size_t index, Region padding) {
     if (matches_[index] == nullptr) {
-      if (wanted_ == Wanted::kDestination)
+      if (wanted_ == TensorsOf::kDestination)
         throw_missing_tensor(entry(index).name, source_, "source");
     } else if (const Recipe* stated = recipe(index)) {
       with_tensor_name(index, [&] { add_recipe(*stated, index, padding); });
@@ -350,8 +350,8 @@ class Planner {
 
   const Layout& source_;
   const Layout& destination_;
-  Wanted wanted_;
-  const Rows& rows_;
+  TensorsOf wanted_;
+  const RowSelection& rows_;
   const Recipes& recipes_;
   std::vector<const Entry*> matches_;           ///< The source of each destination entry, or null.
   std::vector<const Recipe*> matched_recipes_;  ///< The same for recipes, unless there are none.
@@ -382,10 +382,11 @@ void check_distinct(const Dims& rows, std::string_view noun) {
 }
 
 Plan plan_reshard(const Layout& source, const Layout& destination, const Recipes& recipes) {
-  return Planner(source, destination, Wanted::kDestination, {}, recipes).run();
+  return Planner(source, destination, TensorsOf::kDestination, {}, recipes).run();
 }
 
-Plan plan_copy(const Layout& source, const Layout& destination, Wanted wanted, const Rows& rows) {
+Plan plan_copy(const Layout& source, const Layout& destination, TensorsOf wanted,
+               const RowSelection& rows) {
   return Planner(source, destination, wanted, rows, {}).run();
 }
 

@@ -9,11 +9,11 @@
 namespace towline {
 
 /// Which layout lists the tensors to copy. The other may hold more.
-enum class Wanted : uint8_t { kDestination, kSource };
+enum class TensorsOf : uint8_t { kDestination, kSource };
 
 /// Indices along one dimension of every tensor: row `source[i]` goes to row `destination[i]`.
 /// A side without a list takes part with all of its rows, in order.
-struct Rows {
+struct RowSelection {
   std::optional<Dims> source = {};
   std::optional<Dims> destination = {};
   int64_t dim = 0;  ///< Negative values count from the last dimension.
@@ -30,7 +30,7 @@ void check_distinct(const Dims& rows, std::string_view noun);
 ///
 /// Throws NotFoundError or MismatchError, naming the tensor and the field.
 Plan plan_copy(const Layout& source, const Layout& destination,
-               Wanted wanted = Wanted::kDestination, const Rows& rows = {});
+               TensorsOf wanted = TensorsOf::kDestination, const RowSelection& rows = {});
 
 /// As `plan_copy`, but a tensor of `destination` that has a recipe is made as that says.
 /// Of tied tensors, one with a recipe is preferred.

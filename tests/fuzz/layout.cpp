@@ -47,11 +47,11 @@ void exercise(std::string_view input) {
     const Layout packed = pack_layout(first);
     check_bounds(plan_copy(first, packed), first, packed);
   });
-  for (const Wanted wanted : {Wanted::kDestination, Wanted::kSource}) {
+  for (const TensorsOf wanted : {TensorsOf::kDestination, TensorsOf::kSource}) {
     accepts([&] { check_bounds(plan_copy(first, second, wanted), first, second); });
   }
   accepts([&] {
-    check_bounds(plan_copy(first, second, Wanted::kDestination, {Dims{1, 0}, Dims{0, 1}, -1}),
+    check_bounds(plan_copy(first, second, TensorsOf::kDestination, {Dims{1, 0}, Dims{0, 1}, -1}),
                  first, second);
   });
 }

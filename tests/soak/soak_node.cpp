@@ -81,7 +81,7 @@ class Slot final : public Service {
   std::string answer(std::string_view request) override {
     static std::atomic<uint64_t> opened = 0;
     Decoder in(request);
-    const bool opens = in.get_string() == "open";
+    const bool opens = in.get<std::string_view>() == "open";
     const auto argument = in.get<uint64_t>();
     close(opens ? 0 : argument);
     if (!opens) return {};
@@ -179,7 +179,7 @@ class Node {
     TransferOptions options{.checksum = (choice & 24U) == 0};
     if (may_hurry && (choice & 224U) == 0) options.timeout = 2ms;
     const auto tell = [&](std::string_view verb, uint64_t argument) {
-      return peer.call("slot", Encoder().put_string(verb).put(argument).take());
+      return peer.call("slot", encode(verb, argument));
     };
     const Transfer started = writes ? peer.write(tell("open", large ? 1 : 0), local, options)
                                     : peer.read("readable", local, options);

@@ -106,7 +106,7 @@ void Relay::forward(int from, int to, int number, bool answers) {
 bool Relay::forward_control(int to, std::span<char> chunk) {
   const std::scoped_lock answer_waits(control_mutex_);
   const std::string mark =
-      Encoder().put_string("shm").put(uint32_t{0}).put(uint64_t{sizeof(shm::ShmOffer)}).take();
+      encode(std::string_view("shm"), uint32_t{0}, uint64_t{sizeof(shm::ShmOffer)});
   const size_t found = std::string_view(chunk.data(), chunk.size()).find(mark);
   if (found == std::string_view::npos) return send_all(to, chunk);
 

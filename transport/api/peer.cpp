@@ -82,7 +82,7 @@ std::shared_ptr<Allocation> Peer::map(std::string grant) const {
   connection_
       ->start(std::make_shared<TransferSpec>(Direction::kRead, std::move(grant), Memory(), map_it,
                                              false),
-              {}, agent_, Operation::Goal::kPlanOnly)
+              {}, agent_, Operation::OperationGoal::kPlanOnly)
       .finish();
   return *mapped;
 }

@@ -19,7 +19,7 @@ void Footprint::Pattern::simplify() {
   axes = std::move(kept);
 }
 
-auto Footprint::Pattern::find(uint64_t offset, size_t depth, uint64_t stride) const -> Hit {
+auto Footprint::Pattern::find(uint64_t offset, size_t depth, uint64_t stride) const -> GapFreeRun {
   if (depth == 0) return {offset < piece.size ? piece.size - offset : 0};
   uint64_t inner_bytes = piece.size;
   for (const PatternAxis& inner : std::span(axes).first(depth - 1)) {
@@ -30,7 +30,7 @@ auto Footprint::Pattern::find(uint64_t offset, size_t depth, uint64_t stride) co
   for (uint64_t steps = std::min(offset / axis.stride + 1, axis.count); steps > 0; --steps) {
     const uint64_t rest = offset - (steps - 1) * axis.stride;
     if (rest >= inner_bytes) break;
-    Hit hit = find(rest, depth - 1, stride);
+    GapFreeRun hit = find(rest, depth - 1, stride);
     if (hit.room == 0) continue;
     if (stride != 0 && stride % axis.stride == 0) {
       hit.repeats = std::max(hit.repeats, (axis.count - steps) / (stride / axis.stride) + 1);
@@ -118,7 +118,7 @@ std::optional<std::vector<Region>> Footprint::pieces(uint64_t size, uint64_t mos
   return merge_regions(std::move(listed));
 }
 
-auto Footprint::find(uint64_t offset, uint64_t stride, size_t& hint) const -> Hit {
+auto Footprint::find(uint64_t offset, uint64_t stride, size_t& hint) const -> GapFreeRun {
   const auto extent = std::ranges::upper_bound(
       extents_, offset, {}, [](const GappedExtent& each) { return each.region.end(); });
   if (extent == extents_.end()) return {UINT64_MAX - offset};
@@ -128,7 +128,7 @@ auto Footprint::find(uint64_t offset, uint64_t stride, size_t& hint) const -> Hi
     if (hint >= patterns.size()) hint = 0;
     const Pattern& pattern = patterns[hint];
     if (offset < pattern.piece.start) continue;
-    const Hit hit = pattern.find(offset - pattern.piece.start, pattern.axes.size(), stride);
+    const GapFreeRun hit = pattern.find(offset - pattern.piece.start, pattern.axes.size(), stride);
     if (hit.room > 0) return hit;
   }
   return {};
@@ -139,7 +139,7 @@ bool Footprint::holds(Region first, uint64_t count, uint64_t stride, size_t& hin
   if (stride == 0) count = std::min<uint64_t>(count, 1);
   for (uint64_t index = 0; index < count;) {
     const uint64_t start = first.start + index * stride;
-    const Hit hit = find(start, stride, hint);
+    const GapFreeRun hit = find(start, stride, hint);
     if (hit.room >= first.size) {
       index += std::max(hit.repeats, stride == 0 ? 1 : (hit.room - first.size) / stride + 1);
       continue;

@@ -21,10 +21,10 @@ class Footprint {
   std::optional<std::vector<Region>> pieces(uint64_t size, uint64_t most) const;
 
   /// Looks for gaps, fastest among the bytes of the tensor that it saw last. One thread at a time.
-  class Checker {
+  class GapChecker {
    public:
     /// A null `footprint` has no gaps.
-    explicit Checker(const Footprint* footprint) : footprint_(footprint) {}
+    explicit GapChecker(const Footprint* footprint) : footprint_(footprint) {}
 
     /// Whether no gap lies in `count` regions like `first`, `stride` apart. They must be inside the
     /// layout's memory.
@@ -39,7 +39,7 @@ class Footprint {
 
  private:
   /// What follows an offset.
-  struct Hit {
+  struct GapFreeRun {
     /// How many bytes there are with no gap. It is 0 in a gap.
     uint64_t room = 0;
     /// How many times that much is known to recur, at the stride that was asked about.
@@ -62,7 +62,7 @@ class Footprint {
     /// Takes out the axes that leave no gap, and joins those that continue each other.
     void simplify();
     /// `offset` counts from the piece's start, and only the first `depth` axes apply.
-    Hit find(uint64_t offset, size_t depth, uint64_t stride) const;
+    GapFreeRun find(uint64_t offset, size_t depth, uint64_t stride) const;
     void list(uint64_t start, size_t depth, std::vector<Region>& into) const;
   };
 
@@ -74,7 +74,7 @@ class Footprint {
 
   /// Joins patterns whose pieces touch, as those of a cache's keys and values do.
   static void join(std::vector<Pattern>& patterns);
-  Hit find(uint64_t offset, uint64_t stride, size_t& hint) const;
+  GapFreeRun find(uint64_t offset, uint64_t stride, size_t& hint) const;
   bool holds(Region first, uint64_t count, uint64_t stride, size_t& hint) const;
 
   std::vector<GappedExtent> extents_;

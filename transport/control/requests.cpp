@@ -38,7 +38,7 @@ ChecksumRequest ChecksumRequest::for_next_part(SegmentCursor& cursor, const Batc
 
 void ChecksumRequest::verify(const TargetLease& lease) const {
   uint64_t total = 0;
-  Footprint::Checker footprint(lease.footprint.get());
+  Footprint::GapChecker footprint(lease.footprint.get());
   for (const Region& region : regions) {
     if (!lease.memory.holds(region) || !footprint.holds(region) ||
         region.size > kPartBytes - total) {
@@ -82,7 +82,7 @@ void StageRequest::check(const Plan& plan, const TargetLease& lease,
   if (!plan.fits((reads ? lease : *ring).memory.size(), (reads ? *ring : lease).memory.size())) {
     throw AccessError("a chunk lies outside the grant or the ring");
   }
-  Footprint::Checker footprint(lease.footprint.get());
+  Footprint::GapChecker footprint(lease.footprint.get());
   for (const Run& run : plan.runs()) {
     if (!footprint.holds({reads ? run.source : run.destination, run.size}, run.count,
                          reads ? run.source_stride : run.destination_stride)) {

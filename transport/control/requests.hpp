@@ -32,7 +32,7 @@ struct FenceRequest {
 };
 
 /// Asks for a lease on the grant with this name. The reply is a LeaseReply.
-struct OpenRequest {
+struct OpenGrantRequest {
   static constexpr MessageKind kKind = MessageKind::kOpen;
   std::string backend;
   std::string_view grant;

@@ -98,14 +98,14 @@ void Connection::handle(Message message) {
 }
 
 Transfer Connection::start(std::shared_ptr<TransferSpec>&& spec, RunOptions options,
-                           std::shared_ptr<const void> keeper, Operation::Goal goal) {
+                           std::shared_ptr<const void> keeper, Operation::OperationGoal goal) {
   runtime_->check_process();
   if (options.notice && options.notice->size() > NoticeRequest::kMaxBytes) {
     throw InvalidArgumentError("a notice holds at most ", format_bytes(NoticeRequest::kMaxBytes),
                                ", not ", options.notice->size(), " bytes");
   }
   std::optional<Event> after = std::exchange(options.after, std::nullopt);
-  if (goal == Operation::Goal::kMove && spec->waits_for_streams()) {
+  if (goal == Operation::OperationGoal::kMove && spec->waits_for_streams()) {
     after = gate_for(spec->memory(), std::move(after));
   }
   const auto operation =
@@ -179,7 +179,7 @@ void Connection::find_lease(const OperationPtr& operation) {
 
 void Connection::open(const std::string& name, size_t waiters) {
   const Status asked = attempt([&] {
-    request(OpenRequest{route_.chosen_backend(), name},
+    request(OpenGrantRequest{route_.chosen_backend(), name},
             [self = shared_from_this(), name, waiters](Status status, const std::string& body) {
               self->opened(name, waiters, std::move(status), body);
             });

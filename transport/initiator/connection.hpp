@@ -51,7 +51,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   /// Submits a transfer, and returns a handle that keeps `keeper` alive.
   Transfer start(std::shared_ptr<TransferSpec>&& spec, RunOptions options,
-                 std::shared_ptr<const void> keeper, Operation::Goal goal = Operation::Goal::kMove);
+                 std::shared_ptr<const void> keeper,
+                 Operation::OperationGoal goal = Operation::OperationGoal::kMove);
   /// Forgets an operation that has ended.
   void retire(const OperationPtr& operation);
 

@@ -22,7 +22,7 @@ std::string describe_path(const std::optional<DevicePath>& path) {
 }  // namespace
 
 Operation::Operation(std::shared_ptr<Connection> connection, std::shared_ptr<TransferSpec> spec,
-                     RunOptions options, Goal goal)
+                     RunOptions options, OperationGoal goal)
     : connection_(std::move(connection)),
       direction_(spec->direction()),
       grant_(spec->grant(), recycler()),
@@ -32,8 +32,8 @@ Operation::Operation(std::shared_ptr<Connection> connection, std::shared_ptr<Tra
   if (!debug_log_is_on.load(std::memory_order_relaxed)) return;
   trace_id = ++last_trace_id;
   began_ = Clock::now();
-  TOWLINE_TRACE(trace_id,
-                goal == Goal::kMove ? "submitted: " : "submitted for planning: ", describe());
+  TOWLINE_TRACE(trace_id, goal == OperationGoal::kMove ? "submitted: " : "submitted for planning: ",
+                describe());
 }
 
 std::string Operation::describe() const {
@@ -64,12 +64,12 @@ void Operation::launch(std::shared_ptr<const Lease> lease) {
 
   std::shared_ptr<const ReorderPlan> reorder;
   const Status planned = attempt([&] {
-    TransferSpec::Planned made = spec_->batch_for(*lease, *connection_);
+    TransferSpec::PlannedBatch made = spec_->batch_for(*lease, *connection_);
     batch_ = std::move(made.batch);
-    if (goal_ == Goal::kMove) reorder = std::move(made.reorder);
+    if (goal_ == OperationGoal::kMove) reorder = std::move(made.reorder);
   });
   lease_ = std::move(lease);
-  if (!planned.ok() || goal_ == Goal::kPlanOnly || batch_->plan.nbytes() == 0) {
+  if (!planned.ok() || goal_ == OperationGoal::kPlanOnly || batch_->plan.nbytes() == 0) {
     moved(planned);
     return;
   }
@@ -120,7 +120,7 @@ void Operation::moved(const Status& status) {
   std::unique_lock lock(mutex_);
   phase_ = OperationPhase::kBusy;
   has_moved_ = true;
-  if (!status.ok() || goal_ == Goal::kPlanOnly) {
+  if (!status.ok() || goal_ == OperationGoal::kPlanOnly) {
     finish(std::move(lock), aborted_.ok() ? status : Status(aborted_));
     return;
   }
@@ -248,7 +248,8 @@ void Operation::finish(std::unique_lock<std::mutex> lock, const Status& status) 
   Runtime& runtime = connection_->runtime();
   if (options_.timeout) runtime.control().post([self] { self->deadline_.reset(); });
   Counters& counters = runtime.counters();
-  if (goal_ == Goal::kMove) ++(status.ok() ? counters.transfers_done : counters.transfers_failed);
+  if (goal_ == OperationGoal::kMove)
+    ++(status.ok() ? counters.transfers_done : counters.transfers_failed);
   TOWLINE_TRACE(trace_id, "ended after ", (Clock::now() - began_) / std::chrono::microseconds(1),
                 " us: ", status.ok() ? "ok" : status.message());
   ended_.set(status.ok() ? status : explain(status));

@@ -21,11 +21,11 @@ class Operation final : public Job,
                         public Transfer::Work,
                         public std::enable_shared_from_this<Operation> {
  public:
-  enum class Goal : uint8_t { kMove, kPlanOnly };
+  enum class OperationGoal : uint8_t { kMove, kPlanOnly };
 
   /// The operation ignores `options.after`, which the connection waits for.
   Operation(std::shared_ptr<Connection> connection, std::shared_ptr<TransferSpec> spec,
-            RunOptions options, Goal goal);
+            RunOptions options, OperationGoal goal);
 
   std::string_view grant() const { return grant_; }
   bool writes() const { return direction_ == Direction::kWrite; }
@@ -80,7 +80,7 @@ class Operation final : public Job,
   const Direction direction_;
   const std::pmr::string grant_;
   const RunOptions options_;
-  const Goal goal_;
+  const OperationGoal goal_;
   const Event ended_;
   /// When the transfer was submitted. It is set only if the debug log follows this transfer.
   Clock::time_point began_;

@@ -13,15 +13,15 @@ class RingAllocator {
  public:
   /// The part of the ring that a slot may come from. The last chunk is the reserve, which is kept
   /// for urgent transfers.
-  enum class Area : uint8_t { kBulk, kReserve, kAll };
+  enum class RingArea : uint8_t { kBulk, kReserve, kAll };
 
   /// Returns the first free range of `area` that holds `size` bytes, or nothing if there is none.
-  std::optional<Region> take(uint64_t size, Area area);
+  std::optional<Region> take(uint64_t size, RingArea area);
   void release(Region slot) { taken_.erase(slot); }
   bool has_bulk() const;
 
  private:
-  std::map<Region, Area> taken_;
+  std::map<Region, RingArea> taken_;
 };
 
 }  // namespace towline

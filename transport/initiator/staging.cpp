@@ -37,7 +37,7 @@ void Staging::release(Region slot) {
 }
 
 void Staging::assign_slots() {
-  using enum RingAllocator::Area;
+  using enum RingAllocator::RingArea;
   // Bulk transfers are slowed and never stopped. Until one has a slot, urgent legs keep out of the
   // bulk area.
   const bool starved = !slots_.has_bulk() && !assign_one_slot(bulk_, kBulk) && !bulk_.empty();
@@ -47,7 +47,7 @@ void Staging::assign_slots() {
   }
 }
 
-bool Staging::assign_one_slot(Queue& queue, RingAllocator::Area area) {
+bool Staging::assign_one_slot(Queue& queue, RingAllocator::RingArea area) {
   while (!queue.empty() && queue.front()->wanted_slot() == 0) queue.pop_front();
   if (queue.empty()) return false;
   const std::shared_ptr<Pipeline> first = queue.front();

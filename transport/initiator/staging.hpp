@@ -46,7 +46,7 @@ class Staging {
 
   /// Gives a slot to the first pipeline of `queue`. Returns false if no pipeline needs one, or if
   /// the first cannot have one yet.
-  bool assign_one_slot(Queue& queue, RingAllocator::Area area);
+  bool assign_one_slot(Queue& queue, RingAllocator::RingArea area);
   void ask_for_ring(const std::shared_ptr<Pipeline>& requester);
   void keep_ring(std::shared_ptr<const Lease> ring);
 

@@ -33,7 +33,7 @@ Plan TransferSpec::plan(const Lease& lease) const {
     throw AccessError("the grant is read-only (expose it as writable)");
   }
   if (planning_) return planning_(lease);
-  const Wanted wanted = reads ? Wanted::kDestination : Wanted::kSource;
+  const TensorsOf wanted = reads ? TensorsOf::kDestination : TensorsOf::kSource;
   return lease.plans.copy(lease.layout, local_.shared_layout(), wanted, rows_);
 }
 
@@ -50,7 +50,7 @@ std::shared_ptr<const ReorderPlan> TransferSpec::try_to_reorder(const Batch& bat
   return nullptr;
 }
 
-TransferSpec::Planned TransferSpec::batch_for(const Lease& lease, Connection& connection) {
+TransferSpec::PlannedBatch TransferSpec::batch_for(const Lease& lease, Connection& connection) {
   const std::scoped_lock lock(mutex_);
   if (last_.batch && last_.batch->grant == lease.grant) {
     if (lacks_buffer_) last_.reorder = try_to_reorder(*last_.batch, connection);

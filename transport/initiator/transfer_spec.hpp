@@ -32,7 +32,7 @@ class TransferSpec {
   bool wants_checksum() const { return checksum_; }
   bool is_urgent(uint64_t bytes) const { return urgent_.value_or(is_urgent_by_default(bytes)); }
 
-  struct Planned {
+  struct PlannedBatch {
     std::shared_ptr<const Batch> batch;
     /// The reorder plan, which is null unless the batch transposes between host memories. The link
     /// has then prepared that plan's batches, and not the whole batch.
@@ -41,7 +41,7 @@ class TransferSpec {
 
   /// Plans the batch and registers its memory, unless that has been done for the same grant id.
   /// Throws for a mismatch.
-  Planned batch_for(const Lease& lease, Connection& connection);
+  PlannedBatch batch_for(const Lease& lease, Connection& connection);
 
  private:
   Plan plan(const Lease& lease) const;
@@ -54,11 +54,11 @@ class TransferSpec {
   const std::optional<bool> urgent_;
   const bool checksum_;
   const bool once_ = false;
-  Rows rows_;
+  RowSelection rows_;
   const Planning planning_;
 
   std::mutex mutex_;
-  Planned last_;
+  PlannedBatch last_;
   /// True if there was no memory to reorder the cached batch, so that its next run tries again.
   bool lacks_buffer_ = false;
 };

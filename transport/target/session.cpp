@@ -118,7 +118,7 @@ void Session::handle(Message message) {
         return fence(message);
       case ChecksumRequest::kKind:
         return verify_checksum(message);
-      case OpenRequest::kKind:
+      case OpenGrantRequest::kKind:
         return open(message);
       case RingRequest::kKind:
         return open_ring(message);
@@ -241,7 +241,7 @@ void Session::fence(const Message& request) {
 }
 
 void Session::open(const Message& request) {
-  const auto asked = decode<OpenRequest>(request.body);
+  const auto asked = decode<OpenGrantRequest>(request.body);
   const std::shared_ptr<ExposedGrant> exposed = server_.find_grant(asked.grant);
   if (reader_ && exposed->writable()) {
     throw AccessError("the readers' token cannot open the writable grant ", quote(exposed->name()));

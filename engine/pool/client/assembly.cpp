@@ -43,7 +43,7 @@ class Assembler {
     }
   }
 
-  Assembly run() {
+  AssembledShards run() {
     std::vector<Layout::Entry> entries;
     // Each starts where the last ended, unless it is tied; packing then keeps the ties.
     uint64_t end = 0;
@@ -100,7 +100,7 @@ class Assembler {
   }
 
   void assign(const std::vector<RankShard>& shards, uint64_t numel) {
-    std::map<Box, RankShard> writers;
+    std::map<TensorBox, RankShard> writers;
     for (const RankShard shard : shards) {
       RankShard& writer =
           writers.try_emplace({position(shard).origin, view(shard).shape}, shard).first->second;
@@ -108,7 +108,7 @@ class Assembler {
       // state.
       if (view(shard).numel() < numel && loads_[shard.rank] < loads_[writer.rank]) writer = shard;
     }
-    std::vector<Box> boxes;
+    std::vector<TensorBox> boxes;
     for (const auto& [box, writer] : writers) {
       boxes.push_back(box);
       loads_[writer.rank] += box.numel() * view(writer).dtype.size();
@@ -170,9 +170,11 @@ ShardManifest ShardManifest::parse(std::string_view bytes) {
   return manifest;
 }
 
-Assembly Assembly::of(std::span<const ShardManifest> ranks) { return Assembler(ranks).run(); }
+AssembledShards AssembledShards::of(std::span<const ShardManifest> ranks) {
+  return Assembler(ranks).run();
+}
 
-Plan Assembly::plan_writes(const ShardManifest& mine, size_t rank) const {
+Plan AssembledShards::plan_writes(const ShardManifest& mine, size_t rank) const {
   if (rank >= write_masks.size()) throw FormatError("the message ends early");
   Plan plan;
   const auto& entries = mine.layout->entries();

@@ -20,7 +20,7 @@ struct ShardManifest {
 };
 
 /// The whole tensors that the ranks' shards make.
-struct Assembly {
+struct AssembledShards {
   /// Packed. Tensors are tied if they are on every rank.
   Layout layout = Layout();
   /// For each rank, a bit for each entry: whether it writes that. Ranks that hold the same shard
@@ -28,7 +28,7 @@ struct Assembly {
   Trailing<std::string> write_masks;
 
   /// Throws MismatchError, naming the tensor, unless the ranks agree on it and cover it exactly.
-  static Assembly of(std::span<const ShardManifest> ranks);
+  static AssembledShards of(std::span<const ShardManifest> ranks);
 
   /// Returns the plan for what `rank` writes, from the offsets of its shards to those of `layout`.
   Plan plan_writes(const ShardManifest& mine, size_t rank) const;
@@ -36,8 +36,8 @@ struct Assembly {
 
 /// The message in which rank 0 tells the others where the draft is, and what each of them writes.
 struct DraftAssignment {
-  Record draft;
-  Assembly assembly;
+  VersionRecord draft;
+  AssembledShards assembly;
 };
 
 }  // namespace towline::pooling

@@ -13,7 +13,7 @@ constexpr Duration kPauseWhenBusy = std::chrono::milliseconds(10);
 /// A window that has been asked for. Destroying it closes it.
 class RemoteBounceBuffer {
  public:
-  RemoteBounceBuffer(Peer node, bool writable, const Record& record, Arc arc,
+  RemoteBounceBuffer(Peer node, bool writable, const VersionRecord& record, Arc arc,
                      std::vector<uint32_t> slots)
       : node_(std::move(node)) {
     BounceBufferSpec spec{id_, record.content, arc, std::move(slots)};
@@ -111,7 +111,7 @@ class BounceReader {
   }
 
   std::unique_ptr<RemoteBounceBuffer> open(const BufferBatch& batch, Status& why) {
-    const Record::Share& share = record_.shares[batch.share];
+    const VersionRecord::Share& share = record_.shares[batch.share];
     if (failed_.contains(batch.share)) return nullptr;
     std::unique_ptr<RemoteBounceBuffer> buffer;
     const Status outcome = attempt_unless_interrupted([&] {
@@ -161,7 +161,7 @@ class BounceReader {
 
   PeerCache& peers_;
   const ExtentMap& extent_map_;
-  const Record& record_;
+  const VersionRecord& record_;
   const Memory& into_;
   const ReadOptions& options_;
   const std::set<std::string> unreachable_;
@@ -172,7 +172,7 @@ class BounceReader {
   std::optional<Clock::time_point> busy_since_;
 };
 
-void write_one_buffer(const Peer& node, const Record& record, Arc arc,
+void write_one_buffer(const Peer& node, const VersionRecord& record, Arc arc,
                       const std::vector<uint32_t>& slots, const PlannedTransfer& write) {
   for (const auto deadline = Clock::now() + std::chrono::minutes(1);;) {
     const RemoteBounceBuffer buffer(node, /*writable=*/true, record, arc, slots);
@@ -200,7 +200,7 @@ void read_through_bounce_buffers(PeerCache& peers, ShareLocator locator,
   }
 }
 
-void write_through_bounce_buffers(const Peer& node, const Record& record, Arc arc,
+void write_through_bounce_buffers(const Peer& node, const VersionRecord& record, Arc arc,
                                   const PlannedTransfer& write) {
   const auto by_slot = write.plan.split(Plan::Side::kDestination, record.extent_size);
   for (auto next = by_slot.begin(); next != by_slot.end();) {

@@ -24,7 +24,7 @@ void read_through_bounce_buffers(PeerCache& peers, ShareLocator locator,
 
 /// Writes to a draft's share that is on disk only. The plan's destination is in the share's
 /// offsets.
-void write_through_bounce_buffers(const Peer& node, const Record& record, Arc arc,
+void write_through_bounce_buffers(const Peer& node, const VersionRecord& record, Arc arc,
                                   const PlannedTransfer& write);
 
 }  // namespace towline::pooling

@@ -5,20 +5,20 @@
 
 namespace towline::pooling {
 
-Client::Client(std::string_view address, Agent agent)
+PoolClient::PoolClient(std::string_view address, Agent agent)
     : address_(address),
       peers_(std::move(agent), address_.home()),
       directory_(address_.open(peers_), peers_.agent().options()),
       fetcher_(peers_, directory_),
       mirrors_(peers_, directory_, fetcher_) {}
 
-std::shared_ptr<Client> Client::connect(std::string_view address, Agent agent) {
-  auto client = make_process_bound<Client>(address, std::move(agent));
+std::shared_ptr<PoolClient> PoolClient::connect(std::string_view address, Agent agent) {
+  auto client = make_process_bound<PoolClient>(address, std::move(agent));
   client->directory().ping();
   return client;
 }
 
-void Client::close() {
+void PoolClient::close() {
   if (process_.inherited() || closed_.exchange(true)) return;
   fetcher_.close();
   mirrors_.clear();
@@ -26,16 +26,16 @@ void Client::close() {
   peers_.close();
 }
 
-void Client::check_may(std::string_view action) const {
+void PoolClient::check_may(std::string_view action) const {
   if (is_reader_token(agent().options().token)) refuse_reader(action);
 }
 
-std::vector<NodeCapacity> Client::query_capacities(SweepMode sweep) {
+std::vector<NodeCapacity> PoolClient::query_capacities(SweepMode sweep) {
   directory().flush();
   return pooling::query_capacities(peers_, directory_.nodes(), sweep);
 }
 
-std::string Client::find_layout(LiveExtentMap& extent_map) {
+std::string PoolClient::find_layout(LiveExtentMap& extent_map) {
   ShareLocator locator(peers(), directory_, extent_map);
   Status first_failure;
   do {
@@ -50,15 +50,15 @@ std::string Client::find_layout(LiveExtentMap& extent_map) {
   return {};
 }
 
-Client::CachedLayout& Client::cached_layout(const std::string& name) {
+PoolClient::CachedLayout& PoolClient::cached_layout(const std::string& name) {
   constexpr size_t kMaxLayouts = 64;
   if (layouts_.size() >= kMaxLayouts && !layouts_.contains(name)) layouts_.clear();
   return layouts_[name];
 }
 
-VersionLayout Client::layout_of(LiveExtentMap& extent_map) {
+VersionLayout PoolClient::layout_of(LiveExtentMap& extent_map) {
   const std::shared_ptr<const ExtentMap> opened = extent_map.get();
-  const Record& record = opened->record();
+  const VersionRecord& record = opened->record();
   std::unique_lock lock(mutex_);
   const CachedLayout last = cached_layout(record.info.name);
   if (last.layout.tensors && last.layout_digest == record.layout_digest) return last.layout;
@@ -77,12 +77,13 @@ VersionLayout Client::layout_of(LiveExtentMap& extent_map) {
   return layout;
 }
 
-uint64_t Client::highest(const std::string& name) {
+uint64_t PoolClient::highest(const std::string& name) {
   const std::scoped_lock lock(mutex_);
   return numbers_[name].highest;
 }
 
-std::optional<Directory::Sighting> Client::sighting(const std::string& name, uint64_t number) {
+std::optional<Directory::SeenVersion> PoolClient::sighting(const std::string& name,
+                                                           uint64_t number) {
   const std::scoped_lock lock(mutex_);
   for (const auto& [version, seen] : numbers_[name].opened) {
     if (version == number) return seen;
@@ -90,7 +91,7 @@ std::optional<Directory::Sighting> Client::sighting(const std::string& name, uin
   return std::nullopt;
 }
 
-void Client::saw(const VersionInfo& info, std::optional<Directory::Sighting> opened) {
+void PoolClient::saw(const VersionInfo& info, std::optional<Directory::SeenVersion> opened) {
   constexpr size_t kRemembered = 16;
   const std::scoped_lock lock(mutex_);
   SeenVersions& numbers = numbers_[info.name];

@@ -12,12 +12,12 @@
 namespace towline::pooling {
 
 /// What a Pool, its Weights and its drafts share. Any thread may use it.
-class Client {
+class PoolClient {
  public:
   /// A forked child never destroys one that it inherits.
-  static std::shared_ptr<Client> connect(std::string_view address, Agent agent);
+  static std::shared_ptr<PoolClient> connect(std::string_view address, Agent agent);
   /// For `connect`.
-  Client(std::string_view address, Agent agent);
+  PoolClient(std::string_view address, Agent agent);
 
   const PoolAddress& address() const { return address_; }
   const Agent& agent() const { return peers_.agent(); }
@@ -42,8 +42,8 @@ class Client {
   /// The highest number that this client has seen the name have.
   uint64_t highest(const std::string& name);
   /// What it last saw under this number, if that was lately.
-  std::optional<Directory::Sighting> sighting(const std::string& name, uint64_t number);
-  void saw(const VersionInfo& info, std::optional<Directory::Sighting> opened = std::nullopt);
+  std::optional<Directory::SeenVersion> sighting(const std::string& name, uint64_t number);
+  void saw(const VersionInfo& info, std::optional<Directory::SeenVersion> opened = std::nullopt);
 
   void close();
 
@@ -56,7 +56,7 @@ class Client {
   struct SeenVersions {
     uint64_t highest = 0;
     /// The versions that were opened last, the latest first.
-    std::list<std::pair<uint64_t, Directory::Sighting>> opened;
+    std::list<std::pair<uint64_t, Directory::SeenVersion>> opened;
   };
 
   template <class Member>

@@ -9,21 +9,21 @@
 namespace towline::pooling {
 namespace {
 
-std::vector<NodeCapacity> open_nodes(Client& client) {
+std::vector<NodeCapacity> open_nodes(PoolClient& client) {
   std::vector<NodeCapacity> candidates = client.query_capacities();
   std::erase_if(candidates, [](const NodeCapacity& each) { return each.node.leaving; });
   return candidates;
 }
 
-bool try_assign_shares(Record& draft, std::span<const NodeCapacity> candidates) {
+bool try_assign_shares(VersionRecord& draft, std::span<const NodeCapacity> candidates) {
   return attempt([&] { assign_shares(draft, candidates); }).ok();
 }
 
 /// Adds to `vacancies` the room that a version's removal would give.
-void credit_removal(std::span<NodeCapacity> candidates, const Record& version) {
+void credit_removal(std::span<NodeCapacity> candidates, const VersionRecord& version) {
   for (NodeCapacity& candidate : candidates) {
     QuotaUsage& room = candidate.room_for(version);
-    for (const Record::Share& share : version.shares) {
+    for (const VersionRecord::Share& share : version.shares) {
       if (share.node != candidate.node.id ||
           role_of(version, share.node, share.arc) != ShareRole::kReplica)
         continue;
@@ -33,17 +33,17 @@ void credit_removal(std::span<NodeCapacity> candidates, const Record& version) {
 }
 
 /// Removes the oldest versions that `keep` would remove anyway, if that makes room for the draft.
-void remove_ahead(Client& client, Record draft, uint64_t keep,
+void remove_ahead(PoolClient& client, VersionRecord draft, uint64_t keep,
                   std::vector<NodeCapacity> candidates) {
   Directory& directory = client.directory();
-  const std::vector<Record> listed = directory.records(draft.info.name);
+  const std::vector<VersionRecord> listed = directory.records(draft.info.name);
   const std::vector<NodeRecord> nodes = directory.nodes();
   // The publish may yet fail, so the newest must be there to read.
   if (listed.size() < keep) return;
   if (fewest_copies(live_part(listed.back(), nodes), listed.back().whole()) == 0) return;
   const std::set<ContentId> pinned = directory.pinned();
   std::vector<uint64_t> numbers;
-  for (const Record& old : std::span(listed).first(listed.size() - keep + 1)) {
+  for (const VersionRecord& old : std::span(listed).first(listed.size() - keep + 1)) {
     if (pinned.contains(old.content)) continue;
     numbers.push_back(old.info.version);
     credit_removal(candidates, staying_part(old, nodes));
@@ -57,7 +57,7 @@ void remove_ahead(Client& client, Record draft, uint64_t keep,
   }
 }
 
-void place(Client& client, Record& draft, std::optional<uint64_t> keep) {
+void place(PoolClient& client, VersionRecord& draft, std::optional<uint64_t> keep) {
   if (try_assign_shares(draft, open_nodes(client))) return;
   // Just after the directory's restart, some nodes have yet to register and others free nothing.
   client.query_capacities(SweepMode::kPatient);
@@ -72,7 +72,7 @@ void place(Client& client, Record& draft, std::optional<uint64_t> keep) {
 /// The plans that write to each share, in its offsets. With `in_steps`, each is kStepBytes or so.
 std::map<uint32_t, std::vector<Plan>> plans_by_share(const ExtentMap& extent_map, const Plan& plan,
                                                      bool in_steps) {
-  const Record& record = extent_map.record();
+  const VersionRecord& record = extent_map.record();
   std::map<uint32_t, std::vector<Plan>> plans;
   for (const auto& [extent, part] : plan.split(Plan::Side::kDestination, record.extent_size)) {
     for (const ExtentMap::Replica replica : extent_map.replicas_of(extent)) {
@@ -87,7 +87,7 @@ std::map<uint32_t, std::vector<Plan>> plans_by_share(const ExtentMap& extent_map
 }  // namespace
 
 template <class Request>
-Status Draft::call_holders(const Request& request) {
+Status VersionDraft::call_holders(const Request& request) {
   std::vector<NodeCall> calls;
   for (const auto& share : extent_map_->record().shares) calls.emplace_back(share.address, request);
   for (const NodeReply& reply : call_nodes(client_.peers(), calls)) {
@@ -96,8 +96,8 @@ Status Draft::call_holders(const Request& request) {
   return {};
 }
 
-Draft::Draft(Client& client, const std::string& name, const Layout& layout, uint64_t tensors,
-             const PublishOptions& options)
+VersionDraft::VersionDraft(PoolClient& client, const std::string& name, const Layout& layout,
+                           uint64_t tensors, const PublishOptions& options)
     : client_(client), options_(options) {
   // A node may begin to drain, or give its room to another draft, after it was surveyed.
   constexpr int kPlacements = 3;
@@ -106,7 +106,7 @@ Draft::Draft(Client& client, const std::string& name, const Layout& layout, uint
     throw InvalidArgumentError("`keep` counts the new version, so it is at least 1");
   const std::string serialized = layout.serialize();
   for (int placement = 1;; ++placement) {
-    Record record = Record::draft(name, layout, serialized, options.replicas);
+    VersionRecord record = VersionRecord::draft(name, layout, serialized, options.replicas);
     record.info.tensors = tensors;
     record.info.durable = options.durable;
     record.spare_copy = options.spare_copy;
@@ -120,8 +120,8 @@ Draft::Draft(Client& client, const std::string& name, const Layout& layout, uint
   }
 }
 
-VersionInfo Draft::commit() {
-  const Record& record = extent_map_->record();
+VersionInfo VersionDraft::commit() {
+  const VersionRecord& record = extent_map_->record();
   VersionInfo info = record.info;
   call_holders(SealShareRequest{record.content}).check();
   info.version =
@@ -136,7 +136,7 @@ VersionInfo Draft::commit() {
 
 void write_draft(PeerCache& peers, const ExtentMap& extent_map, const Plan& plan,
                  const Memory& from, const PublishOptions& options) {
-  const Record& record = extent_map.record();
+  const VersionRecord& record = extent_map.record();
   auto plans = plans_by_share(extent_map, plan, options.progress != nullptr);
   for (const auto& [share, steps] : plans) peers.dial(record.shares[share].address);
   std::map<uint32_t, Peer> holders;

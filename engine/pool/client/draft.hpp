@@ -7,11 +7,11 @@ namespace towline::pooling {
 
 /// Room on the nodes for a version that nobody can see yet. Unless it is committed, the nodes free
 /// it when this is dropped or its process dies. One thread at a time.
-class Draft {
+class VersionDraft {
  public:
   /// `layout` is packed, and its first `tensors` entries are the tensors. `client` must outlive it.
-  Draft(Client& client, const std::string& name, const Layout& layout, uint64_t tensors,
-        const PublishOptions& options);
+  VersionDraft(PoolClient& client, const std::string& name, const Layout& layout, uint64_t tensors,
+               const PublishOptions& options);
 
   const ExtentMap& extent_map() const { return *extent_map_; }
 
@@ -23,10 +23,10 @@ class Draft {
   template <class Request>
   Status call_holders(const Request& request);
 
-  Client& client_;
+  PoolClient& client_;
   const PublishOptions options_;
   std::unique_ptr<const ExtentMap> extent_map_;
-  Directory::ClaimPtr pin_;
+  Directory::LeasedKeyPtr pin_;
 };
 
 /// Writes to every replica in a draft, and waits for that. `plan` goes from the offsets of `from`

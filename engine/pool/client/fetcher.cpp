@@ -87,7 +87,7 @@ class Fetcher::VersionRead final : public Transfer::Work,
   /// One moves while the next waits behind it, so that no link falls idle.
   static constexpr int kReadsPerShare = 2;
 
-  const Record& record() const { return extent_map_->record(); }
+  const VersionRecord& record() const { return extent_map_->record(); }
   std::string address_of(uint32_t share) const {
     return owner_.peers_.resolve(record().shares[share].address);
   }

@@ -11,7 +11,7 @@
 namespace towline::pooling {
 namespace {
 
-std::string swarm_of(const Record& record, const Plan& plan, uint64_t size) {
+std::string swarm_of(const VersionRecord& record, const Plan& plan, uint64_t size) {
   Checksum sum;
   sum.add(std::as_bytes(std::span(&size, 1)));
   sum.add(std::as_bytes(std::span(plan.runs())));
@@ -69,7 +69,7 @@ class Mirrors::Mirror {
   Mirror(Mirrors& owner, std::string swarm, const Plan& plan, uint64_t size)
       : owner_(owner),
         swarm_(std::move(swarm)),
-        chunk_size_(Record::extent_size_for(size)),
+        chunk_size_(VersionRecord::extent_size_for(size)),
         parts_(plan.split(Plan::Side::kDestination, chunk_size_)),
         landed_((size + chunk_size_ - 1) / chunk_size_),
         memory_(Allocation::create(size)),
@@ -90,7 +90,7 @@ class Mirrors::Mirror {
   void fill(const std::shared_ptr<LiveExtentMap>& extent_map) {
     // A whole chain of readers that have gone would otherwise be tried, each for a timeout.
     constexpr size_t kMaxTries = 3;
-    const Record record = extent_map->get()->record();
+    const VersionRecord record = extent_map->get()->record();
     std::vector<std::string> earlier;
     std::tie(earlier, membership_) = owner_.directory_.join_swarm(
         swarm_,
@@ -153,7 +153,7 @@ class Mirrors::Mirror {
   uint64_t next_ = 0;
   const Memory memory_;
   const Grant grant_;
-  Directory::ClaimPtr membership_;
+  Directory::LeasedKeyPtr membership_;
 };
 
 Mirrors::Mirrors(PeerCache& peers, Directory& directory, Fetcher& fetcher)
@@ -169,7 +169,7 @@ Memory Mirrors::fill(const std::shared_ptr<LiveExtentMap>& extent_map, const Pla
       return std::make_unique<MirrorService>(progress);
     });
   });
-  const Record record = extent_map->get()->record();
+  const VersionRecord record = extent_map->get()->record();
   const auto replace = [&](std::shared_ptr<Mirror> mirror) {
     const std::scoped_lock lock(mutex_);
     return std::exchange(by_name_[record.info.name], std::move(mirror));

@@ -7,7 +7,7 @@ namespace {
 
 class PinnedWeights final : public Weights, public std::enable_shared_from_this<PinnedWeights> {
  public:
-  PinnedWeights(std::shared_ptr<Client> client, Directory::Pinned pinned)
+  PinnedWeights(std::shared_ptr<PoolClient> client, Directory::PinnedRecord pinned)
       : client_(std::move(client)),
         pin_(std::move(pinned.pin)),
         record_(std::move(pinned.record)),
@@ -102,7 +102,8 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
     std::erase_if(nodes,
                   [here = this_machine()](const NodeRecord& node) { return node.machine != here; });
     std::ranges::stable_sort(nodes, std::greater{}, [&](const NodeRecord& node) {
-      const auto share = std::ranges::find(record_.shares, node.address, &Record::Share::address);
+      const auto share =
+          std::ranges::find(record_.shares, node.address, &VersionRecord::Share::address);
       // It goes by the order of the shares, which a later copy does not change.
       return std::pair(!node.leaving, record_.shares.end() - share);
     });
@@ -120,10 +121,10 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
     throw ResourceError("cannot map ", describe(), ": ", why);
   }
 
-  const std::shared_ptr<Client> client_;
-  const Directory::ClaimPtr pin_;
+  const std::shared_ptr<PoolClient> client_;
+  const Directory::LeasedKeyPtr pin_;
   /// As it was opened. Its shares may have moved since.
-  const Record record_;
+  const VersionRecord record_;
   const std::shared_ptr<LiveExtentMap> extent_map_;
   const VersionLayout contents_;
   const std::shared_ptr<const Layout> layout_;
@@ -131,8 +132,8 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
 
 }  // namespace
 
-std::shared_ptr<const Weights> make_weights(std::shared_ptr<Client> client,
-                                            Directory::Pinned pinned) {
+std::shared_ptr<const Weights> make_weights(std::shared_ptr<PoolClient> client,
+                                            Directory::PinnedRecord pinned) {
   return std::make_shared<PinnedWeights>(std::move(client), std::move(pinned));
 }
 

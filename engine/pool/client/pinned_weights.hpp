@@ -5,7 +5,7 @@
 
 namespace towline::pooling {
 
-std::shared_ptr<const Weights> make_weights(std::shared_ptr<Client> client,
-                                            Directory::Pinned pinned);
+std::shared_ptr<const Weights> make_weights(std::shared_ptr<PoolClient> client,
+                                            Directory::PinnedRecord pinned);
 
 }  // namespace towline::pooling

@@ -17,7 +17,7 @@ AgentOptions without_listener(AgentOptions options) {
 }  // namespace
 
 Pool::Pool(std::string_view address, Agent agent)
-    : client_(pooling::Client::connect(address, std::move(agent))) {}
+    : client_(pooling::PoolClient::connect(address, std::move(agent))) {}
 
 Pool::Pool(std::string_view address, AgentOptions options)
     : Pool(address, Agent(without_listener(std::move(options)))) {}

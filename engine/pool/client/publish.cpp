@@ -8,8 +8,8 @@
 namespace towline {
 namespace {
 
-using pooling::Draft;
 using pooling::ShardManifest;
+using pooling::VersionDraft;
 
 TensorSet as_tensor(std::string_view bytes) {
   TensorSet tensor = TensorSet::of_bytes(Memory(Allocation::create(bytes.size())));
@@ -58,11 +58,11 @@ VersionInfo Pool::publish(const std::string& name, const Layout& layout,
                           const std::function<void(const Write&)>& write_all,
                           const PublishOptions& options) const {
   const Layout packed = pack_layout(layout);
-  Draft draft(*client_, name, packed, packed.entries().size(), options);
+  VersionDraft draft(*client_, name, packed, packed.entries().size(), options);
   std::vector<Region> written;
   write_all([&](const TensorSet& part) {
     write_draft(client_->peers(), draft.extent_map(),
-                plan_copy(part.layout(), packed, Wanted::kSource), part.memory(), options);
+                plan_copy(part.layout(), packed, TensorsOf::kSource), part.memory(), options);
     for (const Layout::Entry& entry : part.layout().entries()) {
       // A lone tensor needs no name.
       const Layout::Entry* found = packed.find(entry.name);
@@ -81,7 +81,7 @@ VersionInfo Pool::publish(const std::string& name, const Checkpoint& checkpoint,
   // It is counted here, since each write knows the total of its own part only.
   PublishOptions uncounted = options;
   const std::shared_ptr<Progress> progress = std::exchange(uncounted.progress, nullptr);
-  Draft draft(*client_, name, image.layout(), image.tensors(), uncounted);
+  VersionDraft draft(*client_, name, image.layout(), image.tensors(), uncounted);
   if (progress) progress->total += size * options.replicas;
   const Memory buffer(Allocation::create(std::min(size, kBufferBytes)));
   const auto send = [&](uint64_t offset, uint64_t length) {
@@ -107,10 +107,10 @@ VersionInfo Pool::publish(const std::string& name, const TensorSet& shards,
     for (const TensorSet& each : group.gather(as_tensor(mine.serialize()), 0)) {
       manifests.push_back(ShardManifest::parse(as_text(each)));
     }
-    std::optional<Draft> draft;
+    std::optional<VersionDraft> draft;
     std::string sent;
     if (group.rank() == 0) {
-      auto assembly = pooling::Assembly::of(manifests);
+      auto assembly = pooling::AssembledShards::of(manifests);
       draft.emplace(*client_, name, assembly.layout, assembly.layout.entries().size(), options);
       sent = encode(pooling::DraftAssignment{draft->extent_map().record(), std::move(assembly)});
     }

@@ -32,9 +32,9 @@ bool ShareLocator::search() {
 }
 
 bool ShareLocator::locate() {
-  const Record& record = extent_map_->record();
+  const VersionRecord& record = extent_map_->record();
   const Duration limit = 2 * Directory::period(peers_.agent().options());
-  std::optional<Record> listed;
+  std::optional<VersionRecord> listed;
   std::set<std::string> members;
   const Status reached = attempt_unless_interrupted([&] {
     const InterruptScope briefly = give_up_after(limit);
@@ -44,7 +44,7 @@ bool ShareLocator::locate() {
   if (listed) known_.merge(listed->addresses());
   std::set<std::string> asked = known_;
   asked.merge(members);
-  Holders holders = ask_holders(peers_, record, asked, limit);
+  ShareSurvey holders = ask_holders(peers_, record, asked, limit);
   known_.merge(holders.all.addresses());
   const bool whole = fewest_copies(holders.all, record.whole()) > 0;
   extent_map_ = std::make_shared<const ExtentMap>(std::move(holders.all));
@@ -58,7 +58,7 @@ bool ShareLocator::locate() {
   };
   // With no record to say which holders return, any may.
   if (!listed) return !reached.ok() || std::ranges::any_of(known_, is_silent);
-  return std::ranges::any_of(listed->shares, [&](const Record::Share& share) {
+  return std::ranges::any_of(listed->shares, [&](const VersionRecord::Share& share) {
     return share.survives_restart && is_silent(share.address);
   });
 }

@@ -10,7 +10,7 @@ namespace towline::pooling {
 /// and repair. Any thread may use it.
 class LiveExtentMap {
  public:
-  explicit LiveExtentMap(Record record)
+  explicit LiveExtentMap(VersionRecord record)
       : latest_(std::make_shared<const ExtentMap>(std::move(record))) {}
 
   std::shared_ptr<const ExtentMap> get() const {

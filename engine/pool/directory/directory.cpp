@@ -14,8 +14,8 @@ namespace towline::pooling {
 namespace {
 
 /// Whether `newest` came after the version that a client has under the number `after`.
-bool is_later(const Record& newest, Epoch epoch, uint64_t after,
-              const std::optional<Directory::Sighting>& seen) {
+bool is_later(const VersionRecord& newest, Epoch epoch, uint64_t after,
+              const std::optional<Directory::SeenVersion>& seen) {
   if (newest.info.version > after) return true;
   if (!seen || seen->content == newest.content) return false;
   // The directory has lost its numbering since.
@@ -38,12 +38,12 @@ keys::Found Directory::read(KeyStore::PrefixRange range) {
   return std::move(store_->read({std::move(range)}).ranges[0]);
 }
 
-Directory::ClaimPtr Directory::put_leased(const std::string& folder,
-                                          const std::vector<KeyStore::Guard>& guards,
-                                          OnLeaseExpiry on_expiry) {
+Directory::LeasedKeyPtr Directory::put_leased(const std::string& folder,
+                                              const std::vector<KeyStore::KeyCondition>& guards,
+                                              OnLeaseExpiry on_expiry) {
   std::string key = folder + hex(random_value<uint64_t>());
   const auto revision = keeper_.put(key, keys::empty_value(), guards, on_expiry);
-  return revision ? std::make_unique<const Claim>(keeper_, std::move(key), *revision) : nullptr;
+  return revision ? std::make_unique<const LeasedKey>(keeper_, std::move(key), *revision) : nullptr;
 }
 
 void Directory::ping() { keys::epoch_in(read({keys::kEpoch})); }
@@ -79,53 +79,54 @@ std::vector<NodeRecord> Directory::nodes() {
   return nodes;
 }
 
-Directory::ClaimPtr Directory::pin_draft(ContentId content) {
+Directory::LeasedKeyPtr Directory::pin_draft(ContentId content) {
   return put_leased(keys::pins_of(content), {}, OnLeaseExpiry::kForget);
 }
 
-Directory::Lookup Directory::look_up(const std::string& name, uint64_t version) {
+Directory::VersionLookup Directory::look_up(const std::string& name, uint64_t version) {
   // The history names the newest, unless that has been removed. etcd finds the last key of a range
   // only by reading them all.
   auto [revision, found] = store_->read(
       {{keys::kEpoch}, {version == 0 ? keys::history(name) : keys::version(name, version)}});
   keys::Found& items = found[1];
   if (version == 0 && !items.empty()) {
-    items = read({keys::version(name, keys::History::in(items).last)});
+    items = read({keys::version(name, keys::VersionNumbers::in(items).last)});
     if (items.empty()) items = read({keys::versions_of(name), KeyStore::WhichKeys::kLast});
   }
   return {items.empty() ? std::nullopt : std::optional(std::move(items[0])),
           keys::epoch_in(found[0]), revision};
 }
 
-std::optional<Directory::Pinned> Directory::try_pin(const KeyStore::Item& version, Epoch epoch) {
-  Record record = Record::parse(version.value);
-  ClaimPtr held = put_leased(keys::pins_of(record.content), {{version.key, version.revision}});
+std::optional<Directory::PinnedRecord> Directory::try_pin(const KeyStore::Item& version,
+                                                          Epoch epoch) {
+  VersionRecord record = VersionRecord::parse(version.value);
+  LeasedKeyPtr held = put_leased(keys::pins_of(record.content), {{version.key, version.revision}});
   if (!held) return std::nullopt;
-  const Sighting sighting{record.content, epoch};
-  return Pinned{std::move(record), sighting, std::move(held)};
+  const SeenVersion sighting{record.content, epoch};
+  return PinnedRecord{std::move(record), sighting, std::move(held)};
 }
 
-Directory::Pinned Directory::pin(const std::string& name, uint64_t version) {
+Directory::PinnedRecord Directory::pin(const std::string& name, uint64_t version) {
   while (true) {
-    const Lookup found = look_up(name, version);
+    const VersionLookup found = look_up(name, version);
     if (!found.item) throw_missing(name, version);
     if (auto pinned = try_pin(*found.item, found.epoch)) return std::move(*pinned);
   }
 }
 
-Directory::Pinned Directory::pin_next(const std::string& name, uint64_t after,
-                                      std::optional<Sighting> seen,
-                                      std::optional<Duration> timeout) {
+Directory::PinnedRecord Directory::pin_next(const std::string& name, uint64_t after,
+                                            std::optional<SeenVersion> seen,
+                                            std::optional<Duration> timeout) {
   const InterruptScope stoppable = heed_closing(closed_);
   const auto start = Clock::now();
   const auto left = [&] { return timeout ? *timeout - (Clock::now() - start) : kLongestWatch; };
   for (std::optional<Clock::time_point> out_since;;) {
     std::string obstacle;
     try {
-      const Lookup found = look_up(name, 0);
+      const VersionLookup found = look_up(name, 0);
       out_since.reset();
       const auto newest =
-          found.item ? std::optional(Record::parse(found.item->value)) : std::nullopt;
+          found.item ? std::optional(VersionRecord::parse(found.item->value)) : std::nullopt;
       if (!found.item || !newest || !is_later(*newest, found.epoch, after, seen)) {
         if (left() > Duration::zero()) {
           store_->await_change(keys::versions_of(name), found.revision, left());
@@ -166,16 +167,16 @@ std::set<ContentId> Directory::pinned() {
 
 bool Directory::has_pins() { return !read({keys::kPins, KeyStore::WhichKeys::kFirst}).empty(); }
 
-std::pair<std::vector<std::string>, Directory::ClaimPtr> Directory::join_swarm(
+std::pair<std::vector<std::string>, Directory::LeasedKeyPtr> Directory::join_swarm(
     const std::string& swarm, std::string advert) {
   // Put once, and never restored: a second revision could put this reader behind its follower.
   const std::string folder = keys::kReaders + keys::folder(swarm);
   const std::string key = folder + hex(random_value<uint64_t>());
-  ClaimPtr member;
+  LeasedKeyPtr member;
   keys::Found readers;
   try {
     const auto revision = keeper_.put(key, std::move(advert), {{key, 0}}, OnLeaseExpiry::kForget);
-    member = std::make_unique<const Claim>(keeper_, key, revision.value_or(0));
+    member = std::make_unique<const LeasedKey>(keeper_, key, revision.value_or(0));
     readers = read({folder});
   } catch (const ConnectionError&) {
     return {};

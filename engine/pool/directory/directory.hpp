@@ -16,18 +16,18 @@ class Directory {
   using Revision = KeyStore::Revision;
 
   /// A key that stands while this lives, and the process does. The directory must outlive it.
-  class Claim {
+  class LeasedKey {
    public:
-    Claim(LeaseKeeper& keeper, std::string key, Revision revision)
+    LeasedKey(LeaseKeeper& keeper, std::string key, Revision revision)
         : keeper_(keeper), key_(std::move(key)), revision_(revision) {}
-    Claim(const Claim&) = delete;
-    Claim& operator=(const Claim&) = delete;
-    ~Claim() {
+    LeasedKey(const LeasedKey&) = delete;
+    LeasedKey& operator=(const LeasedKey&) = delete;
+    ~LeasedKey() {
       if (!process_.inherited()) keeper_.release(key_);
     }
 
     /// Holds unless the key has lapsed, even for a moment.
-    KeyStore::Guard unexpired() const { return {key_, revision_}; }
+    KeyStore::KeyCondition unexpired() const { return {key_, revision_}; }
 
    private:
     LeaseKeeper& keeper_;
@@ -35,7 +35,7 @@ class Directory {
     Revision revision_;
     ProcessMark process_;
   };
-  using ClaimPtr = std::unique_ptr<const Claim>;
+  using LeasedKeyPtr = std::unique_ptr<const LeasedKey>;
 
   Directory(std::shared_ptr<KeyStore> store, const AgentOptions& options);
 
@@ -65,38 +65,38 @@ class Directory {
   std::vector<NodeRecord> nodes();
 
   /// Keeps nodes from freeing a draft.
-  ClaimPtr pin_draft(ContentId content);
+  LeasedKeyPtr pin_draft(ContentId content);
   /// Makes the draft its name's newest version, numbered above `floor`, and gives the number. All
   /// but the `keep` newest are removed. Throws if `pin` has ever lapsed, since nodes may then have
   /// freed the draft.
-  uint64_t commit(Record draft, const Claim& pin, uint64_t floor = 0,
+  uint64_t commit(VersionRecord draft, const LeasedKey& pin, uint64_t floor = 0,
                   std::optional<uint64_t> keep = std::nullopt);
 
   /// What a number meant when a client saw it.
-  struct Sighting {
+  struct SeenVersion {
     ContentId content{};
     /// The directory's, at that time.
     Epoch epoch = Epoch::kNone;
   };
-  struct Pinned {
-    Record record;
-    Sighting sighting;
-    ClaimPtr pin;
+  struct PinnedRecord {
+    VersionRecord record;
+    SeenVersion sighting;
+    LeasedKeyPtr pin;
   };
   /// A `version` of 0 is the newest. Throws NotFoundError.
-  Pinned pin(const std::string& name, uint64_t version);
+  PinnedRecord pin(const std::string& name, uint64_t version);
   /// Waits until the newest version can be read, and is above `after` or newer than what was `seen`
   /// under that number. It waits through a short outage of the store. Throws TimeoutError.
-  Pinned pin_next(const std::string& name, uint64_t after, std::optional<Sighting> seen,
-                  std::optional<Duration> timeout);
+  PinnedRecord pin_next(const std::string& name, uint64_t after, std::optional<SeenVersion> seen,
+                        std::optional<Duration> timeout);
   /// Every version or draft that some process has pinned.
   std::set<ContentId> pinned();
   bool has_pins();
 
   /// The name's records by number, or everyone's.
-  std::vector<Record> records(const std::optional<std::string>& name = std::nullopt);
+  std::vector<VersionRecord> records(const std::optional<std::string>& name = std::nullopt);
   /// The record that lists this content now, if one does.
-  std::optional<Record> find(const std::string& name, ContentId content);
+  std::optional<VersionRecord> find(const std::string& name, ContentId content);
   std::vector<VersionInfo> list();
   /// Throws NotFoundError.
   std::vector<VersionStatus> status(const std::string& name);
@@ -105,25 +105,26 @@ class Directory {
 
   /// Adds a reader to a swarm, and gives the adverts of those before it, earliest first.
   /// Where the store cannot be reached, there are none.
-  std::pair<std::vector<std::string>, ClaimPtr> join_swarm(const std::string& swarm,
-                                                           std::string advert);
+  std::pair<std::vector<std::string>, LeasedKeyPtr> join_swarm(const std::string& swarm,
+                                                               std::string advert);
 
   /// For a Listings.
   KeyStore& store() const { return *store_; }
 
  private:
   /// A version's key, if it has one, and the store when the search began.
-  struct Lookup {
+  struct VersionLookup {
     std::optional<KeyStore::Item> item;
     Epoch epoch;
     Revision revision;
   };
 
-  ClaimPtr put_leased(const std::string& folder, const std::vector<KeyStore::Guard>& guards = {},
-                      OnLeaseExpiry on_expiry = OnLeaseExpiry::kRestore);
-  Lookup look_up(const std::string& name, uint64_t version);
+  LeasedKeyPtr put_leased(const std::string& folder,
+                          const std::vector<KeyStore::KeyCondition>& guards = {},
+                          OnLeaseExpiry on_expiry = OnLeaseExpiry::kRestore);
+  VersionLookup look_up(const std::string& name, uint64_t version);
   /// Nothing if the version has changed since it was read.
-  std::optional<Pinned> try_pin(const KeyStore::Item& version, Epoch epoch);
+  std::optional<PinnedRecord> try_pin(const KeyStore::Item& version, Epoch epoch);
   std::vector<KeyStore::Item> read(KeyStore::PrefixRange range);
   /// Removes these versions, whose keys begin with `prefix`.
   void unlist(const std::string& prefix, std::vector<KeyStore::Item> versions);

@@ -10,7 +10,7 @@
 namespace towline::pooling {
 namespace {
 
-VersionInfo info_of(const Record& record, std::span<const NodeRecord> nodes) {
+VersionInfo info_of(const VersionRecord& record, std::span<const NodeRecord> nodes) {
   VersionInfo info = record.info;
   info.live_replicas = fewest_copies(live_part(record, nodes), record.whole());
   return info;
@@ -18,10 +18,10 @@ VersionInfo info_of(const Record& record, std::span<const NodeRecord> nodes) {
 
 }  // namespace
 
-uint64_t Directory::commit(Record draft, const Claim& pin, uint64_t floor,
+uint64_t Directory::commit(VersionRecord draft, const LeasedKey& pin, uint64_t floor,
                            std::optional<uint64_t> keep) {
   const std::string& name = draft.info.name;
-  const KeyStore::Guard pinned = pin.unexpired();
+  const KeyStore::KeyCondition pinned = pin.unexpired();
   std::vector<KeyStore::PrefixRange> ranges{
       {keys::history(name)}, {keys::listed(draft.content)}, {pinned.key}, {keys::kEpoch}};
   if (keep) ranges.push_back({keys::versions_of(name)});
@@ -35,7 +35,7 @@ uint64_t Directory::commit(Record draft, const Claim& pin, uint64_t floor,
       throw ConnectionError(quote(name), " was not published: the pool's directory lost ",
                             "touch with this process meanwhile (publish it again)");
     }
-    keys::History history = keys::History::in(found[0]);
+    keys::VersionNumbers history = keys::VersionNumbers::in(found[0]);
     draft.info.version = history.last = std::max(history.last, floor) + 1;
     if (history.first_committed == 0) history.first_committed = history.last;
     draft.epoch = keys::epoch_in(found[3]);
@@ -60,7 +60,8 @@ uint64_t Directory::commit(Record draft, const Claim& pin, uint64_t floor,
 
 void Directory::unlist(const std::string& prefix, keys::Found versions) {
   std::set<ContentId> contents;
-  for (const KeyStore::Item& item : versions) contents.insert(Record::parse(item.value).content);
+  for (const KeyStore::Item& item : versions)
+    contents.insert(VersionRecord::parse(item.value).content);
   while (!versions.empty()) {
     const size_t count = std::min(versions.size(), keys::Transaction::kMaxVersions);
     const Epoch epoch = keys::epoch_in(read({keys::kEpoch}));
@@ -73,7 +74,7 @@ void Directory::unlist(const std::string& prefix, keys::Found versions) {
     // A node has changed one of the records meanwhile.
     versions = read({prefix});
     std::erase_if(versions, [&](const KeyStore::Item& item) {
-      return !contents.contains(Record::parse(item.value).content);
+      return !contents.contains(VersionRecord::parse(item.value).content);
     });
   }
 }
@@ -82,46 +83,47 @@ std::vector<VersionInfo> Directory::remove(const std::string& name, uint64_t ver
   keys::Found found = read({version == 0 ? keys::versions_of(name) : keys::version(name, version)});
   if (found.empty()) throw_missing(name, version);
   std::vector<VersionInfo> removed;
-  for (const KeyStore::Item& item : found) removed.push_back(Record::parse(item.value).info);
+  for (const KeyStore::Item& item : found) removed.push_back(VersionRecord::parse(item.value).info);
   unlist(keys::versions_of(name), std::move(found));
   return removed;
 }
 
-std::vector<Record> Directory::records(const std::optional<std::string>& name) {
-  std::vector<Record> found;
+std::vector<VersionRecord> Directory::records(const std::optional<std::string>& name) {
+  std::vector<VersionRecord> found;
   for (const KeyStore::Item& item : read({name ? keys::versions_of(*name) : keys::kVersions})) {
-    found.push_back(Record::parse(item.value));
+    found.push_back(VersionRecord::parse(item.value));
   }
   return found;
 }
 
-std::optional<Record> Directory::find(const std::string& name, ContentId content) {
+std::optional<VersionRecord> Directory::find(const std::string& name, ContentId content) {
   const uint64_t number = keys::number_in(read({keys::listed(content)}));
   if (number == 0) return std::nullopt;
   for (const KeyStore::Item& item : read({keys::version(name, number)})) {
-    if (Record record = Record::parse(item.value); record.content == content) return record;
+    if (VersionRecord record = VersionRecord::parse(item.value); record.content == content)
+      return record;
   }
   return std::nullopt;
 }
 
 std::vector<VersionInfo> Directory::list() {
-  const std::vector<Record> listed = records();
+  const std::vector<VersionRecord> listed = records();
   const std::vector<NodeRecord> running = nodes();
   std::vector<VersionInfo> infos;
   infos.reserve(listed.size());
-  for (const Record& record : listed) infos.push_back(info_of(record, running));
+  for (const VersionRecord& record : listed) infos.push_back(info_of(record, running));
   std::ranges::stable_sort(infos, {}, &VersionInfo::name);
   return infos;
 }
 
 std::vector<VersionStatus> Directory::status(const std::string& name) {
   flush();
-  const std::vector<Record> listed = records(name);
+  const std::vector<VersionRecord> listed = records(name);
   if (listed.empty()) throw_missing(name, 0);
   const std::vector<NodeRecord> running = nodes();
   std::vector<VersionStatus> found;
   std::vector<KeyStore::PrefixRange> ranges;
-  for (const Record& record : listed) {
+  for (const VersionRecord& record : listed) {
     VersionStatus& version = found.emplace_back();
     version.info = info_of(record, running);
     if (record.published != 0)
@@ -138,11 +140,12 @@ void Directory::throw_missing(const std::string& name, uint64_t version) {
   if (const auto newest = read({keys::versions_of(name), KeyStore::WhichKeys::kLast});
       version != 0 && !newest.empty()) {
     throw NotFoundError("the pool has no version ", version, " of ", quote(name),
-                        " (the newest is ", Record::parse(newest[0].value).info.version, ")");
+                        " (the newest is ", VersionRecord::parse(newest[0].value).info.version,
+                        ")");
   }
   std::set<std::string> names;
   for (const KeyStore::Item& item : read({keys::kVersions}))
-    names.insert(Record::parse(item.value).info.name);
+    names.insert(VersionRecord::parse(item.value).info.name);
   names.erase(name);
   std::string held;
   for (const std::string& other : names) {

@@ -62,10 +62,10 @@ class EtcdStore final : public KeyStore {
     return snapshot;
   }
 
-  std::optional<Revision> write(const std::vector<Guard>& guards,
+  std::optional<Revision> write(const std::vector<KeyCondition>& guards,
                                 const std::vector<KeyChange>& changes) override {
     Json compares = Json::array();
-    for (const Guard& guard : guards) {
+    for (const KeyCondition& guard : guards) {
       compares.push_back(
           {{"key", key_of(guard.key)}, {"target", "MOD"}, {"mod_revision", guard.revision}});
     }

@@ -42,7 +42,7 @@ class KeyStore {
     Trailing<std::vector<Item>> ranges;
   };
 
-  struct Guard {
+  struct KeyCondition {
     std::string key;
     /// Zero for a key that must be absent.
     Revision revision = 0;
@@ -63,7 +63,7 @@ class KeyStore {
 
   /// Makes all the changes and gives their revision; or if a guard fails, makes none.
   /// Throws NotFoundError if a lease has lapsed.
-  virtual std::optional<Revision> write(const std::vector<Guard>& guards,
+  virtual std::optional<Revision> write(const std::vector<KeyCondition>& guards,
                                         const std::vector<KeyChange>& changes) = 0;
 
   /// It lapses soon after this process dies or freezes, or unless it is renewed.

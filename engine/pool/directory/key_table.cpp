@@ -41,9 +41,9 @@ KeyStore::Snapshot KeyTable::read(const std::vector<PrefixRange>& ranges) {
   return snapshot;
 }
 
-bool KeyTable::guards_hold(const std::vector<Guard>& guards,
+bool KeyTable::guards_hold(const std::vector<KeyCondition>& guards,
                            const std::vector<KeyChange>& changes) const {
-  for (const Guard& guard : guards) {
+  for (const KeyCondition& guard : guards) {
     const auto found = values_.find(guard.key);
     if ((found == values_.end() ? 0 : found->second.revision) != guard.revision) return false;
   }
@@ -66,7 +66,7 @@ std::vector<KeyStore::KeyChange> KeyTable::changes_to_persist(
   return kept;
 }
 
-std::optional<KeyStore::Revision> KeyTable::write(const std::vector<Guard>& guards,
+std::optional<KeyStore::Revision> KeyTable::write(const std::vector<KeyCondition>& guards,
                                                   const std::vector<KeyChange>& changes) {
   std::unique_lock writing(write_mutex_, std::defer_lock);
   if (std::ranges::count(changes, LeaseId::kNone, &KeyChange::lease) > 0) writing.lock();

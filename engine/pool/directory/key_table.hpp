@@ -21,7 +21,7 @@ class KeyTable final : public KeyStore {
   bool is_restored() const { return restored_; }
 
   Snapshot read(const std::vector<PrefixRange>& ranges) override;
-  std::optional<Revision> write(const std::vector<Guard>& guards,
+  std::optional<Revision> write(const std::vector<KeyCondition>& guards,
                                 const std::vector<KeyChange>& changes) override;
   LeaseId begin_lease() override;
   bool renew_lease(LeaseId lease) override;
@@ -41,7 +41,8 @@ class KeyTable final : public KeyStore {
   };
 
   /// Throws if a lease has lapsed.
-  bool guards_hold(const std::vector<Guard>& guards, const std::vector<KeyChange>& changes) const;
+  bool guards_hold(const std::vector<KeyCondition>& guards,
+                   const std::vector<KeyChange>& changes) const;
   /// Those of `changes` that the database must have.
   std::vector<KeyChange> changes_to_persist(const std::vector<KeyChange>& changes) const;
   /// Unlocks, and then ends the watches.

@@ -30,19 +30,19 @@ Transaction& Transaction::put(const std::string& key, std::string value) {
   return *this;
 }
 
-Transaction& Transaction::put_history(std::string_view name, const History& numbers,
+Transaction& Transaction::put_history(std::string_view name, const VersionNumbers& numbers,
                                       KeyStore::Revision seen) {
   return guard(history(name), seen).put(history(name), encode_value(numbers));
 }
 
-Transaction& Transaction::list(const Record& record) {
+Transaction& Transaction::list(const VersionRecord& record) {
   mark_changed(record.content);
   put(listed(record.content), encode_value(record.info.version));
   return put(version(record.info.name, record.info.version), record.serialize());
 }
 
 Transaction& Transaction::unlist(const KeyStore::Item& item, Epoch epoch) {
-  const Record record = Record::parse(item.value);
+  const VersionRecord record = VersionRecord::parse(item.value);
   const ContentId content = record.content;
   // Its holders would otherwise take it for one that this epoch has never heard of.
   if (record.epoch != epoch) put(announced(content), empty_value());

@@ -40,7 +40,7 @@ inline uint8_t bucket_of(ContentId id) { return static_cast<uint64_t>(id) >> 56U
 
 /// The value of any key that does not hold a record.
 template <class T>
-struct StoredValue {
+struct VersionedValue {
   FormatHeader header;
   T value;
 };
@@ -50,14 +50,14 @@ inline std::string empty_value() { return encode(FormatHeader()); }
 
 template <class T>
 std::string encode_value(const T& value) {
-  return encode(StoredValue<T>{{}, value});
+  return encode(VersionedValue<T>{{}, value});
 }
 
 /// Reads a value of this format or of format 2, which is the same. Throws MismatchError otherwise.
 template <class T>
 T decode_value(std::string_view bytes) {
   if (const auto header = decode<FormatHeader>(bytes); header.format != 2) header.check();
-  return decode<StoredValue<T>>(bytes).value;
+  return decode<VersionedValue<T>>(bytes).value;
 }
 
 inline KeyStore::Revision revision_of(const Found& found) {
@@ -71,13 +71,13 @@ inline uint64_t number_in(const Found& found) {
 Epoch epoch_in(const Found& found);
 
 /// A name's numbers. It outlasts the versions, so that a number never names two contents.
-struct History {
+struct VersionNumbers {
   uint64_t last = 0;
   /// The first that was committed to this store, and not announced; or 0.
   uint64_t first_committed = 0;
 
-  static History in(const Found& found) {
-    return found.empty() ? History{} : decode_value<History>(found[0].value);
+  static VersionNumbers in(const Found& found) {
+    return found.empty() ? VersionNumbers{} : decode_value<VersionNumbers>(found[0].value);
   }
 };
 
@@ -89,9 +89,10 @@ class Transaction {
 
   Transaction& guard(std::string key, KeyStore::Revision revision);
   Transaction& put(const std::string& key, std::string value);
-  Transaction& put_history(std::string_view name, const History& numbers, KeyStore::Revision seen);
+  Transaction& put_history(std::string_view name, const VersionNumbers& numbers,
+                           KeyStore::Revision seen);
   /// Puts the record under its number.
-  Transaction& list(const Record& record);
+  Transaction& list(const VersionRecord& record);
   /// Deletes the record that `item` holds, unless that has changed. `epoch` is the store's.
   Transaction& unlist(const KeyStore::Item& item, Epoch epoch);
 
@@ -101,7 +102,7 @@ class Transaction {
  private:
   void mark_changed(ContentId content);
 
-  std::vector<KeyStore::Guard> guards_;
+  std::vector<KeyStore::KeyCondition> guards_;
   std::map<std::string, std::optional<std::string>> changes_;
 };
 

@@ -19,9 +19,9 @@ KeyStore::LeaseId LeaseKeeper::current_lease() {
   return lease_;
 }
 
-std::optional<KeyStore::Revision> LeaseKeeper::put(const std::string& key, std::string value,
-                                                   const std::vector<KeyStore::Guard>& guards,
-                                                   OnLeaseExpiry on_expiry) {
+std::optional<KeyStore::Revision> LeaseKeeper::put(
+    const std::string& key, std::string value, const std::vector<KeyStore::KeyCondition>& guards,
+    OnLeaseExpiry on_expiry) {
   for (bool retried = false;; retried = true) {
     const KeyStore::LeaseId lease = current_lease();
     std::optional<KeyStore::Revision> revision;

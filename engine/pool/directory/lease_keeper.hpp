@@ -19,7 +19,7 @@ class LeaseKeeper {
 
   /// Puts a key that no other call names, unless a guard fails, and gives its revision.
   std::optional<KeyStore::Revision> put(const std::string& key, std::string value,
-                                        const std::vector<KeyStore::Guard>& guards = {},
+                                        const std::vector<KeyStore::KeyCondition>& guards = {},
                                         OnLeaseExpiry on_expiry = OnLeaseExpiry::kRestore);
   /// Gives a key that is restored another value soon. It does not wait.
   void update(const std::string& key, std::string value);

@@ -12,7 +12,7 @@ void begin_epoch(KeyStore& store, const keys::Found& last) {
   store.write({{keys::kEpoch, keys::revision_of(last)}}, {{.key = keys::kEpoch, .value = value}});
 }
 
-Listings::Registration registration_in(const std::vector<keys::Found>& found) {
+Listings::NodeRegistration registration_in(const std::vector<keys::Found>& found) {
   return {keys::epoch_in(found[0]), keys::revision_of(found[1])};
 }
 
@@ -23,7 +23,7 @@ Listings::Revision Listings::await_change(const char* folder, Revision seen) {
   return store_.read({{keys::kEpoch}}).revision;
 }
 
-Listings::Changes Listings::changes_since(Revision seen) {
+Listings::DirectoryChanges Listings::changes_since(Revision seen) {
   while (true) {
     const auto [revision, found] = store_.read(
         {{keys::kEpoch}, {keys::node(self_)}, {keys::kChanged, KeyStore::WhichKeys::kAll, seen}});
@@ -31,7 +31,7 @@ Listings::Changes Listings::changes_since(Revision seen) {
       begin_epoch(store_, {});
       continue;
     }
-    Changes changes{registration_in(found), revision, {}};
+    DirectoryChanges changes{registration_in(found), revision, {}};
     for (const KeyStore::Item& item : found[2]) {
       changes.buckets.push_back(keys::decode_value<uint8_t>(item.value));
     }
@@ -39,17 +39,17 @@ Listings::Changes Listings::changes_since(Revision seen) {
   }
 }
 
-std::optional<std::vector<Listings::Use>> Listings::uses_of(std::span<const Record* const> versions,
-                                                            Registration registration) {
+std::optional<std::vector<Listings::ContentStatus>> Listings::uses_of(
+    std::span<const VersionRecord* const> versions, NodeRegistration registration) {
   // These are one read, since a content passes from pinned to listed and back with no gap.
   std::vector<KeyStore::PrefixRange> ranges{{keys::kEpoch}, {keys::node(self_)}};
-  for (const Record* version : versions) {
+  for (const VersionRecord* version : versions) {
     ranges.push_back({keys::listed(version->content)});
     ranges.push_back({keys::pins_of(version->content), KeyStore::WhichKeys::kFirst});
   }
   const auto found = store_.read(ranges).ranges;
   if (registration_in(found) != registration) return std::nullopt;
-  std::vector<Use> uses(versions.size());
+  std::vector<ContentStatus> uses(versions.size());
   std::vector<size_t> listed;
   ranges.clear();
   for (size_t index = 0; index < versions.size(); ++index) {
@@ -63,21 +63,21 @@ std::optional<std::vector<Listings::Use>> Listings::uses_of(std::span<const Reco
   const auto records = store_.read(ranges).ranges;
   for (size_t index = 0; index < listed.size(); ++index) {
     if (records[index].empty()) return std::nullopt;
-    Use& use = uses[listed[index]];
+    ContentStatus& use = uses[listed[index]];
     use.revision = records[index][0].revision;
-    const Record& record = use.listed.emplace(Record::parse(records[index][0].value));
+    const VersionRecord& record = use.listed.emplace(VersionRecord::parse(records[index][0].value));
     if (record.content != versions[listed[index]]->content) return std::nullopt;
   }
   return uses;
 }
 
-bool Listings::update(const Record& record, Revision revision) {
+bool Listings::update(const VersionRecord& record, Revision revision) {
   keys::Transaction change;
   change.guard(keys::version(record.info.name, record.info.version), revision).list(record);
   return change.write(store_).has_value();
 }
 
-bool Listings::announce(Record record) {
+bool Listings::announce(VersionRecord record) {
   const std::string& name = record.info.name;
   uint64_t& number = record.info.version;
   while (true) {
@@ -89,7 +89,7 @@ bool Listings::announce(Record record) {
                                   {keys::version(name, number)}})
                            .ranges;
     const Epoch epoch = keys::epoch_in(found[0]);
-    keys::History history = keys::History::in(found[1]);
+    keys::VersionNumbers history = keys::VersionNumbers::in(found[1]);
     if (!found[2].empty()) return true;
     if (!found[3].empty() || (epoch == record.epoch && number <= history.last)) return false;
     if (found[0].empty() || epoch == record.epoch) {
@@ -113,25 +113,25 @@ bool Listings::announce(Record record) {
   }
 }
 
-bool Listings::renumber_later_versions(const Record& record, Epoch epoch,
+bool Listings::renumber_later_versions(const VersionRecord& record, Epoch epoch,
                                        const keys::Found& history) {
   const std::string& name = record.info.name;
   keys::Found later = std::move(store_.read({{keys::versions_of(name)}}).ranges[0]);
   std::erase_if(later, [&](const KeyStore::Item& item) {
-    const Record other = Record::parse(item.value);
+    const VersionRecord other = VersionRecord::parse(item.value);
     return other.epoch != epoch &&
            (other.info.version != record.info.version || other.published <= record.published);
   });
-  if (later.empty() || Record::parse(later[0].value).info.version > record.info.version)
+  if (later.empty() || VersionRecord::parse(later[0].value).info.version > record.info.version)
     return false;
-  keys::History numbers = keys::History::in(history);
+  keys::VersionNumbers numbers = keys::VersionNumbers::in(history);
   const uint64_t below = std::max(numbers.last, record.info.version);
   numbers.last = below + later.size();
   numbers.first_committed = 1;  // Until the last has moved, some may be anywhere.
   Revision revision = keys::revision_of(history);
   // The newest moves first, so that no other is taken for it meanwhile.
   for (; !later.empty(); later.pop_back()) {
-    Record moved = Record::parse(later.back().value);
+    VersionRecord moved = VersionRecord::parse(later.back().value);
     const std::string was = moved.describe();
     moved.info.version = below + later.size();
     moved.epoch = epoch;
@@ -147,11 +147,11 @@ bool Listings::renumber_later_versions(const Record& record, Epoch epoch,
   return true;
 }
 
-void Listings::retract(const Record& record) {
+void Listings::retract(const VersionRecord& record) {
   const std::string& name = record.info.name;
   while (true) {
     const auto found = store_.read({{keys::history(name)}, {keys::listed(record.content)}}).ranges;
-    keys::History history = keys::History::in(found[0]);
+    keys::VersionNumbers history = keys::VersionNumbers::in(found[0]);
     history.last = std::max(history.last, record.info.version);
     keys::Transaction removal;
     removal.put_history(name, history, keys::revision_of(found[0]));
@@ -164,7 +164,7 @@ void Listings::retract(const Record& record) {
   }
 }
 
-uint64_t Listings::offer(Record record, const Directory::Claim& pin, uint64_t ordinal,
+uint64_t Listings::offer(VersionRecord record, const Directory::LeasedKey& pin, uint64_t ordinal,
                          uint64_t number) {
   const std::string name = record.info.name;
   const std::string address = record.shares.at(0).address;
@@ -183,7 +183,7 @@ uint64_t Listings::offer(Record record, const Directory::Claim& pin, uint64_t or
   }
   // The version that the earlier files made is gone with them, unless some node has a copy.
   if (const auto old = other_files ? directory_.find(name, last) : std::nullopt) {
-    const auto is_gone = [&](const Record::Share& share) {
+    const auto is_gone = [&](const VersionRecord::Share& share) {
       return share.address == address && share.node != self_;
     };
     if (std::ranges::all_of(old->shares, is_gone)) {

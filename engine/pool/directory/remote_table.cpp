@@ -60,7 +60,7 @@ class RemoteTable final : public KeyStore {
     return snapshot;
   }
 
-  std::optional<Revision> write(const std::vector<Guard>& guards,
+  std::optional<Revision> write(const std::vector<KeyCondition>& guards,
                                 const std::vector<KeyChange>& changes) override {
     const Revision revision = kTable.call(home(), WriteKeys{guards, changes});
     return revision == 0 ? std::nullopt : std::optional(revision);

@@ -20,7 +20,7 @@ struct ReadKeys {
 /// The reply is the write's revision, or 0 if a guard failed.
 struct WriteKeys {
   using Reply = KeyStore::Revision;
-  std::vector<KeyStore::Guard> guards;
+  std::vector<KeyStore::KeyCondition> guards;
   Trailing<KeyStore::KeyChange> changes;
 };
 

@@ -12,7 +12,7 @@ bool Drainer::drain(Duration timeout) {
     NodeRecord leaving = node_.self;
     leaving.leaving = true;
     node_.directory.update_node(leaving);
-    const auto is_to_keep = [](const Record& /*record*/, const HeldCopy& copy) {
+    const auto is_to_keep = [](const VersionRecord& /*record*/, const HeldCopy& copy) {
       return !copy.can_reread;
     };
     if (!node_.shares.select_copies(is_to_keep).empty())
@@ -77,13 +77,15 @@ void Drainer::preserve_draft(ContentId content) {
 std::vector<HeldVersion> Drainer::in_order_of_need() const {
   // If the room runs out, replicas matter more than spare copies, and newer versions than older
   // ones.
-  const auto is_sealed = [](const Record& /*record*/, const HeldCopy& copy) { return copy.sealed; };
+  const auto is_sealed = [](const VersionRecord& /*record*/, const HeldCopy& copy) {
+    return copy.sealed;
+  };
   std::vector<HeldVersion> replicas = node_.shares.select_copies(is_sealed);
   std::ranges::reverse(replicas);
   std::vector<HeldVersion> spares = replicas;
   const auto members = node_.members();
   for (size_t index = 0; index < replicas.size(); ++index) {
-    const Record live = live_part(*replicas[index].record, *members);
+    const VersionRecord live = live_part(*replicas[index].record, *members);
     const auto is_replica = [&](const auto& held) {
       return role_of(live, node_.self.id, held.first) == ShareRole::kReplica;
     };
@@ -101,7 +103,7 @@ Drainer::Failures Drainer::preserve_all(DrainPass pass) {
   std::set<ContentId> held;
   for (const HeldVersion& version : in_order_of_need()) {
     heed_interrupts_now();
-    const Record& record = *version.record;
+    const VersionRecord& record = *version.record;
     held.insert(record.content);
     Status outcome = preserve(version, pass);
     // One that has been removed is not lost, even if a reader still has it open.
@@ -119,20 +121,20 @@ Drainer::Failures Drainer::preserve_all(DrainPass pass) {
   return failures;
 }
 
-bool Drainer::is_on_other_disks(const Record& record, Arc arc, const DrainPass& pass) {
-  Holders holders = ask_others(record, record.addresses(), pass);
+bool Drainer::is_on_other_disks(const VersionRecord& record, Arc arc, const DrainPass& pass) {
+  ShareSurvey holders = ask_others(record, record.addresses(), pass);
   // For a node that has stopped already, the record is the last word.
   std::ranges::copy_if(record.shares, std::back_inserter(holders.all.shares),
-                       [&](const Record::Share& share) {
+                       [&](const VersionRecord::Share& share) {
                          return !share.damaged && holders.silent.contains(share.address);
                        });
-  return fewest_copies(holders.all.where(&Record::Share::survives_restart), arc) > 0;
+  return fewest_copies(holders.all.where(&VersionRecord::Share::survives_restart), arc) > 0;
 }
 
 Status Drainer::preserve(const HeldVersion& version, DrainPass& pass) {
-  const Record& record = *version.record;
+  const VersionRecord& record = *version.record;
   const uint64_t copies = std::min(pass.copies, record.wanted_copies());
-  Record others = confirmed_copies(version, pass);
+  VersionRecord others = confirmed_copies(version, pass);
   const auto lacking = [&](uint64_t wanted) {
     std::vector<Arc> arcs;
     for (const auto& [arc, copy] : version.copies) {
@@ -161,30 +163,30 @@ Status Drainer::preserve(const HeldVersion& version, DrainPass& pass) {
   return failure;
 }
 
-Record Drainer::confirmed_copies(const HeldVersion& version, DrainPass& pass) {
-  const Record& record = *version.record;
+VersionRecord Drainer::confirmed_copies(const HeldVersion& version, DrainPass& pass) {
+  const VersionRecord& record = *version.record;
   std::set<std::string> addresses = node_.staying_addresses(record);
   if (const auto recipients = recipients_.find(record.content); recipients != recipients_.end()) {
     addresses.insert(recipients->second.begin(), recipients->second.end());
   }
-  Holders holders = ask_others(record, std::move(addresses), pass);
+  ShareSurvey holders = ask_others(record, std::move(addresses), pass);
   pass.silent.merge(holders.silent);
   return std::move(holders.dependable);
 }
 
-Holders Drainer::ask_others(const Record& record, std::set<std::string> addresses,
-                            const DrainPass& pass) {
+ShareSurvey Drainer::ask_others(const VersionRecord& record, std::set<std::string> addresses,
+                                const DrainPass& pass) {
   std::erase_if(addresses, [&](const std::string& address) {
     return address == node_.self.address || pass.silent.contains(address);
   });
-  Holders holders = ask_holders(node_.peers, record, addresses, node_.reply_timeout);
+  ShareSurvey holders = ask_holders(node_.peers, record, addresses, node_.reply_timeout);
   holders.silent.insert(pass.silent.begin(), pass.silent.end());
   return holders;
 }
 
-void Drainer::hand_over(const HeldVersion& version, std::span<const Arc> arcs, Record others,
+void Drainer::hand_over(const HeldVersion& version, std::span<const Arc> arcs, VersionRecord others,
                         uint64_t copies, DrainPass& pass) {
-  const Record& record = *version.record;
+  const VersionRecord& record = *version.record;
   if (!pass.candidates) {
     std::vector<NodeRecord> nodes = *node_.members();
     std::erase_if(nodes, [&](const NodeRecord& node) {
@@ -199,15 +201,15 @@ void Drainer::hand_over(const HeldVersion& version, std::span<const Arc> arcs, R
   std::vector<NodeCall> calls;
   std::vector<uint64_t> sizes;
   for (const Arc arc : arcs) {
-    Record planned = others;
+    VersionRecord planned = others;
     std::vector<NodeCapacity> left = *pass.candidates;
     const auto shares = plan_copies(planned, arc, copies, left, displaces != 0);
     if (fewest_copies(planned, arc) < copies) continue;  // It goes to disk whole anyway.
     others = std::move(planned);
     pass.candidates = std::move(left);
-    Record source = record;
+    VersionRecord source = record;
     source.shares = {{node_.self.id, node_.self.address, arc}};
-    for (const Record::Share& share : shares) {
+    for (const VersionRecord::Share& share : shares) {
       recipients_[record.content].insert(share.address);
       sizes.push_back(share_size(record, share.arc));
       const CopySpec spec{share.arc, node_.self.id, arc, /*supersedes=*/0, displaces, /*urgent=*/1};

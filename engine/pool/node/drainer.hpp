@@ -39,20 +39,21 @@ class Drainer {
     uint64_t written = 0;
   };
 
-  using Failures = std::vector<std::pair<std::shared_ptr<const Record>, Status>>;
+  using Failures = std::vector<std::pair<std::shared_ptr<const VersionRecord>, Status>>;
 
   /// A version may be there twice: with its replicas, and with its other copies.
   std::vector<HeldVersion> in_order_of_need() const;
   Failures preserve_all(DrainPass pass);
   /// Whether other nodes have written these extents, as they do when all stop together.
-  bool is_on_other_disks(const Record& record, Arc arc, const DrainPass& pass);
+  bool is_on_other_disks(const VersionRecord& record, Arc arc, const DrainPass& pass);
   /// Returns why it could not, if a share is then neither elsewhere nor on disk.
   Status preserve(const HeldVersion& version, DrainPass& pass);
   /// A node that has been silent in this pass is not asked again, and counts as silent.
-  Holders ask_others(const Record& record, std::set<std::string> addresses, const DrainPass& pass);
+  ShareSurvey ask_others(const VersionRecord& record, std::set<std::string> addresses,
+                         const DrainPass& pass);
   /// The shares that other nodes confirm.
-  Record confirmed_copies(const HeldVersion& version, DrainPass& pass);
-  void hand_over(const HeldVersion& version, std::span<const Arc> arcs, Record others,
+  VersionRecord confirmed_copies(const HeldVersion& version, DrainPass& pass);
+  void hand_over(const HeldVersion& version, std::span<const Arc> arcs, VersionRecord others,
                  uint64_t copies, DrainPass& pass);
   void keep_on_disk(const HeldVersion& version, Arc arc, DrainPass& pass);
   bool is_needed();

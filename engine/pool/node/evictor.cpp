@@ -11,18 +11,19 @@ Quota::ChargePtr Evictor::take(Quota& quota, const std::string& name, uint64_t s
   ++waiting_;
   const std::unique_lock lock(making_room_);
   --waiting_;
-  for (std::optional<Victim> victim; (victim = node_.shares.next_victim(quota.medium(), victim));) {
+  for (std::optional<EvictionCandidate> victim;
+       (victim = node_.shares.next_victim(quota.medium(), victim));) {
     if (Quota::ChargePtr taken = quota.try_take(size)) return taken;
     evict(*victim, quota.medium());
   }
   return quota.take(name, size);
 }
 
-void Evictor::evict(const Victim& victim, Quota::Medium medium) {
+void Evictor::evict(const EvictionCandidate& victim, Quota::Medium medium) {
   ShareTable& shares = node_.shares;
   const auto edit = [&](const auto& change) { shares.edit(victim.content, victim.arc, change); };
-  if (victim.kind == Victim::EvictionKind::kSpare) {
-    std::shared_ptr<const Record> record;
+  if (victim.kind == EvictionCandidate::EvictionKind::kSpare) {
+    std::shared_ptr<const VersionRecord> record;
     shares.edit(victim.content, [&](const HeldVersion& version) { record = version.record; });
     if (!record || drop_if_replicated(*record, victim.arc, record->info.replicas)) return;
     // The next sweep finds out what it is, and until then it is not offered as room.
@@ -52,7 +53,7 @@ void Evictor::in_background(const std::function<void()>& work) {
   work();
 }
 
-bool Evictor::drop_if_replicated(const Record& record, Arc arc, uint64_t copies) {
+bool Evictor::drop_if_replicated(const VersionRecord& record, Arc arc, uint64_t copies) {
   bool was_retiring = true;
   node_.shares.edit(record.content, arc,
                     [&](HeldCopy& copy) { was_retiring = std::exchange(copy.retiring, true); });
@@ -61,7 +62,8 @@ bool Evictor::drop_if_replicated(const Record& record, Arc arc, uint64_t copies)
   const Status asked = attempt([&] {
     std::set<std::string> addresses = node_.staying_addresses(record);
     addresses.erase(node_.self.address);
-    Record others = ask_holders(node_.peers, record, addresses, node_.reply_timeout).dependable;
+    VersionRecord others =
+        ask_holders(node_.peers, record, addresses, node_.reply_timeout).dependable;
     for (const ShareStatus& own : node_.held_shares(record.content)) {
       if (own.dependable != 0) others.shares.push_back({node_.self.id, {}, own.arc});
     }
@@ -77,7 +79,7 @@ bool Evictor::drop_if_replicated(const Record& record, Arc arc, uint64_t copies)
 }
 
 void save_share(NodeContext& node, Evictor& evictor, const HeldVersion& version, Arc arc) {
-  const Record& record = *version.record;
+  const VersionRecord& record = *version.record;
   const HeldCopy& copy = version.copies.at(arc);
   if (!copy.memory) throw NotFoundError("the share is not in memory");
   const Memory& memory = *copy.memory;

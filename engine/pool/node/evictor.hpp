@@ -22,10 +22,10 @@ class Evictor {
 
   /// Drops a share, once other nodes have confirmed that they keep `copies` of each of its extents.
   /// Two nodes that ask each other at the same time both keep theirs.
-  bool drop_if_replicated(const Record& record, Arc arc, uint64_t copies);
+  bool drop_if_replicated(const VersionRecord& record, Arc arc, uint64_t copies);
 
  private:
-  void evict(const Victim& victim, Quota::Medium medium);
+  void evict(const EvictionCandidate& victim, Quota::Medium medium);
 
   NodeContext& node_;
   /// How many threads are waiting to make room.

@@ -19,7 +19,7 @@ namespace {
 using pooling::AdoptedVersion;
 using pooling::HeldCopy;
 using pooling::HeldVersion;
-using pooling::Record;
+using pooling::VersionRecord;
 
 uint64_t default_capacity() {
   uint64_t memory = ::sysconf(_SC_PHYS_PAGES) * page_size();
@@ -121,7 +121,7 @@ class PoolNode::NodeState {
   VersionInfo adopt(const AdoptedVersion& version, uint64_t ordinal = 0) {
     node_.check_open();
     std::string layout = version.entries.layout().serialize();
-    Record record = Record::draft(version.name, version.entries.layout(), layout, 1);
+    VersionRecord record = VersionRecord::draft(version.name, version.entries.layout(), layout, 1);
     record.info.tensors = version.tensors;
     record.content = version.content.value_or(record.content);
     record.adopted = true;
@@ -149,11 +149,11 @@ class PoolNode::NodeState {
   NodeReport report() {
     const auto [memory, disk, incoming] = server_.load();
     const auto lacks_replicas = [members = node_.members()](const HeldVersion& version) {
-      const Record& record = *version.record;
+      const VersionRecord& record = *version.record;
       return version.short_since &&
              fewest_copies(live_part(record, *members), record.whole()) < record.info.replicas;
     };
-    const auto has_damage = [](const Record& /*record*/, const HeldCopy& copy) {
+    const auto has_damage = [](const VersionRecord& /*record*/, const HeldCopy& copy) {
       return copy.file && copy.file->is_damaged();
     };
     return {.capacity = memory.capacity,
@@ -184,7 +184,8 @@ class PoolNode::NodeState {
     node_.agent.serve_readers(std::string(name), [make] { return make(true); });
   }
 
-  uint64_t offer(const Record& record, const pooling::Directory::Claim& pin, uint64_t ordinal) {
+  uint64_t offer(const VersionRecord& record, const pooling::Directory::LeasedKey& pin,
+                 uint64_t ordinal) {
     // In a directory that may have lost its keys it takes the number that it had, or failing that a
     // low one, so that the other nodes can still bring back the later versions.
     uint64_t number = node_.folder ? node_.folder->served_number(record.content) : 0;

@@ -11,7 +11,7 @@ NodeBounceBuffer::NodeBounceBuffer(NodeContext& node, Quota& budget, BounceBuffe
   const std::optional<HeldVersion> version = node.shares.find(spec_.content);
   if (!version || !version->copies.contains(spec_.arc))
     throw NotFoundError("it holds no such share");
-  const Record& record = *version->record;
+  const VersionRecord& record = *version->record;
   copy_ = version->copies.at(spec_.arc);
   extent_size_ = record.extent_size;
   const std::vector<uint32_t>& slots = spec_.slots;

@@ -52,7 +52,7 @@ void NodeContext::set_members(std::vector<NodeRecord> nodes) {
     members_ = std::make_shared<const std::vector<NodeRecord>>(std::move(nodes));
 }
 
-std::set<std::string> NodeContext::staying_addresses(const Record& record) const {
+std::set<std::string> NodeContext::staying_addresses(const VersionRecord& record) const {
   const std::set<std::string> holders = record.addresses();
   const auto nodes = members();
   std::set<std::string> staying;

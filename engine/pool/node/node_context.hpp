@@ -19,7 +19,7 @@ struct NodeContext {
   std::shared_ptr<const std::vector<NodeRecord>> members() const;
   void set_members(std::vector<NodeRecord> nodes);
   /// The addresses of `record`'s shares at which a member is staying.
-  std::set<std::string> staying_addresses(const Record& record) const;
+  std::set<std::string> staying_addresses(const VersionRecord& record) const;
 
   /// The node's sealed shares of a version.
   std::vector<ShareStatus> held_shares(ContentId content) const;

@@ -156,10 +156,10 @@ std::optional<Event> NodeServer::run_for_draft(bool may_wait, std::function<void
   return std::nullopt;
 }
 
-void NodeServer::reserve(const Record& record, std::string layout) {
+void NodeServer::reserve(const VersionRecord& record, std::string layout) {
   pause_until(opens_at_);
   node_.check_open();
-  const auto share = std::ranges::find(record.shares, node_.self.id, &Record::Share::node);
+  const auto share = std::ranges::find(record.shares, node_.self.id, &VersionRecord::Share::node);
   if (share == record.shares.end())
     throw ConnectionError("the node has just restarted (publish again)");
   const auto draft = HeldVersion::of(record, std::move(layout));
@@ -203,12 +203,12 @@ void NodeServer::seal(ContentId content) {
   if (node_.leaving) drainer_.preserve_draft(content);
 }
 
-Event NodeServer::gather(const Record& asked, bool for_reader) {
+Event NodeServer::gather(const VersionRecord& asked, bool for_reader) {
   const Event gathered;
   const auto pass_on = [gathered](const Status& outcome) { gathered.set(outcome); };
   const auto begin = [this, asked, for_reader, pass_on] {
     // Other processes will map the copy, so a reader's word for what it is does not count.
-    std::optional<Record> record = asked;
+    std::optional<VersionRecord> record = asked;
     if (for_reader) {
       const std::optional<HeldVersion> held = node_.shares.find(asked.content);
       record = held ? *held->record : node_.directory.find(asked.info.name, asked.content);
@@ -222,7 +222,7 @@ Event NodeServer::gather(const Record& asked, bool for_reader) {
   return gathered;
 }
 
-ShareTable::MappableCopy NodeServer::begin_gathering(const Record& record) {
+ShareTable::MappableCopy NodeServer::begin_gathering(const VersionRecord& record) {
   const std::scoped_lock one_at_a_time(gathering_);
   if (auto found = node_.shares.find_mappable(record.content)) return std::move(*found);
   node_.shares.set_gathered(record, nullptr);  // It frees one that could not be filled.
@@ -239,7 +239,7 @@ ShareTable::MappableCopy NodeServer::begin_gathering(const Record& record) {
   return begun;
 }
 
-Event NodeServer::copy(const Record& sources, CopySpec spec) {
+Event NodeServer::copy(const VersionRecord& sources, CopySpec spec) {
   return (spec.urgent != 0 ? hand_overs_ : copies_).run([this, sources, spec] {
     if (share_size(sources, sources.checked(spec.arc)) > node_.memory.room().free()) stores_.trim();
     copy_share(node_, evictor_, sources, spec);

@@ -35,12 +35,12 @@ class NodeServer {
   Event sweep(SweepMode how);
   /// Does the work as a job if it `may_wait` for a disk or another node, and otherwise at once.
   std::optional<Event> run_for_draft(bool may_wait, std::function<void()> work);
-  void reserve(const Record& record, std::string layout);
+  void reserve(const VersionRecord& record, std::string layout);
   void seal(ContentId content);
   /// Ends when the node has a whole copy.
-  Event gather(const Record& asked, bool for_reader);
-  ShareTable::MappableCopy begin_gathering(const Record& record);
-  Event copy(const Record& sources, CopySpec spec);
+  Event gather(const VersionRecord& asked, bool for_reader);
+  ShareTable::MappableCopy begin_gathering(const VersionRecord& record);
+  Event copy(const VersionRecord& sources, CopySpec spec);
 
   NodeContext& node_;
   StoreServer& stores_;

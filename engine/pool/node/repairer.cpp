@@ -57,7 +57,7 @@ void Repairer::repair_all() {
       std::optional<HeldVersion> version = node_.shares.find(next->record->content);
       if (!version || !version->short_since) continue;
       version->copies.clear();
-      const Record& record = *version->record;
+      const VersionRecord& record = *version->record;
       if (!repair(record, spares ? record.wanted_copies() : record.info.replicas, candidates))
         continue;
       reconciler_.sweep().wait();
@@ -66,20 +66,20 @@ void Repairer::repair_all() {
   }
 }
 
-bool Repairer::repair(const Record& record, uint64_t copies,
+bool Repairer::repair(const VersionRecord& record, uint64_t copies,
                       std::vector<NodeCapacity>& candidates) {
   const auto members = node_.members();
-  const Record sources = staying_part(record, *members);
+  const VersionRecord sources = staying_part(record, *members);
   const uint64_t fewest = fewest_copies(sources, record.whole());
   // A holder that drains or has damage is seeing to its own share.
-  const auto is_busy = [&](const Record::Share& share) {
+  const auto is_busy = [&](const VersionRecord::Share& share) {
     const auto node = std::ranges::find(*members, share.node, &NodeRecord::id);
     return node != members->end() && (node->leaving || share.damaged);
   };
   if (fewest == 0 || fewest >= copies || std::ranges::any_of(record.shares, is_busy)) return false;
 
   const bool spare = copies > record.info.replicas;
-  Record planned = sources;
+  VersionRecord planned = sources;
   std::vector<NodeCapacity> left = candidates;
   const auto shares = plan_copies(planned, record.whole(), copies, left, !spare);
   const uint64_t reached = fewest_copies(planned, record.whole());
@@ -96,7 +96,7 @@ bool Repairer::repair(const Record& record, uint64_t copies,
         text("repairing ", record.describe(), ", which has ", fewest, " of ", copies, " replicas"));
   std::vector<NodeCall> calls;
   calls.reserve(shares.size());
-  for (const Record::Share& share : shares) {
+  for (const VersionRecord::Share& share : shares) {
     calls.emplace_back(share.address,
                        CopyShareRequest{sources, {.arc = share.arc, .displaces = !spare}});
   }
@@ -121,18 +121,18 @@ void Repairer::rebalance() {
                                       [](const NodeCapacity& each) { return each.node.id; });
   const auto is_copying = [](const NodeCapacity& each) { return each.load.incoming > 0; };
   if (self == candidates.end() || std::ranges::any_of(candidates, is_copying)) return;
-  std::vector<Record> records = node_.directory.records();
-  for (Record& record : records) {
-    const Record staying = staying_part(record, nodes);
-    record = staying.where([&](const Record::Share& share) {
+  std::vector<VersionRecord> records = node_.directory.records();
+  for (VersionRecord& record : records) {
+    const VersionRecord staying = staying_part(record, nodes);
+    record = staying.where([&](const VersionRecord::Share& share) {
       return role_of(staying, share.node, share.arc) != ShareRole::kSurplus;
     });
   }
-  std::ranges::stable_sort(records, std::greater{}, &Record::published);
+  std::ranges::stable_sort(records, std::greater{}, &VersionRecord::published);
   rebalanced_ = true;
   uint64_t moved = 0;
   for (const auto& [version, from, arc] : plan_moves(records, nodes, *self, joined_)) {
-    const Record& record = records[version];
+    const VersionRecord& record = records[version];
     const auto copy = [&, &share = from](const std::string& address, Arc part,
                                          uint32_t supersedes) {
       const NodeCall call(address,

@@ -16,7 +16,7 @@ class Repairer {
   void run();
   void repair_all();
   /// Brings the version up to `copies`, and returns whether it had anything copied.
-  bool repair(const Record& record, uint64_t copies, std::vector<NodeCapacity>& candidates);
+  bool repair(const VersionRecord& record, uint64_t copies, std::vector<NodeCapacity>& candidates);
   void rebalance();
 
   NodeContext& node_;

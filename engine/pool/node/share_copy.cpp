@@ -7,7 +7,7 @@ namespace {
 /// One copy, from the taking of its room to its entry in the table.
 class ShareCopy {
  public:
-  ShareCopy(NodeContext& node, const Record& sources, const CopySpec& spec)
+  ShareCopy(NodeContext& node, const VersionRecord& sources, const CopySpec& spec)
       : node_(node),
         spec_(spec),
         record_(sources),
@@ -84,7 +84,7 @@ class ShareCopy {
 
   NodeContext& node_;
   const CopySpec& spec_;
-  const Record& record_;
+  const VersionRecord& record_;
   const std::shared_ptr<LiveExtentMap> sources_;
   const std::vector<uint32_t> extents_;
   const uint64_t size_;
@@ -93,7 +93,8 @@ class ShareCopy {
 
 }  // namespace
 
-void copy_share(NodeContext& node, Evictor& evictor, const Record& sources, const CopySpec& spec) {
+void copy_share(NodeContext& node, Evictor& evictor, const VersionRecord& sources,
+                const CopySpec& spec) {
   node.check_open();
   if (const auto held = node.shares.find(sources.content); held && held->copies.contains(spec.arc))
     return;

@@ -7,6 +7,7 @@ namespace towline::pooling {
 /// Carries out kCopy: reads an arc from the shares of `sources`, and adds it to the node's. A copy
 /// of a durable version goes to disk. Unless it is urgent, it leaves most of the time to readers
 /// and publishers while the pool has any. It waits, and heeds the thread's InterruptScope.
-void copy_share(NodeContext& node, Evictor& evictor, const Record& sources, const CopySpec& spec);
+void copy_share(NodeContext& node, Evictor& evictor, const VersionRecord& sources,
+                const CopySpec& spec);
 
 }  // namespace towline::pooling

@@ -48,7 +48,7 @@ std::span<const std::byte> bytes_in(const std::string& text) {
   return std::as_bytes(std::span(text));
 }
 
-std::string encode_stamp(const Record& record) {
+std::string encode_stamp(const VersionRecord& record) {
   NumberStamp stamp{record.info.version, record.epoch};
   stamp.checksum = stamp.expected();
   return encode(stamp);
@@ -241,7 +241,7 @@ void ShareFile::commit() {
   sync_folder(stem_.parent_path());
 }
 
-void ShareFile::stamp(const Record& record) {
+void ShareFile::stamp(const VersionRecord& record) {
   const std::string wanted = encode_stamp(record);
   const std::scoped_lock writing(writing_);
   if (stamp_ == wanted) return;

@@ -15,7 +15,7 @@ namespace towline::pooling {
 /// What a node must know of a share to serve it.
 struct ShareFileHeader {
   /// It has no shares. Its number is 0 unless the version was listed when it was last seen.
-  Record record;
+  VersionRecord record;
   std::string layout;
   Arc arc;
 };
@@ -48,7 +48,7 @@ class ShareFile {
   void commit();
 
   /// Records the version's number and epoch, and returns once they are on disk.
-  void stamp(const Record& record);
+  void stamp(const VersionRecord& record);
 
   /// Reads `slots` to `into`, end to end. Throws ChecksumError if one is damaged.
   void read(std::span<const uint32_t> slots, std::byte* into);

@@ -19,20 +19,20 @@ void ShareMaintainer::run() {
     }
   };
   // It waits a little, so that readers can find the new shares first.
-  const auto is_surplus = [&](const Record& /*record*/, const HeldCopy& copy) {
+  const auto is_surplus = [&](const VersionRecord& /*record*/, const HeldCopy& copy) {
     return copy.role == ShareRole::kSurplus && now - copy.role_since > 2 * node_.period;
   };
   for_each(is_surplus, [&](const HeldVersion& version, Arc arc) {
     evictor_.drop_if_replicated(*version.record, arc, version.record->wanted_copies());
   });
   // A share that has just made room is not loaded again each time that a version is removed.
-  const auto is_to_load = [&](const Record& /*record*/, const HeldCopy& copy) {
+  const auto is_to_load = [&](const VersionRecord& /*record*/, const HeldCopy& copy) {
     return copy.sealed && !copy.memory && copy.is_on_disk() && copy.role != ShareRole::kSurplus &&
            (!copy.paged_out || now - *copy.paged_out > 30 * node_.period);
   };
   for_each(is_to_load, [&](const HeldVersion& version, Arc arc) { page_in(version, arc); });
   if (now < next_repair_) return;
-  const auto needs_repair = [](const Record& record, const HeldCopy& copy) {
+  const auto needs_repair = [](const VersionRecord& record, const HeldCopy& copy) {
     return copy.sealed && !copy.is_on_disk() && (copy.file || (record.info.durable && copy.memory));
   };
   for_each(needs_repair, [&](const HeldVersion& version, Arc arc) {
@@ -42,7 +42,7 @@ void ShareMaintainer::run() {
 }
 
 void ShareMaintainer::repair_file(const HeldVersion& version, Arc arc) {
-  const Record& record = *version.record;
+  const VersionRecord& record = *version.record;
   const HeldCopy& copy = version.copies.at(arc);
   node_.shares.touch(record.content);
   if (copy.memory) {
@@ -72,7 +72,7 @@ void ShareMaintainer::repair_file(const HeldVersion& version, Arc arc) {
 }
 
 void ShareMaintainer::page_in(const HeldVersion& version, Arc arc) {
-  const Record& record = *version.record;
+  const VersionRecord& record = *version.record;
   const uint64_t size = share_size(record, arc);
   evictor_.in_background([&] {
     Quota::ChargePtr charge = node_.memory.try_take(size);

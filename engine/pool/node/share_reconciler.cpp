@@ -10,8 +10,9 @@ namespace towline::pooling {
 namespace {
 
 /// Enters a new share where its order says.
-void insert_share(std::vector<Record::Share>& shares, Record::Share share, const CopySpec& spec) {
-  const auto before = std::ranges::find_if(shares, [&](const Record::Share& other) {
+void insert_share(std::vector<VersionRecord::Share>& shares, VersionRecord::Share share,
+                  const CopySpec& spec) {
+  const auto before = std::ranges::find_if(shares, [&](const VersionRecord::Share& other) {
     return other.node == spec.before_node && other.arc == spec.before_arc;
   });
   const bool found = before != shares.end();
@@ -21,7 +22,7 @@ void insert_share(std::vector<Record::Share>& shares, Record::Share share, const
 
 /// A move that has not finished leaves a node with a share that lies within another. Until the
 /// outer one is surplus, the inner one gives way to new versions.
-void demote_nested(const Record& record, std::map<Arc, ShareRole>& roles) {
+void demote_nested(const VersionRecord& record, std::map<Arc, ShareRole>& roles) {
   for (auto& [inner, role] : roles) {
     for (const auto& [outer, outer_role] : roles) {
       const uint64_t start = (inner.first + record.extents() - outer.first) % record.extents();
@@ -94,7 +95,7 @@ void ShareReconciler::run() {
 }
 
 bool ShareReconciler::catch_up() {
-  const Listings::Changes changes = node_.listings.changes_since(swept_);
+  const Listings::DirectoryChanges changes = node_.listings.changes_since(swept_);
   const auto look_at = [&](uint8_t bucket) {
     for (const ContentId content : node_.shares.contents_in(bucket)) pending_.insert(content);
   };
@@ -107,7 +108,7 @@ bool ShareReconciler::catch_up() {
   std::ranges::for_each(changes.buckets, look_at);
   swept_ = changes.revision;
   if (retract_) {
-    for (const Record& record : removed_) node_.listings.retract(record);
+    for (const VersionRecord& record : removed_) node_.listings.retract(record);
     retract_ = false;
   }
 
@@ -126,14 +127,14 @@ bool ShareReconciler::catch_up() {
   for (std::span rest(versions); !rest.empty();) {
     const std::span batch = rest.first(std::min(rest.size(), Listings::kMaxUses));
     rest = rest.subspan(batch.size());
-    std::vector<const Record*> records;
+    std::vector<const VersionRecord*> records;
     for (const HeldVersion& version : batch) records.push_back(version.record.get());
     const auto uses = node_.listings.uses_of(records, changes.registration);
     if (!uses) return false;
     for (size_t index = 0; index < batch.size(); ++index) {
       // It goes at the end of this turn, since it keeps the memory of what is dropped.
       const HeldVersion version = std::move(batch[index]);
-      const Listings::Use& use = (*uses)[index];
+      const Listings::ContentStatus& use = (*uses)[index];
       done = (use.listed ? reconcile_listed(version, *use.listed, use.revision)
                          : reconcile_unlisted(version, use.pinned)) &&
              done;
@@ -142,7 +143,7 @@ bool ShareReconciler::catch_up() {
   return done;
 }
 
-void ShareReconciler::note_registration(Listings::Registration registration) {
+void ShareReconciler::note_registration(Listings::NodeRegistration registration) {
   const auto now = Clock::now();
   if (registration_ || restarted_) settles_at_ = now + 2 * node_.period;
   // A pin that was seen before has longer to come back than one that there may have been.
@@ -158,17 +159,20 @@ void ShareReconciler::note_registration(Listings::Registration registration) {
   registration_ = registration;
 }
 
-Record ShareReconciler::with_own_shares(Record record, const HeldVersion& version) const {
+VersionRecord ShareReconciler::with_own_shares(VersionRecord record,
+                                               const HeldVersion& version) const {
   const NodeRecord& self = node_.self;
   // After a restart, the entries at this address are those of the node before.
-  std::erase_if(record.shares, [&](const Record::Share& share) {
+  std::erase_if(record.shares, [&](const VersionRecord::Share& share) {
     return share.address == self.address && !version.copies.contains(share.arc);
   });
   for (const auto& [arc, copy] : version.copies) {
-    Record::Share own{self.id, self.address, arc, copy.file || copy.can_reread, copy.is_damaged()};
-    const auto entered = std::ranges::find_if(record.shares, [&](const Record::Share& share) {
-      return share.address == own.address && share.arc == own.arc;
-    });
+    VersionRecord::Share own{self.id, self.address, arc, copy.file || copy.can_reread,
+                             copy.is_damaged()};
+    const auto entered =
+        std::ranges::find_if(record.shares, [&](const VersionRecord::Share& share) {
+          return share.address == own.address && share.arc == own.arc;
+        });
     if (entered != record.shares.end()) {
       *entered = std::move(own);
     } else {
@@ -176,10 +180,10 @@ Record ShareReconciler::with_own_shares(Record record, const HeldVersion& versio
     }
   }
   // Only the first holder that stays forgets the absent ones, so that the others need not contend.
-  const Record staying = staying_part(record, *members_);
+  const VersionRecord staying = staying_part(record, *members_);
   if (Clock::now() < settles_at() || staying.shares.empty() || staying.shares[0].node != self.id)
     return record;
-  return record.where([&](const Record::Share& share) {
+  return record.where([&](const VersionRecord::Share& share) {
     const auto member = std::ranges::find(*members_, share.address, &NodeRecord::address);
     // A node that has only just joined may be missing from the list, and enters its share again.
     if (member != members_->end() && member->id == share.node) return true;
@@ -187,12 +191,12 @@ Record ShareReconciler::with_own_shares(Record record, const HeldVersion& versio
   });
 }
 
-bool ShareReconciler::reconcile_listed(const HeldVersion& version, const Record& listed,
+bool ShareReconciler::reconcile_listed(const HeldVersion& version, const VersionRecord& listed,
                                        Directory::Revision revision) {
-  Record record = with_own_shares(listed, version);
+  VersionRecord record = with_own_shares(listed, version);
   if (record.shares != listed.shares && !node_.listings.update(record, revision)) return false;
   const ContentId content = record.content;
-  const Record staying = staying_part(record, *members_);
+  const VersionRecord staying = staying_part(record, *members_);
   const uint64_t nodes = std::ranges::count(*members_, false, &NodeRecord::leaving);
   const bool is_short =
       !staying.shares.empty() && staying.shares[0].node == node_.self.id &&
@@ -222,10 +226,10 @@ bool ShareReconciler::reconcile_unlisted(const HeldVersion& version, bool pinned
   const ContentId content = version.record->content;
   if (version.record->info.version != 0 && !version.copies.empty()) {
     // The other holders enter their own shares.
-    const auto is_own = [&](const Record::Share& share) {
+    const auto is_own = [&](const VersionRecord::Share& share) {
       return share.address == node_.self.address;
     };
-    Record record = with_own_shares(version.record->where(is_own), version);
+    VersionRecord record = with_own_shares(version.record->where(is_own), version);
     if (node_.listings.announce(record)) return false;
     record.shares.clear();
     if (!record.adopted) removed_.push_back(record);
@@ -244,13 +248,13 @@ bool ShareReconciler::reconcile_unlisted(const HeldVersion& version, bool pinned
   return true;
 }
 
-void ShareReconciler::store_record(const HeldVersion& version, Record record) {
+void ShareReconciler::store_record(const HeldVersion& version, VersionRecord record) {
   for (const auto& [arc, copy] : version.copies) {
     if (!copy.file) continue;
     const Status stamped = attempt([&, &file = *copy.file] { file.stamp(record); });
     if (!stamped.ok()) warn(stamped.message());
   }
-  const auto current = std::make_shared<const Record>(std::move(record));
+  const auto current = std::make_shared<const VersionRecord>(std::move(record));
   node_.shares.edit(current->content, [&](HeldVersion& held) { held.record = current; });
 }
 

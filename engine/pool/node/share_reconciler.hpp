@@ -32,21 +32,21 @@ class ShareReconciler {
   void run();
   /// False if it has to begin again.
   bool catch_up();
-  void note_registration(Listings::Registration registration);
+  void note_registration(Listings::NodeRegistration registration);
   // These two return false if the directory has changed meanwhile.
-  bool reconcile_listed(const HeldVersion& version, const Record& listed,
+  bool reconcile_listed(const HeldVersion& version, const VersionRecord& listed,
                         Directory::Revision revision);
   bool reconcile_unlisted(const HeldVersion& version, bool pinned);
   /// The record with this node's shares as they are, and without those that others have replaced.
-  Record with_own_shares(Record record, const HeldVersion& version) const;
-  void store_record(const HeldVersion& version, Record record);
+  VersionRecord with_own_shares(VersionRecord record, const HeldVersion& version) const;
+  void store_record(const HeldVersion& version, VersionRecord record);
 
   NodeContext& node_;
   const bool restarted_;
   /// True when the directory may have changed. While it is false, a sweep can skip reading that.
   std::atomic<bool> stale_ = true;
   std::atomic<Clock::time_point> settles_at_ = {};
-  std::optional<Listings::Registration> registration_;
+  std::optional<Listings::NodeRegistration> registration_;
   Directory::Revision swept_ = 0;
   std::shared_ptr<const std::vector<NodeRecord>> members_;
   /// The contents that the next sweep looks at. Unlisted ones stay here until they are freed.
@@ -54,7 +54,7 @@ class ShareReconciler {
   /// Until when each unlisted content is kept for the pins that it had before an outage.
   std::map<ContentId, Clock::time_point> kept_until_;
   /// The latest removals, for a directory that loses its keys while some holder has not heard.
-  std::deque<Record> removed_;
+  std::deque<VersionRecord> removed_;
   bool retract_ = false;
   Directory::Revision versions_seen_ = 0;
   Directory::Revision members_seen_ = 0;

@@ -13,9 +13,10 @@ bool is_mappable(const Memory& memory) {
   return spans.size() == 1 && spans[0].owner->file() && spans[0].size == spans[0].owner->size();
 }
 
-std::optional<Victim::EvictionKind> eviction_of(const Record& record, const HeldCopy& copy,
-                                                Quota::Medium medium) {
-  using enum Victim::EvictionKind;
+std::optional<EvictionCandidate::EvictionKind> eviction_of(const VersionRecord& record,
+                                                           const HeldCopy& copy,
+                                                           Quota::Medium medium) {
+  using enum EvictionCandidate::EvictionKind;
   const bool extra = copy.role != ShareRole::kReplica;
   const bool in_memory = medium == Quota::Medium::kMemory;
   if (!copy.sealed || (in_memory ? !copy.memory : !copy.file)) return std::nullopt;
@@ -45,7 +46,7 @@ std::span<std::byte> ResidentMemory::bytes() const {
 
 void ShareTable::refresh(VersionEntry& entry) {
   forget_victims(entry);
-  const Record& record = *entry.version.record;
+  const VersionRecord& record = *entry.version.record;
   for (auto& held : entry.version.copies) {
     HeldCopy& copy = held.second;
     const std::unique_ptr<ResidentMemory>& resident = entry.residents[held.first];
@@ -53,7 +54,7 @@ void ShareTable::refresh(VersionEntry& entry) {
     const auto offer = [&](Quota::Medium medium) {
       const auto kind = eviction_of(record, copy, medium);
       if (!kind) return false;
-      const Victim victim{*kind, record.published, record.content, held.first};
+      const EvictionCandidate victim{*kind, record.published, record.content, held.first};
       entry.victims.emplace_back(medium, victim);
       return victims_[medium].insert(victim).second;
     };
@@ -67,8 +68,8 @@ void ShareTable::forget_victims(VersionEntry& entry) {
     victims_[medium].erase(victim);
 }
 
-std::optional<Victim> ShareTable::next_victim(Quota::Medium medium,
-                                              const std::optional<Victim>& after) const {
+std::optional<EvictionCandidate> ShareTable::next_victim(
+    Quota::Medium medium, const std::optional<EvictionCandidate>& after) const {
   const std::scoped_lock lock(mutex_);
   const auto found = victims_.find(medium);
   if (found == victims_.end()) return std::nullopt;
@@ -114,7 +115,7 @@ std::vector<HeldVersion> ShareTable::select(
 }
 
 std::vector<HeldVersion> ShareTable::select_copies(
-    const std::function<bool(const Record&, const HeldCopy&)>& wanted) const {
+    const std::function<bool(const VersionRecord&, const HeldCopy&)>& wanted) const {
   std::vector<HeldVersion> found = select([&](const HeldVersion& version) {
     return std::ranges::any_of(
         version.copies, [&](const auto& held) { return wanted(*version.record, held.second); });
@@ -202,8 +203,8 @@ std::optional<ShareTable::MappableCopy> ShareTable::find_mappable(ContentId cont
   return MappableCopy{whole->grant->name(), whole->filling->read_only()};
 }
 
-void ShareTable::set_gathered(const Record& record, std::unique_ptr<ResidentMemory> whole) {
-  VersionEntry fresh{{std::make_shared<const Record>(record)}};
+void ShareTable::set_gathered(const VersionRecord& record, std::unique_ptr<ResidentMemory> whole) {
+  VersionEntry fresh{{std::make_shared<const VersionRecord>(record)}};
   const std::scoped_lock lock(mutex_);
   entries_.try_emplace(record.content, std::move(fresh)).first->second.whole.swap(whole);
   touched_.insert(record.content);

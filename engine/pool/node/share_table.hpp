@@ -51,15 +51,15 @@ struct HeldCopy {
 /// What a node has of one version or draft.
 struct HeldVersion {
   /// As the directory last had it. The number is 0 for a draft, and after a removal.
-  std::shared_ptr<const Record> record;
+  std::shared_ptr<const VersionRecord> record;
   /// Null if the node has only gathered the version for mapping.
   std::shared_ptr<const std::string> layout = {};
   std::map<Arc, HeldCopy> copies = {};
   /// Since when the version has lacked copies, if this node is the one to see to that.
   std::optional<Clock::time_point> short_since = {};
 
-  static HeldVersion of(Record record, std::string layout) {
-    return {std::make_shared<const Record>(std::move(record)),
+  static HeldVersion of(VersionRecord record, std::string layout) {
+    return {std::make_shared<const VersionRecord>(std::move(record)),
             std::make_shared<const std::string>(std::move(layout))};
   }
 
@@ -68,7 +68,7 @@ struct HeldVersion {
 };
 
 /// A share that can give its room in memory, or on disk, to a new version. The least goes first.
-struct Victim {
+struct EvictionCandidate {
   enum class EvictionKind : uint8_t {
     kNeedless,  ///< It leaves this medium only: a durable spare's memory, or another share's file.
     kSpare,     ///< The whole share goes.
@@ -80,7 +80,7 @@ struct Victim {
   ContentId content;
   Arc arc;
 
-  auto operator<=>(const Victim&) const = default;
+  auto operator<=>(const EvictionCandidate&) const = default;
 };
 
 /// Everything that a node holds. Its callers work on copies of the holdings, and do slow things
@@ -96,9 +96,10 @@ class ShareTable {
   std::vector<HeldVersion> select(const std::function<bool(const HeldVersion&)>& wanted) const;
   /// The same for those with a copy that `wanted` accepts. They come with only such copies.
   std::vector<HeldVersion> select_copies(
-      const std::function<bool(const Record&, const HeldCopy&)>& wanted) const;
+      const std::function<bool(const VersionRecord&, const HeldCopy&)>& wanted) const;
   std::vector<ContentId> contents_in(uint8_t bucket) const;
-  std::optional<Victim> next_victim(Quota::Medium medium, const std::optional<Victim>& after) const;
+  std::optional<EvictionCandidate> next_victim(Quota::Medium medium,
+                                               const std::optional<EvictionCandidate>& after) const;
   /// The contents whose shares have changed since the last call.
   std::set<ContentId> take_touched();
   void touch(ContentId content);
@@ -121,7 +122,7 @@ class ShareTable {
   };
   std::optional<MappableCopy> find_mappable(ContentId content) const;
   /// Replaces the copy that was gathered for that.
-  void set_gathered(const Record& record, std::unique_ptr<ResidentMemory> whole);
+  void set_gathered(const VersionRecord& record, std::unique_ptr<ResidentMemory> whole);
 
   // These delete the files too.
   void drop(ContentId content);
@@ -135,7 +136,7 @@ class ShareTable {
     std::map<Arc, std::unique_ptr<ResidentMemory>> residents = {};
     std::unique_ptr<ResidentMemory> whole = {};
     /// Its members of `victims_`.
-    std::vector<std::pair<Quota::Medium, Victim>> victims = {};
+    std::vector<std::pair<Quota::Medium, EvictionCandidate>> victims = {};
   };
 
   /// Brings each copy's `memory` up to date, and what may be evicted.
@@ -144,7 +145,7 @@ class ShareTable {
 
   mutable std::mutex mutex_;
   std::map<ContentId, VersionEntry> entries_;
-  std::map<Quota::Medium, std::set<Victim>> victims_;
+  std::map<Quota::Medium, std::set<EvictionCandidate>> victims_;
   std::set<ContentId> touched_;
 };
 

@@ -6,21 +6,23 @@
 namespace towline::pooling {
 namespace {
 
-Record part_on(const Record& record, std::span<const NodeRecord> nodes, bool with_leaving) {
+VersionRecord part_on(const VersionRecord& record, std::span<const NodeRecord> nodes,
+                      bool with_leaving) {
   std::set<NodeId> counted;
   for (const NodeRecord& node : nodes) {
     if (with_leaving || !node.leaving) counted.insert(node.id);
   }
-  return record.where(
-      [&](const Record::Share& share) { return !share.damaged && counted.contains(share.node); });
+  return record.where([&](const VersionRecord::Share& share) {
+    return !share.damaged && counted.contains(share.node);
+  });
 }
 
 }  // namespace
 
-std::vector<CoverageSegment> segments_of(const Record& record, Arc arc) {
+std::vector<CoverageSegment> segments_of(const VersionRecord& record, Arc arc) {
   const uint32_t places = record.whole().count;
   std::set<uint32_t> cuts{0, places, arc.first, (arc.first + arc.count) % places};
-  for (const Record::Share& share : record.shares) {
+  for (const VersionRecord::Share& share : record.shares) {
     cuts.insert({share.arc.first, (share.arc.first + share.arc.count) % places});
   }
   std::vector<CoverageSegment> segments;
@@ -28,14 +30,14 @@ std::vector<CoverageSegment> segments_of(const Record& record, Arc arc) {
     if (!arc_contains(record, arc, *cut)) continue;
     CoverageSegment& segment = segments.emplace_back();
     segment.arc = {*cut, *std::next(cut) - *cut};
-    for (const Record::Share& share : record.shares) {
+    for (const VersionRecord::Share& share : record.shares) {
       if (arc_contains(record, share.arc, *cut)) segment.holders.insert(share.node);
     }
   }
   return segments;
 }
 
-uint64_t fewest_copies(const Record& record, Arc arc, std::optional<NodeId> beside) {
+uint64_t fewest_copies(const VersionRecord& record, Arc arc, std::optional<NodeId> beside) {
   uint64_t fewest = UINT64_MAX;
   for (const CoverageSegment& segment : segments_of(record, arc)) {
     if (beside && segment.holders.contains(*beside)) continue;
@@ -44,18 +46,18 @@ uint64_t fewest_copies(const Record& record, Arc arc, std::optional<NodeId> besi
   return fewest;
 }
 
-Record live_part(const Record& record, std::span<const NodeRecord> nodes) {
+VersionRecord live_part(const VersionRecord& record, std::span<const NodeRecord> nodes) {
   return part_on(record, nodes, true);
 }
 
-Record staying_part(const Record& record, std::span<const NodeRecord> nodes) {
+VersionRecord staying_part(const VersionRecord& record, std::span<const NodeRecord> nodes) {
   return part_on(record, nodes, false);
 }
 
-ShareRole role_of(const Record& record, NodeId node, Arc arc) {
+ShareRole role_of(const VersionRecord& record, NodeId node, Arc arc) {
   if (record.adopted) return ShareRole::kReplica;
-  Record earlier = record;
-  const auto self = std::ranges::find_if(earlier.shares, [&](const Record::Share& share) {
+  VersionRecord earlier = record;
+  const auto self = std::ranges::find_if(earlier.shares, [&](const VersionRecord::Share& share) {
     return share.node == node && share.arc == arc;
   });
   earlier.shares.erase(self, earlier.shares.end());

@@ -17,15 +17,15 @@ struct CoverageSegment {
 };
 
 /// The stretches that make up `arc`. None runs on past the circle's last place.
-std::vector<CoverageSegment> segments_of(const Record& record, Arc arc);
+std::vector<CoverageSegment> segments_of(const VersionRecord& record, Arc arc);
 
 /// The fewest nodes that hold any one extent on `arc`.
-uint64_t fewest_copies(const Record& record, Arc arc, std::optional<NodeId> beside = {});
+uint64_t fewest_copies(const VersionRecord& record, Arc arc, std::optional<NodeId> beside = {});
 
 /// The record with only the undamaged shares of `nodes`.
-Record live_part(const Record& record, std::span<const NodeRecord> nodes);
+VersionRecord live_part(const VersionRecord& record, std::span<const NodeRecord> nodes);
 /// The same without the nodes that are leaving.
-Record staying_part(const Record& record, std::span<const NodeRecord> nodes);
+VersionRecord staying_part(const VersionRecord& record, std::span<const NodeRecord> nodes);
 
 /// What a share adds to the shares before it in the record.
 enum class ShareRole : uint8_t {
@@ -35,6 +35,6 @@ enum class ShareRole : uint8_t {
 };
 
 /// A share that `record` does not have is taken to come last.
-ShareRole role_of(const Record& record, NodeId node, Arc arc);
+ShareRole role_of(const VersionRecord& record, NodeId node, Arc arc);
 
 }  // namespace towline::pooling

@@ -8,7 +8,7 @@ namespace {
 
 /// How many places lie between one extent and the next. It is coprime with their number, so each
 /// place gets one extent.
-uint64_t step_of(const Record& record) {
+uint64_t step_of(const VersionRecord& record) {
   uint64_t step = record.extents() * 618'034 / 1'000'000;
   while (std::gcd(step, record.extents()) != 1) ++step;
   return step;
@@ -16,11 +16,11 @@ uint64_t step_of(const Record& record) {
 
 }  // namespace
 
-bool arc_contains(const Record& record, Arc arc, uint64_t place) {
+bool arc_contains(const VersionRecord& record, Arc arc, uint64_t place) {
   return (place + record.extents() - arc.first) % record.extents() < arc.count;
 }
 
-std::vector<uint32_t> extents_on(const Record& record, Arc arc) {
+std::vector<uint32_t> extents_on(const VersionRecord& record, Arc arc) {
   const uint64_t step = step_of(record);
   std::vector<uint32_t> extents;
   for (uint32_t extent = 0; extent < record.extents(); ++extent) {
@@ -29,19 +29,19 @@ std::vector<uint32_t> extents_on(const Record& record, Arc arc) {
   return extents;
 }
 
-Region extent_region(const Record& record, uint64_t extent) {
+Region extent_region(const VersionRecord& record, uint64_t extent) {
   const uint64_t start = extent * record.extent_size;
   return {start, std::min(record.extent_size, record.info.nbytes - start)};
 }
 
-uint64_t share_size(const Record& record, Arc arc) {
+uint64_t share_size(const VersionRecord& record, Arc arc) {
   const uint64_t last = record.extents() - 1;
   const uint64_t size = arc.count * record.extent_size;
   if (!arc_contains(record, arc, last * step_of(record) % record.extents())) return size;
   return size - record.extent_size + extent_region(record, last).size;
 }
 
-void add_in_slot(Plan& plan, const Plan& part, Plan::Side side, const Record& record,
+void add_in_slot(Plan& plan, const Plan& part, Plan::Side side, const VersionRecord& record,
                  uint64_t extent, uint64_t slot) {
   const uint64_t skipped = (extent - slot) * record.extent_size;
   for (Run run : part.runs()) {
@@ -50,7 +50,7 @@ void add_in_slot(Plan& plan, const Plan& part, Plan::Side side, const Record& re
   }
 }
 
-ExtentMap::ExtentMap(Record record) : record_(std::move(record)), starts_{0} {
+ExtentMap::ExtentMap(VersionRecord record) : record_(std::move(record)), starts_{0} {
   const uint64_t places = record_.extents();
   std::vector<std::vector<uint32_t>> shares_at(places);
   for (uint32_t share = 0; share < record_.shares.size(); ++share) {

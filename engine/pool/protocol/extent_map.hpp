@@ -11,16 +11,16 @@
 
 namespace towline::pooling {
 
-bool arc_contains(const Record& record, Arc arc, uint64_t place);
+bool arc_contains(const VersionRecord& record, Arc arc, uint64_t place);
 /// The extents on `arc`, by slot.
-std::vector<uint32_t> extents_on(const Record& record, Arc arc);
+std::vector<uint32_t> extents_on(const VersionRecord& record, Arc arc);
 /// The bytes of the version that are `extent`.
-Region extent_region(const Record& record, uint64_t extent);
-uint64_t share_size(const Record& record, Arc arc);
+Region extent_region(const VersionRecord& record, uint64_t extent);
+uint64_t share_size(const VersionRecord& record, Arc arc);
 
 /// Adds to `plan` a part whose `side` lies in `extent`, with that side moved to the offsets of
 /// `slot`.
-void add_in_slot(Plan& plan, const Plan& part, Plan::Side side, const Record& record,
+void add_in_slot(Plan& plan, const Plan& part, Plan::Side side, const VersionRecord& record,
                  uint64_t extent, uint64_t slot);
 
 /// Returns a plan that copies one contiguous range.
@@ -39,16 +39,16 @@ class ExtentMap {
     uint32_t slot;
   };
 
-  explicit ExtentMap(Record record);
+  explicit ExtentMap(VersionRecord record);
 
-  const Record& record() const { return record_; }
+  const VersionRecord& record() const { return record_; }
   /// In the order of the shares. There may be none.
   std::span<const Replica> replicas_of(uint64_t extent) const;
   /// Whether any extent has more than one replica.
   bool is_redundant() const { return replicas_.size() > record_.extents(); }
 
  private:
-  Record record_;
+  VersionRecord record_;
   std::vector<Replica> replicas_;
   /// Where each extent's replicas start, and then their number.
   std::vector<uint32_t> starts_;

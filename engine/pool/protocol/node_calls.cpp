@@ -62,15 +62,15 @@ std::vector<NodeCapacity> query_capacities(PeerCache& peers, std::span<const Nod
   return candidates;
 }
 
-Holders ask_holders(PeerCache& peers, const Record& record, const std::set<std::string>& addresses,
-                    Duration limit) {
+ShareSurvey ask_holders(PeerCache& peers, const VersionRecord& record,
+                        const std::set<std::string>& addresses, Duration limit) {
   std::vector<NodeCall> calls;
   calls.reserve(addresses.size());
   for (const auto& address : addresses)
     calls.emplace_back(address, ListSharesRequest{record.content});
   const std::vector<NodeReply> replies = call_nodes(peers, calls, limit);
-  const Record bare = record.where([](const Record::Share&) { return false; });
-  Holders holders{bare, bare, {}};
+  const VersionRecord bare = record.where([](const VersionRecord::Share&) { return false; });
+  ShareSurvey holders{bare, bare, {}};
   for (size_t index = 0; index < calls.size(); ++index) {
     if (!replies[index].status.ok()) {
       holders.silent.insert(calls[index].address);
@@ -86,7 +86,7 @@ Holders ask_holders(PeerCache& peers, const Record& record, const std::set<std::
   return holders;
 }
 
-std::string fetch_layout(PeerCache& peers, const Record& record) {
+std::string fetch_layout(PeerCache& peers, const VersionRecord& record) {
   const std::set<std::string> holders = record.addresses();
   std::vector addresses(holders.begin(), holders.end());
   Status failure{Code::kNotFound, "no running node holds it"};
@@ -110,7 +110,7 @@ std::string fetch_layout(PeerCache& peers, const Record& record) {
   return {};
 }
 
-Status explain_loss(const Record& record, const std::string& holder, const Status& why) {
+Status explain_loss(const VersionRecord& record, const std::string& holder, const Status& why) {
   if (!lacks_share(why)) return why;
   return {Code::kNotFound,
           text(record.describe(), " is gone from ", holder, ": the node restarted without it, or ",

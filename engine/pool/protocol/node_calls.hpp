@@ -34,10 +34,10 @@ struct NodeCapacity {
   NodeLoad load;
 
   /// The room that counts for a version's shares.
-  QuotaUsage& room_for(const Record& record) {
+  QuotaUsage& room_for(const VersionRecord& record) {
     return record.info.durable ? load.disk : load.memory;
   }
-  const QuotaUsage& room_for(const Record& record) const {
+  const QuotaUsage& room_for(const VersionRecord& record) const {
     return record.info.durable ? load.disk : load.memory;
   }
 };
@@ -48,19 +48,19 @@ std::vector<NodeCapacity> query_capacities(PeerCache& peers, std::span<const Nod
                                            std::optional<Duration> limit = std::nullopt);
 
 /// What some nodes say that they hold of a version.
-struct Holders {
+struct ShareSurvey {
   /// The version's record, with those shares.
-  Record all;
+  VersionRecord all;
   /// The same with only the shares that are sound, and that their nodes mean to keep.
-  Record dependable;
+  VersionRecord dependable;
   /// The addresses that did not answer.
   std::set<std::string> silent;
 };
-Holders ask_holders(PeerCache& peers, const Record& record, const std::set<std::string>& addresses,
-                    Duration limit);
+ShareSurvey ask_holders(PeerCache& peers, const VersionRecord& record,
+                        const std::set<std::string>& addresses, Duration limit);
 
 /// A version's serialised layout, from any of its holders.
-std::string fetch_layout(PeerCache& peers, const Record& record);
+std::string fetch_layout(PeerCache& peers, const VersionRecord& record);
 
 /// Whether a node that failed like this was reached, and had no such share in memory.
 inline bool lacks_share(const Status& why) {
@@ -68,6 +68,6 @@ inline bool lacks_share(const Status& why) {
 }
 
 /// `why` a holder could not serve, with what it means if the holder lacks the version.
-Status explain_loss(const Record& record, const std::string& holder, const Status& why);
+Status explain_loss(const VersionRecord& record, const std::string& holder, const Status& why);
 
 }  // namespace towline::pooling

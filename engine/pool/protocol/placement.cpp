@@ -9,7 +9,7 @@
 namespace towline::pooling {
 namespace {
 
-void check_node_count(const Record& draft, std::span<const NodeCapacity> candidates) {
+void check_node_count(const VersionRecord& draft, std::span<const NodeCapacity> candidates) {
   const VersionInfo& info = draft.info;
   const uint64_t able = std::ranges::count_if(candidates, [&](const NodeCapacity& each) {
     return !info.durable || each.node.disk_capacity > 0;
@@ -23,7 +23,7 @@ void check_node_count(const Record& draft, std::span<const NodeCapacity> candida
                                : "start more with `towline serve --join`)");
 }
 
-[[noreturn]] void throw_full(const Record& draft, std::span<const NodeCapacity> candidates) {
+[[noreturn]] void throw_full(const VersionRecord& draft, std::span<const NodeCapacity> candidates) {
   const VersionInfo& info = draft.info;
   uint64_t free = 0;
   uint64_t capacity = 0;
@@ -42,7 +42,7 @@ void check_node_count(const Record& draft, std::span<const NodeCapacity> candida
 }
 
 /// How many places from the start of `arc` fit in `bytes`.
-uint32_t places_within(const Record& record, Arc arc, uint64_t bytes) {
+uint32_t places_within(const VersionRecord& record, Arc arc, uint64_t bytes) {
   if (share_size(record, arc) <= bytes) return arc.count;
   return static_cast<uint32_t>(bytes / record.extent_size);
 }
@@ -51,11 +51,12 @@ double fullness(const QuotaUsage& room) {
   return static_cast<double>(room.used) / static_cast<double>(room.capacity);
 }
 
-std::vector<Record::Share> merge_adjacent(std::vector<Record::Share> shares) {
-  std::ranges::sort(shares, {},
-                    [](const Record::Share& share) { return std::pair(share.node, share.arc); });
-  std::vector<Record::Share> joined;
-  for (Record::Share& share : shares) {
+std::vector<VersionRecord::Share> merge_adjacent(std::vector<VersionRecord::Share> shares) {
+  std::ranges::sort(shares, {}, [](const VersionRecord::Share& share) {
+    return std::pair(share.node, share.arc);
+  });
+  std::vector<VersionRecord::Share> joined;
+  for (VersionRecord::Share& share : shares) {
     if (!joined.empty() && joined.back().node == share.node &&
         joined.back().arc.first + joined.back().arc.count == share.arc.first) {
       joined.back().arc.count += share.arc.count;
@@ -72,12 +73,12 @@ struct NodeBalance {
   double fair = 0;
 };
 
-std::map<NodeId, NodeBalance> balances_of(std::span<const Record> records,
+std::map<NodeId, NodeBalance> balances_of(std::span<const VersionRecord> records,
                                           std::span<const NodeRecord> nodes) {
   std::map<NodeId, NodeBalance> balances;
   double total = 0;
-  for (const Record& record : records) {
-    for (const Record::Share& share : record.shares) {
+  for (const VersionRecord& record : records) {
+    for (const VersionRecord::Share& share : record.shares) {
       const auto size = static_cast<double>(share_size(record, share.arc));
       balances[share.node].excess += size;
       total += size;
@@ -95,7 +96,7 @@ std::map<NodeId, NodeBalance> balances_of(std::span<const Record> records,
 
 /// How many places of `arc` to move for about `amount` bytes. A share is cut only for a good part
 /// of it, since its node has to copy the rest.
-uint32_t places_to_move(const Record& record, Arc arc, double amount) {
+uint32_t places_to_move(const VersionRecord& record, Arc arc, double amount) {
   if (static_cast<double>(share_size(record, arc)) <= 1.25 * amount) return arc.count;
   const uint32_t count = places_within(record, arc, static_cast<uint64_t>(amount));
   return count >= arc.count / 16 ? count : 0;
@@ -103,7 +104,7 @@ uint32_t places_to_move(const Record& record, Arc arc, double amount) {
 
 }  // namespace
 
-void assign_shares(Record& draft, std::span<const NodeCapacity> candidates) {
+void assign_shares(VersionRecord& draft, std::span<const NodeCapacity> candidates) {
   check_node_count(draft, candidates);
   std::vector<uint32_t> counts(candidates.size());
   // Each extent goes to the node with the highest claim, as seats do by Sainte-Laguë's method.
@@ -136,8 +137,8 @@ void assign_shares(Record& draft, std::span<const NodeCapacity> candidates) {
   }
 }
 
-std::vector<Record::Share> plan_copies(Record& held, Arc arc, uint64_t copies,
-                                       std::span<NodeCapacity> candidates, bool displaces) {
+std::vector<VersionRecord::Share> plan_copies(VersionRecord& held, Arc arc, uint64_t copies,
+                                              std::span<NodeCapacity> candidates, bool displaces) {
   // A long arc is cut, so that several nodes share it.
   const auto longest = static_cast<uint32_t>(held.extents() / (2 * candidates.size() + 1) + 1);
   const auto fitting = [&](const NodeCapacity& node, Arc wanted) -> uint32_t {
@@ -145,7 +146,7 @@ std::vector<Record::Share> plan_copies(Record& held, Arc arc, uint64_t copies,
     if (room.capacity == 0) return 0;
     return places_within(held, wanted, displaces ? room.available() : room.free());
   };
-  std::vector<Record::Share> planned;
+  std::vector<VersionRecord::Share> planned;
   const auto add_copy = [&](const CoverageSegment& segment) {
     for (Arc rest = segment.arc; rest.count > 0;) {
       Arc part{rest.first, std::min(rest.count, longest)};
@@ -171,7 +172,7 @@ std::vector<Record::Share> plan_copies(Record& held, Arc arc, uint64_t copies,
   return merge_adjacent(std::move(planned));
 }
 
-std::vector<ShareMove> plan_moves(std::span<const Record> records,
+std::vector<ShareMove> plan_moves(std::span<const VersionRecord> records,
                                   std::span<const NodeRecord> nodes, NodeCapacity joiner,
                                   uint64_t joined) {
   std::map<NodeId, NodeBalance> balances = balances_of(records, nodes);
@@ -179,12 +180,12 @@ std::vector<ShareMove> plan_moves(std::span<const Record> records,
   std::vector<ShareMove> moves;
   if (-own.excess < own.fair / 4) return moves;
   for (size_t version = 0; version < records.size(); ++version) {
-    const Record& record = records[version];
+    const VersionRecord& record = records[version];
     if (record.adopted || record.published >= joined) continue;
     QuotaUsage& room = joiner.room_for(record);
-    Record taken =
-        record.where([&](const Record::Share& share) { return share.node == joiner.node.id; });
-    for (const Record::Share& share : record.shares) {
+    VersionRecord taken = record.where(
+        [&](const VersionRecord::Share& share) { return share.node == joiner.node.id; });
+    for (const VersionRecord::Share& share : record.shares) {
       NodeBalance& donor = balances[share.node];
       if (own.excess >= 0 || donor.excess <= 0 || room.capacity == 0) continue;
       // In a large pool each donor has little excess, so a few give more than that.

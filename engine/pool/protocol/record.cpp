@@ -54,18 +54,18 @@ uint8_t flags_of(bool first, bool second, bool third = false) {
 
 bool has_flag(unsigned flags, unsigned index) { return (flags >> index & 1U) != 0; }
 
-void set_body(Record& record, RecordBodyV3 body) {
+void set_body(VersionRecord& record, RecordBodyV3 body) {
   record.published = body.published;
   uint64_t start = 0;
   for (auto& [node, address, stored_count] : body.shares) {
-    const uint64_t count = std::min(stored_count, Record::kMaxExtents + 1);
+    const uint64_t count = std::min(stored_count, VersionRecord::kMaxExtents + 1);
     const Arc arc{static_cast<uint32_t>(start % record.extents()), static_cast<uint32_t>(count)};
     record.shares.push_back({node, std::move(address), record.checked(arc)});
     start += count;
   }
 }
 
-void set_body(Record& record, RecordBodyV4 body) {
+void set_body(VersionRecord& record, RecordBodyV4 body) {
   record.published = body.published;
   record.epoch = body.epoch;
   record.info.durable = has_flag(body.flags, 0);
@@ -108,13 +108,13 @@ std::string this_machine() {
   return boot;
 }
 
-uint64_t Record::extent_size_for(uint64_t nbytes) {
+uint64_t VersionRecord::extent_size_for(uint64_t nbytes) {
   return std::max(std::clamp(std::bit_ceil(nbytes / 256), 64 * kKiB, 4 * kMiB),
                   std::bit_ceil(nbytes / kMaxExtents + 1));
 }
 
-Record Record::draft(std::string name, const Layout& layout, std::string_view serialized,
-                     uint64_t replicas) {
+VersionRecord VersionRecord::draft(std::string name, const Layout& layout,
+                                   std::string_view serialized, uint64_t replicas) {
   if (name.empty() || name.size() > kMaxName) {
     throw InvalidArgumentError("a name has 1 to ", kMaxName, " bytes, not ", name.size());
   }
@@ -128,7 +128,7 @@ Record Record::draft(std::string name, const Layout& layout, std::string_view se
           wall_time()};
 }
 
-std::string Record::serialize() const {
+std::string VersionRecord::serialize() const {
   RecordBodyV4 body{published, epoch, flags_of(info.durable, spare_copy, adopted), {}};
   for (const auto& [node, address, arc, survives_restart, damaged] : shares) {
     body.shares.push_back({node, address, arc, flags_of(survives_restart, damaged)});
@@ -138,17 +138,17 @@ std::string Record::serialize() const {
                 body);
 }
 
-Record Record::parse(std::string_view bytes) {
+VersionRecord VersionRecord::parse(std::string_view bytes) {
   const auto format = decode<uint8_t>(bytes);
   if (format < 2 || format > kRecordFormat) check_version(kRecordFormat, format);
   Decoder in(bytes);
   auto [_, name, version, tensors, nbytes, replicas, content, digest, extent_size] =
       in.get<RecordPrefix>();
-  Record record{{std::move(name), version, tensors, nbytes, replicas, replicas},
-                content,
-                digest,
-                extent_size,
-                {}};
+  VersionRecord record{{std::move(name), version, tensors, nbytes, replicas, replicas},
+                       content,
+                       digest,
+                       extent_size,
+                       {}};
   record.check(std::has_single_bit(extent_size) && record.extents() <= kMaxExtents && replicas > 0);
   if (format == 2) set_body(record, RecordBodyV3{0, in.get<Trailing<CountedShare>>()});
   if (format == 3) set_body(record, in.get<RecordBodyV3>());
@@ -156,23 +156,23 @@ Record Record::parse(std::string_view bytes) {
   return record;
 }
 
-void Record::check(bool sound) const {
+void VersionRecord::check(bool sound) const {
   if (!sound) throw FormatError("the pool's record of ", describe(), " is damaged");
 }
 
-Arc Record::checked(Arc arc) const {
+Arc VersionRecord::checked(Arc arc) const {
   check(arc.first < extents() && arc.count > 0 && arc.count <= extents());
   return arc;
 }
 
-std::set<std::string> Record::addresses() const {
+std::set<std::string> VersionRecord::addresses() const {
   std::set<std::string> found;
   for (const Share& share : shares) found.insert(share.address);
   return found;
 }
 
-Record Record::where(const std::function<bool(const Share&)>& keep) const {
-  Record kept = *this;
+VersionRecord VersionRecord::where(const std::function<bool(const Share&)>& keep) const {
+  VersionRecord kept = *this;
   std::erase_if(kept.shares, std::not_fn(keep));
   return kept;
 }

@@ -57,7 +57,7 @@ struct Arc {
 
 /// All that is needed to find a version's bytes, but for its layout, which its holders have.
 /// Its size does not grow with the tensors or the extents.
-struct Record {
+struct VersionRecord {
   /// One node's copy of the extents on one arc.
   struct Share {
     NodeId node{};
@@ -83,8 +83,8 @@ struct Record {
 
   /// With a new id, and no number or shares yet. It counts every entry of `layout` as a tensor.
   /// Throws for a bad name.
-  static Record draft(std::string name, const Layout& layout, std::string_view serialized,
-                      uint64_t replicas);
+  static VersionRecord draft(std::string name, const Layout& layout, std::string_view serialized,
+                             uint64_t replicas);
 
   VersionInfo info;
   ContentId content{};
@@ -112,7 +112,7 @@ struct Record {
   /// How many copies the nodes keep if they have room.
   uint64_t wanted_copies() const { return std::max<uint64_t>(info.replicas, spare_copy ? 2 : 1); }
   /// The same record with only the shares that `keep` accepts.
-  Record where(const std::function<bool(const Share&)>& keep) const;
+  VersionRecord where(const std::function<bool(const Share&)>& keep) const;
 
   /// The addresses of the shares.
   std::set<std::string> addresses() const;
@@ -129,7 +129,7 @@ struct Record {
 
   std::string serialize() const;
   /// Throws FormatError, or MismatchError for a format that this build does not know.
-  static Record parse(std::string_view bytes);
+  static VersionRecord parse(std::string_view bytes);
 };
 
 }  // namespace towline::pooling

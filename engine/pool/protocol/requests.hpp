@@ -39,7 +39,7 @@ struct SweepRequest {
 /// Has the node allocate its share of a draft. A share in memory is exposed as a writable grant.
 struct ReserveShareRequest {
   using Reply = rpc::NoReply;
-  Record draft;
+  VersionRecord draft;
   std::string_view layout;
 };
 
@@ -58,7 +58,7 @@ struct GetLayoutRequest {
 /// Has the node gather a whole version in shared memory. The reply is the name of its grant.
 struct GatherVersionRequest {
   using Reply = Trailing<char>;
-  Record record;
+  VersionRecord record;
 };
 
 /// Says which arc a node is to copy, how, and where the new share goes in the record.
@@ -78,7 +78,7 @@ struct CopySpec {
 /// Has the node copy an arc from the shares of `sources`, and enter the new share in the record.
 struct CopyShareRequest {
   using Reply = rpc::NoReply;
-  Record sources;
+  VersionRecord sources;
   CopySpec spec;
 };
 
@@ -142,7 +142,7 @@ inline constexpr NodeApi kNodeApi("pool-node");
 inline constexpr uint64_t kBounceBufferBytes = 16 * kMiB;
 
 inline std::string bounce_grant(uint64_t id) { return "window@" + hex(id); }
-inline uint64_t slots_per_buffer(const Record& record) {
+inline uint64_t slots_per_buffer(const VersionRecord& record) {
   return std::max<uint64_t>(1, kBounceBufferBytes / record.extent_size);
 }
 

@@ -28,7 +28,7 @@ bool goes_with(std::string_view name, std::string_view stem, bool folder_holds_m
 void check_carried(std::string_view name, std::string_view contents);
 
 /// All that a checkpoint holds besides its tensors. See `Checkpoint` for the members.
-struct Attachments {
+struct CheckpointExtras {
   std::string stem;
   std::map<std::string, std::string> metadata;
   std::map<std::string, std::string> files;

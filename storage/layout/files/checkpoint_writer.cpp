@@ -84,7 +84,7 @@ uint64_t stored_size(const Layout& layout) {
 }
 
 /// The weights come first, and then the index that makes a checkpoint of them.
-std::vector<PlannedFile> plan_folder(const Layout& layout, const Attachments& attachments,
+std::vector<PlannedFile> plan_folder(const Layout& layout, const CheckpointExtras& attachments,
                                      const CheckpointTarget& target, const TargetFolder& folder) {
   const std::vector<ShardTensors> parts = split(layout, target.max_shard_size.value_or(UINT64_MAX));
   const std::vector<std::string> names = folder.weights_names(parts.size());
@@ -154,8 +154,9 @@ std::list<OutputFile> write_files(const std::vector<PlannedFile>& planned,
 
 }  // namespace
 
-void write_checkpoint(const Layout& layout, const ReadTensors& read, const Attachments& attachments,
-                      const CheckpointTarget& target, Progress* progress) {
+void write_checkpoint(const Layout& layout, const ReadTensors& read,
+                      const CheckpointExtras& attachments, const CheckpointTarget& target,
+                      Progress* progress) {
   const std::filesystem::path& path = target.path;
   if (path.empty()) throw InvalidArgumentError("cannot save to an empty path");
   if (path.extension() == ".safetensors") {

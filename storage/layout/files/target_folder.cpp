@@ -43,7 +43,7 @@ void remove_file(const std::filesystem::path& file) {
 }  // namespace
 
 TargetFolder::TargetFolder(const CheckpointTarget& target, const Layout& layout,
-                           const Attachments& attachments)
+                           const CheckpointExtras& attachments)
     : path_(target.path), variant_(target.variant) {
   check_variant(variant_);
   if (std::error_code ignored; std::filesystem::is_directory(path_, ignored)) {
@@ -63,7 +63,7 @@ TargetFolder::TargetFolder(const CheckpointTarget& target, const Layout& layout,
 }
 
 std::string_view TargetFolder::choose_stem(const Layout& layout,
-                                           const Attachments& attachments) const {
+                                           const CheckpointExtras& attachments) const {
   for (const std::string_view stem : {kAdapterStem, kDiffusersLoraStem, kDiffusersStem}) {
     if (attachments.stem == stem) return stem;
   }

@@ -64,13 +64,13 @@ TEST_F(CheckpointVersions, OtherFilesDoNotCostANewPlan) {
 
 TEST_F(CheckpointVersions, NamesFromAVersionAreNotTrusted) {
   const PoolNode node(options_);
-  const auto client = pooling::Client::connect(node.address(), Agent(options_));
+  const auto client = pooling::PoolClient::connect(node.address(), Agent(options_));
   const Pool pool(node.address(), options_);
   const ScratchFolder out;
   for (const char* entry : {"\001file/../x_config.json", "\001file/modeling_x.py",
                             "\001file/.x_config.json", "\001stem/../model"}) {
     const Layout layout({{"w", View::contiguous({}, {4})}, {entry, View::contiguous({}, {4}, 4)}});
-    pooling::Draft(*client, "m", layout, 1, {}).commit();
+    pooling::VersionDraft(*client, "m", layout, 1, {}).commit();
     EXPECT_ERROR(pool.open("m")->save(out.path() / "inner"), FormatError, "is not");
     EXPECT_THAT(list_folder(out.path()), ::testing::IsEmpty());
   }

@@ -48,7 +48,7 @@ TEST(DirectoryBytes, LeasesAndWatches) {
 TEST(DirectoryBytes, StoredValues) {
   namespace keys = pooling::keys;
   EXPECT_EQ(keys::empty_value(), from_hex("03"));
-  EXPECT_EQ(keys::encode_value(keys::History{7, 5}),
+  EXPECT_EQ(keys::encode_value(keys::VersionNumbers{7, 5}),
             from_hex("03 0700000000000000 0500000000000000"));
   EXPECT_EQ(keys::encode_value(pooling::Epoch{6}), from_hex("03 0600000000000000"));
   EXPECT_EQ(keys::encode_value(uint8_t{0xab}), from_hex("03 ab"));

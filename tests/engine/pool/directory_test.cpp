@@ -197,14 +197,14 @@ struct BareNode {
         directory(address.open(peers), options) {}
 
   /// A version that some directory before this one had.
-  static pooling::Record old_version(const std::string& name, uint64_t number) {
-    pooling::Record made = pooling::Record::draft(name, Layout(), "", 1);
+  static pooling::VersionRecord old_version(const std::string& name, uint64_t number) {
+    pooling::VersionRecord made = pooling::VersionRecord::draft(name, Layout(), "", 1);
     made.info.version = number;
     made.published = 1;
     made.epoch = pooling::Epoch{2};
     return made;
   }
-  bool announce(const pooling::Record& record) { return listings.announce(record); }
+  bool announce(const pooling::VersionRecord& record) { return listings.announce(record); }
 
   const pooling::PoolAddress address;
   pooling::PeerCache peers;
@@ -214,14 +214,14 @@ struct BareNode {
 
 TEST_P(Directories, AnAnnouncementDoesNotUndoARemoval) {
   BareNode late(address_, options());
-  const pooling::Record old = BareNode::old_version("w", 7);
+  const pooling::VersionRecord old = BareNode::old_version("w", 7);
   EXPECT_TRUE(late.announce(old));
   late.directory.remove("w", 0);
   EXPECT_FALSE(late.announce(old));
   EXPECT_THAT(late.directory.list(), ::testing::IsEmpty());
   EXPECT_EQ(connect().publish("w", model(1)).version, 8);
 
-  const pooling::Record removed = BareNode::old_version("x", 3);
+  const pooling::VersionRecord removed = BareNode::old_version("x", 3);
   EXPECT_TRUE(late.announce(removed));
   late.listings.retract(removed);
   EXPECT_FALSE(late.announce(removed));
@@ -251,7 +251,8 @@ TEST_P(Directories, OneThatGoesBackToABackupGetsTheLaterVersionsAgain) {
   pooling::keys::Transaction backup;
   const auto versions = store.read({{"versions/"}}).ranges[0];
   for (const auto& item : versions) {
-    if (!item.key.ends_with('1')) backup.unlist(item, pooling::Record::parse(item.value).epoch);
+    if (!item.key.ends_with('1'))
+      backup.unlist(item, pooling::VersionRecord::parse(item.value).epoch);
   }
   ASSERT_TRUE(backup.put("history/w/", history).write(store));
   ASSERT_TRUE(eventually([&] { return numbers_in(pool) == Numbers{1, 2, 3}; }));
@@ -320,7 +321,7 @@ TEST_P(Directories, ARecordOfFormatTwoStillOpens) {
   pooling::PeerCache peers(Agent(options()), address.home());
   const auto store = address.open(peers);
   const pooling::KeyStore::Item item = store->read({{"versions/"}}).ranges[0][0];
-  const pooling::Record record = pooling::Record::parse(item.value);
+  const pooling::VersionRecord record = pooling::VersionRecord::parse(item.value);
   std::string old =
       encode(uint8_t{2}, record.info.name, uint64_t{1}, uint64_t{2}, record.info.nbytes,
              uint64_t{1}, record.content, record.layout_digest, record.extent_size);
@@ -375,15 +376,16 @@ TEST(PoolAddresses, AWrongOneIsNamed) {
 }
 
 TEST(PoolRecords, AnotherFormatOrDamageIsRefused) {
-  pooling::Record record = pooling::Record::draft("w", packed({200'000}).layout(), "", 2);
+  pooling::VersionRecord record =
+      pooling::VersionRecord::draft("w", packed({200'000}).layout(), "", 2);
   record.shares = {{{}, "a:1", {0, 4}, true}, {{}, "b:1", {3, 4}}};
   std::string bytes = record.serialize();
-  EXPECT_EQ(pooling::Record::parse(bytes).serialize(), bytes);
+  EXPECT_EQ(pooling::VersionRecord::parse(bytes).serialize(), bytes);
   ++bytes[0];
-  EXPECT_ERROR(pooling::Record::parse(bytes), MismatchError,
+  EXPECT_ERROR(pooling::VersionRecord::parse(bytes), MismatchError,
                "version 4 and the other's is 5 (run the same Towline");
   record.shares[1].arc.count = 5;
-  EXPECT_ERROR(pooling::Record::parse(record.serialize()), FormatError, "damaged");
+  EXPECT_ERROR(pooling::VersionRecord::parse(record.serialize()), FormatError, "damaged");
 }
 
 }  // namespace

@@ -12,22 +12,22 @@ namespace towline::test {
 namespace {
 
 using pooling::NodeCapacity;
-using pooling::Record;
 using pooling::ShareRole;
+using pooling::VersionRecord;
 
 NodeCapacity candidate(uint64_t id, uint64_t capacity) {
   return {{pooling::NodeId{id}, text("node", id), {}, capacity}, {{capacity}, {}}};
 }
 
-Record placed(uint64_t size, uint64_t replicas, std::span<const NodeCapacity> candidates) {
+VersionRecord placed(uint64_t size, uint64_t replicas, std::span<const NodeCapacity> candidates) {
   const Layout layout({{"w", View::contiguous({}, {static_cast<int64_t>(size)})}});
-  Record record = Record::draft("w", layout, "", replicas);
+  VersionRecord record = VersionRecord::draft("w", layout, "", replicas);
   assign_shares(record, candidates);
   return record;
 }
 
 /// The fewest nodes that hold any extent, counted one extent at a time.
-uint64_t counted_copies(const Record& record) {
+uint64_t counted_copies(const VersionRecord& record) {
   const pooling::ExtentMap extent_map(record);
   uint64_t fewest = UINT64_MAX;
   for (uint64_t extent = 0; extent < record.extents(); ++extent) {
@@ -39,9 +39,9 @@ uint64_t counted_copies(const Record& record) {
   return fewest;
 }
 
-uint64_t bytes_held(const Record& record) {
+uint64_t bytes_held(const VersionRecord& record) {
   uint64_t held = 0;
-  for (const Record::Share& share : record.shares) held += share_size(record, share.arc);
+  for (const VersionRecord::Share& share : record.shares) held += share_size(record, share.arc);
   return held;
 }
 
@@ -52,8 +52,8 @@ TEST(Placements, EachExtentIsOnDifferentNodesAndEachSlotIsUsedOnce) {
     std::vector<NodeCapacity> candidates;
     for (uint64_t id = 1 + dice() % 9; id > 0; --id)
       candidates.push_back(candidate(id, size + dice() % (400 * kMiB)));
-    const Record record =
-        Record::parse(placed(size, 1 + dice() % candidates.size(), candidates).serialize());
+    const VersionRecord record =
+        VersionRecord::parse(placed(size, 1 + dice() % candidates.size(), candidates).serialize());
     const pooling::ExtentMap extent_map(record);
     std::vector<std::vector<uint32_t>> slots(record.shares.size());
     for (uint32_t extent = 0; extent < record.extents(); ++extent) {
@@ -76,13 +76,14 @@ TEST(Placements, RepairsRestoreEachCopyOnceAndTheRecordStaysSmall) {
   std::mt19937_64 dice(2);
   std::vector<NodeCapacity> candidates(5);
   for (uint64_t id = 0; id < 5; ++id) candidates[id] = candidate(id, kGiB);
-  Record record = placed(50 * kMiB + 1, 2, candidates);
+  VersionRecord record = placed(50 * kMiB + 1, 2, candidates);
   for (uint64_t newcomer = 5; newcomer < 300; ++newcomer) {
     NodeCapacity& lost = candidates[dice() % candidates.size()];
-    record = record.where([&](const Record::Share& share) { return share.node != lost.node.id; });
+    record =
+        record.where([&](const VersionRecord::Share& share) { return share.node != lost.node.id; });
     ASSERT_EQ(fewest_copies(record, record.whole()), counted_copies(record));
     lost = candidate(newcomer, kGiB);
-    Record planned = record;
+    VersionRecord planned = record;
     for (const auto& share : plan_copies(planned, record.whole(), 2, candidates, true))
       record.shares.push_back(share);
     ASSERT_EQ(counted_copies(record), 2);
@@ -93,14 +94,14 @@ TEST(Placements, RepairsRestoreEachCopyOnceAndTheRecordStaysSmall) {
 
 TEST(Placements, OnlyAReplicaTakesReclaimableRoom) {
   std::vector candidates{candidate(1, 10 * kMiB), candidate(2, 0)};
-  Record record = placed(8 * kMiB, 1, candidates);
+  VersionRecord record = placed(8 * kMiB, 1, candidates);
   candidates[1].load.memory = {10 * kMiB, 10 * kMiB, 8 * kMiB};
   EXPECT_THAT(plan_copies(record, record.whole(), 2, candidates, false), ::testing::IsEmpty());
   EXPECT_EQ(plan_copies(record, record.whole(), 2, candidates, true).size(), 1);
 }
 
 TEST(Placements, ALaterShareIsSpareOrSurplus) {
-  Record record = placed(kMiB, 1, std::vector{candidate(1, kGiB)});
+  VersionRecord record = placed(kMiB, 1, std::vector{candidate(1, kGiB)});
   record.spare_copy = true;
   record.shares.push_back({pooling::NodeId{2}, "b", record.whole()});
   EXPECT_EQ(role_of(record, pooling::NodeId{2}, record.whole()), ShareRole::kSpare);

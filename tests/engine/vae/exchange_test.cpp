@@ -76,7 +76,7 @@ TEST_P(VaeExchanges, BordersBandsAndPiecesLandInTheirPlaces) {
     const Range mine = kBands.at(group.rank());
     for (const int64_t depth : {1, 3}) {
       const int64_t edge = std::min(depth, mine.size);
-      const vae::Edges beyond{blank(depth), blank(depth)};
+      const vae::HaloRows beyond{blank(depth), blank(depth)};
       int calls = 0;
       vae::swap_borders(group, kBands, {band({mine.start, edge}), band({mine.end() - edge, edge})},
                         beyond, [&] { ++calls; });

@@ -22,8 +22,8 @@ TEST_F(CudaLayer, ThousandsOfPagesCostOneLaunchOfCodeForBothArchitectures) {
   constexpr int64_t kPages = 5000;
   const TensorSet cache = shaped({kPages, 512});
   const TensorSet pages = pinned_like(cache, 1);
-  const Rows rows{.destination = shuffled(kPages)};
-  const Plan plan = plan_copy(pages.layout(), cache.layout(), Wanted::kDestination, rows);
+  const RowSelection rows{.destination = shuffled(kPages)};
+  const Plan plan = plan_copy(pages.layout(), cache.layout(), TensorsOf::kDestination, rows);
   const uint64_t launches = driver_controls().launches;
   const uint64_t memcpys = driver_controls().memcpys;
   copy_now(plan, pages.memory(), cache.memory());
@@ -33,7 +33,7 @@ TEST_F(CudaLayer, ThousandsOfPagesCostOneLaunchOfCodeForBothArchitectures) {
   EXPECT_EQ(driver_controls().architectures & kSm80AndSm90, kSm80AndSm90);
 
   const TensorSet back = pinned_like(cache);
-  copy_now(plan_copy(cache.layout(), back.layout(), Wanted::kDestination, {rows.destination}),
+  copy_now(plan_copy(cache.layout(), back.layout(), TensorsOf::kDestination, {rows.destination}),
            cache.memory(), back.memory());
   EXPECT_TRUE(holds(back, 1));
 }

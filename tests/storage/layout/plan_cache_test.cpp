@@ -19,8 +19,8 @@ class CachedCopies : public ::testing::Test {
  protected:
   /// Returns true if the cache has a plan for `local`. A hit does not look at the remote layout, so
   /// only a miss finds that an empty one lacks the tensors.
-  bool hits(const std::shared_ptr<const Layout>& local, Wanted wanted = Wanted::kDestination,
-            const Rows& rows = {}) {
+  bool hits(const std::shared_ptr<const Layout>& local, TensorsOf wanted = TensorsOf::kDestination,
+            const RowSelection& rows = {}) {
     return attempt([&] { cache_.copy(Layout(), local, wanted, rows); }).ok();
   }
 
@@ -31,30 +31,30 @@ class CachedCopies : public ::testing::Test {
 
 TEST_F(CachedCopies, OnlyTheLastPlanIsKeptAndOnlyForItsDirection) {
   for (int round = 0; round < 2; ++round) {
-    EXPECT_EQ(cache_.copy(*remote_, local_, Wanted::kDestination, {}).runs(),
+    EXPECT_EQ(cache_.copy(*remote_, local_, TensorsOf::kDestination, {}).runs(),
               plan_copy(*remote_, *local_).runs());
   }
   EXPECT_TRUE(hits(local_));
   EXPECT_FALSE(hits(spaced_layout(PlanCache::kFewestTensors, 8)));
-  EXPECT_FALSE(hits(local_, Wanted::kDestination, {Dims{1}, Dims{0}}));
-  EXPECT_EQ(cache_.copy(*remote_, local_, Wanted::kSource, {}).runs(),
-            plan_copy(*local_, *remote_, Wanted::kSource).runs());
-  EXPECT_TRUE(hits(local_, Wanted::kSource));
+  EXPECT_FALSE(hits(local_, TensorsOf::kDestination, {Dims{1}, Dims{0}}));
+  EXPECT_EQ(cache_.copy(*remote_, local_, TensorsOf::kSource, {}).runs(),
+            plan_copy(*local_, *remote_, TensorsOf::kSource).runs());
+  EXPECT_TRUE(hits(local_, TensorsOf::kSource));
   EXPECT_FALSE(hits(local_));
   EXPECT_EQ(local_.use_count(), 1);
 }
 
 TEST_F(CachedCopies, FewTensorsChosenRowsAndLargePlansAreNotKept) {
   const auto few = spaced_layout(PlanCache::kFewestTensors - 1, 8);
-  cache_.copy(*remote_, few, Wanted::kDestination, {});
+  cache_.copy(*remote_, few, TensorsOf::kDestination, {});
   EXPECT_FALSE(hits(few));
-  cache_.copy(*remote_, local_, Wanted::kDestination, {Dims{1}, Dims{0}});
+  cache_.copy(*remote_, local_, TensorsOf::kDestination, {Dims{1}, Dims{0}});
   EXPECT_FALSE(hits(local_));
 
   std::vector<Layout::Entry> entries = local_->entries();
   entries.back().view = {{}, {2, 4}, {100, 2}, 1000};
   const auto gapped = std::make_shared<const Layout>(std::move(entries));
-  ASSERT_GT(cache_.copy(*remote_, gapped, Wanted::kDestination, {}).runs().size(),
+  ASSERT_GT(cache_.copy(*remote_, gapped, TensorsOf::kDestination, {}).runs().size(),
             gapped->entries().size());
   EXPECT_FALSE(hits(gapped));
 }

@@ -24,7 +24,7 @@ TEST(Planner, AnArenaMovesInOneRunPaddingAndAll) {
 TEST(Planner, NeverJoinsAcrossATensorThatWasNotAskedFor) {
   const Layout all({{"a", bytes({10})}, {"b", bytes({10}, 10)}, {"c", bytes({10}, 20)}});
   const Layout ends({{"a", bytes({10})}, {"c", bytes({10}, 20)}});
-  EXPECT_EQ(plan_copy(ends, all, Wanted::kSource).runs(), (Runs{{0, 0, 10}, {20, 20, 10}}));
+  EXPECT_EQ(plan_copy(ends, all, TensorsOf::kSource).runs(), (Runs{{0, 0, 10}, {20, 20, 10}}));
 }
 
 TEST(Planner, AColumnSliceIsOneStridedRun) {
@@ -34,14 +34,15 @@ TEST(Planner, AColumnSliceIsOneStridedRun) {
 
 TEST(Planner, AdjacentRowsJoin) {
   const Layout cache = one(bytes({8, 100}));
-  const Plan plan = plan_copy(cache, cache, Wanted::kDestination, {Dims{2, 3, 7}, Dims{0, 1, 2}});
+  const Plan plan =
+      plan_copy(cache, cache, TensorsOf::kDestination, {Dims{2, 3, 7}, Dims{0, 1, 2}});
   EXPECT_EQ(plan.runs(), (Runs{{200, 0, 200}, {700, 200, 100}}));
 }
 
 TEST(Planner, OffsetsPassThirtyTwoBits) {
   constexpr int64_t kRow = int64_t{3} << 30;
-  const Plan plan =
-      plan_copy(one(bytes({4, kRow})), one(bytes({2, kRow})), Wanted::kDestination, {Dims{2, 3}});
+  const Plan plan = plan_copy(one(bytes({4, kRow})), one(bytes({2, kRow})), TensorsOf::kDestination,
+                              {Dims{2, 3}});
   EXPECT_EQ(plan.runs(), (Runs{{2 * kRow, 0, 2 * kRow}}));
 }
 
@@ -71,8 +72,8 @@ TEST(Planner, NamesTheFieldThatDiffers) {
 }
 
 TEST(Planner, RefusesBadRows) {
-  const auto plan = [](const Rows& rows) {
-    plan_copy(one(bytes({8, 4})), one(bytes({6, 4})), Wanted::kDestination, rows);
+  const auto plan = [](const RowSelection& rows) {
+    plan_copy(one(bytes({8, 4})), one(bytes({6, 4})), TensorsOf::kDestination, rows);
   };
   EXPECT_ERROR(plan({Dims{8}, Dims{0}}), MismatchError,
                "row 8 is outside the 8 rows at the source");
@@ -85,8 +86,8 @@ TEST(Planner, RefusesBadRows) {
 }
 
 TEST(Planner, ShardsMustCoverExactlyOnce) {
-  const Box top{{0, 0}, {2, 4}};
-  const Box middle{{1, 0}, {2, 4}};
+  const TensorBox top{{0, 0}, {2, 4}};
+  const TensorBox middle{{1, 0}, {2, 4}};
   EXPECT_ERROR(check_cover(std::vector{top}, 16), MismatchError, "hold 8 of the destination's 16");
   EXPECT_ERROR(check_cover(std::vector{top, middle}, 16), MismatchError, "element at [1, 0]");
 }

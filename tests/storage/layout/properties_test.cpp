@@ -284,8 +284,8 @@ TEST_F(Properties, RowsGoWhereTheyAreSent) {
     while (expected.size() < 6) expected.push_back(row(destination, to, std::ssize(expected)));
     for (size_t i = 0; i < mine.size(); ++i) expected[mine[i]] = row(source, from, theirs[i]);
 
-    const Plan plan =
-        plan_copy(source.layout(), destination.layout(), Wanted::kDestination, {theirs, mine, dim});
+    const Plan plan = plan_copy(source.layout(), destination.layout(), TensorsOf::kDestination,
+                                {theirs, mine, dim});
     Plan::Cursor cursor(plan);
     while (!cursor.done()) copy_pieces(cursor, source.memory(), destination.memory(), 1 + below(9));
     for (int64_t index = 0; index < 6; ++index)

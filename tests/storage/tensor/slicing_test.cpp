@@ -74,7 +74,7 @@ TEST_F(Slicing, WholeTensors) {
   }
 }
 
-TEST_F(Slicing, Rows) {
+TEST_F(Slicing, RowSelection) {
   for (int round = 0; round < kRounds && !HasFailure(); ++round) {
     Dims shape = random_shape(1);
     const int64_t dim = below(std::ssize(shape));
@@ -87,7 +87,7 @@ TEST_F(Slicing, Rows) {
     for (int64_t& row : rows) row = below(shape[dim]);
 
     const TensorSet from = borrow(source);
-    const Plan plan = plan_copy(from.layout(), borrow(into).layout(), Wanted::kDestination,
+    const Plan plan = plan_copy(from.layout(), borrow(into).layout(), TensorsOf::kDestination,
                                 {rows, to, below(2) == 0 ? dim : dim - source.dim()});
     expect_same(plan, from, into, storage, [&](const at::Tensor& expected) {
       expected.index_copy_(dim, at::tensor(to), source.index_select(dim, at::tensor(rows)));

@@ -31,7 +31,7 @@ TEST(ControlBytes, Requests) {
   expect_request(LinkRequest{"tcp", 7, "offer"}, 3,
                  "0300000000000000 746370 07000000 0500000000000000 6f66666572");
   expect_request(FenceRequest{"tcp", 7}, 4, "0300000000000000 746370 07000000 0000000000000000");
-  expect_request(OpenRequest{"tcp", "kv"}, 5, "0300000000000000 746370 0200000000000000 6b76");
+  expect_request(OpenGrantRequest{"tcp", "kv"}, 5, "0300000000000000 746370 0200000000000000 6b76");
   expect_request(ChecksumRequest{kSampleGrant, 9, {{1, 2}, {3, 4}}}, 6,
                  "0807060504030201 0900000000000000 0100000000000000 0200000000000000 "
                  "0300000000000000 0400000000000000");

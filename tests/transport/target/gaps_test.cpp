@@ -66,7 +66,7 @@ TEST_F(Footprints, HoldEveryElementAndNoGap) {
     const Layout layout = random_layout();
     const std::vector<bool> granted = granted_bytes(layout);
     const auto footprint = Footprint::of(layout, granted.size());
-    Footprint::Checker checker(footprint.get());
+    Footprint::GapChecker checker(footprint.get());
     std::vector<Region> expected;
     for (uint64_t at = 0; at < granted.size(); ++at) {
       ASSERT_EQ(checker.holds({at, 1}), granted[at]) << "round " << round << ", byte " << at;

@@ -140,7 +140,7 @@ Status Responder::list_data() {
   if (header_.opcode == kConfirmLease) return {};
   if (lease_->memory.on_device()) return refusal("for a GPU's memory, which no stream can reach");
   Memory::Locator locator(lease_->memory);
-  Footprint::Checker footprint(lease_->footprint.get());
+  Footprint::GapChecker footprint(lease_->footprint.get());
   for (const Region& region : std::span(regions_).first(header_.more + 1)) {
     if (!lease_->memory.holds(region) || !footprint.holds(region)) {
       return refusal("for bytes outside the grant");

@@ -130,7 +130,7 @@ Status SendQueue::post_chains() {
   while (requests_out_ + longest <= pair_->depth()) {
     Status status = take_slice();
     if (!posting_) return status;
-    Posting& posting = *posting_;
+    SliceBeingPosted& posting = *posting_;
     Chain chain;
     // Growing the ring can fail. Without it no write can be flushed, so that ends the link.
     status = attempt([&] {
@@ -150,7 +150,7 @@ Status SendQueue::post_chains() {
   return {};
 }
 
-bool SendQueue::locate(Posting& posting) {
+bool SendQueue::locate(SliceBeingPosted& posting) {
   const auto address = reinterpret_cast<uintptr_t>(posting.cursor.step().local.data());
   const Span& span = posting.cursor.span();
   if (is_bounced(span)) return false;
@@ -162,7 +162,7 @@ bool SendQueue::locate(Posting& posting) {
   return true;
 }
 
-inline bool SendQueue::add_piece(Posting& posting, Chain& chain) {
+inline bool SendQueue::add_piece(SliceBeingPosted& posting, Chain& chain) {
   const auto [local, remote, most] = posting.cursor.offsets();
   if (!posting.remote_window.holds(remote)) posting.remote_window = posting.remote->around(remote);
   KeyWindow remote_window = posting.remote_window.from(remote);
@@ -177,7 +177,7 @@ inline bool SendQueue::add_piece(Posting& posting, Chain& chain) {
   return true;
 }
 
-bool SendQueue::add_bounced(Posting& posting, Chain& chain, KeyWindow remote) {
+bool SendQueue::add_bounced(SliceBeingPosted& posting, Chain& chain, KeyWindow remote) {
   const std::span local = posting.cursor.step().local;
   const auto [bytes, key] = ring_.take(std::min(local.size(), remote.size));
   if (bytes.empty()) return false;
@@ -188,7 +188,8 @@ bool SendQueue::add_bounced(Posting& posting, Chain& chain, KeyWindow remote) {
   return true;
 }
 
-inline void SendQueue::add_data(Posting& posting, Chain& chain, ibv_sge local, KeyWindow remote) {
+inline void SendQueue::add_data(SliceBeingPosted& posting, Chain& chain, ibv_sge local,
+                                KeyWindow remote) {
   add_request(chain, posting.reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, local, remote);
   posting.cursor.advance(local.length);
   if (!posting.reads) posting.unflushed = remote;
@@ -196,7 +197,7 @@ inline void SendQueue::add_data(Posting& posting, Chain& chain, ibv_sge local, K
 
 // A write's completion says that the peer's NIC has the bytes, not that they have crossed its bus.
 // A read cannot pass them there, so once one returns, no notice or release sent by TCP can either.
-bool SendQueue::add_flush(Posting& posting, Chain& chain) {
+bool SendQueue::add_flush(SliceBeingPosted& posting, Chain& chain) {
   if (!posting.unflushed) return true;
   const KeyWindow written = *posting.unflushed;
   const auto [bytes, key] = ring_.take(1);

@@ -58,7 +58,7 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   static constexpr size_t kChainPieces = 64;
 
   /// The newest slice, while some of it is still to be posted.
-  struct Posting {
+  struct SliceBeingPosted {
     SegmentCursor cursor;
     bool reads;
     const RegisteredMemory* local;
@@ -71,7 +71,7 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   };
 
   /// Bytes in the bounce ring, and where a read's must go on to.
-  struct Bounced {
+  struct BouncedBytes {
     std::span<std::byte> bytes;
     std::byte* destination;
   };
@@ -93,12 +93,12 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   /// Starts a Posting, if there is room and work.
   Status take_slice();
   /// Each is false when the bounce ring is full.
-  bool add_piece(Posting& posting, Chain& chain);
-  bool add_bounced(Posting& posting, Chain& chain, KeyWindow remote);
-  bool add_flush(Posting& posting, Chain& chain);
+  bool add_piece(SliceBeingPosted& posting, Chain& chain);
+  bool add_bounced(SliceBeingPosted& posting, Chain& chain, KeyWindow remote);
+  bool add_flush(SliceBeingPosted& posting, Chain& chain);
   /// Finds the registration that holds the next piece. False for one that must be bounced.
-  static bool locate(Posting& posting);
-  void add_data(Posting& posting, Chain& chain, ibv_sge local, KeyWindow remote);
+  static bool locate(SliceBeingPosted& posting);
+  void add_data(SliceBeingPosted& posting, Chain& chain, ibv_sge local, KeyWindow remote);
   void add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local, KeyWindow remote);
   Status post(Chain chain);
   void fail(const Status& why);
@@ -112,9 +112,9 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   StallWatch stalls_;
 
   std::pmr::deque<Slice> slices_{reserve()};
-  std::optional<Posting> posting_;
+  std::optional<SliceBeingPosted> posting_;
   std::pmr::deque<Chain> posted_{reserve()};
-  std::pmr::deque<Bounced> bounced_{reserve()};
+  std::pmr::deque<BouncedBytes> bounced_{reserve()};
   size_t requests_out_ = 0;
   InFlightSlices in_flight_;
   uint64_t window_;
