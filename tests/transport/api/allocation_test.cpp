@@ -366,7 +366,7 @@ TEST(TransferSpecs, OneThatHadNoMemoryToReorderTriesAgainOnItsNextRun) {
   std::ifstream("/proc/self/statm") >> pages;
   const rlimit tight{pages * page_size() + 2 * kMiB, usual.rlim_max};
   ASSERT_EQ(::setrlimit(RLIMIT_AS, &tight), 0);
-  TransferSpec::Planned first;
+  TransferSpec::PlannedBatch first;
   const Status planned = attempt([&] { first = order.batch_for(lease, *connection); });
   ::setrlimit(RLIMIT_AS, &usual);
   EXPECT_TRUE(planned.ok()) << planned.message();
