@@ -22,19 +22,21 @@ class Rendezvous {
  public:
   virtual ~Rendezvous() = default;
   virtual void set(const std::string& key, const std::string& value) = 0;
-  /// Does not wait for the key.
+  /// Returns the key's value, or nothing if it has not been set. It does not wait for the key.
   virtual std::optional<std::string> find(const std::string& key) = 0;
 };
 
 struct GroupOptions {
-  /// Left at its default, `listen` is loopback if all ranks share a host. Otherwise it is the
-  /// interface that leads to MASTER_ADDR, or failing that every interface.
+  /// If `agent.listen` is left at its default, it becomes loopback when all ranks share a host. If
+  /// they do not, it becomes the interface that leads to MASTER_ADDR, or failing that every
+  /// interface.
   AgentOptions agent = {};
-  /// How long to wait for a rank that is alive and does not come. A dead or frozen one is an error
+  /// The time to wait for a rank that is alive and does not come. A dead or frozen rank is an error
   /// after the agent's `peer_timeout`.
   Duration timeout = std::chrono::minutes(10);
-  /// This rank's GPU, if collectives whose tensors are all on the ranks' GPUs are to go by NCCL.
-  /// All ranks give one, or none. After a failure in NCCL, they go on over the transport.
+  /// This rank's GPU. If it is given, a collective goes by NCCL when all its tensors are on the
+  /// ranks' GPUs. Either all ranks give one, or none does. After a failure in NCCL, collectives go
+  /// on over the transport.
   Device* nccl = nullptr;
 };
 
@@ -55,25 +57,27 @@ class Group {
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(members_.size()); }
-  /// `Peer::route` to another rank, and what has become of NCCL.
+  /// Returns `Peer::route` for the connection to another rank, and says what has become of NCCL.
   std::string route(int rank) const;
 
-  /// These ranks, numbered in this order; or nothing, on a rank that is not among them.
-  /// It involves no other rank, and uses the same connections.
+  /// Returns the group of these ranks, numbered in this order, or nothing on a rank that is not
+  /// among them. The call involves no other rank, and the subgroup uses the same connections.
   std::optional<Group> subgroup(const std::vector<int>& ranks) const;
 
   void barrier() const;
-  /// A barrier that throws MismatchError, quoting two ranks, unless all describe the same `call`.
+  /// Works like `barrier`, but throws a MismatchError that quotes two ranks unless all ranks
+  /// describe the same `call`.
   void agree(const std::string& call) const;
 
   /// Fills every other rank's `tensors` from the root's.
   void broadcast(const TensorSet& tensors, int root) const;
 
-  /// On the root, each rank's tensors, whatever their shapes; elsewhere nothing. They are received
-  /// into `into` if the root gives a set for each rank, else into new arenas where `mine` is.
+  /// Returns each rank's tensors on the root, whatever their shapes, and nothing on the other
+  /// ranks. They are received into `into` if the root gives a set for each rank, and otherwise into
+  /// new arenas where `mine` is.
   std::vector<TensorSet> gather(const TensorSet& mine, int root,
                                 std::vector<TensorSet> into = {}) const;
-  /// `gather`, to every rank. `mine` may be this rank's own set of `into`.
+  /// Works like `gather`, with every rank as a root. `mine` may be this rank's own set of `into`.
   std::vector<TensorSet> all_gather(const TensorSet& mine, std::vector<TensorSet> into = {}) const;
 
   /// Gathers pieces that take long to make. Each rank calls `make` until it returns nothing, and
@@ -83,9 +87,9 @@ class Group {
   void gather_as_made(int root, const std::function<std::optional<TensorSet>()>& make,
                       const std::function<TensorSet()>& places) const;
 
-  /// In place. Every rank gets the same bits, since the ranks' values are combined in their order.
-  /// Half-precision types are summed in float32, and rounded once. On NCCL the order and the
-  /// rounding are NCCL's.
+  /// Reduces the tensors in place. Every rank gets the same bits, since the ranks' values are
+  /// combined in rank order. Half-precision types are summed in float32, and rounded once. On NCCL
+  /// the order and the rounding are NCCL's.
   void all_reduce(const TensorSet& tensors, Reduction reduction = Reduction::kSum) const;
 
   /// Each rank names its neighbours: what it sends to them, and where it receives from them.
@@ -103,11 +107,12 @@ class Group {
   /// Stands in for the next collective on a rank that cannot make it, which then fails on the rest.
   void refuse(const Status& why) const;
 
-  /// A round: if `body` throws on one rank, the others throw RankError, from whichever collective
-  /// they are in or from the round's end. All are in step again afterwards. Inside, use only this
-  /// group and its subgroups.
+  /// Runs `body` as a round. If it throws on one rank, the others throw RankError, from whichever
+  /// collective they are in or from the round's end. All ranks are in step again afterwards. Inside
+  /// a round, use only this group and its subgroups.
   void run(const std::function<void()>& body) const;
-  /// The two halves of `run`. `leave_round` throws only if `outcome` is good and the round was not.
+  /// These are the two halves of `run`. `leave_round` throws only if `outcome` is ok and the round
+  /// failed.
   void enter_round() const;
   void leave_round(const Status& outcome) const;
 
@@ -119,7 +124,7 @@ class Group {
   Group(std::shared_ptr<Mesh> mesh, std::vector<int> members);
 
   std::shared_ptr<Mesh> mesh_;
-  /// Their numbers in the whole group.
+  /// The members' ranks in the whole group.
   std::vector<int> members_;
   int rank_;
 };

@@ -8,11 +8,11 @@ namespace towline {
 
 class Mesh;
 
-/// The tensors that a group's ranks have shared with each other. Any thread may use it.
-/// Dropping it takes this rank's away, so meet the others first.
+/// A window holds the tensors that a group's ranks have shared with each other. Any thread may use
+/// it. Dropping it withdraws this rank's tensors, so meet the other ranks at a barrier first.
 class Window {
  public:
-  /// `Peer::read`, from what another rank shares. That rank's program takes no part.
+  /// Works like `Peer::read`, from what another rank shares. That rank's program takes no part.
   Transfer read(int rank, TensorSet into, TransferOptions options = {}) const;
 
  private:
@@ -22,7 +22,7 @@ class Window {
 
   std::shared_ptr<Mesh> mesh_;
   std::vector<int> members_;
-  /// Every rank's has this name.
+  /// This rank's grant. Every rank's grant has the same name.
   Grant grant_;
 };
 

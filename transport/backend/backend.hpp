@@ -11,123 +11,135 @@
 #include <towline/transport/event.hpp>
 #include <towline/transport/options.hpp>
 
-// What a backend implements. It follows RDMA: memory is exported as keys, slices are one-sided,
-// and destroying the owner's end is the fence. Names, planning, scheduling, deadlines, checksums
-// and notices are the control layer's work.
+// This file declares what a backend implements, and what the rest of the transport gives it to work
+// with. The model is RDMA's: memory is exported as keys, slices are one-sided, and destroying the
+// target's endpoint fences the initiator. Names, planning, deadlines, checksums and notices are not
+// a backend's work.
+//
+// `Route` calls `Backend::connect` and uses the `Link`. `Session` calls `Backend::accept` and owns
+// the `TargetEndpoint`. Each class says which threads may use it.
 
 namespace towline {
 
-/// The owner's side of a Lease. Revoking waits until every reference has been dropped.
+/// The target's side of a `Lease`. Revoking a grant waits until every reference has been dropped.
 struct TargetLease {
   Memory memory;
   bool writable = false;
-  /// From `Backend::export_memory`.
+  /// The `ExportedKeys::hold` that keeps the peer's keys valid.
   std::any hold;
-  /// Null unless the memory has gaps, which the peer must not reach.
+  /// The bytes that the peer may reach. It is null unless the memory has gaps.
   std::shared_ptr<const Footprint> footprint = {};
 
-  /// Whether the peer may need the owner's ring to reach it.
+  /// Returns true if the peer may need the target's staging ring to reach the memory.
   bool may_be_staged() const { return memory.on_device() || footprint; }
 };
 
-/// A grant, as a backend is asked to make it reachable.
+/// The memory of a grant, as `Backend::export_memory` receives it.
 struct GrantedMemory {
   Memory memory;
   bool writable = false;
-  /// The bytes of `memory` that are granted. Null if all of them are.
+  /// The bytes of `memory` that are granted. It is null if all of them are.
   std::shared_ptr<const Footprint> footprint = {};
-  /// The grant's lifetime, as an allocation of no bytes that dies when the grant is revoked. A key
-  /// that depends on it does not outlive the grant. Null if keys may outlive it.
+  /// An empty allocation that dies when the grant is revoked, so a key that depends on it does not
+  /// outlive the grant. It is null if keys may outlive the grant.
   std::shared_ptr<Allocation> lifetime = {};
 
-  /// The shared allocations, and those of devices, of which every byte is granted or is the
-  /// allocation's own padding. A peer can be given a mapping only of a whole allocation.
+  /// Returns the shared and device allocations whose every byte is either granted or the
+  /// allocation's own padding. Only these may be mapped, since a mapping exposes a whole
+  /// allocation.
   std::set<const Allocation*> whole_allocations() const;
 };
 
-/// The initiator's data path to one peer: carriers that take slices from the peer's backlog.
-/// Any thread may use it.
+/// The initiator's data path to one peer. Its streams, queue pairs or endpoints take slices from
+/// the peer's backlog and move them. Any thread may use it.
 class Link {
  public:
   virtual ~Link() = default;
 
-  /// The path, for people: "2 streams", "mlx5_0 port 1, GID 3".
+  /// Describes the path for people, such as "2 streams" or "mlx5_0 port 1, GID 3".
   virtual std::string describe() const = 0;
 
-  /// Reads the keys of a grant that has `size` bytes. On the control thread.
+  /// Parses the keys of a grant of `size` bytes, for `Lease::keys`. The control thread calls it.
   virtual std::any import_keys(std::string_view keys, uint64_t size) = 0;
 
-  /// For `Peer::map`, by what `import_keys` gave.
+  /// Implements `Peer::map`, given the result of `import_keys`.
   virtual std::shared_ptr<Allocation> map(const std::any& /*keys*/) {
     throw NotFoundError("only the backend shm can map a peer's memory");
   }
 
-  /// For `Peer::registers_memory`.
+  /// Implements `Peer::registers_memory`.
   virtual bool registers_memory() const { return false; }
 
-  /// Fills in the batch's `hold` and `near`. May block, to register.
+  /// Fills in the batch's `hold` and `near`. It may block while it registers memory.
   virtual void prepare(Batch& /*batch*/) {}
 
-  /// The backlog has work. A tiny job may be started, and even ended, before this returns.
+  /// Tells the link that the backlog has work. A tiny job may start, and even end, before this
+  /// returns.
   virtual void wake(WakeScope scope) = 0;
-  /// A thread is about to wait for a tiny job, and may be kept for a moment to see to it.
+  /// Is called by a thread that is about to wait for a tiny job. The link may poll on that thread
+  /// for a moment.
   virtual void attend(const Event& /*ended*/) {}
-  /// Another link has taken over: takes no more slices until it is woken.
+  /// Stops taking slices until the next `wake`, because another link has taken over.
   virtual void rest() {}
 
-  /// `job` has failed. Drops its slices now, if that can be done without waiting for them.
+  /// Drops the slices of a failed job at once, if that can be done without waiting for them.
   virtual void abandon(const std::shared_ptr<Job>& /*job*/) {}
 
-  /// The backlog has been closed. Drops every slice, and frees the link's resources.
+  /// Drops every slice and frees the link's resources.
   virtual void close() = 0;
 };
 
-/// What the control layer lends to `Backend::connect`. Call these with no lock held.
+/// What `Route` gives to `Backend::connect`. Call its functions with no lock held.
 struct LinkSetup {
   using OnAnswer = std::function<void(Status, std::string answer)>;
 
-  /// A link has at most this many inlets at the owner, each in a slot of its own.
+  /// A link has at most this many endpoints at the target, each in a slot of its own.
   static constexpr uint32_t kSlots = 64;
 
-  /// The owner's address, for messages.
+  /// The target's address, for messages.
   std::string peer;
   std::shared_ptr<Backlog> backlog;
-  /// Hands an offer to the peer's `Backend::accept`, and the inlet's answer to a callback that must
-  /// not block. The inlet replaces any other in that slot.
+  /// Sends an offer to the peer's `Backend::accept`, and passes the new endpoint's answer to a
+  /// callback, which must not block. The endpoint replaces any other in that slot.
   std::function<void(uint32_t slot, std::string_view offer, OnAnswer)> offer;
-  /// Has the inlet in a slot destroyed. The callback gets an error only if the connection closed.
+  /// Asks the target to destroy the endpoint in a slot. The callback gets an error only if the
+  /// connection has closed.
   std::function<void(uint32_t slot, OnAnswer)> fence;
   /// Dials an authenticated socket, which the peer hands to `TargetEndpoint::adopt`.
   std::function<Descriptor()> open_stream;
-  /// The link has no carrier left, for this reason, but may mend; or, with no error, has mended.
+  /// Reports, with the reason, that the link has lost its last path but may recover. An ok status
+  /// reports that it has recovered.
   std::function<void(Status)> on_reach;
-  /// The link is broken for good. Call it before any slice is dropped. It calls `Link::close`.
+  /// Reports that the link is broken for good, which leads to `Link::close`. Call it before any
+  /// slice is dropped.
   std::function<void(Status)> on_failure;
 
   /// Makes an offer for the first slot, and waits for the answer.
   std::string exchange(std::string_view first_offer) const;
 };
 
-/// Memory made reachable: the keys for peers, and what keeps them valid.
+/// The result of exporting memory: the keys for peers, and a hold that keeps them valid.
 struct ExportedKeys {
   std::string keys;
   std::any hold;
-  /// Why keys cannot confine a peer to the grant, which then goes through the owner's ring. Empty
-  /// if they can.
+  /// The reason why keys cannot confine a peer to the grant, or empty if they can. A grant with
+  /// such an obstacle goes through the target's staging ring.
   std::string obstacle = {};
 };
 
-/// The owner's end of a link, or of one of its rails. Once made, it belongs to the control thread.
+/// The target's end of a link, or of one of its rails. Once made, it belongs to the control thread.
 ///
-/// Destroying it fences the peer: from then on memory is only written under a TargetLease still
-/// held, and only such a read succeeds.
+/// Destroying it fences the peer. From then on the peer can write memory, or read it successfully,
+/// only under a `TargetLease` that the backend still holds.
 class TargetEndpoint {
  public:
   virtual ~TargetEndpoint() = default;
+  /// Returns the reply to the initiator's offer.
   virtual std::string answer() const = 0;
-  /// May take a socket that joined the session.
+  /// Offers the endpoint a socket that has joined the session. It may take the socket or leave it.
   virtual void adopt(Descriptor& /*stream*/) {}
-  /// `lent` is about to go to the peer. Sends ahead whatever its keys cannot hold.
+  /// Is called just before `exported` goes to the peer, so that the endpoint can send ahead
+  /// whatever keys cannot hold, such as file descriptors.
   virtual void announce(ExportedKeys& /*exported*/) {}
 };
 
@@ -135,45 +147,48 @@ class TargetEndpoint {
 class TargetLeases {
  public:
   virtual ~TargetLeases() = default;
-  /// Null unless the peer holds that grant.
+  /// Returns null unless the peer holds a lease on that grant.
   virtual std::shared_ptr<const TargetLease> find(GrantId grant) = 0;
-  /// The list is in the reserve, so that an inlet can ask for it while it is destroyed.
+  /// Returns every lease. The list is allocated from `reserve()`, so that an endpoint's destructor
+  /// can ask for it when the heap has run out.
   virtual std::pmr::vector<std::shared_ptr<const TargetLease>> all() = 0;
 };
 
-/// What the control layer lends to `Backend::accept`. Any thread may use it.
+/// What `Session` gives to `Backend::accept`. Any thread may use it.
 struct TargetEndpointSetup {
   uint32_t slot = 0;
   std::string offer;
   std::shared_ptr<TargetLeases> loans;
   /// Ends the session.
   std::function<void(Status)> on_failure;
+  /// The initiator's address, for the debug log.
   std::string peer;
 };
 
-/// One way to move bytes. Any thread may use it.
+/// A backend is one way to move bytes, such as TCP or verbs. `Runtime` makes each one on first use.
+/// Any thread may use it.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   /// Blocks until the link has been shown to work, or throws the reason.
   virtual std::shared_ptr<Link> connect(const LinkSetup& setup) = 0;
-  /// May block, to find a route.
+  /// Makes the target's endpoint for an offer. It runs on a worker, and may block to find a route.
   virtual std::unique_ptr<TargetEndpoint> accept(const TargetEndpointSetup& setup) = 0;
-  /// May block, to register.
+  /// Makes memory reachable by peers. It runs on a worker, and may block to register.
   virtual ExportedKeys export_memory(const GrantedMemory& granted) = 0;
 
-  /// Probes whether the backend can move a device's memory where it lies, and says by what means;
-  /// or throws the reason why not. Only memory that has passed is given to the calls above. May
-  /// block.
+  /// Probes whether the backend can move a device's memory without staging. Returns the means, such
+  /// as "dma-buf", or throws the reason why it cannot. The calls above get a device's memory only
+  /// after this has succeeded. It may block.
   virtual std::string reach(Device& /*device*/) {
     throw NotFoundError("it moves only host memory");
   }
 
-  /// Whether every peer is on this host, and so could map a device's memory.
+  /// Returns true if every peer is on this host, and so could map a device's memory.
   virtual bool stays_on_one_host() const { return false; }
 
-  /// Joins the backend's threads. Every link has been closed and every inlet destroyed.
+  /// Joins the backend's threads. Call it after every link is closed and every endpoint destroyed.
   virtual void stop() = 0;
 };
 

@@ -9,11 +9,13 @@
 namespace towline {
 namespace {
 
-// After this many urgent slices in a row bulk gets one, so that it is slowed and never stopped.
+// After this many urgent slices in a row, one bulk slice is taken, so that bulk never starves.
 constexpr size_t kMaxUrgentStreak = 16;
-// A path can pass a probe and still carry no data, as with a wrong MTU. That must not loop.
+// A slice is resent at most this often, because a path can pass its probe and still carry no data,
+// as with a wrong MTU.
 constexpr int kMaxRetries = 16;
-// Larger slices shrink towards the end of a queue, so that its carriers finish together.
+// A slice of the last job in a queue takes at most this fraction of what is left. Large slices then
+// shrink towards the end, and the paths finish together.
 constexpr uint64_t kSharesLeft = 8;
 constexpr uint64_t kTinyBytes = 64 * kKiB;
 

@@ -11,28 +11,33 @@
 
 namespace towline {
 
-/// What one carrier (a stream, a queue pair, an endpoint) may be given next.
+/// Describes which slices one path (a stream, a queue pair or a UCP endpoint) can take next.
 struct SliceLimits {
-  /// Takes only urgent slices, so that none ever waits behind bulk in its queue.
+  /// True if the path takes only urgent slices, so that none of them ever waits behind bulk.
   bool urgent_only = false;
-  /// Has bulk in flight, and so takes no urgent slice.
+  /// True if the path has bulk in flight, and so must not take an urgent slice.
   bool carries_bulk = false;
   size_t max_pieces = 1024;
-  /// Its rail, and those that are alive. A job stays on its near rails while any of them is.
+  /// The path's own rail, and the rails that are alive. A job stays on its near rails while any of
+  /// them is alive.
   Rails rail = kAllRails;
   Rails alive = kAllRails;
-  /// Above `Backlog::kSliceBytes`, it lets slices of a long bulk queue grow to this.
+  /// If this is above `Backlog::kSliceBytes`, the slices of a long bulk queue may grow to this
+  /// size.
   uint64_t max_bytes = 0;
 };
 
-/// Who should be woken for a new job.
+/// Says which of a link's paths should be woken for a new job.
 enum class WakeScope : uint8_t {
-  kTiny,  ///< The only urgent job, and so small that starting it costs less than waking a thread.
-  kUrgentCarrier,  ///< The only urgent job, and one slice: one express carrier is enough.
+  /// The job is the only urgent one, and so small that starting it on this thread costs less than
+  /// waking another.
+  kTiny,
+  /// The job is the only urgent one and fits in one slice, so one urgent path is enough.
+  kUrgentCarrier,
   kAll,
 };
 
-/// What one carrier has in flight.
+/// Counts the slices that one path has in flight.
 class InFlightSlices {
  public:
   void add(const Slice& slice) {
@@ -53,26 +58,31 @@ class InFlightSlices {
   size_t bulk_ = 0;
 };
 
-/// The jobs for one peer. Each carrier takes the next slice when it has room for one, so those that
-/// drain faster carry more, and what one gives up goes to the others. Urgent jobs pass bulk ones;
-/// each kind is otherwise in order. Any thread may use it.
+/// The queue of jobs for one peer. `Route` adds jobs, and the link's threads take slices of them.
+/// Each path takes the next slice when it has room, so faster paths carry more, and what one path
+/// gives up goes to the others. Urgent jobs overtake bulk jobs, and each kind stays in order. Any
+/// thread may use it.
 ///
 /// Every slice that was taken comes back through `land`, `put_back` or `drop`. Those calls can end
-/// a job, and run its owner's code, so make them with no lock held.
+/// a job and run `Job::moved`, so make them with no lock held. They and `take` write the debug
+/// log's line for each slice, whatever the backend.
 class Backlog {
  public:
   static constexpr uint64_t kSliceBytes = kMiB;
 
-  /// `job` has a batch that is not empty.
+  /// Queues `job`, whose batch must not be empty. Pass the result to `Link::wake`.
   WakeScope add(const std::shared_ptr<Job>& job, bool urgent);
 
+  /// Cuts the next slice that fits `limits`, or returns nothing if there is none.
   std::optional<Slice> take(const SliceLimits& limits);
 
-  /// Its bytes are in the destination.
+  /// Reports that the slice's bytes are in the destination.
   void land(Slice slice);
-  /// Its path failed with `why` and has been fenced. Wake the other carriers afterwards.
+  /// Requeues a slice whose path failed with `why` and has been fenced. Wake the other paths
+  /// afterwards.
   void put_back(Slice slice, const Status& why);
-  /// It touches local memory no more, and its job has failed: with `why`, unless for another cause.
+  /// Gives up a slice that no longer touches local memory. Its job fails with `why`, unless the job
+  /// has already failed or the backlog is closed.
   void drop(Slice slice, const Status& why = {Code::kConnection, "the link closed"});
 
   /// Cuts no more slices from `job`. It ends with `why` when those that are out have come back.
@@ -84,15 +94,15 @@ class Backlog {
   void close(const Status& why);
 
  private:
-  /// What is still to be taken of each job, as one long slice.
+  /// Each entry is the part of one job that has not been taken yet, as one long slice.
   using Queue = std::pmr::deque<Slice>;
 
-  /// A queue for each set of near rails, so that no carrier has to look past jobs that are not for
-  /// it.
+  /// There is a queue for each set of near rails, so that no path has to look past jobs that are
+  /// not for it.
   using Queues = std::map<Rails, Queue>;
 
   Queue& queue_for(const Job& job);
-  /// The one whose first job is the oldest that the carrier may take. Null if there is none.
+  /// Returns the queue whose first job is the oldest that the path may take, or null.
   static Queue* oldest_queue(Queues& queues, const SliceLimits& limits);
   static Slice cut(Queue& queue, const SliceLimits& limits);
   void end_if_done(std::unique_lock<std::mutex> lock, Job& job, const Status& failure = {});

@@ -8,8 +8,8 @@
 
 namespace towline {
 
-/// Some of a device's memory, for backends to probe with. It is kept, since freeing it would wait
-/// for the device. From any thread.
+/// Returns a small piece of a device's memory, which verbs and ucx register to probe for GPUDirect.
+/// It is never freed, since freeing would wait for the device. Any thread may call this.
 inline Region sample_of(Device& device) {
   constexpr uint64_t kLargestPage = 2 * kMiB;
   static auto* const kSamples = new std::map<Device*, std::shared_ptr<Allocation>>;

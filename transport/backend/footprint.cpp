@@ -93,7 +93,7 @@ std::shared_ptr<const Footprint> Footprint::of(const Layout& layout, uint64_t si
       }
     }
     join(patterns);
-    // The patterns with no axes are first.
+    // The sort puts the patterns with no axes first, so one that fills the extent is at the front.
     if (patterns.front().piece != region) made.extents_.push_back({region, std::move(patterns)});
   }
   if (end < size) made.extents_.push_back({{end, size - end}, {}});

@@ -8,26 +8,30 @@
 
 namespace towline {
 
-/// The bytes of a layout in memory that has gaps, which may hold other data. Gaps lie between a
-/// strided tensor's elements, and around the extents, except for the layout's padding. Its size
-/// does not grow with the number of elements. Constant.
+/// The bytes that a layout occupies in memory that has gaps. Gaps may hold other data, so peers
+/// must not reach them. They lie between a strided tensor's elements and around the extents, except
+/// for the layout's padding. A footprint's size does not grow with the number of elements.
+///
+/// `Session` makes one for a grant, and the target checks peers' requests against it. It is
+/// immutable, so any thread may read it.
 class Footprint {
  public:
-  /// Null if `layout` plainly leaves no gaps in a memory of `size` bytes.
+  /// Returns null if `layout` plainly leaves no gaps in a memory of `size` bytes.
   static std::shared_ptr<const Footprint> of(const Layout& layout, uint64_t size);
 
-  /// All that is no gap among the first `size` bytes, in order. Empty if the tensors that have gaps
-  /// are in more than `most` pieces.
+  /// Lists, in order, the regions of the first `size` bytes that are not gaps. Returns nothing if
+  /// the tensors that have gaps consist of more than `most` pieces.
   std::optional<std::vector<Region>> pieces(uint64_t size, uint64_t most) const;
 
-  /// Looks for gaps, fastest among the bytes of the tensor that it saw last. One thread at a time.
+  /// Checks regions for gaps. It remembers the last tensor that it hit, which makes nearby checks
+  /// fast, so only one thread at a time may use it.
   class GapChecker {
    public:
     /// A null `footprint` has no gaps.
     explicit GapChecker(const Footprint* footprint) : footprint_(footprint) {}
 
-    /// Whether no gap lies in `count` regions like `first`, `stride` apart. They must be inside the
-    /// layout's memory.
+    /// Returns true if no gap lies in `count` regions of the size of `first`, which start at
+    /// `first` and are `stride` apart. They must be inside the layout's memory.
     bool holds(Region first, uint64_t count = 1, uint64_t stride = 0) {
       return footprint_ == nullptr || footprint_->holds(first, count, stride, hint_);
     }
@@ -38,11 +42,11 @@ class Footprint {
   };
 
  private:
-  /// What follows an offset.
+  /// The run of bytes without a gap that starts at some offset.
   struct GapFreeRun {
-    /// How many bytes there are with no gap. It is 0 in a gap.
+    /// The length of the run. It is 0 if the offset is in a gap.
     uint64_t room = 0;
-    /// How many times that much is known to recur, at the stride that was asked about.
+    /// The number of times that such a run is known to occur, at the stride that was asked about.
     uint64_t repeats = 1;
   };
 
@@ -53,7 +57,7 @@ class Footprint {
     auto operator<=>(const PatternAxis&) const = default;
   };
 
-  /// A piece that is repeated along some axes, smallest stride first.
+  /// A contiguous piece that is repeated along some axes. The axes are sorted by rising stride.
   struct Pattern {
     std::vector<PatternAxis> axes;
     Region piece;
@@ -61,12 +65,13 @@ class Footprint {
     auto operator<=>(const Pattern&) const = default;
     /// Takes out the axes that leave no gap, and joins those that continue each other.
     void simplify();
-    /// `offset` counts from the piece's start, and only the first `depth` axes apply.
+    /// Finds the run at `offset`, which counts from the piece's start. Only the first `depth` axes
+    /// apply.
     GapFreeRun find(uint64_t offset, size_t depth, uint64_t stride) const;
     void list(uint64_t start, size_t depth, std::vector<Region>& into) const;
   };
 
-  /// An extent that may have gaps; or with no patterns, a gap outside the extents.
+  /// An extent that may have gaps. An entry with no patterns is a gap outside the extents.
   struct GappedExtent {
     Region region;
     std::vector<Pattern> patterns;

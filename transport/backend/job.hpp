@@ -10,53 +10,56 @@
 #include <towline/storage/layout/plan_cache.hpp>
 #include <towline/transport/backend/stray_writes.hpp>
 
-// The work that the control layer hands to a backend.
+// These types describe the work that the initiator hands to a backend. `TransferSpec` plans a
+// `Batch`, a `Job` runs it once under a `Lease`, and the `Backlog` cuts the job into `Slice`s,
+// which the backend's threads move.
 
 namespace towline {
 
-/// One exposure of memory. An agent never uses an id twice, so it is also the generation.
+/// Identifies one exposure of memory. An agent never reuses an id, so it also serves as a
+/// generation number.
 enum class GrantId : uint64_t {};
 
 enum class Direction : uint8_t { kRead, kWrite };
 
 class SharedBuffers;
 
-/// How a grant can be reached, if that may take more than its keys. The owner says this of a grant
-/// on a GPU, and of one in host memory that has too many gaps for the link.
+/// Says how a grant can be reached when its keys may not be enough. The target reports this for a
+/// grant on a GPU, and for one in host memory that has too many gaps for the link.
 struct Reachability {
-  /// Why the link cannot reach it. Empty if it can.
+  /// The reason why the link cannot reach the grant, or empty if it can.
   std::string obstacle;
-  /// Null unless this side may be able to map it.
+  /// The grant's GPU buffers. This is null unless the initiator may be able to map them.
   std::shared_ptr<SharedBuffers> buffers;
-  /// Whether any of it is in a GPU's memory.
+  /// True if any of the grant is in a GPU's memory.
   bool on_gpu = false;
 };
 
-/// The initiator's right to a peer's grant. Dropping the last reference tells the owner that this
+/// The initiator's right to a peer's grant. Dropping the last reference tells the target that this
 /// side has nothing in flight, so hold one for as long as any request is unanswered.
 struct Lease {
   GrantId grant{};
   bool writable = false;
   Layout layout;
-  /// From `Link::import_keys`, if the link can reach the grant.
+  /// The result of `Link::import_keys`, if the link can reach the grant.
   std::any keys;
-  /// Empty for host memory that the link reaches by its keys.
+  /// This is empty for host memory that the link reaches by its keys.
   std::optional<Reachability> reachability;
-  /// Between this layout and a local one.
+  /// The cached plans between this layout and local ones.
   mutable PlanCache plans;
   mutable StrayWrites stray_writes;
 };
 
-/// A set of a link's rails, a bit for each.
+/// A set of a link's rails, with one bit for each.
 using Rails = uint64_t;
 inline constexpr Rails kAllRails = ~Rails{0};
 
-/// How a batch gets to or from the memory of devices.
+/// Says how a batch gets to or from the memory of devices.
 struct DevicePath {
-  /// Which sides go through their pinned ring.
+  /// These are true if the initiator (here) or the target (there) goes through its pinned ring.
   bool staged_here = false;
   bool staged_there = false;
-  /// Whether the link itself touches a device's memory, as only a NIC can.
+  /// True if the link itself touches a device's memory, which only a NIC can do.
   bool needs_nic = false;
   /// The device that has the grant mapped, and reads it with no help from the link.
   Device* mapped_on = nullptr;
@@ -64,19 +67,19 @@ struct DevicePath {
   bool is_staged() const { return staged_here || staged_there; }
 };
 
-/// Strided runs between local memory and one grant. Constant once a link has prepared it, and a
-/// prepared transfer runs the same one many times.
+/// A plan of strided runs between local memory and one grant. It is immutable once a link has
+/// prepared it, and a prepared transfer runs the same batch many times.
 struct Batch {
   Direction direction = Direction::kRead;
   GrantId grant{};
   Memory local;
   Plan plan;
-  /// From `Link::prepare`: local registrations, and the rails nearest to the memory.
+  /// `Link::prepare` sets these to the local registrations, and to the rails nearest to the memory.
   std::any hold = {};
   Rails near = kAllRails;
-  /// Empty when both sides are host memory.
+  /// This is empty when both sides are host memory.
   std::optional<DevicePath> passage = {};
-  /// As in PlannedTransfer.
+  /// True if these bytes will not be read again, so that `shm` avoids mapping them.
   bool once = false;
 
   bool reads() const { return direction == Direction::kRead; }
@@ -87,19 +90,21 @@ struct Batch {
 class Job {
  public:
   virtual ~Job() = default;
+  /// The transfer's id in the debug log. It is 0 if the log was off when the transfer began.
   uint64_t trace_id = 0;
 
-  /// Both hold for as long as a slice is out.
+  /// The batch and the lease stay valid for as long as any slice is out.
   const Batch& batch() const { return *batch_; }
   const std::shared_ptr<const Lease>& lease() const { return lease_; }
 
-  /// A carrier that is no NIC calls this before it drops a slice whose batch needs one.
+  /// Records that a path without a NIC took a slice whose batch needs one. The path then drops the
+  /// slice, and the transfer can start again through the staging rings.
   void note_no_nic() { found_no_nic_ = true; }
   bool found_no_nic() const { return found_no_nic_; }
 
  protected:
-  /// Called once, with no lock held: when every byte has landed, or after a failure when local
-  /// memory is touched no more.
+  /// Is called once, with no lock held: when every byte has landed, or after a failure, when no
+  /// slice touches local memory any more.
   virtual void moved(const Status& status) = 0;
 
   std::shared_ptr<const Batch> batch_;
@@ -119,18 +124,19 @@ class Job {
   bool ended_ = false;
 };
 
-/// A stretch of a job's plan. Moving it twice does no harm, once the first path has been fenced.
+/// A slice is a stretch of a job's plan. Moving it twice does no harm, once the first path has been
+/// fenced.
 struct Slice {
   std::shared_ptr<Job> job;
   Plan::Cursor start;
   uint64_t bytes = 0;
   bool urgent = false;
-  /// How many paths have given it up.
+  /// The number of times that the slice has been put back.
   int retries = 0;
 };
 
-/// Walks bytes of a batch in steps that are contiguous in local memory and in the grant.
-/// The batch must outlive it.
+/// Walks the bytes of a batch in segments that are contiguous both in local memory and in the
+/// grant. The batch must outlive the cursor.
 class SegmentCursor {
  public:
   struct ContiguousSegment {
@@ -151,7 +157,7 @@ class SegmentCursor {
 
   bool done() const { return left_ == 0; }
 
-  /// What is left of the plan's piece, which may cross spans.
+  /// Returns the rest of the plan's current piece, which may cross spans of local memory.
   SegmentOffsets offsets() const {
     const Piece piece = cursor_.piece();
     const uint64_t size = std::min(piece.size, left_);
@@ -159,16 +165,17 @@ class SegmentCursor {
                            : SegmentOffsets{piece.source, piece.destination, size};
   }
 
+  /// Returns the current segment, and does not advance.
   ContiguousSegment step() {
     const auto [local, remote, size] = offsets();
     const std::span bytes = locator_.at(local);
     return {bytes.first(std::min(size, bytes.size())), remote};
   }
 
-  /// The span that holds the last step.
+  /// Returns the span of local memory that holds the last result of `step`.
   const Span& span() const { return batch_->local.spans()[locator_.index()]; }
 
-  /// Passes at most the size of the last step, or of the offsets.
+  /// Advances by `size` bytes, which must not exceed what `step` or `offsets` last returned.
   void advance(uint64_t size) {
     cursor_.advance(size);
     left_ -= size;

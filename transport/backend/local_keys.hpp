@@ -4,9 +4,13 @@
 #include <towline/storage/memory/registration_cache.hpp>
 #include <towline/transport/backend/job.hpp>
 
+// The verbs and ucx links use these functions to register the initiator's own memory. Any thread
+// may call them.
+
 namespace towline {
 
-/// Whether copying a span through registered memory costs less than registering its allocation.
+/// Returns true if copying a span through a bounce buffer costs less than registering its
+/// allocation.
 inline bool is_bounced(const Span& span) {
   return span.owner->size() <= 64 * kKiB && span.owner->device() == nullptr;
 }

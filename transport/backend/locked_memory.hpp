@@ -4,12 +4,15 @@
 #include <optional>
 #include <string>
 
+// The verbs and ucx backends use these functions to explain a failed registration. Any thread may
+// call them.
+
 namespace towline {
 
-/// How many bytes this process may pin. Empty when nothing limits it.
+/// Returns the number of bytes that this process may pin, or nothing if there is no limit.
 std::optional<uint64_t> locked_memory_limit();
 
-/// The limit and the way out, for a message.
+/// Describes the limit and how to raise it, for an error message.
 std::string describe_locked_memory_limit(uint64_t limit);
 
 }  // namespace towline

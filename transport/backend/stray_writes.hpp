@@ -8,12 +8,15 @@
 
 namespace towline {
 
-/// The slices that are still on their way to one grant though their writes have ended. A later
-/// write waits for them, since another stream could carry it past them, and they would then
-/// overwrite it. Any thread may use it.
+/// Tracks the slices that are still on their way to one grant although their writes have failed. A
+/// later write waits for them, because another stream could carry it past them, and they would then
+/// overwrite it.
+///
+/// Each `Lease` has one. `Requester` and the staging pipeline add to it, and `Connection` asks it
+/// before a write starts. Any thread may use it.
 class StrayWrites {
  public:
-  /// Counts some slices for as long as the result lives.
+  /// Returns a token for a stray slice. The slice counts as under way until the token is dropped.
   std::shared_ptr<const void> add() {
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<const StrayWriteToken> token = token_.lock();
@@ -23,14 +26,14 @@ class StrayWrites {
     return token;
   }
 
-  /// An event that ends when none is left. Empty if there is none now.
+  /// Returns an event that ends when no stray slice is left, or nothing if there is none now.
   std::optional<Event> all_landed() {
     const std::scoped_lock lock(mutex_);
     return token_.expired() ? std::nullopt : landed_;
   }
 
  private:
-  /// x
+  /// All the stray slices share one token, and dropping the last reference to it ends the event.
   struct StrayWriteToken {
     StrayWriteToken() = default;
     StrayWriteToken(const StrayWriteToken&) = delete;
@@ -44,7 +47,8 @@ class StrayWrites {
 
   std::mutex mutex_;
   std::weak_ptr<const StrayWriteToken> token_;
-  /// The group's event. Reaching it through the group could end that under the caller's locks.
+  /// The current token's event. Locking the token to reach it could end the event under the
+  /// caller's locks.
   std::optional<Event> landed_;
 };
 

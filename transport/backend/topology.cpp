@@ -24,7 +24,7 @@ bool lies_under(hwloc_obj_t object, hwloc_obj_t ancestor) {
   return object != nullptr;
 }
 
-/// From a NIC to something that is local to these nodes.
+/// Returns the distance from a NIC to something that is local to these NUMA nodes.
 Distance node_distance(hwloc_topology_t machine, hwloc_obj_t nic, hwloc_const_nodeset_t nodes) {
   hwloc_obj_t home = hwloc_get_non_io_ancestor_obj(machine, nic);
   // A NIC that hangs off the whole of a machine with several nodes is near none of them.

@@ -13,27 +13,28 @@ struct hwloc_topology;
 
 namespace towline {
 
-/// Where a machine's NICs are, and how far each is from some memory. Any thread may use it.
+/// Knows where a machine's NICs are, and how far each is from some memory. The verbs backend asks
+/// it which rails are nearest when it prepares a batch. Any thread may use it.
 class Topology {
  public:
-  /// Host memory, by the system's number for its node.
+  /// A place in host memory, given as the system's number for its node.
   enum class NumaNode : unsigned {};
-  /// A device's own memory, by its address: "0000:84:00.0".
+  /// A place in a device's own memory, given as a PCI address such as "0000:84:00.0".
   struct PciDevice {
     std::string bus_id;
   };
   using MemoryPlace = std::variant<NumaNode, PciDevice>;
 
-  /// The last thing that bytes must cross, nearest first.
+  /// The widest boundary that bytes must cross. The values go from nearest to farthest.
   enum class Distance : uint8_t {
     kPciSwitch,
     kHostBridge,
     kNumaNode,
-    kPackage,  ///< Another node of the same processor.
-    kMachine,  ///< The links between processors. Also for what cannot be found.
+    kPackage,  ///< The bytes cross to another node of the same processor.
+    kMachine,  ///< The bytes cross between processors, or the place is unknown.
   };
 
-  /// This machine, or the one that hwloc recorded in an XML file.
+  /// Reads this machine's topology, or the one that hwloc recorded in an XML file.
   explicit Topology(const std::filesystem::path& recording = {});
 
   size_t node_count() const;
@@ -41,11 +42,12 @@ class Topology {
   /// `nic` is an RDMA device or a network interface.
   Distance distance(std::string_view nic, const MemoryPlace& place) const;
 
-  /// For each place, the `nics` that are nearest to it. All of them when there is no place.
+  /// Returns the union, over the places, of the `nics` that are nearest to each. With no place, it
+  /// returns all rails.
   Rails nearest(std::span<const std::string> nics, std::span<const MemoryPlace> places) const;
 
-  /// The devices that hold the memory; or else the nodes that a sample of its pages are on. Pages
-  /// never touched are on none.
+  /// Returns the devices that hold the memory, or else the nodes that a sample of its pages are on.
+  /// A page that was never touched is on no node.
   std::vector<MemoryPlace> locate(const Memory& memory) const;
 
  private:

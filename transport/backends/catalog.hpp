@@ -5,16 +5,18 @@
 
 namespace towline {
 
+/// Describes one backend. `Runtime` makes backends from these rows and `diagnose_host` runs their
+/// checks, on any thread.
 struct CatalogRow {
   std::string_view name;
   BackendFactory make;
-  /// What it needs of the host, and how this one stands. Null if it needs nothing.
+  /// Checks this host for what the backend needs. It is null if the backend needs nothing.
   Findings (*examine)(const AgentOptions&);
-  /// False for one that cannot keep every promise.
+  /// False if `auto` must never choose the backend, because it cannot keep every promise.
   bool automatic = true;
 };
 
-/// Every backend, in the order that `auto` tries them.
+/// Returns every backend, in the order that `auto` tries them.
 std::span<const CatalogRow> backend_catalog();
 
 }  // namespace towline

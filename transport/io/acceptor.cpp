@@ -21,7 +21,7 @@ Acceptor::Acceptor(Loop& loop, const Address& wanted)
     acceptor_.bind(endpoint);
     acceptor_.listen();
     acceptor_.non_blocking(true);
-    // Otherwise `accept` blocks for the next caller when one has already given up.
+    // Without this option, `accept` blocks for the next caller when one has already given up.
     acceptor_.set_option(ip::tcp::acceptor::enable_connection_aborted(true));
   } catch (const boost::system::system_error& error) {
     throw ResourceError("cannot listen on ", wanted.str(), ": ", error.code().message());
@@ -39,7 +39,7 @@ void Acceptor::accept(std::function<void(Socket)> handler) {
 
 void Acceptor::accept_next() {
   if (!acceptor_.is_open()) return;
-  // From the reserve, since a wait that could not be started would leave the port deaf.
+  // The wait is allocated from the reserve, because failing to start it would leave the port deaf.
   acceptor_.async_wait(
       Socket::wait_read,
       boost::asio::bind_allocator(std::pmr::polymorphic_allocator<std::byte>(reserve()),
@@ -48,11 +48,12 @@ void Acceptor::accept_next() {
                                   }));
 }
 
-// Asio's asynchronous accept drops its handler if there is no memory for the new socket.
+// This accepts synchronously, because Asio's asynchronous accept drops its handler if there is no
+// memory for the new socket.
 void Acceptor::accept_one() {
   if (!acceptor_.is_open()) return;
   boost::system::error_code error;
-  // A caller for whom there is no memory is hung up on.
+  // If there is no memory for a caller, its socket is closed.
   static_cast<void>(attempt([&] {
     Socket socket = acceptor_.accept(error);
     if (error) return;
@@ -61,7 +62,7 @@ void Acceptor::accept_one() {
     socket.set_option(boost::asio::ip::tcp::no_delay(true), ignored);
     handler_(std::move(socket));
   }));
-  // Most likely it is out of descriptors, which trying again at once would only spin on.
+  // An error most likely means that descriptors have run out, so retrying at once would only spin.
   const auto pause = [&] {
     retry_timer_.start(std::chrono::milliseconds(100),
                        [self = shared_from_this()] { self->accept_next(); });
@@ -71,7 +72,7 @@ void Acceptor::accept_one() {
 
 void Acceptor::close() {
   boost::system::error_code ignored;
-  // A forked child would otherwise keep the port listening.
+  // The socket is shut down first, because a forked child's copy would keep the port listening.
   ::shutdown(acceptor_.native_handle(), SHUT_RDWR);
   acceptor_.close(ignored);
   retry_timer_.cancel();

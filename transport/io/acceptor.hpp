@@ -7,7 +7,8 @@
 
 namespace towline {
 
-/// A listening TCP socket. It belongs to its loop's thread, but for the constructor.
+/// A listening TCP socket, for an agent's `Listener` and a pool node's monitor. Any thread may
+/// construct it, and from then on it belongs to its loop's thread.
 class Acceptor : public std::enable_shared_from_this<Acceptor> {
  public:
   using Socket = boost::asio::ip::tcp::socket;
@@ -15,10 +16,10 @@ class Acceptor : public std::enable_shared_from_this<Acceptor> {
   /// Binds, or throws ResourceError.
   Acceptor(Loop& loop, const Address& wanted);
 
-  /// What peers should dial: for a wildcard, the host's name.
+  /// Returns the address that peers should dial. For a wildcard, the host is this machine's name.
   const Address& address() const { return address_; }
 
-  /// Hands over each caller, until `close`.
+  /// Passes each accepted socket to `handler`, until `close` is called.
   void accept(std::function<void(Socket)> handler);
   void close();
 

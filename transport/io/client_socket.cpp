@@ -30,7 +30,7 @@ struct ClientSocket::SocketState {
     ErrorCode error;
     const auto numeric = asio::ip::make_address(address.host, error);
     if (!error) return {{numeric, address.port}};
-    // The system's resolver cannot be stopped, only left behind.
+    // The system's resolver cannot be cancelled, so it runs on a thread that can be abandoned.
     std::packaged_task task([address] {
       asio::io_context own_context(1);
       ErrorCode failure;
@@ -48,7 +48,8 @@ struct ClientSocket::SocketState {
     return std::move(endpoints);
   }
 
-  /// `start` begins one operation, and is given its handler.
+  /// Runs one operation to its end, and returns the bytes that it moved. `start` begins the
+  /// operation with the handler that it is given.
   template <class Start>
   size_t await(Start start) {
     std::optional<ErrorCode> result;

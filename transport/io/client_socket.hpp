@@ -9,8 +9,11 @@
 
 namespace towline {
 
-/// Blocking calls on one TCP socket, under one deadline that also covers looking up the host.
-/// They throw ConnectionError, or TimeoutError once it has passed. One thread at a time.
+/// Makes blocking calls on one TCP socket, under one deadline that also covers looking up the host.
+/// The calls throw ConnectionError, or TimeoutError once the deadline has passed.
+///
+/// The control channel's dialer and the engine's HTTP client use it. It runs on its caller's
+/// thread, and only one thread at a time may use it.
 class ClientSocket {
  public:
   /// Connects. If `interruptible`, every wait heeds the thread's InterruptScope.
@@ -20,11 +23,11 @@ class ClientSocket {
   /// Moves the deadline to `limit` from now. It does not revive a socket that has timed out.
   void set_limit(Duration limit);
 
-  /// The far end, in numbers.
+  /// Returns the numeric address of the far end.
   Address remote() const;
 
   void send(std::span<const std::byte> bytes);
-  /// How many came: at least one.
+  /// Waits for at least one byte, and returns the number received.
   size_t receive_some(std::span<std::byte> into);
 
   Descriptor release();

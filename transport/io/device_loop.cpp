@@ -40,7 +40,7 @@ void DeviceLoop::poll_by(Clock::time_point latest) {
 }
 
 void DeviceLoop::poll() {
-  // Behind a mark that has not been reached, the rest of its stream's need no asking.
+  // A stream reaches its marks in order, so those behind an unreached mark need not be polled.
   std::pmr::map<const void*, uint64_t> unreached(reserve());
   const auto is_reached = [&](const std::shared_ptr<const Mark>& mark) {
     uint64_t& first = unreached.try_emplace(mark->order(), UINT64_MAX).first->second;

@@ -10,8 +10,9 @@
 
 namespace towline {
 
-/// A thread that queues copies on devices, and learns when marks are reached. `stop` waits for
-/// those.
+/// A thread that queues copies on devices, and learns when devices reach marks. `stop` waits for
+/// the pending marks. An agent's staging rings, a `Copier` and `Event` each post their device work
+/// to one.
 ///
 /// It polls, more and more slowly, and only while a mark is pending. Blocking on one mark would
 /// hide the others, and a host callback would stall its stream and never run after a device's
@@ -23,12 +24,14 @@ class DeviceLoop : public Loop {
   explicit DeviceLoop(const std::string& name) : Loop(name), timer_(*this) {}
   ~DeviceLoop() { stop(); }
 
-  // These are for the loop's own tasks. `on_end` runs later, on the loop, unless they throw.
+  // Only the loop's own tasks may make the calls below. Unless a call throws, its `on_end` runs
+  // later, on the loop.
 
   void when_reached(Marks marks, OnEnd on_end);
 
-  /// `CopyQueue::copy`, on the stream for its direction. It holds the memory, and lets go of it
-  /// before `on_end`. Returns the marks of its end, or nothing if only `on_end` can tell.
+  /// Calls `CopyQueue::copy` on the stream for the copy's direction. It holds both memories, and
+  /// releases them before `on_end`. Returns the marks of the copy's end, or nothing if only
+  /// `on_end` can tell the outcome.
   std::optional<Marks> copy(const Plan& plan, const Memory& source, const Memory& destination,
                             const Marks& after, OnEnd on_end);
 
@@ -48,7 +51,8 @@ class DeviceLoop : public Loop {
   Clock::time_point next_poll_ = Clock::time_point::max();
   Clock::time_point last_change_;
   std::list<PendingMarks> pending_;
-  /// To devices, from them, and between them. Each has engines of its own.
+  /// The queues for copies to devices, from them and between them. Each direction has copy engines
+  /// of its own.
   std::array<CopyQueue, 3> queues_;
 };
 

@@ -35,7 +35,7 @@ class TaskLock {
  public:
   explicit TaskLock(bool exclusive) : exclusive_(exclusive) {}
 
-  /// `handler`, as Asio should be given it.
+  /// Wraps `handler` for Asio, so that it runs under the lock and is allocated from the reserve.
   template <class Handler>
   auto bind(Handler handler) {
     return asio::bind_allocator(std::pmr::polymorphic_allocator<std::byte>(reserve()),
@@ -56,7 +56,8 @@ class TaskLock {
     return true;
   }
 
-  /// What a borrower starts needs the loop's own thread to finish it.
+  /// Makes `try_run` fail from now on, because work that a caller starts needs the loop's own
+  /// thread to finish it.
   void refuse_callers() {
     const std::scoped_lock lock(mutex_);
     accepts_callers_ = false;
@@ -108,7 +109,8 @@ struct Loop::LoopState {
   }
 };
 
-/// Asio's own strand calls the heap from a destructor, and so ends the process if that fails.
+/// This replaces Asio's strand, which allocates in a destructor and so ends the process when the
+/// heap has run out.
 class Loop::Strand : public std::enable_shared_from_this<Strand> {
  public:
   explicit Strand(LoopState& loop) : loop_(loop) {}
@@ -147,7 +149,7 @@ class Loop::Strand : public std::enable_shared_from_this<Strand> {
 };
 
 Loop::Loop(const std::string& name, int threads) : state_(make_process_bound<LoopState>(threads)) {
-  reserve();  // It is set aside while there is memory.
+  reserve();  // This sets the reserve aside while there is still memory.
   state_->threads.reserve(threads);
   try {
     while (std::ssize(state_->threads) < threads) {

@@ -14,8 +14,9 @@ class io_context;
 
 namespace towline {
 
-/// An Asio event loop and its threads. State that belongs to a one-thread loop is only touched by
-/// its tasks, and needs no lock, which is why sockets and queue pairs each belong to one.
+/// An Asio event loop and its threads. The control thread, the workers and every backend thread are
+/// loops. Only a one-thread loop's own tasks touch the state that belongs to it, so that state
+/// needs no lock. This is why each socket and queue pair belongs to one such loop.
 class Loop {
  public:
   explicit Loop(const std::string& name, int threads = 1);
@@ -23,29 +24,30 @@ class Loop {
   Loop& operator=(const Loop&) = delete;
   ~Loop() { stop(); }
 
-  /// From any thread. False, and the task is dropped, once the loop has stopped. It works even
-  /// when the heap has run out.
+  /// Queues `task` from any thread, even when the heap has run out. Once the loop has stopped, this
+  /// drops the task and returns false.
   bool post(Task task);
 
-  /// Runs `task` on this thread in place of a one-thread loop's own, which spares waking that.
-  /// False, and the task is not run, while the loop is in a task or this thread is in any loop's;
-  /// and once it is being stopped.
+  /// Runs a one-thread loop's `task` on the calling thread, which saves waking the loop's own. It
+  /// returns false without running the task if the loop is running a task or is being stopped, or
+  /// if this thread is already inside any loop's task.
   bool try_run(const Task& task);
 
-  /// From a task on the loop's own thread: its like often comes again at once. While that is so,
-  /// the thread polls for a moment before it sleeps.
+  /// A task on the loop's own thread calls this to say that more work often follows at once. While
+  /// such calls come in quick succession, the thread polls for a moment before it sleeps.
   void expect_more();
 
-  /// A `post` whose tasks run in order, one at a time.
+  /// Returns a function like `post`, whose tasks run in order and one at a time.
   std::function<bool(Task)> make_strand();
 
-  /// From a task: `stop` waits until a task has dropped the result.
+  /// Makes `stop` wait until the result has been dropped. Both call it and drop it from a task.
   std::shared_ptr<void> keep_running();
 
-  /// Runs until nothing is posted or awaited, then joins. Not from one of the loop's threads.
+  /// Runs until nothing is posted or awaited, and then joins the threads. The loop's own threads
+  /// must not call this.
   void stop();
 
-  /// Whether this process is a forked child, which has the loop's descriptors but not its threads.
+  /// Returns true in a forked child, which has the loop's descriptors but not its threads.
   bool inherited() const;
 
   boost::asio::io_context& context();
@@ -56,18 +58,19 @@ class Loop {
   struct LoopState;
   class Strand;
 
-  /// A forked child that destroyed it would unhook the parent's descriptors.
+  /// A forked child never destroys this, since that would unregister the parent's descriptors.
   std::shared_ptr<LoopState> state_;
 };
 
-/// A one-shot timer. It belongs to its loop.
+/// A one-shot timer. Only its loop's tasks may use it.
 class Timer {
  public:
   explicit Timer(Loop& loop);
   Timer(const Timer&) = delete;
   Timer& operator=(const Timer&) = delete;
 
-  /// Replaces any earlier task. One that was already due may still run.
+  /// Runs `task` after `delay`, in place of any earlier task. One that was already due may still
+  /// run.
   void start(Duration delay, Task task);
   void cancel();
 
@@ -77,7 +80,7 @@ class Timer {
   std::shared_ptr<TimerState> state_;
 };
 
-/// A non-blocking descriptor, and waits for its readiness. It belongs to its loop.
+/// Owns a non-blocking descriptor, and waits for it to be ready. Only its loop's tasks may use it.
 class Watch {
  public:
   Watch(Loop& loop, Descriptor descriptor);
@@ -90,7 +93,8 @@ class Watch {
   void when_readable(Task task);
   void when_writable(Task task);
 
-  /// A socket is shut down first, so that its peer sees the end even if a forked child shares it.
+  /// Closes the descriptor. A socket is shut down first, so that its peer sees the end even if a
+  /// forked child shares it.
   void close();
 
  private:

@@ -31,7 +31,7 @@ class ReserveResource final : public std::pmr::memory_resource {
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 
   std::pmr::memory_resource* recycler_ = recycler();
-  /// Left untouched, so that its pages cost nothing until they are needed.
+  /// The bytes are left uninitialised, so that their pages cost nothing until they are needed.
   std::array<std::byte, kMiB> bytes_;
   std::mutex mutex_;
   std::pmr::monotonic_buffer_resource unused_{bytes_.data(), bytes_.size(),
@@ -43,7 +43,7 @@ class ReserveResource final : public std::pmr::memory_resource {
 }  // namespace
 
 std::pmr::memory_resource* reserve() {
-  // Never destroyed: transfers may end while the process exits.
+  // The reserve is never destroyed, because transfers may end while the process exits.
   static auto* const kReserve = new ReserveResource;
   return kReserve;
 }

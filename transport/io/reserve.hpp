@@ -4,9 +4,9 @@
 
 namespace towline {
 
-/// Memory for the records that a transfer needs in order to end: a loop's tasks, and what a NIC or
-/// a device has been given. It comes from the recycler, and when the heap has run out, from 1 MiB
-/// that was set aside. New work must not draw on it. Any thread may use it.
+/// Returns the allocator for what a transfer needs in order to end: a loop's tasks, and the lists
+/// of work that a NIC or a device has been given. It draws on the recycler, and when the heap has
+/// run out, on 1 MiB that was set aside. New work must not use it. Any thread may.
 std::pmr::memory_resource* reserve();
 
 }  // namespace towline

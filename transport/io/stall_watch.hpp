@@ -7,14 +7,15 @@
 
 namespace towline {
 
-/// Notices a data path that has work and makes no progress, which heartbeats on the control channel
-/// cannot. It costs nothing while the path is idle. It belongs to its loop.
+/// Detects a data path that has work and makes no progress, which heartbeats on the control channel
+/// cannot do. It costs nothing while the path is idle. Each `Requester`, `SendQueue` and `UcxLink`
+/// has one, and uses it only on its loop.
 class StallWatch {
  public:
   StallWatch(Loop& loop, Duration timeout) : timer_(loop), timeout_(timeout) {}
 
-  /// Call whenever the path has work. `path` owns this watch, and has `bool busy()` and
-  /// `void fail(const Status&)`.
+  /// Arms the watch. Call it whenever the path has work. `path` owns this watch, and has `bool
+  /// busy()` and `void fail(const Status&)`.
   template <class Path>
   void watch(const std::shared_ptr<Path>& path) {
     if (std::exchange(armed_, true)) return;
@@ -35,8 +36,8 @@ class StallWatch {
     if (!started.ok()) path->fail(started);
   }
 
-  /// Stops watching, and runs `report` a moment later. An owner that hangs up says why on the
-  /// control channel, which is a better message than the data path's own, if it is given time.
+  /// Stops watching, and runs `report` a moment later. A target that hangs up says why on the
+  /// control channel, and the delay lets that better message arrive first.
   void after_grace(const Task& report) {
     armed_ = reporting_ = true;
     if (!attempt([&] { timer_.start(std::chrono::milliseconds(100), report); }).ok()) report();
@@ -46,7 +47,7 @@ class StallWatch {
   void cancel() { timer_.cancel(); }
 
  private:
-  // Counting ticks, a process that was itself paused blames no one.
+  // The timeout is counted in ticks, so a process that was itself paused does not blame its peer.
   static constexpr int kTicks = 4;
 
   Timer timer_;

@@ -10,9 +10,9 @@
 
 namespace towline {
 
-/// Work for a loop. A task that was lost could leave a transfer waiting for ever, so neither making
-/// nor copying one depends on the heap: a small body is held in place, and a larger one is moved to
-/// the reserve, where the task's copies share it.
+/// A callable that any thread may post to a `Loop` or a `ThreadPool`. A lost task could leave a
+/// transfer waiting for ever, so neither making nor copying one depends on the heap. A small body
+/// is held in place, and a larger one is moved to the reserve, where the task's copies share it.
 class Task {
  public:
   Task() = default;
@@ -31,7 +31,7 @@ class Task {
   void operator()() const { call_(); }
 
  private:
-  /// Unlike the standard's, it holds a shared pointer and one word more without calling the heap.
+  /// Unlike `std::function`, this holds a shared pointer and one more word without allocating.
   boost::function<void()> call_;
 };
 

@@ -6,11 +6,11 @@
 
 namespace towline {
 
-/// Has a loop run one method soon: once, however often it is asked for before that run starts.
-/// Any thread may use it.
+/// Makes a loop run one method soon. Requests that come before that run starts are merged into it.
+/// Links use it to wake their own threads for new work, and any thread may call it.
 class Wakeup {
  public:
-  /// `owner` holds this.
+  /// Asks `loop` to call `kMethod` on `owner`. This object must be a member of `owner`.
   template <auto kMethod, class Owner>
   void request(Loop& loop, Owner& owner) {
     if (pending_.exchange(true)) return;

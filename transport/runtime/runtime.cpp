@@ -81,7 +81,8 @@ void Runtime::check_process() const {
 }
 
 void Runtime::stop() {
-  // Backends end their batches into the other two loops, and workers answer through control.
+  // The order matters: backends post to the workers and the control thread when their jobs end, and
+  // workers answer through the control thread.
   std::vector<Backend*> started;
   {
     const std::scoped_lock starting(starting_);

@@ -10,43 +10,47 @@
 
 namespace towline {
 
-/// What the parts of one agent share. Any thread may use it.
+/// Holds what an agent's initiator and target share: the options, the counters, the threads and the
+/// backends. `Agent` creates it, and `Server` and every `Connection` keep it alive. Any thread may
+/// use it.
 class Runtime {
  public:
   /// Throws when `options` are invalid, or name a backend that cannot work.
   explicit Runtime(AgentOptions options);
 
-  /// Complete, and with the token.
+  /// Returns the options, completed from the environment and with the token resolved.
   const AgentOptions& options() const { return options_; }
   Counters& counters() { return counters_; }
-  /// Owns the control sockets and the timers. Nothing on it may block or run long.
+  /// Returns the loop that owns the control sockets and the timers. Its tasks must not block or run
+  /// long.
   Loop& control() { return control_; }
-  /// For what may: registering, planning and services.
+  /// Returns the loop for work that may block or run long: registering, planning and services.
   Loop& workers() { return workers_; }
 
-  /// For what waits on a peer's workers, and so must not hold ours. It starts on first use.
-  /// The task is dropped if the agent is closing.
+  /// Runs `task` on a dialer thread. This is for work that waits on a peer's workers, and so must
+  /// not occupy one of ours. The task is dropped if the agent is closing.
   void dial_in_background(Task task) { dialers_.post(std::move(task)); }
 
-  /// Copies to and from devices. It starts on first use, and throws if the agent is closing.
+  /// Returns the loop that copies to and from devices, and starts it on first use. Throws if the
+  /// agent is closing.
   DeviceLoop& devices();
 
-  /// The backends that the options allow, best first.
+  /// Returns the names of the backends that the options allow, best first.
   const std::vector<std::string>& backend_names() const { return names_; }
   /// Starts the backend on first use. Throws the reason when it is not allowed or cannot work.
   Backend& backend(std::string_view name);
 
-  /// `Backend::reach` for each device that holds `memory`, if the options allow it. Each is probed
-  /// once.
+  /// Calls `Backend::reach` for each device that holds `memory`, and throws if one fails or the
+  /// options demand staging. Each backend probes each device only once.
   std::string reach(std::string_view backend, const Memory& memory);
 
   /// Throws in a forked child.
   void check_process() const;
 
-  /// Joins every thread. Every connection and session has been closed.
+  /// Joins every thread. Call it after every connection and session has been closed.
   void stop();
 
-  /// Whether a key stays valid after its grant has been revoked, as a group's does.
+  /// Returns true if a key stays valid after its grant has been revoked, as it does in a group.
   bool keys_outlive_grants() const { return keys_outlive_grants_; }
   void let_keys_outlive_grants() { keys_outlive_grants_ = true; }
 
@@ -56,7 +60,8 @@ class Runtime {
   std::vector<std::string> names_;
   Loop control_;
   Loop workers_;
-  /// Held while a backend starts, which can take seconds. The control thread takes only `mutex_`.
+  /// This is held while a backend starts, which can take seconds. The control thread takes only
+  /// `mutex_`.
   std::mutex starting_;
   std::mutex mutex_;
   bool stopping_ = false;

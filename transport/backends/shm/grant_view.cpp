@@ -13,7 +13,7 @@
 namespace towline::shm {
 namespace {
 
-/// Null unless the file is sure to keep `size` bytes.
+/// Maps a file for reading. Returns null unless the file is sealed so that it keeps `size` bytes.
 std::shared_ptr<const std::byte> map_file(const Descriptor& file, uint64_t size) {
   struct stat status{};
   const int seals = ::fcntl(file.get(), F_GET_SEALS);
@@ -23,7 +23,7 @@ std::shared_ptr<const std::byte> map_file(const Descriptor& file, uint64_t size)
   }
   void* base = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, file.get(), 0);
   if (base == MAP_FAILED) return nullptr;
-  // Neither a forked child nor a core dump should keep the owner's memory.
+  // Neither a forked child nor a core dump should keep the target's memory.
   ::madvise(base, size, MADV_DONTFORK);
   ::madvise(base, size, MADV_DONTDUMP);
   return {static_cast<const std::byte*>(base),
@@ -32,6 +32,7 @@ std::shared_ptr<const std::byte> map_file(const Descriptor& file, uint64_t size)
           }};
 }
 
+/// Keeps `file` open, unless such files already take a quarter of the descriptor limit.
 std::shared_ptr<const Descriptor> keep_if_spare(Descriptor file) {
   static std::atomic<uint64_t> kept = 0;
   if (kept >= descriptor_limit() / 4) return nullptr;

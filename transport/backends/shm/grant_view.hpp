@@ -6,28 +6,33 @@
 
 namespace towline::shm {
 
-/// The keys without a label. The hold is the files' descriptor numbers. A descriptor gives all of
-/// its file, so a file is left out unless all of it is granted.
+/// Returns a grant's `ShmKeys` without a label, and the files' descriptor numbers as the hold. A
+/// descriptor gives access to its whole file, so a file is left out unless all of it is granted.
+/// The target calls this on a worker.
 ExportedKeys export_grant(const GrantedMemory& granted);
 
-/// Sends the files of an export that is about to be lent, if the socket has room, and labels it.
+/// Sends an export's files ahead of its keys, if the socket has room, and adds `label` to the keys.
+/// The target calls this on the control thread.
 void send_files(const Descriptor& socket, uint64_t label, ExportedKeys& exported);
 
-/// Where a grant's bytes lie: at the owner, and here for those that could be mapped. Constant.
+/// Says where a grant's bytes lie at the target, and where they are mapped in this process, if they
+/// are. `ShmLink` makes one for each lease, on the control thread, and `PeerProcess` reads through
+/// it on the lanes. It is immutable.
 class GrantView {
  public:
   struct SourceRange {
     Region at_target;
-    const std::byte* mapped;  ///< Or null.
+    const std::byte* mapped;  ///< This is null if the bytes are not mapped here.
   };
 
-  /// Takes the files from `socket`. One that is missing or cannot be mapped is done without.
+  /// Receives the grant's files from `socket`, and maps them. If a file is missing or cannot be
+  /// mapped, its bytes are copied another way.
   GrantView(ShmKeys keys, uint64_t size, const Descriptor& socket);
 
-  /// From `offset` to the end of its window.
+  /// Returns the range from `offset` to the end of its window.
   SourceRange at(uint64_t offset) const;
 
-  /// A copy-on-write mapping of a grant that is one whole file. Throws for any other.
+  /// Returns a copy-on-write mapping of a grant that is one whole file. Throws for any other grant.
   std::shared_ptr<Allocation> map_privately() const;
 
  private:
@@ -38,7 +43,8 @@ class GrantView {
 
   RemoteKeys windows_;
   std::vector<SharedFile> files_;
-  /// Null unless the grant is the whole of it, and there are descriptors to spare.
+  /// The file for `map_privately`. It is null unless the grant is that whole file, and there are
+  /// descriptors to spare.
   std::shared_ptr<const Descriptor> sole_file_;
 };
 

@@ -10,9 +10,10 @@
 
 namespace towline::shm {
 
-/// A page that an owner reads first in each system call that fetches a write. The kernel stops at
-/// the first fault, and a process cannot be frozen inside the call. So once the page is shut, no
-/// fetch can start, however long ago the owner decided on it. Any thread may use it.
+/// A page of the initiator's that the target reads first in each system call that fetches a write.
+/// The kernel stops at the first fault, and a process cannot be frozen inside the call. So once the
+/// page is protected, no fetch can start, however long ago the target decided on it. The
+/// initiator's `PeerProcess` owns it, and any thread may use it.
 class GuardPage {
  public:
   GuardPage() : page_(::mmap(nullptr, page_size(), PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
@@ -21,7 +22,7 @@ class GuardPage {
   GuardPage(const GuardPage&) = delete;
   GuardPage& operator=(const GuardPage&) = delete;
   ~GuardPage() {
-    // x
+    // A protected page stays mapped, or a later mapping could make its address readable again.
     if (!is_protected_) ::munmap(page_, page_size());
   }
 

@@ -9,7 +9,7 @@
 namespace towline::shm {
 namespace {
 
-/// To Yama, a child that reads its parent is no better than a stranger.
+/// The child reads its parent, because Yama treats that like a read between unrelated processes.
 bool may_read_another_process() {
   char sample = 0;
   const iovec part{&sample, 1};

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 
-/// A new socket, and the result of `bind` or `connect` on it.
+/// Makes a socket, and applies `call` (`bind` or `connect`) to it with the address of `name`.
 template <class Call>
 Descriptor at_name(SocketName name, Call call) {
   Descriptor made(::socket(AF_UNIX, SOCK_SEQPACKET | kFlags, 0));

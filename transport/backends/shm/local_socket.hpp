@@ -8,15 +8,16 @@
 
 #include <towline/common/descriptor.hpp>
 
-// Unix sockets that carry descriptors. None of these calls blocks.
+// These functions handle the Unix sockets over which `shm` passes file descriptors. None of them
+// blocks, so any thread may call them, including the control thread.
 
 namespace towline::shm {
 
-/// A name in the abstract namespace, which each network namespace has one of.
+/// A name in the abstract socket namespace. Each network namespace has its own set of names.
 enum class SocketName : uint64_t {};
 
 Descriptor listen_at(SocketName name);
-/// Empty when no caller is waiting.
+/// Returns an empty descriptor when no caller is waiting.
 Descriptor accept_from(const Descriptor& listener);
 /// Throws NotFoundError when nothing listens there.
 Descriptor connect_to(SocketName name);
@@ -24,10 +25,10 @@ Descriptor connect_to(SocketName name);
 /// `type` is SOCK_STREAM or SOCK_SEQPACKET.
 std::pair<Descriptor, Descriptor> socket_pair(int type);
 
-/// The process at the other end; 0 when it is outside this one's PID namespace.
+/// Returns the process at the other end, or 0 if it is outside this process's PID namespace.
 pid_t process_behind(const Descriptor& socket);
 
-/// Descriptors, under a number that the receiver can tell them by.
+/// A set of descriptors, with a label by which the receiver recognises them.
 struct DescriptorMessage {
   static constexpr size_t kMaxDescriptors = 128;
 
@@ -35,9 +36,10 @@ struct DescriptorMessage {
   std::vector<Descriptor> descriptors;
 };
 
-/// False when the socket is full or closed.
+/// Returns false if the socket is full or closed, or if there are no descriptors or too many.
 bool send_descriptors(const Descriptor& socket, uint64_t label, std::span<const int> descriptors);
-/// Descriptors that this process has no room for are missing from the end.
+/// Returns the next message, if one is waiting. Descriptors that this process has no room for are
+/// missing from its end.
 std::optional<DescriptorMessage> receive_descriptors(const Descriptor& socket);
 
 }  // namespace towline::shm

@@ -32,7 +32,8 @@ class PeerProcess::VectoredRead {
       const ssize_t copied = ::process_vm_readv(source_.process_, local_.parts.data(), local_.count,
                                                 remote_.parts.data(), remote_.count, 0);
       failed_ = copied != static_cast<ssize_t>(bytes_);
-      // A fault is about these pages, such as a driver's. Anything else is about the process.
+      // A fault concerns only these pages, such as a driver's, and ENOMEM only this call. Any other
+      // error means that the process cannot be read at all.
       if (copied < 0 && errno != EFAULT && errno != ENOMEM) source_.readable_ = false;
     }
     local_.count = remote_.count = bytes_ = 0;
@@ -135,7 +136,7 @@ PeerProcess::Outcome PeerProcess::finish_copy(VectoredRead& reads) {
 }
 
 bool PeerProcess::is_fenced() const {
-  std::atomic_thread_fence(std::memory_order_acquire);  // The copy comes before the question.
+  std::atomic_thread_fence(std::memory_order_acquire);  // The copy must come before this check.
   std::array<pollfd, 2> watched{{{fence_socket_.get(), POLLRDHUP, 0}, {exited_.get(), POLLIN, 0}}};
   while (true) {
     const int ready = ::poll(watched.data(), watched.size(), 0);

@@ -8,22 +8,24 @@
 
 namespace towline::shm {
 
-/// The other process of a link, as a place to copy from. Any thread may use it.
+/// The process at the other end of a `shm` link, as a place to copy from. Each side has one, and
+/// its streams copy through it on their lanes. Any thread may use it.
 ///
-/// A copy is one-sided, so its source cannot stop it. Instead the source shuts the `lifeline`
-/// socket before it reuses its memory, and a copy counts only if that is still open afterwards.
+/// A copy is one-sided, so its source cannot stop it. Instead the source shuts down the fence
+/// socket before it reuses its memory, and a copy counts only if that socket is still open
+/// afterwards.
 class PeerProcess final : public sockets::DirectCopier {
  public:
-  /// `sample` is an address to try reading: the owner's `sample_address`, or the initiator's guard
-  /// page. Only the initiator has a `guard`.
+  /// `sample` is an address in the other process to try reading: the target's `sample_address`, or
+  /// the initiator's guard page. Only the initiator passes a `guard`.
   PeerProcess(pid_t process, Descriptor fence_socket, uint64_t sample,
               std::unique_ptr<GuardPage> guard = nullptr);
 
-  /// An address that another process can try to read.
+  /// Returns an address that another process can try to read.
   static uint64_t sample_address();
 
   const Descriptor& fence_socket() const { return fence_socket_; }
-  /// Whether the system lets this process read the other's ordinary memory.
+  /// Returns true if the system lets this process read the other's ordinary memory.
   bool is_readable() const { return readable_; }
 
   Outcome read(const Slice& slice) override;
@@ -40,7 +42,7 @@ class PeerProcess final : public sockets::DirectCopier {
   Outcome finish_copy(VectoredRead& reads);
 
   const pid_t process_;
-  /// Turns readable when the process exits, after which its id may name another.
+  /// This pidfd turns readable when the process exits, after which its id may name another process.
   const Descriptor exited_;
   const Descriptor fence_socket_;
   const uint64_t sample_;

@@ -3,31 +3,34 @@
 #include <towline/transport/backend/remote_keys.hpp>
 #include <towline/transport/backends/shm/local_socket.hpp>
 
-// How two processes meet. The initiator listens at a fresh name for as long as its offer is out.
-// The owner connects and sends one parcel: the lifeline, then the streams. The parcel's label is a
-// secret that the answer repeats, since any process on the host could connect.
+// These are the messages of `shm`. `Backend::connect` and `accept` exchange the offer and the
+// answer, and the keys go with each lease.
+//
+// The initiator listens at a fresh name for as long as its offer is out. The target connects and
+// sends one message of descriptors: the fence socket, and then the streams. That message's label is
+// a secret which the answer repeats, since any process on the host could connect.
 
 namespace towline::shm {
 
 struct ShmOffer {
   SocketName name;
   uint64_t streams;
-  uint64_t sample;  ///< The initiator's guard page, which the owner also tries reading.
+  uint64_t sample;  ///< The initiator's guard page, which the target also tries reading.
 };
 
 struct ShmAnswer {
   uint64_t label;
-  uint64_t fetches;  ///< Not 0 if it could.
+  uint64_t fetches;  ///< This is 1 if the target can read the initiator's memory, and 0 if not.
   uint64_t sample;
 };
 
-/// x
+/// The keys of a grant on `shm`.
 struct ShmKeys {
-  /// x
+  /// A window's key is 0 for private memory, or 1 plus the index of the file that holds its bytes.
   Nested<KeyWindows> windows;
-  /// x
+  /// The region at which the target has each file mapped.
   Nested<Trailing<Region>> files;
-  /// x
+  /// The label of the `DescriptorMessage` that holds the files. It is absent if none was sent.
   IfPresent<uint64_t> label;
 };
 

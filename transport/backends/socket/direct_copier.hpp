@@ -6,32 +6,35 @@
 
 namespace towline::sockets {
 
-/// A way to copy straight out of the other side's memory, so that bytes need not cross the stream.
-/// Any thread may use it.
+/// Copies straight out of the other process's memory, so that bytes need not cross the stream. The
+/// backend `shm` implements it, and `Requester` and `Responder` call it on their lanes. Any thread
+/// may use it.
 class DirectCopier {
  public:
   enum class Outcome : uint8_t {
     kCopied,
     kUnable,  ///< The stream must carry these bytes.
-    kDenied,  ///< And all later ones that are not mapped.
+    kDenied,  ///< The stream must carry these bytes, and all later ones that are not mapped.
     kFenced,  ///< The other side may have reused its memory, so what was copied is void.
   };
 
   virtual ~DirectCopier() = default;
 
-  /// At the initiator: carries out a slice of a read.
+  /// Carries out one slice of a read. The initiator calls this.
   virtual Outcome read(const Slice& slice) = 0;
-  /// At the initiator: whether the owner can fetch writes, and the news that it no longer can.
+  /// The initiator uses these to ask whether the target can fetch writes, and to record that it no
+  /// longer can.
   virtual bool target_can_fetch() const = 0;
   virtual void stop_fetches() = 0;
 
-  /// At the owner: fills `into` from as many bytes at the initiator's `sources`.
+  /// Fills `into` from the initiator's addresses `sources`, which have the same total size. The
+  /// target calls this.
   virtual Outcome fetch(std::span<const iovec> into, std::span<const Region> sources) = 0;
 
-  /// Once this returns, no copy that the other side has yet to finish counts.
+  /// Fences the other side. Once this returns, any copy that it has yet to finish is void.
   virtual void fence() = 0;
-  /// At the initiator, after `sever`: some fetches will never be answered. Once this returns, none
-  /// that the owner has yet to start brings any bytes.
+  /// The initiator calls this after `fence` if some fetches will never be answered. Once it
+  /// returns, a fetch that the target has yet to start copies nothing.
   virtual void abandon_fetches() = 0;
 };
 

@@ -43,7 +43,7 @@ Status IoList::pump(Call call) {
     } else if (errno == EAGAIN) {
       break;
     } else if (errno != EINTR) {
-      // A fault is in this process's own memory, and says no more of the peer than a shortage.
+      // A fault lies in this process's own memory, so like a shortage it is not the peer's doing.
       const Code code = is_shortage(errno) || errno == EFAULT ? Code::kResource : Code::kConnection;
       return Status::of(code, "a data stream failed: ", errno_text(errno));
     }

@@ -12,19 +12,20 @@
 
 namespace towline::sockets {
 
-/// x
+/// Returns the error for a stream whose peer has closed it.
 inline Status hung_up() {
   return {Code::kConnection, "the peer closed the connection (did it exit?)"};
 }
 
-/// Scattered bytes that are still to be sent or received on a non-blocking socket.
+/// A list of scattered bytes that are still to be sent or received on a non-blocking socket.
+/// `Requester` and `Responder` use it, each on its own lane.
 class IoList {
  public:
   void append(const void* data, size_t size);
   void clear();
 
   bool done() const { return next_ == parts_.size(); }
-  /// Bytes still to move.
+  /// Returns the number of bytes that are still to move.
   size_t size() const { return size_; }
   std::span<const iovec> parts() const { return std::span(parts_).subspan(next_); }
 
@@ -32,8 +33,8 @@ class IoList {
   Status send(int socket, SplicePipe* splice_pipe = nullptr);
   Status receive(int socket);
 
-  /// Swaps what is left for a buffer of the list's own, so that the memory can be let go while the
-  /// stream stays in step. With `keep_contents`, the bytes are copied into it.
+  /// Replaces what is left with a buffer of the list's own, so that the caller's memory can be
+  /// released while the stream stays in step. With `keep_contents`, the bytes are copied into it.
   void detach(bool keep_contents);
 
  private:

@@ -13,7 +13,8 @@
 
 namespace towline::sockets {
 
-/// A thread for streams. The express one carries only urgent slices, which are never spliced.
+/// A lane is a thread that serves streams. The urgent lane carries only urgent slices, which are
+/// never spliced.
 struct Lane {
   Lane(const std::string& name, bool is_urgent_only) : urgent_only(is_urgent_only), loop(name) {}
 
@@ -22,7 +23,8 @@ struct Lane {
   Loop loop;
 };
 
-/// The lanes that all of a backend's streams share. A stream stays on one.
+/// The lanes that all of a backend's streams share. The backends `tcp` and `shm` each own one set,
+/// and any thread may use it. A stream stays on one lane for life.
 class Lanes {
  public:
   enum class SendMode : uint8_t { kCopied, kSpliced };
@@ -36,15 +38,15 @@ class Lanes {
     }
   }
 
-  /// How many streams a link has.
+  /// Returns the number of streams that a link has, including the urgent one.
   size_t streams() const { return lanes_.size(); }
-  /// Where a peer's bulk streams start, so that peers spread over the lanes.
+  /// Returns a new peer's offset for `at`, so that peers spread over the bulk lanes.
   size_t next_offset() { return next_offset_++; }
-  /// x
+  /// Returns the lane for a peer's stream. Stream 0 always gets the urgent lane.
   Lane& at(size_t offset, size_t stream) {
     return lanes_[stream == 0 ? 0 : 1 + (offset + stream) % (lanes_.size() - 1)];
   }
-  /// x
+  /// Returns how long a busy stream may make no progress before it fails.
   Duration stall_timeout() const { return stall_timeout_; }
 
   void stop() {
@@ -52,7 +54,7 @@ class Lanes {
   }
 
  private:
-  /// x
+  /// Each stream is limited by the one core that copies for it. Beyond four, memory is the limit.
   static int default_streams() {
     cpu_set_t usable;
     if (::sched_getaffinity(0, sizeof usable, &usable) != 0) return 2;

@@ -10,13 +10,14 @@
 namespace towline::sockets {
 namespace {
 
-// Enough to cover a round trip at 100 Gb/s, and little enough that the streams end together.
+// The bytes in flight on one stream cover a round trip at 100 Gb/s, and are few enough that the
+// streams end together.
 constexpr uint64_t kWindowBytes = 4 * kMiB;
 constexpr size_t kWindowSlices = 256;
 // Large slices take fewer requests. They also keep two copying threads from contending for the lock
 // of one page table, which covers 2 MiB.
 constexpr uint64_t kLargestSlice = 4 * kMiB;
-// A few times what sleeping and being woken would cost.
+// The longest poll is a few times what sleeping and being woken would cost.
 constexpr auto kLongestPoll = std::chrono::microseconds(100);
 constexpr int kWaitsAfterFailedPoll = 16;
 
@@ -25,7 +26,8 @@ bool was_reset(int socket) {
   return ::poll(&watched, 1, 0) > 0;
 }
 
-/// For a read that its owner has fenced, which may have brought what the memory held after that.
+/// Zeroes the destination of a read that the target has fenced, because the read may have brought
+/// bytes that were written after the grant ended.
 void wipe(const Slice& slice) {
   for (SegmentCursor cursor(slice); !cursor.done();) {
     const std::span local = cursor.step().local;
@@ -161,7 +163,7 @@ Status Requester::send_requests() {
 }
 
 Status Requester::receive_answers() {
-  // Half a window at most, so that new requests go out before the owner runs dry.
+  // This receives at most half a window, so that new requests go out before the target runs dry.
   uint64_t received = 0;
   while (sent_ > 0 && received < kWindowBytes / 2) {
     SliceRequest& request = requests_.front();
@@ -169,8 +171,8 @@ Status Requester::receive_answers() {
     Status status = request.incoming.receive(socket_.descriptor());
     if (request.incoming.size() < before) {
       stalls_.progress();
-      // An owner resets the socket before it reuses pages that it has spliced. A receive that ran
-      // dry would have failed on a reset socket, so only the one that ends the slice needs a look.
+      // A target resets the socket before it reuses pages that it has spliced. A receive that ran
+      // dry would have failed on a reset socket, so only the one that ends the slice needs a check.
       const bool ran_dry = status.ok() && !request.incoming.done();
       if (!ran_dry && request.header.opcode == kSplicedRead && request.slice.job &&
           was_reset(socket_.descriptor())) {
@@ -207,7 +209,8 @@ void Requester::complete_oldest() {
   }
 }
 
-// The job cannot end before that later slice is vouched for, which covers all that came before it.
+// If the job has a later spliced read on this stream, this one needs no confirmation. The job
+// cannot end before the later read is confirmed, and that covers every read before it.
 bool Requester::has_spliced_read_for(const Job& job) const {
   return std::ranges::any_of(requests_, [&](const SliceRequest& request) {
     return request.slice.job.get() == &job && request.header.opcode == kSplicedRead;
@@ -216,7 +219,7 @@ bool Requester::has_spliced_read_for(const Job& job) const {
 
 void Requester::confirm_lease(Slice&& spliced) {
   const bool posted = lane_.post([self = shared_from_this(), slice = spliced] {
-    // An `abandon` that ran before this did not find it.
+    // The job may have failed while this task was queued, when `abandon` could not find the slice.
     if (self->shut_ || self->setup_.backlog->has_failed(*slice.job)) {
       self->setup_.backlog->drop(slice);
       return;

@@ -10,21 +10,23 @@
 
 namespace towline::sockets {
 
-/// The initiator's end of one stream. Its state belongs to its lane; any thread may call it.
+/// The initiator's end of one stream. It takes slices from the backlog, sends their requests and
+/// receives the answers. `StreamLink` calls it from any thread, and its state belongs to its lane.
 class Requester : public std::enable_shared_from_this<Requester> {
  public:
-  /// `express` is the link's express stream, or null if this is that one.
+  /// `urgent_stream` is the link's urgent stream, or null if this is that stream. `copier` is null
+  /// for `tcp`.
   Requester(Loop& lane, Descriptor socket, std::shared_ptr<Requester> urgent_stream,
             LinkSetup setup, std::shared_ptr<DirectCopier> copier, Duration stall_timeout);
 
   void wake();
-  /// Does so on this thread, if the lane is free.
+  /// Works like `wake`, but runs on the calling thread if the lane is free.
   void wake_here();
-  /// Polls for answers on this thread, until `ended` has or a moment has passed.
+  /// Polls for answers on the calling thread, until `ended` is done or a moment has passed.
   void busy_poll(const Event& ended);
   void pause() { paused_ = true; }
-  /// Lets go of a failed job's memory at once: its slices run to their end on spare buffers.
-  /// Those that the owner is to fetch can only be waited for.
+  /// Releases a failed job's memory at once, by letting its slices run to their end on spare
+  /// buffers. Slices that the target is to fetch can only be waited for.
   void abandon(const std::shared_ptr<Job>& job);
   void close();
 
@@ -39,7 +41,8 @@ class Requester : public std::enable_shared_from_this<Requester> {
   Status receive_answers();
   void complete_oldest();
   bool has_spliced_read_for(const Job& job) const;
-  /// On the express stream, where it waits behind no later job's bytes.
+  /// Asks the target to confirm the lease of a spliced read that has arrived. It is called on the
+  /// urgent stream, so that the question does not wait behind a later job's bytes.
   void confirm_lease(Slice&& spliced);
   void fail(const Status& why);
   void shut();
@@ -52,10 +55,10 @@ class Requester : public std::enable_shared_from_this<Requester> {
   const std::shared_ptr<DirectCopier> copier_;
   Wakeup wakeup_;
   std::atomic<bool> paused_ = false;
-  /// How many waits are to sleep at once, since polling did not pay the last time.
+  /// The number of coming waits that will not poll, because polling did not pay the last time.
   std::atomic<int> waits_to_skip_ = 0;
 
-  /// Unanswered, oldest first, and how many of them have been sent whole.
+  /// The unanswered requests, oldest first. The first `sent_` of them have been sent in full.
   std::pmr::deque<SliceRequest> requests_{recycler()};
   size_t sent_ = 0;
   InFlightSlices in_flight_;

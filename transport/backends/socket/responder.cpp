@@ -8,12 +8,13 @@
 namespace towline::sockets {
 namespace {
 
-// Steps before the lane's other streams get their turn.
+// A stream runs at most this many phases before the lane's other streams get their turn.
 constexpr int kPhasesPerTurn = 12;
 
 Status refusal(std::string_view what) { return {Code::kAccess, text("this side asked ", what)}; }
 
-/// Otherwise the kernel would go on sending spliced pages, whatever they hold by then.
+/// Discards what the socket has not sent. Without this, the kernel would go on sending spliced
+/// pages, whatever they hold by then.
 void drop_unsent(int socket) {
   // Unlike an abortive close, dissolving the connection works while a forked child shares it.
   if (const sockaddr nowhere{AF_UNSPEC, {}}; ::connect(socket, &nowhere, sizeof nowhere) == 0)
@@ -38,7 +39,7 @@ void Responder::start() {
 }
 
 void Responder::close() {
-  // The socket may hold spliced pages of any loan, so none goes back until it has been reset.
+  // The socket may hold spliced pages of any lease, so all are held until it has been reset.
   auto held = lane_.splice_pipe ? setup_.loans->all() : decltype(setup_.loans->all())();
   lane_.loop.post([self = shared_from_this(), held = std::move(held)] { self->shut(); });
 }

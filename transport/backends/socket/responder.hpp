@@ -7,11 +7,12 @@
 
 namespace towline::sockets {
 
-/// The owner's end of one stream: it plays the NIC, and checks each slice against the peer's loans.
-/// Its state belongs to its lane's thread; any thread may call it.
+/// The target's end of one stream. It does in software what a NIC does for RDMA: it checks each
+/// request against the peer's leases, and moves the bytes. `StreamTargetEndpoint` starts and closes
+/// it from any thread, and its state belongs to its lane's thread.
 class Responder : public std::enable_shared_from_this<Responder> {
  public:
-  /// `shortcut` is null between hosts.
+  /// `copier` is null for `tcp`.
   Responder(Lane& lane, Descriptor socket, TargetEndpointSetup setup,
             std::shared_ptr<DirectCopier> copier);
 
@@ -25,7 +26,7 @@ class Responder : public std::enable_shared_from_this<Responder> {
   Status take_turn();
   bool reads() const { return header_.opcode == kRead || header_.opcode == kSplicedRead; }
   bool writes() const { return header_.opcode == kWrite || header_.opcode == kFetch; }
-  /// Sets up the step that follows a finished one.
+  /// Sets up the phase that follows the one that has just finished.
   Status next_phase();
   Status expect_regions();
   Status list_data();
@@ -42,10 +43,10 @@ class Responder : public std::enable_shared_from_this<Responder> {
   bool has_spliced_ = false;
   IoList io_;
   SliceHeader header_{};
-  /// Those of the grant, then a fetch's sources.
+  /// The request's regions of the grant, followed by the sources of a fetch.
   std::vector<Region> regions_;
   Acknowledgement answer_ = Acknowledgement::kDone;
-  /// Held for as long as `io_` points into its memory.
+  /// The lease is held for as long as `io_` points into its memory.
   std::shared_ptr<const TargetLease> lease_;
 };
 

@@ -33,7 +33,7 @@ SliceRequest::SliceRequest(Slice taken, bool may_fetch, bool may_splice)
   }
   IoList& data = header.opcode == kRead ? incoming : outgoing;
   for (const Region& local : sources) data.append(local.pointer(), local.size);
-  // Vouching takes a round trip more, which an urgent slice cannot spare.
+  // Confirming the lease takes one more round trip, which an urgent slice cannot spare.
   if (header.opcode == kRead && may_splice && !slice.urgent) header.opcode = kSplicedRead;
 }
 

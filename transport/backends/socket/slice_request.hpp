@@ -5,19 +5,22 @@
 
 namespace towline::sockets {
 
-/// One slice as it goes over a stream. Its lists point into it, so it cannot move.
+/// The request for one slice, and the buffers for its answer. `Requester` keeps one for each slice
+/// in flight, on its lane. The I/O lists point into the request, so it cannot be moved.
 struct SliceRequest {
-  /// Where it gains by it, a write becomes a fetch and a read a borrow, if they may.
+  /// Makes a read or a write. Where that is allowed and faster, a write becomes a fetch, and a read
+  /// becomes a spliced read.
   SliceRequest(Slice taken, bool may_fetch, bool may_splice);
-  /// Asks the owner to vouch for a slice that was borrowed, and has arrived.
+  /// Makes the request that confirms the lease, for a spliced read that has arrived.
   explicit SliceRequest(Slice spliced);
   SliceRequest(const SliceRequest&) = delete;
   SliceRequest& operator=(const SliceRequest&) = delete;
 
-  /// Has no job once the request has been detached from the job's memory.
+  /// The slice has no job once the request has been detached from the job's memory.
   Slice slice;
   std::shared_ptr<const Lease> lease;
-  /// Set when a write has been detached, and so may land after its transfer has ended.
+  /// This `StrayWrites` token is set when a write has been detached, and so may land after its
+  /// transfer has ended.
   std::shared_ptr<const void> stray;
   SliceHeader header{};
   std::pmr::vector<Region> regions{recycler()};

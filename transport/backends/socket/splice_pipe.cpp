@@ -17,7 +17,7 @@
 namespace towline::sockets {
 namespace {
 
-// A larger one is no faster, and all of a user's pipes share one quota.
+// A larger pipe is no faster, and all of a user's pipes share one quota.
 constexpr int kPipeBytes = 256 * kKiB;
 
 /// Splicing costs the same for each page that a part touches, however little of it. So small parts
@@ -59,7 +59,7 @@ ssize_t SplicePipe::send(int socket, std::span<const iovec> parts, size_t total)
   if (!write_end_ || !is_worth_splicing(parts)) return 0;
   const ssize_t piped = ::vmsplice(write_end_.get(), parts.data(), parts.size(), SPLICE_F_NONBLOCK);
   if (piped < 0 && (errno == EPERM || errno == ENOSYS)) disable("vmsplice is denied");
-  if (piped <= 0) return 0;  // Such as for a driver's memory.
+  if (piped <= 0) return 0;  // Some pages cannot be spliced, such as a driver's.
   const unsigned flags = SPLICE_F_NONBLOCK | (std::cmp_less(piped, total) ? SPLICE_F_MORE : 0);
   const ssize_t sent = ::splice(read_end_.get(), nullptr, socket, nullptr, piped, flags);
   const int reason = errno;
@@ -70,7 +70,7 @@ ssize_t SplicePipe::send(int socket, std::span<const iovec> parts, size_t total)
 
 void SplicePipe::discard(ssize_t bytes) {
   if (bytes == 0) return;
-  // What stayed in the pipe would go to the next socket.
+  // Bytes that stayed in the pipe would go to the next socket.
   if (::splice(read_end_.get(), nullptr, dev_null_.get(), nullptr, bytes, SPLICE_F_NONBLOCK) !=
       bytes) {
     disable("cannot empty its pipe");

@@ -9,18 +9,19 @@
 
 namespace towline::sockets {
 
-/// A pipe through which a socket is given pages by reference, which spares the sender's copy. The
-/// receiver gets whatever they hold when they are finally read, however much later that is.
+/// A pipe through which a socket is given pages by reference, which saves the sender's copy. The
+/// receiver gets whatever the pages hold when they are finally read, however much later that is.
 ///
-/// It is empty between calls, so one serves all the streams of a thread. That thread must block
-/// SIGPIPE.
+/// Each bulk lane of `tcp` has one, and `Responder` sends spliced reads through it. It is empty
+/// between calls, so one pipe serves all the streams of its thread. That thread must block SIGPIPE.
 class SplicePipe {
  public:
-  /// Where the system denies it a pipe, it warns, and takes nothing.
+  /// If the system denies it a pipe, this logs a warning, and `send` always returns 0.
   SplicePipe();
 
-  /// As `writev` on a non-blocking socket, but that 0 means that these bytes must be copied.
-  /// `parts` are the start of `total` bytes, of which only the last need be pushed out at once.
+  /// Works like `writev` on a non-blocking socket, except that 0 means that the caller must copy
+  /// these bytes. `parts` are the start of `total` bytes, and the socket is flushed only at their
+  /// end.
   ssize_t send(int socket, std::span<const iovec> parts, size_t total);
 
  private:

@@ -6,7 +6,9 @@
 
 namespace towline::sockets {
 
-/// x
+/// A link that is made of sockets, with a `Requester` for each. The backend `tcp` uses it as it is,
+/// and `shm` derives from it. The first stream carries only urgent slices, on a lane that carries
+/// nothing else. Any thread may use it.
 class StreamLink : public Link {
  public:
   StreamLink(Lanes& lanes, std::vector<Descriptor> sockets, const LinkSetup& setup,
@@ -24,7 +26,7 @@ class StreamLink : public Link {
     return text(streams_.size() - 1, streams_.size() == 2 ? " stream" : " streams");
   }
 
-  /// x
+  /// Streams need no keys, because the target checks each slice against the peer's leases.
   std::any import_keys(std::string_view /*keys*/, uint64_t /*size*/) override { return {}; }
 
   void wake(WakeScope scope) override {

@@ -5,7 +5,8 @@
 
 namespace towline::sockets {
 
-/// x
+/// The target's end of a `StreamLink`, with a `Responder` for each socket. The backends `tcp` and
+/// `shm` derive from it. Once made, it belongs to the control thread.
 class StreamTargetEndpoint : public TargetEndpoint {
  public:
   StreamTargetEndpoint(Lanes& lanes, TargetEndpointSetup setup,

@@ -2,22 +2,23 @@
 
 #include <towline/transport/backend/backend.hpp>
 
-// A stream carries slices, and their answers in the same order.
+// This is the protocol between a `Requester` and a `Responder`, which speak it on their lanes. A
+// stream carries requests one way, and their answers the other way in the same order.
 //
-//   read:   SliceHeader, regions             ->   the regions' bytes
-//   write:  SliceHeader, regions, bytes      ->   kDone, once they are in place
-//   fetch:  SliceHeader, regions, sources    ->   an Acknowledgement
-//   borrow: as a read
-//   vouch:  SliceHeader                      ->   kDone
+//   kRead:         SliceHeader, regions            ->   the regions' bytes
+//   kWrite:        SliceHeader, regions, bytes     ->   kDone, once they are in place
+//   kFetch:        SliceHeader, regions, sources   ->   an Acknowledgement
+//   kSplicedRead:  SliceHeader, regions            ->   the regions' bytes
+//   kConfirmLease: SliceHeader                     ->   kDone
 //
-// The owner may answer a borrow by splicing its pages into the socket, and cannot take them back.
-// So the bytes count only once it has vouched, after they arrived, that the grant is still lent.
+// The target may answer a spliced read by putting its pages into the socket, and cannot take them
+// back. So the bytes count only once it has confirmed, after they arrived, that the lease holds.
 //
 // A fetch is a write between processes on one host. Its sources are addresses in the initiator,
-// which the owner copies from.
+// which the target copies from.
 //
-// There is no refusal. A lease cannot lapse while a slice is unanswered, so a slice outside a live
-// grant means a broken peer, and the owner hangs up on it.
+// No answer refuses a request. A lease cannot lapse while a slice is unanswered, so a slice outside
+// a live grant means a broken peer, and the target hangs up on it.
 
 namespace towline::sockets {
 
@@ -26,8 +27,8 @@ using enum SliceOpcode;
 
 enum class Acknowledgement : uint8_t {
   kDone = 1,
-  kUnable,  ///< Send this slice again, as a write.
-  kDenied,  ///< And all later ones too.
+  kUnable,  ///< The initiator must send this slice again, as a write.
+  kDenied,  ///< The initiator must send this slice and all later ones as writes.
 };
 
 struct SliceHeader {
@@ -36,9 +37,9 @@ struct SliceHeader {
 
   GrantId grant;
   SliceOpcode opcode;
-  uint16_t sources;  ///< For a fetch, how many Regions of addresses follow those of the grant.
-  uint32_t more;     ///< How many Regions of the grant follow the first.
-  Region first;      ///< Offsets into the grant.
+  uint16_t sources;  ///< For a fetch, the number of source regions after the grant's regions.
+  uint32_t more;     ///< The number of the grant's regions that follow the first.
+  Region first;      ///< The first region, in offsets into the grant.
 };
 
 static_assert(sizeof(SliceHeader) == 32, "it is sent as it lies in memory, so it has no padding");

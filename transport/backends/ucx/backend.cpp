@@ -5,8 +5,8 @@
 namespace towline::ucx {
 namespace {
 
-/// A worker that only the peer makes endpoints to. It has to make progress even where a NIC serves
-/// the requests, to set those up.
+/// The target's end of a link is a worker that only the peer makes endpoints to. The worker must
+/// make progress even where a NIC serves the requests, in order to set those endpoints up.
 class UcxTargetEndpoint final : public TargetEndpoint {
  public:
   UcxTargetEndpoint(Loop& loop, const UcxContext& context, const ExportedKeys& sample,
@@ -20,7 +20,7 @@ class UcxTargetEndpoint final : public TargetEndpoint {
   UcxTargetEndpoint(const UcxTargetEndpoint&) = delete;
   UcxTargetEndpoint& operator=(const UcxTargetEndpoint&) = delete;
 
-  /// UCX knows nothing of loans, so they are all held until it has stopped.
+  /// UCX knows nothing of leases, so they are all held until the worker has been destroyed.
   ~UcxTargetEndpoint() override {
     loop_.post([worker = std::move(worker_), held = leases_->all()] { worker->destroy(); });
   }
@@ -76,9 +76,9 @@ class UcxBackend final : public Backend {
 
  private:
   UcxContext context_;
-  /// For peers to probe.
+  /// The byte that peers read to probe the path.
   const Memory sample_{Allocation::create(1)};
-  /// Belongs to the loop's thread.
+  /// This keeps a CUDA context current on the loop's thread, to which it belongs.
   std::shared_ptr<void> cuda_context_;
   Loop loop_{"towline-ucx"};
 };

@@ -19,7 +19,8 @@ struct TransportSelection {
 
 bool exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
 
-/// Earlier releases put and get a GPU's memory only under one context, or take it for the host's.
+/// Releases before 1.19 put and get a GPU's memory only under one CUDA context, or mistake it for
+/// host memory.
 bool handles_gpus() {
   unsigned major = 0;
   unsigned minor = 0;
@@ -28,8 +29,8 @@ bool handles_gpus() {
   return std::pair(major, minor) >= std::pair(1U, 19U);
 }
 
-/// Left to itself, UCX would listen on every interface. With no device named it gets none, and
-/// reaches only this host, through shared memory.
+/// Chooses UCX's devices, because by default it would listen on every interface. If no device is
+/// named it gets none, and reaches only this host, through shared memory.
 TransportSelection select_transports(const AgentOptions& options) {
   const std::string wanted = options.nic.empty() ? environment("UCX_NET_DEVICES") : options.nic;
   TransportSelection selection{{}, environment("UCX_TLS")};
@@ -71,7 +72,7 @@ UcxContext::UcxContext(const AgentOptions& options, Counters& counters)
       printable(text(transports, " on ", devices.empty() ? "this host" : devices));
   description_ = text("UCX ", ucp().get_version_string(), ", ", path);
 
-  // Short of its buffers, UCX fails in ways that name no cause.
+  // When UCX cannot lock its own buffers, it fails in ways that name no cause.
   if (const auto limit = rdma ? locked_memory_limit() : std::nullopt;
       limit && *limit < kLeastLocked) {
     throw ResourceError("cannot register ", format_bytes(kLeastLocked),
@@ -86,13 +87,14 @@ UcxContext::UcxContext(const AgentOptions& options, Counters& counters)
   };
   set("NET_DEVICES", devices);
   set("TLS", transports);
-  // Otherwise an endpoint that reports failures cannot use shared memory.
+  // Without this setting, an endpoint that reports failures cannot use shared memory.
   if (transports == "sysv") set("MM_ERROR_HANDLING", "y");
   // Puts and gets need few buffers, and by default each peer's worker would pin 70 MiB of them.
   for (const char* name : {"IB_RX_QUEUE_LEN", "IB_RX_BUFS_GROW", "IB_TX_BUFS_GROW"}) {
     if (rdma && environment(text("UCX_", name)).empty()) set(name, "256");
   }
-  set("SOCKADDR_TLS_PRIORITY", "tcp");  // Never used, and the default opens the RDMA CM device.
+  // Towline never connects by socket address, but the default would open the RDMA CM device.
+  set("SOCKADDR_TLS_PRIORITY", "tcp");
 
   ucp_params_t wanted{};
   wanted.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
@@ -120,8 +122,8 @@ std::string UcxContext::probe_gpudirect(Device& gpu) const {
     throw ResourceError("there is no dma-buf, and nvidia-peermem is not loaded");
   }
   map(sample_of(gpu), Access::kRemoteWrite, &gpu);
-  return text("UCX has ", dma_buf ? "dma-buf" : "peer memory",
-              " to use");  // It does not say if it did.
+  // UCX does not say whether it used the means that it has.
+  return text("UCX has ", dma_buf ? "dma-buf" : "peer memory", " to use");
 }
 
 std::shared_ptr<void> UcxContext::map(Region region, Access access, Device* gpu) const {

@@ -6,10 +6,10 @@
 
 namespace towline::ucx {
 
-/// What the handle of one of a Context's registrations points to.
+/// The object that the handle of a `UcxContext`'s registration points to.
 struct UcxMapping {
   ucp_mem_h memory = nullptr;
-  /// For peers to unpack. Empty for local access.
+  /// The key for peers to unpack. It is empty for local access.
   std::string packed_key;
 };
 
@@ -17,7 +17,8 @@ inline const UcxMapping& mapping_of(const Registration& registration) {
   return *static_cast<const UcxMapping*>(registration.handle.get());
 }
 
-/// UCX on the chosen devices, and the memory registered with it. Any thread may use it.
+/// A UCP context on the chosen devices, and the memory that is registered with it. The backend
+/// `ucx` has one, which all its links and workers share. Any thread may use it.
 class UcxContext {
  public:
   UcxContext(const AgentOptions& options, Counters& counters);
@@ -26,12 +27,12 @@ class UcxContext {
   const AgentOptions& options() const { return options_; }
   Counters& counters() const { return counters_; }
   RegistrationCache& registrations() { return registrations_; }
-  /// The most bytes in one put or get.
+  /// Returns the most bytes that one put or get may carry.
   uint64_t max_message() const { return max_message_; }
-  /// "UCX 1.13.1, rc on mlx5_0:1".
+  /// Returns a description such as "UCX 1.13.1, rc on mlx5_0:1".
   const std::string& describe() const { return description_; }
 
-  /// See `Backend::reach`.
+  /// Implements `Backend::reach`.
   std::string probe_gpudirect(Device& gpu) const;
 
  private:
@@ -41,7 +42,7 @@ class UcxContext {
   Counters& counters_;
   std::string description_;
   bool rdma_ = false;
-  /// Registrations and workers share it, since they can outlive this.
+  /// Registrations and workers share the context, since they can outlive this object.
   std::shared_ptr<ucp_context> handle_;
   uint64_t max_message_;
   RegistrationCache registrations_;

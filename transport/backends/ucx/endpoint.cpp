@@ -6,7 +6,8 @@
 namespace towline::ucx {
 namespace {
 
-// A put or get cannot be cancelled, so this is also the most that a cancel waits for.
+// This bounds the bytes in flight. A put or get cannot be cancelled, so it is also the most that a
+// cancel waits for.
 constexpr uint64_t kWindowBytes = 4 * Backlog::kSliceBytes;
 constexpr size_t kWindowRequests = 1024;
 constexpr size_t kSlicePieces = 256;
@@ -81,7 +82,7 @@ void UcxEndpoint::post(PostedSlice& posted, Counters& counters) {
     const KeyWindow remote = keys.windows.at(offset);
     uint64_t size = std::min({local.size(), remote.size, max_message_});
     ucp_request_param_t params{};
-    if (!is_bounced(cursor.span())) {  // UCX has buffers of its own for the rest.
+    if (!is_bounced(cursor.span())) {  // UCX copies the other spans through its own buffers.
       const auto address = reinterpret_cast<uintptr_t>(local.data());
       const Registration& part = *registered.find(address);
       size = std::min(size, part.region.end() - address);
@@ -99,7 +100,7 @@ void UcxEndpoint::post(PostedSlice& posted, Counters& counters) {
               : library.put_nbx(endpoint_, local.data(), size, remote.address, rkey, &params));
     cursor.advance(size);
   }
-  // A put's completion only frees its source.
+  // A put's completion only frees its source, so a flush must show that the bytes have landed.
   const ucp_request_param_t plain{};
   if (!reads) track_request(posted, ucp().ep_flush_nbx(endpoint_, &plain));
 }
@@ -145,10 +146,11 @@ void UcxEndpoint::close(std::pmr::vector<Slice>& unfinished) {
     probe_key_ = {};
   };
   const auto drained = [&] { return std::ranges::none_of(requests_, is_pending); };
-  // Over TCP, UCX aborts an owner that answers a request after its sender has hung up.
+  // Requests drain first, because over TCP, UCX aborts a target that answers a request after its
+  // sender has hung up.
   worker_.progress_until(drained, kCloseTimeout);
   if (drained()) requests_.clear();
-  // Keys die before their endpoint, but for those that requests still point to.
+  // Keys are destroyed before their endpoint, unless requests still point to them.
   if (requests_.empty()) destroy_keys();
   ucp_request_param_t params{};
   params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;

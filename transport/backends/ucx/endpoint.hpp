@@ -8,7 +8,8 @@
 
 namespace towline::ucx {
 
-/// Feeds one UCP endpoint with slices. It belongs to whichever thread has its worker.
+/// Posts slices on one UCP endpoint, and lands them when they complete. `UcxLink` has two, and
+/// calls them on whichever thread has their worker.
 class UcxEndpoint {
  public:
   UcxEndpoint(UcxWorker& worker, const std::string& remote_address, uint64_t max_message,
@@ -16,22 +17,23 @@ class UcxEndpoint {
   UcxEndpoint(const UcxEndpoint&) = delete;
   UcxEndpoint& operator=(const UcxEndpoint&) = delete;
 
-  /// The first failure, after which it is good only for closing.
+  /// Returns the first failure. After a failure, the endpoint can only be closed.
   const Status& failure() const { return failure_; }
   bool busy() const { return !slices_.empty(); }
 
   /// Reads the first byte that `keys` cover, to learn whether the path works.
   void probe(const UcxGrantKeys& keys);
-  /// Lands the slices that have finished. True if any request had.
+  /// Lands the slices that have finished. Returns true if any request or slice had finished.
   bool reap(Backlog& backlog);
-  /// Posts the slices that it has room for. True if there were any.
+  /// Posts the slices that it has room for. Returns true if there were any.
   bool post_slices(Backlog& backlog, Counters& counters);
 
-  /// Gives up whatever is under way. Only destroying the worker makes sure that memory is quiet.
+  /// Gives up whatever is under way, and adds those slices to `unfinished`. UCX may still touch
+  /// their memory until the worker is destroyed.
   void close(std::pmr::vector<Slice>& unfinished);
 
  private:
-  /// A slice, or with no job the probe.
+  /// A slice, and the number of its requests that are pending. The probe is a slice with no job.
   struct PostedSlice {
     Slice slice;
     size_t requests = 0;
@@ -50,7 +52,7 @@ class UcxEndpoint {
   UcxWorker& worker_;
   const uint64_t max_message_;
   const bool urgent_only_;
-  /// Closed by `close`, or else with its worker.
+  /// The endpoint is closed by `close`, or else with its worker.
   ucp_ep_h endpoint_ = nullptr;
   Status failure_;
   /// A key belongs to one endpoint, so each unpacks its own, on first use.
@@ -59,7 +61,7 @@ class UcxEndpoint {
   std::byte probed_{};
 
   std::pmr::deque<PostedSlice> slices_{reserve()};
-  /// Of all the flights, oldest first.
+  /// The pending requests of all the slices, oldest first.
   std::pmr::deque<UcxRequest> requests_{reserve()};
   InFlightSlices in_flight_;
 };

@@ -17,7 +17,8 @@ UcxLibrary load() {
   return library;
 }
 
-/// x
+/// Loads the library and then restores the signal handlers, because UCX replaces several as it
+/// loads.
 UcxLibrary load_and_keep_signals() {
   constexpr std::array kSignals{SIGHUP, SIGILL, SIGBUS, SIGFPE, SIGSEGV};
   std::array<struct sigaction, kSignals.size()> saved{};

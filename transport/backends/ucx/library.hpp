@@ -6,7 +6,8 @@
 
 #include <towline/common/error.hpp>
 
-// x
+// This lists the `ucp_` functions that Towline calls, so that each is named once for both its
+// declaration and its lookup.
 #define TOWLINE_UCP_FUNCTIONS(X) \
   X(get_version_string)          \
   X(get_version)                 \
@@ -39,7 +40,9 @@
 
 namespace towline::ucx {
 
-/// libucp, loaded at run time so that one build also starts on a machine without it.
+/// The functions of libucp. The library is loaded at run time, so that one build also starts on a
+/// machine without it. The backend `ucx` makes all its UCX calls through this table, from any
+/// thread.
 struct UcxLibrary {
 #define TOWLINE_DECLARE(name) decltype(&ucp_##name) name;  // NOLINT(*-macro-parentheses)
   TOWLINE_UCP_FUNCTIONS(TOWLINE_DECLARE)
@@ -47,7 +50,7 @@ struct UcxLibrary {
   decltype(&ucs_status_string) status_string;
 };
 
-/// Throws NotFoundError when it is not installed.
+/// Loads the library on first use. Throws NotFoundError if it is not installed.
 const UcxLibrary& ucp();
 
 struct UcxDeleter {
@@ -55,7 +58,7 @@ struct UcxDeleter {
   void operator()(ucp_context* context) const { ucp().cleanup(context); }
   void operator()(ucp_worker* worker) const { ucp().worker_destroy(worker); }
   void operator()(ucp_rkey* key) const { ucp().rkey_destroy(key); }
-  /// Only the handle: a request that is under way runs on.
+  /// This frees only the handle. A request that is under way runs on.
   void operator()(void* request) const { ucp().request_free(request); }
 };
 
@@ -65,7 +68,7 @@ using UcxHandle = std::unique_ptr<T, UcxDeleter>;
 
 using UcxRequest = UcxHandle<void>;
 
-/// "UCX cannot <action>: <reason>", unless `status` is UCS_OK.
+/// Returns the error "UCX cannot <action>: <reason>", or an ok status for UCS_OK.
 Status to_status(ucs_status_t status, std::string_view action, Code code = Code::kResource);
 
 }  // namespace towline::ucx

@@ -38,7 +38,7 @@ void UcxLink::connect() {
   if (options.nic.empty()) status.within("with no `nic`, ucx reaches only this host").check();
   status.check();
   TOWLINE_DEBUG("link to ", setup_.peer, ": both endpoints are up on ", describe());
-  // Made here, where a failed allocation fails the connect, and not in the task.
+  // The function is made here and not in the task, so that a failed allocation fails the connect.
   std::function<bool()> each_round = [self = shared_from_this()] { return self->reap_and_post(); };
   loop_.post(
       [worker = worker_, step = std::move(each_round)]() mutable { worker->run(std::move(step)); });

@@ -6,8 +6,9 @@
 
 namespace towline::ucx {
 
-/// A worker with two endpoints to one peer: an express one, and one for bulk. Once connected, its
-/// state belongs to the loop's thread; any thread may call it.
+/// The initiator's link over UCX. It is a worker with two endpoints to one peer, one for urgent
+/// slices and one for bulk. `Route` calls it from any thread. Once it has connected, its state
+/// belongs to the backend's loop.
 class UcxLink final : public Link, public std::enable_shared_from_this<UcxLink> {
  public:
   UcxLink(Loop& loop, UcxContext& context, LinkSetup setup);

@@ -2,21 +2,23 @@
 
 #include <towline/transport/backend/remote_keys.hpp>
 
-// x
+// These are the messages of `ucx`. The initiator's offer is empty, `Backend::accept` makes the
+// answer on a worker, and the keys go with each lease.
 
 namespace towline::ucx {
 
-/// x
+/// The keys of a grant, as they cross the wire.
 struct UcxKeys {
-  /// x
+  /// A window's key is an index into `packed`.
   Nested<KeyWindows> windows;
-  /// x
+  /// The packed UCX key of each registered part of the grant.
   Trailing<std::string> packed;
 };
 
-/// x
+/// The keys of a grant, as the initiator keeps them in `Lease::keys` once it has checked them.
 struct UcxGrantKeys {
-  /// x
+  /// Throws FormatError unless the keys cover `size` bytes. UCX's own packed keys cannot be
+  /// checked.
   UcxGrantKeys(UcxKeys keys, uint64_t size)
       : windows(std::move(keys.windows.value), size), packed(std::move(keys.packed)) {
     for (const KeyWindow& window : windows.windows()) {
@@ -30,7 +32,7 @@ struct UcxGrantKeys {
 
 struct UcxAnswer {
   std::string worker_address;
-  /// x
+  /// The encoded `UcxKeys` of one byte, which the initiator reads to test the path.
   std::string probe_keys;
 };
 

@@ -7,7 +7,7 @@
 namespace towline::ucx {
 namespace {
 
-// Rounds before the loop's other workers get their turn.
+// A worker runs at most this many rounds before the loop's other workers get their turn.
 constexpr int kRoundsPerTurn = 32;
 
 }  // namespace

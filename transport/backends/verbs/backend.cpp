@@ -9,7 +9,7 @@ namespace towline::verbs {
 namespace {
 
 // A key covers one range, so each piece of a strided tensor takes a registration, which is charged
-// for whole pages. Beyond these numbers, having the owner gather the pieces costs less.
+// for whole pages. Beyond these numbers, it costs less for the target to gather the pieces.
 constexpr uint64_t kFewPieces = 256;
 constexpr uint64_t kLeastBytesPerKey = kMiB;
 
@@ -24,7 +24,8 @@ std::vector<Span> spans_at(const Memory& memory, std::span<const Region> regions
   return spans;
 }
 
-/// x
+/// The target's end of one rail: two queue pairs that post nothing, since the NIC serves the peer's
+/// requests. Destroying them fences the rail.
 class RailTargetEndpoint final : public TargetEndpoint {
  public:
   RailTargetEndpoint(const std::shared_ptr<VerbsDevice>& device, uint32_t index,
@@ -77,12 +78,11 @@ class VerbsBackend final : public Backend {
                                                 resources_.rail_timeout());
   }
 
-  /// On every port, so that a peer can move to any rail without asking.
+  /// Registers the memory on every port, so that a peer can move to any rail without asking.
   ExportedKeys export_memory(const GrantedMemory& granted) override {
     const Memory& memory = granted.memory;
     std::vector<Span> pieces;
-    // Keys that outlive a grant confine nobody to it, so one for all of the memory serves each
-    // part.
+    // Keys that outlive a grant do not confine the peer anyway, so they need not avoid its gaps.
     const bool avoids_gaps = granted.footprint && granted.lifetime;
     if (avoids_gaps) {
       const uint64_t most = std::max(kFewPieces, memory.size() / kLeastBytesPerKey);

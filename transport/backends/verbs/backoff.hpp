@@ -6,10 +6,11 @@
 
 namespace towline::verbs {
 
-/// How long to wait before a rail that is down is tried again.
+/// Decides how long to wait before a rail that is down is dialed again. `RailLink` keeps one for
+/// each rail, and uses it on the posting loop.
 class Backoff {
  public:
-  /// A rail that has been up for longer than `probation` was sound, whatever it carried.
+  /// A rail that stays up for longer than `probation` counts as sound, even if it carried nothing.
   explicit Backoff(Duration probation) : probation_(probation) {}
 
   bool has_worked() const { return has_worked_; }
@@ -19,14 +20,16 @@ class Backoff {
     up_since_ = now;
   }
 
-  /// One that keeps passing its probe and then dying with nothing `carried`, as with a wrong MTU,
-  /// stalls slices each time that it rejoins, and so is kept out for ever longer.
+  /// Records a rail's death. A rail can keep passing its probe and then die with nothing `carried`,
+  /// as with a wrong MTU. It stalls slices each time that it rejoins, so it is kept out for longer
+  /// each time.
   void died(Clock::time_point now, bool carried) {
     const bool sound = carried || now - up_since_ > probation_;
     penalty_ = sound ? Duration{} : std::min(4 * penalty_ + kFirst, kLongestUnproven);
     pause_ = {};
   }
 
+  /// Returns the pause before the next attempt. It doubles with each call, up to a limit.
   Duration next() {
     pause_ = std::clamp(2 * pause_, kFirst, has_worked_ ? kLongest : kLongestUnproven);
     return std::max(pause_, penalty_);
@@ -35,7 +38,8 @@ class Backoff {
  private:
   static constexpr Duration kFirst = std::chrono::milliseconds(250);
   static constexpr Duration kLongest = std::chrono::seconds(4);
-  // For a port that has never reached this peer, and most likely is on another network.
+  // This limit is for a port that has never reached the peer, and is most likely on another
+  // network.
   static constexpr Duration kLongestUnproven = std::chrono::seconds(60);
 
   Duration probation_;

@@ -8,8 +8,8 @@
 
 namespace towline::verbs {
 
-/// Registered blocks that all of a port's rings draw on. It grows to the most that were ever in use
-/// at once, so idle peers pin nothing. One thread at a time.
+/// The registered blocks that all of a port's bounce rings draw on. The pool grows to the most that
+/// were ever in use at once, so idle peers pin nothing. It belongs to the posting loop.
 class BouncePool {
  public:
   struct BounceBlock {
@@ -29,9 +29,9 @@ class BouncePool {
   std::vector<BounceBlock> free_;
 };
 
-/// Registered memory that one queue pair copies small tensors through, which costs less than a
-/// registration each. Space is freed in the order that it was taken. It belongs to its pool's
-/// thread.
+/// A ring of registered memory through which one `SendQueue` copies small tensors, which costs less
+/// than registering each. Space is freed in the order in which it was taken. It belongs to the
+/// posting loop.
 class BounceRing {
  public:
   struct BounceSpace {
@@ -41,7 +41,7 @@ class BounceRing {
 
   explicit BounceRing(BouncePool& pool) : pool_(pool) {}
 
-  /// At most `wanted` bytes; none when the ring is full.
+  /// Takes at most `wanted` bytes. The result is empty when the ring is full.
   BounceSpace take(uint64_t wanted);
   /// Frees the oldest `size` bytes.
   void free(uint64_t size);
@@ -51,7 +51,7 @@ class BounceRing {
  private:
   BouncePool& pool_;
   std::pmr::deque<BouncePool::BounceBlock> blocks_{reserve()};
-  /// Counted from the start of the first block.
+  /// Both counts are in bytes from the start of the first block.
   uint64_t taken_ = 0;
   uint64_t freed_ = 0;
 };

@@ -48,7 +48,8 @@ VerbsDevice::VerbsDevice(std::shared_ptr<ibv_context> context, uint8_t port_numb
   registrations_ = std::make_unique<RegistrationCache>(
       [this, &counters](Region region, Access access, Device* gpu) {
         auto handle = gpu != nullptr ? register_dma_buf(*gpu, region, access) : nullptr;
-        // A GPU's address leads the kernel to the peer memory module, if that is loaded.
+        // Without dma-buf, the kernel registers a GPU's address through the peer memory module, if
+        // that is loaded.
         if (!handle) handle = register_region(region, access);
         ++counters.registrations;
         return handle;
@@ -84,7 +85,8 @@ std::shared_ptr<void> VerbsDevice::register_region(Region region, Access access)
                                     access_flags(access) | IBV_ACCESS_RELAXED_ORDERING);
   if (registered == nullptr) {
     const int reason = errno;
-    // A port with its cable out can still register, and a want of memory is no rail's fault.
+    // A port with its cable out can still register, so any other error on an inactive port means a
+    // broken NIC. A lack of memory is never the rail's fault.
     if (reason != ENOMEM && reason != EPERM && !is_active()) {
       throw ConnectionError(name_, " has broken down: ", errno_text(reason));
     }

@@ -11,14 +11,15 @@
 
 namespace towline::verbs {
 
-/// One active port of one NIC, and the memory registered with it. Any thread may use it.
+/// One active port of one NIC, and the memory that is registered with it. The backend opens one for
+/// each rail, and its links and target endpoints share them. Any thread may use it.
 class VerbsDevice {
  public:
   VerbsDevice(std::shared_ptr<ibv_context> context, uint8_t port_number,
               const AgentOptions& options, Counters& counters);
 
   const std::string& name() const { return name_; }
-  /// Asks the device, since links come and go.
+  /// Queries the port's state afresh, since links come and go.
   bool is_active() const;
   ibv_context* context() const { return domain_->context; }
   ibv_pd* domain() const { return domain_.get(); }
@@ -26,27 +27,30 @@ class VerbsDevice {
   const ibv_device_attr& limits() const { return limits_; }
   const ibv_port_attr& port() const { return port_; }
   const Gid& gid() const { return gid_; }
-  /// The most bytes in one work request.
+  /// Returns the most bytes that one work request may carry.
   uint64_t max_message() const { return max_message_; }
   RegistrationCache& registrations() { return *registrations_; }
 
-  /// Registers a sample of the GPU's memory, and says how: "dma-buf" or "peer memory". Or throws.
+  /// Registers a sample of the GPU's memory, and returns the means: "dma-buf" or "peer memory".
+  /// Throws if neither works.
   std::string probe_gpudirect(Device& gpu) const;
 
-  /// "mlx5_0 port 1, GID 3 (RoCE v2, 10.0.0.1)".
+  /// Returns a description such as "mlx5_0 port 1, GID 3 (RoCE v2, 10.0.0.1)".
   std::string describe() const;
 
-  /// Throws the reason, from an `errno` value, why `action` failed on this device.
+  /// Throws a ResourceError that says why `action` failed on this device. `reason` is an `errno`
+  /// value.
   [[noreturn]] void fail(std::string_view action, int reason) const;
 
  private:
   std::shared_ptr<void> register_region(Region region, Access access) const;
-  /// Null where the GPU, the kernel or the NIC has no dma-buf.
+  /// Returns null if the GPU, the kernel or the NIC has no dma-buf support.
   std::shared_ptr<void> register_dma_buf(Device& gpu, Region region, Access access) const;
   std::shared_ptr<void> own(ibv_mr* registered) const;
 
   std::string name_;
-  /// Keeps its context open. Registrations share it, since they can outlive the device.
+  /// The protection domain keeps its context open. Registrations share it, since they can outlive
+  /// the device.
   std::shared_ptr<ibv_pd> domain_;
   uint8_t port_number_ = 0;
   ibv_device_attr limits_{};
@@ -59,7 +63,7 @@ class VerbsDevice {
 bool is_port_active(ibv_context* context, uint8_t port_number);
 std::vector<Gid> read_gids(ibv_context* context, uint8_t port_number, const ibv_port_attr& port);
 
-/// The memory region behind one of a Device's registrations.
+/// Returns the memory region behind one of a `VerbsDevice`'s registrations.
 inline const ibv_mr& memory_region(const Registration& registration) {
   return *static_cast<const ibv_mr*>(registration.handle.get());
 }

@@ -4,7 +4,8 @@
 
 #include <memory>
 
-// x
+// This lists the `ibv_` functions that Towline calls by their own names, so that each is named once
+// for both its declaration and its lookup.
 #define TOWLINE_IBV_FUNCTIONS(X) \
   X(get_device_list)             \
   X(free_device_list)            \
@@ -27,8 +28,9 @@
 
 namespace towline::verbs {
 
-/// libibverbs, loaded at run time so that one build also starts on a machine without it.
-/// The data path's calls are inline in its header, and need no entry here.
+/// The functions of libibverbs. The library is loaded at run time, so that one build also starts on
+/// a machine without it. The backend `verbs` calls through this table from any thread. The data
+/// path's calls are inline in the library's header, and need no entry here.
 struct VerbsLibrary {
 #define TOWLINE_DECLARE(name) decltype(&ibv_##name) name;  // NOLINT(*-macro-parentheses)
   TOWLINE_IBV_FUNCTIONS(TOWLINE_DECLARE)
@@ -36,12 +38,12 @@ struct VerbsLibrary {
   int (*query_port)(ibv_context*, uint8_t, ibv_port_attr*);
   decltype(&_ibv_query_gid_ex) query_gid;
   decltype(&ibv_reg_mr_iova2) reg_mr;
-  /// Null in a library that is too old to have them.
+  /// These two are null in a library that is too old to have them.
   decltype(&ibv_reg_dmabuf_mr) reg_dmabuf_mr;
   decltype(&ibv_is_fork_initialized) is_fork_initialized;
 };
 
-/// Throws NotFoundError when it is not installed.
+/// Loads the library on first use. Throws NotFoundError if it is not installed.
 const VerbsLibrary& ibv();
 
 struct VerbsDeleter {

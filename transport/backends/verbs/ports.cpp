@@ -10,7 +10,7 @@ namespace {
 
 using Ports = std::vector<std::shared_ptr<VerbsDevice>>;
 
-/// The device's active ports; only the one `wanted`, unless that is 0.
+/// Opens the device's active ports. If `wanted` is not 0, it opens only that port.
 Ports open_active(ibv_device* device, int wanted, const AgentOptions& options, Counters& counters) {
   // iWARP and EFA devices have no queue pairs of the kind that this backend connects.
   if (device->transport_type != IBV_TRANSPORT_IB) return {};

@@ -2,6 +2,9 @@
 
 #include <towline/transport/backends/verbs/device.hpp>
 
+// These functions find and open the machine's RDMA ports, for `make_backend` and `check_host`. They
+// run on the caller's thread, and can block.
+
 namespace towline::verbs {
 
 /// The machine's RDMA devices.
@@ -10,15 +13,15 @@ struct DeviceList {
   DeviceList();
 
   VerbsHandle<ibv_device*> owned;
-  /// By name, so that like machines pair like ports.
+  /// The devices are sorted by name, so that identical machines pair the same ports.
   std::vector<ibv_device*> devices;
 };
 
-/// The context, and how many ports it has. Throws ResourceError.
+/// Opens a device, and returns its context and its number of ports. Throws ResourceError.
 std::pair<std::shared_ptr<ibv_context>, uint8_t> open_device(ibv_device* device);
 
-/// Opens the ports that `options.nic` names, each of which must work; or else all that do.
-/// Throws when that leaves none: NotFoundError if the machine has no RDMA device at all.
+/// Opens the ports that `options.nic` names, each of which must work. If it names none, this opens
+/// all that work. Throws if that leaves none, with NotFoundError if the machine has no RDMA device.
 std::vector<std::shared_ptr<VerbsDevice>> open_ports(const AgentOptions& options,
                                                      Counters& counters);
 

@@ -40,7 +40,8 @@ QueuePair::QueuePair(std::shared_ptr<VerbsDevice> device, QueuePairRole role)
     if (!channel_) device_->fail("make a completion channel", errno);
     ::fcntl(channel_->fd, F_SETFL, ::fcntl(channel_->fd, F_GETFL) | O_NONBLOCK);
   }
-  // As deep as the send queue, since an error flushes every request, signalled or not.
+  // The completion queue is as deep as the send queue, since an error flushes every request,
+  // whether it is signalled or not.
   completions_.reset(
       ibv().create_cq(device_->context(), static_cast<int>(depth_), nullptr, channel_.get(), 0));
   if (!completions_) device_->fail("make a completion queue", errno);

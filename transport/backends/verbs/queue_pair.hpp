@@ -8,34 +8,40 @@
 namespace towline::verbs {
 
 enum class QueuePairRole : uint8_t {
-  kInitiator,  ///< Posts reads and writes, and accepts none.
-  kTarget,     ///< Accepts them, and posts none.
+  kInitiator,  ///< The queue pair posts reads and writes, and accepts none.
+  kTarget,     ///< The queue pair accepts reads and writes, and posts none.
 };
 
-/// A reliable-connected queue pair and its completion queue. One thread at a time.
-/// Once it is destroyed, the NIC touches no memory on its behalf.
+/// A reliable-connected queue pair and its completion queue. Once it is destroyed, the NIC touches
+/// no memory on its behalf.
+///
+/// One thread at a time may use it. `RailLink` connects an initiator's pair on the setup loop, and
+/// then gives it to a `SendQueue` on the posting loop. A target's pair is connected on a worker.
 class QueuePair {
  public:
   QueuePair(std::shared_ptr<VerbsDevice> device, QueuePairRole role);
 
   VerbsDevice& device() const { return *device_; }
-  /// How many work requests may be posted and not yet known to be complete.
+  /// Returns the number of work requests that may be posted and not yet known to be complete.
   size_t depth() const { return depth_; }
 
-  /// What the other side passes to `connect`.
+  /// Returns the address that the other side passes to `connect`.
   QueuePairAddress address() const;
-  /// A request fails after about `patience` without an acknowledgement, or sooner.
+  /// Connects the pair. A request then fails after at most about `ack_timeout` without an
+  /// acknowledgement.
   void connect(const QueuePairAddress& remote, Duration ack_timeout);
 
-  /// After a failure, some of the chain may be posted: the pair is then good only for destroying.
+  /// Posts a chain of work requests. After a failure some of them may be posted, so the pair must
+  /// be destroyed.
   Status post(ibv_send_wr* chain);
-  /// Counts the signalled requests that have completed. The error is a ConnectionError, or an
-  /// AccessError when the other side refused a request.
+  /// Adds to `completed` the signalled requests that have completed. The error is a
+  /// ConnectionError, or an AccessError if the other side refused a request.
   Status poll(size_t& completed);
 
-  /// A descriptor that turns readable on the first completion after `rearm`.
+  /// Returns a descriptor that turns readable on the first completion after `rearm`.
   Descriptor completion_descriptor() const;
-  /// Poll afterwards, for the completions that came before it. A new pair is armed.
+  /// Asks for an event on the next completion. Poll afterwards, to find the completions that came
+  /// earlier. A new pair is already armed.
   Status rearm();
 
  private:

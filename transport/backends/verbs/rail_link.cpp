@@ -10,7 +10,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// How long `connect` waits for the other rails, once one works.
+// Once one rail works, `connect` waits this long for the others.
 constexpr Duration kWaitForOtherRails = 250ms;
 
 }  // namespace
@@ -64,7 +64,8 @@ std::any RailLink::import_keys(std::string_view keys, uint64_t size) {
 void RailLink::prepare(Batch& batch) {
   batch.near = resources_.nearest(batch.local);
   const auto keys = std::make_shared<RegistrationsByRail::element_type>(rails_.size());
-  // On the caller's thread, since the loop's must keep every link's queues fed.
+  // This registers on the caller's thread, since the posting loop must keep every link's queues
+  // fed.
   for (size_t index = 0; index < rails_.size(); ++index) {
     if ((batch.near & alive_ & (Rails{1} << index)) == 0) continue;
     VerbsDevice& device = *resources_.devices[index];
@@ -106,7 +107,7 @@ void RailLink::on_setup_loop(size_t index, Task step) {
   });
 }
 
-// Making and connecting queue pairs can block, so those steps run on the mender's thread.
+// Making and connecting queue pairs can block, so those steps run on the setup loop.
 void RailLink::dial(size_t index) {
   on_setup_loop(index, [this, index] {
     const std::shared_ptr<VerbsDevice>& device = resources_.devices[index];
@@ -174,7 +175,7 @@ void RailLink::queue_failed(size_t index, const Status& why) {
   Rail& dead = rails_[index];
   dead.backoff.died(Clock::now(), std::ranges::any_of(dead.queues, &SendQueue::has_carried));
   shut(dead);
-  // A refusal or a want of memory would be the same on every rail.
+  // A refusal or a lack of memory would be the same on every rail, so it fails the whole link.
   if (why.code() != Code::kConnection) {
     setup_.on_failure(
         {why.code() == Code::kAccess ? Code::kConnection : why.code(), why.message()});
@@ -236,9 +237,9 @@ void RailLink::close() {
       shut(rail);
       for (Slice& slice : std::exchange(rail.stranded, {})) backlog().drop(std::move(slice));
     }
-    // For a connection that goes on over another backend.
+    // The connection may go on over another backend, so the target is asked to free its ends.
     for (size_t index = 0; index < rails_.size(); ++index) {
-      // Without memory to ask, the owner keeps its idle end until the connection closes.
+      // If there is no memory to ask, the target keeps its idle end until the connection closes.
       static_cast<void>(attempt([&] {
         setup_.fence(index, [](const Status& /*fence*/, const std::string& /*answer*/) {});
       }));

@@ -10,13 +10,13 @@
 
 namespace towline::verbs {
 
-/// A link with a rail on each local port. A rail is two queue pairs, an express one and one for
-/// bulk, to one port of the owner.
+/// The initiator's link over verbs, with a rail on each local port. A rail is two queue pairs to
+/// one port of the target, one for urgent slices and one for bulk. `Route` calls the link from any
+/// thread, and its state belongs to the posting loop.
 ///
-/// When a rail dies, both of its ends are destroyed, and only then do its slices go back to the
-/// backlog: a packet still on its way cannot land after the bytes that were resent. The rail is
-/// then tried again, at growing intervals. Its state belongs to the loop's thread; any thread may
-/// call it.
+/// When a rail dies, both of its ends are destroyed before its slices go back to the backlog. A
+/// packet that is still on its way then cannot land after the bytes that were resent. The rail is
+/// dialed again at growing intervals.
 class RailLink final : public Link,
                        private SendQueueOwner,
                        public std::enable_shared_from_this<RailLink> {
@@ -34,16 +34,16 @@ class RailLink final : public Link,
   void close() override;
 
  private:
-  /// x
+  /// A rail's queue pairs: the urgent one, and then the bulk one.
   using RailPairs = std::array<std::unique_ptr<QueuePair>, 2>;
 
   struct Rail {
     Rail(Loop& loop, Duration probation) : backoff(probation), retry(loop) {}
 
-    /// The express one first. Null while the rail is down.
+    /// The urgent queue, and then the bulk one. Both are null while the rail is down.
     std::array<std::shared_ptr<SendQueue>, 2> queues;
     int probes_out = 0;
-    /// Unfinished when it died, and waiting for the fence.
+    /// The slices that were unfinished when the rail died. They wait here for the target's fence.
     std::pmr::vector<Slice> stranded{reserve()};
     bool tried = false;
     Backoff backoff;
@@ -55,9 +55,10 @@ class RailLink final : public Link,
   void probe_returned(size_t index) override;
   void queue_failed(size_t index, const Status& why) override;
 
-  /// Runs `step` on the loop, unless the link has closed by then. If it throws, the link fails.
+  /// Runs `step` on the posting loop, unless the link has closed by then. If `step` throws, the
+  /// link fails.
   void on_posting_loop(Task step);
-  /// Runs `step` on the mender's thread. If it throws, that rail is given up.
+  /// Runs `step` on the setup loop. If `step` throws, that rail is dialed again later.
   void on_setup_loop(size_t index, Task step);
   void dial(size_t index);
   void attach(size_t index, RailPairs pairs, size_t target_port);
@@ -69,7 +70,8 @@ class RailLink final : public Link,
 
   VerbsResources& resources_;
   const LinkSetup setup_;
-  /// Ends when a rail first works, or all have failed; and when all have been tried.
+  /// `usable_` ends when a rail first works or all have failed. `all_tried_` ends when every rail
+  /// has been tried once.
   const Event usable_;
   const Event all_tried_;
   Wakeup wakeup_;
@@ -78,7 +80,7 @@ class RailLink final : public Link,
   std::atomic<Rails> alive_ = 0;
   size_t turn_ = 0;
   size_t fences_out_ = 0;
-  /// Whether the control layer has been told that no rail is left.
+  /// True if `on_reach` has reported that no rail is left.
   bool unreachable_ = false;
   bool closed_ = false;
 };

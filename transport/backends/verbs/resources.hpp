@@ -8,7 +8,8 @@
 
 namespace towline::verbs {
 
-/// What an agent's links and inlets share. Any thread may use it.
+/// The ports, threads and bounce pools that all of an agent's verbs links share. The backend owns
+/// it, and `RailLink` and `SendQueue` refer to it. Any thread may use it.
 struct VerbsResources {
   VerbsResources(std::vector<std::shared_ptr<VerbsDevice>> ports, const AgentOptions& settings,
                  Counters& counts)
@@ -22,7 +23,7 @@ struct VerbsResources {
     if (!status.ok()) warn(status.within("all rails will count as equally near").message());
   }
 
-  /// The ports of these rails.
+  /// Describes the ports of these rails.
   std::string describe(Rails rails) const {
     std::string listed;
     for (size_t index = 0; index < devices.size(); ++index) {
@@ -33,29 +34,31 @@ struct VerbsResources {
     return listed;
   }
 
-  /// x
+  /// Returns the rails that are nearest to `memory`, or all rails if the topology cannot tell.
   Rails nearest(const Memory& memory) const {
     if (!topology_ || (topology_->node_count() == 1 && !memory.on_device())) return kAllRails;
     return topology_->nearest(names_, topology_->locate(memory));
   }
 
-  /// x
+  /// Returns how long a request may go unacknowledged. A rail must not take longer to fail than a
+  /// peer does.
   Duration rail_timeout() const { return std::min(options.rail_timeout, options.peer_timeout); }
 
-  /// One for each rail.
+  /// The local port of each rail.
   const std::vector<std::shared_ptr<VerbsDevice>> devices;
   const AgentOptions& options;
   Counters& counters;
-  /// One for each rail. They belong to the loop's thread.
+  /// The bounce pool of each rail. The pools belong to the posting loop.
   std::deque<BouncePool> bounce_pools;
-  /// Owns the queue pairs that post.
+  /// The posting loop owns the initiator's queue pairs. It posts their requests and polls their
+  /// completions.
   Loop loop{"towline-verbs"};
-  /// Sets rails up, which can block.
+  /// The setup loop makes and connects queue pairs, which can block.
   Loop setup_loop{"towline-mender"};
 
  private:
   std::vector<std::string> names_;
-  /// Empty where there is one rail, or the machine cannot be read.
+  /// This is empty if there is only one rail, or the machine's topology cannot be read.
   std::optional<Topology> topology_;
 };
 

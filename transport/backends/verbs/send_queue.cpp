@@ -8,9 +8,9 @@
 namespace towline::verbs {
 namespace {
 
-// Several slices fill the window, so the NIC has work while the thread wakes for a completion. It
-// shrinks on a rail that drains slowly, whose last slices would otherwise hold up the whole job.
-// It is also the most that a cancel waits for.
+// The window is the bytes that one queue may have in flight. Several slices fill it, so the NIC has
+// work while the thread wakes for a completion. It shrinks on a rail that drains slowly, whose last
+// slices would otherwise hold up the whole job. It is also the most that a cancel waits for.
 constexpr uint64_t kLeastWindow = 2 * Backlog::kSliceBytes;
 constexpr uint64_t kMostWindow = 8 * Backlog::kSliceBytes;
 constexpr auto kLongestDrain = std::chrono::milliseconds(2);
@@ -195,8 +195,9 @@ inline void SendQueue::add_data(SliceBeingPosted& posting, Chain& chain, ibv_sge
   if (!posting.reads) posting.unflushed = remote;
 }
 
-// A write's completion says that the peer's NIC has the bytes, not that they have crossed its bus.
-// A read cannot pass them there, so once one returns, no notice or release sent by TCP can either.
+// A write's completion says that the peer's NIC has the bytes, and not that they have crossed its
+// bus. A read cannot overtake them there. So once a read has returned, no notice or release that is
+// sent over TCP can overtake them either.
 bool SendQueue::add_flush(SliceBeingPosted& posting, Chain& chain) {
   if (!posting.unflushed) return true;
   const KeyWindow written = *posting.unflushed;

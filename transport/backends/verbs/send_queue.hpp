@@ -10,22 +10,23 @@
 
 namespace towline::verbs {
 
-/// A lease's keys: those of each of the owner's devices, but for any that has broken down.
+/// The type of `Lease::keys` on verbs: the keys for each of the target's ports. A port that has
+/// broken down has none.
 using KeysByPort = std::vector<std::optional<RemoteKeys>>;
 
-/// A batch's hold: its registrations on each rail. Those of a far rail are made when it is first
-/// used, by the loop's thread.
+/// The type of `Batch::hold` on verbs: the batch's registrations on each rail. The posting loop
+/// makes those of a far rail when that rail is first used.
 using RegistrationsByRail = std::shared_ptr<std::vector<std::optional<RegisteredMemory>>>;
 
-/// What it carries slices for.
+/// The link that a `SendQueue` works for. The queue calls it on the posting loop.
 class SendQueueOwner {
  public:
   virtual ~SendQueueOwner() = default;
   virtual Backlog& backlog() = 0;
-  /// It takes slices only while its rail is among these.
+  /// Returns the rails that are alive. A queue takes slices only while its rail is among them.
   virtual Rails alive() const = 0;
   virtual void probe_returned(size_t rail) = 0;
-  /// Must lead to `shut`.
+  /// Reports that a queue has failed. The owner must then call the queue's `shut`.
   virtual void queue_failed(size_t rail, const Status& why) = 0;
 };
 
@@ -35,21 +36,24 @@ struct SendQueueSetup {
   bool urgent_only;
 };
 
-/// Feeds one queue pair with slices. Work requests go out in chains: one doorbell for each, and one
-/// completion, on its last request. It belongs to the loop's thread.
+/// Posts slices on one queue pair, and lands them when they complete. Work requests go out in
+/// chains. Each chain costs one doorbell and one completion, which is on its last request.
+/// `RailLink` has two queues for each rail, and calls them only on the posting loop.
 class SendQueue : public std::enable_shared_from_this<SendQueue> {
  public:
-  /// `owner` lives until it has called `shut`.
+  /// `owner` must live until it has called `shut`.
   SendQueue(VerbsResources& resources, std::unique_ptr<QueuePair> pair, SendQueueOwner& owner,
             SendQueueSetup setup);
 
   /// Sends an empty read, to learn whether the path works.
   void probe();
+  /// Reaps completions, and then posts as many slices as there is room for.
   void pump();
-  /// Whether it has landed more than one packet at a time, which a probe does not show.
+  /// Returns true if the queue has landed a slice of more than one packet, which a probe does not
+  /// test.
   bool has_carried() const { return has_carried_; }
-  /// Destroys the queue pair, after which local memory is quiet, and gives up the unfinished
-  /// slices.
+  /// Destroys the queue pair, after which the NIC no longer touches local memory. The slices that
+  /// were in flight are added to `unfinished`.
   void shut(std::pmr::vector<Slice>& unfinished);
 
  private:
@@ -63,20 +67,22 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
     bool reads;
     const RegisteredMemory* local;
     const RemoteKeys* remote;
-    /// Where the last piece lay on each side, and most likely the next does.
+    /// The windows that held the last piece on each side, and most likely hold the next.
     PlacedWindow local_window = {};
     PlacedWindow remote_window = {};
-    /// The last place written, until it has been read back.
+    /// The last place that was written. `add_flush` reads it back.
     std::optional<KeyWindow> unflushed = {};
   };
 
-  /// Bytes in the bounce ring, and where a read's must go on to.
+  /// Some bytes in the bounce ring. For a read, `destination` is where they are copied when they
+  /// arrive.
   struct BouncedBytes {
     std::span<std::byte> bytes;
     std::byte* destination;
   };
 
-  /// x
+  /// Says what is finished when a chain completes. A chain in the middle of a slice finishes
+  /// nothing.
   enum class ChainEnd : uint8_t { kNothing, kSlice, kProbe };
 
   struct Chain {
@@ -90,13 +96,13 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   Status reap();
   void retire(const Chain& chain);
   Status post_chains();
-  /// Starts a Posting, if there is room and work.
+  /// Takes the next slice into `posting_`, if there is room and work.
   Status take_slice();
-  /// Each is false when the bounce ring is full.
+  /// Each of these three returns false if the bounce ring is full.
   bool add_piece(SliceBeingPosted& posting, Chain& chain);
   bool add_bounced(SliceBeingPosted& posting, Chain& chain, KeyWindow remote);
   bool add_flush(SliceBeingPosted& posting, Chain& chain);
-  /// Finds the registration that holds the next piece. False for one that must be bounced.
+  /// Finds the registration that holds the next piece. Returns false if the piece must be bounced.
   static bool locate(SliceBeingPosted& posting);
   void add_data(SliceBeingPosted& posting, Chain& chain, ibv_sge local, KeyWindow remote);
   void add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local, KeyWindow remote);
