@@ -20,7 +20,7 @@ constexpr uint64_t kSharesLeft = 8;
 constexpr uint64_t kTinyBytes = 64 * kKiB;
 
 void trace(const Slice& slice, const char* event, const Status* why = nullptr) {
-  TOWLINE_DEBUG("transfer ", slice.job->trace_id, ": a slice of ", slice.bytes, " bytes ", event,
+  TOWLINE_TRACE(slice.job->trace_id, "a slice of ", slice.bytes, " bytes ", event,
                 why != nullptr ? ": " + why->message() : "");
 }
 

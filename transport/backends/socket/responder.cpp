@@ -138,7 +138,11 @@ Status Responder::list_data() {
   lease_ = setup_.loans->find(header_.grant);
   if (!lease_) return refusal("for a grant that it does not hold");
   if (writes() && !lease_->writable) return refusal("to write to a read-only grant");
-  if (header_.opcode == kConfirmLease) return {};
+  if (header_.opcode == kConfirmLease) {
+    TOWLINE_DEBUG("peer ", setup_.peer, ": confirms its lease on grant ",
+                  static_cast<uint64_t>(header_.grant));
+    return {};
+  }
   if (lease_->memory.on_device()) return refusal("for a GPU's memory, which no stream can reach");
   Memory::Locator locator(lease_->memory);
   Footprint::GapChecker footprint(lease_->footprint.get());
