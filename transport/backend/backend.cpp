@@ -1,7 +1,6 @@
 #include <map>
 
 #include <towline/transport/backend/backend.hpp>
-#include <towline/transport/event.hpp>
 
 namespace towline {
 

@@ -158,7 +158,7 @@ class TargetLeases {
 struct TargetEndpointSetup {
   uint32_t slot = 0;
   std::string offer;
-  std::shared_ptr<TargetLeases> loans;
+  std::shared_ptr<TargetLeases> leases;
   /// Ends the session.
   std::function<void(Status)> on_failure;
   /// The initiator's address, for the debug log.

@@ -19,10 +19,15 @@ class StrayWrites {
   /// Returns a token for a stray slice. The slice counts as under way until the token is dropped.
   std::shared_ptr<const void> add() {
     const std::scoped_lock lock(mutex_);
-    std::shared_ptr<const StrayWriteToken> token = token_.lock();
+    std::shared_ptr<const void> token = token_.lock();
     if (token) return token;
-    token_ = token = std::make_shared<const StrayWriteToken>();
-    landed_ = token->landed;
+    // All the stray slices share one token, and dropping the last reference ends the event.
+    const Event landed;
+    token.reset(this, [landed](const void* /*unowned*/) {
+      static_cast<void>(attempt([&] { landed.set(); }));
+    });
+    token_ = token;
+    landed_ = landed;
     return token;
   }
 
@@ -33,22 +38,9 @@ class StrayWrites {
   }
 
  private:
-  /// All the stray slices share one token, and dropping the last reference to it ends the event.
-  struct StrayWriteToken {
-    StrayWriteToken() = default;
-    StrayWriteToken(const StrayWriteToken&) = delete;
-    StrayWriteToken& operator=(const StrayWriteToken&) = delete;
-    ~StrayWriteToken() {
-      static_cast<void>(attempt([&] { landed.set(); }));
-    }
-
-    const Event landed;
-  };
-
   std::mutex mutex_;
-  std::weak_ptr<const StrayWriteToken> token_;
-  /// The current token's event. Locking the token to reach it could end the event under the
-  /// caller's locks.
+  std::weak_ptr<const void> token_;
+  /// The event that the current token ends.
   std::optional<Event> landed_;
 };
 

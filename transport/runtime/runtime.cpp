@@ -83,15 +83,13 @@ void Runtime::check_process() const {
 void Runtime::stop() {
   // The order matters: backends post to the workers and the control thread when their jobs end, and
   // workers answer through the control thread.
-  std::vector<Backend*> started;
   {
     const std::scoped_lock starting(starting_);
     const std::scoped_lock lock(mutex_);
-    for (const auto& [name, backend] : backends_) started.push_back(backend.get());
-    stopping_ = true;
+    stopping_ = true;  // No backend is added from now on, so `backends_` needs no lock below.
   }
   dialers_.stop();
-  for (Backend* backend : started) backend->stop();
+  for (const auto& [name, backend] : backends_) backend->stop();
   workers_.stop();
   if (devices_) devices_->stop();
   control_.stop();

@@ -40,7 +40,7 @@ void Responder::start() {
 
 void Responder::close() {
   // The socket may hold spliced pages of any lease, so all are held until it has been reset.
-  auto held = lane_.splice_pipe ? setup_.loans->all() : decltype(setup_.loans->all())();
+  auto held = lane_.splice_pipe ? setup_.leases->all() : decltype(setup_.leases->all())();
   lane_.loop.post([self = shared_from_this(), held = std::move(held)] { self->shut(); });
 }
 
@@ -135,7 +135,7 @@ void Responder::acknowledge(Acknowledgement answer) {
 }
 
 Status Responder::list_data() {
-  lease_ = setup_.loans->find(header_.grant);
+  lease_ = setup_.leases->find(header_.grant);
   if (!lease_) return refusal("for a grant that it does not hold");
   if (writes() && !lease_->writable) return refusal("to write to a read-only grant");
   if (header_.opcode == kConfirmLease) {

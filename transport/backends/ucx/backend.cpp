@@ -47,7 +47,7 @@ class UcxBackend final : public Backend {
   std::unique_ptr<TargetEndpoint> accept(const TargetEndpointSetup& setup) override {
     TOWLINE_DEBUG("peer ", setup.peer, ": making a worker on ", context_.describe());
     return std::make_unique<UcxTargetEndpoint>(loop_, context_, export_memory({sample_}),
-                                               setup.loans);
+                                               setup.leases);
   }
 
   ExportedKeys export_memory(const GrantedMemory& granted) override {

@@ -2,7 +2,6 @@
 
 #include <deque>
 
-#include <towline/common/recycler.hpp>
 #include <towline/transport/backends/verbs/device.hpp>
 #include <towline/transport/io/reserve.hpp>
 

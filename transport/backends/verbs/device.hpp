@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include <towline/storage/memory/device.hpp>
 #include <towline/storage/memory/registration_cache.hpp>
 #include <towline/transport/backend/counters.hpp>

@@ -134,9 +134,9 @@ void RailLink::attach(size_t index, RailPairs pairs, size_t target_port) {
   Rail& rail = rails_[index];
   const Status status = attempt([&] {
     for (const size_t kind : {0, 1}) {
-      rail.queues.at(kind) = std::make_shared<SendQueue>(
-          resources_, std::move(pairs.at(kind)), static_cast<SendQueueOwner&>(*this),
-          SendQueueSetup{index, target_port, kind == 0});
+      rail.queues.at(kind) =
+          std::make_shared<SendQueue>(resources_, std::move(pairs.at(kind)), *this,
+                                      SendQueueSetup{index, target_port, kind == 0});
     }
   });
   if (!status.ok()) {

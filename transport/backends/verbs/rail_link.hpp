@@ -18,7 +18,7 @@ namespace towline::verbs {
 /// packet that is still on its way then cannot land after the bytes that were resent. The rail is
 /// dialed again at growing intervals.
 class RailLink final : public Link,
-                       private SendQueueOwner,
+
                        public std::enable_shared_from_this<RailLink> {
  public:
   RailLink(VerbsResources& resources, LinkSetup setup);
@@ -34,6 +34,8 @@ class RailLink final : public Link,
   void close() override;
 
  private:
+  friend SendQueue;
+
   /// A rail's queue pairs: the urgent one, and then the bulk one.
   using RailPairs = std::array<std::unique_ptr<QueuePair>, 2>;
 
@@ -50,10 +52,13 @@ class RailLink final : public Link,
     Timer retry;
   };
 
-  Backlog& backlog() override { return *setup_.backlog; }
-  Rails alive() const override { return alive_; }
-  void probe_returned(size_t index) override;
-  void queue_failed(size_t index, const Status& why) override;
+  // A `SendQueue` calls these four on the posting loop.
+  Backlog& backlog() { return *setup_.backlog; }
+  /// A queue takes slices only while its rail is among these.
+  Rails alive() const { return alive_; }
+  void probe_returned(size_t index);
+  /// Shuts both queues of the rail.
+  void queue_failed(size_t index, const Status& why);
 
   /// Runs `step` on the posting loop, unless the link has closed by then. If `step` throws, the
   /// link fails.

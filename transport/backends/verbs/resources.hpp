@@ -1,7 +1,6 @@
 #pragma once
 
 #include <towline/common/log.hpp>
-#include <towline/transport/backend/backend.hpp>
 #include <towline/transport/backend/topology.hpp>
 #include <towline/transport/backends/verbs/bounce_ring.hpp>
 #include <towline/transport/io/loop.hpp>

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <towline/transport/backend/local_keys.hpp>
+#include <towline/transport/backends/verbs/rail_link.hpp>
 #include <towline/transport/backends/verbs/send_queue.hpp>
 
 namespace towline::verbs {
@@ -22,9 +23,9 @@ ibv_sge segment(const std::byte* data, uint64_t size, uint32_t key) {
 
 }  // namespace
 
-SendQueue::SendQueue(VerbsResources& resources, std::unique_ptr<QueuePair> pair,
-                     SendQueueOwner& owner, SendQueueSetup setup)
-    : owner_(owner),
+SendQueue::SendQueue(VerbsResources& resources, std::unique_ptr<QueuePair> pair, RailLink& link,
+                     SendQueueSetup setup)
+    : link_(link),
       counters_(resources.counters),
       setup_(setup),
       ring_(resources.bounce_pools[setup.rail]),
@@ -76,7 +77,7 @@ void SendQueue::retire(const Chain& chain) {
   stalls_.progress();
   requests_out_ -= chain.requests;
   if (chain.ends == ChainEnd::kProbe) {
-    owner_.probe_returned(setup_.rail);
+    link_.probe_returned(setup_.rail);
     return;
   }
   ++counters_.completions;
@@ -94,14 +95,14 @@ void SendQueue::retire(const Chain& chain) {
   const bool quick = Clock::now() - chain.posted_at < kLongestDrain;
   window_ =
       std::clamp(quick ? window_ + slice.bytes : window_ - slice.bytes, kLeastWindow, kMostWindow);
-  owner_.backlog().land(std::move(slice));
+  link_.backlog().land(std::move(slice));
 }
 
 Status SendQueue::take_slice() {
   const Rails rail = Rails{1} << setup_.rail;
-  while (!posting_ && in_flight_.bytes() < window_ && (owner_.alive() & rail) != 0) {
-    std::optional<Slice> slice = owner_.backlog().take(
-        {setup_.urgent_only, in_flight_.has_bulk(), kChainPieces, rail, owner_.alive()});
+  while (!posting_ && in_flight_.bytes() < window_ && (link_.alive() & rail) != 0) {
+    std::optional<Slice> slice = link_.backlog().take(
+        {setup_.urgent_only, in_flight_.has_bulk(), kChainPieces, rail, link_.alive()});
     if (!slice) break;
     Status usable = attempt([&] {
       const Batch& batch = slice->job->batch();
@@ -115,7 +116,7 @@ Status SendQueue::take_slice() {
     });
     const bool rail_is_at_fault = usable.code() == Code::kConnection;
     if (!usable.ok() && !rail_is_at_fault) {
-      owner_.backlog().drop(std::move(*slice), usable);
+      link_.backlog().drop(std::move(*slice), usable);
       continue;
     }
     in_flight_.add(*slice);
@@ -234,7 +235,7 @@ Status SendQueue::post(Chain chain) {
 }
 
 void SendQueue::fail(const Status& why) {
-  if (pair_) owner_.queue_failed(setup_.rail, why);
+  if (pair_) link_.queue_failed(setup_.rail, why);
 }
 
 void SendQueue::shut(std::pmr::vector<Slice>& unfinished) {

@@ -10,6 +10,8 @@
 
 namespace towline::verbs {
 
+class RailLink;
+
 /// The type of `Lease::keys` on verbs: the keys for each of the target's ports. A port that has
 /// broken down has none.
 using KeysByPort = std::vector<std::optional<RemoteKeys>>;
@@ -17,18 +19,6 @@ using KeysByPort = std::vector<std::optional<RemoteKeys>>;
 /// The type of `Batch::hold` on verbs: the batch's registrations on each rail. The posting loop
 /// makes those of a far rail when that rail is first used.
 using RegistrationsByRail = std::shared_ptr<std::vector<std::optional<RegisteredMemory>>>;
-
-/// The link that a `SendQueue` works for. The queue calls it on the posting loop.
-class SendQueueOwner {
- public:
-  virtual ~SendQueueOwner() = default;
-  virtual Backlog& backlog() = 0;
-  /// Returns the rails that are alive. A queue takes slices only while its rail is among them.
-  virtual Rails alive() const = 0;
-  virtual void probe_returned(size_t rail) = 0;
-  /// Reports that a queue has failed. The owner must then call the queue's `shut`.
-  virtual void queue_failed(size_t rail, const Status& why) = 0;
-};
 
 struct SendQueueSetup {
   size_t rail;
@@ -41,8 +31,8 @@ struct SendQueueSetup {
 /// `RailLink` has two queues for each rail, and calls them only on the posting loop.
 class SendQueue : public std::enable_shared_from_this<SendQueue> {
  public:
-  /// `owner` must live until it has called `shut`.
-  SendQueue(VerbsResources& resources, std::unique_ptr<QueuePair> pair, SendQueueOwner& owner,
+  /// `link` must live until it has called `shut`.
+  SendQueue(VerbsResources& resources, std::unique_ptr<QueuePair> pair, RailLink& link,
             SendQueueSetup setup);
 
   /// Sends an empty read, to learn whether the path works.
@@ -109,7 +99,7 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   Status post(Chain chain);
   void fail(const Status& why);
 
-  SendQueueOwner& owner_;
+  RailLink& link_;
   Counters& counters_;
   const SendQueueSetup setup_;
   BounceRing ring_;
