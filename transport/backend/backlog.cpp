@@ -34,7 +34,7 @@ WakeScope Backlog::add(const std::shared_ptr<Job>& job, bool urgent) {
   job->bytes_left_ = plan.nbytes();
   WakeScope scope = WakeScope::kAll;
   if (urgent && ++urgent_jobs_ == 1 && plan.nbytes() <= kSliceBytes) {
-    scope = plan.nbytes() <= kTinyBytes ? WakeScope::kTiny : WakeScope::kUrgentCarrier;
+    scope = plan.nbytes() <= kTinyBytes ? WakeScope::kTiny : WakeScope::kUrgentPath;
   }
   const Status queued = !closed_.ok() ? closed_ : attempt([&] {
     queue_for(*job).push_back({job, Plan::Cursor(plan), plan.nbytes(), urgent});

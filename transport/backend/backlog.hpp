@@ -33,7 +33,7 @@ enum class WakeScope : uint8_t {
   /// waking another.
   kTiny,
   /// The job is the only urgent one and fits in one slice, so one urgent path is enough.
-  kUrgentCarrier,
+  kUrgentPath,
   kAll,
 };
 

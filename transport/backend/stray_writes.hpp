@@ -40,7 +40,8 @@ class StrayWrites {
  private:
   std::mutex mutex_;
   std::weak_ptr<const void> token_;
-  /// The event that the current token ends.
+  /// The event that the current token ends. It is kept here because locking the token to reach it
+  /// could drop the last reference, and so end the event under the caller's locks.
   std::optional<Event> landed_;
 };
 
