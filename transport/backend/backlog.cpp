@@ -9,16 +9,18 @@
 namespace towline {
 namespace {
 
-// After this many urgent slices in a row bulk gets one, so that it is slowed and never stopped.
+// After this many urgent slices in a row, one bulk slice is taken, so that bulk never starves.
 constexpr size_t kMaxUrgentStreak = 16;
-// A path can pass a probe and still carry no data, as with a wrong MTU. That must not loop.
+// A slice is resent at most this often, because a path can pass its probe and still carry no data,
+// as with a wrong MTU.
 constexpr int kMaxRetries = 16;
-// Larger slices shrink towards the end of a queue, so that its carriers finish together.
+// A slice of the last job in a queue takes at most this fraction of what is left. Large slices then
+// shrink towards the end, and the paths finish together.
 constexpr uint64_t kSharesLeft = 8;
 constexpr uint64_t kTinyBytes = 64 * kKiB;
 
 void trace(const Slice& slice, const char* event, const Status* why = nullptr) {
-  TOWLINE_DEBUG("transfer ", slice.job->trace_id, ": a slice of ", slice.bytes, " bytes ", event,
+  TOWLINE_TRACE(slice.job->trace_id, "a slice of ", slice.bytes, " bytes ", event,
                 why != nullptr ? ": " + why->message() : "");
 }
 
@@ -32,7 +34,7 @@ WakeScope Backlog::add(const std::shared_ptr<Job>& job, bool urgent) {
   job->bytes_left_ = plan.nbytes();
   WakeScope scope = WakeScope::kAll;
   if (urgent && ++urgent_jobs_ == 1 && plan.nbytes() <= kSliceBytes) {
-    scope = plan.nbytes() <= kTinyBytes ? WakeScope::kTiny : WakeScope::kUrgentCarrier;
+    scope = plan.nbytes() <= kTinyBytes ? WakeScope::kTiny : WakeScope::kUrgentPath;
   }
   const Status queued = !closed_.ok() ? closed_ : attempt([&] {
     queue_for(*job).push_back({job, Plan::Cursor(plan), plan.nbytes(), urgent});

@@ -8,12 +8,13 @@
 namespace towline::sockets {
 namespace {
 
-// Steps before the lane's other streams get their turn.
+// A stream runs at most this many phases before the lane's other streams get their turn.
 constexpr int kPhasesPerTurn = 12;
 
 Status refusal(std::string_view what) { return {Code::kAccess, text("this side asked ", what)}; }
 
-/// Otherwise the kernel would go on sending spliced pages, whatever they hold by then.
+/// Discards what the socket has not sent. Without this, the kernel would go on sending spliced
+/// pages, whatever they hold by then.
 void drop_unsent(int socket) {
   // Unlike an abortive close, dissolving the connection works while a forked child shares it.
   if (const sockaddr nowhere{AF_UNSPEC, {}}; ::connect(socket, &nowhere, sizeof nowhere) == 0)
@@ -38,8 +39,8 @@ void Responder::start() {
 }
 
 void Responder::close() {
-  // The socket may hold spliced pages of any loan, so none goes back until it has been reset.
-  auto held = lane_.splice_pipe ? setup_.loans->all() : decltype(setup_.loans->all())();
+  // The socket may hold spliced pages of any lease, so all are held until it has been reset.
+  auto held = lane_.splice_pipe ? setup_.leases->all() : decltype(setup_.leases->all())();
   lane_.loop.post([self = shared_from_this(), held = std::move(held)] { self->shut(); });
 }
 
@@ -134,10 +135,14 @@ void Responder::acknowledge(Acknowledgement answer) {
 }
 
 Status Responder::list_data() {
-  lease_ = setup_.loans->find(header_.grant);
+  lease_ = setup_.leases->find(header_.grant);
   if (!lease_) return refusal("for a grant that it does not hold");
   if (writes() && !lease_->writable) return refusal("to write to a read-only grant");
-  if (header_.opcode == kConfirmLease) return {};
+  if (header_.opcode == kConfirmLease) {
+    TOWLINE_DEBUG("peer ", setup_.peer, ": confirms its lease on grant ",
+                  static_cast<uint64_t>(header_.grant));
+    return {};
+  }
   if (lease_->memory.on_device()) return refusal("for a GPU's memory, which no stream can reach");
   Memory::Locator locator(lease_->memory);
   Footprint::GapChecker footprint(lease_->footprint.get());

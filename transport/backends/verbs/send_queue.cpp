@@ -3,14 +3,15 @@
 #include <utility>
 
 #include <towline/transport/backend/local_keys.hpp>
+#include <towline/transport/backends/verbs/rail_link.hpp>
 #include <towline/transport/backends/verbs/send_queue.hpp>
 
 namespace towline::verbs {
 namespace {
 
-// Several slices fill the window, so the NIC has work while the thread wakes for a completion. It
-// shrinks on a rail that drains slowly, whose last slices would otherwise hold up the whole job.
-// It is also the most that a cancel waits for.
+// The window is the bytes that one queue may have in flight. Several slices fill it, so the NIC has
+// work while the thread wakes for a completion. It shrinks on a rail that drains slowly, whose last
+// slices would otherwise hold up the whole job. It is also the most that a cancel waits for.
 constexpr uint64_t kLeastWindow = 2 * Backlog::kSliceBytes;
 constexpr uint64_t kMostWindow = 8 * Backlog::kSliceBytes;
 constexpr auto kLongestDrain = std::chrono::milliseconds(2);
@@ -22,9 +23,9 @@ ibv_sge segment(const std::byte* data, uint64_t size, uint32_t key) {
 
 }  // namespace
 
-SendQueue::SendQueue(VerbsResources& resources, std::unique_ptr<QueuePair> pair,
-                     SendQueueOwner& owner, SendQueueSetup setup)
-    : owner_(owner),
+SendQueue::SendQueue(VerbsResources& resources, std::unique_ptr<QueuePair> pair, RailLink& link,
+                     SendQueueSetup setup)
+    : link_(link),
       counters_(resources.counters),
       setup_(setup),
       ring_(resources.bounce_pools[setup.rail]),
@@ -76,7 +77,7 @@ void SendQueue::retire(const Chain& chain) {
   stalls_.progress();
   requests_out_ -= chain.requests;
   if (chain.ends == ChainEnd::kProbe) {
-    owner_.probe_returned(setup_.rail);
+    link_.probe_returned(setup_.rail);
     return;
   }
   ++counters_.completions;
@@ -94,14 +95,14 @@ void SendQueue::retire(const Chain& chain) {
   const bool quick = Clock::now() - chain.posted_at < kLongestDrain;
   window_ =
       std::clamp(quick ? window_ + slice.bytes : window_ - slice.bytes, kLeastWindow, kMostWindow);
-  owner_.backlog().land(std::move(slice));
+  link_.backlog().land(std::move(slice));
 }
 
 Status SendQueue::take_slice() {
   const Rails rail = Rails{1} << setup_.rail;
-  while (!posting_ && in_flight_.bytes() < window_ && (owner_.alive() & rail) != 0) {
-    std::optional<Slice> slice = owner_.backlog().take(
-        {setup_.urgent_only, in_flight_.has_bulk(), kChainPieces, rail, owner_.alive()});
+  while (!posting_ && in_flight_.bytes() < window_ && (link_.alive() & rail) != 0) {
+    std::optional<Slice> slice = link_.backlog().take(
+        {setup_.urgent_only, in_flight_.has_bulk(), kChainPieces, rail, link_.alive()});
     if (!slice) break;
     Status usable = attempt([&] {
       const Batch& batch = slice->job->batch();
@@ -115,7 +116,7 @@ Status SendQueue::take_slice() {
     });
     const bool rail_is_at_fault = usable.code() == Code::kConnection;
     if (!usable.ok() && !rail_is_at_fault) {
-      owner_.backlog().drop(std::move(*slice), usable);
+      link_.backlog().drop(std::move(*slice), usable);
       continue;
     }
     in_flight_.add(*slice);
@@ -195,8 +196,9 @@ inline void SendQueue::add_data(SliceBeingPosted& posting, Chain& chain, ibv_sge
   if (!posting.reads) posting.unflushed = remote;
 }
 
-// A write's completion says that the peer's NIC has the bytes, not that they have crossed its bus.
-// A read cannot pass them there, so once one returns, no notice or release sent by TCP can either.
+// A write's completion says that the peer's NIC has the bytes, and not that they have crossed its
+// bus. A read cannot overtake them there. So once a read has returned, no notice or release that is
+// sent over TCP can overtake them either.
 bool SendQueue::add_flush(SliceBeingPosted& posting, Chain& chain) {
   if (!posting.unflushed) return true;
   const KeyWindow written = *posting.unflushed;
@@ -233,7 +235,7 @@ Status SendQueue::post(Chain chain) {
 }
 
 void SendQueue::fail(const Status& why) {
-  if (pair_) owner_.queue_failed(setup_.rail, why);
+  if (pair_) link_.queue_failed(setup_.rail, why);
 }
 
 void SendQueue::shut(std::pmr::vector<Slice>& unfinished) {
