@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <unordered_map>
 
 #include <towline/common/codec.hpp>
 #include <towline/common/units.hpp>

@@ -67,7 +67,7 @@ VersionLayout PoolClient::layout_of(LiveExtentMap& extent_map) {
   record.check(whole.nbytes() == record.info.nbytes);
   VersionLayout layout;
   attempt([&] { layout = VersionLayout::of(std::move(whole), record.info.tensors); })
-      .within(text("cannot open ", record.describe()))
+      .within("cannot open ", record.describe())
       .check();
   if (last.layout.tensors && last.layout.tensors->entries() == layout.tensors->entries()) {
     layout.tensors = last.layout.tensors;
@@ -77,13 +77,13 @@ VersionLayout PoolClient::layout_of(LiveExtentMap& extent_map) {
   return layout;
 }
 
-uint64_t PoolClient::highest(const std::string& name) {
+uint64_t PoolClient::highest_number(const std::string& name) {
   const std::scoped_lock lock(mutex_);
   return numbers_[name].highest;
 }
 
-std::optional<Directory::SeenVersion> PoolClient::sighting(const std::string& name,
-                                                           uint64_t number) {
+std::optional<Directory::SeenVersion> PoolClient::find_seen(const std::string& name,
+                                                            uint64_t number) {
   const std::scoped_lock lock(mutex_);
   for (const auto& [version, seen] : numbers_[name].opened) {
     if (version == number) return seen;
@@ -91,7 +91,7 @@ std::optional<Directory::SeenVersion> PoolClient::sighting(const std::string& na
   return std::nullopt;
 }
 
-void PoolClient::saw(const VersionInfo& info, std::optional<Directory::SeenVersion> opened) {
+void PoolClient::note_seen(const VersionInfo& info, std::optional<Directory::SeenVersion> opened) {
   constexpr size_t kRemembered = 16;
   const std::scoped_lock lock(mutex_);
   SeenVersions& numbers = numbers_[info.name];

@@ -11,6 +11,12 @@
 
 namespace towline::pooling {
 
+/// Returns the number that the directory takes for `version`, where 0 means that none was given.
+inline uint64_t version_number(std::optional<uint64_t> version) {
+  if (version == 0) throw InvalidArgumentError("versions count from 1");
+  return version.value_or(0);
+}
+
 /// What a Pool, its Weights and its drafts share. Any thread may use it.
 class PoolClient {
  public:
@@ -40,10 +46,11 @@ class PoolClient {
   VersionLayout layout_of(LiveExtentMap& extent_map);
 
   /// The highest number that this client has seen the name have.
-  uint64_t highest(const std::string& name);
+  uint64_t highest_number(const std::string& name);
   /// What it last saw under this number, if that was lately.
-  std::optional<Directory::SeenVersion> sighting(const std::string& name, uint64_t number);
-  void saw(const VersionInfo& info, std::optional<Directory::SeenVersion> opened = std::nullopt);
+  std::optional<Directory::SeenVersion> find_seen(const std::string& name, uint64_t number);
+  void note_seen(const VersionInfo& info,
+                 std::optional<Directory::SeenVersion> opened = std::nullopt);
 
   void close();
 

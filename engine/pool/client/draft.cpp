@@ -9,7 +9,7 @@
 namespace towline::pooling {
 namespace {
 
-std::vector<NodeCapacity> open_nodes(PoolClient& client) {
+std::vector<NodeCapacity> staying_capacities(PoolClient& client) {
   std::vector<NodeCapacity> candidates = client.query_capacities();
   std::erase_if(candidates, [](const NodeCapacity& each) { return each.node.leaving; });
   return candidates;
@@ -58,13 +58,13 @@ void remove_ahead(PoolClient& client, VersionRecord draft, uint64_t keep,
 }
 
 void place(PoolClient& client, VersionRecord& draft, std::optional<uint64_t> keep) {
-  if (try_assign_shares(draft, open_nodes(client))) return;
+  if (try_assign_shares(draft, staying_capacities(client))) return;
   // Just after the directory's restart, some nodes have yet to register and others free nothing.
   client.query_capacities(SweepMode::kPatient);
-  std::vector<NodeCapacity> candidates = open_nodes(client);
+  std::vector<NodeCapacity> candidates = staying_capacities(client);
   if (keep && *keep >= 2 && !try_assign_shares(draft, candidates)) {
     remove_ahead(client, draft, *keep, candidates);
-    candidates = open_nodes(client);
+    candidates = staying_capacities(client);
   }
   assign_shares(draft, candidates);
 }
@@ -125,8 +125,8 @@ VersionInfo VersionDraft::commit() {
   VersionInfo info = record.info;
   call_holders(SealShareRequest{record.content}).check();
   info.version =
-      client_.directory().commit(record, *pin_, client_.highest(info.name), options_.keep);
-  client_.saw(info);
+      client_.directory().commit(record, *pin_, client_.highest_number(info.name), options_.keep);
+  client_.note_seen(info);
   pin_ = nullptr;
   // The holders learn the number now, in case the directory is lost. The version stands even if
   // they do not.

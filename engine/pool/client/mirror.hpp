@@ -1,7 +1,6 @@
 #pragma once
 
 #include <towline/engine/pool/client/fetcher.hpp>
-#include <towline/engine/pool/directory/directory.hpp>
 
 namespace towline::pooling {
 

@@ -1,4 +1,5 @@
-#include <towline/engine/pool/client/pinned_weights.hpp>
+#include <towline/engine/pool/client/client.hpp>
+#include <towline/engine/pool/pool.hpp>
 #include <towline/engine/pool/protocol/requests.hpp>
 #include <towline/storage/layout/files/checkpoint_writer.hpp>
 
@@ -14,7 +15,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
         extent_map_(std::make_shared<LiveExtentMap>(record_)),
         contents_(client_->layout_of(*extent_map_)),
         layout_(contents_.tensors) {
-    client_->saw(record_.info, pinned.sighting);
+    client_->note_seen(record_.info, pinned.sighting);
   }
 
   const VersionInfo& info() const override { return record_.info; }
@@ -36,7 +37,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
     std::shared_ptr<const Plan> plan;
     const Status status =
         attempt([&] { plan = client_->plans().reshard(layout_, wanted, recipes); });
-    if (!status.ok()) status.within(text("cannot load from ", describe())).check();
+    if (!status.ok()) status.within("cannot load from ", describe()).check();
     return plan;
   }
 
@@ -132,9 +133,21 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
 
 }  // namespace
 
-std::shared_ptr<const Weights> make_weights(std::shared_ptr<PoolClient> client,
-                                            Directory::PinnedRecord pinned) {
-  return std::make_shared<PinnedWeights>(std::move(client), std::move(pinned));
+}  // namespace towline::pooling
+
+namespace towline {
+
+std::shared_ptr<const Weights> Pool::open(const std::string& name,
+                                          std::optional<uint64_t> version) const {
+  return std::make_shared<pooling::PinnedWeights>(
+      client_, client_->directory().pin(name, pooling::version_number(version)));
 }
 
-}  // namespace towline::pooling
+std::shared_ptr<const Weights> Pool::wait(const std::string& name, uint64_t after,
+                                          std::optional<Duration> timeout) const {
+  return std::make_shared<pooling::PinnedWeights>(
+      client_,
+      client_->directory().pin_next(name, after, client_->find_seen(name, after), timeout));
+}
+
+}  // namespace towline

@@ -1,13 +1,8 @@
-#include <towline/engine/pool/client/pinned_weights.hpp>
+#include <towline/engine/pool/client/client.hpp>
 #include <towline/engine/pool/pool.hpp>
 
 namespace towline {
 namespace {
-
-uint64_t version_number(std::optional<uint64_t> version) {
-  if (version == 0) throw InvalidArgumentError("versions count from 1");
-  return version.value_or(0);
-}
 
 AgentOptions without_listener(AgentOptions options) {
   options.listen.clear();
@@ -35,17 +30,6 @@ Peer Pool::peer() const {
   return client_->peers().connect(nodes.front().address);
 }
 
-std::shared_ptr<const Weights> Pool::open(const std::string& name,
-                                          std::optional<uint64_t> version) const {
-  return make_weights(client_, client_->directory().pin(name, version_number(version)));
-}
-
-std::shared_ptr<const Weights> Pool::wait(const std::string& name, uint64_t after,
-                                          std::optional<Duration> timeout) const {
-  return make_weights(
-      client_, client_->directory().pin_next(name, after, client_->sighting(name, after), timeout));
-}
-
 std::vector<VersionInfo> Pool::list() const { return client_->directory().list(); }
 
 std::vector<VersionStatus> Pool::status(const std::string& name) const {
@@ -66,7 +50,7 @@ std::vector<NodeInfo> Pool::nodes() const {
 std::vector<VersionInfo> Pool::remove(const std::string& name,
                                       std::optional<uint64_t> version) const {
   client_->check_may("remove a version");
-  return client_->directory().remove(name, version_number(version));
+  return client_->directory().remove(name, pooling::version_number(version));
 }
 
 void Pool::close() const { client_->close(); }

@@ -22,7 +22,7 @@ Quota::ChargePtr Evictor::take(Quota& quota, const std::string& name, uint64_t s
 void Evictor::evict(const EvictionCandidate& victim, Quota::Medium medium) {
   ShareTable& shares = node_.shares;
   const auto edit = [&](const auto& change) { shares.edit(victim.content, victim.arc, change); };
-  if (victim.kind == EvictionCandidate::EvictionKind::kSpare) {
+  if (victim.kind == EvictionKind::kSpare) {
     std::shared_ptr<const VersionRecord> record;
     shares.edit(victim.content, [&](const HeldVersion& version) { record = version.record; });
     if (!record || drop_if_replicated(*record, victim.arc, record->info.replicas)) return;

@@ -132,9 +132,8 @@ class PoolNode::NodeState {
     auto pin = node_.directory.pin_draft(record.content);
     // The data folder has it if the files were away at the last stop.
     node_.shares.drop(record.content);
-    auto resident = std::make_unique<pooling::ResidentMemory>();
-    resident->charge = server_.take_memory(version.name, record.info.nbytes);
-    resident->memory = version.entries.memory();
+    auto resident = std::make_unique<pooling::ResidentMemory>(
+        server_.take_memory(version.name, record.info.nbytes), version.entries.memory());
     resident->expose(node_.agent, record.grant(record.whole()));
     node_.shares.add(HeldVersion::of(record, std::move(layout)), record.whole(),
                      {.can_reread = version.can_reread}, std::move(resident));

@@ -13,10 +13,9 @@ bool is_mappable(const Memory& memory) {
   return spans.size() == 1 && spans[0].owner->file() && spans[0].size == spans[0].owner->size();
 }
 
-std::optional<EvictionCandidate::EvictionKind> eviction_of(const VersionRecord& record,
-                                                           const HeldCopy& copy,
-                                                           Quota::Medium medium) {
-  using enum EvictionCandidate::EvictionKind;
+std::optional<EvictionKind> eviction_of(const VersionRecord& record, const HeldCopy& copy,
+                                        Quota::Medium medium) {
+  using enum EvictionKind;
   const bool extra = copy.role != ShareRole::kReplica;
   const bool in_memory = medium == Quota::Medium::kMemory;
   if (!copy.sealed || (in_memory ? !copy.memory : !copy.file)) return std::nullopt;
@@ -30,14 +29,11 @@ std::optional<EvictionCandidate::EvictionKind> eviction_of(const VersionRecord& 
 std::unique_ptr<ResidentMemory> ResidentMemory::allocate(uint64_t size, Quota::ChargePtr charge) {
   // Below this, mapping costs a reader more than copying.
   constexpr uint64_t kLeastShared = kMiB;
-  auto resident = std::make_unique<ResidentMemory>();
-  resident->charge = std::move(charge);
   auto pages = Allocation::create(size, size < kLeastShared ? Sharing::kPrivate : Sharing::kShared);
   // A publish would otherwise wait while the version that it replaces is unmapped. That is several
   // times quicker than filling new memory, so the node does not outgrow its capacity meanwhile.
   if (size >= kLeastShared) pages = {slow_to_free(pages), pages.get()};
-  resident->memory = Memory(pages);
-  return resident;
+  return std::make_unique<ResidentMemory>(std::move(charge), Memory(pages));
 }
 
 std::span<std::byte> ResidentMemory::bytes() const {

@@ -67,14 +67,15 @@ struct HeldVersion {
   ShareFileHeader header(Arc arc) const { return {*record, *layout, arc}; }
 };
 
+/// Says what an eviction takes from a share. Kinds that cost less come first.
+enum class EvictionKind : uint8_t {
+  kNeedless,  ///< It leaves this medium only: a durable spare's memory, or another share's file.
+  kSpare,     ///< The whole share goes.
+  kCached,    ///< A durable replica leaves the memory, and is served from disk.
+};
+
 /// A share that can give its room in memory, or on disk, to a new version. The least goes first.
 struct EvictionCandidate {
-  enum class EvictionKind : uint8_t {
-    kNeedless,  ///< It leaves this medium only: a durable spare's memory, or another share's file.
-    kSpare,     ///< The whole share goes.
-    kCached,    ///< A durable replica leaves the memory, and is served from disk.
-  };
-
   EvictionKind kind;
   uint64_t published;
   ContentId content;

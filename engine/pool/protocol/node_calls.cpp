@@ -106,7 +106,7 @@ std::string fetch_layout(PeerCache& peers, const VersionRecord& record) {
     failure = reply.status.ok() ? Status(Code::kFormat, "its layout is damaged")
                                 : explain_loss(record, peers.resolve(address), reply.status);
   }
-  failure.within(text("cannot open ", record.describe())).check();
+  failure.within("cannot open ", record.describe()).check();
   return {};
 }
 

@@ -3,6 +3,7 @@
 #include <towline/common/codec.hpp>
 #include <towline/engine/pool/protocol/extent_map.hpp>
 #include <towline/engine/pool/protocol/version_layout.hpp>
+#include <towline/storage/layout/files/carried_files.hpp>
 #include <towline/storage/layout/files/checkpoint_names.hpp>
 #include <towline/storage/layout/files/safetensors_header.hpp>
 

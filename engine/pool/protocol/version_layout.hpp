@@ -3,7 +3,6 @@
 #include <functional>
 
 #include <towline/storage/layout/checkpoint.hpp>
-#include <towline/storage/layout/files/carried_files.hpp>
 
 // A version that was published from a checkpoint has its attachments after its tensors, as further
 // entries of its layout. Nodes hold and replicate them as they do any bytes. The version's record
