@@ -6,8 +6,8 @@
 namespace towline::pooling {
 namespace {
 
-/// How many places lie between one extent and the next. It is coprime with their number, so each
-/// place gets one extent.
+/// Returns how many places lie between one extent and the next. The step is coprime with the number
+/// of places, so each place gets one extent.
 uint64_t step_of(const VersionRecord& record) {
   uint64_t step = record.extents() * 618'034 / 1'000'000;
   while (std::gcd(step, record.extents()) != 1) ++step;

@@ -5,21 +5,24 @@
 #include <towline/engine/pool/protocol/record.hpp>
 #include <towline/storage/layout/plan.hpp>
 
-// Where a version's bytes lie. The extents step round the circle by the golden ratio, so any range
-// of them is spread over the arcs as evenly as the whole is. A share is one allocation, which holds
-// the extents of its arc in the version's order. An extent's position in it is its slot.
+// This file works out where a version's bytes lie. Clients and nodes call it from any thread.
+//
+// A version is cut into extents of one size, and each extent has a place on a circle. Successive
+// extents step round the circle by the golden ratio, so any range of them is spread over the arcs
+// as evenly as the whole is. A share is one allocation, which holds the extents of its arc in the
+// version's order. An extent's position in a share is its slot.
 
 namespace towline::pooling {
 
 bool arc_contains(const VersionRecord& record, Arc arc, uint64_t place);
-/// The extents on `arc`, by slot.
+/// Returns the extents on `arc`, in the order of their slots.
 std::vector<uint32_t> extents_on(const VersionRecord& record, Arc arc);
-/// The bytes of the version that are `extent`.
+/// Returns the range of the version's bytes that `extent` covers.
 Region extent_region(const VersionRecord& record, uint64_t extent);
 uint64_t share_size(const VersionRecord& record, Arc arc);
 
-/// Adds to `plan` a part whose `side` lies in `extent`, with that side moved to the offsets of
-/// `slot`.
+/// Adds `part` to `plan`. The `side` of `part` lies in `extent`, and its offsets are moved from
+/// there to `slot`.
 void add_in_slot(Plan& plan, const Plan& part, Plan::Side side, const VersionRecord& record,
                  uint64_t extent, uint64_t slot);
 
@@ -30,11 +33,11 @@ inline Plan plan_range(uint64_t source, uint64_t destination, uint64_t size) {
   return plan;
 }
 
-/// The shares and slots of each extent, worked out from a record.
+/// Maps each extent to the shares and slots that hold it. It is immutable, so threads may share it.
 class ExtentMap {
  public:
   struct Replica {
-    /// An index into the record's shares.
+    /// This is an index into the record's shares.
     uint32_t share;
     uint32_t slot;
   };
@@ -42,15 +45,15 @@ class ExtentMap {
   explicit ExtentMap(VersionRecord record);
 
   const VersionRecord& record() const { return record_; }
-  /// In the order of the shares. There may be none.
+  /// Returns the extent's replicas in the order of the shares. There may be none.
   std::span<const Replica> replicas_of(uint64_t extent) const;
-  /// Whether any extent has more than one replica.
+  /// Returns true if there are more replicas than extents, so that a reader can choose holders.
   bool is_redundant() const { return replicas_.size() > record_.extents(); }
 
  private:
   VersionRecord record_;
   std::vector<Replica> replicas_;
-  /// Where each extent's replicas start, and then their number.
+  /// Entry `i` is where extent `i` starts in `replicas_`. One more entry marks the end.
   std::vector<uint32_t> starts_;
 };
 

@@ -8,7 +8,7 @@
 
 namespace towline::pooling {
 
-/// Where a reader serves its mirror. The directory keeps one for each member of a swarm.
+/// Says where a reader serves its mirror. The directory keeps one for each member of a swarm.
 struct MirrorAddress {
   FormatHeader header;
   std::string agent;

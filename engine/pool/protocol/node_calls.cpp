@@ -91,7 +91,7 @@ std::string fetch_layout(PeerCache& peers, const VersionRecord& record) {
   std::vector addresses(holders.begin(), holders.end());
   Status failure{Code::kNotFound, "no running node holds it"};
   if (!addresses.empty()) {
-    // Connected nodes come first, and the rest in any order, so that readers do not all ask one.
+    // Connected nodes come first. The rest is random, so that readers do not all ask one node.
     std::ranges::rotate(addresses,
                         addresses.begin() + random_value<uint16_t>() % std::ssize(addresses));
     std::ranges::stable_partition(

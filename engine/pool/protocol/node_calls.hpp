@@ -5,11 +5,12 @@
 #include <towline/engine/base/peer_cache.hpp>
 #include <towline/engine/pool/protocol/requests.hpp>
 
-// The calls that clients and nodes both make of nodes. They wait for the answers, and heed the
-// thread's InterruptScope.
+// These are the calls that both clients and nodes make to nodes. Any thread that may block can use
+// them: they wait for the answers, and heed the thread's InterruptScope.
 
 namespace towline::pooling {
 
+/// A call is an encoded request, and the address of the node that is to answer it.
 struct NodeCall {
   template <class Request>
   NodeCall(std::string node, const Request& typed)
@@ -24,16 +25,17 @@ struct NodeReply {
   std::string body;
 };
 
-/// Makes all the calls at once. A node that has not answered within `limit` gets a TimeoutError.
+/// Makes all the calls at once, and returns a reply for each. A node that has not connected within
+/// `limit`, or has not answered within `limit` after that, gets a timeout as its status.
 std::vector<NodeReply> call_nodes(PeerCache& peers, std::span<const NodeCall> calls,
                                   std::optional<Duration> limit = std::nullopt);
 
-/// A node, and the room that it has.
+/// Pairs a node with the load that it reported.
 struct NodeCapacity {
   NodeRecord node;
   NodeLoad load;
 
-  /// The room that counts for a version's shares.
+  /// Returns the quota that a version's shares count against: disk if it is durable, else memory.
   QuotaUsage& room_for(const VersionRecord& record) {
     return record.info.durable ? load.disk : load.memory;
   }
@@ -42,32 +44,33 @@ struct NodeCapacity {
   }
 };
 
-/// Those of `nodes` that answer. Throws if none does.
+/// Asks `nodes` for their load, and returns those that answer. Throws if all of them fail.
 std::vector<NodeCapacity> query_capacities(PeerCache& peers, std::span<const NodeRecord> nodes,
                                            SweepMode sweep,
                                            std::optional<Duration> limit = std::nullopt);
 
-/// What some nodes say that they hold of a version.
+/// A survey is what some nodes say that they hold of a version.
 struct ShareSurvey {
-  /// The version's record, with those shares.
+  /// This is the version's record, with every share that was reported.
   VersionRecord all;
-  /// The same with only the shares that are sound, and that their nodes mean to keep.
+  /// This record has only the shares that are sound, and that their nodes mean to keep.
   VersionRecord dependable;
-  /// The addresses that did not answer.
+  /// These addresses did not answer.
   std::set<std::string> silent;
 };
+/// Asks the nodes at `addresses` which shares of the version they hold.
 ShareSurvey ask_holders(PeerCache& peers, const VersionRecord& record,
                         const std::set<std::string>& addresses, Duration limit);
 
-/// A version's serialised layout, from any of its holders.
+/// Fetches a version's serialised layout from any of its holders, and checks it against the digest.
 std::string fetch_layout(PeerCache& peers, const VersionRecord& record);
 
-/// Whether a node that failed like this was reached, and had no such share in memory.
+/// Returns true if this failure means that the node was reached, but had no such share in memory.
 inline bool lacks_share(const Status& why) {
   return why.code() == Code::kNotFound || why.code() == Code::kRevoked;
 }
 
-/// `why` a holder could not serve, with what it means if the holder lacks the version.
+/// Returns `why`, reworded for the user if it means that the holder no longer has the version.
 Status explain_loss(const VersionRecord& record, const std::string& holder, const Status& why);
 
 }  // namespace towline::pooling

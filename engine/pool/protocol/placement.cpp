@@ -41,7 +41,7 @@ void check_node_count(const VersionRecord& draft, std::span<const NodeCapacity> 
       info.durable ? "free some disk space, raise --disk-capacity, " : "", "or add a node)");
 }
 
-/// How many places from the start of `arc` fit in `bytes`.
+/// Returns how many places from the start of `arc` fit in `bytes`.
 uint32_t places_within(const VersionRecord& record, Arc arc, uint64_t bytes) {
   if (share_size(record, arc) <= bytes) return arc.count;
   return static_cast<uint32_t>(bytes / record.extent_size);
@@ -67,7 +67,8 @@ std::vector<VersionRecord::Share> merge_adjacent(std::vector<VersionRecord::Shar
   return joined;
 }
 
-/// The bytes that each node holds beyond its part by capacity, and that part.
+/// `fair` is a node's part of the pool's bytes by capacity, and `excess` is what it holds beyond
+/// that.
 struct NodeBalance {
   double excess = 0;
   double fair = 0;
@@ -94,8 +95,8 @@ std::map<NodeId, NodeBalance> balances_of(std::span<const VersionRecord> records
   return balances;
 }
 
-/// How many places of `arc` to move for about `amount` bytes. A share is cut only for a good part
-/// of it, since its node has to copy the rest.
+/// Returns how many places of `arc` to move for about `amount` bytes. A share is cut only if at
+/// least a sixteenth of it moves, because its node has to copy the rest.
 uint32_t places_to_move(const VersionRecord& record, Arc arc, double amount) {
   if (static_cast<double>(share_size(record, arc)) <= 1.25 * amount) return arc.count;
   const uint32_t count = places_within(record, arc, static_cast<uint64_t>(amount));
@@ -125,8 +126,8 @@ void assign_shares(VersionRecord& draft, std::span<const NodeCapacity> candidate
     claim(winner);
   }
   if (left > 0) throw_full(draft, candidates);
-  // The arcs lie end to end, a lap for each replica. None is longer than a lap, so the copies of a
-  // place are on different nodes.
+  // The arcs lie end to end, and go round the circle once for each replica. No arc is longer than
+  // one lap, so the copies of a place are on different nodes.
   draft.shares.clear();
   uint32_t start = 0;
   for (size_t index = 0; index < candidates.size(); ++index) {

@@ -2,7 +2,8 @@
 
 #include <towline/engine/pool/protocol/node_calls.hpp>
 
-// Which nodes get which arcs. These functions only calculate.
+// These functions decide which nodes get which arcs. VersionDraft, Repairer and Drainer call them
+// on their own threads. They only calculate, and talk to no node.
 
 namespace towline::pooling {
 
@@ -10,21 +11,22 @@ namespace towline::pooling {
 /// Throws ResourceError.
 void assign_shares(VersionRecord& draft, std::span<const NodeCapacity> candidates);
 
-/// New shares that bring each extent on `arc` up to `copies` holders, as far as there is room.
-/// They are added to `held` and charged to `vacancies`. If `displaces`, reclaimable room counts.
+/// Returns new shares that bring each extent on `arc` up to `copies` holders, as far as there is
+/// room. The shares are also added to `held`, and charged to `candidates`. If `displaces` is true,
+/// reclaimable room counts as free.
 std::vector<VersionRecord::Share> plan_copies(VersionRecord& held, Arc arc, uint64_t copies,
                                               std::span<NodeCapacity> candidates, bool displaces);
 
-/// The start or the whole of a share, which is to move to another node.
+/// A move takes `arc`, which is the start or the whole of the share `from`, to another node.
 struct ShareMove {
-  /// An index into the records.
+  /// This is an index into the records that `plan_moves` was given.
   size_t version;
   VersionRecord::Share from;
   Arc arc;
 };
 
-/// What `joiner` should take from `nodes`, so that it holds about as much for its capacity as they
-/// do. Only versions that were published before `joined` move.
+/// Returns what `joiner` should take from `nodes`, so that it holds about as much for its capacity
+/// as they do. Only versions that were published before the wall time `joined` move.
 std::vector<ShareMove> plan_moves(std::span<const VersionRecord> records,
                                   std::span<const NodeRecord> nodes, NodeCapacity joiner,
                                   uint64_t joined);

@@ -10,7 +10,7 @@
 namespace towline::pooling {
 namespace {
 
-/// The fields with which a stored record of every format begins.
+/// A stored record of every format begins with these fields.
 struct RecordPrefix {
   uint8_t format;
   std::string name;
@@ -19,14 +19,14 @@ struct RecordPrefix {
   uint64_t layout_digest, extent_size;
 };
 
-/// A share in formats 2 and 3. Its arc begins where that of the share before it ends.
+/// Formats 2 and 3 store a share like this. Its arc begins where the previous share's arc ends.
 struct CountedShare {
   NodeId node;
   std::string address;
   uint64_t count;
 };
 
-/// A share in format 4.
+/// Format 4 stores a share like this.
 struct StoredShare {
   NodeId node;
   std::string address;
@@ -34,13 +34,13 @@ struct StoredShare {
   uint8_t flags;
 };
 
-/// The fields that follow the prefix in format 3. Format 2 has only the shares.
+/// These fields follow the prefix in format 3. Format 2 has only the shares.
 struct RecordBodyV3 {
   uint64_t published;
   Trailing<CountedShare> shares;
 };
 
-/// The fields that follow the prefix in format 4.
+/// These fields follow the prefix in format 4.
 struct RecordBodyV4 {
   uint64_t published;
   Epoch epoch;

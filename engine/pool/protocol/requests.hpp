@@ -16,17 +16,17 @@ namespace towline::pooling {
   throw AccessError("the readers' token cannot ", action, " (use the pool's own token)");
 }
 
-/// How full and how busy a node is.
+/// Says how full and how busy a node is.
 struct NodeLoad {
   QuotaUsage memory;
   QuotaUsage disk;
-  /// The bytes that the node has yet to receive for the copies that it is making.
+  /// The node has yet to receive this many bytes for the copies that it is making.
   uint64_t incoming = 0;
 };
 
 enum class SweepMode : uint8_t {
   kOnce,     ///< The node catches up with the directory, and frees what it can.
-  kPatient,  ///< As kOnce, but after an outage it first gives nodes and pins time to come back.
+  kPatient,  ///< The node sweeps, but first lets nodes and pins come back from an outage.
   kNone,     ///< The node does not sweep, so it answers even while the directory is unreachable.
 };
 
@@ -82,7 +82,7 @@ struct CopyShareRequest {
   CopySpec spec;
 };
 
-/// What a node reports of one of its sealed shares.
+/// A node reports this for each of its sealed shares.
 struct ShareStatus {
   Arc arc;
   /// 1 if another node may rely on this share, and drop its own copy.

@@ -15,7 +15,7 @@ constexpr std::string_view kStemEntry = "\001stem/";
 constexpr std::string_view kMetadataEntry = "\001metadata";
 constexpr std::string_view kFileEntry = "\001file/";
 
-/// Nearly every checkpoint has just this, so it takes no entry.
+/// Nearly every checkpoint has just this metadata, so a version omits the entry for it.
 std::map<std::string, std::string> usual_metadata() { return {{"format", "pt"}}; }
 
 struct MetadataPair {

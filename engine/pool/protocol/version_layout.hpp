@@ -4,19 +4,22 @@
 
 #include <towline/storage/layout/checkpoint.hpp>
 
-// A version that was published from a checkpoint has its attachments after its tensors, as further
-// entries of its layout. Nodes hold and replicate them as they do any bytes. The version's record
-// says how many entries are tensors.
+// A version that was published from a checkpoint has attachments: the checkpoint's stem, metadata
+// and small files. They follow the tensors as further entries of the layout, so nodes hold and
+// replicate them as they do any bytes. The version's record says how many entries are tensors.
+//
+// Publishers, and nodes that serve a checkpoint, write attachments with CheckpointImage. Readers
+// find them with VersionLayout. Both types work on the caller's thread.
 
 namespace towline::pooling {
 
-/// A checkpoint as the bytes of a version.
+/// Presents a checkpoint as the bytes of a version.
 class CheckpointImage {
  public:
   /// Reads the checkpoint's configuration and tokenizer files, but no tensors.
   explicit CheckpointImage(Checkpoint checkpoint);
 
-  /// The tensors, and then the attachments.
+  /// The layout lists the tensors, and then the attachments.
   const Layout& layout() const { return layout_; }
   uint64_t tensors() const { return checkpoint_.layout().entries().size(); }
 
@@ -25,12 +28,12 @@ class CheckpointImage {
 
  private:
   Checkpoint checkpoint_;
-  /// The bytes that follow the tensors.
+  /// These are the attachments' bytes, which follow the tensors.
   std::string tail_;
   Layout layout_;
 };
 
-/// A version's layout as its readers use it.
+/// Splits a version's layout into the tensors, which readers see, and the attachments.
 struct VersionLayout {
   /// Returns the bytes of a part of the version.
   using ReadRegion = std::function<std::string(Region)>;
@@ -38,7 +41,8 @@ struct VersionLayout {
   /// Throws FormatError unless the entries after the first `tensors` can be attachments.
   static VersionLayout of(Layout whole, uint64_t tensors);
 
-  // These three are as in `Checkpoint`. They throw FormatError for what no checkpoint could hold.
+  // These three return what the methods of the same names in `Checkpoint` did for the publisher.
+  // They throw FormatError for what no checkpoint could hold.
   std::string stem() const;
   std::map<std::string, std::string> metadata(const ReadRegion& fetch) const;
   std::map<std::string, std::string> files(const ReadRegion& fetch) const;
