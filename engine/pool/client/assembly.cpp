@@ -11,19 +11,19 @@
 namespace towline::pooling {
 namespace {
 
-/// An entry of a rank's manifest.
+/// Identifies one entry of one rank's manifest.
 struct RankShard {
   size_t rank;
   size_t entry;
 };
 
-/// Where a shard begins along one dimension, and the whole tensor's size along it.
+/// Says where a shard begins along one dimension, and how long the whole tensor is along it.
 struct ShardDimension {
   int64_t origin;
   int64_t whole;
 };
 
-/// A ShardManifest on the wire. It lists every dimension of each entry of the layout, in order.
+/// This is a ShardManifest on the wire. It lists every dimension of each layout entry, in order.
 struct ManifestMessage {
   std::string layout;
   Trailing<ShardDimension> dimensions;
@@ -46,7 +46,7 @@ class Assembler {
 
   AssembledShards run() {
     std::vector<Layout::Entry> entries;
-    // Each starts where the last ended, unless it is tied; packing then keeps the ties.
+    // Each tensor starts where the last one ended, unless it is tied. Packing then keeps the ties.
     uint64_t end = 0;
     std::map<std::pair<size_t, uint64_t>, size_t> by_place;
     for (size_t tensor = 0; tensor < shards_.size(); ++tensor) {
@@ -105,8 +105,8 @@ class Assembler {
     for (const RankShard shard : shards) {
       RankShard& writer =
           writers.try_emplace({position(shard).origin, view(shard).shape}, shard).first->second;
-      // Whole tensors may differ by rank, as running statistics do, and must be of one rank's
-      // state.
+      // The least loaded rank writes a shard. Unsharded tensors all come from the first rank
+      // instead, because they may differ by rank, as running statistics do.
       if (view(shard).numel() < numel && loads_[shard.rank] < loads_[writer.rank]) writer = shard;
     }
     std::vector<TensorBox> boxes;
@@ -120,8 +120,9 @@ class Assembler {
   }
 
   std::span<const ShardManifest> ranks_;
-  /// For each tensor, in order of rank.
+  /// Each tensor has a list of its shards, in order of rank.
   std::vector<std::vector<RankShard>> shards_;
+  /// This counts the bytes that each rank has been given to write.
   std::vector<uint64_t> loads_;
   std::vector<std::string> write_masks_;
 };

@@ -4,27 +4,32 @@
 #include <towline/storage/layout/plan.hpp>
 #include <towline/storage/layout/recipe.hpp>
 
+// These types work out how the shards on a group's ranks make up one version. The collective
+// `Pool::publish` uses them on its caller's thread: each rank sends a ShardManifest to rank 0,
+// which assembles them and broadcasts a DraftAssignment.
+
 namespace towline::pooling {
 
-/// One rank's shards.
+/// Lists the shards that one rank holds.
 struct ShardManifest {
   std::shared_ptr<const Layout> layout;
-  /// For each entry.
+  /// Each entry of the layout has a position in its whole tensor.
   std::vector<Position> positions;
 
-  /// Throws for a position that no tensor has, or that its tensor does not fit.
+  /// Throws for a position that names no tensor, or that its tensor does not fit.
   static ShardManifest of(std::shared_ptr<const Layout> layout, const Positions& positions);
 
   std::string serialize() const;
   static ShardManifest parse(std::string_view bytes);
 };
 
-/// The whole tensors that the ranks' shards make.
+/// Describes the whole tensors that the ranks' shards make, and who writes which part.
 struct AssembledShards {
-  /// Packed. Tensors are tied if they are on every rank.
+  /// The layout is packed. Two tensors are tied in it only if every rank has them tied.
   Layout layout = Layout();
-  /// For each rank, a bit for each entry: whether it writes that. Ranks that hold the same shard
-  /// share the work. A whole tensor comes from the first that has it.
+  /// Each rank has a mask with a bit for each entry of its manifest, which is set if it writes that
+  /// entry. Ranks that hold the same shard split the work. An unsharded tensor comes from the first
+  /// rank that has it.
   Trailing<std::string> write_masks;
 
   /// Throws MismatchError, naming the tensor, unless the ranks agree on it and cover it exactly.
@@ -34,7 +39,7 @@ struct AssembledShards {
   Plan plan_writes(const ShardManifest& mine, size_t rank) const;
 };
 
-/// The message in which rank 0 tells the others where the draft is, and what each of them writes.
+/// Rank 0 sends this to tell the others where the draft is, and what each of them writes.
 struct DraftAssignment {
   VersionRecord draft;
   AssembledShards assembly;

@@ -10,7 +10,7 @@ namespace {
 
 constexpr Duration kPauseWhenBusy = std::chrono::milliseconds(10);
 
-/// A window that has been asked for. Destroying it closes it.
+/// Asks a node to open a bounce buffer, and closes the buffer when it is destroyed.
 class RemoteBounceBuffer {
  public:
   RemoteBounceBuffer(Peer node, bool writable, const VersionRecord& record, Arc arc,
@@ -43,10 +43,10 @@ class RemoteBounceBuffer {
   Event opened_;
 };
 
-/// Whether the node has no room for another window just now.
+/// Returns true if the node has no room for another bounce buffer just now.
 bool is_busy(const Status& why) { return why.code() == Code::kResource && why.from_peer(); }
 
-/// Reads what it can from the shares of one spread.
+/// Reads what it can from the shares of one extent map.
 class BounceReader {
  public:
   BounceReader(PeerCache& peers, const ExtentMap& extent_map, const Memory& into,
@@ -58,9 +58,9 @@ class BounceReader {
         options_(options),
         unreachable_(std::move(unreachable)) {}
 
-  /// Takes what it has read out of `parts`, and sets `why` at each failure.
+  /// Reads `parts`, and removes those that have arrived. Each failure is stored in `why`.
   void read(std::vector<ExtentPart>& parts, Status& why) {
-    // The nodes read their disks for the later ones while the first is moving.
+    // Buffers are opened ahead, so that the nodes read their disks while the first one is moving.
     constexpr size_t kAhead = 4;
     for (std::vector<BufferBatch> batches; !(batches = plan_batches(parts)).empty();) {
       ReadAhead<std::unique_ptr<RemoteBounceBuffer>>(batches.size())
@@ -74,10 +74,10 @@ class BounceReader {
   }
 
  private:
-  /// The parts that one window gives.
+  /// A batch is the parts that come through one bounce buffer.
   struct BufferBatch {
     uint32_t share;
-    /// How many batches of this share come before it.
+    /// This many batches of the same share come before this one.
     size_t turn;
     std::vector<uint32_t> slots = {};
     std::vector<ExtentPart*> parts = {};
@@ -166,7 +166,7 @@ class BounceReader {
   const ReadOptions& options_;
   const std::set<std::string> unreachable_;
   std::set<uint32_t> failed_;
-  /// The shares that have a damaged extent. They are read a slot at a time, to find which it is.
+  /// These shares have a damaged extent. They are read a slot at a time, to find which it is.
   std::set<uint32_t> suspect_;
   std::set<std::pair<uint32_t, uint32_t>> bad_slots_;
   std::optional<Clock::time_point> busy_since_;

@@ -17,38 +17,42 @@ inline uint64_t version_number(std::optional<uint64_t> version) {
   return version.value_or(0);
 }
 
-/// What a Pool, its Weights and its drafts share. Any thread may use it.
+/// Holds the state behind a Pool: its connections, directory, fetcher and caches. The Pool, its
+/// Weights and its drafts share it, and call it on the user's threads. Any thread may use it.
 class PoolClient {
  public:
-  /// A forked child never destroys one that it inherits.
+  /// Makes a client, and checks that the directory answers. A forked child never destroys a client
+  /// that it inherits.
   static std::shared_ptr<PoolClient> connect(std::string_view address, Agent agent);
-  /// For `connect`.
+  /// Use `connect` instead. This is public only so that `make_process_bound` can call it.
   PoolClient(std::string_view address, Agent agent);
 
   const PoolAddress& address() const { return address_; }
   const Agent& agent() const { return peers_.agent(); }
 
-  // These throw in a forked child, and after `close`.
+  // These accessors throw in a forked child, and after `close`.
   PeerCache& peers() { return checked(peers_); }
   Directory& directory() { return checked(directory_); }
   Fetcher& fetcher() { return checked(fetcher_); }
   Mirrors& mirrors() { return checked(mirrors_); }
   PlanCache& plans() { return checked(plans_); }
 
-  /// Throws AccessError, which says that it cannot `action`, if it has only the readers' token.
+  /// Throws an AccessError that names `action` if this client has only the readers' token.
   void check_may(std::string_view action) const;
 
-  /// The nodes that answer.
+  /// Asks every node for its load, and returns those that answer.
   std::vector<NodeCapacity> query_capacities(SweepMode sweep = SweepMode::kOnce);
 
-  /// From a holder, unless the name's last was the same. Versions whose tensors are laid out alike
-  /// share one Layout, and so their plans.
+  /// Returns a version's layout. It is fetched from a holder, unless it equals the last one opened
+  /// under that name. Versions whose tensors are laid out alike share one Layout, and so their
+  /// plans.
   VersionLayout layout_of(LiveExtentMap& extent_map);
 
-  /// The highest number that this client has seen the name have.
+  /// Returns the highest version number that this client has seen for `name`.
   uint64_t highest_number(const std::string& name);
-  /// What it last saw under this number, if that was lately.
+  /// Returns what `number` meant when this client opened it, if it is among the last few opened.
   std::optional<Directory::SeenVersion> find_seen(const std::string& name, uint64_t number);
+  /// Remembers that a version exists, and what its number meant if the client has `opened` it.
   void note_seen(const VersionInfo& info,
                  std::optional<Directory::SeenVersion> opened = std::nullopt);
 
@@ -62,7 +66,7 @@ class PoolClient {
 
   struct SeenVersions {
     uint64_t highest = 0;
-    /// The versions that were opened last, the latest first.
+    /// These are the versions that were opened last, the latest first.
     std::list<std::pair<uint64_t, Directory::SeenVersion>> opened;
   };
 
@@ -89,8 +93,8 @@ class PoolClient {
   std::atomic<bool> closed_ = false;
   std::mutex mutex_;
   std::map<std::string, CachedLayout> layouts_;
-  /// Unlike a layout, a number cannot be fetched again from a directory that has lost it, so none
-  /// is ever dropped.
+  /// No name is ever dropped from this map, because a number cannot be fetched again from a
+  /// directory that has lost it.
   std::map<std::string, SeenVersions> numbers_;
 };
 

@@ -19,7 +19,7 @@ bool try_assign_shares(VersionRecord& draft, std::span<const NodeCapacity> candi
   return attempt([&] { assign_shares(draft, candidates); }).ok();
 }
 
-/// Adds to `vacancies` the room that a version's removal would give.
+/// Adds to `candidates` the room that a version's removal would give.
 void credit_removal(std::span<NodeCapacity> candidates, const VersionRecord& version) {
   for (NodeCapacity& candidate : candidates) {
     QuotaUsage& room = candidate.room_for(version);
@@ -38,7 +38,7 @@ void remove_ahead(PoolClient& client, VersionRecord draft, uint64_t keep,
   Directory& directory = client.directory();
   const std::vector<VersionRecord> listed = directory.records(draft.info.name);
   const std::vector<NodeRecord> nodes = directory.nodes();
-  // The publish may yet fail, so the newest must be there to read.
+  // The publish may yet fail, so the newest version stays, and must be readable.
   if (listed.size() < keep) return;
   if (fewest_copies(live_part(listed.back(), nodes), listed.back().whole()) == 0) return;
   const std::set<ContentId> pinned = directory.pinned();
@@ -59,7 +59,8 @@ void remove_ahead(PoolClient& client, VersionRecord draft, uint64_t keep,
 
 void place(PoolClient& client, VersionRecord& draft, std::optional<uint64_t> keep) {
   if (try_assign_shares(draft, staying_capacities(client))) return;
-  // Just after the directory's restart, some nodes have yet to register and others free nothing.
+  // Just after the directory restarts, some nodes have yet to register and the others free nothing.
+  // A patient sweep waits until that is over.
   client.query_capacities(SweepMode::kPatient);
   std::vector<NodeCapacity> candidates = staying_capacities(client);
   if (keep && *keep >= 2 && !try_assign_shares(draft, candidates)) {
@@ -69,7 +70,8 @@ void place(PoolClient& client, VersionRecord& draft, std::optional<uint64_t> kee
   assign_shares(draft, candidates);
 }
 
-/// The plans that write to each share, in its offsets. With `in_steps`, each is kStepBytes or so.
+/// Returns the plans that write to each share, in the share's offsets. With `in_steps`, each plan
+/// moves about kStepBytes.
 std::map<uint32_t, std::vector<Plan>> plans_by_share(const ExtentMap& extent_map, const Plan& plan,
                                                      bool in_steps) {
   const VersionRecord& record = extent_map.record();
@@ -99,7 +101,8 @@ Status VersionDraft::call_holders(const Request& request) {
 VersionDraft::VersionDraft(PoolClient& client, const std::string& name, const Layout& layout,
                            uint64_t tensors, const PublishOptions& options)
     : client_(client), options_(options) {
-  // A node may begin to drain, or give its room to another draft, after it was surveyed.
+  // Placement is retried, because a node may begin to drain, or give its room to another draft,
+  // after it reported its load.
   constexpr int kPlacements = 3;
   client.check_may("publish");
   if (options.keep == 0)
@@ -161,7 +164,7 @@ void write_draft(PeerCache& peers, const ExtentMap& extent_map, const Plan& plan
   const Transfer all = Transfer::all(writes, context);
   static_cast<void>(attempt_unless_interrupted([&] { all.finish(); }));
   if (!record.info.durable) all.outcome().check();
-  // A share for which the node had no memory has no grant.
+  // A share for which the node had no memory has no grant, so it is written through bounce buffers.
   auto write = writes.begin();
   for (const auto& [share, steps] : plans) {
     for (const Plan& step : steps) {

@@ -5,11 +5,13 @@
 
 namespace towline::pooling {
 
-/// Room on the nodes for a version that nobody can see yet. Unless it is committed, the nodes free
-/// it when this is dropped or its process dies. One thread at a time.
+/// Reserves room on the nodes for a version that nobody can see yet. Unless the draft is committed,
+/// the nodes free it when this object is destroyed or its process dies. `Pool::publish` uses it on
+/// the caller's thread, and only one thread at a time may.
 class VersionDraft {
  public:
-  /// `layout` is packed, and its first `tensors` entries are the tensors. `client` must outlive it.
+  /// Places the draft and reserves its shares. `layout` must be packed, and its first `tensors`
+  /// entries are the tensors. `client` must outlive the draft.
   VersionDraft(PoolClient& client, const std::string& name, const Layout& layout, uint64_t tensors,
                const PublishOptions& options);
 
@@ -29,8 +31,8 @@ class VersionDraft {
   Directory::LeasedKeyPtr pin_;
 };
 
-/// Writes to every replica in a draft, and waits for that. `plan` goes from the offsets of `from`
-/// to the version's. It need not be the draft's own process that does.
+/// Writes to every replica of a draft, and waits until that is done. `plan` goes from the offsets
+/// of `from` to the version's. Any process may write, not only the one that made the draft.
 void write_draft(PeerCache& peers, const ExtentMap& extent_map, const Plan& plan,
                  const Memory& from, const PublishOptions& options);
 

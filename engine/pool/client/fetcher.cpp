@@ -12,6 +12,7 @@
 
 namespace towline::pooling {
 
+/// Carries out one `fetch`. Its state belongs to the fetcher's loop once it has started.
 class Fetcher::VersionRead final : public Transfer::Work,
                                    public std::enable_shared_from_this<VersionRead> {
  public:
@@ -57,7 +58,7 @@ class Fetcher::VersionRead final : public Transfer::Work,
   void stop(const Status& why) {
     if (failure_.ok()) failure_ = why;
     for (const ShareRead& read : reads_) read.transfer.request_stop();
-    // A read through windows that has not begun never will, and one that has is waited for.
+    // A bounce read that has not begun never will, and one that has begun is waited for.
     stopped_ = true;
     if (bouncing_ && !bounce_claimed_.exchange(true)) bouncing_ = false;
     end_if_idle();
@@ -68,7 +69,8 @@ class Fetcher::VersionRead final : public Transfer::Work,
     bool taken = false;
   };
 
-  /// One share. It takes its own wants from the first on, and then the others' from the last back.
+  /// Queues the parts that one share can give. The share first takes the parts that prefer it, from
+  /// the front of `own`, and then takes over other shares' parts, from the back of `others`.
   struct ShareQueue {
     std::deque<size_t> own;
     std::deque<size_t> others;
@@ -84,7 +86,7 @@ class Fetcher::VersionRead final : public Transfer::Work,
     Transfer transfer;
   };
 
-  /// One moves while the next waits behind it, so that no link falls idle.
+  /// One read moves while the next waits behind it, so that no link falls idle.
   static constexpr int kReadsPerShare = 2;
 
   const VersionRecord& record() const { return extent_map_->record(); }
@@ -92,7 +94,7 @@ class Fetcher::VersionRead final : public Transfer::Work,
     return owner_.peers_.resolve(record().shares[share].address);
   }
 
-  /// Calls `then` on the loop, unless this has ended by then.
+  /// Calls `then` on the loop when `event` ends, unless this read has ended by then.
   template <class Then>
   void when(const Event& event, Then then) {
     event.on_end(
@@ -124,7 +126,7 @@ class Fetcher::VersionRead final : public Transfer::Work,
   void advance() {
     if (bouncing_) return;
     const Status status = attempt([&] {
-      // In rounds, or the first holder would take two loads of a small read and leave none.
+      // Reads start in rounds, or the first holder would take all of a small fetch and leave none.
       for (int round = 1; round <= kReadsPerShare; ++round) {
         for (auto& [share, queue] : queues_) {
           if (failure_.ok() && queue.lost.ok() && queue.in_flight < round) start_read(share, queue);
@@ -183,7 +185,7 @@ class Fetcher::VersionRead final : public Transfer::Work,
   }
 
   std::vector<size_t> take(ShareQueue& queue) {
-    // Loads shrink as the end nears, so that the holders finish together.
+    // Reads shrink as the end nears, so that the holders finish together.
     const uint64_t limit =
         !extent_map_->is_redundant()
             ? (options_.progress ? kStepBytes : UINT64_MAX)
@@ -234,11 +236,11 @@ class Fetcher::VersionRead final : public Transfer::Work,
     if (!set_aside_stranded(lost)) {
       if (!lacks_share(why)) owner_.peers_.report_loss(address_of(share), lost);
     } else if (!lacks_share(why) && why.code() != Code::kConnection) {
-      stop(lost);  // The share is where it was, and would fail in the same way through a window.
+      stop(lost);  // The share has not moved, so a bounce buffer would fail in the same way.
     }
   }
 
-  /// Returns whether there were any wants that no share is left to give.
+  /// Moves to `stranded_` the parts that no share is left to give. Returns true if there were any.
   bool set_aside_stranded(const Status& why) {
     const size_t before = stranded_.size();
     const auto can_give = [&](ExtentMap::Replica replica) {
@@ -290,9 +292,9 @@ class Fetcher::VersionRead final : public Transfer::Work,
   void end(Status outcome) {
     const auto self = shared_from_this();
     owner_.running_.erase(self);
-    into_ = {};  // Before the event, so that whoever waits may free or resize the tensors.
+    into_ = {};  // This precedes the event, so that a waiter may free or resize the tensors.
     if (!outcome.ok()) {
-      // Without memory for the version's name, the failure goes without it.
+      // If there is no memory to add the version's name, the failure is reported without it.
       static_cast<void>(
           attempt([&] { outcome = outcome.within("cannot read ", record().describe()); }));
     }
@@ -314,15 +316,17 @@ class Fetcher::VersionRead final : public Transfer::Work,
   std::list<ShareRead> reads_;
   Status failure_;
 
-  // While `in_windows_`, the job that reads through them has the first three.
+  // Stranded parts are read through bounce buffers. While `bouncing_` is true, the job that does so
+  // owns the next three members.
   std::vector<ExtentPart> stranded_;
   std::set<std::string> unreachable_;
   Status why_stranded_;
   bool bouncing_ = false;
+  /// The job and `stop` race to set this flag, and the job runs only if it wins.
   std::atomic<bool> bounce_claimed_ = false;
   std::atomic<bool> stopped_ = false;
 
-  /// From its start to its end.
+  /// This keeps the loop running. It is set from the read's start to its end.
   std::shared_ptr<void> alive_;
 };
 
@@ -345,7 +349,7 @@ void Fetcher::close() {
   if (loop_->inherited()) return;
   loop_->post([this] {
     closed_ = true;
-    // A fetch that stops may leave the set.
+    // The iterator advances first, because a fetch that stops may leave the set.
     for (auto next = running_.begin(); next != running_.end();) {
       std::shared_ptr(*next++)->stop(pool_closed());
     }

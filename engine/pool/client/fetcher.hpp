@@ -8,21 +8,23 @@
 
 namespace towline::pooling {
 
-/// Reads versions from all of their holders at once. A holder that is quick takes over extents from
-/// one that is slow, and what a lost one was sending is read again from the others. What no share
-/// in memory can give is read last, through windows. Any thread may use it, and one at a time may
-/// close it. The reads belong to a thread of its own.
+/// Reads versions from all of their holders at once. A quick holder takes over extents from a slow
+/// one, and what a lost holder was sending is read again from the others. Extents that no share in
+/// memory can give are read last, through bounce buffers.
+///
+/// Weights and Mirrors call it in a client, and a node calls it to copy, gather and repair shares.
+/// Any thread may use it, and one at a time may close it. The reads run on its own event loop.
 class Fetcher {
  public:
-  /// Both must outlive it.
+  /// `peers` and `directory` must outlive the fetcher.
   Fetcher(PeerCache& peers, Directory& directory);
   ~Fetcher() { close(); }
 
-  /// `plan` goes from the version's offsets to those of `into`.
+  /// Starts a read. `plan` goes from the version's offsets to those of `into`.
   Transfer fetch(std::shared_ptr<LiveExtentMap> extent_map, const Plan& plan, Memory into,
                  ReadOptions options = {});
 
-  /// Cancels the reads, present and future.
+  /// Cancels the reads under way, and makes later ones fail.
   void close();
 
  private:
@@ -30,9 +32,10 @@ class Fetcher {
 
   PeerCache& peers_;
   Directory& directory_;
-  /// Turns each reader to other replicas than the next.
+  /// This random number picks the replica to prefer, so that readers spread over the holders.
   const uint32_t salt_;
   const std::shared_ptr<Loop> loop_;
+  /// Only the loop's thread touches `running_` and `closed_`.
   std::set<std::shared_ptr<VersionRead>> running_;
   bool closed_ = false;
   JobPool bounce_reads_{"towline-window", 4};

@@ -20,7 +20,8 @@ std::string swarm_of(const VersionRecord& record, const Plan& plan, uint64_t siz
 
 }  // namespace
 
-/// Which chunks have landed. It holds no handle, so a service may be its last owner.
+/// Tracks which chunks of each mirror have landed. It holds no agent or grant, so a service may be
+/// its last owner.
 class Mirrors::ChunkProgress {
  public:
   const std::string service = "pool-reader-" + hex(random_value<uint64_t>());
@@ -63,7 +64,7 @@ class Mirrors::MirrorService final : public rpc::TypedService<MirrorService, Mir
   const std::shared_ptr<ChunkProgress> progress_;
 };
 
-/// One thread fills it, and then any may read its memory.
+/// Holds and exposes one mirror. One thread fills it, and then any thread may read its memory.
 class Mirrors::Mirror {
  public:
   Mirror(Mirrors& owner, std::string swarm, const Plan& plan, uint64_t size)
@@ -88,15 +89,15 @@ class Mirrors::Mirror {
   const Memory& memory() const { return memory_; }
 
   void fill(const std::shared_ptr<LiveExtentMap>& extent_map) {
-    // A whole chain of readers that have gone would otherwise be tried, each for a timeout.
+    // The tries are limited, because each earlier reader that has gone costs a timeout.
     constexpr size_t kMaxTries = 3;
     const VersionRecord record = extent_map->get()->record();
     std::vector<std::string> earlier;
     std::tie(earlier, membership_) = owner_.directory_.join_swarm(
         swarm_,
         encode(MirrorAddress{{}, agent().address(), owner_.progress_->service, grant_.name()}));
-    // As many chains as the holders can feed at full speed, given that there may be a swarm for
-    // each like part of the version.
+    // There are as many chains as the holders can feed at full speed, assuming that every part of
+    // the version of this size has a swarm of its own.
     const size_t chains = std::max<uint64_t>(
         1, record.addresses().size() * memory_.size() / std::max<uint64_t>(record.info.nbytes, 1));
     for (size_t back = chains; back <= earlier.size() && back < chains + kMaxTries; ++back) {
@@ -110,7 +111,7 @@ class Mirrors::Mirror {
  private:
   const Agent& agent() const { return owner_.peers_.agent(); }
 
-  /// False if the reader cannot give the rest.
+  /// Reads the remaining chunks from an earlier reader. Returns false if it cannot give them all.
   bool follow(std::string_view stored_address) {
     decode<FormatHeader>(stored_address).check();
     const auto reader = decode<MirrorAddress>(stored_address);
@@ -132,7 +133,7 @@ class Mirrors::Mirror {
 
   /// Reads the chunks that have not landed, in order. Returns the failure that stopped it.
   Status stream(const std::function<Transfer(uint64_t chunk)>& read) {
-    // More would fill no link better, and would hold back the readers that follow.
+    // More reads in flight would fill no link better, and would hold back the readers that follow.
     constexpr size_t kDepth = 4;
     ReadAhead<Transfer> reads(landed_.size() - next_);
     for (const uint64_t first = next_; next_ < landed_.size(); reads.pop()) {
@@ -179,7 +180,7 @@ Memory Mirrors::fill(const std::shared_ptr<LiveExtentMap>& extent_map, const Pla
   if (is_reader_token(peers_.agent().options().token)) swarm += "-reader";
   std::shared_ptr<Mirror> mirror = replace(nullptr);
   if (!mirror || mirror->swarm() != swarm) {
-    mirror = nullptr;  // First, so that there are never two.
+    mirror = nullptr;  // The old mirror is freed first, so that there are never two.
     mirror = std::make_shared<Mirror>(*this, std::move(swarm), plan, size);
     mirror->fill(extent_map);
   }

@@ -4,17 +4,18 @@
 
 namespace towline::pooling {
 
-/// A reader's copies of what it reads with fan-out, one for each name. Readers that want the same
-/// bytes of a version form a swarm, in the order that they came. Each reads from an earlier one, a
-/// chunk behind it, so all finish at nearly the same time and only the first few load the nodes.
-/// Any thread may use it.
+/// Holds a reader's mirrors: host copies of what it read with fan-out, one for each name. Readers
+/// that want the same bytes of a version form a swarm, in the order that they came. Each reads from
+/// an earlier one, a chunk behind it, so all finish at nearly the same time and only the first few
+/// load the nodes. `Weights::fan_out` calls it on the user's thread, and any thread may use it.
 class Mirrors {
  public:
-  /// All three must outlive it.
+  /// `peers`, `directory` and `fetcher` must outlive this object.
   Mirrors(PeerCache& peers, Directory& directory, Fetcher& fetcher);
 
-  /// New host memory of `size` bytes, filled by `plan` and served to later readers from the start.
-  /// It replaces the name's last, unless that is the same.
+  /// Returns `size` bytes of host memory, filled by `plan`. Later readers can read each chunk as
+  /// soon as it lands. The new mirror replaces the name's last one, or reuses it if the bytes are
+  /// the same.
   Memory fill(const std::shared_ptr<LiveExtentMap>& extent_map, const Plan& plan, uint64_t size);
 
   void clear();

@@ -6,6 +6,7 @@
 namespace towline::pooling {
 namespace {
 
+/// Implements Weights for a version in a pool. Its pin keeps the version on the nodes.
 class PinnedWeights final : public Weights, public std::enable_shared_from_this<PinnedWeights> {
  public:
   PinnedWeights(std::shared_ptr<PoolClient> client, Directory::PinnedRecord pinned)
@@ -66,8 +67,8 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
   TensorSet map() const override {
     if (layout_->nbytes() == 0) return TensorSet::allocate(layout_);
     const Peer node = connect_local_node();
-    // The share that it names may give way to a new version just then. It then gathers another
-    // copy.
+    // The node may name a share that is evicted before it is mapped. A second request makes the
+    // node gather another copy.
     for (bool retried = false;; retried = true) {
       const auto name = kNodeApi.call(node, GatherVersionRequest{record_});
       const std::string grant(name.begin(), name.end());
@@ -97,7 +98,8 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
     throw FormatError(describe(), " is damaged: ", error.what());
   }
 
-  /// Every process on a host finds the same one, and a holder before any other.
+  /// Connects to a node that shares memory with this process. Every process on a host picks the
+  /// same node, and prefers one that holds a share.
   Peer connect_local_node() const {
     std::vector<NodeRecord> nodes = client_->directory().nodes();
     std::erase_if(nodes,
@@ -105,7 +107,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
     std::ranges::stable_sort(nodes, std::greater{}, [&](const NodeRecord& node) {
       const auto share =
           std::ranges::find(record_.shares, node.address, &VersionRecord::Share::address);
-      // It goes by the order of the shares, which a later copy does not change.
+      // Holders rank by the order of their shares, which a later copy does not change.
       return std::pair(!node.leaving, record_.shares.end() - share);
     });
     std::string why =
@@ -124,7 +126,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
 
   const std::shared_ptr<PoolClient> client_;
   const Directory::LeasedKeyPtr pin_;
-  /// As it was opened. Its shares may have moved since.
+  /// This is the record as it was opened. `extent_map_` follows the shares as they move.
   const VersionRecord record_;
   const std::shared_ptr<LiveExtentMap> extent_map_;
   const VersionLayout contents_;

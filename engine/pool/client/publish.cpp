@@ -22,7 +22,7 @@ std::string_view as_text(const TensorSet& tensor) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-/// Rank 0's `bytes`.
+/// Returns rank 0's `bytes` on every rank.
 std::string broadcast_bytes(const Group& group, std::string_view bytes) {
   const TensorSet size = as_tensor(encode<uint64_t>(bytes.size()));
   group.broadcast(size, 0);
@@ -34,7 +34,8 @@ std::string broadcast_bytes(const Group& group, std::string_view bytes) {
   return std::string(as_text(told));
 }
 
-/// By ranges, so that a tensor written twice does not stand in for another.
+/// Throws unless every tensor was written. It compares ranges and not totals, so that a tensor
+/// written twice does not stand in for another.
 void check_written(const Layout& layout, std::vector<Region> written) {
   written = merge_regions(std::move(written));
   for (const auto& [name, view] : layout.entries()) {
@@ -78,7 +79,7 @@ VersionInfo Pool::publish(const std::string& name, const Checkpoint& checkpoint,
   constexpr uint64_t kBufferBytes = 32 * kMiB;
   const pooling::CheckpointImage image(checkpoint);
   const uint64_t size = image.layout().nbytes();
-  // It is counted here, since each write knows the total of its own part only.
+  // Progress is counted here, since each write knows only the total of its own part.
   PublishOptions uncounted = options;
   const std::shared_ptr<Progress> progress = std::exchange(uncounted.progress, nullptr);
   VersionDraft draft(*client_, name, image.layout(), image.tensors(), uncounted);

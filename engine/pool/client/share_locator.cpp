@@ -56,7 +56,7 @@ bool ShareLocator::locate() {
   const auto is_silent = [&](const std::string& address) {
     return holders.silent.contains(address);
   };
-  // With no record to say which holders return, any may.
+  // With no record to say which holders will return, any silent one may.
   if (!listed) return !reached.ok() || std::ranges::any_of(known_, is_silent);
   return std::ranges::any_of(listed->shares, [&](const VersionRecord::Share& share) {
     return share.survives_restart && is_silent(share.address);

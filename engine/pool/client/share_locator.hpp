@@ -6,8 +6,9 @@
 
 namespace towline::pooling {
 
-/// Where a version was last found. Its shares move while readers have it open, as nodes drain, join
-/// and repair. Any thread may use it.
+/// Holds the extent map with which a version was last found whole. Shares move while readers have
+/// the version open, as nodes drain, join and repair. All reads of one open version share this
+/// object, and any thread may use it.
 class LiveExtentMap {
  public:
   explicit LiveExtentMap(VersionRecord record)
@@ -27,35 +28,36 @@ class LiveExtentMap {
   std::shared_ptr<const ExtentMap> latest_;
 };
 
-/// One read's search for a version that is not where it was. It asks the nodes themselves, since a
-/// pinned version may be unlisted, and the directory may be out. One thread at a time.
+/// Searches, for one read, for a version whose shares have moved. It asks the nodes themselves,
+/// since a pinned version may be unlisted, and the directory may be unreachable. Bounce reads and
+/// `PoolClient::layout_of` each use one, on one thread that may block.
 class ShareLocator {
  public:
-  /// All three must outlive it.
+  /// `peers`, `directory` and `live` must outlive the locator.
   ShareLocator(PeerCache& peers, Directory& directory, LiveExtentMap& live);
 
-  /// The shares to try.
+  /// Returns the shares to try next.
   const ExtentMap& extent_map() const { return *extent_map_; }
 
   /// Looks for the shares again, and returns whether another try is worth making. It waits for up
   /// to `peer_timeout` for a node that will bring its share back.
   bool search();
-  /// Gives the search its time anew.
+  /// Restarts the search's deadline, because the read has got further.
   void note_progress();
 
  private:
-  /// Returns whether a holder that is away may come back, or has just done so.
+  /// Asks the nodes once. Returns true if an absent holder may come back, or has just done so.
   bool locate();
 
   PeerCache& peers_;
   Directory& directory_;
   LiveExtentMap& live_;
   std::shared_ptr<const ExtentMap> extent_map_;
-  /// The addresses at which the version has been seen.
+  /// The version has been seen at these addresses.
   std::set<std::string> known_;
   Clock::time_point deadline_;
   int searches_ = 0;
-  /// Whether the last search found some extent on no node.
+  /// True if the last search found some extent on no node.
   bool incomplete_ = false;
 };
 
