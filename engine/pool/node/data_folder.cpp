@@ -36,7 +36,7 @@ void check_folder_format(const std::filesystem::path& file) {
 
 Descriptor open_and_lock(const std::filesystem::path& folder) {
   make_folder(folder.parent_path());
-  // It holds weights, so only its owner may look in.
+  // The folder holds weights, so only its owner may look in.
   ::mkdir(folder.c_str(), 0700);
   Descriptor lock(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!lock || ::flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
@@ -60,7 +60,8 @@ Descriptor open_and_lock(const std::filesystem::path& folder) {
   return lock;
 }
 
-/// Half of what is free or taken by the shares, so that it is the same after a restart.
+/// Returns half of the disk space that is free or taken by shares. Shares count, so that the result
+/// is the same after a restart.
 uint64_t half_the_room(const std::filesystem::path& shares) {
   uint64_t room = free_disk_space(shares).value_or(UINT64_MAX / 2);
   for (const std::string& name : list_folder(shares)) {
@@ -74,7 +75,7 @@ uint64_t half_the_room(const std::filesystem::path& shares) {
 std::filesystem::path DataFolder::default_path(const std::string& listen) {
   Address address = Address::parse(listen, 0);
   if (address.port == 0) return {};
-  // Machines may share a home folder.
+  // A wildcard address is replaced by the host's name, because machines may share a home folder.
   if (std::array<char, HOST_NAME_MAX + 1> name{};
       (address.host == "0.0.0.0" || address.host == "::") &&
       ::gethostname(name.data(), HOST_NAME_MAX) == 0) {

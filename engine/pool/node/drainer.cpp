@@ -18,7 +18,7 @@ bool Drainer::drain(Duration timeout) {
     if (!node_.shares.select_copies(is_to_keep).empty())
       inform("draining, so that no version is lost");
   }
-  // A directory that has not answered once is not waited for again.
+  // If the directory fails to answer once, the drain does not wait for it again.
   bool answered = true;
   const auto try_sweep = [&] {
     answered = answered && attempt_unless_interrupted([&] {
@@ -106,7 +106,7 @@ Drainer::Failures Drainer::preserve_all(DrainPass pass) {
     const VersionRecord& record = *version.record;
     held.insert(record.content);
     Status outcome = preserve(version, pass);
-    // One that has been removed is not lost, even if a reader still has it open.
+    // A version that has been removed is not lost, even if a reader still has it open.
     const bool removed = record.info.version == 0 && record.epoch != Epoch::kNone;
     if (!outcome.ok() && !removed) failures.emplace_back(version.record, std::move(outcome));
   }
@@ -204,7 +204,7 @@ void Drainer::hand_over(const HeldVersion& version, std::span<const Arc> arcs, V
     VersionRecord planned = others;
     std::vector<NodeCapacity> left = *pass.candidates;
     const auto shares = plan_copies(planned, arc, copies, left, displaces != 0);
-    if (fewest_copies(planned, arc) < copies) continue;  // It goes to disk whole anyway.
+    if (fewest_copies(planned, arc) < copies) continue;  // The whole share goes to disk anyway.
     others = std::move(planned);
     pass.candidates = std::move(left);
     VersionRecord source = record;
@@ -230,7 +230,7 @@ void Drainer::hand_over(const HeldVersion& version, std::span<const Arc> arcs, V
 
 void Drainer::keep_on_disk(const HeldVersion& version, Arc arc, DrainPass& pass) {
   const HeldCopy& copy = version.copies.at(arc);
-  // A file is read once, since this is the last chance to replace it from memory.
+  // An existing file is scanned once, since this is the last chance to repair it from memory.
   if (copy.file && (!copy.memory || checked_.contains(copy.file))) return;
   if (!copy.file || !copy.file->scan(nullptr)) {
     save_share(node_, evictor_, version, arc);

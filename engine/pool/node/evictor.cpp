@@ -26,7 +26,7 @@ void Evictor::evict(const EvictionCandidate& victim, Quota::Medium medium) {
     std::shared_ptr<const VersionRecord> record;
     shares.edit(victim.content, [&](const HeldVersion& version) { record = version.record; });
     if (!record || drop_if_replicated(*record, victim.arc, record->info.replicas)) return;
-    // The next sweep finds out what it is, and until then it is not offered as room.
+    // Until the next sweep finds its role, the share counts as a replica and is not offered again.
     edit([](HeldCopy& copy) { copy.role = ShareRole::kReplica; });
     shares.touch(victim.content);
   } else if (medium == Quota::Medium::kMemory) {
@@ -84,7 +84,7 @@ void save_share(NodeContext& node, Evictor& evictor, const HeldVersion& version,
   if (!copy.memory) throw NotFoundError("the share is not in memory");
   const Memory& memory = *copy.memory;
   DataFolder& folder = node.data_folder();
-  // Memory that was adopted may be in many pieces, or on a device.
+  // Each slot is staged, because adopted memory may be in many pieces, or on a device.
   const auto staging = Allocation::create(record.extent_size);
   const auto bytes_of = [&](const ShareFile& file, uint64_t slot) {
     const Plan plan = plan_range(slot * record.extent_size, 0, file.slot_size(slot));
@@ -101,7 +101,8 @@ void save_share(NodeContext& node, Evictor& evictor, const HeldVersion& version,
     node.shares.edit(record.content, arc, [](HeldCopy& held) { held.file = nullptr; });
     copy.file->remove();
   }
-  // A node that stops would rather pass a bound that nobody asked for than lose a version.
+  // A draining node exceeds the default disk capacity rather than lose a version. It respects a
+  // capacity that the user gave.
   Quota::ChargePtr charge = node.leaving && !folder.has_given_capacity()
                                 ? folder.quota().count(memory.size())
                                 : evictor.take(folder.quota(), record.info.name, memory.size());

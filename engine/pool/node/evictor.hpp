@@ -6,11 +6,12 @@
 
 namespace towline::pooling {
 
-/// Makes room on a node, by giving up spare copies and whatever is both in memory and on disk.
-/// Any thread may use it.
+/// Makes room on a node, by dropping spare copies and one side of what is both in memory and on
+/// disk. Whoever needs room calls it: NodeServer's workers and jobs, the store's server, the
+/// drainer and ShareMaintainer. Any thread may use it, and it may wait for other nodes.
 class Evictor {
  public:
-  /// `node` must outlive it.
+  /// `node` must outlive the evictor.
   explicit Evictor(NodeContext& node) : node_(node) {}
 
   /// Takes `size` bytes of a quota for `name`. Throws ResourceError if they cannot be freed.
@@ -20,21 +21,21 @@ class Evictor {
   /// needed.
   void in_background(const std::function<void()>& work);
 
-  /// Drops a share, once other nodes have confirmed that they keep `copies` of each of its extents.
-  /// Two nodes that ask each other at the same time both keep theirs.
+  /// Drops a share once other nodes have confirmed that they keep `copies` of each of its extents,
+  /// and returns whether it did. Two nodes that ask each other at the same time both keep theirs.
   bool drop_if_replicated(const VersionRecord& record, Arc arc, uint64_t copies);
 
  private:
   void evict(const EvictionCandidate& victim, Quota::Medium medium);
 
   NodeContext& node_;
-  /// How many threads are waiting to make room.
+  /// This counts the threads that are waiting to make room.
   std::atomic<int> waiting_ = 0;
-  /// Background work shares it.
+  /// An eviction holds this lock exclusively, and background work holds it shared.
   std::shared_mutex making_room_;
 };
 
-/// Writes a share that is in memory to the data folder, or mends the file that it has.
+/// Writes a share that is in memory to the data folder, or repairs the file that it already has.
 void save_share(NodeContext& node, Evictor& evictor, const HeldVersion& version, Arc arc);
 
 }  // namespace towline::pooling

@@ -5,7 +5,7 @@
 namespace towline::pooling {
 namespace {
 
-/// In quotes. Prometheus drops a whole scrape for one label that is not UTF-8.
+/// Returns `name` quoted, and as valid UTF-8. Prometheus drops a whole scrape for one bad label.
 std::string label_value(const std::string& name) {
   // With no control character left, JSON's escapes are the same as Prometheus's.
   return nlohmann::json(printable(name))

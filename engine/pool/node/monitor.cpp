@@ -16,7 +16,7 @@ namespace {
 
 namespace http = boost::beast::http;
 
-/// One request and its answer. It belongs to the monitor's thread.
+/// Reads one HTTP request, and answers it. It belongs to the monitor's thread.
 class Scrape : public std::enable_shared_from_this<Scrape> {
  public:
   Scrape(const PoolNode& node, Loop& loop, Acceptor::Socket socket)
@@ -79,7 +79,8 @@ class NodeMonitor::MonitorState {
       : acceptor_(std::make_shared<Acceptor>(loop_, listen)), address_(acceptor_->address().str()) {
     loop_.post([this, &node] {
       acceptor_->accept([this, &node](Acceptor::Socket socket) {
-        // Idle callers must use up neither the node's descriptors nor the room for a real scrape.
+        // The oldest connections are dropped, so that idle ones neither use up the node's
+        // descriptors nor keep out a real scrape.
         constexpr size_t kMostScrapes = 64;
         std::erase_if(scrapes_, [](const auto& scrape) { return scrape.expired(); });
         keep_newest(kMostScrapes - 1);

@@ -33,8 +33,8 @@ std::optional<pooling::PoolAddress> pool_to_join(std::string_view join) {
   return join.empty() ? std::nullopt : std::optional(pooling::PoolAddress(join));
 }
 
-/// Takes in what the data folder holds, and joins the pool. Returns whether an earlier run left
-/// anything.
+/// Restores the shares in the data folder, and joins the pool. Returns true if an earlier run left
+/// shares or a directory.
 bool restore_and_register(pooling::NodeContext& node) {
   uint64_t restored = 0;
   bool any = false;
@@ -60,8 +60,9 @@ bool restore_and_register(pooling::NodeContext& node) {
   return any || (node.table && node.table->is_restored());
 }
 
-/// A directory that begins empty on a fixed port may have had nodes before. They get a moment to
-/// announce their versions, so that the first publish does not take a number that is in use.
+/// Returns when the node may first reserve a draft. A directory that begins empty on a fixed port
+/// may have had nodes before. They get a moment to announce their versions, so that the first
+/// publish does not take a number that is in use.
 Clock::time_point opening_time(const pooling::NodeContext& node) {
   const bool may_have_lost_keys = node.table && !node.table->is_restored() &&
                                   Address::parse(node.agent.options().listen, 0).port != 0;
@@ -70,6 +71,7 @@ Clock::time_point opening_time(const pooling::NodeContext& node) {
 
 }  // namespace
 
+/// Owns the parts of a node, and starts and stops them in order.
 class PoolNode::NodeState {
  public:
   NodeState(AgentOptions options, uint64_t capacity, std::unique_ptr<pooling::DataFolder> folder,
@@ -94,7 +96,7 @@ class PoolNode::NodeState {
     node_.directory.close();
     node_.fetcher.close();
     if (node_.table) node_.table->close();
-    node_.agent.close();  // It ends the services, which use the members.
+    node_.agent.close();  // This ends the services, which use the other members.
   }
 
   const Agent& agent() const { return node_.agent; }
@@ -117,7 +119,8 @@ class PoolNode::NodeState {
     repairer_.emplace(node_, reconciler_);
   }
 
-  /// An `ordinal` counts the versions of its name that the node was started with.
+  /// Publishes a version from the node's own memory. For a version that the node was started with,
+  /// `ordinal` is its position among those of its name, from 1. It is 0 for any other.
   VersionInfo adopt(const AdoptedVersion& version, uint64_t ordinal = 0) {
     node_.check_open();
     std::string layout = version.entries.layout().serialize();
@@ -130,7 +133,7 @@ class PoolNode::NodeState {
     node_.directory.flush();
     reconciler_.sweep().wait();
     auto pin = node_.directory.pin_draft(record.content);
-    // The data folder has it if the files were away at the last stop.
+    // The data folder has a copy if the checkpoint's files had changed by the last stop.
     node_.shares.drop(record.content);
     auto resident = std::make_unique<pooling::ResidentMemory>(
         server_.take_memory(version.name, record.info.nbytes), version.entries.memory());
@@ -185,8 +188,8 @@ class PoolNode::NodeState {
 
   uint64_t offer(const VersionRecord& record, const pooling::Directory::LeasedKey& pin,
                  uint64_t ordinal) {
-    // In a directory that may have lost its keys it takes the number that it had, or failing that a
-    // low one, so that the other nodes can still bring back the later versions.
+    // In a directory that may have lost its keys, the checkpoint takes the number that it had
+    // before, or else a low one, so that the other nodes can still bring back the later versions.
     uint64_t number = node_.folder ? node_.folder->served_number(record.content) : 0;
     if (number == 0 && node_.table && !node_.table->is_restored()) number = ordinal;
     number = node_.listings.offer(record, pin, ordinal, number);

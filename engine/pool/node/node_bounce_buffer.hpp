@@ -4,18 +4,21 @@
 
 namespace towline::pooling {
 
-/// A node's end of a window (see requests.hpp). Destroying it revokes the grant. One thread at a
-/// time.
+/// Implements the node's side of a bounce buffer (see requests.hpp). NodeServer makes one on an
+/// agent's worker, and fills or stores it in a disk job. One thread at a time may use it.
+/// Destroying it revokes the grant.
 class NodeBounceBuffer {
  public:
-  /// Reads the arguments of a request to open one. `budget` bounds the memory of all windows, and
-  /// ResourceError is thrown while it is used up.
+  /// Checks `spec`, and allocates the buffer. `budget` bounds the memory of all bounce buffers, and
+  /// this throws ResourceError while it is used up.
   NodeBounceBuffer(NodeContext& node, Quota& budget, BounceBufferSpec spec);
 
-  /// Fills it from the share, and exposes it. Throws ChecksumError if an extent is damaged.
+  /// Fills the buffer from the share, and exposes it. Throws ChecksumError if an extent is damaged.
   void open_to_read();
+  /// Exposes the buffer as writable. The share must be an unsealed one that is on disk only.
   void open_to_write();
-  /// Writes to the share what these runs of the publisher's plan put in it.
+  /// Revokes the grant, and writes to the share's file what the publisher's `runs` put in the
+  /// buffer.
   void store(std::span<const Run> runs);
 
  private:

@@ -64,8 +64,8 @@ std::set<std::string> NodeContext::staying_addresses(const VersionRecord& record
 
 std::vector<ShareStatus> NodeContext::held_shares(ContentId content) const {
   const std::optional<HeldVersion> version = shares.find(content);
-  // The flag is read after the table, so that a drain which begins now finds each share that is
-  // vouched for.
+  // `leaving` is read after the table, so that a drain which begins now finds every share that this
+  // call reports as dependable.
   const bool staying = !leaving;
   std::vector<ShareStatus> held;
   if (!version) return held;

@@ -9,33 +9,35 @@
 
 namespace towline::pooling {
 
-/// What the parts of one node share. Any thread may use it.
+/// Holds the state that the parts of one node share. PoolNode owns it, and NodeServer, the
+/// reconciler, the repairer and the others each keep a reference. Any thread may use it.
 struct NodeContext {
-  /// It listens at once. With no pool `joined`, the directory is embedded.
+  /// The agent listens at once. If no pool is `joined`, this node embeds the directory.
   NodeContext(AgentOptions options, uint64_t capacity, std::unique_ptr<DataFolder> data,
               const std::optional<PoolAddress>& joined);
 
-  /// The pool's nodes as the sweeper last saw them.
+  /// Returns the pool's nodes as ShareReconciler last saw them. Only a change gives a new pointer.
   std::shared_ptr<const std::vector<NodeRecord>> members() const;
   void set_members(std::vector<NodeRecord> nodes);
-  /// The addresses of `record`'s shares at which a member is staying.
+  /// Returns the addresses of `record`'s shares at which a node is running and not draining.
   std::set<std::string> staying_addresses(const VersionRecord& record) const;
 
-  /// The node's sealed shares of a version.
+  /// Returns the status of each sealed share that the node has of a version.
   std::vector<ShareStatus> held_shares(ContentId content) const;
 
-  /// Throws once the node is leaving.
+  /// Throws ConnectionError once the node is leaving.
   void check_open() const;
-  /// Throws ResourceError if the node has none.
+  /// Returns the data folder, or throws ResourceError if the node has none.
   DataFolder& data_folder() const;
 
   const std::unique_ptr<DataFolder> folder;
   const Agent agent;
   const NodeRecord self;
+  /// This is `Directory::period`, the unit of the node's pauses and grace times.
   const Duration period;
-  /// How long another node has to answer a small request.
+  /// Another node has this long to answer a small request.
   const Duration reply_timeout;
-  /// Null unless the directory is embedded here.
+  /// The table is null unless this node embeds the directory.
   const std::shared_ptr<KeyTable> table;
   PeerCache peers;
   Directory directory;
@@ -45,7 +47,7 @@ struct NodeContext {
   ShareTable shares;
   std::atomic<bool> leaving = false;
 
-  // These are as in NodeReport.
+  // NodeReport reports these counters, and says what each one counts.
   std::atomic<uint64_t> repairing = 0;
   std::atomic<uint64_t> copied = 0;
   std::atomic<uint64_t> served_from_disk = 0;

@@ -9,7 +9,7 @@
 namespace towline::pooling {
 namespace {
 
-/// The same bytes under an owner of their own. The writable registration dies with that owner, so a
+/// Returns the same bytes under a new owner. The writable registration dies with that owner, so a
 /// sealed share is neither writable through an old key nor pinned twice.
 Memory under_new_owner(const Memory& memory) {
   std::vector<Span> spans;
@@ -25,14 +25,14 @@ Memory under_new_owner(const Memory& memory) {
                         "its publisher (publish it again)");
 }
 
-/// A reply that keeps the bytes that it points to alive.
+/// This reply keeps alive the bytes that it points to.
 struct SharedReplyBytes : TrailingBytes {
   std::shared_ptr<const std::string> owner;
 };
 
 }  // namespace
 
-/// One peer's requests. Those that may take long are jobs, which `defer` starts.
+/// Serves one peer. A request that may take long has a `start` method, which runs it as a job.
 class NodeServer::NodeService final : public rpc::TypedService<NodeService, NodeApi> {
  public:
   NodeService(NodeServer& server, bool for_reader) : server_(server), for_reader_(for_reader) {}
@@ -187,7 +187,7 @@ void NodeServer::seal(ContentId content) {
   if (!draft || draft->copies.size() != 1) throw_freed();
   const auto& [arc, copy] = *draft->copies.begin();
   if (copy.sealed) return;
-  // It is out of the table meanwhile, since revoking may wait.
+  // The memory is taken out of the table meanwhile, since revoking its grant may wait.
   std::unique_ptr<ResidentMemory> resident = node_.shares.exchange(content, arc, nullptr);
   if (resident) {
     resident->grant.reset();
@@ -207,7 +207,7 @@ Event NodeServer::gather(const VersionRecord& asked, bool for_reader) {
   const Event gathered;
   const auto pass_on = [gathered](const Status& outcome) { gathered.set(outcome); };
   const auto begin = [this, asked, for_reader, pass_on] {
-    // Other processes will map the copy, so a reader's word for what it is does not count.
+    // Other processes will map the copy, so a record that a reader sent is not trusted.
     std::optional<VersionRecord> record = asked;
     if (for_reader) {
       const std::optional<HeldVersion> held = node_.shares.find(asked.content);
@@ -225,7 +225,7 @@ Event NodeServer::gather(const VersionRecord& asked, bool for_reader) {
 ShareTable::MappableCopy NodeServer::begin_gathering(const VersionRecord& record) {
   const std::scoped_lock one_at_a_time(gathering_);
   if (auto found = node_.shares.find_mappable(record.content)) return std::move(*found);
-  node_.shares.set_gathered(record, nullptr);  // It frees one that could not be filled.
+  node_.shares.set_gathered(record, nullptr);  // This frees a copy that failed to fill.
   auto whole = std::make_unique<ResidentMemory>();
   whole->charge = take_memory(record.info.name, record.info.nbytes);
   whole->memory = Memory(Allocation::create(record.info.nbytes, Sharing::kShared));

@@ -6,10 +6,11 @@
 
 namespace towline::pooling {
 
-/// Answers the requests of requests.hpp. Any thread may use it.
+/// Answers the requests of requests.hpp. The agent's workers call its services, and work that may
+/// wait for a disk or another node runs in its own job pools. Any thread may use it.
 class NodeServer {
  public:
-  /// All must outlive it. It reserves nothing before `opens_at`.
+  /// The references must outlive the server. It reserves no draft before `opens_at`.
   NodeServer(NodeContext& node, StoreServer& stores, Evictor& evictor, ShareReconciler& reconciler,
              Drainer& drainer, Clock::time_point opens_at)
       : node_(node),
@@ -19,7 +20,8 @@ class NodeServer {
         drainer_(drainer),
         opens_at_(opens_at) {}
 
-  /// For one peer. The server must outlive it.
+  /// Makes the service for one peer, which may have only the readers' token. The server must
+  /// outlive the service.
   std::unique_ptr<Service> make_service(bool for_reader);
 
   NodeLoad load() const;
@@ -37,7 +39,7 @@ class NodeServer {
   std::optional<Event> run_for_draft(bool may_wait, std::function<void()> work);
   void reserve(const VersionRecord& record, std::string layout);
   void seal(ContentId content);
-  /// Ends when the node has a whole copy.
+  /// Returns an event that ends when the node has a whole copy that local processes can map.
   Event gather(const VersionRecord& asked, bool for_reader);
   ShareTable::MappableCopy begin_gathering(const VersionRecord& record);
   Event copy(const VersionRecord& sources, CopySpec spec);
@@ -48,11 +50,12 @@ class NodeServer {
   ShareReconciler& reconciler_;
   Drainer& drainer_;
   const Clock::time_point opens_at_;
-  /// The windows' memory comes on top of the node's capacity.
+  /// The memory of bounce buffers comes on top of the node's capacity.
   Quota bounce_quota_{Quota::Medium::kMemory, 16 * kBounceBufferBytes};
-  /// Held through `begin_gathering`, so that processes which ask together get one copy.
+  /// This is held through `begin_gathering`, so that processes which ask together get one copy.
   std::mutex gathering_;
-  // Jobs wait for other nodes' jobs only in the pools above their own, so they cannot deadlock.
+  // A job that waits for another node's job does so only if that job's pool is listed above its
+  // own. So nodes cannot deadlock.
   JobPool disk_jobs_{"towline-disk", 4};
   JobPool hand_overs_{"towline-copy", 2};
   JobPool copies_{"towline-copy", 1};

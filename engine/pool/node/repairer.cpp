@@ -24,7 +24,7 @@ void Repairer::run() {
   if (node_.leaving || Clock::now() < reconciler_.settles_at() || !reconciler_.contact().ok())
     return;
   repair_all();
-  // The repairs and spare copies that its arrival allows come first.
+  // Rebalancing waits, so that the repairs and spare copies that this node allows come first.
   if (!rebalanced_ && Clock::now() - started_ > 3 * node_.period) rebalance();
 }
 
@@ -37,7 +37,7 @@ void Repairer::repair_all() {
   std::set<ContentId> contents;
   for (HeldVersion& version : versions) {
     contents.insert(version.record->content);
-    version.copies.clear();  // They would keep the memory of what is removed meanwhile.
+    version.copies.clear();  // The copies would keep alive the memory of a removed version.
   }
   std::erase_if(reported_, [&](ContentId content) { return !contents.contains(content); });
   const auto members = node_.members();
@@ -71,7 +71,7 @@ bool Repairer::repair(const VersionRecord& record, uint64_t copies,
   const auto members = node_.members();
   const VersionRecord sources = staying_part(record, *members);
   const uint64_t fewest = fewest_copies(sources, record.whole());
-  // A holder that drains or has damage is seeing to its own share.
+  // A holder that is draining, or whose share is damaged, deals with that share itself.
   const auto is_busy = [&](const VersionRecord::Share& share) {
     const auto node = std::ranges::find(*members, share.node, &NodeRecord::id);
     return node != members->end() && (node->leaving || share.damaged);

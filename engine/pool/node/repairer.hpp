@@ -4,12 +4,14 @@
 
 namespace towline::pooling {
 
-/// Has other nodes make the copies that a version lacks. Of its holders that are staying, the first
-/// in the record does this. Once, soon after its start, it also takes this node's part of what the
-/// pool holds. Any thread may use it. Its state belongs to its routine.
+/// Has other nodes make the copies that a version lacks. Of the version's holders that are not
+/// draining, the first in the record does this. Once, soon after the node starts, the repairer also
+/// takes this node's fair part of what the pool holds.
+///
+/// PoolNode only creates and destroys it. It runs on its own thread, which owns all of its state.
 class Repairer {
  public:
-  /// Both must outlive it.
+  /// `node` and `reconciler` must outlive the repairer.
   Repairer(NodeContext& node, ShareReconciler& reconciler);
 
  private:
@@ -24,12 +26,12 @@ class Repairer {
   const uint64_t joined_ = wall_time();
   const Clock::time_point started_ = Clock::now();
   bool rebalanced_ = false;
-  /// While the same versions are short among the same members, tries come ever more slowly.
+  /// These four slow the retries down while the same versions lack copies among the same members.
   std::set<ContentId> last_short_;
   std::shared_ptr<const std::vector<NodeRecord>> last_members_;
   Duration pause_{};
   Clock::time_point next_try_;
-  /// Those that the log has said cannot be repaired.
+  /// The log has already said that these versions cannot be repaired.
   std::set<ContentId> reported_;
   PeriodicTask task_;
 };

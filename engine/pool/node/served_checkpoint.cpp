@@ -12,7 +12,7 @@
 namespace towline::pooling {
 namespace {
 
-/// The files that a checkpoint may have been read from.
+/// Returns the files that a checkpoint may have been read from.
 std::vector<std::filesystem::path> files_of(const Checkpoint& checkpoint) {
   const std::filesystem::path path = std::filesystem::absolute(checkpoint.path());
   const bool is_folder = std::filesystem::is_directory(path);
@@ -26,7 +26,7 @@ std::vector<std::filesystem::path> files_of(const Checkpoint& checkpoint) {
   return files;
 }
 
-/// The size and time of change of each.
+/// Returns the size and modification time of each regular file among `files`.
 auto stat_files(std::span<const std::filesystem::path> files) {
   std::map<std::filesystem::path, std::array<int64_t, 3>> found;
   for (const std::filesystem::path& file : files) {

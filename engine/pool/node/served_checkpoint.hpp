@@ -4,17 +4,20 @@
 #include <towline/storage/layout/checkpoint.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
 
+// This file loads the checkpoints that a node serves from its start. PoolNode's constructor calls
+// it on the user's thread, before the node listens.
+
 namespace towline::pooling {
 
-/// A version that a node brings along, whole and in its own memory.
+/// Describes a version that a node brings along, whole and in its own memory.
 struct AdoptedVersion {
   std::string name;
   TensorSet entries;
-  /// How many of the first entries are tensors.
+  /// This many of the first entries are tensors, and the rest are attachments.
   uint64_t tensors = 0;
-  /// For one that was read from files: what it is called by every node that reads the same.
+  /// A version that was read from files has this id on every node that reads the same files.
   std::optional<ContentId> content = {};
-  /// For such a one: whether the files are still as they were.
+  /// For a version that was read from files, this returns true while the files are unchanged.
   std::function<bool()> can_reread = {};
 };
 

@@ -4,7 +4,7 @@
 namespace towline::pooling {
 namespace {
 
-/// One copy, from the taking of its room to its entry in the table.
+/// Fills one new share, and adds it to the node's table.
 class ShareCopy {
  public:
   ShareCopy(NodeContext& node, const VersionRecord& sources, const CopySpec& spec)
@@ -49,8 +49,8 @@ class ShareCopy {
 
  private:
   void in_batches(const std::function<void(uint64_t first, uint64_t count)>& move) {
-    // It works for three tenths of the time while anything is pinned. A node cannot tell whether it
-    // is being read, since RDMA reads pass it by.
+    // A throttled copy works for three tenths of the time. Any pin throttles it, because RDMA reads
+    // bypass the CPU, so a node cannot tell whether it is being read.
     constexpr double kRestPerWork = 7.0 / 3;
     for (uint64_t first = 0; first < extents_.size();) {
       node_.check_open();
@@ -68,7 +68,7 @@ class ShareCopy {
     }
   }
 
-  /// Reads `count` slots from `first` on, to those of `into` from `target` on. Returns their size.
+  /// Reads `count` slots, starting at `first`, to slot `target` of `into`. Returns their size.
   uint64_t fetch(uint64_t first, uint64_t count, const Memory& into, uint64_t target) {
     Plan plan;
     for (uint64_t index = 0; index < count; ++index) {

@@ -16,16 +16,17 @@
 namespace towline::pooling {
 namespace {
 
-/// The stamp has a block to itself, and the data begins and ends on one, as direct reads need.
+/// The stamp has a block to itself. The data begins and ends on a block, as direct reads need.
 constexpr uint64_t kDiskBlock = 4096;
 
-/// It lies before the header at the front of the file, and after the copy at the end.
+/// The header is stored twice. This precedes the copy at the file's front, and follows the one at
+/// its end.
 struct HeaderChecksum {
   uint64_t size = 0;
   uint64_t checksum = 0;
 };
 
-/// The file's first bytes, which say under which number the version was last listed.
+/// The stamp is the file's first bytes. It says under which number the version was last listed.
 struct NumberStamp {
   uint64_t number = 0;
   Epoch epoch = Epoch::kNone;
@@ -34,7 +35,7 @@ struct NumberStamp {
   uint64_t expected() const { return digest_of(encode(number, epoch)); }
 };
 
-/// The header as it is stored, with a checksum for each slot.
+/// This is the header as it is stored, with a checksum for each slot.
 struct StoredShareHeader {
   ShareFileHeader share;
   Trailing<uint64_t> checksums;
@@ -193,7 +194,7 @@ void ShareFile::write_slots(uint64_t first, std::span<const std::byte> bytes) {
     const uint64_t offset = data_start_ + slot * extent_size_;
     checksums_.at(slot) = checksum_of(part);
     write_at(file, offset, part);
-    // The disk begins now, and not at the commit.
+    // Writeback starts now, so that the commit has less to wait for.
     ::sync_file_range(file.get(), static_cast<off_t>(offset), std::ssize(part),
                       SYNC_FILE_RANGE_WRITE);
     written_[slot] = true;
@@ -330,7 +331,7 @@ void ShareFile::set_reclaimable(bool reclaimable) {
 }
 
 void ShareFile::remove() {
-  // A read that then misses the file does not take that for damage.
+  // The charge goes first, so that a read which then misses the file does not take that for damage.
   std::unique_lock lock(mutex_);
   const Quota::ChargePtr charge = std::move(charge_);
   lock.unlock();

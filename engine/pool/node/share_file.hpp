@@ -12,24 +12,26 @@
 
 namespace towline::pooling {
 
-/// What a node must know of a share to serve it.
+/// Holds what a node must know to serve a share after a restart.
 struct ShareFileHeader {
-  /// It has no shares. Its number is 0 unless the version was listed when it was last seen.
+  /// The record has no shares. Its number is 0 unless the version was listed when it was last seen.
   VersionRecord record;
   std::string layout;
   Arc arc;
 };
 
-/// A share in a node's data folder, with a checksum for each extent. docs/wire.md has the format.
-/// It keeps no descriptor open. Any thread may use it, and long calls heed its InterruptScope.
+/// Stores one share in a node's data folder, with a checksum for each extent. docs/wire.md has the
+/// format. DataFolder makes these objects, and the node's jobs and background tasks read and write
+/// them. It keeps no descriptor open. Any thread may use it, and long calls heed the thread's
+/// InterruptScope.
 class ShareFile {
  public:
-  /// How the names of committed files end, and of the others.
+  /// A file's name ends in kPartSuffix until it is committed, and in kSuffix from then on.
   static constexpr std::string_view kSuffix = ".share";
   static constexpr std::string_view kPartSuffix = ".part";
 
-  /// Makes a file of zeros in `folder`, and has the disk set its room aside. Unless it is
-  /// committed, it goes when this does. Throws ResourceError if the disk is full.
+  /// Makes a file of zeros in `folder`, and reserves its disk space. Unless the file is committed,
+  /// the destructor removes it. Throws ResourceError if the disk is full.
   ShareFile(const std::filesystem::path& folder, const ShareFileHeader& header,
             Quota::ChargePtr charge);
   /// Opens a committed file, fills `header`, and counts the share against `disk`. Throws
@@ -41,8 +43,8 @@ class ShareFile {
 
   /// Writes whole slots, from `first` on.
   void write(uint64_t first, std::span<const std::byte> bytes);
-  /// Changes only what `plan` copies from `window`, in which `slots` lie end to end. The plan has
-  /// the window's offsets on both sides.
+  /// Changes only the bytes that `plan` copies from `buffer`, in which `slots` lie end to end. The
+  /// plan has the buffer's offsets on both sides.
   void patch(std::span<const uint32_t> slots, const Memory& buffer, const Plan& plan);
   /// Returns once the file would survive a power cut.
   void commit();
@@ -52,14 +54,14 @@ class ShareFile {
 
   /// Reads `slots` to `into`, end to end. Throws ChecksumError if one is damaged.
   void read(std::span<const uint32_t> slots, std::byte* into);
-  /// Reads and checks every slot, past the page cache. `into` is null, or whole pages that get the
-  /// share. Returns false if a slot is damaged.
+  /// Reads and checks every slot, bypassing the page cache. `into` is null, or points to whole
+  /// pages that receive the share. Returns false if a slot is damaged.
   bool scan(std::byte* into);
 
-  /// The slots that reads have found damaged.
+  /// Returns the slots that reads have found damaged.
   std::set<uint32_t> damaged_slots() const;
   bool is_damaged() const { return damaged_; }
-  /// Puts a damaged slot right. Throws ChecksumError unless these are its bytes.
+  /// Rewrites a damaged slot. Throws ChecksumError unless `bytes` match the slot's checksum.
   void repair_slot(uint32_t slot, std::span<const std::byte> bytes);
 
   uint64_t slot_size(uint64_t slot) const {
@@ -71,7 +73,8 @@ class ShareFile {
 
  private:
   void set_geometry(const ShareFileHeader& header, uint64_t header_size);
-  /// Empty if the file cannot be read. Throws if the process is short of descriptors or memory.
+  /// Returns an empty descriptor if the file cannot be opened. Throws if the process is short of
+  /// descriptors or memory.
   Descriptor open_to_read() const;
   Descriptor open_to_write(int flags = 0) const;
   void write_at(const Descriptor& file, uint64_t offset, std::span<const std::byte> bytes) const;
@@ -79,11 +82,11 @@ class ShareFile {
   /// Throws the error for `errno`, with the file's name.
   [[noreturn]] void throw_cannot_write() const;
   void write_slots(uint64_t first, std::span<const std::byte> bytes);
-  /// Reads neighbouring slots, and notes those that are damaged. Returns whether none is.
+  /// Reads adjacent slots, and notes those that are damaged. Returns true if all are sound.
   bool read_checked(const Descriptor& file, uint64_t first, uint64_t count, std::byte* into);
   std::filesystem::path path() const;
 
-  /// Without the suffix.
+  /// This is the file's path without its suffix.
   std::filesystem::path stem_;
   std::string name_;
   uint64_t extent_size_ = 0;
@@ -92,12 +95,12 @@ class ShareFile {
   std::atomic<bool> committed_ = false;
   std::atomic<bool> damaged_ = false;
 
-  /// Held through each write, and guards the members up to `mutex_`.
+  /// This mutex is held through each write, and guards the members up to `mutex_`.
   std::mutex writing_;
-  /// Until the commit, the header without the checksums.
+  /// Until the commit, this holds the encoded header without the checksums.
   std::string header_;
   std::vector<bool> written_;
-  /// They do not change after the commit.
+  /// The checksums do not change after the commit, so reads need no lock.
   Trailing<uint64_t> checksums_;
   std::string stamp_;
 

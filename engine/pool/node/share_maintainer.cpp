@@ -9,7 +9,7 @@ ShareMaintainer::ShareMaintainer(NodeContext& node, Evictor& evictor)
 void ShareMaintainer::run() {
   if (node_.leaving) return;
   const auto now = Clock::now();
-  // The newest comes first. What fails is tried again in a later run.
+  // The newest version comes first. Whatever fails is tried again in a later run.
   const auto for_each = [&](const auto& wanted, const auto& maintain) {
     for (std::vector<HeldVersion> found = node_.shares.select_copies(wanted); !found.empty();
          found.pop_back()) {
@@ -18,14 +18,14 @@ void ShareMaintainer::run() {
       }
     }
   };
-  // It waits a little, so that readers can find the new shares first.
+  // A surplus share stays for two periods, so that readers can find the new shares first.
   const auto is_surplus = [&](const VersionRecord& /*record*/, const HeldCopy& copy) {
     return copy.role == ShareRole::kSurplus && now - copy.role_since > 2 * node_.period;
   };
   for_each(is_surplus, [&](const HeldVersion& version, Arc arc) {
     evictor_.drop_if_replicated(*version.record, arc, version.record->wanted_copies());
   });
-  // A share that has just made room is not loaded again each time that a version is removed.
+  // A share that was just evicted waits, or every removal of a version would load it again.
   const auto is_to_load = [&](const VersionRecord& /*record*/, const HeldCopy& copy) {
     return copy.sealed && !copy.memory && copy.is_on_disk() && copy.role != ShareRole::kSurplus &&
            (!copy.paged_out || now - *copy.paged_out > 30 * node_.period);

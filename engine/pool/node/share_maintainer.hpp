@@ -4,11 +4,12 @@
 
 namespace towline::pooling {
 
-/// Looks after a node's own shares in the background. It drops those that are surplus, mends
-/// damaged files, and loads what is only on disk while memory is free. Any thread may use it.
+/// Looks after a node's own shares in the background. It drops surplus shares, repairs damaged
+/// files, and loads shares that are only on disk while memory is free. PoolNode only creates and
+/// destroys it. It runs once a period on its own thread.
 class ShareMaintainer {
  public:
-  /// Both must outlive it.
+  /// `node` and `evictor` must outlive the maintainer.
   ShareMaintainer(NodeContext& node, Evictor& evictor);
 
  private:

@@ -9,7 +9,7 @@
 namespace towline::pooling {
 namespace {
 
-/// Enters a new share where its order says.
+/// Inserts a new share at the position that `spec` gives.
 void insert_share(std::vector<VersionRecord::Share>& shares, VersionRecord::Share share,
                   const CopySpec& spec) {
   const auto before = std::ranges::find_if(shares, [&](const VersionRecord::Share& other) {
@@ -112,8 +112,8 @@ bool ShareReconciler::catch_up() {
     retract_ = false;
   }
 
-  // The holdings are found before their uses are read. Whatever is held by now was pinned first, so
-  // that read cannot miss the pin.
+  // The held versions are found before their pins are read. Whatever is held by now was pinned
+  // first, so that read cannot miss the pin.
   std::vector<HeldVersion> versions;
   std::erase_if(pending_, [&](ContentId content) {
     std::optional<HeldVersion> version = node_.shares.find(content);
@@ -132,7 +132,7 @@ bool ShareReconciler::catch_up() {
     const auto uses = node_.listings.uses_of(records, changes.registration);
     if (!uses) return false;
     for (size_t index = 0; index < batch.size(); ++index) {
-      // It goes at the end of this turn, since it keeps the memory of what is dropped.
+      // Each version is released after its turn, since it keeps a dropped share's memory alive.
       const HeldVersion version = std::move(batch[index]);
       const Listings::ContentStatus& use = (*uses)[index];
       done = (use.listed ? reconcile_listed(version, *use.listed, use.revision)
@@ -146,7 +146,8 @@ bool ShareReconciler::catch_up() {
 void ShareReconciler::note_registration(Listings::NodeRegistration registration) {
   const auto now = Clock::now();
   if (registration_ || restarted_) settles_at_ = now + 2 * node_.period;
-  // A pin that was seen before has longer to come back than one that there may have been.
+  // A version that was being kept for a pin gets a whole `peer_timeout` for that pin to come back.
+  // Other versions have only until `settles_at_`.
   const auto is_unlisted = [](const HeldVersion& version) {
     return version.record->info.version == 0;
   };
@@ -162,7 +163,7 @@ void ShareReconciler::note_registration(Listings::NodeRegistration registration)
 VersionRecord ShareReconciler::with_own_shares(VersionRecord record,
                                                const HeldVersion& version) const {
   const NodeRecord& self = node_.self;
-  // After a restart, the entries at this address are those of the node before.
+  // After a restart, the entries at this address are those of the node's previous run.
   std::erase_if(record.shares, [&](const VersionRecord::Share& share) {
     return share.address == self.address && !version.copies.contains(share.arc);
   });
@@ -179,7 +180,8 @@ VersionRecord ShareReconciler::with_own_shares(VersionRecord record,
       insert_share(record.shares, std::move(own), copy.copy_spec.value_or(CopySpec{}));
     }
   }
-  // Only the first holder that stays forgets the absent ones, so that the others need not contend.
+  // Only the first holder that is not draining removes absent nodes' shares, so that the holders do
+  // not contend for the record.
   const VersionRecord staying = staying_part(record, *members_);
   if (Clock::now() < settles_at() || staying.shares.empty() || staying.shares[0].node != self.id)
     return record;

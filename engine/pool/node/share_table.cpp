@@ -27,11 +27,12 @@ std::optional<EvictionKind> eviction_of(const VersionRecord& record, const HeldC
 }  // namespace
 
 std::unique_ptr<ResidentMemory> ResidentMemory::allocate(uint64_t size, Quota::ChargePtr charge) {
-  // Below this, mapping costs a reader more than copying.
+  // Below this size, mapping costs a reader more than copying.
   constexpr uint64_t kLeastShared = kMiB;
   auto pages = Allocation::create(size, size < kLeastShared ? Sharing::kPrivate : Sharing::kShared);
-  // A publish would otherwise wait while the version that it replaces is unmapped. That is several
-  // times quicker than filling new memory, so the node does not outgrow its capacity meanwhile.
+  // Large memory is freed in the background, so that a publish does not wait while the version that
+  // it replaces is unmapped. Unmapping is several times quicker than filling new memory, so the
+  // node does not outgrow its capacity meanwhile.
   if (size >= kLeastShared) pages = {slow_to_free(pages), pages.get()};
   return std::make_unique<ResidentMemory>(std::move(charge), Memory(pages));
 }

@@ -9,9 +9,10 @@
 
 namespace towline::pooling {
 
-/// Bytes in a node's memory. They are revoked, freed and given back to the quota, in that order.
+/// Owns bytes in a node's memory. Destruction revokes the grant, frees the bytes and gives them
+/// back to the quota, in that order.
 struct ResidentMemory {
-  /// New memory, which peers on this host can map unless it is small.
+  /// Allocates memory, which peers on this host can map unless it is small.
   static std::unique_ptr<ResidentMemory> allocate(uint64_t size, Quota::ChargePtr charge);
 
   std::span<std::byte> bytes() const;
@@ -23,39 +24,42 @@ struct ResidentMemory {
   Quota::ChargePtr charge;
   Memory memory;
   std::optional<Grant> grant = {};
+  /// For a gathered copy, this is the read that fills it.
   std::optional<Transfer> filling = {};
 };
 
-/// A node's copy of one arc of a version. It is in memory, on disk, or both.
+/// Describes a node's copy of one arc of a version. The copy is in memory, on disk, or both.
 struct HeldCopy {
-  /// False while a publisher is writing it.
+  /// False while a publisher is writing the copy.
   bool sealed = true;
-  /// True while the node is making sure that it may drop it.
+  /// True while the node is asking other nodes whether it may drop the copy.
   bool retiring = false;
   ShareRole role = ShareRole::kReplica;
-  /// When it got that role, and when it last gave its memory to another version.
+  /// These say when the copy got its role, and when it was last evicted from memory.
   Clock::time_point role_since = {};
   std::optional<Clock::time_point> paged_out = {};
-  /// The table sets it from the Resident.
+  /// ShareTable sets this from the copy's ResidentMemory.
   std::optional<Memory> memory = {};
   std::shared_ptr<ShareFile> file = {};
-  /// For a checkpoint that the node was started with: whether its files are still the same.
+  /// For a checkpoint that the node was started with, this returns true while its files are
+  /// unchanged.
   std::function<bool()> can_reread = {};
-  /// Where it goes in the record, until it is there.
+  /// This says where a new copy goes in the record. It is cleared once the copy is listed.
   std::optional<CopySpec> copy_spec = {};
 
   bool is_on_disk() const { return file && !file->is_damaged(); }
   bool is_damaged() const { return !memory && file && file->is_damaged(); }
 };
 
-/// What a node has of one version or draft.
+/// Describes what a node has of one version or draft.
 struct HeldVersion {
-  /// As the directory last had it. The number is 0 for a draft, and after a removal.
+  /// This is the record as the directory last had it. The number is 0 for a draft or after a
+  /// removal.
   std::shared_ptr<const VersionRecord> record;
-  /// Null if the node has only gathered the version for mapping.
+  /// The layout is null if the node has only gathered the version for mapping.
   std::shared_ptr<const std::string> layout = {};
   std::map<Arc, HeldCopy> copies = {};
-  /// Since when the version has lacked copies, if this node is the one to see to that.
+  /// The version has lacked copies since this time. Only the node that is to repair it sets this.
   std::optional<Clock::time_point> short_since = {};
 
   static HeldVersion of(VersionRecord record, std::string layout) {
@@ -63,18 +67,19 @@ struct HeldVersion {
             std::make_shared<const std::string>(std::move(layout))};
   }
 
-  /// For a file of the share on `arc`.
+  /// Returns the header for a file of the share on `arc`.
   ShareFileHeader header(Arc arc) const { return {*record, *layout, arc}; }
 };
 
 /// Says what an eviction takes from a share. Kinds that cost less come first.
 enum class EvictionKind : uint8_t {
-  kNeedless,  ///< It leaves this medium only: a durable spare's memory, or another share's file.
+  kNeedless,  ///< A durable spare loses its memory, or a share that is not durable its file.
   kSpare,     ///< The whole share goes.
   kCached,    ///< A durable replica leaves the memory, and is served from disk.
 };
 
-/// A share that can give its room in memory, or on disk, to a new version. The least goes first.
+/// Names a share that can give its room in memory, or on disk, to a new version. Candidates are
+/// evicted in sorted order: by kind, and then the oldest first.
 struct EvictionCandidate {
   EvictionKind kind;
   uint64_t published;
@@ -84,27 +89,29 @@ struct EvictionCandidate {
   auto operator<=>(const EvictionCandidate&) const = default;
 };
 
-/// Everything that a node holds. Its callers work on copies of the holdings, and do slow things
-/// outside its lock. Any thread may use it.
+/// Lists everything that a node holds. Every part of the node uses it through NodeContext, from any
+/// thread. Callers get copies of the entries, so that they do slow things outside its lock.
 class ShareTable {
  public:
-  /// Adds a share of `version`, whose other copies are ignored. If the node has that share already,
+  /// Adds a share of `version`, and ignores `version.copies`. If the node has that share already,
   /// the new one is freed.
   void add(HeldVersion version, Arc arc, HeldCopy copy, std::unique_ptr<ResidentMemory> resident);
 
   std::optional<HeldVersion> find(ContentId content) const;
-  /// Those that `wanted` accepts, the earliest published first. It is called under the lock.
+  /// Returns the versions that `wanted` accepts, the oldest first. `wanted` runs under the lock.
   std::vector<HeldVersion> select(const std::function<bool(const HeldVersion&)>& wanted) const;
-  /// The same for those with a copy that `wanted` accepts. They come with only such copies.
+  /// Returns the versions with a copy that `wanted` accepts, each with only those copies.
   std::vector<HeldVersion> select_copies(
       const std::function<bool(const VersionRecord&, const HeldCopy&)>& wanted) const;
+  /// Returns the held contents for which `keys::bucket_of` gives `bucket`.
   std::vector<ContentId> contents_in(uint8_t bucket) const;
+  /// Returns the first candidate for eviction from `medium`, or the one that follows `after`.
   std::optional<EvictionCandidate> next_victim(Quota::Medium medium,
                                                const std::optional<EvictionCandidate>& after) const;
-  /// The contents whose shares have changed since the last call.
+  /// Returns the contents whose shares have changed since the last call.
   std::set<ContentId> take_touched();
   void touch(ContentId content);
-  /// The memory that each name's versions and drafts take.
+  /// Returns how much memory each name's versions and drafts take.
   std::map<std::string, uint64_t> bytes_by_name() const;
 
   // These two call `change` under the lock, unless what it would change is gone.
@@ -116,16 +123,16 @@ class ShareTable {
   std::unique_ptr<ResidentMemory> exchange(ContentId content, Arc arc,
                                            std::unique_ptr<ResidentMemory> resident);
 
-  /// A copy of the whole version that processes on this host can map.
+  /// Names a copy of the whole version that processes on this host can map.
   struct MappableCopy {
     std::string grant;
     Event filled;
   };
   std::optional<MappableCopy> find_mappable(ContentId content) const;
-  /// Replaces the copy that was gathered for that.
+  /// Replaces the whole copy that was gathered for mapping.
   void set_gathered(const VersionRecord& record, std::unique_ptr<ResidentMemory> whole);
 
-  // These delete the files too.
+  // These two delete the shares' files too.
   void drop(ContentId content);
   void drop(ContentId content, Arc arc);
   /// Forgets a version of which nothing is held any more.
@@ -136,11 +143,11 @@ class ShareTable {
     HeldVersion version;
     std::map<Arc, std::unique_ptr<ResidentMemory>> residents = {};
     std::unique_ptr<ResidentMemory> whole = {};
-    /// Its members of `victims_`.
+    /// These are this version's entries in `victims_`.
     std::vector<std::pair<Quota::Medium, EvictionCandidate>> victims = {};
   };
 
-  /// Brings each copy's `memory` up to date, and what may be evicted.
+  /// Updates each copy's `memory`, and the version's candidates for eviction.
   void refresh(VersionEntry& entry);
   void forget_victims(VersionEntry& entry);
 
