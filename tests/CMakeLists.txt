@@ -60,6 +60,7 @@ towline_test(core_test
     engine/pool/checkpoint_test.cpp
     engine/pool/directory_bytes_test.cpp
     engine/pool/directory_test.cpp
+    engine/pool/node_bytes_test.cpp
     engine/pool/node_service_test.cpp
     engine/pool/nodes_test.cpp
     engine/pool/placement_test.cpp
