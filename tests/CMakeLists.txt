@@ -49,6 +49,7 @@ towline_test(core_test
     common/log_test.cpp
     common/units_test.cpp
     common/wait_test.cpp
+    engine/kv/kv_bytes_test.cpp
     engine/kv/kv_test.cpp
     engine/model/model_guard_test.cpp
     engine/offload/blocks_test.cpp
@@ -65,6 +66,7 @@ towline_test(core_test
     engine/pool/placement_test.cpp
     engine/pool/pool_test.cpp
     engine/pool/restart_test.cpp
+    engine/store/store_bytes_test.cpp
     engine/store/store_test.cpp
     engine/vae/exchange_test.cpp
     engine/vae/plan_test.cpp
@@ -97,6 +99,7 @@ towline_test(core_test
     transport/control/control_test.cpp
     transport/control/limits_test.cpp
     transport/control/requests_bytes_test.cpp
+    transport/group/group_bytes_test.cpp
     transport/group/group_test.cpp
     transport/group/nccl_test.cpp
     transport/initiator/ordering_test.cpp
