@@ -4,8 +4,8 @@
 
 namespace towline {
 
-/// Answers HTTP for a node, on a thread of its own: `/metrics` in Prometheus's text format, and
-/// `/health` with 200 or else 503 and the reason. It asks for no token.
+/// Serves HTTP for a node, on its own thread. `/metrics` is in Prometheus's text format, and
+/// `/health` answers 200, or 503 with the reason. Requests need no token.
 class NodeMonitor {
  public:
   /// Listens at once on "HOST:PORT", or throws. `node` must outlive it.

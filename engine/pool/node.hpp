@@ -13,10 +13,11 @@ namespace towline {
 
 /// A node's settings, beside those of its agent.
 struct NodeOptions {
-  /// The most that it holds in memory. The default is four fifths of the memory that the machine or
-  /// the container has.
+  /// The most bytes that the node holds in memory. The default is four fifths of the memory that
+  /// the machine or the container has.
   std::optional<uint64_t> capacity = {};
-  /// The pool to join, as for Pool. With none, the node begins a pool and keeps its directory.
+  /// The address of the pool to join, written as for Pool. If it is empty, the node begins a new
+  /// pool and keeps that pool's directory.
   std::string join = {};
   /// The folder that keeps the node's state through a restart. With an empty path it keeps nothing.
   /// The default is under `$XDG_STATE_HOME/towline` and is named for the listening address, or is
@@ -27,7 +28,7 @@ struct NodeOptions {
   std::optional<uint64_t> disk_capacity = {};
 };
 
-/// A node at one moment. The sizes are as in NodeInfo.
+/// A snapshot of one node. The fields that NodeInfo also has mean the same here.
 struct NodeReport {
   uint64_t capacity = 0;
   uint64_t used = 0;
@@ -39,17 +40,17 @@ struct NodeReport {
   uint64_t disk_used = 0;
   uint64_t repairing = 0;
   bool draining = false;
-  /// The versions that lack replicas, of those whose repair is this node's task.
+  /// The number of versions that lack replicas and that this node is responsible for repairing.
   uint64_t short_versions = 0;
-  /// The versions that have a damaged extent on its disk.
+  /// The number of versions that have a damaged extent on the node's disk.
   uint64_t damaged_versions = 0;
 
-  // These count from the node's start.
-  /// The bytes that it has copied from other nodes, for repairs, spare copies and hand-overs.
+  // The remaining fields are totals since the node started.
+  /// The bytes that the node has copied from other nodes, for repairs, spare copies and hand-overs.
   uint64_t copied = 0;
-  /// The bytes that it has served from disk, because they were not in memory.
+  /// The bytes that the node has served from disk, because they were not in memory.
   uint64_t served_from_disk = 0;
-  /// The extents that failed their checksums on its disk, and that it has taken from replicas.
+  /// The number of extents that failed their checksums on disk and were replaced from replicas.
   uint64_t mended_extents = 0;
 };
 
@@ -65,8 +66,8 @@ class PoolNode {
   PoolNode(const NodeOptions& node, AgentOptions agent,
            const std::vector<std::pair<std::string, Checkpoint>>& checkpoints = {},
            Progress* progress = nullptr);
-  /// The same with no data folder, and with checkpoints that are in memory. `capacity` and `join`
-  /// are as in NodeOptions.
+  /// Starts a node that has no data folder, from checkpoints that are already in memory. `capacity`
+  /// and `join` mean what they do in NodeOptions.
   explicit PoolNode(AgentOptions options = {}, std::optional<uint64_t> capacity = std::nullopt,
                     std::string_view join = {}, const Checkpoints& checkpoints = {});
   PoolNode(const PoolNode&) = delete;
@@ -75,21 +76,22 @@ class PoolNode {
   const std::string& address() const;
   AgentStats stats() const;
 
-  // These two wait for no other process.
+  // `report` and `health` never wait for another process.
   NodeReport report() const;
-  /// Not ok while it drains, or cannot reach the pool's directory.
+  /// Returns a failure while the node is draining, or cannot reach the pool's directory.
   Status health() const;
 
   /// Adds a version that this node alone holds, without copying it. `tensors` must not change
   /// afterwards.
   VersionInfo adopt(std::string name, const TensorSet& tensors);
 
-  /// Leaves the pool for good and takes no new version, but goes on serving. It hands what only it
-  /// holds to other nodes, or else writes that to its data folder, however long this takes. Then it
-  /// returns true once no reader, draft or store needs it, or false after `timeout`.
+  /// Leaves the pool for good. The node takes no new version, but goes on serving. It hands the
+  /// extents that it alone holds to other nodes, or else writes them to its data folder, however
+  /// long that takes. Then it returns true once no reader, unfinished publish or store needs the
+  /// node, or false after `timeout`.
   bool drain(Duration timeout);
-  /// The versions that would be lost if the node stopped now, as far as `drain` has found out.
-  /// A draft's number is 0.
+  /// Returns the versions that would be lost if the node stopped now, as far as `drain` has found
+  /// out. A version that is still being published has the number 0.
   std::vector<VersionInfo> at_stake() const;
 
  private:

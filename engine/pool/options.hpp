@@ -14,33 +14,36 @@ struct PublishOptions {
   uint64_t replicas = 1;
   /// Once the new version is listed, all but this many of the name's newest are removed.
   std::optional<uint64_t> keep = {};
-  /// Compares checksums with each node. After a difference, nothing is published.
+  /// If true, checksums are compared with each node, and any difference fails the publish.
   bool checksum = false;
-  /// Counts the bytes of every replica.
+  /// This counts the bytes that have been written, over all replicas.
   std::shared_ptr<Progress> progress = {};
-  /// The publish returns once the version is on its holders' disks, and it stays there.
+  /// If true, the publish returns only once the version is on its holders' disks, and they keep it
+  /// there.
   bool durable = false;
-  /// With one replica, the nodes make a second copy in the background while they have room for it.
+  /// If true and `replicas` is 1, the nodes make a second copy in the background while they have
+  /// room for it.
   bool spare_copy = true;
 };
 
-/// For a read from a pool.
+/// The options of a read from a pool.
 struct ReadOptions {
-  /// Nothing moves before this has ended.
+  /// No byte moves before this event has ended.
   std::optional<Event> after = {};
-  /// Compares checksums with each node. What differs is read from another replica, and with none
-  /// left the read ends in ChecksumError.
+  /// If true, checksums are compared with each node. Bytes that differ are read from another
+  /// replica, and the read ends in ChecksumError if no replica is left.
   bool checksum = false;
   std::shared_ptr<Progress> progress = {};
-  /// Whether these bytes will not be read again, as in PlannedTransfer.
+  /// True if these bytes will not be read again. It is passed on as `PlannedTransfer::once`.
   bool once = false;
 };
 
-/// For saving a version to a folder.
+/// The options for saving a version to a folder.
 struct SaveOptions {
-  /// With it, the tensors go into shards of at most this many bytes, with an index.
+  /// If this is set, the tensors go into shards of at most this many bytes, with an index file.
   std::optional<uint64_t> max_shard_size = {};
-  /// With one, such as "fp16", the weights take that variant's names and replace only its files.
+  /// If a variant such as "fp16" is given, the weights take that variant's file names, and only
+  /// that variant's files are replaced.
   std::string variant = {};
   std::shared_ptr<Progress> progress = {};
 };

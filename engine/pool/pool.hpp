@@ -18,32 +18,34 @@ class Pool {
   /// Connects at once, through `agent`. The address is "HOST:PORT" of the node that began the pool,
   /// or "etcd://HOST:PORT,OTHER:PORT/FOLDER".
   Pool(std::string_view address, Agent agent);
-  /// The same, through an agent of its own that does not listen.
+  /// Connects at once, through a new agent that does not listen.
   explicit Pool(std::string_view address, AgentOptions options = {});
 
   const Agent& agent() const;
-  /// The connection to the node that began the pool; with etcd, to any.
+  /// Returns the connection to the node that began the pool. With etcd, it is a connection to any
+  /// node.
   Peer peer() const;
 
   /// Copies `tensors` to the nodes as the newest version of `name`, whole or not at all.
   VersionInfo publish(const std::string& name, const TensorSet& tensors,
                       const PublishOptions& options = {}) const;
 
-  /// The same for a checkpoint, with its files and metadata. It reads the tensors through a buffer
-  /// of 32 MiB, once the nodes have made room for them all.
+  /// Publishes a checkpoint, with its files and metadata. It reads the tensors through a buffer of
+  /// 32 MiB, once the nodes have made room for them all.
   VersionInfo publish(const std::string& name, const Checkpoint& checkpoint,
                       const PublishOptions& options = {}) const;
 
-  /// Writes some of a draft's tensors, and waits for that.
+  /// Writes some tensors of the version that is being published, and waits until they have landed.
   using Write = std::function<void(const TensorSet&)>;
-  /// The same in parts, so that they need not all exist at once. If `write_all` throws, or does not
-  /// write each tensor of `layout`, nothing is published.
+  /// Publishes a version in parts, so that its tensors need not all exist at once. Nothing is
+  /// published if `write_all` throws, or leaves a tensor of `layout` unwritten.
   VersionInfo publish(const std::string& name, const Layout& layout,
                       const std::function<void(const Write&)>& write_all,
                       const PublishOptions& options = {}) const;
 
-  /// The same as a collective: each rank of `group` gives its shards, and where they lie. A shard
-  /// that several hold is taken from one. Unless they make whole tensors, it throws on every rank.
+  /// Publishes a version as a collective. Each rank of `group` gives its shards and their positions
+  /// in the whole tensors. A shard that several ranks hold is taken from one of them. Throws on
+  /// every rank unless the shards make whole tensors.
   VersionInfo publish(const std::string& name, const TensorSet& shards, const Positions& positions,
                       const Group& group, const PublishOptions& options = {}) const;
 
@@ -58,14 +60,15 @@ class Pool {
   std::shared_ptr<const Weights> wait(const std::string& name, uint64_t after = 0,
                                       std::optional<Duration> timeout = std::nullopt) const;
 
-  /// Every version, by name and then number.
+  /// Returns every version, sorted by name and then by number.
   std::vector<VersionInfo> list() const;
-  /// The versions of `name`, by number. Throws NotFoundError.
+  /// Returns the versions of `name`, sorted by number. Throws NotFoundError.
   std::vector<VersionStatus> status(const std::string& name) const;
-  /// The nodes that answer.
+  /// Returns the nodes that answer.
   std::vector<NodeInfo> nodes() const;
 
-  /// Removes `version`, or all of the name's, and returns what went. Throws NotFoundError.
+  /// Removes `version`, or every version of `name`, and returns the removed versions. Throws
+  /// NotFoundError.
   std::vector<VersionInfo> remove(const std::string& name,
                                   std::optional<uint64_t> version = std::nullopt) const;
 

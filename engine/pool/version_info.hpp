@@ -7,7 +7,7 @@
 
 namespace towline {
 
-/// The port of a pool address that states none.
+/// The port that is used when a pool's address gives none.
 inline constexpr uint16_t kDefaultPoolPort = 7700;
 
 /// One version of one name in a pool. A name's versions count from 1.
@@ -20,9 +20,9 @@ struct VersionInfo {
   /// The copies of each extent that the publisher asked for.
   uint64_t replicas = 1;
   /// The fewest copies that any extent has on running nodes, as `Pool::list` finds them. A spare
-  /// copy counts. With none, the version cannot be read until a node brings it back.
+  /// copy counts. At 0, the version cannot be read until a node brings it back.
   uint64_t live_replicas = 1;
-  /// Whether its copies are on disk.
+  /// True if the version's copies are on disk.
   bool durable = false;
 
   bool operator==(const VersionInfo&) const = default;
@@ -31,9 +31,10 @@ struct VersionInfo {
 /// A version, with its age and use.
 struct VersionStatus {
   VersionInfo info;
-  /// When publishing began, by the publisher's clock. A record of format 2 does not say.
+  /// The time when publishing began, by the publisher's clock. It is absent for a version whose
+  /// record is of format 2, which has no such field.
   std::optional<std::chrono::system_clock::time_point> published;
-  /// How many open Weights keep it on the nodes, in all processes.
+  /// The number of open Weights, in all processes, that keep the version on the nodes.
   uint64_t pins = 0;
 };
 
@@ -41,17 +42,17 @@ struct VersionStatus {
 struct NodeInfo {
   std::string address;
   uint64_t capacity = 0;
-  /// The memory that a new version cannot have.
+  /// The bytes of memory that are in use and cannot be freed for a new version.
   uint64_t used = 0;
-  /// The memory that is in use besides, and gives way to a new version. It holds spare copies, and
-  /// what is also on disk.
+  /// The further bytes of memory that are in use, but are freed when a new version needs them. They
+  /// hold spare copies, and extents that are also on disk.
   uint64_t reclaimable = 0;
-  /// Zero for a node that has no data folder.
+  /// This is 0 for a node that has no data folder.
   uint64_t disk_capacity = 0;
   uint64_t disk_used = 0;
-  /// The bytes that it has yet to receive of the copies that it is making.
+  /// The bytes that the node has yet to receive for the copies that it is making.
   uint64_t repairing = 0;
-  /// Whether it is stopping. It then takes nothing new.
+  /// True if the node is stopping, and so takes nothing new.
   bool draining = false;
 };
 

@@ -16,7 +16,8 @@ namespace towline {
 class Weights : public Source {
  public:
   virtual const VersionInfo& info() const = 0;
-  /// Unlike the number, it differs between versions even if the pool has been begun anew.
+  /// Returns an id that differs between any two versions. The version number may repeat if the pool
+  /// has been begun anew.
   virtual uint64_t id() const = 0;
 
   /// Reads the configuration and tokenizer files of the checkpoint that it was published from, and
@@ -25,13 +26,14 @@ class Weights : public Source {
   /// Reads that checkpoint's safetensors metadata.
   virtual std::map<std::string, std::string> metadata() const = 0;
 
-  /// What `read` would move. Throws, naming the tensor, unless that fills each element of `wanted`
-  /// exactly once. It is kept for later versions that have the same layout.
+  /// Returns the plan that `read` would run. Throws, naming the tensor, unless the plan fills each
+  /// element of `wanted` exactly once. The plan is cached for later versions that have the same
+  /// layout.
   virtual std::shared_ptr<const Plan> plan(const std::shared_ptr<const Layout>& wanted,
                                            const Recipes& recipes) const = 0;
 
-  /// Fills each tensor of `into` as its recipe says, or else from its namesake. Only those bytes
-  /// travel, from all the nodes that hold them. Throws as `plan` does.
+  /// Fills each tensor of `into` as its recipe says, or else from the tensor of the same name. Only
+  /// those bytes travel, from all the nodes that hold them. Throws as `plan` does.
   virtual Transfer read(TensorSet into, const Recipes& recipes, ReadOptions options) const = 0;
   Transfer read(TensorSet into, std::optional<Event> after) const final {
     return read(std::move(into), {}, {.after = std::move(after)});
@@ -41,9 +43,9 @@ class Weights : public Source {
     return read(std::move(into), recipes, {.after = std::move(after)});
   }
 
-  /// Reads the same into host memory, if it can from a reader that wanted those very bytes earlier,
-  /// and serves them to later ones as they land. The pool client keeps that copy until its next
-  /// `fan_out` of the name. Its agent must listen.
+  /// Reads `wanted` into host memory, and serves those bytes to later readers as they land. When it
+  /// can, it reads from an earlier reader of the same bytes and not from the nodes. The pool client
+  /// keeps the copy until its next `fan_out` of this name, and its agent must listen.
   virtual std::shared_ptr<const Source> fan_out(const Layout& wanted,
                                                 const Recipes& recipes = {}) const = 0;
 
@@ -53,8 +55,8 @@ class Weights : public Source {
   /// reads no tensor.
   virtual void save(const std::filesystem::path& path, const SaveOptions& options = {}) const = 0;
 
-  /// Maps the one copy that a node on this host keeps for all who ask. A write copies the page for
-  /// this process alone. The mapping outlasts the version and the node.
+  /// Maps the version from a node on this host, which keeps one copy for all processes that ask. A
+  /// write copies the page for this process alone. The mapping outlasts the version and the node.
   virtual TensorSet map() const = 0;
 };
 

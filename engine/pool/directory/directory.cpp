@@ -1,4 +1,5 @@
-// The directory's leased keys: members, pins and swarms. directory_versions.cpp has the rest.
+// This file has the parts of `Directory` that use leased keys: members, pins and swarms.
+// directory_versions.cpp has the rest.
 
 #include <algorithm>
 #include <utility>
@@ -13,12 +14,12 @@
 namespace towline::pooling {
 namespace {
 
-/// Whether `newest` came after the version that a client has under the number `after`.
+/// Returns whether `newest` came after the version that a client has under the number `after`.
 bool is_later(const VersionRecord& newest, Epoch epoch, uint64_t after,
               const std::optional<Directory::SeenVersion>& seen) {
   if (newest.info.version > after) return true;
   if (!seen || seen->content == newest.content) return false;
-  // The directory has lost its numbering since.
+  // A newer version can have a number no higher only if the directory has lost its numbering.
   return newest.info.version == after || (seen->epoch != epoch && newest.epoch == epoch);
 }
 
@@ -169,7 +170,8 @@ bool Directory::has_pins() { return !read({keys::kPins, KeyStore::WhichKeys::kFi
 
 std::pair<std::vector<std::string>, Directory::LeasedKeyPtr> Directory::join_swarm(
     const std::string& swarm, std::string advert) {
-  // Put once, and never restored: a second revision could put this reader behind its follower.
+  // The key is never restored after a lapse, since a later revision could put this reader behind
+  // one that reads from it.
   const std::string folder = keys::kReaders + keys::folder(swarm);
   const std::string key = folder + hex(random_value<uint64_t>());
   LeasedKeyPtr member;

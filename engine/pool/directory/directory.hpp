@@ -9,13 +9,17 @@
 
 namespace towline::pooling {
 
-/// Who is in a pool, what they hold and who uses it: the same keys and transactions on any store.
-/// docs/wire.md lists the keys. Any thread may use it.
+/// A pool's metadata: its nodes, its versions, and the pins that readers and publishers hold. It
+/// runs the same transactions on any KeyStore, and docs/wire.md lists the keys.
+///
+/// Each pool client and each node owns one. Any thread may use it, and most calls block that thread
+/// until the store has answered.
 class Directory {
  public:
   using Revision = KeyStore::Revision;
 
-  /// A key that stands while this lives, and the process does. The directory must outlive it.
+  /// Owns a key that exists until this object is destroyed or its process's lease lapses. The
+  /// directory must outlive it.
   class LeasedKey {
    public:
     LeasedKey(LeaseKeeper& keeper, std::string key, Revision revision)
@@ -26,7 +30,7 @@ class Directory {
       if (!process_.inherited()) keeper_.release(key_);
     }
 
-    /// Holds unless the key has lapsed, even for a moment.
+    /// Returns a condition that fails if the key has ever lapsed, even for a moment.
     KeyStore::KeyCondition unexpired() const { return {key_, revision_}; }
 
    private:
@@ -42,40 +46,41 @@ class Directory {
   /// The longest that one watch lasts.
   static constexpr Duration kLongestWatch = std::chrono::seconds(30);
 
-  /// How soon a lapse or a change is noticed, where nothing tells of it.
+  /// Returns the interval at which leases are renewed, and at which changes that no watch reports
+  /// are polled for.
   static Duration period(const AgentOptions& options);
 
   /// Throws unless the store answers, and is empty or of a format that this build reads.
   void ping();
-  /// Waits until the claims that were dropped are gone.
+  /// Waits until the keys of every destroyed LeasedKey have been deleted.
   void flush() { keeper_.flush(); }
-  /// Has the claims put back soon, if they have lapsed.
+  /// Has this process's leased keys put back soon, if their lease has lapsed.
   void restore_claims() { keeper_.check(); }
-  /// Gives up every claim, and ends `pin_next`.
+  /// Gives up every leased key, and makes any `pin_next` throw.
   void close() {
     closed_ = true;
     keeper_.close();
   }
 
-  /// The node is a member until `close`. Throws MismatchError, and writes nothing, if the store is
-  /// of a later format, or nodes of an earlier one still use it.
+  /// Makes the node a member until `close`. Throws MismatchError, and writes nothing, if the store
+  /// is of a later format, or nodes of an earlier one still use it.
   void register_node(const NodeRecord& node);
-  /// It does not wait.
+  /// Queues a new value for the node's record, and does not wait for the write.
   void update_node(const NodeRecord& node);
   std::vector<NodeRecord> nodes();
 
-  /// Keeps nodes from freeing a draft.
+  /// Pins a draft, which is a version that is still being written, so that nodes do not free it.
   LeasedKeyPtr pin_draft(ContentId content);
-  /// Makes the draft its name's newest version, numbered above `floor`, and gives the number. All
-  /// but the `keep` newest are removed. Throws if `pin` has ever lapsed, since nodes may then have
-  /// freed the draft.
+  /// Makes the draft its name's newest version, numbered above `floor`, and returns the number. All
+  /// but the `keep` newest versions are removed. Throws if `pin` has ever lapsed, since nodes may
+  /// then have freed the draft.
   uint64_t commit(VersionRecord draft, const LeasedKey& pin, uint64_t floor = 0,
                   std::optional<uint64_t> keep = std::nullopt);
 
-  /// What a number meant when a client saw it.
+  /// The content that a version number stood for when a client saw it.
   struct SeenVersion {
     ContentId content{};
-    /// The directory's, at that time.
+    /// The directory's epoch at that time.
     Epoch epoch = Epoch::kNone;
   };
   struct PinnedRecord {
@@ -83,36 +88,38 @@ class Directory {
     SeenVersion sighting;
     LeasedKeyPtr pin;
   };
-  /// A `version` of 0 is the newest. Throws NotFoundError.
+  /// Pins `version`, or the newest version if that is 0. Throws NotFoundError.
   PinnedRecord pin(const std::string& name, uint64_t version);
-  /// Waits until the newest version can be read, and is above `after` or newer than what was `seen`
-  /// under that number. It waits through a short outage of the store. Throws TimeoutError.
+  /// Pins the newest version once it can be read, and is numbered above `after` or is newer than
+  /// what was `seen` under that number. It waits through a short outage of the store. Throws
+  /// TimeoutError.
   PinnedRecord pin_next(const std::string& name, uint64_t after, std::optional<SeenVersion> seen,
                         std::optional<Duration> timeout);
-  /// Every version or draft that some process has pinned.
+  /// Returns every version or draft that some process has pinned.
   std::set<ContentId> pinned();
   bool has_pins();
 
-  /// The name's records by number, or everyone's.
+  /// Returns the records of `name` in order of number, or with no `name` all records.
   std::vector<VersionRecord> records(const std::optional<std::string>& name = std::nullopt);
-  /// The record that lists this content now, if one does.
+  /// Returns the record that lists this content now, if there is one.
   std::optional<VersionRecord> find(const std::string& name, ContentId content);
   std::vector<VersionInfo> list();
-  /// Throws NotFoundError.
+  /// Returns the versions of `name` with their pin counts. Throws NotFoundError if it has none.
   std::vector<VersionStatus> status(const std::string& name);
-  /// A `version` of 0 is all of them. Throws NotFoundError.
+  /// Removes `version`, or every version of `name` if that is 0. Throws NotFoundError.
   std::vector<VersionInfo> remove(const std::string& name, uint64_t version);
 
-  /// Adds a reader to a swarm, and gives the adverts of those before it, earliest first.
-  /// Where the store cannot be reached, there are none.
+  /// Adds a reader to a swarm, which is the set of readers that fan the same bytes out to each
+  /// other. Returns the adverts of the earlier readers, earliest first, and the new reader's key.
+  /// Both are empty if the store cannot be reached.
   std::pair<std::vector<std::string>, LeasedKeyPtr> join_swarm(const std::string& swarm,
                                                                std::string advert);
 
-  /// For a Listings.
+  /// Returns the store, for `Listings` to run its own transactions on.
   KeyStore& store() const { return *store_; }
 
  private:
-  /// A version's key, if it has one, and the store when the search began.
+  /// A version's key, if it exists, with the store's epoch and revision when the search began.
   struct VersionLookup {
     std::optional<KeyStore::Item> item;
     Epoch epoch;
@@ -123,7 +130,7 @@ class Directory {
                           const std::vector<KeyStore::KeyCondition>& guards = {},
                           OnLeaseExpiry on_expiry = OnLeaseExpiry::kRestore);
   VersionLookup look_up(const std::string& name, uint64_t version);
-  /// Nothing if the version has changed since it was read.
+  /// Pins the version, or returns nothing if its record has changed since it was read.
   std::optional<PinnedRecord> try_pin(const KeyStore::Item& version, Epoch epoch);
   std::vector<KeyStore::Item> read(KeyStore::PrefixRange range);
   /// Removes these versions, whose keys begin with `prefix`.

@@ -1,4 +1,4 @@
-// How the directory lists and removes versions.
+// This file has the parts of `Directory` that list and remove versions.
 
 #include <algorithm>
 
@@ -28,7 +28,8 @@ uint64_t Directory::commit(VersionRecord draft, const LeasedKey& pin, uint64_t f
   keys::Found outdated;
   while (true) {
     auto found = store_->read(ranges).ranges;
-    // A write that was sent again, after its answer was lost, fails on its own first success.
+    // If a write's answer was lost and it was sent again, the repeat fails its guards because the
+    // first succeeded. The draft is then already listed.
     draft.info.version = keys::number_in(found[1]);
     if (draft.info.version != 0) break;
     if (keys::revision_of(found[2]) != pinned.revision) {
@@ -46,7 +47,8 @@ uint64_t Directory::commit(VersionRecord draft, const LeasedKey& pin, uint64_t f
       outdated = std::move(found[4]);
       outdated.resize(outdated.size() - std::min(outdated.size(), *keep - 1));
     }
-    // Usually they all go in the same write, so that a publish waits for the disk once.
+    // The outdated versions usually fit in the same write, so a publish waits for the disk only
+    // once.
     if (outdated.size() <= keys::Transaction::kMaxVersions) {
       for (const KeyStore::Item& item : std::exchange(outdated, {}))
         listing.unlist(item, draft.epoch);

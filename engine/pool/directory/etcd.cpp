@@ -108,7 +108,8 @@ class EtcdStore final : public KeyStore {
   static std::string decimal(LeaseId lease) { return std::to_string(static_cast<int64_t>(lease)); }
   std::string key_of(const std::string& key) const { return to_base64(folder_ + key); }
 
-  /// A prefix ends in a character of ours, which has a successor.
+  /// Returns etcd's range for the keys under `prefix`. Towline chooses a prefix's last character,
+  /// so incrementing it cannot overflow.
   Json span_of(const std::string& prefix) const {
     std::string end = folder_ + prefix;
     ++end.back();

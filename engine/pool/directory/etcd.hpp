@@ -8,9 +8,10 @@
 
 namespace towline::pooling {
 
-/// The store in etcd, through its JSON gateway. Leases last for `peer_timeout`, and a request that
-/// one member does not answer within a quarter of that goes to the next. Throws
-/// InvalidArgumentError if a file for TLS cannot be used.
+/// Returns a KeyStore that talks to etcd's JSON gateway. `PoolAddress::open` calls this, and any
+/// thread may use the store. Leases last for `peer_timeout`, and a request that one member does not
+/// answer within a quarter of that goes to the next. Throws InvalidArgumentError if a TLS file
+/// cannot be used.
 std::unique_ptr<KeyStore> open_etcd(const EtcdAddress& address, const AgentOptions& options);
 
 }  // namespace towline::pooling

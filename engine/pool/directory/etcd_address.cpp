@@ -14,7 +14,7 @@ namespace {
 /// A setting that was left out is the same as an empty one.
 using EtcdSettings = std::map<std::string, std::string>;
 
-/// No message quotes a value, which might be a stray password.
+/// Parses the settings after the "?". No error message quotes a value, which might be a password.
 EtcdSettings parse_etcd_settings(std::string_view query) {
   constexpr std::array<std::string_view, 5> kNames{"cacert", "cert", "key", "user",
                                                    "password_file"};

@@ -26,7 +26,7 @@ Json EtcdCluster::call(std::string_view path, const Json& request, std::string_v
 }
 
 void EtcdCluster::watch(const Json& request, Duration timeout) {
-  // It does not last long, since a member that has frozen looks like one with no news.
+  // A watch is kept short, since a member that has frozen looks like one with nothing to report.
   const HttpStreamLimit stream{
       Clock::now() + std::min(timeout, longest_wait_), [](std::string_view body) {
         // The first line says that the watch has begun, unless it is a refusal.
@@ -56,7 +56,7 @@ Json EtcdCluster::ask(HttpRequest request, std::string_view action) {
       if (reply.outcome != kWrongMember && reply.outcome != kUnavailable) {
         throw_refusal(member, reply, action);
       }
-      // A watch whose own time has run out shows no fault of the member's.
+      // A watch that has reached its own time limit does not mean that the member has failed.
       if (request.stream != nullptr && Clock::now() >= request.stream->until) return {};
       preferred_.compare_exchange_strong(index, (index + 1) % members_.size());
       may_recover = may_recover || reply.outcome == kUnavailable;

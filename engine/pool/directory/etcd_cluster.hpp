@@ -8,19 +8,23 @@
 
 namespace towline::pooling {
 
-/// Takes each request to a member of etcd that can serve it. Any thread may use it, and its waits
-/// heed the thread's InterruptScope.
+/// Sends each request to a member of etcd that can serve it, and fails over to the other members.
+/// The store that `open_etcd` returns owns one, and calls it on its own caller's thread. Any thread
+/// may use it, and its waits heed that thread's InterruptScope.
 class EtcdCluster {
  public:
-  /// It does not connect yet. Throws InvalidArgumentError if a file for TLS cannot be used.
+  /// The constructor does not connect. Throws InvalidArgumentError if a file for TLS cannot be
+  /// used.
   EtcdCluster(const EtcdAddress& address, const AgentOptions& options);
 
-  /// The request must be safe to repeat, since a member that fails may have applied it.
-  /// `action` ends the sentence "the user may not ...". Throws ConnectionError if no member can
-  /// serve, and AccessError, NotFoundError or ResourceError if one refuses.
+  /// Sends a request, and returns its answer. The request must be safe to repeat, since a member
+  /// that fails may have applied it. `action` ends the error message "the user may not ...". Throws
+  /// ConnectionError if no member can serve, and AccessError, NotFoundError or ResourceError if one
+  /// refuses.
   Json call(std::string_view path, const Json& request, std::string_view action);
 
-  /// Returns once the watch has news, or after `timeout`, or sooner. Throws as `call` does.
+  /// Blocks until the watch reports a change or `timeout` has passed, though it may return early.
+  /// Throws as `call` does.
   void watch(const Json& request, Duration timeout);
 
  private:
@@ -32,7 +36,7 @@ class EtcdCluster {
   const std::string user_;
   /// How long one member has to answer.
   const Duration member_timeout_;
-  /// How long an election is waited for, and how long one watch lasts.
+  /// The longest wait for etcd to elect a leader, and also the longest that one watch lasts.
   const Duration longest_wait_;
   std::deque<EtcdMember> members_;
   /// The member to ask first. It changes when that member fails.

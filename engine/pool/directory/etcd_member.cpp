@@ -52,7 +52,7 @@ EtcdReply EtcdMember::ask(const HttpRequest& request) {
 }
 
 EtcdReply EtcdMember::post(HttpRequest request, const std::string& token) try {
-  // With this, a member that has no leader refuses at once and ends its watches.
+  // With this header, a member that has no leader refuses at once and ends its watches.
   request.headers += "Grpc-Metadata-Hasleader: true\r\n";
   // By this header etcd knows a request from its gateway. Without it, a request that has no token
   // is taken to be from the user that the member's own certificate names.

@@ -6,15 +6,17 @@
 
 namespace towline::pooling {
 
-/// One member of etcd, and this client's login there. Any thread may use it.
+/// Talks to one member of etcd, and keeps this client logged in there. `EtcdCluster` has one for
+/// each member. Any thread may use it, and blocks until the reply has come.
 class EtcdMember {
  public:
   EtcdMember(Address address, std::optional<TlsFiles> tls, EtcdLogin login);
 
   const Address& address() const { return http_.server(); }
 
-  /// Logs in first where that is needed, and again if the token is refused. A member that cannot
-  /// be reached gives a reply of `kWrongMember`. A request with a stream is taken for a watch.
+  /// Sends a request. It logs in first if it has no token, and again if the token is refused. The
+  /// outcome is `kWrongMember` if the member cannot be reached. A request that has a `stream` is
+  /// treated as a watch.
   EtcdReply ask(const HttpRequest& request);
 
  private:
@@ -25,7 +27,7 @@ class EtcdMember {
   HttpClient http_;
   const EtcdLogin login_;
   std::mutex mutex_;
-  /// There is none before a login. It is empty if etcd has login turned off.
+  /// The login token is absent before a login, and is empty if etcd has login turned off.
   std::optional<std::string> token_;
 };
 

@@ -4,8 +4,8 @@
 namespace towline::pooling {
 namespace {
 
-/// gRPC's codes are too coarse for these, and some differ between releases of etcd. Its own clients
-/// tell them by their words too.
+/// Classifies an error by its text, as etcd's own clients do. gRPC's codes are too coarse for these
+/// errors, and some differ between releases of etcd.
 std::optional<EtcdOutcome> outcome_by_words(std::string_view why) {
   using enum EtcdOutcome;
   static constexpr std::pair<std::string_view, EtcdOutcome> kPhrases[] = {
@@ -52,7 +52,7 @@ EtcdReply EtcdReply::parse(std::string_view body) {
   if (answer.contains("header") || answer.contains("result")) {
     return {EtcdOutcome::kAnswer, {}, std::move(answer)};
   }
-  // A stream's error is one level down.
+  // In a stream, the error is nested one level down.
   const Json& failure = field(answer, "error").is_object() ? answer["error"] : answer;
   if (std::string why = printable(string_field(failure, "message")); !why.empty()) {
     const Json& code = field(failure, failure.contains("code") ? "code" : "grpc_code");

@@ -4,11 +4,15 @@
 
 #include <string>
 
+// This file parses the replies of etcd's JSON gateway, for `EtcdMember`, `EtcdCluster` and the etcd
+// store. It keeps no state, so any thread may call it.
+
 namespace towline::pooling {
 
 using Json = nlohmann::json;
 
-/// The gateway leaves out whatever is zero or empty, and spells 64-bit numbers as strings.
+/// These return a field of `object`, or null, "" or 0 if it is absent. The gateway leaves out
+/// whatever is zero or empty, and spells 64-bit numbers as strings.
 const Json& field(const Json& object, const char* name);
 std::string string_field(const Json& object, const char* name);
 int64_t number_field(const Json& object, const char* name);
@@ -17,7 +21,7 @@ enum class EtcdOutcome : uint8_t {
   kAnswer,
   /// This member cannot serve, though another may.
   kWrongMember,
-  /// The same, but it may serve in a moment, as after an election.
+  /// This member cannot serve now but may in a moment, for example after an election.
   kUnavailable,
   /// The token is missing, has expired, or is older than a change of the roles.
   kNeedsLogin,
@@ -34,11 +38,11 @@ enum class EtcdOutcome : uint8_t {
 /// What etcd's JSON gateway answered, sorted by what a client can do about it.
 struct EtcdReply {
   static EtcdReply parse(std::string_view body);
-  /// For the lines of a watch so far, of which the last may be incomplete.
+  /// Parses the lines that a watch has sent so far. The last line may be incomplete.
   static EtcdReply parse_watch(std::string_view body);
 
   EtcdOutcome outcome = EtcdOutcome::kAnswer;
-  /// Printable. It is empty for an answer.
+  /// The reason for a failure, in printable characters. It is empty for an answer.
   std::string why;
   Json answer = {};
 };

@@ -9,6 +9,7 @@ namespace towline::pooling {
 
 namespace http = boost::beast::http;
 
+/// One connection to the server, with or without TLS. It carries one request at a time.
 class HttpConnection {
  public:
   HttpConnection(const Address& server, const std::optional<TlsFiles>& tls, Duration limit)
@@ -35,7 +36,8 @@ class HttpConnection {
       receive_some(parser);
     }
     if (stream != nullptr) follow(parser, *stream);
-    // A refusal may be of this connection's certificate, whose successor needs a new connection.
+    // A connection is not reused after a refusal. The server may have refused its certificate, and
+    // a renewed certificate takes effect only on a new connection.
     if (parser.is_done() && parser.keep_alive() && unparsed_.empty() &&
         parser.get().result() == http::status::ok) {
       reusable_until_ = Clock::now() + std::chrono::seconds(15);
@@ -85,7 +87,7 @@ HttpClient::~HttpClient() = default;
 std::string HttpClient::post(const HttpRequest& request) {
   const auto start = Clock::now();
   Duration limit = request.limit;
-  // A stream uses its connection up, so it leaves the kept ones to the short requests.
+  // A stream's connection cannot be reused, so a stream leaves the idle ones to short requests.
   if (auto kept = request.stream == nullptr ? take_idle() : nullptr) {
     kept->set_limit(limit);
     try {

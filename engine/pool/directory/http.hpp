@@ -12,31 +12,32 @@
 
 namespace towline::pooling {
 
-/// For a reply that is a stream of lines, and may never end.
+/// Says when to stop reading a reply that is a stream of lines, which may never end.
 struct HttpStreamLimit {
-  /// Once the first line has come, the wait for more lasts until then.
+  /// Once the first line has come, the wait for more lasts until this time.
   Clock::time_point until;
-  /// Says whether the body so far is all that is wanted.
+  /// Returns true if the body so far is all that the caller wants.
   std::function<bool(std::string_view body)> is_enough;
 };
 
 struct HttpRequest {
   std::string_view path;
-  /// Whole lines, each with its CRLF.
+  /// Any further header lines, each ending in CRLF.
   std::string headers;
   std::string_view json;
-  /// For all of the reply, or for a stream's first line.
+  /// The time limit for the whole reply, or for the first line of a stream.
   Duration limit;
   const HttpStreamLimit* stream = nullptr;
 };
 
 class HttpConnection;
 
-/// Posts JSON to one server, on connections that it keeps for the next request. Any thread of the
-/// process that made it may use it. Its waits heed the thread's InterruptScope.
+/// Posts JSON to one server, and keeps connections open for later requests. Each `EtcdMember` owns
+/// one. Any thread of the process that made it may use it. A call blocks, and heeds the thread's
+/// InterruptScope.
 class HttpClient {
  public:
-  /// With no `tls` it speaks plain HTTP. It does not connect yet.
+  /// The client speaks plain HTTP if `tls` is absent. The constructor does not connect.
   HttpClient(Address server, std::optional<TlsFiles> tls);
   ~HttpClient();
 
@@ -54,7 +55,7 @@ class HttpClient {
   const Address server_;
   const std::optional<TlsFiles> tls_;
   std::mutex mutex_;
-  /// The one that was used last is at the back.
+  /// The idle connections, with the most recently used at the back.
   std::vector<std::unique_ptr<HttpConnection>> idle_;
 };
 

@@ -13,17 +13,20 @@ struct sqlite3_stmt;
 
 namespace towline::pooling {
 
-/// The keys of an embedded directory that have no lease, in an SQLite file. One thread at a time.
+/// An SQLite file that keeps an embedded directory's unleased keys through a restart. The node
+/// opens it, and then `KeyTable` writes to it on whichever thread changes such a key. Only one
+/// thread may use it at a time.
 class KeyDatabase {
  public:
-  /// Opens the file, or makes it. One that is damaged is set aside with a warning, and an empty one
-  /// takes its place, so that the nodes announce what they hold.
+  /// Opens the file, or makes it. A file that is damaged is set aside with a warning, and an empty
+  /// one takes its place, so that the nodes announce what they hold.
   explicit KeyDatabase(std::filesystem::path path);
 
-  /// What the file held when it was opened. Only the first call has it.
+  /// Returns the keys that the file held when it was opened. Later calls return nothing.
   std::map<std::string, std::string> take_keys() { return std::move(keys_); }
 
-  /// Whether it has lost its last writes. SQLite drops the rest of a damaged log in silence.
+  /// Returns true if the file has lost its last writes. That can happen because SQLite silently
+  /// drops the rest of a damaged log.
   bool has_gone_back() const { return gone_back_; }
 
   /// Makes all the changes or none, and returns once they are on disk.
@@ -42,8 +45,8 @@ class KeyDatabase {
   const std::filesystem::path path_;
   std::unique_ptr<sqlite3, int (*)(sqlite3*)> database_;
   std::map<std::string, std::string> keys_;
-  /// The count of writes. The database has it, and so has a file beside that, which is written
-  /// afterwards and so is never ahead.
+  /// The number of writes so far. It is stored in the database, and then in `count_file_`. So that
+  /// file is ahead only if the database has lost writes.
   int32_t writes_ = 0;
   Descriptor count_file_;
   bool gone_back_ = false;

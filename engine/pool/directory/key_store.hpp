@@ -9,11 +9,14 @@
 
 namespace towline::pooling {
 
-/// Ordered keys with transactions, leases and watches: as much of etcd as a directory needs.
-/// Any thread may use one. Its waits heed the thread's InterruptScope.
+/// An ordered key-value store with transactions, leases and watches, which is as much of etcd as a
+/// directory needs. `Directory`, `Listings` and `LeaseKeeper` call it. It is implemented by
+/// `KeyTable` in this process, by `open_remote_table` on another node, and by `open_etcd`.
+///
+/// Any thread may use one. Calls block, and heed the thread's InterruptScope.
 class KeyStore {
  public:
-  /// Counts the store's changes.
+  /// A revision counts the store's changes.
   using Revision = int64_t;
   enum class LeaseId : int64_t { kNone };
 
@@ -25,54 +28,57 @@ class KeyStore {
   struct PrefixRange {
     std::string prefix;
     WhichKeys which = WhichKeys::kAll;
-    /// With `kAll`, only the keys that have changed after this revision.
+    /// With `kAll`, only the keys that have changed after this revision are read.
     Revision since = 0;
   };
 
   struct Item {
     std::string key;
     std::string value;
-    /// That of its last change.
+    /// The revision of the key's last change.
     Revision revision = 0;
   };
 
   struct Snapshot {
     Revision revision = 0;
-    /// For each range, in order of key.
+    /// The items of each range that was asked for, sorted by key.
     Trailing<std::vector<Item>> ranges;
   };
 
+  /// A guard on a write: the key's last change must have this revision.
   struct KeyCondition {
     std::string key;
-    /// Zero for a key that must be absent.
+    /// A revision of 0 means that the key must be absent.
     Revision revision = 0;
   };
 
   struct KeyChange {
     std::string key;
-    /// The key goes when this does.
+    /// The key is deleted when this lease ends.
     LeaseId lease = LeaseId::kNone;
-    /// With none, the key is deleted.
+    /// If the value is absent, the key is deleted.
     std::optional<std::string> value = {};
   };
 
   virtual ~KeyStore() = default;
 
-  /// Up to `kMaxBatch` ranges are read at one revision, and any others no earlier.
+  /// Reads the first `kMaxBatch` ranges at one revision, and any others at that one or a later.
   virtual Snapshot read(const std::vector<PrefixRange>& ranges) = 0;
 
-  /// Makes all the changes and gives their revision; or if a guard fails, makes none.
-  /// Throws NotFoundError if a lease has lapsed.
+  /// Makes all the changes and returns their revision. If a guard fails, it makes none and returns
+  /// nothing. Throws NotFoundError if a lease has lapsed.
   virtual std::optional<Revision> write(const std::vector<KeyCondition>& guards,
                                         const std::vector<KeyChange>& changes) = 0;
 
-  /// It lapses soon after this process dies or freezes, or unless it is renewed.
+  /// Begins a lease. The lease lapses if it is not renewed, and so soon after this process dies or
+  /// freezes.
   virtual LeaseId begin_lease() = 0;
-  /// False if it has lapsed.
+  /// Returns false if the lease has already lapsed.
   virtual bool renew_lease(LeaseId lease) = 0;
   virtual void end_lease(LeaseId lease) = 0;
 
-  /// Returns once a key under `prefix` has changed since `seen`, or after `timeout`, or sooner.
+  /// Blocks until a key under `prefix` has changed since `seen` or `timeout` has passed, though it
+  /// may return early.
   virtual void await_change(const std::string& prefix, Revision seen, Duration timeout) = 0;
 };
 

@@ -9,7 +9,7 @@ namespace towline::pooling {
 
 KeyTable::KeyTable(std::unique_ptr<KeyDatabase> database)
     : database_(std::move(database)),
-      // From the clock, so that no revision seen before a restart means something after it.
+      // Revisions start from the clock, so that one seen before a restart is never used again.
       revision_(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1)),
       oldest_known_(revision_) {
   if (!database_) return;
@@ -28,7 +28,7 @@ KeyStore::Snapshot KeyTable::read(const std::vector<PrefixRange>& ranges) {
     const auto in_range = [&] {
       return next != values_.end() && next->first.starts_with(range.prefix);
     };
-    // What follows a prefix that is read from its end is ASCII.
+    // Only ASCII follows a prefix that is read with `kLast`, so '\xff' sorts after all its keys.
     if (range.which == WhichKeys::kLast && in_range()) {
       next = std::prev(values_.upper_bound(range.prefix + '\xff'));
     }

@@ -10,14 +10,16 @@
 
 namespace towline::pooling {
 
-/// The store in this process's memory. Its leases last until they are ended.
+/// The KeyStore of an embedded directory, in the memory of the node that began the pool. That
+/// node's own threads call it directly, and other processes reach it through remote_table.hpp, on
+/// the agent's worker threads. Any thread may use it. Its leases last until they are ended.
 class KeyTable final : public KeyStore {
  public:
-  /// With a `database`, the keys that have no lease begin as it has them, and each change to them
-  /// is there before anyone can see it.
+  /// If there is a `database`, the table starts with its keys. Each change to an unleased key is
+  /// then written there before anyone can see it.
   explicit KeyTable(std::unique_ptr<KeyDatabase> database = nullptr);
 
-  /// Whether it began with keys from its database.
+  /// Returns true if the table started with keys from its database.
   bool is_restored() const { return restored_; }
 
   Snapshot read(const std::vector<PrefixRange>& ranges) override;
@@ -28,7 +30,7 @@ class KeyTable final : public KeyStore {
   void end_lease(LeaseId lease) override;
   void await_change(const std::string& prefix, Revision seen, Duration timeout) override;
 
-  /// Ends when `await_change` would return, but for its timeout.
+  /// Returns an event that ends once a key under `prefix` may have changed since `seen`.
   Event watch(const std::string& prefix, Revision seen);
   /// Fails every watch, present and future.
   void close();
@@ -40,15 +42,16 @@ class KeyTable final : public KeyStore {
     LeaseId lease;
   };
 
-  /// Throws if a lease has lapsed.
+  /// Returns whether every guard holds. Throws NotFoundError if a change's lease has lapsed. The
+  /// caller holds `mutex_`.
   bool guards_hold(const std::vector<KeyCondition>& guards,
                    const std::vector<KeyChange>& changes) const;
-  /// Those of `changes` that the database must have.
+  /// Returns the changes that the database must record, which are those to unleased keys.
   std::vector<KeyChange> changes_to_persist(const std::vector<KeyChange>& changes) const;
-  /// Unlocks, and then ends the watches.
+  /// Applies the changes in memory, releases `lock`, and then ends the watches that they match.
   Revision apply(const std::vector<KeyChange>& changes, std::unique_lock<std::mutex> lock);
 
-  /// Held across the wait for the disk, so that the write's guards stay true. Reads go on
+  /// A write holds this while it waits for the disk, so that its guards stay true. Reads go on
   /// meanwhile, and so do writes that only put leased keys, such as pins.
   std::mutex write_mutex_;
   const std::unique_ptr<KeyDatabase> database_;
@@ -57,10 +60,10 @@ class KeyTable final : public KeyStore {
   Revision revision_;
   std::map<std::string, Value> values_;
   std::map<LeaseId, std::set<std::string>> leases_;
-  /// The keys that have changed since `oldest_known_`.
+  /// The keys that have changed since `oldest_known_`, oldest first.
   std::deque<std::pair<Revision, std::string>> recent_;
   Revision oldest_known_;
-  /// By prefix.
+  /// Maps each watched prefix to the event of its next change.
   std::map<std::string, Event, std::less<>> watches_;
   Status closed_;
 };

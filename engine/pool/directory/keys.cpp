@@ -44,7 +44,8 @@ Transaction& Transaction::list(const VersionRecord& record) {
 Transaction& Transaction::unlist(const KeyStore::Item& item, Epoch epoch) {
   const VersionRecord record = VersionRecord::parse(item.value);
   const ContentId content = record.content;
-  // Its holders would otherwise take it for one that this epoch has never heard of.
+  // Without this mark, the version's holders would think that this epoch had never heard of it, and
+  // would list it again.
   if (record.epoch != epoch) put(announced(content), empty_value());
   mark_changed(content);
   changes_[item.key] = changes_[listed(content)] = std::nullopt;

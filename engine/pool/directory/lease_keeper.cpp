@@ -32,12 +32,12 @@ std::optional<KeyStore::Revision> LeaseKeeper::put(
       renewer_.poke().wait();
       continue;
     } catch (...) {
-      release(key);  // It may have been put for all that.
+      release(key);  // The write may have been applied despite the error.
       throw;
     }
     if (!revision || on_expiry == OnLeaseExpiry::kForget) return revision;
     const std::scoped_lock lock(mutex_);
-    if (lease != lease_) continue;  // It lapsed meanwhile, and this was not among the restored.
+    if (lease != lease_) continue;  // The lease lapsed meanwhile, and this key was not restored.
     restorable_.emplace(key, std::move(value));
     return revision;
   }
@@ -100,7 +100,7 @@ void LeaseKeeper::close() {
   std::unique_lock lock(mutex_);
   const auto lease = std::exchange(lease_, KeyStore::LeaseId::kNone);
   lock.unlock();
-  // Failing that, it lapses by itself.
+  // If the store cannot be reached, the lease lapses by itself.
   if (lease != KeyStore::LeaseId::kNone)
     static_cast<void>(attempt([&] { store_.end_lease(lease); }));
 }

@@ -9,25 +9,29 @@ namespace towline::pooling {
 
 enum class OnLeaseExpiry : uint8_t { kRestore, kForget };
 
-/// The keys that last only while this process does. It renews their lease, and after a lapse takes
-/// a new one and puts them back. Any thread may use it.
+/// Keeps the keys that should last only while this process does, such as pins and a node's
+/// membership. Its own thread, "towline-lease", renews their lease. After a lapse that thread takes
+/// a new lease, and puts back the keys that were put with `kRestore`.
+///
+/// Each `Directory` owns one. Any thread may use it.
 class LeaseKeeper {
  public:
   /// `store` must outlive it.
   LeaseKeeper(KeyStore& store, Duration period);
   ~LeaseKeeper() { close(); }
 
-  /// Puts a key that no other call names, unless a guard fails, and gives its revision.
+  /// Puts a leased key, and returns its revision, or nothing if a guard failed. No other call may
+  /// have put the same key.
   std::optional<KeyStore::Revision> put(const std::string& key, std::string value,
                                         const std::vector<KeyStore::KeyCondition>& guards = {},
                                         OnLeaseExpiry on_expiry = OnLeaseExpiry::kRestore);
-  /// Gives a key that is restored another value soon. It does not wait.
+  /// Queues a new value for a key that was put with `kRestore`, and does not wait.
   void update(const std::string& key, std::string value);
-  /// Looks for a lapse now, and not at the end of the period. It does not wait.
+  /// Has the lease checked now and not at the end of the period, and does not wait.
   void check() { renewer_.poke(); }
-  /// Deletes the key soon. It does not wait.
+  /// Queues the key's deletion, and does not wait.
   void release(const std::string& key);
-  /// Waits for the updates and deletions, if there are any.
+  /// Waits until the queued updates and deletions have been written.
   void flush();
 
   /// Ends the lease, if the store can be reached.
@@ -40,13 +44,13 @@ class LeaseKeeper {
   KeyStore& store_;
   std::mutex mutex_;
   KeyStore::LeaseId lease_ = KeyStore::LeaseId::kNone;
-  /// A `put` waits for a lease.
+  /// True while a `put` is waiting for a lease.
   bool lease_wanted_ = false;
-  /// Those to restore.
+  /// The keys to put back after a lapse, with their values.
   std::map<std::string, std::string> restorable_;
   /// The updates and deletions that are yet to be written.
   std::vector<KeyStore::KeyChange> queued_;
-  /// It alone begins leases, restores and deletes.
+  /// Only this task begins leases, restores keys and writes `queued_`.
   PeriodicTask renewer_;
 };
 

@@ -41,7 +41,8 @@ Listings::DirectoryChanges Listings::changes_since(Revision seen) {
 
 std::optional<std::vector<Listings::ContentStatus>> Listings::uses_of(
     std::span<const VersionRecord* const> versions, NodeRegistration registration) {
-  // These are one read, since a content passes from pinned to listed and back with no gap.
+  // The listing and the pins are read at one revision. A content passes from pinned to listed and
+  // back with no gap, and two reads could miss both.
   std::vector<KeyStore::PrefixRange> ranges{{keys::kEpoch}, {keys::node(self_)}};
   for (const VersionRecord* version : versions) {
     ranges.push_back({keys::listed(version->content)});
@@ -101,7 +102,7 @@ bool Listings::announce(VersionRecord record) {
     if ((overtaken || !found[4].empty()) && renumber_later_versions(record, epoch, found[1]))
       continue;
     if (!found[4].empty()) {
-      ++number;  // An earlier version, from yet another epoch, has it.
+      ++number;  // An earlier version, from yet another epoch, has this number.
       continue;
     }
     history.last = std::max(history.last, number);
@@ -127,9 +128,9 @@ bool Listings::renumber_later_versions(const VersionRecord& record, Epoch epoch,
   keys::VersionNumbers numbers = keys::VersionNumbers::in(history);
   const uint64_t below = std::max(numbers.last, record.info.version);
   numbers.last = below + later.size();
-  numbers.first_committed = 1;  // Until the last has moved, some may be anywhere.
+  numbers.first_committed = 1;  // Until all have moved, a committed version may have any number.
   Revision revision = keys::revision_of(history);
-  // The newest moves first, so that no other is taken for it meanwhile.
+  // The newest version moves first, so that no other is taken for the newest meanwhile.
   for (; !later.empty(); later.pop_back()) {
     VersionRecord moved = VersionRecord::parse(later.back().value);
     const std::string was = moved.describe();
@@ -169,7 +170,7 @@ uint64_t Listings::offer(VersionRecord record, const Directory::LeasedKey& pin, 
   const std::string name = record.info.name;
   const std::string address = record.shares.at(0).address;
   const ContentId content = record.content;
-  // Its value is the content that a node at this address offered last.
+  // This key holds the content that a node at this address offered last.
   const std::string served = "served/" + keys::folder(name) + keys::folder(address) + hex(ordinal);
   const auto found =
       store_.read({{served}, {keys::announced(content)}, {keys::listed(content)}}).ranges;

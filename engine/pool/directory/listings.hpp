@@ -5,8 +5,11 @@
 
 namespace towline::pooling {
 
-/// The directory as one node uses it: to follow the versions that it holds, to enter its shares in
-/// their records, and to list them again after the directory has lost them. Any thread may use it.
+/// The directory operations that only a node needs. They follow the versions that the node holds,
+/// enter its shares in their records, and list them again after the directory has lost them.
+///
+/// Each node has one, which it uses as it starts and then from the threads of its
+/// `ShareReconciler`. Any thread may use it, and blocks until the store has answered.
 class Listings {
  public:
   using Revision = KeyStore::Revision;
@@ -15,13 +18,15 @@ class Listings {
   Listings(Directory& directory, NodeId self)
       : directory_(directory), store_(directory.store()), self_(self) {}
 
-  /// Returns when a key in `folder` has changed since the revision that the last call gave.
+  /// Blocks until a key in `folder` may have changed since `seen`, and returns the revision to pass
+  /// next time. With a `seen` of 0 it does not wait.
   Revision await_change(const char* folder, Revision seen);
 
-  /// While this stays the same, the directory has not restarted, so no pin has been lost.
+  /// Identifies the node's membership. While it stays the same, the directory has not restarted, so
+  /// no pin has been lost.
   struct NodeRegistration {
     Epoch epoch = Epoch::kNone;
-    /// That of the node's own key, or 0 while it is absent.
+    /// The revision of the node's own key, or 0 while that key is absent.
     Revision member = 0;
 
     bool operator==(const NodeRegistration&) const = default;
@@ -32,27 +37,27 @@ class Listings {
     /// The buckets in which a version has changed.
     std::vector<uint8_t> buckets;
   };
-  /// It begins an epoch if the store has none.
+  /// Returns what has changed since the revision `seen`. It begins an epoch if the store has none.
   DirectoryChanges changes_since(Revision seen);
 
-  /// What the directory has of one content.
+  /// The directory's state for one content.
   struct ContentStatus {
     std::optional<VersionRecord> listed;
-    /// That of the record.
+    /// The revision of the `listed` record.
     Revision revision = 0;
     bool pinned = false;
   };
   static constexpr size_t kMaxUses = KeyStore::kMaxBatch / 2 - 1;
-  /// For at most `kMaxUses` versions. Nothing if the registration has changed, or if one of them
-  /// changed while it was being read.
+  /// Returns the state of each of `versions`, of which there may be at most `kMaxUses`. Returns
+  /// nothing if the registration has changed, or if a version changed while it was being read.
   std::optional<std::vector<ContentStatus>> uses_of(std::span<const VersionRecord* const> versions,
                                                     NodeRegistration registration);
 
-  /// Replaces the record, unless it has changed since `revision`.
+  /// Replaces the record. Returns false, and writes nothing, if it has changed since `revision`.
   bool update(const VersionRecord& record, Revision revision);
 
-  /// Lists again a version that the directory does not have, unless it was removed, which gives
-  /// false. Versions that were published later under numbers no higher move above it.
+  /// Lists a version that the directory has lost, or returns false if the version was removed. A
+  /// version that was published later, under a number no higher, is renumbered above it.
   bool announce(VersionRecord record);
   /// Tells a directory that has lost its keys that this version was removed.
   void retract(const VersionRecord& record);
@@ -64,7 +69,8 @@ class Listings {
                  uint64_t number);
 
  private:
-  /// Renumbers what must lie above `record`. False if there is none such.
+  /// Gives numbers above `record` to the versions that were published after it. Returns false if
+  /// none needs a new number.
   bool renumber_later_versions(const VersionRecord& record, Epoch epoch,
                                const keys::Found& history);
 

@@ -86,7 +86,7 @@ class RemoteTable final : public KeyStore {
     const auto ended = leases_.extract(lease);
     lock.unlock();
     if (!ended) return;
-    // It ends with the connection anyway, so a frozen node need not hold up a close.
+    // The lease ends with the connection anyway, so a frozen node need not hold up a close.
     wait_at_most(kTable.ask(ended.mapped(), EndKeyLease{lease}).answered(),
                  std::chrono::seconds(1));
   }
@@ -94,7 +94,8 @@ class RemoteTable final : public KeyStore {
   void await_change(const std::string& prefix, Revision seen, Duration timeout) override {
     const Peer peer = home();
     std::unique_lock lock(mutex_);
-    // One that an earlier wait left still serves, so a caller that polls does not pile them up.
+    // A watch that an earlier wait left open is reused, so a caller that polls does not pile them
+    // up.
     std::erase_if(watches_, [](const auto& watch) { return watch.second.second.done(); });
     auto found = watches_.find(prefix);
     if (found == watches_.end() || found->second.first > seen) {

@@ -5,8 +5,9 @@
 #include <towline/engine/pool/directory/key_table.hpp>
 #include <towline/transport/rpc/interface.hpp>
 
-// A KeyTable over `Peer::call`. A lease lasts as long as the connection that began it, whose
-// heartbeats renew it.
+// This file lets other processes use a node's KeyTable. Clients and joining nodes send these
+// requests from any thread, and the node answers them on its agent's worker threads. A lease lasts
+// as long as the connection that began it, so that connection's heartbeats renew it.
 
 namespace towline::pooling {
 
@@ -43,11 +44,12 @@ struct WatchKeys {
 using TableApi =
     rpc::Interface<FormatHeader, ReadKeys, WriteKeys, BeginKeyLease, EndKeyLease, WatchKeys>;
 
-/// One client's end at the node. `table` must outlive it. A client with the readers' token may
-/// write only pins and adverts.
+/// Makes the node's service for one client. `table` must outlive the service. A client with the
+/// readers' token may write only pins and adverts.
 std::unique_ptr<Service> make_table_service(KeyTable& table, bool for_reader);
 
-/// The table at the peers's home. `peers` must outlive it.
+/// Returns a store that calls the table on the home node of `peers`. `peers` must outlive the
+/// store.
 std::unique_ptr<KeyStore> open_remote_table(PeerCache& peers);
 
 }  // namespace towline::pooling

@@ -32,7 +32,7 @@ Object* allocated(Object* object) {
   return object;
 }
 
-/// OpenSSL does not say plainly why it cannot open a file.
+/// Checks that the file opens, because OpenSSL does not say plainly why it cannot open one.
 void check_readable(std::string_view setting, const std::string& path) try {
   if (!path.empty()) const InputFile file(path);
 } catch (const Error& error) {
@@ -89,7 +89,7 @@ std::shared_ptr<SSL_CTX> load_context(const TlsFiles& files) {
   return context;
 }
 
-/// Whether the server sent one of the alerts by which servers refuse a client's certificate.
+/// Returns whether `reason` is one of the alerts by which a server refuses a client's certificate.
 bool is_certificate_alert(int reason) {
   constexpr std::array kAlerts{SSL_AD_BAD_CERTIFICATE,        SSL_AD_CERTIFICATE_EXPIRED,
                                SSL_AD_CERTIFICATE_REQUIRED,   SSL_AD_CERTIFICATE_REVOKED,

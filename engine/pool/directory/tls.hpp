@@ -9,20 +9,23 @@
 
 namespace towline::pooling {
 
-/// Paths of PEM files. Each may be empty.
+/// The paths of the PEM files for TLS. Each may be empty.
 struct TlsFiles {
-  /// With none, the system's CAs are trusted.
+  /// If this is empty, the system's CAs are trusted.
   std::string cacert;
   std::string cert;
-  /// With none, the key is in `cert`.
+  /// If this is empty, the private key is read from `cert`.
   std::string key;
 };
 
 /// Throws InvalidArgumentError if one of the files cannot be used.
 void check_tls_files(const TlsFiles& files);
 
-/// The client's side of TLS. OpenSSL works on buffers in memory, so every wait is the socket's,
-/// under its deadline. Failures of TLS are ConnectionErrors. One thread at a time.
+/// The client's side of one TLS connection to etcd. `HttpClient` uses it on the thread that posts a
+/// request, and only one thread may use it at a time.
+///
+/// OpenSSL works on buffers in memory, so all waiting is done by the socket, under its deadline. A
+/// failure of TLS is thrown as a ConnectionError.
 class TlsStream {
  public:
   /// Loads the files, shakes hands, and checks that the server's certificate is for `host`. The
@@ -30,7 +33,7 @@ class TlsStream {
   TlsStream(ClientSocket& socket, TlsFiles files, const std::string& host);
 
   void send(std::span<const std::byte> bytes);
-  /// Returns how many came: at least one.
+  /// Blocks until at least one byte has come, and returns the number of bytes.
   size_t receive_some(std::span<std::byte> into);
 
  private:
