@@ -5,16 +5,18 @@
 
 namespace towline::pooling {
 
-/// Threads for work that may wait long, for a disk or for other nodes. Such work would otherwise
-/// take the agent's few workers, which the other nodes may be waiting for in turn. The threads
-/// start with the first job. Any thread may use it, and one at a time may stop it.
+/// Runs jobs that may wait long, for a disk or for other nodes, on threads of their own. Such jobs
+/// would otherwise take the agent's few workers, which the other nodes may be waiting for in turn.
+///
+/// A node's server and a pool client's fetcher use it. Threads start as jobs need them. Any thread
+/// may add a job, and one thread at a time may call `stop`.
 class JobPool {
  public:
   JobPool(std::string thread_name, size_t max_threads)
       : threads_(std::move(thread_name), max_threads) {}
   ~JobPool() { stop(); }
 
-  /// The event ends with the job's outcome. Jobs begin in order.
+  /// Queues a job, and returns an event that ends with its outcome. Jobs begin in order.
   Event run(std::function<void()> job);
 
   /// Makes the jobs' waits throw, fails those that have not begun, and joins the threads.

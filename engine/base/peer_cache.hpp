@@ -10,15 +10,17 @@
 
 namespace towline::pooling {
 
-/// Whether a failure to use a node arose in this process, such as a want of memory or a closed
-/// agent, and so says nothing about that node.
+/// Returns whether a failure to use a node arose in this process, such as a lack of memory or a
+/// closed agent. Such a failure says nothing about that node.
 bool is_local_failure(const Status& why);
 
-/// An agent's connections to a pool's nodes, made when they are first needed and again after a
-/// loss. Any thread may use it.
+/// Keeps an agent's connections by address. It makes each when it is first needed, and again after
+/// it is lost. Pool clients, nodes, stores and KV caches each own one.
+///
+/// Any thread may use it. Connections are made on its own "towline-dial" threads.
 class PeerCache {
  public:
-  /// An empty address stands for `home`: the node that embeds the directory.
+  /// In the calls below, an empty address stands for `home`, the node that embeds the directory.
   PeerCache(Agent agent, std::string home) : agent_(std::move(agent)), home_(std::move(home)) {}
   ~PeerCache() { close(); }
 
@@ -27,14 +29,15 @@ class PeerCache {
     return address.empty() ? home_ : address;
   }
 
-  /// The connection, if it is up.
+  /// Returns the connection if it is up, and never dials.
   std::optional<Peer> find(const std::string& address);
-  /// Ends when the connection is up, or cannot be made. Several are made at a time.
+  /// Starts connecting if that is needed. The event ends when the connection is up, or with the
+  /// reason why it cannot be made. Dials to different addresses run at the same time.
   Event dial(const std::string& address);
-  /// Waits for `dial`.
+  /// Dials, waits, and returns the connection.
   Peer connect(const std::string& address);
 
-  /// Hangs up, and dials no more.
+  /// Drops every connection, and makes later dials fail.
   void close();
 
   /// Warns that a node's work has gone to others, once for each time that it is lost. For a local

@@ -8,6 +8,9 @@
 #include <towline/transport/event.hpp>
 #include <towline/transport/io/loop.hpp>
 
+// This file has `PeriodicTask`, and the helpers with which the pool's clients and nodes make their
+// blocking waits interruptible. Each helper acts on the thread that calls it.
+
 namespace towline::pooling {
 
 inline Status pool_closed() { return {Code::kCancelled, "the pool was closed"}; }
@@ -17,28 +20,32 @@ inline Status node_stopping() { return {Code::kConnection, "the node is stopping
 void wait_at_most(const Event& event, Duration timeout);
 /// Sleeps until `moment`, and heeds the thread's InterruptScope.
 void pause_until(Clock::time_point moment);
-/// Waits. The event's own failure is returned, and only an interruption is thrown.
+/// Waits for `event`, and returns its outcome. Throws only if the wait is interrupted.
 Status outcome_of(const Event& event);
 
-/// While it lives, this thread's waits also throw `pool_closed` once `closed` is true.
+/// Returns a scope in which this thread's waits also throw `pool_closed` once `closed` is true.
 InterruptScope heed_closing(const std::atomic<bool>& closed);
-/// While it lives, this thread's waits also throw TimeoutError once `limit` has passed.
+/// Returns a scope in which this thread's waits also throw TimeoutError once `limit` has passed.
 InterruptScope give_up_after(Duration limit);
-/// As `attempt`, but an interruption of this thread is thrown.
+/// Runs `body`, and returns its failure as `attempt` does. An interruption of this thread is
+/// thrown.
 Status attempt_unless_interrupted(const std::function<void()>& body);
 
-/// A chore that a thread of its own does at once, and again after each pause or poke.
-/// Any thread may use it, and one at a time may stop it.
+/// Runs a task on a thread of its own: at once, and then again after each pause or `poke`.
+/// `LeaseKeeper` and a node's background work, such as repair, run on these. Any thread may poke
+/// it, and one thread at a time may stop it.
 class PeriodicTask {
  public:
-  /// What `chore` throws goes to those who poked, and otherwise waits for the next run to mend.
+  /// An error from `task` goes to the events of those who poked, and is otherwise dropped, since
+  /// the next run tries again.
   PeriodicTask(const std::string& name, Duration pause, std::function<void()> task);
   ~PeriodicTask() { stop(); }
 
-  /// Ends as the next run to begin does.
+  /// Asks for a run now. The event ends with the outcome of the first run that begins after this
+  /// call.
   Event poke();
 
-  /// Makes the chore's waits throw, and joins the thread.
+  /// Makes the task's waits throw, and joins the thread.
   void stop();
 
  private:

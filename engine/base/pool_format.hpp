@@ -2,11 +2,13 @@
 
 #include <towline/common/codec.hpp>
 
-// The pool and the store run on the same nodes, so they share one protocol version.
+// The pool and the store run on the same nodes, so they share one protocol version and these
+// helpers. Their clients and services call them from any thread.
 
 namespace towline::pooling {
 
-/// Changes whenever older builds would misread such a value or a request.
+/// The protocol version. It changes whenever older builds would misread a request or a value in the
+/// directory.
 inline constexpr uint8_t kFormat = 3;
 
 /// Throws MismatchError, with both numbers, unless they are equal.

@@ -9,20 +9,22 @@ namespace towline::pooling {
 /// A node's memory or disk at one moment, in bytes.
 struct QuotaUsage {
   uint64_t capacity = 0;
-  /// It can exceed the capacity, after a restart with a smaller one.
+  /// `used` can exceed the capacity, after a restart with a smaller one.
   uint64_t used = 0;
-  /// The part of `used` that gives way to a new version.
+  /// The part of `used` that can be freed for a new version.
   uint64_t reclaimable = 0;
 
   uint64_t free() const { return capacity - std::min(used, capacity); }
-  /// What a new version could have.
+  /// Returns the bytes that a new version could have, once everything reclaimable had been freed.
   uint64_t available() const { return capacity - std::min(used - reclaimable, capacity); }
 };
 
-/// Counts a node's memory or disk against its capacity. Any thread may use it.
+/// Counts a node's use of memory or disk against its capacity. A node has one for each, and charges
+/// them for the shares and store slabs that it holds. Any thread may use it.
 class Quota {
  public:
-  /// Some of the capacity, which is given back when this is destroyed. One thread at a time.
+  /// Owns some of the capacity, and gives it back when destroyed. Only one thread may use it at a
+  /// time.
   class Charge {
    public:
     Charge(const Charge&) = delete;
@@ -43,17 +45,17 @@ class Quota {
 
   enum class Medium : uint8_t { kMemory, kDisk };
 
-  /// It must outlive its charges.
+  /// The quota must outlive its charges.
   Quota(Medium medium, uint64_t capacity) : medium_(medium), usage_{capacity} {}
 
   Medium medium() const { return medium_; }
   QuotaUsage room() const;
 
-  /// Returns null unless `size` bytes are free.
+  /// Charges `size` bytes, or returns null if that many are not free.
   ChargePtr try_take(uint64_t size) { return charge(size, true); }
-  /// Throws ResourceError, which names `name`, unless they are.
+  /// Charges `size` bytes, or throws a ResourceError that says that `name` does not fit.
   ChargePtr take(const std::string& name, uint64_t size);
-  /// For bytes that are in use already, whatever the capacity.
+  /// Charges for bytes that are in use already, even beyond the capacity.
   ChargePtr count(uint64_t size) { return charge(size, false); }
 
  private:
