@@ -30,7 +30,8 @@ HeadRange heads_of(const Geometry& geometry, const KvCacheOptions& options) {
 
 }  // namespace
 
-/// The pulls and the lease timer belong to its loop. Any thread may use the rest.
+/// The state behind a `KvCache` and its handles. Only the cache's loop touches the running pulls
+/// and the lease timer. Any thread may use the rest.
 class CacheState {
  public:
   CacheState(Agent agent, const Geometry& geometry, Memory memory, const KvCacheOptions& options)
@@ -39,7 +40,7 @@ class CacheState {
         local_{geometry, std::move(memory), heads_of(geometry, options), options.rank, peers_},
         source_{peers_.agent().address(), random_value<uint64_t>(), local_.heads},
         offers_(std::make_shared<OfferTable>(geometry)) {
-    // Now, since a pull may come before the first offer.
+    // The service starts now, since a pull may come before the first offer.
     if (source_.address.empty()) return;
     peers_.agent().serve(source_.name(), [offers = offers_] { return offers->make_service(); });
   }
@@ -84,7 +85,7 @@ class CacheState {
                  gate_for(local_.memory, std::move(options.after)), options.timeout});
   }
 
-  /// If it throws, the job never runs.
+  /// Hands the job to the loop. If this throws, the job never runs.
   void start_pull(const std::shared_ptr<PullJob>& job) {
     // The entry is made here, where a failure can be thrown.
     Pulls entry{job};
@@ -185,7 +186,7 @@ void KvOffer::announce(size_t layer, std::optional<Event> after) const {
 
 void KvOffer::cancel() const {
   cache_->cancel(number_);
-  static_cast<void>(outcome());  // Another thread may be ending it.
+  static_cast<void>(outcome());  // This waits in case another thread is ending the offer.
 }
 
 const Event& KvPull::layer(size_t index) const {
@@ -232,7 +233,7 @@ KvPull KvCache::pull(std::vector<std::string> tickets, Dims pages, KvPullOptions
   std::vector<Event> layers;
   for (const Event& layer : job->layers()) layers.push_back(layer.read_only());
   KvPull pull(Transfer(job->ended(), job, state_), std::move(layers), std::move(written));
-  // Last, since a caller who gets an exception has no handle to wait with.
+  // The pull starts last, since a caller who gets an exception has no handle to wait with.
   state_->start_pull(job);
   return pull;
 }

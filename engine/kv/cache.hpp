@@ -8,33 +8,36 @@ struct KvCacheOptions {
   /// A letter for each dimension of the tensors: `p` the page, `t` the token within it, `h` the
   /// head, `d` the rest, and `k` keys or values. There need be no `k` or `h`.
   std::string layout = "kpthd";
-  /// How many tensors in a row are one layer: 2 where keys and values are apart.
+  /// The number of consecutive tensors that make one layer. It is 2 if keys and values are separate
+  /// tensors.
   size_t tensors_per_layer = 1;
-  /// This cache's place in tensor parallelism. The ranks have the heads in order.
+  /// This cache's rank in tensor parallelism. The heads are split among the ranks in order.
   int64_t rank = 0;
   int64_t ranks = 1;
-  /// The model's KV heads: by default, this cache's times `ranks`. Ranks that outnumber them share
-  /// them.
+  /// The model's number of KV heads. The default is this cache's number times `ranks`. If there are
+  /// more ranks than heads, several ranks hold the same head.
   std::optional<int64_t> heads = {};
 };
 
 struct KvOfferOptions {
   /// The offer lapses after this long with no layer announced and no word from a reader.
   Duration lease = std::chrono::seconds(30);
-  /// Whether each layer waits for its `announce`. Otherwise all are announced now.
+  /// If true, a layer can be read only after its `announce`. If false, all layers are announced at
+  /// once.
   bool layerwise = false;
-  /// For one who must know the ticket beforehand. It must be above the cache's last, and 0.
+  /// The offer's number, for a caller who must know the ticket beforehand. It must be above 0, and
+  /// above the number of the cache's last offer.
   std::optional<uint64_t> number = {};
 };
 
 struct KvPullOptions {
-  /// Tokens before this are in place already.
+  /// The first token to fill. Earlier tokens are in place already.
   int64_t start = 0;
-  /// Where to stop: by default, at the end of the offer.
+  /// The token to stop before. By default the pull goes to the end of the offer.
   std::optional<int64_t> tokens = {};
   /// The deadline, counted from the call.
   std::optional<Duration> timeout = {};
-  /// No page is written before this has ended.
+  /// No page is written before this event has ended.
   std::optional<Event> after = {};
 };
 
@@ -42,18 +45,20 @@ namespace kv {
 class CacheState;
 }
 
-/// Pages that prefill has lent, and the event of their return. It ends well when every decode rank
-/// has pulled them. Ended in any way, they may be reused. Dropping the handle lets it run on.
+/// The pages that prefill has lent, as an event that ends when they are returned. It succeeds when
+/// every decode rank has pulled them. However it ends, the pages may then be reused. Dropping the
+/// handle does not end the offer.
 class KvOffer : public Event {
  public:
-  /// For decode. A short line of ASCII.
+  /// Returns the short line of ASCII that decode passes to `KvCache::pull`.
   const std::string& ticket() const { return ticket_; }
 
   /// Lets a layer be read, after `after` and the work that this thread's current streams have now.
   /// It does not wait, and does nothing to an offer that has ended.
   void announce(size_t layer, std::optional<Event> after = std::nullopt) const;
 
-  /// Ends it at once. A reader fails, and keeps nothing that the pages hold from now on.
+  /// Ends the offer at once. A pull from it fails, and keeps nothing that is written to the pages
+  /// from now on.
   void cancel() const;
 
   void set(Status) const = delete;
@@ -67,14 +72,14 @@ class KvOffer : public Event {
   std::string ticket_;
 };
 
-/// The filling of a request's pages. Ended in any way, it writes to them no more.
+/// The transfer that fills a request's pages. However it ends, it writes to them no more.
 class KvPull : public Transfer {
  public:
-  /// Ends once that layer is in place, or with the pull's failure.
+  /// Returns an event that ends once that layer is in place, or else with the pull's failure.
   const Event& layer(size_t index) const;
 
-  /// Once it or a layer has failed, the pages that it was to write, and otherwise none. Each of
-  /// their layers holds this request's values, what it held before, or zeros.
+  /// Returns the pages that the pull was to write if it or a layer has failed, and otherwise none.
+  /// Each layer of those pages holds this request's values, what it held before, or zeros.
   Dims failed_pages() const;
 
  private:
@@ -91,7 +96,8 @@ class KvPull : public Transfer {
 /// It closes when `close` is called, or when it and all its offers and pulls are gone.
 class KvCache {
  public:
-  /// The tensors are the layers, in order. It holds them. Throws InvalidArgumentError.
+  /// `layers` has the cache's tensors in layer order, and the cache keeps them alive. Throws
+  /// InvalidArgumentError.
   KvCache(Agent agent, const TensorSet& layers, const KvCacheOptions& options = {});
 
   /// Lends the first `tokens` tokens of `pages`, which must not change until the offer has ended.
@@ -105,11 +111,12 @@ class KvCache {
   /// Wrong pages or tickets throw here. Anything else fails the pull, and ends the offers.
   KvPull pull(std::vector<std::string> tickets, Dims pages, KvPullOptions options = {}) const;
 
-  /// With a number, it makes the ticket that such an offer will have. A pull waits for that offer.
+  /// `ticket(origin(), number)` is the ticket that this cache's offer of that number will have. A
+  /// pull may start before the offer is made, and then waits for it.
   const std::string& origin() const;
   static std::string ticket(std::string_view origin, uint64_t number);
 
-  /// Cancels the offers and the pulls, and waits for those. The agent stays open.
+  /// Cancels the offers and the pulls, and waits for the pulls to end. The agent stays open.
   void close() const;
 
  private:

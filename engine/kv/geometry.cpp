@@ -25,7 +25,7 @@ void check_order(std::string_view order) {
   }
 }
 
-/// The parts of one tensor, in canonical order.
+/// Returns the parts of one tensor, each with its dimensions in canonical order.
 std::vector<View> parts_of(const View& tensor, std::string_view order) {
   View part{tensor.dtype, {}, {}, tensor.offset};
   for (const char letter : kCanonical) {
@@ -167,7 +167,7 @@ PageMap::PageMap(const CacheSide& from, const CacheSide& to, int64_t heads, int6
     };
     return std::min({room(from), room(to), stop - token});
   };
-  // In the source's order, so that its neighbouring pages are pinned or sent as one piece.
+  // The runs are sorted by source page, so that neighbouring pages are pinned or sent as one piece.
   std::vector<std::pair<int64_t, int64_t>> order;
   for (int64_t token = start; token < stop; token += length_at(token)) {
     order.emplace_back(page_at(from, token), token);
@@ -205,7 +205,8 @@ Plan PageMap::plan(size_t layer) const {
       const View& whole = view(side, part);
       return whole.slice({0, 0, first_heads_.at(side), 0}, {1, tokens, heads_, whole.shape[3]});
     };
-    // Parts that step alike are planned together, so that neighbouring keys and values are joined.
+    // Parts with equal strides are planned together, so that neighbouring keys and values are
+    // joined.
     Plan row;
     for (size_t part = 0; part < parts; ++part) {
       row.add(first_run(0, part), first_run(1, part));

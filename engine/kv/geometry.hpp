@@ -5,30 +5,35 @@
 #include <towline/storage/layout/layout.hpp>
 #include <towline/storage/layout/plan.hpp>
 
+// This file describes where a paged KV cache's values lie, and plans copies between two caches.
+// `KvCache` makes a `Geometry` on its caller's thread, and `PullJob` makes and uses a `PageMap` on
+// the cache's loop. Both are immutable.
+
 namespace towline::kv {
 
-/// Some of a model's KV heads.
+/// A range of a model's KV heads.
 struct HeadRange {
   int64_t first = 0;
   int64_t count = 0;
-  /// The model's.
+  /// The model's number of KV heads.
   int64_t total = 0;
 
-  /// One rank's, as `Excerpt::Split` cuts them.
+  /// Returns one rank's heads, split as `Excerpt::Split` splits a dimension.
   static HeadRange of_rank(int64_t rank, int64_t ranks, int64_t total);
 
   int64_t end() const { return first + count; }
 };
 
-/// A paged cache in one form, whatever its own order: each layer is some parts, such as keys and
-/// values, and each part a view of [page, token, head, the rest]. Immutable.
+/// Describes a paged cache in one canonical form, whatever the order of its own dimensions. Each
+/// layer has some parts, such as keys and values, and each part is a view of [page, token, head,
+/// the rest].
 class Geometry {
  public:
   /// `order` has a letter for each dimension of the tensors, as in KvCacheOptions.
   /// Throws InvalidArgumentError.
   static Geometry of(const Layout& tensors, std::string_view order, size_t tensors_per_layer);
 
-  /// Throws FormatError.
+  /// Reads what `serialize` wrote. Throws FormatError.
   static Geometry parse(std::string_view bytes);
   std::string serialize() const;
 
@@ -42,7 +47,7 @@ class Geometry {
   int64_t page_size() const { return view(0, 0).shape[1]; }
   int64_t heads() const { return view(0, 0).shape[2]; }
 
-  /// The part of a request's page table that holds tokens `start` to `stop`. Throws
+  /// Returns the part of a request's page table that holds tokens `start` to `stop`. Throws
   /// InvalidArgumentError if the table is too short, or names a page that the cache lacks.
   std::span<const int64_t> pages_of(const Dims& table, int64_t start, int64_t stop) const;
 
@@ -56,14 +61,14 @@ class Geometry {
   size_t parts_;
 };
 
-/// How some tokens and heads of a request go from one cache's pages to another's.
+/// Maps some tokens and heads of a request from one cache's pages to another's.
 class PageMap {
  public:
   struct CacheSide {
     Geometry geometry;
     /// The request's pages, from token 0.
     const Dims& table;
-    /// Where the heads start, among those that this cache has.
+    /// The index of the first head to copy, among the heads that this cache has.
     int64_t first_head;
   };
 
@@ -71,11 +76,12 @@ class PageMap {
   PageMap(const CacheSide& from, const CacheSide& to, int64_t heads, int64_t start, int64_t stop);
 
   Plan plan(size_t layer) const;
-  /// Zeroes what that plan writes, in host memory. It does not call the heap.
+  /// Zeroes the host memory that `plan(layer)` writes. It does not allocate, so it works when
+  /// memory has run out.
   void wipe(size_t layer, const Memory& destination) const;
 
  private:
-  /// Where runs of tokens begin.
+  /// The page, and the token within that page, at which each run of tokens begins.
   struct RunStarts {
     Dims pages;
     Dims tokens;
@@ -86,7 +92,8 @@ class PageMap {
   std::array<Geometry, 2> geometries_;
   std::array<int64_t, 2> first_heads_;
   int64_t heads_;
-  /// Runs that cross no page on either side, by their length.
+  /// Maps a length to the runs of that many tokens, in the source and the destination. No run
+  /// crosses a page boundary on either side.
   std::map<int64_t, std::array<RunStarts, 2>> runs_;
 };
 

@@ -9,27 +9,32 @@
 
 namespace towline::kv {
 
-/// The offers of one cache that have not ended. Any thread may use it. It holds no handle, so a
-/// service may be its last owner.
+/// The prefill side of a hand-off: one cache's offers that have not ended. `KvCache` adds and
+/// announces offers on its caller's thread, and expires them on its loop. Each decode peer's
+/// `OfferService` reads and ends them on a worker thread.
+///
+/// Any thread may use it. It holds no handle to the agent, so a service may safely be its last
+/// owner.
 class OfferTable : public std::enable_shared_from_this<OfferTable> {
  public:
   explicit OfferTable(const Geometry& geometry)
       : layers_(geometry.layers()), geometry_(geometry.serialize()) {}
 
-  /// Gives the offer's number, by default the next, and the event of its end.
+  /// Adds an offer. Returns its number, which by default is the next, and the event of its end.
   std::pair<uint64_t, Event> add(std::optional<uint64_t> number, Dims pages, int64_t tokens,
                                  Duration lease);
-  /// Layers `first` to `end` may be read once `gate` has ended. If that fails, so does the offer.
+  /// Lets layers `first` up to `end` be read once `gate` has ended. If the gate fails, so does the
+  /// offer.
   void announce(uint64_t number, size_t first, size_t end, const std::optional<Event>& gate);
-  /// Unless it has ended.
+  /// Ends the offer with `outcome`, unless it has ended already.
   void end(uint64_t number, const Status& outcome);
-  /// Ends those whose lease has run out, and says when the next one could.
+  /// Ends the offers whose leases have run out, and returns when the next one could run out.
   std::optional<Clock::time_point> expire_leases();
   void end_all(const Status& why);
-  /// Ends them all, and takes no more.
+  /// Ends every offer, and refuses new ones.
   void close(const Status& why);
 
-  /// For one peer.
+  /// Makes the service that answers one peer.
   std::unique_ptr<Service> make_service();
 
  private:
@@ -45,7 +50,8 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
     std::set<int64_t> finished_ranks;
   };
 
-  /// Under the lock. Renews the lease. Throws RevokedError.
+  /// Renews an offer's lease, and returns the offer. Throws RevokedError if it has ended. The
+  /// caller holds `mutex_`.
   OpenOffer& renew(uint64_t number);
   static void set_events(const OpenOffer& offer, const Status& outcome);
 
@@ -55,7 +61,7 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   Status closed_;
   uint64_t last_ = 0;
   std::map<uint64_t, OpenOffer> offers_;
-  /// Offers that were asked for before they were made.
+  /// Maps each offer that was asked for before it was made to the event that its requests wait for.
   std::map<uint64_t, Event> expected_;
 };
 

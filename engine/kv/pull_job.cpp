@@ -8,7 +8,8 @@
 namespace towline::kv {
 namespace {
 
-/// Enough unconfirmed bytes to fill any link for a round trip, and few enough to wipe quickly.
+/// A pull stops starting layers at this many unconfirmed bytes. That is enough to fill any link for
+/// a round trip, and few enough to wipe quickly.
 constexpr uint64_t kWindowBytes = 64 * kMiB;
 constexpr size_t kLeastWindowLayers = 2;
 
@@ -151,8 +152,7 @@ void PullJob::confirm() {
     if (window_.finished() < layers_.size()) layers_[window_.finished() - 1].set();
   }
 
-  // Every read is checked, even behind one that is still running, so that a failure is seen at
-  // once.
+  // Every read is checked, even behind one that is still running, so a failure is seen at once.
   size_t landed = 0;
   bool all_landed = true;
   for (const LayerTransfers& layer : window_.in_flight()) {
@@ -245,7 +245,8 @@ void PullJob::send_failure(const RemoteOffer& offer) const {
   offer.dialed.done() ? send() : post_after(offer.dialed, send);
 }
 
-/// What was read and not confirmed may be another request's, if the offer had ended meanwhile.
+/// Zeroes what was read and not confirmed. It may be another request's data, if the offer had ended
+/// meanwhile.
 void PullJob::wipe() {
   constexpr uint64_t kZeros = kMiB;
   Plan plan;

@@ -64,7 +64,7 @@ class PullJob final : public Transfer::Work, public std::enable_shared_from_this
     std::optional<rpc::PendingReply<ClaimReply>> claim = {};
     std::optional<rpc::PendingReply<ReadyLayers>> next_layer = {};
     std::optional<Event> confirmation = {};
-    /// This is made from the claim's reply.
+    /// The page map is made from the claim's reply.
     std::optional<PageMap> map = {};
     ReadyLayers ready = 0;
   };

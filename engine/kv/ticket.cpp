@@ -21,7 +21,7 @@ void for_each_word(T& value, const Visitor& visit) {
   }
 }
 
-/// The heads that one rank takes from each ticket that it reads, by the ticket's index.
+/// Maps the index of each ticket that `rank` reads to the heads that it takes from that ticket.
 std::map<size_t, HeadRange> heads_by_ticket(const std::vector<Ticket>& tickets, HeadRange wanted,
                                             int64_t rank) {
   std::map<size_t, HeadRange> taken;
