@@ -8,20 +8,21 @@
 
 namespace towline::pooling {
 
-/// One slab's free stretches. The best fit is taken, and neighbours are joined.
+/// Tracks one slab's free ranges. It allocates the best fit, and joins neighbours when they are
+/// freed.
 class SlabAllocator::FreeList : public std::enable_shared_from_this<FreeList> {
  public:
   explicit FreeList(std::shared_ptr<Slab> slab) : slab_(std::move(slab)) {
     add({0, slab_->memory.size()});
   }
 
-  /// All of its bytes, or none.
+  /// Returns the slab's size if it is wholly free, and otherwise 0.
   uint64_t idle() {
     const std::scoped_lock lock(mutex_);
     return by_size_.contains({slab_->memory.size(), 0}) ? slab_->memory.size() : 0;
   }
 
-  /// Null if nothing fits.
+  /// Returns null if no free range is large enough.
   std::shared_ptr<const SlabBlock> allocate(uint64_t size) {
     const std::scoped_lock lock(mutex_);
     const auto fit = by_size_.lower_bound({size, 0});
@@ -93,7 +94,8 @@ uint64_t SlabAllocator::idle() {
 }
 
 void SlabAllocator::trim() {
-  std::vector<std::shared_ptr<FreeList>> dropped;  // Outside the lock, since a slab may revoke.
+  // The slabs are destroyed after the lock is released, since that may revoke their grants.
+  std::vector<std::shared_ptr<FreeList>> dropped;
   const std::scoped_lock lock(mutex_);
   dropped = lists_;
   std::erase_if(lists_, [](const auto& list) { return list->idle() > 0; });

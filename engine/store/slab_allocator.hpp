@@ -22,8 +22,9 @@ struct SlabBlock {
   Region region;
 };
 
-/// Hands out parts of a few long-lived allocations, which so stay registered, mapped and paged in.
-/// Any thread may use it.
+/// Cuts blocks out of a few long-lived slabs, so that their memory stays registered, mapped and
+/// paged in. `StoreServer` keeps values in the blocks, and `Store` keeps its batches in them. Any
+/// thread may use it.
 class SlabAllocator {
  public:
   /// Makes a slab of at least that many bytes, or throws.
@@ -31,19 +32,21 @@ class SlabAllocator {
 
   explicit SlabAllocator(MakeSlab make_slab) : make_slab_(std::move(make_slab)) {}
 
-  /// It is free again when it is dropped, which may be after the heap is. Before the heap grows, it
-  /// lets go of the slabs that are wholly free.
+  /// Returns a block, which becomes free when it is dropped and may outlive the allocator. If no
+  /// slab has room, the wholly free slabs are released before a new one is made.
   std::shared_ptr<const SlabBlock> allocate(uint64_t size);
 
-  /// The bytes of those slabs, and letting go of them now.
+  /// Returns the total size of the slabs that are wholly free.
   uint64_t idle();
+  /// Releases the slabs that are wholly free.
   void trim();
 
  private:
   class FreeList;
 
   const MakeSlab make_slab_;
-  /// Held through `take`, so that threads which find no room together add one slab.
+  /// `allocate` holds this throughout, so that threads which find no room together add only one
+  /// slab.
   std::mutex allocating_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<FreeList>> lists_;

@@ -32,7 +32,7 @@ Adjacent find_columns(const std::vector<Layout::Entry>& entries, size_t column) 
 
 std::shared_ptr<pooling::Slab> make_batch_slab(uint64_t least) {
   auto slab = std::make_shared<pooling::Slab>();
-  // With room for a batch that is a little larger. What is never touched takes no memory.
+  // The slab has room for a slightly larger batch. Pages that are never touched take no memory.
   slab->memory = Memory(Allocation::create(align_up(std::max(least + least / 4, 16 * kMiB), kMiB)));
   return slab;
 }

@@ -15,11 +15,13 @@ struct StoreBatch {
   Adjacent adjacent;
 };
 
-/// Tensors by key on a pool's nodes, for data that is rewritten all the time. Unlike versions they
-/// have no replicas, and reuse memory that stays registered on both sides.
+/// A client that keeps tensors by key on a pool's nodes, for data that is rewritten all the time.
+/// Unlike versions, values have no replicas, and reuse memory that stays registered on both sides.
+/// The Python bindings wrap it for TransferQueue.
 ///
-/// The values last while any client of that name is connected. Copies are the same client, and any
-/// thread may use one. A call that needs a lost node fails, and the next one reconnects.
+/// The values last while any client of that name is connected. Copies are the same client. Any
+/// thread may use one, and each call blocks until it is done. A call that needs a lost node fails,
+/// and the next one reconnects.
 class Store {
  public:
   /// Connects at once. Every client must list the same nodes, since a key's hash picks one.
@@ -31,11 +33,11 @@ class Store {
 
   using Batch = StoreBatch;
 
-  /// A copy. Each `column` keys in a row lie end to end if they have one dtype.
-  /// Throws NotFoundError.
+  /// Returns a copy of the keys' values. Each run of `column` keys lies end to end in memory, if
+  /// its values have one dtype. Throws NotFoundError if a key has no value.
   StoreBatch get(const std::vector<std::string>& keys, size_t column = 1) const;
 
-  /// Keys with no value are passed over.
+  /// Erases the keys' values, and ignores keys that have none.
   void erase(const std::vector<std::string>& keys) const;
 
   /// Disconnects. The agent stays open.

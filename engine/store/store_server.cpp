@@ -192,7 +192,7 @@ std::shared_ptr<StoreServer::StoreShard> StoreServer::open(const std::string& na
 }
 
 std::shared_ptr<Slab> StoreServer::make_slab(const std::string& name, uint64_t least) {
-  // Each slab takes a descriptor, so they grow with the node's use.
+  // Each slab takes a file descriptor, so slabs get larger as the node's use of memory grows.
   const QuotaUsage usage = memory_.room();
   const uint64_t usual = std::max(64 * kMiB, usage.used / 8);
   const uint64_t spare = usage.free() >= least ? usage.free() : usage.available();

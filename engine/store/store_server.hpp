@@ -8,23 +8,24 @@
 
 namespace towline::pooling {
 
-/// A node's part of every store. Any thread may use it.
+/// The server's side of `Store`: it holds this node's values for every store. Each node owns one,
+/// and its services answer clients on the agent's worker threads. Any thread may use it.
 class StoreServer {
  public:
   /// Takes memory for a store's slab, or throws ResourceError.
   using TakeMemory = std::function<Quota::ChargePtr(const std::string& name, uint64_t size)>;
 
-  /// `memory` is the quota that `take` takes from, and must outlive it.
+  /// `memory` is the quota that `take` charges, and must outlive the server.
   StoreServer(Agent agent, const Quota& memory, TakeMemory take)
       : agent_(std::move(agent)), memory_(memory), take_(std::move(take)) {}
 
-  /// For one peer. The depot must outlive it.
+  /// Makes the service that answers one peer. The server must outlive it.
   std::unique_ptr<Service> make_service();
 
-  /// The bytes of the slabs that hold nothing. They are kept for reuse until `trim`.
+  /// Returns the total size of the slabs that hold nothing. They are kept for reuse until `trim`.
   uint64_t idle();
   void trim();
-  /// Whether any store has a client here.
+  /// Returns whether any store has a client on this node.
   bool is_used() { return !shards().empty(); }
 
  private:
