@@ -7,9 +7,10 @@
 namespace towline {
 namespace {
 
+/// Up to this many bytes, every rank reduces the whole input and not just its own shard.
 constexpr uint64_t kLargestWhole = 64 * kKiB;
 
-/// A row-major copy in which no tensor shares bytes with another.
+/// Returns a row-major copy in which no tensor shares bytes with another.
 TensorSet flatten(const TensorSet& tensors, Location location) {
   std::vector<Layout::Entry> entries;
   for (const auto& [name, view] : tensors.layout().entries()) {
@@ -17,12 +18,13 @@ TensorSet flatten(const TensorSet& tensors, Location location) {
     entries.push_back({name, View::contiguous(view.dtype, view.shape)});
   }
   TensorSet flat = TensorSet::allocate(pack_separately(std::move(entries)), location);
-  plan_copy(flat.layout(), tensors.layout());  // Refuses now what it would at the end.
+  plan_copy(flat.layout(), tensors.layout());  // This throws now if the copy back would fail.
   tensors.copy_to(flat);
   return flat;
 }
 
-/// One of `count` nearly equal parts of each tensor. It has no padding, which would be other parts.
+/// Returns one of `count` nearly equal parts of each tensor. The result has no padding, since the
+/// bytes between its tensors belong to other shards.
 TensorSet shard_of(const TensorSet& flat, uint64_t index, uint64_t count) {
   std::vector<Layout::Entry> entries;
   std::vector<Span> spans;
@@ -49,7 +51,7 @@ std::string describe_reduction(const Layout& layout, Reduction reduction) {
     const View& view = layout.entries()[0].view;
     return text(call, view.dtype.name(), ' ', format_dims(view.shape));
   }
-  uint64_t digest = 0;  // Of the set, in whatever order each rank lists it.
+  uint64_t digest = 0;  // A sum does not depend on the order in which a rank lists its tensors.
   for (const auto& [name, view] : layout.entries()) {
     Checksum sum;
     const std::string entry = text(name, ' ', view.dtype.name(), format_dims(view.shape));

@@ -15,7 +15,7 @@ using Half = __fp16;
 using Half = _Float16;
 #endif
 
-/// The upper half of a float32.
+/// A bfloat16, which is the upper half of a float32.
 class Bfloat16 {
  public:
   Bfloat16() = default;
@@ -40,7 +40,7 @@ T combine(T first, T second, Reduction reduction) {
   return reduction == Reduction::kMin ? std::min(first, second) : std::max(first, second);
 }
 
-/// Elements are `Stored`, and are combined as `Working`.
+/// A `Reducer` for elements of type `Stored`, which does its arithmetic in the type `Working`.
 template <class Stored, class Working = Stored>
 void reduce_as(std::span<const std::byte* const> terms, std::span<std::byte> result,
                Reduction reduction) {

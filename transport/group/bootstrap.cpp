@@ -13,7 +13,7 @@
 namespace towline {
 namespace {
 
-/// The same for processes that share a loopback interface.
+/// Returns a string that is the same for processes that share a loopback interface.
 std::string host_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -22,7 +22,8 @@ std::string host_identity() {
   return text(boot, ' ', network.st_ino);
 }
 
-/// The local address that packets to `host` would leave from. Empty if unknown or loopback.
+/// Returns the local address that packets to `host` would leave from, or "" if that is unknown or
+/// is a loopback address.
 std::string address_towards(const std::string& host) try {
   using Udp = boost::asio::ip::udp;
   if (host.empty()) return {};

@@ -5,22 +5,26 @@
 
 namespace towline {
 
-/// What ranks learn about each other through a Rendezvous, before they can talk.
+/// Exchanges the ranks' addresses through a Rendezvous, before they can talk to each other.
+/// `Mesh`'s constructor uses one, on the thread that creates the group.
 ///
-/// The store may hold the keys of earlier meetings, some of them cut short by a crash. So rank 0
-/// draws a name for this one, and hands it to each rank under a number that that rank has just
-/// drawn.
+/// The rendezvous may hold the keys of earlier groups, some of them cut short by a crash. So rank 0
+/// draws a random prefix for this group's keys. Each other rank publishes a fresh nonce, and rank 0
+/// sends it the prefix under that nonce.
 class Bootstrap {
  public:
+  /// On every rank but 0, the constructor blocks until rank 0 has sent the prefix.
   Bootstrap(Rendezvous& rendezvous, int rank, int size, Duration limit);
 
-  /// Comes first. Where this rank should listen for the others, wherever they turn out to be.
+  /// Returns the address on which this rank should listen so that all the others can reach it.
+  /// Every rank calls this before `share_addresses`.
   std::string choose_listen();
 
   /// Publishes this rank's address, or why it has none, and returns every rank's.
   std::vector<std::string> share_addresses(const std::string& address, const Status& failure);
 
-  /// Polls, subject to Ctrl-C. Throws TimeoutError, naming `rank`, when the time to meet is up.
+  /// Polls until `ready` is true, and can be interrupted. Throws a TimeoutError that names `rank`
+  /// once the time limit for forming the group has passed.
   void await(int rank, const std::function<bool()>& ready) const;
 
  private:

@@ -5,7 +5,8 @@
 namespace towline {
 namespace {
 
-/// Stricter than a read, which takes any part of a grant. It leaves dtypes and shapes to the read.
+/// Throws MismatchError unless both sides name the same tensors. A read alone would accept any part
+/// of a grant. Dtypes and shapes are left for the read to check.
 void check_match(const Layout* offered, const Layout* wanted) {
   const auto count = [](const Layout* layout) {
     return layout == nullptr ? "nothing" : text(layout->entries().size(), " tensors");
@@ -108,7 +109,7 @@ void Collective::exchange(const std::string& call, const SendList& send, const R
       const std::optional<TensorSet> into = receive(from, offered ? &*offered : nullptr);
       check_match(offered ? &*offered : nullptr, into ? &into->layout() : nullptr);
       if (!into || !offered) return;
-      // A mismatch that was found later would abort the communicator.
+      // Planning finds a mismatch now. One that was found later would abort the communicator.
       if (asks_nccl) plan_copy(*offered, into->layout());
       incoming.push_back({from, offers[from].grant, std::move(*offered), *into});
     });
@@ -130,7 +131,7 @@ void Collective::exchange(const std::string& call, const SendList& send, const R
   for (const IncomingTensors& each : incoming) {
     reads.push_back(mesh_.peer(members_[each.from]).read(each.grant, each.into));
   }
-  if (!asks_nccl) local_work();  // It overlaps the reads.
+  if (!asks_nccl) local_work();  // The local work overlaps the reads.
   for (size_t index = 0; index < reads.size(); ++index) {
     attribute_to(incoming[index].from, [&] { reads[index].wait(); });
   }

@@ -13,7 +13,8 @@ namespace towline {
 /// writes what it wants, and says that it is done. Ranks are numbered by their place in `members`.
 class Collective {
  public:
-  /// The tensors that this rank offers each rank, or null. An empty list offers nothing to anyone.
+  /// The tensors that this rank offers each rank, or null. Only `send_offers` also takes an empty
+  /// list, which offers nothing to anyone.
   using SendList = std::vector<const TensorSet*>;
   /// Returns the destination for what rank `from` offers, or nothing if this rank expects nothing
   /// from it. `offered` is null if that rank offers nothing.

@@ -1,4 +1,5 @@
-// The two sides of a gather in which the ranks write to the root as they go.
+// This file has the two sides of `Group::gather_as_made`, in which each rank writes its pieces to
+// the root as it makes them.
 
 #include <towline/transport/group/collective.hpp>
 #include <towline/transport/io/scoped_transfers.hpp>
@@ -21,7 +22,7 @@ void Collective::receive_pieces(const std::string& call, const Make& make,
   all.memory().note_write();
   send_offers(call, SendList(size(), &all), true);
   for (; piece; piece = make()) {
-    // One at a time, since what lies between two places is not padding.
+    // The tensors are copied one at a time, since the bytes between two places are not padding.
     for (const Layout::Entry& entry : piece->layout().entries()) {
       const std::vector one{place_of(entry.name, all.layout())};
       piece->copy_to({std::make_shared<Layout>(one), all.memory()});

@@ -51,7 +51,7 @@ Mesh::Mesh(Bootstrap bootstrap, int rank, int size, GroupOptions options)
   agent_.let_keys_outlive_grants();
   const RankMessage hello{RankMessageKind::kHello, "", encode(RankHello{rank})};
   for (int distance = 1; distance < size; ++distance) {
-    const int other = (rank + distance) % size;  // So that they do not all start at one.
+    const int other = (rank + distance) % size;  // Each rank dials a different one first.
     try {
       peers_.emplace(other, agent_.connect(addresses_[other]));
       kRankApi.call(peer(other), hello);
@@ -77,14 +77,15 @@ Agent Mesh::start_agent(Bootstrap& bootstrap, AgentOptions options) {
     options = complete_options(std::move(options));
     // Every collective ends with a revoke, which must not cut off a rank that merely paused.
     options.revoke_timeout = std::max(options.revoke_timeout, options.peer_timeout);
-    // And would end with an unmapping, which waits for the whole GPU.
+    // With CUDA IPC every collective would also end with an unmapping, which waits for the whole
+    // GPU.
     if (options.gpu_path == "auto" || options.gpu_path == "any_ipc") options.gpu_path = "no_ipc";
     agent.emplace(std::move(options)).serve(std::string(kRankApi.name()), [queue = queue_] {
       return std::make_unique<RankMessageService>(queue);
     });
   });
   addresses_ = bootstrap.share_addresses(agent ? agent->address() : "", started);
-  return agent.value();  // NOLINT(bugprone-unchecked-optional-access): else sharing has thrown.
+  return agent.value();  // NOLINT(bugprone-unchecked-optional-access): a failure threw above.
 }
 
 std::string Mesh::next_step(const std::vector<int>& members) {
@@ -140,7 +141,8 @@ void Mesh::check_failure(const std::vector<int>& members, const std::string& ste
 }
 
 void Mesh::raise(const Status& failure) {
-  // A close is this rank's own doing, and does not name it.
+  // A close is this rank's own doing and its message names no rank, so it is not passed on as it
+  // is.
   if (!failure.ok() && failure.code() != Code::kCancelled) raised_ = failure;
   failure.check();
 }
@@ -172,7 +174,7 @@ void Mesh::set_nccl(std::shared_ptr<nccl::Communicator> communicator, std::strin
 void Mesh::close() {
   std::call_once(closed_, [&] {
     const RankMessage flush{RankMessageKind::kFlush};
-    // Hanging up could lose the last letters, which the others may still need.
+    // Hanging up could lose the last messages, which the other ranks may still need.
     for (const auto& [other, connection] : peers_) {
       if (!connection.connected()) continue;
       static_cast<void>(attempt([&, &to = connection] { kRankApi.call(to, flush); }));

@@ -1,4 +1,4 @@
-// Stands for this folder in a build without NCCL. No Communicator can be made.
+// This file replaces the rest of this folder in a build without NCCL. No Communicator can be made.
 
 #include <towline/transport/group/nccl/communicator.hpp>
 

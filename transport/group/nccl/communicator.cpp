@@ -12,7 +12,7 @@ namespace {
 
 static_assert(sizeof(ncclUniqueId) == kIdBytes);
 
-// A small collective ends sooner than a sleeping thread would wake.
+// A wait spins at first, since a small collective ends sooner than a sleeping thread would wake.
 constexpr auto kLongestSpin = std::chrono::microseconds(200);
 constexpr auto kPause = std::chrono::microseconds(50);
 
@@ -61,7 +61,7 @@ Communicator::Communicator(Device& device, std::span<const std::byte> id, int ra
   ncclComm_t made = nullptr;
   const ncclResult_t begun = nccl_library().init_rank(&made, size, shared, rank, &config);
   if (made != nullptr) {
-    // Unlike ncclCommDestroy, this needs nothing of the other ranks.
+    // The deleter aborts, because unlike ncclCommDestroy that needs nothing of the other ranks.
     handle_.reset(made, [&device, process = ProcessMark()](ncclComm_t spent) {
       if (process.inherited()) return;
       const std::shared_ptr<void> again = device.enter();
@@ -91,11 +91,11 @@ void Communicator::run(const AbortCheck& check_abort, const std::function<void(v
   const ncclResult_t ended = nccl_library().group_end();
   posted.check();
   check(ended, "launch an operation");
-  // Until then the kernel may not be on the stream, and a mark would come before it.
+  // The kernel may not be on the stream until NCCL's call has finished, so the mark waits for that.
   poll([] { return true; }, check_abort);
   poll([mark = stream->mark()] { return mark->reached(); }, check_abort);
 } catch (...) {
-  handle_ = nullptr;  // Before the caller frees what a kernel may be using, or about to.
+  handle_ = nullptr;  // This aborts any kernel before the caller frees the memory that it uses.
   throw;
 }
 

@@ -9,21 +9,22 @@ struct ncclComm;
 
 namespace towline::nccl {
 
-/// "NCCL 2.28.9". Throws when it is not installed, or this build has none.
+/// Returns a string such as "NCCL 2.28.9". Throws if NCCL is not installed, or this build lacks it.
 std::string version();
 
-/// What one rank makes, and all pass to their Communicator.
+/// The size of the id that one rank makes with `make_id`, and all pass to their Communicator.
 inline constexpr int64_t kIdBytes = 128;
 void make_id(Device& device, std::span<std::byte> id);
 
-/// Whether `all_reduce` takes that type.
+/// Returns whether `Communicator::all_reduce` takes that dtype.
 bool can_reduce(DType dtype);
 
-/// A non-blocking NCCL communicator. One thread at a time.
+/// A non-blocking NCCL communicator. `Mesh` owns it, and `Collective` calls it on the thread that
+/// runs the collective. Only one thread may use it at a time.
 ///
 /// Each call works on the thread's current stream, and returns when that work is done. Meanwhile it
-/// polls NCCL and CUDA, and calls `watch`, which ends the wait by throwing. A call that throws has
-/// aborted the communicator, which can then only be destroyed.
+/// polls NCCL and CUDA, and calls `check_abort`, which ends the wait by throwing. A call that
+/// throws has aborted the communicator, which can then only be destroyed.
 class Communicator {
  public:
   using AbortCheck = std::function<void()>;
@@ -41,13 +42,13 @@ class Communicator {
 
   void exchange(std::span<const RankBuffer> send, std::span<const RankBuffer> receive,
                 const AbortCheck& check_abort);
-  /// In place, on row-major tensors in one allocation of the device.
+  /// Reduces the tensors in place. They must be row-major, and lie in one allocation of the device.
   void all_reduce(const TensorSet& tensors, Reduction reduction, const AbortCheck& check_abort);
 
  private:
   /// Fuses what `post` asks for into one operation, and waits for it.
   void run(const AbortCheck& check_abort, const std::function<void(void* stream)>& post);
-  /// Until NCCL has no call in progress, and `done`.
+  /// Polls until NCCL has no call in progress and `done` returns true.
   void poll(const std::function<bool()>& done, const AbortCheck& check_abort);
 
   Device& device_;

@@ -6,7 +6,9 @@
 
 namespace towline::nccl {
 
-/// libnccl, loaded at run time. In a process that has loaded PyTorch, it is PyTorch's copy.
+/// The functions of libnccl, which is loaded at run time so that Towline works without it. In a
+/// process that has loaded PyTorch, it is PyTorch's copy. Only communicator.cpp calls them, on the
+/// thread that runs a collective.
 struct NcclLibrary {
   NcclLibrary();
 
