@@ -24,4 +24,7 @@ struct FormatHeader {
 /// Writes a number for a key or a grant's name, as sixteen digits that sort as the numbers do.
 std::string hex(uint64_t number);
 
+/// Returns a hash of `bytes` that is the same in every process and build.
+uint64_t digest_of(std::string_view bytes);
+
 }  // namespace towline::pooling

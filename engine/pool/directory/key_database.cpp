@@ -5,8 +5,8 @@
 #include <tuple>
 
 #include <towline/common/log.hpp>
+#include <towline/engine/base/pool_format.hpp>
 #include <towline/engine/pool/directory/key_database.hpp>
-#include <towline/engine/pool/protocol/record.hpp>
 
 namespace towline::pooling {
 namespace {
