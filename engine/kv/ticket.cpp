@@ -1,5 +1,3 @@
-#include <boost/pfr/core.hpp>
-
 #include <algorithm>
 
 #include <towline/common/error.hpp>
@@ -9,17 +7,6 @@ namespace towline::kv {
 namespace {
 
 constexpr std::string_view kTicketMark = "towline-kv";
-
-/// Calls `visit` on each field of `value` in order, and on the fields of a field that is a struct.
-/// Each is one word of a ticket.
-template <class T, class Visitor>
-void for_each_word(T& value, const Visitor& visit) {
-  if constexpr (std::is_aggregate_v<T>) {
-    boost::pfr::for_each_field(value, [&](auto& field) { for_each_word(field, visit); });
-  } else {
-    visit(value);
-  }
-}
 
 /// Maps the index of each ticket that `rank` reads to the heads that it takes from that ticket.
 std::map<size_t, HeadRange> heads_by_ticket(const std::vector<Ticket>& tickets, HeadRange wanted,
@@ -48,9 +35,9 @@ std::map<size_t, HeadRange> heads_by_ticket(const std::vector<Ticket>& tickets, 
 std::string OfferSource::name() const { return text("kv-", id); }
 
 std::ostream& operator<<(std::ostream& out, const OfferSource& source) {
-  out << kTicketMark << ' ' << kFormat;
-  for_each_word(source, [&](const auto& word) { out << ' ' << word; });
-  return out;
+  const auto& [address, id, heads] = source;
+  return out << kTicketMark << ' ' << kFormat << ' ' << address << ' ' << id << ' ' << heads.first
+             << ' ' << heads.count << ' ' << heads.total;
 }
 
 std::string Ticket::str(std::string_view origin, uint64_t number) {
@@ -68,8 +55,8 @@ Ticket Ticket::parse(std::string_view written) {
                         " (run the same Towline on both)");
   }
   Ticket ticket;
-  for_each_word(ticket, [&](auto& word) { in >> word; });
-  const HeadRange& heads = ticket.source.heads;
+  auto& [address, id, heads] = ticket.source;
+  in >> address >> id >> heads.first >> heads.count >> heads.total >> ticket.number;
   if (!in || str(text(ticket.source), ticket.number) != written || heads.first < 0 ||
       heads.count < 0 || heads.first > heads.total || heads.count > heads.total - heads.first) {
     throw FormatError(quote(written.substr(0, kShown)), " is not a ticket");

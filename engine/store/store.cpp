@@ -114,6 +114,7 @@ void run_transfers(std::list<Session>& sessions, const Memory& local, uint64_t n
 
 }  // namespace
 
+/// The state that the copies of one `Store` share.
 struct Store::StoreClient {
   StoreClient(Agent agent, std::string store, std::vector<std::string> addresses)
       : peers(std::move(agent), {}), name(std::move(store)), nodes(std::move(addresses)) {

@@ -2,6 +2,7 @@
 // directory_versions.cpp has the rest.
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include <towline/common/parse.hpp>
@@ -74,10 +75,8 @@ std::vector<NodeRecord> Directory::nodes() {
     const NodeRecord node = NodeRecord::parse(item.value);
     by_address[node.address] = node;
   }
-  std::vector<NodeRecord> nodes;
-  nodes.reserve(by_address.size());
-  for (auto& [address, node] : by_address) nodes.push_back(std::move(node));
-  return nodes;
+  const auto nodes = std::views::values(by_address);
+  return {nodes.begin(), nodes.end()};
 }
 
 Directory::LeasedKeyPtr Directory::pin_draft(ContentId content) {

@@ -146,8 +146,7 @@ void Directory::throw_missing(const std::string& name, uint64_t version) {
                         ")");
   }
   std::set<std::string> names;
-  for (const KeyStore::Item& item : read({keys::kVersions}))
-    names.insert(VersionRecord::parse(item.value).info.name);
+  for (const VersionRecord& record : records()) names.insert(record.info.name);
   names.erase(name);
   std::string held;
   for (const std::string& other : names) {

@@ -82,13 +82,11 @@ bool Listings::announce(VersionRecord record) {
   const std::string& name = record.info.name;
   uint64_t& number = record.info.version;
   while (true) {
-    const auto found = store_
-                           .read({{keys::kEpoch},
-                                  {keys::history(name)},
-                                  {keys::listed(record.content)},
-                                  {keys::announced(record.content)},
-                                  {keys::version(name, number)}})
-                           .ranges;
+    const auto [revision, found] = store_.read({{keys::kEpoch},
+                                                {keys::history(name)},
+                                                {keys::listed(record.content)},
+                                                {keys::announced(record.content)},
+                                                {keys::version(name, number)}});
     const Epoch epoch = keys::epoch_in(found[0]);
     keys::VersionNumbers history = keys::VersionNumbers::in(found[1]);
     if (!found[2].empty()) return true;
