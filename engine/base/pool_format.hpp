@@ -2,11 +2,13 @@
 
 #include <towline/common/codec.hpp>
 
-// The pool and the store run on the same nodes, so they share one protocol version.
+// The pool and the store run on the same nodes, so they share one protocol version and these
+// helpers. Their clients and services call them from any thread.
 
 namespace towline::pooling {
 
-/// Changes whenever older builds would misread such a value or a request.
+/// The protocol version. It changes whenever older builds would misread a request or a value in the
+/// directory.
 inline constexpr uint8_t kFormat = 3;
 
 /// Throws MismatchError, with both numbers, unless they are equal.
@@ -21,5 +23,8 @@ struct FormatHeader {
 
 /// Writes a number for a key or a grant's name, as sixteen digits that sort as the numbers do.
 std::string hex(uint64_t number);
+
+/// Returns a hash of `bytes` that is the same in every process and build.
+uint64_t digest_of(std::string_view bytes);
 
 }  // namespace towline::pooling
