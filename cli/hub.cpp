@@ -1,8 +1,10 @@
 #include "hub.hpp"
 
+#include <strings.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <set>
 #include <sstream>
@@ -36,7 +38,7 @@ bool is_hub_word(const std::string& word) {
   return !word.empty() && word[0] != '.' && word[0] != '-' && std::ranges::all_of(word, is_plain);
 }
 
-bool is_here(const fs::path& path) {
+bool exists_locally(const fs::path& path) {
   std::error_code ignored;
   return fs::symlink_status(path, ignored).type() != fs::file_type::not_found;
 }
@@ -47,7 +49,7 @@ std::optional<HubPath> parse_hub_path(const fs::path& path) {
   HubPath hub;
   if (!words.empty()) hub.file = WeightsName::parse(words.back());
   if (hub.file) words.pop_back();
-  if (words.size() < 2 || !std::ranges::all_of(words, is_hub_word) || is_here(words[0])) {
+  if (words.size() < 2 || !std::ranges::all_of(words, is_hub_word) || exists_locally(words[0])) {
     return std::nullopt;
   }
   hub.repository = text(words[0], '/', words[1]);
@@ -177,10 +179,9 @@ WeightsName choose_on_hub(const HubPath& path, const FolderListing& listing,
 
 /// It reads the setting as huggingface_hub does.
 bool is_hub_offline() {
-  std::string value = environment("HF_HUB_OFFLINE");
-  for (char& character : value)
-    character = static_cast<char>(std::tolower(static_cast<unsigned char>(character)));
-  return value == "1" || value == "on" || value == "yes" || value == "true";
+  const std::string value = environment("HF_HUB_OFFLINE");
+  const auto is_value = [&](const char* word) { return ::strcasecmp(value.c_str(), word) == 0; };
+  return std::ranges::any_of(std::array{"1", "on", "yes", "true"}, is_value);
 }
 
 Checkpoint open_on_hub(const HubPath& path, const Arguments& arguments) {
@@ -202,14 +203,14 @@ Checkpoint open_on_hub(const HubPath& path, const Arguments& arguments) {
     }
   }
   for (const WeightsName& each : weights_among(listing.names)) {
-    if (each.safetensors && each.kind == WeightsName::Kind::kIndex) small.insert(each.name);
+    if (each.safetensors && each.kind == WeightsFileKind::kIndex) small.insert(each.name);
   }
   const fs::path folder = remote.download_first(small.empty() ? std::set{weights.name} : small);
   listing.diffusers = has_diffusers_config(folder);
   weights = choose_on_hub(path, listing, arguments.variant);
 
   std::set<std::string> large{weights.name};
-  if (weights.kind == WeightsName::Kind::kIndex) {
+  if (weights.kind == WeightsFileKind::kIndex) {
     for (const auto& [tensor, shard] : read_shard_index(folder / weights.name)) large.insert(shard);
   }
   remote.download(large);
@@ -220,7 +221,7 @@ Checkpoint open_on_hub(const HubPath& path, const Arguments& arguments) {
 
 Checkpoint open_checkpoint(const std::string& path, const Arguments& arguments) {
   if (const std::optional<HubPath> hub = parse_hub_path(path)) return open_on_hub(*hub, arguments);
-  if (is_hub_word(path) && !is_here(path) && !WeightsName::parse(path)) {
+  if (is_hub_word(path) && !exists_locally(path) && !WeightsName::parse(path)) {
     throw NotFoundError("there is no file or folder ", quote(path),
                         " (a hub id is written OWNER/NAME)");
   }

@@ -116,7 +116,7 @@ OutputFile::OutputFile(const std::filesystem::path& path, mode_t mode)
 
 OutputFile::OutputFile(std::filesystem::path path, std::shared_ptr<PartNames> parts,
                        const std::optional<std::filesystem::path>& predecessor, mode_t mode)
-    : path_(std::move(path)), parts_(std::move(parts)), draft_(parts_->next()) {
+    : path_(std::move(path)), parts_(std::move(parts)), part_path_(parts_->next()) {
   struct stat old{};
   const bool exists = ::stat(path_.c_str(), &old) == 0;
   if (exists && S_ISDIR(old.st_mode)) {
@@ -125,7 +125,7 @@ OutputFile::OutputFile(std::filesystem::path path, std::shared_ptr<PartNames> pa
   const bool replaces =
       (exists || (predecessor && ::stat(predecessor->c_str(), &old) == 0)) && S_ISREG(old.st_mode);
   descriptor_ = Descriptor(
-      ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, replaces ? 0600 : mode));
+      ::open(part_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, replaces ? 0600 : mode));
   if (!descriptor_) fail();
   if (!replaces) return;
   // Only root may give a file away, and some file systems have neither owners nor modes.
@@ -134,7 +134,7 @@ OutputFile::OutputFile(std::filesystem::path path, std::shared_ptr<PartNames> pa
   std::ignore = ::fchown(descriptor_.get(), old.st_uid, -1);
 }
 
-OutputFile::~OutputFile() { ::unlink(draft_.c_str()); }
+OutputFile::~OutputFile() { ::unlink(part_path_.c_str()); }
 
 void OutputFile::write(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
@@ -154,12 +154,12 @@ void OutputFile::close() {
 
 void OutputFile::commit() {
   close();
-  if (::rename(draft_.c_str(), path_.c_str()) != 0) fail();
+  if (::rename(part_path_.c_str(), path_.c_str()) != 0) fail();
 }
 
 void OutputFile::commit_if_absent() {
   close();
-  if (::link(draft_.c_str(), path_.c_str()) != 0 && errno != EEXIST) fail();
+  if (::link(part_path_.c_str(), path_.c_str()) != 0 && errno != EEXIST) fail();
 }
 
 void OutputFile::fail() const { fail_on(path_, "cannot write"); }

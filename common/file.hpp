@@ -89,7 +89,7 @@ class OutputFile {
 
   std::filesystem::path path_;
   std::shared_ptr<PartNames> parts_;
-  std::filesystem::path draft_;
+  std::filesystem::path part_path_;
   Descriptor descriptor_;
 };
 

@@ -30,10 +30,7 @@ std::string format_bytes(uint64_t bytes) {
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   double value = static_cast<double>(bytes) / kKiB;
   size_t unit = 0;
-  while (value >= kKiB) {
-    value /= kKiB;
-    ++unit;
-  }
+  for (; value >= kKiB; ++unit) value /= kKiB;
   return text(std::fixed, std::setprecision(1), value, ' ', kUnits.at(unit));
 }
 

@@ -1,3 +1,4 @@
+#include <memory>
 #include <thread>
 #include <utility>
 
@@ -53,15 +54,10 @@ void heed_interrupts() {
 
 void heed_interrupts_now() {
   // A check may run a signal handler, whose own waits are no part of the call that it interrupts.
-  const struct HiddenScopes {
-    const InterruptScope* scope = std::exchange(innermost, nullptr);
-
-    HiddenScopes() = default;
-    HiddenScopes(const HiddenScopes&) = delete;
-    HiddenScopes& operator=(const HiddenScopes&) = delete;
-    ~HiddenScopes() { innermost = scope; }
-  } hidden;
-  if (hidden.scope != nullptr) hidden.scope->check();
+  const auto restore = [](const InterruptScope* scope) { innermost = scope; };
+  const std::unique_ptr<const InterruptScope, decltype(restore)> hidden(
+      std::exchange(innermost, nullptr), restore);
+  if (hidden) hidden->check();
 }
 
 void pause_interruptibly(Duration length) {

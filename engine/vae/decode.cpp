@@ -58,8 +58,8 @@ std::optional<Group> ranks_from(const Group& group, int first, int count) {
 
 /// Gives every rank its result, from the `image` that only the root has. Others may have decoded
 /// nothing, so they learn even its dtype and shape from the root.
-at::Tensor hand_out(const Group& group, at::Tensor image, at::Device device,
-                    const Sharing& sharing) {
+at::Tensor distribute_image(const Group& group, at::Tensor image, at::Device device,
+                            const Sharing& sharing) {
   const int root = sharing.root.value_or(0);
   constexpr int64_t kMostDimensions = 64;  // PyTorch's own limit.
   const at::Tensor message = at::zeros({2 + kMostDimensions}, at::kLong);
@@ -81,8 +81,9 @@ at::Tensor hand_out(const Group& group, at::Tensor image, at::Device device,
 
 /// The frame of a shared decode. `work` runs on the ranks that decode, and returns the image on the
 /// first of them.
-at::Tensor share(const Group& group, const std::string& how, const at::Tensor& latent,
-                 const Sharing& sharing, const std::function<at::Tensor(const Group&)>& work) {
+at::Tensor run_shared_decode(const Group& group, const std::string& how, const at::Tensor& latent,
+                             const Sharing& sharing,
+                             const std::function<at::Tensor(const Group&)>& work) {
   const at::NoGradGuard no_grad;
   at::Tensor image;
   group.run([&] {
@@ -91,7 +92,7 @@ at::Tensor share(const Group& group, const std::string& how, const at::Tensor& l
     if (const auto workers = ranks_from(group, sharing.root.value_or(0), count)) {
       image = work(*workers);
     }
-    image = hand_out(group, std::move(image), latent.device(), sharing);
+    image = distribute_image(group, std::move(image), latent.device(), sharing);
   });
   return image;
 }
@@ -145,7 +146,7 @@ at::Tensor decode_tiles(const Group& group, const at::Tensor& latent, const Deco
                         const Tiling& tiling, const Sharing& sharing) {
   const std::string how = text("a decode in tiles (", describe_axis(tiling.rows), "; ",
                                describe_axis(tiling.columns), tiling.trim ? "; trimmed)" : ")");
-  return share(group, how, latent, sharing, [&](const Group& workers) {
+  return run_shared_decode(group, how, latent, sharing, [&](const Group& workers) {
     const auto pieces = plan_tiles(latent.size(-2), latent.size(-1), tiling, workers.size());
     std::optional<Stitcher> stitcher;
     std::vector<at::Tensor> tiles;
@@ -165,7 +166,7 @@ at::Tensor decode_patches(const Group& group, const at::Tensor& latent, const De
                           const Patching& patching, const Sharing& sharing) {
   const std::string how = text("a decode in patches (halo ", or_default(patching.halo),
                                ", overlap ", patching.tile_overlap, ')');
-  return share(group, how, latent, sharing, [&](const Group& workers) {
+  return run_shared_decode(group, how, latent, sharing, [&](const Group& workers) {
     return gather_cores(workers, whole_of(latent),
                         plan_patches(latent.size(-2), latent.size(-1), patching, workers.size()),
                         [&](const Piece& piece) { return decode(crop(latent, piece.decoded)); });
@@ -174,7 +175,7 @@ at::Tensor decode_patches(const Group& group, const at::Tensor& latent, const De
 
 at::Tensor decode_exact(const Group& group, const at::Tensor& latent, const DecodeBand& decode,
                         const Sharing& sharing) {
-  return share(group, "an exact decode", latent, sharing, [&](const Group& workers) {
+  return run_shared_decode(group, "an exact decode", latent, sharing, [&](const Group& workers) {
     const std::vector<Range> bands = plan_bands(latent.size(-2), workers.size());
     const std::optional<Group> holders = ranks_from(workers, 0, static_cast<int>(bands.size()));
     if (!holders) return at::Tensor();

@@ -25,7 +25,7 @@ TensorSet rows_of(const TensorSet& tensor, int64_t first, Range rows) {
 }
 
 /// The rows of `band` that are within `depth` of `other`. Its size is not positive if none are.
-Range near(Range band, Range other, int64_t depth) {
+Range rows_near(Range band, Range other, int64_t depth) {
   const int64_t start = std::max(band.start, other.start - depth);
   return {start, std::min(band.end(), other.end() + depth) - start};
 }
@@ -39,8 +39,8 @@ void swap_borders(const Group& group, std::span<const Range> bands, const HaloRo
   std::map<int, TensorSet> send;
   std::map<int, TensorSet> receive;
   for (int other = 0; other < group.size(); ++other) {
-    const Range given = near(mine, bands[other], depth);
-    const Range taken = near(bands[other], mine, depth);
+    const Range given = rows_near(mine, bands[other], depth);
+    const Range taken = rows_near(bands[other], mine, depth);
     if (other == group.rank() || given.size <= 0) continue;
     if (other < group.rank()) {
       send[other] = rows_of(own.top, mine.start, given);

@@ -78,10 +78,10 @@ bool Gpu::reaches(Region region) {
 
 std::shared_ptr<Stream> Gpu::make_stream() {
   // The driver clamps it to the most urgent that there is.
-  constexpr int kFirst = -100;
+  constexpr int kHighestPriority = -100;
   CUstream made = nullptr;
   context_.call("make a stream", &Driver::stream_create, &made, unsigned{CU_STREAM_NON_BLOCKING},
-                kFirst);
+                kHighestPriority);
   return std::make_shared<GpuStream>(*this, made,
                                      context_.release_guard(&Driver::stream_destroy, made));
 }

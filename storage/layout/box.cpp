@@ -1,11 +1,12 @@
 #include <algorithm>
+#include <numeric>
 
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/box.hpp>
 
 namespace towline {
 
-TensorBox TensorBox::meet(const TensorBox& other) const {
+TensorBox TensorBox::intersection(const TensorBox& other) const {
   TensorBox common = *this;
   for (size_t dim = 0; dim < origin.size(); ++dim) {
     const int64_t end = std::min(origin[dim] + shape[dim], other.origin[dim] + other.shape[dim]);
@@ -16,9 +17,7 @@ TensorBox TensorBox::meet(const TensorBox& other) const {
 }
 
 uint64_t TensorBox::numel() const {
-  uint64_t count = 1;
-  for (const int64_t size : shape) count *= size;
-  return count;
+  return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies<uint64_t>());
 }
 
 void check_cover(std::span<const TensorBox> boxes, uint64_t numel) {
@@ -41,7 +40,7 @@ void check_cover(std::span<const TensorBox> boxes, uint64_t numel) {
     for (auto second = first + 1; second != sorted.end(); ++second) {
       const TensorBox& box = **first;
       if (dim < rank && (*second)->origin[dim] >= box.origin[dim] + box.shape[dim]) break;
-      if (const TensorBox twice = box.meet(**second); !twice.empty()) {
+      if (const TensorBox twice = box.intersection(**second); !twice.empty()) {
         throw MismatchError("two shards hold the element at ", format_dims(twice.origin));
       }
     }

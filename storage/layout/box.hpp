@@ -12,7 +12,7 @@ struct TensorBox {
   Dims shape;
 
   /// What both hold. They have the same number of dimensions.
-  TensorBox meet(const TensorBox& other) const;
+  TensorBox intersection(const TensorBox& other) const;
   uint64_t numel() const;
   bool empty() const { return numel() == 0; }
 

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include <towline/common/error.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
 
 namespace towline {

@@ -27,8 +27,7 @@ void add_groups(const Entries& entries, const Layout::Extent& extent,
     groups.emplace_back(extent.entries.begin(), extent.entries.end());
     return;
   }
-  for (AliasGroup& group : group_by_overlap(entries, extent.entries))
-    groups.push_back(std::move(group));
+  std::ranges::move(group_by_overlap(entries, extent.entries), std::back_inserter(groups));
 }
 
 /// Whether two views step over the same elements in the same way, as a tensor and its transpose do.

@@ -73,7 +73,7 @@ void add_shards(Plan& plan, const Layout& layout, std::span<const Shard> sources
   boxes.reserve(sources.size());
   for (const Shard& source : sources) {
     check_shard(source);
-    boxes.push_back(box_of(source).meet(wanted));
+    boxes.push_back(box_of(source).intersection(wanted));
   }
   check_cover(boxes, destination.view.numel());
   for (size_t index = 0; index < sources.size(); ++index) {
@@ -182,7 +182,9 @@ class Planner {
       if (stated == nullptr || stated->parts.empty()) {
         matches_.push_back(source_.find(to[index].name, index));
       } else {
-        matches_.push_back(&find_source(stated->parts.front().first_name(), index));
+        const std::string& name = stated->parts.front().first_name();
+        matches_.push_back(source_.find(name, index));
+        if (matches_.back() == nullptr) throw_missing_tensor(name, source_, "source");
       }
     }
     for (size_t index = 0; wanted_ != TensorsOf::kDestination && index < from.size(); ++index) {
@@ -190,12 +192,6 @@ class Planner {
         throw_missing_tensor(from[index].name, destination_, "destination");
       }
     }
-  }
-
-  const Entry& find_source(const std::string& name, size_t likely = SIZE_MAX) const {
-    const Entry* found = source_.find(name, likely);
-    if (found == nullptr) throw_missing_tensor(name, source_, "source");
-    return *found;
   }
 
   /// The entries of `extent` through which its bytes are filled.

@@ -44,12 +44,9 @@ Axes sorted_for(Plan::Side side, Axes axes) {
 
 /// The first of the axes for which `measure` is greatest.
 template <class Measure>
-size_t greatest(const Axes& axes, const Measure& measure) {
-  size_t best = 0;
-  for (size_t index = 1; index < axes.size(); ++index) {
-    if (std::invoke(measure, axes[index]) > std::invoke(measure, axes[best])) best = index;
-  }
-  return best;
+size_t index_of_greatest(const Axes& axes, const Measure& measure) {
+  const std::span all(axes.data(), axes.size());
+  return std::ranges::max_element(all, {}, measure) - all.begin();
 }
 
 void add_repeated(Plan& plan, Run run, std::span<const CopyAxis> outer) {
@@ -198,7 +195,8 @@ void StridedCopy::split(Plan::Side side, uint64_t unit,
       visit({source + done, destination + done, std::min(size - done, room_at(done))});
     }
   } else {
-    const size_t outer = greatest(axes, [side](const CopyAxis& axis) { return axis.stride(side); });
+    const size_t outer =
+        index_of_greatest(axes, [side](const CopyAxis& axis) { return axis.stride(side); });
     const uint64_t count = axes[outer].count;
     const uint64_t stride = axes[outer].stride(side);
     const uint64_t each = whole.size - (count - 1) * stride;
@@ -226,7 +224,7 @@ void StridedCopy::add_tiles(Plan::Side side, uint64_t limit,
   constexpr uint64_t kBias = 64;
   constexpr uint64_t kVectorSteps = 16;
   const auto other = side == Plan::Side::kSource ? Plan::Side::kDestination : Plan::Side::kSource;
-  const size_t cut = greatest(axes, [&](const CopyAxis& axis) {
+  const size_t cut = index_of_greatest(axes, [&](const CopyAxis& axis) {
     return axis.count * std::min(axis.stride(side), kBias * axis.stride(other));
   });
   const uint64_t count = axes[cut].count;
@@ -259,7 +257,7 @@ void StridedCopy::add_to(Plan& plan, Region padding) const {
   }
   Axes order = axes;
   if (transposes()) {
-    const auto along = order.begin() + greatest(axes, [](const CopyAxis& axis) {
+    const auto along = order.begin() + index_of_greatest(axes, [](const CopyAxis& axis) {
                          return std::min(axis.count, kLongRun);
                        });
     std::rotate(order.begin(), along, along + 1);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/view.hpp>
@@ -61,9 +62,7 @@ void View::validate() const {
 }
 
 uint64_t View::numel() const {
-  uint64_t count = 1;
-  for (const int64_t size : shape) count *= size;
-  return count;
+  return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies<uint64_t>());
 }
 
 Region View::region() const {

@@ -29,11 +29,6 @@ Memory::Memory(std::vector<Span> spans, std::shared_ptr<const MemoryLender> lend
                                                  std::move(lender), std::move(devices), on_host});
 }
 
-std::span<const Span> Memory::spans() const {
-  if (!table_) return {};
-  return table_->spans;
-}
-
 void Memory::Locator::seek(uint64_t offset) {
   const std::vector<uint64_t>& starts = memory_->table_->starts;
   if (offset == starts[index_ + 1]) {

@@ -43,7 +43,7 @@ class Memory {
   }
 
   uint64_t size() const { return table_ ? table_->starts.back() : 0; }
-  std::span<const Span> spans() const;
+  std::span<const Span> spans() const { return table_ ? table_->spans : std::span<const Span>(); }
   /// Those that hold any of it. For no bytes, those that would have.
   std::span<Device* const> devices() const {
     return table_ ? table_->devices : std::span<Device* const>();

@@ -153,8 +153,7 @@ void FolderListing::refuse_adapter_beside_model() const {
 
 void FolderListing::refuse_pipeline() const {
   if (std::ranges::count(names, "model_index.json") == 0) return;
-  std::string example = "transformer";
-  if (std::ranges::count(names, "unet") != 0) example = "unet";
+  const char* example = std::ranges::count(names, "unet") != 0 ? "unet" : "transformer";
   throw InvalidArgumentError(quote(place), " is a pipeline of several models (name one component, ",
                              "such as ", quote((std::filesystem::path(place) / example).native()),
                              ")");

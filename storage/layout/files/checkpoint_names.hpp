@@ -22,8 +22,6 @@ enum class WeightsFileKind : uint8_t { kSingle, kShard, kIndex };
 
 /// The parts of a name such as "model.fp16-00001-of-00002.safetensors".
 struct WeightsName {
-  using Kind = WeightsFileKind;
-
   std::string name;
   std::string stem;
   std::string variant;

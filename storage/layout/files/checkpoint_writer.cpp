@@ -84,7 +84,7 @@ uint64_t stored_size(const Layout& layout) {
 }
 
 /// The weights come first, and then the index that makes a checkpoint of them.
-std::vector<PlannedFile> plan_folder(const Layout& layout, const CheckpointExtras& attachments,
+std::vector<PlannedFile> plan_folder(const Layout& layout, const CheckpointExtras& extras,
                                      const CheckpointTarget& target, const TargetFolder& folder) {
   const std::vector<ShardTensors> parts = split(layout, target.max_shard_size.value_or(UINT64_MAX));
   const std::vector<std::string> names = folder.weights_names(parts.size());
@@ -93,7 +93,7 @@ std::vector<PlannedFile> plan_folder(const Layout& layout, const CheckpointExtra
   ShardIndex index;
   for (size_t number = 0; number < parts.size(); ++number) {
     files.push_back(
-        plan_weights(target.path / names[number], parts[number], ties, attachments.metadata));
+        plan_weights(target.path / names[number], parts[number], ties, extras.metadata));
     for (const Entry* entry : parts[number]) index.emplace_back(entry->name, names[number]);
   }
   if (parts.size() > 1) {
@@ -102,7 +102,7 @@ std::vector<PlannedFile> plan_folder(const Layout& layout, const CheckpointExtra
   }
   const auto old_weights = folder.old_weights();
   for (PlannedFile& file : files) file.predecessor = old_weights;
-  for (const auto& [name, contents] : attachments.files) {
+  for (const auto& [name, contents] : extras.files) {
     check_carried(name, contents);
     if (folder.takes(name)) files.push_back({target.path / name, contents});
   }
@@ -154,9 +154,8 @@ std::list<OutputFile> write_files(const std::vector<PlannedFile>& planned,
 
 }  // namespace
 
-void write_checkpoint(const Layout& layout, const ReadTensors& read,
-                      const CheckpointExtras& attachments, const CheckpointTarget& target,
-                      Progress* progress) {
+void write_checkpoint(const Layout& layout, const ReadTensors& read, const CheckpointExtras& extras,
+                      const CheckpointTarget& target, Progress* progress) {
   const std::filesystem::path& path = target.path;
   if (path.empty()) throw InvalidArgumentError("cannot save to an empty path");
   if (path.extension() == ".safetensors") {
@@ -165,13 +164,13 @@ void write_checkpoint(const Layout& layout, const ReadTensors& read,
                                  " a folder, and ", quote(path.native()), " is a file");
     }
     const PlannedFile file =
-        plan_weights(path, split(layout, UINT64_MAX)[0], find_ties(layout), attachments.metadata);
+        plan_weights(path, split(layout, UINT64_MAX)[0], find_ties(layout), extras.metadata);
     write_files({file}, folder_of_file(path), read, stored_size(layout), progress).front().commit();
     return;
   }
 
-  const TargetFolder folder(target, layout, attachments);
-  const std::vector<PlannedFile> planned = plan_folder(layout, attachments, target, folder);
+  const TargetFolder folder(target, layout, extras);
+  const std::vector<PlannedFile> planned = plan_folder(layout, extras, target, folder);
   std::list<OutputFile> files = write_files(planned, path, read, stored_size(layout), progress);
   folder.remove_old_indexes();
   for (OutputFile& file : files) file.commit();

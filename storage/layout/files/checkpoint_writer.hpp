@@ -25,8 +25,7 @@ using ReadTensors = std::function<void(const Plan&, const Memory& into)>;
 /// Writes tensors as `save_safetensors` describes, with their metadata, and in a folder with their
 /// files. It holds a few tens of MiB of them at a time. If the disk lacks the room, it throws
 /// ResourceError and reads none.
-void write_checkpoint(const Layout& layout, const ReadTensors& read,
-                      const CheckpointExtras& attachments, const CheckpointTarget& target,
-                      Progress* progress);
+void write_checkpoint(const Layout& layout, const ReadTensors& read, const CheckpointExtras& extras,
+                      const CheckpointTarget& target, Progress* progress);
 
 }  // namespace towline

@@ -43,17 +43,17 @@ void remove_file(const std::filesystem::path& file) {
 }  // namespace
 
 TargetFolder::TargetFolder(const CheckpointTarget& target, const Layout& layout,
-                           const CheckpointExtras& attachments)
+                           const CheckpointExtras& extras)
     : path_(target.path), variant_(target.variant) {
   check_variant(variant_);
   if (std::error_code ignored; std::filesystem::is_directory(path_, ignored)) {
     listing_ = FolderListing::of(path_);
   }
   old_ = weights_among(listing_.names);
-  stem_ = choose_stem(layout, attachments);
+  stem_ = choose_stem(layout, extras);
   const bool is_model = stem_ == kModelStem || stem_ == kDiffusersStem;
-  replaces_config_ = is_model && attachments.files.contains("config.json");
-  if (replaces_config_ || (is_model && !attachments.stem.empty())) listing_.refuse_pipeline();
+  replaces_config_ = is_model && extras.files.contains("config.json");
+  if (replaces_config_ || (is_model && !extras.stem.empty())) listing_.refuse_pipeline();
   // A folder has one config.json, and so one model. But bare tensors replace the other library's
   // file only if that is an earlier version of theirs.
   const WeightsName* other_library = stem_ == kDiffusersStem ? find(kModelStem) : nullptr;
@@ -63,12 +63,11 @@ TargetFolder::TargetFolder(const CheckpointTarget& target, const Layout& layout,
 }
 
 std::string_view TargetFolder::choose_stem(const Layout& layout,
-                                           const CheckpointExtras& attachments) const {
+                                           const CheckpointExtras& extras) const {
   for (const std::string_view stem : {kAdapterStem, kDiffusersLoraStem, kDiffusersStem}) {
-    if (attachments.stem == stem) return stem;
+    if (extras.stem == stem) return stem;
   }
-  if (const auto config = attachments.files.find("config.json");
-      config != attachments.files.end()) {
+  if (const auto config = extras.files.find("config.json"); config != extras.files.end()) {
     return is_diffusers_config(config->second) ? kDiffusersStem : kModelStem;
   }
   // The tensors do not say whose they are, so they take the name of an earlier version of theirs.
@@ -83,7 +82,7 @@ std::string_view TargetFolder::choose_stem(const Layout& layout,
   }
   if (alike != false) return kDiffusersStem;
   throw InvalidArgumentError(quote(path_.native()),
-                             " holds another model: these tensors lack most ", "of those in ",
+                             " holds another model: these tensors lack most of those in ",
                              quote(old->name), " (name another folder, or a .safetensors file)");
 }
 

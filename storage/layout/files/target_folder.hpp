@@ -13,7 +13,7 @@ class TargetFolder {
   /// Looks at the folder, which need not exist. Throws InvalidArgumentError if no loader would find
   /// the checkpoint there.
   TargetFolder(const CheckpointTarget& target, const Layout& layout,
-               const CheckpointExtras& attachments);
+               const CheckpointExtras& extras);
 
   /// The names that `save_pretrained` would give to `count` files, and to their index.
   std::vector<std::string> weights_names(size_t count) const;
@@ -33,7 +33,7 @@ class TargetFolder {
   void warn_of_old_files(const std::set<std::string>& written) const;
 
  private:
-  std::string_view choose_stem(const Layout& layout, const CheckpointExtras& attachments) const;
+  std::string_view choose_stem(const Layout& layout, const CheckpointExtras& extras) const;
   /// The file or index of the weights of that stem, or null.
   const WeightsName* find(std::string_view stem) const;
   bool is_replaced(const WeightsName& weights) const;
