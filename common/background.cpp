@@ -14,7 +14,7 @@ thread_local bool slow_frees_forbidden = false;
 struct BackgroundQueue {
   ProcessMark process;
   std::mutex mutex;
-  /// The first is the one that is running.
+  /// The task at the front is the one that is running.
   std::deque<std::function<void()>> tasks;
 
   void run() {
@@ -29,8 +29,8 @@ struct BackgroundQueue {
   }
 };
 
-/// Never destroyed: their thread may be at work while the process exits. A forked child has its
-/// own.
+/// Returns this process's queue. It is never destroyed, because its thread may be at work while the
+/// process exits. A forked child gets a new one.
 BackgroundQueue& background_queue() {
   static std::atomic<BackgroundQueue*> current = new BackgroundQueue;
   BackgroundQueue* found = current;

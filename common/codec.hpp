@@ -17,6 +17,8 @@
 
 // This codec turns messages and stored records into bytes, and back. A message is a struct, and its
 // encoding is its fields in order, with no padding. docs/wire.md gives the encoding of each type.
+//
+// Every layer uses it, on any thread. An Encoder or a Decoder belongs to one thread at a time.
 
 namespace towline {
 

@@ -15,7 +15,7 @@ Status::Status(Code code, std::string_view message) noexcept : code_(code) {
 }
 
 const std::string& Status::message() const {
-  // Both are short enough to need no allocation.
+  // Both strings are short enough to need no allocation.
   static const std::string kNone;
   static const std::string kLost = "out of memory";
   return message_ ? *message_ : ok() ? kNone : kLost;

@@ -10,7 +10,7 @@
 
 namespace towline {
 
-/// Kinds of failure. The values cross the wire: append only.
+/// The kinds of failure. The values cross the wire, so new ones may only be appended.
 enum class Code : uint8_t {
   kOk,
   kInvalidArgument,
@@ -50,7 +50,7 @@ class ErrorOf : public Error {
 
 /// The call cannot be right, whatever the peer or the file holds.
 using InvalidArgumentError = ErrorOf<Code::kInvalidArgument>;
-/// No such file, grant, tensor, name or version.
+/// The file, grant, tensor, name or version does not exist.
 using NotFoundError = ErrorOf<Code::kNotFound>;
 /// Two sides disagree on a dtype, a shape or the wire version.
 using MismatchError = ErrorOf<Code::kMismatch>;
@@ -93,20 +93,23 @@ class [[nodiscard]] Status {
     return bare;
   }
 
-  /// The exception that is being handled.
+  /// Returns the exception that is being handled, as a status. Call it only in a `catch` block.
   static Status current() noexcept;
 
-  /// For the wire: the code, then the message. What `parse` gives is never ok, and is printable.
+  /// On the wire, a status is its code followed by its message. A status from `parse` is never ok,
+  /// and its message is printable.
   std::string serialize() const { return static_cast<char>(code_) + message(); }
   static Status parse(std::string_view bytes);
 
   bool ok() const { return code_ == Code::kOk; }
   Code code() const { return code_; }
   const std::string& message() const;
-  /// Whether another process sent it, so that a want of memory, say, is not this one's.
+  /// True if another process sent this status. A shortage of memory, say, is then the peer's and
+  /// not this process's.
   bool from_peer() const { return from_peer_; }
 
-  /// The same failure, its message led by `text(context...)` if there is memory for that.
+  /// Returns the same failure with `text(context...)` before its message. If there is no memory for
+  /// that, the message is unchanged.
   template <class... Parts>
   Status within(const Parts&... context) const noexcept {
     if (ok()) return *this;
@@ -115,7 +118,7 @@ class [[nodiscard]] Status {
     return led.message_ ? led : *this;
   }
 
-  /// Throws the error type that belongs to the code, unless ok.
+  /// Throws the error type that belongs to the code, unless the status is ok.
   void check() const;
 
  private:
@@ -124,11 +127,13 @@ class [[nodiscard]] Status {
   std::shared_ptr<const std::string> message_;
 };
 
-/// A base for what an InterruptScope throws only once, and so must not be lost.
+/// The base of an exception that an InterruptScope throws only once, and that therefore must not be
+/// lost.
 class Interruption {
  public:
   virtual ~Interruption() = default;
-  /// It was caught. It is to be thrown by the scope's next check, or else after the call.
+  /// Code that catches the interruption calls this. The scope then throws it again at its next
+  /// check, or else after the interrupted call.
   virtual void postpone() const = 0;
 };
 

@@ -15,7 +15,8 @@
 namespace towline {
 namespace {
 
-// The lock is ".towline-ID.part", and the files that it stands for are ".towline-ID.NUMBER.part".
+// A PartNames locks the file ".towline-ID.part", and names its part files
+// ".towline-ID.NUMBER.part".
 constexpr std::string_view kPartStart = ".towline-";
 constexpr const char* kPartEnd = ".part";
 
@@ -85,7 +86,8 @@ PartNames::PartNames(const std::filesystem::path& folder) {
     prefix_ = folder / text(kPartStart, std::hex, random_value<uint64_t>());
     lock_ = Descriptor(
         ::open((prefix_ + kPartEnd).c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-    // Where the file system has no locks, nobody else gets one either, and so nothing is removed.
+    // A failure to lock is ignored. On a file system without locks, `remove_abandoned_parts` cannot
+    // lock either, and so removes nothing.
     while (lock_ && ::flock(lock_.get(), LOCK_EX) != 0 && errno == EINTR) continue;
     if (!lock_ || (::stat((prefix_ + kPartEnd).c_str(), &status) != 0 && errno != ENOENT)) {
       fail_on(folder, "cannot write in");
@@ -165,7 +167,8 @@ void OutputFile::commit_if_absent() {
 void OutputFile::fail() const { fail_on(path_, "cannot write"); }
 
 std::vector<std::string> list_folder(const std::filesystem::path& folder) {
-  // Not directory_iterator: LibTorch exports an older build of it, which would mix with ours.
+  // This avoids directory_iterator, because LibTorch exports an older build of it, which would mix
+  // with ours.
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(::opendir(folder.c_str()), ::closedir);
   if (!listing) fail_on(folder, "cannot list");
   std::vector<std::string> names;

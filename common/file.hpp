@@ -14,10 +14,13 @@
 
 #include <towline/common/descriptor.hpp>
 
+// This header reads and writes files safely. Checkpoints, a node's data folder and the token file
+// use it. Every call may block on the disk, and runs on its caller's thread.
+
 namespace towline {
 
-/// A regular file, read by position. It is never mapped, so one that shrinks gives an error and
-/// not SIGBUS. Any thread may use it.
+/// Reads a regular file by position. The file is never mapped, so one that shrinks gives an error
+/// and not SIGBUS. Any thread may use it.
 class InputFile {
  public:
   explicit InputFile(std::filesystem::path path);
@@ -37,8 +40,9 @@ class InputFile {
   timespec modified_{};
 };
 
-/// Hidden names in one folder for files that are being written. While it lives it holds a lock
-/// there, by which `remove_abandoned_parts` tells its files from those of a killed process.
+/// Hands out hidden names in one folder for part files, which are files still being written. While
+/// it lives it holds a lock in that folder, by which `remove_abandoned_parts` tells its files from
+/// those of a killed process.
 class PartNames {
  public:
   explicit PartNames(const std::filesystem::path& folder);
@@ -54,18 +58,18 @@ class PartNames {
   uint64_t count_ = 0;
 };
 
-/// Removes the part files in `folder` that nobody is writing. It leaves those that it cannot tell
-/// or remove, and never throws for them.
+/// Removes the part files in `folder` that nobody is writing. It silently leaves any file that it
+/// cannot examine or remove.
 void remove_abandoned_parts(const std::filesystem::path& folder);
 
-/// A file that appears under its name whole or not at all. It keeps the mode of a file that it
-/// replaces, and its owner as far as this process may.
+/// Writes a file that appears under its name whole or not at all. The file keeps the mode of a file
+/// that it replaces, and also the owner as far as this process may set that.
 class OutputFile {
  public:
-  /// `mode` is for a file that replaces none.
+  /// `mode` applies only if the file replaces no other.
   explicit OutputFile(const std::filesystem::path& path, mode_t mode = 0666);
-  /// One of many, which need no descriptor each once they are closed. If no file has its name, it
-  /// is taken to replace `predecessor`.
+  /// Begins one of many files that share `parts`, so that a closed file holds no descriptor. If no
+  /// file exists at `path`, the mode and owner come from `predecessor`.
   OutputFile(std::filesystem::path path, std::shared_ptr<PartNames> parts,
              const std::optional<std::filesystem::path>& predecessor, mode_t mode = 0666);
   OutputFile(const OutputFile&) = delete;
@@ -75,13 +79,13 @@ class OutputFile {
   void write(std::span<const std::byte> bytes);
   void write(std::string_view bytes) { write(std::as_bytes(std::span(bytes))); }
 
-  /// Flushes to disk and gives the descriptor back. Nothing more can be written.
+  /// Flushes the file to disk and closes its descriptor. Nothing more can be written.
   void close();
 
-  /// Closes, and takes the name from any file that has it.
+  /// Closes the file and gives it its name, replacing any file of that name.
   void commit();
 
-  /// Closes, and takes the name unless a file has it.
+  /// Closes the file and gives it its name, unless a file of that name exists.
   void commit_if_absent();
 
  private:
@@ -93,14 +97,14 @@ class OutputFile {
   Descriptor descriptor_;
 };
 
-/// The names in a folder, sorted.
+/// Returns the names in a folder, sorted.
 std::vector<std::string> list_folder(const std::filesystem::path& folder);
 
-/// The folder that holds `file`, which is "." for a bare name.
+/// Returns the folder that holds `file`, which is "." for a bare name.
 std::filesystem::path folder_of_file(const std::filesystem::path& file);
 
-/// The bytes that can be written in `folder`, which need not exist yet. Returns nothing if its file
-/// system does not say.
+/// Returns how many bytes can be written in `folder`, which need not exist yet. Returns nothing if
+/// its file system does not say.
 std::optional<uint64_t> free_disk_space(const std::filesystem::path& folder);
 
 /// Makes a folder and its parents, where they are missing.

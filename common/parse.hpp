@@ -7,16 +7,19 @@
 #include <string_view>
 #include <vector>
 
+// These functions parse options, addresses and file names for every layer. Any thread may call
+// them.
+
 namespace towline {
 
-/// `raw` without the white space around it.
+/// Returns `raw` without the white space around it.
 std::string_view trim(std::string_view raw);
 
-/// The items of a list such as "a, b", trimmed, and without the empty ones.
+/// Returns the items of a list such as "a, b", trimmed. Empty items are dropped.
 std::vector<std::string> split_list(std::string_view list);
 
-/// Nothing unless all of `digits` is a number that the type can hold.
-/// An integer may be given a `base`.
+/// Parses a number. Returns nothing unless all of `digits` is a number that the type can hold. An
+/// integer may be given a `base`.
 template <class Number>
 std::optional<Number> to_number(std::string_view digits, std::same_as<int> auto... base) {
   Number number{};

@@ -2,9 +2,12 @@
 
 #include <cstddef>
 
+// Loops over thousands of tensors stall on cache misses. storage/tensor prefetches their objects
+// with this header, on whichever thread runs the loop.
+
 namespace towline {
 
-/// How many steps ahead a loop over scattered objects asks for them.
+/// A loop over scattered objects prefetches this many steps ahead.
 inline constexpr size_t kPrefetchLead = 8;
 
 /// Starts to bring `object`, which may be null, into the cache.

@@ -5,7 +5,8 @@
 
 namespace towline {
 
-/// How far a long call has got, in bytes. The call adds to both, and any thread may watch.
+/// Counts how far a long call has got, in bytes. The call adds to both counters, and any thread may
+/// read them.
 struct Progress {
   std::atomic<uint64_t> done = 0;
   std::atomic<uint64_t> total = 0;

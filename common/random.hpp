@@ -10,7 +10,8 @@
 
 namespace towline {
 
-/// From the kernel's generator: fit for secrets.
+/// Returns random bytes from the kernel's generator, which are fit for secrets. Every layer takes
+/// its ids and nonces from here, on any thread.
 template <class T>
   requires std::has_unique_object_representations_v<T>
 T random_value() {

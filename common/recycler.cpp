@@ -8,11 +8,11 @@
 namespace towline {
 namespace {
 
-/// The standard's synchronised pool keeps blocks for each thread, which suits no block that one
-/// thread takes and another frees.
+/// A pool behind one mutex. `std::pmr::synchronized_pool_resource` keeps blocks for each thread,
+/// which is a poor fit when one thread allocates a block and another frees it.
 class LockedPool final : public std::pmr::memory_resource {
  public:
-  /// Never destroyed: transfers may end while the process exits.
+  /// The pool is never destroyed, because transfers may end while the process exits.
   static LockedPool& get() {
     static auto* const kPool = new LockedPool;
     return *kPool;

@@ -6,8 +6,9 @@
 
 namespace towline {
 
-/// Memory for the small objects of the data path. It keeps freed blocks for reuse, so work that
-/// repeats stops calling the heap. Any thread may use it.
+/// Returns the memory resource for the small objects of the data path, such as events and I/O
+/// lists. It keeps freed blocks for reuse, so work that repeats stops calling the heap. The
+/// transport and storage/tensor use it, from any thread.
 std::pmr::memory_resource* recycler();
 
 template <class T, class... Arguments>

@@ -6,11 +6,13 @@
 
 namespace towline {
 
-/// A library that is loaded at run time. It is never unloaded, since what it made can outlive every
-/// agent.
+/// Loads a library at run time, so that one build also starts where the library is missing. The
+/// bindings of CUDA, verbs, UCX and NCCL each make one, on the first thread that needs them. The
+/// library is never unloaded, since objects that it made can outlive every agent.
 class SharedLibrary {
  public:
-  /// Throws NotFoundError when it is not installed. `oldest` is a release that has all we need.
+  /// Throws NotFoundError if `file` is not installed. `oldest` names the oldest release that has
+  /// every required function, for the error about a missing one.
   SharedLibrary(const char* file, const char* oldest)
       : module_(::dlopen(file, RTLD_NOW | RTLD_LOCAL)), file_(file), oldest_(oldest) {
     if (module_ == nullptr) throw NotFoundError(file, " is not installed");

@@ -5,13 +5,16 @@
 #include <towline/common/progress.hpp>
 #include <towline/common/wait.hpp>
 
+// The pool's clients and nodes cut long copies into steps with this header, so that a copy can
+// report progress and be interrupted. The steps run on the caller's thread.
+
 namespace towline {
 
-/// Large enough to cost no speed, and small enough for progress to be seen.
+/// A step of this size is large enough to cost no speed, and small enough for progress to be seen.
 inline constexpr uint64_t kStepBytes = 64 * kMiB;
 
-/// Calls `step(offset, size)` until `bytes` are covered, at most `most` at a time. In between it
-/// heeds interrupts, and adds to any `progress`.
+/// Calls `step(offset, size)` until `bytes` are covered, at most `most` at a time. Between steps it
+/// checks the thread's InterruptScope, and adds to `progress` unless that is null.
 template <class Step>
 void in_steps(uint64_t bytes, Progress* progress, Step step, uint64_t most = kStepBytes) {
   for (uint64_t offset = 0; offset < bytes; offset += most) {

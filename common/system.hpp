@@ -3,20 +3,20 @@
 #include <cstdint>
 #include <string>
 
-// What the operating system says.
+// These functions wrap small queries of the operating system. Every layer uses them, on any thread.
 
 namespace towline {
 
-/// What an `errno` value means.
+/// Returns the meaning of an `errno` value, with advice if descriptors have run out.
 std::string errno_text(int number);
 
-/// Whether an `errno` value says that this process or host has run out of memory or descriptors.
+/// True if an `errno` value says that this process or host has run out of memory or descriptors.
 bool is_shortage(int number);
 
-/// An environment variable's value; empty when it is not set.
+/// Returns an environment variable's value, or an empty string if it is not set.
 std::string environment(const std::string& name);
 
-/// How many descriptors this process may have open.
+/// Returns how many descriptors this process may have open.
 uint64_t descriptor_limit();
 
 }  // namespace towline

@@ -8,20 +8,21 @@
 
 namespace towline {
 
-/// The arguments, streamed one after another, whatever the program's locale.
+/// Returns the arguments streamed one after another. The program's locale has no effect.
 template <class... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream out;
-  out.exceptions(std::ios::badbit);  // Otherwise a failed allocation would cut the text short.
+  out.exceptions(std::ios::badbit);  // A failed allocation must throw, and not cut the text short.
   out.imbue(std::locale::classic());
   (out << ... << parts);
   return std::move(out).str();
 }
 
-/// `raw` with its control characters escaped, so that it cannot forge a line or drive a terminal.
+/// Returns `raw` with its control characters escaped, so that it cannot forge a line or drive a
+/// terminal.
 std::string printable(std::string_view raw);
 
-/// A name or path that a user chose, printable and in quotes.
+/// Returns a name or path that a user chose, made printable and put in quotes.
 std::string quote(std::string_view raw);
 
 }  // namespace towline

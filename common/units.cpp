@@ -12,7 +12,7 @@
 namespace towline {
 namespace {
 
-/// The bytes in one `unit`, or zero when it is no unit.
+/// Returns the bytes in one `unit`, or zero if the unit is unknown.
 double unit_size(std::string unit) {
   std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return std::tolower(c); });
   if (unit.empty() || unit == "b") return 1;

@@ -19,19 +19,21 @@ constexpr uint64_t align_up(uint64_t value, uint64_t unit) {
   return align_down(value + unit - 1, unit);
 }
 
-/// "512 B", "4.0 GiB".
+/// Formats a size, as in "512 B" or "4.0 GiB".
 std::string format_bytes(uint64_t bytes);
 
-/// Reads "4096", "20GiB" or "1.5 gb". KB, MB, GB and TB are powers of 1000; the rest, of 1024.
+/// Parses a size such as "4096", "20GiB" or "1.5 gb". KB, MB, GB and TB are powers of 1000, and the
+/// other units are powers of 1024.
 uint64_t parse_bytes(std::string_view spelled);
 
-/// "2.5 s".
+/// Formats a duration, as in "2.5 s".
 std::string format_duration(Duration duration);
 
-/// Ten years, which can be added to the clock.
+/// The longest wait is ten years, which can be added to the clock without overflow.
 inline constexpr Duration kLongestWait = std::chrono::hours(10 * 365 * 24);
 
-/// Refuses negative values and NaN. Anything above `kLongestWait`, infinity too, is that.
+/// Throws InvalidArgumentError for a negative value or NaN. Larger values than `kLongestWait`,
+/// including infinity, become `kLongestWait`.
 Duration from_seconds(double seconds);
 
 double to_seconds(Duration duration);

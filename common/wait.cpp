@@ -28,7 +28,8 @@ bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::
                         std::optional<Duration> timeout, const std::function<bool()>& ready) {
   const Duration step = innermost != nullptr ? kCheckPeriod : std::chrono::hours(1);
   const auto start = Clock::now();
-  // Or a call that is made of many short waits could never be interrupted.
+  // The scope is also checked before waiting. Without this, a call that is made of many short waits
+  // could never be interrupted.
   if (innermost != nullptr && !ready()) {
     lock.unlock();
     heed_interrupts();
@@ -53,7 +54,8 @@ void heed_interrupts() {
 }
 
 void heed_interrupts_now() {
-  // A check may run a signal handler, whose own waits are no part of the call that it interrupts.
+  // The scopes are hidden during the check, because it may run a signal handler whose own waits are
+  // no part of the interrupted call.
   const auto restore = [](const InterruptScope* scope) { innermost = scope; };
   const std::unique_ptr<const InterruptScope, decltype(restore)> hidden(
       std::exchange(innermost, nullptr), restore);
