@@ -42,7 +42,8 @@ std::shared_ptr<Allocation> create_private(uint64_t size) {
 
 std::shared_ptr<Allocation> create_shared(uint64_t size) {
   static std::atomic<uint64_t> files = 0;
-  // Each takes a descriptor, and a node with many versions must still be able to accept peers.
+  // Each shared allocation takes a descriptor, and a node with many versions must still be able to
+  // accept peers.
   if (files >= descriptor_limit() / 4) {
     throw ResourceError("a quarter of the open files are shared memory (raise `ulimit -n`)");
   }
@@ -64,7 +65,8 @@ std::shared_ptr<Allocation> create_shared(uint64_t size) {
 }
 
 std::shared_ptr<Allocation> create_on_host(uint64_t size, Sharing sharing) {
-  // First in any case, since the system refuses no size of a memory file, however large.
+  // Private memory is mapped first even for a shared allocation. That refuses an impossible size,
+  // whereas the system accepts a memory file of any size.
   std::shared_ptr<Allocation> made = create_private(size);
   if (sharing == Sharing::kPrivate) return made;
   const Status unshared = attempt([&] { made = create_shared(size); });
@@ -117,7 +119,8 @@ Allocation::~Allocation() {
 
 void Allocation::add_dependent(std::weak_ptr<Dependent> dependent) {
   const std::scoped_lock lock(mutex_);
-  // One allocation can have a registration for each of its tensors, so the list is seldom swept.
+  // One allocation can have a registration for each of its tensors, so expired entries are swept
+  // only when the list is full.
   if (dependents_.size() == dependents_.capacity()) {
     std::erase_if(dependents_, [](const auto& weak) { return weak.expired(); });
     dependents_.reserve(2 * dependents_.size());

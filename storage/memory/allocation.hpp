@@ -12,25 +12,25 @@ namespace towline {
 
 class Device;
 
-/// Whether other processes on this host can be given a read-only mapping of new memory. Shared
+/// Says whether other processes on this host can be given a read-only mapping of new memory. Shared
 /// memory takes a descriptor, seldom gets huge pages, and is not copied by a fork.
 enum class Sharing : uint8_t { kPrivate, kShared };
 
-/// Where new memory goes.
+/// Says where new memory is allocated.
 struct Location {
   enum class Kind : uint8_t { kHost, kPinned, kDevice, kScratch };
 
-  /// Ordinary host memory.
+  /// Chooses ordinary host memory.
   Location(Sharing how = Sharing::kPrivate) : sharing(how) {}  // NOLINT(*-explicit-constructor)
-  /// Host memory that devices copy to and from at the speed of their bus.
+  /// Chooses host memory that devices copy to and from at the speed of their bus.
   static Location pinned(Device& device, Sharing how = Sharing::kPrivate) {
     return {Kind::kPinned, &device, how};
   }
-  /// A device's own memory; or for null, the host's.
+  /// Chooses a device's own memory, or host memory if `device` is null.
   static Location on(Device* device) {
     return {device != nullptr ? Kind::kDevice : Kind::kHost, device};
   }
-  /// The same, but from `Device::allocate_scratch`.
+  /// Chooses memory from `Device::allocate_scratch`, or host memory if `device` is null.
   static Location scratch(Device* device) {
     return {device != nullptr ? Kind::kScratch : Kind::kHost, device};
   }
@@ -56,8 +56,9 @@ class Allocation {
     virtual void owner_died() noexcept = 0;
   };
 
-  /// Zeroed. Host memory is page-aligned, and on transparent huge pages where the system gives
-  /// them. Memory that cannot be shared is private, with a warning the first time.
+  /// Allocates zeroed memory. Host memory is page-aligned, and on transparent huge pages where the
+  /// system gives them. If memory cannot be shared as asked, it is private, with a warning the
+  /// first time.
   static std::shared_ptr<Allocation> create(uint64_t size, Location location = {});
 
   /// Describes memory that `keeper` keeps in place.
@@ -68,14 +69,16 @@ class Allocation {
   std::byte* data() const { return data_; }
   uint64_t size() const { return size_; }
   Region region() const { return {reinterpret_cast<uintptr_t>(data_), size_}; }
-  /// Null for host memory. Otherwise only that device can touch the bytes.
+  /// Returns the device that holds the memory, or null for host memory. Only that device can touch
+  /// the bytes.
   Device* device() const { return device_; }
-  /// For shared memory, the sealed file that it is the whole of.
+  /// For shared memory, returns the sealed file that holds exactly this allocation.
   const Descriptor& file() const { return file_; }
 
-  /// The addresses in it that only align its tensors, and so hold nobody's data.
+  /// Returns the address ranges that only align the allocation's tensors, and so hold nobody's
+  /// data.
   const std::vector<Region>& padding() const { return padding_; }
-  /// Only its maker may call this, before another thread can see the allocation.
+  /// Only the allocation's creator may call this, before another thread can see the allocation.
   void set_padding(std::vector<Region> padding) { padding_ = std::move(padding); }
 
   void add_dependent(std::weak_ptr<Dependent> dependent);
@@ -92,7 +95,7 @@ class Allocation {
 };
 
 uint64_t page_size();
-/// The pages that a region of the address space lies on.
+/// Returns the whole pages that a region of the address space lies on.
 Region whole_pages(Region region);
 
 }  // namespace towline

@@ -7,9 +7,12 @@
 
 namespace towline {
 
-/// `memcpy` for the pieces of one transfer. If the whole is too large to stay in the cache, they
-/// are written past it, which spares reading the destination first. `memcpy` itself does that only
-/// for one huge piece. Other threads may be told of the bytes once this has been destroyed.
+/// Copies the pieces of one transfer, in place of `memcpy`. If the whole transfer is too large to
+/// stay in the cache, it uses non-temporal stores, which avoid reading the destination first.
+/// `memcpy` itself does that only for one huge piece.
+///
+/// The shm backend makes one for each slice, on the thread that copies the slice. Other threads may
+/// be told of the bytes only after it has been destroyed, since the destructor fences the stores.
 class BulkCopier {
  public:
   static constexpr uint64_t kLeastPastCache = 64 * kMiB;

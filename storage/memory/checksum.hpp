@@ -7,7 +7,9 @@
 
 namespace towline {
 
-/// XXH3 (64 bits) of bytes that come in any number of parts. It finds accidents, not forgeries.
+/// Computes the 64-bit XXH3 of bytes that come in any number of parts. It detects accidents, not
+/// forgeries. The transport and the engine use it to verify bytes and to compare them between
+/// ranks. Only one thread may use an object at a time.
 class Checksum {
  public:
   Checksum();

@@ -9,22 +9,24 @@
 #include <towline/storage/memory/allocation.hpp>
 #include <towline/storage/memory/run.hpp>
 
-// All that staging, gating and scheduling know of a GPU. Any thread may make any of these calls.
-// They throw ResourceError when the device refuses, or has failed.
-// Only Towline implements these classes, and a release may add to them.
+// These interfaces are all that staging, gating and scheduling know of a GPU. Any thread may make
+// any of these calls. They throw ResourceError when the device refuses, or has failed. Only Towline
+// implements these classes, and a release may add to them.
 
 namespace towline {
 
-/// The work that a stream had been given at some moment. Unlike a CUDA event, it is recorded as it
-/// is made and never again, so a wait for it cannot come too early or bind to later work.
+/// A mark stands for the work that a stream had been given at some moment. Unlike a CUDA event, it
+/// is recorded as it is made and never again, so a wait for it cannot come too early or bind to
+/// later work.
 class Mark {
  public:
   virtual ~Mark() = default;
 
   virtual bool reached() const = 0;
-  /// Blocks until it has been reached.
+  /// Blocks until the mark has been reached.
   virtual void wait() const = 0;
-  /// The same for the marks of one stream, which are reached in the order of their serial numbers.
+  /// Returns an id that is equal for all marks of one stream. Those marks are reached in the order
+  /// of their serial numbers.
   virtual const void* order() const = 0;
   uint64_t serial() const { return serial_; }
 
@@ -46,17 +48,17 @@ class Stream {
   virtual ~Stream() = default;
 
   virtual Device& device() const = 0;
-  /// A `cudaStream_t`, on a CUDA device.
+  /// Returns the native handle, which on a CUDA device is a `cudaStream_t`.
   virtual void* handle() const = 0;
 
-  /// Copies between addresses that the device reaches, in no order. Keep the memory until a later
-  /// mark has been reached.
+  /// Queues copies between addresses that the device reaches, in no particular order. The caller
+  /// must keep the memory until a later mark has been reached.
   virtual void copy(std::span<const Run> runs) = 0;
   virtual std::shared_ptr<const Mark> mark() = 0;
-  /// Later work waits for the mark.
+  /// Makes the stream's later work wait for `mark`.
   virtual void wait(const Mark& mark) = 0;
-  /// Blocks until it has done the work that it has now, or the device has failed. Unlike waiting
-  /// for a mark, this needs no memory.
+  /// Blocks until the stream has done the work that it has now, or the device has failed. Unlike
+  /// waiting for a mark, this allocates no memory.
   virtual void drain() noexcept = 0;
 };
 
@@ -66,30 +68,30 @@ class Device {
  public:
   virtual ~Device() = default;
 
-  /// "cuda:0".
+  /// Returns a name such as "cuda:0".
   virtual std::string name() const = 0;
   virtual int ordinal() const = 0;
-  /// "0000:84:00.0".
+  /// Returns the PCI address, such as "0000:84:00.0".
   virtual std::string bus_id() const = 0;
 
-  /// Zeroed. Freeing it may wait for all of the device's work.
+  /// Allocates zeroed memory. Freeing it may wait for all of the device's work.
   virtual std::shared_ptr<Allocation> allocate(uint64_t size) = 0;
-  /// For the work on this thread's current stream. It is zeroed in that stream's order, and where
-  /// there is a caching allocator to take it from, freeing it waits for nothing.
+  /// Allocates memory for the work on this thread's current stream, and zeroes it in that stream's
+  /// order. If it comes from a caching allocator, freeing it waits for nothing.
   virtual std::shared_ptr<Allocation> allocate_scratch(uint64_t size) = 0;
   /// Lets devices reach whole pages of host memory while the result lives.
   virtual std::shared_ptr<void> pin(Region region) = 0;
-  /// Whether this host memory is pinned, by anyone.
+  /// True if this host memory has been pinned, by anyone.
   virtual bool reaches(Region region) = 0;
 
-  /// One that waits for no other, and goes before compute.
+  /// Makes a stream that waits for no other stream, and has priority over compute.
   virtual std::shared_ptr<Stream> make_stream() = 0;
-  /// The one that this thread's own work goes to.
+  /// Returns the stream that this thread's own work goes to.
   virtual std::shared_ptr<Stream> current_stream() = 0;
   /// Makes this the thread's device, for other libraries, while the result lives on that thread.
   virtual std::shared_ptr<void> enter() = 0;
 
-  /// What another process on this host passes to `open`.
+  /// Returns a handle to the allocation, which another process on this host can pass to `open`.
   virtual std::string share(const Allocation& allocation) = 0;
   virtual std::shared_ptr<Allocation> open(std::string_view handle, uint64_t size) = 0;
 

@@ -9,7 +9,7 @@
 
 namespace towline {
 
-/// Bytes in one place, and the allocation that keeps them there.
+/// A range of contiguous bytes, and the allocation that keeps them in place.
 struct Span {
   std::byte* data = nullptr;
   uint64_t size = 0;
@@ -18,21 +18,22 @@ struct Span {
   Region region() const { return {reinterpret_cast<uintptr_t>(data), size}; }
 };
 
-/// Whoever lent memory, and must hear when this process has it overwritten.
+/// The owner of borrowed memory, who must be told when this process overwrites that memory.
 class MemoryLender {
  public:
   virtual ~MemoryLender() = default;
-  /// Any thread may call it.
+  /// Reports a write to the memory. Any thread may call it.
   virtual void note_write() const = 0;
 };
 
-/// Spans laid end to end, so that an offset from 0 to `size()` names a byte. Plans and peers speak
-/// in these offsets, never in addresses. Copies share the spans and keep them alive.
+/// A Memory is a list of spans laid end to end, so that an offset from 0 to `size()` names a byte.
+/// Plans and peers speak in these offsets, never in addresses. Copies share the spans and keep them
+/// alive.
 class Memory {
  public:
-  /// No bytes.
+  /// Makes an empty Memory.
   Memory() = default;
-  /// One whole allocation.
+  /// Covers one whole allocation.
   explicit Memory(const std::shared_ptr<Allocation>& allocation);
   /// `lender` is held for as long as the spans are. Throws for a span outside its owner.
   explicit Memory(std::vector<Span> spans, std::shared_ptr<const MemoryLender> lender = nullptr);
@@ -44,27 +45,27 @@ class Memory {
 
   uint64_t size() const { return table_ ? table_->starts.back() : 0; }
   std::span<const Span> spans() const { return table_ ? table_->spans : std::span<const Span>(); }
-  /// Those that hold any of it. For no bytes, those that would have.
+  /// Returns the devices that hold any of the memory. The device of an empty span counts too.
   std::span<Device* const> devices() const {
     return table_ ? table_->devices : std::span<Device* const>();
   }
   bool on_device() const { return !devices().empty(); }
-  /// The device that holds all of it, or null.
+  /// Returns the device that holds all of the memory, or null.
   Device* sole_device() const {
     return devices().size() == 1 && !table_->on_host ? devices().front() : nullptr;
   }
-  /// Whether `offsets`, which may be any numbers at all, name bytes of this memory.
+  /// True if `offsets` name bytes of this memory. It is safe for any numbers, including a peer's.
   bool holds(Region offsets) const {
     return offsets.start <= size() && offsets.size <= size() - offsets.start;
   }
 
-  /// Turns offsets into pointers: in constant time while they advance, else by bisection.
-  /// One thread at a time. The Memory must outlive it.
+  /// Turns offsets into pointers. That takes constant time while the offsets advance, and otherwise
+  /// a bisection. Only one thread may use it at a time, and the Memory must outlive it.
   class Locator {
    public:
     explicit Locator(const Memory& memory) : memory_(&memory) {}
 
-    /// The bytes from `offset`, which is below `size()`, to the end of its span.
+    /// Returns the bytes from `offset`, which is below `size()`, to the end of its span.
     std::span<std::byte> at(uint64_t offset) {
       const SpanTable& table = *memory_->table_;
       if (offset < table.starts[index_] || offset >= table.starts[index_ + 1]) seek(offset);
@@ -83,7 +84,7 @@ class Memory {
       }
     }
 
-    /// The span that `at` found last.
+    /// Returns the index of the span that `at` found last.
     size_t index() const { return index_; }
 
    private:
@@ -96,7 +97,7 @@ class Memory {
  private:
   struct SpanTable {
     std::vector<Span> spans;
-    std::vector<uint64_t> starts;  ///< Of each span, then the total size.
+    std::vector<uint64_t> starts;  ///< The offset of each span, followed by the total size.
     std::shared_ptr<const MemoryLender> lender;
     std::vector<Device*> devices;
     bool on_host;

@@ -4,16 +4,21 @@
 #include <towline/storage/memory/device.hpp>
 #include <towline/storage/memory/memory.hpp>
 
+// A pinned ring is the bounce buffer between a device and memory that the device cannot reach. The
+// blocking copies and the transport's GPU staging borrow rings here, from any thread.
+
 namespace towline {
 
-/// The most that one stage of a pipeline handles at a time. A bus moves it in about 100 µs, which
-/// dwarfs the cost of a step, and the first and last stages of a transfer overlap with nothing.
+/// One stage of a pipeline handles at most this many bytes at a time. A bus moves them in about 100
+/// µs, which dwarfs the cost of a step. A larger chunk would lengthen the first and last stages of
+/// a transfer, which overlap with nothing.
 inline constexpr uint64_t kChunkBytes = 4 * kMiB;
-/// Three stages at work, a chunk that waits between two, and room for an urgent one.
+/// A ring has five slots: three for stages at work, one for a chunk that waits between two stages,
+/// and one for an urgent chunk.
 inline constexpr uint64_t kRingBytes = 5 * kChunkBytes;
 
-/// `kRingBytes` of pinned memory, with any contents. Pinning is slow and unpinning waits for the
-/// device, so a ring that is dropped is kept for the next caller, up to a limit. From any thread.
+/// Returns `kRingBytes` of pinned memory, with arbitrary contents. Pinning is slow and unpinning
+/// waits for the device, so a ring that is dropped is kept for the next caller, up to a limit.
 Memory borrow_ring(Device& device);
 
 }  // namespace towline

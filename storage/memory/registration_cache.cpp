@@ -12,8 +12,8 @@ bool is_remote(Access access) {
   return access == Access::kRemoteRead || access == Access::kRemoteWrite;
 }
 
-/// Registrations that can stand in for each other: those for one kind of access, in host memory or
-/// in one allocation of a device.
+/// Identifies registrations that can stand in for each other. They have the same access, and lie
+/// either in host memory or in the same allocation of a device.
 struct RegistrationKind {
   Access access;
   const Allocation* on_device = nullptr;
@@ -21,7 +21,7 @@ struct RegistrationKind {
   auto operator<=>(const RegistrationKind&) const = default;
 };
 
-/// The allocations behind some spans of one kind, by where those lie.
+/// Indexes spans of one kind by address, to find the allocations that a registration depends on.
 class SpanOwners {
  public:
   SpanOwners(std::vector<const Span*> spans, RegistrationKind kind, bool exact)
@@ -36,10 +36,11 @@ class SpanOwners {
     merged_ = merge_regions(std::move(regions), exact ? 1 : page_size());
   }
 
-  /// The spans' union. Each of its pages holds bytes of an owner, so it stays mapped with them.
+  /// Returns the spans' union. Each of its pages holds bytes of an owner, so it stays mapped while
+  /// the owners live.
   std::span<const Region> merged() const { return merged_; }
 
-  /// The spans of every stretch that `region` meets.
+  /// Returns the spans of every merged region that `region` overlaps.
   std::span<const Span* const> around(Region region) const {
     const auto first = std::ranges::upper_bound(merged_, region.start, {}, &Region::end);
     const auto last = std::ranges::lower_bound(merged_, region.end(), {}, &Region::end);
@@ -54,7 +55,8 @@ class SpanOwners {
   std::vector<Region> merged_;
 };
 
-/// Two allocations may describe the same memory of a device.
+/// Trims the parts so that none overlap, since two allocations may describe the same memory of a
+/// device.
 void make_disjoint(std::vector<Registration>& parts) {
   std::ranges::sort(parts, {}, &Registration::region);
   uint64_t covered = 0;
@@ -74,13 +76,15 @@ struct RegistrationCache::RegistrationIndex : std::enable_shared_from_this<Regis
     std::shared_ptr<CachedRegistration> entry;
   };
 
-  /// Disjoint rows by where they end, so that `upper_bound(address)` finds the one to look at.
+  /// Holds disjoint ranges, keyed by their ends, so that `upper_bound(address)` finds the only one
+  /// that can hold the address.
   using RangeTable = std::map<uint64_t, RegisteredRange>;
 
   struct RangeLookup {
     std::vector<Registration> parts;
-    std::vector<Region> missing;  ///< None is above `max_region`.
-    /// Entries that were too wide. They are deregistered with this, when no lock is held.
+    std::vector<Region> missing;  ///< Each is at most `max_region` bytes.
+    /// Entries that were too wide. They are deregistered when this lookup is dropped, with no lock
+    /// held.
     std::vector<std::shared_ptr<CachedRegistration>> replaced;
   };
 
@@ -88,8 +92,8 @@ struct RegistrationCache::RegistrationIndex : std::enable_shared_from_this<Regis
   uint64_t max_region = 0;
   RemoteBounds bounds = RemoteBounds::kExact;
   ProcessMark process;
-  /// Held by the one thread that may add entries. Registering can take seconds, in which hits and
-  /// evictions, which only need `mutex`, must go on.
+  /// Only the thread that holds this mutex may add entries. Registering can take seconds, and
+  /// meanwhile hits and evictions must go on, so those need only `mutex`.
   std::mutex registering;
   std::mutex mutex;
   std::map<RegistrationKind, RangeTable> tables;
@@ -113,8 +117,8 @@ class RegistrationCache::CachedRegistration final
 
   const std::shared_ptr<void>& handle() const { return handle_; }
 
-  /// Keeps this in the cache while `lifetime` lives, or for null while its owners do. Call it under
-  /// the cache's mutex.
+  /// Keeps this entry in the cache while `lifetime` lives. If `lifetime` is null, the entry stays
+  /// while its memory's owners live. Call it under the cache's mutex.
   void keep_for(Allocation* lifetime) {
     outlives_users_ |= lifetime == nullptr;
     if (outlives_users_ || users_.contains(lifetime)) return;
@@ -141,7 +145,8 @@ class RegistrationCache::CachedRegistration final
     const Allocation* lifetime_;
   };
 
-  /// Leaves the cache if `lifetime` was its last user. Null means that the memory is going.
+  /// Removes this entry from the cache if `lifetime` was its last user. A null `lifetime` means
+  /// that the memory is being freed, so the entry always goes.
   void release(const Allocation* lifetime) noexcept {
     const auto cache = cache_.lock();
     // A forked child shares the parent's device: it must not deregister the parent's memory.
@@ -186,7 +191,8 @@ auto RegistrationCache::RegistrationIndex::look_up(std::span<const Region> merge
       }
       const auto& [region, entry] = next->second;
       if (is_exact(kind) && !wanted.contains(region)) {
-        // Whoever holds it keeps it. What replaces it lies inside it, and so serves both grants.
+        // The entry is wider than this grant, so it leaves the cache, though its holders keep it.
+        // Its replacement lies inside it, and so serves both grants.
         found.replaced.push_back(entry);
         table.erase(next);
         continue;
@@ -222,7 +228,7 @@ std::vector<Registration> RegistrationCache::RegistrationIndex::cover(const Span
     parts.clear();
     replaced.clear();
     if (!adding.owns_lock()) {
-      adding.lock();  // Then look again: whoever held it may have filled the gaps.
+      adding.lock();  // Look again, since the lock's last holder may have filled the gaps.
       continue;
     }
     for (const Region& region : missing) add(region, kind, owners, lifetime);

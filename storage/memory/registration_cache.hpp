@@ -9,31 +9,33 @@
 
 namespace towline {
 
-/// What a registration lets a NIC do with memory.
+/// Says what a registration lets a NIC do with memory.
 enum class Access : uint8_t { kLocalRead, kLocalWrite, kRemoteRead, kRemoteWrite };
 
-/// How closely a registration for peers follows the bytes that they were granted.
+/// Says how closely a registration for peers follows the bytes that they were granted.
 enum class RemoteBounds : uint8_t {
-  /// It holds those bytes and no others.
+  /// The registration holds the granted bytes and no others.
   kExact,
-  /// It may hold more, as a local one does. This is for a backend whose keys confine no peer.
+  /// The registration may hold more, as a local one does. This is for a backend whose keys do not
+  /// confine a peer.
   kLoose,
 };
 
-/// A region that a NIC knows, perhaps as part of a larger one. Dropping the last `handle`
-/// deregisters it.
+/// A region that is registered with a NIC, perhaps as part of a larger one. Dropping the last
+/// `handle` deregisters it.
 struct Registration {
   Region region;
   std::shared_ptr<void> handle;
 };
 
-/// Registrations that cover some spans, and stay valid while this and the spans' owners live.
+/// Holds the registrations that cover some spans. They stay valid while this object and the spans'
+/// owners live.
 class RegisteredMemory {
  public:
   RegisteredMemory() = default;
   explicit RegisteredMemory(std::vector<Registration> ordered) : parts_(std::move(ordered)) {}
 
-  /// The registration that holds `address`, or null.
+  /// Returns the registration that holds `address`, or null.
   const Registration* find(uint64_t address) const;
   std::span<const Registration> parts() const { return parts_; }
 
@@ -41,11 +43,12 @@ class RegisteredMemory {
   std::vector<Registration> parts_;
 };
 
-/// Keeps registrations for reuse, apart for each kind of access. Any thread may use it.
+/// Keeps registrations for reuse, separately for each kind of access. The verbs and UCX backends
+/// own these caches. Any thread may use one, and a miss blocks it while the memory is registered.
 ///
 /// A registration pins pages, not addresses. So each one leaves the cache as soon as any allocation
-/// that it was made for dies, before those addresses can name other pages. A device's allocation
-/// can outlive its memory, so those are cached apart, each under its own identity.
+/// that it was made for dies, before those addresses can name other pages. A device's Allocation
+/// can outlive its memory, so each such allocation has registrations of its own.
 class RegistrationCache {
  public:
   /// Registers one region with a NIC and returns its handle, or throws. It is told which device
@@ -59,9 +62,9 @@ class RegistrationCache {
   /// Covers `spans`: takes their union, and registers the parts of it that are not cached.
   ///
   /// With exact bounds, a registration for peers lies inside that union, so a wider one that was
-  /// cached for another grant is replaced. Any other also takes in the gaps between spans whose
-  /// pages touch. In a device's memory a registration stays within one allocation, and a local one
-  /// takes all of that.
+  /// cached for another grant is replaced. Any other registration also takes in the gaps between
+  /// spans whose pages touch. In a device's memory a registration stays within one allocation, and
+  /// a local registration covers that whole allocation.
   ///
   /// A registration also leaves the cache when the last `lifetime` that it was acquired for dies,
   /// unless it was once acquired with none.

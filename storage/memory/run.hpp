@@ -4,8 +4,8 @@
 
 namespace towline {
 
-/// `count` pieces of `size` bytes, evenly spaced on each side. In a plan the two sides are offsets;
-/// on a stream they are addresses.
+/// A run copies `count` pieces of `size` bytes, evenly spaced on each side. In a plan the two sides
+/// are offsets; on a stream they are addresses.
 struct Run {
   uint64_t source = 0;
   uint64_t destination = 0;
