@@ -27,7 +27,8 @@ void check_cover(std::span<const TensorBox> boxes, uint64_t numel) {
     if (!box.empty()) sorted.push_back(&box);
     covered += box.numel();
   }
-  // A sweep along the first dimension that is split, so that a box meets only its neighbours.
+  // The boxes are swept along the first dimension that is split, so that each is compared only with
+  // those near it.
   const size_t rank = sorted.empty() ? 0 : sorted[0]->origin.size();
   size_t dim = 0;
   const auto is_split = [&](const TensorBox* box) {

@@ -30,21 +30,25 @@ class Checkpoint {
   /// Opens the tensors alone. The result has no `files`, and may be a part of a model.
   static Checkpoint tensors_only(const std::filesystem::path& path);
 
-  /// The path that it was opened with.
+  /// Returns the path that the checkpoint was opened with.
   const std::filesystem::path& path() const;
-  /// The tensors, laid out by `pack_layout`. Tied tensors are aliases, and padding reads as zeros.
+  /// Returns the tensors, laid out by `pack_layout`. Tied tensors are aliases, and padding reads as
+  /// zeros.
   const Layout& layout() const;
-  /// The name by which a loader finds these weights, such as "model", "diffusion_pytorch_model" or
-  /// "adapter_model". It is empty if the files have a name that no loader looks for.
+  /// Returns the name by which a loader finds these weights, such as "model",
+  /// "diffusion_pytorch_model" or "adapter_model". It is empty if the files have a name that no
+  /// loader looks for.
   const std::string& stem() const;
-  /// The headers' metadata, without Towline's note of ties. Where shards differ, the first counts.
+  /// Returns the headers' metadata, without Towline's note of ties. Where shards differ, the first
+  /// one wins.
   const std::map<std::string, std::string>& metadata() const;
   /// Reads the configuration and tokenizer files, and returns their contents by name.
   std::map<std::string, std::string> files() const;
 
   /// Carries out `plan`, which goes from the offsets of `layout()` to those of `into`, and waits
-  /// for that. Work that is queued on the devices of `into` is the caller's to wait for first.
-  /// Throws CancelledError if `cancelled` turns true. However it ends, `into` is touched no more.
+  /// for it. The caller must first wait for any work that is queued on the devices of `into`.
+  /// Throws CancelledError if `cancelled` turns true. Once it has returned or thrown, nothing more
+  /// is written to `into`.
   void read(const Plan& plan, const Memory& into, const std::atomic<bool>& cancelled = false,
             Progress* progress = nullptr) const;
 

@@ -4,15 +4,18 @@
 
 namespace towline {
 
-/// A stretch of a plan, as two copies by way of a slot in which its bytes lie end to end.
+/// A chunk is a stretch of a plan, split into two copies by way of a ring slot in which its bytes
+/// lie end to end. `copy_now` and the transport's GPU staging cut plans into chunks. It is a plain
+/// value, made on whichever thread drives the copy.
 struct Chunk {
-  /// Bounds the message that describes a chunk, and lets one launch copy it.
+  /// This limit bounds the message that describes a chunk, and lets one kernel launch copy it.
   static constexpr size_t kMaxRuns = 8192;
 
   /// Takes from `cursor` as much as fits in `slot`. Strided runs stay strided.
   Chunk(Plan::Cursor& cursor, Region slot);
 
-  /// From the plan's source to the slot, and from there to its destination.
+  /// `gather` copies from the plan's source to the slot, and `scatter` from the slot to the plan's
+  /// destination.
   Plan gather;
   Plan scatter;
   /// The part of the slot that is used.

@@ -5,17 +5,19 @@
 
 #include <towline/storage/layout/plan.hpp>
 
-// Copies that this thread waits for, between memory of any kind. Work that is queued on the
-// memory's devices is the caller's to wait for first.
+// These copies work on memory of any kind, and block the calling thread until they end. TensorSet,
+// the checkpoint code and the layers above use them, from any thread. The caller must first wait
+// for any work that is queued on the memory's devices.
 
 namespace towline {
 
-/// What no one device can copy goes through a pinned ring, with the two halves overlapping.
-/// False if `cancelled` turned true first. However it ends, the memory is touched no more.
+/// Carries out `plan`. If no single device can make the copy, it goes through a pinned ring, which
+/// is filled and drained at the same time. Returns false if `cancelled` turned true first. Once it
+/// has returned or thrown, the memory is no longer touched.
 bool copy_now(const Plan& plan, const Memory& source, const Memory& destination,
               const std::atomic<bool>& cancelled = false);
 
-/// Shows `visit` the bytes of `regions`, in order and in any number of parts.
+/// Passes the bytes of `regions` to `visit` in host memory, in order and in any number of parts.
 void read_on_host(const Memory& memory, std::span<const Region> regions,
                   const std::function<void(std::span<const std::byte>)>& visit);
 

@@ -7,16 +7,20 @@
 
 namespace towline {
 
-/// Has devices carry out plans, on a stream of its own for each. One thread at a time.
+/// Queues plans on devices without waiting for them, on a stream of its own for each device. The
+/// blocking copies use one on their caller's thread, and the transport's DeviceLoop uses them on
+/// its loop. Only one thread may use a queue at a time.
 class CopyQueue {
  public:
-  /// Whether one device can make the whole copy: it holds all of one side, and reaches the other.
+  /// True if one device can make the whole copy, because it holds all of one side and reaches the
+  /// other.
   static bool is_direct(const Memory& source, const Memory& destination);
 
-  /// Queues the copy behind `after`, and returns its end. If it throws, nothing is left running.
+  /// Queues the copy behind `after`, and returns the marks of its end. If it throws, nothing is
+  /// left running.
   ///
-  /// Either the copy is direct, or one side is pinned. In that case the other may lie anywhere, and
-  /// what it has in host memory is copied at once.
+  /// The copy must be direct, or else one side must be pinned. In the second case the other side
+  /// may lie anywhere, and its parts in host memory are copied before this returns.
   Marks copy(const Plan& plan, const Memory& source, const Memory& destination,
              const Marks& after = {});
 
@@ -24,7 +28,8 @@ class CopyQueue {
   std::map<Device*, std::shared_ptr<Stream>> streams_;
 };
 
-/// The work that this thread has queued so far on the devices that hold `memory`.
+/// Returns `others`, plus a mark of the work so far on this thread's current stream of each device
+/// that holds `memory`.
 Marks mark_current_streams(const Memory& memory, Marks others = {});
 
 }  // namespace towline

@@ -13,7 +13,7 @@ struct DTypeInfo {
   std::string_view safetensors = {};
 };
 
-// A row's position is its id on the wire: append only.
+// A row's position is its id on the wire, so new rows may only be appended.
 constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {"uint8", 1, "U8"},
     {"uint16", 2, "U16"},

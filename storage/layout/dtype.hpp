@@ -9,7 +9,7 @@ namespace towline {
 /// An element type, named as PyTorch names it.
 class DType {
  public:
-  /// uint8.
+  /// The default type is uint8.
   DType() = default;
 
   /// `name` is spelled without "torch.", as in "bfloat16". Throws when there is no such type.
@@ -19,12 +19,12 @@ class DType {
   /// Throws FormatError for an id that this build does not know.
   static DType from_id(uint8_t id);
 
-  /// What stands for this type on the wire.
+  /// Returns the number that stands for this type on the wire.
   uint8_t id() const { return id_; }
   std::string_view name() const;
-  /// Empty when the safetensors format lacks this type.
+  /// Returns an empty name if the safetensors format lacks this type.
   std::string_view safetensors_name() const;
-  /// Bytes in one element.
+  /// Returns the bytes in one element.
   uint64_t size() const;
 
   bool operator==(const DType&) const = default;

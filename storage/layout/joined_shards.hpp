@@ -2,6 +2,9 @@
 
 #include <towline/storage/layout/recipe.hpp>
 
+// This header works out which views of a source make up the tensor that a recipe describes. The
+// planner and the engine's loaders call it. It has no state, so any thread may use it.
+
 namespace towline {
 
 /// A box of a larger tensor: `view` holds the elements from `origin` on.
@@ -17,8 +20,9 @@ struct JoinedShards {
   std::vector<Shard> shards;
 };
 
-/// Joins `parts`, of which there is at least one, along `dim`; or with `stacks`, along a new
-/// dimension there. Throws NotFoundError or MismatchError unless `source` has them and they fit.
+/// Joins `parts`, of which there is at least one, along `dim`. With `stacks`, it joins them along a
+/// new dimension at `dim`. Throws NotFoundError or MismatchError unless `source` has the parts and
+/// they fit together.
 JoinedShards join_parts(const Layout& source, std::span<const Excerpt> parts, int64_t dim,
                         bool stacks = false);
 

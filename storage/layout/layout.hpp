@@ -14,7 +14,8 @@ namespace towline {
 /// Matrix kernels choose their code by alignment up to this size.
 inline constexpr uint64_t kAlignment = 256;
 
-/// Names, dtypes, shapes, strides and offsets of a set of tensors. Immutable, and always valid.
+/// A layout holds the names, dtypes, shapes, strides and offsets of a set of tensors. It is
+/// immutable, and always valid.
 ///
 /// Tensors that share bytes are aliases. Fewer than `kAlignment` bytes between two extents are
 /// padding, which a transfer may read and overwrite. Any other bytes that are no tensor's are gaps,
@@ -44,19 +45,20 @@ class Layout {
   static Layout parse(std::string_view bytes);
   std::string serialize() const;
 
-  /// In the order given.
+  /// Returns the entries in the order in which they were given.
   const std::vector<Entry>& entries() const { return entries_; }
-  /// In order of offset.
+  /// Returns the extents in order of offset.
   const std::vector<Extent>& extents() const { return extents_; }
-  /// Up to the end of the last extent.
+  /// Returns the bytes from offset 0 to the end of the last extent.
   uint64_t nbytes() const { return extents_.empty() ? 0 : extents_.back().region.end(); }
 
-  /// The padding just before one of `extents()`. Empty if there is none, or a gap.
+  /// Returns the padding just before one of `extents()`. The result is empty if there is no
+  /// padding, or if a gap comes before the extent.
   Region padding_before(const Extent& extent) const;
-  /// False if `region`, which ends within `nbytes()`, surely holds no gap.
+  /// Returns false if `region`, which ends within `nbytes()`, certainly holds no gap.
   bool may_have_gap_in(Region region) const;
 
-  /// Null when there is no such tensor. It looks at the entry `likely` first.
+  /// Returns null if there is no such tensor. It tries the entry at index `likely` first.
   const Entry* find(std::string_view name, size_t likely = SIZE_MAX) const;
 
  private:
@@ -66,10 +68,12 @@ class Layout {
   size_t bucket_of(std::string_view name) const;
 
   std::vector<Entry> entries_;
-  std::vector<size_t> buckets_;  ///< Open addressing: an entry's index plus one, or zero.
+  /// A hash table of names, with open addressing. A bucket holds an entry's index plus one, or zero
+  /// if it is free.
+  std::vector<size_t> buckets_;
   std::vector<size_t> by_offset_;
   std::vector<Extent> extents_;
-  /// In order: the gaps before extents, and the extents that may have gaps inside.
+  /// The gaps before extents, and the extents that may have gaps inside, in order of offset.
   std::vector<Region> gapped_;
 };
 

@@ -20,7 +20,7 @@ class DisjointSets {
     return member;
   }
 
-  /// False if they were in one set already.
+  /// Joins two members' sets. Returns false if they were in one set already.
   bool link(size_t first, size_t second) {
     const size_t root = root_of(second);
     const size_t other = root_of(first);
@@ -38,9 +38,9 @@ struct ViewColumns {
   size_t position;
 };
 
-/// Takes memory for a matrix whose rows are as long as the views' outermost strides allow. Views
-/// in different columns share nothing, however many rows they have. Where the views do not fit such
-/// a matrix, all get the same columns.
+/// Treats memory as a matrix whose rows are as long as the views' outermost strides allow, and
+/// returns each view's columns. Views in different columns share nothing, however many rows they
+/// have. If the views do not fit such a matrix, all get the same columns.
 std::vector<ViewColumns> find_columns(const std::vector<const View*>& views) {
   uint64_t pitch = 0;
   uint64_t origin = UINT64_MAX;
@@ -69,7 +69,8 @@ std::vector<ViewColumns> find_columns(const std::vector<const View*>& views) {
   return by_columns;
 }
 
-/// Walks the pieces of all of `members` in order of offset, and links those that meet.
+/// Walks the pieces of all of `members` in order of offset, and links the views whose pieces
+/// overlap.
 void link_by_pieces(const std::vector<const View*>& views, std::span<const ViewColumns> members,
                     DisjointSets& sets) {
   std::vector<Plan> plans(members.size());

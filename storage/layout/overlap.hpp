@@ -2,6 +2,9 @@
 
 #include <towline/storage/layout/layout.hpp>
 
+// This header finds which views share bytes. `pack_layout` and the planner call it for aliases. It
+// has no state, so any thread may use it.
+
 namespace towline {
 
 /// Sorts the entries at `indices`, none of which is empty, into groups that are linked by common

@@ -30,7 +30,7 @@ void add_groups(const Entries& entries, const Layout::Extent& extent,
   std::ranges::move(group_by_overlap(entries, extent.entries), std::back_inserter(groups));
 }
 
-/// Whether two views step over the same elements in the same way, as a tensor and its transpose do.
+/// True if two views step over the same elements in the same way, as a tensor and its transpose do.
 bool same_elements(const View& first, const View& second) {
   const auto steps = [](const View& view) {
     Dims out{static_cast<int64_t>(view.offset), static_cast<int64_t>(view.dtype.size())};
@@ -59,7 +59,7 @@ uint64_t place(Entries& entries, const AliasGroup& group, uint64_t start) {
     lowest = std::min(lowest, view.offset);
     if (view.dtype.size() > widest->dtype.size()) widest = &view;
   }
-  // Aliases of several dtypes shift together, by as much as keeps the widest aligned.
+  // Aliases of several dtypes shift together, by as many bytes as keep the widest dtype aligned.
   const uint64_t distance = widest->offset - lowest;
   start += align_up(distance, widest->dtype.size()) - distance;
 
@@ -77,10 +77,10 @@ uint64_t place(Entries& entries, const AliasGroup& group, uint64_t start) {
   return end;
 }
 
-/// Groups that are to lie end to end, by their positions.
+/// The positions of alias groups that are to lie end to end.
 using Chain = std::vector<size_t>;
 
-/// The chain of each group that is in one, by the group's position.
+/// Maps a group's position to its chain, if the group is in one.
 using Chains = std::map<size_t, std::shared_ptr<const Chain>>;
 
 Chains find_chains(const Entries& entries, const std::vector<AliasGroup>& groups,

@@ -45,7 +45,8 @@ void Plan::add_rows(const Plan& row, uint64_t count, RowSteps source, RowSteps d
   }
   if (!one_piece || count <= 1) return;
 
-  // The rest are pages, which come by the million. This does what `add` would, in half the steps.
+  // Each remaining row is a single piece, such as a KV page, and there can be millions. This loop
+  // does what `add` would, in half the steps.
   const Run page = row.runs_[0];
   const size_t before = runs_.size();
   runs_.resize(before + count - 1, page);

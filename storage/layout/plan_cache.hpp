@@ -11,7 +11,7 @@ namespace towline {
 
 /// Remembers recent plans, so that a transfer that repeats does not match tensor names again.
 ///
-/// Each `Lease` has one, on which `TransferSpec` calls `copy`. Each pool `Client` has one, on which
+/// Each `Lease` has one, on which `TransferSpec` calls `copy`. Each `PoolClient` has one, on which
 /// `PinnedWeights` calls `reshard`. Any thread may use it, and planning holds no lock.
 class PlanCache {
  public:

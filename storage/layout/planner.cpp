@@ -45,8 +45,9 @@ View view_within(const TensorBox& box, const Shard& shard) {
   return shard.view.slice(start, box.shape);
 }
 
-/// The destination's `padding`, if the run from `from` may be joined to the last across it. That
-/// copies as many bytes from just before `from`, and in a gap those may be other data.
+/// Returns the destination's `padding` if the run from `from` may be joined to the previous run
+/// across it, and otherwise an empty region. Joining also copies that many bytes from just before
+/// `from`, which is unsafe if they are a gap that may hold other data.
 Region joinable(Region padding, const Layout& source, const View& from) {
   if (padding.size == 0 || from.offset < padding.size) return {};
   return source.may_have_gap_in({from.offset - padding.size, padding.size}) ? Region{} : padding;
@@ -93,14 +94,14 @@ void check_rows(const Dims& rows, int64_t size, std::string_view side) {
   }
 }
 
-/// The entries of one extent that are to be filled, indexed by what else they fill. They are added
-/// largest first.
+/// Records the entries of one extent that will be filled, and finds the aliases that they fill as
+/// well. Entries are added largest first.
 class FilledEntries {
  public:
   /// With `whole`, a dense entry fills every view that lies within it.
   explicit FilledEntries(bool whole) : whole_(whole) {}
 
-  /// Null if none fills `view`.
+  /// Returns the entry whose copy also fills `view`, or null if there is none.
   const Entry* filler_of(const View& view) const {
     if (const auto same = by_view_.find(key_of(view)); same != by_view_.end()) return same->second;
     // None of the dense ones lies within another, so the last to start reaches furthest.
@@ -194,7 +195,7 @@ class Planner {
     }
   }
 
-  /// The entries of `extent` through which its bytes are filled.
+  /// Returns the entries of `extent` through which its bytes are filled.
   std::vector<size_t> choose_among_aliases(const Layout::Extent& extent) const {
     std::vector<size_t> order(extent.entries.begin(), extent.entries.end());
     std::ranges::stable_sort(order, std::greater{}, [&](size_t index) {
@@ -223,10 +224,11 @@ class Planner {
     return chosen;
   }
 
-  /// Whether the entry gets all of its namesake, as that is.
+  /// True if the entry is a plain copy of the whole source tensor of its name, with no row
+  /// selection or recipe.
   bool is_whole(size_t index) const { return !by_rows() && recipe(index) == nullptr; }
 
-  /// Whether the entries lie among each other just as their sources do.
+  /// True if the entries lie relative to each other just as their sources do.
   bool lie_as_at_source(std::span<const size_t> indices) const {
     const auto shift = [&](size_t i) { return matches_[i]->view.offset - entry(i).view.offset; };
     return std::ranges::all_of(indices, [&](size_t i) {
@@ -257,7 +259,7 @@ class Planner {
     }
   }
 
-  /// Whether two entries, such as a slice and its transpose, lead to the very same copy.
+  /// True if two entries, such as a slice and its transpose, lead to exactly the same copy.
   bool same_source_bytes(size_t first, size_t second) const {
     const auto runs_of = [&](size_t index) {
       check_pair(index);
@@ -307,7 +309,8 @@ class Planner {
     const JoinedShards joined =
         stated.parts.empty() ? join_parts(source_, std::array{Excerpt{matches_[index]->name}}, 0)
                              : join_parts(source_, stated.parts, stated.dim);
-    // Compared as wholes first, so that too large a source is a mismatch and not a silent cut.
+    // The whole shapes are compared first, so that a source that is too large is a mismatch and not
+    // a silent cut.
     const Dims& expected = stated.position ? stated.position->whole : to.shape;
     check_copyable({joined.dtype, joined.shape, {}}, {to.dtype, expected, {}});
     if (stated.position) stated.position->check(to.shape);
@@ -349,8 +352,10 @@ class Planner {
   TensorsOf wanted_;
   const RowSelection& rows_;
   const Recipes& recipes_;
-  std::vector<const Entry*> matches_;           ///< The source of each destination entry, or null.
-  std::vector<const Recipe*> matched_recipes_;  ///< The same for recipes, unless there are none.
+  /// The source entry of each destination entry, or null.
+  std::vector<const Entry*> matches_;
+  /// The recipe of each destination entry, or null. The list is empty if there are no recipes.
+  std::vector<const Recipe*> matched_recipes_;
   Plan plan_;
 };
 

@@ -9,7 +9,7 @@
 
 namespace towline {
 
-/// Where a shard lies in the tensor that it is a part of.
+/// Says where a shard lies in the whole tensor.
 struct Position {
   Dims origin;
   /// The whole tensor's shape.
@@ -21,12 +21,13 @@ struct Position {
   bool operator==(const Position&) const = default;
 };
 
-/// By name. A tensor with no entry is whole.
+/// Maps tensor names to positions. A tensor with no entry is whole.
 using Positions = std::unordered_map<std::string, Position>;
 
-/// A source tensor, a block of it, or several such joined. Negative dimensions count from the last.
+/// An excerpt is a source tensor, a block of one, or several excerpts joined. Negative dimensions
+/// count from the last.
 struct Excerpt {
-  /// `length` indices from `start`.
+  /// Keeps `length` indices from `start` on.
   struct Narrow {
     int64_t dim = 0;
     int64_t start = 0;
@@ -35,9 +36,9 @@ struct Excerpt {
     bool operator==(const Narrow&) const = default;
   };
 
-  /// One rank's part, cut as `torch.chunk` cuts: the last ranks get less, or nothing. With `heads`,
-  /// the dimension is that many equal heads, and none is cut. Ranks that outnumber the heads share
-  /// them, as they do a model's KV heads.
+  /// Keeps one rank's part, cut as `torch.chunk` cuts: the last ranks get less, or nothing. With
+  /// `heads`, the dimension is that many equal heads, and no head is cut. Ranks that outnumber the
+  /// heads share them, as they do a model's KV heads.
   struct Split {
     int64_t dim = 0;
     int64_t rank = 0;
@@ -47,7 +48,7 @@ struct Excerpt {
     bool operator==(const Split&) const = default;
   };
 
-  /// One index, without its dimension. A negative one counts from the last.
+  /// Keeps one index, and drops its dimension. A negative index counts from the last.
   struct Select {
     int64_t dim = 0;
     int64_t index = 0;
@@ -55,8 +56,8 @@ struct Excerpt {
     bool operator==(const Select&) const = default;
   };
 
-  /// Any view, as `as_strided` gives it. The offset and strides count the source's elements as they
-  /// lie in memory, so it is right only for the source's layout that it was made for.
+  /// Takes any view, as `as_strided` does. The offset and strides count the source's elements as
+  /// they lie in memory, so the cut is right only for the source layout that it was made for.
   struct Strided {
     int64_t offset = 0;
     Dims shape = {};
@@ -68,11 +69,12 @@ struct Excerpt {
   using Cut = std::variant<Narrow, Split, Select, Strided>;
 
   std::string name = {};
-  /// Each applies to what those before it have left.
+  /// The cuts apply in order, each to the result of the one before.
   std::vector<Cut> cuts = {};
 
-  /// With any `parts`, it has no name or cuts of its own. It is those parts joined along `dim`, as
-  /// by `torch.cat`; or with `stacks`, along a new dimension there, as by `torch.stack`.
+  /// An excerpt with `parts` has no name or cuts of its own. It is those parts joined along `dim`,
+  /// as by `torch.cat`. With `stacks` they are joined along a new dimension there, as by
+  /// `torch.stack`.
   std::vector<Excerpt> parts = {};
   int64_t dim = 0;
   bool stacks = false;
@@ -80,24 +82,25 @@ struct Excerpt {
   /// Applies the cuts. Throws MismatchError or InvalidArgumentError for one that `whole` does not
   /// allow.
   View of(View whole) const;
-  /// The name of the first source tensor in it.
+  /// Returns the name of the first source tensor in the excerpt.
   const std::string& first_name() const { return parts.empty() ? name : parts[0].first_name(); }
 
   bool operator==(const Excerpt&) const = default;
 };
 
-/// How a destination tensor is made from a source's: `parts`, joined along `dim`.
+/// A recipe makes a destination tensor from source tensors, by joining `parts` along `dim`.
 struct Recipe {
-  /// With none, the source's tensor of the same name.
+  /// If there are no parts, the source's tensor of the same name is used.
   std::vector<Excerpt> parts = {};
   int64_t dim = 0;
-  /// For a destination that is only a shard of the joined parts.
+  /// This is set if the destination is only a shard of the joined parts.
   std::optional<Position> position = {};
 
   bool operator==(const Recipe&) const = default;
 };
 
-/// By the destination's names. Planning is quickest when they are in the destination's order.
+/// Maps the destination's tensor names to recipes. Planning is quickest when they are in the
+/// destination's order.
 class Recipes {
  public:
   using Entry = std::pair<std::string, Recipe>;
@@ -105,11 +108,11 @@ class Recipes {
   Recipes() = default;
   Recipes(std::initializer_list<Entry> entries);
 
-  /// Adds an empty one if there is none.
+  /// Returns the recipe for `name`, and first adds an empty one if there is none.
   Recipe& operator[](const std::string& name);
-  /// Null when there is none. It looks at the entry `likely` first.
+  /// Returns null if `name` has no recipe. It tries the entry at index `likely` first.
   const Entry* find(const std::string& name, size_t likely = SIZE_MAX) const;
-  /// In the order given.
+  /// Returns the entries in the order in which they were added.
   const std::vector<Entry>& entries() const { return entries_; }
 
  private:
@@ -117,8 +120,8 @@ class Recipes {
   std::unordered_map<std::string, size_t> by_name_;
 };
 
-/// The source tensor that the destination's `name` is made from, or the first of those. Null if
-/// `source` lacks it.
+/// Returns the source tensor that the destination's `name` is made from, or the first of several.
+/// Returns null if `source` lacks it.
 const Layout::Entry* find_ingredient(const Layout& source, const std::string& name,
                                      const Recipes& recipes);
 

@@ -5,9 +5,9 @@
 #include <towline/storage/layout/plan.hpp>
 #include <towline/storage/memory/device.hpp>
 
-// The pipeline of every blocking copy that goes through a pinned ring. `copy_now`, `read_on_host`
-// and `read_plan` run it on their caller's thread. The transport's transfers cannot block a thread,
-// so they have a `Pipeline` of their own.
+// Every blocking copy through a pinned ring uses this pipeline. `copy_now`, `read_on_host` and
+// `read_plan` run it on their caller's thread. The transport's transfers cannot block a thread, so
+// they have a `Pipeline` of their own.
 
 namespace towline {
 

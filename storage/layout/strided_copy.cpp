@@ -42,7 +42,7 @@ Axes sorted_for(Plan::Side side, Axes axes) {
   return axes;
 }
 
-/// The first of the axes for which `measure` is greatest.
+/// Returns the index of the first axis for which `measure` is greatest.
 template <class Measure>
 size_t index_of_greatest(const Axes& axes, const Measure& measure) {
   const std::span all(axes.data(), axes.size());
@@ -69,7 +69,7 @@ void add_runs(Plan& plan, const StridedCopy& copy, const Axes& axes) {
                std::span(axes.data(), axes.size()).subspan(1));
 }
 
-/// Whether `runs[index]` is `run`, moved by so many bytes on each side.
+/// True if `runs[index]` equals `run` shifted by `source` and `destination` bytes on the two sides.
 bool is_moved(std::span<const Run> runs, size_t index, Run run, uint64_t source,
               uint64_t destination) {
   run.source += source;
@@ -77,7 +77,8 @@ bool is_moved(std::span<const Run> runs, size_t index, Run run, uint64_t source,
   return index < runs.size() && runs[index] == run;
 }
 
-/// The copy that the first of `runs` begins, and how many of them it stands for.
+/// Returns the strided copy that begins with the first of `runs`, and how many of the runs it
+/// covers.
 std::pair<StridedCopy, size_t> first_copy(std::span<const Run> runs) {
   const Run& first = runs.front();
   StridedCopy copy{first.source, first.destination, first.size};
@@ -108,7 +109,8 @@ std::pair<StridedCopy, size_t> first_copy(std::span<const Run> runs) {
   return {simplified(std::move(copy)), taken};
 }
 
-/// Makes `copy` stand for `next` too, if that goes on from it as the parts of a split copy do.
+/// Extends `copy` to cover `next` and returns true, if `next` continues it as the parts of a split
+/// copy do.
 bool absorb(StridedCopy& copy, const StridedCopy& next) {
   if (next.size != copy.size || next.source < copy.source || next.destination <= copy.destination) {
     return false;
@@ -219,8 +221,9 @@ void StridedCopy::add_tiles(Plan::Side side, uint64_t limit,
     split(side, limit, [&](const StridedCopy& part) { tiles.push_back(part); });
     return;
   }
-  // Halving an axis leaves stretches of half its span on each side. The axis to halve is the one
-  // that leaves the longest, where those on `side` are to be this many times the others.
+  // Halving an axis leaves stretches of half its span on each side. The axis that leaves the
+  // longest stretches is halved, where stretches on `side` should be `kBias` times as long as those
+  // on the other side.
   constexpr uint64_t kBias = 64;
   constexpr uint64_t kVectorSteps = 16;
   const auto other = side == Plan::Side::kSource ? Plan::Side::kDestination : Plan::Side::kSource;
@@ -239,7 +242,7 @@ std::pair<StridedCopy, StridedCopy> StridedCopy::through_buffer(Plan::Side side,
   StridedCopy out{offset, destination, size};
   uint64_t packed = size;
   for (const CopyAxis& axis : sorted_for(side, axes)) {
-    if (axis.source == 0 && side == Plan::Side::kSource) {  // It is expanded, and is stored once.
+    if (axis.source == 0 && side == Plan::Side::kSource) {  // An expanded axis is stored once.
       out.axes.push_back(axis);
       continue;
     }

@@ -21,7 +21,8 @@ struct Plane {
 
 using CopyPlane = void (*)(std::byte* to, const std::byte* from, Plane plane);
 
-/// For any strides. `kSize` is the size of a piece, or 0 for one that the compiler need not know.
+/// Copies a plane of any strides. `kSize` is the size of a piece, or 0 if that is known only at run
+/// time.
 template <uint64_t kSize>
 void copy_by_pieces(std::byte* to, const std::byte* from, Plane plane) {
   constexpr uint64_t kTilePieces = 1024;
@@ -97,7 +98,7 @@ template <uint64_t kSize>
 
 // NOLINTEND(portability-simd-intrinsics)
 
-/// For a transpose that is at least a square each way. At its edges, squares overlap.
+/// Transposes a plane that is at least one square wide and high. At its edges, the squares overlap.
 template <uint64_t kSize>
 void transpose_by_squares(std::byte* to, const std::byte* from, Plane plane) {
   constexpr uint64_t kSide = sizeof(SseVector) / kSize;
@@ -108,7 +109,7 @@ void transpose_by_squares(std::byte* to, const std::byte* from, Plane plane) {
   const uint64_t columns = plane.columns.count;
   const uint64_t to_pitch = plane.columns.destination;
   // Rows that lie a power of two apart would evict each other from the cache before their lines had
-  // been used up, so a tile's are first brought together.
+  // been used up, so a tile's rows are first gathered in a buffer.
   const bool gathers = columns >= kTileColumns && rows > 2 * kSide;
   alignas(64) std::array<std::byte, kTileRows * kRowBytes> tile;
   for (uint64_t next_top = 0; next_top < rows; next_top += kTileRows) {
@@ -168,8 +169,8 @@ CopyPlane loop_for(const Plane& plane) {
   }
 }
 
-/// Takes from `axes` the innermost on each side. If those make too small a plane to be worth a
-/// call, the second is the longest instead.
+/// Removes the innermost axis of each side from `axes`, and returns them as a plane. If that plane
+/// is too small to be worth a call, its second axis is the longest one instead.
 Plane take_plane(uint64_t size, StridedCopy::Axes& axes) {
   constexpr uint64_t kLeastPieces = 32;
   Plane plane{size, axes.front(), {}};

@@ -8,7 +8,7 @@ namespace towline {
 namespace {
 
 constexpr size_t kMaxRank = 64;
-// Far above any memory, and low enough that adding a few such values cannot overflow.
+// This limit is far above any memory, and low enough that adding a few such values cannot overflow.
 constexpr int64_t kMaxBytes = int64_t{1} << 60;
 
 }  // namespace

@@ -10,7 +10,8 @@
 namespace towline {
 namespace {
 
-/// Not every JSON or text file: a training run's folder also holds logs, data and credentials.
+/// These patterns do not match every JSON or text file, because a training run's folder also holds
+/// logs, data and credentials.
 constexpr std::array kCarriedPatterns{
     // Configuration.
     "config.json", "*_config.json", "config_sentence_transformers.json", "modules.json",

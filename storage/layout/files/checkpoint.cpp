@@ -67,7 +67,8 @@ bool same_contents(const StoredTensor& first, const StoredTensor& second) {
   return true;
 }
 
-/// Lays the tensors end to end, each tied one on its twin, and packs that.
+/// Lays the tensors end to end, and packs the result. A tensor that is noted as tied becomes an
+/// alias if its bytes really are the same.
 Layout lay_out(const std::vector<StoredTensor>& stored) {
   std::vector<Layout::Entry> entries;
   std::unordered_map<std::string_view, size_t> earlier;
@@ -89,7 +90,8 @@ Layout lay_out(const std::vector<StoredTensor>& stored) {
   return pack_layout(Layout(std::move(entries)));
 }
 
-/// A file is a shard if an index beside it lists it among others, or if its name says so.
+/// Throws if `file` is one shard of a set. It is one if an index beside it lists it among others,
+/// or if its name says so.
 void refuse_shard(const fs::path& file, const WeightsName& name, const FolderListing& beside) {
   if (name.kind == WeightsFileKind::kIndex) return;
   for (const WeightsName& other : weights_among(beside.names)) {
@@ -164,7 +166,7 @@ struct Checkpoint::OpenCheckpoint {
   }
 
   fs::path path;
-  /// In the order of the layout's entries.
+  /// `stored[i]` is where the layout's entry `i` comes from.
   std::vector<StoredTensor> stored;
   Layout layout;
   std::string stem;

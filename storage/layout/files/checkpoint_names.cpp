@@ -41,8 +41,8 @@ std::vector<WeightsName> filtered(std::vector<WeightsName> weights, Test test) {
   return weights;
 }
 
-/// The file that `from_pretrained` would open. Given both, transformers takes the single file and
-/// diffusers the index.
+/// Returns the file that `from_pretrained` would open. Given both, transformers takes the single
+/// file and diffusers the index.
 std::optional<WeightsName> find_standard(const std::vector<WeightsName>& weights,
                                          std::string_view variant, bool diffusers) {
   std::array order{std::pair(kModelStem, WeightsFileKind::kSingle),

@@ -6,7 +6,9 @@
 #include <string_view>
 #include <vector>
 
-// How transformers, diffusers and PEFT name the weights in a folder.
+// This header knows how transformers, diffusers and PEFT name the weights in a folder. Checkpoint
+// and the hub download use it to choose the files to read, and TargetFolder to choose those to
+// replace. It has no shared state, so any thread may call it.
 
 namespace towline {
 
@@ -15,7 +17,7 @@ inline constexpr std::string_view kDiffusersStem = "diffusion_pytorch_model";
 inline constexpr std::string_view kAdapterStem = "adapter_model";
 inline constexpr std::string_view kDiffusersLoraStem = "pytorch_lora_weights";
 
-/// Whether some loader looks for safetensors files of this stem.
+/// True if some loader looks for safetensors files of this stem.
 bool is_known_stem(std::string_view stem);
 
 enum class WeightsFileKind : uint8_t { kSingle, kShard, kIndex };
@@ -28,41 +30,41 @@ struct WeightsName {
   WeightsFileKind kind = WeightsFileKind::kSingle;
   /// For a shard, the number of shards that its name states.
   uint64_t shards = 0;
-  /// False for a pickle, or another framework's format.
+  /// This is false for a pickle, or for another framework's format.
   bool safetensors = false;
 
   /// Returns nothing for a file that is not weights, or is hidden.
   static std::optional<WeightsName> parse(std::string_view name);
 
-  /// Whether the stem is that of a whole model, in any format.
+  /// True if the stem is that of a whole model, in any format.
   bool is_model() const;
   /// Throws InvalidArgumentError if the name is that of one shard among several.
   void refuse_shard(std::string_view path) const;
 };
 
-/// Those of `names` that are weights.
+/// Returns those of `names` that are weights files, parsed.
 std::vector<WeightsName> weights_among(const std::vector<std::string>& names);
 
-/// Whether these contents of a config.json were written by diffusers.
+/// True if `config`, the contents of a config.json, was written by diffusers.
 bool is_diffusers_config(std::string_view config);
-/// Whether `folder` has such a config.json.
+/// True if `folder` has a config.json that diffusers wrote.
 bool has_diffusers_config(const std::filesystem::path& folder);
 
-/// A folder, on a disk or on a hub, in which to choose a checkpoint.
+/// The names in a folder, on a disk or on a hub, from which to choose a checkpoint.
 struct FolderListing {
-  /// What messages call it.
+  /// The name of the folder in error messages.
   std::string place;
   std::vector<std::string> names;
-  /// Its config.json was written by diffusers.
+  /// True if the folder's config.json was written by diffusers.
   bool diffusers = false;
 
   static FolderListing of(const std::filesystem::path& folder);
 
   /// Returns the file or index that stands for the folder's checkpoint, or throws with the cause.
   WeightsName choose(std::string_view variant) const;
-  /// Throws InvalidArgumentError if it holds both an adapter and a model.
+  /// Throws InvalidArgumentError if the folder holds both an adapter and a model.
   void refuse_adapter_beside_model() const;
-  /// Throws InvalidArgumentError if it is a diffusers pipeline.
+  /// Throws InvalidArgumentError if the folder is a diffusers pipeline.
   void refuse_pipeline() const;
   bool holds_model() const;
 };

@@ -33,7 +33,7 @@ std::vector<ShardTensors> split(const Layout& layout, uint64_t max_size) {
   return parts;
 }
 
-/// Each entry that repeats an earlier one's view, with that one's name.
+/// Maps the name of each entry that repeats an earlier entry's view to the earlier entry's name.
 std::map<std::string, std::string> find_ties(const Layout& layout) {
   std::map<std::string, std::string> ties;
   for (const Layout::Extent& extent : layout.extents()) {
@@ -47,12 +47,12 @@ std::map<std::string, std::string> find_ties(const Layout& layout) {
   return ties;
 }
 
-/// A file that is to be written: some bytes, and then any tensors.
+/// A file that is to be written. It holds the bytes of `start`, followed by those of `tensors`.
 struct PlannedFile {
   std::filesystem::path path;
   std::string start;
   ShardTensors tensors = {};
-  /// The file whose mode it takes, if it replaces none of its own name.
+  /// If no file exists at `path`, the new file takes this file's mode.
   std::optional<std::filesystem::path> predecessor = {};
 };
 
@@ -83,7 +83,8 @@ uint64_t stored_size(const Layout& layout) {
   return total;
 }
 
-/// The weights come first, and then the index that makes a checkpoint of them.
+/// Returns the files in the order of their commit: the weights, then the index that makes a
+/// checkpoint of them, and then the carried files.
 std::vector<PlannedFile> plan_folder(const Layout& layout, const CheckpointExtras& extras,
                                      const CheckpointTarget& target, const TargetFolder& folder) {
   const std::vector<ShardTensors> parts = split(layout, target.max_shard_size.value_or(UINT64_MAX));

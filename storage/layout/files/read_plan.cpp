@@ -9,12 +9,13 @@
 namespace towline {
 namespace {
 
-/// A piece of this size is worth a read of its own.
+/// A piece of at least this size is worth a read of its own.
 constexpr uint64_t kLargePiece = 16 * kKiB;
-/// The most that is read into host memory at a time.
+/// At most this many bytes are read into host memory at a time.
 constexpr uint64_t kHostWindow = 16 * kMiB;
 
-/// The parts of the source that a plan needs, with the gaps that are cheaper to read than to skip.
+/// Returns the parts of the source that a plan needs, including the gaps that are cheaper to read
+/// than to skip.
 std::vector<Region> regions_to_read(const Plan& plan) {
   std::vector<Region> regions;
   for (const Run& run : plan.runs()) {
@@ -43,7 +44,8 @@ class PlanReader {
     for (const auto& [window, part] : small.split(Plan::Side::kSource, kHostWindow)) {
       const std::vector<Region> regions = regions_to_read(part);
       const uint64_t size = regions.back().end() - regions.front().start;
-      // Not Allocation::create, which would map and clear whole pages for a few small tensors.
+      // This avoids Allocation::create, which would map and clear whole pages for a few small
+      // tensors.
       const std::shared_ptr<std::byte[]> bytes(new std::byte[size]);
       const Memory scratch(std::make_shared<Allocation>(bytes.get(), size, bytes));
       copy_now(stage(part, regions, scratch, 0), scratch, into_);

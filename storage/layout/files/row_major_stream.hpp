@@ -5,12 +5,13 @@
 namespace towline {
 
 /// Turns tensors of any size and strides into their row-major bytes, end to end, through buffers of
-/// a fixed size. Small tensors are read together. One thread at a time.
+/// a fixed size. Small tensors are read together. `write_checkpoint` uses one to fill its files, on
+/// its caller's thread only.
 class RowMajorStream {
  public:
   using Sink = std::function<void(std::span<const std::byte>)>;
 
-  /// `read` must outlive it. `nbytes` is the most that will be added.
+  /// `read` must outlive the stream. `nbytes` is the most bytes that will be added.
   RowMajorStream(const ReadTensors& read, uint64_t nbytes, Sink sink);
 
   void add(const View& tensor);
@@ -26,7 +27,7 @@ class RowMajorStream {
   const Memory buffer_;
   /// Holds a box of a strided tensor in the order of its source. It is made on first use.
   Memory staging_;
-  /// What is yet to be read into the buffer.
+  /// The copies into `buffer_` that have been added but not yet read.
   Plan pending_;
 };
 

@@ -20,7 +20,7 @@ constexpr const char* kTies = "towline.ties.v1";
 /// (`ordered_json` remembers it, at a cost that is quadratic in the number of keys.)
 class KeyLister final : public Json::json_sax_t {
  public:
-  /// With a `parent`, the keys of that top-level member; else the top-level keys.
+  /// Lists the keys of the top-level member `parent`, or the top-level keys if `parent` is empty.
   explicit KeyLister(std::string parent) : parent_(std::move(parent)) {}
 
   std::vector<std::string> take() { return std::move(keys_); }
@@ -73,7 +73,7 @@ std::vector<std::string> list_keys(std::string_view json, std::string parent = {
   return lister.take();
 }
 
-/// The member `key`, or null when there is none.
+/// Returns the member `key`, or a JSON null if there is none.
 const Json& member(const Json& object, const char* key) {
   static const Json kNull;
   const auto found = object.find(key);
@@ -228,7 +228,7 @@ ShardIndex parse_shard_index(std::string_view json) {
       throw FormatError("it names no file for ", quote(name));
     }
     auto spelled = file->get<std::string>();
-    std::ranges::replace(spelled, '\\', '/');  // As Windows writes a folder.
+    std::ranges::replace(spelled, '\\', '/');  // Windows separates folders with a backslash.
     const std::filesystem::path path = spelled;
     if (path.empty() || path.is_absolute() || std::count(path.begin(), path.end(), "..") != 0 ||
         path.native().find('\0') != std::string::npos) {

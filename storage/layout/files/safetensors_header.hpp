@@ -7,24 +7,30 @@
 
 #include <towline/storage/layout/layout.hpp>
 
+// This header parses and writes the JSON of safetensors files and shard indexes. ShardFile and the
+// checkpoint writer call it. It does no I/O and has no shared state, so any thread may use it.
+
 namespace towline {
 
-/// What the JSON at the start of a safetensors file says.
+/// The contents of the JSON header at the start of a safetensors file.
 struct SafetensorsHeader {
-  /// The format's own limit.
+  /// The safetensors format limits a header to this many bytes.
   static constexpr uint64_t kMaxSize = 100'000'000;
 
-  /// In the header's order. Views are row-major, and offsets count from the start of the data.
+  /// The tensors are in the header's order. Views are row-major, and offsets count from the start
+  /// of the data.
   std::vector<Layout::Entry> tensors;
-  /// Tensors that were one with another when saved, and that other's name. Both are in the file.
+  /// Maps the name of each tensor that was tied when saved to the name that it was tied to. Both
+  /// tensors are in the checkpoint.
   std::map<std::string, std::string> ties;
-  /// The rest of the metadata. `serialize` adds the format "pt" if it states none.
+  /// The metadata other than the ties. `serialize` adds the format "pt" if none is stated.
   std::map<std::string, std::string> metadata = {};
 
   /// Throws FormatError unless `json` describes exactly `data_size` bytes.
   static SafetensorsHeader parse(std::string_view json, uint64_t data_size);
 
-  /// The JSON, padded so that the data is aligned. Throws for what the format cannot hold.
+  /// Returns the JSON, padded so that the data is aligned. Throws InvalidArgumentError for a tensor
+  /// that the format cannot hold.
   std::string serialize() const;
 };
 

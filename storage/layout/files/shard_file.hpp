@@ -5,13 +5,14 @@
 
 namespace towline {
 
-/// One safetensors file, open and checked. Any thread may use it.
+/// One open safetensors file, whose header has been checked. A Checkpoint holds one for each of its
+/// files. Any thread may use it, and reads block on the disk.
 class ShardFile {
  public:
   /// Throws NotFoundError or FormatError, naming the file and the cause.
   explicit ShardFile(const std::filesystem::path& path);
 
-  /// Its offsets count from the start of the data, as those of `read` do.
+  /// The layout's offsets count from the start of the data, as those of `read` do.
   const Layout& layout() const { return layout_; }
   const std::map<std::string, std::string>& ties() const { return ties_; }
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
@@ -31,7 +32,7 @@ class ShardFile {
   std::map<std::string, std::string> metadata_;
 };
 
-/// Throws as ShardFile does.
+/// Reads a shard index. Throws NotFoundError or FormatError, naming the file and the cause.
 ShardIndex read_shard_index(const std::filesystem::path& path);
 
 }  // namespace towline

@@ -10,8 +10,8 @@
 namespace towline {
 namespace {
 
-/// Whether `layout` has most of the tensors in `file`, as a later version of that model would.
-/// Returns nothing if the file cannot be read.
+/// Returns whether `layout` has most of the tensors in `file`, as a later version of that model
+/// would. Returns nothing if the file cannot be read.
 std::optional<bool> is_later_version(const Layout& layout, const std::filesystem::path& file) {
   std::optional<bool> alike;
   static_cast<void>(attempt([&] {
@@ -54,8 +54,9 @@ TargetFolder::TargetFolder(const CheckpointTarget& target, const Layout& layout,
   const bool is_model = stem_ == kModelStem || stem_ == kDiffusersStem;
   replaces_config_ = is_model && extras.files.contains("config.json");
   if (replaces_config_ || (is_model && !extras.stem.empty())) listing_.refuse_pipeline();
-  // A folder has one config.json, and so one model. But bare tensors replace the other library's
-  // file only if that is an earlier version of theirs.
+  // A folder has one config.json, and so one model: a new config.json replaces the weights of both
+  // transformers and diffusers. Tensors without one replace the other library's file only if that
+  // file is an earlier version of them.
   const WeightsName* other_library = stem_ == kDiffusersStem ? find(kModelStem) : nullptr;
   replaces_other_library_ =
       replaces_config_ ||
@@ -70,7 +71,8 @@ std::string_view TargetFolder::choose_stem(const Layout& layout,
   if (const auto config = extras.files.find("config.json"); config != extras.files.end()) {
     return is_diffusers_config(config->second) ? kDiffusersStem : kModelStem;
   }
-  // The tensors do not say whose they are, so they take the name of an earlier version of theirs.
+  // Nothing says which library these tensors belong to, so they take the name of an earlier version
+  // of them in the folder.
   for (const std::string_view stem : {kAdapterStem, kDiffusersLoraStem}) {
     const WeightsName* old = find(stem);
     if (old != nullptr && is_later_version(layout, path_ / old->name) == true) return stem;
