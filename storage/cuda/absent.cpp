@@ -1,4 +1,4 @@
-// Stands for this folder in a build without CUDA.
+// This file replaces the rest of this folder in a build without CUDA.
 
 #include <towline/common/error.hpp>
 #include <towline/storage/cuda/cuda.hpp>

@@ -54,7 +54,7 @@ void AdoptedBuffers::watch(uint64_t address) {
   if (!by_id_.contains(id)) return;
   watched_.insert(id);
   if (has_thread_) return;
-  // A device, and so this, lasts as long as the process.
+  // The thread may keep `this`, because the device that owns it lasts as long as the process.
   std::thread([this] { sweep_while_watching(); }).detach();
   has_thread_ = true;
 }
@@ -62,7 +62,7 @@ void AdoptedBuffers::watch(uint64_t address) {
 void AdoptedBuffers::sweep_while_watching() {
   while (true) {
     std::this_thread::sleep_for(kSweepPeriod);
-    // What a failed sweep has left is found by the next.
+    // A failure is ignored, since the next sweep finds whatever this one has left.
     static_cast<void>(attempt([&] { sweep(); }));
     const std::scoped_lock lock(mutex_);
     has_thread_ = !watched_.empty();

@@ -10,21 +10,23 @@
 
 namespace towline::cuda {
 
-/// An Allocation for each `cudaMalloc` buffer that others' tensors have been seen in. No one says
-/// when such a buffer is freed, so each is known by its id, which the driver never uses twice. Any
-/// thread may use it.
+/// Keeps one Allocation for each `cudaMalloc` buffer in which another library's tensors have been
+/// seen, so that the buffer's registrations are reused. Nobody reports when such a buffer is freed,
+/// so each is known by its id, which the driver never uses twice.
+///
+/// Each Gpu owns one, and `cuda::adopt` calls it. Any thread may use it.
 class AdoptedBuffers {
  public:
   AdoptedBuffers(Device& device, const PrimaryContext& context)
       : device_(device), context_(context) {}
 
-  /// See `cuda::adopt`.
+  /// Implements `cuda::adopt`.
   std::shared_ptr<Allocation> adopt(Region region, std::shared_ptr<const void> keeper);
-  /// Drops the buffers that have gone, whose registrations may still hold their pages. Adopting
-  /// does so once a second.
+  /// Drops the buffers that have been freed, whose registrations may still hold their pages.
+  /// `adopt` calls this at most once a second.
   void sweep();
-  /// A NIC is about to hold pages at `address`, which keeps them from being freed. If they are in
-  /// one of these buffers, a thread sweeps once a second until that has gone.
+  /// Notes that a NIC is about to hold pages at `address`, which keeps them from being freed. If
+  /// they are in an adopted buffer, a thread sweeps once a second until that buffer has gone.
   void watch(uint64_t address);
 
  private:

@@ -9,7 +9,7 @@ namespace towline::cuda {
 namespace {
 
 Gpu& gpu_at(int ordinal) {
-  // Never destroyed: memory may be freed while the process exits.
+  // The GPUs are never destroyed, because their memory may be freed while the process exits.
   static auto* const kGpus = new std::map<int, Gpu>;
   static std::mutex mutex;
   try {

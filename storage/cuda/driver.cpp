@@ -35,7 +35,7 @@ PrimaryContext::PrimaryContext(int ordinal) : ordinal_(ordinal) {
 
 int PrimaryContext::attribute(CUdevice_attribute which) const {
   int value = 0;
-  // A driver that is older than an attribute lacks what it stands for.
+  // A driver that does not know an attribute lacks that feature, so a failure counts as zero.
   return Driver::get().device_get_attribute(&value, which, device_) == CUDA_SUCCESS ? value : 0;
 }
 

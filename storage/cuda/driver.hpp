@@ -18,9 +18,10 @@
 
 namespace towline::cuda {
 
-/// libcuda, loaded at run time so that one build also starts on a machine without it.
+/// Holds libcuda's functions. They are loaded at run time, so that one build also starts on a
+/// machine without the library. Only this folder calls them, from any thread.
 struct Driver {
-  /// Throws when it is not installed, or finds no GPU.
+  /// Loads the driver on first use. Throws if it is not installed, or finds no GPU.
   static const Driver& get();
 
   SharedLibrary library{"libcuda.so.1", "a driver for CUDA 12"};
@@ -62,7 +63,8 @@ struct Driver {
   TOWLINE_DRIVER_FUNCTION(init, cuInit);
 };
 
-/// One GPU's primary context. It is never released. Any thread may use it.
+/// Makes driver calls in one GPU's primary context, which is never released. Each Gpu owns one. Any
+/// thread may use it.
 class PrimaryContext {
  public:
   explicit PrimaryContext(int ordinal);
@@ -74,7 +76,7 @@ class PrimaryContext {
   /// Throws "cannot <action> on cuda:0: <reason>", unless `result` is a success.
   void check(CUresult result, std::string_view action) const;
 
-  /// Makes the context current on this thread, and then leaves the thread as it was.
+  /// Makes the context current on this thread while the scope lives, and then restores the thread.
   ///
   /// It also exempts the thread from the ban on calls such as `cuEventQuery` that another thread's
   /// graph capture imposes. None of those calls is part of any graph.
@@ -86,19 +88,21 @@ class PrimaryContext {
     ~Scope();
 
    private:
-    /// If not, as after a fork or during the exit, the calls in the scope fail and say why.
+    /// False if the context could not be made current, as after a fork or during the exit. The
+    /// calls in the scope then fail, and say why.
     bool pushed_;
     CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
   };
 
-  /// `function(arguments...)` in a scope, checked.
+  /// Calls `function(arguments...)` in a Scope, and checks its result.
   template <class Function, class... Arguments>
   void call(std::string_view action, Function Driver::* function, Arguments... arguments) const {
     const Scope scope(*this);
     check((Driver::get().*function)(arguments...), action);
   }
 
-  /// Owns a handle: calls `release(arguments...)` when the last copy of the result is gone.
+  /// Returns the owner of a driver handle. It calls `release(arguments...)` when its last copy is
+  /// dropped.
   template <class Function, class... Arguments>
   std::shared_ptr<void> release_guard(Function Driver::* release, Arguments... arguments) const {
     return {nullptr, [this, release, arguments...](void* /*nothing*/) {
@@ -107,11 +111,12 @@ class PrimaryContext {
             }};
   }
 
-  /// What the driver knows of an address: zeros, for one that it does not know.
+  /// Returns the driver's attributes of an address. They are zeros for an address that it does not
+  /// know.
   template <size_t kCount>
   std::array<uint64_t, kCount> pointer_attributes(
       uint64_t address, std::array<CUpointer_attribute, kCount> which) const {
-    std::array<uint64_t, kCount> values{};  // Those of a narrower type fill the low bytes.
+    std::array<uint64_t, kCount> values{};  // A narrower attribute fills the low bytes.
     std::array<void*, kCount> places{};
     for (size_t index = 0; index < kCount; ++index) places.at(index) = &values.at(index);
     call("look up an address", &Driver::pointer_get_attributes, kCount, which.data(), places.data(),

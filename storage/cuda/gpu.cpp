@@ -28,7 +28,7 @@ std::string Gpu::bus_id() const {
 std::shared_ptr<Allocation> Gpu::allocate(uint64_t size) {
   CUdeviceptr address = 0;
   const auto ask = [&] {
-    // Whole pages, since a dma-buf takes nothing less.
+    // The size is rounded up to whole pages, since a dma-buf takes nothing less.
     context_.call(text("allocate ", format_bytes(size)), &Driver::mem_alloc, &address,
                   std::max(size, align_up(size, page_size())));
   };
@@ -77,7 +77,7 @@ bool Gpu::reaches(Region region) {
 }
 
 std::shared_ptr<Stream> Gpu::make_stream() {
-  // The driver clamps it to the most urgent that there is.
+  // The driver clamps this priority to the highest that there is.
   constexpr int kHighestPriority = -100;
   CUstream made = nullptr;
   context_.call("make a stream", &Driver::stream_create, &made, unsigned{CU_STREAM_NON_BLOCKING},
@@ -94,7 +94,7 @@ std::shared_ptr<Stream> Gpu::current_stream() {
 }
 
 std::string Gpu::share(const Allocation& allocation) {
-  // A handle to a part of a buffer, such as scratch memory, would lead to all of the buffer.
+  // A handle to a part of a buffer, such as scratch memory, would expose all of the buffer.
   const uint64_t start = allocation.region().start;
   const auto [buffer_start, buffer_size] = context_.pointer_attributes(
       start, std::array{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE});
@@ -118,8 +118,9 @@ std::shared_ptr<Allocation> Gpu::open(std::string_view handle, uint64_t size) {
 Descriptor Gpu::offer_to_nic(Region region) {
   buffers_.watch(region.start);
   const PrimaryContext::Scope scope(context_);
-  // Otherwise a cudaMemcpy can return before its bytes are where a NIC would read them. Memory from
-  // cuMemCreate refuses the attribute, and can still be registered.
+  // Without SYNC_MEMOPS, a cudaMemcpy can return before its bytes are where a NIC would read them.
+  // Memory from cuMemCreate refuses the attribute but can still be registered, so a failure is
+  // ignored.
   const unsigned always = 1;
   Driver::get().pointer_set_attribute(&always, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, region.start);
   int file = -1;

@@ -8,6 +8,8 @@
 
 namespace towline::cuda {
 
+/// Implements Device for one CUDA GPU. `cuda::device` makes one for each ordinal and never destroys
+/// it, and other layers see only the Device. Any thread may use it.
 class Gpu final : public Device {
  public:
   static inline std::atomic<const Framework*> framework = nullptr;

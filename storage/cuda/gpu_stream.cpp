@@ -4,8 +4,9 @@
 namespace towline::cuda {
 namespace {
 
-// A copy engine takes no cores from compute, but a call for each piece. From this size on, the
-// copy outlasts the call; and so few calls cost less than a launch and its table.
+// A copy engine takes no cores from compute, but needs a driver call for each piece. It is used for
+// pieces of at least `kLeastForEngine` bytes, whose copy outlasts the call. It is also used for up
+// to `kFewRuns` single pieces, since so few calls cost less than a kernel launch and its table.
 constexpr uint64_t kLeastForEngine = kMiB;
 constexpr size_t kFewRuns = 4;
 
@@ -32,7 +33,8 @@ class GpuMark final : public Mark {
     context_.call("finish the work", &Driver::event_synchronize, event_);
   }
 
-  // Each context has a default stream of its own, and all are null.
+  // Each context has a default stream of its own, but all of their handles are null, so the context
+  // stands for it.
   const void* order() const override {
     return stream_ != nullptr ? static_cast<const void*>(stream_) : &context_;
   }
@@ -47,7 +49,7 @@ class GpuMark final : public Mark {
 }  // namespace
 
 void GpuStream::refuse_capture() const {
-  if (owned_.use_count() > 0) return;  // No one else has the handle.
+  if (owned_.use_count() > 0) return;  // Nobody else has the handle, so nobody can be capturing.
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   gpu_.context().call("use the stream", &Driver::stream_is_capturing, handle_, &status);
   if (status != CU_STREAM_CAPTURE_STATUS_NONE) {

@@ -4,9 +4,12 @@
 
 namespace towline::cuda {
 
+/// Implements Stream for a CUDA stream. Gpu and `cuda::stream` make these, and any thread may use
+/// one. Large pieces go to the copy engines, and scattered ones to the KernelLauncher.
 class GpuStream final : public Stream {
  public:
-  /// `owned` destroys the handle, unless that is the caller's.
+  /// `owned` destroys the handle when it is dropped. It is null if the handle belongs to the
+  /// caller.
   GpuStream(Gpu& gpu, CUstream handle, std::shared_ptr<void> owned = nullptr)
       : gpu_(gpu), handle_(handle), owned_(std::move(owned)) {}
 
@@ -19,7 +22,8 @@ class GpuStream final : public Stream {
   void drain() noexcept override;
 
  private:
-  /// What is captured does not run, so nothing outside the graph could be ordered by it.
+  /// Throws if the stream is capturing a CUDA graph. Captured work does not run, so it cannot order
+  /// anything outside the graph.
   void refuse_capture() const;
 
   Gpu& gpu_;

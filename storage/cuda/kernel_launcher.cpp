@@ -10,8 +10,8 @@ namespace {
 
 constexpr size_t kTableRows = 16'384;
 constexpr unsigned kThreads = 256;
-// Enough loads in flight to fill the GPU's own memory, or the bus. More would only crowd out
-// compute.
+// This many blocks keep enough loads in flight to saturate the GPU's own memory, or the bus. More
+// would only crowd out compute.
 constexpr uint64_t kMostBlocks = 1024;
 constexpr uint64_t kMostBlocksOverBus = 64;
 
@@ -30,7 +30,8 @@ KernelLauncher::KernelLauncher(Device& device, const PrimaryContext& context)
   });
 }
 
-// It never waits for one that is busy, since that may be queued behind any amount of compute.
+// This makes a new table and never waits for a busy one, which may be queued behind any amount of
+// compute.
 KernelLauncher::RunTable KernelLauncher::take_table() {
   std::unique_lock lock(mutex_);
   const auto idle =
@@ -77,7 +78,8 @@ void KernelLauncher::copy(std::span<const Run> runs, Stream& stream) {
       const std::scoped_lock lock(mutex_);
       tables_.push_back(table);
     });
-    // The kernel reads the table, which is about to be freed.
+    // A table that could not be kept is about to be freed, so the kernel that reads it must end
+    // first.
     if (!kept.ok()) stream.drain();
     launched.check();
     kept.check();
@@ -86,7 +88,8 @@ void KernelLauncher::copy(std::span<const Run> runs, Stream& stream) {
 
 void KernelLauncher::sum(Region bytes, Sums& sums, Stream& stream) {
   loaded_.check();
-  // The blocks are few, since each sends a word across the bus, so each is as large as can be.
+  // Each block sends a word across the bus, so there are few blocks and each is as large as it can
+  // be.
   constexpr unsigned kSumThreads = 1024;
   const uint64_t blocks = std::min(bytes.size / kTileBytes + 1, uint64_t{sums.size()});
   uint64_t* results = sums.data();

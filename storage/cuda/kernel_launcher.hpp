@@ -8,20 +8,22 @@
 
 namespace towline::cuda {
 
-/// Runs the gather/scatter and checksum kernels on one GPU. Any thread may use it.
+/// Runs the gather/scatter and checksum kernels on one GPU. Each Gpu owns one, which GpuStream and
+/// `queue_checksum` call. Any thread may use it.
 class KernelLauncher {
  public:
   /// Loading the kernels waits for the GPU's work and holds up other threads' calls, so it is done
-  /// now and not in mid-transfer. If it fails, only a copy that needs the kernel does.
+  /// here and not in mid-transfer. If loading fails, only the calls that need a kernel throw.
   KernelLauncher(Device& device, const PrimaryContext& context);
 
-  /// One launch for each 16,384 runs.
+  /// Queues the runs on `stream`, with one launch for each 16,384 runs.
   void copy(std::span<const Run> runs, Stream& stream);
   void sum(Region bytes, Sums& sums, Stream& stream);
 
  private:
-  /// The kernel bisects its table, which across the bus would cost more than the copy. So a table
-  /// is filled in pinned memory and read from the GPU's. Neither is freed: that would wait.
+  /// The list of runs for one launch. The kernel bisects it, which across the bus would cost more
+  /// than the copy. So a table is filled in pinned memory, and copied to the GPU's memory to be
+  /// read. Tables are reused, because freeing either half would wait for the GPU.
   struct RunTable {
     std::shared_ptr<Allocation> on_host;
     std::shared_ptr<Allocation> on_gpu;
@@ -37,7 +39,7 @@ class KernelLauncher {
   CUfunction sum_kernel_ = nullptr;
   Status loaded_;
   std::mutex mutex_;
-  /// The least recently used first.
+  /// The tables are in order of use, with the least recent first.
   std::deque<RunTable> tables_;
 };
 

@@ -2,8 +2,9 @@
 
 #include <towline/storage/memory/run.hpp>
 
-// The gather/scatter kernel's arithmetic, which also compiles for the host. Each run's bytes, taken
-// end to end, are cut into tiles, and a block of threads copies one tile at a time.
+// This header has the gather/scatter kernel's arithmetic. kernels.cu runs it on the GPU, and it
+// also compiles for the host, where KernelLauncher counts the tiles. Each run's bytes, taken end to
+// end, are cut into tiles, and a block of threads copies one tile at a time.
 
 #ifdef __CUDACC__
 #define TOWLINE_ANYWHERE __host__ __device__ inline
@@ -18,7 +19,7 @@ inline constexpr uint64_t kTileBytes = 16384;
 /// A row of the kernel's table.
 struct TiledRun {
   Run run;
-  /// How many tiles the rows before it have.
+  /// The number of tiles in all earlier rows.
   uint64_t first_tile;
 };
 
@@ -47,7 +48,7 @@ TOWLINE_ANYWHERE void copy_words(const Run& run, uint64_t start, unsigned thread
   }
 }
 
-/// One thread's share of one tile, in the widest words that the run's alignment allows.
+/// Copies one thread's share of one tile, in the widest words that the run's alignment allows.
 TOWLINE_ANYWHERE void copy_tile(const TiledRun* table, uint64_t rows, uint64_t tile,
                                 unsigned thread, unsigned threads) {
   uint64_t row = 0;

@@ -2,18 +2,21 @@
 
 #include <towline/storage/cuda/scatter.hpp>
 
-// The checksum kernel's arithmetic, which also compiles for the host.
+// This header has the checksum kernel's arithmetic. kernels.cu runs it on the GPU, and it also
+// compiles for the host, so that it can be tested without one.
 
 namespace towline::cuda {
 
-/// For each place, no two words give the same result, so a change to one word changes the sum.
+/// Mixes a word with its place. At a given place no two words give the same result, so a change to
+/// one word changes the sum.
 TOWLINE_ANYWHERE uint64_t scramble(uint64_t word, uint64_t place) {
   word += (place + 1) * 0x9e37'79b9'7f4a'7c15U;
   word = (word ^ (word >> 32U)) * 0xd6e8'feb8'6659'fd93U;
   return word ^ (word >> 32U);
 }
 
-/// One thread's share of the sum. The bytes around the aligned words are taken one at a time.
+/// Returns one thread's share of the sum. The bytes before and after the aligned words are taken
+/// one at a time.
 TOWLINE_ANYWHERE uint64_t sum_share(const unsigned char* bytes, uint64_t size, unsigned thread,
                                     unsigned threads) {
   constexpr uint64_t kWord = sizeof(WidestWord);
