@@ -18,8 +18,8 @@
 namespace towline::vae {
 namespace {
 
-/// How many positions' moments are taken at once where the channels are innermost. The CPU's kernel
-/// for that sums in single precision, which drifts over longer runs.
+/// Where the channels are innermost, moments are taken over this many positions at a time. The
+/// CPU's kernel for that layout sums in single precision, which drifts over longer runs.
 constexpr int64_t kRunPositions = 2048;
 
 std::vector<int64_t> with_rows(const at::Tensor& tensor, int64_t rows) {
@@ -40,7 +40,8 @@ at::TensorOptions for_arithmetic(const at::Tensor& tensor) {
   return tensor.options().dtype(at::toOpMathType(tensor.scalar_type()));
 }
 
-/// [2, channels] in double: the sums of the values and of the squares of a batch of one.
+/// Returns each channel's sum of values and sum of squares, for a batch of one. The result has the
+/// shape [2, channels], in double precision.
 at::Tensor sum_channels(const at::Tensor& item) {
   const int64_t per_row = item.numel() / item.size(1) / item.size(2);
   const bool in_runs = item.is_cpu() && item.stride(1) == 1;
@@ -131,7 +132,8 @@ at::Tensor Band::group_norm(const at::Tensor& input, int64_t groups, const at::T
   };
   const at::Tensor mean = by_channel(means[0]);
   const at::Tensor variance = by_channel((means[1] - means[0].square()).clamp_min(0));
-  // With its statistics given, each item's is a batch norm: one pass, and one rounding.
+  // Once the statistics are known, each item's group norm is a batch norm, which takes one pass and
+  // rounds once.
   at::Tensor output = at::empty_like(input);
   for (int64_t index = 0; index < batch; ++index) {
     at::Tensor item = output.narrow(0, index, 1);

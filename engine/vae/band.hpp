@@ -9,7 +9,8 @@
 
 namespace towline::vae {
 
-/// As PyTorch has them: for rows, then for columns. Padding is with zeros.
+/// The options of PyTorch's `conv2d`. Each pair is for rows and then columns, and padding is with
+/// zeros.
 struct ConvOptions {
   std::array<int64_t, 2> stride = {1, 1};
   std::array<int64_t, 2> padding = {0, 0};
@@ -17,24 +18,25 @@ struct ConvOptions {
   int64_t groups = 1;
 };
 
-/// One rank's rows of a decode, and the operators that need other ranks' rows too. Each takes this
-/// rank's part of its input, and returns this rank's part of what PyTorch's namesake makes of the
-/// whole. Whatever works on each row alone, such as an activation or nearest upsampling, needs
-/// none.
+/// A band is one rank's rows of a decode. This class has the operators that need other ranks' rows
+/// too. Each takes this rank's part of its input, and returns this rank's part of what PyTorch's
+/// function of that name makes of the whole input. An operator that works on each row alone, such
+/// as an activation or nearest upsampling, needs no counterpart here.
 ///
-/// They are collectives of the group, and its rule on threads holds. They record no gradients.
-/// Weights and biases are whole, and those that PyTorch can do without may be undefined.
+/// The operators are collectives of the group, so the group's rule on threads applies. They record
+/// no gradients. Weights and biases are whole, and those that are optional in PyTorch may be
+/// undefined.
 class Band {
  public:
   /// `bands` has each rank's rows of the latent.
   Band(Group group, std::vector<Range> bands)
       : group_(std::move(group)), bands_(std::move(bands)) {}
 
-  /// This rank's, in the latent.
+  /// Returns this rank's rows of the latent.
   Range rows() const { return bands_[group_.rank()]; }
 
-  /// Borders travel while the band is convolved. Throws InvalidArgumentError for a convolution that
-  /// would change the number of rows.
+  /// The border rows are exchanged while the band is convolved. Throws InvalidArgumentError for a
+  /// convolution that would change the number of rows.
   at::Tensor conv2d(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                     const ConvOptions& options) const;
 
@@ -42,12 +44,14 @@ class Band {
   at::Tensor group_norm(const at::Tensor& input, int64_t groups, const at::Tensor& weight,
                         const at::Tensor& bias, double eps) const;
 
-  /// `scaled_dot_product_attention`, with no mask, of tensors whose positions are split.
+  /// Computes `scaled_dot_product_attention`, with no mask, of tensors whose positions are split
+  /// among the ranks.
   at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                        std::optional<double> scale = {}) const;
 
  private:
-  /// Every rank's share of something that has grown with the rows, of which this rank has `mine`.
+  /// Returns every rank's range of a quantity that is proportional to its rows, given that this
+  /// rank has `mine` of it.
   std::vector<Range> shares(int64_t mine) const;
   at::Tensor gather_rows(const at::Tensor& mine) const;
 

@@ -49,15 +49,15 @@ void agree_on(const Group& group, const std::string& how, const at::Tensor& late
   }
 }
 
-/// The `count` ranks from `first` on, or nothing on any other.
+/// Returns the subgroup of `count` ranks from `first` on, or nothing if this rank is not in it.
 std::optional<Group> ranks_from(const Group& group, int first, int count) {
   std::vector<int> ranks(count);
   for (int index = 0; index < count; ++index) ranks[index] = (first + index) % group.size();
   return group.subgroup(ranks);
 }
 
-/// Gives every rank its result, from the `image` that only the root has. Others may have decoded
-/// nothing, so they learn even its dtype and shape from the root.
+/// Returns each rank's result, from the `image` that only the root has. The other ranks may have
+/// decoded nothing, so they learn even its dtype and shape from the root.
 at::Tensor distribute_image(const Group& group, at::Tensor image, at::Device device,
                             const Sharing& sharing) {
   const int root = sharing.root.value_or(0);
@@ -79,8 +79,8 @@ at::Tensor distribute_image(const Group& group, at::Tensor image, at::Device dev
   return image;
 }
 
-/// The frame of a shared decode. `work` runs on the ranks that decode, and returns the image on the
-/// first of them.
+/// Checks that the ranks agree, runs `work` on the ranks that decode, and distributes the image.
+/// `work` must return the image on the first of those ranks.
 at::Tensor run_shared_decode(const Group& group, const std::string& how, const at::Tensor& latent,
                              const Sharing& sharing,
                              const std::function<at::Tensor(const Group&)>& work) {
@@ -97,8 +97,8 @@ at::Tensor run_shared_decode(const Group& group, const std::string& how, const a
   return image;
 }
 
-/// Each rank makes its own of `pieces`. Rank 0 receives the part `kept` of each piece's pixels into
-/// the tensor that `places` has for it.
+/// Each rank calls `make` for the `pieces` that it owns. Rank 0 receives the part `kept` of each
+/// piece's pixels into the tensor that `places` returns for that piece.
 void gather_pieces(const Group& workers, const std::vector<Piece>& pieces, Box Piece::* kept,
                    const std::function<at::Tensor(const Piece&)>& make,
                    const std::function<std::vector<at::Tensor>(const ImageForm&)>& places) {
@@ -114,7 +114,8 @@ void gather_pieces(const Group& workers, const std::vector<Piece>& pieces, Box P
     Box within = piece.*kept;
     within.rows.start -= piece.decoded.rows.start;
     within.columns.start -= piece.decoded.columns.start;
-    // A copy in any case: a decoder may write its next result over this one, as a CUDA graph does.
+    // The pixels are always copied, because a decoder may write its next result over this one, as a
+    // CUDA graph does.
     const at::Tensor own =
         crop(pixels, form->to_pixels(within)).clone(at::MemoryFormat::Contiguous);
     return borrow(NamedTensors{{name_of(next++), own}});
@@ -126,7 +127,7 @@ void gather_pieces(const Group& workers, const std::vector<Piece>& pieces, Box P
   });
 }
 
-/// The image on rank 0, into which the pieces' cores go directly.
+/// Returns the image on rank 0. The pieces' cores are received directly into it.
 at::Tensor gather_cores(const Group& workers, const Box& latent, const std::vector<Piece>& pieces,
                         const std::function<at::Tensor(const Piece&)>& make) {
   at::Tensor image;
@@ -184,7 +185,8 @@ at::Tensor decode_exact(const Group& group, const at::Tensor& latent, const Deco
       const Box box{rows, whole_of(latent).columns};
       pieces.push_back({box, box, static_cast<int>(pieces.size())});
     }
-    // Before the gather, since the band's operators are collectives themselves.
+    // The decode runs before the gather begins, since the band's operators are collectives
+    // themselves.
     at::Tensor pixels = decode(crop(latent, pieces[holders->rank()].core), Band(*holders, bands));
     return gather_cores(*holders, whole_of(latent), pieces,
                         [&](const Piece& /*mine*/) { return std::move(pixels); });

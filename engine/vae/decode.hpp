@@ -4,19 +4,22 @@
 
 #include <towline/engine/vae/band.hpp>
 
-// Ranks that hold the same latent share its decode. A latent and an image are batches whose last
-// two dimensions are rows and columns, and the image has a whole multiple of the latent's of each.
+// These functions let ranks that hold the same latent share its decode. A latent and an image are
+// batches whose last two dimensions are rows and columns. The image's size in each is a whole
+// multiple of the latent's.
 //
 // Each function is a round of the group, which all of its ranks call: it returns on all, or throws
 // on all. Ranks whose latents, weights or arguments differ get MismatchError before anything is
-// decoded. The decoder runs on the calling thread, and but for `decode_locally` without gradients.
+// decoded. The decoder runs on the calling thread. Except in `decode_locally`, it runs without
+// gradients.
 
 namespace towline::vae {
 
 struct Sharing {
-  /// The one rank that gets the image; the others get an empty batch of it. By default all get it.
+  /// If this is set, only this rank gets the image, and the others get an empty batch. By default
+  /// all ranks get the image.
   std::optional<int> root = {};
-  /// How many ranks decode, counting on from the root or rank 0. By default all.
+  /// The number of ranks that decode, counted from the root or else rank 0. By default all do.
   std::optional<int> size = {};
   /// A checksum of the decoder's weights, such as their `fingerprint`, for the ranks to compare.
   std::optional<uint64_t> weights = {};
@@ -24,23 +27,27 @@ struct Sharing {
 
 using Decode = std::function<at::Tensor(const at::Tensor& latent)>;
 
-/// Overlapping tiles, blended. Each travels to the root while its rank decodes the next.
+/// Decodes overlapping tiles, and blends them. Each tile travels to the root while its rank decodes
+/// the next.
 at::Tensor decode_tiles(const Group& group, const at::Tensor& latent, const Decode& decode,
                         const Tiling& tiling = {}, const Sharing& sharing = {});
 
-/// A block for each rank, decoded with a halo and cropped. This only comes near the whole image's
-/// decode, since a block's normalisation and attention do not see the others.
+/// Decodes one block on each rank, with a halo that is then cropped. The result only approximates
+/// the whole image's decode, since a block's normalisation and attention do not see the other
+/// blocks.
 at::Tensor decode_patches(const Group& group, const at::Tensor& latent, const Decode& decode,
                           const Patching& patching = {}, const Sharing& sharing = {});
 
 /// A decoder that is given this rank's rows of the latent, and uses the band's operators.
 using DecodeBand = std::function<at::Tensor(const at::Tensor& rows, const Band& band)>;
 
-/// The whole image's decode, to rounding, with no row computed twice.
+/// Decodes one band of rows on each rank. The result equals the whole image's decode, up to
+/// rounding, and no row is computed twice.
 at::Tensor decode_exact(const Group& group, const at::Tensor& latent, const DecodeBand& decode,
                         const Sharing& sharing = {});
 
-/// Every rank decodes all of it, with the same checks and the same kind of result as above.
+/// Decodes the whole latent on every rank, with the same checks and the same kind of result as the
+/// functions above.
 at::Tensor decode_locally(const Group& group, const at::Tensor& latent, const Decode& decode,
                           const Sharing& sharing = {});
 

@@ -13,7 +13,7 @@ const View& lone_view(const TensorSet& tensor) {
 
 int64_t count_rows(const TensorSet& tensor) { return lone_view(tensor).shape.end()[-2]; }
 
-/// Those rows of the image, out of a tensor whose first is the image's row `first`.
+/// Returns the image's `rows` as a view of `tensor`, whose first row is the image's row `first`.
 TensorSet rows_of(const TensorSet& tensor, int64_t first, Range rows) {
   const View& view = lone_view(tensor);
   Dims origin(view.shape.size());
@@ -24,7 +24,8 @@ TensorSet rows_of(const TensorSet& tensor, int64_t first, Range rows) {
   return {std::make_shared<Layout>(std::move(part)), tensor.memory()};
 }
 
-/// The rows of `band` that are within `depth` of `other`. Its size is not positive if none are.
+/// Returns the rows of `band` that are within `depth` of `other`. If there are none, the result's
+/// size is not positive.
 Range rows_near(Range band, Range other, int64_t depth) {
   const int64_t start = std::max(band.start, other.start - depth);
   return {start, std::min(band.end(), other.end() + depth) - start};

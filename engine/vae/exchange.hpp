@@ -5,8 +5,9 @@
 #include <towline/engine/vae/plan.hpp>
 #include <towline/transport/group.hpp>
 
-// What ranks that each hold a band of rows send each other. Each set is one tensor, whose rows are
-// its last dimension but one. `bands` has every rank's rows, in order.
+// These collectives exchange rows between ranks that each hold a band. `Band` calls them on the
+// thread that runs the decoder. Each TensorSet is one tensor, whose rows are its second-last
+// dimension. `bands` has every rank's rows, in order.
 
 namespace towline::vae {
 
@@ -16,8 +17,9 @@ struct HaloRows {
 };
 
 /// Fills `beyond` with the rows above and below this rank's band, from however many ranks hold
-/// them. Rows outside the image are left alone. All ranks' `beyond` are equally deep, and `own` has
-/// as many of the band's first and last rows, or all if it is thinner. `meanwhile` is `exchange`'s.
+/// them. Rows outside the image are left alone. `beyond` has the same depth on every rank. `own`
+/// holds that many of the band's first and last rows, or all of a thinner band. `meanwhile` runs
+/// while the rows travel.
 void swap_borders(const Group& group, std::span<const Range> bands, const HaloRows& own,
                   const HaloRows& beyond, const std::function<void()>& meanwhile);
 

@@ -47,7 +47,7 @@ class SumTable {
   }
 
  private:
-  /// A prime, so that no tensor's own rows line up with the table's.
+  /// The width is a prime, so that no tensor's own rows line up with the table's.
   static constexpr int64_t kWidth = 2039;
 
   void sum_pending() {
@@ -75,7 +75,7 @@ bool has_readable_values(const at::Tensor& tensor) {
   return !tensor.is_meta() && !tensor.key_set().has(c10::DispatchKey::Python) && tensor.numel() > 0;
 }
 
-/// The same values with no gaps, in the order that they have in memory.
+/// Returns the same values with no gaps, in the order that they have in memory.
 at::Tensor as_dense(const at::Tensor& tensor) {
   if (tensor.layout() != at::kStrided) return tensor.to_dense();
   if (tensor.is_quantized()) return tensor.dequantize();
@@ -83,7 +83,7 @@ at::Tensor as_dense(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
 }
 
-/// The bytes of a dense tensor, with zeros to fill the last word.
+/// Returns the bytes of a dense tensor as 64-bit words, with zeros to fill the last word.
 at::Tensor words_of(const at::Tensor& dense) {
   const at::Tensor bytes = dense.as_strided({dense.numel()}, {1}).view(at::kByte);
   const int64_t over = bytes.numel() % kWordBytes;

@@ -7,14 +7,14 @@
 
 namespace towline::vae {
 
-/// A checksum of tensors' dtypes, shapes, strides and bytes, which finds accidents and not
-/// forgeries. A GPU sums its tensors itself, in a few launches for all of them, and so gives
-/// another checksum than the host would. Tensors on `meta` and wrapper subclasses count by their
-/// dtypes and shapes alone.
+/// Returns one checksum of the tensors' dtypes, shapes, strides and bytes, which detects accidents
+/// and not forgeries. A GPU sums its tensors itself, in a few launches for all of them, and so
+/// gives a different checksum from the host's. For tensors on `meta` and for wrapper subclasses,
+/// only the dtype and shape count.
 uint64_t fingerprint(const std::vector<at::Tensor>& tensors);
 
-/// A checksum for each tensor that is the same for equal values, whatever their strides and device.
-/// It is slower, since it waits for the device once for each.
+/// Returns a checksum for each tensor that is the same for equal values, whatever their strides and
+/// device. It is slower than `fingerprint`, since it waits for the device once for each tensor.
 std::vector<uint64_t> fingerprint_values(const std::vector<at::Tensor>& tensors);
 
 }  // namespace towline::vae

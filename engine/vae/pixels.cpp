@@ -14,7 +14,8 @@ namespace {
 void blend(const at::Tensor& before, const at::Tensor& tile, int64_t dim, int64_t extent) {
   extent = std::min({extent, before.size(dim), tile.size(dim)});
   if (extent <= 0) return;
-  // As PyTorch multiplies by a Python number: in at least single precision, rounding each product.
+  // This matches how PyTorch multiplies by a Python number: in at least single precision, and
+  // rounding each product.
   const at::ScalarType wide = at::toOpMathType(tile.scalar_type());
   const auto weighted = [&](const at::Tensor& pixels, const at::Tensor& weights) {
     const at::Tensor along = weights.view({-1, dim == -2 ? 1 : extent}).to(tile.device(), wide);

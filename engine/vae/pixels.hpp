@@ -6,20 +6,22 @@
 
 #include <towline/engine/vae/plan.hpp>
 
-// From decoded pieces to an image. Rows and columns are a tensor's last two dimensions.
+// This header assembles decoded pieces into an image. decode.cpp uses it on the thread that called
+// the decode. Rows and columns are a tensor's last two dimensions.
 
 namespace towline::vae {
 
 at::Tensor crop(const at::Tensor& tensor, const Box& box);
 
-/// What a decoder makes of a latent, as learnt from one piece.
+/// Describes a decoder's output: its dtype, device, leading dimensions and scale. These are learnt
+/// from one decoded piece.
 class ImageForm {
  public:
   /// Throws InvalidArgumentError unless `pixels` is a whole multiple of `latent` each way.
   ImageForm(const at::Tensor& pixels, const Box& latent);
 
   Box to_pixels(const Box& latent) const;
-  /// Uninitialised pixels for that much of the latent.
+  /// Returns uninitialised pixels for that box of the latent.
   at::Tensor allocate(const Box& latent) const;
 
  private:
@@ -29,14 +31,14 @@ class ImageForm {
   int64_t across_;
 };
 
-/// Where the tiles of a latent go in its image.
+/// Blends the decoded tiles of a latent, and copies them to their places in the image.
 class Stitcher {
  public:
-  /// Throws what `place_tiles` does.
+  /// Throws InvalidArgumentError unless the tiles fill the image, as `place_tiles` does.
   Stitcher(const Box& latent, const Tiling& tiling, ImageForm form);
 
   /// `tiles` are in the plan's order, and are blended in place. The arithmetic and its order are
-  /// those of diffusers' `tiled_decode`, so that the bits are too.
+  /// those of diffusers' `tiled_decode`, so the result is the same bit for bit.
   at::Tensor stitch(std::span<const at::Tensor> tiles) const;
 
  private:

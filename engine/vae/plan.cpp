@@ -16,7 +16,7 @@ std::vector<Range> split_evenly(int64_t length, int64_t count) {
   return parts;
 }
 
-/// A run of `size` at every `stride`, cut off at `length`.
+/// Returns a range of `size` at every multiple of `stride`, cut off at `length`.
 std::vector<Range> runs(int64_t length, int64_t size, int64_t stride) {
   std::vector<Range> found;
   for (int64_t start = 0; start < length; start += std::min(stride, length)) {
@@ -50,7 +50,7 @@ Range widened(Range range, int64_t halo, int64_t length) {
   return {range.start - before, before + range.size + std::min(halo, length - range.end())};
 }
 
-/// How many blocks go down and across.
+/// Returns how many blocks go down and how many across.
 std::pair<int, int> choose_grid(int64_t height, int64_t width, int ranks) {
   for (int count = ranks; count > 1; --count) {
     int few = 1;

@@ -7,11 +7,12 @@
 #include <string>
 #include <vector>
 
-// Who decodes which part of a latent. Every rank works out the same plan from the latent's size.
+// These functions decide which rank decodes which part of a latent. Every rank works out the same
+// plan from the latent's size.
 
 namespace towline::vae {
 
-/// Consecutive rows or columns.
+/// A range of consecutive rows or columns.
 struct Range {
   int64_t start = 0;
   int64_t size = 0;
@@ -32,18 +33,19 @@ struct Box {
 /// One call of the decoder, in the latent's rows and columns.
 struct Piece {
   Box decoded;
-  /// The part of the image that comes from it. Cores do not overlap, and cover the latent.
+  /// The core is the part of the image that this piece supplies. Cores do not overlap, and together
+  /// they cover the latent.
   Box core;
   int owner = 0;
 };
 
-/// How tiles follow one another, down or across.
+/// Describes how tiles follow one another along one axis, down or across.
 struct TileAxis {
-  /// In the latent.
+  /// The size and the stride count the latent's rows or columns.
   int64_t size = 64;
   int64_t stride = 48;
-  /// In pixels: how far a tile is blended into the one before, and how much of it is kept. By
-  /// default, the overlap and the stride.
+  /// `blend` is how many pixels of a tile are blended into the one before, and by default is the
+  /// overlap. `keep` is how many are kept, and by default is the stride.
   std::optional<int64_t> blend = {};
   std::optional<int64_t> keep = {};
 
@@ -54,7 +56,7 @@ struct TileAxis {
 struct Tiling {
   TileAxis rows;
   TileAxis columns;
-  /// Whether pixels beyond the image's size are cut off. Otherwise they are an error.
+  /// If true, pixels beyond the image's size are cut off. If false, they are an error.
   bool trim = false;
 };
 
@@ -70,27 +72,29 @@ Tiling tiling_by_overlap(std::optional<int64_t> size, std::optional<double> over
 Tiling tiling_by_pixels(std::array<int64_t, 2> size, std::array<int64_t, 2> stride, int64_t scale,
                         int64_t fold);
 
-/// Row by row. The largest go out first, each to the rank with the least so far, so rank 0 has the
-/// first. Throws InvalidArgumentError for a stride that would leave gaps or get nowhere.
+/// Returns the tiles, row by row. The largest are assigned first, each to the rank with the least
+/// work so far, so rank 0 has the first tile. Throws InvalidArgumentError for a stride that is
+/// below 1 or would leave gaps.
 std::vector<Piece> plan_tiles(int64_t height, int64_t width, const Tiling& tiling, int ranks);
 
-/// Where in the image each tile along an axis of the latent goes. Throws InvalidArgumentError
-/// unless they fill `length * scale` pixels.
+/// Returns the place in the image of each tile along one axis of the latent. Throws
+/// InvalidArgumentError unless the tiles fill `length * scale` pixels.
 std::vector<Range> place_tiles(int64_t length, int64_t scale, const TileAxis& axis, bool trim);
 
 struct Patching {
-  /// How much of the latent around its block a rank also decodes. By default, the larger of half
-  /// `tile_overlap` and half the block's shorter side.
+  /// The halo is how much of the latent around its block a rank also decodes. By default it is the
+  /// larger of half `tile_overlap` and half the block's shorter side.
   std::optional<int64_t> halo = {};
   int64_t tile_overlap = 16;
 };
 
-/// A block for each rank in the most nearly square grid, with more blocks along the longer side.
-/// The last ranks get none if the latent is too small for that grid.
+/// Returns a block for each rank in the most nearly square grid, with more blocks along the longer
+/// side. The last ranks get none if the latent is too small for that grid.
 std::vector<Piece> plan_patches(int64_t height, int64_t width, const Patching& patching, int ranks);
 
-/// Nearly equal runs of rows, of at least two each so that a band's rows are never taken for a
-/// dimension to broadcast. There are fewer than `ranks` if need be, and always one.
+/// Returns nearly equal bands of rows. Where the latent allows, each has at least two rows, so that
+/// they are never mistaken for a dimension to broadcast. There may therefore be fewer bands than
+/// `ranks`, but there is always one.
 std::vector<Range> plan_bands(int64_t height, int ranks);
 
 /// How ranks share a decode. docs/vae.md describes the modes. Only a request can be `kAuto`, and
