@@ -19,7 +19,8 @@ constexpr int64_t kRowWords = kRowBytes / sizeof(uint64_t);
 constexpr int64_t kRowsInAPage = 4;
 constexpr auto kLongestTrial = std::chrono::seconds(5);
 
-// The listener's grants: how many rows there are, rows to read, and rows to write.
+// The listening side exposes three grants: the number of rows, the rows to read, and the rows to
+// write.
 constexpr const char* kRows = "towline.bench.rows";
 constexpr const char* kSource = "towline.bench.source";
 constexpr const char* kSink = "towline.bench.sink";
@@ -53,13 +54,13 @@ void run_bench_server(const Arguments& arguments) {
 struct BenchResult {
   std::string name;
   uint64_t bytes;
-  /// In seconds, and in order.
+  /// The samples are times in seconds, sorted from the shortest.
   std::vector<double> samples;
 
   double median() const { return samples[samples.size() / 2]; }
 };
 
-/// The dialler's side. Every byte that is read is checked, outside the timing.
+/// Runs the trials on the initiator's side. It checks every byte that it reads, outside the timing.
 class BenchClient {
  public:
   explicit BenchClient(Peer peer) : peer_(std::move(peer)) {
@@ -79,7 +80,7 @@ class BenchClient {
     return read("read", all, all, {}, 7);
   }
 
-  /// Only the first is checked, by checksums.
+  /// Only the first write is verified. It uses a checksum, and is not timed.
   BenchResult write_whole() {
     std::iota(words_of(local_).begin(), words_of(local_).end(), random_value<uint64_t>());
     peer_.write(kSink, local_, {.checksum = true}).wait();
@@ -95,7 +96,7 @@ class BenchClient {
   BenchResult ping() { return read("ping", {0}, {0}, {Dims{0}, Dims{0}}, 2001); }
 
  private:
-  /// The rows of a quarter of the pages.
+  /// Returns the rows of a random quarter of the pages, in random page order.
   Dims scattered_pages() {
     Dims pages(rows_ / kRowsInAPage);
     std::iota(pages.begin(), pages.end(), 0);
@@ -134,7 +135,7 @@ class BenchClient {
 
   static BenchResult sample(std::string name, int64_t rows, size_t most,
                             const std::function<double()>& take) {
-    take();  // To warm up, and register.
+    take();  // The first run warms up and registers the memory, so it is not counted.
     BenchResult result{std::move(name), static_cast<uint64_t>(rows * kRowBytes), {}};
     const auto limit = Clock::now() + kLongestTrial;
     do {
@@ -182,7 +183,7 @@ void bench(const Arguments& arguments) {
                             {"most", result.samples.back()},
                             {"samples", result.samples.size()}};
   }
-  // Last, since a rail may have been lost on the way.
+  // The route is printed last, because a rail may have been lost during the trials.
   if (arguments.json) {
     print_json({{"backend", peer.backend()}, {"route", peer.route()}, {"results", results}});
   } else {

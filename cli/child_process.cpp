@@ -14,7 +14,7 @@
 namespace towline::cli {
 namespace {
 
-/// A file in memory, which unlike a pipe never makes the writer wait.
+/// Returns an in-memory file for a child's output. Unlike a pipe, it never blocks the writer.
 Descriptor make_capture() {
   Descriptor file(::memfd_create("towline-child", MFD_CLOEXEC));
   if (!file) throw_errno(errno, "cannot keep a program's output");

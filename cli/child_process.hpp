@@ -3,9 +3,12 @@
 #include <string>
 #include <vector>
 
+// The command runs other programs through this header. hub.cpp calls it on the main thread to run
+// `hf download`.
+
 namespace towline::cli {
 
-/// How another program ended, and what it printed.
+/// The outcome of another program, and the text that it printed.
 struct ChildResult {
   bool succeeded = false;
   std::string output;

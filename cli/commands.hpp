@@ -6,9 +6,12 @@
 
 #include <towline/transport/options.hpp>
 
+// This header declares the subcommands of `towline`. main.cpp parses the command line into
+// `Arguments`, and calls one of them on the main thread. A subcommand reports failure by throwing.
+
 namespace towline::cli {
 
-/// Everything that the command line can say. Each command reads its own part.
+/// Holds every option of the command line. Each subcommand reads only its own fields.
 struct Arguments {
   /// The command's own path, as it was invoked.
   std::string program;
@@ -19,7 +22,7 @@ struct Arguments {
   std::string path;
   std::string variant;
   std::vector<std::string> checkpoints;
-  /// The name that `ls` was given.
+  /// The name whose details `ls` shows, if one was given.
   std::optional<std::string> shown;
   std::optional<uint64_t> version;
   std::optional<uint64_t> capacity;

@@ -23,10 +23,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A folder of a repository on the hub, and perhaps one file of weights in it.
+/// Names a folder of a repository on the hub, and optionally one weights file in that folder.
 struct HubPath {
   std::string repository;
-  /// It is empty, or ends in a slash.
+  /// The folder is empty for the repository's top, and otherwise ends in a slash.
   std::string folder;
   std::optional<WeightsName> file;
 };
@@ -66,7 +66,7 @@ std::vector<std::string> lines_of(const std::string& printed) {
   return lines;
 }
 
-/// The line that states the cause, in what may be a long traceback.
+/// Returns the line of `errors` that states the cause, since `hf` may print a long traceback.
 std::string cause_in(const std::string& errors) {
   const std::vector<std::string> lines = lines_of(errors);
   if (lines.empty()) return "it failed";
@@ -76,7 +76,7 @@ std::string cause_in(const std::string& errors) {
   return printable(stated == lines.rend() ? lines.back() : *stated);
 }
 
-/// A pattern of `hf download --include` that matches only `name`.
+/// Returns a pattern for `hf download --include` that matches only `name`.
 std::string literal_pattern(const std::string& name) {
   std::string pattern;
   for (const char character : name) {
@@ -86,7 +86,7 @@ std::string literal_pattern(const std::string& name) {
   return pattern;
 }
 
-/// One folder of a repository, reached through `hf download`.
+/// Lists and downloads one folder of a repository, by running `hf download`.
 class HubFolder {
  public:
   HubFolder(HubPath path, const fs::path& program) : path_(std::move(path)) {
@@ -95,7 +95,7 @@ class HubFolder {
     hf_ = program.has_parent_path() && ::access(beside.c_str(), X_OK) == 0 ? beside : "hf";
   }
 
-  /// The files in it and below it, by their paths from it.
+  /// Returns the files in the folder and its subfolders, as paths relative to the folder.
   std::vector<std::string> list() const {
     std::vector<std::string> names;
     for (const std::string& line :
@@ -105,7 +105,8 @@ class HubFolder {
     return names;
   }
 
-  /// Returns where the folder lies in the cache. Later downloads are of the same commit.
+  /// Downloads `names`, and returns the folder's path in the cache. It records the commit, so that
+  /// later downloads come from the same one.
   fs::path download_first(const std::set<std::string>& names) {
     std::vector<std::string> options = including(names);
     options.emplace_back("--quiet");
@@ -116,7 +117,7 @@ class HubFolder {
     return snapshot / path_.folder;
   }
 
-  /// On a terminal, `hf` shows its progress.
+  /// Downloads more files of the recorded commit. On a terminal, `hf` shows its own progress.
   void download(const std::set<std::string>& names) const {
     std::vector<std::string> options = including(names);
     options.push_back("--revision=" + commit_);
@@ -153,7 +154,7 @@ class HubFolder {
   std::string commit_;
 };
 
-/// The top of a folder whose files, at any depth, are `names`.
+/// Lists the top level of a folder, given the `names` of its files at every depth.
 FolderListing listing_of(const HubPath& path, const std::vector<std::string>& names) {
   std::set<std::string> top;
   for (const std::string& name : names) top.insert(name.substr(0, name.find('/')));
@@ -177,7 +178,7 @@ WeightsName choose_on_hub(const HubPath& path, const FolderListing& listing,
   return *path.file;
 }
 
-/// It reads the setting as huggingface_hub does.
+/// Reads HF_HUB_OFFLINE by the same rules as huggingface_hub.
 bool is_hub_offline() {
   const std::string value = environment("HF_HUB_OFFLINE");
   const auto is_value = [&](const char* word) { return ::strcasecmp(value.c_str(), word) == 0; };

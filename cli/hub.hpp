@@ -6,8 +6,9 @@
 
 namespace towline::cli {
 
-/// Opens the checkpoint at `path`. If nothing here has that path's first folder, and it has the
-/// form OWNER/NAME or OWNER/NAME/PATH, it is a hub id, and `hf download` fetches what is needed.
+/// Opens the checkpoint at `path`. A path of the form OWNER/NAME or OWNER/NAME/PATH is a hub id,
+/// unless OWNER exists locally. For a hub id, `hf download` first fetches the files that are
+/// needed. `push` and `serve` call this on the main thread.
 Checkpoint open_checkpoint(const std::string& path, const Arguments& arguments);
 
 }  // namespace towline::cli

@@ -6,6 +6,8 @@
 
 #include <towline/engine/pool/version_info.hpp>
 
+// This header writes the output of `--json`. The subcommands use it on the main thread.
+
 namespace towline {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionInfo, name, version, tensors, nbytes, replicas,

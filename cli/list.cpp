@@ -12,7 +12,7 @@ namespace {
 
 using Row = std::vector<std::string>;
 
-/// The first column is flush left.
+/// Prints the rows in aligned columns. The first column is flush left, and the rest flush right.
 void print_table(const std::vector<Row>& rows) {
   std::vector<size_t> widths(rows.front().size());
   for (const auto& row : rows) {
@@ -67,7 +67,8 @@ void list_versions(const Arguments& arguments) {
   arguments.json ? print_json(infos) : print_table(rows);
 }
 
-/// In seconds. It is never negative, even if the publisher's clock is ahead of this one.
+/// Returns the version's age in seconds. The age is never negative, even if the publisher's clock
+/// is ahead of this host's.
 std::optional<double> age_of(const VersionStatus& version) {
   if (!version.published) return std::nullopt;
   return std::max(to_seconds(std::chrono::system_clock::now() - *version.published), 0.0);

@@ -20,7 +20,8 @@ class CommandLine {
  public:
   CommandLine() {
     arguments_.pool = arguments_.agent.listen = text("127.0.0.1:", kDefaultPoolPort);
-    // CLI11 would apply the variable for each of the other commands too, after this one's flag.
+    // The variable is read here and not by CLI11. CLI11 would apply it once for each of the other
+    // subcommands too, and so overwrite this subcommand's `--pool`.
     if (std::string pool = environment("TOWLINE_POOL"); !pool.empty())
       arguments_.pool = std::move(pool);
     app_.set_version_flag("--version", "towline " TOWLINE_VERSION);

@@ -9,7 +9,9 @@
 
 namespace towline::cli {
 
-/// Shows a step's progress on standard error while it lives, if that is a terminal.
+/// Shows a step's progress on standard error while it lives, if that is a terminal. `push`, `pull`
+/// and `serve` make one on the main thread, and it redraws on a thread of its own. Meanwhile it
+/// replaces the log sink, so that log lines do not mix with the bar.
 class ProgressBar {
  public:
   explicit ProgressBar(std::string step);
@@ -17,7 +19,7 @@ class ProgressBar {
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();
 
-  /// Null where nothing is shown.
+  /// Returns the counters that the step must update, or null if no bar is shown.
   const std::shared_ptr<Progress>& progress() const { return progress_; }
 
  private:

@@ -18,7 +18,7 @@ namespace {
 
 constexpr uint16_t kDefaultMetricsPort = kDefaultPoolPort + 1;
 
-/// A shell leaves "~" alone after "NAME=".
+/// Expands a leading "~/", which a shell leaves alone after "NAME=".
 std::string expand_home(const std::string& path) {
   return path.starts_with("~/") ? environment("HOME") + path.substr(1) : path;
 }
@@ -36,7 +36,7 @@ std::vector<std::pair<std::string, Checkpoint>> open_checkpoints(const Arguments
   return opened;
 }
 
-/// The checkpoints' files are closed again when this returns.
+/// Starts a node that holds the checkpoints. Their files are closed again when this returns.
 PoolNode start_node(const AgentOptions& options, const Arguments& arguments) {
   const auto checkpoints = open_checkpoints(arguments);
   NodeOptions node{arguments.capacity, arguments.join, {}, arguments.disk_capacity};

@@ -6,7 +6,8 @@
 #include <towline/transport/io/address.hpp>
 #include <towline/transport/options.hpp>
 
-// What the commands that listen have in common.
+// `serve` and `bench` both listen for peers, and share these helpers. They call them on the main
+// thread.
 
 namespace towline::cli {
 

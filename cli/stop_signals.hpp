@@ -4,16 +4,19 @@
 
 namespace towline::cli {
 
-/// From its making on, SIGHUP, SIGINT and SIGTERM make the main thread's waits throw, so that it
-/// can clear up. A second one, while the first has not been taken, kills the process. There is one.
+/// Turns SIGHUP, SIGINT and SIGTERM into a CancelledError in the main thread's waits, so that the
+/// command can clean up. A second signal kills the process if the first is still pending.
+///
+/// `main` makes the only instance, and the subcommands use it on the main thread.
 class StopSignals {
  public:
   StopSignals();
 
-  /// Waits for one, and takes it. Any later one kills the process at once.
+  /// Blocks until a stop signal arrives, and consumes it. Any later signal kills the process at
+  /// once.
   static void wait();
 
-  /// Dies of the one that has not been taken, if any, as a shell expects.
+  /// If a signal is still pending, ends the process with that signal, as a shell expects.
   static void die_if_pending();
 
  private:
