@@ -1,8 +1,10 @@
 #include "hub.hpp"
 
+#include <strings.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <set>
 #include <sstream>
@@ -21,10 +23,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A folder of a repository on the hub, and perhaps one file of weights in it.
+/// Names a folder of a repository on the hub, and optionally one weights file in that folder.
 struct HubPath {
   std::string repository;
-  /// It is empty, or ends in a slash.
+  /// The folder is empty for the repository's top, and otherwise ends in a slash.
   std::string folder;
   std::optional<WeightsName> file;
 };
@@ -36,7 +38,7 @@ bool is_hub_word(const std::string& word) {
   return !word.empty() && word[0] != '.' && word[0] != '-' && std::ranges::all_of(word, is_plain);
 }
 
-bool is_here(const fs::path& path) {
+bool exists_locally(const fs::path& path) {
   std::error_code ignored;
   return fs::symlink_status(path, ignored).type() != fs::file_type::not_found;
 }
@@ -47,7 +49,7 @@ std::optional<HubPath> parse_hub_path(const fs::path& path) {
   HubPath hub;
   if (!words.empty()) hub.file = WeightsName::parse(words.back());
   if (hub.file) words.pop_back();
-  if (words.size() < 2 || !std::ranges::all_of(words, is_hub_word) || is_here(words[0])) {
+  if (words.size() < 2 || !std::ranges::all_of(words, is_hub_word) || exists_locally(words[0])) {
     return std::nullopt;
   }
   hub.repository = text(words[0], '/', words[1]);
@@ -64,7 +66,7 @@ std::vector<std::string> lines_of(const std::string& printed) {
   return lines;
 }
 
-/// The line that states the cause, in what may be a long traceback.
+/// Returns the line of `errors` that states the cause, since `hf` may print a long traceback.
 std::string cause_in(const std::string& errors) {
   const std::vector<std::string> lines = lines_of(errors);
   if (lines.empty()) return "it failed";
@@ -74,7 +76,7 @@ std::string cause_in(const std::string& errors) {
   return printable(stated == lines.rend() ? lines.back() : *stated);
 }
 
-/// A pattern of `hf download --include` that matches only `name`.
+/// Returns a pattern for `hf download --include` that matches only `name`.
 std::string literal_pattern(const std::string& name) {
   std::string pattern;
   for (const char character : name) {
@@ -84,7 +86,7 @@ std::string literal_pattern(const std::string& name) {
   return pattern;
 }
 
-/// One folder of a repository, reached through `hf download`.
+/// Lists and downloads one folder of a repository, by running `hf download`.
 class HubFolder {
  public:
   HubFolder(HubPath path, const fs::path& program) : path_(std::move(path)) {
@@ -93,7 +95,7 @@ class HubFolder {
     hf_ = program.has_parent_path() && ::access(beside.c_str(), X_OK) == 0 ? beside : "hf";
   }
 
-  /// The files in it and below it, by their paths from it.
+  /// Returns the files in the folder and its subfolders, as paths relative to the folder.
   std::vector<std::string> list() const {
     std::vector<std::string> names;
     for (const std::string& line :
@@ -103,7 +105,8 @@ class HubFolder {
     return names;
   }
 
-  /// Returns where the folder lies in the cache. Later downloads are of the same commit.
+  /// Downloads `names`, and returns the folder's path in the cache. It records the commit, so that
+  /// later downloads come from the same one.
   fs::path download_first(const std::set<std::string>& names) {
     std::vector<std::string> options = including(names);
     options.emplace_back("--quiet");
@@ -114,7 +117,7 @@ class HubFolder {
     return snapshot / path_.folder;
   }
 
-  /// On a terminal, `hf` shows its progress.
+  /// Downloads more files of the recorded commit. On a terminal, `hf` shows its own progress.
   void download(const std::set<std::string>& names) const {
     std::vector<std::string> options = including(names);
     options.push_back("--revision=" + commit_);
@@ -151,7 +154,7 @@ class HubFolder {
   std::string commit_;
 };
 
-/// The top of a folder whose files, at any depth, are `names`.
+/// Lists the top level of a folder, given the `names` of its files at every depth.
 FolderListing listing_of(const HubPath& path, const std::vector<std::string>& names) {
   std::set<std::string> top;
   for (const std::string& name : names) top.insert(name.substr(0, name.find('/')));
@@ -175,12 +178,11 @@ WeightsName choose_on_hub(const HubPath& path, const FolderListing& listing,
   return *path.file;
 }
 
-/// It reads the setting as huggingface_hub does.
+/// Reads HF_HUB_OFFLINE by the same rules as huggingface_hub.
 bool is_hub_offline() {
-  std::string value = environment("HF_HUB_OFFLINE");
-  for (char& character : value)
-    character = static_cast<char>(std::tolower(static_cast<unsigned char>(character)));
-  return value == "1" || value == "on" || value == "yes" || value == "true";
+  const std::string value = environment("HF_HUB_OFFLINE");
+  const auto is_value = [&](const char* word) { return ::strcasecmp(value.c_str(), word) == 0; };
+  return std::ranges::any_of(std::array{"1", "on", "yes", "true"}, is_value);
 }
 
 Checkpoint open_on_hub(const HubPath& path, const Arguments& arguments) {
@@ -202,14 +204,14 @@ Checkpoint open_on_hub(const HubPath& path, const Arguments& arguments) {
     }
   }
   for (const WeightsName& each : weights_among(listing.names)) {
-    if (each.safetensors && each.kind == WeightsName::Kind::kIndex) small.insert(each.name);
+    if (each.safetensors && each.kind == WeightsFileKind::kIndex) small.insert(each.name);
   }
   const fs::path folder = remote.download_first(small.empty() ? std::set{weights.name} : small);
   listing.diffusers = has_diffusers_config(folder);
   weights = choose_on_hub(path, listing, arguments.variant);
 
   std::set<std::string> large{weights.name};
-  if (weights.kind == WeightsName::Kind::kIndex) {
+  if (weights.kind == WeightsFileKind::kIndex) {
     for (const auto& [tensor, shard] : read_shard_index(folder / weights.name)) large.insert(shard);
   }
   remote.download(large);
@@ -220,7 +222,7 @@ Checkpoint open_on_hub(const HubPath& path, const Arguments& arguments) {
 
 Checkpoint open_checkpoint(const std::string& path, const Arguments& arguments) {
   if (const std::optional<HubPath> hub = parse_hub_path(path)) return open_on_hub(*hub, arguments);
-  if (is_hub_word(path) && !is_here(path) && !WeightsName::parse(path)) {
+  if (is_hub_word(path) && !exists_locally(path) && !WeightsName::parse(path)) {
     throw NotFoundError("there is no file or folder ", quote(path),
                         " (a hub id is written OWNER/NAME)");
   }

@@ -15,7 +15,8 @@
 namespace towline {
 namespace {
 
-// The lock is ".towline-ID.part", and the files that it stands for are ".towline-ID.NUMBER.part".
+// A PartNames locks the file ".towline-ID.part", and names its part files
+// ".towline-ID.NUMBER.part".
 constexpr std::string_view kPartStart = ".towline-";
 constexpr const char* kPartEnd = ".part";
 
@@ -85,7 +86,8 @@ PartNames::PartNames(const std::filesystem::path& folder) {
     prefix_ = folder / text(kPartStart, std::hex, random_value<uint64_t>());
     lock_ = Descriptor(
         ::open((prefix_ + kPartEnd).c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-    // Where the file system has no locks, nobody else gets one either, and so nothing is removed.
+    // A failure to lock is ignored. On a file system without locks, `remove_abandoned_parts` cannot
+    // lock either, and so removes nothing.
     while (lock_ && ::flock(lock_.get(), LOCK_EX) != 0 && errno == EINTR) continue;
     if (!lock_ || (::stat((prefix_ + kPartEnd).c_str(), &status) != 0 && errno != ENOENT)) {
       fail_on(folder, "cannot write in");
@@ -116,7 +118,7 @@ OutputFile::OutputFile(const std::filesystem::path& path, mode_t mode)
 
 OutputFile::OutputFile(std::filesystem::path path, std::shared_ptr<PartNames> parts,
                        const std::optional<std::filesystem::path>& predecessor, mode_t mode)
-    : path_(std::move(path)), parts_(std::move(parts)), draft_(parts_->next()) {
+    : path_(std::move(path)), parts_(std::move(parts)), part_path_(parts_->next()) {
   struct stat old{};
   const bool exists = ::stat(path_.c_str(), &old) == 0;
   if (exists && S_ISDIR(old.st_mode)) {
@@ -125,7 +127,7 @@ OutputFile::OutputFile(std::filesystem::path path, std::shared_ptr<PartNames> pa
   const bool replaces =
       (exists || (predecessor && ::stat(predecessor->c_str(), &old) == 0)) && S_ISREG(old.st_mode);
   descriptor_ = Descriptor(
-      ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, replaces ? 0600 : mode));
+      ::open(part_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, replaces ? 0600 : mode));
   if (!descriptor_) fail();
   if (!replaces) return;
   // Only root may give a file away, and some file systems have neither owners nor modes.
@@ -134,7 +136,7 @@ OutputFile::OutputFile(std::filesystem::path path, std::shared_ptr<PartNames> pa
   std::ignore = ::fchown(descriptor_.get(), old.st_uid, -1);
 }
 
-OutputFile::~OutputFile() { ::unlink(draft_.c_str()); }
+OutputFile::~OutputFile() { ::unlink(part_path_.c_str()); }
 
 void OutputFile::write(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
@@ -154,18 +156,19 @@ void OutputFile::close() {
 
 void OutputFile::commit() {
   close();
-  if (::rename(draft_.c_str(), path_.c_str()) != 0) fail();
+  if (::rename(part_path_.c_str(), path_.c_str()) != 0) fail();
 }
 
 void OutputFile::commit_if_absent() {
   close();
-  if (::link(draft_.c_str(), path_.c_str()) != 0 && errno != EEXIST) fail();
+  if (::link(part_path_.c_str(), path_.c_str()) != 0 && errno != EEXIST) fail();
 }
 
 void OutputFile::fail() const { fail_on(path_, "cannot write"); }
 
 std::vector<std::string> list_folder(const std::filesystem::path& folder) {
-  // Not directory_iterator: LibTorch exports an older build of it, which would mix with ours.
+  // This avoids directory_iterator, because LibTorch exports an older build of it, which would mix
+  // with ours.
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(::opendir(folder.c_str()), ::closedir);
   if (!listing) fail_on(folder, "cannot list");
   std::vector<std::string> names;

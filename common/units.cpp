@@ -12,7 +12,7 @@
 namespace towline {
 namespace {
 
-/// The bytes in one `unit`, or zero when it is no unit.
+/// Returns the bytes in one `unit`, or zero if the unit is unknown.
 double unit_size(std::string unit) {
   std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return std::tolower(c); });
   if (unit.empty() || unit == "b") return 1;
@@ -30,10 +30,7 @@ std::string format_bytes(uint64_t bytes) {
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   double value = static_cast<double>(bytes) / kKiB;
   size_t unit = 0;
-  while (value >= kKiB) {
-    value /= kKiB;
-    ++unit;
-  }
+  for (; value >= kKiB; ++unit) value /= kKiB;
   return text(std::fixed, std::setprecision(1), value, ' ', kUnits.at(unit));
 }
 

@@ -13,7 +13,7 @@ const View& lone_view(const TensorSet& tensor) {
 
 int64_t count_rows(const TensorSet& tensor) { return lone_view(tensor).shape.end()[-2]; }
 
-/// Those rows of the image, out of a tensor whose first is the image's row `first`.
+/// Returns the image's `rows` as a view of `tensor`, whose first row is the image's row `first`.
 TensorSet rows_of(const TensorSet& tensor, int64_t first, Range rows) {
   const View& view = lone_view(tensor);
   Dims origin(view.shape.size());
@@ -24,8 +24,9 @@ TensorSet rows_of(const TensorSet& tensor, int64_t first, Range rows) {
   return {std::make_shared<Layout>(std::move(part)), tensor.memory()};
 }
 
-/// The rows of `band` that are within `depth` of `other`. Its size is not positive if none are.
-Range near(Range band, Range other, int64_t depth) {
+/// Returns the rows of `band` that are within `depth` of `other`. If there are none, the result's
+/// size is not positive.
+Range rows_near(Range band, Range other, int64_t depth) {
   const int64_t start = std::max(band.start, other.start - depth);
   return {start, std::min(band.end(), other.end() + depth) - start};
 }
@@ -39,8 +40,8 @@ void swap_borders(const Group& group, std::span<const Range> bands, const HaloRo
   std::map<int, TensorSet> send;
   std::map<int, TensorSet> receive;
   for (int other = 0; other < group.size(); ++other) {
-    const Range given = near(mine, bands[other], depth);
-    const Range taken = near(bands[other], mine, depth);
+    const Range given = rows_near(mine, bands[other], depth);
+    const Range taken = rows_near(bands[other], mine, depth);
     if (other == group.rank() || given.size <= 0) continue;
     if (other < group.rank()) {
       send[other] = rows_of(own.top, mine.start, given);

@@ -42,14 +42,11 @@ Axes sorted_for(Plan::Side side, Axes axes) {
   return axes;
 }
 
-/// The first of the axes for which `measure` is greatest.
+/// Returns the index of the first axis for which `measure` is greatest.
 template <class Measure>
-size_t greatest(const Axes& axes, const Measure& measure) {
-  size_t best = 0;
-  for (size_t index = 1; index < axes.size(); ++index) {
-    if (std::invoke(measure, axes[index]) > std::invoke(measure, axes[best])) best = index;
-  }
-  return best;
+size_t index_of_greatest(const Axes& axes, const Measure& measure) {
+  const std::span all(axes.data(), axes.size());
+  return std::ranges::max_element(all, {}, measure) - all.begin();
 }
 
 void add_repeated(Plan& plan, Run run, std::span<const CopyAxis> outer) {
@@ -72,7 +69,7 @@ void add_runs(Plan& plan, const StridedCopy& copy, const Axes& axes) {
                std::span(axes.data(), axes.size()).subspan(1));
 }
 
-/// Whether `runs[index]` is `run`, moved by so many bytes on each side.
+/// True if `runs[index]` equals `run` shifted by `source` and `destination` bytes on the two sides.
 bool is_moved(std::span<const Run> runs, size_t index, Run run, uint64_t source,
               uint64_t destination) {
   run.source += source;
@@ -80,7 +77,8 @@ bool is_moved(std::span<const Run> runs, size_t index, Run run, uint64_t source,
   return index < runs.size() && runs[index] == run;
 }
 
-/// The copy that the first of `runs` begins, and how many of them it stands for.
+/// Returns the strided copy that begins with the first of `runs`, and how many of the runs it
+/// covers.
 std::pair<StridedCopy, size_t> first_copy(std::span<const Run> runs) {
   const Run& first = runs.front();
   StridedCopy copy{first.source, first.destination, first.size};
@@ -111,7 +109,8 @@ std::pair<StridedCopy, size_t> first_copy(std::span<const Run> runs) {
   return {simplified(std::move(copy)), taken};
 }
 
-/// Makes `copy` stand for `next` too, if that goes on from it as the parts of a split copy do.
+/// Extends `copy` to cover `next` and returns true, if `next` continues it as the parts of a split
+/// copy do.
 bool absorb(StridedCopy& copy, const StridedCopy& next) {
   if (next.size != copy.size || next.source < copy.source || next.destination <= copy.destination) {
     return false;
@@ -198,7 +197,8 @@ void StridedCopy::split(Plan::Side side, uint64_t unit,
       visit({source + done, destination + done, std::min(size - done, room_at(done))});
     }
   } else {
-    const size_t outer = greatest(axes, [side](const CopyAxis& axis) { return axis.stride(side); });
+    const size_t outer =
+        index_of_greatest(axes, [side](const CopyAxis& axis) { return axis.stride(side); });
     const uint64_t count = axes[outer].count;
     const uint64_t stride = axes[outer].stride(side);
     const uint64_t each = whole.size - (count - 1) * stride;
@@ -221,12 +221,13 @@ void StridedCopy::add_tiles(Plan::Side side, uint64_t limit,
     split(side, limit, [&](const StridedCopy& part) { tiles.push_back(part); });
     return;
   }
-  // Halving an axis leaves stretches of half its span on each side. The axis to halve is the one
-  // that leaves the longest, where those on `side` are to be this many times the others.
+  // Halving an axis leaves stretches of half its span on each side. The axis that leaves the
+  // longest stretches is halved, where stretches on `side` should be `kBias` times as long as those
+  // on the other side.
   constexpr uint64_t kBias = 64;
   constexpr uint64_t kVectorSteps = 16;
   const auto other = side == Plan::Side::kSource ? Plan::Side::kDestination : Plan::Side::kSource;
-  const size_t cut = greatest(axes, [&](const CopyAxis& axis) {
+  const size_t cut = index_of_greatest(axes, [&](const CopyAxis& axis) {
     return axis.count * std::min(axis.stride(side), kBias * axis.stride(other));
   });
   const uint64_t count = axes[cut].count;
@@ -241,7 +242,7 @@ std::pair<StridedCopy, StridedCopy> StridedCopy::through_buffer(Plan::Side side,
   StridedCopy out{offset, destination, size};
   uint64_t packed = size;
   for (const CopyAxis& axis : sorted_for(side, axes)) {
-    if (axis.source == 0 && side == Plan::Side::kSource) {  // It is expanded, and is stored once.
+    if (axis.source == 0 && side == Plan::Side::kSource) {  // An expanded axis is stored once.
       out.axes.push_back(axis);
       continue;
     }
@@ -259,7 +260,7 @@ void StridedCopy::add_to(Plan& plan, Region padding) const {
   }
   Axes order = axes;
   if (transposes()) {
-    const auto along = order.begin() + greatest(axes, [](const CopyAxis& axis) {
+    const auto along = order.begin() + index_of_greatest(axes, [](const CopyAxis& axis) {
                          return std::min(axis.count, kLongRun);
                        });
     std::rotate(order.begin(), along, along + 1);

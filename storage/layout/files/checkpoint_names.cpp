@@ -41,8 +41,8 @@ std::vector<WeightsName> filtered(std::vector<WeightsName> weights, Test test) {
   return weights;
 }
 
-/// The file that `from_pretrained` would open. Given both, transformers takes the single file and
-/// diffusers the index.
+/// Returns the file that `from_pretrained` would open. Given both, transformers takes the single
+/// file and diffusers the index.
 std::optional<WeightsName> find_standard(const std::vector<WeightsName>& weights,
                                          std::string_view variant, bool diffusers) {
   std::array order{std::pair(kModelStem, WeightsFileKind::kSingle),
@@ -153,8 +153,7 @@ void FolderListing::refuse_adapter_beside_model() const {
 
 void FolderListing::refuse_pipeline() const {
   if (std::ranges::count(names, "model_index.json") == 0) return;
-  std::string example = "transformer";
-  if (std::ranges::count(names, "unet") != 0) example = "unet";
+  const char* example = std::ranges::count(names, "unet") != 0 ? "unet" : "transformer";
   throw InvalidArgumentError(quote(place), " is a pipeline of several models (name one component, ",
                              "such as ", quote((std::filesystem::path(place) / example).native()),
                              ")");

@@ -33,7 +33,7 @@ std::vector<ShardTensors> split(const Layout& layout, uint64_t max_size) {
   return parts;
 }
 
-/// Each entry that repeats an earlier one's view, with that one's name.
+/// Maps the name of each entry that repeats an earlier entry's view to the earlier entry's name.
 std::map<std::string, std::string> find_ties(const Layout& layout) {
   std::map<std::string, std::string> ties;
   for (const Layout::Extent& extent : layout.extents()) {
@@ -47,12 +47,12 @@ std::map<std::string, std::string> find_ties(const Layout& layout) {
   return ties;
 }
 
-/// A file that is to be written: some bytes, and then any tensors.
+/// A file that is to be written. It holds the bytes of `start`, followed by those of `tensors`.
 struct PlannedFile {
   std::filesystem::path path;
   std::string start;
   ShardTensors tensors = {};
-  /// The file whose mode it takes, if it replaces none of its own name.
+  /// If no file exists at `path`, the new file takes this file's mode.
   std::optional<std::filesystem::path> predecessor = {};
 };
 
@@ -83,8 +83,9 @@ uint64_t stored_size(const Layout& layout) {
   return total;
 }
 
-/// The weights come first, and then the index that makes a checkpoint of them.
-std::vector<PlannedFile> plan_folder(const Layout& layout, const CheckpointExtras& attachments,
+/// Returns the files in the order of their commit: the weights, then the index that makes a
+/// checkpoint of them, and then the carried files.
+std::vector<PlannedFile> plan_folder(const Layout& layout, const CheckpointExtras& extras,
                                      const CheckpointTarget& target, const TargetFolder& folder) {
   const std::vector<ShardTensors> parts = split(layout, target.max_shard_size.value_or(UINT64_MAX));
   const std::vector<std::string> names = folder.weights_names(parts.size());
@@ -93,7 +94,7 @@ std::vector<PlannedFile> plan_folder(const Layout& layout, const CheckpointExtra
   ShardIndex index;
   for (size_t number = 0; number < parts.size(); ++number) {
     files.push_back(
-        plan_weights(target.path / names[number], parts[number], ties, attachments.metadata));
+        plan_weights(target.path / names[number], parts[number], ties, extras.metadata));
     for (const Entry* entry : parts[number]) index.emplace_back(entry->name, names[number]);
   }
   if (parts.size() > 1) {
@@ -102,7 +103,7 @@ std::vector<PlannedFile> plan_folder(const Layout& layout, const CheckpointExtra
   }
   const auto old_weights = folder.old_weights();
   for (PlannedFile& file : files) file.predecessor = old_weights;
-  for (const auto& [name, contents] : attachments.files) {
+  for (const auto& [name, contents] : extras.files) {
     check_carried(name, contents);
     if (folder.takes(name)) files.push_back({target.path / name, contents});
   }
@@ -154,9 +155,8 @@ std::list<OutputFile> write_files(const std::vector<PlannedFile>& planned,
 
 }  // namespace
 
-void write_checkpoint(const Layout& layout, const ReadTensors& read,
-                      const CheckpointExtras& attachments, const CheckpointTarget& target,
-                      Progress* progress) {
+void write_checkpoint(const Layout& layout, const ReadTensors& read, const CheckpointExtras& extras,
+                      const CheckpointTarget& target, Progress* progress) {
   const std::filesystem::path& path = target.path;
   if (path.empty()) throw InvalidArgumentError("cannot save to an empty path");
   if (path.extension() == ".safetensors") {
@@ -165,13 +165,13 @@ void write_checkpoint(const Layout& layout, const ReadTensors& read,
                                  " a folder, and ", quote(path.native()), " is a file");
     }
     const PlannedFile file =
-        plan_weights(path, split(layout, UINT64_MAX)[0], find_ties(layout), attachments.metadata);
+        plan_weights(path, split(layout, UINT64_MAX)[0], find_ties(layout), extras.metadata);
     write_files({file}, folder_of_file(path), read, stored_size(layout), progress).front().commit();
     return;
   }
 
-  const TargetFolder folder(target, layout, attachments);
-  const std::vector<PlannedFile> planned = plan_folder(layout, attachments, target, folder);
+  const TargetFolder folder(target, layout, extras);
+  const std::vector<PlannedFile> planned = plan_folder(layout, extras, target, folder);
   std::list<OutputFile> files = write_files(planned, path, read, stored_size(layout), progress);
   folder.remove_old_indexes();
   for (OutputFile& file : files) file.commit();
