@@ -12,14 +12,19 @@
 #include <towline/storage/layout/tensor_set.hpp>
 #include <towline/transport/options.hpp>
 
+// This header has what the extension's files share, and only they include it. Its functions run on
+// the Python thread that made the call, with the GIL held unless a comment says otherwise.
+
 namespace towline::python {
 
 namespace py = pybind11;
 
-/// For an InterruptScope on a thread that does not hold the GIL.
+/// Runs Python's signal handlers, and throws what one of them raises. An InterruptScope calls it
+/// during a wait, on a thread that does not hold the GIL.
 void check_signals();
 
-/// For a call that may wait: other Python threads run meanwhile, and Ctrl-C ends the wait.
+/// Releases the GIL around a call that may wait. Other Python threads run meanwhile, and Ctrl-C
+/// ends the wait.
 class WithoutGil {
  private:
   py::gil_scoped_release released_;
@@ -28,14 +33,15 @@ class WithoutGil {
 
 using Blocks = py::call_guard<WithoutGil>;
 
-/// For the blocking part of a call that also needs the GIL.
+/// Runs `body` without the GIL, for a binding whose other parts need the GIL.
 template <class Body>
 auto blocking(Body body) {
   const WithoutGil scope;
   return body();
 }
 
-/// For a class whose destructor may wait for a thread that needs the GIL to free a tensor.
+/// Makes a class's destructor run without the GIL, because it may wait for a thread that needs the
+/// GIL to free a tensor.
 using Handle = py::release_gil_before_calling_cpp_dtor;
 
 inline std::optional<Duration> to_duration(std::optional<double> seconds) {
@@ -43,24 +49,24 @@ inline std::optional<Duration> to_duration(std::optional<double> seconds) {
   return from_seconds(*seconds);
 }
 
-/// Text that may hold a user's bytes.
+/// Converts text that may hold a user's bytes. Bytes that are not UTF-8 become escapes.
 py::str to_str(std::string_view raw);
 
 /// Makes `error` Python's current exception.
 void set_python_error(const Error& error);
 
 /// Borrows a dict of tensors, or takes a TensorSet as it is. With `values_only`, a lazy conjugate
-/// or negation is worked out instead of being refused.
+/// or negation is evaluated instead of being refused.
 TensorSet to_tensor_set(py::handle tensors, bool values_only);
 
-/// From what `arguments.rows` gives.
+/// Unpacks the 64-bit numbers that Python's `arguments.rows` has packed.
 Dims to_dims(std::string_view packed);
 
-/// An agent's options by name, as text.
+/// Maps the names of an agent's options to their values, as text.
 using Settings = std::map<std::string, std::string>;
 AgentOptions to_agent_options(const Settings& settings);
 
-/// To the logger "towline", until the interpreter exits.
+/// Sends Towline's log to the Python logger "towline", until the interpreter exits.
 void send_log_to_python();
 
 void bind_devices(py::module_& module);

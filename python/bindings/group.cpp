@@ -12,7 +12,7 @@ GroupOptions to_options(const Settings& settings, double timeout, std::optional<
   return {to_agent_options(settings), from_seconds(timeout), nccl ? to_device(*nccl) : nullptr};
 }
 
-/// An exception's code and message.
+/// A Python exception, as its error code and its message.
 using Failure = std::pair<uint8_t, std::string>;
 
 Status to_outcome(const std::optional<Failure>& failure) {

@@ -5,8 +5,9 @@
 namespace towline::python {
 namespace {
 
-/// A request that lasts until `close`, or until the object is dropped. So Ctrl-C, which Python
-/// raises between any two of its own steps, cannot leave one open.
+/// A request that lasts until `close`, or until the object is dropped. Python may raise
+/// KeyboardInterrupt between any two bytecodes, and the destructor keeps that from leaving a
+/// request open.
 class OpenRequest {
  public:
   OpenRequest(std::shared_ptr<ModelGuard> guard, ModelGuard::Depth depth, bool makes_deferred)
@@ -30,8 +31,9 @@ class OpenRequest {
   ModelGuard::Ticket ticket_ = 0;
 };
 
-/// What a module's `__call__` runs, as one request: `compiled`, or else the usual `_call_impl`. It
-/// is in C++ because a block of a streamed model may come here each time that it runs.
+/// Runs a module's call as one request. It calls `compiled`, or the module's `_call_impl` if that
+/// is None. This is in C++ because a block of a streamed model may come here each time that it
+/// runs.
 py::object call_module(const std::shared_ptr<ModelGuard>& guard, ModelGuard::Depth depth,
                        bool makes_deferred, const py::weakref& module, const py::object& compiled,
                        const py::args& arguments, const py::kwargs& keywords) {
@@ -42,7 +44,7 @@ py::object call_module(const std::shared_ptr<ModelGuard>& guard, ModelGuard::Dep
   return py::reinterpret_steal<py::object>(result);
 }
 
-/// Keeps requests and other changes out until `close`.
+/// Keeps requests and other changes out of a model until `close`.
 class Pause {
  public:
   explicit Pause(std::shared_ptr<ModelGuard> guard) : guard_(std::move(guard)) {

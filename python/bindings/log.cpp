@@ -58,7 +58,8 @@ void stop_logging() {
   flush_log();
 }
 
-/// The children of `multiprocessing` run its finalizers, and no exit handler.
+/// Has `multiprocessing` flush the log as a child ends, because its children run its finalizers but
+/// no exit handlers.
 void flush_as_a_child_ends(py::handle multiprocessing) {
   multiprocessing.attr("Finalize")(py::none(), py::cpp_function(flush_log),
                                    py::arg("exitpriority") = 0);

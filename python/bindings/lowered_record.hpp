@@ -4,7 +4,8 @@
 
 namespace towline::python {
 
-/// How a model's tensors are made from a source's. Those that have no entry take their namesakes.
+/// Says how a model's tensors are made from a source's. A tensor with no entry is copied from the
+/// source's tensor of the same name. Python builds one for each load, on the thread that loads.
 struct LoweredRecord {
   Recipes recipes;
   Formulas formulas;

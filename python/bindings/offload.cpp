@@ -11,7 +11,8 @@
 namespace towline::python {
 namespace {
 
-/// Autograd passes on Python's own exceptions, and makes a RuntimeError of any other.
+/// Runs `call` inside autograd, and turns Towline's errors into Python's. Autograd passes Python's
+/// exceptions on, but would make a RuntimeError of any other.
 void call_from_autograd(const std::function<void()>& call) {
   try {
     const InterruptScope interruptible(check_signals);

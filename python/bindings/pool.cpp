@@ -10,7 +10,8 @@ namespace {
 
 using Texts = std::map<std::string, std::string>;
 
-/// What `get` gives for the version or the checkpoint that `source` reads. Others have nothing.
+/// Calls `get` on the version or the checkpoint that `source` reads. Other kinds of source have no
+/// files or metadata, and give an empty map.
 template <class Get>
 Texts beside_tensors(const Source& source, Get get) {
   if (const auto* weights = dynamic_cast<const Weights*>(&source)) return get(*weights);

@@ -3,7 +3,7 @@
 namespace towline::python {
 namespace {
 
-/// What a signal's handler raised, such as KeyboardInterrupt.
+/// The exception that a Python signal handler raised, such as KeyboardInterrupt.
 class RaisedBySignal final : public py::error_already_set, public Interruption {
  public:
   void postpone() const override {

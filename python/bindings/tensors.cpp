@@ -14,7 +14,7 @@
 namespace towline::python {
 namespace {
 
-/// Lasts as long as `key`.
+/// Returns a tensor's name as a view into `key`, which must outlive the result.
 std::string_view to_name(py::handle key) {
   Py_ssize_t size = 0;
   const char* name =
@@ -24,7 +24,7 @@ std::string_view to_name(py::handle key) {
   throw InvalidArgumentError("a tensor's name must be text, not ", std::string(py::repr(key)));
 }
 
-/// They last while the mapping is not changed.
+/// Returns references to the mapping's tensors. They are valid until the mapping is changed.
 std::vector<TensorRef> refer_to(const py::dict& mapping) {
   std::vector<TensorRef> tensors;
   tensors.reserve(mapping.size());
@@ -46,7 +46,7 @@ NamedTensors to_tensors(const py::dict& mapping) {
   return tensors;
 }
 
-/// Converts with the GIL held, and calls `function` without it.
+/// Wraps `function`, so that its tensors are converted with the GIL held and it runs without it.
 template <class Function>
 auto on_tensors(Function function) {
   return [function](const py::dict& mapping, std::optional<Location> location,

@@ -36,7 +36,8 @@ void bind_storage(py::module_& module) {
   });
 }
 
-/// What has ended needs no handing over of the GIL, which a small transfer would notice.
+/// Waits for an event or a transfer. One that has ended is checked without releasing the GIL, since
+/// that cost would show in a small transfer.
 template <class Awaited>
 void wait_for(const Awaited& awaited, std::optional<double> timeout) {
   const std::optional<Duration> limit = to_duration(timeout);
@@ -66,11 +67,12 @@ std::optional<Dims> to_rows(std::optional<std::string_view> packed) {
   return packed ? std::optional(to_dims(*packed)) : std::nullopt;
 }
 
-// It borrows the tensors too, which spares a small transfer a second call from Python.
+// Starts a read or a write. It also borrows the tensors, which spares a small transfer a second
+// call from Python.
 Transfer start(const Peer& peer, bool write, std::string grant, py::handle tensors,
                std::optional<PrepareOptions> chosen, std::optional<std::string> notice,
                std::optional<Event> after, std::optional<double> timeout) {
-  // Behind a gate the values may not be there yet, so they cannot be worked out now.
+  // With `after`, the values may not have been written yet, so lazy ones cannot be evaluated now.
   TensorSet local = to_tensor_set(tensors, write && !after);
   PrepareOptions what = std::move(chosen).value_or(PrepareOptions{});
   TransferOptions options{std::move(what.remote_rows),

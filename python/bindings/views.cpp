@@ -12,7 +12,8 @@
 namespace towline::python {
 namespace {
 
-/// Zero for a tensor that has no storage of its own, as a sparse one or a wrapper has not.
+/// Returns a number that identifies the tensor's storage. It is zero for a tensor with no storage
+/// of its own, such as a sparse tensor or a wrapper subclass.
 uintptr_t storage_id(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.has_storage() ||
       tensor.key_set().has(c10::DispatchKey::Python)) {
@@ -22,7 +23,7 @@ uintptr_t storage_id(const at::Tensor& tensor) {
       tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
 }
 
-/// Whether anything but these tensors holds one of their storages.
+/// Returns true if anything but these tensors holds one of their storages.
 bool has_other_users(const std::vector<at::Tensor>& tensors) {
   std::unordered_map<uintptr_t, std::unordered_set<const c10::TensorImpl*>> users;
   for (const at::Tensor& tensor : tensors) {
@@ -34,8 +35,9 @@ bool has_other_users(const std::vector<at::Tensor>& tensors) {
   });
 }
 
-/// The tensors in those `storages` that the program can still use. With each comes whether anything
-/// holds it that the garbage collector cannot see, as a running function or a NumPy array does.
+/// Finds the tensors in `storages` that the program can still use. Each comes with a flag that is
+/// true if it has a holder that the garbage collector cannot see, such as a running function or a
+/// NumPy array.
 std::vector<std::pair<py::object, bool>> find_views(const std::unordered_set<uintptr_t>& storages) {
   using Counts = std::unordered_map<PyObject*, Py_ssize_t>;
   const py::list objects = py::module_::import("gc").attr("get_objects")();

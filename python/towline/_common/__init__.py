@@ -1,1 +1,1 @@
-"""What every other folder uses: the errors, the checks on arguments, and closing at exit."""
+"""Holds what every other folder uses: the errors, the checks on arguments, and closing at exit."""

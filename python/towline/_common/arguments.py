@@ -1,4 +1,4 @@
-"""Checks on plain arguments, so that a wrong one is named before it reaches the extension."""
+"""Checks plain arguments, so that a wrong one is named before it reaches the extension."""
 
 import array
 import operator
@@ -44,7 +44,7 @@ def text(value: object, what: str) -> str:
 
 
 def names(value: Iterable[str], what: str) -> list[str]:
-    """One name, or several."""
+    """Returns a list of names, given one name or several."""
     several = isinstance(value, Iterable) and not isinstance(value, str)
     listed: list[object] = list(value) if several else [value]
     return [text(each, f"a name in {what}") for each in listed]
@@ -63,7 +63,7 @@ def path(value: Path) -> bytes:
 
 
 def rows(value: Any, what: str) -> bytes | None:
-    """A sequence of indices, or a tensor or array of them, as packed 64-bit numbers."""
+    """Packs a sequence, tensor or array of indices as 64-bit numbers."""
     if value is None:
         return None
     if isinstance(value, torch.Tensor) and value.dtype == torch.int64 and value.dim() == 1:
@@ -103,7 +103,7 @@ def adjacent(value: Iterable[Iterable[str]]) -> list[list[str]]:
 
 
 def device(value: Device) -> torch.device:
-    """The CPU, or a GPU by its number."""
+    """Returns the CPU, or a GPU with an explicit index."""
     try:
         chosen = torch.device("cuda", value) if type(value) is int else torch.device(value)
     except (RuntimeError, TypeError):
@@ -114,7 +114,8 @@ def device(value: Device) -> torch.device:
         raise InvalidArgumentError(f"the device must be the CPU or CUDA's, not {chosen}")
     if not torch.cuda.is_available():
         raise ResourceError(f"cannot use {chosen}: PyTorch finds no GPU")
-    current = torch.cuda.current_device()  # In any case, since it starts PyTorch's CUDA state.
+    # This is called even if there is an index, because it initialises PyTorch's CUDA state.
+    current = torch.cuda.current_device()
     return torch.device("cuda", current if chosen.index is None else chosen.index)
 
 

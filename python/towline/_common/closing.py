@@ -19,7 +19,7 @@ _to_close: "weakref.WeakSet[_Closable]" = weakref.WeakSet()
 
 
 def close_at_exit(core: _Closable) -> None:
-    """Transport threads may need the interpreter to free a tensor, so they must end before it."""
+    """Closes `core` at exit, since transport threads may need the interpreter to free a tensor."""
     _to_close.add(core)
 
 
@@ -30,7 +30,7 @@ def _close_all() -> None:
 
 
 class Closing:
-    """A `with` block that closes the object when it ends."""
+    """A base class that makes a `with` block call `close` when it ends."""
 
     def close(self) -> None:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""One hierarchy of errors. Each is also the built-in one that Python code would expect."""
+"""Defines Towline's errors. Each also inherits the built-in one that Python code would expect."""
 
 import builtins
 
@@ -8,11 +8,11 @@ class Error(Exception):
 
 
 class InvalidArgumentError(Error, ValueError):
-    """The call cannot be right, whatever the peer or the file holds."""
+    """The call is invalid, whatever the peer or the file holds."""
 
 
 class NotFoundError(Error, KeyError):
-    """No such file, grant, tensor, name or version."""
+    """The file, grant, tensor, name or version does not exist."""
 
     __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
@@ -61,7 +61,7 @@ class IncompleteError(Error):
     """The model cannot run, since a reload is under way or has failed halfway."""
 
 
-# In the order of `Code` in common/error.hpp.
+# These are in the order of `Code` in common/error.hpp.
 _BY_CODE = (
     Error,
     InvalidArgumentError,
@@ -89,6 +89,6 @@ def for_code(code: int) -> type[Error]:
 
 
 def code_of(error: BaseException) -> int:
-    """The code of the error's kind, which is that of an internal error if it has none."""
+    """Returns the code of the error's kind. A foreign exception counts as an internal error."""
     kind = next((each for each in type(error).__mro__ if each in _BY_CODE), Error)
     return _BY_CODE.index(kind, 1)

@@ -1,4 +1,4 @@
-"""Handing a request's KV pages from prefill to decode."""
+"""Defines `KvCache`, which offers a prefill worker's KV pages and pulls them into decode's."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ Layer = torch.Tensor | Sequence[torch.Tensor]
 def _name_tensors(
     layers: Iterable[Layer] | Mapping[str, Layer],
 ) -> tuple[dict[str, torch.Tensor], int]:
-    """In order, and how many make a layer."""
+    """Returns the layers' tensors by name and in order, and the number of tensors in a layer."""
     if not isinstance(layers, Iterable):
         raise InvalidArgumentError(f"a cache is a sequence of layers, not {type(layers).__name__}")
     named = layers.items() if isinstance(layers, Mapping) else enumerate(layers)
@@ -43,14 +43,15 @@ def _pages(pages: Rows) -> bytes:
 
 
 class KvCache(Closing):
-    """One rank's paged KV cache, which lends pages and fills its own from another's.
+    """One rank's paged KV cache, which offers its pages and pulls those of other caches.
 
     A layer is a tensor, or a tuple such as (keys, values). `layout` has a letter for each of their
     dimensions: `p` the page, `t` the token within it, `h` the head, `d` the rest, and `k` keys or
     values. There need be no `k` or `h`.
 
-    `ranks` have the model's `heads` in order, and share them if they outnumber them. The two sides
-    of a hand-off may differ in ranks, page size and layout.
+    The model's `heads` are divided among the `ranks` in order. If there are more ranks than heads,
+    several ranks hold the same head. The two sides of a hand-off may differ in ranks, page size and
+    layout.
     """
 
     def __init__(
@@ -85,11 +86,12 @@ class KvCache(Closing):
         layerwise: bool = False,
         number: int | None = None,
     ) -> KvOffer:
-        """Lends the first `tokens` tokens of `pages`, which must not change until the offer ends.
+        """Offers the first `tokens` tokens of `pages`, which must not change until it ends.
 
-        It ends when every decode rank has pulled, when one fails or dies, or after `lease` seconds
-        with no layer announced and no word from a reader. With `layerwise`, each layer waits for
-        its `announce`. A `number` must be above the cache's last: see `ticket`.
+        The offer ends when every decode rank has pulled, when one fails or dies, or after `lease`
+        seconds with no layer announced and no message from a reader. With `layerwise`, each layer
+        waits for its `announce`. A `number` must be above the last one that this cache used; see
+        `ticket`.
         """
         seconds = arguments.seconds(lease)
         if seconds is None:
@@ -108,10 +110,10 @@ class KvCache(Closing):
         after: _core.Event | None = None,
         timeout: float | None = None,
     ) -> KvPull:
-        """Starts filling tokens `start` to `tokens`, by default the offer's last.
+        """Starts filling the tokens from `start` up to `tokens`, by default to the offer's end.
 
         `pages` is the request's page table from its first token. Each decode rank passes a ticket
-        from every prefill rank. With `tokens=0` it only gives the offers back.
+        from every prefill rank. With `tokens=0`, the pull only releases the offers.
 
         Wrong pages or tickets raise here. Anything else fails the pull, and ends the offers.
         """
@@ -126,15 +128,15 @@ class KvCache(Closing):
 
     @property
     def origin(self) -> str:
-        """What all of this cache's tickets have in common."""
+        """The text that identifies this cache in all of its tickets."""
         return self._core.origin
 
     @staticmethod
     def ticket(origin: str, number: int) -> str:
-        """The one that the offer of that `number` will have. A pull waits for that offer."""
+        """Returns the ticket that offer `number` will have. A pull of it waits for that offer."""
         known = arguments.text(origin, "an origin"), arguments.whole_number(number, "`number`", 1)
         return _core.KvCache.ticket(*known)
 
     def close(self) -> None:
-        """Cancels its offers and pulls. The agent stays open."""
+        """Cancels the cache's offers and pulls. The agent stays open."""
         self._core.close()

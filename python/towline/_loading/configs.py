@@ -1,4 +1,4 @@
-"""Whether a later version's configuration is still that of the model."""
+"""Checks that a later version has the configuration that the model was built from."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ _BOOKKEEPING = {
 
 
 def _settings(model: Any, contents: bytes) -> dict[str, Any]:
-    """With the library's defaults and present names, which different releases save differently."""
+    """Parses a config.json, and adds the library's defaults and current names.
+
+    Different releases of a library save the same configuration differently.
+    """
     saved: dict[str, Any] = json.loads(contents)
     if hasattr(model, "register_to_config"):
         return dict(model.config) | saved
@@ -43,9 +46,10 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 
 def check_config(model: Any, first: bytes, chosen: Mapping[str, Any], source: _core.Source) -> None:
-    """`model` was made from the config.json `first`, but for the settings that were `chosen`.
+    """Refuses a source whose config.json differs from `first`, which `model` was built from.
 
-    New weights cannot change a model's configuration, so a source that has another is refused.
+    New weights cannot change a model's configuration. The settings in `chosen` are ignored, since
+    the caller overrode them.
     """
     later = source.files().get("config.json", first)
     if later == first or "config" in chosen:

@@ -1,4 +1,4 @@
-"""What a model's library makes of a source's tensors. It is recorded once for each layout."""
+"""Records how a model's library converts a source's tensors, once for each source layout."""
 
 import copy
 import logging
@@ -27,20 +27,20 @@ class ModelMustPause(Exception):
 
 @dataclass
 class Conversion:
-    """What a library makes of one layout of a source, under the model's names."""
+    """The result of a library's loading one source layout, under the model's names."""
 
     values: dict[str, LazyValue] = field(default_factory=dict)
-    # The tensors that it keeps in float32, whatever dtype is asked for.
+    # The library keeps these tensors in float32, whatever dtype is asked for.
     in_float32: set[str] = field(default_factory=set)
-    # What it gives the tensors that it does not expect from the source.
+    # The library gives these values to tensors that it does not expect from the source.
     defaults: dict[str, torch.Tensor] = field(default_factory=dict)
-    # The buffers that no checkpoint holds.
+    # These buffers are computed by the model, and no checkpoint holds them.
     unsaved: dict[str, torch.Tensor] = field(default_factory=dict)
-    # The model's tensors that it found nothing for.
+    # The library found nothing in the source for these tensors of the model.
     missing: set[str] = field(default_factory=set)
-    # The source's tensors that it neither takes nor knows to ignore.
+    # The library neither takes these tensors of the source nor knows to ignore them.
     unexpected: list[str] = field(default_factory=list)
-    # The path of a module that keeps values of the source where no later load would replace them.
+    # This is the path of a module that keeps source values where no later load would replace them.
     derived: str | None = None
     value_checks: list[ValueCheck] = field(default_factory=list)
 
@@ -57,7 +57,7 @@ class LoaderCall:
 class _CachedConversion:
     call: LoaderCall | None = None
     key: object = None
-    # None also where the library could not load that layout.
+    # This is None before the first recording, and if the library could not load that layout.
     conversion: Conversion | None = None
 
 
@@ -65,7 +65,7 @@ _cache: "weakref.WeakKeyDictionary[Module, _CachedConversion]" = weakref.WeakKey
 
 
 def read_conversion(loaded: LibraryLoad, tensors: LoadedTensors) -> Conversion:
-    """The tensors that the library found missing are left out."""
+    """Reads the conversion from a loaded model. It leaves out the tensors that were missing."""
     conversion = Conversion(
         missing=loaded.missing,
         unexpected=loaded.unexpected,
@@ -90,7 +90,7 @@ def remember(model: Module, call: LoaderCall, source: _core.Source, made: Conver
 
 
 def loader_call(model: Module) -> LoaderCall | None:
-    """None unless `towline.from_pretrained` made the model."""
+    """Returns how `towline.from_pretrained` made the model, or None if it did not."""
     return _cache[model].call if model in _cache else None
 
 
@@ -101,10 +101,10 @@ def convert(
     dtype: torch.dtype,
     is_running: bool,
 ) -> Conversion | None:
-    """What `from_pretrained` would give `model`, or None if it cannot build or load its like.
+    """Returns what `from_pretrained` would give `model`, or None if the library cannot load it.
 
-    For a model that the program built, the library loads in `dtype`. The casts to that are left
-    out again, since it is for the caller to allow them.
+    For a model that the program built, the library loads in `dtype`. The casts to `dtype` are then
+    removed from the result, because only the caller may allow a cast.
     """
     cached = _cache.setdefault(model, _CachedConversion())
     key = source.entries(), None if cached.call else dtype
@@ -117,7 +117,7 @@ def convert(
     try:
         cached.conversion = _record(model, cached.call, source, stored, dtype)
     except (CancelledError, ConnectionError, MemoryError, ResourceError, TimeoutError):
-        raise  # These say nothing of what the library can load.
+        raise  # These errors do not show what the library can load, so they are not cached.
     except Exception as error:
         _log.info("%s.from_pretrained cannot load %s: %s", type(model), source.describe(), error)
         cached.conversion = None
@@ -145,7 +145,7 @@ def _record(
     else:
         model.save_config(folder.path)
         options = {"torch_dtype": dtype}
-    # FSDP2 gives a model a class of its own, which cannot be built.
+    # FSDP2 gives a model a generated class, which cannot be built, so the original is used.
     kind = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch."))
     with load_on_placeholders(kind, folder.path, options, source, stored) as loaded:
         conversion = read_conversion(loaded, LoadedTensors(loaded))

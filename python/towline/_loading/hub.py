@@ -11,14 +11,14 @@ from .._common import arguments
 from .._common.errors import NotFoundError
 from .libraries import STEMS
 
-# The library's own arguments that say how to download.
+# These arguments of the library's loader say how to download.
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 
 
 def find_folder(
     source: arguments.Path, subfolder: str, variant: str, options: Mapping[str, Any]
 ) -> Path:
-    """`source` itself, or the hub's copy of what a loader needs from `subfolder`."""
+    """Returns `source` if it is a folder. Otherwise downloads what `subfolder`'s loader needs."""
     folder = Path(os.fsdecode(arguments.path(source)))
     if folder.is_dir():
         return folder.absolute()

@@ -1,4 +1,4 @@
-"""What the engine needs to fill live tensors from a version, for `pull` and for a reload."""
+"""Plans the filling of live tensors from a version, for `Pool.pull` and for `Reloader`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,13 +20,13 @@ from .record import LoadRecord, LoadRules
 class PreparedLoad(NamedTuple):
     state: _core.ModelState
     options: _core.LoadOptions
-    # What the engine runs once the tensors are filled, before any request.
+    # The engine calls this once the tensors are filled, before it admits any request.
     finish: Callable[[], None]
 
 
 @dataclass(frozen=True)
 class InPlaceLoad:
-    """A module or a mapping, and how it is to be filled. The fields are as for `Reloader`."""
+    """A module or a mapping, and how to fill it. The fields are `Reloader`'s arguments."""
 
     target: torch.nn.Module | Sharded
     slices: Slices | None = None
@@ -34,12 +34,12 @@ class InPlaceLoad:
     strict: bool = True
     skip: Sequence[str] = ()
     has_transform: bool = False
-    # These stand for the module's own parameters, which under FSDP2 come and go.
+    # These are used in place of the module's parameters, which FSDP2 replaces as it runs.
     parameters: Mapping[str, torch.Tensor] | None = None
     dtypes: Mapping[str, torch.dtype] | None = None
 
     def tensors(self, positions: Positions) -> dict[str, torch.Tensor]:
-        """The plain tensors that this process holds. Adds to `positions` where the shards lie."""
+        """Returns this process's plain tensors, and adds each shard's place to `positions`."""
         if isinstance(self.target, torch.nn.Module):
             return localize(modules.saved_tensors(self.target, self.parameters), positions)
         return localize(as_dict(self.target), positions)
@@ -53,7 +53,10 @@ class InPlaceLoad:
     def planned(
         self, weights: _core.Weights, rollback: contextlib.ExitStack | None = None
     ) -> Iterator[PreparedLoad]:
-        """Around the engine's call that loads `weights`. `undoing` is as for `Record`."""
+        """Plans a load of `weights`, and guards the target while the caller runs that load.
+
+        `rollback` has the same meaning as in `LoadRecord`.
+        """
         if not isinstance(self.target, torch.nn.Module):
             state, options, _ = self._plan(weights, rollback, is_running=True)
             with changing_tensors(_core.guard_of(state), lambda: self.tensors({}).values()):
@@ -78,7 +81,7 @@ class InPlaceLoad:
             yield PreparedLoad(state, options, finish)
 
     def pull(self, weights: _core.Weights, where: _core.Location | None, *, fan_out: bool) -> None:
-        """Fills the target once. Unlike a reload, that may untie tensors or give them memory."""
+        """Fills the target once. Unlike a reload, a pull may untie tensors or allocate them."""
         modules.reshard(self.target)
         model = self.target if isinstance(self.target, torch.nn.Module) else None
         with contextlib.ExitStack() as rollback, self.planned(weights, rollback) as plan:
@@ -87,8 +90,8 @@ class InPlaceLoad:
                 _core.load_into(weights, plan.state, plan.options, where, plan.finish)
                 rollback.pop_all()
                 return
-            # A model on `meta` is not running, and its loader's effects may use its views, which
-            # follow only at the end of this block.
+            # A model on `meta` is not running. Its loader's effects may use its views, which get
+            # their memory only at the end of this `with` block, so the effects run after it.
             with modules.leaving_meta(model):
                 _core.load_into(weights, plan.state, plan.options, where, None)
             rollback.pop_all()
@@ -98,7 +101,7 @@ class InPlaceLoad:
     def _plan(
         self, weights: _core.Weights, rollback: contextlib.ExitStack | None, *, is_running: bool
     ) -> tuple[_core.ModelState, _core.LoadOptions, LoadRecord | None]:
-        """A mapping has no loader, and so no record."""
+        """Returns the engine's arguments, and the record. A mapping has no loader to record."""
         positions: Positions = {}
         tensors = self.tensors(positions)
         slices = checked_slices(self.slices, tensors)
@@ -114,7 +117,7 @@ class InPlaceLoad:
             )
             record = LoadRecord(self.target, weights, rules, rollback, self.parameters)
             modules.check_unsaved(modules.classify_tensors(self.target)[2])
-            # The record may have untied some.
+            # Recording may have untied some tensors, so they are listed again.
             tensors = self.tensors(positions) if rollback else tensors
             tensors = {k: v for k, v in tensors.items() if k not in record.kept}
             made = record.lower(tensors, positions, but=record.tied_to(slices))
@@ -127,7 +130,7 @@ class InPlaceLoad:
             if name in tensors:
                 options.set_position(name, offset, shape)
         dtypes = self.dtypes or {}
-        # A record has the casts of the tensors that it fills, and the engine casts the others.
+        # A record already casts the tensors that it fills, and the engine casts the others.
         caller_filled = tensors if record is None or self.has_transform else record.tied_to(slices)
         is_recast = any(
             dtypes.get(k, v.dtype) != v.dtype for k, v in tensors.items() if k in caller_filled

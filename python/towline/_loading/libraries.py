@@ -1,7 +1,7 @@
 """Records the `from_pretrained` of transformers and of diffusers.
 
-Each library loads a folder as it always does, but for one function, which hands it placeholders
-where it would have read the weights.
+Each library loads a folder in its usual way, except that the function that would read the weights
+is patched to return placeholders.
 """
 
 import contextlib
@@ -29,12 +29,12 @@ _BASES = {
     "diffusers": ("diffusers.models.modeling_utils", "ModelMixin"),
 }
 STEMS = {"transformers": "model", "diffusers": "diffusion_pytorch_model"}
-# The libraries change settings of the whole process as they load, and so does this module.
+# Only one load runs at a time, because the libraries and this module change process-wide state.
 _loading_lock = threading.RLock()
 
 
 def library_of(kind: type) -> str | None:
-    """The library that a model's class, or one of its `Auto` classes, comes from."""
+    """Returns the library that a model class or an `Auto` class comes from, if any."""
     packages = (each.__module__.partition(".")[0] for each in kind.__mro__)
     return next((package for package in packages if package in _BASES), None)
 
@@ -104,7 +104,8 @@ def _patching_transformers(folder: Path, take: Callable[[Any], Any]) -> Iterator
         result = original(model, take(files), files, *rest, **named)
         for name, error in result[0].conversion_errors.items():
             raise MismatchError(f"cannot record how transformers converts {name!r}:\n{error}")
-        # Next it would allocate and initialise whatever is missing.
+        # The library would next allocate and initialise whatever is missing, so a checkpoint that
+        # lacks most of the model is refused here.
         own = [(k, v) for k, v in model.named_parameters() if k not in model.all_tied_weights_keys]
         missing = [(name, each) for name, each in own if each.is_meta]
         if 2 * sum(each.numel() for _, each in missing) > sum(each.numel() for _, each in own):
@@ -173,7 +174,7 @@ def load_on_placeholders(
 
 
 def named_tensors(model: Module) -> Iterator[tuple[str, Module, str, torch.Tensor]]:
-    """Each parameter and buffer under each of its names, with its module and its attribute."""
+    """Yields the name, module, attribute and tensor of each parameter and buffer, ties included."""
     for path, module in model.named_modules(remove_duplicate=False):
         for leaf, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
             if tensor is not None:

@@ -1,4 +1,4 @@
-"""Turns recorded values into the engine's recipes and formulas, and works them out on demand."""
+"""Turns recorded values into the engine's recipes and formulas, and evaluates them on demand."""
 
 import math
 from typing import Any
@@ -86,12 +86,12 @@ def to_formula(value: LazyValue) -> _core.Formula:
 
 
 def evaluate(source: _core.Source, tree: Any) -> Any:
-    """`values`, with a real tensor on the CPU in place of each value in it."""
+    """Returns `tree` with each lazy value in it replaced by a real tensor on the CPU."""
     return tree_map_only(LazyValue, lambda value: _core.evaluate(source, to_formula(value)), tree)
 
 
 def is_same(first: LazyValue, second: LazyValue) -> bool:
-    """Whether they are the very same bytes of the source, which can be told without reading it."""
+    """Returns true if both values are the same bytes of the source. It reads no data."""
     if first.dtype != second.dtype or first.shape != second.shape:
         return False
     if isinstance(first, Cast) and isinstance(second, Cast):
@@ -103,7 +103,7 @@ def is_same(first: LazyValue, second: LazyValue) -> bool:
 
 
 def are_equal(source: _core.Source, first: LazyValue, second: LazyValue) -> bool:
-    """As `torch.equal`. It stops reading at the first difference."""
+    """Compares two values as `torch.equal` does, and stops reading at the first difference."""
     if first.shape != second.shape:
         return False
     if is_same(first, second) or 0 in first.shape:

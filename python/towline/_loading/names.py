@@ -1,4 +1,4 @@
-"""A model's names with and without the parts that wrappers add to them."""
+"""Matches a model's names to a source's, despite the parts that wrappers such as DDP add."""
 
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -10,9 +10,9 @@ _Item = TypeVar("_Item")
 # These wrappers take their part out of the keys of a state dict by themselves.
 _UNSAVED_PARTS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _PEFT_PARTS = {"base_layer", "original_module"}
-# Under a module of any class, these mark a wrapper.
+# A child with one of these names marks its parent as a wrapper, whatever the parent's class.
 _WRAPPER_PARTS = {*_UNSAVED_PARTS, "_orig_mod"}
-# These wrappers' parts are ordinary words, so they count only under a module of that class.
+# These wrappers name their child with an ordinary word, so the parent's class must match too.
 _CHILD_OF = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -21,7 +21,7 @@ _CHILD_OF = {
     "BaseTunerLayer": "base_layer",
     "AuxiliaryTrainingWrapper": "original_module",
 }
-# In a source, which has no classes, they count at the start of a name.
+# A source has no classes, so there those words count only at the start of a name.
 _WRAPPER_PREFIXES = ("module.", "base_model.model.")
 
 
@@ -30,12 +30,12 @@ def _without(name: str, parts: set[str]) -> str:
 
 
 def key_of(name: str) -> str:
-    """The key under which `load_state_dict` looks for the model's tensor `name`."""
+    """Returns the key under which `load_state_dict` looks for the model's tensor `name`."""
     return _without(name, _UNSAVED_PARTS) if "_wrapped_module" in name else name
 
 
 def _wrapped_child(module: torch.nn.Module) -> str | None:
-    """The name of the child that `module` is only a wrapper of."""
+    """Returns the name of the child that `module` wraps, or None if it is not a wrapper."""
     if found := _WRAPPER_PARTS.intersection(module._modules):
         return found.pop()
     if module._modules.keys().isdisjoint(_CHILD_OF.values()):
@@ -45,22 +45,22 @@ def _wrapped_child(module: torch.nn.Module) -> str | None:
 
 
 def innermost(model: torch.nn.Module) -> torch.nn.Module:
-    """The model inside any wrappers."""
+    """Returns the model inside any wrappers."""
     while child := _wrapped_child(model):
         model = model.get_submodule(child)
     return model
 
 
 class ModelNames:
-    """A model's names. A name is *bare* when it has none of the wrappers' parts."""
+    """Translates a model's names. A name is *bare* when it has none of the wrappers' parts."""
 
     def __init__(self, model: torch.nn.Module, tensors: Iterable[str]) -> None:
         self.prefix: str = getattr(innermost(model), "base_model_prefix", "") or ""
-        # The paths of modules end in a dot here, but for the root's, which is empty.
+        # Each module's path ends in a dot here, except the root's, which is empty.
         self._bare_paths: dict[str, str] = {}
         self._adapters: set[str] = set()
         self._walk(model, "", "")
-        # Of the modules that have one bare path, the innermost comes last.
+        # Several modules may share a bare path. The innermost comes last, and so is the one kept.
         self._paths = {bare: path for path, bare in self._bare_paths.items()}
         own_parts = {part for bare in self._paths for part in bare.split(".")}
         self._foreign_parts = _WRAPPER_PARTS | (_PEFT_PARTS - own_parts)
@@ -88,11 +88,11 @@ class ModelNames:
         return paths[name[:end]] + name[end:]
 
     def bare(self, name: str) -> str:
-        """For one of the model's names."""
+        """Returns the bare form of one of the model's names."""
         return self._translate(name, self._bare_paths)
 
     def bare_in_source(self, name: str) -> str:
-        """For a name that may come from a model in other wrappers."""
+        """Returns the bare form of a source's name, which may come from other wrappers."""
         name = _without(name, self._foreign_parts)
         for prefix in _WRAPPER_PREFIXES:
             if prefix not in self._paths:
@@ -100,11 +100,11 @@ class ModelNames:
         return name
 
     def is_adapter(self, name: str) -> bool:
-        """Whether a wrapper added the tensor, as PEFT adds LoRA's matrices."""
+        """Returns true if a wrapper added the tensor, as PEFT adds LoRA's matrices."""
         return self.adapter_of(name) is not None
 
     def adapter_of(self, name: str) -> str | None:
-        """The name of the adapter that the tensor belongs to, such as "default", if any."""
+        """Returns the name of the tensor's adapter, such as "default", or None."""
         parts = name.split(".") if self._adapters else []
         for end in range(1, len(parts) + 1):
             if ".".join(parts[:end]) in self._adapters:
@@ -113,12 +113,12 @@ class ModelNames:
 
     @staticmethod
     def original_of(name: str) -> str | None:
-        """For a tensor that PEFT has copied for an adapter to train, the name of the original."""
+        """Returns the original's name, if PEFT has copied the tensor for an adapter to train."""
         path, found, rest = name.partition(".modules_to_save.")
         return f"{path}.original_module.{rest.partition('.')[2]}" if found else None
 
     def match(self, stored: Mapping[str, _Item]) -> dict[str, _Item]:
-        """The same items, under the keys that the model's `load_state_dict` has for them."""
+        """Returns the same items, under the keys that the model's `load_state_dict` expects."""
         matched = {name: item for name, item in stored.items() if name in self._keys}
         for name, item in stored.items():
             if name in self._keys:

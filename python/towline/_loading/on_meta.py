@@ -1,4 +1,4 @@
-"""Makes an ordinary model on `meta` of one that a library has filled with placeholders."""
+"""Turns a model that a library has filled with placeholders into an ordinary model on `meta`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ _DEEPEST = 6
 
 
 def _tensors_within(holder: Any, seen: set[int], depth: int = 0) -> Iterator[tuple[Any, Any]]:
-    """Each dict or list that holds a tensor, with its key, in `holder` and in what that holds."""
+    """Yields the container and the key of each tensor that can be reached from `holder`."""
     items = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", None)
     if id(holder) in seen or depth > _DEEPEST or not isinstance(items, dict | list):
         return
@@ -34,14 +34,14 @@ def _tensors_within(holder: Any, seen: set[int], depth: int = 0) -> Iterator[tup
 
 
 def _may_hold_tensors(item: object) -> bool:
-    """A module is callable, and has a turn of its own."""
+    """Returns false for callables, because each module is searched separately."""
     if isinstance(item, dict | list):
         return bool(item)
     return hasattr(item, "__dict__") and not callable(item)
 
 
 class LoadedTensors:
-    """The placeholders in a model that a library has loaded."""
+    """Finds the placeholders in a model that a library has loaded, and replaces them."""
 
     def __init__(self, loaded: LibraryLoad) -> None:
         self._model, self._recording = loaded.model, loaded.recording
@@ -54,12 +54,13 @@ class LoadedTensors:
         self._weights = {
             id(each): (each, self._recording.stand_in(each)) for each in plain.values()
         }
-        # By the identity of what they replace, so that ties stay.
+        # The new tensors are keyed by the id of the tensor that they replace, so that ties are
+        # kept.
         self._made: dict[int, torch.Tensor] = {}
         self._others = list(self._find_others())
 
     def _find_others(self) -> Iterator[tuple[str, Any, Any, Placeholder]]:
-        """The placeholders that are no saved tensors, each with its module's path and its place."""
+        """Yields each unsaved placeholder, after its module's path, container and key."""
         seen: set[int] = set()
         for path, module in self._model.named_modules():
             for items, key in _tensors_within(module, seen):
@@ -74,7 +75,7 @@ class LoadedTensors:
         return None
 
     def find_derived(self) -> str | None:
-        """A module that keeps values of the source outside its state dict, if any does."""
+        """Returns the path of a module that keeps source values outside its state dict, if any."""
         for path, _, _, other in self._others:
             module = self._model.get_submodule(path)
             if self._base_of(other) is None and not has_extra_state(module):
@@ -82,7 +83,10 @@ class LoadedTensors:
         return None
 
     def put_on_meta(self, source: _core.Source, device: torch.device | None) -> None:
-        """Placeholders that are neither saved tensors nor their views get values, on `device`."""
+        """Moves the saved tensors and their views to `meta`. Other placeholders are evaluated.
+
+        The evaluated tensors go on `device`.
+        """
         for _, items, key, other in self._others:
             if (base := self._base_of(other)) is not None:
                 where = other.shape, other.stride(), other.storage_offset()
@@ -112,7 +116,7 @@ class LoadedTensors:
         if not isinstance(stand_in, Placeholder):
             return tensor
         empty = dense_like(stand_in)
-        if tensor.is_meta:  # It is of a subclass, which must stay.
+        if tensor.is_meta:  # This is a subclass's instance, which must be kept.
             tensor.data = empty
             return tensor
         is_parameter = isinstance(tensor, torch.nn.Parameter)

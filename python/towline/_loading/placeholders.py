@@ -1,4 +1,4 @@
-"""Tensors that hold no data, and note what is done to them."""
+"""Defines tensors that hold no data, and records what a loader does to them."""
 
 import contextlib
 import math
@@ -20,29 +20,32 @@ from .lowering import are_equal, evaluate
 from .values import LazyValue, OpCall, OpResult, aten
 
 _CPU = torch.device("cpu")
-# As `.data` does, these give a way to write to a tensor that leaves its version count alone.
+# Like `.data`, these let code write to a tensor without raising its version count.
 _UNCOUNTED = ("numpy", "__array__", "data_ptr", "untyped_storage")
-# Asks a source again what the loader asked, and says whether the answer is the same.
+# A check repeats a loader's query on another source, and returns true if the answer is the same.
 ValueCheck = Callable[[_core.Source], bool]
 
 
 @dataclass(eq=False)
 class _LazyStorage:
-    """What a placeholder and its views hold: `value`, laid out densely with `strides`."""
+    """The storage of a placeholder and its views. It holds `value` densely, with `strides`."""
 
     recording: "Recording"
     value: LazyValue
     strides: values.Dims
-    # It is also seen as another dtype, and such a view would miss a write.
+    # This is true once the storage is viewed as another dtype. That view would miss a write.
     is_sealed: bool = False
 
 
 class Placeholder(torch.Tensor):
-    """Has a dtype, a shape and strides. If it outlives its recording, each use reads the source."""
+    """A tensor with a dtype, a shape and strides, but no data.
+
+    If it outlives its recording, each use of it reads the source.
+    """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _storage: _LazyStorage
-    # Where it lies in that storage.
+    # This tensor on `meta` gives the placeholder's shape, strides and offset in that storage.
     _meta: torch.Tensor
 
     @staticmethod
@@ -82,7 +85,7 @@ class Placeholder(torch.Tensor):
         )
 
     def is_view_of(self, base: "Placeholder") -> bool:
-        """Whether they share a storage, and `base` is all of it."""
+        """Returns true if the two share a storage, and `base` covers all of it."""
         is_all = base.numel() == math.prod(self._storage.value.shape) and is_dense(base)
         return self._storage is base._storage and is_all
 
@@ -115,29 +118,30 @@ class Placeholder(torch.Tensor):
 
 
 class Recording:
-    """Makes placeholders for one source, and keeps the questions that are asked of them."""
+    """Makes placeholders for one source, and remembers each query of their values."""
 
     def __init__(self, source: _core.Source) -> None:
         self._source = source
         self.value_checks: list[ValueCheck] = []
         self._is_open = True
-        # Real tensors whose changes are only noted: by their identity, and by their storage.
+        # These map a real tensor's id, and its storage's, to the placeholder that takes its writes.
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._by_storage: dict[int, list[tuple[torch.Tensor, _LazyStorage]]] = {}
-        # The loader has made these empty or zero, so their memory need not be kept.
+        # The loader made these tensors empty or zero, so their contents need not be copied.
         self._blank: MutableMapping[torch.Tensor, None] = WeakIdKeyDictionary()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Inside, this thread gets a stand-in wherever it uses a real tensor that has one."""
+        """Makes this thread's PyTorch calls use each real tensor's stand-in, if it has one."""
         with torch.inference_mode(False), torch.no_grad(), _Substitution(self):
             yield
 
     @contextlib.contextmanager
     def allowing_subclasses(self) -> Iterator[None]:
-        """PyTorch cannot make a subclass's instance of a placeholder, as bitsandbytes asks it to.
+        """Lets a loader make a tensor subclass from a placeholder, as bitsandbytes does.
 
-        Inside, that gives an instance on `meta`, whose stand-in is the placeholder.
+        PyTorch cannot do that. So the instance is made on `meta`, with the placeholder as its
+        stand-in.
         """
         original = torch.Tensor._make_subclass
 
@@ -158,7 +162,7 @@ class Recording:
         self._by_storage.clear()
 
     def placeholder(self, value: LazyValue, like: Any = None, device: Any = _CPU) -> Placeholder:
-        """A new tensor that holds `value`. It is row-major, or has the strides of `like`."""
+        """Returns a placeholder for `value`. It has the strides of `like`, or is row-major."""
         meta = torch.empty(value.shape, dtype=value.dtype, device="meta") if like is None else like
         made: Placeholder = Placeholder(_LazyStorage(self, value, meta.stride()), meta, device)
         return made
@@ -178,7 +182,7 @@ class Recording:
         self._stand_ins[id(real)] = real, stand_in
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        """What the loader is to use in place of `tensor`, which is often that itself."""
+        """Returns the stand-in for `tensor`, or `tensor` itself if it has none."""
         if known := self._stand_ins.get(id(tensor)):
             return known[1]
         for base, storage in self._by_storage.get(_core.storage_id(tensor), ()):
@@ -196,7 +200,7 @@ class Recording:
         return tensor
 
     def as_placeholder(self, tensor: torch.Tensor) -> Placeholder:
-        """For a tensor that is about to be written, or aliased. A real one gets a stand-in."""
+        """Returns the stand-in for a tensor that is to be written or aliased, made if need be."""
         found = self.stand_in(tensor)
         if not isinstance(found, Placeholder):
             base = tensor if tensor._base is None else tensor._base
@@ -209,7 +213,7 @@ class Recording:
         return found
 
     def stand_ins(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each real tensor that has a stand-in, with that."""
+        """Returns a pair of each real tensor and its stand-in."""
         return list(self._stand_ins.values())
 
     def value_of(self, tensor: torch.Tensor) -> LazyValue:
@@ -222,7 +226,7 @@ class Recording:
         return shown
 
     def record(self, operator: Any, arguments: Any, keywords: Any, device: torch.device) -> Any:
-        """Takes the place of a call of `operator`."""
+        """Records a call of `operator` on placeholders, and returns its result."""
         if operator is aten.equal.default:
             pair = [self.value_of(each) for each in arguments]
             equal = are_equal(self._source, *pair)
@@ -235,7 +239,7 @@ class Recording:
         try:
             results = _on_meta(operator, arguments, keywords)
         except RuntimeError:
-            # The operator needs values, as `item` does. A call that is wrong fails with them too.
+            # The operator needs values, as `item` does. An invalid call fails again on the values.
             return self._run_on_values(operator, arguments, keywords)
         return self._record_results(operator, arguments, keywords, results, device)
 
@@ -301,13 +305,14 @@ class Recording:
         given = tree_map_only(torch.Tensor, self.value_of, given)
         given[written[0]] = values.call(aten.clone.default, shape, stand_in.value())
         new = OpResult(target.dtype, shape, OpCall(operator, (), given))
-        if torch.Tag.nondeterministic_seeded in operator.tags:  # Each fetch would draw anew.
+        # The value is fixed now, or each fetch would draw new random numbers.
+        if torch.Tag.nondeterministic_seeded in operator.tags:
             new = values.constant(evaluate(self._source, new))
         stand_in.assign(new)
         return target
 
     def _run_on_values(self, operator: Any, arguments: Any, keywords: Any) -> Any:
-        """Calls `operator` on real values."""
+        """Calls `operator` on real values, and adds a check that later sources answer alike."""
         given = tree_map_only(torch.Tensor, self.value_of, (arguments, keywords))
 
         def answer(source: _core.Source) -> Any:
@@ -339,7 +344,7 @@ def _on_meta(operator: Any, arguments: Any, keywords: Any) -> Any:
 
 
 def _simplified(operator: Any, given: Any, result: Any) -> LazyValue | None:
-    """The result, if the operator only moves or casts its arguments' elements."""
+    """Returns a simple form of the result, if the operator only moves or casts elements."""
     if operator in (aten._to_copy.default, aten.clone.default):
         return values.cast(given[0], result.dtype)
     if operator is aten.constant_pad_nd.default and not any(given[1]):

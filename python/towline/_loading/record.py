@@ -1,4 +1,4 @@
-"""The record of one load: which of a source's values each of a model's tensors gets."""
+"""Records one load: which of a source's values each of a model's tensors gets."""
 
 import contextlib
 import logging
@@ -26,38 +26,39 @@ from .ties import find_ties, resolve_tie
 from .values import Cast, IndexBox, LazyValue, Read
 
 _log = logging.getLogger("towline")
-# The unused tensors that were last logged for each model, so that a reload does not repeat them.
+# This holds the unused tensors last logged for each model, so that a reload does not repeat them.
 _logged: "weakref.WeakKeyDictionary[Module, list[str]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class LoadRules:
-    """How a model is to be loaded."""
+    """The settings of one load."""
 
     cast: bool = False
     strict: bool = True
-    # Whether the source has whole tensors for DTensors, and not this rank's shards.
+    # True if the source has whole tensors for DTensors, and false if it has this rank's shards.
     has_whole_tensors: bool = True
     skip: Sequence[str] = ()
-    # Whether the caller fills the tensor of that name by slices or by a transform. It then gets its
-    # namesake as it is stored, whatever its shape.
+    # Returns true if the caller fills the named tensor, by slices or by a transform. That tensor
+    # then takes the source's tensor of the same name as it is stored, whatever its shape.
     is_caller_filled: Callable[[str], bool] = lambda _: False
-    # The tensors' dtypes at set-up. One that has been cast since gets its values cast too.
+    # These are the tensors' dtypes at set-up. A tensor that was cast since has its values cast too.
     dtypes: Mapping[str, torch.dtype] | None = None
-    # Whether the model is its library's own result, which needs no `load_state_dict` after that.
+    # True if the library has just made the model, which then needs no `load_state_dict`.
     is_fresh: bool = False
-    # Whether another thread may be running the model. `Record` may then raise `ModelMustPause`.
+    # True if another thread may be running the model. `LoadRecord` may then raise `ModelMustPause`.
     is_running: bool = False
-    # Whether the source is a library's checkpoint, though it carries no files.
+    # True if the source is a library's checkpoint, even though it carries no files.
     is_checkpoint: bool = False
-    # The `_metadata` of a source that is a state dict, which has its modules' versions.
+    # This is the `_metadata` of a source that is a state dict. It holds the modules' versions.
     metadata: object = None
 
 
 class LoadRecord:
-    """Moves no tensor, and reads only what the loader asks about.
+    """Works out what each tensor gets. It reads only the values that the loader asks about.
 
-    With `undoing` it may untie and recast the model's tensors, and puts there how to undo that.
+    Given `rollback`, it may untie and recast the model's tensors, and pushes the callbacks that
+    undo those changes onto that stack.
     """
 
     @planning_a_load()
@@ -73,7 +74,8 @@ class LoadRecord:
         self._parameters, self._rollback = parameters, rollback
         self._has_own_loader = not rules.is_fresh and has_own_loader(model)
         if rules.is_running and self._has_own_loader:
-            raise ModelMustPause  # Its hooks may change its attributes for a moment.
+            # The loader's hooks may change the model's attributes for a moment.
+            raise ModelMustPause
         self._find_tensors()
         self._names = ModelNames(model, self._tensors)
         self._stored = stored_values(source)
@@ -88,7 +90,8 @@ class LoadRecord:
         if any(untied):
             self._find_tensors()
         outcome = self._load(state)
-        # What each tensor gets. Those that are `kept` need nothing, and any others are missing.
+        # `values` has what each tensor gets. Tensors in `kept` stay as they are, and any others are
+        # missing.
         self.values = outcome.values
         self.kept: set[str] = set()
         self._effects = outcome.effects
@@ -113,12 +116,12 @@ class LoadRecord:
         return any(f".{pattern}." in f".{name}." for pattern in self._rules.skip)
 
     def _is_own_adapter(self, name: str) -> bool:
-        """Whether the tensor belongs to an adapter of which the source has nothing."""
+        """Returns true if the tensor belongs to an adapter of which the source has nothing."""
         adapter = self._names.adapter_of(name)
         return adapter is not None and adapter not in self._given_adapters
 
     def _lacks_any(self, state: Mapping[str, LazyValue], *, or_differs: bool) -> bool:
-        """Whether copying by name would leave a tensor without values."""
+        """Returns true if copying by name would leave a tensor without values."""
 
         def fits(name: str) -> bool:
             value = state.get(key_of(name))
@@ -135,14 +138,14 @@ class LoadRecord:
         return bool(lacking)
 
     def _convert(self) -> dict[str, LazyValue]:
-        """The state dict to load: as the model's library converts it, if that is called for."""
+        """Returns the state dict to load, converted by the model's library where that is needed."""
         inner, by_name = innermost(self._model), dict(self._by_name)
         if not is_library_model(inner):
             return by_name
         call = loader_call(inner)
         if call is not None and self._rules.strict:
             check_config(inner, call.files["config.json"], call.options, self._source)
-        # The model's own state dict is loaded as it is. A checkpoint is the library's to read.
+        # The model's own state dict is loaded as it is, but a checkpoint goes through the library.
         is_checkpoint = self._rules.is_checkpoint or "config.json" in self._source.files()
         if not (
             self._rules.is_fresh
@@ -167,7 +170,8 @@ class LoadRecord:
         self._conversion = conversion
         if self._rollback is not None and call is None:
             _match_library(inner, conversion, dtype, self._rollback)
-        # The rest is for tensors, hooks and extra state that the library knows nothing of.
+        # Unconverted entries stay, for tensors, hooks and extra state that the library does not
+        # know.
         refused = [*conversion.missing, *(conversion.defaults if self._rules.is_fresh else ())]
         missing = self._names.match(dict.fromkeys(refused))
         rest = {key: value for key, value in by_name.items() if key not in missing}
@@ -223,12 +227,12 @@ class LoadRecord:
             path, _, leaf = key.rpartition(".")
             if leaf != "_extra_state" or not self._rules.strict or self._is_skipped(key):
                 continue
-            # Only a tensor can have been published.
+            # Extra state can have been published only if it is a tensor.
             if isinstance(self._model.get_submodule(path).get_extra_state(), torch.Tensor):
                 self._refuse_missing(key)
 
     def _untrained_original(self, name: str) -> str | None:
-        """The tensor of which PEFT made `name` a copy, unless training has changed the copy."""
+        """Returns the tensor that PEFT copied to make `name`, unless the copy has been trained."""
         original = self._names.original_of(name)
         if original is None or original not in self.values:
             return None
@@ -247,7 +251,7 @@ class LoadRecord:
     def _check_unused(self, outcome: StateDictOutcome) -> None:
         unused = outcome.unexpected
         if conversion := self._conversion:
-            # What the library neither converted nor reported, it knows to ignore.
+            # The library deliberately ignores the keys that it neither converted nor reported.
             reported = self._names.match(dict.fromkeys(conversion.unexpected))
             converted = self._names.match(conversion.values)
             taken = self._by_name.keys() - unused
@@ -267,17 +271,20 @@ class LoadRecord:
             )
 
     def tied_to(self, names: Iterable[str]) -> set[str]:
-        """Those `names`, and the other names of the same tensors."""
+        """Returns `names`, together with the other names of the same tensors."""
         given = set(names)
         return given.union(*(tie for tie in self._ties if given.intersection(tie)))
 
     def stored_name(self, name: str) -> str:
-        """The name under which the source stores the model's tensor `name`."""
+        """Returns the name under which the source stores the model's tensor `name`."""
         value = self._by_name.get(key_of(name))
         return value.name if isinstance(value, Read) else name
 
     def value_for(self, name: str, dtype: torch.dtype) -> LazyValue | None:
-        """In `dtype` if it may be cast. Otherwise the engine finds any mismatch, and names it."""
+        """Returns the tensor's value, cast to `dtype` if the rules allow that.
+
+        If they do not, the engine finds the mismatch and reports it.
+        """
         value = self.values.get(name)
         if value is None and name in self._caller_filled:
             return self._by_name.get(key_of(name))
@@ -292,7 +299,10 @@ class LoadRecord:
         positions: Positions | None = None,
         but: Container[str] = (),
     ) -> _core.LoweredRecord:
-        """The engine's form of it for `tensors`, of which those with `positions` are shards."""
+        """Returns the engine's recipes and formulas for `tensors`, except those named in `but`.
+
+        A tensor that has an entry in `positions` is a shard.
+        """
         wanted = {}
         for name, tensor in tensors.items():
             if name not in but and (value := self.value_for(name, tensor.dtype)) is not None:
@@ -304,11 +314,12 @@ class LoadRecord:
         return lower(wanted)
 
     def prepare_effects(self) -> Effect:
-        """Reads what the loader leaves beside the tensors. The result gives it to the model."""
+        """Reads what the loader sets besides tensors, and returns a function that applies it."""
         prepared = [] if self._caller_filled else [effect() for effect in self._effects]
 
         def apply() -> None:
-            # They may read the tensors that were filled by hand, which are only now loaded.
+            # If the caller fills some tensors, the effects may read them, so they are prepared only
+            # now.
             for effect in prepared or [effect() for effect in self._effects]:
                 effect()
 
@@ -328,7 +339,7 @@ def lower(wanted: Mapping[str, LazyValue]) -> _core.LoweredRecord:
 def _match_library(
     model: Module, conversion: Conversion, dtype: torch.dtype, rollback: contextlib.ExitStack
 ) -> None:
-    """Makes a model that was built on `meta` like its library's, where building cannot.
+    """Gives a model that was built on `meta` the dtypes and buffers that its library would.
 
     A library keeps some modules in float32, and computes buffers that a cast of the model rounds.
     """

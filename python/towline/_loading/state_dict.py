@@ -23,9 +23,9 @@ from .placeholders import Placeholder, Recording
 from .values import LazyValue
 
 _HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
-# These hooks look after memory and change no value. They would not work on placeholders.
+# The hooks of these packages manage memory and change no value. They would fail on placeholders.
 _BOOKKEEPING = ("towline.", "torch.distributed.fsdp.")
-# PyTorch's own loaders do more than copy by name only for keys that do not match.
+# The loaders of these packages only copy by name, as long as every key matches.
 _PLAIN = (
     "torch.nn.modules.",
     "torch.nn.utils.",
@@ -39,18 +39,19 @@ Effect = Callable[[], object]
 
 @dataclass
 class StateDictOutcome:
-    """What `load_state_dict` would do."""
+    """The record of one call of `load_state_dict`."""
 
-    # By the model's names, for the tensors that it would write.
+    # This has the value of each tensor that the call would write, by the model's name for it.
     values: dict[str, LazyValue] = field(default_factory=dict)
     missing: set[str] = field(default_factory=set)
     unexpected: list[str] = field(default_factory=list)
-    # Each reads what it needs from the source, and gives a change to make beside the tensors.
+    # An effect is a change besides the tensors. Each function reads from the source, and returns
+    # one.
     effects: list[Callable[[], Effect]] = field(default_factory=list)
 
 
 def _module_of(code: Any) -> str:
-    """The module that defines a hook or a method."""
+    """Returns the name of the Python module that defines a hook or a method, with a final dot."""
     code = getattr(code, "hook", code)
     return f"{getattr(getattr(code, 'func', code), '__module__', '')}."
 
@@ -60,7 +61,7 @@ def has_extra_state(module: Module) -> bool:
 
 
 def has_own_loader(model: Module) -> bool:
-    """Whether its `load_state_dict` may do more than copy the keys that match."""
+    """Returns true if the model's `load_state_dict` may do more than copy the keys that match."""
     code: list[Any] = [type(model).load_state_dict]
     for module in model.modules():
         code += [module._load_from_state_dict, type(module).set_extra_state]
@@ -70,7 +71,7 @@ def has_own_loader(model: Module) -> bool:
 
 
 def _attributes_of(module: Module) -> list[Any]:
-    """The module's dictionary, and the containers in it, which have its parameters too."""
+    """Returns the module's `__dict__` and the containers in it, such as its `_parameters`."""
     held = (each for each in vars(module).values() if type(each) in (dict, OrderedDict, list, set))
     return [vars(module), *held]
 
@@ -151,9 +152,10 @@ class StateDictRecorder:
         return stand_in
 
     def _make_stand_ins(self, state: dict[str, LazyValue]) -> None:
-        """Takes out of `state` the keys that `load_state_dict` would not understand."""
+        """Gives each tensor a stand-in, and removes from `state` the keys that are loaded apart."""
         for name, tensor in self._tensors.items():
-            # What is loaded by hand is read only afterwards, and so with its new values.
+            # A tensor that the caller fills is read only afterwards, so it needs no copy of its old
+            # values.
             self._stand_in_for(tensor, may_change=name not in self._caller_filled)
             if name in self._caller_filled:
                 state.pop(key_of(name), None)
@@ -178,7 +180,7 @@ class StateDictRecorder:
 
     @contextlib.contextmanager
     def _instrumented(self) -> Iterator[None]:
-        """Takes out the hooks that only keep books, and holds back each module's extra state."""
+        """Removes the bookkeeping hooks for a while, and defers each `set_extra_state`."""
         with contextlib.ExitStack() as rollback:
             for module in self._model.modules():
                 own = vars(module)
@@ -198,7 +200,7 @@ class StateDictRecorder:
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[list[tuple[Any, Any, Any]]]:
-        """Undoes changes to the modules' attributes. It lists each container, before and after."""
+        """Undoes changes to the modules' attributes, and lists each as (container, old, new)."""
         containers = (each for module in self._model.modules() for each in _attributes_of(module))
         copies = [(each, copy.copy(each)) for each in containers]
         changes: list[tuple[Any, Any, Any]] = []
@@ -213,7 +215,7 @@ class StateDictRecorder:
     def _collect(self, changes: list[tuple[Any, Any, Any]]) -> None:
         recording, outcome = self._recording, self._outcome
         saved = {id(tensor) for tensor in self._tensors.values()}
-        # A tensor that a hook replaces with one like it is loaded in place, as any other is.
+        # If a hook replaces a tensor with one of the same shape, the old tensor is loaded in place.
         for _, before, after in changes:
             for key, old in before.items() if isinstance(before, dict) else ():
                 new = after.get(key)
@@ -238,7 +240,7 @@ class StateDictRecorder:
             self._add_effect(module.set_extra_state, state)
 
     def _add_effect(self, change: Callable[[Any], object], argument: Any) -> None:
-        """Has `change` called with `argument`, in which placeholders will be real tensors."""
+        """Adds an effect that calls `change(argument)`, with real tensors for its placeholders."""
         source, makers = self._source, {}
         for each in tree_leaves(argument):
             if isinstance(each, Placeholder):

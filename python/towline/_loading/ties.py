@@ -1,4 +1,4 @@
-"""Tensors that a model shares under several names, where a source may not."""
+"""Resolves ties: tensors that a model shares under several names, while a source may not."""
 
 import contextlib
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from .values import LazyValue
 
 
 def find_ties(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
-    """The names of each tensor that has several."""
+    """Returns a list of names for each tensor that has several."""
     by_storage: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
         by_storage.setdefault(_core.storage_id(tensor) or id(tensor), []).append(name)
@@ -33,9 +33,10 @@ def resolve_tie(
     source: _core.Source,
     rollback: contextlib.ExitStack | None,
 ) -> bool:
-    """Gives one tensor's `names` one value in `state`, or else unties those that differ there.
+    """Gives a tied tensor's `names` one value in `state`, or unties those whose values differ.
 
-    It unties them only if it can put in `undoing` how to tie them again, and then returns true.
+    It unties only if it is given `rollback`, onto which it pushes the undoing. It returns true if
+    it untied any.
     """
     groups: list[list[str]] = []
     for name in names:
@@ -66,7 +67,7 @@ def resolve_tie(
 
 
 def _attribute_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str] | None:
-    """The module that holds the tensor, and its attribute. None for a part of a tensor subclass."""
+    """Returns the tensor's module and attribute, or None for a part of a tensor subclass."""
     path, _, leaf = name.rpartition(".")
     owner = model
     for child in path.split(".") if path else ():

@@ -1,7 +1,8 @@
-"""What a loader makes of a source's tensors, as expressions that are not yet worked out.
+"""Represents what a loader makes of a source's tensors, as expressions that are evaluated later.
 
-The functions here keep them simple. A view moves down to the source's tensors and a cast moves up,
-so that as much as possible is left for the planner, which moves bytes straight to their place.
+The functions here simplify the expressions. A view moves down to the source's tensors and a cast
+moves up, so that as much as possible is left for the planner, which moves bytes straight to their
+place.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ aten = torch.ops.aten
 
 @dataclass(eq=False)
 class LazyValue:
-    """A tensor's values, whatever its strides. It never changes."""
+    """An immutable expression for a tensor's values. It says nothing about strides."""
 
     dtype: torch.dtype
     shape: Dims
@@ -26,7 +27,7 @@ class LazyValue:
 
 @dataclass(eq=False)
 class Read(LazyValue):
-    """A view of the source's tensor `name`, which starts at the byte `address` of the source."""
+    """A view of the source's tensor `name`. That tensor starts at byte `address` of the source."""
 
     name: str
     address: int
@@ -43,7 +44,7 @@ class Join(LazyValue):
 
 @dataclass(eq=False)
 class Cast(LazyValue):
-    """It is `implicit` when no code asked for it, and `copy_` found another dtype."""
+    """A change of dtype. It is `implicit` if no code asked for it, and `copy_` had to convert."""
 
     of: LazyValue
     implicit: bool = False
@@ -77,7 +78,7 @@ class Constant(LazyValue):
 class IndexBox:
     """A block of a tensor, with its dimensions in any order.
 
-    `dims` has the tensor's dimension for each of the block's, or None for one of size 1.
+    `dims` maps each of the block's dimensions to the tensor's, or to None for one of size 1.
     """
 
     origin: Dims
@@ -90,7 +91,7 @@ class IndexBox:
 
     @property
     def lengths(self) -> Dims:
-        """Its size along each of the tensor's dimensions."""
+        """The block's size along each of the tensor's dimensions."""
         sizes = dict(zip(self.dims, self.shape, strict=True))
         return tuple(sizes.get(dim, 1) for dim in range(len(self.origin)))
 
@@ -100,7 +101,7 @@ def constant(tensor: torch.Tensor, may_change: bool = False) -> Constant:
 
 
 def call(operator: Any, shape: Sequence[int], first: LazyValue, *arguments: Any) -> LazyValue:
-    """The result of an operator that keeps the dtype of its first argument."""
+    """Returns the result of an operator that keeps the dtype of its first argument."""
     return OpResult(first.dtype, tuple(shape), OpCall(operator, (first, *arguments), {}))
 
 
@@ -110,7 +111,7 @@ def zeros(dtype: torch.dtype, shape: Sequence[int]) -> LazyValue:
 
 
 def is_plannable(value: LazyValue) -> bool:
-    """Whether it is made only of the source's bytes."""
+    """Returns true if the value is only the source's bytes, so that the planner can move it."""
     if isinstance(value, Join):
         return all(map(is_plannable, value.parts))
     return isinstance(value, Read)
@@ -130,7 +131,7 @@ def cast(value: LazyValue, dtype: torch.dtype, implicit: bool = False) -> LazyVa
 
 
 def join(parts: Sequence[LazyValue], dim: int) -> LazyValue:
-    """As `torch.cat`, for parts of one dtype that are not empty."""
+    """Joins parts as `torch.cat` does. They must have one dtype, and must not be empty."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -161,7 +162,7 @@ def unsqueeze(value: LazyValue, dim: int) -> LazyValue:
 
 
 def cut(value: LazyValue, box: IndexBox) -> LazyValue:
-    """The part of `value` that lies in `box`."""
+    """Returns the part of `value` that lies in `box`."""
     if box.shape == value.shape and all(dim in (None, at) for at, dim in enumerate(box.dims)):
         return value
     if 0 in box.shape:
@@ -208,7 +209,7 @@ def _cut_parts(whole: Join, box: IndexBox) -> LazyValue:
 
 
 def _find_box(whole: LazyValue, strides: Dims, view: torch.Tensor) -> IndexBox | None:
-    """Which block `view` is of a dense tensor with those `strides`, if it is a block."""
+    """Returns the block that `view` covers in a dense tensor with `strides`, if it is a block."""
     by_stride = {stride: dim for dim, stride in enumerate(strides) if whole.shape[dim] > 1}
     steps = [step for size, step in zip(view.shape, view.stride(), strict=True) if size > 1]
     if len(set(steps)) < len(steps) or not by_stride.keys() >= set(steps):
@@ -224,14 +225,14 @@ def _find_box(whole: LazyValue, strides: Dims, view: torch.Tensor) -> IndexBox |
 
 
 def _flattened(whole: LazyValue, strides: Dims) -> LazyValue:
-    """The elements as they would lie in memory with those `strides`."""
+    """Returns the elements in the order in which `strides` would put them in memory."""
     ordered = _permuted(whole, sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
     dense = call(aten.contiguous.default, ordered.shape, ordered)
     return call(aten.view.default, [math.prod(whole.shape)], dense, [-1])
 
 
 def view_of(whole: LazyValue, strides: Dims, view: torch.Tensor) -> LazyValue:
-    """The values of `view`, if its storage holds `whole` densely with those `strides`."""
+    """Returns the values of `view`, whose storage holds `whole` densely with `strides`."""
     shape = tuple(view.shape)
     if shape == whole.shape and view.stride() == strides:
         return whole
@@ -255,7 +256,10 @@ def view_of(whole: LazyValue, strides: Dims, view: torch.Tensor) -> LazyValue:
 def overwrite(
     whole: LazyValue, strides: Dims, view: torch.Tensor, new: LazyValue
 ) -> tuple[LazyValue, Dims]:
-    """What that storage holds, and with which strides, once `view` has been given `new` values."""
+    """Returns the contents and strides of a storage after `new` is written to its `view`.
+
+    Before the write, the storage holds `whole` densely with `strides`.
+    """
     if view.numel() == 0:
         return whole, strides
     if box := _find_box(whole, strides, view):

@@ -1,8 +1,8 @@
-"""Makes requests of the graphs that `torch.compile` builds.
+"""Makes each run of a `torch.compile` graph a request of the models whose tensors it uses.
 
-Dynamo traces a module's `forward` into its caller's graph, and so goes past the module's gate. A
+Dynamo traces a module's `forward` into its caller's graph, and so bypasses the module's gate. A
 call that does not fit in one graph is left to Python, and passes the gate as usual. So it is enough
-that a graph is a request of each model whose tensors it is given.
+to gate the graphs.
 """
 
 import contextlib
@@ -19,20 +19,20 @@ import torch
 
 from .. import _core
 
-# The depth of what may be any part of a request, on any thread. It is deeper than every submodule.
+# A call at this depth may join any open request, on any thread. It is deeper than every submodule.
 ANY_PART = 1 << 20
-# How Dynamo starts the name of the global variable through which a function calls its graph.
+# A compiled function calls its graph through a global variable whose name starts with this.
 _GRAPH_PREFIX = "__compiled_fn"
 _DYNAMO = "torch._dynamo"
 
-# Gives the guards of the models that own any of a graph's inputs.
+# Such a function returns the guards of the models that own any of a graph's inputs.
 FindGuards = Callable[[Sequence[object]], Iterable[_core.ModelGuard]]
 
 _is_gating = False
 
 
 def leave_uncompiled(*functions: Callable[..., Any], with_callees: bool = False) -> None:
-    """Dynamo starts no graph in these, though it can trace through them from a caller.
+    """Stops Dynamo from starting a graph in these functions. It can still trace through them.
 
     Unlike `torch.compiler.disable`, this does not import Dynamo.
     """
@@ -44,7 +44,7 @@ def leave_uncompiled(*functions: Callable[..., Any], with_callees: bool = False)
 
 
 def gate_graphs(find_guards: FindGuards) -> None:
-    """Gates every graph in the process, for good. After a failure, the next call tries again."""
+    """Gates every graph in the process, permanently. After a failure, the next call tries again."""
     if _is_gating:
         return
     if _DYNAMO in sys.modules:
@@ -58,7 +58,7 @@ def _gate_graphs(find_guards: FindGuards) -> None:
     global _is_gating
     from torch._dynamo import utils
 
-    if _is_gating:  # Another thread was importing Dynamo, and has done it.
+    if _is_gating:  # Another thread was importing Dynamo, and has gated the graphs.
         return
 
     def gated(name: str, value: Any) -> Any:
@@ -84,7 +84,7 @@ def _gate_graphs(find_guards: FindGuards) -> None:
 
 
 def graph_inputs(frame: types.FrameType) -> Sequence[object]:
-    """What the graph was given, if the frame is that of a graph's call."""
+    """Returns the graph's inputs if `frame` is a call of a graph, and otherwise nothing."""
     # Dynamo wraps each graph in a function that takes `*args`.
     names = frame.f_back.f_code.co_names if frame.f_back and frame.f_code.co_name == "_fn" else ()
     is_graph = any(name.startswith(_GRAPH_PREFIX) for name in names)
@@ -119,7 +119,7 @@ class TensorIdentities:
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
-    """Makes a call as soon as Dynamo has been imported, and then leaves `sys.meta_path`."""
+    """An import hook that makes one call after Dynamo is imported, and then removes itself."""
 
     def __init__(self, call: Callable[[], object]) -> None:
         self._call = call
@@ -136,7 +136,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
         def execute_and_call(module: types.ModuleType) -> None:
             execute(module)
-            # Another thread may be going through the list, so that is not changed in place.
+            # Another thread may be iterating over the list, so it is not changed in place.
             sys.meta_path = [each for each in sys.meta_path if each is not self]
             self._call()
 

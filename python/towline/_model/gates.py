@@ -1,4 +1,4 @@
-"""Makes the calls of a module or a pipeline into requests of a model's guard."""
+"""Puts gates on modules and pipelines, so that each of their calls is a request."""
 
 import contextlib
 import functools
@@ -18,17 +18,17 @@ from .. import _core
 from .._storage.modules import is_callable
 from .compiled import ANY_PART, TensorIdentities, graph_inputs, leave_uncompiled
 
-# The engine's depths of a hold, of a pipeline's call, and of a call of the whole model. Each level
-# of submodules adds two, since a module's `generate` is one less deep than its call.
+# These are the engine's depths for a hold, a pipeline's call, and a call of the whole model. Each
+# level of submodules adds two, since a module's `generate` is one less deep than its call.
 HOLD, PIPELINE, WHOLE_MODEL = 0, 1, 3
 
 
 class RequestKind(NamedTuple):
-    """What kind of request a call is."""
+    """The guard and the depth of the request that a call opens."""
 
     guard: _core.ModelGuard
     depth: int
-    # Whether it first makes a streamer's update that is waiting.
+    # True if the request first applies a streamer's update that is waiting.
     makes_deferred: bool
 
     def open(self) -> contextlib.closing[_core.OpenRequest]:
@@ -40,7 +40,7 @@ _gated_methods: set[object] = set()
 
 
 class _Planning(threading.local):
-    """Whether this thread is working out what a model's loader would do."""
+    """Tells whether this thread is recording a model's loader."""
 
     is_under_way = False
 
@@ -69,10 +69,10 @@ def as_one_request(called: Module) -> contextlib.AbstractContextManager[object]:
 
 
 def entry_points(model: Module, *, with_blocks: bool) -> dict[Any, int]:
-    """The modules that programs call, each with its depth. A gate on every one would slow a pass.
+    """Returns the modules to gate, with their depths. Gating every module would slow a pass.
 
-    They are the model, its outermost parts that can be called, and the parts that hold blocks.
-    Outermost parts that are blocks themselves count only `with_blocks`.
+    They are the model, its outermost callable parts, and the parts that hold blocks. An outermost
+    part that is itself a block is included only if `with_blocks` is true.
     """
     paths: dict[tuple[str, ...], Module] = {(): model}
     unopened = [((), model)]
@@ -99,22 +99,22 @@ def entry_points(model: Module, *, with_blocks: bool) -> dict[Any, int]:
 
 
 class _GatedCall(functools.partial[Any]):
-    """Makes each call of a module a request, hooks and all.
+    """Makes each call of a module a request that includes the module's hooks.
 
-    It goes where `Module.compile` puts its own wrapper, which copies and pickles leave out. Hooks
-    of its own would miss the end of a call that Ctrl-C stops.
+    It is stored where `Module.compile` stores its wrapper, which copies and pickles leave out.
+    Forward hooks would not do, because they miss the end of a call that Ctrl-C stops.
     """
 
 
 class _GatedAttribute(functools.partial[Any]):
-    """Stands for a method that was set on the instance, such as a compiled `forward`."""
+    """Gates a method that was set on the instance, such as a compiled `forward`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self.args[-1],)
 
 
 def set_gate(called: Any, request: RequestKind | None) -> bool:
-    """Gates `called`, or with None ungates it. Returns whether it had no gate until now."""
+    """Gates `called`, or ungates it if `request` is None. Returns true if it had no gate."""
     had_request = _requests.pop(called, None) if request is None else _requests.get(called)
     if request is not None:
         _requests[called] = request
@@ -126,12 +126,14 @@ def set_gate(called: Any, request: RequestKind | None) -> bool:
     current = module._compiled_call_impl
     was_gated = isinstance(current, _GatedCall)
     compiled = current.args[-1] if was_gated else current
-    is_model = request is not None and request.makes_deferred  # That of a part makes no update.
+    # Only a call of the whole model applies a waiting update.
+    is_model = request is not None and request.makes_deferred
     if request is not None:
         compiled = _GatedCall(_core.call_module, *request, weakref.ref(module), compiled)
         gate_method(type(module), "generate", _call_as_request)
         gate_method(type(module), "state_dict", _call_as_request)
-    # PyTorch's own classes are everywhere, and Dynamo knows their `forward` by its file.
+    # PyTorch's own classes are not patched. They are used everywhere, and Dynamo recognises their
+    # `forward` by its file.
     if is_model and not _owner_of(type(module), "forward").__module__.startswith("torch."):
         gate_method(type(module), "forward", _call_as_request)
     module._compiled_call_impl = compiled
@@ -154,14 +156,16 @@ def _gate_attribute(module: Module, name: str, *, is_wanted: bool) -> None:
 
 
 def _owner_of(kind: type, name: str) -> type:
-    """The class that defines the attribute, or else `object`."""
+    """Returns the class that defines the attribute, or else `object`."""
     return next((each for each in kind.__mro__ if name in vars(each)), object)
 
 
 def gate_method(kind: type, name: str, gate: Callable[..., Any]) -> None:
-    """Passes the method's calls to `gate`, which must leave alone the instances that are not gated.
+    """Routes the method's calls through `gate`, which must ignore instances that are not gated.
 
-    That gets a weak reference to the instance, the name, the method and then its arguments.
+    `gate` gets a weak reference to the instance, the name, the method and then its arguments. The
+    class is patched, because `__call__` cannot be overridden on an instance, and because that
+    leaves copies and pickles of the instance unchanged.
 
     The class is the one place where that can be done for `__call__`, and where it leaves copies and
     pickles of the instance as they were.
@@ -190,7 +194,8 @@ def _request_of_method(called: object, name: str) -> RequestKind | None:
     request = None if called is None else _requests.get(called)
     if request is None:
         return None
-    if name == "generate":  # It is less deep than a call, so that its calls join it on any thread.
+    # `generate` is less deep than a call, so that the calls it makes join it on any thread.
+    if name == "generate":
         return request._replace(depth=request.depth - 1)
     if name == "state_dict":
         is_part_of_load = planning.is_under_way or request.guard.is_changed_by_this_thread()
@@ -204,7 +209,7 @@ def _call_as_request(
     request = None if torch.compiler.is_dynamo_compiling() else _request_of_method(owner(), name)
     if request is None:
         return function(*arguments, **keywords)
-    # Dynamo would look at a context manager's frames, if it is compiling the function.
+    # This avoids `with`, because Dynamo would examine a context manager's frames when it compiles.
     opened, result = _core.OpenRequest(*request), None
     try:
         result = function(*arguments, **keywords)
@@ -218,7 +223,7 @@ def _call_as_request(
 def _generator_as_request(
     opened: _core.OpenRequest, request: RequestKind, steps: Generator[Any, Any, Any]
 ) -> Generator[Any, Any, Any]:
-    """A `generate` that yields is one request to its end, on whichever threads it is resumed."""
+    """Keeps the request of a `generate` that yields open to its end, on whichever threads."""
     resume: Callable[[Any], Any] = steps.send
     sent: Any = None
     with contextlib.closing(opened), contextlib.closing(steps):
@@ -239,7 +244,7 @@ leave_uncompiled(_request_of_method, with_callees=True)
 
 
 def _frames_on(thread: int) -> Iterator[types.FrameType]:
-    """From the innermost to the outermost."""
+    """Yields a thread's frames, from the innermost to the outermost."""
     top = sys._current_frames().get(thread)
     return (frame for frame, _ in (traceback.walk_stack(top) if top else ()))
 
@@ -250,10 +255,11 @@ def hold_for_ungated_calls(
     newly: Iterable[object],
     tensors: TensorIdentities,
 ) -> None:
-    """Keeps a hold until those calls end that are under way on other threads and passed no gate.
+    """Holds the guard until the ungated calls that are running on other threads have ended.
 
-    They began before the gates of `newly` were there, or are of a `generate` that was looked up
-    before its class was first gated, or are graphs that got `tensors` before those were known.
+    A call is ungated in three cases: it began before the objects in `newly` got their gates; it is
+    of a `generate` that was looked up before its class was gated; or it is a graph that got
+    `tensors` before they were known. A short-lived thread keeps the hold.
     """
     new, every = set(map(id, newly)), set(map(id, gated))
     selves = dict.fromkeys(("_wrapped_call_impl", "__call__", "forward", "gated"), new)

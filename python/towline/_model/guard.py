@@ -1,7 +1,7 @@
-"""Each model's guard, which its reloaders and streamers share.
+"""Keeps one guard for each model, which the model's reloaders and streamers share.
 
-The engine's guard decides which requests must wait. This module finds the one that belongs to a
-model, links those of models that have weights in common, and keeps the gates in place.
+The engine's guard decides which requests must wait. This module finds the guard of a model, links
+the guards of models that have weights in common, and keeps the gates in place.
 """
 
 import contextlib
@@ -23,9 +23,9 @@ from .hooks import TransientHook
 
 _lock = threading.RLock()
 _guard_of_model: "weakref.WeakKeyDictionary[Module, ModuleGuard]" = weakref.WeakKeyDictionary()
-# Every guard that has gates in place. Those keep it alive, even if its model has been deleted.
+# This has every guard with gates in place. The gates keep it alive, even after its model is gone.
 _active: "weakref.WeakSet[ModuleGuard]" = weakref.WeakSet()
-# For each module or pipeline that has a gate, its depth in each guard that wants one there.
+# This maps each gated module or pipeline to the guards that gate it, and to its depth in each.
 _depths: "weakref.WeakKeyDictionary[object, dict[ModuleGuard, int]]" = weakref.WeakKeyDictionary()
 
 
@@ -59,18 +59,18 @@ class ModuleGuard:
         self.core = _core.ModelGuard()
         self._model = weakref.ref(model)
         self._users = 0
-        # How many of those are streamers, whose hooks already look after the blocks.
+        # This counts the users that are streamers, whose hooks already guard the blocks.
         self._streamers = 0
-        # The wrappers and pipelines through which the model is called.
+        # The model is called through these wrappers and pipelines.
         self._callers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._gated: weakref.WeakSet[Any] = weakref.WeakSet()
-        # The guards of mappings that have some of its tensors.
+        # These guards belong to mappings that have some of the model's tensors.
         self.mapping_guards: set[_core.ModelGuard] = set()
         self._recovery: _Recovery | None = None
         self.tensors = TensorIdentities()
 
     def locations(self) -> set[tuple[int, object]]:
-        """Where its tensors lie. If the model has been deleted, those of the parts that live on."""
+        """Returns each tensor's storage and offset. A deleted model's live parts still count."""
         model = self._model()
         parts = [model] if model is not None else [*self._gated]
         modules = (each for each in parts if isinstance(each, Module))
@@ -104,12 +104,13 @@ class ModuleGuard:
             needs_before = self._needs()
             self._users -= 1
             self._streamers -= is_streamer
-            # A reload ends here, and its start has just put the gates in place.
+            # Every reload ends here. Its start has just placed the gates, so refresh only after a
+            # change.
             if self._needs() != needs_before or self._recovery or not self.is_whole():
                 self.refresh()
 
     def _needs(self) -> tuple[bool, bool]:
-        """Whether the model needs gates, and whether its blocks do too."""
+        """Returns whether the model needs gates, and whether its blocks do too."""
         is_torn = self._recovery is not None
         return self._users > 0 or is_torn, self._users > self._streamers or is_torn
 
@@ -119,7 +120,10 @@ class ModuleGuard:
         return [each for each in _guards_with_any_of(self.locations) if each is not self]
 
     def mark_parts_whole(self) -> None:
-        """For the end of a load of all its tensors, while requests are still kept out."""
+        """Marks as whole the mappings and models whose tensors a full load has just rewritten.
+
+        Call it at the end of that load, while requests are still kept out.
+        """
         for mapping in self.mapping_guards.copy():
             mapping.mark_whole()
         for other in self._overlapping():
@@ -127,7 +131,7 @@ class ModuleGuard:
                 other.mark_whole()
 
     def refresh(self) -> None:
-        """Puts the gates where they now belong. `Module.compile` may have taken one's place."""
+        """Puts the gates where they now belong. `Module.compile` may have overwritten one."""
         with _lock:
             model = self._model()
             if model is None:
@@ -163,7 +167,7 @@ class ModuleGuard:
 
 
 def _update_gate(called: object) -> bool:
-    """Returns whether it has a gate now and had none before."""
+    """Updates the gate of `called`. Returns true if it has one now and had none before."""
     depths = _depths[called]
     if not depths:
         gates.set_gate(called, None)
@@ -176,7 +180,7 @@ def _update_gate(called: object) -> bool:
 
 @contextlib.contextmanager
 def changing_model(model: Module, callers: Iterable[object] = ()) -> Iterator[ModuleGuard]:
-    """Around a call that has the engine change the model's weights."""
+    """Keeps the model gated while the caller has the engine change its weights."""
     guard = guard_of(model)
     try:
         guard.attach(callers)
@@ -189,9 +193,10 @@ def changing_model(model: Module, callers: Iterable[object] = ()) -> Iterator[Mo
 def changing_tensors(
     core: _core.ModelGuard, tensors: Callable[[], Iterable[torch.Tensor]]
 ) -> Iterator[None]:
-    """The same for a mapping whose guard is `core`. Its tensors may be those of guarded models.
+    """Keeps gated each model that shares tensors with a mapping, while the mapping changes.
 
-    `tensors` lists them, and is called only if some model is guarded.
+    `core` is the mapping's guard. `tensors` lists its tensors, and is called only if some model is
+    guarded.
     """
     with contextlib.ExitStack() as attached:
         for guard in _guards_with_any_of(lambda: _locations_of(tensors())):
@@ -203,7 +208,7 @@ def changing_tensors(
 
 
 def _guards_reached_by(module: Module) -> list[ModuleGuard]:
-    """Those of the module, of its parts and of the models that have any of its tensors."""
+    """Returns the guards of the module, of its parts, and of models that share its tensors."""
     if not _active:
         return []
     modules, tensors = list(module.modules()), [*module.parameters(), *module.buffers()]
@@ -224,7 +229,7 @@ def _pause(guard: ModuleGuard) -> contextlib.AbstractContextManager[object]:
 def _load_between_requests(
     _owner: object, _name: str, load: Any, module: Module, /, *arguments: Any, **keywords: Any
 ) -> Any:
-    """Stands for `load_state_dict`. Afterwards the weights are no longer a version of a pool."""
+    """Runs `load_state_dict` between requests. The weights then count as no version of a pool."""
     reached = [] if gates.planning.is_under_way else _guards_reached_by(module)
     guards = [each for each in reached if not each.core.is_changed_by_this_thread()]
     with contextlib.ExitStack() as paused:
@@ -277,7 +282,7 @@ class _RecoveryHook(TransientHook):
 
 
 def _after_fork() -> None:
-    """A model that was being changed at the fork is torn in the child."""
+    """Refreshes the gates in a child, where a model that was being changed at the fork is torn."""
     _lock.release()
     for guard in list(_active):
         if not guard.is_whole():

@@ -1,4 +1,4 @@
-"""Hooks that a copy or a pickle of the model does without."""
+"""Defines module hooks that a copy or a pickle of the model leaves out."""
 
 import functools
 from typing import Any
@@ -7,16 +7,18 @@ from torch.utils.hooks import RemovableHandle
 
 
 def no_hook(*_: object) -> None:
-    """What a hook of ours is in a copy of the model. Pickles name it, so it must stay here."""
+    """Replaces a `TransientHook` in a copy of the model. Pickles name it, so it must stay here."""
 
 
 class TransientHook(functools.partial[None]):
+    """A hook that becomes `no_hook` when the model is copied or pickled."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (no_hook,)
 
 
 def surround(module: Any, before: Any, after: Any, *leading: object) -> list[RemovableHandle]:
-    """Hooks a module's call outside its other hooks, which may use its weights.
+    """Adds hooks that run before and after the module's other hooks, which may use its weights.
 
     Each function gets `leading` before PyTorch's arguments, and `after` runs on an error too.
     """

@@ -1,4 +1,4 @@
-"""What a program may give in place of a model: its compiled wrapper, or a diffusers pipeline."""
+"""Finds the model inside a `torch.compile` wrapper or a diffusers pipeline."""
 
 import sys
 from typing import Any, Protocol
@@ -19,7 +19,7 @@ _DENOISERS = ("transformer", "unet")
 
 
 def model_in(given: Any, component: str | None = None) -> tuple[Any, list[object]]:
-    """The model that `given` stands for, and the objects around it whose calls are its requests."""
+    """Returns the model inside `given`, and the wrappers around it whose calls are requests."""
     callers: list[object] = []
     pipelines = sys.modules.get("diffusers.pipelines.pipeline_utils")
     if pipelines is not None and isinstance(given, pipelines.DiffusionPipeline):

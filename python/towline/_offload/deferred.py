@@ -1,4 +1,4 @@
-"""Weight gradients that can wait."""
+"""Defers weight gradients to a queue, so that they can be computed while a block is fetched."""
 
 import functools
 import importlib
@@ -37,7 +37,7 @@ def _check_gradients(optimizer: torch.optim.Optimizer) -> None:
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     """Refuses a step that would miss gradients. Draining here would be too late for a scaler."""
-    # A step that is queued, or is made during backward, has the gradients that came before it.
+    # A step that runs from the queue, or during backward, already has the gradients that it needs.
     if getattr(_this_thread, "is_working", False) or torch._C._current_graph_task_id() != -1:
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -66,9 +66,9 @@ def _linear(layer: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Ten
 
 
 class WorkQueue:
-    """Work that can wait. Pieces run in the order that they were put, and one at a time.
+    """A queue of deferred work. Pieces run in the order that they were put, and one at a time.
 
-    A piece that raises is gone, its error leaves the call that ran it, and the rest stay queued.
+    A piece that raises is dropped, and the call that ran it raises its error. The rest stay queued.
     """
 
     def __init__(self, capacity: int = 16, *, enabled: bool = True) -> None:
@@ -77,7 +77,7 @@ class WorkQueue:
 
     @property
     def enabled(self) -> bool:
-        """It can be set at any time, which leaves what is queued as it is."""
+        """Whether work is deferred. Setting this at any time leaves queued work as it is."""
         return self._core.enabled
 
     @enabled.setter
@@ -85,17 +85,17 @@ class WorkQueue:
         self._core.enabled = bool(value)
 
     def put(self, work: Callable[[], object]) -> None:
-        """Queues `work`. If the queue is full the oldest piece runs; if it is disabled, all do."""
+        """Queues `work`. A full queue runs its oldest piece, and a disabled one runs them all."""
         if not callable(work):
             raise InvalidArgumentError(f"work is a function of no arguments, not {work!r}")
         self._core.put(functools.partial(_run_piece, work))
 
     def run_next(self) -> bool:
-        """Runs the oldest piece. False if there was none."""
+        """Runs the oldest piece. Returns false if there was none."""
         return self._core.run_next()
 
     def drain(self) -> None:
-        """Runs them all. Call it before anything reads the gradients, or an optimiser raises."""
+        """Runs every piece. Call it before anything reads the gradients, or an optimiser raises."""
         self._core.drain()
 
     def empty(self) -> bool:
@@ -108,7 +108,7 @@ class WorkQueue:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the settings, and no work."""
+        """Pickles the queue's settings, but not its work."""
         return WorkQueue, (self.capacity,), self.enabled
 
     def __setstate__(self, enabled: bool) -> None:
@@ -140,7 +140,7 @@ class DeferredLinear(torch.nn.Linear):
 
     @staticmethod
     def convert(model: _Module, queue: WorkQueue) -> _Module:
-        """Makes each `nn.Linear` in `model` defer, in place; and each of transformers' `Conv1D`."""
+        """Makes each `nn.Linear` and transformers `Conv1D` in `model` defer, in place."""
         arguments.check_instance(queue, WorkQueue)
         arguments.check_module(model)
         for module in model.modules():
@@ -156,7 +156,7 @@ class DeferredLinear(torch.nn.Linear):
 
 @functools.cache
 def _deferred_conv1d() -> type[torch.nn.Module]:
-    """A subclass, since transformers initialises layers by their type. It is made on first use."""
+    """Makes a subclass of `Conv1D`, since transformers initialises layers by their type."""
 
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
         return _linear(self, x, self.weight.t())
@@ -166,7 +166,7 @@ def _deferred_conv1d() -> type[torch.nn.Module]:
 
 
 def __getattr__(name: str) -> type[torch.nn.Module]:
-    """Where a pickle finds that class."""
+    """Lets a pickle find `DeferredConv1D`, which is made on first use."""
     if name != "DeferredConv1D":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _deferred_conv1d()

@@ -1,4 +1,4 @@
-"""First values for a model that is on `meta`."""
+"""Gives memory and initial values to a model that is on `meta`."""
 
 import itertools
 import math
@@ -41,7 +41,9 @@ def initializer(
                 init(module)
         if path:
             check.expect_filled(path)
-        if path == last:  # A block's `init` also fills its buffers, and the weights that it shares.
+        # The outer tensors are checked last, since a block's `init` may fill buffers and shared
+        # weights.
+        if path == last:
             check.expect_filled("")
 
     return _core.Initializer(fill, arguments.whole_number(seed, "seed"))

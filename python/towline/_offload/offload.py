@@ -1,4 +1,4 @@
-"""The arguments of layer streaming."""
+"""Defines `offload`, which checks its arguments and sets up the engine's streamer on a model."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -50,14 +50,16 @@ def offload(
 ) -> Streamer:
     """Makes `model` run, forward and backward, with only some of its blocks in memory.
 
-    The model gets from `source` what its own loader would give it. That is a version in a pool, or
-    tensors in this process, and the model's own may then be on `meta`. `cast` and `strict` are as
-    in `Pool.pull`. Without a source the values are the model's, after any `init` (see `initialize`)
-    and `transform(name, tensor)`. Its blocks then move to host memory, where they can be changed;
-    or with `publish=(pool, name)`, to a new version in a pool.
+    The model gets from `source` what its own loader would give it. The source is a version in a
+    pool, or tensors in this process, and the model's own tensors may then be on `meta`. `cast` and
+    `strict` are as in `Pool.pull`. Without a source, the model keeps its own values, after any
+    `init` (see `initialize`) and `transform(name, tensor)`. Its blocks then move to host memory,
+    where they can be changed. With `publish=(pool, name)`, they move to a new version in a pool
+    instead.
 
-    With `group`, each rank keeps a shard of every block and reads the others' when it likes; or
-    with `all_gather`, in step with them. All ranks must call this, and `detach`.
+    With `group`, each rank keeps a shard of every block, and reads the other shards independently.
+    With `all_gather` too, the ranks fetch each block in step. All ranks must call this, and
+    `detach`.
 
     `blocks` are the submodules to stream, or their paths, in the order that they run. By default
     they are the members of its stacks. `resident` names tensors or submodules in them that are
@@ -69,7 +71,7 @@ def offload(
     The model runs on `device`, by default where its parameters are. The tensors that are not
     streamed move there, and back on `detach`. If this raises, the model is unchanged.
 
-    Of a diffusers pipeline, this streams the transformer or UNet, or the `component` of that name.
+    Given a diffusers pipeline, this streams its transformer or UNet, or the named `component`.
     """
     if group is not None:
         arguments.check_instance(group, Group)
@@ -107,7 +109,8 @@ def offload(
             options.all_gather = bool(all_gather)
 
             guard = guarding.enter_context(changing_model(inner, callers))
-            if any(each is not None for each in (source, init, transform)):  # Values will change.
+            # The model's values will change, so requests must wait.
+            if any(each is not None for each in (source, init, transform)):
                 guarding.enter_context(contextlib.closing(_core.Pause(guard.core)))
             record = finish = None
             if source is not None:
@@ -125,7 +128,8 @@ def offload(
             elif publish is not None:
                 buffers |= _extra_states(model)
             if source is not None or publish is not None:
-                # An adapter's weights stay, to be trained and to outlast a new version of the base.
+                # An adapter's weights stay resident, to be trained and to outlast a new version of
+                # the base.
                 options.resident += filter(ModelNames(model, ()).is_adapter, parameters)
             # A mapping may be the model's own state dict, which must keep its values.
             staying = unwrap(source).values() if isinstance(source, Mapping) else ()
@@ -157,7 +161,7 @@ def offload(
 
 
 def _extra_states(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Copies of those that are tensors, under their keys in a state dict."""
+    """Returns copies of the extra states that are tensors, under their keys in a state dict."""
     modules = {path: each for path, each in model.named_modules() if has_extra_state(each)}
     states = {path: module.get_extra_state() for path, module in modules.items()}
     return {
@@ -169,13 +173,13 @@ def _extra_states(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 @contextlib.contextmanager
 def _failing_on_every_rank(group: Group | None) -> Iterator[None]:
-    """The other ranks must hear of an `offload` that this one cannot even start."""
+    """Tells the other ranks of an exception that keeps this rank from starting a collective."""
     try:
         yield
     except BaseException:
         if group is None:
             raise
-        with group.round():  # In place of the engine's.
+        with group.round():  # This round stands in for the one that the engine would have opened.
             raise
 
 

@@ -15,12 +15,12 @@ from .._storage.modules import is_callable, saved_tensors
 
 _log = logging.getLogger("towline")
 
-# For each storage that is being watched, by its id: the function that makes its tensors resident.
+# This maps the id of each watched storage to the function that makes its tensors resident.
 _on_first_use: dict[int, Callable[[torch.Tensor], None]] = {}
 
 
 class _WatchedTensor(torch.Tensor):
-    """A weight that is without values, or a view of one. A call that needs them gets them."""
+    """A streamed weight or a view of one. A call that needs its values makes it resident."""
 
     @classmethod
     def __torch_function__(
@@ -59,9 +59,10 @@ _ORDINARY = {watched: ordinary for ordinary, watched in _WATCHED.items()}
 
 
 class OutsideUseWatcher:
-    """Watches the first call of each module that holds blocks. Later calls cost nothing.
+    """Watches the first call of each module that holds blocks, so later calls cost nothing.
 
-    Such a weight is made resident when it is first needed. It holds the model weakly.
+    A weight that is used outside its block is made resident when it is first needed. The watcher
+    holds the model weakly.
     """
 
     def __init__(
@@ -78,7 +79,8 @@ class OutsideUseWatcher:
             {name: each for name, each in saved_tensors(block).items() if _core.is_streamed(each)}
             for block in blocks.values()
         ]
-        # The module whose call is being watched, and the hooks that last as long as that does.
+        # These are the path of the module whose call is watched, and the hooks that last for that
+        # call.
         self._caller: str | None = None
         self._block_hooks: list[RemovableHandle] = []
         self._hooks: dict[str, list[RemovableHandle]] = {}
@@ -101,7 +103,8 @@ class OutsideUseWatcher:
             return
         if self._caller == path:
             self._stop_watching()
-        if result is not None:  # It is None after an exception.
+        # The result is None after an exception, and the next call is then watched too.
+        if result is not None:
             for hook in self._hooks.pop(path, ()):
                 hook.remove()
 

@@ -1,4 +1,4 @@
-"""A model of transformers or diffusers, made by its own loader and then streamed."""
+"""Builds a transformers or diffusers model with its own loader, and then streams its weights."""
 
 import inspect
 import os
@@ -48,14 +48,14 @@ def from_pretrained(
     strict: bool = True,
     **options: Any,
 ) -> Any:
-    """What `kind.from_pretrained` gives, with its blocks streamed from `source`.
+    """Returns what `kind.from_pretrained` would, with the model's blocks streamed from `source`.
 
-    `kind` is a model's class in transformers or diffusers, or one of their `Auto` classes. `source`
-    is a version in a pool, a folder or a hub id. `device`, `strict` and those `options` that
-    `offload` has are as for that, and the others go to the library. The model is never whole in the
-    process, unless `stream` is false. `streamer_of(model)` gives its streamer.
+    `kind` is a model class of transformers or diffusers, or one of their `Auto` classes. `source`
+    is a version in a pool, a folder or a hub id. `device`, `strict` and any `options` that
+    `offload` takes go to `offload`, and the other options go to the library. The process never
+    holds the whole model, unless `stream` is false. `streamer_of(model)` returns its streamer.
 
-    With the class of a tokenizer, a processor or a configuration, it loads that from a version.
+    If `kind` is a tokenizer, processor or configuration class, this loads one from a version.
     """
     library = library_of(kind) if isinstance(kind, type) else None
     is_model = library and (
@@ -79,7 +79,7 @@ def from_pretrained(
         raise InvalidArgumentError(f"`{min(streaming)}` is for streaming, and `stream` is false")
     where = None if device is None else arguments.device(device)
 
-    with torch.inference_mode(False):  # The model may outlive that mode.
+    with torch.inference_mode(False):  # The model may outlive the caller's inference mode.
         model, stored = _load_on_meta(kind, library, source, options, where)
     if stream and (streaming or find_blocks(model)):
         origin = FreshCheckpoint(stored, source if isinstance(source, Weights) else None)
@@ -116,7 +116,7 @@ def _load_on_meta(
     options: Mapping[str, Any],
     device: torch.device | None,
 ) -> tuple[torch.nn.Module, _core.Source]:
-    """The model with its weights on `meta`, and the source that they are to come from."""
+    """Returns the model with its weights on `meta`, and the source that they will come from."""
     placing = {name: options[name] for name in ("subfolder", "variant") if options.get(name)}
     own = {k: v for k, v in options.items() if k not in ("subfolder", "variant", *HUB_OPTIONS)}
     stored: _core.Source
@@ -149,7 +149,8 @@ def _load_on_meta(
         stub.list_tensors(library, values, stored.metadata())
         folder = stub.path
     with load_on_placeholders(kind, Path(folder), own | placing, stored, values) as loaded:
-        loaded.missing.clear()  # The library has given them first values, as it gives a new head.
+        # The library has initialised the missing tensors, as it does for a new head.
+        loaded.missing.clear()
         conversion = read_conversion(loaded, tensors := LoadedTensors(loaded))
         tensors.put_on_meta(stored, device)
     remember(loaded.model, LoaderCall(configs, own), stored, conversion)
@@ -158,7 +159,7 @@ def _load_on_meta(
 
 
 def _set_origin(model: Any, name: str) -> None:
-    """The library has noted the folder that it was given, which may be a passing one.
+    """Sets the model's name. The library used its folder's path, which may be temporary.
 
     A name in a pool is left out, since PEFT and others would look for it on the hub.
     """

@@ -1,4 +1,4 @@
-"""A streamer's hooks on a model. The schedule is the engine's."""
+"""Defines `Streamer`, which hooks a model's blocks. The engine schedules the transfers."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ class FreshCheckpoint:
     """The checkpoint from which `from_pretrained` has just made a model."""
 
     core: _core.Source
-    # The version that it is, if it is in a pool.
+    # This is the version, if the checkpoint is in a pool.
     weights: Weights | None
 
 
@@ -58,7 +58,7 @@ def as_source(source: Source) -> _core.Source:
 
 
 def rules_for(source: Source, rules: LoadRules) -> LoadRules:
-    """`rules`, with what `source` says of itself that the engine's form of it does not."""
+    """Returns `rules`, with the facts about `source` that the engine's source does not carry."""
     return dataclasses.replace(
         rules,
         is_fresh=isinstance(source, FreshCheckpoint),
@@ -70,9 +70,9 @@ def rules_for(source: Source, rules: LoadRules) -> LoadRules:
 def streamer_of(
     model: torch.nn.Module | DiffusersPipeline, component: str | None = None
 ) -> "Streamer":
-    """The streamer of `model`, or of the model that it wraps. `component` is as for `offload`.
+    """Returns the streamer of `model`, or of the model it wraps. See `offload` for `component`.
 
-    The calls of a pipeline that is given here are requests from now on.
+    If `model` is a pipeline, each of its calls is one request from now on.
     """
     inner, callers = model_in(model, component)
     arguments.check_module(inner)
@@ -85,7 +85,7 @@ def streamer_of(
 
 
 def _check_load(model: torch.nn.Module, state: Any, prefix: str, metadata: Any, *_: object) -> None:
-    """Else `load_state_dict` would fill the resident tensors before it failed."""
+    """Refuses a `load_state_dict` early, which would otherwise fill resident tensors and fail."""
     if metadata.get("assign_to_params_buffers"):
         return
     for name, parameter in model.named_parameters(prefix.removesuffix(".")):
@@ -99,7 +99,7 @@ def _check_load(model: torch.nn.Module, state: Any, prefix: str, metadata: Any, 
 def _checked_apply(
     model: "weakref.ref[torch.nn.Module]", convert: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Stands for `Module._apply`. A cast or a move would change some tensors before it failed."""
+    """Replaces `Module._apply`, to refuse a cast or a move before it changes any tensor."""
     module: Any = model()
     streamed = {name: each for name, each in all_tensors(module).items() if _core.is_streamed(each)}
     for name, tensor in {each.dtype: (name, each) for name, each in streamed.items()}.values():
@@ -116,7 +116,8 @@ def _checked_apply(
 class Streamer:
     """Streams a model's blocks for as long as its hooks are on the model. See `offload`."""
 
-    # The hooks keep this alive, out of the garbage collector's sight, so it holds the model weakly.
+    # The hooks keep this object alive where the garbage collector cannot see, so it holds the model
+    # weakly.
 
     def __init__(
         self,
@@ -142,7 +143,7 @@ class Streamer:
         self._rules = dataclasses.replace(rules, dtypes={k: v.dtype for k, v in tensors.items()})
         self._streamed = {name: each for name, each in tensors.items() if _core.is_streamed(each)}
         self._updater = Updater(model, self._streamed) if core.has_source() else None
-        # The prefix of the last block that went into a state dict.
+        # This is the prefix of the last block that went into a state dict.
         self._last_filled = ""
         self.blocks = list(blocks)
         _streamers[model] = self
@@ -159,8 +160,9 @@ class Streamer:
     def _fill_state_dict(
         self, block: int, _module: object, state: dict[str, Any], prefix: str, _metadata: object
     ) -> None:
-        # The block's entries are the newest, but for any that a hook has added under other names.
-        # Stopping at those of the block before spares each block a search of the whole dict.
+        # The block's entries are the newest, except for any that a hook has added under other
+        # names. Stopping at the previous block's entries spares each block a search of the whole
+        # dict.
         keys = []
         for key in reversed(state):
             if key.startswith(prefix):
@@ -181,14 +183,14 @@ class Streamer:
 
     @property
     def version(self) -> int | None:
-        """The version in a pool that the model runs on, if it does."""
+        """The pool version that the model runs on, or None if its source is not a pool."""
         return self._core.version()
 
     def update(self, source: Source) -> None:
         """Gives the model what its loader would from `source`. No request sees both versions.
 
-        On the thread that runs the model, it is done at once if no request is open. Otherwise the
-        model's next request, or its `state_dict`, does it.
+        On the thread that runs the model, the update happens at once if no request is open.
+        Otherwise it happens at the model's next request or `state_dict`.
         """
         if self._updater is None:
             raise InvalidArgumentError("only a model that streams from a source can change it")
@@ -204,12 +206,12 @@ class Streamer:
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[int | None]:
-        """Makes one request of several calls, as `Reloader.hold` does, and gives the `version`."""
+        """Makes several calls one request, as `Reloader.hold` does, and yields the `version`."""
         with hold(self._guard.core):
             yield self.version
 
     def stats(self) -> dict[str, Any]:
-        """Memory held, bytes moved and seconds spent: in all, and under `by_block` for each."""
+        """Returns memory held, bytes moved and seconds spent, in total and under `by_block`."""
         return self._core.stats()
 
     def save_trace(self, path: arguments.Path) -> None:
@@ -219,8 +221,8 @@ class Streamer:
     def detach(self, restore: bool = True) -> None:
         """Removes the hooks, and gives each tensor its values in a storage of its own.
 
-        With `restore=False`, blocks that are not in host memory go to `meta` instead. They also do,
-        with a warning, when their source is lost; `Pool.pull(name, into=model)` fills them again.
+        With `restore=False`, blocks that are not in host memory go to `meta` instead. So do blocks
+        whose source is lost, with a warning. `Pool.pull(name, into=model)` fills them again.
         """
         model = self._model() if self._hooks else None
         if self._outside_use is not None:
@@ -244,14 +246,14 @@ class Streamer:
             warnings.warn(failure, RuntimeWarning, stacklevel=2)
 
     def _weights_to_move(self, model: torch.nn.Module | None) -> dict[str, torch.Tensor]:
-        """The model's tensors. A parameter that was rebound to a view of one is only a view."""
+        """Returns the weights that `detach` moves. A parameter rebound to a view is not one."""
         streamed, self._streamed = self._streamed, {}
         own = {} if model is None else all_tensors(model)
         resident = {name: each for name, each in own.items() if not _core.is_streamed(each)}
         return resident | {k: v for k, v in streamed.items() if _core.is_streamed(v)}
 
     def _move_back_new_tensors(self, model: torch.nn.Module) -> None:
-        """Those that the model has been given since `offload` are still where it ran."""
+        """Moves tensors that the model got after `offload` back to its original device."""
         if self._original_device in (None, self._compute_device):
             return
         for tensor in itertools.chain(model.parameters(), model.buffers()):

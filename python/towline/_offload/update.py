@@ -1,4 +1,4 @@
-"""A new version for a model that is being streamed."""
+"""Prepares a new version for a model that is being streamed."""
 
 import contextlib
 import dataclasses
@@ -18,12 +18,12 @@ from .._storage.modules import saved_tensors
 from .._storage.views import meta_like, view_key
 from .._storage.wrappers import unwrap
 
-# The source of the blocks, and what loads the rest.
+# An update is the source of the blocks, and a function that loads the resident tensors.
 PreparedUpdate = tuple[_core.Source, Callable[[], None]]
 
 
 def _tensor_states(model: torch.nn.Module) -> list[tuple[object, ...]]:
-    """It changes when a tensor is added, replaced, rebound, edited or made resident."""
+    """Returns a list that changes if a tensor is added, replaced, rebound, edited or resident."""
     return [
         (
             name,
@@ -44,10 +44,10 @@ class Updater:
         self._slots = {name: (view_key(each), meta_like(each)) for name, each in streamed.items()}
 
     def check(self, source: _core.Source, rules: LoadRules) -> Callable[[], PreparedUpdate]:
-        """Refuses a source that does not fit, where that can be told while the model runs.
+        """Refuses a source that does not fit, if that can be told while the model runs.
 
-        The result prepares the update once no request is open. It records the loader again only if
-        the model has changed meanwhile.
+        It returns a function that prepares the update once no request is open. That function
+        records the loader again only if the model has its own loader or has changed meanwhile.
         """
         states, early = _tensor_states(self._live_model()), None
         with contextlib.suppress(ModelMustPause):
@@ -70,7 +70,7 @@ class Updater:
         return model
 
     def _prepare(self, source: _core.Source, rules: LoadRules) -> PreparedUpdate:
-        """This changes nothing."""
+        """Records the loader and checks the source, without changing the model."""
         model = self._live_model()
         record = LoadRecord(model, source, rules)
         tensors = unwrap(saved_tensors(model))
@@ -83,7 +83,8 @@ class Updater:
         in_slots = {}
         for slot, (place, like) in self._slots.items():
             name = names.get(place)
-            if name is None and slot in tensors:  # It was replaced, so nothing reads this place.
+            # The tensor was replaced, so nothing reads this part of the slot.
+            if name is None and slot in tensors:
                 in_slots[slot] = values.zeros(like.dtype, like.shape)
             elif name is None:
                 raise InvalidArgumentError(

@@ -1,4 +1,4 @@
-"""The client of a weight pool."""
+"""Defines `Pool`, the client of a weight pool, and `Weights`, a version that it has pinned."""
 
 import builtins
 import contextlib
@@ -26,7 +26,7 @@ _Into = TypeVar("_Into", bound=torch.nn.Module | Sharded)
 
 @dataclass(frozen=True)
 class VersionInfo:
-    """One version of one name in a pool. With no `live_replicas` of some part, it is lost."""
+    """One version of one name in a pool. It is lost if `live_replicas` is 0."""
 
     name: str
     version: int
@@ -41,8 +41,9 @@ class VersionInfo:
 class NodeInfo:
     """One node of a pool, with its sizes in bytes.
 
-    `used` is the memory that a new version cannot have. `reclaimable` is in use besides, and gives
-    way to one. `repairing` is what the node has yet to receive of the copies that it is making.
+    `used` is the memory that a new version cannot have. `reclaimable` is further memory that is in
+    use, but that a new version can take. `repairing` is what the node has yet to receive of the
+    replicas that it is making.
     """
 
     address: str
@@ -60,7 +61,7 @@ def _identify(name: str, version: int | None) -> tuple[str, int | None]:
 
 
 class Weights:
-    """One version in a pool. The nodes keep it while this lives, even if it is removed."""
+    """One version in a pool. The nodes keep it while this object lives, even if it is removed."""
 
     def __init__(self, pool: "Pool", core: _core.Weights) -> None:
         self._pool = pool
@@ -69,20 +70,20 @@ class Weights:
         self.name, self.version, self.nbytes = info.name, info.version, info.nbytes
 
     def specs(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
-        """Each tensor's dtype and shape, as `Arena.empty` takes them."""
+        """Returns each tensor's dtype and shape, in the form that `Arena.empty` takes."""
         listed = self._core.entries()
         return {name: (getattr(torch, dtype), shape) for name, dtype, shape, *_ in listed}
 
     def files(self) -> dict[str, bytes]:
-        """Reads the configuration and tokenizer files of the checkpoint that it was made from."""
+        """Reads the configuration and tokenizer files of the version's checkpoint."""
         return self._core.files()
 
     def metadata(self) -> dict[str, str]:
-        """Reads that checkpoint's safetensors metadata."""
+        """Reads the safetensors metadata of the version's checkpoint."""
         return self._core.metadata()
 
     def read(self, into: Tensors) -> None:
-        """Fills each tensor of `into` from its namesake."""
+        """Fills each tensor of `into` from the version's tensor of the same name."""
         self._core.read(borrow(into))
 
     def map(self) -> Arena:
@@ -99,8 +100,8 @@ class Weights:
 class Pool(Closing):
     """A client of a pool: at the `HOST:PORT` of the node that began it, or at `etcd://HOST:PORT`.
 
-    After a lost connection, the next call reconnects. It makes an agent of its own from `backend`
-    and `options`, unless it is given one. For fan-out, that must `listen`.
+    After a lost connection, the next call reconnects. The client makes an agent from `backend` and
+    `options`, unless it is given one. For fan-out, the agent must `listen`.
     """
 
     def __init__(
@@ -124,7 +125,7 @@ class Pool(Closing):
 
     @property
     def backend(self) -> str:
-        """What moves the bytes from the first node: `shm`, `verbs`, `tcp` or `ucx`."""
+        """The backend that moves bytes from the first node: `shm`, `verbs`, `tcp` or `ucx`."""
         return self._core.peer().backend
 
     def publish(
@@ -140,11 +141,12 @@ class Pool(Closing):
         """Copies `tensors` to the pool, whole or not at all, and returns the new version.
 
         `replicas` nodes hold each byte. By default one does, and the nodes make a second copy while
-        they have room. With `keep`, all but that many of the newest versions go. With `durable`, it
-        returns once the version would survive a power cut.
+        they have room. With `keep`, only that many of the newest versions are kept. With `durable`,
+        this returns once the version would survive a power cut.
 
         With a `group`, each of its ranks calls this with the tensors that it has: DTensors,
-        `Shard`s or whole ones. DTensors that span all of `torch.distributed`'s ranks need none.
+        `Shard`s or whole tensors. DTensors that span all of `torch.distributed`'s ranks need no
+        `group`.
         """
         if not isinstance(group, Group | None):
             raise InvalidArgumentError(f"`group` must be a towline.Group, not {group!r}")
@@ -185,7 +187,7 @@ class Pool(Closing):
         return self.open(name)
 
     def __contains__(self, name: str) -> bool:
-        """Whether the name has a version, and its newest can be read."""
+        """Returns true if the name has a version, and its newest can be read."""
         copies = [info.live_replicas for info in self.list() if info.name == name]
         return bool(copies) and copies[-1] > 0
 
@@ -252,23 +254,23 @@ class Pool(Closing):
         return into
 
     def list(self) -> builtins.list[VersionInfo]:
-        """Every version, by name and then number."""
+        """Returns every version, sorted by name and then by number."""
         return [VersionInfo(**info) for info in self._core.list()]
 
     def nodes(self) -> builtins.list[NodeInfo]:
-        """The nodes that answer."""
+        """Returns the nodes that answer."""
         return [NodeInfo(**node) for node in self._core.nodes()]
 
     def remove(self, name: str, version: int | None = None) -> builtins.list[VersionInfo]:
-        """Removes `version`, or all of the name's, and returns what went."""
+        """Removes `version`, or every version of the name, and returns those that it removed."""
         return [VersionInfo(**info) for info in self._core.remove(*_identify(name, version))]
 
     def reader_token(self) -> str:
-        """A token with which other processes can read this pool, and not publish or remove."""
+        """Returns a token that lets other processes read this pool, but not publish or remove."""
         return _core.reader_token(self.agent._core)
 
     def close(self) -> None:
-        """Cancels its reads and gives up its pins. An agent that was given stays open."""
+        """Cancels the client's reads and releases its pins. An agent that was given stays open."""
         self._core.close()
         if self._owns_agent:
             self.agent.close()

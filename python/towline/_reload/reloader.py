@@ -1,4 +1,4 @@
-"""New weights for a model that is serving."""
+"""Defines `Reloader`, which loads new weights into a model that is serving."""
 
 import contextlib
 import dataclasses
@@ -26,15 +26,16 @@ LayerTransform = Callable[[str, dict[str, torch.Tensor]], _Named | None]
 class Reloader(Closing):
     """Gives `model` new values in place, layer by layer. No forward pass sees two versions.
 
-    The model gets what its own loader would give it, but for the tensors that `skip` names.
+    The model gets what its own loader would give it, except for the tensors that `skip` names.
     `slices`, `cast`, `fan_out` and `strict` are as in `Pool.pull`. `transform(layer, tensors)` gets
     what the version has for one layer, and returns values for any of that layer's tensors.
 
-    During a reload, forward waits; or without `wait`, raises `IncompleteError`. With `staged` it
-    goes on while a second copy loads, and then all of the model switches, or none.
+    During a reload, a forward pass waits, or raises `IncompleteError` if `wait` is false. With
+    `staged`, passes go on while a second copy loads, and then the whole model switches or none of
+    it does.
 
-    If the model is called through a diffusers pipeline, pass that. The model of a pipeline is its
-    transformer or UNet, or the `component` of that name.
+    If the model is called through a diffusers pipeline, pass the pipeline. Its transformer or UNet
+    is reloaded, or the named `component`.
     """
 
     def __init__(
@@ -61,7 +62,8 @@ class Reloader(Closing):
             "blocks": [] if blocks is None else list(choose_blocks(model, blocks)),
             "transform": transform and functools.partial(_run_transform, transform),
         }
-        # While an FSDP2 model runs, its modules hold other tensors than those that last.
+        # While an FSDP2 model runs, its modules hold temporary tensors, so the shards are kept
+        # here.
         self._sharded = None
         if isinstance(model, torch.nn.Module) and reshard(model):
             self._sharded = dict[str, torch.Tensor](model.named_parameters(remove_duplicate=False))
@@ -107,28 +109,33 @@ class Reloader(Closing):
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[int | None]:
-        """Keeps the weights at the version that it gives.
+        """Keeps the weights at one version until the `with` block ends, and yields that version.
 
-        A call of the model, of its `forward` or `generate`, or of its pipeline holds them by
+        A call of the model, of its `forward` or `generate`, or of its pipeline holds the weights by
         itself. Anything else needs this: another method, several calls, or a CUDA graph's replay.
-        Meanwhile no call of the model waits for a reload, on any thread.
+        During a hold, no call of the model waits for a reload, on any thread.
         """
         with hold(self._guard):
             yield self.version
 
     @property
     def version(self) -> int | None:
-        """That of every layer: 0 before the model's first reload and after a `load_state_dict`,
-        and `None` while they differ."""
+        """The version that every layer holds, or `None` while the layers differ.
+
+        It is 0 before the model's first reload, and after a `load_state_dict`.
+        """
         return self._core.version()
 
     def versions(self) -> dict[str, int | None]:
-        """The same by layer. One that is half written has `None`."""
+        """Returns each layer's version. A layer that is half written has `None`."""
         return dict(self._core.versions())
 
     def progress(self) -> dict[str, int]:
-        """Of the reload under way, or the last: `bytes_expected` and `bytes_loaded`; and
-        `bytes_held` on the device beside the model's own, with its `peak_bytes_held`."""
+        """Returns the byte counts of the reload that is under way, or of the last one.
+
+        They are `bytes_expected`, `bytes_loaded`, `bytes_held` and `peak_bytes_held`. The last two
+        count memory on the device besides the model's own.
+        """
         return self._core.progress()
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""Tensors and their memory: arenas, safetensors files, slices, views and a module's tensors."""
+"""Manages tensors and their memory: arenas, safetensors files, slices, views and modules."""

@@ -1,7 +1,8 @@
 """Tells the engine of the aliases of streamed weights that PyTorch does not report.
 
-Each function here wraps one attribute of `torch.Tensor` for the whole process. On the class the
-attribute is still PyTorch's own object, by which tensor subclasses recognise it.
+Each `watch_` function replaces one attribute of `torch.Tensor` for the whole process. Looked up on
+the class, the attribute is still PyTorch's own object, because tensor subclasses recognise it by
+identity.
 """
 
 import types
@@ -16,12 +17,12 @@ _DATA: Any = torch._C.TensorBase.data
 _NUMPY: Any = torch._C.TensorBase.numpy
 _DLPACK: Any = torch.Tensor.__dlpack__
 
-# By identity, the tensors that DLPack capsules hold. Each lives as long as its capsule's consumer.
+# This holds the tensors in DLPack capsules, by id. Each lives as long as its capsule's consumer.
 exported: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
 class _WatchedData:
-    """`Tensor.data` as it is, but the engine hears of each alias of a streamed weight."""
+    """Behaves as `Tensor.data`, and tells the engine of each alias of a streamed weight."""
 
     def __get__(self, tensor: torch.Tensor | None, _kind: object = None) -> Any:
         if tensor is None:
@@ -36,7 +37,7 @@ class _WatchedData:
 
 
 def watch_data_aliases() -> None:
-    """An alias has a version count of its own, so its edits would go unseen."""
+    """Watches `Tensor.data`, whose result has its own version count and so hides its edits."""
     torch.Tensor.data = _WatchedData()  # type: ignore[assignment]
 
 
@@ -55,7 +56,7 @@ class _WatchedNumpy:
 
 
 def watch_numpy_views() -> None:
-    """An array that is made while a block runs must not outlast the block's slot."""
+    """Watches `Tensor.numpy`, since an array made while a block runs must not outlast its slot."""
     torch.Tensor.numpy = _WatchedNumpy()  # type: ignore[assignment]
 
 
@@ -75,5 +76,5 @@ class _WatchedDlpack:
 
 
 def watch_dlpack_views() -> None:
-    """Unlike `numpy`, an export leaves no mark on its storage, so it must be seen as it is made."""
+    """Watches DLPack exports. Unlike `numpy`, they leave no mark on the storage to find later."""
     torch.Tensor.__dlpack__ = _WatchedDlpack()  # type: ignore[assignment, method-assign]

@@ -1,4 +1,4 @@
-"""Tensors packed in one allocation, and safetensors files."""
+"""Packs tensors into one allocation, and reads and writes safetensors files."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,8 +23,9 @@ class Arena(Mapping[str, torch.Tensor]):
     Peers on this host read a `shared` arena through a read-only mapping, which is the fastest way
     and needs no ptrace. A forked child shares it too, and gets no copy.
 
-    A `pinned` arena is host memory that GPUs copy at full speed. With `device`, it is on that GPU.
-    Both take their exact size, outside PyTorch's allocators, and freeing one waits for the GPU.
+    A `pinned` arena is host memory that GPUs copy at full speed. With `device`, the arena is on
+    that GPU. Both kinds take their exact size, outside PyTorch's allocators, and freeing one waits
+    for the GPU.
 
     `adjacent=[("q.weight", "k.weight")]` lays those tensors of each module end to end in one
     storage, so that `cat` of them is a view.
@@ -35,7 +36,7 @@ class Arena(Mapping[str, torch.Tensor]):
             raise InvalidArgumentError("make an arena with Arena.pack, .adopt or .empty")
         self._core = core
         self._tensors = core.tensors()
-        # Whether `load` read it from beside a library's configuration.
+        # This is true if `load` read the arena from a folder that has a config.json.
         self._is_checkpoint = False
         arenas[id(self)] = self
 
@@ -49,9 +50,9 @@ class Arena(Mapping[str, torch.Tensor]):
         pinned: bool = False,
         shared: bool = False,
     ) -> "Arena":
-        """A copy of `tensors`, by default on their device.
+        """Copies `tensors` into a new arena, by default on their device.
 
-        Dense ones keep their strides, and aliases stay aliases.
+        Dense tensors keep their strides, and aliases stay aliases.
         """
         where = arguments.location_if_given(device, pinned, shared)
         return cls(_core.Arena.pack(as_dict(tensors), where, arguments.adjacent(adjacent)))
@@ -68,7 +69,7 @@ class Arena(Mapping[str, torch.Tensor]):
     ) -> "Arena":
         """Moves a module's parameters and buffers into an arena. They stay the same objects.
 
-        Their views move with them. If one cannot, this raises and names the tensor.
+        Their views move with them. If a view cannot move, this raises and names the tensor.
         """
         tensors: Tensors
         if isinstance(model, torch.nn.Module):
@@ -91,7 +92,7 @@ class Arena(Mapping[str, torch.Tensor]):
         pinned: bool = False,
         shared: bool = False,
     ) -> "Arena":
-        """Zeroed tensors, from a `(dtype, shape)` for each name."""
+        """Makes zeroed tensors, from a `(dtype, shape)` for each name."""
         if not isinstance(specs, Mapping):
             raise InvalidArgumentError("expected a mapping of names to (dtype, shape)")
         triples = []
@@ -118,7 +119,7 @@ class Arena(Mapping[str, torch.Tensor]):
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._tensors:
             raise NotFoundError(f"the arena has no tensor {name!r}")
-        # A view of its own, so that reshaping it in place cannot set it at odds with the layout.
+        # The caller gets a new view, so that reshaping it in place cannot contradict the layout.
         return self._tensors[name].detach()
 
     def __iter__(self) -> Iterator[str]:
@@ -149,12 +150,12 @@ def borrowable(tensors: Tensors) -> _core.TensorSet | dict[str, torch.Tensor]:
 
 
 def borrow(tensors: Tensors) -> _core.TensorSet:
-    """The tensors' own memory."""
+    """Lends the tensors' own memory to the engine."""
     return _core.borrow(borrowable(tensors))
 
 
 def borrow_values(tensors: Tensors) -> _core.TensorSet:
-    """For copying from: a lazy conjugate or negation is worked out, where `borrow` refuses it."""
+    """Lends tensors that will only be read, and evaluates a lazy conjugate or negation first."""
     return _core.borrow_values(borrowable(tensors))
 
 
@@ -176,15 +177,15 @@ def load(
 def save(
     tensors: Tensors, path: arguments.Path, *, max_shard_size: int | str | None = None
 ) -> None:
-    """Writes a `.safetensors` file; or, for any other path, a folder that may hold shards."""
+    """Writes a `.safetensors` file. Any other path becomes a folder, which may hold shards."""
     limit = None if max_shard_size is None else arguments.size(max_shard_size, "max_shard_size")
     _core.save(borrow_values(tensors), arguments.path(path), limit)
 
 
 def cat(tensors: Iterable[torch.Tensor], dim: int = 0, copy: bool | None = None) -> torch.Tensor:
-    """`torch.cat`, but a view where the tensors are neighbours in one storage along `dim`.
+    """Does as `torch.cat`, but returns a view if the tensors lie end to end along `dim`.
 
-    `copy=True` always copies, and `copy=False` raises where that would be needed. Either way each
+    `copy=True` always copies, and `copy=False` raises if a copy would be needed. Either way, each
     tensor gets its part of the gradient.
     """
     listed = list(tensors) if isinstance(tensors, Iterable) else [tensors]
@@ -196,7 +197,7 @@ def cat(tensors: Iterable[torch.Tensor], dim: int = 0, copy: bool | None = None)
 
 
 def merge_regions(regions: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The union of `(address, size)` ranges, as the fewest ranges, in order."""
+    """Returns the union of `(address, size)` ranges, as the fewest ranges, in order."""
     number = arguments.whole_number
     return _core.merge_regions(
         [(number(at, "an address"), number(n, "a size")) for at, n in regions]

@@ -1,4 +1,4 @@
-"""torch.nn.Module in the engine's terms."""
+"""Lists the tensors and the blocks of a `torch.nn.Module`, in the form that the engine takes."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
@@ -18,7 +18,7 @@ _Named = dict[str, torch.Tensor]
 
 
 def reshard(model: object) -> bool:
-    """Makes FSDP2 drop the gathered copies that stand for its parameters. False without FSDP2."""
+    """Makes FSDP2 drop its gathered parameters. Returns false if the model does not use FSDP2."""
     modules: Iterable[Any] = model.modules() if isinstance(model, torch.nn.Module) else ()
     sharded = [module for module in modules if hasattr(type(module), "set_reshard_after_backward")]
     for module in sharded:
@@ -27,7 +27,7 @@ def reshard(model: object) -> bool:
 
 
 def classify_tensors(model: torch.nn.Module) -> tuple[_Named, _Named, _Named]:
-    """Parameters, the buffers that a checkpoint holds, and those that it does not."""
+    """Returns the parameters, the buffers that a checkpoint holds, and the other buffers."""
     parameters: _Named = {}
     buffers: _Named = {}
     unsaved: _Named = {}
@@ -38,27 +38,27 @@ def classify_tensors(model: torch.nn.Module) -> tuple[_Named, _Named, _Named]:
             if buffer is not None:
                 is_unsaved = leaf in module._non_persistent_buffers_set
                 (unsaved if is_unsaved else buffers)[prefix + leaf] = buffer
-    if unsaved:  # One that is a view of a weight is not a tensor of its own, and follows that.
+    if unsaved:  # A buffer that is a view of a weight is left out, because it follows the weight.
         weights = set(map(_core.storage_id, parameters.values())) - {0}
         unsaved = {k: v for k, v in unsaved.items() if _core.storage_id(v) not in weights}
     return parameters, buffers, unsaved
 
 
 def saved_tensors(model: torch.nn.Module, parameters: Mapping[str, Any] | None = None) -> _Named:
-    """Those that belong in a checkpoint. Any `parameters` stand for the model's own."""
+    """Returns the tensors that belong in a checkpoint. `parameters` replace the model's own."""
     own, buffers, _ = classify_tensors(model)
     return {**(parameters or own), **buffers}
 
 
 def all_tensors(model: torch.nn.Module) -> _Named:
-    """Its parameters and buffers, unwrapped."""
+    """Returns the model's parameters and buffers, unwrapped."""
     parameters, buffers, unsaved = classify_tensors(model)
     return unwrap(parameters | buffers | unsaved)
 
 
 @contextlib.contextmanager
 def leaving_meta(model: torch.nn.Module) -> Iterator[None]:
-    """Around a call that gives memory to tensors on `meta`. Their views and wrappers follow."""
+    """Makes views and wrappers follow the tensors on `meta` that the caller gives memory to."""
     on_meta = {name: each for name, each in all_tensors(model).items() if each.is_meta}
     with views_following(on_meta):
         yield
@@ -78,7 +78,7 @@ def check_unsaved(unsaved: Mapping[str, torch.Tensor]) -> None:
 def tensors_in_blocks(
     model: torch.nn.Module, blocks: Mapping[str, torch.nn.Module]
 ) -> tuple[_Named, _Named, _Named]:
-    """As `sort_tensors`, but unwrapped. A block that occurs twice has only its given path."""
+    """Returns what `classify_tensors` does, unwrapped, and with each block under one path only."""
     modules = set(blocks.values())
     repeats = tuple(
         f"{path}."
@@ -93,13 +93,13 @@ def tensors_in_blocks(
 
 
 def choose_blocks(model: Any, blocks: Blocks | None) -> dict[str, torch.nn.Module]:
-    """Those that the caller means, by path. The default is the model's repeated blocks."""
+    """Returns the blocks that the caller chose, by path. The default is the repeated blocks."""
     arguments.check_module(model)
     modules = dict(model.named_modules())
     paths = {module: path for path, module in modules.items()}
     if blocks is None:
         blocks = find_blocks(model)
-    elif isinstance(blocks, str):  # The path of a container of blocks.
+    elif isinstance(blocks, str):  # A single string is the path of a container of blocks.
         if blocks not in modules:
             raise InvalidArgumentError(f"the model has no submodule {blocks!r}")
         blocks = modules[blocks].children()
@@ -120,7 +120,7 @@ def choose_blocks(model: Any, blocks: Blocks | None) -> dict[str, torch.nn.Modul
 
 
 def find_blocks(model: torch.nn.Module) -> list[str]:
-    """The paths of the model's blocks: the members of its stacks."""
+    """Returns the paths of the model's blocks, which are the members of its stacks."""
     return _core.find_blocks(
         [
             (path, type(module).__qualname__)
@@ -131,7 +131,7 @@ def find_blocks(model: torch.nn.Module) -> list[str]:
 
 
 def is_callable(module: torch.nn.Module) -> bool:
-    """False for containers such as ModuleList, whose hooks never run."""
+    """Returns false for containers such as ModuleList, whose hooks never run."""
     return type(module).forward is not torch.nn.Module.forward or "forward" in vars(module)
 
 
@@ -143,7 +143,7 @@ def meta_parameters() -> Iterator[None]:
     get their values. It affects every thread.
     """
 
-    # By identity, and weakly: tying registers one parameter twice.
+    # Each moved parameter is remembered weakly and by identity, because tying registers it twice.
     moved: MutableMapping[torch.Tensor, torch.Tensor] = WeakIdKeyDictionary()
 
     def to_meta(_module: torch.nn.Module, _name: str, parameter: torch.Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Which parts of a version's tensors a worker wants, and which parts a publisher has."""
+"""Describes which parts of a version's tensors a worker wants, and which a publisher has."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ def _dim(dim: int) -> int:
 
 
 class Slice:
-    """A tensor of the version, or a block of it. With no name, it is the destination's namesake.
+    """A tensor of the version, or a block of it. By default it has the destination's name.
 
     Each of `narrow`, `select` and `split` gives a new slice, cut from what this one has left.
     """
@@ -32,17 +32,17 @@ class Slice:
         self._cuts: tuple[_Cut, ...] = ()
 
     def narrow(self, dim: int, start: int, length: int) -> "Slice":
-        """As `torch.narrow`."""
+        """Cuts a range of one dimension, as `torch.narrow` does."""
         where = _dim(dim), whole_number(start, "a start"), whole_number(length, "a length")
         return self._cut(methodcaller("narrow", *where))
 
     def select(self, dim: int, index: int) -> "Slice":
-        """As `torch.select`: one expert of those that are packed along `dim`, say."""
+        """Takes one index along `dim`, as `torch.select` does, such as one packed expert."""
         chosen = whole_number(index, "an index", least=-(2**63))
         return self._cut(methodcaller("select", _dim(dim), chosen))
 
     def split(self, dim: int, rank: int, ranks: int, *, heads: int | None = None) -> "Slice":
-        """One rank's part, as `torch.chunk` cuts: the last ranks get less, or nothing.
+        """Takes one rank's part, as `torch.chunk` cuts: the last ranks get less, or nothing.
 
         With `heads`, the dimension is that many equal heads and none is cut. Ranks that outnumber
         the heads share them, as they do a model's KV heads.
@@ -81,13 +81,13 @@ class Fused:
 
 
 class Stacked(Fused):
-    """The same along a new dimension, as experts are packed. Its parts may be `Fused`."""
+    """Slices joined along a new dimension, as experts are packed. The parts may be `Fused`."""
 
     _stacks = True
 
 
 class Shard:
-    """`tensor`, as the part that starts at `offset` of a tensor of `shape`."""
+    """Marks `tensor` as the part that starts at `offset` in a larger tensor of `shape`."""
 
     def __init__(self, tensor: torch.Tensor, offset: Sequence[int], shape: Sequence[int]) -> None:
         if not (isinstance(offset, Sequence) and isinstance(shape, Sequence)):
@@ -105,7 +105,10 @@ Sharded = torch.Tensor | Mapping[str, torch.Tensor | Shard]
 
 
 def _is_one_block(tensor: Any) -> bool:
-    """A strided shard is, where the later shards of its dimension take all of its strides apart."""
+    """Returns true if a DTensor's local part is one block of the whole.
+
+    A strided shard is one block if the later shards of its dimension separate all its strides.
+    """
     for index, placement in enumerate(tensor.placements):
         later = [
             tensor.device_mesh.size(other)
@@ -133,7 +136,7 @@ def _shard_of(name: str, tensor: Any) -> Shard:
 
 
 def localize(tensors: Mapping[str, Any], positions: Positions) -> dict[str, torch.Tensor]:
-    """The plain tensors that this process holds. Adds to `positions` where the shards lie."""
+    """Returns this process's plain tensors, and adds each shard's place to `positions`."""
     local = {}
     for name, value in tensors.items():
         if type(value) in (torch.Tensor, torch.nn.Parameter):
@@ -150,14 +153,15 @@ def localize(tensors: Mapping[str, Any], positions: Positions) -> dict[str, torc
         if isinstance(value, Shard):
             positions[name] = value.offset, value.shape
             value = value.tensor
-        if hasattr(value, "trigger_wait"):  # A collective's result, which may still be on its way.
+        # This is a collective's result, which may not have arrived yet.
+        if hasattr(value, "trigger_wait"):
             value = value.trigger_wait()
         local.update(unwrap({name: value}) if isinstance(value, torch.Tensor) else {name: value})
     return local
 
 
 def checked_slices(slices: Slices | None, names: Iterable[str]) -> dict[str, Slice | Fused]:
-    """The slices for those of the tensors with these `names` that have one."""
+    """Checks `slices`, and returns them by tensor. A function is called for each of `names`."""
     if callable(slices):
         slices = {name: recipe for name in names if (recipe := slices(name)) is not None}
     if not isinstance(slices, Mapping | None):

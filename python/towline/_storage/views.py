@@ -1,4 +1,4 @@
-"""Views of a model's tensors, which must follow those when they move to other memory."""
+"""Makes the views of a model's tensors follow those tensors when they move to other memory."""
 
 import bisect
 import contextlib
@@ -17,11 +17,11 @@ from .. import _core
 from .._common.errors import InvalidArgumentError
 from .aliases import exported, watch_dlpack_views
 
-# The tensors of each arena that lives, by the arena's identity. They stay in their arena.
+# This holds each live arena, by id. An arena's tensors never follow a move.
 arenas: "weakref.WeakValueDictionary[int, Mapping[str, torch.Tensor]]" = (
     weakref.WeakValueDictionary()
 )
-# The storages that each agent's writable grants and each prepared read hold, by the grant's name.
+# This maps each agent or prepared read to the storages that it may write, by the grant's name.
 writers: "weakref.WeakKeyDictionary[object, dict[str, set[int]]]" = weakref.WeakKeyDictionary()
 
 watch_dlpack_views()
@@ -32,7 +32,7 @@ def note_writer(holder: object, name: str, tensors: Iterable[torch.Tensor]) -> N
 
 
 def _find_written(weights: Mapping[str, torch.Tensor]) -> list[tuple[torch.Tensor, str]]:
-    """A grant or a prepared read would go on writing to the memory that a weight has left."""
+    """Finds a weight that a grant or a prepared read would go on writing at its old address."""
     held = [item for grants in list(writers.values()) for item in list(grants.items())]
     return [
         (weight, f"{name!r} is held for writing by the grant or prepared read {grant!r}")
@@ -47,13 +47,13 @@ def meta_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def view_key(tensor: torch.Tensor) -> tuple[object, ...]:
-    """Equal for tensors that are the same view of one storage."""
+    """Returns a key that is equal for tensors that are the same view of one storage."""
     storage = _core.storage_id(tensor) or id(tensor)
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    """From its first byte in its storage to past its last, gaps included."""
+    """Returns the offsets in its storage of the tensor's first byte and past its last."""
     start = int(tensor.storage_offset())
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     end = start + reach + 1 if tensor.numel() else start
@@ -66,7 +66,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def dense_like(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor on `meta` with no gaps, and with its dimensions in the same order in memory."""
+    """Returns a tensor on `meta` with no gaps, and with the same order of dimensions in memory."""
     return meta_like(tensor) if is_dense(tensor) else torch.empty_like(meta_like(tensor))
 
 
@@ -74,7 +74,7 @@ def dense_like(tensor: torch.Tensor) -> torch.Tensor:
 class _Follower:
     view: torch.Tensor
     weight: torch.Tensor
-    # Bytes from the weight's start to the view's, or None if it is all of the weight as that is.
+    # This is the view's offset from the weight in bytes, or None if it has the weight's own layout.
     distance: int | None
 
     def follow(self) -> None:
@@ -88,7 +88,7 @@ class _Follower:
 
 
 def _find_views(storages: set[int]) -> list[tuple[torch.Tensor, bool]]:
-    """The collector does not list what a program has frozen, as vLLM does, so that is thawed."""
+    """Finds views even among objects that the program has frozen with `gc.freeze`, as vLLM does."""
     # Python freezes a few hundred objects itself. Whoever freezes a tensor freezes all of PyTorch.
     if gc.get_freeze_count() < 10_000:
         return _core.find_views(storages)
@@ -107,7 +107,7 @@ def _is_local_variable(tensor: torch.Tensor) -> bool:
 
 
 class _RangeIndex:
-    """The weights in one storage, which may be thousands, sorted by where they lie."""
+    """Indexes the weights in one storage, which may be thousands, by their byte ranges."""
 
     def __init__(self, weights: Mapping[str, torch.Tensor]) -> None:
         self._ranges = sorted(
@@ -117,7 +117,7 @@ class _RangeIndex:
         self._furthest = list(itertools.accumulate((each[1] for each in self._ranges), max))
 
     def overlapping(self, start: int, end: int) -> list[str]:
-        """The names of those that lie between the two bytes even in part, in their given order."""
+        """Returns the names of the weights that overlap the range, in their given order."""
         first = bisect.bisect_right(self._furthest, start)
         near = self._ranges[first : bisect.bisect_left(self._ranges, (end,))]
         return [
@@ -128,7 +128,7 @@ class _RangeIndex:
 def _classify_views(
     weights: Mapping[str, torch.Tensor], staying: set[int], may_reshape: bool
 ) -> tuple[list[_Follower], list[tuple[torch.Tensor, str]]]:
-    """The views that can follow their weights; and the others, each with what to say of it."""
+    """Returns the views that can follow their weights, and the others with a reason for each."""
     by_storage: dict[int, dict[str, torch.Tensor]] = {}
     for name, weight in weights.items():
         if storage := _core.storage_id(weight):
@@ -143,7 +143,7 @@ def _classify_views(
         names = indices[_core.storage_id(view)].overlapping(*byte_range(view))
         if not names:
             continue
-        # NumPy marks the storage so, and holds a view where the collector cannot see.
+        # NumPy makes the storage unresizable, and holds a view where the collector cannot see.
         is_fixed = has_unseen_holder and not view.untyped_storage().resizable()
         if id(view) in exported:
             stuck.append((view, f"{names[0]!r} has a DLPack view"))
@@ -180,10 +180,10 @@ def views_following(
     may_reshape: bool = False,
     may_refuse: bool = True,
 ) -> Iterator[None]:
-    """Around a call that gives `weights` other storages. Their views then get those too.
+    """Rebinds the views of `weights`, after the caller has given the weights other storages.
 
-    If a view could not, this raises before the call; or without `may_refuse`, warns after
-    it. With `may_reshape`, the call may also change a weight's layout.
+    If a view could not follow, this raises on entry; if `may_refuse` is false, it warns on exit
+    instead. With `may_reshape`, the caller may also change a weight's layout.
     """
     followers: list[_Follower] = []
     stuck: list[tuple[torch.Tensor, str]] = []
@@ -194,7 +194,7 @@ def views_following(
         followers, stuck = _classify_views(weights, apart, may_reshape)
         if stuck:
             followers, stuck = [], []
-            gc.collect()  # They may be garbage.
+            gc.collect()  # The views that cannot follow may be garbage.
             followers, stuck = _classify_views(weights, apart, may_reshape)
     stuck += _find_written(weights)
     if stuck and may_refuse:
@@ -203,7 +203,7 @@ def views_following(
         )
     try:
         yield
-    finally:  # A failure may have moved some.
+    finally:  # A call that failed may still have moved some weights.
         for follower in followers:
             follower.follow()
     for _, why in stuck:

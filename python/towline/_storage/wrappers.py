@@ -1,4 +1,4 @@
-"""Tensor subclasses that wrap plain tensors, as DTensor and quantised weights do."""
+"""Unwraps and rebuilds tensor subclasses that hold plain tensors, such as DTensor."""
 
 import itertools
 from collections.abc import Mapping
@@ -17,14 +17,14 @@ def is_dtensor(value: object) -> TypeGuard[Any]:
 
 
 def _inner_names(name: str, wrapper: Any) -> dict[str, str]:
-    """By attribute. A lone inner tensor takes its wrapper's name."""
+    """Returns each inner tensor's name, by attribute. A lone one takes its wrapper's name."""
     attributes, _ = wrapper.__tensor_flatten__()
     inner = [each for each in attributes if isinstance(getattr(wrapper, each), torch.Tensor)]
     return {each: name if len(inner) == 1 else f"{name}.{each}" for each in inner}
 
 
 def unwrap(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The same tensors, with those that each wrapper holds in its place."""
+    """Returns the tensors, with each wrapper replaced by the plain tensors that it holds."""
     plain = {}
     for name, tensor in tensors.items():
         if is_wrapper(tensor):
@@ -36,7 +36,7 @@ def unwrap(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def rewrap(name: str, tensor: Any, plain: Mapping[str, torch.Tensor]) -> Any:
-    """One like `tensor`, made of those of `plain` that have the names which `unwrap` gives it."""
+    """Builds a tensor like `tensor` from those in `plain`, which are named as by `unwrap`."""
     if not is_wrapper(tensor):
         return plain.get(name, tensor)
     attributes, context = tensor.__tensor_flatten__()
@@ -47,13 +47,14 @@ def rewrap(name: str, tensor: Any, plain: Mapping[str, torch.Tensor]) -> Any:
 
 
 def follow_inner_tensors(model: torch.nn.Module) -> None:
-    """Puts each wrapper on the device that its inner tensors have moved to. It stays one object."""
+    """Puts each wrapper on the device that its inner tensors have moved to, in place."""
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) or not is_wrapper(tensor):
             continue
         inner = unwrap({name: tensor})
         if all(each.device != tensor.device for each in inner.values()) and not is_dtensor(tensor):
-            # `Parameter` would detach it, and so give it other inner tensors.
+            # `Parameter` is avoided, since it would detach the wrapper and give it other inner
+            # tensors.
             moved = rewrap(name, tensor, inner).requires_grad_(tensor.requires_grad)
             vars(moved).update(vars(tensor) | vars(moved))
             torch.utils.swap_tensors(tensor, moved)

@@ -1,1 +1,1 @@
-"""Transfers between processes: agents, grants and peers, and collectives among ranks."""
+"""Moves tensors between processes: agents, grants and peers, and collectives among ranks."""

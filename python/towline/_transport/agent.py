@@ -1,4 +1,4 @@
-"""Agents, grants and peers."""
+"""Wraps the transport's agents, grants and peers, and checks the arguments of their calls."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -106,7 +106,7 @@ class Peer(Closing):
 
     @property
     def backend(self) -> str:
-        """The one in use now: `shm`, `verbs`, `tcp` or `ucx`."""
+        """The backend that is in use now: `shm`, `verbs`, `tcp` or `ucx`."""
         return self._core.backend
 
     @property
@@ -128,7 +128,7 @@ class Peer(Closing):
         urgent: bool | None = None,
         checksum: bool = False,
     ) -> _core.Transfer:
-        """Starts filling each tensor of `into` from its namesake in the peer's grant `name`.
+        """Starts filling each tensor of `into` from the same-named one in the grant `name`.
 
         With rows, only `remote_rows[i]` moves, to `local_rows[i]`, counted along `dim`. Nothing
         moves before `after` has ended. The peer gets `notice` once the data has landed. `timeout`
@@ -158,7 +158,7 @@ class Peer(Closing):
         urgent: bool | None = None,
         checksum: bool = False,
     ) -> _core.Transfer:
-        """Starts copying each tensor to its namesake in a writable grant. See `read`."""
+        """Starts copying each tensor to the same-named one in a writable grant. See `read`."""
         options = _prepare_options(remote_rows, local_rows, dim, urgent, checksum)
         return self._core.start(
             True, _name(name), borrowable(tensors), options, *_run_options(notice, after, timeout)
@@ -175,7 +175,7 @@ class Peer(Closing):
         urgent: bool | None = None,
         checksum: bool = False,
     ) -> Prepared:
-        """Plans a `read`. It waits for the peer, and raises what that refuses."""
+        """Plans a `read`. This waits for the peer, and raises if the peer refuses."""
         options = _prepare_options(remote_rows, local_rows, dim, urgent, checksum)
         prepared = Prepared(self, self._core.prepare(False, _name(name), borrow(into), options))
         note_writer(prepared, name, as_dict(into).values())
@@ -207,7 +207,7 @@ class Peer(Closing):
 class Agent(Closing):
     """A process's end of the transport.
 
-    With `listen=None` it only dials. `options` are the transport's other settings, by name.
+    With `listen=None`, the agent only dials. `options` are the transport's other settings, by name.
     """
 
     def __init__(
@@ -226,7 +226,7 @@ class Agent(Closing):
 
     @property
     def address(self) -> str:
-        """What peers pass to `connect`."""
+        """The address that peers pass to `connect`."""
         return self._core.address
 
     def expose(self, name: str, tensors: Tensors, writable: bool = False) -> Grant:
@@ -240,11 +240,11 @@ class Agent(Closing):
         return Peer(self, self._core.connect(arguments.text(address, "an address")))
 
     def next_notice(self, timeout: float | None = None) -> bytes:
-        """The oldest notice that a peer's transfer left. Raises TimeoutError if none comes."""
+        """Returns the oldest notice from a peer's transfer. Raises TimeoutError if none comes."""
         return self._core.next_notice(arguments.seconds(timeout))
 
     def stats(self) -> dict[str, int]:
-        """Counts since the agent started."""
+        """Returns the agent's counters, which run from its start."""
         return self._core.stats()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Ranks, and collectives among them."""
+"""Defines `Group`, which runs collectives among ranks."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from .._common.errors import Error, InvalidArgumentError, code_of
 from .._storage.arena import Arena, Tensors, borrow, borrow_values
 from .agent import Setting, settings
 
-_REDUCTIONS = ("sum", "min", "max")  # In the order of `Reduction` in transport/group.hpp.
+_REDUCTIONS = ("sum", "min", "max")  # These are in the order of `Reduction` in transport/group.hpp.
 
 
 class Group(Closing):
@@ -39,14 +39,14 @@ class Group(Closing):
         nccl: bool = False,
         **options: Setting,
     ) -> "Group":
-        """The ranks of `process_group`, each of which must call this. They only meet through it.
+        """Forms a group of the ranks of `process_group`, each of which must call this.
 
-        `None` is the default group; or, if there is none, the processes that `torchrun` started.
-        `timeout` is how long to wait for a rank that is alive and does not come. `options` are
-        those of `Agent`.
+        The process group is used only for the ranks to meet. `None` means the default group or, if
+        there is none, the processes that `torchrun` started. `timeout` is how long to wait for a
+        rank that is alive and does not come. `options` are those of `Agent`.
 
-        With `nccl` on every rank, collectives whose tensors are all on the ranks' current GPUs go
-        by NCCL. Without it, those take the transport as any others do.
+        With `nccl` on every rank, collectives whose tensors are all on the ranks' current GPUs use
+        NCCL. Without it, they use the transport as all other collectives do.
         """
         arguments.seconds(timeout)
         how = settings(options), timeout, arguments.device("cuda") if nccl else None
@@ -69,11 +69,11 @@ class Group(Closing):
         return self._core.size
 
     def route(self, rank: int) -> str:
-        """How this rank reaches another. See `Peer.route`."""
+        """Says how this rank reaches another. See `Peer.route`."""
         return self._core.route(self._rank(rank))
 
     def subgroup(self, ranks: Sequence[int]) -> "Group | None":
-        """These ranks, numbered in this order; `None` on any other. It waits for no one."""
+        """Returns a group of `ranks` in this order, or `None` on other ranks. It does not wait."""
         core = self._core.subgroup([self._rank(rank) for rank in ranks])
         return None if core is None else Group(core)
 
@@ -90,7 +90,7 @@ class Group(Closing):
     def gather(
         self, tensors: Tensors, root: int = 0, *, into: Sequence[Tensors] | None = None
     ) -> list[Tensors] | None:
-        """`all_gather`, but only the root receives. The others get `None`."""
+        """Does as `all_gather`, but only the root receives. The other ranks get `None`."""
         with self._checking():
             root = self._rank(root)
             mine = borrow_values(tensors)
@@ -107,7 +107,7 @@ class Group(Closing):
     def all_gather(
         self, tensors: Tensors, *, into: Sequence[Tensors] | None = None
     ) -> Sequence[Tensors]:
-        """Each rank's tensors, whatever their shapes: in new memory, or in `into[rank]`."""
+        """Returns each rank's tensors, whatever their shapes, in new memory or in `into[rank]`."""
         with self._checking():
             mine = borrow_values(tensors)
             destinations = self._destinations(into)
@@ -132,9 +132,9 @@ class Group(Closing):
 
     @contextlib.contextmanager
     def round(self) -> Iterator[None]:
-        """A block in which an exception on one rank raises `RankError` on the others.
+        """Opens a block in which an exception on one rank raises `RankError` on the others.
 
-        All are in step again after it, however many collectives each had got through.
+        The ranks are in step again after the block, however many collectives each had completed.
         """
         self._core.enter_round()
         try:
@@ -145,12 +145,12 @@ class Group(Closing):
         self._core.leave_round(None)
 
     def close(self) -> None:
-        """Disconnects the whole group, subgroups and all. To the others, this rank has gone."""
+        """Disconnects the whole group, with its subgroups. The other ranks see this one as gone."""
         self._core.close()
 
     @contextlib.contextmanager
     def _checking(self) -> Iterator[None]:
-        """The others must hear of a collective that this rank cannot even start."""
+        """Tells the other ranks if this rank's arguments keep it from starting a collective."""
         try:
             yield
         except BaseException as error:

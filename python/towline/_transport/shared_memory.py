@@ -27,6 +27,6 @@ def _refusing(share: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def refuse_moves_of_borrowed_storages() -> None:
-    """`share_memory_`, and sending a tensor to another process, go through these two methods."""
+    """Patches the two methods that `share_memory_` and sending a tensor to a process use."""
     for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
         setattr(torch.UntypedStorage, name, _refusing(getattr(torch.UntypedStorage, name)))

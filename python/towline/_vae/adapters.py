@@ -1,4 +1,4 @@
-"""Where each kind of VAE is hooked, and how it tiles."""
+"""Hooks the decode of each kind of VAE, and reads its tile settings."""
 
 import dataclasses
 import functools
@@ -18,9 +18,9 @@ class DecodeCall:
     """A decode that a VAE was asked for, in terms that are the same for every kind."""
 
     latent: torch.Tensor
-    whole: Decode  # Without tiling.
+    whole: Decode  # This decodes without tiling.
     tile: Decode
-    alone: Decode  # What the call would have done, tiling or not.
+    alone: Decode  # This does what the VAE would have done by itself, with or without tiling.
     request: _core.DecodeRequest
     finish_tiles: Decode = lambda image: image
 
@@ -29,7 +29,7 @@ SharedDecode = Callable[[DecodeCall], Any]
 
 
 class Hook:
-    """Stands in for a method of one object, and is given that method with each call."""
+    """Replaces one object's method with `body`, whose first argument is the original method."""
 
     def __init__(self, target: object, name: str, body: Callable[..., Any]) -> None:
         self._slots, self._name, self._body = vars(target), name, body
@@ -41,12 +41,13 @@ class Hook:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if not self.active:
             return self.__wrapped__(*arguments, **options)
-        # A compiled caller must not trace into it. Importing dynamo to be sure takes seconds.
+        # A compiled caller must not trace the body. Dynamo is not imported here, as that takes
+        # seconds.
         body = torch.compiler.disable(self._body) if "torch._dynamo" in sys.modules else self._body
         return body(self.__wrapped__, *arguments, **options)
 
     def remove(self) -> None:
-        # If another library has wrapped it since, it stays where it is and passes calls on.
+        # If another library has wrapped the hook since, the hook stays and passes calls on.
         self.active = False
         if self._slots.get(self._name) is not self:
             return
@@ -61,7 +62,7 @@ def adapt(vae: Any, share: SharedDecode) -> list[Hook]:
 
     `decode` itself is left alone, and with it batch slicing and other libraries' hooks.
     """
-    # A subclass that decodes or tiles in its own way is not of its base's kind.
+    # A subclass that overrides decoding or tiling does not get its base class's adapter.
     methods = (getattr(type(vae), name, None) for name in ("_decode", "tiled_decode"))
     owners = {getattr(method, "__qualname__", "").partition(".")[0] for method in methods}
     if owners in ({"AutoencoderKL"}, {"AutoencoderKLFlux2"}):
@@ -111,7 +112,7 @@ def _tiling_of(vae: object) -> _core.Tiling:
 
 
 class _KLAdapter:
-    """`AutoencoderKL`, whose `_decode` either decodes or hands over to `tiled_decode`."""
+    """Adapts `AutoencoderKL`, whose `_decode` either decodes or calls `tiled_decode`."""
 
     def __init__(self, vae: Any, share: SharedDecode) -> None:
         self._vae, self._share = vae, share
@@ -156,7 +157,7 @@ class _KLAdapter:
 
 
 class _WanAdapter(_KLAdapter):
-    """Wan's video VAE. It decodes a frame at a time, and blends before it unfolds and clamps."""
+    """Adapts Wan's video VAE, which decodes by frames, and blends before it unfolds and clamps."""
 
     def _tile(self, latent: torch.Tensor) -> Any:
         vae = self._vae

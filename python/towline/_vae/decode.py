@@ -18,7 +18,7 @@ from .weights import WeightChecksum
 
 Mode = Literal["auto", "exact", "tile", "patch"]
 Choice = Literal["exact", "tile", "patch", "local"]
-# The group, mode, size, root and halo that `parallelize_vae` was given.
+# These are the group, mode, size, root and halo that `parallelize_vae` was given.
 _Settings = tuple[Group, Mode, int | None, int | None, int | None]
 
 _ATTRIBUTE = "_towline_parallel"
@@ -26,11 +26,12 @@ _NEEDS_GRADIENT = "the latent requires a gradient, and a shared decode records n
 
 
 class _RefusingBackward(torch.autograd.Function):
-    """Ties an image to one of the weights, so that a loss cannot leave them out in silence."""
+    """Ties an image to a weight, so that backward raises and does not silently skip the weights."""
 
     @staticmethod
     def forward(_context: Any, _weight: torch.Tensor, image: list[torch.Tensor]) -> torch.Tensor:
-        # An image that was an argument itself could not be changed in place afterwards.
+        # The image comes in a list, because a tensor argument could not be changed in place
+        # afterwards.
         return image[0].detach()
 
     @staticmethod
@@ -42,7 +43,7 @@ class _RefusingBackward(torch.autograd.Function):
 
 
 class ParallelVAE:
-    """What `parallelize_vae` did to a VAE. A `with` block undoes it when it ends."""
+    """The handle that `parallelize_vae` returns. A `with` block undoes the change when it ends."""
 
     def __init__(self, vae: Any, settings: _Settings) -> None:
         self._vae, self._settings = vae, settings
@@ -56,16 +57,16 @@ class ParallelVAE:
 
     @property
     def chosen(self) -> Choice | None:
-        """How the last latent was decoded."""
+        """The mode in which the last latent was decoded."""
         return self._chosen
 
     @property
     def reason(self) -> str:
-        """Why, if that was `local`."""
+        """The reason why the last latent was decoded locally, if it was."""
         return self._reason
 
     def undo(self) -> None:
-        """The VAE decodes alone again. This waits for no other rank."""
+        """Makes the VAE decode alone again. This waits for no other rank."""
         for hook in self._hooks:
             hook.remove()
         if vars(self._vae).get(_ATTRIBUTE) is self:
@@ -91,7 +92,8 @@ class ParallelVAE:
                 self._chosen, self._reason = cast(Choice, plan.mode.name), plan.reason
                 weights = self._weights.take() if self._group.size > 1 else None
             except BaseException:
-                # In place of the decode's round, so that the others hear of it.
+                # This round stands in for the decode's own, so that the other ranks hear of the
+                # error.
                 with self._group.round():
                     raise
             image = self._run(call, plan, _core.Sharing(self._root, self._size, weights))
@@ -120,7 +122,7 @@ class ParallelVAE:
         return call.finish_tiles(image) if plan.in_tiles else image
 
     def _run_locally(self, call: DecodeCall, sharing: _core.Sharing) -> Any:
-        """A result that is not a tensor, such as frames and their cache, is returned as it is."""
+        """Decodes alone. A result that is not a tensor, such as a tuple, is returned as it is."""
         results = []
 
         def decode(latent: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Runs an unchanged decoder on a band of rows, or names the layer that stands in the way."""
+"""Runs an unchanged decoder on a band of rows, or names the layer that prevents that."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ from .rules import BandCall, TorchCall, Unsplittable, tensors_in
 from .shapes import ShapesOnly, placeholder_like
 
 # One trial latent has this many rows, and the other at least as many as the real one. Both counts
-# are primes, so that no other dimension is taken for theirs.
+# are primes, so that no other dimension is mistaken for the rows.
 _FEW_ROWS = 5
 _TRIAL_COLUMNS = 4
 
@@ -28,17 +28,19 @@ Watch = Callable[[TorchCall], None]
 
 
 class RowSplitter:
+    """Tries whether a decoder can be split by rows, and runs the decodes that can."""
+
     def __init__(self, vae: Any, group: Group, size: int | None) -> None:
         self._vae, self._group, self._size = vae, group, size or group.size
-        # By state of the decoder and shape of the latent. It is empty where there is no obstacle.
+        # This caches the obstacle for each decoder state and latent shape. An empty one means none.
         self._obstacles: dict[object, str] = {}
-        # For each state of the decoder, the most rows that it has passed a trial with.
+        # This has the most rows with which each state of the decoder has passed a trial.
         self._tallest: dict[object, int] = {}
 
     def find_obstacle(self, latent: torch.Tensor, decode: Decode) -> str:
-        """Why `decode` cannot be split, if it cannot.
+        """Returns the reason why `decode` cannot be split, or an empty string if it can.
 
-        Trials involve no other rank, and give each the same answer.
+        The trials involve no other rank, and give every rank the same answer.
         """
         if latent.dim() != 4:
             return f"only latents of 4 dimensions are split by rows, and this has {latent.dim()}"
@@ -63,7 +65,8 @@ class RowSplitter:
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, ValueError, AssertionError) as error:
-                # Not remembered: the cause may pass, as weights of the wrong dtype do.
+                # This error is not cached, because its cause may pass, as a wrong dtype of the
+                # weights does.
                 return f"{self._name_layer(error)} fails on a trial latent: {error}"
         return self._obstacles[key]
 
@@ -71,13 +74,13 @@ class RowSplitter:
         try:
             return self._decode(self._group._core, latent, decode, sharing)
         except BaseException:
-            # On every rank. The decoder may have changed since its trial.
+            # Every rank forgets its trials, because the decoder may have changed since they ran.
             self._obstacles.clear()
             self._tallest.clear()
             raise
 
     def _try_narrow(self, latent: torch.Tensor, decode: Decode, most_rows: int) -> None:
-        """Shows whether each call can be split, at little cost in arithmetic."""
+        """Tries the decoder on narrow latents, which shows cheaply whether each call can split."""
         alone = self._group._core.subgroup([self._group.rank])
         assert alone is not None
 
@@ -88,7 +91,10 @@ class RowSplitter:
         _compare_calls(run, most_rows, [_FEW_ROWS], latent.device)
 
     def _try_real_size(self, latent: torch.Tensor, decode: Decode) -> None:
-        """A decoder may change its calls above some area, which the latent has and a band lacks."""
+        """Compares the decoder's calls at the latent's height and at each band's.
+
+        A decoder may change its calls above some area, which the latent has and a band lacks.
+        """
         *leading, height, columns = latent.shape
 
         def run(rows: int, watch: Watch) -> None:
@@ -148,7 +154,7 @@ class RowSplitter:
 
 
 class _OnBand(TorchFunctionMode):
-    """Sees each PyTorch call of this thread, and knows in which dimension each tensor is split."""
+    """Intercepts this thread's PyTorch calls, and tracks the dimension where each tensor splits."""
 
     def __init__(self, band: _core.Band, rows: torch.Tensor, watch: Watch | None) -> None:
         self._band, self._watch = band, watch
@@ -177,7 +183,7 @@ class _OnBand(TorchFunctionMode):
 def _compare_calls(
     run: Callable[[int, Watch], None], most_rows: int, fewer: Sequence[int], device: torch.device
 ) -> None:
-    """A decoder that does anything else with fewer rows would do it with a band, too."""
+    """Refuses a decoder whose calls change with the number of rows, as they would on a band."""
     first: list[object] = []
     expected: collections.deque[object] = collections.deque()
 
@@ -190,7 +196,8 @@ def _compare_calls(
 
     for rows in (most_rows, *fewer):
         expected.extend(first)
-        # A decoder that draws noise must draw the same in all trials, and no more for them.
+        # A decoder that draws noise must draw the same in each trial, and the trials must not use
+        # up the program's random numbers.
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             run(rows, record if rows == most_rows else compare)
         if expected:
@@ -202,8 +209,9 @@ def _first_prime_from(least: int) -> int:
 
 
 def _eagerly() -> contextlib.AbstractContextManager[object]:
-    """Compiled layers run as they were written, since their kernels know nothing of bands."""
-    if "torch._dynamo" not in sys.modules:  # Which takes seconds to import.
+    """Makes compiled layers run eagerly, since their kernels know nothing of bands."""
+    # Nothing is compiled, and Dynamo takes seconds to import.
+    if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
     return stance

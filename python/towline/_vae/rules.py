@@ -1,4 +1,4 @@
-"""What each PyTorch function does to a tensor that is split among ranks.
+"""Has a rule for what each PyTorch function does to a tensor that is split among ranks.
 
 A tensor's split is one of its dimensions, counted from the end. Along it, the whole tensor is the
 ranks' parts one after another. A function with no rule here is refused.
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from .. import _core
 from .._common.errors import InvalidArgumentError
 
-Outcome = tuple[Any, int | None]  # A result, and its split if it has one.
+Outcome = tuple[Any, int | None]  # An outcome is a result, and its split if it has one.
 
 
 class Unsplittable(Exception):
@@ -67,16 +67,16 @@ class TorchCall:
 
     @property
     def inspects(self) -> bool:
-        """Whether it only asks about a tensor."""
+        """Whether the call only reads a tensor's attributes, such as its shape."""
         return _find_rule(self.name) is _inspect
 
     @property
     def converts(self) -> bool:
-        """Whether it gives its first tensor's values again, in any dtype and on any device."""
+        """Whether the call returns its first tensor's values, in any dtype and on any device."""
         return _find_rule(self.name) is _convert
 
     def settings(self) -> object:
-        """What of the call must not depend on the number of rows."""
+        """Returns the parts of the call that must not depend on the number of rows."""
         if _find_rule(self.name) is _reshape:
             return self.name
         given = _leaves([*self._arguments, *self._options.values()])
@@ -94,12 +94,12 @@ class TorchCall:
         return given[position] if position < len(given) else self._options.get(name, default)
 
     def rest(self, name: str) -> Sequence[Any]:
-        """The arguments after the first, which may have been given as one sequence."""
+        """Returns the arguments after the first, which may have been given as one sequence."""
         first = self.argument(1, name)
         return first if isinstance(first, list | tuple) else self._arguments[1:]
 
     def input(self) -> tuple[torch.Tensor, int]:
-        """The first tensor, which must be the only one that is split, and its split."""
+        """Returns the first tensor and its split. No other tensor of the call may be split."""
         first, *others = self.tensors
         split = self.split_of(first)
         if split is None or any(self.split_of(other) is not None for other in others):
@@ -111,7 +111,7 @@ class TorchCall:
 
 
 class BandCall(TorchCall):
-    """Such a call on a rank that has `rows` of the latent."""
+    """A call on a rank that has `rows` rows of the latent."""
 
     def __init__(self, band: _core.Band, rows: int, *call: Any) -> None:
         super().__init__(*call)
@@ -150,7 +150,7 @@ def _pointwise(call: BandCall) -> Outcome:
 
 
 def _convert(call: BandCall) -> Outcome:
-    """Any further tensor only lends its dtype and device."""
+    """Keeps the first tensor's split. Any further tensor gives only its dtype and device."""
     split = call.split_of(call.tensors[0])
     return call.run(), split
 
@@ -171,7 +171,7 @@ def _at_inference(position: int) -> Rule:
 
 
 def _along(position: int, default: int | None = None) -> Rule:
-    """For a function that works along the dimensions given at `position`, and keeps them."""
+    """Makes the rule for a function that works along the dimensions at argument `position`."""
 
     def rule(call: BandCall) -> Outcome:
         split, count = _common_split(call), call.tensors[0].dim()
@@ -200,7 +200,7 @@ def _on_last_dimensions(call: BandCall) -> Outcome:
 
 
 def _reshape(call: BandCall) -> Outcome:
-    """The rows must stay outermost in some dimension, with as many elements before it."""
+    """Allows a reshape that keeps the rows outermost in a dimension, after as many elements."""
     tensor, split = call.input()
     result = call.run()
     before = math.prod(tensor.shape[:split])
@@ -316,7 +316,7 @@ _RULES: dict[str, Rule] = {
 
 
 def _is_pointwise(name: str) -> bool:
-    # Only the usual overloads: `max` has one that is pointwise, beside its reductions.
+    # Only the usual overloads count, because `max` has a pointwise one beside its reductions.
     overloads = getattr(torch.ops.aten, name, None)
     usual = (getattr(overloads, each, None) for each in ("default", "Tensor", "Tensor_Scalar"))
     tags = (tag for overload in usual for tag in getattr(overload, "tags", ()))

@@ -12,20 +12,20 @@ from .rules import TorchCall, tensors_in
 
 
 def placeholder_like(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Zeros on the device of `like`, which take the memory of one."""
+    """Returns zeros on the device of `like`, which take the memory of one element."""
     return like.new_zeros((), dtype=dtype).expand(shape)
 
 
 class ShapesOnly(TorchFunctionMode):
-    """Gives each call on the latent, or on what is made from it, a stand-in for its result.
+    """Returns a placeholder for the result of each call on the latent or on what is made from it.
 
-    A stand-in has the result's shape and device, so a decoder takes the same turns as for the real
-    one. `watch` sees those calls.
+    A placeholder has the result's shape and device, so the decoder takes the same branches as for
+    the real result. `watch` sees those calls.
     """
 
     def __init__(self, latent: torch.Tensor, watch: Callable[[TorchCall], None]) -> None:
         self._watch = watch
-        # A call is only asked whether its tensors are split, so any dimension will do.
+        # The rules ask only whether a tensor is split, so any dimension will do.
         self._splits = WeakIdKeyDictionary({latent: -2})
 
     def __torch_function__(
@@ -50,7 +50,7 @@ class ShapesOnly(TorchFunctionMode):
 
 
 def _convert(call: TorchCall, tensor: torch.Tensor) -> Any:
-    """`meta` could not show which device the result is on, so one element is converted."""
+    """Converts one element for real, since `meta` could not show the result's device."""
     element = tensor.new_zeros([1] * tensor.dim())
     result = call.run_with(lambda each: element if each is tensor else each)
     return result.expand(tensor.shape) if isinstance(result, torch.Tensor) else result

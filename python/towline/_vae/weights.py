@@ -1,4 +1,4 @@
-"""A checksum of the weights that a VAE decodes with, for ranks to compare."""
+"""Computes a checksum of the weights that a VAE decodes with, for ranks to compare."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -18,18 +18,19 @@ class WeightChecksum:
     """Reads every weight on each call, since PyTorch does not count edits through `.data`."""
 
     def __init__(self, vae: Any) -> None:
-        """`vae` has no hook on its `decoder` yet."""
+        """Finds the weights. It must be called before the VAE's `decoder` is hooked."""
         holders = vae, vae.decoder, getattr(vae.decoder, "__self__", None)
-        # The module that holds the decoder's weights, if any does.
+        # This module holds the decoder's weights. It is None if no module does.
         self.module = next((each for each in holders if isinstance(each, Module)), None)
         self._unused = None if self.module is vae.decoder else "encoder"
         self._fingerprints: list[int] | None = None
         self._checksum = 0
 
     def take(self) -> int:
-        """It depends on the values alone, and not on their strides or on where they are kept.
+        """Returns a checksum of the values, which does not depend on their strides or device.
 
-        That takes longer than looking for a change does, so it is worked out only after one.
+        The checksum takes longer than a fingerprint does, so it is computed again only when a
+        fingerprint has changed.
         """
         fingerprints = [_core.fingerprint(batch) for batch in self._batches()]
         if fingerprints != self._fingerprints:
@@ -39,13 +40,13 @@ class WeightChecksum:
         return self._checksum
 
     def find_trainable(self) -> torch.Tensor | None:
-        """One of the weights that requires a gradient, if any does."""
+        """Returns one of the weights that requires a gradient, if any does."""
         named = () if self.module is None else self.module.named_parameters()
         used = (each for name, each in named if name.partition(".")[0] != self._unused)
         return next((each for each in used if each.requires_grad), None)
 
     def _batches(self) -> Iterator[list[torch.Tensor]]:
-        """The weights in a state dict's order. A batch ends with any that had to be fetched."""
+        """Yields the weights in a state dict's order. A batch ends after any that were fetched."""
         root = self.module
         streamed = set(streamed_blocks)
         batch: list[torch.Tensor] = []
@@ -71,7 +72,7 @@ class WeightChecksum:
 
 
 def _own_weights(module: Any) -> dict[str, torch.Tensor]:
-    """Buffers that no checkpoint holds are left out, since they may be caches of a rank's own."""
+    """Returns a module's own saved tensors. Unsaved buffers may be caches that differ by rank."""
     own = {name: each for name, each in module._parameters.items() if each is not None}
     for name, buffer in module._buffers.items():
         if buffer is not None and name not in module._non_persistent_buffers_set:
@@ -92,7 +93,7 @@ def _is_sharded(value: object) -> bool:
 
 
 def _plain(values: Iterable[Any]) -> list[torch.Tensor]:
-    """The tensors among `values`, unwrapped. A sharded DTensor, whose parts differ, stays whole."""
+    """Returns the tensors among `values`, unwrapped. A sharded DTensor is left wrapped."""
     plain = []
     for each in values:
         if type(each) in _PLAIN or _is_sharded(each):

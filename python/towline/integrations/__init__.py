@@ -1,1 +1,1 @@
-"""Towline inside other systems. Each module needs that system installed."""
+"""Connects Towline to other systems. Each module needs its system to be installed."""

@@ -1,4 +1,4 @@
-"""Importing this gives TransferQueue the storage backend `Towline`."""
+"""Adds the storage backend `Towline` to TransferQueue when it is imported."""
 
 import itertools
 import os
@@ -29,9 +29,10 @@ _TENSOR, _ENCODED = 0, 1
 
 
 class _StoreSpec:
-    """Where the values are. It travels in TransferQueue's configuration, whose log omits the token.
+    """Says which nodes hold the values, and how to connect to them.
 
-    Unpickling it imports this module, so a process that joins later has the backend too.
+    It travels in TransferQueue's configuration, whose log then omits the token. Unpickling it
+    imports this module, so a process that joins later has the backend too.
     """
 
     def __init__(self, nodes: list[str], options: dict[str, Any]) -> None:
@@ -47,7 +48,7 @@ class _StoreSpec:
 
 
 class _NodeActor:
-    """A Ray actor that is a pool's node."""
+    """A Ray actor that runs one node of a pool."""
 
     def __init__(self, options: dict[str, Any], capacity: int | None) -> None:
         host = ray.util.get_node_ip_address()
@@ -58,7 +59,7 @@ class _NodeActor:
         return self._node.address
 
     def keep(self, spec: _StoreSpec) -> None:
-        """Its own values last as long as it does, whoever else is connected."""
+        """Opens the store, so that the node keeps its values while no client is connected."""
         spec.nodes = [self._node.address]
         self._client = spec.open()
 
@@ -88,7 +89,7 @@ def _use_pool(address: str, options: dict[str, Any]) -> tuple[_StoreSpec, object
 
 
 def _bootstrap(conf: Any) -> object:
-    """The values go when TransferQueue drops what this returns, and its clients have closed."""
+    """Starts the store. It lasts until the result is dropped and the clients have closed."""
     section = conf.backend.get(NAME) or OmegaConf.create()
     options = OmegaConf.to_container(section, resolve=True)
     pool, capacity = options.pop("pool", None), options.pop("capacity", None)
@@ -121,12 +122,12 @@ def _encode(value: object) -> torch.Tensor:
 
 
 def _decode(packed: torch.Tensor) -> object:
-    # From a copy, or an array inside it would keep the whole batch's memory.
+    # This decodes a copy, because an array in the result would keep the whole batch's memory.
     return serial_utils.decode(serial_utils.unpack_from(packed.clone().numpy()))
 
 
 class TowlineClient(StorageKVClient):
-    """Any thread may use it. `agent.stats()` counts its bytes and registrations."""
+    """A client that any thread may use. `agent.stats()` counts its bytes and registrations."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
@@ -164,7 +165,7 @@ class TowlineClient(StorageKVClient):
 
 
 def _as_jagged(rows: Sequence[Any]) -> torch.Tensor | None:
-    """A view of rows that lie end to end, or else `None`."""
+    """Returns a jagged view of rows that lie end to end, or else `None`."""
     if not all(type(row) is torch.Tensor and row.dim() > 0 for row in rows):
         return None
     try:
@@ -183,7 +184,7 @@ class TowlineManager(KVStorageManager):
         super().__init__(controller_info, {**config, "client_name": NAME}, zmq_context)
 
     def _merge_tensors_to_tensordict(self, metadata: Any, values: list[Any]) -> Any:
-        """As the base's, but with no copy of a field that arrived in one piece."""
+        """Merges as the base class does, but does not copy a field that arrived in one piece."""
         size, fields = len(metadata.global_indexes), {}
         for index, name in enumerate(sorted(metadata.field_names) if values else []):
             rows = values[index * size : (index + 1) * size]

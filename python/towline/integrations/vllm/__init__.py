@@ -1,4 +1,4 @@
-"""Towline inside vLLM: a KV connector for prefill and decode, and a loader that reads a pool."""
+"""Gives vLLM a KV connector for prefill and decode, and a loader that reads from a pool."""
 
 from vllm.model_executor.model_loader import register_model_loader
 

@@ -1,4 +1,4 @@
-"""vLLM's connector interface, passed on to the scheduler's half or a worker's."""
+"""Implements vLLM's connector interface, by passing each call to the scheduler or worker side."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ from ._worker import WorkerSide
 
 
 class TowlineConnector(KVConnectorBase_V1):
-    """Prefill lends a finished request's blocks, and decode pulls them between its steps.
+    """Prefill offers a finished request's blocks, and decode pulls them between its steps.
 
     `kv_connector_extra_config` may have `lease`, `timeout` and an `Agent`'s settings.
     """
@@ -47,7 +47,7 @@ class TowlineConnector(KVConnectorBase_V1):
         if hasattr(self, "_worker"):
             self._worker.close()
 
-    # In the scheduler.
+    # vLLM calls the next methods in the scheduler.
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, WorkerHandshake]) -> None:
         self._scheduler.set_workers(list(metadata.values()))
@@ -76,7 +76,7 @@ class TowlineConnector(KVConnectorBase_V1):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepOrders:
         return self._scheduler.take_orders()
 
-    # In each worker.
+    # vLLM calls the next methods in each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches)
@@ -86,7 +86,7 @@ class TowlineConnector(KVConnectorBase_V1):
 
     def bind_connector_metadata(self, connector_metadata: StepOrders) -> None:
         super().bind_connector_metadata(connector_metadata)
-        # Any later, and decode would wait for this step's forward pass too.
+        # The offers are made now, so that decode does not also wait for this step's forward pass.
         for order in connector_metadata.offers:
             self._worker.offer(order)
 
@@ -104,12 +104,12 @@ class TowlineConnector(KVConnectorBase_V1):
         return self._worker.take_invalid_blocks()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once all of its layers are in."""
+        """Does nothing, because a request runs only once all of its layers have arrived."""
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        """Blocks are lent where they lie."""
+        """Does nothing, because blocks are offered in place."""
 
     def wait_for_save(self) -> None:
-        """Nothing is saved."""
+        """Does nothing, because nothing is saved."""

@@ -21,7 +21,7 @@ _log = init_logger("vllm.towline")
 
 
 class TowlineLoader(DefaultModelLoader):
-    """vLLM's own loader, with its checks, fed from a pool in place of files.
+    """vLLM's default loader, with its checks, which reads from a pool instead of from files.
 
     `model_loader_extra_config` may have `pool`, `name`, `version`, `batch_bytes` and a `Pool`'s
     settings.
@@ -41,7 +41,7 @@ class TowlineLoader(DefaultModelLoader):
         super().__init__(plain)
 
     def download_model(self, model_config: ModelConfig) -> None:
-        """Nothing goes to disk."""
+        """Does nothing, because the weights never go to disk."""
 
     def get_all_weights(
         self, model_config: ModelConfig, model: torch.nn.Module
@@ -62,7 +62,8 @@ class TowlineLoader(DefaultModelLoader):
     def _open(self, pool: Pool, name: str) -> Weights:
         if self._version is not None or not model_parallel_is_initialized():
             return pool.open(name, self._version)
-        # Each rank's own idea of the newest would mix two versions, if one came out meanwhile.
+        # The first rank chooses the version, because one that was published meanwhile could give
+        # the ranks different ones.
         group = get_tp_group()
         if not group.is_first_rank:
             return pool.open(name, group.broadcast_object())
@@ -71,10 +72,11 @@ class TowlineLoader(DefaultModelLoader):
         return weights
 
     def _empty_batches(self, weights: Weights) -> Iterator[dict[str, torch.Tensor]]:
-        """Every tensor has new memory of its own, since vLLM may keep any of them."""
+        """Yields batches to read into. Each tensor has its own memory, since vLLM may keep it."""
         batch: dict[str, torch.Tensor] = {}
         room = self._batch_bytes
-        # In order of name, a layer's tensors come together, and a reload can finish it and let go.
+        # Sorting by name keeps a layer's tensors together, so a reload can finish the layer and
+        # free them.
         for name, (dtype, shape) in sorted(weights.specs().items()):
             nbytes = math.prod(shape) * dtype.itemsize
             if batch and nbytes > room:

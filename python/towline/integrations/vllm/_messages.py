@@ -1,4 +1,4 @@
-"""What passes between a scheduler and its workers, and from prefill to decode."""
+"""Defines the messages between a scheduler and its workers, and from prefill to decode."""
 
 import hashlib
 from array import array
@@ -16,9 +16,9 @@ from ..._common.errors import FormatError
 
 @dataclass(frozen=True)
 class WorkerHandshake(KVConnectorHandshakeMetadata):
-    """From each worker to its scheduler, once."""
+    """Each worker sends this to its scheduler once."""
 
-    origin: str | None  # None from one that only decodes.
+    origin: str | None  # This is None for a worker that only decodes.
     encoding: str
     granule: int
 
@@ -33,7 +33,7 @@ class OfferOrder:
 
 @dataclass(frozen=True)
 class PullOrder:
-    """With a `refusal` nothing is read, and the load is reported as failed for that reason."""
+    """Tells workers to pull. With a `refusal`, they read nothing and fail with that reason."""
 
     request_id: str
     tickets: list[str]
@@ -45,7 +45,7 @@ class PullOrder:
 
 @dataclass
 class StepOrders(KVConnectorMetadata):
-    """From the scheduler to every worker, on each step."""
+    """The scheduler sends this to every worker on each step."""
 
     offers: list[OfferOrder] = field(default_factory=list)
     pulls: list[PullOrder] = field(default_factory=list)
@@ -54,7 +54,7 @@ class StepOrders(KVConnectorMetadata):
 
 @dataclass(frozen=True)
 class Handoff:
-    """From prefill to decode, as JSON within a request's `kv_transfer_params`."""
+    """Prefill sends this to decode, as JSON within a request's `kv_transfer_params`."""
 
     tickets: list[str]
     tokens: int
@@ -75,7 +75,7 @@ class Handoff:
 
 
 def digest_prompt(request: Request, tokens: int) -> str:
-    """Keeps a proxy's mix-up from putting one prompt's keys in the prefix cache as another's."""
+    """Hashes the prompt, so that a proxy's mix-up cannot cache one prompt's keys as another's."""
     digest = hashlib.sha256(array("q", request.all_token_ids[:tokens]))
     if request.lora_request is not None:
         digest.update(request.lora_request.lora_name.encode())

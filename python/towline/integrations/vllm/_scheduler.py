@@ -1,4 +1,4 @@
-"""The scheduler's half of the connector: what to lend, what to fill, and what to give back."""
+"""Decides in vLLM's scheduler which blocks to offer and to pull, and which offers to decline."""
 
 import itertools
 from dataclasses import asdict
@@ -24,7 +24,7 @@ class _PendingHandoff(NamedTuple):
 
 
 class SchedulerSide:
-    """It belongs to the engine's thread."""
+    """The scheduler's half of the connector. Only the engine's thread calls it."""
 
     def __init__(self, config: KVTransferConfig) -> None:
         self._config = config
@@ -41,7 +41,8 @@ class SchedulerSide:
             self._pending[request.request_id] = self._read_handoff(request)
 
     def _read_handoff(self, request: Request) -> _PendingHandoff:
-        # What cannot be used becomes a load that fails, so that vLLM's policy decides the rest.
+        # An unusable hand-off becomes a load that fails, so that vLLM's policy decides what happens
+        # next.
         prompt = request.num_prompt_tokens
         try:
             handoff = Handoff.parse(request.kv_transfer_params.get("towline"))
@@ -57,7 +58,7 @@ class SchedulerSide:
         return _PendingHandoff(handoff.tickets, prompt, refusal)
 
     def count_missing(self, request: Request, cached: int) -> int:
-        """vLLM may ask many times. The last answer is the one that it allocates for."""
+        """Counts the tokens to pull. vLLM may ask many times, and allocates for the last answer."""
         pending = self._pending.get(request.request_id)
         if pending is None:
             return 0
@@ -77,7 +78,7 @@ class SchedulerSide:
             self._orders.declines.append(pending.tickets)
 
     def finish(self, request: Request, blocks: list[int]) -> dict[str, Any] | None:
-        """The parameters for decode, if the request's blocks are now lent."""
+        """Offers a prefilled request's blocks, and returns decode's parameters if it did."""
         self._decline(request)
         wanted = self._config.is_kv_producer and _asks(request, "do_remote_decode")
         if not wanted or request.status not in _PREFILLED:

@@ -1,4 +1,4 @@
-"""Which of vLLM's caches can be handed off, and in what pieces."""
+"""Decides which of vLLM's caches can be handed off, and in what pieces."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVQuantMode
 
 from ..._common.errors import InvalidArgumentError
 
-# These store a token where the cache's shape says. Others, such as the CPU's, may shuffle a block.
+# These attention backends store a token where the cache's shape says. Others, such as the CPU's,
+# may reorder a block.
 _BY_TOKEN = frozenset(
     {"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"}
     | {"FLASH_ATTN_MLA", "FLASHINFER_MLA", "TRITON_MLA", "CUTLASS_MLA", "FLASHMLA"}
@@ -45,7 +46,7 @@ def check_supported(config: VllmConfig, caches: KVCacheConfig) -> None:
 
 
 def describe_blocks(config: VllmConfig, layers: list[str], page_size: int) -> tuple[str, int]:
-    """The encoding, which both sides must share, and how many tokens can only move together."""
+    """Returns the encoding that both sides must share, and how many tokens must move together."""
     orders = set()
     for name in layers:
         layer = config.compilation_config.static_forward_context[name]

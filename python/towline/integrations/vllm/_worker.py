@@ -1,4 +1,4 @@
-"""A worker's half of the connector: one rank's cache, with its offers and pulls."""
+"""Runs the offers and pulls of one rank's cache, in a vLLM worker."""
 
 import contextlib
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from ..._transport.agent import Agent
 from ._messages import OfferOrder, PullOrder, WorkerHandshake
 from ._support import describe_blocks
 
-# Only names under `vllm` reach its log.
+# vLLM prints only the loggers whose names are under `vllm`.
 _log = init_logger("vllm.towline")
 
 
@@ -29,7 +29,10 @@ def _take_seconds(settings: dict[str, Any], name: str, default: float) -> float:
 
 
 class WorkerSide:
-    """It belongs to the thread that runs the model. A request's failure is never raised."""
+    """A worker's half of the connector. Only the thread that runs the model calls it.
+
+    A request's failure is logged and reported to vLLM, and is never raised.
+    """
 
     def __init__(
         self, config: VllmConfig, caches: KVCacheConfig, tensors: Mapping[str, torch.Tensor]
@@ -48,7 +51,8 @@ class WorkerSide:
         latent = isinstance(group.kv_cache_specs[names[0]], MLAAttentionSpec)
         page_size = layers[0].shape[2]
         self._block_size: int = group.block_size
-        # A kernel that needs smaller blocks than the scheduler's has each as several in a row.
+        # If a kernel needs smaller blocks than the scheduler's, each block is several pages in a
+        # row.
         self._pages_per_block = self._block_size // page_size
 
         self._agent = Agent(**settings)
@@ -100,17 +104,18 @@ class WorkerSide:
             self._pulls[order.request_id] = order, pull
 
     def decline(self, tickets: list[str]) -> None:
-        with contextlib.suppress(Error):  # The lease covers what cannot be given back.
+        # An offer that cannot be declined ends when its lease does.
+        with contextlib.suppress(Error):
             self._declines.append(self._cache.pull(tickets, [], tokens=0, timeout=self._timeout))
 
     def _fail(self, order: PullOrder, error: Error) -> None:
         _log.warning("Cannot load the blocks of %s: %s", order.request_id, error)
         self._invalid.update(order.blocks[order.start // self._block_size :])
         self._pulls_ended.add(order.request_id)
-        self.decline(order.tickets)  # It may have ended before it reached prefill.
+        self.decline(order.tickets)  # The pull may have failed before it reached prefill.
 
     def collect(self, finished: set[str]) -> tuple[set[str], set[str]]:
-        """The requests whose offers have ended, and those whose blocks are written no more."""
+        """Returns the ids of the requests whose offers have ended, and whose pulls have ended."""
         self._declines = [pull for pull in self._declines if not pull.done()]
         for request_id, offer in list(self._offers.items()):
             if offer.done():
