@@ -1,4 +1,4 @@
-"""The libraries under test, and the settings that each is tried with."""
+"""Defines the libraries under test, and the settings that each is tried with."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,14 +14,14 @@ class Contender(Protocol):
     """One library, called from Python as its users would call it."""
 
     def serve(self, work: Workload, tensors: Tensors, rendezvous: str) -> object:
-        """In the owner: offers `tensors` from now on, and returns what `connect` needs."""
+        """Exposes `tensors` in the owner's process, and returns what `connect` needs."""
 
     def connect(self, work: Workload, address: object, into: Tensors) -> Callable[[], None]:
-        """In the reader: returns the function that builds one request and waits for it."""
+        """Returns a function that builds one request and waits for it, in the reader's process."""
 
 
 class Towline:
-    """Default settings, and every promise in force."""
+    """Runs Towline with its default settings, and so with every promise in force."""
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
@@ -59,7 +59,7 @@ Variants = dict[str, Callable[[], Contender]]
 
 GLOO: Variants = {"in turn": partial(Gloo, False), "overlapped": partial(Gloo, True)}
 
-# By path and name. Each takes part with its fastest variant.
+# The contenders are listed by path and name. Each takes part with its fastest variant.
 CONTENDERS: dict[str, dict[str, Variants]] = {
     "tcp": {
         "Towline": {"tcp": partial(Towline, "tcp")},
@@ -83,5 +83,5 @@ CONTENDERS: dict[str, dict[str, Variants]] = {
     },
 }
 
-# Its owner's tensors are in a shared arena. Every other's are on the heap.
+# This contender's owner keeps its tensors in a shared arena. The others keep theirs on the heap.
 SHARED = "Towline, shared"

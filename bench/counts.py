@@ -16,7 +16,7 @@ import towline
 
 
 def transfer(backend: str, work: Workload, source: Tensors, into: Tensors) -> list[dict[str, int]]:
-    """What the owner and the reader count for a first read, and then for a repeat."""
+    """Returns the owner's and the reader's counts for a first read, and then for a repeat."""
     counted: list[dict[str, int]] = []
     with towline.Agent(backend=backend) as owner, towline.Agent(backend=backend) as reader:
         owner.expose("w", source)
@@ -30,7 +30,7 @@ def transfer(backend: str, work: Workload, source: Tensors, into: Tensors) -> li
 
 
 def instructions(program: Path, reads: int) -> tuple[int, int]:
-    """Those of all threads, and the work requests that they made."""
+    """Returns the instructions of all threads, and the work requests that they made."""
     with tempfile.NamedTemporaryFile() as profile:
         callgrind = ["valgrind", "--tool=callgrind", f"--callgrind-out-file={profile.name}"]
         done = subprocess.run(

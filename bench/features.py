@@ -13,7 +13,7 @@ import towline
 MIB = 1 << 20
 WEIGHTS = 512 * MIB
 PAGE = 4096
-GAP = 0.003  # Seconds between the reads under a pull.
+GAP = 0.003  # This many seconds pass between the small reads that run during a pull.
 
 
 def own(backend: str, parent: Connection) -> None:

@@ -1,4 +1,4 @@
-"""The time from nothing to a streamed model's first token, beside accelerate's offloading."""
+"""Measures the time to a streamed model's first token, beside accelerate's offloading."""
 
 import gc
 import logging
@@ -22,7 +22,7 @@ PROMPT = torch.arange(8)[None]
 
 
 def save_model(folder: Path, layers: int) -> None:
-    """Random weights in the shape of SmolLM2-135M, but for the number of layers."""
+    """Makes random weights in the shape of SmolLM2-135M, except for the number of layers."""
     config = transformers.LlamaConfig(
         vocab_size=49152,
         hidden_size=576,

@@ -23,7 +23,7 @@ BLOCKS = 8
 PASSES = 4
 PAGE = 32 << 10
 ROUNDS = 7
-# How many times as long as its copy a block must compute, to count as compute-bound.
+# A block is compute-bound if its compute takes this many times as long as its copy.
 COMPUTE_MARGIN = 1.5
 
 
@@ -32,7 +32,7 @@ class Row(NamedTuple):
     beside: str
     seconds: float
     other_seconds: float
-    # The least share of the other's speed.
+    # Towline must reach this share of the other contender's speed.
     target: float | None = None
 
 
@@ -44,12 +44,12 @@ class Bench:
         self.block_bytes = 2 * self.width**2
 
     def medians(self, *contenders: Callable[[], object]) -> list[float]:
-        """Seconds for each, taken in turns."""
+        """Returns each contender's median seconds, from runs that take turns."""
         rounds = [[self.seconds(each) for each in contenders] for _ in range(ROUNDS)]
         return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
     def seconds(self, contender: Callable[[], object]) -> float:
-        """Of a run straight after another, so that prefetching neither gains nor loses."""
+        """Times a run straight after another, so that prefetching neither gains nor loses."""
         contender()
         if not self.on_gpu:
             began = time.perf_counter()
@@ -135,7 +135,7 @@ def own(backend: str, device: torch.device, size: int, parent: Connection) -> No
 
 
 def report(row: Row, judged: bool) -> bool:
-    """Prints the row, and says whether it falls short."""
+    """Prints the row, and returns true if it misses its target."""
     share = row.other_seconds / row.seconds
     line = f"{row.what:36} {row.seconds * 1e3:9.2f} ms {share:7.3f} x {row.beside}"
     if row.target is None or not judged:

@@ -13,7 +13,7 @@ from torch import nn
 
 import towline
 
-# Sets up so many things, and yields the call to be timed.
+# A case sets up the given number of things, and yields the call to be timed.
 Case = Callable[[int], Iterator[Callable[[], object]]]
 
 

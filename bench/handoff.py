@@ -1,4 +1,4 @@
-"""How much of a KV hand-off is left when prefill ends, on a link that is as slow as the prefill."""
+"""Measures how much of a KV hand-off is left when prefill ends, on a link as slow as prefill."""
 
 import argparse
 import multiprocessing
@@ -19,7 +19,7 @@ MEGABITS = 2000
 
 
 def prefill(host: Host, work: Workload, orders: Connection) -> None:
-    """Its layers are ready beforehand, so it only takes the time that a GPU would."""
+    """Simulates prefill. The layers are ready beforehand, and it waits as long as a GPU would."""
     host.enter()
     assert work.remote_rows is not None
     layers = [layer.view(-1, *KV_PAGE) for layer in work.contents().values()]

@@ -164,14 +164,14 @@ void fetch(Request request, int socket, pid_t owner, const Pieces& from, const P
   }
 }
 
-/// Lane 0 runs on this thread.
+/// Runs `body` once for each lane, in parallel. Lane 0 runs on this thread.
 void in_parallel(size_t lanes, auto body) {
   std::vector<std::jthread> threads;
   for (size_t lane = 1; lane < lanes; ++lane) threads.emplace_back(body, lane);
   body(0);
 }
 
-/// The two ends of a loopback connection.
+/// Returns the two ends of a loopback connection.
 std::array<int, 2> connect_pair() {
   sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
   auto* generic = reinterpret_cast<sockaddr*>(&address);
@@ -205,7 +205,7 @@ int run(const char* path) {
   const Side target(triples, 1);
   const std::array sockets{connect_pair(), connect_pair()};
   const pid_t owner = must(fork());
-  source.fill();  // After the fork, so that each process has pages of its own.
+  source.fill();  // The source is filled after the fork, so that each process has pages of its own.
   if (owner == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     in_parallel(kMaxLanes, [&](size_t lane) { serve(sockets.at(lane)[1], lane, source); });
@@ -239,7 +239,9 @@ int run(const char* path) {
       std::cerr << "limits: " << name << " moved wrong bytes\n";
       return 1;
     }
-    target.zero();  // Now, as the contenders do, so that it is no warmer for the next sample.
+    // The target is zeroed now, as the contenders' are, so that it is no warmer for the next
+    // sample.
+    target.zero();
     std::cout << seconds / repeats << ' ' << cpu_seconds / repeats << '\n';
   }
   return 0;

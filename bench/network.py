@@ -1,4 +1,4 @@
-"""Hosts in network namespaces, on one switch. The caller must be in a namespace of its own."""
+"""Builds hosts in network namespaces, on one switch. The caller needs a namespace of its own."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ def _run(line: str, prefix: Sequence[str] = ()) -> None:
 
 @contextlib.contextmanager
 def started(command: Sequence[str | Path]) -> Iterator[tuple["subprocess.Popen[str]", str]]:
-    """A process, and the last word of its first line: for `towline serve`, its address."""
+    """Starts a process. Yields it and its first line's last word, which is a node's address."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as one:
         assert one.stdout is not None
         try:
@@ -39,7 +39,7 @@ class Host:
             _run(f"ip {line}", self.prefix)
 
     def limit(self, megabits: int) -> None:
-        """In each direction."""
+        """Limits the host's rate in each direction."""
         shape = f"root tbf rate {megabits}mbit burst 128kb latency 20ms"
         _run(f"tc qdisc replace dev {self._port} {shape}")
         _run(f"tc qdisc replace dev eth0 {shape}", self.prefix)
@@ -48,14 +48,14 @@ class Host:
         _run(f"ip link set {self._port} {'up' if plugged else 'down'}")
 
     def enter(self) -> None:
-        """Moves this thread there."""
+        """Moves this thread into the host's namespace."""
         with open(self._namespace) as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
                 raise OSError(ctypes.get_errno(), "setns failed")
 
 
 class Network(contextlib.ExitStack):
-    """This process is on the switch itself, with no limit on its rate."""
+    """A switch with hosts. This process is on the switch itself, with no limit on its rate."""
 
     ip = "10.77.0.254"
 
@@ -63,7 +63,8 @@ class Network(contextlib.ExitStack):
         super().__init__()
         assert setting.is_isolated()
         self._hosts = 0
-        # With an address of its own, or it would take that of a port, and change as they come.
+        # The bridge gets its own address. Otherwise it would take a port's, and change as ports are
+        # added.
         _run("ip link add switch address 02:00:00:00:00:01 type bridge")
         _run(f"ip address add {self.ip}/24 dev switch")
         _run("ip link set switch up")
@@ -76,7 +77,7 @@ class Network(contextlib.ExitStack):
         return host
 
     def serve(self, host: Host, *arguments: str) -> tuple["subprocess.Popen[str]", str]:
-        """Starts a pool node there, which keeps nothing."""
+        """Starts a pool node on the host. The node keeps nothing on disk."""
         command = [*host.prefix, str(COMMAND), "serve", "--listen", host.ip, *arguments]
         command += ["--data-dir", "none"]
         return self.enter_context(started(command))

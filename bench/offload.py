@@ -42,7 +42,7 @@ class Sample(NamedTuple):
     seconds: float
     cpu_seconds: float
     stalled: float
-    # Bytes that left the link, as the kernel counts them.
+    # This many bytes left the link, as the kernel counts them.
     carried: int
     result: torch.Tensor
 
@@ -55,12 +55,12 @@ def limit_link(gigabits: float | None) -> None:
 
 
 def bytes_carried() -> int:
-    """By loopback, headers included."""
+    """Returns the bytes that loopback has carried, headers included."""
     return int(re.findall(r"lo: *(\d+)", Path("/proc/net/dev").read_text())[0])
 
 
 class Streaming:
-    """GPT-2 small's shape without its output layer, so that the time is in the blocks."""
+    """Runs GPT-2 small without its output layer, so that the time is spent in the blocks."""
 
     def __init__(self, address: str, layers: int, samples: int) -> None:
         torch.manual_seed(0)
@@ -77,7 +77,7 @@ class Streaming:
 
     @staticmethod
     def one_pass(model: Any, tokens: int, training: bool) -> torch.Tensor:
-        """What there is to check: the output, or a gradient."""
+        """Runs a pass, and returns the value to check: the output, or a gradient."""
         with torch.set_grad_enabled(training):
             output: torch.Tensor = model(torch.arange(tokens)[None]).last_hidden_state
         if not training:
@@ -89,7 +89,7 @@ class Streaming:
 
     @staticmethod
     def sample(run: Callable[[], torch.Tensor], streamer: towline.Streamer) -> Sample:
-        """Of a pass straight after another, so that prefetching neither gains nor loses."""
+        """Times a pass straight after another, so that prefetching neither gains nor loses."""
         run()
         stalled, carried = streamer.stats()["stall_seconds"], bytes_carried()
         began, cpu = time.perf_counter(), time.process_time()
@@ -141,7 +141,10 @@ class Streaming:
         self.row("tcp", 1, 8, training=False, budget="350MiB")
 
     def edited_row(self, tokens: int) -> None:
-        """Beside a streamed model that is not edited, whose first block is fetched a pass ahead."""
+        """Measures a streamed model that is edited, beside one that is not.
+
+        The model that is not edited fetches its first block a pass ahead.
+        """
         contenders = self.stream("host"), self.stream("host")
         edited, _ = contenders[1]
         with torch.no_grad():
@@ -177,7 +180,7 @@ class Streaming:
             self.edited_row(each)
 
     def picture(self, path: Path, tokens: int) -> None:
-        """Of a training step over a link that is too slow for its forward, but not its backward."""
+        """Draws a training step on a link that is too slow for forward, but not for backward."""
         model, streamer = self.stream("tcp")
         limit_link(4)
         for _ in range(3):

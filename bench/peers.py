@@ -1,4 +1,4 @@
-"""Other libraries, tuned. Each imports its package only in the processes that measure it."""
+"""Drives the other libraries, tuned. Each is imported only in the processes that measure it."""
 
 import importlib
 import os
@@ -16,12 +16,12 @@ import towline
 
 
 def regions(tensors: Tensors) -> Any:
-    """A row of address, size and device for each tensor."""
+    """Returns a row of address, size and device for each tensor."""
     return np.array([(t.data_ptr(), t.nbytes, 0) for t in tensors.values()], dtype=np.uint64)
 
 
 def blocks(work: Workload, tensors: Tensors) -> Any:
-    """The same for each thing that a request can name: a tensor, or a page of one."""
+    """Returns such a row for each thing that a request can name: a tensor, or a page of one."""
     if work.remote_rows is None:
         return regions(tensors)
     [(count, width)] = set(work.shapes.values())
@@ -32,7 +32,7 @@ def blocks(work: Workload, tensors: Tensors) -> Any:
 
 
 def picks(work: Workload) -> tuple[Any, Any]:
-    """Which of the remote blocks go to which of the local ones."""
+    """Says which of the remote blocks go to which of the local ones."""
     if work.remote_rows is None or work.local_rows is None:
         return (np.arange(len(work.shapes), dtype=np.int32),) * 2
     [(count, _)] = set(work.shapes.values())
@@ -42,7 +42,7 @@ def picks(work: Workload) -> tuple[Any, Any]:
 
 
 class Nixl:
-    """Descriptor lists are prepared on connecting, and a request names rows of them.
+    """Runs NIXL. Descriptor lists are prepared on connecting, and a request names rows of them.
 
     The reader polls, and has no progress thread. `settings` are UCX's.
     """
@@ -81,7 +81,10 @@ class Nixl:
 
 
 class Mooncake:
-    """Batches as large as it takes, over pooled connections. Their lists are made on connecting."""
+    """Runs Mooncake with its largest batches, over pooled connections.
+
+    The batches' lists are made on connecting.
+    """
 
     MOST_QUEUED = 65535
 
@@ -104,7 +107,8 @@ class Mooncake:
     def start(self, tensors: Tensors) -> None:
         self.engine = self.module.TransferEngine()
         self.must(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
-        # Neighbours go in as one region: with 40,000 apart, it gives no answer in two minutes.
+        # Adjacent regions are registered as one. With 40,000 separate ones, Mooncake gives no
+        # answer in two minutes.
         padded = [(start, size + 4096) for start, size, _ in regions(tensors).tolist()]
         starts, sizes = zip(*towline.merge_regions(padded), strict=True)
         self.must(self.engine.batch_register_memory(starts, sizes))
@@ -132,7 +136,9 @@ class Mooncake:
 
 
 class Gloo:
-    """A request, then a send and a receive for each tensor; pages go through a staging tensor.
+    """Runs Gloo: a request, then a send and a receive for each tensor.
+
+    Pages go through a staging tensor.
 
     With `overlap`, all sends and receives are posted before any is awaited. Staging is reused.
     """
@@ -178,7 +184,7 @@ class Gloo:
 
     @staticmethod
     def join(rendezvous: str, rank: int) -> Any:
-        """The group itself, which spares each call the checks of `dist.send` and `dist.recv`."""
+        """Returns the group itself, whose calls skip the checks of `dist.send` and `dist.recv`."""
         dist.init_process_group(
             "gloo",
             init_method=f"file://{rendezvous}",
@@ -189,7 +195,7 @@ class Gloo:
         return dist.group.WORLD
 
     def scratch(self, work: Workload) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """A request, and a staging tensor for each of the workload's: in turn, the same one."""
+        """Returns a request, and a staging tensor for each tensor. Without overlap they are one."""
         if work.remote_rows is None:
             return torch.zeros(1), []
         [(_, width)] = set(work.shapes.values())

@@ -1,6 +1,6 @@
-// A worker that wants half the columns of every tensor of "w", so that no two runs join. For each
-// word on its input it does one thing, and answers with the wall and CPU seconds. pool.py drives
-// it.
+// This program is a worker that wants half the columns of every tensor of "w", so that no two runs
+// join. For each word on its input it does one thing, and answers with the wall and CPU seconds.
+// pool.py drives it.
 
 #include <ctime>
 #include <iostream>
@@ -35,7 +35,7 @@ void obey(const char* address) {
   const auto plan = [&](int rank) { weights->plan(into.shared_layout(), halves.at(rank)); };
   std::cout << "ready\n" << std::flush;
   for (std::string word; std::cin >> word;) {
-    plan(word == "plan" ? 0 : 1);  // The other half's plan takes the place of the one that is kept.
+    plan(word == "plan" ? 0 : 1);  // The other half's plan replaces the one that is cached.
     if (word == "transfer") {
       report([&] { weights->read(into, halves[1], {}).wait(); });
     } else {

@@ -23,7 +23,7 @@ import towline
 
 MEGABITS = 400
 READERS = 8
-# Wall and CPU seconds.
+# A sample is the wall seconds and the CPU seconds.
 Sample = tuple[float, float]
 
 
@@ -89,7 +89,7 @@ def measure_fan_out(network: Network, size: int, samples: int) -> None:
         return [pipe.recv() for pipe in pipes[:count]]
 
     def case(count: int, fan_out: bool) -> Sample:
-        pool.publish("w", model, keep=1)  # A version that no reader has yet.
+        pool.publish("w", model, keep=1)  # No reader has this version yet.
         began = time.perf_counter()
         cpu = sum(tell(count, fan_out))
         seconds = time.perf_counter() - began
@@ -159,7 +159,7 @@ def main() -> None:
     print(", ".join(f"{key} {value}" for key, value in setting.describe().items()))
     chosen = [arguments.only] if arguments.only else parts
     with Network() as network:
-        if "fan-out" in chosen:  # First, since it forks.
+        if "fan-out" in chosen:  # This case runs first, because it forks.
             measure_fan_out(network, arguments.size * MIB, arguments.samples)
         if "nodes" in chosen:
             measure_nodes(network, arguments.size * MIB, arguments.samples)

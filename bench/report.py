@@ -1,4 +1,4 @@
-"""A run's figures, judged against the targets, as JSON, a table and a plot."""
+"""Judges a run's figures against the targets, and writes them as JSON, a table and a plot."""
 
 import dataclasses
 import importlib
@@ -35,7 +35,7 @@ class Heat:
     path: str
     workload: str
     figures: dict[str, Figure]
-    # Why, by name.
+    # This says why each missing contender did not take part, by its name.
     missing: dict[str, str]
 
     def spell(self, name: str) -> str:
@@ -53,7 +53,7 @@ class Heat:
 class Verdict:
     multiple: float
     limit: str | None
-    # Towline's speed as a multiple of the fastest peer's, and of the limit's.
+    # These give Towline's speed as a multiple of the fastest peer's, and of the limit's.
     of_peer: float | None
     of_limit: float | None
     met: bool | None
@@ -65,7 +65,7 @@ def judge(heat: Heat, ours: str) -> Verdict:
     of_peer = min(peers) / figure.median if peers else None
     of_limit = heat.figures[goal.limit].median / figure.median if goal.limit else None
     met = None
-    # Whatever is missing might have been the fastest.
+    # A missing contender might have been the fastest.
     if of_peer is not None and not heat.missing:
         met = of_peer >= goal.multiple or (of_peer > 1 and (of_limit or 0) >= NEAR_LIMIT)
         met = met and (figure.idle_share or 0) < MOST_IDLE_SHARE
@@ -73,7 +73,7 @@ def judge(heat: Heat, ours: str) -> Verdict:
 
 
 def sections(heats: list[Heat]) -> list[tuple[str, str, list[Heat]]]:
-    """Each way that Towline was run: a title, its name as a contender, and its heats."""
+    """Returns a title, a contender's name and the heats for each way that Towline was run."""
     found = [(t, ours, [h for h in heats if h.path == path]) for (path, ours), t in TITLES.items()]
     return [section for section in found if section[2]]
 
@@ -131,7 +131,7 @@ def table(machine: dict[str, str], heats: list[Heat]) -> str:
 
 
 def plot(heats: list[Heat], file: Path) -> None:
-    """Each contender's speed as a share of Towline's, with the range of its samples."""
+    """Plots each contender's speed as a share of Towline's, with the range of its samples."""
     pyplot = importlib.import_module("matplotlib.pyplot")
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "towline", "font.size": 9})
     panels = sections(heats)

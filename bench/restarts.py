@@ -79,7 +79,7 @@ def measure_repair(network: Network, size: int, samples: int) -> None:
 
 
 def read_directly(path: Path, threads: int, keep: bool = False) -> Sample:
-    """Past the page cache. Each thread reuses one buffer, or with `keep` all goes to new memory."""
+    """Reads a file past the page cache. Threads reuse a buffer, or with `keep` use new memory."""
     step, size = 8 * MIB, path.stat().st_size
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
     with (

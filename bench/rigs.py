@@ -1,4 +1,4 @@
-"""Pairs of processes that take one sample of a workload at a time."""
+"""Runs pairs of processes that take one sample of a workload at a time."""
 
 import array
 import contextlib
@@ -22,7 +22,7 @@ import towline
 
 IDLE_SECONDS = 3
 PATIENCE_SECONDS = 120
-# By path: the bare limits, and the methods that each is tried with.
+# This lists the bare limits for each path, and the methods that each is tried with.
 LIMITS = {
     "tcp": {"bare sockets": ["writev", "vmsplice"]},
     "host": {"process_vm_readv": ["process_vm_readv"], "memcpy": ["memcpy"]},
@@ -30,7 +30,7 @@ LIMITS = {
 
 
 class ContenderError(Exception):
-    """It could not start, failed, hung or moved wrong bytes."""
+    """A contender could not start, failed, hung or moved wrong bytes."""
 
 
 class Entry(NamedTuple):
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 
 class Sample(NamedTuple):
     seconds: float
-    # Of both processes.
+    # This is the sum for both processes.
     cpu_seconds: float
 
 
@@ -51,7 +51,7 @@ Sampler = Callable[[], Sample]
 
 
 def peak_memory(reset: bool = False) -> int:
-    """The most that has been resident, in bytes."""
+    """Returns the process's peak resident memory, in bytes."""
     if reset:
         Path("/proc/self/clear_refs").write_text("5")
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
@@ -84,7 +84,7 @@ class Side:
         return time.perf_counter() - start
 
     def check_and_zero(self) -> None:
-        """Reads that were timed together hide each other's faults, so as many again go singly."""
+        """Checks the bytes. Reads timed together hide each other's faults, so more run singly."""
         self.work.check_and_zero(self.tensors)
         for _ in range(self.work.repeats - 1):
             self.read_once()
@@ -112,7 +112,7 @@ class Remote(contextlib.AbstractContextManager["Remote"]):
     """A Side in a process of its own."""
 
     def __init__(self) -> None:
-        # A fork server has PyTorch imported, but has never used it or any contender.
+        # The fork server has imported PyTorch, but has never used it or any contender.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["rigs"])
         self.pipe, theirs = context.Pipe()
@@ -159,7 +159,7 @@ class Pair(contextlib.ExitStack):
         self.connected = False
         with contextlib.ExitStack() as stack:
             self.folder = stack.enter_context(tempfile.TemporaryDirectory())
-            # Ended in reverse, so Gloo's owner never sees its reader go.
+            # The two end in reverse order, so Gloo's owner never sees its reader go.
             self.reader = stack.enter_context(Remote())
             self.owner = stack.enter_context(Remote())
             self.owner.start("prepare", entry, make_work, True)
@@ -172,7 +172,7 @@ class Pair(contextlib.ExitStack):
         for side in (self.owner, self.reader):
             side.signal(signal.SIGCONT)
         try:
-            time.sleep(0.05)  # Lets the threads that have just woken go back to sleep.
+            time.sleep(0.05)  # This lets the threads that have just woken go back to sleep.
             yield
         finally:
             for side in (self.owner, self.reader):
@@ -182,7 +182,7 @@ class Pair(contextlib.ExitStack):
         return float(self.owner("cpu") + self.reader("cpu"))
 
     def sample(self) -> Sample:
-        """The first also counts setting up and connecting."""
+        """Takes one sample. The first also counts setting up and connecting."""
         with self.running():
             cpu, seconds = self.cpu(), 0.0
             if not self.connected:
@@ -195,7 +195,7 @@ class Pair(contextlib.ExitStack):
         return Sample(seconds / self.repeats, cpu / self.repeats)
 
     def idle_share(self) -> float:
-        """The share of one core that both processes take, connected and with nothing to do."""
+        """Returns the share of one core that both processes take while connected and idle."""
         with self.running():
             before = self.cpu()
             time.sleep(IDLE_SECONDS)
@@ -211,7 +211,7 @@ def cold_sample(entry: Entry, make_work: Callable[[], Workload]) -> Sample:
 def bare_limits(
     program: Path, path: str, work: Workload, skew: int
 ) -> Iterator[dict[Entry, Sampler]]:
-    """A sampler for each bare method, on one thread or stream and on two."""
+    """Gives a sampler for each bare method, on one thread or stream and on two."""
     with tempfile.NamedTemporaryFile() as pieces:
         for source, target, size in work.for_others().pieces():
             pieces.write(array.array("Q", (source + skew, target + skew, size)))
@@ -226,7 +226,7 @@ def bare_limits(
                 print(method, lanes, work.repeats, file=limits.stdin, flush=True)
                 return Sample(*map(float, limits.stdout.readline().split()))
 
-            sample("memcpy", 1)  # It has to fill its memory before anything else is timed.
+            sample("memcpy", 1)  # The program must fill its memory before anything else is timed.
             yield {
                 Entry(path, name, f"{method} x{lanes}"): functools.partial(sample, method, lanes)
                 for name, methods in LIMITS[path].items()

@@ -15,7 +15,7 @@ from report import Figure, Heat
 from rigs import ContenderError, Entry, Pair, Sample, Sampler, bare_limits, cold_sample
 from workloads import WORKLOADS
 
-# Samples of each variant, the first to warm up, before the fastest is chosen.
+# Each variant gets this many samples before the fastest is chosen. The first warms up.
 TRIALS = 4
 
 

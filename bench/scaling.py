@@ -10,7 +10,7 @@ from rigs import Entry, Remote
 from workloads import KIB, MIB, Workload, many, pages, single
 
 SAMPLES = 7
-# A workload, and how many processes read it from one owner at once.
+# A case is a workload, and how many processes read it from one owner at once.
 Case = tuple[Callable[[], Workload], int]
 CASES: dict[str, tuple[Case, Case]] = {
     "512 MiB, 5 GiB": ((partial(single, 512 * MIB), 1), (partial(single, 5120 * MIB), 1)),
@@ -27,7 +27,7 @@ CASES: dict[str, tuple[Case, Case]] = {
 
 
 def measure(entry: Entry, case: Case) -> tuple[float, int, int]:
-    """The median time, and what the owner's and the largest reader's peak memory grew by."""
+    """Returns the median time, and the growth of the owner's and the largest reader's memory."""
     make_work, count = case
     with contextlib.ExitStack() as stack:
         owner, *readers = sides = [stack.enter_context(Remote()) for _ in range(count + 1)]

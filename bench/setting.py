@@ -1,4 +1,4 @@
-"""What a run needs around it: the peers' packages, a network of its own, and its description."""
+"""Prepares a run: installs the peers' packages, isolates its network, and describes it."""
 
 import importlib.metadata
 import os
@@ -41,7 +41,7 @@ def is_isolated() -> bool:
 
 
 def isolate() -> str:
-    """Starts this program anew where there is only loopback. Returns only with the reason why not.
+    """Restarts this program where there is only loopback. It returns only to say why it cannot.
 
     Mooncake listens on every interface, and takes no token.
     """

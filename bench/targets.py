@@ -1,4 +1,4 @@
-"""What each row is held to."""
+"""Lists the target that each row must meet."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ MOST_IDLE_SHARE = 0.01
 
 
 class Target(NamedTuple):
-    # Of the fastest peer's speed.
+    # This is a multiple of the fastest peer's speed.
     multiple: float
     limit: str | None
 

@@ -11,7 +11,7 @@ COLOURS = {"transfer": "#e0a030", "forward": "#4c8fd0", "backward": "#55a868", "
 
 
 def draw(trace: Path, picture: Path, runs: int) -> None:
-    """From the start of the last `runs` runs of blocks."""
+    """Draws the trace from the start of its last `runs` runs of blocks."""
     events = [each for each in json.loads(trace.read_text())["traceEvents"] if each["ph"] == "X"]
     start = [each for each in events if each["cat"] in ("forward", "backward")][-runs]["ts"]
     figure = Figure(figsize=(10, 1.9), layout="constrained")

@@ -1,4 +1,4 @@
-"""TransferQueue's small case, on its default backend and on Towline's.
+"""Measures TransferQueue's small case, on its default backend and on Towline's.
 
 Each backend has a Ray cluster of its own, with a writer and a reader as actors. They take turns.
 """
@@ -58,7 +58,8 @@ class Client:
 
 
 def begin(backend: dict[str, Any]) -> None:
-    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Actors cannot import it.
+    # The actors cannot import this module.
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
     ray.init(num_cpus=8, include_dashboard=False, log_to_driver=False, logging_level="error")
     tq.init(OmegaConf.create({"backend": backend}))
     actors.extend(ray.remote(Client).remote() for _ in range(2))
@@ -66,13 +67,13 @@ def begin(backend: dict[str, Any]) -> None:
 
 
 def cpu_seconds() -> float:
-    """Of this cluster's processes."""
+    """Returns the CPU seconds of this cluster's processes."""
     driver = psutil.Process()
     return float(sum(sum(each.cpu_times()[:2]) for each in [driver, *driver.children(True)]))
 
 
 def sample() -> list[float]:
-    """Wall and CPU seconds, for put and then for get."""
+    """Returns the wall and CPU seconds of a put, and then of a get."""
     writer, reader = actors
     figures = []
     for call in (writer.put, reader.get):

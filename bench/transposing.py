@@ -50,7 +50,7 @@ WORK = {
 
 
 class Block(nn.Module):
-    """It computes nothing, so that a streamed pass takes as long as its transfers do."""
+    """A block that computes nothing, so that a streamed pass takes as long as its transfers."""
 
     def __init__(self, weight: torch.Tensor) -> None:
         super().__init__()
@@ -83,8 +83,8 @@ def moving(
 
 
 def race(contenders: list[Move], node: int, samples: int) -> list[list[tuple[float, float]]]:
-    """For each, the seconds of each sample, and its CPU seconds here and in the node."""
-    nodes_clock = (~node << 3) | 2  # As clock_getcpuclockid makes it.
+    """Returns each contender's sample times, and its CPU seconds here and in the node."""
+    nodes_clock = (~node << 3) | 2  # This is the id that clock_getcpuclockid would give.
 
     def now() -> tuple[float, float]:
         return time.perf_counter(), time.process_time() + time.clock_gettime(nodes_clock)

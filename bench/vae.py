@@ -23,12 +23,12 @@ from workloads import MIB
 import towline
 from towline._vae.weights import WeightChecksum
 
-# Returns the image on rank 0.
+# A contender returns the image on rank 0.
 Contender = Callable[[], torch.Tensor | None]
 
 
 def make_vae() -> Any:
-    """With the shape and the tiles of stabilityai/sd-vae-ft-mse."""
+    """Makes a VAE with the shape and the tiles of stabilityai/sd-vae-ft-mse."""
     torch.manual_seed(0)
     return diffusers.AutoencoderKL(
         down_block_types=["DownEncoderBlock2D"] * 4,
@@ -40,7 +40,7 @@ def make_vae() -> Any:
 
 
 def gather_padded_tiles(vae: Any, latent: torch.Tensor) -> torch.Tensor | None:
-    """The usual way: tiles dealt in turn, padded to one shape, and gathered over Gloo."""
+    """Decodes the usual way: tiles dealt in turn, padded to one shape, and gathered over Gloo."""
     size, pixels = vae.tile_latent_min_size, vae.tile_sample_min_size
     stride = int(size * (1 - vae.tile_overlap_factor))
     blend = int(pixels * vae.tile_overlap_factor)
@@ -70,7 +70,7 @@ def gather_padded_tiles(vae: Any, latent: torch.Tensor) -> torch.Tensor | None:
 
 
 def warm_up(decode: Contender) -> tuple[torch.Tensor | None, float]:
-    """The image, and the most MiB that PyTorch's allocator had given out at once."""
+    """Returns the image, and the most MiB that PyTorch's allocator had given out at once."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         image = decode()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
@@ -79,7 +79,7 @@ def warm_up(decode: Contender) -> tuple[torch.Tensor | None, float]:
 
 
 def sample(decode: Callable[[], object], group: towline.Group) -> torch.Tensor:
-    """The most seconds and the most growth in MiB on any rank, and all ranks' CPU seconds."""
+    """Returns the most seconds and growth in MiB on any rank, and all ranks' CPU seconds."""
     ctypes.CDLL(None).malloc_trim(0)
     before = peak_memory(reset=True)
     group.barrier()
@@ -93,7 +93,7 @@ def sample(decode: Callable[[], object], group: towline.Group) -> torch.Tensor:
 
 
 def race(title: str, contenders: dict[str, Contender], group: towline.Group, samples: int) -> float:
-    """The first contender is the reference. Returns the seconds of the fastest."""
+    """Compares contenders with the first of them, and returns the seconds of the fastest."""
     images, peaks = zip(*map(warm_up, contenders.values()), strict=True)
     tensors = torch.tensor(peaks)
     group.all_reduce(tensors, "max")
@@ -117,7 +117,7 @@ def race(title: str, contenders: dict[str, Contender], group: towline.Group, sam
 
 
 def report_check(vae: Any, decode_seconds: float, group: towline.Group) -> None:
-    """What comparing the weights adds to each decode, with both ranks at it."""
+    """Measures what comparing the weights adds to each decode, with both ranks doing it."""
     checksum = WeightChecksum(vae)
     first, *seconds = (float(sample(checksum.take, group)[0]) for _ in range(8))
     if group.rank == 0:
@@ -145,7 +145,7 @@ def main() -> None:
         return lambda: decode(latent).sample if group.rank == 0 else None
 
     def shared(mode: Any, size: int | None = None) -> Contender:
-        twin = copy.copy(vae)  # With the same layers.
+        twin = copy.copy(vae)  # The copy shares the original's layers.
         towline.parallelize_vae(twin, group, mode, size=size, root=0)
         return lambda: twin.decode(latent).sample
 

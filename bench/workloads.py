@@ -1,4 +1,4 @@
-"""What is moved. Both processes build the same workload from one function."""
+"""Defines what the benchmarks move. Both processes build a workload from the same function."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ import torch
 KIB = 2**10
 MIB = 2**20
 STEPS = np.arange(64 * KIB, dtype=np.int32)
-# Tokens and values in a page of `kv`.
+# A page of `kv` has this many tokens, and this many values for each.
 KV_PAGE = (8, 128)
 Tensors = Mapping[str, torch.Tensor]
 
@@ -25,22 +25,22 @@ class Workload:
     shapes: dict[str, tuple[int, ...]]
     remote_rows: torch.Tensor | None = None
     local_rows: torch.Tensor | None = None
-    # Each sample starts a fresh pair of processes, and times connecting too.
+    # If this is true, each sample starts a fresh pair of processes, and times connecting too.
     cold: bool = False
-    # Reads in one sample, for work that is too short to time alone.
+    # One sample has this many reads, for work that is too short to time alone.
     repeats: int = 1
-    # Whether the tensors are the layers of a KV cache, and the rows a request's pages.
+    # True if the tensors are the layers of a KV cache, and the rows are a request's pages.
     handoff: bool = False
 
     def starts(self) -> Iterator[tuple[str, int, int]]:
-        """Each tensor's name, first value and number of values. None is zero or occurs twice."""
+        """Yields each tensor's name, first value and length. No value is zero or occurs twice."""
         start = 1
         for name, shape in self.shapes.items():
             yield name, start, (count := math.prod(shape))
             start += count
 
     def contents(self) -> Tensors:
-        """The owner's tensors."""
+        """Returns the owner's tensors."""
         return {
             name: torch.arange(start, start + count, dtype=torch.int32)
             .view(self.shapes[name])
@@ -65,12 +65,12 @@ class Workload:
                 width = values.shape[1]
                 firsts = start + width * self.remote_rows.int().numpy()
                 values[self.local_rows.numpy()] -= firsts[:, None] + STEPS[:width]
-            # Taking away the right values is also what zeroes them.
+            # Subtracting the right values has also zeroed the buffers.
             if values.any():
                 raise AssertionError(f"wrong bytes in {name}")
 
     def for_others(self) -> "Workload":
-        """A hand-off sorts its pages by source. Peers and limits get them sorted, for free."""
+        """Sorts the pages by source for peers and limits, untimed, as a hand-off sorts its own."""
         if not self.handoff or self.remote_rows is None or self.local_rows is None:
             return self
         remote, order = self.remote_rows.sort()
@@ -89,7 +89,7 @@ class Workload:
 
 
 def gpt2_shapes() -> dict[str, tuple[int, ...]]:
-    """GPT-2 small: 148 tensors, 498 MB."""
+    """Returns the shapes of GPT-2 small: 148 tensors, 498 MB."""
     width = 768
     shapes: dict[str, tuple[int, ...]] = {"wte": (50257, width), "wpe": (1024, width)}
     layers = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
@@ -103,27 +103,27 @@ def gpt2_shapes() -> dict[str, tuple[int, ...]]:
 
 
 def scattered_rows(count: int, wanted: int, seed: int) -> Iterator[torch.Tensor]:
-    """Remote ones, and then local ones."""
+    """Returns the remote rows, and then the local rows."""
     generator = torch.Generator().manual_seed(seed)
     return (torch.randperm(count, generator=generator)[:wanted] for _ in range(2))
 
 
 def pages(size: int, wanted: int) -> Workload:
-    """Some pages of a 512 MiB cache, scattered on both sides."""
+    """Moves some pages of a 512 MiB cache, scattered on both sides."""
     count = 512 * MIB // size
     remote, local = scattered_rows(count, wanted, size)
     return Workload({"cache": (count, size // 4)}, remote, local)
 
 
 def request(layers: int, wanted: int) -> Workload:
-    """Half of the pages of each layer, scattered on both sides."""
+    """Moves half of the pages of each layer, scattered on both sides."""
     shapes = {f"layer {layer}": (2 * wanted, math.prod(KV_PAGE)) for layer in range(layers)}
     remote, local = scattered_rows(2 * wanted, wanted, 0)
     return Workload(dict(shapes), remote, local, handoff=True)
 
 
 def many(count: int, largest: int) -> Workload:
-    """Named tensors of 1 to 64 sixty-fourths of `largest` bytes."""
+    """Moves named tensors whose sizes range from 1/64 of `largest` bytes to all of it."""
     size = random.Random(0).randint
     names = (f"layers.{i // 800}.experts.{i % 800}.weight" for i in range(count))
     return Workload({name: (size(1, 64) * largest // 256,) for name in names})

@@ -36,7 +36,8 @@ struct Decoder : nn::Module {
   nn::Conv2d out =
       register_module("out", nn::Conv2d(nn::Conv2dOptions(kChannels, 3, 3).padding(1)));
 
-  // With a band, `x` is some of the rows, and the three operators that look further are the band's.
+  // With a band, `x` has only some of the rows, and the band runs the three operators that need
+  // other rows.
   at::Tensor forward(at::Tensor x, const vae::Band* band = nullptr) {
     const auto convolve = [&](nn::Conv2d& layer, const at::Tensor& input) {
       return band != nullptr ? band->conv2d(input, layer->weight, layer->bias, {.padding = {1, 1}})
@@ -57,7 +58,7 @@ struct Decoder : nn::Module {
 
 bool run(const towline::Group& group) {
   const at::NoGradGuard no_grad;
-  at::manual_seed(1);  // So that all ranks have the same weights and latent.
+  at::manual_seed(1);  // All ranks must have the same weights and latent.
   Decoder decoder;
   const at::Tensor latent = at::randn({1, 4, 27, 20});
   const vae::Decode decode = [&](const at::Tensor& part) { return decoder.forward(part); };

@@ -20,11 +20,11 @@ GAIN = 10  # Errors are drawn this many times their size.
 
 
 def load_vae(name: str) -> tuple[Any, str]:
-    """The VAE, and what its weights are."""
+    """Returns the VAE, and a description of its weights."""
     try:
         return diffusers.AutoencoderKL.from_pretrained(name, low_cpu_mem_usage=False), name
     except OSError:
-        torch.manual_seed(0)  # The same on every rank.
+        torch.manual_seed(0)  # Every rank must have the same weights.
         blocks = ["DownEncoderBlock2D"] * 4, ["UpDecoderBlock2D"] * 4
         vae = diffusers.AutoencoderKL(3, 3, *blocks, block_out_channels=[32] * 4, sample_size=64)
         return vae.eval(), f"random weights, since {name} could not be loaded"

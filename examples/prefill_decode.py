@@ -19,7 +19,7 @@ PAGES, PAGE_SIZE = 64, 16
 
 
 def load(name: str) -> tuple[Any, int, int]:
-    """The model, its number of heads and their size."""
+    """Returns the model, its number of heads and their size."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
     return model, model.config.n_head, model.config.n_embd // model.config.n_head
 
@@ -38,7 +38,8 @@ def prefill(name: str, prompt: torch.Tensor, decoder: Connection) -> None:
     cache = towline.KvCache(towline.Agent(), layers, "kpthd")
 
     tokens = torch.arange(prompt.shape[1])
-    pages = torch.randperm(PAGES)  # Wherever an engine's allocator might have put them.
+    # The pages are scattered, as an engine's allocator might leave them.
+    pages = torch.randperm(PAGES)
     offer = cache.offer(pages, len(tokens), layerwise=True)
     decoder.send(offer.ticket)
 
@@ -68,7 +69,7 @@ def main() -> None:
     prompt = tokenizer(arguments.prompt, return_tensors="pt").input_ids
     model, heads, size = load(arguments.model)
 
-    # One page, laid out as transformers wants it: [batch, heads, tokens, size].
+    # The cache is one page, laid out as transformers wants it: [batch, heads, tokens, size].
     layers = torch.zeros(model.config.n_layer, 2, 1, heads, prompt.shape[1], size)
     cache = towline.KvCache(towline.Agent(listen=None), layers, "kphtd")
 

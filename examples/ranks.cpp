@@ -1,4 +1,4 @@
-// A group of ranks, which can be any mix of this program and ranks.py:
+// This program is one rank of a group, whose ranks can be any mix of it and ranks.py:
 //
 //   torchrun --nproc-per-node 3 --no-python build/dev/bin/ranks
 

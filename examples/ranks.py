@@ -1,4 +1,4 @@
-"""A group of ranks, which can be any mix of this program and ranks.cpp:
+"""Runs one rank of a group, whose ranks can be any mix of this program and ranks.cpp:
 
 torchrun --nproc-per-node 3 examples/ranks.py
 """

@@ -25,7 +25,7 @@ import towline
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIB = 2**20
-# What the streaming process may take beyond its slots and the weights outside its blocks.
+# The streaming process may take this much beyond its slots and the weights outside its blocks.
 ALLOWANCE = 64 * MIB
 
 
@@ -44,7 +44,7 @@ def download() -> str:
 
 @contextlib.contextmanager
 def pool_node(folder: str) -> Iterator[str]:
-    """Runs `towline serve`, and gives its address."""
+    """Runs `towline serve`, and yields its address."""
     towline_command = Path(sysconfig.get_path("scripts"), "towline")
     command = [str(towline_command), "serve", f"model={folder}", "--listen", "127.0.0.1:0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as node:
@@ -59,12 +59,12 @@ def pool_node(folder: str) -> Iterator[str]:
 
 
 def memory(field: str) -> int:
-    """A size from this process's status file, in bytes."""
+    """Returns a size from this process's status file, in bytes."""
     return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def generate(model: Any, tokenizer: Any, prompt: str, tokens: int) -> tuple[str, torch.Tensor]:
-    """The greedy answer, and the logits at each step."""
+    """Returns the greedy answer, and the logits at each step."""
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(
@@ -90,15 +90,15 @@ def run_streamed(address: str, prompt: str, tokens: int) -> dict[str, Any]:
     config = towline.from_pretrained(transformers.AutoConfig, pool["model"])
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[
         type(config)
-    ]  # Imports its code, which is not counted.
-    Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
+    ]  # This imports the model's code, which is not counted.
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before = memory("VmRSS")
 
     model = towline.from_pretrained(transformers.AutoModelForCausalLM, pool["model"])
     answer, logits = generate(model, tokenizer, prompt, tokens)
 
     return {
-        # The node's pages count as resident here too, once they are mapped, but are no copy.
+        # The node's pages count as resident here too once they are mapped, but they are not a copy.
         "growth": memory("VmHWM") - memory("RssShmem") - before,
         "answer": answer,
         "logits": logits.float().numpy(),

@@ -74,7 +74,7 @@ bool run(const towline::AgentOptions& options) {
   const at::Tensor expected = resident.forward(x);
   towline::Pool(node, options).publish("mlp", towline::borrow(towline::state_of(resident).all()));
 
-  Model model;  // Its own random weights give way to the pool's.
+  Model model;  // The pool's weights will replace the model's own random ones.
   const towline::Pool pool(node, options);
   towline::Streamer streamer = towline::offload(model, {.source = pool.open("mlp")});
   std::cout << "backend: " << pool.peer().route() << '\n';
@@ -82,7 +82,8 @@ bool run(const towline::AgentOptions& options) {
   bool passed = true;
   for (int pass = 1; pass <= 3; ++pass) {
     const bool equal = model.forward(x, &streamer).equal(expected);
-    // On each RDMA rail: one for each slot, and one for the weights outside the blocks.
+    // Each RDMA rail has one registration for each slot, and one for the weights outside the
+    // blocks.
     const uint64_t registrations = pool.agent().stats().registrations;
     std::cout << "pass " << pass << ": output " << (equal ? "equal" : "DIFFERENT") << ", "
               << registrations << " registrations so far\n";

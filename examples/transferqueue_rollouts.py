@@ -12,7 +12,7 @@ KEYS = [f"rollout-{number}" for number in range(4)]
 
 
 def roll_out() -> None:
-    tq.init()  # Joins the queue that the driver began.
+    tq.init()  # This joins the queue that the driver began.
     rows = [torch.arange(length) for length in (3, 8, 1, 5)]
     fields = {
         "tokens": torch.nested.as_nested_tensor(rows, layout=torch.jagged),

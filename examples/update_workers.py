@@ -83,7 +83,7 @@ def slices_for(rank: int) -> dict[str, Slice | Fused | str]:
 
 
 def cut_by_pytorch(whole: Named, rank: int) -> Named:
-    """The same, from the gathered weights."""
+    """Returns the tensors that a worker should have, from the gathered weights."""
 
     def part(name: str, dim: int | None = 0) -> torch.Tensor:
         tensor = whole[f"{name}.weight"]

@@ -50,7 +50,8 @@ def main() -> None:
     params = generate(prefill, 1, {"do_remote_decode": True}).kv_transfer_params
     if params is None:
         sys.exit("prefill had nothing to hand off: give it a smaller `block_size`")
-    del params["remote_prefill_cached_tokens"]  # Only so that decode reports its own count below.
+    # This is removed only so that decode reports its own count below.
+    del params["remote_prefill_cached_tokens"]
     result = generate(decode, 16, params)
 
     print(f"decode pulled {result.num_cached_tokens} of {len(result.prompt_token_ids)} tokens")

@@ -109,7 +109,7 @@ target_compile_definitions(core_test
   PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/backend/topologies"
           TOWLINE_CUDA_STUB="$<$<BOOL:${TOWLINE_HAS_CUDA}>:${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so>")
 
-# A program of its own, since it replaces `new` and the recycler.
+# This is a separate program, since it replaces `new` and the recycler.
 if(NOT TOWLINE_SANITIZE MATCHES "thread|fuzzer")
   towline_test(allocation_test
     SOURCES

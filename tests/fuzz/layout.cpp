@@ -1,4 +1,4 @@
-// A layout as it arrives from a peer, and all that is then done with it.
+// This fuzzes a layout as it arrives from a peer, and all that is then done with it.
 
 #include <algorithm>
 
@@ -23,7 +23,8 @@ void check_bounds(const Plan& plan, const Layout& source, const Layout& destinat
   }
 }
 
-/// Planning takes time by the element, so huge tensors would only show the fuzzer's own limits.
+/// Returns false for huge tensors. Planning takes time for each element, so they would only show
+/// the fuzzer's own limits.
 bool is_small(const Layout& layout) {
   return std::ranges::all_of(
       layout.entries(), [](const Layout::Entry& entry) { return entry.view.numel() < 20'000; });

@@ -1,4 +1,4 @@
-// A safetensors file, and a shard index.
+// This fuzzes the parsers of a safetensors file and of a shard index.
 
 #include <sys/mman.h>
 
@@ -32,7 +32,8 @@ void load(std::string_view bytes) {
 
 void exercise(std::string_view input) {
   load(input);
-  // Again with the header's length put right, which few changes would leave it.
+  // The input is tried again with the header's length corrected, since few mutations leave it
+  // valid.
   if (const size_t end = input.find('\xff'); end != std::string_view::npos) {
     load(encode(input.substr(0, end)).append(input.substr(end + 1)));
   }

@@ -7,14 +7,15 @@
 
 #include <towline/common/error.hpp>
 
-// What a fuzz target defines.
+// Each fuzz target defines `exercise` and `seeds`. libfuzzer.cpp or replay.cpp calls them, on the
+// main thread.
 
 namespace towline::fuzz {
 
 /// Aborts if the input shows a fault.
 void exercise(std::string_view input);
 
-/// Good inputs, to start from.
+/// Returns valid inputs for the fuzzer to start from.
 std::vector<std::string> seeds();
 
 inline void require(bool holds, std::string_view claim) {
@@ -23,7 +24,7 @@ inline void require(bool holds, std::string_view claim) {
   std::abort();
 }
 
-/// False when `body` throws one of Towline's own errors. Any other exception is a fault.
+/// Returns false if `body` throws one of Towline's own errors. Any other exception is a fault.
 template <class Body>
 bool accepts(Body body) {
   try {

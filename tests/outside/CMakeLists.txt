@@ -1,4 +1,4 @@
-# Somebody's project, which knows Towline only as installed.
+# This stands for a user's project, which knows Towline only as it is installed.
 cmake_minimum_required(VERSION 3.25)
 project(outside CXX)
 

@@ -21,7 +21,8 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("TOWLINE_")]:
         if not name.startswith("TOWLINE_TEST_"):
             del os.environ[name]
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    # A background job would otherwise ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The scripts that tests run in other processes import the same helpers.
     folders = [str(Path(__file__).parent / "support"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
@@ -36,7 +37,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def state_home(tmp_path_factory, monkeypatch):
-    """Where this test's nodes keep their data by default."""
+    """Sets the folder where this test's nodes keep their data by default."""
     folder = tmp_path_factory.getbasetemp() / f"state-{uuid.uuid4().hex}"
     monkeypatch.setenv("XDG_STATE_HOME", str(folder))
     return folder
@@ -44,7 +45,7 @@ def state_home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def over_tcp(monkeypatch):
-    """For a test in which a frozen owner must hold up reads. On `shm` they need no owner."""
+    """Selects `tcp`, where a frozen owner holds up reads. On `shm`, reads need no owner."""
     monkeypatch.setenv("TOWLINE_BACKEND", "tcp")
 
 
@@ -66,7 +67,7 @@ class Node:
         self.process.send_signal(signal.SIGCONT)
 
     def stop(self, how=signal.SIGTERM):
-        """Gives its exit status."""
+        """Signals the process, and returns its exit status."""
         self.process.send_signal(how)
         return self.process.wait(60)
 
@@ -170,7 +171,7 @@ def root():
 
 @pytest.fixture
 def resident():
-    """The reference for `model`, which is never offloaded."""
+    """Returns the reference for `model`. The reference is never offloaded."""
     from models import Stack  # That module takes seconds to import, and many tests do without it.
 
     return Stack().eval()

@@ -1,4 +1,4 @@
-"""One of two ranks that share decodes on the device that is named. It needs only PyTorch."""
+"""Runs one of two ranks that share decodes on the named device. It needs only PyTorch."""
 
 import sys
 import types
@@ -12,7 +12,7 @@ import towline
 
 class Attention(nn.Module):
     def forward(self, x):
-        if x.is_cuda:  # So that whatever is not ordered on the stream finds stale values.
+        if x.is_cuda:  # The delay makes work that is not ordered on the stream find stale values.
             torch.cuda._sleep(50_000_000)
         tokens = x.flatten(2).transpose(1, 2).unsqueeze(1).contiguous()
         mixed = functional.scaled_dot_product_attention(tokens, tokens, tokens)
@@ -20,7 +20,7 @@ class Attention(nn.Module):
 
 
 def two_tiles(decoder, latent):
-    """Of 64 rows and 48 apart, blended as diffusers does."""
+    """Decodes tiles of 64 rows that are 48 apart, and blends them as diffusers does."""
     top, bottom = decoder(latent[:, :, :64]), decoder(latent[:, :, 48:])
     for y in range(32):
         bottom[:, :, y] = top[:, :, y - 32] * (1 - y / 32) + bottom[:, :, y] * (y / 32)
@@ -28,7 +28,7 @@ def two_tiles(decoder, latent):
 
 
 def two_patches(decoder, latent):
-    """Of 35 rows each, with a halo of 8."""
+    """Decodes patches of 35 rows each, with a halo of 8."""
     return torch.cat(
         [decoder(latent[:, :, :43])[:, :, :70], decoder(latent[:, :, 27:])[:, :, 16:]], 2
     )

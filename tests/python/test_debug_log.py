@@ -1,4 +1,4 @@
-"""The debug log from Python and from the command, with the target in another process."""
+"""Tests the debug log from Python and from the command, with the target in another process."""
 
 import logging
 import os

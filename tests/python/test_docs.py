@@ -64,7 +64,7 @@ def test_every_link_leads_somewhere_and_every_page_is_in_the_readme():
 
 
 def spelled(name, thing):
-    """As the reference must have it: with its arguments, where Python knows them."""
+    """Returns the name as the reference must spell it, with any arguments that Python knows."""
     if not (inspect.isfunction(thing) or inspect.ismethod(thing)):
         return name
     arguments = inspect.signature(thing).parameters.values()

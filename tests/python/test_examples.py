@@ -1,4 +1,4 @@
-"""The demo, the examples and the benchmarks, run as a user would."""
+"""Runs the demo, the examples and the benchmarks as a user would."""
 
 import json
 import os
@@ -79,7 +79,8 @@ def test_the_serving_benchmarks_run(root, name, last_row):
 @pytest.mark.full
 def test_the_benchmark_runs_and_says_which_peers_are_missing(root, tmp_path):
     (tmp_path / "dev").symlink_to(root / "build/dev")
-    for peer in ("NIXL", "Mooncake"):  # Empty, so that neither is downloaded.
+    # The folders are empty, and exist so that neither peer is downloaded.
+    for peer in ("NIXL", "Mooncake"):
         (tmp_path / "peers" / peer).mkdir(parents=True)
     command = [sys.executable, root / "bench/run.py", "--build", tmp_path]
     subprocess.run([*command, "ping", "--path", "tcp", "--samples", "1"], check=True)

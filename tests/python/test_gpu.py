@@ -1,4 +1,4 @@
-"""CUDA tensors in every call. These need only PyTorch and pytest, for `./dev gpu-check`.
+"""Tests CUDA tensors in every call. This needs only PyTorch and pytest, for `./dev gpu-check`.
 
 Those that take `device` also run on the CPU, which checks the tests where there is no GPU.
 """
@@ -107,7 +107,8 @@ def test_a_streamed_model_equals_the_resident_one(device, pool, source):
     streamer = towline.offload(model, pool["m"] if source == "a pool" else None, device=device)
     assert model.table.device == device
     with torch.no_grad():
-        for tokens in (1, 4096 if device.type == "cuda" else 16, 1):  # Slow copies; slow compute.
+        # One token makes the copies the slow part, and many make compute the slow part.
+        for tokens in (1, 4096 if device.type == "cuda" else 16, 1):
             inputs = torch.randn(3, tokens, 512, device=device)
             outputs = [model(x) for x in inputs]
             assert all(torch.equal(y, resident(x)) for x, y in zip(inputs, outputs, strict=True))
@@ -117,7 +118,7 @@ def test_a_streamed_model_equals_the_resident_one(device, pool, source):
 
 
 class Experts(nn.Module):
-    """Its checkpoints have a matrix for each expert, and a scale for all."""
+    """A model whose checkpoints have a matrix for each expert, and one scale for all."""
 
     def __init__(self):
         super().__init__()
@@ -169,7 +170,8 @@ def test_backward_gives_the_resident_gradients(device, pool, source, deferring, 
     streamer = towline.offload(
         model, budget="54MiB", host_budget=host_budget, deferred=queue, **options
     )
-    for tokens in (1, 4096 if device.type == "cuda" else 16):  # Slow copies; slow compute.
+    # One token makes the copies the slow part, and many make compute the slow part.
+    for tokens in (1, 4096 if device.type == "cuda" else 16):
         x = torch.randn(tokens, 512, device=device)
         for each in (model, resident):
             (each(x) * x).sum().backward()
@@ -260,7 +262,7 @@ def test_the_gpus_memory_stays_within_the_budget():
     model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(12)))
     with torch.no_grad():
         with towline.offload(model, device="cuda"):
-            expected = model(x)  # The first use takes some too.
+            expected = model(x)  # The first use takes some memory too.
         before = free_bytes()
         towline.offload(model, device="cuda", budget="400MiB")
         assert torch.equal(model(x), expected)
@@ -295,7 +297,8 @@ def test_arenas_take_their_exact_size():
     size = (1 << 30) + 4096
     pinned = towline.Arena.empty({"w": (torch.uint8, [size])}, pinned=True)
     assert (pinned["w"].is_pinned(), pinned.nbytes) == (True, size)
-    towline.Arena.empty({"w": (torch.uint8, [1])}, device="cuda")  # The first use takes some too.
+    # The first use takes some memory too.
+    towline.Arena.empty({"w": (torch.uint8, [1])}, device="cuda")
     free, _ = torch.cuda.mem_get_info()
     there = towline.Arena.pack(pinned, device="cuda")
     assert abs(free - torch.cuda.mem_get_info()[0] - size) < 16 << 20
@@ -329,7 +332,8 @@ def test_a_transfer_follows_the_callers_stream_and_no_other(pair):
     theirs, mine, other = torch.zeros(3, 1 << 20, device="cuda")
     owner.expose("w", theirs, writable=True)
     rows = torch.randperm(1 << 20)[:5000]
-    peer.write("w", other, remote_rows=rows, local_rows=rows).wait()  # The first pins memory.
+    # The first transfer pins memory.
+    peer.write("w", other, remote_rows=rows, local_rows=rows).wait()
     mine.fill_(0)  # PyTorch loads each of its kernels on first use, which waits for the GPU.
     occupy(0)
     torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""The other ways to build and run: pip, plain CMake, and Python on RDMA."""
+"""Tests the other ways to build and run: pip, plain CMake, and Python on RDMA."""
 
 import re
 import shutil
@@ -51,8 +51,10 @@ def run(*command, **how):
 
 
 def lend_pytorch(folder):
-    """A new environment that sees this one's PyTorch, but not the checkout's towline: a .pth
-    file's folder is not searched for further .pth files."""
+    """Makes an environment that sees this one's PyTorch, but not the checkout's towline.
+
+    That works because a .pth file's folder is not searched for further .pth files.
+    """
     venv.create(folder, with_pip=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     (packages / "pytorch.pth").write_text(sysconfig.get_path("purelib"))
@@ -80,7 +82,7 @@ def test_a_git_url_builds_against_the_oldest_pytorch(root, tmp_path):
     run(user / "pip", "install", f"git+{root.as_uri()}")
     assert run(user / "python", "-c", MAIN_JOB, cwd=tmp_path).startswith("2.11.")
     run(user / "python", "-c", EDITS, cwd=tmp_path)
-    shutil.rmtree(tmp_path / "user")  # Gigabytes, which pytest would keep.
+    shutil.rmtree(tmp_path / "user")  # The folder holds gigabytes, which pytest would keep.
 
 
 def test_plain_cmake_builds_the_example(root, tmp_path):

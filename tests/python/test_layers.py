@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# The layers, from the bottom up.
+# These are the layers, from the bottom up.
 LAYERS = [
     "common/",
     "storage/memory/",
@@ -36,7 +36,7 @@ def sources(*folders):
 
 
 def includes():
-    """Each pair of a C++ file and a header that it includes, as that is spelled."""
+    """Returns each pair of a C++ file and a header that it includes, as that is spelled."""
     pattern = re.compile(r'^#include [<"](.*)[>"]', re.MULTILINE)
     return [
         (path, each)
@@ -46,7 +46,7 @@ def includes():
 
 
 def own_includes():
-    """Each pair of a C++ file and the path of a header of Towline's that it includes."""
+    """Returns each pair of a C++ file and the path of a Towline header that it includes."""
     return [
         (path, str(target.resolve().relative_to(ROOT.resolve())))
         for path, each in includes()
@@ -56,7 +56,7 @@ def own_includes():
 
 
 def own_imports():
-    """Each pair of a Python module and the path of a module of the package that it imports."""
+    """Returns each pair of a Python module and the path of a module of ours that it imports."""
     pairs = []
     for path in files("*.py", "python/towline"):
         for node in ast.walk(ast.parse((ROOT / path).read_text())):
@@ -90,7 +90,7 @@ def find_circle(pairs):
 
 
 def installed_headers():
-    """The headers that CMake installs, which are those in the libraries' HEADERS lists."""
+    """Returns the headers that CMake installs, which are those in the HEADERS lists."""
     return {
         str(PurePosixPath(path).parent / header)
         for path in files("CMakeLists.txt", "common", "storage", "transport", "engine")

@@ -1,4 +1,4 @@
-"""What `cmake --install` gives, and what the extension exports."""
+"""Tests what `cmake --install` gives, and what the extension exports."""
 
 import re
 import subprocess

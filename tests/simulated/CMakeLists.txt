@@ -2,7 +2,7 @@ add_library(host_device STATIC address_space.cpp host_device.cpp)
 target_include_directories(host_device PUBLIC ..)
 target_link_libraries(host_device PUBLIC towline::storage)
 
-# Libraries that a test loads in place of NVIDIA's, or beside PyTorch's.
+# A test loads these libraries in place of NVIDIA's, or beside PyTorch's.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated)
 add_custom_target(stand_ins)
 

@@ -16,7 +16,7 @@ namespace {
 struct Handle {
   int32_t process;
   int32_t file;
-  /// In the file. No part of that is used twice.
+  /// The block lies at these offsets in the file. No part of the file is used twice.
   Region offsets;
 };
 
@@ -44,7 +44,7 @@ std::shared_ptr<std::byte> map(int file, Region offsets, int protection) {
   return {static_cast<std::byte*>(base), [offsets](void* start) { ::munmap(start, offsets.size); }};
 }
 
-/// Lists the block while the result lives. `then` runs afterwards.
+/// Lists the block for as long as the result lives, and then runs `then`.
 template <class Then>
 std::shared_ptr<void> list(Space::Entry entry, const Then& then) {
   const uint64_t end = entry.found.block.end();

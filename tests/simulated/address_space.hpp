@@ -5,31 +5,33 @@
 
 #include <towline/storage/memory/region.hpp>
 
-// The memory that simulated devices reach. Their own lies at addresses that fault when the host
-// touches them, and is mapped a second time for the devices' threads. Any thread may call these.
+// This is the memory that simulated devices reach. A device's own memory lies at addresses that
+// fault when the host touches them, and is mapped a second time for the devices' threads.
+// HostDevice and the stand-in driver call these functions, on any thread.
 
 namespace towline::test::address_space {
 
 struct Block {
   Region region;
-  /// Unmaps it.
+  /// The block is unmapped when this is dropped.
   std::shared_ptr<void> keeper;
 };
 
-/// Zeroed. With `hidden` false the host can touch it, as a NIC must in the guest.
+/// Allocates a zeroed block. If `hidden` is false the host can touch it, as a NIC must in the
+/// guest.
 Block allocate(uint64_t size, bool hidden);
 std::shared_ptr<void> pin(Region region);
 
-/// As with CUDA, only the start of a block can be shared, and only with another process.
+/// Returns a handle for another process. As with CUDA, only the start of a block can be shared.
 std::string share(uint64_t address);
 Block open(std::string_view handle);
 
 struct Found {
-  /// Empty for an address that no device reaches.
+  /// The block is empty for an address that no device reaches.
   Region block = {};
-  /// Never used twice. 0 for pinned memory.
+  /// No id is used twice. Pinned memory has the id 0.
   uint64_t id = 0;
-  /// Where a device's thread finds the address. It stays mapped while this lives.
+  /// A device's thread finds the address here. The block stays mapped while this pointer lives.
   std::shared_ptr<std::byte> bytes = {};
 };
 

@@ -1,6 +1,7 @@
-// A libcuda whose GPUs are HostDevices, so that the CUDA layer runs where there is no GPU. It keeps
-// the rules in cuda.h that Towline depends on, and so shows that those are kept; not that they were
-// read rightly. The kernels run as the host build of their own arithmetic.
+// This is a libcuda whose GPUs are HostDevices, so that the CUDA layer runs where there is no GPU.
+// It enforces the rules in cuda.h that Towline depends on. That shows that Towline keeps those
+// rules, but not that we read them correctly. The kernels run as the host build of their own
+// arithmetic.
 
 #pragma GCC visibility push(default)
 #include <cuda.h>
@@ -52,7 +53,7 @@ int current() { return depth == 0 ? -1 : contexts.at(depth - 1)->ordinal; }
 HostDevice& gpu() { return HostDevice::get(current()); }
 HostStream& queue_of(CUstream stream) { return stream ? *stream->queue : gpu().default_stream(); }
 
-/// What has been allocated, pinned or opened, by address.
+/// Keeps what has been allocated, pinned or opened, by address.
 class Held {
  public:
   static void add(uint64_t address, std::shared_ptr<const void> keeper) {
@@ -82,7 +83,7 @@ CUresult hold(const std::shared_ptr<Allocation>& made, CUdeviceptr* address) {
   return CUDA_SUCCESS;
 }
 
-/// A call that needs a context, and that another thread's graph capture would forbid.
+/// Runs a call that needs a context, and that another thread's graph capture would forbid.
 template <class Body>
 CUresult in_context(Body body, CUresult failure = CUDA_ERROR_INVALID_VALUE) {
   if (depth == 0) return CUDA_ERROR_INVALID_CONTEXT;

@@ -139,7 +139,8 @@ void HostStream::drain() noexcept {
 
 HostDevice& HostDevice::get(int ordinal) {
   static const auto kDevices = [] {
-    address_space::find(0);  // So that its descriptor is open before a test counts them.
+    // This opens the address space's descriptor before a test counts descriptors.
+    address_space::find(0);
     std::array<HostDevice*, kCount> made{};
     for (int index = 0; index < kCount; ++index) made.at(index) = new HostDevice(index);
     return made;

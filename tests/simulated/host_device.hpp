@@ -10,16 +10,16 @@ namespace towline::test {
 
 class HostDevice;
 
-/// A thread of its own does the work, each piece after a random delay.
+/// A stream whose own thread does the work, each piece after a random delay.
 class HostStream final : public Stream {
  public:
   explicit HostStream(HostDevice& device);
   HostStream(const HostStream&) = delete;
   HostStream& operator=(const HostStream&) = delete;
-  /// The work that it has runs on.
+  /// Work that is already queued goes on running.
   ~HostStream() override;
 
-  /// What a kernel is to a GPU. If it throws, the device fails.
+  /// Queues a function, as a GPU queues a kernel. If the function throws, the device fails.
   void launch(std::function<void()> kernel);
 
   Device& device() const override;
@@ -38,37 +38,39 @@ class HostStream final : public Stream {
   std::shared_ptr<Queue> queue_;
 };
 
-/// An asynchronous device that is made of host threads. The host faults if it touches the device's
-/// memory, and the device fails if it is given memory that is freed or not pinned.
+/// An asynchronous device that is made of host threads. Tests and the stand-in driver use it, from
+/// any thread. The host faults if it touches the device's memory, and the device fails if it is
+/// given memory that is freed or not pinned.
 class HostDevice final : public Device {
  public:
   static constexpr int kCount = 4;
-  /// A NIC in the guest can register this one's memory, as if by peer memory.
+  /// A NIC in the guest can register the memory of the device with this number, as if by peer
+  /// memory.
   static constexpr int kOpenToNics = 3;
 
   static HostDevice& get(int ordinal = 0);
 
-  /// Where a kernel finds these bytes. Throws unless a device reaches them all.
+  /// Returns where a kernel finds these bytes. It throws unless a device reaches them all.
   static std::shared_ptr<std::byte> resolve(Region region);
 
-  /// The longest of the random delays.
+  /// No random delay is longer than this.
   std::atomic<Duration> delay{std::chrono::microseconds(200)};
-  /// Calls to `Stream::copy`, and to `flush_nic_writes`.
+  /// These count the calls to `Stream::copy` and to `flush_nic_writes`.
   std::atomic<uint64_t> copies = 0;
   std::atomic<uint64_t> flushes = 0;
-  /// Frees, unpins and unmappings, each of which would make a GPU's driver wait for all of its
-  /// streams.
+  /// This counts frees, unpins and unmappings, each of which would make a GPU's driver wait for all
+  /// of its streams.
   std::atomic<uint64_t> synchronisations = 0;
-  /// While set, those do not return, as if a long kernel were running.
+  /// While this is true, those calls do not return, as if a long kernel were running.
   std::atomic<bool> busy = false;
 
-  /// From now on it does no work, and its marks throw; or with no reason, it works again.
+  /// Makes the device do no more work, and its marks throw. An empty reason makes it work again.
   void fail(std::string reason);
   void check() const;
 
-  /// The stream of every thread that has not been given another.
+  /// Returns the stream of every thread that has not been given another.
   HostStream& default_stream() { return *default_; }
-  /// For this thread. Null goes back to the default.
+  /// Sets this thread's current stream. Null goes back to the default.
   static void use(std::shared_ptr<HostStream> stream);
 
   std::string name() const override;

@@ -1,5 +1,6 @@
-// A libnccl for ranks that are threads of one process, on the stand-in driver. As in a non-blocking
-// communicator, a call takes effect only after its state has been asked for a few times.
+// This is a libnccl for ranks that are threads of one process, on the stand-in driver. As in a
+// non-blocking communicator, a call takes effect only after its state has been asked for a few
+// times.
 
 #include <cuda_runtime_api.h>
 #pragma GCC visibility push(default)
@@ -28,9 +29,9 @@ struct Network {
   std::condition_variable changed;
   std::multiset<int> gpus;
   std::set<int> aborted;
-  /// The rank of each kernel that has been launched and has not ended.
+  /// This has the rank of each kernel that has been launched and has not ended.
   std::multiset<int> running;
-  /// By sender and receiver.
+  /// The messages are queued by sender and receiver.
   std::map<std::pair<int, int>, std::deque<Bytes>> messages;
 };
 
@@ -41,7 +42,7 @@ std::byte* resolve(const void* address, size_t size) {
   return towline_driver_controls()->resolve(address, size);
 }
 
-/// One rank's view, which its kernels copy.
+/// One rank's view of the communicator. Each of the rank's kernels has a copy.
 struct End {
   Network* network;
   int rank;
@@ -55,7 +56,7 @@ struct End {
     network->changed.notify_all();
   }
 
-  /// Zeros, once it has been aborted.
+  /// Waits for a message. It returns zeros once the communicator has been aborted.
   Bytes receive(int from, size_t bytes) const {
     std::unique_lock lock(network->mutex);
     std::deque<Bytes>& waiting = network->messages[{from, rank}];

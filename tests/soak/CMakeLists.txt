@@ -6,7 +6,7 @@ target_link_libraries(kv_soak_node PRIVATE towline::kv)
 add_dependencies(kv_soak kv_soak_node)
 add_dependencies(soak soak_node kv_soak)
 
-# `./dev soak` runs the long ones.
+# `./dev soak` runs the long soaks.
 foreach(backend shm tcp ucx)
   add_test(NAME soak.${backend} COMMAND soak ${backend} 60 1)
   add_test(NAME kv_soak.${backend} COMMAND kv_soak ${backend} 60 1)

@@ -30,7 +30,7 @@ class KvSoak : Dice {
   void run(int faults) {
     for (int fault = 1; fault <= faults; ++fault) {
       inject();
-      // One that nothing disturbs must get through, beside whatever is left of the last.
+      // An undisturbed request must get through, beside whatever is left of the last one.
       const uint64_t request = begin(60'000, true);
       for (const bool decodes : {true, false})
         expect_ok(side(decodes).ask(text("await ", request)));
@@ -44,7 +44,7 @@ class KvSoak : Dice {
  private:
   Child& side(bool decodes) { return *sides_.at(decodes ? 1 : 0); }
 
-  /// A process checks its pages as each request ends. This also collects what it found.
+  /// Restarts one process, and collects what it found when it checked its pages after each request.
   void restart(bool decodes) {
     std::unique_ptr<Child>& child = sides_.at(decodes ? 1 : 0);
     if (child) expect_ok(child->ask("verdict"));
@@ -74,7 +74,7 @@ class KvSoak : Dice {
     const std::string& kind = kinds.at(std::array{0, 0, 0, 1, 1, 1, 2, 3}.at(below(8)));
     const bool decodes = below(2) == 1;
     ++injected_[kind];
-    // A reader that dies before it has claimed an offer leaves that to its lease.
+    // If a reader dies before it has claimed an offer, the offer lasts until its lease ends.
     const uint64_t request =
         begin(kind == "aborts" || kind == "kills" ? 500 : 10, kind != "unclaimed offers");
     std::this_thread::sleep_for(std::chrono::microseconds(below(3000)));

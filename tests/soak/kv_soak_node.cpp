@@ -1,4 +1,5 @@
-// Prefill or decode, for kv_soak. It reuses a request's pages the moment that it may.
+// This is the prefill or the decode process of kv_soak. It reuses a request's pages the moment that
+// it may.
 //
 //   start LAYOUT PAGE_SIZE
 //   offer REQUEST TOKENS LEASE_MS LAYERWISE   gives the ticket

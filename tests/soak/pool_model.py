@@ -1,4 +1,4 @@
-"""What a pool has promised, and the publisher and readers that hold it to that."""
+"""Models what a pool has promised, and has the publisher and readers that check it."""
 
 import collections
 import contextlib
@@ -12,7 +12,7 @@ import torch
 import towline
 
 KEEP = 3
-# The versions of the first are removed one by one, and those of the others by `keep`.
+# The versions of the first name are removed one by one, and those of the others by `keep`.
 NAMES = "removed", "kept", "policy"
 KINDS = [{}, {"replicas": 1}, {"replicas": 2}, {"durable": True}, {"replicas": 2, "durable": True}]
 
@@ -36,13 +36,13 @@ def seed_of(weights):
 class Version:
     seed: int
     options: dict
-    # Whether a fault has come that it was not promised to survive.
+    # True after a fault that the version was not promised to survive.
     may_be_lost: bool = False
     removal_begun: bool = False
 
 
 class Model:
-    """Its methods are called with `lock` held."""
+    """Tracks the versions that the pool must have. Its methods are called with `lock` held."""
 
     def __init__(self):
         self.lock = threading.Lock()
@@ -57,7 +57,7 @@ class Model:
         )
 
     def check(self, pool):
-        """Raises a towline.Error or a LookupError for what may yet come right."""
+        """Checks the pool. A towline.Error or a LookupError means that it may yet recover."""
         infos = pool.list()
         for name, versions in self.acknowledged.items():
             listed = {info.version: info for info in infos if info.name == name}
@@ -98,7 +98,7 @@ class Model:
 
 
 class Client(threading.Thread):
-    """Does its `work` over and over. Towline's errors are counted, and any other ends the soak."""
+    """Repeats its `work`. Towline's errors are counted, and any other error ends the soak."""
 
     def __init__(self, model, connect, seed):
         super().__init__(daemon=True)
@@ -166,7 +166,7 @@ class Worker(Client):
             if self.pinned is None or self.dice.random() < 0.1:
                 self.pinned = weights
         if pinned := self.pinned:
-            self.pinned = None  # It stays so if the version is lost.
+            self.pinned = None  # This stays None if the version is lost.
             self.read(pinned)
             self.pinned = pinned
 

@@ -24,7 +24,7 @@ from pool_model import Model, Publisher, Worker
 import towline
 
 PEER_TIMEOUT = 2
-# The last has so little memory that it serves most durable versions from disk.
+# The last node has so little memory that it serves most durable versions from disk.
 CAPACITIES = "64MiB", "64MiB", "64MiB", "2MiB"
 
 
@@ -198,10 +198,10 @@ class Soak(contextlib.ExitStack):
         filler.unlink(missing_ok=True)
 
     def damage(self, index):
-        """The node must load its files to find the damage, so the last node is left out."""
+        """Damages a file. A node must load the file to notice, so the last node is left out."""
         index %= len(self.nodes) - 1
         self.expect_crash()
-        with self.model.lock:  # What is published now could have its only file here.
+        with self.model.lock:  # A version that is published now could have its only file here.
             self.model.expect("damage", self.with_two_copies())
             self.nodes[index].end(signal.SIGKILL)
         for path in sorted((self.disks[index] / "data/shares").glob("*.share"))[:2]:

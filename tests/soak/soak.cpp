@@ -25,7 +25,7 @@ using namespace std::chrono_literals;
 constexpr size_t kNodes = 8;
 constexpr size_t kSurvivors = 2;
 
-/// What a process holds when it is at rest.
+/// The resources that a process holds when it is at rest.
 struct Holdings {
   uint64_t descriptors = 0;
   uint64_t threads = 0;
@@ -73,14 +73,14 @@ class Soak {
   struct Node {
     std::unique_ptr<Child> process;
     std::string address;
-    /// When a killed one is to restart, or a frozen one to thaw.
+    /// At this time a killed process restarts, or a frozen one thaws.
     std::optional<Clock::time_point> back_at;
   };
 
   void start(size_t index) {
     Node& node = nodes_.at(index);
     AgentOptions options = options_;
-    // Each has a loopback address of its own, so that no one's outgoing socket takes its port.
+    // Each process has its own loopback address, so that no outgoing socket takes its port.
     options.listen = node.address.empty() ? text("127.0.0.", 10 + index, ":0") : node.address;
     node.process = std::make_unique<Child>(options, "soak_node");
     node.address = node.process->address();
@@ -114,7 +114,7 @@ class Soak {
     if (node.back_at) bring_back(index);
     ++injected_[fault];
     if (fault == "kill" || fault == "freeze") {
-      tell(index, "counts");  // So that a kill cannot hide a crash.
+      tell(index, "counts");  // The process answers first, so that a kill cannot hide a crash.
       fault == "kill" ? node.process.reset() : node.process->freeze();
       node.back_at = Clock::now() + absence;
     } else if (fault == "cut" && options_.backend == "verbs" && rail < 2) {
@@ -149,7 +149,8 @@ class Soak {
     });
   }
 
-  /// Mends everything, sees that every pair still works, and takes stock with no one connected.
+  /// Ends every fault, checks that every pair still works, and measures the processes with no peer
+  /// connected.
   std::array<Holdings, kSurvivors> rest() {
     recover(Clock::time_point::max());
     for (size_t index = 0; index < kNodes; ++index) tell(index, "stop");

@@ -1,4 +1,4 @@
-// One process of the soak. It aborts as soon as it sees a promise broken.
+// This is one process of the soak. It aborts as soon as it sees a promise broken.
 //
 //   start SEED ADDRESS...   reads from and writes to those peers, at random, on four threads
 //   stop                    ends that, and disconnects
@@ -38,13 +38,14 @@ void require(bool holds, std::string_view claim) {
   std::abort();
 }
 
-/// An urgent size, or a bulk one of several slices.
+/// Returns an urgent size, or a bulk size of several slices.
 std::vector<int64_t> sizes(bool large) {
   if (!large) return {300};
   return {300, in_guest() || TOWLINE_SANITIZED ? int64_t{kMiB} + 1 : 5 * int64_t{kMiB}, 70'000};
 }
 
-/// Memory that its transfer or grant has given up. It is spoiled, and must stay as it then was.
+/// Holds memory that its transfer or grant has given up. The memory is overwritten, and must not
+/// change again.
 class Quarantine {
  public:
   void add(const TensorSet& tensors) {
@@ -169,7 +170,7 @@ class Node {
     }
   }
 
-  /// The bits of `choice` say what kind of transfer.
+  /// Runs one transfer, whose kind the bits of `choice` select.
   void transfer(const Peer& peer, size_t lane, uint64_t choice, bool may_hurry) {
     const bool writes = (choice & 1U) != 0;
     const bool large = (choice & 2U) != 0;
@@ -263,7 +264,7 @@ class Node {
 
 int main(int count, char** words) try {
   using namespace towline::test;
-  ::mallopt(M_MMAP_THRESHOLD, 128 * 1024);  // So that freed tensors leave the process.
+  ::mallopt(M_MMAP_THRESHOLD, 128 * 1024);  // This makes freed tensors leave the process.
   Node node(child_options({words, static_cast<size_t>(count)}));
   answer_parent(node.address(), [&](std::istream& line) { return node.obey(line); });
   return 0;

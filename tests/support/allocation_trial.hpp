@@ -8,7 +8,7 @@
 namespace towline::test {
 
 struct Trial {
-  /// Whether the transfer got as far as the first fault.
+  /// True if the transfer got as far as the first fault.
   bool faulted;
   Status outcome;
 };

@@ -34,17 +34,17 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
   static std::string backend() { return GetParam().substr(0, GetParam().find('_')); }
   static AgentOptions options() { return options_for(backend()); }
 
-  /// Whether a device moves the bytes, with no help from the owner's process.
+  /// Returns true if a NIC moves the bytes, with no help from the owner's process.
   static bool uses_nic() { return in_guest() && (backend() == "verbs" || backend() == "ucx"); }
 
-  /// For a test that waits for a peer to be given up on.
+  /// Returns options with short timeouts, for a test that waits for a peer to be given up on.
   static AgentOptions impatient() {
     AgentOptions changed = options();
     changed.peer_timeout = in_guest() ? 4s : 1s;
     return changed;
   }
 
-  /// More than a link keeps in flight, and little enough for an emulated NIC.
+  /// This size is more than an endpoint keeps in flight, and small enough for an emulated NIC.
   static constexpr int64_t kLarge = 12 * kMiB + 13;
 };
 

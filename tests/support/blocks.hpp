@@ -4,7 +4,7 @@
 
 #include "support/patterns.hpp"
 
-// For tests in which each of the tensors "t0", "t1"... is a block.
+// These helpers are for tests in which each of the tensors "t0", "t1"... is a block.
 
 namespace towline::test {
 
@@ -20,7 +20,7 @@ inline std::shared_ptr<BlockStore> store_of(const std::shared_ptr<const Source>&
   return std::make_shared<SourceStore>(block_each(source->layout()), source);
 }
 
-/// Blocks as `fill` leaves them.
+/// Returns a store whose blocks hold what `fill` writes.
 inline std::shared_ptr<HostStore> home_of(const BlockLayouts& blocks, Location location) {
   std::vector<Memory> copies;
   for (const auto& layout : blocks) {

@@ -41,7 +41,7 @@ Child::Child(const AgentOptions& options, const std::string& program) {
   for (size_t i = 0; i < words.size(); ++i) arguments[i] = words[i].data();
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);
-  // It answers there too, since UCX logs to standard output.
+  // The child also answers on its standard input, since UCX logs to standard output.
   ::posix_spawn_file_actions_adddup2(&actions, theirs.get(), STDIN_FILENO);
   const int reason =
       ::posix_spawn(&process_, arguments[0], &actions, nullptr, arguments.data(), environ);

@@ -11,8 +11,8 @@
 
 namespace towline::test {
 
-/// An agent in a process of its own, which a test can freeze or kill. See remote_agent.cpp for what
-/// it can be told.
+/// An agent in a process of its own, which a test can freeze or kill. remote_agent.cpp lists its
+/// commands.
 class Child {
  public:
   explicit Child(const AgentOptions& options, const std::string& program = "remote_agent");
@@ -37,11 +37,12 @@ class Child {
   std::string address_;
 };
 
-/// In the child: says `address`, and then answers each line until the parent has gone.
+/// Runs in the child. It sends `address`, and then answers each line until the parent has gone.
 void answer_parent(const std::string& address,
                    const std::function<std::string(std::istream&)>& obey);
 
-/// In the child: the options that it was given. It will not outlive its parent.
+/// Runs in the child. It returns the options that the child was given, and makes it end with its
+/// parent.
 AgentOptions child_options(std::span<char*> words);
 
 }  // namespace towline::test

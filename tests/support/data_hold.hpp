@@ -19,13 +19,14 @@ class DataHold {
   DataHold& operator=(const DataHold&) = delete;
   ~DataHold();
 
-  /// What both agents need. UCX's shared memory cannot be held up, so it gets a device.
+  /// Returns the options that both agents need. UCX gets a device, because its shared memory cannot
+  /// be held up.
   static AgentOptions holdable(AgentOptions options) {
     if (options.backend == "ucx" && options.nic.empty()) options.nic = "lo";
     return options;
   }
 
-  /// Where the one peer should connect.
+  /// Returns the address to which the one peer should connect.
   const std::string& address() const { return relay_ ? relay_->address() : owner_; }
 
   void hold() { set(true); }

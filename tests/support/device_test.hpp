@@ -10,13 +10,13 @@
 
 namespace towline::test {
 
-/// Whether a test may skip because `use_memory` failed so.
+/// Returns true if a test may skip because `use_memory` failed with this status.
 inline bool is_excused(const std::string& kind, const Status& failure) {
   return kind == "cuda" ? environment("TOWLINE_TEST_NEEDS_GPU").empty()
                         : failure.code() == Code::kNotFound;
 }
 
-/// In `SetUp`: `use_memory`, or skips the test with the reason.
+/// Calls `use_memory` in `SetUp`, and skips the test with the reason if that fails.
 #define REQUIRE_MEMORY(kind)                                   \
   if (const Status chosen = use_memory(kind); !chosen.ok()) {  \
     ASSERT_TRUE(is_excused(kind, chosen)) << chosen.message(); \
@@ -63,7 +63,7 @@ class StreamHold {
   Event released_;
 };
 
-/// Pinned tensors like `tensors`, as `fill` leaves them.
+/// Returns pinned tensors like `tensors`, which hold what `fill` writes.
 inline TensorSet pinned_like(const TensorSet& tensors, uint64_t seed = 0) {
   TensorSet made = TensorSet::allocate(tensors.shared_layout(), Location::pinned(*test_device()));
   fill(made, seed);

@@ -7,7 +7,7 @@
 
 #include "support/device_test.hpp"
 
-// For PyTorch's CUDA tensors on the stand-in driver, where no operator can run.
+// These helpers are for PyTorch's CUDA tensors on the stand-in driver, where no operator can run.
 
 namespace towline::test {
 
@@ -19,12 +19,12 @@ inline at::Tensor on_cpu(const at::Tensor& tensor) {
 
 inline at::Tensor values(int64_t first) { return at::arange(first, first + 12).view({3, 4}); }
 
-/// As the stand-in for PyTorch's streams numbers it.
+/// Returns the stream under the number that the stand-in for PyTorch's streams gives it.
 inline c10::Stream to_torch_stream(const Stream& stream) {
   return c10::Stream(c10::Stream::UNSAFE, kGpu, reinterpret_cast<c10::StreamId>(stream.handle()));
 }
 
-/// In place of PyTorch's, which needs CUDA's runtime.
+/// Replaces PyTorch's allocator, which needs CUDA's runtime.
 class StandInAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t size) override {
@@ -35,7 +35,7 @@ class StandInAllocator final : public c10::Allocator {
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*size*/) const override { FAIL(); }
 };
 
-/// A test in which PyTorch has streams and an allocator there.
+/// A test in which PyTorch has streams and an allocator on the stand-in driver.
 class TorchDeviceTest : public MemoryTest {
  protected:
   void SetUp() override {

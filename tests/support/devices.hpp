@@ -24,9 +24,10 @@ const std::string& test_memory();
 Device* test_device();
 inline Location test_location() { return Location::on(test_device()); }
 
-/// Loads a library from tests/simulated, and finds a function in it. Null if it was not built.
+/// Loads a library from tests/simulated, and finds a function in it. It returns null if the library
+/// was not built.
 void* find_in_stand_in(const std::string& library, const char* function);
-/// Once "standin" is in use.
+/// Returns the stand-in driver's controls. Call it only once "standin" is in use.
 DriverControls& driver_controls();
 
 }  // namespace towline::test

@@ -8,7 +8,7 @@
 
 namespace towline::test {
 
-/// Seeded draws, for a fixture to inherit.
+/// Draws seeded random numbers, for a fixture that inherits from it.
 class Dice {
  protected:
   int64_t below(int64_t bound) { return static_cast<int64_t>(random_() % bound); }

@@ -7,7 +7,7 @@
 
 namespace towline::test {
 
-/// A real etcd of one member, on loopback. It answers once it is made.
+/// A real etcd of one member, on loopback. It answers requests once the constructor returns.
 class EtcdServer {
  public:
   static bool is_installed();
@@ -17,11 +17,11 @@ class EtcdServer {
   EtcdServer& operator=(const EtcdServer&) = delete;
   ~EtcdServer();
 
-  /// "127.0.0.1:PORT".
+  /// Returns "127.0.0.1:PORT".
   const std::string& address() const { return address_; }
 
   void kill();
-  /// After `kill`: with the keys that it had, or with none.
+  /// Starts etcd again after `kill`, with the keys that it had or with none.
   void start(bool keep_data);
 
  private:

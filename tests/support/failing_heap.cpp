@@ -78,7 +78,7 @@ extern "C" std::pmr::memory_resource* __wrap__ZN7towline8recyclerEv() {
   return kRecycler;
 }
 
-// It passes each call on to the library's own, or to a sanitizer's.
+// This passes each call on to the standard library's `new`, or to a sanitizer's.
 [[gnu::visibility("default")]] void* operator new(size_t size) {
   static const auto kNext = reinterpret_cast<void* (*)(size_t)>(::dlsym(RTLD_NEXT, "_Znwm"));
   towline::test::before_allocation();

@@ -3,11 +3,12 @@
 #include <cstdint>
 #include <functional>
 
-// Faults in the allocations of C++ code: `new`, and the recycler, whose cache would hide most.
+// This injects faults into the allocations of C++ code on any thread: into `new`, and into the
+// recycler, whose cache would hide most of them.
 
 namespace towline::test {
 
-/// While it lives, some allocations throw std::bad_alloc. There is one at a time.
+/// While this object lives, some allocations throw std::bad_alloc. Only one may exist at a time.
 class FailingHeap {
  public:
   static constexpr uint64_t kAll = UINT64_MAX;
@@ -19,7 +20,7 @@ class FailingHeap {
   FailingHeap& operator=(const FailingHeap&) = delete;
   ~FailingHeap() { mend(); }
 
-  /// Ends the faults, and says whether there was any.
+  /// Ends the faults, and returns true if any allocation failed.
   static bool mend();
 };
 

@@ -21,7 +21,8 @@ std::atomic<uint64_t> calls = 0;
 }  // namespace
 
 uint64_t towline::test::heap_calls_during(const std::function<void()>& body) {
-  // Only meanwhile, since finding a caller's library takes far longer than the call.
+  // Calls are counted only while `body` runs, since finding a caller's library takes far longer
+  // than the call.
   calls = 0;
   counts_heap_calls = true;
   const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> stop(

@@ -62,7 +62,7 @@ uint64_t process_status(const std::string& field) {
   throw NotFoundError("/proc/self/status has no ", field);
 }
 
-// Without starting a program, which in the guest can take longer than the transfer to be cut.
+// This starts no program, since in the guest that can take longer than the transfer to be cut.
 void plug_rail(int rail, bool plugged) {
   const auto in_router = [&] {
     const Descriptor router(::open("/run/netns/fabric", O_RDONLY | O_CLOEXEC));

@@ -5,22 +5,23 @@
 #include <string>
 #include <vector>
 
-// What a test can learn about, and do to, the process and the machine that it runs on.
+// These functions let a test inspect and change its process, and the machine that it runs on.
 
 namespace towline::test {
 
 bool in_guest();
 
-/// `full` where that is quick or was asked for; a fiftieth under emulation or a sanitizer.
+/// Returns `full` where that is quick or was asked for, and a fiftieth of it under emulation or a
+/// sanitizer.
 int repeats(int full);
 
 std::vector<int> open_descriptors();
-/// A line of /proc/self/status: "Threads", or "RssAnon" in KiB.
+/// Returns a number from /proc/self/status, such as "Threads", or "RssAnon" in KiB.
 uint64_t process_status(const std::string& field);
 
-/// In the guest: takes a rail's cable out, or puts it back.
+/// Takes a rail's cable out, or puts it back. It works only in the guest.
 void plug_rail(int rail, bool plugged);
-/// In the guest: has the router apply netem's `settings` to a rail, or nothing if they are empty.
+/// Has the guest's router apply netem's `settings` to a rail. Empty settings remove the shaping.
 void shape_rail(int rail, const std::string& settings);
 
 /// Makes `process_vm_readv` fail as a container's default policy does: for this thread, and the

@@ -15,7 +15,7 @@ class Paged {
     int64_t layers = 3;
     int64_t pages = 24;
     int64_t page_size = 4;
-    /// The model's.
+    /// This is the number of heads in the whole model.
     int64_t heads = 4;
     int64_t head_size = 8;
     int64_t rank = 0;
@@ -31,10 +31,10 @@ class Paged {
     int64_t end_layer = INT64_MAX;
   };
 
-  /// No request's word is this, or zero.
+  /// No word of a request has this value, or zero.
   static constexpr uint32_t kBlank = 2;
 
-  /// Every word is blank.
+  /// Makes a cache in which every word is blank.
   explicit Paged(Spec spec);
 
   const Spec& spec() const { return spec_; }
@@ -46,7 +46,7 @@ class Paged {
   /// Makes whole pages blank.
   void blank(const Dims& pages) const;
 
-  /// How many words are the request's, blank, zero, or anything else.
+  /// Counts the words that are the request's, blank, zero, or anything else.
   struct Tally {
     uint64_t own = 0;
     uint64_t blank = 0;
@@ -56,7 +56,7 @@ class Paged {
   Tally tally(uint64_t request, const Stretch& stretch) const;
   bool holds(uint64_t request, const Stretch& stretch) const;
   bool is_blank(const Dims& pages) const;
-  /// Whether the stretch holds the request, and all of the rest is blank.
+  /// Returns true if the stretch holds the request, and all of the rest is blank.
   bool holds_only(uint64_t request, const Stretch& stretch) const;
 
  private:

@@ -6,7 +6,7 @@
 
 #include "support/backend_test.hpp"
 
-// For groups whose ranks are threads.
+// These helpers are for groups whose ranks are threads.
 
 namespace towline::test {
 
@@ -49,7 +49,7 @@ inline std::span<int32_t> numbers(const TensorSet& tensors) {
   return {reinterpret_cast<int32_t*>(bytes.data()), bytes.size() / sizeof(int32_t)};
 }
 
-/// One int32 tensor "t0" that counts up from `first`.
+/// Returns one int32 tensor "t0" that counts up from `first`.
 inline TensorSet counting(int64_t count, int32_t first, Location location) {
   const TensorSet made =
       TensorSet::allocate(Layout({{"t0", View::contiguous(DType::named("int32"), {count})}}));

@@ -11,10 +11,10 @@
 
 namespace towline::test {
 
-/// A blocking socket to a port on loopback.
+/// Returns a blocking socket that is connected to a port on loopback.
 Descriptor connect_loopback(const std::string& address);
 
-/// A socket that listens on loopback, and its address.
+/// Returns a socket that listens on loopback, and its address.
 std::pair<Descriptor, std::string> listen_loopback();
 
 /// Stands between one peer and an owner in this process, and meddles with the data streams of `tcp`
@@ -26,13 +26,14 @@ class Relay {
   Relay& operator=(const Relay&) = delete;
   ~Relay();
 
-  /// Where the one peer should connect.
+  /// Returns the address to which the one peer should connect.
   const std::string& address() const { return address_; }
 
-  /// While held, what has been read waits here, as it might in a network. The express stream is
-  /// spared if `bulk_only`.
+  /// Holds back the data that the relay has read, as a network might. With `bulk_only`, the express
+  /// stream is spared.
   void hold(bool bulk_only = false) { held_from_ = bulk_only ? 2 : 1; }
-  /// Holds only what the owner sends, on the control channel too; or there alone.
+  /// Holds only what the owner sends, on the control channel too. With `control_only`, it holds
+  /// nothing else.
   void hold_answers(bool control_only = false) { answers_held_below_ = control_only ? 1 : kNone; }
   bool holds_data() const { return holds_data_; }
   void release() {

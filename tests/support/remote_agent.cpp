@@ -1,4 +1,4 @@
-// The other process of a test: an agent that takes commands on standard input.
+// This is the other process of a test: an agent that takes commands on standard input.
 //
 //   expose NAME SIZE SEED         a writable tensor "t0"
 //   share NAME SIZE SEED          the same, in shared memory

@@ -8,7 +8,7 @@
 
 namespace towline::test {
 
-/// One rank's part of four blocks. The last is too small for every rank to have some of it.
+/// One rank's part of four blocks. The last block is too small for every rank to have some of it.
 struct ShardedBlocks {
   static constexpr uint64_t kBytes = 2 * 70'001 + 300'000 + 8;
 

@@ -1,4 +1,5 @@
-// What ThreadSanitizer cannot see by itself. Only its builds link this file.
+// This file tells ThreadSanitizer what it cannot see by itself. Only that sanitizer's builds link
+// it.
 
 #include <sys/socket.h>
 

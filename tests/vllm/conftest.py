@@ -34,7 +34,7 @@ def llama():
         num_attention_heads=8,
         num_key_value_heads=2,
         max_position_embeddings=512,
-        initializer_range=0.2,  # So that the output depends on the whole prompt.
+        initializer_range=0.2,  # This makes the output depend on the whole prompt.
         eos_token_id=None,
     )
     return transformers.LlamaForCausalLM(config).eval()
@@ -49,7 +49,7 @@ def folder(llama, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def address(folder):
-    """Of a pool that has the checkpoint as `llama`."""
+    """Gives the address of a pool that has the checkpoint as `llama`."""
     command = [ROOT / ".venv/bin/towline", "serve", f"llama={folder}", "--listen", "127.0.0.1:0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as node:
         yield node.stdout.readline().split()[-1]

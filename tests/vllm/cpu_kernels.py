@@ -9,7 +9,7 @@ import torch
 
 
 def spans(rows, query_starts):
-    """Each request's row in the runner's tables, and its tokens' place in the batch."""
+    """Pairs each request's row in the runner's tables with its tokens' place in the batch."""
     return zip(rows.tolist(), pairwise(query_starts.tolist()), strict=False)
 
 
@@ -66,7 +66,7 @@ def cpu_attn_get_scheduler_metadata(**_):
 
 
 def by_token(keys):
-    """Keys lie transposed, so that copying part of a block by its declared shape is wrong."""
+    """Transposes the keys, so that copying part of a block by its declared shape is wrong."""
     return keys.view(*keys.shape[:2], keys.shape[3], keys.shape[2]).transpose(2, 3)
 
 
@@ -101,7 +101,7 @@ def install():
     # On x86, vLLM insists on Triton for the CPU. Elsewhere it has a runner that needs none.
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
     torch.ops._C.init_cpu_memory_env = lambda _nodes: None
-    torch.ops._C.gelu_new = None  # It is looked up even with custom operators off.
+    torch.ops._C.gelu_new = None  # vLLM looks this up even with custom operators off.
     for name, kernel in globals().items():
         if name.startswith("cpu_") or name.endswith("_cpu"):
             assert hasattr(_cpu_ops, name)

@@ -1,5 +1,7 @@
-"""A vLLM instance in one process, with all but the model: its scheduler, cache manager, cache
-allocation, the GPU runner's calls to the connector, and the merging of the ranks' outputs.
+"""Runs all of a vLLM instance but its model, in one process.
+
+That is its scheduler, cache manager and cache allocation, the GPU runner's calls to the connector,
+and the merging of the ranks' outputs.
 
 In the model's place, each step writes values that depend on the whole prefix, and first checks that
 every earlier token's are in the cache, bit for bit.
@@ -49,7 +51,7 @@ def connector_config(role, policy="fail", **settings):
 
 
 def values_of(tokens, width):
-    """As [layer, token, head, the rest]."""
+    """Returns the cache's expected values, as [layer, token, head, the rest]."""
     rows, seed = [], 0
     for token in tokens:
         seed = zlib.crc32(bytes([token]), seed)
@@ -147,7 +149,7 @@ class Instance:
         self.scheduler.add_request(Request(name, prompt, sampling, None, block_hasher=self.hasher))
 
     def prefill(self, name, prompt):
-        """Returns with the response, which is before the workers have made their offers."""
+        """Prefills, and returns with the response, before the workers have made their offers."""
         self.add(name, prompt, {"do_remote_decode": True}, new_tokens=1)
         run([self], until=lambda: name in self.finished)
         return self.finished[name].kv_transfer_params
@@ -201,7 +203,7 @@ class Instance:
 
     @property
     def blocks_in_use(self):
-        # One is vLLM's null block.
+        # One block is vLLM's null block.
         return BLOCKS - 1 - self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
 
     def close(self):
@@ -210,7 +212,7 @@ class Instance:
 
 
 def run(instances, until):
-    deadline = time.monotonic() + 20  # Less than a lease, so that none can hide a leak.
+    deadline = time.monotonic() + 20  # This is less than a lease, so that no lease can hide a leak.
     while not until():
         assert time.monotonic() < deadline
         for instance in instances:

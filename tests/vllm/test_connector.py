@@ -1,4 +1,4 @@
-"""The connector under vLLM's scheduler. `Instance` checks the cache's bytes on every step."""
+"""Tests the connector under vLLM's scheduler. `Instance` checks the cache on every step."""
 
 import random
 from dataclasses import replace
@@ -105,7 +105,7 @@ def test_a_prefix_that_decode_has_cached_is_not_read(start):
 def test_blocks_that_a_backend_shuffles_move_only_whole(start):
     prefill, decode = (start(role, attention="CPU_ATTN") for role in ("producer", "consumer"))
     assert prefill.prefill("short", PROMPT[:15]) is None
-    # The second time decode has all that is offered, and only gives it back.
+    # The second time, decode has all that is offered, and only declines it.
     for name in ("first", "second"):
         decode.add(name, PROMPT, prefill.prefill(name, PROMPT))
         settle(prefill, decode)
@@ -118,7 +118,7 @@ def test_an_abort_on_decode_frees_both_sides(start, when, ranks):
     prefill, decode = start("producer"), start("consumer", ranks=ranks)
     decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
     if when == "loading":
-        decode.step()  # It cannot end, since prefill has yet to take a step.
+        decode.step()  # The pull cannot end, since prefill has yet to take a step.
         assert decode.scheduler.requests["d"].status == RequestStatus.WAITING_FOR_REMOTE_KVS
     elif when == "loaded":
         run([prefill, decode], until=lambda: decode.scheduler.finished_recving_kv_req_ids)

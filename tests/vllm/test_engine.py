@@ -1,4 +1,4 @@
-"""Whole engines, each in processes of its own, on the kernels of `cpu_kernels`."""
+"""Tests whole engines, each in processes of its own, on the kernels of `cpu_kernels`."""
 
 import contextlib
 import json

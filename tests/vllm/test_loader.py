@@ -1,4 +1,4 @@
-"""The loader beside vLLM's default one, on the same checkpoint."""
+"""Tests the loader beside vLLM's default one, on the same checkpoint."""
 
 import weakref
 

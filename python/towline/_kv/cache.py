@@ -115,7 +115,7 @@ class KvCache(Closing):
         `pages` is the request's page table from its first token. Each decode rank passes a ticket
         from every prefill rank. With `tokens=0`, the pull only releases the offers.
 
-        Wrong pages or tickets raise here. Anything else fails the pull, and ends the offers.
+        Wrong pages or tickets raise here. Any other error fails the pull, and ends the offers.
         """
         return self._core.pull(
             arguments.names(tickets, "`tickets`"),

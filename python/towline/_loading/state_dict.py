@@ -152,7 +152,7 @@ class StateDictRecorder:
         return stand_in
 
     def _make_stand_ins(self, state: dict[str, LazyValue]) -> None:
-        """Gives each tensor a stand-in, and removes from `state` the keys that are loaded apart."""
+        """Gives each tensor a stand-in, and removes the keys that the loader would not know."""
         for name, tensor in self._tensors.items():
             # A tensor that the caller fills is read only afterwards, so it needs no copy of its old
             # values.

@@ -8,8 +8,8 @@ namespace {
 
 class FailedKvAllocations : public AllocationTest {
  protected:
-  /// With `dials`, each pull is its cache's first. With `end_early`, the offer is cancelled under
-  /// it.
+  /// Sweeps the pull's allocations. With `dials`, each pull is its cache's first. With `end_early`,
+  /// the offer is cancelled during the pull.
   static void sweep(bool dials, bool end_early) {
     const Agent prefiller(on_one_rail());
     const Agent decoder(on_one_rail());

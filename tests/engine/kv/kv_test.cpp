@@ -18,7 +18,7 @@ struct KvSide : Paged {
   KvSide(const Agent& agent, Spec spec)
       : Paged(std::move(spec)), cache(agent, tensors(), options()) {}
 
-  /// Writes the request, and lends it.
+  /// Writes the request's pages, and offers them.
   KvOffer offer(uint64_t request, const Dims& pages, int64_t tokens,
                 KvOfferOptions how = {}) const {
     write(request, {pages, 0, tokens});
@@ -139,7 +139,7 @@ TEST_P(Handoffs, PagesComeBackHoweverTheOfferEnds) {
 
   const KvOffer unreached =
       prefill.offer(1, theirs_, 10, {.lease = Duration::max(), .layerwise = true});
-  decode.cache.pull({unreached.ticket()}, ours_).cancel();  // While it dials.
+  decode.cache.pull({unreached.ticket()}, ours_).cancel();  // The pull is cancelled while it dials.
   EXPECT_ERROR(unreached.wait(), CancelledError, "reader gave up");
 
   const KvOffer declined = prefill.offer(1, theirs_, 10, {.layerwise = true});
@@ -227,7 +227,7 @@ TEST_P(Handoffs, AMismatchIsNamedBeforeAByteMoves) {
 ON_EVERY_BACKEND(Handoffs);
 ON_DEVICES(Handoffs, "shm_simulated", "tcp_simulated", "shm_standin");
 
-/// A pull whose reads have begun and are held up.
+/// A fixture for pulls whose reads have begun and are held up.
 class HeldHandoffs : public BackendTest {
  protected:
   struct Scene {
@@ -244,7 +244,7 @@ class HeldHandoffs : public BackendTest {
       return without_ptrace([&] { return decode.cache.pull({ticket}, pages); });
     }
 
-    /// Layer 0 has arrived, and the others have been asked for.
+    /// Starts a pull, and returns once layer 0 has arrived and the others have been asked for.
     KvPull hold_up(const KvOffer& offer) {
       offer.announce(0);
       KvPull held = pull(offer);

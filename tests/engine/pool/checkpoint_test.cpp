@@ -1,4 +1,4 @@
-// Versions that hold a checkpoint's files and metadata beside its tensors.
+// These tests cover versions that hold a checkpoint's files and metadata beside its tensors.
 
 #include <towline/common/file.hpp>
 #include <towline/engine/pool/client/draft.hpp>

@@ -1,4 +1,4 @@
-// The same promises from the embedded directory and from a real etcd.
+// These tests check the same promises on the embedded directory and on a real etcd.
 
 #include <future>
 
@@ -59,7 +59,7 @@ class Directories : public ::testing::TestWithParam<std::string> {
 
   void stop_directory() { etcd_ ? etcd_->kill() : home_.reset(); }
 
-  /// With no keys.
+  /// Starts a directory that has no keys.
   void start_directory() {
     AgentOptions same_port = options();
     same_port.listen = address_;
@@ -170,7 +170,7 @@ TEST_P(Directories, AfterItLosesItsKeysTheNodesAnnounceWhatTheyHold) {
   for (uint64_t seed = 1; seed <= 3; ++seed) pool.publish("w", model(seed));
   const auto removed = pool.open("w", 2);
   pool.remove("w", 2);
-  pool.nodes();  // They hear of it.
+  pool.nodes();  // This call lets the nodes hear of the change.
   auto next =
       std::async(std::launch::async, [waiter = connect()] { return waiter.wait("w", 3, 100s); });
 
@@ -189,14 +189,14 @@ TEST_P(Directories, AfterItLosesItsKeysTheNodesAnnounceWhatTheyHold) {
   EXPECT_TRUE(holds(next.get()->pull(), 4));
 }
 
-/// The directory as a node that holds nothing sees it.
+/// Uses the directory as a node that holds nothing would.
 struct BareNode {
   BareNode(const std::string& pool, const AgentOptions& options)
       : address(pool),
         peers(Agent(options), address.home()),
         directory(address.open(peers), options) {}
 
-  /// A version that some directory before this one had.
+  /// Returns the record of a version that an earlier directory had.
   static pooling::VersionRecord old_version(const std::string& name, uint64_t number) {
     pooling::VersionRecord made = pooling::VersionRecord::draft(name, Layout(), "", 1);
     made.info.version = number;
@@ -235,7 +235,7 @@ TEST_P(Directories, WhatWasPublishedBeforeAnAnnouncementMovesAboveIt) {
   for (const uint64_t number : {1, 7, 2})
     EXPECT_TRUE(late.announce(BareNode::old_version("w", number)));
   EXPECT_EQ(numbers_in(pool), (Numbers{1, 2, 7, 8, 9}));
-  pool.nodes();  // They sweep, and must free nothing.
+  pool.nodes();  // The nodes sweep now, and must free nothing.
   EXPECT_TRUE(holds(pool.open("w", 8)->pull(), 1));
   EXPECT_TRUE(holds(pool.open("w")->pull(), 2));
   EXPECT_EQ(connect().publish("w", model(3)).version, 10);
@@ -259,7 +259,7 @@ TEST_P(Directories, OneThatGoesBackToABackupGetsTheLaterVersionsAgain) {
   EXPECT_TRUE(holds(pool.wait("w", 2)->pull(), 3));
 
   pool.remove("w", 1);
-  pool.nodes();  // They sweep, and must not announce it.
+  pool.nodes();  // The nodes sweep now, and must not announce the version.
   EXPECT_EQ(numbers_in(pool), (Numbers{2, 3}));
 }
 

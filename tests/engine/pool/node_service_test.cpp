@@ -1,4 +1,5 @@
-// What an operator has of a node: progress, the monitor, draining and the doctor.
+// These tests cover what an operator uses on a node: progress, the monitor, draining and the
+// doctor.
 
 #include <towline/engine/pool/monitor.hpp>
 #include <towline/engine/pool/pool.hpp>

@@ -1,4 +1,4 @@
-// Pools of several nodes: placement, failover, shards, mapping and fan-out.
+// These tests cover pools of several nodes: placement, failover, shards, mapping and fan-out.
 
 #include <deque>
 

@@ -1,4 +1,5 @@
-// Which nodes get which extents: at a publish, in a repair, and when a node joins.
+// These tests check which nodes get which extents: at a publish, in a repair, and when a node
+// joins.
 
 #include <random>
 
@@ -26,7 +27,7 @@ VersionRecord placed(uint64_t size, uint64_t replicas, std::span<const NodeCapac
   return record;
 }
 
-/// The fewest nodes that hold any extent, counted one extent at a time.
+/// Returns the fewest nodes that hold any extent, counted one extent at a time.
 uint64_t counted_copies(const VersionRecord& record) {
   const pooling::ExtentMap extent_map(record);
   uint64_t fewest = UINT64_MAX;

@@ -92,7 +92,7 @@ TEST_P(Pools, APinnedVersionOutlivesItsRemoval) {
 TEST_P(Pools, AClientReconnectsButNeverMistakesAnotherNodesVersion) {
   auto node = std::make_unique<PoolNode>(options());
   AgentOptions hasty = options();
-  hasty.peer_timeout = 2s;  // For that long a read waits for a node that may be restarting.
+  hasty.peer_timeout = 2s;  // A read waits this long for a node that may be restarting.
   AgentOptions same_port = options();
   same_port.listen = node->address();
   node->adopt("policy", packed({1000}, 1));

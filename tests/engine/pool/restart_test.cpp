@@ -1,4 +1,5 @@
-// What nodes keep through restarts and losses: repair, drains, and the data folder.
+// These tests check what nodes keep through restarts and losses: repair, drains, and the data
+// folder.
 
 #include <deque>
 #include <future>
@@ -40,7 +41,7 @@ struct RestartableNode {
     return found;
   }
 
-  /// Flips a byte of its only share.
+  /// Flips a byte of the node's only share.
   void damage(int64_t offset) const {
     const std::filesystem::path path = files().at(0);
     std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
@@ -135,7 +136,8 @@ TEST_P(Restarts, DisksThatHoldOnlyTheReplicasAreEnoughForThat) {
   for (int count = 0; count < 2; ++count) add({.disk_capacity = 2 * kVersionBytes});
   for (const uint64_t seed : {1, 2, 3, 4}) connect().publish("w", model(seed));
   ASSERT_TRUE(has_copies(connect(), 2));
-  // The second leaves everything to the first, and writes its own part once that is leaving too.
+  // The second node leaves everything to the first, and writes its own part once the first is
+  // leaving too.
   for (const int index : {1, 0, 1}) nodes_[index].node->drain({});
   for (const int index : {0, 1}) nodes_[index].stop();
   for (RestartableNode& node : nodes_) node.start();

@@ -13,14 +13,14 @@ namespace {
 
 class Stores : public BackendTest {
  protected:
-  /// One rail, since each warms up when it is first used.
+  /// Returns options with one rail, since each rail warms up when it is first used.
   static AgentOptions options() {
     AgentOptions one = BackendTest::options();
     if (uses_nic()) one.nic = "rxe0";
     return one;
   }
 
-  /// "t0", "t1" and so on.
+  /// Returns the values' names: "t0", "t1" and so on.
   static std::vector<std::string> keys_of(const TensorSet& values) {
     std::vector<std::string> keys;
     for (const Layout::Entry& entry : values.layout().entries()) keys.push_back(entry.name);
@@ -31,7 +31,7 @@ class Stores : public BackendTest {
     store.put(values, std::vector<uint8_t>(values.layout().entries().size(), 7));
   }
 
-  /// Under the keys' names, for `holds`.
+  /// Gets the values, and names each by its key so that `holds` can check them.
   static TensorSet get(const Store& store, const std::vector<std::string>& keys) {
     const StoreBatch batch = store.get(keys, keys.size());
     EXPECT_EQ(batch.tags, std::vector<uint8_t>(keys.size(), 7));
@@ -51,7 +51,7 @@ TEST_P(Stores, ValuesAreReplacedAndErasedInMemoryThatStaysRegistered) {
     return agent.stats().registrations + first.stats().registrations + second.stats().registrations;
   };
   uint64_t warm = 0;
-  // Far more in all than the nodes have room for.
+  // The rounds put far more in all than the nodes have room for.
   for (int64_t round = 1; round <= (in_guest() ? 4 : 40); ++round) {
     const TensorSet values = scattered({600'000 + round, 0, 7, 300'000 - round, 4096, 1}, round);
     put(store, values);
@@ -80,7 +80,7 @@ TEST_P(Stores, AFullNodeRefusesAndTheLastClientFreesIt) {
   store.erase({"t0"});
   put(store, scattered({2 * kMiB}, 3));
 
-  // What it keeps for reuse yields to other stores, and to versions.
+  // Memory that the store keeps for reuse is given up to other stores, and to versions.
   store.erase({"t0"});
   const Store other(pool.agent(), "another", {node.address()});
   put(other, scattered({kMiB}, 4));

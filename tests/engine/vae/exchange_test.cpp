@@ -1,4 +1,5 @@
-// What the ranks of a decode send each other, on every backend and in a device's memory.
+// These tests check what the ranks of a decode send each other, on every backend and in a device's
+// memory.
 
 #include <towline/engine/vae/exchange.hpp>
 
@@ -17,7 +18,7 @@ class VaeExchanges : public RanksTest {
   /// A border of three rows reaches over the thin bands.
   static constexpr std::array<Range, 4> kBands{{{0, 5}, {5, 2}, {7, 1}, {8, 4}}};
 
-  /// Those rows of an image in which every value differs, with zeros outside it.
+  /// Returns those rows of an image in which every value differs. Rows outside the image are zeros.
   static std::vector<int32_t> pixels(Range rows) {
     std::vector<int32_t> values;
     for (int64_t channel = 0; channel < kChannels; ++channel) {
@@ -31,7 +32,8 @@ class VaeExchanges : public RanksTest {
     return values;
   }
 
-  /// On a device they are still to be written, by work that is queued on the current stream.
+  /// Returns a band of the image. On a device, work that is queued on the current stream has yet to
+  /// write it.
   TensorSet band(Range rows) {
     const View view = View::contiguous(DType::named("int32"), {kChannels, rows.size, kColumns});
     TensorSet made = TensorSet::allocate(Layout({{"", view}}));

@@ -55,7 +55,8 @@ TEST(VaePlans, TilesAreDealtByCost) {
 TEST(VaePlans, TilesFillTheImageOrAreRefused) {
   EXPECT_THAT(place_tiles(100, 8, {}, false),
               ElementsAre(Range{0, 384}, Range{384, 384}, Range{768, 32}));
-  // An overlap of 0.3 of 64 rows: 44 apart, of which 359 pixels are kept in place of 352.
+  // With an overlap of 0.3, tiles of 64 rows are 44 apart, and each keeps 359 pixels instead of
+  // 352.
   const TileAxis uneven{64, 44, 153, 359};
   EXPECT_ERROR(place_tiles(100, 8, uneven, false), InvalidArgumentError,
                "814 pixels where the image has 800");

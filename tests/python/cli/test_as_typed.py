@@ -1,4 +1,4 @@
-"""Addresses, sizes, paths and files, as people type and save them; and a plain user's limits."""
+"""Tests addresses, sizes, paths and files as people type them, and a plain user's limits."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Hub ids as checkpoints, through the real `hf` command."""
+"""Tests hub ids as checkpoints, through the real `hf` command."""
 
 import hashlib
 import http.server
@@ -77,7 +77,7 @@ def digest(file):
 
 @pytest.fixture
 def installed(tmp_path):
-    """The command in a folder that also has `hf`, as in a virtual environment."""
+    """Puts the command in a folder that also has `hf`, as a virtual environment does."""
     (folder := tmp_path / "bin").mkdir()
     (folder / "towline").symlink_to(COMMAND)
     (folder / "hf").symlink_to(Path(sys.executable).with_name("hf"))

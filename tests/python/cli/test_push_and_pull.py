@@ -1,4 +1,4 @@
-"""The commands that move checkpoints: progress, checksums, signals and what they leave behind."""
+"""Tests the commands that move checkpoints: progress, checksums, signals and leftover files."""
 
 import contextlib
 import os

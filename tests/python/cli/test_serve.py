@@ -1,4 +1,4 @@
-"""A node in service: metrics, the health check and draining."""
+"""Tests a node in service: metrics, the health check and draining."""
 
 import http.client
 import os
@@ -131,7 +131,7 @@ def test_a_draining_node_takes_nothing_new(
     address = address or staying.address
     old, new = torch.randn(1 << 20), torch.randn(1 << 20)
     towline.save(old, tmp_path / "old")
-    # Only this node has the checkpoint, so a reader of that keeps it in use.
+    # Only this node has the checkpoint, so a reader of the checkpoint keeps the node in use.
     leaving = start_watched(f"m={tmp_path / 'old'}", "--join", address, "--drain-timeout", "600")
     with towline.Pool(address) as pool:
         pinned = pool["m"]

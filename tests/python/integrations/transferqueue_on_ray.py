@@ -1,4 +1,4 @@
-"""The TransferQueue backend, through TransferQueue's public interfaces.
+"""Tests the TransferQueue backend, through TransferQueue's public interfaces.
 
 test_transferqueue.py runs these in a network namespace, since Ray listens on every interface.
 """
@@ -49,7 +49,7 @@ def assert_rows(got, wanted):
 
 @pytest.fixture(scope="class")
 def queue():
-    # On ucx, which registers memory wherever it runs.
+    # This uses ucx, which registers memory wherever it runs.
     yield begin(capacity="16 MiB", backend="ucx", token="not for logs")
     tq.close()
 
@@ -95,7 +95,7 @@ class TestWithItsOwnNodes:
 
     def test_overwritten_and_cleared_memory_is_reused_with_no_new_registration(self):
         agent, registrations = tq.get_client().storage_manager.storage_client.agent, set()
-        for step in range(12):  # 24 times 3 MiB, through a node of 16.
+        for step in range(12):  # This puts 24 times 3 MiB through a node of 16 MiB.
             for _ in range(2):
                 rows = [torch.rand(190_000 + step) for _ in range(4)]
                 tq.kv_batch_put(keys_for(4), "reuse", TensorDict({"x": jagged(rows)}, batch_size=4))

@@ -1,4 +1,4 @@
-"""The hand-off from Python, against PyTorch's own indexing."""
+"""Tests the KV hand-off from Python, against PyTorch's own indexing."""
 
 import gc
 import json

@@ -64,8 +64,8 @@ def test_it_streams_as_saved(start_node, tmp_path, architecture):
                 fetches = towline.streamer_of(model).stats()["fetches"]
                 assert (fetches == 0) == (architecture in NOT_STREAMED)
 
-        # The same record fills a model that the program has. Marian's position tables, and their
-        # like, are not saved and must stay.
+        # The same record fills a model that the program built. Some tensors, such as Marian's
+        # position tables, are not saved and must stay.
         own = kind.from_pretrained(tmp_path)
         expected = {name: tensor.clone() for name, tensor in own.state_dict().items()}
         unsaved = getattr(own, "_keys_to_ignore_on_save", None) or ()

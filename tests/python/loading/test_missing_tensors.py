@@ -12,7 +12,7 @@ import towline
 
 
 class Head(nn.Module):
-    """It has a child of the name that PEFT's wrappers use."""
+    """A module with a child of the name that PEFT's wrappers use."""
 
     def __init__(self):
         super().__init__()

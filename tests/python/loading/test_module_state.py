@@ -56,7 +56,7 @@ class Scaled(Plain):
 
 
 class Legacy(Plain):
-    """Its old checkpoints have the weight transposed, under another name and in two halves."""
+    """A module whose old checkpoints have the weight transposed, renamed and in two halves."""
 
     def _load_from_state_dict(self, state, prefix, *rest):
         if f"{prefix}top" in state:
@@ -73,7 +73,7 @@ def legacy_state(seed):
 
 
 class Derived(Plain):
-    """A hook rescales its weight, and keeps things that it works out from that."""
+    """A module whose hook rescales its weight, and keeps values that it derives from it."""
 
     def __init__(self):
         super().__init__()

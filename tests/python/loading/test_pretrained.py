@@ -1,4 +1,4 @@
-"""`towline.from_pretrained`, and the libraries' checkpoints on the other paths."""
+"""Tests `towline.from_pretrained`, and the libraries' checkpoints on the other paths."""
 
 import copy
 import gc
@@ -36,7 +36,7 @@ def logits(model):
 
 
 def mixtral(folder, seed=0, layers=2, **saving):
-    """Its checkpoint has a matrix for each expert, and the model has them fused and stacked."""
+    """Makes a model with fused, stacked experts, whose checkpoint has a matrix for each."""
     torch.manual_seed(seed)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_key_value_heads": 2}
     config = transformers.MixtralConfig(
@@ -316,7 +316,8 @@ def test_checkpoints_of_torchao_and_bitsandbytes(node, command, root, tmp_path):
 def test_the_model_is_never_whole_in_the_process(start_node, tmp_path, source):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 16}
     config = transformers.LlamaConfig(**checkpoints.SIZES | sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "m")  # 256 MiB.
+    # The model takes 256 MiB.
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "m")
     checkpoints.llama(tmp_path / "small")
     script = """
         import re, sys, torch, towline, transformers

@@ -31,7 +31,7 @@ def edited(tensor, edit):
     return tensor
 
 
-# Each takes a tensor of at least one dimension, one of its dimensions, and a small number.
+# Each move takes a tensor of at least one dimension, one of its dimensions, and a small number.
 MOVES = [
     lambda t, dim, n: t.transpose(0, dim),
     lambda t, dim, n: t.narrow(dim, start := n % t.shape[dim], t.shape[dim] - start),

@@ -375,7 +375,7 @@ def test_tensors_of_any_strides_are_pulled_by_value(run, pool, tmp_path):
 
 
 def sparse_checkpoint(path, size):
-    """One tensor of zeros, but for its last byte, that takes no room on the disk."""
+    """Writes one tensor that is zero but for its last byte, and takes no room on the disk."""
     header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
     with open(path, "wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)
@@ -385,7 +385,7 @@ def sparse_checkpoint(path, size):
 
 
 def peak_memory(process):
-    """Waits for the process."""
+    """Waits for the process to end, and returns its peak memory."""
     peak = 0
     while process.poll() is None:
         found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())

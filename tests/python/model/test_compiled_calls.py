@@ -49,7 +49,7 @@ def is_waiting(future):
 
 
 def compiled(function, steps, **options):
-    """Each run of one of its graphs first makes the next call in `steps`, if there is one."""
+    """Compiles so that each run of a graph first makes the next call in `steps`, if any."""
 
     def backend(graph, _inputs):
         def run(*inputs):

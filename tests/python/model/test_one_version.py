@@ -37,7 +37,7 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
-    """Each call gives the set of the values that it saw."""
+    """A model whose call returns the set of the values that it saw."""
 
     def __init__(self, value=0):
         super().__init__()
@@ -63,14 +63,14 @@ class Yielding(Model):
 
 @pytest.fixture
 def versions(pool):
-    """Version `n` has `n` in every weight."""
+    """Publishes versions, of which version `n` has `n` in every weight."""
     numbers = [pool.publish("m", Model(value).state_dict()) for value in (1, 2, 3)]
     return {number: pool.open("m", number) for number in numbers}
 
 
 @pytest.fixture
 def threads():
-    """A test that hangs is ended by its timeout, so these must not keep the process alive."""
+    """Runs calls on threads that do not keep the process alive after a test's timeout."""
 
     def start(function, *arguments, **keywords):
         future = concurrent.futures.Future()
@@ -616,7 +616,7 @@ def test_autocast_drops_its_casts_of_the_old_weights(pool, threads, how):
 
 
 def in_forked_child(call):
-    """What `call` gives there, or the name of what it raises."""
+    """Returns what `call` gives in a forked child, or the name of what it raises."""
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
 

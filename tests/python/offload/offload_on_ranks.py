@@ -1,4 +1,4 @@
-"""Sharded blocks and DTensors. `test_offload.py` runs this on each of 3 ranks."""
+"""Tests sharded blocks and DTensors. `test_offload.py` runs this on each of 3 ranks."""
 
 import copy
 import os

@@ -23,7 +23,7 @@ def write_through_numpy(weight):
     return weight
 
 
-# PyTorch counts a version only for the first.
+# PyTorch raises the version count only for the first of these edits.
 EDITS = [
     pytest.param(lambda weight: weight.detach().mul_(2), id="counted"),
     pytest.param(lambda weight: weight.data.mul_(2), id="data"),
@@ -88,7 +88,7 @@ def test_an_edit_through_an_earlier_address_counts_in_the_next_pass(
             owner.expose("w", weight, writable=True)
         for _ in range(3):
             model(X)
-            time.sleep(0.05)  # Lets the prefetch for the next pass finish.
+            time.sleep(0.05)  # This lets the prefetch for the next pass finish.
             theirs.add_(1)
             if address == "grant":
                 writer.connect(owner.address).write("w", theirs).wait()
@@ -98,7 +98,7 @@ def test_an_edit_through_an_earlier_address_counts_in_the_next_pass(
 
 
 def identities():
-    """Each layer is a block, and gives back its input until it is edited."""
+    """Makes a model whose layers are blocks, and return their input until they are edited."""
     model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3))).requires_grad_(False)
     for layer in model:
         layer.weight.copy_(torch.eye(8))
@@ -214,6 +214,6 @@ def test_an_edit_between_the_calls_of_two_parts_counts_in_the_second():
     kept = model.decoder[0].weight.numpy()
     for scale in (2, 4, 8):
         hidden = model.encoder(X)
-        time.sleep(0.05)  # Lets the prefetch for the decoder finish.
+        time.sleep(0.05)  # This lets the prefetch for the decoder finish.
         kept *= 2
         assert torch.equal(model.decoder(hidden), scale * X)

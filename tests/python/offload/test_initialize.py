@@ -1,4 +1,4 @@
-"""First values for models on `meta`."""
+"""Tests the initial values of models on `meta`."""
 
 import pickle
 

@@ -1,4 +1,4 @@
-"""Streaming a model for inference: its sources, its failures and its end."""
+"""Tests streaming a model for inference: its sources, its failures and its end."""
 
 import copy
 import gc
@@ -164,7 +164,8 @@ def test_new_data_and_new_views_are_kept(pool, resident, model, source, caplog):
         stack.blocks[2][0].weight.data = torch.ones(64, 8)
         stack.blocks[1][2].bias.data = stack.blocks[1][2].bias.data[3:4].expand(8)
         stack.blocks[3][0].weight = nn.Parameter(torch.ones(32, 8))
-        stack.blocks[0][2] = nn.Sequential(stack.blocks[0][2])  # As an adapter wraps a layer.
+        # An adapter wraps a layer like this.
+        stack.blocks[0][2] = nn.Sequential(stack.blocks[0][2])
     assert torch.equal(model(X), resident(X))
     assert len(logged(caplog, "'blocks.2.0.weight' was given new data")) == 1
     assert_same(model.state_dict(), resident.state_dict())
@@ -481,7 +482,7 @@ def test_a_model_that_came_on_meta_goes_back_there_with_its_ties(resident):
 
 
 class Peeking(Stack):
-    """It uses a block's weight before the block has run, and doubles another's once."""
+    """A model that uses a block's weight before the block runs, and doubles another's once."""
 
     doubled = False
 

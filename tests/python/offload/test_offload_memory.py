@@ -1,4 +1,4 @@
-"""Budgets, and what is done to weights as they are packed."""
+"""Tests budgets, and what is done to weights as they are packed."""
 
 import copy
 import itertools
@@ -111,7 +111,7 @@ def test_the_measured_memory_stays_within_the_budgets(node):
 
         torch.set_num_threads(1)
         pool = towline.Pool(sys.argv[1])
-        peak_growth(init=init, publish=(pool, "m"))  # Makes PyTorch's own buffers.
+        peak_growth(init=init, publish=(pool, "m"))  # This allocates PyTorch's own buffers.
         # The model is 256 MiB, in blocks of 16.
         for least, most, options in [
             (32, 36, {"init": init, "publish": (pool, "m"), "budget": "36MiB"}),
@@ -121,12 +121,12 @@ def test_the_measured_memory_stays_within_the_budgets(node):
             growth = peak_growth(source=None if "init" in options else pool["m"], **options)
             assert least - 2 < growth <= most, (options, growth)
     """
-    # Or malloc would keep the transport's freed buffers, a few MiB in all.
+    # Without the threshold, malloc would keep the transport's freed buffers, a few MiB in all.
     run_script(script, node.address, MALLOC_MMAP_THRESHOLD_="65536")
 
 
 class Int8Linear(nn.Module):
-    """As quantised layers keep their weights: transposed, and perhaps as a buffer."""
+    """A layer that keeps its weight as quantised ones do: transposed, and perhaps as a buffer."""
 
     def __init__(self, as_buffer):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Backward under offload, and deferred weight gradients."""
+"""Tests backward under offload, and deferred weight gradients."""
 
 import copy
 import dataclasses
@@ -121,7 +121,10 @@ def test_checkpointing_fetches_a_block_once_for_recomputing_and_backward(pool, r
 
 
 def test_a_recomputation_on_another_thread_hooks_only_its_own_nodes(pool):
-    """As on a GPU. Each thread numbers its nodes from 0, so the two threads' numbers meet."""
+    """Backward runs on another thread, as it does on a GPU.
+
+    Each thread numbers its nodes from 0, so the two threads' numbers collide.
+    """
     resident = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(8)))
     model = copy.deepcopy(resident)
     towline.offload(model, publish=(pool, "m"))
@@ -280,7 +283,7 @@ def test_a_wait_does_not_queue_behind_another_threads_work(node, pool, resident,
 
     def work():
         started.set()
-        time.sleep(0.3)  # Lets the pass begin to wait, which holds the streamer.
+        time.sleep(0.3)  # This lets the pass begin its wait, during which it holds the streamer.
         node.thaw()
         streamer.stats()
 

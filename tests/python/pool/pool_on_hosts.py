@@ -1,4 +1,4 @@
-"""Three nodes in network namespaces, of which one is lost in the middle of a read."""
+"""Runs three nodes in network namespaces, of which one is lost in the middle of a read."""
 
 import concurrent.futures
 import copy
@@ -52,7 +52,8 @@ def lose_one(network, hosts, job, victim, unplugged=False):
         pool.publish("model", resident.state_dict(), replicas=2)
         for host in hosts:
             host.limit(40)
-        hosts[victim].limit(2)  # It cannot finish what it takes on before it is lost.
+        # The slow link keeps the node from finishing its part before it is lost.
+        hosts[victim].limit(2)
         before = sent_to_switch(victim + 1)
         with concurrent.futures.ThreadPoolExecutor() as threads:
             reading = threads.submit(job(pool))

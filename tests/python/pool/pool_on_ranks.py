@@ -1,4 +1,4 @@
-"""Sharded publishes and pulls, on four ranks."""
+"""Tests sharded publishes and pulls, on four ranks."""
 
 import contextlib
 import copy
@@ -30,7 +30,7 @@ SPLITS = [
     (grid, [Shard(0), Shard(1)]),
     (grid, [Replicate(), Shard(1)]),
     (grid, [Shard(0), Shard(0)]),
-    (grid, [_StridedShard(0, split_factor=2), Shard(0)]),  # FSDP2 over tensor parallelism.
+    (grid, [_StridedShard(0, split_factor=2), Shard(0)]),  # This is FSDP2 over tensor parallelism.
 ]
 
 
@@ -99,7 +99,7 @@ def an_fsdp2_worker_reloads():
 
         def meanwhile(layer, _, worker=worker, staged=staged, failures=failures):
             if staged:
-                worker(inputs)  # It gathers the old weights, and keeps the root's.
+                worker(inputs)  # The pass gathers the old weights, and keeps the root's.
             if layer == "1" and failures:
                 raise failures.pop()
 

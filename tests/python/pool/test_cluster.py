@@ -1,4 +1,4 @@
-"""Pools of several processes: replicas, etcd, publishers that die, mapping and fan-out."""
+"""Tests pools of several processes: replicas, etcd, publishers that die, mapping and fan-out."""
 
 import contextlib
 import json
@@ -98,7 +98,7 @@ def test_readers_racing_publishers_never_see_a_mixed_version(start_node, node):
         while len(seen) < 100 or len({value % 2 for value in seen}) < 2:
             [value] = torch.cat([*pool.pull("w", into=into).values()]).unique().tolist()
             seen.add(value)
-    # They were killed at some point of a publish.
+    # The publishers were killed at some point of a publish.
     with towline.Pool(node.address) as pool:
         listed = lambda: 2 * sum(info.nbytes for info in pool.list())  # noqa: E731
         eventually(lambda: sum(each.used for each in pool.nodes()) == listed())

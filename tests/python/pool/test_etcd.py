@@ -1,4 +1,4 @@
-"""A pool in etcd as clusters run it: TLS, client certificates, login, learners and elections."""
+"""Tests etcd as clusters run it: TLS, client certificates, login, learners and elections."""
 
 import concurrent.futures
 import contextlib
@@ -27,7 +27,7 @@ def openssl(*arguments, folder):
 
 @pytest.fixture(scope="module")
 def pki(tmp_path_factory):
-    """A folder with NAME.crt and NAME.key for two CAs, three servers and three clients."""
+    """Makes a folder with NAME.crt and NAME.key for two CAs, three servers and three clients."""
     if not shutil.which("openssl") and "TOWLINE_TEST_STRICT" not in os.environ:
         pytest.skip("the openssl command is not installed")
     folder = tmp_path_factory.mktemp("pki")
@@ -68,7 +68,7 @@ def pki(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def in_pki(pki, monkeypatch):
-    """Lets addresses and etcd's flags name those files briefly."""
+    """Changes to the certificates' folder, so that addresses and flags can use short names."""
     monkeypatch.chdir(pki)
 
 
@@ -95,7 +95,7 @@ READER = "user=reader&password_file=password"
 
 @pytest.fixture
 def refusal(command):
-    """What `towline ls` says as it fails."""
+    """Gives a function that returns what `towline ls` says as it fails."""
 
     def run(address, *arguments, **environment):
         done = command("ls", "--pool", address, *arguments, **environment)
@@ -328,7 +328,7 @@ def test_a_token_from_before_etcd_was_rebuilt_is_given_up(new_member, tmp_path):
 
 
 def connections_to(member):
-    """The local addresses of the open connections to its port."""
+    """Returns the local addresses of the open connections to the member's port."""
     with open("/proc/net/tcp") as table:
         rows = [line.split() for line in table]
     return {row[1] for row in rows if row[2].endswith(f":{member.port:04X}") and row[3] == "01"}
@@ -383,7 +383,7 @@ def test_a_silent_handshake_heeds_the_limit_and_ctrl_c(refusal, start_command):
         address = f"etcd+https://127.0.0.1:{silent.getsockname()[1]}?cacert=ca.crt"
         process = start_command("ls", "--pool", address, "--connect-timeout", 600)
         with silent.accept()[0] as connection:
-            assert connection.recv(1) == b"\x16"  # A TLS handshake begins so.
+            assert connection.recv(1) == b"\x16"  # A TLS handshake begins with this byte.
             process.send_signal(signal.SIGINT)
             assert process.wait(60) == -signal.SIGINT
         assert "no answer within" in refusal(address, "--connect-timeout", 0.2)
@@ -431,7 +431,7 @@ def test_a_member_without_a_leader_is_passed_over(new_member, start_node, thread
         assert second.renewals() == 0
 
         switch.cut_off(cut_off)
-        # The watch and the pin's lease move with no call from here.
+        # The watch and the pin's lease move to another member with no call from here.
         eventually(lambda: second.watchers() == 1 and second.renewals() > 0)
         assert publisher.publish("m", TENSORS) == waiting.result(60) == 2
         assert [info.version for info in idle.list()] == [1, 2]

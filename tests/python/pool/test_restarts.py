@@ -1,4 +1,4 @@
-"""What operators do every week: nodes and directories stop, crash and come back."""
+"""Tests nodes and directories that stop, crash and come back."""
 
 import base64
 import json
@@ -182,7 +182,7 @@ def test_the_same_command_line_publishes_nothing_new(cluster, state_home, tmp_pa
         cluster.restart(1)
         assert numbers(pool) == [2, 3]
 
-        # Other files are a new version, and so are the first ones after them.
+        # Other files make a new version, and so do the first files when they come back.
         for number, value in ((4, 300), (5, 0)):
             cluster.nodes[1].kill()
             towline.save(step(value), base)

@@ -1,4 +1,4 @@
-"""Resharding on read, and reloading a model that is serving."""
+"""Tests resharding on read, and reloading a model that is serving."""
 
 import concurrent.futures
 import copy

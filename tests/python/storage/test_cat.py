@@ -1,4 +1,4 @@
-"""Concatenation with no copy, and the layouts that allow it."""
+"""Tests concatenation with no copy, and the layouts that allow it."""
 
 import copy
 
@@ -19,7 +19,7 @@ def is_view(result, first):
 
 @st.composite
 def strided(draw):
-    """A tensor with its dimensions in any order, with gaps and an offset, and one of them."""
+    """Draws a tensor with gaps, an offset and any order of dimensions, and one dimension."""
     shape = draw(st.lists(st.integers(1, 5), min_size=1, max_size=4))
     whole = torch.randn([2 * size + 1 for size in shape])
     steps = [draw(st.integers(1, 2)) for _ in shape]

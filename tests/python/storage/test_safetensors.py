@@ -31,7 +31,7 @@ def entry(dtype="U8", shape=(4,), offsets=(0, 4)):
 
 @pytest.fixture
 def sharded(tmp_path):
-    """A folder as transformers writes it, and its tensors."""
+    """Returns a folder as transformers writes it, and its tensors."""
     config = transformers.GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=100)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path, max_shard_size="60KB")
     shards = sorted(tmp_path.glob("*.safetensors"))

@@ -1,4 +1,4 @@
-"""Tiny checkpoints that are quantised as real ones are. Each function saves one in a folder."""
+"""Makes tiny checkpoints that are quantised as real ones are. Each function saves one."""
 
 import json
 
@@ -16,7 +16,7 @@ def llama(folder, seed=0):
 
 
 def _rewrite(folder, ending, quantise, **config):
-    """`quantise` gives what stands for a weight, by what to add to its name."""
+    """Rewrites the weights. `quantise` returns a weight's replacements, by their names' suffix."""
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name in tensors if name.endswith(ending)]:
         tensors |= {name + more: each for more, each in quantise(tensors.pop(name)).items()}

@@ -1,4 +1,4 @@
-"""Real etcd members for tests, and a switch that can cut one off."""
+"""Runs real etcd members for tests, and a switch that can cut one off."""
 
 import base64
 import contextlib
@@ -76,7 +76,7 @@ class Member:
         return http.client.HTTPSConnection(self.host, timeout=30, context=context)
 
     def get(self, path):
-        """Empty while the member does not listen."""
+        """Returns the member's answer, which is empty while it does not listen."""
         with contextlib.suppress(OSError), contextlib.closing(self.connect()) as connection:
             connection.request("GET", path)
             return connection.getresponse().read().decode()
@@ -111,7 +111,7 @@ class Member:
         return {base64.b64decode(each["key"]).decode(): each.get("lease") for each in found}
 
     def turn_login_on(self):
-        """The roles are those of docs/etcd.md."""
+        """Sets up the roles that docs/etcd.md describes."""
         pins = [("READWRITE", FOLDER + each) for each in ("pins/", "readers/")]
         roles = {
             "root": [],

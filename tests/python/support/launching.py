@@ -20,7 +20,7 @@ def free_ports(count):
 
 
 def eventually(condition):
-    """Polls until it is true, and raises no connection's error."""
+    """Polls until the condition is true, and ignores connection errors meanwhile."""
     deadline = time.monotonic() + 60
     while True:
         with contextlib.suppress(towline.ConnectionError):
@@ -31,13 +31,13 @@ def eventually(condition):
 
 
 def logged(caplog, words):
-    """The messages that have those words, once one has come from Towline's thread."""
+    """Returns the logged messages that have those words, once one has arrived."""
     eventually(lambda: words in caplog.text)
     return [message for message in caplog.messages if words in message]
 
 
 def run_script(body, *arguments, **environment):
-    """In a process of its own. It must succeed."""
+    """Runs a script in a process of its own. The script must succeed."""
     command = [sys.executable, "-c", textwrap.dedent(body), *map(str, arguments)]
     done = subprocess.run(
         command, env={**os.environ, **environment}, capture_output=True, text=True
@@ -47,7 +47,7 @@ def run_script(body, *arguments, **environment):
 
 
 def torchrun(*arguments, ranks=3, timeout=300):
-    """What the ranks printed. They must all succeed."""
+    """Runs the ranks, which must all succeed, and returns what they printed."""
     [port] = free_ports(1)
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", *arguments]

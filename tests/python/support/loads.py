@@ -1,4 +1,4 @@
-"""The ways in which a model can be given a version, for tests that must hold on each."""
+"""Lists the ways in which a model can be given a version, for tests that must hold on each."""
 
 import pytest
 

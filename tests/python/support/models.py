@@ -1,4 +1,4 @@
-"""Small models to stream: one of our own, and those of transformers and diffusers."""
+"""Builds small models to stream: one of our own, and those of transformers and diffusers."""
 
 import diffusers
 import torch
@@ -10,7 +10,7 @@ X = torch.randn(5, 8, generator=torch.Generator().manual_seed(0))
 
 
 class Stack(nn.Module):
-    """Unequal blocks, run in any order."""
+    """A model of unequal blocks, which it can run in any order."""
 
     def __init__(self):
         super().__init__()
@@ -28,7 +28,7 @@ class Stack(nn.Module):
 
 
 def build(name):
-    """The same random weights each time, and no dropout."""
+    """Builds a model with the same random weights each time, and no dropout."""
     torch.manual_seed(0)
     tiny = {"vocab_size": 60, "bos_token_id": 0, "eos_token_id": 0}
     if name == "gpt2":
@@ -56,7 +56,7 @@ def build(name):
 
 
 def run(model):
-    """Its output, for the same input each time."""
+    """Returns the model's output, for the same input each time."""
     numbers = torch.Generator().manual_seed(1)
     if isinstance(model, transformers.PreTrainedModel):
         ids = torch.randint(60, (2, 7), generator=numbers)

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 
-# Only a data stream gets this far.
+# Only a data stream carries this many bytes.
 DEEP = 300_000
 
 

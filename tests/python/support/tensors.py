@@ -1,4 +1,4 @@
-"""Tensors to test with, and comparison bit for bit."""
+"""Makes tensors to test with, and compares them bit for bit."""
 
 import torch
 
@@ -9,7 +9,7 @@ DTYPES = sorted(
 
 
 def random(dtype, *shape):
-    """Random bits, which works for dtypes that have no arithmetic."""
+    """Returns a tensor of random bits, which works for dtypes that have no arithmetic."""
     *outer, last = shape
     top = 2 if dtype == torch.bool else 256
     return torch.randint(top, (*outer, last * dtype.itemsize), dtype=torch.uint8).view(dtype)
@@ -32,7 +32,7 @@ def assert_same(actual, expected):
 
 
 def awkward(device="cpu"):
-    """One of each kind of view that packing must get right."""
+    """Returns one of each kind of view that packing must get right."""
     with torch.device(device):
         return _awkward()
 

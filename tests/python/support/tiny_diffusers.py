@@ -1,4 +1,4 @@
-"""A tiny model of each of diffusers' main transformers and UNets.
+"""Builds a tiny model of each of diffusers' main transformers and UNets.
 
 An architecture's id is its kind and a short name, such as "transformer/flux".
 """

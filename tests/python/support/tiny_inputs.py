@@ -1,4 +1,4 @@
-"""Fixed inputs for the tiny transformers models, with an image for those that take one."""
+"""Makes fixed inputs for the tiny transformers models, with an image for those that take one."""
 
 import inspect
 
@@ -28,8 +28,8 @@ def pixels(shape, **others):
     return {"pixel_values": shape, **others}
 
 
-# How many placeholders an image takes in the prompt, where that is not one for each patch, or one
-# for every four in a model that takes a grid.
+# This says how many placeholders an image takes in the prompt. The default is one for each patch,
+# or one for every four in a model that takes a grid.
 PLACEHOLDERS = {
     model_type: count
     for count, model_types in {
@@ -75,8 +75,8 @@ ASSISTANT = {
     },
 }
 
-# The inputs that replace or add to those that follow from the forward's signature. None
-# removes an input.
+# These inputs replace or add to those that follow from the forward's signature. None removes an
+# input.
 SPECIAL_INPUTS = {
     "deepseek_vl_hybrid": {"high_res_pixel_values": IMAGE},
     "diffusion_gemma": pixels(FLAT_PATCHES, image_position_ids=POSITIONS),

@@ -1,4 +1,4 @@
-"""What the rules of `tiny_configs` get wrong, by model type or by architecture id.
+"""Corrects what the rules of `tiny_configs` get wrong, by model type or by architecture id.
 
 An entry also applies where its model type is a sub-configuration of another model. A nested dict
 overrides a sub-configuration, and adds it if it is optional. "start_from" holds the arguments

@@ -1,4 +1,4 @@
-"""A tiny model of every causal, sequence-to-sequence, masked and image-text architecture.
+"""Builds a tiny model of every causal, sequence-to-sequence, masked and image-text architecture.
 
 An architecture's id is its kind and its model type, such as "causal/llama". Set
 HF_HUB_OFFLINE=1 before importing transformers, or importing GPT-Neo asks the hub for kernels.

@@ -1,4 +1,4 @@
-"""Groups of processes, as torchrun starts them, checked against Gloo."""
+"""Tests groups of processes, as torchrun starts them, against Gloo."""
 
 import os
 import signal

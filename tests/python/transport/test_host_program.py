@@ -1,4 +1,4 @@
-"""Towline inside somebody's program: its log, and its forks."""
+"""Tests Towline inside a user's program: its log, and its forks."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""The transport from Python. Its promises are tested in tests/transport."""
+"""Tests the transport from Python. Its promises are tested in tests/transport."""
 
 import gc
 import os

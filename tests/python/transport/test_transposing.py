@@ -1,4 +1,4 @@
-"""Transfers whose two sides keep their elements in different orders."""
+"""Tests transfers whose two sides keep their elements in different orders."""
 
 import random
 
@@ -29,7 +29,7 @@ def noise(shape, dtype):
 
 
 def in_any_order(dice, shape, dtype):
-    """A tensor of noise, and a view of it that is permuted and may have gaps."""
+    """Returns a tensor of noise, and a view of it that is permuted and may have gaps."""
     order = dice.sample(range(len(shape)), len(shape))
     whole = noise([shape[dim] + dice.choice([0, 0, 0, 3]) for dim in order], dtype)
 

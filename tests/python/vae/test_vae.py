@@ -1,4 +1,4 @@
-"""Shared VAE decodes, on ranks that torchrun starts."""
+"""Tests shared VAE decodes, on ranks that torchrun starts."""
 
 import os
 import re
@@ -15,7 +15,7 @@ def test_every_mode_on_four_ranks(root):
 
 
 def run_example(root, folder, *arguments):
-    """What it printed, and each mode's error."""
+    """Runs the example, and returns what it printed and each mode's error."""
     example, picture = root / "examples/decode_vae.py", folder / "vae.png"
     printed = torchrun(example, "--output", picture, *arguments, ranks=2, timeout=600)
     with Image.open(picture) as drawn:

@@ -1,4 +1,4 @@
-"""Shared decodes, against diffusers and PyTorch. `test_vae.py` runs this on each of 4 ranks."""
+"""Tests shared decodes against diffusers and PyTorch. `test_vae.py` runs this on 4 ranks."""
 
 import copy
 import os
@@ -33,7 +33,7 @@ def same_numbers_and_no_gradients():
 
 
 def kl(channels=4, post_quant=True, sample_size=32, dtype=torch.float32):
-    """It scales by 4, and its tiles are a quarter of `sample_size` in the latent."""
+    """Makes a VAE that scales by 4. Its latent tiles are a quarter of `sample_size`."""
     vae = AutoencoderKL(
         down_block_types=["DownEncoderBlock2D"] * 3,
         up_block_types=["UpDecoderBlock2D"] * 3,
@@ -114,7 +114,8 @@ def test_tiles_blend_alike_at_any_overlap(group, overlap, dtype):
 def test_an_overlap_that_would_stretch_the_image_is_one_error_on_every_rank(group):
     vae, latent = kl(), torch.randn(1, 4, 12, 12)
     vae.tile_overlap_factor = 0.3
-    assert vae.tiled_decode(latent).sample.shape[-1] == 54  # What diffusers makes of it.
+    # This is the size that diffusers itself gives.
+    assert vae.tiled_decode(latent).sample.shape[-1] == 54
     with pytest.raises(towline.Error, match="would make 54 pixels where the image has 48"):
         decoded(vae, latent, group, "tile")
 
@@ -161,7 +162,8 @@ def test_wans_video_tiles_have_diffusers_bits(group, config):
 @pytest.mark.parametrize(("config", "shape"), KINDS)
 def test_exact_is_the_whole_images_decode(group, config, shape):
     vae, latent = kl(**config), torch.randn(shape)
-    latent += torch.linspace(-2, 2, shape[-2])[:, None]  # So that the bands' statistics differ.
+    # The ramp makes the bands' statistics differ.
+    latent += torch.linspace(-2, 2, shape[-2])[:, None]
     reference = vae.decode(latent).sample
     for size in SIZES:
         assert error(decoded(vae, latent, group, "exact", size=size), reference) < 1e-5
@@ -194,7 +196,7 @@ def test_exact_follows_other_decoders(group):
     channels_last = Calls(lambda x: x.permute(0, 2, 3, 1))
     channels_first = Calls(lambda x: x.permute((0, 3, 1, 2)))
     vae = holding(
-        nn.Conv2d(4, 8, 7, padding="same"),  # Its border is deeper than a band.
+        nn.Conv2d(4, 8, 7, padding="same"),  # This layer's border is deeper than a band.
         nn.Conv2d(8, 8, (5, 3), padding=(4, 1), dilation=(2, 1), groups=2, bias=False),
         nn.BatchNorm2d(8),
         nn.LeakyReLU(inplace=True),
@@ -267,7 +269,7 @@ def test_a_decoder_that_changes_its_ways_above_some_area_is_not_split_across_it(
     vae = holding(nn.Conv2d(4, 4, 3, padding=1), layer)
     alone = copy.deepcopy(vae.decoder)
     with towline.parallelize_vae(vae, group, size=size) as parallel:
-        # The last is so wide that each band is above the limit too.
+        # The last latent is so wide that each band is above the limit too.
         for columns, chosen in [(12, "exact"), (20, "local"), (8, "exact"), (60, "exact")]:
             latent = torch.randn(1, 4, 16, columns)
             torch.testing.assert_close(vae.decoder(latent), alone(latent))
@@ -361,7 +363,7 @@ def test_flux2_is_of_the_same_kind(group):
 
 @pytest.mark.parametrize(
     ("size", "blocks"),
-    [  # The rows and columns of each core, and what is decoded with it.
+    [  # Each entry has a core's rows and columns, and what is decoded with it.
         (2, [((0, 10), (0, 13), (0, 15), (0, 13)), ((10, 19), (0, 13), (6, 19), (0, 13))]),
         (4, [((10, 19), (7, 13), (7, 19), (4, 13))]),
     ],
@@ -465,12 +467,12 @@ def test_ranks_whose_weights_differ_all_raise_and_go_on(group, mode):
     kept = weight.clone()
     with towline.parallelize_vae(vae, group, mode, size=2):
         reference = vae.decode(latent).sample
-        if RANK == 3:  # One that decodes nothing, and by one bit.
+        if RANK == 3:  # This rank decodes nothing, and its weights differ by one bit.
             weight.data.view(torch.int32)[3, 2, 1, 0] ^= 1
         assert_weights_differ(vae.decode, latent)
         weight.data.copy_(kept)
         assert_same_bits(vae.decode(latent).sample, reference)
-        weight.data.neg_()  # Every rank alike.
+        weight.data.neg_()  # Every rank makes the same edit.
         assert error(vae.decode(latent).sample, reference) > 0.01
 
 
@@ -491,7 +493,7 @@ CHANGES = {
 
 
 def wide_decoder():
-    """Its weights fill several batches of the checksum, and the last is of an odd size."""
+    """Makes a decoder whose weights fill several checksum batches, the last of an odd size."""
     wide = (nn.Conv2d(160, 160, 3, padding=1) for _ in range(2))
     return holding(nn.Conv2d(4, 160, 1), *wide, nn.BatchNorm2d(160), nn.Conv2d(160, 3, 1))
 
@@ -573,13 +575,13 @@ def test_a_second_call_changes_nothing_and_undo_restores(group):
     parallel.undo()
     parallel.undo()
     assert vars(vae) == before
-    if RANK == 1:  # No one else is needed now.
+    if RANK == 1:  # No other rank is needed now.
         assert_same_bits(vae.decode(latent).sample, reference)
 
     vae = holding(nn.Tanh())
     with towline.parallelize_vae(vae, group):
         inner = vae.decoder.forward
-        vae.decoder.forward = lambda x: -inner(x)  # As another library might.
+        vae.decoder.forward = lambda x: -inner(x)  # Another library might wrap it like this.
     assert_same_bits(vae.decoder(latent + RANK), -(latent + RANK).tanh())
 
 

@@ -1,4 +1,4 @@
-// The CUDA layer's own calls, on the stand-in driver.
+// These tests cover the CUDA layer's own calls, on the stand-in driver.
 
 #include <dlfcn.h>
 
@@ -67,7 +67,7 @@ TEST_F(CudaLayer, AGpuThatIsNotThereIsNamed) {
   EXPECT_ERROR(cuda::device(7), ResourceError, "cannot use cuda:7: this process sees 4 GPUs");
 }
 
-/// Counts what is registered of other people's memory.
+/// A fixture that counts the registrations of memory that Towline did not allocate.
 class Adopted : public CudaLayer {
  protected:
   void use(Region region, Access access = Access::kLocalWrite) {

@@ -1,4 +1,4 @@
-// Reading a checkpoint by plan, and the names of its files.
+// These tests cover reading a checkpoint by plan, and the names of its files.
 
 #include <fstream>
 

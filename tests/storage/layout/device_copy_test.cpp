@@ -1,4 +1,5 @@
-// Copies between every kind of memory, against the host's own, and the kernel's arithmetic.
+// These tests check copies between every kind of memory against the host's own, and the kernel's
+// arithmetic.
 
 #include <sys/mman.h>
 
@@ -23,7 +24,7 @@ using Bytes = std::vector<std::byte>;
 
 class RandomRuns : public Dice {
  protected:
-  /// Runs of every alignment that read anywhere in `size` bytes, and write no byte twice.
+  /// Draws runs of every alignment that read anywhere in `size` bytes, and write no byte twice.
   std::vector<towline::Run> draw_runs(uint64_t size, int64_t largest_piece) {
     std::vector<towline::Run> runs;
     for (uint64_t at = 0;;) {
@@ -128,7 +129,7 @@ TEST_F(Chunks, InSlotsOfAnySizeTheyAddUpToThePlan) {
 
 class DeviceCopies : public DeviceTest, public RandomRuns {
  protected:
-  /// Spans of odd sizes, from these places in turn.
+  /// Returns memory made of spans of odd sizes, which come from these locations in turn.
   static Memory spread(uint64_t size, const std::vector<Location>& places) {
     std::vector<Span> spans;
     for (uint64_t at = 0; at < size; at += spans.back().size) {
@@ -139,7 +140,7 @@ class DeviceCopies : public DeviceTest, public RandomRuns {
     return Memory(std::move(spans));
   }
 
-  /// By nothing but a stream's plainest copy.
+  /// Copies between `memory` and `bytes`, using only a stream's plainest copy.
   static void exchange(const Memory& memory, Bytes& bytes, bool into_memory) {
     uint64_t at = 0;
     for (const Span& span : memory.spans()) {

@@ -1,5 +1,5 @@
-// Regions and layouts, drawn at random and checked against the slow and obvious way.
-// A failure names its seed. --gtest_random_seed moves the whole range of them.
+// These tests draw regions and layouts at random, and check them against the slow and obvious way.
+// A failure names its seed. --gtest_random_seed moves the whole range of seeds.
 
 #include <algorithm>
 #include <cstring>
@@ -39,7 +39,7 @@ class Properties : public ::testing::Test, protected Dice {
     return shape;
   }
 
-  /// Permuted and gapped; and if `may_expand`, with some strides of zero.
+  /// Draws a view that is permuted and has gaps. With `may_expand`, some strides are zero.
   View any_view(DType dtype, const Dims& shape, uint64_t offset, bool may_expand) {
     View view{dtype, shape, Dims(shape.size()), align_up(offset, dtype.size())};
     int64_t stride = 1 + below(2);
@@ -61,7 +61,7 @@ class Properties : public ::testing::Test, protected Dice {
     return Memory::Locator(tensors.memory()).at(0);
   }
 
-  /// The offset of each of a view's bytes, in row-major order.
+  /// Returns the offset of each of a view's bytes, in row-major order.
   static std::vector<uint64_t> offsets_of(const View& view) {
     std::vector<uint64_t> offsets;
     for (uint64_t element = 0; element < view.numel(); ++element) {

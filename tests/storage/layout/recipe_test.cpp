@@ -11,7 +11,7 @@ View matrix(int64_t rows, int64_t columns, uint64_t offset = 0) {
   return View::contiguous({}, {rows, columns}, offset);
 }
 
-/// The source offset of each destination byte.
+/// Returns the source offset of each destination byte.
 Dims origins(const Plan& plan) {
   std::map<uint64_t, int64_t> by_destination;
   for (Plan::Cursor cursor(plan); !cursor.done(); cursor.advance(1)) {

@@ -51,7 +51,7 @@ class CacheTest : public ::testing::Test {
   static constexpr uint64_t kStep = 160 * kKiB;
   static constexpr uint64_t kHole = 8 * kKiB;
 
-  /// Part of `arena_`, under an owner of its own.
+  /// Returns a part of `arena_` that has an owner of its own.
   Span owned(uint64_t offset, uint64_t size) const {
     std::byte* data = arena_->data() + offset;
     return {data, size, std::make_shared<Allocation>(data, size, nullptr)};

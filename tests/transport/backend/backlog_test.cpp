@@ -28,7 +28,7 @@ class Backlogs : public ::testing::Test {
     return job;
   }
 
-  /// With no job when there is none.
+  /// Takes the next slice. The slice has no job if the backlog has none.
   Slice take(const SliceLimits& limits = {}) { return backlog_.take(limits).value_or(Slice{}); }
 
   const Status cut_{Code::kConnection, "cut"};

@@ -1,4 +1,4 @@
-// Striping and failover, on the guest's two rails.
+// These tests cover striping and failover, on the guest's two rails.
 
 #include <filesystem>
 #include <fstream>
@@ -40,7 +40,7 @@ struct TwoRails {
     return transfer;
   }
 
-  /// The share of a read that rail 0 carries.
+  /// Returns the share of a read that rail 0 carries.
   double first_rails_share() const {
     const std::array before{bytes_on(0), bytes_on(1)};
     peer.read("w", local).wait();
@@ -185,8 +185,8 @@ TEST_F(RailsOnly, WithNoneLeftVerbsWaitsAWhileForOneAndThenFails) {
 }
 
 TEST_F(RailsOnly, MemoryGoesByItsNearRailAndByAFarOneIfThatDies) {
-  // A recorded machine of two nodes, with its NICs under the guest's names. All of the guest's
-  // memory is on node 0.
+  // This is a recorded machine of two NUMA nodes, with its NICs under the guest's names. All of the
+  // guest's memory is on node 0.
   std::stringstream recording;
   recording << std::ifstream(TOWLINE_TOPOLOGIES "/supermicro-x9drg.xml").rdbuf();
   std::string renamed = recording.str();

@@ -1,4 +1,4 @@
-// What the shm backend adds: mappings, and getting by without ptrace.
+// These tests cover what the shm backend adds: mappings, and working without ptrace.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -21,7 +21,7 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::UnorderedElementsAre;
 
-/// The rights of each mapping of Towline's shared memory in this process.
+/// Returns the permissions of each mapping of Towline's shared memory in this process.
 std::vector<std::string> shared_mappings() {
   std::vector<std::string> rights;
   std::ifstream maps("/proc/self/maps");
@@ -131,7 +131,7 @@ TEST(Shm, AnArenaIsMappedOnceEachOfItsTensorsIsGranted) {
 }
 
 TEST(Shm, AFetchThatWasAbandonedBringsNothingThoughTheOwnerHasYetToHear) {
-  // The owner's lifeline stays open, as if it had looked at that just before it froze.
+  // The owner's lifeline stays open, as if the owner had checked it just before it froze.
   auto [near, far] = shm::socket_pair(SOCK_SEQPACKET);
   auto guard = std::make_unique<shm::GuardPage>();
   shm::PeerProcess at_target(::getpid(), std::move(near), guard->address());
@@ -166,7 +166,7 @@ TEST(Shm, WhereOneSideMayNotPtraceItSaysSoAndStillWorks) {
     const TensorSet remote = shaped({5 * kMiB}, 1);
     const TensorSet local = shaped({5 * kMiB});
     const Grant grant = owner.expose("w", remote, true);
-    // The initiator's probe runs on this thread and passes, so it is a copy that finds out.
+    // The initiator's probe runs on this thread and passes, so the refusal first shows in a copy.
     const Peer peer = initiator.connect(owner.address());
     peer.read("w", local).wait();
     EXPECT_TRUE(holds(local, 1));

@@ -1,4 +1,5 @@
-// What the tcp backend adds: the owner itself refuses requests outside a live grant.
+// These tests cover what the tcp backend adds: the owner itself refuses requests outside a live
+// grant.
 
 #include <towline/common/log.hpp>
 #include <towline/transport/backends/socket/splice_pipe.hpp>

@@ -1,4 +1,4 @@
-// What the ucx backend must leave alone.
+// These tests check what the ucx backend must leave alone.
 
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -11,7 +11,8 @@
 namespace towline::test {
 namespace {
 
-/// How many sockets listen, all of which must be on loopback; and no RDMA device may be open.
+/// Counts the sockets that listen. It expects all of them to be on loopback, and no RDMA device to
+/// be open.
 int count_listeners() {
   int listeners = 0;
   for (const int number : open_descriptors()) {
@@ -48,7 +49,8 @@ TEST(UcxAnywhere, OpensNoDeviceThatWasNotAskedFor) {
 }
 
 TEST(UcxAnywhere, LeavesTheSignalHandlersAlone) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");  // A new process, which has not loaded UCX.
+  // The test needs a new process, which has not loaded UCX.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto handlers = [] {
     std::vector<void (*)(int)> found;
     for (int signal = 1; signal < SIGRTMIN - 2; ++signal) {

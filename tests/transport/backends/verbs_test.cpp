@@ -1,4 +1,4 @@
-// What the verbs backend adds: GIDs, registrations, device limits and counts.
+// These tests cover what the verbs backend adds: GIDs, registrations, device limits and counts.
 
 #include <arpa/inet.h>
 
@@ -169,7 +169,7 @@ class KeyKeeper {
   }
 
  private:
-  /// As a link imports them, for each of the owner's ports.
+  /// These are the keys for each of the owner's ports, in the form that an initiator imports.
   using PortKeys = std::vector<std::optional<RemoteKeys>>;
 
   struct Write final : Job {

@@ -1,5 +1,5 @@
-// Groups on every backend, with a thread for each rank. Ranks in processes of their own, which can
-// be killed and frozen, are in tests/python.
+// These tests run groups on every backend, with a thread for each rank. Ranks in processes of their
+// own, which can be killed and frozen, are in tests/python.
 
 #include <towline/transport/group.hpp>
 #include <towline/transport/group/collective.hpp>
@@ -80,7 +80,7 @@ TEST_P(Groups, EveryCollectiveFromEveryRoot) {
   }
 }
 
-/// The tensor of that name alone.
+/// Returns a set with only the tensor of that name.
 TensorSet only(const TensorSet& tensors, const std::string& name) {
   return {std::make_shared<Layout>(std::vector{*tensors.layout().find(name)}), tensors.memory()};
 }
@@ -140,7 +140,8 @@ TEST_P(Groups, APieceThatFailsOrDoesNotFitFailsEveryRank) {
       gather(maker, [] { return packed({8}); });
     }
 
-    // That the misfit ends this shows that pieces go out before their rank has made its last.
+    // The mismatch ends this loop, which shows that pieces go out before their rank has made its
+    // last.
     const auto deadline = std::chrono::steady_clock::now() + 60s;
     const auto endless = [&, made = 0]() mutable -> std::optional<TensorSet> {
       if (group.rank() != 1 || std::chrono::steady_clock::now() > deadline) return std::nullopt;
@@ -304,7 +305,7 @@ TEST(GroupWaits, ARankThatCannotJoinIsNamed) {
     EXPECT_ERROR(Group(board, rank, 2, {options_for(rank == 0 ? "tcp" : "pigeon")}), Error,
                  rank == 0 ? "rank 1 cannot start its agent: there is no backend" : "'pigeon'");
   });
-  // What those attempts left in the store misleads no one.
+  // The keys that those attempts left in the store do not mislead a new group.
   on_threads(2, [&](int rank) { Group(board, rank, 2, {options_for("auto")}).barrier(); });
 }
 

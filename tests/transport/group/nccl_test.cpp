@@ -1,4 +1,4 @@
-// Groups on NCCL. Its stand-in takes ranks that are threads, each with a stand-in GPU.
+// These tests run groups on a stand-in for NCCL. The ranks are threads, each with a stand-in GPU.
 
 #include <dlfcn.h>
 
@@ -14,7 +14,7 @@ namespace {
 
 using ::testing::HasSubstr;
 
-// It also bounds the forming of the group.
+// This deadline also bounds the forming of the group.
 constexpr Duration kDeadline = TOWLINE_SANITIZED ? 10s : 5s;
 
 Location gpu_of(const Group& group) { return Location::on(&cuda::device(group.rank())); }
@@ -42,7 +42,7 @@ class Nccl : public MemoryTest {
     });
   }
 
-  /// How many operations the ranks launch in `body`.
+  /// Returns how many operations the ranks launch in `body`.
   uint64_t operations_in(const Group& group, const std::function<void()>& body) const {
     group.barrier();  // A slower rank may have yet to launch an earlier one.
     const uint64_t before = controls_->operations;

@@ -1,4 +1,4 @@
-// A loop's tasks, run by other threads.
+// These tests check that other threads can run a loop's tasks.
 
 #include <thread>
 
