@@ -69,6 +69,13 @@ AgentOptions to_agent_options(const Settings& settings);
 /// Sends Towline's log to the Python logger "towline", until the interpreter exits.
 void send_log_to_python();
 
+/// Constructing one turns the debug log on or off, to follow the level of the logger "towline".
+/// `logging` has no hook for a change of level, so the bindings in transport.cpp construct one at
+/// the start of a call. It costs two attribute reads.
+struct FollowLogLevel {
+  FollowLogLevel();
+};
+
 void bind_devices(py::module_& module);
 void bind_group(py::module_& module);
 void bind_guard(py::module_& module);

@@ -1,5 +1,3 @@
-#include "log.hpp"
-
 #include <iostream>
 
 #include <towline/common/background.hpp>

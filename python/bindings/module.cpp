@@ -1,5 +1,3 @@
-#include <towline/common/error.hpp>
-
 #include "bindings.hpp"
 
 namespace towline::python {

@@ -3,13 +3,20 @@
 
 #include <towline/engine/model/recorded_source.hpp>
 #include <towline/engine/model/source_checks.hpp>
+#include <towline/engine/reload/options.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 
 #include "bindings.hpp"
-#include "lowered_record.hpp"
 
 namespace towline::python {
 namespace {
+
+/// Says how a model's tensors are made from a source's. A tensor with no entry is copied from the
+/// source's tensor of the same name. Python builds one for each load, on the thread that loads.
+struct LoweredRecord {
+  Recipes recipes;
+  Formulas formulas;
+};
 
 void add_step(Formula& formula, const std::string& name, const std::string& overload,
               const py::tuple& arguments, const py::dict& keywords,
@@ -65,6 +72,12 @@ void bind_record(py::module_& module) {
       .def("add_formula",
            [](LoweredRecord& record, const std::string& name,
               const std::shared_ptr<Formula>& formula) { record.formulas[name] = formula; })
+      .def("load_options",
+           [](const LoweredRecord& record) {
+             // `LoadRecord` has checked for unused tensors already.
+             return LoadOptions{
+                 .recipes = record.recipes, .formulas = record.formulas, .strict = false};
+           })
       .def("source",
            [](const LoweredRecord& record,
               const std::shared_ptr<Source>& base) -> std::shared_ptr<Source> {

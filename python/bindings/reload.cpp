@@ -5,7 +5,6 @@
 #include <towline/engine/reload/reloader.hpp>
 
 #include "bindings.hpp"
-#include "lowered_record.hpp"
 
 namespace towline::python {
 namespace {
@@ -22,13 +21,6 @@ py::dict progress_of(const Reloader& reloader) {
 
 void bind_reload(py::module_& module) {
   py::class_<LoadOptions>(module, "LoadOptions")
-      // `LoadRecord` has checked for unused tensors already.
-      .def(py::init([] { return LoadOptions{.strict = false}; }))
-      .def("set_record",
-           [](LoadOptions& options, const LoweredRecord& record) {
-             options.recipes = record.recipes;
-             options.formulas = record.formulas;
-           })
       .def("set_position",
            [](LoadOptions& options, const std::string& name, Dims origin, Dims whole) {
              options.recipes[name].position = {std::move(origin), std::move(whole)};

@@ -2,7 +2,6 @@
 #include <towline/transport/agent.hpp>
 
 #include "bindings.hpp"
-#include "log.hpp"
 
 namespace towline::python {
 namespace {

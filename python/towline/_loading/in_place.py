@@ -124,8 +124,7 @@ class InPlaceLoad:
         for name, recipe in slices.items():
             made.add_recipe(name, recipe._excerpt(record.stored_name(name) if record else ""))
 
-        options = _core.LoadOptions()
-        options.set_record(made)
+        options = made.load_options()
         for name, (offset, shape) in positions.items():
             if name in tensors:
                 options.set_position(name, offset, shape)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._storage.views import dense_like
+from .._storage.views import dense_like, parameter_if
 from .._storage.wrappers import is_wrapper, rewrap, unwrap
 from .libraries import LibraryLoad, named_tensors
 from .lowering import evaluate
@@ -119,5 +119,4 @@ class LoadedTensors:
         if tensor.is_meta:  # This is a subclass's instance, which must be kept.
             tensor.data = empty
             return tensor
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        return torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+        return parameter_if(tensor, empty)

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _core
 from .._common.errors import InvalidArgumentError
-from .._storage.views import byte_range, dense_like, is_dense, meta_like
+from .._storage.views import byte_range, dense_like, is_dense, meta_like, parameter_if
 from . import values
 from .lowering import are_equal, evaluate
 from .values import LazyValue, OpCall, OpResult, aten
@@ -109,9 +109,7 @@ class Placeholder(torch.Tensor):
         return array
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        copy = self.detach().clone()
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+        return parameter_if(self, self.detach().clone())
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<placeholder of {self.dtype}{list(self.shape)}>"

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import _core
 from .._common.errors import InvalidArgumentError, MismatchError
+from .._storage.views import parameter_if
 from .._storage.wrappers import is_dtensor, is_wrapper, rewrap, unwrap
 from . import values
 from .lowering import to_formula
@@ -267,9 +268,7 @@ class StateDictRecorder:
         formula = to_formula(tensor.value())
 
         def read(source: _core.Source) -> Callable[[], Any]:
-            real = _core.evaluate(source, formula).to(tensor.device)
-            if isinstance(tensor, torch.nn.Parameter):
-                real = torch.nn.Parameter(real, tensor.requires_grad)
+            real = parameter_if(tensor, _core.evaluate(source, formula).to(tensor.device))
             return lambda: real
 
         return read

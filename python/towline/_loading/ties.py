@@ -7,7 +7,7 @@ import torch
 
 from .. import _core
 from .._common.errors import MismatchError
-from .._storage.views import view_key
+from .._storage.views import parameter_if, view_key
 from .._storage.wrappers import is_dtensor
 from .lowering import are_equal
 from .names import key_of
@@ -57,9 +57,7 @@ def resolve_tie(
                 f"{groups[0][0]!r} and {group[0]!r} are tied in the model, but differ in "
                 f"{source.describe()} (build the model with them untied)"
             )
-        own = tied.detach().clone()
-        if isinstance(tied, torch.nn.Parameter):
-            own = torch.nn.Parameter(own, tied.requires_grad)
+        own = parameter_if(tied, tied.detach().clone())
         for owner, leaf in filter(None, slots):
             rollback.callback(setattr, owner, leaf, getattr(owner, leaf))
             setattr(owner, leaf, own)

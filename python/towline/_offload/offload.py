@@ -1,7 +1,7 @@
 """Defines `offload`, which checks its arguments and sets up the engine's streamer on a model."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
@@ -18,7 +18,7 @@ from .._storage.aliases import watch_data_aliases, watch_numpy_views
 from .._storage.modules import Blocks, check_unsaved, choose_blocks, tensors_in_blocks
 from .._storage.views import views_following
 from .._storage.wrappers import follow_inner_tensors, is_dtensor, is_wrapper, unwrap
-from .._transport.group import Group
+from .._transport.group import Group, failing_on_every_rank
 from .deferred import WorkQueue
 from .initialize import Init, initializer
 from .streamer import FreshCheckpoint, Source, Streamer, as_source, rules_for, streamed_blocks
@@ -82,7 +82,7 @@ def offload(
         contextlib.ExitStack() as rollback,
         contextlib.ExitStack() as following,
     ):
-        with _failing_on_every_rank(group):
+        with failing_on_every_rank(group):
             inner, callers = model_in(model, component)
             model = model if isinstance(model, torch.nn.Module) else inner
             chosen = choose_blocks(model, blocks)
@@ -169,18 +169,6 @@ def _extra_states(model: torch.nn.Module) -> dict[str, torch.Tensor]:
         for path, state in states.items()
         if isinstance(state, torch.Tensor)
     }
-
-
-@contextlib.contextmanager
-def _failing_on_every_rank(group: Group | None) -> Iterator[None]:
-    """Tells the other ranks of an exception that keeps this rank from starting a collective."""
-    try:
-        yield
-    except BaseException:
-        if group is None:
-            raise
-        with group.round():  # This round stands in for the one that the engine would have opened.
-            raise
 
 
 def _check_model(

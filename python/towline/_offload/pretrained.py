@@ -24,13 +24,9 @@ from .._storage.wrappers import unwrap
 from .offload import offload
 from .streamer import FreshCheckpoint
 
-_STREAMING = inspect.signature(offload).parameters.keys() - {
-    "model",
-    "source",
-    "device",
-    "strict",
-    "component",
-}
+# `from_pretrained` decides these arguments of `offload` itself, and passes the others on.
+_NOT_PASSED_ON = {"model", "source", "device", "strict", "component"}
+_STREAMING = inspect.signature(offload).parameters.keys() - _NOT_PASSED_ON
 _REFUSED = {
     "device_map": "Towline places the model (pass `device` and `budget`)",
     "output_loading_info": "the library logs what it would report",

@@ -71,13 +71,10 @@ class Arena(Mapping[str, torch.Tensor]):
 
         Their views move with them. If a view cannot move, this raises and names the tensor.
         """
-        tensors: Tensors
         if isinstance(model, torch.nn.Module):
             parameters, buffers, unsaved = classify_tensors(model)
-            tensors = parameters | buffers | unsaved
-        else:
-            tensors = model
-        named, lists = as_dict(tensors), arguments.adjacent(adjacent)
+            model = parameters | buffers | unsaved
+        named, lists = as_dict(model), arguments.adjacent(adjacent)
         where = arguments.location_if_given(device, pinned, shared)
         with views_following({k: v for k, v in named.items() if torch.is_tensor(v)}):
             return cls(_core.Arena.adopt(named, where, lists))

@@ -46,6 +46,12 @@ def meta_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
+def parameter_if(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Returns `new`, as a parameter with the same `requires_grad` if `old` is a parameter."""
+    is_parameter = isinstance(old, torch.nn.Parameter)
+    return torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
+
+
 def view_key(tensor: torch.Tensor) -> tuple[object, ...]:
     """Returns a key that is equal for tensors that are the same view of one storage."""
     storage = _core.storage_id(tensor) or id(tensor)

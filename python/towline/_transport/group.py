@@ -172,6 +172,18 @@ class Group(Closing):
         return f"<towline.Group rank {self.rank} of {self.size}>"
 
 
+@contextlib.contextmanager
+def failing_on_every_rank(group: Group | None) -> Iterator[None]:
+    """Tells the other ranks of an exception that keeps this rank from starting a collective."""
+    try:
+        yield
+    except BaseException:
+        if group is None:
+            raise
+        with group.round():  # This round stands in for the one that the engine would have opened.
+            raise
+
+
 def _describe(error: BaseException) -> tuple[int, bytes]:
     text = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
     return code_of(error), text.encode(errors="backslashreplace")

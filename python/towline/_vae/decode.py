@@ -8,10 +8,10 @@ from typing import Any, Literal, NoReturn, cast, get_args
 import torch
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.errors import InvalidArgumentError
 from .._model.gates import as_one_request
-from .._transport.group import Group
+from .._transport.group import Group, failing_on_every_rank
 from .adapters import DecodeCall, adapt
 from .exact import RowSplitter
 from .weights import WeightChecksum
@@ -83,7 +83,7 @@ class ParallelVAE:
 
     def _decode(self, call: DecodeCall) -> Any:
         with contextlib.ExitStack() as request:
-            try:
+            with failing_on_every_rank(self._group):
                 # No reload or update may come between the checksum and the decode.
                 for module in (self._weights.module, self._vae.decoder):
                     if isinstance(module, torch.nn.Module):
@@ -91,11 +91,6 @@ class ParallelVAE:
                 plan = self._plan(call)
                 self._chosen, self._reason = cast(Choice, plan.mode.name), plan.reason
                 weights = self._weights.take() if self._group.size > 1 else None
-            except BaseException:
-                # This round stands in for the decode's own, so that the other ranks hear of the
-                # error.
-                with self._group.round():
-                    raise
             image = self._run(call, plan, _core.Sharing(self._root, self._size, weights))
         if self._chosen == "local" or not torch.is_grad_enabled():
             return image
@@ -156,18 +151,16 @@ def parallelize_vae(
     `size` ranks do the work, by default all. With `root`, that rank alone gets the image, and the
     others get an empty batch. A second call with the same arguments returns the first one's result.
     """
-    if not isinstance(group, Group):
-        raise InvalidArgumentError(f"expected a towline.Group, not {type(group).__name__}")
+    arguments.check_instance(group, Group)
     if mode not in get_args(Mode):
         raise InvalidArgumentError(f"mode must be 'auto', 'exact', 'tile' or 'patch', not {mode!r}")
-    if size is not None and (size := _arguments.whole_number(size, "size", 1)) > group.size:
+    if size is not None and (size := arguments.whole_number(size, "size", 1)) > group.size:
         raise InvalidArgumentError(f"a group of {group.size} cannot decode on {size} ranks")
     if root is not None:
         root = group._rank(root)
-    if halo is not None:
-        halo = _arguments.whole_number(halo, "halo")
-        if mode != "patch":
-            raise InvalidArgumentError(f"a halo is for mode 'patch', not {mode!r}")
+    halo = arguments.optional_number(halo, "halo")
+    if halo is not None and mode != "patch":
+        raise InvalidArgumentError(f"a halo is for mode 'patch', not {mode!r}")
     if not callable(getattr(vae, "decoder", None)) or not hasattr(vae, "__dict__"):
         raise InvalidArgumentError(f"a {type(vae).__name__} has no `decoder` to take over")
     earlier: ParallelVAE | None = vars(vae).get(_ATTRIBUTE)
