@@ -8,17 +8,17 @@ from typing import Any, Literal, NoReturn, cast, get_args
 import torch
 
 from .. import _core
-from .._common import arguments as _arguments
+from .._common import arguments
 from .._common.errors import InvalidArgumentError
 from .._model.gates import as_one_request
-from .._transport.group import Group
+from .._transport.group import Group, failing_on_every_rank
 from .adapters import DecodeCall, adapt
 from .exact import RowSplitter
 from .weights import WeightChecksum
 
 Mode = Literal["auto", "exact", "tile", "patch"]
 Choice = Literal["exact", "tile", "patch", "local"]
-# The group, mode, size, root and halo that `parallelize_vae` was given.
+# These are the group, mode, size, root and halo that `parallelize_vae` was given.
 _Settings = tuple[Group, Mode, int | None, int | None, int | None]
 
 _ATTRIBUTE = "_towline_parallel"
@@ -26,11 +26,12 @@ _NEEDS_GRADIENT = "the latent requires a gradient, and a shared decode records n
 
 
 class _RefusingBackward(torch.autograd.Function):
-    """Ties an image to one of the weights, so that a loss cannot leave them out in silence."""
+    """Ties an image to a weight, so that backward raises and does not silently skip the weights."""
 
     @staticmethod
     def forward(_context: Any, _weight: torch.Tensor, image: list[torch.Tensor]) -> torch.Tensor:
-        # An image that was an argument itself could not be changed in place afterwards.
+        # The image comes in a list, because a tensor argument could not be changed in place
+        # afterwards.
         return image[0].detach()
 
     @staticmethod
@@ -42,7 +43,7 @@ class _RefusingBackward(torch.autograd.Function):
 
 
 class ParallelVAE:
-    """What `parallelize_vae` did to a VAE. A `with` block undoes it when it ends."""
+    """The handle that `parallelize_vae` returns. A `with` block undoes the change when it ends."""
 
     def __init__(self, vae: Any, settings: _Settings) -> None:
         self._vae, self._settings = vae, settings
@@ -56,16 +57,16 @@ class ParallelVAE:
 
     @property
     def chosen(self) -> Choice | None:
-        """How the last latent was decoded."""
+        """The mode in which the last latent was decoded."""
         return self._chosen
 
     @property
     def reason(self) -> str:
-        """Why, if that was `local`."""
+        """The reason why the last latent was decoded locally, if it was."""
         return self._reason
 
     def undo(self) -> None:
-        """The VAE decodes alone again. This waits for no other rank."""
+        """Makes the VAE decode alone again. This waits for no other rank."""
         for hook in self._hooks:
             hook.remove()
         if vars(self._vae).get(_ATTRIBUTE) is self:
@@ -82,7 +83,7 @@ class ParallelVAE:
 
     def _decode(self, call: DecodeCall) -> Any:
         with contextlib.ExitStack() as request:
-            try:
+            with failing_on_every_rank(self._group):
                 # No reload or update may come between the checksum and the decode.
                 for module in (self._weights.module, self._vae.decoder):
                     if isinstance(module, torch.nn.Module):
@@ -90,10 +91,6 @@ class ParallelVAE:
                 plan = self._plan(call)
                 self._chosen, self._reason = cast(Choice, plan.mode.name), plan.reason
                 weights = self._weights.take() if self._group.size > 1 else None
-            except BaseException:
-                # In place of the decode's round, so that the others hear of it.
-                with self._group.round():
-                    raise
             image = self._run(call, plan, _core.Sharing(self._root, self._size, weights))
         if self._chosen == "local" or not torch.is_grad_enabled():
             return image
@@ -120,7 +117,7 @@ class ParallelVAE:
         return call.finish_tiles(image) if plan.in_tiles else image
 
     def _run_locally(self, call: DecodeCall, sharing: _core.Sharing) -> Any:
-        """A result that is not a tensor, such as frames and their cache, is returned as it is."""
+        """Decodes alone. A result that is not a tensor, such as a tuple, is returned as it is."""
         results = []
 
         def decode(latent: torch.Tensor) -> torch.Tensor:
@@ -154,18 +151,16 @@ def parallelize_vae(
     `size` ranks do the work, by default all. With `root`, that rank alone gets the image, and the
     others get an empty batch. A second call with the same arguments returns the first one's result.
     """
-    if not isinstance(group, Group):
-        raise InvalidArgumentError(f"expected a towline.Group, not {type(group).__name__}")
+    arguments.check_instance(group, Group)
     if mode not in get_args(Mode):
         raise InvalidArgumentError(f"mode must be 'auto', 'exact', 'tile' or 'patch', not {mode!r}")
-    if size is not None and (size := _arguments.whole_number(size, "size", 1)) > group.size:
+    if size is not None and (size := arguments.whole_number(size, "size", 1)) > group.size:
         raise InvalidArgumentError(f"a group of {group.size} cannot decode on {size} ranks")
     if root is not None:
         root = group._rank(root)
-    if halo is not None:
-        halo = _arguments.whole_number(halo, "halo")
-        if mode != "patch":
-            raise InvalidArgumentError(f"a halo is for mode 'patch', not {mode!r}")
+    halo = arguments.optional_number(halo, "halo")
+    if halo is not None and mode != "patch":
+        raise InvalidArgumentError(f"a halo is for mode 'patch', not {mode!r}")
     if not callable(getattr(vae, "decoder", None)) or not hasattr(vae, "__dict__"):
         raise InvalidArgumentError(f"a {type(vae).__name__} has no `decoder` to take over")
     earlier: ParallelVAE | None = vars(vae).get(_ATTRIBUTE)
