@@ -150,6 +150,7 @@ Encoder& Encoder::put(const T& value) {
     put(static_cast<uint8_t>(value.index()));
     std::visit([this](const auto& alternative) { this->put(alternative); }, value);
   } else {
+    static_assert(std::is_class_v<T>, "this type has no encoding; pass text as a string_view");
     boost::pfr::for_each_field(value, [this](const auto& field) { this->put(field); });
   }
   return *this;

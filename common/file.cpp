@@ -5,7 +5,6 @@
 #include <sys/statvfs.h>
 
 #include <algorithm>
-#include <tuple>
 #include <utility>
 
 #include <towline/common/error.hpp>

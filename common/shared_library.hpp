@@ -4,6 +4,15 @@
 
 #include <towline/common/error.hpp>
 
+// TOWLINE_FUNCTION declares a member that points to a function, in a struct whose first member is
+// the SharedLibrary `library`. cuda.h turns a name such as cuMemAlloc into the name of the version
+// that it declares, so the name is expanded before it is quoted.
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define TOWLINE_QUOTE(symbol) #symbol
+#define TOWLINE_FUNCTION(member, function) \
+  decltype(&function) member = library.require<decltype(function)>(TOWLINE_QUOTE(function))
+// NOLINTEND(bugprone-macro-parentheses)
+
 namespace towline {
 
 /// Loads a library at run time, so that one build also starts where the library is missing. The
@@ -18,23 +27,16 @@ class SharedLibrary {
     if (module_ == nullptr) throw NotFoundError(file, " is not installed");
   }
 
-  /// Leaves `slot` null when there is no such function.
+  /// Returns null if the library has no such function.
   template <class Function>
-  void bind_if_present(Function*& slot, const char* name) const {
-    slot = reinterpret_cast<Function*>(::dlsym(module_, name));
-  }
-
-  template <class Function>
-  void bind(Function*& slot, const char* name) const {
-    bind_if_present(slot, name);
-    if (slot == nullptr) throw ResourceError(file_, " lacks ", name, " (", oldest_, " has it)");
+  Function* find(const char* name) const {
+    return reinterpret_cast<Function*>(::dlsym(module_, name));
   }
 
   template <class Function>
   Function* require(const char* name) const {
-    Function* function = nullptr;
-    bind(function, name);
-    return function;
+    if (Function* function = find<Function>(name)) return function;
+    throw ResourceError(file_, " lacks ", name, " (", oldest_, " has it)");
   }
 
  private:

@@ -41,7 +41,6 @@ towline_library(transport
     backends/verbs/device.cpp
     backends/verbs/gid.cpp
     backends/verbs/host_check.cpp
-    backends/verbs/library.cpp
     backends/verbs/ports.cpp
     backends/verbs/queue_pair.cpp
     backends/verbs/rail_link.cpp

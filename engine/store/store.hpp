@@ -31,8 +31,6 @@ class Store {
   /// value or its new one, whole, whatever fails.
   void put(const TensorSet& values, const std::vector<uint8_t>& tags) const;
 
-  using Batch = StoreBatch;
-
   /// Returns a copy of the keys' values. Each run of `column` keys lies end to end in memory, if
   /// its values have one dtype. Throws NotFoundError if a key has no value.
   StoreBatch get(const std::vector<std::string>& keys, size_t column = 1) const;

@@ -1,3 +1,5 @@
+#include <towline/storage/tensor/torch_internals.hpp>
+
 #include "bindings.hpp"
 
 namespace towline::python {
@@ -28,6 +30,7 @@ void translate(std::exception_ptr thrown) {
 
 PYBIND11_MODULE(_core, module) {
   pybind11::register_local_exception_translator(towline::python::translate);
+  towline::check_data_access();
   towline::python::send_log_to_python();
   towline::python::bind_transport(module);
   towline::python::bind_devices(module);

@@ -23,7 +23,7 @@ void bind_store(py::module_& module) {
       .def(
           "get",
           [](const Store& store, const std::vector<std::string>& keys, size_t column) {
-            Store::Batch batch = store.get(keys, column);
+            StoreBatch batch = store.get(keys, column);
             const Arena arena(std::move(batch.values), batch.adjacent);
             std::vector<at::Tensor> values;
             values.reserve(keys.size());

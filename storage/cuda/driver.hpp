@@ -5,16 +5,7 @@
 #include <array>
 #include <memory>
 
-#include <towline/common/error.hpp>
 #include <towline/common/shared_library.hpp>
-
-// cuda.h turns a name such as cuMemAlloc into the name of the version that it declares, so the name
-// is expanded before it is quoted.
-#define TOWLINE_QUOTE(symbol) #symbol
-// NOLINTBEGIN(bugprone-macro-parentheses)
-#define TOWLINE_DRIVER_FUNCTION(member, function) \
-  decltype(&function) member = library.require<decltype(function)>(TOWLINE_QUOTE(function))
-// NOLINTEND(bugprone-macro-parentheses)
 
 namespace towline::cuda {
 
@@ -25,42 +16,42 @@ struct Driver {
   static const Driver& get();
 
   SharedLibrary library{"libcuda.so.1", "a driver for CUDA 12"};
-  TOWLINE_DRIVER_FUNCTION(get_error_string, cuGetErrorString);
-  TOWLINE_DRIVER_FUNCTION(device_get_count, cuDeviceGetCount);
-  TOWLINE_DRIVER_FUNCTION(device_get, cuDeviceGet);
-  TOWLINE_DRIVER_FUNCTION(device_get_attribute, cuDeviceGetAttribute);
-  TOWLINE_DRIVER_FUNCTION(device_get_pci_bus_id, cuDeviceGetPCIBusId);
-  TOWLINE_DRIVER_FUNCTION(primary_context_retain, cuDevicePrimaryCtxRetain);
-  TOWLINE_DRIVER_FUNCTION(context_push, cuCtxPushCurrent);
-  TOWLINE_DRIVER_FUNCTION(context_pop, cuCtxPopCurrent);
-  TOWLINE_DRIVER_FUNCTION(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
-  TOWLINE_DRIVER_FUNCTION(mem_alloc, cuMemAlloc);
-  TOWLINE_DRIVER_FUNCTION(mem_free, cuMemFree);
-  TOWLINE_DRIVER_FUNCTION(mem_host_register, cuMemHostRegister);
-  TOWLINE_DRIVER_FUNCTION(mem_host_unregister, cuMemHostUnregister);
-  TOWLINE_DRIVER_FUNCTION(memset_async, cuMemsetD8Async);
-  TOWLINE_DRIVER_FUNCTION(memcpy_async, cuMemcpyAsync);
-  TOWLINE_DRIVER_FUNCTION(pointer_get_attributes, cuPointerGetAttributes);
-  TOWLINE_DRIVER_FUNCTION(pointer_set_attribute, cuPointerSetAttribute);
-  TOWLINE_DRIVER_FUNCTION(mem_get_handle_for_address_range, cuMemGetHandleForAddressRange);
-  TOWLINE_DRIVER_FUNCTION(flush_rdma_writes, cuFlushGPUDirectRDMAWrites);
-  TOWLINE_DRIVER_FUNCTION(ipc_get_mem_handle, cuIpcGetMemHandle);
-  TOWLINE_DRIVER_FUNCTION(ipc_open_mem_handle, cuIpcOpenMemHandle);
-  TOWLINE_DRIVER_FUNCTION(ipc_close_mem_handle, cuIpcCloseMemHandle);
-  TOWLINE_DRIVER_FUNCTION(stream_create, cuStreamCreateWithPriority);
-  TOWLINE_DRIVER_FUNCTION(stream_destroy, cuStreamDestroy);
-  TOWLINE_DRIVER_FUNCTION(stream_is_capturing, cuStreamIsCapturing);
-  TOWLINE_DRIVER_FUNCTION(stream_synchronize, cuStreamSynchronize);
-  TOWLINE_DRIVER_FUNCTION(stream_wait_event, cuStreamWaitEvent);
-  TOWLINE_DRIVER_FUNCTION(event_create, cuEventCreate);
-  TOWLINE_DRIVER_FUNCTION(event_destroy, cuEventDestroy);
-  TOWLINE_DRIVER_FUNCTION(event_record, cuEventRecord);
-  TOWLINE_DRIVER_FUNCTION(event_query, cuEventQuery);
-  TOWLINE_DRIVER_FUNCTION(event_synchronize, cuEventSynchronize);
-  TOWLINE_DRIVER_FUNCTION(module_load_data, cuModuleLoadData);
-  TOWLINE_DRIVER_FUNCTION(module_get_function, cuModuleGetFunction);
-  TOWLINE_DRIVER_FUNCTION(launch_kernel, cuLaunchKernel);
-  TOWLINE_DRIVER_FUNCTION(init, cuInit);
+  TOWLINE_FUNCTION(get_error_string, cuGetErrorString);
+  TOWLINE_FUNCTION(device_get_count, cuDeviceGetCount);
+  TOWLINE_FUNCTION(device_get, cuDeviceGet);
+  TOWLINE_FUNCTION(device_get_attribute, cuDeviceGetAttribute);
+  TOWLINE_FUNCTION(device_get_pci_bus_id, cuDeviceGetPCIBusId);
+  TOWLINE_FUNCTION(primary_context_retain, cuDevicePrimaryCtxRetain);
+  TOWLINE_FUNCTION(context_push, cuCtxPushCurrent);
+  TOWLINE_FUNCTION(context_pop, cuCtxPopCurrent);
+  TOWLINE_FUNCTION(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
+  TOWLINE_FUNCTION(mem_alloc, cuMemAlloc);
+  TOWLINE_FUNCTION(mem_free, cuMemFree);
+  TOWLINE_FUNCTION(mem_host_register, cuMemHostRegister);
+  TOWLINE_FUNCTION(mem_host_unregister, cuMemHostUnregister);
+  TOWLINE_FUNCTION(memset_async, cuMemsetD8Async);
+  TOWLINE_FUNCTION(memcpy_async, cuMemcpyAsync);
+  TOWLINE_FUNCTION(pointer_get_attributes, cuPointerGetAttributes);
+  TOWLINE_FUNCTION(pointer_set_attribute, cuPointerSetAttribute);
+  TOWLINE_FUNCTION(mem_get_handle_for_address_range, cuMemGetHandleForAddressRange);
+  TOWLINE_FUNCTION(flush_rdma_writes, cuFlushGPUDirectRDMAWrites);
+  TOWLINE_FUNCTION(ipc_get_mem_handle, cuIpcGetMemHandle);
+  TOWLINE_FUNCTION(ipc_open_mem_handle, cuIpcOpenMemHandle);
+  TOWLINE_FUNCTION(ipc_close_mem_handle, cuIpcCloseMemHandle);
+  TOWLINE_FUNCTION(stream_create, cuStreamCreateWithPriority);
+  TOWLINE_FUNCTION(stream_destroy, cuStreamDestroy);
+  TOWLINE_FUNCTION(stream_is_capturing, cuStreamIsCapturing);
+  TOWLINE_FUNCTION(stream_synchronize, cuStreamSynchronize);
+  TOWLINE_FUNCTION(stream_wait_event, cuStreamWaitEvent);
+  TOWLINE_FUNCTION(event_create, cuEventCreate);
+  TOWLINE_FUNCTION(event_destroy, cuEventDestroy);
+  TOWLINE_FUNCTION(event_record, cuEventRecord);
+  TOWLINE_FUNCTION(event_query, cuEventQuery);
+  TOWLINE_FUNCTION(event_synchronize, cuEventSynchronize);
+  TOWLINE_FUNCTION(module_load_data, cuModuleLoadData);
+  TOWLINE_FUNCTION(module_get_function, cuModuleGetFunction);
+  TOWLINE_FUNCTION(launch_kernel, cuLaunchKernel);
+  TOWLINE_FUNCTION(init, cuInit);
 };
 
 /// Makes driver calls in one GPU's primary context, which is never released. Each Gpu owns one. Any

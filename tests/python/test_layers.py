@@ -148,7 +148,11 @@ def test_no_two_types_share_a_name():
             homes[name].add(path)
     assert len(homes) > 400
     clashes = {name: paths for name, paths in homes.items() if len(paths) > 1}
-    assert clashes == {}
+    # Users' programs spell these, so they keep their names. One of each pair is in `towline::vae`.
+    assert clashes == {
+        "Piece": {"engine/vae/plan.hpp", "storage/layout/plan.hpp"},
+        "Sharing": {"engine/vae/decode.hpp", "storage/memory/allocation.hpp"},
+    }
 
 
 @pytest.mark.parametrize(

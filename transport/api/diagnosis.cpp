@@ -158,9 +158,9 @@ Findings diagnose_host(const AgentOptions& options) {
   found.push_back(examine_huge_pages("private", "enabled", "madvise"));
   found.push_back(examine_huge_pages("shared", "shmem_enabled", "advise"));
   for (const CatalogRow& row : backend_catalog()) {
-    if (row.examine == nullptr) continue;
+    if (row.check_host == nullptr) continue;
     examine(found, "backend",
-            [&] { std::ranges::move(row.examine(complete), std::back_inserter(found)); });
+            [&] { std::ranges::move(row.check_host(complete), std::back_inserter(found)); });
   }
 
   std::unique_ptr<Runtime> runtime;

@@ -78,12 +78,12 @@ struct Batch {
   std::any hold = {};
   Rails near = kAllRails;
   /// This is empty when both sides are host memory.
-  std::optional<DevicePath> passage = {};
+  std::optional<DevicePath> device_path = {};
   /// True if these bytes will not be read again, so that `shm` avoids mapping them.
   bool once = false;
 
   bool reads() const { return direction == Direction::kRead; }
-  bool needs_nic() const { return passage && passage->needs_nic; }
+  bool needs_nic() const { return device_path && device_path->needs_nic; }
 };
 
 /// One run of a batch. A Backlog cuts it into slices.

@@ -1,10 +1,7 @@
 #include <array>
 
 #include <towline/transport/backends/catalog.hpp>
-#include <towline/transport/backends/shm/backend.hpp>
-#include <towline/transport/backends/tcp/backend.hpp>
-#include <towline/transport/backends/ucx/backend.hpp>
-#include <towline/transport/backends/verbs/backend.hpp>
+#include <towline/transport/backends/factories.hpp>
 
 namespace towline {
 

@@ -11,7 +11,7 @@ struct CatalogRow {
   std::string_view name;
   BackendFactory make;
   /// Checks this host for what the backend needs. It is null if the backend needs nothing.
-  Findings (*examine)(const AgentOptions&);
+  Findings (*check_host)(const AgentOptions&);
   /// False if `auto` must never choose the backend, because it cannot keep every promise.
   bool automatic = true;
 };

@@ -23,7 +23,7 @@ enum class MessageKind : uint32_t {
   // has the request's id.
   kLink,    ///< The body is a LinkRequest.
   kFence,   ///< The body is a FenceRequest.
-  kOpen,    ///< The body is an OpenRequest.
+  kOpen,    ///< The body is an OpenGrantRequest.
   kAudit,   ///< The body is a ChecksumRequest.
   kNotice,  ///< The body is a NoticeRequest.
   kCall,    ///< The body is a CallRequest.

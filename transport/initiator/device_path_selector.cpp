@@ -10,7 +10,7 @@ void DevicePathSelector::choose(Batch& batch, const Lease& lease, bool nic_is_up
   Runtime& runtime = connection_.runtime();
   Route& route = connection_.route();
   const std::string& policy = runtime.options().gpu_path;
-  DevicePath& path = batch.passage.emplace();
+  DevicePath& path = batch.device_path.emplace();
 
   std::string unmapped;
   Device* reader =

@@ -76,8 +76,8 @@ void Operation::launch(std::shared_ptr<const Lease> lease) {
   const bool urgent = spec_->is_urgent(batch_->plan.nbytes());
   TOWLINE_TRACE(trace_id, "planned: bytes ", batch_->plan.nbytes(), ", runs ",
                 batch_->plan.runs().size(), urgent ? ", urgent" : ", bulk",
-                reorder ? ", reordered" : "", describe_path(batch_->passage));
-  if (batch_->passage) {
+                reorder ? ", reordered" : "", describe_path(batch_->device_path));
+  if (batch_->device_path) {
     std::shared_ptr<Pipeline> pipeline;
     const Status made = make_split(pipeline, urgent);
     made.ok() ? pipeline->start() : moved(made);

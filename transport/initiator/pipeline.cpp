@@ -30,7 +30,7 @@ void Pipeline::on_leg_moved(const LegPtr& leg, const Status& status) {
 }
 
 void Pipeline::begin() {
-  path_ = batch_->passage.value_or(DevicePath{});
+  path_ = batch_->device_path.value_or(DevicePath{});
   const Status ready = attempt([&] {
     connection_->closure().check();
     if (path_.staged_here) {

@@ -10,7 +10,7 @@ namespace towline {
 class Connection;
 
 /// A route is a connection's data path: its backlog, and the link that drains the backlog. If that
-/// link has no carrier left and the backend is `auto`, a fallback link on `tcp` drains the same
+/// link has no path left and the backend is `auto`, a fallback link on `tcp` drains the same
 /// backlog until the first link has recovered.
 ///
 /// `Agent::connect` establishes the route on the user's thread. Operation, Pipeline and Reordering

@@ -64,7 +64,7 @@ TransferSpec::PlannedBatch TransferSpec::batch_for(const Lease& lease, Connectio
   if (batch->local.on_device() || lease.reachability) {
     connection.device_paths().choose(*batch, lease);
     // A device reorders the side that is staged, so the link is given the other side's order.
-    const DevicePath path = batch->passage.value_or(DevicePath{});
+    const DevicePath path = batch->device_path.value_or(DevicePath{});
     if (path.staged_here != path.staged_there) {
       const bool from_a_ring = path.staged_there == batch->reads();
       batch->plan = in_order_of(from_a_ring ? Plan::Side::kDestination : Plan::Side::kSource,

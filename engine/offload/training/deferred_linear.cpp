@@ -9,7 +9,6 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <mutex>
-#include <unordered_set>
 
 #include <towline/common/error.hpp>
 #include <towline/engine/offload/deferred_linear.hpp>

@@ -16,7 +16,7 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
         extent_map_(std::make_shared<LiveExtentMap>(record_)),
         contents_(client_->layout_of(*extent_map_)),
         layout_(contents_.tensors) {
-    client_->note_seen(record_.info, pinned.sighting);
+    client_->note_seen(record_.info, pinned.seen);
   }
 
   const VersionInfo& info() const override { return record_.info; }

@@ -102,8 +102,8 @@ std::optional<Directory::PinnedRecord> Directory::try_pin(const KeyStore::Item& 
   VersionRecord record = VersionRecord::parse(version.value);
   LeasedKeyPtr held = put_leased(keys::pins_of(record.content), {{version.key, version.revision}});
   if (!held) return std::nullopt;
-  const SeenVersion sighting{record.content, epoch};
-  return PinnedRecord{std::move(record), sighting, std::move(held)};
+  const SeenVersion seen{record.content, epoch};
+  return PinnedRecord{std::move(record), seen, std::move(held)};
 }
 
 Directory::PinnedRecord Directory::pin(const std::string& name, uint64_t version) {

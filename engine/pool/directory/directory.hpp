@@ -55,7 +55,7 @@ class Directory {
   /// Waits until the keys of every destroyed LeasedKey have been deleted.
   void flush() { keeper_.flush(); }
   /// Has this process's leased keys put back soon, if their lease has lapsed.
-  void restore_claims() { keeper_.check(); }
+  void restore_leased_keys() { keeper_.check(); }
   /// Gives up every leased key, and makes any `pin_next` throw.
   void close() {
     closed_ = true;
@@ -85,7 +85,7 @@ class Directory {
   };
   struct PinnedRecord {
     VersionRecord record;
-    SeenVersion sighting;
+    SeenVersion seen;
     LeasedKeyPtr pin;
   };
   /// Pins `version`, or the newest version if that is 0. Throws NotFoundError.

@@ -2,7 +2,6 @@
 #include <sqlite3.h>
 
 #include <cstdio>
-#include <tuple>
 
 #include <towline/common/log.hpp>
 #include <towline/engine/base/pool_format.hpp>

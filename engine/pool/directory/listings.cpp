@@ -39,7 +39,7 @@ Listings::DirectoryChanges Listings::changes_since(Revision seen) {
   }
 }
 
-std::optional<std::vector<Listings::ContentStatus>> Listings::uses_of(
+std::optional<std::vector<Listings::ContentStatus>> Listings::statuses_of(
     std::span<const VersionRecord* const> versions, NodeRegistration registration) {
   // The listing and the pins are read at one revision. A content passes from pinned to listed and
   // back with no gap, and two reads could miss both.

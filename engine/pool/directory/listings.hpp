@@ -50,8 +50,8 @@ class Listings {
   static constexpr size_t kMaxUses = KeyStore::kMaxBatch / 2 - 1;
   /// Returns the state of each of `versions`, of which there may be at most `kMaxUses`. Returns
   /// nothing if the registration has changed, or if a version changed while it was being read.
-  std::optional<std::vector<ContentStatus>> uses_of(std::span<const VersionRecord* const> versions,
-                                                    NodeRegistration registration);
+  std::optional<std::vector<ContentStatus>> statuses_of(
+      std::span<const VersionRecord* const> versions, NodeRegistration registration);
 
   /// Replaces the record. Returns false, and writes nothing, if it has changed since `revision`.
   bool update(const VersionRecord& record, Revision revision);

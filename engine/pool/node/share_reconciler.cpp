@@ -55,7 +55,7 @@ void ShareReconciler::watch_members() {
   const auto seen = node_.listings.await_change(keys::kNodes, std::exchange(members_seen_, 0));
   std::vector<NodeRecord> nodes = node_.directory.nodes();
   if (std::ranges::count(nodes, node_.self.id, &NodeRecord::id) == 0) {
-    node_.directory.restore_claims();
+    node_.directory.restore_leased_keys();
   } else {
     node_.set_members(std::move(nodes));
     members_seen_ = seen;
@@ -129,7 +129,7 @@ bool ShareReconciler::catch_up() {
     rest = rest.subspan(batch.size());
     std::vector<const VersionRecord*> records;
     for (const HeldVersion& version : batch) records.push_back(version.record.get());
-    const auto uses = node_.listings.uses_of(records, changes.registration);
+    const auto uses = node_.listings.statuses_of(records, changes.registration);
     if (!uses) return false;
     for (size_t index = 0; index < batch.size(); ++index) {
       // Each version is released after its turn, since it keeps a dropped share's memory alive.

@@ -5,7 +5,6 @@
 #include <towline/common/random.hpp>
 #include <towline/common/units.hpp>
 #include <towline/engine/pool/protocol/record.hpp>
-#include <towline/storage/memory/checksum.hpp>
 
 namespace towline::pooling {
 namespace {
@@ -78,12 +77,6 @@ void set_body(VersionRecord& record, RecordBodyV4 body) {
 }
 
 }  // namespace
-
-uint64_t digest_of(std::string_view bytes) {
-  Checksum sum;
-  sum.add(std::as_bytes(std::span(bytes)));
-  return sum.value();
-}
 
 uint64_t wall_time() {
   return std::chrono::system_clock::now().time_since_epoch() / std::chrono::milliseconds(1);

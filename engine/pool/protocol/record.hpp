@@ -24,9 +24,6 @@ enum class Epoch : uint64_t { kNone };
 
 inline std::string hex(ContentId id) { return hex(static_cast<uint64_t>(id)); }
 
-/// Returns the XXH3 checksum of `bytes`.
-uint64_t digest_of(std::string_view bytes);
-
 /// Returns the time in milliseconds since 1970, which is how records state it.
 uint64_t wall_time();
 

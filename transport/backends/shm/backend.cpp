@@ -2,7 +2,7 @@
 
 #include <towline/common/codec.hpp>
 #include <towline/common/random.hpp>
-#include <towline/transport/backends/shm/backend.hpp>
+#include <towline/transport/backends/factories.hpp>
 #include <towline/transport/backends/shm/grant_view.hpp>
 #include <towline/transport/backends/shm/peer_process.hpp>
 #include <towline/transport/backends/shm/wire.hpp>

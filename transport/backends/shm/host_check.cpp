@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-#include <towline/transport/backends/shm/backend.hpp>
+#include <towline/transport/backends/factories.hpp>
 
 namespace towline::shm {
 namespace {

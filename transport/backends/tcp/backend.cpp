@@ -1,6 +1,6 @@
+#include <towline/transport/backends/factories.hpp>
 #include <towline/transport/backends/socket/stream_link.hpp>
 #include <towline/transport/backends/socket/stream_target_endpoint.hpp>
-#include <towline/transport/backends/tcp/backend.hpp>
 
 namespace towline::tcp {
 namespace {

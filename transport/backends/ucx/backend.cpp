@@ -1,5 +1,5 @@
 #include <towline/common/debug.hpp>
-#include <towline/transport/backends/ucx/backend.hpp>
+#include <towline/transport/backends/factories.hpp>
 #include <towline/transport/backends/ucx/link.hpp>
 
 namespace towline::ucx {

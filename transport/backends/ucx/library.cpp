@@ -1,21 +1,11 @@
 #include <array>
 #include <csignal>
+#include <optional>
 
-#include <towline/common/shared_library.hpp>
 #include <towline/transport/backends/ucx/library.hpp>
 
 namespace towline::ucx {
 namespace {
-
-UcxLibrary load() {
-  const SharedLibrary module("libucp.so.0", "UCX 1.13");
-  UcxLibrary library{};
-#define TOWLINE_BIND(name) module.bind(library.name, "ucp_" #name);
-  TOWLINE_UCP_FUNCTIONS(TOWLINE_BIND)
-#undef TOWLINE_BIND
-  module.bind(library.status_string, "ucs_status_string");
-  return library;
-}
 
 /// Loads the library and then restores the signal handlers, because UCX replaces several as it
 /// loads.
@@ -25,12 +15,12 @@ UcxLibrary load_and_keep_signals() {
   stack_t stack{};
   for (size_t i = 0; i < saved.size(); ++i) ::sigaction(kSignals.at(i), nullptr, &saved.at(i));
   ::sigaltstack(nullptr, &stack);
-  UcxLibrary library{};
-  const Status loaded = attempt([&] { library = load(); });
+  std::optional<UcxLibrary> library;
+  const Status loaded = attempt([&] { library.emplace(); });
   for (size_t i = 0; i < saved.size(); ++i) ::sigaction(kSignals.at(i), &saved.at(i), nullptr);
   ::sigaltstack(&stack, nullptr);
   loaded.check();
-  return library;
+  return *library;  // NOLINT(bugprone-unchecked-optional-access): it is there if it loaded.
 }
 
 }  // namespace

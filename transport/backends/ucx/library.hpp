@@ -4,39 +4,7 @@
 
 #include <memory>
 
-#include <towline/common/error.hpp>
-
-// This lists the `ucp_` functions that Towline calls, so that each is named once for both its
-// declaration and its lookup.
-#define TOWLINE_UCP_FUNCTIONS(X) \
-  X(get_version_string)          \
-  X(get_version)                 \
-  X(context_query)               \
-  X(config_read)                 \
-  X(config_modify)               \
-  X(config_release)              \
-  X(init_version)                \
-  X(cleanup)                     \
-  X(mem_map)                     \
-  X(mem_unmap)                   \
-  X(rkey_pack)                   \
-  X(rkey_buffer_release)         \
-  X(ep_rkey_unpack)              \
-  X(rkey_destroy)                \
-  X(worker_create)               \
-  X(worker_destroy)              \
-  X(worker_query)                \
-  X(worker_release_address)      \
-  X(worker_get_efd)              \
-  X(worker_arm)                  \
-  X(worker_progress)             \
-  X(ep_create)                   \
-  X(ep_close_nbx)                \
-  X(ep_flush_nbx)                \
-  X(get_nbx)                     \
-  X(put_nbx)                     \
-  X(request_check_status)        \
-  X(request_free)
+#include <towline/common/shared_library.hpp>
 
 namespace towline::ucx {
 
@@ -44,10 +12,36 @@ namespace towline::ucx {
 /// machine without it. The backend `ucx` makes all its UCX calls through this table, from any
 /// thread.
 struct UcxLibrary {
-#define TOWLINE_DECLARE(name) decltype(&ucp_##name) name;  // NOLINT(*-macro-parentheses)
-  TOWLINE_UCP_FUNCTIONS(TOWLINE_DECLARE)
-#undef TOWLINE_DECLARE
-  decltype(&ucs_status_string) status_string;
+  SharedLibrary library{"libucp.so.0", "UCX 1.13"};
+  TOWLINE_FUNCTION(get_version_string, ucp_get_version_string);
+  TOWLINE_FUNCTION(get_version, ucp_get_version);
+  TOWLINE_FUNCTION(context_query, ucp_context_query);
+  TOWLINE_FUNCTION(config_read, ucp_config_read);
+  TOWLINE_FUNCTION(config_modify, ucp_config_modify);
+  TOWLINE_FUNCTION(config_release, ucp_config_release);
+  TOWLINE_FUNCTION(init_version, ucp_init_version);
+  TOWLINE_FUNCTION(cleanup, ucp_cleanup);
+  TOWLINE_FUNCTION(mem_map, ucp_mem_map);
+  TOWLINE_FUNCTION(mem_unmap, ucp_mem_unmap);
+  TOWLINE_FUNCTION(rkey_pack, ucp_rkey_pack);
+  TOWLINE_FUNCTION(rkey_buffer_release, ucp_rkey_buffer_release);
+  TOWLINE_FUNCTION(ep_rkey_unpack, ucp_ep_rkey_unpack);
+  TOWLINE_FUNCTION(rkey_destroy, ucp_rkey_destroy);
+  TOWLINE_FUNCTION(worker_create, ucp_worker_create);
+  TOWLINE_FUNCTION(worker_destroy, ucp_worker_destroy);
+  TOWLINE_FUNCTION(worker_query, ucp_worker_query);
+  TOWLINE_FUNCTION(worker_release_address, ucp_worker_release_address);
+  TOWLINE_FUNCTION(worker_get_efd, ucp_worker_get_efd);
+  TOWLINE_FUNCTION(worker_arm, ucp_worker_arm);
+  TOWLINE_FUNCTION(worker_progress, ucp_worker_progress);
+  TOWLINE_FUNCTION(ep_create, ucp_ep_create);
+  TOWLINE_FUNCTION(ep_close_nbx, ucp_ep_close_nbx);
+  TOWLINE_FUNCTION(ep_flush_nbx, ucp_ep_flush_nbx);
+  TOWLINE_FUNCTION(get_nbx, ucp_get_nbx);
+  TOWLINE_FUNCTION(put_nbx, ucp_put_nbx);
+  TOWLINE_FUNCTION(request_check_status, ucp_request_check_status);
+  TOWLINE_FUNCTION(request_free, ucp_request_free);
+  TOWLINE_FUNCTION(status_string, ucs_status_string);
 };
 
 /// Loads the library on first use. Throws NotFoundError if it is not installed.

@@ -1,7 +1,7 @@
 #include <towline/common/debug.hpp>
 #include <towline/common/log.hpp>
 #include <towline/transport/backend/locked_memory.hpp>
-#include <towline/transport/backends/verbs/backend.hpp>
+#include <towline/transport/backends/factories.hpp>
 #include <towline/transport/backends/verbs/ports.hpp>
 #include <towline/transport/backends/verbs/rail_link.hpp>
 

@@ -1,5 +1,5 @@
 #include <towline/transport/backend/locked_memory.hpp>
-#include <towline/transport/backends/verbs/backend.hpp>
+#include <towline/transport/backends/factories.hpp>
 #include <towline/transport/backends/verbs/ports.hpp>
 
 namespace towline::verbs {

@@ -53,7 +53,7 @@ struct VerbsResources {
   /// completions.
   Loop loop{"towline-verbs"};
   /// The setup loop makes and connects queue pairs, which can block.
-  Loop setup_loop{"towline-mender"};
+  Loop setup_loop{"towline-rails"};
 
  private:
   std::vector<std::string> names_;

@@ -1,23 +1,6 @@
-#include <towline/common/shared_library.hpp>
 #include <towline/transport/group/nccl/library.hpp>
 
 namespace towline::nccl {
-
-NcclLibrary::NcclLibrary() {
-  const SharedLibrary module("libnccl.so.2", "NCCL 2.14");
-  module.bind(get_version, "ncclGetVersion");
-  module.bind(get_error_string, "ncclGetErrorString");
-  module.bind(get_last_error, "ncclGetLastError");
-  module.bind(get_unique_id, "ncclGetUniqueId");
-  module.bind(init_rank, "ncclCommInitRankConfig");
-  module.bind(get_async_error, "ncclCommGetAsyncError");
-  module.bind(abort, "ncclCommAbort");
-  module.bind(group_start, "ncclGroupStart");
-  module.bind(group_end, "ncclGroupEnd");
-  module.bind(send, "ncclSend");
-  module.bind(receive, "ncclRecv");
-  module.bind(all_reduce, "ncclAllReduce");
-}
 
 const NcclLibrary& nccl_library() {
   static const NcclLibrary kLibrary;

@@ -2,7 +2,7 @@
 
 #include <nccl.h>
 
-#include <string_view>
+#include <towline/common/shared_library.hpp>
 
 namespace towline::nccl {
 
@@ -10,20 +10,19 @@ namespace towline::nccl {
 /// process that has loaded PyTorch, it is PyTorch's copy. Only communicator.cpp calls them, on the
 /// thread that runs a collective.
 struct NcclLibrary {
-  NcclLibrary();
-
-  decltype(&ncclGetVersion) get_version;
-  decltype(&ncclGetErrorString) get_error_string;
-  decltype(&ncclGetLastError) get_last_error;
-  decltype(&ncclGetUniqueId) get_unique_id;
-  decltype(&ncclCommInitRankConfig) init_rank;
-  decltype(&ncclCommGetAsyncError) get_async_error;
-  decltype(&ncclCommAbort) abort;
-  decltype(&ncclGroupStart) group_start;
-  decltype(&ncclGroupEnd) group_end;
-  decltype(&ncclSend) send;
-  decltype(&ncclRecv) receive;
-  decltype(&ncclAllReduce) all_reduce;
+  SharedLibrary library{"libnccl.so.2", "NCCL 2.14"};
+  TOWLINE_FUNCTION(get_version, ncclGetVersion);
+  TOWLINE_FUNCTION(get_error_string, ncclGetErrorString);
+  TOWLINE_FUNCTION(get_last_error, ncclGetLastError);
+  TOWLINE_FUNCTION(get_unique_id, ncclGetUniqueId);
+  TOWLINE_FUNCTION(init_rank, ncclCommInitRankConfig);
+  TOWLINE_FUNCTION(get_async_error, ncclCommGetAsyncError);
+  TOWLINE_FUNCTION(abort, ncclCommAbort);
+  TOWLINE_FUNCTION(group_start, ncclGroupStart);
+  TOWLINE_FUNCTION(group_end, ncclGroupEnd);
+  TOWLINE_FUNCTION(send, ncclSend);
+  TOWLINE_FUNCTION(receive, ncclRecv);
+  TOWLINE_FUNCTION(all_reduce, ncclAllReduce);
 };
 
 /// Loads the library on first use. Throws NotFoundError when it is not installed.
