@@ -157,7 +157,7 @@ Window Group::share(TensorSet mine) const {
 
 std::shared_ptr<void> Group::reserve_for(std::thread::id thread) const {
   mesh_->reserve_for(thread);
-  return {nullptr, [mesh = mesh_](void* /*receive_nothing*/) { mesh->reserve_for({}); }};
+  return {nullptr, [mesh = mesh_](void* /*nothing*/) { mesh->reserve_for({}); }};
 }
 
 void Group::refuse(const Status& why) const {

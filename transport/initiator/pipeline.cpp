@@ -20,8 +20,12 @@ constexpr uint64_t kMappedPerSlotByte = 16;
 }  // namespace
 
 void Pipeline::start() {
-  if (post([self = shared_from_this()] { self->begin(); })) return;
-  failure_ = {Code::kCancelled, "the agent was closed"};
+  const Status posted = attempt([&] {
+    if (!post([self = shared_from_this()] { self->begin(); }))
+      throw CancelledError("the agent was closed");
+  });
+  if (posted.ok()) return;
+  failure_ = posted;
   settle();
 }
 

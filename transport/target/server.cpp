@@ -113,9 +113,12 @@ void Server::revoke(const std::shared_ptr<ExposedGrant>& exposed) {
   const Duration timeout = runtime_->options().revoke_timeout;
   if (exposed->await_release(timeout)) return;
 
-  const Status reason = Status::of(Code::kRevoked, "the grant ", quote(exposed->name()),
-                                   " was revoked, and this side did ", "not let go within ",
-                                   format_duration(timeout));
+  // Quoting the name allocates, and a failure to do so must not keep the peers from being fenced.
+  const Status reason = attempt([&] {
+    throw RevokedError("the grant ", quote(exposed->name()),
+                       " was revoked, and this side did not let go within ",
+                       format_duration(timeout));
+  });
   for_each_holder(exposed, [reason](Session& session) { session.close(reason.message()); });
   exposed->await_release(kLongestWait);
 }
