@@ -61,12 +61,10 @@ towline_library(transport
     group/rank_message_queue.cpp
     initiator/connection.cpp
     initiator/device_path_selector.cpp
-    initiator/lease.cpp
     initiator/operation.cpp
     initiator/pipeline.cpp
     initiator/reorder_buffer.cpp
     initiator/reordering.cpp
-    initiator/ring_allocator.cpp
     initiator/route.cpp
     initiator/staging.cpp
     initiator/transfer_spec.cpp
@@ -82,10 +80,8 @@ towline_library(transport
     target/exposed_grant.cpp
     target/lease_offer.cpp
     target/listener.cpp
-    target/notice_queue.cpp
     target/server.cpp
     target/session.cpp
-    target/session_ring.cpp
   HEADERS
     agent.hpp
     copier.hpp

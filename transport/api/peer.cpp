@@ -107,7 +107,15 @@ std::string Peer::call(std::string_view service, std::string_view request) const
 
 Event Peer::ask(std::string_view service, std::string_view request,
                 std::shared_ptr<std::string> answer) const {
-  return connection_->call({service, request}, std::move(answer));
+  connection_->runtime().check_process();
+  const Event answered;
+  connection_->request(CallRequest{service, request},
+                       [&peer = address(), answered, answer = std::move(answer)](
+                           const Status& status, std::string reply) {
+                         if (answer) *answer = std::move(reply);
+                         answered.set(status.within(peer));
+                       });
+  return answered.read_only();
 }
 
 void Peer::send(std::string_view service, std::string_view request) const {

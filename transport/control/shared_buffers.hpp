@@ -27,7 +27,7 @@ struct SharedBufferList {
   Trailing<SharedBufferPart> parts;
 };
 
-/// The initiator's mapping of a grant that is on a GPU of this host. `parse_lease` creates one on
+/// The initiator's mapping of a grant that is on a GPU of this host. Connection creates one on
 /// the control thread. DevicePathSelector maps it on the planning thread, and Pipeline reads
 /// through it on the device thread. Any thread may use it.
 ///

@@ -1,10 +1,25 @@
 #include <utility>
 
+#include <towline/common/background.hpp>
 #include <towline/common/debug.hpp>
+#include <towline/transport/control/shared_buffers.hpp>
 #include <towline/transport/initiator/connection.hpp>
-#include <towline/transport/initiator/lease.hpp>
 
 namespace towline {
+
+/// A lease that tells the target when it has been dropped.
+struct Connection::ReleasingLease : Lease {
+  ReleasingLease() = default;
+  ReleasingLease(const ReleasingLease&) = delete;
+  ReleasingLease& operator=(const ReleasingLease&) = delete;
+  ~ReleasingLease() {
+    if (const auto live = connection.lock())
+      static_cast<void>(attempt([&] { live->end_lease(*this); }));
+  }
+
+  /// The connection is set only once the whole reply has been parsed.
+  std::weak_ptr<Connection> connection;
+};
 
 std::shared_ptr<Connection> Connection::dial(const std::shared_ptr<Runtime>& runtime,
                                              const Address& address) {
@@ -55,45 +70,33 @@ void Connection::send_request(MessageKind kind, std::string body, OnReply on_rep
   }
 }
 
-Event Connection::call(const CallRequest& body, std::shared_ptr<std::string> answer) {
-  runtime_->check_process();
-  const Event answered;
-  request(body,
-          [this, answered, answer = std::move(answer)](const Status& status, std::string reply) {
-            if (answer) *answer = std::move(reply);
-            answered.set(status.within(address_));
-          });
-  return answered.read_only();
-}
-
 void Connection::handle(Message message) {
   if (message.kind == MessageKind::kRecall) {
     recall(GrantId{message.id});
     return;
   }
-  if (message.kind != MessageKind::kReply && message.kind != MessageKind::kRefusal) {
+  const bool is_reply = message.kind == MessageKind::kReply;
+  if (!is_reply && message.kind != MessageKind::kRefusal) {
     throw FormatError("message kind ", static_cast<uint32_t>(message.kind), " is unknown");
   }
   std::unique_lock lock(mutex_);
   const auto found = pending_.find(message.id);
   if (found == pending_.end()) return;
   Status status;
-  if (message.kind == MessageKind::kRefusal) {
-    const Status parsed = attempt([&] {
-      if (message.truncated) throw std::bad_alloc();
-      status = Status::parse(message.body);
-    });
-    if (!parsed.ok()) status = parsed;
-  } else if (message.truncated) {
+  if (message.truncated) {
     // A lease can be released by its id alone. Any other lost reply may stand for something that
     // the target keeps until the connection ends, so the connection is closed.
     const MessageKind asked = found->second.kind;
-    if (asked != MessageKind::kOpen && asked != MessageKind::kRing) throw std::bad_alloc();
+    if (is_reply && asked != MessageKind::kOpen && asked != MessageKind::kRing)
+      throw std::bad_alloc();
     status = {Code::kResource, "out of memory"};
+  } else if (!is_reply) {
+    const Status parsed = attempt([&] { status = Status::parse(message.body); });
+    if (!parsed.ok()) status = parsed;
   }
   const auto awaited = pending_.extract(found);
   lock.unlock();
-  if (message.truncated && message.kind == MessageKind::kReply) decline_lease(*this, message.body);
+  if (message.truncated && is_reply) decline_lease(message.body);
   awaited.mapped().on_reply(status, status.ok() ? std::move(message.body) : std::string());
 }
 
@@ -187,16 +190,10 @@ void Connection::open(const std::string& name, size_t waiters) {
   if (!asked.ok()) opened(name, waiters, asked, {});
 }
 
-void Connection::send_lease_message(MessageKind kind, GrantId grant) {
-  // After a failure, slices may still be in flight, so the target must fence this side and not rely
-  // on a release.
-  if (is_open()) channel_.send({kind, number_of(grant)});
-}
-
 void Connection::opened(const std::string& name, size_t waiters, Status status,
                         std::string_view body) {
   // A lease that cannot be listed is released here, before anyone can ask for the next.
-  if (status.ok()) status = attempt([&] { list_lease(name, parse_lease(*this, body)); });
+  if (status.ok()) status = attempt([&] { list_lease(name, parse_lease(body)); });
   std::unique_lock lock(mutex_);
   const auto entry = opening_.find(name);
   if (entry == opening_.end()) return;
@@ -219,6 +216,28 @@ void Connection::opened(const std::string& name, size_t waiters, Status status,
       operation->abort(status);
     }
   }
+}
+
+std::shared_ptr<const Lease> Connection::parse_lease(std::string_view body) try {
+  const auto reply = decode<LeaseReply>(body);
+  const auto lease = std::make_shared<ReleasingLease>();
+  lease->grant = reply.grant;
+  lease->writable = reply.writable;
+  lease->layout = Layout::parse(reply.layout);
+  const uint64_t size = lease->layout.nbytes();
+  if (const auto& said = reply.reachability) {
+    const auto buffers =
+        said->buffers.empty() ? nullptr : std::make_shared<SharedBuffers>(said->buffers, size);
+    lease->reachability = Reachability{printable(said->obstacle), buffers, said->on_gpu};
+  }
+  if (!reply.reachability || reply.reachability->obstacle.empty()) {
+    lease->keys = route_.link().import_keys(reply.keys, size);
+  }
+  lease->connection = weak_from_this();
+  return lease;
+} catch (const std::exception&) {
+  decline_lease(body);
+  throw;
 }
 
 void Connection::list_lease(const std::string& name, const std::shared_ptr<const Lease>& lease) {
@@ -246,6 +265,31 @@ void Connection::recall(GrantId grant) {
     std::exchange(operation, nullptr)->recall();
     lock.lock();
   }
+}
+
+void Connection::decline_lease(std::string_view body) {
+  const auto grant = decode<GrantId>(body);
+  send_lease_message(MessageKind::kUnmapped, grant);
+  send_lease_message(MessageKind::kRelease, grant);
+}
+
+void Connection::end_lease(const Lease& lease) {
+  // Unmapping can wait for all of this side's GPU, so a revoke must not wait for it. Until the
+  // target gets kUnmapped, it only keeps the buffers from being freed.
+  if (const auto buffers = lease.reachability ? lease.reachability->buffers : nullptr) {
+    const auto unmap = [weak = weak_from_this(), buffers, grant = lease.grant] {
+      buffers->unmap();
+      if (const auto live = weak.lock()) live->send_lease_message(MessageKind::kUnmapped, grant);
+    };
+    if (!buffers->is_mapped() || !attempt([&] { run_in_background(unmap); }).ok()) unmap();
+  }
+  send_lease_message(MessageKind::kRelease, lease.grant);
+}
+
+void Connection::send_lease_message(MessageKind kind, GrantId grant) {
+  // After a failure, slices may still be in flight, so the target must fence this side and not rely
+  // on a release.
+  if (is_open()) channel_.send({kind, number_of(grant)});
 }
 
 void Connection::retire(const OperationPtr& operation) {

@@ -62,10 +62,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void request(const Request& body, OnReply on_reply) {
     send_request(Request::kKind, encode(body), std::move(on_reply));
   }
-  /// Calls a service of the target. Unless `answer` is null, it is filled before the event ends.
-  Event call(const CallRequest& body, std::shared_ptr<std::string> answer);
-  /// Sends kRelease or kUnmapped for a grant, unless the connection has failed.
-  void send_lease_message(MessageKind kind, GrantId grant);
+  /// Turns a LeaseReply into a lease that sends its release when the last reference is dropped. The
+  /// target already counts the lease, so it is released even if it fails to parse.
+  std::shared_ptr<const Lease> parse_lease(std::string_view body);
   /// Dials a data socket that joins this session. It blocks.
   Descriptor open_stream() const;
 
@@ -73,6 +72,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void close_when_idle();
 
  private:
+  struct ReleasingLease;
+
   /// A live operation's entry in the list of a lease's users. Destroying the entry unlinks it.
   struct LeaseUser : boost::intrusive::list_base_hook<
                          boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
@@ -105,6 +106,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
   /// Adds a lease to both indexes. If this throws, nothing has changed.
   void list_lease(const std::string& name, const std::shared_ptr<const Lease>& lease);
   void recall(GrantId grant);
+  /// Releases a lease that was never used. `body` need only reach the end of the grant's id.
+  void decline_lease(std::string_view body);
+  /// Unmaps the grant's buffers and releases the lease, once nothing refers to it.
+  void end_lease(const Lease& lease);
+  /// Sends kRelease or kUnmapped for a grant, unless the connection has failed.
+  void send_lease_message(MessageKind kind, GrantId grant);
 
   const std::shared_ptr<Runtime> runtime_;
   const std::string address_;

@@ -78,12 +78,11 @@ void Operation::launch(std::shared_ptr<const Lease> lease) {
                 batch_->plan.runs().size(), urgent ? ", urgent" : ", bulk",
                 reorder ? ", reordered" : "", describe_path(batch_->device_path));
   if (batch_->device_path) {
-    std::shared_ptr<Pipeline> pipeline;
-    const Status made = make_split(pipeline, urgent);
-    made.ok() ? pipeline->start() : moved(made);
+    const Status started = attempt([&] { make_split<Pipeline>(urgent)->start(); });
+    if (!started.ok()) moved(started);
   } else if (reorder) {
     std::shared_ptr<Reordering> reordering;
-    const Status made = make_split(reordering, urgent);
+    const Status made = attempt([&] { reordering = make_split<Reordering>(urgent); });
     // The plan holds local memory, so this function must not hold it when the transfer ends.
     if (!made.ok()) reorder = nullptr;
     made.ok() ? reordering->start(std::move(reorder)) : moved(made);
@@ -99,12 +98,12 @@ void Operation::launch(std::shared_ptr<const Lease> lease) {
 }
 
 template <class Split>
-Status Operation::make_split(std::shared_ptr<Split>& made, bool urgent) {
-  return attempt([&] {
-    split_ = made = std::make_shared<Split>(
-        connection_, batch_, std::exchange(lease_, nullptr), urgent, trace_id,
-        [self = shared_from_this()](const Status& outcome) { self->moved(outcome); });
-  });
+std::shared_ptr<Split> Operation::make_split(bool urgent) {
+  auto made = std::make_shared<Split>(
+      connection_, batch_, std::exchange(lease_, nullptr), urgent, trace_id,
+      [self = shared_from_this()](const Status& outcome) { self->moved(outcome); });
+  split_ = made;
+  return made;
 }
 
 void Operation::stop_moving(const Status& why) {

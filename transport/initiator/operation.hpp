@@ -54,9 +54,9 @@ class Operation final : public Job,
   };
 
   void moved(const Status& status) override;
-  /// Creates a Pipeline or a Reordering in `made`, and hands it the lease.
+  /// Creates a Pipeline or a Reordering, and hands it the lease.
   template <class Split>
-  Status make_split(std::shared_ptr<Split>& made, bool urgent);
+  std::shared_ptr<Split> make_split(bool urgent);
   void stop_moving(const Status& why);
   /// Sums the next part on a worker. Each part is a task of its own, so that other work gets its
   /// turn.

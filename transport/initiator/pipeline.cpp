@@ -20,13 +20,8 @@ constexpr uint64_t kMappedPerSlotByte = 16;
 }  // namespace
 
 void Pipeline::start() {
-  const Status posted = attempt([&] {
-    if (!post([self = shared_from_this()] { self->begin(); }))
-      throw CancelledError("the agent was closed");
-  });
-  if (posted.ok()) return;
-  failure_ = posted;
-  settle();
+  if (!post([self = shared_from_this()] { self->begin(); }))
+    throw CancelledError("the agent was closed");
 }
 
 void Pipeline::on_leg_moved(const LegPtr& leg, const Status& status) {

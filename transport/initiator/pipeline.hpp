@@ -40,6 +40,7 @@ class Pipeline final : public SplitTransfer, public std::enable_shared_from_this
  public:
   using SplitTransfer::SplitTransfer;
 
+  /// Hands the pipeline to the device thread. If this throws, the outcome is never reported.
   void start();
   void stop(const Status& why) override;
   /// Reports that a leg's step has ended. Any thread may call it.

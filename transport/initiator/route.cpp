@@ -49,11 +49,11 @@ LinkSetup Route::setup_for(const std::string& backend) {
   };
 }
 
-void Route::connect(Path& path, const std::string& backend) {
+void Route::connect(NamedLink& named, const std::string& backend) {
   const std::shared_ptr<Link> link = runtime_.backend(backend).connect(setup_for(backend));
   std::unique_lock lock(mutex_);
   const Status closed = closed_;
-  if (closed.ok()) path = {backend, link};
+  if (closed.ok()) named = {backend, link};
   lock.unlock();
   if (!closed.ok()) link->close();
   closed.check();
@@ -85,10 +85,10 @@ void Route::establish() {
 }
 
 std::string Route::describe() const {
-  const Path& path = in_use();
-  const std::string described = text(path.backend, ", ", path.link->describe());
+  const NamedLink& named = in_use();
+  const std::string described = text(named.backend, ", ", named.link->describe());
   const std::scoped_lock lock(mutex_);
-  if (&path == &fallback_)
+  if (&named == &fallback_)
     return text(described, " (", chosen_.backend, " is down: ", lost_.message(), ")");
   return skipped_backends_.empty() ? described : text(described, " (", skipped_backends_, ")");
 }
@@ -139,9 +139,9 @@ void Route::use_fallback() {
 WakeScope Route::submit(const std::shared_ptr<Job>& job, bool urgent) {
   TOWLINE_TRACE(job->trace_id, "queued ", format_bytes(job->batch().plan.nbytes()), " on ",
                 backend());
-  const WakeScope demand = backlog_->add(job, urgent);
-  in_use().link->wake(demand);
-  return demand;
+  const WakeScope scope = backlog_->add(job, urgent);
+  in_use().link->wake(scope);
+  return scope;
 }
 
 void Route::stop(const std::shared_ptr<Job>& job, const Status& why) {

@@ -44,14 +44,14 @@ class Route {
   void close(const Status& why);
 
  private:
-  struct Path {
+  struct NamedLink {
     std::string backend;
     std::shared_ptr<Link> link;
   };
 
-  const Path& in_use() const { return on_fallback_ ? fallback_ : chosen_; }
-  /// Connects a link on `backend` and stores it in `path`, or throws the reason why it cannot.
-  void connect(Path& path, const std::string& backend);
+  const NamedLink& in_use() const { return on_fallback_ ? fallback_ : chosen_; }
+  /// Connects a link on `backend` and stores it in `named`, or throws the reason why it cannot.
+  void connect(NamedLink& named, const std::string& backend);
   LinkSetup setup_for(const std::string& backend);
   // These two run on the control thread.
   void reach_changed(const Status& lost);
@@ -68,9 +68,9 @@ class Route {
 
   mutable std::mutex mutex_;
   Status closed_;
-  /// Each of the two paths is set once.
-  Path chosen_;
-  Path fallback_;
+  /// Each of the two links is set once.
+  NamedLink chosen_;
+  NamedLink fallback_;
   std::string skipped_backends_;
   /// Why the chosen link carries nothing now. It is ok while that link works.
   Status lost_;

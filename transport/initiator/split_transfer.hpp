@@ -21,7 +21,6 @@ class SplitTransfer {
       : trace_id(id),
         connection_(std::move(connection)),
         urgent_(urgent),
-
         batch_(std::move(batch)),
         lease_(std::move(lease)),
         on_moved_(std::move(on_moved)) {}

@@ -1,9 +1,9 @@
+#include <algorithm>
 #include <utility>
 
 #include <towline/common/debug.hpp>
 #include <towline/storage/memory/pinned_ring.hpp>
 #include <towline/transport/initiator/connection.hpp>
-#include <towline/transport/initiator/lease.hpp>
 #include <towline/transport/initiator/pipeline.hpp>
 
 namespace towline {
@@ -32,22 +32,37 @@ void Staging::enqueue(std::shared_ptr<Pipeline> pipeline) {
 }
 
 void Staging::release(Region slot) {
-  slots_.release(slot);
+  slots_.erase(slot);
   assign_slots();
 }
 
 void Staging::assign_slots() {
-  using enum RingAllocator::RingArea;
+  using enum RingArea;
+  const bool has_bulk =
+      std::ranges::any_of(slots_, [](const auto& slot) { return slot.second == kBulk; });
   // Bulk transfers are slowed and never stopped. Until one has a slot, urgent legs keep out of the
   // bulk area.
-  const bool starved = !slots_.has_bulk() && !assign_one_slot(bulk_, kBulk) && !bulk_.empty();
+  const bool starved = !has_bulk && !assign_one_slot(bulk_, kBulk) && !bulk_.empty();
   while (assign_one_slot(urgent_, starved ? kReserve : kAll)) {
   }
   while (assign_one_slot(bulk_, kBulk)) {
   }
 }
 
-bool Staging::assign_one_slot(Queue& queue, RingAllocator::RingArea area) {
+std::optional<Region> Staging::take_slot(uint64_t size, RingArea area) {
+  // Slots start at multiples of this, which also bounds how many there are to search.
+  constexpr uint64_t kSpacing = 64 * kKiB;
+  constexpr uint64_t kBulkBytes = kRingBytes - kChunkBytes;
+  Region slot{area == RingArea::kReserve ? kBulkBytes : 0, size};
+  for (const auto& [taken, whose] : slots_) {
+    if (slot.overlaps(taken)) slot.start = align_up(taken.end(), kSpacing);
+  }
+  if (slot.end() > (area == RingArea::kBulk ? kBulkBytes : kRingBytes)) return std::nullopt;
+  slots_.emplace(slot, area);
+  return slot;
+}
+
+bool Staging::assign_one_slot(Queue& queue, RingArea area) {
   while (!queue.empty() && queue.front()->wanted_slot() == 0) queue.pop_front();
   if (queue.empty()) return false;
   const std::shared_ptr<Pipeline> first = queue.front();
@@ -57,11 +72,11 @@ bool Staging::assign_one_slot(Queue& queue, RingAllocator::RingArea area) {
       ask_for_ring(first);
       return;
     }
-    slot = slots_.take(first->wanted_slot(), area);
+    slot = take_slot(first->wanted_slot(), area);
     if (slot) first->start_leg(*slot);
   });
   if (fed.ok()) return slot.has_value();
-  if (slot) slots_.release(*slot);
+  if (slot) slots_.erase(*slot);
   first->fail(fed);
   return true;
 }
@@ -76,15 +91,14 @@ void Staging::ask_for_ring(const std::shared_ptr<Pipeline>& requester) {
       assign_slots();
     });
   };
+  const auto on_reply = [this, resume](Status status, const std::string& reply) {
+    if (status.ok()) status = attempt([&] { keep_ring(connection_.parse_lease(reply)); });
+    // A ring that could not be kept is released by a task of the control loop. This task is queued
+    // behind that one, or the next request could pass the release and be refused.
+    connection_.runtime().control().post([resume, status] { resume(status); });
+  };
   connection_.request(RingRequest{connection_.route().chosen_backend(), requester->grant()},
-                      [this, resume](Status status, const std::string& reply) {
-                        if (status.ok())
-                          status = attempt([&] { keep_ring(parse_lease(connection_, reply)); });
-                        // A ring that could not be kept is released by a task of the control loop.
-                        // This task is queued behind that one, or the next request could pass the
-                        // release and be refused.
-                        connection_.runtime().control().post([resume, status] { resume(status); });
-                      });
+                      on_reply);
   asking_for_ring_ = true;
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <mutex>
 
 #include <towline/transport/initiator/bounce_buffer.hpp>
-#include <towline/transport/initiator/ring_allocator.hpp>
 
 namespace towline {
 
@@ -43,10 +43,16 @@ class Staging {
 
  private:
   using Queue = std::deque<std::shared_ptr<Pipeline>>;
+  /// The part of the ring that a slot may come from. The last chunk is the reserve, which is kept
+  /// for urgent transfers.
+  enum class RingArea : uint8_t { kBulk, kReserve, kAll };
 
+  /// Takes the first free range of `area` that holds `size` bytes, if there is one. Slots vary in
+  /// size, so that many small chunks can be under way at once.
+  std::optional<Region> take_slot(uint64_t size, RingArea area);
   /// Gives a slot to the first pipeline of `queue`. Returns false if no pipeline needs one, or if
   /// the first cannot have one yet.
-  bool assign_one_slot(Queue& queue, RingAllocator::RingArea area);
+  bool assign_one_slot(Queue& queue, RingArea area);
   void ask_for_ring(const std::shared_ptr<Pipeline>& requester);
   void keep_ring(std::shared_ptr<const Lease> ring);
 
@@ -57,7 +63,8 @@ class Staging {
   bool closed_ = false;
   std::shared_ptr<const Lease> remote_ring_;
 
-  RingAllocator slots_;
+  /// The slots that are in use, and the area that each was taken from.
+  std::map<Region, RingArea> slots_;
   Queue urgent_;
   Queue bulk_;
   bool asking_for_ring_ = false;

@@ -15,9 +15,9 @@ bool fills_its_buffers(const GrantedMemory& granted) {
 
 }  // namespace
 
-LeaseOffer::LeaseOffer(Runtime& runtime, const std::string& backend, GrantId grant,
-                       const Layout& layout, const GrantedMemory& granted)
-    : grant_(grant), writable_(granted.writable), layout_(layout.serialize()) {
+LeaseOffer::LeaseOffer(Runtime& runtime, const std::string& backend, const Layout& layout,
+                       const GrantedMemory& granted)
+    : layout_(layout.serialize()) {
   Backend& exporter = runtime.backend(backend);
   const Memory& memory = granted.memory;
   std::string& obstacle = reachability_.obstacle;
@@ -54,8 +54,9 @@ uint64_t LeaseOffer::size() const {
          kKiB;
 }
 
-LeaseReply LeaseOffer::reply() const {
-  LeaseReply made{grant_, writable_, layout_, exported ? exported->keys : std::string_view(), {}};
+LeaseReply LeaseOffer::reply(const ExposedGrant& grant) const {
+  LeaseReply made{grant.id(), grant.writable(), layout_, {}, {}};
+  if (exported) made.keys = exported->keys;
   if (reachability_.on_gpu || !exported) made.reachability.emplace(reachability_);
   return made;
 }

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <towline/storage/layout/tensor_set.hpp>
 #include <towline/transport/control/requests.hpp>
 #include <towline/transport/runtime/runtime.hpp>
+#include <towline/transport/target/exposed_grant.hpp>
 
 namespace towline {
 
@@ -11,13 +11,13 @@ namespace towline {
 class LeaseOffer {
  public:
   /// Exports the grant. It may block, to register the memory.
-  LeaseOffer(Runtime& runtime, const std::string& backend, GrantId grant, const Layout& layout,
+  LeaseOffer(Runtime& runtime, const std::string& backend, const Layout& layout,
              const GrantedMemory& granted);
 
   /// Returns a bound on the reply's size, with room for what an endpoint adds to the keys.
   uint64_t size() const;
   /// Returns the reply, which points into this object.
-  LeaseReply reply() const;
+  LeaseReply reply(const ExposedGrant& grant) const;
 
   /// The backend's keys. They are absent if the backend cannot reach the grant.
   std::optional<ExportedKeys> exported;
@@ -25,8 +25,6 @@ class LeaseOffer {
   std::vector<std::shared_ptr<Allocation>> mappable;
 
  private:
-  GrantId grant_;
-  bool writable_;
   std::string layout_;
   ReachabilityReply reachability_;
 };

@@ -22,18 +22,11 @@ constexpr uint64_t kMaxHandshakes = 1024;
 }  // namespace
 
 /// The listener's side of one handshake.
-class IncomingHandshake : public std::enable_shared_from_this<IncomingHandshake> {
+class Listener::IncomingHandshake : public std::enable_shared_from_this<IncomingHandshake> {
  public:
-  /// Is called once, at the end. The result has no socket if the handshake failed.
-  using Done = std::function<void(AuthenticatedSocket, bool joins)>;
-
-  IncomingHandshake(Loop& loop, Tcp::socket socket, const AgentOptions& options,
-                    const std::string& reader_token, Done done)
-      : socket_(std::move(socket)),
-        timer_(loop),
-        options_(options),
-        reader_token_(reader_token),
-        done_(std::move(done)) {}
+  /// `number` is the handshake's key in the listener's `handshakes_`.
+  IncomingHandshake(std::shared_ptr<Listener> listener, uint64_t number, Tcp::socket socket)
+      : listener_(std::move(listener)), number_(number), socket_(std::move(socket)) {}
 
   void start() { take(&IncomingHandshake::await_greeting); }
 
@@ -87,7 +80,7 @@ class IncomingHandshake : public std::enable_shared_from_this<IncomingHandshake>
 
   void check_proof() {
     reader_ = !handshake_.verify(HandshakeSide::kDialer, proof_, options_.token);
-    const std::string& token = reader_ ? reader_token_ : options_.token;
+    const std::string& token = reader_ ? listener_->reader_token_ : options_.token;
     if (reader_ && !handshake_.verify(HandshakeSide::kDialer, proof_, token)) {
       send(reply_, &IncomingHandshake::drop);
       return;
@@ -106,20 +99,24 @@ class IncomingHandshake : public std::enable_shared_from_this<IncomingHandshake>
             reader_});
   }
 
+  /// Ends the handshake, unless it has ended already. `result` has no socket if it failed.
   void finish(AuthenticatedSocket result) {
     timer_.cancel();
-    if (done_) std::exchange(done_, nullptr)(std::move(result), joins());
+    const std::shared_ptr<Listener> listener = std::exchange(listener_, nullptr);
+    if (!listener) return;
+    listener->handshakes_.erase(number_);
+    if (result.socket) listener->handler_(std::move(result), joins());
   }
 
   bool joins() const { return proof_.session != SessionId::kNone; }
 
+  /// The listener is null once the handshake has ended.
+  std::shared_ptr<Listener> listener_;
+  const AgentOptions& options_ = listener_->options_;
+  const uint64_t number_;
   Tcp::socket socket_;
-  Timer timer_;
-  const AgentOptions& options_;
-  /// This string belongs to the listener, which `done_` keeps alive.
-  const std::string& reader_token_;
+  Timer timer_{listener_->loop_};
   bool reader_ = false;
-  Done done_;
   Handshake handshake_{};
   Proof proof_{};
   Proof reply_{};
@@ -156,12 +153,8 @@ void Listener::start_handshake(Tcp::socket socket) {
   if (handshakes_.size() >= std::min(kMaxHandshakes, descriptor_limit() / 4)) {
     std::shared_ptr(handshakes_.begin()->second)->drop();
   }
-  const auto handshake = std::make_shared<IncomingHandshake>(
-      loop_, std::move(socket), options_, reader_token_,
-      [self = shared_from_this(), number = ++last_number_](AuthenticatedSocket result, bool joins) {
-        self->handshakes_.erase(number);
-        if (result.socket) self->handler_(std::move(result), joins);
-      });
+  const auto handshake =
+      std::make_shared<IncomingHandshake>(shared_from_this(), ++last_number_, std::move(socket));
   handshakes_.emplace(last_number_, handshake);
   handshake->start();
 }

@@ -9,8 +9,6 @@
 
 namespace towline {
 
-class IncomingHandshake;
-
 /// The listener accepts sockets, and passes to its handler those that prove the token in time.
 /// Server creates and starts it on the user's thread. It then belongs to its loop's thread (the
 /// control thread), though any thread may call `address`.
@@ -32,6 +30,8 @@ class Listener : public std::enable_shared_from_this<Listener> {
   void close();
 
  private:
+  class IncomingHandshake;
+
   void start_handshake(boost::asio::ip::tcp::socket socket);
 
   Loop& loop_;

@@ -175,16 +175,15 @@ std::shared_ptr<void> Session::admit(const Message& request) {
   return {nullptr, [self = shared_from_this(), cost](void*) { self->unanswered_bytes_ -= cost; }};
 }
 
-template <class Resume>
-void Session::resume_after(const Event& ready, Resume resume) {
-  ready.on_end([weak_runtime = server_.weak_runtime(), weak = weak_from_this(),
-                resume](const Status& outcome) {
-    if (const auto runtime = weak_runtime.lock()) {
-      runtime->control().post([weak, resume, outcome] {
-        if (const auto self = weak.lock()) resume(self, outcome);
+template <class Action>
+auto Session::on_control_thread(Action action) {
+  return [runtime = server_.weak_runtime(), weak = weak_from_this(), action](const Status& status) {
+    if (const auto live = runtime.lock()) {
+      live->control().post([weak, action, status] {
+        if (const auto self = weak.lock()) action(self, status);
       });
     }
-  });
+  };
 }
 
 void Session::answer_later(const Message& request, std::function<Finish()> work,
@@ -206,9 +205,9 @@ void Session::answer_later(const Message& request, std::function<Finish()> work,
     requests_(std::move(task));
     return;
   }
-  resume_after(*ready, [number = ++last_deferred_](const auto& self, const Status& /*outcome*/) {
+  ready->on_end(on_control_thread([number = ++last_deferred_](const auto& self, const Status&) {
     if (const auto found = self->deferred_.extract(number)) self->requests_(found.mapped());
-  });
+  }));
   deferred_.emplace(last_deferred_, std::move(task));
 }
 
@@ -216,12 +215,8 @@ void Session::link(const Message& request) {
   const auto asked = decode<LinkRequest>(request.body);
   if (asked.slot >= LinkSetup::kSlots)
     throw FormatError("a link has ", LinkSetup::kSlots, " slots");
-  const auto on_failure = [&control = server_.runtime().control(),
-                           weak = weak_from_this()](const Status& why) {
-    control.post([weak, why] {
-      if (const auto self = weak.lock()) self->close(why.message());
-    });
-  };
+  const auto on_failure =
+      on_control_thread([](const auto& self, const Status& why) { self->close(why.message()); });
   const TargetEndpointSetup setup{asked.slot, asked.offer, leases_, on_failure, peer_};
   answer_later(request, [this, name = asked.backend, setup]() -> Finish {
     const auto made = std::make_shared<std::unique_ptr<TargetEndpoint>>(
@@ -264,7 +259,7 @@ Session::Finish Session::offer(const std::shared_ptr<ExposedGrant>& exposed,
   const GrantedMemory granted{
       memory, exposed->writable(), Footprint::of(layout, memory.size()),
       server_.runtime().keys_outlive_grants() ? nullptr : contents->lifetime};
-  LeaseOffer made(server_.runtime(), backend, exposed->id(), layout, granted);
+  LeaseOffer made(server_.runtime(), backend, layout, granted);
   // The lease is created only in this last step, so that it is either refused here or recalled
   // after this reply.
   return [this, exposed, revoked, backend, footprint = granted.footprint,
@@ -278,7 +273,7 @@ Session::Finish Session::offer(const std::shared_ptr<ExposedGrant>& exposed,
     }
     const auto first = endpoints_.find({backend, 0});
     if (made.exported && first != endpoints_.end()) first->second->announce(*made.exported);
-    std::string body = encode(made.reply());
+    std::string body = encode(made.reply(*exposed));
     decltype(mappable_) mappable;
     if (!made.mappable.empty()) mappable.emplace(exposed->id(), std::move(made.mappable));
     // Nothing may fail after this, since an initiator that is refused never releases the lease.
@@ -361,40 +356,36 @@ void Session::verify_checksum(const Message& request) {
 
 void Session::call(Message request) {
   std::shared_ptr<void> admitted = admit(request);
-  calls_([this, self = shared_from_this(), request = std::move(request), admitted] {
-    const Status status = attempt([&] {
-      const auto asked = decode<CallRequest>(request.body);
-      TOWLINE_TRACE_SESSION("call to ", quote(asked.service));
-      auto found = services_.find(asked.service);
-      if (found == services_.end()) {
-        found =
-            services_.emplace(asked.service, server_.make_service(asked.service, reader_)).first;
-      }
-      Service& service = *found->second;
-      if (const std::optional<Event> ready = service.defer(asked.request)) {
-        answer_call_after(
-            *ready, [this, id = request.id, &service, kept = std::string(asked.request),
-                     admitted](const Status& outcome) {
-              std::string answer;
-              const Status answered =
-                  outcome.ok() ? attempt([&] { answer = service.answer(kept); }) : outcome;
-              reply(id, answered, std::move(answer));
-            });
-      } else {
-        reply(request.id, {}, service.answer(asked.request));
-      }
-    });
-    if (!status.ok()) reply(request.id, status);
+  calls_([self = shared_from_this(), request = std::move(request), admitted] {
+    const Status status = attempt([&] { self->serve_call(request, admitted); });
+    if (!status.ok()) self->reply(request.id, status);
   });
 }
 
-void Session::answer_call_after(const Event& ready, DeferredCall call) {
-  resume_after(ready, [number = ++last_deferred_call_](const auto& self, const Status& outcome) {
+void Session::serve_call(const Message& request, const std::shared_ptr<void>& admitted) {
+  const auto asked = decode<CallRequest>(request.body);
+  TOWLINE_TRACE_SESSION("call to ", quote(asked.service));
+  auto found = services_.find(asked.service);
+  if (found == services_.end()) {
+    found = services_.emplace(asked.service, server_.make_service(asked.service, reader_)).first;
+  }
+  Service& service = *found->second;
+  const std::optional<Event> ready = service.defer(asked.request);
+  if (!ready) return reply(request.id, {}, service.answer(asked.request));
+
+  const auto resume = [number = ++last_deferred_call_](const auto& self, const Status& outcome) {
     self->calls_([self, number, outcome] {
-      if (const auto found = self->deferred_calls_.extract(number)) found.mapped()(outcome);
+      if (const auto due = self->deferred_calls_.extract(number)) due.mapped()(outcome);
     });
-  });
-  deferred_calls_.emplace(last_deferred_call_, std::move(call));
+  };
+  ready->on_end(on_control_thread(resume));
+  auto finish = [this, id = request.id, &service, kept = std::string(asked.request),
+                 admitted](const Status& outcome) {
+    std::string answer;
+    const Status status = outcome.ok() ? attempt([&] { answer = service.answer(kept); }) : outcome;
+    reply(id, status, std::move(answer));
+  };
+  deferred_calls_.emplace(last_deferred_call_, std::move(finish));
 }
 
 }  // namespace towline

@@ -32,8 +32,6 @@ class Session : public std::enable_shared_from_this<Session> {
 
  private:
   class LeaseTable;
-  /// Answers a call that its service deferred, given the outcome of the event that it waited for.
-  using DeferredCall = std::function<void(const Status&)>;
   /// The last step of a request, which runs on the control thread and returns the reply's body.
   using Finish = std::function<std::string()>;
 
@@ -44,10 +42,10 @@ class Session : public std::enable_shared_from_this<Session> {
   /// Runs `work`, which may block, on a worker once `ready` has ended. No thread waits for `ready`.
   void answer_later(const Message& request, std::function<Finish()> work,
                     const std::optional<Event>& ready = {});
-  /// Calls `resume(session, outcome)` on the control thread once `ready` has ended, if the session
-  /// still exists.
-  template <class Resume>
-  void resume_after(const Event& ready, Resume resume);
+  /// Returns a callback that any thread may call with a status. It has the control thread call
+  /// `action(session, status)`, if the session still exists.
+  template <class Action>
+  auto on_control_thread(Action action);
   void link(const Message& request);
   void fence(const Message& request);
   void open(const Message& request);
@@ -60,9 +58,9 @@ class Session : public std::enable_shared_from_this<Session> {
   void verify_checksum(const Message& request);
   void take_notice(Message request);
   void call(Message request);
-  /// Runs `call` through `calls_` once `ready` has ended. It must itself be called through
-  /// `calls_`.
-  void answer_call_after(const Event& ready, DeferredCall call);
+  /// Passes a call to its service, in a task of `calls_`. A call that the service defers holds
+  /// `admitted` until it has been answered.
+  void serve_call(const Message& request, const std::shared_ptr<void>& admitted);
   /// Sends the reply to a request, or a refusal if `status` is an error. Any thread may call it.
   void reply(uint64_t id, const Status& status, std::string body = {});
 
@@ -93,9 +91,9 @@ class Session : public std::enable_shared_from_this<Session> {
   std::atomic<uint64_t> unanswered_bytes_ = 0;
   /// The initiator's instances of services, by name. Only tasks of `calls_` touch them.
   std::map<std::string, std::unique_ptr<Service>, std::less<>> services_;
-  /// The calls that wait for an event, each under a number of its own. Only tasks of `calls_` touch
-  /// them.
-  std::map<uint64_t, DeferredCall> deferred_calls_;
+  /// The calls that wait for an event, each under a number of its own. Each is a function that
+  /// answers the call, given the event's outcome. Only tasks of `calls_` touch them.
+  std::map<uint64_t, std::function<void(const Status&)>> deferred_calls_;
   uint64_t last_deferred_call_ = 0;
 };
 
