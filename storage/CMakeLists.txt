@@ -68,8 +68,6 @@ if(TOWLINE_TORCH)
       tensor/devices.cpp
       tensor/movable_storage.cpp
       tensor/placement.cpp
-      tensor/recent_layout.cpp
-      tensor/record_stream.cpp
       tensor/residency.cpp
       tensor/storages.cpp
       tensor/tensor_state.cpp

@@ -7,7 +7,6 @@
 #include <towline/common/recycler.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
-#include <towline/storage/tensor/recent_layout.hpp>
 #include <towline/storage/tensor/storages.hpp>
 #include <towline/storage/tensor/tensor_state.hpp>
 
@@ -149,6 +148,75 @@ class LayoutBuilder {
   std::vector<uint64_t> offsets_;
   std::vector<StorageRange> found_;
   std::vector<StorageRange> ranges_;
+};
+
+/// A layout that this thread borrowed lately, and is likely to borrow again. Its contents are also
+/// kept in three flat arrays, which are far quicker to compare than the layout's own names and
+/// shapes, since those are scattered over the heap.
+class RecentLayout {
+ public:
+  /// Returns this thread's cache entry for a set of that many tensors.
+  static RecentLayout& for_count(size_t tensors) {
+    thread_local std::array<RecentLayout, 7> recent;
+    return recent[tensors % recent.size()];
+  }
+
+  RecentLayout() : RecentLayout(Layout()) {}
+  explicit RecentLayout(Layout layout) : layout_(std::make_shared<Layout>(std::move(layout))) {
+    for (const auto& [name, view] : layout_->entries()) {
+      names_ += name;
+      each_number(name, view, [&](int64_t number) { numbers_.push_back(number); });
+      offsets_.push_back(view.offset);
+    }
+  }
+
+  const std::shared_ptr<const Layout>& layout() const { return layout_; }
+
+  /// Compares tensors with the layout's entries, one at a time and in order.
+  class Comparison {
+   public:
+    explicit Comparison(const RecentLayout& with)
+        : names_(with.names_), numbers_(with.numbers_), offsets_(with.offsets_) {}
+
+    /// Compares the next tensor. The view's offset is ignored, since it is not known yet.
+    void next(std::string_view name, const View& view) {
+      each_number(name, view, [&](int64_t number) {
+        equal_ = equal_ && !numbers_.empty() && numbers_.front() == number;
+        if (equal_) numbers_ = numbers_.subspan(1);
+      });
+      equal_ = equal_ && names_.starts_with(name);
+      if (equal_) names_.remove_prefix(name.size());
+    }
+
+    /// Returns true if the tensors matched all of the entries, and the entries lie at `offsets`.
+    bool is_equal_at(std::span<const uint64_t> offsets) const {
+      return equal_ && std::ranges::equal(offsets, offsets_);
+    }
+
+   private:
+    bool equal_ = true;
+    std::string_view names_;
+    std::span<const int64_t> numbers_;
+    std::span<const uint64_t> offsets_;
+  };
+
+ private:
+  template <class Visit>
+  static void each_number(std::string_view name, const View& view, Visit visit) {
+    visit(std::ssize(name));
+    visit(view.dtype.id());
+    visit(std::ssize(view.shape));
+    for (size_t dim = 0; dim < view.shape.size(); ++dim) {
+      visit(view.shape[dim]);
+      visit(view.strides[dim]);
+    }
+  }
+
+  std::shared_ptr<const Layout> layout_;
+  std::string names_;
+  /// The numbers that `each_number` gives for each entry in turn.
+  std::vector<int64_t> numbers_;
+  std::vector<uint64_t> offsets_;
 };
 
 struct BorrowedTensors final : VersionCounts {

@@ -8,7 +8,6 @@
 #include <towline/storage/layout/view.hpp>
 #include <towline/storage/tensor/cat.hpp>
 #include <towline/storage/tensor/tensor_state.hpp>
-#include <towline/storage/tensor/tensors.hpp>
 #include <towline/storage/tensor/torch_internals.hpp>
 
 namespace towline {

@@ -5,7 +5,7 @@
 #include <towline/common/error.hpp>
 #include <towline/storage/cuda/cuda.hpp>
 #include <towline/storage/tensor/devices.hpp>
-#include <towline/storage/tensor/record_stream.hpp>
+#include <towline/storage/tensor/storages.hpp>
 
 namespace towline {
 namespace {

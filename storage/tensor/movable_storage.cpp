@@ -58,7 +58,7 @@ void MovableStorage::make_permanent(const Span& memory) {
 bool MovableStorage::take_write() {
   if (!is_managed()) return false;
   if (has_aliases_) join_streams();
-  if (compares_on_device()) {
+  if (detection_ == WriteDetection::kChangedBytes && device_ != nullptr) {
     const bool was_changed = device_writes_.take();
     device_writes_.end();
     watch();

@@ -80,9 +80,6 @@ class MovableStorage final : public c10::StorageImpl {
   bool has_external_view();
 
  private:
-  bool compares_on_device() const {
-    return detection_ == WriteDetection::kChangedBytes && device_ != nullptr;
-  }
   void join_streams();
   bool take_changed_count();
   uint64_t checksum(const std::byte* data) const;

@@ -7,7 +7,6 @@
 
 #include <towline/common/error.hpp>
 #include <towline/common/units.hpp>
-#include <towline/storage/layout/packing.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/placement.hpp>

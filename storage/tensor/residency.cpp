@@ -32,16 +32,15 @@ void Residency::attach(const Memory& memory, WriteDetection detection) {
   for (const auto& storage : storages_) storage->move_to(memory.spans().front(), detection, stream);
   for (TrackedTensor& tracked : tracked_) tracked.version = version_of(tracked.tensor);
   start_ = memory.spans().front().data;
-  attached_ = true;
 }
 
 void Residency::evict() {
   for (const auto& storage : storages_) storage->evict(evicted_error_);
-  attached_ = false;
+  start_ = nullptr;
 }
 
 std::optional<std::string> Residency::take_edit() {
-  if (!attached_) return std::nullopt;
+  if (start_ == nullptr) return std::nullopt;
   std::optional<std::string> edited;
   for (const auto& storage : storages_) {
     if (!storage->take_write()) continue;
@@ -56,11 +55,6 @@ std::optional<std::string> Residency::take_edit() {
     }
   }
   return edited;
-}
-
-std::optional<std::string> Residency::take_late_edit() {
-  const std::string* name = find_name_where(&MovableStorage::take_late_write);
-  return name != nullptr ? std::optional(*name) : std::nullopt;
 }
 
 Residency::EditedRegions Residency::edits_against(const Memory& host_copy) const {

@@ -34,8 +34,9 @@ class Residency {
   /// if there is one. A write through a pointer that was taken before `attach` is not seen.
   std::optional<std::string> take_edit();
   /// With `kChangedBytes` on a GPU, a write that raised no version count is normally reported only
-  /// by the next `take_edit`. This call waits for the GPU, and reports such a write now.
-  std::optional<std::string> take_late_edit();
+  /// by the next `take_edit`. This call waits for the GPU, and returns the name of a tensor
+  /// that had such a write, or null.
+  const std::string* take_late_edit() { return find_name_where(&MovableStorage::take_late_write); }
 
   struct EditedRegions {
     /// The bytes of the storages that were changed only in the attached memory.
@@ -85,10 +86,9 @@ class Residency {
   std::vector<c10::intrusive_ptr<MovableStorage>> storages_;
   std::vector<TrackedTensor> tracked_;
   uint64_t nbytes_;
-  /// The address at which the layout starts while the tensors are attached.
+  /// The address at which the layout starts, or null while the tensors are placeholders.
   const std::byte* start_ = nullptr;
   std::string evicted_error_;
-  bool attached_ = false;
 };
 
 }  // namespace towline

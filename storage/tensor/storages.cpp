@@ -1,8 +1,10 @@
 #include <ATen/MapAllocator.h>
+#include <ATen/ops/record_stream_ops.h>
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>
 #include <pthread.h>
+#include <torch/library.h>
 
 #include <algorithm>
 #include <mutex>
@@ -15,6 +17,7 @@
 #include <towline/common/recycler.hpp>
 #include <towline/storage/cuda/cuda.hpp>
 #include <towline/storage/tensor/devices.hpp>
+#include <towline/storage/tensor/movable_storage.hpp>
 #include <towline/storage/tensor/storages.hpp>
 
 namespace towline {
@@ -26,8 +29,8 @@ using Owner = std::shared_ptr<Allocation>;
 /// PyTorch itself does not lock.
 struct StorageRegistry {
   struct ResizeLockCount {
-    size_t count;
-    bool was_resizable;
+    size_t count = 0;
+    bool was_resizable = false;
     /// The number of the locks that were made by `process`, the last process to add any.
     size_t own_count = 0;
     ProcessMark process = {};
@@ -125,27 +128,47 @@ Owner owner_of(const c10::Storage& storage) {
   return owner;
 }
 
-}  // namespace
-
-c10::DataPtr pointer_through(const Owner& owner, void* data, const Device* device) {
-  return {data, OwnerAllocator(recycler()).new_object<Owner>(owner), drop_owner, to_torch(device)};
-}
-
-bool is_held_through_owner(const c10::Storage& storage) {
-  const std::scoped_lock lock(StorageRegistry::get().mutex);
-  const c10::DeleterFnPtr deleter =
-      storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get_deleter();
-  return deleter == drop_owner || deleter == drop_owner_in_use;
-}
-
-void keep_for_stream(const c10::Storage& storage, std::shared_ptr<Stream> stream) {
+/// Makes a storage keep its owner, even after it lets go of its memory, until `stream` has done the
+/// work queued on it by then. The thread that drops the storage does not wait. Returns false, and
+/// does nothing, unless the storage's pointer came from `pointer_through`.
+bool keep_for_stream(const c10::Storage& storage, c10::Stream stream) {
   const std::scoped_lock lock(StorageRegistry::get().mutex);
   c10::DataPtr& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
   if (const Owner* owner = pointer.cast_context<Owner>(drop_owner)) {
     pointer = {pointer.get(), new OwnerInUse{*owner}, drop_owner_in_use, pointer.device()};
   }
   auto* used = pointer.cast_context<OwnerInUse>(drop_owner_in_use);
-  if (used != nullptr) add_stream(used->streams, std::move(stream));
+  if (used != nullptr) add_stream(used->streams, to_stream(stream));
+  return used != nullptr;
+}
+
+void record_any_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream stream) {
+  if (tensor.is_cuda() && stream.device().is_cuda() && tensor.has_storage()) {
+    if (MovableStorage* movable = movable_storage_of(tensor)) {
+      return movable->note_stream(to_stream(stream));
+    }
+    if (keep_for_stream(tensor.storage(), stream)) return;
+  }
+  const c10::DispatchKeySet rest(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  at::_ops::record_stream::redispatch(keys & rest, tensor, stream);
+}
+
+}  // namespace
+
+c10::DataPtr pointer_through(const Owner& owner, void* data, const Device* device) {
+  return {data, OwnerAllocator(recycler()).new_object<Owner>(owner), drop_owner, to_torch(device)};
+}
+
+void hook_record_stream() {
+  // Every call passes the BackendSelect key on its way to a backend, and PyTorch has no kernel
+  // there for this operator. The library is never destroyed, since that would undo the
+  // registration.
+  [[maybe_unused]] static const torch::Library* const kRegistration = [] {
+    auto* library = new torch::Library(torch::Library::IMPL, "aten",
+                                       c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+    library->impl("record_stream", TORCH_FN(record_any_stream));
+    return library;
+  }();
 }
 
 void add_stream(std::vector<std::shared_ptr<Stream>>& streams, std::shared_ptr<Stream> stream) {
@@ -159,9 +182,7 @@ std::shared_ptr<Allocation> ResizeLock::add(const c10::Storage& storage) {
   c10::StorageImpl* impl = storage.unsafeGetStorageImpl();
   StorageRegistry& registry = StorageRegistry::get();
   const std::scoped_lock lock(registry.mutex);
-  StorageRegistry::ResizeLockCount& locks =
-      registry.resize_locks.try_emplace(impl, StorageRegistry::ResizeLockCount{0, false})
-          .first->second;
+  StorageRegistry::ResizeLockCount& locks = registry.resize_locks[impl];
   storages_.push_back(storage.getWeakStorageImpl());
   ++locks.count;
   if (locks.process.inherited()) {

@@ -7,8 +7,8 @@
 #include <towline/common/process.hpp>
 #include <towline/storage/memory/device.hpp>
 
-// This file ties PyTorch's storages to Towline's Allocations. `borrow`, `place`, MovableStorage and
-// the `record_stream` hook call it. Any thread may, and a ResizeLock is often destroyed on the
+// This file ties PyTorch's storages to Towline's Allocations. `borrow`, `place`, `to_device` and
+// MovableStorage call it. Any thread may, and a ResizeLock is often destroyed on the
 // thread that ends a transfer.
 
 namespace towline {
@@ -53,13 +53,13 @@ class ResizeLock {
 c10::DataPtr pointer_through(const std::shared_ptr<Allocation>& owner, void* data,
                              const Device* device = nullptr);
 
-/// Returns true if the storage's pointer came from `pointer_through`.
-bool is_held_through_owner(const c10::Storage& storage);
-
-/// Makes a storage whose pointer came from `pointer_through` wait for `stream`. When the storage
-/// lets go of its memory, the owner is kept until `stream` has done the work queued on it by then.
-/// The thread that drops the storage does not wait.
-void keep_for_stream(const c10::Storage& storage, std::shared_ptr<Stream> stream);
+/// Makes `Tensor::record_stream` keep Towline's memory from being freed or refilled until the
+/// stream has finished with it. PyTorch's allocator ignores memory that is not its own. Other
+/// tensors are not affected.
+///
+/// `to_device` calls this for each GPU that it converts, on any thread, and only the first call
+/// does anything. The hook runs on whichever thread calls `record_stream`.
+void hook_record_stream();
 
 /// Adds `stream` to the list, unless the list has it already.
 void add_stream(std::vector<std::shared_ptr<Stream>>& streams, std::shared_ptr<Stream> stream);

@@ -96,7 +96,7 @@ Status StreamerState::stop() {
     Residency* residency = weights_->residency(block);
     if (residency == nullptr) continue;
     outcome = attempt([&] {
-      if (const auto edited = residency->take_late_edit()) write_back_edit(block, *edited).check();
+      if (const auto* edited = residency->take_late_edit()) write_back_edit(block, *edited).check();
     });
   }
   guard_->defer(this, nullptr);
@@ -123,9 +123,7 @@ const std::vector<std::string>& Streamer::blocks() const { return state_->names(
 void Streamer::enter(size_t block) { state_->enter(block); }
 void Streamer::leave(size_t block, at::TensorList outputs) { state_->leave(block, outputs); }
 void Streamer::update(const std::shared_ptr<const Source>& source) { state_->update(source); }
-void Streamer::update_with(std::function<Streamer::Update()> prepare) {
-  state_->update(std::move(prepare));
-}
+void Streamer::update_with(std::function<Update()> prepare) { state_->update(std::move(prepare)); }
 void Streamer::begin_pass() { state_->guard().enter(ModelGuard::kModel); }
 void Streamer::end_pass() { state_->guard().leave_latest(); }
 std::optional<uint64_t> Streamer::version() const { return state_->version(); }
