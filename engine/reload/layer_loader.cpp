@@ -10,7 +10,6 @@
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/placement.hpp>
-#include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
 namespace {

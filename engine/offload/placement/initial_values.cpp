@@ -10,21 +10,24 @@
 #include <towline/storage/tensor/tensor_state.hpp>
 
 namespace towline {
+namespace {
 
-InitialValues::TemporaryStorage::TemporaryStorage(NamedTensors tensors,
-                                                  std::optional<TensorSet> memory)
-    : tensors_(only_on_meta(std::move(tensors))) {
-  if (!memory) memory = TensorSet::allocate(pack_layout(describe(tensors_)));
-  rebind(tensors_, memory->layout(), place(*memory));
+/// Gives host memory to those of `tensors` that are on `meta`, until the result is dropped. The
+/// memory is new, or else that of the tensors with the same names in `memory`.
+std::shared_ptr<void> lend_memory(NamedTensors tensors, std::optional<TensorSet> memory = {}) {
+  tensors = only_on_meta(std::move(tensors));
+  if (!memory) memory = TensorSet::allocate(pack_layout(describe(tensors)));
+  rebind(tensors, memory->layout(), place(*memory));
+  return {nullptr, [lent = std::move(tensors)](void* /*nothing*/) { rebind_to_meta(lent); }};
 }
 
-InitialValues::TemporaryStorage::~TemporaryStorage() { rebind_to_meta(tensors_); }
+}  // namespace
 
 InitialValues::InitialValues(const ModelState& model, Partition& parts,
                              const OffloadOptions& options, Location host)
     : parts_(parts), options_(options), host_(host) {
   if (options.init) {
-    outside_blocks_.emplace(parts.outside_blocks());
+    outside_blocks_ = lend_memory(parts.outside_blocks());
     options.init->run("");
   } else {
     const NamedTensors empty = only_on_meta(options.source ? model.unsaved : model.all());
@@ -41,9 +44,9 @@ InitialValues::InitialValues(const ModelState& model, Partition& parts,
 
 void InitialValues::with_values(const ModelPart& part, const std::function<void()>& use,
                                 std::optional<TensorSet> memory) const {
-  std::optional<TemporaryStorage> storage;
+  std::shared_ptr<void> lent;
   if (options_.init && !part.path.empty()) {
-    storage.emplace(part.tensors, std::move(memory));
+    lent = lend_memory(part.tensors, std::move(memory));
     options_.init->run(part.path);
   }
   use();

@@ -27,19 +27,6 @@ class InitialValues {
   TensorSet take(size_t part);
 
  private:
-  /// Gives host memory to those of `tensors` that are on `meta`, for as long as this object lives.
-  /// The memory is new, or else that of the tensors with the same names in `memory`.
-  class TemporaryStorage {
-   public:
-    explicit TemporaryStorage(NamedTensors tensors, std::optional<TensorSet> memory = std::nullopt);
-    TemporaryStorage(const TemporaryStorage&) = delete;
-    TemporaryStorage& operator=(const TemporaryStorage&) = delete;
-    ~TemporaryStorage();
-
-   private:
-    NamedTensors tensors_;
-  };
-
   /// Calls `use` while the part's own tensors have values.
   void with_values(const ModelPart& part, const std::function<void()>& use,
                    std::optional<TensorSet> memory = std::nullopt) const;
@@ -48,7 +35,8 @@ class InitialValues {
   const Partition& parts_;
   const OffloadOptions& options_;
   const Location host_;
-  std::optional<TemporaryStorage> outside_blocks_;
+  /// With `init`, this handle keeps the tensors that are in no block off `meta`.
+  std::shared_ptr<void> outside_blocks_;
   std::vector<TensorSet> transformed_;
 };
 

@@ -41,7 +41,8 @@ class Partition {
   std::span<const ModelPart> all() const { return parts_; }
   std::span<const ModelPart> saved() const { return all().first(parts_.size() - 1); }
   std::span<const ModelPart> blocks() const { return all().first(parts_.size() - 2); }
-  /// Returns the tensors of the last two parts.
+  std::span<const ModelPart> rest() const { return all().last(2); }
+  /// Returns the tensors of the two parts in `rest`.
   NamedTensors outside_blocks() const;
 
  private:

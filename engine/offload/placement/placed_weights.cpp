@@ -102,15 +102,10 @@ void PlacedWeights::plan_layouts(const OffloadOptions& options) {
   // NCCL receives the shards into memory of its own, which takes one more slot.
   MemoryNeeds needs{.blocks = {},
                     .scratch_slots = options.all_gather && device_ != nullptr ? 1U : 0U};
-  for (const ModelPart& part : parts_.all()) {
-    if (part.path.empty()) {
-      needs.fixed += size_of(part);
-    } else {
-      needs.blocks.push_back(align_up(size_of(part), unit));
-    }
-  }
+  for (const ModelPart& part : parts_.rest()) needs.fixed += size_of(part);
   uint64_t scratch = 0;
   for (const ModelPart& block : parts_.blocks()) {
+    needs.blocks.push_back(align_up(size_of(block), unit));
     if (source_) scratch = std::max(scratch, source_->scratch_bytes(*block.packed));
   }
   needs.fixed = align_up(needs.fixed + scratch, unit);

@@ -62,9 +62,7 @@ SlotRing::BlockSlot& SlotRing::fetch(size_t block, std::span<const size_t> windo
   });
   clear(slot);
   // If the end of compute could not be marked, the fetch still comes after this thread's stream.
-  if (slot.computed && slot.computed->failed()) {
-    slot.computed.reset();
-  }
+  if (slot.computed && slot.computed->failed()) slot.computed.reset();
   const auto queued = Clock::now();
   slot.fetch.emplace(store_->fetch(block, slot.memory, slot.computed), queued, slot.computed);
   slot.block = block;
@@ -80,9 +78,7 @@ SlotRing::BlockSlot& SlotRing::await_block(BlockTimer::RunTimes& times, Stream* 
                                            const std::function<bool()>& idle_work) {
   // A prefetch that failed earlier is tried again, since the store may have recovered.
   for (BlockSlot& slot : slots_) {
-    if (slot.fetch && slot.fetch->transfer.failed()) {
-      clear(slot);
-    }
+    if (slot.fetch && slot.fetch->transfer.failed()) clear(slot);
   }
   predictor_.record(times.run);
   predictor_.look_ahead(slots_.size(), upcoming_);
@@ -113,8 +109,7 @@ const Memory& SlotRing::acquire(BlockRun run, const std::function<bool()>& idle_
   std::shared_ptr<Stream> stream = device_ != nullptr ? device_->current_stream() : nullptr;
   const auto& layout = store_->layouts()[run.block];
   BlockTimer::RunTimes times{run, layout ? layout->nbytes() : 0, StreamTime::now(stream.get())};
-  BlockSlot* slot = nullptr;
-  if (layout) slot = &await_block(times, stream.get(), idle_work);
+  BlockSlot* slot = layout ? &await_block(times, stream.get(), idle_work) : nullptr;
   if (!stream) times.ready = Clock::now();
   acquired_.emplace(std::move(times), slot, std::move(stream));
   return slot != nullptr ? slot->memory : kNoSlot;

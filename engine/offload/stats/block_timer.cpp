@@ -15,10 +15,7 @@ Clock::time_point StreamTime::time() const {
 }
 
 void BlockTimer::add(RunTimes&& times) {
-  if (!times.ended.on_device) {
-    count(times);
-    return;
-  }
+  if (!times.ended.on_device) return count(times);
   pending_.push_back(std::move(times));
   timeline();
 }

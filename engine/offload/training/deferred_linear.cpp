@@ -15,7 +15,6 @@
 #include <towline/engine/offload/training/backward.hpp>
 #include <towline/storage/tensor/movable_storage.hpp>
 #include <towline/storage/tensor/tensor_state.hpp>
-#include <towline/storage/tensor/tensors.hpp>
 
 namespace towline {
 namespace {
