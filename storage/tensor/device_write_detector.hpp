@@ -13,9 +13,6 @@ namespace towline {
 /// writable pointer, and the rest under the streamer's lock, so the detector has a lock of its own.
 class DeviceWriteDetector {
  public:
-  DeviceWriteDetector() = default;
-  DeviceWriteDetector(const DeviceWriteDetector&) = delete;
-  DeviceWriteDetector& operator=(const DeviceWriteDetector&) = delete;
   ~DeviceWriteDetector();
 
   /// Queues the first checksum on `stream`. Work that this thread queues on its current stream from

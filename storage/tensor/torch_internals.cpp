@@ -50,20 +50,20 @@ void check_data_access(void (*allow)(c10::StorageImpl&)) {
   c10::StorageImpl scratch({}, 1, c10::DataPtr(nullptr, c10::kCPU), nullptr, /*resizable=*/false);
   scratch.release_data_and_set_meta_custom_data_ptr_error_msg_("the storage is evicted");
   // This avoids `attempt`, since asking a c10::Error for its text makes PyTorch build a backtrace.
-  const auto allows = [&](auto access) {
+  const auto allows = [](const auto& access) {
     try {
-      (scratch.*access)();
+      access();
       return true;
     } catch (const std::exception&) {
       return false;
     }
   };
-  constexpr auto kRead = &c10::StorageImpl::data;
-  constexpr auto kWrite = &c10::StorageImpl::mutable_data;
-  check_assumption(!allows(kRead) && !allows(kWrite), "a storage cannot be made to refuse access");
+  const auto read = [&] { scratch.data(); };
+  const auto write = [&] { scratch.mutable_data(); };
+  check_assumption(!allows(read) && !allows(write), "a storage cannot be made to refuse access");
   allow(scratch);
   scratch.set_data_ptr_noswap(c10::DataPtr(&byte, c10::kCPU));
-  check_assumption(allows(kRead) && allows(kWrite) && scratch.data() == &byte,
+  check_assumption(allows(read) && allows(write) && scratch.data() == &byte,
                    "a storage cannot be made to allow access again");
 }
 

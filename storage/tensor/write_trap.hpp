@@ -8,6 +8,8 @@
 
 namespace towline {
 
+using TrapCallback = void (*)(c10::StorageImpl*);
+
 /// A WriteTrap has PyTorch call back when a storage is next asked for a writable pointer, before
 /// the pointer is given out. It calls back once for each `set`. There is one implementation for a
 /// PyTorch that has materializers, and one for older releases.
@@ -18,9 +20,7 @@ namespace towline {
 
 class MaterializerTrap {
  public:
-  using Callback = void (*)(c10::StorageImpl*);
-
-  MaterializerTrap(c10::StorageImpl& storage, Callback callback)
+  MaterializerTrap(c10::StorageImpl& storage, TrapCallback callback)
       : storage_(storage), callback_(callback) {}
 
   void set() {
@@ -31,7 +31,7 @@ class MaterializerTrap {
 
  private:
   c10::StorageImpl& storage_;
-  const Callback callback_;
+  const TrapCallback callback_;
 };
 
 using WriteTrap = MaterializerTrap;
@@ -43,9 +43,7 @@ using WriteTrap = MaterializerTrap;
 // "copy" that it returns is the storage's own pointer.
 class CopyOnWriteTrap final : c10::Allocator {
  public:
-  using Callback = void (*)(c10::StorageImpl*);
-
-  CopyOnWriteTrap(c10::StorageImpl& storage, Callback callback)
+  CopyOnWriteTrap(c10::StorageImpl& storage, TrapCallback callback)
       : storage_(storage), callback_(callback) {}
 
   void set() {
@@ -85,7 +83,7 @@ class CopyOnWriteTrap final : c10::Allocator {
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*size*/) const override {}
 
   c10::StorageImpl& storage_;
-  const Callback callback_;
+  const TrapCallback callback_;
   c10::DataPtr own_;
   const std::unique_ptr<Sharers, c10::DeleterFnPtr> sharers_{
       new Sharers({nullptr, c10::detail::deleteNothing}), c10::impl::cow::cow_deleter};

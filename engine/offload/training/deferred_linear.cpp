@@ -82,8 +82,6 @@ class DeferredGradient {
     const std::scoped_lock lock(PendingGradients::get().mutex);
     PendingGradients::get().weights.insert(leaf_.unsafeGetTensorImpl());
   }
-  DeferredGradient(const DeferredGradient&) = delete;
-  DeferredGradient& operator=(const DeferredGradient&) = delete;
   ~DeferredGradient() {
     auto& [mutex, weights] = PendingGradients::get();
     const std::scoped_lock lock(mutex);
