@@ -14,8 +14,9 @@ class StreamerState;
 ///
 /// A block's weights are in a slot between `enter` and `leave`, and again while autograd runs the
 /// block's part of a backward pass. At other times, weights that were offloaded to host memory
-/// point there, and other weights are placeholders, which have a shape and no values. Buffers are
-/// never streamed, nor are weights that are tied across blocks or lie in no block.
+/// point there, and other weights are placeholders, which have a shape and no values. Weights that
+/// are tied across blocks or lie in no block are never streamed. Nor are buffers, except the saved
+/// matrices of integers or bytes that quantised layers use as weights.
 class Streamer {
  public:
   struct Stats : BlockStats {

@@ -27,8 +27,8 @@ struct LoadOptions {
   /// The formulas, keyed by the model's tensor names. A tensor that has a formula needs no recipe.
   Formulas formulas = {};
   /// If true, it is an error for the version to have more blocks than the model, or more tensors in
-  /// one of the model's layers. With recipes or `skip` there is no such check, since only a part is
-  /// wanted.
+  /// one of the model's layers. With recipes, formulas or `skip` there is no such check, since only
+  /// a part may be wanted.
   bool strict = true;
 };
 

@@ -34,8 +34,8 @@ class Residency {
   /// if there is one. A write through a pointer that was taken before `attach` is not seen.
   std::optional<std::string> take_edit();
   /// With `kChangedBytes` on a GPU, a write that raised no version count is normally reported only
-  /// by the next `take_edit`. This call waits for the GPU, and returns the name of a tensor
-  /// that had such a write, or null.
+  /// by the next `take_edit`. This call waits for the GPU, and returns the name of a tensor that
+  /// had such a write, or null.
   const std::string* take_late_edit() { return find_name_where(&MovableStorage::take_late_write); }
 
   struct EditedRegions {

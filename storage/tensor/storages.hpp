@@ -8,8 +8,8 @@
 #include <towline/storage/memory/device.hpp>
 
 // This file ties PyTorch's storages to Towline's Allocations. `borrow`, `place`, `to_device` and
-// MovableStorage call it. Any thread may, and a ResizeLock is often destroyed on the
-// thread that ends a transfer.
+// MovableStorage call it. Any thread may, and a ResizeLock is often destroyed on the thread that
+// ends a transfer.
 
 namespace towline {
 
