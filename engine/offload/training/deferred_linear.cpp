@@ -15,7 +15,6 @@
 #include <towline/engine/offload/training/backward.hpp>
 #include <towline/storage/tensor/movable_storage.hpp>
 #include <towline/storage/tensor/tensor_state.hpp>
-#include <towline/storage/tensor/tensors.hpp>
 
 namespace towline {
 namespace {
@@ -83,8 +82,6 @@ class DeferredGradient {
     const std::scoped_lock lock(PendingGradients::get().mutex);
     PendingGradients::get().weights.insert(leaf_.unsafeGetTensorImpl());
   }
-  DeferredGradient(const DeferredGradient&) = delete;
-  DeferredGradient& operator=(const DeferredGradient&) = delete;
   ~DeferredGradient() {
     auto& [mutex, weights] = PendingGradients::get();
     const std::scoped_lock lock(mutex);
