@@ -159,7 +159,7 @@ void bind_deferral(py::module_& module) {
 void bind_offload(py::module_& module) {
   module.def("is_streamed", is_movable);
   module.def("watch_alias", watch_alias);
-  module.def("note_borrower", note_borrower);
+  module.def("note_external_view", note_external_view);
   module.def("awaits_gradient", awaits_gradient);
   bind_deferral(module);
   bind_options(module);

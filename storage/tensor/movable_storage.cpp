@@ -151,7 +151,7 @@ void MovableStorage::watch() {
   trap_.set();
 }
 
-void note_borrower(const at::Tensor& view) {
+void note_external_view(const at::Tensor& view) {
   if (MovableStorage* storage = movable_storage_of(view)) storage->add_external_view(view);
 }
 

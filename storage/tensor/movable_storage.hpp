@@ -121,6 +121,6 @@ inline bool is_movable(const at::Tensor& tensor) { return movable_storage_of(ten
 /// is needed because `Tensor.data` gives an alias with a version count of its own.
 void watch_alias(const at::Tensor& alias);
 /// If `view` is in a MovableStorage, calls that storage's `add_external_view`.
-void note_borrower(const at::Tensor& view);
+void note_external_view(const at::Tensor& view);
 
 }  // namespace towline

@@ -38,7 +38,7 @@ class Fetcher {
   /// Only the loop's thread touches `running_` and `closed_`.
   std::set<std::shared_ptr<VersionRead>> running_;
   bool closed_ = false;
-  JobPool bounce_reads_{"towline-window", 4};
+  JobPool bounce_reads_{"towline-bounce", 4};
 };
 
 }  // namespace towline::pooling

@@ -46,7 +46,7 @@ def _numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
     if torch.compiler.is_compiling():
         return array
     if isinstance(base := getattr(array, "base", None), torch.Tensor):
-        _core.note_borrower(base)
+        _core.note_external_view(base)
     return array
 
 
@@ -66,7 +66,7 @@ def _dlpack(tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
     alias = tensor.detach()
     capsule = _DLPACK(alias, *arguments, **keywords)
     exported[id(alias)] = alias
-    _core.note_borrower(alias)
+    _core.note_external_view(alias)
     return capsule
 
 

@@ -20,6 +20,9 @@ class FailedKvAllocations : public AllocationTest {
     const Dims theirs{9, 2, 17};
     const Dims ours{4, 20, 0, 7};
     const Paged::Stretch asked{ours, 2, 11};
+    // The first offer arms the cache's lease timer, on its own thread. A fault there would end the
+    // offer and not the pull, so this pull waits for that thread.
+    offering.pull({offering.offer({}, 0).ticket()}, {}).wait();
     uint64_t request = 0;
     uint64_t errors = 0;
     const auto try_once = [&](uint64_t spared, uint64_t count) {
