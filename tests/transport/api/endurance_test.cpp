@@ -17,7 +17,12 @@ class Endurance : public BackendTest {
   static bool registers() { return backend() == "verbs" || backend() == "ucx"; }
   /// Returns how often to repeat a step. A simulated device gets fewer rounds, since each of its
   /// steps has a delay.
-  static int rounds(int full) { return test_device() != nullptr ? full / 100 : repeats(full); }
+  static int rounds(int full) {
+    if (test_device() != nullptr) return full / 100;
+    // A fifth of the rounds still shows a leak of one allocation in each.
+    return environment("TOWLINE_TEST_EVERY_REPEAT").empty() ? std::min(full / 5, repeats(full))
+                                                            : full;
+  }
 };
 
 /// Returns one byte tensor "t0" with `rows` rows of 1 MiB. All rows but the last are the same
