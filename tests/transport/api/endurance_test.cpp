@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include <towline/common/system.hpp>
+
 #include "support/backend_test.hpp"
 
 namespace towline::test {
