@@ -279,6 +279,8 @@ TEST_P(Restarts, BadExtentsAreTakenFromEachOthersReplica) {
   }
   EXPECT_TRUE(holds(connect().open("w")->pull(), 1));
   for (RestartableNode& node : nodes_) node.crash();
+  // The first node may have mended its file before the crash, so it gets one more bad extent.
+  nodes_[0].damage(2 * 64 * 1024);
   for (RestartableNode& node : nodes_) {
     node.settings.capacity = 10 * kMiB;
     node.start();
