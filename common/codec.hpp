@@ -111,8 +111,9 @@ class Decoder {
   void read(std::variant<Alternatives...>& value) {
     const size_t wanted = get<uint8_t>();
     size_t index = 0;
-    if (!((index++ == wanted && (value = get<Alternatives>(), true)) || ...))
+    if (wanted >= sizeof...(Alternatives))
       throw FormatError("the message has a field of an unknown kind");
+    ((index++ == wanted ? void(value = get<Alternatives>()) : void()), ...);
   }
 
   std::string_view take(uint64_t size) {

@@ -5,6 +5,12 @@
 
 namespace towline::rpc {
 
+template <class Handler, class Request>
+concept Starts = requires(Handler& handler, Request request) { handler.start(std::move(request)); };
+template <class Handler, class Request>
+concept Handles =
+    requires(Handler& handler, Request request) { handler.handle(std::move(request)); };
+
 /// The server's side of an `Interface`. It decodes each request, and passes it to `Handler`, which
 /// derives from this class. A session calls it on a worker thread, one request at a time.
 ///
@@ -17,21 +23,15 @@ class TypedService : public Service {
  public:
   std::optional<Event> defer(std::string_view request) final {
     std::optional<Event> ready;
-    Api::dispatch(request, [&]<class Request>(std::type_identity<Request>, std::string_view body) {
-      if constexpr (has_start<Request>()) ready = handler().start(decode<Request>(body));
-    });
+    Api::dispatch(request,
+                  [&](auto kind, std::string_view body) { ready = start_one(kind, body); });
     return ready;
   }
 
   std::string answer(std::string_view request) final {
     std::string reply;
-    Api::dispatch(request, [&]<class Request>(std::type_identity<Request>, std::string_view body) {
-      if constexpr (!std::is_same_v<typename Request::Reply, NoReply>) {
-        reply = encode<typename Request::Reply>(handler().handle(decode<Request>(body)));
-      } else if constexpr (has_handle<Request>() || !has_start<Request>()) {
-        handler().handle(decode<Request>(body));
-      }
-    });
+    Api::dispatch(request,
+                  [&](auto kind, std::string_view body) { reply = handle_one(kind, body); });
     return reply;
   }
 
@@ -40,15 +40,26 @@ class TypedService : public Service {
   TypedService() = default;
 
   template <class Request>
-  static constexpr bool has_start() {
-    return requires(Handler& handler, Request request) { handler.start(std::move(request)); };
-  }
-  template <class Request>
-  static constexpr bool has_handle() {
-    return requires(Handler& handler, Request request) { handler.handle(std::move(request)); };
+  std::optional<Event> start_one(std::type_identity<Request>, std::string_view body) {
+    if constexpr (Starts<Handler, Request>) return handler<Request>().start(decode<Request>(body));
+    return std::nullopt;
   }
 
-  Handler& handler() { return static_cast<Handler&>(*this); }
+  template <class Request>
+  std::string handle_one(std::type_identity<Request>, std::string_view body) {
+    if constexpr (!std::is_same_v<typename Request::Reply, NoReply>) {
+      return encode<typename Request::Reply>(handler<Request>().handle(decode<Request>(body)));
+    } else if constexpr (Handles<Handler, Request> || !Starts<Handler, Request>) {
+      handler<Request>().handle(decode<Request>(body));
+    }
+    return {};
+  }
+
+  /// This is a template so that Clang looks a method up only for a request that uses it.
+  template <class Request>
+  auto& handler() {
+    return static_cast<Handler&>(*this);
+  }
 };
 
 }  // namespace towline::rpc

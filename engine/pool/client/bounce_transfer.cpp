@@ -16,9 +16,9 @@ class RemoteBounceBuffer {
   RemoteBounceBuffer(Peer node, bool writable, const VersionRecord& record, Arc arc,
                      std::vector<uint32_t> slots)
       : node_(std::move(node)) {
-    BounceBufferSpec spec{id_, record.content, arc, std::move(slots)};
-    opened_ = writable ? kNodeApi.ask(node_, OpenWriteBufferRequest{std::move(spec)}).answered()
-                       : kNodeApi.ask(node_, OpenReadBufferRequest{std::move(spec)}).answered();
+    const BounceBufferSpec spec{id_, record.content, arc, std::move(slots)};
+    opened_ = writable ? kNodeApi.ask(node_, OpenWriteBufferRequest{spec}).answered()
+                       : kNodeApi.ask(node_, OpenReadBufferRequest{spec}).answered();
   }
   RemoteBounceBuffer(const RemoteBounceBuffer&) = delete;
   RemoteBounceBuffer& operator=(const RemoteBounceBuffer&) = delete;
