@@ -16,8 +16,11 @@
 // target's endpoint fences the initiator. Names, planning, deadlines, checksums and notices are not
 // a backend's work.
 //
-// `Route` calls `Backend::connect` and uses the `Link`. `Session` calls `Backend::accept` and owns
-// the `TargetEndpoint`. Each class says which threads may use it.
+// `Route` calls `Backend::connect` and uses the `Link`. `Connection` has the link import each
+// lease's keys. `TransferSpec`, `DevicePathSelector`, `ReorderPlan` and `BounceBuffer` have it
+// prepare batches while a transfer is planned. At the target, `Session` calls `Backend::accept` and
+// owns the `TargetEndpoint`, and `LeaseOffer` calls `Backend::export_memory`. Each class says which
+// threads may use it.
 
 namespace towline {
 
@@ -50,13 +53,13 @@ struct GrantedMemory {
   std::set<const Allocation*> whole_allocations() const;
 };
 
-/// The initiator's data path to one peer. Its streams, queue pairs or endpoints take slices from
-/// the peer's backlog and move them. Any thread may use it.
+/// A link is a backend's connection from the initiator to one peer. Its paths (streams, queue pairs
+/// or endpoints) take slices from the peer's backlog and move them. Any thread may use it.
 class Link {
  public:
   virtual ~Link() = default;
 
-  /// Describes the path for people, such as "2 streams" or "mlx5_0 port 1, GID 3".
+  /// Describes the link for people, such as "2 streams" or "mlx5_0 port 1, GID 3".
   virtual std::string describe() const = 0;
 
   /// Parses the keys of a grant of `size` bytes, for `Lease::keys`. The control thread calls it.
@@ -76,8 +79,8 @@ class Link {
   /// Tells the link that the backlog has work. A tiny job may start, and even end, before this
   /// returns.
   virtual void wake(WakeScope scope) = 0;
-  /// Is called by a thread that is about to wait for a tiny job. The link may poll on that thread
-  /// for a moment.
+  /// `Route` calls this on a thread that is about to wait for a tiny job. The link may poll on that
+  /// thread for a moment.
   virtual void attend(const Event& /*ended*/) {}
   /// Stops taking slices until the next `wake`, because another link has taken over.
   virtual void rest() {}
@@ -138,8 +141,8 @@ class TargetEndpoint {
   virtual std::string answer() const = 0;
   /// Offers the endpoint a socket that has joined the session. It may take the socket or leave it.
   virtual void adopt(Descriptor& /*stream*/) {}
-  /// Is called just before `exported` goes to the peer, so that the endpoint can send ahead
-  /// whatever keys cannot hold, such as file descriptors.
+  /// `Session` calls this just before `exported` goes to the peer. The endpoint can then send
+  /// anything that cannot be encoded in the keys, such as file descriptors.
   virtual void announce(ExportedKeys& /*exported*/) {}
 };
 

@@ -12,8 +12,8 @@ namespace towline {
 /// must not reach them. They lie between a strided tensor's elements and around the extents, except
 /// for the layout's padding. A footprint's size does not grow with the number of elements.
 ///
-/// `Session` makes one for a grant, and the target checks peers' requests against it. It is
-/// immutable, so any thread may read it.
+/// `Session` makes one for a grant, and checks the control channel's requests against it.
+/// `Responder` checks slices against it on its lane. It is immutable, so any thread may read it.
 class Footprint {
  public:
   /// Returns null if `layout` plainly leaves no gaps in a memory of `size` bytes.

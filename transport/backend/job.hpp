@@ -11,8 +11,9 @@
 #include <towline/transport/backend/stray_writes.hpp>
 
 // These types describe the work that the initiator hands to a backend. `TransferSpec` plans a
-// `Batch`, a `Job` runs it once under a `Lease`, and the `Backlog` cuts the job into `Slice`s,
-// which the backend's threads move.
+// `Batch` on the user's thread or on a worker. A `Job` runs it once under a `Lease`, which
+// `Connection` makes on the control thread. The `Backlog` cuts the job into `Slice`s, which the
+// backend's threads move.
 
 namespace towline {
 
@@ -103,8 +104,8 @@ class Job {
   bool found_no_nic() const { return found_no_nic_; }
 
  protected:
-  /// Is called once, with no lock held: when every byte has landed, or after a failure, when no
-  /// slice touches local memory any more.
+  /// The `Backlog` calls this once, with no lock held: when every byte has landed, or after a
+  /// failure, when no slice touches local memory any more.
   virtual void moved(const Status& status) = 0;
 
   std::shared_ptr<const Batch> batch_;

@@ -4,8 +4,9 @@
 #include <towline/storage/memory/registration_cache.hpp>
 #include <towline/transport/backend/job.hpp>
 
-// The verbs and ucx links use these functions to register the initiator's own memory. Any thread
-// may call them.
+// `RailLink` and `UcxLink` register the initiator's own memory with these functions when they
+// prepare a batch. `SendQueue` and `UcxEndpoint` call them as they post slices. Any thread may call
+// them.
 
 namespace towline {
 

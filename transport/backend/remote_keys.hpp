@@ -40,8 +40,8 @@ struct PlacedWindow {
   }
 };
 
-/// Translates a grant's offsets into the target's addresses and keys. It is immutable, so any
-/// thread may read it.
+/// Translates a grant's offsets into the target's addresses and keys. `SendQueue`, `UcxEndpoint`
+/// and `GrantView` look offsets up in it. It is immutable, so any thread may read it.
 class RemoteKeys {
  public:
   /// Throws FormatError unless the windows cover `size` bytes.

@@ -5,9 +5,10 @@
 #include <towline/transport/control/message.hpp>
 
 // These structs are the bodies of the control channel's requests and replies, as docs/wire.md lists
-// them. The initiator's Connection encodes a request on whichever thread makes it, and sends it as
-// the struct's `kKind`. The target's Session decodes it on the control thread or on a worker.
-// A `string_view` field points into the caller's data, or into the message that was decoded.
+// them. At the initiator, Peer, Operation, Route, Staging, Pipeline and Connection make the
+// requests. Connection encodes a request on whichever thread makes it, and sends it as the struct's
+// `kKind`. The target's Session decodes it on the control thread or on a worker. A `string_view`
+// field points into the caller's data, or into the message that was decoded.
 
 namespace towline {
 

@@ -27,9 +27,10 @@ struct SharedBufferList {
   Trailing<SharedBufferPart> parts;
 };
 
-/// The initiator's mapping of a grant that is on a GPU of this host. Connection creates one on
-/// the control thread. DevicePathSelector maps it on the planning thread, and Pipeline reads
-/// through it on the device thread. Any thread may use it.
+/// The initiator's mapping of a grant that is on a GPU of this host. The target's LeaseOffer calls
+/// `describe` on a worker, and Connection creates the mapping from that description on the control
+/// thread. DevicePathSelector maps it on the planning thread, and Pipeline reads through it on the
+/// device thread. Any thread may use it.
 ///
 /// The mapping is only read. It cannot be taken back from a frozen process, so a write through it
 /// could land after a revoke. A read counts only if the target confirms the lease afterwards.

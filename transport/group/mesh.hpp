@@ -15,7 +15,8 @@ namespace towline {
 /// that ends with the ranks in step again. Ranks are numbered as in the whole group.
 ///
 /// `Group` and `Collective` call it on the thread that runs the collective. Only one thread may use
-/// it at a time, except that any thread may call `close`.
+/// it at a time, except that any thread may call `close`, and `Window` calls `rank` and `peer` from
+/// any thread.
 class Mesh {
  public:
   Mesh(Rendezvous& rendezvous, int rank, int size, const GroupOptions& options);

@@ -20,6 +20,7 @@ namespace towline {
 /// A connection is the initiator's side of a session, and the state behind a Peer. It holds the
 /// control channel, the route, and the leases on the target's grants.
 ///
+/// `Agent::connect` creates it, and Operation, Pipeline and Reordering reach the route through it.
 /// Peer and Prepared start transfers on the user's thread, which spares a small transfer a change
 /// of thread. Replies and recalls arrive on the control thread, and a transfer that had to wait is
 /// launched on a worker. So the connection has a lock, and calls nothing while it holds that lock.

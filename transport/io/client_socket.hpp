@@ -12,8 +12,9 @@ namespace towline {
 /// Makes blocking calls on one TCP socket, under one deadline that also covers looking up the host.
 /// The calls throw ConnectionError, or TimeoutError once the deadline has passed.
 ///
-/// The control channel's dialer and the engine's HTTP client use it. It runs on its caller's
-/// thread, and only one thread at a time may use it.
+/// The control channel's `dial` uses it, as do the engine's HttpClient and TlsStream, and
+/// `await_listener` in launch.cpp. It runs on its caller's thread, and only one thread at a time
+/// may use it.
 class ClientSocket {
  public:
   /// Connects. If `interruptible`, every wait heeds the thread's InterruptScope.

@@ -12,7 +12,7 @@ namespace towline {
 
 /// A thread that queues copies on devices, and learns when devices reach marks. `stop` waits for
 /// the pending marks. An agent's staging rings, a `Copier` and `Event` each post their device work
-/// to one.
+/// to one, from any thread.
 ///
 /// It polls, more and more slowly, and only while a mark is pending. Blocking on one mark would
 /// hide the others, and a host callback would stall its stream and never run after a device's

@@ -15,8 +15,10 @@ class io_context;
 namespace towline {
 
 /// An Asio event loop and its threads. The control thread, the workers and every backend thread are
-/// loops. Only a one-thread loop's own tasks touch the state that belongs to it, so that state
-/// needs no lock. This is why each socket and queue pair belongs to one such loop.
+/// loops, as are the threads of a Fetcher, a KV cache and a ShardedStore. Nearly all of the
+/// transport posts tasks to them, from any thread. Only a one-thread loop's own tasks touch the
+/// state that belongs to it, so that state needs no lock. This is why each socket and queue pair
+/// belongs to one such loop.
 class Loop {
  public:
   explicit Loop(const std::string& name, int threads = 1);

@@ -7,7 +7,8 @@
 namespace towline {
 
 /// Makes a loop run one method soon. Requests that come before that run starts are merged into it.
-/// Links use it to wake their own threads for new work, and any thread may call it.
+/// `Requester`, `RailLink` and `UcxLink` use it to wake their own threads for new work, and any
+/// thread may call it.
 class Wakeup {
  public:
   /// Asks `loop` to call `kMethod` on `owner`. This object must be a member of `owner`.

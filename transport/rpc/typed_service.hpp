@@ -12,7 +12,8 @@ concept Handles =
     requires(Handler& handler, Request request) { handler.handle(std::move(request)); };
 
 /// The server's side of an `Interface`. It decodes each request, and passes it to `Handler`, which
-/// derives from this class. A session calls it on a worker thread, one request at a time.
+/// derives from this class. The services of the pool, its directory, the store, KV hand-offs and
+/// groups are all of this kind. A session calls it on a worker thread, one request at a time.
 ///
 /// For each kind of request, `Handler` has one or both of these public methods:
 ///

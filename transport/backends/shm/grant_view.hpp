@@ -6,13 +6,14 @@
 
 namespace towline::shm {
 
-/// Returns a grant's `ShmKeys` without a label, and the files' descriptor numbers as the hold. A
-/// descriptor gives access to its whole file, so a file is left out unless all of it is granted.
-/// The target calls this on a worker.
+/// Exports a grant. The result's `keys` are the encoded `ShmKeys`, to which `send_files` later adds
+/// their `label`. Its `hold` lists the descriptors of the shared-memory files that hold the grant.
+/// A descriptor gives access to its whole file, so a file is left out unless all of it is granted.
+/// `ShmBackend::export_memory` calls this on a worker.
 ExportedKeys export_grant(const GrantedMemory& granted);
 
 /// Sends an export's files ahead of its keys, if the socket has room, and adds `label` to the keys.
-/// The target calls this on the control thread.
+/// `ShmTargetEndpoint::announce` calls this on the control thread.
 void send_files(const Descriptor& socket, uint64_t label, ExportedKeys& exported);
 
 /// Says where a grant's bytes lie at the target, and where they are mapped in this process, if they
@@ -33,6 +34,7 @@ class GrantView {
   SourceRange at(uint64_t offset) const;
 
   /// Returns a copy-on-write mapping of a grant that is one whole file. Throws for any other grant.
+  /// `ShmLink::map` calls it for `Peer::map`, on the user's thread or on a worker.
   std::shared_ptr<Allocation> map_privately() const;
 
  private:

@@ -8,8 +8,10 @@
 
 #include <towline/common/descriptor.hpp>
 
-// These functions handle the Unix sockets over which `shm` passes file descriptors. None of them
-// blocks, so any thread may call them, including the control thread.
+// These functions handle the Unix sockets over which `shm` passes file descriptors. `ShmBackend`
+// sets a link up with them: `connect` on the thread that called `Agent::connect`, and `accept` on a
+// worker. `send_files` and `GrantView` pass a grant's files with them on the control thread. None
+// of them blocks, so any thread may call them.
 
 namespace towline::shm {
 

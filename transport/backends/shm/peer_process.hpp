@@ -8,8 +8,9 @@
 
 namespace towline::shm {
 
-/// The process at the other end of a `shm` link, as a place to copy from. Each side has one, and
-/// its streams copy through it on their lanes. Any thread may use it.
+/// The process at the other end of a `shm` link, as a place to copy from. `ShmBackend` makes one
+/// for each side, and that side's `Requester`s or `Responder`s copy through it on their lanes. Any
+/// thread may use it.
 ///
 /// A copy is one-sided, so its source cannot stop it. Instead the source shuts down the fence
 /// socket before it reuses its memory, and a copy counts only if that socket is still open

@@ -3,8 +3,9 @@
 #include <towline/transport/backend/remote_keys.hpp>
 #include <towline/transport/backends/shm/local_socket.hpp>
 
-// These are the messages of `shm`. `Backend::connect` and `accept` exchange the offer and the
-// answer, and the keys go with each lease.
+// These are the messages of `shm`. `ShmBackend::connect` sends the offer on the thread that called
+// `Agent::connect`, and `ShmBackend::accept` answers it on a worker. The keys go with each lease:
+// `export_grant` encodes them on a worker, and `ShmLink` decodes them on the control thread.
 //
 // The initiator listens at a fresh name for as long as its offer is out. The target connects and
 // sends one message of descriptors: the fence socket, and then the streams. That message's label is

@@ -6,9 +6,9 @@
 
 namespace towline::sockets {
 
-/// Copies straight out of the other process's memory, so that bytes need not cross the stream. The
-/// backend `shm` implements it, and `Requester` and `Responder` call it on their lanes. Any thread
-/// may use it.
+/// Copies straight out of the other process's memory, so that bytes need not cross the stream.
+/// `PeerProcess` implements it for `shm`, and `Requester` and `Responder` call it on their lanes.
+/// Any thread may use it.
 class DirectCopier {
  public:
   enum class Outcome : uint8_t {

@@ -24,7 +24,8 @@ struct Lane {
 };
 
 /// The lanes that all of a backend's streams share. The backends `tcp` and `shm` each own one set,
-/// and any thread may use it. A stream stays on one lane for life.
+/// and `StreamLink` and `StreamTargetEndpoint` place their streams on it. Any thread may use it. A
+/// stream stays on one lane for life.
 class Lanes {
  public:
   enum class SendMode : uint8_t { kCopied, kSpliced };

@@ -9,7 +9,7 @@ namespace towline::sockets {
 /// in flight, on its lane. The I/O lists point into the request, so it cannot be moved.
 struct SliceRequest {
   /// Makes a read or a write. Where that is allowed and faster, a write becomes a fetch, and a read
-  /// becomes a spliced read.
+  /// becomes a spliced read. socket/wire.hpp defines both terms.
   SliceRequest(Slice taken, bool may_fetch, bool may_splice);
   /// Makes the request that confirms the lease, for a spliced read that has arrived.
   explicit SliceRequest(Slice spliced);

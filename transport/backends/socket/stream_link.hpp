@@ -8,7 +8,7 @@ namespace towline::sockets {
 
 /// A link that is made of sockets, with a `Requester` for each. The backend `tcp` uses it as it is,
 /// and `shm` derives from it. The first stream carries only urgent slices, on a lane that carries
-/// nothing else. Any thread may use it.
+/// nothing else. `Route` calls it, and any thread may use it.
 class StreamLink : public Link {
  public:
   StreamLink(Lanes& lanes, std::vector<Descriptor> sockets, const LinkSetup& setup,

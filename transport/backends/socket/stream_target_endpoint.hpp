@@ -6,7 +6,8 @@
 namespace towline::sockets {
 
 /// The target's end of a `StreamLink`, with a `Responder` for each socket. The backends `tcp` and
-/// `shm` derive from it. Once made, it belongs to the control thread.
+/// `shm` derive from it. `Backend::accept` makes it on a worker. `Session` then owns it, and it
+/// belongs to the control thread.
 class StreamTargetEndpoint : public TargetEndpoint {
  public:
   StreamTargetEndpoint(Lanes& lanes, TargetEndpointSetup setup,

@@ -2,8 +2,10 @@
 
 #include <towline/transport/backend/remote_keys.hpp>
 
-// These are the messages of `ucx`. The initiator's offer is empty, `Backend::accept` makes the
-// answer on a worker, and the keys go with each lease.
+// These are the messages of `ucx`. The initiator's offer is empty. `UcxBackend::accept` makes the
+// answer on an agent's worker, and `UcxLink` decodes it on the thread that called `Agent::connect`.
+// The keys go with each lease: `UcxBackend::export_memory` encodes them on an agent's worker,
+// `UcxLink` decodes them on the control thread, and `UcxEndpoint` uses them on the `ucx` thread.
 
 namespace towline::ucx {
 

@@ -6,7 +6,8 @@
 #include <string>
 
 // These functions choose a port's GID when `VerbsDevice` opens it, and the target's port when the
-// backend accepts a rail. They keep no state, so any thread may call them.
+// backend accepts a rail. `check_host` also uses them. They keep no state, so any thread may call
+// them.
 
 namespace towline::verbs {
 

@@ -4,7 +4,9 @@
 #include <towline/transport/backends/verbs/gid.hpp>
 
 // These are the messages of `verbs`. For each rail, `RailLink` sends an offer from the setup loop,
-// and `Backend::accept` answers it on a worker. The keys go with each lease.
+// and `Backend::accept` answers it on a worker. The keys go with each lease:
+// `VerbsBackend::export_memory` encodes them on a worker, and `RailLink` decodes them on the
+// control thread.
 
 namespace towline::verbs {
 
