@@ -14,8 +14,9 @@
 
 #include <towline/common/descriptor.hpp>
 
-// This header reads and writes files safely. Checkpoints, a node's data folder and the token file
-// use it. Every call may block on the disk, and runs on its caller's thread.
+// This header reads and writes files safely. Checkpoints, a node's data folder, the token file,
+// etcd's credentials and the streamer's trace go through it. Every call may block on the disk, and
+// runs on its caller's thread.
 
 namespace towline {
 

@@ -8,8 +8,8 @@ namespace towline::pooling {
 /// Runs jobs that may wait long, for a disk or for other nodes, on threads of their own. Such jobs
 /// would otherwise take the agent's few workers, which the other nodes may be waiting for in turn.
 ///
-/// A node's server and a pool client's fetcher use it. Threads start as jobs need them. Any thread
-/// may add a job, and one thread at a time may call `stop`.
+/// NodeServer and Fetcher use it. Threads start as jobs need them. Any thread may add a job, and
+/// one thread at a time may call `stop`.
 class JobPool {
  public:
   JobPool(std::string thread_name, size_t max_threads)

@@ -32,8 +32,8 @@ InterruptScope give_up_after(Duration limit);
 Status attempt_unless_interrupted(const std::function<void()>& body);
 
 /// Runs a task on a thread of its own: at once, and then again after each pause or `poke`.
-/// `LeaseKeeper` and a node's background work, such as repair, run on these. Any thread may poke
-/// it, and one thread at a time may stop it.
+/// `LeaseKeeper` and a node's `ShareReconciler`, `ShareMaintainer` and `Repairer` run on these. Any
+/// thread may poke it, and one thread at a time may stop it.
 class PeriodicTask {
  public:
   /// An error from `task` goes to the events of those who poked, and is otherwise dropped, since

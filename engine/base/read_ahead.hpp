@@ -6,8 +6,9 @@
 
 namespace towline {
 
-/// Keeps a few reads of a numbered series in flight, and finishes them in order. Reloads, recorded
-/// sources, the pool's readers and KV pulls all use it, each from one thread at a time.
+/// Keeps a few reads of a numbered series in flight, and finishes them in order. LayerLoader,
+/// RecordedSource, PullJob, ShareFile, and the pool's mirrors and bounce transfers use it, each
+/// from one thread at a time.
 ///
 /// `Read` stands for one read in flight. If it is a `Transfer`, destroying this object cancels the
 /// reads that are left. Any other type must stop its own work when it is destroyed.

@@ -4,8 +4,8 @@
 
 #include <towline/storage/memory/device.hpp>
 
-// This header checksums GPU memory without copying it to the host. storage/tensor uses it to detect
-// writes to a tensor. Any thread may call it.
+// This header checksums GPU memory without copying it to the host. DeviceWriteDetector uses it to
+// detect writes to a tensor. Any thread may call it.
 
 namespace towline::cuda {
 

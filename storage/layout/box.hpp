@@ -4,8 +4,8 @@
 
 #include <towline/storage/layout/view.hpp>
 
-// This header has the geometry of shards. The planner and the pool's client use it to check that
-// shards make up a whole tensor. It has no state, so any thread may call it.
+// This header has the geometry of shards. The planner and the pool's `AssembledShards` use it to
+// check that shards make up a whole tensor. It has no state, so any thread may call it.
 
 namespace towline {
 

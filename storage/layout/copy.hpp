@@ -6,8 +6,8 @@
 #include <towline/storage/layout/plan.hpp>
 
 // These copies work on memory of any kind, and block the calling thread until they end. TensorSet,
-// the checkpoint code and the layers above use them, from any thread. The caller must first wait
-// for any work that is queued on the memory's devices.
+// Copier, Residency, PullJob, the checkpoint code and a pool's node use them, from any thread. The
+// caller must first wait for any work that is queued on the memory's devices.
 
 namespace towline {
 

@@ -7,9 +7,9 @@
 
 namespace towline {
 
-/// Queues plans on devices without waiting for them, on a stream of its own for each device. The
-/// blocking copies use one on their caller's thread, and the transport's DeviceLoop uses them on
-/// its loop. Only one thread may use a queue at a time.
+/// Queues plans on devices without waiting for them, on a stream of its own for each device.
+/// `copy_now` and `read_plan` use one on their caller's thread, and the transport's DeviceLoop uses
+/// them on its loop. Only one thread may use a queue at a time.
 class CopyQueue {
  public:
   /// True if one device can make the whole copy, because it holds all of one side and reaches the

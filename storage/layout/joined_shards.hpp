@@ -3,7 +3,7 @@
 #include <towline/storage/layout/recipe.hpp>
 
 // This header works out which views of a source make up the tensor that a recipe describes. The
-// planner and the engine's loaders call it. It has no state, so any thread may use it.
+// planner, LayerLoader and RecordedSource call it. It has no state, so any thread may use it.
 
 namespace towline {
 

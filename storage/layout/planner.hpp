@@ -7,8 +7,9 @@
 #include <towline/storage/layout/recipe.hpp>
 
 // The planner matches two layouts by tensor name, and returns the Plan that copies one to the
-// other. Transfers, collectives and the engine's loaders call it. It has no shared state, and runs
-// on its caller's thread.
+// other. Nearly everything that copies tensors calls it: transfers and the pool's reads through
+// PlanCache, and TensorSet, Collective, Copier and the sources directly. It has no shared state,
+// and runs on its caller's thread.
 
 namespace towline {
 

@@ -11,8 +11,9 @@ namespace towline {
 /// stay in the cache, it uses non-temporal stores, which avoid reading the destination first.
 /// `memcpy` itself does that only for one huge piece.
 ///
-/// The shm backend makes one for each slice, on the thread that copies the slice. Other threads may
-/// be told of the bytes only after it has been destroyed, since the destructor fences the stores.
+/// The shm backend's `PeerProcess` makes one for each slice, on the thread that copies the slice.
+/// Other threads may be told of the bytes only after it has been destroyed, since the destructor
+/// fences the stores.
 class BulkCopier {
  public:
   static constexpr uint64_t kLeastPastCache = 64 * kMiB;

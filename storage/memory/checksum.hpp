@@ -8,8 +8,9 @@
 namespace towline {
 
 /// Computes the 64-bit XXH3 of bytes that come in any number of parts. It detects accidents, not
-/// forgeries. The transport and the engine use it to verify bytes and to compare them between
-/// ranks. Only one thread may use an object at a time.
+/// forgeries. The transport verifies transfers with this header on an agent's workers. The pool,
+/// groups, ShardedStore and shared decodes use it on their own threads, to verify bytes or to
+/// compare them between ranks. Only one thread may use an object at a time.
 class Checksum {
  public:
   Checksum();

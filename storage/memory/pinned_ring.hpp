@@ -5,7 +5,8 @@
 #include <towline/storage/memory/memory.hpp>
 
 // A pinned ring is the bounce buffer between a device and memory that the device cannot reach. The
-// blocking copies and the transport's GPU staging borrow rings here, from any thread.
+// blocking copies, `read_plan`, and the transport's Staging and SessionRing borrow rings here, from
+// any thread.
 
 namespace towline {
 

@@ -44,7 +44,8 @@ class RegisteredMemory {
 };
 
 /// Keeps registrations for reuse, separately for each kind of access. The verbs and UCX backends
-/// own these caches. Any thread may use one, and a miss blocks it while the memory is registered.
+/// own these caches, and call them from `export_memory` and `register_local`. Any thread may use
+/// one, and a miss blocks it while the memory is registered.
 ///
 /// A registration pins pages, not addresses. So each one leaves the cache as soon as any allocation
 /// that it was made for dies, before those addresses can name other pages. A device's Allocation

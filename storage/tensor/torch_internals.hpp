@@ -3,7 +3,8 @@
 #include <c10/core/TensorImpl.h>
 
 // The two places where Towline may depend on a private member of a PyTorch class, with the checks
-// of what each assumes. MovableStorage and `cat` call these functions, on any thread.
+// of what each assumes. MovableStorage and `cat` call these functions, on any thread. Importing the
+// Python package runs `check_data_access`.
 
 namespace towline {
 

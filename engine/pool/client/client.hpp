@@ -18,7 +18,8 @@ inline uint64_t version_number(std::optional<uint64_t> version) {
 }
 
 /// Holds the state behind a Pool: its connections, directory, fetcher and caches. The Pool, its
-/// Weights and its drafts share it, and call it on the user's threads. Any thread may use it.
+/// Weights and its drafts share it, and call it on the user's threads. A RecordedSource that reads
+/// from those Weights also calls it, on that source's own copy thread. Any thread may use it.
 class PoolClient {
  public:
   /// Makes a client, and checks that the directory answers. A forked child never destroys a client

@@ -7,8 +7,9 @@
 namespace towline::pooling {
 
 /// Holds the extent map with which a version was last found whole. Shares move while readers have
-/// the version open, as nodes drain, join and repair. All reads of one open version share this
-/// object, and any thread may use it.
+/// the version open, as nodes drain, join and repair. A client's Weights makes one for each open
+/// version, and a node makes one to copy, gather or repair a share. Fetcher's reads of that version
+/// share it, and ShareLocator updates it. Any thread may use it.
 class LiveExtentMap {
  public:
   explicit LiveExtentMap(VersionRecord record)

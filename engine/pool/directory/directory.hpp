@@ -12,8 +12,10 @@ namespace towline::pooling {
 /// A pool's metadata: its nodes, its versions, and the pins that readers and publishers hold. It
 /// runs the same transactions on any KeyStore, and docs/wire.md lists the keys.
 ///
-/// Each pool client and each node owns one. Any thread may use it, and most calls block that thread
-/// until the store has answered.
+/// Each pool client and each node owns one. In a client, Pool, Weights, VersionDraft and Mirrors
+/// call it. In a node, PoolNode, NodeServer, ShareReconciler, Repairer and Drainer do. ShareLocator
+/// calls it in both. Any thread may use it, and most calls block that thread until the store has
+/// answered.
 class Directory {
  public:
   using Revision = KeyStore::Revision;

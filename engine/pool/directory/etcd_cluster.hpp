@@ -9,8 +9,8 @@
 namespace towline::pooling {
 
 /// Sends each request to a member of etcd that can serve it, and fails over to the other members.
-/// The store that `open_etcd` returns owns one, and calls it on its own caller's thread. Any thread
-/// may use it, and its waits heed that thread's InterruptScope.
+/// The store that `open_etcd` returns owns one, and calls it on whichever thread uses the store.
+/// Any thread may use it, and its waits heed the calling thread's InterruptScope.
 class EtcdCluster {
  public:
   /// The constructor does not connect. Throws InvalidArgumentError if a file for TLS cannot be
@@ -18,9 +18,9 @@ class EtcdCluster {
   EtcdCluster(const EtcdAddress& address, const AgentOptions& options);
 
   /// Sends a request, and returns its answer. The request must be safe to repeat, since a member
-  /// that fails may have applied it. `action` ends the error message "the user may not ...". Throws
-  /// ConnectionError if no member can serve, and AccessError, NotFoundError or ResourceError if one
-  /// refuses.
+  /// that fails may have applied it. `action` says what the request does. If etcd denies
+  /// permission, the error reads "the user NAME may not ACTION". Throws ConnectionError if no
+  /// member can serve, and AccessError, NotFoundError or ResourceError if one refuses.
   Json call(std::string_view path, const Json& request, std::string_view action);
 
   /// Blocks until the watch reports a change or `timeout` has passed, though it may return early.

@@ -12,7 +12,8 @@ namespace towline::pooling {
 
 /// The KeyStore of an embedded directory, in the memory of the node that began the pool. That
 /// node's own threads call it directly, and other processes reach it through remote_table.hpp, on
-/// the agent's worker threads. Any thread may use it. Its leases last until they are ended.
+/// the agent's worker threads. Any thread may use it. Its leases have no timeout: each lasts until
+/// `end_lease` is called.
 class KeyTable final : public KeyStore {
  public:
   /// If there is a `database`, the table starts with its keys. Each change to an unleased key is

@@ -5,7 +5,9 @@
 namespace towline::pooling {
 
 /// Manages the folder in which a node keeps its share files and other state through a restart. The
-/// folder is locked while this object lives. NodeContext owns it, and any thread may use it.
+/// folder is locked while this object lives. NodeContext owns it. PoolNode opens the shares in it
+/// as the node starts, and NodeServer, `copy_share` and `save_share` create share files in it. Any
+/// thread may use it.
 class DataFolder {
  public:
   /// This number changes whenever older builds would misread the folder.

@@ -5,9 +5,10 @@
 
 #include <towline/engine/pool/protocol/record.hpp>
 
-// These functions count the copies that a record's shares make. Publishers, readers and nodes call
-// them from any thread. They count every share of the record that they are given, so callers first
-// leave out those that must not count.
+// These functions count the copies that a record's shares make. Directory, VersionDraft,
+// ShareLocator and placement.hpp call them, as do a node's Repairer, Drainer, Evictor and
+// ShareReconciler. Any thread may call them. They count every share of the record that they are
+// given, so callers first leave out those that must not count.
 
 namespace towline::pooling {
 

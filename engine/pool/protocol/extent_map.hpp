@@ -5,7 +5,8 @@
 #include <towline/engine/pool/protocol/record.hpp>
 #include <towline/storage/layout/plan.hpp>
 
-// This file works out where a version's bytes lie. Clients and nodes call it from any thread.
+// This file works out where a version's bytes lie. Fetcher and `write_draft` split their transfers
+// with it, and a node uses it to copy, save and repair shares. Any thread may call it.
 //
 // A version is cut into extents of one size, and each extent has a place on a circle. Successive
 // extents step round the circle by the golden ratio, so any range of them is spread over the arcs

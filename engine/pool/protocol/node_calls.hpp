@@ -5,8 +5,9 @@
 #include <towline/engine/base/peer_cache.hpp>
 #include <towline/engine/pool/protocol/requests.hpp>
 
-// These are the calls that both clients and nodes make to nodes. Any thread that may block can use
-// them: they wait for the answers, and heed the thread's InterruptScope.
+// These are the calls that both clients and nodes make to nodes. PoolClient, VersionDraft and
+// ShareLocator use them, as do Repairer, Drainer, Evictor and `copy_share`. Any thread that may
+// block can use them: they wait for the answers, and heed the thread's InterruptScope.
 
 namespace towline::pooling {
 

@@ -6,9 +6,10 @@
 #include <towline/storage/memory/run.hpp>
 #include <towline/transport/rpc/interface.hpp>
 
-// These are the requests that a pool's node serves. Clients and other nodes send them from any
-// thread, mostly through node_calls.hpp, and NodeServer answers them. No tensor travels in a
-// message: the node exposes a grant, and the transport moves the bytes.
+// These are the requests that a pool's node serves. VersionDraft, Weights, Repairer, Drainer and
+// bounce_transfer.hpp send them from any thread, mostly through node_calls.hpp. NodeServer answers
+// them on the agent's workers. No tensor travels in a message: the node exposes a grant, and the
+// transport moves the bytes.
 
 namespace towline::pooling {
 
