@@ -19,9 +19,9 @@ class Service {
  public:
   virtual ~Service() = default;
 
-  /// Is called before `answer` for each request. If it returns an event, `answer` is called only
-  /// once that event has succeeded, and if the event fails, the caller gets its error. No thread
-  /// waits meanwhile, and later requests may be answered before this one.
+  /// This is called before `answer` for each request. If it returns an event, `answer` is called
+  /// only once that event has succeeded, and if the event fails, the caller gets its error. No
+  /// thread waits meanwhile, and later requests may be answered before this one.
   virtual std::optional<Event> defer(std::string_view /*request*/) { return std::nullopt; }
 
   /// Returns the reply to a request. An exception reaches the caller with its type and message.

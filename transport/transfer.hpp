@@ -46,8 +46,8 @@ class Transfer : public Event {
     virtual ~Work() = default;
     /// Makes the transfer end soon. Any thread may call it.
     virtual void request_stop() = 0;
-    /// Is called by a thread that is about to sleep until the transfer ends. It may use that thread
-    /// for a moment to make progress.
+    /// This is called by a thread that is about to sleep until the transfer ends. It may use that
+    /// thread for a moment to make progress.
     virtual void attend() {}
   };
 
