@@ -142,7 +142,7 @@ class HubFolder {
       result = run_child(std::move(words), show_errors);
     } catch (const NotFoundError&) {
       throw NotFoundError(absent, "to download it from the hub needs the `hf` command ",
-                          "(run `pip install huggingface_hub`)");
+                          "beside this program or on PATH (run `pip install huggingface_hub`)");
     }
     if (result.succeeded) return std::move(result.output);
     throw NotFoundError(absent,

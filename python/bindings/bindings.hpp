@@ -23,10 +23,18 @@ namespace py = pybind11;
 /// during a wait, on a thread that does not hold the GIL.
 void check_signals();
 
+/// Constructing one turns the debug log on or off, to follow the level of the logger "towline".
+/// `logging` has no hook for a change of level, so every call that enters the engine looks again.
+/// That costs two attribute reads.
+struct FollowLogLevel {
+  FollowLogLevel();
+};
+
 /// Releases the GIL around a call that may wait. Other Python threads run meanwhile, and Ctrl-C
 /// ends the wait.
 class WithoutGil {
  private:
+  FollowLogLevel following_;
   py::gil_scoped_release released_;
   InterruptScope interruptible_{check_signals};
 };
@@ -68,13 +76,6 @@ AgentOptions to_agent_options(const Settings& settings);
 
 /// Sends Towline's log to the Python logger "towline", until the interpreter exits.
 void send_log_to_python();
-
-/// Constructing one turns the debug log on or off, to follow the level of the logger "towline".
-/// `logging` has no hook for a change of level, so the bindings in transport.cpp construct one at
-/// the start of a call. It costs two attribute reads.
-struct FollowLogLevel {
-  FollowLogLevel();
-};
 
 void bind_devices(py::module_& module);
 void bind_group(py::module_& module);

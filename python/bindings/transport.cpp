@@ -6,8 +6,6 @@
 namespace towline::python {
 namespace {
 
-using LogsAndBlocks = py::call_guard<FollowLogLevel, WithoutGil>;
-
 void bind_storage(py::module_& module) {
   const py::class_<TensorSet> opaque(module, "TensorSet");
   module.def(
@@ -107,7 +105,7 @@ void bind_prepared(py::module_& module) {
              std::optional<Event> after, std::optional<double> timeout) {
             return prepared.run({std::move(notice), std::move(after), to_duration(timeout)});
           },
-          LogsAndBlocks());
+          Blocks());
 }
 
 Agent make_agent(const Settings& settings) {
@@ -123,9 +121,6 @@ Dims to_dims(std::string_view packed) {
 }
 
 AgentOptions to_agent_options(const Settings& settings) {
-  // The settings of every agent, pool and group pass through here, perhaps without the GIL.
-  const py::gil_scoped_acquire held;
-  const FollowLogLevel following;
   AgentOptions options;
   for (const auto& [name, value] : settings) set_option(options, name, value);
   return options;
@@ -140,7 +135,7 @@ void bind_transport(py::module_& module) {
       .def_property_readonly("address", &Peer::address)
       .def_property_readonly("backend", &Peer::backend)
       .def_property_readonly("route", [](const Peer& peer) { return to_str(peer.route()); })
-      .def("start", start, py::call_guard<FollowLogLevel>())
+      .def("start", start)
       .def("prepare", prepare, Blocks())
       .def("close", &Peer::close, Blocks());
   py::class_<Agent>(module, "Agent", Handle())
@@ -153,7 +148,7 @@ void bind_transport(py::module_& module) {
             grant.keep();
             return grant;
           },
-          LogsAndBlocks())
+          Blocks())
       .def("connect", &Agent::connect, Blocks())
       .def("next_notice",
            [](const Agent& agent, std::optional<double> timeout) {

@@ -250,7 +250,7 @@ void Operation::finish(std::unique_lock<std::mutex> lock, const Status& status) 
   if (goal_ == OperationGoal::kMove)
     ++(status.ok() ? counters.transfers_done : counters.transfers_failed);
   TOWLINE_TRACE(trace_id, "ended after ", (Clock::now() - began_) / std::chrono::microseconds(1),
-                " us: ", status.ok() ? "ok" : status.message());
+                " us: ", status.ok() ? "ok" : "failed: " + status.message());
   ended_.set(status.ok() ? status : explain(status));
   connection_->retire(self);
 }

@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 from launching import logged, run_script
+from models import X
 
 import towline
 
@@ -86,6 +87,22 @@ def test_it_follows_the_level_up_and_down(address, logger, caplog, capfd):
     first, second = (int(re.match(r"transfer (\d+): ", line)[1]) for line in (ended, notice))
     assert second == first + 1, "a transfer took an id while the log was off"
     assert "transfer" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("call", ["pull", "publish", "forward"])
+def test_a_new_level_reaches_a_pool_and_a_model_that_exist_already(
+    pool, resident, model, call, caplog
+):
+    pool.publish("w", resident.state_dict())
+    towline.offload(model, source=pool["w"], prefetch=0)
+    calls = {
+        "pull": lambda: pool.pull("w"),
+        "publish": lambda: pool.publish("other", {"w": torch.ones(4)}),
+        "forward": lambda: model(X),
+    }
+    with caplog.at_level(logging.DEBUG, "towline"), torch.no_grad():
+        calls[call]()
+        assert logged(caplog, "submitted: write" if call == "publish" else "submitted: read 'w@")
 
 
 def test_the_command_follows_the_variable_and_warns_of_a_wrong_value(node, command, tmp_path):

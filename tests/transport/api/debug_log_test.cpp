@@ -93,9 +93,9 @@ TEST_F(DebugLog, SaysWhyATransferFailed) {
   const Agent owner(options_for("tcp"));
   const Peer peer = Agent(options_for("tcp")).connect(owner.address());
   peer.read("w", {}, {.after = Event()}).cancel();
-  expect_steps(last_transfer(), {"stopping: it was cancelled", " us: it was cancelled"});
+  expect_steps(last_transfer(), {"stopping: it was cancelled", " us: failed: it was cancelled"});
   EXPECT_ERROR(peer.read("w", {}).wait(), NotFoundError, "'w'");
-  expect_steps(last_transfer(), {"lease requested", " us: it exposes nothing named 'w'"});
+  expect_steps(last_transfer(), {"lease requested", " us: failed: it exposes nothing named 'w'"});
   EXPECT_ERROR(peer.call("absent", ""), NotFoundError, "'absent'");
   expect_steps("peer ", {"refused a request: it exposes nothing", "call to 'absent'"});
 }
