@@ -147,6 +147,9 @@ else()
     LABELS slow-when-sanitized TIMEOUT 3100 ENVIRONMENT SOFTROCE_TIMEOUT=3000)
   towline_guest_test(brief $<TARGET_FILE:core_test>
     --gtest_filter=Transfers.Between*/verbs:Transfers.Thousands*/verbs:Promises.AfterACancel*/verbs:Promises.AfterRevoke*/verbs:Promises.AKilled*/verbs:Promises.Closing*/verbs:RailsOnly.WithNoneLeftAuto*:GpuDirect.Each*)
+  if(TOWLINE_SANITIZE MATCHES thread)
+    set_tests_properties(softroce.brief PROPERTIES LABELS slow-when-sanitized)
+  endif()
 endif()
 
 if(TOWLINE_TORCH)

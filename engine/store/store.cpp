@@ -122,6 +122,7 @@ struct Store::StoreClient {
     std::ranges::sort(nodes);
     for (const std::string& node : nodes) peers.dial(node);
     std::vector<Event> replies;
+    replies.reserve(nodes.size());
     for (const std::string& node : nodes) {
       replies.push_back(kStoreApi.ask(peers.connect(node), pooling::OpenStore{name}).answered());
     }
