@@ -10,6 +10,7 @@
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/placement.hpp>
+#include <towline/transport/io/scoped_transfers.hpp>
 
 namespace towline {
 namespace {
@@ -117,17 +118,11 @@ void assign(const Layer& layer, const std::vector<at::Tensor>& values) {
 
 }  // namespace
 
-/// The reads in flight for one layer, and their buffer. The destructor cancels the reads.
+/// The reads in flight for one layer, and their buffer. The reads come last, so that they are
+/// cancelled before the buffer is freed.
 struct LayerLoader::LayerReads {
-  LayerReads() = default;
-  LayerReads(LayerReads&&) = default;
-  ~LayerReads() {
-    for (const Transfer& transfer : transfers) transfer.request_stop();
-    for (const Transfer& transfer : transfers) transfer.cancel();
-  }
-
   TensorSet buffer;
-  std::vector<Transfer> transfers;
+  ScopedTransfers transfers;
 };
 
 LayerLoader::LayerLoader(const Weights& weights, std::vector<Layer> layers,

@@ -5,7 +5,8 @@
 namespace towline {
 
 /// A list of transfers that are cancelled when it is destroyed, so that none touches its memory
-/// after an exception. `Collective`, `PullJob` and `Store` use it, each from one thread at a time.
+/// after an exception. `Collective`, `PullJob`, `Store` and `LayerLoader` use it, each from one
+/// thread at a time.
 struct ScopedTransfers : std::vector<Transfer> {
   ScopedTransfers() = default;
   ScopedTransfers(ScopedTransfers&&) = default;

@@ -13,14 +13,6 @@
 namespace towline::test {
 namespace {
 
-/// Checks that `message` is encoded as `hex`, and that decoding those bytes loses nothing.
-template <class Message>
-void expect_backend_bytes(const Message& message, std::string_view hex) {
-  const std::string bytes = from_hex(hex);
-  EXPECT_EQ(encode(message), bytes);
-  EXPECT_EQ(encode(decode<Message>(bytes)), bytes);
-}
-
 std::array<uint8_t, 16> gid_counting_from(uint8_t first) {
   std::array<uint8_t, 16> bytes{};
   std::iota(bytes.begin(), bytes.end(), first);
@@ -59,38 +51,38 @@ TEST(BackendBytes, OpcodesAndAcknowledgements) {
 }
 
 TEST(BackendBytes, ShmOfferAndAnswer) {
-  expect_backend_bytes(shm::ShmOffer{.name = shm::SocketName{1}, .streams = 2, .sample = 3},
-                       "0100000000000000 0200000000000000 0300000000000000");
-  expect_backend_bytes(shm::ShmAnswer{.label = 4, .fetches = 1, .sample = 6},
-                       "0400000000000000 0100000000000000 0600000000000000");
+  expect_encoding(shm::ShmOffer{.name = shm::SocketName{1}, .streams = 2, .sample = 3},
+                  "0100000000000000 0200000000000000 0300000000000000");
+  expect_encoding(shm::ShmAnswer{.label = 4, .fetches = 1, .sample = 6},
+                  "0400000000000000 0100000000000000 0600000000000000");
 }
 
 TEST(BackendBytes, ShmKeysWithoutAndWithALabel) {
   shm::ShmKeys keys{.windows = {two_windows()}, .files = {{Region{10, 11}}}, .label = {}};
-  expect_backend_bytes(keys,
-                       "3000000000000000 0100000000000000 0200000000000000 0300000000000000"
-                       "0400000000000000 0500000000000000 0600000000000000 1000000000000000"
-                       "0a00000000000000 0b00000000000000");
+  expect_encoding(keys,
+                  "3000000000000000 0100000000000000 0200000000000000 0300000000000000"
+                  "0400000000000000 0500000000000000 0600000000000000 1000000000000000"
+                  "0a00000000000000 0b00000000000000");
   keys.label.emplace(12);
-  expect_backend_bytes(keys,
-                       "3000000000000000 0100000000000000 0200000000000000 0300000000000000"
-                       "0400000000000000 0500000000000000 0600000000000000 1000000000000000"
-                       "0a00000000000000 0b00000000000000 0c00000000000000");
+  expect_encoding(keys,
+                  "3000000000000000 0100000000000000 0200000000000000 0300000000000000"
+                  "0400000000000000 0500000000000000 0600000000000000 1000000000000000"
+                  "0a00000000000000 0b00000000000000 0c00000000000000");
 }
 
 TEST(BackendBytes, RailOffer) {
-  expect_backend_bytes(verbs::RailOffer{.gid = gid_counting_from(0x30),
-                                        .gid_type = verbs::Gid::Type::kRoceV2,
-                                        .urgent = {urgent_pair()},
-                                        .bulk = {bulk_pair()}},
-                       "303132333435363738393a3b3c3d3e3f 02 2000000000000000"
-                       "101112131415161718191a1b1c1d1e1f 02000000 03000000 0400 0100 0500 0600"
-                       "2000000000000000 202122232425262728292a2b2c2d2e2f 07000000 08000000"
-                       "0900 0000 0a00 0b00");
+  expect_encoding(verbs::RailOffer{.gid = gid_counting_from(0x30),
+                                   .gid_type = verbs::Gid::Type::kRoceV2,
+                                   .urgent = {urgent_pair()},
+                                   .bulk = {bulk_pair()}},
+                  "303132333435363738393a3b3c3d3e3f 02 2000000000000000"
+                  "101112131415161718191a1b1c1d1e1f 02000000 03000000 0400 0100 0500 0600"
+                  "2000000000000000 202122232425262728292a2b2c2d2e2f 07000000 08000000"
+                  "0900 0000 0a00 0b00");
 }
 
 TEST(BackendBytes, RailAnswer) {
-  expect_backend_bytes(
+  expect_encoding(
       verbs::RailAnswer{.port_index = 12, .urgent = {urgent_pair()}, .bulk = {bulk_pair()}},
       "0c000000 2000000000000000 101112131415161718191a1b1c1d1e1f 02000000"
       "03000000 0400 0100 0500 0600 2000000000000000"
@@ -101,19 +93,19 @@ TEST(BackendBytes, VerbsKeysWithAPortThatHasBrokenDown) {
   verbs::VerbsKeys keys(3);
   keys[0].value = two_windows();
   keys[2].value.push_back({7, 8, 9});
-  expect_backend_bytes(keys,
-                       "3000000000000000 0100000000000000 0200000000000000 0300000000000000"
-                       "0400000000000000 0500000000000000 0600000000000000 0000000000000000"
-                       "1800000000000000 0700000000000000 0800000000000000 0900000000000000");
+  expect_encoding(keys,
+                  "3000000000000000 0100000000000000 0200000000000000 0300000000000000"
+                  "0400000000000000 0500000000000000 0600000000000000 0000000000000000"
+                  "1800000000000000 0700000000000000 0800000000000000 0900000000000000");
 }
 
 TEST(BackendBytes, UcxKeysAndAnswer) {
-  expect_backend_bytes(ucx::UcxKeys{.windows = {two_windows()}, .packed = {"ab", "c"}},
-                       "3000000000000000 0100000000000000 0200000000000000 0300000000000000"
-                       "0400000000000000 0500000000000000 0600000000000000 0200000000000000"
-                       "6162 0100000000000000 63");
-  expect_backend_bytes(ucx::UcxAnswer{.worker_address = "worker", .probe_keys = "keys"},
-                       "0600000000000000 776f726b6572 0400000000000000 6b657973");
+  expect_encoding(ucx::UcxKeys{.windows = {two_windows()}, .packed = {"ab", "c"}},
+                  "3000000000000000 0100000000000000 0200000000000000 0300000000000000"
+                  "0400000000000000 0500000000000000 0600000000000000 0200000000000000"
+                  "6162 0100000000000000 63");
+  expect_encoding(ucx::UcxAnswer{.worker_address = "worker", .probe_keys = "keys"},
+                  "0600000000000000 776f726b6572 0400000000000000 6b657973");
 }
 
 TEST(BackendKeys, WindowsThatCannotServeTheGrantAreRefused) {

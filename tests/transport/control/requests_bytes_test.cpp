@@ -13,18 +13,10 @@ namespace {
 
 constexpr GrantId kSampleGrant{0x0102030405060708};
 
-/// Expects `body` to encode as these bytes, and the bytes to decode to the same fields.
-template <class Body>
-void expect_body(const Body& body, std::string_view hex) {
-  const std::string bytes = from_hex(hex);
-  EXPECT_EQ(encode(body), bytes);
-  EXPECT_EQ(encode(decode<Body>(bytes)), bytes);
-}
-
 template <class Request>
 void expect_request(const Request& request, uint32_t kind, std::string_view hex) {
   EXPECT_EQ(static_cast<uint32_t>(Request::kKind), kind);
-  expect_body(request, hex);
+  expect_encoding(request, hex);
 }
 
 TEST(ControlBytes, Requests) {
@@ -46,24 +38,25 @@ TEST(ControlBytes, Requests) {
 }
 
 TEST(ControlBytes, Leases) {
-  expect_body(LeaseReply{kSampleGrant, true, "layout", "keys", {}},
-              "0807060504030201 01 0600000000000000 6c61796f7574 0400000000000000 6b657973");
-  expect_body(LeaseReply{kSampleGrant, true, "layout", "", ReachabilityReply{"why", "list", false}},
-              "0807060504030201 01 0600000000000000 6c61796f7574 0000000000000000 0300000000000000 "
-              "776879 0400000000000000 6c697374 00");
+  expect_encoding(LeaseReply{kSampleGrant, true, "layout", "keys", {}},
+                  "0807060504030201 01 0600000000000000 6c61796f7574 0400000000000000 6b657973");
+  expect_encoding(
+      LeaseReply{kSampleGrant, true, "layout", "", ReachabilityReply{"why", "list", false}},
+      "0807060504030201 01 0600000000000000 6c61796f7574 0000000000000000 0300000000000000 "
+      "776879 0400000000000000 6c697374 00");
   SharedBufferList list;
   list.buffers.value = {{"ab", 300}, {"c", 400}};
   list.parts.push_back({1, {8, 128}});
-  expect_body(list,
-              "2300000000000000 0200000000000000 6162 2c01000000000000 0100000000000000 63 "
-              "9001000000000000 0100000000000000 0800000000000000 8000000000000000");
+  expect_encoding(list,
+                  "2300000000000000 0200000000000000 6162 2c01000000000000 0100000000000000 63 "
+                  "9001000000000000 0100000000000000 0800000000000000 8000000000000000");
 }
 
 TEST(ControlBytes, AProofSignsTheSideBothGreetingsAndTheSession) {
   constexpr auto kMagic = std::to_array("TOWLINE");
   const Handshake handshake{{kMagic, 2, {3}}, {kMagic, 2, {4}}};
-  expect_body(handshake.prove(HandshakeSide::kListener, SessionId{5}, "t").mac,
-              "aa59b0db5eb7486c3daf1c123f593289f059f1f7e64b52282e501ab1e60d1b6c");
+  expect_encoding(handshake.prove(HandshakeSide::kListener, SessionId{5}, "t").mac,
+                  "aa59b0db5eb7486c3daf1c123f593289f059f1f7e64b52282e501ab1e60d1b6c");
 }
 
 TEST(ControlBytes, AStageRequestWithTooManyRunsIsRefusedWithoutReadingThemAll) {
