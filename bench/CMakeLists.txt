@@ -11,3 +11,6 @@ target_link_libraries(work_requests PRIVATE towline::transport)
 
 add_executable(planning planning.cpp)
 target_link_libraries(planning PRIVATE towline::pool)
+
+add_executable(staging staging.cpp)
+target_link_libraries(staging PRIVATE towline::transport)

@@ -5,6 +5,8 @@
 #include <sys/statvfs.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 #include <utility>
 
 #include <towline/common/error.hpp>
@@ -64,7 +66,27 @@ void InputFile::read(uint64_t offset, std::span<std::byte> into) const {
       fail_on(path_, "cannot read");
     }
   }
-  // A write sets the time before it changes any byte, so this check comes after the read.
+  check_unchanged();
+}
+
+void InputFile::read_directly(uint64_t offset, std::span<std::byte> into) const {
+  constexpr uint64_t kBlock = 4096;
+  const uint64_t skipped = offset % kBlock;
+  const uint64_t length = (skipped + into.size() + kBlock - 1) / kBlock * kBlock;
+  const Descriptor direct(
+      ::open(text("/proc/self/fd/", descriptor_.get()).c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
+  const std::unique_ptr<char, decltype(&std::free)> blocks(
+      static_cast<char*>(std::aligned_alloc(kBlock, length)), std::free);
+  const ssize_t got =
+      ::pread(direct.get(), blocks.get(), length, static_cast<off_t>(offset - skipped));
+  // An ordinary read works where this one did not, or else names the cause.
+  if (std::cmp_less(got, skipped + into.size())) return read(offset, into);
+  std::memcpy(into.data(), blocks.get() + skipped, into.size());
+  check_unchanged();
+}
+
+// A write sets the time before it changes any byte, so this check comes after a read.
+void InputFile::check_unchanged() const {
   struct stat status{};
   if (::fstat(descriptor_.get(), &status) != 0) fail_on(path_, "cannot read");
   if (std::cmp_not_equal(status.st_size, size_) || status.st_mtim.tv_sec != modified_.tv_sec ||

@@ -34,7 +34,13 @@ class InputFile {
   void read(uint64_t offset, std::span<std::byte> into) const;
   std::string read(uint64_t offset, uint64_t size) const;
 
+  /// Works like `read`, but leaves the page cache out where the file system can. That is faster for
+  /// a few megabytes that are not cached, and slower for all else.
+  void read_directly(uint64_t offset, std::span<std::byte> into) const;
+
  private:
+  void check_unchanged() const;
+
   std::filesystem::path path_;
   Descriptor descriptor_;
   uint64_t size_ = 0;

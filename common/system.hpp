@@ -19,4 +19,11 @@ std::string environment(const std::string& name);
 /// Returns how many descriptors this process may have open.
 uint64_t descriptor_limit();
 
+/// Returns the bytes of memory that the machine, or this process's container, has.
+uint64_t memory_limit();
+
+/// Returns how many threads one stream of copying should use. That is every core up to four, and
+/// then half of the cores up to sixteen, which fill the fastest bus or NIC.
+int copying_cores();
+
 }  // namespace towline

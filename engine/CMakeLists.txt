@@ -11,6 +11,8 @@ towline_library(pool
     pool/client/client.cpp
     pool/client/draft.cpp
     pool/client/fetcher.cpp
+    pool/client/hand_over.cpp
+    pool/client/pinned_shares.cpp
     pool/client/mirror.cpp
     pool/client/pinned_weights.cpp
     pool/client/pool.cpp
@@ -100,6 +102,7 @@ towline_library(offload
     offload/placement/find_blocks.cpp
     offload/placement/sharded_store.cpp
     offload/schedule/block_predictor.cpp
+    offload/schedule/graph_schedule.cpp
     offload/schedule/slot_ring.cpp
     offload/stats/block_timer.cpp
     offload/stats/timeline.cpp

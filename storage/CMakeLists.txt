@@ -20,6 +20,7 @@ towline_library(storage
     layout/layout.cpp
     layout/overlap.cpp
     layout/packing.cpp
+    layout/pinned_mapping.cpp
     layout/plan.cpp
     layout/plan_cache.cpp
     layout/planner.cpp
@@ -36,6 +37,7 @@ towline_library(storage
     memory/pinned_ring.cpp
     memory/region.cpp
     memory/registration_cache.cpp
+    memory/sealed_file.cpp
   HEADERS
     cuda/cuda.hpp
     layout/adjacent.hpp
@@ -51,6 +53,7 @@ towline_library(storage
     memory/allocation.hpp
     memory/device.hpp
     memory/memory.hpp
+    memory/reduction.hpp
     memory/region.hpp
     memory/run.hpp
   PUBLIC towline::common

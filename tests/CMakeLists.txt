@@ -43,9 +43,17 @@ endfunction()
 add_subdirectory(fuzz)
 add_subdirectory(soak)
 
+# The kernels must run on each of these compute capabilities.
+list(JOIN TOWLINE_CUDA_ARCHITECTURES " " gpu_codes)
+if(TOWLINE_HAS_CUDA AND NOT gpu_codes)
+  execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code OUTPUT_VARIABLE gpu_codes)
+  string(REGEX REPLACE "[^0-9]+" " " gpu_codes "${gpu_codes}")
+endif()
+
 towline_test(core_test
   SOURCES
     common/codec_test.cpp
+    common/descriptor_offer_test.cpp
     common/log_test.cpp
     common/units_test.cpp
     common/wait_test.cpp
@@ -55,10 +63,12 @@ towline_test(core_test
     engine/offload/blocks_test.cpp
     engine/offload/budget_test.cpp
     engine/offload/device_slots_test.cpp
+    engine/offload/graph_schedule_test.cpp
     engine/offload/sharded_store_test.cpp
     engine/offload/slot_ring_test.cpp
     engine/offload/work_queue_test.cpp
     engine/pool/checkpoint_test.cpp
+    engine/pool/device_pool_test.cpp
     engine/pool/directory_bytes_test.cpp
     engine/pool/directory_test.cpp
     engine/pool/node_bytes_test.cpp
@@ -103,6 +113,7 @@ towline_test(core_test
     transport/group/group_bytes_test.cpp
     transport/group/group_test.cpp
     transport/group/nccl_test.cpp
+    transport/initiator/mapped_test.cpp
     transport/initiator/ordering_test.cpp
     transport/initiator/staging_test.cpp
     transport/io/loop_test.cpp
@@ -111,6 +122,7 @@ towline_test(core_test
   LINK towline::guard towline::kv towline::offload towline::pool towline::vae)
 target_compile_definitions(core_test
   PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/backend/topologies"
+          TOWLINE_GPU_CODES="${gpu_codes}"
           TOWLINE_CUDA_STUB="$<$<BOOL:${TOWLINE_HAS_CUDA}>:${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so>")
 
 # This is a separate program, since it replaces `new` and the recycler.

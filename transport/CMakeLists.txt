@@ -22,7 +22,6 @@ towline_library(transport
     backends/shm/backend.cpp
     backends/shm/grant_view.cpp
     backends/shm/host_check.cpp
-    backends/shm/local_socket.cpp
     backends/shm/peer_process.cpp
     backends/socket/io_list.cpp
     backends/socket/requester.cpp
@@ -52,7 +51,6 @@ towline_library(transport
     control/shared_buffers.cpp
     control/token.cpp
     group/all_reduce.cpp
-    group/arithmetic.cpp
     group/bootstrap.cpp
     group/collective.cpp
     group/gather_as_made.cpp
@@ -78,6 +76,7 @@ towline_library(transport
     io/thread_pool.cpp
     runtime/runtime.cpp
     target/exposed_grant.cpp
+    target/fetched_writes.cpp
     target/lease_offer.cpp
     target/listener.cpp
     target/server.cpp

@@ -9,6 +9,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
+#include <towline/storage/memory/reduction.hpp>
 #include <towline/transport/options.hpp>
 #include <towline/transport/window.hpp>
 
@@ -39,8 +40,6 @@ struct GroupOptions {
   /// on over the transport.
   Device* nccl = nullptr;
 };
-
-enum class Reduction : uint8_t { kSum, kMin, kMax };
 
 /// Ranks that call the same collectives in the same order.
 ///

@@ -24,6 +24,12 @@ struct PlannedTransfer {
   bool once = false;
 };
 
+/// A copy from pinned host memory, which a device can make with no help from the host.
+struct PinnedRead {
+  Plan plan;
+  Memory source;
+};
+
 /// A peer is a connection to another agent. Any thread may use it. The connection closes once the
 /// last copy of the handle is gone and its transfers have ended. After the other agent is lost,
 /// every call and transfer fails with the reason.
@@ -58,6 +64,13 @@ class Peer {
   /// it cannot. The pages are the owner's until this process writes to them, and only this process
   /// sees its writes. The mapping outlasts the grant and the peer.
   std::shared_ptr<Allocation> map(std::string grant) const;
+
+  /// Turns a plan that reads from a grant into a copy from its mapping, which is pinned for
+  /// `device`. It never waits for the peer, and returns nothing unless the grant is shared memory
+  /// on this host, has been read before, and can be pinned. A revoke neither waits for such a copy
+  /// nor fails it, so use this only for bytes that their owner never changes.
+  std::optional<PinnedRead> pin_for_reading(std::string_view grant, Plan plan,
+                                            Device& device) const;
 
   /// These plan a `read` or a `write` that is to be run many times. They wait for the peer, and
   /// throw any error that the transfer would meet before its first byte moved.

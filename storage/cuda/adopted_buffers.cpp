@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <thread>
 
 #include <towline/common/error.hpp>
@@ -8,52 +9,68 @@ namespace {
 
 constexpr auto kSweepPeriod = std::chrono::seconds(1);
 
+Region extent_of(const std::vector<Backing>& backings) {
+  const uint64_t start = backings.front().region.start;
+  return {start, backings.back().region.end() - start};
+}
+
 }  // namespace
+
+AdoptedBuffers::Backings AdoptedBuffers::find_backings(Region region) const {
+  Backings found;
+  for (uint64_t next = region.start; next < region.end(); next = found.back().region.end()) {
+    const Backing& backing = found.emplace_back(find_backing(context_, next));
+    if (!backing.region.contains(backing.block_id == 0 ? region : Region{next, 1})) return {};
+  }
+  return found;
+}
 
 std::shared_ptr<Allocation> AdoptedBuffers::adopt(Region region,
                                                   std::shared_ptr<const void> keeper) {
-  const auto [id, start, size, is_plain] = context_.pointer_attributes(
-      region.start,
-      std::array{CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                 CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE});
-  if (is_plain == 0 || !Region{start, size}.contains(region)) {
-    return std::make_shared<Allocation>(device_, region, std::move(keeper));
-  }
+  const Backings backings = find_backings(region);
+  if (backings.empty()) return std::make_shared<Allocation>(device_, region, std::move(keeper));
+  std::unique_lock lock(mutex_);
+  std::shared_ptr<Allocation>& known = buffers_[backings].allocation;
+  if (!known) known = std::make_shared<Allocation>(device_, extent_of(backings), nullptr);
   const auto both =
       std::make_shared<std::pair<std::shared_ptr<const void>, std::shared_ptr<Allocation>>>(
-          std::move(keeper), find_or_add(id, {start, size}));
-  return {both, both->second.get()};
-}
-
-std::shared_ptr<Allocation> AdoptedBuffers::find_or_add(uint64_t id, Region buffer) {
-  std::unique_lock lock(mutex_);
-  std::shared_ptr<Allocation>& known = by_id_[id];
-  if (!known) known = std::make_shared<Allocation>(device_, buffer, nullptr);
-  std::shared_ptr<Allocation> found = known;
+          std::move(keeper), known);
   const bool due = Clock::now() - last_sweep_ > kSweepPeriod;
   lock.unlock();
   if (due) sweep();
-  return found;
+  return {both, both->second.get()};
+}
+
+MappingsHandle AdoptedBuffers::share(Region region) {
+  const Backings mappings = find_backings(region);
+  if (mappings.empty() || extent_of(mappings) != region) {
+    throw ResourceError("only a whole buffer of ", device_.name(), " can be shared");
+  }
+  const std::scoped_lock lock(mutex_);
+  std::unique_ptr<DescriptorOffer>& offer = buffers_[mappings].offer;
+  if (!offer) offer = offer_mappings(context_, mappings);
+  MappingsHandle handle{offer->ticket(), {}};
+  for (const Backing& mapping : mappings) handle.sizes.push_back(mapping.region.size);
+  return handle;
 }
 
 void AdoptedBuffers::sweep() {
   const std::scoped_lock lock(mutex_);
   last_sweep_ = Clock::now();
-  std::erase_if(by_id_, [&](const auto& known) {
-    return context_.pointer_attributes(known.second->region().start,
-                                       std::array{CU_POINTER_ATTRIBUTE_BUFFER_ID})[0] !=
-           known.first;
+  std::erase_if(buffers_, [&](const auto& known) {
+    return std::ranges::any_of(known.first, [&](const Backing& backing) {
+      return find_backing(context_, backing.region.start) != backing;
+    });
   });
-  std::erase_if(watched_, [&](uint64_t id) { return !by_id_.contains(id); });
 }
 
 void AdoptedBuffers::watch(uint64_t address) {
-  const uint64_t id =
-      context_.pointer_attributes(address, std::array{CU_POINTER_ATTRIBUTE_BUFFER_ID})[0];
   const std::scoped_lock lock(mutex_);
-  if (!by_id_.contains(id)) return;
-  watched_.insert(id);
-  if (has_thread_) return;
+  bool is_adopted = false;
+  for (auto& [backings, buffer] : buffers_) {
+    if (extent_of(backings).contains({address, 1})) is_adopted = buffer.is_watched = true;
+  }
+  if (!is_adopted || has_thread_) return;
   // The thread may keep `this`, because the device that owns it lasts as long as the process.
   std::thread([this] { sweep_while_watching(); }).detach();
   has_thread_ = true;
@@ -65,7 +82,8 @@ void AdoptedBuffers::sweep_while_watching() {
     // A failure is ignored, since the next sweep finds whatever this one has left.
     static_cast<void>(attempt([&] { sweep(); }));
     const std::scoped_lock lock(mutex_);
-    has_thread_ = !watched_.empty();
+    has_thread_ =
+        std::ranges::any_of(buffers_, [](const auto& known) { return known.second.is_watched; });
     if (!has_thread_) return;
   }
 }

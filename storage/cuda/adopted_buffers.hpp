@@ -2,17 +2,16 @@
 
 #include <map>
 #include <mutex>
-#include <set>
 
 #include <towline/common/units.hpp>
-#include <towline/storage/cuda/driver.hpp>
-#include <towline/storage/memory/device.hpp>
+#include <towline/storage/cuda/virtual_memory.hpp>
 
 namespace towline::cuda {
 
-/// Keeps one Allocation for each `cudaMalloc` buffer in which another library's tensors have been
-/// seen, so that the buffer's registrations are reused. Nobody reports when such a buffer is freed,
-/// so each is known by its id, which the driver never uses twice.
+/// Keeps one Allocation for each buffer in which another library's tensors have been seen, so that
+/// the buffer's registrations are reused. A buffer comes from `cudaMalloc`, or is the mappings of
+/// memory from cuMemCreate that a tensor lies on. Nobody reports when either is freed, so each is
+/// known by its ids.
 ///
 /// Each Gpu owns one, and `cuda::adopt` calls it. Any thread may use it.
 class AdoptedBuffers {
@@ -22,24 +21,37 @@ class AdoptedBuffers {
 
   /// Implements `cuda::adopt`.
   std::shared_ptr<Allocation> adopt(Region region, std::shared_ptr<const void> keeper);
+
+  /// Returns the handle for memory from cuMemCreate, which stays the same while the memory does.
+  /// Throws unless `region` is a whole buffer that can be exported.
+  MappingsHandle share(Region region);
+
   /// Drops the buffers that have been freed, whose registrations may still hold their pages.
   /// `adopt` calls this at most once a second.
   void sweep();
+
   /// Notes that a NIC is about to hold pages at `address`, which keeps them from being freed. If
   /// they are in an adopted buffer, a thread sweeps once a second until that buffer has gone.
   void watch(uint64_t address);
 
  private:
+  using Backings = std::vector<Backing>;
+
+  struct AdoptedBuffer {
+    std::shared_ptr<Allocation> allocation;
+    std::unique_ptr<DescriptorOffer> offer;
+    bool is_watched = false;
+  };
+
+  /// Returns the backings that `region` lies on, or nothing if the driver does not tell them.
+  Backings find_backings(Region region) const;
   void sweep_while_watching();
-  std::shared_ptr<Allocation> find_or_add(uint64_t id, Region buffer);
 
   Device& device_;
   const PrimaryContext& context_;
   std::mutex mutex_;
   Clock::time_point last_sweep_;
-  std::map<uint64_t, std::shared_ptr<Allocation>> by_id_;
-  /// The ids of the buffers that a NIC may hold.
-  std::set<uint64_t> watched_;
+  std::map<Backings, AdoptedBuffer> buffers_;
   bool has_thread_ = false;
 };
 

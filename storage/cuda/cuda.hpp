@@ -38,8 +38,8 @@ const Framework* work_with(const Framework* framework);
 ///
 /// If the memory is part of a `cudaMalloc` buffer, the result describes the whole buffer, and stays
 /// the same object for as long as the buffer keeps its id. Registrations therefore outlast the
-/// tensors that an allocator cuts from the buffer. Memory that can be remapped behind its address,
-/// such as expandable segments, gets a new Allocation each time.
+/// tensors that an allocator cuts from the buffer. For memory from cuMemCreate, such as expandable
+/// segments, the same holds of the mappings that it lies on.
 std::shared_ptr<Allocation> adopt(int ordinal, Region region, std::shared_ptr<const void> keeper);
 
 }  // namespace towline::cuda

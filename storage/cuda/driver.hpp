@@ -6,6 +6,7 @@
 #include <memory>
 
 #include <towline/common/shared_library.hpp>
+#include <towline/storage/cuda/capture_info.hpp>
 
 namespace towline::cuda {
 
@@ -38,9 +39,18 @@ struct Driver {
   TOWLINE_FUNCTION(ipc_get_mem_handle, cuIpcGetMemHandle);
   TOWLINE_FUNCTION(ipc_open_mem_handle, cuIpcOpenMemHandle);
   TOWLINE_FUNCTION(ipc_close_mem_handle, cuIpcCloseMemHandle);
+  TOWLINE_FUNCTION(mem_retain_handle, cuMemRetainAllocationHandle);
+  TOWLINE_FUNCTION(mem_release, cuMemRelease);
+  TOWLINE_FUNCTION(mem_export, cuMemExportToShareableHandle);
+  TOWLINE_FUNCTION(mem_import, cuMemImportFromShareableHandle);
+  TOWLINE_FUNCTION(mem_address_reserve, cuMemAddressReserve);
+  TOWLINE_FUNCTION(mem_address_free, cuMemAddressFree);
+  TOWLINE_FUNCTION(mem_map, cuMemMap);
+  TOWLINE_FUNCTION(mem_unmap, cuMemUnmap);
+  TOWLINE_FUNCTION(mem_set_access, cuMemSetAccess);
   TOWLINE_FUNCTION(stream_create, cuStreamCreateWithPriority);
   TOWLINE_FUNCTION(stream_destroy, cuStreamDestroy);
-  TOWLINE_FUNCTION(stream_is_capturing, cuStreamIsCapturing);
+  TOWLINE_FUNCTION(stream_capture_info, cuStreamGetCaptureInfo_v2);
   TOWLINE_FUNCTION(stream_synchronize, cuStreamSynchronize);
   TOWLINE_FUNCTION(stream_wait_event, cuStreamWaitEvent);
   TOWLINE_FUNCTION(event_create, cuEventCreate);

@@ -9,6 +9,13 @@
 
 namespace towline::cuda {
 
+namespace {
+
+using BufferHandle = std::array<char, CU_IPC_HANDLE_SIZE>;
+using AnyHandle = std::variant<BufferHandle, MappingsHandle>;
+
+}  // namespace
+
 Gpu::Gpu(int ordinal)
     : context_(ordinal),
       buffers_(*this, context_),
@@ -59,10 +66,17 @@ void Gpu::clear(Region region, Stream& stream) const {
                 static_cast<CUstream>(stream.handle()));
 }
 
-std::shared_ptr<void> Gpu::pin(Region region) {
+std::shared_ptr<void> Gpu::pin_read_only(Region region) {
+  if (context_.attribute(CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED) == 0) {
+    throw ResourceError(name(), " cannot pin a read-only mapping");
+  }
+  return pin_with(region, CU_MEMHOSTREGISTER_READ_ONLY);
+}
+
+std::shared_ptr<void> Gpu::pin_with(Region region, unsigned flags) {
   context_.call(text("pin ", format_bytes(region.size)), &Driver::mem_host_register,
                 region.pointer(), region.size,
-                unsigned{CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP});
+                flags | CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
   auto pinned = context_.release_guard(&Driver::mem_host_unregister, region.pointer());
   if (!reaches(region)) throw ResourceError(name(), " sees pinned memory at other addresses");
   return pinned;
@@ -94,25 +108,34 @@ std::shared_ptr<Stream> Gpu::current_stream() {
 }
 
 std::string Gpu::share(const Allocation& allocation) {
-  // A handle to a part of a buffer, such as scratch memory, would expose all of the buffer.
   const uint64_t start = allocation.region().start;
-  const auto [buffer_start, buffer_size] = context_.pointer_attributes(
-      start, std::array{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE});
-  if (buffer_start != start || buffer_size > align_up(allocation.size(), page_size())) {
+  const Backing backing = find_backing(context_, start);
+  if (backing.block_id != 0) return encode(AnyHandle(buffers_.share(allocation.region())));
+  // A handle to a part of a buffer, such as scratch memory, would expose all of the buffer.
+  if (backing.region.start != start ||
+      backing.region.size > align_up(allocation.size(), page_size())) {
     throw ResourceError("only a whole buffer of ", name(), " can be shared");
   }
   CUipcMemHandle handle{};
   context_.call("share memory", &Driver::ipc_get_mem_handle, &handle, start);
-  return encode(std::to_array(handle.reserved));
+  return encode(AnyHandle(std::bit_cast<BufferHandle>(handle)));
 }
 
 std::shared_ptr<Allocation> Gpu::open(std::string_view handle, uint64_t size) {
+  const auto decoded = decode<AnyHandle>(handle);
+  if (const auto* mappings = std::get_if<MappingsHandle>(&decoded)) {
+    return open_mappings(*this, context_, *mappings, size);
+  }
   CUdeviceptr address = 0;
   context_.call("map a peer's memory", &Driver::ipc_open_mem_handle, &address,
-                std::bit_cast<CUipcMemHandle>(decode<std::array<char, CU_IPC_HANDLE_SIZE>>(handle)),
+                std::bit_cast<CUipcMemHandle>(std::get<BufferHandle>(decoded)),
                 unsigned{CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS});
-  return std::make_shared<Allocation>(
-      *this, Region{address, size}, context_.release_guard(&Driver::ipc_close_mem_handle, address));
+  auto opened = context_.release_guard(&Driver::ipc_close_mem_handle, address);
+  // The size is the peer's word, and a copy past the buffer's end would reach this process's own.
+  const auto [start, length] = context_.pointer_attributes(
+      address, std::array{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE});
+  if (size > start + length - address) throw FormatError("the buffer is smaller than was said");
+  return std::make_shared<Allocation>(*this, Region{address, size}, std::move(opened));
 }
 
 Descriptor Gpu::offer_to_nic(Region region) {

@@ -26,7 +26,8 @@ class Gpu final : public Device {
 
   std::shared_ptr<Allocation> allocate(uint64_t size) override;
   std::shared_ptr<Allocation> allocate_scratch(uint64_t size) override;
-  std::shared_ptr<void> pin(Region region) override;
+  std::shared_ptr<void> pin(Region region) override { return pin_with(region, 0); }
+  std::shared_ptr<void> pin_read_only(Region region) override;
   bool reaches(Region region) override;
 
   std::shared_ptr<Stream> make_stream() override;
@@ -42,6 +43,7 @@ class Gpu final : public Device {
   void flush_nic_writes() override;
 
  private:
+  std::shared_ptr<void> pin_with(Region region, unsigned flags);
   void clear(Region region, Stream& stream) const;
 
   const PrimaryContext context_;

@@ -48,11 +48,17 @@ class GpuMark final : public Mark {
 
 }  // namespace
 
-void GpuStream::refuse_capture() const {
-  if (owned_.use_count() > 0) return;  // Nobody else has the handle, so nobody can be capturing.
+std::optional<uint64_t> GpuStream::capture() const {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  gpu_.context().call("use the stream", &Driver::stream_is_capturing, handle_, &status);
-  if (status != CU_STREAM_CAPTURE_STATUS_NONE) {
+  cuuint64_t id = 0;
+  gpu_.context().call("use the stream", &Driver::stream_capture_info, handle_, &status, &id,
+                      nullptr, nullptr, nullptr);
+  return status == CU_STREAM_CAPTURE_STATUS_NONE ? std::nullopt : std::optional<uint64_t>(id);
+}
+
+void GpuStream::refuse_capture() const {
+  // A stream of Towline's own joins a capture only to copy, and is not asked for marks then.
+  if (owned_.use_count() == 0 && capture()) {
     throw InvalidArgumentError("the stream is capturing a CUDA graph, and a transfer cannot be ",
                                "part of one");
   }
@@ -87,6 +93,13 @@ void GpuStream::wait(const Mark& mark) {
   } else {
     mark.wait();
   }
+}
+
+void GpuStream::follow(Stream& other) {
+  const auto& leader = dynamic_cast<const GpuStream&>(other);
+  const GpuMark reached(leader.gpu_.context(), leader.handle_);
+  gpu_.context().call("wait for an event", &Driver::stream_wait_event, handle_, reached.event(),
+                      0U);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): where there is a stream, the driver has been loaded.

@@ -17,8 +17,11 @@ class GpuStream final : public Stream {
   void* handle() const override { return handle_; }
 
   void copy(std::span<const Run> runs) override;
+  void reduce(const ReducedTerms& terms) override { gpu_.launcher().reduce(terms, *this); }
   std::shared_ptr<const Mark> mark() override;
   void wait(const Mark& mark) override;
+  void follow(Stream& other) override;
+  std::optional<uint64_t> capture() const override;
   void drain() noexcept override;
 
  private:

@@ -27,6 +27,8 @@ KernelLauncher::KernelLauncher(Device& device, const PrimaryContext& context)
                  "towline_scatter");
     context.call("find the kernel", &Driver::module_get_function, &sum_kernel_, module,
                  "towline_sum");
+    context.call("find the kernel", &Driver::module_get_function, &reduce_kernel_, module,
+                 "towline_reduce");
   });
 }
 
@@ -97,6 +99,15 @@ void KernelLauncher::sum(Region bytes, Sums& sums, Stream& stream) {
   context_.call("launch the kernel", &Driver::launch_kernel, sum_kernel_,
                 static_cast<unsigned>(blocks), 1U, 1U, kSumThreads, 1U, 1U, 0U,
                 static_cast<CUstream>(stream.handle()), arguments.data(), nullptr);
+}
+
+void KernelLauncher::reduce(ReducedTerms terms, Stream& stream) {
+  loaded_.check();
+  const uint64_t blocks = std::min(terms.elements / kThreads + 1, kMostBlocks);
+  void* argument = &terms;
+  context_.call("launch the kernel", &Driver::launch_kernel, reduce_kernel_,
+                static_cast<unsigned>(blocks), 1U, 1U, kThreads, 1U, 1U, 0U,
+                static_cast<CUstream>(stream.handle()), &argument, nullptr);
 }
 
 }  // namespace towline::cuda

@@ -8,8 +8,8 @@
 
 namespace towline::cuda {
 
-/// Runs the gather/scatter and checksum kernels on one GPU. Each Gpu owns one, which GpuStream and
-/// `queue_checksum` call. Any thread may use it.
+/// Runs the gather/scatter, checksum and reduction kernels on one GPU. Each Gpu owns one, which
+/// GpuStream and `queue_checksum` call. Any thread may use it.
 class KernelLauncher {
  public:
   /// Loading the kernels waits for the GPU's work and holds up other threads' calls, so it is done
@@ -19,6 +19,7 @@ class KernelLauncher {
   /// Queues the runs on `stream`, with one launch for each 16,384 runs.
   void copy(std::span<const Run> runs, Stream& stream);
   void sum(Region bytes, Sums& sums, Stream& stream);
+  void reduce(ReducedTerms terms, Stream& stream);
 
  private:
   /// The list of runs for one launch. The kernel bisects it, which across the bus would cost more
@@ -37,6 +38,7 @@ class KernelLauncher {
   const PrimaryContext& context_;
   CUfunction kernel_ = nullptr;
   CUfunction sum_kernel_ = nullptr;
+  CUfunction reduce_kernel_ = nullptr;
   Status loaded_;
   std::mutex mutex_;
   /// The tables are in order of use, with the least recent first.

@@ -1,5 +1,6 @@
 #include <towline/storage/cuda/scatter.hpp>
 #include <towline/storage/cuda/sum.hpp>
+#include <towline/storage/memory/reduce_elements.hpp>
 
 extern "C" __global__ void towline_scatter(const towline::cuda::TiledRun* table, uint64_t rows,
                                            uint64_t tiles) {
@@ -20,4 +21,9 @@ extern "C" __global__ void __launch_bounds__(1024)
   if (threadIdx.x % warpSize == 0) atomicAdd(&total, sum);
   __syncthreads();
   if (threadIdx.x == 0) sums[blockIdx.x] = total;
+}
+
+extern "C" __global__ void towline_reduce(towline::ReducedTerms terms) {
+  towline::reducing::reduce_elements(terms, blockIdx.x * blockDim.x + threadIdx.x,
+                                     gridDim.x * blockDim.x);
 }

@@ -1,16 +1,11 @@
 #pragma once
 
+#include <towline/storage/memory/anywhere.hpp>
 #include <towline/storage/memory/run.hpp>
 
 // This header has the gather/scatter kernel's arithmetic. kernels.cu runs it on the GPU, and it
 // also compiles for the host, where KernelLauncher counts the tiles. Each run's bytes, taken end to
 // end, are cut into tiles, and a block of threads copies one tile at a time.
-
-#ifdef __CUDACC__
-#define TOWLINE_ANYWHERE __host__ __device__ inline
-#else
-#define TOWLINE_ANYWHERE inline
-#endif
 
 namespace towline::cuda {
 

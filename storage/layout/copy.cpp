@@ -1,5 +1,7 @@
+#include <mutex>
 #include <utility>
 
+#include <towline/common/parallel.hpp>
 #include <towline/storage/layout/chunk.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
@@ -10,19 +12,26 @@
 namespace towline {
 namespace {
 
-/// Gathers a plan's source into `ring`, a chunk at a time, and passes each chunk to `drain`.
-/// Returns false if `cancelled` turned true first.
-bool gather_through_ring(const Plan& plan, const Memory& source, const Memory& ring,
-                         const std::atomic<bool>& cancelled,
+/// A place in a plan, from which several threads take chunks.
+struct SharedCursor {
+  Plan::Cursor cursor;
+  std::mutex mutex = {};
+};
+
+/// Gathers chunks of a plan's source into `ring`, and passes each to `drain`, until none is left
+/// or `stops` returns true.
+void gather_through_ring(SharedCursor& shared, const Memory& source, const Memory& ring,
+                         const std::function<bool()>& stops,
                          const std::function<Marks(const Plan& scatter)>& drain) {
-  Plan::Cursor cursor(plan);
   CopyQueue queue;
-  const auto gather = [&](Region slot) {
-    Chunk chunk(cursor, slot);
+  const auto gather = [&](Region slot) -> std::optional<FilledSlot> {
+    std::unique_lock lock(shared.mutex);
+    if (shared.cursor.done() || stops()) return std::nullopt;
+    Chunk chunk(shared.cursor, slot);
+    lock.unlock();
     return FilledSlot{std::move(chunk.scatter), queue.copy(chunk.gather, source, ring)};
   };
-  run_ring_pipeline([&] { return !cursor.done() && !cancelled; }, gather, drain);
-  return cursor.done();
+  run_ring_pipeline(gather, drain);
 }
 
 bool copy_on_host(const Plan& plan, const Memory& source, const Memory& destination,
@@ -47,17 +56,23 @@ bool copy_now(const Plan& plan, const Memory& source, const Memory& destination,
   if (!source.on_device() && !destination.on_device()) {
     return copy_on_host(plan, source, destination, cancelled);
   }
-  CopyQueue queue;
   if (CopyQueue::is_direct(source, destination)) {
-    await(queue.copy(plan, source, destination));
+    await(CopyQueue().copy(plan, source, destination));
     return true;
   }
-  const Memory ring = borrow_ring(*(source.on_device() ? source : destination).devices().front());
+  Device& device = *(source.on_device() ? source : destination).devices().front();
   const Plan ordered =
       in_order_of(source.on_device() ? Plan::Side::kDestination : Plan::Side::kSource, plan);
-  return gather_through_ring(ordered, source, ring, cancelled, [&](const Plan& scatter) {
-    return queue.copy(scatter, ring, destination);
+  SharedCursor shared{Plan::Cursor(ordered)};
+  // One core copies at a fraction of a bus's rate, so each of several runs a ring of its own.
+  run_in_parallel(threads_to_copy(plan.nbytes()), [&](const std::atomic<bool>& failed) {
+    const Memory ring = borrow_ring(device);
+    CopyQueue queue;
+    gather_through_ring(
+        shared, source, ring, [&] { return failed || cancelled; },
+        [&](const Plan& scatter) { return queue.copy(scatter, ring, destination); });
   });
+  return shared.cursor.done();
 }
 
 void read_on_host(const Memory& memory, std::span<const Region> regions,
@@ -70,10 +85,13 @@ void read_on_host(const Memory& memory, std::span<const Region> regions,
   Plan plan;
   for (const Region& region : regions) plan.add({region.start, plan.nbytes(), region.size});
   const Memory ring = borrow_ring(*memory.devices().front());
-  gather_through_ring(plan, memory, ring, false, [&](const Plan& scatter) {
-    Memory::Locator(ring).each_part({scatter.runs().front().source, scatter.nbytes()}, visit);
-    return Marks();
-  });
+  SharedCursor shared{Plan::Cursor(plan)};
+  gather_through_ring(
+      shared, memory, ring, [] { return false; },
+      [&](const Plan& scatter) {
+        Memory::Locator(ring).each_part({scatter.runs().front().source, scatter.nbytes()}, visit);
+        return Marks();
+      });
 }
 
 }  // namespace towline

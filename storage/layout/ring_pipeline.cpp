@@ -7,8 +7,7 @@
 
 namespace towline {
 
-void run_ring_pipeline(const std::function<bool()>& has_more,
-                       const std::function<FilledSlot(Region slot)>& fill,
+void run_ring_pipeline(const std::function<std::optional<FilledSlot>(Region slot)>& fill,
                        const std::function<Marks(const Plan& scatter)>& drain) {
   std::array<FilledSlot, kRingBytes / kChunkBytes> slots;
   uint64_t drained = 0;
@@ -21,10 +20,12 @@ void run_ring_pipeline(const std::function<bool()>& has_more,
   };
   Status outcome = attempt([&] {
     uint64_t filled = 0;
-    for (; has_more(); ++filled) {
+    for (;; ++filled) {
       FilledSlot& slot = slots.at(filled % slots.size());
       await(slot.busy);
-      slot = fill({filled % slots.size() * kChunkBytes, kChunkBytes});
+      std::optional<FilledSlot> next = fill({filled % slots.size() * kChunkBytes, kChunkBytes});
+      if (!next) break;
+      slot = std::move(*next);
       // A slot that a device is still filling is drained only after the next fill has been queued,
       // so that the device never waits for this thread.
       drain_until(slot.busy.empty() ? filled + 1 : filled);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include <towline/storage/layout/plan.hpp>
 #include <towline/storage/memory/device.hpp>
@@ -19,11 +20,10 @@ struct FilledSlot {
   Marks busy = {};
 };
 
-/// While `has_more` returns true, calls `fill` for the next slot of a ring of `kRingBytes`. It then
-/// passes each slot's `scatter` to `drain`, in order. `drain` returns the marks of any work that it
-/// leaves running. The two stages overlap, and however this ends, no work is left running.
-void run_ring_pipeline(const std::function<bool()>& has_more,
-                       const std::function<FilledSlot(Region slot)>& fill,
+/// Calls `fill` for the next slot of a ring of `kRingBytes`, until it returns nothing. It passes
+/// each slot's `scatter` to `drain`, in order. `drain` returns the marks of any work that it leaves
+/// running. The two stages overlap, and however this ends, no work is left running.
+void run_ring_pipeline(const std::function<std::optional<FilledSlot>(Region slot)>& fill,
                        const std::function<Marks(const Plan& scatter)>& drain);
 
 }  // namespace towline

@@ -1,4 +1,3 @@
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -11,26 +10,22 @@
 #include <towline/common/units.hpp>
 #include <towline/storage/memory/allocation.hpp>
 #include <towline/storage/memory/device.hpp>
+#include <towline/storage/memory/sealed_file.hpp>
 
 namespace towline {
 namespace {
-
-std::shared_ptr<void> own_mapping(void* base, uint64_t mapped, uint64_t wanted) {
-  if (base == MAP_FAILED) {
-    const int reason = errno;
-    throw ResourceError("cannot allocate ", format_bytes(wanted), ": ", errno_text(reason));
-  }
-  return {base, [mapped](void* start) { ::munmap(start, mapped); }};
-}
 
 std::shared_ptr<Allocation> create_private(uint64_t size) {
   constexpr uint64_t kHugePage = 2 * kMiB;
   const bool huge = size >= kHugePage;
   // The slack lets the data start on a huge page. It is never touched, so it costs no memory.
   const uint64_t mapped = huge ? std::max(size, size + kHugePage) : size;
-  auto mapping = own_mapping(
-      ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), mapped,
-      size);
+  void* base = ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) {
+    const int reason = errno;
+    throw ResourceError("cannot allocate ", format_bytes(size), ": ", errno_text(reason));
+  }
+  std::shared_ptr<void> mapping(base, [mapped](void* start) { ::munmap(start, mapped); });
   auto* data = static_cast<std::byte*>(mapping.get());
   if (huge) {
     const auto address = reinterpret_cast<uintptr_t>(data);
@@ -40,36 +35,12 @@ std::shared_ptr<Allocation> create_private(uint64_t size) {
   return std::make_shared<Allocation>(data, size, std::move(mapping));
 }
 
-std::shared_ptr<Allocation> create_shared(uint64_t size) {
-  static std::atomic<uint64_t> files = 0;
-  // Each shared allocation takes a descriptor, and a node with many versions must still be able to
-  // accept peers.
-  if (files >= descriptor_limit() / 4) {
-    throw ResourceError("a quarter of the open files are shared memory (raise `ulimit -n`)");
-  }
-  Descriptor file(::memfd_create("towline", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!file || ::ftruncate(file.get(), static_cast<off_t>(size)) != 0) {
-    throw_errno(errno, "cannot make a memory file");
-  }
-  const auto mapping = own_mapping(
-      ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0), size, size);
-  ::madvise(mapping.get(), size, MADV_HUGEPAGE);
-  // From here on ours is the only writable mapping that there can be, and the size is fixed.
-  if (::fcntl(file.get(), F_ADD_SEALS,
-              F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL) != 0) {
-    throw_errno(errno, "cannot seal a memory file (it takes Linux 5.1)");
-  }
-  ++files;
-  std::shared_ptr<void> counted(nullptr, [mapping](void* /*nothing*/) { --files; });
-  return std::make_shared<Allocation>(mapping.get(), size, std::move(counted), std::move(file));
-}
-
 std::shared_ptr<Allocation> create_on_host(uint64_t size, Sharing sharing) {
   // Private memory is mapped first even for a shared allocation. That refuses an impossible size,
   // whereas the system accepts a memory file of any size.
   std::shared_ptr<Allocation> made = create_private(size);
   if (sharing == Sharing::kPrivate) return made;
-  const Status unshared = attempt([&] { made = create_shared(size); });
+  const Status unshared = attempt([&] { made = create_shared_memory(size); });
   if (static std::atomic_flag warned; !unshared.ok() && !warned.test_and_set()) {
     warn(unshared.within("peers on this host will copy some memory that they could map").message());
   }

@@ -2,11 +2,13 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include <towline/storage/memory/allocation.hpp>
+#include <towline/storage/memory/reduction.hpp>
 #include <towline/storage/memory/run.hpp>
 
 // These interfaces are all that staging, gating and scheduling know of a GPU. Any thread may make
@@ -54,9 +56,20 @@ class Stream {
   /// Queues copies between addresses that the device reaches, in no particular order. The caller
   /// must keep the memory until a later mark has been reached.
   virtual void copy(std::span<const Run> runs) = 0;
+
+  /// Queues a reduction of arrays in the device's memory, which must be aligned for their type.
+  virtual void reduce(const ReducedTerms& terms) = 0;
   virtual std::shared_ptr<const Mark> mark() = 0;
   /// Makes the stream's later work wait for `mark`.
   virtual void wait(const Mark& mark) = 0;
+
+  /// Makes the stream's later work wait for the work that `other` has now.
+  virtual void follow(Stream& other) = 0;
+
+  /// While the stream is capturing a graph, returns an id that no other capture has. Its work is
+  /// then recorded and not run, and it has no marks. It can still `follow` and be followed, which
+  /// draws the other stream into the capture, and can copy one contiguous run at a time.
+  virtual std::optional<uint64_t> capture() const = 0;
   /// Blocks until the stream has done the work that it has now, or the device has failed. Unlike
   /// waiting for a mark, this allocates no memory.
   virtual void drain() noexcept = 0;
@@ -81,6 +94,9 @@ class Device {
   virtual std::shared_ptr<Allocation> allocate_scratch(uint64_t size) = 0;
   /// Lets devices reach whole pages of host memory while the result lives.
   virtual std::shared_ptr<void> pin(Region region) = 0;
+
+  /// Works like `pin` for pages that this process may only read. Not every device can.
+  virtual std::shared_ptr<void> pin_read_only(Region region) = 0;
   /// True if this host memory has been pinned, by anyone.
   virtual bool reaches(Region region) = 0;
 

@@ -14,12 +14,13 @@ namespace towline {
 /// µs, which dwarfs the cost of a step. A larger chunk would lengthen the first and last stages of
 /// a transfer, which overlap with nothing.
 inline constexpr uint64_t kChunkBytes = 4 * kMiB;
-/// A ring has five slots: three for stages at work, one for a chunk that waits between two stages,
-/// and one for an urgent chunk.
+/// The smallest ring has five slots: three for stages at work, one for a chunk that waits between
+/// two stages, and one for an urgent chunk.
 inline constexpr uint64_t kRingBytes = 5 * kChunkBytes;
+inline constexpr uint64_t kLargestRingBytes = 4 * kRingBytes;
 
-/// Returns `kRingBytes` of pinned memory, with arbitrary contents. Pinning is slow and unpinning
-/// waits for the device, so a ring that is dropped is kept for the next caller, up to a limit.
-Memory borrow_ring(Device& device);
+/// Returns pinned memory, with arbitrary contents. Pinning is slow and unpinning waits for the
+/// device, so a ring that is dropped is kept for the next caller, up to a limit.
+Memory borrow_ring(Device& device, uint64_t size = kRingBytes);
 
 }  // namespace towline

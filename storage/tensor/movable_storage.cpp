@@ -87,7 +87,7 @@ void MovableStorage::note_stream(std::shared_ptr<Stream> stream) {
 void MovableStorage::join_streams() {
   const std::scoped_lock lock(aliases_mutex_);
   for (; stream_ && !other_streams_.empty(); other_streams_.pop_back()) {
-    stream_->wait(*other_streams_.back()->mark());
+    stream_->follow(*other_streams_.back());
   }
 }
 

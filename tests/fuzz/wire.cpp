@@ -7,6 +7,7 @@
 #include <array>
 
 #include <towline/common/codec.hpp>
+#include <towline/storage/memory/pinned_ring.hpp>
 #include <towline/transport/backends/shm/grant_view.hpp>
 #include <towline/transport/backends/socket/responder.hpp>
 #include <towline/transport/backends/ucx/wire.hpp>
@@ -45,7 +46,9 @@ std::string open_request(std::string_view name) {
   return Encoder().put(std::string("tcp")).put(name).take();
 }
 
-std::string ring_request() { return Encoder().put(std::string("tcp")).put(kOnDevice).take(); }
+std::string ring_request() {
+  return Encoder().put(std::string("tcp")).put(kOnDevice).put(kRingBytes).take();
+}
 
 /// A socket pair, of which the fuzzer has one end and the product has the other.
 class Line {

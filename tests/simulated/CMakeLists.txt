@@ -1,4 +1,4 @@
-add_library(host_device STATIC address_space.cpp host_device.cpp)
+add_library(host_device STATIC address_space.cpp graph.cpp host_device.cpp)
 target_include_directories(host_device PUBLIC ..)
 target_link_libraries(host_device PUBLIC towline::storage)
 
@@ -7,7 +7,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated)
 add_custom_target(stand_ins)
 
 if(TOWLINE_HAS_CUDA)
-  add_library(stand_in_driver SHARED driver.cpp)
+  add_library(stand_in_driver SHARED driver.cpp virtual_memory.cpp)
   target_include_directories(stand_in_driver SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(stand_in_driver PRIVATE host_device)
   set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1)

@@ -88,7 +88,18 @@ Block allocate(uint64_t size, bool hidden) {
   return map_twice(space.file.get(), offsets, hidden, true);
 }
 
-std::shared_ptr<void> pin(Region region) {
+std::shared_ptr<void> list_mapping(Region region, std::byte* bytes) {
+  std::unique_lock lock(Space::get().mutex);
+  const uint64_t id = ++Space::get().last_id;
+  lock.unlock();
+  return list({{region, id, {std::shared_ptr<void>(), bytes}, true}, {}}, [] {});
+}
+
+std::shared_ptr<void> pin(Region region, bool is_read_only) {
+  constexpr int kPopulateWrite = 23;
+  if (!is_read_only && ::madvise(region.pointer(), 1, kPopulateWrite) != 0) {
+    throw ResourceError("the memory cannot be written");
+  }
   const std::shared_ptr<std::byte> unowned(std::shared_ptr<void>(),
                                            static_cast<std::byte*>(region.pointer()));
   return list({{region, 0, unowned}, {}}, [] {});
@@ -119,7 +130,10 @@ Found find(uint64_t address) {
   const auto next = space.by_end.upper_bound(address);
   if (next == space.by_end.end() || next->second.found.block.start > address) return {};
   const Found& found = next->second.found;
-  return {found.block, found.id, {found.bytes, found.bytes.get() + (address - found.block.start)}};
+  return {found.block,
+          found.id,
+          {found.bytes, found.bytes.get() + (address - found.block.start)},
+          found.is_mapping};
 }
 
 }  // namespace towline::test::address_space

@@ -20,7 +20,11 @@ struct Block {
 /// Allocates a zeroed block. If `hidden` is false the host can touch it, as a NIC must in the
 /// guest.
 Block allocate(uint64_t size, bool hidden);
-std::shared_ptr<void> pin(Region region);
+/// Pins host memory. As with CUDA, pages that cannot be written can be pinned only for reading.
+std::shared_ptr<void> pin(Region region, bool is_read_only = false);
+
+/// Lists one mapping of memory from cuMemCreate, which devices find at `bytes`.
+std::shared_ptr<void> list_mapping(Region region, std::byte* bytes);
 
 /// Returns a handle for another process. As with CUDA, only the start of a block can be shared.
 std::string share(uint64_t address);
@@ -33,6 +37,7 @@ struct Found {
   uint64_t id = 0;
   /// A device's thread finds the address here. The block stays mapped while this pointer lives.
   std::shared_ptr<std::byte> bytes = {};
+  bool is_mapping = false;
 };
 
 Found find(uint64_t address);

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 
 // The stand-ins for NVIDIA's libraries export these controls beside NVIDIA's calls. Tests use them,
 // from any thread, to inject faults and to read counts.
@@ -15,13 +16,13 @@ struct DriverControls {
   std::atomic<uint64_t> memcpys = 0;
   /// This counts the events, streams and allocations that have not been destroyed.
   std::atomic<int64_t> live = 0;
-  /// This has a bit for each compute capability that the loaded module has code for, in tenths from
-  /// 8.0.
-  std::atomic<uint64_t> architectures = 0;
-  /// While this is true, the default streams say that they are capturing a graph.
-  std::atomic<bool> capturing = false;
-  /// While this is true, all memory says that it can be remapped, as expandable segments do.
-  std::atomic<bool> remappable = false;
+  /// This counts the allocations from cuMemCreate that have been imported.
+  std::atomic<uint64_t> imports = 0;
+  /// Returns true if the loaded module has machine code that runs on a compute capability, such as
+  /// 86.
+  bool (*runs_on)(unsigned capability);
+  /// While this is false, the GPUs say that they cannot pin a read-only mapping.
+  std::atomic<bool> can_pin_read_only = true;
   /// While this is true, the device has no memory left.
   std::atomic<bool> full = false;
   /// This many of the next queries about an address fail.
@@ -31,6 +32,15 @@ struct DriverControls {
   int (*current)();
   void (*launch)(void* stream, std::function<void()> kernel);
   std::byte* (*resolve)(const void* address, uint64_t size);
+
+  /// Makes a stream capture a graph. The result ends the capture, and returns a function that
+  /// replays the graph on that stream.
+  std::function<std::function<void()>()> (*capture)(void* stream);
+
+  /// Returns the start of `count` mappings of 2 MiB from cuMemCreate, which last as long as it.
+  std::shared_ptr<void> (*create_mappings)(uint64_t count, bool is_exportable);
+  /// Puts new memory in place of one such mapping, as an allocator does after it has freed it.
+  void (*replace_mapping)(uint64_t address);
 };
 
 struct NcclControls {

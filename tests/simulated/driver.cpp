@@ -3,10 +3,9 @@
 // rules, but not that we read them correctly. The kernels run as the host build of their own
 // arithmetic.
 
-#pragma GCC visibility push(default)
-#include <cuda.h>
-#pragma GCC visibility pop
+#include "simulated/driver.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 
@@ -15,7 +14,7 @@
 #include <towline/storage/cuda/sum.hpp>
 
 #include "simulated/address_space.hpp"
-#include "simulated/controls.hpp"
+#include "simulated/graph.hpp"
 #include "simulated/host_device.hpp"
 
 using namespace towline;
@@ -121,6 +120,8 @@ void run_kernel(uint64_t address, uint64_t rows, uint64_t tiles, unsigned blocks
 }
 
 CUfunc_st sum_kernel;
+CUfunc_st reduce_kernel;
+std::set<unsigned> architectures;
 
 void run_sum_kernel(uint64_t address, uint64_t size, uint64_t results, unsigned blocks,
                     unsigned threads) {
@@ -140,6 +141,13 @@ void run_sum_kernel(uint64_t address, uint64_t size, uint64_t results, unsigned 
 
 DriverControls* towline_driver_controls() {
   static DriverControls shared{
+      // Code runs on its own architecture, and on later ones with the same major number.
+      .runs_on =
+          [](unsigned capability) {
+            return std::ranges::any_of(architectures, [&](unsigned built) {
+              return built / 10 == capability / 10 && built <= capability;
+            });
+          },
       .current = current,
       .launch =
           [](void* stream, std::function<void()> kernel) {
@@ -148,7 +156,17 @@ DriverControls* towline_driver_controls() {
       .resolve =
           [](const void* address, uint64_t size) {
             return HostDevice::resolve({reinterpret_cast<uintptr_t>(address), size}).get();
-          }};
+          },
+      .capture = [](void* stream) -> std::function<std::function<void()>()> {
+        HostStream* queue = stream != nullptr ? static_cast<CUstream>(stream)->queue.get()
+                                              : &HostDevice::get().default_stream();
+        return [queue, graph = Graph::capture(*queue)]() -> std::function<void()> {
+          graph->end();
+          return [queue, graph] { graph->replay(*queue); };
+        };
+      },
+      .create_mappings = create_mappings,
+      .replace_mapping = replace_mapping};
   return &shared;
 }
 
@@ -163,7 +181,9 @@ CUresult cuDeviceGetCount(int* count) { return *count = kGpus, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
-  *value = which == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS;
+  *value = which == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS ||
+           (which == CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED &&
+            controls().can_pin_read_only);
   return CUDA_SUCCESS;
 }
 
@@ -204,9 +224,13 @@ CUresult cuMemFree(CUdeviceptr address) {
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) { return cuMemFree(address); }
 CUresult cuMemHostUnregister(void* data) { return cuMemFree(reinterpret_cast<uintptr_t>(data)); }
 
-CUresult cuMemHostRegister(void* data, size_t size, unsigned) {
+CUresult cuMemHostRegister(void* data, size_t size, unsigned flags) {
+  const bool is_read_only = (flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0;
+  if (is_read_only && !controls().can_pin_read_only) return CUDA_ERROR_NOT_SUPPORTED;
   const Region region{reinterpret_cast<uintptr_t>(data), size};
-  return in_context([&] { Held::add(region.start, gpu().pin(region)); });
+  return in_context([&] {
+    Held::add(region.start, is_read_only ? gpu().pin_read_only(region) : gpu().pin(region));
+  });
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream stream) {
@@ -240,16 +264,24 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* which, void
         set(index, known ? address : 0);
         break;
       case CU_POINTER_ATTRIBUTE_BUFFER_ID:
+      case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID:
         set(index, found.id);
         break;
       case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-        set(index, found.block.start);
+        set(index, found.is_mapping ? 0 : found.block.start);
         break;
       case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+        // The range of a mapping is all that was reserved, which says nothing of what is mapped.
+        set(index, found.is_mapping ? UINT64_MAX : found.block.size);
+        break;
+      case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR:
+        set(index, found.block.start);
+        break;
+      case CU_POINTER_ATTRIBUTE_MAPPING_SIZE:
         set(index, found.block.size);
         break;
       case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
-        set(index, found.id != 0 && !controls().remappable);
+        set(index, found.id != 0 && !found.is_mapping);
         break;
       default:
         return CUDA_ERROR_INVALID_VALUE;
@@ -273,7 +305,6 @@ CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget,
 }
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
-  if (controls().remappable) return CUDA_ERROR_INVALID_VALUE;
   return in_context([&] { address_space::share(address).copy(handle->reserved, sizeof *handle); });
 }
 
@@ -292,10 +323,13 @@ CUresult cuStreamDestroy(CUstream stream) {
   return in_context([&] { delete stream; });
 }
 
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-  *status = stream == nullptr && controls().capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
-                                                      : CU_STREAM_CAPTURE_STATUS_NONE;
-  return in_context([] {});
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                   CUgraph*, const CUgraphNode**, size_t*) {
+  return in_context([&] {
+    const std::optional<uint64_t> capture = queue_of(stream).capture();
+    *status = capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    *id = capture.value_or(0);
+  });
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
@@ -352,14 +386,16 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
        entry += field(entry + 4, uint32_t{}) + field(entry + 8, uint64_t{})) {
     constexpr uint16_t kMachineCode = 2;
     if (field(entry, uint16_t{}) != kMachineCode) continue;
-    controls().architectures |= uint64_t{1} << (field(entry + 28, uint32_t{}) - 80) % 64;
+    architectures.insert(field(entry + 28, uint32_t{}));
   }
   return in_context([&] { *module = &loaded; });
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  *function =
-      std::string_view(name) == "towline_sum" ? &sum_kernel : reinterpret_cast<CUfunction>(module);
+  const std::string_view wanted = name;
+  *function = wanted == "towline_sum"      ? &sum_kernel
+              : wanted == "towline_reduce" ? &reduce_kernel
+                                           : reinterpret_cast<CUfunction>(module);
   const bool found = module->image.find(text(".entry ", name, '(')) != std::string_view::npos;
   return found ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
@@ -370,6 +406,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned
   ++controls().launches;
   const auto argument = [&](int index) { return *static_cast<uint64_t*>(arguments[index]); };
   return in_context([&] {
+    if (function == &reduce_kernel) {
+      return queue_of(stream).reduce(*static_cast<ReducedTerms*>(arguments[0]));
+    }
     const auto kernel = function == &sum_kernel ? run_sum_kernel : run_kernel;
     queue_of(stream).launch([=, first = argument(0), second = argument(1), third = argument(2)] {
       kernel(first, second, third, blocks, threads);

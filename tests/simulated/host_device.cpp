@@ -8,8 +8,10 @@
 #include <thread>
 
 #include <towline/common/error.hpp>
+#include <towline/storage/memory/reduce_elements.hpp>
 
 #include "simulated/address_space.hpp"
+#include "simulated/graph.hpp"
 
 namespace towline::test {
 namespace {
@@ -84,6 +86,18 @@ class HostStream::HostMark final : public Mark {
   uint64_t position_ = 0;
 };
 
+struct HostStream::CapturedMark final : Mark {
+  CapturedMark(std::shared_ptr<Graph> in, Graph::Frontier at)
+      : graph(std::move(in)), frontier(std::move(at)) {}
+
+  bool reached() const override { throw ResourceError("a captured event cannot be asked"); }
+  void wait() const override { throw ResourceError("a captured event cannot be waited for"); }
+  const void* order() const override { return graph.get(); }
+
+  std::shared_ptr<Graph> graph;
+  Graph::Frontier frontier;
+};
+
 HostStream::HostStream(HostDevice& device) : device_(device), queue_(std::make_shared<Queue>()) {
   std::thread([&device, queue = queue_] { queue->run(device); }).detach();
 }
@@ -97,6 +111,7 @@ HostStream::~HostStream() {
 Device& HostStream::device() const { return device_; }
 
 void HostStream::launch(std::function<void()> kernel) {
+  if (graph) return graph->add(*this, std::move(kernel));
   const std::scoped_lock lock(queue_->mutex);
   queue_->work.emplace_back([&device = device_, kernel = std::move(kernel)] {
     dawdle(device);
@@ -124,11 +139,31 @@ void HostStream::copy(std::span<const Run> runs) {
   });
 }
 
+void HostStream::reduce(const ReducedTerms& terms) {
+  ++device_.reductions;
+  launch([terms] {
+    const auto bytes = HostDevice::resolve({terms.first, (terms.terms - 1) * terms.stride + 1});
+    ReducedTerms found = terms;
+    found.first = reinterpret_cast<uintptr_t>(bytes.get());
+    // Each of three threads takes every third element, as a kernel's threads take theirs.
+    for (uint64_t thread = 0; thread < 3; ++thread) reducing::reduce_elements(found, thread, 3);
+  });
+}
+
+std::optional<uint64_t> HostStream::capture() const {
+  return graph ? std::optional(graph->id()) : std::nullopt;
+}
+
 std::shared_ptr<const Mark> HostStream::mark() {
+  if (graph) return std::make_shared<CapturedMark>(graph, graph->frontier(*this));
   return std::make_shared<HostMark>(device_, queue_);
 }
 
 void HostStream::wait(const Mark& mark) {
+  if (const auto* captured = dynamic_cast<const CapturedMark*>(&mark)) {
+    return captured->graph->join(*this, captured->frontier);
+  }
+  if (graph) throw ResourceError("a capture cannot wait for work outside it");
   launch([awaited = dynamic_cast<const HostMark&>(mark)] { awaited.wait(); });
 }
 
@@ -150,6 +185,12 @@ HostDevice& HostDevice::get(int ordinal) {
 
 std::shared_ptr<std::byte> HostDevice::resolve(Region region) {
   address_space::Found found = address_space::find(region.start);
+  // One access may run through several mappings of memory from cuMemCreate.
+  while (found.is_mapping && found.block.end() < region.end()) {
+    const address_space::Found next = address_space::find(found.block.end());
+    if (!next.is_mapping) break;
+    found.block.size += next.block.size;
+  }
   if (!found.block.contains(region)) throw ResourceError("an illegal memory access");
   return std::move(found.bytes);
 }
@@ -196,6 +237,12 @@ std::shared_ptr<Allocation> HostDevice::allocate_scratch(uint64_t size) {
 
 std::shared_ptr<void> HostDevice::pin(Region region) {
   return counting_its_end(address_space::pin(region));
+}
+
+std::shared_ptr<void> HostDevice::pin_read_only(Region region) {
+  if (!can_pin_read_only) throw ResourceError(name(), " cannot pin a read-only mapping");
+  pinned_read_only += region.size;
+  return counting_its_end(address_space::pin(region, true));
 }
 
 bool HostDevice::reaches(Region region) {

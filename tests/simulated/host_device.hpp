@@ -8,6 +8,7 @@
 
 namespace towline::test {
 
+class Graph;
 class HostDevice;
 
 /// A stream whose own thread does the work, each piece after a random delay.
@@ -26,13 +27,20 @@ class HostStream final : public Stream {
   void* handle() const override { return queue_.get(); }
   /// A destination holds poison during the delay, so that whoever reads it too early is caught.
   void copy(std::span<const Run> runs) override;
+  void reduce(const ReducedTerms& terms) override;
   std::shared_ptr<const Mark> mark() override;
   void wait(const Mark& mark) override;
+  void follow(Stream& other) override { wait(*other.mark()); }
+  std::optional<uint64_t> capture() const override;
   void drain() noexcept override;
+
+  /// The graph that the stream is capturing, if any. Its marks then only order the graph's nodes.
+  std::shared_ptr<Graph> graph;
 
  private:
   struct Queue;
   class HostMark;
+  struct CapturedMark;
 
   HostDevice& device_;
   std::shared_ptr<Queue> queue_;
@@ -58,6 +66,10 @@ class HostDevice final : public Device {
   /// These count the calls to `Stream::copy` and to `flush_nic_writes`.
   std::atomic<uint64_t> copies = 0;
   std::atomic<uint64_t> flushes = 0;
+  /// These count the bytes that have been pinned for reading only, and the reductions.
+  std::atomic<uint64_t> pinned_read_only = 0;
+  std::atomic<uint64_t> reductions = 0;
+  std::atomic<bool> can_pin_read_only = true;
   /// This counts frees, unpins and unmappings, each of which would make a GPU's driver wait for all
   /// of its streams.
   std::atomic<uint64_t> synchronisations = 0;
@@ -79,6 +91,7 @@ class HostDevice final : public Device {
   std::shared_ptr<Allocation> allocate(uint64_t size) override;
   std::shared_ptr<Allocation> allocate_scratch(uint64_t size) override;
   std::shared_ptr<void> pin(Region region) override;
+  std::shared_ptr<void> pin_read_only(Region region) override;
   bool reaches(Region region) override;
   std::shared_ptr<Stream> make_stream() override { return std::make_shared<HostStream>(*this); }
   std::shared_ptr<Stream> current_stream() override;

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include <towline/common/text.hpp>
+#include <towline/storage/cuda/cuda.hpp>
 #include <towline/storage/layout/packing.hpp>
 
 #include "support/devices.hpp"
@@ -66,6 +67,17 @@ TensorSet packed(const std::vector<int64_t>& sizes, uint64_t seed) {
 TensorSet shaped(Dims shape, uint64_t seed, std::string_view dtype) {
   Layout layout({{"t0", View::contiguous(DType::named(dtype), std::move(shape))}});
   return filled(TensorSet::allocate(std::move(layout), test_location()), seed);
+}
+
+TensorSet created(uint64_t size, uint64_t seed, bool is_exportable) {
+  const auto start = driver_controls().create_mappings((size - 1) / (2 * kMiB) + 1, is_exportable);
+  const Span span{static_cast<std::byte*>(start.get()), size,
+                  cuda::adopt(0, {reinterpret_cast<uintptr_t>(start.get()), size}, start)};
+  const View view = View::contiguous({}, {static_cast<int64_t>(size)});
+  TensorSet made(std::make_shared<Layout>(std::vector{Layout::Entry{"t0", view}}),
+                 Memory(std::vector{span}));
+  fill(made, seed);
+  return made;
 }
 
 TensorSet on_host(const TensorSet& tensors) {

@@ -20,6 +20,9 @@ TensorSet packed(const std::vector<int64_t>& sizes, uint64_t seed = 0);
 /// Returns one tensor "t0", in one allocation.
 TensorSet shaped(Dims shape, uint64_t seed = 0, std::string_view dtype = "uint8");
 
+/// Returns one tensor "t0" at the start of memory from the stand-in driver's cuMemCreate.
+TensorSet created(uint64_t size, uint64_t seed, bool is_exportable = true);
+
 /// Returns the same tensors if they are in host memory, and otherwise a copy there.
 TensorSet on_host(const TensorSet& tensors);
 

@@ -110,22 +110,22 @@ bool Relay::forward_control(int to, std::span<char> chunk) {
   const size_t found = std::string_view(chunk.data(), chunk.size()).find(mark);
   if (found == std::string_view::npos) return send_all(to, chunk);
 
-  auto name = random_value<shm::SocketName>();
-  const Descriptor listener = shm::listen_at(name);
+  auto name = random_value<SocketName>();
+  const Descriptor listener = listen_at(name);
   std::swap_ranges(reinterpret_cast<char*>(&name), reinterpret_cast<char*>(&name + 1),
                    &chunk[found + mark.size()]);
   if (!send_all(to, chunk) || !is_readable(listener, 60'000)) return false;
-  const Descriptor owner = shm::accept_from(listener);
-  auto parcel = is_readable(owner, 60'000) ? shm::receive_descriptors(owner) : std::nullopt;
+  const Descriptor owner = accept_from(listener);
+  auto parcel = is_readable(owner, 60'000) ? receive_descriptors(owner) : std::nullopt;
   if (!parcel) return false;
   std::vector<int> numbers{parcel->descriptors[0].get()};
   std::vector<Descriptor> theirs;
   for (int number = 1; number < std::ssize(parcel->descriptors); ++number) {
-    auto [near, far] = shm::socket_pair(SOCK_STREAM);
+    auto [near, far] = socket_pair(SOCK_STREAM);
     join(std::move(near), std::move(parcel->descriptors[number]), number);
     numbers.push_back(theirs.emplace_back(std::move(far)).get());
   }
-  return shm::send_descriptors(shm::connect_to(name), parcel->label, numbers);
+  return send_descriptors(connect_to(name), parcel->label, numbers);
 }
 
 }  // namespace towline::test

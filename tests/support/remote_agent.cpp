@@ -3,6 +3,7 @@
 //   expose NAME SIZE SEED         a writable tensor "t0"
 //   share NAME SIZE SEED          the same, in shared memory
 //   expose-part NAME SIZE SEED    the same as expose, in an allocation that holds more
+//   expose-created NAME SIZE SEED the same as expose, in memory from cuMemCreate
 //   revoke NAME
 //   forget NAME                   drops the tensor, and says if it has been "freed" or is "kept"
 //   holds NAME SEED               waits for a notice, then "yes" or "no"
@@ -65,6 +66,10 @@ class Puppet {
       tensors_[name] = {shaped({size}).shared_layout(), part_of(shaped({2 * size}).memory(), size)};
       fill(tensors_[name], seed);
       grants_.emplace(name, agent_.expose(name, tensors_[name], true));
+      return "ok";
+    }
+    if (verb == "expose-created" && line >> name >> size >> seed) {
+      grants_.emplace(name, agent_.expose(name, tensors_[name] = created(size, seed), true));
       return "ok";
     }
     if (verb == "leftovers" && line >> seed)

@@ -1,3 +1,4 @@
+#include <towline/storage/layout/pinned_mapping.hpp>
 #include <towline/transport/initiator/connection.hpp>
 #include <towline/transport/peer.hpp>
 
@@ -85,6 +86,23 @@ std::shared_ptr<Allocation> Peer::map(std::string grant) const {
               {}, agent_, Operation::OperationGoal::kPlanOnly)
       .finish();
   return *mapped;
+}
+
+std::optional<PinnedRead> Peer::pin_for_reading(std::string_view grant, Plan plan,
+                                                Device& device) const {
+  Runtime& runtime = connection_->runtime();
+  runtime.check_process();
+  const std::shared_ptr<const Lease> lease = connection_->held_lease(grant);
+  if (!lease || !lease->pinned || !runtime.options().allows_ipc() ||
+      !plan.fits(lease->pinned->size(), UINT64_MAX)) {
+    return std::nullopt;
+  }
+  Memory source;
+  if (!attempt([&] { source = lease->pinned->pin_for(plan, device); }).ok()) return std::nullopt;
+  Counters& counters = runtime.counters();
+  counters.bytes_read += plan.nbytes();
+  counters.bytes_ipc += plan.nbytes();
+  return PinnedRead{std::move(plan), std::move(source)};
 }
 
 Prepared Peer::prepare_read(std::string grant, TensorSet into, PrepareOptions options) const {

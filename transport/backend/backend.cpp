@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 
 #include <towline/transport/backend/backend.hpp>
@@ -6,18 +7,29 @@ namespace towline {
 
 std::set<const Allocation*> GrantedMemory::whole_allocations() const {
   if (footprint) return {};
-  std::map<const Allocation*, std::vector<Region>> parts;
+  // Allocations of memory from cuMemCreate may overlap, so the bytes of all are taken together.
+  std::set<const Allocation*> owners;
+  std::vector<Region> covered;
   for (const Span& span : memory.spans()) {
-    if (span.owner->file() || span.owner->device() != nullptr) {
-      parts[span.owner.get()].push_back(span.region());
-    }
+    const Allocation& owner = *span.owner;
+    if (!owner.file() && owner.device() == nullptr) continue;
+    covered.push_back(span.region());
+    if (!owners.insert(&owner).second) continue;
+    covered.insert(covered.end(), owner.padding().begin(), owner.padding().end());
   }
-  std::set<const Allocation*> whole;
-  for (auto& [owner, regions] : parts) {
-    regions.insert(regions.end(), owner->padding().begin(), owner->padding().end());
-    if (merge_regions(std::move(regions)).front() == owner->region()) whole.insert(owner);
-  }
-  return whole;
+  covered = merge_regions(std::move(covered));
+  std::erase_if(owners, [&](const Allocation* owner) {
+    const auto after = std::ranges::upper_bound(covered, owner->region().start, {}, &Region::start);
+    return after == covered.begin() || !std::prev(after)->contains(owner->region());
+  });
+  return owners;
+}
+
+bool GrantedMemory::fills_its_buffers() const {
+  const std::set<const Allocation*> whole = whole_allocations();
+  return std::ranges::all_of(memory.spans(), [&](const Span& span) {
+    return span.owner->device() == nullptr || whole.contains(span.owner.get());
+  });
 }
 
 std::string LinkSetup::exchange(std::string_view first_offer) const {

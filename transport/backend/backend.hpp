@@ -51,6 +51,10 @@ struct GrantedMemory {
   /// allocation's own padding. Only these may be mapped, since a mapping exposes a whole
   /// allocation.
   std::set<const Allocation*> whole_allocations() const;
+
+  /// Returns true if all of its device buffers are among the whole allocations. CUDA shares only
+  /// whole buffers, so a mapping of any other memory would show more than was granted.
+  bool fills_its_buffers() const;
 };
 
 /// A link is a backend's connection from the initiator to one peer. Its paths (streams, queue pairs
@@ -69,6 +73,12 @@ class Link {
   virtual std::shared_ptr<Allocation> map(const std::any& /*keys*/) {
     throw NotFoundError("only the backend shm can map a peer's memory");
   }
+
+  /// Returns the read-only mapping that this process has of the whole grant, if it has one.
+  virtual std::shared_ptr<Allocation> shared_mapping(const std::any& /*keys*/) { return nullptr; }
+
+  /// Returns how many chunks the link needs at once to be kept busy, which sizes its rings.
+  virtual uint64_t chunks_in_flight() const { return 1; }
 
   /// Implements `Peer::registers_memory`.
   virtual bool registers_memory() const { return false; }
@@ -144,6 +154,10 @@ class TargetEndpoint {
   /// `Session` calls this just before `exported` goes to the peer. The endpoint can then send
   /// anything that cannot be encoded in the keys, such as file descriptors.
   virtual void announce(ExportedKeys& /*exported*/) {}
+
+  /// On a backend that stays on one host, returns a function that any thread may call. It turns
+  /// true once the initiator has closed the link, and so may be reusing its memory.
+  virtual std::function<bool()> initiator_fence() const { return {}; }
 };
 
 /// The grants that one peer holds. Any thread may use it.

@@ -23,6 +23,7 @@ enum class GrantId : uint64_t {};
 
 enum class Direction : uint8_t { kRead, kWrite };
 
+class PinnedMapping;
 class SharedBuffers;
 
 /// Says how a grant can be reached when its keys may not be enough. The target reports this for a
@@ -34,6 +35,8 @@ struct Reachability {
   std::shared_ptr<SharedBuffers> buffers;
   /// True if any of the grant is in a GPU's memory.
   bool on_gpu = false;
+  /// True if the target will copy a write from a GPU of this host itself.
+  bool fetches_writes = false;
 };
 
 /// The initiator's right to a peer's grant. Dropping the last reference tells the target that this
@@ -46,6 +49,8 @@ struct Lease {
   std::any keys;
   /// This is empty for host memory that the link reaches by its keys.
   std::optional<Reachability> reachability;
+  /// The mapping of a grant that is shared host memory, for devices to read. It is otherwise null.
+  std::shared_ptr<PinnedMapping> pinned;
   /// The cached plans between this layout and local ones.
   mutable PlanCache plans;
   mutable StrayWrites stray_writes;
@@ -65,7 +70,11 @@ struct DevicePath {
   /// The device that has the grant mapped, and reads it with no help from the link.
   Device* mapped_on = nullptr;
 
+  /// For a write that the target's GPU copies, this describes the local buffers.
+  std::shared_ptr<const std::string> fetched_from = {};
+
   bool is_staged() const { return staged_here || staged_there; }
+  bool is_mapped() const { return mapped_on != nullptr || fetched_from; }
 };
 
 /// A plan of strided runs between local memory and one grant. It is immutable once a link has

@@ -19,6 +19,35 @@ uint64_t sum_of(const Memory& memory, std::span<const Region> regions) {
   return sum.value();
 }
 
+Plan bounded_plan(std::span<const Run> runs, uint64_t most_bytes) {
+  Plan plan;
+  for (const Run& run : runs) {
+    const uint64_t room = most_bytes - plan.nbytes();
+    if (runs.size() > Chunk::kMaxRuns || run.size == 0 || run.count > room / run.size) {
+      throw FormatError("a chunk has at most ", Chunk::kMaxRuns, " runs and ",
+                        format_bytes(most_bytes));
+    }
+    plan.add(run);
+  }
+  return plan;
+}
+
+/// Throws unless the lease allows the grant's side of `plan`.
+void check_granted(const Plan& plan, const TargetLease& lease, bool reads) {
+  if (!reads && !lease.writable) throw AccessError("the grant is read-only");
+  const uint64_t size = lease.memory.size();
+  if (!plan.fits(reads ? size : UINT64_MAX, reads ? UINT64_MAX : size)) {
+    throw AccessError("a chunk lies outside the grant");
+  }
+  Footprint::GapChecker footprint(lease.footprint.get());
+  for (const Run& run : plan.runs()) {
+    if (!footprint.holds({reads ? run.source : run.destination, run.size}, run.count,
+                         reads ? run.source_stride : run.destination_stride)) {
+      throw AccessError("a chunk lies outside the grant's elements");
+    }
+  }
+}
+
 }  // namespace
 
 ChecksumRequest ChecksumRequest::for_next_part(SegmentCursor& cursor, const Batch& batch) {
@@ -60,16 +89,7 @@ StageRequest StageRequest::decode_bounded(std::string_view body) {
 
 Plan StageRequest::to_plan() const {
   if (direction > Direction::kWrite) throw FormatError("a chunk is read or written");
-  Plan plan;
-  for (const Run& run : runs) {
-    const uint64_t room = kChunkBytes - plan.nbytes();
-    if (runs.size() > Chunk::kMaxRuns || run.size == 0 || run.count > room / run.size) {
-      throw FormatError("a chunk has at most ", Chunk::kMaxRuns, " runs and ",
-                        format_bytes(kChunkBytes));
-    }
-    plan.add(run);
-  }
-  return plan;
+  return bounded_plan(runs, kChunkBytes);
 }
 
 void StageRequest::check(const Plan& plan, const TargetLease& lease,
@@ -78,17 +98,17 @@ void StageRequest::check(const Plan& plan, const TargetLease& lease,
   if (ring == nullptr || !lease.may_be_staged()) {
     throw AccessError("a chunk needs a ring, and a grant that is on a GPU or has gaps");
   }
-  if (!reads && !lease.writable) throw AccessError("the grant is read-only");
-  if (!plan.fits((reads ? lease : *ring).memory.size(), (reads ? *ring : lease).memory.size())) {
-    throw AccessError("a chunk lies outside the grant or the ring");
+  check_granted(plan, lease, reads);
+  const uint64_t size = ring->memory.size();
+  if (!plan.fits(reads ? UINT64_MAX : size, reads ? size : UINT64_MAX)) {
+    throw AccessError("a chunk lies outside the ring");
   }
-  Footprint::GapChecker footprint(lease.footprint.get());
-  for (const Run& run : plan.runs()) {
-    if (!footprint.holds({reads ? run.source : run.destination, run.size}, run.count,
-                         reads ? run.source_stride : run.destination_stride)) {
-      throw AccessError("a chunk lies outside the grant's elements");
-    }
-  }
+}
+
+Plan FetchWriteRequest::to_plan(const TargetLease& lease) const {
+  Plan plan = bounded_plan(runs, kMaxBytes);
+  check_granted(plan, lease, false);
+  return plan;
 }
 
 }  // namespace towline

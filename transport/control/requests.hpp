@@ -44,6 +44,8 @@ struct RingRequest {
   static constexpr MessageKind kKind = MessageKind::kRing;
   std::string backend;
   GrantId grant;
+  /// The size of the ring, from `kRingBytes` to `kLargestRingBytes`.
+  uint64_t size;
 };
 
 /// Says how to reach a grant that is on a GPU, or that the backend cannot reach.
@@ -53,6 +55,8 @@ struct ReachabilityReply {
   /// The result of `SharedBuffers::describe`. It is empty if the grant cannot be mapped.
   std::string buffers;
   bool on_gpu = false;
+  /// True if the target takes a FetchWriteRequest for this grant.
+  bool fetches_writes = false;
 };
 
 /// Gives the initiator a lease, which it must later release.
@@ -97,6 +101,22 @@ struct StageRequest {
   Plan to_plan() const;
   /// Throws AccessError unless the leases on the grant and on the ring allow the copy.
   void check(const Plan& plan, const TargetLease& lease, const TargetLease* ring) const;
+};
+
+/// Asks the target to have its GPU copy into a grant from the initiator's GPU buffers. The reply is
+/// empty once the copy is complete, or says why the target cannot map the buffers.
+struct FetchWriteRequest {
+  static constexpr MessageKind kKind = MessageKind::kFetchWrite;
+  /// A request copies at most this many bytes, so that a revoke is not kept waiting.
+  static constexpr uint64_t kMaxBytes = 64 * kMiB;
+
+  GrantId grant;
+  /// The result of `SharedBuffers::describe`, in whose offsets the runs' sources are.
+  std::string_view buffers;
+  Trailing<Run> runs;
+
+  /// Returns the runs as a plan. Throws unless there are few enough, and the lease allows them.
+  Plan to_plan(const TargetLease& lease) const;
 };
 
 /// Leaves a notice for the target's `Agent::next_notice`. The reply is empty.

@@ -27,17 +27,19 @@ struct SharedBufferList {
   Trailing<SharedBufferPart> parts;
 };
 
-/// The initiator's mapping of a grant that is on a GPU of this host. The target's LeaseOffer calls
-/// `describe` on a worker, and Connection creates the mapping from that description on the control
-/// thread. DevicePathSelector maps it on the planning thread, and Pipeline reads through it on the
-/// device thread. Any thread may use it.
+/// A mapping of memory that is on a GPU of another process on this host: of a grant at the
+/// initiator, or of a write's source at the target.
+///
+/// For a grant, the target's LeaseOffer calls `describe` on a worker, and Connection creates the
+/// mapping on the control thread. DevicePathSelector maps it on the planning thread, and Pipeline
+/// reads through it on the device thread. For a write, DevicePathSelector describes the memory, and
+/// FetchedWrites maps it on a worker. Any thread may use it.
 ///
 /// The mapping is only read. It cannot be taken back from a frozen process, so a write through it
 /// could land after a revoke. A read counts only if the target confirms the lease afterwards.
 class SharedBuffers {
  public:
   /// Returns an encoded SharedBufferList, or an empty string unless all of `memory` can be shared.
-  /// LeaseOffer calls it at the target, on a worker.
   static std::string describe(const Memory& memory);
 
   /// Throws FormatError unless the description covers `size` bytes.

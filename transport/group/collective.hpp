@@ -38,8 +38,9 @@ class Collective {
   void broadcast(const std::string& call, const TensorSet& tensors, int root);
 
   /// Each rank reduces its own shard of every tensor, and then all gather the shards. Every rank
-  /// reduces small tensors whole, which saves an exchange. The arithmetic runs on the host, unless
-  /// NCCL does the whole job. `tensors` change only once everything has worked.
+  /// reduces small tensors whole, which saves an exchange. The arithmetic runs on the device that
+  /// holds all of `tensors`, and otherwise on the host. `tensors` change only once everything has
+  /// worked.
   void all_reduce(const TensorSet& tensors, Reduction reduction);
 
   /// The root's side of `Group::gather_as_made`: it grants `places` for the others to write to.

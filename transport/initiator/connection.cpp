@@ -2,6 +2,7 @@
 
 #include <towline/common/background.hpp>
 #include <towline/common/debug.hpp>
+#include <towline/storage/layout/pinned_mapping.hpp>
 #include <towline/transport/control/shared_buffers.hpp>
 #include <towline/transport/initiator/connection.hpp>
 
@@ -228,16 +229,26 @@ std::shared_ptr<const Lease> Connection::parse_lease(std::string_view body) try 
   if (const auto& said = reply.reachability) {
     const auto buffers =
         said->buffers.empty() ? nullptr : std::make_shared<SharedBuffers>(said->buffers, size);
-    lease->reachability = Reachability{printable(said->obstacle), buffers, said->on_gpu};
+    lease->reachability =
+        Reachability{printable(said->obstacle), buffers, said->on_gpu, said->fetches_writes};
   }
   if (!reply.reachability || reply.reachability->obstacle.empty()) {
     lease->keys = route_.link().import_keys(reply.keys, size);
+    if (auto mapping = route_.link().shared_mapping(lease->keys)) {
+      lease->pinned = std::make_shared<PinnedMapping>(std::move(mapping));
+    }
   }
   lease->connection = weak_from_this();
   return lease;
 } catch (const std::exception&) {
   decline_lease(body);
   throw;
+}
+
+std::shared_ptr<const Lease> Connection::held_lease(std::string_view name) const {
+  const std::scoped_lock lock(mutex_);
+  const auto held = leases_.find(name);
+  return held == leases_.end() ? nullptr : held->second.lease;
 }
 
 void Connection::list_lease(const std::string& name, const std::shared_ptr<const Lease>& lease) {

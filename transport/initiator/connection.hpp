@@ -66,6 +66,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   /// Turns a LeaseReply into a lease that sends its release when the last reference is dropped. The
   /// target already counts the lease, so it is released even if it fails to parse.
   std::shared_ptr<const Lease> parse_lease(std::string_view body);
+  /// Returns the lease that this side has on a grant, or null. It does not ask for one.
+  std::shared_ptr<const Lease> held_lease(std::string_view name) const;
+
   /// Dials a data socket that joins this session. It blocks.
   Descriptor open_stream() const;
 

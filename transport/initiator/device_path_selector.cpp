@@ -1,33 +1,77 @@
 #include <utility>
 
 #include <towline/common/log.hpp>
+#include <towline/storage/layout/pinned_mapping.hpp>
 #include <towline/transport/control/shared_buffers.hpp>
 #include <towline/transport/initiator/connection.hpp>
 
 namespace towline {
+namespace {
 
-void DevicePathSelector::choose(Batch& batch, const Lease& lease, bool nic_is_up) {
+/// Returns true if a write sends every byte of its source's buffers, apart from padding. Only then
+/// does a mapping show the target nothing more than the write does.
+bool is_wholly_written(const Batch& batch) {
+  std::vector<Region> sent;
+  for (const Run& run : batch.plan.runs()) {
+    if (run.count > 1 && run.source_stride > run.size) return false;
+    sent.push_back({run.source, (run.count - 1) * run.source_stride + run.size});
+  }
+  std::vector<Span> spans;
+  Memory::Locator locator(batch.local);
+  for (const Region& region : merge_regions(std::move(sent))) {
+    locator.each_part(region, [&](std::span<std::byte> part) {
+      spans.push_back({part.data(), part.size(), batch.local.spans()[locator.index()].owner});
+    });
+  }
+  // A buffer of which nothing is sent would be described too, so each is listed.
+  for (const Span& span : batch.local.spans()) spans.push_back({span.data, 0, span.owner});
+  return GrantedMemory{Memory(std::move(spans))}.fills_its_buffers();
+}
+
+}  // namespace
+
+bool DevicePathSelector::choose_mapping(const Batch& batch, const Lease& lease, DevicePath& path) {
+  const AgentOptions& options = connection_.runtime().options();
+  if (!options.allows_ipc() || !batch.local.on_device()) return false;
+  Device* local = batch.local.sole_device();
+  if (!batch.reads()) {
+    if (!lease.reachability || !lease.reachability->fetches_writes) return false;
+    if (options.gpu_path != "any_ipc" && !is_wholly_written(batch)) {
+      throw ResourceError("it would show the rest of the source's buffer (write an arena, or set ",
+                          "this side's gpu_path to any_ipc)");
+    }
+    const auto buffers = std::make_shared<std::string>(SharedBuffers::describe(batch.local));
+    if (buffers->empty()) throw ResourceError("the source's memory cannot be shared");
+    path.fetched_from = buffers;
+    record_choice("GPU transfers", "CUDA IPC, with the peer copying", false);
+  } else if (local != nullptr && lease.reachability && lease.reachability->buffers) {
+    lease.reachability->buffers->map(*local);
+    path.mapped_on = local;
+    record_choice("GPU transfers", "CUDA IPC", false);
+  } else if (local != nullptr && lease.pinned && !batch.once) {
+    Plan moved = batch.plan;
+    lease.pinned->pin_for(moved, *local);
+    path.mapped_on = local;
+    record_choice("GPU transfers", "the peer's shared memory, pinned where it lies", false);
+  }
+  return path.is_mapped();
+}
+
+void DevicePathSelector::choose(Batch& batch, const Lease& lease, const std::string& detour) {
   Runtime& runtime = connection_.runtime();
   Route& route = connection_.route();
   const std::string& policy = runtime.options().gpu_path;
   DevicePath& path = batch.device_path.emplace();
-
-  std::string unmapped;
-  Device* reader =
-      batch.reads() && runtime.options().allows_ipc() ? batch.local.sole_device() : nullptr;
-  if (reader != nullptr && lease.reachability && lease.reachability->buffers) {
-    const Status mapped = attempt([&] { lease.reachability->buffers->map(*reader); });
-    if (mapped.ok()) {
-      path.mapped_on = reader;
-      record_choice("GPU transfers", "CUDA IPC", false);
-      return;
-    }
-    unmapped = text("; no CUDA IPC: ", mapped.message());
-  }
-
-  const std::string barred = policy == "staged" ? "gpu_path is staged"
-                             : nic_is_up        ? ""
-                                                : "the NICs are down";
+  bool is_mapped = false;
+  const Status mapping =
+      attempt([&] { is_mapped = detour.empty() && choose_mapping(batch, lease, path); });
+  if (is_mapped) return;
+  path = {};
+  const std::string unmapped =
+      mapping.ok() ? ""
+                   : text(lease.pinned ? "; not pinned where it lies: " : "; no CUDA IPC: ",
+                          mapping.message());
+  const std::string barred = policy == "staged" ? "gpu_path is staged" : detour;
   std::string here = "host memory";
   if (batch.local.on_device()) {
     const Status direct = attempt([&] {

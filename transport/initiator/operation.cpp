@@ -14,7 +14,7 @@ std::atomic<uint64_t> last_trace_id = 0;
 
 std::string describe_path(const std::optional<DevicePath>& path) {
   if (!path) return ", host memory";
-  return text(path->mapped_on != nullptr ? ", CUDA IPC" : "", path->needs_nic ? ", GPUDirect" : "",
+  return text(path->is_mapped() ? ", mapped" : "", path->needs_nic ? ", GPUDirect" : "",
               path->staged_here ? ", staged here" : "",
               path->staged_there ? ", staged at the target" : "");
 }

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include <towline/common/debug.hpp>
+#include <towline/storage/layout/pinned_mapping.hpp>
 #include <towline/storage/memory/pinned_ring.hpp>
 #include <towline/transport/control/shared_buffers.hpp>
 #include <towline/transport/initiator/pipeline.hpp>
@@ -12,10 +13,10 @@ namespace {
 // A transfer of a few megabytes is still cut in four, so that its steps overlap too.
 constexpr uint64_t kLeastChunk = 256 * kKiB;
 constexpr uint64_t kLeastChunks = 4;
-// A mapped read needs no ring, but still takes slots in turn, so that little is ever queued ahead
-// of an urgent read or a cancel. Between GPUs it moves about this many times as much in the same
-// time.
-constexpr uint64_t kMappedPerSlotByte = 16;
+// A mapped transfer needs no ring, but still takes slots in turn, so that little is ever queued
+// ahead of an urgent read or a cancel. Between GPUs it moves about this many times as much in the
+// same time.
+constexpr uint64_t kMappedPerSlotByte = FetchWriteRequest::kMaxBytes / kChunkBytes;
 
 }  // namespace
 
@@ -37,7 +38,7 @@ void Pipeline::begin() {
           connection_->staging().local_ring(batch_->direction, *batch_->local.devices().front());
     }
     loop_running_ = loop_.keep_running();
-    if (path_.is_staged() || path_.mapped_on != nullptr) {
+    if (path_.is_staged() || path_.is_mapped()) {
       cursor_ = Plan::Cursor(batch_->plan);
       unassigned_bytes_ = batch_->plan.nbytes();
       connection_->staging().enqueue(shared_from_this());
@@ -50,19 +51,21 @@ void Pipeline::begin() {
 
 uint64_t Pipeline::wanted_slot() const {
   if (!failure_.ok() || unassigned_bytes_ == 0) return 0;
-  if (path_.mapped_on != nullptr)
-    return std::min(unassigned_bytes_ / kMappedPerSlotByte + 1, kChunkBytes);
+  if (path_.is_mapped()) return std::min(unassigned_bytes_ / kMappedPerSlotByte + 1, kChunkBytes);
   const uint64_t share = align_up(batch_->plan.nbytes() / kLeastChunks, kLeastChunk);
   return std::min(unassigned_bytes_, std::clamp(share, kLeastChunk, kChunkBytes));
 }
 
 void Pipeline::start_leg(Region slot) {
   const auto leg = std::make_shared<PipelineLeg>(shared_from_this(), slot);
-  if (path_.mapped_on != nullptr) {
-    leg->steps = {PipelineStep::kCopyMapped, PipelineStep::kConfirmLease};
+  if (path_.is_mapped()) {
+    leg->steps = {reads_ ? PipelineStep::kCopyMapped : PipelineStep::kBeFetched};
+    if (reads_) leg->steps.push_back(PipelineStep::kConfirmLease);
     const uint64_t most = slot.size * kMappedPerSlotByte;
     Plan& part = leg->mapped;
-    while (!cursor_.done() && part.nbytes() < most) part.add(cursor_.take(most - part.nbytes()));
+    while (!cursor_.done() && part.nbytes() < most && part.runs().size() < Chunk::kMaxRuns) {
+      part.add(cursor_.take(most - part.nbytes()));
+    }
     unassigned_bytes_ -= part.nbytes();
   } else if (path_.is_staged()) {
     if (reads_ ? path_.staged_there : path_.staged_here)
@@ -77,7 +80,11 @@ void Pipeline::start_leg(Region slot) {
 
 void Pipeline::advance(const LegPtr& leg, const Status& last_step) {
   leg->touches_local = leg->on_link = false;
-  if (!last_step.ok() && failure_.ok()) fail(last_step, leg->found_no_nic());
+  if (!last_step.ok() && failure_.ok()) {
+    fail(last_step, leg->is_unmapped ? "the peer cannot map this side's memory"
+                    : leg->found_no_nic() && path_.needs_nic ? "the NICs are down"
+                                                             : nullptr);
+  }
   if (failure_.ok() && !leg->steps.empty()) {
     const PipelineStep step = leg->steps.front();
     leg->steps.pop_front();
@@ -91,9 +98,9 @@ void Pipeline::advance(const LegPtr& leg, const Status& last_step) {
 }
 
 void Pipeline::run_step(const LegPtr& leg, PipelineStep step) {
-  static constexpr std::array kNames{"gathering into the ring", "crossing the link",
+  static constexpr std::array kNames{"gathering into the ring",  "crossing the link",
                                      "scattering from the ring", "copying from the mapping",
-                                     "confirming the lease"};
+                                     "confirming the lease",     "being fetched by the target"};
   TOWLINE_TRACE(trace_id, "slot ", leg->slot.start, ": ", kNames.at(static_cast<size_t>(step)));
   // NOLINTBEGIN(bugprone-unchecked-optional-access): a leg has what its steps need.
   switch (step) {
@@ -106,8 +113,9 @@ void Pipeline::run_step(const LegPtr& leg, PipelineStep step) {
       return reads_ ? copy_locally(leg, leg->chunk->scatter, ring_->local, batch_->local)
                     : copy_at_target(leg, leg->chunk->scatter);
     case PipelineStep::kCopyMapped:
-      return copy_locally(leg, leg->mapped, lease_->reachability->buffers->map(*path_.mapped_on),
-                          batch_->local);
+      return copy_mapped(leg);
+    case PipelineStep::kBeFetched:
+      return have_fetched(leg);
     case PipelineStep::kConfirmLease:
       return copy_at_target(leg, {});
   }
@@ -125,6 +133,24 @@ void Pipeline::copy_at_target(const LegPtr& leg, const Plan& plan) {
   connection_->request(StageRequest{grant_, batch_->direction, plan.runs()},
                        [leg](const Status& status, const std::string& /*body*/) {
                          leg->owner->on_leg_moved(leg, status);
+                       });
+}
+
+void Pipeline::copy_mapped(const LegPtr& leg) {
+  const std::optional<Reachability>& said = lease_->reachability;
+  const Memory source = said ? said->buffers->map(*path_.mapped_on)
+                             : lease_->pinned->pin_for(leg->mapped, *path_.mapped_on);
+  copy_locally(leg, leg->mapped, source, batch_->local);
+}
+
+void Pipeline::have_fetched(const LegPtr& leg) {
+  leg->touches_local = true;
+  connection_->request(FetchWriteRequest{grant_, *path_.fetched_from, leg->mapped.runs()},
+                       [leg](const Status& status, const std::string& obstacle) {
+                         if (obstacle.empty()) return leg->owner->on_leg_moved(leg, status);
+                         TOWLINE_TRACE(leg->trace_id, printable(obstacle));
+                         leg->is_unmapped = true;
+                         leg->owner->on_leg_moved(leg, {Code::kResource, "no mapping"});
                        });
 }
 
@@ -155,10 +181,10 @@ void Pipeline::stop(const Status& why) {
   post([self = shared_from_this(), why] { self->fail(why); });
 }
 
-void Pipeline::fail(const Status& why, bool found_no_nic) {
-  if (!on_moved_ || !(failure_.ok() || lacks_nic_)) return;
+void Pipeline::fail(const Status& why, const char* detour) {
+  if (!on_moved_ || !(failure_.ok() || detour_ != nullptr)) return;
   failure_ = why;
-  lacks_nic_ = found_no_nic;
+  detour_ = detour;
   // An abandoned write could land in the target's ring after its slot had gone to another leg.
   const bool must_land = !reads_ && path_.staged_there;
   if (!reads_ && !path_.staged_there) hold_back_later_writes();
@@ -182,8 +208,8 @@ void Pipeline::hold_back_later_writes() {
 void Pipeline::settle() {
   if (legs_.empty()) stray_ = nullptr;
   if (failure_.ok() && (unassigned_bytes_ > 0 || !legs_.empty())) return;
-  if (lacks_nic_ && path_.needs_nic) {
-    if (legs_.empty()) retry_without_nic();
+  if (detour_ != nullptr) {
+    if (legs_.empty()) retry_staged();
     return;
   }
   if (legs_.empty()) {
@@ -197,25 +223,25 @@ void Pipeline::settle() {
   std::exchange(on_moved_, nullptr)(outcome);
 }
 
-// The route has fallen back to `tcp`, which can carry only staged bytes. The whole batch is sent
-// again.
-void Pipeline::retry_without_nic() {
-  TOWLINE_TRACE(trace_id, "no NIC is left, so starting again through the rings");
+// The route has fallen back to `tcp`, which can carry only staged bytes, or the target cannot map a
+// write's source. The whole batch is sent again.
+void Pipeline::retry_staged() {
+  TOWLINE_TRACE(trace_id, detour_, ", so starting again through the rings");
   unassigned_bytes_ = 0;
   const auto resume = [self = shared_from_this()](const Status& chosen,
                                                   std::shared_ptr<Batch> staged) {
     if (!self->on_moved_) return;
     self->failure_ = chosen;
-    self->lacks_nic_ = false;
+    self->detour_ = nullptr;
     self->batch_ = std::move(staged);
     chosen.ok() ? self->begin() : self->settle();
   };
   const Status asked = attempt([&] {
     const bool posted = connection_->runtime().workers().post(
         [self = shared_from_this(), resume, staged = std::make_shared<Batch>(*batch_),
-         lease = lease_] {
+         lease = lease_, detour = detour_] {
           const Status chosen =
-              attempt([&] { self->connection_->device_paths().choose(*staged, *lease, false); });
+              attempt([&] { self->connection_->device_paths().choose(*staged, *lease, detour); });
           self->post([=] { resume(chosen, staged); });
         });
     if (!posted) throw CancelledError("the agent was closed");

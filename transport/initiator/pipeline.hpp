@@ -14,13 +14,20 @@ namespace towline {
 ///
 ///     gather into the source's ring  ->  the link  ->  scatter from the destination's ring
 ///
-/// A side that the link can reach has no ring and no such step. A read through CUDA IPC instead
-/// copies from the mapping, and then confirms the lease.
+/// A side that the link can reach has no ring and no such step. A mapped read instead copies
+/// from the mapping, and then confirms the lease. A mapped write has the target fetch each leg.
 ///
 /// An Operation starts the pipeline, and the connection's Staging gives it slots. It belongs to the
 /// device thread, but any thread may call `start`, `stop`, `on_leg_moved` and `post`.
 class Pipeline final : public SplitTransfer, public std::enable_shared_from_this<Pipeline> {
-  enum class PipelineStep : uint8_t { kGather, kLink, kScatter, kCopyMapped, kConfirmLease };
+  enum class PipelineStep : uint8_t {
+    kGather,
+    kLink,
+    kScatter,
+    kCopyMapped,
+    kConfirmLease,
+    kBeFetched
+  };
 
   struct PipelineLegFields {
     /// The steps that have not been started.
@@ -32,6 +39,8 @@ class Pipeline final : public SplitTransfer, public std::enable_shared_from_this
     // These two flags describe the step that is running.
     bool touches_local = false;
     bool on_link = false;
+    /// This is set if the target could not map the source of a write.
+    bool is_unmapped = false;
   };
 
   using PipelineLeg = Leg<Pipeline, PipelineLegFields>;
@@ -54,9 +63,9 @@ class Pipeline final : public SplitTransfer, public std::enable_shared_from_this
   /// Returns the size of the slot that the next leg needs, or 0 if there will be no more legs.
   uint64_t wanted_slot() const;
   void start_leg(Region slot);
-  /// Stops the legs. If `found_no_nic` is true, the pipeline starts again through the rings once
-  /// every leg has ended.
-  void fail(const Status& why, bool found_no_nic = false);
+  /// Stops the legs. With a `detour`, which says why the direct path does not work, the pipeline
+  /// starts again through the rings once every leg has ended.
+  void fail(const Status& why, const char* detour = nullptr);
 
  private:
   void begin();
@@ -66,11 +75,13 @@ class Pipeline final : public SplitTransfer, public std::enable_shared_from_this
   void copy_locally(const LegPtr& leg, const Plan& plan, const Memory& source,
                     const Memory& destination);
   void copy_at_target(const LegPtr& leg, const Plan& plan);
+  void copy_mapped(const LegPtr& leg);
+  void have_fetched(const LegPtr& leg);
   void cross_link(const LegPtr& leg);
   void hold_back_later_writes();
   /// Ends the transfer, or retries it, if no leg stands in the way.
   void settle();
-  void retry_without_nic();
+  void retry_staged();
   /// Flushes the NIC's writes to devices and counts the bytes, once all have landed.
   void record_success() const;
 
@@ -88,8 +99,8 @@ class Pipeline final : public SplitTransfer, public std::enable_shared_from_this
   Plan::Cursor cursor_;
   uint64_t unassigned_bytes_ = 0;
   std::set<LegPtr> legs_;
-  /// True if the only failure so far is that the link has no NIC left.
-  bool lacks_nic_ = false;
+  /// This is set while the only failure so far is one that the rings would not have.
+  const char* detour_ = nullptr;
 };
 
 }  // namespace towline

@@ -10,7 +10,12 @@ namespace towline {
 
 std::shared_ptr<const Batch> Staging::local_ring(Direction direction, Device& device) {
   return local_ring_.prepared(direction, connection_.route().link(),
-                              [&] { return borrow_ring(device); });
+                              [&] { return borrow_ring(device, ring_bytes()); });
+}
+
+uint64_t Staging::ring_bytes() const {
+  const uint64_t on_link = connection_.route().link().chunks_in_flight();
+  return std::min(kRingBytes + (on_link - 1) * kChunkBytes, kLargestRingBytes);
 }
 
 std::shared_ptr<const Lease> Staging::remote_ring() const {
@@ -52,12 +57,12 @@ void Staging::assign_slots() {
 std::optional<Region> Staging::take_slot(uint64_t size, RingArea area) {
   // Slots start at multiples of this, which also bounds how many there are to search.
   constexpr uint64_t kSpacing = 64 * kKiB;
-  constexpr uint64_t kBulkBytes = kRingBytes - kChunkBytes;
-  Region slot{area == RingArea::kReserve ? kBulkBytes : 0, size};
+  const uint64_t bulk_bytes = ring_bytes() - kChunkBytes;
+  Region slot{area == RingArea::kReserve ? bulk_bytes : 0, size};
   for (const auto& [taken, whose] : slots_) {
     if (slot.overlaps(taken)) slot.start = align_up(taken.end(), kSpacing);
   }
-  if (slot.end() > (area == RingArea::kBulk ? kBulkBytes : kRingBytes)) return std::nullopt;
+  if (slot.end() > (area == RingArea::kBulk ? bulk_bytes : ring_bytes())) return std::nullopt;
   slots_.emplace(slot, area);
   return slot;
 }
@@ -97,13 +102,15 @@ void Staging::ask_for_ring(const std::shared_ptr<Pipeline>& requester) {
     // behind that one, or the next request could pass the release and be refused.
     connection_.runtime().control().post([resume, status] { resume(status); });
   };
-  connection_.request(RingRequest{connection_.route().chosen_backend(), requester->grant()},
-                      on_reply);
+  connection_.request(
+      RingRequest{connection_.route().chosen_backend(), requester->grant(), ring_bytes()},
+      on_reply);
   asking_for_ring_ = true;
 }
 
 void Staging::keep_ring(std::shared_ptr<const Lease> ring) {
-  if (ring->reachability || ring->layout.nbytes() < kRingBytes) throw FormatError("it is no ring");
+  if (ring->reachability || ring->layout.nbytes() < ring_bytes())
+    throw FormatError("it is no ring");
   const std::scoped_lock lock(mutex_);
   if (closed_) throw CancelledError("the connection was closed");
   remote_ring_.swap(ring);

@@ -2,6 +2,7 @@
 
 #include <towline/common/debug.hpp>
 #include <towline/transport/control/requests.hpp>
+#include <towline/transport/target/fetched_writes.hpp>
 #include <towline/transport/target/lease_offer.hpp>
 #include <towline/transport/target/session.hpp>
 #include <towline/transport/target/session_ring.hpp>
@@ -98,6 +99,7 @@ void Session::close(const std::string& reason) {
   endpoints_.clear();  // The initiator is fenced before its leases are dropped.
   leases_->clear();
   deferred_.clear();
+  if (const auto sources = std::exchange(fetched_writes_, nullptr)) sources->close();
   while (!mappable_.empty()) release_mapped_buffers(mappable_.begin()->first);
   calls_([self = shared_from_this()] {
     self->deferred_calls_.clear();
@@ -124,6 +126,8 @@ void Session::handle(Message message) {
         return open_ring(message);
       case StageRequest::kKind:
         return stage(message);
+      case FetchWriteRequest::kKind:
+        return fetch_write(std::move(message));
       case NoticeRequest::kKind:
         return take_notice(std::move(message));
       case CallRequest::kKind:
@@ -296,21 +300,25 @@ void Session::open_ring(const Message& request) {
   const auto asked = decode<RingRequest>(request.body);
   const std::shared_ptr<const TargetLease> lease = leases_->find(asked.grant);
   if (!lease || !lease->may_be_staged()) throw NotFoundError("no such grant needs a ring");
+  if (asked.size < kRingBytes || asked.size > kLargestRingBytes || asked.size % kChunkBytes != 0) {
+    throw FormatError("a ring cannot have ", asked.size, " bytes");
+  }
   const auto check_ringless = [this] {
     if (leases_->find(ring_)) throw AccessError("this side has a ring already");
   };
   check_ringless();
   Device* device = lease->memory.on_device() ? lease->memory.devices().front() : nullptr;
-  answer_later(request, [this, backend = asked.backend, device, check_ringless]() -> Finish {
-    const auto pages = std::make_shared<SessionRing>(device);
+  answer_later(request, [this, asked, device, check_ringless]() -> Finish {
+    const auto pages = std::make_shared<SessionRing>(device, asked.size);
     const std::shared_ptr<ExposedGrant> ring = server_.expose_unnamed(pages->memory());
-    return [this, check_ringless, pages, id = ring->id(), finish_offer = offer(ring, backend)] {
-      check_ringless();
-      std::string body = finish_offer();
-      ring_ = id;
-      ring_pages_ = pages;
-      return body;
-    };
+    return
+        [this, check_ringless, pages, id = ring->id(), finish_offer = offer(ring, asked.backend)] {
+          check_ringless();
+          std::string body = finish_offer();
+          ring_ = id;
+          ring_pages_ = pages;
+          return body;
+        };
   });
 }
 
@@ -338,6 +346,55 @@ void Session::stage(const Message& request) {
       devices.copy(
           plan, (reads ? grant : ring)->memory, (reads ? ring : grant)->memory, {},
           [self, id, admitted, grant, ring](const Status& outcome) { self->reply(id, outcome); });
+    });
+    if (!queued.ok()) self->reply(id, queued);
+  });
+}
+
+void Session::fetch_write(Message request) {
+  std::function<bool()> is_fenced;
+  for (const auto& [slot, endpoint] : endpoints_) {
+    if (!is_fenced) is_fenced = endpoint->initiator_fence();
+  }
+  if (!is_fenced || !server_.runtime().options().allows_ipc()) {
+    throw AccessError("this side maps no peer's GPU memory");
+  }
+  if (!fetched_writes_)
+    fetched_writes_ = std::make_shared<FetchedWrites>(server_.runtime().control());
+  std::shared_ptr<void> admitted = admit(request);
+  requests_([self = shared_from_this(), request = std::move(request), sources = fetched_writes_,
+             is_fenced, admitted] {
+    const Status status =
+        attempt([&] { self->start_fetch(request, *sources, is_fenced, admitted); });
+    if (!status.ok()) self->reply(request.id, status);
+  });
+}
+
+void Session::start_fetch(const Message& request, FetchedWrites& sources,
+                          const std::function<bool()>& is_fenced,
+                          const std::shared_ptr<void>& admitted) {
+  const auto asked = decode<FetchWriteRequest>(request.body);
+  const std::shared_ptr<const TargetLease> grant = leases_->find(asked.grant);
+  if (!grant) throw RevokedError("the grant was revoked during the transfer");
+  Plan plan = asked.to_plan(*grant);
+  Device* device = grant->memory.sole_device();
+  if (device == nullptr) throw AccessError("only a grant on one GPU can fetch a write");
+  TOWLINE_TRACE_SESSION("fetching ", format_bytes(plan.nbytes()), " into grant ",
+                        number_of(asked.grant));
+  Memory source;
+  const Status mapped = attempt([&] { source = sources.map(asked.buffers, *device); });
+  if (!mapped.ok()) return reply(request.id, {}, mapped.message());
+  if (!plan.fits(source.size(), UINT64_MAX)) throw AccessError("a chunk lies outside its buffers");
+  DeviceLoop& devices = server_.runtime().devices();
+  devices.post([&devices, self = shared_from_this(), id = request.id, admitted, is_fenced,
+                plan = std::move(plan), source, grant] {
+    const Status queued = attempt([&] {
+      // A request that was given up long ago must not bring in what its buffer holds by now.
+      if (is_fenced()) throw ConnectionError("this side hung up");
+      // The lease is held until the device has finished, so a revoke waits for the copy.
+      devices.copy(
+          plan, source, grant->memory, {},
+          [self, id, admitted, grant](const Status& outcome) { self->reply(id, outcome); });
     });
     if (!queued.ok()) self->reply(id, queued);
   });

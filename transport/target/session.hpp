@@ -8,6 +8,7 @@
 
 namespace towline {
 
+class FetchedWrites;
 class SessionRing;
 
 /// A session is the target's side of one initiator's Connection. It answers the requests of the
@@ -53,6 +54,11 @@ class Session : public std::enable_shared_from_this<Session> {
   Finish offer(const std::shared_ptr<ExposedGrant>& exposed, const std::string& backend);
   void open_ring(const Message& request);
   void stage(const Message& request);
+  void fetch_write(Message request);
+
+  /// Maps a write's source and has the device thread queue its copy. It runs on a worker.
+  void start_fetch(const Message& request, FetchedWrites& sources,
+                   const std::function<bool()>& is_fenced, const std::shared_ptr<void>& admitted);
   /// Drops the buffers on a worker, since freeing a tensor can need an interpreter's lock.
   void release_mapped_buffers(GrantId unmapped);
   void verify_checksum(const Message& request);
@@ -79,6 +85,8 @@ class Session : public std::enable_shared_from_this<Session> {
   std::weak_ptr<SessionRing> ring_pages_;
   /// The buffers of each grant that the initiator may have mapped.
   std::multimap<GrantId, std::vector<std::shared_ptr<Allocation>>> mappable_;
+  /// This is null until the initiator has asked the target to fetch a write.
+  std::shared_ptr<FetchedWrites> fetched_writes_;
   /// The devices that the initiator's NIC may have written to.
   std::set<Device*> written_by_nic_;
   /// The requests that wait for an event, each under a number of its own.

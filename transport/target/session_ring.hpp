@@ -12,9 +12,9 @@ namespace towline {
 class SessionRing : public std::enable_shared_from_this<SessionRing> {
  public:
   /// Creates a ring that is pinned for `device`, unless that is null. It may block.
-  explicit SessionRing(Device* device)
-      : pages_(device != nullptr ? borrow_ring(*device).spans().front().owner
-                                 : Allocation::create(kRingBytes)),
+  SessionRing(Device* device, uint64_t size)
+      : pages_(device != nullptr ? borrow_ring(*device, size).spans().front().owner
+                                 : Allocation::create(size)),
         is_pinned_(device != nullptr) {
     // A ring from the pool still holds the bytes that its last user moved.
     if (is_pinned_) std::memset(pages_->data(), 0, pages_->size());

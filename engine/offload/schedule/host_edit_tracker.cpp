@@ -9,11 +9,12 @@ HostEditTracker::HostEditTracker(const PlacedWeights& weights, SlotRing& ring,
     : weights_(weights), ring_(ring), guard_(guard), is_exposed_(weights.plan().streamed.size()) {}
 
 const Memory& HostEditTracker::acquire(BlockRun run, const std::function<bool()>& idle_work) {
-  if (is_any_exposed_ && is_first_of_pass(run)) {
+  if ((is_any_exposed_ || ring_.serves_graphs()) && is_first_of_pass(run)) {
     // Nothing reports a write through an address that the program took earlier, so any copy of an
-    // exposed block that was fetched before this pass may be stale.
+    // exposed block that was fetched before this pass may be stale. Nor does anything report a
+    // replay of a graph.
     for (size_t block = 0; block < is_exposed_.size(); ++block) {
-      if (is_exposed_[block]) ring_.discard(block);
+      if (is_exposed_[block] || ring_.serves_graphs()) ring_.discard(block);
     }
   }
   last_run_ = run;
@@ -27,19 +28,24 @@ const Memory& HostEditTracker::acquire(BlockRun run, const std::function<bool()>
 }
 
 WriteDetection HostEditTracker::write_detection(size_t block) const {
-  return is_exposed_[block] ? WriteDetection::kPointerWithBaseline
-                            : WriteDetection::kWritablePointer;
+  return needs_baseline(block) ? WriteDetection::kPointerWithBaseline
+                               : WriteDetection::kWritablePointer;
 }
 
 void HostEditTracker::write_back(size_t block) {
   HostStore& store = *weights_.host_store();
-  if (!is_exposed_[block]) return ring_.write_back(store);
+  if (!needs_baseline(block)) return ring_.write_back(store);
   const auto [regions, conflict] = weights_.residency(block)->edits_against(store.copy_of(block));
   if (!regions.empty()) ring_.write_back(store, regions);
   if (conflict == nullptr) return;
   throw InvalidArgumentError(quote(*conflict), " was changed while its block ran, and in the same ",
                              "pass through an address that was taken earlier. Only the edit ",
                              "through that address is kept (make it between passes)");
+}
+
+/// A graph cannot compare checksums, and no program can edit a block in the middle of its replay.
+bool HostEditTracker::needs_baseline(size_t block) const {
+  return is_exposed_[block] && !ring_.is_capturing();
 }
 
 /// Returns true if `run` appears to be the first run of a forward pass.

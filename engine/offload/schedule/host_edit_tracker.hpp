@@ -24,6 +24,7 @@ class HostEditTracker {
   void write_back(size_t block);
 
  private:
+  bool needs_baseline(size_t block) const;
   bool is_first_of_pass(BlockRun run);
   bool take_edit(size_t block);
   void drop_all_blocks();

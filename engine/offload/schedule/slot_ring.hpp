@@ -5,6 +5,7 @@
 
 #include <towline/engine/offload/placement/block_store.hpp>
 #include <towline/engine/offload/schedule/block_predictor.hpp>
+#include <towline/engine/offload/schedule/graph_schedule.hpp>
 #include <towline/engine/offload/stats/block_timer.hpp>
 
 namespace towline {
@@ -18,6 +19,8 @@ namespace towline {
 /// stall.
 ///
 /// On a device the streams do both waits, as far as the store allows, so the host runs ahead.
+///
+/// Each block has a home slot, which it keeps for as long as the blocks run in their listed order.
 class SlotRing {
  public:
   /// Each slot is one allocation, as large as the largest of the store's blocks. The slots are on
@@ -29,7 +32,20 @@ class SlotRing {
 
   /// Starts fetching the blocks that are expected next. A failure is reported only when the block
   /// is acquired.
-  void prefetch() { fetch_ahead(upcoming_); }
+  void prefetch() {
+    if (!graph_) fetch_ahead(upcoming_);
+  }
+
+  /// Lets a GraphSchedule take the ring's work over for good, because the current stream is
+  /// capturing a graph. `store` must be the ring's own.
+  void hand_over_to_graphs(HostStore& store);
+
+  /// Returns true once the slots may be filled by replays, so that none can be trusted in a later
+  /// pass.
+  bool serves_graphs() const { return graph_.has_value(); }
+
+  /// Returns true if the acquired block's stream is capturing a graph.
+  bool is_capturing() const { return acquired_ && acquired_->is_captured; }
 
   /// Returns the block's slot, which this thread and its current stream may use until `release`.
   /// Call `release` before the next `acquire`. After an error, another call tries the fetch again.
@@ -71,9 +87,15 @@ class SlotRing {
     BlockTimer::RunTimes times;
     BlockSlot* slot;
     std::shared_ptr<Stream> stream;
+    /// A captured run has no times, since it only runs when its graph is replayed.
+    bool is_captured = false;
   };
 
   BlockSlot* find(size_t block);
+  size_t home_of(size_t block) const;
+  size_t listed_after(size_t block) const;
+  bool must_wait_for_home(size_t block, std::span<const size_t> window) const;
+  const Memory& acquire_for_graphs(BlockRun run, GraphSchedule& graph);
   BlockSlot& fetch(size_t block, std::span<const size_t> window);
   void fetch_ahead(std::span<const size_t> window);
   BlockSlot& await_block(BlockTimer::RunTimes& times, Stream* stream,
@@ -83,6 +105,11 @@ class SlotRing {
   std::shared_ptr<BlockStore> store_;
   Device* device_;
   std::vector<BlockSlot> slots_;
+  /// The streamed blocks, in their listed order.
+  const std::vector<size_t> listed_;
+  /// The streamed block that ran last, and whether it was the next in that order.
+  size_t last_block_ = SIZE_MAX;
+  bool is_in_listed_order_ = true;
   BlockPredictor predictor_;
   /// `upcoming_` lists the blocks that the slots should hold once the running block is released.
   /// `window_` lists the blocks that they should hold until then.
@@ -90,6 +117,7 @@ class SlotRing {
   std::vector<size_t> window_;
   std::optional<AcquiredBlock> acquired_;
   BlockTimer timer_;
+  std::optional<GraphSchedule> graph_;
 };
 
 }  // namespace towline

@@ -92,6 +92,15 @@ StreamerState::RunningBlock& StreamerState::ensure_running(size_t block) {
 }
 
 void StreamerState::load(BlockRun run) {
+  if (Device* device = weights_->device();
+      device != nullptr && !ring_->serves_graphs() && device->current_stream()->capture()) {
+    // A graph keeps the addresses that it copies from, which a source changes with each version.
+    if (!host_edits_) {
+      throw InvalidArgumentError("a CUDA graph can hold only blocks that were offloaded to host ",
+                                 "memory (offload with no source, and update with a Reloader)");
+    }
+    ring_->hand_over_to_graphs(*weights_->host_store());
+  }
   const Memory& slot =
       host_edits_ ? host_edits_->acquire(run, idle_work_) : ring_->acquire(run, idle_work_);
   Residency* residency = weights_->residency(run.block);

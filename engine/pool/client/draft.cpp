@@ -70,8 +70,8 @@ void place(PoolClient& client, VersionRecord& draft, std::optional<uint64_t> kee
   assign_shares(draft, candidates);
 }
 
-/// Returns the plans that write to each share, in the share's offsets. With `in_steps`, each plan
-/// moves about kStepBytes.
+}  // namespace
+
 std::map<uint32_t, std::vector<Plan>> plans_by_share(const ExtentMap& extent_map, const Plan& plan,
                                                      bool in_steps) {
   const VersionRecord& record = extent_map.record();
@@ -85,8 +85,6 @@ std::map<uint32_t, std::vector<Plan>> plans_by_share(const ExtentMap& extent_map
   }
   return plans;
 }
-
-}  // namespace
 
 template <class Request>
 Status VersionDraft::call_holders(const Request& request) {
@@ -138,9 +136,11 @@ VersionInfo VersionDraft::commit() {
 }
 
 void write_draft(PeerCache& peers, const ExtentMap& extent_map, const Plan& plan,
-                 const Memory& from, const PublishOptions& options) {
+                 const Memory& from, const PublishOptions& options,
+                 const std::set<uint32_t>& skipped) {
   const VersionRecord& record = extent_map.record();
   auto plans = plans_by_share(extent_map, plan, options.progress != nullptr);
+  for (const uint32_t share : skipped) plans.erase(share);
   for (const auto& [share, steps] : plans) peers.dial(record.shares[share].address);
   std::map<uint32_t, Peer> holders;
   for (const auto& [share, steps] : plans)

@@ -31,9 +31,16 @@ class VersionDraft {
   Directory::LeasedKeyPtr pin_;
 };
 
-/// Writes to every replica of a draft, and waits until that is done. `plan` goes from the offsets
-/// of `from` to the version's. Any process may write, not only the one that made the draft.
+/// Returns the plans that write to each share, in the share's offsets. With `in_steps`, each plan
+/// moves about kStepBytes, and otherwise a share has one.
+std::map<uint32_t, std::vector<Plan>> plans_by_share(const ExtentMap& extent_map, const Plan& plan,
+                                                     bool in_steps);
+
+/// Writes to every replica of a draft but the `skipped` shares, and waits until that is done.
+/// `plan` goes from the offsets of `from` to the version's. Any process may write, not only the one
+/// that made the draft.
 void write_draft(PeerCache& peers, const ExtentMap& extent_map, const Plan& plan,
-                 const Memory& from, const PublishOptions& options);
+                 const Memory& from, const PublishOptions& options,
+                 const std::set<uint32_t>& skipped = {});
 
 }  // namespace towline::pooling

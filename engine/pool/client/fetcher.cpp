@@ -8,6 +8,7 @@
 #include <towline/engine/base/periodic_task.hpp>
 #include <towline/engine/pool/client/bounce_transfer.hpp>
 #include <towline/engine/pool/client/fetcher.hpp>
+#include <towline/engine/pool/client/pinned_shares.hpp>
 #include <towline/transport/initiator/urgency.hpp>
 
 namespace towline::pooling {
@@ -338,6 +339,14 @@ Fetcher::Fetcher(PeerCache& peers, Directory& directory)
 
 Transfer Fetcher::fetch(std::shared_ptr<LiveExtentMap> extent_map, const Plan& plan, Memory into,
                         ReadOptions options) {
+  if (Device* device = into.sole_device();
+      device != nullptr && !options.checksum && !options.once && !options.progress) {
+    if (const auto pinned = pin_shares(peers_, *extent_map->get(), plan, *device)) {
+      std::call_once(has_copier_, [this] { copier_.emplace(); });
+      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it has just been made.
+      return copier_->copy(pinned->plan, pinned->source, into, options.after);
+    }
+  }
   std::optional<Event> after = gate_for(into, std::move(options.after));
   const auto fetch =
       std::make_shared<VersionRead>(*this, std::move(extent_map), plan, std::move(into), options);

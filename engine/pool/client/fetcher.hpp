@@ -5,6 +5,7 @@
 #include <towline/engine/base/job_pool.hpp>
 #include <towline/engine/pool/client/share_locator.hpp>
 #include <towline/engine/pool/options.hpp>
+#include <towline/transport/copier.hpp>
 
 namespace towline::pooling {
 
@@ -20,7 +21,8 @@ class Fetcher {
   Fetcher(PeerCache& peers, Directory& directory);
   ~Fetcher() { close(); }
 
-  /// Starts a read. `plan` goes from the version's offsets to those of `into`.
+  /// Starts a read. `plan` goes from the version's offsets to those of `into`. A GPU copies
+  /// from shares on this host by itself, and a stream can then wait for the read without the host.
   Transfer fetch(std::shared_ptr<LiveExtentMap> extent_map, const Plan& plan, Memory into,
                  ReadOptions options = {});
 
@@ -38,6 +40,8 @@ class Fetcher {
   /// Only the loop's thread touches `running_` and `closed_`.
   std::set<std::shared_ptr<VersionRead>> running_;
   bool closed_ = false;
+  std::once_flag has_copier_;
+  std::optional<Copier> copier_;
   JobPool bounce_reads_{"towline-bounce", 4};
 };
 

@@ -4,6 +4,7 @@
 #include <towline/common/steps.hpp>
 #include <towline/engine/pool/client/assembly.hpp>
 #include <towline/engine/pool/client/draft.hpp>
+#include <towline/engine/pool/client/hand_over.hpp>
 
 namespace towline {
 namespace {
@@ -52,7 +53,13 @@ void check_written(const Layout& layout, std::vector<Region> written) {
 
 VersionInfo Pool::publish(const std::string& name, const TensorSet& tensors,
                           const PublishOptions& options) const {
-  return publish(name, tensors.layout(), [&](const Write& write) { write(tensors); }, options);
+  const Layout packed = pack_layout(tensors.layout());
+  VersionDraft draft(*client_, name, packed, packed.entries().size(), options);
+  const Plan plan = plan_copy(tensors.layout(), packed, TensorsOf::kSource);
+  const std::set<uint32_t> handed_over =
+      hand_over_shares(client_->peers(), draft.extent_map(), plan, tensors.memory(), options);
+  write_draft(client_->peers(), draft.extent_map(), plan, tensors.memory(), options, handed_over);
+  return draft.commit();
 }
 
 VersionInfo Pool::publish(const std::string& name, const Layout& layout,

@@ -1,9 +1,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include <towline/common/log.hpp>
+#include <towline/common/system.hpp>
 #include <towline/engine/pool/directory/remote_table.hpp>
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/node/node_server.hpp>
@@ -21,13 +21,7 @@ using pooling::HeldCopy;
 using pooling::HeldVersion;
 using pooling::VersionRecord;
 
-uint64_t default_capacity() {
-  uint64_t memory = ::sysconf(_SC_PHYS_PAGES) * page_size();
-  if (uint64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
-    memory = std::min(memory, limit);
-  }
-  return memory / 5 * 4;
-}
+uint64_t default_capacity() { return memory_limit() / 5 * 4; }
 
 std::optional<pooling::PoolAddress> pool_to_join(std::string_view join) {
   return join.empty() ? std::nullopt : std::optional(pooling::PoolAddress(join));

@@ -1,9 +1,11 @@
 #include <algorithm>
 
+#include <towline/common/background.hpp>
 #include <towline/common/random.hpp>
 #include <towline/engine/pool/node/node_bounce_buffer.hpp>
 #include <towline/engine/pool/node/node_server.hpp>
 #include <towline/engine/pool/node/share_copy.hpp>
+#include <towline/storage/memory/sealed_file.hpp>
 #include <towline/transport/rpc/typed_service.hpp>
 
 namespace towline::pooling {
@@ -49,6 +51,11 @@ class NodeServer::NodeService final : public rpc::TypedService<NodeService, Node
                                             layout = std::string(request.layout)]() mutable {
       server.reserve(draft, std::move(layout));
     });
+  }
+
+  Event start(const AdoptShareRequest& request) {
+    check_may_write();
+    return server_.drafts_.run([&server = server_, request] { server.adopt(request); });
   }
 
   std::optional<Event> start(const SealShareRequest& request) {
@@ -180,6 +187,22 @@ void NodeServer::reserve(const VersionRecord& record, std::string layout) {
     resident = nullptr;
   }
   node_.shares.add(draft, share->arc, std::move(copy), std::move(resident));
+}
+
+void NodeServer::adopt(const AdoptShareRequest& request) {
+  const std::optional<HeldVersion> draft = node_.shares.find(request.content);
+  if (!draft || draft->copies.size() != 1) throw_freed();
+  const auto& [arc, copy] = *draft->copies.begin();
+  if (copy.sealed) throw AccessError("a sealed share cannot be replaced");
+  if (!copy.memory) throw NotFoundError("the share is on disk only");
+  const auto pages = map_sealed_file(fetch_descriptor(request.file), copy.memory->size());
+  const Memory memory(std::shared_ptr<Allocation>(slow_to_free(pages), pages.get()));
+  // The memory that was reserved has not been touched, so the node never holds both.
+  std::unique_ptr<ResidentMemory> resident = node_.shares.exchange(request.content, arc, nullptr);
+  if (!resident) throw_freed();
+  resident->grant.reset();
+  resident->memory = memory;
+  node_.shares.exchange(request.content, arc, std::move(resident));
 }
 
 void NodeServer::seal(ContentId content) {

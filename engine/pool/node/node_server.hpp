@@ -38,6 +38,7 @@ class NodeServer {
   /// Does the work as a job if it `may_wait` for a disk or another node, and otherwise at once.
   std::optional<Event> run_for_draft(bool may_wait, std::function<void()> work);
   void reserve(const VersionRecord& record, std::string layout);
+  void adopt(const AdoptShareRequest& request);
   void seal(ContentId content);
   /// Returns an event that ends when the node has a whole copy that local processes can map.
   Event gather(const VersionRecord& asked, bool for_reader);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towline/common/descriptor_offer.hpp>
 #include <towline/common/units.hpp>
 #include <towline/engine/base/quota.hpp>
 #include <towline/engine/pool/protocol/record.hpp>
@@ -133,10 +134,17 @@ struct CloseBufferRequest {
   Trailing<Run> written = {};
 };
 
-using NodeApi =
-    rpc::Interface<FormatHeader, SweepRequest, ReserveShareRequest, SealShareRequest,
-                   GetLayoutRequest, GatherVersionRequest, CopyShareRequest, ListSharesRequest,
-                   OpenReadBufferRequest, OpenWriteBufferRequest, CloseBufferRequest>;
+/// Has a node on the publisher's host take a sealed memory file as its share of a draft.
+struct AdoptShareRequest {
+  using Reply = rpc::NoReply;
+  ContentId content{};
+  DescriptorTicket file{};
+};
+
+using NodeApi = rpc::Interface<FormatHeader, SweepRequest, ReserveShareRequest, SealShareRequest,
+                               GetLayoutRequest, GatherVersionRequest, CopyShareRequest,
+                               ListSharesRequest, OpenReadBufferRequest, OpenWriteBufferRequest,
+                               CloseBufferRequest, AdoptShareRequest>;
 inline constexpr NodeApi kNodeApi("pool-node");
 
 /// A bounce buffer holds at most this many bytes, or one slot if that is larger.

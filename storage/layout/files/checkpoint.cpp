@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include <towline/common/error.hpp>
+#include <towline/common/system.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/storage/layout/checkpoint.hpp>
 #include <towline/storage/layout/files/carried_files.hpp>
@@ -144,7 +145,7 @@ struct Checkpoint::OpenCheckpoint {
     }
   }
 
-  void read_at(uint64_t offset, std::span<std::byte> into) const {
+  void read_at(uint64_t offset, std::span<std::byte> into, bool is_direct) const {
     const std::vector<Layout::Extent>& extents = layout.extents();
     auto extent = std::ranges::upper_bound(
         extents, offset, {}, [](const Layout::Extent& each) { return each.region.end(); });
@@ -157,7 +158,9 @@ struct Checkpoint::OpenCheckpoint {
         std::ranges::fill(part, std::byte{});
       } else {
         const StoredTensor& tensor = stored[extent->entries.front()];
-        tensor.file->read(tensor.entry->view.offset + (offset - region.start), part);
+        const uint64_t start = tensor.entry->view.offset + (offset - region.start);
+        is_direct&& part.size() >= kMiB ? tensor.file->read_directly(start, part)
+                                        : tensor.file->read(start, part);
         ++extent;
       }
       offset += part.size();
@@ -239,8 +242,11 @@ void Checkpoint::read(const Plan& plan, const Memory& into, const std::atomic<bo
     throw InvalidArgumentError("the plan reaches past the end of ", quote(path().native()),
                                ", or of its destination");
   }
-  const auto read_at = [this](uint64_t offset, std::span<std::byte> bytes) {
-    state_->read_at(offset, bytes);
+  // The page cache spares the next reader of a checkpoint the disk, but only if it can hold it.
+  static const uint64_t kMemory = memory_limit();
+  const bool is_direct = into.on_device() && layout().nbytes() > kMemory;
+  const auto read_at = [&](uint64_t offset, std::span<std::byte> bytes) {
+    state_->read_at(offset, bytes, is_direct);
   };
   read_plan(plan, read_at, into, cancelled, progress);
 }

@@ -1,4 +1,5 @@
 #include <towline/common/error.hpp>
+#include <towline/common/parallel.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/copy_queue.hpp>
@@ -53,20 +54,26 @@ class PlanReader {
     }
   }
 
+  /// Several threads each run a ring, since one reads at a fraction of a bus's rate.
   void read_to_device(const Plan& plan) const {
-    const Memory ring = borrow_ring(*into_.devices().front());
-    const std::map<uint64_t, Plan> parts = plan.split(Plan::Side::kSource, kChunkBytes);
-    auto next = parts.begin();
-    CopyQueue queue;
-    const auto read_part = [&](Region slot) {
-      const Plan& part = next++->second;
-      return FilledSlot{stage(part, regions_to_read(part), ring, slot.start)};
-    };
-    run_ring_pipeline([&] { return next != parts.end(); }, read_part,
-                      [&](const Plan& scatter) {
-                        count(scatter.nbytes());
-                        return queue.copy(scatter, ring, into_);
-                      });
+    std::vector<Plan> parts;
+    for (auto& [chunk, part] : plan.split(Plan::Side::kSource, kChunkBytes)) {
+      parts.push_back(std::move(part));
+    }
+    std::atomic<size_t> taken = 0;
+    run_in_parallel(threads_to_copy(plan.nbytes()), [&](const std::atomic<bool>& failed) {
+      const Memory ring = borrow_ring(*into_.devices().front());
+      CopyQueue queue;
+      const auto read_part = [&](Region slot) -> std::optional<FilledSlot> {
+        const size_t next = taken++;
+        if (next >= parts.size() || failed) return std::nullopt;
+        return FilledSlot{stage(parts[next], regions_to_read(parts[next]), ring, slot.start)};
+      };
+      run_ring_pipeline(read_part, [&](const Plan& scatter) {
+        count(scatter.nbytes());
+        return queue.copy(scatter, ring, into_);
+      });
+    });
   }
 
  private:

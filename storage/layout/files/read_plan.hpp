@@ -12,7 +12,7 @@
 namespace towline {
 
 /// Fills host memory with a source's bytes from an offset on. Each call costs about one system
-/// call.
+/// call. Several threads may call it at once.
 using ReadAt = std::function<void(uint64_t offset, std::span<std::byte> into)>;
 
 /// Carries out a plan whose source is not in memory, and waits for it. Large pieces for the host

@@ -18,6 +18,9 @@ class ShardFile {
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
 
   void read(uint64_t offset, std::span<std::byte> into) const { file_.read(data_ + offset, into); }
+  void read_directly(uint64_t offset, std::span<std::byte> into) const {
+    file_.read_directly(data_ + offset, into);
+  }
   std::string read(uint64_t offset, uint64_t size) const {
     return file_.read(data_ + offset, size);
   }

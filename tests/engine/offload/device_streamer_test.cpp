@@ -124,6 +124,48 @@ TEST_F(DeviceStreamer, AChangeInASlotOrAtHomeIsKept) {
   EXPECT_TRUE(eventually([&] { return streamer.stats().blocks[1].bytes_written_back >= 96; }));
 }
 
+TEST_F(DeviceStreamer, APassIsCapturedInAGraphWhoseReplaysSeeEdits) {
+  Streamer streamer(model_.state, model_.options);
+  model_.run(streamer);
+  const Arena seen = Arena::empty({{"t", c10::kLong, {3, 3, 4}}}, Location::pinned(*test_device()));
+  const auto copy = [](const void* from, const void* to) {
+    test_device()->current_stream()->copy(std::array{
+        towline::Run{reinterpret_cast<uintptr_t>(from), reinterpret_cast<uintptr_t>(to), 96}});
+  };
+  const auto end_capture = driver_controls().capture(test_device()->current_stream()->handle());
+  for (int64_t block = 0; block < 3; ++block) {
+    streamer.run(block, [&] {
+      copy(model_[block].const_data_ptr(), seen["t"][block].const_data_ptr());
+      // The last block overwrites its weight with the head's.
+      if (block == 2) copy(model_[3].const_data_ptr(), model_[2].mutable_data_ptr());
+    });
+  }
+  const std::function<void()> replay = end_capture();
+  const auto expect_replay_sees = [&](std::array<int64_t, 3> numbers) {
+    replay();
+    test_device()->current_stream()->drain();
+    for (int64_t block = 0; block < 3; ++block) {
+      EXPECT_TRUE(at::equal(seen["t"][block], values(numbers.at(block)))) << block;
+    }
+  };
+  expect_replay_sees({0, 1, 2});
+  borrow(values(11)).copy_to(borrow(model_[1]));
+  streamer.run(0, [&] { model_.expect_values(0, 1, kGpu); });
+  expect_replay_sees({0, 11, 3});
+  streamer.begin_pass();
+  streamer.run(1, [&] { model_.expect_values(1, 2, kGpu, 10); });
+  streamer.end_pass();
+}
+
+TEST_F(DeviceStreamer, ACaptureOfBlocksFromASourceIsRefused) {
+  model_.options.publish = {pool_, "m"};
+  Streamer streamer(model_.state, model_.options);
+  const auto end_capture = driver_controls().capture(test_device()->current_stream()->handle());
+  EXPECT_ERROR(streamer.enter(0), InvalidArgumentError, "only blocks that were offloaded to host");
+  end_capture();
+  model_.run(streamer);
+}
+
 TEST_F(DeviceStreamer, AnEditOfASourcesWeightThroughDataIsRefused) {
   model_.options.publish = {pool_, "m"};
   Streamer streamer(model_.state, model_.options);

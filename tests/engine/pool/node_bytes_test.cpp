@@ -119,6 +119,9 @@ TEST(NodeBytes, BounceBuffers) {
   EXPECT_EQ(NodeApi::bytes_of(pooling::OpenWriteBufferRequest{spec}),
             from_hex("03 08 0900000000000000 0500000000000000 01000000 02000000 03000000 "
                      "04000000"));
+  EXPECT_EQ(
+      NodeApi::bytes_of(pooling::AdoptShareRequest{pooling::ContentId{1}, {SocketName{2}, 3}}),
+      from_hex("03 0a 0100000000000000 0200000000000000 0300000000000000"));
   pooling::CloseBufferRequest close{9};
   EXPECT_EQ(NodeApi::bytes_of(close), from_hex("03 09 0900000000000000"));
   close.written.push_back({1, 2, 3, 4, 5, 6});

@@ -2,6 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <iterator>
+#include <sstream>
+
 #include <towline/storage/cuda/cuda.hpp>
 #include <towline/storage/layout/copy.hpp>
 #include <towline/storage/layout/planner.hpp>
@@ -18,7 +21,7 @@ class CudaLayer : public MemoryTest, public Dice {
   void SetUp() override { REQUIRE_MEMORY("standin"); }
 };
 
-TEST_F(CudaLayer, ThousandsOfPagesCostOneLaunchOfCodeForBothArchitectures) {
+TEST_F(CudaLayer, ThousandsOfPagesCostOneLaunch) {
   constexpr int64_t kPages = 5000;
   const TensorSet cache = shaped({kPages, 512});
   const TensorSet pages = pinned_like(cache, 1);
@@ -29,13 +32,19 @@ TEST_F(CudaLayer, ThousandsOfPagesCostOneLaunchOfCodeForBothArchitectures) {
   copy_now(plan, pages.memory(), cache.memory());
   EXPECT_EQ(driver_controls().launches - launches, 1);
   EXPECT_EQ(driver_controls().memcpys - memcpys, 1) << "the kernel's table";
-  constexpr uint64_t kSm80AndSm90 = 1U | 1U << 10U;
-  EXPECT_EQ(driver_controls().architectures & kSm80AndSm90, kSm80AndSm90);
 
   const TensorSet back = pinned_like(cache);
   copy_now(plan_copy(cache.layout(), back.layout(), TensorsOf::kDestination, {rows.destination}),
            cache.memory(), back.memory());
   EXPECT_TRUE(holds(back, 1));
+}
+
+TEST_F(CudaLayer, TheKernelsHaveCodeForEveryGpuThatTheToolkitSupports) {
+  std::istringstream listed(TOWLINE_GPU_CODES);
+  const std::vector<unsigned> capabilities(std::istream_iterator<unsigned>(listed), {});
+  EXPECT_FALSE(capabilities.empty());
+  for (const unsigned each : capabilities) EXPECT_TRUE(driver_controls().runs_on(each)) << each;
+  EXPECT_FALSE(driver_controls().runs_on(30));
 }
 
 TEST_F(CudaLayer, AWholeArenaIsOneCopyAndNoLaunch) {
@@ -58,9 +67,9 @@ TEST_F(CudaLayer, ItLeavesNoContextAndNoHandleBehind) {
 }
 
 TEST_F(CudaLayer, AStreamThatIsCapturingAGraphIsRefused) {
-  driver_controls().capturing = true;
+  const auto end_capture = driver_controls().capture(nullptr);
   EXPECT_ERROR(Event::record(*test_device()->current_stream()), InvalidArgumentError, "capturing");
-  driver_controls().capturing = false;
+  end_capture();
 }
 
 TEST_F(CudaLayer, AGpuThatIsNotThereIsNamed) {
@@ -155,14 +164,41 @@ TEST_F(CudaLayer, ScratchComesFromTheFrameworkWhoseCacheIsEmptiedWhenMemoryRunsO
   cache = nullptr;
 }
 
-TEST_F(Adopted, MemoryThatCanBeRemappedIsRegisteredOnlyWhileItIsHeld) {
-  const auto buffer = test_device()->allocate(kMiB);
-  const Region part{buffer->region().start + 512, 100};
-  driver_controls().remappable = true;
-  use(part);
-  driver_controls().remappable = false;
-  EXPECT_THAT(made_, ::testing::ElementsAre(part));
-  EXPECT_EQ(live_, 0);
+TEST_F(Adopted, MemoryFromCuMemCreateIsRegisteredOnceUntilItIsRemapped) {
+  const auto memory = driver_controls().create_mappings(4, false);
+  const auto start = reinterpret_cast<uintptr_t>(memory.get());
+  const Region mappings{start + 2 * kMiB, 4 * kMiB};
+  use({start + 3 * kMiB, 2 * kMiB});
+  use({start + 3 * kMiB + 512, 2 * kMiB});
+  driver_controls().replace_mapping(start);
+  use({start + 3 * kMiB, 2 * kMiB});
+  EXPECT_THAT(made_, ::testing::ElementsAre(mappings));
+
+  driver_controls().replace_mapping(start + 4 * kMiB);
+  use({start + 3 * kMiB, 2 * kMiB});
+  EXPECT_THAT(made_, ::testing::ElementsAre(mappings, mappings));
+  EXPECT_TRUE(eventually([&] { return use(mappings), live_ == 1; }));
+}
+
+TEST_F(CudaLayer, AHandleNeverGivesMemoryThatWasMappedAtItsAddressLater) {
+  const TensorSet tensor = created(4 * kMiB, 1);
+  const Allocation& buffer = *tensor.memory().spans()[0].owner;
+  const std::string handle = test_device()->share(buffer);
+  const int64_t live = driver_controls().live;
+  EXPECT_TRUE(holds({tensor.shared_layout(), Memory(test_device()->open(handle, 4 * kMiB))}, 1));
+  EXPECT_ERROR(test_device()->open(handle, 6 * kMiB), FormatError, "do not add up");
+  driver_controls().replace_mapping(buffer.region().start + 2 * kMiB);
+  EXPECT_ERROR(test_device()->open(handle, 4 * kMiB), ResourceError, "did not hand over");
+  EXPECT_TRUE(eventually([&] { return driver_controls().live == live; }));
+}
+
+TEST_F(CudaLayer, OnlyAGpuThatSaysSoPinsAReadOnlyMapping) {
+  const auto pages = Allocation::create(kMiB);
+  driver_controls().can_pin_read_only = false;
+  EXPECT_ERROR(test_device()->pin_read_only(pages->region()), ResourceError, "read-only mapping");
+  driver_controls().can_pin_read_only = true;
+  const auto pinned = test_device()->pin_read_only(pages->region());
+  EXPECT_TRUE(test_device()->reaches(pages->region()));
 }
 
 // The toolkit's stub has every symbol of the real driver, and refuses to start.

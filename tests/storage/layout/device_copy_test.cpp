@@ -1,11 +1,15 @@
 // These tests check copies between every kind of memory against the host's own, and the kernel's
 // arithmetic.
 
+#include <fcntl.h>
 #include <sys/mman.h>
 
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 
+#include <towline/common/codec.hpp>
+#include <towline/common/system.hpp>
 #include <towline/storage/cuda/scatter.hpp>
 #include <towline/storage/layout/checkpoint.hpp>
 #include <towline/storage/layout/chunk.hpp>
@@ -248,6 +252,52 @@ TEST_P(DeviceCopies, ACheckpointCarriesOutAnyPlanIntoAnyMemory) {
     });
     EXPECT_TRUE(landed == copied_plainly(runs, from, Bytes(kSize)));
   }
+}
+
+TEST_P(DeviceCopies, ALongCopyIsSharedAmongThreads) {
+  const TensorSet source = on_host(packed({66 * kMiB + 3, 5, 2 * kMiB}, 1));
+  const std::filesystem::path path = text(::testing::TempDir(), ::getpid(), ".safetensors");
+  save_safetensors(source, path);
+  const TensorSet loaded = load_safetensors(path, test_location());
+  std::filesystem::remove(path);
+  for (const TensorSet& copy : {source.packed(test_location()).packed(), loaded.packed()}) {
+    for (const char* name : {"t0", "t1", "t2"}) {
+      EXPECT_EQ(std::memcmp(copy.bytes(name).data(), source.bytes(name).data(),
+                            source.bytes(name).size()),
+                0);
+    }
+  }
+}
+
+TEST_P(DeviceCopies, ACheckpointThatIsLargerThanMemoryIsReadPastThePageCache) {
+  constexpr int64_t kSize = 9 * kMiB + 5;
+  const uint64_t end = kSize + memory_limit();
+  const std::string header =
+      text(R"({"t0":{"dtype":"U8","shape":[)", kSize, R"(],"data_offsets":[0,)", kSize,
+           R"(]},"hole":{"dtype":"U8","shape":[)", end - kSize, R"(],"data_offsets":[)", kSize, ',',
+           end, "]}}");
+  const std::filesystem::path path = text(::testing::TempDir(), ::getpid(), ".safetensors");
+  const TensorSet values = on_host(shaped({kSize}, 1));
+  (std::ofstream(path) << encode(header))
+      .write(reinterpret_cast<char*>(values.bytes("t0").data()), kSize);
+  std::filesystem::resize_file(path, 8 + header.size() + end);
+  const Checkpoint checkpoint(path);
+  const Descriptor file(::open(path.c_str(), O_RDONLY));
+  std::filesystem::remove(path);
+  const auto is_cached = [&] {
+    void* page = ::mmap(nullptr, 1, PROT_READ, MAP_SHARED, file.get(), 2 * kMiB);
+    unsigned char flags = 0;
+    EXPECT_EQ(::mincore(page, 1, &flags), 0);
+    ::munmap(page, 1);
+    return (flags & 1U) != 0;
+  };
+  ::fsync(file.get());
+  ::posix_fadvise(file.get(), 0, 0, POSIX_FADV_DONTNEED);
+  if (is_cached()) GTEST_SKIP() << "this file system keeps its files in memory";
+  const TensorSet loaded = shaped({kSize});
+  checkpoint.read(plan_copy(checkpoint.layout(), loaded.layout()), loaded.memory());
+  EXPECT_TRUE(holds(loaded, 1));
+  EXPECT_FALSE(is_cached());
 }
 
 ON_EVERY_DEVICE(DeviceCopies);

@@ -51,7 +51,7 @@ TEST(BackendBytes, OpcodesAndAcknowledgements) {
 }
 
 TEST(BackendBytes, ShmOfferAndAnswer) {
-  expect_encoding(shm::ShmOffer{.name = shm::SocketName{1}, .streams = 2, .sample = 3},
+  expect_encoding(shm::ShmOffer{.name = SocketName{1}, .streams = 2, .sample = 3},
                   "0100000000000000 0200000000000000 0300000000000000");
   expect_encoding(shm::ShmAnswer{.label = 4, .fetches = 1, .sample = 6},
                   "0400000000000000 0100000000000000 0600000000000000");

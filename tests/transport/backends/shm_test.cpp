@@ -6,9 +6,9 @@
 
 #include <fstream>
 
+#include <towline/common/local_socket.hpp>
 #include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
-#include <towline/transport/backends/shm/local_socket.hpp>
 #include <towline/transport/backends/shm/peer_process.hpp>
 
 #include "support/backend_test.hpp"
@@ -41,7 +41,7 @@ TEST(Shm, AutoPicksItOnOneHost) {
 }
 
 TEST(Shm, AnotherHostIsNamedAsSuch) {
-  EXPECT_ERROR(shm::connect_to(shm::SocketName{1}), NotFoundError, "not on one host");
+  EXPECT_ERROR(connect_to(SocketName{1}), NotFoundError, "not on one host");
 }
 
 TEST(Shm, SharedMemoryIsMappedReadOnlyUntilItIsRevoked) {
@@ -89,7 +89,7 @@ TEST(Shm, AGrantMayMixSharedAndOrdinaryMemoryInMoreFilesThanCanBeSent) {
   const Peer peer = Agent(options_for("shm")).connect(owner.address());
   peer.read("w", local).wait();
   EXPECT_TRUE(holds(local, 1));
-  EXPECT_EQ(std::ranges::count(shared_mappings(), "r--s"), shm::DescriptorMessage::kMaxDescriptors);
+  EXPECT_EQ(std::ranges::count(shared_mappings(), "r--s"), DescriptorMessage::kMaxDescriptors);
 }
 
 TEST(Shm, SharedMemoryIsNotMappedUnlessAllOfItIsGranted) {
@@ -132,7 +132,7 @@ TEST(Shm, AnArenaIsMappedOnceEachOfItsTensorsIsGranted) {
 
 TEST(Shm, AFetchThatWasAbandonedBringsNothingThoughTheOwnerHasYetToHear) {
   // The owner's lifeline stays open, as if the owner had checked it just before it froze.
-  auto [near, far] = shm::socket_pair(SOCK_SEQPACKET);
+  auto [near, far] = socket_pair(SOCK_SEQPACKET);
   auto guard = std::make_unique<shm::GuardPage>();
   shm::PeerProcess at_target(::getpid(), std::move(near), guard->address());
   if (!at_target.is_readable()) GTEST_SKIP() << "ptrace is denied";

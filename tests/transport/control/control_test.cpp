@@ -81,9 +81,9 @@ TEST(Handshake, NamesWhatIsAtAWrongAddress) {
 
 TEST(Handshake, NamesAnotherWireVersion) {
   Greeting newer = Greeting::fresh();
-  newer.version = 3;
+  newer.version = 4;
   const Impostor future(Encoder().put(newer).take());
-  EXPECT_ERROR(dial(future.address()), MismatchError, "wire version is 3 and this build's is 2");
+  EXPECT_ERROR(dial(future.address()), MismatchError, "wire version is 4 and this build's is 3");
 }
 
 TEST(Handshake, TheListenerMustProveTheTokenAndNeverHearsIt) {

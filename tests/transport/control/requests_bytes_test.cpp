@@ -30,7 +30,11 @@ TEST(ControlBytes, Requests) {
   expect_request(NoticeRequest{{"done"}}, 7, "646f6e65");
   expect_request(CallRequest{"pool", "ask"}, 8,
                  "0400000000000000 706f6f6c 0300000000000000 61736b");
-  expect_request(RingRequest{"tcp", kSampleGrant}, 13, "0300000000000000 746370 0807060504030201");
+  expect_request(RingRequest{"tcp", kSampleGrant, 9}, 13,
+                 "0300000000000000 746370 0807060504030201 0900000000000000");
+  expect_request(FetchWriteRequest{kSampleGrant, "ab", {towline::Run{2, 3, 4, 5, 6, 7}}}, 16,
+                 "0807060504030201 0200000000000000 6162 0200000000000000 0300000000000000 "
+                 "0400000000000000 0500000000000000 0600000000000000 0700000000000000");
   expect_request(StageRequest{kSampleGrant, Direction::kWrite, {towline::Run{2, 3, 4, 5, 6, 7}}},
                  14,
                  "0807060504030201 01 0200000000000000 0300000000000000 0400000000000000 "
@@ -41,9 +45,9 @@ TEST(ControlBytes, Leases) {
   expect_encoding(LeaseReply{kSampleGrant, true, "layout", "keys", {}},
                   "0807060504030201 01 0600000000000000 6c61796f7574 0400000000000000 6b657973");
   expect_encoding(
-      LeaseReply{kSampleGrant, true, "layout", "", ReachabilityReply{"why", "list", false}},
+      LeaseReply{kSampleGrant, true, "layout", "", ReachabilityReply{"why", "list", false, true}},
       "0807060504030201 01 0600000000000000 6c61796f7574 0000000000000000 0300000000000000 "
-      "776879 0400000000000000 6c697374 00");
+      "776879 0400000000000000 6c697374 00 01");
   SharedBufferList list;
   list.buffers.value = {{"ab", 300}, {"c", 400}};
   list.parts.push_back({1, {8, 128}});

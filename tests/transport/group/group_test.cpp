@@ -1,6 +1,8 @@
 // These tests run groups on every backend, with a thread for each rank. Ranks in processes of their
 // own, which can be killed and frozen, are in tests/python.
 
+#include <random>
+
 #include <towline/transport/group.hpp>
 #include <towline/transport/group/collective.hpp>
 
@@ -182,6 +184,40 @@ TEST_P(Groups, AllReduceOfSizesThatDoNotDivide) {
       }
     }
   });
+}
+
+/// Returns a tensor of random bits in host memory.
+TensorSet random_bits(std::string_view dtype, int rank) {
+  TensorSet made = on_host(shaped({20'011}, 0, dtype));
+  std::mt19937 bits(rank);
+  for (std::byte& each : made.bytes("t0")) each = std::byte(bits() % (dtype == "bool" ? 2 : 256));
+  return made;
+}
+
+TEST_P(Groups, AllReduceRunsOnTheDeviceAndGivesTheHostsBits) {
+  if (test_device() == nullptr) GTEST_SKIP() << "this is for a device's memory";
+  const auto reductions = [] {
+    return test_memory() == "simulated" ? HostDevice::get().reductions.load() : 0;
+  };
+  const uint64_t before = reductions();
+  on_ranks(3, [](const Group& group) {
+    for (const std::string_view dtype : {"float32", "float64", "float16", "bfloat16", "int64",
+                                         "int32", "int16", "int8", "uint8", "bool"}) {
+      for (const Reduction reduction : {Reduction::kSum, Reduction::kMax}) {
+        const TensorSet expected = random_bits(dtype, group.rank());
+        // A GPU has a NaN of its own, so the floats are kept small.
+        const size_t width = expected.layout().entries()[0].view.dtype.size();
+        const std::span bytes = expected.bytes("t0");
+        for (size_t top = width - 1; top < bytes.size(); top += width)
+          bytes[top] &= std::byte{0xbf};
+        const TensorSet values = expected.packed(test_location());
+        group.all_reduce(expected, reduction);
+        group.all_reduce(values, reduction);
+        EXPECT_TRUE(std::ranges::equal(on_host(values).bytes("t0"), bytes)) << dtype;
+      }
+    }
+  });
+  EXPECT_EQ(reductions() - before, test_memory() == "simulated" ? 3 * 10 * 2 : 0);
 }
 
 TEST_P(Groups, ASubgroupWithoutRankZeroInAnOrderOfItsOwn) {

@@ -49,7 +49,7 @@ TEST_P(EachDevicePath, EitherSideMayBeHostDeviceOrBothAndLargerThanTheRing) {
   EXPECT_THAT(peer.route(), HasSubstr("; GPU transfers take a pinned ring (tcp cannot reach "));
 }
 
-TEST_P(EachDevicePath, OnOneHostAReadIsMappedAndAWriteIsStaged) {
+TEST_P(EachDevicePath, OnOneHostAReadAndAWriteAreMapped) {
   Child owner(options_for("shm"));
   ASSERT_EQ(owner.ask("expose w 3000000 1"), "ok");
   const Agent initiator(options_for("shm"));
@@ -60,8 +60,8 @@ TEST_P(EachDevicePath, OnOneHostAReadIsMappedAndAWriteIsStaged) {
   EXPECT_THAT(peer.route(), HasSubstr("GPU transfers take CUDA IPC"));
   peer.write("w", shaped({3'000'000}, 2), {.notice = ""}).wait();
   EXPECT_EQ(owner.ask("holds w 2"), "yes");
-  EXPECT_EQ(initiator.stats().bytes_ipc, 3'000'000);
-  EXPECT_EQ(initiator.stats().bytes_staged, 3'000'000);
+  EXPECT_EQ(initiator.stats().bytes_ipc, 6'000'000);
+  EXPECT_EQ(initiator.stats().bytes_staged, 0);
 
   const Prepared read = peer.prepare_read("w", local);
   ASSERT_EQ(owner.ask("revoke w"), "ok");
@@ -106,14 +106,22 @@ ON_EVERY_DEVICE(EachDevicePath);
 
 class Pipelines : public SimulatedTest {
  protected:
-  static constexpr uint64_t kBulkSlots = kRingBytes / kChunkBytes - 1;
+  /// A ring has a slot for each of the link's streams, and three for the other stages.
+  static constexpr int kStreams = 3;
+  static constexpr uint64_t kBulkSlots = kStreams + 3;
+
+  static AgentOptions with_streams() {
+    AgentOptions options = options_for("tcp");
+    options.streams = kStreams;
+    return options;
+  }
 
   const TensorSet remote_ = (use_memory("simulated").check(), shaped({3 * kRingBytes}, 1));
   const TensorSet local_ = shaped({3 * kRingBytes});
   const Agent owner_{options_for("tcp")};
   const Grant grant_ = owner_.expose("w", remote_, true);
   Relay relay_{owner_.address()};
-  const Peer peer_ = Agent(options_for("tcp")).connect(relay_.address());
+  const Peer peer_ = Agent(with_streams()).connect(relay_.address());
 };
 
 TEST_F(Pipelines, TheFirstStepRunsAheadOfTheLinkByTheRingAndNoFurther) {
@@ -138,8 +146,8 @@ TEST_F(Pipelines, ACancelledWriteThatLandsLateHarmsNoLaterTransfer) {
   const Transfer write = peer_.write("w", local_);
   EXPECT_TRUE(eventually([&] { return relay_.holds_data(); }));
   write.cancel();
-  const TensorSet later = shaped({kRingBytes});
-  const TensorSet source = shaped({kRingBytes}, 2);
+  const TensorSet later = shaped({2 * kRingBytes});
+  const TensorSet source = shaped({2 * kRingBytes}, 2);
   const Grant other = owner_.expose("later", later, true);
   const uint64_t before = device().copies;
   const Transfer next = peer_.write("later", source);
@@ -234,7 +242,7 @@ TEST_F(StageRequests, TheOwnerRefusesWhatTheGrantDoesNotAllow) {
     return rogue.hear();
   };
   const auto ring = [&] {
-    rogue.say(MessageKind::kRing, Encoder().put(std::string("tcp")).put(id).take());
+    rogue.say(MessageKind::kRing, Encoder().put(std::string("tcp")).put(id).put(kRingBytes).take());
     return rogue.hear();
   };
   using enum Direction;
@@ -266,7 +274,8 @@ TEST_F(StageRequests, ARingShowsNothingOfItsLastUser) {
   const Agent owner(options_for("tcp"));
   const Grant grant = owner.expose("w", shaped({1000}, 1));
   RoguePeer rogue(owner);
-  rogue.say(MessageKind::kRing, Encoder().put(std::string("tcp")).put(rogue.open("w")).take());
+  rogue.say(MessageKind::kRing,
+            Encoder().put(std::string("tcp")).put(rogue.open("w")).put(kRingBytes).take());
   const auto ring = Decoder(rogue.hear()).get<GrantId>();
   EXPECT_EQ(rogue.slice({ring, sockets::SliceOpcode::kRead, 0, 0, {0, 1}}, "", 1),
             std::string(1, '\0'));

@@ -2,6 +2,7 @@
 
 #include <towline/storage/layout/packing.hpp>
 #include <towline/storage/layout/planner.hpp>
+#include <towline/storage/memory/pinned_ring.hpp>
 #include <towline/transport/backend/footprint.hpp>
 
 #include "support/dice.hpp"
@@ -211,7 +212,8 @@ TEST_F(GapsAtTheTarget, AreRefusedToARingThatServesTheHostAndThenAGpu) {
   const Grant gpu = owner_.expose("gpu", columns_of(shaped({4, 50}, 2), 20));
   RoguePeer rogue(owner_);
   const std::array ids{rogue.open("host"), rogue.open("gpu")};
-  rogue.say(MessageKind::kRing, Encoder().put(std::string("tcp")).put(ids[0]).take());
+  rogue.say(MessageKind::kRing,
+            Encoder().put(std::string("tcp")).put(ids[0]).put(kRingBytes).take());
   rogue.hear();
   for (const GrantId id : ids) {
     const auto answer = [&](const towline::Run& run) {

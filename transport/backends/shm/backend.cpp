@@ -37,6 +37,16 @@ class ShmLink final : public sockets::StreamLink {
     return std::any_cast<const GrantView&>(keys).map_privately();
   }
 
+  std::shared_ptr<Allocation> shared_mapping(const std::any& keys) override {
+    return std::any_cast<const GrantView&>(keys).whole_mapping();
+  }
+
+  /// The fence comes at once, since writes that the target's GPU fetches end with the connection.
+  void close() override {
+    target_->fence();
+    StreamLink::close();
+  }
+
  private:
   std::shared_ptr<PeerProcess> target_;
 };
@@ -56,6 +66,10 @@ class ShmTargetEndpoint final : public sockets::StreamTargetEndpoint {
 
   void announce(ExportedKeys& exported) override {
     send_files(initiator_->fence_socket(), ++last_label_, exported);
+  }
+
+  std::function<bool()> initiator_fence() const override {
+    return [initiator = initiator_] { return initiator->is_fenced(); };
   }
 
  private:

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <atomic>
 
+#include <towline/common/local_socket.hpp>
 #include <towline/common/process.hpp>
 #include <towline/common/system.hpp>
 #include <towline/transport/backends/shm/grant_view.hpp>
-#include <towline/transport/backends/shm/local_socket.hpp>
 
 namespace towline::shm {
 namespace {
@@ -87,10 +87,17 @@ GrantView::GrantView(ShmKeys keys, uint64_t size, const Descriptor& socket)
   for (size_t i = 0; i < std::min(files_.size(), message->descriptors.size()); ++i) {
     files_[i].mapping = map_file(message->descriptors[i], files_[i].at_target.size);
   }
-  if (windows_.windows().size() == 1 && files_.size() == 1 && files_[0].mapping &&
-      files_[0].at_target.size == size) {
-    sole_file_ = keep_if_spare(std::move(message->descriptors[0]));
+  if (whole_mapping()) sole_file_ = keep_if_spare(std::move(message->descriptors[0]));
+}
+
+std::shared_ptr<Allocation> GrantView::whole_mapping() const {
+  const auto& windows = windows_.windows();
+  if (windows.size() != 1 || files_.size() != 1 || !files_[0].mapping ||
+      files_[0].at_target.size != windows[0].size) {
+    return nullptr;
   }
+  return std::make_shared<Allocation>(const_cast<std::byte*>(files_[0].mapping.get()),
+                                      windows[0].size, files_[0].mapping);
 }
 
 std::shared_ptr<Allocation> GrantView::map_privately() const {

@@ -37,6 +37,9 @@ class GrantView {
   /// `ShmLink::map` calls it for `Peer::map`, on the user's thread or on a worker.
   std::shared_ptr<Allocation> map_privately() const;
 
+  /// Returns the read-only mapping of a grant that is one whole file, and otherwise null.
+  std::shared_ptr<Allocation> whole_mapping() const;
+
  private:
   struct SharedFile {
     Region at_target;

@@ -29,6 +29,9 @@ class PeerProcess final : public sockets::DirectCopier {
   /// Returns true if the system lets this process read the other's ordinary memory.
   bool is_readable() const { return readable_; }
 
+  /// Returns true once the other side has fenced this one, or has exited.
+  bool is_fenced() const;
+
   Outcome read(const Slice& slice) override;
   bool target_can_fetch() const override { return target_can_fetch_; }
   void stop_fetches() override { target_can_fetch_ = false; }
@@ -39,7 +42,6 @@ class PeerProcess final : public sockets::DirectCopier {
  private:
   class VectoredRead;
 
-  bool is_fenced() const;
   Outcome finish_copy(VectoredRead& reads);
 
   const pid_t process_;

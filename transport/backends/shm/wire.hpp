@@ -1,7 +1,7 @@
 #pragma once
 
+#include <towline/common/local_socket.hpp>
 #include <towline/transport/backend/remote_keys.hpp>
-#include <towline/transport/backends/shm/local_socket.hpp>
 
 // These are the messages of `shm`. `ShmBackend::connect` sends the offer on the thread that called
 // `Agent::connect`, and `ShmBackend::accept` answers it on a worker. The keys go with each lease:

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <deque>
 #include <optional>
 
+#include <towline/common/system.hpp>
 #include <towline/transport/backends/socket/splice_pipe.hpp>
 #include <towline/transport/io/loop.hpp>
 #include <towline/transport/options.hpp>
@@ -55,11 +54,11 @@ class Lanes {
   }
 
  private:
-  /// Each stream is limited by the one core that copies for it. Beyond four, memory is the limit.
+  /// Each stream is limited by the one core that copies for it. It also takes a descriptor for each
+  /// peer, so there are more than four only where descriptors are plenty.
   static int default_streams() {
-    cpu_set_t usable;
-    if (::sched_getaffinity(0, sizeof usable, &usable) != 0) return 2;
-    return std::clamp(CPU_COUNT(&usable), 1, 4);
+    return static_cast<int>(
+        std::min<uint64_t>(copying_cores(), std::max<uint64_t>(4, descriptor_limit() / 1024)));
   }
 
   const Duration stall_timeout_;

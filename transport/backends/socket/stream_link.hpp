@@ -29,6 +29,8 @@ class StreamLink : public Link {
   /// Streams need no keys, because the target checks each slice against the peer's leases.
   std::any import_keys(std::string_view /*keys*/, uint64_t /*size*/) override { return {}; }
 
+  uint64_t chunks_in_flight() const override { return streams_.size() - 1; }
+
   void wake(WakeScope scope) override {
     scope == WakeScope::kTiny ? streams_.front()->wake_here() : streams_.front()->wake();
     if (scope != WakeScope::kAll) return;

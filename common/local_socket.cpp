@@ -5,18 +5,18 @@
 #include <cstring>
 
 #include <towline/common/error.hpp>
+#include <towline/common/local_socket.hpp>
 #include <towline/common/units.hpp>
-#include <towline/transport/backends/shm/local_socket.hpp>
 
-namespace towline::shm {
+namespace towline {
 namespace {
 
 constexpr int kFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 
 /// Makes a socket, and applies `call` (`bind` or `connect`) to it with the address of `name`.
 template <class Call>
-Descriptor at_name(SocketName name, Call call) {
-  Descriptor made(::socket(AF_UNIX, SOCK_SEQPACKET | kFlags, 0));
+Descriptor at_name(SocketName name, Call call, int type = SOCK_SEQPACKET) {
+  Descriptor made(::socket(AF_UNIX, type | kFlags, 0));
   if (!made) throw_errno(errno, "cannot make a local socket");
   sockaddr_un address{AF_UNIX, {}};
   const size_t length = text("towline-", static_cast<uint64_t>(name))
@@ -57,6 +57,10 @@ Descriptor accept_from(const Descriptor& listener) {
 }
 
 Descriptor connect_to(SocketName name) { return at_name(name, ::connect); }
+
+Descriptor receive_datagrams_at(SocketName name) { return at_name(name, ::bind, SOCK_DGRAM); }
+
+Descriptor send_datagrams_to(SocketName name) { return at_name(name, ::connect, SOCK_DGRAM); }
 
 std::pair<Descriptor, Descriptor> socket_pair(int type) {
   std::array<int, 2> ends{};
@@ -101,4 +105,4 @@ std::optional<DescriptorMessage> receive_descriptors(const Descriptor& socket) {
   return message;
 }
 
-}  // namespace towline::shm
+}  // namespace towline

@@ -8,12 +8,11 @@
 
 #include <towline/common/descriptor.hpp>
 
-// These functions handle the Unix sockets over which `shm` passes file descriptors. `ShmBackend`
-// sets a link up with them: `connect` on the thread that called `Agent::connect`, and `accept` on a
-// worker. `send_files` and `GrantView` pass a grant's files with them on the control thread. None
-// of them blocks, so any thread may call them.
+// These functions handle the Unix sockets over which descriptors pass between the processes of one
+// host. The backend `shm` sets its links up with them and passes a grant's files, and
+// DescriptorOffer answers with them. None of them blocks, so any thread may call them.
 
-namespace towline::shm {
+namespace towline {
 
 /// A name in the abstract socket namespace. Each network namespace has its own set of names.
 enum class SocketName : uint64_t {};
@@ -23,6 +22,10 @@ Descriptor listen_at(SocketName name);
 Descriptor accept_from(const Descriptor& listener);
 /// Throws NotFoundError when nothing listens there.
 Descriptor connect_to(SocketName name);
+
+/// These are the two ends for datagrams, which need no accepting.
+Descriptor receive_datagrams_at(SocketName name);
+Descriptor send_datagrams_to(SocketName name);
 
 /// `type` is SOCK_STREAM or SOCK_SEQPACKET.
 std::pair<Descriptor, Descriptor> socket_pair(int type);
@@ -44,4 +47,4 @@ bool send_descriptors(const Descriptor& socket, uint64_t label, std::span<const 
 /// missing from its end.
 std::optional<DescriptorMessage> receive_descriptors(const Descriptor& socket);
 
-}  // namespace towline::shm
+}  // namespace towline
