@@ -356,7 +356,7 @@ TEST(TransferSpecs, OneThatHadNoMemoryToReorderTriesAgainOnItsNextRun) {
   const auto connection = Connection::dial(runtime, Address::parse(owner.address()));
   connection->route().establish();
   const View by_rows = View::contiguous({}, {100, 100});
-  const Lease lease{GrantId{1}, false, Layout({{"t0", by_rows}}), {}, {}, {}, {}};
+  const Lease lease{GrantId{1}, false, Layout({{"t0", by_rows}}), {}, {}, {}, {}, {}};
   TransferSpec order(Direction::kRead, "w",
                      TensorSet::allocate(Layout({{"t0", {{}, {100, 100}, {1, 100}}}})), {});
 
