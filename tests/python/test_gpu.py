@@ -1,6 +1,7 @@
 """Tests CUDA tensors in every call. This needs only PyTorch and pytest, for `./dev gpu-check`.
 
 Those that take `device` also run on the CPU, which checks the tests where there is no GPU.
+`gpu-check` runs tests side by side, but for those named `_alone`, which need the GPU to themselves.
 """
 
 import contextlib
@@ -252,7 +253,7 @@ def test_first_values_a_transform_a_fused_matrix_and_an_update(device, pool):
 
 
 @needs_gpu
-def test_the_gpus_memory_stays_within_the_budget():
+def test_the_gpus_memory_stays_within_the_budget_alone():
     def free_bytes():
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
@@ -293,7 +294,7 @@ def test_sharded_blocks_read_one_sidedly_and_gathered(device, tmp_path):
 
 
 @needs_gpu
-def test_arenas_take_their_exact_size():
+def test_arenas_take_their_exact_size_alone():
     size = (1 << 30) + 4096
     pinned = towline.Arena.empty({"w": (torch.uint8, [size])}, pinned=True)
     assert (pinned["w"].is_pinned(), pinned.nbytes) == (True, size)
@@ -306,7 +307,7 @@ def test_arenas_take_their_exact_size():
 
 
 @needs_gpu
-def test_an_arena_takes_memory_that_pytorch_has_only_cached():
+def test_an_arena_takes_memory_that_pytorch_has_only_cached_alone():
     size = torch.cuda.mem_get_info()[0] * 2 // 3
     torch.empty(size, dtype=torch.uint8, device="cuda")
     assert towline.Arena.empty({"w": (torch.uint8, [size])}, device="cuda").nbytes == size
@@ -327,7 +328,7 @@ def test_a_lone_rank_gathers_and_reduces_there(device, tmp_path, monkeypatch):
 
 
 @needs_gpu
-def test_a_transfer_follows_the_callers_stream_and_no_other(pair):
+def test_a_transfer_follows_the_callers_stream_and_no_other_alone(pair):
     owner, peer = pair
     theirs, mine, other = torch.zeros(3, 1 << 20, device="cuda")
     owner.expose("w", theirs, writable=True)
@@ -350,7 +351,7 @@ def test_a_transfer_follows_the_callers_stream_and_no_other(pair):
 
 
 @needs_gpu
-def test_the_host_runs_ahead_of_a_streamed_model():
+def test_the_host_runs_ahead_of_a_streamed_model_alone():
     model = stack().cuda()
     x = torch.randn(4, 64, device="cuda")
     with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
@@ -370,8 +371,9 @@ def test_the_host_runs_ahead_of_a_streamed_model():
     ("expandable", "gpu_path", "counted_in"),
     [
         (False, "any_ipc", "bytes_ipc"),
-        (True, "any_ipc", "bytes_staged"),
+        (True, "any_ipc", "bytes_ipc"),
         (False, "auto", "bytes_staged"),
+        (True, "auto", "bytes_staged"),
     ],
 )
 def test_another_process_maps_part_of_a_buffer_where_cuda_and_the_owner_allow(
@@ -397,6 +399,98 @@ def test_another_process_maps_part_of_a_buffer_where_cuda_and_the_owner_allow(
         gpu_path,
         PYTORCH_CUDA_ALLOC_CONF=f"expandable_segments:{expandable}",
     )
+
+
+@pytest.mark.full
+def test_a_grant_of_expandable_segments_follows_their_remapping(device):
+    reader = """
+        import sys, torch, towline
+        agent = towline.Agent(None, gpu_path="any_ipc")
+        peer = agent.connect(sys.argv[1])
+        into = torch.zeros(15 << 20, dtype=torch.int32, device=sys.argv[2])
+        for line in sys.stdin:
+            peer.read("w", into).wait()
+            assert torch.equal(into.cpu(), torch.arange(len(into), dtype=torch.int32) + int(line))
+            peer.write("w", into.neg_()).wait()
+            print("written", flush=True)
+        if into.is_cuda:
+            assert agent.stats()["bytes_ipc"] == 4 * into.nbytes, (agent.stats(), peer.route)
+    """
+    owner = """
+        import subprocess, sys, torch, towline
+        agent = towline.Agent(gpu_path="any_ipc")
+        command = [sys.executable, "-c", sys.argv[1], agent.address, sys.argv[2]]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, **pipes) as reader:
+            for first in (1, 1000):
+                # These 60 MiB span three of PyTorch's segments.
+                values = torch.arange(first, first + (15 << 20), dtype=torch.int32)
+                tensor = values.to(sys.argv[2], copy=True)
+                if tensor.is_cuda:
+                    assert all(each["is_expandable"] for each in torch.cuda.memory_snapshot())
+                with agent.expose("w", tensor, writable=True):
+                    print(first, file=reader.stdin, flush=True)
+                    assert reader.stdout.readline() == "written\\n"
+                assert torch.equal(tensor.cpu(), -values)
+                # This unmaps the segments, so the next tensor has other pages at the same address.
+                del tensor
+                torch.cuda.empty_cache()
+        assert reader.returncode == 0
+    """
+    run_script(
+        owner, textwrap.dedent(reader), device, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True"
+    )
+
+
+@needs_gpu
+@pytest.mark.parametrize("prefetch", [1, 2])
+@torch.no_grad()
+def test_a_streamed_pass_is_captured_in_a_graph_and_replayed(prefetch):
+    resident = stack(512).cuda()
+    model = copy.deepcopy(resident)
+    streamer = towline.offload(model, prefetch=prefetch)
+    assert streamer.stats()["slots"] < len(streamer.blocks)
+    x = torch.randn(64, 512, device="cuda")
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        model(x)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        output = model(x)
+
+    # cuBLAS may choose other kernels during a capture, so the reference is a graph too.
+    resident(x)
+    with torch.cuda.graph(reference := torch.cuda.CUDAGraph()):
+        expected = resident(x)
+    for turn in range(4):
+        x.normal_()
+        graph.replay()
+        reference.replay()
+        assert torch.equal(output, expected)
+        if turn == 1:
+            # An ordinary pass between two replays refills the slots that the graph uses.
+            assert torch.equal(model(x), resident(x))
+        if turn == 2:
+            # A replay copies the weights afresh, so it sees a change to those in host memory.
+            for each in (model, resident):
+                each[3][0].weight.mul_(2)
+
+
+@needs_gpu
+@torch.no_grad()
+def test_inductor_compiles_a_streamed_pass_whole_and_once():
+    resident = stack(512).cuda()
+    model = copy.deepcopy(resident)
+    towline.offload(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="inductor")
+    first, *others = (torch.randn(64, 512, device="cuda") for _ in range(4))
+    torch.testing.assert_close(compiled(first), resident(first), atol=1e-4, rtol=1e-4)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        outputs = [compiled(x) for x in others]
+    for x, output in zip(others, outputs, strict=True):
+        torch.testing.assert_close(output, resident(x), atol=1e-4, rtol=1e-4)
 
 
 @needs_gpu
