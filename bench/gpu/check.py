@@ -47,6 +47,7 @@ def plan(is_rehearsal: bool) -> list[list[Part]]:
         [step(40, "python-tests-alone")],
         measure(25, "transfers", "sharing"),
         measure(25, "weights", "file"),
+        [step(60, "cpp-tests-longest")],
     ]
 
 

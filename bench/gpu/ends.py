@@ -30,8 +30,8 @@ class Cache(NamedTuple):
         if self.page is None:
             return Workload({"cache": (MOVED_BYTES // 4,)})
         moved = MOVED_BYTES // self.page
-        rows = scattered_rows(2 * moved, moved, self.page)
-        return Workload({"cache": (2 * moved, self.page // 4)}, *rows)
+        remote, local = scattered_rows(2 * moved, moved, self.page)
+        return Workload({"cache": (2 * moved, self.page // 4)}, remote, local)
 
     def zeros(self, on_device: bool) -> torch.Tensor:
         # PyTorch could otherwise cut the tensor from a larger buffer, which is not shared by IPC.

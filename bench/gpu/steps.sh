@@ -7,6 +7,7 @@ set -euo pipefail
 build=$PWD/build/gpu
 deps=$build/deps
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+longest='/(Endurance|Scale)\.'
 
 unpack() {
   local archive=$GPU_CHECK_DEPS/$1.tar.xz
@@ -18,14 +19,25 @@ unpack() {
   touch "$deps/$1.unpacked"
 }
 
+compile() { cmake --build "$build" --parallel "$jobs" --target "$@"; }
+
+run_ctest() {
+  local memory=standin
+  if [[ $GPU_CHECK_DEVICE == cuda ]]; then memory=cuda; fi
+  compile core_test
+  ctest --test-dir "$build" --no-tests=error --output-on-failure --parallel $((jobs / 2 + 1)) \
+    --tests-regex "$1.*[_/]$memory\$" "${@:2}"
+}
+
 # run_pytest WHICH [OPTION...]
 run_pytest() {
   local which=$1
   # On a GPU, there is no time for the tests' twins on the CPU.
   if [[ $GPU_CHECK_DEVICE == cuda ]]; then which="$which and (cuda or not cpu)"; fi
   # Other plug-ins on the machine would be imported by every worker.
-  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$PYTHON" -m pytest -p pytest_timeout -p xdist.plugin \
-    -p no:cacheprovider --verbose --tb=short --full -k "$which" "${@:2}" tests/python/test_gpu*.py
+  export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$build/python:$deps/site
+  "$PYTHON" -m pytest -p pytest_timeout -p xdist.plugin -p no:cacheprovider \
+    --verbose --tb=short --full -k "$which" "${@:2}" tests/python/test_gpu*.py
 }
 
 case $1 in
@@ -34,7 +46,9 @@ build)
   cmake -S . -B "$build" -G Ninja --log-level=WARNING -DCMAKE_PREFIX_PATH="$deps/usr" \
     -DCMAKE_CXX_FLAGS_RELEASE=-O2 -DCMAKE_UNITY_BUILD=ON -DOPENSSL_USE_STATIC_LIBS=ON \
     -DTOWLINE_CUDA=ON -DTOWLINE_PYTHON=ON -DPython_EXECUTABLE="$PYTHON"
-  cmake --build "$build" --parallel "$jobs" --target _core towline
+  # The tests compile on the cores that the extension's longest file leaves idle. If only they
+  # fail, the measurements can still run, and the part for the C++ tests reports it.
+  compile _core towline core_test || compile _core towline
   # The checkout's Python files join the two that the build has made, and replace any earlier copy.
   find "$build/python/towline" -mindepth 1 -maxdepth 1 ! -name '_core.*.so' ! -name _build.py \
     -exec rm -r {} +
@@ -55,9 +69,9 @@ python-tests-alone)
   run_pytest _alone
   ;;
 cpp-tests)
-  cmake --build "$build" --parallel "$jobs" --target core_test
-  if [[ $GPU_CHECK_DEVICE == cuda ]]; then memory=cuda; else memory=standin; fi
-  ctest --test-dir "$build" --tests-regex "[_/]$memory\$" --no-tests=error \
-    --parallel $((jobs / 2 + 1)) --output-on-failure
+  run_ctest "" --exclude-regex "$longest"
+  ;;
+cpp-tests-longest)
+  run_ctest "$longest"
   ;;
 esac
