@@ -21,12 +21,13 @@ unpack() {
 
 compile() { cmake --build "$build" --parallel "$jobs" --target "$@"; }
 
+# run_ctest SUITES MEMORY_IN_A_REHEARSAL [OPTION...]
 run_ctest() {
-  local memory=standin
+  local memory=$2
   if [[ $GPU_CHECK_DEVICE == cuda ]]; then memory=cuda; fi
   compile core_test
   ctest --test-dir "$build" --no-tests=error --output-on-failure --parallel $((jobs / 2 + 1)) \
-    --tests-regex "$1.*[_/]$memory\$" "${@:2}"
+    --tests-regex "$1.*[_/]$memory\$" "${@:3}"
 }
 
 # run_pytest WHICH [OPTION...]
@@ -69,9 +70,10 @@ python-tests-alone)
   run_pytest _alone
   ;;
 cpp-tests)
-  run_ctest "" --exclude-regex "$longest"
+  run_ctest "" standin --exclude-regex "$longest"
   ;;
 cpp-tests-longest)
-  run_ctest "$longest"
+  # These suites do not run on the stand-in driver.
+  run_ctest "$longest" simulated
   ;;
 esac
