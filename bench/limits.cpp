@@ -63,6 +63,7 @@ class Side {
       size = std::max(size, triple.at(column) + triple[2]);
       total += triple[2];
     }
+    // Like PyTorch's allocator by default, this gives no advice about huge pages.
     void* base = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     must(base == MAP_FAILED ? -1 : 0);
     memory_ = {static_cast<char*>(base), size};
@@ -87,9 +88,7 @@ class Side {
     for (size_t at = 0; at < memory_.size(); ++at) memory_[at] = static_cast<char>(at % 251 + 1);
   }
 
-  void zero() const {
-    for (const iovec& piece : all_) std::memset(piece.iov_base, 0, piece.iov_len);
-  }
+  void zero() const { std::memset(memory_.data(), 0, memory_.size()); }
 
   bool equals(const Side& other) const {
     return std::ranges::equal(all_, other.all_, [](const iovec& ours, const iovec& theirs) {
@@ -211,6 +210,9 @@ int run(const char* path) {
     in_parallel(kMaxLanes, [&](size_t lane) { serve(sockets.at(lane)[1], lane, source); });
     return 0;
   }
+  // The target's pages are first touched in order, as a tensor's are. If the first move touched
+  // them, scattered pieces would get neighbouring physical pages.
+  target.zero();
   char ready = 0;
   for (const auto& ends : sockets) must(read(ends[0], &ready, 1));
   clockid_t owner_clock{};

@@ -3,6 +3,7 @@
 import array
 import contextlib
 import functools
+import mmap
 import multiprocessing
 import os
 import re
@@ -15,6 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from contenders import CONTENDERS, SHARED
 from workloads import Workload
 
@@ -27,6 +29,8 @@ LIMITS = {
     "tcp": {"bare sockets": ["writev", "vmsplice"]},
     "host": {"process_vm_readv": ["process_vm_readv"], "memcpy": ["memcpy"]},
 }
+# This limit's source lies as an arena does. All other memory lies as PyTorch's tensors do.
+ARENA_LIMIT = "memcpy"
 
 
 class ContenderError(Exception):
@@ -66,6 +70,25 @@ class Side:
         self.tensors = self.work.contents() if owner else self.work.buffers()
         if owner and entry.name == SHARED:
             self.tensors = towline.Arena.pack(self.tensors, shared=True)
+
+    def offsets(self, make_work: Callable[[], Workload], packed: bool) -> list[int]:
+        """Allocates the workload's tensors, and returns where a bare limit should put each.
+
+        Each keeps its order in memory and its place in a page. Whole pages between them are left
+        out. With `packed`, they lie as in an arena, and otherwise as PyTorch allocates them.
+        """
+        work = make_work()
+        if packed:
+            specs = {name: (torch.float32, shape) for name, shape in work.shapes.items()}
+            arena = towline.Arena.empty(specs)
+            tensors = [arena[name] for name in specs]
+        else:
+            tensors = [torch.empty(shape) for shape in work.shapes.values()]
+        placed, end = {}, 0
+        for address, size in sorted((each.data_ptr(), each.nbytes) for each in tensors):
+            placed[address] = end + (address - end) % mmap.PAGESIZE
+            end = placed[address] + size
+        return [placed[each.data_ptr()] for each in tensors]
 
     def serve(self, rendezvous: str) -> tuple[object, float]:
         start = time.perf_counter()
@@ -208,13 +231,17 @@ def cold_sample(entry: Entry, make_work: Callable[[], Workload]) -> Sample:
 
 
 @contextlib.contextmanager
-def bare_limits(
-    program: Path, path: str, work: Workload, skew: int
+def bare_limit(
+    program: Path, path: str, name: str, make_work: Callable[[], Workload]
 ) -> Iterator[dict[Entry, Sampler]]:
-    """Gives a sampler for each bare method, on one thread or stream and on two."""
+    """Gives a sampler for each of a limit's methods, on one thread or stream and on two."""
+    work = make_work().for_others()
+    with Remote() as side:  # A new process has a heap like a contender's.
+        targets = side("offsets", make_work, False)
+        sources = side("offsets", make_work, True) if name == ARENA_LIMIT else targets
     with tempfile.NamedTemporaryFile() as pieces:
-        for source, target, size in work.for_others().pieces():
-            pieces.write(array.array("Q", (source + skew, target + skew, size)))
+        for piece in work.pieces(sources, targets):
+            pieces.write(array.array("Q", piece))
         pieces.flush()
         pipe = subprocess.PIPE
         command = [str(program), pieces.name, *(["join"] if work.handoff else [])]
@@ -229,7 +256,6 @@ def bare_limits(
             sample("memcpy", 1)  # The program must fill its memory before anything else is timed.
             yield {
                 Entry(path, name, f"{method} x{lanes}"): functools.partial(sample, method, lanes)
-                for name, methods in LIMITS[path].items()
-                for method in methods
+                for method in LIMITS[path][name]
                 for lanes in ([1, 2] if work.repeats == 1 else [1])
             }

@@ -12,7 +12,7 @@ import report
 import setting
 from contenders import CONTENDERS
 from report import Figure, Heat
-from rigs import ContenderError, Entry, Pair, Sample, Sampler, bare_limits, cold_sample
+from rigs import LIMITS, ContenderError, Entry, Pair, Sample, Sampler, bare_limit, cold_sample
 from workloads import WORKLOADS
 
 # Each variant gets this many samples before the fastest is chosen. The first warms up.
@@ -77,8 +77,9 @@ def measure(
                 samplers[entry] = take
             except ContenderError as error:
                 withdraw(name, error)
-        limits = arguments.build / "dev/bin/limits"
-        samplers |= stack.enter_context(bare_limits(limits, path, work, arguments.skew))
+        program = arguments.build / "dev/bin/limits"
+        for name in LIMITS[path]:
+            samplers |= stack.enter_context(bare_limit(program, path, name, WORKLOADS[workload]))
 
         samples: dict[Entry, list[Sample]] = {entry: [] for entry in samplers}
         for _ in range(arguments.samples):
@@ -89,9 +90,8 @@ def measure(
                     withdraw(entry.name, error)
                     del samples[entry]
 
-        nbytes = sum(size for _, _, size in work.pieces())
         for entry, taken in samples.items():
-            figure = summarise(entry.variant, taken, nbytes)
+            figure = summarise(entry.variant, taken, work.nbytes())
             if workload == "ping" and (pair := pairs.get(entry.name)):
                 figure.idle_share = pair.idle_share()
             if figure.median <= heat.figures.get(entry.name, figure).median:
@@ -105,9 +105,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--path", choices=list(CONTENDERS), help="only loopback TCP, or one host")
     parser.add_argument("--samples", type=int, default=7, help="for each contender (default 7)")
     parser.add_argument("--no-peers", action="store_true", help="only Towline and the limits")
-    parser.add_argument(
-        "--skew", type=int, default=0, help="shift the limits' memory by these bytes"
-    )
     parser.add_argument("--output", type=Path, help="the folder for results (default build/bench)")
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -115,8 +112,6 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"there is no workload {unknown.pop()!r} ({', '.join(WORKLOADS)})")
     if arguments.samples < 1:
         parser.error("--samples must be at least 1")
-    if arguments.skew < 0:
-        parser.error("--skew cannot be negative")
     return arguments
 
 
@@ -137,8 +132,6 @@ def main() -> None:
                 print(report.progress(heats[-1]), file=sys.stderr, flush=True)
 
     machine = setting.describe()
-    if arguments.skew:
-        machine["the limits' memory skewed by"] = f"{arguments.skew} B"
     (output / "results.json").write_text(json.dumps(report.to_json(machine, heats), indent=2))
     (output / "results.md").write_text(table := report.table(machine, heats))
     report.plot(heats, output / "results.svg")

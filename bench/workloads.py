@@ -1,6 +1,5 @@
 """Defines what the benchmarks move. Both processes build a workload from the same function."""
 
-import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -76,16 +75,25 @@ class Workload:
         remote, order = self.remote_rows.sort()
         return replace(self, remote_rows=remote, local_rows=self.local_rows[order])
 
-    def pieces(self) -> list[tuple[int, int, int]]:
-        """(source offset, target offset, size) in bytes, with the tensors end to end."""
-        sizes = [4 * math.prod(shape) for shape in self.shapes.values()]
-        starts = list(itertools.accumulate(sizes[:-1], initial=0))
+    def nbytes(self) -> int:
+        """Returns how many bytes one read moves."""
+        if self.remote_rows is None:
+            return sum(4 * math.prod(shape) for shape in self.shapes.values())
+        return sum(4 * len(self.remote_rows) * width for _, width in self.shapes.values())
+
+    def pieces(self, sources: list[int], targets: list[int]) -> list[tuple[int, int, int]]:
+        """Returns (source offset, target offset, size) in bytes, for tensors at these offsets."""
         if self.remote_rows is None or self.local_rows is None:
-            return [(start, start, size) for start, size in zip(starts, sizes, strict=True)]
+            sizes = [4 * math.prod(shape) for shape in self.shapes.values()]
+            return list(zip(sources, targets, sizes, strict=True))
         [(_, width)] = set(self.shapes.values())
         page = 4 * width
         rows = list(zip(self.remote_rows.tolist(), self.local_rows.tolist(), strict=True))
-        return [(at + row * page, at + to * page, page) for at in starts for row, to in rows]
+        return [
+            (source + row * page, target + to * page, page)
+            for source, target in zip(sources, targets, strict=True)
+            for row, to in rows
+        ]
 
 
 def gpt2_shapes() -> dict[str, tuple[int, ...]]:
