@@ -91,20 +91,25 @@ uint64_t PeerProcess::sample_address() {
 
 PeerProcess::Outcome PeerProcess::read(const Slice& slice) {
   const auto& view = std::any_cast<const GrantView&>(slice.job->lease()->keys);
-  const BulkCopier copier(slice.job->batch().plan.nbytes());
+  BulkCopier copier(slice.job->batch().plan.nbytes());
   const bool maps = !slice.job->batch().once || !readable_;
   VectoredRead reads(*this);
+  // Most pieces lie in the range that an earlier one found, which starts at the offset `found_at`.
+  GrantView::SourceRange found{};
+  uint64_t found_at = 0;
   for (SegmentCursor cursor(slice); !cursor.done() && !reads.failed();) {
     const auto [local, remote] = cursor.step();
-    const auto [at_target, mapped] = view.at(remote);
-    const uint64_t size = std::min(local.size(), at_target.size);
-    if (mapped != nullptr && maps) {
-      copier.copy(local.data(), mapped, size);
+    if (remote - found_at >= found.at_target.size) found = view.at(found_at = remote);
+    const uint64_t skipped = remote - found_at;
+    const uint64_t size = std::min(local.size(), found.at_target.size - skipped);
+    if (found.mapped != nullptr && maps) {
+      copier.copy(local.data(), found.mapped + skipped, size);
     } else {
-      reads.add(local.data(), {at_target.start, size});
+      reads.add(local.data(), {found.at_target.start + skipped, size});
     }
     cursor.advance(size);
   }
+  copier.finish();
   return finish_copy(reads);
 }
 
