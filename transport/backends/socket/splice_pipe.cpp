@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <bit>
 #include <cerrno>
 #include <utility>
 
@@ -11,7 +10,6 @@
 #include <towline/common/log.hpp>
 #include <towline/common/system.hpp>
 #include <towline/common/units.hpp>
-#include <towline/storage/memory/allocation.hpp>
 #include <towline/transport/backends/socket/splice_pipe.hpp>
 
 namespace towline::sockets {
@@ -20,19 +18,13 @@ namespace {
 // A larger pipe is no faster, and all of a user's pipes share one quota.
 constexpr int kPipeBytes = 256 * kKiB;
 
-/// Splicing costs the same for each page that a part touches, however little of it. So small parts
-/// are cheaper to copy, and so are rows of 4 KiB that each straddle two pages.
+/// Splicing pays for each part that it pins, and for each page that a part touches, however little
+/// of it. A tensor's rows seldom start where a page does, so short parts are cheaper to copy.
 bool is_worth_splicing(std::span<const iovec> parts) {
-  constexpr uint64_t kLeastBytesPerPage = 3 * kKiB;
-  const int shift = std::countr_zero(page_size());
+  constexpr uint64_t kLeastMeanBytes = 64 * kKiB;
   uint64_t bytes = 0;
-  uint64_t pages = 0;
-  for (const iovec& part : parts) {
-    const auto start = reinterpret_cast<uintptr_t>(part.iov_base);
-    bytes += part.iov_len;
-    pages += ((start + part.iov_len - 1) >> shift) - (start >> shift) + 1;
-  }
-  return bytes >= pages * kLeastBytesPerPage;
+  for (const iovec& part : parts) bytes += part.iov_len;
+  return bytes >= parts.size() * kLeastMeanBytes;
 }
 
 }  // namespace
