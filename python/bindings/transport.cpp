@@ -52,7 +52,8 @@ void bind_events(py::module_& module) {
       .def("done", &Event::done,
            "Returns whether the event has ended, with success or with an error.")
       .def("wait", wait_for<Event>, py::arg("timeout") = py::none(), kWaitHelp);
-  py::class_<Transfer, Event>(module, "Transfer", Handle(),
+  // pybind11 finds a local class faster, which shows in a small transfer.
+  py::class_<Transfer, Event>(module, "Transfer", Handle(), py::module_local(),
                               "A copy that is under way. If this object is dropped, the copy goes "
                               "on and keeps its tensors alive.")
       .def("wait", wait_for<Transfer>, py::arg("timeout") = py::none(), kWaitHelp)
@@ -84,6 +85,25 @@ Transfer start(const Peer& peer, bool write, std::string grant, py::handle tenso
   return (peer.*(write ? &Peer::write : &Peer::read))(std::move(grant), std::move(local),
                                                       std::move(options));
 }
+
+/// Starts a read or a write that has no options, which spares converting them.
+///
+/// A small one has often ended by the time that it returns, and making a Python object for it would
+/// take a tenth of its time. So one object is used again whenever nobody else holds it, as the
+/// tuple of Python's `zip` is. That object is never freed.
+class PlainStarter {
+ public:
+  py::object operator()(const Peer& peer, bool write, std::string grant, py::handle tensors) const {
+    Transfer transfer = start(peer, write, std::move(grant), tensors, {}, {}, {}, {});
+    if (spare_.ref_count() > 1 || !transfer.done()) return py::cast(std::move(transfer));
+    *in_spare_ = Transfer(transfer, {});  // This handle does not keep the agent alive.
+    return py::reinterpret_borrow<py::object>(spare_);
+  }
+
+ private:
+  py::handle spare_ = py::cast(Transfer(Event(), {})).release();
+  Transfer* in_spare_ = spare_.cast<Transfer*>();
+};
 
 Prepared prepare(const Peer& peer, bool write, std::string grant, const TensorSet& tensors,
                  std::optional<PrepareOptions> what) {
@@ -131,11 +151,12 @@ void bind_transport(py::module_& module) {
   bind_events(module);
   bind_prepared(module);
   py::class_<Grant>(module, "Grant", Handle()).def("revoke", &Grant::revoke, Blocks());
-  py::class_<Peer>(module, "Peer", Handle())
+  py::class_<Peer>(module, "Peer", Handle(), py::module_local())
       .def_property_readonly("address", &Peer::address)
       .def_property_readonly("backend", &Peer::backend)
       .def_property_readonly("route", [](const Peer& peer) { return to_str(peer.route()); })
       .def("start", start)
+      .def("start_plain", PlainStarter())
       .def("prepare", prepare, Blocks())
       .def("close", &Peer::close, Blocks());
   py::class_<Agent>(module, "Agent", Handle())

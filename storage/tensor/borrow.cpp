@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <memory_resource>
 #include <unordered_map>
 
 #include <towline/common/error.hpp>
@@ -52,6 +53,16 @@ void set_view(View& view, const at::Tensor& tensor) {
   }
 }
 
+/// Memory for the lists that last only as long as one call. Those of a few tensors fit on the
+/// stack.
+class ScratchMemory final : public std::pmr::monotonic_buffer_resource {
+ public:
+  ScratchMemory() : monotonic_buffer_resource(&stack_, sizeof stack_) {}
+
+ private:
+  std::array<std::byte, 512> stack_;
+};
+
 /// Lays tensors end to end in their given order. Tensors that overlap in memory overlap in the
 /// layout too.
 class LayoutBuilder {
@@ -66,10 +77,10 @@ class LayoutBuilder {
   /// tensor's storage.
   template <class OnView, class BaseOf>
   LayoutBuilder(std::span<const TensorRef> tensors, bool meta_allowed, OnView on_view,
-                BaseOf base_of)
-      : tensors_(tensors), offsets_(tensors.size()) {
+                BaseOf base_of, ScratchMemory& scratch)
+      : tensors_(tensors), offsets_(tensors.size(), &scratch), found_(&scratch), ranges_(&scratch) {
     found_.reserve(tensors.size());
-    View view;
+    thread_local View view;  // Its memory is kept for the next call.
     for (size_t index = 0; index < tensors.size(); ++index) {
       prefetch_ahead(tensors.subspan(index));
       const auto [name, tensor] = tensors[index];
@@ -104,7 +115,7 @@ class LayoutBuilder {
     return Layout(std::move(entries));
   }
 
-  const std::vector<StorageRange>& ranges() const { return ranges_; }
+  std::span<const StorageRange> ranges() const { return ranges_; }
 
  private:
   [[noreturn]] static void refuse(std::string_view name, std::string_view cause) {
@@ -117,7 +128,8 @@ class LayoutBuilder {
     if (found_.size() > 1) std::ranges::stable_sort(found_, {}, &StorageRange::addresses);
     // Each cluster is a run of overlapping tensors, stored at the index of the first that was
     // given.
-    std::vector<std::span<const StorageRange>> clusters(offsets_.size());
+    std::pmr::vector<std::span<const StorageRange>> clusters(offsets_.size(),
+                                                             found_.get_allocator());
     for (auto first = found_.begin(); first != found_.end();) {
       uint64_t end = first->addresses.end();
       auto last = first + 1;
@@ -145,9 +157,9 @@ class LayoutBuilder {
   }
 
   std::span<const TensorRef> tensors_;
-  std::vector<uint64_t> offsets_;
-  std::vector<StorageRange> found_;
-  std::vector<StorageRange> ranges_;
+  std::pmr::vector<uint64_t> offsets_;
+  std::pmr::vector<StorageRange> found_;
+  std::pmr::vector<StorageRange> ranges_;
 };
 
 /// A layout that this thread borrowed lately, and is likely to borrow again. Its contents are also
@@ -239,7 +251,8 @@ std::vector<TensorRef> refer_to(const NamedTensors& tensors) {
 TensorSet borrow(std::span<const TensorRef> tensors) {
   const auto borrowed = make_recycled<BorrowedTensors>();
   borrowed->reserve(tensors.size());
-  std::vector<std::shared_ptr<Allocation>> owners(tensors.size());
+  ScratchMemory scratch;
+  std::pmr::vector<std::shared_ptr<Allocation>> owners(tensors.size(), &scratch);
   RecentLayout& recent = RecentLayout::for_count(tensors.size());
   RecentLayout::Comparison comparison(recent);
   const LayoutBuilder builder(
@@ -253,7 +266,8 @@ TensorSet borrow(std::span<const TensorRef> tensors) {
           to_device(tensor.device())->current_stream()->mark()->wait();
         }
         return address_of(tensor);
-      });
+      },
+      scratch);
   if (!comparison.is_equal_at(builder.offsets())) recent = RecentLayout(builder.layout());
   std::vector<Span> spans;
   spans.reserve(builder.ranges().size());
@@ -282,7 +296,8 @@ Layout describe(const NamedTensors& tensors) {
     if (added) next += tensor.storage().nbytes();
     return base->second;
   };
-  return LayoutBuilder(refer_to(tensors), true, [](auto&&...) {}, base_of).layout();
+  ScratchMemory scratch;
+  return LayoutBuilder(refer_to(tensors), true, [](auto&&...) {}, base_of, scratch).layout();
 }
 
 }  // namespace towline

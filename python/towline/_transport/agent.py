@@ -139,6 +139,9 @@ class Peer(Closing):
 
         With CUDA tensors, it also waits for the work that the current stream has now.
         """
+        unset = remote_rows is local_rows is notice is after is timeout is urgent is None
+        if unset and type(dim) is int and not dim and not checksum:
+            return self._core.start_plain(False, _name(name), borrowable(into))
         options = _prepare_options(remote_rows, local_rows, dim, urgent, checksum)
         return self._core.start(
             False, _name(name), borrowable(into), options, *_run_options(notice, after, timeout)
@@ -159,6 +162,9 @@ class Peer(Closing):
         checksum: bool = False,
     ) -> _core.Transfer:
         """Starts copying each tensor to the same-named one in a writable grant. See `read`."""
+        unset = remote_rows is local_rows is notice is after is timeout is urgent is None
+        if unset and type(dim) is int and not dim and not checksum:
+            return self._core.start_plain(True, _name(name), borrowable(tensors))
         options = _prepare_options(remote_rows, local_rows, dim, urgent, checksum)
         return self._core.start(
             True, _name(name), borrowable(tensors), options, *_run_options(notice, after, timeout)

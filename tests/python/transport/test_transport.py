@@ -39,6 +39,23 @@ def run_script(text, **environment):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
+def test_small_transfers_that_are_held_keep_their_own_outcomes(owner, peer):
+    owner.expose("w", torch.ones(4))
+    mine, misshapen = torch.zeros(4), torch.zeros(5)
+    peer.read("w", mine).wait()
+    for _ in range(2):
+        failed, landed, again = (peer.read("w", into) for into in (misshapen, mine, mine))
+        assert landed is not again
+        landed.wait()
+        again.wait()
+        with pytest.raises(towline.MismatchError):
+            failed.wait()
+        del failed, landed, again
+        gc.collect()
+        peer.read("w", mine.zero_()).wait()
+        assert torch.equal(mine, torch.ones(4))
+
+
 def test_one_tensor_with_a_gate_and_a_notice(owner, peer):
     theirs, mine = torch.zeros(4, 8), torch.empty(4, 8)
     owner.expose("w", theirs, writable=True)
