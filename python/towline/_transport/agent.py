@@ -139,8 +139,9 @@ class Peer(Closing):
 
         With CUDA tensors, it also waits for the work that the current stream has now.
         """
-        unset = remote_rows is local_rows is notice is after is timeout is urgent is None
-        if unset and type(dim) is int and not dim and not checksum:
+        whole = remote_rows is None and local_rows is None and type(dim) is int and not dim
+        at_once = notice is None and after is None and timeout is None
+        if whole and at_once and urgent is None and not checksum:
             return self._core.start_plain(False, _name(name), borrowable(into))
         options = _prepare_options(remote_rows, local_rows, dim, urgent, checksum)
         return self._core.start(
@@ -162,8 +163,9 @@ class Peer(Closing):
         checksum: bool = False,
     ) -> _core.Transfer:
         """Starts copying each tensor to the same-named one in a writable grant. See `read`."""
-        unset = remote_rows is local_rows is notice is after is timeout is urgent is None
-        if unset and type(dim) is int and not dim and not checksum:
+        whole = remote_rows is None and local_rows is None and type(dim) is int and not dim
+        at_once = notice is None and after is None and timeout is None
+        if whole and at_once and urgent is None and not checksum:
             return self._core.start_plain(True, _name(name), borrowable(tensors))
         options = _prepare_options(remote_rows, local_rows, dim, urgent, checksum)
         return self._core.start(
