@@ -91,6 +91,9 @@ class Peer:
         timeout: float | None,
         /,
     ) -> Transfer: ...
+    def start_plain(
+        self, write: bool, grant: str, tensors: TensorSet | dict[str, torch.Tensor], /
+    ) -> Transfer: ...
     def prepare(
         self, write: bool, grant: str, tensors: TensorSet, options: PrepareOptions | None, /
     ) -> Prepared: ...
