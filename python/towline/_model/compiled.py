@@ -13,7 +13,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -25,8 +25,10 @@ ANY_PART = 1 << 20
 _GRAPH_PREFIX = "__compiled_fn"
 _DYNAMO = "torch._dynamo"
 
-# Such a function returns the guards of the models that own any of a graph's inputs.
-FindGuards = Callable[[Sequence[object]], Iterable[_core.ModelGuard]]
+# Such a function returns the guards of the models that own any of a graph's inputs. With each, it
+# says whether the graph's request first applies a streamer's update that is waiting.
+FindGuards = Callable[[Sequence[object]], Iterable[tuple[_core.ModelGuard, bool]]]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _is_gating = False
 
@@ -41,6 +43,15 @@ def leave_uncompiled(*functions: Callable[..., Any], with_callees: bool = False)
     strategy = frames._FrameExecStrategy(skip, skip if with_callees else default)
     for function in functions:
         frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """Makes Dynamo call `function` where it would trace it, and take its result as a constant.
+
+    Unlike `torch.compiler.assume_constant_result`, this does not import Dynamo.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def gate_graphs(find_guards: FindGuards) -> None:
@@ -67,8 +78,8 @@ def _gate_graphs(find_guards: FindGuards) -> None:
 
         def run_graph(*inputs: Any, **keywords: Any) -> Any:
             with contextlib.ExitStack() as requests:
-                for guard in find_guards(inputs):
-                    requests.callback(_core.OpenRequest(guard, ANY_PART, False).close)
+                for guard, makes_deferred in find_guards(inputs):
+                    requests.callback(_core.OpenRequest(guard, ANY_PART, makes_deferred).close)
                 return value(*inputs, **keywords)
 
         return torch.compiler.disable(run_graph)

@@ -98,12 +98,23 @@ def entry_points(model: Module, *, with_blocks: bool) -> dict[Any, int]:
     }
 
 
-class _GatedCall(functools.partial[Any]):
+class _GatedCall:
     """Makes each call of a module a request that includes the module's hooks.
 
     It is stored where `Module.compile` stores its wrapper, which copies and pickles leave out.
     Forward hooks would not do, because they miss the end of a call that Ctrl-C stops.
     """
+
+    def __init__(self, request: RequestKind, module: Module, compiled: Any) -> None:
+        self.compiled = compiled
+        self._module = weakref.ref(module)
+        self._call = functools.partial(_core.call_module, *request, self._module, compiled)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        # Dynamo comes this way if the module has hooks. The graph as a whole is then the request.
+        if torch.compiler.is_dynamo_compiling():
+            return self._module()._call_impl(*arguments, **keywords)  # type: ignore[union-attr]
+        return self._call(*arguments, **keywords)
 
 
 class _GatedAttribute(functools.partial[Any]):
@@ -125,11 +136,11 @@ def set_gate(called: Any, request: RequestKind | None) -> bool:
     module: Any = called
     current = module._compiled_call_impl
     was_gated = isinstance(current, _GatedCall)
-    compiled = current.args[-1] if was_gated else current
+    compiled = current.compiled if was_gated else current
     # Only a call of the whole model applies a waiting update.
     is_model = request is not None and request.makes_deferred
     if request is not None:
-        compiled = _GatedCall(_core.call_module, *request, weakref.ref(module), compiled)
+        compiled = _GatedCall(request, module, compiled)
         gate_method(type(module), "generate", _call_as_request)
         gate_method(type(module), "state_dict", _call_as_request)
     # PyTorch's own classes are not patched. They are used everywhere, and Dynamo recognises their
@@ -239,7 +250,7 @@ def _generator_as_request(
                 resume, sent = steps.throw, error
 
 
-leave_uncompiled(_call_as_request, _generator_as_request)
+leave_uncompiled(_GatedCall.__call__, _call_as_request, _generator_as_request)
 leave_uncompiled(_request_of_method, with_callees=True)
 
 

@@ -40,9 +40,10 @@ def _guards_with_any_of(locations: Callable[[], set[tuple[int, object]]]) -> lis
     return [each for each in active if not storages.isdisjoint(at for at, _ in each.locations())]
 
 
-def _guards_of_inputs(inputs: Sequence[object]) -> list[_core.ModelGuard]:
+def _guards_of_inputs(inputs: Sequence[object]) -> list[tuple[_core.ModelGuard, bool]]:
     with _lock:
-        return [each.core for each in _active if each.tensors.any_among(inputs)]
+        guards = [each for each in _active if each.tensors.any_among(inputs)]
+    return [(each.core, each.is_pass(inputs)) for each in guards]
 
 
 def guard_of(model: Module) -> "ModuleGuard":
@@ -68,6 +69,13 @@ class ModuleGuard:
         self.mapping_guards: set[_core.ModelGuard] = set()
         self._recovery: _Recovery | None = None
         self.tensors = TensorIdentities()
+        # These are the ids of the inputs by which a graph knows each of the streamed blocks.
+        self.block_tokens: frozenset[int] = frozenset()
+
+    def is_pass(self, inputs: Sequence[object]) -> bool:
+        """Returns true if a graph with these inputs runs a streamed model, not just one block."""
+        tokens = self.block_tokens
+        return bool(tokens) and len(tokens.intersection(map(id, inputs))) >= min(2, len(tokens))
 
     def locations(self) -> set[tuple[int, object]]:
         """Returns each tensor's storage and offset. A deleted model's live parts still count."""

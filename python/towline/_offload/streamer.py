@@ -18,7 +18,7 @@ from .._common.errors import InvalidArgumentError, NotFoundError
 from .._loading.record import LoadRules
 from .._model.gates import hold
 from .._model.guard import ModuleGuard
-from .._model.hooks import TransientHook, surround
+from .._model.hooks import TransientHook
 from .._model.pipelines import DiffusersPipeline, model_in
 from .._pool.pool import Pool, Weights
 from .._storage.arena import Arena, Tensors, borrow_values
@@ -26,6 +26,7 @@ from .._storage.modules import all_tensors
 from .._storage.views import views_following
 from .._storage.wrappers import follow_inner_tensors, rewrap, unwrap
 from .._transport.group import Group
+from .block_hooks import StreamedBlock, toggle_dict_types
 from .outside_use import OutsideUseWatcher
 from .update import Updater
 
@@ -148,11 +149,14 @@ class Streamer:
         self.blocks = list(blocks)
         _streamers[model] = self
         streamed_blocks.update(self._modules)
+        hooked = [StreamedBlock(core, index, self) for index in range(len(blocks))]
+        guard.block_tokens = frozenset(id(each.token) for each in hooked)
         for index, block in enumerate(blocks.values()):
-            self._hooks += surround(block, *core.block_hooks(index, self))
+            self._hooks += hooked[index].hook(block)
+            toggle_dict_types(block)
             after_state_dict: Any = block.register_state_dict_post_hook
             self._hooks.append(after_state_dict(TransientHook(self._fill_state_dict, index)))
-        self._outside_use = None if writable else OutsideUseWatcher(core, model, blocks)
+        self._outside_use = None if writable else OutsideUseWatcher(core, model, blocks, hooked)
         if not writable:
             self._hooks.append(model.register_load_state_dict_pre_hook(TransientHook(_check_load)))
             vars(model)["_apply"] = functools.partial(_checked_apply, self._model)
@@ -236,9 +240,12 @@ class Streamer:
             _streamers.pop(model, None)
             vars(model).pop("_apply", None)
         if self._hooks:
+            self._guard.block_tokens = frozenset()
             self._guard.release(is_streamer=True)
         while self._hooks:
             self._hooks.pop().remove()
+        for block in self._modules:
+            toggle_dict_types(block)
         streamed_blocks.difference_update(self._modules)
         self._modules.clear()
         self._connections.clear()
