@@ -1,6 +1,7 @@
 """Defines module hooks that a copy or a pickle of the model leaves out."""
 
 import functools
+import itertools
 from typing import Any
 
 from torch.utils.hooks import RemovableHandle
@@ -22,7 +23,12 @@ def surround(module: Any, before: Any, after: Any, *leading: object) -> list[Rem
 
     Each function gets `leading` before PyTorch's arguments, and `after` runs on an error too.
     """
-    return [
-        module.register_forward_pre_hook(TransientHook(before, *leading), prepend=True),
-        module.register_forward_hook(TransientHook(after, *leading), always_call=True),
-    ]
+    first = module.register_forward_pre_hook(TransientHook(before, *leading), prepend=True)
+    last = module.register_forward_hook(TransientHook(after, *leading), always_call=True)
+    # Dynamo checks the key of a hook that is always called. PyTorch's keys never repeat, so every
+    # model would need a graph of its own.
+    key = next(each for each in itertools.count(-1, -1) if each not in module._forward_hooks)
+    for hooks in (module._forward_hooks, module._forward_hooks_always_called):
+        hooks[key] = hooks.pop(last.id)
+    last.id = key
+    return [first, last]

@@ -7,6 +7,7 @@ each piece is compiled alone. Autograd then sees each block's nodes, as it does 
 This module imports Dynamo, so it is imported only once Dynamo has reached a block.
 """
 
+import contextlib
 import copy
 import functools
 import operator
@@ -190,10 +191,14 @@ class _ProgramBuilder:
         self, nodes: list[Node], inputs: list[tuple[list[Node], Any]], hides_edits: bool
     ) -> Piece:
         values = [value for _, value in inputs]
+        graph = graph_cuts.extract(nodes, inputs, self._whole)
         traced = counters["aot_autograd"]["total"]
-        # A backward is compiled later, from what its forward has left in the context.
-        with tracing(copy.copy(TracingContext.get())):
-            compiled = self._backend(graph_cuts.extract(nodes, inputs, self._whole), list(values))
+        if _edits_an_alias(graph, values):
+            compiled = graph.forward
+        else:
+            # A backward is compiled later, from what its forward has left in the context.
+            with tracing(copy.copy(TracingContext.get())):
+                compiled = self._backend(graph, list(values))
         # AOTAutograd raises the version count of each input that it changes. Others may not.
         counts_edits = counters["aot_autograd"]["total"] != traced and not hides_edits
 
@@ -213,11 +218,33 @@ class _ProgramBuilder:
         return Piece(compiled, list(tensors), written if counts_edits else None, symbols, strides)
 
     def _propagate(self, nodes: list[Node]) -> None:
-        mode: Any = TracingContext.get().fake_mode
-        with mode, enable_python_dispatcher(), mode.shape_env.ignore_fresh_unbacked_symbols():
+        with _faking():
             for node in nodes:
                 self._values[node] = self._interpreter.run_node(node)
-        torch.clear_autocast_cache()
+
+
+@contextlib.contextmanager
+def _faking() -> Iterator[None]:
+    mode: Any = TracingContext.get().fake_mode
+    with mode, enable_python_dispatcher(), mode.shape_env.ignore_fresh_unbacked_symbols():
+        yield
+    torch.clear_autocast_cache()
+
+
+def _edits_an_alias(graph: GraphModule, inputs: list[Any]) -> bool:
+    """Returns true if the graph changes an input that shares its storage with another.
+
+    AOTAutograd handles only some such graphs. The cut has made this one, by parting a view from the
+    call that took it.
+    """
+    storages = [each.untyped_storage()._cdata if _is_strided(each) else None for each in inputs]
+    shared = [v for v, at in zip(inputs, storages, strict=True) if at and storages.count(at) > 1]
+    versions = {each: each._version for each in shared if not each.is_inference()}
+    if versions:
+        with _faking():
+            detached = [v.detach() if isinstance(v, torch.Tensor) else v for v in inputs]
+            PropagateUnbackedSymInts(graph).run(*detached)
+    return any(each._version != version for each, version in versions.items())
 
 
 def _step_for(node: Node, function: Any) -> Step:
