@@ -3,7 +3,7 @@
 import collections
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -34,9 +34,9 @@ LEAVE = torch.fx.has_side_effect(torch.ops.towline.leave_block.default)
 class StreamedBlock:
     """One block of one streamer. The block's hooks own it, and it keeps the streamer alive."""
 
-    by_token: "weakref.WeakValueDictionary[int, StreamedBlock]" = weakref.WeakValueDictionary()
+    by_token: ClassVar["_Blocks"] = weakref.WeakValueDictionary()
     # This has the blocks whose weights are absent between runs, by the ids of those storages.
-    by_storage: "weakref.WeakValueDictionary[int, StreamedBlock]" = weakref.WeakValueDictionary()
+    by_storage: ClassVar["_Blocks"] = weakref.WeakValueDictionary()
 
     def __init__(self, core: _core.Streamer, index: int, owner: object) -> None:
         self.enter, self.leave = core.block_hooks(index, owner)
@@ -50,6 +50,9 @@ class StreamedBlock:
 
     def hook(self, module: torch.nn.Module) -> list[RemovableHandle]:
         return surround(module, _before, _after, self)
+
+
+_Blocks = weakref.WeakValueDictionary[int, StreamedBlock]
 
 
 def _before(block: StreamedBlock, module: object, arguments: object) -> None:

@@ -52,11 +52,13 @@ def switches_mode(node: Node) -> bool:
 
 
 def split(module: GraphModule) -> list[Node | list[Node]]:
-    """Returns the graph's calls in order: lists to compile, and single nodes to run between them."""
+    """Returns the graph's calls in order: lists to compile, and nodes to run between them."""
     _hoist_markers(module)
     calls = [each for each in module.graph.nodes if each.op.startswith("call_")]
     parts: list[Node | list[Node]] = []
-    for is_cut, group in itertools.groupby(calls, lambda v: runs_blocks(v) or _unpacks_checkpoint(v)):
+    for is_cut, group in itertools.groupby(
+        calls, lambda v: runs_blocks(v) or _unpacks_checkpoint(v)
+    ):
         nodes = list(group)
         if is_cut:
             parts += nodes
@@ -64,7 +66,8 @@ def split(module: GraphModule) -> list[Node | list[Node]]:
             parts.append(nodes)
         else:
             for is_switch, run in itertools.groupby(nodes, switches_mode):
-                parts += run if is_switch else [list(run)]
+                members = list(run)
+                parts += members if is_switch else [members]
     for part in parts:
         if isinstance(part, list):
             _unpack_escaping_tuples(part)

@@ -115,7 +115,7 @@ class Piece:
         if self._written is None or any(_core.is_streamed(inputs[each]) for each in self._written):
             outputs = list(self._compiled(*inputs))
         else:
-            first_node = torch.autograd._get_sequence_nr()
+            first_node = torch._C._autograd._get_sequence_nr()
             outputs = list(_core.call_read_only(self._compiled, *inputs))
             if not self._has_found_backward and torch.is_grad_enabled():
                 self._has_found_backward = _make_backward_read_only(outputs, first_node)
@@ -153,16 +153,15 @@ def _keep_absent_weights(tensors: list[torch.Tensor], running: list[BlockRun]) -
 
 
 def _make_backward_read_only(outputs: Sequence[object], first_node: int) -> bool:
-    """Wraps the backward of the compiled function that made `outputs`, if there is one."""
+    """Wraps the backward of each compiled function that made `outputs`. Returns true if any did."""
     nodes: list[Any] = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
-    functions = set()
+    made = set()
     while nodes:
         node = nodes.pop()
-        if node is not None and node._sequence_nr() >= first_node:
-            if node.name() == "CompiledFunctionBackward":
-                functions.add(node._forward_cls)
-            else:
-                nodes += [each for each, _ in node.next_functions]
+        if node is not None and node not in made and node._sequence_nr() >= first_node:
+            made.add(node)
+            nodes += [each for each, _ in node.next_functions]
+    functions = {each._forward_cls for each in made if each.name() == "CompiledFunctionBackward"}
     for each in functions:
         if not each.metadata.indices_of_inputs_that_requires_grad_with_mutations_in_bw:
             each.backward = staticmethod(functools.partial(_core.call_read_only, each.backward))
@@ -170,7 +169,7 @@ def _make_backward_read_only(outputs: Sequence[object], first_node: int) -> bool
 
 
 def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """Gives a tensor the strides that it has in eager mode. Inductor may choose others for a view."""
+    """Gives a tensor the strides of eager mode, since inductor may choose others for a view."""
     dimensions = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
     if not tensor.numel() or all(size == 1 or has == wanted for size, has, wanted in dimensions):
         return tensor

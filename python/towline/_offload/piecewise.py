@@ -38,7 +38,8 @@ Backend = Callable[[GraphModule, list[Any]], Any]
 def prepare_to_cut() -> str:
     """Returns why the graph that is being traced cannot have a block here, or an empty string."""
     output: Any = InstructionTranslator.current_tx().output
-    if output.export or getattr(output.compiler_fn, "__name__", "") == "fullgraph_compiler":
+    is_captured = getattr(output.compiler_fn, "__name__", "") == "fullgraph_compiler"
+    if is_captured or output.export or output.package is not None:
         return "a streamed block cannot be exported or compiled ahead of time (detach the streamer)"
     is_dual = torch.autograd.forward_ad._current_level >= 0
     if is_dual or torch._C._functorch.peek_interpreter_stack() is not None:
@@ -97,7 +98,7 @@ class _ProgramBuilder:
         self._symbols: dict[sympy.Symbol, tuple[torch.SymInt, Step]] = {}
         self._read_symbols: set[sympy.Symbol] = set()
 
-    def build(self, inputs: Sequence[object]) -> tuple[Program, tuple[object, ...]]:
+    def build(self, inputs: Sequence[object]) -> tuple[Program, object]:
         """Returns the program, and its results for the fake `inputs`."""
         graph = self._graph.graph
         parts = iter(graph_cuts.split(self._graph))
@@ -160,7 +161,7 @@ class _ProgramBuilder:
             self._propagate(nodes)
         else:
             # `Tensor.data` has a version count of its own, so it would hide an edit.
-            hides_edits = torch._C._autograd._get_data_attr in calls
+            hides_edits = torch._C._autograd._get_data_attr in calls  # type: ignore[attr-defined]
             self._pieces[key] = self._compile(nodes, inputs, hides_edits)
         for node in outputs:
             self._define(node, self._values[node])
@@ -205,13 +206,15 @@ class _ProgramBuilder:
         tensors = {at: each for at, each in enumerate(values) if isinstance(each, torch.Tensor)}
         versions = {at: each._version for at, each in tensors.items() if not each.is_inference()}
         self._propagate(nodes)
-        written = [at for at, v in tensors.items() if at not in versions or v._version > versions[at]]
+        written = [
+            at for at, v in tensors.items() if at not in versions or v._version > versions[at]
+        ]
 
         symbols = {value.node.expr: at for at, (same, value) in enumerate(inputs) if not same}
         strides = {}
         for at, node in enumerate(graph_cuts.outputs_of(nodes)):
             value = self._values[node]
-            if _is_strided(value) and any(user.op != "output" for user in node.users):
+            if _is_strided(value):
                 formulas = tuple(map(_formula, value.stride()))
                 if all(each.free_symbols <= symbols.keys() for each in formulas):
                     strides[at] = formulas
@@ -250,7 +253,8 @@ def _edits_an_alias(graph: GraphModule, inputs: list[Any]) -> bool:
 def _step_for(node: Node, function: Any) -> Step:
     """Returns a step that calls `function` with the node's arguments, and keeps no node alive."""
     names = [each.name for each in node.all_input_nodes]
-    template = map_arg((node.args, node.kwargs), lambda v: operator.itemgetter(names.index(v.name)))
+    getters: Any = {each: operator.itemgetter(at) for at, each in enumerate(node.all_input_nodes)}
+    template = map_arg((node.args, node.kwargs), getters.get)
 
     def call(_running: object, *values: object) -> list[object]:
         arguments, keywords = torch.fx.node.map_aggregate(
@@ -262,8 +266,9 @@ def _step_for(node: Node, function: Any) -> Step:
 
 
 def _is_strided(value: object) -> bool:
-    is_tensor = isinstance(value, torch.Tensor)
-    return is_tensor and value.layout == torch.strided and not is_wrapper(value)  # type: ignore
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.layout == torch.strided and not is_wrapper(value)
 
 
 def _formula(size: int | torch.SymInt) -> Any:

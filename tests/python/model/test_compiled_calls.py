@@ -182,7 +182,6 @@ def test_the_processs_first_graph_and_first_guard_may_come_in_either_order(first
     run_script(body, first)
 
 
-@pytest.mark.filterwarnings("ignore:Dynamo does not know")
 def test_a_compiled_call_makes_a_waiting_update_and_compiles_none_of_it(weights, elsewhere):
     model = stack(0)
     streamer = towline.offload(model, stack(1).state_dict())

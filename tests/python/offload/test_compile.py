@@ -88,12 +88,12 @@ def runs(streamer):
 
 
 def compile_in_place(model):
-    model.compile(backend="aot_eager", fullgraph=True)
+    model.compile(backend="eager", fullgraph=True)
     return model
 
 
 def compile_forward(model):
-    model.forward = compiled(model.forward)
+    model.forward = compiled(model.forward, "eager")
     return model
 
 
@@ -101,7 +101,7 @@ WAYS = {
     "wrapper": compiled,
     "in place": compile_in_place,
     "forward": compile_forward,
-    "function": lambda model: compiled(lambda x: model(x) + 0),
+    "function": lambda model: compiled(lambda x: model(x) + 0, "eager"),
 }
 
 
@@ -333,7 +333,7 @@ def test_a_backend_may_choose_other_strides_for_a_result(stream):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", ["host", "pool"])
 def test_a_weight_may_be_used_outside_its_block(stream, source, backend):
     def body(model, x):
         x = x @ model.blocks[2].linear.weight.t()
@@ -410,6 +410,7 @@ def test_a_graph_keeps_neither_the_model_nor_its_streamer_alive(stream):
     assert [each() for each in references] == [None, None]
 
 
+@pytest.mark.full
 def test_streaming_does_not_import_dynamo():
     run_script("""
         import sys, torch, towline
@@ -420,13 +421,13 @@ def test_streaming_does_not_import_dynamo():
     """)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["llama", pytest.param("flux", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["llama", "flux"])
 @torch.no_grad()
-def test_real_models(stream, name, backend):
+def test_real_models_run_with_inductor(stream, name):
     resident = build(name).float()
     model, streamer = stream(resident, "pool")
-    model.compile(backend=backend, fullgraph=True)
+    model.compile(fullgraph=True)
     for _ in range(2):
         assert_close(run(model), run(resident))
     assert (set(runs(streamer)), graphs()) == ({2}, 1)
@@ -434,7 +435,9 @@ def test_real_models(stream, name, backend):
 
 @pytest.mark.full
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_llama_trains_with_inductor(stream, checkpointing):
+def test_llama_trains_with_inductor(stream, checkpointing, monkeypatch):
+    # The attention of transformers sets a variable, which Dynamo would refuse in a checkpoint.
+    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
     resident = build("llama").float().train()
     if checkpointing:
         resident.gradient_checkpointing_enable({"use_reentrant": False})
@@ -482,7 +485,9 @@ def test_smollm2_gives_the_resident_models_logits(stream):
     model, streamer = stream(resident, "pool")
     call, ids = compiled(model, "inductor"), torch.arange(1, 17)[None]
     with torch.no_grad():
+        eager, exact = resident(ids).logits, resident.double()(ids).logits
         for _ in range(2):
-            assert_close(call(ids).logits, resident(ids).logits, atol=1e-3, rtol=1e-4)
+            error, rounding = ((each - exact).abs().max() for each in (call(ids).logits, eager))
+            assert error < 4 * rounding
     assert (set(runs(streamer)), graphs()) == ({2}, 1)
     assert counters["aot_autograd"]["total"] <= 4

@@ -400,7 +400,6 @@ def test_a_tensor_that_the_library_would_initialise_is_missing():
         towline.offload(build("llama"), state)
 
 
-@pytest.mark.filterwarnings("ignore:Dynamo does not know")
 def test_compiled_blocks_are_streamed(streamer, resident, model):
     for block in model.blocks:
         block.compile(backend="eager")
