@@ -61,6 +61,12 @@ py::tuple block_hooks(Streamer& streamer, size_t block, const py::object& owner)
   return py::make_tuple(py::cpp_function(before), py::cpp_function(after));
 }
 
+py::object call_read_only(const py::object& function, const py::args& arguments) {
+  py::object result;
+  MovableStorage::call_read_only([&] { result = function(*arguments); });
+  return result;
+}
+
 using PreparedUpdate = std::pair<std::shared_ptr<Source>, std::function<void()>>;
 
 void update(Streamer& streamer, const std::function<PreparedUpdate()>& prepare) {
@@ -158,6 +164,7 @@ void bind_deferral(py::module_& module) {
 
 void bind_offload(py::module_& module) {
   module.def("is_streamed", is_movable);
+  module.def("call_read_only", call_read_only);
   module.def("watch_alias", watch_alias);
   module.def("note_external_view", note_external_view);
   module.def("awaits_gradient", awaits_gradient);

@@ -1,3 +1,5 @@
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -9,6 +11,12 @@
 #include <towline/storage/tensor/torch_internals.hpp>
 
 namespace towline {
+namespace {
+
+/// During `call_read_only`, this lists the storages whose traps must be set again afterwards.
+thread_local std::vector<c10::intrusive_ptr<MovableStorage>>* read_storages = nullptr;
+
+}  // namespace
 
 MovableStorage::MovableStorage(Region bytes, const Device* device, const std::string& evicted_error)
     : c10::StorageImpl(use_byte_size_t{}, static_cast<int64_t>(bytes.size),
@@ -130,8 +138,24 @@ uint64_t MovableStorage::checksum(const std::byte* data) const {
   return sum.value();
 }
 
+void MovableStorage::call_read_only(const std::function<void()>& call) {
+  std::vector<c10::intrusive_ptr<MovableStorage>> storages;
+  auto* outer = std::exchange(read_storages, &storages);
+  const auto set_traps = c10::make_scope_exit([&] {
+    read_storages = outer;
+    for (const auto& each : storages) {
+      if (each->data_ != nullptr && each->is_managed()) each->trap_.set();
+    }
+  });
+  call();
+}
+
 void MovableStorage::before_write(c10::StorageImpl* storage) {
   auto& self = static_cast<MovableStorage&>(*storage);  // NOLINT(*-static-cast-downcast)
+  if (read_storages != nullptr) {
+    read_storages->push_back(c10::intrusive_ptr<MovableStorage>::reclaim_copy(&self));
+    return;
+  }
   self.writable_pointer_taken_ = true;
   if (self.detection_ == WriteDetection::kWritablePointer || self.has_baseline_) return;
   self.take_baseline();

@@ -4,6 +4,7 @@
 #include <c10/core/StorageImpl.h>
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 
 #include <towline/storage/memory/memory.hpp>
@@ -78,6 +79,10 @@ class MovableStorage final : public c10::StorageImpl {
   void add_external_view(const at::Tensor& view);
   /// Returns true if an external view that was added since the last move is still alive.
   bool has_external_view();
+
+  /// Runs `call`, whose requests for writable pointers on this thread do not count as writes. It is
+  /// for generated kernels, which take such a pointer to every tensor that they read.
+  static void call_read_only(const std::function<void()>& call);
 
  private:
   void join_streams();
