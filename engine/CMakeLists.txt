@@ -138,6 +138,7 @@ if(TOWLINE_TORCH)
       offload/streamer/updates.cpp
       offload/training/backward.cpp
       offload/training/deferred_linear.cpp
+      offload/training/host_copies.cpp
       reload/layer_loader.cpp
       reload/layers.cpp
       reload/load_into.cpp

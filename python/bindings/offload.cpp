@@ -2,8 +2,12 @@
 #include <pybind11/functional.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
+
 #include <towline/engine/offload/deferred_linear.hpp>
 #include <towline/engine/offload/streamer.hpp>
+#include <towline/engine/offload/training/backward.hpp>
+#include <towline/engine/offload/training/host_copies.hpp>
 #include <towline/storage/tensor/movable_storage.hpp>
 
 #include "bindings.hpp"
@@ -154,6 +158,26 @@ void bind_deferral(py::module_& module) {
   module.def("deferred_linear", deferred_linear, Blocks());
 }
 
+/// Returns true if every hook that follows the accumulation of the leaf's gradient is a HostCopies.
+/// Autograd's threads call it without the GIL.
+bool only_moves_gradient(const at::Tensor& leaf) {
+  const py::gil_scoped_acquire held;
+  const py::object hooks = py::cast(leaf).attr("_post_accumulate_grad_hooks");
+  if (hooks.is_none()) return false;  // The hook was set from C++.
+  const py::list all(hooks.attr("values")());
+  return std::all_of(all.begin(), all.end(),
+                     [](py::handle hook) { return py::isinstance<HostCopies>(hook); });
+}
+
+void bind_host_copies(py::module_& module) {
+  py::class_<HostCopies, std::shared_ptr<HostCopies>>(module, "HostCopies", Handle())
+      .def(py::init())
+      .def("__call__", &HostCopies::move_gradient, Blocks())
+      .def("views", &HostCopies::views, Blocks());
+  module.def("is_in_host_memory", is_in_host_memory, Blocks());
+  recognise_own_hooks(only_moves_gradient);
+}
+
 }  // namespace
 
 void bind_offload(py::module_& module) {
@@ -162,6 +186,7 @@ void bind_offload(py::module_& module) {
   module.def("note_external_view", note_external_view);
   module.def("awaits_gradient", awaits_gradient);
   bind_deferral(module);
+  bind_host_copies(module);
   bind_options(module);
   bind_streamer(module);
 }

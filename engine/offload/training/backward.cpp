@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include <algorithm>
+#include <atomic>
 #include <unordered_set>
 
 #include <towline/engine/offload/training/backward.hpp>
@@ -40,6 +41,8 @@ bool runs_on(const torch::autograd::Node& node, c10::Device device) {
   return false;
 }
 
+std::atomic<bool (*)(const at::Tensor&)> own_hooks_test = nullptr;
+
 }  // namespace
 
 std::optional<int> current_backward() {
@@ -51,6 +54,16 @@ std::weak_ptr<void> at_backward_end(std::function<void()> callback) {
   const auto held = std::make_shared<std::function<void()>>(std::move(callback));
   torch::autograd::Engine::get_default_engine().queue_callback([held] { (*held)(); });
   return held;
+}
+
+bool has_post_accumulate_hook(const at::Tensor& leaf) {
+  if (!torch::autograd::impl::post_acc_grad_hooks(leaf)) return false;
+  const auto are_all_ours = own_hooks_test.load();
+  return are_all_ours == nullptr || !are_all_ours(leaf);
+}
+
+void recognise_own_hooks(bool (*are_all_ours)(const at::Tensor& leaf)) {
+  own_hooks_test = are_all_ours;
 }
 
 uint64_t next_node_number() { return at::sequence_number::peek(); }

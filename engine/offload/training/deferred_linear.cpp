@@ -38,7 +38,7 @@ struct GradientTarget final : torch::CustomClassHolder {
     if (is_movable(input)) return false;
     const auto node = torch::autograd::impl::grad_accumulator(leaf);
     return node && node->tensor_pre_hooks().empty() && node->pre_hooks().empty() &&
-           node->post_hooks().empty() && !node->tensor_post_acc_grad_hooks();
+           node->post_hooks().empty() && !has_post_accumulate_hook(leaf);
   }
 };
 

@@ -20,6 +20,7 @@ from .._storage.views import views_following
 from .._storage.wrappers import follow_inner_tensors, is_dtensor, is_wrapper, unwrap
 from .._transport.group import Group, failing_on_every_rank
 from .deferred import WorkQueue
+from .host_gradients import HostGradients
 from .initialize import Init, initializer
 from .streamer import FreshCheckpoint, Source, Streamer, as_source, rules_for, streamed_blocks
 
@@ -67,6 +68,9 @@ def offload(
     A `budget` for the weights keeps as many resident as it can, and chooses the prefetch.
     `host_budget` caches remote blocks in host memory. `adjacent` is as for `Arena.pack`. Work in
     the `deferred` queue is run in place of waiting for a block.
+
+    A model whose blocks are in host memory also keeps its gradients and its optimiser's state
+    there, if it runs on a GPU or has a `budget`.
 
     The model runs on `device`, by default where its parameters are. The tensors that are not
     streamed move there, and back on `detach`. If this raises, the model is unchanged.
@@ -154,6 +158,8 @@ def offload(
         streamer = Streamer(
             core, model, chosen, original_device, connections, is_writable, tensors, rules, guard
         )
+        if is_writable and (budget is not None or any(each.is_cuda for each in model.parameters())):
+            streamer._hooks.append(HostGradients(model))
         if finish is not None:
             finish()
             guard.mark_parts_whole()

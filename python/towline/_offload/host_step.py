@@ -1,0 +1,198 @@
+"""Runs the step of PyTorch's optimisers on the CPU, for parameters whose gradients go to the host.
+
+The optimiser's own code does the arithmetic. It runs on a shallow copy of the optimiser, whose
+groups hold CPU tensors in place of the parameters. Neither the optimiser's groups nor the model's
+parameters are rebound, so a step that raises leaves nothing to undo.
+"""
+
+import collections
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
+
+from .. import _core
+
+# LBFGS runs the model in the middle of its step, and Muon's matrix products need the device.
+_DEVICE_STEPS = ("torch.optim.lbfgs", "torch.optim._muon")
+
+_step_hooks: "weakref.WeakKeyDictionary[Optimizer, RemovableHandle]" = weakref.WeakKeyDictionary()
+# These are the parameters whose state has been put in host memory, for each optimiser.
+_state_on_host: "weakref.WeakKeyDictionary[Optimizer, set[torch.Tensor]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """Watches every optimiser in the process. Those of other models are left as they are."""
+    register_optimizer_step_pre_hook(_hook_last)
+    # A resumed optimiser loads its state before its first step, and no global hook sees that.
+    load = Optimizer.load_state_dict
+
+    @functools.wraps(load)
+    def load_state_dict(self: Optimizer, state_dict: dict[str, Any]) -> None:
+        with _loading_to_host(self):
+            load(self, state_dict)
+
+    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+
+
+def _stepped_on_host(optimizer: Optimizer) -> dict[torch.Tensor, _core.HostCopies]:
+    """Returns the optimiser's parameters that step on the CPU, each with its model's memory."""
+    # Another library's step may have kernels for the GPU alone.
+    module = type(optimizer).step.__module__
+    if not module.startswith("torch.optim.") or module in _DEVICE_STEPS:
+        return {}
+    return {
+        parameter: hook
+        for group in optimizer.param_groups
+        if not (group.get("capturable") or group.get("differentiable"))
+        for parameter in group["params"]
+        for hook in (parameter._post_accumulate_grad_hooks or {}).values()
+        if isinstance(hook, _core.HostCopies)
+    }
+
+
+@torch._disable_dynamo
+def _hook_last(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+    """Puts `_step` after the optimiser's own hooks, which run next and may change the gradients."""
+    if optimizer in _step_hooks:
+        _step_hooks.pop(optimizer).remove()
+    hosted = _stepped_on_host(optimizer)
+    if optimizer in _state_on_host:
+        _return_state(optimizer, _state_on_host[optimizer] - hosted.keys())
+    if hosted:
+        _step_hooks[optimizer] = optimizer.register_step_pre_hook(_step)
+
+
+def _return_state(optimizer: Optimizer, parameters: set[torch.Tensor]) -> None:
+    """Moves state to the device of parameters that step there again, as they do after `detach`."""
+    for group in optimizer.param_groups if parameters else ():
+        for parameter in parameters.intersection(group["params"]):
+            _move_state(optimizer.state.get(parameter, {}), group, parameter.device)
+    _state_on_host[optimizer] -= parameters
+
+
+def _move_state(state: dict[str, Any], group: Mapping[str, Any], device: torch.device) -> None:
+    """Moves one parameter's state by the rule of `Optimizer.load_state_dict`."""
+    counts_on_device = group.get("fused") or group.get("capturable")
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and (key != "step" or counts_on_device):
+            state[key] = value.to(device)
+
+
+@torch._disable_dynamo
+def _step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Steps the parameters that step on the CPU. Returns arguments that step only the others."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if closure is not None:
+        with torch.enable_grad():
+            loss = closure()
+        args, kwargs = (args[0], lambda: loss), {}
+    hosted = _stepped_on_host(optimizer)
+    stepping = {each: copies for each, copies in hosted.items() if each.grad is not None}
+    _state_on_host.setdefault(optimizer, set()).update(stepping)
+    with _on_cpu(stepping) as stand_ins, _cpu_optimizer(optimizer, stand_ins) as on_cpu:
+        # This is the step without the wrapper that runs the hooks.
+        type(optimizer).step.__wrapped__(on_cpu)  # type: ignore[attr-defined]
+    others = _with_parameters(optimizer, lambda all: [each for each in all if each not in hosted])
+    return (others, *args[1:]), kwargs
+
+
+@contextlib.contextmanager
+def _on_cpu(
+    parameters: Mapping[torch.Tensor, _core.HostCopies],
+) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
+    """Yields a CPU tensor with a gradient for each parameter, which then takes its new values."""
+    by_model = collections.defaultdict(list)
+    for parameter, copies in parameters.items():
+        by_model[copies].append(parameter)
+    stand_ins = {}
+    for copies, own in by_model.items():
+        gradients: list[Any] = [each.grad for each in own]
+        views = copies.views(own + [g if _core.is_in_host_memory(g) else g.cpu() for g in gradients])
+        for parameter, weight, gradient in zip(own, views, views[len(own) :], strict=False):
+            weight.grad_dtype = None
+            weight.grad = gradient
+            stand_ins[parameter] = weight
+    try:
+        yield stand_ins
+    finally:
+        for parameter, weight in stand_ins.items():
+            if _core.is_in_host_memory(parameter):
+                torch.autograd.graph.increment_version(parameter)
+            else:
+                parameter.detach().copy_(weight, non_blocking=True)
+
+
+@contextlib.contextmanager
+def _cpu_optimizer(
+    optimizer: Optimizer, stand_ins: Mapping[torch.Tensor, torch.Tensor]
+) -> Iterator[Optimizer]:
+    """Yields an optimiser of the stand-ins, which has their parameters' state."""
+    on_cpu = _with_parameters(optimizer, lambda all: [stand_ins[p] for p in all if p in stand_ins])
+    on_cpu.state = collections.defaultdict(dict)
+    # A GradScaler leaves its scale on the optimiser, and a learning rate may be a tensor.
+    vars(on_cpu).update({k: v.cpu() for k, v in vars(on_cpu).items() if torch.is_tensor(v)})
+    for group, copy in zip(optimizer.param_groups, on_cpu.param_groups, strict=True):
+        settings = {key: value for key, value in group.items() if key != "params"}
+        copy.update(tree_map_only(torch.Tensor, torch.Tensor.cpu, settings))
+        for parameter in group["params"]:
+            if parameter in stand_ins and parameter in optimizer.state:
+                on_cpu.state[stand_ins[parameter]] = optimizer.state[parameter]
+                _move_state(optimizer.state[parameter], group, torch.device("cpu"))
+    try:
+        yield on_cpu
+    finally:
+        optimizer.state.update({k: on_cpu.state[v] for k, v in stand_ins.items() if v in on_cpu.state})
+
+
+def _with_parameters(
+    optimizer: Optimizer, choose: Callable[[list[torch.Tensor]], list[torch.Tensor]]
+) -> Optimizer:
+    """Returns a shallow copy of the optimiser, whose groups hold what `choose` makes of theirs."""
+    copy = object.__new__(type(optimizer))
+    vars(copy).update(vars(optimizer))
+    copy.param_groups = [each | {"params": choose(each["params"])} for each in copy.param_groups]
+    return copy
+
+
+@contextlib.contextmanager
+def _loading_to_host(optimizer: Optimizer) -> Iterator[None]:
+    """Shows `load_state_dict` CPU tensors, since it puts state on its parameter's device."""
+    hosted = _stepped_on_host(optimizer)
+    if not hosted:
+        yield
+        return
+    stand_ins = {each: torch.empty(0, dtype=each.dtype, device="cpu") for each in hosted}
+    parameters = {stand_in: each for each, stand_in in stand_ins.items()}
+
+    def rebind(to: Mapping[torch.Tensor, torch.Tensor], *_: object) -> None:
+        for group in optimizer.param_groups:
+            group["params"][:] = [to.get(each, each) for each in group["params"]]
+        state = {to.get(key, key): value for key, value in optimizer.state.items()}
+        optimizer.state = collections.defaultdict(dict, state)
+
+    # The program's own hooks run outside these two, and so see the parameters.
+    with (
+        optimizer.register_load_state_dict_pre_hook(functools.partial(rebind, stand_ins)),
+        optimizer.register_load_state_dict_post_hook(functools.partial(rebind, parameters), True),
+    ):
+        try:
+            yield
+        finally:
+            rebind(parameters)
+    _state_on_host.setdefault(optimizer, set()).update(hosted)
+    # A move to the GPU would have copied the state, so that later steps left the caller's alone.
+    for parameter in hosted.keys() & optimizer.state.keys():
+        if not parameter.is_cpu:
+            state = optimizer.state[parameter]
+            state.update(tree_map_only(torch.Tensor, torch.clone, state))
