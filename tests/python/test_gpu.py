@@ -209,7 +209,8 @@ def test_blocks_in_host_memory_are_trained_and_saved(device, when, tmp_path):
     towline.offload(model)
     x = torch.randn(8, 64, device=device)
     for each in (model, resident):
-        optimiser = torch.optim.AdamW(each.parameters(), fused=True)
+        # A capturable step stays on the GPU, and so gives the resident model's bits.
+        optimiser = torch.optim.AdamW(each.parameters(), fused=True, capturable=x.is_cuda)
         for parameter in each.parameters() if when == "in backward" else ():
             parameter.register_post_accumulate_grad_hook(step)
         for _ in range(3):

@@ -38,10 +38,14 @@ at::Tensor tensor_in(c10::Storage storage, const at::Tensor& like, at::IntArrayR
 
 /// Returns true if nobody could tell that the parameter's `gradient` had been replaced by a copy.
 bool is_only_the_parameters(const at::Tensor& gradient) {
+  if (!torch::autograd::impl::is_tensor_stealable(gradient)) return false;
   // Adding to a gradient raises its version. So one at version 0 is new, and only autograd, which
   // is about to let go, can share its storage.
-  return torch::autograd::impl::is_tensor_stealable(gradient) &&
-         (version_of(gradient) == 0 || gradient.storage().use_count() == 1);
+  if (version_of(gradient) == 0) return true;
+  // A storage that Python has ever seen keeps its Python object, which counts as a user.
+  const c10::Storage& storage = gradient.storage();
+  const bool has_idle_object = storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
+  return storage.use_count() == (has_idle_object ? 2 : 1);
 }
 
 }  // namespace
@@ -55,9 +59,13 @@ bool is_in_host_memory(const at::Tensor& tensor) {
 
 void HostCopies::move_gradient(const at::Tensor& parameter) {
   retry();
-  if (try_to_move(parameter) || !current_backward()) return;
-  // Autograd may be the other holder, as it is of a tied weight's sum. It will have let go by the
-  // next parameter's hook, or by the end of the pass.
+  if (!current_backward()) {
+    try_to_move(parameter);
+    return;
+  }
+  if (!has_post_accumulate_hook(parameter) && try_to_move(parameter)) return;
+  // The program's hooks may yet free or replace the gradient, and autograd may still hold it, as it
+  // does a tied weight's sum. Both are over by the next parameter's hook, or the end of the pass.
   Retry later{decltype(Retry::parameter)(parameter.getIntrusivePtr()), current_stream(parameter)};
   at_backward_end([self = shared_from_this()] { self->retry(); });
   const std::scoped_lock lock(mutex_);

@@ -26,6 +26,7 @@ class HostCopies : public std::enable_shared_from_this<HostCopies> {
  public:
   /// Moves the parameter's gradient to host memory, in the order of the current stream. The
   /// gradient is still a tensor of the parameter's device, so autograd adds to it where it lies.
+  /// If the program has hooks on the parameter too, the gradient moves after they have run.
   ///
   /// A gradient stays where it is if it is sparse or part of a graph. So does one that the program
   /// holds too, such as a view of a flat buffer, since the holder expects to see later sums.
@@ -38,7 +39,7 @@ class HostCopies : public std::enable_shared_from_this<HostCopies> {
  private:
   using Buffers = std::unordered_map<const c10::TensorImpl*, std::shared_ptr<Allocation>>;
 
-  /// A parameter whose gradient could not be moved in its own hook, and that hook's stream.
+  /// A parameter whose gradient was not moved in its own hook, and that hook's stream.
   struct Retry {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;
     c10::Stream stream;

@@ -8,7 +8,7 @@ parameters are rebound, so a step that raises leaves nothing to undo.
 import collections
 import contextlib
 import functools
-import weakref
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,18 +16,16 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
-from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _core
 
 # LBFGS runs the model in the middle of its step, and Muon's matrix products need the device.
 _DEVICE_STEPS = ("torch.optim.lbfgs", "torch.optim._muon")
 
-_step_hooks: "weakref.WeakKeyDictionary[Optimizer, RemovableHandle]" = weakref.WeakKeyDictionary()
-# These are the parameters whose state has been put in host memory, for each optimiser.
-_state_on_host: "weakref.WeakKeyDictionary[Optimizer, set[torch.Tensor]]" = (
-    weakref.WeakKeyDictionary()
-)
+# These hold each optimiser's handle of `_step`, and its parameters whose state is on the host.
+_step_hooks = WeakIdKeyDictionary()
+_state_on_host = WeakIdKeyDictionary()
 
 
 @functools.cache
@@ -101,9 +99,9 @@ def _step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
     stepping = {each: copies for each, copies in hosted.items() if each.grad is not None}
     _state_on_host.setdefault(optimizer, set()).update(stepping)
     with _on_cpu(stepping) as stand_ins, _cpu_optimizer(optimizer, stand_ins) as on_cpu:
-        # This is the step without the wrapper that runs the hooks.
-        type(optimizer).step.__wrapped__(on_cpu)  # type: ignore[attr-defined]
-    others = _with_parameters(optimizer, lambda all: [each for each in all if each not in hosted])
+        # PyTorch marks the wrapper that runs the hooks, and any wrapper around it copies the mark.
+        inspect.unwrap(type(optimizer).step, stop=lambda step: not hasattr(step, "hooked"))(on_cpu)
+    others = _with_parameters(optimizer, lambda own: [each for each in own if each not in hosted])
     return (others, *args[1:]), kwargs
 
 
@@ -118,7 +116,9 @@ def _on_cpu(
     stand_ins = {}
     for copies, own in by_model.items():
         gradients: list[Any] = [each.grad for each in own]
-        views = copies.views(own + [g if _core.is_in_host_memory(g) else g.cpu() for g in gradients])
+        views = copies.views(
+            own + [g if _core.is_in_host_memory(g) else g.cpu() for g in gradients]
+        )
         for parameter, weight, gradient in zip(own, views, views[len(own) :], strict=False):
             weight.grad_dtype = None
             weight.grad = gradient
@@ -138,7 +138,7 @@ def _cpu_optimizer(
     optimizer: Optimizer, stand_ins: Mapping[torch.Tensor, torch.Tensor]
 ) -> Iterator[Optimizer]:
     """Yields an optimiser of the stand-ins, which has their parameters' state."""
-    on_cpu = _with_parameters(optimizer, lambda all: [stand_ins[p] for p in all if p in stand_ins])
+    on_cpu = _with_parameters(optimizer, lambda own: [stand_ins[p] for p in own if p in stand_ins])
     on_cpu.state = collections.defaultdict(dict)
     # A GradScaler leaves its scale on the optimiser, and a learning rate may be a tensor.
     vars(on_cpu).update({k: v.cpu() for k, v in vars(on_cpu).items() if torch.is_tensor(v)})
@@ -152,7 +152,9 @@ def _cpu_optimizer(
     try:
         yield on_cpu
     finally:
-        optimizer.state.update({k: on_cpu.state[v] for k, v in stand_ins.items() if v in on_cpu.state})
+        optimizer.state.update(
+            {k: on_cpu.state[v] for k, v in stand_ins.items() if v in on_cpu.state}
+        )
 
 
 def _with_parameters(
