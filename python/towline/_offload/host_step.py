@@ -16,16 +16,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _core
 
 # LBFGS runs the model in the middle of its step, and Muon's matrix products need the device.
 _DEVICE_STEPS = ("torch.optim.lbfgs", "torch.optim._muon")
-
-# These hold each optimiser's handle of `_step`, and its parameters whose state is on the host.
-_step_hooks = WeakIdKeyDictionary()
-_state_on_host = WeakIdKeyDictionary()
+# This is the key of a `_HostStep` among an optimiser's hooks. PyTorch's own keys count from 0.
+_HOOK_KEY = -1
 
 
 @functools.cache
@@ -61,22 +58,55 @@ def _stepped_on_host(optimizer: Optimizer) -> dict[torch.Tensor, _core.HostCopie
 
 @torch._disable_dynamo
 def _hook_last(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
-    """Puts `_step` after the optimiser's own hooks, which run next and may change the gradients."""
-    if optimizer in _step_hooks:
-        _step_hooks.pop(optimizer).remove()
-    hosted = _stepped_on_host(optimizer)
-    if optimizer in _state_on_host:
-        _return_state(optimizer, _state_on_host[optimizer] - hosted.keys())
-    if hosted:
-        _step_hooks[optimizer] = optimizer.register_step_pre_hook(_step)
+    """Puts a `_HostStep` after the optimiser's hooks, which run next and may change gradients."""
+    if _stepped_on_host(optimizer):
+        _HostStep.of(optimizer)
 
 
-def _return_state(optimizer: Optimizer, parameters: set[torch.Tensor]) -> None:
-    """Moves state to the device of parameters that step there again, as they do after `detach`."""
-    for group in optimizer.param_groups if parameters else ():
-        for parameter in parameters.intersection(group["params"]):
-            _move_state(optimizer.state.get(parameter, {}), group, parameter.device)
-    _state_on_host[optimizer] -= parameters
+class _HostStep:
+    """The last of one optimiser's hooks before a step. It steps what is to step on the CPU."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        # These are the parameters whose state has been put in host memory.
+        self.on_host: set[torch.Tensor] = set()
+        # This is one object for all steps, since a compiled step is compiled for each optimiser.
+        self._others = object.__new__(type(optimizer))
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> "_HostStep":
+        hooks: Any = optimizer._optimizer_step_pre_hooks
+        hook: _HostStep = hooks.pop(_HOOK_KEY, None) or cls(optimizer)
+        hooks[_HOOK_KEY] = hook
+        return hook
+
+    @torch._disable_dynamo
+    def __call__(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Returns arguments with which the optimiser's `step` steps only the other parameters."""
+        hosted = _stepped_on_host(optimizer)
+        self._return_state(optimizer, self.on_host - hosted.keys())
+        if not hosted:
+            vars(self._others).clear()
+            return args, kwargs
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+            args, kwargs = (args[0], lambda: loss), {}
+        stepping = {each: copies for each, copies in hosted.items() if each.grad is not None}
+        self.on_host.update(stepping)
+        # PyTorch marks the wrapper that runs the hooks, and any wrapper around it copies the mark.
+        step = inspect.unwrap(type(optimizer).step, stop=lambda each: not hasattr(each, "hooked"))
+        with _on_cpu(stepping) as stand_ins, _cpu_optimizer(optimizer, stand_ins) as on_cpu:
+            step(on_cpu)
+        _imitate(self._others, optimizer, lambda own: [each for each in own if each not in hosted])
+        return (self._others, *args[1:]), kwargs
+
+    def _return_state(self, optimizer: Optimizer, parameters: set[torch.Tensor]) -> None:
+        """Moves state to the device of parameters that step there again, as after `detach`."""
+        for group in optimizer.param_groups if parameters else ():
+            for parameter in parameters.intersection(group["params"]):
+                _move_state(optimizer.state.get(parameter, {}), group, parameter.device)
+        self.on_host -= parameters
 
 
 def _move_state(state: dict[str, Any], group: Mapping[str, Any], device: torch.device) -> None:
@@ -85,24 +115,6 @@ def _move_state(state: dict[str, Any], group: Mapping[str, Any], device: torch.d
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and (key != "step" or counts_on_device):
             state[key] = value.to(device)
-
-
-@torch._disable_dynamo
-def _step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Steps the parameters that step on the CPU. Returns arguments that step only the others."""
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if closure is not None:
-        with torch.enable_grad():
-            loss = closure()
-        args, kwargs = (args[0], lambda: loss), {}
-    hosted = _stepped_on_host(optimizer)
-    stepping = {each: copies for each, copies in hosted.items() if each.grad is not None}
-    _state_on_host.setdefault(optimizer, set()).update(stepping)
-    with _on_cpu(stepping) as stand_ins, _cpu_optimizer(optimizer, stand_ins) as on_cpu:
-        # PyTorch marks the wrapper that runs the hooks, and any wrapper around it copies the mark.
-        inspect.unwrap(type(optimizer).step, stop=lambda step: not hasattr(step, "hooked"))(on_cpu)
-    others = _with_parameters(optimizer, lambda own: [each for each in own if each not in hosted])
-    return (others, *args[1:]), kwargs
 
 
 @contextlib.contextmanager
@@ -138,7 +150,8 @@ def _cpu_optimizer(
     optimizer: Optimizer, stand_ins: Mapping[torch.Tensor, torch.Tensor]
 ) -> Iterator[Optimizer]:
     """Yields an optimiser of the stand-ins, which has their parameters' state."""
-    on_cpu = _with_parameters(optimizer, lambda own: [stand_ins[p] for p in own if p in stand_ins])
+    on_cpu = object.__new__(type(optimizer))
+    _imitate(on_cpu, optimizer, lambda own: [stand_ins[p] for p in own if p in stand_ins])
     on_cpu.state = collections.defaultdict(dict)
     # A GradScaler leaves its scale on the optimiser, and a learning rate may be a tensor.
     vars(on_cpu).update({k: v.cpu() for k, v in vars(on_cpu).items() if torch.is_tensor(v)})
@@ -157,14 +170,15 @@ def _cpu_optimizer(
         )
 
 
-def _with_parameters(
-    optimizer: Optimizer, choose: Callable[[list[torch.Tensor]], list[torch.Tensor]]
-) -> Optimizer:
-    """Returns a shallow copy of the optimiser, whose groups hold what `choose` makes of theirs."""
-    copy = object.__new__(type(optimizer))
-    vars(copy).update(vars(optimizer))
+def _imitate(
+    copy: Optimizer,
+    optimizer: Optimizer,
+    choose: Callable[[list[torch.Tensor]], list[torch.Tensor]],
+) -> None:
+    """Makes `copy` a shallow copy of the optimiser, with what `choose` makes of each group."""
+    # The hooks are left out, since they lead back to the copy, and would keep the state alive.
+    copy.__dict__ = {k: v for k, v in vars(optimizer).items() if k != "_optimizer_step_pre_hooks"}
     copy.param_groups = [each | {"params": choose(each["params"])} for each in copy.param_groups]
-    return copy
 
 
 @contextlib.contextmanager
@@ -192,7 +206,7 @@ def _loading_to_host(optimizer: Optimizer) -> Iterator[None]:
             yield
         finally:
             rebind(parameters)
-    _state_on_host.setdefault(optimizer, set()).update(hosted)
+    _HostStep.of(optimizer).on_host.update(hosted)
     # A move to the GPU would have copied the state, so that later steps left the caller's alone.
     for parameter in hosted.keys() & optimizer.state.keys():
         if not parameter.is_cpu:

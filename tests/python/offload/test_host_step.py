@@ -4,8 +4,10 @@
 """
 
 import copy
+import gc
 import io
 import os
+import weakref
 
 import pytest
 import torch
@@ -102,6 +104,21 @@ def test_a_model_and_its_optimiser_can_be_pickled(resident, model):
     loaded, _ = train(*torch.load(saved, weights_only=False))
     train(*train(resident, torch.optim.AdamW(resident.parameters())))
     assert_same(loaded.state_dict(), resident.state_dict())
+
+
+def test_a_dropped_optimiser_frees_its_state_at_once(model):
+    towline.offload(model, budget=12000)
+    torch.optim.AdamW(model.parameters()).step()  # PyTorch's first imports keep their callers.
+    model(X).sum().backward()
+    optimizer = torch.optim.AdamW(model.parameters())
+    gc.disable()
+    try:
+        optimizer.step()
+        state = weakref.ref(optimizer.state[model.first.weight]["exp_avg"])
+        del optimizer
+        assert state() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.full
