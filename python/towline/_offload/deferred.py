@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _core
@@ -35,7 +36,7 @@ def _check_gradients(optimizer: torch.optim.Optimizer) -> None:
         )
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     """Refuses a step that would miss gradients. Draining here would be too late for a scaler."""
     # A step that runs from the queue, or during backward, already has the gradients that it needs.

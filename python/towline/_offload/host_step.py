@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
@@ -56,7 +57,7 @@ def _stepped_on_host(optimizer: Optimizer) -> dict[torch.Tensor, _core.HostCopie
     }
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _hook_last(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
     """Puts a `_HostStep` after the optimiser's hooks, which run next and may change gradients."""
     if _stepped_on_host(optimizer):
@@ -79,7 +80,7 @@ class _HostStep:
         hooks[_HOOK_KEY] = hook
         return hook
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __call__(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Returns arguments with which the optimiser's `step` steps only the other parameters."""
         hosted = _stepped_on_host(optimizer)
