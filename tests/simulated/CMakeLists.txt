@@ -27,3 +27,8 @@ if(TOWLINE_TORCH)
   add_library(torch_streams MODULE torch_streams.cpp)
   target_link_libraries(torch_streams PRIVATE LibTorch::cpu)
 endif()
+
+if(TOWLINE_TORCH AND TOWLINE_HAS_CUDA)
+  add_library(torch_hooks MODULE torch_hooks.cpp)
+  target_link_libraries(torch_hooks PRIVATE LibTorch::cpu stand_in_driver)
+endif()
