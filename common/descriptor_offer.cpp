@@ -16,8 +16,8 @@
 namespace towline {
 namespace {
 
-bool await_message(const Descriptor& socket, int milliseconds) {
-  pollfd watched{socket.get(), POLLIN, 0};
+bool await_socket(const Descriptor& socket, int16_t events, int milliseconds) {
+  pollfd watched{socket.get(), events, 0};
   int ready = 0;
   while ((ready = ::poll(&watched, 1, milliseconds)) < 0 && errno == EINTR) continue;
   return ready > 0;
@@ -57,7 +57,7 @@ class DescriptorOffer::OfferServer {
   void run() {
     ::pthread_setname_np(::pthread_self(), "towline-offers");
     while (true) {
-      if (await_message(socket_, -1)) static_cast<void>(attempt([&] { answer(); }));
+      if (await_socket(socket_, POLLIN, -1)) static_cast<void>(attempt([&] { answer(); }));
     }
   }
 
@@ -94,11 +94,16 @@ Descriptor fetch_descriptor(const DescriptorTicket& ticket, uint64_t index) {
   constexpr int kPatienceMilliseconds = 2000;
   auto [ours, theirs] = socket_pair(SOCK_SEQPACKET);
   Descriptor server;
-  const bool is_asked = attempt([&] { server = send_datagrams_to(ticket.server); }).ok() &&
-                        send_descriptors(server, ticket.secret + index, std::array{theirs.get()});
+  bool is_asked = false;
+  // The server's queue holds only a few requests, so this one may have to wait for room.
+  for (bool may_ask = attempt([&] { server = send_datagrams_to(ticket.server); }).ok(); may_ask;) {
+    is_asked = send_descriptors(server, ticket.secret + index, std::array{theirs.get()});
+    may_ask = !is_asked && errno == EAGAIN && await_socket(server, POLLOUT, kPatienceMilliseconds);
+  }
   theirs = {};
   std::optional<DescriptorMessage> answer;
-  if (is_asked && await_message(ours, kPatienceMilliseconds)) answer = receive_descriptors(ours);
+  if (is_asked && await_socket(ours, POLLIN, kPatienceMilliseconds))
+    answer = receive_descriptors(ours);
   if (!answer || answer->descriptors.empty()) {
     throw ResourceError("the other process did not hand over its memory's descriptor");
   }

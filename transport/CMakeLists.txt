@@ -64,6 +64,7 @@ towline_library(transport
     initiator/reorder_buffer.cpp
     initiator/reordering.cpp
     initiator/route.cpp
+    initiator/shown_buffers.cpp
     initiator/staging.cpp
     initiator/transfer_spec.cpp
     io/acceptor.cpp

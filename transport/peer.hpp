@@ -65,12 +65,14 @@ class Peer {
   /// sees its writes. The mapping outlasts the grant and the peer.
   std::shared_ptr<Allocation> map(std::string grant) const;
 
-  /// Turns a plan that reads from a grant into a copy from its mapping, which is pinned for
-  /// `device`. It never waits for the peer, and returns nothing unless the grant is shared memory
-  /// on this host, has been read before, and can be pinned. A revoke neither waits for such a copy
-  /// nor fails it, so use this only for bytes that their owner never changes.
-  std::optional<PinnedRead> pin_for_reading(std::string_view grant, Plan plan,
-                                            Device& device) const;
+  /// Turns a plan that reads from a grant into a copy from its mapping. It never waits, and returns
+  /// nothing unless the grant is shared memory on this host, and earlier reads into a GPU have
+  /// pinned those bytes. A revoke neither waits for such a copy nor fails it, so use this only for
+  /// bytes that their owner never changes.
+  std::optional<PinnedRead> find_pinned(std::string_view grant, Plan plan) const;
+
+  /// Counts the bytes of such a copy in the agent's stats.
+  void count_pinned_read(uint64_t bytes) const;
 
   /// These plan a `read` or a `write` that is to be run many times. They wait for the peer, and
   /// throw any error that the transfer would meet before its first byte moved.

@@ -57,10 +57,20 @@ MappingsHandle AdoptedBuffers::share(Region region) {
 void AdoptedBuffers::sweep() {
   const std::scoped_lock lock(mutex_);
   last_sweep_ = Clock::now();
+  // Tensors can lie on a great many different runs of the same mappings. So each mapping is looked
+  // up once, and when there are too many runs, those that nobody holds are dropped.
+  constexpr size_t kMostBuffers = 8192;
+  const bool is_crowded = buffers_.size() > kMostBuffers;
+  std::map<uint64_t, Backing> found;
+  const auto has_gone = [&](const Backing& backing) {
+    const auto [now, is_new] = found.try_emplace(backing.region.start);
+    if (is_new) now->second = find_backing(context_, backing.region.start);
+    return now->second != backing;
+  };
   std::erase_if(buffers_, [&](const auto& known) {
-    return std::ranges::any_of(known.first, [&](const Backing& backing) {
-      return find_backing(context_, backing.region.start) != backing;
-    });
+    const auto& [backings, buffer] = known;
+    return (is_crowded && backings.size() > 1 && buffer.allocation.use_count() <= 1) ||
+           std::ranges::any_of(backings, has_gone);
   });
 }
 

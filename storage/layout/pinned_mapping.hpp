@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 
 #include <towline/common/error.hpp>
 #include <towline/common/units.hpp>
@@ -13,7 +14,7 @@ namespace towline {
 /// not pin a whole model.
 ///
 /// A Lease on `shm` owns one. DevicePathSelector pins it while a batch is planned, and Pipeline and
-/// `Peer::pin_for_reading` copy from it. Any thread may use it.
+/// `Peer::find_pinned` copy from it. Any thread may use it.
 class PinnedMapping {
  public:
   static constexpr uint64_t kWindowBytes = 64 * kMiB;
@@ -22,18 +23,23 @@ class PinnedMapping {
 
   uint64_t size() const { return mapping_->size(); }
 
-  /// Pins the windows that `plan` reads, and returns them. The plan's source offsets are changed
-  /// from the mapping's to the result's. Once pinning has failed, every new window throws that
+  /// Pins the windows that `plan` reads. Once pinning has failed, every new window throws that
   /// error at once.
-  Memory pin_for(Plan& plan, Device& device);
+  void pin(const Plan& plan, Device& device);
+
+  /// Returns the windows that `plan` reads, and changes its source offsets from the mapping's to
+  /// the result's. Returns nothing, and never waits, if some window has not been pinned.
+  std::optional<Memory> find(Plan& plan);
 
  private:
-  Span window(uint64_t index, Device& device);
+  std::shared_ptr<Allocation> find_window(uint64_t index);
 
   const std::shared_ptr<Allocation> mapping_;
+  /// This lock is held while a window is pinned, which is slow, and guards `failure_`.
+  std::mutex pinning_;
+  Status failure_;
   std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<Allocation>> pinned_;
-  Status failure_;
 };
 
 }  // namespace towline

@@ -81,6 +81,10 @@ class Allocation {
   /// Only the allocation's creator may call this, before another thread can see the allocation.
   void set_padding(std::vector<Region> padding) { padding_ = std::move(padding); }
 
+  /// Returns what keeps the memory in place, if anything here does. Whoever holds that puts off the
+  /// free, but not the allocation's end.
+  const std::shared_ptr<const void>& keeper() const { return keeper_; }
+
   void add_dependent(std::weak_ptr<Dependent> dependent);
 
  private:

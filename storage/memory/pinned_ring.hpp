@@ -14,8 +14,8 @@ namespace towline {
 /// µs, which dwarfs the cost of a step. A larger chunk would lengthen the first and last stages of
 /// a transfer, which overlap with nothing.
 inline constexpr uint64_t kChunkBytes = 4 * kMiB;
-/// The smallest ring has five slots: three for stages at work, one for a chunk that waits between
-/// two stages, and one for an urgent chunk.
+/// A blocking copy's ring has five slots, which keep both of its stages at work. A connection's
+/// ring has more, as its link needs.
 inline constexpr uint64_t kRingBytes = 5 * kChunkBytes;
 inline constexpr uint64_t kLargestRingBytes = 4 * kRingBytes;
 

@@ -56,44 +56,76 @@ TOWLINE_ANYWHERE T combine(T first, T second, Reduction reduction) {
   return (reduction == Reduction::kMin ? second < first : first < second) ? second : first;
 }
 
-/// Reduces elements of the type `Stored`, with arithmetic in the type `Working`.
-template <class Stored, class Working = Stored>
-TOWLINE_ANYWHERE void reduce_as(const ReducedTerms all, uint64_t start, uint64_t step) {
-  // NOLINTBEGIN(performance-no-int-to-ptr)
-  auto* const result = reinterpret_cast<Stored*>(all.first);
-  for (uint64_t at = start; at < all.elements; at += step) {
-    auto total = static_cast<Working>(result[at]);
-    for (uint64_t term = 1; term < all.terms; ++term) {
-      const Stored next = reinterpret_cast<const Stored*>(all.first + term * all.stride)[at];
-      total = combine(total, static_cast<Working>(next), all.reduction);
+// A GPU's neighbouring threads take neighbouring elements. The host takes many at once, which lets
+// the compiler use its vector instructions.
+#ifdef __CUDACC__
+inline constexpr uint64_t kBatch = 1;
+#else
+inline constexpr uint64_t kBatch = 256;
+#endif
+
+/// Reduces `kCount` elements of the type `Stored` from `at` on, in the type `Working`.
+template <class Stored, class Working, Reduction kReduction, uint64_t kCount>
+TOWLINE_ANYWHERE void reduce_batch(const ReducedTerms& all, uint64_t at) {
+  // NOLINTBEGIN(performance-no-int-to-ptr,*-avoid-c-arrays)
+  Stored* const result = reinterpret_cast<Stored*>(all.first) + at;
+  Working totals[kCount];
+  for (uint64_t i = 0; i < kCount; ++i) totals[i] = static_cast<Working>(result[i]);
+  for (uint64_t term = 1; term < all.terms; ++term) {
+    const Stored* next = reinterpret_cast<const Stored*>(all.first + term * all.stride) + at;
+    for (uint64_t i = 0; i < kCount; ++i) {
+      totals[i] = combine(totals[i], static_cast<Working>(next[i]), kReduction);
     }
-    result[at] = static_cast<Stored>(total);
   }
-  // NOLINTEND(performance-no-int-to-ptr)
+  for (uint64_t i = 0; i < kCount; ++i) result[i] = static_cast<Stored>(totals[i]);
+  // NOLINTEND(performance-no-int-to-ptr,*-avoid-c-arrays)
 }
 
-/// Reduces the elements `start`, `start + step` and so on.
-TOWLINE_ANYWHERE void reduce_elements(const ReducedTerms& all, uint64_t start = 0,
-                                      uint64_t step = 1) {
+template <class Stored, class Working, Reduction kReduction>
+TOWLINE_ANYWHERE void reduce_share(const ReducedTerms& all, uint64_t thread, uint64_t threads) {
+  const uint64_t batched = all.elements / kBatch * kBatch;
+  for (uint64_t at = thread * kBatch; at < batched; at += threads * kBatch) {
+    reduce_batch<Stored, Working, kReduction, kBatch>(all, at);
+  }
+  for (uint64_t at = batched + thread; at < all.elements; at += threads) {
+    reduce_batch<Stored, Working, kReduction, 1>(all, at);
+  }
+}
+
+template <class Stored, class Working = Stored>
+TOWLINE_ANYWHERE void reduce_as(const ReducedTerms& all, uint64_t thread, uint64_t threads) {
+  switch (all.reduction) {
+    case Reduction::kSum:
+      return reduce_share<Stored, Working, Reduction::kSum>(all, thread, threads);
+    case Reduction::kMin:
+      return reduce_share<Stored, Working, Reduction::kMin>(all, thread, threads);
+    case Reduction::kMax:
+      return reduce_share<Stored, Working, Reduction::kMax>(all, thread, threads);
+  }
+}
+
+/// Reduces the elements that fall to one of several threads.
+TOWLINE_ANYWHERE void reduce_elements(const ReducedTerms& all, uint64_t thread = 0,
+                                      uint64_t threads = 1) {
   switch (all.type) {
     case ReducedType::kFloat32:
-      return reduce_as<float>(all, start, step);
+      return reduce_as<float>(all, thread, threads);
     case ReducedType::kFloat64:
-      return reduce_as<double>(all, start, step);
+      return reduce_as<double>(all, thread, threads);
     case ReducedType::kFloat16:
-      return reduce_as<Half, float>(all, start, step);
+      return reduce_as<Half, float>(all, thread, threads);
     case ReducedType::kBfloat16:
-      return reduce_as<Bfloat16, float>(all, start, step);
+      return reduce_as<Bfloat16, float>(all, thread, threads);
     case ReducedType::kInt64:
-      return reduce_as<int64_t>(all, start, step);
+      return reduce_as<int64_t>(all, thread, threads);
     case ReducedType::kInt32:
-      return reduce_as<int32_t>(all, start, step);
+      return reduce_as<int32_t>(all, thread, threads);
     case ReducedType::kInt16:
-      return reduce_as<int16_t>(all, start, step);
+      return reduce_as<int16_t>(all, thread, threads);
     case ReducedType::kInt8:
-      return reduce_as<int8_t>(all, start, step);
+      return reduce_as<int8_t>(all, thread, threads);
     case ReducedType::kUint8:
-      return reduce_as<uint8_t>(all, start, step);
+      return reduce_as<uint8_t>(all, thread, threads);
   }
 }
 

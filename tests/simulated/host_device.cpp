@@ -145,7 +145,7 @@ void HostStream::reduce(const ReducedTerms& terms) {
     const auto bytes = HostDevice::resolve({terms.first, (terms.terms - 1) * terms.stride + 1});
     ReducedTerms found = terms;
     found.first = reinterpret_cast<uintptr_t>(bytes.get());
-    // Each of three threads takes every third element, as a kernel's threads take theirs.
+    // Each of three threads takes its share, as a kernel's threads do.
     for (uint64_t thread = 0; thread < 3; ++thread) reducing::reduce_elements(found, thread, 3);
   });
 }

@@ -88,21 +88,19 @@ std::shared_ptr<Allocation> Peer::map(std::string grant) const {
   return *mapped;
 }
 
-std::optional<PinnedRead> Peer::pin_for_reading(std::string_view grant, Plan plan,
-                                                Device& device) const {
-  Runtime& runtime = connection_->runtime();
-  runtime.check_process();
+std::optional<PinnedRead> Peer::find_pinned(std::string_view grant, Plan plan) const {
+  connection_->runtime().check_process();
   const std::shared_ptr<const Lease> lease = connection_->held_lease(grant);
-  if (!lease || !lease->pinned || !runtime.options().allows_ipc() ||
-      !plan.fits(lease->pinned->size(), UINT64_MAX)) {
-    return std::nullopt;
-  }
-  Memory source;
-  if (!attempt([&] { source = lease->pinned->pin_for(plan, device); }).ok()) return std::nullopt;
-  Counters& counters = runtime.counters();
-  counters.bytes_read += plan.nbytes();
-  counters.bytes_ipc += plan.nbytes();
-  return PinnedRead{std::move(plan), std::move(source)};
+  if (!lease || !lease->pinned) return std::nullopt;
+  std::optional<Memory> source = lease->pinned->find(plan);
+  if (!source) return std::nullopt;
+  return PinnedRead{std::move(plan), std::move(*source)};
+}
+
+void Peer::count_pinned_read(uint64_t bytes) const {
+  Counters& counters = connection_->runtime().counters();
+  counters.bytes_read += bytes;
+  counters.bytes_ipc += bytes;
 }
 
 Prepared Peer::prepare_read(std::string grant, TensorSet into, PrepareOptions options) const {

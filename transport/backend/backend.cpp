@@ -25,13 +25,6 @@ std::set<const Allocation*> GrantedMemory::whole_allocations() const {
   return owners;
 }
 
-bool GrantedMemory::fills_its_buffers() const {
-  const std::set<const Allocation*> whole = whole_allocations();
-  return std::ranges::all_of(memory.spans(), [&](const Span& span) {
-    return span.owner->device() == nullptr || whole.contains(span.owner.get());
-  });
-}
-
 std::string LinkSetup::exchange(std::string_view first_offer) const {
   const Event answered;
   const auto answer = std::make_shared<std::string>();

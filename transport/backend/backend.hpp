@@ -51,10 +51,6 @@ struct GrantedMemory {
   /// allocation's own padding. Only these may be mapped, since a mapping exposes a whole
   /// allocation.
   std::set<const Allocation*> whole_allocations() const;
-
-  /// Returns true if all of its device buffers are among the whole allocations. CUDA shares only
-  /// whole buffers, so a mapping of any other memory would show more than was granted.
-  bool fills_its_buffers() const;
 };
 
 /// A link is a backend's connection from the initiator to one peer. Its paths (streams, queue pairs

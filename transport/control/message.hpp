@@ -35,10 +35,11 @@ enum class MessageKind : uint32_t {
   kRelease,  ///< The initiator has nothing in flight for the lease, and will send no more.
 
   // The initiator sends these about a grant that is on a device or has gaps.
-  kRing,        ///< The body is a RingRequest.
-  kStage,       ///< The body is a StageRequest.
-  kUnmapped,    ///< The initiator has no buffer mapped of the grant with this id.
-  kFetchWrite,  ///< The body is a FetchWriteRequest.
+  kRing,         ///< The body is a RingRequest.
+  kStage,        ///< The body is a StageRequest.
+  kUnmapped,     ///< The initiator has no buffer mapped of the grant with this id.
+  kFetchWrite,   ///< The body is a FetchWriteRequest.
+  kUnmapSource,  ///< The body is an UnmapSourceRequest.
 };
 
 /// The header that precedes a body of `size` bytes on the socket.

@@ -119,6 +119,14 @@ struct FetchWriteRequest {
   Plan to_plan(const TargetLease& lease) const;
 };
 
+/// Asks the target to unmap a buffer that it has fetched writes from. The empty reply is sent once
+/// it has.
+struct UnmapSourceRequest {
+  static constexpr MessageKind kKind = MessageKind::kUnmapSource;
+  /// The buffer's handle, as it was in the FetchWriteRequests.
+  std::string_view handle;
+};
+
 /// Leaves a notice for the target's `Agent::next_notice`. The reply is empty.
 struct NoticeRequest {
   static constexpr MessageKind kKind = MessageKind::kNotice;

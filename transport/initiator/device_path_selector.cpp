@@ -23,9 +23,9 @@ bool is_wholly_written(const Batch& batch) {
       spans.push_back({part.data(), part.size(), batch.local.spans()[locator.index()].owner});
     });
   }
-  // A buffer of which nothing is sent would be described too, so each is listed.
-  for (const Span& span : batch.local.spans()) spans.push_back({span.data, 0, span.owner});
-  return GrantedMemory{Memory(std::move(spans))}.fills_its_buffers();
+  const auto whole = GrantedMemory{Memory(std::move(spans))}.whole_allocations();
+  return std::ranges::all_of(batch.local.spans(),
+                             [&](const Span& span) { return whole.contains(span.owner.get()); });
 }
 
 }  // namespace
@@ -36,12 +36,17 @@ bool DevicePathSelector::choose_mapping(const Batch& batch, const Lease& lease, 
   Device* local = batch.local.sole_device();
   if (!batch.reads()) {
     if (!lease.reachability || !lease.reachability->fetches_writes) return false;
+    const auto is_on_host = [](const Span& span) { return span.owner->device() == nullptr; };
+    if (std::ranges::any_of(batch.local.spans(), is_on_host)) {
+      throw ResourceError("some of the source is in host memory");
+    }
     if (options.gpu_path != "any_ipc" && !is_wholly_written(batch)) {
       throw ResourceError("it would show the rest of the source's buffer (write an arena, or set ",
                           "this side's gpu_path to any_ipc)");
     }
     const auto buffers = std::make_shared<std::string>(SharedBuffers::describe(batch.local));
     if (buffers->empty()) throw ResourceError("the source's memory cannot be shared");
+    shown_.add(batch.local);
     path.fetched_from = buffers;
     record_choice("GPU transfers", "CUDA IPC, with the peer copying", false);
   } else if (local != nullptr && lease.reachability && lease.reachability->buffers) {
@@ -49,8 +54,7 @@ bool DevicePathSelector::choose_mapping(const Batch& batch, const Lease& lease, 
     path.mapped_on = local;
     record_choice("GPU transfers", "CUDA IPC", false);
   } else if (local != nullptr && lease.pinned && !batch.once) {
-    Plan moved = batch.plan;
-    lease.pinned->pin_for(moved, *local);
+    lease.pinned->pin(batch.plan, *local);
     path.mapped_on = local;
     record_choice("GPU transfers", "the peer's shared memory, pinned where it lies", false);
   }

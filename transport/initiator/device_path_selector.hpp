@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include <towline/transport/backend/job.hpp>
+#include <towline/transport/initiator/shown_buffers.hpp>
 
 namespace towline {
 
@@ -14,7 +15,8 @@ class Connection;
 class DevicePathSelector {
  public:
   /// `connection` owns the selector.
-  explicit DevicePathSelector(Connection& connection) : connection_(connection) {}
+  explicit DevicePathSelector(Connection& connection)
+      : connection_(connection), shown_(connection) {}
 
   /// Gives the batch the most direct path that works, and prepares the link for it. It may block.
   /// With a `detour`, which is the reason why a direct path has failed, it chooses the rings.
@@ -31,6 +33,7 @@ class DevicePathSelector {
   void record_choice(std::string_view transfers, const std::string& choice, bool is_slow_path);
 
   Connection& connection_;
+  ShownBuffers shown_;
   mutable std::mutex mutex_;
   bool has_warned_ = false;
   std::string last_choice_;

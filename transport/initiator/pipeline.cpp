@@ -138,8 +138,10 @@ void Pipeline::copy_at_target(const LegPtr& leg, const Plan& plan) {
 
 void Pipeline::copy_mapped(const LegPtr& leg) {
   const std::optional<Reachability>& said = lease_->reachability;
-  const Memory source = said ? said->buffers->map(*path_.mapped_on)
-                             : lease_->pinned->pin_for(leg->mapped, *path_.mapped_on);
+  // NOLINTBEGIN(bugprone-unchecked-optional-access): planning has pinned what the batch reads.
+  const Memory source = said && said->buffers ? said->buffers->map(*path_.mapped_on)
+                                              : lease_->pinned->find(leg->mapped).value();
+  // NOLINTEND(bugprone-unchecked-optional-access)
   copy_locally(leg, leg->mapped, source, batch_->local);
 }
 

@@ -15,7 +15,7 @@ std::shared_ptr<const Batch> Staging::local_ring(Direction direction, Device& de
 
 uint64_t Staging::ring_bytes() const {
   const uint64_t on_link = connection_.route().link().chunks_in_flight();
-  return std::min(kRingBytes + (on_link - 1) * kChunkBytes, kLargestRingBytes);
+  return std::min(kRingBytes + (on_link + 2) * kChunkBytes, kLargestRingBytes);
 }
 
 std::shared_ptr<const Lease> Staging::remote_ring() const {

@@ -53,8 +53,8 @@ class Staging {
   /// Gives a slot to the first pipeline of `queue`. Returns false if no pipeline needs one, or if
   /// the first cannot have one yet.
   bool assign_one_slot(Queue& queue, RingArea area);
-  /// Returns the size of each ring: a chunk for each that the link moves at once, three for the
-  /// other stages, and the reserve.
+  /// Returns the size of each ring: a chunk for each that the link moves at once, six for the other
+  /// stages and the messages between them, and the reserve.
   uint64_t ring_bytes() const;
 
   void ask_for_ring(const std::shared_ptr<Pipeline>& requester);

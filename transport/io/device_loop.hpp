@@ -39,6 +39,8 @@ class DeviceLoop : public Loop {
   struct PendingMarks {
     Marks marks;
     OnEnd on_end;
+    /// The shortest pause between two polls that this work needs.
+    Duration soonest_poll;
     std::array<Memory, 2> held = {};
     Status outcome = {};
   };

@@ -17,17 +17,28 @@ Memory FetchedWrites::map(std::string_view buffers, Device& device) {
   found->second.is_recent = true;
   const std::shared_ptr<SharedBuffers> shared = found->second.buffers;
   lock.unlock();
+  Memory mapped;
+  if (const Status opened = attempt([&] { mapped = shared->map(device); }); !opened.ok()) {
+    unmap(buffers);  // The next write tries again.
+    opened.check();
+  }
   // A copy holds the result, and must not be the one to unmap it on the device thread.
-  const Memory mapped = shared->map(device);
   std::vector<Span> spans(mapped.spans().begin(), mapped.spans().end());
   for (Span& span : spans) span.owner = {shared, span.owner.get()};
   return Memory(std::move(spans));
 }
 
+void FetchedWrites::unmap(std::string_view handle) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(by_description_,
+                [&](const auto& each) { return each.first.find(handle) != std::string::npos; });
+}
+
 void FetchedWrites::drop_idle() {
   const std::scoped_lock lock(mutex_);
   std::erase_if(by_description_, [](const auto& each) { return !each.second.is_recent; });
-  for (auto& [description, source] : by_description_) source.is_recent = false;
+  for (auto& [description, source] : by_description_)
+    source.is_recent = source.buffers.use_count() > 1;
   if (by_description_.empty()) return;
   const Status armed = attempt([&] {
     timer_.start(std::chrono::seconds(1), [self = shared_from_this()] { self->drop_idle(); });

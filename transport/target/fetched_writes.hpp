@@ -15,7 +15,7 @@ namespace towline {
 /// Mapping takes milliseconds, so a mapping is kept for the next write. It also keeps the
 /// initiator's memory allocated, so it is dropped after a second or two without one.
 ///
-/// Session owns it, and calls `map` on a worker. Its timer runs on the control thread.
+/// Session owns it, and calls `map` and `unmap` on a worker. Its timer runs on the control thread.
 class FetchedWrites : public std::enable_shared_from_this<FetchedWrites> {
  public:
   explicit FetchedWrites(Loop& control) : control_(control), timer_(control) {}
@@ -23,6 +23,10 @@ class FetchedWrites : public std::enable_shared_from_this<FetchedWrites> {
   /// Returns the memory that `buffers` describes, as `device` sees it. It may block, and throws if
   /// the device cannot map it.
   Memory map(std::string_view buffers, Device& device);
+
+  /// Drops the mappings that include the buffer with this handle. They are unmapped in the
+  /// background.
+  void unmap(std::string_view handle);
 
   /// Drops the mappings and keeps no more. Session calls it on the control thread as it closes.
   void close();

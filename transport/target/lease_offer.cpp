@@ -2,6 +2,18 @@
 #include <towline/transport/target/lease_offer.hpp>
 
 namespace towline {
+namespace {
+
+/// Returns true if the grant covers all of its device buffers. CUDA shares only whole buffers, so a
+/// mapping of any other grant would show more than was granted.
+bool fills_its_buffers(const GrantedMemory& granted) {
+  const std::set<const Allocation*> whole = granted.whole_allocations();
+  return std::ranges::all_of(granted.memory.spans(), [&](const Span& span) {
+    return span.owner->device() == nullptr || whole.contains(span.owner.get());
+  });
+}
+
+}  // namespace
 
 LeaseOffer::LeaseOffer(Runtime& runtime, const std::string& backend, const Layout& layout,
                        const GrantedMemory& granted)
@@ -25,7 +37,7 @@ LeaseOffer::LeaseOffer(Runtime& runtime, const std::string& backend, const Layou
   }
   if (memory.on_device() && exporter.stays_on_one_host() && runtime.options().allows_ipc()) {
     reachability_.fetches_writes = granted.writable && memory.sole_device() != nullptr;
-    if (runtime.options().gpu_path == "any_ipc" || granted.fills_its_buffers()) {
+    if (runtime.options().gpu_path == "any_ipc" || fills_its_buffers(granted)) {
       buffers = SharedBuffers::describe(memory);
     } else if (!obstacle.empty()) {
       obstacle +=

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include <towline/common/background.hpp>
 #include <towline/common/debug.hpp>
 #include <towline/transport/control/requests.hpp>
 #include <towline/transport/target/fetched_writes.hpp>
@@ -128,6 +129,8 @@ void Session::handle(Message message) {
         return stage(message);
       case FetchWriteRequest::kKind:
         return fetch_write(std::move(message));
+      case UnmapSourceRequest::kKind:
+        return unmap_source(message);
       case NoticeRequest::kKind:
         return take_notice(std::move(message));
       case CallRequest::kKind:
@@ -397,6 +400,18 @@ void Session::start_fetch(const Message& request, FetchedWrites& sources,
           [self, id, admitted, grant](const Status& outcome) { self->reply(id, outcome); });
     });
     if (!queued.ok()) self->reply(id, queued);
+  });
+}
+
+void Session::unmap_source(const Message& request) {
+  const std::string handle(decode<UnmapSourceRequest>(request.body).handle);
+  const auto answer = on_control_thread(
+      [id = request.id](const auto& self, const Status& status) { self->reply(id, status); });
+  requests_([sources = fetched_writes_, handle, answer, admitted = admit(request)] {
+    if (sources) sources->unmap(handle);
+    // The background's tasks run in order, so this one follows the unmapping.
+    const Status queued = attempt([&] { run_in_background([answer] { answer({}); }); });
+    if (!queued.ok()) answer(queued);
   });
 }
 

@@ -55,6 +55,7 @@ class Session : public std::enable_shared_from_this<Session> {
   void open_ring(const Message& request);
   void stage(const Message& request);
   void fetch_write(Message request);
+  void unmap_source(const Message& request);
 
   /// Maps a write's source and has the device thread queue its copy. It runs on a worker.
   void start_fetch(const Message& request, FetchedWrites& sources,

@@ -186,10 +186,11 @@ class Fetcher::VersionRead final : public Transfer::Work,
   }
 
   std::vector<size_t> take(ShareQueue& queue) {
-    // Reads shrink as the end nears, so that the holders finish together.
+    // Reads shrink as the end nears, so that the holders finish together. A read into a GPU may
+    // first pin its source, and in steps that overlaps the copying.
     const uint64_t limit =
         !extent_map_->is_redundant()
-            ? (options_.progress ? kStepBytes : UINT64_MAX)
+            ? (options_.progress || into_.on_device() ? kStepBytes : UINT64_MAX)
             : std::clamp(untaken_ / (2 * kReadsPerShare * queues_.size()), 256 * kKiB, kStepBytes);
     std::vector<size_t> taken;
     for (uint64_t size = 0; size < limit && !(queue.own.empty() && queue.others.empty());) {
@@ -339,12 +340,12 @@ Fetcher::Fetcher(PeerCache& peers, Directory& directory)
 
 Transfer Fetcher::fetch(std::shared_ptr<LiveExtentMap> extent_map, const Plan& plan, Memory into,
                         ReadOptions options) {
-  if (Device* device = into.sole_device();
-      device != nullptr && !options.checksum && !options.once && !options.progress) {
-    if (const auto pinned = pin_shares(peers_, *extent_map->get(), plan, *device)) {
-      std::call_once(has_copier_, [this] { copier_.emplace(); });
-      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it has just been made.
-      return copier_->copy(pinned->plan, pinned->source, into, options.after);
+  if (into.sole_device() != nullptr && !options.checksum && !options.progress) {
+    if (const auto pinned = find_pinned_shares(peers_, *extent_map->get(), plan)) {
+      std::call_once(has_copiers_,
+                     [this] { copiers_ = std::make_unique<std::array<Copier, 2>>(); });
+      return copiers_->at(is_urgent_by_default(plan.nbytes()) ? 1 : 0)
+          .copy(pinned->plan, pinned->source, into, options.after);
     }
   }
   std::optional<Event> after = gate_for(into, std::move(options.after));

@@ -21,8 +21,9 @@ class Fetcher {
   Fetcher(PeerCache& peers, Directory& directory);
   ~Fetcher() { close(); }
 
-  /// Starts a read. `plan` goes from the version's offsets to those of `into`. A GPU copies
-  /// from shares on this host by itself, and a stream can then wait for the read without the host.
+  /// Starts a read. `plan` goes from the version's offsets to those of `into`. If the bytes
+  /// are on this host and have been read before, a GPU copies them by itself, and a stream can wait
+  /// for the read without the host.
   Transfer fetch(std::shared_ptr<LiveExtentMap> extent_map, const Plan& plan, Memory into,
                  ReadOptions options = {});
 
@@ -40,8 +41,9 @@ class Fetcher {
   /// Only the loop's thread touches `running_` and `closed_`.
   std::set<std::shared_ptr<VersionRead>> running_;
   bool closed_ = false;
-  std::once_flag has_copier_;
-  std::optional<Copier> copier_;
+  /// These queue the copies from pinned shares: the first the bulk ones, and the second the urgent.
+  std::unique_ptr<std::array<Copier, 2>> copiers_;
+  std::once_flag has_copiers_;
   JobPool bounce_reads_{"towline-bounce", 4};
 };
 

@@ -33,6 +33,7 @@ std::set<uint32_t> hand_over_shares(PeerCache& peers, const ExtentMap& extent_ma
     return {};
   }
   const VersionRecord& record = extent_map.record();
+  for (const VersionRecord::Share& share : record.shares) peers.dial(share.address);
   std::set<uint32_t> handed_over;
   for (const auto& [index, plans] : plans_by_share(extent_map, plan, false)) {
     const VersionRecord::Share& share = record.shares[index];

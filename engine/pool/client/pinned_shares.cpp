@@ -2,17 +2,14 @@
 
 namespace towline::pooling {
 
-std::optional<PinnedRead> pin_shares(PeerCache& peers, const ExtentMap& extent_map,
-                                     const Plan& plan, Device& device) {
+std::optional<PinnedRead> find_pinned_shares(PeerCache& peers, const ExtentMap& extent_map,
+                                             const Plan& plan) {
   const VersionRecord& record = extent_map.record();
-  const auto pin = [&](uint32_t share, Plan part) -> std::optional<PinnedRead> {
-    const std::optional<Peer> node = peers.find(record.shares[share].address);
-    if (!node) return std::nullopt;
-    return node->pin_for_reading(record.grant(record.shares[share].arc), std::move(part), device);
-  };
-  std::map<uint32_t, Plan> by_share;
+  const auto grant_of = [&](uint32_t share) { return record.grant(record.shares[share].arc); };
+  std::map<uint32_t, std::pair<Peer, Plan>> by_share;
   for (uint32_t share = 0; share < record.shares.size(); ++share) {
-    if (pin(share, {})) by_share[share];
+    const std::optional<Peer> node = peers.find(record.shares[share].address);
+    if (node && node->find_pinned(grant_of(share), {})) by_share.try_emplace(share, *node, Plan());
   }
   if (by_share.empty()) return std::nullopt;
   for (const auto& [extent, part] : plan.split(Plan::Side::kSource, record.extent_size)) {
@@ -20,13 +17,14 @@ std::optional<PinnedRead> pin_shares(PeerCache& peers, const ExtentMap& extent_m
     const auto mapped = std::ranges::find_if(
         replicas, [&](ExtentMap::Replica each) { return by_share.contains(each.share); });
     if (mapped == replicas.end()) return std::nullopt;
-    add_in_slot(by_share[mapped->share], part, Plan::Side::kSource, record, extent, mapped->slot);
+    add_in_slot(by_share.at(mapped->share).second, part, Plan::Side::kSource, record, extent,
+                mapped->slot);
   }
   Plan joined;
   std::vector<Span> spans;
   uint64_t start = 0;
-  for (auto& [share, part] : by_share) {
-    const std::optional<PinnedRead> read = pin(share, std::move(part));
+  for (const auto& [share, part] : by_share) {
+    const std::optional<PinnedRead> read = part.first.find_pinned(grant_of(share), part.second);
     if (!read) return std::nullopt;
     for (Run run : read->plan.runs()) {
       run.source += start;
@@ -35,6 +33,7 @@ std::optional<PinnedRead> pin_shares(PeerCache& peers, const ExtentMap& extent_m
     spans.insert(spans.end(), read->source.spans().begin(), read->source.spans().end());
     start += read->source.size();
   }
+  by_share.begin()->second.first.count_pinned_read(joined.nbytes());
   return PinnedRead{std::move(joined), Memory(std::move(spans))};
 }
 

@@ -32,6 +32,7 @@ TEST(ControlBytes, Requests) {
                  "0400000000000000 706f6f6c 0300000000000000 61736b");
   expect_request(RingRequest{"tcp", kSampleGrant, 9}, 13,
                  "0300000000000000 746370 0807060504030201 0900000000000000");
+  expect_request(UnmapSourceRequest{"ab"}, 17, "0200000000000000 6162");
   expect_request(FetchWriteRequest{kSampleGrant, "ab", {towline::Run{2, 3, 4, 5, 6, 7}}}, 16,
                  "0807060504030201 0200000000000000 6162 0200000000000000 0300000000000000 "
                  "0400000000000000 0500000000000000 0600000000000000 0700000000000000");

@@ -92,6 +92,18 @@ TEST_P(FetchedWrite, ItShowsTheTargetNoMoreThanItSendsUnlessTheWriterAllowsThat)
   }
 }
 
+TEST_P(FetchedWrite, ABufferOfWhichNothingIsSentIsNotShown) {
+  Child owner(on_shm());
+  ASSERT_EQ(owner.ask("expose w 8192 0"), "ok");
+  const Agent writer(on_shm());
+  Plan first_only;
+  first_only.add({0, 0, 8192});
+  writer.connect(owner.address())
+      .write_planned("w", {scattered({8192, 8192}).memory(), first_only})
+      .wait();
+  EXPECT_EQ(writer.stats().bytes_staged, 8192);
+}
+
 TEST_P(FetchedWrite, ATargetThatCannotMapTheSourceGetsItThroughTheRings) {
   // CUDA does not open a process's own handles.
   const Agent owner(on_shm());
@@ -131,6 +143,21 @@ TEST_P(FetchedWrite, AFrozenTargetDoesNotFetchFromABufferThatHasBeenReused) {
 ON_EVERY_DEVICE(FetchedWrite);
 
 class FetchRequests : public SimulatedTest {};
+
+TEST_F(FetchRequests, ASourceIsFreedOnlyOnceTheTargetHasUnmappedIt) {
+  Child owner(on_shm());
+  ASSERT_EQ(owner.ask("expose w 8192 0"), "ok");
+  const Peer peer = Agent(on_shm()).connect(owner.address());
+  std::optional source = shaped({8192}, 1);
+  peer.write("w", *source).wait();
+  const std::weak_ptr<const void> memory = source->memory().spans()[0].owner->keeper();
+  owner.freeze();
+  source.reset();
+  EXPECT_FALSE(memory.expired());
+  owner.thaw();
+  EXPECT_TRUE(eventually([&] { return memory.expired(); }));
+  EXPECT_TRUE(peer.connected());
+}
 
 TEST_F(FetchRequests, OnlyAPeerOnThisHostMayAskAndOnlyWithinAWritableGrant) {
   const Agent owner(options_for("tcp"));

@@ -106,9 +106,9 @@ ON_EVERY_DEVICE(EachDevicePath);
 
 class Pipelines : public SimulatedTest {
  protected:
-  /// A ring has a slot for each of the link's streams, and three for the other stages.
-  static constexpr int kStreams = 3;
-  static constexpr uint64_t kBulkSlots = kStreams + 3;
+  /// A ring has a slot for each of the link's streams, and six for the other stages.
+  static constexpr int kStreams = 2;
+  static constexpr uint64_t kBulkSlots = kStreams + 6;
 
   static AgentOptions with_streams() {
     AgentOptions options = options_for("tcp");
