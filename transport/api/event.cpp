@@ -1,3 +1,4 @@
+#include <atomic>
 #include <utility>
 #include <vector>
 
@@ -29,6 +30,8 @@ struct Event::EventState {
   std::mutex mutex;
   std::condition_variable ended;
   std::optional<Clock::time_point> ended_at;
+  /// This is set after the outcome, so that a finished event can be asked without the lock.
+  std::atomic<bool> has_ended = false;
   Status outcome;  ///< The outcome is constant once `ended_at` is set.
   std::vector<std::function<void(const Status&)>> callbacks;
   std::optional<Marks> marks;  ///< The marks are constant once they are set.
@@ -51,6 +54,7 @@ void Event::set(Status outcome) const {
   if (state->ended_at) return;
   state->ended_at = Clock::now();
   state->outcome = std::move(outcome);
+  state->has_ended.store(true, std::memory_order_release);
   const auto callbacks = std::exchange(state->callbacks, {});
   const auto early_callbacks = std::exchange(state->early_callbacks, {});
   lock.unlock();
@@ -89,7 +93,7 @@ void Event::set_at(Marks marks) const {
   if (!posted) self.set({Code::kInvalidArgument, "a forked child cannot use its parent's GPUs"});
 }
 
-bool Event::done() const { return ended_at().has_value(); }
+bool Event::done() const { return state_->has_ended.load(std::memory_order_acquire); }
 
 Status Event::check_process() const {
   if (settable_ || !state_->process.inherited() || done()) return {};
@@ -120,6 +124,7 @@ void Event::wait_on(Stream& stream, std::optional<Duration> timeout) const {
 }
 
 Status Event::outcome() const {
+  if (done()) return state_->outcome;
   if (Status refusal = check_process(); !refusal.ok()) return refusal;
   std::unique_lock lock(state_->mutex);
   state_->ended.wait(lock, [&] { return state_->ended_at.has_value(); });
