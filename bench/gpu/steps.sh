@@ -47,9 +47,8 @@ build)
   cmake -S . -B "$build" -G Ninja --log-level=WARNING -DCMAKE_PREFIX_PATH="$deps/usr" \
     -DCMAKE_CXX_FLAGS_RELEASE=-O2 -DCMAKE_UNITY_BUILD=ON -DOPENSSL_USE_STATIC_LIBS=ON \
     -DTOWLINE_CUDA=ON -DTOWLINE_PYTHON=ON -DPython_EXECUTABLE="$PYTHON"
-  # The tests compile on the cores that the extension's longest file leaves idle. If only they
-  # fail, the measurements can still run, and the part for the C++ tests reports it.
-  compile _core towline core_test || compile _core towline
+  # Every measurement waits for this part, so the C++ tests are compiled by the parts that run them.
+  compile _core towline
   # The checkout's Python files join the two that the build has made, and replace any earlier copy.
   find "$build/python/towline" -mindepth 1 -maxdepth 1 ! -name '_core.*.so' ! -name _build.py \
     -exec rm -r {} +

@@ -94,6 +94,25 @@ def test_nothing_runs_after_an_essential_part_fails(start_check, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_the_measurements_do_not_wait_for_the_cpp_tests_to_compile(root, tmp_path):
+    for folder in ("build/gpu/deps", "build/gpu/python/towline", "python/towline"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "build/gpu/deps/deps.unpacked").touch()
+    for tool in ("cmake", "ctest"):
+        (tmp_path / tool).write_text('#!/bin/sh\necho "$@"\n')
+        (tmp_path / tool).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": sys.executable}
+    environment |= {"GPU_CHECK_DEPS": str(tmp_path), "GPU_CHECK_DEVICE": "cpu"}
+
+    def commands_of(step):
+        command = ["bash", root / "bench/gpu/steps.sh", step]
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+
+    assert "--target _core towline\n" in commands_of("build")
+    assert "core_test" not in commands_of("build")
+    assert "--target core_test\n" in commands_of("cpp-tests")
+
+
 def test_rows_are_judged_and_wrong_bytes_or_a_missing_peer_give_no_figure(root, monkeypatch):
     monkeypatch.setenv("GPU_CHECK_DEVICE", "cpu")
     monkeypatch.syspath_prepend(root / "bench")
