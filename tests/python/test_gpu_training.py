@@ -6,7 +6,9 @@ the CPU. Where there is no GPU, the last test runs their CUDA cases on the stand
 
 import copy
 import functools
+import io
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -313,6 +315,37 @@ def test_state_is_loaded_to_the_host_and_returns_after_detach(resident, device, 
     assert not any(has_left(each.grad) for each in model.parameters())
 
 
+def pickled(value):
+    """Copies through a pickle, with the tensors beside it, since the emulated GPU cannot save."""
+    tensors, memo = [], {}
+
+    def set_aside(each):
+        if torch.is_tensor(each):
+            tensors.append(copy.deepcopy(each, memo))
+            return len(tensors) - 1
+        return None
+
+    writer = pickle.Pickler(saved := io.BytesIO())
+    writer.persistent_id = set_aside
+    writer.dump(value)
+    reader = pickle.Unpickler(io.BytesIO(saved.getvalue()))
+    reader.persistent_load = tensors.__getitem__
+    return reader.load()
+
+
+@pytest.mark.parametrize("how", [copy.deepcopy, pickled])
+def test_a_copy_of_a_model_and_its_optimiser_steps_on_the_device(model, resident, device, how):
+    pair = model, train(model, adamw(model.parameters()), 1)
+    copied, optimizer = how(pair)
+    theirs = train(resident, adamw(resident.parameters()), 1)
+    for each in ((copied, optimizer), pair, (resident, theirs)):
+        train(*each, 1)
+    assert_alike(copied, resident)
+    assert_alike(model, resident)
+    assert state_devices(optimizer, copied.parameters()) == {device.type}
+    assert state_devices(pair[1], model.parameters()) == {"cpu"}
+
+
 def test_a_step_that_raises_leaves_what_plain_pytorch_would(model, resident):
     for each in (resident, model):
         optimizer = adamw([{"params": [each.table]}, {"params": each.blocks.parameters()}])
@@ -405,6 +438,77 @@ def test_a_capturable_step_stays_on_the_gpu():
     assert state_devices(optimizer, model.parameters()) == {"cuda"}
 
 
+@needs_gpu
+def test_a_captured_step_names_the_optimiser_and_capturable_is_the_way_out(monkeypatch):
+    model, resident = Tied(), Tied().cuda()
+    offload(model, torch.device("cuda:0"))
+    ours, theirs = (optim.SGD(each.parameters(), 0.01, 0.9) for each in (model, resident))
+    model().backward()
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(towline.InvalidArgumentError, match=r'SGD .*group\["capturable"\] = True'):
+        ours.step()
+    ours.param_groups[0]["capturable"] = True
+    train(model, ours), train(resident, theirs)
+    assert_alike(model, resident)
+    assert state_devices(ours, model.parameters()) == {"cuda"}
+
+
+@needs_real_gpu
+def test_a_whole_step_of_capturable_sgd_is_replayed():
+    model, resident, x = Tied(), Tied().cuda(), torch.randn(4, 16, device="cuda")
+    offload(model, torch.device("cuda:0"))
+    ours, theirs = (optim.SGD(each.parameters(), 0.01, 0.9) for each in (model, resident))
+    ours.param_groups[0]["capturable"] = True
+
+    def step(stack, optimizer):
+        optimizer.zero_grad()
+        functools.reduce(lambda y, block: block(y), stack.blocks, x).square().mean().backward()
+        optimizer.step()
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(2):
+            step(model, ours)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step(model, ours)
+    for _ in range(3):
+        graph.replay()
+    for _ in range(5):
+        step(resident, theirs)
+    assert_alike(model, resident)
+
+
+class Square(nn.Linear):
+    def forward(self, x):
+        return x + super().forward(x).tanh()
+
+
+@needs_real_gpu
+@pytest.mark.parametrize("way", ["whole", "blocks"])
+def test_reduce_overhead_gives_each_block_its_own_weights(way):
+    """Layers are dropped, so one place in the pass has different blocks at one address."""
+
+    def run(blocks, x):
+        for block in blocks:
+            x = block(x)
+        return x
+
+    torch.compiler.reset()
+    resident = nn.ModuleList(Square(64, 64) for _ in range(6)).cuda()
+    towline.offload(model := copy.deepcopy(resident))
+    for block in model if way == "blocks" else ():
+        block.compile(mode="reduce-overhead")
+    call = torch.compile(run, mode="reduce-overhead", fullgraph=True) if way == "whole" else run
+    for kept in [(0, 1, 2)] * 3 + [(3, 4, 5), (0, 2, 4), (1, 3, 5)] * 2:
+        x, results = torch.randn(8, 64, device="cuda", requires_grad=True), []
+        for function, stack in ((call, model), (run, resident)):
+            blocks = [stack[each] for each in kept]
+            (gradient,) = torch.autograd.grad(function(blocks, x).square().sum(), x)
+            with torch.no_grad():
+                results.append((gradient.clone(), function(blocks, x).clone()))
+        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
 @needs_real_gpu
 @pytest.mark.parametrize("kind", KINDS)
 def test_backward_does_not_wait_for_the_gpu_and_the_step_does(kind):
@@ -425,8 +529,8 @@ def test_backward_does_not_wait_for_the_gpu_and_the_step_does(kind):
 @pytest.mark.parametrize(
     "chosen",
     [
-        "cuda and adamw_with and False-fused",
-        pytest.param("cuda or capturable", marks=pytest.mark.full),
+        "cuda and (adamw_with and False-fused or a_copy_of) or captured_step",
+        pytest.param("cuda or capturable_step or captured_step", marks=pytest.mark.full),
     ],
 )
 def test_on_the_stand_in_driver(root, chosen):

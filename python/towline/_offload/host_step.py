@@ -19,11 +19,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
 from .. import _core
+from .._common.errors import InvalidArgumentError
 
 # LBFGS runs the model in the middle of its step, and Muon's matrix products need the device.
 _DEVICE_STEPS = ("torch.optim.lbfgs", "torch.optim._muon")
 # This is the key of a `_HostStep` among an optimiser's hooks. PyTorch's own keys count from 0.
 _HOOK_KEY = -1
+_HOOKS = "_optimizer_step_pre_hooks"
 
 
 @functools.cache
@@ -39,6 +41,17 @@ def watch_optimizers() -> None:
             load(self, state_dict)
 
     Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+    get_state = Optimizer.__getstate__
+
+    # A copy's parameters are not streamed, so it needs the hook, which moves its state to them.
+    @functools.wraps(get_state)
+    def with_hook(self: Optimizer) -> dict[str, Any]:
+        hook = vars(self).get(_HOOKS, {}).get(_HOOK_KEY)
+        if hook is None or all(each.is_cpu for each in hook.on_host):
+            return get_state(self)
+        return get_state(self) | {_HOOKS: collections.OrderedDict({_HOOK_KEY: hook})}
+
+    Optimizer.__getstate__ = with_hook  # type: ignore[method-assign]
 
 
 def _stepped_on_host(optimizer: Optimizer) -> dict[torch.Tensor, _core.HostCopies]:
@@ -65,18 +78,24 @@ def _hook_last(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
 
 
 class _HostStep:
-    """The last of one optimiser's hooks before a step. It steps what is to step on the CPU."""
+    """The last of one optimiser's hooks before a step. It steps what is to step on the CPU.
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    Pickles of optimisers name this class, so it must stay here.
+    """
+
+    def __init__(self, kind: type[Optimizer]) -> None:
         # These are the parameters whose state has been put in host memory.
         self.on_host: set[torch.Tensor] = set()
         # This is one object for all steps, since a compiled step is compiled for each optimiser.
-        self._others = object.__new__(type(optimizer))
+        self._others = object.__new__(kind)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _HostStep, (type(self._others),), {"on_host": self.on_host}
 
     @classmethod
     def of(cls, optimizer: Optimizer) -> "_HostStep":
         hooks: Any = optimizer._optimizer_step_pre_hooks
-        hook: _HostStep = hooks.pop(_HOOK_KEY, None) or cls(optimizer)
+        hook: _HostStep = hooks.pop(_HOOK_KEY, None) or cls(type(optimizer))
         hooks[_HOOK_KEY] = hook
         return hook
 
@@ -88,6 +107,12 @@ class _HostStep:
         if not hosted:
             vars(self._others).clear()
             return args, kwargs
+        if any(each.is_cuda for each in hosted) and torch.cuda.is_current_stream_capturing():
+            raise InvalidArgumentError(
+                f"{type(optimizer).__name__} steps a streamed model on the CPU, so a CUDA graph "
+                'cannot capture its step (set `group["capturable"] = True` in each of its '
+                "`param_groups` before the warm-up, or step outside the graph)"
+            )
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is not None:
             with torch.enable_grad():
@@ -178,7 +203,7 @@ def _imitate(
 ) -> None:
     """Makes `copy` a shallow copy of the optimiser, with what `choose` makes of each group."""
     # The hooks are left out, since they lead back to the copy, and would keep the state alive.
-    copy.__dict__ = {k: v for k, v in vars(optimizer).items() if k != "_optimizer_step_pre_hooks"}
+    copy.__dict__ = {k: v for k, v in vars(optimizer).items() if k != _HOOKS}
     copy.param_groups = [each | {"params": choose(each["params"])} for each in copy.param_groups]
 
 

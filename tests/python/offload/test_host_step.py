@@ -32,6 +32,7 @@ def has_left(gradient):
     return not gradient.untyped_storage().resizable()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", NAMES)
 def test_real_models_train_to_the_resident_weights(name):
     resident, model = build(name), build(name)

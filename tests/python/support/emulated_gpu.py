@@ -93,6 +93,7 @@ class Gpu(TorchDispatchMode):
 gpu = Gpu()
 torch.cuda.is_available, torch.cuda.current_device = lambda: True, lambda: 0
 torch.cuda._lazy_init = lambda: None
+torch.cuda.is_current_stream_capturing = lambda: False
 torch.accelerator.current_accelerator = lambda **_: None
 torch.cuda.memory_allocated, torch.cuda.max_memory_allocated = gpu.allocated, lambda: gpu.peak
 torch.cuda.reset_peak_memory_stats = lambda: setattr(gpu, "peak", gpu.allocated())
