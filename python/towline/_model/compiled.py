@@ -10,14 +10,17 @@ import functools
 import importlib.abc
 import importlib.machinery
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .. import _core
+from .cuda_graphs import without_cuda_graphs
 
 # A call at this depth may join any open request, on any thread. It is deeper than every submodule.
 ANY_PART = 1 << 20
@@ -25,12 +28,32 @@ ANY_PART = 1 << 20
 _GRAPH_PREFIX = "__compiled_fn"
 _DYNAMO = "torch._dynamo"
 
-# Such a function returns the guards of the models that own any of a graph's inputs. With each, it
-# says whether the graph's request first applies a streamer's update that is waiting.
-FindGuards = Callable[[Sequence[object]], Iterable[tuple[_core.ModelGuard, bool]]]
+
+class Guard(Protocol):
+    """What the gate of a graph needs of a `ModuleGuard`."""
+
+    core: _core.ModelGuard
+    block_tokens: frozenset[int]
+    updates_have_effects: bool
+
+    def is_pass(self, inputs: Sequence[object]) -> bool: ...
+
+
+# Such a function returns the guards of the models that own any of a graph's inputs.
+FindGuards = Callable[[Sequence[object]], Sequence[Guard]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _is_gating = False
+# This has the streamed models that each compiled function has run, by the function's callback.
+_passes: "weakref.WeakKeyDictionary[object, weakref.WeakSet[Guard]]" = weakref.WeakKeyDictionary()
+
+
+class _ThisThread(threading.local):
+    # This is the entry in `_passes` of the compiled function that the thread entered last.
+    passes: "weakref.WeakSet[Guard] | None" = None
+
+
+_this_thread = _ThisThread()
 
 
 def leave_uncompiled(*functions: Callable[..., Any], with_callees: bool = False) -> None:
@@ -67,7 +90,7 @@ def gate_graphs(find_guards: FindGuards) -> None:
 
 def _gate_graphs(find_guards: FindGuards) -> None:
     global _is_gating
-    from torch._dynamo import utils
+    from torch._dynamo import eval_frame, output_graph, utils
 
     if _is_gating:  # Another thread was importing Dynamo, and has gated the graphs.
         return
@@ -77,12 +100,26 @@ def _gate_graphs(find_guards: FindGuards) -> None:
             return value
 
         def run_graph(*inputs: Any, **keywords: Any) -> Any:
-            with contextlib.ExitStack() as requests:
-                for guard, makes_deferred in find_guards(inputs):
-                    requests.callback(_core.OpenRequest(guard, ANY_PART, makes_deferred).close)
-                return value(*inputs, **keywords)
+            return _run_as_request(find_guards(inputs), value, inputs, keywords)
 
         return torch.compiler.disable(run_graph)
+
+    def enter_function(callback: Any) -> Any:
+        if callback:
+            _update_known_models(callback)
+        return choose_callback(callback)
+
+    def compile_graph(output: Any, graph: Any, inputs: Sequence[object], *rest: Any) -> Any:
+        is_streamed = any(each.block_tokens for each in find_guards(inputs))
+        with without_cuda_graphs(output, graph) if is_streamed else contextlib.nullcontext():
+            return call_backend(output, graph, inputs, *rest)
+
+    # A compiled function calls this as it begins, before Dynamo looks for a graph.
+    frames: Any = eval_frame
+    leave_uncompiled(enter_function, with_callees=True)
+    choose_callback, frames._callback_from_stance = frames._callback_from_stance, enter_function
+    outputs: Any = output_graph.OutputGraph
+    call_backend, outputs.call_user_compiler = outputs.call_user_compiler, compile_graph
 
     hooks: Any = utils.CleanupHook
     install = hooks.create
@@ -92,6 +129,49 @@ def _gate_graphs(find_guards: FindGuards) -> None:
             if each.name in each.scope:
                 each.scope[each.name] = gated(each.name, each.scope[each.name])
     _is_gating = True
+
+
+def _make_waiting_update(guard: Guard) -> None:
+    _core.OpenRequest(guard.core, ANY_PART, True).close()
+
+
+def _update_known_models(callback: object) -> None:
+    """Makes the waiting updates that the function's graphs cannot make. See `_run_as_request`."""
+    passes = _passes.get(callback)
+    if passes is None:
+        passes = _passes[callback] = weakref.WeakSet()
+    _this_thread.passes = passes
+    guards = list(passes) if passes else ()
+    if any(each.updates_have_effects for each in guards):
+        for guard in guards:
+            _make_waiting_update(guard)
+
+
+def _run_as_request(
+    guards: Sequence[Guard], graph: Any, inputs: Sequence[object], keywords: dict[str, Any]
+) -> Any:
+    """Runs a graph as a request of each guard. A pass of a streamed model makes its waiting update.
+
+    Dynamo has chosen the graph by the model's attributes, so it is too late for an update that may
+    set them. Such an update is made as the compiled function begins, once the function is known to
+    run the model. On the first call it is made after the graph, unless a backward may follow.
+    """
+    passes = [each for each in guards if each.is_pass(inputs)]
+    known = _this_thread.passes
+    new = [each for each in passes if known is None or each not in known]
+    if new and known is not None:
+        known.update(new)
+    # Guards that share their requests make each other's updates.
+    has_effects = any(each.updates_have_effects for each in guards)
+    with contextlib.ExitStack() as requests:
+        for guard in guards:
+            makes_deferred = guard in passes and not has_effects
+            requests.callback(_core.OpenRequest(guard.core, ANY_PART, makes_deferred).close)
+        results = graph(*inputs, **keywords)
+    if new and has_effects and not any(getattr(v, "grad_fn", None) for v in tree_leaves(results)):
+        for guard in new:
+            _make_waiting_update(guard)
+    return results
 
 
 def graph_inputs(frame: types.FrameType) -> Sequence[object]:

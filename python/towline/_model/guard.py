@@ -40,10 +40,9 @@ def _guards_with_any_of(locations: Callable[[], set[tuple[int, object]]]) -> lis
     return [each for each in active if not storages.isdisjoint(at for at, _ in each.locations())]
 
 
-def _guards_of_inputs(inputs: Sequence[object]) -> list[tuple[_core.ModelGuard, bool]]:
+def _guards_of_inputs(inputs: Sequence[object]) -> list["ModuleGuard"]:
     with _lock:
-        guards = [each for each in _active if each.tensors.any_among(inputs)]
-    return [(each.core, each.is_pass(inputs)) for each in guards]
+        return [each for each in _active if each.tensors.any_among(inputs)]
 
 
 def guard_of(model: Module) -> "ModuleGuard":
@@ -71,6 +70,8 @@ class ModuleGuard:
         self.tensors = TensorIdentities()
         # These are the ids of the inputs by which a graph knows each of the streamed blocks.
         self.block_tokens: frozenset[int] = frozenset()
+        # This is true if a streamer's update may change more of the model than its tensors.
+        self.updates_have_effects = False
 
     def is_pass(self, inputs: Sequence[object]) -> bool:
         """Returns true if a graph with these inputs runs a streamed model, not just one block."""

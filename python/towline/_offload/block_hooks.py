@@ -1,6 +1,7 @@
 """Defines the hooks that bring a block in for its run, or mark that run in a compiled graph."""
 
 import collections
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -81,7 +82,19 @@ def _prepare_to_cut() -> str:
     return piecewise.prepare_to_cut()
 
 
-_OTHER_DICT: dict[type, Any] = {dict: collections.OrderedDict, collections.OrderedDict: dict}
+def _reduce_to_dict(members: "weakref.ref[Any]", _protocol: int) -> tuple[Any, ...]:
+    return dict, (), None, None, iter(members().items())  # type: ignore[union-attr]
+
+
+def _ordered(members: dict[str, Any]) -> dict[str, Any]:
+    """Returns an OrderedDict whose copies and pickles are dicts, as a resident model's are."""
+    # Dynamo does not find a module's members in a subclass, so the method is the instance's.
+    ordered = collections.OrderedDict(members)
+    vars(ordered)["__reduce_ex__"] = functools.partial(_reduce_to_dict, weakref.ref(ordered))
+    return ordered
+
+
+_OTHER_DICT: dict[type, Any] = {dict: _ordered, collections.OrderedDict: dict}
 
 
 def toggle_dict_types(block: torch.nn.Module) -> None:

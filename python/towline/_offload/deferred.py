@@ -63,6 +63,8 @@ def _watch_optimizers() -> None:
 
 
 def _linear(layer: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if torch.compiler.is_dynamo_compiling():  # A graph's backward makes all its gradients at once.
+        return torch.nn.functional.linear(inputs, weight, layer.bias)
     _watch_optimizers()
     return _core.deferred_linear(inputs, weight, layer.bias, layer.queue._core)
 

@@ -164,7 +164,10 @@ def _make_backward_read_only(outputs: Sequence[object], first_node: int) -> bool
     functions = {each._forward_cls for each in made if each.name() == "CompiledFunctionBackward"}
     for each in functions:
         if not each.metadata.indices_of_inputs_that_requires_grad_with_mutations_in_bw:
-            each.backward = staticmethod(functools.partial(_core.call_read_only, each.backward))
+            # This runs the kernels alone. `backward` also unpacks the saved tensors, which may run
+            # a checkpoint's recomputation and deferred work, and those may edit a weight.
+            kernels = functools.partial(_core.call_read_only, each._backward_impl)
+            each._backward_impl = staticmethod(kernels)
     return bool(functions)
 
 

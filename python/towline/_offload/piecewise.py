@@ -19,7 +19,11 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.utils import counters, to_fake_tensor
+from torch._dynamo.utils import (
+    _disable_saved_tensors_hooks_during_tracing,
+    counters,
+    to_fake_tensor,
+)
 from torch._guards import TracingContext, tracing
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, free_symbols
@@ -229,7 +233,13 @@ class _ProgramBuilder:
 @contextlib.contextmanager
 def _faking() -> Iterator[None]:
     mode: Any = TracingContext.get().fake_mode
-    with mode, enable_python_dispatcher(), mode.shape_env.ignore_fresh_unbacked_symbols():
+    with (
+        mode,
+        enable_python_dispatcher(),
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+        # A checkpoint around the compiled call would count the fake tensors as saved ones.
+        _disable_saved_tensors_hooks_during_tracing(),
+    ):
         yield
     torch.clear_autocast_cache()
 

@@ -16,6 +16,7 @@ from .. import _core
 from .._common import arguments
 from .._common.errors import InvalidArgumentError, NotFoundError
 from .._loading.record import LoadRules
+from .._loading.state_dict import has_own_loader
 from .._model.gates import hold
 from .._model.guard import ModuleGuard
 from .._model.hooks import TransientHook
@@ -203,6 +204,8 @@ class Streamer:
             raise InvalidArgumentError("the streamer has been detached")
         self._guard.refresh()
         prepare = self._updater.check(stored, rules_for(source, self._rules))
+        model = self._model()
+        self._guard.updates_have_effects = model is not None and has_own_loader(model)
         self._guard.hold_for_ungated_calls()
         if isinstance(source, Weights):
             self._connections.add(source._pool)
@@ -241,6 +244,7 @@ class Streamer:
             vars(model).pop("_apply", None)
         if self._hooks:
             self._guard.block_tokens = frozenset()
+            self._guard.updates_have_effects = False
             self._guard.release(is_streamer=True)
         while self._hooks:
             self._hooks.pop().remove()

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import towline
 
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)]
-SOURCES = ["host", "mapping", "pool"]
+SOURCES = ["host", *(pytest.param(each, marks=pytest.mark.full) for each in ("mapping", "pool"))]
 
 
 class Block(nn.Module):
@@ -103,6 +104,11 @@ WAYS = {
     "forward": compile_forward,
     "function": lambda model: compiled(lambda x: model(x) + 0, "eager"),
 }
+# The default run tries some tests with the first and the last way alone.
+MAIN_WAYS = [
+    pytest.param(way, id=name, marks=() if name in ("wrapper", "function") else pytest.mark.full)
+    for name, way in WAYS.items()
+]
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -120,7 +126,7 @@ def test_a_model_is_streamed_and_compiled_once(stream, source, way):
     assert (runs(streamer), graphs()) == ([5, 5, 5], 1)
 
 
-@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("way", MAIN_WAYS)
 @torch.no_grad()
 def test_a_model_may_be_compiled_before_offload_and_run_after_detach(way):
     model = Net()
@@ -134,7 +140,7 @@ def test_a_model_may_be_compiled_before_offload_and_run_after_detach(way):
     assert graphs() == 2
 
 
-@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("way", MAIN_WAYS)
 @torch.no_grad()
 def test_models_of_one_class_share_a_graph_but_not_with_a_resident_one(stream, way):
     for seed, source in enumerate(["mapping", "pool", "mapping"]):
@@ -160,7 +166,7 @@ def test_a_method_that_is_compiled_inside_an_eager_call_is_compiled_once(stream)
     assert (runs(streamer), graphs()) == ([2, 2, 2], 1)
 
 
-@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("way", MAIN_WAYS)
 @torch.no_grad()
 def test_an_update_compiles_nothing(stream, way):
     model, streamer = stream(Net())
@@ -172,6 +178,63 @@ def test_an_update_compiles_nothing(stream, way):
         elsewhere.submit(streamer.update, Net(seed=2).state_dict()).result()
     assert_close(call(X), Net(seed=2)(X))
     assert graphs() == 1
+
+
+class WithScale(Net):
+    """A model whose loader sets a number, which Dynamo takes as a constant."""
+
+    def __init__(self, seed=0):
+        super().__init__(seed=seed)
+        self.scale = seed + 2.0
+
+    def get_extra_state(self):
+        return torch.tensor(self.scale)
+
+    def set_extra_state(self, state):
+        self.scale = state.item()
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+def update_elsewhere(streamer, seed):
+    with ThreadPoolExecutor() as elsewhere:
+        elsewhere.submit(streamer.update, WithScale(seed).state_dict()).result()
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_call_sees_an_updates_weights_and_attributes_together(stream, trains):
+    model, streamer = stream(WithScale())
+    call = WAYS["function"](model)
+    with torch.set_grad_enabled(trains):
+        call(X)
+        update_elsewhere(streamer, 1)
+        result = call(X)
+    assert_close(result, WithScale(1)(X))
+    if trains:
+        result.sum().backward()
+
+
+@torch.no_grad()
+def test_a_function_that_is_compiled_for_each_call_gets_an_update_with_attributes(stream):
+    model, streamer = stream(WithScale())
+    update_elsewhere(streamer, 1)
+    for seed in (0, 1):
+        assert_close(WAYS["function"](model)(X), WithScale(seed)(X))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda v: pickle.loads(pickle.dumps(v))])
+@torch.no_grad()
+def test_a_copy_of_a_streamed_model_is_a_resident_one_to_dynamo(stream, duplicate):
+    call = compiled(lambda model: model(X), "eager")
+    model, original = stream(Net(), "host")
+    expected = call(Net())
+    assert_close(call(model), expected)
+    model = duplicate(model)
+    assert_close(call(model), expected)
+    with towline.offload(model) as streamer:
+        assert_close(call(model), expected)
+        assert (runs(original), runs(streamer)) == ([1, 1, 1], [1, 1, 1])
 
 
 @torch.no_grad()
@@ -313,6 +376,108 @@ def test_a_block_that_edits_its_weight_is_written_back(stream, backend, edited):
     for _ in range(3):
         assert_close(compiled(model, backend)(X), resident(X))
     assert_close(model.state_dict(), resident.state_dict())
+
+
+def test_an_edit_in_a_recomputation_that_a_compiled_backward_starts_is_written_back():
+    class Editing(Block):
+        def forward(self, x):
+            self.gain.data.mul_(0.5)
+            return super().forward(x)
+
+    resident = nn.Sequential(Editing(), Editing(), Editing(), Block())
+    towline.offload(model := copy.deepcopy(resident), blocks="")
+
+    def train(blocks, last):
+        checkpoint(lambda x: last(blocks[:3](x)), X, use_reentrant=False).sum().backward()
+
+    train(resident, resident[3])
+    train(model, compiled(lambda x: model[3](x)))
+    assert_close(model.state_dict(), resident.state_dict())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_adamw_trains_with_gradients_in_host_memory(backend):
+    resident, model = Net(depth=6), Net(depth=6)
+    streamer = towline.offload(model, budget=2000)
+    assert any(each["streamed"] for each in streamer.stats()["by_block"].values())
+    for each in (resident, model):
+        call, optimizer = compiled(each, backend), torch.optim.AdamW(each.parameters(), eps=1e-4)
+        for _ in range(3):
+            optimizer.zero_grad()
+            for x in (X, -X):
+                call(x).square().mean().backward()
+            optimizer.step()
+    # Towline's host memory cannot be resized.
+    assert not any(each.grad.untyped_storage().resizable() for each in model.parameters())
+    assert_close(gradients(model), gradients(resident))
+    assert_close(model.state_dict(), resident.state_dict())
+    assert graphs() == 2
+
+
+def test_deferred_layers_compile_and_make_their_gradients_at_once():
+    resident, queue = Net(), towline.WorkQueue()
+    model = towline.DeferredLinear.convert(Net(), queue)
+    towline.offload(model, deferred=queue)
+    for call in (resident, compiled(model, "eager")):
+        call(X).sum().backward()
+    assert queue.empty()
+    assert_close(gradients(model), gradients(resident))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@torch.no_grad()
+def test_a_block_that_is_a_compiled_wrapper_is_read_in_place_or_named(backend):
+    def wrapped():
+        model = Net()
+        model.blocks = nn.ModuleList(compiled(each, "eager") for each in model.blocks)
+        return model
+
+    towline.offload(model := wrapped())
+    assert_close(compiled(model, backend)(X), Net()(X))
+    towline.offload(model := wrapped(), wrapped().state_dict())
+    assert_close(model(X), Net()(X))
+    with pytest.raises(RuntimeError, match=r"'blocks\.\d'"):
+        compiled(model, backend)(X)
+
+
+def whole(model, **options):
+    return torch.compile(model, fullgraph=True, **options)
+
+
+def block_by_block(model, **options):
+    for block in model.blocks:
+        block.compile(fullgraph=True, **options)
+    return model
+
+
+@pytest.mark.parametrize("way", [whole, block_by_block])
+def test_a_backend_cannot_turn_cuda_graphs_on_for_a_streamed_model(stream, way):
+    from torch._inductor import config
+
+    def backend(graph, _inputs):
+        with config.patch({"triton.cudagraphs": True}):
+            seen.add(config.triton.cudagraphs)
+        return graph
+
+    with config.patch({"triton.cudagraphs": True}):
+        for model, expected in ((stream(Net())[0], False), (Net(), True)):
+            seen = set()
+            way(model, backend=backend)(X)
+            assert (seen, config.triton.cudagraphs) == ({expected}, True)
+    with pytest.raises(Exception, match='"cudagraphs" cannot run a streamed model'):
+        way(stream(Net())[0], backend="cudagraphs")(X)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", [whole, block_by_block])
+def test_reduce_overhead_tries_cuda_graphs_only_for_a_resident_model(stream, way):
+    """Inductor counts each graph that it would have recorded if it were on a GPU."""
+    resident = Net()
+    model, _ = stream(resident, "host")
+    for each in (model, resident):
+        way(each, mode="reduce-overhead")(X).sum().backward()
+        assert bool(counters["inductor"]["cudagraph_skips"]) == (each is resident)
+    assert_close(gradients(model), gradients(resident))
 
 
 def test_a_backend_may_choose_other_strides_for_a_result(stream):
