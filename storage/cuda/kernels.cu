@@ -1,3 +1,5 @@
+#include <cuda_fp16.h>
+
 #include <towline/storage/cuda/scatter.hpp>
 #include <towline/storage/cuda/sum.hpp>
 #include <towline/storage/memory/reduce_elements.hpp>

@@ -6,17 +6,13 @@
 #include <towline/storage/memory/anywhere.hpp>
 #include <towline/storage/memory/reduction.hpp>
 
-#ifdef __CUDACC__
-#include <cuda_fp16.h>
-#endif
-
 // This is the arithmetic of a reduction. kernels.cu runs it on a GPU, and `Collective::all_reduce`
 // on its caller's thread, so that ranks get the same values wherever their tensors are.
 
 namespace towline::reducing {
 
 #ifdef __CUDACC__
-using Half = __half;
+using Half = __half;  // kernels.cu includes its header first.
 #elif defined(__aarch64__)
 using Half = __fp16;
 #else

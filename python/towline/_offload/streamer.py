@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from .. import _core
@@ -98,6 +100,24 @@ def _check_load(model: torch.nn.Module, state: Any, prefix: str, metadata: Any, 
             )
 
 
+@_disable_dynamo
+def _check_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Refuses a step early, which would otherwise change the resident weights and then fail."""
+    for streamer in list(_streamers.values()):
+        names = streamer._read_only_names
+        for each in (each for group in optimizer.param_groups if names for each in group["params"]):
+            if id(each) in names and each.grad is not None and _core.is_streamed(each):
+                raise InvalidArgumentError(
+                    f"cannot train {names[id(each)]!r}, which is streamed from elsewhere (offload "
+                    "with no source, keep it `resident`, or freeze it and train an adapter)"
+                )
+
+
+@functools.cache
+def _check_every_step() -> None:
+    register_optimizer_step_pre_hook(_check_step)
+
+
 def _checked_apply(
     model: "weakref.ref[torch.nn.Module]", convert: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -144,6 +164,7 @@ class Streamer:
         self._hooks: list[RemovableHandle] = []
         self._rules = dataclasses.replace(rules, dtypes={k: v.dtype for k, v in tensors.items()})
         self._streamed = {name: each for name, each in tensors.items() if _core.is_streamed(each)}
+        self._read_only_names = {} if writable else {id(v): k for k, v in self._streamed.items()}
         self._updater = Updater(model, self._streamed) if core.has_source() else None
         # This is the prefix of the last block that went into a state dict.
         self._last_filled = ""
@@ -160,6 +181,7 @@ class Streamer:
         self._outside_use = None if writable else OutsideUseWatcher(core, model, blocks, hooked)
         if not writable:
             self._hooks.append(model.register_load_state_dict_pre_hook(TransientHook(_check_load)))
+            _check_every_step()
             vars(model)["_apply"] = functools.partial(_checked_apply, self._model)
 
     def _fill_state_dict(

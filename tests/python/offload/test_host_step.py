@@ -208,3 +208,15 @@ def test_a_real_model_trains_in_a_sixth_of_its_memory():
     assert losses[-2] < losses[0] / 2
     assert_same(model.state_dict(), resident.state_dict())
     assert weights_held(streamer) + max(ours) <= budget + theirs[-1]
+
+
+def test_a_step_on_blocks_from_a_source_is_refused_before_it_changes_a_weight():
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+    values = {name: each.clone() for name, each in model.state_dict().items()}
+    towline.offload(model, values, resident=["0"])
+    model(torch.ones(1, 4)).sum().backward()
+    with pytest.raises(towline.InvalidArgumentError, match=r"cannot train '1\.weight'"):
+        torch.optim.AdamW(model.parameters()).step()
+    assert torch.equal(model[0].weight, values["0.weight"])
+    torch.optim.AdamW(model[0].parameters()).step()
+    assert not torch.equal(model[0].weight, values["0.weight"])

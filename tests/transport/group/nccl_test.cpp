@@ -91,11 +91,21 @@ TEST_F(Nccl, WhatItCannotTakeGoesByTheTransportAndCostsNoCommunicator) {
                 const TensorSet shared = shaped({5000}, group.rank() + 1).packed(mostly_gpu);
                 group.broadcast(shared, 0);
                 EXPECT_TRUE(holds(shared, 1));
-                group.all_reduce(shaped({8}, 0, "int16").packed(gpu_of(group)));
                 const TensorSet odd = shaped({group.rank() == 2 ? 9 : 8}).packed(gpu_of(group));
                 EXPECT_ERROR(group.broadcast(odd, 0), MismatchError, "its shape is [8]");
               }));
     EXPECT_EQ(3, operations_in(group, [&] { expect_sum_of_three(group, gpu_of(group)); }));
+  });
+}
+
+TEST_F(Nccl, ADtypeThatItCannotReduceCrossesItAndIsReducedByOurKernel) {
+  on_ranks(3, [&](const Group& group) {
+    const TensorSet mine = on_host(shaped({8}, 0, "int16"));
+    mine.bytes("t0")[14] = static_cast<std::byte>(group.rank() + 1);
+    const TensorSet values = mine.packed(gpu_of(group));
+    EXPECT_EQ(3, operations_in(group, [&] { group.all_reduce(values); }));
+    const TensorSet sums = on_host(values);
+    EXPECT_EQ(sums.bytes("t0")[14], std::byte{6});
   });
 }
 
