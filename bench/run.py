@@ -121,6 +121,9 @@ def main() -> None:
         absent = dict.fromkeys([*setting.PACKAGES, "Gloo"], "left out by --no-peers")
     else:
         absent = setting.prepare(arguments.build / "peers")
+    if setting.is_isolated():
+        # Towline chooses Reno over loopback, so the others and the limits get it too.
+        Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
     output = arguments.output or arguments.build / "bench"
     output.mkdir(parents=True, exist_ok=True)
 

@@ -5,6 +5,7 @@
 
 #include <towline/common/error.hpp>
 #include <towline/transport/io/acceptor.hpp>
+#include <towline/transport/io/tcp_options.hpp>
 
 namespace towline {
 
@@ -58,8 +59,7 @@ void Acceptor::accept_one() {
     Socket socket = acceptor_.accept(error);
     if (error) return;
     ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
-    boost::system::error_code ignored;
-    socket.set_option(boost::asio::ip::tcp::no_delay(true), ignored);
+    set_tcp_options(socket);
     handler_(std::move(socket));
   }));
   // An error most likely means that descriptors have run out, so retrying at once would only spin.

@@ -11,6 +11,7 @@
 #include <towline/common/system.hpp>
 #include <towline/common/wait.hpp>
 #include <towline/transport/io/client_socket.hpp>
+#include <towline/transport/io/tcp_options.hpp>
 
 namespace towline {
 
@@ -89,8 +90,7 @@ ClientSocket::ClientSocket(const Address& address, Duration limit, bool interrup
   auto& socket = state_->socket;
   state_->await([&](auto done) { asio::async_connect(socket, endpoints, done); });
   ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
-  SocketState::ErrorCode ignored;
-  socket.set_option(SocketState::Tcp::no_delay(true), ignored);
+  set_tcp_options(socket);
 }
 
 ClientSocket::~ClientSocket() = default;
