@@ -99,17 +99,17 @@ TEST_F(TcpOwner, AFenceDropsTheSplicedPagesThatAreQueuedThoughAChildSharesTheSoc
   EXPECT_TRUE(rogue_.stream_was_reset());
 }
 
-TEST(SplicePipe, TakesLongPartsAndLeavesShortOnes) {
+TEST(SplicePipe, TakesWholePagesAndLeavesRowsThatStraddleTwo) {
   std::array<int, 2> ends{};
   ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
   const std::array sockets{Descriptor(ends[0]), Descriptor(ends[1])};
-  const auto memory = Allocation::create(64 * kKiB);
-  const auto send_rows = [&](size_t count) {
-    const std::vector rows(count, iovec{memory->data(), memory->size() / count});
-    return sockets::SplicePipe().send(sockets[0].get(), rows, memory->size());
+  const auto memory = Allocation::create(2 * page_size());
+  const auto send_row = [&](uint64_t start) {
+    const iovec row{memory->data() + start, 4 * kKiB};
+    return sockets::SplicePipe().send(sockets[0].get(), {&row, 1}, row.iov_len);
   };
-  EXPECT_EQ(send_rows(4), 0);
-  EXPECT_EQ(send_rows(1), 64 * kKiB);
+  EXPECT_EQ(send_row(0), 4096);
+  EXPECT_EQ(send_row(page_size() - 64), 0);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cerrno>
 #include <utility>
 
@@ -10,6 +11,7 @@
 #include <towline/common/log.hpp>
 #include <towline/common/system.hpp>
 #include <towline/common/units.hpp>
+#include <towline/storage/memory/allocation.hpp>
 #include <towline/transport/backends/socket/splice_pipe.hpp>
 
 namespace towline::sockets {
@@ -18,13 +20,19 @@ namespace {
 // A larger pipe is no faster, and all of a user's pipes share one quota.
 constexpr int kPipeBytes = 256 * kKiB;
 
-/// Splicing pays for each part that it pins, and for each page that a part touches, however little
-/// of it. A tensor's rows seldom start where a page does, so short parts are cheaper to copy.
+/// Splicing costs the same for each page that a part touches, however little of it. So small parts
+/// are cheaper to copy, and so are rows of 4 KiB that each straddle two pages.
 bool is_worth_splicing(std::span<const iovec> parts) {
-  constexpr uint64_t kLeastMeanBytes = 64 * kKiB;
+  constexpr uint64_t kLeastBytesPerPage = 3 * kKiB;
+  const int shift = std::countr_zero(page_size());
   uint64_t bytes = 0;
-  for (const iovec& part : parts) bytes += part.iov_len;
-  return bytes >= parts.size() * kLeastMeanBytes;
+  uint64_t pages = 0;
+  for (const iovec& part : parts) {
+    const auto start = reinterpret_cast<uintptr_t>(part.iov_base);
+    bytes += part.iov_len;
+    pages += ((start + part.iov_len - 1) >> shift) - (start >> shift) + 1;
+  }
+  return bytes >= pages * kLeastBytesPerPage;
 }
 
 }  // namespace
