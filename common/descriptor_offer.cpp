@@ -43,7 +43,7 @@ class DescriptorOffer::OfferServer {
     const std::scoped_lock lock(mutex_);
     if (!is_running_) std::thread([this] { run(); }).detach();
     is_running_ = true;
-    offers_.try_emplace(secret, count, std::move(make));
+    offers_[secret] = std::pair(count, std::move(make));
     return secret;
   }
 

@@ -40,7 +40,7 @@ class Replays : public SimulatedTest, public ::testing::WithParamInterface<size_
     }
     store_ = std::make_shared<HostStore>(layouts_, std::move(copies));
     set_values(1);
-    ring_.emplace(store_, GetParam(), &device());
+    ring_ = std::make_unique<SlotRing>(store_, GetParam(), &device());
     ring_->prefetch();
   }
 
@@ -79,7 +79,7 @@ class Replays : public SimulatedTest, public ::testing::WithParamInterface<size_
   BlockLayouts layouts_;
   std::map<size_t, TensorSet> seen_;
   std::shared_ptr<HostStore> store_;
-  std::optional<SlotRing> ring_;
+  std::unique_ptr<SlotRing> ring_;
 };
 
 TEST_P(Replays, EachReplayFetchesTheValuesOfItsTimeBetweenOtherPasses) {
