@@ -47,7 +47,8 @@ def test_a_model_on_meta_equals_the_resident_one(start_node, tmp_path, name, mod
             assert torch.equal(model(ids).logits, resident(ids).logits)
     stats = streamer.stats()
     assert (stats["blocks"], stats["slots"]) == (resident.config.num_hidden_layers, 2)
-    assert stats["fetches"] == 3 * stats["blocks"]
+    # The second of three blocks has a slot to itself, and so is fetched only once.
+    assert stats["fetches"] == 3 * stats["blocks"] - (2 if stats["blocks"] == 3 else 0)
 
     streamer.detach()
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
