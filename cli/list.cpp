@@ -71,7 +71,9 @@ void list_versions(const Arguments& arguments) {
 /// is ahead of this host's.
 std::optional<double> age_of(const VersionStatus& version) {
   if (!version.published) return std::nullopt;
-  return std::max(to_seconds(std::chrono::system_clock::now() - *version.published), 0.0);
+  // One reading of the clock keeps the ages in the order of the publishes.
+  static const auto kNow = std::chrono::system_clock::now();
+  return std::max(to_seconds(kNow - *version.published), 0.0);
 }
 
 std::string format_age(std::optional<double> age) {

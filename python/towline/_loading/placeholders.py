@@ -20,6 +20,11 @@ from .lowering import are_equal, evaluate
 from .values import LazyValue, OpCall, OpResult, aten
 
 _CPU = torch.device("cpu")
+# These views only set a flag, which PyTorch ignores inside `__torch_dispatch__`.
+_EAGER_FORMS = {
+    aten._neg_view.default: aten.neg.default,
+    aten._conj.default: aten._conj_physical.default,
+}
 # Like `.data`, these let code write to a tensor without raising its version count.
 _UNCOUNTED = ("numpy", "__array__", "data_ptr", "untyped_storage")
 # A check repeats a loader's query on another source, and returns true if the answer is the same.
@@ -258,7 +263,7 @@ class Recording:
                     torch.Tensor, lambda meta: Placeholder(first._storage, meta, device), results
                 )
             dense = values.call(aten.contiguous.default, first.shape, first.value())
-            step = OpCall(operator, (dense, *arguments[1:]), keywords)
+            step = OpCall(_EAGER_FORMS.get(operator, operator), (dense, *arguments[1:]), keywords)
             other = self.placeholder(
                 OpResult(results.dtype, tuple(results.shape), step), None, device
             )

@@ -113,6 +113,15 @@ def test_views_and_joins_need_no_buffer(program):
     streamed(program, budget=-(-streamed(program).nbytes // 256) * 256)
 
 
+def test_a_mask_of_a_negated_view_selects_by_the_negated_values():
+    steps = [
+        lambda t, d, n: t.chunk(2, d)[-1],
+        lambda t, d, n: torch._neg_view(t) * 2,
+        lambda t, d, n: t + t[t > 0].numel(),
+    ]
+    streamed([(step, 0, 0) for step in steps])
+
+
 def test_random_values_are_drawn_once():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model[0].register_load_state_dict_post_hook(lambda own, _: own.bias.normal_() is None or None)
