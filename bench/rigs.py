@@ -120,15 +120,19 @@ class Side:
         return peak_memory(reset_peak)
 
 
-def obey(pipe: Connection) -> None:
-    os.dup2(2, 1)  # Whatever a library prints stays out of the table.
-    side = Side()
+def answer_calls(target: object, pipe: Connection) -> None:
+    """Calls the methods of `target` that arrive on `pipe`, and sends back results or errors."""
     while True:
         method, arguments = pipe.recv()
         try:
-            pipe.send(getattr(side, method)(*arguments))
+            pipe.send(getattr(target, method)(*arguments))
         except Exception as error:
             pipe.send(ContenderError(f"{type(error).__name__}: {error}"))
+
+
+def obey(pipe: Connection) -> None:
+    os.dup2(2, 1)  # Whatever a library prints stays out of the table.
+    answer_calls(Side(), pipe)
 
 
 class Remote(contextlib.AbstractContextManager["Remote"]):

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from peers import Nixl, blocks, picks, regions
-from rigs import ContenderError, Remote, Sample
+from rigs import ContenderError, Remote, Sample, answer_calls
 from workloads import MIB, Workload, scattered_rows
 
 import towline
@@ -132,13 +132,7 @@ class NixlEnd:
 def obey(kind: type, pipe: Connection) -> None:
     if ON_GPU:
         torch.zeros(1, device=DEVICE)  # UCX looks for CUDA's context as it starts.
-    end = kind()
-    while True:
-        method, arguments = pipe.recv()
-        try:
-            pipe.send(getattr(end, method)(*arguments))
-        except Exception as error:
-            pipe.send(ContenderError(f"{type(error).__name__}: {error}"))
+    answer_calls(kind(), pipe)
 
 
 class RemoteEnd(Remote):
