@@ -1,21 +1,21 @@
 #include <algorithm>
-#include <iomanip>
 #include <numeric>
 #include <random>
 
 #include <towline/common/random.hpp>
 #include <towline/transport/agent.hpp>
 
+#include "bench_memory.hpp"
+#include "bench_report.hpp"
 #include "commands.hpp"
-#include "json.hpp"
 #include "serving.hpp"
 #include "stop_signals.hpp"
 
 namespace towline::cli {
 namespace {
 
-constexpr int64_t kRowBytes = 4 * kKiB;
-constexpr int64_t kRowWords = kRowBytes / sizeof(uint64_t);
+constexpr int64_t kRowBytes = BenchMemory::kRowBytes;
+constexpr int64_t kRowWords = BenchMemory::kRowWords;
 constexpr int64_t kRowsInAPage = 4;
 constexpr auto kLongestTrial = std::chrono::seconds(5);
 
@@ -25,75 +25,65 @@ constexpr const char* kRows = "towline.bench.rows";
 constexpr const char* kSource = "towline.bench.source";
 constexpr const char* kSink = "towline.bench.sink";
 
-TensorSet allocate_words(Dims shape) {
-  return TensorSet::allocate(
-      Layout({{"", View::contiguous(DType::named("uint64"), std::move(shape))}}));
-}
-
-std::span<uint64_t> words_of(const TensorSet& tensors) {
-  const std::span bytes = tensors.bytes("");
-  return {reinterpret_cast<uint64_t*>(bytes.data()), bytes.size() / sizeof(uint64_t)};
-}
-
 void run_bench_server(const Arguments& arguments) {
-  const uint64_t size = arguments.size.value_or(256 * kMiB);
+  const std::vector<Device*> gpus = parse_gpus(arguments.gpu);
+  const uint64_t size = arguments.size.value_or(256 * kMiB * std::max<size_t>(gpus.size(), 1));
   if (size < kMiB) throw InvalidArgumentError("--size must be at least 1 MiB");
   const auto rows = static_cast<int64_t>(align_down(size / kRowBytes, kRowsInAPage));
-  const TensorSet count = allocate_words({1});
-  const TensorSet source = allocate_words({rows, kRowWords});
-  words_of(count)[0] = rows;
-  std::iota(words_of(source).begin(), words_of(source).end(), uint64_t{1});
+  const BenchMemory count(1, {});
+  const BenchMemory source(rows, gpus);
+  count.words()[0] = rows;
+  std::iota(source.words().begin(), source.words().end(), uint64_t{1});
+  source.upload();
 
   const Agent agent(with_default_port(arguments.agent));
-  const std::array grants{agent.expose(kRows, count), agent.expose(kSource, source),
-                          agent.expose(kSink, allocate_words({rows, kRowWords}), true)};
+  const std::array grants{agent.expose(kRows, count.tensors()),
+                          agent.expose(kSource, source.tensors()),
+                          agent.expose(kSink, BenchMemory(rows, gpus).tensors(), true)};
   announce("listening", agent.address());
   StopSignals::wait();
 }
 
-struct BenchResult {
-  std::string name;
-  uint64_t bytes;
-  /// The samples are times in seconds, sorted from the shortest.
-  std::vector<double> samples;
-
-  double median() const { return samples[samples.size() / 2]; }
-};
+int64_t ask_for_rows(const Peer& peer) {
+  const BenchMemory count(1, {});
+  const Status asked = peer.read(kRows, count.tensors()).outcome();
+  if (asked.code() == Code::kNotFound) {
+    throw NotFoundError(peer.address(), " is an agent, but not a `towline bench`");
+  }
+  asked.check();
+  return static_cast<int64_t>(count.words()[0]);
+}
 
 /// Runs the trials on the initiator's side. It checks every byte that it reads, outside the timing.
 class BenchClient {
  public:
-  explicit BenchClient(Peer peer) : peer_(std::move(peer)) {
-    const TensorSet count = allocate_words({1});
-    const Status asked = peer_.read(kRows, count).outcome();
-    if (asked.code() == Code::kNotFound) {
-      throw NotFoundError(peer_.address(), " is an agent, but not a `towline bench`");
-    }
-    asked.check();
-    rows_ = static_cast<int64_t>(words_of(count)[0]);
-    local_ = allocate_words({rows_, kRowWords});
-  }
+  BenchClient(Peer peer, std::span<Device* const> gpus)
+      : peer_(std::move(peer)),
+        rows_(ask_for_rows(peer_)),
+        local_(rows_, gpus),
+        one_row_(1, gpus.first(gpus.empty() ? 0 : 1)) {}
 
   BenchResult read_whole() {
     Dims all(rows_);
     std::iota(all.begin(), all.end(), 0);
-    return read("read", all, all, {}, 7);
+    return read("read", local_, all, all, {}, 7);
   }
 
   /// Only the first write is verified. It uses a checksum, and is not timed.
   BenchResult write_whole() {
-    std::iota(words_of(local_).begin(), words_of(local_).end(), random_value<uint64_t>());
-    peer_.write(kSink, local_, {.checksum = true}).wait();
-    return sample("write", rows_, 7, [&] { return timed(&Peer::write, kSink, {}); });
+    std::iota(local_.words().begin(), local_.words().end(), random_value<uint64_t>());
+    local_.upload();
+    peer_.write(kSink, local_.tensors(), {.checksum = true}).wait();
+    return sample("write", rows_, 7, [&] { return timed(&Peer::write, kSink, local_, {}); });
   }
 
   BenchResult read_pages() {
     const Dims remote = scattered_pages();
     const Dims local = scattered_pages();
-    return read("pages", remote, local, {remote, local}, 7);
+    return read("pages", local_, remote, local, {remote, local}, 7);
   }
 
-  BenchResult ping() { return read("ping", {0}, {0}, {Dims{0}, Dims{0}}, 2001); }
+  BenchResult ping() { return read("ping", one_row_, {0}, {0}, {Dims{0}, Dims{0}}, 2001); }
 
  private:
   /// Returns the rows of a random quarter of the pages, in random page order.
@@ -109,20 +99,21 @@ class BenchClient {
   }
 
   template <class Start>
-  double timed(Start start, const char* grant, const TransferOptions& options) const {
+  double timed(Start start, const char* grant, const BenchMemory& memory,
+               const TransferOptions& options) const {
     const auto began = Clock::now();
-    (peer_.*start)(grant, local_, options).wait();
+    (peer_.*start)(grant, memory.tensors(), options).wait();
     return to_seconds(Clock::now() - began);
   }
 
-  BenchResult read(std::string name, const Dims& remote, const Dims& local,
+  BenchResult read(std::string name, const BenchMemory& into, const Dims& remote, const Dims& local,
                    const TransferOptions& options, size_t most) {
-    const auto row = [&](int64_t at) {
-      return words_of(local_).subspan(at * kRowWords, kRowWords);
-    };
+    const auto row = [&](int64_t at) { return into.words().subspan(at * kRowWords, kRowWords); };
     return sample(std::move(name), std::ssize(local), most, [&] {
       for (const int64_t index : local) std::ranges::fill(row(index), 0);
-      const double seconds = timed(&Peer::read, kSource, options);
+      into.upload();
+      const double seconds = timed(&Peer::read, kSource, into, options);
+      into.download();
       for (size_t index = 0; index < local.size(); ++index) {
         uint64_t expected = remote[index] * kRowWords;
         if (!std::ranges::all_of(row(local[index]), [&](uint64_t w) { return w == ++expected; })) {
@@ -133,33 +124,34 @@ class BenchClient {
     });
   }
 
-  static BenchResult sample(std::string name, int64_t rows, size_t most,
-                            const std::function<double()>& take) {
+  BenchResult sample(std::string name, int64_t rows, size_t most,
+                     const std::function<double()>& take) const {
     take();  // The first run warms up and registers the memory, so it is not counted.
-    BenchResult result{std::move(name), static_cast<uint64_t>(rows * kRowBytes), {}};
+    BenchResult result{std::move(name), static_cast<uint64_t>(rows * kRowBytes)};
+    const std::vector<RailStatus> before = peer_.rails();
     const auto limit = Clock::now() + kLongestTrial;
     do {
       heed_interrupts();
       result.samples.push_back(take());
     } while (result.samples.size() < most && Clock::now() < limit);
     std::ranges::sort(result.samples);
+    result.rails = peer_.rails();
+    for (RailStatus& rail : result.rails) {
+      for (const RailStatus& earlier : before) {
+        if (earlier.local_port == rail.local_port && earlier.remote_port == rail.remote_port) {
+          rail.bytes -= earlier.bytes;
+        }
+      }
+    }
     return result;
   }
 
   Peer peer_;
-  int64_t rows_ = 0;
-  TensorSet local_;
+  int64_t rows_;
+  BenchMemory local_;
+  BenchMemory one_row_;
   std::mt19937_64 random_;
 };
-
-void print_result(const BenchResult& result) {
-  std::cout << std::left << std::setw(6) << result.name << std::right << std::setw(10)
-            << format_bytes(result.bytes) << std::fixed << std::setprecision(3) << std::setw(10)
-            << static_cast<double>(result.bytes) / result.median() / 1e9 << " GB/s" << std::setw(11)
-            << 1e3 * result.median() << " ms (" << 1e3 * result.samples.front() << " to "
-            << 1e3 * result.samples.back() << ", " << result.samples.size() << " samples)\n"
-            << std::flush;
-}
 
 }  // namespace
 
@@ -168,20 +160,19 @@ void bench(const Arguments& arguments) {
     run_bench_server(arguments);
     return;
   }
+  const std::vector<Device*> gpus = parse_gpus(arguments.gpu);
   AgentOptions options = arguments.agent;
   options.listen.clear();
   const Peer peer = Agent(options).connect(Address::parse(*arguments.peer, kDefaultPoolPort).str());
-  BenchClient client(peer);
+  BenchClient client(peer, gpus);
   Json results;
   for (const auto trial : {&BenchClient::read_whole, &BenchClient::write_whole,
                            &BenchClient::read_pages, &BenchClient::ping}) {
     const BenchResult result = (client.*trial)();
-    if (!arguments.json) print_result(result);
-    results[result.name] = {{"bytes", result.bytes},
-                            {"seconds", result.median()},
-                            {"least", result.samples.front()},
-                            {"most", result.samples.back()},
-                            {"samples", result.samples.size()}};
+    results[result.name] = result_as_json(result);
+    if (arguments.json) continue;
+    print_result(result);
+    if (trial != &BenchClient::ping) print_rails(result);
   }
   // The route is printed last, because a rail may have been lost during the trials.
   if (arguments.json) {

@@ -29,6 +29,7 @@ struct Arguments {
   std::optional<uint64_t> max_shard_size;
   std::optional<std::string> peer;
   std::optional<uint64_t> size;
+  std::string gpu;
   std::optional<std::string> metrics;
   Duration drain_timeout = std::chrono::seconds(20);
   std::optional<std::string> data_dir;

@@ -125,7 +125,10 @@ class CommandLine {
                   bench);
     CLI::Option* peer = command->add_option("address", arguments_.peer,
                                             "The HOST:PORT to dial; with none, it listens");
-    add_size(*command, "--size", arguments_.size, "What the listener offers; by default 256 MiB");
+    add_size(*command, "--size", arguments_.size,
+             "What the listener offers; by default 256 MiB, or that for each GPU");
+    command->add_option("--gpu", arguments_.gpu,
+                        "Keep this side's bytes on GPUs: all, or numbers such as 0,1");
     command->add_flag("--json", arguments_.json, "Print JSON")->needs(peer);
     add_agent_options(*command, true);
     for (const char* flag : {"--size", "--listen", "--advertise"})

@@ -102,6 +102,7 @@ towline_test(core_test
     transport/backend/backlog_test.cpp
     transport/backend/topology_test.cpp
     transport/backends/backend_bytes_test.cpp
+    transport/backends/pairing_test.cpp
     transport/backends/rails_test.cpp
     transport/backends/shm_test.cpp
     transport/backends/tcp_test.cpp

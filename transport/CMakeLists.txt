@@ -16,7 +16,10 @@ towline_library(transport
     backend/backlog.cpp
     backend/footprint.cpp
     backend/locked_memory.cpp
+    backend/nic_locality.cpp
+    backend/rail_choice.cpp
     backend/remote_keys.cpp
+    backend/stretches.cpp
     backend/topology.cpp
     backends/catalog.cpp
     backends/shm/backend.cpp
@@ -37,13 +40,24 @@ towline_library(transport
     backends/ucx/worker.cpp
     backends/verbs/backend.cpp
     backends/verbs/bounce_ring.cpp
+    backends/verbs/completions.cpp
     backends/verbs/device.cpp
+    backends/verbs/dial_rail.cpp
     backends/verbs/gid.cpp
     backends/verbs/host_check.cpp
+    backends/verbs/keys.cpp
+    backends/verbs/pairing.cpp
+    backends/verbs/port_state.cpp
+    backends/verbs/port_watcher.cpp
     backends/verbs/ports.cpp
+    backends/verbs/posting_threads.cpp
     backends/verbs/queue_pair.cpp
+    backends/verbs/rail.cpp
     backends/verbs/rail_link.cpp
+    backends/verbs/rail_table.cpp
+    backends/verbs/resources.cpp
     backends/verbs/send_queue.cpp
+    backends/verbs/service_class.cpp
     control/channel.cpp
     control/dialer.cpp
     control/handshake.cpp

@@ -29,6 +29,9 @@ struct AgentOptions {
   uint64_t max_region_size = 0;
   uint64_t max_message_size = 0;
   std::string gpu_path = "auto";
+  int traffic_class = -1;
+  int service_level = -1;
+  std::string partition_key = {};
 
   bool allows_ipc() const {
     return gpu_path == "auto" || gpu_path == "direct" || gpu_path == "any_ipc";

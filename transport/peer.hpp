@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include <towline/storage/layout/plan.hpp>
 #include <towline/storage/layout/tensor_set.hpp>
@@ -30,18 +31,41 @@ struct PinnedRead {
   Memory source;
 };
 
+/// The state of one rail, which joins a NIC port of this host to one of the peer's.
+struct RailStatus {
+  /// The two ports, each named as in the option `nic`.
+  std::string local_port;
+  std::string remote_port;
+  /// The ports' line rates in bytes per second, or 0 where a port does not tell.
+  uint64_t local_rate = 0;
+  uint64_t remote_rate = 0;
+  /// The addresses, traffic class and queue pairs in use, for people to read.
+  std::string details;
+  /// The reason why the rail is down. It is empty while the rail is up.
+  std::string problem;
+  /// The bytes that this side's transfers have moved on the rail.
+  uint64_t bytes = 0;
+  /// True until the rail's first attempt to connect has ended.
+  bool connecting = false;
+};
+
+/// Formats a port's rate as its makers give it, as in "400 Gb/s".
+std::string format_line_rate(uint64_t bytes_per_second);
+
 /// A peer is a connection to another agent. Any thread may use it. The connection closes once the
 /// last copy of the handle is gone and its transfers have ended. After the other agent is lost,
 /// every call and transfer fails with the reason.
 class Peer {
  public:
   const std::string& address() const;
-  /// Returns the backend that is in use now: "shm", "verbs", "tcp" or "ucx".
+  /// Returns the backend that is in use now: "shm", "verbs", "tcp", "ucx" or "libfabric".
   std::string backend() const;
   /// Describes the devices or sockets in use now, and why any better backend was passed over or is
   /// down. If a transfer has involved a GPU, this also says how the last one to be planned reaches
   /// the GPU.
   std::string route() const;
+  /// Lists the rails to the peer. It is empty unless the backend is `verbs` or `libfabric`.
+  std::vector<RailStatus> rails() const;
   bool connected() const;
   /// Returns true if local memory is registered at its first transfer, so that it pays to reuse
   /// buffers.

@@ -11,7 +11,9 @@ namespace towline::test {
 
 inline AgentOptions options_for(std::string backend) {
   AgentOptions options{.backend = std::move(backend), .token = "test"};
-  options.connect_timeout = options.peer_timeout = options.rail_timeout = 60s;
+  options.connect_timeout = options.peer_timeout = 60s;
+  // A packet that Soft-RoCE drops is sent again after a seventh of this time.
+  options.rail_timeout = 8s;
   if (options.backend == "ucx" && in_guest()) options.nic = "rxe0";
   return options;
 }
@@ -40,7 +42,7 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
   /// Returns options with short timeouts, for a test that waits for a peer to be given up on.
   static AgentOptions impatient() {
     AgentOptions changed = options();
-    changed.peer_timeout = in_guest() ? 4s : 1s;
+    changed.peer_timeout = changed.rail_timeout = in_guest() ? 4s : 1s;
     return changed;
   }
 

@@ -79,12 +79,14 @@ void plug_rail(int rail, bool plugged) {
   }
 }
 
-void shape_rail(int rail, const std::string& settings) {
-  const std::string command =
-      text("/sbin/tc -n fabric qdisc ", settings.empty() ? "del" : "add", " dev port", rail,
-           " root", settings.empty() ? "" : " netem ", settings);
+void run_in_guest(const std::string& command) {
   // NOLINTNEXTLINE(bugprone-command-processor)
   if (!in_guest() || std::system(command.c_str()) != 0) throw ResourceError("cannot run ", command);
+}
+
+void shape_rail(int rail, const std::string& settings) {
+  run_in_guest(text("/sbin/tc -n fabric qdisc ", settings.empty() ? "del" : "add", " dev port",
+                    rail, " root", settings.empty() ? "" : " netem ", settings));
 }
 
 void deny_ptrace() { deny(SYS_process_vm_readv); }

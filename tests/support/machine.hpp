@@ -19,6 +19,8 @@ std::vector<int> open_descriptors();
 /// Returns a number from /proc/self/status, such as "Threads", or "RssAnon" in KiB.
 uint64_t process_status(const std::string& field);
 
+/// Runs a shell command, and throws if it fails or this is not the guest.
+void run_in_guest(const std::string& command);
 /// Takes a rail's cable out, or puts it back. It works only in the guest.
 void plug_rail(int rail, bool plugged);
 /// Has the guest's router apply netem's `settings` to a rail. Empty settings remove the shaping.

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <fstream>
+#include <thread>
 
 #include <towline/common/random.hpp>
 #include <towline/common/system.hpp>
+#include <towline/common/wait.hpp>
 #include <towline/storage/cuda/cuda.hpp>
 #include <towline/transport/agent.hpp>
 #include <towline/transport/backends/catalog.hpp>
@@ -17,6 +19,7 @@ namespace {
 using enum Finding::Verdict;
 
 constexpr const char* kBackendAdvice = "see to the findings above, or choose another backend";
+constexpr auto kWaitForRails = std::chrono::seconds(5);
 
 /// Runs `look`, and adds whatever it throws to `found` as a problem. Returns false if it threw.
 bool examine(Findings& found, const char* topic, const std::function<void()>& look,
@@ -103,7 +106,13 @@ Finding try_this_host(AgentOptions options) {
 Finding examine_gpudirect(Device& gpu, Backend& backend) {
   std::string means;
   const Status reached = attempt([&] { means = backend.reach(gpu); });
-  if (reached.ok()) return {kFine, "GPUDirect", text(gpu.name(), " by ", means)};
+  if (reached.ok()) {
+    std::string ports;
+    for (const std::string& port : backend.ports_near(gpu)) {
+      ports += text(ports.empty() ? ", through " : " + ", port);
+    }
+    return {kFine, "GPUDirect", text(gpu.name(), " by ", means, ports)};
+  }
   const bool has_nic = reached.code() != Code::kNotFound;
   return {has_nic ? kProblem : kNote, "GPUDirect",
           text("none for ", gpu.name(), ", whose bytes leave this host through pinned memory",
@@ -140,6 +149,29 @@ Duration time_round_trip(const Peer& peer) {
     shortest = std::min(shortest, Clock::now() - began);
   }
   return shortest;
+}
+
+/// Waits until each rail has come up or failed, and says which port talks to which.
+void examine_rails(const Peer& peer, Findings& found) {
+  std::vector<RailStatus> rails = peer.rails();
+  const auto limit = Clock::now() + kWaitForRails;
+  while (std::ranges::any_of(rails, &RailStatus::connecting) && Clock::now() < limit) {
+    heed_interrupts();
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    rails = peer.rails();
+  }
+  for (const RailStatus& rail : rails) {
+    const std::string ends = text(rail.local_port, " to the peer's ", rail.remote_port);
+    if (rail.problem.empty()) {
+      const uint64_t rate = std::min(rail.local_rate, rail.remote_rate);
+      found.push_back(
+          {kFine, "rail",
+           text(ends, rate > 0 ? ", " + format_line_rate(rate) : "", ": ", rail.details)});
+    } else {
+      found.push_back({kNote, "rail", text(ends, " is down: ", rail.problem),
+                       "if these ports are on different networks, list the right ones in nic"});
+    }
+  }
 }
 
 }  // namespace
@@ -186,6 +218,7 @@ Findings diagnose_path(std::string_view address, const AgentOptions& options) {
     found.push_back(
         {kFine, "peer",
          text(peer.address(), " has the token, and answers in ", round_trip.count(), " us")});
+    examine_rails(peer, found);
     found.push_back({kFine, "route", peer.route()});
   });
   return found;

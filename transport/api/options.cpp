@@ -14,7 +14,7 @@ using O = AgentOptions;
 constexpr auto kOptions = std::to_array<Option>({
     {"listen", &O::listen, "", "HOST:PORT to accept peers on; port 0 picks a free one"},
     {"advertise", &O::advertise, "TOWLINE_ADVERTISE", "HOST or HOST:PORT that peers should dial"},
-    {"backend", &O::backend, "TOWLINE_BACKEND", "auto, shm, verbs, tcp or ucx"},
+    {"backend", &O::backend, "TOWLINE_BACKEND", "auto, shm, verbs, tcp, ucx or libfabric"},
     {"token", &O::token, "TOWLINE_TOKEN", "the secret that peers share; else a per-user file"},
     {"token_file", &O::token_file, "TOWLINE_TOKEN_FILE", "a file that holds the token"},
     {"connect_timeout", &O::connect_timeout, "TOWLINE_CONNECT_TIMEOUT",
@@ -27,10 +27,18 @@ constexpr auto kOptions = std::to_array<Option>({
      "verbs: seconds without an acknowledgement after which a rail counts as dead"},
     {"max_peers", &O::max_peers, "TOWLINE_MAX_PEERS", "how many peers may be connected at once"},
     {"streams", &O::streams, "TOWLINE_STREAMS",
-     "shm, tcp: threads for bulk transfers, each with a socket to each peer; 0 goes by the cores"},
+     "threads for bulk transfers, on shm and tcp each with a socket to each peer; 0 goes by the "
+     "cores"},
     {"nic", &O::nic, "TOWLINE_NIC",
-     "verbs, ucx: NAME or NAME:PORT, or several with commas; else all for verbs, none for ucx"},
+     "verbs, ucx, libfabric: NAME or NAME:PORT, or several with commas; else all, but none for "
+     "ucx"},
     {"gid_index", &O::gid_index, "TOWLINE_GID_INDEX", "verbs: the GID; -1 picks a routable one"},
+    {"traffic_class", &O::traffic_class, "TOWLINE_TRAFFIC_CLASS",
+     "verbs: the packets' class, which is 4 times the DSCP plus ECN; -1 follows the host"},
+    {"service_level", &O::service_level, "TOWLINE_SERVICE_LEVEL",
+     "verbs: the service level; -1 follows the host"},
+    {"partition_key", &O::partition_key, "TOWLINE_PARTITION_KEY",
+     "verbs: the InfiniBand partition, as 0x8001; else the first that both ports share"},
     {"max_region_size", &O::max_region_size, "TOWLINE_MAX_REGION_SIZE",
      "verbs, ucx: the largest registration; 0 is the device's limit"},
     {"max_message_size", &O::max_message_size, "TOWLINE_MAX_MESSAGE_SIZE",
@@ -95,6 +103,12 @@ AgentOptions complete_options(AgentOptions options) {
   if (!options.allows_ipc() && options.gpu_path != "no_ipc" && options.gpu_path != "staged") {
     throw InvalidArgumentError("gpu_path must be auto, direct, any_ipc, no_ipc or staged, not ",
                                quote(options.gpu_path));
+  }
+  if (options.traffic_class < -1 || options.traffic_class > 255) {
+    throw InvalidArgumentError("traffic_class must be -1 to 255, not ", options.traffic_class);
+  }
+  if (options.service_level < -1 || options.service_level > 15) {
+    throw InvalidArgumentError("service_level must be -1 to 15, not ", options.service_level);
   }
   if (options.max_peers < 1) {
     throw InvalidArgumentError("max_peers must be at least 1, not ", options.max_peers);

@@ -47,6 +47,12 @@ std::string Peer::route() const {
   return connection_->route().describe() + connection_->device_paths().describe();
 }
 bool Peer::connected() const { return connection_->is_open(); }
+std::string format_line_rate(uint64_t bytes_per_second) {
+  return text(static_cast<double>(bytes_per_second) * 8 / 1e9, " Gb/s");
+}
+
+std::vector<RailStatus> Peer::rails() const { return connection_->route().link().rails(); }
+
 bool Peer::registers_memory() const { return connection_->route().link().registers_memory(); }
 
 Transfer Peer::read(std::string grant, TensorSet into, TransferOptions options) const {

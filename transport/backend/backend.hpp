@@ -10,6 +10,7 @@
 #include <towline/transport/backend/footprint.hpp>
 #include <towline/transport/event.hpp>
 #include <towline/transport/options.hpp>
+#include <towline/transport/peer.hpp>
 
 // This file declares what a backend implements, and what the rest of the transport gives it to work
 // with. The model is RDMA's: memory is exported as keys, slices are one-sided, and destroying the
@@ -79,8 +80,14 @@ class Link {
   /// Implements `Peer::registers_memory`.
   virtual bool registers_memory() const { return false; }
 
-  /// Fills in the batch's `hold` and `near`. It may block while it registers memory.
+  /// Implements `Peer::rails`.
+  virtual std::vector<RailStatus> rails() const { return {}; }
+
+  /// Fills in the batch's `hold`. It may block while it registers memory.
   virtual void prepare(Batch& /*batch*/) {}
+  /// Chooses the rails for a prepared batch whose plan is final, by filling in its `affinity` and
+  /// `stretches`. It does not block.
+  virtual void steer(Batch& /*batch*/, const Lease& /*lease*/) {}
 
   /// Tells the link that the backlog has work. A tiny job may start, and even end, before this
   /// returns.
@@ -103,7 +110,7 @@ struct LinkSetup {
   using OnAnswer = std::function<void(Status, std::string answer)>;
 
   /// A link has at most this many endpoints at the target, each in a slot of its own.
-  static constexpr uint32_t kSlots = 64;
+  static constexpr uint32_t kSlots = Rails().size();
 
   /// The target's address, for messages.
   std::string peer;
@@ -186,7 +193,8 @@ class Backend {
 
   /// Blocks until the link has been shown to work, or throws the reason.
   virtual std::shared_ptr<Link> connect(const LinkSetup& setup) = 0;
-  /// Makes the target's endpoint for an offer. It runs on a worker, and may block to find a route.
+  /// Makes the target's endpoint for an offer. It runs on a worker, or on a thread of its own if
+  /// the catalog says that it may wait for the network.
   virtual std::unique_ptr<TargetEndpoint> accept(const TargetEndpointSetup& setup) = 0;
   /// Makes memory reachable by peers. It runs on a worker, and may block to register.
   virtual ExportedKeys export_memory(const GrantedMemory& granted) = 0;
@@ -197,6 +205,9 @@ class Backend {
   virtual std::string reach(Device& /*device*/) {
     throw NotFoundError("it moves only host memory");
   }
+
+  /// Names the ports that carry a device's memory. Call it only after `reach` has succeeded.
+  virtual std::vector<std::string> ports_near(Device& /*device*/) { return {}; }
 
   /// Returns true if every peer is on this host, and so could map a device's memory.
   virtual bool stays_on_one_host() const { return false; }

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <utility>
 
@@ -24,6 +23,31 @@ void trace(const Slice& slice, const char* event, const Status* why = nullptr) {
                 why != nullptr ? ": " + why->message() : "");
 }
 
+/// Moves the start of `remainder` past at most `most` bytes, and returns how many.
+uint64_t skip_pieces(Slice& remainder, uint64_t most, size_t max_pieces) {
+  uint64_t bytes = 0;
+  for (size_t pieces = 0; bytes < most && pieces < max_pieces; ++pieces) {
+    const uint64_t size = std::min(remainder.start.piece().size, most - bytes);
+    remainder.start.advance(size);
+    bytes += size;
+  }
+  return bytes;
+}
+
+/// Works like `skip_pieces` in whole stretches, and always moves past the first.
+uint64_t skip_stretches(Slice& remainder, uint64_t most, size_t max_pieces) {
+  std::span<const Stretch>& rest = remainder.stretches;
+  uint64_t bytes = 0;
+  size_t pieces = 0;
+  do {
+    bytes += rest[0].bytes;
+    pieces += rest[0].pieces;
+    rest = rest.subspan(1);
+  } while (!rest.empty() && bytes + rest[0].bytes <= most && pieces + rest[0].pieces <= max_pieces);
+  if (!rest.empty()) remainder.start = rest[0].start;
+  return bytes;
+}
+
 }  // namespace
 
 WakeScope Backlog::add(const std::shared_ptr<Job>& job, bool urgent) {
@@ -36,24 +60,58 @@ WakeScope Backlog::add(const std::shared_ptr<Job>& job, bool urgent) {
   if (urgent && ++urgent_jobs_ == 1 && plan.nbytes() <= kSliceBytes) {
     scope = plan.nbytes() <= kTinyBytes ? WakeScope::kTiny : WakeScope::kUrgentPath;
   }
-  const Status queued = !closed_.ok() ? closed_ : attempt([&] {
-    queue_for(*job).push_back({job, Plan::Cursor(plan), plan.nbytes(), urgent});
-  });
+  const Status queued = !closed_.ok() ? closed_ : attempt([&] { enqueue(job); });
   if (!queued.ok()) end_if_done(std::move(lock), *job, queued);
   return scope;
 }
 
-Backlog::Queue& Backlog::queue_for(const Job& job) {
-  return (job.urgent_ ? urgent_ : bulk_).try_emplace(job.batch().near, recycler()).first->second;
+void Backlog::enqueue(const std::shared_ptr<Job>& job) {
+  const Batch& batch = job->batch();
+  Slice part{job, Plan::Cursor(batch.plan), batch.plan.nbytes(), job->urgent_};
+  if (batch.stretches.empty()) queue_for(part).push_back(part);
+  for (std::span rest = batch.stretches; !rest.empty();
+       rest = rest.subspan(part.stretches.size())) {
+    size_t count = 0;
+    for (part.bytes = 0; count < rest.size() && rest[count].affinity == rest[0].affinity; ++count) {
+      part.bytes += rest[count].bytes;
+    }
+    part.start = rest[0].start;
+    part.stretches = rest.first(count);
+    queue_for(part).push_back(part);
+  }
 }
 
-Backlog::Queue* Backlog::oldest_queue(Queues& queues, const SliceLimits& limits) {
+Backlog::Queue& Backlog::queue_for(const Slice& slice) {
+  AffinityQueues& queues = queues_[slice.affinity()];
+  return slice.urgent ? queues.urgent : queues.bulk;
+}
+
+void Backlog::assign(Affinity affinity, const Rails& rails) {
+  const std::scoped_lock lock(mutex_);
+  queues_[affinity].rails = rails;
+}
+
+Rails Backlog::waiting_rails() {
+  Rails waiting;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [affinity, queues] : queues_) {
+    if (!queues.urgent.empty() || !queues.bulk.empty()) waiting |= queues.rails;
+  }
+  return waiting;
+}
+
+bool Backlog::has_jobs() {
+  const std::scoped_lock lock(mutex_);
+  return jobs_ended_ < jobs_added_;
+}
+
+Backlog::Queue* Backlog::oldest_queue(Queue AffinityQueues::* kind, const SliceLimits& limits) {
   Queue* oldest = nullptr;
-  for (auto& [near, queue] : queues) {
+  for (auto& [affinity, queues] : queues_) {
+    Queue& queue = queues.*kind;
     // Failed jobs are dropped here, so that failing one does not search the queue.
     while (!queue.empty() && !queue.front().job->failure_.ok()) queue.pop_front();
-    const Rails usable = near & limits.alive;
-    if (queue.empty() || (usable != 0 && (usable & limits.rail) == 0)) continue;
+    if (queue.empty() || (limits.rail && !queues.rails[*limits.rail])) continue;
     if (oldest == nullptr || queue.front().job->sequence_ < oldest->front().job->sequence_)
       oldest = &queue;
   }
@@ -68,12 +126,9 @@ Slice Backlog::cut(Queue& queue, const SliceLimits& limits) {
   if (remainder.urgent) share = 0;
   const uint64_t most =
       std::min(remainder.bytes, std::max(kSliceBytes, std::min(share, limits.max_bytes)));
-  slice.bytes = 0;
-  for (size_t pieces = 0; slice.bytes < most && pieces < limits.max_pieces; ++pieces) {
-    const uint64_t size = std::min(remainder.start.piece().size, most - slice.bytes);
-    remainder.start.advance(size);
-    slice.bytes += size;
-  }
+  slice.bytes = remainder.stretches.empty() ? skip_pieces(remainder, most, limits.max_pieces)
+                                            : skip_stretches(remainder, most, limits.max_pieces);
+  slice.stretches = slice.stretches.first(slice.stretches.size() - remainder.stretches.size());
   ++slice.job->slices_out_;
   remainder.bytes -= slice.bytes;
   if (remainder.bytes == 0) queue.pop_front();
@@ -82,9 +137,10 @@ Slice Backlog::cut(Queue& queue, const SliceLimits& limits) {
 
 std::optional<Slice> Backlog::take(const SliceLimits& limits) {
   std::unique_lock lock(mutex_);
-  Queue* urgent = oldest_queue(urgent_, limits);
+  Queue* urgent = oldest_queue(&AffinityQueues::urgent, limits);
   const bool bulk_is_due = urgent == nullptr || urgent_streak_ >= kMaxUrgentStreak;
-  Queue* bulk = bulk_is_due && !limits.urgent_only ? oldest_queue(bulk_, limits) : nullptr;
+  Queue* bulk =
+      bulk_is_due && !limits.urgent_only ? oldest_queue(&AffinityQueues::bulk, limits) : nullptr;
   if (bulk == nullptr && (urgent == nullptr || limits.carries_bulk)) return std::nullopt;
   urgent_streak_ = bulk != nullptr ? 0 : urgent_streak_ + 1;
   Slice slice = cut(bulk != nullptr ? *bulk : *urgent, limits);
@@ -112,7 +168,7 @@ void Backlog::put_back(Slice slice, const Status& why) {
     return;
   }
   const Status queued = attempt([&] {
-    if (job->failure_.ok()) queue_for(*job).push_front(std::move(slice));
+    if (job->failure_.ok()) queue_for(slice).push_front(slice);
   });
   end_if_done(std::move(lock), *job, queued);
 }
@@ -137,11 +193,11 @@ bool Backlog::has_failed(const Job& job) {
 void Backlog::close(const Status& why) {
   std::unique_lock lock(mutex_);
   if (closed_.ok()) closed_ = why;
-  const std::array<Queues, 2> both{std::exchange(urgent_, {}), std::exchange(bulk_, {})};
+  const auto queued = std::exchange(queues_, {});
   lock.unlock();
-  for (const Queues& queues : both) {
-    for (const auto& [near, queue] : queues) {
-      for (const Slice& remainder : queue) fail(remainder.job, why);
+  for (const auto& [affinity, queues] : queued) {
+    for (const Queue* queue : {&queues.urgent, &queues.bulk}) {
+      for (const Slice& remainder : *queue) fail(remainder.job, why);
     }
   }
 }
@@ -151,6 +207,7 @@ void Backlog::end_if_done(std::unique_lock<std::mutex> lock, Job& job, const Sta
   if (job.failure_.ok()) job.failure_ = failure;
   if (job.slices_out_ > 0 || (job.failure_.ok() && job.bytes_left_ > 0)) return;
   job.ended_ = true;
+  ++jobs_ended_;
   if (job.urgent_) --urgent_jobs_;
   lock.unlock();
   job.moved(job.failure_);

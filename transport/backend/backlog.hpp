@@ -18,10 +18,8 @@ struct SliceLimits {
   /// True if the path has bulk in flight, and so must not take an urgent slice.
   bool carries_bulk = false;
   size_t max_pieces = 1024;
-  /// The path's own rail, and the rails that are alive. A job stays on its near rails while any of
-  /// them is alive.
-  Rails rail = kAllRails;
-  Rails alive = kAllRails;
+  /// The path's rail. A path that has none takes slices of any affinity.
+  std::optional<size_t> rail = {};
   /// If this is above `Backlog::kSliceBytes`, the slices of a long bulk queue may grow to this
   /// size.
   uint64_t max_bytes = 0;
@@ -73,6 +71,14 @@ class Backlog {
   /// Queues `job`, whose batch must not be empty. Pass the result to `Link::wake`.
   WakeScope add(const std::shared_ptr<Job>& job, bool urgent);
 
+  /// Keeps the slices of `affinity` on these rails from now on. Wake the rails afterwards. Until
+  /// the first call, any rail takes them.
+  void assign(Affinity affinity, const Rails& rails);
+  /// Returns the rails for which a job is waiting.
+  Rails waiting_rails();
+  /// Returns true if any job has not ended.
+  bool has_jobs();
+
   /// Cuts the next slice that fits `limits`, or returns nothing if there is none.
   std::optional<Slice> take(const SliceLimits& limits);
 
@@ -97,20 +103,25 @@ class Backlog {
   /// Each entry is the part of one job that has not been taken yet, as one long slice.
   using Queue = std::pmr::deque<Slice>;
 
-  /// There is a queue for each set of near rails, so that no path has to look past jobs that are
-  /// not for it.
-  using Queues = std::map<Rails, Queue>;
+  /// Each affinity has its own queues, so that no path has to look past jobs that are not for it.
+  struct AffinityQueues {
+    Rails rails = ~Rails();
+    Queue urgent{recycler()};
+    Queue bulk{recycler()};
+  };
 
-  Queue& queue_for(const Job& job);
-  /// Returns the queue whose first job is the oldest that the path may take, or null.
-  static Queue* oldest_queue(Queues& queues, const SliceLimits& limits);
+  Queue& queue_for(const Slice& slice);
+  /// Queues each run of stretches that have the same affinity, or else the whole job.
+  void enqueue(const std::shared_ptr<Job>& job);
+  /// Returns the queue of this kind whose first job is the oldest that the path may take, or null.
+  Queue* oldest_queue(Queue AffinityQueues::* kind, const SliceLimits& limits);
   static Slice cut(Queue& queue, const SliceLimits& limits);
   void end_if_done(std::unique_lock<std::mutex> lock, Job& job, const Status& failure = {});
 
   std::mutex mutex_;
-  Queues urgent_;
-  Queues bulk_;
+  std::map<Affinity, AffinityQueues> queues_;
   uint64_t jobs_added_ = 0;
+  uint64_t jobs_ended_ = 0;
   size_t urgent_jobs_ = 0;
   size_t urgent_streak_ = 0;
   Status closed_;

@@ -2,8 +2,11 @@
 
 #include <any>
 #include <atomic>
+#include <bitset>
 #include <memory>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include <towline/common/error.hpp>
 #include <towline/storage/layout/layout.hpp>
@@ -57,8 +60,20 @@ struct Lease {
 };
 
 /// A set of a link's rails, with one bit for each.
-using Rails = uint64_t;
-inline constexpr Rails kAllRails = ~Rails{0};
+using Rails = std::bitset<256>;
+
+/// A link's number for a pair of places, one in local memory and one at the peer. The link tells
+/// the backlog which rails serve each.
+enum class Affinity : uint32_t { kAnyRail };
+
+/// A part of a plan that was measured when its batch was steered. The backlog cuts slices between
+/// stretches, so it need not walk the plan under its lock.
+struct Stretch {
+  Plan::Cursor start;
+  uint64_t bytes = 0;
+  uint32_t pieces = 0;
+  Affinity affinity = Affinity::kAnyRail;
+};
 
 /// Says how a batch gets to or from the memory of devices.
 struct DevicePath {
@@ -84,13 +99,15 @@ struct Batch {
   GrantId grant{};
   Memory local;
   Plan plan;
-  /// `Link::prepare` sets these to the local registrations, and to the rails nearest to the memory.
+  /// `Link::prepare` sets this to the local registrations.
   std::any hold = {};
-  Rails near = kAllRails;
   /// This is empty when both sides are host memory.
   std::optional<DevicePath> device_path = {};
   /// True if these bytes will not be read again, so that `shm` avoids mapping them.
   bool once = false;
+  /// `Link::steer` sets one of these two. The stretches point into `plan`, and cover all of it.
+  Affinity affinity = Affinity::kAnyRail;
+  std::vector<Stretch> stretches = {};
 
   bool reads() const { return direction == Direction::kRead; }
   bool needs_nic() const { return device_path && device_path->needs_nic; }
@@ -134,7 +151,7 @@ class Job {
   bool ended_ = false;
 };
 
-/// A slice is a stretch of a job's plan. Moving it twice does no harm, once the first path has been
+/// A slice is a part of a job's plan. Moving it twice does no harm, once the first path has been
 /// fenced.
 struct Slice {
   std::shared_ptr<Job> job;
@@ -143,6 +160,12 @@ struct Slice {
   bool urgent = false;
   /// The number of times that the slice has been put back.
   int retries = 0;
+  /// The batch's stretches that make up the slice, if it has any.
+  std::span<const Stretch> stretches = {};
+
+  Affinity affinity() const {
+    return stretches.empty() ? job->batch().affinity : stretches.front().affinity;
+  }
 };
 
 /// Walks the bytes of a batch in segments that are contiguous both in local memory and in the

@@ -1,8 +1,7 @@
 #include <hwloc.h>
 
-#include <algorithm>
-
-#include <towline/storage/memory/device.hpp>
+#include <towline/common/error.hpp>
+#include <towline/common/units.hpp>
 #include <towline/transport/backend/topology.hpp>
 
 namespace towline {
@@ -80,32 +79,31 @@ Distance Topology::distance(std::string_view nic, const MemoryPlace& place) cons
   return std::visit([&](const auto& to) { return distance_to(machine_.get(), found, to); }, place);
 }
 
-Rails Topology::nearest(std::span<const std::string> nics,
-                        std::span<const MemoryPlace> places) const {
-  Rails chosen = places.empty() ? kAllRails : 0;
-  for (const MemoryPlace& place : places) {
-    Distance least = Distance::kMachine;
-    Rails at_least = 0;
-    for (size_t rail = 0; rail < nics.size(); ++rail) {
-      const Distance apart = distance(nics[rail], place);
-      if (apart < least) at_least = 0;
-      least = std::min(least, apart);
-      if (apart == least) at_least |= Rails{1} << rail;
-    }
-    chosen |= at_least;
+void Topology::bind_thread_near(std::span<const std::string> nics) const {
+  const Bitmap near(hwloc_bitmap_alloc());
+  const Bitmap allowed(hwloc_bitmap_alloc());
+  if (!near || !allowed) return;
+  for (const std::string& name : nics) {
+    hwloc_obj_t nic = find_nic(machine_.get(), name);
+    if (nic == nullptr) return;
+    hwloc_bitmap_or(near.get(), near.get(),
+                    hwloc_get_non_io_ancestor_obj(machine_.get(), nic)->cpuset);
   }
-  return chosen;
+  if (hwloc_get_cpubind(machine_.get(), allowed.get(), HWLOC_CPUBIND_THREAD) != 0) return;
+  hwloc_bitmap_and(near.get(), near.get(), allowed.get());
+  // This fails for an empty set, and the thread then stays where it may run.
+  hwloc_set_cpubind(machine_.get(), near.get(), HWLOC_CPUBIND_THREAD);
 }
 
-std::vector<Topology::MemoryPlace> Topology::locate(const Memory& memory) const {
+std::vector<Topology::NumaNode> Topology::locate(const Memory& memory) const {
   constexpr uint64_t kSamples = 4;
-  std::vector<MemoryPlace> places;
-  for (const Device* device : memory.devices()) places.emplace_back(PciDevice{device->bus_id()});
-  if (!places.empty()) return places;
+  std::vector<NumaNode> places;
   const Bitmap nodes(hwloc_bitmap_alloc());
   Memory::Locator locator(memory);
   for (uint64_t sample = 0; nodes && memory.size() > 0 && sample < kSamples; ++sample) {
-    const std::byte* byte = locator.at(memory.size() / kSamples * sample).data();
+    // The odd step finds each node of memory whose small or huge pages are interleaved.
+    const uint64_t step = align_down(memory.size() / kSamples, 8 * kMiB) + 2 * kMiB + 4 * kKiB;
+    const std::byte* byte = locator.at(step * sample % memory.size()).data();
     if (hwloc_get_area_memlocation(machine_.get(), byte, 1, nodes.get(), HWLOC_MEMBIND_BYNODESET) ==
             0 &&
         hwloc_bitmap_weight(nodes.get()) == 1) {

@@ -7,14 +7,14 @@
 #include <variant>
 #include <vector>
 
-#include <towline/transport/backend/job.hpp>
+#include <towline/storage/memory/memory.hpp>
 
 struct hwloc_topology;
 
 namespace towline {
 
-/// Knows where a machine's NICs are, and how far each is from some memory. The verbs backend asks
-/// it which rails are nearest when it prepares a batch. Any thread may use it.
+/// Knows where a machine's NICs are, and how far each is from some memory. `NicLocality` asks
+/// it on behalf of the backends. Any thread may use it.
 class Topology {
  public:
   /// A place in host memory, given as the system's number for its node.
@@ -22,6 +22,8 @@ class Topology {
   /// A place in a device's own memory, given as a PCI address such as "0000:84:00.0".
   struct PciDevice {
     std::string bus_id;
+
+    auto operator<=>(const PciDevice&) const = default;
   };
   using MemoryPlace = std::variant<NumaNode, PciDevice>;
 
@@ -42,13 +44,13 @@ class Topology {
   /// `nic` is an RDMA device or a network interface.
   Distance distance(std::string_view nic, const MemoryPlace& place) const;
 
-  /// Returns the union, over the places, of the `nics` that are nearest to each. With no place, it
-  /// returns all rails.
-  Rails nearest(std::span<const std::string> nics, std::span<const MemoryPlace> places) const;
+  /// Confines the calling thread to those of its processors that are near any of `nics`. It does
+  /// nothing if there are none.
+  void bind_thread_near(std::span<const std::string> nics) const;
 
-  /// Returns the devices that hold the memory, or else the nodes that a sample of its pages are on.
-  /// A page that was never touched is on no node.
-  std::vector<MemoryPlace> locate(const Memory& memory) const;
+  /// Returns the nodes that a sample of host memory's pages are on. A page that was never touched
+  /// is on no node.
+  std::vector<NumaNode> locate(const Memory& memory) const;
 
  private:
   std::shared_ptr<hwloc_topology> machine_;

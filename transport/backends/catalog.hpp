@@ -14,6 +14,8 @@ struct CatalogRow {
   Findings (*check_host)(const AgentOptions&);
   /// False if `auto` must never choose the backend, because it cannot keep every promise.
   bool automatic = true;
+  /// True if `Backend::accept` can wait for the network, and so must not occupy a worker.
+  bool accept_blocks = false;
 };
 
 /// Returns every backend, in the order that `auto` tries them.

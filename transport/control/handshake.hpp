@@ -16,7 +16,7 @@
 namespace towline {
 
 /// The version of the protocol. It changes whenever older builds would misread a message.
-inline constexpr uint32_t kWireVersion = 3;
+inline constexpr uint32_t kWireVersion = 4;
 
 enum class SessionId : uint64_t { kNone = 0 };
 

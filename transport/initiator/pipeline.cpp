@@ -168,9 +168,10 @@ void Pipeline::cross_link(const LegPtr& leg) {
       const bool from_a_ring = path_.staged_there == reads_;
       plan = from_a_ring ? chunk->scatter : chunk->gather;
     }
-    leg->load(std::make_shared<Batch>(local.direction, lease->grant, local.local, std::move(plan),
-                                      local.hold, local.near, path_),
-              lease);
+    const auto batch = std::make_shared<Batch>(local.direction, lease->grant, local.local,
+                                               std::move(plan), local.hold, path_);
+    connection_->route().link().steer(*batch, *lease);
+    leg->load(batch, lease);
   } else {
     leg->load(batch_, lease_);
   }

@@ -22,8 +22,8 @@ uint64_t room_for(const StridedCopy& tile) { return align_up(tile.nbytes(), kTil
 
 }  // namespace
 
-std::shared_ptr<const ReorderPlan> ReorderPlan::make(const Batch& batch, Connection& connection,
-                                                     bool urgent) {
+std::shared_ptr<const ReorderPlan> ReorderPlan::make(const Batch& batch, const Lease& lease,
+                                                     Connection& connection, bool urgent) {
   const Plan::Side side = side_of_grant(batch);
   auto [copies, rest] = find_strided_copies(batch.plan, [side](const StridedCopy& copy) {
     return copy.is_fine_grained() && copy.contiguous_bytes(side) > copy.size;
@@ -46,6 +46,7 @@ std::shared_ptr<const ReorderPlan> ReorderPlan::make(const Batch& batch, Connect
         std::make_shared<Batch>(batch.direction, batch.grant, batch.local, std::move(rest));
     direct->once = batch.once;
     link.prepare(*direct);
+    link.steer(*direct, lease);
     plan->direct = direct;
   }
   return plan;
@@ -102,6 +103,7 @@ Reordering::LegPtr Reordering::make_leg(std::span<const StridedCopy> tiles, Regi
     leg->copies.push_back(batch->reads() ? out : in);
     leg->bytes += room_for(tile);
   }
+  connection_->route().link().steer(*batch, *lease_);
   return leg;
 }
 

@@ -15,8 +15,8 @@ namespace towline {
 struct ReorderPlan {
   /// Returns null if the link moves the batch faster as it is. It may block, to register the
   /// buffer. Throws ResourceError if there is no memory for the buffer.
-  static std::shared_ptr<const ReorderPlan> make(const Batch& batch, Connection& connection,
-                                                 bool urgent);
+  static std::shared_ptr<const ReorderPlan> make(const Batch& batch, const Lease& lease,
+                                                 Connection& connection, bool urgent);
 
   /// The parts of the batch that go through the buffer. Each fits in a slot.
   std::vector<StridedCopy> tiles;

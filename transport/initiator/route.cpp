@@ -9,6 +9,9 @@ namespace {
 
 /// This backend needs no keys, so it can serve the leases that were opened for any other backend.
 constexpr std::string_view kFallbackBackend = "tcp";
+/// Jobs wait this many times `peer_timeout` for a link with no path left. The peer still answers,
+/// and a congested fabric or a link that is retraining can be silent for tens of seconds.
+constexpr int kPatienceForRails = 3;
 
 }  // namespace
 
@@ -109,9 +112,7 @@ void Route::reach_changed(const Status& lost) {
   }
 
   const auto connection = connection_.shared_from_this();
-  recovery_timer_.start(runtime_.options().peer_timeout, [this, connection, lost] {
-    if (!on_fallback_ && !lost_.ok()) connection->close(lost);
-  });
+  await_recovery(0);
   use_fallback();
   if (on_fallback_ || runtime_.options().backend != "auto" ||
       std::exchange(dialing_fallback_, true))
@@ -123,6 +124,18 @@ void Route::reach_changed(const Status& lost) {
       if (linked.ok()) use_fallback();
     });
   });
+}
+
+void Route::await_recovery(int timeouts_waited) {
+  recovery_timer_.start(
+      runtime_.options().peer_timeout,
+      [this, connection = connection_.shared_from_this(), timeouts_waited] {
+        if (on_fallback_ || lost_.ok() || !connection->is_open()) return;
+        const int waited = backlog_->has_jobs() ? timeouts_waited + 1 : 0;
+        if (waited == kPatienceForRails || !attempt([&] { await_recovery(waited); }).ok()) {
+          connection->close(lost_);
+        }
+      });
 }
 
 void Route::use_fallback() {

@@ -53,16 +53,18 @@ class Route {
   /// Connects a link on `backend` and stores it in `named`, or throws the reason why it cannot.
   void connect(NamedLink& named, const std::string& backend);
   LinkSetup setup_for(const std::string& backend);
-  // These two run on the control thread.
+  // These three run on the control thread.
   void reach_changed(const Status& lost);
+  /// Closes the connection once jobs have waited too long for a link. An idle connection stays
+  /// open.
+  void await_recovery(int timeouts_waited);
   void use_fallback();
 
   Connection& connection_;
   Runtime& runtime_;
   const std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
   std::atomic<bool> on_fallback_ = false;
-  // These two belong to the control thread. The timer closes the connection if no link works in
-  // time.
+  // These two belong to the control thread.
   Timer recovery_timer_;
   bool dialing_fallback_ = false;
 

@@ -38,8 +38,9 @@ Plan TransferSpec::plan(const Lease& lease) const {
 }
 
 std::shared_ptr<const ReorderPlan> TransferSpec::try_to_reorder(const Batch& batch,
+                                                                const Lease& lease,
                                                                 Connection& connection) try {
-  auto reorder = ReorderPlan::make(batch, connection, is_urgent(batch.plan.nbytes()));
+  auto reorder = ReorderPlan::make(batch, lease, connection, is_urgent(batch.plan.nbytes()));
   lacks_buffer_ = false;
   return reorder;
 } catch (const ResourceError& error) {
@@ -53,7 +54,7 @@ std::shared_ptr<const ReorderPlan> TransferSpec::try_to_reorder(const Batch& bat
 TransferSpec::PlannedBatch TransferSpec::batch_for(const Lease& lease, Connection& connection) {
   const std::scoped_lock lock(mutex_);
   if (last_.batch && last_.batch->grant == lease.grant) {
-    if (lacks_buffer_) last_.reorder = try_to_reorder(*last_.batch, connection);
+    if (lacks_buffer_) last_.reorder = try_to_reorder(*last_.batch, lease, connection);
     return last_;
   }
   last_ = {};
@@ -61,6 +62,7 @@ TransferSpec::PlannedBatch TransferSpec::batch_for(const Lease& lease, Connectio
   const auto batch = make_recycled<Batch>(direction_, lease.grant, local_.memory(), plan(lease));
   batch->once = once_;
   if (batch->plan.nbytes() == 0) return last_ = {batch, nullptr};
+  Link& link = connection.route().link();
   if (batch->local.on_device() || lease.reachability) {
     connection.device_paths().choose(*batch, lease);
     // A device reorders the side that is staged, so the link is given the other side's order.
@@ -70,10 +72,14 @@ TransferSpec::PlannedBatch TransferSpec::batch_for(const Lease& lease, Connectio
       batch->plan = in_order_of(from_a_ring ? Plan::Side::kDestination : Plan::Side::kSource,
                                 std::move(batch->plan));
     }
+    if (!path.is_staged() && !path.is_mapped()) link.steer(*batch, lease);
     return last_ = {batch, nullptr};
   }
-  auto reorder = try_to_reorder(*batch, connection);
-  if (!reorder) connection.route().link().prepare(*batch);
+  auto reorder = try_to_reorder(*batch, lease, connection);
+  if (!reorder) {
+    link.prepare(*batch);
+    link.steer(*batch, lease);
+  }
   return last_ = {batch, std::move(reorder)};
 }
 

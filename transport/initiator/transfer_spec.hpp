@@ -46,7 +46,8 @@ class TransferSpec {
  private:
   Plan plan(const Lease& lease) const;
   /// Returns null if the batch is to move as it is.
-  std::shared_ptr<const ReorderPlan> try_to_reorder(const Batch& batch, Connection& connection);
+  std::shared_ptr<const ReorderPlan> try_to_reorder(const Batch& batch, const Lease& lease,
+                                                    Connection& connection);
 
   const Direction direction_;
   const std::string grant_;

@@ -67,6 +67,12 @@ std::string Runtime::reach(std::string_view backend_name, const Memory& memory) 
   return means;
 }
 
+bool Runtime::accept_blocks(std::string_view backend) {
+  const auto rows = backend_catalog();
+  const auto row = std::ranges::find(rows, backend, &CatalogRow::name);
+  return row != rows.end() && row->accept_blocks;
+}
+
 DeviceLoop& Runtime::devices() {
   const std::scoped_lock lock(mutex_);
   if (stopping_) throw CancelledError("the agent is closed");
@@ -89,6 +95,7 @@ void Runtime::stop() {
     stopping_ = true;  // No backend is added from now on, so `backends_` needs no lock below.
   }
   dialers_.stop();
+  acceptors_.stop();
   for (const auto& [name, backend] : backends_) backend->stop();
   workers_.stop();
   if (devices_) devices_->stop();

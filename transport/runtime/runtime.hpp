@@ -31,6 +31,11 @@ class Runtime {
   /// not occupy one of ours. The task is dropped if the agent is closing.
   void dial_in_background(Task task) { dialers_.post(std::move(task)); }
 
+  /// Returns true if the backend's `accept` can wait for the network. It then runs through
+  /// `accept_in_background`, so that dead rails cannot hold up registrations and services.
+  static bool accept_blocks(std::string_view backend);
+  void accept_in_background(Task task) { acceptors_.post(std::move(task)); }
+
   /// Returns the loop that copies to and from devices, and starts it on first use. Throws if the
   /// agent is closing.
   DeviceLoop& devices();
@@ -66,6 +71,7 @@ class Runtime {
   std::mutex mutex_;
   bool stopping_ = false;
   ThreadPool dialers_{"towline-dialer", kMaxDialers};
+  ThreadPool acceptors_{"towline-accept", kMaxDialers};
   std::optional<DeviceLoop> devices_;
   std::map<std::string, std::unique_ptr<Backend>, std::less<>> backends_;
   std::mutex probing_;

@@ -193,11 +193,10 @@ auto Session::on_control_thread(Action action) {
   };
 }
 
-void Session::answer_later(const Message& request, std::function<Finish()> work,
-                           const std::optional<Event>& ready) {
+Task Session::make_answer(const Message& request, std::function<Finish()> work) {
   Runtime& runtime = server_.runtime();
-  Task task = [&runtime, self = shared_from_this(), id = request.id, admitted = admit(request),
-               work = std::move(work)] {
+  return [&runtime, self = shared_from_this(), id = request.id, admitted = admit(request),
+          work = std::move(work)] {
     if (self->closed_) return;
     Finish finish;
     const Status prepared = attempt([&] { finish = work(); });
@@ -208,6 +207,11 @@ void Session::answer_later(const Message& request, std::function<Finish()> work,
       self->reply(id, status, std::move(body));
     });
   };
+}
+
+void Session::answer_later(const Message& request, std::function<Finish()> work,
+                           const std::optional<Event>& ready) {
+  Task task = make_answer(request, std::move(work));
   if (!ready || ready->done()) {
     requests_(std::move(task));
     return;
@@ -225,7 +229,7 @@ void Session::link(const Message& request) {
   const auto on_failure =
       on_control_thread([](const auto& self, const Status& why) { self->close(why.message()); });
   const TargetEndpointSetup setup{asked.slot, asked.offer, leases_, on_failure, peer_};
-  answer_later(request, [this, name = asked.backend, setup]() -> Finish {
+  Task task = make_answer(request, [this, name = asked.backend, setup]() -> Finish {
     const auto made = std::make_shared<std::unique_ptr<TargetEndpoint>>(
         server_.runtime().backend(name).accept(setup));
     return [this, key = std::pair(name, setup.slot), made] {
@@ -233,6 +237,11 @@ void Session::link(const Message& request) {
       return (endpoints_[key] = std::move(*made))->answer();
     };
   });
+  if (Runtime::accept_blocks(asked.backend)) {
+    server_.runtime().accept_in_background(std::move(task));
+  } else {
+    requests_(std::move(task));
+  }
 }
 
 void Session::fence(const Message& request) {

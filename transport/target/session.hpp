@@ -40,6 +40,8 @@ class Session : public std::enable_shared_from_this<Session> {
   /// Counts a request against the limit on unanswered bytes for as long as the result lives. Throws
   /// ResourceError if that limit is reached.
   std::shared_ptr<void> admit(const Message& request);
+  /// Returns a task that runs `work`, and has the control thread finish the request and reply.
+  Task make_answer(const Message& request, std::function<Finish()> work);
   /// Runs `work`, which may block, on a worker once `ready` has ended. No thread waits for `ready`.
   void answer_later(const Message& request, std::function<Finish()> work,
                     const std::optional<Event>& ready = {});

@@ -1,5 +1,6 @@
 #include <towline/common/log.hpp>
 #include <towline/transport/backend/backlog.hpp>
+#include <towline/transport/backend/stretches.hpp>
 
 #include "support/expect.hpp"
 
@@ -8,11 +9,7 @@ namespace {
 
 class TestJob final : public Job {
  public:
-  TestJob(uint64_t slices, Rails near) {
-    Batch batch{.local = {}, .plan = {}, .near = near};
-    batch.plan.add(Run{0, 0, slices * Backlog::kSliceBytes});
-    batch_ = std::make_shared<Batch>(std::move(batch));
-  }
+  explicit TestJob(std::shared_ptr<const Batch> batch) { batch_ = std::move(batch); }
 
   std::vector<Code> endings;
 
@@ -22,10 +19,17 @@ class TestJob final : public Job {
 
 class Backlogs : public ::testing::Test {
  protected:
-  std::shared_ptr<TestJob> add(uint64_t slices, bool urgent, Rails near = kAllRails) {
-    auto job = std::make_shared<TestJob>(slices, near);
+  std::shared_ptr<TestJob> add(std::shared_ptr<const Batch> batch, bool urgent = false) {
+    auto job = std::make_shared<TestJob>(std::move(batch));
     backlog_.add(job, urgent);
     return job;
+  }
+
+  std::shared_ptr<TestJob> add(uint64_t slices, bool urgent, Affinity affinity = {}) {
+    const auto batch = std::make_shared<Batch>();
+    batch->plan.add(towline::Run{0, 0, slices * Backlog::kSliceBytes});
+    batch->affinity = affinity;
+    return add(batch, urgent);
   }
 
   /// Takes the next slice. The slice has no job if the backlog has none.
@@ -110,13 +114,64 @@ TEST_F(Backlogs, AFailedJobEndsOnceWhenItsSlicesAreBack) {
   EXPECT_EQ(add(1, true)->endings, std::vector{Code::kConnection});
 }
 
-TEST_F(Backlogs, AJobStaysOnItsNearRailsWhileOneIsAlive) {
-  const auto left = add(9, false, 0b01);
-  for (int more = 0; more < 100; ++more) add(1, false, 0b01);
-  const auto right = add(9, false, 0b10);
-  EXPECT_EQ(take({.rail = 0b010, .alive = 0b111}).job, right);
-  EXPECT_EQ(take({.rail = 0b100, .alive = 0b111}).job, nullptr);
-  EXPECT_EQ(take({.rail = 0b100, .alive = 0b110}).job, left);
+TEST_F(Backlogs, AJobStaysOnTheRailsOfItsAffinity) {
+  backlog_.assign(Affinity{1}, 0b001);
+  backlog_.assign(Affinity{2}, 0b010);
+  backlog_.assign(Affinity{3}, 0b100);
+  const auto left = add(9, false, Affinity{1});
+  for (int more = 0; more < 100; ++more) add(1, false, Affinity{1});
+  const auto right = add(9, false, Affinity{2});
+  EXPECT_EQ(backlog_.waiting_rails(), 0b011);
+  EXPECT_EQ(take({.rail = 1}).job, right);
+  EXPECT_EQ(take({.rail = 2}).job, nullptr);
+  backlog_.assign(Affinity{1}, 0b100);
+  EXPECT_EQ(take({.rail = 2}).job, left);
+  backlog_.assign(Affinity{1}, {});
+  EXPECT_EQ(take().job, left) << "a path with no rail takes anything";
+}
+
+TEST_F(Backlogs, EachByteOfAJobGoesByTheRailOfItsOwnZones) {
+  const auto batch = std::make_shared<Batch>();
+  batch->plan.add(towline::Run{0, 0, 6 * kMiB});
+  const std::vector<Zone> here{{3 * kMiB + 5, {0}}, {6 * kMiB, {1}}};
+  const std::vector<Zone> there{{kMiB, {0}}, {kMiB, {9}}, {8 * kMiB, {2}}};
+  assign_affinities(*batch, here, there, [&](const PortCosts& ours, const PortCosts& theirs) {
+    const unsigned rail = ours[0] + theirs[0];
+    backlog_.assign(Affinity{1 + rail}, Rails().set(rail));
+    return Affinity{1 + rail};
+  });
+  const auto job = add(batch);
+  std::map<size_t, Region> carried;
+  for (const size_t rail : {3, 1, 0, 2}) {
+    while (std::optional<Slice> slice = backlog_.take({.rail = rail})) {
+      Region& bytes = carried.try_emplace(rail, slice->start.piece().source, 0).first->second;
+      EXPECT_EQ(slice->start.piece().source, bytes.end());
+      bytes.size += slice->bytes;
+      backlog_.land(std::move(*slice));
+    }
+  }
+  const std::map<size_t, Region> expected{
+      {0, {0, kMiB}}, {2, {kMiB, 2 * kMiB + 5}}, {3, {3 * kMiB + 5, 3 * kMiB - 5}}};
+  EXPECT_EQ(carried, expected);
+  EXPECT_EQ(job->endings, std::vector{Code::kOk});
+}
+
+TEST_F(Backlogs, MeasuredPagesAreCutInWholeStretchesAndCanBeCutAgain) {
+  const auto batch = std::make_shared<Batch>();
+  batch->plan.add(towline::Run{0, 0, 100, 1000, 200, 100});
+  const std::vector<Zone> zone{{kMiB, {0}}};
+  assign_affinities(*batch, zone, zone, [](const auto&, const auto&) { return Affinity{1}; });
+  const auto job = add(batch);
+  backlog_.land(take({.max_pieces = 200}));
+  backlog_.put_back(take({.max_pieces = 256}), cut_);
+  std::vector<uint64_t> first_pages;
+  while (job->endings.empty()) {
+    Slice slice = take({.max_pieces = 150});
+    first_pages.push_back(slice.start.piece().source / 200);
+    backlog_.land(std::move(slice));
+  }
+  EXPECT_EQ(first_pages, (std::vector<uint64_t>{192, 320, 448, 576, 704, 832, 960}));
+  EXPECT_FALSE(backlog_.has_jobs());
 }
 
 TEST_F(Backlogs, TheDebugLogFollowsEachSlice) {

@@ -9,7 +9,6 @@ namespace {
 using enum Topology::Distance;
 using Node = Topology::NumaNode;
 using Pci = Topology::PciDevice;
-using Places = std::vector<Topology::MemoryPlace>;
 
 TEST(Topologies, ANicIsNearTheNodeAndTheGpuOfItsOwnSocket) {
   const Topology machine(TOWLINE_TOPOLOGIES "/proliant-sl390s.xml");
@@ -22,19 +21,23 @@ TEST(Topologies, ANicIsNearTheNodeAndTheGpuOfItsOwnSocket) {
 
 TEST(Topologies, ANicBehindTheSameBridgeAsAGpuIsNearest) {
   const Topology machine(TOWLINE_TOPOLOGIES "/supermicro-x9drg.xml");
-  const std::vector<std::string> nics{"eth0", "mlx5_0", "eth1"};
   EXPECT_EQ(machine.distance("mlx5_0", Pci{"0000:84:00.0"}), kPciSwitch);
-  EXPECT_EQ(machine.nearest(nics, Places{Pci{"0000:84:00.0"}}), 0b010);
-  EXPECT_EQ(machine.nearest(nics, Places{Pci{"0000:83:00.0"}}), 0b111);
-  EXPECT_EQ(machine.nearest(nics, Places{Node{1}}), 0b111);
+  EXPECT_GT(machine.distance("eth0", Pci{"0000:84:00.0"}), kPciSwitch);
+  for (const char* nic : {"eth0", "eth1"}) {
+    EXPECT_EQ(machine.distance(nic, Pci{"0000:83:00.0"}),
+              machine.distance("mlx5_0", Pci{"0000:83:00.0"}));
+    EXPECT_EQ(machine.distance(nic, Node{1}), kNumaNode);
+  }
 }
 
-TEST(Topologies, MemoryOnSeveralNodesTakesTheNicsOfEach) {
+TEST(Topologies, EachOfManyNodesHasItsOwnNics) {
   const Topology machine(TOWLINE_TOPOLOGIES "/ibm-x3950.xml");
-  const std::vector<std::string> nics{"eth0", "eth1", "eth2", "eth4", "eth6"};
-  EXPECT_EQ(machine.nearest(nics, Places{Node{0}}), 0b00011);
-  EXPECT_EQ(machine.nearest(nics, Places{Node{1}, Node{3}}), 0b10100);
-  EXPECT_EQ(machine.nearest(nics, {}), kAllRails);
+  const std::map<std::string, unsigned> homes{{"eth0", 0}, {"eth1", 0}, {"eth2", 1}, {"eth6", 3}};
+  for (const auto& [nic, home] : homes) {
+    for (const unsigned node : {0, 1, 2, 3}) {
+      EXPECT_EQ(machine.distance(nic, Node{node}) == kNumaNode, node == home) << nic << node;
+    }
+  }
 }
 
 TEST(Topologies, WhatCannotBeFoundIsFar) {
@@ -42,7 +45,6 @@ TEST(Topologies, WhatCannotBeFoundIsFar) {
   EXPECT_EQ(machine.distance("rxe0", Node{0}), kMachine);
   EXPECT_EQ(machine.distance("mlx4_0", Node{7}), kMachine);
   EXPECT_EQ(machine.distance("mlx4_0", Pci{"not an address"}), kMachine);
-  EXPECT_EQ(machine.nearest(std::vector<std::string>{"rxe0", "rxe1"}, Places{Node{0}}), 0b11);
   EXPECT_ERROR(Topology("/no/such.xml"), ResourceError, "'/no/such.xml'");
 }
 

@@ -5,7 +5,7 @@
 #include <towline/transport/backends/shm/wire.hpp>
 #include <towline/transport/backends/socket/wire.hpp>
 #include <towline/transport/backends/ucx/wire.hpp>
-#include <towline/transport/backends/verbs/wire.hpp>
+#include <towline/transport/backends/verbs/keys.hpp>
 
 #include "support/expect.hpp"
 #include "support/hex.hpp"
@@ -23,17 +23,30 @@ KeyWindows two_windows() {
   return {{.address = 1, .size = 2, .key = 3}, {.address = 4, .size = 5, .key = 6}};
 }
 
-verbs::QueuePairAddress urgent_pair() {
-  return {.gid = gid_counting_from(0x10),
-          .qp_number = 2,
-          .first_psn = 3,
+verbs::PortState roce_port() {
+  return {.device = "a",
+          .number = 1,
+          .bus_id = "b",
+          .ethernet = true,
+          .problem = "",
+          .gid = {3, verbs::Gid::Type::kRoceV2, gid_counting_from(0x10)},
+          .prefix_bits = 120,
           .lid = 4,
-          .ethernet = 1,
-          .mtu = 5,
-          .max_reads = 6};
+          .manager_lid = 5,
+          .needs_global_route = true,
+          .mtu = 6,
+          .max_reads = 7,
+          .rate = 8,
+          .bond_members = 2,
+          .traffic_class = 106,
+          .service_level = 9,
+          .partitions = {{10, 0x8001}}};
 }
 
-verbs::QueuePairAddress bulk_pair() { return {gid_counting_from(0x20), 7, 8, 9, 0, 10, 11}; }
+constexpr const char* kRocePort =
+    "5000000000000000 0100000000000000 61 01 0100000000000000 62 01 0000000000000000"
+    "03000000 02 101112131415161718191a1b1c1d1e1f 78 0400 0500 01 06 07 0800000000000000"
+    "02 6a 09 0100000000000000 0a00 0180";
 
 TEST(BackendBytes, ASliceHeaderAsItLiesInMemory) {
   const sockets::SliceHeader header{
@@ -70,33 +83,33 @@ TEST(BackendBytes, ShmKeysWithoutAndWithALabel) {
                   "0a00000000000000 0b00000000000000 0c00000000000000");
 }
 
-TEST(BackendBytes, RailOffer) {
-  expect_encoding(verbs::RailOffer{.gid = gid_counting_from(0x30),
-                                   .gid_type = verbs::Gid::Type::kRoceV2,
-                                   .urgent = {urgent_pair()},
-                                   .bulk = {bulk_pair()}},
-                  "303132333435363738393a3b3c3d3e3f 02 2000000000000000"
-                  "101112131415161718191a1b1c1d1e1f 02000000 03000000 0400 0100 0500 0600"
-                  "2000000000000000 202122232425262728292a2b2c2d2e2f 07000000 08000000"
-                  "0900 0000 0a00 0b00");
+TEST(BackendBytes, PortTable) {
+  expect_encoding(verbs::PortTable{.listed = true, .ports = {{roce_port()}}},
+                  text("01 0100000000000000", kRocePort));
 }
 
-TEST(BackendBytes, RailAnswer) {
+TEST(BackendBytes, RailOfferWithItsEnd) {
   expect_encoding(
-      verbs::RailAnswer{.port_index = 12, .urgent = {urgent_pair()}, .bulk = {bulk_pair()}},
-      "0c000000 2000000000000000 101112131415161718191a1b1c1d1e1f 02000000"
-      "03000000 0400 0100 0500 0600 2000000000000000"
-      "202122232425262728292a2b2c2d2e2f 07000000 08000000 0900 0000 0a00 0b00");
+      verbs::RailOffer{
+          .target_port = 11, .partition = 12, .end = {{roce_port()}, {{1, 2}, {3, 4}}}},
+      text("0b000000 0c00", kRocePort, "0200000000000000 01000000 02000000 03000000 04000000"));
 }
 
 TEST(BackendBytes, VerbsKeysWithAPortThatHasBrokenDown) {
-  verbs::VerbsKeys keys(3);
-  keys[0].value = two_windows();
-  keys[2].value.push_back({7, 8, 9});
+  verbs::VerbsKeys keys{{{7, {0, 2, 4}}}, Trailing<Nested<KeyWindows>>(3)};
+  keys.ports[0].value = two_windows();
+  keys.ports[2].value.push_back({7, 8, 9});
   expect_encoding(keys,
+                  "0100000000000000 0700000000000000 0300000000000000 00 02 04"
                   "3000000000000000 0100000000000000 0200000000000000 0300000000000000"
                   "0400000000000000 0500000000000000 0600000000000000 0000000000000000"
                   "1800000000000000 0700000000000000 0800000000000000 0900000000000000");
+  EXPECT_EQ(verbs::GrantKeys::parse(encode(keys), 7).zones[0].costs,
+            (PortCosts{0, kUnreachable, 4}));
+  keys.zones[0].end = 6;
+  EXPECT_ERROR(verbs::GrantKeys::parse(encode(keys), 7), FormatError, "zones do not fit");
+  keys.zones[0] = {7, {0, 2}};
+  EXPECT_ERROR(verbs::GrantKeys::parse(encode(keys), 7), FormatError, "zones do not fit");
 }
 
 TEST(BackendBytes, UcxKeysAndAnswer) {

@@ -1,7 +1,14 @@
 // These tests cover striping and failover, on the guest's two rails.
 
+#include <net/ethernet.h>
+#include <net/if.h>
+#include <netinet/ip.h>
+#include <netinet/udp.h>
+#include <netpacket/packet.h>
+
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 #include "support/backend_test.hpp"
 
@@ -169,7 +176,7 @@ TEST_F(RailsOnly, WithNoneLeftAGpusMemoryGoesOnThroughThePinnedRings) {
 }
 
 TEST_F(RailsOnly, WithNoneLeftVerbsWaitsAWhileForOneAndThenFails) {
-  options_.peer_timeout = 12s;
+  options_.peer_timeout = 5s;
   const TwoRails pair(options_);
   const Transfer survivor = pair.start(false, 2);
   for (const int rail : {0, 1}) plug_rail(rail, false);
@@ -184,12 +191,80 @@ TEST_F(RailsOnly, WithNoneLeftVerbsWaitsAWhileForOneAndThenFails) {
   EXPECT_FALSE(pair.peer.connected());
 }
 
+/// Gives a rail's interface another address in place of its own.
+void readdress_rail(int rail, const std::string& from, const std::string& to) {
+  run_in_guest(text("/sbin/ip address del ", from, "/24 dev rail", rail));
+  run_in_guest(text("/sbin/ip address add ", to, "/24 dev rail", rail));
+  run_in_guest(
+      text("/sbin/ip route add default via 10.0.", rail, ".254 dev rail", rail, " table 1", rail));
+}
+
+TEST_F(RailsOnly, ARailWhoseAddressChangesRejoinsUnderItsNewGidInMidTransfer) {
+  const TwoRails pair(options_);
+  // The other rail is slowed down, so that the transfer outlasts the change.
+  shape_rail(1, "rate 4mbit limit 10000");
+  const Transfer transfer = pair.start(false, 2);
+  for (const auto& [from, to] : {std::pair("10.0.0.1", "10.0.0.7"), {"10.0.0.7", "10.0.0.1"}}) {
+    shape_rail(0, "rate 4mbit limit 10000");
+    const uint64_t rejoined = pair.initiator.stats().rails_rejoined;
+    readdress_rail(0, from, to);
+    EXPECT_TRUE(eventually([&] { return pair.initiator.stats().rails_rejoined > rejoined; }));
+    const RailStatus rail = pair.peer.rails().at(0);
+    EXPECT_THAT(rail.details, HasSubstr(text(to, ") to GID ")));
+    shape_rail(0, "");
+    EXPECT_TRUE(eventually([&] { return pair.peer.rails().at(0).bytes > rail.bytes; }));
+  }
+  shape_rail(1, "");
+  transfer.wait();
+  EXPECT_TRUE(holds(pair.local, 2));
+}
+
+/// Returns the classes in the IP headers of the RoCE packets that arrive on rail 0 during `action`.
+std::set<int> classes_on_the_wire(const std::function<void()>& action) {
+  const Descriptor capture(::socket(AF_PACKET, SOCK_DGRAM | SOCK_NONBLOCK, 0));
+  sockaddr_ll rail{};
+  rail.sll_family = AF_PACKET;
+  rail.sll_protocol = htons(ETH_P_ALL);
+  rail.sll_ifindex = static_cast<int>(::if_nametoindex("rail0"));
+  EXPECT_EQ(::bind(capture.get(), reinterpret_cast<sockaddr*>(&rail), sizeof rail), 0);
+  action();
+  std::set<int> classes;
+  struct {
+    iphdr ip;
+    udphdr udp;
+  } packet{};
+  while (::recv(capture.get(), &packet, sizeof packet, 0) == sizeof packet) {
+    const bool is_udp = packet.ip.version == 4 && packet.ip.protocol == IPPROTO_UDP;
+    if (is_udp && ntohs(packet.udp.dest) == 4791) classes.insert(packet.ip.tos);
+  }
+  return classes;
+}
+
+TEST_F(RailsOnly, PacketsCarryTheTrafficClassThatWasSet) {
+  options_.nic = "rxe0";
+  const auto classes = [&](int of_owner, int of_initiator) {
+    options_.traffic_class = of_owner;
+    const Agent owner(options_);
+    const Grant grant = owner.expose("w", shaped({5000}, 1), true);
+    options_.traffic_class = of_initiator;
+    const Peer peer = Agent(options_).connect(owner.address());
+    return classes_on_the_wire([&] {
+      peer.read("w", shaped({5000})).wait();
+      peer.write("w", shaped({5000}, 2)).wait();
+    });
+  };
+  EXPECT_EQ(classes(-1, -1), std::set{106});
+  EXPECT_EQ(classes(162, 162), std::set{162});
+  EXPECT_EQ(classes(0, 42), (std::set{0, 42})) << "each side marks its own packets";
+}
+
 TEST_F(RailsOnly, MemoryGoesByItsNearRailAndByAFarOneIfThatDies) {
   // This is a recorded machine of two NUMA nodes, with its NICs under the guest's names. All of the
   // guest's memory is on node 0.
   std::stringstream recording;
   recording << std::ifstream(TOWLINE_TOPOLOGIES "/supermicro-x9drg.xml").rdbuf();
   std::string renamed = recording.str();
+  options_.rail_timeout = 60s;  // A slow rail would shed its load to the far one.
   renamed.replace(renamed.find("\"sda\""), 5, "\"rxe1\"");
   renamed.replace(renamed.find("\"mlx5_0\""), 8, "\"rxe0\"");
   const auto file = std::filesystem::temp_directory_path() / "two-nodes.xml";

@@ -7,6 +7,7 @@
 #include <towline/transport/backend/remote_keys.hpp>
 #include <towline/transport/backends/verbs/backoff.hpp>
 #include <towline/transport/backends/verbs/gid.hpp>
+#include <towline/transport/backends/verbs/keys.hpp>
 #include <towline/transport/initiator/connection.hpp>
 
 #include "support/backend_test.hpp"
@@ -16,6 +17,7 @@ namespace towline::test {
 namespace {
 
 using verbs::Gid;
+using verbs::GrantKeys;
 
 Gid gid(int index, Gid::Type type, const char* address) {
   Gid made{index, type};
@@ -38,17 +40,6 @@ TEST(GidChoice, PrefersWhatARouterCanCarry) {
   EXPECT_EQ(choose_gid(table, -1).describe(), "GID 5 (RoCE v2, fd00::1)");
   EXPECT_EQ(choose_gid(std::vector{gid(0, kInfiniBand, "fe80::1")}, -1).index, 0);
   EXPECT_ERROR(verbs::choose_gid({}, -1), ResourceError, "no GID");
-}
-
-TEST(GidChoice, RailsEndOnTheirOwnSubnetAndSpreadOverEquals) {
-  using enum Gid::Type;
-  const std::vector own{gid(0, kInfiniBand, "fe80::1"), gid(1, kRoceV2, "::ffff:10.0.0.2"),
-                        gid(1, kRoceV2, "::ffff:10.0.1.2"), gid(1, kRoceV2, "::ffff:10.0.1.3")};
-  EXPECT_EQ(choose_target_port(own, gid(1, kRoceV2, "::ffff:10.0.0.9"), 5), 1);
-  EXPECT_EQ(choose_target_port(own, gid(1, kRoceV2, "::ffff:10.0.1.9"), 0), 2);
-  EXPECT_EQ(choose_target_port(own, gid(1, kRoceV2, "::ffff:10.0.1.9"), 1), 3);
-  EXPECT_EQ(choose_target_port(own, gid(1, kRoceV2, "::ffff:10.9.9.9"), 3), 1);
-  EXPECT_EQ(choose_target_port(own, gid(0, kInfiniBand, "fe80::7"), 2), 0);
 }
 
 TEST(RailBackoff, OnlyARailThatKeepsDyingYoungIsKeptOut) {
@@ -153,12 +144,12 @@ class KeyKeeper {
 
   /// Writes zeros from the grant's start, all under the first key.
   Status write(uint64_t size) {
-    const std::optional<RemoteKeys>& keys = std::any_cast<const PortKeys&>(lease_->keys)[0];
+    const std::optional<RemoteKeys>& keys = std::any_cast<const GrantKeys&>(lease_->keys).ports[0];
     if (!keys) throw NotFoundError("the lease has no keys for the first port");
     KeyWindow window = keys->windows()[0];
     window.size = size;
     const auto forged = std::make_shared<Lease>();
-    forged->keys = PortKeys{RemoteKeys({window}, size)};
+    forged->keys = GrantKeys{{}, {RemoteKeys({window}, size)}};
     const auto batch = std::make_shared<Batch>(Direction::kWrite, GrantId{},
                                                Memory(Allocation::create(size)), Plan());
     batch->plan.add({0, 0, size});
@@ -169,9 +160,6 @@ class KeyKeeper {
   }
 
  private:
-  /// These are the keys for each of the owner's ports, in the form that an initiator imports.
-  using PortKeys = std::vector<std::optional<RemoteKeys>>;
-
   struct Write final : Job {
     Write(std::shared_ptr<const Batch> batch, std::shared_ptr<const Lease> lease) {
       batch_ = std::move(batch);

@@ -83,7 +83,7 @@ TEST(Handshake, NamesAnotherWireVersion) {
   Greeting newer = Greeting::fresh();
   newer.version = 4;
   const Impostor future(Encoder().put(newer).take());
-  EXPECT_ERROR(dial(future.address()), MismatchError, "wire version is 4 and this build's is 3");
+  EXPECT_ERROR(dial(future.address()), MismatchError, "wire version is 5 and this build's is 4");
 }
 
 TEST(Handshake, TheListenerMustProveTheTokenAndNeverHearsIt) {

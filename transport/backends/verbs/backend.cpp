@@ -2,6 +2,7 @@
 #include <towline/common/log.hpp>
 #include <towline/transport/backend/locked_memory.hpp>
 #include <towline/transport/backends/factories.hpp>
+#include <towline/transport/backends/verbs/dma_buf_scope.hpp>
 #include <towline/transport/backends/verbs/ports.hpp>
 #include <towline/transport/backends/verbs/rail_link.hpp>
 
@@ -24,27 +25,18 @@ std::vector<Span> spans_at(const Memory& memory, std::span<const Region> regions
   return spans;
 }
 
-/// The target's end of one rail: two queue pairs that post nothing, since the NIC serves the peer's
-/// requests. Destroying them fences the rail.
+/// The target's end of one rail: queue pairs that post nothing, since the NIC serves the peer's
+/// requests. Destroying them fences the rail. The end for `kPortTableSlot` is only an answer.
 class RailTargetEndpoint final : public TargetEndpoint {
  public:
-  RailTargetEndpoint(const std::shared_ptr<VerbsDevice>& device, uint32_t index,
-                     const RailOffer& offer, Duration ack_timeout)
-      : index_(index),
-        urgent_(device, QueuePairRole::kTarget),
-        bulk_(device, QueuePairRole::kTarget) {
-    urgent_.connect(offer.urgent.value, ack_timeout);
-    bulk_.connect(offer.bulk.value, ack_timeout);
-  }
+  explicit RailTargetEndpoint(std::string answer, QueuePairs pairs = {})
+      : answer_(std::move(answer)), pairs_(std::move(pairs)) {}
 
-  std::string answer() const override {
-    return encode(RailAnswer{index_, {urgent_.address()}, {bulk_.address()}});
-  }
+  std::string answer() const override { return answer_; }
 
  private:
-  uint32_t index_;
-  QueuePair urgent_;
-  QueuePair bulk_;
+  std::string answer_;
+  QueuePairs pairs_;
 };
 
 class VerbsBackend final : public Backend {
@@ -60,25 +52,30 @@ class VerbsBackend final : public Backend {
   }
 
   std::unique_ptr<TargetEndpoint> accept(const TargetEndpointSetup& setup) override {
-    const auto& devices = resources_.devices;
-    const auto offer = decode<RailOffer>(setup.offer);
-    const Gid initiator{.type = offer.gid_type, .address = offer.gid};
-    std::vector<Gid> active;
-    std::vector<uint32_t> indices;
-    for (uint32_t index = 0; index < devices.size(); ++index) {
-      if (!devices[index]->is_active()) continue;
-      active.push_back(devices[index]->gid());
-      indices.push_back(index);
+    if (setup.slot == kPortTableSlot) {
+      return std::make_unique<RailTargetEndpoint>(encode(resources_.port_table()));
     }
-    if (active.empty()) throw ConnectionError("all of the peer's ports are down");
-    const uint32_t chosen = indices[choose_target_port(active, initiator, setup.slot)];
-    TOWLINE_DEBUG("peer ", setup.peer, ": accepting rail ", setup.slot, " on ",
-                  devices[chosen]->describe());
-    return std::make_unique<RailTargetEndpoint>(devices[chosen], chosen, offer,
-                                                resources_.rail_timeout());
+    const auto offer = decode<RailOffer>(setup.offer);
+    if (offer.target_port >= resources_.devices.size() ||
+        offer.end.pairs.size() > 1 + kMaxBulkPairs) {
+      throw FormatError("the offer names no port of this side, or has too many queue pairs");
+    }
+    const std::shared_ptr<VerbsDevice>& device = resources_.devices[offer.target_port];
+    const auto port = device->state();
+    if (!port->works()) throw ConnectionError("the peer's ", port->describe(), ": ", port->problem);
+    TOWLINE_DEBUG("peer ", setup.peer, ": accepting rail ", setup.slot, " on ", port->describe());
+    QueuePairs pairs;
+    while (pairs.size() < offer.end.pairs.size()) {
+      pairs.push_back(std::make_unique<QueuePair>(
+          device, *port, offer.partition, QueuePairRole::kTarget, device->idle_completions()));
+    }
+    connect_pairs(pairs, *port, offer.end, resources_.options.rail_timeout);
+    std::string answer = encode(describe_end(*port, pairs));
+    return std::make_unique<RailTargetEndpoint>(std::move(answer), std::move(pairs));
   }
 
-  /// Registers the memory on every port, so that a peer can move to any rail without asking.
+  /// Registers the memory on every port that reaches it, so that a peer can move to any rail
+  /// without asking.
   ExportedKeys export_memory(const GrantedMemory& granted) override {
     const Memory& memory = granted.memory;
     std::vector<Span> pieces;
@@ -90,35 +87,61 @@ class VerbsBackend final : public Backend {
       if (!regions) return {{}, {}, "its strides leave too many gaps for each piece to have a key"};
       pieces = spans_at(memory, *regions);
     }
-    VerbsKeys keys;
-    std::vector<RegisteredMemory> held;
-    for (const auto& device : resources_.devices) {
-      KeyWindows& windows = keys.emplace_back().value;
-      const Status status = attempt([&] {
-        held.push_back(device->registrations().acquire(
-            avoids_gaps ? pieces : memory.spans(),
-            granted.writable ? Access::kRemoteWrite : Access::kRemoteRead, granted.lifetime.get()));
-        windows = list_windows(memory, held.back(),
-                               [](const Registration& part) { return memory_region(part).rkey; });
-      });
-      // A NIC that has broken down must not keep the grant from the others, or from tcp.
-      if (status.code() != Code::kConnection) status.check();
+    auto held = resources_.register_on(
+        ports_for_grant(memory), avoids_gaps ? pieces : memory.spans(),
+        granted.writable ? Access::kRemoteWrite : Access::kRemoteRead, granted.lifetime.get());
+    // Pages that were never touched lie on a node only now that they are registered.
+    VerbsKeys keys{resources_.zones(memory), {}};
+    for (const std::optional<RegisteredMemory>& registered : held) {
+      KeyWindows& windows = keys.ports.emplace_back().value;
+      if (!registered) continue;
+      windows = list_windows(memory, *registered,
+                             [](const Registration& part) { return memory_region(part).rkey; });
     }
     return {encode(keys), std::move(held)};
   }
 
+  /// Storage and management ports often cannot reach a GPU, so one port that can is enough.
   std::string reach(Device& gpu) override {
+    const DmaBufScope one_export;
     std::string means;
-    for (const auto& device : resources_.devices) means = device->probe_gpudirect(gpu);
+    Status refusal;
+    for (const auto& device : resources_.devices) {
+      const Status probed = attempt([&] { means = device->probe_gpudirect(gpu); });
+      if (!probed.ok() && (refusal.ok() || device->has_worked())) refusal = probed;
+    }
+    if (means.empty()) refusal.check();
     return means;
   }
 
-  void stop() override {
-    resources_.setup_loop.stop();
-    resources_.loop.stop();
+  std::vector<std::string> ports_near(Device& gpu) override {
+    const PortCosts costs = resources_.locality.costs(gpu);
+    std::map<uint8_t, std::vector<std::string>> by_cost;
+    for (size_t index = 0; index < costs.size(); ++index) {
+      const VerbsDevice& device = *resources_.devices[index];
+      const auto port = device.state();
+      if (port->works() && !device.refuses(gpu)) by_cost[costs[index]].push_back(port->name());
+    }
+    return by_cost.empty() ? std::vector<std::string>() : by_cost.begin()->second;
   }
 
+  void stop() override { resources_.stop(); }
+
  private:
+  /// A port that has never worked may yet come up, so it gets keys too. But it must not use up a
+  /// limit on locked memory.
+  std::vector<size_t> ports_for_grant(const Memory& memory) const {
+    std::vector<size_t> ports;
+    for (size_t index = 0; index < resources_.devices.size(); ++index) {
+      const VerbsDevice& device = *resources_.devices[index];
+      const auto refuses = [&](const Device* gpu) { return device.refuses(*gpu); };
+      if (std::ranges::any_of(memory.devices(), refuses)) continue;
+      if (device.has_worked() || !locked_memory_limit()) ports.push_back(index);
+    }
+    if (ports.empty()) throw ResourceError("no one port reaches all of the grant's GPUs");
+    return ports;
+  }
+
   VerbsResources resources_;
 };
 

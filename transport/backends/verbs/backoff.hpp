@@ -7,7 +7,7 @@
 namespace towline::verbs {
 
 /// Decides how long to wait before a rail that is down is dialed again. `RailLink` keeps one for
-/// each rail, and uses it on the posting loop.
+/// each rail, and uses it under its lock.
 class Backoff {
  public:
   /// A rail that stays up for longer than `probation` counts as sound, even if it carried nothing.

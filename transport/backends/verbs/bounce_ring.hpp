@@ -8,7 +8,7 @@
 namespace towline::verbs {
 
 /// The registered blocks that all of a port's bounce rings draw on. The pool grows to the most that
-/// were ever in use at once, so idle peers pin nothing. It belongs to the posting loop.
+/// were ever in use at once, so idle peers pin nothing. It belongs to the port's posting thread.
 class BouncePool {
  public:
   struct BounceBlock {
@@ -30,7 +30,7 @@ class BouncePool {
 
 /// A ring of registered memory through which one `SendQueue` copies small tensors, which costs less
 /// than registering each. Space is freed in the order in which it was taken. It belongs to the
-/// posting loop.
+/// port's posting thread.
 class BounceRing {
  public:
   struct BounceSpace {

@@ -1,11 +1,13 @@
+#include <fcntl.h>
+
 #include <algorithm>
-#include <cstring>
 
 #include <towline/common/error.hpp>
 #include <towline/common/system.hpp>
 #include <towline/transport/backend/device_sample.hpp>
 #include <towline/transport/backend/locked_memory.hpp>
 #include <towline/transport/backends/verbs/device.hpp>
+#include <towline/transport/backends/verbs/dma_buf_scope.hpp>
 
 namespace towline::verbs {
 namespace {
@@ -32,19 +34,18 @@ uint64_t capped(uint64_t limit, uint64_t wanted) {
 
 VerbsDevice::VerbsDevice(std::shared_ptr<ibv_context> context, uint8_t port_number,
                          const AgentOptions& options, Counters& counters)
-    : name_(context->device->name), port_number_(port_number) {
+    : name_(context->device->name), options_(options), port_number_(port_number) {
+  ibv_port_attr port{};
   if (const int reason = ibv().query_device(context.get(), &limits_)) fail("query limits", reason);
-  if (const int reason = ibv().query_port(context.get(), port_number, &port_))
-    fail("query", reason);
+  if (const int reason = ibv().query_port(context.get(), port_number, &port)) fail("query", reason);
   ibv_pd* domain = ibv().alloc_pd(context.get());
   if (domain == nullptr) fail("make a protection domain", errno);
   domain_ = {domain, [kept = std::move(context)](ibv_pd* pd) { VerbsDeleter()(pd); }};
-  attempt(
-      [&] { gid_ = choose_gid(read_gids(domain->context, port_number, port_), options.gid_index); })
-      .within(name_)
-      .check();
+  refresh();
+  constexpr int kDepth = 512;
+  queue_depth_ = std::min({kDepth, limits_.max_qp_wr, limits_.max_cqe - 1});
   // A larger request gains no speed, and a cancel has to wait for it.
-  max_message_ = capped(std::min<uint64_t>(port_.max_msg_sz, kMiB), options.max_message_size);
+  max_message_ = capped(capped(kMiB, port.max_msg_sz), options.max_message_size);
   registrations_ = std::make_unique<RegistrationCache>(
       [this, &counters](Region region, Access access, Device* gpu) {
         auto handle = gpu != nullptr ? register_dma_buf(*gpu, region, access) : nullptr;
@@ -57,26 +58,35 @@ VerbsDevice::VerbsDevice(std::shared_ptr<ibv_context> context, uint8_t port_numb
       capped(limits_.max_mr_size, options.max_region_size));
 }
 
-bool VerbsDevice::is_active() const { return is_port_active(context(), port_number_); }
-
-bool is_port_active(ibv_context* context, uint8_t port_number) {
-  ibv_port_attr port{};
-  return ibv().query_port(context, port_number, &port) == 0 && port.state == IBV_PORT_ACTIVE;
+uint32_t VerbsDevice::max_segments() const {
+  return std::clamp(std::min(limits_.max_sge, limits_.max_sge_rd), 1, kMaxSegments);
 }
 
-std::vector<Gid> read_gids(ibv_context* context, uint8_t port_number, const ibv_port_attr& port) {
-  std::vector<Gid> table;
-  for (int index = 0; index < port.gid_tbl_len; ++index) {
-    ibv_gid_entry entry{};
-    if (ibv().query_gid(context, port_number, index, &entry, 0, sizeof entry) != 0) {
-      continue;  // Tables have holes where addresses were removed.
-    }
-    Gid& gid = table.emplace_back(index);
-    if (entry.gid_type == IBV_GID_TYPE_ROCE_V1) gid.type = Gid::Type::kRoceV1;
-    if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) gid.type = Gid::Type::kRoceV2;
-    std::memcpy(gid.address.data(), entry.gid.raw, gid.address.size());
+std::shared_ptr<const PortState> VerbsDevice::state() const {
+  const std::scoped_lock lock(mutex_);
+  return state_;
+}
+
+void VerbsDevice::refresh() {
+  auto state = std::make_shared<const PortState>(read_port(context(), port_number_, options_));
+  if (state->works()) has_worked_ = true;
+  const std::scoped_lock lock(mutex_);
+  state_ = std::move(state);
+}
+
+std::shared_ptr<ibv_cq> VerbsDevice::idle_completions() {
+  const std::scoped_lock lock(mutex_);
+  if (!idle_completions_) {
+    idle_completions_ = VerbsHandle<ibv_cq>(ibv().create_cq(context(), 1, nullptr, nullptr, 0));
+    if (!idle_completions_) fail("make a completion queue", errno);
   }
-  return table;
+  return idle_completions_;
+}
+
+Descriptor VerbsDevice::duplicate(int descriptor) const {
+  Descriptor copy(::fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
+  if (!copy) fail("watch for events", errno);
+  return copy;
 }
 
 std::shared_ptr<void> VerbsDevice::register_region(Region region, Access access) const {
@@ -87,7 +97,10 @@ std::shared_ptr<void> VerbsDevice::register_region(Region region, Access access)
     const int reason = errno;
     // A port with its cable out can still register, so any other error on an inactive port means a
     // broken NIC. A lack of memory is never the rail's fault.
-    if (reason != ENOMEM && reason != EPERM && !is_active()) {
+    ibv_port_attr port{};
+    const bool is_active =
+        ibv().query_port(context(), port_number_, &port) == 0 && port.state == IBV_PORT_ACTIVE;
+    if (reason != ENOMEM && reason != EPERM && !is_active) {
       throw ConnectionError(name_, " has broken down: ", errno_text(reason));
     }
     fail(text("register ", format_bytes(region.size)), reason);
@@ -98,10 +111,10 @@ std::shared_ptr<void> VerbsDevice::register_region(Region region, Access access)
 std::shared_ptr<void> VerbsDevice::register_dma_buf(Device& gpu, Region region,
                                                     Access access) const {
   const Region pages = whole_pages(region);
-  const Descriptor file = gpu.offer_to_nic(pages);
-  if (!file || ibv().reg_dmabuf_mr == nullptr) return nullptr;
+  const auto file = DmaBufScope::export_pages(gpu, pages);
+  if (!*file || ibv().reg_dmabuf_mr == nullptr) return nullptr;
   ibv_mr* registered = ibv().reg_dmabuf_mr(
-      domain(), region.start - pages.start, region.size, region.start, file.get(),
+      domain(), region.start - pages.start, region.size, region.start, file->get(),
       static_cast<int>(access_flags(access) | IBV_ACCESS_RELAXED_ORDERING));
   return registered != nullptr ? own(registered) : nullptr;
 }
@@ -110,17 +123,21 @@ std::shared_ptr<void> VerbsDevice::own(ibv_mr* registered) const {
   return std::shared_ptr<ibv_mr>(registered, [kept = domain_](ibv_mr* mr) { VerbsDeleter()(mr); });
 }
 
-std::string VerbsDevice::probe_gpudirect(Device& gpu) const {
+std::string VerbsDevice::probe_gpudirect(Device& gpu) {
   const Region sample = sample_of(gpu);
   if (register_dma_buf(gpu, sample, Access::kRemoteWrite)) return "dma-buf";
-  attempt([&] { register_region(sample, Access::kRemoteWrite); })
-      .within("there is no dma-buf, nor peer memory (is nvidia-peermem loaded?)")
-      .check();
+  const Status status = attempt([&] { register_region(sample, Access::kRemoteWrite); });
+  if (!status.ok()) {
+    const std::scoped_lock lock(mutex_);
+    refused_.insert(&gpu);
+  }
+  status.within("there is no dma-buf, nor peer memory (is nvidia-peermem loaded?)").check();
   return "peer memory";
 }
 
-std::string VerbsDevice::describe() const {
-  return text(name_, " port ", int{port_number_}, ", ", gid_.describe());
+bool VerbsDevice::refuses(const Device& gpu) const {
+  const std::scoped_lock lock(mutex_);
+  return refused_.contains(&gpu);
 }
 
 void VerbsDevice::fail(std::string_view action, int reason) const {

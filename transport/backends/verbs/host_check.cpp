@@ -7,6 +7,38 @@ namespace {
 
 using enum Finding::Verdict;
 
+std::string describe_rate(const PortState& state) {
+  return text(format_line_rate(state.rate),
+              state.bond_members > 1 ? text(" in a bond of ", int{state.bond_members}) : "");
+}
+
+void check_class(const ibv_device& device, const PortState& state, const AgentOptions& options,
+                 Findings& found) {
+  const std::string name = text(state.device, " port ", int{state.number});
+  const ClassSetting level = choose_service_level(options);
+  const std::string of_level =
+      text("service level ", int{level.value}, " (from ", level.origin, ')');
+  if (!state.ethernet) {
+    std::string keys;
+    for (const PartitionKey& row : state.partitions) {
+      keys += text(keys.empty() ? "" : " or ", spell_partition_key(row.key));
+    }
+    found.push_back({kFine, "class", text(name, ": ", of_level, ", partition ", keys)});
+    return;
+  }
+  const auto [value, origin] = choose_traffic_class(device, state.number, true, options);
+  found.push_back({kFine, "class",
+                   text(name, ": traffic class ", int{value}, ", which is DSCP ", value / 4,
+                        " (from ", origin, "), ", of_level)});
+  if (const uint8_t forced = forced_traffic_class(device, state.number).value_or(value);
+      forced != value) {
+    found.push_back({kNote, "class",
+                     text(name, ": the driver replaces every traffic class with ", int{forced}),
+                     text("leave traffic_class unset, or change ", device.ibdev_path, "/tc/",
+                          int{state.number}, "/traffic_class")});
+  }
+}
+
 void check_port(ibv_context* context, uint8_t number, const AgentOptions& options,
                 Findings& found) {
   const std::string name = text(context->device->name, " port ", int{number});
@@ -16,18 +48,28 @@ void check_port(ibv_context* context, uint8_t number, const AgentOptions& option
                      "check its cable, and bring up its interface or start a subnet manager"});
     return;
   }
-  const bool ethernet = port.link_layer == IBV_LINK_LAYER_ETHERNET;
-  found.push_back({kFine, "RDMA",
-                   text(name, " is active: ", ethernet ? "Ethernet" : "InfiniBand", ", MTU ",
-                        128U << port.active_mtu)});
-  const std::vector<Gid> table = read_gids(context, number, port);
-  int chosen = -1;
-  const Status choice = attempt([&] { chosen = choose_gid(table, options.gid_index).index; });
-  if (!choice.ok()) found.push_back({kProblem, "GID", choice.within(name).message()});
-  for (const Gid& gid : table) {
-    found.push_back(
-        {kFine, "GID", text(name, ", ", gid.describe(), gid.index == chosen ? ", chosen" : "")});
+  const PortState state = read_port(context, number, options);
+  found.push_back(
+      {kFine, "RDMA",
+       text(name, " is active: ", state.ethernet ? "Ethernet" : "InfiniBand", ", MTU ",
+            128U << port.active_mtu, state.works() ? ", " + describe_rate(state) : "")});
+  if (!state.works()) found.push_back({kProblem, "RDMA", text(name, ": ", state.problem)});
+  for (const Gid& gid : read_gids(context, number, port)) {
+    const bool is_chosen = state.works() && gid == state.gid;
+    found.push_back({kFine, "GID", text(name, ", ", gid.describe(), is_chosen ? ", chosen" : "")});
   }
+  if (state.works()) check_class(*context->device, state, options, found);
+}
+
+void check_data_direct(ibv_context* context, Findings& found) {
+  constexpr uint32_t kConnectX8 = 4131;
+  ibv_device_attr limits{};
+  if (ibv().query_device(context, &limits) != 0 || limits.vendor_part_id != kConnectX8) return;
+  found.push_back(
+      {kNote, "GPUDirect",
+       text(context->device->name,
+            " is a ConnectX-8, and Towline does not use its Data Direct interface. Where "
+            "that is the NIC's link to the GPU, transfers take a slower path")});
 }
 
 void check_device(ibv_device* device, const AgentOptions& options, Findings& found) {
@@ -41,8 +83,11 @@ void check_device(ibv_device* device, const AgentOptions& options, Findings& fou
     const auto [context, port_count] = open_device(device);
     for (uint8_t index = 0; index < port_count; ++index)
       check_port(context.get(), index + 1, options, found);
+    check_data_direct(context.get(), found);
   });
-  if (!status.ok()) {
+  if (status.code() == Code::kInvalidArgument) {
+    found.push_back({kProblem, "settings", status.message()});
+  } else if (!status.ok()) {
     found.push_back({kProblem, "RDMA", status.message(),
                      "let this user open /dev/infiniband/* (in Docker, --device /dev/infiniband)"});
   }

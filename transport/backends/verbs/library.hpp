@@ -27,6 +27,9 @@ struct VerbsLibrary {
   TOWLINE_FUNCTION(destroy_cq, ibv_destroy_cq);
   TOWLINE_FUNCTION(get_cq_event, ibv_get_cq_event);
   TOWLINE_FUNCTION(ack_cq_events, ibv_ack_cq_events);
+  TOWLINE_FUNCTION(get_async_event, ibv_get_async_event);
+  TOWLINE_FUNCTION(ack_async_event, ibv_ack_async_event);
+  TOWLINE_FUNCTION(query_pkey, ibv_query_pkey);
   TOWLINE_FUNCTION(create_qp, ibv_create_qp);
   TOWLINE_FUNCTION(modify_qp, ibv_modify_qp);
   TOWLINE_FUNCTION(destroy_qp, ibv_destroy_qp);

@@ -2,22 +2,22 @@
 
 #include <towline/common/parse.hpp>
 #include <towline/common/system.hpp>
-#include <towline/transport/backend/backend.hpp>
 #include <towline/transport/backends/verbs/ports.hpp>
+#include <towline/transport/backends/verbs/wire.hpp>
 
 namespace towline::verbs {
 namespace {
 
 using Ports = std::vector<std::shared_ptr<VerbsDevice>>;
 
-/// Opens the device's active ports. If `wanted` is not 0, it opens only that port.
-Ports open_active(ibv_device* device, int wanted, const AgentOptions& options, Counters& counters) {
+/// Opens the device's ports. If `wanted` is not 0, it opens only that port.
+Ports open_some(ibv_device* device, int wanted, const AgentOptions& options, Counters& counters) {
   // iWARP and EFA devices have no queue pairs of the kind that this backend connects.
   if (device->transport_type != IBV_TRANSPORT_IB) return {};
   const auto [context, port_count] = open_device(device);
   Ports ports;
   for (int number = 1; number <= port_count; ++number) {
-    if ((wanted == 0 || wanted == number) && is_port_active(context.get(), number)) {
+    if (wanted == 0 || wanted == number) {
       ports.push_back(std::make_shared<VerbsDevice>(context, number, options, counters));
     }
   }
@@ -34,6 +34,18 @@ std::pair<std::string, int> parse_port(const std::string& spelled) {
 
 std::string_view name_of(const ibv_device* device) { return device->name; }
 
+bool works(const std::shared_ptr<VerbsDevice>& port) { return port->state()->works(); }
+
+/// Returns true if any of the ports works. Otherwise, throws if one is active but lacks something.
+bool any_works(const Ports& ports) {
+  if (std::ranges::any_of(ports, works)) return true;
+  for (const auto& port : ports) {
+    const std::string problem = port->state()->problem;
+    if (problem != kPortIsDown) throw ResourceError(port->name(), ": ", problem);
+  }
+  return false;
+}
+
 }  // namespace
 
 DeviceList::DeviceList() {
@@ -41,7 +53,9 @@ DeviceList::DeviceList() {
   owned.reset(ibv().get_device_list(&count));
   if (!owned || count == 0) throw NotFoundError("there is no RDMA device");
   devices.assign(owned.get(), owned.get() + count);
-  std::ranges::sort(devices, {}, name_of);
+  std::ranges::sort(devices, {}, [](const ibv_device* device) {
+    return std::pair(bus_id_of(*device), name_of(device));
+  });
 }
 
 std::pair<std::shared_ptr<ibv_context>, uint8_t> open_device(ibv_device* device) {
@@ -68,22 +82,25 @@ Ports open_ports(const AgentOptions& options, Counters& counters) {
     const auto [name, port] = parse_port(wanted);
     const auto found = std::ranges::find(devices, name, name_of);
     const Ports opened =
-        found == devices.end() ? Ports() : open_active(*found, port, options, counters);
-    if (opened.empty()) throw none(text(" is named ", quote(wanted)));
+        found == devices.end() ? Ports() : open_some(*found, port, options, counters);
+    if (!any_works(opened)) throw none(text(" is named ", quote(wanted)));
     ports.insert(ports.end(), opened.begin(), opened.end());
   }
   if (ports.empty()) {
     Status first_failure;
     for (ibv_device* device : devices) {
       const Status status = attempt([&] {
-        std::ranges::move(open_active(device, 0, options, counters), std::back_inserter(ports));
+        std::ranges::move(open_some(device, 0, options, counters), std::back_inserter(ports));
       });
       if (first_failure.ok()) first_failure = status;
     }
-    if (ports.empty()) first_failure.check();
-    if (ports.empty()) throw none("");
+    if (!any_works(ports)) {
+      first_failure.check();
+      throw none("");
+    }
   }
-  ports.resize(std::min<size_t>(ports.size(), LinkSetup::kSlots));
+  if (ports.size() > kMaxPorts) std::erase_if(ports, std::not_fn(works));
+  ports.resize(std::min(ports.size(), kMaxPorts));
   return ports;
 }
 

@@ -13,15 +13,16 @@ struct DeviceList {
   DeviceList();
 
   VerbsHandle<ibv_device*> owned;
-  /// The devices are sorted by name, so that identical machines pair the same ports.
+  /// The devices are sorted by PCI address, since their names can change from one boot to the next.
   std::vector<ibv_device*> devices;
 };
 
 /// Opens a device, and returns its context and its number of ports. Throws ResourceError.
 std::pair<std::shared_ptr<ibv_context>, uint8_t> open_device(ibv_device* device);
 
-/// Opens the ports that `options.nic` names, each of which must work. If it names none, this opens
-/// all that work. Throws if that leaves none, with NotFoundError if the machine has no RDMA device.
+/// Opens the ports that `options.nic` names, or else all of them. Each name must have a port that
+/// works. Ports that are down are opened too, so that they can join later. Throws if none works,
+/// with NotFoundError if the machine has no RDMA device.
 std::vector<std::shared_ptr<VerbsDevice>> open_ports(const AgentOptions& options,
                                                      Counters& counters);
 

@@ -1,5 +1,3 @@
-#include <fcntl.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -10,57 +8,43 @@
 namespace towline::verbs {
 namespace {
 
-constexpr int kDepth = 512;
 // The field holds up to 7, but Soft-RoCE takes that to mean for ever.
 constexpr uint8_t kRetries = 6;
 
-/// The device waits 4.096 us times two to this power before each retry.
+/// The device waits 4.096 us times two to this power before each retry. The largest exponent makes
+/// that over two hours.
 uint8_t timeout_exponent(Duration ack_timeout) {
   constexpr double kUnit = 4.096e-6;
   const double exponent = std::log2(to_seconds(ack_timeout) / (kRetries + 1) / kUnit);
-  return static_cast<uint8_t>(std::clamp(exponent, 8.0, 18.0));
-}
-
-uint8_t at_most_255(int count) { return static_cast<uint8_t>(std::clamp(count, 1, 255)); }
-
-Status failure(std::string_view what, int reason) {
-  return {Code::kConnection, text("cannot ", what, ": ", errno_text(reason))};
+  return static_cast<uint8_t>(std::clamp(std::round(exponent), 8.0, 31.0));
 }
 
 }  // namespace
 
-QueuePair::QueuePair(std::shared_ptr<VerbsDevice> device, QueuePairRole role)
+QueuePair::QueuePair(std::shared_ptr<VerbsDevice> device, const PortState& port, uint16_t partition,
+                     QueuePairRole role, std::shared_ptr<ibv_cq> completions)
     : device_(std::move(device)),
-      depth_(role == QueuePairRole::kTarget
-                 ? 1
-                 : std::min({kDepth, device_->limits().max_qp_wr, device_->limits().max_cqe})),
-      first_psn_(random_value<uint32_t>() & 0xffffffU) {
-  if (role == QueuePairRole::kInitiator) {
-    channel_.reset(ibv().create_comp_channel(device_->context()));
-    if (!channel_) device_->fail("make a completion channel", errno);
-    ::fcntl(channel_->fd, F_SETFL, ::fcntl(channel_->fd, F_GETFL) | O_NONBLOCK);
+      first_psn_(random_value<uint32_t>() & 0xffffffU),
+      completions_(std::move(completions)) {
+  const auto row = std::ranges::find(port.partitions, partition, &PartitionKey::partition);
+  if (row == port.partitions.end()) {
+    throw ResourceError(port.describe(), " is not in the partition ",
+                        spell_partition_key(partition));
   }
-  // The completion queue is as deep as the send queue, since an error flushes every request,
-  // whether it is signalled or not.
-  completions_.reset(
-      ibv().create_cq(device_->context(), static_cast<int>(depth_), nullptr, channel_.get(), 0));
-  if (!completions_) device_->fail("make a completion queue", errno);
-
+  const bool posts = role == QueuePairRole::kInitiator;
   ibv_qp_init_attr shape{};
   shape.send_cq = shape.recv_cq = completions_.get();
   shape.qp_type = IBV_QPT_RC;
-  shape.cap = {static_cast<uint32_t>(depth_), 1, 1, 1, 0};
+  shape.cap = {posts ? device_->queue_depth() : 1, 1, posts ? device_->max_segments() : 1, 1, 0};
   pair_.reset(ibv().create_qp(device_->domain(), &shape));
   if (!pair_) device_->fail("make a queue pair", errno);
 
   ibv_qp_attr initial{};
   initial.qp_state = IBV_QPS_INIT;
-  initial.port_num = device_->port_number();
-  if (role == QueuePairRole::kTarget) {
-    initial.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
-  }
+  initial.port_num = port.number;
+  initial.pkey_index = row->index;
+  if (!posts) initial.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   modify(initial, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "set up a queue pair");
-  if (role == QueuePairRole::kInitiator) rearm().check();
 }
 
 void QueuePair::modify(ibv_qp_attr& attributes, int mask, std::string_view action) {
@@ -69,43 +53,29 @@ void QueuePair::modify(ibv_qp_attr& attributes, int mask, std::string_view actio
   }
 }
 
-QueuePairAddress QueuePair::address() const {
-  const ibv_port_attr& port = device_->port();
-  return {device_->gid().address,
-          pair_->qp_num,
-          first_psn_,
-          port.lid,
-          static_cast<uint16_t>(port.link_layer == IBV_LINK_LAYER_ETHERNET),
-          static_cast<uint16_t>(port.active_mtu),
-          at_most_255(device_->limits().max_qp_rd_atom)};
-}
-
-void QueuePair::connect(const QueuePairAddress& remote, Duration ack_timeout) {
-  const ibv_port_attr& port = device_->port();
-  const bool ethernet = port.link_layer == IBV_LINK_LAYER_ETHERNET;
-  if (ethernet != (remote.ethernet != 0)) {
-    throw ResourceError("one side's port is InfiniBand and the other's is RoCE");
-  }
-
+void QueuePair::connect(const PortState& local, const PortState& remote, QueuePairAddress address,
+                        Duration ack_timeout) {
   ibv_qp_attr receive{};
   receive.qp_state = IBV_QPS_RTR;
-  receive.path_mtu = static_cast<ibv_mtu>(std::clamp<int>(remote.mtu, 1, port.active_mtu));
-  receive.dest_qp_num = remote.qp_number;
-  receive.rq_psn = remote.first_psn;
-  receive.max_dest_rd_atomic = at_most_255(device_->limits().max_qp_rd_atom);
+  receive.path_mtu = static_cast<ibv_mtu>(std::max<int>(std::min(remote.mtu, local.mtu), 1));
+  receive.dest_qp_num = address.qp_number;
+  receive.rq_psn = address.first_psn;
+  receive.max_dest_rd_atomic = local.max_reads;
   receive.min_rnr_timer = 12;
-  receive.ah_attr.port_num = device_->port_number();
+  receive.ah_attr.port_num = local.number;
   receive.ah_attr.dlid = remote.lid;
-  if (ethernet || (port.flags & IBV_QPF_GRH_REQUIRED) != 0) {
+  receive.ah_attr.sl = local.service_level;
+  if (local.needs_global_route || remote.needs_global_route) {
     receive.ah_attr.is_global = 1;
-    std::ranges::copy(remote.gid, receive.ah_attr.grh.dgid.raw);
-    receive.ah_attr.grh.sgid_index = static_cast<uint8_t>(device_->gid().index);
+    std::ranges::copy(remote.gid.address, receive.ah_attr.grh.dgid.raw);
+    receive.ah_attr.grh.sgid_index = static_cast<uint8_t>(local.gid.index);
     receive.ah_attr.grh.hop_limit = 255;
+    receive.ah_attr.grh.traffic_class = local.traffic_class;
   }
   modify(receive,
          IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
              IBV_QP_MIN_RNR_TIMER,
-         text("find a route to the peer from ", device_->gid().describe()));
+         text("find a route to the peer from ", local.gid.describe()));
 
   ibv_qp_attr send{};
   send.qp_state = IBV_QPS_RTS;
@@ -113,8 +83,8 @@ void QueuePair::connect(const QueuePairAddress& remote, Duration ack_timeout) {
   send.retry_cnt = kRetries;
   send.rnr_retry = 0;  // Nothing is ever sent that needs a receive.
   send.sq_psn = first_psn_;
-  send.max_rd_atomic =
-      at_most_255(std::min<int>(device_->limits().max_qp_init_rd_atom, remote.max_reads));
+  send.max_rd_atomic = static_cast<uint8_t>(
+      std::max(std::min<int>(device_->limits().max_qp_init_rd_atom, remote.max_reads), 1));
   modify(send,
          IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
              IBV_QP_MAX_QP_RD_ATOMIC,
@@ -124,41 +94,24 @@ void QueuePair::connect(const QueuePairAddress& remote, Duration ack_timeout) {
 Status QueuePair::post(ibv_send_wr* chain) {
   ibv_send_wr* refused = nullptr;
   const int reason = ibv_post_send(pair_.get(), chain, &refused);
-  return reason == 0 ? Status{} : failure("post a work request", reason);
+  if (reason == 0) return {};
+  return {Code::kConnection, text("cannot post a work request: ", errno_text(reason))};
 }
 
-Status QueuePair::poll(size_t& completed) {
-  std::array<ibv_wc, 32> found;
-  while (true) {
-    const int count = ibv_poll_cq(completions_.get(), found.size(), found.data());
-    if (count < 0) return failure("poll for completions", EIO);
-    for (const ibv_wc& completion : std::span(found.data(), count)) {
-      if (completion.status != IBV_WC_SUCCESS) {
-        const bool unanswered = completion.status == IBV_WC_RETRY_EXC_ERR;
-        return {completion.status == IBV_WC_REM_ACCESS_ERR ? Code::kAccess : Code::kConnection,
-                text("RDMA failed on ", device_->describe(), ": ",
-                     ibv().wc_status_str(completion.status),
-                     unanswered ? " (the peer is gone, or the fabric does not reach it)" : "")};
-      }
-      ++completed;
-    }
-    if (count < std::ssize(found)) return {};
+RailEnd describe_end(const PortState& port, const QueuePairs& pairs) {
+  RailEnd end{{port}, {}};
+  for (const auto& pair : pairs) end.pairs.push_back(pair->address());
+  return end;
+}
+
+void connect_pairs(const QueuePairs& pairs, const PortState& local, const RailEnd& remote,
+                   Duration ack_timeout) {
+  if (remote.pairs.size() != pairs.size()) {
+    throw FormatError("the two ends of a rail have different numbers of queue pairs");
   }
-}
-
-Descriptor QueuePair::completion_descriptor() const {
-  Descriptor copy(::fcntl(channel_->fd, F_DUPFD_CLOEXEC, 0));
-  if (!copy) device_->fail("watch a completion channel", errno);
-  return copy;
-}
-
-Status QueuePair::rearm() {
-  ibv_cq* queue = nullptr;
-  void* context = nullptr;
-  // An event left unacknowledged would hang the queue's destruction.
-  while (ibv().get_cq_event(channel_.get(), &queue, &context) == 0) ibv().ack_cq_events(queue, 1);
-  const int reason = ibv_req_notify_cq(completions_.get(), 0);
-  return reason == 0 ? Status{} : failure("arm the completion queue", reason);
+  for (size_t index = 0; index < pairs.size(); ++index) {
+    pairs[index]->connect(local, remote.port.value, remote.pairs[index], ack_timeout);
+  }
 }
 
 }  // namespace towline::verbs

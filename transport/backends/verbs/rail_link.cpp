@@ -1,8 +1,12 @@
 #include <algorithm>
+#include <utility>
 
 #include <towline/common/debug.hpp>
 #include <towline/common/log.hpp>
 #include <towline/transport/backend/local_keys.hpp>
+#include <towline/transport/backend/stretches.hpp>
+#include <towline/transport/backends/verbs/dial_rail.hpp>
+#include <towline/transport/backends/verbs/pairing.hpp>
 #include <towline/transport/backends/verbs/rail_link.hpp>
 
 namespace towline::verbs {
@@ -12,236 +16,288 @@ using namespace std::chrono_literals;
 
 // Once one rail works, `connect` waits this long for the others.
 constexpr Duration kWaitForOtherRails = 250ms;
+// While one of the target's ports is unused, the link asks this often whether the ports have
+// changed.
+constexpr Duration kAskForPortsEvery = 4s;
+
+bool ends_within(const Event& event, Duration limit) {
+  try {
+    event.wait(limit);
+  } catch (const TimeoutError&) {
+    return false;
+  }
+  return true;
+}
 
 }  // namespace
 
 RailLink::RailLink(VerbsResources& resources, LinkSetup setup)
-    : resources_(resources), setup_(std::move(setup)) {
-  while (rails_.size() < resources.devices.size()) {
-    rails_.emplace_back(resources.loop, 4 * resources.rail_timeout());
-  }
-}
+    : resources_(resources),
+      setup_(std::move(setup)),
+      timer_(resources.rails_loop),
+      table_(resources, *setup_.backlog, [this](size_t index, PortPair ports) {
+        return std::make_shared<Rail>(resources_, setup_.backlog, weak_from_this(), index, ports);
+      }) {}
 
-void RailLink::connect() {
-  for (size_t index = 0; index < rails_.size(); ++index) dial(index);
-  const auto ends_within = [](const Event& event, Duration limit) {
-    try {
-      event.wait(limit);
-    } catch (const TimeoutError&) {
-      return false;
-    }
-    return true;
-  };
-  try {
-    const Duration limit = resources_.options.connect_timeout;
-    if (!ends_within(usable_, limit)) {
-      throw ConnectionError("no RDMA answer within ", format_duration(limit), " on ",
-                            resources_.describe(kAllRails));
-    }
-    ends_within(all_tried_, kWaitForOtherRails);
-  } catch (...) {
-    close();
-    throw;
-  }
-}
-
-std::string RailLink::describe() const {
-  const Rails alive = alive_;
-  const std::string up = resources_.describe(alive);
-  const std::string down = resources_.describe(~alive);
-  return down.empty() ? up : text(up, up.empty() ? "" : "; ", "down: ", down);
-}
-
-std::any RailLink::import_keys(std::string_view keys, uint64_t size) {
-  KeysByPort imported;
-  for (Nested<KeyWindows>& windows : decode<VerbsKeys>(keys)) {
-    std::optional<RemoteKeys>& of_port = imported.emplace_back();
-    if (!windows.value.empty()) of_port.emplace(std::move(windows.value), size);
-  }
-  return imported;
-}
-
-void RailLink::prepare(Batch& batch) {
-  batch.near = resources_.nearest(batch.local);
-  const auto keys = std::make_shared<RegistrationsByRail::element_type>(rails_.size());
-  // This registers on the caller's thread, since the posting loop must keep every link's queues
-  // fed.
-  for (size_t index = 0; index < rails_.size(); ++index) {
-    if ((batch.near & alive_ & (Rails{1} << index)) == 0) continue;
-    VerbsDevice& device = *resources_.devices[index];
-    const Status status =
-        attempt([&] { (*keys)[index] = register_local(batch, device.registrations()); });
-    if (status.code() != Code::kConnection) status.check();
-  }
-  batch.hold = keys;
-}
-
-void RailLink::wake(WakeScope /*scope*/) {
-  wakeup_.request<&RailLink::pump>(resources_.loop, *this);
-}
-
-void RailLink::pump() {
-  ++turn_;
-  for (const size_t kind : {0, 1}) {
-    for (size_t step = 0; step < rails_.size(); ++step) {
-      if (const auto queue = rails_[(turn_ + step) % rails_.size()].queues.at(kind)) queue->pump();
-    }
-  }
-}
-
-void RailLink::on_posting_loop(Task step) {
-  resources_.loop.post([self = shared_from_this(), step = std::move(step)] {
-    if (self->closed_) return;
-    const Status status = attempt(step);
+template <class Step>
+void RailLink::update(Step step) {
+  resources_.rails_loop.post([self = shared_from_this(), step = std::move(step)] {
+    const Status status = attempt([&] {
+      {
+        const std::scoped_lock lock(self->mutex_);
+        if (self->closed_) return;
+        step();
+        self->settle();
+      }
+      for (const Task& followup : std::exchange(self->followups_, {})) followup();
+    });
     if (status.ok()) return;
+    self->followups_.clear();
     self->usable_.set(status);
     self->setup_.on_failure(status);
   });
 }
 
-void RailLink::on_setup_loop(size_t index, Task step) {
-  resources_.setup_loop.post([self = shared_from_this(), index, step = std::move(step)] {
-    const Status status = attempt(step);
-    if (!status.ok())
-      self->on_posting_loop([self, index, status] { self->retry_later(index, status); });
-  });
+void RailLink::connect() try {
+  resources_.add_observer(weak_from_this());
+  update([this] { ask_for_ports(); });
+  const Duration limit = resources_.options.connect_timeout;
+  if (!ends_within(usable_, limit)) {
+    const std::string ports = describe();
+    throw ConnectionError("no RDMA answer within ", format_duration(limit),
+                          ports.empty() ? "" : text(" (", ports, ')'));
+  }
+  ends_within(all_tried_, kWaitForOtherRails);
+} catch (...) {
+  close();
+  throw;
 }
 
-// Making and connecting queue pairs can block, so those steps run on the setup loop.
-void RailLink::dial(size_t index) {
-  on_setup_loop(index, [this, index] {
-    const std::shared_ptr<VerbsDevice>& device = resources_.devices[index];
-    if (!device->is_active()) throw ConnectionError(device->describe(), " is down");
-    const auto pairs = std::make_shared<RailPairs>();
-    for (auto& pair : *pairs) pair = std::make_unique<QueuePair>(device, QueuePairRole::kInitiator);
-    const auto& [urgent, bulk] = *pairs;
-    const Gid& gid = device->gid();
-    const RailOffer offer{gid.address, gid.type, {urgent->address()}, {bulk->address()}};
-    const auto self = shared_from_this();
-    setup_.offer(index, encode(offer), [=](const Status& status, std::string reply) {
-      self->on_setup_loop(index, [=, reply = std::move(reply)] {
-        status.check();
-        const auto answer = decode<RailAnswer>(reply);
-        (*pairs)[0]->connect(answer.urgent.value, self->resources_.rail_timeout());
-        (*pairs)[1]->connect(answer.bulk.value, self->resources_.rail_timeout());
-        self->on_posting_loop([=] { self->attach(index, std::move(*pairs), answer.port_index); });
+std::string RailLink::describe() const {
+  const std::scoped_lock lock(mutex_);
+  return table_.describe();
+}
+
+std::vector<RailStatus> RailLink::rails() const {
+  const std::scoped_lock lock(mutex_);
+  return table_.statuses();
+}
+
+std::any RailLink::import_keys(std::string_view keys, uint64_t size) {
+  return GrantKeys::parse(keys, size);
+}
+
+// This registers on the caller's thread, since a posting thread must keep every link's queues fed.
+void RailLink::prepare(Batch& batch) {
+  const auto keys = std::make_shared<BatchKeys>(resources_.zones(batch.local));
+  const std::vector<Span> spans = spans_to_register(batch);
+  std::vector<size_t> nearest;
+  if (!spans.empty()) {
+    const std::scoped_lock lock(mutex_);
+    nearest = table_.nearest_live_ports(keys->zones);
+  }
+  keys->ports = resources_.register_on(nearest, spans, local_access(batch));
+  for (const size_t port : nearest) {
+    if (keys->ports[port] || !batch.local.on_device()) continue;
+    for (Zone& zone : keys->zones) zone.costs[port] = kUnreachable;
+  }
+  batch.hold = keys;
+}
+
+void RailLink::steer(Batch& batch, const Lease& lease) {
+  const BatchKeys& ours = *std::any_cast<const std::shared_ptr<BatchKeys>&>(batch.hold);
+  assign_affinities(batch, ours.zones, std::any_cast<const GrantKeys&>(lease.keys).zones,
+                    [this](const PortCosts& here, const PortCosts& there) {
+                      const std::scoped_lock lock(mutex_);
+                      if (closed_) return Affinity::kAnyRail;
+                      const auto [affinity, is_new] = table_.affinity_of(here, there);
+                      if (is_new) update([] {});
+                      return affinity;
+                    });
+}
+
+void RailLink::wake(WakeScope scope) {
+  const std::scoped_lock lock(mutex_);
+  wake_rails(scope != WakeScope::kAll);
+}
+
+void RailLink::wake_rails(bool only_one) {
+  if (closed_) return;
+  const Rails waiting = setup_.backlog->waiting_rails();
+  const auto& records = table_.records();
+  ++turn_;
+  for (size_t step = 0; step < records.size(); ++step) {
+    const size_t index = (turn_ + step) % records.size();
+    if (!waiting[index] || !records[index].is_up()) continue;
+    records[index].rail->wake();
+    if (only_one) return;
+  }
+}
+
+void RailLink::settle() {
+  const auto now = Clock::now();
+  auto next = Clock::time_point::max();
+  // A rail is dialed again only with news of the target's ports from after its pause.
+  auto ask_at = table_.has_unused_remote_port() ? ports_known_at_ + kAskForPortsEvery : next;
+  auto& records = table_.records();
+  for (size_t index = 0; index < records.size(); ++index) {
+    const RailRecord& record = records[index];
+    if (record.wanted && record.phase == RailPhase::kDown) {
+      if (record.redial_at <= ports_known_at_) {
+        dial(index);
+      } else {
+        ask_at = std::min(ask_at, record.redial_at);
+      }
+    }
+    if (!record.tried && record.awaited_until > now) next = std::min(next, record.awaited_until);
+    if (record.slow_until > now) next = std::min(next, record.slow_until);
+  }
+  if (ask_at <= now) ask_for_ports();
+  if (!is_asking_) next = std::min(next, ask_at);
+  if (next != Clock::time_point::max()) {
+    timer_.start(next - now, [self = shared_from_this()] { self->update([] {}); });
+  }
+  table_.assign_all();
+  wake_rails(false);
+
+  const auto is_in = [&](RailPhase phase) {
+    return std::ranges::find(records, phase, &RailRecord::phase) != records.end();
+  };
+  const bool is_up = is_in(RailPhase::kUp);
+  const bool all_tried = std::ranges::all_of(
+      records, [](const RailRecord& record) { return record.tried || !record.wanted; });
+  if (!has_connected_ && (is_up || (all_tried && !last_failure_.ok()))) {
+    has_connected_ = is_up;
+    followups_.emplace_back(
+        [this, outcome = is_up ? Status() : last_failure_] { usable_.set(outcome); });
+  }
+  if (is_up && all_tried) followups_.emplace_back([this] { all_tried_.set(); });
+  const bool is_lost = has_connected_ && !is_up && (unreachable_ || !is_in(RailPhase::kFencing));
+  if (std::exchange(unreachable_, is_lost) != is_lost) {
+    followups_.emplace_back(
+        [this, why = is_lost ? last_failure_ : Status()] { setup_.on_reach(why); });
+  }
+}
+
+void RailLink::ask_for_ports() {
+  if (std::exchange(is_asking_, true)) return;
+  followups_.emplace_back([this] {
+    setup_.offer(kPortTableSlot, {}, [self = shared_from_this()](Status status, std::string reply) {
+      self->update([link = self.get(), status = std::move(status), reply = std::move(reply)] {
+        link->is_asking_ = false;
+        link->ports_known_at_ = Clock::now();
+        RailTable& table = link->table_;
+        if (status.ok()) table.set_ports(decode<PortTable>(reply));
+        if (link->has_connected_ || table.has_candidates()) return;
+        link->last_failure_ =
+            status.ok()
+                ? Status(Code::kConnection, explain_no_candidates(table.local(), table.remote()))
+                : status;
       });
     });
   });
 }
 
-void RailLink::attach(size_t index, RailPairs pairs, size_t target_port) {
-  Rail& rail = rails_[index];
-  const Status status = attempt([&] {
-    for (const size_t kind : {0, 1}) {
-      rail.queues.at(kind) =
-          std::make_shared<SendQueue>(resources_, std::move(pairs.at(kind)), *this,
-                                      SendQueueSetup{index, target_port, kind == 0});
-    }
+void RailLink::ports_changed() {
+  update([this] {
+    table_.set_ports(table_.remote());
+    for (const RailRecord& record : table_.records()) record.rail->check_port();
   });
-  if (!status.ok()) {
-    retry_later(index, status);
-    return;
-  }
-  rail.probes_out = 2;
-  for (const auto& queue : std::array(rail.queues)) queue->probe();
 }
 
-void RailLink::probe_returned(size_t index) {
-  Rail& rail = rails_[index];
-  if (--rail.probes_out > 0) return;
-  alive_ |= Rails{1} << index;
-  TOWLINE_DEBUG("link to ", setup_.peer, ": rail ", index, " is up on ",
-                resources_.devices[index]->describe());
-  if (rail.backoff.has_worked()) {
-    ++resources_.counters.rails_rejoined;
-    inform(text("the rail to ", setup_.peer, " on ", resources_.devices[index]->describe(),
-                " is back"));
-  }
-  rail.backoff.came_up(Clock::now());
-  record_attempt(index, {});
-  if (std::exchange(unreachable_, false)) setup_.on_reach({});
-  wake(WakeScope::kAll);
-}
-
-void RailLink::queue_failed(size_t index, const Status& why) {
+void RailLink::dial(size_t index) {
+  RailRecord& record = table_.records()[index];
+  record.phase = RailPhase::kDialing;
   const auto self = shared_from_this();
-  const Rails rail = Rails{1} << index;
-  if ((alive_.fetch_and(~rail) & rail) == 0) {
-    retry_later(index, why);
-    return;
-  }
-  TOWLINE_DEBUG("link to ", setup_.peer, ": rail ", index, " failed: ", why.message());
-  Rail& dead = rails_[index];
-  dead.backoff.died(Clock::now(), std::ranges::any_of(dead.queues, &SendQueue::has_carried));
-  shut(dead);
-  // A refusal or a lack of memory would be the same on every rail, so it fails the whole link.
-  if (why.code() != Code::kConnection) {
-    setup_.on_failure(
-        {why.code() == Code::kAccess ? Code::kConnection : why.code(), why.message()});
-    return;
-  }
-  ++fences_out_;
-  const Status asked = attempt([&] {
-    setup_.fence(index, [self, index, why](const Status& fence, const std::string& /*answer*/) {
-      if (fence.ok()) self->on_posting_loop([self, index, why] { self->fenced(index, why); });
+  const auto made = std::make_shared<const RailDial>(
+      RailDial{resources_, record.rail, table_.remote().ports[record.rail->ports().remote].value,
+               [self, index](std::string_view offer, LinkSetup::OnAnswer on_answer) {
+                 self->setup_.offer(index, offer, std::move(on_answer));
+               },
+               [self, index](const std::string& details) {
+                 const std::scoped_lock lock(self->mutex_);
+                 self->table_.records()[index].details = details;
+               },
+               [self, index](const Status& why) { self->rail_failed(index, why, false); }});
+  followups_.emplace_back([made] { dial_rail(made); });
+}
+
+void RailLink::rail_came_up(size_t index) {
+  update([this, index] {
+    RailRecord& record = table_.records()[index];
+    const std::string port = table_.local().ports[record.rail->ports().local].value.describe();
+    TOWLINE_DEBUG("link to ", setup_.peer, ": rail ", index, " is up on ", port);
+    if (record.backoff.has_worked()) {
+      ++resources_.counters.rails_rejoined;
+      followups_.emplace_back(
+          [this, port] { inform(text("the rail to ", setup_.peer, " on ", port, " is back")); });
+    }
+    record.phase = RailPhase::kUp;
+    record.tried = true;
+    record.slow_until = {};
+    record.backoff.came_up(Clock::now());
+  });
+}
+
+void RailLink::rail_is_slow(size_t index) {
+  update([this, index] {
+    TOWLINE_DEBUG("link to ", setup_.peer, ": rail ", index, " is slow");
+    table_.records()[index].slow_until = Clock::now() + resources_.options.rail_timeout;
+  });
+}
+
+void RailLink::rail_failed(size_t index, const Status& why, bool carried) {
+  update([this, index, why, carried] {
+    TOWLINE_DEBUG("link to ", setup_.peer, ": rail ", index, " failed: ", why.message());
+    RailRecord& record = table_.records()[index];
+    record.problem = last_failure_ = why;
+    if (!record.is_up()) {
+      retry_later(index);
+      return;
+    }
+    // A refusal or a lack of memory would be the same on every rail, so it fails the whole link.
+    if (why.code() == Code::kAccess) throw ConnectionError(why.message());
+    if (why.code() != Code::kConnection) why.check();
+    record.phase = RailPhase::kFencing;
+    record.backoff.died(Clock::now(), carried);
+    followups_.emplace_back([this, index, why, rail = record.rail] {
+      setup_.fence(index, [self = shared_from_this(), index, why, rail](const Status& fence,
+                                                                        const std::string&) {
+        if (fence.ok()) self->fenced(index, *rail, why);
+      });
     });
   });
-  if (!asked.ok()) setup_.on_failure(asked);
 }
 
-void RailLink::fenced(size_t index, const Status& why) {
+void RailLink::fenced(size_t index, Rail& rail, const Status& why) {
   ++resources_.counters.rails_lost;
-  warn(text("lost a rail to ", setup_.peer, ": ", why.message()));
-  for (Slice& slice : std::exchange(rails_[index].stranded, {})) {
-    backlog().put_back(std::move(slice), why);
-  }
-  if (--fences_out_ == 0 && alive_ == 0) {
-    unreachable_ = true;
-    setup_.on_reach(why);
-  }
-  retry_later(index, why);
-  pump();
-}
-
-void RailLink::retry_later(size_t index, const Status& why) {
-  TOWLINE_DEBUG("link to ", setup_.peer, ": will redial rail ", index, ": ", why.message());
-  Rail& rail = rails_[index];
-  shut(rail);
-  record_attempt(index, why);
-  rail.retry.start(rail.backoff.next(), [self = shared_from_this(), index] {
-    if (!self->closed_) self->dial(index);
+  rail.put_back(why, [self = shared_from_this(), index, why] {
+    self->update([link = self.get(), index] { link->retry_later(index); });
+    warn(text("lost a rail to ", self->setup_.peer, ": ", why.message()));
   });
 }
 
-void RailLink::record_attempt(size_t index, const Status& outcome) {
-  rails_[index].tried = true;
-  const bool last = std::ranges::all_of(rails_, &Rail::tried);
-  if (outcome.ok() || last) usable_.set(outcome);
-  if (last) all_tried_.set();
-}
-
-void RailLink::shut(Rail& rail) {
-  for (auto& queue : rail.queues) {
-    if (queue) std::exchange(queue, nullptr)->shut(rail.stranded);
-  }
+void RailLink::retry_later(size_t index) {
+  RailRecord& record = table_.records()[index];
+  record.phase = RailPhase::kDown;
+  record.tried = true;
+  record.redial_at = Clock::now() + record.backoff.next();
 }
 
 void RailLink::close() {
-  on_posting_loop([this] {
-    closed_ = true;
-    alive_ = 0;
-    for (size_t index = 0; index < rails_.size(); ++index) {
-      Rail& rail = rails_[index];
-      rail.retry.cancel();
-      shut(rail);
-      for (Slice& slice : std::exchange(rail.stranded, {})) backlog().drop(std::move(slice));
-    }
-    // The connection may go on over another backend, so the target is asked to free its ends.
-    for (size_t index = 0; index < rails_.size(); ++index) {
-      // If there is no memory to ask, the target keeps its idle end until the connection closes.
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(closed_, true)) return;
+  for (RailRecord& record : table_.records()) {
+    record.phase = RailPhase::kDown;
+    record.rail->close();
+  }
+  resources_.rails_loop.post([self = shared_from_this(), count = table_.records().size()] {
+    self->timer_.cancel();
+    // The connection may go on over another backend, so the target is asked to free its ends. If
+    // there is no memory to ask, it keeps them until the connection closes.
+    for (size_t index = 0; index < count; ++index) {
       static_cast<void>(attempt([&] {
-        setup_.fence(index, [](const Status& /*fence*/, const std::string& /*answer*/) {});
+        self->setup_.fence(index, [](const Status& /*fence*/, const std::string& /*answer*/) {});
       }));
     }
   });

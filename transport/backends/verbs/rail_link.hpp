@@ -1,24 +1,19 @@
 #pragma once
 
-#include <atomic>
-
-#include <towline/transport/backends/verbs/backoff.hpp>
-#include <towline/transport/backends/verbs/resources.hpp>
-#include <towline/transport/backends/verbs/send_queue.hpp>
+#include <towline/transport/backends/verbs/rail_table.hpp>
 #include <towline/transport/event.hpp>
-#include <towline/transport/io/wakeup.hpp>
 
 namespace towline::verbs {
 
-/// The initiator's link over verbs, with a rail on each local port. A rail is two queue pairs to
-/// one port of the target, one for urgent slices and one for bulk. `Route` calls the link from any
-/// thread, and its state belongs to the posting loop.
+/// The initiator's link over verbs. It learns the target's ports, dials the rails that its
+/// `RailTable` wants, and dials them again at growing intervals when they fail. `Route` calls it
+/// from any thread. It reacts to rails, ports and timers on the rails' loop.
 ///
 /// When a rail dies, both of its ends are destroyed before its slices go back to the backlog. A
-/// packet that is still on its way then cannot land after the bytes that were resent. The rail is
-/// dialed again at growing intervals.
+/// packet that is still on its way then cannot land after the bytes that were resent.
 class RailLink final : public Link,
-
+                       public RailObserver,
+                       public PortObserver,
                        public std::enable_shared_from_this<RailLink> {
  public:
   RailLink(VerbsResources& resources, LinkSetup setup);
@@ -27,51 +22,38 @@ class RailLink final : public Link,
   void connect();
 
   std::string describe() const override;
+  std::vector<RailStatus> rails() const override;
   bool registers_memory() const override { return true; }
   std::any import_keys(std::string_view keys, uint64_t size) override;
   void prepare(Batch& batch) override;
+  void steer(Batch& batch, const Lease& lease) override;
   void wake(WakeScope scope) override;
   void close() override;
 
  private:
-  friend SendQueue;
+  using RailPhase = RailRecord::RailPhase;
+  /// The calls that a step has decided on. They are made once the lock has been released.
+  using Followups = std::vector<Task>;
 
-  /// A rail's queue pairs: the urgent one, and then the bulk one.
-  using RailPairs = std::array<std::unique_ptr<QueuePair>, 2>;
+  void rail_came_up(size_t index) override;
+  void rail_is_slow(size_t index) override;
+  void rail_failed(size_t index, const Status& why, bool carried) override;
+  void ports_changed() override;
 
-  struct Rail {
-    Rail(Loop& loop, Duration probation) : backoff(probation), retry(loop) {}
-
-    /// The urgent queue, and then the bulk one. Both are null while the rail is down.
-    std::array<std::shared_ptr<SendQueue>, 2> queues;
-    int probes_out = 0;
-    /// The slices that were unfinished when the rail died. They wait here for the target's fence.
-    std::pmr::vector<Slice> stranded{reserve()};
-    bool tried = false;
-    Backoff backoff;
-    Timer retry;
-  };
-
-  // A `SendQueue` calls these four on the posting loop.
-  Backlog& backlog() { return *setup_.backlog; }
-  /// A queue takes slices only while its rail is among these.
-  Rails alive() const { return alive_; }
-  void probe_returned(size_t index);
-  /// Shuts both queues of the rail.
-  void queue_failed(size_t index, const Status& why);
-
-  /// Runs `step` on the posting loop, unless the link has closed by then. If `step` throws, the
-  /// link fails.
-  void on_posting_loop(Task step);
-  /// Runs `step` on the setup loop. If `step` throws, that rail is dialed again later.
-  void on_setup_loop(size_t index, Task step);
+  /// Runs `step` and then `settle` on the rails' loop and under the lock, unless the link has
+  /// closed by then. If either throws, the link fails.
+  template <class Step>
+  void update(Step step);
+  /// Dials the rails that are due, moves the affinities to the rails that are up, and sets the
+  /// timer.
+  void settle();
+  /// Asks the target for its ports, which may have changed since a rail failed.
+  void ask_for_ports();
   void dial(size_t index);
-  void attach(size_t index, RailPairs pairs, size_t target_port);
-  void fenced(size_t index, const Status& why);
-  void retry_later(size_t index, const Status& why);
-  void record_attempt(size_t index, const Status& outcome);
-  void pump();
-  void shut(Rail& rail);
+  void retry_later(size_t index);
+  /// Resends a dead rail's slices, once the target has destroyed its end. It needs no lock.
+  void fenced(size_t index, Rail& rail, const Status& why);
+  void wake_rails(bool only_one);
 
   VerbsResources& resources_;
   const LinkSetup setup_;
@@ -79,15 +61,22 @@ class RailLink final : public Link,
   /// has been tried once.
   const Event usable_;
   const Event all_tried_;
-  Wakeup wakeup_;
+  // These two belong to the rails' loop.
+  Timer timer_;
+  Followups followups_;
 
-  std::deque<Rail> rails_;
-  std::atomic<Rails> alive_ = 0;
-  size_t turn_ = 0;
-  size_t fences_out_ = 0;
+  mutable std::mutex mutex_;
+  RailTable table_;
+  /// When the target last answered with its ports.
+  Clock::time_point ports_known_at_;
+  bool is_asking_ = false;
+  bool has_connected_ = false;
+  /// Why the last rail failed.
+  Status last_failure_;
   /// True if `on_reach` has reported that no rail is left.
   bool unreachable_ = false;
   bool closed_ = false;
+  size_t turn_ = 0;
 };
 
 }  // namespace towline::verbs

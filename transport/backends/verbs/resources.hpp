@@ -1,64 +1,61 @@
 #pragma once
 
-#include <towline/common/log.hpp>
-#include <towline/transport/backend/topology.hpp>
-#include <towline/transport/backends/verbs/bounce_ring.hpp>
-#include <towline/transport/io/loop.hpp>
+#include <towline/transport/backends/verbs/port_watcher.hpp>
+#include <towline/transport/backends/verbs/posting_threads.hpp>
+#include <towline/transport/backends/verbs/wire.hpp>
+#include <towline/transport/io/thread_pool.hpp>
 
 namespace towline::verbs {
 
-/// The ports, threads and bounce pools that all of an agent's verbs links share. The backend owns
-/// it, and `RailLink` and `SendQueue` refer to it. Any thread may use it.
-struct VerbsResources {
+/// Is told, on the rails' loop, that the local ports may have changed.
+class PortObserver {
+ public:
+  virtual ~PortObserver() = default;
+  virtual void ports_changed() = 0;
+};
+
+/// The ports and threads that all of an agent's verbs links share. The backend owns it, and the
+/// links and their rails refer to it. Any thread may use it.
+class VerbsResources {
+ public:
   VerbsResources(std::vector<std::shared_ptr<VerbsDevice>> ports, const AgentOptions& settings,
-                 Counters& counts)
-      : devices(std::move(ports)), options(settings), counters(counts) {
-    for (const auto& device : devices) {
-      names_.push_back(device->name());
-      bounce_pools.emplace_back(*device);
-    }
-    if (devices.size() < 2) return;
-    const Status status = attempt([&] { topology_.emplace(); });
-    if (!status.ok()) warn(status.within("all rails will count as equally near").message());
-  }
+                 Counters& counts);
+  ~VerbsResources() { stop(); }
 
-  /// Describes the ports of these rails.
-  std::string describe(Rails rails) const {
-    std::string listed;
-    for (size_t index = 0; index < devices.size(); ++index) {
-      if ((rails >> index & 1U) != 0) {
-        listed += text(listed.empty() ? "" : " + ", devices[index]->describe());
-      }
-    }
-    return listed;
-  }
+  PortTable port_table() const;
+  void add_observer(std::weak_ptr<PortObserver> observer);
 
-  /// Returns the rails that are nearest to `memory`, or all rails if the topology cannot tell.
-  Rails nearest(const Memory& memory) const {
-    if (!topology_ || (topology_->node_count() == 1 && !memory.on_device())) return kAllRails;
-    return topology_->nearest(names_, topology_->locate(memory));
-  }
+  /// Returns the zones of `memory`. A port that refuses any of its GPUs is unreachable in all.
+  std::vector<Zone> zones(const Memory& memory) const;
 
-  /// Returns how long a request may go unacknowledged. A rail must not take longer to fail than a
-  /// peer does.
-  Duration rail_timeout() const { return std::min(options.rail_timeout, options.peer_timeout); }
+  /// Registers `spans` on each of the `wanted` ports, and returns a list with an entry for every
+  /// port. A port that has broken down or refuses a GPU's memory has none, and must not keep the
+  /// memory from the others. This throws for any other failure, and if all of them refuse.
+  std::vector<std::optional<RegisteredMemory>> register_on(std::span<const size_t> wanted,
+                                                           std::span<const Span> spans,
+                                                           Access access,
+                                                           Allocation* lifetime = nullptr) const;
 
-  /// The local port of each rail.
+  /// Joins the threads. Call it after every link has been closed.
+  void stop();
+
   const std::vector<std::shared_ptr<VerbsDevice>> devices;
   const AgentOptions& options;
   Counters& counters;
-  /// The bounce pool of each rail. The pools belong to the posting loop.
-  std::deque<BouncePool> bounce_pools;
-  /// The posting loop owns the initiator's queue pairs. It posts their requests and polls their
-  /// completions.
-  Loop loop{"towline-verbs"};
-  /// The setup loop makes and connects queue pairs, which can block.
-  Loop setup_loop{"towline-rails"};
+  const NicLocality locality;
+  PostingThreads posting;
+  /// This loop runs the links' timers and decisions, and reads the ports' events.
+  Loop rails_loop{"towline-rails"};
+  /// These threads make and connect queue pairs. A dead address can block one for a second, so each
+  /// rail that is being dialed has its own.
+  ThreadPool setup_threads{"towline-setup", kMaxDialers};
 
  private:
-  std::vector<std::string> names_;
-  /// This is empty if there is only one rail, or the machine's topology cannot be read.
-  std::optional<Topology> topology_;
+  void notify_observers();
+
+  /// The list belongs to the rails' loop.
+  std::vector<std::weak_ptr<PortObserver>> observers_;
+  PortWatcher watcher_;
 };
 
 }  // namespace towline::verbs

@@ -3,8 +3,8 @@
 #include <utility>
 
 #include <towline/transport/backend/local_keys.hpp>
-#include <towline/transport/backends/verbs/rail_link.hpp>
-#include <towline/transport/backends/verbs/send_queue.hpp>
+#include <towline/transport/backend/stretches.hpp>
+#include <towline/transport/backends/verbs/rail.hpp>
 
 namespace towline::verbs {
 namespace {
@@ -15,7 +15,8 @@ namespace {
 constexpr uint64_t kLeastWindow = 2 * Backlog::kSliceBytes;
 constexpr uint64_t kMostWindow = 8 * Backlog::kSliceBytes;
 constexpr auto kLongestDrain = std::chrono::milliseconds(2);
-constexpr uint64_t kLargestMtu = 4 * kKiB;
+// A slice is several chains long, so that the posting threads seldom meet at the backlog's lock.
+constexpr size_t kSlicePieces = size_t{4} * kStretchPieces;
 
 ibv_sge segment(const std::byte* data, uint64_t size, uint32_t key) {
   return {reinterpret_cast<uintptr_t>(data), static_cast<uint32_t>(size), key};
@@ -23,64 +24,49 @@ ibv_sge segment(const std::byte* data, uint64_t size, uint32_t key) {
 
 }  // namespace
 
-SendQueue::SendQueue(VerbsResources& resources, std::unique_ptr<QueuePair> pair, RailLink& link,
-                     SendQueueSetup setup)
-    : link_(link),
-      counters_(resources.counters),
-      setup_(setup),
-      ring_(resources.bounce_pools[setup.rail]),
+SendQueue::SendQueue(Rail& rail, std::unique_ptr<QueuePair> pair, bool urgent_only)
+    : rail_(rail),
+      port_(rail.port_),
+      urgent_only_(urgent_only),
+      ring_(port_.bounce_pool),
       pair_(std::move(pair)),
-      completion_watch_(resources.loop, pair_->completion_descriptor()),
-      stalls_(resources.loop, resources.options.peer_timeout),
-      window_(kLeastWindow),
-      max_message_(pair_->device().max_message()) {}
+      window_(kLeastWindow) {}
 
 void SendQueue::probe() {
-  if (!pair_) return;
-  Chain chain{ChainEnd::kProbe};
-  add_request(chain, IBV_WR_RDMA_READ, {}, {});
-  requests_[0].num_sge = 0;  // With no bytes, it needs no key.
-  const Status status = post(chain);
-  status.ok() ? pump() : fail(status);
+  id_ = port_.completions.add(shared_from_this());
+  port_.chain.begin(id_);
+  // With no bytes, the read needs no key.
+  port_.chain.add_request(IBV_WR_RDMA_READ, {}, {}).num_sge = 0;
+  post({ChainEnd::kProbe});
 }
 
-void SendQueue::pump() {
-  if (!pair_) return;
-  Status status;
-  const Status thrown = attempt([&] {
-    if (busy()) status = reap();
-    if (status.ok() && pair_) status = post_chains();
+void SendQueue::complete(const ibv_wc& completion) {
+  const Status status = attempt([&] {
+    if (completion.status == IBV_WC_SUCCESS) {
+      // A queue pair completes in order, so this is the oldest chain's completion.
+      const Chain chain = posted_.front();
+      posted_.pop_front();
+      retire(chain);
+      return;
+    }
+    const bool unanswered = completion.status == IBV_WC_RETRY_EXC_ERR;
+    rail_.fail_rdma(completion.status == IBV_WC_REM_ACCESS_ERR ? Code::kAccess : Code::kConnection,
+                    text(ibv().wc_status_str(completion.status),
+                         unanswered ? " (the peer is gone, or the fabric does not reach it)" : ""));
   });
-  if (!thrown.ok()) status = thrown;
-  if (!status.ok()) {
-    fail(status);
-  } else if (pair_ && busy()) {
-    stalls_.watch(shared_from_this());
-    completion_watch_.when_readable([self = shared_from_this()] { self->pump(); });
-  }
+  if (!status.ok() && pair_) rail_.fail(status);
 }
 
-Status SendQueue::reap() {
-  size_t completed = 0;
-  Status status = pair_->rearm();
-  if (status.ok()) status = pair_->poll(completed);
-  // A queue pair completes in order, so each completion is the oldest chain's.
-  for (; completed > 0 && pair_; --completed) {
-    const Chain chain = posted_.front();
-    posted_.pop_front();
-    retire(chain);
-  }
-  return status;
-}
+void SendQueue::resume() { rail_.pump(); }
 
 void SendQueue::retire(const Chain& chain) {
-  stalls_.progress();
+  rail_.note_progress();
   requests_out_ -= chain.requests;
   if (chain.ends == ChainEnd::kProbe) {
-    link_.probe_returned(setup_.rail);
+    rail_.probe_returned();
     return;
   }
-  ++counters_.completions;
+  ++rail_.unreported_.completions;
   for (size_t count = 0; count < chain.bounced; ++count) {
     const auto [bytes, destination] = bounced_.front();
     bounced_.pop_front();
@@ -91,64 +77,73 @@ void SendQueue::retire(const Chain& chain) {
   Slice slice = std::move(slices_.front());
   slices_.pop_front();
   in_flight_.remove(slice);
-  has_carried_ |= slice.bytes > kLargestMtu;
   const bool quick = Clock::now() - chain.posted_at < kLongestDrain;
-  window_ =
-      std::clamp(quick ? window_ + slice.bytes : window_ - slice.bytes, kLeastWindow, kMostWindow);
-  link_.backlog().land(std::move(slice));
+  window_ = std::clamp(quick ? window_ + slice.bytes : window_ - std::min(window_, slice.bytes),
+                       kLeastWindow, kMostWindow);
+  rail_.land(std::move(slice));
 }
 
-Status SendQueue::take_slice() {
-  const Rails rail = Rails{1} << setup_.rail;
-  while (!posting_ && in_flight_.bytes() < window_ && (link_.alive() & rail) != 0) {
-    std::optional<Slice> slice = link_.backlog().take(
-        {setup_.urgent_only, in_flight_.has_bulk(), kChainPieces, rail, link_.alive()});
-    if (!slice) break;
-    Status usable = attempt([&] {
-      const Batch& batch = slice->job->batch();
-      auto& local = std::any_cast<const RegistrationsByRail&>(batch.hold)->at(setup_.rail);
-      const RegisteredMemory& registered =
-          local ? *local : local.emplace(register_local(batch, pair_->device().registrations()));
-      const auto& remote = std::any_cast<const KeysByPort&>(slice->job->lease()->keys);
-      const auto* keys = setup_.target_port < remote.size() ? &remote[setup_.target_port] : nullptr;
-      if (keys == nullptr || !*keys) throw ConnectionError("the peer's port has broken down");
-      posting_.emplace(SegmentCursor(*slice), batch.reads(), &registered, &**keys);
-    });
-    const bool rail_is_at_fault = usable.code() == Code::kConnection;
-    if (!usable.ok() && !rail_is_at_fault) {
-      link_.backlog().drop(std::move(*slice), usable);
+SendQueue::SliceBeingPosted SendQueue::find_keys(const Slice& slice) const {
+  const Batch& batch = slice.job->batch();
+  BatchKeys& ours = *std::any_cast<const std::shared_ptr<BatchKeys>&>(batch.hold);
+  const auto& theirs = std::any_cast<const GrantKeys&>(slice.job->lease()->keys).ports;
+  const size_t remote_port = rail_.ports().remote;
+  const bool has_keys = remote_port < theirs.size() && theirs[remote_port];
+  if (batch.needs_nic() && (!has_keys || ours.zones[0].costs[port_.index] == kUnreachable)) {
+    slice.job->note_no_nic();
+    throw ResourceError("no NIC that is up can reach the GPU");
+  }
+  if (!has_keys) throw ConnectionError("the grant is not registered on the peer's port");
+  std::optional<RegisteredMemory>& local = ours.ports[port_.index];
+  if (!local) {
+    const Status registered =
+        attempt([&] { local = register_local(batch, port_.device.registrations()); });
+    // The pinned ring can take over from a port that turns out not to reach the GPU.
+    if (registered.code() == Code::kResource && batch.local.on_device()) slice.job->note_no_nic();
+    registered.check();
+  }
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): both were checked above.
+  return {SegmentCursor(slice), batch.reads() ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, &*local,
+          &*theirs[remote_port]};
+}
+
+void SendQueue::take_slice() {
+  while (!posting_ && in_flight_.bytes() < window_) {
+    std::optional<Slice> slice =
+        rail_.backlog_->take({urgent_only_, in_flight_.has_bulk(), kSlicePieces, rail_.index_,
+                              std::min(window_ / 2, window_ - in_flight_.bytes())});
+    if (!slice) return;
+    const Status usable = attempt([&] { posting_.emplace(find_keys(*slice)); });
+    if (!usable.ok() && usable.code() != Code::kConnection) {
+      rail_.backlog_->drop(std::move(*slice), usable);
       continue;
     }
     in_flight_.add(*slice);
     slices_.push_back(std::move(*slice));
-    if (rail_is_at_fault) return usable;
+    usable.check();
   }
-  return {};
 }
 
-Status SendQueue::post_chains() {
-  const size_t longest = std::min(kChainPieces + 1, pair_->depth());
-  while (requests_out_ + longest <= pair_->depth()) {
-    Status status = take_slice();
-    if (!posting_) return status;
-    SliceBeingPosted& posting = *posting_;
+bool SendQueue::post_slice() {
+  const size_t depth = port_.device.queue_depth();
+  const size_t longest = std::min(WorkChain::kMaxRequests, depth);
+  while (requests_out_ + longest <= depth) {
+    take_slice();
+    if (!posting_) break;
     Chain chain;
+    port_.chain.begin(id_);
     // Growing the ring can fail. Without it no write can be flushed, so that ends the link.
-    status = attempt([&] {
-      while (!posting.cursor.done()) {
-        if (chain.requests + 1 == longest || !add_piece(posting, chain)) return;
-      }
-      if (add_flush(posting, chain)) chain.ends = ChainEnd::kSlice;
-    });
-    if (!status.ok()) return status;
-    if (chain.requests == 0) break;  // The ring is full until a chain completes.
-    if (chain.ends == ChainEnd::kSlice) posting_.reset();
-    counters_.work_requests += chain.requests;
-    ++counters_.doorbells;
-    status = post(chain);
-    if (!status.ok()) return status;
+    if (add_pieces(*posting_, chain, longest - 1) && add_flush(*posting_, chain)) {
+      chain.ends = ChainEnd::kSlice;
+      posting_.reset();
+    }
+    if (port_.chain.size() == 0) break;  // The ring is full until a chain completes.
+    rail_.unreported_.work_requests += port_.chain.size();
+    ++rail_.unreported_.doorbells;
+    post(chain);
+    if (chain.ends == ChainEnd::kSlice) return true;
   }
-  return {};
+  return false;
 }
 
 bool SendQueue::locate(SliceBeingPosted& posting) {
@@ -163,84 +158,68 @@ bool SendQueue::locate(SliceBeingPosted& posting) {
   return true;
 }
 
-inline bool SendQueue::add_piece(SliceBeingPosted& posting, Chain& chain) {
-  const auto [local, remote, most] = posting.cursor.offsets();
-  if (!posting.remote_window.holds(remote)) posting.remote_window = posting.remote->around(remote);
-  KeyWindow remote_window = posting.remote_window.from(remote);
-  remote_window.size = std::min(remote_window.size, max_message_);
-  if (!posting.local_window.holds(local) && !locate(posting))
-    return add_bounced(posting, chain, remote_window);
-  const KeyWindow local_window = posting.local_window.from(local);
-  const auto size =
-      static_cast<uint32_t>(std::min(most, std::min(local_window.size, remote_window.size)));
-  add_data(posting, chain, {local_window.address, size, static_cast<uint32_t>(local_window.key)},
-           remote_window);
+bool SendQueue::add_pieces(SliceBeingPosted& posting, Chain& chain, size_t most) {
+  WorkChain& requests = port_.chain;
+  while (!posting.cursor.done()) {
+    if (requests.size() == most) return false;
+    const auto [local, remote, left] = posting.cursor.offsets();
+    if (!posting.remote_window.holds(remote))
+      posting.remote_window = posting.remote->around(remote);
+    if (!posting.local_window.holds(local) && !locate(posting)) {
+      if (!add_bounced(posting, chain)) return false;
+      continue;
+    }
+    const KeyWindow here = posting.local_window.from(local);
+    const KeyWindow there = posting.remote_window.from(remote);
+    const auto size = static_cast<uint32_t>(
+        std::min(std::min(left, requests.max_message()), std::min(here.size, there.size)));
+    requests.add_piece(posting.opcode, {here.address, size, static_cast<uint32_t>(here.key)},
+                       there);
+    posting.reached = there;
+    posting.cursor.advance(size);
+  }
   return true;
 }
 
-bool SendQueue::add_bounced(SliceBeingPosted& posting, Chain& chain, KeyWindow remote) {
-  const std::span local = posting.cursor.step().local;
-  const auto [bytes, key] = ring_.take(std::min(local.size(), remote.size));
+bool SendQueue::add_bounced(SliceBeingPosted& posting, Chain& chain) {
+  const auto [local, remote] = posting.cursor.step();
+  const KeyWindow there = posting.remote_window.from(remote);
+  const auto [bytes, key] =
+      ring_.take(std::min({local.size(), there.size, port_.chain.max_message()}));
   if (bytes.empty()) return false;
-  if (!posting.reads) std::memcpy(bytes.data(), local.data(), bytes.size());
-  bounced_.push_back({bytes, posting.reads ? local.data() : nullptr});
+  const bool reads = posting.opcode == IBV_WR_RDMA_READ;
+  if (!reads) std::memcpy(bytes.data(), local.data(), bytes.size());
+  bounced_.push_back({bytes, reads ? local.data() : nullptr});
   ++chain.bounced;
-  add_data(posting, chain, segment(bytes.data(), bytes.size(), key), remote);
+  port_.chain.add_piece(posting.opcode, segment(bytes.data(), bytes.size(), key), there);
+  posting.reached = there;
+  posting.cursor.advance(bytes.size());
   return true;
-}
-
-inline void SendQueue::add_data(SliceBeingPosted& posting, Chain& chain, ibv_sge local,
-                                KeyWindow remote) {
-  add_request(chain, posting.reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, local, remote);
-  posting.cursor.advance(local.length);
-  if (!posting.reads) posting.unflushed = remote;
 }
 
 // A write's completion says that the peer's NIC has the bytes, and not that they have crossed its
 // bus. A read cannot overtake them there. So once a read has returned, no notice or release that is
 // sent over TCP can overtake them either.
-bool SendQueue::add_flush(SliceBeingPosted& posting, Chain& chain) {
-  if (!posting.unflushed) return true;
-  const KeyWindow written = *posting.unflushed;
+bool SendQueue::add_flush(const SliceBeingPosted& posting, Chain& chain) {
+  if (posting.opcode == IBV_WR_RDMA_READ) return true;
   const auto [bytes, key] = ring_.take(1);
   if (bytes.empty()) return false;
   bounced_.push_back({bytes, nullptr});
   ++chain.bounced;
-  add_request(chain, IBV_WR_RDMA_READ, segment(bytes.data(), 1, key), written);
+  port_.chain.add_request(IBV_WR_RDMA_READ, segment(bytes.data(), 1, key), posting.reached);
   return true;
 }
 
-inline void SendQueue::add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local,
-                                   KeyWindow remote) {
-  const size_t index = chain.requests++;
-  segments_[index] = local;
-  ibv_send_wr& request = requests_[index];
-  request.next = requests_.data() + index + 1;
-  request.sg_list = &segments_[index];
-  request.num_sge = 1;
-  request.opcode = opcode;
-  request.send_flags = 0;
-  request.wr.rdma.remote_addr = remote.address;
-  request.wr.rdma.rkey = static_cast<uint32_t>(remote.key);
-}
-
-Status SendQueue::post(Chain chain) {
-  ibv_send_wr& last = requests_[chain.requests - 1];
-  last.next = nullptr;
-  last.send_flags = IBV_SEND_SIGNALED;
+void SendQueue::post(Chain chain) {
+  chain.requests = port_.chain.size();
   chain.posted_at = Clock::now();
   requests_out_ += chain.requests;
   posted_.push_back(chain);
-  return pair_->post(requests_.data());
-}
-
-void SendQueue::fail(const Status& why) {
-  if (pair_) link_.queue_failed(setup_.rail, why);
+  pair_->post(port_.chain.finish()).check();
 }
 
 void SendQueue::shut(std::pmr::vector<Slice>& unfinished) {
-  completion_watch_.close();
-  stalls_.cancel();
+  port_.completions.remove(id_);
   pair_.reset();
   ring_.clear();
   posting_.reset();

@@ -2,66 +2,44 @@
 
 #include <deque>
 
-#include <towline/transport/backend/backend.hpp>
-#include <towline/transport/backend/remote_keys.hpp>
+#include <towline/transport/backends/verbs/keys.hpp>
+#include <towline/transport/backends/verbs/posting_threads.hpp>
 #include <towline/transport/backends/verbs/queue_pair.hpp>
-#include <towline/transport/backends/verbs/resources.hpp>
-#include <towline/transport/io/stall_watch.hpp>
 
 namespace towline::verbs {
 
-class RailLink;
-
-/// The type of `Lease::keys` on verbs: the keys for each of the target's ports. A port that has
-/// broken down has none.
-using KeysByPort = std::vector<std::optional<RemoteKeys>>;
-
-/// The type of `Batch::hold` on verbs: the batch's registrations on each rail. The posting loop
-/// makes those of a far rail when that rail is first used.
-using RegistrationsByRail = std::shared_ptr<std::vector<std::optional<RegisteredMemory>>>;
-
-struct SendQueueSetup {
-  size_t rail;
-  size_t target_port;
-  bool urgent_only;
-};
+class Rail;
 
 /// Posts slices on one queue pair, and lands them when they complete. Work requests go out in
-/// chains. Each chain costs one doorbell and one completion, which is on its last request.
-/// `RailLink` has two queues for each rail, and calls them only on the posting loop.
-class SendQueue : public std::enable_shared_from_this<SendQueue> {
+/// chains. Each chain costs one doorbell and one completion, which is on its last request. A `Rail`
+/// owns the queue, and it belongs to the port's posting thread.
+class SendQueue final : public CompletionSink, public std::enable_shared_from_this<SendQueue> {
  public:
-  /// `link` must live until it has called `shut`.
-  SendQueue(VerbsResources& resources, std::unique_ptr<QueuePair> pair, RailLink& link,
-            SendQueueSetup setup);
+  /// `rail` must live until it has called `shut`.
+  SendQueue(Rail& rail, std::unique_ptr<QueuePair> pair, bool urgent_only);
 
-  /// Sends an empty read, to learn whether the path works.
+  /// Sends an empty read, to learn whether the path works. This is the first call.
   void probe();
-  /// Reaps completions, and then posts as many slices as there is room for.
-  void pump();
-  /// Returns true if the queue has landed a slice of more than one packet, which a probe does not
-  /// test.
-  bool has_carried() const { return has_carried_; }
+  /// Posts the rest of the newest slice, or else takes and posts the next. Returns false if there
+  /// was no work or no room. Throws if the rail has failed.
+  bool post_slice();
+  bool busy() const { return !posted_.empty(); }
   /// Destroys the queue pair, after which the NIC no longer touches local memory. The slices that
   /// were in flight are added to `unfinished`.
   void shut(std::pmr::vector<Slice>& unfinished);
 
  private:
-  friend StallWatch;
-
-  static constexpr size_t kChainPieces = 64;
-
   /// The newest slice, while some of it is still to be posted.
   struct SliceBeingPosted {
     SegmentCursor cursor;
-    bool reads;
+    ibv_wr_opcode opcode;
     const RegisteredMemory* local;
     const RemoteKeys* remote;
     /// The windows that held the last piece on each side, and most likely hold the next.
     PlacedWindow local_window = {};
     PlacedWindow remote_window = {};
-    /// The last place that was written. `add_flush` reads it back.
-    std::optional<KeyWindow> unflushed = {};
+    /// The last place that was reached. After a write, `add_flush` reads it back.
+    KeyWindow reached = {};
   };
 
   /// Some bytes in the bounce ring. For a read, `destination` is where they are copied when they
@@ -82,30 +60,29 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
     Clock::time_point posted_at = {};
   };
 
-  bool busy() const { return !posted_.empty(); }
-  Status reap();
+  void complete(const ibv_wc& completion) override;
+  void resume() override;
   void retire(const Chain& chain);
-  Status post_chains();
   /// Takes the next slice into `posting_`, if there is room and work.
-  Status take_slice();
-  /// Each of these three returns false if the bounce ring is full.
-  bool add_piece(SliceBeingPosted& posting, Chain& chain);
-  bool add_bounced(SliceBeingPosted& posting, Chain& chain, KeyWindow remote);
-  bool add_flush(SliceBeingPosted& posting, Chain& chain);
+  void take_slice();
+  /// Finds the keys for a slice. Throws ConnectionError if the rail is at fault.
+  SliceBeingPosted find_keys(const Slice& slice) const;
+  /// Adds pieces to the port's chain, until it has `most` requests. These three return false if
+  /// they must wait for room.
+  bool add_pieces(SliceBeingPosted& posting, Chain& chain, size_t most);
+  bool add_bounced(SliceBeingPosted& posting, Chain& chain);
+  bool add_flush(const SliceBeingPosted& posting, Chain& chain);
   /// Finds the registration that holds the next piece. Returns false if the piece must be bounced.
   static bool locate(SliceBeingPosted& posting);
-  void add_data(SliceBeingPosted& posting, Chain& chain, ibv_sge local, KeyWindow remote);
-  void add_request(Chain& chain, ibv_wr_opcode opcode, ibv_sge local, KeyWindow remote);
-  Status post(Chain chain);
-  void fail(const Status& why);
+  void post(Chain chain);
 
-  RailLink& link_;
-  Counters& counters_;
-  const SendQueueSetup setup_;
+  Rail& rail_;
+  PostingPort& port_;
+  const bool urgent_only_;
   BounceRing ring_;
   std::unique_ptr<QueuePair> pair_;
-  Watch completion_watch_;
-  StallWatch stalls_;
+  /// The `wr_id` of this queue's requests.
+  uint64_t id_ = 0;
 
   std::pmr::deque<Slice> slices_{reserve()};
   std::optional<SliceBeingPosted> posting_;
@@ -114,10 +91,6 @@ class SendQueue : public std::enable_shared_from_this<SendQueue> {
   size_t requests_out_ = 0;
   InFlightSlices in_flight_;
   uint64_t window_;
-  const uint64_t max_message_;
-  bool has_carried_ = false;
-  std::array<ibv_send_wr, kChainPieces + 1> requests_{};
-  std::array<ibv_sge, kChainPieces + 1> segments_{};
 };
 
 }  // namespace towline::verbs

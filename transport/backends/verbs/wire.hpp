@@ -1,43 +1,56 @@
 #pragma once
 
+#include <towline/transport/backend/backend.hpp>
+#include <towline/transport/backend/nic_locality.hpp>
 #include <towline/transport/backend/remote_keys.hpp>
-#include <towline/transport/backends/verbs/gid.hpp>
+#include <towline/transport/backends/verbs/port_state.hpp>
 
-// These are the messages of `verbs`. For each rail, `RailLink` sends an offer from the setup loop,
-// and `Backend::accept` answers it on a worker. The keys go with each lease:
+// These are the messages of `verbs`. `RailLink` asks for the target's ports, and `dial_rail` makes
+// an offer for each rail. `Backend::accept` answers both. The keys go with each lease:
 // `VerbsBackend::export_memory` encodes them on a worker, and `RailLink` decodes them on the
 // control thread.
 
 namespace towline::verbs {
 
-/// What the other side needs in order to connect to a queue pair.
+/// An empty offer for this slot is answered with a `PortTable`. The other slots are for rails.
+inline constexpr uint32_t kPortTableSlot = LinkSetup::kSlots - 1;
+inline constexpr size_t kMaxPorts = 64;
+/// A rail has one urgent queue pair, and at most this many for bulk.
+inline constexpr size_t kMaxBulkPairs = 16;
+
+/// All of a host's ports, including those that are down. Their order never changes.
+struct PortTable {
+  /// True if the option `nic` gave the order. Otherwise the ports go by their PCI addresses.
+  bool listed = false;
+  std::vector<Nested<PortState>> ports;
+};
+
 struct QueuePairAddress {
-  std::array<uint8_t, 16> gid;
   uint32_t qp_number;
   uint32_t first_psn;
-  uint16_t lid;
-  uint16_t ethernet;   ///< This is 1 if the link layer is Ethernet (RoCE), and 0 for InfiniBand.
-  uint16_t mtu;        ///< The port's active MTU, as an `ibv_mtu`.
-  uint16_t max_reads;  ///< The number of reads that the queue pair can serve at once.
 };
 
-/// The initiator's end of one rail. The target chooses its own port by the GID.
+/// One end of a rail. The urgent queue pair comes first.
+struct RailEnd {
+  Nested<PortState> port;
+  std::vector<QueuePairAddress> pairs;
+};
+
+/// The initiator's request for a rail, which the target answers with its own `RailEnd`.
 struct RailOffer {
-  std::array<uint8_t, 16> gid;
-  Gid::Type gid_type;
-  Nested<QueuePairAddress> urgent;
-  Nested<QueuePairAddress> bulk;
+  /// An index into the target's `PortTable`.
+  uint32_t target_port;
+  /// The partition's key, without the bit that marks a full member.
+  uint16_t partition;
+  RailEnd end;
 };
 
-struct RailAnswer {
-  /// The port that the target chose, as an index into `VerbsKeys`.
-  uint32_t port_index;
-  Nested<QueuePairAddress> urgent;
-  Nested<QueuePairAddress> bulk;
+/// The keys of a grant.
+struct VerbsKeys {
+  /// Where the grant lies, as seen from the target's ports.
+  std::vector<Zone> zones;
+  /// The grant's windows on each port. The list is empty for a port that cannot reach the grant.
+  Trailing<Nested<KeyWindows>> ports;
 };
-
-/// The keys of a grant: its windows on each of the target's ports. The list is empty for a port
-/// that has broken down.
-using VerbsKeys = Trailing<Nested<KeyWindows>>;
 
 }  // namespace towline::verbs
