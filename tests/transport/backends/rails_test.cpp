@@ -176,7 +176,7 @@ TEST_F(RailsOnly, WithNoneLeftAGpusMemoryGoesOnThroughThePinnedRings) {
 }
 
 TEST_F(RailsOnly, WithNoneLeftVerbsWaitsAWhileForOneAndThenFails) {
-  options_.peer_timeout = 5s;
+  options_.peer_timeout = 4s;
   const TwoRails pair(options_);
   const Transfer survivor = pair.start(false, 2);
   for (const int rail : {0, 1}) plug_rail(rail, false);
@@ -200,21 +200,20 @@ void readdress_rail(int rail, const std::string& from, const std::string& to) {
 }
 
 TEST_F(RailsOnly, ARailWhoseAddressChangesRejoinsUnderItsNewGidInMidTransfer) {
+  options_.rail_timeout = 60s;  // Only the port's events can end the rail in time.
   const TwoRails pair(options_);
-  // The other rail is slowed down, so that the transfer outlasts the change.
-  shape_rail(1, "rate 4mbit limit 10000");
+  // The rails are slowed down, so that the transfer outlasts the changes.
+  for (const int rail : {0, 1}) shape_rail(rail, "rate 8mbit limit 10000");
   const Transfer transfer = pair.start(false, 2);
   for (const auto& [from, to] : {std::pair("10.0.0.1", "10.0.0.7"), {"10.0.0.7", "10.0.0.1"}}) {
-    shape_rail(0, "rate 4mbit limit 10000");
     const uint64_t rejoined = pair.initiator.stats().rails_rejoined;
     readdress_rail(0, from, to);
     EXPECT_TRUE(eventually([&] { return pair.initiator.stats().rails_rejoined > rejoined; }));
     const RailStatus rail = pair.peer.rails().at(0);
     EXPECT_THAT(rail.details, HasSubstr(text(to, ") to GID ")));
-    shape_rail(0, "");
     EXPECT_TRUE(eventually([&] { return pair.peer.rails().at(0).bytes > rail.bytes; }));
   }
-  shape_rail(1, "");
+  for (const int rail : {0, 1}) shape_rail(rail, "");
   transfer.wait();
   EXPECT_TRUE(holds(pair.local, 2));
 }

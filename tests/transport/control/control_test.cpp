@@ -81,7 +81,7 @@ TEST(Handshake, NamesWhatIsAtAWrongAddress) {
 
 TEST(Handshake, NamesAnotherWireVersion) {
   Greeting newer = Greeting::fresh();
-  newer.version = 4;
+  newer.version = 5;
   const Impostor future(Encoder().put(newer).take());
   EXPECT_ERROR(dial(future.address()), MismatchError, "wire version is 5 and this build's is 4");
 }

@@ -40,13 +40,12 @@ bool are_built_alike(const PortTable& local, const PortTable& remote) {
   return 2 * shared > std::min(local.ports.size(), remote.ports.size());
 }
 
-/// Counts the ports of one link layer among the first `count`.
-int64_t count_kind(const PortTable& table, bool ethernet, size_t count = SIZE_MAX) {
-  const std::span ports = std::span(table.ports).first(std::min(count, table.ports.size()));
+}  // namespace
+
+int64_t count_ports(const PortTable& table, bool ethernet, size_t among_first) {
+  const std::span ports = std::span(table.ports).first(std::min(among_first, table.ports.size()));
   return std::ranges::count(ports, ethernet, [](const auto& port) { return port.value.ethernet; });
 }
-
-}  // namespace
 
 uint16_t shared_partition(const PortState& local, const PortState& remote) {
   for (const PartitionKey& ours : local.partitions) {
@@ -65,12 +64,12 @@ std::vector<RailCandidate> list_candidates(const PortTable& local, const PortTab
   std::vector<RailCandidate> found;
   for (uint32_t here = 0; here < local.ports.size(); ++here) {
     const PortState& ours = local.ports[here].value;
-    const bool as_many = count_kind(local, ours.ethernet) == count_kind(remote, ours.ethernet);
+    const bool as_many = count_ports(local, ours.ethernet) == count_ports(remote, ours.ethernet);
     for (uint32_t there = 0; there < remote.ports.size(); ++there) {
       const PortState& theirs = remote.ports[there].value;
       if (!ours.works() || !theirs.works() || find_obstacle(ours, theirs) != nullptr) continue;
       const int64_t offset =
-          count_kind(remote, ours.ethernet, there) - count_kind(local, ours.ethernet, here);
+          count_ports(remote, ours.ethernet, there) - count_ports(local, ours.ethernet, here);
       const bool by_position = by_list || as_many;
       found.push_back({{here, there},
                        ours.rate,

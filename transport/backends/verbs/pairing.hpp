@@ -8,6 +8,9 @@
 
 namespace towline::verbs {
 
+/// Counts a host's ports of one link layer, including those that are down.
+int64_t count_ports(const PortTable& table, bool ethernet, size_t among_first = SIZE_MAX);
+
 /// Returns the first partition in which the two ports may talk, or 0 if there is none. Two limited
 /// members may not.
 uint16_t shared_partition(const PortState& local, const PortState& remote);

@@ -31,14 +31,15 @@ void PortWatcher::stop() {
 
 void PortWatcher::await(WatchedContext& watched) {
   watched.watch.when_readable([this, &watched] {
-    const Status read = attempt([&] { read_events(watched.context); });
+    bool changed = true;
+    const Status read = attempt([&] { changed = read_events(watched.context); });
     // The descriptor of a device that has been removed is always readable.
     if (read.code() != Code::kConnection) await(watched);
-    on_change_();
+    if (changed) on_change_();
   });
 }
 
-void PortWatcher::read_events(ibv_context* context) {
+bool PortWatcher::read_events(ibv_context* context) {
   std::bitset<256> changed;
   ibv_async_event event{};
   while (ibv().get_async_event(context, &event) == 0) {
@@ -69,6 +70,7 @@ void PortWatcher::read_events(ibv_context* context) {
     TOWLINE_DEBUG("port event: ", state->describe(), state->works() ? "" : ": ", state->problem);
   }
   if (is_gone) throw ConnectionError("the device has been removed");
+  return changed.any();
 }
 
 }  // namespace towline::verbs

@@ -26,7 +26,8 @@ class PortWatcher {
   };
 
   void await(WatchedContext& watched);
-  void read_events(ibv_context* context);
+  /// Returns true if any event concerned a port.
+  bool read_events(ibv_context* context);
 
   Loop& loop_;
   const std::vector<std::shared_ptr<VerbsDevice>>& ports_;

@@ -16,9 +16,10 @@ using namespace std::chrono_literals;
 
 // Once one rail works, `connect` waits this long for the others.
 constexpr Duration kWaitForOtherRails = 250ms;
-// While one of the target's ports is unused, the link asks this often whether the ports have
-// changed.
-constexpr Duration kAskForPortsEvery = 4s;
+// While one of the target's ports is unused, the link asks whether the ports have changed. It asks
+// soon after a change, since ports often change together, and then less and less often.
+constexpr Duration kSoonestAsk = 250ms;
+constexpr Duration kLatestAsk = 4s;
 
 bool ends_within(const Event& event, Duration limit) {
   try {
@@ -138,7 +139,8 @@ void RailLink::settle() {
   const auto now = Clock::now();
   auto next = Clock::time_point::max();
   // A rail is dialed again only with news of the target's ports from after its pause.
-  auto ask_at = table_.has_unused_remote_port() ? ports_known_at_ + kAskForPortsEvery : next;
+  const Duration pause = std::clamp(ports_known_at_ - ports_changed_at_, kSoonestAsk, kLatestAsk);
+  auto ask_at = table_.has_unused_remote_port() ? ports_known_at_ + pause : next;
   auto& records = table_.records();
   for (size_t index = 0; index < records.size(); ++index) {
     const RailRecord& record = records[index];
@@ -187,7 +189,9 @@ void RailLink::ask_for_ports() {
         link->is_asking_ = false;
         link->ports_known_at_ = Clock::now();
         RailTable& table = link->table_;
-        if (status.ok()) table.set_ports(decode<PortTable>(reply));
+        if (status.ok() && table.set_ports(decode<PortTable>(reply))) {
+          link->ports_changed_at_ = link->ports_known_at_;
+        }
         if (link->has_connected_ || table.has_candidates()) return;
         link->last_failure_ =
             status.ok()
@@ -200,7 +204,7 @@ void RailLink::ask_for_ports() {
 
 void RailLink::ports_changed() {
   update([this] {
-    table_.set_ports(table_.remote());
+    if (table_.set_ports(table_.remote())) ports_changed_at_ = Clock::now();
     for (const RailRecord& record : table_.records()) record.rail->check_port();
   });
 }

@@ -69,6 +69,7 @@ class RailLink final : public Link,
   RailTable table_;
   /// When the target last answered with its ports.
   Clock::time_point ports_known_at_;
+  Clock::time_point ports_changed_at_;
   bool is_asking_ = false;
   bool has_connected_ = false;
   /// Why the last rail failed.

@@ -22,12 +22,12 @@ bool is_renewed(const PortTable& now, const PortTable& before, size_t index) {
 RailTable::RailTable(const VerbsResources& resources, Backlog& backlog, MakeRail make_rail)
     : resources_(resources), backlog_(backlog), make_rail_(std::move(make_rail)) {}
 
-void RailTable::set_ports(PortTable remote) {
+bool RailTable::set_ports(PortTable remote) {
   if (remote.ports.size() > kMaxPorts || remote.ports.size() < remote_.ports.size()) {
     throw FormatError("the peer's list of ports is damaged");
   }
   PortTable local = resources_.port_table();
-  if (encode(local, remote) == encode(local_, remote_)) return;
+  if (encode(local, remote) == encode(local_, remote_)) return false;
   for (RailRecord& record : records_) {
     const auto [here, there] = record.rail->ports();
     if (is_renewed(local, local_, here) || is_renewed(remote, remote_, there))
@@ -40,6 +40,7 @@ void RailTable::set_ports(PortTable remote) {
   candidates_ = list_candidates(local_, remote_, (guid * 0x9e3779b97f4a7c15U) >> 40U);
   want_standing_rails();
   for (auto& placement : placements_) want_best(placement);
+  return true;
 }
 
 std::vector<size_t> RailTable::want(std::span<const PortPair> pairs) {
@@ -61,9 +62,12 @@ void RailTable::want_standing_rails() {
   const PortCosts here(local_.ports.size());
   const PortCosts there(remote_.ports.size());
   std::vector<PortPair> pairs = choose_rails(candidates_, here, there);
-  // A port that the peer has no partner for gets a rail too, in case the others' paths fail.
+  // If the peer has fewer ports, those that are left over get a rail too, in case the others' paths
+  // fail. A port whose partner is only down waits for it.
   for (uint32_t port = 0; port < here.size(); ++port) {
     if (std::ranges::find(pairs, port, &PortPair::local) != pairs.end()) continue;
+    const bool ethernet = local_.ports[port].value.ethernet;
+    if (count_ports(local_, ethernet) <= count_ports(remote_, ethernet)) continue;
     PortCosts alone(here.size(), kUnreachable);
     alone[port] = 0;
     const std::vector<PortPair> spare = choose_rails(candidates_, alone, there);

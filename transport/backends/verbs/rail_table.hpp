@@ -54,8 +54,9 @@ class RailTable {
   bool has_candidates() const { return !candidates_.empty(); }
 
   /// Reads the local ports again, and decides afresh which rails are wanted. A rail whose port has
-  /// come up or has a new address is due to be dialed at once.
-  void set_ports(PortTable remote);
+  /// come up or has a new address is due to be dialed at once. Returns true if any port has
+  /// changed.
+  bool set_ports(PortTable remote);
   /// Returns the affinity for memory with these costs, and true if that is new.
   std::pair<Affinity, bool> affinity_of(const PortCosts& here, const PortCosts& there);
   /// Tells the backlog which rails now serve each affinity.
