@@ -39,6 +39,11 @@ PortCosts NicLocality::costs_of_host(const Memory& memory) const {
   return least;
 }
 
+bool NicLocality::is_unplaced(const Zone& zone) const {
+  // No port is as near to a node as a PCIe switch would be, so only unplaced memory has that cost.
+  return topology_ && topology_->node_count() > 1 && zone.costs.front() == 0;
+}
+
 std::vector<Zone> NicLocality::zones(const Memory& memory) const {
   if (!memory.on_device()) return {{memory.size(), costs_of_host(memory)}};
   const Device* current = memory.devices().front();

@@ -33,6 +33,9 @@ class NicLocality {
   /// GPU's.
   std::vector<Zone> zones(const Memory& memory) const;
   PortCosts costs(const Device& device) const;
+  /// Returns true if a zone of host memory could be on any of several nodes, as it is before its
+  /// pages have been touched.
+  bool is_unplaced(const Zone& zone) const;
 
   /// Confines the calling thread to the processors that are near these ports.
   void bind_thread_near(std::span<const size_t> ports) const;

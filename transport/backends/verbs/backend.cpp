@@ -107,8 +107,11 @@ class VerbsBackend final : public Backend {
     std::string means;
     Status refusal;
     for (const auto& device : resources_.devices) {
-      const Status probed = attempt([&] { means = device->probe_gpudirect(gpu); });
-      if (!probed.ok() && (refusal.ok() || device->has_worked())) refusal = probed;
+      std::string of_port;
+      const Status probed = attempt([&] { of_port = device->probe_gpudirect(gpu); });
+      if (!device->has_worked()) continue;
+      if (probed.ok()) means = of_port;
+      if (refusal.ok()) refusal = probed;
     }
     if (means.empty()) refusal.check();
     return means;

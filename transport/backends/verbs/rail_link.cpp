@@ -92,10 +92,17 @@ std::any RailLink::import_keys(std::string_view keys, uint64_t size) {
 void RailLink::prepare(Batch& batch) {
   const auto keys = std::make_shared<BatchKeys>(resources_.zones(batch.local));
   const std::vector<Span> spans = spans_to_register(batch);
-  std::vector<size_t> nearest;
-  if (!spans.empty()) {
+  const auto find_nearest = [&] {
     const std::scoped_lock lock(mutex_);
-    nearest = table_.nearest_live_ports(keys->zones);
+    return spans.empty() ? std::vector<size_t>() : table_.nearest_live_ports(keys->zones);
+  };
+  std::vector<size_t> nearest = find_nearest();
+  if (nearest.size() > 1 && !batch.local.on_device() &&
+      resources_.locality.is_unplaced(keys->zones[0])) {
+    // The first registration touches the pages, and so puts them on a node.
+    resources_.register_on(std::span(nearest).first(1), spans, local_access(batch));
+    keys->zones = resources_.zones(batch.local);
+    nearest = find_nearest();
   }
   keys->ports = resources_.register_on(nearest, spans, local_access(batch));
   for (const size_t port : nearest) {

@@ -174,7 +174,15 @@ std::string RailTable::describe() const {
     std::string& list = is_up ? up : down;
     list += text(list.empty() ? "" : " + ", local_.ports[port].value.describe());
   }
-  return down.empty() ? up : text(up, up.empty() ? "" : "; ", "down: ", down);
+  std::string unpaired;
+  for (uint32_t port = 0; port < local_.ports.size(); ++port) {
+    const PortState& state = local_.ports[port].value;
+    if (ports.contains(port) || !state.works()) continue;
+    unpaired += text(unpaired.empty() ? "" : " + ", state.name());
+  }
+  if (!down.empty()) up += text(up.empty() ? "" : "; ", "down: ", down);
+  if (!unpaired.empty()) up += text(up.empty() ? "" : "; ", "no partner at the peer: ", unpaired);
+  return up;
 }
 
 std::vector<RailStatus> RailTable::statuses() const {

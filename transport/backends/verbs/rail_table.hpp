@@ -66,7 +66,7 @@ class RailTable {
   std::vector<size_t> nearest_live_ports(std::span<const Zone> zones) const;
   /// Returns true if a port of the peer has no rail up, so that a change there could add one.
   bool has_unused_remote_port() const;
-  /// Describes the local ports, first those that have a rail up and then the others.
+  /// Describes the local ports, first those that have a rail up, and then those that should.
   std::string describe() const;
   std::vector<RailStatus> statuses() const;
 
