@@ -102,7 +102,9 @@ TEST_P(Endurance, SplitsAtEachLimit) {
   EXPECT_TRUE(holds(local, 1));
   EXPECT_EQ(owner.stats().registrations - before, registers() ? 4 : 0);
   EXPECT_EQ(initiator.stats().registrations, registers() ? 4 : 0);
-  EXPECT_EQ(initiator.stats().work_requests, registers() ? 3 * 17 + 1 : 0);
+  // On verbs, one request gathers from both sides of a local region's end.
+  const int for_each_region = backend() == "verbs" ? 16 : 17;
+  EXPECT_EQ(initiator.stats().work_requests, registers() ? 3 * for_each_region + 1 : 0);
   fill(local, 2);
   peer.write("w", local).wait();
   EXPECT_TRUE(holds(remote, 2));
