@@ -108,6 +108,8 @@ class ModelledBus final : public Device {
     Device& device() const override { return bus_; }
     void* handle() const override { return nullptr; }
     void reduce(const ReducedTerms& /*terms*/) override { refuse(); }
+    void compare(const ComparedArrays& /*arrays*/) override { refuse(); }
+    void add(const AddedChanges& /*changes*/) override { refuse(); }
     void follow(Stream& other) override { wait(*other.mark()); }
     std::optional<uint64_t> capture() const override { return std::nullopt; }
     void drain() noexcept override { std::this_thread::sleep_until(idle_at_); }

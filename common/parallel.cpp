@@ -15,6 +15,12 @@ int threads_to_copy(uint64_t bytes) {
   return static_cast<int>(std::clamp<uint64_t>(bytes / kLeastForAThread, 1, copying_cores()));
 }
 
+int threads_to_scan(size_t count, uint64_t bytes) {
+  constexpr uint64_t kLeastForAThread = 2 * kMiB;
+  const uint64_t useful = std::min<uint64_t>(count, bytes / kLeastForAThread);
+  return static_cast<int>(std::clamp<uint64_t>(useful, 1, copying_cores()));
+}
+
 void run_in_parallel(int threads,
                      const std::function<void(const std::atomic<bool>& failed)>& work) {
   std::atomic<bool> failed = false;

@@ -7,17 +7,24 @@ towline_library(pool
     base/quota.cpp
     file_source.cpp
     pool/client/assembly.cpp
+    pool/client/based_layout.cpp
     pool/client/bounce_transfer.cpp
     pool/client/client.cpp
     pool/client/draft.cpp
     pool/client/fetcher.cpp
     pool/client/hand_over.cpp
-    pool/client/pinned_shares.cpp
     pool/client/mirror.cpp
+    pool/client/part_store.cpp
+    pool/client/pinned_shares.cpp
     pool/client/pinned_weights.cpp
     pool/client/pool.cpp
+    pool/client/publication.cpp
     pool/client/publish.cpp
+    pool/client/published_copy.cpp
+    pool/client/publishers.cpp
+    pool/client/read_changes.cpp
     pool/client/share_locator.cpp
+    pool/client/staged_parts.cpp
     pool/directory/directory.cpp
     pool/directory/directory_versions.cpp
     pool/directory/etcd.cpp
@@ -34,6 +41,8 @@ towline_library(pool
     pool/directory/pool_address.cpp
     pool/directory/remote_table.cpp
     pool/directory/tls.cpp
+    pool/node/change_log.cpp
+    pool/node/change_service.cpp
     pool/node/data_folder.cpp
     pool/node/drainer.cpp
     pool/node/evictor.cpp
@@ -45,11 +54,13 @@ towline_library(pool
     pool/node/node_server.cpp
     pool/node/repairer.cpp
     pool/node/served_checkpoint.cpp
+    pool/node/share_composer.cpp
     pool/node/share_copy.cpp
     pool/node/share_file.cpp
     pool/node/share_maintainer.cpp
     pool/node/share_reconciler.cpp
     pool/node/share_table.cpp
+    pool/protocol/change_costs.cpp
     pool/protocol/coverage.cpp
     pool/protocol/extent_map.cpp
     pool/protocol/node_calls.cpp
@@ -62,6 +73,7 @@ towline_library(pool
     store/store_server.cpp
   HEADERS
     file_source.hpp
+    pool/changes.hpp
     pool/monitor.hpp
     pool/node.hpp
     pool/options.hpp
@@ -146,6 +158,8 @@ if(TOWLINE_TORCH)
       reload/layers.cpp
       reload/load_into.cpp
       reload/reloader.cpp
+      reload/sparse_update.cpp
+      reload/tensor_changes.cpp
       vae/band.cpp
       vae/decode.cpp
       vae/fingerprint.cpp

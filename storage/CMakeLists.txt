@@ -2,6 +2,9 @@ towline_library(storage
   SOURCES
     layout/adjacent.cpp
     layout/box.cpp
+    layout/changes/change_adder.cpp
+    layout/changes/change_block.cpp
+    layout/changes/change_finder.cpp
     layout/chunk.cpp
     layout/copy.cpp
     layout/copy_queue.cpp
@@ -41,6 +44,7 @@ towline_library(storage
   HEADERS
     cuda/cuda.hpp
     layout/adjacent.hpp
+    layout/changes/change_block.hpp
     layout/checkpoint.hpp
     layout/dtype.hpp
     layout/layout.hpp
@@ -51,6 +55,7 @@ towline_library(storage
     layout/tensor_set.hpp
     layout/view.hpp
     memory/allocation.hpp
+    memory/change.hpp
     memory/device.hpp
     memory/memory.hpp
     memory/reduction.hpp

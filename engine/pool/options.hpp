@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,6 +9,8 @@
 #include <towline/transport/event.hpp>
 
 namespace towline {
+
+class Weights;
 
 struct PublishOptions {
   /// How many nodes hold each extent.
@@ -24,6 +27,15 @@ struct PublishOptions {
   /// If true and `replicas` is 1, the nodes make a second copy in the background while they have
   /// room for it.
   bool spare_copy = true;
+  /// If true, a reloader that holds an earlier version gets only the changes. Where that is faster,
+  /// the publisher sends only changes too. It then keeps a copy of what it published, on the same
+  /// devices, until it publishes the name without `delta` or its client closes.
+  bool delta = false;
+  /// Notes on the version, of at most 4 KiB in all.
+  std::map<std::string, std::string> tags = {};
+  /// If this is set, the version has all of the base's tensors and files, but for the tensors that
+  /// are given. The base's bytes do not pass through the publisher.
+  std::shared_ptr<const Weights> base = {};
 };
 
 /// The options of a read from a pool.

@@ -49,6 +49,27 @@ class Pool {
   VersionInfo publish(const std::string& name, const TensorSet& shards, const Positions& positions,
                       const Group& group, const PublishOptions& options = {}) const;
 
+  /// The tensors or shards that one process publishes, which need not all exist at once.
+  struct Parts {
+    /// Takes some of the tensors, with the positions of those that are shards. The caller may
+    /// change them as soon as it returns. Tensors that are tied must come in the same call.
+    using WriteShards = std::function<void(const TensorSet&, const Positions&)>;
+
+    /// Gives each tensor once to its argument.
+    std::function<void(const WriteShards&)> write_all;
+    /// The tensors and their positions, if they are known beforehand. Otherwise, unless the
+    /// publisher keeps a copy for `delta`, the pool needs room for the version twice until it is
+    /// complete.
+    std::shared_ptr<const Layout> layout = {};
+    Positions positions = {};
+    /// True if the tensors are on a GPU, where comparing them costs little.
+    bool on_device = false;
+  };
+
+  /// Publishes a version in parts. Unless `group` is null, this is a collective like the one above.
+  VersionInfo publish(const std::string& name, const Parts& parts, const Group* group,
+                      const PublishOptions& options = {}) const;
+
   /// Pins `version`, or the one that is newest now. Throws NotFoundError.
   std::shared_ptr<const Weights> open(const std::string& name,
                                       std::optional<uint64_t> version = std::nullopt) const;

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -24,6 +25,8 @@ struct VersionInfo {
   uint64_t live_replicas = 1;
   /// True if the version's copies are on disk.
   bool durable = false;
+  /// The publisher's notes on the version, such as its training step.
+  std::map<std::string, std::string> tags = {};
 
   bool operator==(const VersionInfo&) const = default;
 };

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <map>
 
+#include <towline/engine/pool/changes.hpp>
 #include <towline/engine/pool/options.hpp>
 #include <towline/engine/pool/version_info.hpp>
 #include <towline/engine/source.hpp>
@@ -42,6 +43,15 @@ class Weights : public Source {
                       std::optional<Event> after) const final {
     return read(std::move(into), recipes, {.after = std::move(after)});
   }
+
+  /// Returns true if the version was published with `delta`.
+  virtual bool has_changes() const = 0;
+  /// Returns the bytes per second to expect of a dense read, from the kind of path to the nodes.
+  virtual uint64_t nominal_rate() const = 0;
+  /// Asks the nodes how this version differs from earlier ones. A query gets no answer if they do
+  /// not know, or if reading its bytes at `rate` would be faster. `Reloader` does this by itself.
+  virtual std::vector<ChangeAnswer> changes(std::span<const ChangeQuery> queries,
+                                            uint64_t rate) const = 0;
 
   /// Reads `wanted` into host memory, and serves those bytes to later readers as they land. When it
   /// can, it reads from an earlier reader of the same bytes and not from the nodes. The pool client

@@ -134,31 +134,36 @@ LayerLoader::LayerLoader(const Weights& weights, std::vector<Layer> layers,
   }
 }
 
-LayerLoader::LayerPlan LayerLoader::make_plan(Layer layer) const {
-  LayerPlan plan;
+LayerRoutes sort_by_route(const Layout& source, Layer& layer, const LoadOptions& options) {
+  NamedTensors direct;
   std::vector<Layout::Entry> buffered;
   for (const auto& [name, tensor] : layer.tensors) {
     if (const auto found = layer.formulas.find(name); found != layer.formulas.end()) {
-      if (!options_.transform) check_result(name, *found->second, tensor);
+      if (!options.transform) check_result(name, *found->second, tensor);
       found->second->add_inputs(name, buffered, layer.recipes);
       continue;
     }
-    const bool may_differ = options_.cast || options_.transform;
+    const bool may_differ = options.cast || options.transform;
     const Layout::Entry* stored =
-        may_differ ? find_ingredient(weights_.layout(), name, layer.recipes) : nullptr;
+        may_differ ? find_ingredient(source, name, layer.recipes) : nullptr;
     const Recipes::Entry* recipe = layer.recipes.find(name);
     const bool is_stated = recipe != nullptr && !recipe->second.parts.empty();
-    if (options_.transform && stored != nullptr) {
-      buffered.push_back(
-          {name, View::contiguous(stored->view.dtype,
-                                  shape_at(weights_.layout(), name, tensor, layer.recipes))});
+    if (options.transform && stored != nullptr) {
+      buffered.push_back({name, View::contiguous(stored->view.dtype,
+                                                 shape_at(source, name, tensor, layer.recipes))});
     } else if (stored != nullptr && stored->view.dtype != to_dtype(tensor.scalar_type())) {
       buffered.push_back({name, View::contiguous(stored->view.dtype, tensor.sizes().vec())});
-    } else if (!options_.transform || is_stated) {
-      plan.direct.emplace_back(name, tensor);
+    } else if (!options.transform || is_stated) {
+      direct.emplace_back(name, tensor);
     }
   }
-  plan.buffered = std::make_shared<const Layout>(pack_separately(std::move(buffered)));
+  return {std::move(direct), pack_separately(std::move(buffered))};
+}
+
+LayerLoader::LayerPlan LayerLoader::make_plan(Layer layer) const {
+  LayerRoutes routes = sort_by_route(weights_.layout(), layer, options_);
+  LayerPlan plan{
+      {}, std::move(routes.direct), std::make_shared<const Layout>(std::move(routes.buffered))};
   const auto direct = std::make_shared<const Layout>(describe(plan.direct));
   for (const auto& wanted : {direct, plan.buffered}) {
     if (wanted->entries().empty()) continue;
@@ -170,7 +175,7 @@ LayerLoader::LayerPlan LayerLoader::make_plan(Layer layer) const {
 }
 
 void LayerLoader::prepare() {
-  if (!options_.fan_out) return;
+  if (!options_.fan_out || plans_.empty()) return;
   std::vector<Layout::Entry> entries;
   Recipes recipes;
   for (const LayerPlan& plan : plans_) {

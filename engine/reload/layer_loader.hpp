@@ -5,6 +5,18 @@
 
 namespace towline {
 
+/// The two routes by which a layer's tensors get a version's bytes.
+struct LayerRoutes {
+  /// These tensors are read straight into place.
+  NamedTensors direct;
+  /// The packed layout of the layer's buffer. It holds the other tensors as the source has them,
+  /// and the inputs of formulas.
+  Layout buffered;
+};
+
+/// Decides the route of each tensor, and adds the recipes of the formulas' inputs to `layer`.
+LayerRoutes sort_by_route(const Layout& source, Layer& layer, const LoadOptions& options);
+
 /// Reads one version of a model into the model's layers. A tensor that needs no cast, formula or
 /// transform is read straight into its place, and the others go through a buffer.
 ///
@@ -36,12 +48,10 @@ class LayerLoader {
   void run(const LoadCallbacks& callbacks) const;
 
  private:
-  /// How one layer's tensors are read. The tensors in `direct` are read straight into place.
+  /// One layer, with its `LayerRoutes`.
   struct LayerPlan {
     Layer layer;
     NamedTensors direct = {};
-    /// The packed layout of the layer's buffer. It holds the other tensors as the source has them,
-    /// and the inputs of formulas.
     std::shared_ptr<const Layout> buffered = {};
     uint64_t nbytes = 0;
   };

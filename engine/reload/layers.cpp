@@ -149,6 +149,18 @@ class LayerGrouper {
 
 }  // namespace
 
+Layer Layer::only(std::span<const size_t> indices) const {
+  Layer part{.name = name, .nbytes = nbytes};
+  for (const size_t index : indices) {
+    const std::string& asked = part.tensors.emplace_back(tensors[index]).first;
+    part.names.push_back(names[index]);
+    if (const Recipes::Entry* recipe = recipes.find(asked)) part.recipes[asked] = recipe->second;
+    if (const auto formula = formulas.find(asked); formula != formulas.end())
+      part.formulas.insert(*formula);
+  }
+  return part;
+}
+
 std::vector<Layer> find_layers(const ModelState& model, const Source& source,
                                const LoadOptions& options, bool apart) {
   return LayerGrouper(model, source, options).run(apart);

@@ -16,6 +16,9 @@ struct Layer {
   Recipes recipes = {};
   Formulas formulas = {};
   uint64_t nbytes = 0;
+
+  /// Returns the layer with only these of its tensors. `nbytes` stays that of the whole layer.
+  Layer only(std::span<const size_t> indices) const;
 };
 
 /// Groups a model's tensors into layers, in the model's order. Without `apart`, all tensors form

@@ -5,6 +5,7 @@
 #include <towline/engine/model/guard_of.hpp>
 #include <towline/engine/reload/layer_loader.hpp>
 #include <towline/engine/reload/reloader.hpp>
+#include <towline/engine/reload/sparse_update.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
 #include <towline/storage/tensor/placement.hpp>
@@ -43,6 +44,12 @@ struct StagedLayers {
     }
   }
 
+  /// Gives the second copy the values that the model has now, for changes to be applied to.
+  void copy_from_model() const {
+    for (size_t index = 0; index < live.size(); ++index)
+      borrow(live[index].tensors).copy_to(copies[index]);
+  }
+
   /// Copies the staged values into the model's own tensors. No pass may be running.
   void copy_to_model(ModelGuard& guard, Ledger::Stamp stamp) const {
     // All are borrowed first, so that nothing but a failing device can stop the switch halfway.
@@ -64,7 +71,10 @@ struct StagedLayers {
 }  // namespace
 
 Reloader::Reloader(const ModelState& model, ReloadOptions options)
-    : options_(options), guard_(guard_of(model)), number_(++reloaders_made) {
+    : options_(options),
+      guard_(guard_of(model)),
+      number_(++reloaders_made),
+      held_(std::make_shared<HeldTensors>()) {
   for (const auto& [name, tensor] : model.all()) {
     if (tensor.is_meta()) {
       throw InvalidArgumentError(
@@ -99,12 +109,20 @@ void Reloader::reload(const Weights& weights, const ModelState& model, const Loa
   StagedLayers staged;
   if (options_.staged) staged.redirect(layers);
 
-  LayerLoader loader(weights, std::move(layers), how);
-  {
+  if (options_.staged && weights.has_changes() && !held_->tensors.empty()) staged.copy_from_model();
+  // This loader plans every tensor, so that a mismatch is found before any changes.
+  std::optional<LayerLoader> loader(std::in_place, weights, layers, how);
+  SparseUpdate sparse(weights, layers, how, *held_);
+  const auto plan_dense_reads = [&] {
+    if (sparse.has_any()) loader.emplace(weights, sparse.dense_layers(), how);
     const std::scoped_lock lock(mutex_);
-    progress_ = {.bytes_expected = loader.expected()};
-  }
-  loader.prepare();
+    progress_ = {sparse.received() + loader->expected(), sparse.received(), staged.nbytes,
+                 staged.nbytes};
+  };
+  plan_dense_reads();
+  const auto began = Clock::now();
+  loader->prepare();
+  const Duration preparing = Clock::now() - began;
   const LayerLoader::LoadCallbacks callbacks{
       .on_touch =
           [&](const Layer& layer) {
@@ -117,14 +135,20 @@ void Reloader::reload(const Weights& weights, const ModelState& model, const Loa
             progress_.bytes_loaded += received;
           },
       .on_extra = [&](uint64_t bytes) { note_held(staged.nbytes + bytes); }};
-  if (options_.staged) loader.run(callbacks);
-
+  const auto load = [&] {
+    // A tensor that turns out not to be as it was left is read from the nodes, with no fan-out.
+    if (!sparse.apply(callbacks)) plan_dense_reads();
+    const auto started = Clock::now() - preparing;
+    loader->run(callbacks);
+    sparse.note_dense_load(loader->expected(), Clock::now() - started);
+  };
+  if (options_.staged) load();
   const Status busy(Code::kIncomplete,
                     text("the model is being reloaded with ", weights.describe()));
   change.shut(options_.wait || options_.staged ? Status() : busy);
   try {
     if (when_quiet) when_quiet();
-    options_.staged ? staged.copy_to_model(*guard_, stamp) : loader.run(callbacks);
+    options_.staged ? staged.copy_to_model(*guard_, stamp) : load();
     guard_->ledger()->set_fault(
         "the model has its new weights, but not the rest of its new state (reload again)");
     if (when_loaded) when_loaded();

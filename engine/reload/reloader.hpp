@@ -9,6 +9,8 @@
 
 namespace towline {
 
+struct HeldTensors;
+
 struct ReloadOptions {
   /// If true, a reload fills a second copy while passes go on, and then switches to that copy all
   /// at once, or not at all.
@@ -21,7 +23,7 @@ struct ReloadOptions {
 /// The progress of the reload that is under way, or else of the last reload.
 struct ReloadProgress {
   /// The bytes that the reload will receive, and the bytes that it has received so far into the
-  /// model or its staged copy.
+  /// model or its staged copy. Changes count as the bytes that they take on the wire.
   uint64_t bytes_expected = 0;
   uint64_t bytes_loaded = 0;
   /// The bytes that the reload holds beside the model's own tensors, on their devices, and the most
@@ -75,6 +77,8 @@ class Reloader {
   const std::shared_ptr<ModelGuard> guard_;
   /// Distinguishes this reloader from all others in the ledger's stamps.
   const uint64_t number_;
+  /// Only the thread that is reloading uses this.
+  const std::shared_ptr<HeldTensors> held_;
   /// Guards `progress_`, which the reloading thread writes and any thread may read.
   mutable std::mutex mutex_;
   ReloadProgress progress_;

@@ -1,3 +1,5 @@
+#include <pybind11/functional.h>
+
 #include <towline/engine/file_source.hpp>
 #include <towline/engine/offload/blocks.hpp>
 #include <towline/engine/pool/pool.hpp>
@@ -34,10 +36,12 @@ Texts metadata_of(const Source& source) {
 
 py::dict fields_of(const VersionInfo& info) {
   using py::arg;
+  py::dict tags;
+  for (const auto& [key, value] : info.tags) tags[to_str(key)] = to_str(value);
   return py::dict(arg("name") = to_str(info.name), arg("version") = info.version,
                   arg("tensors") = info.tensors, arg("nbytes") = info.nbytes,
                   arg("replicas") = info.replicas, arg("live_replicas") = info.live_replicas,
-                  arg("durable") = info.durable);
+                  arg("durable") = info.durable, arg("tags") = tags);
 }
 
 py::dict fields_of(const NodeInfo& info) {
@@ -55,17 +59,60 @@ py::list list_fields(Query query) {
   return listed;
 }
 
+using StatedPositions = std::map<std::string, std::pair<Dims, Dims>>;
+
+Positions to_positions(const StatedPositions& stated) {
+  Positions positions;
+  for (const auto& [tensor, where] : stated) positions[tensor] = {where.first, where.second};
+  return positions;
+}
+
+/// A tensor's name, dtype and shape, and the index of the first tensor that it is tied to.
+using TensorSpec = std::tuple<std::string, std::string, Dims, size_t>;
+
+std::shared_ptr<const Layout> to_layout(const std::vector<TensorSpec>& specs) {
+  std::vector<Layout::Entry> entries;
+  uint64_t end = 0;
+  for (const auto& [name, dtype, shape, first] : specs) {
+    const uint64_t offset = first < entries.size() ? entries[first].view.offset : end;
+    entries.push_back({name, View::contiguous(DType::named(dtype), shape, offset)});
+    end = std::max(end, align_up(entries.back().view.region().end(), kAlignment));
+  }
+  return std::make_shared<const Layout>(std::move(entries));
+}
+
+/// Publishes the parts that `next_part` returns, until it returns `None`.
+uint64_t publish_parts(const Pool& pool, const std::string& name, const py::function& next_part,
+                       const std::optional<std::vector<TensorSpec>>& specs,
+                       const StatedPositions& positions, bool on_device, const Group* group,
+                       const PublishOptions& options) {
+  using Part = std::optional<std::pair<TensorSet, StatedPositions>>;
+  const auto take_part = [&] {
+    const py::gil_scoped_acquire gil;
+    return next_part().cast<Part>();
+  };
+  const auto write_all = [&](const Pool::Parts::WriteShards& write) {
+    while (const Part part = take_part()) write(part->first, to_positions(part->second));
+  };
+  const Pool::Parts parts{write_all, specs ? to_layout(*specs) : nullptr, to_positions(positions),
+                          on_device};
+  return pool.publish(name, parts, group, options).version;
+}
+
 }  // namespace
 
 void bind_pool(py::module_& module) {
-  py::class_<PublishOptions>(module, "PublishOptions")
-      .def(py::init(
-          [](std::optional<uint64_t> replicas, std::optional<uint64_t> keep, bool durable) {
-            return PublishOptions{.replicas = replicas.value_or(1),
-                                  .keep = keep,
-                                  .durable = durable,
-                                  .spare_copy = !replicas};
-          }));
+  py::class_<PublishOptions>(module, "PublishOptions", Handle())
+      .def(py::init([](std::optional<uint64_t> replicas, std::optional<uint64_t> keep, bool durable,
+                       bool delta, Texts tags, std::shared_ptr<Weights> base) {
+        return PublishOptions{.replicas = replicas.value_or(1),
+                              .keep = keep,
+                              .durable = durable,
+                              .spare_copy = !replicas,
+                              .delta = delta,
+                              .tags = std::move(tags),
+                              .base = std::move(base)};
+      }));
   module.def("reader_token", [](const Agent& agent) { return reader_token(agent.options()); });
 
   // Sources have only const members, so the casts that pybind11's holders need change nothing.
@@ -123,14 +170,11 @@ void bind_pool(py::module_& module) {
       .def(
           "publish_shards",
           [](const Pool& pool, const std::string& name, const TensorSet& shards,
-             const std::map<std::string, std::pair<Dims, Dims>>& stated, const Group& group,
-             const PublishOptions& options) {
-            Positions positions;
-            for (const auto& [tensor, where] : stated)
-              positions[tensor] = {where.first, where.second};
-            return pool.publish(name, shards, positions, group, options).version;
+             const StatedPositions& positions, const Group& group, const PublishOptions& options) {
+            return pool.publish(name, shards, to_positions(positions), group, options).version;
           },
           Blocks())
+      .def("publish_parts", publish_parts, Blocks())
       .def(
           "wait",
           [](const Pool& pool, const std::string& name, uint64_t after,

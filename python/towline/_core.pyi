@@ -144,7 +144,16 @@ class Group:
 _Fields = dict[str, Any]
 
 class PublishOptions:
-    def __init__(self, replicas: int | None, keep: int | None, durable: bool, /) -> None: ...
+    def __init__(
+        self,
+        replicas: int | None,
+        keep: int | None,
+        durable: bool,
+        delta: bool,
+        tags: dict[str, str],
+        base: Weights | None,
+        /,
+    ) -> None: ...
 
 def reader_token(agent: Agent, /) -> str: ...
 
@@ -175,6 +184,17 @@ class Pool:
         shards: TensorSet,
         positions: dict[str, tuple[list[int], list[int]]],
         group: Group,
+        options: PublishOptions,
+        /,
+    ) -> int: ...
+    def publish_parts(
+        self,
+        name: str,
+        next_part: Callable[[], tuple[TensorSet, dict[str, tuple[list[int], list[int]]]] | None],
+        specs: list[tuple[str, str, list[int], int]] | None,
+        positions: dict[str, tuple[list[int], list[int]]],
+        on_device: bool,
+        group: Group | None,
         options: PublishOptions,
         /,
     ) -> int: ...

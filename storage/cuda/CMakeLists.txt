@@ -26,7 +26,7 @@ add_custom_command(
   COMMAND ${CUDAToolkit_BIN_DIR}/bin2c --const --static --type longlong --name kKernelImage
           kernels.fatbin > kernel_image.hpp
   DEPENDS kernels.cu scatter.hpp sum.hpp ../memory/reduce_elements.hpp ../memory/reduction.hpp
-          ../memory/run.hpp
+          ../memory/run.hpp ../memory/change.hpp ../memory/change_elements.hpp
   VERBATIM)
 add_custom_target(towline_kernel DEPENDS kernel_image.hpp)
 add_dependencies(towline_storage towline_kernel)

@@ -18,6 +18,8 @@ class GpuStream final : public Stream {
 
   void copy(std::span<const Run> runs) override;
   void reduce(const ReducedTerms& terms) override { gpu_.launcher().reduce(terms, *this); }
+  void compare(const ComparedArrays& arrays) override { gpu_.launcher().compare(arrays, *this); }
+  void add(const AddedChanges& changes) override { gpu_.launcher().add(changes, *this); }
   std::shared_ptr<const Mark> mark() override;
   void wait(const Mark& mark) override;
   void follow(Stream& other) override;

@@ -23,12 +23,14 @@ KernelLauncher::KernelLauncher(Device& device, const PrimaryContext& context)
     CUmodule module = nullptr;
     context.call("load the kernel (is this GPU among TOWLINE_CUDA_ARCHITECTURES?)",
                  &Driver::module_load_data, &module, kKernelImage);
-    context.call("find the kernel", &Driver::module_get_function, &kernel_, module,
-                 "towline_scatter");
-    context.call("find the kernel", &Driver::module_get_function, &sum_kernel_, module,
-                 "towline_sum");
-    context.call("find the kernel", &Driver::module_get_function, &reduce_kernel_, module,
-                 "towline_reduce");
+    const auto find = [&](CUfunction& kernel, const char* name) {
+      context.call("find the kernel", &Driver::module_get_function, &kernel, module, name);
+    };
+    find(kernel_, "towline_scatter");
+    find(sum_kernel_, "towline_sum");
+    find(reduce_kernel_, "towline_reduce");
+    find(compare_kernel_, "towline_compare");
+    find(add_kernel_, "towline_add_changes");
   });
 }
 
@@ -102,12 +104,24 @@ void KernelLauncher::sum(Region bytes, Sums& sums, Stream& stream) {
 }
 
 void KernelLauncher::reduce(ReducedTerms terms, Stream& stream) {
+  launch_over(reduce_kernel_, terms.elements, &terms, stream);
+}
+
+void KernelLauncher::compare(ComparedArrays arrays, Stream& stream) {
+  launch_over(compare_kernel_, arrays.size / ComparedArrays::kTileBytes, &arrays, stream);
+}
+
+void KernelLauncher::add(AddedChanges changes, Stream& stream) {
+  launch_over(add_kernel_, changes.count, &changes, stream);
+}
+
+void KernelLauncher::launch_over(CUfunction kernel, uint64_t items, void* argument,
+                                 Stream& stream) {
   loaded_.check();
-  const uint64_t blocks = std::min(terms.elements / kThreads + 1, kMostBlocks);
-  void* argument = &terms;
-  context_.call("launch the kernel", &Driver::launch_kernel, reduce_kernel_,
-                static_cast<unsigned>(blocks), 1U, 1U, kThreads, 1U, 1U, 0U,
-                static_cast<CUstream>(stream.handle()), &argument, nullptr);
+  const uint64_t blocks = std::min(items / kThreads + 1, kMostBlocks);
+  context_.call("launch the kernel", &Driver::launch_kernel, kernel, static_cast<unsigned>(blocks),
+                1U, 1U, kThreads, 1U, 1U, 0U, static_cast<CUstream>(stream.handle()), &argument,
+                nullptr);
 }
 
 }  // namespace towline::cuda

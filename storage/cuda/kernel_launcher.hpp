@@ -8,8 +8,8 @@
 
 namespace towline::cuda {
 
-/// Runs the gather/scatter, checksum and reduction kernels on one GPU. Each Gpu owns one, which
-/// GpuStream and `queue_checksum` call. Any thread may use it.
+/// Runs the gather/scatter, checksum, reduction and change kernels on one GPU. Each Gpu owns one,
+/// which GpuStream and `queue_checksum` call. Any thread may use it.
 class KernelLauncher {
  public:
   /// Loading the kernels waits for the GPU's work and holds up other threads' calls, so it is done
@@ -20,6 +20,8 @@ class KernelLauncher {
   void copy(std::span<const Run> runs, Stream& stream);
   void sum(Region bytes, Sums& sums, Stream& stream);
   void reduce(ReducedTerms terms, Stream& stream);
+  void compare(ComparedArrays arrays, Stream& stream);
+  void add(AddedChanges changes, Stream& stream);
 
  private:
   /// The list of runs for one launch. The kernel bisects it, which across the bus would cost more
@@ -31,6 +33,8 @@ class KernelLauncher {
     std::shared_ptr<const Mark> last_use = {};
   };
 
+  /// Launches a kernel that takes one struct, and whose threads share `items` among them.
+  void launch_over(CUfunction kernel, uint64_t items, void* argument, Stream& stream);
   RunTable take_table();
   void launch(std::span<const Run> runs, const RunTable& table, Stream& stream);
 
@@ -39,6 +43,8 @@ class KernelLauncher {
   CUfunction kernel_ = nullptr;
   CUfunction sum_kernel_ = nullptr;
   CUfunction reduce_kernel_ = nullptr;
+  CUfunction compare_kernel_ = nullptr;
+  CUfunction add_kernel_ = nullptr;
   Status loaded_;
   std::mutex mutex_;
   /// The tables are in order of use, with the least recent first.

@@ -2,6 +2,7 @@
 
 #include <towline/storage/cuda/scatter.hpp>
 #include <towline/storage/cuda/sum.hpp>
+#include <towline/storage/memory/change_elements.hpp>
 #include <towline/storage/memory/reduce_elements.hpp>
 
 extern "C" __global__ void towline_scatter(const towline::cuda::TiledRun* table, uint64_t rows,
@@ -28,4 +29,14 @@ extern "C" __global__ void __launch_bounds__(1024)
 extern "C" __global__ void towline_reduce(towline::ReducedTerms terms) {
   towline::reducing::reduce_elements(terms, blockIdx.x * blockDim.x + threadIdx.x,
                                      gridDim.x * blockDim.x);
+}
+
+extern "C" __global__ void towline_compare(towline::ComparedArrays arrays) {
+  towline::changing::compare_tiles(arrays, blockIdx.x * blockDim.x + threadIdx.x,
+                                   gridDim.x * blockDim.x);
+}
+
+extern "C" __global__ void towline_add_changes(towline::AddedChanges changes) {
+  towline::changing::add_listed(changes, blockIdx.x * blockDim.x + threadIdx.x,
+                                gridDim.x * blockDim.x);
 }

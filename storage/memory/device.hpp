@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <towline/storage/memory/allocation.hpp>
+#include <towline/storage/memory/change.hpp>
 #include <towline/storage/memory/reduction.hpp>
 #include <towline/storage/memory/run.hpp>
 
@@ -59,6 +60,10 @@ class Stream {
 
   /// Queues a reduction of arrays in the device's memory, which must be aligned for their type.
   virtual void reduce(const ReducedTerms& terms) = 0;
+  /// These queue one pass of a comparison, and the adding of changes. The arrays are in the
+  /// device's memory, and the lists in pinned memory.
+  virtual void compare(const ComparedArrays& arrays) = 0;
+  virtual void add(const AddedChanges& changes) = 0;
   virtual std::shared_ptr<const Mark> mark() = 0;
   /// Makes the stream's later work wait for `mark`.
   virtual void wait(const Mark& mark) = 0;

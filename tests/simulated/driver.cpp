@@ -121,6 +121,8 @@ void run_kernel(uint64_t address, uint64_t rows, uint64_t tiles, unsigned blocks
 
 CUfunc_st sum_kernel;
 CUfunc_st reduce_kernel;
+CUfunc_st compare_kernel;
+CUfunc_st add_kernel;
 std::set<unsigned> architectures;
 
 void run_sum_kernel(uint64_t address, uint64_t size, uint64_t results, unsigned blocks,
@@ -393,9 +395,11 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   const std::string_view wanted = name;
-  *function = wanted == "towline_sum"      ? &sum_kernel
-              : wanted == "towline_reduce" ? &reduce_kernel
-                                           : reinterpret_cast<CUfunction>(module);
+  *function = wanted == "towline_sum"           ? &sum_kernel
+              : wanted == "towline_reduce"      ? &reduce_kernel
+              : wanted == "towline_compare"     ? &compare_kernel
+              : wanted == "towline_add_changes" ? &add_kernel
+                                                : reinterpret_cast<CUfunction>(module);
   const bool found = module->image.find(text(".entry ", name, '(')) != std::string_view::npos;
   return found ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
@@ -409,6 +413,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned
     if (function == &reduce_kernel) {
       return queue_of(stream).reduce(*static_cast<ReducedTerms*>(arguments[0]));
     }
+    if (function == &compare_kernel) {
+      return queue_of(stream).compare(*static_cast<ComparedArrays*>(arguments[0]));
+    }
+    if (function == &add_kernel)
+      return queue_of(stream).add(*static_cast<AddedChanges*>(arguments[0]));
     const auto kernel = function == &sum_kernel ? run_sum_kernel : run_kernel;
     queue_of(stream).launch([=, first = argument(0), second = argument(1), third = argument(2)] {
       kernel(first, second, third, blocks, threads);

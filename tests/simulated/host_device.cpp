@@ -8,6 +8,7 @@
 #include <thread>
 
 #include <towline/common/error.hpp>
+#include <towline/storage/memory/change_elements.hpp>
 #include <towline/storage/memory/reduce_elements.hpp>
 
 #include "simulated/address_space.hpp"
@@ -147,6 +148,43 @@ void HostStream::reduce(const ReducedTerms& terms) {
     found.first = reinterpret_cast<uintptr_t>(bytes.get());
     // Each of three threads takes its share, as a kernel's threads do.
     for (uint64_t thread = 0; thread < 3; ++thread) reducing::reduce_elements(found, thread, 3);
+  });
+}
+
+void HostStream::compare(const ComparedArrays& arrays) {
+  launch([arrays] {
+    std::vector<std::shared_ptr<std::byte>> held;
+    const auto resolve = [&](uint64_t address, uint64_t size) {
+      return reinterpret_cast<uintptr_t>(
+          held.emplace_back(HostDevice::resolve({address, size})).get());
+    };
+    const uint64_t tiles =
+        align_up(arrays.size, ComparedArrays::kTileBytes) / ComparedArrays::kTileBytes;
+    ComparedArrays found = arrays;
+    found.now = resolve(arrays.now, arrays.size);
+    found.before = resolve(arrays.before, arrays.size);
+    found.tiles = resolve(arrays.tiles, (tiles + 1) * sizeof(uint32_t));
+    if (arrays.found != 0) {
+      const uint32_t count = reinterpret_cast<const uint32_t*>(held.back().get())[tiles];
+      found.found = resolve(arrays.found, count * sizeof(Change));
+    }
+    for (uint64_t thread = 0; thread < 3; ++thread) changing::compare_tiles(found, thread, 3);
+  });
+}
+
+void HostStream::add(const AddedChanges& changes) {
+  launch([changes] {
+    const auto list = HostDevice::resolve({changes.list, changes.count * sizeof(Change)});
+    const auto* first = reinterpret_cast<const Change*>(list.get());
+    std::vector<Change> found(first, first + changes.count);
+    std::vector<std::shared_ptr<std::byte>> held;
+    for (Change& change : found) {
+      held.push_back(HostDevice::resolve({change.offset, changes.width}));
+      change.offset = reinterpret_cast<uintptr_t>(held.back().get());
+    }
+    const AddedChanges resolved{reinterpret_cast<uintptr_t>(found.data()), changes.count,
+                                changes.width};
+    for (uint64_t thread = 0; thread < 3; ++thread) changing::add_listed(resolved, thread, 3);
   });
 }
 

@@ -28,6 +28,8 @@ class HostStream final : public Stream {
   /// A destination holds poison during the delay, so that whoever reads it too early is caught.
   void copy(std::span<const Run> runs) override;
   void reduce(const ReducedTerms& terms) override;
+  void compare(const ComparedArrays& arrays) override;
+  void add(const AddedChanges& changes) override;
   std::shared_ptr<const Mark> mark() override;
   void wait(const Mark& mark) override;
   void follow(Stream& other) override { wait(*other.mark()); }

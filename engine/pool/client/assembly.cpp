@@ -177,13 +177,30 @@ AssembledShards AssembledShards::of(std::span<const ShardManifest> ranks) {
 }
 
 Plan AssembledShards::plan_writes(const ShardManifest& mine, size_t rank) const {
+  std::vector<bool> is_written(mine.positions.size());
+  return plan_part(mine, rank, *mine.layout, is_written);
+}
+
+Plan AssembledShards::plan_part(const ShardManifest& mine, size_t rank, const Layout& part,
+                                std::vector<bool>& is_written) const {
   if (rank >= write_masks.size()) throw FormatError("the message ends early");
   Plan plan;
-  const auto& entries = mine.layout->entries();
-  for (size_t index = 0; index < entries.size(); ++index) {
-    if ((static_cast<uint8_t>(write_masks[rank].at(index / 8)) & 1U << index % 8) == 0) continue;
-    const auto& [name, view] = entries[index];
-    plan.add(view, layout.find(name, index)->view.slice(mine.positions[index].origin, view.shape));
+  size_t index = 0;
+  for (const auto& [name, view] : part.entries()) {
+    const Layout::Entry* listed = mine.layout->find(name, index);
+    if (listed == nullptr) throw NotFoundError("the version has no tensor ", quote(name));
+    if (listed->view.dtype != view.dtype || listed->view.shape != view.shape) {
+      throw MismatchError("tensor ", quote(name), " is ", view.dtype.name(),
+                          format_dims(view.shape), ", and was announced as ",
+                          listed->view.dtype.name(), format_dims(listed->view.shape));
+    }
+    index = listed - mine.layout->entries().data();
+    is_written[index] = true;
+    if ((static_cast<uint8_t>(write_masks[rank].at(index / 8)) & 1U << index % 8) != 0) {
+      plan.add(view,
+               layout.find(name, index)->view.slice(mine.positions[index].origin, view.shape));
+    }
+    ++index;
   }
   return plan;
 }

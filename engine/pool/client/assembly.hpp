@@ -4,8 +4,8 @@
 #include <towline/storage/layout/plan.hpp>
 #include <towline/storage/layout/recipe.hpp>
 
-// These types work out how the shards on a group's ranks make up one version. The collective
-// `Pool::publish` uses them on its caller's thread: each rank sends a ShardManifest to rank 0,
+// These types work out how the shards on a group's ranks make up one version. The function
+// `publish_parts` uses them on its caller's thread: each rank sends a ShardManifest to rank 0,
 // which assembles them and broadcasts a DraftAssignment.
 
 namespace towline::pooling {
@@ -37,11 +37,17 @@ struct AssembledShards {
 
   /// Returns the plan for what `rank` writes, from the offsets of its shards to those of `layout`.
   Plan plan_writes(const ShardManifest& mine, size_t rank) const;
+  /// Works like `plan_writes` for some of the shards, which lie as `part` says, and marks their
+  /// entries of the manifest in `is_written`. Throws unless they are as the manifest has them.
+  Plan plan_part(const ShardManifest& mine, size_t rank, const Layout& part,
+                 std::vector<bool>& is_written) const;
 };
 
 /// Rank 0 sends this to tell the others where the draft is, and what each of them writes.
 struct DraftAssignment {
   VersionRecord draft;
+  /// True if the draft began as a copy of its previous version.
+  bool takes_changes = false;
   AssembledShards assembly;
 };
 

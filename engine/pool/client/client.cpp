@@ -24,6 +24,20 @@ void PoolClient::close() {
   mirrors_.clear();
   directory_.close();
   peers_.close();
+  std::unique_lock lock(mutex_);
+  const auto freed = std::exchange(published_copies_, {});
+  lock.unlock();
+}
+
+std::shared_ptr<PublishedCopy> PoolClient::take_published_copy(const std::string& name) {
+  const std::scoped_lock lock(mutex_);
+  auto taken = published_copies_.extract(name);
+  return taken ? std::move(taken.mapped()) : nullptr;
+}
+
+void PoolClient::keep_published_copy(const std::string& name, std::shared_ptr<PublishedCopy> copy) {
+  const std::scoped_lock lock(mutex_);
+  if (!closed_) published_copies_[name].swap(copy);
 }
 
 void PoolClient::check_may(std::string_view action) const {

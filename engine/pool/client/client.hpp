@@ -17,6 +17,8 @@ inline uint64_t version_number(std::optional<uint64_t> version) {
   return version.value_or(0);
 }
 
+class PublishedCopy;
+
 /// Holds the state behind a Pool: its connections, directory, fetcher and caches. The Pool, its
 /// Weights and its drafts share it, and call it on the user's threads. A RecordedSource that reads
 /// from those Weights also calls it, on that source's own copy thread. Any thread may use it.
@@ -48,6 +50,16 @@ class PoolClient {
   /// under that name. Versions whose tensors are laid out alike share one Layout, and so their
   /// plans.
   VersionLayout layout_of(LiveExtentMap& extent_map);
+
+  /// Fetches a version's serialised layout, with its attachments.
+  std::string find_layout(LiveExtentMap& extent_map);
+
+  /// Takes away the copy of what was last published under `name`. Returns null if there is none.
+  std::shared_ptr<PublishedCopy> take_published_copy(const std::string& name);
+  void keep_published_copy(const std::string& name, std::shared_ptr<PublishedCopy> copy);
+  /// Returns the rate of the last long write to the nodes, or 0 if there has been none.
+  uint64_t write_rate() const { return write_rate_; }
+  void note_write_rate(uint64_t rate) { write_rate_ = rate; }
 
   /// Returns the highest version number that this client has seen for `name`.
   uint64_t highest_number(const std::string& name);
@@ -82,7 +94,6 @@ class PoolClient {
   }
 
   CachedLayout& cached_layout(const std::string& name);
-  std::string find_layout(LiveExtentMap& extent_map);
 
   const ProcessMark process_;
   const PoolAddress address_;
@@ -92,7 +103,9 @@ class PoolClient {
   Mirrors mirrors_;
   PlanCache plans_;
   std::atomic<bool> closed_ = false;
+  std::atomic<uint64_t> write_rate_ = 0;
   std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<PublishedCopy>> published_copies_;
   std::map<std::string, CachedLayout> layouts_;
   /// No name is ever dropped from this map, because a number cannot be fetched again from a
   /// directory that has lost it.

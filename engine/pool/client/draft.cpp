@@ -70,7 +70,43 @@ void place(PoolClient& client, VersionRecord& draft, std::optional<uint64_t> kee
   assign_shares(draft, candidates);
 }
 
+/// Gives a draft the nodes and arcs of `other`, so that each node has both versions of its extents.
+/// Returns false if the two cannot be cut alike.
+bool place_beside(VersionRecord& draft, const VersionRecord& other,
+                  std::span<const NodeRecord> nodes) {
+  VersionRecord placed = draft;
+  std::set<NodeId> used;
+  uint64_t places = 0;
+  for (const VersionRecord::Share& share : staying_part(other, nodes).shares) {
+    const bool is_whole = share.arc.count == other.extents();
+    if (!is_whole && other.extents() != draft.extents()) return false;
+    if (!used.insert(share.node).second) return false;
+    places +=
+        placed.shares.emplace_back(share.node, share.address, is_whole ? draft.whole() : share.arc)
+            .arc.count;
+    if (places >= draft.info.replicas * draft.extents()) break;
+  }
+  if (places != draft.info.replicas * draft.extents()) return false;
+  if (fewest_copies(placed, placed.whole()) < draft.info.replicas) return false;
+  draft = std::move(placed);
+  return true;
+}
+
 }  // namespace
+
+void check_publish(const PoolClient& client, const std::string& name,
+                   const PublishOptions& options) {
+  client.check_may("publish");
+  VersionRecord::draft(name, Layout(), {}, options.replicas);
+  if (options.keep == 0)
+    throw InvalidArgumentError("`keep` counts the new version, so it is at least 1");
+  uint64_t tag_bytes = 0;
+  for (const auto& [key, value] : options.tags) tag_bytes += key.size() + value.size() + 1;
+  if (tag_bytes > VersionRecord::kMaxTagBytes) {
+    throw InvalidArgumentError("a version's tags hold at most ", VersionRecord::kMaxTagBytes,
+                               " bytes in all, not ", tag_bytes);
+  }
+}
 
 std::map<uint32_t, std::vector<Plan>> plans_by_share(const ExtentMap& extent_map, const Plan& plan,
                                                      bool in_steps) {
@@ -97,24 +133,40 @@ Status VersionDraft::call_holders(const Request& request) {
 }
 
 VersionDraft::VersionDraft(PoolClient& client, const std::string& name, const Layout& layout,
-                           uint64_t tensors, const PublishOptions& options)
+                           uint64_t tensors, const PublishOptions& options, DraftOrigin origin)
     : client_(client), options_(options) {
   // Placement is retried, because a node may begin to drain, or give its room to another draft,
   // after it reported its load.
   constexpr int kPlacements = 3;
-  client.check_may("publish");
-  if (options.keep == 0)
-    throw InvalidArgumentError("`keep` counts the new version, so it is at least 1");
+  check_publish(client, name, options);
   const std::string serialized = layout.serialize();
-  for (int placement = 1;; ++placement) {
+  if (options.delta && origin.previous == ContentId{}) {
+    const uint64_t digest = digest_of(serialized);
+    std::optional<VersionRecord> newest;
+    for (VersionRecord& listed : client.directory().records(name)) {
+      if (listed.layout_digest == digest) newest = std::move(listed);
+    }
+    if (newest) origin.previous = newest->content;
+    if (!origin.beside) origin.beside = std::move(newest);
+  }
+  for (int placement = origin.beside ? 0 : 1;; ++placement) {
     VersionRecord record = VersionRecord::draft(name, layout, serialized, options.replicas);
     record.info.tensors = tensors;
     record.info.durable = options.durable;
+    record.info.tags = options.tags;
     record.spare_copy = options.spare_copy;
-    place(client, record, options.keep);
+    record.delta = options.delta;
+    record.previous = origin.previous;
+    if (placement > 0 || !origin.beside ||
+        !place_beside(record, *origin.beside, client.directory().nodes())) {
+      place(client, record, options.keep);
+    }
     pin_ = client.directory().pin_draft(record.content);
     extent_map_ = std::make_unique<const ExtentMap>(record);
-    const Status refusal = call_holders(ReserveShareRequest{record, serialized});
+    const Status refusal = origin.ingredients.empty()
+                               ? call_holders(ReserveShareRequest{record, serialized})
+                               : call_holders(ComposeShareRequest{
+                                     record, serialized, origin.ingredients, origin.takes_changes});
     if (refusal.ok()) return;
     if (placement == kPlacements) refusal.check();
     pin_ = nullptr;

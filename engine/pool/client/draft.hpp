@@ -2,8 +2,24 @@
 
 #include <towline/engine/pool/client/client.hpp>
 #include <towline/engine/pool/pool.hpp>
+#include <towline/engine/pool/protocol/change_messages.hpp>
 
 namespace towline::pooling {
+
+/// Throws if a publish with these arguments could not succeed, so that it fails before any work.
+void check_publish(const PoolClient& client, const std::string& name,
+                   const PublishOptions& options);
+
+/// Says what a draft is made from, if not from the publisher's writes alone.
+struct DraftOrigin {
+  /// The draft goes to the same nodes as this version, if it can.
+  std::optional<VersionRecord> beside = {};
+  /// With `delta`, the default is the name's newest version of the same layout.
+  ContentId previous{};
+  /// These have the meanings that they have in `ComposeShareRequest`.
+  std::vector<ShareIngredient> ingredients = {};
+  bool takes_changes = false;
+};
 
 /// Reserves room on the nodes for a version that nobody can see yet. Unless the draft is committed,
 /// the nodes free it when this object is destroyed or its process dies. `Pool::publish` uses it on
@@ -13,7 +29,7 @@ class VersionDraft {
   /// Places the draft and reserves its shares. `layout` must be packed, and its first `tensors`
   /// entries are the tensors. `client` must outlive the draft.
   VersionDraft(PoolClient& client, const std::string& name, const Layout& layout, uint64_t tensors,
-               const PublishOptions& options);
+               const PublishOptions& options, DraftOrigin origin = {});
 
   const ExtentMap& extent_map() const { return *extent_map_; }
 

@@ -1,4 +1,5 @@
-#include <towline/engine/pool/client/client.hpp>
+#include <towline/engine/pool/client/pinned_version.hpp>
+#include <towline/engine/pool/client/read_changes.hpp>
 #include <towline/engine/pool/pool.hpp>
 #include <towline/engine/pool/protocol/requests.hpp>
 #include <towline/storage/layout/files/checkpoint_writer.hpp>
@@ -7,7 +8,8 @@ namespace towline::pooling {
 namespace {
 
 /// Implements Weights for a version in a pool. Its pin keeps the version on the nodes.
-class PinnedWeights final : public Weights, public std::enable_shared_from_this<PinnedWeights> {
+class PinnedWeights final : public PinnedVersion,
+                            public std::enable_shared_from_this<PinnedWeights> {
  public:
   PinnedWeights(std::shared_ptr<PoolClient> client, Directory::PinnedRecord pinned)
       : client_(std::move(client)),
@@ -47,6 +49,24 @@ class PinnedWeights final : public Weights, public std::enable_shared_from_this<
     return client_->fetcher()
         .fetch(extent_map_, *plan(into.shared_layout(), recipes), into.memory(), std::move(options))
         .holding(shared_from_this());
+  }
+
+  PoolClient& client() const override { return *client_; }
+  LiveExtentMap& extent_map() const override { return *extent_map_; }
+
+  bool has_changes() const override { return record_.delta; }
+
+  uint64_t nominal_rate() const override {
+    return slowest_rate(client_->peers(), extent_map_->get()->record().addresses());
+  }
+
+  std::vector<ChangeAnswer> changes(std::span<const ChangeQuery> queries,
+                                    uint64_t rate) const override {
+    for (const ChangeQuery& query : queries) {
+      if (query.plan.fits(record_.info.nbytes, INT64_MAX)) continue;
+      throw InvalidArgumentError("a query's plan reaches past the end of ", describe());
+    }
+    return read_changes(client_->peers(), *extent_map_->get(), queries, rate);
   }
 
   std::shared_ptr<const Source> fan_out(const Layout& wanted,

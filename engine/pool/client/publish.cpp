@@ -2,37 +2,18 @@
 #include <utility>
 
 #include <towline/common/steps.hpp>
-#include <towline/engine/pool/client/assembly.hpp>
 #include <towline/engine/pool/client/draft.hpp>
 #include <towline/engine/pool/client/hand_over.hpp>
+#include <towline/engine/pool/client/publication.hpp>
 
 namespace towline {
 namespace {
 
-using pooling::ShardManifest;
 using pooling::VersionDraft;
 
-TensorSet as_tensor(std::string_view bytes) {
-  TensorSet tensor = TensorSet::of_bytes(Memory(Allocation::create(bytes.size())));
-  std::ranges::copy(std::as_bytes(std::span(bytes)), tensor.bytes("").begin());
-  return tensor;
-}
-
-std::string_view as_text(const TensorSet& tensor) {
-  const std::span bytes = tensor.bytes("");
-  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
-}
-
-/// Returns rank 0's `bytes` on every rank.
-std::string broadcast_bytes(const Group& group, std::string_view bytes) {
-  const TensorSet size = as_tensor(encode<uint64_t>(bytes.size()));
-  group.broadcast(size, 0);
-  const TensorSet told =
-      group.rank() == 0
-          ? as_tensor(bytes)
-          : TensorSet::of_bytes(Memory(Allocation::create(decode<uint64_t>(as_text(size)))));
-  group.broadcast(told, 0);
-  return std::string(as_text(told));
+Pool::Parts all_at_once(const TensorSet& tensors, const Positions& positions) {
+  return {[&](const Pool::Parts::WriteShards& write) { write(tensors, positions); },
+          tensors.shared_layout(), positions, tensors.memory().on_device()};
 }
 
 /// Throws unless every tensor was written. It compares ranges and not totals, so that a tensor
@@ -43,8 +24,7 @@ void check_written(const Layout& layout, std::vector<Region> written) {
     const Region region = view.region();
     const auto after = std::ranges::upper_bound(written, region.start, {}, &Region::start);
     if (region.size != 0 && (after == written.begin() || !std::prev(after)->contains(region))) {
-      throw InvalidArgumentError("tensor ", quote(name),
-                                 " was never written, so nothing is published");
+      pooling::throw_never_written(name);
     }
   }
 }
@@ -53,6 +33,9 @@ void check_written(const Layout& layout, std::vector<Region> written) {
 
 VersionInfo Pool::publish(const std::string& name, const TensorSet& tensors,
                           const PublishOptions& options) const {
+  if (options.delta || options.base)
+    return publish(name, all_at_once(tensors, {}), nullptr, options);
+  client_->take_published_copy(name);
   const Layout packed = pack_layout(tensors.layout());
   VersionDraft draft(*client_, name, packed, packed.entries().size(), options);
   const Plan plan = plan_copy(tensors.layout(), packed, TensorsOf::kSource);
@@ -66,6 +49,14 @@ VersionInfo Pool::publish(const std::string& name, const Layout& layout,
                           const std::function<void(const Write&)>& write_all,
                           const PublishOptions& options) const {
   const Layout packed = pack_layout(layout);
+  if (options.delta || options.base) {
+    const auto write_parts = [&](const Parts::WriteShards& write) {
+      write_all([&](const TensorSet& part) { write(part, {}); });
+    };
+    return publish(name, {write_parts, std::make_shared<const Layout>(packed.entries())}, nullptr,
+                   options);
+  }
+  client_->take_published_copy(name);
   VersionDraft draft(*client_, name, packed, packed.entries().size(), options);
   std::vector<Region> written;
   write_all([&](const TensorSet& part) {
@@ -84,6 +75,8 @@ VersionInfo Pool::publish(const std::string& name, const Layout& layout,
 VersionInfo Pool::publish(const std::string& name, const Checkpoint& checkpoint,
                           const PublishOptions& options) const {
   constexpr uint64_t kBufferBytes = 32 * kMiB;
+  if (options.base)
+    throw InvalidArgumentError("a checkpoint is a whole version, and takes no base");
   const pooling::CheckpointImage image(checkpoint);
   const uint64_t size = image.layout().nbytes();
   // Progress is counted here, since each write knows only the total of its own part.
@@ -105,34 +98,12 @@ VersionInfo Pool::publish(const std::string& name, const Checkpoint& checkpoint,
 VersionInfo Pool::publish(const std::string& name, const TensorSet& shards,
                           const Positions& positions, const Group& group,
                           const PublishOptions& options) const {
-  VersionInfo info;
-  group.run([&] {
-    group.agree(text("publish ", quote(name), " with ", options.replicas, " replicas, keeping ",
-                     options.keep ? std::to_string(*options.keep) : "all",
-                     options.durable ? ", durably" : ""));
-    const ShardManifest mine = ShardManifest::of(shards.shared_layout(), positions);
-    std::vector<ShardManifest> manifests;
-    for (const TensorSet& each : group.gather(as_tensor(mine.serialize()), 0)) {
-      manifests.push_back(ShardManifest::parse(as_text(each)));
-    }
-    std::optional<VersionDraft> draft;
-    std::string sent;
-    if (group.rank() == 0) {
-      auto assembly = pooling::AssembledShards::of(manifests);
-      draft.emplace(*client_, name, assembly.layout, assembly.layout.entries().size(), options);
-      sent = encode(pooling::DraftAssignment{draft->extent_map().record(), std::move(assembly)});
-    }
+  return publish(name, all_at_once(shards, positions), &group, options);
+}
 
-    const auto [record, assembly] = decode<pooling::DraftAssignment>(broadcast_bytes(group, sent));
-    write_draft(client_->peers(), pooling::ExtentMap(record),
-                assembly.plan_writes(mine, group.rank()), shards.memory(), options);
-    group.barrier();
-
-    info = record.info;
-    const uint64_t number = draft ? draft->commit().version : 0;
-    info.version = decode<uint64_t>(broadcast_bytes(group, encode(number)));
-  });
-  return info;
+VersionInfo Pool::publish(const std::string& name, const Parts& parts, const Group* group,
+                          const PublishOptions& options) const {
+  return pooling::publish_parts(*client_, name, parts, group, options);
 }
 
 }  // namespace towline

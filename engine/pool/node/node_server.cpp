@@ -2,8 +2,10 @@
 
 #include <towline/common/background.hpp>
 #include <towline/common/random.hpp>
+#include <towline/engine/pool/node/change_service.hpp>
 #include <towline/engine/pool/node/node_bounce_buffer.hpp>
 #include <towline/engine/pool/node/node_server.hpp>
+#include <towline/engine/pool/node/share_composer.hpp>
 #include <towline/engine/pool/node/share_copy.hpp>
 #include <towline/storage/memory/sealed_file.hpp>
 #include <towline/transport/rpc/typed_service.hpp>
@@ -20,11 +22,6 @@ Memory under_new_owner(const Memory& memory) {
         {span.data, span.size, std::make_shared<Allocation>(span.data, span.size, span.owner)});
   }
   return Memory(std::move(spans));
-}
-
-[[noreturn]] void throw_freed() {
-  throw ConnectionError("the node has freed the draft, since the pool's directory lost touch with ",
-                        "its publisher (publish it again)");
 }
 
 /// This reply keeps alive the bytes that it points to.
@@ -53,6 +50,29 @@ class NodeServer::NodeService final : public rpc::TypedService<NodeService, Node
     });
   }
 
+  Event start(ComposeShareRequest request) {
+    check_may_write();
+    std::string layout(std::exchange(request.layout, {}));
+    return server_.drafts_.run(
+        [&server = server_, request = std::move(request), layout = std::move(layout)]() mutable {
+          server.reserve(request.draft, std::move(layout), &request);
+        });
+  }
+
+  void handle(AddChangesRequest request) {
+    check_may_write();
+    add_changes(node_.shares, std::move(request));
+  }
+
+  Event start(ReadChangesRequest request) {
+    return server_.comparisons_.run([&shares = node_.shares, request = std::move(request)] {
+      prepare_changes(shares, request);
+    });
+  }
+  ReadChangesRequest::Reply handle(const ReadChangesRequest& request) {
+    return find_wanted_changes(node_.shares, request);
+  }
+
   Event start(const AdoptShareRequest& request) {
     check_may_write();
     return server_.drafts_.run([&server = server_, request] { server.adopt(request); });
@@ -61,7 +81,9 @@ class NodeServer::NodeService final : public rpc::TypedService<NodeService, Node
   std::optional<Event> start(const SealShareRequest& request) {
     check_may_write();
     const std::optional<HeldVersion> draft = node_.shares.find(request.content);
-    return server_.run_for_draft(node_.leaving || (draft && draft->record->info.durable),
+    const bool may_wait =
+        draft && (draft->record->info.durable || draft->record->previous != ContentId{});
+    return server_.run_for_draft(node_.leaving || may_wait,
                                  [&server = server_, request] { server.seal(request.content); });
   }
 
@@ -131,7 +153,8 @@ std::unique_ptr<Service> NodeServer::make_service(bool for_reader) {
 }
 
 void NodeServer::stop() {
-  for (JobPool* jobs : {&waits_, &copies_, &hand_overs_, &drafts_, &disk_jobs_}) jobs->stop();
+  for (JobPool* jobs : {&waits_, &copies_, &hand_overs_, &drafts_, &disk_jobs_, &comparisons_})
+    jobs->stop();
 }
 
 NodeLoad NodeServer::load() const {
@@ -163,13 +186,14 @@ std::optional<Event> NodeServer::run_for_draft(bool may_wait, std::function<void
   return std::nullopt;
 }
 
-void NodeServer::reserve(const VersionRecord& record, std::string layout) {
+void NodeServer::reserve(const VersionRecord& record, std::string layout,
+                         const ComposeShareRequest* composed) {
   pause_until(opens_at_);
   node_.check_open();
   const auto share = std::ranges::find(record.shares, node_.self.id, &VersionRecord::Share::node);
   if (share == record.shares.end())
     throw ConnectionError("the node has just restarted (publish again)");
-  const auto draft = HeldVersion::of(record, std::move(layout));
+  auto draft = HeldVersion::of(record, std::move(layout));
   const uint64_t size = share_size(record, share->arc);
   HeldCopy copy{.sealed = false};
   if (record.info.durable) {
@@ -177,21 +201,35 @@ void NodeServer::reserve(const VersionRecord& record, std::string layout) {
     copy.file = folder.create_share(draft.header(share->arc),
                                     evictor_.take(folder.quota(), record.info.name, size));
   }
+  draft.takes_changes = composed != nullptr && composed->takes_changes;
+  std::optional<ShareComposer> composer;
+  if (composed != nullptr) composer.emplace(node_, *composed, share->arc);
   std::unique_ptr<ResidentMemory> resident;
   try {
-    resident = ResidentMemory::allocate(size, take_memory(record.info.name, size));
-    resident->grant = node_.agent.expose(
-        record.grant(share->arc), TensorSet::of_bytes(under_new_owner(resident->memory)), true);
+    const uint64_t own = composer ? composer->own_size() : size;
+    // Filling private memory is several times faster, since it gets huge pages. With few changes to
+    // send, the filling is most of what a publish waits for.
+    resident = ResidentMemory::allocate(own, take_memory(record.info.name, own),
+                                        draft.takes_changes ? Sharing::kPrivate : Sharing::kShared);
+    if (!composer || draft.takes_changes) {
+      resident->grant = node_.agent.expose(
+          record.grant(share->arc), TensorSet::of_bytes(under_new_owner(resident->memory)), true);
+    }
   } catch (const ResourceError&) {
-    if (!copy.file) throw;
+    if (!copy.file || draft.takes_changes) throw;
     resident = nullptr;
   }
+  if (composer) resident ? composer->fill(*resident) : composer->fill(*copy.file);
   node_.shares.add(draft, share->arc, std::move(copy), std::move(resident));
+  if (!draft.takes_changes) return;
+  const std::shared_ptr<const ChangeLog> log = change_log_of(node_.shares, record.content);
+  if (!log) throw_draft_freed();
+  log->steps[0]->begin_unchanged(record, share->arc);
 }
 
 void NodeServer::adopt(const AdoptShareRequest& request) {
   const std::optional<HeldVersion> draft = node_.shares.find(request.content);
-  if (!draft || draft->copies.size() != 1) throw_freed();
+  if (!draft || draft->copies.size() != 1) throw_draft_freed();
   const auto& [arc, copy] = *draft->copies.begin();
   if (copy.sealed) throw AccessError("a sealed share cannot be replaced");
   if (!copy.memory) throw NotFoundError("the share is on disk only");
@@ -199,7 +237,7 @@ void NodeServer::adopt(const AdoptShareRequest& request) {
   const Memory memory(std::shared_ptr<Allocation>(slow_to_free(pages), pages.get()));
   // The memory that was reserved has not been touched, so the node never holds both.
   std::unique_ptr<ResidentMemory> resident = node_.shares.exchange(request.content, arc, nullptr);
-  if (!resident) throw_freed();
+  if (!resident) throw_draft_freed();
   resident->grant.reset();
   resident->memory = memory;
   node_.shares.exchange(request.content, arc, std::move(resident));
@@ -207,22 +245,31 @@ void NodeServer::adopt(const AdoptShareRequest& request) {
 
 void NodeServer::seal(ContentId content) {
   const std::optional<HeldVersion> draft = node_.shares.find(content);
-  if (!draft || draft->copies.size() != 1) throw_freed();
+  if (!draft || draft->copies.size() != 1) throw_draft_freed();
   const auto& [arc, copy] = *draft->copies.begin();
   if (copy.sealed) return;
   // The memory is taken out of the table meanwhile, since revoking its grant may wait.
   std::unique_ptr<ResidentMemory> resident = node_.shares.exchange(content, arc, nullptr);
   if (resident) {
     resident->grant.reset();
-    if (copy.file) copy.file->write(0, resident->bytes());
+    uint64_t written = 0;
+    for (const Span& span : copy.file ? resident->memory.spans() : std::span<const Span>()) {
+      copy.file->write(written / draft->record->extent_size, {span.data, span.size});
+      written += span.size;
+    }
     resident->expose(node_.agent, draft->record->grant(arc));
   }
   if (copy.file) copy.file->commit();
   node_.shares.exchange(content, arc, std::move(resident));
   if (!node_.shares.edit(content, arc, [](HeldCopy& held) { held.sealed = true; })) {
     if (copy.file) copy.file->remove();
-    throw_freed();
+    throw_draft_freed();
   }
+  // The commit may remove the previous version. If readers have been asking for changes, the two
+  // are compared now. Otherwise that waits for the first reader who asks.
+  const std::shared_ptr<const ChangeLog> log = change_log_of(node_.shares, content);
+  const auto is_wanted = [](const auto& step) { return step->is_wanted.load(); };
+  if (log && std::ranges::any_of(log->steps, is_wanted)) log->steps[0]->complete(node_.shares);
   if (node_.leaving) drainer_.preserve_draft(content);
 }
 

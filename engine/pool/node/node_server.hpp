@@ -37,7 +37,9 @@ class NodeServer {
   Event sweep(SweepMode how);
   /// Does the work as a job if it `may_wait` for a disk or another node, and otherwise at once.
   std::optional<Event> run_for_draft(bool may_wait, std::function<void()> work);
-  void reserve(const VersionRecord& record, std::string layout);
+  /// Adds the node's share of a draft, and fills it if it is `composed`.
+  void reserve(const VersionRecord& record, std::string layout,
+               const ComposeShareRequest* composed = nullptr);
   void adopt(const AdoptShareRequest& request);
   void seal(ContentId content);
   /// Returns an event that ends when the node has a whole copy that local processes can map.
@@ -57,6 +59,7 @@ class NodeServer {
   std::mutex gathering_;
   // A job that waits for another node's job does so only if that job's pool is listed above its
   // own. So nodes cannot deadlock.
+  JobPool comparisons_{"towline-compare", 2};
   JobPool disk_jobs_{"towline-disk", 4};
   JobPool hand_overs_{"towline-copy", 2};
   JobPool copies_{"towline-copy", 1};

@@ -26,10 +26,16 @@ std::optional<EvictionKind> eviction_of(const VersionRecord& record, const HeldC
 
 }  // namespace
 
-std::unique_ptr<ResidentMemory> ResidentMemory::allocate(uint64_t size, Quota::ChargePtr charge) {
+void throw_draft_freed() {
+  throw ConnectionError("the node has freed the draft, since the pool's directory lost touch with ",
+                        "its publisher (publish it again)");
+}
+
+std::unique_ptr<ResidentMemory> ResidentMemory::allocate(uint64_t size, Quota::ChargePtr charge,
+                                                         Sharing sharing) {
   // Below this size, mapping costs a reader more than copying.
   constexpr uint64_t kLeastShared = kMiB;
-  auto pages = Allocation::create(size, size < kLeastShared ? Sharing::kPrivate : Sharing::kShared);
+  auto pages = Allocation::create(size, size < kLeastShared ? Sharing::kPrivate : sharing);
   // Large memory is freed in the background, so that a publish does not wait while the version that
   // it replaces is unmapped. Unmapping is several times quicker than filling new memory, so the
   // node does not outgrow its capacity meanwhile.
@@ -55,7 +61,11 @@ void ShareTable::refresh(VersionEntry& entry) {
       entry.victims.emplace_back(medium, victim);
       return victims_[medium].insert(victim).second;
     };
-    if (resident) resident->charge->set_reclaimable(offer(Quota::Medium::kMemory));
+    if (resident) {
+      // Evicting a share frees nothing while another uses its memory.
+      const bool is_victim = offer(Quota::Medium::kMemory);
+      resident->charge->set_reclaimable(is_victim && resident->charge.use_count() == 1);
+    }
     if (copy.file) copy.file->set_reclaimable(offer(Quota::Medium::kDisk));
   }
 }
@@ -183,6 +193,23 @@ std::unique_ptr<ResidentMemory> ShareTable::exchange(ContentId content, Arc arc,
     refresh(found->second);
   }
   return resident;
+}
+
+std::shared_ptr<Quota::Charge> ShareTable::charge_for(ContentId content,
+                                                      const Allocation& allocation) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(content);
+  if (found == entries_.end()) return nullptr;
+  for (const auto& [arc, resident] : found->second.residents) {
+    if (!resident) continue;
+    const auto shared = resident->shared_charges.find(&allocation);
+    if (shared != resident->shared_charges.end()) return shared->second;
+    const auto is_it = [&](const Span& span) { return span.owner.get() == &allocation; };
+    if (std::ranges::none_of(resident->memory.spans(), is_it)) continue;
+    resident->charge->set_reclaimable(false);
+    return resident->charge;
+  }
+  return nullptr;
 }
 
 std::optional<ShareTable::MappableCopy> ShareTable::find_mappable(ContentId content) const {

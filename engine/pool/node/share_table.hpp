@@ -9,23 +9,32 @@
 
 namespace towline::pooling {
 
+struct ChangeLog;
+
+[[noreturn]] void throw_draft_freed();
+
 /// Owns bytes in a node's memory. Destruction revokes the grant, frees the bytes and gives them
 /// back to the quota, in that order.
 struct ResidentMemory {
-  /// Allocates memory, which peers on this host can map unless it is small.
-  static std::unique_ptr<ResidentMemory> allocate(uint64_t size, Quota::ChargePtr charge);
+  /// Allocates memory. Peers on this host can map it if it is to be shared, unless it is small.
+  static std::unique_ptr<ResidentMemory> allocate(uint64_t size, Quota::ChargePtr charge,
+                                                  Sharing sharing = Sharing::kShared);
 
+  /// Returns the bytes of memory that is in one piece.
   std::span<std::byte> bytes() const;
   /// Exposes `memory` under `name`, and keeps the grant.
   void expose(const Agent& agent, std::string name, bool writable = false) {
     grant = agent.expose(std::move(name), TensorSet::of_bytes(memory), writable);
   }
 
-  Quota::ChargePtr charge;
+  /// A share that has some of these bytes as its own holds the charge too.
+  std::shared_ptr<Quota::Charge> charge;
   Memory memory;
   std::optional<Grant> grant = {};
   /// For a gathered copy, this is the read that fills it.
   std::optional<Transfer> filling = {};
+  /// The charges for those allocations of `memory` that were made for other shares.
+  std::map<const Allocation*, std::shared_ptr<Quota::Charge>> shared_charges = {};
 };
 
 /// Describes a node's copy of one arc of a version. The copy is in memory, on disk, or both.
@@ -61,6 +70,11 @@ struct HeldVersion {
   std::map<Arc, HeldCopy> copies = {};
   /// The version has lacked copies since this time. Only the node that is to repair it sets this.
   std::optional<Clock::time_point> short_since = {};
+
+  /// The changes that led to this version. `change_log_of` sets it.
+  std::shared_ptr<const ChangeLog> changes = {};
+  /// True for a draft that began as a copy of its previous version.
+  bool takes_changes = false;
 
   static HeldVersion of(VersionRecord record, std::string layout) {
     return {std::make_shared<const VersionRecord>(std::move(record)),
@@ -122,6 +136,10 @@ class ShareTable {
   /// `resident`.
   std::unique_ptr<ResidentMemory> exchange(ContentId content, Arc arc,
                                            std::unique_ptr<ResidentMemory> resident);
+
+  /// Returns the charge for one allocation of a version's memory, or null if it no longer has that.
+  /// Another share may use the allocation for as long as it holds the charge.
+  std::shared_ptr<Quota::Charge> charge_for(ContentId content, const Allocation& allocation);
 
   /// Names a copy of the whole version that processes on this host can map.
   struct MappableCopy {

@@ -47,6 +47,18 @@ struct RecordBodyV4 {
   Trailing<StoredShare> shares;
 };
 
+struct StoredTag {
+  std::string key;
+  std::string value;
+};
+
+/// In format 5, these fields come between the prefix and those of format 4.
+struct RecordAdditionsV5 {
+  bool delta;
+  ContentId previous;
+  std::vector<StoredTag> tags;
+};
+
 uint8_t flags_of(bool first, bool second, bool third = false) {
   return (first ? 1 : 0) + (second ? 2 : 0) + (third ? 4 : 0);
 }
@@ -126,9 +138,15 @@ std::string VersionRecord::serialize() const {
   for (const auto& [node, address, arc, survives_restart, damaged] : shares) {
     body.shares.push_back({node, address, arc, flags_of(survives_restart, damaged)});
   }
-  return encode(RecordPrefix{kRecordFormat, info.name, info.version, info.tensors, info.nbytes,
-                             info.replicas, content, layout_digest, extent_size},
-                body);
+  RecordPrefix prefix{kRecordFormat, info.name, info.version,  info.tensors, info.nbytes,
+                      info.replicas, content,   layout_digest, extent_size};
+  if (!delta && info.tags.empty()) {
+    prefix.format = 4;
+    return encode(prefix, body);
+  }
+  RecordAdditionsV5 additions{delta, previous, {}};
+  for (const auto& [key, value] : info.tags) additions.tags.push_back({key, value});
+  return encode(prefix, additions, body);
 }
 
 VersionRecord VersionRecord::parse(std::string_view bytes) {
@@ -145,7 +163,13 @@ VersionRecord VersionRecord::parse(std::string_view bytes) {
   record.check(std::has_single_bit(extent_size) && record.extents() <= kMaxExtents && replicas > 0);
   if (format == 2) set_body(record, RecordBodyV3{0, in.get<Trailing<CountedShare>>()});
   if (format == 3) set_body(record, in.get<RecordBodyV3>());
-  if (format == 4) set_body(record, in.get<RecordBodyV4>());
+  if (format == 5) {
+    auto [delta, previous, tags] = in.get<RecordAdditionsV5>();
+    record.delta = delta;
+    record.previous = previous;
+    for (auto& [key, value] : tags) record.info.tags.emplace(std::move(key), std::move(value));
+  }
+  if (format >= 4) set_body(record, in.get<RecordBodyV4>());
   return record;
 }
 

@@ -76,8 +76,11 @@ struct VersionRecord {
   };
 
   /// This is a record's first byte. It changes whenever older builds would misread the record or
-  /// its version's layout. Records of formats 2 and 3 are read too.
-  static constexpr uint8_t kRecordFormat = 4;
+  /// its version's layout. Formats 2 to 4 are read too, and a record that has no tags and takes no
+  /// part in deltas is written as format 4.
+  static constexpr uint8_t kRecordFormat = 5;
+  /// The most bytes in all of a version's tags, which every listing and node carries.
+  static constexpr uint64_t kMaxTagBytes = 4096;
   static constexpr uint64_t kMaxName = 1024;
   static constexpr uint64_t kMaxExtents = 16384;
 
@@ -105,6 +108,10 @@ struct VersionRecord {
   /// True if a node was started with the version, or adopted it. Its shares are then neither moved
   /// nor trimmed.
   bool adopted = false;
+  /// True if the version was published with `delta`, so that later ones are likely to be too.
+  bool delta = false;
+  /// The version of the same layout against which nodes keep this one's changes, or 0.
+  ContentId previous{};
 
   /// Returns the number of extents. Even an empty version has one.
   uint64_t extents() const { return info.nbytes == 0 ? 1 : (info.nbytes - 1) / extent_size + 1; }

@@ -3,14 +3,15 @@
 #include <towline/common/descriptor_offer.hpp>
 #include <towline/common/units.hpp>
 #include <towline/engine/base/quota.hpp>
+#include <towline/engine/pool/protocol/change_messages.hpp>
 #include <towline/engine/pool/protocol/record.hpp>
 #include <towline/storage/memory/run.hpp>
 #include <towline/transport/rpc/interface.hpp>
 
 // These are the requests that a pool's node serves. VersionDraft, Weights, Repairer, Drainer and
 // bounce_transfer.hpp send them from any thread, mostly through node_calls.hpp. NodeServer answers
-// them on the agent's workers. No tensor travels in a message: the node exposes a grant, and the
-// transport moves the bytes.
+// them on the agent's workers. No whole tensor travels in a message: the node exposes a grant, and
+// the transport moves the bytes.
 
 namespace towline::pooling {
 
@@ -141,10 +142,11 @@ struct AdoptShareRequest {
   DescriptorTicket file{};
 };
 
-using NodeApi = rpc::Interface<FormatHeader, SweepRequest, ReserveShareRequest, SealShareRequest,
-                               GetLayoutRequest, GatherVersionRequest, CopyShareRequest,
-                               ListSharesRequest, OpenReadBufferRequest, OpenWriteBufferRequest,
-                               CloseBufferRequest, AdoptShareRequest>;
+using NodeApi =
+    rpc::Interface<FormatHeader, SweepRequest, ReserveShareRequest, SealShareRequest,
+                   GetLayoutRequest, GatherVersionRequest, CopyShareRequest, ListSharesRequest,
+                   OpenReadBufferRequest, OpenWriteBufferRequest, CloseBufferRequest,
+                   AdoptShareRequest, ComposeShareRequest, AddChangesRequest, ReadChangesRequest>;
 inline constexpr NodeApi kNodeApi("pool-node");
 
 /// A bounce buffer holds at most this many bytes, or one slot if that is larger.

@@ -2,8 +2,9 @@
 
 import builtins
 import contextlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 import torch
@@ -15,11 +16,12 @@ from .._common.arguments import Device
 from .._common.closing import Closing, close_at_exit
 from .._common.errors import InvalidArgumentError
 from .._loading.in_place import InPlaceLoad
-from .._storage.arena import Arena, Tensors, as_dict, borrow, borrow_values
-from .._storage.slices import Positions, Sharded, Slices, localize
+from .._storage.arena import Arena, Tensors, borrow
+from .._storage.slices import Sharded, Slices
 from .._storage.wrappers import is_dtensor
 from .._transport.agent import Agent, Setting
 from .._transport.group import Group
+from .parts import PART_BYTES, NamedValues, Parts
 
 _Into = TypeVar("_Into", bound=torch.nn.Module | Sharded)
 
@@ -35,6 +37,7 @@ class VersionInfo:
     replicas: int = 1
     live_replicas: int = 1
     durable: bool = False
+    tags: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,15 @@ def _identify(name: str, version: int | None) -> tuple[str, int | None]:
     return arguments.text(name, "a name"), arguments.optional_number(version, "a version", least=1)
 
 
+def _checked_tags(tags: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(tags, Mapping | None):
+        raise InvalidArgumentError(f"`tags` is a mapping of strings to strings, not {tags!r}")
+    return {
+        arguments.text(key, "a tag's key"): arguments.text(value, f"the tag {key!r}")
+        for key, value in (tags or {}).items()
+    }
+
+
 class Weights:
     """One version in a pool. The nodes keep it while this object lives, even if it is removed."""
 
@@ -68,6 +80,7 @@ class Weights:
         self._core = core
         info = VersionInfo(**core.info)
         self.name, self.version, self.nbytes = info.name, info.version, info.nbytes
+        self.tags = info.tags
 
     def specs(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         """Returns each tensor's dtype and shape, in the form that `Arena.empty` takes."""
@@ -85,6 +98,33 @@ class Weights:
     def read(self, into: Tensors) -> None:
         """Fills each tensor of `into` from the version's tensor of the same name."""
         self._core.read(borrow(into))
+
+    def items(self, device: Device | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields each tensor with its name, for a loader such as a model's `load_weights`.
+
+        It reads about 64 MiB at a time, or one tensor if that is larger. Each tensor is the
+        caller's own, and is freed when the caller drops it.
+        """
+        batch: dict[str, torch.Tensor] = {}
+        size = 0
+        for name, (dtype, shape) in self.specs().items():
+            nbytes = math.prod(shape) * dtype.itemsize
+            if size + nbytes > PART_BYTES:
+                yield from self._read_and_give_up(batch)
+                size = 0
+            batch[name] = torch.empty(
+                shape, dtype=dtype, device="cpu" if device is None else device
+            )
+            size += nbytes
+        yield from self._read_and_give_up(batch)
+
+    def _read_and_give_up(
+        self, batch: dict[str, torch.Tensor]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        if batch:
+            self.read(batch)
+        for name in builtins.list(batch):
+            yield name, batch.pop(name)
 
     def map(self) -> Arena:
         """Maps the one copy that a node on this host keeps for every process that asks.
@@ -131,18 +171,30 @@ class Pool(Closing):
     def publish(
         self,
         name: str,
-        tensors: Sharded,
+        tensors: Sharded | NamedValues = (),
         *,
         replicas: int | None = None,
         keep: int | None = None,
         durable: bool = False,
         group: Group | None = None,
+        dtype: torch.dtype | None = None,
+        delta: bool = False,
+        tags: Mapping[str, str] | None = None,
+        base: int | Weights | None = None,
     ) -> int:
         """Copies `tensors` to the pool, whole or not at all, and returns the new version.
+
+        `tensors` is a mapping, or an iterator of names and tensors, which is never held whole.
+        `dtype` casts those that are floats of 16 bits or more. With a `base`, which is a version of
+        this name or any `Weights`, the version also has all of the base's other tensors.
 
         `replicas` nodes hold each byte. By default one does, and the nodes make a second copy while
         they have room. With `keep`, only that many of the newest versions are kept. With `durable`,
         this returns once the version would survive a power cut.
+
+        With `delta`, a `Reloader` that holds an earlier version gets only what has changed. Where
+        that is faster, only the changes are sent from here too. This client then keeps a copy of
+        what it published, on the same devices.
 
         With a `group`, each of its ranks calls this with the tensors that it has: DTensors,
         `Shard`s or whole tensors. DTensors that span all of `torch.distributed`'s ranks need no
@@ -150,24 +202,28 @@ class Pool(Closing):
         """
         if not isinstance(group, Group | None):
             raise InvalidArgumentError(f"`group` must be a towline.Group, not {group!r}")
-        group = group or self._group_of(tensors)
-        positions: Positions = {}
+        if base is None and isinstance(tensors, tuple) and not tensors:
+            raise InvalidArgumentError("give the tensors to publish, or a `base` to roll back to")
+        parts = Parts(tensors)
+        group = group or self._group_of(parts.known_values())
         with contextlib.nullcontext() if group is None else group.round():
-            local = tensors if isinstance(tensors, Arena) else localize(as_dict(tensors), positions)
-            copies = arguments.optional_number(replicas, "`replicas`", least=1)
-            kept = arguments.optional_number(keep, "`keep`", least=1)
-            options = _core.PublishOptions(copies, kept, bool(durable))
-            name, values = arguments.text(name, "a name"), borrow_values(local)
-            if group is not None:
-                return self._core.publish_shards(name, values, positions, group._core, options)
-        if positions:
-            raise InvalidArgumentError(
-                f"{next(iter(positions))!r} is a shard: pass the `group` of the ranks that publish"
+            name = arguments.text(name, "a name")
+            options = _core.PublishOptions(
+                arguments.optional_number(replicas, "`replicas`", least=1),
+                arguments.optional_number(keep, "`keep`", least=1),
+                bool(durable),
+                bool(delta),
+                _checked_tags(tags),
+                self._base(name, base),
             )
-        return self._core.publish(name, values, options)
+            return parts.publish(self._core, name, dtype, group, options)
 
-    def _group_of(self, tensors: Any) -> Group | None:
-        values: Iterable[Any] = as_dict(tensors).values()
+    def _base(self, name: str, base: int | Weights | None) -> _core.Weights | None:
+        if base is None or isinstance(base, Weights):
+            return None if base is None else base._core
+        return self.open(name, arguments.whole_number(base, "`base`", least=1))._core
+
+    def _group_of(self, values: Iterable[Any]) -> Group | None:
         meshes = (each.device_mesh for each in values if is_dtensor(each))
         if not any(mesh.size() == dist.get_world_size() for mesh in meshes):
             return None
@@ -178,9 +234,12 @@ class Pool(Closing):
         """Pins `version`, or the one that is newest now."""
         return Weights(self, self._core.open(*_identify(name, version)))
 
-    def wait(self, name: str, after: int = 0, *, timeout: float | None = None) -> Weights:
-        """Pins the newest version, as soon as there is one above `after`."""
-        known = arguments.text(name, "a name"), arguments.whole_number(after, "`after`")
+    def wait(self, name: str, after: int | None = 0, *, timeout: float | None = None) -> Weights:
+        """Pins the newest version, as soon as there is one above `after`, or any for `None`."""
+        known = (
+            arguments.text(name, "a name"),
+            arguments.optional_number(after, "`after`", least=0) or 0,
+        )
         return Weights(self, self._core.wait(*known, arguments.seconds(timeout)))
 
     def __getitem__(self, name: str) -> Weights:
