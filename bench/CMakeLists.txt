@@ -14,3 +14,6 @@ target_link_libraries(planning PRIVATE towline::pool)
 
 add_executable(staging staging.cpp)
 target_link_libraries(staging PRIVATE towline::transport)
+
+add_executable(comparing comparing.cpp)
+target_link_libraries(comparing PRIVATE towline::storage)

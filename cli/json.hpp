@@ -11,7 +11,7 @@
 namespace towline {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionInfo, name, version, tensors, nbytes, replicas,
-                                   live_replicas, durable)
+                                   live_replicas, durable, tags)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeInfo, address, used, capacity, reclaimable, disk_used,
                                    disk_capacity, repairing, draining)
 

@@ -104,6 +104,9 @@ void print_statuses(const std::vector<VersionStatus>& versions) {
 }
 
 void print_contents(const Weights& weights) {
+  std::vector<Row> tags{{"TAG", "VALUE"}};
+  for (const auto& [key, value] : weights.info().tags)
+    tags.push_back({printable(key), printable(value)});
   std::vector<Row> files{{"FILE", "SIZE"}};
   for (const auto& [name, contents] : weights.files()) {
     files.push_back({printable(name), format_bytes(contents.size())});
@@ -114,7 +117,7 @@ void print_contents(const Weights& weights) {
                        format_bytes(view.numel() * view.dtype.size())});
   }
   std::cout << "\nVersion " << weights.info().version << " holds:\n";
-  for (const std::vector<Row>* table : {&files, &tensors}) {
+  for (const std::vector<Row>* table : {&tags, &files, &tensors}) {
     if (table->size() == 1) continue;
     std::cout << '\n';
     print_table(*table);

@@ -82,6 +82,7 @@ towline_test(core_test
     engine/vae/exchange_test.cpp
     engine/vae/plan_test.cpp
     storage/cuda/cuda_test.cpp
+    storage/layout/changes_test.cpp
     storage/layout/checkpoint_test.cpp
     storage/layout/device_copy_test.cpp
     storage/layout/layout_bytes_test.cpp

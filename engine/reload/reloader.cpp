@@ -8,6 +8,7 @@
 #include <towline/engine/reload/sparse_update.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
+#include <towline/storage/tensor/movable_storage.hpp>
 #include <towline/storage/tensor/placement.hpp>
 
 namespace towline {
@@ -44,10 +45,18 @@ struct StagedLayers {
     }
   }
 
-  /// Gives the second copy the values that the model has now, for changes to be applied to.
-  void copy_from_model() const {
+  /// Gives the second copy the values that the model has now, for changes to be applied to. Returns
+  /// false for a streamed model, whose tensors move while passes run.
+  bool copy_from_model() const {
+    for (const Layer& layer : live) {
+      for (const auto& [name, tensor] : layer.tensors) {
+        const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+        if (dynamic_cast<const MovableStorage*>(storage) != nullptr) return false;
+      }
+    }
     for (size_t index = 0; index < live.size(); ++index)
       borrow(live[index].tensors).copy_to(copies[index]);
+    return true;
   }
 
   /// Copies the staged values into the model's own tensors. No pass may be running.
@@ -109,7 +118,10 @@ void Reloader::reload(const Weights& weights, const ModelState& model, const Loa
   StagedLayers staged;
   if (options_.staged) staged.redirect(layers);
 
-  if (options_.staged && weights.has_changes() && !held_->tensors.empty()) staged.copy_from_model();
+  if (options_.staged && weights.has_changes() && !held_->tensors.empty() &&
+      !staged.copy_from_model()) {
+    held_->tensors.clear();
+  }
   // This loader plans every tensor, so that a mismatch is found before any changes.
   std::optional<LayerLoader> loader(std::in_place, weights, layers, how);
   SparseUpdate sparse(weights, layers, how, *held_);

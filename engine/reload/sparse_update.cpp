@@ -32,6 +32,7 @@ struct SparseUpdate::TensorGroup {
   /// These are indices into the layer's tensors.
   std::vector<size_t> members;
   GroupKind kind = GroupKind::kComputed;
+  /// The tensors are borrowed only once no pass runs, since a streamed model's move during one.
   TensorSet tensors = {};
   /// There is a query for each tensor that is read from the version.
   std::vector<ChangeQuery> queries = {};
@@ -116,7 +117,7 @@ void SparseUpdate::add_groups(const Layer& layer) {
     }
     if (group.kind == kComputed) continue;
 
-    group.tensors = borrow(part.tensors);
+    const Layout destination = describe(part.tensors);
     const auto add_query = [&](const Layout& wanted) {
       group.source_dtype = wanted.entries()[0].view.dtype;
       group.queries.push_back(
@@ -125,10 +126,10 @@ void SparseUpdate::add_groups(const Layer& layer) {
            group.kind == kCast ? ChangeValues::kNewBits : ChangeValues::kDifferences,
            group.kind == kTransformed});
     };
-    if (group.kind == kPlain) add_query(group.tensors.layout());
+    if (group.kind == kPlain) add_query(destination);
     for (const auto& [name, view] : inputs)
       add_query(Layout({{name, View::contiguous(view.dtype, view.shape)}}));
-    group.plan_digest = digest_of(group.queries, buffered, group.tensors.layout());
+    group.plan_digest = digest_of(group.queries, buffered, destination);
   }
 }
 
@@ -194,7 +195,8 @@ void SparseUpdate::for_each_group(std::vector<TensorGroup*> groups, const Work& 
   const auto size_of = [](const TensorGroup* group) { return group->tensors.memory().size(); };
   uint64_t bytes = 0;
   std::set<Device*> devices;
-  for (const TensorGroup* group : groups) {
+  for (TensorGroup* group : groups) {
+    group->tensors = borrow(group->layer->only(group->members).tensors);
     bytes += size_of(group);
     devices.insert(group->tensors.memory().devices().begin(),
                    group->tensors.memory().devices().end());
@@ -214,15 +216,13 @@ bool SparseUpdate::apply(const LayerLoader::LoadCallbacks& callbacks) {
   }
   const std::vector<TensorGroup*> sparse = groups_where(true);
   if (sparse.empty()) return true;
-  for (const TensorGroup* group : sparse) {
-    callbacks.on_touch(*group->layer);
-    if (group->changes && !group->changes->empty()) group->tensors.memory().note_write();
-  }
+  for (const TensorGroup* group : sparse) callbacks.on_touch(*group->layer);
   using Tools = std::pair<TensorSummer, ChangeAdder>;
   for_each_group<Tools>(sparse, [](Tools& tools, TensorGroup& group) {
     auto& [summer, adder] = tools;
     const std::vector<ChangeBlock> blocks = std::exchange(group.changes, std::nullopt).value();
     if (summer.checksum(group.tensors) != group.checksum) return;
+    if (!blocks.empty()) group.tensors.memory().note_write();
     if (group.kind == kCast) {
       const at::Tensor& tensor = group.layer->tensors[group.members[0]].second;
       if (!assign_cast_changes(blocks, group.source_dtype, tensor)) return;

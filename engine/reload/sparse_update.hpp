@@ -60,7 +60,7 @@ class SparseUpdate {
   void add_groups(const Layer& layer);
   void ask_for_changes();
   std::vector<TensorGroup*> groups_where(bool is_sparse);
-  /// Calls `work(state, group)` for each of `groups`, on as many threads as suit their size.
+  /// Borrows the groups' tensors, and calls `work(state, group)` for each on several threads.
   template <class State, class Work>
   static void for_each_group(std::vector<TensorGroup*> groups, const Work& work);
 

@@ -4,7 +4,7 @@ add_library(fuzz_replay OBJECT replay.cpp)
 target_link_libraries(fuzz_libfuzzer PRIVATE test_support)
 target_link_libraries(fuzz_replay PRIVATE test_support)
 
-foreach(target layout safetensors wire)
+foreach(target changes layout safetensors wire)
   add_executable(fuzz_${target} ${target}.cpp)
   target_link_libraries(fuzz_${target} PRIVATE test_support)
   if(TOWLINE_SANITIZE MATCHES fuzzer)

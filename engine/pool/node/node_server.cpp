@@ -269,7 +269,10 @@ void NodeServer::seal(ContentId content) {
   // are compared now. Otherwise that waits for the first reader who asks.
   const std::shared_ptr<const ChangeLog> log = change_log_of(node_.shares, content);
   const auto is_wanted = [](const auto& step) { return step->is_wanted.load(); };
-  if (log && std::ranges::any_of(log->steps, is_wanted)) log->steps[0]->complete(node_.shares);
+  if (log && std::ranges::any_of(log->steps, is_wanted)) {
+    // If that fails, readers read densely.
+    static_cast<void>(attempt([&] { log->steps[0]->complete(node_.shares); }));
+  }
   if (node_.leaving) drainer_.preserve_draft(content);
 }
 

@@ -50,6 +50,39 @@ TEST(NodeBytes, VersionRecord) {
   EXPECT_EQ(parsed.serialize(), record_bytes());
 }
 
+TEST(NodeBytes, VersionRecordWithTagsAndAPreviousVersion) {
+  VersionRecord record = sample_record();
+  record.info.tags = {{"k", "vv"}};
+  record.delta = true;
+  record.previous = ContentId{12};
+  std::string bytes = record_bytes();
+  bytes[0] = 5;
+  bytes.insert(66, from_hex("01 0c00000000000000 0100000000000000 0100000000000000 6b"
+                            "0200000000000000 7676"));
+  EXPECT_EQ(record.serialize(), bytes);
+  EXPECT_EQ(VersionRecord::parse(bytes).info, record.info);
+  EXPECT_EQ(VersionRecord::parse(bytes).serialize(), bytes);
+}
+
+TEST(NodeBytes, RequestsAboutChanges) {
+  const towline::Run run{1, 2, 3, 4, 5, 6};
+  const std::string runs = from_hex(
+      "0100000000000000 0100000000000000 0200000000000000 0300000000000000"
+      "0400000000000000 0500000000000000 0600000000000000");
+  EXPECT_EQ(NodeApi::bytes_of(pooling::ComposeShareRequest{
+                sample_record(), "l", {{sample_record(), {run}, true}}, false}),
+            from_hex("03 0b") + record_field() + from_hex("0100000000000000 6c 0100000000000000") +
+                record_field() + runs + from_hex("01 00"));
+  EXPECT_EQ(NodeApi::bytes_of(pooling::AddChangesRequest{ContentId{7}, {}, {{8, 9}}}),
+            from_hex("03 0c 0700000000000000 0000000000000000 0100000000000000"
+                     "0800000000000000 0900000000000000"));
+  EXPECT_EQ(
+      NodeApi::bytes_of(pooling::ReadChangesRequest{
+          ContentId{7}, {{ContentId{8}, 2, ChangeValues::kNewBits, 9, {run}}}}),
+      from_hex("03 0d 0700000000000000 0100000000000000 0800000000000000 02 01 0900000000000000") +
+          runs);
+}
+
 TEST(NodeBytes, NodeRecord) {
   const pooling::NodeRecord node{NodeId{1}, "a", "bb", 2, 3, true};
   const std::string bytes = from_hex(

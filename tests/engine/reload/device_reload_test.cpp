@@ -62,6 +62,33 @@ class DeviceReload : public TorchDeviceTest, public ::testing::WithParamInterfac
   const Pool pool_{node_.address(), options_for("tcp")};
 };
 
+TEST_P(DeviceReload, ChangesGoFromOneGpuToAnotherAndAnEditIsMended) {
+  Reloader reloader(model_, {.staged = GetParam()});
+  const NamedTensors wanted = tensors_of(1);
+  const TensorSet trainer = borrow(wanted).packed(test_location());
+  const auto update = [&] {
+    borrow(wanted).copy_to(trainer);
+    const uint64_t before = pool_.agent().stats().bytes_written;
+    reloader.reload(*pool_.open("m", pool_.publish("m", trainer, {.delta = true}).version), model_);
+    for (size_t layer = 0; layer < wanted.size(); ++layer) {
+      EXPECT_TRUE(at::equal(on_cpu(model_.parameters[layer].second), wanted[layer].second))
+          << layer;
+    }
+    return std::pair(pool_.agent().stats().bytes_written - before,
+                     reloader.progress().bytes_loaded);
+  };
+  const uint64_t layer_bytes = wanted[0].second.nbytes();
+  EXPECT_EQ(update(), std::pair(3 * layer_bytes, 3 * layer_bytes));
+
+  wanted[1].second.view(-1)[7] += 1;
+  const uint64_t one_change = ChangeBlock{.region = {}, .codes = "?"}.wire_size();
+  EXPECT_EQ(update(), std::pair(uint64_t{0}, one_change));
+
+  borrow(values(5)).copy_to(borrow(model_.parameters[2].second));
+  wanted[0].second.view(-1)[0] -= 1;
+  EXPECT_EQ(update(), std::pair(uint64_t{0}, one_change + layer_bytes));
+}
+
 TEST_P(DeviceReload, ItWaitsForAPassThatTheDeviceIsStillRunning) {
   Reloader reloader(model_, {.staged = GetParam()});
   const auto weights = publish(1);
