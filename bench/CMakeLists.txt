@@ -1,11 +1,6 @@
 add_executable(limits limits.cpp)
 target_link_libraries(limits PRIVATE Threads::Threads)
 
-add_library(null_device MODULE null_device.cpp)
-target_include_directories(null_device SYSTEM PRIVATE ${IBVERBS_INCLUDE_DIR})
-set_target_properties(null_device PROPERTIES
-  OUTPUT_NAME ibverbs SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/null_device)
-
 add_executable(work_requests work_requests.cpp)
 target_link_libraries(work_requests PRIVATE towline::transport)
 

@@ -41,8 +41,8 @@ def instructions(program: Path, reads: int) -> tuple[int, int]:
 
 def main() -> None:
     build = Path(sys.argv[1])
-    if os.environ.get("LD_LIBRARY_PATH") != str(build / "null_device"):
-        os.environ["LD_LIBRARY_PATH"] = str(build / "null_device")
+    if "TOWLINE_FABRIC_HOST" not in os.environ:
+        os.environ.update(LD_LIBRARY_PATH=str(build / "fabric"), TOWLINE_FABRIC_HOST="null")
         os.execv(sys.executable, [sys.executable, *sys.argv])
 
     model, many = WORKLOADS["model"](), WORKLOADS["many"]()

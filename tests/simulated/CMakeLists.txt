@@ -2,6 +2,8 @@ add_library(host_device STATIC address_space.cpp graph.cpp host_device.cpp)
 target_include_directories(host_device PUBLIC ..)
 target_link_libraries(host_device PUBLIC towline::storage)
 
+add_subdirectory(fabric)
+
 # A test loads these libraries in place of NVIDIA's, or beside PyTorch's.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated)
 add_custom_target(stand_ins)

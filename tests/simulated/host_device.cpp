@@ -1,9 +1,12 @@
 #include "simulated/host_device.hpp"
 
+#include <sys/mman.h>
+
 #include <array>
 #include <condition_variable>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <random>
 #include <thread>
 
@@ -12,6 +15,7 @@
 #include <towline/storage/memory/reduce_elements.hpp>
 
 #include "simulated/address_space.hpp"
+#include "simulated/fabric/dma_buf.hpp"
 #include "simulated/graph.hpp"
 
 namespace towline::test {
@@ -221,6 +225,16 @@ HostDevice& HostDevice::get(int ordinal) {
   return *kDevices.at(ordinal);
 }
 
+HostDevice& HostDevice::at(int host, const std::string& bus_id) {
+  static auto* const kDevices = new std::map<std::pair<int, std::string>, HostDevice*>;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  HostDevice*& device = (*kDevices)[{host, bus_id}];
+  if (device == nullptr)
+    device = new HostDevice(kCount + static_cast<int>(kDevices->size()), bus_id);
+  return *device;
+}
+
 std::shared_ptr<std::byte> HostDevice::resolve(Region region) {
   address_space::Found found = address_space::find(region.start);
   // One access may run through several mappings of memory from cuMemCreate.
@@ -290,6 +304,18 @@ bool HostDevice::reaches(Region region) {
 
 std::string HostDevice::share(const Allocation& allocation) {
   return address_space::share(allocation.region().start);
+}
+
+Descriptor HostDevice::offer_to_nic(Region region) {
+  if (bus_id_.empty()) return {};
+  fabric::DmaBuf buffer{resolve({region.start, 1}).get(), region.size};
+  bus_id_.copy(buffer.bus_id.data(), buffer.bus_id.size() - 1);
+  Descriptor file(::memfd_create("dma-buf", MFD_CLOEXEC));
+  if (::write(file.get(), &buffer, sizeof buffer) != sizeof buffer) {
+    throw_errno(errno, "cannot export a dma-buf");
+  }
+  ++exports;
+  return file;
 }
 
 std::shared_ptr<Allocation> HostDevice::open(std::string_view handle, uint64_t /*size*/) {

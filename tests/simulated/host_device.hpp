@@ -59,6 +59,8 @@ class HostDevice final : public Device {
   static constexpr int kOpenToNics = 3;
 
   static HostDevice& get(int ordinal = 0);
+  /// Returns the GPU at that PCI address of a modelled host, whose NICs take its dma-bufs.
+  static HostDevice& at(int host, const std::string& bus_id);
 
   /// Returns where a kernel finds these bytes. It throws unless a device reaches them all.
   static std::shared_ptr<std::byte> resolve(Region region);
@@ -71,6 +73,8 @@ class HostDevice final : public Device {
   /// These count the bytes that have been pinned for reading only, and the reductions.
   std::atomic<uint64_t> pinned_read_only = 0;
   std::atomic<uint64_t> reductions = 0;
+  /// This counts the dma-bufs that have been exported.
+  std::atomic<uint64_t> exports = 0;
   std::atomic<bool> can_pin_read_only = true;
   /// This counts frees, unpins and unmappings, each of which would make a GPU's driver wait for all
   /// of its streams.
@@ -89,7 +93,7 @@ class HostDevice final : public Device {
 
   std::string name() const override;
   int ordinal() const override { return ordinal_; }
-  std::string bus_id() const override { return "0000:00:00.0"; }
+  std::string bus_id() const override { return bus_id_.empty() ? "0000:00:00.0" : bus_id_; }
   std::shared_ptr<Allocation> allocate(uint64_t size) override;
   std::shared_ptr<Allocation> allocate_scratch(uint64_t size) override;
   std::shared_ptr<void> pin(Region region) override;
@@ -100,14 +104,17 @@ class HostDevice final : public Device {
   std::shared_ptr<void> enter() override { return nullptr; }
   std::string share(const Allocation& allocation) override;
   std::shared_ptr<Allocation> open(std::string_view handle, uint64_t size) override;
-  Descriptor offer_to_nic(Region /*region*/) override { return {}; }
+  Descriptor offer_to_nic(Region region) override;
   void flush_nic_writes() override { ++flushes; }
 
  private:
-  explicit HostDevice(int ordinal) : ordinal_(ordinal) {}
+  explicit HostDevice(int ordinal, std::string bus_id = {})
+      : ordinal_(ordinal), bus_id_(std::move(bus_id)) {}
   std::shared_ptr<void> counting_its_end(std::shared_ptr<void> keeper);
 
   const int ordinal_;
+  /// This is empty unless the device is in a modelled host.
+  const std::string bus_id_;
   mutable std::mutex mutex_;
   std::string failure_;
   const std::shared_ptr<HostStream> default_ = std::make_shared<HostStream>(*this);
