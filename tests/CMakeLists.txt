@@ -137,6 +137,16 @@ if(NOT TOWLINE_SANITIZE MATCHES "thread|fuzzer")
     LINK towline::kv towline::pool -Wl,--wrap=_ZN7towline8recyclerEv)
 endif()
 
+# This is a separate program, since it has the modelled fabric in place of libibverbs.
+towline_test(fabric_test
+  SOURCES
+    simulated/fabric/model_test.cpp
+    transport/backends/fabric/faults_test.cpp
+    transport/backends/fabric/pairing_test.cpp
+    transport/backends/fabric/resources_test.cpp
+    transport/backends/fabric/settings_test.cpp
+  LINK modelled_verbs)
+
 add_test(NAME no_ptrace.suite COMMAND no_ptrace $<TARGET_FILE:core_test> --gtest_filter=*/shm)
 set_tests_properties(no_ptrace.suite PROPERTIES TIMEOUT 600 LABELS slow-when-sanitized)
 

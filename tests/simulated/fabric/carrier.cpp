@@ -17,20 +17,13 @@ using Seconds = std::chrono::duration<double>;
 
 constexpr double kRoundTrip = 4e-6;
 /// The clock advances in steps of at least this, so posters see each completion up to that late.
-constexpr double kShortestStep = 10e-6;
+constexpr double kShortestStep = 20e-6;
 /// A request of up to this size is taken for a probe or a flush.
 constexpr uint64_t kFewBytes = 64;
 
 Duration patience_of(const ibv_qp_attr& attributes) {
   if (attributes.timeout == 0) return kLongestWait;
   return std::chrono::nanoseconds(4096LL << attributes.timeout) * (attributes.retry_cnt + 1);
-}
-
-uint64_t hash_flow(const QueuePairRecord& initiator, const QueuePairRecord& target) {
-  const uint64_t label = initiator.attributes.ah_attr.grh.flow_label;
-  uint64_t hash = label != 0 ? label : uint64_t{initiator.serial} << 32 | target.serial;
-  for (int round = 0; round < 2; ++round) hash = (hash ^ hash >> 31) * 0x9e3779b97f4a7c15;
-  return hash;
 }
 
 /// Returns where a NIC finds these bytes, or null if the key does not allow that access to them.
@@ -111,12 +104,11 @@ void Carrier::launch(ModelPair& pair) {
     };
     const RequestEnd local = end_at(port_of(pair.context), size > 0 ? request->entries[0].lkey : 0);
     const RequestEnd remote = end_at(model_.port(target->port), request->work.wr.rdma.rkey);
-    const uint64_t hash = hash_flow(*pair.record, *target);
     request->due =
         kRoundTrip + (request->work.opcode == IBV_WR_RDMA_READ
                           ? std::max(reserve(pair.reads, kQueuePairReadRate, size, start),
-                                     reserve_path(remote, local, hash, size, start))
-                          : reserve_path(local, remote, hash, size, start));
+                                     reserve_path(remote, local, pair.hash, size, start))
+                          : reserve_path(local, remote, pair.hash, size, start));
   }
 }
 

@@ -40,7 +40,7 @@ ibv_mr* add_region(ibv_pd* domain, std::byte* bytes, uint64_t size, uint64_t add
   ++static_cast<ModelDomain*>(domain)->users;
   ++port_of(domain->context).host->counts.regions;
   const uint32_t key = record->number;
-  return new ibv_mr{domain->context, domain, reinterpret_cast<void*>(address), size, 0, key, key};
+  return new ibv_mr{domain->context, domain, gpu < 0 ? bytes : nullptr, size, 0, key, key};
 }
 
 /// Faults the pages in, as pinning does. That fails for a GPU's memory, which the host cannot
@@ -98,6 +98,8 @@ int ibv_close_device(ibv_context* handle) {
 
 int ibv_query_device(ibv_context* context, ibv_device_attr* limits) {
   *limits = {};
+  const PortId id = port_of(context).id;
+  limits->node_guid = htobe64(0xa088c20300000000 + id.host * 0x100 + id.index);
   limits->vendor_id = 0x2c9;
   limits->vendor_part_id = port_of(context).table.part_id;
   limits->phys_port_cnt = 1;

@@ -81,7 +81,7 @@ class TopologyWriter {
  public:
   TopologyWriter(const Host& host, int sockets) : host_(host), out_(host.topology_file) {
     cpu_set_t all;
-    CPU_OR(&all, &host.processors[0], &host.processors[1]);
+    CPU_OR(&all, &host.processors.front(), &host.processors.back());
     out_ << "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<topology version=\"2.0\">\n";
     open("Machine", sets(0, all, (1 << sockets) - 1));
     for (int socket = 0; socket < sockets; ++socket) write_socket(socket);

@@ -36,7 +36,7 @@ struct PortTable {
   int gigabits = 400;
   int bond_members = 1;
   /// The IPv4 address of this port on the first host, or 0 if it has none. Each further host adds 1
-  /// to the last byte, or in a /16 to the byte before.
+  /// to the last byte, or in a larger subnet than a /24 to the byte before.
   uint32_t base_address = 0;
   int prefix_length = 24;
   bool is_up = true;

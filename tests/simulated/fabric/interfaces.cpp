@@ -17,34 +17,59 @@ struct Interface {
   ifaddrs entry = {};
 };
 
-/// The C library frees a list as one block, so entries that outlive every list can be linked to it.
-std::atomic<ifaddrs*> modelled_interfaces = nullptr;
+struct Interfaces {
+  static Interfaces& get() {
+    static auto* const kInterfaces = new Interfaces;
+    return *kInterfaces;
+  }
+
+  std::mutex mutex;
+  std::vector<Interface> modelled;
+  /// The copies that have been linked to each list. The C library frees its own part as one block.
+  std::map<ifaddrs*, std::vector<Interface>> lent;
+};
 
 sockaddr_in socket_address(uint32_t address) { return {AF_INET, 0, {htonl(address)}, {}}; }
 
 }  // namespace
 
 void add_interface(const std::string& name, uint32_t address, int prefix_length) {
-  static auto* const kKept = new std::deque<Interface>;
-  Interface& added = kKept->emplace_back(
-      Interface{name, socket_address(address), socket_address(~0U << (32 - prefix_length))});
-  added.entry.ifa_next = modelled_interfaces;
-  added.entry.ifa_name = added.name.data();
-  added.entry.ifa_flags = IFF_UP | IFF_RUNNING;
-  added.entry.ifa_addr = reinterpret_cast<sockaddr*>(&added.address);
-  added.entry.ifa_netmask = reinterpret_cast<sockaddr*>(&added.mask);
-  modelled_interfaces = &added.entry;
+  const std::scoped_lock lock(Interfaces::get().mutex);
+  Interfaces::get().modelled.push_back(
+      {name, socket_address(address), socket_address(~0U << (32 - prefix_length))});
 }
 
-void forget_interfaces() { modelled_interfaces = nullptr; }
+void forget_interfaces() {
+  const std::scoped_lock lock(Interfaces::get().mutex);
+  Interfaces::get().modelled.clear();
+}
 
-extern "C" [[gnu::visibility("default")]] int getifaddrs(ifaddrs** list) noexcept {
+#pragma GCC visibility push(default)
+extern "C" {
+
+int getifaddrs(ifaddrs** list) noexcept {
   const int result = reinterpret_cast<int (*)(ifaddrs**)>(::dlsym(RTLD_NEXT, "getifaddrs"))(list);
   if (result != 0 || *list == nullptr) return result;
   ifaddrs* last = *list;
   while (last->ifa_next != nullptr) last = last->ifa_next;
-  last->ifa_next = modelled_interfaces;
+  Interfaces& all = Interfaces::get();
+  const std::scoped_lock lock(all.mutex);
+  for (Interface& added : all.lent[*list] = all.modelled) {
+    last = last->ifa_next = &added.entry;
+    last->ifa_name = added.name.data();
+    last->ifa_flags = IFF_UP | IFF_RUNNING;
+    last->ifa_addr = reinterpret_cast<sockaddr*>(&added.address);
+    last->ifa_netmask = reinterpret_cast<sockaddr*>(&added.mask);
+  }
   return 0;
 }
+
+void freeifaddrs(ifaddrs* list) noexcept {
+  const std::scoped_lock lock(Interfaces::get().mutex);
+  Interfaces::get().lent.erase(list);
+  reinterpret_cast<void (*)(ifaddrs*)>(::dlsym(RTLD_NEXT, "freeifaddrs"))(list);
+}
+}
+#pragma GCC visibility pop
 
 }  // namespace towline::test::fabric

@@ -46,7 +46,8 @@ void fill_gid_table(Port& port) {
   add(link_local, IBV_GID_TYPE_ROCE_V1);
   add(link_local, IBV_GID_TYPE_ROCE_V2);
   if (table.base_address == 0) return;
-  const uint32_t address = table.base_address + (port.id.host << (24 - table.prefix_length));
+  const uint32_t address =
+      table.base_address + (port.id.host << (table.prefix_length < 24 ? 8 : 0));
   ibv_gid mapped{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff}};
   const uint32_t swapped = htonl(address);
   std::memcpy(&mapped.raw[12], &swapped, sizeof swapped);
@@ -147,7 +148,6 @@ void reset() {
     }
     model.hosts.clear();
     model.shown = nullptr;
-    model.misuses.clear();
     model.settings = {};
     forget_interfaces();
   });

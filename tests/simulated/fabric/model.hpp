@@ -50,7 +50,8 @@ struct Port : ibv_device {
   /// There is one link for each member of a bond.
   std::vector<Duplex> links;
   std::set<ModelContext*> contexts;
-  uint32_t pairs_made = 0;
+  /// This counts the queue pairs that have been connected to each port.
+  std::map<const Port*, uint32_t> pairs_connected;
 };
 
 struct Host {
@@ -123,6 +124,8 @@ struct ModelPair : ibv_qp {
   uint64_t completed = 0;
   uint64_t freed = 0;
   Resource reads;
+  /// A bond picks a member by this.
+  uint64_t hash = 0;
   /// The real time since which its packets have been lost.
   std::optional<Clock::time_point> lost_since;
 };

@@ -75,6 +75,14 @@ int resolve(std::unique_lock<std::mutex>& lock, ModelPair& pair, const ibv_ah_at
   return is_answered() ? 0 : ETIMEDOUT;
 }
 
+/// A real bond hashes the numbers of the two queue pairs. This hashes how many have joined the same
+/// two ports before, so that the result does not depend on how threads interleave.
+uint64_t hash_connection(Port& source, const Port* destination) {
+  uint64_t hash = uint64_t{++source.pairs_connected[destination]} << 32 | source.id.index;
+  for (int round = 0; round < 2; ++round) hash = (hash ^ hash >> 31) * 0x9e3779b97f4a7c15;
+  return hash;
+}
+
 /// Counts an object in or out of its context and its host.
 void count_object(ibv_context* context, int ObjectCounts::* kind, int change) {
   static_cast<ModelContext*>(context)->users += change;
@@ -161,11 +169,9 @@ ibv_qp* ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* shape) {
   const std::scoped_lock lock(model.mutex);
   QueuePairRecord* record = model.registry->queue_pairs.claim();
   if (record == nullptr) return errno = ENOMEM, nullptr;
-  Port& port = port_of(domain->context);
   record->process = ::getpid();
-  record->port = port.id;
+  record->port = port_of(domain->context).id;
   record->domain = domain->handle;
-  record->serial = ++port.pairs_made;
   record->attributes = {};
   auto* pair = new ModelPair{};
   pair->context = domain->context;
@@ -186,7 +192,7 @@ ibv_qp* ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* shape) {
 
 int ibv_modify_qp(ibv_qp* handle, ibv_qp_attr* given, int mask) {
   auto& pair = *static_cast<ModelPair*>(handle);
-  const Port& port = port_of(pair.context);
+  Port& port = port_of(pair.context);
   Model& model = Model::get();
   std::unique_lock lock(model.mutex);
   const ibv_qp_attr merged = merge_attributes(pair.record->attributes, *given, mask);
@@ -202,6 +208,7 @@ int ibv_modify_qp(ibv_qp* handle, ibv_qp_attr* given, int mask) {
     if (const int reason = port.table.is_ethernet ? resolve(lock, pair, merged.ah_attr) : 0) {
       return reason;
     }
+    pair.hash = hash_connection(port, find_destination(model, port, merged.ah_attr));
   }
   pair.record->attributes = merged;
   pair.state = state;

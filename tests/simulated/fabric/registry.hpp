@@ -24,8 +24,6 @@ struct QueuePairRecord {
   int process;
   PortId port;
   uint32_t domain;
-  /// The queue pair is the port's n-th. A bond hashes this, so that runs are repeatable.
-  uint32_t serial;
   ibv_qp_attr attributes;
   /// The source GID as it was at the move to RTR.
   ibv_gid source_gid;
