@@ -1,8 +1,10 @@
 add_executable(limits limits.cpp)
 target_link_libraries(limits PRIVATE Threads::Threads)
 
-add_executable(work_requests work_requests.cpp)
-target_link_libraries(work_requests PRIVATE towline::transport)
+foreach(program fabric_counts fabric_rates work_requests)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE towline::transport host_device modelled_verbs)
+endforeach()
 
 add_executable(planning planning.cpp)
 target_link_libraries(planning PRIVATE towline::pool)

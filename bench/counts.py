@@ -1,6 +1,7 @@
 """Counts what would limit a real NIC: registrations, doorbells, completions and instructions.
 
-`verbs` runs on a null device, which moves nothing. The tests hold the same counts on Soft-RoCE.
+`verbs` runs on the modelled fabric, mostly on its null host, which moves nothing.
+The tests hold the same counts on Soft-RoCE.
 """
 
 import os
@@ -29,12 +30,16 @@ def transfer(backend: str, work: Workload, source: Tensors, into: Tensors) -> li
     return counted
 
 
-def instructions(program: Path, reads: int) -> tuple[int, int]:
-    """Returns the instructions of all threads, and the work requests that they made."""
+def instructions(program: Path, mode: str, reads: int) -> tuple[int, int]:
+    """Returns the instructions of all threads but the device's, and the work requests made."""
     with tempfile.NamedTemporaryFile() as profile:
         callgrind = ["valgrind", "--tool=callgrind", f"--callgrind-out-file={profile.name}"]
+        callgrind += [f"--toggle-collect=*fabric*::{name}(*" for name in ("post_null", "poll_null")]
         done = subprocess.run(
-            [*callgrind, program, str(reads)], capture_output=True, text=True, check=True
+            [*callgrind, "--collect-atstart=yes", program, mode, str(reads)],
+            capture_output=True,
+            text=True,
+            check=True,
         )
     return int(re.findall(r"Collected : (\d+)", done.stderr)[0]), int(done.stdout)
 
@@ -66,9 +71,14 @@ def main() -> None:
         each = counted["work_requests"] / counted[name]
         print(f"Work requests for each of the {name} (target: at least 16): {each:.1f}")
 
-    few, more = (instructions(build / "bin/work_requests", reads) for reads in (2, 22))
-    each = (more[0] - few[0]) / (more[1] - few[1])
-    print(f"Instructions for each work request (target: at most 300): {each:.0f}")
+    # The programs below choose their own modelled hosts.
+    del os.environ["TOWLINE_FABRIC_HOST"]
+    for mode, target in [("prepared", 150), ("planned", 250)]:
+        few, more = (instructions(build / "bin/work_requests", mode, reads) for reads in (2, 22))
+        each = (more[0] - few[0]) / (more[1] - few[1])
+        print(f"Instructions for each work request, {mode} (target: at most {target}): {each:.0f}")
+    sys.stdout.flush()
+    subprocess.run([build / "bin/fabric_counts"], check=True)
 
 
 if __name__ == "__main__":
