@@ -101,8 +101,9 @@ std::string explain_no_candidates(const PortTable& local, const PortTable& remot
 size_t count_bulk_pairs(const PortState& local, const PortState& remote) {
   // Reads on one queue pair are reported to stop at 35 to 38 GB/s, however fast the port is.
   constexpr uint64_t kRateOfOnePair = 25'000'000'000;
-  // A bond hashes each queue pair to one member, so it takes several to be likely to use them all.
-  constexpr size_t kPairsForEachMember = 4;
+  // Each end of a bond hashes a queue pair to one member, so it takes many to fill them all. With
+  // two members and fair hashes, 8 pairs fall short in a third of connections, and 16 in 1 of 25.
+  constexpr size_t kPairsForEachMember = 8;
   const uint64_t rate = std::min(local.rate, remote.rate);
   const size_t members = std::max(local.bond_members, remote.bond_members);
   const size_t for_rate = rate / kRateOfOnePair + (rate % kRateOfOnePair != 0 ? 1 : 0);
