@@ -36,8 +36,14 @@ Stretch take_stretch(Plan::Cursor& cursor, Affinity affinity) {
   Plan::Cursor at = cursor;
   uint64_t room = Backlog::kSliceBytes;
   uint32_t pieces = 0;
-  for (; pieces < kStretchPieces && room > 0 && !at.done(); ++pieces) {
-    const uint64_t size = std::min(at.piece().size, room);
+  while (pieces < kStretchPieces && !at.done()) {
+    ++pieces;
+    const uint64_t size = at.piece().size;
+    // The last piece has a branch of its own, so that the compiler knows the others to be whole.
+    if (size >= room) {
+      at.advance(std::exchange(room, 0));
+      break;
+    }
     at.advance(size);
     room -= size;
   }
