@@ -24,50 +24,92 @@ std::set<uint64_t> replaceable_offsets(const Layout& base) {
   return offsets;
 }
 
+/// Returns, for each of the base's entries, the given tensor that replaces it or its tie, or null.
+std::vector<const View*> find_replacements(const Layout& base, const Layout& given) {
+  std::vector<const View*> replacements;
+  for (const Layout::Entry& entry : base.entries()) {
+    const Layout::Entry* found = given.find(entry.name);
+    replacements.push_back(found != nullptr ? &found->view : nullptr);
+  }
+  for (const Layout::Extent& extent : base.extents()) {
+    for (const size_t index : extent.entries) {
+      for (const size_t twin : extent.entries) {
+        if (replacements[index] != nullptr) break;
+        if (base.entries()[twin].view == base.entries()[index].view)
+          replacements[index] = replacements[twin];
+      }
+    }
+  }
+  return replacements;
+}
+
+/// Returns the union of `regions`, with the padding between them.
+std::vector<Region> join_across_padding(std::vector<Region> regions) {
+  std::vector<Region> joined;
+  for (const Region& region : merge_regions(std::move(regions))) {
+    if (joined.empty() || region.start - joined.back().end() >= kAlignment)
+      joined.push_back(region);
+    joined.back().size = region.end() - joined.back().start;
+  }
+  return joined;
+}
+
+/// Adds a range of `size` bytes to `used` in the first hole that has room, and returns its start.
+uint64_t take_first_hole(std::vector<Region>& used, uint64_t size) {
+  uint64_t start = 0;
+  auto next = used.begin();
+  for (; next != used.end() && next->start < start + size; ++next)
+    start = align_up(next->end(), kAlignment);
+  if (next == used.begin()) {
+    used.insert(next, {start, size});
+  } else {
+    std::prev(next)->size = start + size - std::prev(next)->start;
+  }
+  return start;
+}
+
 }  // namespace
 
 BasedLayout lay_over(const Layout& base, uint64_t base_tensors, const Layout& given) {
-  const std::span old = base.entries();
-  std::vector<Layout::Entry> entries(old.begin(),
-                                     old.begin() + static_cast<ptrdiff_t>(base_tensors));
+  const std::vector<Layout::Entry>& old = base.entries();
+  const std::vector<const View*> replacements = find_replacements(base, given);
   std::set<uint64_t> free_places = replaceable_offsets(base);
-  uint64_t end = base.nbytes();
-  // These map the offset of a given tensor, and that of a replaced one, to the new view.
-  std::map<uint64_t, View> placed;
-  std::multimap<uint64_t, std::pair<const View*, View>> replaced;
-  for (const auto& [name, view] : given.entries()) {
-    const Layout::Entry* earlier = base.find(name);
-    const size_t index = earlier != nullptr ? earlier - old.data() : entries.size();
-    if (earlier != nullptr && index >= base_tensors) {
+  // This maps the offset of a given tensor, which its ties share, to its place.
+  std::map<uint64_t, View> places;
+  std::vector<Region> kept;
+  for (size_t index = 0; index < old.size(); ++index) {
+    const auto& [name, view] = old[index];
+    const View* next = replacements[index];
+    if (next != nullptr && index >= base_tensors) {
       throw InvalidArgumentError("the name ", quote(name), " is reserved for the base's files");
     }
-    View place = View::contiguous(view.dtype, view.shape);
-    if (view.numel() > 0 && placed.contains(view.offset)) {
-      place = placed.at(view.offset);
-    } else if (view.numel() > 0) {
-      const bool fits = earlier != nullptr && earlier->view.dtype == view.dtype &&
-                        earlier->view.shape == view.shape &&
-                        free_places.erase(earlier->view.offset) > 0;
-      place = fits ? earlier->view
-                   : View::contiguous(view.dtype, view.shape, align_up(end, kAlignment));
-      end = std::max(end, place.region().end());
-      placed.emplace(view.offset, place);
-    }
-    if (earlier == nullptr) entries.push_back({name, place});
-    entries[index].view = place;
-    if (earlier != nullptr && earlier->view.numel() > 0) {
-      replaced.emplace(earlier->view.offset, std::pair(&earlier->view, place));
-    }
+    const bool is_overwritten =
+        next != nullptr && next->dtype == view.dtype && next->shape == view.shape &&
+        view.numel() > 0 && !places.contains(next->offset) && free_places.erase(view.offset) > 0;
+    if (is_overwritten) places.emplace(next->offset, view);
+    if (next == nullptr || is_overwritten) kept.push_back(view.region());
   }
-  for (Layout::Entry& entry : std::span(entries).first(base_tensors)) {
-    const auto [first, last] = replaced.equal_range(entry.view.offset);
-    const auto twin = std::find_if(
-        first, last, [&](const auto& each) { return *each.second.first == entry.view; });
-    if (twin != last && given.find(entry.name) == nullptr) entry.view = twin->second.second;
+  kept = join_across_padding(std::move(kept));
+
+  std::vector<Region> used = kept;
+  const auto place_of = [&](const View& view) {
+    View place = View::contiguous(view.dtype, view.shape);
+    if (view.numel() == 0) return place;
+    const auto [found, is_new] = places.try_emplace(view.offset, place);
+    if (is_new) found->second.offset = take_first_hole(used, place.region().size);
+    return found->second;
+  };
+  std::vector<Layout::Entry> entries;
+  for (size_t index = 0; index < base_tensors; ++index) {
+    const View* next = replacements[index];
+    entries.push_back({old[index].name, next != nullptr ? place_of(*next) : old[index].view});
+  }
+  for (const auto& [name, view] : given.entries()) {
+    if (base.find(name) == nullptr) entries.push_back({name, place_of(view)});
   }
   const uint64_t tensors = entries.size();
   entries.insert(entries.end(), old.begin() + static_cast<ptrdiff_t>(base_tensors), old.end());
-  return {Layout(std::move(entries)), tensors};
+  return {Layout(std::move(entries)), tensors, std::move(kept)};
 }
 
 }  // namespace towline::pooling

@@ -104,6 +104,10 @@ class Publication {
     for (const RankReport& report : reports) manifests.push_back(report.manifest);
     AssembledShards assembly = AssembledShards::of(manifests);
     uint64_t tensors = assembly.layout.entries().size();
+    if (tensors == 0 && !parts_.layout && !options_.base) {
+      throw InvalidArgumentError(
+          "the iterator gave no tensors, so nothing is published (has it been used up?)");
+    }
     DraftOrigin origin;
     if (options_.base) tensors = lay_over_base(assembly.layout, origin);
     for (size_t rank = 0; staged_ && rank < reports.size(); ++rank) {
@@ -129,8 +133,8 @@ class Publication {
     const Layout whole = Layout::parse(base.client().find_layout(base.extent_map()));
     BasedLayout based = lay_over(whole, record.info.tensors, layout);
     layout = std::move(based.layout);
-    origin.ingredients.push_back(
-        {record, plan_range(0, 0, std::min(whole.nbytes(), layout.nbytes())).runs(), true});
+    ShareIngredient& kept = origin.ingredients.emplace_back(record, std::vector<Run>(), true);
+    for (const auto& [start, size] : based.kept) kept.runs.push_back({start, start, size});
     origin.beside = std::move(record);
     return based.tensors;
   }

@@ -22,20 +22,31 @@ void add_on_host(std::span<const Change> changes) {
   }
 }
 
+[[noreturn]] void throw_misplaced() {
+  throw FormatError("a list of changes does not fit the memory that it is for");
+}
+
 }  // namespace
 
 void ChangeAdder::add(const ChangeBlock& block, const Memory& into, uint64_t shift) {
   decode_changes(block, shift + into.size(), changes_);
   if (changes_.empty()) return;
+  if (block.values != ChangeValues::kDifferences || block.region.start < shift) throw_misplaced();
   Memory::Locator locator(into);
-  const std::span bytes =
-      block.region.start < shift ? std::span<std::byte>() : locator.at(block.region.start - shift);
-  if (block.values != ChangeValues::kDifferences || bytes.size() < block.region.size) {
-    throw FormatError("a list of changes does not fit the memory that it is for");
+  const std::span first = locator.at(block.region.start - shift);
+  Device* device = into.spans()[locator.index()].owner->device();
+  if (first.size() >= block.region.size) {
+    const uint64_t to_address = reinterpret_cast<uintptr_t>(first.data()) - block.region.start;
+    for (Change& change : changes_) change.offset += to_address;
+  } else {
+    for (Change& change : changes_) {
+      const std::span bytes = locator.at(change.offset - shift);
+      if (bytes.size() < block.width || into.spans()[locator.index()].owner->device() != device)
+        throw_misplaced();
+      change.offset = reinterpret_cast<uintptr_t>(bytes.data());
+    }
   }
-  const uint64_t to_address = reinterpret_cast<uintptr_t>(bytes.data()) - block.region.start;
-  for (Change& change : changes_) change.offset += to_address;
-  if (Device* device = into.spans()[locator.index()].owner->device()) {
+  if (device != nullptr) {
     add_on_device(*device, block.width);
     return;
   }

@@ -15,7 +15,7 @@ class ChangeAdder {
  public:
   /// Adds `block` to `into`, whose queued work has ended, and waits until that is done. The block's
   /// offsets less `shift` are those of `into`. Throws FormatError for a damaged block, or one that
-  /// does not lie in one span, and then changes nothing.
+  /// does not lie on one device, and then changes nothing.
   void add(const ChangeBlock& block, const Memory& into, uint64_t shift = 0);
 
  private:
