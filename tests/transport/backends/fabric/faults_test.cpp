@@ -207,6 +207,19 @@ TEST_F(Stalls, ALastRailThatNeverReturnsEndsTheTransfer) {
   EXPECT_THROW(start_and_strike(tensors, false, pause).wait(), ConnectionError);
 }
 
+TEST_F(Stalls, AnIdleConnectionOutlastsAnyOutageOfItsPorts) {
+  AgentOptions options = patient_options();
+  options.peer_timeout = 1s;
+  const HostPair hosts(first_rails("dgx", 1), options);
+  CheckedTensors tensors(hosts, {kHostMemory}, {kHostMemory}, kMiB);
+  const PortName only = hosts.initiator.port("mlx5_0");
+  set_port_up(only, false);
+  EXPECT_TRUE(eventually([&] { return hosts.initiator.agent.stats().rails_lost == 1; }));
+  std::this_thread::sleep_for(4 * options.peer_timeout);
+  set_port_up(only, true);
+  tensors.run();
+}
+
 TEST_F(Stalls, EveryByteArrivesWhilePortsComeAndGoAtRandom) {
   AgentOptions options = patient_options();
   options.rail_timeout = 50ms;
