@@ -96,17 +96,10 @@ std::map<uint64_t, Plan> Plan::split(Side side, uint64_t unit) const {
   for (Cursor cursor(transposes.empty() ? *this : rest); !cursor.done();) {
     const Piece piece = cursor.piece();
     const uint64_t start = by_source ? piece.source : piece.destination;
-    const uint64_t stride =
-        by_source ? cursor.run().source_stride : cursor.run().destination_stride;
-    const uint64_t room = unit - start % unit;
-    uint64_t limit = std::min(room, piece.size);
-    if (limit == cursor.run().size) {
-      limit *= stride == 0 ? cursor.run().count : (room - limit) / stride + 1;
-    }
     if (last == parts.end() || last->first != start / unit) {
       last = parts.try_emplace(parts.end(), start / unit);
     }
-    last->second.add(cursor.take(limit));
+    last->second.add(cursor.take(cursor.bytes_before(side, start - start % unit + unit)));
   }
   for (const StridedCopy& copy : transposes) {
     copy.split(side, unit, [&](const StridedCopy& part) {
@@ -114,6 +107,16 @@ std::map<uint64_t, Plan> Plan::split(Side side, uint64_t unit) const {
     });
   }
   return parts;
+}
+
+uint64_t Plan::Cursor::bytes_before(Side side, uint64_t end) const {
+  const Piece first = piece();
+  const bool by_source = side == Side::kSource;
+  const uint64_t room = end - (by_source ? first.source : first.destination);
+  const uint64_t size = std::min(room, first.size);
+  if (size < next_->size || next_->count == 1) return size;
+  const uint64_t stride = by_source ? next_->source_stride : next_->destination_stride;
+  return size * (stride == 0 ? next_->count : std::min(next_->count, (room - size) / stride + 1));
 }
 
 Run Plan::Cursor::take(uint64_t limit) {

@@ -92,6 +92,10 @@ class Plan {
     /// returns that run.
     Run take(uint64_t limit);
 
+    /// Returns the largest limit for `take` that keeps `side` below the offset `end`. The current
+    /// piece must start below it.
+    uint64_t bytes_before(Side side, uint64_t end) const;
+
    private:
     std::vector<Run>::const_iterator next_;
     std::vector<Run>::const_iterator end_;

@@ -91,13 +91,22 @@ void Backlog::assign(Affinity affinity, const Rails& rails) {
   queues_[affinity].rails = rails;
 }
 
-Rails Backlog::waiting_rails() {
-  Rails waiting;
+Rails Backlog::rails_to_wake(const Rails& live, WakeScope scope) {
+  Rails woken;
   const std::scoped_lock lock(mutex_);
   for (const auto& [affinity, queues] : queues_) {
-    if (!queues.urgent.empty() || !queues.bulk.empty()) waiting |= queues.rails;
+    if (queues.urgent.empty() && (queues.bulk.empty() || scope != WakeScope::kAll)) continue;
+    const Rails able = queues.rails & live;
+    if (scope == WakeScope::kAll || able.none()) {
+      woken |= able;
+      continue;
+    }
+    // The rails take turns.
+    size_t rail = 0;
+    for (size_t passed = jobs_added_ % able.count(); !able[rail] || passed-- > 0;) ++rail;
+    woken.set(rail);
   }
-  return waiting;
+  return woken;
 }
 
 bool Backlog::has_jobs() {

@@ -74,8 +74,9 @@ class Backlog {
   /// Keeps the slices of `affinity` on these rails from now on. Wake the rails afterwards. Until
   /// the first call, any rail takes them.
   void assign(Affinity affinity, const Rails& rails);
-  /// Returns the rails for which a job is waiting.
-  Rails waiting_rails();
+  /// Returns those of the `live` rails that must be woken: all for which a job is waiting, or for a
+  /// narrower scope one for each affinity that has an urgent job.
+  Rails rails_to_wake(const Rails& live, WakeScope scope);
   /// Returns true if any job has not ended.
   bool has_jobs();
 

@@ -105,7 +105,8 @@ struct Batch {
   std::optional<DevicePath> device_path = {};
   /// True if these bytes will not be read again, so that `shm` avoids mapping them.
   bool once = false;
-  /// `Link::steer` sets one of these two. The stretches point into `plan`, and cover all of it.
+  /// `Link::steer` sets these. Any stretches point into `plan` and cover all of it, and their own
+  /// affinities then count.
   Affinity affinity = Affinity::kAnyRail;
   std::vector<Stretch> stretches = {};
 

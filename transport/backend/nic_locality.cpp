@@ -40,7 +40,7 @@ PortCosts NicLocality::costs_of_host(const Memory& memory) const {
 }
 
 bool NicLocality::is_unplaced(const Zone& zone) const {
-  // No port is as near to a node as a PCIe switch would be, so only unplaced memory has that cost.
+  // Host memory has costs of 0 only if its pages were not located, since 0 is a PCIe switch.
   return topology_ && topology_->node_count() > 1 && zone.costs.front() == 0;
 }
 

@@ -22,7 +22,7 @@ class PortLoads {
   /// port's rate between them, since each has traffic of its own.
   double room(uint32_t port, uint64_t rate) const {
     auto share = static_cast<double>(std::max<uint64_t>(rate, 1));
-    if (costs_[port] > std::ranges::min(costs_)) share /= static_cast<double>(equals(port));
+    if (costs_[port] > std::ranges::min(costs_)) share /= static_cast<double>(count_as_near(port));
     const double left = share - used_[port];
     return left > share / 64 ? left : 0;
   }
@@ -30,7 +30,7 @@ class PortLoads {
   void use(uint32_t port, double rate) { used_[port] += rate; }
 
   /// Counts the offered ports that are as near as `port`.
-  int64_t equals(uint32_t port) const {
+  int64_t count_as_near(uint32_t port) const {
     int64_t count = 0;
     for (size_t other = 0; other < costs_.size(); ++other) {
       count += is_offered_[other] && costs_[other] == costs_[port] ? 1 : 0;

@@ -8,7 +8,7 @@
 namespace towline {
 
 /// Detects a data path that has work and makes no progress, which heartbeats on the control channel
-/// cannot do. It costs nothing while the path is idle. Each `Requester`, `SendQueue` and `UcxLink`
+/// cannot do. It costs nothing while the path is idle. Each `Requester`, `Rail` and `UcxLink`
 /// has one, and uses it only on its loop.
 class StallWatch {
  public:

@@ -7,7 +7,7 @@
 namespace towline {
 
 /// Makes a loop run one method soon. Requests that come before that run starts are merged into it.
-/// `Requester`, `RailLink` and `UcxLink` use it to wake their own threads for new work, and any
+/// `Requester`, `Rail` and `UcxLink` use it to wake their own threads for new work, and any
 /// thread may call it.
 class Wakeup {
  public:

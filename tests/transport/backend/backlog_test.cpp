@@ -121,13 +121,40 @@ TEST_F(Backlogs, AJobStaysOnTheRailsOfItsAffinity) {
   const auto left = add(9, false, Affinity{1});
   for (int more = 0; more < 100; ++more) add(1, false, Affinity{1});
   const auto right = add(9, false, Affinity{2});
-  EXPECT_EQ(backlog_.waiting_rails(), 0b011);
+  EXPECT_EQ(backlog_.rails_to_wake(0b111, WakeScope::kAll), 0b011);
   EXPECT_EQ(take({.rail = 1}).job, right);
   EXPECT_EQ(take({.rail = 2}).job, nullptr);
   backlog_.assign(Affinity{1}, 0b100);
   EXPECT_EQ(take({.rail = 2}).job, left);
   backlog_.assign(Affinity{1}, {});
   EXPECT_EQ(take().job, left) << "a path with no rail takes anything";
+}
+
+TEST_F(Backlogs, ASmallJobWakesOneLiveRailOfEachOfItsAffinitiesAndNoOther) {
+  backlog_.assign(Affinity{1}, 0b00011);
+  backlog_.assign(Affinity{2}, 0b01100);
+  backlog_.assign(Affinity{3}, 0b10000);
+  add(9, false, Affinity{3});
+  add(1, true, Affinity{1});
+  add(1, true, Affinity{2});
+  EXPECT_EQ(backlog_.rails_to_wake(0b11010, WakeScope::kTiny), 0b01010);
+  EXPECT_EQ(backlog_.rails_to_wake(0b11111, WakeScope::kTiny).count(), 2);
+}
+
+TEST_F(Backlogs, PagesThatAlternateBetweenZonesStillGoInLongSlices) {
+  const auto batch = std::make_shared<Batch>();
+  for (uint64_t page = 0; page < 256; ++page)
+    batch->plan.add({page % 2 * kMiB + 200 * page, 200 * page, 100});
+  const std::vector<Zone> here{{kMiB, {0}}};
+  const std::vector<Zone> there{{kMiB, {1}}, {2 * kMiB, {2}}};
+  assign_affinities(*batch, here, there,
+                    [](const auto&, const PortCosts& far) { return Affinity{far[0]}; });
+  add(batch);
+  for (const uint64_t zone : {0, 1}) {
+    const Slice slice = take();
+    EXPECT_EQ(slice.bytes, 128 * 100);
+    EXPECT_EQ(slice.start.piece().source / kMiB, zone);
+  }
 }
 
 TEST_F(Backlogs, EachByteOfAJobGoesByTheRailOfItsOwnZones) {

@@ -28,8 +28,9 @@ struct Completions::SharedQueue {
   std::atomic<size_t> room = 0;
 };
 
-Completions::Completions(VerbsDevice& device, Loop& loop)
+Completions::Completions(VerbsDevice& device, size_t port_index, Loop& loop)
     : device_(device),
+      vector_(static_cast<int>(port_index) % std::max(device.context()->num_comp_vectors, 1)),
       channel_(make_channel(device)),
       watch_(loop, device.duplicate(channel_->fd)) {}
 
@@ -40,7 +41,8 @@ std::shared_ptr<ibv_cq> Completions::reserve_room() {
     const auto made = std::make_shared<SharedQueue>();
     const int entries = std::min(kQueueEntries, device_.limits().max_cqe);
     made->channel = channel_;
-    made->handle.reset(ibv().create_cq(device_.context(), entries, nullptr, channel_.get(), 0));
+    made->handle.reset(
+        ibv().create_cq(device_.context(), entries, nullptr, channel_.get(), vector_));
     if (!made->handle) device_.fail("make a completion queue", errno);
     if (const int reason = ibv_req_notify_cq(made->handle.get(), 0)) {
       device_.fail("arm a completion queue", reason);

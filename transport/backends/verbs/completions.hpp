@@ -26,7 +26,7 @@ class CompletionSink {
 /// Any thread may call `reserve_room`. The rest belongs to the port's posting thread.
 class Completions {
  public:
-  Completions(VerbsDevice& device, Loop& loop);
+  Completions(VerbsDevice& device, size_t port_index, Loop& loop);
 
   /// Returns a completion queue that has room for one more queue pair for as long as the result
   /// lives. It may block to make a queue.
@@ -52,6 +52,9 @@ class Completions {
   void drain(ibv_cq* queue);
 
   VerbsDevice& device_;
+  /// Each port has another interrupt vector, since the drivers give vector 0 of every NIC to one
+  /// core.
+  const int vector_;
   const std::shared_ptr<ibv_comp_channel> channel_;
   Watch watch_;
   std::unordered_map<uint64_t, SinkEntry> sinks_;

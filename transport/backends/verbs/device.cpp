@@ -68,9 +68,14 @@ std::shared_ptr<const PortState> VerbsDevice::state() const {
 }
 
 void VerbsDevice::refresh() {
-  auto state = std::make_shared<const PortState>(read_port(context(), port_number_, options_));
+  auto state = std::make_shared<PortState>(read_port(context(), port_number_, options_));
   if (state->works()) has_worked_ = true;
   const std::scoped_lock lock(mutex_);
+  if (state_ && !state->works()) {
+    // A broken port cannot be asked for these, and must keep its position among the others.
+    state->ethernet = state_->ethernet;
+    state->bus_id = state_->bus_id;
+  }
   state_ = std::move(state);
 }
 

@@ -7,7 +7,10 @@ namespace towline::verbs {
 GrantKeys GrantKeys::parse(std::string_view encoded, uint64_t size) {
   auto [zones, windows] = decode<VerbsKeys>(encoded);
   const auto fits_ports = [count = windows.size()](const Zone& zone) {
-    return zone.costs.size() == count;
+    const auto is_known = [](uint8_t cost) {
+      return cost <= static_cast<uint8_t>(Topology::Distance::kMachine) || cost == kUnreachable;
+    };
+    return zone.costs.size() == count && std::ranges::all_of(zone.costs, is_known);
   };
   if (zones.empty() || zones.back().end < size || windows.size() > kMaxPorts ||
       !std::ranges::is_sorted(zones, {}, &Zone::end) || !std::ranges::all_of(zones, fits_ports)) {

@@ -83,9 +83,12 @@ Ports open_ports(const AgentOptions& options, Counters& counters) {
     const auto found = std::ranges::find(devices, name, name_of);
     const Ports opened =
         found == devices.end() ? Ports() : open_some(*found, port, options, counters);
-    if (!any_works(opened)) throw none(text(" is named ", quote(wanted)));
+    if (opened.empty()) throw none(text(" is named ", quote(wanted)));
+    // A port that is down may come up later, but one that lacks a setting is a mistake.
+    static_cast<void>(any_works(opened));
     ports.insert(ports.end(), opened.begin(), opened.end());
   }
+  if (!ports.empty() && !any_works(ports)) throw none(text(" is named ", quote(options.nic)));
   if (ports.empty()) {
     Status first_failure;
     for (ibv_device* device : devices) {

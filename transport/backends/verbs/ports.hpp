@@ -20,9 +20,9 @@ struct DeviceList {
 /// Opens a device, and returns its context and its number of ports. Throws ResourceError.
 std::pair<std::shared_ptr<ibv_context>, uint8_t> open_device(ibv_device* device);
 
-/// Opens the ports that `options.nic` names, or else all of them. Each name must have a port that
-/// works. Ports that are down are opened too, so that they can join later. Throws if none works,
-/// with NotFoundError if the machine has no RDMA device.
+/// Opens the ports that `options.nic` names, or else all of them. Ports that are down are opened
+/// too, so that they can join later. Throws if none works, with NotFoundError if the machine has no
+/// RDMA device.
 std::vector<std::shared_ptr<VerbsDevice>> open_ports(const AgentOptions& options,
                                                      Counters& counters);
 

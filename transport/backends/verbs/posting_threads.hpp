@@ -14,7 +14,7 @@ struct PostingPort {
         index(port_index),
         loop(thread),
         bounce_pool(port),
-        completions(port, thread),
+        completions(port, port_index, thread),
         chain(port) {}
 
   VerbsDevice& device;

@@ -26,7 +26,10 @@ QueuePair::QueuePair(std::shared_ptr<VerbsDevice> device, const PortState& port,
     : device_(std::move(device)),
       first_psn_(random_value<uint32_t>() & 0xffffffU),
       completions_(std::move(completions)) {
-  const auto row = std::ranges::find(port.partitions, partition, &PartitionKey::partition);
+  // A table can list a partition twice, and the other side may be only a limited member.
+  auto row = std::ranges::find(port.partitions, partition | 0x8000U, &PartitionKey::key);
+  if (row == port.partitions.end())
+    row = std::ranges::find(port.partitions, partition, &PartitionKey::key);
   if (row == port.partitions.end()) {
     throw ResourceError(port.describe(), " is not in the partition ",
                         spell_partition_key(partition));

@@ -68,6 +68,7 @@ class Rail : public std::enable_shared_from_this<Rail> {
   /// Fails with a message that names the local port.
   void fail_rdma(Code code, std::string_view cause);
   void fail(const Status& why);
+  /// Destroys the queue pairs, and keeps their slices in `stranded_`.
   void shut();
 
   VerbsResources& resources_;

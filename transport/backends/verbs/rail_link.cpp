@@ -126,19 +126,16 @@ void RailLink::steer(Batch& batch, const Lease& lease) {
 
 void RailLink::wake(WakeScope scope) {
   const std::scoped_lock lock(mutex_);
-  wake_rails(scope != WakeScope::kAll);
+  wake_rails(scope);
 }
 
-void RailLink::wake_rails(bool only_one) {
-  if (closed_) return;
-  const Rails waiting = setup_.backlog->waiting_rails();
+void RailLink::wake_rails(WakeScope scope) {
   const auto& records = table_.records();
-  ++turn_;
-  for (size_t step = 0; step < records.size(); ++step) {
-    const size_t index = (turn_ + step) % records.size();
-    if (!waiting[index] || !records[index].is_up()) continue;
-    records[index].rail->wake();
-    if (only_one) return;
+  Rails live;
+  for (size_t index = 0; index < records.size(); ++index) live[index] = records[index].is_up();
+  const Rails woken = setup_.backlog->rails_to_wake(live, scope);
+  for (size_t index = 0; index < records.size(); ++index) {
+    if (woken[index]) records[index].rail->wake();
   }
 }
 
@@ -167,7 +164,7 @@ void RailLink::settle() {
     timer_.start(next - now, [self = shared_from_this()] { self->update([] {}); });
   }
   table_.assign_all();
-  wake_rails(false);
+  wake_rails(WakeScope::kAll);
 
   const auto is_in = [&](RailPhase phase) {
     return std::ranges::find(records, phase, &RailRecord::phase) != records.end();

@@ -53,7 +53,7 @@ class RailLink final : public Link,
   void retry_later(size_t index);
   /// Resends a dead rail's slices, once the target has destroyed its end. It needs no lock.
   void fenced(size_t index, Rail& rail, const Status& why);
-  void wake_rails(bool only_one);
+  void wake_rails(WakeScope scope);
 
   VerbsResources& resources_;
   const LinkSetup setup_;
@@ -77,7 +77,6 @@ class RailLink final : public Link,
   /// True if `on_reach` has reported that no rail is left.
   bool unreachable_ = false;
   bool closed_ = false;
-  size_t turn_ = 0;
 };
 
 }  // namespace towline::verbs

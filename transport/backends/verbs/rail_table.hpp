@@ -37,8 +37,9 @@ struct RailRecord {
 /// Decides which rails a link should have, and which of them serve each affinity. It does no I/O.
 /// `RailLink` owns it, and uses it under its own lock.
 ///
-/// Every working port has a standing rail. Memory that is near other pairs of ports adds rails
-/// between those. While those are not up, its bytes take the best of the rails that are.
+/// Each working port that has a partner gets a standing rail. Memory that is near other pairs of
+/// ports adds rails between those. While those are not up, its bytes take the best of the rails
+/// that are.
 class RailTable {
  public:
   /// Makes the data path of a new rail.

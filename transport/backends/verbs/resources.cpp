@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <towline/common/log.hpp>
 #include <towline/common/system.hpp>
 #include <towline/transport/backends/verbs/dma_buf_scope.hpp>
 #include <towline/transport/backends/verbs/resources.hpp>
@@ -91,11 +92,15 @@ std::vector<std::optional<RegisteredMemory>> VerbsResources::register_on(
   }
   register_part(spans);
   if (willing.empty()) refusal.check();
+  if (!refusal.ok() && !has_warned_.test_and_set()) {
+    warn(refusal.within("some of a GPU's memory will take other ports than its nearest").message());
+  }
   return registered;
 }
 
 void VerbsResources::stop() {
-  // Each of these posts to the next.
+  // The setup threads post to the rails' loop, and that posts to the posting threads, so they stop
+  // in that order.
   setup_threads.stop();
   watcher_.stop();
   rails_loop.stop();

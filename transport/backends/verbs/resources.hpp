@@ -56,6 +56,7 @@ class VerbsResources {
   /// The list belongs to the rails' loop.
   std::vector<std::weak_ptr<PortObserver>> observers_;
   PortWatcher watcher_;
+  mutable std::atomic_flag has_warned_;
 };
 
 }  // namespace towline::verbs

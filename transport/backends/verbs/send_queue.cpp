@@ -93,7 +93,9 @@ SendQueue::SliceBeingPosted SendQueue::find_keys(const Slice& slice) const {
     slice.job->note_no_nic();
     throw ResourceError("no NIC that is up can reach the GPU");
   }
-  if (!has_keys) throw ConnectionError("the grant is not registered on the peer's port");
+  if (!has_keys) {
+    throw ResourceError("the grant is not registered on any of the peer's ports that are up");
+  }
   std::optional<RegisteredMemory>& local = ours.ports[port_.index];
   if (!local) {
     const Status registered =

@@ -33,7 +33,6 @@ class WorkChain {
     id_ = id;
     size_ = 0;
     last_ = nullptr;
-    remote_end_ = UINT64_MAX;
   }
 
   size_t size() const { return size_; }
@@ -41,7 +40,7 @@ class WorkChain {
 
   /// Adds at most `max_message` bytes. All the pieces of a chain have the same opcode.
   void add_piece(ibv_wr_opcode opcode, ibv_sge local, KeyWindow remote) {
-    if (remote.address == remote_end_ && remote.key == last_->wr.rdma.rkey &&
+    if (last_ != nullptr && remote.address == remote_end_ && remote.key == last_->wr.rdma.rkey &&
         last_->num_sge < max_segments_ &&
         remote_end_ - last_->wr.rdma.remote_addr + local.length <= max_message_) {
       last_->sg_list[last_->num_sge++] = local;
@@ -77,7 +76,7 @@ class WorkChain {
   size_t size_ = 0;
   ibv_send_wr* last_ = nullptr;
   /// The address at which the last piece ended at the target.
-  uint64_t remote_end_ = UINT64_MAX;
+  uint64_t remote_end_ = 0;
   std::array<ibv_send_wr, kMaxRequests> requests_{};
   std::array<std::array<ibv_sge, VerbsDevice::kMaxSegments>, kMaxRequests> segments_{};
 };

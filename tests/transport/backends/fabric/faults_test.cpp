@@ -207,6 +207,12 @@ TEST_F(Stalls, ALastRailThatNeverReturnsEndsTheTransfer) {
   EXPECT_THROW(start_and_strike(tensors, false, pause).wait(), ConnectionError);
 }
 
+TEST_F(Stalls, SmallTransfersOverSeveralGpusNeedNoOtherWorkToWakeTheirRails) {
+  const HostPair hosts(first_rails("dgx", 4), patient_options());
+  CheckedTensors tensors(hosts, {0, 1, 2, 3}, {0, 1, 2, 3}, 100 * kKiB);
+  for (int repeat = 0; repeat < 8; ++repeat) tensors.run(repeat % 2 == 0);
+}
+
 TEST_F(Stalls, AnIdleConnectionOutlastsAnyOutageOfItsPorts) {
   AgentOptions options = patient_options();
   options.peer_timeout = 1s;
