@@ -54,6 +54,10 @@ class Parts:
     ) -> int:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise InvalidArgumentError(f"`dtype` must be a floating-point dtype, not {dtype!r}")
+        if dtype == getattr(torch, "float4_e2m1fn_x2", "absent"):
+            raise InvalidArgumentError(
+                f"PyTorch cannot cast to {dtype} (quantise the tensors first)"
+            )
         ranks = None if group is None else group._core
         positions: Positions = {}
         specs = None

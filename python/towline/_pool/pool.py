@@ -105,6 +105,9 @@ class Weights:
         It reads about 64 MiB at a time, or one tensor if that is larger. Each tensor is the
         caller's own, and is freed when the caller drops it.
         """
+        return self._items_on(arguments.device("cpu" if device is None else device))
+
+    def _items_on(self, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
         batch: dict[str, torch.Tensor] = {}
         size = 0
         for name, (dtype, shape) in self.specs().items():
@@ -112,9 +115,7 @@ class Weights:
             if size + nbytes > PART_BYTES:
                 yield from self._read_and_give_up(batch)
                 size = 0
-            batch[name] = torch.empty(
-                shape, dtype=dtype, device="cpu" if device is None else device
-            )
+            batch[name] = torch.empty(shape, dtype=dtype, device=device)
             size += nbytes
         yield from self._read_and_give_up(batch)
 
@@ -202,11 +203,17 @@ class Pool(Closing):
         """
         if not isinstance(group, Group | None):
             raise InvalidArgumentError(f"`group` must be a towline.Group, not {group!r}")
-        if base is None and isinstance(tensors, tuple) and not tensors:
-            raise InvalidArgumentError("give the tensors to publish, or a `base` to roll back to")
-        parts = Parts(tensors)
-        group = group or self._group_of(parts.known_values())
-        with contextlib.nullcontext() if group is None else group.round():
+        with contextlib.ExitStack() as stack:
+            # The round comes first, so that the other ranks hear of an iterator that fails at once.
+            if group is not None:
+                stack.enter_context(group.round())
+            if base is None and isinstance(tensors, tuple) and not tensors:
+                raise InvalidArgumentError(
+                    "give the tensors to publish, or a `base` to roll back to"
+                )
+            parts = Parts(tensors)
+            if group is None and (group := self._group_of(parts.known_values())) is not None:
+                stack.enter_context(group.round())
             name = arguments.text(name, "a name")
             options = _core.PublishOptions(
                 arguments.optional_number(replicas, "`replicas`", least=1),
