@@ -1,4 +1,4 @@
-"""Models what a pool has promised, and has the publisher and readers that check it."""
+"""Models what a pool has promised, and has the publishers and readers that check it."""
 
 import collections
 import contextlib
@@ -14,6 +14,8 @@ import towline
 KEEP = 3
 # The versions of the first name are removed one by one, and those of the others by `keep`.
 NAMES = "removed", "kept", "policy"
+# The versions of this name are deltas.
+TRAINED = "trained"
 KINDS = [{}, {"replicas": 1}, {"replicas": 2}, {"durable": True}, {"replicas": 2, "durable": True}]
 
 
@@ -22,14 +24,29 @@ def contents(seed):
     return {"w": torch.arange(size, dtype=torch.int32) * 31 + seed}
 
 
+def trained(step):
+    """Each step changes a hundredth of `w`, and every seventh changes all of `head`."""
+    places = torch.arange(250_000)
+    return {
+        "w": (places + (step + places * 37 % 100) // 100).float().view(500, 500),
+        "head": torch.full((20_000,), float(step // 7)),
+        "step": torch.tensor(step),
+    }
+
+
 def seed_of(weights):
     """Reads a version, which must be the whole of what one publish wrote."""
-    [(dtype, shape)] = weights.specs().values()
-    into = {"w": torch.zeros(shape, dtype=dtype)}
-    weights.read(into)
-    seed = int(into["w"][0])
-    assert torch.equal(into["w"], contents(seed)["w"]), f"{weights} has wrong bytes"
+    into = dict(weights.items())
+    seed = int(into["step"] if weights.name == TRAINED else into["w"][0])
+    expected = trained(seed) if weights.name == TRAINED else contents(seed)
+    assert is_same(into, expected), f"{weights} has wrong bytes"
     return seed
+
+
+def is_same(tensors, expected):
+    return set(tensors) == set(expected) and all(
+        torch.equal(tensor, expected[name]) for name, tensor in tensors.items()
+    )
 
 
 @dataclasses.dataclass
@@ -46,10 +63,12 @@ class Model:
 
     def __init__(self):
         self.lock = threading.Lock()
-        self.acknowledged = {name: {} for name in NAMES}
+        self.acknowledged = {name: {} for name in (*NAMES, TRAINED)}
         self.removed = set()
         self.seeds = {}
         self.counts = collections.Counter()
+        # While a node is being killed, what has no second copy yet may go with it.
+        self.in_crash = False
 
     def saw(self, name, number, seed):
         assert self.seeds.setdefault((name, number), seed) == seed, (
@@ -119,8 +138,6 @@ class Client(threading.Thread):
 
 class Publisher(Client):
     seed = 0
-    # While a node is being killed, what has no second copy yet may go with it.
-    in_crash = False
 
     def work(self):
         with self.model.lock:
@@ -129,17 +146,17 @@ class Publisher(Client):
             if name == "removed" and len(listed) > KEEP:
                 self.remove(name, self.dice.choice(listed))
             else:
-                self.publish(name, self.dice.choice(KINDS))
+                self.seed += 1
+                self.publish(name, self.seed, contents(self.seed), self.dice.choice(KINDS))
 
-    def publish(self, name, options):
-        self.seed += 1
+    def publish(self, name, seed, tensors, options):
         keep = None if name == "removed" else KEEP
-        number = self.pool.publish(name, contents(self.seed), keep=keep, **options)
-        self.model.saw(name, number, self.seed)
+        number = self.pool.publish(name, tensors, keep=keep, **options)
+        self.model.saw(name, number, seed)
         versions = self.model.acknowledged[name]
         assert number > max(versions, default=0), f"{name} {number} is not the highest"
         promised = options.get("durable") or options.get("replicas") == 2
-        versions[number] = Version(self.seed, options, self.in_crash and not promised)
+        versions[number] = Version(seed, options, self.model.in_crash and not promised)
         self.model.counts["publishes"] += 1
 
     def remove(self, name, number):
@@ -150,6 +167,62 @@ class Publisher(Client):
         versions.pop(number, None)
         self.model.removed.add((name, number))
         self.model.counts["removals"] += 1
+
+
+class Trainer(Publisher):
+    """Publishes deltas. Now and then it rolls back, or has the nodes put a version together."""
+
+    kind = KINDS[0]
+
+    def work(self):
+        if self.dice.random() < 0.1:
+            self.kind = self.dice.choice(KINDS)
+        self.seed += 1
+        step, tensors = self.seed, trained(self.seed)
+        options = self.kind | {"delta": True, "tags": {"step": str(step)}}
+        how = self.dice.choices(["mapping", "iterator", "rollback", "dense"], [25, 10, 2, 1])[0]
+        with self.model.lock:
+            versions = self.model.acknowledged[TRAINED]
+            if how == "rollback" and versions:
+                base = self.dice.choice(list(versions))
+                step = versions[base].seed
+                tensors, options = (), options | {"base": base, "tags": {"step": str(step)}}
+            elif how != "mapping":
+                tensors, options = iter(tensors.items()), options | {"delta": how != "dense"}
+            written = self.pool.agent.stats()["bytes_written"]
+            self.publish(TRAINED, step, tensors, options)
+            written = self.pool.agent.stats()["bytes_written"] - written
+            is_sparse = written < 500_000
+            kind = "rollbacks" if "base" in options else "sparse publishes" if is_sparse else None
+            self.model.counts[kind or "dense publishes of deltas"] += 1
+
+
+class Follower(Client):
+    """Keeps one reloader for the whole soak, skips some versions, and checks every result."""
+
+    def __init__(self, model, connect, seed, ranks, dtype):
+        super().__init__(model, connect, seed)
+        self.ranks, self.dtype, self.newest = ranks, dtype, 0
+        self.tensors = {name: torch.zeros_like(each) for name, each in self.cut(0).items()}
+        slices = {"w": towline.Slice().split(1, ranks - 1, ranks)}
+        self.reloader = towline.Reloader(self.tensors, slices=slices, cast=True)
+
+    def cut(self, step):
+        whole = trained(step)
+        return whole | {"w": whole["w"].chunk(self.ranks, 1)[-1].to(self.dtype).contiguous()}
+
+    def work(self):
+        time.sleep(self.dice.choice([0, 0, 0, 0.5]))
+        with contextlib.suppress(towline.TimeoutError):
+            weights = self.pool.wait(TRAINED, after=self.newest, timeout=0.2)
+            if self.dice.random() < 0.05:
+                self.tensors["w"][3, 3] += 1
+            self.newest = self.reloader.reload(weights)
+            step = int(weights.tags["step"])
+            assert is_same(self.tensors, self.cut(step)), f"{weights} was reloaded wrongly"
+            self.model.saw(TRAINED, weights.version, step)
+            is_sparse = self.reloader.progress()["bytes_loaded"] < self.tensors["w"].numel() * 4
+            self.model.counts["sparse reloads" if is_sparse else "dense reloads"] += 1
 
 
 class Worker(Client):

@@ -1,4 +1,4 @@
-"""Injects faults into a pool under a publisher and two workers, and checks it after each.
+"""Injects faults into a pool under publishers and workers, and checks it after each.
 
 usage: pool_soak.py embedded|etcd FAULTS SEED
 
@@ -19,7 +19,7 @@ import torch
 
 sys.path.append(str(Path(__file__).parents[1] / "python/support"))
 from launching import COMMAND, free_ports
-from pool_model import Model, Publisher, Worker
+from pool_model import Follower, Model, Publisher, Trainer, Worker
 
 import towline
 
@@ -71,10 +71,12 @@ class Soak(contextlib.ExitStack):
         for index, capacity in enumerate(CAPACITIES):
             self.start_node(index, capacity)
         self.pool = self.connect()
-        self.publisher = Publisher(self.model, self.connect, seed)
         self.clients = [
-            self.publisher,
+            Publisher(self.model, self.connect, seed),
             *(Worker(self.model, self.connect, seed + n) for n in (1, 2)),
+            Trainer(self.model, self.connect, seed + 3),
+            Follower(self.model, self.connect, seed + 4, 1, torch.float32),
+            Follower(self.model, self.connect, seed + 5, 3, torch.float64),
         ]
         for client in self.clients:
             client.start()
@@ -148,7 +150,7 @@ class Soak(contextlib.ExitStack):
                         if info and not version.may_be_lost and info.live_replicas < info.replicas:
                             raise LookupError(f"{info} was not repaired")
                 self.model.expect("crash", self.with_two_copies())
-                self.publisher.in_crash = True
+                self.model.in_crash = True
 
         patiently(once)
 
@@ -156,7 +158,7 @@ class Soak(contextlib.ExitStack):
         time.sleep(self.dice.choice([0, 0, 0.2, 1]))
         server.start()
         with self.model.lock:
-            self.publisher.in_crash = False
+            self.model.in_crash = False
 
     def stop(self, index):
         assert self.nodes[index].end(signal.SIGTERM) == 0
@@ -291,6 +293,7 @@ def main():
             raise
         counts = soak.model.counts
     assert counts["publishes"] > count / 2 < counts["reads"], counts
+    assert counts["sparse publishes"] > count / 2 < counts["sparse reloads"], counts
     print(f"{count} faults, and nothing promised was lost:", dict(sorted(counts.items())))
 
 
