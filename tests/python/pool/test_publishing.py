@@ -9,13 +9,14 @@ from random import Random
 import pytest
 import torch
 from changes import blank, nbytes, nudge, read_by_reload, written_by_publish
-from launching import eventually, free_ports, torchrun
+from launching import eventually, free_ports, run_script, torchrun
 from peaks import peak_of
 from tensors import DTYPES, assert_same, awkward, random
 
 import towline
 from towline._pool import parts
 
+FLOATS = torch.float32, torch.bfloat16
 CPU = torch.device("cpu")
 both_ways = pytest.mark.parametrize("delta", [False, True])
 
@@ -89,6 +90,22 @@ def test_an_iterator_that_fails_publishes_nothing(pool, delta):
         with pytest.raises(error, match=cause):
             pool.publish("w", then(last), delta=delta)
         assert pool.list() == []
+    assert_all_room_is_given_back(pool)
+
+
+@both_ways
+def test_a_publisher_that_dies_halfway_leaves_nothing(pool, node, delta):
+    script = f"""
+        import os, sys, torch, towline
+        def halfway():
+            yield "a", torch.ones(100_000)
+            os._exit(0)
+        pool = towline.Pool(sys.argv[1])
+        pool.publish("w", iter([("a", torch.zeros(100_000))]), delta={delta})
+        pool.publish("w", halfway(), delta={delta})
+    """
+    run_script(script, node.address)
+    assert_same(pool.pull("w"), {"a": torch.zeros(100_000)})
     assert_all_room_is_given_back(pool)
 
 
@@ -245,6 +262,36 @@ def test_any_chain_of_bases(start_node, nodes, seed):
                 del versions[pool.remove("w", dice.choice(list(versions)[:-1]))[0].version]
             for version, expected in versions.items():
                 assert_same(pool.pull("w", version), expected)
+        assert_all_room_is_given_back(pool)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_chain_of_bases_with_ties_and_views(start_node, seed):
+    """The odd seeds are durable, on a node whose memory holds few versions."""
+    dice, durable = Random(seed), seed % 2 == 1
+    sizes = "--capacity", "4MB" if durable else "50MB", "--disk-capacity", "50MB"
+    node = start_node(*sizes, listen=f"127.0.0.1:{free_ports(1)[0]}")
+    with towline.Pool(node.address) as pool:
+        tensors = awkward() | layers(2)
+        versions = {pool.publish("w", tensors, durable=durable): tensors}
+        for step in range(30):
+            base = dice.choice(list(versions)[-3:])
+            earlier, given = versions[base], {}
+            for name in dice.sample([*earlier, f"new.{step}"], dice.randrange(6)):
+                other = random(dice.choice(DTYPES), dice.choice([1, 9, 300, 5000]))
+                old = earlier.get(name, other)
+                alike = torch.randn(old.shape).to(old.dtype) if old.dtype in FLOATS else other
+                given[name] = dice.choice([other, alike, alike, *list(given.values())[-1:]])
+            # A name that is not given follows the first given name that it was tied to.
+            followed = {
+                id(earlier[name]): given[name]
+                for name in reversed(given)
+                if name in earlier and earlier[name].numel()
+            }
+            expected = {name: followed.get(id(old), old) for name, old in earlier.items()} | given
+            versions[pool.publish("w", given, base=base, keep=6, durable=durable)] = expected
+            for version in list(versions)[-6:]:
+                assert_same(pool.pull("w", version), versions[version])
         assert_all_room_is_given_back(pool)
 
 

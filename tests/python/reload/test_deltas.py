@@ -2,6 +2,7 @@
 
 import copy
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
@@ -315,6 +316,109 @@ def test_a_transformers_model_gets_changes(pool, dtype):
         cast=True,
     )
     pair.step(train)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_loader_that_packs_experts_gets_changes(pool, tmp_path, dtype):
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_local_experts": 3}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=99, num_hidden_layers=2, **sizes, **heads)
+    transformers.MixtralForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    source = {name: each.clone() for name, each in towline.load(tmp_path).items()}
+    model, dense = (transformers.MixtralForCausalLM(config).to(dtype) for _ in range(2))
+    assert set(source) != set(model.state_dict())
+    pair = Pair(
+        pool,
+        source,
+        model,
+        expect=lambda: pool.pull("w", into=dense, cast=True).state_dict(),
+        cast=True,
+    )
+    pair.step(train)
+
+
+class Rescaled(nn.Linear):
+    """Its loader multiplies the weight by the checkpoint's `scale`."""
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        state[prefix + "weight"] = state[prefix + "weight"] * state.pop(prefix + "scale")
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+@pytest.mark.parametrize("transform", [None, lambda layer, tensors: None])
+def test_a_tensor_that_the_loader_computes_follows_all_of_its_inputs(pool, transform):
+    source = {"weight": torch.randn(90, 90), "scale": torch.tensor(2.0), "bias": torch.randn(90)}
+    pair = Pair(
+        pool,
+        source,
+        Rescaled(90, 90),
+        expect=lambda: {"weight": source["weight"] * source["scale"], "bias": source["bias"]},
+        transform=transform,
+    )
+    for name in source:
+        source[name].view(-1)[0] += 1
+        assert pair.publish() == 0
+        pair.reload()
+
+
+def test_tensors_of_many_extents_and_requests(node):
+    shapes = {"a": (3001, 4099), "b": (2048, 4096), "c": (77, 7)}
+    source = {name: torch.randn(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+    slices = {"a": Slice().split(1, 1, 3), "b": "b", "bt": Fused("b", "b", dim=1)}
+
+    def cut():
+        a, b, _ = source.values()
+        return {"a": a.chunk(3, 1)[1], "b": b, "bt": torch.cat([b, b], 1)}
+
+    def change(tensors):
+        for tensor in tensors.values():
+            bits(tensor).view(-1)[torch.randint(tensor.numel(), (tensor.numel() // 200,))] += 1
+
+    with towline.Pool(node.address, "tcp") as pool:
+        pair = Pair(pool, source, blank(cut()), slices=slices, expect=cut, publish={"keep": 1})
+        for _ in range(2):
+            pair.step(change)
+
+
+def test_threads_publish_one_name_while_a_worker_follows(pool):
+    def contents(seed):
+        tensors = {"w": torch.arange(100_000), "seed": torch.tensor(seed)}
+        tensors["w"][seed::200] += seed
+        return tensors
+
+    worker = blank(contents(0))
+    reloader = towline.Reloader(worker)
+    with ThreadPoolExecutor(3) as threads:
+        options = {"delta": True, "keep": 2}
+        published = [threads.submit(pool.publish, "w", contents(n), **options) for n in range(90)]
+        while reloader.version < 90:
+            reloader.reload(pool.wait("w", after=reloader.version, timeout=60))
+            assert_same(worker, contents(int(worker["seed"])))
+    assert sorted(each.result() for each in published) == list(range(1, 91))
+
+
+def test_a_node_that_dies_during_a_publish(start_node):
+    first = start_node(*BRISK)
+    second = start_node("--join", first.address, *BRISK)
+    with towline.Pool(first.address) as pool:
+        pair = Pair(pool, layers(6), publish={"replicas": 2})
+        pair.step()
+
+        def killing():
+            yield from pair.source.items()
+            second.kill()
+
+        nudge(pair.source)
+        with pytest.raises(towline.Error):
+            pool.publish("w", killing(), delta=True, replicas=2)
+        assert pool["w"].version == 2
+        pair.options["replicas"] = 1
+        nudge(pair.source)
+        assert pair.publish() == nbytes(pair.source)
+        pair.reload()
+        pair.step()
 
 
 def test_a_tie_that_is_made_or_broken(pool):
