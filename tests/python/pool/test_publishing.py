@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 import torch
-from changes import blank, nbytes, nudge, read_by_reload, written_by_publish
+from changes import blank, nbytes, nudge, read_by_reload, seeds, written_by_publish
 from launching import eventually, free_ports, run_script, torchrun
 from peaks import peak_of
 from tensors import DTYPES, assert_same, awkward, random
@@ -187,7 +187,7 @@ def test_tags_last_through_a_restart(start_node, start_etcd, command, directory)
         assert len(set(pool.list())) == 3
     listed = json.loads(command("ls", "--json", "--pool", address).stdout)
     assert [each["tags"] for each in listed] == given
-    shown = command("ls", "w", "--pool", address).stdout
+    shown = command("ls", "w", "--version", 1, "--pool", address).stdout
     assert "300" in shown
     assert "\x1b" not in shown
 
@@ -238,7 +238,8 @@ def test_a_base_must_be_in_this_pool(pool, start_node):
             pool.publish("w", base=other["w"])
 
 
-@pytest.mark.parametrize(("nodes", "seed"), [(1, 0), (1, 1), (3, 2), (3, 3)])
+@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize("seed", seeds(1, 4))
 def test_any_chain_of_bases(start_node, nodes, seed):
     dice = Random(seed)
     first = start_node("--capacity", "200MB")
@@ -265,7 +266,7 @@ def test_any_chain_of_bases(start_node, nodes, seed):
         assert_all_room_is_given_back(pool)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", seeds(2, 16))
 def test_any_chain_of_bases_with_ties_and_views(start_node, seed):
     """The odd seeds are durable, on a node whose memory holds few versions."""
     dice, durable = Random(seed), seed % 2 == 1
@@ -282,11 +283,11 @@ def test_any_chain_of_bases_with_ties_and_views(start_node, seed):
                 old = earlier.get(name, other)
                 alike = torch.randn(old.shape).to(old.dtype) if old.dtype in FLOATS else other
                 given[name] = dice.choice([other, alike, alike, *list(given.values())[-1:]])
-            # A name that is not given follows the first given name that it was tied to.
+            # A name that is not given follows the first of its ties that is.
             followed = {
                 id(earlier[name]): given[name]
-                for name in reversed(given)
-                if name in earlier and earlier[name].numel()
+                for name in reversed(earlier)
+                if name in given and earlier[name].numel()
             }
             expected = {name: followed.get(id(old), old) for name, old in earlier.items()} | given
             versions[pool.publish("w", given, base=base, keep=6, durable=durable)] = expected

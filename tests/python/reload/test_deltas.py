@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 import torch
-from changes import blank, nbytes, nudge, read_by_reload, train, written_by_publish
+from changes import blank, full, nbytes, nudge, read_by_reload, seeds, train, written_by_publish
 from launching import eventually, free_ports
 from tensors import DTYPES, assert_same, awkward, bits, random
 from torch import nn
@@ -182,7 +182,7 @@ def random_slices(dice):
 
 
 @pytest.mark.parametrize("is_strided", [False, True])
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", seeds(5, 10))
 def test_any_slices_between_any_strides(pool, seed, is_strided):
     dice = Random(seed)
     torch.manual_seed(seed)
@@ -210,7 +210,7 @@ def test_any_slices_between_any_strides(pool, seed, is_strided):
             assert 0 < pair.loaded < nbytes(worker) / 5
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(4, 16))
 def test_any_slices_with_a_cast(pool, seed):
     dice = Random(seed)
     theirs, mine = dice.sample([*FLOATS, torch.float8_e5m2], 2)
@@ -347,15 +347,13 @@ class Rescaled(nn.Linear):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-@pytest.mark.parametrize("transform", [None, lambda layer, tensors: None])
-def test_a_tensor_that_the_loader_computes_follows_all_of_its_inputs(pool, transform):
+def test_a_tensor_that_the_loader_computes_follows_all_of_its_inputs(pool):
     source = {"weight": torch.randn(90, 90), "scale": torch.tensor(2.0), "bias": torch.randn(90)}
     pair = Pair(
         pool,
         source,
         Rescaled(90, 90),
         expect=lambda: {"weight": source["weight"] * source["scale"], "bias": source["bias"]},
-        transform=transform,
     )
     for name in source:
         source[name].view(-1)[0] += 1
@@ -723,7 +721,7 @@ def test_a_version_made_from_changes_can_be_mapped_and_streamed(pool):
     assert torch.equal(streamed(torch.ones(200)), trained(torch.ones(200)))
 
 
-@pytest.mark.parametrize("replicas", [None, 1, 2, 3])
+@pytest.mark.parametrize("replicas", [1, 2, *full(None, 3)])
 def test_several_nodes(start_node, replicas):
     first = start_node("--capacity", "40MB", *BRISK)
     join = "--join", first.address, *BRISK

@@ -1,16 +1,25 @@
 """Changes tensors as a training step does, and counts the bytes that a call moves densely."""
 
+import pytest
 import torch
 from tensors import bits
+
+
+def full(*values):
+    return [pytest.param(value, marks=pytest.mark.full) for value in values]
+
+
+def seeds(quick, in_all):
+    return [*range(quick), *full(*range(quick, in_all))]
 
 
 def nudge(tensors, share=0.01):
     """Gives random bits to about that share of the elements of each tensor, in place."""
     for tensor in tensors.values():
         integers = bits(tensor)
-        limits = torch.iinfo(integers.dtype)
+        least = torch.iinfo(integers.dtype).min
         flips = torch.empty_like(integers, memory_format=torch.contiguous_format)
-        flips = flips.fill_(1) if tensor.dtype == torch.bool else flips.random_(limits.min, None)
+        flips = flips.fill_(1) if tensor.dtype == torch.bool else flips.random_(least, None)
         integers ^= flips * (torch.rand(integers.shape) < share)
 
 
