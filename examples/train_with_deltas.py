@@ -36,7 +36,7 @@ def digest(model: torch.nn.Module) -> str:
     """Returns a hash of every bit of the model as bf16. All of its ranks must call this."""
     bits = hashlib.sha256()
     for tensor in model.state_dict().values():
-        whole = tensor.bfloat16().full_tensor() if isinstance(tensor, DTensor) else tensor
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         bits.update(whole.bfloat16().view(torch.int16).numpy().tobytes())
     return bits.hexdigest()
 
