@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import setting
@@ -30,7 +31,8 @@ class Update(NamedTuple):
 
 
 class Updater(Protocol):
-    worker: Tensors
+    @property
+    def worker(self) -> Mapping[str, torch.Tensor]: ...
 
     def update(self) -> Update: ...
 

@@ -24,7 +24,7 @@ towline_library(pool
     pool/client/publishers.cpp
     pool/client/read_changes.cpp
     pool/client/share_locator.cpp
-    pool/client/staged_parts.cpp
+    pool/client/uploaded_parts.cpp
     pool/directory/directory.cpp
     pool/directory/directory_versions.cpp
     pool/directory/etcd.cpp

@@ -67,6 +67,7 @@ towline_test(core_test
     engine/offload/sharded_store_test.cpp
     engine/offload/slot_ring_test.cpp
     engine/offload/work_queue_test.cpp
+    engine/pool/change_requests_test.cpp
     engine/pool/checkpoint_test.cpp
     engine/pool/device_pool_test.cpp
     engine/pool/directory_bytes_test.cpp

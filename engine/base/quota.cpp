@@ -6,17 +6,37 @@
 
 namespace towline::pooling {
 
+void Quota::Charge::update(bool is_held, bool reclaimable) {
+  auto& [size, charges, reclaimable_charges] = *bytes_;
+  QuotaUsage& usage = quota_.usage_;
+  if (charges > 0) usage.used -= size;
+  if (charges > 0 && reclaimable_charges == charges) usage.reclaimable -= size;
+  charges += static_cast<size_t>(is_held) - std::exchange(is_held_, is_held);
+  reclaimable_charges +=
+      static_cast<size_t>(reclaimable) - std::exchange(reclaimable_, reclaimable);
+  if (charges > 0) usage.used += size;
+  if (charges > 0 && reclaimable_charges == charges) usage.reclaimable += size;
+}
+
 Quota::Charge::~Charge() {
   const std::scoped_lock lock(quota_.mutex_);
-  quota_.usage_.used -= size_;
-  if (reclaimable_) quota_.usage_.reclaimable -= size_;
+  update(false, false);
 }
 
 void Quota::Charge::set_reclaimable(bool reclaimable) {
-  if (std::exchange(reclaimable_, reclaimable) == reclaimable) return;
   const std::scoped_lock lock(quota_.mutex_);
-  uint64_t& total = quota_.usage_.reclaimable;
-  total = reclaimable ? total + size_ : total - size_;
+  update(true, reclaimable);
+}
+
+Quota::ChargePtr Quota::Charge::share() const {
+  ChargePtr other(new Charge(quota_, bytes_));
+  other->set_reclaimable(false);
+  return other;
+}
+
+bool Quota::Charge::is_shared() const {
+  const std::scoped_lock lock(quota_.mutex_);
+  return bytes_->charges > 1;
 }
 
 QuotaUsage Quota::room() const {
@@ -25,11 +45,10 @@ QuotaUsage Quota::room() const {
 }
 
 Quota::ChargePtr Quota::charge(uint64_t size, bool only_if_free) {
-  ChargePtr charge(new Charge(*this));
+  ChargePtr charge(new Charge(*this, std::make_shared<Charge::ChargedBytes>(size)));
   const std::scoped_lock lock(mutex_);
   if (only_if_free && size > usage_.free()) return nullptr;
-  usage_.used += size;
-  charge->size_ = size;
+  charge->update(true, false);
   return charge;
 }
 

@@ -23,22 +23,38 @@ struct QuotaUsage {
 /// them for the shares and store slabs that it holds. Any thread may use it.
 class Quota {
  public:
-  /// Owns some of the capacity, and gives it back when destroyed. Only one thread may use it at a
-  /// time.
+  /// Owns some of the capacity, alone or with the charges that share it. The last of them gives it
+  /// back when it is destroyed.
   class Charge {
    public:
     Charge(const Charge&) = delete;
     Charge& operator=(const Charge&) = delete;
     ~Charge();
 
+    /// The bytes count as reclaimable only while all of their charges say that they are.
     void set_reclaimable(bool reclaimable);
+
+    /// Returns another charge for the same bytes, which is not reclaimable.
+    std::unique_ptr<Charge> share() const;
+    bool is_shared() const;
 
    private:
     friend class Quota;
-    explicit Charge(Quota& quota) : quota_(quota) {}
+    /// The quota's lock guards this.
+    struct ChargedBytes {
+      uint64_t size = 0;
+      size_t charges = 0;
+      size_t reclaimable_charges = 0;
+    };
+
+    Charge(Quota& quota, std::shared_ptr<ChargedBytes> bytes)
+        : quota_(quota), bytes_(std::move(bytes)) {}
+    /// Gives the charge a new state, and updates the quota's totals. The caller holds its lock.
+    void update(bool is_held, bool reclaimable);
 
     Quota& quota_;
-    uint64_t size_ = 0;
+    const std::shared_ptr<ChargedBytes> bytes_;
+    bool is_held_ = false;
     bool reclaimable_ = false;
   };
   using ChargePtr = std::unique_ptr<Charge>;

@@ -30,6 +30,9 @@ struct LoadOptions {
   /// one of the model's layers. With recipes, formulas or `skip` there is no such check, since only
   /// a part may be wanted.
   bool strict = true;
+  /// Identifies the transform, if it is not 0. A reload of a delta then skips each layer whose
+  /// inputs have not changed since the last reload, provided that that had the same key.
+  uint64_t transform_key = 0;
 };
 
 }  // namespace towline

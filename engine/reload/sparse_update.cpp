@@ -13,6 +13,7 @@
 #include <towline/storage/layout/planner.hpp>
 #include <towline/storage/memory/checksum.hpp>
 #include <towline/storage/tensor/borrow.hpp>
+#include <towline/storage/tensor/storages.hpp>
 
 namespace towline {
 
@@ -23,7 +24,7 @@ struct SparseUpdate::TensorGroup {
     kPlain,        ///< The version's bytes are the tensors', so differences can be added to them.
     kCast,         ///< One tensor is an elementwise cast of the version's bytes.
     kTransformed,  ///< The layer can only be left as it is, if its inputs have not changed.
-    kComputed,     ///< A formula makes the tensor, which is always read densely.
+    kDense,        ///< The tensors are always read densely.
   };
 
   const std::string& name() const { return layer->names[members[0]]; }
@@ -31,7 +32,7 @@ struct SparseUpdate::TensorGroup {
   const Layer* layer;
   /// These are indices into the layer's tensors.
   std::vector<size_t> members;
-  GroupKind kind = GroupKind::kComputed;
+  GroupKind kind = GroupKind::kDense;
   /// The tensors are borrowed only once no pass runs, since a streamed model's move during one.
   TensorSet tensors = {};
   /// There is a query for each tensor that is read from the version.
@@ -46,12 +47,26 @@ struct SparseUpdate::TensorGroup {
 namespace {
 
 uint64_t digest_of(std::span<const ChangeQuery> queries, const Layout& source,
-                   const Layout& destination) {
+                   const Layout& destination, uint64_t transform_key) {
   Checksum sum;
+  sum.add(std::as_bytes(std::span(&transform_key, 1)));
   for (const ChangeQuery& query : queries) sum.add(std::as_bytes(std::span(query.plan.runs())));
   const std::string layouts = source.serialize() + destination.serialize();
   sum.add(std::as_bytes(std::span(layouts)));
   return sum.value();
+}
+
+/// Returns true if the plan writes some byte twice, which would add that byte's difference twice.
+bool writes_twice(const Plan& plan, const Layout& destination) {
+  const std::vector<Layout::Entry>& entries = destination.entries();
+  if (entries.size() == 1 && !entries[0].view.may_overlap_itself()) return false;
+  std::vector<Region> written;
+  for (Plan::Cursor cursor(plan); !cursor.done(); cursor.advance(cursor.piece().size)) {
+    written.push_back({cursor.piece().destination, cursor.piece().size});
+  }
+  uint64_t distinct = 0;
+  for (const Region& region : merge_regions(std::move(written))) distinct += region.size;
+  return distinct < plan.nbytes();
 }
 
 bool is_lone_cast(const Layer& layer, const std::pair<std::string, at::Tensor>& tensor,
@@ -107,7 +122,8 @@ void SparseUpdate::add_groups(const Layer& layer) {
     if (options_.transform) {
       // A formula may hold values that its loader took from other tensors of the version.
       const auto has_steps = [](const auto& named) { return !named.second->steps.empty(); };
-      if (direct.empty() && std::ranges::none_of(part.formulas, has_steps))
+      if (options_.transform_key != 0 && direct.empty() &&
+          std::ranges::none_of(part.formulas, has_steps))
         group.kind = kTransformed;
     } else if (inputs.empty() && part.formulas.empty()) {
       group.kind = kPlain;
@@ -115,7 +131,12 @@ void SparseUpdate::add_groups(const Layer& layer) {
                is_lone_cast(part, part.tensors[0], inputs[0])) {
       group.kind = kCast;
     }
-    if (group.kind == kComputed) continue;
+    // Another process's reloader could add the same differences between the check and this one's.
+    const auto is_shared = [](const auto& named) {
+      return is_shared_memory(named.second.storage());
+    };
+    if (std::ranges::any_of(part.tensors, is_shared)) group.kind = kDense;
+    if (group.kind == kDense) continue;
 
     const Layout destination = describe(part.tensors);
     const auto add_query = [&](const Layout& wanted) {
@@ -126,10 +147,18 @@ void SparseUpdate::add_groups(const Layer& layer) {
            group.kind == kCast ? ChangeValues::kNewBits : ChangeValues::kDifferences,
            group.kind == kTransformed});
     };
-    if (group.kind == kPlain) add_query(destination);
+    if (group.kind == kPlain) {
+      add_query(destination);
+      if (writes_twice(group.queries[0].plan, destination)) {
+        group.kind = kDense;
+        group.queries.clear();
+        continue;
+      }
+    }
     for (const auto& [name, view] : inputs)
       add_query(Layout({{name, View::contiguous(view.dtype, view.shape)}}));
-    group.plan_digest = digest_of(group.queries, buffered, destination);
+    group.plan_digest = digest_of(group.queries, buffered, destination,
+                                  group.kind == kTransformed ? options_.transform_key : 0);
   }
 }
 
@@ -138,7 +167,7 @@ void SparseUpdate::ask_for_changes() {
   std::vector<TensorGroup*> askers;
   for (TensorGroup& group : groups_) {
     const auto held = held_.tensors.find(group.name());
-    // A layer that takes nothing from the version may be made from anything.
+    // A layer that has no inputs is transformed every time, as it is in a dense reload.
     if (held == held_.tensors.end() || held->second.plan != group.plan_digest ||
         group.queries.empty())
       continue;
@@ -161,7 +190,7 @@ void SparseUpdate::ask_for_changes() {
     for (const ChangeBlock& block : *answer) received_ += block.wire_size();
     if (changes) std::ranges::move(*answer, std::back_inserter(*changes));
   }
-  has_any_ = !groups_where(true).empty();
+  has_any_ = !sparse_groups().empty();
 }
 
 std::vector<Layer> SparseUpdate::dense_layers() const {
@@ -184,7 +213,7 @@ std::vector<Layer> SparseUpdate::dense_layers() const {
 std::vector<SparseUpdate::TensorGroup*> SparseUpdate::groups_where(bool is_sparse) {
   std::vector<TensorGroup*> chosen;
   for (TensorGroup& group : groups_) {
-    if (group.kind != TensorGroup::GroupKind::kComputed && group.changes.has_value() == is_sparse)
+    if (group.kind != TensorGroup::GroupKind::kDense && group.changes.has_value() == is_sparse)
       chosen.push_back(&group);
   }
   return chosen;
@@ -214,10 +243,10 @@ bool SparseUpdate::apply(const LayerLoader::LoadCallbacks& callbacks) {
   for (const Layer& layer : layers_) {
     for (const std::string& name : layer.names) held_.tensors.erase(name);
   }
-  const std::vector<TensorGroup*> sparse = groups_where(true);
+  const std::vector<TensorGroup*> sparse = sparse_groups();
   if (sparse.empty()) return true;
   for (const TensorGroup* group : sparse) callbacks.on_touch(*group->layer);
-  using Tools = std::pair<TensorSummer, ChangeAdder>;
+  using Tools = std::pair<TensorChecksummer, ChangeAdder>;
   for_each_group<Tools>(sparse, [](Tools& tools, TensorGroup& group) {
     auto& [summer, adder] = tools;
     const std::vector<ChangeBlock> blocks = std::exchange(group.changes, std::nullopt).value();
@@ -248,8 +277,8 @@ bool SparseUpdate::apply(const LayerLoader::LoadCallbacks& callbacks) {
 
 void SparseUpdate::note_dense_load(uint64_t bytes, Duration time) {
   if (const uint64_t rate = pooling::measured_rate(bytes, time)) held_.rate = rate;
-  const std::vector<TensorGroup*> dense = groups_where(false);
-  for_each_group<TensorSummer>(dense, [](TensorSummer& summer, TensorGroup& group) {
+  const std::vector<TensorGroup*> dense = dense_groups();
+  for_each_group<TensorChecksummer>(dense, [](TensorChecksummer& summer, TensorGroup& group) {
     group.checksum = summer.checksum(group.tensors);
   });
   for (const TensorGroup* group : dense) {

@@ -59,6 +59,9 @@ class SparseUpdate {
 
   void add_groups(const Layer& layer);
   void ask_for_changes();
+  /// These leave out the groups that are always read densely.
+  std::vector<TensorGroup*> sparse_groups() { return groups_where(/*is_sparse=*/true); }
+  std::vector<TensorGroup*> dense_groups() { return groups_where(/*is_sparse=*/false); }
   std::vector<TensorGroup*> groups_where(bool is_sparse);
   /// Borrows the groups' tensors, and calls `work(state, group)` for each on several threads.
   template <class State, class Work>

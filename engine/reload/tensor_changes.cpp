@@ -21,7 +21,7 @@ c10::ScalarType integer_as_wide_as(const at::Tensor& tensor) {
 
 }  // namespace
 
-uint64_t TensorSummer::checksum(const TensorSet& tensors) {
+uint64_t TensorChecksummer::checksum(const TensorSet& tensors) {
   Checksum sum;
   const Memory& memory = tensors.memory();
   Memory::Locator locator(memory);

@@ -15,7 +15,7 @@ namespace towline {
 
 /// Takes the checksums of tensors where they lie. One thread may use it, and it keeps its buffers
 /// from one call to the next.
-class TensorSummer {
+class TensorChecksummer {
  public:
   /// Returns a checksum of the tensors' bytes, with any gaps between their elements. It can be
   /// compared only with another of the same tensors.

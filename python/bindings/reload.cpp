@@ -29,7 +29,8 @@ void bind_reload(py::module_& module) {
       .def_readwrite("fan_out", &LoadOptions::fan_out)
       .def_readwrite("skip", &LoadOptions::skip)
       .def_readwrite("blocks", &LoadOptions::blocks)
-      .def_readwrite("transform", &LoadOptions::transform);
+      .def_readwrite("transform", &LoadOptions::transform)
+      .def_readwrite("transform_key", &LoadOptions::transform_key);
   module.def("load_into", load_into, Blocks());
   module.def("read_into", read_into, Blocks());
 

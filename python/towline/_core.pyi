@@ -261,6 +261,7 @@ class LoadOptions:
     skip: list[str]
     blocks: list[str]
     transform: Callable[[str, _Pairs], _Pairs] | None
+    transform_key: int
     def set_position(self, name: str, origin: list[int], whole: list[int], /) -> None: ...
 
 def load_into(

@@ -6,7 +6,7 @@ namespace towline {
 
 /// One element that differs between two versions of some memory.
 struct Change {
-  /// The element's first byte. In a stream's work this is an address, except where it says not.
+  /// The offset of the element's first byte. In `AddedChanges` it is that byte's address.
   uint64_t offset;
   /// The new bits less the old ones, as integers that wrap; or, where the holder says so, the new
   /// bits themselves. Values are never compared as floats, so NaNs and signed zeros stay exact.

@@ -55,21 +55,27 @@ struct StorageRegistry {
   }
 };
 
-bool is_shared_or_pinned(const c10::Storage& storage, const c10::DataPtr& pointer) {
-  const c10::Allocator* ordinary = c10::GetDefaultCPUAllocator();
-  if (pointer.get_deleter() == ordinary->raw_deleter()) return false;
-  if (storage.allocator() != nullptr && storage.allocator() != ordinary) return true;
-  if (at::MapAllocator::fromDataPtr(pointer) != nullptr ||
-      at::RefcountedMapAllocator::fromDataPtr(pointer) != nullptr) {
-    return true;
-  }
-  // The "file_system" sharing strategy lives in a library that only Python loads.
+/// The "file_system" sharing strategy lives in a library that only Python loads. The caller holds
+/// the registry's lock.
+bool is_from_libshm(const c10::DataPtr& pointer) {
   const auto [known, added] =
       StorageRegistry::get().is_libshm.emplace(pointer.get_deleter(), false);
   if (Dl_info library{}; added && ::dladdr(reinterpret_cast<void*>(known->first), &library) != 0) {
     known->second = std::string_view(library.dli_fname).ends_with("libshm.so");
   }
   return known->second;
+}
+
+const at::MapAllocator* find_mapping(const c10::DataPtr& pointer) {
+  const at::MapAllocator* mapping = at::MapAllocator::fromDataPtr(pointer);
+  return mapping != nullptr ? mapping : at::RefcountedMapAllocator::fromDataPtr(pointer);
+}
+
+bool is_shared_or_pinned(const c10::Storage& storage, const c10::DataPtr& pointer) {
+  const c10::Allocator* ordinary = c10::GetDefaultCPUAllocator();
+  if (pointer.get_deleter() == ordinary->raw_deleter()) return false;
+  if (storage.allocator() != nullptr && storage.allocator() != ordinary) return true;
+  return find_mapping(pointer) != nullptr || is_from_libshm(pointer);
 }
 
 // Owners are recycled so that they lie together. The heap would put each in the slack beside some
@@ -154,6 +160,15 @@ void record_any_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream
 }
 
 }  // namespace
+
+bool is_shared_memory(const c10::Storage& storage) {
+  if (storage.unsafeGetStorageImpl()->received_cuda()) return true;
+  const std::scoped_lock lock(StorageRegistry::get().mutex);
+  const c10::DataPtr& pointer = storage.data_ptr();
+  const at::MapAllocator* mapping = find_mapping(pointer);
+  if (mapping == nullptr) return is_from_libshm(pointer);
+  return (mapping->flags() & (at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM)) != 0;
+}
 
 c10::DataPtr pointer_through(const Owner& owner, void* data, const Device* device) {
   return {data, OwnerAllocator(recycler()).new_object<Owner>(owner), drop_owner, to_torch(device)};

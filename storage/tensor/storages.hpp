@@ -48,6 +48,9 @@ class ResizeLock {
   const ProcessMark process_;
 };
 
+/// Returns true if PyTorch knows that other processes can write to the storage's memory.
+bool is_shared_memory(const c10::Storage& storage);
+
 /// Returns a pointer to `data` that keeps `owner` alive, and in which `ResizeLock::add` finds
 /// `owner` again. PyTorch sees the pointer as being on `device`, or on the CPU if `device` is null.
 c10::DataPtr pointer_through(const std::shared_ptr<Allocation>& owner, void* data,

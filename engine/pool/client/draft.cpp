@@ -22,6 +22,9 @@ bool try_assign_shares(VersionRecord& draft, std::span<const NodeCapacity> candi
 /// Adds to `candidates` the room that a version's removal would give.
 void credit_removal(std::span<NodeCapacity> candidates, const VersionRecord& version) {
   for (NodeCapacity& candidate : candidates) {
+    if (!version.info.durable &&
+        std::ranges::count(candidate.load.sharing_memory, version.content) > 0)
+      continue;
     QuotaUsage& room = candidate.room_for(version);
     for (const VersionRecord::Share& share : version.shares) {
       if (share.node != candidate.node.id ||
@@ -163,10 +166,10 @@ VersionDraft::VersionDraft(PoolClient& client, const std::string& name, const La
     }
     pin_ = client.directory().pin_draft(record.content);
     extent_map_ = std::make_unique<const ExtentMap>(record);
-    const Status refusal = origin.ingredients.empty()
+    const Status refusal = origin.sources.empty()
                                ? call_holders(ReserveShareRequest{record, serialized})
                                : call_holders(ComposeShareRequest{
-                                     record, serialized, origin.ingredients, origin.takes_changes});
+                                     record, serialized, origin.sources, origin.takes_changes});
     if (refusal.ok()) return;
     if (placement == kPlacements) refusal.check();
     pin_ = nullptr;

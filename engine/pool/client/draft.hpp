@@ -17,7 +17,7 @@ struct DraftOrigin {
   /// With `delta`, the default is the name's newest version of the same layout.
   ContentId previous{};
   /// These have the meanings that they have in `ComposeShareRequest`.
-  std::vector<ShareIngredient> ingredients = {};
+  std::vector<ShareSource> sources = {};
   bool takes_changes = false;
 };
 

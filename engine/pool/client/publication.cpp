@@ -7,7 +7,7 @@
 #include <towline/engine/pool/client/published_copy.hpp>
 #include <towline/engine/pool/client/publishers.hpp>
 #include <towline/engine/pool/client/read_changes.hpp>
-#include <towline/engine/pool/client/staged_parts.hpp>
+#include <towline/engine/pool/client/uploaded_parts.hpp>
 #include <towline/engine/pool/protocol/change_costs.hpp>
 #include <towline/engine/pool/protocol/coverage.hpp>
 
@@ -17,7 +17,7 @@ namespace {
 /// What each rank tells rank 0.
 struct RankReport {
   ShardManifest manifest;
-  std::vector<VersionRecord> staged;
+  std::vector<VersionRecord> uploaded;
 };
 
 class Publication {
@@ -29,14 +29,14 @@ class Publication {
   VersionInfo run() {
     check_publish(client_, name_, options_);
     choose_store();
-    PartStore* store = copy_ ? static_cast<PartStore*>(copy_.get()) : staged_.get();
+    PartStore* store = copy_ ? static_cast<PartStore*>(copy_.get()) : uploaded_.get();
     if (store != nullptr) {
       parts_.write_all(
           [&](const TensorSet& part, const Positions& where) { store->add(part, where); });
     }
     const RankReport mine{store != nullptr ? store->take_manifest()
                                            : ShardManifest::of(parts_.layout, parts_.positions),
-                          staged_ ? staged_->records() : std::vector<VersionRecord>()};
+                          uploaded_ ? uploaded_->records() : std::vector<VersionRecord>()};
     if (store != nullptr && parts_.layout) check_all_given(*mine.manifest.layout);
     std::vector<RankReport> reports;
     for (const std::string& each : ranks_.gather(encode(mine)))
@@ -48,12 +48,12 @@ class Publication {
     if (copy_) {
       const Plan plan = assigned.assembly.plan_writes(mine.manifest, ranks_.rank());
       note_rate(copy_->send(client_.peers(), extent_map, plan, assigned.takes_changes, options_));
-    } else if (!staged_) {
+    } else if (!uploaded_) {
       write_directly(extent_map, assigned.assembly, mine.manifest);
     }
     ranks_.barrier();
-    // The staged parts go first, so that the commit's sweep frees them.
-    staged_ = nullptr;
+    // The uploaded parts go first, so that the commit's sweep frees them.
+    uploaded_ = nullptr;
     VersionInfo info = assigned.draft.info;
     info.version =
         decode<uint64_t>(ranks_.broadcast(encode<uint64_t>(draft_ ? draft_->commit().version : 0)));
@@ -76,13 +76,13 @@ class Publication {
         for (const NodeRecord& node : client_.directory().nodes()) addresses.insert(node.address);
         rate = slowest_rate(client_.peers(), addresses);
       }
-      // If one rank wrote densely, readers would have to read all that it has a part of densely.
+      // The ranks decide together, since a tensor with one dense shard must be read densely.
       compares = ranks_.any(is_worth_comparing(rate, parts_.on_device));
     }
     if (!compares) {
       copy_ = nullptr;
       if (options_.base || !parts_.layout)
-        staged_ = std::make_unique<StagedParts>(client_, name_, options_);
+        uploaded_ = std::make_unique<UploadedParts>(client_, name_, options_);
       return;
     }
     if (!copy_) copy_ = std::make_shared<PublishedCopy>();
@@ -104,16 +104,16 @@ class Publication {
     for (const RankReport& report : reports) manifests.push_back(report.manifest);
     AssembledShards assembly = AssembledShards::of(manifests);
     uint64_t tensors = assembly.layout.entries().size();
-    if (tensors == 0 && !parts_.layout && !options_.base) {
+    if (tensors == 0 && !parts_.layout) {
       throw InvalidArgumentError(
           "the iterator gave no tensors, so nothing is published (has it been used up?)");
     }
     DraftOrigin origin;
     if (options_.base) tensors = lay_over_base(assembly.layout, origin);
-    for (size_t rank = 0; staged_ && rank < reports.size(); ++rank) {
+    for (size_t rank = 0; uploaded_ && rank < reports.size(); ++rank) {
       for (const auto& [buffer, plan] :
            PartStore::split_by_buffer(assembly.plan_writes(manifests[rank], rank))) {
-        origin.ingredients.push_back({reports[rank].staged.at(buffer), plan.runs()});
+        origin.sources.push_back({reports[rank].uploaded.at(buffer), plan.runs()});
       }
     }
     const bool takes_changes = copy_ && begin_from_copied_version(assembly.layout);
@@ -133,7 +133,7 @@ class Publication {
     const Layout whole = Layout::parse(base.client().find_layout(base.extent_map()));
     BasedLayout based = lay_over(whole, record.info.tensors, layout);
     layout = std::move(based.layout);
-    ShareIngredient& kept = origin.ingredients.emplace_back(record, std::vector<Run>(), true);
+    ShareSource& kept = origin.sources.emplace_back(record, std::vector<Run>(), true);
     for (const auto& [start, size] : based.kept) kept.runs.push_back({start, start, size});
     origin.beside = std::move(record);
     return based.tensors;
@@ -181,7 +181,7 @@ class Publication {
   const PublishOptions& options_;
   /// At most one of these two is set.
   std::shared_ptr<PublishedCopy> copy_;
-  std::unique_ptr<StagedParts> staged_;
+  std::unique_ptr<UploadedParts> uploaded_;
   /// Only rank 0 has the draft.
   std::optional<VersionDraft> draft_;
 };

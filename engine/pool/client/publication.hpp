@@ -12,7 +12,7 @@ namespace towline::pooling {
 ///
 /// - With `delta`, over a path that is slower than comparing, through a `PublishedCopy`.
 /// - Otherwise straight to the draft, if their layout is known and there is no base.
-/// - Otherwise through `StagedParts`, from which the nodes compose the version.
+/// - Otherwise through `UploadedParts`, from which the nodes compose the version.
 VersionInfo publish_parts(PoolClient& client, const std::string& name, const Pool::Parts& parts,
                           const Group* group, const PublishOptions& options);
 

@@ -9,9 +9,6 @@
 namespace towline::pooling {
 namespace {
 
-// A request covers about this many of the version's bytes, so that a node prepares one answer while
-// the last is on its way.
-constexpr uint64_t kBytesForARequest = 32 * kMiB;
 constexpr size_t kRequestsForANode = 4;
 
 /// One request to one node, and the caller's query that each of its own belongs to.
@@ -54,7 +51,7 @@ class ChangesCalls {
  private:
   ChangesCall& open_call(const std::string& address) {
     const auto found = open.find(address);
-    if (found != open.end() && calls[found->second].bytes < kBytesForARequest) {
+    if (found != open.end() && calls[found->second].bytes < ReadChangesRequest::kUsualBytes) {
       return calls[found->second];
     }
     open[address] = calls.size();

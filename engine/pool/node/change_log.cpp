@@ -37,12 +37,12 @@ ExtentChanges compare_extent(const Layout& layout, Region extent, const Span& no
 
 }  // namespace
 
-void ChangeStep::begin_unchanged(const VersionRecord& record, Arc arc) {
+void VersionDelta::begin_unchanged(const VersionRecord& record, Arc arc) {
   const std::scoped_lock lock(mutex_);
   for (const uint32_t extent : extents_on(record, arc)) extents_[extent];
 }
 
-void ChangeStep::add(std::vector<ChangeBlock> blocks, std::span<const Region> rewritten) {
+void VersionDelta::add(std::vector<ChangeBlock> blocks, std::span<const Region> rewritten) {
   const std::scoped_lock lock(mutex_);
   for (const Region& region : rewritten) {
     extents_.at(region.start / extent_size_).rewritten.push_back(region);
@@ -53,7 +53,7 @@ void ChangeStep::add(std::vector<ChangeBlock> blocks, std::span<const Region> re
   }
 }
 
-void ChangeStep::keep(ChangeBlock block, ExtentChanges& changes) {
+void VersionDelta::keep(ChangeBlock block, ExtentChanges& changes) {
   if (bytes_ + block.wire_size() > room_) {
     changes.rewritten.push_back(block.region);
     return;
@@ -63,7 +63,7 @@ void ChangeStep::keep(ChangeBlock block, ExtentChanges& changes) {
   changes.blocks.push_back(std::move(block));
 }
 
-void ChangeStep::complete(const ShareTable& shares) {
+void VersionDelta::complete(const ShareTable& shares) {
   const std::scoped_lock one_at_a_time(comparing_);
   const std::optional<HeldVersion> version = shares.find(to);
   const std::optional<HeldVersion> earlier = shares.find(from);
@@ -93,8 +93,8 @@ void ChangeStep::complete(const ShareTable& shares) {
       });
 }
 
-bool ChangeStep::visit(uint64_t extent,
-                       const std::function<bool(const ExtentChanges&)>& visit) const {
+bool VersionDelta::visit(uint64_t extent,
+                         const std::function<bool(const ExtentChanges&)>& visit) const {
   const std::shared_lock lock(mutex_);
   const auto found = extents_.find(extent);
   return found != extents_.end() && visit(found->second);
@@ -110,10 +110,10 @@ std::shared_ptr<const ChangeLog> change_log_of(ShareTable& shares, ContentId con
   for (const auto& [arc, copy] : version->copies) held += share_size(*version->record, arc);
   const uint64_t room = std::max(held / 8, 64 * kKiB);
   auto log = std::make_shared<ChangeLog>();
-  log->steps.push_back(std::make_shared<ChangeStep>(*version->record, room));
+  log->steps.push_back(std::make_shared<VersionDelta>(*version->record, room));
   if (const auto earlier = shares.find(version->record->previous); earlier && earlier->changes) {
     uint64_t bytes = 0;
-    for (const std::shared_ptr<ChangeStep>& step : earlier->changes->steps) {
+    for (const std::shared_ptr<VersionDelta>& step : earlier->changes->steps) {
       bytes += step->bytes();
       if (bytes > room || log->steps.size() == kMostSteps) break;
       log->steps.push_back(step);

@@ -17,10 +17,10 @@ struct ExtentChanges {
 
 /// What a node knows of how one version differs from the one before it. The publisher either sends
 /// that, or the node compares the two versions. Any thread may use it.
-class ChangeStep {
+class VersionDelta {
  public:
   /// `room` bounds the bytes of its blocks. Changes beyond that are kept only as rewritten regions.
-  ChangeStep(const VersionRecord& record, uint64_t room)
+  VersionDelta(const VersionRecord& record, uint64_t room)
       : from(record.previous), to(record.content), extent_size_(record.extent_size), room_(room) {}
 
   /// Records that the share on `arc` begins as a copy of the previous version's.
@@ -55,7 +55,7 @@ class ChangeStep {
 /// The steps that lead up to one version, newest first. They outlast the removal of the versions
 /// before it, but not the node's process. `HeldVersion` holds the log, which is immutable.
 struct ChangeLog {
-  std::vector<std::shared_ptr<ChangeStep>> steps;
+  std::vector<std::shared_ptr<VersionDelta>> steps;
 };
 
 /// Returns the log of a version that the node holds, and begins it if there is none yet. Returns

@@ -8,24 +8,28 @@
 namespace towline::pooling {
 namespace {
 
-using ChangeSteps = std::span<const std::shared_ptr<ChangeStep>>;
+using VersionDeltas = std::span<const std::shared_ptr<VersionDelta>>;
 
 /// Returns the steps from `since` to the log's version, or none if the log does not go back to it.
-ChangeSteps steps_since(const ChangeLog& log, ContentId since) {
-  const auto oldest = std::ranges::find(log.steps, since, &ChangeStep::from);
-  return oldest == log.steps.end() ? ChangeSteps() : ChangeSteps(log.steps.begin(), oldest + 1);
+VersionDeltas steps_since(const ChangeLog& log, ContentId since) {
+  const auto oldest = std::ranges::find(log.steps, since, &VersionDelta::from);
+  return oldest == log.steps.end() ? VersionDeltas() : VersionDeltas(log.steps.begin(), oldest + 1);
 }
 
 /// Answers queries, on one thread. It keeps its buffers from one to the next.
 class ChangePicker {
  public:
-  std::optional<std::vector<ChangeBlock>> answer(const WantedChanges& wanted, ChangeSteps steps,
+  std::optional<std::vector<ChangeBlock>> answer(const WantedChanges& wanted, VersionDeltas steps,
                                                  const VersionRecord& record,
                                                  const ResidentExtents& resident) {
     if (steps.empty()) return std::nullopt;
     wanted_ = &wanted;
     picked_.clear();
     cost_ = 0;
+    uint64_t bytes = 0;
+    for (const Run& run : wanted.runs) bytes += run.size * run.count;
+    // Each change costs a few bytes at least, so no client has a use for more than this.
+    most_ = std::min(wanted.most, bytes + 64);
     for (std::span rest = wanted.runs; !rest.empty(); rest = rest.subspan(runs_.size())) {
       const uint64_t extent = rest[0].source / record.extent_size;
       extent_ = extent_region(record, extent);
@@ -34,7 +38,7 @@ class ChangePicker {
                })};
       if (runs_.empty()) throw FormatError("a run of a query leaves its extent");
       resident_ = resident.find(extent);
-      for (const std::shared_ptr<ChangeStep>& step : steps) {
+      for (const std::shared_ptr<VersionDelta>& step : steps) {
         const auto pick_all = [this](const ExtentChanges& changes) { return pick(changes); };
         if (!step->visit(extent, pick_all)) return std::nullopt;
       }
@@ -70,7 +74,7 @@ class ChangePicker {
     }
     // Each block costs as much as a few changes do.
     for (const ChangeBlock& each : std::span(picked_).subspan(first)) cost_ += each.count + 8;
-    return cost_ <= wanted_->most;
+    return cost_ <= most_;
   }
 
   bool pick_some(const ChangeBlock& block) {
@@ -93,6 +97,7 @@ class ChangePicker {
   const WantedChanges* wanted_ = nullptr;
   std::vector<ChangeBlock> picked_;
   uint64_t cost_ = 0;
+  uint64_t most_ = 0;
   /// These three are for the extent in hand.
   Region extent_;
   std::span<const Run> runs_;
@@ -102,12 +107,41 @@ class ChangePicker {
   std::vector<uint64_t> sources_;
 };
 
+/// Returns nothing for a draft, since the changes of one that is half written would be kept for
+/// good.
+std::optional<HeldVersion> find_sealed(const ShareTable& shares, ContentId content) {
+  std::optional<HeldVersion> version = shares.find(content);
+  const auto is_sealed = [](const auto& held) { return held.second.sealed; };
+  return version && std::ranges::all_of(version->copies, is_sealed) ? version : std::nullopt;
+}
+
+/// Returns the bytes that the queries cover. Throws FormatError for runs that leave the version,
+/// and for more bytes than a client asks about at once, which bounds the size of the reply.
+uint64_t checked_size(std::span<const WantedChanges> queries, const VersionRecord& record) {
+  const uint64_t limit = 4 * (ReadChangesRequest::kUsualBytes + record.extent_size);
+  uint64_t bytes = 0;
+  for (const WantedChanges& wanted : queries) {
+    Plan plan;
+    for (const Run& run : wanted.runs) {
+      if (run.size == 0 || run.count == 0) throw FormatError("a query has an empty run");
+      if (run.count > (limit - bytes) / run.size) {
+        throw FormatError("a request asks for the changes in more than ", format_bytes(limit));
+      }
+      bytes += run.size * run.count;
+      plan.add(run);
+    }
+    if (!plan.fits(record.info.nbytes, INT64_MAX))
+      throw FormatError("a query's runs leave the version");
+  }
+  return bytes;
+}
+
 }  // namespace
 
 void add_changes(ShareTable& shares, AddChangesRequest request) {
   const std::optional<HeldVersion> draft = shares.find(request.content);
   if (!draft || draft->copies.size() != 1) throw_draft_freed();
-  if (draft->copies.begin()->second.sealed || !draft->takes_changes) {
+  if (draft->copies.begin()->second.sealed || !draft->takes_changes || !draft->changes) {
     throw AccessError("only a draft that was begun from its previous version takes changes");
   }
   const ResidentExtents resident(shares, request.content);
@@ -133,32 +167,23 @@ void add_changes(ShareTable& shares, AddChangesRequest request) {
 }
 
 void prepare_changes(ShareTable& shares, const ReadChangesRequest& request) {
+  if (!find_sealed(shares, request.content)) return;
   const std::shared_ptr<const ChangeLog> log = change_log_of(shares, request.content);
   if (!log) return;
   log->steps[0]->is_wanted = true;
-  ChangeSteps needed;
+  VersionDeltas needed;
   for (const WantedChanges& wanted : request.queries) {
-    needed = std::ranges::max(needed, steps_since(*log, wanted.since), {}, &ChangeSteps::size);
+    needed = std::ranges::max(needed, steps_since(*log, wanted.since), {}, &VersionDeltas::size);
   }
-  for (const std::shared_ptr<ChangeStep>& step : needed) step->complete(shares);
+  for (const std::shared_ptr<VersionDelta>& step : needed) step->complete(shares);
 }
 
 ReadChangesRequest::Reply find_wanted_changes(ShareTable& shares,
                                               const ReadChangesRequest& request) {
   ReadChangesRequest::Reply answers(request.queries.size());
-  const std::optional<HeldVersion> version = shares.find(request.content);
+  const std::optional<HeldVersion> version = find_sealed(shares, request.content);
   if (!version || !version->changes) return answers;
-  uint64_t bytes = 0;
-  for (const WantedChanges& wanted : request.queries) {
-    Plan plan;
-    for (const Run& run : wanted.runs) plan.add(run);
-    const auto is_empty = [](const Run& run) { return run.size == 0 || run.count == 0; };
-    if (!plan.fits(version->record->info.nbytes, INT64_MAX) ||
-        std::ranges::any_of(wanted.runs, is_empty)) {
-      throw FormatError("a query's runs leave the version");
-    }
-    bytes += plan.nbytes();
-  }
+  const uint64_t bytes = checked_size(request.queries, *version->record);
   const ResidentExtents resident(shares, request.content);
   for_each_in_parallel<ChangePicker>(
       answers.size(), bytes, [&](ChangePicker& picker, size_t index) {

@@ -158,8 +158,10 @@ void NodeServer::stop() {
 }
 
 NodeLoad NodeServer::load() const {
-  NodeLoad load{node_.memory.room(), node_.folder ? node_.folder->room() : QuotaUsage{},
-                node_.repairing};
+  NodeLoad load{node_.memory.room(),
+                node_.folder ? node_.folder->room() : QuotaUsage{},
+                node_.repairing,
+                {node_.shares.list_sharing_memory()}};
   load.memory.used = std::max(load.memory.used - std::min(load.memory.used, stores_.idle()),
                               load.memory.reclaimable);
   return load;

@@ -6,7 +6,7 @@
 namespace towline::pooling {
 
 /// Finds the extents of one version that a node has in host memory, and keeps that memory alive.
-/// `compose_share` and the change log read other versions through it. It is immutable, so any
+/// `ShareComposer` and the change log read other versions through it. It is immutable, so any
 /// thread may use it.
 class ResidentExtents {
  public:

@@ -62,9 +62,10 @@ void ShareTable::refresh(VersionEntry& entry) {
       return victims_[medium].insert(victim).second;
     };
     if (resident) {
-      // Evicting a share frees nothing while another uses its memory.
       const bool is_victim = offer(Quota::Medium::kMemory);
-      resident->charge->set_reclaimable(is_victim && resident->charge.use_count() == 1);
+      resident->charge->set_reclaimable(is_victim);
+      for (const auto& [allocation, charge] : resident->shared_charges)
+        charge->set_reclaimable(is_victim);
     }
     if (copy.file) copy.file->set_reclaimable(offer(Quota::Medium::kDisk));
   }
@@ -195,21 +196,33 @@ std::unique_ptr<ResidentMemory> ShareTable::exchange(ContentId content, Arc arc,
   return resident;
 }
 
-std::shared_ptr<Quota::Charge> ShareTable::charge_for(ContentId content,
-                                                      const Allocation& allocation) {
+Quota::ChargePtr ShareTable::share_charge(ContentId content, const Allocation& allocation) {
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(content);
   if (found == entries_.end()) return nullptr;
   for (const auto& [arc, resident] : found->second.residents) {
     if (!resident) continue;
     const auto shared = resident->shared_charges.find(&allocation);
-    if (shared != resident->shared_charges.end()) return shared->second;
+    if (shared != resident->shared_charges.end()) return shared->second->share();
     const auto is_it = [&](const Span& span) { return span.owner.get() == &allocation; };
-    if (std::ranges::none_of(resident->memory.spans(), is_it)) continue;
-    resident->charge->set_reclaimable(false);
-    return resident->charge;
+    if (std::ranges::any_of(resident->memory.spans(), is_it)) return resident->charge->share();
   }
   return nullptr;
+}
+
+std::vector<ContentId> ShareTable::list_sharing_memory() const {
+  const auto is_shared = [](const auto& held) { return held.second->is_shared(); };
+  const auto shares_memory = [&](const auto& held) {
+    const ResidentMemory* resident = held.second.get();
+    return resident != nullptr && (resident->charge->is_shared() ||
+                                   std::ranges::any_of(resident->shared_charges, is_shared));
+  };
+  std::vector<ContentId> contents;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [content, entry] : entries_) {
+    if (std::ranges::any_of(entry.residents, shares_memory)) contents.push_back(content);
+  }
+  return contents;
 }
 
 std::optional<ShareTable::MappableCopy> ShareTable::find_mappable(ContentId content) const {

@@ -27,14 +27,13 @@ struct ResidentMemory {
     grant = agent.expose(std::move(name), TensorSet::of_bytes(memory), writable);
   }
 
-  /// A share that has some of these bytes as its own holds the charge too.
-  std::shared_ptr<Quota::Charge> charge;
+  Quota::ChargePtr charge;
   Memory memory;
   std::optional<Grant> grant = {};
   /// For a gathered copy, this is the read that fills it.
   std::optional<Transfer> filling = {};
-  /// The charges for those allocations of `memory` that were made for other shares.
-  std::map<const Allocation*, std::shared_ptr<Quota::Charge>> shared_charges = {};
+  /// The charges for those allocations of `memory` that belong to the version's base too.
+  std::map<const Allocation*, Quota::ChargePtr> shared_charges = {};
 };
 
 /// Describes a node's copy of one arc of a version. The copy is in memory, on disk, or both.
@@ -137,9 +136,11 @@ class ShareTable {
   std::unique_ptr<ResidentMemory> exchange(ContentId content, Arc arc,
                                            std::unique_ptr<ResidentMemory> resident);
 
-  /// Returns the charge for one allocation of a version's memory, or null if it no longer has that.
-  /// Another share may use the allocation for as long as it holds the charge.
-  std::shared_ptr<Quota::Charge> charge_for(ContentId content, const Allocation& allocation);
+  /// Returns a new charge for one allocation of a version's memory, or null if it no longer has
+  /// that. Another share may use the allocation for as long as it holds the charge.
+  Quota::ChargePtr share_charge(ContentId content, const Allocation& allocation);
+  /// Returns the versions that have memory in common with another.
+  std::vector<ContentId> list_sharing_memory() const;
 
   /// Names a copy of the whole version that processes on this host can map.
   struct MappableCopy {

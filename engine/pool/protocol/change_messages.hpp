@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towline/common/units.hpp>
 #include <towline/engine/pool/protocol/record.hpp>
 #include <towline/storage/layout/changes/change_block.hpp>
 #include <towline/transport/rpc/interface.hpp>
@@ -11,7 +12,7 @@
 namespace towline::pooling {
 
 /// Some bytes of another version or draft, and where they go in a new one.
-struct ShareIngredient {
+struct ShareSource {
   VersionRecord record;
   /// The runs go from that record's offsets to the new version's.
   std::vector<Run> runs;
@@ -19,13 +20,13 @@ struct ShareIngredient {
   bool may_be_shared = false;
 };
 
-/// Works like `ReserveShareRequest`, and fills the share from the ingredients. Where two give the
+/// Works like `ReserveShareRequest`, and fills the share from the sources. Where two give the
 /// same byte, the later one's counts.
 struct ComposeShareRequest {
   using Reply = rpc::NoReply;
   VersionRecord draft;
   std::string_view layout;
-  std::vector<ShareIngredient> ingredients;
+  std::vector<ShareSource> sources;
   /// If true, the share begins as a copy of `draft.previous`. The publishers then write to it, and
   /// report every difference with `AddChangesRequest`. Otherwise the share is complete.
   bool takes_changes = false;
@@ -55,6 +56,10 @@ struct WantedChanges {
 /// know the changes or they are too many.
 struct ReadChangesRequest {
   using Reply = std::vector<std::optional<std::vector<ChangeBlock>>>;
+  /// A request covers about this many of the version's bytes, so that a node prepares one answer
+  /// while the last is on its way. A node refuses one that covers several times as many.
+  static constexpr uint64_t kUsualBytes = 32 * kMiB;
+
   ContentId content{};
   std::vector<WantedChanges> queries;
 };

@@ -25,6 +25,8 @@ struct NodeLoad {
   QuotaUsage disk;
   /// The node has yet to receive this many bytes for the copies that it is making.
   uint64_t incoming = 0;
+  /// These versions have memory in common with another, so removing one may free none.
+  Trailing<ContentId> sharing_memory = {};
 };
 
 enum class SweepMode : uint8_t {

@@ -61,6 +61,7 @@ class Reloader(Closing):
             "fan_out": bool(fan_out),
             "blocks": [] if blocks is None else list(choose_blocks(model, blocks)),
             "transform": transform and functools.partial(_run_transform, transform),
+            "transform_key": 1,  # A reloader's transform never changes.
         }
         # While an FSDP2 model runs, its modules hold temporary tensors, so the shards are kept
         # here.

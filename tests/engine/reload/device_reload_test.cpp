@@ -89,6 +89,28 @@ TEST_P(DeviceReload, ChangesGoFromOneGpuToAnotherAndAnEditIsMended) {
   EXPECT_EQ(update(), std::pair(uint64_t{0}, one_change + layer_bytes));
 }
 
+TEST_P(DeviceReload, ALayerThatHasNotChangedIsSkippedOnlyUnderTheSameTransform) {
+  Reloader reloader(model_, {.staged = GetParam()});
+  const auto layers_run = [&](int64_t added, uint64_t key) {
+    std::atomic<int> calls = 0;
+    const auto add = [&](const std::string& /*layer*/, NamedTensors arrived) {
+      ++calls;
+      for (auto& [name, tensor] : arrived) tensor = on_cpu(tensor) + added;
+      return arrived;
+    };
+    const VersionInfo info = pool_.publish("m", borrow(tensors_of(0)), {.delta = true});
+    reloader.reload(*pool_.open("m", info.version), model_,
+                    {.transform = add, .transform_key = key});
+    EXPECT_TRUE(at::equal(on_cpu(model_.parameters[1].second), values(1) + added));
+    return calls.load();
+  };
+  EXPECT_EQ(layers_run(1, 0), 3);
+  EXPECT_EQ(layers_run(2, 0), 3);
+  EXPECT_EQ(layers_run(3, 1), 3);
+  EXPECT_EQ(layers_run(3, 1), 0);
+  EXPECT_EQ(layers_run(4, 2), 3);
+}
+
 TEST_P(DeviceReload, ItWaitsForAPassThatTheDeviceIsStillRunning) {
   Reloader reloader(model_, {.staged = GetParam()});
   const auto weights = publish(1);

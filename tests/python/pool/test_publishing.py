@@ -109,11 +109,12 @@ def test_a_publisher_that_dies_halfway_leaves_nothing(pool, node, delta):
     assert_all_room_is_given_back(pool)
 
 
-def test_an_iterator_that_was_used_up_does_not_replace_the_weights(pool):
+@pytest.mark.parametrize("base", [None, 1])
+def test_an_iterator_that_was_used_up_does_not_replace_the_weights(pool, base):
     given = iter(layers().items())
     pool.publish("w", given)
     with pytest.raises(towline.InvalidArgumentError, match="gave no tensors"):
-        pool.publish("w", given, keep=1)
+        pool.publish("w", given, keep=1, base=base)
     assert [info.tensors for info in pool.list()] == [4]
 
 
@@ -371,6 +372,39 @@ def test_replacing_tensors_again_and_again_does_not_fill_the_pool(start_node):
             given = {"adapter": torch.randn(100_000 + step % 2)}
             version = pool.publish("w", given, base=version, keep=1)
         assert_same(pool.pull("w"), tensors | given)
+
+
+def test_a_chain_of_bases_holds_at_most_twice_its_size(pool):
+    tensors = layers(8)
+    size = nbytes(tensors)
+    pool.publish("w", tensors)
+    for first in range(1, 8):
+        given = dict(list(layers(8).items())[first:])
+        pool.publish("w", given, base=first, keep=1)
+        tensors |= given
+        eventually(lambda: pool.nodes()[0].used <= 2 * size)
+    assert_same(pool.pull("w"), tensors)
+
+
+def test_keep_spares_a_version_whose_removal_would_make_no_room(start_node):
+    tensors = layers(8)
+    with towline.Pool(start_node("--capacity", str(int(1.6 * nbytes(tensors)))).address) as pool:
+        pool.publish("w", tensors)
+        pool.publish("w", layers(1), base=1)
+        with pytest.raises(towline.ResourceError):
+            pool.publish("w", tensors, keep=2)
+        assert [info.version for info in pool.list()] == [1, 2]
+
+
+@pytest.mark.parametrize("removes_base", [False, True])
+def test_memory_that_durable_versions_share_gives_way(start_node, removes_base):
+    tensors = layers(8)
+    room = "--capacity", str(int(1.6 * nbytes(tensors))), "--disk-capacity", "100MB"
+    with towline.Pool(start_node(*room).address) as pool:
+        pool.publish("w", tensors, durable=True)
+        pool.publish("w", base=1, durable=True, keep=1 if removes_base else 2)
+        pool.publish("other", layers(8))
+        assert_same(pool.pull("w"), tensors)
 
 
 def test_a_worker_follows_deltas_through_a_rollback_and_an_adapter(pool):

@@ -1,63 +1,22 @@
 """Tests that only changes travel, and that the result is the dense one, bit for bit."""
 
-import copy
-import signal
-from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
 import torch
-from changes import blank, full, nbytes, nudge, read_by_reload, seeds, train, written_by_publish
-from launching import eventually, free_ports
+from changes import Pair, Tied, blank, layers, nbytes, nudge, read_by_reload, seeds, train
 from tensors import DTYPES, assert_same, awkward, bits, random
 from torch import nn
 
 import towline
 from towline import Fused, Slice, Stacked
 
-BRISK = "--peer-timeout", "3"
 FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def layers(count=3, dtype=torch.bfloat16):
-    return {f"h.{index}.w": torch.randn(200, 301).to(dtype) for index in range(count)}
-
-
-class Pair:
-    """A trainer's tensors, and a worker that has loaded their first version."""
-
-    def __init__(self, pool, source, worker=None, *, publish=(), expect=None, **options):
-        self.pool, self.source, self.options = pool, source, {"delta": True, **dict(publish)}
-        self.worker = blank(source) if worker is None else worker
-        self.expect = expect or (lambda: source)
-        self.reloader = towline.Reloader(self.worker, **options)
-        self.publish()
-        self.reload()
-
-    def publish(self, **options):
-        return written_by_publish(self.pool, "w", self.source, **self.options | options)
-
-    def reload(self):
-        read = read_by_reload(self.pool, self.reloader)
-        is_module = isinstance(self.worker, nn.Module)
-        assert_same(self.worker.state_dict() if is_module else self.worker, self.expect())
-        return read
-
-    @property
-    def loaded(self):
-        return self.reloader.progress()["bytes_loaded"]
-
-    def step(self, change=nudge):
-        """Changes a hundredth, which must travel as changes on both sides."""
-        change(self.source)
-        assert self.publish() == 0
-        assert self.reload() == 0
-        assert 0 < self.loaded < nbytes(self.source) / 10
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
@@ -268,13 +227,37 @@ def test_columns_of_one_buffer(pool):
         pair.step()
 
 
-class Tied(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.words = nn.Embedding(500, 64)
-        self.h = nn.ModuleList(nn.Linear(64, 64) for _ in range(2))
-        self.head = nn.Linear(64, 500, bias=False)
-        self.head.weight = self.words.weight
+def test_tensors_that_partly_overlap_get_each_difference_once(pool):
+    def halves(buffer):
+        return {"a": buffer[:3000], "b": buffer[1000:]}
+
+    source, worker = torch.arange(4000.0), torch.zeros(4000)
+    reloader = towline.Reloader(halves(worker))
+    for _ in range(2):
+        source[2000] += 1
+        pool.publish("w", halves(source))
+    for base in (1, 2):
+        pool.publish("w", base=base, delta=True)
+        read_by_reload(pool, reloader)
+    assert torch.equal(worker, source)
+
+
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_memory_that_other_processes_share_is_read_densely(pool, monkeypatch, strategy):
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", strategy)
+    source = layers()
+    worker = blank(source)
+    shared = worker["h.1.w"].share_memory_()
+    pair = Pair(pool, source, worker)
+    nudge(source)
+    pair.publish()
+    assert pair.reload() == shared.nbytes
+
+
+def test_a_private_mapping_of_a_file_gets_changes(pool, tmp_path):
+    source = {"w": torch.randn(100_000)}
+    (tmp_path / "w").write_bytes(bytes(400_000))
+    Pair(pool, source, {"w": torch.from_file(str(tmp_path / "w"), size=100_000)}).step()
 
 
 @pytest.mark.parametrize("staged", [False, True])
@@ -361,64 +344,6 @@ def test_a_tensor_that_the_loader_computes_follows_all_of_its_inputs(pool):
         pair.reload()
 
 
-def test_tensors_of_many_extents_and_requests(node):
-    shapes = {"a": (3001, 4099), "b": (2048, 4096), "c": (77, 7)}
-    source = {name: torch.randn(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
-    slices = {"a": Slice().split(1, 1, 3), "b": "b", "bt": Fused("b", "b", dim=1)}
-
-    def cut():
-        a, b, _ = source.values()
-        return {"a": a.chunk(3, 1)[1], "b": b, "bt": torch.cat([b, b], 1)}
-
-    def change(tensors):
-        for tensor in tensors.values():
-            bits(tensor).view(-1)[torch.randint(tensor.numel(), (tensor.numel() // 200,))] += 1
-
-    with towline.Pool(node.address, "tcp") as pool:
-        pair = Pair(pool, source, blank(cut()), slices=slices, expect=cut, publish={"keep": 1})
-        for _ in range(2):
-            pair.step(change)
-
-
-def test_threads_publish_one_name_while_a_worker_follows(pool):
-    def contents(seed):
-        tensors = {"w": torch.arange(100_000), "seed": torch.tensor(seed)}
-        tensors["w"][seed::200] += seed
-        return tensors
-
-    worker = blank(contents(0))
-    reloader = towline.Reloader(worker)
-    with ThreadPoolExecutor(3) as threads:
-        options = {"delta": True, "keep": 2}
-        published = [threads.submit(pool.publish, "w", contents(n), **options) for n in range(90)]
-        while reloader.version < 90:
-            reloader.reload(pool.wait("w", after=reloader.version, timeout=60))
-            assert_same(worker, contents(int(worker["seed"])))
-    assert sorted(each.result() for each in published) == list(range(1, 91))
-
-
-def test_a_node_that_dies_during_a_publish(start_node):
-    first = start_node(*BRISK)
-    second = start_node("--join", first.address, *BRISK)
-    with towline.Pool(first.address) as pool:
-        pair = Pair(pool, layers(6), publish={"replicas": 2})
-        pair.step()
-
-        def killing():
-            yield from pair.source.items()
-            second.kill()
-
-        nudge(pair.source)
-        with pytest.raises(towline.Error):
-            pool.publish("w", killing(), delta=True, replicas=2)
-        assert pool["w"].version == 2
-        pair.options["replicas"] = 1
-        nudge(pair.source)
-        assert pair.publish() == nbytes(pair.source)
-        pair.reload()
-        pair.step()
-
-
 def test_a_tie_that_is_made_or_broken(pool):
     source = layers(2)
     pair = Pair(pool, source)
@@ -485,321 +410,3 @@ def test_a_transform_runs_only_for_the_layers_that_changed(pool, staged):
         assert pair.publish() == 0
         assert pair.reload() == len(changed + edited) * source["h.0.w"].nbytes
         assert called == [f"h.{index}" for index in changed + edited]
-
-
-def test_skipped_versions_after_they_were_removed(pool):
-    pair = Pair(pool, layers(), publish={"keep": 1})
-    for versions, is_sparse in [(2, True), (16, True), (17, False), (1, True)]:
-        for _ in range(versions):
-            nudge(pair.source, 0.001)
-            bits(pair.source["h.0.w"])[0, 0] += 20_000
-            assert pair.publish() == 0
-        assert pair.reload() == (0 if is_sparse else nbytes(pair.source))
-
-
-def test_more_changes_than_the_node_keeps(pool):
-    pair = Pair(pool, layers(8), publish={"keep": 1})
-    for versions, share in [(1, 0.15), (6, 0.04), (2, 0.1)]:
-        for _ in range(versions):
-            nudge(pair.source, share)
-            pair.publish()
-        pair.reload()
-    pair.step()
-
-
-def test_going_back_and_to_another_name(pool):
-    pair = Pair(pool, layers())
-    first = copy.deepcopy(pair.source)
-    pair.step()
-    pool.publish("other", other := layers(), delta=True)
-    for name, version, expected in [("w", 1, first), ("other", 1, other), ("w", 2, pair.source)]:
-        read_by_reload(pool, pair.reloader, name, version)
-        assert_same(pair.worker, expected)
-    pair.step()
-
-
-def test_the_publisher_goes_densely_when_it_has_nothing_to_build_on(pool):
-    pair = Pair(pool, layers())
-    whole = nbytes(pair.source)
-    for upset in (lambda: pool.remove("w"), lambda: pair.publish(delta=False)):
-        upset()
-        nudge(pair.source)
-        assert pair.publish() == whole
-        pair.reload()
-        pair.step()
-
-
-def test_two_publishers_take_turns(pool, node):
-    pair = Pair(pool, layers())
-    with towline.Pool(node.address) as second:
-        nudge(pair.source)
-        assert written_by_publish(second, "w", pair.source, delta=True) == nbytes(pair.source)
-        assert pair.reload() == 0  # The node has compared the two versions.
-        for publisher in (pool, second, pool, pool, second):
-            nudge(pair.source)
-            publisher.publish("w", pair.source, delta=True, keep=3)
-            pair.reload()
-
-
-def test_a_version_with_other_tensors(pool):
-    source = layers()
-    pair = Pair(pool, source, expect=lambda: {n: source[n] for n in layers()}, strict=False)
-    for extra in (torch.ones(4, 6), torch.ones(6, 4), torch.ones(6, 4, dtype=torch.int32)):
-        source["extra"] = extra
-        nudge(source)
-        pair.publish()
-        pair.reload()
-        assert_same(pool.pull("w"), source)
-        pair.step()
-    pair.source = dict(reversed(source.items()))
-    nudge(source)
-    pair.publish()
-    pair.reload()
-    pair.step()
-
-
-EDITS = {
-    "one bit": lambda tensor: bits(tensor)[-1, -1:].bitwise_xor_(1),
-    "two signs": lambda tensor: tensor[0, 3:12:8].neg_(),
-    "all signs": lambda tensor: tensor.neg_(),
-    "rows swapped": lambda tensor: tensor[:2].copy_(tensor[:2].flip(0)),
-    "rolled": lambda tensor: tensor.copy_(tensor.flatten().roll(64).view_as(tensor)),
-    "zeroed": lambda tensor: tensor.zero_(),
-}
-
-
-@pytest.mark.parametrize("options", [{}, {"staged": True}, {"cast": True}], ids=str)
-def test_an_edited_tensor_is_found_and_read_densely(pool, options):
-    source = layers()
-    dtype = torch.float32 if "cast" in options else torch.bfloat16
-    pair = Pair(
-        pool,
-        source,
-        blank(source, dtype),
-        expect=lambda: {name: each.to(dtype) for name, each in source.items()},
-        **options,
-    )
-    for how, edit in EDITS.items():
-        for share in (0, 0.01, None):
-            edit(pair.worker["h.1.w"].data)
-            if share is not None:
-                train(source, share)
-                pair.publish()
-            assert pair.reload() == source["h.1.w"].nbytes, how
-    pair.step(train)
-
-
-def test_a_model_that_something_else_has_loaded(pool):
-    source, model = Tied().state_dict(), Tied()
-    pair = Pair(pool, source, model)
-    second = towline.Reloader(model)
-    for load in (
-        lambda: model.load_state_dict(Tied().state_dict()),
-        lambda: pool.pull("w", into=model),
-        lambda: second.reload(pool["w"]),
-        lambda: setattr(model.h[0].weight, "data", torch.rand(64, 64)),
-    ):
-        train(source)
-        pair.publish()
-        load()
-        train(source)
-        pair.publish()
-        pair.reload()
-        pair.step(train)
-
-
-@pytest.mark.parametrize("staged", [False, True])
-@pytest.mark.parametrize("resumes", [False, True])
-def test_a_reload_that_fails_halfway_is_mended(pool, staged, resumes):
-    source, failing = layers(), []
-
-    def fail(layer, _):
-        if layer in failing:
-            raise ZeroDivisionError
-
-    pair = Pair(pool, source, transform=fail, staged=staged)
-    before = copy.deepcopy(source)
-    nudge({name: source[name] for name in ("h.0.w", "h.1.w")})
-    pair.publish()
-    failing.append("h.1")
-    with pytest.raises(ZeroDivisionError):
-        pair.reloader.reload(pool["w"])
-    assert pair.reloader.version == (1 if staged else None)
-    if staged:
-        assert_same(pair.worker, before)
-    failing.clear()
-    if not resumes:
-        pair.source.update(before)
-        pair.publish()
-    pair.reload()
-    # A resumed reload passes over the layers that the failed one filled, and the next reads them.
-    assert pair.publish() == 0
-    assert pair.reload() <= (source["h.0.w"].nbytes if resumes else 0)
-    assert (pair.publish(), pair.reload()) == (0, 0)
-
-
-def test_a_node_that_fails_after_some_changes_were_applied(start_node):
-    node = start_node()
-    with towline.Pool(node.address, "tcp", peer_timeout=1) as pool:
-        pair = Pair(pool, layers())
-        nudge(pair.source)
-        nudge({"w": pair.source["h.1.w"]}, 1)
-        pair.publish()
-        weights = pool["w"]
-        pair.worker["h.2.w"][0, 0] += 1
-        # The reloader calls this when it has the changes, and has yet to apply them.
-        when_quiet = pair.reloader._when_quiet
-        pair.reloader._when_quiet = node.freeze
-        with pytest.raises(towline.Error):
-            pair.reloader.reload(weights)
-        assert pair.reloader.versions()["h.0"] == 2
-        assert pair.reloader.version is None
-        pair.reloader._when_quiet = when_quiet
-        node.thaw()
-        eventually(lambda: "w" in pool)
-        nudge(pair.source)
-        pair.publish()
-        assert pair.reload() == 2 * pair.source["h.0.w"].nbytes
-        pair.step()
-
-
-def test_a_publish_that_fails_halfway_leaves_no_trace(pool):
-    pair = Pair(pool, layers())
-    first = copy.deepcopy(pair.source)
-
-    def halfway():
-        yield from list(layers().items())[:2]
-        raise ZeroDivisionError
-
-    with pytest.raises(ZeroDivisionError):
-        pool.publish("w", halfway(), delta=True)
-    with pytest.raises(towline.Error, match="needs 2 nodes"):
-        pool.publish("w", layers(), delta=True, replicas=2)
-    assert_same(pool.pull("w"), first)
-    nudge(pair.source)
-    assert pair.publish() == nbytes(first)
-    assert pair.reload() == 0
-    pair.step()
-
-
-def test_fan_out(pool, node):
-    source = layers()
-    pool.publish("w", source, delta=True)
-    clients = [towline.Pool(node.address, listen="127.0.0.1:0") for _ in range(3)]
-    workers = [blank(source) for _ in clients]
-    reloaders = [towline.Reloader(each, fan_out=True) for each in workers]
-    one = source["h.0.w"].nbytes
-    for rewritten, edited, dense in [
-        (0, 0, 3 * one),
-        (0, 0, 0),
-        (1, 0, one),
-        (1, 1, one),
-        (0, 0, 0),
-    ]:
-        nudge(source)
-        nudge({"w": source["h.0.w"]}, rewritten)
-        workers[1]["h.2.w"][0, 0] += edited
-        pool.publish("w", source, delta=True, keep=2)
-        for index, (client, reloader) in enumerate(zip(clients, reloaders, strict=True)):
-            read_by_reload(client, reloader)
-            assert_same(workers[index], source)
-            least = dense + (one if edited and index == 1 else 0)
-            assert least <= reloader.progress()["bytes_loaded"] < least + one / 4
-    for client in clients:
-        client.close()
-
-
-def test_a_version_made_from_changes_can_be_mapped_and_streamed(pool):
-    trained = nn.Sequential(nn.Linear(200, 200), nn.Linear(200, 200)).requires_grad_(False)
-    pair = Pair(pool, trained.state_dict())
-    first, mapped = copy.deepcopy(pair.source), pool["w"].map()
-    streamed = copy.deepcopy(trained)
-    pair.step(train)
-    assert_same(pool["w"].map(), pair.source)
-    assert_same(mapped, first)
-    towline.offload(streamed, pool["w"])
-    assert torch.equal(streamed(torch.ones(200)), trained(torch.ones(200)))
-
-
-@pytest.mark.parametrize("replicas", [1, 2, *full(None, 3)])
-def test_several_nodes(start_node, replicas):
-    first = start_node("--capacity", "40MB", *BRISK)
-    join = "--join", first.address, *BRISK
-    others = [start_node("--capacity", size, *join) for size in ("40MB", "90MB")]
-    with towline.Pool(first.address) as pool:
-        pair = Pair(pool, layers(12), publish={"replicas": replicas, "keep": 2})
-        for _ in range(4):
-            pair.step()
-        for _ in range(3):
-            nudge(pair.source)
-            assert pair.publish() == 0
-        assert pair.reload() == 0
-        if replicas != 1:
-            eventually(lambda: pool.list()[-1].live_replicas >= 2)
-            others[1].kill()
-            eventually(lambda: len(pool.nodes()) == 2)
-            pair.options["replicas"] = min(replicas or 1, 2)
-            assert_same(pool.pull("w"), pair.source)
-        start_node("--capacity", "40MB", *join)
-        pair.options["replicas"] = 2
-        for _ in range(2):
-            nudge(pair.source)
-            pair.publish()
-            pair.reload()
-        pair.step()
-
-
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_durable_versions_through_a_restart(start_node, how):
-    listen = f"127.0.0.1:{free_ports(1)[0]}"
-    node = start_node(listen=listen)
-    with towline.Pool(listen) as pool:
-        pair = Pair(pool, layers(), publish={"durable": True, "keep": 2})
-        pair.step()
-        nudge(pair.source)
-        assert pair.publish() == 0
-        node.stop(how)
-        start_node(listen=listen)
-        eventually(lambda: "w" in pool)
-        assert_same(pool.pull("w"), pair.source)
-        pair.reload()
-        pair.step()
-
-
-def test_a_node_that_keeps_versions_on_disk_alone(start_node):
-    sizes = "--capacity", "500KB", "--disk-capacity", "50MB"
-    node = start_node(*sizes, listen=f"127.0.0.1:{free_ports(1)[0]}")
-    with towline.Pool(node.address) as pool:
-        pair = Pair(pool, layers(), publish={"durable": True})
-        history = [copy.deepcopy(pair.source)]
-        for _ in range(4):
-            nudge(pair.source)
-            pair.publish()
-            pair.reload()
-            history.append(copy.deepcopy(pair.source))
-        for version, expected in enumerate(history, 1):
-            assert_same(pool.pull("w", version), expected)
-
-
-def test_deltas_need_no_more_room_than_dense_versions(start_node):
-    with towline.Pool(start_node("--capacity", "800KB").address) as pool:
-        pair = Pair(pool, layers(), publish={"keep": 2})
-        for _ in range(5):
-            pair.step()
-        pool.remove("w")
-        eventually(lambda: pool.nodes()[0].used == 0)
-
-
-def test_a_reader_token_gets_changes(pool, node):
-    source = layers()
-    worker = blank(source)
-    reloader = towline.Reloader(worker)
-    with towline.Pool(node.address, token=pool.reader_token()) as reader:
-        for dense in (nbytes(source), 0):
-            nudge(source)
-            pool.publish("w", source, delta=True)
-            assert read_by_reload(reader, reloader) == dense
-            assert_same(worker, source)
-        for options in ({"tensors": source, "delta": True}, {"base": 1}):
-            with pytest.raises(towline.AccessError):
-                reader.publish("w", **options)

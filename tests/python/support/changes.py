@@ -2,7 +2,10 @@
 
 import pytest
 import torch
-from tensors import bits
+from tensors import assert_same, bits
+from torch import nn
+
+import towline
 
 
 def full(*values):
@@ -55,3 +58,48 @@ def read_by_reload(pool, reloader, name="w", version=None):
     progress = reloader.progress()
     assert progress["bytes_loaded"] == progress["bytes_expected"]
     return pool.agent.stats()["bytes_read"] - before
+
+
+def layers(count=3, dtype=torch.bfloat16):
+    return {f"h.{index}.w": torch.randn(200, 301).to(dtype) for index in range(count)}
+
+
+class Pair:
+    """A trainer's tensors, and a worker that has loaded their first version."""
+
+    def __init__(self, pool, source, worker=None, *, publish=(), expect=None, **options):
+        self.pool, self.source, self.options = pool, source, {"delta": True, **dict(publish)}
+        self.worker = blank(source) if worker is None else worker
+        self.expect = expect or (lambda: source)
+        self.reloader = towline.Reloader(self.worker, **options)
+        self.publish()
+        self.reload()
+
+    def publish(self, **options):
+        return written_by_publish(self.pool, "w", self.source, **self.options | options)
+
+    def reload(self):
+        read = read_by_reload(self.pool, self.reloader)
+        is_module = isinstance(self.worker, nn.Module)
+        assert_same(self.worker.state_dict() if is_module else self.worker, self.expect())
+        return read
+
+    @property
+    def loaded(self):
+        return self.reloader.progress()["bytes_loaded"]
+
+    def step(self, change=nudge):
+        """Changes a hundredth, which must travel as changes on both sides."""
+        change(self.source)
+        assert self.publish() == 0
+        assert self.reload() == 0
+        assert 0 < self.loaded < nbytes(self.source) / 10
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(500, 64)
+        self.h = nn.ModuleList(nn.Linear(64, 64) for _ in range(2))
+        self.head = nn.Linear(64, 500, bias=False)
+        self.head.weight = self.words.weight

@@ -1,10 +1,10 @@
 #include <algorithm>
 
-#include <towline/engine/pool/client/staged_parts.hpp>
+#include <towline/engine/pool/client/uploaded_parts.hpp>
 
 namespace towline::pooling {
 
-StagedParts::StagedParts(PoolClient& client, std::string name, const PublishOptions& options)
+UploadedParts::UploadedParts(PoolClient& client, std::string name, const PublishOptions& options)
     : client_(client),
       name_(std::move(name)),
       options_{.keep = options.keep,
@@ -12,14 +12,14 @@ StagedParts::StagedParts(PoolClient& client, std::string name, const PublishOpti
                .progress = options.progress,
                .spare_copy = false} {}
 
-std::vector<VersionRecord> StagedParts::records() const {
+std::vector<VersionRecord> UploadedParts::records() const {
   std::vector<VersionRecord> listed;
   for (const auto& draft : drafts_) listed.push_back(draft->extent_map().record());
   return listed;
 }
 
-std::vector<uint64_t> StagedParts::store(std::span<const Layout::Entry* const> entries,
-                                         const Memory& from) {
+std::vector<uint64_t> UploadedParts::store(std::span<const Layout::Entry* const> entries,
+                                           const Memory& from) {
   const auto size_of = [](const Layout::Entry* entry) {
     return align_up(entry->view.numel() * entry->view.dtype.size(), kAlignment);
   };

@@ -7,10 +7,10 @@ namespace towline::pooling {
 
 /// Keeps a version's parts in the pool, in drafts that are never listed. The nodes then compose the
 /// version from those, and free them once this object is destroyed.
-class StagedParts final : public PartStore {
+class UploadedParts final : public PartStore {
  public:
   /// `client` must outlive it.
-  StagedParts(PoolClient& client, std::string name, const PublishOptions& options);
+  UploadedParts(PoolClient& client, std::string name, const PublishOptions& options);
 
   /// Returns the record of each buffer.
   std::vector<VersionRecord> records() const;
