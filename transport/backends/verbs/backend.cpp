@@ -1,8 +1,8 @@
 #include <towline/common/debug.hpp>
 #include <towline/common/log.hpp>
+#include <towline/transport/backend/dma_buf_scope.hpp>
 #include <towline/transport/backend/locked_memory.hpp>
 #include <towline/transport/backends/factories.hpp>
-#include <towline/transport/backends/verbs/dma_buf_scope.hpp>
 #include <towline/transport/backends/verbs/ports.hpp>
 #include <towline/transport/backends/verbs/rail_link.hpp>
 

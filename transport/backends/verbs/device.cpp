@@ -5,9 +5,9 @@
 #include <towline/common/error.hpp>
 #include <towline/common/system.hpp>
 #include <towline/transport/backend/device_sample.hpp>
+#include <towline/transport/backend/dma_buf_scope.hpp>
 #include <towline/transport/backend/locked_memory.hpp>
 #include <towline/transport/backends/verbs/device.hpp>
-#include <towline/transport/backends/verbs/dma_buf_scope.hpp>
 
 namespace towline::verbs {
 namespace {

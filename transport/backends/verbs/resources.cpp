@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include <towline/common/system.hpp>
-#include <towline/transport/backends/verbs/dma_buf_scope.hpp>
+#include <towline/transport/backend/dma_buf_scope.hpp>
 #include <towline/transport/backends/verbs/resources.hpp>
 
 namespace towline::verbs {

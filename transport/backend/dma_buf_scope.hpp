@@ -5,11 +5,12 @@
 
 #include <towline/storage/memory/device.hpp>
 
-namespace towline::verbs {
+namespace towline {
 
 /// While a scope lives, its thread exports each range of a GPU's pages only once, for all the ports
-/// that register it. Each export can take its own space in the GPU's BAR1 window. `VerbsResources`
-/// opens a scope around its loop over the ports, and `VerbsDevice` takes the exports.
+/// that register it. Each export can take its own space in the GPU's BAR1 window. A backend
+/// opens a scope around its loop over the ports, and `VerbsDevice` or `FabricDomain` takes the
+/// exports.
 ///
 /// A scope holds a descriptor for each range, and the ranges must stay allocated while it lives.
 class DmaBufScope {
@@ -34,4 +35,4 @@ class DmaBufScope {
   std::map<std::pair<Device*, Region>, std::shared_ptr<const Descriptor>> exports_;
 };
 
-}  // namespace towline::verbs
+}  // namespace towline
