@@ -3,10 +3,11 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
-#include <csignal>
 #include <filesystem>
 
 #include "support/backend_test.hpp"
+#include "support/private_interfaces.hpp"
+#include "support/signal_handlers.hpp"
 
 namespace towline::test {
 namespace {
@@ -51,21 +52,37 @@ TEST(UcxAnywhere, OpensNoDeviceThatWasNotAskedFor) {
 TEST(UcxAnywhere, LeavesTheSignalHandlersAlone) {
   // The test needs a new process, which has not loaded UCX.
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const auto handlers = [] {
-    std::vector<void (*)(int)> found;
-    for (int signal = 1; signal < SIGRTMIN - 2; ++signal) {
-      struct sigaction action{};
-      ::sigaction(signal, nullptr, &action);
-      found.push_back(action.sa_handler);
-    }
-    return found;
-  };
-  const auto load = [&] {
-    const auto before = handlers();
+  const auto load = [] {
+    const auto before = signal_handlers();
     const Agent agent({.backend = "ucx", .token = "test"});
-    std::_Exit(handlers() == before ? 0 : 1);
+    std::_Exit(signal_handlers() == before ? 0 : 1);
   };
   EXPECT_EXIT(load(), ::testing::ExitedWithCode(0), "");
+}
+
+TEST(UcxAnywhere, UsesEveryDeviceThatWasNamedUnlessTheUserSaysOtherwise) {
+  const auto route_on = [](const std::string& devices) {
+    const AgentOptions options{.backend = "ucx", .token = "test", .nic = devices};
+    const Agent owner(options);
+    const Grant grant = owner.expose("w", shaped({3 * kMiB}, 1));
+    const Peer peer = Agent(options).connect(owner.address());
+    const TensorSet local = shaped({3 * kMiB});
+    peer.read("w", local).wait();
+    EXPECT_TRUE(holds(local, 1));
+    return peer.route();
+  };
+  const Status tried = on_private_interfaces([&] {
+    const std::string route = route_on("rail0,rail1");
+    if (route.starts_with("ucx, UCX 1.13.")) {
+      EXPECT_THAT(route, ::testing::EndsWith("rail0,rail1, of which this release uses one"));
+      return;
+    }
+    EXPECT_THAT(route, ::testing::EndsWith("rail0,rail1, up to 2 at once"));
+    ::setenv("UCX_MAX_RMA_RAILS", "1", 1);
+    EXPECT_THAT(route_on("rail0,rail1"), ::testing::EndsWith("up to 1 at once"));
+    ::unsetenv("UCX_MAX_RMA_RAILS");
+  });
+  if (!tried.ok()) GTEST_SKIP() << tried.message();
 }
 
 TEST(UcxAnywhere, NamesADeviceThatIsNotThere) {

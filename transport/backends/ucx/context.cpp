@@ -1,5 +1,8 @@
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstdio>
+
 #include <towline/common/parse.hpp>
 #include <towline/common/system.hpp>
 #include <towline/transport/backend/device_sample.hpp>
@@ -53,6 +56,43 @@ TransportSelection select_transports(const AgentOptions& options) {
   return selection;
 }
 
+/// Returns the number of devices over which UCX splits a put or a get, or nothing if this release
+/// has no such setting.
+std::optional<size_t> rma_rails(const ucp_config_t* config) {
+  char* printed = nullptr;
+  size_t size = 0;
+  FILE* stream = ::open_memstream(&printed, &size);
+  if (stream == nullptr) throw std::bad_alloc();
+  ucp().config_print(config, stream, nullptr, UCS_CONFIG_PRINT_CONFIG);
+  const bool whole = std::fclose(stream) == 0;
+  const std::unique_ptr<char, void (*)(void*)> owned(printed, std::free);
+  if (!whole) throw std::bad_alloc();
+  constexpr std::string_view kName = "UCX_MAX_RMA_RAILS=";
+  std::string_view rest(printed, size);
+  const size_t at = rest.find(kName);
+  if (at == std::string_view::npos) return std::nullopt;
+  rest.remove_prefix(at + kName.size());
+  return to_number<size_t>(rest.substr(0, rest.find('\n')));
+}
+
+/// Has UCX use every device that was named, where by default it uses one. A number that the user
+/// has given to UCX stands. Returns the words to add to the description.
+std::string spread_over(const std::vector<std::string>& devices, ucp_config_t* config) {
+  // UCX has room for only so many lanes on an endpoint.
+  constexpr size_t kMostRails = 8;
+  const size_t wanted =
+      std::ranges::count(devices, "all") > 0 ? kMostRails : std::min(devices.size(), kMostRails);
+  if (wanted < 2) return {};
+  if (rma_rails(config) == 1 && environment("UCX_MAX_RMA_RAILS").empty() &&
+      environment("UCX_MAX_RMA_LANES").empty()) {
+    to_status(ucp().config_modify(config, "MAX_RMA_RAILS", text(wanted).c_str()),
+              "set MAX_RMA_RAILS")
+        .check();
+  }
+  const std::optional<size_t> rails = rma_rails(config);
+  return rails ? text(", up to ", *rails, " at once") : ", of which this release uses one";
+}
+
 uint64_t or_else(uint64_t setting, uint64_t otherwise) {
   return setting == 0 ? otherwise : setting;
 }
@@ -87,6 +127,7 @@ UcxContext::UcxContext(const AgentOptions& options, Counters& counters)
   };
   set("NET_DEVICES", devices);
   set("TLS", transports);
+  description_ += spread_over(split_list(devices), config.get());
   // Without this setting, an endpoint that reports failures cannot use shared memory.
   if (transports == "sysv") set("MM_ERROR_HANDLING", "y");
   // Puts and gets need few buffers, and by default each peer's worker would pin 70 MiB of them.

@@ -18,6 +18,7 @@ struct UcxLibrary {
   TOWLINE_FUNCTION(context_query, ucp_context_query);
   TOWLINE_FUNCTION(config_read, ucp_config_read);
   TOWLINE_FUNCTION(config_modify, ucp_config_modify);
+  TOWLINE_FUNCTION(config_print, ucp_config_print);
   TOWLINE_FUNCTION(config_release, ucp_config_release);
   TOWLINE_FUNCTION(init_version, ucp_init_version);
   TOWLINE_FUNCTION(cleanup, ucp_cleanup);
