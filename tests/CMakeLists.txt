@@ -103,6 +103,7 @@ towline_test(core_test
     transport/backend/backlog_test.cpp
     transport/backend/topology_test.cpp
     transport/backends/backend_bytes_test.cpp
+    transport/backends/libfabric_test.cpp
     transport/backends/pairing_test.cpp
     transport/backends/rails_test.cpp
     transport/backends/shm_test.cpp
@@ -126,6 +127,9 @@ target_compile_definitions(core_test
   PRIVATE TOWLINE_TOPOLOGIES="${CMAKE_CURRENT_SOURCE_DIR}/transport/backend/topologies"
           TOWLINE_GPU_CODES="${gpu_codes}"
           TOWLINE_CUDA_STUB="$<$<BOOL:${TOWLINE_HAS_CUDA}>:${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so>")
+
+# This is a separate program, since it replaces libfabric.
+towline_test(efa_test SOURCES transport/backends/efa_test.cpp LINK stand_in_efa)
 
 # This is a separate program, since it replaces `new` and the recycler.
 if(NOT TOWLINE_SANITIZE MATCHES "thread|fuzzer")

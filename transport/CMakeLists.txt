@@ -22,6 +22,18 @@ towline_library(transport
     backend/stretches.cpp
     backend/topology.cpp
     backends/catalog.cpp
+    backends/libfabric/backend.cpp
+    backends/libfabric/discovery.cpp
+    backends/libfabric/domain.cpp
+    backends/libfabric/endpoint.cpp
+    backends/libfabric/host_check.cpp
+    backends/libfabric/library.cpp
+    backends/libfabric/link.cpp
+    backends/libfabric/pairing.cpp
+    backends/libfabric/responder.cpp
+    backends/libfabric/sender.cpp
+    backends/libfabric/socket_cutter.cpp
+    backends/libfabric/wire.cpp
     backends/shm/backend.cpp
     backends/shm/grant_view.cpp
     backends/shm/host_check.cpp
@@ -114,7 +126,7 @@ towline_library(transport
   PUBLIC towline::storage
   PRIVATE OpenSSL::Crypto ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(towline_transport SYSTEM PRIVATE
-  ${HWLOC_INCLUDE_DIR} ${IBVERBS_INCLUDE_DIR} ${UCX_INCLUDE_DIR})
+  ${HWLOC_INCLUDE_DIR} ${IBVERBS_INCLUDE_DIR} ${UCX_INCLUDE_DIR} ${LIBFABRIC_INCLUDE_DIR})
 if(TOWLINE_HAS_NCCL)
   target_sources(towline_transport PRIVATE group/nccl/communicator.cpp group/nccl/library.cpp)
   target_include_directories(towline_transport SYSTEM PRIVATE

@@ -8,6 +8,7 @@
 
 #include <towline/common/codec.hpp>
 #include <towline/storage/memory/pinned_ring.hpp>
+#include <towline/transport/backends/libfabric/wire.hpp>
 #include <towline/transport/backends/shm/grant_view.hpp>
 #include <towline/transport/backends/socket/responder.hpp>
 #include <towline/transport/backends/ucx/wire.hpp>
@@ -222,6 +223,10 @@ void parse_keys(std::string_view input) {
   };
   accepts([&] { walk(RemoteKeys(decode<KeyWindows>(input), kSize)); });
   accepts([&] { walk(ucx::UcxGrantKeys(decode<ucx::UcxKeys>(input), kSize).windows); });
+  accepts([&] {
+    const libfabric::FabricGrantKeys keys(decode<libfabric::FabricKeys>(input), kSize, 2);
+    for (const auto& [port, windows] : keys.windows) walk(windows);
+  });
   accepts([&] {
     const shm::GrantView view(decode<shm::ShmKeys>(input), kSize, Descriptor());
     for (uint64_t at = 0; at < kSize; ++at) require(view.at(at).mapped == nullptr, "no file came");

@@ -162,6 +162,7 @@ def test_no_two_types_share_a_name():
         ("towline/transport/(backends?|control|runtime|target)/", "transport/"),
         ("infiniband/", f"{BACKENDS}verbs/"),
         ("uc[pst]/", f"{BACKENDS}ucx/"),
+        ("rdma/", f"{BACKENDS}libfabric/"),
         ("cuda", "storage/cuda/|transport/group/nccl/"),
         ("nccl", "transport/group/nccl/"),
         ("boost/(asio|beast)", "transport/|engine/pool/"),

@@ -8,6 +8,14 @@ add_subdirectory(fabric)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated)
 add_custom_target(stand_ins)
 
+# Only `efa_test` links this one, in place of libfabric.
+add_library(stand_in_efa SHARED efa.cpp)
+target_include_directories(stand_in_efa PRIVATE ..)
+target_include_directories(stand_in_efa SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIR})
+target_compile_options(stand_in_efa PRIVATE -O0)
+set_target_properties(stand_in_efa PROPERTIES OUTPUT_NAME fabric SUFFIX .so.1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated/efa)
+
 if(TOWLINE_HAS_CUDA)
   add_library(stand_in_driver SHARED driver.cpp virtual_memory.cpp)
   target_include_directories(stand_in_driver SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdlib>
+
 #include <towline/transport/agent.hpp>
 
 #include "support/device_test.hpp"
@@ -8,6 +10,9 @@
 #include "support/patterns.hpp"
 
 namespace towline::test {
+
+// Over sockets, libfabric 1.17 would otherwise take 20 ms for each of the tests' many connections.
+inline const int kQuickConnections = ::setenv("FI_OFI_RXM_CM_PROGRESS_INTERVAL", "100", 0);
 
 inline AgentOptions options_for(std::string backend) {
   AgentOptions options{.backend = std::move(backend), .token = "test"};
@@ -54,8 +59,8 @@ inline std::string name_of_backend(const ::testing::TestParamInfo<std::string>& 
   return instance.param;
 }
 
-#define ON_EVERY_BACKEND(Suite)                                                      \
-  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("shm", "tcp", "ucx", "verbs"), \
+#define ON_EVERY_BACKEND(Suite)                                                                   \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("shm", "tcp", "ucx", "verbs", "libfabric"), \
                            name_of_backend)
 
 /// Adds these to the instances on a real GPU, which skip where there is none.

@@ -11,7 +11,7 @@ namespace towline::test {
 
 /// Holds up the data between one peer and an owner in this process, while their control channel
 /// goes on. Streams go through a relay. Otherwise packets are dropped, and sent again later: by the
-/// guest's router for RDMA, and by a filter on the sockets that UCX made.
+/// guest's router for RDMA, and by a filter on the sockets that UCX or libfabric made.
 class DataHold {
  public:
   DataHold(const std::string& backend, const std::string& owner);

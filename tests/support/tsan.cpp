@@ -48,10 +48,11 @@ const char* __tsan_default_options() { return "halt_on_error=1"; }
 
 // UCX is not instrumented, so its copies are seen and the atomics that order them are not.
 // The next line is for an unlock that it makes at exit, by a tail call. The last is for a detached
-// thread's variables, which the C library frees later under a lock of its own.
+// thread's variables, which the C library frees later under a lock of its own. libfabric's sends
+// cannot be wrapped as those above are, so its reads are noted too late.
 const char* __tsan_default_suppressions() {
   return "called_from_lib:libucp.so.0\ncalled_from_lib:libuct.so.0\ncalled_from_lib:libucs.so.0\n"
-         "mutex:_dl_*fini\nrace:_dl_deallocate_tls\n";
+         "mutex:_dl_*fini\nrace:_dl_deallocate_tls\nrace:libfabric.so\n";
 }
 }
 #pragma GCC visibility pop

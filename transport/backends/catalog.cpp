@@ -11,6 +11,7 @@ std::span<const CatalogRow> backend_catalog() {
       {"verbs", verbs::make_backend, verbs::check_host, true, true},
       {"tcp", tcp::make_backend, nullptr},
       {"ucx", ucx::make_backend, ucx::check_host, false},
+      {"libfabric", libfabric::make_backend, libfabric::check_host, false},
   });
   return kRows;
 }

@@ -51,3 +51,15 @@ std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& cou
 Findings check_host(const AgentOptions& options);
 
 }  // namespace towline::ucx
+
+namespace towline::libfabric {
+
+/// Makes the backend `libfabric`, which does one-sided RMA on reliable-datagram endpoints, over EFA
+/// or over sockets.
+std::unique_ptr<Backend> make_backend(const AgentOptions& options, Counters& counters);
+
+/// Reports the host's EFA devices, and whether libfabric offers them. It reports nothing on a host
+/// that has none, unless the backend was asked for.
+Findings check_host(const AgentOptions& options);
+
+}  // namespace towline::libfabric

@@ -107,7 +107,8 @@ void DevicePathSelector::choose(Batch& batch, const Lease& lease, const std::str
     connection_.staging().local_ring(batch.direction, *batch.local.devices().front());
   }
   record_choice(uses_gpu ? "GPU transfers" : "staged transfers", choice,
-                path.is_staged() && policy != "staged" && route.chosen_backend() == "verbs");
+                path.is_staged() && policy != "staged" &&
+                    (route.chosen_backend() == "verbs" || route.chosen_backend() == "libfabric"));
 }
 
 void DevicePathSelector::record_choice(std::string_view transfers, const std::string& choice,

@@ -286,7 +286,8 @@ TEST_P(HeldHandoffs, NoLateByteLandsAfterACancel) {
   EXPECT_TRUE(scene.decode.is_blank(scene.pages));
 }
 
-INSTANTIATE_TEST_SUITE_P(, HeldHandoffs, ::testing::Values("tcp", "ucx", "verbs"), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(, HeldHandoffs, ::testing::Values("tcp", "ucx", "verbs", "libfabric"),
+                         name_of_backend);
 
 class HandoffStreams : public SimulatedTest {};
 

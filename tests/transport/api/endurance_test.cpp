@@ -16,7 +16,7 @@ namespace {
 class Endurance : public BackendTest {
  protected:
   /// Returns true if the backend registers memory.
-  static bool registers() { return backend() == "verbs" || backend() == "ucx"; }
+  static bool registers() { return backend() != "shm" && backend() != "tcp"; }
   /// Returns how often to repeat a step. A simulated device gets fewer rounds, since each of its
   /// steps has a delay.
   static int rounds(int full) {

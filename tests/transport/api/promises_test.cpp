@@ -387,9 +387,11 @@ TEST_P(Promises, AWrongTokenIsRefused) {
 TEST_P(Promises, AutoTakesWhatThePeerInsistsOnAndSaysSo) {
   const Agent owner(options());
   const Agent automatic(options_for("auto"));
-  if (backend() == "ucx") {
-    EXPECT_ERROR(automatic.connect(owner.address()), MismatchError, "backend is ucx, not tcp");
-    EXPECT_ERROR(owner.connect(automatic.address()), MismatchError, "backend is auto, not ucx");
+  if (backend() == "ucx" || backend() == "libfabric") {
+    EXPECT_ERROR(automatic.connect(owner.address()), MismatchError,
+                 text("backend is ", backend(), ", not tcp"));
+    EXPECT_ERROR(owner.connect(automatic.address()), MismatchError,
+                 "backend is auto, not " + backend());
     return;
   }
   const Peer peer = automatic.connect(owner.address());

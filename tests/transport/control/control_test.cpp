@@ -61,7 +61,8 @@ TEST(Options, AreCheckedByName) {
   EXPECT_ERROR(set_option(options, "stream", "2"), InvalidArgumentError, "no option 'stream'");
   EXPECT_ERROR(set_option(options, "streams", "two"), InvalidArgumentError,
                "streams: 'two' is not");
-  EXPECT_ERROR(Agent({.backend = "rdma"}), InvalidArgumentError, "(auto, shm, verbs, tcp, ucx)");
+  EXPECT_ERROR(Agent({.backend = "rdma"}), InvalidArgumentError,
+               "(auto, shm, verbs, tcp, ucx, libfabric)");
 }
 
 TEST(Handshake, ListensOnLoopbackAndNamesAPortInUse) {

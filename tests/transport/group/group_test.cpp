@@ -15,7 +15,7 @@ namespace {
 class Groups : public RanksTest {};
 
 TEST_P(Groups, OnlyTheFirstCollectiveOnSomeMemoryRegistersIt) {
-  if (backend() != "verbs") GTEST_SKIP() << "only the keys of verbs end with a grant";
+  if (backend() != "verbs" && backend() != "libfabric") GTEST_SKIP() << "no key ends with a grant";
   Board board;
   on_threads(2, [&](int rank) {
     Mesh mesh(board, rank, 2, {options(), 100s});
