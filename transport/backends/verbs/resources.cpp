@@ -2,7 +2,7 @@
 
 #include <towline/common/log.hpp>
 #include <towline/common/system.hpp>
-#include <towline/transport/backends/verbs/dma_buf_scope.hpp>
+#include <towline/transport/backend/dma_buf_scope.hpp>
 #include <towline/transport/backends/verbs/resources.hpp>
 
 namespace towline::verbs {
