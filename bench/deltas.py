@@ -69,7 +69,7 @@ class ThroughPool:
 
 
 class PlainPyTorch:
-    """Sends indices and values straight to the worker, which applies one tensor while the next comes."""
+    """Sends indices and values to the worker, which applies one tensor while the next comes."""
 
     def __init__(self, model: Tensors, host: Host | None) -> None:
         self._model = {name: tensor.view(-1).view(torch.int16) for name, tensor in model.items()}

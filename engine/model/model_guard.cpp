@@ -141,7 +141,7 @@ struct ModelGuard::RequestTable {
   std::vector<ModelGuard*> guards;
   std::vector<GuardedRequest> requests = {};
   uint64_t calls = 0;
-  /// The thread that has a Change, if any.
+  /// The thread that has a ChangeScope, if any.
   ThreadNumber changer = kNoThread;
   bool is_shut = false;
   Status refusal = {};
@@ -177,7 +177,7 @@ ModelGuard::Ticket ModelGuard::enter(Depth depth, bool makes_deferred) {
   if (makes_deferred && !table_->deferred.empty() && !table_->can_join(depth)) {
     held.unlock();
     {
-      Change change(*this);
+      ChangeScope change(*this);
       make_deferred(change);
     }
     held.lock();
@@ -289,7 +289,7 @@ void ModelGuard::share_with(ModelGuard& other) {
   for (const auto& [stream, mark] : dropped->marks) kept->add_mark(mark);
 }
 
-ModelGuard::Change::Change(ModelGuard& guard) : guard_(guard) {
+ModelGuard::ChangeScope::ChangeScope(ModelGuard& guard) : guard_(guard) {
   auto held = guard_.lock();
   if (guard_.table_->is_this_thread_running()) {
     throw InvalidArgumentError("this thread holds the weights, so it cannot reload them");
@@ -301,7 +301,7 @@ ModelGuard::Change::Change(ModelGuard& guard) : guard_(guard) {
   guard_.table_->changer = this_thread();
 }
 
-void ModelGuard::Change::shut(Status refusal) {
+void ModelGuard::ChangeScope::shut(Status refusal) {
   auto held = guard_.lock();
   guard_.table_->is_shut = true;
   guard_.table_->refusal = std::move(refusal);
@@ -311,7 +311,7 @@ void ModelGuard::Change::shut(Status refusal) {
   for (const auto& [stream, mark] : marks) mark->wait();
 }
 
-ModelGuard::Change::~Change() {
+ModelGuard::ChangeScope::~ChangeScope() {
   auto held = guard_.lock();
   RequestTable& table = *guard_.table_;
   if (std::exchange(table.is_shut, false)) ++GuardGlobals::get().changes;
@@ -330,7 +330,7 @@ void ModelGuard::defer(const void* owner, std::function<void()> change) {
   if (change) table_->deferred.emplace(owner, std::move(change));
 }
 
-void ModelGuard::make_deferred(Change& change) {
+void ModelGuard::make_deferred(ChangeScope& change) {
   auto held = lock();
   if (table_->deferred.empty()) return;  // Another thread has made the changes.
   held.unlock();
@@ -353,7 +353,7 @@ void ModelGuard::make_deferred_if_idle() {
   table_->changer = this_thread();
   table_->is_shut = true;
   held.unlock();
-  Change change(*this, std::adopt_lock);
+  ChangeScope change(*this, std::adopt_lock);
   make_deferred(change);
 }
 

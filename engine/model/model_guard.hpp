@@ -57,7 +57,7 @@ class ModelGuard {
   /// Returns how many calls have begun. It counts calls of the whole model, and calls of a
   /// submodule that were made outside any other call.
   uint64_t calls() const;
-  /// Returns true if this thread has a `Change` of this model, or of a model that shares its
+  /// Returns true if this thread has a `ChangeScope` of this model, or of a model that shares its
   /// requests.
   bool is_changed_by_this_thread() const;
 
@@ -70,15 +70,15 @@ class ModelGuard {
   void share_with(ModelGuard& other);
 
   /// The right to change the weights, which one thread has at a time.
-  class Change {
+  class ChangeScope {
    public:
     /// Waits for any other change to end, while requests go on. Throws on a thread that has a
     /// request open.
-    explicit Change(ModelGuard& guard);
-    Change(const Change&) = delete;
-    Change& operator=(const Change&) = delete;
+    explicit ChangeScope(ModelGuard& guard);
+    ChangeScope(const ChangeScope&) = delete;
+    ChangeScope& operator=(const ChangeScope&) = delete;
     /// Admits the requests that have queued, ahead of any later change.
-    ~Change();
+    ~ChangeScope();
 
     /// Blocks until no request is running on the host or on any device. New requests throw
     /// `refusal`, or queue if `refusal` is ok.
@@ -86,7 +86,7 @@ class ModelGuard {
 
    private:
     friend class ModelGuard;
-    Change(ModelGuard& guard, std::adopt_lock_t /*taken*/) : guard_(guard) {}
+    ChangeScope(ModelGuard& guard, std::adopt_lock_t /*taken*/) : guard_(guard) {}
 
     ModelGuard& guard_;
   };
@@ -119,7 +119,7 @@ class ModelGuard {
 
   std::unique_lock<std::mutex> lock() const;
   Ticket admit(std::unique_lock<std::mutex>& held, Depth depth);
-  void make_deferred(Change& change);
+  void make_deferred(ChangeScope& change);
 
   const std::function<void()> drop_caches_;
   std::shared_ptr<RequestTable> table_;

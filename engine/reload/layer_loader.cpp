@@ -144,7 +144,8 @@ LayerRoutes sort_by_route(const Layout& source, Layer& layer, const LoadOptions&
       continue;
     }
     const bool may_differ = options.cast || options.transform;
-    const Layout::Entry* stored = may_differ ? find_source(source, name, layer.recipes) : nullptr;
+    const Layout::Entry* stored =
+        may_differ ? find_ingredient(source, name, layer.recipes) : nullptr;
     const Recipes::Entry* recipe = layer.recipes.find(name);
     const bool is_stated = recipe != nullptr && !recipe->second.parts.empty();
     if (options.transform && stored != nullptr) {
@@ -181,7 +182,7 @@ void LayerLoader::prepare() {
     const Layer& layer = plan.layer;
     for (const auto& [name, tensor] : plan.direct) {
       // A tensor that the source lacks is filled through another tensor that overlaps it.
-      if (find_source(weights_.layout(), name, layer.recipes) == nullptr) continue;
+      if (find_ingredient(weights_.layout(), name, layer.recipes) == nullptr) continue;
       entries.push_back(describe({{name, tensor}}).entries().front());
     }
     entries.insert(entries.end(), plan.buffered->entries().begin(), plan.buffered->entries().end());

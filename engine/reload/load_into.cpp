@@ -35,7 +35,7 @@ void load_into(const Weights& weights, const ModelState& model, const LoadOption
   LayerLoader loader(weights, find_layers(model, weights, options, needs_buffers), options);
   loader.prepare();
   const std::shared_ptr<ModelGuard> guard = guard_of(model);
-  ModelGuard::Change change(*guard);
+  ModelGuard::ChangeScope change(*guard);
   guard->ledger()->note_skipped(options.skip);
   change.shut();
   const auto mark_torn = [&](const Layer& /*layer*/) {

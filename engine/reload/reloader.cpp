@@ -103,7 +103,7 @@ void Reloader::leave() {
 void Reloader::reload(const Weights& weights, const ModelState& model, const LoadOptions& how,
                       const std::function<void()>& when_quiet,
                       const std::function<void()>& when_loaded) {
-  ModelGuard::Change change(*guard_);
+  ModelGuard::ChangeScope change(*guard_);
   const std::shared_ptr<void> ending(nullptr, [this](void* /*nothing*/) { note_held(0); });
   for (const auto& [name, tensor] : model.all()) {
     if (tensor.is_meta() || (!tensor.is_cpu() && !guard_->watches(to_device(tensor.device())))) {

@@ -55,7 +55,7 @@ class Pause {
 
  private:
   std::shared_ptr<ModelGuard> guard_;
-  std::optional<ModelGuard::Change> change_;
+  std::optional<ModelGuard::ChangeScope> change_;
 };
 
 }  // namespace

@@ -46,7 +46,7 @@ class Countdown {
 }  // namespace
 
 Transfer Transfer::all(std::vector<Transfer> parts, std::string context) try {
-  struct Parts final : Work {
+  struct JoinedWork final : Work {
     std::vector<Transfer> transfers;
 
     void request_stop() override {
@@ -61,7 +61,7 @@ Transfer Transfer::all(std::vector<Transfer> parts, std::string context) try {
     part.on_queued(std::bind_front(&Countdown::on_queued, countdown));
     part.on_end(std::bind_front(&Countdown::on_end, countdown));
   }
-  const auto work = std::make_shared<Parts>();
+  const auto work = std::make_shared<JoinedWork>();
   work->transfers = std::move(parts);
   return {ended, work, work};
 } catch (...) {

@@ -15,6 +15,7 @@ inline constexpr std::string_view kTooManyGaps =
 /// Returns, in order, the offsets that a grant's keys should cover. Returns nothing if it costs
 /// less for the target to gather the grant's pieces than to register each of them.
 inline std::optional<std::vector<Region>> keyed_regions(const GrantedMemory& granted) {
+  // A key covers one range, and each registration is charged for whole pages.
   constexpr uint64_t kFewPieces = 256;
   constexpr uint64_t kLeastBytesPerKey = kMiB;
   const uint64_t size = granted.memory.size();

@@ -50,7 +50,7 @@ std::string StreamerState::trace() const {
 }
 
 Status StreamerState::detach(bool restore) {
-  std::optional<ModelGuard::Change> last_update;
+  std::optional<ModelGuard::ChangeScope> last_update;
   if (has_update_waiting()) last_update.emplace(*guard_).shut();
   const NonReentrantLock exclusive(*this);
   if (!weights_) return {};

@@ -39,7 +39,7 @@ std::vector<VersionStatus> Pool::status(const std::string& name) const {
 std::vector<NodeInfo> Pool::nodes() const {
   std::vector<NodeInfo> nodes;
   for (const auto& [node, load] : client_->query_capacities()) {
-    const auto& [memory, disk, incoming] = load;
+    const auto& [memory, disk, incoming, sharing_memory] = load;
     nodes.push_back({client_->peers().resolve(node.address), memory.capacity,
                      memory.used - memory.reclaimable, memory.reclaimable, disk.capacity, disk.used,
                      incoming, node.leaving});

@@ -20,10 +20,10 @@ struct RankReport {
   std::vector<VersionRecord> uploaded;
 };
 
-class Publication {
+class PublishRun {
  public:
-  Publication(PoolClient& client, const std::string& name, const Pool::Parts& parts,
-              const Group* group, const PublishOptions& options)
+  PublishRun(PoolClient& client, const std::string& name, const Pool::Parts& parts,
+             const Group* group, const PublishOptions& options)
       : client_(client), name_(name), parts_(parts), ranks_(group), options_(options) {}
 
   VersionInfo run() {
@@ -195,7 +195,7 @@ void throw_never_written(const std::string& tensor) {
 
 VersionInfo publish_parts(PoolClient& client, const std::string& name, const Pool::Parts& parts,
                           const Group* group, const PublishOptions& options) {
-  Publication publication(client, name, parts, group, options);
+  PublishRun publication(client, name, parts, group, options);
   if (group == nullptr) return publication.run();
   std::string tags;
   for (const auto& [key, value] : options.tags) tags += text(", ", quote(key), ": ", quote(value));

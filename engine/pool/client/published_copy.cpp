@@ -90,7 +90,7 @@ std::vector<uint64_t> PublishedCopy::store(std::span<const Layout::Entry* const>
                                            const Memory& from) {
   await(mark_current_streams(from));
   std::vector<uint64_t> offsets;
-  std::vector<Comparison> comparisons;
+  std::vector<PieceComparison> comparisons;
   Memory::Locator locator(from);
   for (const Layout::Entry* entry : entries) {
     heed_interrupts();
@@ -119,9 +119,9 @@ std::vector<uint64_t> PublishedCopy::store(std::span<const Layout::Entry* const>
   return offsets;
 }
 
-void PublishedCopy::compare(std::span<const Comparison> comparisons) {
+void PublishedCopy::compare(std::span<const PieceComparison> comparisons) {
   uint64_t bytes = 0;
-  for (const Comparison& each : comparisons) bytes += each.piece->bytes.size;
+  for (const PieceComparison& each : comparisons) bytes += each.piece->bytes.size;
   const int threads = threads_to_scan(comparisons.size(), bytes);
   while (std::ssize(finders_) < threads) finders_.emplace_back();
   std::atomic<size_t> next_finder = 0;
@@ -135,7 +135,7 @@ void PublishedCopy::compare(std::span<const Comparison> comparisons) {
   });
 }
 
-void PublishedCopy::compare(const Comparison& comparison, ChangeFinder& finder) const {
+void PublishedCopy::compare(const PieceComparison& comparison, ChangeFinder& finder) const {
   const auto& [tensor, piece, now] = comparison;
   const auto [start, size] = piece->bytes;
   const auto found = finder.update({now.data + start, size, now.owner},

@@ -51,7 +51,7 @@ class PublishedCopy final : public PartStore {
   };
 
   /// One piece that is to be compared with its tensor's new values.
-  struct Comparison {
+  struct PieceComparison {
     CopiedTensor* tensor;
     CopiedPiece* piece;
     Span now;
@@ -61,8 +61,8 @@ class PublishedCopy final : public PartStore {
                               const Memory& from) override;
   /// Returns the tensor's copy from the last publish if it still fits, and else a new one.
   CopiedTensor& take_tensor(const Layout::Entry& entry, Device* device);
-  void compare(std::span<const Comparison> comparisons);
-  void compare(const Comparison& comparison, ChangeFinder& finder) const;
+  void compare(std::span<const PieceComparison> comparisons);
+  void compare(const PieceComparison& comparison, ChangeFinder& finder) const;
   /// Cuts a tensor into the pieces that `plan` puts in each extent.
   static void place(CopiedTensor& tensor, Plan plan, uint64_t extent_size);
 

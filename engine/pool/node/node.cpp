@@ -143,7 +143,7 @@ class PoolNode::NodeState {
   }
 
   NodeReport report() {
-    const auto [memory, disk, incoming] = server_.load();
+    const auto [memory, disk, incoming, sharing_memory] = server_.load();
     const auto lacks_replicas = [members = node_.members()](const HeldVersion& version) {
       const VersionRecord& record = *version.record;
       return version.short_since &&

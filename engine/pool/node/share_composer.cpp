@@ -59,7 +59,7 @@ std::optional<std::pair<ContentId, Span>> ShareComposer::find_shareable(uint64_t
 }
 
 void ShareComposer::fill_slots(std::span<const ComposedSlot> slots, const Memory& into) const {
-  struct LocalCopy {
+  struct ResidentCopy {
     Span source;
     Plan plan;
   };
@@ -72,7 +72,7 @@ void ShareComposer::fill_slots(std::span<const ComposedSlot> slots, const Memory
       if (part == parts_[index].end()) continue;
       add_in_slot(plan, part->second, Plan::Side::kDestination, draft, slots[slot].extent, slot);
     }
-    std::vector<LocalCopy> local;
+    std::vector<ResidentCopy> local;
     Plan remote;
     for (const auto& [extent, part] : plan.split(Plan::Side::kSource, record.extent_size)) {
       if (const auto* found = residents_[index].find(extent)) {

@@ -166,7 +166,7 @@ class Pool(Closing):
 
     @property
     def backend(self) -> str:
-        """The backend that moves bytes from the first node: `shm`, `verbs`, `tcp` or `ucx`."""
+        """The backend that moves bytes from the first node, such as `shm`, `verbs` or `tcp`."""
         return self._core.peer().backend
 
     def publish(

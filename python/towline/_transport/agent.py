@@ -106,7 +106,7 @@ class Peer(Closing):
 
     @property
     def backend(self) -> str:
-        """The backend that is in use now: `shm`, `verbs`, `tcp` or `ucx`."""
+        """The backend that is in use now, such as `shm`, `verbs` or `tcp`."""
         return self._core.backend
 
     @property

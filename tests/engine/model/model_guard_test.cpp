@@ -19,7 +19,7 @@ class WaitingChange {
  public:
   explicit WaitingChange(ModelGuard& guard)
       : guard_(guard), thread_([&guard] {
-          ModelGuard::Change(guard).shut({Code::kIncomplete, "a change is waiting"});
+          ModelGuard::ChangeScope(guard).shut({Code::kIncomplete, "a change is waiting"});
         }) {
     while (admits(ModelGuard::kHold)) std::this_thread::yield();
   }
@@ -75,7 +75,7 @@ TEST(ModelGuardRules, ModelsThatShareWeightsShareTheirRequestsAndFaults) {
   ModelGuard inner;
   const ModelGuard::Ticket ticket = inner.enter(ModelGuard::kModel);
   inner.share_with(outer);
-  EXPECT_ERROR(ModelGuard::Change{outer}, InvalidArgumentError, "holds the weights");
+  EXPECT_ERROR(ModelGuard::ChangeScope{outer}, InvalidArgumentError, "holds the weights");
   inner.leave(ticket);
   inner.ledger()->set_fault("torn");
   EXPECT_ERROR(outer.enter(ModelGuard::kModel), IncompleteError, "torn");
@@ -154,7 +154,7 @@ class StressedModel {
   }
 
   void reload(ModelGuard& guard, bool waits, bool fails) {
-    ModelGuard::Change change(guard);
+    ModelGuard::ChangeScope change(guard);
     change.shut(waits ? Status() : Status(Code::kIncomplete, "busy"));
     write(fails);
   }

@@ -1,6 +1,7 @@
 // These tests send a node requests about changes that no honest client would.
 
 #include <towline/engine/pool/client/draft.hpp>
+#include <towline/engine/pool/node.hpp>
 #include <towline/engine/pool/pool.hpp>
 #include <towline/engine/pool/protocol/extent_map.hpp>
 

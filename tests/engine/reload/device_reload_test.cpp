@@ -95,13 +95,13 @@ TEST_P(DeviceReload, ALayerThatHasNotChangedIsSkippedOnlyUnderTheSameTransform) 
     std::atomic<int> calls = 0;
     const auto add = [&](const std::string& /*layer*/, NamedTensors arrived) {
       ++calls;
-      for (auto& [name, tensor] : arrived) tensor = on_cpu(tensor) + added;
+      for (auto& [name, tensor] : arrived) tensor = on_cpu(tensor).add(added);
       return arrived;
     };
     const VersionInfo info = pool_.publish("m", borrow(tensors_of(0)), {.delta = true});
     reloader.reload(*pool_.open("m", info.version), model_,
                     {.transform = add, .transform_key = key});
-    EXPECT_TRUE(at::equal(on_cpu(model_.parameters[1].second), values(1) + added));
+    EXPECT_TRUE(at::equal(on_cpu(model_.parameters[1].second), values(1).add(added)));
     return calls.load();
   };
   EXPECT_EQ(layers_run(1, 0), 3);

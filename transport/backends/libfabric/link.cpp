@@ -146,7 +146,7 @@ void FabricLink::pump() {
 }
 
 bool FabricLink::deal_slices() {
-  const Rails wanted = setup_.backlog->waiting_rails();
+  const Rails wanted = setup_.backlog->rails_to_wake(~Rails(), WakeScope::kAll);
   bool dealt = false;
   for (size_t passes = 0; passes < senders_.size();) {
     const size_t index = next_sender_;

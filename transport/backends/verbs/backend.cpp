@@ -1,6 +1,7 @@
 #include <towline/common/debug.hpp>
 #include <towline/common/log.hpp>
 #include <towline/transport/backend/dma_buf_scope.hpp>
+#include <towline/transport/backend/keyed_regions.hpp>
 #include <towline/transport/backend/locked_memory.hpp>
 #include <towline/transport/backends/factories.hpp>
 #include <towline/transport/backends/verbs/ports.hpp>
@@ -8,11 +9,6 @@
 
 namespace towline::verbs {
 namespace {
-
-// A key covers one range, so each piece of a strided tensor takes a registration, which is charged
-// for whole pages. Beyond these numbers, it costs less for the target to gather the pieces.
-constexpr uint64_t kFewPieces = 256;
-constexpr uint64_t kLeastBytesPerKey = kMiB;
 
 std::vector<Span> spans_at(const Memory& memory, std::span<const Region> regions) {
   std::vector<Span> spans;
@@ -78,17 +74,10 @@ class VerbsBackend final : public Backend {
   /// without asking.
   ExportedKeys export_memory(const GrantedMemory& granted) override {
     const Memory& memory = granted.memory;
-    std::vector<Span> pieces;
-    // Keys that outlive a grant do not confine the peer anyway, so they need not avoid its gaps.
-    const bool avoids_gaps = granted.footprint && granted.lifetime;
-    if (avoids_gaps) {
-      const uint64_t most = std::max(kFewPieces, memory.size() / kLeastBytesPerKey);
-      const auto regions = granted.footprint->pieces(memory.size(), most);
-      if (!regions) return {{}, {}, "its strides leave too many gaps for each piece to have a key"};
-      pieces = spans_at(memory, *regions);
-    }
+    const std::optional<std::vector<Region>> regions = keyed_regions(granted);
+    if (!regions) return {{}, {}, std::string(kTooManyGaps)};
     auto held = resources_.register_on(
-        ports_for_grant(memory), avoids_gaps ? pieces : memory.spans(),
+        ports_for_grant(memory), spans_at(memory, *regions),
         granted.writable ? Access::kRemoteWrite : Access::kRemoteRead, granted.lifetime.get());
     // Pages that were never touched lie on a node only now that they are registered.
     VerbsKeys keys{resources_.zones(memory), {}};

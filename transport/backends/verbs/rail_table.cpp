@@ -84,7 +84,7 @@ void RailTable::want_best(Placements::value_type& placement) {
 
 std::pair<Affinity, bool> RailTable::affinity_of(const PortCosts& here, const PortCosts& there) {
   const auto next = static_cast<Affinity>(placements_.size() + 1);
-  const auto [placement, is_new] = placements_.try_emplace({here, there}, Placement{next});
+  const auto [placement, is_new] = placements_.try_emplace({here, there}, RailPlacement{next});
   if (is_new) {
     const Status placed = attempt([&, &added = *placement] {
       want_best(added);

@@ -72,12 +72,12 @@ class RailTable {
   std::vector<RailStatus> statuses() const;
 
  private:
-  struct Placement {
+  struct RailPlacement {
     Affinity affinity;
     /// The rails that would be best, as indices into `records_`.
     std::vector<size_t> best = {};
   };
-  using Placements = std::map<std::pair<PortCosts, PortCosts>, Placement>;
+  using Placements = std::map<std::pair<PortCosts, PortCosts>, RailPlacement>;
 
   /// Marks these rails as wanted, adds those that are new, and returns their indices.
   std::vector<size_t> want(std::span<const PortPair> pairs);
