@@ -23,7 +23,6 @@ namespace {
 
 // These come from releases after 1.17, whose headers this may be built against.
 constexpr uint64_t kEfaDmaBuf = uint64_t{1} << 40U;
-constexpr int kEfaSharedMemoryOption = 11;
 struct EfaDmaBuf {
   int fd;
   uint64_t offset;
@@ -41,6 +40,7 @@ struct EfaDomain : fid_domain {
   std::string device;
   bool direct = false;
   bool with_gpus = false;
+  bool shares_memory = true;
   uint32_t interface = 0;
 };
 
@@ -80,7 +80,7 @@ struct EfaEndpoint : fid_ep {
   EfaTable* table = nullptr;
   uint64_t number = 0;
   size_t depth = 0;
-  bool shares_memory = true;
+  bool has_event_queue = false;
   std::vector<EfaRequest> requests;
 };
 
@@ -122,6 +122,8 @@ int bind_to(fid_t handle, fid_t other, uint64_t /*flags*/) {
   auto* endpoint = object_of<EfaEndpoint>(handle);
   if (other->fclass == FI_CLASS_AV) {
     endpoint->table = object_of<EfaTable>(other);
+  } else if (other->fclass == FI_CLASS_EQ) {
+    endpoint->has_event_queue = true;
   } else {
     endpoint->queue = object_of<EfaQueue>(other);
     endpoint->queue->endpoint = endpoint;
@@ -137,7 +139,9 @@ int enable(fid_t handle, int /*command*/, void* /*argument*/) {
   });
   if (static_cast<size_t>(on_device) >= efa().model.most_endpoints) return -FI_ENOMEM;
   rule(endpoint->queue->size >= endpoint->depth, "a completion queue cannot be overrun");
-  rule(endpoint->domain->direct || !endpoint->shares_memory, "shared memory cannot be fenced");
+  rule(endpoint->domain->direct || !endpoint->domain->shares_memory,
+       "shared memory cannot be fenced");
+  rule(endpoint->has_event_queue, "without an event queue, the provider aborts on its own errors");
   endpoint->number = ++efa().last_number;
   efa().endpoints[endpoint->number] = endpoint;
   return 0;
@@ -209,6 +213,7 @@ ssize_t read_queue(fid_cq* handle, void* entries, size_t count) {
     }
   }
   if (!queue.failed.empty()) return -FI_EAVAIL;
+  if (queue.endpoint->domain->device == efa().model.silent_device) return -FI_EAGAIN;
   std::vector<EfaRequest>& requests = queue.endpoint->requests;
   ssize_t done = 0;
   for (size_t tries = efa().random() % (count + 1) % 4; tries > 0 && !requests.empty(); --tries) {
@@ -272,6 +277,26 @@ int open_queue(fid_domain* /*domain*/, fi_cq_attr* wanted, fid_cq** made, void* 
   return 0;
 }
 
+int open_events(fid_fabric* /*fabric*/, fi_eq_attr* wanted, fid_eq** made, void* /*context*/) {
+  static fi_ops_eq operations = [] {
+    fi_ops_eq table{};
+    table.read = [](fid_eq*, uint32_t*, void*, size_t, uint64_t) -> ssize_t {
+      const auto lock = hold();
+      return efa().model.own_packets_fail ? -FI_EAVAIL : -FI_EAGAIN;
+    };
+    table.readerr = [](fid_eq*, fi_eq_err_entry* entry, uint64_t) -> ssize_t {
+      entry->err = FI_EHOSTUNREACH;
+      return sizeof *entry;
+    };
+    return table;
+  }();
+  const auto lock = hold();
+  rule(wanted->wait_obj == FI_WAIT_NONE, "there are no wait objects");
+  *made = make<fid_eq>(FI_CLASS_EQ);
+  (*made)->ops = &operations;
+  return 0;
+}
+
 int open_table(fid_domain* /*domain*/, fi_av_attr* wanted, fid_av** made, void* /*context*/) {
   static fi_ops_av operations = [] {
     fi_ops_av table{};
@@ -298,13 +323,10 @@ int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** made, void* /*cont
   static fi_ops_rma requests{};
   static std::once_flag once;
   std::call_once(once, [] {
-    options.setopt = [](fid_t handle, int, int name, const void* value, size_t size) {
+    options.setopt = [](fid_t, int, int name, const void*, size_t) {
       const auto lock = hold();
-      if (name == FI_OPT_FI_HMEM_P2P) return efa().model.reaches_gpus ? 0 : -FI_EOPNOTSUPP;
-      if (!rule(name == kEfaSharedMemoryOption && size == 1, "the option exists"))
-        return -FI_EINVAL;
-      object_of<EfaEndpoint>(handle)->shares_memory = *static_cast<const bool*>(value);
-      return 0;
+      if (!rule(name == FI_OPT_FI_HMEM_P2P, "the option exists")) return -FI_EINVAL;
+      return efa().model.reaches_gpus ? 0 : -FI_EOPNOTSUPP;
     };
     naming.getname = [](fid_t handle, void* into, size_t* size) {
       const EfaAddress address{object_of<EfaEndpoint>(handle)->number};
@@ -375,6 +397,7 @@ int open_domain(fid_fabric* /*fabric*/, fi_info* info, fid_domain** made, void* 
   domain->device.resize(domain->device.size() - std::strlen("-rdm"));
   domain->direct = std::string_view(info->fabric_attr->name) == "efa-direct";
   domain->with_gpus = (info->caps & FI_HMEM) != 0;
+  domain->shares_memory = (info->caps & (FI_LOCAL_COMM | FI_REMOTE_COMM)) != FI_REMOTE_COMM;
   domain->interface = info->fabric_attr->api_version;
   *made = domain;
   return 0;
@@ -484,6 +507,7 @@ int fi_fabric(fi_fabric_attr* /*wanted*/, fid_fabric** made, void* /*context*/) 
   static fi_ops_fabric operations = [] {
     fi_ops_fabric table{};
     table.domain = open_domain;
+    table.eq_open = open_events;
     return table;
   }();
   *made = make<fid_fabric>(FI_CLASS_FABRIC);

@@ -22,6 +22,10 @@ struct EfaModel {
   size_t most_endpoints = 256;
   /// Requests from this device fail.
   std::string broken_device = {};
+  /// Requests from this device never complete.
+  std::string silent_device = {};
+  /// If true, the provider reports errors that belong to no request.
+  bool own_packets_fail = false;
 
   /// The calls that broke a rule.
   std::vector<std::string> faults = {};

@@ -30,8 +30,8 @@ constexpr auto kOptions = std::to_array<Option>({
      "threads for bulk transfers, on shm and tcp each with a socket to each peer; 0 goes by the "
      "cores"},
     {"nic", &O::nic, "TOWLINE_NIC",
-     "verbs, ucx, libfabric: NAME or NAME:PORT, or several with commas; else all, but none for "
-     "ucx"},
+     "verbs, ucx, libfabric: device names with commas, each with an optional :PORT except on "
+     "libfabric; else all, but none for ucx"},
     {"gid_index", &O::gid_index, "TOWLINE_GID_INDEX", "verbs: the GID; -1 picks a routable one"},
     {"traffic_class", &O::traffic_class, "TOWLINE_TRAFFIC_CLASS",
      "verbs: the packets' class, which is 4 times the DSCP plus ECN; -1 follows the host"},

@@ -12,7 +12,8 @@ namespace towline {
 /// opens a scope around its loop over the ports, and `VerbsDevice` or `FabricDomain` takes the
 /// exports.
 ///
-/// A scope holds a descriptor for each range, and the ranges must stay allocated while it lives.
+/// A scope holds a descriptor for each of its first ranges, and later ones are exported anew for
+/// each port. The ranges must stay allocated while it lives.
 class DmaBufScope {
  public:
   DmaBufScope() : outer_(std::exchange(current, this)) {}
@@ -23,12 +24,15 @@ class DmaBufScope {
   /// Returns a dma-buf of `pages`. The descriptor is empty if the GPU cannot make one.
   static std::shared_ptr<const Descriptor> export_pages(Device& gpu, Region pages) {
     std::shared_ptr<const Descriptor> unshared;
-    auto& file = current != nullptr ? current->exports_[{&gpu, pages}] : unshared;
+    const bool is_kept = current != nullptr && (current->exports_.size() < kMostExports ||
+                                                current->exports_.contains({&gpu, pages}));
+    auto& file = is_kept ? current->exports_[{&gpu, pages}] : unshared;
     if (!file) file = std::make_shared<Descriptor>(gpu.offer_to_nic(pages));
     return file;
   }
 
  private:
+  static constexpr size_t kMostExports = 128;
   static inline thread_local DmaBufScope* current = nullptr;
 
   DmaBufScope* outer_;

@@ -381,9 +381,9 @@ TEST(PoolRecords, AnotherFormatOrDamageIsRefused) {
   record.shares = {{{}, "a:1", {0, 4}, true}, {{}, "b:1", {3, 4}}};
   std::string bytes = record.serialize();
   EXPECT_EQ(pooling::VersionRecord::parse(bytes).serialize(), bytes);
-  ++bytes[0];
+  bytes[0] = 6;
   EXPECT_ERROR(pooling::VersionRecord::parse(bytes), MismatchError,
-               "version 4 and the other's is 5 (run the same Towline");
+               "version 5 and the other's is 6 (run the same Towline");
   record.shares[1].arc.count = 5;
   EXPECT_ERROR(pooling::VersionRecord::parse(record.serialize()), FormatError, "damaged");
 }

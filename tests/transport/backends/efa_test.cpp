@@ -227,6 +227,48 @@ TEST_F(ModelledEfa, AFailedDeviceEndsTheConnectionAndIsNamed) {
   EXPECT_ERROR(initiator.connect(owner.address()), ConnectionError, "security group");
 }
 
+TEST_F(ModelledEfa, AnErrorThatBelongsToNoRequestEndsTheConnection) {
+  const Agent owner(options());
+  change([](EfaModel& model) { model.own_packets_fail = true; });
+  change([](EfaModel& model) { model.silent_device = "efa1"; });
+  EXPECT_ERROR(Agent(options()).connect(owner.address()), ConnectionError, "own traffic failed");
+}
+
+TEST_F(ModelledEfa, ASilentDeviceIsFoundWhileAnotherGoesOnWorking) {
+  const Agent owner(options());
+  const Grant large = owner.expose("large", shaped({32 * kMiB}, 1));
+  const Grant small = owner.expose("small", shaped({8}, 1));
+  AgentOptions impatient = options();
+  impatient.peer_timeout = 2s;
+  const Peer peer = Agent(impatient).connect(owner.address());
+  change([](EfaModel& model) { model.silent_device = "efa1"; });
+  const Transfer stuck = peer.read("large", shaped({32 * kMiB}));
+  std::vector<Transfer> others;
+  EXPECT_TRUE(eventually([&] {
+    return !attempt([&] { others.push_back(peer.read("small", shaped({8}))); }).ok() ||
+           stuck.done();
+  }));
+  EXPECT_ERROR(stuck.wait(), ConnectionError, "was silent");
+}
+
+TEST_F(ModelledEfa, MemoryStaysRegisteredThroughACancelARevokeOrAClose) {
+  const Agent owner(options());
+  const Agent initiator(options());
+  for (int round = 0; round < 12; ++round) {
+    const Grant grant = owner.expose("w", shaped({32 * kMiB}, 1), true);
+    const Peer peer = initiator.connect(owner.address());
+    const auto before = seen().bytes;
+    const Transfer transfer =
+        round % 2 == 0 ? peer.read("w", shaped({32 * kMiB})) : peer.write("w", shaped({32 * kMiB}));
+    while (seen().bytes == before && !transfer.done()) std::this_thread::yield();
+    if (round % 3 == 0) transfer.cancel();
+    if (round % 3 == 1) grant.revoke();
+    if (round % 3 == 2) peer.close();
+    // However it ends, the stand-in's rules are what is checked.
+    static_cast<void>(attempt([&] { transfer.wait(); }));
+  }
+}
+
 TEST_F(ModelledEfa, APeerThatThereIsNoEndpointForIsToldTheLimit) {
   change([](EfaModel& model) { model.most_endpoints = 3; });
   const Agent owner(options());

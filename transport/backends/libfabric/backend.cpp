@@ -85,7 +85,7 @@ class FabricBackend final : public Backend {
         throw ResourceError("this libfabric offers no GPU memory on ", domain.name(),
                             " (it may be built without CUDA)");
       }
-      const FabricEndpoint trial(domain, true);
+      FabricEndpoint::check_gpudirect(domain);
       means = domain.probe_gpudirect(gpu);
     }
     return means;

@@ -40,6 +40,9 @@ FabricHandle<fi_info> hints_for(const FabricCandidate& candidate) {
   if (candidate.fabric == kDirect) hints->fabric_attr->name = copy_for_libfabric(kDirect);
   hints->ep_attr->type = FI_EP_RDM;
   hints->caps = FI_RMA | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+  // Without FI_LOCAL_COMM, `efa` loops through the device on one host. It would otherwise copy
+  // straight between processes, which no closed endpoint can stop.
+  if (candidate.is_efa()) hints->caps |= FI_REMOTE_COMM;
   // No request carries data for a completion queue, so FI_RX_CQ_DATA demands nothing.
   hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
   hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
@@ -58,8 +61,8 @@ FabricHandle<fi_info> hints_for(const FabricCandidate& candidate) {
 }
 
 /// Release 1.17 offers such endpoints on `tcp` only through the layer `ofi_rxm`. That layer crashes
-/// when a peer hangs up in mid-request, unless it passes requests straight through. So does that
-/// release's provider `net`, which is therefore no candidate.
+/// when a peer hangs up in mid-request, unless it passes requests straight through. The provider
+/// `net` of 1.17 also crashes, and is therefore no candidate.
 bool survives_closing(const fi_info& info) {
   return info.fabric_attr->prov_name == std::string_view("tcp") ||
          info.ep_attr->protocol == FI_PROTO_RXM_TCP;

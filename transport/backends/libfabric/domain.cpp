@@ -46,11 +46,10 @@ FabricDomain::FabricDomain(const OfferedDevice& device, const AgentOptions& opti
             return handle;
           },
           limit_of(options.max_region_size)) {
-  fid_fabric* opened = nullptr;
-  check(ofi().fabric(info().fabric_attr, &opened, nullptr), "open the fabric");
-  const std::shared_ptr<fid_fabric> fabric(opened, FabricDeleter());
+  check(ofi().fabric(info().fabric_attr, &fabric_, nullptr), "open the fabric");
+  const std::shared_ptr<fid_fabric> fabric(fabric_, FabricDeleter());
   fid_domain* domain = nullptr;
-  check(fi_domain(opened, &info(), &domain, nullptr), "open a domain");
+  check(fi_domain(fabric_, &info(), &domain, nullptr), "open a domain");
   domain_ = {domain, [kept = fabric](fid_domain* spent) mutable {
                FabricDeleter()(spent);
                kept = nullptr;
@@ -111,9 +110,10 @@ std::shared_ptr<FabricRegion> FabricDomain::register_region(Region region, Acces
 
 std::shared_ptr<FabricRegion> FabricDomain::register_dma_buf(Region region, Access access,
                                                              Device& gpu) const {
+  if (ofi().version() < kNewestInterface) return nullptr;
   const Region pages = whole_pages(region);
   const auto file = DmaBufScope::export_pages(gpu, pages);
-  if (!*file || ofi().version() < kNewestInterface) return nullptr;
+  if (!*file) return nullptr;
   const DmaBufRange range{file->get(), region.start - pages.start, region.size, pages.pointer()};
   return register_region(region, access, &gpu, &range);
 }

@@ -37,6 +37,7 @@ class FabricDomain {
 
   const std::string& name() const { return device_.name; }
   fi_info& info() const { return *device_.info; }
+  fid_fabric* fabric() const { return fabric_; }
   fid_domain* handle() const { return domain_.get(); }
   /// Returns the line rate in bytes per second, or 0 if the provider does not tell.
   uint64_t rate() const;
@@ -69,6 +70,8 @@ class FabricDomain {
   std::shared_ptr<FabricRegion> register_dma_buf(Region region, Access access, Device& gpu) const;
 
   const OfferedDevice& device_;
+  /// The domain keeps its fabric open.
+  fid_fabric* fabric_ = nullptr;
   std::shared_ptr<fid_domain> domain_;
   uint64_t max_message_;
   RegistrationCache registrations_;

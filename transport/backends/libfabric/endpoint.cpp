@@ -3,7 +3,29 @@
 
 namespace towline::libfabric {
 
-FabricEndpoint::FabricEndpoint(FabricDomain& domain, bool needs_gpudirect) : domain_(domain) {
+namespace {
+
+FabricHandle<fid_ep> open_endpoint(const FabricDomain& domain) {
+  fid_ep* made = nullptr;
+  domain.check(fi_endpoint(domain.handle(), &domain.info(), &made, nullptr), "make an endpoint");
+  return FabricHandle<fid_ep>(made);
+}
+
+/// A provider that lacks the option counts as having taken it.
+int set_option(fid_ep* endpoint, int option, auto value) {
+  const int result = fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, option, &value, sizeof value);
+  return result == -FI_ENOPROTOOPT || result == -FI_ENOSYS ? 0 : result;
+}
+
+}  // namespace
+
+void FabricEndpoint::check_gpudirect(const FabricDomain& domain) {
+  domain.check(
+      set_option(open_endpoint(domain).get(), FI_OPT_FI_HMEM_P2P, int{FI_HMEM_P2P_REQUIRED}),
+      "use GPUDirect");
+}
+
+FabricEndpoint::FabricEndpoint(FabricDomain& domain) : domain_(domain) {
   // EFA does not guard a completion queue against overruns, so it has room for both queues.
   WithLaterFields<fi_cq_attr> queue;
   queue.fields.size = 2 * kQueueDepth;
@@ -22,19 +44,19 @@ FabricEndpoint::FabricEndpoint(FabricDomain& domain, bool needs_gpudirect) : dom
                "make an address vector");
   peers_.reset(peers);
 
-  fid_ep* made = nullptr;
-  domain.check(fi_endpoint(domain.handle(), &domain.info(), &made, nullptr), "make an endpoint");
-  endpoint_.reset(made);
+  endpoint_ = open_endpoint(domain);
+  fid_ep* made = endpoint_.get();
   domain.check(fi_ep_bind(made, &completions->fid, FI_TRANSMIT | FI_RECV), "bind an endpoint");
   domain.check(fi_ep_bind(made, &peers->fid, 0), "bind an endpoint");
-  const auto set = [&](int option, auto value) {
-    const int result = fi_setopt(&made->fid, FI_OPT_ENDPOINT, option, &value, sizeof value);
-    return result == -FI_ENOPROTOOPT || result == -FI_ENOSYS ? 0 : result;
-  };
-  // On one host, `efa` would copy straight between processes, which no closed endpoint can stop.
-  domain.check(set(kSharedMemoryPermitted, false), "turn shared memory off");
-  if (needs_gpudirect) {
-    domain.check(set(FI_OPT_FI_HMEM_P2P, int{FI_HMEM_P2P_REQUIRED}), "use GPUDirect");
+  // With no event queue, `efa` aborts the process when a packet of its own fails.
+  if (domain.info().fabric_attr->prov_name == std::string_view("efa")) {
+    WithLaterFields<fi_eq_attr> wanted;
+    wanted.fields.wait_obj = FI_WAIT_NONE;
+    fid_eq* events = nullptr;
+    domain.check(fi_eq_open(domain.fabric(), &wanted.fields, &events, nullptr),
+                 "make an event queue");
+    events_.reset(events);
+    domain.check(fi_ep_bind(made, &events->fid, 0), "bind an endpoint");
   }
   // EFA makes the queue pair here, and a device has few of them.
   if (const int result = fi_enable(made); result != 0) {
@@ -61,7 +83,10 @@ fi_addr_t FabricEndpoint::add_peer(const std::string& address) {
 std::span<const fi_cq_entry> FabricEndpoint::poll(std::span<fi_cq_entry> into) {
   const ssize_t count = fi_cq_read(completions_.get(), into.data(), into.size());
   if (count >= 0) return into.first(count);
-  if (count == -FI_EAGAIN) return {};
+  if (count == -FI_EAGAIN) {
+    check_events();
+    return {};
+  }
   WithLaterFields<fi_cq_err_entry> entry;
   fi_cq_err_entry& failed = entry.fields;
   if (count != -FI_EAVAIL || fi_cq_readerr(completions_.get(), &failed, 0) != 1) {
@@ -78,6 +103,16 @@ std::span<const fi_cq_entry> FabricEndpoint::poll(std::span<fi_cq_entry> into) {
   throw ConnectionError("a request failed on ", domain_.name(), ": ", reason);
 }
 
+void FabricEndpoint::check_events() {
+  uint32_t kind = 0;
+  fi_eq_entry event{};
+  if (!events_ || fi_eq_read(events_.get(), &kind, &event, sizeof event, 0) != -FI_EAVAIL) return;
+  WithLaterFields<fi_eq_err_entry> entry;
+  fi_eq_readerr(events_.get(), &entry.fields, 0);
+  throw ConnectionError("the provider's own traffic failed on ", domain_.name(), ": ",
+                        ofi().strerror(entry.fields.err));
+}
+
 void FabricEndpoint::close() {
   std::optional<SocketCutter> sockets;
   const uint32_t format = domain_.info().addr_format;
@@ -91,6 +126,7 @@ void FabricEndpoint::close() {
     }
   }
   endpoint_.reset();
+  events_.reset();
   peers_.reset();
   completions_.reset();
 }

@@ -12,8 +12,10 @@ namespace towline::libfabric {
 /// The thread that connects or accepts makes it, and it then belongs to the backend's loop.
 class FabricEndpoint {
  public:
-  /// With `needs_gpudirect`, this throws if the provider would copy a GPU's memory itself.
-  explicit FabricEndpoint(FabricDomain& domain, bool needs_gpudirect = false);
+  explicit FabricEndpoint(FabricDomain& domain);
+
+  /// Throws if the provider would copy a GPU's memory itself. This takes no queue pair.
+  static void check_gpudirect(const FabricDomain& domain);
 
   fid_ep* handle() const { return endpoint_.get(); }
   const std::string& address() const { return address_; }
@@ -22,7 +24,7 @@ class FabricEndpoint {
   fi_addr_t add_peer(const std::string& address);
 
   /// Lets the provider work, and returns the first entries of `into`, filled with the requests that
-  /// have completed. Throws ConnectionError if one has failed.
+  /// have completed. Throws ConnectionError if one has failed, or the provider's own traffic has.
   std::span<const fi_cq_entry> poll(std::span<fi_cq_entry> into);
 
   /// Closes the endpoint, after which the provider touches no memory on its behalf. Once a peer may
@@ -30,9 +32,13 @@ class FabricEndpoint {
   void close();
 
  private:
+  void check_events();
+
   FabricDomain& domain_;
   FabricHandle<fid_cq> completions_;
   FabricHandle<fid_av> peers_;
+  /// Only an endpoint on EFA has this.
+  FabricHandle<fid_eq> events_;
   FabricHandle<fid_ep> endpoint_;
   std::string address_;
 };

@@ -38,8 +38,6 @@ std::string installed_release();
 // to 1.20, and declares here the little that it uses of those releases.
 inline constexpr uint32_t kOldestInterface = FI_VERSION(1, 17);
 inline constexpr uint32_t kNewestInterface = FI_VERSION(1, 20);
-/// `FI_OPT_SHARED_MEMORY_PERMITTED`
-inline constexpr int kSharedMemoryPermitted = FI_OPT_XPU_TRIGGER + 2;
 /// `FI_MR_DMABUF`
 inline constexpr uint64_t kDmaBufFlag = uint64_t{1} << 40U;
 

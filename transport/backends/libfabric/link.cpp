@@ -125,14 +125,25 @@ void FabricLink::wake(WakeScope /*scope*/) {
   wakeup_.request<&FabricLink::pump>(resources_.loop, *this);
 }
 
-bool FabricLink::busy() const { return std::ranges::any_of(senders_, &FabricSender::busy); }
+bool FabricLink::busy() const {
+  return !failed_ && std::ranges::any_of(senders_, &FabricSender::busy);
+}
 
 void FabricLink::pump() {
   if (failed_) return;
   const Status status = attempt([&] {
     bool reaped = false;
-    for (FabricSender& sender : senders_) reaped |= sender.busy() && sender.reap(*setup_.backlog);
-    if (reaped) stalls_.progress();
+    for (size_t index = 0; index < senders_.size(); ++index) {
+      FabricSender& sender = senders_[index];
+      const bool has_reaped = sender.busy() && sender.reap(*setup_.backlog);
+      if (has_reaped || !sender.busy()) responsive_.set(index);
+      reaped |= has_reaped;
+    }
+    // One device's completions must not hide that another is stuck.
+    if (responsive_.count() == senders_.size()) {
+      stalls_.progress();
+      responsive_.reset();
+    }
     if (deal_slices() || reaped) polls_.note_activity();
     if (!busy()) {
       if (!std::exchange(connected_, true)) probed_.set();

@@ -72,6 +72,8 @@ class FabricLink final : public Link, public std::enable_shared_from_this<Fabric
   Clock::time_point rung_at_;
   PollTimer polls_;
   StallWatch stalls_;
+  /// The senders that have been idle or had a completion since the watch last saw progress.
+  Rails responsive_;
   bool connected_ = false;
   bool failed_ = false;
 };

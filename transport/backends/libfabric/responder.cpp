@@ -5,7 +5,8 @@
 namespace towline::libfabric {
 namespace {
 
-// A busy initiator rings at each of its polls, so this much silence means that it is idle.
+// A busy initiator rings at least once in each of its longest pauses, so this much silence means
+// that it is idle.
 constexpr Duration kPollAfterRing = 4 * PollTimer::kLongestPause;
 
 }  // namespace
