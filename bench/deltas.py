@@ -117,8 +117,8 @@ def measure(
     title: str, model: Tensors, updaters: dict[str, Updater], share: float, samples: int
 ) -> None:
     taken: dict[str, list[Update]] = {name: [] for name in updaters}
-    # The first update is dense on every path, and the second fills the pool.
-    for sample in range(-2, samples):
+    # The first update is dense on every path, and the next three fill the node's memory.
+    for sample in range(-4, samples):
         take_a_step(model, share)
         for name, updater in updaters.items():
             time.sleep(0.3)  # The node frees the version that the last publish removed.

@@ -52,6 +52,7 @@ towline_library(pool
     pool/node/node_bounce_buffer.cpp
     pool/node/node_context.cpp
     pool/node/node_server.cpp
+    pool/node/page_recycler.cpp
     pool/node/repairer.cpp
     pool/node/served_checkpoint.cpp
     pool/node/share_composer.cpp

@@ -209,10 +209,10 @@ void NodeServer::reserve(const VersionRecord& record, std::string layout,
   std::unique_ptr<ResidentMemory> resident;
   try {
     const uint64_t own = composer ? composer->own_size() : size;
-    // Filling private memory is several times faster, since it gets huge pages. With few changes to
-    // send, the filling is most of what a publish waits for.
-    resident = ResidentMemory::allocate(own, take_memory(record.info.name, own),
-                                        draft.takes_changes ? Sharing::kPrivate : Sharing::kShared);
+    Quota::ChargePtr charge = take_memory(record.info.name, own);
+    resident = draft.takes_changes ? std::make_unique<ResidentMemory>(
+                                         std::move(charge), Memory(recycler_.allocate(own)))
+                                   : ResidentMemory::allocate(own, std::move(charge));
     if (!composer || draft.takes_changes) {
       resident->grant = node_.agent.expose(
           record.grant(share->arc), TensorSet::of_bytes(under_new_owner(resident->memory)), true);

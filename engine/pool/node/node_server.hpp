@@ -2,6 +2,7 @@
 
 #include <towline/engine/base/job_pool.hpp>
 #include <towline/engine/pool/node/drainer.hpp>
+#include <towline/engine/pool/node/page_recycler.hpp>
 #include <towline/engine/store/store_server.hpp>
 
 namespace towline::pooling {
@@ -55,6 +56,7 @@ class NodeServer {
   const Clock::time_point opens_at_;
   /// The memory of bounce buffers comes on top of the node's capacity.
   Quota bounce_quota_{Quota::Medium::kMemory, 16 * kBounceBufferBytes};
+  PageRecycler recycler_;
   /// This is held through `begin_gathering`, so that processes which ask together get one copy.
   std::mutex gathering_;
   // A job that waits for another node's job does so only if that job's pool is listed above its

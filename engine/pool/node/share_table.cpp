@@ -31,11 +31,10 @@ void throw_draft_freed() {
                         "its publisher (publish it again)");
 }
 
-std::unique_ptr<ResidentMemory> ResidentMemory::allocate(uint64_t size, Quota::ChargePtr charge,
-                                                         Sharing sharing) {
+std::unique_ptr<ResidentMemory> ResidentMemory::allocate(uint64_t size, Quota::ChargePtr charge) {
   // Below this size, mapping costs a reader more than copying.
   constexpr uint64_t kLeastShared = kMiB;
-  auto pages = Allocation::create(size, size < kLeastShared ? Sharing::kPrivate : sharing);
+  auto pages = Allocation::create(size, size < kLeastShared ? Sharing::kPrivate : Sharing::kShared);
   // Large memory is freed in the background, so that a publish does not wait while the version that
   // it replaces is unmapped. Unmapping is several times quicker than filling new memory, so the
   // node does not outgrow its capacity meanwhile.

@@ -16,9 +16,8 @@ struct ChangeLog;
 /// Owns bytes in a node's memory. Destruction revokes the grant, frees the bytes and gives them
 /// back to the quota, in that order.
 struct ResidentMemory {
-  /// Allocates memory. Peers on this host can map it if it is to be shared, unless it is small.
-  static std::unique_ptr<ResidentMemory> allocate(uint64_t size, Quota::ChargePtr charge,
-                                                  Sharing sharing = Sharing::kShared);
+  /// Allocates memory that peers on this host can map, unless it is small.
+  static std::unique_ptr<ResidentMemory> allocate(uint64_t size, Quota::ChargePtr charge);
 
   /// Returns the bytes of memory that is in one piece.
   std::span<std::byte> bytes() const;

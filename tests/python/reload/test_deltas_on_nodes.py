@@ -1,8 +1,10 @@
 """Tests deltas with several nodes, threads and workers, and through restarts."""
 
 import copy
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -195,6 +197,27 @@ def test_deltas_need_no_more_room_than_dense_versions(start_node):
             pair.step()
         pool.remove("w")
         eventually(lambda: pool.nodes()[0].used == 0)
+
+
+def test_a_node_reuses_the_pages_of_removed_versions_and_then_frees_them(start_node):
+    node = start_node()
+
+    def lazily_freed():
+        rollup = Path(f"/proc/{node.process.pid}/smaps_rollup").read_text()
+        return int(re.search(r"LazyFree: *(\d+)", rollup)[1]) << 10
+
+    source = {"w": torch.randn(1 << 22)}
+    with towline.Pool(node.address, "tcp") as pool:
+        pair = Pair(pool, source, publish={"keep": 1})
+        pair.step()
+        pinned, pinned_values = pool.open("w"), copy.deepcopy(source)
+        for _ in range(4):
+            pair.step()
+        eventually(lambda: 0 < lazily_freed() <= nbytes(source))
+        assert_same(dict(pinned.items()), pinned_values)
+        del pinned, pair
+        pool.remove("w")
+        eventually(lambda: lazily_freed() == 0)
 
 
 def test_a_reader_token_gets_changes(pool, node):
