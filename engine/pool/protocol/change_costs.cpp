@@ -6,7 +6,7 @@
 namespace towline::pooling {
 namespace {
 
-// These two are about what one core does. docs/performance.md has the measurements.
+// These two are cautious figures for one core. `./dev bench deltas` measures both kinds of work.
 constexpr uint64_t kScanRate = 4'000'000'000;
 constexpr double kSecondsForAChange = 10e-9;
 

@@ -257,7 +257,7 @@ def test_any_chain_of_bases(start_node, nodes, seed):
                 old = versions[base].get(name, other)
                 given[name] = dice.choice([other, *[random(old.dtype, *old.shape)] * 2])
             options = {"replicas": dice.choice([None, 1, nodes]), "delta": dice.random() < 0.3}
-            form = dice.choice([given, iter(given.items())])
+            form = dice.choice([given, iter(given.items()) if given else given])
             assert written_by_publish(pool, "w", form, base=base, **options) == nbytes(given)
             versions[pool["w"].version] = versions[base] | given
             if len(versions) > 3:
@@ -400,7 +400,7 @@ def test_keep_spares_a_version_whose_removal_would_make_no_room(start_node):
 def test_memory_that_durable_versions_share_gives_way(start_node, removes_base):
     tensors = layers(8)
     room = "--capacity", str(int(1.6 * nbytes(tensors))), "--disk-capacity", "100MB"
-    with towline.Pool(start_node(*room).address) as pool:
+    with towline.Pool(start_node(*room, listen=f"127.0.0.1:{free_ports(1)[0]}").address) as pool:
         pool.publish("w", tensors, durable=True)
         pool.publish("w", base=1, durable=True, keep=1 if removes_base else 2)
         pool.publish("other", layers(8))
