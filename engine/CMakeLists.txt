@@ -91,10 +91,12 @@ towline_library(kv
     kv/cache.cpp
     kv/geometry.cpp
     kv/offer_table.cpp
+    kv/page_map.cpp
     kv/pull_job.cpp
     kv/ticket.cpp
   HEADERS
     kv/cache.hpp
+    kv/options.hpp
   PUBLIC towline::transport
   PRIVATE towline::pool)
 

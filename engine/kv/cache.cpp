@@ -14,20 +14,6 @@ namespace {
 
 Status cache_closed() { return {Code::kCancelled, "the KV cache was closed"}; }
 
-HeadRange heads_of(const Geometry& geometry, const KvCacheOptions& options) {
-  constexpr int64_t kMostRanks = 65536;
-  if (options.rank < 0 || options.rank >= options.ranks || options.ranks > kMostRanks) {
-    throw InvalidArgumentError("there is no rank ", options.rank, " among ", options.ranks);
-  }
-  const int64_t total = options.heads.value_or(geometry.heads() * options.ranks);
-  const HeadRange heads = HeadRange::of_rank(options.rank, options.ranks, total);
-  if (heads.count != geometry.heads()) {
-    throw InvalidArgumentError("rank ", options.rank, " of ", options.ranks, " has ", heads.count,
-                               " of ", total, " heads, and its cache has ", geometry.heads());
-  }
-  return heads;
-}
-
 }  // namespace
 
 /// The state behind a `KvCache` and its handles. Only the cache's loop touches the running pulls
@@ -35,10 +21,9 @@ HeadRange heads_of(const Geometry& geometry, const KvCacheOptions& options) {
 class CacheState {
  public:
   CacheState(Agent agent, const Geometry& geometry, Memory memory, const KvCacheOptions& options)
-      : ranks_(options.ranks),
-        peers_(std::move(agent), {}),
-        local_{geometry, std::move(memory), heads_of(geometry, options), options.rank, peers_},
-        source_{peers_.agent().address(), random_value<uint64_t>(), local_.heads},
+      : peers_(std::move(agent), {}),
+        local_{geometry, std::move(memory), CachePlace::of(geometry, options), peers_},
+        source_{peers_.agent().address(), random_value<uint64_t>(), local_.place},
         offers_(std::make_shared<OfferTable>(geometry)) {
     // The service starts now, since a pull may come before the first offer.
     if (source_.address.empty()) return;
@@ -77,12 +62,29 @@ class CacheState {
   std::shared_ptr<PullJob> make_pull(std::vector<std::string> tickets, Dims pages,
                                      KvPullOptions options) {
     check_process();
-    auto assignments = assign_heads(std::move(tickets), local_.rank, ranks_, local_.heads.total);
+    auto assignments = assign_offers(std::move(tickets), local_.place);
     local_.memory.note_write();
     return std::make_shared<PullJob>(
         local_, loop_,
         PullSpec{std::move(assignments), std::move(pages), options.start, options.tokens,
                  gate_for(local_.memory, std::move(options.after)), options.timeout});
+  }
+
+  void renew(std::vector<std::string> tickets) {
+    const std::vector<PullAssignment> assignments = assign_offers(std::move(tickets), local_.place);
+    const std::unique_lock lock = lock_open();
+    for (const PullAssignment& assignment : assignments) {
+      const Task send = [this, ticket = assignment.ticket] {
+        static_cast<void>(attempt([&] {
+          if (const auto peer = peers_.find(ticket.source.address))
+            OfferApi(ticket.source.name()).send(*peer, ConfirmReads{ticket.number});
+        }));
+      };
+      peers_.dial(assignment.ticket.source.address)
+          .on_end([loop = std::weak_ptr(loop_), send](const Status& /*outcome*/) {
+            if (const auto live = loop.lock()) live->post(send);
+          });
+    }
   }
 
   /// Hands the job to the loop. If this throws, the job never runs.
@@ -145,7 +147,6 @@ class CacheState {
   }
 
   const ProcessMark process_;
-  const int64_t ranks_;
   pooling::PeerCache peers_;
   const LocalCache local_;
   const OfferSource source_;
@@ -201,9 +202,8 @@ Dims KvPull::failed_pages() const {
 
 KvCache::KvCache(Agent agent, const TensorSet& layers, const KvCacheOptions& options)
     : state_(make_process_bound<kv::CacheState>(
-          std::move(agent),
-          kv::Geometry::of(layers.layout(), options.layout, options.tensors_per_layer),
-          layers.memory(), options)) {}
+          std::move(agent), kv::Geometry::of(layers.layout(), options), layers.memory(), options)) {
+}
 
 KvOffer KvCache::offer(Dims pages, int64_t tokens, const KvOfferOptions& options) const {
   if (tokens < 0) throw InvalidArgumentError("cannot offer ", tokens, " tokens");
@@ -237,6 +237,8 @@ KvPull KvCache::pull(std::vector<std::string> tickets, Dims pages, KvPullOptions
   state_->start_pull(job);
   return pull;
 }
+
+void KvCache::renew(std::vector<std::string> tickets) const { state_->renew(std::move(tickets)); }
 
 const std::string& KvCache::origin() const { return state_->origin(); }
 

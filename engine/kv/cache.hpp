@@ -1,45 +1,9 @@
 #pragma once
 
+#include <towline/engine/kv/options.hpp>
 #include <towline/transport/agent.hpp>
 
 namespace towline {
-
-struct KvCacheOptions {
-  /// A letter for each dimension of the tensors: `p` the page, `t` the token within it, `h` the
-  /// head, `d` the rest, and `k` keys or values. There need be no `k` or `h`.
-  std::string layout = "kpthd";
-  /// The number of consecutive tensors that make one layer. It is 2 if keys and values are separate
-  /// tensors.
-  size_t tensors_per_layer = 1;
-  /// This cache's rank in tensor parallelism. The heads are split among the ranks in order.
-  int64_t rank = 0;
-  int64_t ranks = 1;
-  /// The model's number of KV heads. The default is this cache's number times `ranks`. If there are
-  /// more ranks than heads, several ranks hold the same head.
-  std::optional<int64_t> heads = {};
-};
-
-struct KvOfferOptions {
-  /// The offer lapses after this long with no layer announced and no word from a reader.
-  Duration lease = std::chrono::seconds(30);
-  /// If true, a layer can be read only after its `announce`. If false, all layers are announced at
-  /// once.
-  bool layerwise = false;
-  /// The offer's number, for a caller who must know the ticket beforehand. It must be above 0, and
-  /// above the number of the cache's last offer.
-  std::optional<uint64_t> number = {};
-};
-
-struct KvPullOptions {
-  /// The first token to fill. Earlier tokens are in place already.
-  int64_t start = 0;
-  /// The token to stop before. By default the pull goes to the end of the offer.
-  std::optional<int64_t> tokens = {};
-  /// The deadline, counted from the call.
-  std::optional<Duration> timeout = {};
-  /// No page is written before this event has ended.
-  std::optional<Event> after = {};
-};
 
 namespace kv {
 class CacheState;
@@ -92,8 +56,9 @@ class KvPull : public Transfer {
 };
 
 /// One rank's paged KV cache, which can lend pages and fill its own from another's. The two may
-/// differ in ranks, page size and layout. Copies are the same cache, and any thread may use one.
-/// It closes when `close` is called, or when it and all its offers and pulls are gone.
+/// differ in ranks, pipeline stages, page size and layout. Copies are the same cache, and any
+/// thread may use one. It closes when `close` is called, or when it and all its offers and pulls
+/// are gone.
 class KvCache {
  public:
   /// `layers` has the cache's tensors in layer order, and the cache keeps them alive. Throws
@@ -110,6 +75,10 @@ class KvCache {
   ///
   /// Wrong pages or tickets throw here. Anything else fails the pull, and ends the offers.
   KvPull pull(std::vector<std::string> tickets, Dims pages, KvPullOptions options = {}) const;
+
+  /// Restarts the leases of the offers that this rank would pull, and does not wait. Decode calls
+  /// it while a request waits in its queue. Wrong tickets throw, and any other failure is ignored.
+  void renew(std::vector<std::string> tickets) const;
 
   /// `ticket(origin(), number)` is the ticket that this cache's offer of that number will have. A
   /// pull may start before the offer is made, and then waits for it.

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cstring>
+#include <set>
 
 #include <towline/common/codec.hpp>
 #include <towline/engine/kv/geometry.hpp>
@@ -13,6 +13,7 @@ constexpr std::string_view kCanonical = "pthd";
 struct EncodedGeometry {
   uint64_t parts = 0;
   std::string_view layout;
+  Trailing<int64_t> total_heads;
 };
 
 void check_order(std::string_view order) {
@@ -43,22 +44,56 @@ std::vector<View> parts_of(const View& tensor, std::string_view order) {
   return parts;
 }
 
-std::pair<uint64_t, uint64_t> steps_of(const View& view) {
-  return {view.strides[0] * view.dtype.size(), view.strides[1] * view.dtype.size()};
+/// Returns the model's number of heads in each of these parts, which `each` at a time are a tensor.
+Dims total_heads_of(std::span<const Layout::Entry> parts, size_t each,
+                    const KvCacheOptions& options) {
+  const Dims& listed = options.heads_by_tensor;
+  if (!listed.empty() && listed.size() * each != parts.size()) {
+    throw InvalidArgumentError("`heads` lists ", listed.size(), " numbers for ",
+                               parts.size() / each, " tensors");
+  }
+  const auto heads_of = [](const Layout::Entry& part) { return part.view.shape[2]; };
+  // Without a part that the ranks plainly split, a wrong `ranks` would pass for shared heads.
+  const bool may_share = options.ranks > 1 && std::ranges::any_of(parts, [&](const auto& part) {
+                           return heads_of(part) > 1;
+                         });
+  Dims totals;
+  for (const Layout::Entry& part : parts) {
+    const size_t tensor = totals.size() / each;
+    const int64_t own = heads_of(part);
+    const std::optional<int64_t> given = listed.empty() ? options.heads : listed[tensor];
+    const int64_t total = given.value_or(own * options.ranks);
+    const int64_t count = IndexRange::of_rank(options.rank, options.ranks, total).count;
+    if (count != own) {
+      throw InvalidArgumentError("rank ", options.rank, " of ", options.ranks, " has ", count,
+                                 " of ", total, " heads, and its cache has ", own, " in layer ",
+                                 tensor / options.tensors_per_layer);
+    }
+    totals.push_back(!given && own == 1 && may_share ? kUnknownHeads : total);
+  }
+  return totals;
 }
 
 }  // namespace
 
-HeadRange HeadRange::of_rank(int64_t rank, int64_t ranks, int64_t total) {
+IndexRange IndexRange::of_rank(int64_t rank, int64_t ranks, int64_t total) {
   const Excerpt excerpt{{}, {Excerpt::Split{0, rank, ranks, total}}};
   const View share = excerpt.of(View::contiguous({}, {total}));
   return {static_cast<int64_t>(share.offset), share.shape[0], total};
 }
 
-Geometry::Geometry(Layout layout, size_t parts)
-    : layout_(std::make_shared<Layout>(std::move(layout))), parts_(parts) {
+IndexRange IndexRange::within(const IndexRange& other) const {
+  const int64_t start = std::max(first, other.first);
+  return {start, std::max<int64_t>(std::min(end(), other.end()) - start, 0), total};
+}
+
+Geometry::Geometry(Layout layout, size_t parts, Dims total_heads)
+    : layout_(std::make_shared<Layout>(std::move(layout))),
+      parts_(parts),
+      total_heads_(std::move(total_heads)) {
   const auto& entries = layout_->entries();
-  if (entries.empty() || parts == 0 || entries.size() % parts != 0) {
+  if (entries.empty() || parts == 0 || entries.size() % parts != 0 ||
+      total_heads_.size() != entries.size()) {
     throw InvalidArgumentError("a cache has one or more layers, each of as many tensors");
   }
   for (size_t index = 0; index < entries.size(); ++index) {
@@ -67,15 +102,19 @@ Geometry::Geometry(Layout layout, size_t parts)
     if (shape.size() != kCanonical.size() || shape[1] == 0) {
       throw InvalidArgumentError("a page of layer ", index / parts, " holds no tokens");
     }
-    if (!std::equal(shape.begin(), shape.end() - 1, first.begin())) {
+    if (shape[0] != first[0] || shape[1] != first[1]) {
       throw InvalidArgumentError("layer ", index / parts, " has ", shape[0], " pages of ", shape[1],
-                                 " tokens and ", shape[2], " heads, and the first has ", first[0],
-                                 ", ", first[1], " and ", first[2]);
+                                 " tokens, and the first has ", first[0], " of ", first[1]);
     }
   }
 }
 
-Geometry Geometry::of(const Layout& tensors, std::string_view order, size_t tensors_per_layer) {
+Geometry Geometry::of(const Layout& tensors, const KvCacheOptions& options) {
+  constexpr int64_t kMostRanks = 65536;
+  if (options.rank < 0 || options.rank >= options.ranks || options.ranks > kMostRanks) {
+    throw InvalidArgumentError("there is no rank ", options.rank, " among ", options.ranks);
+  }
+  const std::string_view order = options.layout;
   check_order(order);
   std::vector<Layout::Entry> entries;
   size_t each = 0;
@@ -95,17 +134,19 @@ Geometry Geometry::of(const Layout& tensors, std::string_view order, size_t tens
     }
     for (View& part : parts) entries.push_back({std::to_string(entries.size()), std::move(part)});
   }
-  return {Layout(std::move(entries)), each * tensors_per_layer};
+  const size_t parts = each * options.tensors_per_layer;
+  Dims totals = parts == 0 ? Dims() : total_heads_of(entries, each, options);
+  return {Layout(std::move(entries)), parts, std::move(totals)};
 }
 
 std::string Geometry::serialize() const {
-  return encode(EncodedGeometry{parts_, layout_->serialize()});
+  return encode(EncodedGeometry{parts_, layout_->serialize(), total_heads_});
 }
 
 Geometry Geometry::parse(std::string_view bytes) {
-  const auto [parts, layout] = decode<EncodedGeometry>(bytes);
+  const auto [parts, layout, total_heads] = decode<EncodedGeometry>(bytes);
   try {
-    return {Layout::parse(layout), parts};
+    return {Layout::parse(layout), parts, total_heads};
   } catch (const InvalidArgumentError& error) {
     throw FormatError("the description of its cache is damaged: ", error.what());
   }
@@ -128,122 +169,9 @@ std::span<const int64_t> Geometry::pages_of(const Dims& table, int64_t start, in
   return used;
 }
 
-void Geometry::check_fillable_from(const Geometry& source) const {
-  const auto same = [](const auto& what, const auto& there, const auto& here) {
-    if (there != here) throw MismatchError(what(), " is ", there, " there and ", here, " here");
-  };
-  same([] { return "the number of layers"; }, source.layers(), layers());
-  same([] { return "the number of parts in a layer, such as K and V,"; }, source.parts(), parts());
-  for (size_t layer = 0; layer < layers(); ++layer) {
-    for (size_t part = 0; part < parts(); ++part) {
-      const View& there = source.view(layer, part);
-      const View& here = view(layer, part);
-      same([&] { return text("layer ", layer, "'s dtype"); }, there.dtype.name(),
-           here.dtype.name());
-      same([&] { return text("layer ", layer, "'s head size"); }, there.shape[3], here.shape[3]);
-    }
-  }
-}
-
-PageMap::PageMap(const CacheSide& from, const CacheSide& to, int64_t heads, int64_t start,
-                 int64_t stop)
-    : geometries_{from.geometry, to.geometry},
-      first_heads_{from.first_head, to.first_head},
-      heads_(heads) {
-  to.geometry.check_fillable_from(from.geometry);
-  const std::array ends{&from, &to};
-  for (const CacheSide* end : ends) {
-    end->geometry.pages_of(end->table, start, stop);
-    if (end->first_head + heads > end->geometry.heads()) {
-      throw MismatchError("its cache has fewer heads than its ticket says");
-    }
-  }
-  const auto page_at = [](const CacheSide& end, int64_t token) {
-    return end.table[token / end.geometry.page_size()];
-  };
-  const auto length_at = [&](int64_t token) {
-    const auto room = [&](const CacheSide& end) {
-      return end.geometry.page_size() - token % end.geometry.page_size();
-    };
-    return std::min({room(from), room(to), stop - token});
-  };
-  // The runs are sorted by source page, so that neighbouring pages are pinned or sent as one piece.
-  std::vector<std::pair<int64_t, int64_t>> order;
-  for (int64_t token = start; token < stop; token += length_at(token)) {
-    order.emplace_back(page_at(from, token), token);
-  }
-  std::ranges::sort(order);
-  for (const auto& [source_page, token] : order) {
-    std::array<RunStarts, 2>& starts = runs_[length_at(token)];
-    for (size_t side = 0; side < ends.size(); ++side) {
-      starts.at(side).pages.push_back(page_at(*ends.at(side), token));
-      starts.at(side).tokens.push_back(token % ends.at(side)->geometry.page_size());
-    }
-  }
-}
-
-Dims PageMap::RunStarts::offsets_in(const View& view) const {
-  const auto [page_step, token_step] = steps_of(view);
-  Dims offsets(pages.size());
-  for (size_t index = 0; index < offsets.size(); ++index) {
-    offsets[index] = static_cast<int64_t>(pages[index] * page_step + tokens[index] * token_step);
-  }
-  return offsets;
-}
-
-Plan PageMap::plan(size_t layer) const {
-  const auto view = [&](size_t side, size_t part) -> const View& {
-    return geometries_.at(side).view(layer, part);
-  };
-  const auto steps = [&](size_t part) {
-    return std::pair(steps_of(view(0, part)), steps_of(view(1, part)));
-  };
-  const size_t parts = geometries_[0].parts();
-  Plan plan;
-  for (const auto& [length, starts] : runs_) {
-    const auto first_run = [&, tokens = length](size_t side, size_t part) {
-      const View& whole = view(side, part);
-      return whole.slice({0, 0, first_heads_.at(side), 0}, {1, tokens, heads_, whole.shape[3]});
-    };
-    // Parts with equal strides are planned together, so that neighbouring keys and values are
-    // joined.
-    Plan row;
-    for (size_t part = 0; part < parts; ++part) {
-      row.add(first_run(0, part), first_run(1, part));
-      if (part + 1 < parts && steps(part + 1) == steps(part)) continue;
-      const Dims from = starts[0].offsets_in(view(0, part));
-      const Dims to = starts[1].offsets_in(view(1, part));
-      plan.add_rows(row, from.size(), {from.data(), 1}, {to.data(), 1});
-      row = {};
-    }
-  }
-  return plan;
-}
-
-void PageMap::wipe(size_t layer, const Memory& destination) const {
-  Memory::Locator locator(destination);
-  const auto wipe_token = [&](const View& view, int64_t page, int64_t token) {
-    const int64_t together = view.strides[3] == 1 ? view.shape[3] : 1;
-    for (int64_t head = first_heads_[1]; head < first_heads_[1] + heads_; ++head) {
-      for (int64_t value = 0; value < view.shape[3]; value += together) {
-        const uint64_t element = page * view.strides[0] + token * view.strides[1] +
-                                 head * view.strides[2] + value * view.strides[3];
-        locator.each_part(
-            {view.offset + element * view.dtype.size(), together * view.dtype.size()},
-            [](std::span<std::byte> bytes) { std::memset(bytes.data(), 0, bytes.size()); });
-      }
-    }
-  };
-  for (size_t part = 0; part < geometries_[1].parts(); ++part) {
-    for (const auto& [length, starts] : runs_) {
-      const auto& [pages, tokens] = starts[1];
-      for (size_t run = 0; run < pages.size(); ++run) {
-        for (int64_t token = tokens[run]; token < tokens[run] + length; ++token) {
-          wipe_token(geometries_[1].view(layer, part), pages[run], token);
-        }
-      }
-    }
-  }
+Dims Geometry::head_totals() const {
+  const std::set<int64_t> distinct(total_heads_.begin(), total_heads_.end());
+  return {distinct.begin(), distinct.end()};
 }
 
 }  // namespace towline::kv

@@ -50,9 +50,12 @@ class OfferTable::OfferService final : public rpc::TypedService<OfferService, Of
   void handle(const FinishPull& request) {
     claimed_.erase(request.number);
     std::unique_lock lock(table_->mutex_);
-    std::set<int64_t>& finished = table_->renew(request.number).finished_ranks;
-    finished.insert(request.rank);
-    const bool last = std::ssize(finished) >= request.readers;
+    OpenOffer& offer = table_->renew(request.number);
+    std::set<int64_t>& finished = offer.finished_ranks[request.first_layer];
+    if (finished.insert(request.rank).second && std::ssize(finished) == request.readers) {
+      offer.finished_layers += request.layers;
+    }
+    const bool last = offer.finished_layers >= table_->layers_;
     lock.unlock();
     if (const std::string_view failure = request.failure.bytes; !failure.empty()) {
       table_->end(request.number, Status::parse(failure).within("the offer's reader gave up"));
@@ -85,8 +88,7 @@ OfferTable::OpenOffer& OfferTable::renew(uint64_t number) {
 
 std::pair<uint64_t, Event> OfferTable::add(std::optional<uint64_t> number, Dims pages,
                                            int64_t tokens, Duration lease) {
-  OpenOffer offer{
-      std::move(pages), tokens, lease, Clock::now(), std::vector<Event>(layers_), {}, {}};
+  OpenOffer offer{std::move(pages), tokens, lease, Clock::now(), std::vector<Event>(layers_), {}};
   const Event ended = offer.ended.read_only();
   std::unique_lock lock(mutex_);
   closed_.check();

@@ -47,7 +47,9 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
     Clock::time_point renewed;
     std::vector<Event> ready;
     Event ended;
-    std::set<int64_t> finished_ranks;
+    /// These are the ranks that have finished, by their stage's first layer.
+    std::map<int64_t, std::set<int64_t>> finished_ranks = {};
+    uint64_t finished_layers = 0;
   };
 
   /// Renews an offer's lease, and returns the offer. Throws RevokedError if it has ended. The

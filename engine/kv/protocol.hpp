@@ -42,13 +42,18 @@ struct ConfirmReads {
   uint64_t number = 0;
 };
 
-/// Confirms the last reads, and says that `rank` is done. The offer ends once `readers` ranks have
-/// said so, or at once if this one has failed.
+/// Confirms the last reads, and says that `rank` is done. A stage is done once `readers` of its
+/// ranks have said so. The offer ends when the stages that are done have all of its layers, or at
+/// once if this rank has failed.
 struct FinishPull {
   using Reply = rpc::NoReply;
   uint64_t number = 0;
   int64_t rank = 0;
   int64_t readers = 0;
+  /// The reader's stage has this many of the offer's layers, from the model's layer `first_layer`
+  /// on.
+  int64_t first_layer = 0;
+  uint64_t layers = 0;
   /// The pull's serialized `Status` if it has failed, and otherwise empty.
   TrailingBytes failure;
 };

@@ -112,9 +112,31 @@ void PullJob::poll_offer(RemoteOffer& offer) {
     offer.ready = offer.next_layer->get();
     offer.next_layer.reset();
   }
-  if (offer.map && !offer.next_layer && offer.ready < layers_.size()) {
+  if (offer.map && !offer.next_layer && offer.ready < awaited_layers(offer)) {
     offer.next_layer = ask(offer, AwaitLayer{ticket.number, offer.ready});
   }
+}
+
+ReadyLayers PullJob::awaited_layers(const RemoteOffer& offer) const {
+  const IndexRange& theirs = offer.assignment.ticket.source.place.layers;
+  return theirs.within(local_.place.layers).end() - theirs.first;
+}
+
+bool PullJob::is_ready(const RemoteOffer& offer, size_t layer) const {
+  const IndexRange& theirs = offer.assignment.ticket.source.place.layers;
+  const int64_t index = local_.place.layers.first + static_cast<int64_t>(layer) - theirs.first;
+  return offer.map && (index >= theirs.count || std::cmp_greater(offer.ready, index));
+}
+
+FinishPull PullJob::finish_request(const RemoteOffer& offer) const {
+  const auto& [source, number] = offer.assignment.ticket;
+  const IndexRange layers = source.place.layers.within(local_.place.layers);
+  return {number,
+          local_.place.rank,
+          offer.assignment.readers,
+          layers.first,
+          static_cast<uint64_t>(layers.count),
+          {}};
 }
 
 void PullJob::map_pages(RemoteOffer& offer, const ClaimReply& claimed) {
@@ -129,16 +151,12 @@ void PullJob::map_pages(RemoteOffer& offer, const ClaimReply& claimed) {
     throw MismatchError("the offer has ", offered, " tokens, and ", std::max(stop, spec_.start),
                         " were asked for");
   }
-  const HeadRange& heads = offer.assignment.heads;
-  const auto within = [&](const HeadRange& held) {
-    return heads.count == 0 ? 0 : heads.first - held.first;
-  };
-  const HeadRange& theirs = offer.assignment.ticket.source.heads;
+  const PullAssignment& assignment = offer.assignment;
   offer.map =
-      PageMap({geometry, claimed.pages, within(theirs)},
-              {local_.geometry, spec_.table, within(local_.heads)}, heads.count, spec_.start, stop);
+      PageMap({geometry, assignment.ticket.source.place, claimed.pages},
+              {local_.geometry, local_.place, spec_.table}, assignment.heads, spec_.start, stop);
   // With nothing to read, there is no layer to wait for.
-  offer.ready = heads.count == 0 || spec_.start == stop ? layers_.size() : claimed.ready;
+  offer.ready = offer.map->empty() ? geometry.layers() : claimed.ready;
 }
 
 void PullJob::confirm() {
@@ -164,9 +182,8 @@ void PullJob::confirm() {
   const bool finishes = window_.finished() + landed == layers_.size();
   for (RemoteOffer& offer : offers_) {
     const uint64_t number = offer.assignment.ticket.number;
-    const FinishPull finish{number, local_.rank, offer.assignment.readers, {}};
-    offer.confirmation =
-        finishes ? ask(offer, finish).answered() : ask(offer, ConfirmReads{number}).answered();
+    offer.confirmation = finishes ? ask(offer, finish_request(offer)).answered()
+                                  : ask(offer, ConfirmReads{number}).answered();
   }
   finishing_ = finishes;
   if (offers_.empty()) confirm();
@@ -181,7 +198,7 @@ void PullJob::fill_window() {
   uint64_t unconfirmed = 0;
   for (const LayerTransfers& layer : window_.in_flight()) unconfirmed += layer.nbytes;
   const auto can_start = [&](size_t layer) {
-    const auto has_layer = [&](const RemoteOffer& offer) { return offer.ready > layer; };
+    const auto has_layer = [&](const RemoteOffer& offer) { return is_ready(offer, layer); };
     return (unconfirmed < kWindowBytes || window_.in_flight().size() < kLeastWindowLayers) &&
            std::ranges::all_of(offers_, has_layer);
   };
@@ -234,13 +251,11 @@ void PullJob::wind_down() {
 
 // The source may still be being dialed, so the task that tells it may outlive this job.
 void PullJob::send_failure(const RemoteOffer& offer) const {
-  const Task send = [&local = local_, assignment = offer.assignment,
-                     status = failure_.serialize()] {
-    const auto& [source, number] = assignment.ticket;
-    if (const std::optional<Peer> peer = local.peers.find(source.address)) {
-      OfferApi(source.name())
-          .send(*peer, FinishPull{number, local.rank, assignment.readers, {status}});
-    }
+  const Task send = [&local = local_, source = offer.assignment.ticket.source,
+                     request = finish_request(offer), status = failure_.serialize()]() mutable {
+    request.failure = {status};
+    if (const std::optional<Peer> peer = local.peers.find(source.address))
+      OfferApi(source.name()).send(*peer, request);
   };
   offer.dialed.done() ? send() : post_after(offer.dialed, send);
 }

@@ -2,6 +2,7 @@
 
 #include <towline/engine/base/peer_cache.hpp>
 #include <towline/engine/base/read_ahead.hpp>
+#include <towline/engine/kv/page_map.hpp>
 #include <towline/engine/kv/protocol.hpp>
 #include <towline/engine/kv/ticket.hpp>
 #include <towline/transport/io/loop.hpp>
@@ -13,8 +14,7 @@ namespace towline::kv {
 struct LocalCache {
   Geometry geometry;
   Memory memory;
-  HeadRange heads;
-  int64_t rank;
+  CachePlace place;
   pooling::PeerCache& peers;
 };
 
@@ -66,6 +66,7 @@ class PullJob final : public Transfer::Work, public std::enable_shared_from_this
     std::optional<Event> confirmation = {};
     /// The page map is made from the claim's reply.
     std::optional<PageMap> map = {};
+    /// This counts the offer's own layers.
     ReadyLayers ready = 0;
   };
 
@@ -84,6 +85,11 @@ class PullJob final : public Transfer::Work, public std::enable_shared_from_this
 
   /// Claims the offer once it has been dialed, and then keeps asking for its next layer.
   void poll_offer(RemoteOffer& offer);
+  /// Returns how many of the offer's layers must be ready for this cache to have all of its own.
+  ReadyLayers awaited_layers(const RemoteOffer& offer) const;
+  /// Returns true if the offer holds up the cache's layer no longer.
+  bool is_ready(const RemoteOffer& offer, size_t layer) const;
+  FinishPull finish_request(const RemoteOffer& offer) const;
   void map_pages(RemoteOffer& offer, const ClaimReply& claimed);
   /// Finishes the layers that have been confirmed, and asks to confirm those that have landed
   /// since.

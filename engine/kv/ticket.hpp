@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include <towline/engine/kv/geometry.hpp>
 
 // A ticket is a line of text that tells decode where an offer is. `KvCache::offer` writes tickets,
@@ -9,14 +11,37 @@
 namespace towline::kv {
 
 /// The hand-off's version. It changes whenever older builds would misread a ticket or a request.
-inline constexpr int kFormat = 1;
+inline constexpr int kFormat = 2;
+
+/// Says which part of a model's KV cache one rank has.
+struct CachePlace {
+  int64_t rank = 0;
+  int64_t ranks = 1;
+  IndexRange layers;
+  /// The result of `Geometry::head_totals`.
+  Dims head_totals;
+
+  /// Throws InvalidArgumentError if the cache's layers do not fit in the model's.
+  static CachePlace of(const Geometry& geometry, const KvCacheOptions& options);
+
+  /// Returns the rank's heads in a part of which the model has `total`.
+  IndexRange heads(int64_t total) const { return IndexRange::of_rank(rank, ranks, total); }
+};
+
+/// Returns `total`, or for `kUnknownHeads` the most heads that leave one to each rank of both
+/// sides. If the model has fewer, the ranks that this takes to have different heads have equal
+/// copies.
+int64_t settle_heads(int64_t total, const CachePlace& there, const CachePlace& here);
+
+/// Maps the model's number of heads in a part to some of those heads.
+using HeadsByTotal = std::map<int64_t, IndexRange>;
 
 /// A cache that makes offers.
 struct OfferSource {
   std::string address;
   /// The id is random, so that an old ticket never matches a later process at the same address.
   uint64_t id = 0;
-  HeadRange heads;
+  CachePlace place;
 
   /// Returns the name of both the cache's grant and its service.
   std::string name() const;
@@ -38,17 +63,15 @@ struct Ticket {
 /// What one decode rank has to do with one offer.
 struct PullAssignment {
   Ticket ticket;
-  /// The heads to read. The range is empty if no rank needs the offer, and this rank is only to
-  /// give it back.
-  HeadRange heads;
-  /// The number of decode ranks that have an assignment for this offer.
+  /// The heads to read. There are none if this rank is only to give the offer back.
+  HeadsByTotal heads;
+  /// The number of ranks in this pipeline stage that have an assignment for this offer.
   int64_t readers = 0;
 };
 
-/// Chooses the offer that each head of `rank` comes from. Every rank works out the same assignments
-/// from the same tickets, in any order, so ranks need not talk. Throws MismatchError if no ticket
-/// has some head.
-std::vector<PullAssignment> assign_heads(std::vector<std::string> tickets, int64_t rank,
-                                         int64_t ranks, int64_t total_heads);
+/// Chooses the offer that each head of each layer of `here` comes from. Every rank of a stage works
+/// out the same assignments from the same tickets, in any order, so ranks need not talk. Throws
+/// MismatchError if no ticket has some layer or head.
+std::vector<PullAssignment> assign_offers(std::vector<std::string> tickets, const CachePlace& here);
 
 }  // namespace towline::kv

@@ -28,8 +28,11 @@ void bind_kv(py::module_& module) {
   py::class_<KvCache>(module, "KvCache", Handle())
       .def(py::init([](const Agent& agent, const TensorSet& layers, std::string layout,
                        size_t tensors_per_layer, int64_t rank, int64_t ranks,
-                       std::optional<int64_t> heads) {
-        const KvCacheOptions options{std::move(layout), tensors_per_layer, rank, ranks, heads};
+                       std::optional<int64_t> heads, Dims heads_by_tensor, int64_t first_layer,
+                       std::optional<int64_t> total_layers) {
+        const KvCacheOptions options{
+            std::move(layout),          tensors_per_layer, rank,        ranks, heads,
+            std::move(heads_by_tensor), first_layer,       total_layers};
         return blocking([&] { return KvCache(agent, layers, options); });
       }))
       .def_property_readonly("origin", &KvCache::origin)
@@ -50,6 +53,7 @@ void bind_kv(py::module_& module) {
                               {start, tokens, to_duration(timeout), std::move(after)});
           },
           Blocks())
+      .def("renew", &KvCache::renew, Blocks())
       .def("close", &KvCache::close, Blocks());
 }
 

@@ -479,8 +479,12 @@ class KvCache:
         rank: int,
         ranks: int,
         heads: int | None,
+        heads_by_tensor: list[int],
+        first_layer: int,
+        total_layers: int | None,
         /,
     ) -> None: ...
+    def renew(self, tickets: list[str], /) -> None: ...
     @property
     def origin(self) -> str: ...
     @staticmethod

@@ -35,6 +35,18 @@ def _name_tensors(
     return tensors, counts.pop()
 
 
+def _heads_by_tensor(heads: Sequence[int | Sequence[int]], layers: int, each: int) -> list[int]:
+    if len(heads) != layers:
+        raise InvalidArgumentError(f"`heads` has {len(heads)} entries for {layers} layers")
+    listed = []
+    for entry in heads:
+        numbers = entry if isinstance(entry, Sequence) else [entry] * each
+        if len(numbers) != each:
+            raise InvalidArgumentError(f"`heads` has {entry!r} for a layer of {each} tensors")
+        listed += [arguments.whole_number(number, "`heads`", least=1) for number in numbers]
+    return listed
+
+
 def _pages(pages: Rows) -> bytes:
     packed = arguments.rows(pages, "`pages`")
     if packed is None:
@@ -50,8 +62,11 @@ class KvCache(Closing):
     values. There need be no `k` or `h`.
 
     The model's `heads` are divided among the `ranks` in order. If there are more ranks than heads,
-    several ranks hold the same head. The two sides of a hand-off may differ in ranks, page size and
-    layout.
+    several ranks hold the same head. `heads` may also list a number for each layer, or for each
+    layer a tuple with a number for each of its tensors.
+
+    A pipeline stage has the model's layers from `first_layer` on, of `total_layers`. The two sides
+    of a hand-off may differ in ranks, stages, page size and layout.
     """
 
     def __init__(
@@ -62,10 +77,15 @@ class KvCache(Closing):
         *,
         rank: int = 0,
         ranks: int = 1,
-        heads: int | None = None,
+        heads: int | Sequence[int | Sequence[int]] | None = None,
+        first_layer: int = 0,
+        total_layers: int | None = None,
     ) -> None:
         arguments.check_instance(agent, Agent)
         tensors, each = _name_tensors(layers)
+        listed: list[int] = []
+        if isinstance(heads, Sequence):
+            heads, listed = None, _heads_by_tensor(heads, len(tensors) // each, each)
         self._core = _core.KvCache(
             agent._core,
             borrow(tensors),
@@ -74,6 +94,9 @@ class KvCache(Closing):
             arguments.whole_number(rank, "`rank`"),
             arguments.whole_number(ranks, "`ranks`", least=1),
             arguments.optional_number(heads, "`heads`", least=1),
+            listed,
+            arguments.whole_number(first_layer, "`first_layer`"),
+            arguments.optional_number(total_layers, "`total_layers`", least=1),
         )
         close_at_exit(self._core)
 
@@ -125,6 +148,13 @@ class KvCache(Closing):
             arguments.seconds(timeout),
             arguments.after(after),
         )
+
+    def renew(self, tickets: str | Iterable[str]) -> None:
+        """Restarts the offers' leases, for a request that must wait before it is pulled.
+
+        Each decode rank passes all of the tickets. This does not wait, and ignores a failure.
+        """
+        self._core.renew(arguments.names(tickets, "`tickets`"))
 
     @property
     def origin(self) -> str:

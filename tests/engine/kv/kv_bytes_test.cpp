@@ -13,12 +13,12 @@ namespace {
 using kv::OfferApi;
 
 TEST(KvBytes, Ticket) {
-  const std::string bytes = from_hex(
-      "746f776c696e652d6b7620 3120 683a3120 "
-      "313834343637343430373337303935353136313520 3220 3420 3820 37");
-  const kv::OfferSource source{"h:1", UINT64_MAX, {2, 4, 8}};
+  const std::string bytes = "towline-kv 2 h:1 18446744073709551615 1 2 3 4 9 1,8 7";
+  const kv::OfferSource source{"h:1", UINT64_MAX, {1, 2, {3, 4, 9}, {1, 8}}};
   EXPECT_EQ(kv::Ticket::str(text(source), 7), bytes);
-  EXPECT_EQ(bytes, "towline-kv 1 h:1 18446744073709551615 2 4 8 7");
+  EXPECT_THAT([] { kv::Ticket::parse("towline-kv 1 h:1 5 2 4 8 7"); },
+              ::testing::ThrowsMessage<MismatchError>(
+                  ::testing::HasSubstr("version 1 and this side's is 2")));
   const kv::Ticket parsed = kv::Ticket::parse(bytes);
   EXPECT_EQ(text(parsed.source), text(source));
   EXPECT_EQ(parsed.number, 7);
@@ -37,9 +37,9 @@ TEST(KvBytes, Geometry) {
       "0100000000000000 5c00000000000000 01 0100000000000000 0100000000000000 "
       "30 09 0000000000000000 04 0200000000000000 6000000000000000 "
       "0400000000000000 1800000000000000 0300000000000000 0800000000000000 "
-      "0800000000000000 0100000000000000");
+      "0800000000000000 0100000000000000 0300000000000000");
   const Layout tensors({{"keys", View::contiguous(DType::named("float16"), {2, 4, 3, 8})}});
-  EXPECT_EQ(kv::Geometry::of(tensors, "pthd", 1).serialize(), bytes);
+  EXPECT_EQ(kv::Geometry::of(tensors, {.layout = "pthd"}).serialize(), bytes);
   EXPECT_EQ(kv::Geometry::parse(bytes).serialize(), bytes);
 }
 
@@ -52,11 +52,13 @@ TEST(KvBytes, AwaitAndConfirm) {
 }
 
 TEST(KvBytes, FinishWithoutAndWithAFailure) {
-  EXPECT_EQ(OfferApi::bytes_of(kv::FinishPull{7, 1, 2, {}}),
-            from_hex("03 0700000000000000 0100000000000000 0200000000000000"));
+  EXPECT_EQ(OfferApi::bytes_of(kv::FinishPull{7, 1, 2, 3, 4, {}}),
+            from_hex("03 0700000000000000 0100000000000000 0200000000000000 0300000000000000 "
+                     "0400000000000000"));
   const std::string failure = Status(Code::kTimeout, "late").serialize();
-  EXPECT_EQ(OfferApi::bytes_of(kv::FinishPull{7, 1, 2, {failure}}),
-            from_hex("03 0700000000000000 0100000000000000 0200000000000000 06 6c617465"));
+  EXPECT_EQ(OfferApi::bytes_of(kv::FinishPull{7, 1, 2, 3, 4, {failure}}),
+            from_hex("03 0700000000000000 0100000000000000 0200000000000000 0300000000000000 "
+                     "0400000000000000 06 6c617465"));
   EXPECT_EQ(encode(kv::FinishPull::Reply()), "");
 }
 

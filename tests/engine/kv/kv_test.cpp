@@ -1,7 +1,7 @@
 #include <deque>
 
 #include <towline/engine/kv/cache.hpp>
-#include <towline/engine/kv/geometry.hpp>
+#include <towline/engine/kv/page_map.hpp>
 
 #include "support/backend_test.hpp"
 #include "support/data_hold.hpp"
@@ -48,10 +48,13 @@ class Handoffs : public BackendTest, protected Dice {
 
 TEST(PageMap, ReadsTheSourcesPagesInTheirOwnOrder) {
   const Paged cache({.layout = "phtd"});
-  const auto geometry = kv::Geometry::of(cache.tensors().layout(), "phtd", 1);
+  const auto geometry = kv::Geometry::of(cache.tensors().layout(), {.layout = "phtd"});
+  const auto place = kv::CachePlace::of(geometry, {});
   const Dims theirs{9, 2, 17};
   const Dims ours{4, 20, 0};
-  const Plan plan = kv::PageMap({geometry, theirs, 0}, {geometry, ours, 0}, 4, 0, 12).plan(0);
+  const Plan plan =
+      kv::PageMap({geometry, place, theirs}, {geometry, place, ours}, {{4, place.heads(4)}}, 0, 12)
+          .plan(0);
   const uint64_t page = plan.nbytes() / 3;
   EXPECT_THAT(plan.runs(), ElementsAre(towline::Run{2 * page, 20 * page, page},
                                        towline::Run{9 * page, 4 * page, page},
