@@ -1,8 +1,9 @@
 """A vLLM plugin with plain PyTorch in place of the CPU kernels, which the CUDA wheel lacks.
 
-It is enough for greedy decoding of a dense model with `enforce_eager`.
+It is enough for greedy decoding of the models in `tiny_models`, with `enforce_eager`.
 """
 
+from collections import defaultdict
 from itertools import pairwise
 
 import torch
@@ -93,6 +94,78 @@ def cpu_attention_with_kv_cache(
         ).transpose(0, 1)
 
 
+def cpu_prepack_moe_weight(weight, _isa):
+    """Reorders the bytes, as the real kernel does, so a write to packed weights is wrong."""
+    return weight.mT.contiguous().view(weight.shape)
+
+
+def unpacked(weight):
+    return weight.view(weight.mT.shape).mT
+
+
+def cpu_fused_moe(out, hidden, w13, w2, w13_bias, w2_bias, shares, experts, act, _isa, weighted):
+    assert (w13_bias, w2_bias, act, weighted) == (None, None, "silu", False)
+    total = torch.zeros_like(hidden)
+    for expert, (inward, outward) in enumerate(zip(unpacked(w13), unpacked(w2), strict=True)):
+        tokens, choices = torch.where(experts == expert)
+        gate, up = (hidden[tokens] @ inward.T).chunk(2, -1)
+        made = (torch.nn.functional.silu(gate) * up) @ outward.T
+        total.index_add_(0, tokens, (made * shares[tokens, choices, None]).to(total.dtype))
+    out.copy_(total)
+
+
+def causal_conv1d_update_cpu_vec(x, states, weight, bias, activation, slots, _starts, padding):
+    assert activation == "silu"
+    out = x.clone()
+    for token, slot in enumerate(slots.reshape(len(x)).tolist()):
+        if slot != padding:
+            window = torch.cat([states[slot], x[token, :, None]], -1)
+            states[slot] = window[:, 1:]
+            out[token] = torch.nn.functional.silu((window * weight).sum(-1) + bias)
+    return out
+
+
+def mamba_step(state, x, dt, a, b, c, d):
+    """Advances `state`, which is [heads, width, size], by one token, and returns the output."""
+    b, c = (each.repeat_interleave(len(x) // len(each), 0)[:, None] for each in (b, c))
+    state.copy_(state * torch.exp(dt[..., None] * a) + (dt * x)[..., None] * b)
+    return (state * c).sum(-1) + d * x
+
+
+def mamba_chunk_scan_fwd_cpu(out, states, x, dt, a, b, c, d, z, starts, chunk_states, chunks):
+    assert z is None
+    ends = [] if chunk_states is None else chunks.tolist()[1:]
+    a, d = a[:, None, None], d[:, None]
+    for state, (first, end) in zip(states, pairwise(starts.tolist()), strict=True):
+        for at in range(first, end):
+            out[at] = mamba_step(state, x[at], dt[at, :, None], a, b[at], c[at], d)
+            if at + 1 in ends:
+                chunk_states[ends.index(at + 1)] = state
+
+
+def selective_state_update_cpu(
+    states, x, dt, a, b, c, d, z, bias, softplus, slots, new_slots, padding, out, accepted, _starts
+):
+    assert (z, softplus, accepted) == (None, True, None)
+    dt = torch.nn.functional.softplus(dt + bias)
+    for at, (old, new) in enumerate(zip(slots.flatten(), new_slots.flatten(), strict=True)):
+        if old != padding:
+            states[new] = states[old].clone()
+            out[at] = mamba_step(states[new], x[at], dt[at], a, b[at], c[at], d)
+
+
+def store_checkpoints(x, windows, saved, states, starts, offsets, slots, rows, _tokens, *rest):
+    """Stores each request's recurrent state at a block's end, for the prefix cache."""
+    width, _, _, no_slot, has_states, has_rows, has_tokens, _ = rest[-8:]
+    assert not has_tokens
+    for index, (offset, slot) in enumerate(zip(offsets.tolist(), slots.tolist(), strict=True)):
+        if slot != no_slot and offset > 0:
+            end = starts[index] + offset
+            windows[slot, :, :width] = x[end - width : end].T
+            if has_states:
+                states[slot] = saved[rows[index] if has_rows else index]
+
+
 def install():
     from vllm import _cpu_ops
     from vllm.platforms import CpuArchEnum
@@ -102,7 +175,12 @@ def install():
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
     torch.ops._C.init_cpu_memory_env = lambda _nodes: None
     torch.ops._C.gelu_new = None  # vLLM looks this up even with custom operators off.
+
+    from vllm.model_executor.layers.mamba import checkpoint
+
+    # A Triton kernel is indexed by its grid before it is called.
+    checkpoint.store_cache_checkpoints_kernel = defaultdict(lambda: store_checkpoints)
     for name, kernel in globals().items():
-        if name.startswith("cpu_") or name.endswith("_cpu"):
+        if name.startswith("cpu_") or name.endswith(("_cpu", "_cpu_vec")):
             assert hasattr(_cpu_ops, name)
             setattr(_cpu_ops, name, kernel)
