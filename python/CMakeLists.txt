@@ -1,6 +1,7 @@
 # pybind11 is the copy among PyTorch's headers, so that the two cannot disagree.
 Python_add_library(_core MODULE WITH_SOABI
-  bindings/devices.cpp bindings/group.cpp bindings/guard.cpp bindings/kv.cpp bindings/log.cpp bindings/module.cpp
+  bindings/awaiting.cpp bindings/devices.cpp bindings/group.cpp bindings/guard.cpp bindings/kv.cpp
+  bindings/log.cpp bindings/module.cpp
   bindings/offload.cpp bindings/pool.cpp bindings/record.cpp bindings/reload.cpp
   bindings/signals.cpp bindings/store.cpp bindings/tensors.cpp bindings/transport.cpp
   bindings/vae.cpp bindings/views.cpp)

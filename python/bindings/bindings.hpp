@@ -77,6 +77,7 @@ AgentOptions to_agent_options(const Settings& settings);
 /// Sends Towline's log to the Python logger "towline", until the interpreter exits.
 void send_log_to_python();
 
+void bind_awaiting(py::module_& module);
 void bind_devices(py::module_& module);
 void bind_group(py::module_& module);
 void bind_guard(py::module_& module);

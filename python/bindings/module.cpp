@@ -33,6 +33,7 @@ PYBIND11_MODULE(_core, module) {
   towline::check_data_access();
   towline::python::send_log_to_python();
   towline::python::bind_transport(module);
+  towline::python::bind_awaiting(module);
   towline::python::bind_devices(module);
   towline::python::bind_group(module);
   towline::python::bind_pool(module);

@@ -57,6 +57,8 @@ void bind_events(py::module_& module) {
                               "A copy that is under way. If this object is dropped, the copy goes "
                               "on and keeps its tensors alive.")
       .def("wait", wait_for<Transfer>, py::arg("timeout") = py::none(), kWaitHelp)
+      .def("request_stop", &Transfer::request_stop, Blocks(),
+           "Stops the transfer as `cancel` does, but does not wait for it to end.")
       .def("cancel", &Transfer::cancel, Blocks(),
            "Stops the transfer, and returns once its tensors are safe to reuse.");
 }

@@ -20,6 +20,7 @@ from .._storage.arena import Arena, Tensors, borrow
 from .._storage.slices import Sharded, Slices
 from .._storage.wrappers import is_dtensor
 from .._transport.agent import Agent, Setting
+from .._transport.awaiting import in_thread
 from .._transport.group import Group
 from .parts import PART_BYTES, NamedValues, Parts
 
@@ -248,6 +249,12 @@ class Pool(Closing):
             arguments.optional_number(after, "`after`", least=0) or 0,
         )
         return Weights(self, self._core.wait(*known, arguments.seconds(timeout)))
+
+    async def wait_async(
+        self, name: str, after: int | None = 0, *, timeout: float | None = None
+    ) -> Weights:
+        """Does as `wait`, for asyncio. A cancellation ends the wait, and leaves nothing pinned."""
+        return await in_thread(lambda: self.wait(name, after, timeout=timeout))
 
     def __getitem__(self, name: str) -> Weights:
         return self.open(name)
