@@ -96,7 +96,7 @@ def _await_event(event: Event, thrown: BaseException | None = None) -> _Steps:
     event.wait()
 
 
-def _throw(event: Event, error: BaseException | None) -> Any:
+def _throw(self: Event, error: BaseException | None) -> Any:
     """Takes the next step of a task whose coroutine is the event itself.
 
     `wait_for` and `gather` would wrap a mere awaitable in a coroutine. If they cancelled that
@@ -104,21 +104,26 @@ def _throw(event: Event, error: BaseException | None) -> Any:
     """
     task: Any = asyncio.current_task()
     if not hasattr(task, "towline_steps"):
-        task.towline_steps, error = _await_event(event, error), None
+        task.towline_steps, error = _await_event(self, error), None
     steps: _Steps = task.towline_steps
     return next(steps) if error is None else steps.throw(error)
 
 
-def _layer(pull: KvPull, index: int, get: Callable[[KvPull, int], Event] = KvPull.layer) -> Event:
+def _send(self: Event, value: None) -> Any:
+    return _throw(self, None)
+
+
+def _layer(self: KvPull, index: int) -> Event:
     """Returns an event that ends when that layer has arrived."""
-    event = get(pull, index)
-    _pulls_of_layers[event] = pull
+    event = _get_layer(self, index)
+    _pulls_of_layers[event] = self
     return event
 
 
+_get_layer = KvPull.layer
 for _owner, _name, _method in [
     (Event, "__await__", _await_event),
-    (Event, "send", _throw),  # A task sends only None.
+    (Event, "send", _send),
     (Event, "throw", _throw),
     (KvPull, "layer", _layer),
 ]:
