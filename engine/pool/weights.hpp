@@ -44,6 +44,10 @@ class Weights : public Source {
     return read(std::move(into), recipes, {.after = std::move(after)});
   }
 
+  /// Throws as a read would if the directory says that some of the version has been lost. Like a
+  /// read, it first waits for a node that may come back.
+  virtual void check_not_lost() const = 0;
+
   /// Returns true if the version was published with `delta`.
   virtual bool has_changes() const = 0;
   /// Returns the bytes per second to expect of a dense read, from the kind of path to the nodes.

@@ -116,6 +116,13 @@ void assign(const Layer& layer, const std::vector<at::Tensor>& values) {
   borrow(resolved(std::move(from))).copy_to(borrow(to));
 }
 
+bool needs_cast(const Layout& source, const Layout& wanted, const Recipes& recipes) {
+  return std::ranges::any_of(wanted.entries(), [&](const Layout::Entry& entry) {
+    const Layout::Entry* stored = find_ingredient(source, entry.name, recipes);
+    return stored != nullptr && stored->view.dtype != entry.view.dtype;
+  });
+}
+
 }  // namespace
 
 /// The reads in flight for one layer, and their buffer. The reads come last, so that they are
@@ -167,7 +174,12 @@ LayerLoader::LayerPlan LayerLoader::make_plan(Layer layer) const {
   const auto direct = std::make_shared<const Layout>(describe(plan.direct));
   for (const auto& wanted : {direct, plan.buffered}) {
     if (wanted->entries().empty()) continue;
-    weights_.plan(wanted, layer.recipes);
+    const Status planned = attempt([&] { weights_.plan(wanted, layer.recipes); });
+    if (planned.code() == Code::kMismatch &&
+        needs_cast(weights_.layout(), *wanted, layer.recipes)) {
+      throw MismatchError(planned.message(), " (set `cast`, or publish with that `dtype`)");
+    }
+    planned.check();
     for (const Layout::Extent& extent : wanted->extents()) plan.nbytes += extent.region.size;
   }
   plan.layer = std::move(layer);

@@ -26,6 +26,9 @@ struct alignas(16) ComparedWord {
   uint64_t high;
 };
 
+// A kernel gets its addresses as integers.
+// NOLINTBEGIN(performance-no-int-to-ptr)
+
 /// Returns true if both places hold a whole aligned word, and the words are equal.
 TOWLINE_ANYWHERE bool are_equal_words(uint64_t first, uint64_t second, uint64_t room) {
   if (room < sizeof(ComparedWord) || (first | second) % sizeof(ComparedWord) != 0) return false;
@@ -76,5 +79,7 @@ TOWLINE_ANYWHERE void add_listed(const AddedChanges& added, uint64_t thread, uin
     add_change(reinterpret_cast<unsigned char*>(change.offset), added.width, change.value);
   }
 }
+
+// NOLINTEND(performance-no-int-to-ptr)
 
 }  // namespace towline::changing

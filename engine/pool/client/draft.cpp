@@ -142,6 +142,10 @@ VersionDraft::VersionDraft(PoolClient& client, const std::string& name, const La
   // after it reported its load.
   constexpr int kPlacements = 3;
   check_publish(client, name, options);
+  if (tensors == 0 && options.keep) {
+    throw InvalidArgumentError(
+        "there are no tensors, so nothing is published, and `keep` removes nothing");
+  }
   const std::string serialized = layout.serialize();
   if (options.delta && origin.previous == ContentId{}) {
     const uint64_t digest = digest_of(serialized);

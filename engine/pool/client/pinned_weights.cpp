@@ -1,6 +1,7 @@
 #include <towline/engine/pool/client/pinned_version.hpp>
 #include <towline/engine/pool/client/read_changes.hpp>
 #include <towline/engine/pool/pool.hpp>
+#include <towline/engine/pool/protocol/coverage.hpp>
 #include <towline/engine/pool/protocol/requests.hpp>
 #include <towline/storage/layout/files/checkpoint_writer.hpp>
 
@@ -53,6 +54,18 @@ class PinnedWeights final : public PinnedVersion,
 
   PoolClient& client() const override { return *client_; }
   LiveExtentMap& extent_map() const override { return *extent_map_; }
+
+  void check_not_lost() const override {
+    // The nodes can serve a pinned version while the directory is out of reach.
+    std::vector<NodeRecord> nodes;
+    if (!attempt_unless_interrupted([&] { nodes = client_->directory().nodes(); }).ok()) return;
+    const ExtentMap live(live_part(extent_map_->get()->record(), nodes));
+    for (uint64_t extent = 0; extent < record_.extents() && record_.info.nbytes > 0; ++extent) {
+      if (!live.replicas_of(extent).empty()) continue;
+      read_bytes({extent_region(record_, extent).start, 1});
+      return;
+    }
+  }
 
   bool has_changes() const override { return record_.delta; }
 

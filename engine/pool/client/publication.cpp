@@ -117,7 +117,9 @@ class PublishRun {
       }
     }
     const bool takes_changes = copy_ && begin_from_copied_version(assembly.layout);
-    if (!takes_changes) draft_.emplace(client_, name_, assembly.layout, tensors, options_, origin);
+    if (!takes_changes)
+      draft_ = std::make_unique<VersionDraft>(client_, name_, assembly.layout, tensors, options_,
+                                              origin);
     return {draft_->extent_map().record(), takes_changes, std::move(assembly)};
   }
 
@@ -150,8 +152,10 @@ class PublishRun {
     }
     const DraftOrigin origin{
         last, last->content, {{*last, plan_range(0, 0, last->info.nbytes).runs()}}, true};
-    const Status begun = attempt_unless_interrupted(
-        [&] { draft_.emplace(client_, name_, layout, layout.entries().size(), options_, origin); });
+    const Status begun = attempt_unless_interrupted([&] {
+      draft_ = std::make_unique<VersionDraft>(client_, name_, layout, layout.entries().size(),
+                                              options_, origin);
+    });
     if (!begun.ok()) TOWLINE_DEBUG("publishing ", quote(name_), " densely: ", begun.message());
     return begun.ok();
   }
@@ -183,7 +187,7 @@ class PublishRun {
   std::shared_ptr<PublishedCopy> copy_;
   std::unique_ptr<UploadedParts> uploaded_;
   /// Only rank 0 has the draft.
-  std::optional<VersionDraft> draft_;
+  std::unique_ptr<VersionDraft> draft_;
 };
 
 }  // namespace

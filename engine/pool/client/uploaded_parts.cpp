@@ -14,6 +14,7 @@ UploadedParts::UploadedParts(PoolClient& client, std::string name, const Publish
 
 std::vector<VersionRecord> UploadedParts::records() const {
   std::vector<VersionRecord> listed;
+  listed.reserve(drafts_.size());
   for (const auto& draft : drafts_) listed.push_back(draft->extent_map().record());
   return listed;
 }

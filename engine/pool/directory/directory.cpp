@@ -128,6 +128,8 @@ Directory::PinnedRecord Directory::pin_next(const std::string& name, uint64_t af
       const auto newest =
           found.item ? std::optional(VersionRecord::parse(found.item->value)) : std::nullopt;
       if (!found.item || !newest || !is_later(*newest, found.epoch, after, seen)) {
+        obstacle = newest ? text(" (the newest is ", newest->info.version, ")")
+                          : " (the pool has no such name)";
         if (left() > Duration::zero()) {
           store_->await_change(keys::versions_of(name), found.revision, left());
           continue;

@@ -53,7 +53,9 @@ class Parts:
         options: _core.PublishOptions,
     ) -> int:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise InvalidArgumentError(f"`dtype` must be a floating-point dtype, not {dtype!r}")
+            raise InvalidArgumentError(
+                f"`dtype` must be a floating-point torch.dtype, not {dtype!r}"
+            )
         if dtype == getattr(torch, "float4_e2m1fn_x2", "absent"):
             raise InvalidArgumentError(
                 f"PyTorch cannot cast to {dtype} (quantise the tensors first)"

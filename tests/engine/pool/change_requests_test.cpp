@@ -52,9 +52,9 @@ TEST_F(ChangeRequests, AskingAboutAHalfWrittenDraftLeavesNoTrace) {
   tensors_.memory().spans()[0].data[7] ^= std::byte{1};
   write();
   draft.commit();
-  const auto blocks = kNodeApi.call(peer_, request).at(0);
-  ASSERT_EQ(blocks.value().size(), 1);
-  EXPECT_EQ(blocks->front().count, 1);
+  EXPECT_THAT(
+      kNodeApi.call(peer_, request).at(0),
+      ::testing::Optional(::testing::ElementsAre(::testing::Field(&ChangeBlock::count, 1))));
 }
 
 TEST_F(ChangeRequests, OneThatRepeatsItsBytesWithoutEndIsRefused) {

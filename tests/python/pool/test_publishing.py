@@ -118,6 +118,22 @@ def test_an_iterator_that_was_used_up_does_not_replace_the_weights(pool, base):
     assert [info.tensors for info in pool.list()] == [4]
 
 
+def test_an_empty_mapping_does_not_replace_the_weights(pool):
+    pool.publish("w", layers())
+    with pytest.raises(towline.InvalidArgumentError, match="there are no tensors"):
+        pool.publish("w", {}, keep=1)
+    assert [info.tensors for info in pool.list()] == [4]
+
+
+def test_a_mistaken_dtype_or_number_is_explained(pool):
+    pool.publish("w", layers())
+    with pytest.raises(towline.MismatchError, match="set `cast`, or publish with that `dtype`"):
+        towline.Reloader(blank(layers(), torch.bfloat16)).reload(pool["w"])
+    for name, hint in [("w", "the newest is 1"), ("v", "no such name")]:
+        with pytest.raises(towline.TimeoutError, match=hint):
+            pool.wait(name, after=300, timeout=0.01)
+
+
 def test_an_iterator_may_read_from_the_same_pool(pool):
     pool.publish("w", tensors := layers())
     pool.publish("w", ((name, -each) for name, each in pool["w"].items()), keep=1)
@@ -212,8 +228,8 @@ def test_tags_hold_4_kib(pool):
         ({"tensors": [("a", torch.ones(1))] * 2}, "given twice"),
         ({"tensors": {"a": 1}, "dtype": torch.half}, "'a' is a"),
         ({"tensors": {1: torch.ones(1)}, "dtype": torch.half}, "name"),
-        ({"dtype": "bfloat16"}, "floating-point dtype"),
-        ({"dtype": torch.int8}, "floating-point dtype"),
+        ({"dtype": "bfloat16"}, "floating-point torch.dtype"),
+        ({"dtype": torch.int8}, "floating-point torch.dtype"),
         ({"dtype": torch.float4_e2m1fn_x2}, "float4"),
         ({"tags": ["a"]}, "mapping of strings"),
         ({"tags": {"step": 3}}, "'step' must be a str"),

@@ -202,6 +202,24 @@ def test_a_node_that_fails_after_some_changes_were_applied(start_node):
         pair.step()
 
 
+def test_a_version_that_is_known_to_be_lost_leaves_the_worker_serving(start_node):
+    first = start_node("--capacity", "1KB", "--peer-timeout", "2")
+    second = start_node("--join", first.address, "--peer-timeout", "2")
+    model = nn.Linear(100, 100)
+    reloader = towline.Reloader(model)
+    with towline.Pool(first.address, peer_timeout=2) as pool:
+        pool.publish("w", good := nn.Linear(100, 100).state_dict())
+        reloader.reload(pool["w"])
+        pool.publish("w", nn.Linear(100, 100).state_dict())
+        lost = pool["w"]
+        second.process.kill()
+        eventually(lambda: "w" not in pool)
+        with pytest.raises(towline.ConnectionError):
+            reloader.reload(lost)
+    assert reloader.version == 1
+    assert_same(model.state_dict(), good)
+
+
 def test_a_publish_that_fails_halfway_leaves_no_trace(pool):
     pair = Pair(pool, layers())
     first = copy.deepcopy(pair.source)

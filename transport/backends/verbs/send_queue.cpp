@@ -104,9 +104,10 @@ SendQueue::SliceBeingPosted SendQueue::find_keys(const Slice& slice) const {
     if (registered.code() == Code::kResource && batch.local.on_device()) slice.job->note_no_nic();
     registered.check();
   }
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): both were checked above.
+  // NOLINTBEGIN(bugprone-unchecked-optional-access): both were checked above.
   return {SegmentCursor(slice), batch.reads() ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, &*local,
           &*theirs[remote_port]};
+  // NOLINTEND(bugprone-unchecked-optional-access)
 }
 
 void SendQueue::take_slice() {
@@ -132,10 +133,11 @@ bool SendQueue::post_slice() {
   while (requests_out_ + longest <= depth) {
     take_slice();
     if (!posting_) break;
+    auto& posting = *posting_;
     Chain chain;
     port_.chain.begin(id_);
     // Growing the ring can fail. Without it no write can be flushed, so that ends the link.
-    if (add_pieces(*posting_, chain, longest - 1) && add_flush(*posting_, chain)) {
+    if (add_pieces(posting, chain, longest - 1) && add_flush(posting, chain)) {
       chain.ends = ChainEnd::kSlice;
       posting_.reset();
     }
