@@ -1,0 +1,89 @@
+"""Makes a model's folder for vLLM from a pool, with everything but the weights."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vllm import envs
+
+from ..._common.errors import NotFoundError
+from ..._pool.pool import Pool, Weights
+from ._names import Stored
+from ._regions import size_of
+
+_ORIGIN = "towline.json"
+
+
+def default_address() -> str:
+    return os.environ.get("TOWLINE_POOL", "127.0.0.1:7700")
+
+
+def model_folder(name: str, pool: str | None = None, **settings: Any) -> str:
+    """Returns a folder in vLLM's cache that holds the configuration and tokenizer of `name`.
+
+    They are those of the newest version that has any. The loader reads the weights for this folder
+    from the same pool and name, unless it is given others.
+    """
+    address = pool or default_address()
+    with Pool(address, **settings) as client:
+        files = _newest_files(client, name)
+    files[_ORIGIN] = json.dumps({"pool": address, "name": name}).encode()
+    digest = hashlib.sha256()
+    for path, content in sorted(files.items()):
+        digest.update(f"{path} {len(content)} ".encode() + content)
+    folder = Path(envs.VLLM_CACHE_ROOT, "towline", digest.hexdigest()[:32])
+    if not folder.is_dir():
+        _write_whole(folder, files)
+    return str(folder)
+
+
+def origin_of(model: str) -> dict[str, str]:
+    """Returns the `pool` and `name` of a folder from `model_folder`, and nothing for any other."""
+    path = Path(model, _ORIGIN)
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def _newest_files(pool: Pool, name: str) -> dict[str, bytes]:
+    for version in reversed([each.version for each in pool.list() if each.name == name]):
+        try:
+            weights = pool.open(name, version)
+        except NotFoundError:  # It has been removed since it was listed.
+            continue
+        files = weights.files()
+        if "config.json" in files or "params.json" in files:
+            return files | {"model.safetensors": _header_of(weights)}
+    raise NotFoundError(
+        f"the pool has no version of {name!r} with a configuration (`towline push` its folder)"
+    )
+
+
+def _header_of(weights: Weights) -> bytes:
+    """Returns a safetensors header, from which vLLM learns of dtypes and of an untied head."""
+    from safetensors.torch import _TYPES
+
+    dtypes = {dtype: name for name, dtype in _TYPES.items()}
+    entries, end = {}, 0
+    for name, (dtype, shape) in weights.specs().items():
+        start, end = end, end + size_of(Stored(name, dtype, shape))
+        entries[name] = {"dtype": dtypes.get(dtype), "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    return len(header).to_bytes(8, "little") + header
+
+
+def _write_whole(folder: Path, files: dict[str, bytes]) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(dir=folder.parent))
+    try:
+        for name, content in files.items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).write_bytes(content)
+        partial.rename(folder)
+    except OSError:
+        if not folder.is_dir():  # Another process may have written the same folder meanwhile.
+            raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,126 @@
+"""Reads one rank's regions of a version into a model, by vLLM's load plan."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer import ParamMeta
+from vllm.model_executor.model_loader.reload import plan_loads
+from vllm.model_executor.model_loader.reload.direct import loadable_tensors, mark_loaded
+
+from ..._pool.pool import Weights
+from ..._reload.reloader import Reloader
+from ..._storage.slices import Slice
+from ._names import Stored
+
+DEFAULT_BATCH_BYTES = 256 << 20
+
+
+class Regions:
+    """The places in a model's memory that a version's tensors go to.
+
+    The model must be in its checkpoint's layout, as it is after vLLM's `start_reload`. `filled`
+    names the parameters that `read` writes to, and `rest` has the tensors that it leaves to the
+    model's `load_weights`. `is_reported` is false if that method does not say what it has loaded.
+    """
+
+    def __init__(self, model: Any, stored: Mapping[str, Stored], batch_bytes: int) -> None:
+        load_weights, reports = model.load_weights, []
+
+        def reporting(named: Any) -> Any:
+            reports.append(load_weights(named))
+            return reports[-1]
+
+        with overriding(model, load_weights=reporting):
+            plan = plan_loads(model, [ParamMeta(k, v.dtype, v.shape) for k, v in stored.items()])
+        self._made_for = stored, _places(model)
+        self.is_reported = None not in reports
+        self.filled: set[str] = {name for report in reports for name in report or ()}
+        self.rest: dict[str, Stored] = {}
+        tensors: dict[str, torch.Tensor] = {}
+        slices, size = {}, 0
+        for name, source in stored.items():
+            parts = plan.get_dest(name)
+            # A slice cannot describe a region whose dimensions the model's loader has split.
+            if parts is None or any(len(box) != tensor.dim() for box, tensor in parts):
+                self.rest[name] = source
+                continue
+            for write in plan.entries[name].writes:
+                self.filled.add(f"{write.module}.{write.tensor}".lstrip("."))
+            for box, tensor in parts:
+                # The reloader takes the number for a layer's, and casts a layer at a time.
+                key = f"{size // batch_bytes}.{name} {list(box)} to region {len(tensors)}"
+                tensors[key], slices[key] = tensor, Slice(source.name)
+                for dim, (start, stop) in enumerate(box):
+                    slices[key] = slices[key].narrow(dim, start, stop - start)
+                size += tensor.numel() * source.dtype.itemsize
+        self._reloader = Reloader(tensors, slices=slices, cast=True) if tensors else None
+
+    def fits(self, model: torch.nn.Module, stored: Mapping[str, Stored]) -> bool:
+        """Returns true if the version's layout and the model's memory are still as planned."""
+        return self._made_for == (stored, _places(model))
+
+    def read(self, model: torch.nn.Module, weights: Weights) -> int:
+        """Fills the regions, and returns the number of bytes that were received."""
+        for name in self.filled:
+            mark_loaded(model, name)
+        if self._reloader is None:
+            return 0
+        self._reloader.reload(weights)
+        return self._reloader.progress()["bytes_loaded"]
+
+
+@contextlib.contextmanager
+def overriding(target: object, **values: object) -> Iterator[None]:
+    """Sets attributes of `target` until the block ends."""
+    attributes = vars(target)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            attributes.pop(name, None)
+        attributes.update(before)
+
+
+def _places(model: torch.nn.Module) -> list[tuple[object, ...]]:
+    return [
+        (name, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        for name, tensor in loadable_tensors(model)
+        if hasattr(tensor, "_ckpt")
+    ]
+
+
+def size_of(stored: Stored) -> int:
+    return math.prod(stored.shape) * stored.dtype.itemsize
+
+
+def whole_tensors(
+    weights: Weights, stored: Mapping[str, Stored], batch_bytes: int
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields tensors for `load_weights`, and reads `batch_bytes` of them at a time."""
+    for names in _batches(stored, batch_bytes):
+        # Each tensor has its own memory, since vLLM may keep it.
+        batch = {
+            each.name: torch.empty(each.shape, dtype=each.dtype, device="cpu")
+            for each in map(stored.__getitem__, names)
+        }
+        weights.read(batch)
+        for name in names:
+            yield name, batch.pop(stored[name].name)
+
+
+def _batches(stored: Mapping[str, Stored], batch_bytes: int) -> Iterator[list[str]]:
+    names: list[str] = []
+    room = batch_bytes
+    for name, each in stored.items():
+        if names and size_of(each) > room:
+            yield names
+            names, room = [], batch_bytes
+        names.append(name)
+        room -= size_of(each)
+    if names:
+        yield names
