@@ -4,45 +4,18 @@ import random
 from dataclasses import replace
 
 import pytest
-from instance import LAYERS, Instance, run, settle
+from handoffs import DECODED, PROMPT, RECOMPUTED, assert_policy_applied
+from handoffs import policy as policy
+from handoffs import start as start
+from instance import run, settle
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
-from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
+from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager, SlidingWindowManager
 from vllm.v1.engine import FinishReason
 from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.request import RequestStatus
 
 import towline
 from towline.integrations.vllm import TowlineConnector
-
-PROMPT = list(range(100, 175))
-# The prompt's last token is always run again, and two of the three new ones are fed back.
-DECODED = 3
-RECOMPUTED = len(PROMPT) + 2
-
-
-@pytest.fixture
-def start(folder):
-    started = []
-
-    def start(role, **options):
-        started.append(Instance(folder, f"kv_{role}", **options))
-        return started[-1]
-
-    yield start
-    for instance in started:
-        instance.close()
-
-
-@pytest.fixture(params=["fail", "recompute"])
-def policy(request):
-    return request.param
-
-
-def assert_policy_applied(decode, policy):
-    assert decode.invalid_blocks
-    outcome = decode.finished["d"].finish_reason, decode.computed["d"]
-    expected = {"fail": (FinishReason.ERROR, 0), "recompute": (FinishReason.LENGTH, RECOMPUTED)}
-    assert outcome == expected[policy]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +42,7 @@ def test_decode_gets_every_byte_and_computes_none_of_the_prompt(start, there, he
     assert prefill.blocks_in_use
     settle(prefill, decode)
     assert decode.computed["d"] == DECODED
-    assert not decode.invalid_blocks
+    assert not decode.failed_loads
 
 
 def test_prompts_of_any_length_go_both_ways(start):
@@ -168,7 +141,7 @@ def test_a_stalled_prefill_costs_the_timeout_and_not_the_cached_prefix(start):
     settle(decode)
     decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
     settle(decode)
-    assert (len(decode.invalid_blocks), decode.computed["d"]) == (3, RECOMPUTED - 32)
+    assert (decode.failed_loads, decode.computed["d"]) == ({"d"}, RECOMPUTED - 32)
     settle(prefill)
 
 
@@ -192,7 +165,16 @@ def test_a_mismatch_fails_the_load_and_frees_prefill(start, policy, there, here,
 
 @pytest.mark.parametrize(
     "damage",
-    [{"tickets": ["nonsense"]}, {"tickets": [1]}, {"tokens": -1}, {"prompt": None}],
+    [
+        {"tickets": [["nonsense"]]},
+        {"tickets": [[1]]},
+        {"tickets": ["flat"]},
+        {"tickets": [[]]},
+        {"tokens": -1},
+        {"tokens": 99},
+        {"prompt": None},
+        {"lease": 0},
+    ],
     ids=str,
 )
 def test_damaged_parameters_fail_only_their_request(start, policy, damage):
@@ -230,17 +212,21 @@ def test_what_is_not_supported_is_refused_at_the_start(start, monkeypatch):
     [group] = plan.kv_cache_groups
 
     def changed(**fields):
-        specs = dict.fromkeys(LAYERS, replace(instance.spec, **fields))
+        specs = {name: replace(spec, **fields) for name, spec in group.kv_cache_specs.items()}
         return [replace(group, kv_cache_specs=specs)]
 
-    window = replace(group, manager_config=SlidingWindowManager.config(sliding_window=32))
+    def managed(manager, **params):
+        return [replace(group, manager_config=manager.config(**params))]
+
+    replayed = managed(SlidingWindowManager, sliding_window=32, bounded_replay=True)
     parallel = config.parallel_config
+    monkeypatch.setattr(type(config.model_config), "is_moe", True)
     for words, owner, field, value in [
-        ("pipeline", parallel, "pipeline_parallel_size", 2),
         ("context", parallel, "decode_context_parallel_size", 2),
-        ("speculative", config, "speculative_config", object()),
-        ("2 KV cache groups", plan, "kv_cache_groups", [group, group]),
-        ("SlidingWindow", plan, "kv_cache_groups", [window]),
+        ("load balancing", parallel, "enable_eplb", True),
+        ("data-parallel", parallel, "data_parallel_size", 2),
+        ("CircularBuffer", plan, "kv_cache_groups", managed(CircularBufferManager)),
+        ("rebuilds", plan, "kv_cache_groups", replayed),
         ("NVFP4", plan, "kv_cache_groups", changed(kv_quant_mode=KVQuantMode.NVFP4)),
         ("compressed", plan, "kv_cache_groups", changed(tokens_per_state=4)),
         ("packed heads", plan, "kv_cache_groups", changed(num_head_slots=4)),
@@ -255,3 +241,77 @@ def test_what_is_not_supported_is_refused_at_the_start(start, monkeypatch):
 def test_a_wrong_setting_is_named_at_the_start(start, setting):
     with pytest.raises(towline.InvalidArgumentError, match=next(iter(setting))):
         start("both", **setting)
+
+
+def test_a_request_in_decodes_queue_keeps_its_lease(start):
+    prefill, decode = start("producer", lease=1), start("consumer", ranks=2)
+    decode.scheduler.max_num_active_reqs = 0
+    decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
+    # Two offers that nobody renews lapse in turn meanwhile.
+    for name in ("unclaimed", "later"):
+        prefill.prefill(name, [1, 2, 3])
+        run([prefill, decode], until=lambda name=name: name not in prefill.scheduler.requests)
+    assert decode.scheduler.requests["d"].status == RequestStatus.WAITING
+    decode.scheduler.max_num_active_reqs = 8
+    settle(prefill, decode)
+    assert (decode.failed_loads, decode.computed["d"]) == (set(), DECODED)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_samples_of_one_request_share_one_hand_off(start, overlap):
+    prefill, decode = start("producer"), start("consumer", overlap=overlap)
+    params, *others = (prefill.prefill(f"{index}_p", PROMPT) for index in range(3))
+    assert [each["towline"] for each in others] == [params["towline"]] * 2
+    for index in range(4):
+        decode.add(f"{index}_d", PROMPT, params)
+    decode.abort("0_d")
+    settle(prefill, decode)
+    decode.add("4_d", PROMPT, params)  # This one comes after the offer has ended.
+    settle(decode)
+    assert not decode.failed_loads
+    from_the_prefix_cache = len(PROMPT) % 16 + 2
+    assert sorted(decode.computed.values()) == [DECODED] + [from_the_prefix_cache] * 3
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_aborting_all_samples_frees_prefill(start, steps):
+    prefill, decode = start("producer"), start("consumer")
+    params = prefill.prefill("p", PROMPT)
+    for index in range(3):
+        decode.add(f"{index}_d", PROMPT, params)
+    for _ in range(steps):
+        decode.step()
+    for index in (1, 0, 2):
+        decode.abort(f"{index}_d")
+    settle(prefill, decode)
+
+
+def test_both_sides_hand_off_after_sleeping(start):
+    prefill, decode = start("producer", ranks=2), start("consumer")
+    earlier = prefill.prefill("earlier", PROMPT)
+    for instance in (prefill, decode):
+        instance.step()
+        for worker in instance.workers:
+            for _ in range(2):
+                worker.connector.unregister_kv_caches()
+        settle(instance)
+        for worker in instance.workers:
+            for _ in range(2):
+                worker.connector.restore_kv_caches()
+        instance.shake_hands()
+    decode.add("stale", PROMPT, earlier)
+    settle(decode)
+    decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
+    settle(prefill, decode)
+    assert (decode.failed_loads, decode.computed["d"]) == ({"stale"}, DECODED)
+
+
+def test_a_pull_is_found_by_polling_between_steps(start):
+    prefill, decode = start("producer"), start("consumer")
+    decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
+    decode.step()
+    [worker] = decode.workers
+    assert worker.runner._polls
+    run([prefill], until=lambda: worker.runner.poll() or worker.runner._held_results)
+    settle(prefill, decode)
+    assert decode.computed["d"] == DECODED

@@ -9,18 +9,8 @@ import sys
 import psutil
 import torch
 from instance import connector_config
+from tiny_models import ON_STAND_INS
 from vllm import LLM, SamplingParams
-
-ON_STAND_INS = {
-    "enforce_eager": True,
-    "dtype": "float32",
-    "block_size": 32,
-    "max_model_len": 256,
-    "max_num_seqs": 4,
-    "kv_cache_memory_bytes": 64 << 20,
-    "compilation_config": {"custom_ops": ["none"]},
-    "kernel_config": {"enable_jit_warmup": False},
-}
 
 
 def generate(engine, prompt, params, count):

@@ -1,34 +1,59 @@
 """Defines the messages between a scheduler and its workers, and from prefill to decode."""
 
-import hashlib
-from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
 )
-from vllm.v1.request import Request
 
 from ..._common.errors import FormatError
+
+# Each of these has an entry for each KV cache group.
+Tables = tuple[list[int], ...]
+Tickets = list[list[str]]
+
+
+@dataclass(frozen=True)
+class WeightReport:
+    """One rank's part of the model's fingerprint."""
+
+    doubts: int  # How many of the scheduler's doubts this answers.
+    revision: int  # How many times the terms have changed.
+    terms: frozenset[tuple[str, int]]  # Each has the name of the sum that it is a part of.
+
+
+@dataclass(frozen=True)
+class WeightReports(KVConnectorWorkerMetadata):
+    """Workers send this to their scheduler after they have read their weights again."""
+
+    by_rank: dict[int, WeightReport]
+
+    def aggregate(self, other: "WeightReports") -> "WeightReports":
+        return WeightReports(self.by_rank | other.by_rank)
 
 
 @dataclass(frozen=True)
 class WorkerHandshake(KVConnectorHandshakeMetadata):
-    """Each worker sends this to its scheduler once."""
+    """Each worker sends this to its scheduler at the start, and on waking."""
 
-    origin: str | None  # This is None for a worker that only decodes.
-    encoding: str
-    granule: int
+    origins: dict[int, str]  # These are by group. A worker that only decodes has none.
+    orders: frozenset[str]  # These say how the worker's attention backends arrange a block.
+    granule: int  # This many tokens must move together.
+    weights: WeightReport
 
 
 @dataclass(frozen=True)
 class OfferOrder:
+    """Tells workers to offer pages that were computed with each rank's weights at `revisions`."""
+
     request_id: str
     number: int
-    blocks: list[int]
+    tables: Tables
     tokens: int
+    revisions: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -36,10 +61,11 @@ class PullOrder:
     """Tells workers to pull. With a `refusal`, they read nothing and fail with that reason."""
 
     request_id: str
-    tickets: list[str]
-    blocks: list[int]
+    tickets: Tickets
+    tables: Tables
     start: int
     tokens: int
+    revisions: tuple[int, ...]
     refusal: str | None
 
 
@@ -49,17 +75,24 @@ class StepOrders(KVConnectorMetadata):
 
     offers: list[OfferOrder] = field(default_factory=list)
     pulls: list[PullOrder] = field(default_factory=list)
-    declines: list[list[str]] = field(default_factory=list)
+    declines: list[Tickets] = field(default_factory=list)
+    renewals: list[Tickets] = field(default_factory=list)
+    doubts: int = 0  # How many times the weights may have changed.
+    report_weights: bool = False  # True when a request waits until the doubts are answered.
 
 
 @dataclass(frozen=True)
 class Handoff:
     """Prefill sends this to decode, as JSON within a request's `kv_transfer_params`."""
 
-    tickets: list[str]
+    tickets: Tickets
     tokens: int
+    lease: float
     encoding: str
+    weights: dict[str, str]
+    adapter: str
     prompt: str
+    prompt_tokens: int  # The digest in `prompt` covers this many.
 
     @classmethod
     def parse(cls, value: Any) -> "Handoff":
@@ -67,16 +100,16 @@ class Handoff:
             case {
                 "tickets": [*tickets],
                 "tokens": int(tokens),
+                "lease": int(lease) | float(lease),
                 "encoding": str(encoding),
+                "weights": {"": str()} as weights,
+                "adapter": str(adapter),
                 "prompt": str(prompt),
-            } if tokens > 0 and tickets and all(isinstance(each, str) for each in tickets):
-                return cls(tickets, tokens, encoding, prompt)
+                "prompt_tokens": int(length),
+            } if 0 < tokens <= length and lease > 0 and tickets and all(map(_is_texts, tickets)):
+                return cls(tickets, tokens, lease, encoding, weights, adapter, prompt, length)
         raise FormatError("its `kv_transfer_params` are not what a TowlineConnector returned")
 
 
-def digest_prompt(request: Request, tokens: int) -> str:
-    """Hashes the prompt, so that a proxy's mix-up cannot cache one prompt's keys as another's."""
-    digest = hashlib.sha256(array("q", request.all_token_ids[:tokens]))
-    if request.lora_request is not None:
-        digest.update(request.lora_request.lora_name.encode())
-    return digest.hexdigest()[:32]
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(x, str) for x in value)

@@ -1,104 +1,94 @@
-"""Decides in vLLM's scheduler which blocks to offer and to pull, and which offers to decline."""
+"""Gathers the orders that vLLM's scheduler gives its workers, as prefill and as decode."""
 
-import itertools
+import math
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any
 
-from vllm.config import KVTransferConfig
-from vllm.v1.request import Request, RequestStatus
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
 
-from ..._common.errors import FormatError
-from ..._kv.cache import KvCache
-from ._messages import Handoff, OfferOrder, PullOrder, StepOrders, WorkerHandshake, digest_prompt
-
-_PREFILLED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
-
-
-class _PendingHandoff(NamedTuple):
-    """A hand-off that no worker has been told of yet."""
-
-    tickets: list[str]
-    tokens: int
-    refusal: str | None = None
-    start: int = 0
+from ._decode import DecodeSide
+from ._engine_weights import EngineWeights
+from ._messages import StepOrders, Tables, WorkerHandshake
+from ._prefill import PrefillSide
+from ._support import describe_cache, forgets_tokens
 
 
 class SchedulerSide:
     """The scheduler's half of the connector. Only the engine's thread calls it."""
 
-    def __init__(self, config: KVTransferConfig) -> None:
-        self._config = config
-        self._workers: list[WorkerHandshake] = []
-        self._numbers = itertools.count(1)
-        self._pending: dict[str, _PendingHandoff] = {}
+    def __init__(self, config: VllmConfig, caches: KVCacheConfig) -> None:
+        self._config, self._caches = config, caches
+        self._weights = EngineWeights(config.model_config)
+        self._prefill = PrefillSide(config, caches, self._weights)
+        self._decode = DecodeSide(config, caches, self._weights)
         self._orders = StepOrders()
 
     def set_workers(self, workers: list[WorkerHandshake]) -> None:
-        self._workers = workers
+        orders = frozenset().union(*(worker.orders for worker in workers))
+        encoding = describe_cache(self._config, self._caches, orders)
+        self._prefill.encoding = self._decode.encoding = encoding
+        self._prefill.granule = math.lcm(*(worker.granule for worker in workers))
+        self._prefill.origins = [
+            [worker.origins[index] for worker in workers if index in worker.origins]
+            for index in range(len(self._caches.kv_cache_groups))
+        ]
+        if self._weights.revisions:
+            self._weights.doubt()  # The engine has slept, and may have dropped its weights.
+        else:
+            self._weights.doubts = 0
+            self._weights.update({rank: worker.weights for rank, worker in enumerate(workers)})
 
     def admit(self, request: Request) -> None:
-        if self._config.is_kv_consumer and _asks(request, "do_remote_prefill"):
-            self._pending[request.request_id] = self._read_handoff(request)
+        roles, params = self._config.kv_transfer_config, request.kv_transfer_params or {}
+        if roles.is_kv_consumer and params.get("do_remote_prefill"):
+            self._decode.admit(request)
+            if forgets_tokens(self._caches):
+                return
+        if roles.is_kv_producer and params.get("do_remote_decode"):
+            self._prefill.admit(request)
 
-    def _read_handoff(self, request: Request) -> _PendingHandoff:
-        # An unusable hand-off becomes a load that fails, so that vLLM's policy decides what happens
-        # next.
-        prompt = request.num_prompt_tokens
-        try:
-            handoff = Handoff.parse(request.kv_transfer_params.get("towline"))
-        except FormatError as error:
-            return _PendingHandoff([], prompt, str(error))
-        encoding = self._workers[0].encoding
-        if handoff.encoding != encoding:
-            refusal = f"prefill's cache is {handoff.encoding}, and this one is {encoding}"
-        elif handoff.tokens > prompt or handoff.prompt != digest_prompt(request, handoff.tokens):
-            refusal = "prefill was given another prompt or adapter"
+    def count_missing(self, request: Request, cached: int) -> int | None:
+        """Counts the tokens to pull, or returns None if the request must wait a step."""
+        prefills, decodes = self._prefill.has(request), self._decode.has(request)
+        if (prefills or decodes) and not self._weights.known:
+            self._orders.report_weights = True
+            return None
+        if prefills and not self._prefill.prepare(request):
+            return None
+        return self._decode.count_missing(request, cached) if decodes else 0
+
+    def allocate(self, request: Request, blocks: KVCacheBlocks, missing: int) -> None:
+        if missing:
+            self._decode.order_pull(request, blocks.get_block_ids(), missing, self._orders)
         else:
-            return _PendingHandoff(handoff.tickets, handoff.tokens)
-        return _PendingHandoff(handoff.tickets, prompt, refusal)
+            self._decode.release(request, self._orders)
 
-    def count_missing(self, request: Request, cached: int) -> int:
-        """Counts the tokens to pull. vLLM may ask many times, and allocates for the last answer."""
-        pending = self._pending.get(request.request_id)
-        if pending is None:
-            return 0
-        self._pending[request.request_id] = pending._replace(start=cached)
-        return max(pending.tokens - cached, 0)
-
-    def order_pull(self, request: Request, blocks: list[int], missing: int) -> None:
-        if not missing:
-            self._decline(request)
-            return
-        tickets, _, refusal, start = self._pending.pop(request.request_id)
-        order = PullOrder(request.request_id, tickets, blocks, start, start + missing, refusal)
-        self._orders.pulls.append(order)
-
-    def _decline(self, request: Request) -> None:
-        if pending := self._pending.pop(request.request_id, None):
-            self._orders.declines.append(pending.tickets)
-
-    def finish(self, request: Request, blocks: list[int]) -> dict[str, Any] | None:
-        """Offers a prefilled request's blocks, and returns decode's parameters if it did."""
-        self._decline(request)
-        wanted = self._config.is_kv_producer and _asks(request, "do_remote_decode")
-        if not wanted or request.status not in _PREFILLED:
-            return None
-        first = self._workers[0]
-        tokens = min(request.num_computed_tokens, request.num_prompt_tokens)
-        tokens -= tokens % first.granule
-        if not tokens:
-            return None
-        # The response leaves now, and the workers hear of it on the next step.
-        number = next(self._numbers)
-        self._orders.offers.append(OfferOrder(request.request_id, number, blocks, tokens))
-        tickets = [KvCache.ticket(each.origin, number) for each in self._workers if each.origin]
-        handoff = Handoff(tickets, tokens, first.encoding, digest_prompt(request, tokens))
-        return {"do_remote_prefill": True, "do_remote_decode": False, "towline": asdict(handoff)}
+    def finish(self, request: Request, tables: Tables) -> tuple[bool, dict[str, Any] | None]:
+        """Returns whether the request's blocks are offered, and the parameters for decode."""
+        self._decode.release(request, self._orders)
+        offers = len(self._orders.offers)
+        handoff = self._prefill.finish(request, tables, self._orders)
+        if handoff is None:
+            return False, None
+        params = {"do_remote_prefill": True, "do_remote_decode": False, "towline": asdict(handoff)}
+        return len(self._orders.offers) > offers, params
 
     def take_orders(self) -> StepOrders:
         orders, self._orders = self._orders, StepOrders()
+        orders.doubts = self._weights.doubts
+        self._decode.renew_leases(orders)
         return orders
 
-
-def _asks(request: Request, flag: str) -> bool:
-    return bool((request.kv_transfer_params or {}).get(flag))
+    def receive(self, output: KVConnectorOutput, manager: KVCacheManager) -> None:
+        for request_id in output.finished_sending or ():
+            self._prefill.end_offer(request_id)
+        reports = output.kv_connector_worker_meta
+        changed = reports is not None and self._weights.update(reports.by_rank)
+        if changed and self._config.kv_transfer_config.is_kv_producer:
+            # The prefix cache cannot be emptied while requests hold blocks.
+            emptied = manager.reset_prefix_cache()
+            self._prefill.salt = "" if emptied else f" weights {self._weights.revisions}"

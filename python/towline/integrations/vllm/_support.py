@@ -1,10 +1,24 @@
-"""Decides which of vLLM's caches can be handed off, and in what pieces."""
+"""Decides which of vLLM's caches can be handed off, and what the two sides must have in common."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVQuantMode, MLAAttentionSpec
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheConfig,
+    KVCacheGroup,
+    KVQuantMode,
+    MambaSpec,
+    MLAAttentionSpec,
+)
 
 from ..._common.errors import InvalidArgumentError
 
@@ -14,22 +28,32 @@ _BY_TOKEN = frozenset(
     {"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"}
     | {"FLASH_ATTN_MLA", "FLASHINFER_MLA", "TRITON_MLA", "CUTLASS_MLA", "FLASHMLA"}
 )
+BY_TOKEN = "by token"
+_WINDOWS = (SlidingWindowManager, ChunkedLocalAttentionManager)
 
 
 def _unsupported_features(config: VllmConfig, caches: KVCacheConfig) -> Iterator[str]:
     parallel = config.parallel_config
-    if parallel.pipeline_parallel_size > 1:
-        yield "pipeline parallelism"
     if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
         yield "context parallelism"
-    if config.speculative_config is not None:
-        yield "speculative decoding"
-    if len(caches.kv_cache_groups) != 1:
-        yield f"a model with {len(caches.kv_cache_groups)} KV cache groups"
+    if parallel.enable_eplb:
+        yield "expert load balancing, under which it cannot compare the two sides' weights"
+    if parallel.data_parallel_size > 1 and config.model_config.is_moe:
+        yield "experts that data-parallel engines share, since no engine sees all of the weights"
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        yield "several ranks under `external_launcher`"
+    if not caches.kv_cache_groups:
+        yield "a model with no KV cache"
     for group in caches.kv_cache_groups:
-        if group.manager_cls is not FullAttentionManager:
+        if group.manager_cls not in (FullAttentionManager, MambaManager, *_WINDOWS):
             yield f"blocks that a {group.manager_cls.__name__} keeps"
+        if not group.enable_kv_transfer or (
+            group.manager_cls in _WINDOWS and not group.prefix_cacheable
+        ):
+            yield "a cache that vLLM rebuilds after a load"
         for name, spec in group.kv_cache_specs.items():
+            if type(spec) is MambaSpec and group.manager_cls is MambaManager:
+                continue
             if type(spec) not in (AttentionSpec, MLAAttentionSpec):
                 yield f"the {type(spec).__name__} of {name}"
             elif spec.cache_role is not None or spec.tokens_per_state != 1:
@@ -45,19 +69,58 @@ def check_supported(config: VllmConfig, caches: KVCacheConfig) -> None:
         raise InvalidArgumentError(f"TowlineConnector does not support {feature}")
 
 
-def describe_blocks(config: VllmConfig, layers: list[str], page_size: int) -> tuple[str, int]:
-    """Returns the encoding that both sides must share, and how many tokens must move together."""
-    orders = set()
-    for name in layers:
-        layer = config.compilation_config.static_forward_context[name]
-        backend = layer.get_attn_backend().get_name()
-        if backend in _BY_TOKEN:
-            orders.add("by token")
-        else:
-            packing = f" for {layer.isa}" if hasattr(layer, "isa") else ""
-            orders.add(f"in {backend}'s blocks of {page_size}{packing}")
+def read_seconds(config: VllmConfig, name: str) -> float:
+    """Returns the connector's `lease` or `timeout`."""
+    default = {"lease": 30.0, "timeout": 60.0}[name]
+    value = config.kv_transfer_config.kv_connector_extra_config.get(name, default)
+    if not isinstance(value, int | float) or not value > 0:
+        raise InvalidArgumentError(f"`{name}` is a positive number of seconds, not {value!r}")
+    return value
+
+
+def forgets_tokens(caches: KVCacheConfig) -> bool:
+    """Returns whether a request's blocks serve only the point that it has reached.
+
+    A window drops its oldest blocks, and a recurrent state cannot be wound back.
+    """
+    return any(group.manager_cls is not FullAttentionManager for group in caches.kv_cache_groups)
+
+
+def order_layers(caches: KVCacheConfig, group: KVCacheGroup) -> list[str]:
+    """Lists a group's layers so that each pipeline stage has a run of them."""
+    stages = caches.pipeline_stages
+    return [name for stage in stages for name in group.layer_names if name in stage.layers]
+
+
+def describe_block(layer: Any, page_size: int) -> str:
+    """Says how an attention layer's backend arranges the bytes of a block."""
+    backend = layer.get_attn_backend().get_name()
+    if backend in _BY_TOKEN:
+        return BY_TOKEN
+    packing = f" for {layer.isa}" if hasattr(layer, "isa") else ""
+    return f"in {backend}'s blocks of {page_size}{packing}"
+
+
+def describe_cache(config: VllmConfig, caches: KVCacheConfig, orders: Iterable[str]) -> str:
+    """Returns the encoding that both sides must share."""
     # Each kind of FP8 is held as plain bytes, so the tensors' dtypes would not tell them apart.
     dtype = config.cache_config.cache_dtype
     if dtype == "auto":
         dtype = str(config.model_config.dtype).removeprefix("torch.")
-    return f"{dtype} {' and '.join(sorted(orders))}", 1 if orders == {"by token"} else page_size
+    groups = ", ".join(_describe_group(caches, group) for group in caches.kv_cache_groups)
+    return f"{dtype} {' and '.join(sorted(orders))} ({groups})"
+
+
+def _describe_group(caches: KVCacheConfig, group: KVCacheGroup) -> str:
+    names = order_layers(caches, group)
+    kind = group.manager_cls.__name__.removesuffix("Manager")
+    text = (
+        f"{len(names)} layers {hashlib.sha256(' '.join(names).encode()).hexdigest()[:8]} of {kind}"
+    )
+    if group.manager_cls in _WINDOWS:
+        # Decode must fill each block that it keeps, so both sides must drop the same tokens.
+        reach = getattr(group.manager_config.params, "attention_chunk_size", None)
+        return f"{text} over {reach or group.sliding_window_reach} in blocks of {group.block_size}"
+    if group.manager_cls is MambaManager:
+        return f"{text} in {group.kv_cache_specs[names[0]].dtypes}"
+    return text

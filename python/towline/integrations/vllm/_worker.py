@@ -1,31 +1,57 @@
-"""Runs the offers and pulls of one rank's cache, in a vLLM worker."""
+"""Runs the offers and pulls of one rank's caches, in a vLLM worker."""
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any
+import inspect
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.logger import init_logger
-from vllm.v1.kv_cache_interface import KVCacheConfig, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..._common.errors import Error, InvalidArgumentError, MismatchError
 from ..._core import KvOffer, KvPull
 from ..._kv.cache import KvCache
 from ..._transport.agent import Agent
-from ._messages import OfferOrder, PullOrder, WorkerHandshake
-from ._support import describe_blocks
+from ._fingerprint import RankFingerprint
+from ._groups import find_groups
+from ._messages import OfferOrder, PullOrder, StepOrders, Tickets, WeightReports, WorkerHandshake
+from ._support import BY_TOKEN, read_seconds
 
 # vLLM prints only the loggers whose names are under `vllm`.
 _log = init_logger("vllm.towline")
 
 
-def _take_seconds(settings: dict[str, Any], name: str, default: float) -> float:
-    value = settings.pop(name, default)
-    if not isinstance(value, int | float) or not value > 0:
-        raise InvalidArgumentError(f"`{name}` is a positive number of seconds, not {value!r}")
-    return value
+def _find_model() -> torch.nn.Module:
+    """Returns the model of the runner that is calling, since vLLM shows a connector only layers."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if hasattr(runner := frame.f_locals.get("self"), "get_model"):
+            return runner.get_model()  # type: ignore[no-any-return, union-attr]
+    raise InvalidArgumentError("TowlineConnector cannot find the model whose weights it compares")
+
+
+def _first_error(events: Iterable[KvOffer | KvPull]) -> Error | None:
+    try:
+        for event in events:
+            if event.done():
+                event.wait()
+    except Error as error:
+        return error
+    return None
+
+
+@dataclass
+class _Load:
+    """One request's pulls, which are one for each group."""
+
+    order: PullOrder
+    pulls: list[KvPull] = field(default_factory=list)
+    error: Error | None = None
 
 
 class WorkerSide:
@@ -37,112 +63,152 @@ class WorkerSide:
     def __init__(
         self, config: VllmConfig, caches: KVCacheConfig, tensors: Mapping[str, torch.Tensor]
     ) -> None:
-        is_producer = config.kv_transfer_config.is_kv_producer
-        settings = dict(config.kv_transfer_config.kv_connector_extra_config)
-        self._lease = _take_seconds(settings, "lease", 30.0)
-        self._timeout = _take_seconds(settings, "timeout", 60.0)
-        if not is_producer:
-            settings["listen"] = None
+        self._is_producer = config.kv_transfer_config.is_kv_producer
+        self._lease, self._timeout = read_seconds(config, "lease"), read_seconds(config, "timeout")
+        extra = config.kv_transfer_config.kv_connector_extra_config
+        self._settings = {name: extra[name] for name in extra.keys() - {"lease", "timeout"}}
+        if not self._is_producer:
+            self._settings["listen"] = None
+        ranks = config.parallel_config.tensor_parallel_size
+        self._rank: int = get_pp_group().rank_in_group * ranks + get_tensor_model_parallel_rank()
 
-        [group] = caches.kv_cache_groups
-        # `tensors` also has the layers that only share another's cache.
-        names = sorted(group.layer_names)
-        layers = [tensors[name] for name in names]
-        latent = isinstance(group.kv_cache_specs[names[0]], MLAAttentionSpec)
-        page_size = layers[0].shape[2]
-        self._block_size: int = group.block_size
-        # If a kernel needs smaller blocks than the scheduler's, each block is several pages in a
-        # row.
-        self._pages_per_block = self._block_size // page_size
-
-        self._agent = Agent(**settings)
-        self._cache = KvCache(
-            self._agent,
-            layers,
-            layout="phtd",
-            rank=get_tensor_model_parallel_rank(),
-            ranks=config.parallel_config.tensor_parallel_size,
-            heads=1 if latent else config.model_config.get_total_num_kv_heads(),
-        )
-        origin = self._cache.origin if is_producer else None
-        self.handshake = WorkerHandshake(origin, *describe_blocks(config, names, page_size))
-
-        self._offers: dict[str, KvOffer] = {}
-        self._pulls: dict[str, tuple[PullOrder, KvPull]] = {}
+        model = _find_model()
+        self._groups = find_groups(config, caches, tensors, model)
+        self._weights = RankFingerprint(model, config.model_config.dtype)
+        self._reported = self._weights.report
+        self._offers: dict[str, list[KvOffer]] = {}
+        self._loads: dict[str, _Load] = {}
         self._declines: list[KvPull] = []
-        self._offers_ended: set[str] = set()
-        self._pulls_ended: set[str] = set()
-        self._invalid: set[int] = set()
+        self._agent: Agent | None = None
+        self.open()
 
-    def _pages(self, blocks: list[int]) -> list[int]:
-        count = self._pages_per_block
-        return [block * count + index for block in blocks for index in range(count)]
+    def open(self) -> None:
+        if self._agent is None:
+            self._agent = Agent(**self._settings)
+            for group in self._groups.values():
+                group.open(self._agent)
 
-    def offer(self, order: OfferOrder) -> None:
+    def close(self) -> None:
+        """Ends every transfer and drops every registration, so that the memory can be unmapped."""
+        if self._agent is not None:
+            for group in self._groups.values():
+                group.cache.close()
+            self._agent.close()
+            self._agent = None
+
+    def handshake(self) -> WorkerHandshake:
+        groups = self._groups.values()
+        return WorkerHandshake(
+            {index: x.cache.origin for index, x in self._groups.items() if self._is_producer},
+            frozenset().union(*(group.orders for group in groups)),
+            math.lcm(*(group.page_size for group in groups if group.orders - {BY_TOKEN})),
+            self._weights.report,
+        )
+
+    def begin_step(self, orders: StepOrders) -> None:
+        # The weights are read only for a request that needs them, since they may be asleep.
+        self._weights.doubts = orders.doubts
+        if orders.report_weights or orders.offers or orders.pulls:
+            self._weights.refresh()
+        # The offers are made now, so that decode does not also wait for this step's forward pass.
+        for order in orders.offers:
+            self._offer(order)
+        for tickets in orders.renewals:
+            for cache, own in self._by_cache(tickets):
+                with contextlib.suppress(Error):
+                    cache.renew(own)
+
+    def start_loads(self, orders: StepOrders) -> None:
+        for order in orders.pulls:
+            self._pull(order)
+        for tickets in orders.declines:
+            self._decline(tickets)
+
+    def _by_cache(self, tickets: Tickets) -> Iterator[tuple[KvCache, list[str]]]:
+        for index, group in self._groups.items():
+            if index < len(tickets):
+                yield group.cache, tickets[index]
+
+    def _check_weights(self, order: OfferOrder | PullOrder) -> None:
+        if order.revisions[self._rank] != self._weights.report.revision:
+            raise MismatchError("this engine's weights changed during the request")
+
+    def _offer(self, order: OfferOrder) -> None:
+        offers = self._offers[order.request_id] = []
         try:
-            self._offers[order.request_id] = self._cache.offer(
-                self._pages(order.blocks), order.tokens, lease=self._lease, number=order.number
-            )
+            self._check_weights(order)
+            for index, group in self._groups.items():
+                offers.append(
+                    group.offer(order.tables[index], order.tokens, self._lease, order.number)
+                )
         except Error as error:
             _log.warning("Cannot offer the blocks of %s: %s", order.request_id, error)
-            self._offers_ended.add(order.request_id)
+            for offer in offers:
+                offer.cancel()
+            # An empty offer that has ended fails decode's pull, which would otherwise wait.
+            for group in self._groups.values():
+                with contextlib.suppress(Error):
+                    group.cache.offer([], 0, number=order.number).cancel()
 
-    def pull(self, order: PullOrder) -> None:
+    def _pull(self, order: PullOrder) -> None:
+        load = self._loads[order.request_id] = _Load(order)
         try:
             if order.refusal:
                 raise MismatchError(order.refusal)
-            pull = self._cache.pull(
-                order.tickets,
-                self._pages(order.blocks),
-                start=order.start,
-                tokens=order.tokens,
-                timeout=self._timeout,
-            )
+            self._check_weights(order)
+            for index, group in self._groups.items():
+                tickets, table = order.tickets[index], order.tables[index]
+                load.pulls.append(
+                    group.pull(tickets, table, order.start, order.tokens, self._timeout)
+                )
         except Error as error:
-            self._fail(order, error)
-        else:
-            self._pulls[order.request_id] = order, pull
+            load.error = error
 
-    def decline(self, tickets: list[str]) -> None:
-        # An offer that cannot be declined ends when its lease does.
-        with contextlib.suppress(Error):
-            self._declines.append(self._cache.pull(tickets, [], tokens=0, timeout=self._timeout))
+    def _decline(self, tickets: Tickets) -> None:
+        for cache, own in self._by_cache(tickets):
+            # An offer that cannot be declined ends when its lease does.
+            with contextlib.suppress(Error):
+                self._declines.append(cache.pull(own, [], tokens=0, timeout=self._timeout))
 
-    def _fail(self, order: PullOrder, error: Error) -> None:
-        _log.warning("Cannot load the blocks of %s: %s", order.request_id, error)
-        self._invalid.update(order.blocks[order.start // self._block_size :])
-        self._pulls_ended.add(order.request_id)
-        self.decline(order.tickets)  # The pull may have failed before it reached prefill.
-
-    def collect(self, finished: set[str]) -> tuple[set[str], set[str]]:
-        """Returns the ids of the requests whose offers have ended, and whose pulls have ended."""
+    def collect(self, finished: set[str]) -> KVConnectorTransferResults:
+        """Returns the requests whose offers or pulls have all ended."""
         self._declines = [pull for pull in self._declines if not pull.done()]
-        for request_id, offer in list(self._offers.items()):
-            if offer.done():
+        results = KVConnectorTransferResults()
+        for request_id, offers in list(self._offers.items()):
+            if all(offer.done() for offer in offers):
                 del self._offers[request_id]
-                self._offers_ended.add(request_id)
-                try:
-                    offer.wait()
-                except Error as error:
+                results.finished_sending.add(request_id)
+                if error := _first_error(offers):
                     _log.warning("The blocks of %s were not pulled: %s", request_id, error)
-        for request_id, (order, pull) in list(self._pulls.items()):
-            if request_id in finished:
+
+        ended = [x for name, x in self._loads.items() if self._has_ended(x, name in finished)]
+        if any(not load.error for load in ended):
+            self._weights.refresh()
+        for load in ended:
+            request_id = load.order.request_id
+            del self._loads[request_id]
+            results.finished_recving.add(request_id)
+            try:
+                if load.error:
+                    raise load.error
+                self._check_weights(load.order)
+            except Error as error:
+                _log.warning("Cannot load the blocks of %s: %s", request_id, error)
+                results.failed_recving.add(request_id)
+                self._decline(load.order.tickets)  # A pull may not have reached prefill.
+        return results
+
+    @staticmethod
+    def _has_ended(load: _Load, aborted: bool) -> bool:
+        ended = all(pull.done() for pull in load.pulls)
+        load.error = load.error or _first_error(load.pulls)
+        if load.error or aborted:
+            for pull in load.pulls:
                 pull.request_stop()
-            if pull.done():
-                del self._pulls[request_id]
-                self._pulls_ended.add(request_id)
-                try:
-                    pull.wait()
-                except Error as error:
-                    self._fail(order, error)
-        ended = self._offers_ended, self._pulls_ended
-        self._offers_ended, self._pulls_ended = set(), set()
         return ended
 
-    def take_invalid_blocks(self) -> set[int]:
-        invalid, self._invalid = self._invalid, set()
-        return invalid
-
-    def close(self) -> None:
-        self._cache.close()
-        self._agent.close()
+    def take_report(self) -> WeightReports | None:
+        if self._reported is self._weights.report:
+            return None
+        self._reported = self._weights.report
+        return WeightReports({self._rank: self._reported})

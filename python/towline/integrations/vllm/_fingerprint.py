@@ -1,0 +1,139 @@
+"""Keeps a fingerprint of one rank's weights, which does not depend on how a model is divided.
+
+The model's fingerprint is a sum over all of its elements, modulo 2**64. Each element's bits are
+multiplied by an odd random number for its weight's name and for each of its indices in the whole
+weight. A rank reports one term for each piece that it holds, and equal terms count once.
+
+Experts are in a kernel's own order. The sum for all engines takes their elements in any order, and
+a second sum, for engines with the same kernel and division, takes them in place.
+"""
+
+import contextlib
+import hashlib
+from collections import defaultdict
+
+import torch
+
+from ._messages import WeightReport
+from ._shard_map import Piece, find_pieces, own_weights
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_CHUNK_ELEMENTS = 1 << 22
+_SAMPLE_ELEMENTS = 256
+
+
+def _random_number(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True) | 1
+
+
+def _scramble(values: torch.Tensor) -> torch.Tensor:
+    """Maps integers to random ones, and 0 to 0, so that padding adds nothing."""
+    values = values.to(torch.int64, copy=True)
+    for step in range(2):
+        values *= _random_number(f"step {step}")
+        values ^= values >> 29
+    return values
+
+
+def _factors(indices: torch.Tensor, dim: int) -> torch.Tensor:
+    return _scramble(indices + _random_number(f"dimension {dim}")) | 1
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.element_size() in _INTEGERS:
+        return tensor.view(_INTEGERS[tensor.element_size()])
+    return tensor.unsqueeze(-1).contiguous().view(torch.int32)
+
+
+def _term(piece: Piece) -> int:
+    bits = torch.atleast_1d(_bits(piece.tensor))
+    if piece.unordered_shard is not None:
+        rows = bits.reshape(len(bits), -1)
+        chunks = rows.split(max(_CHUNK_ELEMENTS // rows.shape[1], 1))
+        bits = torch.cat([_scramble(chunk).sum(1) for chunk in chunks])
+    *leading, columns = (
+        _factors(piece.places.get(dim, torch.arange(size)), dim).to(bits.device)
+        for dim, size in enumerate(bits.shape)
+    )
+    total = _weighted_sum(bits, leading, columns)
+    # The high bits leave the sum alone, and keep two shards from being taken for copies.
+    return int(total) * _random_number(piece.name) % 2**64 + ((piece.unordered_shard or 0) << 64)
+
+
+def _weighted_sum(
+    bits: torch.Tensor, leading: list[torch.Tensor], columns: torch.Tensor
+) -> torch.Tensor:
+    if not leading:
+        return (bits * columns).sum()
+    rows = torch.ones_like(columns[:1])
+    for factors in leading[1:]:
+        rows = torch.outer(rows, factors).flatten()
+    step = max(_CHUNK_ELEMENTS // (len(rows) * len(columns)), 1)
+    sums = [
+        ((chunk * columns).sum(-1).reshape(len(chunk), -1) * rows).sum(-1)
+        for chunk in bits.split(step)
+    ]
+    return (torch.cat(sums) * leading[0]).sum()
+
+
+class _Sample:
+    """A few hundred elements of each weight, which show a change that nothing announced."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._parameters = [each._parameters for each in model.modules() if each._parameters]
+        self._addresses = self._read_addresses()
+        self._views: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
+        for module in model.modules():
+            for weight in own_weights(module).values():
+                if weight.element_size() in _INTEGERS:
+                    last = sum(
+                        (n - 1) * s for n, s in zip(weight.shape, weight.stride(), strict=True)
+                    )
+                    step = last // _SAMPLE_ELEMENTS | 1
+                    view = _bits(weight).as_strided((last // step + 1,), (step,))
+                    self._views[view.device, view.dtype].append(view)
+        self._values = {key: torch.cat(views).cpu() for key, views in self._views.items()}
+        # On a stream of its own, a comparison does not wait for the model's steps.
+        self._streams = {
+            device: contextlib.nullcontext() if device.type == "cpu" else torch.Stream(device)
+            for device, _ in self._views
+        }
+
+    def _read_addresses(self) -> list[int]:
+        with torch._C.DisableTorchFunctionSubclass():
+            tables = self._parameters
+            return [
+                each.data_ptr() for table in tables for each in table.values() if each is not None
+            ]
+
+    def differs(self) -> bool:
+        if self._read_addresses() != self._addresses:
+            return True
+        for key, views in self._views.items():
+            with self._streams[key[0]]:
+                if not torch.equal(torch.cat(views).cpu(), self._values[key]):
+                    return True
+        return False
+
+
+class RankFingerprint:
+    """Reads all of the weights again only after a doubt, or when its sample of them has changed."""
+
+    def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
+        self._model, self._dtype = model, dtype
+        self.doubts = 0  # The scheduler's count, which each step brings.
+        self.report = WeightReport(doubts=0, revision=0, terms=self._read())
+
+    @torch.inference_mode()
+    def _read(self) -> frozenset[tuple[str, int]]:
+        self._sample = _Sample(self._model)
+        pieces = find_pieces(self._model, self._dtype)
+        return frozenset((piece.format, _term(piece)) for piece in pieces if piece.tensor.numel())
+
+    def refresh(self) -> int:
+        """Brings the report up to date, and returns its revision."""
+        if self.doubts != self.report.doubts or self._sample.differs():
+            terms = self._read()
+            revision = self.report.revision + (terms != self.report.terms)
+            self.report = WeightReport(self.doubts, revision, terms)
+        return self.report.revision
