@@ -48,6 +48,8 @@ def combine_sampled_and_draft_tokens_cpu(inputs, rows, sampled, query_starts, le
 def post_update_cpu(
     rows, computed, last, _bins, sampled, counts, _rejected, starts, tokens, totals
 ):
+    if starts is None:  # An earlier pipeline stage has counted its computed tokens already.
+        starts = torch.zeros(len(rows) + 1, dtype=torch.int)
     for index, (row, (first, end)) in enumerate(spans(rows, starts)):
         if row < 0:
             continue
@@ -79,7 +81,16 @@ def cpu_attn_reshape_and_cache(key, value, keys, values, slots, *_, **__):
 
 
 def cpu_attention_with_kv_cache(
-    query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_
+    query,
+    key_cache,
+    value_cache,
+    output,
+    query_start_loc,
+    seq_lens,
+    scale,
+    block_table,
+    sliding_window,
+    **_,
 ):
     for index, (first, end) in enumerate(pairwise(query_start_loc.tolist())):
         length = int(seq_lens[index])
@@ -89,6 +100,8 @@ def cpu_attention_with_kv_cache(
             for cache in (by_token(key_cache), value_cache)
         )
         visible = torch.ones(end - first, length, dtype=torch.bool).tril(length - (end - first))
+        if sliding_window > 0:
+            visible = visible.triu(length - (end - first) - sliding_window + 1)
         output[first:end] = torch.nn.functional.scaled_dot_product_attention(
             query[first:end].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
         ).transpose(0, 1)
