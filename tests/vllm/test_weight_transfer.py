@@ -16,6 +16,7 @@ from vllm.distributed.weight_transfer import (
     WeightTransferEngineFactory,
     WeightTransferTrainerFactory,
 )
+from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
 import towline
 from towline.integrations.vllm import TowlineTrainerInitInfo
@@ -82,22 +83,61 @@ def start_trainer(address, name, request):
 @torch.no_grad()
 def nudge(model):
     """Changes about one element in a hundred, as a step of training does."""
-    for parameter in model.parameters():
-        parameter.add_(torch.rand_like(parameter) < 0.01, alpha=0.5)
+    for tensor in model.state_dict().values():
+        tensor.add_(torch.rand_like(tensor) < max(0.01, 4 / tensor.numel()), alpha=0.5)
 
 
+EXPERTS = {
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "head_dim": 32,
+}
+LATENT = dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "v_head_dim"], 32) | {
+    "num_key_value_heads": 4,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "first_k_dense_replace": 1,
+}
 MODELS = {
     "tied": ("dense", {"tie_word_embeddings": True, "vocab_size": 250}),
     "moe": ("moe", {}),
     "padded-moe": ("moe", {"moe_intermediate_size": 48}),
-    "mixtral": ("dense", {"model_type": "mixtral", "num_local_experts": 4}),
+    "mixtral": ("dense", {"model_type": "mixtral", **EXPERTS}),
+    "minimax": (
+        "dense",
+        {
+            "model_type": "minimax_m2",
+            "rotary_dim": 32,
+            "scoring_func": "sigmoid",
+            "use_routing_bias": True,
+            **EXPERTS,
+        },
+    ),
+    "glm": ("dense", {"model_type": "glm4_moe", "n_routed_experts": 4, **EXPERTS}),
+    "lfm": (
+        "dense",
+        {
+            "model_type": "lfm2_moe",
+            "num_dense_layers": 1,
+            "layer_types": ["conv", "full_attention"],
+            "num_experts": 4,
+            **EXPERTS,
+        },
+    ),
+    "deepseek": ("dense", {"model_type": "deepseek_v3", **LATENT, **EXPERTS}),
     "hybrid": ("hybrid", {}),
     "hybrid-moe": ("hybrid", {"num_local_experts": 4}),
 }
 
 
-@pytest.mark.parametrize("mode", ["auto", "layerwise"])
-@pytest.mark.parametrize("which", MODELS)
+# vLLM cannot begin a layerwise reload of its MiniMax.
+CASES = [(each, "auto") for each in MODELS] + [(k, "layerwise") for k in MODELS if k != "minimax"]
+
+
+@pytest.mark.parametrize(("which", "mode"), CASES)
 def test_updates_equal_a_fresh_load(
     start_worker, start_trainer, tmp_path, monkeypatch, which, mode
 ):
@@ -114,8 +154,9 @@ def test_updates_equal_a_fresh_load(
         worker.assert_holds(model, tmp_path)
     trainer.update_workers()  # The same version must not be packed or added twice.
     worker.assert_holds(model, tmp_path)
-    names = sorted(dict(model.named_parameters()))
-    assert whole == (names if mode == "layerwise" else [n for n in names if n.endswith("A_log")])
+    if mode == "auto":
+        assert whole == [name for name in model.state_dict() if name.endswith("A_log")]
+    assert worker.engine.bytes_received <= sum(each.nbytes for _, each in loadable_tensors(model))
     assert [each.data_ptr() for each in worker.model.parameters()] == addresses
 
 
@@ -215,6 +256,16 @@ def test_a_missing_matrix_is_named(start_worker, pool, address, name, tmp_path, 
     pool.publish(name, model.state_dict())
     worker.update_weights({"pool": address, "name": name})
     worker.assert_holds(model, tmp_path)
+
+
+def test_a_modules_saved_buffers_are_published_and_not_cast(start_trainer, pool, name):
+    model = torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
+    model.register_buffer("routing", torch.tensor([1.0001]))
+    model.register_buffer("derived", torch.ones(1), persistent=False)
+    start_trainer(model, None, dtype=torch.bfloat16).publish()
+    assert_equal(
+        dict(pool.pull(name)), {"weight": model.weight.bfloat16(), "routing": model.routing}
+    )
 
 
 class Listed(WeightSource):

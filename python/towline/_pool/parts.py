@@ -70,7 +70,7 @@ class Parts:
             is_arena = isinstance(self._mapping, Arena)
             local = self._mapping if is_arena else _localized(self._mapping, positions, group)
             values = borrow_values(local)
-            if dtype is None or all(_published_dtype(t, dtype) == t.dtype for t in local.values()):
+            if dtype is None or all(published_dtype(t, dtype) == t.dtype for t in local.values()):
                 if ranks is None:
                     return pool.publish(name, values, options)
                 return pool.publish_shards(name, values, positions, ranks, options)
@@ -124,14 +124,14 @@ def _localized(
     return local
 
 
-def _published_dtype(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
+def published_dtype(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
     """Leaves alone integers, and floats that have been quantised."""
     is_cast = tensor.is_floating_point() and tensor.element_size() >= 2
     return dtype if dtype is not None and is_cast else tensor.dtype
 
 
 def _cast(tensor: Any, dtype: torch.dtype | None) -> Any:
-    if not isinstance(tensor, torch.Tensor) or _published_dtype(tensor, dtype) == tensor.dtype:
+    if not isinstance(tensor, torch.Tensor) or published_dtype(tensor, dtype) == tensor.dtype:
         return tensor
     return tensor.detach().to(dtype)
 
@@ -158,7 +158,7 @@ def _specs_of(
     return [
         (
             name,
-            str(_published_dtype(each, dtype)).removeprefix("torch."),
+            str(published_dtype(each, dtype)).removeprefix("torch."),
             list(each.shape),
             first[name],
         )

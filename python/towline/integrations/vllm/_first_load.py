@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader.reload.trace import TraceTensor
 
 from ..._pool.pool import Weights
 from ._names import Stored
-from ._regions import Regions, overriding, size_of, whole_tensors
+from ._regions import Regions, overriding, whole_tensors
 
 _log = init_logger("vllm.towline")
 
@@ -37,7 +37,7 @@ def first_load(
             with overriding(lifecycle, _weight_update_active=True):
                 more = model.load_weights(whole_tensors(weights, stored, batch_bytes))
         loaded = None if more is None or not regions.is_reported else {*more, *regions.filled}
-    received += sum(map(size_of, stored.values()))
+    received += sum(each.nbytes for each in stored.values())
     _log.info("Loaded version %d of %r with %d bytes", weights.version, weights.name, received)
     return loaded
 

@@ -13,7 +13,6 @@ from vllm import envs
 from ..._common.errors import NotFoundError
 from ..._pool.pool import Pool, Weights
 from ._names import Stored
-from ._regions import size_of
 
 _ORIGIN = "towline.json"
 
@@ -68,7 +67,7 @@ def _header_of(weights: Weights) -> bytes:
     dtypes = {dtype: name for name, dtype in _TYPES.items()}
     entries, end = {}, 0
     for name, (dtype, shape) in weights.specs().items():
-        start, end = end, end + size_of(Stored(name, dtype, shape))
+        start, end = end, end + Stored(name, dtype, shape).nbytes
         entries[name] = {"dtype": dtypes.get(dtype), "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     return len(header).to_bytes(8, "little") + header

@@ -1,7 +1,6 @@
 """Reads one rank's regions of a version into a model, by vLLM's load plan."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,6 @@ from vllm.model_executor.model_loader.reload.direct import loadable_tensors, mar
 
 from ..._pool.pool import Weights
 from ..._reload.reloader import Reloader
-from ..._storage.slices import Slice
 from ._names import Stored
 
 DEFAULT_BATCH_BYTES = 256 << 20
@@ -52,7 +50,7 @@ class Regions:
             for box, tensor in parts:
                 # The reloader takes the number for a layer's, and casts a layer at a time.
                 key = f"{size // batch_bytes}.{name} {list(box)} to region {len(tensors)}"
-                tensors[key], slices[key] = tensor, Slice(source.name)
+                tensors[key], slices[key] = tensor, source.slice()
                 for dim, (start, stop) in enumerate(box):
                     slices[key] = slices[key].narrow(dim, start, stop - start)
                 size += tensor.numel() * source.dtype.itemsize
@@ -94,10 +92,6 @@ def _places(model: torch.nn.Module) -> list[tuple[object, ...]]:
     ]
 
 
-def size_of(stored: Stored) -> int:
-    return math.prod(stored.shape) * stored.dtype.itemsize
-
-
 def whole_tensors(
     weights: Weights, stored: Mapping[str, Stored], batch_bytes: int
 ) -> Iterator[tuple[str, torch.Tensor]]:
@@ -105,22 +99,25 @@ def whole_tensors(
     for names in _batches(stored, batch_bytes):
         # Each tensor has its own memory, since vLLM may keep it.
         batch = {
-            each.name: torch.empty(each.shape, dtype=each.dtype, device="cpu")
-            for each in map(stored.__getitem__, names)
+            name: torch.empty(stored[name].shape, dtype=stored[name].dtype, device="cpu")
+            for name in names
         }
-        weights.read(batch)
+        if all(stored[name].name == name for name in names):
+            weights.read(batch)
+        else:
+            Reloader(batch, slices={name: stored[name].slice() for name in names}).reload(weights)
         for name in names:
-            yield name, batch.pop(stored[name].name)
+            yield name, batch.pop(name)
 
 
 def _batches(stored: Mapping[str, Stored], batch_bytes: int) -> Iterator[list[str]]:
     names: list[str] = []
     room = batch_bytes
     for name, each in stored.items():
-        if names and size_of(each) > room:
+        if names and each.nbytes > room:
             yield names
             names, room = [], batch_bytes
         names.append(name)
-        room -= size_of(each)
+        room -= each.nbytes
     if names:
         yield names

@@ -10,9 +10,11 @@ import torch
 import torch.distributed as dist
 from vllm.distributed import weight_transfer
 from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeightTransferEngine
+from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
 from ..._common import arguments
 from ..._common.errors import InvalidArgumentError, MismatchError
+from ..._pool.parts import published_dtype
 from ..._pool.pool import Pool
 from ..._storage.slices import Shard
 from ..._transport.group import Group
@@ -77,12 +79,12 @@ class TowlineTrainerWeightTransferEngine(TrainerWeightTransferEngine):
 
     def publish(self) -> int:
         """Publishes the source's weights and returns the version. The workers go on serving."""
-        info = self._info
+        info, (tensors, dtype) = self._info, self._own_tensors()
         self.version = self._pool.publish(
             info.name,
-            self._own_tensors(),
+            tensors,
             group=self._group,
-            dtype=info.dtype,
+            dtype=dtype,
             delta=info.delta,
             keep=info.keep,
             replicas=info.replicas,
@@ -122,6 +124,13 @@ class TowlineTrainerWeightTransferEngine(TrainerWeightTransferEngine):
 
     def _check(self) -> None:
         arguments.text(self._info.name, "`name`")
+        if not (
+            self._info.dtype is None
+            or getattr(self._info.dtype, "is_floating_point", False) is True
+        ):
+            raise InvalidArgumentError(
+                f"`dtype` must be a floating-point dtype, not {self._info.dtype!r}"
+            )
         if not isinstance(self.source, weight_transfer.WeightSource):
             raise InvalidArgumentError(
                 f"`source` must be a WeightSource, such as ModuleSource(model), not {self.source!r}"
@@ -141,12 +150,24 @@ class TowlineTrainerWeightTransferEngine(TrainerWeightTransferEngine):
                     f"but the trainer has {size} (give the trainer's `process_group`)"
                 )
 
-    def _own_tensors(self) -> Any:
-        # A module's parameters outlast the publish, so they go in one pass. The pool also takes
-        # the DTensors of FSDP2 over tensor parallelism as they are, which `iter_local` gathers.
-        if type(self.source) is weight_transfer.ModuleSource:
-            return dict(self.source._module.named_parameters())
-        return _own_parts(self.source, self.rank)
+    def _own_tensors(self) -> tuple[Any, torch.dtype | None]:
+        """Returns what this rank publishes, and the dtype that the pool is to cast it to."""
+        dtype = self._info.dtype
+        if type(self.source) is not weight_transfer.ModuleSource:
+            return _own_parts(self.source, self.rank), dtype
+        # vLLM's source leaves out buffers, such as a router's bias, which its models need. It also
+        # gathers the DTensors of FSDP2 over tensor parallelism, which the pool takes as they are.
+        tensors = dict(loadable_tensors(self.source._module))
+        buffers = tensors.keys() - dict(self.source._module.named_parameters()).keys()
+        if dtype is None or all(
+            published_dtype(tensors[k], dtype) == tensors[k].dtype for k in buffers
+        ):
+            return tensors, dtype
+        # A router's bias is kept in float32 because rounding it changes the routing.
+        return (
+            (name, each if name in buffers else each.detach().to(published_dtype(each, dtype)))
+            for name, each in tensors.items()
+        ), None
 
 
 def _own_parts(source: Any, rank: int) -> Iterator[tuple[str, torch.Tensor | Shard]]:

@@ -21,7 +21,7 @@ from ..._pool.pool import Weights
 from ._cpu_experts import packing_cpu_experts
 from ._names import Stored, stored_tensors
 from ._ranks import Ranks
-from ._regions import Regions, size_of, whole_tensors
+from ._regions import Regions, whole_tensors
 
 _log = init_logger("vllm.towline")
 
@@ -112,7 +112,7 @@ def _fill(
         received, stored = history.regions.read(model, weights), history.regions.rest
     if stored:
         model.load_weights(whole_tensors(weights, stored, batch_bytes))  # type: ignore[operator]
-    return received + sum(map(size_of, stored.values()))
+    return received + sum(each.nbytes for each in stored.values())
 
 
 def _check_matrices_loaded(model: Any, model_config: Any, weights: Weights) -> None:
