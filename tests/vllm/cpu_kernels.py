@@ -60,7 +60,8 @@ def post_update_cpu(
 
 
 def gumbel_sample_cpu(logits, rows, temperatures, *_):
-    assert not temperatures[rows].any()
+    # With `top_k=1` there is one choice at any temperature.
+    assert not temperatures[rows].any() or logits.isfinite().sum() == len(logits)
     return logits.argmax(-1)
 
 
