@@ -65,7 +65,7 @@ void print_rails(const BenchResult& result) {
     if (!rail.problem.empty()) {
       std::cout << " (down: " << printable(rail.problem) << ')';
     } else if (rail.bytes == 0) {
-      std::cout << " (idle: other rails suit this memory better)";
+      std::cout << " (idle: other rails are nearer to this memory, or took it all first)";
     }
     std::cout << '\n';
   }

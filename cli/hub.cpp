@@ -92,7 +92,10 @@ class HubFolder {
   HubFolder(HubPath path, const fs::path& program) : path_(std::move(path)) {
     // The command is often run from a virtual environment whose folder is not on PATH.
     const fs::path beside = program.parent_path() / "hf";
-    hf_ = program.has_parent_path() && ::access(beside.c_str(), X_OK) == 0 ? beside : "hf";
+    hf_ = program.has_parent_path() && !fs::is_directory(beside) &&
+                  ::access(beside.c_str(), X_OK) == 0
+              ? beside
+              : "hf";
   }
 
   /// Returns the files in the folder and its subfolders, as paths relative to the folder.

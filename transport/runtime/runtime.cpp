@@ -35,7 +35,8 @@ Runtime::Runtime(AgentOptions options)
 
 Backend& Runtime::backend(std::string_view name) {
   if (std::ranges::find(names_, name) == names_.end()) {
-    throw MismatchError("the peer's backend is ", options_.backend, ", not ", printable(name));
+    throw MismatchError("the peer's backend is ", options_.backend, ", not ", printable(name),
+                        " (set the same `backend` on both sides)");
   }
   const auto started = [&]() -> Backend* {
     const std::scoped_lock lock(mutex_);

@@ -29,6 +29,17 @@ def test_doctor_shows_which_port_talks_to_which_and_the_class(start_node, comman
 
 
 @pytest.mark.usefixtures("on_modelled_hosts")
+def test_doctor_names_a_wrong_list_of_ports_once(command):
+    def said(*options):
+        return command("doctor", "--backend", "verbs", *options).stdout
+
+    assert "lists mlx5_0:1 twice" in said("--nic", "mlx5_0,mlx5_0:1")
+    assert "every port in 'mlx5_2' is down" in said("--nic", "mlx5_2")
+    assert "mlx5_3 is not in nic" in said("--nic", "mlx5_0")
+    assert len(re.findall(r"problem +settings", said("--partition-key", "ffff"))) == 1
+
+
+@pytest.mark.usefixtures("on_modelled_hosts")
 def test_bench_gives_each_rails_rate_and_the_total_beside_the_line_rate(start_node, command):
     listener = start_node("--size", "32MiB", verb="bench")
     read = json.loads(command("bench", listener.address, "--json").stdout)["results"]["read"]

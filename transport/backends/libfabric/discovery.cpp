@@ -126,6 +126,8 @@ FabricChoice choose_fabric(const AgentOptions& options) {
     if (chosen.devices.size() == wanted.size()) return chosen;
     for (const OfferedDevice& device : all.devices) offered.insert(device.name);
   }
+  if (only_efa && offered.empty())
+    throw ResourceError("libfabric ", installed_release(), " offers no EFA device");
   std::string names;
   for (const std::string& name : offered) names += text(names.empty() ? "" : ", ", name);
   throw ResourceError("no provider of libfabric ", installed_release(), " has ",

@@ -46,6 +46,10 @@ Findings check_host(const AgentOptions& options) {
                           " offers none of this host's EFA devices");
     }
     found.push_back({kFine, "libfabric", choice.describe()});
+    if (wanted.nic.empty() && !choice.is_efa()) {
+      found.push_back({kNote, "libfabric", "there is no EFA device, so it reaches only this host",
+                       "name an interface in nic, or use tcp"});
+    }
   });
   if (status.ok()) return found;
   std::string mend;

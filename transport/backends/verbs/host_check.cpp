@@ -1,3 +1,4 @@
+#include <towline/common/parse.hpp>
 #include <towline/transport/backend/locked_memory.hpp>
 #include <towline/transport/backends/factories.hpp>
 #include <towline/transport/backends/verbs/ports.hpp>
@@ -79,6 +80,14 @@ void check_device(ibv_device* device, const AgentOptions& options, Findings& fou
          text(device->name, " is neither InfiniBand nor RoCE, so verbs does not use it")});
     return;
   }
+  const std::vector<std::string> named = split_list(options.nic);
+  const auto names_it = [&](std::string_view port) {
+    return port.substr(0, port.find(':')) == device->name;
+  };
+  if (!named.empty() && std::ranges::none_of(named, names_it)) {
+    found.push_back({kFine, "RDMA", text(device->name, " is not in nic, so it is not used")});
+    return;
+  }
   const Status status = attempt([&] {
     const auto [context, port_count] = open_device(device);
     for (uint8_t index = 0; index < port_count; ++index)
@@ -86,6 +95,7 @@ void check_device(ibv_device* device, const AgentOptions& options, Findings& fou
     check_data_direct(context.get(), found);
   });
   if (status.code() == Code::kInvalidArgument) {
+    if (std::ranges::count(found, status.message(), &Finding::what) > 0) return;
     found.push_back({kProblem, "settings", status.message()});
   } else if (!status.ok()) {
     found.push_back({kProblem, "RDMA", status.message(),

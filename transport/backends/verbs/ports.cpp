@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include <towline/common/parse.hpp>
 #include <towline/common/system.hpp>
@@ -78,6 +79,7 @@ Ports open_ports(const AgentOptions& options, Counters& counters) {
   };
 
   Ports ports;
+  std::set<std::string> listed;
   for (const std::string& wanted : split_list(options.nic)) {
     const auto [name, port] = parse_port(wanted);
     const auto found = std::ranges::find(devices, name, name_of);
@@ -86,9 +88,15 @@ Ports open_ports(const AgentOptions& options, Counters& counters) {
     if (opened.empty()) throw none(text(" is named ", quote(wanted)));
     // A port that is down may come up later, but one that lacks a setting is a mistake.
     static_cast<void>(any_works(opened));
-    ports.insert(ports.end(), opened.begin(), opened.end());
+    for (const auto& each : opened) {
+      if (!listed.insert(each->state()->name()).second)
+        throw InvalidArgumentError("`nic` lists ", each->state()->name(), " twice");
+      ports.push_back(each);
+    }
   }
-  if (!ports.empty() && !any_works(ports)) throw none(text(" is named ", quote(options.nic)));
+  if (!ports.empty() && !any_works(ports)) {
+    throw ResourceError("every port in ", quote(options.nic), " is down");
+  }
   if (ports.empty()) {
     Status first_failure;
     for (ibv_device* device : devices) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include <towline/transport/backends/verbs/pairing.hpp>
@@ -166,20 +167,28 @@ bool RailTable::has_unused_remote_port() const {
 }
 
 std::string RailTable::describe() const {
-  std::map<uint32_t, bool> ports;
-  for (const RailRecord& record : records_) ports[record.rail->ports().local] |= record.is_up();
-  std::string up;
-  std::string down;
-  for (const auto& [port, is_up] : ports) {
-    std::string& list = is_up ? up : down;
+  // A port is listed by the best state of any of its rails.
+  enum PortPhase : uint8_t { kDown, kConnecting, kUp };
+  std::map<uint32_t, PortPhase> ports;
+  for (const RailRecord& record : records_) {
+    PortPhase& best = ports[record.rail->ports().local];
+    best = std::max(best, record.is_up()                   ? kUp
+                          : record.wanted && !record.tried ? kConnecting
+                                                           : kDown);
+  }
+  std::array<std::string, 3> lists;
+  for (const auto& [port, phase] : ports) {
+    std::string& list = lists.at(phase);
     list += text(list.empty() ? "" : " + ", local_.ports[port].value.describe());
   }
+  auto& [down, connecting, up] = lists;
   std::string unpaired;
   for (uint32_t port = 0; port < local_.ports.size(); ++port) {
     const PortState& state = local_.ports[port].value;
     if (ports.contains(port) || !state.works()) continue;
     unpaired += text(unpaired.empty() ? "" : " + ", state.name());
   }
+  if (!connecting.empty()) up += text(up.empty() ? "" : "; ", "still connecting: ", connecting);
   if (!down.empty()) up += text(up.empty() ? "" : "; ", "down: ", down);
   if (!unpaired.empty()) up += text(up.empty() ? "" : "; ", "no partner at the peer: ", unpaired);
   return up;

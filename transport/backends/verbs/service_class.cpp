@@ -96,7 +96,7 @@ std::vector<PartitionKey> choose_partitions(ibv_context* context, uint8_t port_n
   }
   if (!usable.empty()) return usable;
   if (!wanted) throw ResourceError("the port is in no partition");
-  throw ResourceError("the port is not in the partition ", printable(options.partition_key),
+  throw ResourceError("the port is not in the partition ", spell_partition_key(*wanted | 0x8000U),
                       "; it has ", listed.empty() ? "none" : listed);
 }
 
