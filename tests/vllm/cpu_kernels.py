@@ -180,6 +180,18 @@ def store_checkpoints(x, windows, saved, states, starts, offsets, slots, rows, _
                 states[slot] = saved[rows[index] if has_rows else index]
 
 
+def all_gatherv(communicator, tensors, dim, sizes):
+    gathered = [None] * len(sizes)
+    torch.distributed.all_gather_object(gathered, tensors, communicator.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*gathered, strict=True)]
+
+
+def reduce_scatterv(communicator, tensor, dim, sizes):
+    total = tensor.clone()
+    torch.distributed.all_reduce(total, group=communicator.cpu_group)
+    return total.split(sizes, dim)[communicator.rank_in_group]
+
+
 def install():
     from vllm import _cpu_ops
     from vllm.platforms import CpuArchEnum
@@ -190,8 +202,11 @@ def install():
     torch.ops._C.init_cpu_memory_env = lambda _nodes: None
     torch.ops._C.gelu_new = None  # vLLM looks this up even with custom operators off.
 
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.layers.mamba import checkpoint
 
+    # Data-parallel experts need these collectives, which vLLM lacks for the CPU.
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
     # A Triton kernel is indexed by its grid before it is called.
     checkpoint.store_cache_checkpoints_kernel = defaultdict(lambda: store_checkpoints)
     for name, kernel in globals().items():

@@ -258,6 +258,28 @@ def test_a_missing_matrix_is_named(start_worker, pool, address, name, tmp_path, 
     worker.assert_holds(model, tmp_path)
 
 
+def test_data_parallel_experts_need_a_version(start_worker, address):
+    worker = start_worker(tiny_models.build("moe"))
+    worker.config.parallel_config.data_parallel_size = 2
+    with pytest.raises(towline.InvalidArgumentError, match="give a `version`"):
+        worker.update_weights({"pool": address, "name": "llama"})
+
+
+def test_a_draft_and_its_target_are_updated_apart(start_worker, start_trainer, tmp_path):
+    target = start_worker(large := tiny_models.build("moe"))
+    draft = start_worker(small := tiny_models.build("dense"))
+    trainers = start_trainer(large, target), start_trainer(small, target)
+    for _ in range(2):
+        nudge(large)
+        trainers[0].send_weights()
+        nudge(small)
+        target.engine.set_weight_update_target(draft.model, draft.config.model_config)
+        trainers[1].send_weights()
+        target.engine.reset_weight_update_target()
+        target.assert_holds(large, tmp_path)
+        draft.assert_holds(small, tmp_path)
+
+
 def test_a_modules_saved_buffers_are_published_and_not_cast(start_trainer, pool, name):
     model = torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
     model.register_buffer("routing", torch.tensor([1.0001]))

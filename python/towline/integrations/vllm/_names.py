@@ -61,7 +61,7 @@ def stored_tensors(weights: Weights, model_config: Any) -> dict[str, Stored]:
     """
     kind = "" if model_config.using_transformers_backend() else model_config.hf_config.model_type
     endings = _ENDINGS.get(kind, {})
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for name, spec in sorted(weights.specs().items()):
         stored = Stored(name, *spec)
         path, _, last = name.rpartition(".")

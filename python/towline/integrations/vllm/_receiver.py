@@ -10,6 +10,7 @@ from vllm.distributed.weight_transfer.base import (
 )
 
 from ..._common import arguments
+from ..._common.errors import InvalidArgumentError
 from ..._pool.pool import Pool
 from ._folder import default_address
 from ._loader import TowlineLoader
@@ -62,6 +63,12 @@ class TowlineWeightTransferEngine(WeightTransferEngine):
         """Does nothing."""
 
     def receive_weights(self, update_info: TowlineUpdateInfo) -> None:
+        shares_experts = self.model_config.is_moe and self.parallel_config.data_parallel_size > 1
+        if shares_experts and update_info.version is None:
+            raise InvalidArgumentError(
+                "give a `version`: data-parallel ranks share experts, and each could otherwise "
+                "take another version for the newest"
+            )
         ranks = Ranks(is_draft=self.model is not self._default_model)
         with ranks.failing_together():
             pool = self._connect(update_info.pool)
