@@ -124,7 +124,8 @@ void Reloader::reload(const Weights& weights, const ModelState& model, const Loa
   }
   // This loader plans every tensor, so that a mismatch is found before any changes.
   std::optional<LayerLoader> loader(std::in_place, weights, layers, how);
-  if (!options_.staged && !layers.empty()) weights.check_not_lost();
+  // With `staged` or `fan_out`, the bytes have all arrived before any tensor changes.
+  if (!options_.staged && !how.fan_out && !layers.empty()) weights.check_not_lost();
   SparseUpdate sparse(weights, layers, how, *held_);
   const auto plan_dense_reads = [&] {
     if (sparse.has_any()) loader.emplace(weights, sparse.dense_layers(), how);

@@ -85,7 +85,8 @@ class KvCache(Closing):
         tensors, each = _name_tensors(layers)
         listed: list[int] = []
         if isinstance(heads, Sequence):
-            heads, listed = None, _heads_by_tensor(heads, len(tensors) // each, each)
+            listed = _heads_by_tensor(heads, len(tensors) // each, each)
+            heads = None
         self._core = _core.KvCache(
             agent._core,
             borrow(tensors),

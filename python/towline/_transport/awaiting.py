@@ -150,7 +150,7 @@ class _Call(threading.Thread):
 
 @types.coroutine
 def in_thread(work: Callable[[], _Result]) -> Generator[Any, None, _Result]:
-    """Awaits `work` on a thread of its own. A cancellation ends its waits in Towline, and it."""
+    """Awaits `work` on a thread of its own. A cancellation interrupts its waits in Towline."""
     call = _Call(work)
     call.start()
     try:

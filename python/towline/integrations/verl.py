@@ -11,7 +11,7 @@ from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 from verl.utils.device import get_device_id, get_device_name
 
 from .._common import arguments
-from .._common.errors import Error, InvalidArgumentError, MismatchError
+from .._common.errors import InvalidArgumentError, MismatchError
 from .._pool.pool import Pool, Weights
 from .._reload.reloader import Reloader
 from .._storage.slices import Shard
@@ -111,7 +111,7 @@ class TowlineCheckpointEngine(CheckpointEngine):
                 replicas=self._replicas,
                 tags=tags,
             )
-        except Error:
+        except Exception:
             for _ in remaining:  # The other ranks may be in a gather that needs this one.
                 pass
             raise
@@ -121,6 +121,7 @@ class TowlineCheckpointEngine(CheckpointEngine):
         ranks = self._trainers
         for name, tensor in weights:
             is_cast = tensor.dim() > 1 and tensor.is_floating_point() and tensor.element_size() > 1
+            is_cast = is_cast and "scale" not in name.rpartition(".")[2]
             dtype = self._dtype if is_cast and self._dtype is not None else tensor.dtype
             if ranks is None or tensor.nbytes < _LEAST_SPLIT_BYTES:
                 yield name, tensor.detach().to(dtype)

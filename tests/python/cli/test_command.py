@@ -93,7 +93,7 @@ def test_bench_says_what_is_wrong(node, command):
     assert "excludes" in command("bench", node.address, "--size", "8MiB").stderr
 
     with towline.Agent() as impostor:
-        impostor.expose("towline.bench.rows", torch.tensor([256], dtype=torch.uint64))
+        impostor.expose("towline.bench.rows", torch.tensor([[256] * 512], dtype=torch.uint64))
         impostor.expose("towline.bench.source", torch.zeros(256, 512, dtype=torch.uint64))
         result = command("bench", impostor.address)
     assert (result.returncode, result.stdout) == (1, "")

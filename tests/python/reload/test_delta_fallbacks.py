@@ -17,6 +17,7 @@ from changes import (
 )
 from launching import eventually
 from tensors import assert_same, bits
+from torch import nn
 
 import towline
 

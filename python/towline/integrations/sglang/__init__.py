@@ -13,7 +13,10 @@ def register() -> None:
 
     register_resolution_hook("handle_model_source_paths")(resolve_paths)
     for target, hook in [
-        ("managers.tokenizer_manager.TokenizerManager.update_weights_from_disk", update_weights),
+        (
+            "managers.tokenizer_manager.TokenizerManager._wait_for_model_update_from_disk",
+            update_weights,
+        ),
         ("model_loader.loader.get_model_loader", choose_loader),
     ]:
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)

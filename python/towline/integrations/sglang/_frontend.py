@@ -48,11 +48,15 @@ def resolve_paths(server_args: Any, previous: Callable[[Any], None]) -> None:
 
 
 async def update_weights(
-    original: Callable[..., Awaitable[_Reply]], manager: Any, obj: Any, request: Any = None
+    original: Callable[..., Awaitable[_Reply]], manager: Any, obj: Any
 ) -> _Reply:
-    """Gives an update's `towline://` path its version, before the request goes to the ranks."""
+    """Gives an update's `towline://` path its version, just before the ranks hear of it.
+
+    SGLang has waited for its running requests by now, and a trainer's `keep` could have removed a
+    version that was chosen before that.
+    """
     if not is_address(obj.model_path):
-        return await original(manager, obj, request)
+        return await original(manager, obj)
     try:
         if manager.config_value("pp_size") > 1:
             raise InvalidArgumentError(
@@ -66,7 +70,7 @@ async def update_weights(
     obj.model_path = str(dataclasses.replace(asked, version=version))
     obj.weight_version = obj.weight_version or str(version)
     name = manager.served_model_name
-    reply = await original(manager, obj, request)
+    reply = await original(manager, obj)
     # SGLang names the model after the path, but takes a colon in a name for the start of a LoRA's.
     manager.served_model_name = name
     return reply
