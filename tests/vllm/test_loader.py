@@ -16,6 +16,7 @@ import transformers
 from in_process import assert_equal, load, one_rank  # noqa: F401
 from vllm.config import LoadConfig, SpeculativeConfig, set_current_vllm_config
 from vllm.model_executor.model_loader import get_model, get_model_loader
+from vllm.model_executor.model_loader.reload import weight_update_active
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -161,17 +162,7 @@ def test_a_reload_takes_the_newest_version(push, pool, address):
     assert_equal(model.state_dict(), load(in_process.configure(newer)).state_dict())
 
 
-@pytest.mark.parametrize("chosen_by", ["folder", "draft_name", "draft_load_config"])
-def test_a_draft_gets_its_own_checkpoint(push, pool, address, folder, chosen_by):
-    path = push("small", tiny_models.build("dense", seed=1))
-    other = push("other-small", tiny_models.build("dense", seed=2))
-    extra, speculative = {"name": "llama", "version": 1}, {}
-    if chosen_by == "draft_name":
-        extra["draft_name"] = "other-small"
-    elif chosen_by == "draft_load_config":
-        own = {"pool": address, "name": "other-small"}
-        speculative[chosen_by] = LoadConfig(load_format="towline", model_loader_extra_config=own)
-    config = pooled(folder, address, extra=extra)
+def load_draft(config, path, **speculative):
     # The CPU's runner refuses speculation, so the draft is loaded here as the GPU's runner does.
     config.speculative_config = SpeculativeConfig(
         model=path,
@@ -184,9 +175,68 @@ def test_a_draft_gets_its_own_checkpoint(push, pool, address, folder, chosen_by)
     drafting = copy.copy(config)
     drafting.model_config = config.speculative_config.draft_model_config
     with set_current_vllm_config(drafting):
-        draft = get_model(
+        return get_model(
             vllm_config=drafting, prefix="draft", load_config=get_draft_load_config(drafting)
         )
+
+
+def test_a_draft_of_the_same_name_takes_its_targets_version(push, pool, address):
+    path = push("shared", tiny_models.build("hybrid"))
+    config = pooled(path, address, extra={"draft_name": "shared"})
+    target = load(config)
+    newer = push("shared", tiny_models.build("hybrid", seed=1))
+    with in_process.whole_reads() as read:
+        assert_equal(load_draft(config, path).state_dict(), target.state_dict())
+    # The hybrid needs `load_weights` for one tensor, so a draft is given all in that one call.
+    assert len(read) == len(pool["shared"].specs())
+    pool.remove("shared", 1)
+    config = pooled(path, address, extra={"draft_name": "shared"})
+    expected = load(in_process.configure(newer))
+    assert_equal(load_draft(config, path).state_dict(), expected.state_dict())
+
+
+def test_a_first_load_is_not_taken_for_an_update(configure, monkeypatch):
+    kind = type(load(configure()))
+    load_weights, seen = kind.load_weights, []
+
+    def noting(model, weights):
+        seen.append(weight_update_active())
+        return load_weights(model, weights)
+
+    monkeypatch.setattr(kind, "load_weights", noting)
+    load(configure())
+    assert seen == [False]
+
+
+def test_a_model_that_replaces_parameters_is_told_the_way_out(configure, llama, monkeypatch):
+    kind = type(load(configure()))
+    load_weights = kind.load_weights
+
+    def packing(model, weights):
+        loaded = load_weights(model, weights)
+        model.lm_head.weight.data = model.lm_head.weight.data.clone()
+        del model.model.norm.weight
+        return loaded
+
+    monkeypatch.setattr(kind, "load_weights", packing)
+    with pytest.raises(towline.InvalidArgumentError, match="VLLM_RELOAD_MODE=layerwise"):
+        load(configure())
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    assert_equal(load(configure()).lm_head.weight.data, llama.lm_head.weight.data)
+
+
+@pytest.mark.parametrize("chosen_by", ["folder", "draft_name", "draft_load_config"])
+def test_a_draft_gets_its_own_checkpoint(push, pool, address, folder, chosen_by):
+    path = push("small", tiny_models.build("dense", seed=1))
+    other = push("other-small", tiny_models.build("dense", seed=2))
+    extra, speculative = {"name": "llama", "version": 1}, {}
+    if chosen_by == "draft_name":
+        extra["draft_name"] = "other-small"
+    elif chosen_by == "draft_load_config":
+        own = {"pool": address, "name": "other-small"}
+        speculative[chosen_by] = LoadConfig(load_format="towline", model_loader_extra_config=own)
+    config = pooled(folder, address, extra=extra)
+    draft = load_draft(config, path, **speculative)
     expected = load(in_process.configure(path if chosen_by == "folder" else other))
     assert_equal(draft.state_dict(), expected.state_dict())
     assert_equal(load(config).state_dict(), load(in_process.configure(folder)).state_dict())

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from unittest import mock
 
 import in_process
 import pytest
@@ -220,7 +221,8 @@ def test_a_version_that_cannot_be_opened_changes_nothing(start_worker, address, 
         worker.update_weights({"pool": address, "name": "absent"})
     with pytest.raises(ValueError, match="verison"):
         worker.update_weights({"pool": address, "name": "llama", "verison": 1})
-    worker.finish_weight_update()
+    with pytest.raises(towline.IncompleteError, match="no weights have arrived"):
+        worker.finish_weight_update()
     assert_equal(worker.logits(), before)
     worker.assert_holds(model, tmp_path)
 
@@ -256,6 +258,31 @@ def test_a_missing_matrix_is_named(start_worker, pool, address, name, tmp_path, 
     pool.publish(name, model.state_dict())
     worker.update_weights({"pool": address, "name": name})
     worker.assert_holds(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("failing", "finishes"), [("start_weight_update", []), ("update_weights", [mock.call("1")])]
+)
+def test_a_trainer_finishes_only_an_update_that_it_began(start_trainer, failing, finishes):
+    client = mock.Mock()
+    getattr(client, failing).side_effect = OSError("refused")
+    with pytest.raises(OSError, match="refused"):
+        start_trainer(torch.nn.Linear(2, 2), client).send_weights()
+    assert client.finish_weight_update.call_args_list == finishes
+
+
+def test_an_engine_that_may_sleep_keeps_no_client(start_worker, start_trainer, tmp_path):
+    worker = start_worker(model := tiny_models.build("dense"))
+    worker.config.model_config.enable_sleep_mode = True
+    trainer = start_trainer(model, worker)
+    for _ in range(2):
+        nudge(model)
+        with mock.patch.object(
+            towline.Pool, "close", autospec=True, side_effect=towline.Pool.close
+        ) as close:
+            trainer.send_weights()
+        close.assert_called_once()
+        worker.assert_holds(model, tmp_path)
 
 
 def test_data_parallel_experts_need_a_version(start_worker, address):

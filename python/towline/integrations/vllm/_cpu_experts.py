@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ._regions import overriding
+from ._overriding import overriding
 
 
 @contextlib.contextmanager

@@ -10,21 +10,32 @@ from vllm.logger import init_logger
 from vllm.model_executor.model_loader.reload import direct, lifecycle
 from vllm.model_executor.model_loader.reload.trace import TraceTensor
 
+from ..._common.errors import InvalidArgumentError
 from ..._pool.pool import Weights
 from ._names import Stored
-from ._regions import Regions, overriding, whole_tensors
+from ._overriding import overriding
+from ._regions import Regions, whole_tensors
 
 _log = init_logger("vllm.towline")
 
 
 @torch.no_grad()
 def first_load(
-    model: Any, config: Any, weights: Weights, stored: Mapping[str, Stored], batch_bytes: int
+    model: Any,
+    config: Any,
+    weights: Weights,
+    stored: Mapping[str, Stored],
+    batch_bytes: int,
+    *,
+    is_draft: bool,
 ) -> set[str] | None:
     """Fills the model, and returns what its `load_weights` would for the whole checkpoint."""
     loaded: set[str] | None
     try:
         regions = _plan(model, config, stored, batch_bytes)
+        if is_draft and regions.rest:
+            # A draft borrows from its target whatever the last `load_weights` did not give it.
+            raise RuntimeError("the draft needs a second call of load_weights")
     except RuntimeError as error:
         _log.info("Each rank reads whole tensors, since vLLM cannot plan: %s", error)
         received = 0
@@ -48,6 +59,8 @@ def _plan(model: Any, config: Any, stored: Mapping[str, Stored], batch_bytes: in
         raise RuntimeError("VLLM_RELOAD_MODE is layerwise")
     if refusal := direct.direct_reload_refusal(config) or direct._module_refusal(model):
         raise RuntimeError(refusal)
+    if type(model).__module__.startswith("vllm.models.flint."):
+        raise RuntimeError("the model repacks its experts as soon as it has seen their names")
     tensors = [tensor for _, tensor in direct.loadable_tensors(model)]
     if any(tensor.is_meta for tensor in tensors):
         raise RuntimeError("the model gets its memory as it loads")
@@ -55,7 +68,6 @@ def _plan(model: Any, config: Any, stored: Mapping[str, Stored], batch_bytes: in
     # model is in that layout already, so it needs only the marks that a reload would leave.
     with contextlib.ExitStack() as marks:
         marks.enter_context(overriding(model, _ckpt_param_names=(), _direct_reload_begun=True))
-        marks.enter_context(overriding(lifecycle, _weight_update_active=True))
         for tensor in tensors:
             marks.enter_context(overriding(tensor, _ckpt=None))
         regions = Regions(model, stored, batch_bytes)
@@ -63,4 +75,9 @@ def _plan(model: Any, config: Any, stored: Mapping[str, Stored], batch_bytes: in
         held = vars(module) | module._parameters | module._buffers
         if any(isinstance(value, TraceTensor) for value in held.values()):
             raise RuntimeError(f"module {path!r} keeps a tensor that it was given")
+    if not regions.lie_in(model):
+        raise InvalidArgumentError(
+            f"{type(model).__name__} replaced parameters while its loading was being planned "
+            "(set VLLM_RELOAD_MODE=layerwise, and each rank reads whole tensors with no plan)"
+        )
     return regions

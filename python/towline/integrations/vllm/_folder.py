@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,13 +11,10 @@ from vllm import envs
 
 from ..._common.errors import NotFoundError
 from ..._pool.pool import Pool, Weights
+from .._pools import default_address, newest_with_files
 from ._names import Stored
 
 _ORIGIN = "towline.json"
-
-
-def default_address() -> str:
-    return os.environ.get("TOWLINE_POOL", "127.0.0.1:7700")
 
 
 def model_folder(name: str, pool: str | None = None, **settings: Any) -> str:
@@ -29,7 +25,13 @@ def model_folder(name: str, pool: str | None = None, **settings: Any) -> str:
     """
     address = pool or default_address()
     with Pool(address, **settings) as client:
-        files = _newest_files(client, name)
+        found = newest_with_files(client, name)
+        if found is None:
+            raise NotFoundError(
+                f"the pool has no version of {name!r} with a configuration "
+                "(`towline push` its folder)"
+            )
+        files = found[1] | {"model.safetensors": _header_of(found[0])}
     files[_ORIGIN] = json.dumps({"pool": address, "name": name}).encode()
     digest = hashlib.sha256()
     for path, content in sorted(files.items()):
@@ -44,20 +46,6 @@ def origin_of(model: str) -> dict[str, str]:
     """Returns the `pool` and `name` of a folder from `model_folder`, and nothing for any other."""
     path = Path(model, _ORIGIN)
     return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-
-
-def _newest_files(pool: Pool, name: str) -> dict[str, bytes]:
-    for version in reversed([each.version for each in pool.list() if each.name == name]):
-        try:
-            weights = pool.open(name, version)
-        except NotFoundError:  # It has been removed since it was listed.
-            continue
-        files = weights.files()
-        if "config.json" in files or "params.json" in files:
-            return files | {"model.safetensors": _header_of(weights)}
-    raise NotFoundError(
-        f"the pool has no version of {name!r} with a configuration (`towline push` its folder)"
-    )
 
 
 def _header_of(weights: Weights) -> bytes:

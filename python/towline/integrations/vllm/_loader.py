@@ -13,15 +13,20 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
 from ..._common import arguments
+from ..._common.errors import NotFoundError, RankError
 from ..._pool.pool import Pool, Weights
+from .._pools import default_address
 from ._first_load import first_load
-from ._folder import default_address, origin_of
+from ._folder import origin_of
 from ._names import stored_tensors
 from ._ranks import Ranks
 from ._regions import DEFAULT_BATCH_BYTES, whole_tensors
 from ._update import check_one_checkpoint, update
 
 _CHOICES = ("pool", "name", "version", "draft_name", "draft_version")
+
+# These are the versions that this process's target models began with, by pool and name.
+_target_versions: dict[tuple[str, str], int] = {}
 
 
 class TowlineLoader(DefaultModelLoader):
@@ -62,10 +67,13 @@ class TowlineLoader(DefaultModelLoader):
             return
         # With elastic expert parallelism, data-parallel ranks may start at different times.
         spans_replicas = not config.parallel_config.enable_elastic_ep
-        ranks = Ranks(is_draft=_is_draft(config, model_config), spans_replicas=spans_replicas)
-        with self._opening(config, model_config, ranks) as weights:
+        is_draft = _is_draft(config, model_config)
+        ranks = Ranks(is_draft=is_draft, spans_replicas=spans_replicas)
+        with self._opening(config, model_config, ranks, like_target=is_draft) as weights:
+            if not is_draft:
+                _target_versions[self.address_for(model_config), weights.name] = weights.version
             stored = stored_tensors(weights, model_config)
-            loaded = first_load(model, config, weights, stored, self.batch_bytes)
+            loaded = first_load(model, config, weights, stored, self.batch_bytes, is_draft=is_draft)
         if model_config.quantization is None:
             self.track_weights_loading(model, loaded)
 
@@ -104,14 +112,22 @@ class TowlineLoader(DefaultModelLoader):
             yield from whole_tensors(weights, stored, self.batch_bytes)
 
     @contextlib.contextmanager
-    def _opening(self, config: Any, model_config: ModelConfig, ranks: Ranks) -> Iterator[Weights]:
+    def _opening(
+        self, config: Any, model_config: ModelConfig, ranks: Ranks, *, like_target: bool = False
+    ) -> Iterator[Weights]:
         name, version = self._name_and_version(config, model_config)
         path = model_config.model
         name = name or origin_of(path).get("name") or PurePath(path).name
+        address = self.address_for(model_config)
         with contextlib.ExitStack() as stack:
             with ranks.failing_together():
-                pool = stack.enter_context(Pool(self.address_for(model_config), **self.settings))
-            yield ranks.open(pool, name, version)
+                pool = stack.enter_context(Pool(address, **self.settings))
+            weights = None
+            if like_target and version is None and (address, name) in _target_versions:
+                # If that version is gone, a newer draft only makes worse guesses.
+                with contextlib.suppress(NotFoundError, RankError):
+                    weights = ranks.open(pool, name, _target_versions[address, name])
+            yield weights or ranks.open(pool, name, version)
 
     def _name_and_version(self, config: Any, model_config: ModelConfig) -> tuple[Any, Any]:
         """Returns what the settings say of this model. vLLM gives a draft its target's settings."""

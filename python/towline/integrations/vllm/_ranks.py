@@ -17,8 +17,8 @@ _ATTEMPTS = 100
 class Ranks:
     """The ranks that hold one model between them. Each of them makes the same calls, in order.
 
-    Only one pipeline stage holds a draft model. `spans_replicas` adds the data-parallel ranks. They
-    start together, but each is told to reload by a call of its own.
+    Only one pipeline stage holds a draft model. `spans_replicas` adds the data-parallel ranks that
+    share experts. They start together, but each is told to reload by a call of its own.
     """
 
     def __init__(self, *, is_draft: bool, spans_replicas: bool = False) -> None:

@@ -10,9 +10,9 @@ from vllm.distributed.weight_transfer.base import (
 )
 
 from ..._common import arguments
-from ..._common.errors import InvalidArgumentError
+from ..._common.errors import IncompleteError, InvalidArgumentError
 from ..._pool.pool import Pool
-from ._folder import default_address
+from .._pools import default_address
 from ._loader import TowlineLoader
 from ._ranks import Ranks
 from ._regions import DEFAULT_BATCH_BYTES
@@ -48,6 +48,7 @@ class TowlineWeightTransferEngine(WeightTransferEngine):
     def __init__(self, config: Any, vllm_config: Any, device: Any, model: Any) -> None:
         super().__init__(config, vllm_config, device, model)
         self.bytes_received = 0
+        self._has_updated = False
         self._address: str | None = None
         self._pool: Pool | None = None
         self._settings, self._batch_bytes = {}, DEFAULT_BATCH_BYTES
@@ -60,7 +61,7 @@ class TowlineWeightTransferEngine(WeightTransferEngine):
         self._connect(init_info.pool).nodes()
 
     def start_weight_update(self) -> None:
-        """Does nothing."""
+        self._has_updated = False
 
     def receive_weights(self, update_info: TowlineUpdateInfo) -> None:
         shares_experts = self.model_config.is_moe and self.parallel_config.data_parallel_size > 1
@@ -73,12 +74,21 @@ class TowlineWeightTransferEngine(WeightTransferEngine):
         with ranks.failing_together():
             pool = self._connect(update_info.pool)
         weights = ranks.open(pool, update_info.name, update_info.version)
-        self.bytes_received = update(
-            self.model, self.model_config, self.device, weights, ranks, self._batch_bytes
-        )
+        try:
+            self.bytes_received = update(
+                self.model, self.model_config, self.device, weights, ranks, self._batch_bytes
+            )
+            self._has_updated = True
+        finally:
+            # The client keeps the parameters registered, and so sleep could not free them.
+            if self.vllm_config.model_config.enable_sleep_mode:
+                self.shutdown()
 
     def finish_weight_update(self) -> None:
+        """Raises unless there was an update, since vLLM would go on to report a new version."""
         check_whole(self.model)
+        if not self._has_updated:
+            raise IncompleteError("no weights have arrived since the update was started")
 
     def shutdown(self) -> None:
         if self._pool is not None:

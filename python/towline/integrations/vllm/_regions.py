@@ -1,6 +1,5 @@
 """Reads one rank's regions of a version into a model, by vLLM's load plan."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from vllm.model_executor.model_loader.reload.direct import loadable_tensors, mar
 from ..._pool.pool import Weights
 from ..._reload.reloader import Reloader
 from ._names import Stored
+from ._overriding import overriding
 
 DEFAULT_BATCH_BYTES = 256 << 20
 
@@ -48,17 +48,24 @@ class Regions:
             for write in plan.entries[name].writes:
                 self.filled.add(f"{write.module}.{write.tensor}".lstrip("."))
             for box, tensor in parts:
-                # The reloader takes the number for a layer's, and casts a layer at a time.
+                # The key starts with a batch's number. A reloader groups tensors by that number,
+                # and so needs a buffer for only one batch at a time when it casts.
                 key = f"{size // batch_bytes}.{name} {list(box)} to region {len(tensors)}"
                 tensors[key], slices[key] = tensor, source.slice()
                 for dim, (start, stop) in enumerate(box):
                     slices[key] = slices[key].narrow(dim, start, stop - start)
                 size += tensor.numel() * source.dtype.itemsize
+        self._storages = {each.untyped_storage().data_ptr() for each in tensors.values()}
         self._reloader = Reloader(tensors, slices=slices, cast=True) if tensors else None
 
     def fits(self, model: torch.nn.Module, stored: Mapping[str, Stored]) -> bool:
         """Returns true if the version's layout and the model's memory are still as planned."""
         return self._made_for == (stored, _places(model))
+
+    def lie_in(self, model: torch.nn.Module) -> bool:
+        """Returns true if every region is still in one of the model's tensors."""
+        held = (tensor.untyped_storage().data_ptr() for _, tensor in loadable_tensors(model))
+        return self._storages.issubset(held)
 
     def read(self, model: torch.nn.Module, weights: Weights) -> int:
         """Fills the regions, and returns the number of bytes that were received."""
@@ -68,20 +75,6 @@ class Regions:
             return 0
         self._reloader.reload(weights)
         return self._reloader.progress()["bytes_loaded"]
-
-
-@contextlib.contextmanager
-def overriding(target: object, **values: object) -> Iterator[None]:
-    """Sets attributes of `target` until the block ends."""
-    attributes = vars(target)
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            attributes.pop(name, None)
-        attributes.update(before)
 
 
 def _places(model: torch.nn.Module) -> list[tuple[object, ...]]:

@@ -1,7 +1,6 @@
 """Defines the trainer's half of vLLM's weight transfer."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -18,7 +17,7 @@ from ..._pool.parts import published_dtype
 from ..._pool.pool import Pool
 from ..._storage.slices import Shard
 from ..._transport.group import Group
-from ._folder import default_address
+from .._pools import default_address
 
 
 @dataclass
@@ -79,16 +78,27 @@ class TowlineTrainerWeightTransferEngine(TrainerWeightTransferEngine):
 
     def publish(self) -> int:
         """Publishes the source's weights and returns the version. The workers go on serving."""
-        info, (tensors, dtype) = self._info, self._own_tensors()
-        self.version = self._pool.publish(
-            info.name,
-            tensors,
-            group=self._group,
-            dtype=dtype,
-            delta=info.delta,
-            keep=info.keep,
-            replicas=info.replicas,
-        )
+        info, source = self._info, self.source
+        remaining: Iterator[Any] = iter(())
+        if type(source) is weight_transfer.ModuleSource:
+            tensors, dtype = _module_tensors(source._module, info.dtype)
+        else:
+            remaining = _iterated(source)
+            tensors, dtype = _own_parts(source, remaining, self.rank), info.dtype
+        try:
+            self.version = self._pool.publish(
+                info.name,
+                tensors,
+                group=self._group,
+                dtype=dtype,
+                delta=info.delta,
+                keep=info.keep,
+                replicas=info.replicas,
+            )
+        except Exception:
+            for _ in remaining:  # The other ranks may be in a gather that needs this one.
+                pass
+            raise
         return self.version
 
     def update_workers(self, client: Any = None) -> None:
@@ -105,14 +115,15 @@ class TowlineTrainerWeightTransferEngine(TrainerWeightTransferEngine):
             if client is None:
                 raise InvalidArgumentError("there is no client to reach the workers with")
             wanted = {"pool": self._info.pool, "name": self._info.name, "version": self.version}
+            # A client may have several servers. This finds one that has left before any has begun.
+            client.init_weight_transfer_engine({"pool": self._info.pool})
+            client.start_weight_update()
             try:
-                client.start_weight_update()
                 client.update_weights(wanted)
             except Exception:
-                # A client may have several servers. Those that did not fail would otherwise stay in
-                # this update, and refuse the next.
+                # The servers that did not fail would otherwise stay in this update.
                 with contextlib.suppress(Exception):
-                    client.finish_weight_update()
+                    client.finish_weight_update(str(self.version))
                 raise
             client.finish_weight_update(str(self.version))
 
@@ -150,46 +161,68 @@ class TowlineTrainerWeightTransferEngine(TrainerWeightTransferEngine):
                     f"but the trainer has {size} (give the trainer's `process_group`)"
                 )
 
-    def _own_tensors(self) -> tuple[Any, torch.dtype | None]:
-        """Returns what this rank publishes, and the dtype that the pool is to cast it to."""
-        dtype = self._info.dtype
-        if type(self.source) is not weight_transfer.ModuleSource:
-            return _own_parts(self.source, self.rank), dtype
-        # vLLM's source leaves out buffers, such as a router's bias, which its models need. It also
-        # gathers the DTensors of FSDP2 over tensor parallelism, which the pool takes as they are.
-        tensors = dict(loadable_tensors(self.source._module))
-        buffers = tensors.keys() - dict(self.source._module.named_parameters()).keys()
-        if dtype is None or all(
-            published_dtype(tensors[k], dtype) == tensors[k].dtype for k in buffers
-        ):
-            return tensors, dtype
-        # A router's bias is kept in float32 because rounding it changes the routing.
-        return (
-            (name, each if name in buffers else each.detach().to(published_dtype(each, dtype)))
-            for name, each in tensors.items()
-        ), None
+
+def _module_tensors(module: Any, dtype: torch.dtype | None) -> tuple[Any, torch.dtype | None]:
+    """Returns what to publish of a module, and the dtype that the pool is to cast it to."""
+    # vLLM's source leaves out buffers, such as a router's bias, which its models need. It also
+    # gathers the DTensors of FSDP2 over tensor parallelism, which the pool takes as they are.
+    tensors = dict(loadable_tensors(module))
+    buffers = tensors.keys() - dict(module.named_parameters()).keys()
+    if all(published_dtype(tensors[name], dtype) == tensors[name].dtype for name in buffers):
+        return tensors, dtype
+    # A router's bias is kept in float32 because rounding it changes the routing.
+    return (
+        (name, each if name in buffers else each.detach().to(published_dtype(each, dtype)))
+        for name, each in tensors.items()
+    ), None
 
 
-def _own_parts(source: Any, rank: int) -> Iterator[tuple[str, torch.Tensor | Shard]]:
-    """Yields the parts that `rank` publishes. Of a part's replicas, only the first does."""
-    is_local = source.implements_iter_local()
-    owned = [meta for meta in source.metadata if meta.owners is None or rank in meta.owners]
-    yielded = source.iter_local() if is_local else source.iter_full()
-    for meta, pair in itertools.zip_longest(owned, yielded):
-        declared, given = meta and meta.name, pair and pair[0]
-        if declared != given:
-            raise MismatchError(f"the source gave {given!r} where its metadata has {declared!r}")
-        offset, shape, is_first = _block_of(meta, rank, is_local)
-        tensor = pair[1]
-        if (tensor.dtype, list(tensor.shape)) != (meta.dtype, shape):
-            raise MismatchError(
-                f"the source gave {given!r} as {tensor.dtype}{list(tensor.shape)}, "
-                f"and its metadata says {meta.dtype}{shape}"
+def _iterated(source: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    yield from source.iter_local() if source.implements_iter_local() else source.iter_full()
+
+
+def _own_parts(
+    source: Any, given: Iterator[tuple[str, torch.Tensor]], rank: int
+) -> Iterator[tuple[str, torch.Tensor | Shard]]:
+    """Yields this rank's part of each tensor, which is empty unless it is the first to hold that.
+
+    A publish waits for every rank's first part, so all must reach that before the source's next
+    gather. A scalar cannot be empty, so the scalars come last.
+    """
+    scalars = []
+    for meta in source.metadata:
+        offset, is_first = [0] * len(meta.shape), False
+        tensor = torch.empty(0, dtype=meta.dtype, device="cpu")
+        if meta.owners is None or rank in meta.owners:
+            offset, shape, is_first = _block_of(meta, rank, source.implements_iter_local())
+            tensor = _next_tensor(given, meta, shape)
+        if not meta.shape:
+            scalars += [(meta.name, tensor.clone())] if is_first else []
+        elif is_first:
+            yield (
+                meta.name,
+                tensor if tensor.shape == meta.shape else Shard(tensor, offset, meta.shape),
             )
-        if is_first:
-            is_whole = tuple(shape) == meta.shape
-            yield given, tensor if is_whole else Shard(tensor, offset, meta.shape)
-        del pair, tensor  # The source may need this memory for the next.
+        else:
+            nothing = [0] * len(meta.shape)
+            yield meta.name, Shard(tensor.new_empty(nothing), nothing, meta.shape)
+    if (extra := next(given, None)) is not None:
+        raise MismatchError(f"the source gave {extra[0]!r} where its metadata has None")
+    yield from scalars
+
+
+def _next_tensor(
+    given: Iterator[tuple[str, torch.Tensor]], meta: Any, shape: list[int]
+) -> torch.Tensor:
+    name, tensor = next(given, (None, torch.empty(0)))
+    if name != meta.name:
+        raise MismatchError(f"the source gave {name!r} where its metadata has {meta.name!r}")
+    if (tensor.dtype, list(tensor.shape)) != (meta.dtype, shape):
+        raise MismatchError(
+            f"the source gave {name!r} as {tensor.dtype}{list(tensor.shape)}, "
+            f"and its metadata says {meta.dtype}{shape}"
+        )
+    return tensor
 
 
 def _block_of(meta: Any, rank: int, is_local: bool) -> tuple[list[int], list[int], bool]:

@@ -68,13 +68,15 @@ def update(
             if isinstance(module, WeightReloadValidator):
                 module.validate_weight_reload()
     try:
-        with ranks.failing_together(), packing_cpu_experts(model, device):
-            start_reload(model)
-            received = _fill(
-                model, history, weights, stored_tensors(weights, model_config), batch_bytes
-            )
-            _check_matrices_loaded(model, model_config, weights)
-            finish_reload(model, model_config, device)
+        with packing_cpu_experts(model, device):
+            with ranks.failing_together():
+                start_reload(model)
+                stored = stored_tensors(weights, model_config)
+                received = _fill(model, history, weights, stored, batch_bytes)
+                _check_matrices_loaded(model, model_config, weights)
+            # This may run collectives of its own, so no rank begins it unless all can.
+            with ranks.failing_together():
+                finish_reload(model, model_config, device)
     except BaseException:
         # A reloader would resume where it stopped, but vLLM may clear what it has written.
         history.regions = None
