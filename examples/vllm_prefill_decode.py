@@ -3,7 +3,7 @@
     towline serve gpt2=gpt2/ &
     python examples/vllm_prefill_decode.py --model gpt2/
 
-This script does what a proxy does between two `vllm serve`s.
+This script does what `vllm_proxy.py` does between two `vllm serve`s.
 """
 
 import argparse

@@ -220,11 +220,9 @@ def test_what_is_not_supported_is_refused_at_the_start(start, monkeypatch):
 
     replayed = managed(SlidingWindowManager, sliding_window=32, bounded_replay=True)
     parallel = config.parallel_config
-    monkeypatch.setattr(type(config.model_config), "is_moe", True)
     for words, owner, field, value in [
         ("context", parallel, "decode_context_parallel_size", 2),
         ("load balancing", parallel, "enable_eplb", True),
-        ("data-parallel", parallel, "data_parallel_size", 2),
         ("CircularBuffer", plan, "kv_cache_groups", managed(CircularBufferManager)),
         ("rebuilds", plan, "kv_cache_groups", replayed),
         ("NVFP4", plan, "kv_cache_groups", changed(kv_quant_mode=KVQuantMode.NVFP4)),
@@ -255,6 +253,16 @@ def test_a_request_in_decodes_queue_keeps_its_lease(start):
     decode.scheduler.max_num_active_reqs = 8
     settle(prefill, decode)
     assert (decode.failed_loads, decode.computed["d"]) == (set(), DECODED)
+
+
+def test_engines_that_are_full_of_offers_to_each_other_do_not_wait_for_ever(start):
+    one, other = (start("both", blocks=20, lease=0.5, policy="recompute") for _ in range(2))
+    first, second = [1] * 200, [2] * 200
+    params = one.prefill("p", first), other.prefill("p", second)
+    other.add("d", first, params[0])
+    one.add("d", second, params[1])
+    settle(one, other)
+    assert {each.finished["d"].finish_reason for each in (one, other)} == {FinishReason.LENGTH}
 
 
 @pytest.mark.parametrize("overlap", [False, True])

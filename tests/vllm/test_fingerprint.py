@@ -10,8 +10,10 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.plugins import load_general_plugins
 
-from towline.integrations.vllm._fingerprint import RankFingerprint
+from towline.integrations.vllm._fingerprint import RankFingerprint, _term
+from towline.integrations.vllm._shard_map import Piece
 
 SHAPES = {
     "embed": (100, 16),
@@ -32,6 +34,7 @@ def checkpoint(dtype):
 
 @contextlib.contextmanager
 def as_rank(rank, ranks):
+    load_general_plugins()
     group = SimpleNamespace(rank_in_group=rank, world_size=ranks)
     with mock.patch.object(parallel_state, "_TP", group), set_current_vllm_config(VllmConfig()):
         yield
@@ -91,3 +94,26 @@ def test_any_bit_and_any_exchange_changes_it(ranks, hidden):
         halves = [weight.roll(size // 2, dim) for dim, size in enumerate(weight.shape)]
         variants += [weights | {name: each} for each in (nudged, -weight, *halves)]
     assert len({fingerprint(each, ranks, hidden) for each in variants}) == len(variants)
+
+
+@pytest.mark.parametrize("shape", [(4, 6, 10), (4, 300, 256), (600, 256)], ids=str)
+def test_the_terms_of_a_large_weights_parts_add_up(shape):
+    whole = torch.randn(shape)
+    for dim, size in enumerate(shape):
+        parts = zip(whole.chunk(2, dim), torch.arange(size).chunk(2), strict=True)
+        total = sum(_term(Piece("w", part, {dim: places})) for part, places in parts)
+        assert total % 2**64 == _term(Piece("w", whole, {}))
+
+
+def test_experts_are_compared_in_any_order_within_each():
+    def term(experts, places=None, shard=0):
+        return _term(Piece("w13", experts, places or {}, unordered_shard=shard))
+
+    whole = torch.randn(4, 300, 256)
+    divided = {term(part.mT, shard=rank) for rank, part in enumerate(whole.chunk(2, 1))}
+    dealt = {term(whole[rank::2], {0: torch.arange(4)[rank::2]}) for rank in range(2)}
+    assert sum(divided) % 2**64 == sum(dealt) % 2**64 == term(whole)
+    assert term(whole.flip(0)) != term(whole)
+    before = term(whole)
+    whole.view(torch.int32)[3, 299, 255] ^= 1
+    assert term(whole) != before

@@ -91,7 +91,7 @@ class TowlineConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.finish(request, (block_ids,))
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepOrders:
-        return self._scheduler.take_orders()
+        return self._scheduler.take_orders(scheduler_output.total_num_scheduled_tokens > 0)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self._scheduler.receive(connector_output, self._kv_cache_manager)

@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 
 from ..._common.errors import FormatError
 from ._engine_weights import EngineWeights
-from ._messages import Handoff, PullOrder, StepOrders, Tables
+from ._messages import UNKNOWN_WEIGHTS, Handoff, PullOrder, StepOrders, Tables
 from ._prompts import digest_prompt, find_parent
 from ._support import forgets_tokens
 
@@ -72,6 +72,11 @@ class DecodeSide:
         return None
 
     def _compare_weights(self, request: Request, handoff: Handoff) -> str | None:
+        if UNKNOWN_WEIGHTS in handoff.weights or UNKNOWN_WEIGHTS in self._weights.digests:
+            return (
+                "engines that share experts by data parallelism cannot compare weights after a "
+                "`collective_rpc` or sleep (restart them)"
+            )
         for name, digest in self._weights.digests.items():
             if (theirs := handoff.weights.get(name, digest)) != digest:
                 return f"prefill's weights or configuration differ: {theirs} there, {digest} here"
@@ -137,6 +142,10 @@ class DecodeSide:
                 self._pullers.popitem(last=False)
         if not pending.ordered:
             orders.declines.append(pending.handoff.tickets)
+
+    @property
+    def loading(self) -> bool:
+        return any(pending.ordered for pending in self._pending.values())
 
     def renew_leases(self, orders: StepOrders) -> None:
         now = time.monotonic()

@@ -14,11 +14,10 @@ from collections import defaultdict
 
 import torch
 
-from ._messages import WeightReport
+from ._messages import UNKNOWN_WEIGHTS, WeightReport
 from ._shard_map import Piece, find_pieces, own_weights
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_CHUNK_ELEMENTS = 1 << 22
 _SAMPLE_ELEMENTS = 256
 
 
@@ -45,12 +44,16 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.unsqueeze(-1).contiguous().view(torch.int32)
 
 
+def _chunk_elements(tensor: torch.Tensor) -> int:
+    """A CPU's temporaries should fit its cache, and a GPU's should be worth a launch."""
+    return 1 << 16 if tensor.is_cpu else 1 << 22
+
+
 def _term(piece: Piece) -> int:
     bits = torch.atleast_1d(_bits(piece.tensor))
     if piece.unordered_shard is not None:
-        rows = bits.reshape(len(bits), -1)
-        chunks = rows.split(max(_CHUNK_ELEMENTS // rows.shape[1], 1))
-        bits = torch.cat([_scramble(chunk).sum(1) for chunk in chunks])
+        rows = (row.split(_chunk_elements(bits)) for row in bits.reshape(len(bits), -1))
+        bits = torch.stack([torch.stack([_scramble(x).sum() for x in row]).sum() for row in rows])
     *leading, columns = (
         _factors(piece.places.get(dim, torch.arange(size)), dim).to(bits.device)
         for dim, size in enumerate(bits.shape)
@@ -65,15 +68,16 @@ def _weighted_sum(
 ) -> torch.Tensor:
     if not leading:
         return (bits * columns).sum()
-    rows = torch.ones_like(columns[:1])
-    for factors in leading[1:]:
-        rows = torch.outer(rows, factors).flatten()
-    step = max(_CHUNK_ELEMENTS // (len(rows) * len(columns)), 1)
-    sums = [
-        ((chunk * columns).sum(-1).reshape(len(chunk), -1) * rows).sum(-1)
-        for chunk in bits.split(step)
-    ]
-    return (torch.cat(sums) * leading[0]).sum()
+    step = _chunk_elements(bits) // bits[0].numel()
+    if not step and len(leading) > 1:
+        sums = torch.stack([_weighted_sum(each, leading[1:], columns) for each in bits])
+    else:
+        inner = columns
+        for factors in reversed(leading[1:]):
+            inner = torch.outer(factors, inner).flatten()
+        chunks = (chunk.to(torch.int64, copy=True) for chunk in bits.split(max(step, 1)))
+        sums = torch.cat([chunk.reshape(len(chunk), -1).mul_(inner).sum(1) for chunk in chunks])
+    return (sums * leading[0]).sum()
 
 
 class _Sample:
@@ -117,12 +121,25 @@ class _Sample:
 
 
 class RankFingerprint:
-    """Reads all of the weights again only after a doubt, or when its sample of them has changed."""
+    """Reads all of the weights again only after a doubt, or when its sample of them has changed.
 
-    def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
-        self._model, self._dtype = model, dtype
+    `peers` are the ranks of other engines that hold some of this model's experts. They can be
+    asked only at the start, when all of them are here, so a doubt then leaves the weights unknown.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        dtype: torch.dtype,
+        peers: torch.distributed.ProcessGroup | None = None,
+    ) -> None:
+        self._model, self._dtype, self._has_peers = model, dtype, peers is not None
+        parts = [self._read()]
+        if peers is not None:
+            parts *= peers.size()
+            torch.distributed.all_gather_object(parts, parts[0], group=peers)
         self.doubts = 0  # The scheduler's count, which each step brings.
-        self.report = WeightReport(doubts=0, revision=0, terms=self._read())
+        self.report = WeightReport(doubts=0, revision=0, terms=frozenset().union(*parts))
 
     @torch.inference_mode()
     def _read(self) -> frozenset[tuple[str, int]]:
@@ -130,10 +147,9 @@ class RankFingerprint:
         pieces = find_pieces(self._model, self._dtype)
         return frozenset((piece.format, _term(piece)) for piece in pieces if piece.tensor.numel())
 
-    def refresh(self) -> int:
-        """Brings the report up to date, and returns its revision."""
+    def refresh(self) -> None:
+        """Brings the report up to date."""
         if self.doubts != self.report.doubts or self._sample.differs():
-            terms = self._read()
+            terms = frozenset({(UNKNOWN_WEIGHTS, 0)}) if self._has_peers else self._read()
             revision = self.report.revision + (terms != self.report.terms)
             self.report = WeightReport(self.doubts, revision, terms)
-        return self.report.revision

@@ -15,6 +15,9 @@ from ..._common.errors import FormatError
 Tables = tuple[list[int], ...]
 Tickets = list[list[str]]
 
+# A fingerprint that has a sum of this name is unknown, and matches no other.
+UNKNOWN_WEIGHTS = "unknown"
+
 
 @dataclass(frozen=True)
 class WeightReport:

@@ -39,7 +39,7 @@ class PrefillSide:
         self._numbers = itertools.count(1)
         self._requests: dict[str, _Prefill] = {}
         self._by_parent: dict[str, Handoff] = {}
-        self._parents: dict[str, str] = {}
+        self.offering: dict[str, str | None] = {}  # This has each offering request's parent.
         self.origins: list[list[str]] = []  # These are by group.
         self.encoding = ""
         self.granule = 1
@@ -91,7 +91,7 @@ class PrefillSide:
         handoff = Handoff(
             tickets=[],
             tokens=prefill.tokens,
-            lease=self._lease,
+            lease=min(self._lease, 3600),  # JSON has no infinity.
             encoding=self.encoding,
             weights=self._weights.digests,
             adapter=prefill.adapter or "",
@@ -110,8 +110,9 @@ class PrefillSide:
         )
         tickets = [[KvCache.ticket(each, number) for each in group] for group in self.origins]
         handoff = replace(handoff, tickets=tickets)
+        self.offering[request.request_id] = parent
         if parent:
-            self._by_parent[parent], self._parents[request.request_id] = handoff, parent
+            self._by_parent[parent] = handoff
         return handoff
 
     def _find_fault(self, request: Request, prefill: _Prefill) -> str | None:
@@ -126,7 +127,7 @@ class PrefillSide:
         return None
 
     def end_offer(self, request_id: str) -> None:
-        self._by_parent.pop(self._parents.pop(request_id, ""), None)
+        self._by_parent.pop(self.offering.pop(request_id, None) or "", None)
 
 
 def _can_shorten(request: Request, tokens: int) -> bool:

@@ -77,10 +77,12 @@ class SchedulerSide:
         params = {"do_remote_prefill": True, "do_remote_decode": False, "towline": asdict(handoff)}
         return len(self._orders.offers) > offers, params
 
-    def take_orders(self) -> StepOrders:
+    def take_orders(self, computes: bool) -> StepOrders:
         orders, self._orders = self._orders, StepOrders()
         orders.doubts = self._weights.doubts
-        self._decode.renew_leases(orders)
+        # Two engines that are full of offers to each other would otherwise wait for ever.
+        if computes or not self._prefill.offering or self._decode.loading:
+            self._decode.renew_leases(orders)
         return orders
 
     def receive(self, output: KVConnectorOutput, manager: KVCacheManager) -> None:

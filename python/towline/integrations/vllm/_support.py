@@ -38,8 +38,6 @@ def _unsupported_features(config: VllmConfig, caches: KVCacheConfig) -> Iterator
         yield "context parallelism"
     if parallel.enable_eplb:
         yield "expert load balancing, under which it cannot compare the two sides' weights"
-    if parallel.data_parallel_size > 1 and config.model_config.is_moe:
-        yield "experts that data-parallel engines share, since no engine sees all of the weights"
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         yield "several ranks under `external_launcher`"
     if not caches.kv_cache_groups:

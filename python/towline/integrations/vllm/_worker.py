@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed import get_dp_group, get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -74,7 +74,11 @@ class WorkerSide:
 
         model = _find_model()
         self._groups = find_groups(config, caches, tensors, model)
-        self._weights = RankFingerprint(model, config.model_config.dtype)
+        shares_experts = (
+            config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
+        )
+        peers = get_dp_group().cpu_group if shares_experts else None
+        self._weights = RankFingerprint(model, config.model_config.dtype, peers)
         self._reported = self._weights.report
         self._offers: dict[str, list[KvOffer]] = {}
         self._loads: dict[str, _Load] = {}
