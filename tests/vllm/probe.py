@@ -1,8 +1,11 @@
 """An extension of vLLM's worker, through which tests look at each rank and inject faults."""
 
+from unittest import mock
+
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
 import towline
+from towline.integrations.vllm import _update
 
 
 class Probe:
@@ -42,7 +45,11 @@ class Probe:
         if self.rank == rank:
             towline.Pool.open = early
 
+    def reloads_finished(self):
+        return _update.finish_reload.call_count
+
     def fail_once(self, rank):
+        _update.finish_reload = mock.Mock(wraps=_update.finish_reload)
         reload = towline.Reloader.reload
 
         def failing(*_):

@@ -61,6 +61,17 @@ def stepped(model):
     return changed
 
 
+def test_a_source_that_gathers_keeps_its_ranks_in_step(trainer, pool, address):
+    for rank in range(2):
+        errors = trainer.errors_of("publish_gathered", address, "gathered", rank)
+        assert all("injected" in error for error in errors)
+    assert "gathered" not in pool
+    trainer.run("publish_gathered", address, "gathered", None)
+    shared = {"a": [0, 1], "b": [10, 11], "c": [20, 21], "d": [30, 31]}
+    published = {name: each.tolist() for name, each in pool.pull("gathered").items()}
+    assert published == {"scale": 7, "own": [1, 1], **shared}
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_two_ranks_follow_three_updates(start, trainer, pool, address, capfd, kind):
     model, name = build(kind), f"two-ranks-{kind}"
@@ -101,6 +112,8 @@ def test_engines_fail_leave_and_join_between_updates(start, trainer, pool, addre
     first.collective_rpc("fail_once", args=(1,))
     errors = trainer.errors_of("send", model.state_dict())
     assert all("injected" in error for error in errors)
+    # Finishing may run collectives, so the rank that did not fail must not have begun it.
+    assert first.collective_rpc("reloads_finished") == [0, 0]
     trainer.run("update_workers")
     assert tokens_of(first) == reference_tokens(model, PROMPT)
 
@@ -115,7 +128,7 @@ def test_engines_fail_leave_and_join_between_updates(start, trainer, pool, addre
     model = stepped(model)
     assert all("EngineDead" in error for error in trainer.errors_of("send", model.state_dict()))
 
-    # This engine is sharded in another way, and the trainer never initialises it.
+    # This engine is sharded in another way, and started after the trainer.
     second = start(model, load_format="dummy", tensor_parallel_size=2, enable_expert_parallel=True)
     second.collective_rpc("route_to_own_experts")
     trainer.client = LLMWeightSyncClient(second)

@@ -1,20 +1,47 @@
 """A trainer of two FSDP2 ranks in processes of their own, which a test commands through pipes."""
 
+import functools
 import multiprocessing
 import traceback
+from unittest import mock
 
 import tiny_models
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from vllm.distributed.weight_transfer import ModuleSource, WeightTransferTrainerFactory
+from vllm.distributed.weight_transfer import (
+    ModuleSource,
+    ParamMeta,
+    WeightSource,
+    WeightTransferTrainerFactory,
+)
 
+from towline._pool import parts
 from towline.integrations.vllm import TowlineTrainerInitInfo
 
 
 class OwnSource(ModuleSource):
     """A source that is not vLLM's own class, and so is read through `iter_local`."""
+
+
+class Gathering(WeightSource):
+    """Gathers each shared tensor as it is asked for. Only the last rank owns the first two."""
+
+    @functools.cached_property
+    def metadata(self):
+        own = [
+            ParamMeta(k, torch.float32, v, owners=(1,)) for k, v in [("scale", ()), ("own", (2,))]
+        ]
+        return own + [ParamMeta(name, torch.float32, (2,)) for name in "abcd"]
+
+    def iter_full(self):
+        if dist.get_rank() == 1:
+            yield from [("scale", torch.tensor(7.0)), ("own", torch.ones(2))]
+        for index, name in enumerate("abcd"):
+            whole = torch.empty(2)
+            dist.all_gather(list(whole.split(1)), torch.tensor([10.0 * index + dist.get_rank()]))
+            yield name, whole
 
 
 class PipedClient:
@@ -53,6 +80,18 @@ class Rank:
         for name, parameter in self._model.named_parameters():
             parameter.to_local().copy_(state[name].chunk(2)[dist.get_rank()])
         self._engine.send_weights()
+
+    def publish_gathered(self, address, name, failing_rank):
+        """Publishes a `Gathering`. The failing rank cannot send its third part."""
+        info = TowlineTrainerInitInfo(address, name, rank=dist.get_rank())
+        engine = WeightTransferTrainerFactory.trainer_init(info, client=None, source=Gathering())
+        faults = [mock.DEFAULT, mock.DEFAULT, OSError("injected")]
+        faults = faults if dist.get_rank() == failing_rank else None
+        try:
+            with mock.patch.object(parts, "_part_of", wraps=parts._part_of, side_effect=faults):
+                engine.publish()
+        finally:
+            engine.shutdown()
 
     def update_workers(self):
         self._engine.update_workers()
