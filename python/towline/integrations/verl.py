@@ -1,7 +1,6 @@
 """Gives verl a checkpoint engine that goes through a pool. Importing this registers `towline`."""
 
 import asyncio
-import os
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
@@ -18,6 +17,7 @@ from .._storage.slices import Shard
 from .._transport.agent import Setting
 from .._transport.awaiting import in_thread
 from .._transport.group import Group
+from ._pools import default_address
 
 _Named = tuple[str, torch.Tensor]
 
@@ -47,7 +47,7 @@ class TowlineCheckpointEngine(CheckpointEngine):
         timeout: float = 1800.0,
         **settings: Setting,
     ) -> None:
-        self._address = pool or os.environ.get("TOWLINE_POOL", "127.0.0.1:7700")
+        self._address = pool or default_address()
         self._name = arguments.text(name, "`name`")
         self._dtype = _float_dtype(dtype)
         self._delta = bool(delta)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..._common.errors import InvalidArgumentError
+from .._pools import default_address
 
 _PATH = re.compile(r"towline://([^/]*)/([^?]+?)(?:@([0-9]+))?(\?strict=false)?")
 
@@ -24,7 +25,7 @@ class Address:
 
     @property
     def pool(self) -> str:
-        return self.host or os.environ.get("TOWLINE_POOL", "127.0.0.1:7700")
+        return self.host or default_address()
 
     def __str__(self) -> str:
         version = "" if self.version is None else f"@{self.version}"

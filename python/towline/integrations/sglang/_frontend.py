@@ -1,6 +1,5 @@
 """Chooses the version for all of an engine's ranks, in the process that takes its requests."""
 
-import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -13,6 +12,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from ..._common.errors import Error, FormatError, InvalidArgumentError, NotFoundError
 from ..._pool.pool import Pool, Weights
 from ..._transport.awaiting import in_thread
+from .._pools import newest_with_files
 from ._address import MARKER, Address, is_address, parse
 
 _Reply = tuple[bool, str, int]
@@ -83,18 +83,15 @@ def _find_version(address: Address) -> int:
 
 def _files_for(pool: Pool, weights: Weights) -> dict[str, bytes]:
     """Returns the files of the version, or else of the newest one before it that has any."""
-    earlier = [each.version for each in pool.list() if each.name == weights.name]
-    files = weights.files()
-    while not files and earlier:
-        if (version := earlier.pop()) < weights.version:
-            with contextlib.suppress(NotFoundError):  # It may have been removed since the listing.
-                files = pool.open(weights.name, version).files()
-    if not files:
+    if files := weights.files():
+        return files
+    found = newest_with_files(pool, weights.name, up_to=weights.version)
+    if found is None:
         raise NotFoundError(
             f"no version of {weights.name!r} up to {weights.version} has a configuration "
             "(`towline push` the model's folder, or start from that folder and then update)"
         )
-    return files
+    return found[1]
 
 
 def _write_folder(address: Address, files: dict[str, bytes]) -> str:
