@@ -41,13 +41,14 @@ BLOCKS, SAMPLED = 64, 7
 init_none_hash(sha256)
 
 
-def connector_config(role, policy="fail", **settings):
+def connector_config(role, policy="fail", label=None, engine_id=None, **settings):
     return KVTransferConfig(
         kv_connector="TowlineConnector",
         kv_connector_module_path="towline.integrations.vllm",
         kv_role=role,
         kv_load_failure_policy=policy,
-        kv_connector_extra_config=settings,
+        kv_connector_extra_config=settings | ({} if label is None else {"weights": label}),
+        engine_id=engine_id,
     )
 
 
@@ -88,6 +89,7 @@ class Instance:
         weights=0,
         blocks=BLOCKS,
         engine=None,
+        parallel=None,
         **settings,
     ):
         """`stages` has the number of layers in each pipeline stage."""
@@ -108,9 +110,10 @@ class Instance:
         with mock.patch.object(VllmConfig, "_validate_model_runner"):  # No runner is used.
             config = self.config = arguments.create_engine_config()
         # The CPU platform would refuse or undo these.
-        parallel = config.parallel_config
+        changes, parallel = parallel or {}, config.parallel_config
         parallel.tensor_parallel_size, parallel.pipeline_parallel_size = ranks, len(stages)
         parallel.world_size = ranks * len(stages)
+        vars(parallel).update(changes)
         config.scheduler_config.async_scheduling = overlap
         config.cache_config.kv_cache_layout = layout
         config.cache_config.num_gpu_blocks = blocks

@@ -222,7 +222,7 @@ def test_what_is_not_supported_is_refused_at_the_start(start, monkeypatch):
     parallel = config.parallel_config
     for words, owner, field, value in [
         ("context", parallel, "decode_context_parallel_size", 2),
-        ("load balancing", parallel, "enable_eplb", True),
+        ("load balancing.*`weights` label", parallel, "enable_eplb", True),
         ("CircularBuffer", plan, "kv_cache_groups", managed(CircularBufferManager)),
         ("rebuilds", plan, "kv_cache_groups", replayed),
         ("NVFP4", plan, "kv_cache_groups", changed(kv_quant_mode=KVQuantMode.NVFP4)),
@@ -233,6 +233,23 @@ def test_what_is_not_supported_is_refused_at_the_start(start, monkeypatch):
             patch.setattr(owner, field, value)
             with pytest.raises(towline.InvalidArgumentError, match=words):
                 TowlineConnector(config, KVConnectorRole.WORKER, plan)
+
+
+def test_an_engine_under_an_external_launcher_may_have_only_one_rank(start):
+    launched = {"distributed_executor_backend": "external_launcher", "world_size": 2}
+    with pytest.raises(towline.InvalidArgumentError, match="external_launcher"):
+        start("consumer", ranks=2, label="v1", parallel=launched)
+    prefill = start("producer", parallel=launched | {"data_parallel_size": 2})
+    decode = start("consumer", parallel=launched | {"data_parallel_size": 2})
+    decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
+    settle(prefill, decode)
+    assert decode.computed["d"] == DECODED
+
+
+@pytest.mark.parametrize("label", ["", 3])
+def test_a_wrong_label_is_named_at_the_start(start, label):
+    with pytest.raises(towline.InvalidArgumentError, match="`weights` is a label"):
+        start("both", label=label)
 
 
 @pytest.mark.parametrize("setting", [{"lease": None}, {"timeout": -1}, {"leese": 5}], ids=str)
@@ -292,6 +309,59 @@ def test_aborting_all_samples_frees_prefill(start, steps):
     for index in (1, 0, 2):
         decode.abort(f"{index}_d")
     settle(prefill, decode)
+
+
+def data_parallel_engines(start, **options):
+    """Starts two of decode's engines, with the ids that vLLM gives them for a dense model."""
+    return [start("consumer", engine_id=f"decode_dp{rank}", **options) for rank in range(2)]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_only_the_first_sample_pulls_under_data_parallelism(start, first):
+    prefill, engines = start("producer"), data_parallel_engines(start)
+    params = prefill.prefill("p", PROMPT)
+    for rank in (first, 1 - first):
+        for index in (rank, rank + 2):
+            engines[rank].add(f"{index}_d", PROMPT, params)
+        run([prefill, engines[rank]], until=lambda rank=rank: engines[rank].idle)
+    settle(prefill, *engines)
+    assert [each.failed_loads for each in engines] == [set(), set()]
+    assert engines[0].computed == {"0_d": DECODED, "2_d": len(PROMPT) % 16 + 2}
+    assert engines[1].computed["1_d"] == RECOMPUTED
+
+
+def test_only_the_first_sample_declines_under_data_parallelism(start):
+    prefill, (one, other) = start("producer"), data_parallel_engines(start)
+    params = prefill.prefill("p", PROMPT)
+    other.add("1_d", PROMPT, params)
+    other.abort("1_d")
+    other.add("2_d", PROMPT[::-1], params)
+    run([prefill, other], until=lambda: other.idle)
+    one.add("0_d", PROMPT, params)
+    settle(prefill, one)
+    assert (other.failed_loads, one.computed["0_d"]) == ({"2_d"}, DECODED)
+
+    params = prefill.prefill("q", PROMPT)
+    for index in range(2):
+        one.add(f"{index}_e", PROMPT, params)
+    one.abort("0_e")
+    settle(prefill, one)
+
+
+@pytest.mark.parametrize("settings", [{}, {"label": "v1"}], ids=str)
+def test_prefill_hands_off_after_an_update_has_borrowed_its_cache(start, settings):
+    prefill = start("producer", ranks=2, stages=[1, 1], **settings)
+    decode = start("consumer", **settings)
+
+    def borrow(model):
+        [connector] = (each.connector for each in prefill.workers if each.model is model)
+        connector.unregister_kv_caches()
+        connector.restore_kv_caches()
+
+    prefill.apply_model(borrow)  # vLLM makes no handshake after this.
+    decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
+    settle(prefill, decode)
+    assert (decode.failed_loads, decode.computed["d"]) == (set(), DECODED)
 
 
 def test_both_sides_hand_off_after_sleeping(start):

@@ -18,7 +18,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from ._messages import StepOrders, Tables, WeightReports, WorkerHandshake
+from ._messages import StepOrders, Tables, WorkerHandshake, WorkerReports
 from ._scheduler import SchedulerSide
 from ._support import check_supported
 from ._worker import WorkerSide
@@ -27,7 +27,7 @@ from ._worker import WorkerSide
 class TowlineConnector(KVConnectorBase_V1, SupportsHMA):
     """Prefill offers a finished request's blocks, and decode pulls them between its steps.
 
-    `kv_connector_extra_config` may have `lease`, `timeout` and an `Agent`'s settings.
+    `kv_connector_extra_config` may have `lease`, `timeout`, `weights` and an `Agent`'s settings.
     """
 
     _cache_hit_source = CacheHitSource.P2P
@@ -120,7 +120,7 @@ class TowlineConnector(KVConnectorBase_V1, SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         return self._worker.collect(finished_req_ids)
 
-    def build_connector_worker_meta(self) -> WeightReports | None:
+    def build_connector_worker_meta(self) -> WorkerReports | None:
         return self._worker.take_report()
 
     def wait_for_layer_load(self, layer_name: str) -> None:

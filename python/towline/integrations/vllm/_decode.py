@@ -12,7 +12,7 @@ from ..._common.errors import FormatError
 from ._engine_weights import EngineWeights
 from ._messages import UNKNOWN_WEIGHTS, Handoff, PullOrder, StepOrders, Tables
 from ._prompts import digest_prompt, find_parent
-from ._support import forgets_tokens
+from ._support import LABEL_ADVICE, forgets_tokens, is_data_parallel
 
 _RENEWALS_PER_LEASE = 4
 _FAMILIES_REMEMBERED = 4096
@@ -26,6 +26,7 @@ class _Pending:
     refusal: str | None
     # The samples of a request with `n` above 1 have the same family, and share one offer.
     family: str | None
+    follows: bool = False  # True for a sample that must leave the offer to its family's first.
     renew_at: float = 0.0
     start: int = 0
     revisions: tuple[int, ...] = ()
@@ -42,6 +43,7 @@ class DecodeSide:
     def __init__(self, config: VllmConfig, caches: KVCacheConfig, weights: EngineWeights) -> None:
         self._config, self._weights = config, weights
         self._forgets = forgets_tokens(caches)
+        self._data_parallel = is_data_parallel(config)
         self._groups = len(caches.kv_cache_groups)
         self._pending: dict[str, _Pending] = {}
         # This maps a family to the sample that pulls for it, and to None once its offer is spent.
@@ -57,7 +59,9 @@ class DecodeSide:
         parent = find_parent(request)
         family = parent and f"{parent} {handoff.tickets[0][0]}"
         refusal = self._compare_requests(request, handoff)
-        self._pending[request.request_id] = _Pending(handoff, refusal, family)
+        # Data-parallel engines may each get some of the samples, and cannot elect one together.
+        follows = bool(family) and self._data_parallel and not request.request_id.startswith("0_")
+        self._pending[request.request_id] = _Pending(handoff, refusal, family, follows)
 
     def _compare_requests(self, request: Request, handoff: Handoff) -> str | None:
         if handoff.encoding != self.encoding or len(handoff.tickets) != self._groups:
@@ -74,12 +78,16 @@ class DecodeSide:
     def _compare_weights(self, request: Request, handoff: Handoff) -> str | None:
         if UNKNOWN_WEIGHTS in handoff.weights or UNKNOWN_WEIGHTS in self._weights.digests:
             return (
-                "engines that share experts by data parallelism cannot compare weights after a "
-                "`collective_rpc` or sleep (restart them)"
+                "one side's weights are unknown, because it had no memory to read them, or shares "
+                "experts by data parallelism and has had a `collective_rpc` or a sleep (restart "
+                f"it, or {LABEL_ADVICE})"
             )
         for name, digest in self._weights.digests.items():
             if (theirs := handoff.weights.get(name, digest)) != digest:
-                return f"prefill's weights or configuration differ: {theirs} there, {digest} here"
+                return (
+                    f"prefill's weights or configuration differ: {theirs} there, {digest} here (if "
+                    f"they are the same model, {LABEL_ADVICE})"
+                )
         if handoff.adapter != self._weights.adapter(request.lora_request):
             return "prefill's adapter has other files, or these changed after they were loaded"
         return None
@@ -97,12 +105,17 @@ class DecodeSide:
             pending.verdict = self._compare_weights(request, handoff)
         if handoff is None or pending.verdict:
             return int(request.num_prompt_tokens - cached)
+        if pending.follows:
+            return None if self._may_pull(pending.family) else 0
         if pending.family:
             # One sample pulls. The others wait, and then find its blocks in the prefix cache.
             puller = self._pullers.setdefault(pending.family, request.request_id)
             if puller != request.request_id:
                 return None if puller else 0
         return max(handoff.tokens - cached, 0)
+
+    def _may_pull(self, family: str | None) -> bool:
+        return any(x.family == family and not x.follows for x in self._pending.values())
 
     def order_pull(
         self, request: Request, tables: Tables, missing: int, orders: StepOrders
@@ -112,7 +125,7 @@ class DecodeSide:
         handoff, refusal, tokens = pending.handoff, pending.verdict, pending.start + missing
         if handoff and not refusal and self._forgets and tokens != handoff.tokens:
             refusal = f"vLLM asked for {tokens} tokens, and prefill stopped at {handoff.tokens}"
-        tickets = handoff.tickets if handoff else []
+        tickets = handoff.tickets if handoff and not pending.follows else []
         orders.pulls.append(
             PullOrder(
                 request.request_id,
@@ -128,12 +141,12 @@ class DecodeSide:
     def release(self, request: Request, orders: StepOrders) -> None:
         """Forgets a request that has started to run or has ended, and declines an unused offer."""
         pending = self._pending.pop(request.request_id, None)
-        if pending is None or pending.handoff is None:
+        if pending is None or pending.handoff is None or pending.follows:
             return
         if family := pending.family:
             if self._pullers.get(family, request.request_id) != request.request_id:
                 return
-            if not pending.ordered and any(x.family == family for x in self._pending.values()):
+            if not pending.ordered and self._may_pull(family):
                 self._pullers.pop(family, None)  # A sibling may still want the offer.
                 return
             self._pullers[family] = None

@@ -11,12 +11,16 @@ a second sum, for engines with the same kernel and division, takes them in place
 import contextlib
 import hashlib
 from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
+from vllm.logger import init_logger
 
 from ._messages import UNKNOWN_WEIGHTS, WeightReport
 from ._shard_map import Piece, find_pieces, own_weights
 
+_log = init_logger("vllm.towline")
+_UNKNOWN = frozenset({(UNKNOWN_WEIGHTS, 0)})
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _SAMPLE_ELEMENTS = 256
 
@@ -49,18 +53,34 @@ def _chunk_elements(tensor: torch.Tensor) -> int:
     return 1 << 16 if tensor.is_cpu else 1 << 22
 
 
+def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yields small views that cover a tensor, whatever its strides."""
+    if rows := _chunk_elements(tensor) * len(tensor) // tensor.numel():
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from _chunks(row)
+
+
 def _term(piece: Piece) -> int:
     bits = torch.atleast_1d(_bits(piece.tensor))
     if piece.unordered_shard is not None:
-        rows = (row.split(_chunk_elements(bits)) for row in bits.reshape(len(bits), -1))
-        bits = torch.stack([torch.stack([_scramble(x).sum() for x in row]).sum() for row in rows])
-    *leading, columns = (
-        _factors(piece.places.get(dim, torch.arange(size)), dim).to(bits.device)
-        for dim, size in enumerate(bits.shape)
-    )
-    total = _weighted_sum(bits, leading, columns)
+        experts = (_chunks(torch.atleast_1d(expert)) for expert in bits)
+        bits = torch.stack([torch.stack([_scramble(x).sum() for x in e]).sum() for e in experts])
+
+    def factors(dim: int, start: int, stop: int) -> torch.Tensor:
+        places = piece.places.get(dim)
+        indices = torch.arange(start, stop) if places is None else places[start:stop]
+        return _factors(indices, dim).to(bits.device)
+
+    last, total, start = bits.dim() - 1, 0, 0
+    leading = [factors(dim, 0, bits.shape[dim]) for dim in range(last)]
+    for part in bits.split(_chunk_elements(bits), last):
+        stop = start + part.shape[last]
+        total += int(_weighted_sum(part, leading, factors(last, start, stop)))
+        start = stop
     # The high bits leave the sum alone, and keep two shards from being taken for copies.
-    return int(total) * _random_number(piece.name) % 2**64 + ((piece.unordered_shard or 0) << 64)
+    return total * _random_number(piece.name) % 2**64 + ((piece.unordered_shard or 0) << 64)
 
 
 def _weighted_sum(
@@ -121,10 +141,10 @@ class _Sample:
 
 
 class RankFingerprint:
-    """Reads all of the weights again only after a doubt, or when its sample of them has changed.
+    """Reads all of the weights again only in a new epoch, or when its sample of them has changed.
 
     `peers` are the ranks of other engines that hold some of this model's experts. They can be
-    asked only at the start, when all of them are here, so a doubt then leaves the weights unknown.
+    asked only at the start, when all of them are here, so later weights are unknown.
     """
 
     def __init__(
@@ -138,8 +158,8 @@ class RankFingerprint:
         if peers is not None:
             parts *= peers.size()
             torch.distributed.all_gather_object(parts, parts[0], group=peers)
-        self.doubts = 0  # The scheduler's count, which each step brings.
-        self.report = WeightReport(doubts=0, revision=0, terms=frozenset().union(*parts))
+        self.epoch = 0  # Each step brings this from the scheduler.
+        self.report = WeightReport(epoch=0, revision=0, terms=frozenset().union(*parts))
 
     @torch.inference_mode()
     def _read(self) -> frozenset[tuple[str, int]]:
@@ -149,7 +169,12 @@ class RankFingerprint:
 
     def refresh(self) -> None:
         """Brings the report up to date."""
-        if self.doubts != self.report.doubts or self._sample.differs():
-            terms = frozenset({(UNKNOWN_WEIGHTS, 0)}) if self._has_peers else self._read()
-            revision = self.report.revision + (terms != self.report.terms)
-            self.report = WeightReport(self.doubts, revision, terms)
+        if self.epoch == self.report.epoch and not self._sample.differs():
+            return
+        try:
+            terms = _UNKNOWN if self._has_peers else self._read()
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            _log.warning("Hand-offs will fail until the next `collective_rpc`: %s", error)
+            terms = _UNKNOWN
+        revision = self.report.revision + (terms != self.report.terms)
+        self.report = WeightReport(self.epoch, revision, terms)

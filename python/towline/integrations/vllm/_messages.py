@@ -23,19 +23,21 @@ UNKNOWN_WEIGHTS = "unknown"
 class WeightReport:
     """One rank's part of the model's fingerprint."""
 
-    doubts: int  # How many of the scheduler's doubts this answers.
+    epoch: int  # The weights were read in this epoch of the scheduler's.
     revision: int  # How many times the terms have changed.
     terms: frozenset[tuple[str, int]]  # Each has the name of the sum that it is a part of.
 
 
 @dataclass(frozen=True)
-class WeightReports(KVConnectorWorkerMetadata):
-    """Workers send this to their scheduler after they have read their weights again."""
+class WorkerReports(KVConnectorWorkerMetadata):
+    """Workers send this after they have read their weights, or registered their caches, again."""
 
-    by_rank: dict[int, WeightReport]
+    # Both of these are by rank.
+    weights: dict[int, WeightReport]
+    origins: dict[int, dict[int, str]]
 
-    def aggregate(self, other: "WeightReports") -> "WeightReports":
-        return WeightReports(self.by_rank | other.by_rank)
+    def aggregate(self, other: "WorkerReports") -> "WorkerReports":
+        return WorkerReports(self.weights | other.weights, self.origins | other.origins)
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,8 @@ class StepOrders(KVConnectorMetadata):
     pulls: list[PullOrder] = field(default_factory=list)
     declines: list[Tickets] = field(default_factory=list)
     renewals: list[Tickets] = field(default_factory=list)
-    doubts: int = 0  # How many times the weights may have changed.
-    report_weights: bool = False  # True when a request waits until the doubts are answered.
+    epoch: int = 0  # This counts the times that the weights may have changed.
+    report_weights: bool = False  # True when a hand-off needs this epoch's weights.
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from vllm.v1.request import Request, RequestStatus
 from ..._kv.cache import KvCache
 from ._engine_weights import EngineWeights
 from ._messages import Handoff, OfferOrder, StepOrders, Tables
-from ._prompts import digest_prompt, find_parent, rehash_blocks, shorten_prompt
+from ._prompts import digest_prompt, find_parent, rehash_blocks, rename_media, shorten_prompt
 from ._support import forgets_tokens, read_seconds
 
 _log = init_logger("vllm.towline")
@@ -24,7 +24,8 @@ class _Prefill:
     prompt: str
     prompt_tokens: int
     cache_salt: str | None
-    # These two say what the request started with.
+    epoch: int  # The request was admitted in this epoch.
+    # The request started to run with these weights and this adapter.
     revisions: tuple[int, ...] = ()
     adapter: str | None = None
 
@@ -40,7 +41,7 @@ class PrefillSide:
         self._requests: dict[str, _Prefill] = {}
         self._by_parent: dict[str, Handoff] = {}
         self.offering: dict[str, str | None] = {}  # This has each offering request's parent.
-        self.origins: list[list[str]] = []  # These are by group.
+        self.origins: dict[int, dict[int, str]] = {}  # These are by rank, and then by group.
         self.encoding = ""
         self.granule = 1
         # This keeps hand-offs from the blocks that earlier weights left in the prefix cache.
@@ -55,7 +56,15 @@ class PrefillSide:
         if tokens <= 0 or (self._forgets and not _can_shorten(request, tokens)):
             return
         prompt = digest_prompt(self._config, request, length)
-        self._requests[request.request_id] = _Prefill(tokens, prompt, length, request.cache_salt)
+        weights = self._weights
+        self._requests[request.request_id] = _Prefill(
+            tokens, prompt, length, request.cache_salt, weights.epoch
+        )
+        # The encoder's cache may have outputs of earlier weights, and is not safe to empty here.
+        # An encoder in another engine is found by the names that the items came with.
+        since = weights.changed_in if weights.known else weights.epoch
+        if since and request.mm_features and self._config.ec_transfer_config is None:
+            rename_media(request, f" weights {since}")
         if self._forgets:
             shorten_prompt(request, tokens)
         if self._weights.known:
@@ -63,6 +72,10 @@ class PrefillSide:
 
     def has(self, request: Request) -> bool:
         return request.request_id in self._requests
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests)
 
     def prepare(self, request: Request) -> bool:
         """Notes the weights that a request is about to start with.
@@ -108,7 +121,10 @@ class PrefillSide:
         orders.offers.append(
             OfferOrder(request.request_id, number, tables, prefill.tokens, prefill.revisions)
         )
-        tickets = [[KvCache.ticket(each, number) for each in group] for group in self.origins]
+        tickets = [
+            [KvCache.ticket(each[group], number) for each in self.origins.values() if group in each]
+            for group in range(len(tables))
+        ]
         handoff = replace(handoff, tickets=tickets)
         self.offering[request.request_id] = parent
         if parent:
@@ -118,6 +134,8 @@ class PrefillSide:
     def _find_fault(self, request: Request, prefill: _Prefill) -> str | None:
         if prefill.revisions != self._weights.revisions:
             return "the weights changed during it"
+        if request.mm_features and self._weights.changed_in > prefill.epoch:
+            return "the weights changed after it arrived, so its media may have been encoded before"
         adapter = self._weights.adapter(request.lora_request)
         if adapter is None or adapter != prefill.adapter:
             return "its adapter's files are missing, or changed after they were loaded"

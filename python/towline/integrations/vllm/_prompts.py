@@ -1,8 +1,9 @@
-"""Hashes all that a request feeds the model, and shortens a prompt that prefill must not finish."""
+"""Hashes all that a request feeds the model, and adjusts a request before it is prefilled."""
 
 import hashlib
 import re
 from array import array
+from dataclasses import replace
 
 from vllm.config import VllmConfig
 from vllm.multimodal.hasher import MultiModalHasher
@@ -54,6 +55,15 @@ def shorten_prompt(request: Request, tokens: int) -> None:
         request.prompt_is_token_ids = request.prompt_is_token_ids[:tokens]
     del request._all_token_ids[tokens:]
     request.num_prompt_tokens, request.max_tokens = tokens, 1
+    rehash_blocks(request)
+
+
+def rename_media(request: Request, suffix: str) -> None:
+    """Changes the names by which the encoder's cache knows the items of a new request."""
+    request.mm_features = [
+        replace(each, identifier=each.identifier + suffix, mm_hash=each.mm_hash or each.identifier)
+        for each in request.mm_features
+    ]
     rehash_blocks(request)
 
 

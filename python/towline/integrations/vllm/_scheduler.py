@@ -14,7 +14,7 @@ from ._decode import DecodeSide
 from ._engine_weights import EngineWeights
 from ._messages import StepOrders, Tables, WorkerHandshake
 from ._prefill import PrefillSide
-from ._support import describe_cache, forgets_tokens
+from ._support import describe_cache, forgets_tokens, read_label
 
 
 class SchedulerSide:
@@ -22,7 +22,7 @@ class SchedulerSide:
 
     def __init__(self, config: VllmConfig, caches: KVCacheConfig) -> None:
         self._config, self._caches = config, caches
-        self._weights = EngineWeights(config.model_config)
+        self._weights = EngineWeights(config.model_config, read_label(config))
         self._prefill = PrefillSide(config, caches, self._weights)
         self._decode = DecodeSide(config, caches, self._weights)
         self._orders = StepOrders()
@@ -32,17 +32,16 @@ class SchedulerSide:
         encoding = describe_cache(self._config, self._caches, orders)
         self._prefill.encoding = self._decode.encoding = encoding
         self._prefill.granule = math.lcm(*(worker.granule for worker in workers))
-        self._prefill.origins = [
-            [worker.origins[index] for worker in workers if index in worker.origins]
-            for index in range(len(self._caches.kv_cache_groups))
-        ]
+        self._prefill.origins = {rank: worker.origins for rank, worker in enumerate(workers)}
         if self._weights.revisions:
-            self._weights.doubt()  # The engine has slept, and may have dropped its weights.
+            self._weights.epoch += 1  # The engine has slept, and may have dropped its weights.
         else:
-            self._weights.doubts = 0
+            self._weights.epoch = 0
             self._weights.update({rank: worker.weights for rank, worker in enumerate(workers)})
 
     def admit(self, request: Request) -> None:
+        # Any request makes the workers load its adapter, so this notes the files that they get.
+        self._weights.adapter(request.lora_request)
         roles, params = self._config.kv_transfer_config, request.kv_transfer_params or {}
         if roles.is_kv_consumer and params.get("do_remote_prefill"):
             self._decode.admit(request)
@@ -79,7 +78,11 @@ class SchedulerSide:
 
     def take_orders(self, computes: bool) -> StepOrders:
         orders, self._orders = self._orders, StepOrders()
-        orders.doubts = self._weights.doubts
+        orders.epoch = self._weights.epoch
+        if computes and not self._weights.known:
+            self._weights.note_unchecked_step()
+            # A prefill that is under way must not miss weights that are gone again by its end.
+            orders.report_weights |= self._prefill.busy
         # Two engines that are full of offers to each other would otherwise wait for ever.
         if computes or not self._prefill.offering or self._decode.loading:
             self._decode.renew_leases(orders)
@@ -88,9 +91,11 @@ class SchedulerSide:
     def receive(self, output: KVConnectorOutput, manager: KVCacheManager) -> None:
         for request_id in output.finished_sending or ():
             self._prefill.end_offer(request_id)
-        reports = output.kv_connector_worker_meta
-        changed = reports is not None and self._weights.update(reports.by_rank)
+        if (reports := output.kv_connector_worker_meta) is None:
+            return
+        self._prefill.origins |= reports.origins
+        changed = self._weights.update(reports.weights)
         if changed and self._config.kv_transfer_config.is_kv_producer:
             # The prefix cache cannot be emptied while requests hold blocks.
             emptied = manager.reset_prefix_cache()
-            self._prefill.salt = "" if emptied else f" weights {self._weights.revisions}"
+            self._prefill.salt = "" if emptied else f" weights {self._weights.changed_in}"

@@ -1,17 +1,19 @@
 """Finds where the weights that one vLLM rank holds lie in the whole model's."""
 
-import contextlib
 import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.logger import init_logger
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.weight_checksum import _tensors
 
+_log = init_logger("vllm.towline")
+# A probe needs as much memory as a forward pass of this many tokens.
 _PROBE_ROWS = 512
 
 
@@ -65,8 +67,23 @@ def find_pieces(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[Piece]:
 
 def _module_pieces(module: torch.nn.Module, dtype: torch.dtype) -> Iterator[Piece]:
     weights = own_weights(module)
-    if isinstance(module, linear.LinearBase) and (matrix := _probe(module, dtype)) is not None:
-        weights = {"weight": matrix} | {name: weights[name] for name in weights.keys() & {"bias"}}
+    if hasattr(module, "kv_b_proj"):
+        # Each rank of an MLA layer derives `W_UV` and the like from its part of that projection.
+        weights = {name: each for name, each in weights.items() if not name.startswith("W_")}
+    if isinstance(module, linear.LinearBase) and _hides_matrix(module):
+        try:
+            yield from _probe(module, dtype)
+            weights = {name: weights[name] for name in weights.keys() & {"bias"}}
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            # A layer that the model has fused into another may no longer run.
+            _log.warning_once(
+                "A layer of %s does not run alone (%s), so its weights match only those of an "
+                "engine with the same kernel and tensor-parallel size",
+                type(module.quant_method).__name__,
+                repr(error),
+            )
     for name, tensor in weights.items():
         if isinstance(module, RoutedExperts) and name.startswith(("w13_", "w2_")):
             yield from _expert_pieces(module, name, tensor)
@@ -74,20 +91,27 @@ def _module_pieces(module: torch.nn.Module, dtype: torch.dtype) -> Iterator[Piec
             yield from _cut(name, tensor, *_division(module, name, tensor))
 
 
-def _probe(layer: linear.LinearBase, dtype: torch.dtype) -> torch.Tensor | None:
-    """Returns the matrix of a layer that keeps it in a kernel's format, by multiplying identity."""
-    plain = isinstance(layer.quant_method, linear.UnquantizedLinearMethod)
-    if plain and (not hasattr(layer, "cpu_linear") or layer.weight.numel()):
-        return None
+def _hides_matrix(layer: linear.LinearBase) -> bool:
+    """Returns whether a layer keeps its matrix in a kernel's format."""
+    if not isinstance(layer.quant_method, linear.UnquantizedLinearMethod):
+        return True
+    return hasattr(layer, "cpu_linear") and not layer.weight.numel()
+
+
+def _probe(layer: linear.LinearBase, dtype: torch.dtype) -> Iterator[Piece]:
+    """Yields a layer's matrix a few columns at a time, by multiplying rows of the identity."""
     width = getattr(layer, "input_size_per_partition", layer.input_size)
-    # A layer that the model has fused into another may no longer run.
-    with contextlib.suppress(Exception):
-        device = next(layer.parameters()).device
-        columns = torch.arange(width, device=device)
-        blocks = (rows[:, None] == columns for rows in columns.split(_PROBE_ROWS))
-        products = [layer.quant_method.apply(layer, block.to(dtype), None) for block in blocks]
-        return torch.cat(products).T + 0.0  # The sum turns -0 into 0.
-    return None
+    device = next(layer.parameters()).device
+    for columns in torch.arange(width).split(_PROBE_ROWS):
+        rows = torch.zeros(len(columns), width, dtype=dtype, device=device)
+        rows.diagonal(int(columns[0])).fill_(1)
+        block = layer.quant_method.apply(layer, rows, None).T + 0.0  # The sum turns -0 into 0.
+        dim, segments = _division(layer, "weight", block)
+        if dim == 1:
+            yield Piece("weight", block, {1: columns + segments[0].shard * width})
+        else:
+            for piece in _cut("weight", block, dim, segments):
+                yield piece._replace(places=piece.places | {1: columns})
 
 
 def _division(

@@ -1,6 +1,7 @@
 """Decides which of vLLM's caches can be handed off, and what the two sides must have in common."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ _BY_TOKEN = frozenset(
     | {"FLASH_ATTN_MLA", "FLASHINFER_MLA", "TRITON_MLA", "CUTLASS_MLA", "FLASHMLA"}
 )
 BY_TOKEN = "by token"
+LABEL_ADVICE = "give both sides the same `weights` label in `kv_connector_extra_config`"
 _WINDOWS = (SlidingWindowManager, ChunkedLocalAttentionManager)
 
 
@@ -36,10 +38,14 @@ def _unsupported_features(config: VllmConfig, caches: KVCacheConfig) -> Iterator
     parallel = config.parallel_config
     if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
         yield "context parallelism"
-    if parallel.enable_eplb:
-        yield "expert load balancing, under which it cannot compare the two sides' weights"
-    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        yield "several ranks under `external_launcher`"
+    if not read_label(config) and parallel.enable_eplb:
+        yield f"comparing weights under expert load balancing ({LABEL_ADVICE})"
+    ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    if parallel.distributed_executor_backend == "external_launcher" and ranks > 1:
+        yield (
+            "tensor or pipeline parallelism under `external_launcher`, where each rank's own "
+            "scheduler would see a transfer end at another step (use the `mp` or `ray` backend)"
+        )
     if not caches.kv_cache_groups:
         yield "a model with no KV cache"
     for group in caches.kv_cache_groups:
@@ -74,6 +80,20 @@ def read_seconds(config: VllmConfig, name: str) -> float:
     if not isinstance(value, int | float) or not value > 0:
         raise InvalidArgumentError(f"`{name}` is a positive number of seconds, not {value!r}")
     return value
+
+
+def read_label(config: VllmConfig) -> str | None:
+    """Returns the user's name for the weights, which takes the place of their fingerprint."""
+    label = config.kv_transfer_config.kv_connector_extra_config.get("weights")
+    if label is None or (isinstance(label, str) and label):
+        return label
+    raise InvalidArgumentError(f"`weights` is a label of one or more characters, not {label!r}")
+
+
+def is_data_parallel(config: VllmConfig) -> bool:
+    # vLLM tells each engine of a dense model that it is alone, but marks its id.
+    marked = re.search(r"_dp\d+$", config.kv_transfer_config.engine_id)
+    return bool(marked or config.parallel_config.data_parallel_size > 1)
 
 
 def forgets_tokens(caches: KVCacheConfig) -> bool:

@@ -19,8 +19,8 @@ from ..._kv.cache import KvCache
 from ..._transport.agent import Agent
 from ._fingerprint import RankFingerprint
 from ._groups import find_groups
-from ._messages import OfferOrder, PullOrder, StepOrders, Tickets, WeightReports, WorkerHandshake
-from ._support import BY_TOKEN, read_seconds
+from ._messages import OfferOrder, PullOrder, StepOrders, Tickets, WorkerHandshake, WorkerReports
+from ._support import BY_TOKEN, read_label, read_seconds
 
 # vLLM prints only the loggers whose names are under `vllm`.
 _log = init_logger("vllm.towline")
@@ -66,7 +66,7 @@ class WorkerSide:
         self._is_producer = config.kv_transfer_config.is_kv_producer
         self._lease, self._timeout = read_seconds(config, "lease"), read_seconds(config, "timeout")
         extra = config.kv_transfer_config.kv_connector_extra_config
-        self._settings = {name: extra[name] for name in extra.keys() - {"lease", "timeout"}}
+        self._settings = {x: extra[x] for x in extra.keys() - {"lease", "timeout", "weights"}}
         if not self._is_producer:
             self._settings["listen"] = None
         ranks = config.parallel_config.tensor_parallel_size
@@ -74,23 +74,26 @@ class WorkerSide:
 
         model = _find_model()
         self._groups = find_groups(config, caches, tensors, model)
-        shares_experts = (
-            config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
-        )
-        peers = get_dp_group().cpu_group if shares_experts else None
+        peers = None
+        if read_label(config):
+            model = torch.nn.Module()  # No weight is read.
+        elif config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe:
+            peers = get_dp_group().cpu_group
         self._weights = RankFingerprint(model, config.model_config.dtype, peers)
-        self._reported = self._weights.report
         self._offers: dict[str, list[KvOffer]] = {}
         self._loads: dict[str, _Load] = {}
         self._declines: list[KvPull] = []
         self._agent: Agent | None = None
         self.open()
+        self._reported = self._weights.report, self._origins
 
     def open(self) -> None:
         if self._agent is None:
             self._agent = Agent(**self._settings)
             for group in self._groups.values():
                 group.open(self._agent)
+            groups = self._groups.items() if self._is_producer else ()
+            self._origins = {index: group.cache.origin for index, group in groups}
 
     def close(self) -> None:
         """Ends every transfer and drops every registration, so that the memory can be unmapped."""
@@ -103,7 +106,7 @@ class WorkerSide:
     def handshake(self) -> WorkerHandshake:
         groups = self._groups.values()
         return WorkerHandshake(
-            {index: x.cache.origin for index, x in self._groups.items() if self._is_producer},
+            self._origins,
             frozenset().union(*(group.orders for group in groups)),
             math.lcm(*(group.page_size for group in groups if group.orders - {BY_TOKEN})),
             self._weights.report,
@@ -111,7 +114,7 @@ class WorkerSide:
 
     def begin_step(self, orders: StepOrders) -> None:
         # The weights are read only for a request that needs them, since they may be asleep.
-        self._weights.doubts = orders.doubts
+        self._weights.epoch = orders.epoch
         if orders.report_weights or orders.offers or orders.pulls:
             self._weights.refresh()
         # The offers are made now, so that decode does not also wait for this step's forward pass.
@@ -211,8 +214,9 @@ class WorkerSide:
                 pull.request_stop()
         return ended
 
-    def take_report(self) -> WeightReports | None:
-        if self._reported is self._weights.report:
+    def take_report(self) -> WorkerReports | None:
+        # An update that borrows the cache's memory changes the origins, and no handshake follows.
+        if self._reported == (self._weights.report, self._origins):
             return None
-        self._reported = self._weights.report
-        return WeightReports({self._rank: self._reported})
+        self._reported = self._weights.report, self._origins
+        return WorkerReports({self._rank: self._weights.report}, {self._rank: self._origins})
