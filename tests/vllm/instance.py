@@ -55,13 +55,14 @@ def connector_config(role, policy="fail", label=None, engine_id=None, **settings
 class Worker:
     """One rank of one stage, which is to its connector what a model runner is."""
 
-    def __init__(self, config, plan, model, stage, rank, caches):
+    def __init__(self, config, plan, model, stage, rank, caches, group):
         self.model, self.rank, self.caches = model, rank, caches
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, plan)
         config.compilation_config.static_forward_context.update(model.attention_layers())
+        ranks = SimpleNamespace(rank_in_group=rank, cpu_group=group)
         with (
             mock.patch.object(parallel_state, "_PP", SimpleNamespace(rank_in_group=stage)),
-            mock.patch.object(parallel_state, "_TP", SimpleNamespace(rank_in_group=rank)),
+            mock.patch.object(parallel_state, "_TP", ranks),
             mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
         ):
             self.runner = ActiveKVConnector(config, plan, caches, None)
@@ -90,9 +91,13 @@ class Instance:
         blocks=BLOCKS,
         engine=None,
         parallel=None,
+        group=None,
         **settings,
     ):
-        """`stages` has the number of layers in each pipeline stage."""
+        """`stages` has the number of layers in each pipeline stage.
+
+        With a `group`, this is one rank under `external_launcher`, which has yet to shake hands.
+        """
         layers = [Attention(heads=1, latent=True)] * 2 if latent else layers or [Attention()] * 2
         stages = stages or [len(layers)]
         arguments = EngineArgs(
@@ -129,10 +134,12 @@ class Instance:
         self.plan, plans = plan_kv_cache(config, needs, [1 << 24] * len(places), groups)
         self.workers = []
         for (stage, rank), plan in zip(places, plans, strict=True):
-            sizes = [kernel_block or group.block_size for group in plan.kv_cache_groups]
+            if group and rank != group.rank:
+                continue
+            sizes = [kernel_block or each.block_size for each in plan.kv_cache_groups]
             caches = allocate_kv_cache(plan, torch.device("cpu"), KVCacheLayout[layout], sizes)
             model = Model(by_stage[stage], attention, weights)
-            self.workers.append(Worker(config, plan, model, stage, rank, caches))
+            self.workers.append(Worker(config, plan, model, stage, rank, caches, group))
 
         size = math.lcm(*(group.block_size for group in groups))
         hashed = block if config.cache_config.enable_prefix_caching else size
@@ -143,8 +150,9 @@ class Instance:
             block_size=size,
             hash_block_size=hashed,
         )
-        self.shake_hands()
-        self.merger = KVOutputAggregator.from_connector(self.scheduler.connector, len(places))
+        if not group:
+            self.shake_hands()
+        self.merger = KVOutputAggregator.from_connector(self.scheduler.connector, len(self.workers))
         self.hasher = get_request_block_hasher(hashed, sha256)
         self.in_flight = deque()
         self.finished = {}

@@ -235,17 +235,6 @@ def test_what_is_not_supported_is_refused_at_the_start(start, monkeypatch):
                 TowlineConnector(config, KVConnectorRole.WORKER, plan)
 
 
-def test_an_engine_under_an_external_launcher_may_have_only_one_rank(start):
-    launched = {"distributed_executor_backend": "external_launcher", "world_size": 2}
-    with pytest.raises(towline.InvalidArgumentError, match="external_launcher"):
-        start("consumer", ranks=2, label="v1", parallel=launched)
-    prefill = start("producer", parallel=launched | {"data_parallel_size": 2})
-    decode = start("consumer", parallel=launched | {"data_parallel_size": 2})
-    decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
-    settle(prefill, decode)
-    assert decode.computed["d"] == DECODED
-
-
 @pytest.mark.parametrize("label", ["", 3])
 def test_a_wrong_label_is_named_at_the_start(start, label):
     with pytest.raises(towline.InvalidArgumentError, match="`weights` is a label"):

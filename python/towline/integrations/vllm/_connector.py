@@ -18,9 +18,10 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from ._launched_worker import LaunchedWorker
 from ._messages import StepOrders, Tables, WorkerHandshake, WorkerReports
 from ._scheduler import SchedulerSide
-from ._support import check_supported
+from ._support import check_supported, has_scheduler_per_rank
 from ._worker import WorkerSide
 
 
@@ -50,7 +51,7 @@ class TowlineConnector(KVConnectorBase_V1, SupportsHMA):
 
     @property
     def supports_transfer_polling(self) -> bool:
-        return True
+        return not has_scheduler_per_rank(self._vllm_config)
 
     def shutdown(self) -> None:
         if hasattr(self, "_worker"):
@@ -61,7 +62,8 @@ class TowlineConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], WorkerHandshake]
     ) -> None:
-        self._scheduler.set_workers([metadata[place] for place in sorted(metadata)])
+        heard = [metadata[place] for place in sorted(metadata)]
+        self._scheduler.set_workers([x for each in heard for x in (each, *each.later_ranks)])
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.admit(request)
@@ -99,7 +101,8 @@ class TowlineConnector(KVConnectorBase_V1, SupportsHMA):
     # vLLM calls the next methods in each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self._worker = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches)
+        side = LaunchedWorker if has_scheduler_per_rank(self._vllm_config) else WorkerSide
+        self._worker = side(self._vllm_config, self._kv_cache_config, kv_caches)
 
     def unregister_kv_caches(self) -> None:
         self._worker.close()

@@ -48,6 +48,8 @@ class WorkerHandshake(KVConnectorHandshakeMetadata):
     orders: frozenset[str]  # These say how the worker's attention backends arrange a block.
     granule: int  # This many tokens must move together.
     weights: WeightReport
+    # Under `external_launcher` a scheduler hears only its own worker, which speaks for all.
+    later_ranks: tuple["WorkerHandshake", ...] = ()
 
 
 @dataclass(frozen=True)

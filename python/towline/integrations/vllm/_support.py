@@ -40,12 +40,8 @@ def _unsupported_features(config: VllmConfig, caches: KVCacheConfig) -> Iterator
         yield "context parallelism"
     if not read_label(config) and parallel.enable_eplb:
         yield f"comparing weights under expert load balancing ({LABEL_ADVICE})"
-    ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-    if parallel.distributed_executor_backend == "external_launcher" and ranks > 1:
-        yield (
-            "tensor or pipeline parallelism under `external_launcher`, where each rank's own "
-            "scheduler would see a transfer end at another step (use the `mp` or `ray` backend)"
-        )
+    if has_scheduler_per_rank(config) and parallel.pipeline_parallel_size > 1:
+        yield "pipeline parallelism under `external_launcher`"
     if not caches.kv_cache_groups:
         yield "a model with no KV cache"
     for group in caches.kv_cache_groups:
@@ -88,6 +84,12 @@ def read_label(config: VllmConfig) -> str | None:
     if label is None or (isinstance(label, str) and label):
         return label
     raise InvalidArgumentError(f"`weights` is a label of one or more characters, not {label!r}")
+
+
+def has_scheduler_per_rank(config: VllmConfig) -> bool:
+    parallel = config.parallel_config
+    ranks: int = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    return ranks > 1 and parallel.distributed_executor_backend == "external_launcher"
 
 
 def is_data_parallel(config: VllmConfig) -> bool:
