@@ -35,7 +35,9 @@ struct TwoRails {
     EXPECT_TRUE(eventually([&] { return all_up(); }));
   }
 
-  bool all_up() const { return peer.route().find("down") == std::string::npos; }
+  bool all_up() const {
+    return std::ranges::count(peer.rails(), std::string(), &RailStatus::problem) == 2;
+  }
 
   /// Starts a transfer that is checked end to end, and returns when it is well under way.
   Transfer start(bool write, uint64_t seed) const {
@@ -191,12 +193,11 @@ TEST_F(RailsOnly, WithNoneLeftVerbsWaitsAWhileForOneAndThenFails) {
   EXPECT_FALSE(pair.peer.connected());
 }
 
-/// Gives a rail's interface another address in place of its own.
+/// Gives a rail's interface another address in place of its own. The new one comes first, since an
+/// interface without any loses its route, and a queue pair made then would bypass the fabric.
 void readdress_rail(int rail, const std::string& from, const std::string& to) {
-  run_in_guest(text("/sbin/ip address del ", from, "/24 dev rail", rail));
   run_in_guest(text("/sbin/ip address add ", to, "/24 dev rail", rail));
-  run_in_guest(
-      text("/sbin/ip route add default via 10.0.", rail, ".254 dev rail", rail, " table 1", rail));
+  run_in_guest(text("/sbin/ip address del ", from, "/24 dev rail", rail));
 }
 
 TEST_F(RailsOnly, ARailWhoseAddressChangesRejoinsUnderItsNewGidInMidTransfer) {
