@@ -75,6 +75,7 @@ towline_test(core_test
     engine/pool/node_bytes_test.cpp
     engine/pool/node_service_test.cpp
     engine/pool/nodes_test.cpp
+    engine/pool/page_recycler_test.cpp
     engine/pool/placement_test.cpp
     engine/pool/pool_test.cpp
     engine/pool/restart_test.cpp

@@ -2,6 +2,7 @@
 
 #include <towline/common/background.hpp>
 #include <towline/common/random.hpp>
+#include <towline/common/steps.hpp>
 #include <towline/engine/pool/node/change_service.hpp>
 #include <towline/engine/pool/node/node_bounce_buffer.hpp>
 #include <towline/engine/pool/node/node_server.hpp>
@@ -42,7 +43,9 @@ class NodeServer::NodeService final : public rpc::TypedService<NodeService, Node
   std::optional<Event> start(const ReserveShareRequest& request) {
     check_may_write();
     const VersionInfo& info = request.draft.info;
-    const bool may_wait = info.durable || info.nbytes > node_.memory.room().free() ||
+    // A large share may take recycled pages, and touching them all would hold up a worker.
+    const bool may_wait = info.durable ||
+                          info.nbytes > std::min(kStepBytes, node_.memory.room().free()) ||
                           Clock::now() < server_.opens_at_;
     return server_.run_for_draft(may_wait, [&server = server_, draft = request.draft,
                                             layout = std::string(request.layout)]() mutable {
@@ -210,10 +213,11 @@ void NodeServer::reserve(const VersionRecord& record, std::string layout,
   try {
     const uint64_t own = composer ? composer->own_size() : size;
     Quota::ChargePtr charge = take_memory(record.info.name, own);
-    resident = draft.takes_changes ? std::make_unique<ResidentMemory>(
-                                         std::move(charge), Memory(recycler_.allocate(own)))
-                                   : ResidentMemory::allocate(own, std::move(charge));
-    if (!composer || draft.takes_changes) {
+    if (composer && !draft.takes_changes) {
+      resident = ResidentMemory::allocate(own, std::move(charge));
+    } else {
+      resident = std::make_unique<ResidentMemory>(
+          std::move(charge), Memory(recycler_.allocate(record, share->arc, *draft.layout)));
       resident->grant = node_.agent.expose(
           record.grant(share->arc), TensorSet::of_bytes(under_new_owner(resident->memory)), true);
     }

@@ -3,21 +3,27 @@
 #include <map>
 #include <mutex>
 
+#include <towline/engine/pool/protocol/extent_map.hpp>
 #include <towline/storage/memory/allocation.hpp>
 
 namespace towline::pooling {
 
-/// Gives a share the pages of a freed one of the same size. With few changes to send, a publish
-/// would otherwise spend most of its time in page faults. NodeServer uses it from any thread.
+/// Gives a draft's share the pages of a freed share with the same name and size. A publish on a
+/// fast link would otherwise spend most of its time in page faults. NodeServer uses it from any
+/// thread.
 ///
-/// It keeps one idle allocation for each size that is in use. The kernel may take an idle
+/// It keeps one idle allocation for each name and size that are in use. The kernel may take an idle
 /// allocation's pages at any time, so they do not count against the node's capacity.
 class PageRecycler {
  public:
-  /// Returns private memory whose bytes are undefined. It may outlive the recycler.
-  std::shared_ptr<Allocation> allocate(uint64_t size);
+  /// Returns private memory for `draft`'s share on `arc`, which may outlive the recycler. The bytes
+  /// of tensors are undefined until they are written, and the bytes between them are zeros.
+  std::shared_ptr<Allocation> allocate(const VersionRecord& draft, Arc arc,
+                                       std::string_view layout);
 
  private:
+  using Key = std::pair<std::string, uint64_t>;
+
   struct IdlePages {
     std::mutex mutex;
     std::shared_ptr<Allocation> pages;
@@ -25,11 +31,11 @@ class PageRecycler {
     std::shared_ptr<Allocation> exchange(std::shared_ptr<Allocation> next);
   };
 
-  std::shared_ptr<IdlePages> idle_pages_for(uint64_t size);
+  std::shared_ptr<IdlePages> idle_pages_for(const Key& key);
 
   std::mutex mutex_;
-  /// The allocations of each size own its entry.
-  std::map<uint64_t, std::weak_ptr<IdlePages>> by_size_;
+  /// The allocations of each name and size own its entry.
+  std::map<Key, std::weak_ptr<IdlePages>> idle_;
 };
 
 }  // namespace towline::pooling
