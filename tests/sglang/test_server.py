@@ -198,6 +198,14 @@ def test_a_version_that_leaves_a_parameter_out_is_refused_unless_that_is_allowed
     assert server.update(f"towline://{address}/llama")["success"]
 
 
+def test_a_version_that_lacks_a_part_of_a_fused_parameter_is_refused(server, address, pool):
+    before, partial = server.tokens(), llama(8).state_dict()
+    del partial["model.layers.1.self_attn.k_proj.weight"]
+    pool.publish("partial", partial)
+    assert "qkv_proj.weight' (keys)" in refusal(server, f"towline://{address}/partial")
+    assert server.tokens() == before
+
+
 def test_all_ranks_undo_an_update_that_fails_on_one(server, address, pool):
     pool.publish(faults.NAME, llama(7).state_dict())
     assert "rank 1 failed: the link broke" in refusal(server, f"towline://{address}/{faults.NAME}")

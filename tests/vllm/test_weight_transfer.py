@@ -9,6 +9,7 @@ import pytest
 import tiny_models
 import torch
 from in_process import assert_equal, load, one_rank  # noqa: F401
+from safetensors.torch import load_file
 from vllm.config import WeightTransferConfig, set_current_vllm_config
 from vllm.distributed.weight_transfer import (
     ModuleSource,
@@ -258,6 +259,29 @@ def test_a_missing_matrix_is_named(start_worker, pool, address, name, tmp_path, 
     pool.publish(name, model.state_dict())
     worker.update_weights({"pool": address, "name": name})
     worker.assert_holds(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lacking", "part"),
+    [
+        ("dense", "1.self_attn.k_proj.weight", r"1\.self_attn\.qkv_proj\.weight': its keys"),
+        ("dense", "0.mlp.up_proj.weight", r"0\.mlp\.gate_up_proj\.weight': its second half"),
+        ("moe", "1.mlp.experts.2.up_proj.weight", r"1\.mlp.*w13_weight': its local expert 2"),
+        ("moe", "0.mlp.experts.3.down_proj.weight", r"0\.mlp.*w2_weight': its local expert 3"),
+    ],
+)
+def test_a_missing_part_of_a_fused_parameter_is_named(
+    start_worker, pool, address, name, tmp_path, kind, lacking, part
+):
+    worker = start_worker(tiny_models.build(kind))
+    partial = load_file(tmp_path / "start" / "model.safetensors")
+    del partial[f"model.layers.{lacking}"]
+    pool.publish(name, partial)
+    with pytest.raises(towline.NotFoundError, match=part):
+        worker.update_weights({"pool": address, "name": name})
+    extra = {"pool": address, "name": name}
+    with pytest.raises(towline.NotFoundError, match=part):
+        Worker(tmp_path / "start", load_format="towline", model_loader_extra_config=extra)
 
 
 @pytest.mark.parametrize(

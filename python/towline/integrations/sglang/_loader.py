@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from ..._common.errors import InvalidArgumentError, MismatchError, NotFoundError, RankError
 from ..._pool.pool import Pool, Weights
+from .._fused import fused_parts
 from ._address import Address, address_behind, is_address, parse
 
 _Named = Generator[tuple[str, torch.Tensor], None, None]
@@ -134,13 +135,16 @@ def _requiring_values(model: torch.nn.Module, origin: Address) -> Iterator[None]
     """Raises if the block leaves a weight or a bias unwritten.
 
     SGLang's models skip the names that they do not know, and do not say what they have loaded. So
-    the first element of each parameter is a NaN until something overwrites it.
+    the first element of each parameter, and of each part of a fused one, is a NaN until something
+    overwrites it.
     """
 
-    def first_elements() -> dict[str, torch.Tensor]:
+    def first_elements() -> dict[tuple[str, int], torch.Tensor]:
+        parts = [(name, repr(name), each.data) for name, each in model.named_parameters()]
+        parts += [(name, f"{name!r} ({label})", each) for name, label, each in fused_parts(model)]
         return {
-            name: each.data[(0,) * each.dim()]
-            for name, each in model.named_parameters()
+            (label, int(each.storage_offset())): each[(0,) * each.dim()]
+            for name, label, each in parts
             if name.endswith(("weight", "bias"))
             and each.dtype in (torch.float32, torch.float16, torch.bfloat16)
             and each.numel() > 0
@@ -158,6 +162,6 @@ def _requiring_values(model: torch.nn.Module, origin: Address) -> Iterator[None]
             element.copy_(saved[name])
     if left:
         raise MismatchError(
-            f"{origin} has no values for {len(left)} of the model's parameters, such as "
-            f"{next(iter(left))!r} (publish a checkpoint's names, or add ?strict=false)"
+            f"{origin} has no values for some of the model's parameters, such as "
+            f"{next(iter(left))[0]} (publish a checkpoint's names, or add ?strict=false)"
         )

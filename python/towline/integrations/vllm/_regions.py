@@ -1,5 +1,6 @@
 """Reads one rank's regions of a version into a model, by vLLM's load plan."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,8 +9,10 @@ from vllm.distributed.weight_transfer import ParamMeta
 from vllm.model_executor.model_loader.reload import plan_loads
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors, mark_loaded
 
+from ..._common.errors import NotFoundError
 from ..._pool.pool import Weights
 from ..._reload.reloader import Reloader
+from .._fused import fused_parts
 from ._names import Stored
 from ._overriding import overriding
 
@@ -55,6 +58,7 @@ class Regions:
                 for dim, (start, stop) in enumerate(box):
                     slices[key] = slices[key].narrow(dim, start, stop - start)
                 size += tensor.numel() * source.dtype.itemsize
+        _check_fused_parts(model, list(tensors.values()), self.rest)
         self._storages = {each.untyped_storage().data_ptr() for each in tensors.values()}
         self._reloader = Reloader(tensors, slices=slices, cast=True) if tensors else None
 
@@ -75,6 +79,31 @@ class Regions:
             return 0
         self._reloader.reload(weights)
         return self._reloader.progress()["bytes_loaded"]
+
+
+def _check_fused_parts(
+    model: torch.nn.Module, regions: list[torch.Tensor], rest: Mapping[str, Stored]
+) -> None:
+    """Raises if the regions fill some of a fused parameter and leave out a whole part of it."""
+    spans = defaultdict(list)
+    for region in regions:
+        spans[region.untyped_storage().data_ptr()].append(_span(region))
+    # The plan does not say where the other tensors go, so any of the right width may fill a part.
+    widths = {each.shape[-1] for each in rest.values() if len(each.shape) > 1}
+    has_vectors = any(len(each.shape) == 1 for each in rest.values())
+    for name, label, part in fused_parts(model):
+        if part.shape[-1] in widths or (has_vectors and part.dim() == 1):
+            continue
+        start, end = _span(part)
+        written = spans[part.untyped_storage().data_ptr()]
+        if written and not any(first < end and start < last for first, last in written):
+            raise NotFoundError(f"the version has nothing for a part of {name!r}: its {label}")
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """Returns the addresses of a tensor's first byte and of the byte after its last."""
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.element_size()
 
 
 def _places(model: torch.nn.Module) -> list[tuple[object, ...]]:
