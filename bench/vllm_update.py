@@ -26,7 +26,7 @@ from vllm.distributed.weight_transfer import sparse_disk_engine, sparse_nccl_eng
 
 from towline.integrations.vllm import TowlineTrainerInitInfo
 
-WARM_UP = 3  # The first updates plan, connect and fill the pool.
+WARM_UP = 4  # The first updates plan, connect and fill the node's memory.
 
 
 class Way(NamedTuple):

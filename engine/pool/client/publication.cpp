@@ -77,7 +77,8 @@ class PublishRun {
         rate = slowest_rate(client_.peers(), addresses);
       }
       // The ranks decide together, since a tensor with one dense shard must be read densely.
-      compares = ranks_.any(is_worth_comparing(rate, parts_.on_device));
+      // Changes cost twice a comparison here, because the nodes must first copy the last version.
+      compares = ranks_.any(is_worth_comparing(2 * rate, parts_.on_device));
     }
     if (!compares) {
       copy_ = nullptr;

@@ -43,9 +43,9 @@ class NodeServer::NodeService final : public rpc::TypedService<NodeService, Node
   std::optional<Event> start(const ReserveShareRequest& request) {
     check_may_write();
     const VersionInfo& info = request.draft.info;
-    // A large share may take recycled pages, and touching them all would hold up a worker.
-    const bool may_wait = info.durable ||
-                          info.nbytes > std::min(kStepBytes, node_.memory.room().free()) ||
+    // Touching the recycled pages of a large share would hold up a worker.
+    const bool may_wait = info.durable || info.nbytes > node_.memory.room().free() ||
+                          (request.draft.delta && info.nbytes > kStepBytes) ||
                           Clock::now() < server_.opens_at_;
     return server_.run_for_draft(may_wait, [&server = server_, draft = request.draft,
                                             layout = std::string(request.layout)]() mutable {
@@ -213,11 +213,15 @@ void NodeServer::reserve(const VersionRecord& record, std::string layout,
   try {
     const uint64_t own = composer ? composer->own_size() : size;
     Quota::ChargePtr charge = take_memory(record.info.name, own);
-    if (composer && !draft.takes_changes) {
-      resident = ResidentMemory::allocate(own, std::move(charge));
-    } else {
-      resident = std::make_unique<ResidentMemory>(
-          std::move(charge), Memory(recycler_.allocate(record, share->arc, *draft.layout)));
+    const bool is_written = !composer || draft.takes_changes;
+    // A trainer's versions soon replace each other, so they give up shared memory for a faster
+    // fill.
+    resident =
+        is_written && record.delta
+            ? std::make_unique<ResidentMemory>(
+                  std::move(charge), Memory(recycler_.allocate(record, share->arc, *draft.layout)))
+            : ResidentMemory::allocate(own, std::move(charge));
+    if (is_written) {
       resident->grant = node_.agent.expose(
           record.grant(share->arc), TensorSet::of_bytes(under_new_owner(resident->memory)), true);
     }

@@ -8,9 +8,9 @@
 
 namespace towline::pooling {
 
-/// Gives a draft's share the pages of a freed share with the same name and size. A publish on a
-/// fast link would otherwise spend most of its time in page faults. NodeServer uses it from any
-/// thread.
+/// Gives a `delta` draft's share the pages of a freed share with the same name and size. A publish
+/// on a fast link would otherwise spend most of its time in page faults. NodeServer uses it from
+/// any thread.
 ///
 /// It keeps one idle allocation for each name and size that are in use. The kernel may take an idle
 /// allocation's pages at any time, so they do not count against the node's capacity.

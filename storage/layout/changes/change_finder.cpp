@@ -77,6 +77,20 @@ Change* compare_block(const std::byte* now, std::byte* before, uint64_t start, u
   return found;
 }
 
+/// Returns true if a sample shows that nearly every element differs. Listing them until there were
+/// too many would take longer than sending the bytes.
+bool is_rewritten(const std::byte* now, const std::byte* before, uint64_t size, uint8_t width) {
+  constexpr uint64_t kSamples = 64;
+  if (size < kSamples * kComparedBlock) return false;
+  // An odd step does not stay in one column of a matrix.
+  const uint64_t step = ((size / width / kSamples - 1) | 1U) * width;
+  uint64_t differing = 0;
+  for (uint64_t at = 0; at < kSamples * step; at += step) {
+    differing += std::memcmp(now + at, before + at, width) != 0 ? 1 : 0;
+  }
+  return differing > kSamples * 7 / 8;
+}
+
 template <bool kUpdates>
 std::optional<std::span<Change>> compare_on_host(const std::byte* now, std::byte* before,
                                                  uint64_t size, uint8_t width, uint64_t most,
@@ -85,6 +99,10 @@ std::optional<std::span<Change>> compare_on_host(const std::byte* now, std::byte
                        : width == 2 ? compare_block<uint16_t, kUpdates>
                        : width == 4 ? compare_block<uint32_t, kUpdates>
                                     : compare_block<uint64_t, kUpdates>;
+  if (most < size / width / 2 && is_rewritten(now, before, size, width)) {
+    if constexpr (kUpdates) std::memcpy(before, now, size);
+    return std::nullopt;
+  }
   size_t count = 0;
   for (uint64_t start = 0; start < size; start += kComparedBlock) {
     if (found.size() < count + kComparedBlock) found.resize(2 * (count + kComparedBlock));

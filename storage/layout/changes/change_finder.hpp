@@ -15,7 +15,7 @@ class ChangeFinder {
  public:
   /// Compares two spans of the same size, on the host or on one device, whose queued work has
   /// ended. Returns the differences, with offsets from the spans' starts, or nothing if there are
-  /// more than `most`. The result lasts until the next call.
+  /// more than `most`, or a sample shows far more. The result lasts until the next call.
   ///
   /// `update` also makes `before` equal to `now`, whatever it returns. `compare` is for the host.
   std::optional<std::span<Change>> update(const Span& now, const Span& before, uint8_t width,

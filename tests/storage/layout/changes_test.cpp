@@ -75,10 +75,24 @@ TEST_P(FoundChanges, AddedToTheOldBytesTheyGiveTheNew) {
 }
 
 TEST_P(FoundChanges, TooManyAreNotListedButTheCopyIsStillUpdated) {
-  const TensorSet now = shaped({100'000}, 1);
-  const TensorSet copy = shaped({100'000}, 2);
-  EXPECT_FALSE(ChangeFinder().update(span_from(now, 0), span_from(copy, 0), 2, 1000));
-  EXPECT_TRUE(holds(copy, 1));
+  // On the host, the larger pair is only sampled.
+  for (const int64_t size : {100'000, 1'000'000}) {
+    const TensorSet now = shaped({size}, 1);
+    const TensorSet copy = shaped({size}, 2);
+    EXPECT_FALSE(ChangeFinder().update(span_from(now, 0), span_from(copy, 0), 2, 1000));
+    EXPECT_TRUE(holds(copy, 1));
+  }
+}
+
+TEST_P(FoundChanges, AColumnThatChangedIsNotTakenForTheWholeMatrix) {
+  constexpr uint64_t kRowBytes = 4 * kKiB;
+  std::vector<std::byte> bytes(256 * kRowBytes);
+  const TensorSet copy = tensor_with(bytes);
+  for (uint64_t at = 0; at < bytes.size(); at += kRowBytes) bytes[at] = std::byte{1};
+  const TensorSet now = tensor_with(bytes);
+  ChangeFinder finder;
+  const auto found = finder.update(span_from(now, 0), span_from(copy, 0), 2, 1000);
+  EXPECT_EQ(found.value_or(std::span<Change>()).size(), 256);
 }
 
 TEST(ChangeBlocks, HaveTheseBytes) {
