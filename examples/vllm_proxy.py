@@ -2,7 +2,8 @@
 
     python examples/vllm_proxy.py --prefill http://127.0.0.1:8100 --decode http://127.0.0.1:8200
 
-It passes on `/v1/completions` and `/v1/chat/completions`. It needs aiohttp, as vLLM does.
+It passes on `/v1/completions` and `/v1/chat/completions`, and has decode answer `/v1/models`
+and `/health`. It needs aiohttp, as vLLM does.
 """
 
 import argparse
@@ -46,12 +47,18 @@ class Proxy:
         async with await self.send(self.decode, request, body) as reply:
             return await relay(reply, request)
 
+    async def ask_decode(self, request: web.Request) -> web.StreamResponse:
+        async with await self.send(self.decode, request, None) as reply:
+            return await relay(reply, request)
+
     async def send(self, server: str, request: web.Request, body: Any) -> aiohttp.ClientResponse:
         headers = {
             name: request.headers[name] for name in ["Authorization"] if name in request.headers
         }
         try:
-            return await self.client.post(server + request.path, json=body, headers=headers)
+            return await self.client.request(
+                request.method, server + request.path, json=body, headers=headers
+            )
         except aiohttp.ClientError as error:
             raise web.HTTPBadGateway(text=f"cannot reach {server}: {error}") from None
 
@@ -84,6 +91,7 @@ def main() -> None:
     app.add_routes(
         web.post(f"/v1/{x}", proxy.complete) for x in ("completions", "chat/completions")
     )
+    app.add_routes(web.get(path, proxy.ask_decode) for path in ("/v1/models", "/health"))
     web.run_app(app, host=arguments.host, port=arguments.port, handler_cancellation=True)
 
 

@@ -166,6 +166,7 @@ def test_two_servers_answer_through_the_proxy(root, tmp_path, kind, there, monke
     ):
         for process, port in [(prefill, 8100), (decode, 8200), (proxy, 8000)]:
             wait_for(process, port)
+        assert requests.get("http://127.0.0.1:8000/v1/models").json()["data"]
         first, second, third = (list(range(start, start + 100)) for start in (0, 50, 100))
         forged = {"do_remote_prefill": True, "towline": {}}
         assert tokens(ask(first, kv_transfer_params=forged)) == [reference_tokens(model, first)]

@@ -234,10 +234,18 @@ def test_a_model_that_is_half_updated_does_not_run(
 ):
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     worker = start_worker(tiny_models.build("moe"))
-    wrong = tiny_models.build("moe", seed=1).state_dict()
-    wrong["model.layers.1.self_attn.v_proj.weight"] = torch.zeros(64, 3)
-    pool.publish(name, wrong)
-    with pytest.raises((AssertionError, RuntimeError)):
+    pool.publish(name, tiny_models.build("moe", seed=1).state_dict())
+
+    def then_fail(read):
+        def failing(*arguments):
+            read(*arguments)
+            raise towline.ConnectionError("the link broke")
+
+        return failing
+
+    with monkeypatch.context() as patch, pytest.raises(towline.ConnectionError, match="broke"):
+        patch.setattr(towline.Reloader, "reload", then_fail(towline.Reloader.reload))
+        patch.setattr(towline.Weights, "read", then_fail(towline.Weights.read))
         worker.update_weights({"pool": address, "name": name})
     for call in [worker.logits, worker.finish_weight_update, lambda: worker.model(None, None)]:
         with pytest.raises(towline.IncompleteError, match="update it again"):
@@ -247,6 +255,45 @@ def test_a_model_that_is_half_updated_does_not_run(
     worker.finish_weight_update()
     assert worker.logits().isfinite().all()
     worker.assert_holds(right, tmp_path)
+
+
+MISFITS = {
+    "family": (lambda _: {"transformer.wte.weight": torch.ones(8, 8)}, "'transformer.wte.weight'"),
+    "width": (
+        lambda right: right | {"model.layers.1.self_attn.v_proj.weight": torch.zeros(64, 3)},
+        r"version 1 of .* does not fit .*layers\.1\.self_attn\.v_proj.weight' of \[64, 3\]",
+    ),
+    "depth": (
+        lambda right: {k: v for k, v in right.items() if "layers.1." not in k},
+        r"layers\.1\.",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ["dense", "moe"])
+@pytest.mark.parametrize("misfit", MISFITS)
+def test_a_version_that_does_not_fit_leaves_the_model_serving(
+    start_worker, pool, address, name, tmp_path, kind, misfit
+):
+    worker = start_worker(first := tiny_models.build(kind))
+    before, second = worker.logits(), tiny_models.build(kind, seed=1)
+    spoil, why = MISFITS[misfit]
+    pool.publish(name, spoil(second.state_dict()))
+    with pytest.raises((towline.MismatchError, RuntimeError), match=why):
+        worker.update_weights({"pool": address, "name": name})
+    assert_equal(worker.logits(), before)
+    worker.assert_holds(first, tmp_path)
+    pool.publish(name, second.state_dict())
+    worker.update_weights({"pool": address, "name": name})
+    worker.assert_holds(second, tmp_path)
+
+
+def test_a_trainer_is_told_what_the_server_said(start_trainer):
+    client, refusal = mock.Mock(), OSError("500 Server Error")
+    refusal.response = mock.Mock(text="it does not fit")
+    client.update_weights.side_effect = refusal
+    with pytest.raises(OSError, match="500 Server Error; the server said: it does not fit"):
+        start_trainer(torch.nn.Linear(2, 2), client).send_weights()
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])

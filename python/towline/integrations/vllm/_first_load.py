@@ -14,6 +14,7 @@ from ..._common.errors import InvalidArgumentError
 from ..._pool.pool import Weights
 from ._names import Stored
 from ._overriding import overriding
+from ._refusals import feed
 from ._regions import Regions, whole_tensors
 
 _log = init_logger("vllm.towline")
@@ -39,14 +40,14 @@ def first_load(
     except RuntimeError as error:
         _log.info("Each rank reads whole tensors, since vLLM cannot plan: %s", error)
         received = 0
-        loaded = model.load_weights(whole_tensors(weights, stored, batch_bytes))
+        loaded = feed(model, weights, whole_tensors(weights, stored, batch_bytes))
     else:
         received, stored = regions.read(model, weights), regions.rest
         more: set[str] | None = set()
         if stored:
             # Some models refuse a part of a checkpoint, except during an update.
             with overriding(lifecycle, _weight_update_active=True):
-                more = model.load_weights(whole_tensors(weights, stored, batch_bytes))
+                more = feed(model, weights, whole_tensors(weights, stored, batch_bytes))
         loaded = None if more is None or not regions.is_reported else {*more, *regions.filled}
     received += sum(each.nbytes for each in stored.values())
     _log.info("Loaded version %d of %r with %d bytes", weights.version, weights.name, received)

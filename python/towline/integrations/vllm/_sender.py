@@ -120,7 +120,10 @@ class TowlineTrainerWeightTransferEngine(TrainerWeightTransferEngine):
             client.start_weight_update()
             try:
                 client.update_weights(wanted)
-            except Exception:
+            except Exception as error:
+                # vLLM's HTTP client leaves the server's reason out of its error.
+                if reason := getattr(getattr(error, "response", None), "text", ""):
+                    error.args = (f"{error}; the server said: {reason}",)
                 # The servers that did not fail would otherwise stay in this update.
                 with contextlib.suppress(Exception):
                     client.finish_weight_update(str(self.version))

@@ -10,17 +10,21 @@ import torch
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.reload import check_plannable, finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import (
+    _check_update_complete,
     direct_reload_active,
+    mark_loaded,
     reloads_directly,
+    track_loaded_params,
 )
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
-from ..._common.errors import IncompleteError, InvalidArgumentError, NotFoundError
+from ..._common.errors import IncompleteError, InvalidArgumentError, MismatchError, NotFoundError
 from ..._pool.pool import Weights
 from ._cpu_experts import packing_cpu_experts
 from ._names import Stored, stored_tensors
 from ._ranks import Ranks
+from ._refusals import StateBefore, feed, rehearse
 from ._regions import Regions, whole_tensors
 
 _log = init_logger("vllm.towline")
@@ -33,6 +37,7 @@ class _History:
     regions: Regions | None = None
     # vLLM could not plan for this layout, so it is not asked again.
     unplannable: Mapping[str, Stored] | None = None
+    accepted: Mapping[str, Stored] | None = None
     is_guarded: bool = False
 
 
@@ -57,7 +62,7 @@ def update(
 ) -> int:
     """Gives the model `weights`, and returns the number of bytes that this rank received.
 
-    If any rank fails once the weights are changing, the model does not run on any of them until an
+    A version that does not fit is refused before that, where vLLM allows. If any rank fails once the weights are changing, the model does not run on any of them until an
     update has succeeded.
     """
     began = time.perf_counter()
@@ -67,24 +72,35 @@ def update(
         for module in model.modules():
             if isinstance(module, WeightReloadValidator):
                 module.validate_weight_reload()
+        stored = stored_tensors(weights, model_config)
+        # Only a layout that the model has not taken before can turn out not to fit it.
+        is_new = reloads_directly(model) and history.accepted != stored
+        before = StateBefore(model) if is_new else None
     try:
         with packing_cpu_experts(model, device):
             with ranks.failing_together():
                 start_reload(model)
-                stored = stored_tensors(weights, model_config)
-                received = _fill(model, history, weights, stored, batch_bytes)
+                _plan(model, history, weights, stored, batch_bytes)
+                if before is not None:
+                    _check_covered(model, model_config, history.regions, weights)
+            before = None
+            with ranks.failing_together():
+                received = _fill(model, history.regions, weights, stored, batch_bytes)
                 _check_matrices_loaded(model, model_config, weights)
             # This may run collectives of its own, so no rank begins it unless all can.
             with ranks.failing_together():
                 finish_reload(model, model_config, device)
     except BaseException:
         # A reloader would resume where it stopped, but vLLM may clear what it has written.
-        history.regions = None
+        history.regions = history.accepted = history.unplannable = None
+        if before is not None and before.restore():
+            raise
         _stop_serving(model, history)
         if not reloads_directly(model):
             _abandon_layers(model, model_config, device)
         raise
     model.__dict__.pop("_direct_reload_begun", None)
+    history.accepted = stored
     seconds = time.perf_counter() - began
     _log.info(
         "Updated to version %d of %r with %d bytes, in %.2f s",
@@ -93,27 +109,58 @@ def update(
     return received
 
 
-def _fill(
+def _plan(
     model: torch.nn.Module,
     history: _History,
     weights: Weights,
     stored: Mapping[str, Stored],
     batch_bytes: int,
-) -> int:
+) -> None:
     if history.regions is not None and not history.regions.fits(model, stored):
         history.regions = None
-    if history.regions is None and history.unplannable != stored:
+    if history.regions is not None or history.unplannable == stored:
+        return
+    try:
+        check_plannable(model)
+        history.regions = Regions(model, stored, batch_bytes)
+    except RuntimeError as error:
+        if error.__cause__ is not None:
+            # The trace raised. If a load of real tensors does so too, the version is at fault.
+            rehearse(model, weights, stored)
+        _log.info("Each rank reads whole tensors, since vLLM cannot plan: %s", error)
+        history.unplannable = stored
+
+
+def _check_covered(
+    model: Any, model_config: Any, regions: Regions | None, weights: Weights
+) -> None:
+    """Makes the checks for missing parameters now, that would otherwise follow the load."""
+    if regions is None:
+        return
+    for name in regions.filled:
+        mark_loaded(model, name)
+    if regions.rest:
         try:
-            check_plannable(model)
-            history.regions = Regions(model, stored, batch_bytes)
-        except RuntimeError as error:
-            _log.info("Each rank reads whole tensors, since vLLM cannot plan: %s", error)
-            history.unplannable = stored
+            rehearse(model, weights, regions.rest)
+        except MismatchError:
+            return  # The plan has accepted these, so the loader must need their values.
+    _check_matrices_loaded(model, model_config, weights)
+    _check_update_complete(model, model_config)
+    track_loaded_params(model)  # The check has used up the list, and vLLM will make it again.
+
+
+def _fill(
+    model: torch.nn.Module,
+    regions: Regions | None,
+    weights: Weights,
+    stored: Mapping[str, Stored],
+    batch_bytes: int,
+) -> int:
     received = 0
-    if history.regions is not None:
-        received, stored = history.regions.read(model, weights), history.regions.rest
+    if regions is not None:
+        received, stored = regions.read(model, weights), regions.rest
     if stored:
-        model.load_weights(whole_tensors(weights, stored, batch_bytes))  # type: ignore[operator]
+        feed(model, weights, whole_tensors(weights, stored, batch_bytes))
     return received + sum(each.nbytes for each in stored.values())
 
 
