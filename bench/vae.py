@@ -1,4 +1,4 @@
-"""Measures shared decodes of Stable Diffusion's VAE on two ranks, each with one thread on one core.
+"""Measures Stable Diffusion's and Wan's VAEs on two ranks, each with one thread on one core.
 
 Run by `torchrun --nproc-per-node 2`. The weights are random, which the times do not depend on.
 """
@@ -128,11 +128,36 @@ def report_check(vae: Any, decode_seconds: float, group: towline.Group) -> None:
         )
 
 
+def race_video(frames: int, size: int, group: towline.Group, samples: int) -> None:
+    torch.manual_seed(0)
+    vae = diffusers.AutoencoderKLWan().eval()  # The defaults are Wan 2.1's shape.
+    clip = torch.rand(1, 3, frames, size, size) * 2 - 1
+    latent = torch.randn(1, 16, (frames + 3) // 4, size // 8, size // 8)
+
+    twin = copy.copy(vae)  # The copy shares the original's layers.
+    towline.parallelize_vae(twin, group)
+
+    def contenders(work: Callable[[Any], torch.Tensor]) -> dict[str, Contender]:
+        return {
+            "diffusers, one process": lambda: None if group.rank else work(vae),
+            "`exact`": lambda: work(twin),
+        }
+
+    title = f"of {frames} frames, {size} pixels square"
+    race(
+        f"Wan's decode {title}", contenders(lambda each: each.decode(latent).sample), group, samples
+    )
+    encoding = contenders(lambda each: each.encode(clip).latent_dist.parameters)
+    race(f"Wan's encode {title}", encoding, group, samples)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--whole", type=int, nargs="*", default=[64], help="latent sizes")
     parser.add_argument("--tiled", type=int, nargs="*", default=[48, 64], help="latent sizes")
+    parser.add_argument("--video", type=int, nargs="*", default=[192], help="sizes in pixels")
+    parser.add_argument("--frames", type=int, default=9)
     parser.add_argument("--samples", type=int, default=7)
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -148,6 +173,9 @@ def main() -> None:
         twin = copy.copy(vae)  # The copy shares the original's layers.
         towline.parallelize_vae(twin, group, mode, size=size, root=0)
         return lambda: twin.decode(latent).sample
+
+    for size in options.video:
+        race_video(options.frames, size, group, options.samples)
 
     for size in options.whole:
         latent = torch.randn(1, 4, size, size)
@@ -170,9 +198,12 @@ def main() -> None:
     for size in options.tiled:
         latent = torch.randn(1, 4, size, size)
         race_tiles(f"{8 * size} pixels, in tiles of 256")
-    latent = torch.randn(1, 4, 64, 64)
-    vae.decoder = torch.nn.Sequential(torch.nn.Conv2d(4, 3, 1), torch.nn.Upsample(scale_factor=8))
-    race_tiles("512 pixels, with next to no decoder")
+    if options.tiled:
+        latent = torch.randn(1, 4, 64, 64)
+        vae.decoder = torch.nn.Sequential(
+            torch.nn.Conv2d(4, 3, 1), torch.nn.Upsample(scale_factor=8)
+        )
+        race_tiles("512 pixels, with next to no decoder")
     dist.destroy_process_group()
 
 

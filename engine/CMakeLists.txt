@@ -131,7 +131,6 @@ towline_library(offload
 
 towline_library(vae
   SOURCES
-    vae/exchange.cpp
     vae/plan.cpp
   HEADERS
     vae/plan.hpp
@@ -166,7 +165,9 @@ if(TOWLINE_TORCH)
       vae/band.cpp
       vae/decode.cpp
       vae/fingerprint.cpp
+      vae/operators.cpp
       vae/pixels.cpp
+      vae/split_rows.cpp
     HEADERS
       launch.hpp
       model/formula.hpp
@@ -183,6 +184,8 @@ if(TOWLINE_TORCH)
       vae/band.hpp
       vae/decode.hpp
       vae/fingerprint.hpp
+      vae/operators.hpp
+      vae/split_rows.hpp
     PUBLIC towline::guard towline::kv towline::offload towline::pool towline::tensor towline::vae)
   target_precompile_headers(towline_engine REUSE_FROM towline_tensor)
 endif()

@@ -81,7 +81,6 @@ towline_test(core_test
     engine/pool/restart_test.cpp
     engine/store/store_bytes_test.cpp
     engine/store/store_test.cpp
-    engine/vae/exchange_test.cpp
     engine/vae/plan_test.cpp
     storage/cuda/cuda_test.cpp
     storage/layout/changes_test.cpp

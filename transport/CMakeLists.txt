@@ -79,6 +79,7 @@ towline_library(transport
     group/all_reduce.cpp
     group/bootstrap.cpp
     group/collective.cpp
+    group/exchange_queue.cpp
     group/gather_as_made.cpp
     group/mesh.cpp
     group/on_nccl.cpp

@@ -97,6 +97,13 @@ class Group {
   void exchange(const std::map<int, TensorSet>& send, const std::map<int, TensorSet>& receive,
                 const std::function<void()>& meanwhile = {}) const;
 
+  /// Runs `body`, which may call no collective but `exchange`, with one tensor for each neighbour.
+  /// If every rank has NCCL on its `device`, each exchange is only queued on the current stream, as
+  /// a kernel is, and this call waits for them all at its end. The ranks do not then compare their
+  /// exchanges, which must match. Only a destination that is strided, or not on that GPU, is waited
+  /// for at once. Call this inside a round, so that a failure in `body` reaches the other ranks.
+  void run_queued(const Device* device, const std::function<void()>& body) const;
+
   /// Lets the ranks read each other's `mine` whenever they like, with no further collective.
   Window share(TensorSet mine) const;
 

@@ -1,22 +1,8 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <array>
-
-#include <towline/engine/vae/plan.hpp>
-#include <towline/transport/group.hpp>
+#include <towline/engine/vae/operators.hpp>
 
 namespace towline::vae {
-
-/// The options of PyTorch's `conv2d`. Each pair is for rows and then columns, and padding is with
-/// zeros.
-struct ConvOptions {
-  std::array<int64_t, 2> stride = {1, 1};
-  std::array<int64_t, 2> padding = {0, 0};
-  std::array<int64_t, 2> dilation = {1, 1};
-  int64_t groups = 1;
-};
 
 /// A band is one rank's rows of a decode. This class has the operators that need other ranks' rows
 /// too. Each takes this rank's part of its input, and returns this rank's part of what PyTorch's
@@ -25,7 +11,7 @@ struct ConvOptions {
 ///
 /// The operators are collectives of the group, so the group's rule on threads applies. They record
 /// no gradients. Weights and biases are whole, and those that are optional in PyTorch may be
-/// undefined.
+/// undefined. operators.hpp has more general ones, for parts whose rows need not be in proportion.
 class Band {
  public:
   /// `bands` has each rank's rows of the latent.
@@ -35,8 +21,8 @@ class Band {
   /// Returns this rank's rows of the latent.
   Range rows() const { return bands_[group_.rank()]; }
 
-  /// The border rows are exchanged while the band is convolved. Throws InvalidArgumentError for a
-  /// convolution that would change the number of rows.
+  /// Convolves an image or a video, while the border rows are exchanged. Throws
+  /// InvalidArgumentError for a convolution that would change the number of rows.
   at::Tensor conv2d(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                     const ConvOptions& options) const;
 
@@ -50,10 +36,9 @@ class Band {
                        std::optional<double> scale = {}) const;
 
  private:
-  /// Returns every rank's range of a quantity that is proportional to its rows, given that this
+  /// Returns the bounds of a quantity that is proportional to each rank's rows, given that this
   /// rank has `mine` of it.
-  std::vector<Range> shares(int64_t mine) const;
-  at::Tensor gather_rows(const at::Tensor& mine) const;
+  Bounds bounds_for(int64_t mine) const;
 
   Group group_;
   std::vector<Range> bands_;

@@ -1,11 +1,13 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <towline/engine/vae/decode.hpp>
 #include <towline/engine/vae/pixels.hpp>
 #include <towline/storage/memory/checksum.hpp>
 #include <towline/storage/tensor/borrow.hpp>
+#include <towline/storage/tensor/devices.hpp>
 
 namespace towline::vae {
 namespace {
@@ -64,36 +66,19 @@ at::Tensor distribute_image(const Group& group, at::Tensor image, at::Device dev
   constexpr int64_t kMostDimensions = 64;  // PyTorch's own limit.
   const at::Tensor message = at::zeros({2 + kMostDimensions}, at::kLong);
   int64_t* const words = message.mutable_data_ptr<int64_t>();
-  if (group.rank() == root) {
+  if (group.rank() == root && image.defined()) {
     words[0] = static_cast<int64_t>(image.scalar_type());
     words[1] = std::min(image.dim(), kMostDimensions);
     std::copy_n(image.sizes().begin(), words[1], words + 2);
   }
   group.broadcast(borrow(message), root);
+  if (words[1] == 0) return {};
   if (group.rank() != root) {
-    if (sharing.root) words[2] = 0;
     image = at::empty(at::IntArrayRef(words + 2, words[1]),
                       at::device(device).dtype(static_cast<at::ScalarType>(words[0])));
+    if (sharing.root) image.zero_();
   }
   if (!sharing.root) group.broadcast(borrow(image), root);
-  return image;
-}
-
-/// Checks that the ranks agree, runs `work` on the ranks that decode, and distributes the image.
-/// `work` must return the image on the first of those ranks.
-at::Tensor run_shared_decode(const Group& group, const std::string& how, const at::Tensor& latent,
-                             const Sharing& sharing,
-                             const std::function<at::Tensor(const Group&)>& work) {
-  const at::NoGradGuard no_grad;
-  at::Tensor image;
-  group.run([&] {
-    agree_on(group, how, latent, sharing);
-    const int count = sharing.size.value_or(group.size());
-    if (const auto workers = ranks_from(group, sharing.root.value_or(0), count)) {
-      image = work(*workers);
-    }
-    image = distribute_image(group, std::move(image), latent.device(), sharing);
-  });
   return image;
 }
 
@@ -143,11 +128,26 @@ at::Tensor gather_cores(const Group& workers, const Box& latent, const std::vect
 
 }  // namespace
 
+at::Tensor run_shared(const Group& group, const std::string& how, const at::Tensor& latent,
+                      const Sharing& sharing, const std::function<at::Tensor(const Group&)>& work) {
+  const at::NoGradGuard no_grad;
+  at::Tensor image;
+  group.run([&] {
+    agree_on(group, how, latent, sharing);
+    const int count = sharing.size.value_or(group.size());
+    if (const auto workers = ranks_from(group, sharing.root.value_or(0), count)) {
+      image = work(*workers);
+    }
+    image = distribute_image(group, std::move(image), latent.device(), sharing);
+  });
+  return image;
+}
+
 at::Tensor decode_tiles(const Group& group, const at::Tensor& latent, const Decode& decode,
                         const Tiling& tiling, const Sharing& sharing) {
   const std::string how = text("a decode in tiles (", describe_axis(tiling.rows), "; ",
                                describe_axis(tiling.columns), tiling.trim ? "; trimmed)" : ")");
-  return run_shared_decode(group, how, latent, sharing, [&](const Group& workers) {
+  return run_shared(group, how, latent, sharing, [&](const Group& workers) {
     const auto pieces = plan_tiles(latent.size(-2), latent.size(-1), tiling, workers.size());
     std::optional<Stitcher> stitcher;
     std::vector<at::Tensor> tiles;
@@ -167,7 +167,7 @@ at::Tensor decode_patches(const Group& group, const at::Tensor& latent, const De
                           const Patching& patching, const Sharing& sharing) {
   const std::string how = text("a decode in patches (halo ", or_default(patching.halo),
                                ", overlap ", patching.tile_overlap, ')');
-  return run_shared_decode(group, how, latent, sharing, [&](const Group& workers) {
+  return run_shared(group, how, latent, sharing, [&](const Group& workers) {
     return gather_cores(workers, whole_of(latent),
                         plan_patches(latent.size(-2), latent.size(-1), patching, workers.size()),
                         [&](const Piece& piece) { return decode(crop(latent, piece.decoded)); });
@@ -176,7 +176,7 @@ at::Tensor decode_patches(const Group& group, const at::Tensor& latent, const De
 
 at::Tensor decode_exact(const Group& group, const at::Tensor& latent, const DecodeBand& decode,
                         const Sharing& sharing) {
-  return run_shared_decode(group, "an exact decode", latent, sharing, [&](const Group& workers) {
+  return run_shared(group, "an exact decode", latent, sharing, [&](const Group& workers) {
     const std::vector<Range> bands = plan_bands(latent.size(-2), workers.size());
     const std::optional<Group> holders = ranks_from(workers, 0, static_cast<int>(bands.size()));
     if (!holders) return at::Tensor();
@@ -187,7 +187,10 @@ at::Tensor decode_exact(const Group& group, const at::Tensor& latent, const Deco
     }
     // The decode runs before the gather begins, since the band's operators are collectives
     // themselves.
-    at::Tensor pixels = decode(crop(latent, pieces[holders->rank()].core), Band(*holders, bands));
+    at::Tensor pixels;
+    holders->run_queued(to_device(latent.device()), [&] {
+      pixels = decode(crop(latent, pieces[holders->rank()].core), Band(*holders, bands));
+    });
     return gather_cores(*holders, whole_of(latent), pieces,
                         [&](const Piece& /*mine*/) { return std::move(pixels); });
   });
@@ -199,7 +202,7 @@ at::Tensor decode_locally(const Group& group, const at::Tensor& latent, const De
   group.run([&] {
     agree_on(group, "a local decode", latent, sharing);
     image = decode(latent);
-    if (sharing.root.value_or(group.rank()) != group.rank()) image = image.narrow(0, 0, 0).clone();
+    if (sharing.root.value_or(group.rank()) != group.rank()) image = at::zeros_like(image);
   });
   return image;
 }

@@ -16,14 +16,20 @@
 namespace towline::vae {
 
 struct Sharing {
-  /// If this is set, only this rank gets the image, and the others get an empty batch. By default
-  /// all ranks get the image.
+  /// If this is set, only this rank gets the image, and the others get zeros of its shape. By
+  /// default all ranks get the image.
   std::optional<int> root = {};
   /// The number of ranks that decode, counted from the root or else rank 0. By default all do.
   std::optional<int> size = {};
   /// A checksum of the decoder's weights, such as their `fingerprint`, for the ranks to compare.
   std::optional<uint64_t> weights = {};
 };
+
+/// Does what the functions below have in common. It checks that the ranks agree on `how` and on the
+/// other arguments, and runs `work` on the subgroup of ranks that decode. The first of those must
+/// return the result, which is then distributed. If that is undefined, so is every rank's.
+at::Tensor run_shared(const Group& group, const std::string& how, const at::Tensor& latent,
+                      const Sharing& sharing, const std::function<at::Tensor(const Group&)>& work);
 
 using Decode = std::function<at::Tensor(const at::Tensor& latent)>;
 

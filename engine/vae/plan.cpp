@@ -32,19 +32,6 @@ void check_axis(const TileAxis& axis) {
   }
 }
 
-void assign_by_cost(std::vector<Piece>& pieces, int ranks) {
-  std::vector<size_t> order(pieces.size());
-  std::iota(order.begin(), order.end(), 0);
-  const auto cost = [&](size_t index) { return pieces[index].decoded.area(); };
-  std::ranges::stable_sort(order, std::greater(), cost);
-  std::vector<int64_t> loads(ranks);
-  for (const size_t index : order) {
-    const auto least = std::ranges::min_element(loads);
-    pieces[index].owner = static_cast<int>(least - loads.begin());
-    *least += cost(index);
-  }
-}
-
 Range widened(Range range, int64_t halo, int64_t length) {
   const int64_t before = std::min(halo, range.start);
   return {range.start - before, before + range.size + std::min(halo, length - range.end())};
@@ -81,13 +68,18 @@ Tiling tiling_by_overlap(std::optional<int64_t> size, std::optional<double> over
   return {axis, axis};
 }
 
-Tiling tiling_by_pixels(std::array<int64_t, 2> size, std::array<int64_t, 2> stride, int64_t scale,
-                        int64_t fold) {
-  if (scale < 1 || fold < 1) throw InvalidArgumentError("a VAE's scale must be positive");
-  const auto axis = [&](int64_t length, int64_t step) {
-    return TileAxis{length / scale, step / scale, length / fold - step / fold, step / fold};
-  };
-  return {axis(size[0], stride[0]), axis(size[1], stride[1]), /*trim=*/true};
+std::vector<int> assign_by_cost(const std::vector<int64_t>& costs, int ranks) {
+  std::vector<size_t> order(costs.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t index) { return costs[index]; });
+  std::vector<int64_t> loads(ranks);
+  std::vector<int> owners(costs.size());
+  for (const size_t index : order) {
+    const auto least = std::ranges::min_element(loads);
+    owners[index] = static_cast<int>(least - loads.begin());
+    *least += costs[index];
+  }
+  return owners;
 }
 
 std::vector<Piece> plan_tiles(int64_t height, int64_t width, const Tiling& tiling, int ranks) {
@@ -102,7 +94,12 @@ std::vector<Piece> plan_tiles(int64_t height, int64_t width, const Tiling& tilin
                          {columns.start, std::min(columns.size, across.stride)}}});
     }
   }
-  assign_by_cost(pieces, ranks);
+  std::vector<int64_t> areas;
+  areas.reserve(pieces.size());
+  for (const Piece& piece : pieces) areas.push_back(piece.decoded.area());
+  for (size_t index = 0; const int owner : assign_by_cost(areas, ranks)) {
+    pieces[index++].owner = owner;
+  }
   return pieces;
 }
 
@@ -149,13 +146,11 @@ std::vector<Range> plan_bands(int64_t height, int ranks) {
 }
 
 DecodePlan plan_decode(const DecodeRequest& request, const std::vector<int64_t>& shape,
-                       DecodeMode wanted, std::optional<int64_t> halo, bool has_root,
-                       const std::function<std::string()>& try_bands) {
+                       DecodeMode wanted, std::optional<int64_t> halo) {
   using enum DecodeMode;
-  if (!request.tiled_by.empty() && (has_root || wanted == kTile)) {
-    throw InvalidArgumentError("a ", request.tiled_by,
-                               " stitches its tiles itself, on every rank: ",
-                               "with its tiling enabled, use neither `root` nor mode 'tile'");
+  if (!request.tiled_by.empty() && wanted == kTile) {
+    throw InvalidArgumentError("a ", request.tiled_by, " stitches its tiles itself, on every ",
+                               "rank: with its tiling enabled, do not use mode 'tile'");
   }
   std::string obstacle = request.obstacle;
   if (obstacle.empty()) {
@@ -171,8 +166,9 @@ DecodePlan plan_decode(const DecodeRequest& request, const std::vector<int64_t>&
     if (wanted == kTile) return {.mode = kTile, .tiling = {{height, height}, {width, width}}};
     const int64_t overlap = std::max(down.size - down.stride, across.size - across.stride);
     if (wanted == kPatch) return {.mode = kPatch, .patching = {halo, overlap}};
-    obstacle = try_bands();
-    if (obstacle.empty()) return {kExact};
+    if (shape.size() > 3) return {kExact};
+    obstacle = text("only images and videos are split by rows, and this has ", shape.size(),
+                    " dimensions");
   }
   if (wanted == kAuto) return {kLocal, std::move(obstacle)};
   throw InvalidArgumentError("cannot decode in mode '",

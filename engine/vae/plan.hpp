@@ -66,15 +66,12 @@ struct Tiling {
 Tiling tiling_by_overlap(std::optional<int64_t> size, std::optional<double> overlap,
                          std::optional<int64_t> pixels);
 
-/// Returns the tiles of diffusers' `AutoencoderKLWan`, from their `size` and `stride` in the
-/// image's rows and columns. One row of the latent makes `scale` rows of the image, and one row of
-/// the decoder's result makes `fold`. Throws InvalidArgumentError unless both factors are positive.
-Tiling tiling_by_pixels(std::array<int64_t, 2> size, std::array<int64_t, 2> stride, int64_t scale,
-                        int64_t fold);
+/// Returns a rank for each piece of work. The costliest are assigned first, each to the rank with
+/// the least work so far.
+std::vector<int> assign_by_cost(const std::vector<int64_t>& costs, int ranks);
 
-/// Returns the tiles, row by row. The largest are assigned first, each to the rank with the least
-/// work so far, so rank 0 has the first tile. Throws InvalidArgumentError for a stride that is
-/// below 1 or would leave gaps.
+/// Returns the tiles, row by row. They are assigned by area, so rank 0 has the first tile. Throws
+/// InvalidArgumentError for a stride that is below 1 or would leave gaps.
 std::vector<Piece> plan_tiles(int64_t height, int64_t width, const Tiling& tiling, int ranks);
 
 /// Returns the place in the image of each tile along one axis of the latent. Throws
@@ -128,12 +125,9 @@ struct DecodePlan {
   Patching patching = {};
 };
 
-/// Chooses the mode for a latent of `shape`, given the `wanted` mode, a `halo` for patches, and
-/// whether one root alone gets the image. It calls `try_bands` only if the choice is otherwise
-/// `kExact`. That function returns the reason why the decoder cannot be split by rows, or an empty
-/// string. Throws InvalidArgumentError if the wanted mode cannot be used.
+/// Chooses the mode for a latent of `shape`, given the `wanted` mode and a `halo` for patches.
+/// Throws InvalidArgumentError if the wanted mode cannot be used.
 DecodePlan plan_decode(const DecodeRequest& request, const std::vector<int64_t>& shape,
-                       DecodeMode wanted, std::optional<int64_t> halo, bool has_root,
-                       const std::function<std::string()>& try_bands);
+                       DecodeMode wanted, std::optional<int64_t> halo);
 
 }  // namespace towline::vae

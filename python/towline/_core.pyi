@@ -399,6 +399,8 @@ class Sharing:
 class Tiling: ...
 
 class DecodeRequest:
+    tiling_enabled: bool
+    must_tile: bool
     tiled_by: str
     obstacle: str
     def __init__(self, tiling: Tiling, tiling_enabled: bool, must_tile: bool, /) -> None: ...
@@ -410,59 +412,70 @@ class DecodeMode:
 class DecodePlan:
     mode: DecodeMode
     reason: str
-    in_tiles: bool
 
-class Band:
-    def conv2d(
-        self,
-        input: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        stride: tuple[int, int],
-        padding: tuple[int, int],
-        dilation: tuple[int, int],
-        groups: int,
-        /,
-    ) -> torch.Tensor: ...
-    def group_norm(
-        self,
-        input: torch.Tensor,
-        groups: int,
-        weight: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        eps: float,
-        /,
-    ) -> torch.Tensor: ...
-    def attention(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, /
-    ) -> torch.Tensor: ...
+class SplitRows:
+    def __init__(self, mine: torch.Tensor, bounds: Sequence[int], /) -> None: ...
+    @property
+    def mine(self) -> torch.Tensor: ...
+    @property
+    def bounds(self) -> list[int]: ...
+
+def fetch_rows(
+    group: Group, input: SplitRows, wanted: Sequence[tuple[int, int]], /
+) -> torch.Tensor: ...
+def gather_rows(group: Group, input: SplitRows, /) -> torch.Tensor: ...
+def convolve(
+    group: Group,
+    input: SplitRows,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    /,
+) -> SplitRows | None: ...
+def pad_rows(
+    group: Group, input: SplitRows, amounts: Sequence[int], mode: str, value: float | None, /
+) -> SplitRows | None: ...
+def group_norm(
+    group: Group,
+    input: torch.Tensor,
+    positions: int,
+    groups: int,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+    /,
+) -> torch.Tensor: ...
+def contract(group: Group, left: torch.Tensor, right: torch.Tensor, /) -> torch.Tensor: ...
 
 _Decode = Callable[[torch.Tensor], torch.Tensor]
 
 def fingerprint(tensors: list[torch.Tensor], /) -> int: ...
 def fingerprint_values(tensors: list[torch.Tensor], /) -> list[int]: ...
-def band_heights(height: int, ranks: int, /) -> set[int]: ...
+def band_starts(height: int, ranks: int, /) -> list[int]: ...
+def assign_by_cost(costs: Sequence[int], ranks: int, /) -> list[int]: ...
 def tiling_by_overlap(size: int | None, overlap: float | None, pixels: int | None, /) -> Tiling: ...
-def tiling_by_pixels(size: list[int], stride: list[int], scale: int, fold: int, /) -> Tiling: ...
 def plan_decode(
     request: DecodeRequest,
     shape: list[int],
     wanted: DecodeMode,
     halo: int | None,
-    has_root: bool,
-    try_bands: Callable[[], str],
     /,
 ) -> DecodePlan: ...
 def decode_pieces(
     group: Group, latent: torch.Tensor, decode: _Decode, plan: DecodePlan, sharing: Sharing, /
 ) -> torch.Tensor: ...
-def decode_exact(
+def run_shared(
     group: Group,
-    latent: torch.Tensor,
-    decode: Callable[[torch.Tensor, Band], torch.Tensor],
+    how: str,
+    input: torch.Tensor,
     sharing: Sharing,
+    work: Callable[[Group], torch.Tensor | None],
     /,
-) -> torch.Tensor: ...
+) -> torch.Tensor | None: ...
+def run_queued(group: Group, device: torch.device, body: Callable[[], None], /) -> None: ...
 def decode_locally(
     group: Group, latent: torch.Tensor, decode: _Decode, sharing: Sharing, /
 ) -> torch.Tensor: ...

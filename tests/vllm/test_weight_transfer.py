@@ -243,10 +243,11 @@ def test_a_model_that_is_half_updated_does_not_run(
 
         return failing
 
-    with monkeypatch.context() as patch, pytest.raises(towline.ConnectionError, match="broke"):
+    with monkeypatch.context() as patch:
         patch.setattr(towline.Reloader, "reload", then_fail(towline.Reloader.reload))
         patch.setattr(towline.Weights, "read", then_fail(towline.Weights.read))
-        worker.update_weights({"pool": address, "name": name})
+        with pytest.raises(towline.ConnectionError, match="broke"):
+            worker.update_weights({"pool": address, "name": name})
     for call in [worker.logits, worker.finish_weight_update, lambda: worker.model(None, None)]:
         with pytest.raises(towline.IncompleteError, match="update it again"):
             call()

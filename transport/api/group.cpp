@@ -4,6 +4,7 @@
 
 #include <towline/storage/layout/packing.hpp>
 #include <towline/transport/group/collective.hpp>
+#include <towline/transport/group/exchange_queue.hpp>
 
 namespace towline {
 namespace {
@@ -128,8 +129,8 @@ void Group::all_reduce(const TensorSet& tensors, Reduction reduction) const {
 
 void Group::exchange(const std::map<int, TensorSet>& send, const std::map<int, TensorSet>& receive,
                      const std::function<void()>& meanwhile) const {
-  Collective::run(*mesh_, members_, [&](Collective& step) {
-    SendList offers(size());
+  SendList offers(size());
+  const auto prepare = [&] {
     for (const auto& [from, tensors] : receive) {
       check_rank(from, size());
       tensors.memory().note_write();
@@ -138,11 +139,29 @@ void Group::exchange(const std::map<int, TensorSet>& send, const std::map<int, T
       check_rank(to, size());
       offers[to] = &tensors;
     }
+  };
+  if (ExchangeQueue* queue = mesh_->exchange_queue) {
+    prepare();
+    queue->add(members_, send, receive);
+    if (meanwhile) meanwhile();
+    return;
+  }
+  Collective::run(*mesh_, members_, [&](Collective& step) {
+    prepare();
     const auto place_for = [&](int from, const Layout* /*offered*/) {
       return receive.contains(from) ? std::optional(receive.at(from)) : std::nullopt;
     };
     step.exchange("exchange", offers, place_for, meanwhile);
   });
+}
+
+void Group::run_queued(const Device* device, const std::function<void()>& body) const {
+  bool has_run = false;
+  if (mesh_->started_nccl() && mesh_->exchange_queue == nullptr && size() > 1) {
+    Collective::run(*mesh_, members_,
+                    [&](Collective& step) { has_run = step.run_queued(device, body); });
+  }
+  if (!has_run) body();
 }
 
 Window Group::share(TensorSet mine) const {

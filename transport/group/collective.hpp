@@ -51,6 +51,9 @@ class Collective {
 
   /// Gives each rank's mesh an NCCL communicator. The members must be the whole group.
   void start_nccl(Device& device);
+  /// Runs `body` with an `ExchangeQueue`, if every rank has NCCL on `device`. Otherwise it returns
+  /// false, and has not run it.
+  bool run_queued(const Device* device, const std::function<void()>& body);
 
  private:
   /// The tensors that another rank offers, and their destination.

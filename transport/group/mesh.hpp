@@ -10,6 +10,8 @@
 
 namespace towline {
 
+class ExchangeQueue;
+
 /// The state that a group shares with its subgroups: an agent, a connection to every rank, and the
 /// counters that name steps. A step is one collective or one round, and a round is a scope of steps
 /// that ends with the ranks in step again. Ranks are numbered as in the whole group.
@@ -55,6 +57,10 @@ class Mesh {
   }
   /// Throws if the group is closed, another rank has failed the step, or one of `members` has gone.
   void check_failure(const std::vector<int>& members, const std::string& step);
+  /// Returns whether `check_failure` would throw. Any thread may call it.
+  bool has_failed(const std::vector<int>& members, const std::string& step) const {
+    return !queue_->failure(members, step).ok();
+  }
   /// Throws `failure` unless it is ok. Its message must already name the rank that it is about,
   /// since `report_failure` passes it on unchanged.
   void raise(const Status& failure);
@@ -74,6 +80,9 @@ class Mesh {
   void set_nccl(std::shared_ptr<nccl::Communicator> communicator, std::string route);
 
   void close();
+
+  /// While this is set, it takes the group's exchanges.
+  ExchangeQueue* exchange_queue = nullptr;
 
  private:
   struct Round {

@@ -1,9 +1,10 @@
-// This file has the parts of `Collective` that use NCCL. NCCL is given only scratch memory, so an
-// abort leaves no tensor half written, and no kernel at work on one.
+// This file has the parts of `Collective` that use NCCL. Except in a queue, NCCL is given only
+// scratch memory, so an abort leaves no tensor half written, and no kernel at work on one.
 
 #include <towline/common/log.hpp>
 #include <towline/storage/layout/packing.hpp>
 #include <towline/transport/group/collective.hpp>
+#include <towline/transport/group/exchange_queue.hpp>
 
 namespace towline {
 
@@ -79,6 +80,19 @@ bool Collective::all_reduce_on_nccl(const std::string& call, const TensorSet& fl
   });
   if (!communicator) return false;
   communicator->all_reduce(flat, reduction, abort_check());
+  finish_exchange();
+  return true;
+}
+
+bool Collective::run_queued(const Device* device, const std::function<void()>& body) {
+  const std::string call = "run_queued";
+  send_offers(call);
+  collect_offers(call);
+  const auto communicator = agree_on_nccl([&](const Device& own) { return &own == device; });
+  if (!communicator) return false;
+  ExchangeQueue queue(mesh_, members_, name_, communicator);
+  body();
+  queue.wait();
   finish_exchange();
   return true;
 }

@@ -1,11 +1,10 @@
 """Adapts diffusers' VAEs to the engine's shared decodes, for `towline.parallelize_vae`.
 
-This folder makes no plans. The engine's `plan_decode` (engine/vae/plan.hpp) chooses the mode and
-lays out the tiles, from the facts that these modules gather:
+The engine's `plan_decode` (engine/vae/plan.hpp) chooses the mode, from the facts that these modules
+gather. None of them has code for one family of VAEs, apart from the tiles of `AutoencoderKL`.
 
-- `decode` has `parallelize_vae`, and runs each decode as the engine has planned it.
-- `adapters` hooks each kind of VAE, and reads its tile settings.
-- `exact` runs an unchanged decoder on a band of rows, by the `rules` for each PyTorch function.
-  It first tries the decoder on small latents, and on the placeholders of `shapes`.
+- `decode` has `parallelize_vae`. `adapters` hooks a VAE, and `sharing` runs each of its calls.
+- `exact` runs an unchanged model on `parts` of tensors, by the `rules` for each PyTorch function.
+- `own_tiles` deals out the tiles that a VAE cuts itself.
 - `weights` takes the checksum of the weights that the ranks compare.
 """

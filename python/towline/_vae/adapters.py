@@ -1,103 +1,76 @@
-"""Hooks the decode of each kind of VAE, and reads its tile settings."""
+"""Hooks a VAE's decode and encode, and describes each call in terms that fit every VAE."""
 
+import contextlib
 import dataclasses
 import functools
-import sys
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .. import _core
+from .hook import Hook
+from .own_tiles import Method, OwnTiles
 
-Decode = Callable[[torch.Tensor], torch.Tensor]
+Side = Literal["decoder", "encoder"]
 
 
 @dataclasses.dataclass
-class DecodeCall:
-    """A decode that a VAE was asked for, in terms that are the same for every kind."""
+class VaeCall:
+    """A decode or an encode that a VAE was asked for. Each of its methods returns a bare tensor."""
 
-    latent: torch.Tensor
-    whole: Decode  # This decodes without tiling.
-    tile: Decode
-    alone: Decode  # This does what the VAE would have done by itself, with or without tiling.
+    side: Side
+    input: torch.Tensor
+    others: list[Any]  # These are the call's further arguments.
     request: _core.DecodeRequest
-    finish_tiles: Decode = lambda image: image
+    alone: Method  # This does what the VAE would have done by itself, with or without tiling.
+    whole: Method  # This does so without tiling.
+    # This does so with the VAE's own tiling. It is None if the engine is to cut the tiles.
+    tiled: Method | None = None
 
 
-SharedDecode = Callable[[DecodeCall], Any]
+Share = Callable[[VaeCall], Any]
 
 
-class Hook:
-    """Replaces one object's method with `body`, whose first argument is the original method."""
+def adapt(vae: Any, side: Side, share: Share) -> list[Hook]:
+    """Sends the VAE's decodes, or its encodes, to `share`.
 
-    def __init__(self, target: object, name: str, body: Callable[..., Any]) -> None:
-        self._slots, self._name, self._body = vars(target), name, body
-        self._was_own = name in self._slots
-        self.__wrapped__ = getattr(target, name)
-        self.active = True
-        self._slots[name] = self
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if not self.active:
-            return self.__wrapped__(*arguments, **options)
-        # A compiled caller must not trace the body. Dynamo is not imported here, as that takes
-        # seconds.
-        body = torch.compiler.disable(self._body) if "torch._dynamo" in sys.modules else self._body
-        return body(self.__wrapped__, *arguments, **options)
-
-    def remove(self) -> None:
-        # If another library has wrapped the hook since, the hook stays and passes calls on.
-        self.active = False
-        if self._slots.get(self._name) is not self:
-            return
-        if self._was_own:
-            self._slots[self._name] = self.__wrapped__
-        else:
-            del self._slots[self._name]
-
-
-def adapt(vae: Any, share: SharedDecode) -> list[Hook]:
-    """Sends the VAE's decodes to `share`.
-
-    `decode` itself is left alone, and with it batch slicing and other libraries' hooks.
+    `decode` and `encode` are left alone, and with them batch slicing and other libraries' hooks.
     """
-    # A subclass that overrides decoding or tiling does not get its base class's adapter.
-    methods = (getattr(type(vae), name, None) for name in ("_decode", "tiled_decode"))
-    owners = {getattr(method, "__qualname__", "").partition(".")[0] for method in methods}
-    if owners in ({"AutoencoderKL"}, {"AutoencoderKLFlux2"}):
-        return _KLAdapter(vae, share).hooks
-    if owners == {"AutoencoderKLWan"}:
-        return _WanAdapter(vae, share).hooks
-    body = functools.partial(_call_decoder, vae, share)
-    if isinstance(vae.decoder, torch.nn.Module):
-        return [Hook(vae.decoder, "forward", body)]
-    return [Hook(vae, "decoder", body)]
+    verb = side.removesuffix("r")
+    if inspect.isfunction(getattr(type(vae), f"_{verb}", None)):
+        return _MethodAdapter(vae, side, share).hooks
+    model = getattr(vae, side)
+    body = functools.partial(_call_model, vae, side, share)
+    return [
+        Hook(model, "forward", body)
+        if isinstance(model, torch.nn.Module)
+        else Hook(vae, side, body)
+    ]
 
 
-def _call_decoder(
-    vae: object, share: SharedDecode, decoder: Callable[..., Any], *arguments: Any, **options: Any
-) -> Any:
+def _bind(
+    function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Any, list[Any], Method]:
+    """Returns a call's input, its other arguments, and the same call for any input."""
     if arguments:
-        latent, *rest = arguments
-        others = [*rest, *options.values()]
+        first, *rest = arguments
+        return first, [*rest, *options.values()], lambda part: function(part, *rest, **options)
+    name = next(iter(options), "")
+    first, *others = options.values() or [None]
+    return first, others, lambda part: function(**{**options, name: part})
 
-        def decode(part: torch.Tensor) -> Any:
-            return decoder(part, *rest, **options)
 
-    else:
-        name = next(iter(options), "")
-        latent, *others = options.values() or [None]
-
-        def decode(part: torch.Tensor) -> Any:
-            return decoder(**{**options, name: part})
-
+def _call_model(
+    vae: object, side: Side, share: Share, model: Any, /, *arguments: Any, **options: Any
+) -> Any:
+    first, others, call = _bind(model, arguments, options)
     request = _core.DecodeRequest(_tiling_of(vae), False, False)
     if getattr(vae, "use_tiling", False):
         request.tiled_by = type(vae).__name__
-    if not all(isinstance(other, bool | int | float | str | None) for other in others):
-        request.obstacle = "the decoder was given more than a latent and plain settings"
-    return share(DecodeCall(latent, decode, decode, decode, request))
+    return share(VaeCall(side, first, others, request, call, call))
 
 
 def _tiling_of(vae: object) -> _core.Tiling:
@@ -111,79 +84,82 @@ def _tiling_of(vae: object) -> _core.Tiling:
     return _core.tiling_by_overlap(size, setting("tile_overlap_factor", float), pixels)
 
 
-class _KLAdapter:
-    """Adapts `AutoencoderKL`, whose `_decode` either decodes or calls `tiled_decode`."""
+class _MethodAdapter:
+    """Adapts a VAE whose `_decode` or `_encode` does all the work, with its chunks and tiles."""
 
-    def __init__(self, vae: Any, share: SharedDecode) -> None:
-        self._vae, self._share = vae, share
-        self._module = sys.modules[type(vae)._decode.__module__]
-        self._untiled = vae._decode
-        self.hooks = [
-            Hook(vae, "_decode", functools.partial(self._decode, False)),
-            Hook(vae, "tiled_decode", functools.partial(self._decode, True)),
-        ]
+    def __init__(self, vae: Any, side: Side, share: Share) -> None:
+        self._vae, self._side, self._share = vae, side, share
+        self._is_inside = False
+        name = f"_{side.removesuffix('r')}"
+        self._plain = getattr(vae, name)
+        self.hooks = [Hook(vae, name, functools.partial(self._call, False))]
+        if side == "decoder" and hasattr(vae, "tiled_decode"):
+            self.hooks.append(Hook(vae, "tiled_decode", functools.partial(self._call, True)))
+        # The engine blends these VAEs' tiles itself, which is faster. A subclass that overrides
+        # decoding or tiling is not one of them.
+        methods = (getattr(type(vae), each, None) for each in (name, "tiled_decode"))
+        owners = {getattr(method, "__qualname__", "").partition(".")[0] for method in methods}
+        self._is_kl = side == "decoder" and owners in ({"AutoencoderKL"}, {"AutoencoderKLFlux2"})
 
-    def _decode(
-        self, must_tile: bool, method: Callable[..., Any], z: torch.Tensor, return_dict: bool = True
-    ) -> Any:
-        def alone(latent: torch.Tensor) -> Any:
-            self.hooks[1].active = False
-            try:
-                return method(latent, return_dict=False)[0]
-            finally:
-                self.hooks[1].active = True
-
-        request = _core.DecodeRequest(self._tiling(), bool(self._vae.use_tiling), must_tile)
-        image = self._share(
-            DecodeCall(z, self._whole, self._tile, alone, request, self._finish_tiles)
-        )
-        return self._module.DecoderOutput(sample=image) if return_dict else (image,)
-
-    def _whole(self, latent: torch.Tensor) -> Any:
-        enabled, self._vae.use_tiling = self._vae.use_tiling, False
+    def _call(self, must_tile: bool, method: Any, /, *arguments: Any, **options: Any) -> Any:
+        if self._is_inside:
+            return method(*arguments, **options)
+        first, others, call = _bind(method, arguments, options)
+        result = _Result()
+        alone = result.unwrapping(call)
+        is_enabled = bool(getattr(self._vae, "use_tiling", False))
+        request = _core.DecodeRequest(_tiling_of(self._vae), is_enabled, must_tile)
+        shared = VaeCall(self._side, first, others, request, alone, self._tiling(False, alone))
+        if self._is_kl:
+            plain = _Result().unwrapping(self._plain)
+            shared.whole = self._tiling(False, plain if must_tile else alone)
+        elif must_tile or hasattr(self._vae, "use_tiling"):
+            shared.tiled = self._tiling(True, alone)
+        self._is_inside = True
         try:
-            return self._untiled(latent, return_dict=False)[0]
+            tensor = self._share(shared)
+            if result.wrap is None:  # This rank has had no work, and so has seen no result.
+                OwnTiles(self._vae, self._side).rehearse(alone, first)
         finally:
-            self._vae.use_tiling = enabled
+            self._is_inside = False
+        assert result.wrap is not None
+        return result.wrap(tensor)
 
-    def _tile(self, latent: torch.Tensor) -> Any:
-        return self._whole(latent)
+    def _tiling(self, is_enabled: bool, method: Method) -> Method:
+        def run(part: torch.Tensor) -> Any:
+            with _setting(self._vae, "use_tiling", is_enabled):
+                return method(part)
 
-    def _tiling(self) -> _core.Tiling:
-        return _tiling_of(self._vae)
-
-    def _finish_tiles(self, image: torch.Tensor) -> torch.Tensor:
-        return image
+        return run
 
 
-class _WanAdapter(_KLAdapter):
-    """Adapts Wan's video VAE, which decodes by frames, and blends before it unfolds and clamps."""
+class _Result:
+    """Takes the tensor out of a method's result, such as a `DecoderOutput`, and puts another in."""
 
-    def _tile(self, latent: torch.Tensor) -> Any:
-        vae = self._vae
-        vae.clear_cache()
-        try:
-            frames = [
-                vae.decoder(
-                    vae.post_quant_conv(frame),
-                    feat_cache=vae._feat_map,
-                    feat_idx=[0],
-                    first_chunk=index == 0,
-                )
-                for index, frame in enumerate(latent.split(1, dim=2))
-            ]
-        finally:
-            vae.clear_cache()
-        return torch.cat(frames, dim=2)
+    def __init__(self) -> None:
+        self.wrap: Callable[[Any], Any] | None = None
 
-    def _tiling(self) -> _core.Tiling:
-        vae = self._vae
-        size = [vae.tile_sample_min_height, vae.tile_sample_min_width]
-        stride = [vae.tile_sample_stride_height, vae.tile_sample_stride_width]
-        scale, fold = vae.spatial_compression_ratio, vae.config.patch_size or 1
-        return _core.tiling_by_pixels(size, stride, scale, fold)
+    def unwrapping(self, method: Method) -> Method:
+        def run(part: torch.Tensor) -> Any:
+            result = method(part)
+            values, form = tree_flatten(result)
+            if len(values) != 1:
+                self.wrap = lambda whole_result: whole_result
+                return result
+            self.wrap = lambda tensor: tree_unflatten([tensor], form)
+            return values[0]
 
-    def _finish_tiles(self, image: torch.Tensor) -> torch.Tensor:
-        if self._vae.config.patch_size is not None:
-            image = self._module.unpatchify(image, patch_size=self._vae.config.patch_size)
-        return image.clamp(-1.0, 1.0)
+        return run
+
+
+@contextlib.contextmanager
+def _setting(holder: object, name: str, value: object) -> Iterator[None]:
+    """Gives an attribute another value for a while, if there is such an attribute."""
+    earlier = getattr(holder, name, value)
+    if earlier != value:
+        setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        if earlier != value:
+            setattr(holder, name, earlier)

@@ -1,211 +1,232 @@
-"""Runs an unchanged decoder on a band of rows, or names the layer that prevents that."""
+"""Runs an unchanged model on tensors that have the whole shape, and hold only this rank's rows.
 
-import collections
+The model therefore takes the branches, and makes the masks and the noise, that it would alone.
+"""
+
 import contextlib
-import itertools
+import contextvars
+import inspect
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _core
 from .._common.errors import InvalidArgumentError
-from .._transport.group import Group
-from .adapters import Decode
-from .rules import BandCall, TorchCall, Unsplittable, tensors_in
-from .shapes import ShapesOnly, placeholder_like
+from .calls import Call, NeedsWhole, leaves, map_leaves, with_split
+from .parts import Bands, Part, Split
+from .rules import INSPECTIONS, find_rule, name_of
 
-# One trial latent has this many rows, and the other at least as many as the real one. Both counts
-# are primes, so that no other dimension is mistaken for the rows.
-_FEW_ROWS = 5
-_TRIAL_COLUMNS = 4
-
-Watch = Callable[[TorchCall], None]
+# These would hand out memory that is not the whole tensor's, or replace it.
+_RAW_ACCESS = {"data_ptr", "numpy", "set_", "storage", "untyped_storage", "__dlpack__", "__set__"}
 
 
-class RowSplitter:
-    """Tries whether a decoder can be split by rows, and runs the decodes that can."""
-
-    def __init__(self, vae: Any, group: Group, size: int | None) -> None:
-        self._vae, self._group, self._size = vae, group, size or group.size
-        # This caches the obstacle for each decoder state and latent shape. An empty one means none.
-        self._obstacles: dict[object, str] = {}
-        # This has the most rows with which each state of the decoder has passed a trial.
-        self._tallest: dict[object, int] = {}
-
-    def find_obstacle(self, latent: torch.Tensor, decode: Decode) -> str:
-        """Returns the reason why `decode` cannot be split, or an empty string if it can.
-
-        The trials involve no other rank, and give every rank the same answer.
-        """
-        if latent.dim() != 4:
-            return f"only latents of 4 dimensions are split by rows, and this has {latent.dim()}"
-        kinds = []
-        for name, layer in self._layers():
-            if isinstance(layer, torch.jit.ScriptModule):
-                return f"{name!r} is TorchScript, whose operations cannot be followed"
-            # Diffusers' attention layers leave their work to a `processor`.
-            kinds.append((type(layer), layer.training, type(vars(layer).get("processor"))))
-        state = tuple(kinds), latent.shape[1], latent.dtype, latent.device
-        key = state, latent.shape
-        if key not in self._obstacles:
-            try:
-                if latent.shape[-2] > self._tallest.get(state, -1):
-                    rows = _first_prime_from(max(latent.shape[-2], _FEW_ROWS + 1))
-                    self._try_narrow(latent, decode, rows)
-                    self._tallest[state] = rows
-                self._try_real_size(latent, decode)
-                self._obstacles[key] = ""
-            except InvalidArgumentError as error:
-                self._obstacles[key] = str(error)
-            except torch.OutOfMemoryError:
-                raise
-            except (RuntimeError, ValueError, AssertionError) as error:
-                # This error is not cached, because its cause may pass, as a wrong dtype of the
-                # weights does.
-                return f"{self._name_layer(error)} fails on a trial latent: {error}"
-        return self._obstacles[key]
-
-    def decode(self, latent: torch.Tensor, decode: Decode, sharing: _core.Sharing) -> torch.Tensor:
-        try:
-            return self._decode(self._group._core, latent, decode, sharing)
-        except BaseException:
-            # Every rank forgets its trials, because the decoder may have changed since they ran.
-            self._obstacles.clear()
-            self._tallest.clear()
-            raise
-
-    def _try_narrow(self, latent: torch.Tensor, decode: Decode, most_rows: int) -> None:
-        """Tries the decoder on narrow latents, which shows cheaply whether each call can split."""
-        alone = self._group._core.subgroup([self._group.rank])
-        assert alone is not None
-
-        def run(rows: int, watch: Watch) -> None:
-            narrow = latent.new_zeros(1, latent.shape[1], rows, _TRIAL_COLUMNS)
-            self._decode(alone, narrow, decode, _core.Sharing(None, None, None), watch)
-
-        _compare_calls(run, most_rows, [_FEW_ROWS], latent.device)
-
-    def _try_real_size(self, latent: torch.Tensor, decode: Decode) -> None:
-        """Compares the decoder's calls at the latent's height and at each band's.
-
-        A decoder may change its calls above some area, which the latent has and a band lacks.
-        """
-        *leading, height, columns = latent.shape
-
-        def run(rows: int, watch: Watch) -> None:
-            placeholder = placeholder_like(latent, (*leading, rows, columns), latent.dtype)
-            with self._naming_layers(), torch.no_grad(), _eagerly(), ShapesOnly(placeholder, watch):
-                decode(placeholder)
-
-        # An empty latent is left for the decode itself to refuse.
-        if latent.numel() and (heights := _core.band_heights(height, self._size) - {height}):
-            _compare_calls(run, height, sorted(heights), latent.device)
-
-    @contextlib.contextmanager
-    def _naming_layers(self) -> Iterator[None]:
-        try:
-            yield
-        except Unsplittable as error:
-            raise InvalidArgumentError(
-                f"{self._name_layer(error)} cannot be split by rows: {error}"
-            ) from None
-
-    def _decode(
-        self,
-        group: _core.Group,
-        latent: torch.Tensor,
-        decode: Decode,
-        sharing: _core.Sharing,
-        watch: Watch | None = None,
-    ) -> torch.Tensor:
-        def decode_band(rows: torch.Tensor, band: _core.Band) -> torch.Tensor:
-            if latent.shape[-2] == 1:
-                return decode(rows)
-            with self._naming_layers(), _eagerly(), _OnBand(band, rows, watch) as on_band:
-                image = decode(rows)
-            if not isinstance(image, torch.Tensor) or on_band.splits.get(image) != -2:
-                raise InvalidArgumentError(
-                    "the decoder's result is not a tensor whose rows come from the latent's "
-                    "through PyTorch's own functions"
-                )
-            return image
-
-        return _core.decode_exact(group, latent, decode_band, sharing)
-
-    def _layers(self) -> Iterator[tuple[str, torch.nn.Module]]:
-        if isinstance(self._vae, torch.nn.Module):
-            named = self._vae.named_modules()
-            yield from (each for each in named if each[0].partition(".")[0] != "encoder")
-        elif isinstance(self._vae.decoder, torch.nn.Module):
-            yield from self._vae.decoder.named_modules(prefix="decoder")
-
-    def _name_layer(self, error: BaseException) -> str:
-        names = {id(layer): name for name, layer in self._layers() if name}
-        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-            layer = frame.f_locals.get("self")
-            if id(layer) in names:
-                return f"{names[id(layer)]!r} ({type(layer).__name__})"
-        return "the decoder"
+class Unsplittable(Exception):
+    """The model does something that would give a wrong result on parts."""
 
 
-class _OnBand(TorchFunctionMode):
-    """Intercepts this thread's PyTorch calls, and tracks the dimension where each tensor splits."""
+class SplitTensor(torch.Tensor):
+    """What the model gets in place of a tensor. It has no memory of its own."""
 
-    def __init__(self, band: _core.Band, rows: torch.Tensor, watch: Watch | None) -> None:
-        self._band, self._watch = band, watch
-        self._rows = rows.shape[-2]
-        self.splits = WeakIdKeyDictionary({rows: -2})
+    part: Part
 
+    def __new__(cls, part: Part) -> "SplitTensor":
+        local = part.local
+        made = torch.Tensor._make_wrapper_subclass(
+            cls, part.shape, dtype=local.dtype, device=local.device
+        )
+        torch._C._set_throw_on_mutable_data_ptr(made)
+        made.part = part
+        return made
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"<a rank's part of a {self.dtype} tensor of {list(self.shape)}>"
+
+    @classmethod
     def __torch_function__(
-        self,
+        cls,
         func: Callable[..., Any],
         types: Sequence[type],
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        call = BandCall(self._band, self._rows, func, args, kwargs or {}, self.splits.get)
-        if not any(tensor in self.splits for tensor in call.tensors):
-            return call.run()
-        result, split = call.run_on_band()
-        if split is not None:
-            if self._watch:
-                self._watch(call)
-            for tensor in tensors_in([result]):
-                self.splits[tensor] = split
+        name = name_of(func)
+        if name in INSPECTIONS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
+        return _current_run().call(name, func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Takes the calls that C++ makes, which do not pass through Python's functions."""
+        name = func.overloadpacket.__name__
+        return _current_run().call(name, func, args, kwargs or {}, has_rule=False)
+
+
+class BandRun:
+    """One pass through a model. `gathered` describes the first call that every rank made whole."""
+
+    def __init__(self, group: _core.Group, layers: Mapping[int, str]) -> None:
+        self._bands, self._layers = Bands(group), layers
+        self.gathered = ""
+        # A view that had to be made from a copy no longer shares its source's memory. These map
+        # the storages of both to each other, and hold those that have missed a write since.
+        self._copies: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]
+        self._copies = weakref.WeakKeyDictionary()
+        self._stale: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def run(
+        self, model: Callable[[torch.Tensor], Any], whole: torch.Tensor, bounds: Sequence[int]
+    ) -> torch.Tensor | None:
+        """Returns the model's result on the first rank. Rank `r` has the rows from `bounds[r]`."""
+        split = Split(-2, tuple(bounds))
+        token = _running.set(self)
+        try:
+            with _eagerly():
+                result = model(SplitTensor(Part(self._bands.own(whole, split).clone(), split)))
+        finally:
+            _running.reset(token)
+        if not isinstance(result, torch.Tensor):
+            raise Unsplittable(f"the result is a {type(result).__name__}, and not a tensor")
+        part = result.part if isinstance(result, SplitTensor) else Part(result, None)
+        self._check_current(part)
+        return self._bands.whole_on_first(part)
+
+    def call(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        options: Mapping[str, Any],
+        has_rule: bool = True,
+    ) -> Any:
+        given: dict[int, torch.Tensor] = {}
+
+        def unwrap(value: Any) -> Any:
+            if not isinstance(value, SplitTensor):
+                return value
+            given[id(value.part.local)] = value
+            return value.part
+
+        def wrap(value: Any) -> Any:
+            if not isinstance(value, Part):
+                return value
+            # A call that works in place, or has nothing to do, returns its argument.
+            same = given.get(id(value.local))
+            is_same = isinstance(same, SplitTensor) and same.part.split == value.split
+            return same if is_same else SplitTensor(value)
+
+        if name in _RAW_ACCESS:
+            raise Unsplittable(f"{self._name_layer()} calls {name}, and so needs the memory itself")
+        unwrapped = {key: map_leaves(unwrap, value) for key, value in options.items()}
+        call = Call(self._bands, name, function, map_leaves(unwrap, arguments), unwrapped)
+        for operand in call.operands if self._stale else ():
+            self._check_current(operand)
+        result = self._compute(call, has_rule)
+        if self._copies and (target := call.target) is not None:
+            self._stale |= self._copies.get(target.local.untyped_storage(), set())
+        return map_leaves(wrap, result)
+
+    def _compute(self, call: Call, has_rule: bool) -> Any:
+        rule = find_rule(call.name) if has_rule else None
+        if rule is not None and call.name in ("conv2d", "conv3d"):
+            call = self._split_again(call)
+        if all(each.split is None for each in call.operands):
+            return self._on_whole(call)
+        try:
+            if rule is None:
+                raise NeedsWhole("for which Towline has no rule")
+            result = rule(call)
+        except NeedsWhole as why:
+            self.gathered = self.gathered or f"{self._name_layer()} calls {call.name} {why}"
+            return self._on_whole(call)
+        if call.name in ("view", "view_as", "unflatten"):
+            self._note_copy(call.operands[0].local, result.local)
         return result
 
+    def _split_again(self, call: Call) -> Call:
+        """Divides a convolution's work anew, after a call that has left its input whole."""
+        first, size = call.operands[0], self._bands.size
+        if first.split is not None or not call.arguments or len(first.shape) < 4:
+            return call
+        starts = _core.band_starts(first.shape[-2], size)
+        if len(starts) < size:
+            return call
+        split = Split(-2, (*starts, first.shape[-2]))
+        arguments = Part(self._bands.own(first.local, split), split), *call.arguments[1:]
+        return Call(self._bands, call.name, call.function, arguments, call.options)
 
-def _compare_calls(
-    run: Callable[[int, Watch], None], most_rows: int, fewer: Sequence[int], device: torch.device
-) -> None:
-    """Refuses a decoder whose calls change with the number of rows, as they would on a band."""
-    first: list[object] = []
-    expected: collections.deque[object] = collections.deque()
+    def _on_whole(self, call: Call) -> Any:
+        wholes: dict[int, tuple[Part, torch.Tensor]] = {}
 
-    def record(call: TorchCall) -> None:
-        first.append(call.settings())
+        def gather(part: Part) -> torch.Tensor:
+            if id(part) not in wholes:
+                wholes[id(part)] = part, self._bands.whole(part)
+            return wholes[id(part)][1]
 
-    def compare(call: TorchCall) -> None:
-        if not expected or expected.popleft() != call.settings():
-            raise call.refusal("in a way that depends on the number of rows")
+        target = call.target
+        shape = None if target is None else target.shape
+        result = call.run(gather)
+        if target is not None:
+            written = gather(target)
+            if written.shape != shape:
+                raise Unsplittable(f"{self._name_layer()} changes a shape in place, by {call.name}")
+            if target.split is not None:
+                target.local.copy_(self._bands.own(written, target.split))
+            if result is written:
+                return target
+        for part, whole in wholes.values():
+            if part.split is not None and any(_shares(each, whole) for each in leaves([result])):
+                self._note_copy(part.local, whole)
+        return with_split(result, None)
 
-    for rows in (most_rows, *fewer):
-        expected.extend(first)
-        # A decoder that draws noise must draw the same in each trial, and the trials must not use
-        # up the program's random numbers.
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            run(rows, record if rows == most_rows else compare)
-        if expected:
-            raise InvalidArgumentError("what the decoder does depends on the number of rows")
+    def _note_copy(self, source: torch.Tensor, copy: torch.Tensor) -> None:
+        if not _shares(source, copy):
+            storages = [source.untyped_storage(), copy.untyped_storage()]
+            for storage in list(storages):
+                storages += self._copies.get(storage, ())
+            for storage in storages:
+                self._copies[storage] = weakref.WeakSet(set(storages) - {storage})
+
+    def _check_current(self, part: Part) -> None:
+        if type(part.local) is torch.Tensor and part.local.untyped_storage() in self._stale:
+            raise Unsplittable(
+                f"{self._name_layer()} reads a tensor that was written through a view of other rows"
+            )
+
+    def _name_layer(self) -> str:
+        frame = inspect.currentframe()
+        while frame is not None:
+            layer = frame.f_locals.get("self")
+            if id(layer) in self._layers:
+                return f"{self._layers[id(layer)]!r} ({type(layer).__name__})"
+            frame = frame.f_back
+        return "the VAE"
 
 
-def _first_prime_from(least: int) -> int:
-    return next(n for n in itertools.count(least) if all(n % factor for factor in range(2, n)))
+_running: contextvars.ContextVar[BandRun] = contextvars.ContextVar("towline_band_run")
+
+
+def _current_run() -> BandRun:
+    run = _running.get(None)
+    if run is None:
+        raise InvalidArgumentError(
+            "this tensor was kept from inside a shared decode or encode, and holds only one "
+            "rank's rows (undo() the sharing to keep a layer's result)"
+        )
+    return run
+
+
+def _shares(value: object, tensor: torch.Tensor) -> bool:
+    return type(value) is torch.Tensor and value.untyped_storage() is tensor.untyped_storage()
 
 
 def _eagerly() -> contextlib.AbstractContextManager[object]:

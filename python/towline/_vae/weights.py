@@ -1,4 +1,4 @@
-"""Computes a checksum of the weights that a VAE decodes with, for ranks to compare."""
+"""Computes a checksum of the weights that a VAE decodes or encodes with, for ranks to compare."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -12,17 +12,19 @@ from .._offload.streamer import streamed_blocks
 from .._storage.wrappers import is_dtensor, unwrap
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
+_OTHER_SIDE = {"decoder": "encoder", "encoder": "decoder"}
 
 
 class WeightChecksum:
     """Reads every weight on each call, since PyTorch does not count edits through `.data`."""
 
-    def __init__(self, vae: Any) -> None:
-        """Finds the weights. It must be called before the VAE's `decoder` is hooked."""
-        holders = vae, vae.decoder, getattr(vae.decoder, "__self__", None)
-        # This module holds the decoder's weights. It is None if no module does.
+    def __init__(self, vae: Any, side: str = "decoder") -> None:
+        """Finds the weights. It must be called before the VAE's model `side` is hooked."""
+        model = getattr(vae, side)
+        holders = vae, model, getattr(model, "__self__", None)
+        # This module holds the model's weights. It is None if no module does.
         self.module = next((each for each in holders if isinstance(each, Module)), None)
-        self._unused = None if self.module is vae.decoder else "encoder"
+        self._unused = None if self.module is model else _OTHER_SIDE[side]
         self._fingerprints: list[int] | None = None
         self._checksum = 0
 

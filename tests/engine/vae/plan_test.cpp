@@ -82,17 +82,11 @@ TEST(VaePlans, DiffusersSettingsBecomeTiles) {
   EXPECT_EQ(fields(tiling_by_overlap(32, {}, 0).rows), std::tuple(32, 24, -1, -1));
   EXPECT_EQ(fields(tiling_by_overlap(64, 0.3, 512).columns), std::tuple(64, 44, 153, 359));
   EXPECT_ERROR(tiling_by_overlap(64, std::nan(""), 512), InvalidArgumentError, "cannot overlap");
-
-  const Tiling wan = tiling_by_pixels({256, 128}, {192, 112}, 16, 2);
-  EXPECT_EQ(fields(wan.rows), std::tuple(16, 12, 32, 96));
-  EXPECT_EQ(fields(wan.columns), std::tuple(8, 7, 8, 56));
-  EXPECT_TRUE(wan.trim);
-  EXPECT_ERROR(tiling_by_pixels({8, 8}, {8, 8}, 0, 1), InvalidArgumentError, "must be positive");
 }
 
-/// Plans the decode of a latent of `height` rows and 8 columns, which `try_bands` cannot refuse.
+/// Plans the decode of a latent of `height` rows and 8 columns.
 DecodePlan plan_for(const DecodeRequest& request, DecodeMode wanted, int64_t height) {
-  return plan_decode(request, {1, 4, height, 8}, wanted, 3, false, [] { return ""; });
+  return plan_decode(request, {1, 4, height, 8}, wanted, 3);
 }
 
 TEST(VaePlans, TheModeFollowsFromTheVaeAndTheLatent) {
@@ -119,7 +113,7 @@ TEST(VaePlans, AnObstacleMakesAutoLocalAndOtherModesFail) {
   const DecodeRequest blocked{.tiling = {}, .must_tile = true, .obstacle = "a mask"};
   EXPECT_EQ(plan_for(blocked, kAuto, 8).mode, kLocal);
   EXPECT_ERROR(plan_for(blocked, kPatch, 8), InvalidArgumentError, "in mode 'patch': a mask");
-  EXPECT_EQ(plan_decode({}, {8, 8}, kAuto, {}, false, [] { return "flip"; }).reason, "flip");
+  EXPECT_EQ(plan_decode({}, {1, 8, 8}, kAuto, {}).mode, kLocal);
   EXPECT_ERROR(plan_for({.tiling = {}, .tiled_by = "Tiny"}, kTile, 8), InvalidArgumentError,
                "a Tiny stitches its tiles itself");
 }

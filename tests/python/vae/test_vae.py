@@ -8,8 +8,10 @@ from launching import torchrun
 from PIL import Image
 
 
-def test_every_mode_on_four_ranks(root):
-    tests = root / "tests/python/vae/vae_on_ranks.py"
+@pytest.mark.timeout(700)
+@pytest.mark.parametrize("subject", ["vae", "rules", "families"])
+def test_on_four_ranks(root, subject):
+    tests = root / f"tests/python/vae/{subject}_on_ranks.py"
     printed = torchrun("-m", "pytest", "-qx", "-p", "no:cacheprovider", tests, ranks=4, timeout=600)
     assert len(re.findall(r"\d+ passed in", printed)) == 4, printed
 
@@ -41,9 +43,20 @@ def test_the_example_with_stable_diffusions_vae(root, tmp_path):
     assert max(errors.values()) < 0.1
 
 
+def test_the_video_example(root, tmp_path):
+    arguments = "--model", tmp_path, "--size", "64", "--frames", "5", "--output", tmp_path / "a.png"
+    printed = torchrun(root / "examples/decode_video.py", *arguments, ranks=2, timeout=600)
+    assert "2 ranks, random weights" in printed
+    errors = re.findall(r"(?:en|de)code: exact, .* relative error (\S+)", printed)
+    assert len(errors) == 2
+    assert max(map(float, errors)) < 1e-4
+    with Image.open(tmp_path / "a.png") as drawn:
+        assert drawn.size == (1000, 650)
+
+
 @pytest.mark.full
 def test_the_benchmark_runs(root):
-    arguments = "--whole", "8", "--tiled", "8", "--samples", "1"
+    arguments = "--whole", "8", "--tiled", "8", "--video", "32", "--frames", "5", "--samples", "1"
     printed = torchrun(root / "bench/vae.py", *arguments, ranks=2)
     errors = dict(re.findall(r"^\| `(\w+)` \|.* (\S+) \|$", printed, re.MULTILINE))
     assert float(errors["exact"]) < 1e-4

@@ -1,7 +1,6 @@
 """Tests shared decodes against diffusers and PyTorch. `test_vae.py` runs this on 4 ranks."""
 
 import copy
-import os
 import types
 
 import accelerate
@@ -10,26 +9,11 @@ import torch
 from diffusers import AutoencoderKL, AutoencoderKLFlux2, AutoencoderKLWan, AutoencoderTiny
 from diffusers.models.attention_processor import AttnProcessor
 from diffusers.models.autoencoders.vae import DecoderOutput
+from on_ranks import RANK, SIZES, Calls, assert_same_bits, decoded, error, holding
 from torch import nn
 from torch.nn import functional
 
 import towline
-
-RANK = int(os.environ["RANK"])
-SIZES = [1, 2, 3, 4]
-
-
-@pytest.fixture(scope="module")
-def group():
-    with towline.Group.from_torch(timeout=120) as everyone:
-        yield everyone
-
-
-@pytest.fixture(autouse=True)
-def same_numbers_and_no_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 def kl(channels=4, post_quant=True, sample_size=32, dtype=torch.float32):
@@ -53,35 +37,6 @@ def kl(channels=4, post_quant=True, sample_size=32, dtype=torch.float32):
 def wan(**config):
     vae = AutoencoderKLWan(base_dim=4, z_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1, **config)
     return vae.eval()
-
-
-def holding(*layers):
-    return types.SimpleNamespace(decoder=nn.Sequential(*layers).eval())
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def error(image, reference):
-    assert (image.shape, image.dtype) == (reference.shape, reference.dtype)
-    return ((image.double() - reference.double()).norm() / reference.double().norm()).item()
-
-
-def assert_same_bits(image, reference):
-    torch.testing.assert_close(image, reference, rtol=0, atol=0)
-
-
-def decoded(vae, latent, group, mode, **options):
-    with towline.parallelize_vae(vae, group, mode, **options) as parallel:
-        image = vae.decode(latent).sample if hasattr(vae, "decode") else vae.decoder(latent)
-        assert parallel.chosen == mode
-        return image
 
 
 KINDS = [
@@ -149,13 +104,13 @@ def test_wans_video_tiles_have_diffusers_bits(group, config):
 
     vae, latent = nn.Module.bfloat16(vae), torch.randn(2, 4, 1, 4, 4).bfloat16()
     reference = vae.decode(latent).sample
-    assert_same_bits(decoded(vae, latent, group, "tile", root=1), reference[: 2 * (RANK == 1)])
+    assert_same_bits(decoded(vae, latent, group, "tile", root=1), reference * (RANK == 1))
 
     vae.disable_tiling()
     reference = vae.decode(latent[..., :2, :2]).sample
     with towline.parallelize_vae(vae, group) as parallel:
         assert_same_bits(vae.decode(latent[..., :2, :2]).sample, reference)
-        assert parallel.chosen == "local"
+        assert parallel.chosen == "exact"
     assert_same_bits(decoded(vae, latent[..., :2, :2], group, "patch", halo=1), reference)
 
 
@@ -214,84 +169,6 @@ def test_exact_follows_other_decoders(group):
     assert error(tiny.decode(latent).sample, decoded(tiny, latent, group, "exact")) < 1e-5
 
 
-UNSPLITTABLE = {
-    "conv_transpose2d": lambda: nn.ConvTranspose2d(4, 4, 2, 2),
-    "a stride of 2": lambda: nn.Conv2d(4, 4, 3, 2, 1),
-    "a padding of 0": lambda: nn.Conv2d(4, 4, 3),
-    "pad": lambda: nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"),
-    "'bilinear'": lambda: nn.Upsample(scale_factor=2, mode="bilinear"),
-    "whole scale_factor": lambda: nn.Upsample((16, 16)),
-    "instance_norm": lambda: nn.InstanceNorm2d(4),
-    "mean, across the rows": lambda: Calls(lambda x: x - x.mean((2, 3), keepdim=True)),
-    "sum, across the rows": lambda: Calls(lambda x: x / x.sum()),
-    "max": lambda: Calls(lambda x: x / x.max()),
-    "softmax, across the rows": lambda: nn.Softmax(2),
-    "differs by row": lambda: Calls(lambda x: x + torch.arange(x.shape[2])[:, None]),
-    "folds the rows": lambda: Calls(lambda x: x.reshape(1, 2, -1).view(x.shape)),
-    "__getitem__": lambda: Calls(lambda x: x - x[:, :, :1]),
-    "cat, across the rows": lambda: Calls(lambda x: torch.cat([x, x], axis=2)),
-    "equal, whose answer": lambda: Calls(lambda x: x * torch.equal(x, x.abs())),
-    "depends on the number of rows": lambda: Calls(lambda x: x / x.shape[2]),
-    "div, in a way that depends": lambda: Calls(lambda x: x / torch.tensor(x.shape[2])),
-    "flip": lambda: Calls(lambda x: x.flip(2)),
-    "as in training": lambda: Calls(lambda x: functional.batch_norm(x, None, None, training=True)),
-    "is_causal": lambda: Calls(
-        lambda x: functional.scaled_dot_product_attention(x, x, x, is_causal=True)
-    ),
-}
-
-
-@pytest.mark.parametrize("why", UNSPLITTABLE)
-def test_a_layer_that_cannot_be_split_is_refused_by_name(group, why):
-    vae, latent = holding(nn.Tanh(), UNSPLITTABLE[why]()), torch.randn(1, 4, 8, 8)
-    reference = vae.decoder(latent)
-    with pytest.raises(towline.InvalidArgumentError, match=rf"'decoder\.1' \(.*{why}"):
-        decoded(vae, latent, group, "exact")
-    with towline.parallelize_vae(vae, group) as parallel:
-        assert_same_bits(vae.decoder(latent), reference)
-        assert parallel.chosen == "local"
-        assert why in parallel.reason
-
-
-def test_a_decoder_that_changes_its_ways_above_some_height_is_split_only_below_it(group):
-    vae = holding(Calls(lambda x: x.tanh() if x.shape[2] > 20 else x.sigmoid()))
-    with towline.parallelize_vae(vae, group) as parallel:
-        for rows, chosen in [(12, "exact"), (24, "local"), (16, "exact")]:
-            latent = torch.randn(1, 4, rows, 3)
-            torch.testing.assert_close(vae.decoder(latent), vae.decoder[0](latent))
-            assert parallel.chosen == chosen
-
-
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("area", [lambda x: x.shape[2] * x.shape[3], lambda x: x.numel() // 4])
-def test_a_decoder_that_changes_its_ways_above_some_area_is_not_split_across_it(group, area, size):
-    layer = Calls(lambda x: x.tanh() if area(x) > 200 else x.sigmoid())
-    vae = holding(nn.Conv2d(4, 4, 3, padding=1), layer)
-    alone = copy.deepcopy(vae.decoder)
-    with towline.parallelize_vae(vae, group, size=size) as parallel:
-        # The last latent is so wide that each band is above the limit too.
-        for columns, chosen in [(12, "exact"), (20, "local"), (8, "exact"), (60, "exact")]:
-            latent = torch.randn(1, 4, 16, columns)
-            torch.testing.assert_close(vae.decoder(latent), alone(latent))
-            assert parallel.chosen == chosen
-    with pytest.raises(towline.InvalidArgumentError, match=r"'decoder\.1'.*the number of rows"):
-        decoded(vae, torch.randn(1, 4, 16, 20), group, "exact", size=size)
-
-
-def test_a_call_that_only_a_wide_latent_brings_on_is_found_before_the_decode(group):
-    vae = holding(Calls(lambda x: x.flip(2) if x.shape[3] > 10 else -x))
-    latent = torch.randn(1, 4, 8, 12)
-    with towline.parallelize_vae(vae, group) as parallel:
-        assert_same_bits(vae.decoder(latent), latent.flip(2))
-        assert "flip" in parallel.reason
-
-
-def test_making_only_a_large_tensor_contiguous_does_not_stop_a_split(group):
-    vae = holding(Calls(lambda x: -(x.contiguous() if x.numel() > 1000 else x)))
-    latent = torch.randn(1, 4, 16, 20)
-    assert_same_bits(decoded(vae, latent, group, "exact"), -latent)
-
-
 @pytest.mark.parametrize("mode", ["exact", "tile", "patch"])
 def test_a_loss_cannot_leave_the_decoders_weights_out_in_silence(group, mode):
     vae, latent = kl(), torch.randn(1, 4, 9, 5)
@@ -304,12 +181,6 @@ def test_a_loss_cannot_leave_the_decoders_weights_out_in_silence(group, mode):
         assert not decoded(vae, latent, group, mode).requires_grad
 
 
-def test_torchscript_is_refused(group):
-    vae, latent = holding(torch.jit.ScriptModule()), torch.randn(1, 4, 8, 8)
-    with pytest.raises(towline.InvalidArgumentError, match=r"'decoder\.0' is TorchScript"):
-        decoded(vae, latent, group, "exact")
-
-
 def test_a_compiled_decoder_is_split_as_it_was_written(group):
     vae, latent = kl(), torch.randn(1, 4, 8, 8)
     reference = vae.decode(latent).sample
@@ -319,7 +190,7 @@ def test_a_compiled_decoder_is_split_as_it_was_written(group):
     assert error(decoded(vae, latent, group, "exact"), reference) < 1e-5
 
 
-def test_a_trial_that_fails_by_chance_is_made_again(group):
+def test_a_decode_that_fails_by_chance_leaves_no_trace(group):
     vae, latent = kl(dtype=torch.float64), torch.randn(1, 4, 8, 8)
     with towline.parallelize_vae(vae, group) as parallel:
         with pytest.raises((RuntimeError, towline.RankError), match="type"):
@@ -337,15 +208,18 @@ def test_a_vae_that_stitches_its_own_tiles_has_each_of_them_shared(group):
     vae.tile_latent_min_size, vae.tile_sample_min_size = 8, 64
     reference = vae.decode(latent).sample
     assert error(decoded(vae, latent, group, "exact"), reference) < 1e-5
-    for mode, root in [("exact", 0), ("tile", None)]:
-        with pytest.raises(towline.InvalidArgumentError, match="stitches its tiles itself"):
-            decoded(vae, latent, group, mode, root=root)
+    image = decoded(vae, latent, group, "exact", root=0)
+    torch.testing.assert_close(image, reference * (RANK == 0))
+    with pytest.raises(towline.InvalidArgumentError, match="stitches its tiles itself"):
+        decoded(vae, latent, group, "tile")
 
 
 def test_a_local_decode_for_the_root_or_of_any_result(group):
-    vae, latent = holding(Calls(lambda x: x.flip(2))), torch.randn(1, 4, 8, 8)
-    with towline.parallelize_vae(vae, group, root=2):
-        assert_same_bits(vae.decoder(latent), latent.flip(2)[: RANK == 2])
+    vae = holding(Calls(lambda x: torch.from_numpy(-x.numpy())))
+    latent = torch.randn(1, 4, 8, 8)
+    with towline.parallelize_vae(vae, group, root=2) as parallel:
+        assert_same_bits(vae.decoder(latent), -latent * (RANK == 2))
+        assert parallel.chosen == "local"
     vae = holding(Calls(lambda x: (-x, "cache")))
     with towline.parallelize_vae(vae, group) as parallel:
         image, cache = vae.decoder(latent)
@@ -410,8 +284,8 @@ def test_auto_keeps_what_the_vae_would_have_computed(group):
 
     for each in (vae, alone):
         each.set_attn_processor(AttnProcessor())
-    check(small, "local")
-    assert "'decoder.mid_block.attentions.0' (Attention)" in parallel.reason
+    check(small, "exact")
+    assert parallel.reason == ""
 
 
 @pytest.mark.parametrize("mode", ["exact", "tile", "patch"])
@@ -419,12 +293,9 @@ def test_the_root_alone_or_a_subgroup_without_rank_0(group, mode):
     vae, latent = kl(), torch.randn(2, 4, 13, 9)
     everywhere = decoded(vae, latent, group, mode, size=2)
     calls = []
-    # A trial's latent is narrow, or else one element that is expanded.
-    vae.decoder.register_forward_pre_hook(
-        lambda _, given: calls.append(given[0].shape[-1] > 4 and any(given[0].stride()))
-    )
+    vae.decoder.register_forward_pre_hook(lambda *_: calls.append(True))
     image = decoded(vae, latent, group, mode, size=2, root=3)
-    assert_same_bits(image, everywhere if RANK == 3 else everywhere[:0])
+    assert_same_bits(image, everywhere * (RANK == 3))
     assert any(calls) == (RANK in (3, 0))
     if part := group.subgroup([3, 1]):
         assert_same_bits(decoded(vae, latent, part, mode), everywhere)
@@ -593,6 +464,7 @@ def test_bad_arguments_are_named(group):
         ((vae, group), {"size": 5}, "cannot decode on 5 ranks"),
         ((vae, group), {"size": 0}, "size must be from 1"),
         ((vae, group), {"root": 4}, "no rank 4"),
+        ((vae, group), {"encode": "no"}, "encode must be True or False"),
         ((vae, group), {"halo": 2}, "for mode 'patch'"),
         ((vae, group, "patch"), {"halo": -1}, "halo must be from 0"),
         ((vae.decoder, group), {}, "a Decoder has no `decoder`"),
@@ -601,5 +473,5 @@ def test_bad_arguments_are_named(group):
             towline.parallelize_vae(*arguments, **options)
     for mode in ("exact", "tile", "patch"):
         for shape in [(4,), (0, 4, 8, 8), (1, 4, 0, 8)]:
-            with pytest.raises(towline.InvalidArgumentError, match=r"a latent is|only latents"):
+            with pytest.raises(towline.InvalidArgumentError, match=r"a latent is|only images"):
                 decoded(vae, torch.zeros(shape), group, mode)

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <latch>
+
 #include <towline/storage/cuda/cuda.hpp>
 #include <towline/transport/group/nccl/communicator.hpp>
 
@@ -125,6 +127,76 @@ TEST_F(Nccl, AFailureOrADeadlineAbortsItOnEveryRankAndTheGroupGoesOn) {
         },
         by_deadline ? kDeadline : 100s);
     controls_->silent = controls_->broken = -1;
+  }
+}
+
+/// Passes each rank's tensor to the next rank, `steps` times round a ring, and returns the last.
+TensorSet pass_round(const Group& group, std::vector<TensorSet> steps) {
+  const int next = (group.rank() + 1) % group.size();
+  const int previous = (group.rank() + group.size() - 1) % group.size();
+  for (size_t step = 1; step < steps.size(); ++step) {
+    group.exchange({{next, steps[step - 1]}}, {{previous, steps[step]}});
+  }
+  return steps.back();
+}
+
+std::vector<TensorSet> ring_steps(const Group& group, size_t count) {
+  std::vector<TensorSet> steps{shaped({1000}, group.rank() + 1).packed(gpu_of(group))};
+  while (steps.size() <= count) steps.push_back(shaped({1000}).packed(gpu_of(group)));
+  return steps;
+}
+
+TEST_F(Nccl, QueuedExchangesWaitForNoRankUntilTheEnd) {
+  std::latch others_have_queued(2);
+  on_ranks(3, [&](const Group& group) {
+    const std::vector<TensorSet> steps = ring_steps(group, 7);
+    group.run_queued(&cuda::device(group.rank()), [&] {
+      // The others could not get past their first exchange if that waited for this rank.
+      if (group.rank() == 0) others_have_queued.wait();
+      pass_round(group, steps);
+      if (group.rank() != 0) others_have_queued.count_down();
+    });
+    EXPECT_TRUE(holds(steps.back(), (group.rank() + 2) % 3 + 1));
+  });
+}
+
+TEST_F(Nccl, AQueueTakesManyExchangesAndMemoryElsewhere) {
+  on_ranks(3, [&](const Group& group) {
+    std::vector<TensorSet> steps = ring_steps(group, 100);
+    steps[50] = on_host(steps[50]);
+    EXPECT_EQ(300, operations_in(group, [&] {
+                group.run_queued(&cuda::device(group.rank()), [&] { pass_round(group, steps); });
+              }));
+    EXPECT_TRUE(holds(steps.back(), (group.rank() + 2) % 3 + 1));
+
+    steps = ring_steps(group, 2);
+    const Device* device = group.rank() == 1 ? nullptr : &cuda::device(group.rank());
+    group.run_queued(device, [&] {
+      EXPECT_TRUE(holds(pass_round(group, steps), (group.rank() + 1) % 3 + 1)) << "it was queued";
+    });
+  });
+}
+
+TEST_F(Nccl, AFailureFreesARankThatWaitsForItsGpuBehindAQueuedExchange) {
+  for (const bool by_deadline : {false, true}) {
+    on_ranks(
+        2,
+        [&](const Group& group) {
+          const std::vector<TensorSet> steps = ring_steps(group, 2);
+          Device& device = cuda::device(group.rank());
+          const auto body = [&] {
+            if (group.rank() == 1 && !by_deadline) throw FormatError("no luck");
+            if (group.rank() == 1) controls_->silent = 1;
+            pass_round(group, steps);
+            device.current_stream()->mark()->wait();
+          };
+          EXPECT_ERROR(group.run([&] { group.run_queued(&device, body); }), Error,
+                       by_deadline ? "NCCL did not finish within " : "no luck");
+          EXPECT_THAT(group.route(0), HasSubstr("no NCCL (aborted after: "));
+          group.barrier();
+        },
+        by_deadline ? kDeadline : 100s);
+    controls_->silent = -1;
   }
 }
 

@@ -24,6 +24,13 @@ void Communicator::exchange(std::span<const RankBuffer>, std::span<const RankBuf
                             const AbortCheck&) {
   refuse();
 }
+std::shared_ptr<const Mark> Communicator::launch_exchange(std::span<const RankBuffer>,
+                                                          std::span<const RankBuffer>,
+                                                          const AbortCheck&) {
+  refuse();
+}
+void Communicator::wait_until(const std::function<bool()>&, const AbortCheck&) { refuse(); }
+void Communicator::abort() { refuse(); }
 void Communicator::all_reduce(const TensorSet&, Reduction, const AbortCheck&) { refuse(); }
 
 }  // namespace towline::nccl

@@ -69,38 +69,71 @@ Communicator::Communicator(Device& device, std::span<const std::byte> id, int ra
     });
   }
   check(begun, "start");
-  poll([] { return true; }, check_abort);
+  wait_until([] { return true; }, check_abort);
 }
 
-void Communicator::poll(const std::function<bool()>& done, const AbortCheck& check_abort) {
+void Communicator::abort() {
+  const std::scoped_lock lock(mutex_);
+  handle_ = nullptr;
+}
+
+void Communicator::while_alive(const AbortCheck& check_abort, const std::function<void()>& call) {
+  if (const std::scoped_lock lock(mutex_); handle_) {
+    call();
+    return;
+  }
+  check_abort();  // This knows the cause.
+  throw ResourceError("NCCL has been aborted");
+}
+
+void Communicator::wait_until(const std::function<bool()>& done,
+                              const AbortCheck& check_abort) try {
+  const std::shared_ptr<void> entered = device_.enter();
   for (const auto start = Clock::now();;) {
+    // This is asked first, since an abort also ends the work that it waits for.
+    const bool is_done = done();
     ncclResult_t state = ncclSuccess;
-    check(nccl_library().get_async_error(handle_.get(), &state), "report its state");
+    while_alive(check_abort, [&] {
+      check(nccl_library().get_async_error(handle_.get(), &state), "report its state");
+    });
     check(state, "go on");
-    if (state == ncclSuccess && done()) return;
+    if (state == ncclSuccess && is_done) return;
     check_abort();
     Clock::now() - start < kLongestSpin ? std::this_thread::yield() : pause_interruptibly(kPause);
   }
+} catch (...) {
+  abort();  // This ends any kernel before the caller frees the memory that it uses.
+  throw;
 }
 
-void Communicator::run(const AbortCheck& check_abort, const std::function<void(void*)>& post) try {
+std::shared_ptr<const Mark> Communicator::launch(const AbortCheck& check_abort,
+                                                 const std::function<void(void*)>& post) try {
   const std::shared_ptr<Stream> stream = device_.current_stream();
   const std::shared_ptr<void> entered = device_.enter();
-  check(nccl_library().group_start(), "start an operation");
-  const Status posted = attempt([&] { post(stream->handle()); });
-  const ncclResult_t ended = nccl_library().group_end();
-  posted.check();
-  check(ended, "launch an operation");
+  while_alive(check_abort, [&] {
+    check(nccl_library().group_start(), "start an operation");
+    const Status posted = attempt([&] { post(stream->handle()); });
+    const ncclResult_t ended = nccl_library().group_end();
+    posted.check();
+    check(ended, "launch an operation");
+  });
   // The kernel may not be on the stream until NCCL's call has finished, so the mark waits for that.
-  poll([] { return true; }, check_abort);
-  poll([mark = stream->mark()] { return mark->reached(); }, check_abort);
+  wait_until([] { return true; }, check_abort);
+  return stream->mark();
 } catch (...) {
-  handle_ = nullptr;  // This aborts any kernel before the caller frees the memory that it uses.
+  abort();
   throw;
 }
 
 void Communicator::exchange(std::span<const RankBuffer> send, std::span<const RankBuffer> receive,
                             const AbortCheck& check_abort) {
+  const auto mark = launch_exchange(send, receive, check_abort);
+  wait_until([&] { return mark->reached(); }, check_abort);
+}
+
+std::shared_ptr<const Mark> Communicator::launch_exchange(std::span<const RankBuffer> send,
+                                                          std::span<const RankBuffer> receive,
+                                                          const AbortCheck& check_abort) {
   const auto post_each = [&](auto call, std::span<const RankBuffer> buffers, cudaStream_t stream) {
     for (const auto& [rank, bytes] : buffers) {
       if (bytes.size() == 0) continue;
@@ -108,7 +141,7 @@ void Communicator::exchange(std::span<const RankBuffer> send, std::span<const Ra
             text("reach rank ", rank));
     }
   };
-  run(check_abort, [&](void* stream) {
+  return launch(check_abort, [&](void* stream) {
     post_each(nccl_library().send, send, static_cast<cudaStream_t>(stream));
     post_each(nccl_library().receive, receive, static_cast<cudaStream_t>(stream));
   });
@@ -117,7 +150,7 @@ void Communicator::exchange(std::span<const RankBuffer> send, std::span<const Ra
 void Communicator::all_reduce(const TensorSet& tensors, Reduction reduction,
                               const AbortCheck& check_abort) {
   constexpr std::array kOperations{ncclSum, ncclMin, ncclMax};
-  run(check_abort, [&](void* stream) {
+  const auto mark = launch(check_abort, [&](void* stream) {
     for (const auto& [name, view] : tensors.layout().entries()) {
       if (view.numel() == 0) continue;
       std::byte* data = tensors.memory().spans()[0].data + view.offset;
@@ -128,6 +161,7 @@ void Communicator::all_reduce(const TensorSet& tensors, Reduction reduction,
             "reduce");
     }
   });
+  wait_until([&] { return mark->reached(); }, check_abort);
 }
 
 }  // namespace towline::nccl

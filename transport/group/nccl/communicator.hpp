@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <mutex>
 
 #include <towline/storage/memory/device.hpp>
 #include <towline/transport/group.hpp>
@@ -20,7 +21,7 @@ void make_id(Device& device, std::span<std::byte> id);
 bool can_reduce(DType dtype);
 
 /// A non-blocking NCCL communicator. `Mesh` owns it, and `Collective` calls it on the thread that
-/// runs the collective. Only one thread may use it at a time.
+/// runs the collective. Only one thread may use it at a time, but any may call `abort`.
 ///
 /// Each call works on the thread's current stream, and returns when that work is done. Meanwhile it
 /// polls NCCL and CUDA, and calls `check_abort`, which ends the wait by throwing. A call that
@@ -45,13 +46,24 @@ class Communicator {
   /// Reduces the tensors in place. They must be row-major, and lie in one allocation of the device.
   void all_reduce(const TensorSet& tensors, Reduction reduction, const AbortCheck& check_abort);
 
- private:
-  /// Fuses what `post` asks for into one operation, and waits for it.
-  void run(const AbortCheck& check_abort, const std::function<void(void* stream)>& post);
+  /// Begins an exchange, and returns a mark that is reached when it has ended.
+  std::shared_ptr<const Mark> launch_exchange(std::span<const RankBuffer> send,
+                                              std::span<const RankBuffer> receive,
+                                              const AbortCheck& check_abort);
   /// Polls until NCCL has no call in progress and `done` returns true.
-  void poll(const std::function<bool()>& done, const AbortCheck& check_abort);
+  void wait_until(const std::function<bool()>& done, const AbortCheck& check_abort);
+  /// Ends this rank's kernels. Every later call throws.
+  void abort();
+
+ private:
+  /// Fuses what `post` asks for into one operation, and returns a mark for its end.
+  std::shared_ptr<const Mark> launch(const AbortCheck& check_abort,
+                                     const std::function<void(void* stream)>& post);
+  /// Calls NCCL, unless the communicator has been aborted.
+  void while_alive(const AbortCheck& check_abort, const std::function<void()>& call);
 
   Device& device_;
+  std::mutex mutex_;
   std::shared_ptr<ncclComm> handle_;
 };
 

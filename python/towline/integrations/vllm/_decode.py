@@ -85,8 +85,8 @@ class DecodeSide:
         for name, digest in self._weights.digests.items():
             if (theirs := handoff.weights.get(name, digest)) != digest:
                 return (
-                    f"prefill's weights or configuration differ: {theirs} there, {digest} here (update "
-                    f"the side that is behind; if they are the same model, {LABEL_ADVICE})"
+                    f"prefill's weights or configuration differ: {theirs} there, {digest} here "
+                    f"(update the side that is behind; if they are the same model, {LABEL_ADVICE})"
                 )
         if handoff.adapter != self._weights.adapter(request.lora_request):
             return "prefill's adapter has other files, or these changed after they were loaded"

@@ -62,8 +62,8 @@ def update(
 ) -> int:
     """Gives the model `weights`, and returns the number of bytes that this rank received.
 
-    A version that does not fit is refused before that, where vLLM allows. If any rank fails once the weights are changing, the model does not run on any of them until an
-    update has succeeded.
+    A version that does not fit is refused before any write, where vLLM allows. If any rank fails
+    once the weights are changing, the model runs on none of them until an update has succeeded.
     """
     began = time.perf_counter()
     history = _histories.setdefault(model, _History())
