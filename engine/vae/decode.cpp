@@ -4,8 +4,8 @@
 #include <ATen/ops/zeros_like.h>
 
 #include <towline/engine/vae/decode.hpp>
+#include <towline/engine/vae/fingerprint.hpp>
 #include <towline/engine/vae/pixels.hpp>
-#include <towline/storage/memory/checksum.hpp>
 #include <towline/storage/tensor/borrow.hpp>
 #include <towline/storage/tensor/devices.hpp>
 
@@ -13,13 +13,6 @@ namespace towline::vae {
 namespace {
 
 Box whole_of(const at::Tensor& latent) { return {{0, latent.size(-2)}, {0, latent.size(-1)}}; }
-
-uint64_t checksum_of(const at::Tensor& latent) {
-  const at::Tensor plain = latent.detach().cpu().contiguous();
-  Checksum sum;
-  sum.add({static_cast<const std::byte*>(plain.const_data_ptr()), plain.nbytes()});
-  return sum.value();
-}
 
 std::string or_default(const auto& value) { return value ? text(*value) : "default"; }
 
@@ -42,8 +35,9 @@ void agree_on(const Group& group, const std::string& how, const at::Tensor& late
   }
   try {
     group.agree(text(how, " of ", latent.scalar_type(), latent.sizes(), " with checksum ",
-                     checksum_of(latent), " on ", sharing.size.value_or(group.size()),
-                     " ranks for ", sharing.root ? text("rank ", *sharing.root) : "all",
+                     fingerprint_values({latent.detach()})[0], " on ",
+                     sharing.size.value_or(group.size()), " ranks for ",
+                     sharing.root ? text("rank ", *sharing.root) : "all",
                      sharing.weights ? text(" by weights with checksum ", *sharing.weights) : ""));
   } catch (const MismatchError& error) {
     throw MismatchError("ranks must hold the same weights, and decode the same latent in the same ",

@@ -109,7 +109,9 @@ at::Tensor gather_rows(const Group& group, const SplitRows& input) {
 at::Tensor sum_over_ranks(const Group& group, const at::Tensor& term) {
   Bounds bounds(group.size() + 1);
   std::iota(bounds.begin(), bounds.end(), 0);
-  return gather_rows(group, {term.reshape({1, -1}), bounds}).sum(0).view(term.sizes());
+  // With a dtype given, autocast leaves the sum alone.
+  const at::Tensor terms = gather_rows(group, {term.reshape({1, -1}), bounds});
+  return terms.sum(0, /*keepdim=*/false, term.scalar_type()).view(term.sizes());
 }
 
 }  // namespace towline::vae

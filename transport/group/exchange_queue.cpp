@@ -70,7 +70,6 @@ void ExchangeQueue::add(const std::vector<int>& ranks, const std::map<int, Tenso
   if (queued.tensors.empty()) return;
   {
     const std::scoped_lock lock(mutex_);
-    if (pending_.empty()) progressed_at_ = Clock::now();
     pending_.push_back(std::move(queued));
   }
   auto done = communicator_->launch_exchange(sends, receives, [this] { check_failure(); });
@@ -94,17 +93,17 @@ size_t ExchangeQueue::reap() {
   while (!pending_.empty() && pending_.front().done && pending_.front().done->reached()) {
     ended.push_back(std::move(pending_.front()));
     pending_.pop_front();
-    progressed_at_ = Clock::now();
   }
   return pending_.size();
 }
 
 bool ExchangeQueue::is_overdue() {
   const std::scoped_lock lock(mutex_);
-  if (!timed_out_ && Clock::now() - progressed_at_ > mesh_.timeout()) {
-    timed_out_ = std::ranges::any_of(
-        pending_, [](const QueuedExchange& each) { return !each.done || !each.done->reached(); });
-  }
+  const auto oldest = std::ranges::find_if(
+      pending_, [](const QueuedExchange& each) { return !each.done || !each.done->reached(); });
+  if (oldest == pending_.end()) return timed_out_;
+  if (oldest->oldest_since == Clock::time_point()) oldest->oldest_since = Clock::now();
+  timed_out_ |= Clock::now() - oldest->oldest_since > mesh_.timeout();
   return timed_out_;
 }
 

@@ -34,6 +34,8 @@ class ExchangeQueue {
     /// This is null until the exchange has been launched.
     std::shared_ptr<const Mark> done;
     std::vector<TensorSet> tensors;
+    /// The time at which every earlier exchange was first seen to have ended.
+    Clock::time_point oldest_since;
   };
 
   /// Forgets the exchanges that have ended, and returns the number of the others.
@@ -48,8 +50,6 @@ class ExchangeQueue {
   const std::shared_ptr<nccl::Communicator> communicator_;
   std::mutex mutex_;
   std::deque<QueuedExchange> pending_;
-  /// The time at which the oldest pending exchange became the oldest.
-  Clock::time_point progressed_at_;
   bool timed_out_ = false;
   std::jthread watchdog_;
 };

@@ -8,13 +8,61 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import (
+    TreeSpec,
+    tree_flatten,
+    tree_unflatten,
+    treespec_dumps,
+    treespec_loads,
+)
 
 from .. import _core
+from .._common.errors import InvalidArgumentError
 from .hook import Hook
-from .own_tiles import Method, OwnTiles
+from .own_tiles import Method
 
 Side = Literal["decoder", "encoder"]
+_UNKNOWN = "?"
+
+
+class ResultForm:
+    """Takes the tensor out of a method's result, such as a `DecoderOutput`, and puts another in."""
+
+    def __init__(self) -> None:
+        self._form: TreeSpec | None = None
+
+    def unwrapping(self, method: Method) -> Method:
+        """A result with several values is left as it is, and so is not shared."""
+
+        def run(part: torch.Tensor) -> Any:
+            result = method(part)
+            values, form = tree_flatten(result)
+            self._form = form if len(values) == 1 else None
+            return values[0] if len(values) == 1 else result
+
+        return run
+
+    def learn(self, gather: Callable[[str], list[str]]) -> None:
+        """Tells the form to the ranks that have had no work, and so have seen no result."""
+        texts = gather("" if self._form is None else _describe(self._form))
+        if all(texts):
+            return
+        known = next(filter(None, texts))
+        if known == _UNKNOWN:
+            raise InvalidArgumentError(
+                "a rank with no work cannot make this VAE's kind of result (use a smaller group)"
+            )
+        self._form = treespec_loads(known)
+
+    def wrap(self, tensor: Any) -> Any:
+        return tensor if self._form is None else tree_unflatten([tensor], self._form)
+
+
+def _describe(form: TreeSpec) -> str:
+    try:
+        return treespec_dumps(form)
+    except NotImplementedError:
+        return _UNKNOWN
 
 
 @dataclasses.dataclass
@@ -29,6 +77,7 @@ class VaeCall:
     whole: Method  # This does so without tiling.
     # This does so with the VAE's own tiling. It is None if the engine is to cut the tiles.
     tiled: Method | None = None
+    form: ResultForm | None = None
 
 
 Share = Callable[[VaeCall], Any]
@@ -37,7 +86,7 @@ Share = Callable[[VaeCall], Any]
 def adapt(vae: Any, side: Side, share: Share) -> list[Hook]:
     """Sends the VAE's decodes, or its encodes, to `share`.
 
-    `decode` and `encode` are left alone, and with them batch slicing and other libraries' hooks.
+    The hooks lie below `decode` and `encode`, and so below batch slicing and others' hooks.
     """
     verb = side.removesuffix("r")
     if inspect.isfunction(getattr(type(vae), f"_{verb}", None)):
@@ -105,49 +154,27 @@ class _MethodAdapter:
         if self._is_inside:
             return method(*arguments, **options)
         first, others, call = _bind(method, arguments, options)
-        result = _Result()
-        alone = result.unwrapping(call)
+        form = ResultForm()
+        alone = form.unwrapping(call)
         is_enabled = bool(getattr(self._vae, "use_tiling", False))
         request = _core.DecodeRequest(_tiling_of(self._vae), is_enabled, must_tile)
         shared = VaeCall(self._side, first, others, request, alone, self._tiling(False, alone))
+        shared.form = form
         if self._is_kl:
-            plain = _Result().unwrapping(self._plain)
-            shared.whole = self._tiling(False, plain if must_tile else alone)
+            plain = _bind(self._plain, arguments, options)[2]
+            shared.whole = self._tiling(False, form.unwrapping(plain))
         elif must_tile or hasattr(self._vae, "use_tiling"):
             shared.tiled = self._tiling(True, alone)
         self._is_inside = True
         try:
-            tensor = self._share(shared)
-            if result.wrap is None:  # This rank has had no work, and so has seen no result.
-                OwnTiles(self._vae, self._side).rehearse(alone, first)
+            return form.wrap(self._share(shared))
         finally:
             self._is_inside = False
-        assert result.wrap is not None
-        return result.wrap(tensor)
 
     def _tiling(self, is_enabled: bool, method: Method) -> Method:
         def run(part: torch.Tensor) -> Any:
             with _setting(self._vae, "use_tiling", is_enabled):
                 return method(part)
-
-        return run
-
-
-class _Result:
-    """Takes the tensor out of a method's result, such as a `DecoderOutput`, and puts another in."""
-
-    def __init__(self) -> None:
-        self.wrap: Callable[[Any], Any] | None = None
-
-    def unwrapping(self, method: Method) -> Method:
-        def run(part: torch.Tensor) -> Any:
-            result = method(part)
-            values, form = tree_flatten(result)
-            if len(values) != 1:
-                self.wrap = lambda whole_result: whole_result
-                return result
-            self.wrap = lambda tensor: tree_unflatten([tensor], form)
-            return values[0]
 
         return run
 

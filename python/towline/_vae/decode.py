@@ -6,6 +6,7 @@ from .._common import arguments
 from .._common.errors import InvalidArgumentError
 from .._transport.group import Group
 from .adapters import Side, VaeCall, adapt
+from .hook import Hook
 from .sharing import Choice, Mode, SharedSide, SharingSettings
 
 _ATTRIBUTE = "_towline_parallel"
@@ -23,6 +24,8 @@ class ParallelVAE:
             exact = settings._replace(mode="auto", root=None, halo=None)
             self._sides["encoder"] = SharedSide(vae, "encoder", exact)
         self._hooks = [hook for side in self._sides for hook in adapt(vae, side, self._share)]
+        if "encoder" in self._sides and hasattr(vae, "encode"):
+            self._hooks.append(Hook(vae, "encode", self._sides["encoder"].encode_if_alike))
         vars(vae)[_ATTRIBUTE] = self
 
     @property

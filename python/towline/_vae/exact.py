@@ -18,6 +18,7 @@ from .._common.errors import InvalidArgumentError
 from .calls import Call, NeedsWhole, leaves, map_leaves, with_split
 from .parts import Bands, Part, Split
 from .rules import INSPECTIONS, find_rule, name_of
+from .tensor_rules import MAY_COPY
 
 # These would hand out memory that is not the whole tensor's, or replace it.
 _RAW_ACCESS = {"data_ptr", "numpy", "set_", "storage", "untyped_storage", "__dlpack__", "__set__"}
@@ -56,7 +57,7 @@ class SplitTensor(torch.Tensor):
         if name in INSPECTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
-        return _current_run().call(name, func, args, kwargs or {})
+        return _make_call(name, func, args, kwargs or {}, has_rule=True)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -68,7 +69,7 @@ class SplitTensor(torch.Tensor):
     ) -> Any:
         """Takes the calls that C++ makes, which do not pass through Python's functions."""
         name = func.overloadpacket.__name__
-        return _current_run().call(name, func, args, kwargs or {}, has_rule=False)
+        return _make_call(name, func, args, kwargs or {}, has_rule=False)
 
 
 class BandRun:
@@ -77,10 +78,11 @@ class BandRun:
     def __init__(self, group: _core.Group, layers: Mapping[int, str]) -> None:
         self._bands, self._layers = Bands(group), layers
         self.gathered = ""
-        # A view that had to be made from a copy no longer shares its source's memory. These map
-        # the storages of both to each other, and hold those that have missed a write since.
+        # A view that had to be made from a copy no longer shares its source's memory. This maps
+        # the storages of both to each other.
         self._copies: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]
         self._copies = weakref.WeakKeyDictionary()
+        # These storages have missed a write to their source or copy.
         self._stale: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def run(
@@ -106,7 +108,7 @@ class BandRun:
         function: Callable[..., Any],
         arguments: Sequence[Any],
         options: Mapping[str, Any],
-        has_rule: bool = True,
+        has_rule: bool,
     ) -> Any:
         given: dict[int, torch.Tensor] = {}
 
@@ -148,7 +150,7 @@ class BandRun:
         except NeedsWhole as why:
             self.gathered = self.gathered or f"{self._name_layer()} calls {call.name} {why}"
             return self._on_whole(call)
-        if call.name in ("view", "view_as", "unflatten"):
+        if call.name in MAY_COPY and call.operands[0].is_inset:
             self._note_copy(call.operands[0].local, result.local)
         return result
 
@@ -215,14 +217,29 @@ class BandRun:
 _running: contextvars.ContextVar[BandRun] = contextvars.ContextVar("towline_band_run")
 
 
-def _current_run() -> BandRun:
-    run = _running.get(None)
-    if run is None:
+def _make_call(
+    name: str,
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    options: Mapping[str, Any],
+    has_rule: bool,
+) -> Any:
+    if (run := _running.get(None)) is not None:
+        return run.call(name, function, arguments, options, has_rule)
+    whole = {key: map_leaves(_outside_a_run, value) for key, value in options.items()}
+    return function(*map_leaves(_outside_a_run, arguments), **whole)
+
+
+def _outside_a_run(value: object) -> object:
+    """Lets a model go on using a whole tensor that it has kept, such as a table that it cast."""
+    if not isinstance(value, SplitTensor):
+        return value
+    if value.part.split is not None:
         raise InvalidArgumentError(
             "this tensor was kept from inside a shared decode or encode, and holds only one "
             "rank's rows (undo() the sharing to keep a layer's result)"
         )
-    return run
+    return value.part.local
 
 
 def _shares(value: object, tensor: torch.Tensor) -> bool:
@@ -231,7 +248,7 @@ def _shares(value: object, tensor: torch.Tensor) -> bool:
 
 def _eagerly() -> contextlib.AbstractContextManager[object]:
     """Makes compiled layers run eagerly, since their kernels know nothing of bands."""
-    # Nothing is compiled, and Dynamo takes seconds to import.
+    # If Dynamo has not been imported, nothing has been compiled. Importing it takes seconds.
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")

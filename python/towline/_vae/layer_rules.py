@@ -15,8 +15,8 @@ from .parts import Part, Split, resized
 _TOO_THIN = "on too few rows for each rank to have some"
 
 
-def or_by_item(rule: Rule | None = None) -> Rule:
-    """Extends the rule of a function on batches to a tensor that is split by its items."""
+def on_batches(rule: Rule | None = None) -> Rule:
+    """Makes a rule that runs a function as it is if ranks hold whole items, and else `rule`."""
 
     def either(call: Call) -> Any:
         part, split = call.input()
@@ -63,7 +63,7 @@ def pad(call: Call) -> Part:
     output = _core.pad_rows(call.bands.group, part.as_rows(), amounts, *how)
     if output is None:
         raise NeedsWhole("by a negative amount, or by more rows than a rank has")
-    return Part(output.mine, Split(-2, tuple(output.bounds)), output)
+    return Part(output.mine, Split(-2, tuple(output.bounds)), output, is_inset=True)
 
 
 def shuffle(call: Call) -> Part:
@@ -135,9 +135,10 @@ def group_norm(call: Call) -> Part:
     groups, eps = call.argument(1, "num_groups"), call.argument(4, "eps", 1e-5)
     affine = call.weight(2, "weight"), call.weight(3, "bias")
     positions = math.prod(part.shape[2:])
-    return Part(
-        _core.group_norm(call.bands.group, part.local, positions, groups, *affine, eps), split
-    )
+    local = part.local
+    if local.is_cuda and local.dtype.itemsize == 2 and torch.is_autocast_enabled("cuda"):
+        local = local.float()  # Autocast does this for PyTorch's own function.
+    return Part(_core.group_norm(call.bands.group, local, positions, groups, *affine, eps), split)
 
 
 def batch_norm(call: Call) -> Part:
@@ -178,6 +179,8 @@ def multiply(call: Call) -> Part:
     *terms, left, right = call.operands
     if min(len(left.shape), len(right.shape)) < 2 or call.target or call.name == "__rmatmul__":
         raise NeedsWhole("on a vector, or in place")
+    if len(call.arguments) < len(call.operands):
+        raise NeedsWhole("with a matrix as a keyword argument")
     bands = call.bands
     if left.split is not None and left.split.dim == -1:
         if terms:
@@ -232,4 +235,5 @@ def _enlarge(
     ]
     enlarged = enlarge(_core.fetch_rows(call.bands.group, part.as_rows(), wanted))
     above, rows = bounds[rank] - wanted[rank][0], bounds[rank + 1] - bounds[rank]
-    return Part(enlarged.narrow(-2, above * factor, rows * factor), split.scaled(factor))
+    own = enlarged.narrow(-2, above * factor, rows * factor)
+    return Part(own, split.scaled(factor), is_inset=halo > 0)

@@ -119,7 +119,7 @@ class OwnTiles:
         ranks = _core.assign_by_cost(list(costs.values()), workers.size)
         owners = dict(zip(costs, ranks, strict=True))
         mine = {index for index, call in enumerate(calls) if owners[call.tile] == workers.rank}
-        made, shell = self._make(method, whole, mine)
+        made, template = self._make(method, whole, mine)
         gathered: Any = workers.gather(made)
         if gathered is None:
             return None
@@ -128,7 +128,7 @@ class OwnTiles:
         numbers = itertools.count()
 
         def replay(*_arguments: Any, **_options: Any) -> Any:
-            return _with_image(shell, images.pop(str(next(numbers))))
+            return _with_image(template, images.pop(str(next(numbers))))
 
         with self._standing_in(replay):
             result: torch.Tensor = method(whole)
@@ -144,10 +144,10 @@ class OwnTiles:
         """Returns the first tensor of each of this rank's calls, and the form of one's result."""
         model, numbers = getattr(self._vae, self._name), itertools.count()
         made: dict[str, torch.Tensor] = {}
-        shell: Any = None
+        template: Any = None
 
         def make(*arguments: Any, **options: Any) -> Any:
-            nonlocal shell
+            nonlocal template
             if (index := next(numbers)) not in mine:
                 return _Absent.like(_first_tensor(arguments, options))
             given = tree_flatten((arguments, options))[0]
@@ -159,12 +159,12 @@ class OwnTiles:
             image = _first_tensor([result], {})
             # A decoder may write its next result over this one, as a CUDA graph does.
             made[str(index)] = image.clone(memory_format=torch.contiguous_format)
-            shell = tree_map_only(torch.Tensor, _Absent.like, result)
+            template = tree_map_only(torch.Tensor, _Absent.like, result)
             return _with_image(result, _Absent.like(image))
 
         with self._standing_in(make):
             method(whole)
-        return made, shell
+        return made, template
 
     @contextlib.contextmanager
     def _standing_in(self, answer: Callable[..., Any]) -> Iterator[None]:

@@ -58,6 +58,9 @@ class Part:
     split: Split | None
     # After padding, this has the room in which a convolution receives its halo.
     padded: _core.SplitRows | None = None
+    # This is true if `local` lies among rows that are not its own, on any rank. Its strides then
+    # differ between ranks, so every rank copies it for a reshape, and all of them act alike.
+    is_inset: bool = False
 
     @functools.cached_property
     def shape(self) -> torch.Size:

@@ -12,7 +12,7 @@ import torch
 from . import layer_rules as layers
 from . import tensor_rules as tensors
 from .calls import Rule
-from .layer_rules import or_by_item
+from .layer_rules import on_batches
 
 # These read a tensor's attributes, and none of its elements.
 _ATTRIBUTES = (
@@ -25,8 +25,9 @@ INSPECTIONS = frozenset(_ATTRIBUTES.split())
 _RULES: dict[str, Rule] = {
     name: rule
     for names, rule in [
-        ("bfloat16 bool clone contiguous cpu cuda data detach double float half", tensors.convert),
+        ("bfloat16 bool clone cpu cuda data detach double float half", tensors.convert),
         ("int long to type_as", tensors.convert),
+        ("contiguous", tensors.make_contiguous),
         ("new_empty new_full new_ones new_tensor new_zeros", tensors.make_new),
         ("copy elu fill gelu hardsigmoid hardswish hardtanh leaky_relu mish", tensors.pointwise),
         ("empty_like full_like ones_like relu relu6 silu softplus truediv", tensors.pointwise),
@@ -35,7 +36,7 @@ _RULES: dict[str, Rule] = {
         ("cat concat concatenate", tensors.along(1, default=0)),
         ("amax amin argmax argmin cumsum log_softmax mean softmax std sum var", tensors.along(1)),
         ("linalg_norm linalg_vector_norm norm normalize", tensors.along(2)),
-        ("flip", tensors.along(1, "dims")),
+        ("flip", tensors.flip),
         ("roll", tensors.along(2, "dims")),
         ("max min", tensors.extreme),
         ("stack", tensors.stack),
@@ -46,14 +47,14 @@ _RULES: dict[str, Rule] = {
         ("chunk expand expand_as moveaxis movedim mT narrow permute select split", tensors.view),
         ("swapaxes t T transpose unbind __getitem__", tensors.view),
         ("__setitem__", tensors.assign),
-        ("conv2d conv3d", or_by_item(layers.convolve)),
-        ("conv_transpose2d conv_transpose3d", or_by_item(layers.convolve_transposed)),
-        ("avg_pool2d avg_pool3d max_pool2d max_pool3d", or_by_item(layers.pool)),
-        ("avg_pool1d conv1d conv_transpose1d max_pool1d", or_by_item()),
+        ("conv2d conv3d", on_batches(layers.convolve)),
+        ("conv_transpose2d conv_transpose3d", on_batches(layers.convolve_transposed)),
+        ("avg_pool2d avg_pool3d max_pool2d max_pool3d", on_batches(layers.pool)),
+        ("avg_pool1d conv1d conv_transpose1d max_pool1d", on_batches()),
         ("pad", layers.pad),
         ("pixel_shuffle pixel_unshuffle", layers.shuffle),
-        ("interpolate", or_by_item(layers.interpolate)),
-        ("group_norm", or_by_item(layers.group_norm)),
+        ("interpolate", on_batches(layers.interpolate)),
+        ("group_norm", on_batches(layers.group_norm)),
         ("batch_norm", layers.batch_norm),
         ("scaled_dot_product_attention", layers.attend),
         ("baddbmm bmm matmul mm __matmul__", layers.multiply),
@@ -84,5 +85,6 @@ def find_rule(name: str) -> Rule | None:
 def _is_pointwise(name: str) -> bool:
     overloads = getattr(torch.ops.aten, name, None)
     usual = (getattr(overloads, each, None) for each in ("default", "Tensor", "Tensor_Scalar"))
-    tags = (tag for overload in usual for tag in getattr(overload, "tags", ()))
-    return _RULES.get(name) is tensors.pointwise or torch.Tag.pointwise in tags
+    tags = {tag for overload in usual for tag in getattr(overload, "tags", ())}
+    is_plain = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    return is_plain or _RULES.get(name) is tensors.pointwise

@@ -60,10 +60,33 @@ class SharedSide:
         self._logged: set[str] = set()
         self.chosen: Choice | None = None
         self.reason = ""
+        self._is_alone = False
+
+    def encode_if_alike(
+        self, encode: Callable[..., Any], /, *arguments: Any, **options: Any
+    ) -> Any:
+        """Wraps `vae.encode`. For inputs of different shapes, it could make different calls."""
+        given = next(iter([*arguments, *options.values()]), None)
+        shape = str(given.shape) if isinstance(given, torch.Tensor) else ""
+        if len(set(self._gather_texts(shape))) == 1:
+            return encode(*arguments, **options)
+        self._is_alone = True
+        try:
+            return encode(*arguments, **options)
+        finally:
+            self._is_alone = False
 
     def __call__(self, call: VaeCall) -> Any:
+        is_picture = isinstance(call.input, torch.Tensor) and call.input.dim() > 3
+        if self._side == "encoder" and not is_picture:
+            self.chosen, self.reason = "local", "only images and videos are split by rows"
+            return call.alone(call.input)
         try:
+            if self._is_alone:
+                raise MismatchError("the inputs' shapes differ")
             result = self._share(call)
+            if call.form is not None and self.chosen != "local":
+                call.form.learn(self._gather_texts)
         except MismatchError:
             if self._side == "decoder":
                 raise
@@ -104,8 +127,7 @@ class SharedSide:
     def _plan(self, call: VaeCall) -> tuple[_core.DecodePlan, list[TileCall]]:
         """Gathers the facts from which the engine chooses the mode, and lists the VAE's tiles."""
         if not isinstance(call.input, torch.Tensor):
-            kind = "a latent" if self._side == "decoder" else "an encoder's input"
-            raise InvalidArgumentError(f"{kind} is a tensor, not {type(call.input).__name__}")
+            raise InvalidArgumentError(f"a latent is a tensor, not {type(call.input).__name__}")
         request, mode = call.request, self._settings.mode
         request.obstacle = self._find_obstacle(call)
         tiles: list[TileCall] = []
@@ -117,7 +139,9 @@ class SharedSide:
                 except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
                     request.obstacle = f"its tiling cannot be followed: {error}"
             if not is_forced and len({each.tile for each in tiles}) < 2:
+                # The VAE may still tile in time, or in a way that was not seen.
                 tiles = []
+                call.whole = call.alone if mode == "auto" else call.whole
             request.must_tile, request.tiling_enabled = bool(tiles), False
         wanted = _core.DecodeMode.__members__[mode]
         return _core.plan_decode(
@@ -165,9 +189,7 @@ class SharedSide:
         if result is not None:
             return result
         # The ranks that had no band learn the reason too.
-        mine = torch.tensor(list(self.reason.encode()), dtype=torch.uint8, device="cpu")
-        texts = (bytes(each.tolist()).decode() for each in self._group.all_gather(mine))
-        self.chosen, self.reason = "local", next(filter(None, texts))
+        self.chosen, self.reason = "local", next(filter(None, self._gather_texts(self.reason)))
         if self._settings.mode != "auto":
             raise InvalidArgumentError(
                 f"cannot decode in mode 'exact': {self.reason}; 'auto' would decode locally"
@@ -212,6 +234,10 @@ class SharedSide:
 
         tensor = _core.decode_locally(self._group._core, call.input, run, sharing)
         return tensor if isinstance(results[0], torch.Tensor) else results[0]
+
+    def _gather_texts(self, text: str) -> list[str]:
+        mine = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        return [bytes(each.tolist()).decode() for each in self._group.all_gather(mine)]
 
     def _name_layers(self) -> dict[int, str]:
         model = getattr(self._vae, self._side)

@@ -9,6 +9,8 @@ from .calls import Call, NeedsWhole, Rule, as_part, leaves, map_leaves, with_spl
 from .parts import Part, Split, resized
 
 _ACROSS = "across the rows"
+# Whether these share their operand's memory depends on its strides.
+MAY_COPY = frozenset(["contiguous", "flatten", "reshape", "reshape_as", "view", "view_as"])
 
 
 def pointwise(call: Call) -> Any:
@@ -19,10 +21,19 @@ def pointwise(call: Call) -> Any:
 
 def convert(call: Call) -> Any:
     """Keeps the first operand's split. Any further one gives only its dtype and device."""
-    return with_split(call.run(), call.operands[0].split)
+    part = call.operands[0]
+    result = call.run()
+    return part if result is part.local else with_split(result, part.split)
+
+
+def make_contiguous(call: Call) -> Part:
+    part, split = call.input()
+    return Part(call.run_on(part.local.clone()) if part.is_inset else call.run(), split)
 
 
 def make_new(call: Call) -> Any:
+    if any(each.split is not None for each in call.operands[1:]):
+        raise NeedsWhole("on a tensor's values")
     return call.run()
 
 
@@ -55,6 +66,13 @@ def along(position: int, name: str = "dim", default: int | None = None) -> Rule:
     return rule
 
 
+def flip(call: Call) -> Any:
+    part, split = call.input()
+    if any(dim in (split.dim, split.dim + len(part.shape)) for dim in _numbers(call)):
+        raise NeedsWhole(_ACROSS)
+    return Part(call.run(), split)
+
+
 def extreme(call: Call) -> Any:
     """Is the rule for `max` and `min`, which take either a second tensor or a dimension."""
     return pointwise(call) if len(call.operands) > 1 else along(1)(call)
@@ -62,7 +80,7 @@ def extreme(call: Call) -> Any:
 
 def stack(call: Call) -> Any:
     result, split = call.run_aligned()
-    added = call.argument(1, "dim", 0) % result.dim() - result.dim()
+    added = call.argument(1, "dim", call.options.get("axis", 0)) % result.dim() - result.dim()
     return Part(result, split.at(split.dim - 1) if added >= split.dim else split)
 
 
@@ -76,9 +94,7 @@ def on_last_dimensions(call: Call) -> Any:
 
 def repeat(call: Call) -> Any:
     _, split = call.input()
-    counts = list(leaves([*call.arguments[1:], *call.options.values()]))
-    counts = list(counts[0]) if isinstance(counts[0], torch.Size) else counts
-    return Part(call.run(), split._replace(repeats=split.repeats * counts[split.dim]))
+    return Part(call.run(), split._replace(repeats=split.repeats * _numbers(call)[split.dim]))
 
 
 def repeat_interleave(call: Call) -> Any:
@@ -94,12 +110,17 @@ def repeat_interleave(call: Call) -> Any:
 def reshape(call: Call) -> Any:
     part = call.operands[0]
     if part.split is None:
-        return with_split(call.run(_on_meta_but(part)), None)
-    shaped = call.run(_on_meta_but(None))
+        # The other operand gives only its whole shape, as in `view_as`.
+        result = call.run(lambda each: each.local if each.split is None else _on_meta(each))
+        return with_split(result, None)
+    shaped = call.run(_on_meta)
     split = part.split.reshaped(part.shape, shaped.shape)
     if split is None or shaped.dtype != part.local.dtype:
         raise NeedsWhole("and spreads the rows over several dimensions")
-    return Part(part.local.reshape(call.bands.own_shape(shaped.shape, split)), split)
+    shape = call.bands.own_shape(shaped.shape, split)
+    if part.is_inset and call.name in MAY_COPY:
+        return Part(part.local.clone(memory_format=torch.contiguous_format).view(shape), split)
+    return Part(part.local.reshape(shape), split, is_inset=part.is_inset)
 
 
 def view(call: Call) -> Any:
@@ -133,7 +154,7 @@ def view(call: Call) -> Any:
         offset = strided.storage_offset() + (skipped - start) * local.stride(split.dim)
         shape = call.bands.own_shape(strided.shape, kept)
         taken = local.as_strided(shape, strided.stride(), local.storage_offset() + offset)
-        return Part(taken, kept)
+        return Part(taken, kept, is_inset=part.is_inset or kept.length != split.length)
 
     marked = outcomes(resized([0] * local.dim(), split.dim, 1))
     strided = outcomes(local.stride())
@@ -150,6 +171,13 @@ def assign(call: Call) -> None:
     if isinstance(value, Part | torch.Tensor):
         value = call.bands.align(as_part(value), place.split)
     place.local[...] = value
+
+
+def _numbers(call: Call) -> list[int]:
+    """Returns the numbers after a call's tensor, whether they are given one by one or in a list."""
+    given = leaves([*call.arguments, *call.options.values()])
+    lists = (each if isinstance(each, torch.Size) else [each] for each in given)
+    return [number for each in lists for number in each if not isinstance(number, Part)]
 
 
 def _narrowed(split: Split, start: int, length: int) -> Split:
@@ -170,8 +198,3 @@ def _is_basic_index(index: object) -> bool:
 
 def _on_meta(part: Part) -> torch.Tensor:
     return torch.empty(part.shape, dtype=part.local.dtype, device="meta")
-
-
-def _on_meta_but(real: Part | None) -> Any:
-    """Gives a call only the whole shapes of its operands, as `view_as` needs, except for `real`."""
-    return lambda part: part.local if real and part.local is real.local else _on_meta(part)

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import types
 
 import diffusers
 import numpy
@@ -134,6 +135,9 @@ def test_ranks_may_encode_an_image_each_or_with_gradients(group, caplog):
     with towline.parallelize_vae(vae, group, "tile", root=0) as parallel:
         assert_same_bits(encode(vae, image + RANK), reference)
         assert "different inputs" in caplog.text
+        vae.enable_slicing()
+        batch = torch.cat([image + RANK] * (RANK + 1))
+        assert_same_bits(encode(vae, batch), torch.cat([reference] * (RANK + 1)))
         vae.encoder.requires_grad_()
         with torch.enable_grad():
             encode(vae, image).sum().backward()
@@ -141,6 +145,35 @@ def test_ranks_may_encode_an_image_each_or_with_gradients(group, caplog):
     with towline.parallelize_vae(vae, group, encode=False):
         if RANK == 1:  # No other rank is needed.
             assert_same_bits(encode(vae, image + RANK), reference)
+
+
+def tiny_named(name):
+    return next(tiny for tiny in OTHERS if tiny.name == name)
+
+
+def test_auto_keeps_a_tiling_in_time(group):
+    vae, latent = build(tiny := tiny_named("AutoencoderVidTok")), torch.randn(1, 4, 5, 4, 4)
+    whole = decode(vae, tiny, latent)
+    vae.enable_tiling()
+    reference = decode(vae, tiny, latent)
+    assert error(whole, reference) > 1e-3
+    with towline.parallelize_vae(vae, group):
+        assert error(decode(vae, tiny, latent), reference) < 2e-5
+
+
+def test_a_rank_with_no_work_gets_the_same_kind_of_result(group):
+    vae, latent = build(tiny_named("AutoencoderRAE")), torch.randn(1, 64, 8, 8)
+    reference = vae.decode(latent)
+    with towline.parallelize_vae(vae, group, size=1):
+        output = vae.decode(latent)
+    assert type(output) is type(reference)
+    assert_same_bits(output.sample, reference.sample)
+
+
+def test_an_encoder_of_something_else_than_pictures_is_left_alone(group):
+    vae = types.SimpleNamespace(encoder=torch.nn.Tanh(), decoder=torch.nn.Tanh())
+    with towline.parallelize_vae(vae, group):
+        assert_same_bits(vae.encoder(torch.ones(2, 3)), torch.ones(2, 3).tanh())
 
 
 def test_ranks_whose_timesteps_differ_all_raise(group):

@@ -109,6 +109,11 @@ SPLIT = {
     "repeats": call(lambda x: x.repeat(1, 2, 2, 1).repeat_interleave(2, -2)),
     "an expansion": call(lambda x: x[:, :1].expand(-1, 3, *x.shape[2:]) * 2),
     "reductions over channels": call(lambda x: (x.max(1).values + x.sum(-1, True).mean(1))[None]),
+    "a stack by axis": call(lambda x: torch.stack([x, -x], axis=3).flatten(3)),
+    "a flip of other dimensions": call(lambda x: x.flip(1, -1)),
+    "a reshape after padding": call(
+        lambda x: functional.pad(x, (0, 0, 1, 0)).view(2, -1).exp()[None]
+    ),
     "assignments": clip(assign_frames),
     "attention across frames": clip(attend_across_frames),
     "attention along time": clip(attend_along_time),
@@ -126,7 +131,10 @@ GATHERED = {
     "__getitem__ with a tensor": call(lambda x: x[:, :, torch.tensor([8, 0, 3])]),
     "cat across the rows": call(lambda x: torch.cat([x, x], axis=2)),
     "equal": call(lambda x: x * (2 + torch.equal(x, x.clamp(max=4)))),
-    "flip across the rows": call(lambda x: x.flip(2)),
+    "flip across the rows": call(lambda x: x.flip(-1, -2)),
+    "new_tensor": call(lambda x: x.new_tensor(x)),
+    "rrelu": call(lambda x: functional.rrelu(x, training=True)),
+    "keyword argument": call(lambda x: torch.matmul(other=x, input=torch.ones(3, 9))),
     "takes some of the rows": call(assign_row),
     "as in training": call(lambda x: functional.batch_norm(x, None, None, training=True)),
     "is_causal": call(lambda x: attend(x, x, x, is_causal=True)),
@@ -159,6 +167,7 @@ def test_a_layer_is_split(group, kind):
     assert check(group, SPLIT[kind]()) == ""
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("why", GATHERED)
 def test_a_layer_that_cannot_be_split_is_computed_whole_and_named(group, why):
     reason = check(group, GATHERED[why]())
@@ -191,9 +200,30 @@ def write_under_a_row(x):
     return x * row
 
 
+def writing_through(enlarge, view):
+    def function(x):
+        x = enlarge(x)
+        view(x).mul_(2)
+        return functional.conv2d(x, torch.ones(1, 4, 3, 3))
+
+    return function
+
+
+def test_a_whole_tensor_that_a_model_keeps_works_afterwards(group):
+    kept = {}
+    vae = holding(Calls(lambda x: x * kept.setdefault("table", torch.arange(5).to(x))))
+    latent = torch.randn(1, 4, 8, 5)
+    assert torch.equal(decoded(vae, latent, group, "exact"), vae.decoder(latent))
+
+
 @pytest.mark.parametrize(
     ("function", "why"),
     [
+        *(
+            (writing_through(enlarge, view), "written through a view")
+            for enlarge in (nn.ZeroPad2d((0, 0, 1, 0)), nn.Upsample(None, 2, "bilinear"))
+            for view in (nn.Flatten(), torch.Tensor.contiguous, lambda x: x.view(1, -1))
+        ),
         (write_through_a_row, "written through a view"),
         (write_under_a_row, "written through a view"),
         (lambda x: x.clone().transpose_(2, 3), "changes a shape in place"),
