@@ -99,7 +99,8 @@ def parallelize_vae(
     if not isinstance(encode, bool):
         raise InvalidArgumentError(f"encode must be True or False, not {encode!r}")
     if not callable(getattr(vae, "decoder", None)) or not hasattr(vae, "__dict__"):
-        raise InvalidArgumentError(f"a {type(vae).__name__} has no `decoder` to take over")
+        advice = " (pass its `vae`)" if hasattr(vae, "vae") else ""
+        raise InvalidArgumentError(f"a {type(vae).__name__} has no `decoder` to take over{advice}")
     earlier: ParallelVAE | None = vars(vae).get(_ATTRIBUTE)
     settings = SharingSettings(group, mode, size, root, halo)
     if earlier is None:

@@ -33,7 +33,7 @@ _RULES: dict[str, Rule] = {
         ("empty_like full_like ones_like relu relu6 silu softplus truediv", tensors.pointwise),
         ("floordiv invert masked_fill mod where zero zeros_like", tensors.pointwise),
         ("dropout dropout2d dropout3d", tensors.dropout),
-        ("cat concat concatenate", tensors.along(1, default=0)),
+        ("cat concat concatenate", tensors.concatenate),
         ("amax amin argmax argmin cumsum log_softmax mean softmax std sum var", tensors.along(1)),
         ("linalg_norm linalg_vector_norm norm normalize", tensors.along(2)),
         ("flip", tensors.flip),

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, cast
 import torch
 
 from .. import _core
-from .._common.errors import InvalidArgumentError, MismatchError
+from .._common.errors import InvalidArgumentError, MismatchError, TimeoutError
 from .._model.gates import as_one_request
 from .._transport.group import Group, failing_on_every_rank
 from .adapters import Side, VaeCall
@@ -68,7 +68,13 @@ class SharedSide:
         """Wraps `vae.encode`. For inputs of different shapes, it could make different calls."""
         given = next(iter([*arguments, *options.values()]), None)
         shape = str(given.shape) if isinstance(given, torch.Tensor) else ""
-        if len(set(self._gather_texts(shape))) == 1:
+        try:
+            # A decode begins with a round too, so a rank that is in one finds the mismatch at once.
+            with self._group.round():
+                shapes = set(self._gather_texts(shape))
+        except (MismatchError, TimeoutError) as error:
+            raise type(error)(f"every rank must encode (or pass encode=False): {error}") from None
+        if len(shapes) == 1:
             return encode(*arguments, **options)
         self._is_alone = True
         try:
@@ -152,7 +158,9 @@ class SharedSide:
         tensors = [each for each in call.others if isinstance(each, torch.Tensor)]
         if torch.is_grad_enabled():
             if any(each.requires_grad for each in (call.input, *tensors)):
-                return "the input requires a gradient, and a shared pass records none"
+                return (
+                    "the input requires a gradient, and sharing records none (use torch.no_grad())"
+                )
             if self._side == "encoder" and self._weights.find_trainable() is not None:
                 return "its weights require a gradient (encode under torch.no_grad())"
         plain = bool | int | float | str | torch.Tensor | None

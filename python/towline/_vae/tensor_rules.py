@@ -66,6 +66,11 @@ def along(position: int, name: str = "dim", default: int | None = None) -> Rule:
     return rule
 
 
+def concatenate(call: Call) -> Any:
+    # A VAE that has cut only one tile still joins it along the rows.
+    return convert(call) if len(call.operands) == 1 else along(1, default=0)(call)
+
+
 def flip(call: Call) -> Any:
     part, split = call.input()
     if any(dim in (split.dim, split.dim + len(part.shape)) for dim in _numbers(call)):

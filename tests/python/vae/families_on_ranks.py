@@ -147,6 +147,14 @@ def test_ranks_may_encode_an_image_each_or_with_gradients(group, caplog):
             assert_same_bits(encode(vae, image + RANK), reference)
 
 
+def test_a_rank_that_encodes_while_the_others_decode_is_told_at_once(group):
+    vae = build(tiny := MAIN["DC-AE"])
+    image, latent = picture(tiny, 8, 2), torch.ones(1, 4, 8, 2)
+    refused = pytest.raises(towline.MismatchError, match="encode=False" if RANK == 1 else "called")
+    with towline.parallelize_vae(vae, group), refused:
+        vae.encode(image) if RANK == 1 else vae.decode(latent)
+
+
 def tiny_named(name):
     return next(tiny for tiny in OTHERS if tiny.name == name)
 
