@@ -123,10 +123,11 @@ class Client(threading.Thread):
         super().__init__(daemon=True)
         self.model, self.pool, self.dice = model, connect(), random.Random(seed)
         self.failure = None
+        self.ending = threading.Event()
 
     def run(self):
         try:
-            while True:
+            while not self.ending.is_set():
                 try:
                     self.work()
                 except towline.Error:

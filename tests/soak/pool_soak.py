@@ -251,9 +251,13 @@ class Soak(contextlib.ExitStack):
             time.sleep(self.dice.random() / 2)
 
     def check_nothing_is_left(self):
-        self.model.lock.acquire()
+        with self.model.lock:
+            for client in self.clients:
+                client.ending.set()
+                client.pool.close()
+        # Python can abort at its exit if a daemon thread is then inside an extension.
         for client in self.clients:
-            client.pool.close()
+            client.join()
         for name in {info.name for info in self.pool.list()}:
             self.pool.remove(name)
 
