@@ -27,7 +27,7 @@ def load(name: str) -> tuple[Any, int, int]:
 def generate(model: Any, ids: torch.Tensor, count: int, past: Any = None) -> list[int]:
     options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
     mask = torch.ones_like(ids)
-    made = model.generate(ids, attention_mask=mask, past_key_values=past, pad_token_id=0, **options)
+    made = model.generate(ids, attention_mask=mask, cache=past, pad_token_id=0, **options)
     return list(made[0].tolist())
 
 

@@ -38,9 +38,11 @@ spec:
       # A stop may have to write all of the node's memory to disk. If this time runs out first, the
       # pod is killed, and what had no other copy is lost.
       terminationGracePeriodSeconds: 1800
+      # This lets the image's user write to the volume.
+      securityContext: {fsGroup: 7700}
       containers:
         - name: node
-          image: towline  # Any image of yours that has the command.
+          image: towline  # The Dockerfile at the top of the repository builds this image.
           command: [sh, -c]
           args:
             - |

@@ -8,13 +8,14 @@ Python_add_library(_core MODULE WITH_SOABI
 target_link_libraries(_core PRIVATE towline::engine LibTorch::python)
 # Asio's statics would otherwise be shared with any other library's Asio, such as Ray's.
 target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-# The loader would refuse an extension built for another PyTorch with a mangled name and no advice.
-file(CONFIGURE OUTPUT towline/_build.py CONTENT
-     "VERSION = \"${PROJECT_VERSION}\"\nTORCH_VERSION = \"${LibTorch_VERSION}\"\n")
+file(CONFIGURE OUTPUT towline/_build.py CONTENT "VERSION = \"${PROJECT_VERSION}\"\n")
+# The extension fits one release of PyTorch, and towline/_extension.py finds it by this folder's name.
+string(REGEX MATCH "^[0-9]+\\.[0-9]+" torch_release ${LibTorch_VERSION})
+set(folder towline/_for_torch_${torch_release})
 set_target_properties(_core PROPERTIES
-  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/towline)
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder})
 
 if(SKBUILD)
-  install(TARGETS _core DESTINATION towline)
+  install(TARGETS _core DESTINATION ${folder})
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/towline/_build.py DESTINATION towline)
 endif()

@@ -50,7 +50,7 @@ build)
   # Every measurement waits for this part, so the C++ tests are compiled by the parts that run them.
   compile _core towline
   # The checkout's Python files join the two that the build has made, and replace any earlier copy.
-  find "$build/python/towline" -mindepth 1 -maxdepth 1 ! -name '_core.*.so' ! -name _build.py \
+  find "$build/python/towline" -mindepth 1 -maxdepth 1 ! -name '_for_torch_*' ! -name _build.py \
     -exec rm -r {} +
   (cd python && find towline -name '*.py' ! -path towline/_build.py \
     -exec cp --parents --target-directory "$build/python" {} +)

@@ -1,6 +1,6 @@
 """Moves named tensors between processes and machines, and tells compute when they are ready."""
 
-from . import _torch_check  # noqa: F401 - first: it loads the libraries that the extension needs
+from . import _extension  # noqa: F401 - it comes first, since it makes `_core` importable
 
 # isort: split
 from . import _old_pickles  # noqa: F401 - it is imported for its effect

@@ -1,4 +1,3 @@
 # CMake writes the module.
 
 VERSION: str
-TORCH_VERSION: str

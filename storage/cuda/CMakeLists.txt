@@ -15,6 +15,8 @@ if(TOWLINE_CUDA_ARCHITECTURES)
   endforeach()
 endif()
 
+find_program(BIN2C_EXECUTABLE bin2c HINTS ${CUDAToolkit_BIN_DIR} REQUIRED)
+
 # The kernels are embedded as data, so that nothing links to CUDA's runtime or needs its driver to start.
 add_custom_command(
   OUTPUT kernel_image.hpp
@@ -23,7 +25,7 @@ add_custom_command(
           -ccbin=${CMAKE_CXX_COMPILER} -I${TOWLINE_INCLUDE_DIR} ${targets}
           --threads=0 -Wno-deprecated-gpu-targets
           -o kernels.fatbin ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu
-  COMMAND ${CUDAToolkit_BIN_DIR}/bin2c --const --static --type longlong --name kKernelImage
+  COMMAND ${BIN2C_EXECUTABLE} --const --static --type longlong --name kKernelImage
           kernels.fatbin > kernel_image.hpp
   DEPENDS kernels.cu scatter.hpp sum.hpp ../memory/reduce_elements.hpp ../memory/reduction.hpp
           ../memory/run.hpp ../memory/change.hpp ../memory/change_elements.hpp

@@ -11,6 +11,12 @@ import pytest
 from launching import torchrun
 
 
+@pytest.fixture(autouse=True)
+def deprecated_calls_fail(monkeypatch):
+    kinds = ("DeprecationWarning", "FutureWarning")
+    monkeypatch.setenv("PYTHONWARNINGS", ",".join(f"error::{kind}:__main__" for kind in kinds))
+
+
 def run_demo(root, *arguments, **environment):
     command = [sys.executable, root / "examples/stream_model.py", "--tokens", "8", *arguments]
     return subprocess.run(

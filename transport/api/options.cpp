@@ -40,9 +40,9 @@ constexpr auto kOptions = std::to_array<Option>({
     {"partition_key", &O::partition_key, "TOWLINE_PARTITION_KEY",
      "verbs: the InfiniBand partition, as 0x8001; else the first that both ports share"},
     {"max_region_size", &O::max_region_size, "TOWLINE_MAX_REGION_SIZE",
-     "verbs, ucx: the largest registration; 0 is the device's limit"},
+     "verbs, ucx, libfabric: the largest registration; 0 is the device's limit"},
     {"max_message_size", &O::max_message_size, "TOWLINE_MAX_MESSAGE_SIZE",
-     "verbs, ucx: the largest request; 0 is 1 MiB or the port's limit"},
+     "verbs, ucx, libfabric: the largest request; 0 is 1 MiB or the port's limit"},
     {"gpu_path", &O::gpu_path, "TOWLINE_GPU_PATH",
      "auto; direct, to insist on GPUDirect or CUDA IPC; any_ipc; no_ipc; or staged, to use "
      "neither"},

@@ -11,6 +11,13 @@ namespace {
 
 constexpr std::array kMagic = std::to_array("TOWLINE");
 
+#ifdef TOWLINE_BUNDLED_OPENSSL
+// The host's openssl.cnf is written for the host's own OpenSSL. It may name options and providers
+// that the wheel's copy lacks, and then every call of that copy would fail.
+[[maybe_unused]] const int kOpenSslStarted =
+    OPENSSL_init_crypto(OPENSSL_INIT_NO_LOAD_CONFIG, nullptr);
+#endif
+
 }  // namespace
 
 Greeting Greeting::fresh() { return {kMagic, kWireVersion, random_value<decltype(nonce)>()}; }

@@ -10,11 +10,11 @@ import weakref
 
 import checkpoints
 import diffusers
-import huggingface_hub.errors
 import pytest
 import tiny_diffusers
 import torch
 import transformers
+from hub import downloaded
 from launching import run_script
 from loads import OFF_META, on_every_path
 from tensors import assert_same
@@ -369,16 +369,6 @@ def test_a_published_state_dict_needs_only_a_config(pool, tmp_path):
     pool.publish("m", trained.state_dict())
     model = towline.from_pretrained(Causal, pool["m"], config=trained.config)
     assert torch.equal(logits(model), logits(trained))
-
-
-def downloaded(hub_id):
-    try:
-        patterns = ["*.json", "*.txt", "model.safetensors"]
-        return huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns)
-    except huggingface_hub.errors.LocalEntryNotFoundError:
-        if "TOWLINE_TEST_STRICT" in os.environ:
-            raise
-        pytest.skip(f"cannot download {hub_id}")
 
 
 def test_flan_t5_answers_from_a_pool_alone(start_node):

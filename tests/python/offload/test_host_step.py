@@ -6,12 +6,12 @@
 import copy
 import gc
 import io
-import os
 import weakref
 
 import pytest
 import torch
 import transformers
+from hub import SMOLLM2, downloaded
 from launching import torchrun
 from models import NAMES, Stack, X, backward, build, gradients
 from peaks import peak_of, weights_held
@@ -170,13 +170,8 @@ distributed.destroy_process_group()
 
 @pytest.mark.full
 def test_a_real_model_trains_in_a_sixth_of_its_memory():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        resident = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except OSError as error:
-        if "TOWLINE_TEST_STRICT" in os.environ:
-            raise
-        pytest.skip(f"the hub cannot be reached: {error}")
+    name = downloaded(SMOLLM2)
+    resident = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model = copy.deepcopy(resident)
     budget = 4 * sum(each.nbytes for each in model.parameters()) // 6
     streamer = towline.offload(model, budget=budget)
