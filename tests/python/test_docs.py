@@ -4,54 +4,37 @@ import inspect
 import re
 from pathlib import Path
 
-import diffusers
 import pytest
-import torch
 import transformers
-from launching import torchrun
-from tensors import assert_same
+from guides import blocks_of
+from hub import SMOLLM2, downloaded
 
 import towline
 
 ROOT = Path(__file__).parents[2]
-*IN_ONE_PROCESS, ON_RANKS = re.findall(
-    r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
-)
 
 
 def page(name):
     return (ROOT / "docs" / name).read_text()
 
 
-def test_the_readmes_code(start_node, tmp_path, monkeypatch):
-    config = transformers.GPT2Config(n_layer=3, n_embd=16, n_head=2)
-    resident = transformers.GPT2LMHeadModel(config).eval()
-    resident.save_pretrained(tmp_path / "gpt2")
-    monkeypatch.chdir(tmp_path)
-    node = start_node("gpt2=gpt2/")
+def test_the_readmes_code(capsys):
+    folder = downloaded(SMOLLM2)
     names = {}
-    for code in IN_ONE_PROCESS:
-        exec(code.replace("127.0.0.1:7700", node.address), names)
-    assert torch.equal(names["logits"], resident(torch.tensor([[15496, 995]])).logits)
+    for language, code in blocks_of(page("../README.md")):
+        if language == "python":
+            exec(code, names)
+    whole = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    answer = whole.generate(**names["inputs"], max_new_tokens=30)[0]
+    assert capsys.readouterr().out == names["tokenizer"].decode(answer) + "\n"
+    held = towline.streamer_of(names["model"]).stats()
+    assert held["resident_bytes"] + held["slots"] * held["slot_bytes"] <= 128 << 20
+    assert sum(weight.nbytes for weight in whole.parameters()) == pytest.approx(257 << 20, 0.01)
     assert names["copy"].tolist() == [0, 1, 2, 3]
-    assert_same(names["serving"].state_dict(), names["trained"].state_dict())
-    assert torch.equal(names["mine"][:, :, :2], names["theirs"][:, :, [7, 3]])
-
-
-def test_the_readmes_code_for_ranks(tmp_path, monkeypatch):
-    vae = diffusers.AutoencoderKL(block_out_channels=[32])
-    vae.save_pretrained(tmp_path / "vae")
-    monkeypatch.chdir(tmp_path)
-    report = "torch.save(image, __import__('os').environ['RANK'])"
-    Path("rank.py").write_text(ON_RANKS + report)
-    torchrun("rank.py", ranks=2)
-    alone = vae.decode(torch.ones(1, 4, 32, 32)).sample
-    for rank in "01":
-        torch.testing.assert_close(torch.load(rank), alone, atol=1e-4, rtol=1e-4)
 
 
 def test_every_link_leads_somewhere_and_every_page_is_in_the_readme():
-    pages = sorted((ROOT / "docs").glob("*.md"))
+    pages = sorted((ROOT / "docs").rglob("*.md"))
     for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *pages]:
         for file, anchor in re.findall(r"]\(([\w./-]*)(?:#([\w-]+))?\)", path.read_text()):
             target = path.parent / file if file else path
@@ -60,7 +43,8 @@ def test_every_link_leads_somewhere_and_every_page_is_in_the_readme():
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
                 assert anchor in anchors, (path, file, anchor)
-    assert [each for each in pages if f"(docs/{each.name})" not in page("../README.md")] == []
+    readme = page("../README.md")
+    assert [each for each in pages if f"({each.relative_to(ROOT)})" not in readme] == []
 
 
 def spelled(name, thing):
