@@ -1,7 +1,7 @@
 # The image of a pool node. It has the `towline` command, and no PyTorch. docs/install.md shows how
 # to run it.
 #
-#   ./dev wheel && docker build --tag towline .
+#   WHEEL_PYTHON=3.11 ./dev wheel && docker build --tag towline .
 FROM debian:12-slim
 
 # ibverbs-providers has the drivers for RDMA cards.

@@ -29,6 +29,7 @@ def test_a_chat_model_streams_bit_for_bit_within_its_memory_bound(root):
     if "there seems to be no network" in result.stderr and "TOWLINE_TEST_STRICT" not in os.environ:
         pytest.skip("cannot download SmolLM2")
     assert result.returncode == 0, result.stderr
+    assert "deprecated" not in result.stderr
     assert "A towline is a" in result.stdout
     assert re.search(r"logits +equal the resident model's", result.stdout)
     assert "2 slots of 7, and 54 outside the blocks" in result.stdout
@@ -59,6 +60,7 @@ def test_gpt2_decodes_what_another_process_prefilled(root):
     if "couldn't connect" in result.stderr and "TOWLINE_TEST_STRICT" not in os.environ:
         pytest.skip("cannot download GPT-2")
     assert result.returncode == 0, result.stderr
+    assert "deprecated" not in result.stderr  # transformers also logs some deprecations.
     assert "All 8 tokens are those that one process generates" in result.stdout
 
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import venv
 import zipfile
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 from debian_root import DebianRoot
 from guides import blocks_of
 from installed import EDITS, MAIN_JOB, run
+from launching import COMMAND
 
 import towline
 
@@ -23,6 +25,15 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(5400)]
 ROOT = Path(__file__).parents[2]
 RELEASES = re.search(r"^releases=\((.*)\)", (ROOT / "manylinux/build").read_text(), re.M)[1].split()
 
+# The provider is missing, as the host's own would be for the wheel's OpenSSL.
+FIPS_ONLY = """
+openssl_conf = start
+[start]
+alg_section = algorithms
+[algorithms]
+default_properties = fips=yes
+"""
+
 
 @pytest.fixture(scope="module")
 def wheel():
@@ -30,13 +41,16 @@ def wheel():
         return Path(os.environ["TOWLINE_TEST_WHEEL"]).resolve()
     if not shutil.which("micromamba"):
         pytest.skip("the wheel's build needs micromamba")
-    subprocess.run([ROOT / "dev", "wheel"], check=True)
-    [built] = ROOT.glob(f"dist/towline-{towline.__version__}-cp311-*.whl")
+    environment = {**os.environ, "WHEEL_PYTHON": sysconfig.get_python_version()}
+    subprocess.run([ROOT / "dev", "wheel"], env=environment, check=True)
+    [built] = ROOT.glob("dist/towline-*.whl")
     return built
 
 
 @pytest.fixture
-def debian(tmp_path):
+def debian(wheel, tmp_path):
+    if "-cp311-" not in wheel.name:
+        pytest.skip("Debian 12 has Python 3.11, and the wheel is for another")
     if os.geteuid() != 0:
         pytest.skip("debootstrap needs root")
     yield DebianRoot(tmp_path / "debian")
@@ -102,12 +116,22 @@ def test_it_serves_each_pytorch(wheel, release, tmp_path):
     shutil.rmtree(tmp_path / "user")
 
 
-def test_the_command_runs_from_a_users_own_site(wheel, tmp_path):
-    environment = {**os.environ, "PYTHONUSERBASE": str(tmp_path)}
+@pytest.fixture
+def users_command(wheel, tmp_path, monkeypatch):
+    """Installs the command as `pip install --user` does, and returns its path."""
+    monkeypatch.setenv("PYTHONUSERBASE", str(tmp_path))
     options = ["--user", "--break-system-packages", "--no-deps"]
-    run(sys._base_executable, "-m", "pip", "install", *options, wheel, env=environment)
-    printed = run(tmp_path / "bin/towline", "--version", env=environment)
-    assert printed == f"towline {towline.__version__}\n"
+    run(sys._base_executable, "-m", "pip", "install", *options, wheel)
+    return tmp_path / "bin/towline"
+
+
+def test_the_command_ignores_the_hosts_openssl_configuration(users_command, node, tmp_path):
+    (tmp_path / "openssl.cnf").write_text(FIPS_ONLY)
+    environment = {**os.environ, "OPENSSL_CONF": str(tmp_path / "openssl.cnf")}
+    listing = ["ls", "--json", "--pool", node.address]
+    assert run(users_command, *listing, env=environment).strip() == "[]"
+    # The checkout's command uses the host's OpenSSL, so it shows that this file does harm.
+    assert subprocess.run([COMMAND, *listing], env=environment).returncode == 1
 
 
 def test_its_programs_have_every_backend_and_borrow_nothing_by_accident(wheel, tmp_path):
@@ -119,6 +143,7 @@ def test_its_programs_have_every_backend_and_borrow_nothing_by_accident(wheel, t
         for library in ("cuda.so.1", "ibverbs.so.1", "ucp.so.0", "fabric.so.1"):
             assert f"lib{library}".encode() in contents, (program, library)
         assert b"libnccl.so.2" in contents or program not in extensions
+        assert b"pthread_cond_clockwait" in contents
         assert str(ROOT).encode() not in contents
         # A function of the standard library with no version would come from PyTorch's own copy.
         undefined = run("nm", "--dynamic", "--undefined-only", program).split()
