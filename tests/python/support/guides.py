@@ -39,6 +39,7 @@ class Shell:
         environment = {name: value for name, value in os.environ.items() if "TOWLINE" not in name}
         environment["PATH"] = f"{sysconfig.get_path('scripts')}:{environment['PATH']}"
         environment["XDG_CONFIG_HOME"] = str(folder / "config")
+        environment["OMP_NUM_THREADS"] = "1"  # Other tests run on the same cores.
         environment["GLOO_SOCKET_IFNAME"] = "lo"
         with self.log.open("a") as log:
             streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}

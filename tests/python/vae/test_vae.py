@@ -13,7 +13,7 @@ from PIL import Image
 def test_on_four_ranks(root, subject):
     tests = root / f"tests/python/vae/{subject}_on_ranks.py"
     printed = torchrun("-m", "pytest", "-qx", "-p", "no:cacheprovider", tests, ranks=4, timeout=600)
-    assert len(re.findall(r"\d+ passed in", printed)) == 4, printed
+    assert len(re.findall(r"\d+ passed(?:, \d+ warnings?)? in", printed)) == 4, printed
 
 
 def run_example(root, folder, *arguments):
