@@ -189,7 +189,8 @@ TEST_P(Endurance, ManySmallTransfersTakeNoMoreSocketsOrThreads) {
   std::vector<Transfer> reads;
   for (int row = 1; row < count; ++row) reads.push_back(read_row(row));
   EXPECT_LE(open_descriptors().size(), descriptors);
-  EXPECT_EQ(process_status("Threads"), threads);
+  // The count may fall, since the workers that made the connection end after an idle second.
+  EXPECT_LE(process_status("Threads"), threads);
   for (const Transfer& read : reads) read.wait();
   EXPECT_TRUE(holds(local, 1));
 }
