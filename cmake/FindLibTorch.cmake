@@ -23,6 +23,8 @@ if(LibTorch_HOME)
   file(READ ${LibTorch_HOME}/share/cmake/Torch/TorchConfigVersion.cmake version_file)
   string(REGEX MATCH "PACKAGE_VERSION \"([0-9.]+)" _ "${version_file}")
   set(LibTorch_VERSION ${CMAKE_MATCH_1})
+  # What is built for one release, such as 2.16, fits all of its patch versions and no other release.
+  string(REGEX MATCH "^[0-9]+\\.[0-9]+" LibTorch_RELEASE "${LibTorch_VERSION}")
 endif()
 
 include(FindPackageHandleStandardArgs)

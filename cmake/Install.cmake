@@ -24,7 +24,7 @@ function(towline_install_package)
   install(EXPORT towline-core NAMESPACE towline:: DESTINATION ${folder} COMPONENT cpp)
   if(TOWLINE_TORCH)
     install(EXPORT towline-torch NAMESPACE towline:: DESTINATION ${folder} COMPONENT cpp)
-    string(REGEX MATCH "^[0-9]+\\.[0-9]+" torch_release ${LibTorch_VERSION})
+    set(torch_release ${LibTorch_RELEASE})
   endif()
   configure_file(cmake/towline-config.cmake.in package/towline-config.cmake @ONLY)
   write_basic_package_version_file(package/towline-config-version.cmake

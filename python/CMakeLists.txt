@@ -10,8 +10,7 @@ target_link_libraries(_core PRIVATE towline::engine LibTorch::python)
 target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 file(CONFIGURE OUTPUT towline/_build.py CONTENT "VERSION = \"${PROJECT_VERSION}\"\n")
 # The extension fits one release of PyTorch, and towline/_extension.py finds it by this folder's name.
-string(REGEX MATCH "^[0-9]+\\.[0-9]+" torch_release ${LibTorch_VERSION})
-set(folder towline/_for_torch_${torch_release})
+set(folder towline/_for_torch_${LibTorch_RELEASE})
 set_target_properties(_core PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder})
 
