@@ -5,6 +5,8 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 
 #include <towline/common/system.hpp>
 
@@ -184,13 +186,17 @@ TEST_P(Endurance, ManySmallTransfersTakeNoMoreSocketsOrThreads) {
     return peer.read("w", local, {.remote_rows = Dims{row}, .local_rows = Dims{row}});
   };
   read_row(0).wait();
+  // The workers that made the connection end after an idle second, so the count must settle first.
+  uint64_t threads = 0;
+  do {
+    threads = process_status("Threads");
+    std::this_thread::sleep_for(std::chrono::seconds(2));
+  } while (process_status("Threads") != threads);
   const size_t descriptors = open_descriptors().size();
-  const uint64_t threads = process_status("Threads");
   std::vector<Transfer> reads;
   for (int row = 1; row < count; ++row) reads.push_back(read_row(row));
   EXPECT_LE(open_descriptors().size(), descriptors);
-  // The count may fall, since the workers that made the connection end after an idle second.
-  EXPECT_LE(process_status("Threads"), threads);
+  EXPECT_EQ(process_status("Threads"), threads);
   for (const Transfer& read : reads) read.wait();
   EXPECT_TRUE(holds(local, 1));
 }
